@@ -1,0 +1,64 @@
+"""Freeze PyTorch parameters: frozen means frozen, and every freeze can be undone exactly.
+
+The examples in this package's docstrings use `torch`, `nn`, `freezable` and this model::
+
+    class Model(freezable.FreezableModule):
+        def __init__(self):
+            super().__init__()
+            self.encoder = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout())
+            self.head = nn.Linear(8, 2)
+
+        def forward(self, x):
+            return self.head(self.encoder(x))
+
+    model = Model()
+"""
+
+from ._block import as_frozen
+from ._checkpoint import (
+    LoadReport,
+    changed_state_dict,
+    fingerprint,
+    freeze_state,
+    load_freeze_state,
+    load_weights,
+)
+from ._count import grad_map, num_frozen, num_trainable
+from ._errors import FreezableError, FreezableWarning, VerificationError
+from ._flat import FlatParameter, flatten_params
+from ._freeze import freeze, train_only, unfreeze
+from ._groups import param_groups
+from ._module import FreezableMeta, FreezableModule
+from ._select import select
+from ._summary import Summary, summary
+from ._verify import verify
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "FlatParameter",
+    "FreezableError",
+    "FreezableMeta",
+    "FreezableModule",
+    "FreezableWarning",
+    "LoadReport",
+    "Summary",
+    "VerificationError",
+    "as_frozen",
+    "changed_state_dict",
+    "fingerprint",
+    "flatten_params",
+    "freeze",
+    "freeze_state",
+    "grad_map",
+    "load_freeze_state",
+    "load_weights",
+    "num_frozen",
+    "num_trainable",
+    "param_groups",
+    "select",
+    "summary",
+    "train_only",
+    "unfreeze",
+    "verify",
+]

@@ -1,0 +1,14 @@
+"""Saving and loading: weights, changes to weights, and freeze states."""
+
+from ._changes import changed_state_dict, fingerprint
+from ._freeze_state import freeze_state, load_freeze_state
+from ._load import LoadReport, load_weights
+
+__all__ = [
+    "LoadReport",
+    "changed_state_dict",
+    "fingerprint",
+    "freeze_state",
+    "load_freeze_state",
+    "load_weights",
+]

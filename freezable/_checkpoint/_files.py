@@ -1,0 +1,130 @@
+"""Reading a checkpoint from disk. Its first bytes decide the format, never its extension."""
+
+import json
+import pickle
+import re
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import torch
+
+from .._errors import FreezableError, listing
+
+_WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt")
+# What Hugging Face and Accelerate call the weights, in folders that also hold training state.
+_USUAL_NAMES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
+
+def read(path: Path) -> object:
+    """Load a file, a shard index, or a folder with one of these. Tensors are memory-mapped."""
+    try:
+        return _read_file(_choose(path) if path.is_dir() else path, may_be_index=True)
+    except OSError as error:
+        raise FreezableError(
+            f"Cannot read '{error.filename or path}': {error.strerror}. Check the path."
+        ) from error
+
+
+def _choose(folder: Path) -> Path:
+    usual = [folder / name for name in _USUAL_NAMES if (folder / name).is_file()]
+    found = (
+        usual[:1]
+        or sorted(folder.glob("*.index.json"))
+        or sorted(file for pattern in _WEIGHT_FILES for file in folder.glob(pattern))
+    )
+    if len(found) != 1:
+        held = listing(file.name for file in found) or "no weights file and no shard index"
+        raise FreezableError(f"The folder '{folder}' holds {held}. Pass the path of one file.")
+    return found[0]
+
+
+def _read_file(path: Path, *, may_be_index: bool) -> object:
+    with path.open("rb") as file:
+        head = file.read(64)
+    if head[8:9] == b"{" and head[5:8] == bytes(3):  # a header's length, then the header
+        return _read_safetensors(path)
+    if head.startswith((b"PK\x03\x04", b"\x80")):
+        return _read_torch(path, zipped=head.startswith(b"PK"))
+    if may_be_index and path.suffix == ".json":
+        return _read_shards(path)
+    if head.startswith(b"version https://git-lfs"):
+        raise FreezableError(f"'{path}' is a Git LFS pointer. Fetch the file with `git lfs pull`.")
+    what = "is not a torch.save or safetensors file" if head else "is empty"
+    raise FreezableError(f"'{path}' {what}. Check the path, or save or download the file again.")
+
+
+def _damaged(path: Path, error: Exception) -> FreezableError:
+    reason = str(error).strip().partition("\n")[0][:160] or type(error).__name__
+    return FreezableError(
+        f"'{path}' is truncated, damaged or not a checkpoint ({reason}). Save or download it again."
+    )
+
+
+def _read_safetensors(path: Path) -> object:
+    try:
+        from safetensors import SafetensorError
+        from safetensors.torch import load_file
+    except ImportError as error:
+        raise FreezableError(
+            f"'{path}' is a safetensors file. To read it, run `pip install safetensors`."
+        ) from error
+    try:
+        return load_file(path)
+    except SafetensorError as error:
+        raise _damaged(path, error) from error
+
+
+def _read_torch(path: Path, *, zipped: bool) -> object:
+    try:
+        # Given a path with this suffix, torch would take it at its word.
+        if zipped and path.suffix != ".safetensors":
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        with path.open("rb") as file:
+            return torch.load(file, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged pickle can raise anything
+        unsafe = re.search(r"GLOBAL (\S+)", str(error))
+        if isinstance(error, pickle.UnpicklingError) and unsafe:
+            raise FreezableError(
+                f"'{path}' holds a pickled {unsafe[1]}, and loading that could run any code. Save "
+                "model.state_dict() instead; or, if you trust the file, pass "
+                "torch.load(path, weights_only=False) as the source."
+            ) from error
+        if "TorchScript" in str(error):
+            raise FreezableError(
+                f"'{path}' is a TorchScript archive. If you trust it, pass torch.jit.load(path) as "
+                "the source."
+            ) from error
+        raise _damaged(path, error) from error
+
+
+def _read_shards(index: Path) -> dict[str, Any]:
+    try:
+        weight_map = json.loads(index.read_bytes())["weight_map"]
+        names = {name: PureWindowsPath(name) for name in weight_map.values()}  # knows both slashes
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise FreezableError(
+            f"'{index}' is not a shard index: JSON with a 'weight_map' from keys to file names. "
+            "Pass the folder or the weights file."
+        ) from error
+    # The check goes by name, because the Hugging Face cache links its files to another folder.
+    for name, parsed in names.items():
+        if parsed.anchor or ".." in parsed.parts or "\0" in name:
+            raise FreezableError(
+                f"'{index}' points outside its folder, to {name!r}. Keep shards beside their index."
+            )
+    shards = {name: _read_file(index.parent / name, may_be_index=False) for name in names}
+    weights = {}
+    for key, name in weight_map.items():
+        shard = shards[name]
+        if not isinstance(shard, dict) or key not in shard:
+            raise FreezableError(
+                f"'{index}' lists {key!r} in {name!r}, which lacks it. Save or download the "
+                "folder again."
+            )
+        weights[key] = shard[key]
+    return weights

@@ -1,0 +1,173 @@
+"""A model's freezes as JSON-ready data, which `state_dict` does not carry."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from .._ddp import watch_wrappers
+from .._errors import FreezableError, check_type, listing
+from .._grad_map import LOCK, Freeze, can_train, publish_flags, require_link, token, tokens
+from .._modes import Claim, holds_of, settle
+from .._paths import Paths
+from .._tree import Tree
+
+_VERSION = 1
+_OWNER = (str, type(None))
+#: A list stands for a list of its item, and {str: ...} for a dict by path.
+_FORMAT: dict[Any, Any] = {
+    "version": int,
+    "parameters": {
+        str: {
+            "requires_grad": bool,
+            "freezes": [{"by": _OWNER, "eval": bool, "requires_grad": bool}],
+        }
+    },
+    "modules": {
+        str: {
+            "resumes_training": (bool, type(None)),
+            "freezes": [{"by": _OWNER, "eval": bool, "direct": bool}],
+        }
+    },
+}
+
+
+def freeze_state(module: nn.Module) -> dict[str, Any]:
+    """Return the flags, lasting freezes and held modes by name, as JSON-ready data.
+
+    >>> state = freezable.freeze_state(freezable.freeze(model, "head"))
+    >>> state["parameters"]["head.bias"]
+    {'requires_grad': False, 'freezes': [{'by': '', 'eval': True, 'requires_grad': True}]}
+
+    Open `as_frozen()` blocks are no part of it.
+    """
+    with LOCK:
+        tree = Tree(module)
+        paths = Paths.of_tree(tree)
+        records = dict(zip(map(id, tree.params), require_link(tree)))
+        owners = {owner: paths.name_of(part) for owner, part in tokens(tree.modules).items()}
+        parameters = {
+            name: {
+                "requires_grad": records[id(param)].lasting_flag(param),
+                "freezes": [
+                    {"by": owners.get(f.owner), "eval": f.eval, "requires_grad": f.flag}
+                    for f in records[id(param)].freezes
+                ],
+            }
+            for name, param in paths.tensors().items()
+        }
+        parts = paths.modules()
+        modules = {
+            name: {
+                "resumes_training": hold.mode if hold.lasting else None,
+                "freezes": [
+                    {"by": owners.get(c.owner), "eval": c.eval, "direct": c.direct}
+                    for c in hold.claims
+                ],
+            }
+            for name, hold in zip(parts, holds_of(parts.values()))
+            if hold.lasting or hold.claims
+        }
+    return {"version": _VERSION, "parameters": parameters, "modules": modules}
+
+
+def load_freeze_state(module: nn.Module, state: Mapping[str, Any]) -> None:
+    """Replace a model's flags, lasting freezes and held modes with those from `freeze_state`.
+
+    >>> state = freezable.freeze_state(freezable.freeze(model, "encoder"))
+    >>> _ = freezable.unfreeze(model)
+    >>> freezable.load_freeze_state(model, state)
+    >>> freezable.num_trainable(model), freezable.num_trainable(freezable.unfreeze(model))
+    (18, 74)
+    """
+    check_type("state", state, Mapping)
+    if isinstance(version := state.get("version"), int) and version > _VERSION:
+        raise FreezableError(
+            f"This freeze state was saved by a newer freezable, in format {version}; this one "
+            f"reads up to format {_VERSION}. Upgrade torch-freezable."
+        )
+    _check_format(state, _FORMAT, "state")
+    if version != _VERSION:
+        raise _damaged("state['version']", str(_VERSION))
+    with LOCK:
+        tree = Tree(module)
+        paths = Paths.of_tree(tree)
+        params, parts = paths.tensors(), paths.modules()
+        _check_names(state, params, parts)
+        records, holds = require_link(tree), holds_of(tree.modules)
+        watch_wrappers()
+
+        outsider = object()  # for freezes that were called above the saved module
+
+        def owner(entry: Mapping[str, Any]) -> object:
+            return outsider if entry["by"] is None else token(parts[entry["by"]])
+
+        record_by_id = dict(zip(map(id, tree.params), records))
+        for name, param in params.items():
+            record, saved = record_by_id[id(param)], state["parameters"][name]
+            record.freezes = tuple(
+                Freeze(owner(f), f["eval"], f["requires_grad"]) for f in saved["freezes"]
+            )
+            record.on_meta = param.is_meta
+            record.set_lasting_flag(param, saved["requires_grad"])
+            if not saved["requires_grad"]:
+                param.grad = None
+        for name, part in parts.items():
+            claims = state["modules"][name]["freezes"] if name in state["modules"] else ()
+            holds[tree.index[part]].claims = tuple(
+                Claim(owner(c), c["eval"], c["direct"]) for c in claims
+            )
+        publish_flags(tree)
+        settle(tree, records, holds)
+        for name, saved in state["modules"].items():
+            hold = holds[tree.index[parts[name]]]
+            if hold.lasting and saved["resumes_training"] is not None:
+                hold.mode = saved["resumes_training"]
+
+
+def _damaged(where: str, expected: str) -> FreezableError:
+    return FreezableError(
+        f"This freeze state is damaged: {where} should be {expected}. Pass what freeze_state() "
+        "returned, unchanged."
+    )
+
+
+def _check_format(value: Any, form: Any, where: str) -> None:
+    if isinstance(form, list):
+        if not isinstance(value, list):
+            raise _damaged(where, "a list")
+        for i, item in enumerate(value):
+            _check_format(item, form[0], f"{where}[{i}]")
+    elif isinstance(form, dict):
+        if not isinstance(value, Mapping) or not (str in form or value.keys() == form.keys()):
+            raise _damaged(where, "a dict" if str in form else f"a dict of {listing(form)}")
+        for key, item in value.items():
+            _check_format(item, form.get(str) or form[key], f"{where}[{key!r}]")
+    elif type(value) not in (kinds := form if isinstance(form, tuple) else (form,)):
+        raise _damaged(where, " or ".join(kind.__name__ for kind in kinds))
+
+
+def _check_names(
+    state: Mapping[str, Any], params: dict[str, nn.Parameter], parts: dict[str, nn.Module]
+) -> None:
+    saved = state["parameters"]
+    entries = [*saved.values(), *state["modules"].values()]
+    owners = {f["by"]: None for entry in entries for f in entry["freezes"] if f["by"] is not None}
+    unknown = [name for name in saved if name not in params]
+    unknown += [name for name in {**state["modules"], **owners} if name not in parts]
+    integers = [
+        name
+        for name, param in params.items()
+        if name in saved and not can_train(param)
+        if any(entry["requires_grad"] for entry in [saved[name], *saved[name]["freezes"]])
+    ]
+    problems = {
+        "it lacks {}": [name for name in params if name not in saved],
+        "the model lacks {}": unknown,
+        "it has {} trainable, but they are integers": integers,
+    }
+    if found := [text.format(listing(names)) for text, names in problems.items() if names]:
+        raise FreezableError(
+            f"This freeze state does not fit the model: {'; '.join(found)}. Build the model as it "
+            "was when the state was saved, ties included, and change it after loading."
+        )

@@ -1,0 +1,71 @@
+"""Reading off what is frozen: `num_trainable`, `num_frozen` and `grad_map`."""
+
+from torch import Tensor, nn
+
+from ._errors import listing, warn
+from ._grad_map import LOCK, require_link
+from ._paths import Paths
+from ._tree import Tree
+
+
+def size(param: Tensor) -> int:
+    """How many scalars a parameter has. A lazy one has none yet."""
+    return 0 if type(param) is not nn.Parameter and nn.parameter.is_lazy(param) else param.numel()
+
+
+def _count(module: nn.Module, trainable: bool) -> int:
+    tree = Tree(module)
+    params = {id(p): p for p in tree.params if p.requires_grad is trainable}.values()
+    try:
+        return sum([param.numel() for param in params])
+    except ValueError:
+        lazy = filter(nn.parameter.is_lazy, params)
+        warn(
+            f"{listing(map(Paths.of_tree(tree).name_of, lazy))} are lazy and not initialised, so "
+            "they count as 0. Run one forward pass before counting."
+        )
+        return sum(map(size, params))
+
+
+def num_trainable(module: nn.Module) -> int:
+    """Count the scalars whose `requires_grad` is on right now.
+
+    >>> freezable.num_trainable(freezable.freeze(model, "encoder"))
+    18
+
+    A tied parameter counts once, and a sharded one in full.
+    """
+    return _count(module, True)
+
+
+def num_frozen(module: nn.Module) -> int:
+    """Count the scalars whose `requires_grad` is off right now, for whatever reason.
+
+    >>> freezable.num_frozen(freezable.freeze(model, "encoder"))
+    56
+    """
+    return _count(module, False)
+
+
+def grad_map(module: nn.Module) -> dict[str, dict[str, bool]]:
+    """Show the flag that each parameter returns to once all its freezes are undone.
+
+    >>> _ = model.head.bias.requires_grad_(False)
+    >>> freezable.grad_map(freezable.freeze(model))["head"]
+    {'weight': True, 'bias': False}
+
+    There is an entry for each submodule that owns parameters, and `""` is the root.
+    """
+    with LOCK:
+        tree = Tree(module)
+        flags: dict[nn.Module, dict[str, bool]] = {}
+        for record, param, owner, name in zip(
+            require_link(tree), tree.params, tree.owners, tree.names
+        ):
+            flags.setdefault(tree.modules[owner], {})[name] = record.unfrozen_flag(param)
+    paths = Paths.of_tree(tree)
+    return {
+        path: dict(flags[part])
+        for path, part in zip(paths.names, paths.objects)
+        if isinstance(part, nn.Module) and part in flags
+    }

@@ -1,0 +1,130 @@
+"""`flatten_params`: choosing and checking the parameters, and remembering the result."""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._errors import FreezableError, check_type, listing
+from .._grad_map import LOCK, NOTHING, can_train, lasting_flag, require_link
+from .._internals import is_sharded
+from .._select import Selection, Selector
+from .._tree import Tree
+from ._layout import Layout
+from ._parameter import FlatParameter, broken_link, make_flat
+from ._step import watch_optimizers
+
+_FLATS = "_freezable_flats"
+
+
+class _Flats(dict[object, FlatParameter]):
+    """A module's flat parameters, by the arguments that made them. A copy starts with none."""
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return NOTHING
+
+
+def flatten_params(
+    module: nn.Module,
+    *include: Selector,
+    exclude: Selector = (),
+    trainable_only: bool = True,
+    align: int | None = None,
+) -> FlatParameter:
+    """Move the selected parameters into one contiguous vector, and return it.
+
+    >>> flat = freezable.flatten_params(model)
+    >>> optimizer = torch.optim.SGD([flat], lr=0.1)
+    >>> flat.numel() == freezable.num_trainable(model)
+    True
+
+    The model keeps its parameters, and writes show on both sides. An optimizer over the vector
+    trains the model as one over the parameters would, whatever is frozen later. The same arguments
+    return the same tensor for as long as its link is intact.
+
+    Args:
+        module: Any module.
+        include: What to flatten. With none, everything.
+        exclude: What to leave out, even if it is included.
+        trainable_only: With False, take frozen parameters too, so that they can train later.
+        align: Start each parameter on a multiple of this many bytes. With 64, results match the
+            unflattened model's to the last bit.
+    """
+    check_type("trainable_only", trainable_only, bool)
+    check_type("align", align, int, type(None))
+    if align is not None and (align < 1 or align & (align - 1)):
+        raise FreezableError(f"align must be a power of two, in bytes, such as 64; not {align}.")
+    with LOCK:
+        tree = Tree(module)
+        selected = Selection(tree, include, exclude).tensors()
+        require_link(tree)
+        key = (tuple(map(id, selected.values())), trainable_only, align)
+        flats = vars(tree.root).get(_FLATS, {})
+        if key in flats and not broken_link(flats[key]):
+            return flats[key]  # type: ignore[no-any-return]
+
+        left_out = {n: p for n, p in selected.items() if trainable_only and not lasting_flag(p)}
+        params = {name: param for name, param in selected.items() if name not in left_out}
+        if not params:
+            raise FreezableError(
+                "There is nothing to flatten: every selected parameter is frozen. Unfreeze some, "
+                "or pass trainable_only=False."
+                if selected
+                else "There is nothing to flatten: the selection has no parameters. Widen it."
+            )
+        _check_kinds(params)
+        _check_separate(params)
+        watch_optimizers()
+        with torch.inference_mode(False):
+            flat = make_flat(Layout(tree, params, left_out, align))
+        intact = {arguments: old for arguments, old in flats.items() if not broken_link(old)}
+        vars(tree.root)[_FLATS] = _Flats({**intact, key: flat})
+        return flat
+
+
+def _check_kinds(params: dict[str, nn.Parameter]) -> None:
+    kinds: dict[str, list[str]] = {}
+    for name, param in params.items():
+        if problem := _problem(param):
+            names = [other for other, p in params.items() if _problem(p) == problem]
+            raise FreezableError(f"Cannot flatten {listing(names)}: {problem}")
+        kinds.setdefault(f"{param.dtype} on {param.device}", []).append(name)
+    if len(kinds) > 1:
+        found = "; ".join(f"{kind}: {listing(names, 3)}" for kind, names in kinds.items())
+        raise FreezableError(
+            f"One vector has one dtype and one device, but the selection has {found}. Flatten each "
+            "kind by itself, or convert the model first."
+        )
+
+
+def _problem(param: nn.Parameter) -> str | None:
+    if nn.parameter.is_lazy(param):
+        return "lazy parameters have no size yet. Run one forward pass first."
+    if is_sharded(param):
+        return "sharded parameters have their memory managed by FSDP. Use fused=True instead."
+    if param.is_meta:
+        return "meta parameters have no memory. Load the weights or call to_empty() first."
+    if type(param) is not nn.Parameter and type(param.data) is not torch.Tensor:
+        return "tensor subclasses keep their data in their own way. Exclude them."
+    if param.layout is not torch.strided or not can_train(param) or param.is_inference():
+        return (
+            "sparse, integer and inference-mode parameters cannot train as a vector. Exclude them."
+        )
+    return None
+
+
+def _check_separate(params: dict[str, nn.Parameter]) -> None:
+    """Distinct parameters over the same memory would silently come apart."""
+    dense = (
+        (p.data_ptr(), p.data_ptr() + p.numel() * p.element_size(), name)
+        for name, p in params.items()
+        if p.numel() and torch.empty_like(p, device="meta").stride() == p.stride()
+    )
+    for (_, stop, first), (start, _, second) in pairwise(sorted(dense)):
+        if start < stop:
+            raise FreezableError(
+                f"{first!r} and {second!r} are different parameters over the same memory, and "
+                "flattening would separate them. Tie them by assigning one Parameter to both, or "
+                "exclude both."
+            )

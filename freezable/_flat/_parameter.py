@@ -1,0 +1,157 @@
+"""`FlatParameter`, the tensor that users see."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import FreezableError, check_type, listing
+from .._internals import after_backward
+from ._gradients import Gradients
+from ._layout import Layout, public_alias
+
+_NORM_BLOCK = 4096
+#: The gradient slot that autograd writes to, which the `grad` property hides.
+_OWN_GRAD: Any = vars(Tensor.__base__)["grad"]
+
+
+class Link:
+    """What ties a `FlatParameter` to its model."""
+
+    def __init__(self, layout: Layout, pointer: int) -> None:
+        self.layout, self.gradients, self.pointer = layout, Gradients(layout), pointer
+
+
+class FlatParameter(nn.Parameter):
+    """A vector that shares its memory and its gradient with a model's parameters.
+
+    >>> flat = freezable.flatten_params(model)
+    >>> with torch.no_grad():
+    ...     _ = flat.zero_()
+    >>> model.head.bias.tolist()
+    [0.0, 0.0]
+
+    `flatten_params` makes it. A copy has the values but no link, and a pickle holds a plain
+    parameter.
+    """
+
+    _link: Link | None = None
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The parameters' gradients as one vector, or None if they have none.
+
+        >>> flat = freezable.flatten_params(model)
+        >>> model(torch.randn(3, 4)).sum().backward()
+        >>> flat.grad[-2:].tolist()
+        [3.0, 3.0]
+        """
+        return self._link.gradients.lend() if self._link else _OWN_GRAD.__get__(self)
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        _OWN_GRAD.__set__(self, value)  # torch checks the size, dtype and device
+        if self._link:
+            _OWN_GRAD.__set__(self, None)
+            self._link.gradients.assign(value)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    def named_views(self, vector: Tensor | None = None) -> dict[str, Tensor]:
+        """Cut a vector of this layout into shaped, differentiable views, by parameter name.
+
+        >>> flat = freezable.flatten_params(model)
+        >>> views = flat.named_views(torch.zeros_like(flat))
+        >>> torch.func.functional_call(model, views, torch.randn(3, 4)).abs().sum().item()
+        0.0
+
+        Args:
+            vector: What to cut. By default, this tensor.
+        """
+        check_type("vector", vector, Tensor, type(None))
+        layout = link_of(self).layout
+        vector = self if vector is None else vector
+        if vector.shape != (layout.size,):
+            raise FreezableError(
+                f"named_views() needs a vector of shape ({layout.size},), not "
+                f"{tuple(vector.shape)}. Make it with torch.zeros_like(flat) or the like."
+            )
+        # One split has one backward node, where a slice for each part would be quadratic.
+        sizes = [n for p in layout.places for n in (p.stop - p.start, p.end - p.stop)]
+        parts = vector.split_with_sizes(sizes)[::2]
+        return {place.name: place.shaped(part) for place, part in zip(layout.places, parts)}
+
+    def clip_grad_norm_(self, max_norm: float) -> Tensor:
+        """Scale the gradient down to a 2-norm of at most `max_norm`, and return its norm before.
+
+        >>> flat = freezable.flatten_params(model)
+        >>> flat.grad = torch.ones_like(flat)
+        >>> round(flat.clip_grad_norm_(1.0).item() ** 2), round(flat.grad.norm().item(), 4)
+        (74, 1.0)
+
+        It takes a norm of block norms, since one float32 sum over a long vector loses digits.
+        """
+        if not float(max_norm) >= 0:
+            raise FreezableError(f"max_norm must be zero or more, not {max_norm}.")
+        grad = self.grad
+        if grad is None:
+            return torch.zeros((), device=self.device)
+        dtype = torch.promote_types(grad.dtype, torch.float32)
+        norms = grad
+        while len(norms) > _NORM_BLOCK:
+            whole = len(norms) - len(norms) % _NORM_BLOCK
+            blocks = [norms[:whole].view(-1, _NORM_BLOCK), norms[whole:][None]]
+            norms = torch.cat([torch.linalg.vector_norm(b, dim=1, dtype=dtype) for b in blocks])
+            dtype = norms.dtype
+        norm: Tensor = torch.linalg.vector_norm(norms, dtype=dtype)
+        grad.mul_((max_norm / (norm + 1e-6)).clamp(max=1.0))
+        return norm
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return nn.Parameter(self.detach(), self.requires_grad).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+
+def make_flat(layout: Layout) -> FlatParameter:
+    flat = FlatParameter(public_alias(layout))
+    flat._link = Link(layout, flat.data_ptr())
+    flat.register_post_accumulate_grad_hook(_pass_gradient_on)  # type: ignore[no-untyped-call]
+    return flat
+
+
+def _pass_gradient_on(flat: FlatParameter) -> None:
+    """Hand the gradient of a loss that uses `flat` itself to the parameters."""
+    gradients, vector = link_of(flat).gradients, _OWN_GRAD.__get__(flat)
+    _OWN_GRAD.__set__(flat, None)
+    if vector is not None:
+        after_backward(lambda: gradients.add(vector))
+
+
+def link_of(flat: FlatParameter) -> Link:
+    if flat._link is None:
+        raise FreezableError(
+            "This FlatParameter is a copy, and is linked to no model. Call flatten_params() on the "
+            "model that you mean, and give the result to a new optimizer."
+        )
+    return flat._link
+
+
+def broken_link(flat: FlatParameter) -> str | None:
+    """What is wrong with the link, if anything."""
+    link = link_of(flat)
+    if flat.data_ptr() != link.pointer or flat.shape != (link.layout.size,):
+        return "its own memory was replaced, as by share_memory_() or an assignment to .data"
+    if names := link.layout.unlinked():
+        return (
+            f"{listing(names)} were moved or replaced, as by .to(), .double(), "
+            "load_state_dict(assign=True), a new submodule or a later flatten_params()"
+        )
+    return None
+
+
+def parts_of(param: Tensor) -> list[Tensor]:
+    """The model's parameters that an optimizer trains by holding `param`."""
+    if type(param) is FlatParameter and param._link:
+        return [] if broken_link(param) else [*param._link.layout.params]
+    return [param]

@@ -1,0 +1,95 @@
+"""`param_groups`: optimizer groups from rules."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from ._errors import FreezableError, check_type, listing
+from ._grad_map import LOCK, lasting_flag, require_link
+from ._paths import Paths
+from ._select import Selection, Selector, covered, describe
+from ._tree import Tree
+
+Rules = Mapping[Any, Mapping[str, Any]] | Iterable[tuple[Selector, Mapping[str, Any]]]
+
+
+def param_groups(
+    module: nn.Module, rules: Rules = (), *, trainable_only: bool = False
+) -> list[dict[str, Any]]:
+    """Build an optimizer's parameter groups from rules.
+
+    >>> rules = {"head": {"lr": 1e-2}, "*.bias": {"weight_decay": 0.0}}
+    >>> optimizer = torch.optim.AdamW(freezable.param_groups(model, rules), lr=1e-4)
+    >>> [(g["param_names"], g["lr"], g["weight_decay"]) for g in optimizer.param_groups[2:]]
+    [(['head.weight'], 0.01, 0.01), (['head.bias'], 0.01, 0.0)]
+
+    There is one group for each distinct set of options, in the order of their first parameters.
+
+    Args:
+        module: Any module.
+        rules: Selectors with their options, as a mapping or as pairs. For each option of each
+            parameter, the first rule that sets it wins.
+        trainable_only: Leave frozen parameters out. By default they are in, at no cost, so that a
+            later `unfreeze` changes nothing about the optimizer, its scheduler or its checkpoints.
+    """
+    check_type("trainable_only", trainable_only, bool)
+    with LOCK:
+        tree = Tree(module)
+        require_link(tree)
+        paths = Paths.of_tree(tree)
+        params = {n: p for n, p in paths.tensors().items() if not trainable_only or lasting_flag(p)}
+
+    chosen: dict[int, dict[str, Any]] = {id(param): {} for param in tree.params}
+    for selector, options in _checked(rules):
+        matches = Selection(paths, [selector]).included
+        reached = (paths.objects[i] for i in covered(paths, matches))
+        targets = [chosen[id(entry)] for entry in reached if isinstance(entry, Tensor)]
+        if matches and all(options.keys() <= target.keys() for target in targets):
+            why = f"earlier rules set {listing(options)} for all that it picks. Put it before them"
+            if not targets or not options:
+                why = f"it has no {'options' if targets else 'parameters'}. Give it some"
+            label = ", ".join(describe(found.selector) for found in matches[:3])
+            raise FreezableError(f"The rule for {label} decides nothing: {why}, or remove it.")
+        for target in targets:
+            for option, value in options.items():
+                target.setdefault(option, value)
+
+    groups: dict[Hashable, dict[str, Any]] = {}
+    for name, param in params.items():
+        options = chosen[id(param)]
+        group = groups.setdefault(_key(options), {"params": [], "param_names": [], **options})
+        group["params"].append(param)
+        group["param_names"].append(name)
+    return list(groups.values())
+
+
+def _checked(rules: Rules) -> list[tuple[object, Mapping[str, Any]]]:
+    pairs = rules.items() if isinstance(rules, Mapping) else rules
+    checked: list[tuple[object, Mapping[str, Any]]] = []
+    for rule in pairs if isinstance(pairs, Iterable) else [pairs]:
+        match rule:
+            case (selector, Mapping() as options) if all(isinstance(key, str) for key in options):
+                if reserved := sorted(options.keys() & {"params", "param_names"}):
+                    raise FreezableError(
+                        f"A rule cannot set {listing(reserved)}: its selector decides that. Write "
+                        "rules as {'head': {'lr': 1e-3}}."
+                    )
+                checked.append((selector, options))
+            case _:
+                raise TypeError(
+                    "Each rule is a selector with a dict of options, as in {'head': {'lr': 1e-3}} "
+                    "or [('head', {'lr': 1e-3})]."
+                )
+    return checked
+
+
+def _key(value: object) -> Hashable:
+    """Equal for equal options. Tensors and other unhashable values go by identity."""
+    if isinstance(value, Mapping):
+        return frozenset((name, _key(item)) for name, item in value.items())
+    if isinstance(value, list | tuple):
+        return tuple(map(_key, value))
+    return (
+        value if isinstance(value, Hashable) and not isinstance(value, Tensor) else (id, id(value))
+    )

@@ -1,0 +1,174 @@
+"""`FreezableModule` and its metaclass: the functions of this package as methods."""
+
+import inspect
+from abc import ABCMeta
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from typing_extensions import Self
+
+from . import _block, _count, _flat, _freeze
+from ._errors import FreezableError
+from ._grad_map import LOCK, link
+from ._modes import gate
+from ._select import Selector
+from ._tree import Tree
+
+_METHODS = (
+    "freeze",
+    "unfreeze",
+    "as_frozen",
+    "train_only",
+    "flatten_params",
+    "num_trainable",
+    "num_frozen",
+    "grad_map",
+)
+
+
+class FreezableMeta(ABCMeta):
+    """The metaclass of `FreezableModule`. It records the grad maps once `__init__` has returned.
+
+    >>> class Meta(freezable.FreezableMeta, type(nn.Module)): ...
+    >>> class Model(freezable.FreezableModule, metaclass=Meta): ...
+
+    Derive from it, as above, only to mix in a class that has a metaclass of its own.
+    """
+
+    def __init__(cls, /, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        _check_base_order(cls)
+        gate(cls)
+
+    if not TYPE_CHECKING:  # type checkers stop checking constructors when they see this method
+
+        def __call__(cls, /, *args, **kwargs):
+            module = super().__call__(*args, **kwargs)
+            if "_modules" not in vars(module):
+                raise TypeError(f"{cls.__name__}.__init__() must call super().__init__().")
+            with LOCK:
+                # A freezable part has been through this already. To enter it again would make
+                # deep nesting quadratic.
+                link(Tree(module, skip=lambda part: isinstance(type(part), FreezableMeta)))
+            return module
+
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        """The constructor's signature, which `__call__` would hide from `inspect`."""
+        signature = inspect.signature(cls.__init__)  # type: ignore[misc]
+        parameters = list(signature.parameters.values())
+        takes_self = parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL
+        return signature.replace(parameters=parameters[takes_self:])
+
+
+def _check_base_order(cls: type) -> None:
+    """Refuse a class in which a foreign base would answer for one of our methods."""
+    ours = [base for base in cls.__bases__ if isinstance(base, FreezableMeta)]
+    for name in _METHODS if ours else ():
+        provider = next((base for base in cls.__mro__ if name in vars(base)), cls)
+        if not isinstance(provider, FreezableMeta) and not any(
+            provider in base.__mro__ for base in ours
+        ):
+            order = ours + [base for base in cls.__bases__ if base not in ours]
+            raise FreezableError(
+                f"In {cls.__name__}, {provider.__name__}.{name} hides FreezableModule.{name}. "
+                f"Write class {cls.__name__}({', '.join(base.__name__ for base in order)})."
+            )
+
+
+class FreezableModule(nn.Module, metaclass=FreezableMeta):
+    """Subclass this in place of `nn.Module`.
+
+    >>> class Net(freezable.FreezableModule):
+    ...     def __init__(self):
+    ...         super().__init__()
+    ...         self.encoder, self.head = nn.Linear(4, 8), nn.Linear(8, 2)
+    >>> Net().freeze("encoder").num_trainable
+    18
+
+    Each method is the function of the same name, which has the details, applied to `self`.
+    """
+
+    def freeze(self, *include: Selector, exclude: Selector = (), eval: bool = True) -> Self:
+        """Freeze the selection until `unfreeze` undoes it.
+
+        >>> model.freeze(exclude="head").num_trainable
+        18
+        """
+        return _freeze.freeze(self, *include, exclude=exclude, eval=eval)
+
+    def unfreeze(
+        self, *include: Selector | bool, exclude: Selector = (), partial: bool = True
+    ) -> Self:
+        """Undo one freeze of each selected parameter, or with `partial=False` all of them.
+
+        >>> model.freeze().unfreeze("head").num_trainable
+        18
+        """
+        return _freeze.unfreeze(self, *include, exclude=exclude, partial=partial)
+
+    def as_frozen(
+        self, *include: Selector, exclude: Selector = (), eval: bool = True
+    ) -> _block.FrozenBlock[Self]:
+        """Freeze the selection for a `with` block, or for each call of a decorated function.
+
+        >>> with model.as_frozen():
+        ...     model.training
+        False
+        """
+        return _block.as_frozen(self, *include, exclude=exclude, eval=eval)
+
+    def train_only(self, *include: Selector, exclude: Selector = (), eval: bool = True) -> Self:
+        """Make the selection the only part that trains.
+
+        >>> model.train_only("*.bias").num_trainable
+        18
+        """
+        return _freeze.train_only(self, *include, exclude=exclude, eval=eval)
+
+    def flatten_params(
+        self,
+        *include: Selector,
+        exclude: Selector = (),
+        trainable_only: bool = True,
+        align: int | None = None,
+    ) -> _flat.FlatParameter:
+        """Move the selected parameters into one vector, and return it.
+
+        >>> model.flatten_params().shape
+        torch.Size([74])
+        """
+        return _flat.flatten_params(
+            self, *include, exclude=exclude, trainable_only=trainable_only, align=align
+        )
+
+    @property
+    @torch.jit.unused
+    def num_trainable(self) -> int:
+        """How many scalars have `requires_grad` on right now.
+
+        >>> model.num_trainable
+        74
+        """
+        return _count.num_trainable(self)
+
+    @property
+    @torch.jit.unused
+    def num_frozen(self) -> int:
+        """How many scalars have `requires_grad` off right now.
+
+        >>> model.freeze("head").num_frozen
+        18
+        """
+        return _count.num_frozen(self)
+
+    @property
+    @torch.jit.unused
+    def grad_map(self) -> dict[str, dict[str, bool]]:
+        """For each submodule, the flags that its parameters have once all freezes are undone.
+
+        >>> model.freeze().grad_map["head"]
+        {'weight': True, 'bias': True}
+        """
+        return _count.grad_map(self)
