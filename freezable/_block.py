@@ -11,11 +11,12 @@ from torch import nn
 
 from ._ddp import watch_wrappers
 from ._errors import FreezableError, check_type
-from ._grad_map import LOCK, Block, Record, link, publish_flags, switch_on
-from ._internals import constant_when_compiled, is_replica
-from ._modes import Claim, find_held, holds_of, settle, spare_encoder_layers
+from ._grad_map import LOCK, Block, Record, attached, link, publish_flags, switch_on
+from ._internals import is_replica
+from ._modes import Claim, holds_everything, holds_of, is_latest, settle, switch
 from ._select import Selection, Selector, no_match, parse
-from ._tree import Tree, check_module, own_modules, own_parameters
+from ._traced_block import open_detached
+from ._tree import Tree, check_module
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -107,9 +108,11 @@ class FrozenBlock(Generic[T]):
                     watch_wrappers()
                     with ExitStack() as stack:
                         for (tree, selection), records in zip(selected, linked):
-                            _open_live(stack, tree, selection, records or [], self._eval)
+                            block = _LiveBlock(tree, selection, records or [], self._eval)
+                            stack.callback(block.close)
+                            block.open()
                         return stack.pop_all().close
-        return _open_detached(self._roots, self._include, self._exclude, self._eval)
+        return open_detached(self._roots, self._include, self._exclude, self._eval)
 
 
 def _select(
@@ -129,118 +132,80 @@ def _select(
     return list(zip(trees, selections))
 
 
-def _claims(tree: Tree, selection: Selection, owner: object) -> list[tuple[Claim, ...]]:
-    """The claim that a block makes on each module."""
-    indirect: tuple[Claim, ...] = (Claim(owner, True, False),)
-    direct: tuple[Claim, ...] = (Claim(owner, True, True),)
-    if selection.is_everything:
-        return [direct] + [indirect] * (len(tree.modules) - 1)
-    picked = selection.direct_ids() if selection.arguments else {id(tree.root)}
-    return [
-        (direct if id(m) in picked else indirect) if m in selection else () for m in tree.modules
-    ]
+class _LiveBlock(Block):
+    """A block that switches the parameters' own flags off."""
 
+    def __init__(self, tree: Tree, selection: Selection, records: list[Record], eval: bool) -> None:
+        super().__init__(eval)
+        self._tree, self._selection, self._records = tree, selection, records
+        self._params = dict(zip(records, tree.params))
+        if not selection.is_everything:
+            self._params = {r: param for r, param in self._params.items() if param in selection}
+        self._holds = holds_of(tree.modules) if eval else []
+        #: The modules whose holds this block began, and the count of switches just after.
+        self._begun: list[int] = []
+        self._count = -1
 
-def _open_live(
-    stack: ExitStack, tree: Tree, selection: Selection, records: list[Record], eval: bool
-) -> None:
-    """Switch the parameters' own flags off, and leave it to `stack` to end the block."""
-    block = Block(eval)
-    alone = (block,)
-    params = dict(zip(records, tree.params))
-    if not selection.is_everything:
-        params = {record: param for record, param in params.items() if param in selection}
-    holds = holds_of(tree.modules) if eval else []
+    def open(self) -> None:
+        tree, holds, alone = self._tree, self._holds, (self,)
+        for record, param in self._params.items():
+            if record.blocks:
+                record.blocks = alone + record.blocks if self.eval else record.blocks + alone
+            else:
+                record.blocks, record.flag = alone, param.requires_grad
+            param.requires_grad = False
+        publish_flags()
+        if self.eval:
+            for hold, claim in zip(holds, self._claims()):
+                hold.blocks += claim
+            free = [i for i, hold in enumerate(holds) if hold.mode is None]
+            if self._selection.is_everything and holds_everything(tree.root):
+                self._begun, self._count = free, switch(tree, holds, range(len(holds)), ())
+            else:
+                self._count = settle(tree, self._records, holds, lasting=False)
+                self._begun = [i for i in free if holds[i].mode is not None]
 
-    @stack.callback
-    def close() -> None:
+    def _claims(self) -> list[tuple[Claim, ...]]:
+        tree, selection = self._tree, self._selection
+        indirect: tuple[Claim, ...] = (Claim(self, True, False),)
+        direct: tuple[Claim, ...] = (Claim(self, True, True),)
+        if selection.is_everything:
+            return [direct] + [indirect] * (len(tree.modules) - 1)
+        picked = selection.direct_ids() if selection.arguments else {id(tree.root)}
+        return [
+            (direct if id(m) in picked else indirect) if m in selection else ()
+            for m in tree.modules
+        ]
+
+    def close(self) -> None:
         with LOCK:
-            tree.read_parameters()
-            current = link(tree) or []
-            if current != records:  # parameters were replaced, and their heirs are in the block
-                params.update({r: p for r, p in zip(current, tree.params) if block in r.blocks})
-            for record, param in params.items():
-                if record.blocks != alone:
-                    record.blocks = tuple(other for other in record.blocks if other is not block)
-                    continue
-                record.blocks = ()
-                if record.flag:
-                    switch_on(param)
-                else:
-                    param.requires_grad = False
-            publish_flags(tree)
-            if eval:
-                for hold in holds:
-                    if len(hold.blocks) == 1 and hold.blocks[0].owner is block:
-                        hold.blocks = ()
-                    elif hold.blocks:
-                        hold.blocks = tuple(c for c in hold.blocks if c.owner is not block)
-                settle(tree, current, holds, lasting=False)
-                for root in block.roots.keys() - {tree.root}:
-                    other = Tree(root)
-                    settle(other, link(other) or [], holds_of(other.modules), lasting=False)
+            self._restore_flags()
+            for hold in self._holds:
+                claims = hold.blocks
+                if len(claims) == 1 and claims[0].owner is self:
+                    hold.blocks = ()
+                elif claims:
+                    hold.blocks = tuple(claim for claim in claims if claim.owner is not self)
+            if is_latest(self._count):  # nothing has happened since, so there is nothing to decide
+                switch(self._tree, self._holds, (), self._begun)
+            elif self.eval:
+                others = [Tree(root) for root in self.roots if root is not self._tree.root]
+                for tree in (self._tree, *others):
+                    settle(tree, link(tree) or [], holds_of(tree.modules), lasting=False)
 
-    for record, param in params.items():
-        if record.blocks:
-            record.blocks = alone + record.blocks if eval else record.blocks + alone
-        else:
-            record.blocks, record.flag = alone, param.requires_grad
-        param.requires_grad = False
-    publish_flags(tree)
-    if eval:
-        for hold, claim in zip(holds, _claims(tree, selection, block)):
-            hold.blocks += claim
-        settle(tree, records, holds, lasting=False)
-
-
-def _open_detached(
-    roots: list[nn.Module], include: Sequence[object], exclude: object, eval: bool
-) -> Callable[[], None]:
-    """Put detached tensors in the parameters' places.
-
-    This is the block for a compiler, which cannot trace a change of flags, and for the tensors of
-    `functional_call`, which have no flags of their own to change.
-    """
-    params, modes = [], []
-    for route, names, held in _plan(roots, include, exclude, eval):
-        module = roots[route[0]]
-        for name in route[1:]:
-            module = own_modules(module)[name]
-        for name in names:
-            params.append((module, name, own_parameters(module)[name]))
-        if held:
-            modes.append((module, module.training))
-    for module, name, param in params:
-        own_parameters(module)[name] = param.detach()
-    for module, _ in modes:
-        module.training = False
-
-    def close() -> None:
-        for module, name, param in params:
-            own_parameters(module)[name] = param
-        for module, mode in modes:
-            module.training = mode
-
-    return close
-
-
-@constant_when_compiled
-def _plan(
-    roots: list[nn.Module], include: Sequence[object], exclude: object, eval: bool
-) -> tuple[tuple[tuple[Any, ...], tuple[str, ...], bool], ...]:
-    """For each module: the way to it, which parameters to detach, and whether to hold it."""
-    plan = []
-    for number, (tree, selection) in enumerate(_select(roots, include, exclude)):
-        frozen = [param in selection for param in tree.params]
-        held = find_held(tree, frozen, _claims(tree, selection, None), {}) if eval else set()
-        spare_encoder_layers(tree, held, lambda _: False)
-        routes: list[tuple[nn.Module, tuple[Any, ...]]] = [(roots[number], (number,))]
-        seen = set()
-        for module, route in routes:
-            if module is not None and module not in seen:
-                seen.add(module)
-                routes += [(child, (*route, name)) for name, child in own_modules(module).items()]
-                owned = own_parameters(module).items()
-                names = tuple(name for name, p in owned if p is not None and p in selection)
-                plan.append((route, names, tree.index.get(module) in held))
-    return tuple(plan)
+    def _restore_flags(self) -> None:
+        params, alone = self._params, (self,)
+        if attached(self._tree.current_parameters()) != self._records:
+            tree = self._tree = Tree(self._tree.root)  # the heirs of replaced ones are in the block
+            params.update({r: p for r, p in zip(link(tree) or (), tree.params) if self in r.blocks})
+            self._count = -1
+        for record, param in params.items():
+            if record.blocks != alone:
+                record.blocks = tuple(block for block in record.blocks if block is not self)
+                continue
+            record.blocks = ()
+            try:
+                param.requires_grad = record.flag
+            except RuntimeError:
+                switch_on(param)
+        publish_flags()

@@ -15,7 +15,9 @@ def size(param: Tensor) -> int:
 
 def _count(module: nn.Module, trainable: bool) -> int:
     tree = Tree(module)
-    params = {id(p): p for p in tree.params if p.requires_grad is trainable}.values()
+    params = [p for p in tree.params if p.requires_grad is trainable]
+    if len(set(map(id, params))) < len(params):
+        params = list({id(param): param for param in params}.values())
     try:
         return sum([param.numel() for param in params])
     except ValueError:
@@ -59,9 +61,7 @@ def grad_map(module: nn.Module) -> dict[str, dict[str, bool]]:
     with LOCK:
         tree = Tree(module)
         flags: dict[nn.Module, dict[str, bool]] = {}
-        for record, param, owner, name in zip(
-            require_link(tree), tree.params, tree.owners, tree.names
-        ):
+        for record, param, (owner, name) in zip(require_link(tree), tree.params, tree.places()):
             flags.setdefault(tree.modules[owner], {})[name] = record.unfrozen_flag(param)
     paths = Paths.of_tree(tree)
     return {

@@ -84,7 +84,7 @@ class _Call:
     ) -> None:
         entries = [(Freeze(self.token, eval, flag, site),) for flag in (False, True)]
         for record, param in params.items():
-            record.freezes += entries[record.lasting_flag(param)]
+            record.freezes += entries[record.flag if record.blocks else param.requires_grad]
             record.on_meta = param.is_meta
             record.flag = param.requires_grad = False
             param.grad = None
@@ -105,7 +105,7 @@ class _Call:
             hold.claims = kept
 
     def finish(self) -> None:
-        publish_flags(self.tree)
+        publish_flags()
         encoder = self.holds[0].encoder
         settle(self.tree, self.records, self.holds, lost=self.lost)
         if encoder and not self.holds[0].encoder and (above := encoder()) is not None:

@@ -8,10 +8,10 @@ A `Record` can be reached in two ways, because neither survives everything:
   `assign=True`, FSDP2), the new one starts from a copy of the record that it finds there.
 """
 
-import operator
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from ._ddp import watch_wrappers
 from ._errors import FreezableError
+from ._internals import gathered_parameters
 from ._tree import Tree, own_modules, own_parameters, present
 
 #: Guards all records and holds. Reentrant, because a `train()` override may freeze.
@@ -91,7 +92,7 @@ class Record:
 
     def holds_eval(self, param: Tensor) -> bool:
         """Whether the parameter is off under a lasting freeze with `eval=True`."""
-        if not self.freezes or self.lasting_flag(param):
+        if not self.freezes or (self.flag if self.blocks else param.requires_grad):
             return False
         return self.freezes[-1].eval or any(freeze.eval for freeze in self.freezes)
 
@@ -197,19 +198,23 @@ def tokens(modules: Iterable[nn.Module]) -> dict[object, nn.Module]:
     return {vars(module)[_TOKEN]: module for module in modules if _TOKEN in module.__dict__}
 
 
+def attached(params: Iterable[Tensor]) -> list[Record] | None:
+    """The records of these parameters, if they all have one."""
+    try:
+        return [param.__dict__.record for param in params]  # type: ignore[attr-defined]
+    except AttributeError:
+        return None
+
+
 def link(tree: Tree) -> list[Record] | None:
     """The record of each entry in `tree.params`, made where it is missing.
 
     Returns None while `functional_call` has put other tensors in the parameters' places.
     """
-    modules = tree.modules
-    try:
-        records = [param.__dict__.record for param in tree.params]  # type: ignore[attr-defined]
-        mapped = [modules[i].__dict__[_MAP][name] for i, name in zip(tree.owners, tree.names)]
-        if all(map(operator.is_, records, mapped)):
+    records = attached(tree.params)
+    with suppress(KeyError):
+        if records == tree.stored(_MAP):
             return records
-    except (AttributeError, KeyError):
-        pass
     return _relink(tree)
 
 
@@ -224,7 +229,7 @@ def require_link(tree: Tree) -> list[Record]:
 
 
 def _relink(tree: Tree) -> list[Record] | None:
-    places = list(zip(tree.params, tree.owners, tree.names))
+    places = [(param, *place) for param, place in zip(tree.params, tree.places())]
     new = [place for place in places if record_of(place[0]) is None]
     for param, owner, _ in new:
         is_parameter = type(param) is nn.Parameter or isinstance(param, nn.Parameter)
@@ -289,7 +294,7 @@ def lasting_flag(param: Tensor) -> bool:
     return record.lasting_flag(param) if record else param.requires_grad
 
 
-def publish_flags(tree: Tree) -> None:
+def publish_flags() -> None:
     """Pass changed flags on to the temporary parameters that FSDP2 is computing with."""
-    for temporary, sharded in tree.gathered.items():
+    for temporary, sharded in gathered_parameters().items():
         temporary.requires_grad = sharded.requires_grad

@@ -1,7 +1,7 @@
 """What torch offers only under private names, apart from the dicts that `_tree` walks.
 
-Optional parts of torch are looked up in `sys.modules`: importing them takes seconds, and an
-instance of a class cannot exist before its module has been imported.
+Optional parts of torch are known by name or looked up in `sys.modules`: importing them takes
+seconds, and an instance of a class cannot exist before its module has been imported.
 """
 
 import sys
@@ -13,18 +13,14 @@ from torch import nn
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# (module, class, the attribute that holds the wrapped module)
-_WRAPPERS = (
-    ("torch.nn.parallel", "DistributedDataParallel", "module"),
-    ("torch.nn.parallel", "DataParallel", "module"),
-    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
-    (
-        "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
-        "ActivationWrapper",
-        "_checkpoint_wrapped_module",
-    ),
-)
-WRAPPER_NAMES = frozenset(attribute for _, _, attribute in _WRAPPERS)
+#: Under which name each of torch's wrappers keeps its module.
+_WRAPPERS = {
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "OptimizedModule": "_orig_mod",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+}
+WRAPPER_NAMES = tuple(set(_WRAPPERS.values()))
 
 
 def _loaded(module: str, name: str) -> Any:
@@ -33,9 +29,9 @@ def _loaded(module: str, name: str) -> Any:
 
 def wrapped_name(cls: type) -> str | None:
     """Under which name a wrapper of this class keeps its module; None for other classes."""
-    for module, name, attribute in _WRAPPERS:
-        if _loaded(module, name) in cls.__mro__:
-            return attribute
+    for base in cls.__mro__:
+        if base.__name__ in _WRAPPERS and base.__module__.startswith("torch."):
+            return _WRAPPERS[base.__name__]
     return None
 
 

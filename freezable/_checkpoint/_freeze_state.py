@@ -117,8 +117,8 @@ def load_freeze_state(module: nn.Module, state: Mapping[str, Any]) -> None:
             holds[tree.index[part]].claims = tuple(
                 Claim(owner(c), c["eval"], c["direct"]) for c in claims
             )
-        publish_flags(tree)
-        settle(tree, records, holds)
+        publish_flags()
+        settle(tree, records, holds, lost={})
         for name, saved in state["modules"].items():
             hold = holds[tree.index[parts[name]]]
             if hold.lasting and saved["resumes_training"] is not None:

@@ -153,7 +153,7 @@ class _Names:
             return 0
         leading = 0
         for parts in zip(*(key.split(".") for key in state)):
-            if not WRAPPER_NAMES.issuperset(parts):
+            if not set(parts).issubset(WRAPPER_NAMES):
                 break
             leading += 1
         return max(range(leading + 1), key=lambda skip: self._hits(state, skip))

@@ -1,19 +1,22 @@
 """One gradient vector over the parameters' own gradients, which remain the truth.
 
-Autograd, DDP and `zero_grad` all work on `p.grad` as usual. Only when the vector is asked for are
-those gradients copied into it, and each `p.grad` pointed at its part.
+Autograd, DDP and `zero_grad` all work on `p.grad` as usual. Those gradients are then copied into
+the vector, at the latest when it is asked for, and each `p.grad` is pointed at its part.
 """
 
+import functools
 import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
 from ._layout import Layout
 
-_COPY_BATCH = 1 << 20  # elements; each batch's old gradients are freed before the next is copied
+#: A gradient this large is copied as soon as autograd has made it, while it is still in the cache,
+#: and its memory serves the next one. For smaller ones a hook costs more than it saves.
+_COPY_EARLY_FROM = 1 << 15
 
 
 class Gradients:
@@ -24,12 +27,21 @@ class Gradients:
         self._lent: Callable[[], Tensor | None] = lambda: None
         #: Which parameters had a gradient at the last `gather`.
         self.active: list[bool] = []
+        for i, param in enumerate(layout.params):
+            if param.numel() >= _COPY_EARLY_FROM:
+                copy = functools.partial(_copy_early, weakref.ref(self), i)
+                flag, param.requires_grad = param.requires_grad, True  # else torch refuses a hook
+                hook = param.register_post_accumulate_grad_hook(copy)  # type: ignore[no-untyped-call]
+                param.requires_grad = flag
+                weakref.finalize(self, hook.remove)
 
-    def _allocate(self, grads: list[Tensor | None]) -> Tensor:
+    def _allocate(self) -> Tensor:
+        layout = self._layout
         # Whoever keeps `flat.grad` across a `zero_grad()` expects it to keep its values.
-        taken = self._lent() is not None and not any(map(operator.is_, grads, self._views))
-        if self._buffer is None or taken:
-            layout = self._layout
+        if self._buffer is None or (
+            self._lent() is not None
+            and not any(param.grad is view for param, view in zip(layout.params, self._views))
+        ):
             with torch.inference_mode(False):
                 self._buffer = buffer = layout.vector.new_zeros(layout.size)
                 self._views = [buffer.as_strided(p.shape, p.stride, p.start) for p in layout.places]
@@ -38,38 +50,31 @@ class Gradients:
 
     def gather(self) -> Tensor | None:
         """Bring the vector up to date. Parameters with no gradient read as zeros."""
-        params = self._layout.params
-        grads = [param.grad for param in params]
+        grads = [param.grad for param in self._layout.params]
         self.active = [grad is not None for grad in grads]
         if not any(self.active):
             return None
-        if self._views and all(map(operator.is_, grads, self._views)):
-            return self._buffer
-        buffer = self._allocate(grads)
-        with torch.no_grad():
-            if len(buffer) <= _COPY_BATCH:
-                self._adopt(range(len(params)), grads)
-                return buffer
-            first = 0
-            for i, place in enumerate(self._layout.places):
-                if (
-                    i == len(params) - 1
-                    or place.end - self._layout.places[first].start > _COPY_BATCH
-                ):
-                    self._adopt(range(first, i + 1), grads)
-                    first = i + 1
-        return buffer
+        if not self._views or not all(map(operator.is_, grads, self._views)):
+            self._allocate()
+            self._adopt(zip(self._layout.params, grads, self._views))
+        return self._buffer
 
-    def _adopt(self, batch: range, grads: list[Tensor | None]) -> None:
+    def copy_early(self, i: int, param: Tensor) -> None:
+        grad = param.grad
+        if grad is not None and not grad.requires_grad and self._layout.is_in_place(i):
+            self._allocate()
+            self._adopt([(param, grad, self._views[i])])
+
+    @torch.no_grad()
+    def _adopt(self, triples: Iterable[tuple[Tensor, Tensor | None, Tensor]]) -> None:
         targets, sources, unused = [], [], []
-        for i in batch:
-            grad, view = grads[i], self._views[i]
+        for param, grad, view in triples:
             if grad is None:
                 unused.append(view)
             elif grad is not view:
+                param.grad = view
                 targets.append(view)
                 sources.append(grad.to_dense() if grad.is_sparse else grad)
-                self._layout.params[i].grad, grads[i] = view, None
         if targets:
             torch._foreach_copy_(targets, sources)
         if unused:
@@ -103,3 +108,8 @@ class Gradients:
             if param.requires_grad:
                 part = place.view(vector)
                 param.grad = part.clone() if param.grad is None else part + param.grad
+
+
+def _copy_early(reference: Callable[[], Gradients | None], i: int, param: Tensor) -> None:
+    if gradients := reference():
+        gradients.copy_early(i, param)

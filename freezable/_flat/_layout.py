@@ -71,7 +71,7 @@ class Layout:
     def _remember_holders(self, tree: Tree) -> None:
         """Note each dict entry on the way from the root to a parameter, for a quick check."""
         ours = set(map(id, self.params))
-        slots = [slot for slot in zip(tree.owners, tree.names, tree.params) if id(slot[2]) in ours]
+        slots = [(*place, p) for place, p in zip(tree.places(), tree.params) if id(p) in ours]
         entries: list[tuple[dict[str, Any], str, object]]
         entries = [(own_parameters(tree.modules[owner]), name, p) for owner, name, p in slots]
         on_the_way = tree.above(owner for owner, _, _ in slots)
@@ -81,6 +81,9 @@ class Layout:
                 if tree.index.get(tree.wrappers.get(child, child)) in on_the_way:
                     entries.append((children, name, child))
         self._dicts, self._keys, self._values = zip(*entries)
+
+    def is_in_place(self, i: int) -> bool:
+        return self.params[i].data_ptr() == self._pointers[i]
 
     def unlinked(self) -> list[str]:
         """The parameters that have left the buffer or the model."""

@@ -9,6 +9,7 @@ import functools
 import inspect
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
 import torch
@@ -43,9 +44,15 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @functools.cache
+def _untraced(function: Callable[..., Any]) -> Any:
+    """Keeps `function` out of a compiled `step`. As a decorator, it would import the compiler."""
+    return torch.compiler.disable(function)  # type: ignore[no-untyped-call]
+
+
+@functools.cache
 def watch_optimizers() -> None:
     """The hooks are global, so they wait for the first flatten."""
-    before, after = map(torch.compiler.disable, (_before_step, _after_step))
+    before, after = _untraced(_before_step), _untraced(_after_step)
 
     def pre_hook(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> Any:
         return before(optimizer, args, kwargs) if _holds_flat(optimizer) else None
@@ -95,15 +102,22 @@ def _before_step(
             "linked to the flat parameter."
         )
 
-    # Only after the closure is it known which parts have gradients.
-    def then_fill() -> Any:
-        loss = closure() if closure else None
-        _check_left_out(optimizer)
-        if stand_in is not optimizer:
-            _fill(stand_in, optimizer)
-        return loss
+    return (
+        stand_in,
+        functools.partial(_untraced(_run_closure), closure, optimizer, stand_in),
+        *args[2:],
+    ), kwargs
 
-    return (stand_in, torch.compiler.disable(then_fill), *args[2:]), kwargs  # type: ignore[no-untyped-call]
+
+def _run_closure(
+    closure: Callable[[], Any] | None, optimizer: optim.Optimizer, stand_in: optim.Optimizer
+) -> Any:
+    """Only after the user's closure is it known which parts have gradients."""
+    loss = closure() if closure else None
+    _check_left_out(optimizer)
+    if stand_in is not optimizer:
+        _fill(stand_in, optimizer)
+    return loss
 
 
 def _check_links(optimizer: optim.Optimizer) -> None:
@@ -229,5 +243,5 @@ def _after_step(optimizer: optim.Optimizer, stand_in: optim.Optimizer) -> None:
     for flat in _flats(optimizer):
         # Writes through the vector are invisible to autograd's check for stale saved tensors.
         link = link_of(flat)
-        moved = [p for p, active in zip(link.layout.params, link.gradients.active) if active]
+        moved = list(compress(link.layout.params, link.gradients.active))
         torch.autograd.graph.increment_version(moved)

@@ -2,18 +2,19 @@
 
 from ._guard import gate, holds_of, refresh
 from ._hold import is_held
-from ._rules import Claim, find_held, spare_encoder_layers
+from ._rules import Claim, holds_everything
 from ._settle import settle
-from ._switch import change_mode
+from ._switch import change_mode, is_latest, switch
 
 __all__ = [
     "Claim",
     "change_mode",
-    "find_held",
     "gate",
+    "holds_everything",
     "holds_of",
     "is_held",
+    "is_latest",
     "refresh",
     "settle",
-    "spare_encoder_layers",
+    "switch",
 ]

@@ -19,7 +19,7 @@ from .._tree import Tree
 from ._hold import GATE, HOLD, Hold, hold_of, is_custom, is_gated, is_held, own_train
 from ._rules import Claim
 from ._settle import settle
-from ._switch import change_mode, inside_train, running, spread
+from ._switch import change_mode, inside_train, running, spread, write_modes
 
 
 class Guard(Hold):
@@ -118,10 +118,13 @@ def _new_hold(module: nn.Module) -> Hold:
     return hold
 
 
-def refresh(module: nn.Module, resume: bool | None = None) -> None:
+def refresh(module: nn.Module, resume: bool | None = None) -> tuple[Tree, list[Hold]]:
+    """Catch up with what has changed unseen: calls on parts, flags set by hand, new parameters."""
     tree = Tree(module)
+    holds = holds_of(tree.modules)
     if (records := link(tree)) is not None:
-        settle(tree, records, holds_of(tree.modules), resume=resume)
+        settle(tree, records, holds, resume=resume)
+    return tree, holds
 
 
 def gate(cls: Any) -> None:
@@ -151,9 +154,11 @@ def _train(
     with LOCK:
         if module in running:
             return method(*args, **kwargs)
-        if not running:
-            refresh(module, mode)
         has_options = len(args) > 1 or kwargs.keys() - {"mode"}
+        if not running:
+            tree, holds = refresh(module, mode)
+            if not has_options and write_modes(tree, holds, mode):
+                return module
         if has_options or (is_custom(module) and not is_held(module)):
             with inside_train(module):
                 return method(*args, **kwargs)

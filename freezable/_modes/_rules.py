@@ -88,3 +88,8 @@ def spare_encoder_layers(tree: Tree, held: set[int], was_held: Callable[[int], b
             host = tree.parents[host]
         if not (host in held if host >= 0 else was_held(layer)):
             held.discard(layer)
+
+
+def holds_everything(root: nn.Module) -> bool:
+    """Whether freezing and claiming all of `root` is sure to hold every module in it."""
+    return type(root) is not nn.ModuleList and not isinstance(root, nn.TransformerEncoderLayer)

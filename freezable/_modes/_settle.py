@@ -7,9 +7,9 @@ from torch import nn
 
 from .._grad_map import Record
 from .._tree import Tree
-from ._hold import Hold, is_gated, overrides
+from ._hold import Hold, is_gated
 from ._rules import Claims, find_held, spare_encoder_layers
-from ._switch import tell
+from ._switch import switch
 
 
 def settle(
@@ -20,78 +20,62 @@ def settle(
     lasting: bool = True,
     lost: dict[int, Claims] | None = None,
     resume: bool | None = None,
-) -> None:
-    """Begin and end holds, so that they fit the records and claims.
+) -> int:
+    """Begin and end holds, so that they fit the records and claims. Returns what `switch` does.
 
     Args:
         lasting: False if only blocks have changed.
-        lost: The lasting claims that the caller has taken off.
+        lost: From a lasting call, the claims that it has taken off.
         resume: The mode for modules whose hold ends, in place of the one that they remember.
     """
     if lasting:
-        _settle_lasting(tree, records, holds, lost or {})
+        _settle_lasting(tree, records, holds, lost)
     held = {i for i, hold in enumerate(holds) if hold.lasting}
     if by_blocks := _held_by_blocks(tree, records, holds):
         held |= by_blocks
         spare_encoder_layers(tree, held, lambda i: holds[i].mode is not None)
-
-    custom, gated = set(filter(overrides, tree.classes)), set(filter(is_gated, tree.classes))
-    before = [inner.training for inner in tree.wrappers.values()]
-    to_tell = []
-    for i, (module, hold) in enumerate(zip(tree.modules, holds)):
-        attributes = module.__dict__
-        if i in held:
-            if hold.mode is None:
-                hold.mode = module.training
-                if "train" in attributes or type(module) not in gated:
-                    hold.guard(attributes)
-                if hold.mode and (hold.shadowed or type(module) in custom):
-                    to_tell.append((module, False))
-                    continue
-            mode = False
-        elif hold.mode is not None:
-            mode, hold.mode = hold.mode if resume is None else resume, None
-            has_own_train = hold.shadowed or type(module) in custom
-            if hold.pin is None:
-                hold.unguard(attributes)
-            if mode and has_own_train:
-                to_tell.append((module, True))
-                continue
-        else:
-            continue
-        if "training" in attributes:
-            attributes["training"] = mode
-    for module, mode in to_tell:
-        tell(module, mode)
-    for (wrapper, inner), mode in zip(tree.wrappers.items(), before):
-        if inner.training != mode:
-            wrapper.training = inner.training
+    ending = [i for i, hold in enumerate(holds) if hold.mode is not None and i not in held]
+    if resume is not None:
+        for i in ending:
+            holds[i].mode = resume
+    return switch(tree, holds, sorted(held), ending)
 
 
 def _settle_lasting(
-    tree: Tree, records: list[Record], holds: Sequence[Hold], lost: dict[int, Claims]
+    tree: Tree, records: list[Record], holds: Sequence[Hold], lost: dict[int, Claims] | None
 ) -> None:
     frozen = [r.freezes and r.holds_eval(p) for r, p in zip(records, tree.params)]
     claims = [hold.claims for hold in holds]
-    held = find_held(tree, frozen, claims, lost)
-    watching = {owner for owner, r in zip(tree.owners, records) if r.on_meta and r.freezes}
-    sheltered: set[int] = set()
-    if held or any(frozen):
-        # These are not held yet, but a call made below them can change that unseen.
-        watching |= (set(tree.owners) & set(tree.parents)) - {
-            owner for owner, off in zip(tree.owners, frozen) if not off
-        }
+    held = find_held(tree, frozen, claims, lost or {})
+    if held:
         spare_encoder_layers(tree, held, lambda i: holds[i].lasting)
-        sheltered = tree.below(held.intersection(tree.of_class(is_gated)))
-        encoders = tree.of_class(lambda cls: issubclass(cls, nn.TransformerEncoder))
-        for i in encoders:
-            holds[i].encoder = holds[i].ref
-        for hold, parent in zip(holds[1:], tree.parents[1:]) if encoders else ():
-            hold.encoder = hold.encoder or holds[parent].encoder
-
-    gated = set(filter(is_gated, tree.classes))
-    for i, (module, hold, stack) in enumerate(zip(tree.modules, holds, claims)):
+    for hold, stack in zip(holds, claims):
         hold.claims = stack
+    if lost is not None or held != {i for i, hold in enumerate(holds) if hold.lasting}:
+        _mark(tree, holds, held, _watchers(tree, records, frozen))
+
+
+def _watchers(tree: Tree, records: list[Record], frozen: Sequence[object]) -> set[int]:
+    """The modules that must hear of `train()` even when they are not held."""
+    # `train()` is the only sign that `from_pretrained` has replaced their parameters.
+    found = {owner for owner, r in zip(tree.owners, records) if r.on_meta and r.freezes}
+    if any(frozen) and not all(frozen):  # a call made below these can complete their hold
+        loose = {owner for owner, off in zip(tree.owners, frozen) if not off}
+        found |= set(tree.owners).intersection(tree.parents) - loose
+    return found
+
+
+def _mark(tree: Tree, holds: Sequence[Hold], held: set[int], watchers: set[int]) -> None:
+    """Note which holds are lasting, and keep the guards alive that have to outlive this call."""
+    sheltered: set[int] = set()
+    encoders: set[int] = set()
+    if held:
+        sheltered = tree.below(held.intersection(tree.of_class(is_gated)))
+        encoders = held.intersection(tree.of_class(lambda c: issubclass(c, nn.TransformerEncoder)))
+    if encoders:
+        for i in sorted(tree.below(encoders)):
+            holds[i].encoder = holds[i].ref if i in encoders else holds[tree.parents[i]].encoder
+    for i, (module, hold) in enumerate(zip(tree.modules, holds)):
         if i in held:
             if i in sheltered:
                 hold.pin = None
@@ -100,7 +84,7 @@ def _settle_lasting(
             hold.lasting = True
             continue
         hold.lasting, hold.encoder = False, None
-        if i in watching and type(module) not in gated:
+        if i in watchers and not is_gated(type(module)):
             hold.pin = module
             hold.guard(module.__dict__)
         elif hold.pin is not None:

@@ -1,16 +1,72 @@
 """Changing modes, by writing the flag or, where a module has its own `train`, through that."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
 
-from .._tree import own_modules, present
-from ._hold import HOLD, hold_of, is_custom, is_held, overrides, own_train
+from .._tree import Tree, own_modules, present
+from ._hold import HOLD, Hold, hold_of, is_custom, is_gated, is_held, overrides, own_train
 
 #: The modules whose own `train` we are inside of. It belongs to the thread that has the lock.
 running: set[nn.Module] = set()
+#: Goes up with every `switch`, so that a block can tell whether anything happened inside it.
+switches = 0
+
+
+def switch(tree: Tree, holds: Sequence[Hold], held: Iterable[int], ending: Iterable[int]) -> int:
+    """Put the `held` modules in eval mode, and return the `ending` ones to their own mode.
+
+    These loops are the hot path of `as_frozen`. Returns the new count of switches.
+    """
+    global switches
+    switches = count = switches + 1
+    modules = tree.modules
+    custom, gated = set(filter(overrides, tree.classes)), set(filter(is_gated, tree.classes))
+    before = [inner.training for inner in tree.wrappers.values()]
+    to_tell = []
+    for i in held:
+        module, hold = modules[i], holds[i]
+        attributes = module.__dict__
+        if hold.mode is None:
+            if "train" in attributes or type(module) in custom:
+                hold.mode = module.training
+                if "train" in attributes or type(module) not in gated:
+                    hold.guard(attributes)
+                if is_custom(module):
+                    to_tell += [(module, False)] * hold.mode
+                    continue
+            else:
+                hold.mode = attributes["training"]
+                if type(module) not in gated:
+                    attributes["train"] = hold
+        if "training" in attributes:
+            attributes["training"] = False
+    for i in ending:
+        module, hold = modules[i], holds[i]
+        attributes, mode, hold.mode = module.__dict__, hold.mode, None
+        if hold.shadowed or type(module) in custom or hold.pin is not None:
+            if hold.pin is None:
+                hold.unguard(attributes)
+            if mode and is_custom(module):
+                to_tell.append((module, True))
+            else:
+                module.training = bool(mode)
+        else:
+            attributes["training"] = mode
+            if attributes.get("train") is hold:
+                del attributes["train"]
+    for module, mode in to_tell:
+        _tell(module, mode)
+    for (wrapper, inner), mode in zip(tree.wrappers.items(), before):
+        if inner.training != mode:
+            wrapper.training = inner.training
+    return count
+
+
+def is_latest(count: int) -> bool:
+    return count == switches
 
 
 @contextmanager
@@ -24,6 +80,25 @@ def inside_train(module: nn.Module) -> Iterator[None]:
             running.discard(module)
         if is_held(module):
             module.training = False
+
+
+def write_modes(tree: Tree, holds: Sequence[Hold], mode: bool) -> bool:
+    """Do what `spread` does, without its walk, if no module has a `train` of its own."""
+    attributes = [module.__dict__ for module in tree.modules]
+    if tree.wrappers or any(map(overrides, tree.classes)):
+        return False
+    if any(
+        [
+            hold.shadowed or own.get("train", hold) is not hold
+            for own, hold in zip(attributes, holds)
+        ]
+    ):
+        return False
+    for own, hold in zip(attributes, holds):
+        own["training"] = mode and hold.mode is None
+        if mode and hold.lasting:
+            hold.mode = True
+    return True
 
 
 def spread(root: nn.Module, mode: bool) -> None:
@@ -60,12 +135,12 @@ def change_mode(module: nn.Module, mode: bool) -> None:
     if hold and hold.mode is not None:
         hold.mode = mode
     elif module.training != mode and is_custom(module):
-        tell(module, mode)
+        _tell(module, mode)
     else:
         module.training = mode
 
 
-def tell(module: nn.Module, mode: bool) -> None:
+def _tell(module: nn.Module, mode: bool) -> None:
     """Change a mode through the module's own `train`, without passing it on to the children."""
     if module in running:  # an override that freezes must not be called again
         module.training = mode
@@ -92,10 +167,10 @@ class _Mute:
         return self._child if mode is self._mode else self._train(mode, *args, **kwargs)
 
     def remove(self) -> None:
-        attributes, hold = vars(self._child), hold_of(self._child)
+        attributes, hold, earlier = vars(self._child), hold_of(self._child), self._earlier
         if hold and hold.shadowed is self:  # the override has frozen this child
-            hold.shadowed = None if self._earlier is hold else self._earlier
-        elif self._earlier is None:
+            hold.shadowed = None if earlier is hold else earlier
+        elif earlier is None:
             del attributes["train"]
         else:
-            attributes["train"] = self._earlier
+            attributes["train"] = earlier
