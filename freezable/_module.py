@@ -2,6 +2,7 @@
 
 import inspect
 from abc import ABCMeta
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,6 +15,9 @@ from ._grad_map import LOCK, link
 from ._modes import gate
 from ._select import Selector
 from ._tree import Tree
+
+_RECORDED = "_freezable_recorded"
+_constructing = ContextVar("constructing", default=False)
 
 _METHODS = (
     "freeze",
@@ -28,7 +32,7 @@ _METHODS = (
 
 
 class FreezableMeta(ABCMeta):
-    """The metaclass of `FreezableModule`. It records the grad maps once `__init__` has returned.
+    """The metaclass of `FreezableModule`. It records grad maps after the outermost `__init__`.
 
     >>> class Meta(freezable.FreezableMeta, type(nn.Module)): ...
     >>> class Model(freezable.FreezableModule, metaclass=Meta): ...
@@ -44,13 +48,18 @@ class FreezableMeta(ABCMeta):
     if not TYPE_CHECKING:  # type checkers stop checking constructors when they see this method
 
         def __call__(cls, /, *args, **kwargs):
-            module = super().__call__(*args, **kwargs)
+            previous = _constructing.set(True)
+            try:
+                module = super().__call__(*args, **kwargs)
+            finally:
+                _constructing.reset(previous)
             if "_modules" not in vars(module):
                 raise TypeError(f"{cls.__name__}.__init__() must call super().__init__().")
-            with LOCK:
-                # A freezable part has been through this already. To enter it again would make
-                # deep nesting quadratic.
-                link(Tree(module, skip=lambda part: isinstance(type(part), FreezableMeta)))
+            if not _constructing.get():
+                # Parts that were finished earlier are skipped, or nesting would be quadratic.
+                with LOCK:
+                    link(Tree(module, skip=lambda part: _RECORDED in part.__dict__))
+                vars(module)[_RECORDED] = True
             return module
 
     @property

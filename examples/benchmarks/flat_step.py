@@ -1,4 +1,4 @@
-"""A whole AdamW step with clipping: python examples/benchmarks/flat_step.py [model ...]"""
+"""A whole AdamW step: python examples/benchmarks/flat_step.py [rounds [model ...]]"""
 
 import copy
 import sys
@@ -79,7 +79,7 @@ def contiguous(model, x):
     return stepper(model, x, params, lambda n: nn.utils.clip_grad_norm_(params, n), None, False)
 
 
-for name in sys.argv[1:] or MODELS:
+for name in sys.argv[2:] or MODELS:
     torch.manual_seed(0)
     model, x, rounds = MODELS[name]()
     contenders = {
@@ -92,7 +92,7 @@ for name in sys.argv[1:] or MODELS:
             contenders["contiguous"] = contiguous(copy.deepcopy(model), x)
         except ImportError:
             print("(install contiguous-params to compare with it)")
-    t = medians(contenders, rounds, lead_in=True)
+    t = medians(contenders, int(sys.argv[1]) if sys.argv[1:] else rounds, lead_in=True)
     base = t["per_tensor", None]
     print(
         f"{name}: {len(list(model.parameters()))} tensors, "

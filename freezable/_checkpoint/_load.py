@@ -8,7 +8,7 @@ back if the check fails.
 
 import copy
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -160,10 +160,8 @@ class _Plan:
     ) -> None:
         self._paths, self._selection, self._rollback = paths, selection, rollback
         self._metadata = weights.metadata
-        self._given = weights.values
         #: For each tensor of the model that the source covers: the first key and its value.
         self._sources: dict[int, tuple[str, Tensor]] = {}
-        self._storages = {_storage(t) for t in paths.objects if isinstance(t, Tensor)} - {0}
         self.copies: list[tuple[Tensor, Tensor]] = []
         self.touched: set[nn.Module] = set()
         self.loaded: list[str] = []
@@ -174,7 +172,7 @@ class _Plan:
         wanted = [entry in selection for entry in paths.objects]
         for i in range(len(wanted) - 1, 0, -1):
             wanted[paths.parents[i]] |= wanted[i]
-        stack = [(0, dict(weights.values))]
+        stack = [(0, _apart_from(paths, weights.values))]
         while stack:
             i, state = stack.pop()
             if wanted[i]:
@@ -241,8 +239,6 @@ class _Plan:
         self.loaded.append(name)
         if value.layout != target.layout:
             value = value.to_dense()
-        if _storage(value) in self._storages and value.data_ptr() != target.data_ptr():
-            value = value.clone()  # it is part of this model, and may be overwritten first
         if not nn.parameter.is_lazy(target) and target.dim() == 0 and value.shape == (1,):
             value = value[0]
         return _sharded_like(target, value) if is_sharded(target) else value
@@ -270,7 +266,8 @@ class _Plan:
         metadata = self._metadata.get(prefix[:-1], {})
         metadata = {k: v for k, v in metadata.items() if k != "assign_to_params_buffers"}
         given = set(state)
-        missing, unexpected, errors = load_own_state(module, state, prefix, metadata)
+        with _writing_to(*own.values()):
+            missing, unexpected, errors = load_own_state(module, state, prefix, metadata)
         restore(lambda entry: entry not in self._selection)
 
         for name in missing:
@@ -319,12 +316,28 @@ def _snapshot(module: nn.Module) -> Callable[[Callable[[object], bool] | None], 
     return restore
 
 
+def _writing_to(*targets: Tensor) -> AbstractContextManager[object]:
+    return torch.inference_mode() if any(t.is_inference() for t in targets) else nullcontext()
+
+
 def _copy(target: Tensor, value: Tensor) -> None:
-    with torch.inference_mode(target.is_inference()), torch.no_grad():
+    with _writing_to(target):
         target.copy_(value)
 
 
-def _storage(tensor: Tensor) -> int:
+def _apart_from(paths: Paths, values: dict[str, Any]) -> dict[str, Any]:
+    """Copy the values that are the model's own tensors, since loading may overwrite them first."""
+    own = {name: _storage(entry) for name, entry in zip(paths.names, paths.objects)}
+    storages = set(own.values()) - {0}
+    return {
+        name: value.clone()
+        if (at := _storage(value)) in storages and at != own.get(name)
+        else value
+        for name, value in values.items()
+    }
+
+
+def _storage(tensor: Any) -> int:
     plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
     return tensor.untyped_storage().data_ptr() if plain else 0
 

@@ -106,7 +106,9 @@ class FlatParameter(nn.Parameter):
             norms = torch.cat([torch.linalg.vector_norm(b, dim=1, dtype=dtype) for b in blocks])
             dtype = norms.dtype
         norm: Tensor = torch.linalg.vector_norm(norms, dtype=dtype)
-        grad.mul_((max_norm / (norm + 1e-6)).clamp(max=1.0))
+        scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+        if not grad.is_cpu or scale != 1:  # on an accelerator, looking would cost more
+            grad.mul_(scale)
         return norm
 
     def __reduce_ex__(self, protocol: Any) -> Any:

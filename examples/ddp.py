@@ -1,0 +1,33 @@
+"""Staged unfreezing under DDP: torchrun --standalone --nproc-per-node 2 examples/ddp.py"""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.functional import mse_loss
+from torch.nn.parallel import DistributedDataParallel
+
+import freezable
+
+dist.init_process_group("gloo")
+torch.manual_seed(dist.get_rank())
+model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1))
+optimizer = torch.optim.AdamW(freezable.param_groups(model), lr=0.01)
+
+for stage in ("2", "*"):
+    freezable.train_only(model, stage)
+    # DDP synchronises what is trainable when it wraps, so each stage wraps again. Without this,
+    # the old wrapper's next forward pass would be refused.
+    wrapped = DistributedDataParallel(model)
+    for x in torch.randn(30, 16, 8):
+        optimizer.zero_grad()
+        mse_loss(wrapped(x), x[:, :1]).backward()
+        optimizer.step()
+
+    prints = [None] * dist.get_world_size()
+    dist.all_gather_object(prints, freezable.fingerprint(model))
+    if dist.get_rank() == 0:
+        agree = all(other == prints[0] for other in prints)
+        print(f"{freezable.num_trainable(model)} trainable, ranks agree: {agree}")
+
+del wrapped
+dist.destroy_process_group()

@@ -1,0 +1,184 @@
+import copy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from models import Net, backward, observe, weights
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import freezable
+
+pytestmark = pytest.mark.filterwarnings("ignore:While compiling, we found certain side effects")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def compiled(model, x):
+    return torch.compile(model, fullgraph=True, backend="aot_eager")
+
+
+def exported(model, x):
+    return torch.export.export(model, (x,), strict=False).module()
+
+
+def exported_strictly(model, x):
+    return torch.export.export(model, (x,), strict=True).module()
+
+
+@pytest.mark.parametrize("frozen", [(), "encoder", "*"])
+@pytest.mark.parametrize(
+    "convert",
+    [
+        compiled,
+        exported,
+        exported_strictly,
+        lambda model, x: torch.jit.script(model),
+        lambda model, x: torch.jit.trace(model, x),
+        lambda model, x: torch.fx.symbolic_trace(model),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_subclass_converts(convert, frozen):
+    model, x = Net(), torch.randn(6, 4)
+    model.encoder.drop.p, model.encoder.norm = 0.0, nn.LayerNorm(4)
+    torch.testing.assert_close(convert(model.freeze(frozen), x)(x), model(x))
+
+
+class Distil(freezable.FreezableModule):
+    def __init__(self, block):
+        super().__init__()
+        self.student, self.teacher, self.block = nn.Linear(4, 4), Net(), block
+        self.teacher.encoder.drop.p = 0.0
+
+    def forward(self, x):
+        hidden = self.student(x)
+        with self.block(self):
+            target = self.teacher(hidden)
+        return target + self.teacher.head(hidden)  # the head gets a gradient from outside the block
+
+
+def gradients(model, run, x):
+    backward(run, x)
+    return {name: p.grad for name, p in model.named_parameters()}
+
+
+def whole_teacher(m):
+    return m.teacher.as_frozen()
+
+
+def by_name(m):
+    return m.teacher.as_frozen("encoder", "*.bias", eval=False)
+
+
+def by_class_and_object(m):
+    return m.as_frozen(nn.BatchNorm1d, m.teacher.head, exclude=[m.teacher.head.fc.bias])
+
+
+def several(m):
+    return freezable.as_frozen([m.teacher.encoder, m.teacher.head])
+
+
+def inductor(model, x):
+    return torch.compile(model, fullgraph=True)
+
+
+@pytest.mark.parametrize(
+    ("convert", "block"),
+    [
+        *(
+            (convert, block)
+            for convert in (compiled, exported, exported_strictly)
+            for block in (whole_teacher, by_name, by_class_and_object, several)
+        ),
+        (inductor, whole_teacher),
+    ],
+)
+def test_a_block_inside_forward_gives_eagers_gradients(convert, block):
+    model, x = Distil(block), torch.randn(6, 4)
+    twin, before = copy.deepcopy(model), observe(model)
+    converted = convert(model, x)
+    owner = model if convert in (compiled, inductor) else converted
+    torch.testing.assert_close(gradients(owner, converted, x), gradients(twin, twin, x))
+    torch.testing.assert_close(weights(owner), weights(twin))
+    assert observe(model) == before
+
+
+def test_a_graph_break_inside_a_block():
+    model, x = Distil(whole_teacher), torch.randn(6, 4)
+    model.teacher.head.register_forward_pre_hook(lambda *_: torch._dynamo.graph_break())
+    twin = copy.deepcopy(model)
+    run = torch.compile(model, backend="aot_eager")
+    for _ in range(2):
+        torch.testing.assert_close(gradients(model, run, x), gradients(twin, twin, x))
+    assert observe(model) == observe(twin)
+
+
+def test_train_inside_a_compiled_forward_respects_a_freeze():
+    class Stubborn(Net):
+        def forward(self, x):
+            self.train()
+            return super().forward(x)
+
+    model, x = Stubborn().eval().freeze("encoder"), torch.randn(6, 4)
+    compiled(model, x)(x)
+    assert (model.head.training, model.encoder.norm.num_batches_tracked) == (True, 0)
+
+
+def test_toggling_takes_effect_and_compiles_once_for_each_state(model):
+    counter = CompileCounterWithBackend("aot_eager")
+    run = torch.compile(model, fullgraph=True, backend=counter)
+    for steps in range(6):
+        for toggle, frozen in ((run.freeze, True), (run.unfreeze, False)):
+            toggle("encoder")
+            run.train().zero_grad()
+            backward(run)
+            assert (model.encoder.fc.weight.grad is None) == frozen
+            assert model.encoder.norm.num_batches_tracked == steps + (not frozen)
+    assert counter.frame_count == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*Profiler function")
+def test_a_compiled_step_of_a_flat_parameter(model):
+    twin = copy.deepcopy(model)
+    for module, wrap in ((model, lambda f: torch.compile(f, backend="eager")), (twin, lambda f: f)):
+        optimizer = torch.optim.Adam([module.flatten_params()])
+        step = wrap(optimizer.step)
+        torch.manual_seed(1)
+        for stage in ("*", "head", "*"):
+            optimizer.zero_grad()
+            backward(module.train_only(stage))
+            step()
+    torch.testing.assert_close(weights(model), weights(twin))
+
+
+def test_verify_around_a_compiled_step(model):
+    run = torch.compile(model.freeze("encoder"), fullgraph=True, backend="aot_eager")
+    with (
+        pytest.raises(freezable.VerificationError) as caught,
+        freezable.verify(run, torch.optim.SGD([model.head.fc.weight])),
+    ):
+        backward(run)
+    assert str(caught.value).count("\n") == 1
+
+
+def test_mypy_checks_constructors_and_follows_self(tmp_path):
+    (tmp_path / "user.py").write_text(
+        "import freezable\n"
+        "class Net(freezable.FreezableModule):\n"
+        "    def __init__(self, width: int) -> None: ...\n"
+        "Net('wide')\n"
+        "with Net(1).freeze('a', ['b']).as_frozen() as net:\n"
+        "    reveal_type(freezable.unfreeze(net))\n"
+    )
+    command = [sys.executable, "-m", "mypy", tmp_path / "user.py"]
+    root = Path(__file__).parents[2]
+    lines = subprocess.run(command, cwd=root, capture_output=True, text=True).stdout.splitlines()
+    assert 'user.py:4: error: Argument 1 to "Net" has incompatible type "str"' in lines[0]
+    assert 'Revealed type is "user.Net"' in lines[1]
+    assert lines[2].startswith("Found 1 error")

@@ -1,0 +1,67 @@
+"""The examples and benchmarks run, as a user runs them."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(script, *arguments, launcher=()):
+    command = [sys.executable, *launcher, ROOT / "examples" / script, *arguments]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    result = subprocess.run(command, capture_output=True, text=True, timeout=400, env=environment)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_finetune():
+    output = run("finetune.py")
+    stages = re.findall(r"([\d,]+) trainable +([\d.]+)%", output)
+    assert [count for count, _ in stages] == ["5,493", "645", "5,317"]
+    assert all(float(accuracy) > 85 for _, accuracy in stages)
+    assert re.search(r"freeze\(\): +bit-identical.*\n.*False: 6 tensors drifted", output)
+    assert output.split("\n\n")[1] in (ROOT / "README.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        ("flat_vector.py", r"(?s)1.2.bias +is flat\[368:369\].*300: loss 0.0.*unchanged: True"),
+        ("staged_unfreezing.py", r"(?s)resumed with 97 trainable.*bit-identical: True"),
+        ("distillation.py", r"2: validation loss 0.00.*\nteacher unchanged: True"),
+        ("gan.py", r"generated mean: \[(1\.[5-9]|2\.[0-5]), -[01].*\n.*no gradient: True"),
+        ("lightning_finetune.py", r"epoch 1: 9 trainable.*\nepoch 2: 97 trainable"),
+        pytest.param(
+            "language_model.py", "saved 57 MB\nrestored exactly: True", marks=pytest.mark.download
+        ),
+    ],
+)
+def test_example(script, expected):
+    assert re.search(expected, run(script))
+
+
+def test_ddp_under_torchrun():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    output = run("ddp.py", launcher=[*torchrun, f"--master-port={port}"])
+    assert "9 trainable, ranks agree: True\n81 trainable, ranks agree: True" in output
+
+
+@pytest.mark.parametrize(
+    ("script", "arguments", "last"),
+    [
+        ("freezing.py", ["1"], "building the model"),
+        ("flat_step.py", ["1", "mlp"], "fused against default"),
+        ("scale.py", ["20", "40"], "flatten_params"),
+    ],
+)
+def test_benchmark_runs(script, arguments, last):
+    assert re.search(rf"{last} +\d+\.\d+x", run(f"benchmarks/{script}", *arguments))

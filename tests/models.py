@@ -1,0 +1,105 @@
+"""Models and observations that the tests share."""
+
+import contextlib
+import gc
+
+import pytest
+import torch
+from torch import nn
+
+from freezable import FreezableError, FreezableModule
+
+
+class Encoder(FreezableModule):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.norm, self.drop = nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout()
+
+    def forward(self, x):
+        return self.drop(self.norm(self.fc(x)))
+
+
+class Head(FreezableModule):
+    def __init__(self, classes=4):
+        super().__init__()
+        self.fc = nn.Linear(4, classes)
+
+    def forward(self, x):
+        return self.fc(x)
+
+
+class Net(FreezableModule):
+    def __init__(self, tied=False, classes=4):
+        super().__init__()
+        self.encoder, self.head = Encoder(), Head(classes)
+        if tied:
+            self.head.fc.weight = self.encoder.fc.weight
+
+    def forward(self, x):
+        return self.head(self.encoder(x))
+
+
+def container(**children):
+    module = nn.Module()
+    for name, child in children.items():
+        setattr(module, name, child)
+    return module
+
+
+def plain_net(tied=False):
+    """`Net`, with no FreezableModule in it."""
+    encoder = container(fc=nn.Linear(4, 4), norm=nn.BatchNorm1d(4), drop=nn.Dropout())
+    net = container(encoder=encoder, head=container(fc=nn.Linear(4, 4)))
+    if tied:
+        net.head.fc.weight = encoder.fc.weight
+    return net
+
+
+ENCODER = {f"encoder.{layer}.{name}" for layer in ("fc", "norm") for name in ("weight", "bias")}
+HEAD = {"head.fc.weight", "head.fc.bias"}
+both_kinds = pytest.mark.parametrize("build", [Net, plain_net])
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+def trainable(module):
+    return {name for name, p in module.named_parameters(remove_duplicate=False) if p.requires_grad}
+
+
+def in_eval(module):
+    return {name for name, part in module.named_modules() if not part.training}
+
+
+def observe(module):
+    return trainable(module), in_eval(module)
+
+
+def weights(module):
+    state = module.state_dict()
+    return {name: t.clone() for name, t in state.items() if isinstance(t, torch.Tensor)}
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def backward(module, x=None):
+    module(torch.randn(6, 4) if x is None else x).square().mean().backward()
+
+
+@contextlib.contextmanager
+def refused(module, match, error=FreezableError):
+    """Expects a refusal that leaves flags, modes and weights as they were."""
+    state, values = observe(module), weights(module)
+    with pytest.raises(error, match=match) as caught:
+        yield caught
+    assert observe(module) == state
+    assert_equal(weights(module), values)
+
+
+@contextlib.contextmanager
+def no_collector():
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()

@@ -1,0 +1,263 @@
+"""The flat parameter's memory and gradient. Optimizers are in `test_flat_training.py`."""
+
+import copy
+import io
+import subprocess
+import sys
+import textwrap
+import weakref
+
+import pytest
+import torch
+from models import HEAD, Net, assert_equal, backward, container, no_collector, refused, weights
+from torch import nn
+
+from freezable import FlatParameter, FreezableError, flatten_params
+
+
+def concatenated(tensors):
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
+def test_flattening_changes_nothing_but_the_memory():
+    model = Net(tied=True)
+    model.conv = nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last)
+    before = weights(model), [(id(p), p.stride()) for p in model.parameters()]
+    flat = model.flatten_params()
+    assert_equal(weights(model), before[0])
+    assert [(id(p), p.stride()) for p in model.parameters()] == before[1]
+    assert isinstance(flat, FlatParameter)
+    assert isinstance(flat, nn.Parameter)
+    assert (flat.shape, flat.is_contiguous()) == ((model.num_trainable,), True)
+    assert_equal(flat.named_views(), dict(model.named_parameters()))
+
+
+def test_writes_show_on_both_sides(model):
+    flat = model.flatten_params()
+    with torch.no_grad():
+        flat.copy_(torch.arange(48))
+        model.head.fc.bias.neg_()
+    assert concatenated(model.parameters()).tolist() == [*range(44), -44, -45, -46, -47]
+    assert flat.tolist()[-1] == -47
+
+
+@pytest.mark.parametrize("align", [1, 64, 4096])
+def test_alignment(model, align):
+    flat = model.flatten_params(align=align)
+    assert all(p.data_ptr() % align == 0 for p in model.parameters())
+    assert_equal(flat.named_views(), dict(model.named_parameters()))
+    assert flat.count_nonzero() == sum(p.count_nonzero() for p in model.parameters())
+
+
+def test_frozen_parameters_are_left_out_by_default(model):
+    model.freeze("encoder")
+    assert set(model.flatten_params().named_views()) == HEAD
+    assert model.flatten_params(trainable_only=False).numel() == 48
+
+
+def test_the_same_arguments_return_the_same_tensor(model):
+    flat = model.flatten_params()
+    assert model.freeze("head").flatten_params() is flat
+    assert model.double().flatten_params().dtype == torch.float64
+
+
+def test_disjoint_selections_are_independent(model):
+    flats = [model.flatten_params("head"), model.flatten_params(exclude="head")]
+    optimizer = torch.optim.SGD([{"params": flats[0], "lr": 0.0}, {"params": flats[1]}], lr=0.1)
+    before = [flat.clone() for flat in flats]
+    backward(model)
+    optimizer.step()
+    assert [torch.equal(*pair) for pair in zip(flats, before)] == [True, False]
+    assert model.flatten_params("head") is flats[0]
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: nn.Linear(1, 1).double(), "float32 on cpu: 'fc.weight'.*float64.*each kind"),
+        (lambda: nn.Linear(1, 1, device="meta"), "'odd.weight', 'odd.bias': meta.*to_empty"),
+        (lambda: nn.LazyLinear(1), "lazy.*Run one forward pass"),
+        (lambda: nn.Parameter(torch.eye(2).to_sparse()), "'odd': sparse, integer"),
+        (lambda: nn.Parameter(torch.ones(1).long(), False), "'odd': sparse, integer"),
+        (lambda: nn.Parameter(torch.ones(1).as_subclass(Subclass)), "tensor subclasses"),
+    ],
+)
+def test_parameters_that_cannot_be_flattened(make, message):
+    model = container(fc=nn.Linear(1, 1), odd=make())
+    pointer = model.fc.weight.data_ptr()
+    with pytest.raises(FreezableError, match=message):
+        flatten_params(model, trainable_only=False)
+    assert model.fc.weight.data_ptr() == pointer
+
+
+def test_other_refusals(model):
+    with refused(model, "the selection has no parameters"):
+        model.flatten_params(nn.Dropout)
+    with refused(model, "power of two"):
+        model.flatten_params(align=48)
+    with refused(model, "`align` must be int or None, not bool", TypeError):
+        model.flatten_params(align=True)
+    model.head.fc.weight = nn.Parameter(model.encoder.fc.weight.detach().t())
+    with refused(model, "different parameters over the same memory"):
+        model.flatten_params()
+    with refused(model.freeze(), "every selected parameter is frozen.*trainable_only=False"):
+        model.flatten_params()
+
+
+def test_the_gradient_follows_the_parameters(model):
+    flat = model.flatten_params()
+    assert flat.grad is None
+    backward(model)
+    expected = concatenated(p.grad for p in model.parameters())
+    assert_equal(flat.grad, expected)
+    flat.grad *= 2
+    assert_equal(concatenated(p.grad for p in model.parameters()), expected * 2)
+    model.freeze("encoder")
+    assert_equal(flat.grad[:28], torch.zeros(28))
+    del flat.grad
+    assert all(p.grad is None for p in model.parameters())
+
+
+def test_assigning_a_gradient_reaches_the_trainable_parameters(model):
+    flat = model.flatten_params()
+    model.freeze("encoder")
+    flat.grad = torch.arange(48.0)
+    assert model.head.fc.bias.grad.tolist() == [44, 45, 46, 47]
+    assert model.encoder.fc.bias.grad is None
+    with pytest.raises(RuntimeError, match="size"):
+        flat.grad = torch.ones(3)
+    assert flat.grad[-1] == 47
+
+
+@pytest.mark.parametrize("width", [4, 256])
+def test_a_gradient_that_was_kept_keeps_its_values(width):
+    model = nn.Linear(width, width)
+    flat, kept = flatten_params(model), []
+    for scale in (1.0, 2.0):
+        model.zero_grad()
+        (scale * model(torch.ones(width))).sum().backward()
+        kept.append(flat.grad)
+    assert [grad.unique().tolist() for grad in kept] == [[1.0], [2.0]]
+
+
+def test_a_large_parameter_that_left_the_buffer_trains_on():
+    model = nn.Linear(256, 256)
+    flat = flatten_params(model)
+    model.double()(torch.ones(256).double()).sum().backward()
+    assert (model.weight.grad.dtype, flat.dtype) == (torch.float64, torch.float32)
+
+
+def test_a_hessian_vector_product(model):
+    flat, x = model.eval().double().flatten_params(align=64), torch.randn(5, 4).double()
+
+    def loss(vector):
+        return torch.func.functional_call(model, flat.named_views(vector), x).square().sum()
+
+    direction, gradient = torch.randn_like(flat), torch.func.grad(loss)
+    _, product = torch.func.jvp(gradient, (flat.detach(),), (direction,))
+    ends = [gradient(flat.detach() + step * direction) for step in (1e-6, -1e-6)]
+    torch.testing.assert_close(product, (ends[0] - ends[1]) / 2e-6, rtol=1e-5, atol=1e-5)
+    with pytest.raises(FreezableError, match=r"needs a vector of shape \(64,\), not \(3,\)"):
+        flat.named_views(torch.ones(3))
+
+
+@pytest.mark.parametrize("size", [5, 4096 * 3, 20_000_003])
+def test_the_clipping_norm_is_accurate_at_any_size(size):
+    flat = flatten_params(nn.ParameterList([torch.zeros(size)]))
+    assert flat.clip_grad_norm_(1.0) == 0
+    flat.grad = torch.rand(size) + 1
+    exact = flat.grad.double().norm().item()
+    assert flat.clip_grad_norm_(1e9).item() == pytest.approx(exact, rel=1e-6)
+    assert flat.clip_grad_norm_(0.5).item() == pytest.approx(exact, rel=1e-6)
+    assert flat.grad.double().norm().item() == pytest.approx(0.5, rel=1e-5)
+    with pytest.raises(FreezableError, match="zero or more"):
+        flat.clip_grad_norm_(-1)
+
+
+def saved(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    return file.getvalue()
+
+
+def test_torch_save_stores_the_usual_size():
+    model = nn.Sequential(nn.Linear(300, 300), nn.Linear(1, 1))
+    sizes = [len(saved(part.state_dict())) for part in (model, model[1])]
+    flat = flatten_params(model)
+    assert [len(saved(part.state_dict())) for part in (model, model[1])] == sizes
+    assert len(saved(model)) < sizes[0] * 1.02
+    assert_equal(torch.load(io.BytesIO(saved(flat)), weights_only=True), flat)
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, lambda m: torch.load(io.BytesIO(saved(m)), weights_only=False)]
+)
+def test_a_copy_is_an_ordinary_model(model, clone):
+    flat, before = model.flatten_params(), weights(model)
+    twin = clone(model)
+    flat.detach().zero_()
+    assert_equal(weights(twin), before)
+    assert twin.flatten_params().data_ptr() != flat.data_ptr()
+
+
+def test_a_dropped_model_is_freed():
+    with no_collector():
+        model = nn.Linear(256, 256)
+        flat = flatten_params(model)
+        model(torch.ones(256)).sum().backward()
+        references = list(map(weakref.ref, (model, flat, model.weight, flat.grad)))
+        del model, flat
+        assert [reference() for reference in references] == [None] * 4
+
+
+def run(script):
+    prelude = "import contextlib, copy, gc, torch, freezable\n"
+    command = [sys.executable, "-c", prelude + textwrap.dedent(script)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_nothing_leaves_dangling_memory():
+    run("""
+        actions = [
+            "flat.share_memory_()", "model.share_memory()", "flat.data.resize_(1 << 22)",
+            "flat.untyped_storage().resize_(0)", "model.weight.data.resize_(1 << 22)",
+            "model.weight.untyped_storage().resize_(0)", "flat.grad.resize_(1 << 22)",
+            "flat.grad.share_memory_()", "del model", "del flat", "del model, flat",
+            "copy.deepcopy(flat)", "copy.copy(flat)", "flat.data = torch.ones(1)",
+        ]
+        for action in actions:
+            model = torch.nn.Linear(600, 600)
+            flat, weight = freezable.flatten_params(model), model.weight.detach()
+            vector, expected = flat.detach(), weight.clone()
+            model(torch.ones(600)).sum().backward()
+            with contextlib.suppress(RuntimeError):
+                exec(action)
+            model = flat = None
+            gc.collect()
+            junk = [torch.ones(360600) for _ in range(4)]
+            assert torch.equal(weight, expected), action
+            assert torch.equal(vector[:360000], expected.flatten()), action
+    """)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_flattening_needs_one_tensor_of_extra_memory():
+    extra = run("""
+        def peak():
+            status = open("/proc/self/status").read()
+            return int(status.split("VmHWM:")[1].split()[0]) / 1024
+
+        freezable.flatten_params(torch.nn.Linear(1, 1))  # so that imports do not count
+        model = torch.nn.ParameterList(torch.ones(10 << 20) for _ in range(8))  # 40 MiB each
+        before = peak()
+        flat = freezable.flatten_params(model)
+        assert flat.grad is None
+        print(peak() - before)
+    """)
+    assert float(extra) < 50

@@ -1,0 +1,110 @@
+import functools
+import json
+
+import pytest
+import torch
+from models import ENCODER, HEAD, Net, assert_equal, backward, weights
+from torch import nn
+from torch.optim import lr_scheduler
+
+import freezable
+from freezable import FreezableError, param_groups
+
+
+def described(groups):
+    return [{key: value for key, value in group.items() if key != "params"} for group in groups]
+
+
+@pytest.mark.parametrize("form", [dict, list, iter])
+def test_the_first_rule_that_sets_an_option_wins(form):
+    model = Net(tied=True)
+    rules = [("head", {"lr": 1}), ("*.bias", {"weight_decay": 0}), ("*.fc", {"lr": 2})]
+    groups = param_groups(model, form(rules))
+    assert described(groups) == [
+        {"param_names": ["encoder.fc.weight"], "lr": 1},
+        {"param_names": ["encoder.fc.bias"], "lr": 2, "weight_decay": 0},
+        {"param_names": ["encoder.norm.weight"]},
+        {"param_names": ["encoder.norm.bias"], "weight_decay": 0},
+        {"param_names": ["head.fc.bias"], "lr": 1, "weight_decay": 0},
+    ]
+    assert [id(p) for g in groups for p in g["params"]] == list(map(id, model.parameters()))
+
+
+def test_equal_options_share_a_group(model):
+    lr = torch.tensor(0.1)
+    rules = [(name, {"betas": [0.5, 0.9], "lr": lr, "tags": {1}}) for name in ("head",)]
+    rules += [("encoder", {**rules[0][1], "betas": [0.5, 0.9]})]
+    assert len(param_groups(model, rules)) == 1
+
+
+def test_frozen_parameters_are_included_by_default(model):
+    model.freeze("encoder")
+    assert set(param_groups(model)[0]["param_names"]) == ENCODER | HEAD
+    groups = param_groups(model, {"encoder": {"lr": 1}}, trainable_only=True)
+    assert described(groups) == [{"param_names": sorted(HEAD, reverse=True)}]
+
+
+@pytest.mark.parametrize(
+    ("rules", "error", "message"),
+    [
+        ({"*": {"lr": 1}, "head": {"lr": 2}}, FreezableError, "'head' decides nothing: earlier"),
+        ({"head": {}}, FreezableError, "it has no options"),
+        ({nn.Dropout: {"lr": 1}}, FreezableError, "it has no parameters"),
+        ({"Head": {"lr": 1}}, FreezableError, "Did you mean 'head'"),
+        ({"head": {"params": []}}, FreezableError, "cannot set 'params'"),
+        ({"head": 1e-3}, TypeError, "selector with a dict of options"),
+        ([{"params": "head", "lr": 1}], TypeError, "selector with a dict of options"),
+        (3, TypeError, "selector with a dict of options"),
+    ],
+)
+def test_refusals(model, rules, error, message):
+    with pytest.raises(error, match=message):
+        param_groups(model, rules)
+
+
+SCHEDULERS = {
+    "one cycle": lambda o: lr_scheduler.OneCycleLR(o, [g["lr"] for g in o.param_groups], 7),
+    "cosine": functools.partial(lr_scheduler.CosineAnnealingLR, T_max=6),
+    "sequential": lambda o: lr_scheduler.SequentialLR(
+        o, [lr_scheduler.LinearLR(o), lr_scheduler.ExponentialLR(o, 0.9)], [3]
+    ),
+    "lambda": functools.partial(lr_scheduler.LambdaLR, lr_lambda=lambda step: 1 / (1 + step)),
+}
+
+
+@pytest.mark.parametrize("schedule", SCHEDULERS.values(), ids=SCHEDULERS)
+def test_staged_unfreezing_resumes_after_any_step(schedule, tmp_path):
+    def build():
+        model = Net().freeze()
+        rules = [
+            ([nn.BatchNorm1d, "*.bias"], {"weight_decay": 0.0}),
+            ("head", {"lr": 1e-1}),
+            ("encoder.norm", {"lr": 3e-2}),
+        ]
+        optimizer = torch.optim.AdamW(param_groups(model, rules), lr=1e-2)
+        return model, optimizer, schedule(optimizer)
+
+    def train(start, model, optimizer, scheduler):
+        for step in range(start, 6):
+            if step % 2 == 0:
+                model.unfreeze(["head", "encoder.norm", "encoder.fc"][step // 2])
+            torch.manual_seed(step)
+            optimizer.zero_grad()
+            backward(model.train())
+            optimizer.step()
+            scheduler.step()
+            if not start:
+                state = {"optimizer": optimizer.state_dict(), "scheduler": scheduler.state_dict()}
+                torch.save({"model": model.state_dict(), **state}, tmp_path / f"{step}.pt")
+                (tmp_path / f"{step}.json").write_text(json.dumps(freezable.freeze_state(model)))
+        return weights(model)
+
+    expected = train(0, *build())
+    for step in range(5):
+        model, optimizer, scheduler = build()
+        saved = torch.load(tmp_path / f"{step}.pt", weights_only=True)
+        freezable.load_weights(model, tmp_path / f"{step}.pt")
+        freezable.load_freeze_state(model, json.loads((tmp_path / f"{step}.json").read_text()))
+        optimizer.load_state_dict(saved["optimizer"])
+        scheduler.load_state_dict(saved["scheduler"])
+        assert_equal(train(step + 1, model, optimizer, scheduler), expected)

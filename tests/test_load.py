@@ -1,0 +1,263 @@
+"""`load_weights` from modules and dicts. Files are in `test_load_files.py`."""
+
+import re
+
+import pytest
+import torch
+from models import HEAD, Net, assert_equal, backward, container, observe, refused, weights
+from torch import nn
+
+from freezable import FreezableError, freeze, load_weights
+
+
+@pytest.fixture
+def source():
+    net = Net()
+    net(torch.randn(6, 4))  # moves the statistics
+    return net
+
+
+def test_loading_keeps_identity_ties_freezes_and_flat_links():
+    model, source = Net(tied=True).freeze("*.norm"), Net(tied=True)
+    flat, before, ids = model.flatten_params(), observe(model), list(map(id, model.parameters()))
+    report = load_weights(model, source)
+    assert_equal(weights(model), weights(source))
+    assert (observe(model), list(map(id, model.parameters()))) == (before, ids)
+    assert model.flatten_params() is flat
+    assert report.loaded_keys == list(source.state_dict())
+    assert report.missing_keys == report.unexpected_keys == []
+
+
+def test_every_mismatch_is_named_at_once(model, source):
+    state = {**weights(source), "head.fc.weight": torch.ones(2, 4), "extra": torch.ones(1)}
+    state["encoder.norm.bias"] = torch.ones(5)
+    del state["encoder.fc.bias"], state["encoder.norm.running_var"]
+    with refused(model, "none were loaded") as caught:
+        load_weights(model, state)
+    assert str(caught.value).splitlines()[1:] == [
+        "- Missing from the source: 'encoder.fc.bias', 'encoder.norm.running_var'. If they are "
+        "new, name them in allow_missing=.",
+        "- Not in the model: 'extra'. Map them with rename=, or drop them with allow_unexpected=.",
+        "- 'encoder.norm.bias' has shape (5,) in the source and (4,) in the model. Skip it with "
+        "exclude=.",
+        "- 'head.fc.weight' has shape (2, 4) in the source and (4, 4) in the model. Skip it with "
+        "exclude=.",
+    ]
+
+
+def test_a_model_gains_a_scalar(model, source):
+    model.coefficient = nn.Parameter(torch.tensor(0.5))
+    with refused(model, "Missing from the source: 'coefficient'"):
+        load_weights(model, source)
+    report = load_weights(model, source, allow_missing=["coefficient", "matches.nothing"])
+    assert (report.missing_keys, model.coefficient.item()) == (["coefficient"], 0.5)
+    (model.coefficient * model(torch.randn(6, 4))).square().sum().backward()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    assert model.coefficient != 0.5
+    for value in (torch.tensor(2.0), torch.tensor([3.0]), 4.0, 5):
+        load_weights(model, {**source.state_dict(), "coefficient": value})
+        assert model.coefficient == value
+
+
+def test_a_head_of_another_size(source):
+    model = Net(classes=2)
+    head = weights(model.head)
+    load_weights(model, source, exclude="head")
+    assert_equal(weights(model.encoder), weights(source.encoder))
+    assert_equal(weights(model.head), head)
+
+
+def test_copying_and_freezing_the_first_layers():
+    model, source = (nn.Sequential(*(nn.Linear(4, 4) for _ in range(n))) for n in (4, 6))
+    optimizer, last = torch.optim.SGD(model.parameters(), lr=0.1), weights(model[3])
+    load_weights(model, source, model[:3])
+    assert_equal(weights(model[3]), last)
+    backward(freeze(model, model[:3]))
+    optimizer.step()
+    assert_equal(weights(model[:3]), weights(source[:3]))
+    assert model[0].weight.data_ptr() != source[0].weight.data_ptr()
+    assert not torch.equal(model[3].bias, last["bias"])
+
+
+@pytest.mark.parametrize(
+    ("include", "exclude", "copied"),
+    [
+        (["*.norm"], (), r"encoder.norm.*"),
+        (["*.norm.bias"], (), r"encoder.norm.bias"),
+        (["encoder"], "*.running_*", r"encoder.(?!norm.running).*"),
+    ],
+)
+def test_buffers_go_with_their_module(model, source, include, exclude, copied):
+    nn.init.ones_(source.encoder.norm.bias)
+    chosen = {name: t for name, t in weights(source).items() if re.fullmatch(copied, name)}
+    expected = {**weights(model), **chosen}
+    assert load_weights(model, source, *include, exclude=exclude).loaded_keys == list(chosen)
+    assert_equal(weights(model), expected)
+
+
+@pytest.mark.parametrize("allowed", ["old", "*.weight", re.compile("o.d"), lambda name, t: True])
+def test_dropping_unexpected_keys(model, source, allowed):
+    state = {**source.state_dict(), "old.weight": torch.ones(1)}
+    report = load_weights(model, state, allow_unexpected=[allowed, "matches.nothing"])
+    assert report.unexpected_keys == ["old.weight"]
+
+
+def test_loading_nothing_is_refused(model):
+    with refused(model, "Nothing would be loaded: the source has 'other'"):
+        load_weights(model, {"other": torch.ones(1)}, allow_missing="*", allow_unexpected="*")
+    with refused(model, "Nothing would be loaded"):
+        load_weights(model, Net(), [])
+    assert load_weights(model, {}, allow_missing="*").loaded_keys == []
+
+
+def test_renaming(model, source):
+    saved = nn.DataParallel(container(net=container(backbone=source.encoder, head=source.head)))
+    with refused(model, r"The source has 'net.*fc.weight': map such names with rename"):
+        load_weights(model, saved)
+    for each in (saved, saved.state_dict()):
+        model = Net()
+        load_weights(model, each, rename={"net": "", "net.backbone.": "encoder."})
+        assert_equal(weights(model), weights(source))
+    assert set(load_weights(model, source.head, "head", rename={"": "head"}).loaded_keys) == HEAD
+    with refused(model, "rename has 'encodr', but no key.*'encoder'"):
+        load_weights(model, source, rename={"encodr": "encoder"})
+    with refused(model, "would both load as 'head.fc.weight'"):
+        load_weights(model, source, rename={"encoder": "head"})
+
+
+def test_a_model_can_swap_its_own_layers(model):
+    model.head = Net().encoder
+    backward(model.head)
+    before = weights(model.encoder), weights(model.head)
+    load_weights(model, model, rename={"encoder": "head", "head": "encoder"})
+    assert_equal((weights(model.head), weights(model.encoder)), before)
+
+
+@pytest.mark.parametrize("wrap", [lambda m: m, nn.DataParallel, torch.compile])
+def test_a_submodule_called_module(wrap):
+    model, source = (container(module=nn.Linear(1, 1), head=nn.Linear(1, 1)) for _ in range(2))
+    load_weights(model, wrap(source).state_dict())
+    assert_equal(weights(model), weights(source))
+
+
+def test_ties(source):
+    model = Net(tied=True)
+    with refused(model, "'encoder.fc.weight' and 'head.fc.weight' are tied in the model, but"):
+        load_weights(model, source)
+    state = weights(source)
+    del state["encoder.fc.weight"]
+    assert load_weights(model, state).missing_keys == []
+    assert_equal(model.encoder.fc.weight, source.head.fc.weight)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("head.fc.bias", "text", "is a str in the source"),
+        ("head.fc.bias", torch.ones(4, device="meta"), "has no data in the source"),
+        ("head.fc.bias", torch.ones(4, dtype=torch.int8), "int8 in the source, and its values"),
+        ("head.fc.bias", torch.ones(4, dtype=torch.cfloat), "do not fit"),
+        ("head.fc.bias", torch.full((4,), 1e300, dtype=torch.float64), "do not fit"),
+        ("encoder.norm.num_batches_tracked", torch.tensor(0.5), "do not fit the model's torch.int"),
+    ],
+)
+def test_values_that_cannot_be_copied(model, source, name, value, message):
+    with refused(model, f"'{name}' .*{message}"):
+        load_weights(model, {**source.state_dict(), name: value})
+
+
+def test_a_sparse_value(model, source):
+    load_weights(model, {**source.state_dict(), "head.fc.weight": torch.eye(4).to_sparse()})
+    assert_equal(model.head.fc.weight, torch.eye(4))
+
+
+def test_meta_lazy_and_inference_models(source):
+    with pytest.raises(FreezableError, match=r"meta device in the model. Call model.to_empty"):
+        load_weights(Net().to("meta"), source)
+    lazy = nn.LazyLinear(4)
+    with pytest.raises(FreezableError, match="Missing"):
+        load_weights(lazy, {"weight": torch.ones(4, 4)})
+    assert lazy.has_uninitialized_params()
+    load_weights(lazy, source.head.fc)
+    assert_equal(lazy(torch.ones(4)), source.head.fc(torch.ones(4)))
+    with torch.inference_mode():
+        model = Net()
+    load_weights(model, source)
+    assert_equal(weights(model), weights(source))
+
+
+def test_wrong_arguments(model, source):
+    with refused(model, "must be a module, a state dict or a path, not list", TypeError):
+        load_weights(model, [source])
+    with refused(model, "`each name in rename` must be str", TypeError):
+        load_weights(model, source, rename={"head": None})
+    with refused(model, "key= picks an entry of a checkpoint"):
+        load_weights(model, source, key="head")
+
+
+class Versioned(nn.Module):
+    """Has extra state, and hooks that migrate an old key and rebuild a cache."""
+
+    def __init__(self, vocabulary):
+        super().__init__()
+        self.fc, self.vocabulary, self.calls = nn.Linear(2, 2), vocabulary, 0
+        self.register_load_state_dict_pre_hook(Versioned.migrate)
+        self.register_load_state_dict_post_hook(Versioned.rebuild)
+
+    def get_extra_state(self):
+        return {"vocabulary": self.vocabulary}
+
+    def set_extra_state(self, state):
+        self.vocabulary = state["vocabulary"]
+
+    def migrate(self, state, prefix, *_):
+        self.calls += 1
+        if prefix + "old.weight" in state:
+            state[prefix + "fc.weight"] = state.pop(prefix + "old.weight")
+
+    def rebuild(self, _):
+        self.cache = self.fc.weight.sum().item()
+
+
+def test_extra_state_and_hooks(tmp_path):
+    model, source = (container(part=Versioned([word]), head=nn.PReLU()) for word in "ab")
+    state = source.state_dict()
+    state["part.old.weight"] = state.pop("part.fc.weight")
+    with refused(model, "'head.weight' has shape"):
+        load_weights(model, {**state, "head.weight": torch.ones(3)})
+    assert (model.part.vocabulary, model.part.calls) == (["a"], 0)
+    load_weights(model, state, "*.bias")
+    assert model.part.vocabulary == ["a"]
+    with refused(model, "Missing from the source: 'part._extra_state'"):
+        load_weights(model, weights(source))
+
+    torch.save({"model": state}, tmp_path / "old.pt")
+    model.part.calls = 0
+    assert "part._extra_state" in load_weights(model, tmp_path / "old.pt").loaded_keys
+    assert_equal(weights(model), weights(source))
+    assert (model.part.vocabulary, model.part.calls) == (["b"], 1)
+    assert model.part.cache == source.part.fc.weight.sum().item()
+
+
+class Resizing(nn.Module):
+    """Takes a buffer of any size, as quantisation observers do, under an old name too."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("bins", torch.zeros(1))
+
+    def _load_from_state_dict(self, state, prefix, *args):
+        if prefix + "histogram" in state:
+            state[prefix + "bins"] = state.pop(prefix + "histogram")
+            self.bins = torch.zeros(1)
+        self.bins.resize_(state[prefix + "bins"].shape)
+        super()._load_from_state_dict(state, prefix, *args)
+
+
+@pytest.mark.parametrize("name", ["bins", "histogram"])
+def test_a_module_with_loading_code_of_its_own(name):
+    model = Resizing()
+    with refused(model, "Not in the model: 'stray'"):
+        load_weights(model, {name: torch.ones(3), "stray": torch.ones(1)})
+    assert load_weights(model, {name: torch.ones(3)}).loaded_keys == ["bins"]
+    assert model.bins.tolist() == [1, 1, 1]
