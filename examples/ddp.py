@@ -1,5 +1,7 @@
 """Staged unfreezing under DDP: torchrun --standalone --nproc-per-node 2 examples/ddp.py"""
 
+import gc
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -8,10 +10,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 import freezable
 
-dist.init_process_group("gloo")
-torch.manual_seed(dist.get_rank())
 model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1))
 optimizer = torch.optim.AdamW(freezable.param_groups(model), lr=0.01)
+dist.init_process_group("gloo")
+torch.manual_seed(dist.get_rank())
 
 for stage in ("2", "*"):
     freezable.train_only(model, stage)
@@ -30,4 +32,5 @@ for stage in ("2", "*"):
         print(f"{freezable.num_trainable(model)} trainable, ranks agree: {agree}")
 
 del wrapped
+gc.collect()  # a wrapper that outlives its process group can abort the interpreter's exit
 dist.destroy_process_group()

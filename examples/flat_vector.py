@@ -2,7 +2,8 @@
 
 import torch
 from torch import nn
-from torch.func import functional_call, grad, jvp
+from torch.autograd.functional import hvp
+from torch.func import functional_call
 from torch.nn.functional import mse_loss
 
 import freezable
@@ -42,5 +43,5 @@ def loss_at(vector):
 
 
 direction = nn.functional.normalize(torch.randn_like(ema), dim=0)
-_, product = jvp(grad(loss_at), (ema,), (direction,))
+_, product = hvp(loss_at, ema, direction)
 print(f"at the EMA: loss {loss_at(ema):.4f}, curvature in one direction {direction @ product:.4f}")

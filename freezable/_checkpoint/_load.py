@@ -321,7 +321,7 @@ def _writing_to(*targets: Tensor) -> AbstractContextManager[object]:
 
 
 def _copy(target: Tensor, value: Tensor) -> None:
-    with _writing_to(target):
+    with _writing_to(target), torch.no_grad():
         target.copy_(value)
 
 

@@ -35,7 +35,7 @@ class FlatParameter(nn.Parameter):
     parameter.
     """
 
-    _link: Link | None = None
+    _flat_link: Link | None = None
 
     @property
     def grad(self) -> Tensor | None:
@@ -46,14 +46,14 @@ class FlatParameter(nn.Parameter):
         >>> flat.grad[-2:].tolist()
         [3.0, 3.0]
         """
-        return self._link.gradients.lend() if self._link else _OWN_GRAD.__get__(self)
+        return self._flat_link.gradients.lend() if self._flat_link else _OWN_GRAD.__get__(self)
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
         _OWN_GRAD.__set__(self, value)  # torch checks the size, dtype and device
-        if self._link:
+        if self._flat_link:
             _OWN_GRAD.__set__(self, None)
-            self._link.gradients.assign(value)
+            self._flat_link.gradients.assign(value)
 
     @grad.deleter
     def grad(self) -> None:
@@ -117,7 +117,7 @@ class FlatParameter(nn.Parameter):
 
 def make_flat(layout: Layout) -> FlatParameter:
     flat = FlatParameter(public_alias(layout))
-    flat._link = Link(layout, flat.data_ptr())
+    flat._flat_link = Link(layout, flat.data_ptr())
     flat.register_post_accumulate_grad_hook(_pass_gradient_on)  # type: ignore[no-untyped-call]
     return flat
 
@@ -131,12 +131,12 @@ def _pass_gradient_on(flat: FlatParameter) -> None:
 
 
 def link_of(flat: FlatParameter) -> Link:
-    if flat._link is None:
+    if flat._flat_link is None:
         raise FreezableError(
             "This FlatParameter is a copy, and is linked to no model. Call flatten_params() on the "
             "model that you mean, and give the result to a new optimizer."
         )
-    return flat._link
+    return flat._flat_link
 
 
 def broken_link(flat: FlatParameter) -> str | None:
@@ -154,6 +154,6 @@ def broken_link(flat: FlatParameter) -> str | None:
 
 def parts_of(param: Tensor) -> list[Tensor]:
     """The model's parameters that an optimizer trains by holding `param`."""
-    if type(param) is FlatParameter and param._link:
-        return [] if broken_link(param) else [*param._link.layout.params]
+    if type(param) is FlatParameter and param._flat_link:
+        return [] if broken_link(param) else [*param._flat_link.layout.params]
     return [param]

@@ -67,7 +67,8 @@ def watch_optimizers() -> None:
 
 def _holds_flat(optimizer: optim.Optimizer) -> bool:
     groups = optimizer.param_groups
-    return any(type(param) is FlatParameter for group in groups for param in group["params"])
+    # Not by type: the compiler takes a FlatParameter for a plain one, and would skip the hooks.
+    return any(hasattr(param, "_flat_link") for group in groups for param in group["params"])
 
 
 def _params(optimizer: optim.Optimizer) -> list[Tensor]:

@@ -228,4 +228,5 @@ if __name__ == "__main__":
         except BaseException:
             results[name] = traceback.format_exc()
     (folder / f"{rank}.json").write_text(json.dumps(results))
+    dist.barrier()
     dist.destroy_process_group()

@@ -105,10 +105,11 @@ def test_a_block_inside_forward_gives_eagers_gradients(convert, block):
     converted = convert(model, x)
     owner = model if convert in (compiled, inductor) else converted
     torch.testing.assert_close(gradients(owner, converted, x), gradients(twin, twin, x))
-    torch.testing.assert_close(weights(owner), weights(twin))
+    torch.testing.assert_close(*(m.teacher.encoder.norm.running_mean for m in (owner, twin)))
     assert observe(model) == before
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # torch's own, at any graph break
 def test_a_graph_break_inside_a_block():
     model, x = Distil(whole_teacher), torch.randn(6, 4)
     model.teacher.head.register_forward_pre_hook(lambda *_: torch._dynamo.graph_break())
@@ -145,7 +146,7 @@ def test_toggling_takes_effect_and_compiles_once_for_each_state(model):
 
 @pytest.mark.filterwarnings("ignore:.*Profiler function")
 def test_a_compiled_step_of_a_flat_parameter(model):
-    twin = copy.deepcopy(model)
+    twin = copy.deepcopy(model.eval())
     for module, wrap in ((model, lambda f: torch.compile(f, backend="eager")), (twin, lambda f: f)):
         optimizer = torch.optim.Adam([module.flatten_params()])
         step = wrap(optimizer.step)
