@@ -48,13 +48,12 @@ class Summary:
             self._header,
             *(("  " * row.level + row.cells[0], *row.cells[1:]) for row in self._rows),
         ]
-        widths = [max(map(len, column)) for column in zip(*table)]
-        while sum(widths) + 2 * len(widths) - 2 > _WIDTH and max(widths[:2]) > 14:
-            widths[0 if widths[0] > widths[1] else 1] -= 1  # names and classes give way
+        widths = _fit([max(map(len, column)) for column in zip(*table)])
         lines = [
             "  ".join(
                 cell.rjust(width) if title in _NUMERIC else _shorten(cell, width).ljust(width)
                 for title, cell, width in zip(self._header, cells, widths)
+                if width
             ).rstrip()
             for cells in table
         ]
@@ -83,6 +82,16 @@ class Summary:
             f'style="text-align:left;padding:.4em .7em;border-top:{rule}">{notes}</td></tr></tfoot>'
             "</table>"
         )
+
+
+def _fit(widths: list[int]) -> list[int]:
+    """Narrow the first two columns, names and classes, to fit the page. Classes go first."""
+    names, classes, *rest = widths
+    room = _WIDTH - sum(width + 2 for width in rest)
+    classes = min(classes, max(room - min(names, 32) - 2, 0))
+    if classes < min(widths[1], 12):
+        return [min(names, max(room, 12)), 0, *rest]
+    return [min(names, room - classes - 2), classes, *rest]
 
 
 def _shorten(text: str, width: int) -> str:
@@ -249,5 +258,10 @@ def _share(params: list[Tensor]) -> str:
 
 def _span(groups: list[dict[str, Any]], option: str) -> str:
     values = sorted({float(g[option]) for g in groups if g.get(option) is not None})
-    ends = dict.fromkeys(f"{value:.3g}".replace("e-0", "e-") for value in values[:1] + values[-1:])
+    ends = dict.fromkeys(map(_number, values[:1] + values[-1:]))
     return "..".join(ends) or "-"
+
+
+def _number(value: float) -> str:
+    mantissa, exponent = f"{value:.2e}".split("e")
+    return f"{float(mantissa):g}e{int(exponent)}" if 0 < value < 1e-3 else f"{value:.3g}"

@@ -52,6 +52,12 @@ def open_detached(
         for module, mode in modes:
             module.training = mode
 
+    if any(getattr(module, name).requires_grad for module, name, _ in params):
+        close()
+        raise FreezableError(
+            "as_frozen() cannot detach these parameters, because their modules do not look them "
+            "up afresh. Export with strict=False, or freeze() them before tracing."
+        )
     return close
 
 

@@ -223,8 +223,8 @@ def test_a_block_under_functional_call_matches_the_eager_one(selection):
     model, x = Blocking(), torch.randn(6, 4, requires_grad=True)
     vars(model).update(zip(("include", "exclude"), selection(model)))
     results = []
+    tensors = {name: p * 1 for name, p in model.named_parameters()}
     for run in (model, lambda x: torch.func.functional_call(model, tensors, x)):
-        tensors = {name: p * 1 for name, p in model.named_parameters()}
         torch.manual_seed(1)
         grads = torch.autograd.grad(run(x).sum(), [x, *model.parameters()], allow_unused=True)
         results.append((model.seen, grads))
@@ -240,3 +240,12 @@ def test_a_bad_selector_under_functional_call(selector, message):
     tensors = {name: p * 1 for name, p in model.named_parameters()}
     with pytest.raises(FreezableError, match=message):
         torch.func.functional_call(model, tensors, torch.randn(2, 4))
+
+
+def test_a_block_that_cannot_detach_says_so():
+    model = Blocking()
+    model.include, model.exclude = (), ()
+    vars(model.head.fc)["bias"] = model.head.fc.bias  # as strict export does on old torch
+    with pytest.raises(FreezableError, match="cannot detach.*strict=False"):
+        torch.func.functional_call(model, {"encoder.fc.bias": torch.ones(4)}, torch.randn(2, 4))
+    assert observe(model) == (ENCODER | HEAD, set())

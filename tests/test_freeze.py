@@ -28,7 +28,8 @@ BOTH = ENCODER | HEAD
         ("encoder.requires_grad_(False); freeze(model); unfreeze(model)", HEAD),
         ("with as_frozen(model): freeze(encoder)", HEAD),
         (
-            "freeze(encoder)\nwith as_frozen(model): unfreeze(encoder); assert not trainable(model)",
+            "freeze(encoder)\n"
+            "with as_frozen(model): unfreeze(encoder); assert not trainable(model)",
             BOTH,
         ),
     ],

@@ -73,6 +73,7 @@ SCHEDULERS = {
 
 
 @pytest.mark.parametrize("schedule", SCHEDULERS.values(), ids=SCHEDULERS)
+@pytest.mark.filterwarnings("ignore:The epoch parameter")  # old SequentialLR warns about itself
 def test_staged_unfreezing_resumes_after_any_step(schedule, tmp_path):
     def build():
         model = Net().freeze()

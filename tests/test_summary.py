@@ -45,7 +45,8 @@ def test_what_the_optimizer_lacks_is_noted(model):
     assert table[2:5] == [
         "encoder Encoder 28 100% train - -",
         "head Head 20 100% train 0.5 0",
-        "Trainable, but not in the optimizer: encoder.fc.weight, encoder.fc.bias, encoder.norm.weight and 1",
+        "Trainable, but not in the optimizer: encoder.fc.weight, encoder.fc.bias, "
+        "encoder.norm.weight and 1",
     ]
 
 

@@ -87,13 +87,9 @@ def write_modes(tree: Tree, holds: Sequence[Hold], mode: bool) -> bool:
     attributes = [module.__dict__ for module in tree.modules]
     if tree.wrappers or any(map(overrides, tree.classes)):
         return False
-    if any(
-        [
-            hold.shadowed or own.get("train", hold) is not hold
-            for own, hold in zip(attributes, holds)
-        ]
-    ):
-        return False
+    for own, hold in zip(attributes, holds):
+        if hold.shadowed or own.get("train", hold) is not hold:
+            return False
     for own, hold in zip(attributes, holds):
         own["training"] = mode and hold.mode is None
         if mode and hold.lasting:

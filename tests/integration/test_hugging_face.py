@@ -7,6 +7,7 @@ import safetensors.torch
 import torch
 import transformers
 from models import Net, assert_equal, backward, observe, refused, trainable, weights
+from test_docs import ROOT, run_page
 from torch import nn
 
 import freezable
@@ -163,3 +164,19 @@ def test_a_linear_probe_on_resnet_50():
         optimizer.step()
     moved = {name for name, t in weights(model).items() if not torch.equal(t, before[name])}
     assert moved == {"classifier.1.weight", "classifier.1.bias"}
+
+
+@pytest.mark.filterwarnings("ignore:::lightning")
+def test_the_integrations_page(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_page(ROOT / "docs" / "integrations.md")
+
+
+@pytest.mark.parametrize("eval", [True, False])
+def test_gradient_checkpointing_of_frozen_layers_needs_eval_false(eval):
+    model, calls = transformers.GPT2LMHeadModel(config()), []
+    model.gradient_checkpointing_enable()
+    model.transformer.h[0].ln_1.register_forward_hook(lambda *_: calls.append(None))
+    freezable.freeze(model, "transformer.h.0", eval=eval)
+    model(torch.tensor([[1, 2]]), use_cache=False).logits.sum().backward()
+    assert len(calls) == (1 if eval else 2)

@@ -114,3 +114,15 @@ def test_the_comparison_in_the_readme():
             for pair in contenders.values()
         ]
         assert f"| {claim} | {' | '.join('yes' if r else 'no' for r in results)} |" in readme
+
+
+def test_an_unfreeze_in_a_validation_hook_loses_its_modes():
+    class Early(EXAMPLE["Model"]):
+        def on_validation_epoch_end(self):
+            if not self.trainer.sanity_checking and self.current_epoch == 0:
+                self.unfreeze("backbone")
+
+        def on_train_epoch_end(self):
+            pass
+
+    assert fit(Early(), 2)[1] == [(0, False, False), (1, True, False)]

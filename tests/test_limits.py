@@ -1,0 +1,144 @@
+"""Each limit in docs/troubleshooting.md: that it is real, and that its way round works."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+from models import Net, assert_equal, backward, in_eval, needs_cuda, trainable, weights
+from torch import nn
+from torch.optim.swa_utils import update_bn
+from torch.utils.checkpoint import checkpoint
+
+from freezable import as_frozen, changed_state_dict, fingerprint, freeze, unfreeze
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("way", ["backward inside", "block inside"])
+def test_checkpointing_and_blocks(reentrant, way):
+    critic, x = Net(), torch.randn(6, 4, requires_grad=True)
+    (expected,) = torch.autograd.grad(copy.deepcopy(critic).eval()(x).square().sum(), x)
+    if way == "backward inside":
+        with critic.as_frozen():
+            checkpoint(critic, x, use_reentrant=reentrant).square().sum().backward()
+    else:
+        checkpoint(critic.as_frozen()(critic), x, use_reentrant=reentrant).square().sum().backward()
+    assert_equal(x.grad, expected)
+    assert all(p.grad is None for p in critic.parameters())
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+def test_reentrant_checkpointing_after_frozen_layers(model):
+    hidden = model.freeze("encoder").encoder(torch.randn(6, 4))
+    assert not checkpoint(model.head, hidden, use_reentrant=True).requires_grad
+    checkpoint(model.head, hidden, use_reentrant=False).sum().backward()
+    assert model.head.fc.weight.grad is not None
+
+
+def test_a_freeze_between_forward_and_backward(model):
+    loss = model(torch.randn(6, 4)).sum()
+    with model.as_frozen():
+        loss.backward(retain_graph=True)
+    assert model.head.fc.bias.grad is None
+    loss.backward()
+    assert model.head.fc.bias.grad is not None
+
+
+@pytest.mark.parametrize("zero_first", [False, True])
+def test_a_step_inside_a_block_with_a_stale_gradient(model, zero_first):
+    optimizer, before = torch.optim.SGD(model.parameters(), lr=0.1), model.head.fc.bias.clone()
+    backward(model)
+    with model.as_frozen():
+        if zero_first:
+            optimizer.zero_grad()
+        optimizer.step()
+    assert torch.equal(model.head.fc.bias, before) == zero_first
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+def test_backward_through_a_frozen_rnn(device):
+    rnn = freeze(nn.LSTM(4, 4).to(device), eval=False)
+    x = torch.randn(3, 2, 4, device=device, requires_grad=True)
+    rnn(x)[0].sum().backward()
+    assert rnn.training
+    assert x.grad.abs().sum() > 0
+
+
+def test_unfreeze_after_eval(model):
+    assert model.freeze().eval().unfreeze().training
+    assert not any(part.training for part in model.freeze().unfreeze().eval().modules())
+
+
+def test_an_embedding_with_max_norm():
+    embedding = freeze(nn.Embedding(3, 8, max_norm=0.1))
+    base = fingerprint(embedding)
+    embedding(torch.tensor([0]))
+    assert list(changed_state_dict(embedding, base)) == ["weight"]
+    embedding(torch.arange(3))
+    embedding.max_norm, base = None, fingerprint(embedding)
+    assert embedding(torch.arange(3)).norm(dim=1).max() <= 0.1001
+    assert changed_state_dict(embedding, base) == {}
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_a_quantisation_observer():
+    fake = freeze(torch.ao.quantization.FakeQuantize())
+    for disable in (False, True):
+        if disable:
+            fake.apply(torch.ao.quantization.disable_observer)
+        base = fingerprint(fake)
+        fake(torch.randn(8) * (1 + 9 * disable))
+        assert (fingerprint(fake) == base) == disable
+
+
+def test_update_bn(model):
+    batches = list(torch.randn(2, 6, 4))
+    update_bn(batches, model)
+    before = weights(model.freeze("encoder").encoder)
+    update_bn(batches, model)
+    assert not model.encoder.norm.running_mean.any()  # reset, and not estimated again
+    model.encoder.load_state_dict(before)
+    update_bn(batches, model.unfreeze("encoder"))
+    assert_equal(weights(model.freeze("encoder").encoder), before)
+
+
+def test_lbfgs_after_a_freeze(model):
+    x = torch.randn(6, 4)
+
+    def moves_the_head(optimizer):
+        before = model.head.fc.bias.clone()
+        optimizer.step(lambda: (optimizer.zero_grad(), backward(model, x), 1.0)[2])
+        return not torch.equal(model.head.fc.bias, before)
+
+    optimizer = torch.optim.LBFGS(model.eval().parameters(), max_iter=3, lr=0.1)
+    moves_the_head(optimizer)
+    moves_the_head(optimizer)
+    model.freeze("head")
+    assert moves_the_head(optimizer)
+    assert not moves_the_head(torch.optim.LBFGS([p for p in model.parameters() if p.requires_grad]))
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_sgd_with_momentum_after_a_late_unfreeze(model, fused):
+    optimizer = torch.optim.SGD(model.freeze("head").parameters(), momentum=0.9, fused=fused)
+    backward(model)
+    optimizer.step()
+    backward(model.unfreeze())
+    with pytest.raises(TypeError) if fused else contextlib.nullcontext():
+        optimizer.step()
+        assert optimizer.state[model.head.fc.bias]["momentum_buffer"] is not None
+
+
+def test_a_spectral_norm_added_after_the_freeze():
+    model = freeze(nn.Linear(4, 4))
+    nn.utils.parametrizations.spectral_norm(model)
+    assert model.train().parametrizations.weight[0].training
+    base = fingerprint(freeze(unfreeze(model)))
+    model.train()(torch.ones(4))
+    assert (fingerprint(model), trainable(model)) == (base, set())
+
+
+def test_mc_dropout(model):
+    assert not model.freeze().encoder.drop.train().training
+    with as_frozen(model.unfreeze(), exclude=nn.Dropout):
+        assert "encoder.drop" not in in_eval(model)

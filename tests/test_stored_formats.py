@@ -1,0 +1,90 @@
+"""What a release has stored keeps opening. The files in `fixtures/` are never rewritten.
+
+They hold `frozen_model()`, its freeze state, and the state of the optimizer in the test below, in
+the format version that their names give.
+"""
+
+import json
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from models import observe
+from torch import nn
+
+import freezable
+from freezable import FreezableError, freeze, unfreeze
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+class Stored(freezable.FreezableModule):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Dropout())
+        self.head = nn.Linear(2, 2)
+        self.head.weight = self.body[0].weight
+        for i, parameter in enumerate(self.parameters(), 1):
+            nn.init.constant_(parameter, i)
+
+
+def frozen_model():
+    model = Stored()
+    model.body[1].eval().bias.requires_grad_(False)
+    freeze(model.body)
+    return model.freeze(exclude=model.head.bias, eval=False)
+
+
+def assert_acts_like_the_original(model):
+    original = frozen_model()
+    assert freezable.fingerprint(model) == freezable.fingerprint(original)
+    for call in (unfreeze, lambda m: unfreeze(m.body), lambda m: freeze(m).train()):
+        assert observe(model) == observe(original)
+        call(model)
+        call(original)
+    assert observe(model) == observe(original)
+
+
+def test_a_pickled_model():
+    assert_acts_like_the_original(torch.load(FIXTURES / "model-1.pt", weights_only=False))
+
+
+def test_a_freeze_state():
+    model = Stored()
+    freezable.load_freeze_state(model, json.loads((FIXTURES / "freeze-state-1.json").read_text()))
+    assert_acts_like_the_original(model)
+
+
+def optimize(model, stages):
+    flat = model.flatten_params(trainable_only=False)
+    optimizer = torch.optim.Adam([flat])
+    for stage in stages:
+        model.train_only(stage)
+        flat.grad = torch.ones_like(flat)
+        optimizer.step()
+    return flat, optimizer
+
+
+def test_an_optimizer_checkpoint_of_a_flat_parameter():
+    models = Stored(), Stored()
+    expected, whole = optimize(models[0], ["*.bias", "body.1"])
+    flat, resumed = optimize(models[1], [])
+    flat.detach().copy_(expected)
+    resumed.load_state_dict(torch.load(FIXTURES / "flat-optimizer-1.pt", weights_only=True))
+    for model, vector, optimizer in zip(models, (expected, flat), (whole, resumed)):
+        model.unfreeze(partial=False)
+        vector.grad = torch.full_like(vector, 3)
+        optimizer.step()
+    torch.testing.assert_close(flat, expected)
+
+
+def test_a_newer_pickle_is_refused():
+    function, (version, *rest) = vars(frozen_model().head)["_freezable_grad_map"].__reduce_ex__(2)
+
+    class Newer:
+        def __reduce__(self):
+            return function, (version + 1, *rest)
+
+    with pytest.raises(FreezableError, match="pickled by a newer freezable, in format 2"):
+        pickle.loads(pickle.dumps(Newer()))
