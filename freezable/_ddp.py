@@ -7,13 +7,16 @@ or unfreeze, so that wrapping again remains possible.
 
 import functools
 import gc
+import weakref
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from ._errors import FreezableError, listing
+
+_checks: "weakref.WeakKeyDictionary[DistributedDataParallel, Check]" = weakref.WeakKeyDictionary()
 
 
 @functools.cache
@@ -30,7 +33,20 @@ def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> N
     if name == "module" and child is not None and isinstance(parent, DistributedDataParallel):
         ignored = parent.parameters_to_ignore
         named = [(name, p) for name, p in child.named_parameters() if name not in ignored]
-        parent.register_forward_pre_hook(Check(named))
+        _checks[parent] = Check(named)
+        parent.register_forward_pre_hook(_checks[parent])
+
+
+def average_like(params: list[nn.Parameter], gradient: Tensor) -> Tensor:
+    """Average a gradient that has bypassed DDP, if DDP has just averaged those of `params`."""
+    reached = {id(param) for param in params if param.grad is not None} if _checks else set()
+    for wrapper, check in reversed(list(_checks.items())):
+        if not reached.isdisjoint(map(id, check.synchronised.values())):
+            if wrapper.require_backward_grad_sync:
+                gradient = gradient / wrapper.process_group.size()
+                torch.distributed.all_reduce(gradient, group=wrapper.process_group)
+            break
+    return gradient
 
 
 class Check:

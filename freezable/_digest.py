@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import pickle
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -27,7 +28,10 @@ def _feed(hasher: Any, value: Any) -> None:
         hasher.update(f"[{len(value)}]".encode())
         for item in value:
             _feed(hasher, item)
-    elif not isinstance(value, Tensor) or nn.parameter.is_lazy(value) or value.is_meta:
+    elif not isinstance(value, Tensor):
+        is_plain = isinstance(value, str | int | float | None | torch.dtype)
+        hasher.update(repr(value).encode() if is_plain else pickle.dumps(value, 4))
+    elif nn.parameter.is_lazy(value) or value.is_meta:
         hasher.update(repr(value).encode())
     elif is_sharded(value):
         _feed(hasher, value.to_local())  # type: ignore[attr-defined]

@@ -1,5 +1,6 @@
 """Lasting freezes: `freeze`, `unfreeze` and `train_only`."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
@@ -94,14 +95,11 @@ class _Call:
         for i in modules:
             self.holds[i].claims += entries[id(self.tree.modules[i]) in direct]
 
-    def unclaim(self, i: int, kept: tuple[Claim, ...]) -> None:
+    def keep_claims(self, i: int, kept: tuple[Claim, ...]) -> None:
+        """Take a module's other claims off."""
         hold = self.holds[i]
         if len(kept) < len(hold.claims):
-            self.lost[i] = (
-                tuple(c for c in hold.claims if kept.count(c) < hold.claims.count(c))
-                if kept
-                else hold.claims
-            )
+            self.lost[i] = tuple(Counter(hold.claims) - Counter(kept)) if kept else hold.claims
             hold.claims = kept
 
     def finish(self) -> None:
@@ -142,7 +140,11 @@ def freeze(module: M, *include: Selector, exclude: Selector = (), eval: bool = T
         call.claim(
             call.modules, eval, call.selection.direct_ids() if include else {id(call.tree.root)}
         )
-        call.finish()
+        try:
+            call.finish()
+        except BaseException:  # from a module's own `train`
+            _undo_one(call, ties=False)
+            raise
     return module
 
 
@@ -183,13 +185,13 @@ def unfreeze(
     with LOCK:
         call = _Call(module, include, exclude)
         if partial:
-            _undo_one(call)
+            _undo_one(call, ties=True)
         else:
             _undo_all(call)
     return module
 
 
-def _undo_one(call: _Call) -> None:
+def _undo_one(call: _Call, *, ties: bool) -> None:
     modules, holds = call.tree.modules, call.holds
     freezes = [
         (record, param, position)
@@ -206,11 +208,12 @@ def _undo_one(call: _Call) -> None:
         raise FreezableError(
             f"unfreeze() has nothing to undo: {_why_not(call, call.params, 'unfreeze')}"
         )
-    call.selection.warn_of_ties()
+    if ties:
+        call.selection.warn_of_ties()
     for record, param, position in freezes:
         record.undo(param, position)
     for i, kept in claims:
-        call.unclaim(i, kept)
+        call.keep_claims(i, kept)
     call.finish()
 
 
@@ -221,7 +224,7 @@ def _undo_all(call: _Call) -> None:
         record.freezes = ()
         record.set_lasting_flag(param, flag)
     for i in call.modules:
-        call.unclaim(i, ())
+        call.keep_claims(i, ())
         if call.holds[i].mode is not None:
             call.holds[i].mode = True
     call.finish()
@@ -292,7 +295,7 @@ def train_only(module: M, *include: Selector, exclude: Selector = (), eval: bool
                 if drops(record.freezes[position].owner, param):
                     record.undo(param, position)
         for i, (part, hold) in enumerate(zip(call.tree.modules, call.holds)):
-            call.unclaim(i, tuple(c for c in hold.claims if not drops(c.owner, part)))
+            call.keep_claims(i, tuple(c for c in hold.claims if not drops(c.owner, part)))
         call.push({r: p for r, p in call.all_params.items() if r not in call.params}, eval, None)
         rest = [i for i, part in enumerate(call.tree.modules) if part not in call.selection]
         call.claim(rest, eval, set())

@@ -57,6 +57,11 @@ def gathered_parameters() -> dict[nn.Parameter, nn.Parameter]:
     return gathered
 
 
+def storage_users(tensor: torch.Tensor) -> int:
+    """A count that goes up with each tensor that shares this one's storage."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
 def is_replica(module: nn.Module) -> bool:
     """Whether `DataParallel` made this module for one forward pass."""
     return "_is_replica" in vars(module)

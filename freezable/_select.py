@@ -53,15 +53,19 @@ def parse(selector: object) -> list[Any]:
                 "expression, a module class, a module, a parameter, a function of (name, "
                 "parameter), or a list of these."
             )
-    return singles
+    return list({id(single): single for single in singles}.values())
 
 
 def _members(items: Iterable[object]) -> list[object]:
-    if inspect.isgenerator(items) and inspect.getgeneratorstate(items) == inspect.GEN_CLOSED:
+    fresh = inspect.isgenerator(items) and inspect.getgeneratorstate(items) != inspect.GEN_CLOSED
+    members = list(items.values() if isinstance(items, Mapping) else items)
+    # Only a generator can show that it was empty from the start; a `filter` or a `chain` cannot.
+    if not members and isinstance(items, Iterator) and not fresh:
         raise FreezableError(
-            "This generator is spent, so it would pick nothing. Make a new one, or keep list(...)."
+            f"This {type(items).__name__} is spent or empty, so it would pick nothing. Make a new "
+            "one, or pass a list."
         )
-    return list(items.values() if isinstance(items, Mapping) else items)
+    return members
 
 
 def _check_predicate(function: Callable[..., object]) -> None:
@@ -239,13 +243,12 @@ class Selection:
             if not by_name:
                 continue
             paths, reached = self.paths, set(covered(self.paths, matches))
-            for i in covered(paths, by_name):
+            for i in {id(paths.objects[i]): i for i in covered(paths, by_name)}.values():
                 param = paths.objects[i]
                 if isinstance(param, Tensor) and (verb == "excludes" or param in self):
                     aliases = paths.by_id[id(param)]
                     if others := [paths.names[j] for j in aliases if j not in reached]:
                         notes.append(f"{paths.names[i]!r} also {verb} {listing(others)}")
-                        reached.update(aliases)
         if notes:
             more = f"; and {len(notes) - 8} more" if len(notes) > 8 else ""
             warn(

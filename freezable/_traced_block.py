@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ._errors import FreezableError
 from ._internals import constant_when_compiled
+from ._modes import overrides
 from ._paths import Paths, join
 from ._select import match, no_match
 from ._tree import own_buffers, own_modules, own_parameters, present, unwrap
@@ -32,25 +33,27 @@ def open_detached(
     selected = {id(entry) for entry in inside} - {id(entry) for entry in outside}
     picked = {id(entry) for entry in direct}
 
-    params, modes = [], []
+    params, modes, held = [], [], []
     for entries in walks:
         for _, module in entries:
             if isinstance(module, nn.Module):
+                modes.append((module, module.training))
                 for name, param in present(own_parameters(module)).items():
                     if id(param) in selected:
                         params.append((module, name, param))
         if eval:
-            modes += [(m, m.training) for m in _held(entries[0][1], selected, picked, False)]
+            held += _held(entries[0][1], selected, picked, False)
+    held = [module for module in held if module.training]
+    told = [module for module in held if _overrides(type(module))]
+    restored = modes if told else [(module, True) for module in held]
+    _set_modes(told, False, restored + [(module, False) for module in held])
     for module, name, param in params:
         own_parameters(module)[name] = param.detach()
-    for module, _ in modes:
-        module.training = False
 
     def close() -> None:
         for module, name, param in params:
             own_parameters(module)[name] = param
-        for module, mode in modes:
-            module.training = mode
+        _set_modes(told, True, restored)
 
     if any(getattr(module, name).requires_grad for module, name, _ in params):
         close()
@@ -59,6 +62,19 @@ def open_detached(
             "up afresh. Export with strict=False, or freeze() them before tracing."
         )
     return close
+
+
+def _set_modes(told: list[nn.Module], mode: bool, flags: list[tuple[nn.Module, bool]]) -> None:
+    """Tell the modules that override `train`, then put right what that did to their children."""
+    for module in told:
+        module.train(mode)
+    for module, flag in flags:
+        module.training = flag
+
+
+@constant_when_compiled
+def _overrides(cls: type[nn.Module]) -> bool:
+    return overrides(cls)
 
 
 def _children(module: nn.Module) -> Entries:
@@ -91,7 +107,8 @@ def _pick(
         for entries in walks:
             found += _hits(entries, selector)
         if isinstance(selector, nn.Module) and not found:  # a slice, or an excluded outsider
-            found = [selector] if may_be_outside else [c for _, c in _children(selector)]
+            found = [child for _, child in _children(selector)]
+            found += list(present(own_parameters(selector)).values())
         elif not found and not (may_be_outside and isinstance(selector, Tensor)):
             if isinstance(selector, str):
                 _refuse(selector, *[path for path, _ in walks[0]])
@@ -104,7 +121,7 @@ def _pick(
 
 def _hits(entries: Entries, selector: Any) -> list[Any]:
     if isinstance(selector, (nn.Module, Tensor)):
-        return [entry for _, entry in entries if id(entry) == id(selector)]
+        return [entry for _, entry in entries if entry is selector]
     if isinstance(selector, type):
         return [entry for _, entry in entries if isinstance(entry, selector)]
     if isinstance(selector, (str, re.Pattern)):
@@ -132,7 +149,8 @@ def _held(
     params = list(module.parameters())
     if params:
         chosen = id(module) in selected or len(present(own_parameters(module))) > 0
-        held = chosen and all(id(param) in selected for param in params)
+        off = [id(param) in selected for param in params]
+        held = chosen and any(off) and all(o or not p.requires_grad for o, p in zip(off, params))
     else:
         reason = parent_held or id(module) in picked or len(present(own_buffers(module))) > 0
         held = id(module) in selected and reason

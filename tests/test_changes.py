@@ -1,5 +1,6 @@
 import copy
 import hashlib
+import io
 import struct
 
 import pytest
@@ -101,3 +102,11 @@ def test_fingerprints_tell_tensors_apart():
 def test_tensors_without_values_are_refused(model):
     with pytest.raises(FreezableError, match="'weight', 'bias' have no values to compare"):
         fingerprint(model)
+
+
+def test_extra_state_whose_repr_hides_a_change():
+    model = Versioned(io.BytesIO(b"a"))
+    base = fingerprint(model)
+    assert changed_state_dict(model, base) == {}
+    model.vocabulary.write(b"b")
+    assert list(changed_state_dict(model, base)) == ["_extra_state"]

@@ -134,14 +134,57 @@ def test_assigning_a_gradient_reaches_the_trainable_parameters(model):
 
 
 @pytest.mark.parametrize("width", [4, 256])
-def test_a_gradient_that_was_kept_keeps_its_values(width):
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda model, flat: flat.grad,
+        lambda model, flat: flat.grad.detach()[1:],
+        lambda model, flat: (flat.grad is not None) and model.weight.grad,
+    ],
+)
+def test_a_gradient_that_was_kept_keeps_its_values(width, keep):
     model = nn.Linear(width, width)
     flat, kept = flatten_params(model), []
     for scale in (1.0, 2.0):
         model.zero_grad()
         (scale * model(torch.ones(width))).sum().backward()
-        kept.append(flat.grad)
+        kept.append(keep(model, flat))
     assert [grad.unique().tolist() for grad in kept] == [[1.0], [2.0]]
+
+
+@pytest.mark.parametrize("width", [4, 256])
+def test_the_gradient_buffer_is_reused_when_nobody_keeps_it(width):
+    model = nn.Linear(width, width)
+    flat, vectors = flatten_params(model), []
+    optimizer = torch.optim.Adam([flat])
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(torch.ones(width)).sum().backward()
+        optimizer.step()
+        vectors.append(weakref.ref(flat.grad))
+    assert all(vector() is not None for vector in vectors)
+
+
+@pytest.mark.parametrize("width", [4, 256])
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("whole", [True, False])
+def test_assigning_to_the_data_of_a_gradient(width, set_to_none, whole):
+    model = nn.Linear(width, width, bias=False)
+    flat = flatten_params(model)
+    optimizer, target = torch.optim.SGD([flat], lr=1), flat if whole else model.weight
+    flat.detach().zero_()
+    for size in (1.0, 2.0, 8.0, 3.0):
+        optimizer.zero_grad(set_to_none)
+        model(torch.full((width,), size)).sum().backward()
+        target.grad.data = target.grad.data.clamp(max=4)
+        optimizer.step()
+    assert flat.unique().tolist() == [-10]
+
+
+def test_the_vector_cannot_become_a_parameter_of_its_own_model(model):
+    with refused(model, "attribute 'flat'.*counted, clipped and saved twice"):
+        model.flat = model.flatten_params()
+    assert len(nn.ParameterList([model.flatten_params()])) == 1
 
 
 def test_a_large_parameter_that_left_the_buffer_trains_on():

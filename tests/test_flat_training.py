@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import pickle
 
 import pytest
 import torch
@@ -342,6 +343,7 @@ def test_moving_a_parameter_within_the_model_keeps_the_link(model):
 )
 def test_a_parameter_that_was_left_out_and_now_trains(model, add):
     optimizer = optim.SGD([model.freeze("encoder").flatten_params()], lr=0.1)
+    model.encoder.load_state_dict(Net().encoder.state_dict(), assign=True)
     backward(model.unfreeze())
     with refused(model, "'encoder.fc.weight'.* were frozen when.*add_param_group"):
         optimizer.step()
@@ -370,6 +372,8 @@ def test_other_steps_that_are_refused(model):
         optim.SGD([flat, model.head.fc.bias]).step()
     with refused(model, "is a copy, and is linked to no model"):
         copy.deepcopy(optim.SGD([flat])).step()
+    with refused(model, "is a copy, and is linked to no model"):
+        pickle.loads(pickle.dumps((model, optim.SGD([flat]))))[1].step()
     with refused(model, "freezes nothing"):
         optim.SGD([flat.requires_grad_(False)]).step()
 

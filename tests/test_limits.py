@@ -142,3 +142,9 @@ def test_mc_dropout(model):
     assert not model.freeze().encoder.drop.train().training
     with as_frozen(model.unfreeze(), exclude=nn.Dropout):
         assert "encoder.drop" not in in_eval(model)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+def test_the_old_weight_norm():
+    assert trainable(nn.utils.weight_norm(freeze(nn.Linear(2, 2)))) == {"weight_g", "weight_v"}
+    assert trainable(freeze(nn.utils.weight_norm(unfreeze(freeze(nn.Linear(2, 2)))))) == set()

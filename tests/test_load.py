@@ -261,3 +261,23 @@ def test_a_module_with_loading_code_of_its_own(name):
         load_weights(model, {name: torch.ones(3), "stray": torch.ones(1)})
     assert load_weights(model, {name: torch.ones(3)}).loaded_keys == ["bins"]
     assert model.bins.tolist() == [1, 1, 1]
+
+
+def test_a_value_that_is_a_view_of_its_own_target(model):
+    expected = model.head.fc.weight.t().clone()
+    load_weights(model, {**model.state_dict(), "head.fc.weight": model.head.fc.weight.detach().t()})
+    assert_equal(model.head.fc.weight, expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_a_quantised_model():
+    quantize = torch.ao.quantization.quantize_dynamic
+    model, source = (quantize(nn.Sequential(nn.Linear(4, 4))) for _ in range(2))
+    x, state = torch.randn(2, 4), source.state_dict()
+    before = model(x)
+    del state["0._packed_params._packed_params"]
+    with pytest.raises(FreezableError, match="_packed_params', which its module needs"):
+        load_weights(model, state)
+    assert_equal(model(x), before)
+    load_weights(model, source)
+    assert_equal(model(x), source(x))

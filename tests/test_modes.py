@@ -10,6 +10,7 @@ from models import (
     container,
     in_eval,
     observe,
+    refused,
     weights,
 )
 from torch import nn
@@ -245,3 +246,31 @@ def test_a_wholly_frozen_transformer_is_wholly_in_eval_mode():
     model = freeze(transformer())
     model.layers.train()
     assert not any(module.training for module in model.modules())
+
+
+def test_an_override_that_never_trains_has_the_last_word():
+    class AlwaysEval(nn.Linear):
+        def train(self, mode=True):
+            return super().train(False)
+
+    assert not unfreeze(freeze(AlwaysEval(1, 1).eval()).train()).training
+
+
+def test_a_freeze_that_an_override_rejects_is_taken_back():
+    exported = torch.export.export(nn.Linear(1, 1), (torch.ones(1),)).module()
+    with refused(exported, None, NotImplementedError):
+        freeze(exported)
+    assert observe(freeze(exported, eval=False)) == (set(), set())
+
+
+def test_an_override_that_freezes_a_child_while_it_is_told():
+    class Thrifty(nn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)
+            return self if mode else freeze(self, "1")
+
+    model = Thrifty(nn.PReLU(), nn.Dropout())
+    with as_frozen(model, exclude="1"):
+        pass
+    assert in_eval(model) == in_eval(model.train()) == {"1"}
+    assert "train" not in vars(unfreeze(model)[1])

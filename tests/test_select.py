@@ -1,3 +1,4 @@
+import itertools
 import re
 import warnings
 
@@ -112,8 +113,10 @@ def test_excluding_another_model_spares_what_they_share(model):
 def test_a_spent_generator_is_refused(model):
     generator = model.head.parameters()
     model.freeze(generator)
-    with refused(model, "generator is spent"):
-        model.unfreeze(generator)
+    for spent in (generator, itertools.chain(generator), filter(None, generator)):
+        with refused(model, "is spent or empty"):
+            model.unfreeze(spent)
+    assert select(model, (name for name in ())) == {}
 
 
 def test_a_list_that_contains_itself(model):

@@ -112,7 +112,7 @@ def _entry(checkpoint: Mapping[Any, Any], key: str | None, label: str, names: "_
     if len(candidates) > 1:
         raise FreezableError(
             f"{label} has several entries that could be the weights: {listing(candidates, 20)}. "
-            f"Choose one, as in key={candidates[-1]!r}."
+            f"Pass one of them, or choose with load_weights(..., key={candidates[-1]!r})."
         )
     if candidates:
         return entries[candidates[0]]

@@ -1,18 +1,21 @@
 """`flatten_params`: choosing and checking the parameters, and remembering the result."""
 
+import functools
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from .._ddp import watch_wrappers
 from .._errors import FreezableError, check_type, listing
 from .._grad_map import LOCK, NOTHING, can_train, lasting_flag, require_link
 from .._internals import is_sharded
 from .._select import Selection, Selector
 from .._tree import Tree
 from ._layout import Layout
-from ._parameter import FlatParameter, broken_link, make_flat
+from ._parameter import FlatParameter, broken_link, make_flat, parts_of
 from ._step import watch_optimizers
 
 _FLATS = "_freezable_flats"
@@ -75,12 +78,30 @@ def flatten_params(
             )
         _check_kinds(params)
         _check_separate(params)
-        watch_optimizers()
+        _install_hooks()
         with torch.inference_mode(False):
             flat = make_flat(Layout(tree, params, left_out, align))
         intact = {arguments: old for arguments, old in flats.items() if not broken_link(old)}
         vars(tree.root)[_FLATS] = _Flats({**intact, key: flat})
         return flat
+
+
+@functools.cache
+def _install_hooks() -> None:
+    """All that is global waits for the first flatten."""
+    watch_optimizers()
+    watch_wrappers()
+    register_module_parameter_registration_hook(_check_registration)
+    torch.serialization.add_safe_globals([FlatParameter])
+
+
+def _check_registration(module: nn.Module, name: str, param: nn.Parameter) -> None:
+    if type(param) is FlatParameter and set(parts_of(param)) & set(Tree(module).params):
+        raise FreezableError(
+            f"As the attribute {name!r}, the flat parameter would be registered beside its own "
+            "parts, and be counted, clipped and saved twice. Call flatten_params() wherever you "
+            "need it: it returns the same tensor."
+        )
 
 
 def _check_kinds(params: dict[str, nn.Parameter]) -> None:

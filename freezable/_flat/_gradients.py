@@ -6,12 +6,14 @@ the vector, at the latest when it is asked for, and each `p.grad` is pointed at 
 
 import functools
 import operator
+import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from .._internals import storage_users
 from ._layout import Layout
 
 #: A gradient this large is copied as soon as autograd has made it, while it is still in the cache,
@@ -19,14 +21,49 @@ from ._layout import Layout
 _COPY_EARLY_FROM = 1 << 15
 
 
+class _Buffer:
+    """The gradient vector's memory, and the views of it that users get to see."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._places = layout.places
+        with torch.inference_mode(False):
+            self._memory = layout.vector.new_zeros(layout.size)
+            self.vector = self._memory.detach()
+            self.views = list(map(self._view, range(len(layout.places))))
+        self._pointers = list(map(Tensor.data_ptr, self.views))
+        self._unshared = self._users([0])
+
+    def _view(self, i: int) -> Tensor:
+        place = self._places[i]
+        return self._memory.as_strided(place.shape, place.stride, place.start)
+
+    def _users(self, parts: Sequence[int]) -> tuple[int, int, int]:
+        views = max(map(sys.getrefcount, map(self.views.__getitem__, parts)))
+        return views, sys.getrefcount(self.vector), storage_users(self._memory)
+
+    def is_shared(self, parts: Sequence[int]) -> bool:
+        """Whether anyone has kept these parts, which are no parameter's `.grad` any more."""
+        return bool(parts) and self._users(parts) != self._unshared
+
+    def mend(self, parts: range) -> None:
+        """Catch up with `grad.data = ...`, which moves a view off the memory."""
+        if self.vector.data_ptr() != self._memory.data_ptr():
+            self._memory.copy_(self.vector)
+            self.vector.data = self._memory
+        span = slice(parts.start, parts.stop)
+        if list(map(Tensor.data_ptr, self.views[span])) != self._pointers[span]:
+            for i in parts:
+                if self.views[i].data_ptr() != self._pointers[i]:
+                    self.views[i] = self._view(i)
+                    self._pointers[i] = self.views[i].data_ptr()
+
+
 class Gradients:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._buffer: Tensor | None = None
-        self._views: list[Tensor] = []
-        self._lent: Callable[[], Tensor | None] = lambda: None
-        #: Which parameters had a gradient at the last `gather`.
-        self.active: list[bool] = []
+        self._buffer: _Buffer | None = None
+        #: Which parameters had a gradient when they were last looked at.
+        self.active = [False] * len(layout.params)
         for i, param in enumerate(layout.params):
             if param.numel() >= _COPY_EARLY_FROM:
                 copy = functools.partial(_copy_early, weakref.ref(self), i)
@@ -35,68 +72,57 @@ class Gradients:
                 param.requires_grad = flag
                 weakref.finalize(self, hook.remove)
 
-    def _allocate(self) -> Tensor:
-        layout = self._layout
-        # Whoever keeps `flat.grad` across a `zero_grad()` expects it to keep its values.
-        if self._buffer is None or (
-            self._lent() is not None
-            and not any(param.grad is view for param, view in zip(layout.params, self._views))
-        ):
-            with torch.inference_mode(False):
-                self._buffer = buffer = layout.vector.new_zeros(layout.size)
-                self._views = [buffer.as_strided(p.shape, p.stride, p.start) for p in layout.places]
-            self._lent = lambda: None
-        return self._buffer
-
     def gather(self) -> Tensor | None:
         """Bring the vector up to date. Parameters with no gradient read as zeros."""
-        grads = [param.grad for param in self._layout.params]
-        self.active = [grad is not None for grad in grads]
-        if not any(self.active):
+        params = self._layout.params
+        if all(param.grad is None for param in params):
             return None
-        if not self._views or not all(map(operator.is_, grads, self._views)):
-            self._allocate()
-            self._adopt(zip(self._layout.params, grads, self._views))
-        return self._buffer
+        return self._adopt(range(len(params))).vector
 
     def copy_early(self, i: int, param: Tensor) -> None:
         grad = param.grad
         if grad is not None and not grad.requires_grad and self._layout.is_in_place(i):
-            self._allocate()
-            self._adopt([(param, grad, self._views[i])])
+            self._adopt(range(i, i + 1))
 
-    @torch.no_grad()
-    def _adopt(self, triples: Iterable[tuple[Tensor, Tensor | None, Tensor]]) -> None:
+    def _adopt(self, parts: range) -> _Buffer:
+        span = slice(parts.start, parts.stop)
+        params = self._layout.params[span]
+        grads = [param.grad for param in params]
+        buffer = self._buffer = self._buffer or _Buffer(self._layout)
+        buffer.mend(parts)
+        if all(map(operator.is_, grads, buffer.views[span])):
+            self.active[span] = [True] * len(parts)
+            return buffer
+
+        changing = [
+            i
+            for i, grad in zip(parts, grads)
+            if grad is not buffer.views[i] and (grad is not None or self.active[i])
+        ]
+        # Whoever keeps a gradient across a `zero_grad()` expects it to keep its values.
+        if buffer.is_shared(changing):
+            buffer = self._buffer = _Buffer(self._layout)
+        self.active[span] = [grad is not None for grad in grads]
         targets, sources, unused = [], [], []
-        for param, grad, view in triples:
+        for param, grad, view in zip(params, grads, buffer.views[span]):
             if grad is None:
                 unused.append(view)
             elif grad is not view:
                 param.grad = view
                 targets.append(view)
                 sources.append(grad.to_dense() if grad.is_sparse else grad)
-        if targets:
-            torch._foreach_copy_(targets, sources)
-        if unused:
-            torch._foreach_zero_(unused)
-
-    def lend(self) -> Tensor | None:
-        """The vector for a user, as an alias whose lifetime shows whether they still have it."""
-        buffer = self.gather()
-        if buffer is None:
-            return None
-        lent = self._lent()
-        if lent is None:
-            lent = buffer.detach()
-            self._lent = weakref.ref(lent)
-        return lent
+        with torch.no_grad():
+            if targets:
+                torch._foreach_copy_(targets, sources)
+            if unused:
+                torch._foreach_zero_(unused)
+        return buffer
 
     def assign(self, vector: Tensor | None) -> None:
         """Give each trainable parameter its part of `vector`, or clear all gradients."""
-        params = self._layout.params
-        if vector is not None and vector is self._lent() and vector is self.lend():
+        if vector is not None and self._buffer and vector is self._buffer.vector is self.gather():
             return  # `flat.grad *= 2`
-        for param in params:
+        for param in self._layout.params:
             param.grad = None
         if vector is not None:
             self.add(vector)

@@ -41,8 +41,12 @@ class Layout:
         align: int | None,
     ) -> None:
         self.params = list(params.values())
-        #: What was selected, but frozen.
-        self.left_out = left_out
+        names = {id(param): name for name, param in left_out.items()}
+        self._left_out = [
+            (names[id(param)], own_parameters(tree.modules[owner]), key, param)
+            for (owner, key), param in zip(tree.places(), tree.params)
+            if id(param) in names
+        ]
         self.places: list[Place] = []
         step = max((align or 1) // self.params[0].element_size(), 1)
         size = 0
@@ -81,6 +85,11 @@ class Layout:
                 if tree.index.get(tree.wrappers.get(child, child)) in on_the_way:
                     entries.append((children, name, child))
         self._dicts, self._keys, self._values = zip(*entries)
+
+    def left_out(self) -> list[tuple[str, nn.Parameter]]:
+        """What was selected but frozen, or whatever has replaced it."""
+        now = ((name, own.get(key), param) for name, own, key, param in self._left_out)
+        return [(name, param if current is None else current) for name, current, param in now]
 
     def is_in_place(self, i: int) -> bool:
         return self.params[i].data_ptr() == self._pointers[i]

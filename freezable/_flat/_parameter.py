@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._ddp import average_like
 from .._errors import FreezableError, check_type, listing
 from .._internals import after_backward
 from ._gradients import Gradients
@@ -31,8 +32,7 @@ class FlatParameter(nn.Parameter):
     >>> model.head.bias.tolist()
     [0.0, 0.0]
 
-    `flatten_params` makes it. A copy has the values but no link, and a pickle holds a plain
-    parameter.
+    `flatten_params` makes it. A copy or a pickle of it has the values, but no link.
     """
 
     _flat_link: Link | None = None
@@ -46,7 +46,7 @@ class FlatParameter(nn.Parameter):
         >>> flat.grad[-2:].tolist()
         [3.0, 3.0]
         """
-        return self._flat_link.gradients.lend() if self._flat_link else _OWN_GRAD.__get__(self)
+        return self._flat_link.gradients.gather() if self._flat_link else _OWN_GRAD.__get__(self)
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
@@ -112,7 +112,8 @@ class FlatParameter(nn.Parameter):
         return norm
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return nn.Parameter(self.detach(), self.requires_grad).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        # Not as a plain parameter, which a pickled optimizer would go on stepping to no effect.
+        return FlatParameter, (self.detach(), self.requires_grad)
 
 
 def make_flat(layout: Layout) -> FlatParameter:
@@ -124,10 +125,10 @@ def make_flat(layout: Layout) -> FlatParameter:
 
 def _pass_gradient_on(flat: FlatParameter) -> None:
     """Hand the gradient of a loss that uses `flat` itself to the parameters."""
-    gradients, vector = link_of(flat).gradients, _OWN_GRAD.__get__(flat)
+    link, vector = link_of(flat), _OWN_GRAD.__get__(flat)
     _OWN_GRAD.__set__(flat, None)
     if vector is not None:
-        after_backward(lambda: gradients.add(vector))
+        after_backward(lambda: link.gradients.add(average_like(link.layout.params, vector)))
 
 
 def link_of(flat: FlatParameter) -> Link:

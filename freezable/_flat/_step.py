@@ -9,7 +9,6 @@ import functools
 import inspect
 from collections import defaultdict
 from collections.abc import Callable
-from itertools import compress
 from typing import Any
 
 import torch
@@ -51,7 +50,6 @@ def _untraced(function: Callable[..., Any]) -> Any:
 
 @functools.cache
 def watch_optimizers() -> None:
-    """The hooks are global, so they wait for the first flatten."""
     before, after = _untraced(_before_step), _untraced(_after_step)
 
     def pre_hook(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> Any:
@@ -157,9 +155,7 @@ def _check_nothing_frozen(optimizer: optim.Optimizer) -> None:
 
 
 def _check_left_out(optimizer: optim.Optimizer) -> None:
-    left_out = (
-        item for flat in _flats(optimizer) for item in link_of(flat).layout.left_out.items()
-    )
+    left_out = (item for flat in _flats(optimizer) for item in link_of(flat).layout.left_out())
     awake = [(name, p) for name, p in left_out if p.requires_grad and p.grad is not None]
     held = {id(part) for param in _params(optimizer) for part in parts_of(param)} if awake else ()
     if lacking := [name for name, param in awake if id(param) not in held]:
@@ -243,6 +239,5 @@ def _after_step(optimizer: optim.Optimizer, stand_in: optim.Optimizer) -> None:
             optimizer.state[step.flat] = state
     for flat in _flats(optimizer):
         # Writes through the vector are invisible to autograd's check for stale saved tensors.
-        link = link_of(flat)
-        moved = list(compress(link.layout.params, link.gradients.active))
+        moved = [param for param in link_of(flat).layout.params if param.grad is not None]
         torch.autograd.graph.increment_version(moved)

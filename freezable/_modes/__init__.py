@@ -1,7 +1,7 @@
 """Holding frozen modules in eval mode."""
 
 from ._guard import gate, holds_of, refresh
-from ._hold import is_held
+from ._hold import is_held, overrides
 from ._rules import Claim, holds_everything
 from ._settle import settle
 from ._switch import change_mode, is_latest, switch
@@ -14,6 +14,7 @@ __all__ = [
     "holds_of",
     "is_held",
     "is_latest",
+    "overrides",
     "refresh",
     "settle",
     "switch",

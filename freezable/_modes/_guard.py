@@ -150,7 +150,7 @@ def _train(
     if not isinstance(mode, bool):
         return method(*args, **kwargs)
     if torch.compiler.is_compiling():
-        return _train_traced(module, mode)
+        return _train_traced(module, mode) if is_held(module) else method(*args, **kwargs)
     with LOCK:
         if module in running:
             return method(*args, **kwargs)
@@ -167,7 +167,8 @@ def _train(
 
 
 def _train_traced(module: nn.Module, mode: bool) -> nn.Module:
-    for part in module.modules():
-        hold = part.__dict__.get(HOLD)
-        part.training = mode and not (isinstance(hold, Hold) and hold.mode is not None)
+    """`train` on a held module, in terms that a compiler can trace."""
+    module.training = False
+    for child in module.children():
+        child.train(mode)
     return module

@@ -16,7 +16,17 @@ GATE = "_freezable_gated"  # on a class's gated `train`: the override behind it,
 class Hold:
     """Whether and why one module is held in eval mode."""
 
-    __slots__ = ("blocks", "claims", "encoder", "lasting", "mode", "pin", "ref", "shadowed")
+    __slots__ = (
+        "blocks",
+        "claims",
+        "encoder",
+        "forced",
+        "lasting",
+        "mode",
+        "pin",
+        "ref",
+        "shadowed",
+    )
 
     def __init__(self) -> None:
         self.ref: Callable[[], nn.Module | None] = lambda: None
@@ -26,6 +36,8 @@ class Hold:
         self.lasting = False
         self.claims: Claims = ()
         self.blocks: Claims = ()
+        #: Whether the module's own `train` failed to switch its flag off, so we own the flag.
+        self.forced = False
         #: An instance-level `train` that was there before ours.
         self.shadowed: Callable[..., Any] | None = None
         #: The module again, so that `make_model().train()` finds it alive. This is a reference

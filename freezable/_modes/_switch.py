@@ -142,11 +142,15 @@ def _tell(module: nn.Module, mode: bool) -> None:
         module.training = mode
         return
     mutes = [_Mute(child, mode) for child in set(present(own_modules(module)).values())]
+    hold = hold_of(module) or Hold()
+    hold.forced = hold.forced or not mode
     try:
         with inside_train(module):
             own_train(module)(mode)
+            hold.forced = hold.forced and (mode or module.training)
     finally:
-        module.training = mode and not is_held(module)
+        if hold.forced and mode and not is_held(module):
+            module.training, hold.forced = True, False
         for mute in mutes:
             mute.remove()
 

@@ -152,9 +152,13 @@ def ddp_with_flat_parameters(gradients):
     pair.both(freeze, "first")
     pair.train()
     pair.both(unfreeze)
-    pair.train(
-        lambda m: sum(p.square().sum() for p in ([flat] if m is pair.model else m.parameters()))
-    )
+
+    def penalty(model):  # it differs by rank, and the twin has the average
+        if model is pair.twin:
+            return 0.5 * sum(p.square().sum() for p in model.parameters())
+        return dist.get_rank() * flat.square().sum()
+
+    pair.train(penalty)
 
 
 def shard(model, **options):

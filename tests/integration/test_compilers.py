@@ -84,6 +84,14 @@ def several(m):
     return freezable.as_frozen([m.teacher.encoder, m.teacher.head])
 
 
+def by_slice(m):
+    return m.as_frozen(m.parts[:1], exclude=m.parts[1:])
+
+
+def beside_a_lasting_freeze(m):
+    return m.as_frozen("*.bias")
+
+
 def inductor(model, x):
     return torch.compile(model, fullgraph=True)
 
@@ -97,10 +105,16 @@ def inductor(model, x):
             for block in (whole_teacher, by_name, by_class_and_object, several)
         ),
         (inductor, whole_teacher),
+        (compiled, by_slice),
+        (compiled, beside_a_lasting_freeze),
     ],
 )
 def test_a_block_inside_forward_gives_eagers_gradients(convert, block):
     model, x = Distil(block), torch.randn(6, 4)
+    if block is by_slice:
+        model.parts = nn.Sequential(*model.teacher.children())
+    if block is beside_a_lasting_freeze:
+        model.freeze("*.norm.weight")
     twin, before = copy.deepcopy(model), observe(model)
     converted = convert(model, x)
     owner = model if convert in (compiled, inductor) else converted
@@ -129,6 +143,26 @@ def test_train_inside_a_compiled_forward_respects_a_freeze():
     model, x = Stubborn().eval().freeze("encoder"), torch.randn(6, 4)
     compiled(model, x)(x)
     assert (model.head.training, model.encoder.norm.num_batches_tracked) == (True, 0)
+
+
+class Doubling(nn.Linear):
+    factor = 1.0
+
+    def train(self, mode=True):
+        self.factor = 1.0 if mode else 2.0
+        return super().train(mode)
+
+    def forward(self, x):
+        return self.factor * super().forward(x)
+
+
+@pytest.mark.parametrize("block", [whole_teacher, lambda m: m.eval().as_frozen([])])
+def test_overrides_are_told_inside_a_compiled_forward(block):
+    model, x = Distil(block), torch.randn(6, 4)
+    model.teacher.head = Doubling(4, 4)
+    twin = copy.deepcopy(model)
+    torch.testing.assert_close(compiled(model, x)(x), twin(x))
+    assert (observe(model), model.teacher.head.factor) == (observe(twin), twin.teacher.head.factor)
 
 
 def test_toggling_takes_effect_and_compiles_once_for_each_state(model):
