@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from itertools import count
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
@@ -141,10 +142,12 @@ class _LiveBlock(Block):
         self._params = dict(zip(records, tree.params))
         if not selection.is_everything:
             self._params = {r: param for r, param in self._params.items() if param in selection}
-        self._holds = holds_of(tree.modules) if eval else []
+        self._holds = holds_of(tree) if eval else []
         #: The modules whose holds this block began, and the count of switches just after.
         self._begun: list[int] = []
         self._count = -1
+        #: The claim that most modules get, by which `close` knows them quickly.
+        self._indirect: tuple[Claim, ...] = ()
 
     def open(self) -> None:
         tree, holds, alone = self._tree, self._holds, (self,)
@@ -156,9 +159,11 @@ class _LiveBlock(Block):
             param.requires_grad = False
         publish_flags()
         if self.eval:
-            for hold, claim in zip(holds, self._claims()):
+            free = []
+            for i, hold, claim in zip(count(), holds, self._claims()):
                 hold.blocks += claim
-            free = [i for i, hold in enumerate(holds) if hold.mode is None]
+                if hold.mode is None:
+                    free.append(i)
             if self._selection.is_everything and holds_everything(tree.root):
                 self._begun, self._count = free, switch(tree, holds, range(len(holds)), ())
             else:
@@ -167,10 +172,10 @@ class _LiveBlock(Block):
 
     def _claims(self) -> list[tuple[Claim, ...]]:
         tree, selection = self._tree, self._selection
-        indirect: tuple[Claim, ...] = (Claim(self, True, False),)
+        indirect = self._indirect = (Claim(self, True, False),)
         direct: tuple[Claim, ...] = (Claim(self, True, True),)
         if selection.is_everything:
-            return [direct] + [indirect] * (len(tree.modules) - 1)
+            return [direct] + [self._indirect] * (len(tree.modules) - 1)
         picked = selection.direct_ids() if selection.arguments else {id(tree.root)}
         return [
             (direct if id(m) in picked else indirect) if m in selection else ()
@@ -180,18 +185,18 @@ class _LiveBlock(Block):
     def close(self) -> None:
         with LOCK:
             self._restore_flags()
+            indirect, self._indirect = self._indirect, ()  # it refers back to this block
             for hold in self._holds:
-                claims = hold.blocks
-                if len(claims) == 1 and claims[0].owner is self:
+                if hold.blocks is indirect:
                     hold.blocks = ()
-                elif claims:
-                    hold.blocks = tuple(claim for claim in claims if claim.owner is not self)
+                elif hold.blocks:
+                    hold.blocks = tuple(claim for claim in hold.blocks if claim.owner is not self)
             if is_latest(self._count):  # nothing has happened since, so there is nothing to decide
                 switch(self._tree, self._holds, (), self._begun)
             elif self.eval:
                 others = [Tree(root) for root in self.roots if root is not self._tree.root]
                 for tree in (self._tree, *others):
-                    settle(tree, link(tree) or [], holds_of(tree.modules), lasting=False)
+                    settle(tree, link(tree) or [], holds_of(tree), lasting=False)
 
     def _restore_flags(self) -> None:
         params, alone = self._params, (self,)

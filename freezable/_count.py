@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from ._errors import listing, warn
 from ._grad_map import LOCK, require_link
 from ._paths import Paths
-from ._tree import Tree
+from ._tree import Tree, distinct_parameters
 
 
 def size(param: Tensor) -> int:
@@ -14,16 +14,15 @@ def size(param: Tensor) -> int:
 
 
 def _count(module: nn.Module, trainable: bool) -> int:
-    tree = Tree(module)
-    params = [p for p in tree.params if p.requires_grad is trainable]
-    if len(set(map(id, params))) < len(params):
-        params = list({id(param): param for param in params}.values())
+    params = distinct_parameters(module)
     try:
-        return sum([param.numel() for param in params])
+        return sum([param.numel() for param in params if param.requires_grad is trainable])
     except ValueError:
-        lazy = filter(nn.parameter.is_lazy, params)
+        params = [param for param in params if param.requires_grad is trainable]
+        named = Paths.of_tree(Tree(module)).tensors().items()
+        lazy = [n for n, p in named if nn.parameter.is_lazy(p) and p.requires_grad is trainable]
         warn(
-            f"{listing(map(Paths.of_tree(tree).name_of, lazy))} are lazy and not initialised, so "
+            f"{listing(lazy)} are lazy and not initialised, so "
             "they count as 0. Run one forward pass before counting."
         )
         return sum(map(size, params))

@@ -32,7 +32,7 @@ class _Call:
         self.tree = tree = Tree(module)
         self.selection = selection = Selection(tree, include, exclude)
         self.records = require_link(tree)
-        self.holds = holds_of(tree.modules)
+        self.holds = holds_of(tree)
         self.token = token(tree.root)
         self.all_params = self.params = dict(zip(self.records, tree.params))
         self.modules: Sequence[int] = range(len(tree.modules))
@@ -92,8 +92,9 @@ class _Call:
 
     def claim(self, modules: Sequence[int], eval: bool, direct: set[int]) -> None:
         entries = [(Claim(self.token, eval, flag),) for flag in (False, True)]
+        holds, parts = self.holds, self.tree.modules
         for i in modules:
-            self.holds[i].claims += entries[id(self.tree.modules[i]) in direct]
+            holds[i].claims += entries[id(parts[i]) in direct]
 
     def keep_claims(self, i: int, kept: tuple[Claim, ...]) -> None:
         """Take a module's other claims off."""
@@ -199,7 +200,7 @@ def _undo_one(call: _Call, *, ties: bool) -> None:
         if record.freezes and (position := call.next_undo(record.freezes, param)) is not None
     ]
     claims = [
-        (i, stack[:position] + stack[position + 1 :])
+        (i, stack[:position] + stack[position + 1 :] if len(stack) > 1 else ())
         for i in call.modules
         if (stack := holds[i].claims)
         and (position := call.next_undo(stack, modules[i])) is not None

@@ -98,12 +98,15 @@ class Record:
 
     def undo(self, param: Tensor, position: int) -> None:
         """Take one freeze out of the stack. The flag that it found passes to the one above."""
-        undone, above = self.freezes[position], self.freezes[position + 1 :]
+        freezes = self.freezes
+        undone, above = freezes[position], freezes[position + 1 :]
         if undone.flag and above:
             above = (above[0]._replace(flag=True), *above[1:])
+        elif undone.flag and self.blocks:
+            self.flag = True
         elif undone.flag:
-            self.set_lasting_flag(param, True)
-        self.freezes = self.freezes[:position] + above
+            switch_on(param)
+        self.freezes = freezes[:position] + above if position else above
 
 
 def can_train(param: Tensor) -> bool:

@@ -5,7 +5,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
-from itertools import count
+from itertools import compress, count, filterfalse
 from typing import Any
 
 from torch import Tensor, nn
@@ -51,6 +51,27 @@ def unwrap(module: nn.Module) -> nn.Module:
     return module
 
 
+def distinct_parameters(root: nn.Module) -> list[nn.Parameter]:
+    """Each parameter once, in no set order, for callers that need nothing else of a `Tree`."""
+    check_module(root)
+    found: list[Any] = []
+    seen: set[Any] = {None}
+    level: set[Any] = {root}
+    while level:
+        seen |= level
+        children: list[Any] = []
+        for module in level:
+            attributes = module.__dict__
+            if attributes["_parameters"]:
+                found += attributes["_parameters"].values()
+            if attributes["_modules"]:
+                children += attributes["_modules"].values()
+        level = set(children) - seen
+    params = dict(zip(map(id, found), found))
+    params.pop(id(None), None)
+    return list(params.values())
+
+
 class Tree:
     """The distinct modules under a root, parents first, and the parameters that they own.
 
@@ -64,28 +85,31 @@ class Tree:
         check_module(root)
         self.root = unwrap(root)
         self.wrappers = {} if self.root is root else {root: self.root}
-        self.modules = [self.root]
+        self.modules: list[nn.Module] = []
+        #: The `__dict__` of each module. Going through a module's own attribute access is slow.
+        self.dicts: list[dict[str, Any]] = []
         self.classes = {type(self.root)}
-        seen, level = {None, self.root}, [self.root]
+        self._of_class: dict[object, set[int]] = {}
+        seen: set[object] = {None}
+        level: list[Any] = [self.root]
         while level:
-            found: list[Any] = [
-                child for m in level if (own := m._modules) for child in own.values()
-            ]
-            classes = set(map(type, found))
-            if any(map(wrapped_name, classes - self.classes)):
-                wrappers = {c: unwrap(c) for c in found if c is not None and wrapped_name(type(c))}
-                self.wrappers.update(wrappers)
-                found = [wrappers.get(child, child) for child in found]
-                classes = set(map(type, found))
-            level = [child for child in dict.fromkeys(found) if child not in seen]
-            if skip:
-                level = [child for child in level if not skip(child)]
             seen.update(level)
             self.modules += level
+            dicts: list[Any] = list(map(vars, level))
+            self.dicts += dicts
+            level = [child for d in dicts if d["_modules"] for child in d["_modules"].values()]
+            classes = set(map(type, level))
+            if any(map(wrapped_name, classes - self.classes)):
+                wrappers = {c: unwrap(c) for c in level if wrapped_name(type(c))}
+                self.wrappers.update(wrappers)
+                level = [wrappers.get(child, child) for child in level]
+                classes = set(map(type, level))
             self.classes |= classes - {type(None)}
+            level = list(filterfalse(seen.__contains__, dict.fromkeys(level)))
+            if skip:
+                level = list(filterfalse(skip, level))
 
-        self._owned: list[tuple[int, dict[str, Any]]]
-        self._owned = [(i, ps) for i, m in enumerate(self.modules) if (ps := m._parameters)]
+        self._owned = [(i, d["_parameters"]) for i, d in enumerate(self.dicts) if d["_parameters"]]
         self.params = self.current_parameters()
         self.gathered = gathered_parameters()
         if self.gathered:
@@ -101,9 +125,9 @@ class Tree:
 
     def stored(self, key: str) -> list[Any]:
         """For each entry in `params`, what its owner's dict `key` has under its name."""
-        modules = self.modules
+        dicts = self.dicts
         return [
-            modules[i].__dict__[key][name]
+            dicts[i][key][name]
             for i, own in self._owned
             for name, param in own.items()
             if param is not None
@@ -121,8 +145,8 @@ class Tree:
     def _edges(self) -> tuple[list[int], dict[int, list[int]]]:
         first, index, wrappers = [-1], self.index, self.wrappers
         others: dict[int, list[int]] = {}
-        for parent, module in enumerate(self.modules):
-            if own := own_modules(module):
+        for parent, attributes in enumerate(self.dicts):
+            if own := attributes["_modules"]:
                 for child in own.values():
                     i = index.get(wrappers.get(child, child) if wrappers else child)
                     if i == len(first):  # modules stand in the order in which they are first met
@@ -141,10 +165,13 @@ class Tree:
         """The further parents of shared modules."""
         return self._edges[1]
 
-    def of_class(self, test: Callable[[type[nn.Module]], bool]) -> list[int]:
+    def of_class(self, test: Callable[[type[nn.Module]], bool]) -> set[int]:
         """The modules whose class passes `test`, which runs once for each class."""
-        classes = set(filter(test, self.classes))
-        return [i for i, m in enumerate(self.modules) if type(m) in classes] if classes else []
+        if test not in self._of_class:
+            classes = set(filter(test, self.classes))
+            passes = map(classes.__contains__, map(type, self.modules)) if classes else ()
+            self._of_class[test] = set(compress(count(), passes))
+        return self._of_class[test]
 
     def parents_of(self, module: int) -> list[int]:
         first = [self.parents[module]] if module else []

@@ -11,14 +11,12 @@ def medians(contenders, rounds, lead_in=False):
     allocator as it would in a loop of its own.
     """
     times = {name: [] for name in contenders}
-    order = list(contenders)
     for _ in range(rounds + 1):
-        order = order[1:] + order[:1]  # nobody always runs first
-        for name in order:
+        for name, run in contenders.items():
             if lead_in:
-                contenders[name]()
+                run()
             start = time.perf_counter()
-            contenders[name]()
+            run()
             times[name].append(time.perf_counter() - start)
     return {name: statistics.median(samples[1:]) for name, samples in times.items()}
 

@@ -56,7 +56,7 @@ def freeze_state(module: nn.Module) -> dict[str, Any]:
             }
             for name, param in paths.tensors().items()
         }
-        parts = paths.modules()
+        holds = dict(zip(tree.modules, holds_of(tree)))
         modules = {
             name: {
                 "resumes_training": hold.mode if hold.lasting else None,
@@ -65,8 +65,8 @@ def freeze_state(module: nn.Module) -> dict[str, Any]:
                     for c in hold.claims
                 ],
             }
-            for name, hold in zip(parts, holds_of(parts.values()))
-            if hold.lasting or hold.claims
+            for name, part in paths.modules().items()
+            if (hold := holds[part]).lasting or hold.claims
         }
     return {"version": _VERSION, "parameters": parameters, "modules": modules}
 
@@ -94,7 +94,7 @@ def load_freeze_state(module: nn.Module, state: Mapping[str, Any]) -> None:
         paths = Paths.of_tree(tree)
         params, parts = paths.tensors(), paths.modules()
         _check_names(state, params, parts)
-        records, holds = require_link(tree), holds_of(tree.modules)
+        records, holds = require_link(tree), holds_of(tree)
         watch_wrappers()
 
         outsider = object()  # for freezes that were called above the saved module

@@ -7,7 +7,7 @@ A class derived from `FreezableModule` has a gate on its `train`. Any other held
 import copy
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -96,14 +96,15 @@ class Guard(Hold):
                 with LOCK:
                     change_mode(module, mode)
         elif is_gated(type(module)):
-            for hold in holds_of(Tree(module, skip=lambda m: is_gated(type(m))).modules):
+            for hold in holds_of(Tree(module, skip=lambda m: is_gated(type(m)))):
                 hold.pin = None
 
 
-def holds_of(modules: Iterable[nn.Module]) -> list[Hold]:
+def holds_of(tree: Tree) -> list[Hold]:
+    """The hold of each module, made where it is missing."""
     return [
-        hold if (hold := m.__dict__.get(HOLD)) and hold.ref() is m else _new_hold(m)
-        for m in modules
+        hold if (hold := attributes.get(HOLD)) and hold.ref() is module else _new_hold(module)
+        for module, attributes in zip(tree.modules, tree.dicts)
     ]
 
 
@@ -121,7 +122,7 @@ def _new_hold(module: nn.Module) -> Hold:
 def refresh(module: nn.Module, resume: bool | None = None) -> tuple[Tree, list[Hold]]:
     """Catch up with what has changed unseen: calls on parts, flags set by hand, new parameters."""
     tree = Tree(module)
-    holds = holds_of(tree.modules)
+    holds = holds_of(tree)
     if (records := link(tree)) is not None:
         settle(tree, records, holds, resume=resume)
     return tree, holds

@@ -7,7 +7,9 @@ under it, has nothing of its own to go by, so unless it was picked directly its 
 its parent's.
 """
 
+import operator
 from collections.abc import Callable, Sequence
+from itertools import compress, count
 from typing import NamedTuple
 
 from torch import nn
@@ -34,10 +36,10 @@ def find_held(
 
     `frozen` is parallel to `tree.params`. `lost` has the claims that the caller just took off.
     """
-    claimed = {i for i, stack in enumerate(claims) if stack}
+    claimed = set(compress(count(), claims))
     if not claimed and not any(frozen):
         return set()
-    loose = tree.above([owner for owner, off in zip(tree.owners, frozen) if not off])
+    loose = tree.above(compress(tree.owners, map(operator.not_, frozen)))
     lapsed = {i: claims[i] for i in claimed & loose}
     for i in lapsed:
         claims[i] = ()
@@ -50,12 +52,12 @@ def find_held(
             {i: lost.get(i, ()) + lapsed.get(i, ()) for i in {*lost, *lapsed}},
         )
     held = set(tree.owners) - loose
-    held.update([i for i in claimed - held if _holds(claims[i])])
+    held.update([i for i in claimed - held if (c := claims[i]) and (c[-1].eval or _holds(c))])
     return held
 
 
 def _holds(claims: Claims) -> bool:
-    return bool(claims) and (claims[-1].eval or any(claim.eval for claim in claims))
+    return any(claim.eval for claim in claims)
 
 
 def _lapse_with_parents(
@@ -76,13 +78,17 @@ def _lapse_with_parents(
             claims[i] = () if all(lapses) else tuple(kept)
 
 
+def _is_encoder_layer(cls: type[nn.Module]) -> bool:
+    return issubclass(cls, nn.TransformerEncoderLayer)
+
+
 def spare_encoder_layers(tree: Tree, held: set[int], was_held: Callable[[int], bool]) -> None:
     """Remove from `held` each `TransformerEncoderLayer` whose encoder is not held.
 
     The layer's own flag does nothing but open torch's inference fast path, which passes nested
     tensors on to layers that cannot train with them. Its children stay held.
     """
-    for layer in tree.of_class(lambda cls: issubclass(cls, nn.TransformerEncoderLayer)):
+    for layer in sorted(tree.of_class(_is_encoder_layer)):
         host = tree.parents[layer]
         if host >= 0 and type(tree.modules[host]) is nn.ModuleList:
             host = tree.parents[host]

@@ -1,7 +1,7 @@
 """Beginning and ending holds, so that they fit the freezes."""
 
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, compress, count
 
 from torch import nn
 
@@ -28,9 +28,7 @@ def settle(
         lost: From a lasting call, the claims that it has taken off.
         resume: The mode for modules whose hold ends, in place of the one that they remember.
     """
-    if lasting:
-        _settle_lasting(tree, records, holds, lost)
-    held = {i for i, hold in enumerate(holds) if hold.lasting}
+    held = _settle_lasting(tree, records, holds, lost) if lasting else _lasting(holds)
     if by_blocks := _held_by_blocks(tree, records, holds):
         held |= by_blocks
         spare_encoder_layers(tree, held, lambda i: holds[i].mode is not None)
@@ -43,7 +41,7 @@ def settle(
 
 def _settle_lasting(
     tree: Tree, records: list[Record], holds: Sequence[Hold], lost: dict[int, Claims] | None
-) -> None:
+) -> set[int]:
     frozen = [r.freezes and r.holds_eval(p) for r, p in zip(records, tree.params)]
     claims = [hold.claims for hold in holds]
     held = find_held(tree, frozen, claims, lost or {})
@@ -51,14 +49,19 @@ def _settle_lasting(
         spare_encoder_layers(tree, held, lambda i: holds[i].lasting)
     for hold, stack in zip(holds, claims):
         hold.claims = stack
-    if lost is not None or held != {i for i, hold in enumerate(holds) if hold.lasting}:
+    if lost is not None or held != _lasting(holds):
         _mark(tree, holds, held, _watchers(tree, records, frozen))
+    return held
+
+
+def _lasting(holds: Sequence[Hold]) -> set[int]:
+    return set(compress(count(), [hold.lasting for hold in holds]))
 
 
 def _watchers(tree: Tree, records: list[Record], frozen: Sequence[object]) -> set[int]:
     """The modules that must hear of `train()` even when they are not held."""
     # `train()` is the only sign that `from_pretrained` has replaced their parameters.
-    found = {owner for owner, r in zip(tree.owners, records) if r.on_meta and r.freezes}
+    found = {tree.owners[i] for i, r in enumerate(records) if r.on_meta and r.freezes}
     if any(frozen) and not all(frozen):  # a call made below these can complete their hold
         loose = {owner for owner, off in zip(tree.owners, frozen) if not off}
         found |= set(tree.owners).intersection(tree.parents) - loose
@@ -94,11 +97,11 @@ def _mark(tree: Tree, holds: Sequence[Hold], held: set[int], watchers: set[int])
 
 
 def _held_by_blocks(tree: Tree, records: list[Record], holds: Sequence[Hold]) -> set[int]:
-    stacks = {record.blocks for record in records}
+    stacks = [record.blocks for record in records]
     claims = [hold.blocks for hold in holds]
     if not any(stacks) and not any(claims):
         return set()
-    for block in chain.from_iterable(stacks):
+    for block in chain.from_iterable(set(stacks)):
         block.roots[tree.root] = None
     blocked = frozen = [r.blocks and r.blocks[0].eval for r in records]
     if not all(blocked):

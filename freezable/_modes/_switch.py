@@ -22,41 +22,45 @@ def switch(tree: Tree, holds: Sequence[Hold], held: Iterable[int], ending: Itera
     """
     global switches
     switches = count = switches + 1
-    modules = tree.modules
-    custom, gated = set(filter(overrides, tree.classes)), set(filter(is_gated, tree.classes))
+    dicts, custom, gated = tree.dicts, tree.of_class(overrides), tree.of_class(is_gated)
+    special = custom | gated
     before = [inner.training for inner in tree.wrappers.values()]
     to_tell = []
     for i in held:
-        module, hold = modules[i], holds[i]
-        attributes = module.__dict__
-        if hold.mode is None:
-            if "train" in attributes or type(module) in custom:
-                hold.mode = module.training
-                if "train" in attributes or type(module) not in gated:
-                    hold.guard(attributes)
-                if is_custom(module):
-                    to_tell += [(module, False)] * hold.mode
-                    continue
+        hold, attributes = holds[i], dicts[i]
+        if hold.mode is not None:
+            if attributes.get("training"):
+                attributes["training"] = False
+        elif i not in special and "train" not in attributes:
+            hold.mode = attributes["training"]
+            attributes["training"], attributes["train"] = False, hold
+        else:
+            module = tree.modules[i]
+            hold.mode = module.training
+            if "train" in attributes or i not in gated:
+                hold.guard(attributes)
+            if hold.mode and (i in custom or hold.shadowed):
+                to_tell.append((module, False))
             else:
-                hold.mode = attributes["training"]
-                if type(module) not in gated:
-                    attributes["train"] = hold
-        if "training" in attributes:
-            attributes["training"] = False
+                module.training = False
     for i in ending:
-        module, hold = modules[i], holds[i]
-        attributes, mode, hold.mode = module.__dict__, hold.mode, None
-        if hold.shadowed or type(module) in custom or hold.pin is not None:
+        hold, attributes = holds[i], dicts[i]
+        mode, hold.mode = hold.mode, None
+        if (
+            i not in special
+            and attributes.get("train") is hold
+            and hold.shadowed is hold.pin is None
+        ):
+            attributes["training"] = mode
+            del attributes["train"]
+        else:
+            module, has_own_train = tree.modules[i], hold.shadowed
             if hold.pin is None:
                 hold.unguard(attributes)
-            if mode and is_custom(module):
+            if mode and (i in custom or has_own_train):
                 to_tell.append((module, True))
             else:
                 module.training = bool(mode)
-        else:
-            attributes["training"] = mode
-            if attributes.get("train") is hold:
-                del attributes["train"]
     for module, mode in to_tell:
         _tell(module, mode)
     for (wrapper, inner), mode in zip(tree.wrappers.items(), before):
@@ -84,13 +88,12 @@ def inside_train(module: nn.Module) -> Iterator[None]:
 
 def write_modes(tree: Tree, holds: Sequence[Hold], mode: bool) -> bool:
     """Do what `spread` does, without its walk, if no module has a `train` of its own."""
-    attributes = [module.__dict__ for module in tree.modules]
-    if tree.wrappers or any(map(overrides, tree.classes)):
+    if tree.wrappers or tree.of_class(overrides):
         return False
-    for own, hold in zip(attributes, holds):
+    for own, hold in zip(tree.dicts, holds):
         if hold.shadowed or own.get("train", hold) is not hold:
             return False
-    for own, hold in zip(attributes, holds):
+    for own, hold in zip(tree.dicts, holds):
         own["training"] = mode and hold.mode is None
         if mode and hold.lasting:
             hold.mode = True
