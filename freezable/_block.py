@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from itertools import count
+from itertools import chain, compress
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
@@ -14,7 +14,7 @@ from ._ddp import watch_wrappers
 from ._errors import FreezableError, check_type
 from ._grad_map import LOCK, Block, Record, attached, link, publish_flags, switch_on
 from ._internals import is_replica
-from ._modes import Claim, holds_everything, holds_of, is_latest, settle, switch
+from ._modes import Claim, deferred, holds_everything, holds_of, is_latest, settle, switch
 from ._select import Selection, Selector, no_match, parse
 from ._traced_block import open_detached
 from ._tree import Tree, check_module
@@ -138,59 +138,50 @@ class _LiveBlock(Block):
 
     def __init__(self, tree: Tree, selection: Selection, records: list[Record], eval: bool) -> None:
         super().__init__(eval)
-        self._tree, self._selection, self._records = tree, selection, records
-        self._params = dict(zip(records, tree.params))
+        self._tree, self._selection, self._all_records = tree, selection, records
+        self._records, self._params = records, tree.params
         if not selection.is_everything:
-            self._params = {r: param for r, param in self._params.items() if param in selection}
+            chosen = [param in selection for param in tree.params]
+            self._records = list(compress(records, chosen))
+            self._params = list(compress(tree.params, chosen))
         self._holds = holds_of(tree) if eval else []
         #: The modules whose holds this block began, and the count of switches just after.
         self._begun: list[int] = []
         self._count = -1
-        #: The claim that most modules get, by which `close` knows them quickly.
-        self._indirect: tuple[Claim, ...] = ()
 
     def open(self) -> None:
         tree, holds, alone = self._tree, self._holds, (self,)
-        for record, param in self._params.items():
-            if record.blocks:
-                record.blocks = alone + record.blocks if self.eval else record.blocks + alone
-            else:
+        for record, param in zip(self._records, self._params):
+            if not record.blocks:
                 record.blocks, record.flag = alone, param.requires_grad
+            elif self not in record.blocks:  # a tied parameter comes up again
+                record.blocks = alone + record.blocks if self.eval else record.blocks + alone
             param.requires_grad = False
         publish_flags()
         if self.eval:
-            free = []
-            for i, hold, claim in zip(count(), holds, self._claims()):
-                hold.blocks += claim
-                if hold.mode is None:
-                    free.append(i)
+            # Claims matter only to `settle`, and most blocks end before it ever runs.
+            deferred[self] = self._claim
+            free = [i for i, hold in enumerate(holds) if hold.mode is None]
             if self._selection.is_everything and holds_everything(tree.root):
                 self._begun, self._count = free, switch(tree, holds, range(len(holds)), ())
             else:
-                self._count = settle(tree, self._records, holds, lasting=False)
+                self._count = settle(tree, self._all_records, holds, lasting=False)
                 self._begun = [i for i in free if holds[i].mode is not None]
 
-    def _claims(self) -> list[tuple[Claim, ...]]:
+    def _claim(self) -> None:
         tree, selection = self._tree, self._selection
-        indirect = self._indirect = (Claim(self, True, False),)
-        direct: tuple[Claim, ...] = (Claim(self, True, True),)
-        if selection.is_everything:
-            return [direct] + [self._indirect] * (len(tree.modules) - 1)
         picked = selection.direct_ids() if selection.arguments else {id(tree.root)}
-        return [
-            (direct if id(m) in picked else indirect) if m in selection else ()
-            for m in tree.modules
-        ]
+        claims = [(Claim(self, True, direct),) for direct in (False, True)]
+        for module, hold in zip(tree.modules, self._holds):
+            if module in selection:
+                hold.blocks += claims[id(module) in picked]
 
     def close(self) -> None:
         with LOCK:
+            if not deferred.pop(self, None):
+                for hold in self._holds:
+                    hold.blocks = tuple([claim for claim in hold.blocks if claim.owner is not self])
             self._restore_flags()
-            indirect, self._indirect = self._indirect, ()  # it refers back to this block
-            for hold in self._holds:
-                if hold.blocks is indirect:
-                    hold.blocks = ()
-                elif hold.blocks:
-                    hold.blocks = tuple(claim for claim in hold.blocks if claim.owner is not self)
             if is_latest(self._count):  # nothing has happened since, so there is nothing to decide
                 switch(self._tree, self._holds, (), self._begun)
             elif self.eval:
@@ -199,12 +190,12 @@ class _LiveBlock(Block):
                     settle(tree, link(tree) or [], holds_of(tree), lasting=False)
 
     def _restore_flags(self) -> None:
-        params, alone = self._params, (self,)
-        if attached(self._tree.current_parameters()) != self._records:
+        pairs: Iterable[tuple[Record, nn.Parameter]] = zip(self._records, self._params)
+        if attached(self._tree.current_parameters()) != self._all_records:
             tree = self._tree = Tree(self._tree.root)  # the heirs of replaced ones are in the block
-            params.update({r: p for r, p in zip(link(tree) or (), tree.params) if self in r.blocks})
-            self._count = -1
-        for record, param in params.items():
+            pairs, self._count = chain(pairs, zip(link(tree) or (), tree.params)), -1
+        alone = (self,)
+        for record, param in pairs:
             if record.blocks != alone:
                 record.blocks = tuple(block for block in record.blocks if block is not self)
                 continue

@@ -1,6 +1,6 @@
 """Beginning and ending holds, so that they fit the freezes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain, compress, count
 
 from torch import nn
@@ -10,6 +10,9 @@ from .._tree import Tree
 from ._hold import Hold, is_gated
 from ._rules import Claims, find_held, spare_encoder_layers
 from ._switch import switch
+
+#: Work that has to be done before the next `settle`, by whose it is.
+deferred: dict[object, Callable[[], None]] = {}
 
 
 def settle(
@@ -28,6 +31,8 @@ def settle(
         lost: From a lasting call, the claims that it has taken off.
         resume: The mode for modules whose hold ends, in place of the one that they remember.
     """
+    while deferred:
+        deferred.popitem()[1]()
     held = _settle_lasting(tree, records, holds, lost) if lasting else _lasting(holds)
     if by_blocks := _held_by_blocks(tree, records, holds):
         held |= by_blocks
