@@ -2,6 +2,8 @@
 
 import copy
 import sys
+import time
+from statistics import median
 
 import torch
 from timing import medians
@@ -49,26 +51,37 @@ MODELS = {
 }
 
 
-def stepper(model, x, params, clip, fused=None, set_to_none=True):
-    optimizer = torch.optim.AdamW(params, lr=1e-5, fused=fused)
+class Step:
+    """One training step, which keeps the time of each of its phases."""
 
-    def step():
-        optimizer.zero_grad(set_to_none)
-        model(x).square().mean().backward()
-        clip(1.0)
-        optimizer.step()
+    def __init__(self, model, x, params, clip, fused=None, set_to_none=True):
+        optimizer = torch.optim.AdamW(params, lr=1e-5, fused=fused)
+        self.phases = {
+            "zero_grad": lambda: optimizer.zero_grad(set_to_none),
+            "forward and backward": lambda: model(x).square().mean().backward(),
+            "clip": lambda: clip(1.0),
+            "step": optimizer.step,
+        }
+        self.times = {name: [] for name in self.phases}
 
-    return step
+    def __call__(self):
+        for name, phase in self.phases.items():
+            start = time.perf_counter()
+            phase()
+            self.times[name].append(time.perf_counter() - start)
+
+    def profile(self):
+        return ", ".join(f"{name} {median(t) * 1e3:.1f}" for name, t in self.times.items())
 
 
 def per_tensor(model, x, fused):
     params = list(model.parameters())
-    return stepper(model, x, params, lambda limit: nn.utils.clip_grad_norm_(params, limit), fused)
+    return Step(model, x, params, lambda limit: nn.utils.clip_grad_norm_(params, limit), fused)
 
 
 def flat(model, x, fused):
     vector = freezable.flatten_params(model)
-    return stepper(model, x, [vector], vector.clip_grad_norm_, fused)
+    return Step(model, x, [vector], vector.clip_grad_norm_, fused)
 
 
 def contiguous(model, x):
@@ -76,7 +89,7 @@ def contiguous(model, x):
     from contiguous_params import ContiguousParams
 
     params = ContiguousParams(model.parameters()).contiguous()
-    return stepper(model, x, params, lambda n: nn.utils.clip_grad_norm_(params, n), None, False)
+    return Step(model, x, params, lambda n: nn.utils.clip_grad_norm_(params, n), None, False)
 
 
 for name in sys.argv[2:] or MODELS:
@@ -89,7 +102,7 @@ for name in sys.argv[2:] or MODELS:
     }
     if name == "mlp":
         try:
-            contenders["contiguous"] = contiguous(copy.deepcopy(model), x)
+            contenders["contiguous", None] = contiguous(copy.deepcopy(model), x)
         except ImportError:
             print("(install contiguous-params to compare with it)")
     t = medians(contenders, int(sys.argv[1]) if sys.argv[1:] else rounds, lead_in=True)
@@ -101,5 +114,7 @@ for name in sys.argv[2:] or MODELS:
         f"  flat against per-tensor, both fused  {t['per_tensor', True] / t['flat', True]:5.2f}x\n"
         f"  per-tensor, fused against default    {base / t['per_tensor', True]:5.2f}x"
     )
-    if "contiguous" in t:
-        print(f"  contiguous-params against per-tensor {base / t['contiguous']:5.2f}x")
+    if ("contiguous", None) in t:
+        print(f"  contiguous-params against per-tensor {base / t['contiguous', None]:5.2f}x")
+    for (kind, fused), step in contenders.items():
+        print(f"    ms, {kind + ', fused' * bool(fused):<18}{step.profile()}")
