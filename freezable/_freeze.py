@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 from torch import Tensor, nn
@@ -103,6 +104,31 @@ class _Call:
             self.lost[i] = tuple(Counter(hold.claims) - Counter(kept)) if kept else hold.claims
             hold.claims = kept
 
+    @contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        """Put everything back if a module's own `train` rejects eval mode."""
+        params = [
+            (r.freezes, r.flag if r.blocks else p.requires_grad, p.grad)
+            for r, p in self.all_params.items()
+        ]
+        claims, modes = [hold.claims for hold in self.holds], [hold.mode for hold in self.holds]
+        try:
+            yield
+        except BaseException:
+            for (record, param), (freezes, flag, grad) in zip(self.all_params.items(), params):
+                record.freezes, param.grad = freezes, grad
+                record.set_lasting_flag(param, flag)
+            for hold, stack in zip(self.holds, claims):
+                hold.claims = stack
+            self.lost = {}
+            try:
+                self.finish()
+            finally:
+                for hold, mode in zip(self.holds, modes):
+                    if mode is not None:
+                        hold.mode = mode
+            raise
+
     def finish(self) -> None:
         publish_flags()
         encoder = self.holds[0].encoder
@@ -137,15 +163,11 @@ def freeze(module: M, *include: Selector, exclude: Selector = (), eval: bool = T
                 "Freezes stack, so each needs its own unfreeze(). Use train_only() to state what "
                 "trains, or as_frozen() to freeze for a while."
             )
-        call.push(call.params, eval, site)
-        call.claim(
-            call.modules, eval, call.selection.direct_ids() if include else {id(call.tree.root)}
-        )
-        try:
+        direct = call.selection.direct_ids() if include else {id(call.tree.root)}
+        with call.undone_on_error():
+            call.push(call.params, eval, site)
+            call.claim(call.modules, eval, direct)
             call.finish()
-        except BaseException:  # from a module's own `train`
-            _undo_one(call, ties=False)
-            raise
     return module
 
 
@@ -186,13 +208,13 @@ def unfreeze(
     with LOCK:
         call = _Call(module, include, exclude)
         if partial:
-            _undo_one(call, ties=True)
+            _undo_one(call)
         else:
             _undo_all(call)
     return module
 
 
-def _undo_one(call: _Call, *, ties: bool) -> None:
+def _undo_one(call: _Call) -> None:
     modules, holds = call.tree.modules, call.holds
     freezes = [
         (record, param, position)
@@ -209,8 +231,7 @@ def _undo_one(call: _Call, *, ties: bool) -> None:
         raise FreezableError(
             f"unfreeze() has nothing to undo: {_why_not(call, call.params, 'unfreeze')}"
         )
-    if ties:
-        call.selection.warn_of_ties()
+    call.selection.warn_of_ties()
     for record, param, position in freezes:
         record.undo(param, position)
     for i, kept in claims:
@@ -285,23 +306,25 @@ def train_only(module: M, *include: Selector, exclude: Selector = (), eval: bool
             )
         _check_something_trains(call)
         call.selection.warn_of_ties()
-
-        def drops(owner: object, target: object) -> bool:
-            return owner is call.token or (
-                target in call.selection and call.may_undo(owner, target)
-            )
-
-        for record, param in call.all_params.items():
-            for position in reversed(range(len(record.freezes))):
-                if drops(record.freezes[position].owner, param):
-                    record.undo(param, position)
-        for i, (part, hold) in enumerate(zip(call.tree.modules, call.holds)):
-            call.keep_claims(i, tuple(c for c in hold.claims if not drops(c.owner, part)))
-        call.push({r: p for r, p in call.all_params.items() if r not in call.params}, eval, None)
-        rest = [i for i, part in enumerate(call.tree.modules) if part not in call.selection]
-        call.claim(rest, eval, set())
-        call.finish()
+        with call.undone_on_error():
+            _keep_only(call, eval)
     return module
+
+
+def _keep_only(call: _Call, eval: bool) -> None:
+    def drops(owner: object, target: object) -> bool:
+        return owner is call.token or (target in call.selection and call.may_undo(owner, target))
+
+    for record, param in call.all_params.items():
+        for position in reversed(range(len(record.freezes))):
+            if drops(record.freezes[position].owner, param):
+                record.undo(param, position)
+    for i, (part, hold) in enumerate(zip(call.tree.modules, call.holds)):
+        call.keep_claims(i, tuple(c for c in hold.claims if not drops(c.owner, part)))
+    call.push({r: p for r, p in call.all_params.items() if r not in call.params}, eval, None)
+    rest = [i for i, part in enumerate(call.tree.modules) if part not in call.selection]
+    call.claim(rest, eval, set())
+    call.finish()
 
 
 def _check_something_trains(call: _Call) -> None:

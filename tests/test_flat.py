@@ -11,6 +11,7 @@ import pytest
 import torch
 from models import HEAD, Net, assert_equal, backward, container, no_collector, refused, weights
 from torch import nn
+from torch.nn.utils import prune
 
 from freezable import FlatParameter, FreezableError, flatten_params
 
@@ -304,3 +305,13 @@ def test_flattening_needs_one_tensor_of_extra_memory():
         print(peak() - before)
     """)
     assert float(extra) < 50
+
+
+def test_layers_outlive_the_container_that_they_were_flattened_in():
+    layer = nn.Linear(2, 2)
+    optimizer = torch.optim.SGD([flatten_params(nn.Sequential(layer))], lr=1.0)
+    prune.identity(layer, "weight")
+    expected = layer.weight_orig.detach() - 1
+    layer(torch.ones(2)).sum().backward()
+    optimizer.step()
+    assert_equal(layer.weight_orig.detach(), expected)

@@ -15,7 +15,7 @@ from models import (
 )
 from torch import nn
 
-from freezable import FreezableModule, as_frozen, freeze, train_only, unfreeze
+from freezable import FreezableModule, as_frozen, freeze, freeze_state, train_only, unfreeze
 
 ENCODER = {"encoder", "encoder.fc", "encoder.norm", "encoder.drop"}
 HEAD = {"head", "head.fc"}
@@ -261,6 +261,30 @@ def test_a_freeze_that_an_override_rejects_is_taken_back():
     with refused(exported, None, NotImplementedError):
         freeze(exported)
     assert observe(freeze(exported, eval=False)) == (set(), set())
+
+
+@pytest.mark.parametrize("call", [freeze, lambda model: train_only(model, "first")])
+def test_a_rejected_call_keeps_earlier_freezes_and_gradients(call):
+    class Picky(nn.Linear):
+        def train(self, mode=True):
+            if not mode and self.out_features > 1:
+                raise NotImplementedError
+            return super().train(mode)
+
+    model = container(first=Picky(1, 1), fc=nn.Linear(1, 1), last=Picky(1, 2))
+    freeze(model, "first")
+    grad = model.fc.bias.grad = torch.ones(1)
+    before = freeze_state(model)
+    with refused(model, None, NotImplementedError):
+        call(model)
+    assert freeze_state(model) == before
+    assert model.fc.bias.grad is grad
+    assert in_eval(unfreeze(model)) == set()
+
+
+def test_a_mode_written_by_hand_is_put_right_by_the_next_call(model):
+    model.freeze("encoder").encoder.norm.training = True
+    assert not model.freeze("head").encoder.norm.training
 
 
 def test_an_override_that_freezes_a_child_while_it_is_told():

@@ -153,3 +153,10 @@ def test_wrong_arguments(model):
         verify(model, [SGD(model.parameters())])
     with pytest.raises(FreezableError, match="Did you mean 'head'"), verify(model, ignore="Head"):
         pass
+
+
+def test_a_dry_run_on_the_meta_device():
+    model = Net().to("meta").freeze("encoder")
+    with pytest.raises(VerificationError, match="head.fc.weight") as caught, verify(model):
+        model.encoder(torch.ones(2, 4, device="meta"))
+    assert "encoder" not in str(caught.value)

@@ -123,6 +123,15 @@ def test_a_block_inside_forward_gives_eagers_gradients(convert, block):
     assert observe(model) == before
 
 
+@pytest.mark.parametrize(
+    ("selector", "message"),
+    [("Teacher", "mean 'teacher'"), (nn.Conv1d, "matches nothing in the model")],
+)
+def test_a_bad_selector_inside_a_traced_forward(selector, message):
+    with pytest.raises(freezable.FreezableError, match=message):
+        exported(Distil(lambda m: m.as_frozen(selector)), torch.randn(6, 4))
+
+
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # torch's own, at any graph break
 def test_a_graph_break_inside_a_block():
     model, x = Distil(whole_teacher), torch.randn(6, 4)
