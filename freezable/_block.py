@@ -170,7 +170,7 @@ class _LiveBlock(Block):
 
     def _claim(self) -> None:
         tree, selection = self._tree, self._selection
-        picked = selection.direct_ids() if selection.arguments else {id(tree.root)}
+        picked = selection.direct_ids(tree.root)
         claims = [(Claim(self, True, direct),) for direct in (False, True)]
         for module, hold in zip(tree.modules, self._holds):
             if module in selection:

@@ -78,6 +78,14 @@ def closest(wanted: str, names: Iterable[str]) -> list[str]:
     return difflib.get_close_matches(wanted, near, n=3)
 
 
+def check_version(stored: str, version: int, newest: int) -> None:
+    if version > newest:
+        raise FreezableError(
+            f"{stored} by a newer freezable, in format {version}; this one reads up to format "
+            f"{newest}. Upgrade torch-freezable."
+        )
+
+
 def check_type(name: str, value: object, *kinds: type) -> None:
     if not isinstance(value, kinds) or (isinstance(value, bool) and bool not in kinds):
         expected = " or ".join("None" if k is type(None) else k.__name__ for k in kinds)

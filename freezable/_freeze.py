@@ -107,7 +107,7 @@ class _Call:
     @contextmanager
     def undone_on_error(self) -> Iterator[None]:
         """Put everything back if a module's own `train` rejects eval mode."""
-        params = [
+        params = [  # `lasting_flag`, without a call for each parameter
             (r.freezes, r.flag if r.blocks else p.requires_grad, p.grad)
             for r, p in self.all_params.items()
         ]
@@ -163,10 +163,9 @@ def freeze(module: M, *include: Selector, exclude: Selector = (), eval: bool = T
                 "Freezes stack, so each needs its own unfreeze(). Use train_only() to state what "
                 "trains, or as_frozen() to freeze for a while."
             )
-        direct = call.selection.direct_ids() if include else {id(call.tree.root)}
         with call.undone_on_error():
             call.push(call.params, eval, site)
-            call.claim(call.modules, eval, direct)
+            call.claim(call.modules, eval, call.selection.direct_ids(call.tree.root))
             call.finish()
     return module
 

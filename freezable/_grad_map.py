@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from ._ddp import watch_wrappers
-from ._errors import FreezableError
+from ._errors import FreezableError, check_version
 from ._internals import gathered_parameters
 from ._tree import Tree, own_modules, own_parameters, present
 
@@ -102,7 +102,7 @@ class Record:
         undone, above = freezes[position], freezes[position + 1 :]
         if undone.flag and above:
             above = (above[0]._replace(flag=True), *above[1:])
-        elif undone.flag and self.blocks:
+        elif undone.flag and self.blocks:  # `set_lasting_flag`, inlined on this hot path
             self.flag = True
         elif undone.flag:
             switch_on(param)
@@ -169,11 +169,7 @@ class GradMap(dict[str, Record]):
 
 
 def check_pickle_version(version: int) -> None:
-    if version > PICKLE_VERSION:
-        raise FreezableError(
-            f"This model was pickled by a newer freezable, in format {version}; this one reads up "
-            f"to format {PICKLE_VERSION}. Upgrade torch-freezable."
-        )
+    check_version("This model was pickled", version, PICKLE_VERSION)
 
 
 def restore_grad_map(version: int, params: dict[str, Any], entries: list[Any]) -> GradMap:

@@ -231,8 +231,10 @@ class Selection:
     def tensors(self) -> dict[str, nn.Parameter]:
         return {name: tensor for name, tensor in self.paths.tensors().items() if tensor in self}
 
-    def direct_ids(self) -> set[int]:
-        """What a selector hit itself, not as part of a subtree."""
+    def direct_ids(self, root: nn.Module) -> set[int]:
+        """What a selector hit itself, not as part of a subtree. With no selector, the root."""
+        if not self.arguments:
+            return {id(root)}
         return {id(self.paths.objects[i]) for found in self.included for i in found.hits}
 
     def warn_of_ties(self) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from .._ddp import watch_wrappers
-from .._errors import FreezableError, check_type, listing
+from .._errors import FreezableError, check_type, check_version, listing
 from .._grad_map import LOCK, Freeze, can_train, publish_flags, require_link, token, tokens
 from .._modes import Claim, holds_of, settle
 from .._paths import Paths
@@ -81,11 +81,8 @@ def load_freeze_state(module: nn.Module, state: Mapping[str, Any]) -> None:
     (18, 74)
     """
     check_type("state", state, Mapping)
-    if isinstance(version := state.get("version"), int) and version > _VERSION:
-        raise FreezableError(
-            f"This freeze state was saved by a newer freezable, in format {version}; this one "
-            f"reads up to format {_VERSION}. Upgrade torch-freezable."
-        )
+    if isinstance(version := state.get("version"), int):
+        check_version("This freeze state was saved", version, _VERSION)
     _check_format(state, _FORMAT, "state")
     if version != _VERSION:
         raise _damaged("state['version']", str(_VERSION))

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._errors import FreezableError
+from .._errors import FreezableError, check_version
 from ._layout import Place
 
 _KEY, _VERSION = "freezable", 1
@@ -45,12 +45,7 @@ def read_runs(state: dict[str, Any], size: int) -> list[Run]:
     if _KEY not in state:
         scalars = {name: value for name, value in state.items() if not is_vector(value)}
         return [Run(0, size, scalars, False)] if state else []
-    if state[_KEY]["version"] > _VERSION:
-        raise FreezableError(
-            f"This optimizer state was saved by a newer freezable, in format "
-            f"{state[_KEY]['version']}; this one reads up to format {_VERSION}. Upgrade "
-            "torch-freezable."
-        )
+    check_version("This optimizer state was saved", state[_KEY]["version"], _VERSION)
     runs = [dict(run) for run in state[_KEY]["runs"]]
     return [Run(run.pop("start"), run.pop("stop"), run, False) for run in runs]
 

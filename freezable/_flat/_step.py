@@ -48,7 +48,6 @@ def _untraced(function: Callable[..., Any]) -> Any:
     return torch.compiler.disable(function)  # type: ignore[no-untyped-call]
 
 
-@functools.cache
 def watch_optimizers() -> None:
     before, after = _untraced(_before_step), _untraced(_after_step)
 
