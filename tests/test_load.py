@@ -45,6 +45,15 @@ def test_every_mismatch_is_named_at_once(model, source):
     ]
 
 
+def test_long_lists_of_keys_are_not_cut_short():
+    model = container(new=nn.Sequential(*(nn.PReLU() for _ in range(50))))
+    source = container(old=model.new)
+    with refused(model, "none were loaded") as caught:
+        load_weights(model, source)
+    for name in (*model.state_dict(), *source.state_dict()):
+        assert repr(name) in str(caught.value)
+
+
 def test_a_model_gains_a_scalar(model, source):
     model.coefficient = nn.Parameter(torch.tensor(0.5))
     with refused(model, "Missing from the source: 'coefficient'"):

@@ -147,12 +147,13 @@ def test_a_bad_file_gets_a_message_with_its_path(model, tmp_path, write, message
         load_weights(model, tmp_path / "bad.pt")
 
 
-def test_a_pickle_never_runs(model, tmp_path):
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_pickle_never_runs(model, tmp_path, zipped):
     class Touch:
         def __reduce__(self):
             return open, (str(tmp_path / "ran"), "w")
 
-    torch.save({"model": Touch()}, tmp_path / "code.pt")
+    torch.save({"model": Touch()}, tmp_path / "code.pt", _use_new_zipfile_serialization=zipped)
     with refused(model, "could run any code"):
         load_weights(model, tmp_path / "code.pt")
     assert not (tmp_path / "ran").exists()

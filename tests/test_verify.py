@@ -1,8 +1,10 @@
 import copy
+import sys
 
 import pytest
 import torch
 from models import Net, assert_equal, backward, container, weights
+from test_flat import run as run_script
 from torch import nn
 from torch.optim import SGD, AdamW
 from torch.utils.checkpoint import checkpoint
@@ -160,3 +162,17 @@ def test_a_dry_run_on_the_meta_device():
     with pytest.raises(VerificationError, match="head.fc.weight") as caught, verify(model):
         model.encoder(torch.ones(2, 4, device="meta"))
     assert "encoder" not in str(caught.value)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_no_copy_of_the_weights_is_kept():
+    extra = run_script("""
+        def resident():
+            return int(open("/proc/self/status").read().split("RssAnon:")[1].split()[0]) / 1024
+        model = torch.nn.ParameterList(torch.ones(10 << 20) for _ in range(3))  # 40 MiB each
+        freezable.freeze(model)
+        before = resident()
+        with freezable.verify(model):
+            print(resident() - before)
+    """)
+    assert float(extra) < 20
