@@ -1,11 +1,11 @@
 """What a release has stored keeps opening. The files in `fixtures/` are never rewritten.
 
-They hold `frozen_model()`, its freeze state, and the state of the optimizer in the test below, in
-the format version that their names give.
+Each holds what the function of its test makes, in the format version that its name gives.
 """
 
 import json
 import pickle
+import sys
 from pathlib import Path
 
 import pytest
@@ -48,6 +48,47 @@ def assert_acts_like_the_original(model):
 
 def test_a_pickled_model():
     assert_acts_like_the_original(torch.load(FIXTURES / "model-1.pt", weights_only=False))
+
+
+def plain_root():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Sequential(nn.BatchNorm1d(2), nn.Dropout()))
+    model[0].scale = nn.PReLU()
+    return freeze(model, "1", "0.weight", "0.bias")
+
+
+def test_a_pickled_plain_root():
+    model, original = torch.load(FIXTURES / "plain-root-1.pt", weights_only=False), plain_root()
+    for call in (lambda m: m.train(), lambda m: freeze(m[0].scale), lambda m: m.train(), unfreeze):
+        call(model)
+        call(original)
+        assert observe(model) == observe(original)
+    assert observe(unfreeze(model, "0.scale"))[1] == set()
+
+
+def test_a_pickled_flat_parameter():
+    flat = torch.load(FIXTURES / "flat-parameter-1.pt", weights_only=False)
+    assert type(flat) is freezable.FlatParameter
+    assert torch.equal(flat, Stored().flatten_params())
+
+
+def test_the_hook_in_a_pickled_ddp_wrapper(tmp_path, monkeypatch):
+    """The file has a wrapper's module and hook. The rest opens only in the torch that saved it."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    torch.distributed.init_process_group("gloo", (tmp_path / "s").as_uri(), world_size=1, rank=0)
+    try:
+        module, hook = torch.load(FIXTURES / "ddp-hook-1.pt", weights_only=False)
+        wrapper = nn.parallel.DistributedDataParallel(module)
+        wrapper.register_forward_pre_hook(hook)
+        assert wrapper.train()(torch.ones(3, 2)).shape == (3, 2)
+        assert observe(wrapper.module) == observe(plain_root())
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_a_fingerprint():
+    base = json.loads((FIXTURES / "fingerprint-1.json").read_text())
+    assert freezable.fingerprint(Stored()) == base
+    assert freezable.changed_state_dict(Stored(), base) == {}
 
 
 def test_a_freeze_state():
