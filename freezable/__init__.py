@@ -23,15 +23,13 @@ from ._checkpoint import (
     load_freeze_state,
     load_weights,
 )
-from ._count import grad_map, num_frozen, num_trainable
 from ._errors import FreezableError, FreezableWarning, VerificationError
 from ._flat import FlatParameter, flatten_params
 from ._freeze import freeze, train_only, unfreeze
-from ._groups import param_groups
+from ._inspect import Summary, grad_map, num_frozen, num_trainable, summary, verify
 from ._module import FreezableMeta, FreezableModule
+from ._optim import param_groups
 from ._select import select
-from ._summary import Summary, summary
-from ._verify import verify
 
 __version__ = "0.1.0"
 

@@ -10,10 +10,10 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import torch
 from torch import nn
 
-from ._ddp import watch_wrappers
 from ._errors import FreezableError, check_type
+from ._follow import watch_wrappers
 from ._grad_map import LOCK, Block, Record, attached, link, publish_flags, switch_on
-from ._internals import is_replica
+from ._internals._wrappers import is_replica
 from ._modes import Claim, deferred, holds_everything, holds_of, is_latest, settle, switch
 from ._select import Selection, Selector, no_match, parse
 from ._traced_block import open_detached

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._internals import is_sharded
+from ._internals._distributed import is_sharded
 
 _SLAB = 1 << 22  # elements; the most that is copied at once to make it contiguous or fetch it
 

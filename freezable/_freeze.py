@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from torch import Tensor, nn
 
-from ._ddp import watch_wrappers
 from ._errors import FreezableError, call_site, check_type, listing, warn
+from ._follow import watch_wrappers
 from ._grad_map import (
     LOCK,
     Freeze,

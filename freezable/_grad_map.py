@@ -18,9 +18,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from ._ddp import watch_wrappers
 from ._errors import FreezableError, check_version
-from ._internals import gathered_parameters
+from ._follow import watch_wrappers
+from ._internals._distributed import gathered_parameters
 from ._tree import Tree, own_modules, own_parameters, present
 
 #: Guards all records and holds. Reentrant, because a `train()` override may freeze.

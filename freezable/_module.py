@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from typing_extensions import Self
 
-from . import _block, _count, _flat, _freeze
+from . import _block, _flat, _freeze, _inspect
 from ._errors import FreezableError
 from ._grad_map import LOCK, link
 from ._modes import gate
@@ -160,7 +160,7 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
         >>> model.num_trainable
         74
         """
-        return _count.num_trainable(self)
+        return _inspect.num_trainable(self)
 
     @property
     @torch.jit.unused
@@ -170,7 +170,7 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
         >>> model.freeze("head").num_frozen
         18
         """
-        return _count.num_frozen(self)
+        return _inspect.num_frozen(self)
 
     @property
     @torch.jit.unused
@@ -180,4 +180,4 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
         >>> model.freeze().grad_map["head"]
         {'weight': True, 'bias': True}
         """
-        return _count.grad_map(self)
+        return _inspect.grad_map(self)

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ._errors import FreezableError
-from ._internals import constant_when_compiled
+from ._internals._wrappers import constant_when_compiled
 from ._modes import overrides
 from ._paths import Paths, join
 from ._select import match, no_match

@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ._internals import WRAPPER_NAMES, gathered_parameters, wrapped_name
+from ._internals._distributed import gathered_parameters
+from ._internals._wrappers import WRAPPER_NAMES, wrapped_name
 
 
 def own_modules(module: nn.Module) -> dict[str, Any]:

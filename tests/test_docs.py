@@ -12,7 +12,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LENIENT = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
-NEEDS_EXTRAS = {"integrations.md"}
+NEEDS_EXTRAS = {"integrations.md", "distributed.md", "trainers.md"}  # run by tests/integration
 
 
 def snippets(page):

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from .._ddp import watch_wrappers
 from .._errors import FreezableError, check_type, check_version, listing
+from .._follow import watch_wrappers
 from .._grad_map import LOCK, Freeze, can_train, publish_flags, require_link, token, tokens
 from .._modes import Claim, holds_of, settle
 from .._paths import Paths

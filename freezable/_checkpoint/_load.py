@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import FreezableError, closest, listing
-from .._internals import run_load_post_hooks
+from .._internals._loading import run_load_post_hooks
 from .._paths import Paths
 from .._select import Selection, Selector, parse
 from .._tree import Tree

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from .._digest import digest
-from .._internals import has_custom_loading, has_extra_state, is_sharded, load_own_state
+from .._internals._distributed import is_sharded
+from .._internals._loading import has_custom_loading, has_extra_state, load_own_state
 from .._paths import Paths
 from .._select import Selection
 from .._tree import own_buffers, own_parameters, present

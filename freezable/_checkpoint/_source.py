@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from .._errors import FreezableError, check_type, closest, listing
-from .._internals import WRAPPER_NAMES, is_sharded
+from .._internals._distributed import is_sharded
+from .._internals._wrappers import WRAPPER_NAMES
 from .._paths import Paths, join
 from .._tree import Tree, unwrap
 from ._files import read

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._ddp import average_like
 from .._errors import FreezableError, check_type, listing
-from .._internals import after_backward
+from .._follow import average_like
+from .._internals._autograd import after_backward
 from ._gradients import Gradients
 from ._layout import Layout, public_alias
 

@@ -1,15 +1,11 @@
-"""What each of two gloo ranks runs for `test_distributed.py`: python ranks.py RANK FOLDER"""
+"""What each of two gloo ranks runs for `test_distributed.py`."""
 
 import copy
-import datetime
-import json
-import sys
-import traceback
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+from processes import Scenarios
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -18,16 +14,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import freezable
 from freezable import FreezableError, as_frozen, freeze, train_only, unfreeze
 
-SCENARIOS = {}
-
-
-def scenario(*options):
-    def register(function):
-        for option in options or [None]:
-            name = function.__name__ + ("" if option is None else f"[{option}]")
-            SCENARIOS[name] = function if option is None else lambda option=option: function(option)
-
-    return register
+scenario = Scenarios(__file__)
 
 
 class Net(nn.Module):
@@ -220,17 +207,4 @@ def fsdp_mixed_precision_after_one_pass_before_the_freeze():
 
 
 if __name__ == "__main__":
-    rank, folder = int(sys.argv[1]), Path(sys.argv[2])
-    dist.init_process_group(
-        "gloo", (folder / "store").as_uri(), datetime.timedelta(seconds=30), world_size=2, rank=rank
-    )
-    results = {}
-    for name, run in SCENARIOS.items():
-        try:
-            run()
-            results[name] = "passed"
-        except BaseException:
-            results[name] = traceback.format_exc()
-    (folder / f"{rank}.json").write_text(json.dumps(results))
-    dist.barrier()
-    dist.destroy_process_group()
+    scenario.main()

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ._errors import FreezableError, check_type, listing
-from ._grad_map import LOCK, lasting_flag, require_link
-from ._paths import Paths
-from ._select import Selection, Selector, covered, describe
-from ._tree import Tree
+from .._errors import FreezableError, check_type, listing
+from .._grad_map import LOCK, lasting_flag, require_link
+from .._paths import Paths
+from .._select import Selection, Selector, covered, describe
+from .._tree import Tree
 
 Rules = Mapping[Any, Mapping[str, Any]] | Iterable[tuple[Selector, Mapping[str, Any]]]
 

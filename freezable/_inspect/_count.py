@@ -1,16 +1,12 @@
 """Reading off what is frozen: `num_trainable`, `num_frozen` and `grad_map`."""
 
-from torch import Tensor, nn
+from torch import nn
 
-from ._errors import listing, warn
-from ._grad_map import LOCK, require_link
-from ._paths import Paths
-from ._tree import Tree, distinct_parameters
-
-
-def size(param: Tensor) -> int:
-    """How many scalars a parameter has. A lazy one has none yet."""
-    return 0 if type(param) is not nn.Parameter and nn.parameter.is_lazy(param) else param.numel()
+from .._errors import listing, warn
+from .._grad_map import LOCK, require_link
+from .._paths import Paths
+from .._tensors import size
+from .._tree import Tree, distinct_parameters
 
 
 def _count(module: nn.Module, trainable: bool) -> int:

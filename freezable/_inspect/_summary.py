@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ._count import size
-from ._errors import FreezableError, check_type
-from ._flat import parts_of
-from ._grad_map import LOCK, Record, require_link
-from ._modes import is_held
-from ._paths import Paths
-from ._tree import Tree
+from .._errors import FreezableError, check_type
+from .._flat import parts_of
+from .._grad_map import LOCK, Record, require_link
+from .._modes import is_held
+from .._paths import Paths
+from .._tensors import size
+from .._tree import Tree
 
 _WIDTH = 100
 _FOLD_FROM = 5  # like siblings in a row

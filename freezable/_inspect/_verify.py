@@ -12,15 +12,16 @@ from torch.nn.utils.parametrize import ParametrizationList
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ._digest import digest
-from ._errors import VerificationError, check_type, listing
-from ._flat import parts_of
-from ._grad_map import LOCK, Record, record_of, require_link
-from ._internals import in_backward, is_sharded
-from ._modes import is_held
-from ._paths import Paths, join
-from ._select import Selection, Selector
-from ._tree import Tree, check_module, own_buffers, own_parameters, present
+from .._digest import digest
+from .._errors import VerificationError, check_type, listing
+from .._flat import parts_of
+from .._grad_map import LOCK, Record, record_of, require_link
+from .._internals._autograd import in_backward
+from .._internals._distributed import is_sharded
+from .._modes import is_held
+from .._paths import Paths, join
+from .._select import Selection, Selector
+from .._tree import Tree, check_module, own_buffers, own_parameters, present
 
 _LIKE_THE_FLAG = re.compile(r"requi?re[sd]?_?grad(ient)?s?_?", re.IGNORECASE)
 

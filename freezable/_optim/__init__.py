@@ -1,0 +1,5 @@
+"""Optimizers: their parameter groups."""
+
+from ._groups import param_groups
+
+__all__ = ["param_groups"]
