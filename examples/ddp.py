@@ -14,12 +14,10 @@ model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1))
 optimizer = torch.optim.AdamW(freezable.param_groups(model), lr=0.01)
 dist.init_process_group("gloo")
 torch.manual_seed(dist.get_rank())
+wrapped = DistributedDataParallel(model)
 
 for stage in ("2", "*"):
-    freezable.train_only(model, stage)
-    # DDP synchronises what is trainable when it wraps, so each stage wraps again. Without this,
-    # the old wrapper's next forward pass would be refused.
-    wrapped = DistributedDataParallel(model)
+    freezable.train_only(model, stage)  # on every rank; the wrapper follows
     for x in torch.randn(30, 16, 8):
         optimizer.zero_grad()
         mse_loss(wrapped(x), x[:, :1]).backward()

@@ -1,81 +1,98 @@
-"""Refusing the DDP training passes that would let the ranks drift apart.
-
-DDP synchronises the parameters that were trainable when it wrapped the model, and says nothing
-when that set changes. The refusal comes at the wrapper's forward pass rather than at the freeze
-or unfreeze, so that wrapping again remains possible.
-"""
+"""Finding DDP wrappers, and giving each the hooks through which it follows its flags."""
 
 import functools
 import gc
-import weakref
+from weakref import WeakKeyDictionary, finalize
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from .._errors import FreezableError, listing
+from .._internals import _reducer as reducer
+from ._follower import Follower
+from ._ranks import average
 
-_checks: "weakref.WeakKeyDictionary[DistributedDataParallel, Check]" = weakref.WeakKeyDictionary()
+_followers: WeakKeyDictionary[DistributedDataParallel, Follower] = WeakKeyDictionary()
 
 
 @functools.cache
 def watch_wrappers() -> None:
-    """From now on, check every DDP wrapper. The hook is global, so it waits for a first freeze."""
+    """From now on, every DDP wrapper follows. The hook is global, so it waits for a first use."""
     register_module_module_registration_hook(_on_registration)
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         for candidate in gc.get_objects():  # nothing else leads from a model to its wrapper
             if DistributedDataParallel in type(candidate).__mro__ and hasattr(candidate, "module"):
-                _on_registration(candidate, "module", candidate.module)
+                Check().attach(candidate)
 
 
 def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if name == "module" and child is not None and isinstance(parent, DistributedDataParallel):
-        ignored = parent.parameters_to_ignore
-        named = [(name, p) for name, p in child.named_parameters() if name not in ignored]
-        _checks[parent] = Check(named)
-        parent.register_forward_pre_hook(_checks[parent])
+        Check().attach(parent)
+        _add_follower(parent, child, _trainable(child), False)
+
+
+def _trainable(module: nn.Module) -> list[nn.Parameter]:
+    return [param for param in module.parameters() if param.requires_grad]
+
+
+def _add_follower(
+    wrapper: DistributedDataParallel,
+    module: nn.Module,
+    reduced: list[nn.Parameter],
+    unsynchronised: bool,
+) -> Follower:
+    ignored = wrapper.parameters_to_ignore
+    params = {name: p for name, p in module.named_parameters() if name not in ignored}
+    follower = _followers[wrapper] = Follower(params, reduced, unsynchronised)
+    finalize(wrapper, follower.remove_guards)
+    return follower
 
 
 def average_like(params: list[nn.Parameter], gradient: Tensor) -> Tensor:
     """Average a gradient that has bypassed DDP, if DDP has just averaged those of `params`."""
-    reached = {id(param) for param in params if param.grad is not None} if _checks else set()
-    for wrapper, check in reversed(list(_checks.items())):
-        if not reached.isdisjoint(map(id, check.synchronised.values())):
+    reached = {param for param in params if param.grad is not None} if _followers else set()
+    for wrapper, follower in reversed(list(_followers.items())):
+        if not reached.isdisjoint(follower.reduced):
             if wrapper.require_backward_grad_sync:
-                gradient = gradient / wrapper.process_group.size()
-                torch.distributed.all_reduce(gradient, group=wrapper.process_group)
+                gradient = average(gradient, wrapper.process_group)
             break
     return gradient
 
 
 class Check:
-    """A forward pre-hook that remembers what was trainable when its wrapper was built."""
+    """The hook before and after a wrapper's forward pass. It has no state for copies to take."""
 
-    def __init__(self, named: list[tuple[str, nn.Parameter]]) -> None:
-        self.synchronised = {name: p for name, p in named if p.requires_grad}
-        self.left_out = {name: p for name, p in named if not p.requires_grad}
+    __module__ = "freezable._ddp"
+
+    def __init__(self, named: object = None) -> None:  # pickles of 0.1 pass their parameters
+        self._run = torch.compiler.disable(_run_hook)  # type: ignore[no-untyped-call]
 
     def __reduce__(self) -> tuple[object, ...]:
-        # A copy of a wrapper synchronises what is trainable at the time of the copy.
-        return Check, ([*self.synchronised.items(), *self.left_out.items()],)
+        return Check, ()
 
-    def __call__(self, wrapper: DistributedDataParallel, _: object) -> None:
-        if not torch.is_grad_enabled():
-            return
-        if late := [name for name, p in self.left_out.items() if p.requires_grad]:
-            raise FreezableError(
-                f"{listing(late)} were frozen when DistributedDataParallel wrapped the model, so "
-                "their gradients would not be synchronised and the ranks would drift apart. Wrap "
-                "the model again after unfreezing, or wrap it before freezing, with "
-                "find_unused_parameters=True."
-            )
-        if wrapper.find_unused_parameters or wrapper.static_graph:
-            return
-        frozen = [name for name, p in self.synchronised.items() if not p.requires_grad]
-        if wrapper.require_backward_grad_sync and 0 < len(frozen) < len(self.synchronised):
-            raise FreezableError(
-                f"{listing(frozen)} were frozen after DistributedDataParallel wrapped the model. "
-                "It would wait for their gradients and synchronise none. Wrap the model again, or "
-                "with find_unused_parameters=True; run an evaluation pass under torch.no_grad()."
-            )
+    def __call__(self, wrapper: DistributedDataParallel, _: object, *output: object) -> None:
+        self._run(wrapper, *output)
+
+    def attach(self, wrapper: nn.Module) -> None:
+        wrapper.register_forward_pre_hook(self)
+        wrapper.register_forward_hook(self, always_call=True)
+
+
+def _run_hook(wrapper: DistributedDataParallel, *output: object) -> None:
+    if not torch.is_grad_enabled():
+        return
+    if not output:
+        (_followers.get(wrapper) or _adopt(wrapper)).before_forward(wrapper)
+    elif wrapper in _followers:
+        _followers[wrapper].after_forward(wrapper, *output)
+
+
+def _adopt(wrapper: DistributedDataParallel) -> Follower:
+    """Follow a wrapper that we did not see being built: a copy, or one older than our hook."""
+    if not any(isinstance(hook, Check) for hook in reducer.forward_hooks(wrapper)):
+        wrapper.register_forward_hook(Check(), always_call=True)  # pickles of 0.1 have none
+    reduced = reducer.reduced_parameters(wrapper)
+    if reduced is None:  # "nothing" gets it a new reducer, if it can have one
+        reduced = _trainable(wrapper) if reducer.obstacle(wrapper) else []
+    return _add_follower(wrapper, wrapper.module, reduced, not wrapper.require_forward_param_sync)

@@ -12,9 +12,12 @@ import subprocess
 import sys
 import tempfile
 import traceback
+import warnings
 from pathlib import Path
 
 import torch.distributed as dist
+
+from freezable import FreezableWarning
 
 ENVIRONMENT = {
     **os.environ,
@@ -70,7 +73,9 @@ class Scenarios:
         results = {}
         for name, run in self.functions.items():
             try:
-                run()
+                with warnings.catch_warnings():
+                    warnings.simplefilter("error", FreezableWarning)
+                    run()
                 results[name] = "passed"
             except BaseException:
                 results[name] = traceback.format_exc()

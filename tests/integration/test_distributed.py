@@ -1,4 +1,4 @@
-"""DDP and FSDP2 in two real processes. The scenarios are in `ranks.py`."""
+"""FSDP2 in two real processes. The scenarios are in `ranks.py`."""
 
 import pytest
 from ranks import scenario
