@@ -9,46 +9,78 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ._errors import FreezableError
 from ._internals._distributed import is_sharded
+from ._tensors import is_wrapper, unwrapped
 
-_SLAB = 1 << 22  # elements; the most that is copied at once to make it contiguous or fetch it
+_SLAB = 1 << 24  # elements; the most that is copied at once to make it contiguous or fetch it
 
 
 def digest(value: object) -> str:
     """A hash of dtype, shape and bits. It does not depend on strides, device or process."""
     hasher = hashlib.sha256()
-    _feed(hasher, value)
+    for piece in pieces(value):
+        if isinstance(piece, bytes):
+            hasher.update(piece)
+        else:
+            slab = piece.cpu()
+            hasher.update((ctypes.c_char * slab.nbytes).from_address(slab.data_ptr()))
     return hasher.hexdigest()[:32]
 
 
-def _feed(hasher: Any, value: Any) -> None:
+def pieces(value: Any) -> Iterator[bytes | Tensor]:
+    """All that a value consists of: descriptions, and contiguous slabs on their own device.
+
+    Users store fingerprints, so what this yields for a given value must not change.
+    """
+    if not isinstance(value, Tensor):
+        yield from _pieces_of_object(value)
+    elif nn.parameter.is_lazy(value) or value.is_meta:
+        yield repr(value).encode()
+    elif is_sharded(value):
+        yield from pieces(value.to_local())  # type: ignore[attr-defined]
+    elif is_wrapper(value):
+        parts, settings = unwrapped(value)
+        if not parts:
+            raise _unreadable(value)
+        yield from pieces([type(value).__name__, value.dtype, tuple(value.shape), settings, parts])
+    elif value.is_quantized:
+        yield from pieces(value.dequantize())
+    elif value.layout is not torch.strided:
+        sparse = value.detach().to_sparse().coalesce()
+        yield from pieces([tuple(sparse.shape), sparse.indices(), sparse.values()])
+    else:
+        yield f"{value.dtype}{tuple(value.shape)}".encode()
+        for slab in _slabs(value.detach()):
+            if not slab.untyped_storage().nbytes():
+                raise _unreadable(value)
+            yield slab.resolve_conj().resolve_neg().contiguous()
+
+
+def _pieces_of_object(value: object) -> Iterator[bytes | Tensor]:
     if isinstance(value, Mapping):  # a module's extra state
         value = ["mapping", *value.items()]
     if isinstance(value, list | tuple):
-        hasher.update(f"[{len(value)}]".encode())
+        yield f"[{len(value)}]".encode()
         for item in value:
-            _feed(hasher, item)
-    elif not isinstance(value, Tensor):
-        is_plain = isinstance(value, str | int | float | None | torch.dtype)
-        hasher.update(repr(value).encode() if is_plain else pickle.dumps(value, 4))
-    elif nn.parameter.is_lazy(value) or value.is_meta:
-        hasher.update(repr(value).encode())
-    elif is_sharded(value):
-        _feed(hasher, value.to_local())  # type: ignore[attr-defined]
-    elif value.is_quantized:
-        _feed(hasher, value.dequantize())
-    elif value.layout is not torch.strided:
-        sparse = value.detach().to_sparse().coalesce()
-        _feed(hasher, [tuple(sparse.shape), sparse.indices(), sparse.values()])
+            yield from pieces(item)
+    elif isinstance(value, str | int | float | None | torch.dtype):
+        yield repr(value).encode()
     else:
-        hasher.update(f"{value.dtype}{tuple(value.shape)}".encode())
-        for slab in _slabs(value.detach()):
-            slab = slab.cpu().resolve_conj().resolve_neg().contiguous()
-            hasher.update((ctypes.c_char * slab.nbytes).from_address(slab.data_ptr()))
+        yield pickle.dumps(value, 4)
 
 
 def _slabs(tensor: Tensor) -> Iterator[Tensor]:
     if tensor.numel() > _SLAB:
-        yield from tensor.split(max(_SLAB * len(tensor) // tensor.numel(), 1))  # type: ignore[no-untyped-call]
+        rows = _SLAB * len(tensor) // tensor.numel()
+        for part in tensor.split(rows) if rows else tensor.unbind():  # type: ignore[no-untyped-call]
+            yield from _slabs(part)
     elif tensor.numel():
         yield tensor
+
+
+def _unreadable(tensor: Tensor) -> FreezableError:
+    return FreezableError(
+        f"A {type(tensor).__name__} of shape {tuple(tensor.shape)} has no data to read: its memory "
+        "was freed, or lies outside torch. Make this call while the model's tensors are in memory."
+    )
