@@ -11,7 +11,14 @@ from models import HEAD, Net, assert_equal, backward, container, weights
 from test_load import Versioned
 from torch import nn
 
-from freezable import FreezableError, changed_state_dict, fingerprint, load_weights, train_only
+from freezable import (
+    FreezableError,
+    FreezableWarning,
+    changed_state_dict,
+    fingerprint,
+    load_weights,
+    train_only,
+)
 
 STAGES = st.tuples(st.sampled_from(["*.norm", "*.bias", "*.fc", "*"]), st.booleans())
 
@@ -110,3 +117,44 @@ def test_extra_state_whose_repr_hides_a_change():
     assert changed_state_dict(model, base) == {}
     model.vocabulary.write(b"b")
     assert list(changed_state_dict(model, base)) == ["_extra_state"]
+
+
+@pytest.mark.parametrize(
+    "alias",
+    [
+        lambda m: m,
+        lambda m: m.state_dict(),
+        lambda m: dict(m.named_parameters()),
+        lambda m: {"model": nn.DataParallel(m).state_dict()},
+        lambda m: {name: t.cpu().view_as(t) for name, t in m.state_dict().items()},
+    ],
+)
+@pytest.mark.parametrize("frozen", [[], "encoder", "*"])
+def test_a_base_that_moves_with_the_model_is_refused(model, alias, frozen):
+    with pytest.raises(FreezableError, match="base shares memory with .*'head.fc.weight'"):
+        changed_state_dict(model.freeze(frozen), alias(model))
+
+
+def test_a_base_may_share_a_frozen_part(model):
+    base = container(encoder=model.encoder, head=copy.deepcopy(model.head))
+    with pytest.raises(FreezableError, match="base shares memory with 'encoder.fc.weight'"):
+        changed_state_dict(model, base)
+    nn.init.ones_(model.freeze("encoder").head.fc.bias)
+    assert list(changed_state_dict(model, base)) == ["head.fc.bias"]
+
+
+def test_a_base_under_another_prefix_warns(model):
+    with pytest.warns(FreezableWarning, match="everything counts as changed.*{'net': ''}"):
+        assert (
+            changed_state_dict(model, weights(container(net=model))).keys() == weights(model).keys()
+        )
+
+
+def test_changed_codes_come_with_their_scales():
+    model = container(weight=nn.Buffer(torch.zeros(2, 2).char()), scale=nn.Buffer(torch.ones(())))
+    base = fingerprint(model)
+    model.scale += 1
+    assert list(changed_state_dict(model, base)) == ["scale"]
+    base = fingerprint(model)
+    model.weight += 1
+    assert list(changed_state_dict(model, base)) == ["weight", "scale"]

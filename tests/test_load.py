@@ -5,9 +5,10 @@ import re
 import pytest
 import torch
 from models import HEAD, Net, assert_equal, backward, container, observe, refused, weights
+from test_tensors import Boxed
 from torch import nn
 
-from freezable import FreezableError, freeze, load_weights
+from freezable import FreezableError, LoadReport, freeze, load_weights
 
 
 @pytest.fixture
@@ -39,9 +40,9 @@ def test_every_mismatch_is_named_at_once(model, source):
         "new, name them in allow_missing=.",
         "- Not in the model: 'extra'. Map them with rename=, or drop them with allow_unexpected=.",
         "- 'encoder.norm.bias' has shape (5,) in the source and (4,) in the model. Skip it with "
-        "exclude=.",
+        "exclude= or allow_mismatched=.",
         "- 'head.fc.weight' has shape (2, 4) in the source and (4, 4) in the model. Skip it with "
-        "exclude=.",
+        "exclude= or allow_mismatched=.",
     ]
 
 
@@ -290,3 +291,122 @@ def test_a_quantised_model():
     assert_equal(model(x), before)
     load_weights(model, source)
     assert_equal(model(x), source(x))
+
+
+def test_allow_mismatched_keeps_only_what_differs(source):
+    model = Net(classes=2)
+    expected = {**weights(source), **{name: weights(model)[name] for name in HEAD}}
+    with refused(model, "'head.fc.bias' has shape"):
+        load_weights(model, source, allow_mismatched="*.weight")
+    report = load_weights(model, source, allow_mismatched=["*", "matches.nothing"])
+    assert_equal(weights(model), expected)
+    assert set(report.mismatched_keys) == HEAD == expected.keys() - report.loaded_keys
+    assert load_weights(Net(), source, allow_mismatched="head").mismatched_keys == []
+    with refused(model.head, "Nothing would be loaded"):
+        load_weights(model.head, source.head, allow_mismatched="*")
+
+
+def test_allow_mismatched_in_a_module_that_loads_itself_and_in_a_tie():
+    def build(n):
+        model = container(embed=nn.Embedding(n, 2), out=nn.Linear(2, n), norm=nn.BatchNorm1d(n))
+        model.out.weight = model.embed.weight
+        return model
+
+    model, state = build(3), build(5).state_dict()
+    del state["out.weight"]
+    before = weights(model)
+    report = load_weights(model, state, allow_mismatched="*")
+    assert (report.loaded_keys, report.missing_keys) == (["norm.num_batches_tracked"], [])
+    assert {*report.mismatched_keys, *report.loaded_keys} == before.keys()
+    assert_equal(weights(model), before)
+
+
+def test_a_report_has_defaults():
+    assert LoadReport([], [], []) == LoadReport([], [], [], mismatched_keys=[], key=None)
+
+
+@pytest.mark.parametrize("wrapper", ["", "module."])
+def test_renaming_by_patterns(model, source, wrapper):
+    old = {
+        wrapper + name.replace("encoder", "net").replace("fc.", "fc_").replace("bias", "b"): tensor
+        for name, tensor in source.state_dict().items()
+    }
+    rename = {re.compile(r"^(\w+\.fc)_"): r"\1.", re.compile("b$"): "bias", "net": "encoder"}
+    load_weights(model, old, rename=rename)
+    assert_equal(weights(model), weights(source))
+    with refused(model, "rename has re.compile.*gamma.*matches no key of the source"):
+        load_weights(model, source, rename={re.compile("gamma"): "weight"})
+    with refused(model, "rename cannot replace .* invalid group reference"):
+        load_weights(model, source, rename={re.compile("head"): r"\1"})
+    with refused(model, "`each pattern in rename` must be str", TypeError):
+        load_weights(model, source, rename={re.compile(b"head"): "head"})
+
+
+def test_a_module_that_a_pattern_renames_keeps_its_version():
+    model, source, seen = container(new=nn.BatchNorm1d(1)), container(old=nn.BatchNorm1d(1)), []
+    model.new.register_load_state_dict_pre_hook(lambda *args: seen.append(args[3]["version"]))
+    load_weights(model, source, rename={re.compile(r"old\."): "new."})
+    assert seen == [2]
+
+
+def test_a_missing_prefix_is_named(model, source):
+    with refused(model, "pass rename={'': 'net'}"):
+        load_weights(container(net=model), source)
+
+
+def views_of_one_matrix(second, kind=nn.Linear):
+    matrix = torch.randn(4, 4)
+    model = container(a=nn.Linear(2, 4), b=kind(2, 2))
+    model.a.weight, model.b.weight = nn.Parameter(matrix[:, :2]), nn.Parameter(second(matrix))
+    return model
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, nn.BatchNorm1d])
+@pytest.mark.parametrize("second", [lambda m: m[:, :2], lambda m: m.t(), lambda m: m[1:, 1:]])
+def test_parameters_over_one_storage(second, kind):
+    model, source = (views_of_one_matrix(second, kind) for _ in range(2))
+    conflict = {**weights(source), "b.weight": source.b.weight.detach() + 1}
+    for state, exclude in [(conflict, ()), (source, "a"), (source, "b")]:
+        with refused(model, "'a.weight', 'b.weight' share memory in the model"):
+            load_weights(model, state, exclude=exclude)
+    load_weights(model, weights(source))
+    assert_equal(weights(model), weights(source))
+
+
+def test_disjoint_views_of_one_storage_load():
+    model, source = (views_of_one_matrix(lambda m: m[:, 2:]) for _ in range(2))
+    expected = weights(source.a), weights(model.b)
+    load_weights(model, source, "a")
+    assert_equal((weights(model.a), weights(model.b)), expected)
+
+
+def test_a_subclass_or_sparse_tensor_loads_what_it_can_take():
+    def build(value):
+        return container(first=nn.Linear(1, 1), last=container(value=nn.Buffer(value)))
+
+    model = build(Boxed(torch.zeros(2)))
+    load_weights(model, build(torch.ones(2)))
+    assert model.last.value.inner.tolist() == [1, 1]
+    model = build(torch.zeros(2).to_sparse())
+    with refused(model, "is a plain tensor in the source, which the model's sparse_coo tensor"):
+        load_weights(model, build(torch.ones(2)))
+
+
+def test_codes_never_load_without_their_scales():
+    def build(dtype, rows=2, **scales):
+        layer = container(weight=nn.Buffer(torch.randint(9, (rows, 2)).to(dtype)), **scales)
+        return container(layer=layer, head=nn.Linear(1, 1))
+
+    source = build(torch.float8_e4m3fn, weight_scale=nn.Buffer(torch.rand(())))
+    model, floats = build(torch.int8, weight_scale=nn.Buffer(torch.rand(()))), build(torch.float)
+    taller = build(torch.int8, 3, weight_scale=nn.Buffer(torch.rand(())))
+    for target, options in [
+        (floats, {"exclude": "head"}),
+        (floats, {"allow_unexpected": "*"}),
+        (model, {"exclude": "*_scale"}),
+        (taller, {"allow_mismatched": "*"}),
+    ]:
+        with refused(target, "'layer.weight' is quantised, and would be parted from 'layer.weig"):
+            load_weights(target, source, **options)
+    load_weights(model, source)
+    assert model.layer.weight_scale == source.layer.weight_scale

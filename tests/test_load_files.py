@@ -8,10 +8,10 @@ import zipfile
 
 import pytest
 import torch
-from models import Net, assert_equal, backward, needs_cuda, refused, weights
+from models import Net, assert_equal, backward, container, needs_cuda, refused, weights
 from torch import nn
 
-from freezable import load_weights
+from freezable import FreezableWarning, load_weights
 
 
 @pytest.fixture
@@ -201,3 +201,63 @@ def test_loading_makes_no_second_copy(tmp_path):
     """
     result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
     assert float(result.stdout) < 16
+
+
+def prefixed(net):
+    return container(model=net).state_dict()
+
+
+def test_the_report_names_the_entry(model, source):
+    state = source.state_dict()
+    assert load_weights(model, state).key is load_weights(model, source).key is None
+    assert load_weights(model, {"run": {"net": state}, "epoch": 1}).key == "run.net"
+    assert load_weights(model, {"a": state, "b": state}, key="b").key == "b"
+
+
+def test_an_average_beside_prefixed_weights_is_not_read_unsaid(model, source):
+    saved = {"state_dict": prefixed(source), "ema": Net().state_dict()}
+    with pytest.warns(FreezableWarning, match="'ema'.* key='state_dict', rename={'model': ''}"):
+        assert load_weights(model, saved).key == "ema"
+    load_weights(model, saved, key="state_dict", rename={"model": ""})
+    assert_equal(weights(model), weights(source))
+    assert load_weights(container(model=model), saved).key == "state_dict"
+    saved = {"state_dict": source.state_dict(), "ema": prefixed(Net())}
+    with pytest.warns(FreezableWarning, match="key='state_dict', rename={'': 'model'}"):
+        load_weights(container(model=model), saved)
+
+
+def test_prefixed_weights_are_told_from_other_state(model, source):
+    saved = {"state_dict": prefixed(source), "callbacks": {"Best": {"score": torch.ones(())}}}
+    with refused(model, "(?s)The weights in 'state_dict' do not fit.*rename={'model': ''}"):
+        load_weights(model, saved)
+    with refused(nn.Linear(3, 3), "several entries.*key='state_dict'"):
+        load_weights(nn.Linear(3, 3), saved)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("protocol", [1, 3, 4, 5])
+def test_other_pickle_protocols(model, source, tmp_path, protocol, zipped):
+    path = tmp_path / "weights.pt"
+    options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": zipped}
+    torch.save(source.state_dict(), path, **options)
+    if protocol == 3:
+        load_weights(model, path)
+    else:
+        cause = "protocol 4 or later" if protocol > 3 else "a pickle instruction|not a torch.save"
+        with refused(model, cause):
+            load_weights(model, path)
+        load_weights(model, torch.load(path, weights_only=False))
+    assert_equal(weights(model), weights(source))
+
+
+def test_folders_and_empty_paths(model, source, tmp_path, monkeypatch):
+    torch.save(source.state_dict(), tmp_path / "best.weights")
+    with refused(model, "no weights file by a usual name, only 'best.weights'"):
+        load_weights(model, tmp_path)
+    (tmp_path / "best.weights").rename(tmp_path / "model_best.pth.tar")
+    (tmp_path / "._model_best.pth.tar").write_bytes(b"\0\5\26\7")
+    monkeypatch.chdir(tmp_path)
+    with refused(model, "The path is empty"):
+        load_weights(model, "")
+    load_weights(model, ".")
+    assert_equal(weights(model), weights(source))

@@ -3,6 +3,7 @@
 import json
 import pickle
 import re
+import warnings
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 
 from .._errors import FreezableError, listing
 
-_WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt")
+_WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.pt*.tar")
 # What Hugging Face and Accelerate call the weights, in folders that also hold training state.
 _USUAL_NAMES = (
     "model.safetensors",
@@ -30,16 +31,25 @@ def read(path: Path) -> object:
         ) from error
 
 
+def is_pretrained(path: Path) -> bool:
+    """Whether this is a folder that `save_pretrained` wrote, or the weights in one."""
+    folder = path.parent if path.name in _USUAL_NAMES else path
+    return (folder / "config.json").is_file()
+
+
 def _choose(folder: Path) -> Path:
-    usual = [folder / name for name in _USUAL_NAMES if (folder / name).is_file()]
+    # Hidden files include the `._name` that macOS leaves beside each file in an archive.
+    held = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
     found = (
-        usual[:1]
-        or sorted(folder.glob("*.index.json"))
-        or sorted(file for pattern in _WEIGHT_FILES for file in folder.glob(pattern))
+        [folder / name for name in _USUAL_NAMES if (folder / name).is_file()][:1]
+        or [file for file in held if file.match("*.index.json")]
+        or [file for file in held if any(map(file.match, _WEIGHT_FILES))]
     )
     if len(found) != 1:
-        held = listing(file.name for file in found) or "no weights file and no shard index"
-        raise FreezableError(f"The folder '{folder}' holds {held}. Pass the path of one file.")
+        names = listing(file.name for file in found or held)
+        if not found:
+            names = f"no weights file by a usual name, only {names}" if held else "no weights file"
+        raise FreezableError(f"The folder '{folder}' holds {names}. Pass the path of one file.")
     return found[0]
 
 
@@ -81,25 +91,41 @@ def _read_safetensors(path: Path) -> object:
 
 def _read_torch(path: Path, *, zipped: bool) -> object:
     try:
-        # Given a path with this suffix, torch would take it at its word.
-        if zipped and path.suffix != ".safetensors":
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        with path.open("rb") as file:
+        with warnings.catch_warnings(), path.open("rb") as file:
+            warnings.filterwarnings("ignore", "Detected pickle protocol")  # it loads, or we say so
+            # Given a path with this suffix, torch would take it at its word.
+            if zipped and path.suffix != ".safetensors":
+                return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
             return torch.load(file, map_location="cpu", weights_only=True)
+    except (MemoryError, PermissionError):
+        raise
     except Exception as error:  # a damaged pickle can raise anything
-        unsafe = re.search(r"GLOBAL (\S+)", str(error))
-        if isinstance(error, pickle.UnpicklingError) and unsafe:
-            raise FreezableError(
-                f"'{path}' holds a pickled {unsafe[1]}, and loading that could run any code. Save "
-                "model.state_dict() instead; or, if you trust the file, pass "
-                "torch.load(path, weights_only=False) as the source."
-            ) from error
-        if "TorchScript" in str(error):
-            raise FreezableError(
-                f"'{path}' is a TorchScript archive. If you trust it, pass torch.jit.load(path) as "
-                "the source."
-            ) from error
-        raise _damaged(path, error) from error
+        raise _unloadable(path, error) from error
+
+
+def _unloadable(path: Path, error: Exception) -> FreezableError:
+    if "TorchScript" in str(error):
+        return FreezableError(
+            f"'{path}' is a TorchScript archive. If you trust it, pass torch.jit.load(path) as the "
+            "source."
+        )
+    if not isinstance(error, pickle.UnpicklingError):
+        return _damaged(path, error)
+    trusting = "if you trust the file, pass torch.load(path, weights_only=False) as the source."
+    if unsafe := re.search(r"GLOBAL (\S+)|but got <class '(.*?)'", str(error)):
+        return FreezableError(
+            f"'{path}' holds a pickled {unsafe[1] or unsafe[2]}, and loading that could run any "
+            f"code. Save model.state_dict() instead; or, {trusting}"
+        )
+    if operand := re.search(r"Unsupported operand (\d+)", str(error)):
+        cause = "was saved with pickle protocol 4 or later"
+        if int(operand[1]) != pickle.FRAME[0]:  # with which those protocols begin
+            cause = f"is damaged, or has a pickle instruction ({operand[1]})"
+        return FreezableError(
+            f"'{path}' {cause}, which torch cannot read with weights_only=True. Save it with "
+            f"torch.save and its default pickle_protocol; or, {trusting}"
+        )
+    return _damaged(path, error)
 
 
 def _read_shards(index: Path) -> dict[str, Any]:

@@ -1,8 +1,7 @@
 """`load_weights`: all of it, or nothing."""
 
-from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,6 +12,8 @@ from .._internals._loading import run_load_post_hooks
 from .._paths import Paths
 from .._select import Selection, Selector, parse
 from .._tree import Tree
+from ._hugging_face import check_not_offloaded, never_saved
+from ._names import Rename, guess_prefix
 from ._plan import Plan, is_optional
 from ._source import Source, Weights, read_weights
 from ._values import copy_into
@@ -33,6 +34,10 @@ class LoadReport:
     missing_keys: list[str]
     #: What `allow_unexpected` dropped.
     unexpected_keys: list[str]
+    #: What has another shape in the source, and has kept its value by `allow_mismatched`.
+    mismatched_keys: list[str] = field(default_factory=list)
+    #: The nested entry of the checkpoint that was read, or None for the top level.
+    key: str | None = None
 
 
 def load_weights(
@@ -41,9 +46,10 @@ def load_weights(
     *include: Selector,
     exclude: Selector = (),
     key: str | None = None,
-    rename: Mapping[str, str] | None = None,
+    rename: Rename | None = None,
     allow_missing: Selector = (),
     allow_unexpected: Selector = (),
+    allow_mismatched: Selector = (),
 ) -> LoadReport:
     """Copy weights into a model in place. It loads everything, or refuses and changes nothing.
 
@@ -61,51 +67,59 @@ def load_weights(
         include: What to copy; buffers go with their module. With none, everything.
         exclude: What not to copy. With this or `include`, the source's other keys are ignored.
         key: Which entry of a checkpoint holds the weights, dotted if it lies deeper.
-        rename: From the source's path prefixes to the model's.
+        rename: From the source's path prefixes to the model's, or from compiled patterns to
+            their replacements, as in `re.sub`.
         allow_missing: What the source may lack. It keeps its values.
         allow_unexpected: Which keys of the source to drop, after renaming.
+        allow_mismatched: What may have another shape in the source. It then keeps its values.
     """
     tree = Tree(module)
     paths = Paths.of_tree(tree, buffers=True)
     selection = Selection(paths, include, exclude)
     may_lack = Selection(paths, [allow_missing], strict=False)
+    may_differ = Selection(paths, [allow_mismatched], strict=False)
     droppable = parse(allow_unexpected)
+    check_not_offloaded(paths, selection)
     weights = read_weights(source, paths, key, rename)
 
     with ExitStack() as rollback, torch.no_grad():
-        plan = Plan(paths, selection, weights, rollback)
-        missing = plan.missing
+        plan = Plan(paths, selection, may_differ, weights, rollback)
+        missing, rebuilt = plan.missing, never_saved(paths)
         unexpected = plan.unexpected if selection.is_everything else []
         dropped = _dropped(plan.unexpected, weights, droppable)
         problems = _mismatches(
             [
                 name
                 for name, entry in missing.items()
-                if entry not in may_lack and not is_optional(name)
+                if entry not in may_lack and not is_optional(name) and name not in rebuilt
             ],
             [name for name in unexpected if name not in dropped],
-            plan.unexpected,
+            {name: weights.values.get(name) for name in plan.unexpected},
+            paths,
         )
         problems += plan.problems
         if not problems and not plan.loaded and weights.values:
             problems.append(
                 f"Nothing would be loaded: the source has {listing(weights.values, 4)}, and the "
-                f"selection has {listing(missing, 4) or 'no weights'}. Check the selectors, or "
-                "map the names with rename=."
+                f"selection has {listing(missing, 4) or 'no weights that fit'}. Check the "
+                "selectors, or map the names with rename=."
             )
         if problems:
+            where = f" in {weights.key!r}" if weights.key else ""
             raise FreezableError(
-                "\n- ".join(["The weights do not fit; none were loaded.", *problems])
+                "\n- ".join([f"The weights{where} do not fit; none were loaded.", *problems])
             )
         rollback.pop_all()
         for target, value in plan.copies:
             if nn.parameter.is_lazy(target):
                 target.materialize(value.shape)
             copy_into(target, value)
+        for finish in plan.finishes:
+            finish()
     for part in reversed(tree.modules):
         if part in plan.touched:
             run_load_post_hooks(part, list(missing), list(dropped))
-    return LoadReport(plan.loaded, list(missing), list(dropped))
+    return LoadReport(plan.loaded, list(missing), list(dropped), list(plan.mismatched), weights.key)
 
 
 def _dropped(unexpected: list[str], weights: Weights, selectors: list[Any]) -> dict[str, None]:
@@ -119,11 +133,16 @@ def _dropped(unexpected: list[str], weights: Weights, selectors: list[Any]) -> d
     return {name: None for name, stand_in in keys.items() if stand_in in selection}
 
 
-def _mismatches(missing: list[str], unexpected: list[str], unused: list[str]) -> list[str]:
+def _mismatches(
+    missing: list[str], unexpected: list[str], unused: dict[str, Any], paths: Paths
+) -> list[str]:
     problems = []
     if missing:
-        near = closest(missing[0], unused)
-        hint = f" The source has {near[0]!r}: map such names with rename=." if near else ""
+        guess, hint = guess_prefix(unused, paths), ""
+        if guess.hits > len(missing) / 2:
+            hint = f" They fit under another prefix: pass rename={guess.rename!r}."
+        elif near := closest(missing[0], unused):
+            hint = f" The source has {near[0]!r}: map such names with rename=."
         problems.append(
             f"Missing from the source: {listing(missing, None)}.{hint} If they are new, name them "
             "in allow_missing=."

@@ -15,13 +15,25 @@ import torch
 from torch import Tensor, nn
 
 from .._digest import digest
+from .._errors import listing
 from .._internals._distributed import is_sharded
 from .._internals._loading import has_custom_loading, has_extra_state, load_own_state
 from .._paths import Paths
 from .._select import Selection
+from .._tensors import is_wrapper
 from .._tree import own_buffers, own_parameters, present
+from ._quantised import keeps_scales_aside, prepare_scales, scales_by_codes, take_scales
 from ._source import Weights, whole
-from ._values import apart_from, copy_into, sharded_like, unfit, writing_to
+from ._values import (
+    apart_from,
+    copy_into,
+    is_misshapen,
+    is_same_view,
+    memory_groups,
+    sharded_like,
+    unfit,
+    writing_to,
+)
 
 
 def is_optional(name: str) -> bool:
@@ -32,31 +44,86 @@ class Plan:
     """Goes through the model once, and finds what to copy and what is wrong."""
 
     def __init__(
-        self, paths: Paths, selection: Selection, weights: Weights, rollback: ExitStack
+        self,
+        paths: Paths,
+        selection: Selection,
+        may_differ: Selection,
+        weights: Weights,
+        rollback: ExitStack,
     ) -> None:
+        self._may_differ = may_differ
+        #: Keys that a module was given, and whose shape it has turned down.
+        self._refused: set[str] = set()
         self._paths, self._selection, self._rollback = paths, selection, rollback
         self._metadata = weights.metadata
         #: For each tensor of the model that the source covers: the first key and its value.
         self._sources: dict[int, tuple[str, Tensor]] = {}
         self.copies: list[tuple[Tensor, Tensor]] = []
+        #: What is left to do once the copies are made.
+        self.finishes: list[Callable[[], object]] = []
         self.touched: set[nn.Module] = set()
         self.loaded: list[str] = []
         self.missing: dict[str, object] = {}
+        self.mismatched: dict[str, object] = {}
         self.unexpected: list[str] = []
         self.problems: list[str] = []
 
         wanted = [entry in selection for entry in paths.objects]
         for i in range(len(wanted) - 1, 0, -1):
             wanted[paths.parents[i]] |= wanted[i]
+        # Loading into one of these writes to the others, so they are tried now and compared.
+        groups = memory_groups(list(paths.tensors().values()))
+        shared = {id(t): (t, t.detach().clone()) for group in groups for t in group}
+        for tensor, saved in shared.values():
+            rollback.callback(copy_into, tensor, saved)
+
         stack = [(0, apart_from(paths, weights.values))]
         while stack:
             i, state = stack.pop()
             if wanted[i]:
                 stack += reversed(self._visit(i, state))
-        for name, entry in list(self.missing.items()):
-            if id(entry) in self._sources:  # loaded under another of its names
+        self.loaded = [name for name in self.loaded if name not in self._refused]
+        kept = set(map(id, self.mismatched.values()))
+        for name, entry in list(self.missing.items()):  # the source may have a tie's other name
+            if id(entry) in self._sources:
                 del self.missing[name]
                 self.loaded.append(name)
+            elif id(entry) in kept:
+                self.mismatched[name] = self.missing.pop(name)
+        self._check_shared(groups, shared)
+        self._check_scales(weights.values)
+
+    def _check_shared(
+        self, groups: list[list[Tensor]], before: dict[int, tuple[Tensor, Tensor]]
+    ) -> None:
+        wanted = {key: saved for key, (t, saved) in before.items() if t not in self._selection}
+        for key in before.keys() & self._sources.keys():
+            target, value = before[key][0], self._sources[key][1]
+            if not is_sharded(target) and not is_misshapen(target, value):
+                wanted[key] = before[key][1].clone()
+                copy_into(wanted[key], value.reshape(()) if not target.dim() else value)
+        for key in wanted.keys() & self._sources.keys():
+            copy_into(before[key][0], wanted[key])
+        for group in groups:
+            if any(id(t) in wanted and digest(t.detach()) != digest(wanted[id(t)]) for t in group):
+                self.problems.append(
+                    f"{listing(map(self._paths.name_of, group))} share memory in the model, but "
+                    "would get different values. Give each its own with p.data = p.data.clone(), "
+                    "or load them all from a source in which they agree."
+                )
+
+    def _check_scales(self, values: dict[str, Any]) -> None:
+        own = {
+            n: t for n, t in zip(self._paths.names, self._paths.objects) if isinstance(t, Tensor)
+        }
+        loaded = set(self.loaded)
+        for codes, scales in scales_by_codes({**own, **values}).items():
+            apart = [name for name in scales if (name in loaded) != (codes in loaded)]
+            if apart and (codes in loaded or codes in self.mismatched):
+                self.problems.append(
+                    f"{codes!r} is quantised, and would be parted from {listing(apart)}. Load all "
+                    "of them into a model that is quantised in the same way, or exclude the layer."
+                )
 
     def _visit(self, i: int, state: dict[str, Any]) -> list[tuple[int, dict[str, Any]]]:
         """Deal with one module's own keys in `state`, and share the rest among its children."""
@@ -69,6 +136,8 @@ class Plan:
             for name in list(children)
             if isinstance(paths.objects[children[name]], Tensor)
         }
+        if keeps_scales_aside(module):
+            self._plan_scales(module, prefix, state)
         # A lazy module's hook only sizes its parameters, which could not be rolled back.
         custom = has_custom_loading(module) and not any(map(nn.parameter.is_lazy, own.values()))
         if custom:
@@ -92,6 +161,33 @@ class Plan:
                 self.unexpected.append(name)
         return [(children[name], share) for name, share in shares.items()]
 
+    def _plan_scales(self, module: Any, prefix: str, state: dict[str, Any]) -> None:
+        name, scales = prefix + "weight", take_scales(state, prefix)
+        if module.weight not in self._selection:
+            return
+        if name not in state:
+            if scales:
+                self.problems.append(f"The source has the scales of {name!r}, but not its codes.")
+            return
+        finish = prepare_scales(module, state[name], scales)
+        if scales and is_misshapen(module.weight, state[name]):
+            return  # noted with the codes
+        if isinstance(finish, str):
+            self.problems.append(f"{name!r} {finish}")
+            state[name] = module.weight.detach()  # said once is enough
+        else:
+            self.finishes.append(finish)
+        self.loaded += [prefix + key for key in scales]
+
+    def _note_shape(self, name: str, target: Tensor, value: Tensor) -> None:
+        if target in self._may_differ:
+            self.mismatched[name] = target
+        else:
+            self.problems.append(
+                f"{name!r} has shape {tuple(value.shape)} in the source and {tuple(target.shape)} "
+                "in the model. Skip it with exclude= or allow_mismatched=."
+            )
+
     def _accept(
         self, name: str, target: Tensor, value: Any, *, any_shape: bool = False
     ) -> Tensor | None:
@@ -99,15 +195,14 @@ class Plan:
         if isinstance(value, int | float):
             value = torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
         value = whole(value)
-        if problem := unfit(target, value, any_shape):
+        if is_misshapen(target, value) and (not any_shape or is_wrapper(target)):
+            self._note_shape(name, target, value)
+            return None
+        if problem := unfit(target, value):
             self.problems.append(f"{name!r} {problem}")
             return None
         first, earlier = self._sources.setdefault(id(target), (name, value))
-        if (
-            earlier is not value
-            and not earlier.is_set_to(value)
-            and digest(earlier) != digest(value)
-        ):
+        if not is_same_view(earlier, value) and digest(earlier) != digest(value):
             self.problems.append(
                 f"{first!r} and {name!r} are tied in the model, but differ in the source. Untie "
                 "them, or remove one from the source."
@@ -168,7 +263,9 @@ class Plan:
         for name in misshapen:
             if any(name in error for error in errors):
                 errors = [error for error in errors if name not in error]
-                self.problems.append(f"{name!r} {unfit(own[name], state[name], False)}")
+                self._refused.add(name)
+                self._sources.pop(id(own[name]), None)
+                self._note_shape(name, own[name], state[name])
         self.problems += errors
 
 

@@ -7,21 +7,24 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .._errors import FreezableError, check_type, closest, listing
+from .._errors import FreezableError, check_type, listing, warn
 from .._internals._distributed import is_sharded
-from .._internals._wrappers import WRAPPER_NAMES
 from .._paths import Paths, join
 from .._tree import Tree, unwrap
-from ._files import read
+from ._files import is_pretrained, read
+from ._hugging_face import converted, pretrained_parts
+from ._names import EXTRA_STATE, Names, Rename, guess_prefix, without_wrappers
 
 Source = nn.Module | Mapping[str, Any] | str | os.PathLike[str]
-EXTRA_STATE = "_extra_state"
+_USUAL_ENTRIES = ("state_dict", "model", "model_state_dict")
 
 
 class Weights(NamedTuple):
     values: dict[str, Any]
     #: The versions that `state_dict` notes for each module.
     metadata: dict[str, Any]
+    #: The nested entry of a checkpoint that they come from.
+    key: str | None = None
 
 
 def whole(value: Any) -> Any:
@@ -33,42 +36,32 @@ def state_of(module: nn.Module) -> Weights:
     """A module's `state_dict`, without the names of wrappers."""
     paths = Paths.of_tree(Tree(module))
     state = unwrap(module).state_dict()
-    values = {_unwrapped(key, paths): value for key, value in state.items()}
-    return Weights(values, {_unwrapped(path, paths): v for path, v in _metadata(state).items()})
+    values = {without_wrappers(key, paths): value for key, value in state.items()}
+    versions = {without_wrappers(path, paths): v for path, v in _metadata(state).items()}
+    return Weights(values, versions)
 
 
 def _metadata(state: Mapping[str, Any]) -> Mapping[str, Any]:
     return getattr(state, "_metadata", None) or {}
 
 
-def _unwrapped(key: str, paths: Paths) -> str:
-    """Drop the parts of a key that are wrappers' names, unless the model has such a part."""
-    if key in paths.by_name:
-        return key
-    path = ""
-    for part in key.split("."):
-        if part not in WRAPPER_NAMES or join(path, part) in paths.by_name:
-            path = join(path, part)
-    return path
-
-
 def read_weights(
-    source: object, paths: Paths, key: str | None = None, rename: Mapping[str, str] | None = None
+    source: object, paths: Paths, key: str | None = None, rename: Rename | None = None
 ) -> Weights:
     check_type("key", key, str, type(None))
-    check_type("rename", rename, Mapping, type(None))
-    for name in (name for pair in (rename or {}).items() for name in pair):
-        check_type("each name in rename", name, str)
-    names = _Names(paths, rename or {})
+    names = Names(paths, rename)
     if isinstance(source, nn.Module):
         if key is not None:
             raise FreezableError(
                 "key= picks an entry of a checkpoint. For a part of a module, pass that part."
             )
-        return names.translate(*state_of(source))
-    label = "The source"
+        return Weights(*names.translate(*state_of(source)[:2]))
+    label, pretrained = "The source", False
     if isinstance(source, str | os.PathLike):
-        label, source = f"'{os.fspath(source)}'", read(Path(source).expanduser())
+        if not os.fspath(source):
+            raise FreezableError("The path is empty. Name a file, or '.' for the current folder.")
+        label, path = f"'{os.fspath(source)}'", Path(source).expanduser()
+        source, pretrained = read(path), is_pretrained(path)
         if not isinstance(source, Mapping):
             raise FreezableError(
                 f"{label} holds a {type(source).__name__}, not weights by name. Save "
@@ -78,8 +71,24 @@ def read_weights(
         raise TypeError(
             f"The source must be a module, a state dict or a path, not {type(source).__name__}."
         )
-    state = _entry(source, key, label, names)
-    return names.translate(state, _metadata(state))
+    key, state = _entry(source, key, label, names)
+    values, versions = names.translate(state, _metadata(state))
+    return Weights(_in_todays_layout(values, paths, pretrained), versions, key or None)
+
+
+def _in_todays_layout(values: dict[str, Any], paths: Paths, pretrained: bool) -> dict[str, Any]:
+    """transformers saves in each model's original layout, which its modules may have left."""
+    for path, model in pretrained_parts(paths):
+        prefix = path and path + "."
+        saved = {key[len(prefix) :]: v for key, v in values.items() if key.startswith(prefix)}
+        if not pretrained and all(prefix + key in paths.by_name for key in saved):
+            continue
+        own = state_of(model).values
+        new = converted(model, own, saved)
+        if pretrained or len(new.keys() & own) > len(saved.keys() & own):
+            values = {key: v for key, v in values.items() if not key.startswith(prefix)}
+            values.update({prefix + name: v for name, v in new.items()})
+    return values
 
 
 def _nested(entry: Mapping[Any, Any], path: str = "", depth: int = 3) -> Iterator[tuple[str, Any]]:
@@ -91,103 +100,52 @@ def _nested(entry: Mapping[Any, Any], path: str = "", depth: int = 3) -> Iterato
                 yield from _nested(value, join(path, str(name)), depth - 1)
 
 
-def _entry(checkpoint: Mapping[Any, Any], key: str | None, label: str, names: "_Names") -> Any:
-    """The dict in a checkpoint that holds the weights."""
+def _entry(
+    checkpoint: Mapping[Any, Any], key: str | None, label: str, names: Names
+) -> tuple[str, Any]:
+    """The dict in a checkpoint that holds the weights, and its key."""
     entries = {
         path: entry
         for path, entry in _nested(checkpoint)
         if all(isinstance(name, str) for name in entry)
     }
-    candidates = [
-        path for path, e in entries.items() if any(isinstance(v, Tensor) for v in e.values())
-    ]
+    candidates = {
+        path: e for path, e in entries.items() if any(isinstance(v, Tensor) for v in e.values())
+    }
     if key is not None:
         if key not in entries:
             raise FreezableError(
                 f"{label} has no dict of weights at key={key!r}. Its dicts with tensors are "
                 f"{listing(candidates) or 'none'}, where '' is the top level."
             )
-        return entries[key]
-    if len(candidates) > 1:
-        candidates = [path for path in candidates if names.fit(entries[path])] or candidates
-    if len(candidates) > 1:
-        raise FreezableError(
-            f"{label} has several entries that could be the weights: {listing(candidates, 20)}. "
-            f"Pass one of them, or choose with load_weights(..., key={candidates[-1]!r})."
-        )
-    if candidates:
-        return entries[candidates[0]]
-    if "" not in entries or not (names.fit(checkpoint) or not checkpoint):
+    elif candidates:
+        key = _choose(candidates, label, names) if len(candidates) > 1 else next(iter(candidates))
+    elif "" in entries and (names.fit(checkpoint) or not checkpoint):
+        key = ""
+    else:
         raise FreezableError(
             f"{label} holds no weights, only {listing(checkpoint)}. Save model.state_dict()."
         )
-    return checkpoint
+    return key, entries[key]
 
 
-class _Names:
-    """Turns a source's keys into the model's."""
-
-    def __init__(self, paths: Paths, rename: Mapping[str, str]) -> None:
-        self._paths = paths
-        self._rename = {old.strip("."): new.strip(".") for old, new in rename.items()}
-
-    def _convert(self, key: str, skip: int) -> tuple[str, str | None]:
-        """A key's new name, and the entry of `rename` that applied. `skip` parts may be dropped."""
-        parts = key.split(".") if key else []
-        for variant in (
-            (parts, [part for part in parts if part not in WRAPPER_NAMES]) if self._rename else ()
-        ):
-            for length in range(len(variant), 0, -1):  # the longest prefix wins
-                if (old := ".".join(variant[:length])) in self._rename:
-                    new = join(self._rename[old], ".".join(variant[length:]))
-                    return _unwrapped(new, self._paths), old
-        new = join(self._rename.get("", ""), ".".join(parts[skip:]))
-        return _unwrapped(new, self._paths), ""
-
-    def _known(self, name: str) -> bool:
-        owner, _, last = name.rpartition(".")
-        return (owner if last == EXTRA_STATE else name) in self._paths.by_name
-
-    def _best_skip(self, state: Mapping[str, Any]) -> int:
-        """A leading `module.` may be a wrapper's, or the model's own. The better fit decides."""
-        if "module" not in self._paths.by_name:
-            return 0
-        leading = 0
-        for parts in zip(*(key.split(".") for key in state)):
-            if not set(parts).issubset(WRAPPER_NAMES):
-                break
-            leading += 1
-        return max(range(leading + 1), key=lambda skip: self._hits(state, skip))
-
-    def _hits(self, state: Mapping[str, Any], skip: int) -> int:
-        return len(set(filter(self._known, (self._convert(key, skip)[0] for key in state))))
-
-    def fit(self, state: Mapping[str, Any]) -> bool:
-        flat = {
-            key: v
-            for key, v in state.items()
-            if not isinstance(v, Mapping) or key.endswith(EXTRA_STATE)
-        }
-        return self._hits(flat, self._best_skip(flat)) > 0
-
-    def translate(self, state: Mapping[str, Any], metadata: Mapping[str, Any]) -> Weights:
-        skip = self._best_skip(state)
-        origins: dict[str, str] = {}
-        unused = self._rename.keys() - {""}
-        for key in state:
-            name, rule = self._convert(key, skip)
-            unused.discard(rule or "")
-            if origins.setdefault(name, key) != key:
-                raise FreezableError(
-                    f"The source's {origins[name]!r} and {key!r} would both load as {name!r}. "
-                    "Rename one of them to something else, and drop it with allow_unexpected."
-                )
-        for old in sorted(unused):
-            prefixes = Paths.of_names(state).names[1:]
-            raise FreezableError(
-                f"rename has {old!r}, but no key of the source starts with that path. It maps the "
-                f"source's names to the model's, and the source has "
-                f"{listing(closest(old, prefixes) or prefixes)}."
+def _choose(candidates: dict[str, Any], label: str, names: Names) -> str:
+    """The one entry that has the model's names, or else the one that has them under a prefix."""
+    fits = {path: hits for path, entry in candidates.items() if (hits := names.fit(entry))}
+    guesses = {p: guess_prefix(e, names.paths) for p, e in candidates.items() if p not in fits}
+    best = list(fits) or [path for path, guess in guesses.items() if guess.hits] or list(candidates)
+    if len(best) > 1:
+        likely = max(reversed(best), key=lambda path: len(candidates[path]))
+        raise FreezableError(
+            f"{label} has several entries that could be the weights: {listing(best, 20)}. "
+            f"Pass one of them, or choose with load_weights(..., key={likely!r})."
+        )
+    chosen = best[0]
+    if fits and chosen not in _USUAL_ENTRIES:
+        for path in [path for path, guess in guesses.items() if guess.hits >= fits[chosen]][:1]:
+            warn(
+                f"{label} has the model's names in {chosen!r}, which is read, but {path!r} could "
+                f"be the weights too. Choose with load_weights(..., key={chosen!r}), or with "
+                f"key={path!r}, rename={guesses[path].rename!r}."
             )
-        versions = {self._convert(path, skip)[0]: value for path, value in metadata.items()}
-        return Weights({name: state[key] for name, key in origins.items()}, versions)
+    return chosen

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._internals._distributed import is_sharded
 from .._paths import Paths
+from .._tensors import is_wrapper, sharing_memory
 
 
 def writing_to(*targets: Tensor) -> AbstractContextManager[object]:
@@ -18,22 +20,46 @@ def copy_into(target: Tensor, value: Tensor) -> None:
         target.copy_(value)
 
 
+def is_same_view(a: object, b: object) -> bool:
+    """Whether two tensors are known to be the same elements of the same memory."""
+    return a is b or (
+        _is_plain(a) and _is_plain(b) and a.device == b.device and a.is_set_to(b)  # type: ignore[attr-defined]
+    )
+
+
+def _is_plain(tensor: Any) -> bool:
+    return (
+        isinstance(tensor, Tensor)
+        and not nn.parameter.is_lazy(tensor)
+        and tensor.layout is torch.strided
+        and not (tensor.is_meta or tensor.is_quantized or is_wrapper(tensor))
+    )
+
+
 def apart_from(paths: Paths, values: dict[str, Any]) -> dict[str, Any]:
-    """Copy the values that are the model's own tensors, since loading may overwrite them first."""
-    own = dict(zip(paths.names, paths.objects))
-    storages = set(map(_storage, own.values())) - {0}
-    overlapping = {
-        name: value.clone()
+    """Copy the values that lie in the model's memory, since loading may overwrite them first."""
+    own = {name: t for name, t in zip(paths.names, paths.objects) if isinstance(t, Tensor)}
+    others = {
+        name: value.detach() if id(value) in paths.by_id else value
         for name, value in values.items()
-        if _storage(value) in storages
-        and not (_storage(own.get(name)) and value.is_set_to(own[name]))
+        if isinstance(value, Tensor)
+        and not nn.parameter.is_lazy(value)
+        and not is_same_view(value, own.get(name))
     }
-    return {**values, **overlapping}
+    groups = memory_groups([*own.values(), *others.values()])
+    inside = {id(t) for group in groups if any(id(t) in paths.by_id for t in group) for t in group}
+    return {**values, **{name: v.clone() for name, v in others.items() if id(v) in inside}}
 
 
-def _storage(tensor: Any) -> int:
-    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
-    return tensor.untyped_storage().data_ptr() if plain else 0
+def memory_groups(tensors: list[Tensor]) -> list[list[Tensor]]:
+    """The sets of tensors that are linked by shared memory."""
+    groups: dict[int, list[Tensor]] = {}
+    for a, b in sharing_memory(tensors):
+        first, second = groups.setdefault(id(a), [a]), groups.setdefault(id(b), [b])
+        if first is not second:
+            first += second
+            groups.update(dict.fromkeys(map(id, second), first))
+    return list({id(group): group for group in groups.values()}.values())
 
 
 def sharded_like(target: Any, value: Tensor) -> Tensor:
@@ -42,26 +68,50 @@ def sharded_like(target: Any, value: Tensor) -> Tensor:
     return distribute_tensor(value.detach(), target.device_mesh, target.placements)
 
 
-def unfit(target: Tensor, value: object, any_shape: bool) -> str | None:
-    """Why `value` cannot be copied into `target`."""
+def is_misshapen(target: Tensor, value: object) -> bool:
+    if not isinstance(value, Tensor) or any(map(nn.parameter.is_lazy, (target, value))):
+        return False
+    return value.shape not in (target.shape, target.shape or (1,))
+
+
+def unfit(target: Tensor, value: object) -> str | None:
+    """Why `value` cannot be copied into `target`, their shapes aside."""
     if not isinstance(value, Tensor):
         return f"is a {type(value).__name__} in the source. Make it a tensor."
     if nn.parameter.is_lazy(value) or value.is_meta:
-        return "has no data in the source, being lazy or on the meta device. Initialise the source."
+        return (
+            "has no data in the source, being lazy, offloaded or on the meta device. Initialise "
+            "the source, or read it before it is offloaded."
+        )
     if target.is_meta:
         return "is on the meta device in the model. Call model.to_empty(device=...) first."
-    any_shape = any_shape or nn.parameter.is_lazy(target)
-    if not any_shape and value.shape not in (target.shape, target.shape or (1,)):
-        return (
-            f"has shape {tuple(value.shape)} in the source and {tuple(target.shape)} in the "
-            "model. Skip it with exclude=."
-        )
+    if is_wrapper(value) or (is_wrapper(target) and not is_sharded(target)):
+        return _try_copy(target, value)
     if value.dtype != target.dtype and not _converts(value, target.dtype):
         return (
             f"is {value.dtype} in the source, and its values do not fit the model's "
             f"{target.dtype}. Convert it yourself, or skip it with exclude=."
         )
+    if not nn.parameter.is_lazy(target) and target.layout is not torch.strided:
+        return _try_copy(target, value)
     return None
+
+
+def _try_copy(target: Tensor, value: Tensor) -> str | None:
+    """Only a subclass knows what it can take, so try it on a spare."""
+    try:
+        copy_into(target.detach().clone(), value)
+    except Exception:  # each subclass raises what it likes
+        return (
+            f"is a {_kind(value)} in the source, which the model's {_kind(target)} cannot take. "
+            "Load before quantising or converting the model, or do the same to both."
+        )
+    return None
+
+
+def _kind(tensor: Tensor) -> str:
+    layout = str(tensor.layout).removeprefix("torch.").replace("strided", "plain")
+    return type(tensor).__name__ if is_wrapper(tensor) else f"{layout} tensor"
 
 
 def _converts(value: Tensor, dtype: torch.dtype) -> bool:
