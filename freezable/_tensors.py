@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ._internals._partitions import whole_size
+
 _PLAIN = (nn.Parameter, Tensor)
 
 
@@ -18,7 +20,7 @@ def size(param: Tensor) -> int:
             return 0
         if packed := getattr(param, "quant_state", None):  # bitsandbytes, two codes to a byte
             return math.prod(packed.shape)
-    return param.numel() or getattr(param, "ds_numel", 0)  # ZeRO-3 leaves an empty tensor
+    return whole_size(param) if param.__dict__ else param.numel()
 
 
 def is_wrapper(tensor: Tensor) -> bool:

@@ -31,12 +31,6 @@ def read(path: Path) -> object:
         ) from error
 
 
-def is_pretrained(path: Path) -> bool:
-    """Whether this is a folder that `save_pretrained` wrote, or the weights in one."""
-    folder = path.parent if path.name in _USUAL_NAMES else path
-    return (folder / "config.json").is_file()
-
-
 def _choose(folder: Path) -> Path:
     # Hidden files include the `._name` that macOS leaves beside each file in an archive.
     held = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import FreezableError, closest, listing
+from .._follow import check_whole
 from .._internals._loading import run_load_post_hooks
 from .._paths import Paths
 from .._select import Selection, Selector, parse
@@ -37,7 +38,7 @@ class LoadReport:
     #: What has another shape in the source, and has kept its value by `allow_mismatched`.
     mismatched_keys: list[str] = field(default_factory=list)
     #: The nested entry of the checkpoint that was read, or None for the top level.
-    key: str | None = None
+    key: str | None = field(default_factory=lambda: None)
 
 
 def load_weights(
@@ -74,6 +75,7 @@ def load_weights(
         allow_mismatched: What may have another shape in the source. It then keeps its values.
     """
     tree = Tree(module)
+    check_whole(module)
     paths = Paths.of_tree(tree, buffers=True)
     selection = Selection(paths, include, exclude)
     may_lack = Selection(paths, [allow_missing], strict=False)

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from .._errors import FreezableError, check_type, listing, warn
+from .._follow import check_whole
 from .._internals._distributed import is_sharded
 from .._paths import Paths, join
 from .._tree import Tree, unwrap
-from ._files import is_pretrained, read
+from ._files import read
 from ._hugging_face import converted, pretrained_parts
 from ._names import EXTRA_STATE, Names, Rename, guess_prefix, without_wrappers
 
@@ -35,6 +36,7 @@ def whole(value: Any) -> Any:
 def state_of(module: nn.Module) -> Weights:
     """A module's `state_dict`, without the names of wrappers."""
     paths = Paths.of_tree(Tree(module))
+    check_whole(module)
     state = unwrap(module).state_dict()
     values = {without_wrappers(key, paths): value for key, value in state.items()}
     versions = {without_wrappers(path, paths): v for path, v in _metadata(state).items()}
@@ -56,12 +58,11 @@ def read_weights(
                 "key= picks an entry of a checkpoint. For a part of a module, pass that part."
             )
         return Weights(*names.translate(*state_of(source)[:2]))
-    label, pretrained = "The source", False
+    label = "The source"
     if isinstance(source, str | os.PathLike):
         if not os.fspath(source):
             raise FreezableError("The path is empty. Name a file, or '.' for the current folder.")
-        label, path = f"'{os.fspath(source)}'", Path(source).expanduser()
-        source, pretrained = read(path), is_pretrained(path)
+        label, source = f"'{os.fspath(source)}'", read(Path(source).expanduser())
         if not isinstance(source, Mapping):
             raise FreezableError(
                 f"{label} holds a {type(source).__name__}, not weights by name. Save "
@@ -73,19 +74,19 @@ def read_weights(
         )
     key, state = _entry(source, key, label, names)
     values, versions = names.translate(state, _metadata(state))
-    return Weights(_in_todays_layout(values, paths, pretrained), versions, key or None)
+    return Weights(_in_todays_layout(values, paths), versions, key or None)
 
 
-def _in_todays_layout(values: dict[str, Any], paths: Paths, pretrained: bool) -> dict[str, Any]:
+def _in_todays_layout(values: dict[str, Any], paths: Paths) -> dict[str, Any]:
     """transformers saves in each model's original layout, which its modules may have left."""
     for path, model in pretrained_parts(paths):
         prefix = path and path + "."
         saved = {key[len(prefix) :]: v for key, v in values.items() if key.startswith(prefix)}
-        if not pretrained and all(prefix + key in paths.by_name for key in saved):
+        if all(prefix + key in paths.by_name for key in saved):
             continue
         own = state_of(model).values
         new = converted(model, own, saved)
-        if pretrained or len(new.keys() & own) > len(saved.keys() & own):
+        if len(new.keys() & own) > len(saved.keys() & own):
             values = {key: v for key, v in values.items() if not key.startswith(prefix)}
             values.update({prefix + name: v for name, v in new.items()})
     return values
