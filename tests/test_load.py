@@ -392,6 +392,12 @@ def test_a_subclass_or_sparse_tensor_loads_what_it_can_take():
         load_weights(model, build(torch.ones(2)))
 
 
+def test_an_expanded_target_is_refused(model):
+    model.head.fc.bias = nn.Parameter(torch.zeros(1).expand(4))
+    with refused(model, "'head.fc.bias' is an expanded view in the model"):
+        load_weights(model, Net())
+
+
 def test_codes_never_load_without_their_scales():
     def build(dtype, rows=2, **scales):
         layer = container(weight=nn.Buffer(torch.randint(9, (rows, 2)).to(dtype)), **scales)

@@ -180,8 +180,12 @@ def test_shards(model, source, tmp_path):
         index.write_text(json.dumps({"weight_map": {**places, "head.fc.bias": place}}))
         with refused(model, message):
             load_weights(model, folder)
+    index.write_text('{"weight_map": {},}')
+    with refused(model, "not a shard index.*line 1 column"):
+        load_weights(model, folder)
     index.write_text(json.dumps({"weight_map": places}), encoding="utf-8-sig")
     load_weights(model, folder)
+    load_weights(model, index.rename(folder / "INDEX.JSON"))
     assert_equal(weights(model), weights(source))
 
 

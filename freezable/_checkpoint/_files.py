@@ -54,7 +54,7 @@ def _read_file(path: Path, *, may_be_index: bool) -> object:
         return _read_safetensors(path)
     if head.startswith((b"PK\x03\x04", b"\x80")):
         return _read_torch(path, zipped=head.startswith(b"PK"))
-    if may_be_index and path.suffix == ".json":
+    if may_be_index and path.suffix.lower() == ".json":
         return _read_shards(path)
     if head.startswith(b"version https://git-lfs"):
         raise FreezableError(f"'{path}' is a Git LFS pointer. Fetch the file with `git lfs pull`.")
@@ -128,8 +128,8 @@ def _read_shards(index: Path) -> dict[str, Any]:
         names = {name: PureWindowsPath(name) for name in weight_map.values()}  # knows both slashes
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise FreezableError(
-            f"'{index}' is not a shard index: JSON with a 'weight_map' from keys to file names. "
-            "Pass the folder or the weights file."
+            f"'{index}' is not a shard index: JSON with a 'weight_map' from keys to file names "
+            f"({type(error).__name__}: {error}). Pass the folder or the weights file."
         ) from error
     # The check goes by name, because the Hugging Face cache links its files to another folder.
     for name, parsed in names.items():

@@ -49,6 +49,11 @@ def rebuilt(model: Any, paths: Paths, name: str) -> object:
 
 def converted(model: Any, own: dict[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
     """`saved` as `from_pretrained` would rename, fuse and split it to fit the state dict `own`."""
+    if pieces := [key for key in saved if key.endswith("._weight_qdata") and key not in own]:
+        raise FreezableError(
+            f"The source has torchao's weights in pieces, such as {pieces[0]!r}, which only "
+            "from_pretrained puts together. Pass the model that it returns."
+        )
     if "transformers.core_model_loading" not in sys.modules:  # new in version 5
         return dict(saved)
     loading = import_module("transformers.core_model_loading")

@@ -92,8 +92,14 @@ def unfit(target: Tensor, value: object) -> str | None:
             f"is {value.dtype} in the source, and its values do not fit the model's "
             f"{target.dtype}. Convert it yourself, or skip it with exclude=."
         )
-    if not nn.parameter.is_lazy(target) and target.layout is not torch.strided:
+    if nn.parameter.is_lazy(target):
+        return None
+    if target.layout is not torch.strided:
         return _try_copy(target, value)
+    if target.numel() and any(
+        n > 1 and not stride for n, stride in zip(target.shape, target.stride())
+    ):
+        return "is an expanded view in the model, which cannot be written to. Clone it there."
     return None
 
 
@@ -104,7 +110,8 @@ def _try_copy(target: Tensor, value: Tensor) -> str | None:
     except Exception:  # each subclass raises what it likes
         return (
             f"is a {_kind(value)} in the source, which the model's {_kind(target)} cannot take. "
-            "Load before quantising or converting the model, or do the same to both."
+            "Load before quantising or converting the model, or do that to both with the same "
+            "settings and dtype."
         )
     return None
 

@@ -1,12 +1,14 @@
-"""Weights as transformers, Accelerate and safetensors keep them."""
+"""Weights as transformers, Accelerate, safetensors and Lightning keep them."""
 
 import accelerate
+import lightning
 import pytest
 import torch
 import transformers as tf
 from models import Net, assert_equal, container, refused, weights
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torchao.quantization import Int8WeightOnlyConfig
 
 from freezable import FreezableError, changed_state_dict, fingerprint, load_weights
 
@@ -86,6 +88,54 @@ def test_tensors_that_cannot_be_converted(tmp_path):
     del state[next(name for name in state if name.endswith("experts.3.w1.weight"))]
     with refused(model, "transformers cannot make .*gate_up_proj"):
         load_weights(model, state)
+
+
+def quantised(config, folder):
+    vit().save_pretrained(folder / "floats")
+    options = {"quantization_config": config, "device_map": "cpu"}
+    model = tf.ViTForImageClassification.from_pretrained(folder / "floats", **options)
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize("bits", ["load_in_4bit", "load_in_8bit"])
+def test_a_folder_of_bitsandbytes(bits, tmp_path):
+    model, source = (quantised(tf.BitsAndBytesConfig(**{bits: True}), tmp_path / n) for n in "ab")
+    load_weights(model, tmp_path / "b")
+    assert_equal(weights(model), weights(source))
+    assert changed_state_dict(model, tmp_path / "b") == {}
+
+
+def test_a_folder_of_torchao(tmp_path):
+    model = quantised(tf.TorchAoConfig(Int8WeightOnlyConfig()), tmp_path)
+    for call in (load_weights, changed_state_dict):
+        with pytest.raises(FreezableError, match="torchao's weights in pieces.*from_pretrained"):
+            call(model, tmp_path)
+    saved = type(model).from_pretrained(tmp_path, device_map="cpu")
+    assert changed_state_dict(model, saved) == {}
+
+
+@pytest.mark.filterwarnings("ignore")  # Lightning's advice
+def test_a_lightning_checkpoint_into_its_network(model, tmp_path):
+    class Task(lightning.LightningModule):
+        def training_step(self, x):
+            return self.model(x).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    task = Task()
+    task.model = Net()
+    stopping = lightning.pytorch.callbacks.EarlyStopping("loss", strict=False)  # saves a tensor
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = lightning.Trainer(
+        accelerator="cpu", max_steps=1, default_root_dir=tmp_path, callbacks=stopping, **quiet
+    )
+    trainer.fit(task, torch.utils.data.DataLoader(torch.randn(6, 4), batch_size=6))
+    with refused(model, "pass rename={'model': ''}"):
+        load_weights(model, tmp_path / "checkpoints")
+    assert load_weights(model, tmp_path / "checkpoints", rename={"model": ""}).key == "state_dict"
+    assert_equal(weights(model), weights(task.model))
 
 
 def test_safetensors_saves_changes(tmp_path):
