@@ -373,6 +373,12 @@ def test_parameters_over_one_storage(second, kind):
     assert_equal(weights(model), weights(source))
 
 
+def test_a_parameter_that_is_kept_for_its_shape_is_not_loaded_through_another():
+    model, source = views_of_one_matrix(lambda m: m), views_of_one_matrix(lambda m: m[1:])
+    with refused(model, "share memory in the model"):
+        load_weights(model, source, allow_mismatched="b")
+
+
 def test_disjoint_views_of_one_storage_load():
     model, source = (views_of_one_matrix(lambda m: m[:, 2:]) for _ in range(2))
     expected = weights(source.a), weights(model.b)

@@ -15,25 +15,16 @@ import torch
 from torch import Tensor, nn
 
 from .._digest import digest
-from .._errors import listing
 from .._internals._distributed import is_sharded
 from .._internals._loading import has_custom_loading, has_extra_state, load_own_state
 from .._paths import Paths
 from .._select import Selection
 from .._tensors import is_wrapper
 from .._tree import own_buffers, own_parameters, present
-from ._quantised import keeps_scales_aside, prepare_scales, scales_by_codes, take_scales
+from ._memory import SharedTensors, apart_from, is_same_view
+from ._quantised import keeps_scales_aside, parted, prepare_scales, take_scales
 from ._source import Weights, whole
-from ._values import (
-    apart_from,
-    copy_into,
-    is_misshapen,
-    is_same_view,
-    memory_groups,
-    sharded_like,
-    unfit,
-    writing_to,
-)
+from ._values import copy_into, is_misshapen, sharded_like, unfit, writing_to
 
 
 def is_optional(name: str) -> bool:
@@ -51,11 +42,10 @@ class Plan:
         weights: Weights,
         rollback: ExitStack,
     ) -> None:
-        self._may_differ = may_differ
+        self._paths, self._selection, self._rollback = paths, selection, rollback
+        self._may_differ, self._metadata = may_differ, weights.metadata
         #: Keys that a module was given, and whose shape it has turned down.
         self._refused: set[str] = set()
-        self._paths, self._selection, self._rollback = paths, selection, rollback
-        self._metadata = weights.metadata
         #: For each tensor of the model that the source covers: the first key and its value.
         self._sources: dict[int, tuple[str, Tensor]] = {}
         self.copies: list[tuple[Tensor, Tensor]] = []
@@ -71,12 +61,7 @@ class Plan:
         wanted = [entry in selection for entry in paths.objects]
         for i in range(len(wanted) - 1, 0, -1):
             wanted[paths.parents[i]] |= wanted[i]
-        # Loading into one of these writes to the others, so they are tried now and compared.
-        groups = memory_groups(list(paths.tensors().values()))
-        shared = {id(t): (t, t.detach().clone()) for group in groups for t in group}
-        for tensor, saved in shared.values():
-            rollback.callback(copy_into, tensor, saved)
-
+        shared = SharedTensors(paths, rollback)
         stack = [(0, apart_from(paths, weights.values))]
         while stack:
             i, state = stack.pop()
@@ -90,40 +75,10 @@ class Plan:
                 self.loaded.append(name)
             elif id(entry) in kept:
                 self.mismatched[name] = self.missing.pop(name)
-        self._check_shared(groups, shared)
-        self._check_scales(weights.values)
-
-    def _check_shared(
-        self, groups: list[list[Tensor]], before: dict[int, tuple[Tensor, Tensor]]
-    ) -> None:
-        wanted = {key: saved for key, (t, saved) in before.items() if t not in self._selection}
-        for key in before.keys() & self._sources.keys():
-            target, value = before[key][0], self._sources[key][1]
-            if not is_sharded(target) and not is_misshapen(target, value):
-                wanted[key] = before[key][1].clone()
-                copy_into(wanted[key], value.reshape(()) if not target.dim() else value)
-        for key in wanted.keys() & self._sources.keys():
-            copy_into(before[key][0], wanted[key])
-        for group in groups:
-            if any(id(t) in wanted and digest(t.detach()) != digest(wanted[id(t)]) for t in group):
-                self.problems.append(
-                    f"{listing(map(self._paths.name_of, group))} share memory in the model, but "
-                    "would get different values. Give each its own with p.data = p.data.clone(), "
-                    "or load them all from a source in which they agree."
-                )
-
-    def _check_scales(self, values: dict[str, Any]) -> None:
-        own = {
-            n: t for n, t in zip(self._paths.names, self._paths.objects) if isinstance(t, Tensor)
-        }
-        loaded = set(self.loaded)
-        for codes, scales in scales_by_codes({**own, **values}).items():
-            apart = [name for name in scales if (name in loaded) != (codes in loaded)]
-            if apart and (codes in loaded or codes in self.mismatched):
-                self.problems.append(
-                    f"{codes!r} is quantised, and would be parted from {listing(apart)}. Load all "
-                    "of them into a model that is quantised in the same way, or exclude the layer."
-                )
+        values = {key: value for key, (_, value) in self._sources.items()}
+        self.problems += shared.conflicts(values, selection, kept)
+        everything = {**dict(zip(paths.names, paths.objects)), **weights.values}
+        self.problems += parted(everything, set(self.loaded), self.mismatched)
 
     def _visit(self, i: int, state: dict[str, Any]) -> list[tuple[int, dict[str, Any]]]:
         """Deal with one module's own keys in `state`, and share the rest among its children."""

@@ -1,13 +1,14 @@
 """Quantised weights whose codes and scales have keys of their own, and must stay together."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .._errors import listing
 from .._tree import own_parameters
 from ._names import parent
 
@@ -32,7 +33,20 @@ def _codes_of(key: str, state: Mapping[str, Any]) -> Iterator[str]:
             if isinstance(codes, Tensor) and (codes.itemsize == 1 or codes.dtype is torch.int32):
                 yield name
     else:  # below the weight's own name, as in `weight.absmax`
-        yield from (name for name in (module, parent(module)) if name in state)
+        yield from (
+            name for name in (module, parent(module)) if isinstance(state.get(name), Tensor)
+        )
+
+
+def parted(state: Mapping[str, Any], loaded: set[str], kept: Container[str]) -> Iterator[str]:
+    """A problem for all codes that would load, or be `kept` for their shape, without scales."""
+    for codes, scales in scales_by_codes(state).items():
+        apart = [name for name in scales if (name in loaded) != (codes in loaded)]
+        if apart and (codes in loaded or codes in kept):
+            yield (
+                f"{codes!r} is quantised, and would be parted from {listing(apart)}. Load all of "
+                "them into a model that is quantised in the same way, or exclude the layer."
+            )
 
 
 def keeps_scales_aside(module: nn.Module) -> bool:

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._internals._distributed import is_sharded
-from .._paths import Paths
-from .._tensors import is_wrapper, sharing_memory
+from .._tensors import is_wrapper
 
 
 def writing_to(*targets: Tensor) -> AbstractContextManager[object]:
@@ -18,48 +17,6 @@ def writing_to(*targets: Tensor) -> AbstractContextManager[object]:
 def copy_into(target: Tensor, value: Tensor) -> None:
     with writing_to(target), torch.no_grad():
         target.copy_(value)
-
-
-def is_same_view(a: object, b: object) -> bool:
-    """Whether two tensors are known to be the same elements of the same memory."""
-    return a is b or (
-        _is_plain(a) and _is_plain(b) and a.device == b.device and a.is_set_to(b)  # type: ignore[attr-defined]
-    )
-
-
-def _is_plain(tensor: Any) -> bool:
-    return (
-        isinstance(tensor, Tensor)
-        and not nn.parameter.is_lazy(tensor)
-        and tensor.layout is torch.strided
-        and not (tensor.is_meta or tensor.is_quantized or is_wrapper(tensor))
-    )
-
-
-def apart_from(paths: Paths, values: dict[str, Any]) -> dict[str, Any]:
-    """Copy the values that lie in the model's memory, since loading may overwrite them first."""
-    own = {name: t for name, t in zip(paths.names, paths.objects) if isinstance(t, Tensor)}
-    others = {
-        name: value.detach() if id(value) in paths.by_id else value
-        for name, value in values.items()
-        if isinstance(value, Tensor)
-        and not nn.parameter.is_lazy(value)
-        and not is_same_view(value, own.get(name))
-    }
-    groups = memory_groups([*own.values(), *others.values()])
-    inside = {id(t) for group in groups if any(id(t) in paths.by_id for t in group) for t in group}
-    return {**values, **{name: v.clone() for name, v in others.items() if id(v) in inside}}
-
-
-def memory_groups(tensors: list[Tensor]) -> list[list[Tensor]]:
-    """The sets of tensors that are linked by shared memory."""
-    groups: dict[int, list[Tensor]] = {}
-    for a, b in sharing_memory(tensors):
-        first, second = groups.setdefault(id(a), [a]), groups.setdefault(id(b), [b])
-        if first is not second:
-            first += second
-            groups.update(dict.fromkeys(map(id, second), first))
-    return list({id(group): group for group in groups.values()}.values())
 
 
 def sharded_like(target: Any, value: Tensor) -> Tensor:
