@@ -2,21 +2,22 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
-from itertools import chain, compress
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 from torch import nn
 
 from ._errors import FreezableError, check_type
-from ._follow import watch_wrappers
-from ._grad_map import LOCK, Block, Record, attached, link, publish_flags, switch_on
+from ._follow._changed import flags_changed
+from ._grad_map import Links, link
 from ._internals._wrappers import is_replica
-from ._modes import Claim, deferred, holds_everything, holds_of, is_latest, settle, switch
-from ._select import Selection, Selector, no_match, parse
-from ._traced_block import open_detached
+from ._lock import LOCK
+from ._modes import Claim, Holds, holds_of, update_after_block
+from ._record import Block
+from ._select import Selection, Selector, parse, select_in_each
+from ._traced_block import TracedBlock
 from ._tree import Tree, check_module
 
 P = ParamSpec("P")
@@ -52,8 +53,6 @@ def as_frozen(
         roots = list(module)
     for root in roots:
         check_module(root)
-    if torch.compiler.is_compiling():
-        return FrozenBlock(module, roots, include, exclude, eval)
     return FrozenBlock(module, roots, [parse(one) for one in include], parse(exclude), eval)
 
 
@@ -70,14 +69,26 @@ class FrozenBlock(Generic[T]):
     ) -> None:
         self._given, self._roots = given, roots
         self._include, self._exclude, self._eval = include, exclude, eval
-        self._exits: list[Callable[[], object]] = []
+        #: The blocks that each open `with` has made.
+        self._entered: list[Sequence[_FlagBlock | TracedBlock]] = []
 
     def __enter__(self) -> T:
-        self._exits.append(self._open())
-        return self._given
+        if torch.compiler.is_compiling():
+            return self._open([TracedBlock(*picked, self._eval) for picked in self._select()])
+        with LOCK:
+            selected = self._select()
+            linked = [link(tree) for tree, _ in selected]
+            if None in linked:  # inside `functional_call`
+                return self._open([TracedBlock(*picked, self._eval) for picked in selected])
+            return self._open(
+                [
+                    _FlagBlock(*picked, links or [], self._eval, self)
+                    for picked, links in zip(selected, linked)
+                ]
+            )
 
     def __exit__(self, *exception: object) -> None:
-        self._exits.pop()()
+        _close(self._entered.pop())
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
         if (
@@ -92,116 +103,95 @@ class FrozenBlock(Generic[T]):
 
         @functools.wraps(function)
         def frozen(*args: P.args, **kwargs: P.kwargs) -> R:
-            close = self._open()
-            try:
+            with FrozenBlock(self._given, self._roots, self._include, self._exclude, self._eval):
                 return function(*args, **kwargs)
-            finally:
-                close()
 
         return frozen
 
-    def _open(self) -> Callable[[], object]:
-        if not torch.compiler.is_compiling():
-            with LOCK:
-                selected = _select(self._roots, self._include, self._exclude)
-                linked = [link(tree) for tree, _ in selected]
-                if None not in linked:
-                    watch_wrappers()
-                    with ExitStack() as stack:
-                        for (tree, selection), records in zip(selected, linked):
-                            block = _LiveBlock(tree, selection, records or [], self._eval)
-                            stack.callback(block.close)
-                            block.open()
-                        return stack.pop_all().close
-        return open_detached(self._roots, self._include, self._exclude, self._eval)
+    def _select(self) -> list[tuple[Tree, Selection]]:
+        trees = [Tree(root) for root in self._roots]
+        if any(is_replica(tree.root) for tree in trees):
+            raise FreezableError(
+                "as_frozen() cannot run inside a DataParallel replica, which has no parameters of "
+                "its own. Put the block around the call of the wrapper, or use "
+                "DistributedDataParallel."
+            )
+        return list(zip(trees, select_in_each(trees, self._include, self._exclude)))
+
+    def _open(self, blocks: Sequence["_FlagBlock | TracedBlock"]) -> T:
+        try:
+            for block in blocks:
+                block.open()
+        except BaseException:
+            _close(blocks)
+            raise
+        self._entered.append(blocks)
+        return self._given
 
 
-def _select(
-    roots: list[nn.Module], include: Sequence[object], exclude: object
-) -> list[tuple[Tree, Selection]]:
-    """Select in each root. A selector has to match in one of them."""
-    trees = [Tree(root) for root in roots]
-    if any(is_replica(tree.root) for tree in trees):
-        raise FreezableError(
-            "as_frozen() cannot run inside a DataParallel replica, which has no parameters of its "
-            "own. Put the block around the call of the wrapper, or use DistributedDataParallel."
-        )
-    selections = [Selection(tree, include, exclude, strict=False) for tree in trees]
-    for matches in zip(*(selection.included + selection.excluded for selection in selections)):
-        if not any(found.found for found in matches):
-            raise no_match(selections[0].paths, matches[0].selector)
-    return list(zip(trees, selections))
+def _close(blocks: Sequence["_FlagBlock | TracedBlock"]) -> None:
+    try:
+        for block in blocks[::-1]:
+            block.close()
+    except BaseException:  # Ctrl-C, or a module's own `train`. Closing twice does no harm.
+        for block in blocks[::-1]:
+            block.close()
+        raise
 
 
-class _LiveBlock(Block):
-    """A block that switches the parameters' own flags off."""
+class _FlagBlock(Block):
+    """A block over one model, which switches the parameters' own flags off."""
 
-    def __init__(self, tree: Tree, selection: Selection, records: list[Record], eval: bool) -> None:
+    def __init__(
+        self, tree: Tree, selection: Selection, links: Links, eval: bool, manager: object
+    ) -> None:
         super().__init__(eval)
-        self._tree, self._selection, self._all_records = tree, selection, records
-        self._records, self._params = records, tree.params
-        if not selection.is_everything:
-            chosen = [param in selection for param in tree.params]
-            self._records = list(compress(records, chosen))
-            self._params = list(compress(tree.params, chosen))
-        self._holds = holds_of(tree) if eval else []
-        #: The modules whose holds this block began, and the count of switches just after.
-        self._begun: list[int] = []
-        self._count = -1
+        self.manager = weakref.ref(manager)
+        self._tree, self._links, self._holds = tree, links, holds_of(tree) if eval else {}
+        self._selection = selection
+        self._modules = selection.among(tree.modules) if eval else []
+        self._direct = selection.direct(tree.root)
 
     def open(self) -> None:
-        tree, holds, alone = self._tree, self._holds, (self,)
-        for record, param in zip(self._records, self._params):
-            if not record.blocks:
-                record.blocks, record.flag = alone, param.requires_grad
-            elif self not in record.blocks:  # a tied parameter comes up again
-                record.blocks = alone + record.blocks if self.eval else record.blocks + alone
-            param.requires_grad = False
-        publish_flags()
+        for _, param, record in self._links:
+            if param in self._selection:
+                record.enter(param, self)
+        flags_changed(self._tree)
         if self.eval:
-            # Claims matter only to `settle`, and most blocks end before it ever runs.
-            deferred[self] = self._claim
-            free = [i for i, hold in enumerate(holds) if hold.mode is None]
-            if self._selection.is_everything and holds_everything(tree.root):
-                self._begun, self._count = free, switch(tree, holds, range(len(holds)), ())
-            else:
-                self._count = settle(tree, self._all_records, holds, lasting=False)
-                self._begun = [i for i in free if holds[i].mode is not None]
-
-    def _claim(self) -> None:
-        tree, selection = self._tree, self._selection
-        picked = selection.direct_ids(tree.root)
-        claims = [(Claim(self, True, direct),) for direct in (False, True)]
-        for module, hold in zip(tree.modules, self._holds):
-            if module in selection:
-                hold.blocks += claims[id(module) in picked]
+            by_directness = [(Claim(self, True, flag),) for flag in (False, True)]
+            for module in self._modules:
+                self._holds[module].block_claims += by_directness[module in self._direct]
+            update_after_block(self._tree, self._links, self._holds)
 
     def close(self) -> None:
         with LOCK:
-            if not deferred.pop(self, None):
-                for hold in self._holds:
-                    hold.blocks = tuple([claim for claim in hold.blocks if claim.owner is not self])
-            self._restore_flags()
-            if is_latest(self._count):  # nothing has happened since, so there is nothing to decide
-                switch(self._tree, self._holds, (), self._begun)
-            elif self.eval:
-                others = [Tree(root) for root in self.roots if root is not self._tree.root]
-                for tree in (self._tree, *others):
-                    settle(tree, link(tree) or [], holds_of(tree), lasting=False)
+            # The block also covers parameters that have replaced ours, and modules above it or
+            # tied to it whose `train()` has seen it.
+            roots = [root for root in self.roots if root is not self._tree.root]
+            if self._tree.has_lost_parameters():
+                roots.append(self._tree.root)
+            others = [(tree, link(tree) or [], holds_of(tree)) for tree in map(Tree, roots)]
+            for module in self._modules:
+                hold = self._holds[module]
+                hold.block_claims = _without(self, hold.block_claims)
+            for tree, links, holds in [(self._tree, self._links, self._holds), *others]:
+                for _, param, record in links:
+                    record.leave(param, self)
+                flags_changed(tree)
+                if self.eval:
+                    update_after_block(tree, links, holds)
 
-    def _restore_flags(self) -> None:
-        pairs: Iterable[tuple[Record, nn.Parameter]] = zip(self._records, self._params)
-        if attached(self._tree.current_parameters()) != self._all_records:
-            tree = self._tree = Tree(self._tree.root)  # the heirs of replaced ones are in the block
-            pairs, self._count = chain(pairs, zip(link(tree) or (), tree.params)), -1
-        alone = (self,)
-        for record, param in pairs:
-            if record.blocks != alone:
-                record.blocks = tuple(block for block in record.blocks if block is not self)
-                continue
-            record.blocks = ()
-            try:
-                param.requires_grad = record.flag
-            except RuntimeError:
-                switch_on(param)
-        publish_flags()
+
+def _without(block: Block, claims: tuple[Claim, ...]) -> tuple[Claim, ...]:
+    if len(claims) == 1 and claims[0].owner is block:
+        return ()
+    return tuple(claim for claim in claims if claim.owner is not block)
+
+
+def end_abandoned_blocks(links: Links, holds: Holds) -> None:
+    """End the blocks that nothing can end any more, as when a Ctrl-C has cut `__exit__` short."""
+    blocks: set[object] = {block for _, _, record in links for block in record.blocks}
+    blocks.update(claim.owner for hold in holds.values() for claim in hold.block_claims)
+    for block in blocks:
+        if isinstance(block, _FlagBlock) and block.manager() is None:
+            block.close()

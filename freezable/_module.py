@@ -11,7 +11,8 @@ from typing_extensions import Self
 
 from . import _block, _flat, _freeze, _inspect
 from ._errors import FreezableError
-from ._grad_map import LOCK, link
+from ._grad_map import link
+from ._lock import LOCK
 from ._modes import gate
 from ._select import Selector
 from ._tree import Tree

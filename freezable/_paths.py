@@ -1,8 +1,7 @@
 """The dotted names of everything in a model."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
-from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 from typing import Any
 
@@ -24,42 +23,49 @@ class Paths:
     A path is referred to by its index in `names`, and its subtree is `range(i, ends[i])`.
     """
 
-    def __init__(self, entries: Iterable[tuple[str, Any, int]]) -> None:
+    def __init__(self, entries: list[tuple[str, Any, int]]) -> None:
         """Takes the name, the object and the parent's index of each path, in preorder."""
-        self.names: tuple[str, ...]
-        self.objects: tuple[Any, ...]
-        self.parents: tuple[int, ...]
-        self.names, self.objects, self.parents = zip(*entries)
-        self.ends = ends = list(range(1, len(self.names) + 1))
-        for i in range(len(ends) - 1, 0, -1):
-            if ends[i] > ends[self.parents[i]]:
-                ends[self.parents[i]] = ends[i]
+        self.names = [name for name, _, _ in entries]
+        self.objects = [entry for _, entry, _ in entries]
+        self.parents = [parent for _, _, parent in entries]
+        self.by_name = {name: i for i, name in enumerate(self.names)}
+        self.by_object: dict[Any, list[int]] = {}
+        for i, entry in enumerate(self.objects):
+            if entry in self.by_object:
+                self.by_object[entry].append(i)
+            else:
+                self.by_object[entry] = [i]
+        self.ends = list(range(1, len(entries) + 1))
+        for i in range(len(entries) - 1, 0, -1):
+            self.ends[self.parents[i]] = max(self.ends[self.parents[i]], self.ends[i])
 
-    @classmethod
-    def of_tree(cls, tree: Tree, *, buffers: bool = False) -> "Paths":
-        if tree.other_parents:
+    @staticmethod
+    def of_tree(tree: Tree, *, buffers: bool = False) -> "Paths":
+        if sum([len(parents) for parents in tree.parents.values()]) >= len(tree.modules):
             _check_finite(tree)
         entries: list[tuple[str, Any, int]] = []
         stack = [("", tree.root, -1)]
         while stack:
-            path, module, _ = entry = stack.pop()
+            path, module, parent = stack.pop()
             here, prefix = len(entries), path and path + "."
-            entries.append(entry)
-            for name, param in own_parameters(module).items():
-                if param is not None:
-                    real = tree.gathered.get(param, param) if tree.gathered else param
-                    entries.append((prefix + name, real, here))
+            entries.append((path, module, parent))
+            for name, param in present(own_parameters(module)).items():
+                real = tree.gathered.get(param, param) if tree.gathered else param
+                entries.append((prefix + name, real, here))
             if buffers:
                 entries += [(prefix + name, b, here) for name, b in saved_buffers(module).items()]
-            if own_modules(module):
-                for name, child in reversed(present(own_modules(module)).items()):
-                    stack.append((prefix + name, tree.wrappers.get(child, child), here))
-        return cls(entries)
+            for name, child in _children(module)[::-1]:
+                stack.append((prefix + name, child, here))
+        return Paths(entries)
 
-    @classmethod
-    def of_names(cls, named: Mapping[str, Any]) -> "Paths":
-        """The tree that dotted names imply. Placeholders stand for its modules."""
-        entries: list[tuple[str, Any, int]] = [("", named.get("", object()), -1)]
+    @staticmethod
+    def of_names(named: Mapping[str, Any]) -> "Paths":
+        """The tree that dotted names imply. Placeholders stand for all but its tensors."""
+
+        def entry(path: str) -> object:
+            return named[path] if isinstance(named.get(path), Tensor) else object()
+
+        entries: list[tuple[str, Any, int]] = [("", entry(""), -1)]
         index = {"": 0}
         for parts in sorted(name.split(".") for name in named):
             path = ""
@@ -67,25 +73,18 @@ class Paths:
                 parent, path = index[path], join(path, part)
                 if path not in index:
                     index[path] = len(entries)
-                    entries.append((path, named.get(path, object()), parent))
-        return cls(entries)
-
-    @cached_property
-    def by_name(self) -> dict[str, int]:
-        return {name: i for i, name in enumerate(self.names)}
+                    entries.append((path, entry(path), parent))
+        return Paths(entries)
 
     @cached_property
     def by_id(self) -> dict[int, list[int]]:
-        found: dict[int, list[int]] = {}
-        for i, entry in enumerate(self.objects):
-            found.setdefault(id(entry), []).append(i)
-        return found
+        return {id(entry): indexes for entry, indexes in self.by_object.items()}
 
     def names_of(self, entry: object) -> list[str]:
-        return [self.names[i] for i in self.by_id[id(entry)]]
+        return [self.names[i] for i in self.by_object[entry]]
 
     def name_of(self, entry: object) -> str:
-        return self.names[self.by_id[id(entry)][0]]
+        return self.names[self.by_object[entry][0]]
 
     def lineage(self, i: int) -> Iterator[int]:
         """A path and its ancestors, without the root."""
@@ -108,31 +107,46 @@ class Paths:
         return self._distinct(nn.Module)
 
     def _distinct(self, kind: type) -> dict[str, Any]:
-        first = (paths[0] for paths in self.by_id.values())
-        return {self.names[i]: self.objects[i] for i in first if isinstance(self.objects[i], kind)}
+        return {self.name_of(entry): entry for entry in self.by_object if isinstance(entry, kind)}
+
+
+def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    return [(name, unwrap(c)) for name, c in own_modules(module).items() if c is not None]
 
 
 def _check_finite(tree: Tree) -> None:
     """Count the paths before building them: sharing can multiply them without end."""
-    parents = {i: tree.parents_of(i) for i in range(len(tree.modules))}
-    try:
-        order = list(TopologicalSorter(parents).static_order())
-    except CycleError as error:
-        loop = [tree.modules[i] for i in error.args[1]]
-        names = [
-            next(n for n, c in present(own_modules(parent)).items() if unwrap(c) is child)
-            for parent, child in pairwise(loop)
-        ]
+    counts: dict[nn.Module, int] = {}
+    waiting = {module: len(parents) for module, parents in tree.parents.items()}
+    ready = [] if waiting[tree.root] else [tree.root]
+    while ready:
+        module = ready.pop()
+        counts[module] = max(sum([counts[parent] for parent in tree.parents[module]]), 1)
+        for _, child in _children(module):
+            waiting[child] -= 1
+            if not waiting[child]:
+                ready.append(child)
+    if len(counts) < len(waiting):
+        raise _contains_itself(tree, [module for module in tree.modules if module not in counts])
+    if sum(list(counts.values()) + [counts[owner] for owner, _, _ in tree.slots]) > MAX_PATHS:
+        shared = {type(m).__name__ for m, parents in tree.parents.items() if len(parents) > 1}
         raise FreezableError(
-            f"A {type(loop[0]).__name__} contains itself as {'.'.join(names)!r}, so its parts have "
-            "no end of names. Keep the reference back in a list or a weakref."
-        ) from None
-    counts = {0: 1}
-    for i in order[1:]:
-        counts[i] = sum(counts[parent] for parent in parents[i])
-    if sum(counts.values()) + sum(counts[i] for i in tree.owners) > MAX_PATHS:
-        shared = sorted({type(tree.modules[i]).__name__ for i in tree.other_parents})
-        raise FreezableError(
-            f"Shared submodules ({listing(shared)}) give this model more than {MAX_PATHS:,} paths. "
-            "Register each of them once, or make this call on a part of the model."
+            f"Shared submodules ({listing(sorted(shared))}) give this model more than "
+            f"{MAX_PATHS:,} paths. Register each of them once, or make this call on a part of the "
+            "model."
         )
+
+
+def _contains_itself(tree: Tree, uncounted: list[nn.Module]) -> FreezableError:
+    """Each uncounted module has an uncounted parent, so going up through them ends in a loop."""
+    module, among = uncounted[0], set(uncounted)
+    passed: dict[nn.Module, int] = {}
+    while module not in passed:
+        passed[module] = len(passed)
+        module = next(parent for parent in tree.parents[module] if parent in among)
+    loop = [module, *reversed(list(passed)[passed[module] :])]
+    names = [next(n for n, c in _children(a) if c is b) for a, b in pairwise(loop)]
+    return FreezableError(
+        f"A {type(module).__name__} contains itself as {'.'.join(names)!r}, so its parts have no "
+        "end of names. Keep the reference back in a list or a weakref."
+    )

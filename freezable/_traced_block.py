@@ -1,75 +1,83 @@
 """`as_frozen` where flags cannot change: under a compiler, and inside `functional_call`.
 
-This block puts detached tensors in the parameters' places. `torch.compile` traces all of it, and
-so guards on the model's structure; that is why it keeps to plain lists and loops, and shares only
-the matching of names with the eager block.
+This block puts detached tensors in the parameters' places. `torch.compile` traces it, with the
+walk, the selectors and the mode rules that it shares with the eager block.
 """
 
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
-
-from torch import Tensor, nn
+from torch import nn
 
 from ._errors import FreezableError
+from ._grad_map import mapped_record
 from ._internals._wrappers import constant_when_compiled
-from ._modes import overrides
-from ._paths import Paths, join
-from ._select import match, no_match
-from ._tree import own_buffers, own_modules, own_parameters, present, unwrap
+from ._modes import Claim, Claims, find_held_by_blocks, hold_of, is_held, overrides, without_spared
+from ._select import Selection
+from ._tree import Tree, own_parameters
 
-Entries = list[tuple[str, Any]]
-
-
-def open_detached(
-    roots: list[nn.Module], include: Sequence[object], exclude: object, eval: bool
-) -> Callable[[], None]:
-    walks = [_walk(root, "") for root in roots]
-    direct, inside = _pick(walks, _singles(include), False)
-    _, outside = _pick(walks, _singles(exclude), True)
-    if not include:
-        direct = [entries[0][1] for entries in walks]
-        inside = [entry for entries in walks for _, entry in entries]
-    selected = {id(entry) for entry in inside} - {id(entry) for entry in outside}
-    picked = {id(entry) for entry in direct}
-
-    params, modes, held = [], [], []
-    for entries in walks:
-        for _, module in entries:
-            if isinstance(module, nn.Module):
-                modes.append((module, module.training))
-                for name, param in present(own_parameters(module)).items():
-                    if id(param) in selected:
-                        params.append((module, name, param))
-        if eval:
-            held += _held(entries[0][1], selected, picked, False)
-    held = [module for module in held if module.training]
-    told = [module for module in held if _overrides(type(module))]
-    restored = modes if told else [(module, True) for module in held]
-    _set_modes(told, False, restored + [(module, False) for module in held])
-    for module, name, param in params:
-        own_parameters(module)[name] = param.detach()
-
-    def close() -> None:
-        for module, name, param in params:
-            own_parameters(module)[name] = param
-        _set_modes(told, True, restored)
-
-    if any(getattr(module, name).requires_grad for module, name, _ in params):
-        close()
-        raise FreezableError(
-            "as_frozen() cannot detach these parameters, because their modules do not look them "
-            "up afresh. Export with strict=False, or freeze() them before tracing."
-        )
-    return close
+#: The open blocks with `eval=True`. Records and holds do not know of them.
+_open: list["TracedBlock"] = []
 
 
-def _set_modes(told: list[nn.Module], mode: bool, flags: list[tuple[nn.Module, bool]]) -> None:
-    """Tell the modules that override `train`, then put right what that did to their children."""
-    for module in told:
-        module.train(mode)
-    for module, flag in flags:
-        module.training = flag
+class TracedBlock:
+    def __init__(self, tree: Tree, selection: Selection, eval: bool) -> None:
+        self._tree, self._selection, self._eval = tree, selection, eval
+        self._slots = [slot for slot in tree.slots if slot[2] in selection]
+        self._claims: Claims = {}
+        self._modes: dict[nn.Module, bool] = {}
+
+    def open(self) -> None:
+        if self._eval:
+            held = self._find_held()
+            _open.append(self)
+            self._modes = {part: part.training for part in self._tree.modules if part in held}
+            self._set_modes(dict.fromkeys(self._modes, False))
+        detached = {param: param.detach() for _, _, param in self._slots}
+        for owner, name, param in self._slots:
+            own_parameters(owner)[name] = detached[param]
+        if any(getattr(owner, name).requires_grad for owner, name, _ in self._slots):
+            raise FreezableError(
+                "as_frozen() cannot detach these parameters, because their modules do not look "
+                "them up afresh. Export with strict=False, or freeze() them before tracing."
+            )
+
+    def close(self) -> None:
+        for owner, name, param in self._slots:
+            own_parameters(owner)[name] = param
+        _open[:] = [block for block in _open if block is not self]
+        self._set_modes(self._modes)
+
+    def _find_held(self) -> set[nn.Module]:
+        tree, selection = self._tree, self._selection
+        outer = {(owner, name) for block in _open for owner, name, _ in block._slots}
+        blocked, may_train = [], []
+        for owner, name, param in tree.slots:
+            record = mapped_record(owner, name)  # a compiler cannot reach the parameter's own
+            if (
+                param in selection
+                or (owner, name) in outer
+                or (record and record.block_holds_eval())
+            ):
+                blocked.append(owner)
+            elif not (record and record.freeze_holds_eval(param)):
+                may_train.append(owner)
+        direct = selection.direct(tree.root)
+        claims: Claims = {}
+        for module in tree.modules:
+            stack = [Claim("this block", True, module in direct)] if module in selection else []
+            stack += [Claim("an outer block", True, True)] if _is_claimed(module) else []
+            if stack:
+                claims[module] = tuple(stack)
+        held, left = find_held_by_blocks(tree, blocked, may_train, claims)
+        self._claims = {**claims, **left}
+        return without_spared(tree, held, is_held)
+
+    def _set_modes(self, modes: dict[nn.Module, bool]) -> None:
+        """Go from the top down, to put right what an override of `train` does to its children."""
+        wanted = [(module, modes.get(module, module.training)) for module in self._tree.modules]
+        for module, mode in wanted:
+            if module.training != mode:
+                if _overrides(type(module)):
+                    module.train(mode)
+                module.training = mode
 
 
 @constant_when_compiled
@@ -77,85 +85,9 @@ def _overrides(cls: type[nn.Module]) -> bool:
     return overrides(cls)
 
 
-def _children(module: nn.Module) -> Entries:
-    return [(name, unwrap(child)) for name, child in present(own_modules(module)).items()]
-
-
-def _walk(module: nn.Module, path: str) -> Entries:
-    module = unwrap(module)
-    entries: Entries = [(path, module)]
-    entries += [(join(path, name), p) for name, p in present(own_parameters(module)).items()]
-    for name, child in _children(module):
-        entries += _walk(child, join(path, name))
-    return entries
-
-
-def _singles(selector: Any) -> list[Any]:
-    if isinstance(selector, (str, nn.Module, Tensor, type)) or not isinstance(selector, Iterable):
-        return [selector]
-    members = selector.values() if isinstance(selector, Mapping) else selector
-    return [single for member in members for single in _singles(member)]
-
-
-def _pick(
-    walks: list[Entries], selectors: list[Any], may_be_outside: bool
-) -> tuple[list[Any], list[Any]]:
-    """What the selectors hit, and everything under that."""
-    hits, under = [], []
-    for selector in selectors:
-        found = []
-        for entries in walks:
-            found += _hits(entries, selector)
-        if isinstance(selector, nn.Module) and not found:  # a slice, or an excluded outsider
-            found = [child for _, child in _children(selector)]
-            found += list(present(own_parameters(selector)).values())
-        elif not found and not (may_be_outside and isinstance(selector, Tensor)):
-            if isinstance(selector, str):
-                _refuse(selector, *[path for path, _ in walks[0]])
-            raise FreezableError("A selector of as_frozen() matches nothing in the model.")
-        for hit in found:
-            hits.append(hit)
-            under += [e for _, e in _walk(hit, "")] if isinstance(hit, nn.Module) else [hit]
-    return hits, under
-
-
-def _hits(entries: Entries, selector: Any) -> list[Any]:
-    if isinstance(selector, (nn.Module, Tensor)):
-        return [entry for _, entry in entries if entry is selector]
-    if isinstance(selector, type):
-        return [entry for _, entry in entries if isinstance(entry, selector)]
-    if isinstance(selector, (str, re.Pattern)):
-        flags = _match_names(selector, *[path for path, _ in entries])
-        return [entry for (_, entry), flag in zip(entries, flags) if flag]
-    return [p for path, p in entries if isinstance(p, Tensor) and selector(path, p)]
-
-
-@constant_when_compiled
-def _match_names(selector: object, *names: str) -> tuple[bool, ...]:
-    paths = Paths.of_names(dict.fromkeys(names))
-    hits = {paths.names[i] for i in match(paths, selector).hits}
-    return tuple(name in hits for name in names)
-
-
-@constant_when_compiled
-def _refuse(selector: str, *names: str) -> None:
-    raise no_match(Paths.of_names(dict.fromkeys(names)), selector)
-
-
-def _held(
-    module: nn.Module, selected: set[int], picked: set[int], parent_held: bool
-) -> list[nn.Module]:
-    """The modules to hold in eval mode, by the rules in `_modes`."""
-    params = list(module.parameters())
-    if params:
-        chosen = id(module) in selected or len(present(own_parameters(module))) > 0
-        off = [id(param) in selected for param in params]
-        held = chosen and any(off) and all(o or not p.requires_grad for o, p in zip(off, params))
-    else:
-        reason = parent_held or id(module) in picked or len(present(own_buffers(module))) > 0
-        held = id(module) in selected and reason
-    spared = isinstance(module, nn.TransformerEncoderLayer)  # its flag only opens a fast path
-    found = [module] if held and not spared else []
-    for _, child in _children(module):
-        found += _held(child, selected, picked, held)
-    return found
+def _is_claimed(module: nn.Module) -> bool:
+    """Whether an outer block, traced or not, has a claim on it."""
+    hold = hold_of(module)
+    stacks = [block._claims.get(module, ()) for block in _open]
+    stacks.append(hold.block_claims if hold is not None else ())
+    return any(claim.eval for stack in stacks for claim in stack)

@@ -1,7 +1,10 @@
+import contextlib
 import copy
 
 import pytest
 import torch
+from hypothesis import assume, example, given
+from hypothesis import strategies as st
 from models import (
     Net,
     assert_equal,
@@ -15,7 +18,15 @@ from models import (
 )
 from torch import nn
 
-from freezable import FreezableModule, as_frozen, freeze, freeze_state, train_only, unfreeze
+from freezable import (
+    FreezableError,
+    FreezableModule,
+    as_frozen,
+    freeze,
+    freeze_state,
+    train_only,
+    unfreeze,
+)
 
 ENCODER = {"encoder", "encoder.fc", "encoder.norm", "encoder.drop"}
 HEAD = {"head", "head.fc"}
@@ -298,3 +309,34 @@ def test_an_override_that_freezes_a_child_while_it_is_told():
         pass
     assert in_eval(model) == in_eval(model.train()) == {"1"}
     assert "train" not in vars(unfreeze(model)[1])
+
+
+def test_a_new_parent_of_frozen_layers_leaves_their_dropout_off():
+    frozen = freeze(nn.Sequential(nn.Linear(1, 1), nn.Dropout(), nn.Linear(1, 1)))
+    model = nn.Sequential(*list(frozen.children())[:-1], nn.Linear(1, 2))
+    assert in_eval(train_only(model, "2").train()) == {"0", "1"}
+    assert in_eval(freeze(model, "2.bias").train()) == {"0", "1"}
+    assert in_eval(unfreeze(model, "2.bias").train()) == {"0", "1"}
+
+
+SELECTORS = ["encoder", "head", "*.bias", "*.norm", "*.fc", "*", nn.Dropout, nn.BatchNorm1d]
+stages = st.tuples(
+    st.sampled_from(SELECTORS), st.lists(st.sampled_from(SELECTORS), max_size=1), st.booleans()
+)
+
+
+@both_kinds
+@given(st.booleans(), st.lists(stages, max_size=3), stages)
+@example(True, [], ("encoder", [nn.Dropout], True))
+def test_train_only_gives_one_state_whatever_came_before(build, frozen, history, last):
+    def apply(model, stage):
+        with contextlib.suppress(FreezableError):
+            return train_only(model, stage[0], exclude=stage[1], eval=stage[2])
+
+    fresh, used = apply(build(), last), freeze(build()) if frozen else build()
+    assume(fresh is not None)
+    for stage in (*history, last):
+        apply(used, stage)
+    assert freeze_state(used) == freeze_state(fresh)
+    assert observe(used) == observe(fresh)
+    assert observe(used.train()) == observe(fresh.train())

@@ -12,7 +12,7 @@ from torch import nn
 
 import freezable
 from freezable import FreezableError, FreezableModule, FreezableWarning
-from freezable._grad_map import record_of
+from freezable._record import record_of
 
 T = TypeVar("T")
 

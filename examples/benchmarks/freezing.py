@@ -78,6 +78,8 @@ compare(
 
 ours.freeze(ours.encoder.layers[:24])
 compare("train(), half frozen", plain.train, ours.train, ROUNDS)
+freezable.freeze(foreign, foreign.encoder.layers[:24])
+compare("train(), half frozen, plain module", plain.train, foreign.train, ROUNDS)
 
 for theirs, mine in zip(plain.parameters(), ours.parameters()):
     theirs.requires_grad = mine.requires_grad

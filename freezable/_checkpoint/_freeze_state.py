@@ -6,10 +6,12 @@ from typing import Any
 from torch import nn
 
 from .._errors import FreezableError, check_type, check_version, listing
-from .._follow import watch_wrappers
-from .._grad_map import LOCK, Freeze, can_train, publish_flags, require_link, token, tokens
-from .._modes import Claim, holds_of, settle
+from .._freeze import Edit
+from .._grad_map import require_link, token, tokens
+from .._lock import LOCK
+from .._modes import Claim, holds_of
 from .._paths import Paths
+from .._record import Freeze, can_train
 from .._tree import Tree
 
 _VERSION = 1
@@ -44,19 +46,19 @@ def freeze_state(module: nn.Module) -> dict[str, Any]:
     with LOCK:
         tree = Tree(module)
         paths = Paths.of_tree(tree)
-        records = dict(zip(map(id, tree.params), require_link(tree)))
+        records = {param: record for _, param, record in require_link(tree)}
         owners = {owner: paths.name_of(part) for owner, part in tokens(tree.modules).items()}
         parameters = {
             name: {
-                "requires_grad": records[id(param)].lasting_flag(param),
+                "requires_grad": records[param].lasting_flag(param),
                 "freezes": [
                     {"by": owners.get(f.owner), "eval": f.eval, "requires_grad": f.flag}
-                    for f in records[id(param)].freezes
+                    for f in records[param].freezes
                 ],
             }
             for name, param in paths.tensors().items()
         }
-        holds = dict(zip(tree.modules, holds_of(tree)))
+        holds = holds_of(tree)
         modules = {
             name: {
                 "resumes_training": hold.mode if hold.lasting else None,
@@ -91,17 +93,14 @@ def load_freeze_state(module: nn.Module, state: Mapping[str, Any]) -> None:
         paths = Paths.of_tree(tree)
         params, parts = paths.tensors(), paths.modules()
         _check_names(state, params, parts)
-        records, holds = require_link(tree), holds_of(tree)
-        watch_wrappers()
-
+        edit = Edit(tree)
         outsider = object()  # for freezes that were called above the saved module
 
         def owner(entry: Mapping[str, Any]) -> object:
             return outsider if entry["by"] is None else token(parts[entry["by"]])
 
-        record_by_id = dict(zip(map(id, tree.params), records))
         for name, param in params.items():
-            record, saved = record_by_id[id(param)], state["parameters"][name]
+            record, saved = edit.records[param], state["parameters"][name]
             record.freezes = tuple(
                 Freeze(owner(f), f["eval"], f["requires_grad"]) for f in saved["freezes"]
             )
@@ -111,13 +110,10 @@ def load_freeze_state(module: nn.Module, state: Mapping[str, Any]) -> None:
                 param.grad = None
         for name, part in parts.items():
             claims = state["modules"][name]["freezes"] if name in state["modules"] else ()
-            holds[tree.index[part]].claims = tuple(
-                Claim(owner(c), c["eval"], c["direct"]) for c in claims
-            )
-        publish_flags()
-        settle(tree, records, holds, lost={})
+            edit.holds[part].claims = tuple(Claim(owner(c), c["eval"], c["direct"]) for c in claims)
+        edit.finish()
         for name, saved in state["modules"].items():
-            hold = holds[tree.index[parts[name]]]
+            hold = edit.holds[parts[name]]
             if hold.lasting and saved["resumes_training"] is not None:
                 hold.mode = saved["resumes_training"]
 

@@ -10,8 +10,10 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from .._errors import FreezableError, check_type, listing
 from .._follow import watch_wrappers
-from .._grad_map import LOCK, NOTHING, can_train, lasting_flag, require_link
+from .._grad_map import NOTHING, require_link
 from .._internals._distributed import is_sharded
+from .._lock import LOCK
+from .._record import can_train, lasting_flag
 from .._select import Selection, Selector
 from .._tree import Tree
 from ._layout import Layout

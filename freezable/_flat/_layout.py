@@ -43,8 +43,8 @@ class Layout:
         self.params = list(params.values())
         names = {id(param): name for name, param in left_out.items()}
         self._left_out = [
-            (names[id(param)], own_parameters(tree.modules[owner]), key, param)
-            for (owner, key), param in zip(tree.places(), tree.params)
+            (names[id(param)], own_parameters(owner), key, param)
+            for owner, key, param in tree.slots
             if id(param) in names
         ]
         self.places: list[Place] = []
@@ -75,14 +75,14 @@ class Layout:
     def _remember_holders(self, tree: Tree) -> None:
         """Note each dict entry on the way from the root to a parameter, for a quick check."""
         ours = set(map(id, self.params))
-        slots = [(*place, p) for place, p in zip(tree.places(), tree.params) if id(p) in ours]
+        slots = [(owner, name, p) for owner, name, p in tree.slots if id(p) in ours]
         entries: list[tuple[dict[str, Any], str, object]]
-        entries = [(own_parameters(tree.modules[owner]), name, p) for owner, name, p in slots]
+        entries = [(own_parameters(owner), name, p) for owner, name, p in slots]
         on_the_way = tree.above(owner for owner, _, _ in slots)
-        for i in on_the_way:
-            children = own_modules(tree.modules[i])
+        for module in on_the_way:
+            children = own_modules(module)
             for name, child in children.items():
-                if tree.index.get(tree.wrappers.get(child, child)) in on_the_way:
+                if tree.wrappers.get(child, child) in on_the_way:
                     entries.append((children, name, child))
         self._dicts, self._keys, self._values = zip(*entries)
 

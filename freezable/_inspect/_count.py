@@ -3,25 +3,23 @@
 from torch import nn
 
 from .._errors import listing, warn
-from .._grad_map import LOCK, require_link
+from .._grad_map import require_link
+from .._lock import LOCK
 from .._paths import Paths
 from .._tensors import size
-from .._tree import Tree, distinct_parameters
+from .._tree import Tree
 
 
 def _count(module: nn.Module, trainable: bool) -> int:
-    params = distinct_parameters(module)
-    try:
-        return sum([param.numel() for param in params if param.requires_grad is trainable])
-    except ValueError:
-        params = [param for param in params if param.requires_grad is trainable]
-        named = Paths.of_tree(Tree(module)).tensors().items()
-        lazy = [n for n, p in named if nn.parameter.is_lazy(p) and p.requires_grad is trainable]
+    tree = Tree(module)
+    params = [param for param in tree.params if param.requires_grad is trainable]
+    sizes = list(map(size, params))
+    if 0 in sizes and (lazy := list(filter(nn.parameter.is_lazy, params))):
         warn(
-            f"{listing(lazy)} are lazy and not initialised, so "
+            f"{listing(map(Paths.of_tree(tree).name_of, lazy))} are lazy and not initialised, so "
             "they count as 0. Run one forward pass before counting."
         )
-        return sum(map(size, params))
+    return sum(sizes)
 
 
 def num_trainable(module: nn.Module) -> int:
@@ -56,8 +54,9 @@ def grad_map(module: nn.Module) -> dict[str, dict[str, bool]]:
     with LOCK:
         tree = Tree(module)
         flags: dict[nn.Module, dict[str, bool]] = {}
-        for record, param, (owner, name) in zip(require_link(tree), tree.params, tree.places()):
-            flags.setdefault(tree.modules[owner], {})[name] = record.unfrozen_flag(param)
+        records = {param: record for _, param, record in require_link(tree)}
+        for owner, name, param in tree.slots:
+            flags.setdefault(owner, {})[name] = records[param].unfrozen_flag(param)
     paths = Paths.of_tree(tree)
     return {
         path: dict(flags[part])

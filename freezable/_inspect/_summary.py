@@ -12,9 +12,11 @@ from torch.optim import Optimizer
 
 from .._errors import FreezableError, check_type
 from .._flat import parts_of
-from .._grad_map import LOCK, Record, require_link
+from .._grad_map import require_link
+from .._lock import LOCK
 from .._modes import is_held
 from .._paths import Paths
+from .._record import Record
 from .._tensors import size
 from .._tree import Tree
 
@@ -134,7 +136,7 @@ class _Survey:
 
     def __init__(self, tree: Tree, optimizer: Optimizer | None) -> None:
         self._paths = Paths.of_tree(tree)
-        self._reasons = {id(p): _reason(p, r) for p, r in zip(tree.params, require_link(tree))}
+        self._reasons = {id(p): _reason(p, r) for _, p, r in require_link(tree)}
         self._groups: dict[int, dict[str, Any]] | None = None
         if optimizer is not None:
             pairs = ((p, group) for group in optimizer.param_groups for p in group["params"])

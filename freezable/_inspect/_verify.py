@@ -15,11 +15,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from .._digest import digest
 from .._errors import VerificationError, check_type, listing
 from .._flat import parts_of
-from .._grad_map import LOCK, Record, record_of, require_link
+from .._grad_map import require_link
 from .._internals._autograd import in_backward
 from .._internals._distributed import is_sharded
+from .._lock import LOCK
 from .._modes import is_held
 from .._paths import Paths, join
+from .._record import Record, record_of
 from .._select import Selection, Selector
 from .._tree import Tree, check_module, own_buffers, own_parameters, present
 
@@ -103,54 +105,54 @@ class _Snapshot:
     def __init__(self, module: nn.Module) -> None:
         with LOCK:
             self.tree = tree = Tree(module)
-            self.records = require_link(tree)
+            self.links = require_link(tree)
         self.paths = Paths.of_tree(tree, buffers=True)
         self.params = {self.paths.name_of(param): param for param in tree.params}
         self.trainable = {name: p for name, p in self.params.items() if p.requires_grad}
         #: The modules with a trainable parameter under them.
-        self.loose = tree.above(i for i, p in zip(tree.owners, tree.params) if p.requires_grad)
+        self.may_train = tree.above(owner for owner, p, _ in self.links if p.requires_grad)
         self.frozen = {
             name: digest(param)
             for name, param in self.params.items()
             if not param.requires_grad and not nn.parameter.is_lazy(param)
         }
         self.buffers = {
-            join(self.paths.name_of(tree.modules[i]), name): digest(buffer)
-            for i in self._still_modules()
-            for name, buffer in present(own_buffers(tree.modules[i])).items()
+            join(self.paths.name_of(part), name): digest(buffer)
+            for part in self._still_modules()
+            for name, buffer in present(own_buffers(part)).items()
             if not nn.parameter.is_lazy(buffer)
         }
 
-    def _still_modules(self) -> Iterator[int]:
+    def _still_modules(self) -> Iterator[nn.Module]:
         """The modules whose buffers should not move."""
         tree = self.tree
-        with_params = tree.above(tree.owners)
-        exempt = tree.above(i for i, r in zip(tree.owners, self.records) if _lets_buffers_move(r))
+        with_params = tree.above(owner for owner, _, _ in self.links)
+        exempt = tree.above(owner for owner, _, r in self.links if _lets_buffers_move(r))
         still = set()
-        for i, (module, parent) in enumerate(zip(tree.modules, tree.parents)):
-            if i in with_params:
-                frozen = i not in self.loose and i not in exempt
+        for module in tree.modules:
+            if module in with_params:
+                frozen = module not in self.may_train and module not in exempt
             else:  # it goes by its parent, unless a freeze has left it out on purpose
-                above = tree.modules[parent]
+                parent = module if module is tree.root else tree.parents[module][0]
                 frozen = parent in still and (
-                    not is_held(above) or type(above) is ParametrizationList
+                    not is_held(parent) or type(parent) is ParametrizationList
                 )
             if frozen or is_held(module):
-                still.add(i)
-                yield i
+                still.add(module)
+                yield module
 
     def faults(self) -> Iterator[tuple[str, str]]:
         """What is wrong whatever the step does."""
         tree, name_of = self.tree, self.paths.name_of
-        for param, record in zip(tree.params, self.records):
+        for _, param, record in self.links:
             if param.requires_grad:
                 if record.freezes or record.blocks:
                     yield "flag", name_of(param)
                 yield from (("no-op", join(name_of(param), name)) for name in _fake_flags(param))
-        for i, module in enumerate(tree.modules):
+        for module in tree.modules:
             if is_held(module) and module.training:
                 yield "mode", name_of(module)
-            if i in self.loose:
+            if module in self.may_train:
                 yield from (("no-op", join(name_of(module), name)) for name in _fake_flags(module))
 
 
@@ -202,7 +204,7 @@ class _Watch:
                 self._got_gradient(name)
 
     def _on_forward(self, module: nn.Module, _: object) -> None:
-        if torch.compiler.is_compiling() or module not in self._before.tree.index:
+        if torch.compiler.is_compiling() or module not in self._before.tree.parents:
             return
         records = map(record_of, present(own_parameters(module)).values())
         state = (module, module.training, *(bool(r and r.blocks) for r in records))

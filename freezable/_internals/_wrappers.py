@@ -27,7 +27,7 @@ def wrapped_name(cls: type) -> str | None:
 
 def is_replica(module: nn.Module) -> bool:
     """Whether `DataParallel` made this module for one forward pass."""
-    return "_is_replica" in vars(module)
+    return hasattr(module, "_is_replica")
 
 
 def constant_when_compiled(function: F) -> F:

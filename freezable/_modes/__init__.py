@@ -1,22 +1,25 @@
 """Holding frozen modules in eval mode."""
 
 from ._guard import gate, holds_of, refresh
-from ._hold import is_held, overrides
-from ._rules import Claim, holds_everything
-from ._settle import deferred, settle
-from ._switch import change_mode, is_latest, switch
+from ._hold import Holds, hold_of, is_held, overrides
+from ._known import without_spared
+from ._rules import Claim, Claims, find_held_by_blocks
+from ._switch import change_mode
+from ._update import update_after_block, update_after_call
 
 __all__ = [
     "Claim",
+    "Claims",
+    "Holds",
     "change_mode",
-    "deferred",
+    "find_held_by_blocks",
     "gate",
-    "holds_everything",
+    "hold_of",
     "holds_of",
     "is_held",
-    "is_latest",
     "overrides",
     "refresh",
-    "settle",
-    "switch",
+    "update_after_block",
+    "update_after_call",
+    "without_spared",
 ]

@@ -14,18 +14,18 @@ import torch
 from torch import nn
 
 from .._errors import FreezableError
-from .._grad_map import LOCK, NOTHING, PICKLE_VERSION, check_pickle_version, link
-from .._tree import Tree
-from ._hold import GATE, HOLD, Hold, hold_of, is_custom, is_gated, is_held, own_train
+from .._grad_map import NOTHING, PICKLE_VERSION, check_pickle_version, link
+from .._lock import LOCK
+from .._record import record_of
+from .._tree import Tree, own_modules, own_parameters
+from ._hold import GATE, HOLD, Hold, Holds, has_own_train, hold_of, is_gated, is_held, own_train
 from ._rules import Claim
-from ._settle import settle
-from ._switch import change_mode, inside_train, running, spread, write_modes
+from ._switch import change_mode, inside, inside_train, train_subtree
+from ._update import catch_up
 
 
 class Guard(Hold):
     """A hold that can stand in for `module.train`."""
-
-    __slots__ = ()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self.ref()
@@ -34,28 +34,24 @@ class Guard(Hold):
                 "This part of a frozen model was freed before its train() could run. Assign the "
                 "part to a variable first."
             )
-        return _train(module, own_train(module), args, kwargs)
+        return _train(module, None, args, kwargs)
 
     # Copies and pickles get the state that applies once all blocks have ended. Stored pickles
-    # refer to this class by its name and module.
+    # refer to this class by its name and module, and rely on the order of its state.
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         module = self.ref()
-        if module is None or not (self.claims or self.pin is not None or self.mode is not None):
+        if module is None or not (self.claims or self.watching or self.mode is not None):
             return NOTHING
         claims = [tuple(claim) for claim in self.claims]
-        watching = self.pin is not None and not self.lasting
-        return (
-            Guard,
-            (),
-            (PICKLE_VERSION, module, claims, self.mode, self.lasting, watching, self.shadowed),
-        )
+        state = (claims, self.mode, self.lasting, self.watching, self.shadowed)
+        return Guard, (), (PICKLE_VERSION, module, *state)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         check_pickle_version(state[0])
-        module, watching = self._fill(state)
+        module = self._fill(state)
         if "_modules" in vars(module):
-            self._arrive(module, watching)
+            self._arrive(module)
             return
 
         # The module is still empty, and its `__setstate__` is about to bring `training` as it was
@@ -63,7 +59,7 @@ class Guard(Hold):
         def finish(attributes: object) -> None:
             del vars(module)["__setstate__"]
             module.__setstate__(attributes)
-            self._arrive(module, watching)
+            self._arrive(module)
 
         vars(module)["__setstate__"] = finish
 
@@ -81,51 +77,51 @@ class Guard(Hold):
                     attributes["training"], twin.mode = twin.mode, None
         return twin
 
-    def _fill(self, state: tuple[Any, ...]) -> tuple[Any, bool]:
-        _, module, claims, self.mode, self.lasting, watching, self.shadowed = state
-        self.ref, self.pin = weakref.ref(module), module
+    def _fill(self, state: tuple[Any, ...]) -> Any:
+        _, module, claims, self.mode, self.lasting, self.watching, self.shadowed = state
+        self.ref = weakref.ref(module)
+        self.keep_alive = module if self.lasting or self.watching else None
         self.claims = tuple(Claim(*claim) for claim in claims)
-        return module, watching
+        return module
 
-    def _arrive(self, module: nn.Module, watching: bool) -> None:
+    def _arrive(self, module: nn.Module) -> None:
         if not self.lasting:
             mode, self.mode = self.mode, None
-            if not watching:
-                self.unguard(vars(module))
+            self.unguard(module)
             if mode:
                 with LOCK:
                     change_mode(module, mode)
         elif is_gated(type(module)):
-            for hold in holds_of(Tree(module, skip=lambda m: is_gated(type(m)))):
-                hold.pin = None
+            for hold in holds_of(Tree(module, skip=lambda m: is_gated(type(m)))).values():
+                hold.keep_alive = None
 
 
-def holds_of(tree: Tree) -> list[Hold]:
+def holds_of(tree: Tree) -> Holds:
     """The hold of each module, made where it is missing."""
-    return [
-        hold if (hold := attributes.get(HOLD)) and hold.ref() is module else _new_hold(module)
-        for module, attributes in zip(tree.modules, tree.dicts)
-    ]
+    return {
+        module: hold
+        if (hold := module.__dict__.get(HOLD)) and hold.ref() is module
+        else _new_hold(module, hold)
+        for module in tree.modules
+    }
 
 
-def _new_hold(module: nn.Module) -> Hold:
+def _new_hold(module: nn.Module, original: Hold | None) -> Hold:
     hold, attributes = Guard(), vars(module)
     hold.ref = weakref.ref(module)
-    if other := hold_of(module):  # a shallow copy, which still has the original's
-        hold.mode, hold.lasting, hold.claims = other.mode, other.lasting, other.claims
-        if other is attributes.get("train", False):
-            attributes["train"], hold.shadowed, hold.pin = hold, other.shadowed, module
+    if original:  # the module is a shallow copy
+        hold.mode, hold.lasting, hold.claims = original.mode, original.lasting, original.claims
+        hold.watching = original.watching
+        if attributes.get("train", False) is original:
+            attributes["train"], hold.shadowed, hold.keep_alive = hold, original.shadowed, module
     attributes[HOLD] = hold
     return hold
 
 
-def refresh(module: nn.Module, resume: bool | None = None) -> tuple[Tree, list[Hold]]:
-    """Catch up with what has changed unseen: calls on parts, flags set by hand, new parameters."""
+def refresh(module: nn.Module, mode: bool | None = None) -> None:
     tree = Tree(module)
-    holds = holds_of(tree)
-    if (records := link(tree)) is not None:
-        settle(tree, records, holds, resume=resume)
-    return tree, holds
+    if (links := link(tree)) is not None:
+        catch_up(tree, links, holds_of(tree), mode)
 
 
 def gate(cls: Any) -> None:
@@ -144,27 +140,41 @@ def gate(cls: Any) -> None:
 
 
 def _train(
-    module: nn.Module, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    module: nn.Module, rest: Callable[..., Any] | None, args: tuple[Any, ...], kwargs: Any
 ) -> Any:
-    """Answer a call of `module.train`, of which `method` is the part that is not ours."""
+    """Answer a call of `module.train`. `rest` is the method behind a gate."""
     mode = args[0] if args else kwargs.get("mode", True)
-    if not isinstance(mode, bool):
-        return method(*args, **kwargs)
-    if torch.compiler.is_compiling():
-        return _train_traced(module, mode) if is_held(module) else method(*args, **kwargs)
+    is_traced = torch.compiler.is_compiling()
+    if is_traced and is_held(module):
+        return _train_traced(module, mode)
+    if is_traced or not isinstance(mode, bool) or module in inside.get():
+        return (rest or own_train(module))(*args, **kwargs)
     with LOCK:
-        if module in running:
-            return method(*args, **kwargs)
-        has_options = len(args) > 1 or kwargs.keys() - {"mode"}
-        if not running:
-            tree, holds = refresh(module, mode)
-            if not has_options and write_modes(tree, holds, mode):
-                return module
-        if has_options or (is_custom(module) and not is_held(module)):
+        if not inside.get() and not _is_still_frozen(module):  # an outer call does it for all
+            refresh(module, mode)
+        has_options = len(args) + len(kwargs) > (1 if args or "mode" in kwargs else 0)
+        if has_options or (not is_held(module) and has_own_train(module)):
             with inside_train(module):
-                return method(*args, **kwargs)
-        spread(module, mode)
+                return (rest or own_train(module))(*args, **kwargs)
+        train_subtree(module, mode)
         return module
+
+
+def _is_still_frozen(root: nn.Module) -> bool:
+    """Whether all of it is as a lasting freeze left it, so that there is nothing to catch up on."""
+    stack, seen = [root], {root, None}
+    while stack:
+        module = stack.pop()
+        if not ((hold := hold_of(module)) and hold.lasting):
+            return False
+        for param in own_parameters(module).values():
+            if param is not None and not ((r := record_of(param)) and r.freeze_holds_eval(param)):
+                return False
+        for child in own_modules(module).values():
+            if child not in seen:
+                seen.add(child)
+                stack.append(child)
+    return True
 
 
 def _train_traced(module: nn.Module, mode: bool) -> nn.Module:

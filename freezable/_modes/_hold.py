@@ -2,12 +2,11 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
-import torch
 from torch import nn
 
-from ._rules import Claims
+from ._rules import Claim
 
 HOLD = "_freezable_hold"
 GATE = "_freezable_gated"  # on a class's gated `train`: the override behind it, if any
@@ -16,52 +15,46 @@ GATE = "_freezable_gated"  # on a class's gated `train`: the override behind it,
 class Hold:
     """Whether and why one module is held in eval mode."""
 
-    __slots__ = (
-        "blocks",
-        "claims",
-        "encoder",
-        "forced",
-        "lasting",
-        "mode",
-        "pin",
-        "ref",
-        "shadowed",
-    )
-
     def __init__(self) -> None:
         self.ref: Callable[[], nn.Module | None] = lambda: None
         #: The mode to return to, or None if the module is not held.
         self.mode: bool | None = None
         #: Whether the module stays held once all blocks have ended.
         self.lasting = False
-        self.claims: Claims = ()
-        self.blocks: Claims = ()
-        #: Whether the module's own `train` failed to switch its flag off, so we own the flag.
-        self.forced = False
+        #: Whether the module has to hear of `train()` although no lasting freeze holds it.
+        self.watching = False
+        self.claims: tuple[Claim, ...] = ()
+        self.block_claims: tuple[Claim, ...] = ()
+        #: Whether we switched the flag off, because the module's own `train` did not.
+        self.wrote_flag = False
         #: An instance-level `train` that was there before ours.
         self.shadowed: Callable[..., Any] | None = None
         #: The module again, so that `make_model().train()` finds it alive. This is a reference
         #: cycle, so it is left off inside a held `FreezableModule`, which `del` must free.
-        self.pin: nn.Module | None = None
+        self.keep_alive: nn.Module | None = None
         #: The wholly held `TransformerEncoder` that the module is part of.
         self.encoder: Callable[[], nn.Module | None] | None = None
 
-    def guard(self, attributes: dict[str, Any]) -> None:
-        current = attributes.get("train")
-        if current is not self:
-            self.shadowed, attributes["train"] = current, self
+    def guard(self, module: nn.Module) -> None:
+        """Stand in for `module.train`, unless its class already sends that call to us."""
+        current = module.__dict__.get("train")
+        if current is not self and (current is not None or not is_gated(type(module))):
+            self.shadowed, module.__dict__["train"] = current, self
 
-    def unguard(self, attributes: dict[str, Any]) -> None:
-        self.pin = None
-        if attributes.get("train") is self:
+    def unguard(self, module: nn.Module) -> None:
+        if module.__dict__.get("train") is self and not self.watching:
             if self.shadowed is None:
-                del attributes["train"]
+                del module.__dict__["train"]
             else:
-                attributes["train"], self.shadowed = self.shadowed, None
+                module.__dict__["train"], self.shadowed = self.shadowed, None
+
+
+Holds: TypeAlias = dict[nn.Module, Hold]
 
 
 def hold_of(module: nn.Module) -> Hold | None:
-    return module.__dict__.get(HOLD) or None
+    hold = module.__dict__.get(HOLD)
+    return hold if isinstance(hold, Hold) else None
 
 
 def is_held(module: nn.Module) -> bool:
@@ -74,11 +67,18 @@ def is_gated(cls: type[nn.Module]) -> bool:
 
 
 def overrides(cls: type[nn.Module]) -> bool:
-    """Whether changing the mode of an instance takes more than writing its flag."""
-    if hasattr(cls, "training") or issubclass(cls, torch.jit.ScriptModule):
-        return True
+    """Whether a class has a `train` that is neither torch's nor ours."""
     methods = (vars(base).get("train") for base in cls.__mro__ if base is not nn.Module)
     return any(getattr(method, GATE, method) for method in methods)
+
+
+def has_own_train(module: nn.Module) -> bool:
+    """Whether changing its mode takes more than writing the flag into its `__dict__`."""
+    attributes, cls = module.__dict__, type(module)
+    method = attributes.get("train")
+    if method is not None and (not isinstance(method, Hold) or method.shadowed is not None):
+        return True
+    return "training" not in attributes or (cls.train is not nn.Module.train and overrides(cls))
 
 
 def own_train(module: nn.Module) -> Callable[..., Any]:
@@ -87,8 +87,3 @@ def own_train(module: nn.Module) -> Callable[..., Any]:
     if isinstance(method, Hold):
         method = method.shadowed
     return method or functools.partial(type(module).train, module)
-
-
-def is_custom(module: nn.Module) -> bool:
-    method = vars(module).get("train")
-    return bool(method.shadowed if isinstance(method, Hold) else method) or overrides(type(module))

@@ -7,10 +7,7 @@ under it, has nothing of its own to go by, so unless it was picked directly its 
 its parent's.
 """
 
-import operator
-from collections.abc import Callable, Sequence
-from itertools import compress, count
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from torch import nn
 
@@ -26,76 +23,70 @@ class Claim(NamedTuple):
     direct: bool
 
 
-Claims = tuple[Claim, ...]
+Claims: TypeAlias = dict[nn.Module, tuple[Claim, ...]]
 
 
 def find_held(
-    tree: Tree, frozen: Sequence[object], claims: list[Claims], lost: dict[int, Claims]
-) -> set[int]:
-    """Return the held modules, and remove the lapsed claims from `claims`.
+    tree: Tree, may_train: list[nn.Module], claims: Claims, lost: Claims
+) -> tuple[set[nn.Module], Claims]:
+    """Return the held modules, and what is left on the modules where a claim has lapsed.
 
-    `frozen` is parallel to `tree.params`. `lost` has the claims that the caller just took off.
+    Args:
+        may_train: The owners of the parameters that nothing with `eval=True` keeps off.
+        claims: The claims on each module that has any.
+        lost: The claims that the caller has just taken off. A parent that merely has no claim is
+            not enough to end its child's: it may be a new `Sequential` of a frozen model's layers.
     """
-    claimed = set(compress(count(), claims))
-    if not claimed and not any(frozen):
-        return set()
-    loose = tree.above(compress(tree.owners, map(operator.not_, frozen)))
-    lapsed = {i: claims[i] for i in claimed & loose}
-    for i in lapsed:
-        claims[i] = ()
-    claimed -= loose
-    if lost or lapsed:
-        _lapse_with_parents(
-            tree,
-            claims,
-            claimed,
-            {i: lost.get(i, ()) + lapsed.get(i, ()) for i in {*lost, *lapsed}},
-        )
-    held = set(tree.owners) - loose
-    held.update([i for i in claimed - held if (c := claims[i]) and (c[-1].eval or _holds(c))])
-    return held
+    busy = tree.above(may_train)
+    owners = [owner for owner, _, _ in tree.slots]
+    left: Claims = {module: () for module in claims if module in busy}
+    if lost or left:
+        lost = {**lost, **{module: lost.get(module, ()) + claims[module] for module in left}}
+        with_parameters = tree.above(owners)
+        for module in tree.modules:  # parents first
+            if module in claims and module not in with_parameters:
+                _lapse_if_bare(module, tree.parents[module], claims, left, lost)
+    held = {module for module in owners if module not in busy}
+    for module, stack in claims.items():
+        if _holds(left.get(module, stack)):
+            held.add(module)
+    return held, left
 
 
-def _holds(claims: Claims) -> bool:
-    return any(claim.eval for claim in claims)
+def _holds(claims: tuple[Claim, ...]) -> bool:
+    for claim in claims:  # noqa: SIM110, as `any` would take three times as long
+        if claim.eval:
+            return True
+    return False
 
 
-def _lapse_with_parents(
-    tree: Tree, claims: list[Claims], claimed: set[int], lost: dict[int, Claims]
+def _lapse_if_bare(
+    module: nn.Module, parents: list[nn.Module], claims: Claims, left: Claims, lost: Claims
 ) -> None:
-    pending = sorted(claimed - tree.above(tree.owners), reverse=True)
-    while pending:
-        i = pending.pop()
-        parents = tree.parents_of(i)
-        if any(_holds(claims[p]) for p in parents) or present(own_buffers(tree.modules[i])):
-            continue
-        gone = {claim.owner for p in parents for claim in lost.get(p, ())}
-        lapses = [not claim.direct and claim.owner in gone for claim in claims[i]]
-        if any(lapses):
-            lost[i] = lost.get(i, ()) + claims[i]
-            # Beside other claims a lapsed one keeps its place, or its undo would take theirs.
-            kept = (c._replace(eval=False) if lapse else c for c, lapse in zip(claims[i], lapses))
-            claims[i] = () if all(lapses) else tuple(kept)
+    gone = [claim.owner for parent in parents for claim in lost.get(parent, ())]
+    if not gone or present(own_buffers(module)):
+        return
+    if any(_holds(left.get(parent, claims.get(parent, ()))) for parent in parents):
+        return
+    stack = claims[module]
+    lapses = [not claim.direct and claim.owner in gone for claim in stack]
+    if any(lapses):
+        lost[module] = lost.get(module, ()) + stack
+        # Beside other claims a lapsed one keeps its place, or its undo would take theirs.
+        kept = [Claim(c.owner, c.eval and not lapse, c.direct) for c, lapse in zip(stack, lapses)]
+        left[module] = () if all(lapses) else tuple(kept)
 
 
-def _is_encoder_layer(cls: type[nn.Module]) -> bool:
-    return issubclass(cls, nn.TransformerEncoderLayer)
+def find_held_by_blocks(
+    tree: Tree, blocked: list[nn.Module], may_train: list[nn.Module], claims: Claims
+) -> tuple[set[nn.Module], Claims]:
+    """`find_held`, for only those modules that a block has a part in.
 
-
-def spare_encoder_layers(tree: Tree, held: set[int], was_held: Callable[[int], bool]) -> None:
-    """Remove from `held` each `TransformerEncoderLayer` whose encoder is not held.
-
-    The layer's own flag does nothing but open torch's inference fast path, which passes nested
-    tensors on to layers that cannot train with them. Its children stay held.
+    Args:
+        blocked: The owners of the parameters under a block with `eval=True`.
     """
-    for layer in sorted(tree.of_class(_is_encoder_layer)):
-        host = tree.parents[layer]
-        if host >= 0 and type(tree.modules[host]) is nn.ModuleList:
-            host = tree.parents[host]
-        if not (host in held if host >= 0 else was_held(layer)):
-            held.discard(layer)
-
-
-def holds_everything(root: nn.Module) -> bool:
-    """Whether freezing and claiming all of `root` is sure to hold every module in it."""
-    return type(root) is not nn.ModuleList and not isinstance(root, nn.TransformerEncoderLayer)
+    held, left = find_held(tree, may_train, claims, {})
+    if len(blocked) < len(tree.slots):
+        touched = tree.above(blocked)
+        held = {m for m in held if m in touched or left.get(m, claims.get(m, ()))}
+    return held, left

@@ -6,8 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._errors import FreezableError, check_type, listing
-from .._grad_map import LOCK, lasting_flag, require_link
+from .._grad_map import require_link
+from .._lock import LOCK
 from .._paths import Paths
+from .._record import lasting_flag
 from .._select import Selection, Selector, covered, describe
 from .._tree import Tree
 

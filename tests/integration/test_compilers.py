@@ -125,7 +125,7 @@ def test_a_block_inside_forward_gives_eagers_gradients(convert, block):
 
 @pytest.mark.parametrize(
     ("selector", "message"),
-    [("Teacher", "mean 'teacher'"), (nn.Conv1d, "matches nothing in the model")],
+    [("Teacher", "mean 'teacher'"), (nn.Conv1d, "Conv1d matches nothing. The classes")],
 )
 def test_a_bad_selector_inside_a_traced_forward(selector, message):
     with pytest.raises(freezable.FreezableError, match=message):

@@ -1,0 +1,73 @@
+"""Editing the freezes and claims under a module, and then bringing all else into line."""
+
+from collections import Counter
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
+
+from torch import nn
+
+from .._follow._changed import flags_changed
+from .._grad_map import require_link, token
+from .._modes import Claim, Claims, holds_of, refresh, update_after_call
+from .._record import Freeze
+from .._tree import Tree
+
+
+class Edit:
+    """What one lasting call does to a tree. It takes effect on modes at `finish`."""
+
+    def __init__(self, tree: Tree) -> None:
+        self.tree, self.token = tree, token(tree.root)
+        self.links = require_link(tree)
+        self.records = {param: record for _, param, record in self.links}
+        self.holds = holds_of(tree)
+        self._lost: Claims = {}
+
+    def push_freezes(
+        self, params: list[nn.Parameter], eval: bool, site: tuple[str, int] | None
+    ) -> None:
+        by_flag = [Freeze(self.token, eval, flag, site) for flag in (False, True)]
+        for param in params:
+            record = self.records[param]
+            record.push(param, by_flag[record.lasting_flag(param)])
+
+    def push_claims(self, modules: list[nn.Module], eval: bool, direct: Container[object]) -> None:
+        by_directness = [(Claim(self.token, eval, flag),) for flag in (False, True)]
+        for module in modules:
+            self.holds[module].claims += by_directness[module in direct]
+
+    def keep_claims(self, module: nn.Module, kept: tuple[Claim, ...]) -> None:
+        """Take a module's other claims off."""
+        hold = self.holds[module]
+        if len(kept) < len(hold.claims):
+            lost = tuple(Counter(hold.claims) - Counter(kept)) if kept else hold.claims
+            self._lost[module], hold.claims = lost, kept
+
+    def finish(self) -> None:
+        flags_changed(self.tree)
+        hold = self.holds[self.tree.root]
+        encoder = hold.encoder and hold.encoder()
+        update_after_call(self.tree, self.links, self.holds, self._lost)
+        if encoder is not None and hold.encoder is None:
+            refresh(encoder)  # a part of it trains now, so its layers must leave the fast path
+
+    @contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        """Put everything back if a module's own `train` rejects eval mode."""
+        params = [(p, r, r.freezes, r.lasting_flag(p), p.grad) for p, r in self.records.items()]
+        modules = [(hold, hold.claims, hold.mode) for hold in self.holds.values()]
+        try:
+            yield
+        except BaseException:
+            for param, record, freezes, flag, grad in params:
+                record.freezes, param.grad = freezes, grad
+                record.set_lasting_flag(param, flag)
+            for hold, claims, _ in modules:
+                hold.claims = claims
+            self._lost = {}
+            try:
+                self.finish()
+            finally:
+                for hold, _, mode in modules:
+                    hold.mode = hold.mode if mode is None else mode
+            raise

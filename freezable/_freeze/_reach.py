@@ -1,0 +1,78 @@
+"""Which freezes a call may undo.
+
+A freeze that was called on a submodule is that submodule's own. From above it is out of reach,
+unless a selector spells out the path of that submodule.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from torch import nn
+
+from .._errors import listing
+from .._grad_map import token, tokens
+from .._modes import Claim
+from .._record import Freeze, Record
+from .._select import Selection
+from .._tree import Tree
+
+
+class Reach:
+    def __init__(self, tree: Tree, selection: Selection) -> None:
+        self._tree, self._selection, self._token = tree, selection, token(tree.root)
+
+    @cached_property
+    def _submodules(self) -> dict[object, nn.Module]:
+        """Those that a call was ever made on, by token."""
+        return tokens(self._tree.modules[1:])
+
+    @cached_property
+    def _named(self) -> dict[object, set[object]]:
+        """For each selected object, the tokens of the submodules named on the way to it."""
+        named: dict[object, set[object]] = {}
+        for found in self._selection.included:
+            paths, length = self._selection.paths, found.literal_length
+            for hit in found.hits if length else ():
+                spelled_out = (i for i in paths.lineage(hit) if len(paths.names[i]) <= length)
+                if owners := tokens(paths.objects[i] for i in spelled_out):
+                    for target in paths.objects[hit : paths.ends[hit]]:
+                        named.setdefault(target, set()).update(owners)
+        return named
+
+    def may_undo(self, entry: Freeze | Claim, target: object) -> bool:
+        return entry.owner not in self._submodules or entry.owner in self._named.get(target, ())
+
+    def next_undo(self, stack: Sequence[Freeze | Claim], target: object) -> int | None:
+        """The latest entry that is this module's own, else the latest other one within reach."""
+        other = None
+        for position in range(len(stack) - 1, -1, -1):
+            if stack[position].owner is self._token:
+                return position
+            if other is None and self.may_undo(stack[position], target):
+                other = position
+        return other
+
+    def why_not(self, records: dict[nn.Parameter, Record], function: str) -> str:
+        """Why a call cannot make these parameters train, and what would."""
+
+        def name_of(entry: object) -> str:
+            return self._selection.paths.name_of(entry)
+
+        owners = {freeze.owner for record in records.values() for freeze in record.freezes}
+        if names := [name_of(part) for owner, part in self._submodules.items() if owner in owners]:
+            return (
+                f"freeze() was called on {listing(names)} directly, and such a freeze is left "
+                f"alone unless it is named. Write {function}({names[0]!r}), or "
+                "unfreeze(partial=False)."
+            )
+        if off := [param for param, record in records.items() if not record.unfrozen_flag(param)]:
+            return (
+                f"{listing(map(name_of, off))} had requires_grad switched off by hand, not by "
+                "freeze(). Use unfreeze(..., partial=False) to switch it on."
+            )
+        if any(record.blocks for record in records.values()):
+            return "only an as_frozen() block freezes this selection, and it ends with its `with`."
+        return (
+            "nothing in this selection is frozen. To make it trainable whatever its state, pass "
+            "partial=False."
+        )

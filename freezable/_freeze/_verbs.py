@@ -1,0 +1,219 @@
+"""`freeze`, `unfreeze` and `train_only`. Each walks, selects, checks, and then edits."""
+
+from collections.abc import Iterator
+from typing import TypeVar
+
+from torch import Tensor, nn
+
+from .._block import end_abandoned_blocks
+from .._errors import FreezableError, call_site, check_type, warn
+from .._lock import LOCK
+from .._modes import change_mode
+from .._record import can_train
+from .._select import Match, Selection, Selector, covered, describe
+from .._tree import Tree
+from ._edit import Edit
+from ._reach import Reach
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def freeze(module: M, *include: Selector, exclude: Selector = (), eval: bool = True) -> M:
+    """Freeze the selected parameters until `unfreeze` undoes it, and return the module.
+
+    >>> _ = freezable.freeze(model, "encoder").train()
+    >>> model.encoder[0].weight.requires_grad, model.encoder.training, model.head.training
+    (False, False, True)
+
+    Their `requires_grad` is recorded and switched off, and their `.grad` is dropped so that no
+    momentum or weight decay moves them. Freezes stack: each one takes its own `unfreeze`.
+
+    Args:
+        module: Any module. The freeze is its own, and outlasts an `unfreeze()` of its parent.
+        include: What to freeze. With none, everything.
+        exclude: What to leave alone, even if it is included.
+        eval: Whether to hold wholly frozen modules in eval mode, which `train()` cannot undo.
+    """
+    check_type("eval", eval, bool)
+    with LOCK:
+        tree, site = Tree(module), call_site()
+        selection, edit = Selection(tree, include, exclude), Edit(tree)
+        params = selection.among(list(edit.records))
+        selection.warn_of_ties()
+        _warn_of_repeat(edit, params, site)
+        with edit.undone_on_error():
+            edit.push_freezes(params, eval, site)
+            edit.push_claims(selection.among(tree.modules), eval, selection.direct(tree.root))
+            edit.finish()
+    return module
+
+
+def _warn_of_repeat(edit: Edit, params: list[nn.Parameter], site: tuple[str, int]) -> None:
+    """Warn the second time that one line freezes all of these, and not again."""
+    if not params or not all(edit.records[param].freezes for param in params):
+        return
+    stacks = {edit.records[param].freezes for param in params}
+    if min(sum(f.owner is edit.token and f.site == site for f in stack) for stack in stacks) == 1:
+        warn(
+            "This line has frozen the same parameters before, and that freeze is still open. "
+            "Freezes stack, so each needs its own unfreeze(). Use train_only() to state what "
+            "trains, or as_frozen() to freeze for a while."
+        )
+
+
+def unfreeze(
+    module: M, *include: Selector | bool, exclude: Selector = (), partial: bool = True
+) -> M:
+    """Undo one freeze of each selected parameter, and return the module.
+
+    >>> _ = freezable.freeze(model.encoder)  # the encoder's own freeze
+    >>> _ = freezable.unfreeze(freezable.freeze(model))
+    >>> list(freezable.select(model, trainable=True))
+    ['head.weight', 'head.bias']
+
+    It is the latest freeze that was called on this module, or else the latest other one. A freeze
+    that was called on a submodule is undone only if a selector names that submodule or something
+    in it. A call with nothing to undo is refused.
+
+    Args:
+        module: Any module.
+        include: What to unfreeze. With none, everything. A lone bool stands for `partial`.
+        exclude: What to leave alone, even if it is included.
+        partial: With False, drop every freeze of the selection, make all of it trainable whatever
+            it was before, and put it in training mode.
+    """
+    check_type("partial", partial, bool)
+    if len(include) == 1 and isinstance(include[0], bool):
+        partial = partial and include[0]
+        include = ()
+    with LOCK:
+        tree = Tree(module)
+        undo = _undo_one if partial else _undo_all
+        undo(Selection(tree, include, exclude), Edit(tree))
+    return module
+
+
+def _undo_one(selection: Selection, edit: Edit) -> None:
+    reach = Reach(edit.tree, selection)
+    params, modules = selection.among(list(edit.records)), selection.among(edit.tree.modules)
+    freezes = [
+        (param, position)
+        for param in params
+        if (position := reach.next_undo(edit.records[param].freezes, param)) is not None
+    ]
+    claims = [
+        (module, position)
+        for module in modules
+        if (position := reach.next_undo(edit.holds[module].claims, module)) is not None
+    ]
+    if not freezes and not claims and (params or modules):
+        why = reach.why_not({param: edit.records[param] for param in params}, "unfreeze")
+        raise FreezableError(f"unfreeze() has nothing to undo: {why}")
+    selection.warn_of_ties()
+    for param, position in freezes:
+        edit.records[param].undo(param, position)
+    for module, position in claims:
+        stack = edit.holds[module].claims
+        edit.keep_claims(module, stack[:position] + stack[position + 1 :])
+    edit.finish()
+
+
+def _undo_all(selection: Selection, edit: Edit) -> None:
+    selection.warn_of_ties()
+    end_abandoned_blocks(edit.links, edit.holds)
+    for param in selection.among(list(edit.records)):
+        record = edit.records[param]
+        flag = record.unfrozen_flag(param) or (can_train(param) and not _is_inference(param))
+        record.freezes = ()
+        record.set_lasting_flag(param, flag)
+    modules = selection.among(edit.tree.modules)
+    for module in modules:
+        edit.keep_claims(module, ())
+        if edit.holds[module].mode is not None:
+            edit.holds[module].mode = True
+    edit.finish()
+    for module in modules:
+        change_mode(module, True)
+
+
+def _is_inference(param: Tensor) -> bool:
+    return not isinstance(param, nn.UninitializedParameter) and param.is_inference()
+
+
+def train_only(module: M, *include: Selector, exclude: Selector = (), eval: bool = True) -> M:
+    """Make the selection the only part that trains, and return the module.
+
+    >>> for stage in (["head"], ["head", "encoder.1"]):
+    ...     print(freezable.num_trainable(freezable.train_only(model, stage)))
+    18
+    34
+
+    It releases the selection, and replaces this module's earlier freezes with one freeze of
+    everything else. Repeating it changes nothing, so it suits schedules and the top of an epoch.
+    Parameters that were switched off by hand stay off.
+
+    Args:
+        module: Any module.
+        include: What trains. Each selector must leave something trainable.
+        exclude: What to freeze even if it is included.
+        eval: Whether to hold wholly frozen modules in eval mode.
+    """
+    check_type("eval", eval, bool)
+    with LOCK:
+        tree = Tree(module)
+        selection, edit = Selection(tree, include, exclude), Edit(tree)
+        if not include:
+            raise FreezableError(
+                "train_only() needs a selector for what trains, as in train_only('head'). For "
+                "everything but a part, write train_only('*', exclude=...)."
+            )
+        reach = Reach(tree, selection)
+        _check_something_trains(selection, edit, reach)
+        selection.warn_of_ties()
+        with edit.undone_on_error():
+            _release(selection, edit, reach)
+            edit.push_freezes([p for p in edit.records if p not in selection], eval, None)
+            edit.push_claims([part for part in tree.modules if part not in selection], eval, ())
+            edit.finish()
+    return module
+
+
+def _release(selection: Selection, edit: Edit, reach: Reach) -> None:
+    """Drop the module's own freezes everywhere, and the others within reach in the selection."""
+    for param, record in edit.records.items():
+        for position, entry in reversed(list(enumerate(record.freezes))):
+            if entry.owner is edit.token or (param in selection and reach.may_undo(entry, param)):
+                record.undo(param, position)
+    for module, hold in edit.holds.items():
+        # Not through `keep_claims`: as lost claims, these would end the ones that replace them.
+        hold.claims = tuple(claim for claim in hold.claims if claim.owner is not edit.token)
+        if module in selection:
+            edit.keep_claims(module, tuple(c for c in hold.claims if not reach.may_undo(c, module)))
+
+
+def _check_something_trains(selection: Selection, edit: Edit, reach: Reach) -> None:
+    paths = selection.paths
+    for label, matches in _selectors(selection):
+        reached = selection.among([paths.objects[i] for i in covered(paths, matches)])
+        records = {entry: edit.records[entry] for entry in reached if entry in edit.records}
+        if not any(
+            record.lasting_flag(p)
+            or (record.unfrozen_flag(p) and all(reach.may_undo(f, p) for f in record.freezes))
+            for p, record in records.items()
+        ):
+            why = "it picks no parameter. Remove it, or check `exclude`."
+            raise FreezableError(
+                f"train_only() would leave nothing trainable in {label}: "
+                + (reach.why_not(records, "train_only") if records else why)
+            )
+
+
+def _selectors(selection: Selection) -> Iterator[tuple[str, list[Match]]]:
+    """Each selector by itself, except that the objects in one list are judged together."""
+    for matches in selection.arguments:
+        objects = [m for m in matches if isinstance(m.selector, nn.Module | Tensor)]
+        if objects or not matches:
+            yield ", ".join(describe(m.selector) for m in objects[:3]) or "[]", objects
+        for found in matches:
+            if not isinstance(found.selector, nn.Module | Tensor):
+                yield describe(found.selector), [found]

@@ -1,0 +1,17 @@
+"""The selector language: every form of selector becomes a `Match` against a model's paths."""
+
+from ._forms import Selector, describe, parse
+from ._match import Match, covered
+from ._select import select
+from ._selection import Selection, select_in_each
+
+__all__ = [
+    "Match",
+    "Selection",
+    "Selector",
+    "covered",
+    "describe",
+    "parse",
+    "select",
+    "select_in_each",
+]

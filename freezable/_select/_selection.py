@@ -1,0 +1,115 @@
+"""All the selectors of one call, taken together."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import FreezableError, listing, warn
+from .._internals._wrappers import constant_when_compiled
+from .._paths import Paths
+from .._tree import Tree
+from ._forms import parse
+from ._hints import no_match
+from ._match import Match, covered, match, outline
+
+T = TypeVar("T")
+
+
+class Selection:
+    """The modules and parameters that a call picks. Ask with `in`.
+
+    Names are built only if a selector needs them. Unless `strict` is off, a selector that matches
+    nothing is refused.
+    """
+
+    def __init__(
+        self,
+        source: Tree | Paths,
+        include: Sequence[object] = (),
+        exclude: object = (),
+        *,
+        strict: bool = True,
+    ) -> None:
+        self._source = source
+        #: One list of matches for each argument in `include`.
+        self.arguments = [[match(self.paths, one) for one in parse(arg)] for arg in include]
+        self.included = [found for matches in self.arguments for found in matches]
+        self.excluded = [match(self.paths, one, may_be_outside=True) for one in parse(exclude)]
+        self.is_everything = not include and not self.excluded
+        for found in self.included + self.excluded:
+            if strict and not found.found:
+                _refuse(self.paths, found.selector)
+        self._inside = self._objects(self.included) if include else None
+        self._outside = self._objects(self.excluded)
+
+    @property
+    def paths(self) -> Paths:
+        if isinstance(self._source, Tree):
+            self._source = Paths.of_tree(self._source)
+        return self._source
+
+    def _objects(self, matches: list[Match]) -> set[Any]:
+        return {self.paths.objects[i] for i in covered(self.paths, matches)} if matches else set()
+
+    def __contains__(self, entry: object) -> bool:
+        return entry not in self._outside and (self._inside is None or entry in self._inside)
+
+    def among(self, entries: list[T]) -> list[T]:
+        return entries if self.is_everything else [e for e in entries if self.__contains__(e)]
+
+    def tensors(self) -> dict[str, nn.Parameter]:
+        return {name: tensor for name, tensor in self.paths.tensors().items() if tensor in self}
+
+    def direct(self, root: nn.Module) -> set[Any]:
+        """What a selector hit itself, not as part of a subtree. With no selector, the root."""
+        if not self.arguments:
+            return {root}
+        return {self.paths.objects[i] for found in self.included for i in found.hits}
+
+    def warn_of_ties(self) -> None:
+        """Warn where names or classes reach a tied parameter by only some of its names."""
+        notes = []
+        for matches, verb in ((self.included, "selects"), (self.excluded, "excludes")):
+            by_name = [m for m in matches if isinstance(m.selector, str | re.Pattern | type)]
+            if not by_name:
+                continue
+            paths, reached = self.paths, set(covered(self.paths, matches))
+            for i in {paths.objects[i]: i for i in covered(paths, by_name)}.values():
+                param = paths.objects[i]
+                if isinstance(param, Tensor) and (verb == "excludes" or param in self):
+                    aliases = paths.by_object[param]
+                    if others := [paths.names[j] for j in aliases if j not in reached]:
+                        notes.append(f"{paths.names[i]!r} also {verb} {listing(others)}")
+        if notes:
+            more = f"; and {len(notes) - 8} more" if len(notes) > 8 else ""
+            warn(
+                f"Tied parameters are one parameter: {'; '.join(notes[:8])}{more}. "
+                "If you mean that, give all the names, or pass the module or parameter itself."
+            )
+
+
+def select_in_each(
+    trees: list[Tree], include: Sequence[object], exclude: object
+) -> list[Selection]:
+    """Select in several models. A selector has to match in one of them."""
+    selections = [Selection(tree, include, exclude, strict=False) for tree in trees]
+    for matches in zip(*[selection.included + selection.excluded for selection in selections]):
+        if not any([found.found for found in matches]):  # noqa: C419
+            _refuse(selections[0].paths, matches[0].selector)
+    return selections
+
+
+def _refuse(paths: Paths, selector: Any) -> None:
+    if not torch.compiler.is_dynamo_compiling():
+        raise no_match(paths, selector)
+    if isinstance(selector, str):
+        _refuse_untraced(selector, *outline(paths))
+    raise FreezableError("A selector of as_frozen() matches nothing in the model.")
+
+
+@constant_when_compiled
+def _refuse_untraced(selector: str, *entries: tuple[str, type, int]) -> None:
+    raise no_match(Paths(list(entries)), selector)
