@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 from freezable import FlatParameter, FreezableError, flatten_params
+from freezable._internals._autograd import storage_users
 
 
 def concatenated(tensors):
@@ -151,6 +152,14 @@ def test_a_gradient_that_was_kept_keeps_its_values(width, keep):
         (scale * model(torch.ones(width))).sum().backward()
         kept.append(keep(model, flat))
     assert [grad.unique().tolist() for grad in kept] == [[1.0], [2.0]]
+
+
+def test_torch_counts_the_users_of_a_storage():
+    tensor = torch.ones(4)
+    alone, aliases = storage_users(tensor), [tensor.detach(), tensor.data, tensor[1:]]
+    assert storage_users(tensor) == alone + 3
+    aliases.clear()
+    assert storage_users(tensor) == alone
 
 
 @pytest.mark.parametrize("width", [4, 256])
