@@ -16,6 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 from .._errors import FreezableError, listing
 from .._internals import _reducer as reducer
 from .._internals._autograd import after_backward
+from .._internals._compiler import MISSES_FLAGS, touch_parameters
+from .._record import can_train
 from ._ranks import agree
 
 _BETWEEN_STEPS = (
@@ -51,6 +53,8 @@ class Follower:
             if obstacle := reducer.obstacle(wrapper):
                 return self._refuse_change(wrapper, obstacle)
             self._follow(wrapper, flags, syncs)
+            if MISSES_FLAGS:  # for flags that were set by hand
+                touch_parameters(wrapper.modules())
         self._latest, self._in_pass = flags, syncs
 
     def after_forward(self, wrapper: DistributedDataParallel, output: object) -> None:
@@ -120,7 +124,11 @@ class Follower:
         self.reduced = reduced
         self._ever_reduced |= reduced
         self.remove_guards()
-        left_out = {n: p for n, p in self._params.items() if p not in reduced and _can_train(p)}
+        left_out = {
+            n: p
+            for n, p in self._params.items()
+            if p not in reduced and can_train(p) and not p.is_inference()
+        }
         with _switched_on(left_out.values()):  # else torch refuses a hook
             for name, param in left_out.items():
                 guard = functools.partial(self._on_missed_gradient, name)
@@ -175,10 +183,6 @@ class Follower:
                 f"the model, and it cannot follow, because {obstacle}. Wrap the model again, or "
                 "the ranks would drift apart."
             )
-
-
-def _can_train(param: nn.Parameter) -> bool:
-    return (param.is_floating_point() or param.is_complex()) and not param.is_inference()
 
 
 def _finds_unused(wrapper: DistributedDataParallel) -> bool:

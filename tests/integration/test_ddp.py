@@ -137,6 +137,8 @@ def compiled(where):
         pair.backward(sync=False)
         pair.both(train_only, stage)
         pair.train()
+    pair.both(switch_by_hand, "second", True)
+    pair.train()
 
 
 @scenario("default", "static graph")
