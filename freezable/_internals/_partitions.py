@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 
-def is_taken_over(param: Tensor) -> str | None:
+def wrapped_by(param: Tensor) -> str | None:
     """Which of the two has wrapped this parameter's model, if either has."""
     marks = vars(param)
     if "_fsdp_flattened" in marks:
