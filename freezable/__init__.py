@@ -30,6 +30,7 @@ from ._inspect import Summary, grad_map, num_frozen, num_trainable, summary, ver
 from ._module import FreezableMeta, FreezableModule
 from ._optim import param_groups
 from ._select import select
+from ._stats import freeze_stats, unfreeze_stats
 
 __version__ = "0.1.0"
 
@@ -48,6 +49,7 @@ __all__ = [
     "flatten_params",
     "freeze",
     "freeze_state",
+    "freeze_stats",
     "grad_map",
     "load_freeze_state",
     "load_weights",
@@ -58,5 +60,6 @@ __all__ = [
     "summary",
     "train_only",
     "unfreeze",
+    "unfreeze_stats",
     "verify",
 ]

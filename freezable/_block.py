@@ -9,14 +9,15 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import torch
 from torch import nn
 
-from ._errors import FreezableError, check_type
+from ._errors import FreezableError
 from ._follow._changed import flags_changed
 from ._grad_map import Links, link
 from ._internals._wrappers import is_replica
 from ._lock import LOCK
-from ._modes import Claim, Holds, holds_of, update_after_block
+from ._modes import Claim, Holds, holds_of, protect_flags, update_after_block
 from ._record import Block
-from ._select import Selection, Selector, parse, select_in_each
+from ._select import Selector, parse, select_in_each
+from ._targets import Target, parse_eval, split_by_eval
 from ._traced_block import TracedBlock
 from ._tree import Tree, check_module
 
@@ -26,7 +27,7 @@ T = TypeVar("T", bound=nn.Module | Iterable[nn.Module])
 
 
 def as_frozen(
-    module: T, *include: Selector, exclude: Selector = (), eval: bool = True
+    module: T, *include: Selector, exclude: Selector = (), eval: bool | Selector = True
 ) -> "FrozenBlock[T]":
     """Freeze the selection for a `with` block, or for each call of a decorated function.
 
@@ -45,15 +46,16 @@ def as_frozen(
         include: What to freeze, relative to each module. With none, everything.
         exclude: What to leave alone. An excluded object may lie outside the model.
         eval: Whether to hold wholly frozen modules in eval mode. A GAN's generator step wants
-            False, which stops gradients only.
+            False, which stops gradients only. A selector stands for True in what it covers.
     """
-    check_type("eval", eval, bool)
     roots: list[Any] = [module]
     if not isinstance(module, (nn.Module, torch.Tensor)) and isinstance(module, Iterable):
         roots = list(module)
     for root in roots:
         check_module(root)
-    return FrozenBlock(module, roots, [parse(one) for one in include], parse(exclude), eval)
+    return FrozenBlock(
+        module, roots, [parse(one) for one in include], parse(exclude), parse_eval(eval)
+    )
 
 
 class FrozenBlock(Generic[T]):
@@ -65,7 +67,7 @@ class FrozenBlock(Generic[T]):
         roots: list[nn.Module],
         include: Sequence[object],
         exclude: object,
-        eval: bool,
+        eval: bool | list[Any],
     ) -> None:
         self._given, self._roots = given, roots
         self._include, self._exclude, self._eval = include, exclude, eval
@@ -74,17 +76,13 @@ class FrozenBlock(Generic[T]):
 
     def __enter__(self) -> T:
         if torch.compiler.is_compiling():
-            return self._open([TracedBlock(*picked, self._eval) for picked in self._select()])
+            return self._open([TracedBlock(tree, target) for tree, target in self._select()])
         with LOCK:
-            selected = self._select()
-            linked = [link(tree) for tree, _ in selected]
-            if None in linked:  # inside `functional_call`
-                return self._open([TracedBlock(*picked, self._eval) for picked in selected])
+            selected = [(tree, target, link(tree)) for tree, target in self._select()]
+            if any(links is None for _, _, links in selected):  # inside `functional_call`
+                return self._open([TracedBlock(tree, target) for tree, target, _ in selected])
             return self._open(
-                [
-                    _FlagBlock(*picked, links or [], self._eval, self)
-                    for picked, links in zip(selected, linked)
-                ]
+                [_FlagBlock(tree, target, links or [], self) for tree, target, links in selected]
             )
 
     def __exit__(self, *exception: object) -> None:
@@ -108,7 +106,7 @@ class FrozenBlock(Generic[T]):
 
         return frozen
 
-    def _select(self) -> list[tuple[Tree, Selection]]:
+    def _select(self) -> list[tuple[Tree, Target]]:
         trees = [Tree(root) for root in self._roots]
         if any(is_replica(tree.root) for tree in trees):
             raise FreezableError(
@@ -116,7 +114,17 @@ class FrozenBlock(Generic[T]):
                 "its own. Put the block around the call of the wrapper, or use "
                 "DistributedDataParallel."
             )
-        return list(zip(trees, select_in_each(trees, self._include, self._exclude)))
+        evals: list[Any] = [self._eval for _ in trees]
+        if not isinstance(self._eval, bool):
+            evals = select_in_each(trees, [self._eval], ())
+        found = []
+        for tree, picks, eval in zip(
+            trees, select_in_each(trees, self._include, self._exclude), evals
+        ):
+            params, modules = picks.among([p for _, _, p in tree.slots]), picks.among(tree.modules)
+            targets = split_by_eval(tree, params, modules, picks.direct(tree.root), eval)
+            found += [(tree, target) for target in targets]
+        return found
 
     def _open(self, blocks: Sequence["_FlagBlock | TracedBlock"]) -> T:
         try:
@@ -142,26 +150,31 @@ def _close(blocks: Sequence["_FlagBlock | TracedBlock"]) -> None:
 class _FlagBlock(Block):
     """A block over one model, which switches the parameters' own flags off."""
 
-    def __init__(
-        self, tree: Tree, selection: Selection, links: Links, eval: bool, manager: object
-    ) -> None:
-        super().__init__(eval)
+    def __init__(self, tree: Tree, target: Target, links: Links, manager: object) -> None:
+        super().__init__(target.eval)
         self.manager = weakref.ref(manager)
-        self._tree, self._links, self._holds = tree, links, holds_of(tree) if eval else {}
-        self._selection = selection
-        self._modules = selection.among(tree.modules) if eval else []
-        self._direct = selection.direct(tree.root)
+        self._tree, self._target, self._links = tree, target, links
+        self._holds = holds_of(tree) if target.eval else {}
 
     def open(self) -> None:
+        target, holds = self._target, self._holds
+        chosen = set(map(id, target.params))
         for _, param, record in self._links:
-            if param in self._selection:
+            if id(param) in chosen:
                 record.enter(param, self)
-        flags_changed(self._tree)
         if self.eval:
             by_directness = [(Claim(self, True, flag),) for flag in (False, True)]
-            for module in self._modules:
-                self._holds[module].block_claims += by_directness[module in self._direct]
-            update_after_block(self._tree, self._links, self._holds)
+            for module in target.modules:
+                holds[module].block_claims += by_directness[module in target.direct]
+            for module in target.picked_for_eval:
+                holds[module].warned = True
+        self._finish(self._tree, self._links, holds)
+
+    def _finish(self, tree: Tree, links: Links, holds: Holds) -> None:
+        flags_changed(tree)
+        protect_flags(tree, links)
+        if self.eval:
+            update_after_block(tree, links, holds)
 
     def close(self) -> None:
         with LOCK:
@@ -171,19 +184,16 @@ class _FlagBlock(Block):
             if self._tree.has_lost_parameters():
                 roots.append(self._tree.root)
             others = [(tree, link(tree) or [], holds_of(tree)) for tree in map(Tree, roots)]
-            for module in self._modules:
-                hold = self._holds[module]
+            for hold in self._holds.values():
                 hold.block_claims = _without(self, hold.block_claims)
             for tree, links, holds in [(self._tree, self._links, self._holds), *others]:
                 for _, param, record in links:
                     record.leave(param, self)
-                flags_changed(tree)
-                if self.eval:
-                    update_after_block(tree, links, holds)
+                self._finish(tree, links, holds)
 
 
 def _without(block: Block, claims: tuple[Claim, ...]) -> tuple[Claim, ...]:
-    if len(claims) == 1 and claims[0].owner is block:
+    if not claims or (len(claims) == 1 and claims[0].owner is block):
         return ()
     return tuple(claim for claim in claims if claim.owner is not block)
 

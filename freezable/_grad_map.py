@@ -22,7 +22,7 @@ from ._follow import watch_wrappers
 from ._record import Freeze, Record, attach, record_of
 from ._tree import Tree, own_modules, own_parameters, present
 
-PICKLE_VERSION = 1
+PICKLE_VERSION = 2
 #: What state with nothing to say pickles as, so that such a pickle loads without this package.
 NOTHING = (OrderedDict, ())
 
@@ -80,6 +80,10 @@ def restore_grad_map(version: int, params: dict[str, Any], entries: list[Any]) -
 def token(module: nn.Module) -> object:
     """What marks a freeze as this module's own. A copy of the module has a token of its own."""
     return vars(module).setdefault(_TOKEN, object())
+
+
+def share_token(module: nn.Module, heir: nn.Module) -> None:
+    vars(heir)[_TOKEN] = token(module)
 
 
 def tokens(modules: Iterable[nn.Module]) -> dict[object, nn.Module]:
@@ -154,8 +158,13 @@ def _inherit(param: Tensor, predecessors: list[Record]) -> Record:
     """The record of a new parameter. It is a copy, as parameters that were tied may not be now."""
     if not predecessors:
         return Record()
-    # Of newly tied parameters, the most frozen one counts.
-    record = copy.copy(max(reversed(predecessors), key=lambda old: len(old.freezes)))
+    # Of newly tied parameters the most frozen one counts, without what was undone on another.
+    undone = {id(freeze) for old in predecessors for freeze in old.undone}
+    heirs = list(map(copy.copy, reversed(predecessors)))
+    for heir in heirs:
+        heir.freezes = tuple(freeze for freeze in heir.freezes if id(freeze) not in undone)
+        heir.undone = ()
+    record = max(heirs, key=lambda heir: len(heir.freezes))
     if record.on_meta and record.freezes:
         # `from_pretrained` swaps meta parameters for trainable ones. That is no user's choice.
         param.requires_grad = False

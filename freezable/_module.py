@@ -100,7 +100,9 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
     Each method is the function of the same name, which has the details, applied to `self`.
     """
 
-    def freeze(self, *include: Selector, exclude: Selector = (), eval: bool = True) -> Self:
+    def freeze(
+        self, *include: Selector, exclude: Selector = (), eval: bool | Selector = True
+    ) -> Self:
         """Freeze the selection until `unfreeze` undoes it.
 
         >>> model.freeze(exclude="head").num_trainable
@@ -119,7 +121,7 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
         return _freeze.unfreeze(self, *include, exclude=exclude, partial=partial)
 
     def as_frozen(
-        self, *include: Selector, exclude: Selector = (), eval: bool = True
+        self, *include: Selector, exclude: Selector = (), eval: bool | Selector = True
     ) -> _block.FrozenBlock[Self]:
         """Freeze the selection for a `with` block, or for each call of a decorated function.
 
@@ -129,7 +131,9 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
         """
         return _block.as_frozen(self, *include, exclude=exclude, eval=eval)
 
-    def train_only(self, *include: Selector, exclude: Selector = (), eval: bool = True) -> Self:
+    def train_only(
+        self, *include: Selector, exclude: Selector = (), eval: bool | Selector = True
+    ) -> Self:
         """Make the selection the only part that trains.
 
         >>> model.train_only("*.bias").num_trainable

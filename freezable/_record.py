@@ -33,12 +33,14 @@ class Record:
     It has no reference to its parameter, which torch must be free to replace.
     """
 
-    __slots__ = ("blocks", "flag", "freezes", "on_meta")
+    __slots__ = ("blocks", "flag", "freezes", "on_meta", "undone")
 
     def __init__(self, freezes: tuple[Freeze, ...] = (), on_meta: bool = False) -> None:
         self.freezes = freezes
         #: Whether the parameter was on the meta device when it was last frozen.
         self.on_meta = on_meta
+        #: The freezes that were undone there, for when the parameter turns out to be tied.
+        self.undone: tuple[Freeze, ...] = ()
         self.blocks: tuple[Block, ...] = ()
         #: While there are blocks, the `requires_grad` that applies after them.
         self.flag = False
@@ -56,6 +58,11 @@ class Record:
     def unfrozen_flag(self, param: Tensor) -> bool:
         """The `requires_grad` that applies once all freezes are undone too."""
         return self.lasting_flag(param) or any(freeze.flag for freeze in self.freezes)
+
+    def set_unfrozen_flag(self, param: Tensor, flag: bool) -> None:
+        """Change what a parameter that is off returns to."""
+        self.freezes = tuple(f._replace(flag=flag and i == 0) for i, f in enumerate(self.freezes))
+        self.set_lasting_flag(param, flag and not self.freezes)
 
     def freeze_holds_eval(self, param: Tensor) -> bool:
         """Whether the parameter is off under a lasting freeze with `eval=True`."""
@@ -84,6 +91,8 @@ class Record:
         elif undone.flag:
             self.set_lasting_flag(param, True)
         self.freezes = self.freezes[:position] + above
+        if self.on_meta:
+            self.undone += (undone,)
 
     # The order of the steps in these two lets `leave` mend either of them after a Ctrl-C.
 

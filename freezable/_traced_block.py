@@ -9,8 +9,17 @@ from torch import nn
 from ._errors import FreezableError
 from ._grad_map import mapped_record
 from ._internals._wrappers import constant_when_compiled
-from ._modes import Claim, Claims, find_held_by_blocks, hold_of, is_held, overrides, without_spared
-from ._select import Selection
+from ._modes import (
+    Claim,
+    Claims,
+    find_held_by_blocks,
+    hold_of,
+    is_held,
+    known,
+    overrides,
+    without_spared,
+)
+from ._targets import Target
 from ._tree import Tree, own_parameters
 
 #: The open blocks with `eval=True`. Records and holds do not know of them.
@@ -18,14 +27,15 @@ _open: list["TracedBlock"] = []
 
 
 class TracedBlock:
-    def __init__(self, tree: Tree, selection: Selection, eval: bool) -> None:
-        self._tree, self._selection, self._eval = tree, selection, eval
-        self._slots = [slot for slot in tree.slots if slot[2] in selection]
+    def __init__(self, tree: Tree, target: Target) -> None:
+        self._tree, self._target = tree, target
+        chosen = set(target.params)
+        self._slots = [slot for slot in tree.slots if slot[2] in chosen]
         self._claims: Claims = {}
         self._modes: dict[nn.Module, bool] = {}
 
     def open(self) -> None:
-        if self._eval:
+        if self._target.eval:
             held = self._find_held()
             _open.append(self)
             self._modes = {part: part.training for part in self._tree.modules if part in held}
@@ -46,29 +56,24 @@ class TracedBlock:
         self._set_modes(self._modes)
 
     def _find_held(self) -> set[nn.Module]:
-        tree, selection = self._tree, self._selection
-        outer = {(owner, name) for block in _open for owner, name, _ in block._slots}
+        tree, direct, modules = self._tree, self._target.direct, set(self._target.modules)
+        in_blocks = {(owner, name) for block in [*_open, self] for owner, name, _ in block._slots}
         blocked, may_train = [], []
         for owner, name, param in tree.slots:
             record = mapped_record(owner, name)  # a compiler cannot reach the parameter's own
-            if (
-                param in selection
-                or (owner, name) in outer
-                or (record and record.block_holds_eval())
-            ):
+            if (owner, name) in in_blocks or (record and record.block_holds_eval()):
                 blocked.append(owner)
             elif not (record and record.freeze_holds_eval(param)):
                 may_train.append(owner)
-        direct = selection.direct(tree.root)
         claims: Claims = {}
         for module in tree.modules:
-            stack = [Claim("this block", True, module in direct)] if module in selection else []
+            stack = [Claim("this block", True, module in direct)] if module in modules else []
             stack += [Claim("an outer block", True, True)] if _is_claimed(module) else []
             if stack:
                 claims[module] = tuple(stack)
         held, left = find_held_by_blocks(tree, blocked, may_train, claims)
         self._claims = {**claims, **left}
-        return without_spared(tree, held, is_held)
+        return without_spared(tree, held, _spared(tree), is_held)
 
     def _set_modes(self, modes: dict[nn.Module, bool]) -> None:
         """Go from the top down, to put right what an override of `train` does to its children."""
@@ -83,6 +88,15 @@ class TracedBlock:
 @constant_when_compiled
 def _overrides(cls: type[nn.Module]) -> bool:
     return overrides(cls)
+
+
+def _spared(tree: Tree) -> dict[nn.Module, str]:
+    return {module: when for module in tree.modules if (when := _when_spared(type(module)))}
+
+
+@constant_when_compiled
+def _when_spared(cls: type[nn.Module]) -> str:
+    return known(cls).spared
 
 
 def _is_claimed(module: nn.Module) -> bool:

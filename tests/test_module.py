@@ -170,3 +170,11 @@ def test_the_core_needs_no_extras_and_importing_it_leaves_torch_alone(tmp_path):
         "['weight']",
         "'weights' is a safetensors file. To read it, run `pip install safetensors`.",
     ], result.stderr
+
+
+def test_the_counting_functions_take_selectors(model):
+    model.freeze("*.fc.weight")
+    assert freezable.num_trainable(model, "encoder", exclude=nn.BatchNorm1d) == 4
+    assert freezable.num_frozen(model, "head") == 16
+    with pytest.raises(FreezableError, match="Did you mean 'head'"):
+        freezable.num_trainable(model, "Head")

@@ -127,5 +127,5 @@ def test_a_newer_pickle_is_refused():
         def __reduce__(self):
             return function, (version + 1, *rest)
 
-    with pytest.raises(FreezableError, match="pickled by a newer freezable, in format 2"):
+    with pytest.raises(FreezableError, match="pickled by a newer freezable, in format 3"):
         pickle.loads(pickle.dumps(Newer()))

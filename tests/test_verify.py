@@ -9,7 +9,15 @@ from torch import nn
 from torch.optim import SGD, AdamW
 from torch.utils.checkpoint import checkpoint
 
-from freezable import FreezableError, VerificationError, as_frozen, freeze, verify
+from freezable import (
+    FreezableError,
+    FreezableWarning,
+    VerificationError,
+    as_frozen,
+    freeze,
+    freeze_stats,
+    verify,
+)
 
 
 def step(model, *optimizers):
@@ -176,3 +184,29 @@ def test_no_copy_of_the_weights_is_kept():
             print(resident() - before)
     """)
     assert float(extra) < 20
+
+
+def test_a_parameter_that_is_assigned_under_a_freeze(model):
+    model.freeze("encoder").encoder.norm.weight = nn.Parameter(torch.ones(4))
+    assert model.train().encoder.norm.training
+    with (
+        pytest.raises(VerificationError, match="switched on: 'encoder.norm.weight'"),
+        verify(model),
+    ):
+        backward(model)
+
+
+def test_a_part_that_trains_in_eval_mode_gets_a_warning(model):
+    message = r"'encoder.norm', 'encoder.drop' have dropout or statistics.*model.train\(\)"
+    with pytest.warns(FreezableWarning, match=message), verify(model.eval()):
+        backward(model)
+    with verify(model, ignore="encoder"):
+        backward(model)
+    with verify(model):
+        backward(model.train())
+    with verify(freeze(freeze_stats(model.eval()), nn.Dropout)):
+        backward(model)
+    by_hand = Net().eval()
+    by_hand.encoder.requires_grad_(False)
+    with verify(by_hand):
+        backward(by_hand)

@@ -9,12 +9,12 @@ from .._errors import FreezableError, check_type, check_version, listing
 from .._freeze import Edit
 from .._grad_map import require_link, token, tokens
 from .._lock import LOCK
-from .._modes import Claim, holds_of
+from .._modes import Claim, change_mode, holds_of
 from .._paths import Paths
 from .._record import Freeze, can_train
 from .._tree import Tree
 
-_VERSION = 1
+_VERSION = 2
 _OWNER = (str, type(None))
 #: A list stands for a list of its item, and {str: ...} for a dict by path.
 _FORMAT: dict[Any, Any] = {
@@ -28,6 +28,7 @@ _FORMAT: dict[Any, Any] = {
     "modules": {
         str: {
             "resumes_training": (bool, type(None)),
+            "stats": bool,
             "freezes": [{"by": _OWNER, "eval": bool, "direct": bool}],
         }
     },
@@ -62,6 +63,7 @@ def freeze_state(module: nn.Module) -> dict[str, Any]:
         modules = {
             name: {
                 "resumes_training": hold.mode if hold.lasting else None,
+                "stats": hold.stats,
                 "freezes": [
                     {"by": owners.get(c.owner), "eval": c.eval, "direct": c.direct}
                     for c in hold.claims
@@ -85,9 +87,10 @@ def load_freeze_state(module: nn.Module, state: Mapping[str, Any]) -> None:
     check_type("state", state, Mapping)
     if isinstance(version := state.get("version"), int):
         check_version("This freeze state was saved", version, _VERSION)
+    state = _from_version_1(state) if version == 1 else state
     _check_format(state, _FORMAT, "state")
-    if version != _VERSION:
-        raise _damaged("state['version']", str(_VERSION))
+    if state["version"] != _VERSION:
+        raise _damaged("state['version']", f"1 to {_VERSION}")
     with LOCK:
         tree = Tree(module)
         paths = Paths.of_tree(tree)
@@ -109,13 +112,27 @@ def load_freeze_state(module: nn.Module, state: Mapping[str, Any]) -> None:
             if not saved["requires_grad"]:
                 param.grad = None
         for name, part in parts.items():
-            claims = state["modules"][name]["freezes"] if name in state["modules"] else ()
-            edit.holds[part].claims = tuple(Claim(owner(c), c["eval"], c["direct"]) for c in claims)
+            hold, saved = edit.holds[part], state["modules"].get(name, {})
+            claims = saved.get("freezes", ())
+            hold.claims = tuple(Claim(owner(c), c["eval"], c["direct"]) for c in claims)
+            hold.stats, hold.warned = saved.get("stats", False), hold.warned or bool(saved)
         edit.finish()
         for name, saved in state["modules"].items():
-            hold = edit.holds[parts[name]]
-            if hold.lasting and saved["resumes_training"] is not None:
-                hold.mode = saved["resumes_training"]
+            if edit.holds[parts[name]].lasting and saved["resumes_training"] is not None:
+                change_mode(parts[name], saved["resumes_training"])
+
+
+def _from_version_1(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    modules = state.get("modules")
+    if not isinstance(modules, Mapping) or not all(
+        isinstance(m, Mapping) for m in modules.values()
+    ):
+        raise _damaged("state['modules']", "a dict of dicts")
+    return {
+        **state,
+        "version": 2,
+        "modules": {n: {**m, "stats": False} for n, m in modules.items()},
+    }
 
 
 def _damaged(where: str, expected: str) -> FreezableError:

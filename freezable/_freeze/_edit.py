@@ -1,15 +1,16 @@
 """Editing the freezes and claims under a module, and then bringing all else into line."""
 
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch import nn
 
 from .._follow._changed import flags_changed
 from .._grad_map import require_link, token
-from .._modes import Claim, Claims, holds_of, refresh, update_after_call
+from .._modes import Claim, Claims, holds_of, protect_flags, refresh, update_after_call
 from .._record import Freeze
+from .._targets import Target
 from .._tree import Tree
 
 
@@ -23,18 +24,17 @@ class Edit:
         self.holds = holds_of(tree)
         self._lost: Claims = {}
 
-    def push_freezes(
-        self, params: list[nn.Parameter], eval: bool, site: tuple[str, int] | None
-    ) -> None:
-        by_flag = [Freeze(self.token, eval, flag, site) for flag in (False, True)]
-        for param in params:
+    def push(self, target: Target, site: tuple[str, int] | None) -> None:
+        """Put a freeze on each of its parameters, and a claim on each of its modules."""
+        by_flag = [Freeze(self.token, target.eval, flag, site) for flag in (False, True)]
+        for param in target.params:
             record = self.records[param]
             record.push(param, by_flag[record.lasting_flag(param)])
-
-    def push_claims(self, modules: list[nn.Module], eval: bool, direct: Container[object]) -> None:
-        by_directness = [(Claim(self.token, eval, flag),) for flag in (False, True)]
-        for module in modules:
-            self.holds[module].claims += by_directness[module in direct]
+        by_directness = [(Claim(self.token, target.eval, flag),) for flag in (False, True)]
+        for module in target.modules:
+            self.holds[module].claims += by_directness[module in target.direct]
+        for module in target.picked_for_eval:
+            self.holds[module].warned = True
 
     def keep_claims(self, module: nn.Module, kept: tuple[Claim, ...]) -> None:
         """Take a module's other claims off."""
@@ -45,6 +45,7 @@ class Edit:
 
     def finish(self) -> None:
         flags_changed(self.tree)
+        protect_flags(self.tree, self.links)
         hold = self.holds[self.tree.root]
         encoder = hold.encoder and hold.encoder()
         update_after_call(self.tree, self.links, self.holds, self._lost)
@@ -55,19 +56,19 @@ class Edit:
     def undone_on_error(self) -> Iterator[None]:
         """Put everything back if a module's own `train` rejects eval mode."""
         params = [(p, r, r.freezes, r.lasting_flag(p), p.grad) for p, r in self.records.items()]
-        modules = [(hold, hold.claims, hold.mode) for hold in self.holds.values()]
+        modules = [(hold, hold.claims, hold.stats, hold.mode) for hold in self.holds.values()]
         try:
             yield
         except BaseException:
             for param, record, freezes, flag, grad in params:
                 record.freezes, param.grad = freezes, grad
                 record.set_lasting_flag(param, flag)
-            for hold, claims, _ in modules:
-                hold.claims = claims
+            for hold, claims, stats, _ in modules:
+                hold.claims, hold.stats = claims, stats
             self._lost = {}
             try:
                 self.finish()
             finally:
-                for hold, _, mode in modules:
+                for hold, _, _, mode in modules:
                     hold.mode = hold.mode if mode is None else mode
             raise

@@ -74,5 +74,5 @@ class Reach:
             return "only an as_frozen() block freezes this selection, and it ends with its `with`."
         return (
             "nothing in this selection is frozen. To make it trainable whatever its state, pass "
-            "partial=False."
+            "partial=False. To end freeze_stats(), call unfreeze_stats()."
         )

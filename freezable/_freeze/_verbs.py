@@ -1,6 +1,6 @@
 """`freeze`, `unfreeze` and `train_only`. Each walks, selects, checks, and then edits."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from torch import Tensor, nn
@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from .._block import end_abandoned_blocks
 from .._errors import FreezableError, call_site, check_type, warn
 from .._lock import LOCK
-from .._modes import change_mode
+from .._modes import change_mode, future_ties
 from .._record import can_train
 from .._select import Match, Selection, Selector, covered, describe
+from .._targets import parse_eval, split_by_eval
 from .._tree import Tree
 from ._edit import Edit
 from ._reach import Reach
@@ -18,7 +19,9 @@ from ._reach import Reach
 M = TypeVar("M", bound=nn.Module)
 
 
-def freeze(module: M, *include: Selector, exclude: Selector = (), eval: bool = True) -> M:
+def freeze(
+    module: M, *include: Selector, exclude: Selector = (), eval: bool | Selector = True
+) -> M:
     """Freeze the selected parameters until `unfreeze` undoes it, and return the module.
 
     >>> _ = freezable.freeze(model, "encoder").train()
@@ -33,19 +36,32 @@ def freeze(module: M, *include: Selector, exclude: Selector = (), eval: bool = T
         include: What to freeze. With none, everything.
         exclude: What to leave alone, even if it is included.
         eval: Whether to hold wholly frozen modules in eval mode, which `train()` cannot undo.
+            A selector stands for True in what it covers, and for False in the rest.
     """
-    check_type("eval", eval, bool)
+    eval = parse_eval(eval)
     with LOCK:
         tree, site = Tree(module), call_site()
-        selection, edit = Selection(tree, include, exclude), Edit(tree)
+        selection, edit = _select(tree, include, exclude), Edit(tree)
         params = selection.among(list(edit.records))
+        modules, direct = selection.among(tree.modules), selection.direct(tree.root)
+        targets = split_by_eval(tree, params, modules, direct, _select_eval(tree, eval))
         selection.warn_of_ties()
         _warn_of_repeat(edit, params, site)
         with edit.undone_on_error():
-            edit.push_freezes(params, eval, site)
-            edit.push_claims(selection.among(tree.modules), eval, selection.direct(tree.root))
+            for target in targets:
+                edit.push(target, site)
             edit.finish()
     return module
+
+
+def _select(tree: Tree, include: Sequence[object], exclude: object = ()) -> Selection:
+    selection = Selection(tree, include, exclude)
+    selection.treat_as_tied(future_ties(tree))
+    return selection
+
+
+def _select_eval(tree: Tree, eval: object) -> bool | Selection:
+    return eval if isinstance(eval, bool) else _select(tree, [eval])
 
 
 def _warn_of_repeat(edit: Edit, params: list[nn.Parameter], site: tuple[str, int]) -> None:
@@ -80,7 +96,7 @@ def unfreeze(
         include: What to unfreeze. With none, everything. A lone bool stands for `partial`.
         exclude: What to leave alone, even if it is included.
         partial: With False, drop every freeze of the selection, make all of it trainable whatever
-            it was before, and put it in training mode.
+            it was before, and put it in training mode. This also ends `freeze_stats`.
     """
     check_type("partial", partial, bool)
     if len(include) == 1 and isinstance(include[0], bool):
@@ -89,7 +105,7 @@ def unfreeze(
     with LOCK:
         tree = Tree(module)
         undo = _undo_one if partial else _undo_all
-        undo(Selection(tree, include, exclude), Edit(tree))
+        undo(_select(tree, include, exclude), Edit(tree))
     return module
 
 
@@ -124,11 +140,13 @@ def _undo_all(selection: Selection, edit: Edit) -> None:
     for param in selection.among(list(edit.records)):
         record = edit.records[param]
         flag = record.unfrozen_flag(param) or (can_train(param) and not _is_inference(param))
-        record.freezes = ()
+        while record.freezes:
+            record.undo(param, len(record.freezes) - 1)
         record.set_lasting_flag(param, flag)
     modules = selection.among(edit.tree.modules)
     for module in modules:
         edit.keep_claims(module, ())
+        edit.holds[module].stats = False
         if edit.holds[module].mode is not None:
             edit.holds[module].mode = True
     edit.finish()
@@ -140,7 +158,9 @@ def _is_inference(param: Tensor) -> bool:
     return not isinstance(param, nn.UninitializedParameter) and param.is_inference()
 
 
-def train_only(module: M, *include: Selector, exclude: Selector = (), eval: bool = True) -> M:
+def train_only(
+    module: M, *include: Selector, exclude: Selector = (), eval: bool | Selector = True
+) -> M:
     """Make the selection the only part that trains, and return the module.
 
     >>> for stage in (["head"], ["head", "encoder.1"]):
@@ -156,12 +176,12 @@ def train_only(module: M, *include: Selector, exclude: Selector = (), eval: bool
         module: Any module.
         include: What trains. Each selector must leave something trainable.
         exclude: What to freeze even if it is included.
-        eval: Whether to hold wholly frozen modules in eval mode.
+        eval: Whether to hold wholly frozen modules in eval mode, or a selector for where to.
     """
-    check_type("eval", eval, bool)
+    eval = parse_eval(eval)
     with LOCK:
         tree = Tree(module)
-        selection, edit = Selection(tree, include, exclude), Edit(tree)
+        selection, edit = _select(tree, include, exclude), Edit(tree)
         if not include:
             raise FreezableError(
                 "train_only() needs a selector for what trains, as in train_only('head'). For "
@@ -169,11 +189,14 @@ def train_only(module: M, *include: Selector, exclude: Selector = (), eval: bool
             )
         reach = Reach(tree, selection)
         _check_something_trains(selection, edit, reach)
+        params = [param for param in edit.records if param not in selection]
+        modules = [part for part in tree.modules if part not in selection]
+        targets = split_by_eval(tree, params, modules, set(), _select_eval(tree, eval))
         selection.warn_of_ties()
         with edit.undone_on_error():
             _release(selection, edit, reach)
-            edit.push_freezes([p for p in edit.records if p not in selection], eval, None)
-            edit.push_claims([part for part in tree.modules if part not in selection], eval, ())
+            for target in targets:
+                edit.push(target, None)
             edit.finish()
     return module
 

@@ -1,18 +1,22 @@
 """Reading off what is frozen: `num_trainable`, `num_frozen` and `grad_map`."""
 
+from collections.abc import Sequence
+
 from torch import nn
 
 from .._errors import listing, warn
 from .._grad_map import require_link
 from .._lock import LOCK
 from .._paths import Paths
+from .._select import Selection, Selector
 from .._tensors import size
 from .._tree import Tree
 
 
-def _count(module: nn.Module, trainable: bool) -> int:
+def _count(module: nn.Module, include: Sequence[object], exclude: object, trainable: bool) -> int:
     tree = Tree(module)
-    params = [param for param in tree.params if param.requires_grad is trainable]
+    selected = Selection(tree, include, exclude).among(tree.params)
+    params = [param for param in selected if param.requires_grad is trainable]
     sizes = list(map(size, params))
     if 0 in sizes and (lazy := list(filter(nn.parameter.is_lazy, params))):
         warn(
@@ -22,24 +26,26 @@ def _count(module: nn.Module, trainable: bool) -> int:
     return sum(sizes)
 
 
-def num_trainable(module: nn.Module) -> int:
-    """Count the scalars whose `requires_grad` is on right now.
+def num_trainable(module: nn.Module, *include: Selector, exclude: Selector = ()) -> int:
+    """Count the selected scalars whose `requires_grad` is on right now.
 
     >>> freezable.num_trainable(freezable.freeze(model, "encoder"))
     18
+    >>> freezable.num_trainable(model, "*.bias")
+    2
 
     A tied parameter counts once, and a sharded one in full.
     """
-    return _count(module, True)
+    return _count(module, include, exclude, True)
 
 
-def num_frozen(module: nn.Module) -> int:
-    """Count the scalars whose `requires_grad` is off right now, for whatever reason.
+def num_frozen(module: nn.Module, *include: Selector, exclude: Selector = ()) -> int:
+    """Count the selected scalars whose `requires_grad` is off right now, for whatever reason.
 
     >>> freezable.num_frozen(freezable.freeze(model, "encoder"))
     56
     """
-    return _count(module, False)
+    return _count(module, include, exclude, False)
 
 
 def grad_map(module: nn.Module) -> dict[str, dict[str, bool]]:

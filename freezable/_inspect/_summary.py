@@ -14,7 +14,7 @@ from .._errors import FreezableError, check_type
 from .._flat import parts_of
 from .._grad_map import require_link
 from .._lock import LOCK
-from .._modes import is_held
+from .._modes import hold_of, is_held
 from .._paths import Paths
 from .._record import Record
 from .._tensors import size
@@ -195,6 +195,9 @@ class _Survey:
         classes = list(dict.fromkeys(type(paths.objects[i]).__name__ for i in members))
         modes = {self._mode(i) for i in members} - {""}
         reasons = list(dict.fromkeys(self._reasons[id(param)] for param in params))
+        parts = (part for i in members for part in paths.objects[i : paths.ends[i]])
+        if any(isinstance(p, nn.Module) and (hold := hold_of(p)) and hold.stats for p in parts):
+            reasons.append("freeze_stats()")
         why = ", ".join(filter(None, reasons))
         why = why if len(why) <= 24 else "several causes"
         cells = [

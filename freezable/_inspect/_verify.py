@@ -13,13 +13,13 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .._digest import digest
-from .._errors import VerificationError, check_type, listing
+from .._errors import VerificationError, check_type, listing, warn
 from .._flat import parts_of
 from .._grad_map import require_link
 from .._internals._autograd import in_backward
 from .._internals._distributed import is_sharded
 from .._lock import LOCK
-from .._modes import is_held
+from .._modes import is_held, statistics_of
 from .._paths import Paths, join
 from .._record import Record, record_of
 from .._select import Selection, Selector
@@ -141,6 +141,17 @@ class _Snapshot:
                 still.add(module)
                 yield module
 
+    def left_in_eval(self) -> list[str]:
+        """The modules with dropout or statistics that are in eval mode in a part that trains."""
+        tree = self.tree
+        with_params = tree.above(owner for owner, _, _ in self.links)
+        trains = set(self.may_train)
+        for module in tree.modules:
+            if module not in with_params and tree.parent(module) in trains:
+                trains.add(module)
+        idle = (m for m in tree.modules if m in trains and not m.training and not is_held(m))
+        return [self.paths.name_of(m) for m in idle if statistics_of(m) or _has_dropout(m)]
+
     def faults(self) -> Iterator[tuple[str, str]]:
         """What is wrong whatever the step does."""
         tree, name_of = self.tree, self.paths.name_of
@@ -161,6 +172,12 @@ def _lets_buffers_move(record: Record) -> bool:
     return bool(evals) and not any(evals)
 
 
+def _has_dropout(module: nn.Module) -> bool:
+    rates = [getattr(module, "p", None)] if "Dropout" in type(module).__name__ else []
+    rates += [rate for name, rate in vars(module).items() if name.endswith("dropout")]
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)
+
+
 def _fake_flags(entry: object) -> list[str]:
     attributes = vars(entry).items()
     return [name for name, value in attributes if value is False and _LIKE_THE_FLAG.fullmatch(name)]
@@ -174,6 +191,7 @@ class _Watch:
         self._before = before = _Snapshot(module)
         self._ignored = Selection(before.paths, [ignore])
         self._found = list(before.faults())
+        self._in_eval = set(before.left_in_eval())
         self._no_gradient = dict(before.trainable)
         self._forwards: set[object] = set()
 
@@ -224,6 +242,16 @@ class _Watch:
             groups = (group for optimizer in optimizers for group in optimizer.param_groups)
             held = {id(part) for g in groups for p in g["params"] for part in parts_of(p)}
             found += [("unoptimized", n) for n, p in after.trainable.items() if id(p) not in held]
+        in_eval = [
+            n for n in after.left_in_eval() if n in self._in_eval and not self._is_ignored(n)
+        ]
+        if in_eval:
+            warn(
+                f"{listing(in_eval)} have dropout or statistics and lie in a part that trains, but "
+                "are in eval mode, as from_pretrained() leaves them. Call model.train(). If you "
+                "mean it, hold them with freeze_stats() or freeze(nn.Dropout), or name them in "
+                "ignore=."
+            )
         names: dict[str, dict[str, None]] = {kind: {} for kind in _FINDINGS}
         for kind, name in found:
             if not self._is_ignored(name):

@@ -12,13 +12,16 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from .._errors import FreezableError
-from .._grad_map import NOTHING, PICKLE_VERSION, check_pickle_version, link
+from .._grad_map import NOTHING, PICKLE_VERSION, check_pickle_version, link, share_token
 from .._lock import LOCK
 from .._record import record_of
 from .._tree import Tree, own_modules, own_parameters
 from ._hold import GATE, HOLD, Hold, Holds, has_own_train, hold_of, is_gated, is_held, own_train
+from ._known import known, statistics_of
+from ._patches import fit_hooks
 from ._rules import Claim
 from ._switch import change_mode, inside, inside_train, train_subtree
 from ._update import catch_up
@@ -44,7 +47,7 @@ class Guard(Hold):
         if module is None or not (self.claims or self.watching or self.mode is not None):
             return NOTHING
         claims = [tuple(claim) for claim in self.claims]
-        state = (claims, self.mode, self.lasting, self.watching, self.shadowed)
+        state = (claims, self.mode, self.lasting, self.watching, self.shadowed, self.stats)
         return Guard, (), (PICKLE_VERSION, module, *state)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
@@ -78,8 +81,10 @@ class Guard(Hold):
         return twin
 
     def _fill(self, state: tuple[Any, ...]) -> Any:
-        _, module, claims, self.mode, self.lasting, self.watching, self.shadowed = state
-        self.ref = weakref.ref(module)
+        _, module, claims, self.mode, self.lasting, self.watching, self.shadowed = state[:7]
+        self.stats = state[0] >= 2 and state[7]
+        self.ref, self.known, self.warned = weakref.ref(module), known(type(module)), self.lasting
+        _watch_replacements()
         self.keep_alive = module if self.lasting or self.watching else None
         self.claims = tuple(Claim(*claim) for claim in claims)
         return module
@@ -94,6 +99,7 @@ class Guard(Hold):
         elif is_gated(type(module)):
             for hold in holds_of(Tree(module, skip=lambda m: is_gated(type(m)))).values():
                 hold.keep_alive = None
+        fit_hooks(module, self.known, self.mode)
 
 
 def holds_of(tree: Tree) -> Holds:
@@ -108,14 +114,37 @@ def holds_of(tree: Tree) -> Holds:
 
 def _new_hold(module: nn.Module, original: Hold | None) -> Hold:
     hold, attributes = Guard(), vars(module)
-    hold.ref = weakref.ref(module)
-    if original:  # the module is a shallow copy
+    hold.ref, hold.known = weakref.ref(module), known(type(module))
+    _watch_replacements()
+    if original:  # the module is a shallow copy, or takes the original's place
         hold.mode, hold.lasting, hold.claims = original.mode, original.lasting, original.claims
-        hold.watching = original.watching
+        hold.watching, hold.stats = original.watching, original.stats
         if attributes.get("train", False) is original:
             attributes["train"], hold.shadowed, hold.keep_alive = hold, original.shadowed, module
     attributes[HOLD] = hold
     return hold
+
+
+@functools.cache
+def _watch_replacements() -> None:
+    """The hook is global, so it waits for a first hold."""
+    register_module_module_registration_hook(_pass_hold_on)
+
+
+def _pass_hold_on(parent: nn.Module, name: str, new: nn.Module | None) -> None:
+    """A module that takes over another's statistics, as `SyncBatchNorm` does, gets its hold."""
+    if name not in own_modules(parent):
+        return
+    old = own_modules(parent)[name]
+    if old is None or new is None or not is_held(old) or hold_of(new) is not None:
+        return
+    if not set(statistics_of(old).values()).isdisjoint(statistics_of(new).values()):
+        with LOCK:
+            link(Tree(new))
+            share_token(old, new)
+            hold = _new_hold(new, hold_of(old))
+            hold.keep_alive, new.training = new, False
+            hold.guard(new)
 
 
 def refresh(module: nn.Module, mode: bool | None = None) -> None:

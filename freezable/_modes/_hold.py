@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from torch import nn
 
+from ._known import ORDINARY
 from ._rules import Claim
 
 HOLD = "_freezable_hold"
@@ -23,6 +24,12 @@ class Hold:
         self.lasting = False
         #: Whether the module has to hear of `train()` although no lasting freeze holds it.
         self.watching = False
+        #: Whether `freeze_stats` holds it, whatever its parameters do.
+        self.stats = False
+        #: What is particular about its class.
+        self.known = ORDINARY
+        #: Whether the user is aware that holding it may drop a loss.
+        self.warned = False
         self.claims: tuple[Claim, ...] = ()
         self.block_claims: tuple[Claim, ...] = ()
         #: Whether we switched the flag off, because the module's own `train` did not.

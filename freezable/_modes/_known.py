@@ -1,26 +1,119 @@
-"""All that we know of particular classes."""
+"""All that we know of particular classes. They go by name, so that nothing is imported.
 
+A hold is meant to silence noise and statistics. In these classes eval mode does more.
+"""
+
+import functools
+import inspect
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
-from .._tree import Tree
+from .._tree import Tree, own_buffers, present
+from . import _hooks
+
+ALWAYS, WITHOUT_HOST = "always", "unless the module that calls it is held"
+
+
+class Known(NamedTuple):
+    #: When the module's own flag is left alone. Its children are held all the same.
+    spared: str = ""
+    #: A forward pre-hook for while it is held, in a model that would otherwise train.
+    hook: Callable[..., Any] | None = None
+    #: Whether the hook is there in a model in eval mode too.
+    hook_in_eval: bool = False
+    #: Its methods that write `requires_grad`.
+    flag_setters: tuple[str, ...] = ()
+    #: Whether it seems to compute a loss in training mode only.
+    may_drop_loss: bool = False
+
+
+ORDINARY = Known()
+_ADAPTER = Known(flag_setters=("set_adapter", "enable_adapters"))
+
+#: By package and class. A subclass goes by the nearest of its bases.
+_TABLE = {
+    # Its flag only opens an inference path, behind which later layers cannot train.
+    ("torch", "TransformerEncoderLayer"): Known(spared=WITHOUT_HOST),
+    ("torch", "MultiheadAttention"): Known(hook=_hooks.keep_attention_finite),
+    ("torch", "RNNBase"): Known(hook=_hooks.let_cudnn_run_backward, hook_in_eval=True),
+    # Their flags choose between losses and detections, as their detector's own does.
+    ("torchvision", "RegionProposalNetwork"): Known(spared=WITHOUT_HOST),
+    ("torchvision", "RoIHeads"): Known(spared=WITHOUT_HOST),
+    ("torchvision", "GeneralizedRCNNTransform"): Known(spared=WITHOUT_HOST),
+    # A wholly frozen detector is meant to predict.
+    ("torchvision", "GeneralizedRCNN"): ORDINARY,
+    ("torchvision", "RetinaNet"): ORDINARY,
+    ("torchvision", "FCOS"): ORDINARY,
+    ("torchvision", "SSD"): ORDINARY,
+    ("transformers", "GradientCheckpointingLayer"): Known(hook=_hooks.keep_checkpointing),
+    ("transformers", "PreTrainedModel"): Known(hook=_hooks.keep_cache_off),
+    ("peft", "BaseTunerLayer"): _ADAPTER,
+    ("peft", "AuxiliaryTrainingWrapper"): _ADAPTER,
+    # Its `eval()` adds the adapter into the weight, which a checkpoint would then have twice.
+    ("loralib", "LoRALayer"): Known(spared=ALWAYS),
+}
+
+
+def _look_up(cls: type[nn.Module]) -> Known:
+    rows = (_TABLE.get((base.__module__.partition(".")[0], base.__name__)) for base in cls.__mro__)
+    row = next(filter(None, rows), None)
+    if row and not row.hook:  # a hook is no reason to trust what a subclass does with its flag
+        return row
+    return (row or ORDINARY)._replace(may_drop_loss=_names_loss(cls))
+
+
+known: Callable[[Any], Known] = functools.lru_cache(maxsize=4096)(_look_up)
+
+
+def _names_loss(cls: type[nn.Module]) -> bool:
+    """Whether `forward` reads `training` and names a loss. Its text would match comments too."""
+    code = getattr(inspect.unwrap(getattr(cls, "forward", cls)), "__code__", None)
+    names = code.co_names + code.co_varnames if code else ()
+    return "training" in names and any("loss" in name.lower() for name in names)
+
+
+def host_of(tree: Tree, module: nn.Module) -> nn.Module | None:
+    """The module that calls this one: its parent, looking through lists and dicts."""
+    host = tree.parent(module)
+    while host is not None and type(host) in (nn.ModuleList, nn.ModuleDict):
+        if host is tree.root:
+            return None
+        host = tree.parent(host)
+    return host
 
 
 def without_spared(
-    tree: Tree, held: set[nn.Module], was_held: Callable[[nn.Module], bool]
+    tree: Tree,
+    held: set[nn.Module],
+    spared: dict[nn.Module, str],
+    was_held: Callable[[nn.Module], bool],
 ) -> set[nn.Module]:
-    """Leave out each `TransformerEncoderLayer` whose encoder is not held.
+    """Leave out what the table spares. Where a host lies above the tree, nothing changes."""
+    free = []
+    for module, when in spared.items():
+        host = host_of(tree, module)
+        if when == ALWAYS or not (was_held(module) if host is None else host in held):
+            free.append(module)
+    kept = set(held)
+    for module in free:
+        kept.discard(module)
+    return kept
 
-    The layer's own flag does nothing but open torch's inference fast path, which passes nested
-    tensors on to layers that cannot train with them. Its children stay held.
-    """
-    spared = set()
-    for module in held:
-        if isinstance(module, nn.TransformerEncoderLayer):
-            host = tree.parent(module)
-            if type(host) is nn.ModuleList:
-                host = tree.parent(host)
-            if not (was_held(module) if host is None else host in held):
-                spared.add(module)
-    return {module for module in held if module not in spared} if spared else held
+
+def statistics_of(module: nn.Module) -> dict[str, Tensor]:
+    """The running statistics of BatchNorm, and of the layers that name theirs as it does."""
+    return {k: b for k, b in present(own_buffers(module)).items() if k.startswith("running_")}
+
+
+def future_ties(tree: Tree) -> list[set[Tensor]]:
+    """The parameters that Hugging Face's `from_pretrained` will tie once it has built the model."""
+    ties: dict[Tensor, set[Tensor]] = {}
+    for module in tree.modules if tree.slots and tree.slots[-1][2].is_meta else ():
+        if declared := vars(module).get("all_tied_weights_keys"):
+            params = dict(module.named_parameters(remove_duplicate=False))
+            for target, source in declared.items():
+                if target in params and source in params:
+                    ties.setdefault(params[source], {params[source]}).add(params[target])
+    return list(ties.values())

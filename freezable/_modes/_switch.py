@@ -9,6 +9,7 @@ from torch import nn
 
 from .._tree import Tree, own_modules, present
 from ._hold import Hold, Holds, has_own_train, hold_of, is_held, own_train
+from ._patches import fit_hooks
 
 #: The modules whose own `train` this thread is inside of.
 inside: ContextVar[frozenset[nn.Module]] = ContextVar("inside", default=frozenset())
@@ -36,6 +37,8 @@ def switch(tree: Tree, holds: Holds, held: set[nn.Module]) -> None:
             hold.guard(module)
         elif module.training:  # written by hand
             write_flag(module, False)
+        if hold.known.hook:
+            fit_hooks(module, hold.known, hold.mode)
     for module, mode in overriding:  # last, since an override may look at anything
         _call_own_train(module, mode)
     for wrapper, inner in tree.wrappers.items():
@@ -59,6 +62,8 @@ def train_subtree(root: nn.Module, mode: bool) -> None:
         if hold is not None and hold.mode is not None:
             hold.mode = hold.mode or (mode and hold.lasting)
             write_flag(module, False)
+            if hold.known.hook:
+                fit_hooks(module, hold.known, hold.mode)
         elif has_own_train(module):
             with inside_train(module):
                 own_train(module)(mode)
@@ -77,6 +82,7 @@ def change_mode(module: nn.Module, mode: bool) -> None:
     hold = hold_of(module)
     if hold is not None and hold.mode is not None:
         hold.mode = mode
+        fit_hooks(module, hold.known, mode)
     elif module.training != mode and has_own_train(module):
         _call_own_train(module, mode)
     else:

@@ -2,10 +2,12 @@
 
 from torch import nn
 
+from .._errors import listing, warn
 from .._grad_map import Links
+from .._paths import Paths
 from .._tree import Tree, own_modules
 from ._hold import Holds, is_gated, is_held
-from ._known import without_spared
+from ._known import host_of, without_spared
 from ._rules import Claims, find_held, find_held_by_blocks
 from ._switch import switch
 
@@ -14,13 +16,13 @@ def update_after_call(tree: Tree, links: Links, holds: Holds, lost: Claims) -> N
     """After a lasting call, which has taken off the claims in `lost`."""
     lasting = _find_lasting(tree, links, holds, lost)
     _mark_lasting(tree, links, holds, lasting)
-    switch(tree, holds, _with_blocks(tree, links, holds, lasting))
+    _apply(tree, holds, _with_blocks(tree, links, holds, lasting))
 
 
 def update_after_block(tree: Tree, links: Links, holds: Holds) -> None:
     """After a block has begun or ended. Lasting holds stay as they are, even outdated ones."""
     lasting = {module for module, hold in holds.items() if hold.lasting}
-    switch(tree, holds, _with_blocks(tree, links, holds, lasting))
+    _apply(tree, holds, _with_blocks(tree, links, holds, lasting))
 
 
 def catch_up(tree: Tree, links: Links, holds: Holds, mode: bool | None) -> None:
@@ -36,18 +38,43 @@ def catch_up(tree: Tree, links: Links, holds: Holds, mode: bool | None) -> None:
     if held != were_held:
         for module in were_held - held if mode is not None else ():
             holds[module].mode = mode
-        switch(tree, holds, held)
+        _apply(tree, holds, held)
+
+
+def _apply(tree: Tree, holds: Holds, held: set[nn.Module]) -> None:
+    switch(tree, holds, held)
+    doubtful = [
+        module
+        for module, hold in holds.items()
+        if hold.known.may_drop_loss and module in held and not (hold.warned or hold.stats)
+        if (host := host_of(tree, module)) is not None and host not in held
+    ]
+    if doubtful:
+        paths = listing(map(Paths.of_tree(tree).name_of, doubtful))
+        warn(
+            f"Holding {paths} in eval mode may drop a loss, which its forward() seems to compute "
+            "only while training. To hold just the noise and statistics in it, pass a selector, as "
+            "in eval='class:*Norm*, optional:class:*Dropout*'. If eval mode is what you want, name "
+            "the module in eval=."
+        )
+        for module in doubtful:
+            holds[module].warned = True
+
+
+def _spared(holds: Holds) -> dict[nn.Module, str]:
+    return {module: hold.known.spared for module, hold in holds.items() if hold.known.spared}
 
 
 def _find_lasting(tree: Tree, links: Links, holds: Holds, lost: Claims) -> set[nn.Module]:
     may_train = [owner for owner, param, record in links if not record.freeze_holds_eval(param)]
     claims = {module: hold.claims for module, hold in holds.items() if hold.claims}
+    for_statistics = {module for module, hold in holds.items() if hold.stats}
     if not claims and len(may_train) == len(links):
-        return set()
+        return for_statistics
     held, left = find_held(tree, may_train, claims, lost)
     for module, stack in left.items():
         holds[module].claims = stack
-    return without_spared(tree, held, lambda module: holds[module].lasting)
+    return for_statistics | without_spared(tree, held, _spared(holds), lambda m: holds[m].lasting)
 
 
 def _with_blocks(tree: Tree, links: Links, holds: Holds, lasting: set[nn.Module]) -> set[nn.Module]:
@@ -68,7 +95,7 @@ def _with_blocks(tree: Tree, links: Links, holds: Holds, lasting: set[nn.Module]
     held, left = find_held_by_blocks(tree, blocked, may_train, claims)
     for module, claims_left in left.items():
         holds[module].block_claims = claims_left
-    return without_spared(tree, held | lasting, is_held)
+    return without_spared(tree, held | lasting, _spared(holds), is_held)
 
 
 def _mark_lasting(tree: Tree, links: Links, holds: Holds, lasting: set[nn.Module]) -> None:

@@ -60,6 +60,13 @@ class Selection:
     def among(self, entries: list[T]) -> list[T]:
         return entries if self.is_everything else [e for e in entries if self.__contains__(e)]
 
+    def treat_as_tied(self, ties: list[set[Tensor]]) -> None:
+        """Include or exclude all the parameters of each set, if any of them is."""
+        for tied in ties:
+            for side in (self._inside, self._outside):
+                if side and not side.isdisjoint(tied):
+                    side.update(tied)
+
     def tensors(self) -> dict[str, nn.Parameter]:
         return {name: tensor for name, tensor in self.paths.tensors().items() if tensor in self}
 

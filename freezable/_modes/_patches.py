@@ -1,0 +1,87 @@
+"""Putting on and taking off the hooks and methods that the table of known classes asks for.
+
+Stored pickles name `Method` and the functions that it binds.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from .._follow._changed import flags_changed
+from .._grad_map import Links, link
+from .._internals._hooks import add_hooks, has_hooks, remove_hooks
+from .._lock import LOCK
+from .._record import set_flag
+from .._tree import Tree
+from ._hooks import put_back
+from ._known import Known, known
+
+_BEFORE_SCRIPTING = "__prepare_scriptable__"
+
+
+class Method:
+    """A function as an instance-level method. It makes no reference cycle, and can be pickled."""
+
+    def __init__(self, function: Callable[..., Any], module: nn.Module, name: str) -> None:
+        self._function, self._module, self._name = function, weakref.ref(module), name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(self._module(), self._name, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Method, (self._function, self._module(), self._name)
+
+
+def fit_hooks(module: nn.Module, row: Known, mode: bool | None) -> None:
+    """`mode` is the one that the module returns to, or None if it is not held."""
+    if row.hook and (mode or (mode is not None and row.hook_in_eval)):
+        if not has_hooks(module):
+            vars(module)[_BEFORE_SCRIPTING] = Method(without_hooks, module, _BEFORE_SCRIPTING)
+            add_hooks(module, row.hook, put_back)
+    elif row.hook and _BEFORE_SCRIPTING in vars(module):
+        remove_hooks(module)
+        put_back(module)  # in case a Ctrl-C has kept the hook from it
+        del vars(module)[_BEFORE_SCRIPTING]
+
+
+def without_hooks(module: nn.Module, name: str) -> Any:
+    """TorchScript cannot compile the hooks. They come back at the next `train()` or `eval()`."""
+    remove_hooks(module)
+    own = getattr(type(module), name, None)
+    return own(module) if own else module
+
+
+def protect_flags(tree: Tree, links: Links) -> None:
+    """Stand in for the methods that write flags, on the modules that have something frozen."""
+    if not any(known(cls).flag_setters for cls in set(map(type, tree.modules))):
+        return
+    frozen = tree.above(owner for owner, _, record in links if record.freezes or record.blocks)
+    for module in tree.modules:
+        for name in known(type(module)).flag_setters:
+            if module in frozen:
+                vars(module).setdefault(name, Method(under_the_freeze, module, name))
+            elif isinstance(vars(module).get(name), Method):
+                del vars(module)[name]
+
+
+def under_the_freeze(module: nn.Module, name: str, *args: Any, **kwargs: Any) -> Any:
+    """Call a method so that the flags that it writes apply only once the freezes have ended."""
+    with LOCK:
+        tree = Tree(module)
+        frozen = {
+            param: (record, record.unfrozen_flag(param))
+            for _, param, record in link(tree) or ()
+            if (record.freezes or record.blocks) and not param.requires_grad
+        }
+        try:
+            for param, (_, flag) in frozen.items():
+                set_flag(param, flag)
+            return getattr(type(module), name)(module, *args, **kwargs)
+        finally:
+            for param, (record, flag) in frozen.items():
+                written, param.requires_grad = param.requires_grad, False
+                if written != flag:
+                    record.set_unfrozen_flag(param, written)
+            flags_changed(tree)
