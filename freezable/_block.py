@@ -11,6 +11,7 @@ from torch import nn
 
 from ._errors import FreezableError
 from ._follow._changed import flags_changed
+from ._follow._recompute import Checkpoints
 from ._grad_map import Links, link
 from ._internals._wrappers import is_replica
 from ._lock import LOCK
@@ -155,6 +156,7 @@ class _FlagBlock(Block):
         self.manager = weakref.ref(manager)
         self._tree, self._target, self._links = tree, target, links
         self._holds = holds_of(tree) if target.eval else {}
+        self._checkpoints = Checkpoints(tree)
 
     def open(self) -> None:
         target, holds = self._target, self._holds
@@ -162,6 +164,7 @@ class _FlagBlock(Block):
         for _, param, record in self._links:
             if id(param) in chosen:
                 record.enter(param, self)
+        self._checkpoints.enter()
         if self.eval:
             by_directness = [(Claim(self, True, flag),) for flag in (False, True)]
             for module in target.modules:
@@ -178,6 +181,7 @@ class _FlagBlock(Block):
 
     def close(self) -> None:
         with LOCK:
+            self._checkpoints.leave()
             # The block also covers parameters that have replaced ours, and modules above it or
             # tied to it whose `train()` has seen it.
             roots = [root for root in self.roots if root is not self._tree.root]

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from torch import nn
 
 from .._follow._changed import flags_changed
+from .._follow._partitions import settled_flags, warn_of_late_change
 from .._grad_map import require_link, token
 from .._modes import Claim, Claims, holds_of, protect_flags, refresh, update_after_call
 from .._record import Freeze
@@ -23,6 +24,7 @@ class Edit:
         self.records = {param: record for _, param, record in self.links}
         self.holds = holds_of(tree)
         self._lost: Claims = {}
+        self._settled = settled_flags(tree)
 
     def push(self, target: Target, site: tuple[str, int] | None) -> None:
         """Put a freeze on each of its parameters, and a claim on each of its modules."""
@@ -51,6 +53,7 @@ class Edit:
         update_after_call(self.tree, self.links, self.holds, self._lost)
         if encoder is not None and hold.encoder is None:
             refresh(encoder)  # a part of it trains now, so its layers must leave the fast path
+        warn_of_late_change(self.tree, self._settled)
 
     @contextmanager
     def undone_on_error(self) -> Iterator[None]:

@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from .._digest import digest
 from .._errors import VerificationError, check_type, listing, warn
 from .._flat import parts_of
+from .._follow import check_whole
 from .._grad_map import require_link
 from .._internals._autograd import in_backward
 from .._internals._distributed import is_sharded
@@ -84,6 +85,7 @@ def verify(
         ignore: What not to report on.
     """
     check_module(module)
+    check_whole(module)
     for optimizer in optimizers:
         check_type("optimizers", optimizer, Optimizer)
     return _verify(module, optimizers, ignore)
