@@ -14,6 +14,7 @@ The examples in this package's docstrings use `torch`, `nn`, `freezable` and thi
     model = Model()
 """
 
+from ._activations import trim_activations
 from ._block import as_frozen
 from ._checkpoint import (
     LoadReport,
@@ -59,6 +60,7 @@ __all__ = [
     "select",
     "summary",
     "train_only",
+    "trim_activations",
     "unfreeze",
     "unfreeze_stats",
     "verify",

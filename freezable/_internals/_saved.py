@@ -1,0 +1,116 @@
+"""Autograd's nodes, the tensors that they have saved, and the dicts of forward hooks."""
+
+import ctypes
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+
+
+def next_node_number() -> int:
+    """Each thread numbers its nodes in the order in which it makes them."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    number: int = node._sequence_nr()
+    return number
+
+
+def saved_setting(node: Node, name: str) -> Any:
+    return getattr(node, f"_saved_{name}")
+
+
+def saved_tensor(node: Node, name: str) -> Tensor | None:
+    """What the node saved under this name, unless hooks have packed it or it is of no more use."""
+    if getattr(getattr(node, f"_raw_saved_{name}"), "unpack_hook", None):  # from torch 2.8
+        return None
+    try:
+        tensor: Tensor | None = getattr(node, f"_saved_{name}")
+    except RuntimeError:  # freed, or changed in place: the backward pass will say so
+        return None
+    return tensor
+
+
+def replace_saved(node: Node, name: str, restore: Callable[[], Tensor]) -> None:
+    """Make the node let go of a saved tensor, and call `restore` when it needs one."""
+    try:
+        getattr(node, f"_raw_saved_{name}").register_hooks(lambda _: restore, lambda call: call())
+    except RuntimeError:  # it has hooks already, which torch before 2.8 shows in no other way
+        return
+
+
+def graph_is_plain() -> bool:
+    """False under saved-tensor hooks, as in checkpointing, `torch.func` and `jit.trace`."""
+    if torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state():
+        return False
+    if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
+        return False
+    try:  # the one way to ask that torch 2.6 has
+        torch._C._autograd._saved_tensors_hooks_disable("")
+    except RuntimeError:
+        return False
+    finally:
+        torch._C._autograd._saved_tensors_hooks_enable()
+    return True
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """False for sparse tensors, and for the batches that `vmap` passes off as one tensor."""
+    return torch._C._has_storage(tensor)
+
+
+def version(tensor: Tensor) -> int:
+    """A count that goes up when the tensor is changed in place. Inference tensors have none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def tensors_over(storage: torch.UntypedStorage) -> int:
+    """How many tensors keep this storage alive."""
+    if hasattr(torch._C, "_storage_Use_Count"):
+        return torch._C._storage_Use_Count(storage._cdata) - 1
+    # Before 2.8 only CUDA builds have that function. There the count follows the vtable pointer.
+    return ctypes.c_uint32.from_address(storage._cdata + 8).value - 1
+
+
+def hook_dicts(module: nn.Module) -> list[dict[int, Any]]:
+    """The pre-hooks, the hooks, and the marks of hooks that run after an exception too."""
+    return [module._forward_pre_hooks, module._forward_hooks, module._forward_hooks_always_called]
+
+
+class Uncopied:
+    """Keeps some entries of a dict of hooks out of its copies and pickles.
+
+    It stands in for the dict's `__reduce_ex__`, which copy and pickle look up on the instance. The
+    dict itself must stay, since the handles of other hooks refer to it.
+    """
+
+    def __init__(self, hooks: dict[int, Any]) -> None:
+        self.hooks = weakref.ref(hooks)
+        self.keys: set[int] = set()
+
+    def __call__(self, protocol: object) -> tuple[Any, ...]:
+        others = [item for item in (self.hooks() or {}).items() if item[0] not in self.keys]
+        return OrderedDict, (), None, None, iter(others)
+
+    @classmethod
+    def add(cls, hooks: dict[int, Any], key: int, hook: object) -> "Uncopied":
+        self: Uncopied = vars(hooks).setdefault("__reduce_ex__", cls(hooks))
+        self.keys.add(key)
+        hooks[key] = hook
+        return self
+
+    def remove(self, key: int) -> None:
+        self.keys.remove(key)
+        if (hooks := self.hooks()) is not None:
+            hooks.pop(key, None)
+            if not self.keys:
+                del vars(hooks)["__reduce_ex__"]
+
+
+def new_hook_key() -> int:
+    return torch.utils.hooks.RemovableHandle(OrderedDict()).id
