@@ -1,6 +1,8 @@
 """The checksums with which `verify` tells whether a tensor has changed."""
 
 import itertools
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -94,6 +96,23 @@ def test_like_tensors_share_kernels_and_none_is_read_on_the_host():
     with Log():
         checksums(enumerate(tensors))
     assert 0 < len(kernels) < 10
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_temporaries_do_not_pile_up():
+    script = """if True:
+        import torch
+        from freezable._inspect._checksum import checksums
+
+        def anonymous():
+            return int(open("/proc/self/status").read().split("RssAnon:")[1].split()[0]) / 1024
+
+        tensors = [torch.ones(60_000 + i) for i in range(300)]  # 69 MiB
+        before = anonymous()
+        checksums(enumerate(tensors))
+        print(anonymous() - before)
+    """
+    assert float(subprocess.run([sys.executable, "-c", script], capture_output=True).stdout) < 16
 
 
 @needs_cuda

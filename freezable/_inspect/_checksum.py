@@ -30,16 +30,25 @@ def checksums(named: Iterable[tuple[str, Tensor]]) -> dict[str, list[object]]:
     Only the sums go to the host, 8 bytes for 64 KiB, in one transfer from each device.
     """
     found: dict[str, list[object]] = {}
-    results: dict[torch.device, list[tuple[list[list[int]], Tensor]]] = {}
+    pending: dict[torch.device, list[tuple[list[list[int]], Tensor]]] = {}
     for outputs, slabs in _batches(named, found):
-        results.setdefault(slabs[0].device, []).extend((outputs, s) for s in _row_sums(slabs))
-    for on_device in results.values():
-        numbers = iter(torch.cat([sums.view(-1) for _, sums in on_device]).tolist())
-        for outputs, sums in on_device:
-            rows = sums.shape[1]
-            for output in outputs:
-                output += islice(numbers, rows)
+        for sums in _row_sums(slabs):
+            if sums.is_cpu:  # kept between large temporaries, they would fragment the heap
+                _fetch([(outputs, sums)])
+            else:
+                pending.setdefault(sums.device, []).append((outputs, sums))
+    for on_device in pending.values():
+        _fetch(on_device)
     return found
+
+
+def _fetch(results: list[tuple[list[list[int]], Tensor]]) -> None:
+    """Append each line of each matrix to its list."""
+    numbers = iter(torch.cat([sums.view(-1) for _, sums in results]).tolist())
+    for outputs, sums in results:
+        rows = sums.shape[1]
+        for output in outputs:
+            output += islice(numbers, rows)
 
 
 def _batches(
