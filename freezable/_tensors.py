@@ -1,15 +1,16 @@
 """What differs between kinds of tensors: their size, and where their data lies."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from ._internals._partitions import whole_size
 
+T = TypeVar("T", bound=Tensor)
 _PLAIN = (nn.Parameter, Tensor)
 
 
@@ -48,20 +49,32 @@ def unwrapped(wrapper: Any) -> tuple[dict[str, Tensor], object]:
     return {name: part for name, part in parts.items() if isinstance(part, Tensor)}, settings
 
 
-def sharing_memory(tensors: Iterable[Tensor]) -> list[tuple[Tensor, Tensor]]:
+def sharing_memory(tensors: Iterable[T]) -> list[tuple[T, T]]:
     """Pairs of distinct tensors with an element in common, enough to link all that have one.
 
     A tensor that is given twice is a tie, and no pair. Nor are disjoint views of one buffer.
     """
-    distinct = list({id(tensor): tensor for tensor in tensors}.values())
-    if _are_plainly_apart(distinct):
+    tensors = list(tensors)
+    if _are_plainly_apart(tensors):
         return []
+    distinct = {id(tensor): tensor for tensor in tensors}.values()
     spans = [span for tensor in distinct if (span := _span(tensor))]
     spans.sort(key=lambda span: (span.device, span.start))
     return [(a.tensor, b.tensor) for run in _runs(spans) for a, b in _overlaps(run)]
 
 
-def _are_plainly_apart(tensors: list[Tensor]) -> bool:
+def memory_groups(tensors: Iterable[T]) -> list[list[T]]:
+    """The sets of tensors that are linked by shared memory."""
+    groups: dict[int, list[T]] = {}
+    for a, b in sharing_memory(tensors):
+        first, second = groups.setdefault(id(a), [a]), groups.setdefault(id(b), [b])
+        if first is not second:
+            first += second
+            groups.update(dict.fromkeys(map(id, second), first))
+    return list({id(group): group for group in groups.values()}.values())
+
+
+def _are_plainly_apart(tensors: Sequence[Tensor]) -> bool:
     """The quick answer for most models: each tensor starts a storage of its own."""
     if not set(map(type, tensors)).issubset(_PLAIN):
         return False
@@ -75,7 +88,7 @@ def _are_plainly_apart(tensors: list[Tensor]) -> bool:
 class _Span(NamedTuple):
     """The addresses between which a tensor's data lies."""
 
-    tensor: Tensor
+    tensor: Any
     data: Tensor
     device: str
     start: int

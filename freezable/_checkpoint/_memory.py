@@ -11,7 +11,7 @@ from .._digest import digest
 from .._errors import listing
 from .._internals._distributed import is_sharded
 from .._paths import Paths
-from .._tensors import is_wrapper, sharing_memory
+from .._tensors import is_wrapper, memory_groups
 from ._values import copy_into, is_misshapen
 
 
@@ -20,7 +20,7 @@ class SharedTensors:
 
     def __init__(self, paths: Paths, rollback: ExitStack) -> None:
         self._paths = paths
-        self._groups = _groups([t for t in paths.tensors().values() if not is_sharded(t)])
+        self._groups = memory_groups([t for t in paths.tensors().values() if not is_sharded(t)])
         self._before = {t: t.detach().clone() for group in self._groups for t in group}
         for tensor, saved in self._before.items():
             rollback.callback(copy_into, tensor, saved)
@@ -73,17 +73,6 @@ def apart_from(paths: Paths, values: dict[str, Any]) -> dict[str, Any]:
         and not nn.parameter.is_lazy(value)
         and not is_same_view(value, own.get(name))
     }
-    groups = _groups([*own.values(), *others.values()])
+    groups = memory_groups([*own.values(), *others.values()])
     inside = {id(t) for group in groups if any(id(t) in paths.by_id for t in group) for t in group}
     return {**values, **{name: v.clone() for name, v in others.items() if id(v) in inside}}
-
-
-def _groups(tensors: list[Tensor]) -> list[list[Tensor]]:
-    """The sets of tensors that are linked by shared memory."""
-    groups: dict[int, list[Tensor]] = {}
-    for a, b in sharing_memory(tensors):
-        first, second = groups.setdefault(id(a), [a]), groups.setdefault(id(b), [b])
-        if first is not second:
-            first += second
-            groups.update(dict.fromkeys(map(id, second), first))
-    return list({id(group): group for group in groups.values()}.values())
