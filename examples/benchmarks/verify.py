@@ -33,7 +33,7 @@ def measure(layers, width, dtype):
             pass
         wait()
 
-    times = medians({"host": hash_twice, "verify": verify}, rounds=1 if QUICK else 5)
+    times = medians({"host": hash_twice, "verify": verify}, rounds=3 if QUICK else 5)
     count = freezable.num_frozen(model)
     title = f"{2 * layers} tensors, {count / 1e6:.1f}M, {dtype}"
     print(
