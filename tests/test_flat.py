@@ -6,15 +6,30 @@ import subprocess
 import sys
 import textwrap
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
-from models import HEAD, Net, assert_equal, backward, container, no_collector, refused, weights
+from models import (
+    HEAD,
+    Net,
+    assert_equal,
+    backward,
+    container,
+    needs_cuda,
+    no_collector,
+    refused,
+    trainable,
+    weights,
+)
 from torch import nn
-from torch.nn.utils import prune
+from torch.nn.utils import prune, vector_to_parameters
 
-from freezable import FlatParameter, FreezableError, flatten_params
+from freezable import FlatParameter, FreezableError, FreezableWarning, flatten_params, select
+from freezable._flat._layout import lay_out
+from freezable._flat._speed import warn_of_slow_kernels
 from freezable._internals._autograd import storage_users
+from freezable._tree import Tree
 
 
 def concatenated(tensors):
@@ -41,6 +56,91 @@ def test_writes_show_on_both_sides(model):
         model.head.fc.bias.neg_()
     assert concatenated(model.parameters()).tolist() == [*range(44), -44, -45, -46, -47]
     assert flat.tolist()[-1] == -47
+
+
+@pytest.mark.parametrize(
+    "assign",
+    [lambda v, flat: setattr(flat, "data", v), lambda v, flat: vector_to_parameters(v, [flat])],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_an_assignment_copies_the_values_in(model, assign, dtype):
+    flat = model.flatten_params()
+    assign(torch.arange(48, dtype=dtype), flat)
+    flat.data -= 1
+    flat.grad = torch.ones(48)
+    torch.optim.SGD([flat], lr=1).step()
+    assert concatenated(model.parameters()).tolist() == list(range(-2, 46))
+
+
+def test_an_assignment_that_does_not_fit(model):
+    flat = model.flatten_params()
+    with refused(model, r"values of shape \(48,\), not \(1,\)"):
+        flat.data = torch.ones(1)
+    with refused(model, "`data` must be Tensor, not float", TypeError):
+        flat.data = 1.0
+    twin = copy.deepcopy(flat)
+    twin.data = torch.ones(1)
+    assert twin.tolist() == [1]
+
+
+def test_the_flag_of_the_vector_leaves_freezes_alone(model):
+    flat = model.flatten_params()
+    model.freeze("encoder.fc")
+    assert trainable(model) > HEAD
+    flat.requires_grad_(False).requires_grad_(False)
+    assert not trainable(model.freeze("encoder.norm"))
+    flat.requires_grad = True
+    assert trainable(model) == HEAD
+    assert model.unfreeze().num_frozen == 0
+
+
+def test_a_dropped_vector_switches_its_parameters_on_again():
+    layer = nn.Linear(2, 2)
+    flatten_params(nn.Sequential(layer)).requires_grad_(False)
+    assert trainable(layer) == {"weight", "bias"}
+
+
+def flatten_as_on_a_gpu(model, exclude=(), align=None):
+    params = select(model, exclude=exclude)
+    warn_of_slow_kernels(Tree(model), list(params.values()), lay_out(params, align))
+
+
+def flatten_on_a_gpu(model, **options):
+    flatten_params(model.cuda(), **options)
+
+
+on_a_gpu = pytest.mark.parametrize(
+    "flatten", [flatten_as_on_a_gpu, pytest.param(flatten_on_a_gpu, marks=needs_cuda)]
+)
+
+
+@on_a_gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_misaligned_half_precision_warns(flatten, dtype):
+    model = container(act=nn.PReLU(), fc=nn.Linear(8, 8), conv=nn.Conv2d(8, 8, 3))
+    flatten(model)
+    flatten_params(copy.deepcopy(model).to("cpu", dtype))
+    with pytest.warns(FreezableWarning, match="^'fc.weight', 'conv.weight' would lie.*align=256"):
+        flatten(model.to(dtype))
+    flatten(model, align=256)
+    flatten(model, exclude="act")
+
+
+@on_a_gpu
+def test_an_rnn_warns_once(flatten):
+    model = container(rnn=nn.LSTM(4, 4, 2), fc=nn.Linear(4, 4))
+    flatten(model, exclude=nn.RNNBase)
+    with pytest.warns(FreezableWarning, match="'rnn.weight_ih_l0'.*exclude=nn.RNNBase") as caught:
+        flatten(model)
+    assert len(caught) == 1
+
+
+@needs_cuda
+def test_an_excluded_rnn_stays_on_the_fast_path():
+    model = container(rnn=nn.LSTM(4, 4, 2), fc=nn.Linear(4, 4)).cuda()
+    flatten_params(model, exclude=nn.RNNBase)
+    model.rnn(torch.ones(2, 1, 4).cuda())  # off it, torch warns
+    assert len({p.untyped_storage().data_ptr() for p in model.rnn.parameters()}) == 1
 
 
 @pytest.mark.parametrize("align", [1, 64, 4096])
@@ -107,6 +207,13 @@ def test_other_refusals(model):
     with refused(model, "different parameters over the same memory"):
         model.flatten_params()
     with refused(model.freeze(), "every selected parameter is frozen.*trainable_only=False"):
+        model.flatten_params()
+
+
+def test_partitioned_parameters_are_refused(model):
+    weight = model.head.fc.weight = nn.Parameter(torch.empty(0))
+    weight.ds_numel, weight.ds_status = 16, SimpleNamespace(name="NOT_AVAILABLE")  # as ZeRO-3 does
+    with refused(model, "'head.fc.weight' are partitioned"):
         model.flatten_params()
 
 
@@ -283,13 +390,14 @@ def test_nothing_leaves_dangling_memory():
             "model.weight.untyped_storage().resize_(0)", "flat.grad.resize_(1 << 22)",
             "flat.grad.share_memory_()", "del model", "del flat", "del model, flat",
             "copy.deepcopy(flat)", "copy.copy(flat)", "flat.data = torch.ones(1)",
+            "flat.detach().set_()",
         ]
         for action in actions:
             model = torch.nn.Linear(600, 600)
             flat, weight = freezable.flatten_params(model), model.weight.detach()
             vector, expected = flat.detach(), weight.clone()
             model(torch.ones(600)).sum().backward()
-            with contextlib.suppress(RuntimeError):
+            with contextlib.suppress(RuntimeError, freezable.FreezableError):
                 exec(action)
             model = flat = None
             gc.collect()

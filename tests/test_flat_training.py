@@ -129,6 +129,17 @@ def a_loss_that_uses_flat(run):
         run.optimizer.step()
 
 
+def assigning_the_gradient(run):
+    for part in (run.model, run.model.head, run.model.encoder, run.model.head):
+        run.optimizer.zero_grad()
+        backward(part)
+        halves = [None if p.grad is None else p.grad / 2 for p in run.params]
+        run.optimizer.zero_grad(part is run.model.head)
+        for param, half in zip(run.params, halves):
+            param.grad = half
+        run.optimizer.step()
+
+
 def a_scheduler(run):
     scheduler = optim.lr_scheduler.CosineAnnealingLR(run.optimizer, 4)
     for _ in range(4):
@@ -155,6 +166,7 @@ def freezing_and_resuming(run):
         scaling,
         closures,
         a_loss_that_uses_flat,
+        assigning_the_gradient,
         a_scheduler,
         freezing_and_resuming,
     ],
@@ -217,6 +229,44 @@ def test_a_vector_beside_ordinary_parameters(model):
             backward(part)
             optimizer.step()
     assert_equal(weights(model), weights(twin))
+
+
+@pytest.mark.parametrize("shared_optimizer", [False, True])
+def test_two_vectors_that_are_switched_off_in_turn(shared_optimizer):
+    results = []
+    for flat in (False, True):
+        torch.manual_seed(0)
+        model = Net()
+        sides = [
+            [flatten_params(part, align=64)] if flat else list(part.parameters())
+            for part in (model.encoder, model.head)
+        ]
+        optimizers = [optim.AdamW(side) for side in sides]
+        if shared_optimizer:
+            optimizers = [optim.AdamW(sides[0] + sides[1])] * 2
+        for turn in (0, 1, 0, 1):
+            for param in sides[1 - turn]:
+                param.requires_grad = False
+            backward(model)
+            optimizers[turn].step()
+            optimizers[turn].zero_grad()
+            for param in sides[1 - turn]:
+                param.requires_grad = True
+        results.append(weights(model))
+    assert_equal(*results)
+
+
+def test_hooks_see_the_state_of_this_step():
+    run, seen = Run(Net(), optim.Adam, True), []
+
+    def look(optimizer, args, kwargs):
+        seen.append(int(optimizer.state[run.flat]["step"]))
+
+    run.optimizer.register_step_post_hook(look)
+    run.step()
+    run.optimizer.register_step_post_hook(look)
+    run.step()
+    assert seen == [1, 2, 2]
 
 
 def test_the_state_of_an_unsplit_vector_is_the_stock_one():
@@ -374,8 +424,28 @@ def test_other_steps_that_are_refused(model):
         copy.deepcopy(optim.SGD([flat])).step()
     with refused(model, "is a copy, and is linked to no model"):
         pickle.loads(pickle.dumps((model, optim.SGD([flat]))))[1].step()
-    with refused(model, "freezes nothing"):
-        optim.SGD([flat.requires_grad_(False)]).step()
+
+
+def test_a_step_during_graph_capture_is_refused(model, monkeypatch):
+    optimizer = optim.SGD([model.flatten_params()], lr=0.1)
+    backward(model)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with refused(model, "A CUDA graph cannot capture.*ordinary parameters"):
+        optimizer.step()
+
+
+@needs_cuda
+def test_a_cuda_graph_takes_the_parameters_and_not_the_vector(model):
+    flat = model.cuda().flatten_params()
+    flat.grad, before = torch.ones_like(flat), flat.detach().clone()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        with pytest.raises(FreezableError, match="A CUDA graph cannot capture"):
+            optim.AdamW([flat], capturable=True).step()
+        optim.SGD(model.parameters(), lr=1).step()
+    graph.replay()
+    assert_equal(flat.detach(), before - 1)
 
 
 def test_a_checkpoint_of_another_layout_is_refused(model):

@@ -9,16 +9,18 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from .._errors import FreezableError, check_type, listing
-from .._follow import watch_wrappers
+from .._follow import check_whole, watch_wrappers
 from .._grad_map import NOTHING, require_link
 from .._internals._distributed import is_sharded
 from .._lock import LOCK
+from .._optim._step import watch_steps
 from .._record import can_train, lasting_flag
 from .._select import Selection, Selector
 from .._tree import Tree
-from ._layout import Layout
+from ._layout import Layout, lay_out
 from ._parameter import FlatParameter, broken_link, make_flat, parts_of
-from ._step import watch_optimizers
+from ._speed import warn_of_slow_kernels
+from ._step import plan_step
 
 _FLATS = "_freezable_flats"
 
@@ -53,8 +55,8 @@ def flatten_params(
         include: What to flatten. With none, everything.
         exclude: What to leave out, even if it is included.
         trainable_only: With False, take frozen parameters too, so that they can train later.
-        align: Start each parameter on a multiple of this many bytes. With 64, results match the
-            unflattened model's to the last bit.
+        align: Start each parameter on a multiple of this many bytes. With 64, unfused optimizers
+            match the unflattened model to the last bit. Half precision on a GPU wants 256.
     """
     check_type("trainable_only", trainable_only, bool)
     check_type("align", align, int, type(None))
@@ -62,6 +64,7 @@ def flatten_params(
         raise FreezableError(f"align must be a power of two, in bytes, such as 64; not {align}.")
     with LOCK:
         tree = Tree(module)
+        check_whole(module)
         selected = Selection(tree, include, exclude).tensors()
         require_link(tree)
         key = (tuple(map(id, selected.values())), trainable_only, align)
@@ -80,6 +83,8 @@ def flatten_params(
             )
         _check_kinds(params)
         _check_separate(params)
+        if next(iter(params.values())).is_cuda:
+            warn_of_slow_kernels(tree, list(params.values()), lay_out(params, align))
         _install_hooks()
         with torch.inference_mode(False):
             flat = make_flat(Layout(tree, params, left_out, align))
@@ -91,7 +96,7 @@ def flatten_params(
 @functools.cache
 def _install_hooks() -> None:
     """All that is global waits for the first flatten."""
-    watch_optimizers()
+    watch_steps(plan_step)
     watch_wrappers()
     register_module_parameter_registration_hook(_check_registration)
     torch.serialization.add_safe_globals([FlatParameter])

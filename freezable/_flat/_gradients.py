@@ -124,8 +124,15 @@ class Gradients:
             return  # `flat.grad *= 2`
         for param in self._layout.params:
             param.grad = None
-        if vector is not None:
-            self.add(vector)
+        if vector is None:
+            return
+        self.add(vector)
+        # What had no gradient read as zeros. If they come back, as in `flat.grad = flat.grad / 2`,
+        # it still has none, or momentum and weight decay would move it.
+        if any(self.active):
+            for param, active in zip(self._layout.params, self.active):
+                if not active and param.grad is not None and not param.grad.any():
+                    param.grad = None
 
     @torch.no_grad()
     def add(self, vector: Tensor) -> None:

@@ -30,6 +30,22 @@ class Place(NamedTuple):
         return dense.permute([order.index(dim) for dim in range(len(order))])
 
 
+def lay_out(params: dict[str, nn.Parameter], align: int | None) -> list[Place]:
+    places, size = [], 0
+    for name, param in params.items():
+        # Strides that leave gaps or overlap become dense; all others stay.
+        stride = torch.empty_like(param, device="meta").stride()
+        step = _elements_in(align, param)
+        end = size - (-param.numel() // step) * step
+        places.append(Place(name, size, size + param.numel(), end, param.shape, stride))
+        size = end
+    return places
+
+
+def _elements_in(align: int | None, param: Tensor) -> int:
+    return max((align or 1) // param.element_size(), 1)
+
+
 class Layout:
     """Moves parameters into one buffer, and keeps track of the link."""
 
@@ -47,16 +63,9 @@ class Layout:
             for owner, key, param in tree.slots
             if id(param) in names
         ]
-        self.places: list[Place] = []
-        step = max((align or 1) // self.params[0].element_size(), 1)
-        size = 0
-        for name, param in params.items():
-            # Strides that leave gaps or overlap become dense; all others stay.
-            stride = torch.empty_like(param, device="meta").stride()
-            end = size - (-param.numel() // step) * step
-            self.places.append(Place(name, size, size + param.numel(), end, param.shape, stride))
-            size = end
-        self.size = size
+        self.places = lay_out(params, align)
+        self.size = size = self.places[-1].end
+        step = _elements_in(align, self.params[0])
 
         # Never handed out: resizing or sharing it would pull the memory from under its slices.
         buffer = self.params[0].new_empty(size + step - 1)

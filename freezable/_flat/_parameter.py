@@ -1,19 +1,25 @@
 """`FlatParameter`, the tensor that users see."""
 
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Self
 
 from .._errors import FreezableError, check_type, listing
 from .._follow import average_like
 from .._internals._autograd import after_backward
+from .._lock import LOCK
+from .._record import Block, record_of
 from ._gradients import Gradients
 from ._layout import Layout, public_alias
 
 _NORM_BLOCK = 4096
 #: The gradient slot that autograd writes to, which the `grad` property hides.
 _OWN_GRAD: Any = vars(Tensor.__base__)["grad"]
+_OWN_DATA: Any = vars(Tensor.__base__)["data"]
+_OWN_FLAG: Any = vars(Tensor.__base__)["requires_grad"]
 
 
 class Link:
@@ -21,6 +27,17 @@ class Link:
 
     def __init__(self, layout: Layout, pointer: int) -> None:
         self.layout, self.gradients, self.pointer = layout, Gradients(layout), pointer
+        #: Open over the parameters while the vector's own flag is off. As a block, it ends
+        #: without disturbing their freezes.
+        self.block = Block(eval=False)
+        weakref.finalize(self, _switch, layout.params, self.block, True).atexit = False
+
+
+def _switch(params: list[nn.Parameter], block: Block, flag: bool) -> None:
+    with LOCK:
+        for param in params:
+            if record := record_of(param):
+                (record.leave if flag else record.enter)(param, block)
 
 
 class FlatParameter(nn.Parameter):
@@ -58,6 +75,56 @@ class FlatParameter(nn.Parameter):
     @grad.deleter
     def grad(self) -> None:
         self.grad = None
+
+    @property
+    def data(self) -> Tensor:
+        """The values. An assignment copies them in, so that the link stays.
+
+        >>> flat = freezable.flatten_params(model)
+        >>> flat.data = torch.ones(74)
+        >>> model.head.bias.tolist()
+        [1.0, 1.0]
+        """
+        return _OWN_DATA.__get__(self)  # type: ignore[no-any-return]
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if self._flat_link is None:
+            return _OWN_DATA.__set__(self, value)  # type: ignore[no-any-return]
+        check_type("data", value, Tensor)
+        if value.shape != self.shape:
+            raise FreezableError(
+                f"This flat parameter takes values of shape {tuple(self.shape)}, not "
+                f"{tuple(value.shape)}. Make them with torch.zeros_like(flat) or the like."
+            )
+        self.data.copy_(value.detach())
+
+    @property
+    def requires_grad(self) -> bool:
+        """While this is off, so are the flags of all its parameters.
+
+        >>> flat = freezable.flatten_params(model)
+        >>> flat.requires_grad = False
+        >>> freezable.num_trainable(model)
+        0
+        """
+        return _OWN_FLAG.__get__(self)  # type: ignore[no-any-return]
+
+    @requires_grad.setter
+    def requires_grad(self, flag: bool) -> None:
+        _OWN_FLAG.__set__(self, flag)
+        if link := self._flat_link:
+            _switch(link.layout.params, link.block, flag)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Set `requires_grad`, and return this tensor.
+
+        >>> flat = freezable.flatten_params(model).requires_grad_(False)
+        >>> model.head.bias.requires_grad
+        False
+        """
+        self.requires_grad = requires_grad
+        return self
 
     def named_views(self, vector: Tensor | None = None) -> dict[str, Tensor]:
         """Cut a vector of this layout into shaped, differentiable views, by parameter name.
@@ -144,7 +211,7 @@ def broken_link(flat: FlatParameter) -> str | None:
     """What is wrong with the link, if anything."""
     link = link_of(flat)
     if flat.data_ptr() != link.pointer or flat.shape != (link.layout.size,):
-        return "its own memory was replaced, as by share_memory_() or an assignment to .data"
+        return "its own memory was replaced, as by share_memory_() or set_()"
     if names := link.layout.unlinked():
         return (
             f"{listing(names)} were moved or replaced, as by .to(), .double(), "

@@ -1,71 +1,39 @@
 """Making a stock optimizer treat a flat parameter as it would treat the parts.
 
-A step pre-hook may replace the arguments of `step`, `self` among them. Ours passes a stand-in for
-the optimizer, in which each flat parameter is replaced by the runs that have gradients. The real
-optimizer is never rearranged, so a step that raises leaves it whole.
+For one step, each flat parameter is replaced by the runs of it that have gradients.
 """
 
 import functools
-import inspect
-from collections import defaultdict
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, optim
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
 from .._errors import FreezableError, listing
+from .._optim._step import State, Step
 from ._parameter import FlatParameter, broken_link, link_of, parts_of
 from ._runs import Run, is_vector, read_runs, split_runs, write_runs
 
-_ELEMENTWISE = (
-    optim.SGD,
-    optim.Adam,
-    optim.AdamW,
-    optim.Adadelta,
-    optim.Adagrad,
-    optim.Adamax,
-    optim.ASGD,
-    optim.NAdam,
-    optim.RAdam,
-    optim.RMSprop,
-    optim.Rprop,
-)
 #: Unfused optimizers make a temporary for each operation. At this size they stay in the CPU cache.
 _CHUNK = 1 << 18
-_STEPS = "_freezable_steps"
-
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-@functools.cache
-def _untraced(function: Callable[..., Any]) -> Any:
-    """Keeps `function` out of a compiled `step`. As a decorator, it would import the compiler."""
-    return torch.compiler.disable(function)  # type: ignore[no-untyped-call]
-
-
-def watch_optimizers() -> None:
-    before, after = _untraced(_before_step), _untraced(_after_step)
-
-    def pre_hook(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> Any:
-        return before(optimizer, args, kwargs) if _holds_flat(optimizer) else None
-
-    def post_hook(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
-        if _holds_flat(optimizer):
-            after(optimizer, args[0])
-
-    register_optimizer_step_pre_hook(pre_hook)
-    register_optimizer_step_post_hook(post_hook)
-
-
-def _holds_flat(optimizer: optim.Optimizer) -> bool:
-    groups = optimizer.param_groups
-    # Not by type: the compiler takes a FlatParameter for a plain one, and would skip the hooks.
-    return any(hasattr(param, "_flat_link") for group in groups for param in group["params"])
+def plan_step(step: Step) -> None:
+    optimizer = step.optimizer
+    if not _flats(optimizer):
+        return
+    _check_links(optimizer)
+    step.when_ready.append(functools.partial(_check_left_out, optimizer))
+    if step.is_like(optim.LBFGS):
+        _check_nothing_frozen(optimizer)
+    elif step.is_elementwise():
+        step.when_ready.append(functools.partial(_cut_into_runs, step))
+    else:
+        raise FreezableError(
+            f"{type(optimizer).__name__} is not one of torch's elementwise optimizers, so it may "
+            "treat one vector differently from its parts. Give it model.parameters(), which stay "
+            "linked to the flat parameter."
+        )
+    step.when_done.append(functools.partial(_tell_autograd, optimizer))
 
 
 def _params(optimizer: optim.Optimizer) -> list[Tensor]:
@@ -74,48 +42,6 @@ def _params(optimizer: optim.Optimizer) -> list[Tensor]:
 
 def _flats(optimizer: optim.Optimizer) -> list[FlatParameter]:
     return [param for param in _params(optimizer) if type(param) is FlatParameter]
-
-
-def _steps_like(optimizer: optim.Optimizer, *classes: type[optim.Optimizer]) -> bool:
-    step = inspect.unwrap(type(optimizer).step)
-    return any(step is inspect.unwrap(cls.step) for cls in classes)
-
-
-def _before_step(
-    optimizer: optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Arguments:
-    _check_links(optimizer)
-    kwargs = dict(kwargs)
-    closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.pop("closure", None)
-    if _steps_like(optimizer, optim.LBFGS):
-        _check_nothing_frozen(optimizer)
-        stand_in = optimizer
-    elif _steps_like(optimizer, *_ELEMENTWISE) and not optimizer.defaults.get("differentiable"):
-        stand_in = object.__new__(type(optimizer))
-        vars(stand_in).update(vars(optimizer))
-    else:
-        raise FreezableError(
-            f"{type(optimizer).__name__} is not one of torch's elementwise optimizers, so it may "
-            "treat one vector differently from its parts. Give it model.parameters(), which stay "
-            "linked to the flat parameter."
-        )
-
-    return (
-        stand_in,
-        functools.partial(_untraced(_run_closure), closure, optimizer, stand_in),
-        *args[2:],
-    ), kwargs
-
-
-def _run_closure(
-    closure: Callable[[], Any] | None, optimizer: optim.Optimizer, stand_in: optim.Optimizer
-) -> Any:
-    """Only after the user's closure is it known which parts have gradients."""
-    loss = closure() if closure else None
-    _check_left_out(optimizer)
-    if stand_in is not optimizer:
-        _fill(stand_in, optimizer)
-    return loss
 
 
 def _check_links(optimizer: optim.Optimizer) -> None:
@@ -128,11 +54,6 @@ def _check_links(optimizer: optim.Optimizer) -> None:
                 "again after such changes, and give the result to a new optimizer."
             )
         layout = link_of(flat).layout
-        if not flat.requires_grad:
-            raise FreezableError(
-                "Switching off requires_grad on a flat parameter freezes nothing. Switch it on "
-                "again, and call freeze() on the model."
-            )
         if len(held) > 1 and not ids.isdisjoint(map(id, layout.params)):
             twice = [place.name for place, p in zip(layout.places, layout.params) if id(p) in ids]
             raise FreezableError(
@@ -169,12 +90,12 @@ def _check_left_out(optimizer: optim.Optimizer) -> None:
 class _FlatStep:
     """One step of one flat parameter: the pieces that the optimizer sees, and their way back."""
 
-    def __init__(self, flat: FlatParameter, state: dict[str, Any], chunked: bool) -> None:
+    def __init__(self, flat: FlatParameter, state: State, chunked: bool) -> None:
         link = link_of(flat)
         self.flat, self.size = flat, link.layout.size
         self.runs = read_runs(state, self.size)
         #: For each piece: its run, where it starts, and its state.
-        self.pieces: dict[Tensor, tuple[int, int, dict[str, Any]]] = {}
+        self.pieces: dict[Tensor, tuple[int, int, State]] = {}
         grad = link.gradients.gather()
         if grad is None:
             return
@@ -192,8 +113,8 @@ class _FlatStep:
                         own[name] = value.clone() if isinstance(value, Tensor) else value
                 self.pieces[piece] = (number, start, own)
 
-    def write_back(self, state: dict[str, Any]) -> None:
-        before = list(self.runs)
+    def write_back(self, states: dict[Tensor, State]) -> None:
+        state, before = states.get(self.flat, {}), list(self.runs)
         for number, start, own in self.pieces.values():
             if not own:  # plain SGD keeps no state
                 continue
@@ -207,36 +128,22 @@ class _FlatStep:
                 if target.data_ptr() != value.data_ptr():  # made by this step, not a view of ours
                     target.copy_(value)
         write_runs(state, self.runs, self.size)
-
-
-def _fill(stand_in: optim.Optimizer, optimizer: optim.Optimizer) -> None:
-    steps = vars(stand_in)[_STEPS] = []
-    stand_in.param_groups, stand_in.state = [], defaultdict(dict)
-    for group in optimizer.param_groups:
-        # Pieces on their first step go apart: fused SGD fails on a mix of old and new.
-        old: list[Tensor] = []
-        new: list[Tensor] = []
-        for param in group["params"]:
-            if type(param) is not FlatParameter:
-                old.append(param)
-                if param.grad is not None:
-                    stand_in.state[param] = optimizer.state[param]
-                continue
-            chunked = param.is_cpu and not group.get("fused")
-            steps.append(step := _FlatStep(param, optimizer.state.get(param, {}), chunked))
-            for piece, (_, _, state) in step.pieces.items():
-                (old if state else new).append(piece)
-                stand_in.state[piece] = state
-        stand_in.param_groups += [{**group, "params": params} for params in (old, new) if params]
-
-
-def _after_step(optimizer: optim.Optimizer, stand_in: optim.Optimizer) -> None:
-    for step in vars(stand_in).pop(_STEPS, ()):
-        state = optimizer.state.get(step.flat, {})
-        step.write_back(state)
         if state:
-            optimizer.state[step.flat] = state
+            states[self.flat] = state
+
+
+def _cut_into_runs(step: Step) -> None:
+    states = step.optimizer.state
+    for param, group in step.params():
+        if type(param) is FlatParameter:
+            chunked = param.is_cpu and not group.get("fused")
+            cut = _FlatStep(param, states.get(param, {}), chunked)
+            step.pieces[param] = {piece: state for piece, (_, _, state) in cut.pieces.items()}
+            step.when_done.append(functools.partial(cut.write_back, states))
+
+
+def _tell_autograd(optimizer: optim.Optimizer) -> None:
+    """Writes through the vector are invisible to its check for stale saved tensors."""
     for flat in _flats(optimizer):
-        # Writes through the vector are invisible to autograd's check for stale saved tensors.
         moved = [param for param in link_of(flat).layout.params if param.grad is not None]
         torch.autograd.graph.increment_version(moved)
