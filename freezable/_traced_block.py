@@ -4,6 +4,7 @@ This block puts detached tensors in the parameters' places. `torch.compile` trac
 walk, the selectors and the mode rules that it shares with the eager block.
 """
 
+import torch
 from torch import nn
 
 from ._errors import FreezableError
@@ -13,6 +14,7 @@ from ._modes import (
     Claim,
     Claims,
     find_held_by_blocks,
+    fit_hooks,
     hold_of,
     is_held,
     known,
@@ -40,6 +42,7 @@ class TracedBlock:
             _open.append(self)
             self._modes = {part: part.training for part in self._tree.modules if part in held}
             self._set_modes(dict.fromkeys(self._modes, False))
+            self._fit_hooks(True)
         detached = {param: param.detach() for _, _, param in self._slots}
         for owner, name, param in self._slots:
             own_parameters(owner)[name] = detached[param]
@@ -53,7 +56,14 @@ class TracedBlock:
         for owner, name, param in self._slots:
             own_parameters(owner)[name] = param
         _open[:] = [block for block in _open if block is not self]
+        self._fit_hooks(False)
         self._set_modes(self._modes)
+
+    def _fit_hooks(self, held: bool) -> None:
+        if not torch.compiler.is_dynamo_compiling():  # it would not see hooks that come mid-trace
+            for module, mode in self._modes.items():
+                if not is_held(module):
+                    fit_hooks(module, known(type(module)), mode if held else None)
 
     def _find_held(self) -> set[nn.Module]:
         tree, direct, modules = self._tree, self._target.direct, set(self._target.modules)

@@ -5,6 +5,7 @@ Stored pickles name `Method` and the functions that it binds.
 
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from torch import nn
@@ -19,6 +20,7 @@ from ._hooks import put_back
 from ._known import Known, known
 
 _BEFORE_SCRIPTING = "__prepare_scriptable__"
+_flags_are_lent = ContextVar("flags_are_lent", default=False)
 
 
 class Method:
@@ -70,18 +72,17 @@ def under_the_freeze(module: nn.Module, name: str, *args: Any, **kwargs: Any) ->
     """Call a method so that the flags that it writes apply only once the freezes have ended."""
     with LOCK:
         tree = Tree(module)
-        frozen = {
-            param: (record, record.unfrozen_flag(param))
-            for _, param, record in link(tree) or ()
-            if (record.freezes or record.blocks) and not param.requires_grad
-        }
+        links = () if _flags_are_lent.get() else link(tree) or ()
+        frozen = {p: (r, p.requires_grad) for _, p, r in links if r.freezes or r.blocks}
+        outer = _flags_are_lent.set(True)  # one such method calls another
         try:
-            for param, (_, flag) in frozen.items():
-                set_flag(param, flag)
+            for param, (record, _) in frozen.items():
+                set_flag(param, record.unfrozen_flag(param))
             return getattr(type(module), name)(module, *args, **kwargs)
         finally:
-            for param, (record, flag) in frozen.items():
-                written, param.requires_grad = param.requires_grad, False
-                if written != flag:
+            _flags_are_lent.reset(outer)
+            for param, (record, on_by_hand) in frozen.items():
+                written, param.requires_grad = param.requires_grad, on_by_hand
+                if not on_by_hand:
                     record.set_unfrozen_flag(param, written)
             flags_changed(tree)

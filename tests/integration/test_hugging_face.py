@@ -173,10 +173,10 @@ def test_the_integrations_page(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("eval", [True, False])
-def test_gradient_checkpointing_of_frozen_layers_needs_eval_false(eval):
+def test_frozen_layers_are_recomputed_under_gradient_checkpointing(eval):
     model, calls = transformers.GPT2LMHeadModel(config()), []
     model.gradient_checkpointing_enable()
     model.transformer.h[0].ln_1.register_forward_hook(lambda *_: calls.append(None))
     freezable.freeze(model, "transformer.h.0", eval=eval)
     model(torch.tensor([[1, 2]]), use_cache=False).logits.sum().backward()
-    assert len(calls) == (1 if eval else 2)
+    assert len(calls) == 2
