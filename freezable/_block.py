@@ -54,6 +54,7 @@ def as_frozen(
         roots = list(module)
     for root in roots:
         check_module(root)
+    exclude = () if exclude is None else exclude
     return FrozenBlock(
         module, roots, [parse(one) for one in include], parse(exclude), parse_eval(eval)
     )

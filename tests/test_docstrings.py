@@ -31,6 +31,6 @@ def test_example(test):
 def test_public_names_lead_with_an_example(name):
     public = getattr(freezable, name)
     members = vars(public).items() if inspect.isclass(public) else ()
-    own = [m for n, m in members if not n.startswith("_") and n != "train"]
+    own = [m for n, m in members if not n.startswith("_") and n != "train" and m is not None]
     for documented in (public, *own):
         assert inspect.getdoc(documented).split("\n\n")[1].startswith(">>>")

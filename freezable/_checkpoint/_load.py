@@ -38,7 +38,7 @@ class LoadReport:
     #: What has another shape in the source, and has kept its value by `allow_mismatched`.
     mismatched_keys: list[str] = field(default_factory=list)
     #: The nested entry of the checkpoint that was read, or None for the top level.
-    key: str | None = field(default_factory=lambda: None)
+    key: str | None = None
 
 
 def load_weights(

@@ -6,12 +6,15 @@ from contextlib import contextmanager
 
 from torch import nn
 
+from .._errors import warn
 from .._follow._changed import flags_changed
 from .._follow._partitions import settled_flags, warn_of_late_change
 from .._grad_map import require_link, token
 from .._modes import Claim, Claims, holds_of, protect_flags, refresh, update_after_call
+from .._paths import Paths
 from .._record import Freeze
 from .._targets import Target
+from .._tensors import sharing_memory
 from .._tree import Tree
 
 
@@ -25,6 +28,7 @@ class Edit:
         self.holds = holds_of(tree)
         self._lost: Claims = {}
         self._settled = settled_flags(tree)
+        self._overlaps = [(pair, self._flags(pair)) for pair in sharing_memory(self.records)]
 
     def push(self, target: Target, site: tuple[str, int] | None) -> None:
         """Put a freeze on each of its parameters, and a claim on each of its modules."""
@@ -54,6 +58,24 @@ class Edit:
         if encoder is not None and hold.encoder is None:
             refresh(encoder)  # a part of it trains now, so its layers must leave the fast path
         warn_of_late_change(self.tree, self._settled)
+        self._warn_of_overlaps()
+
+    def _flags(self, pair: tuple[nn.Parameter, nn.Parameter]) -> list[bool]:
+        return [self.records[param].lasting_flag(param) for param in pair]
+
+    def _warn_of_overlaps(self) -> None:
+        """Warn when this call leaves a frozen parameter in the memory of one that trains."""
+        for pair, before in self._overlaps:
+            flags = self._flags(pair)
+            if flags != before and flags[0] != flags[1]:
+                names = [Paths.of_tree(self.tree).name_of(param) for param in pair]
+                frozen, other = names[::-1] if flags[0] else names
+                warn(
+                    f"{frozen!r} is frozen, but shares memory with {other!r}, which trains and "
+                    "will move it. Freeze both, or give it memory of its own with "
+                    "p.data = p.data.clone()."
+                )
+                return
 
     @contextmanager
     def undone_on_error(self) -> Iterator[None]:

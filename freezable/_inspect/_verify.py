@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
@@ -12,7 +12,6 @@ from torch.nn.utils.parametrize import ParametrizationList
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from .._digest import digest
 from .._errors import VerificationError, check_type, listing, warn
 from .._flat import parts_of
 from .._follow import check_whole
@@ -24,7 +23,9 @@ from .._modes import is_held, statistics_of
 from .._paths import Paths, join
 from .._record import Record, record_of
 from .._select import Selection, Selector
+from .._tensors import memory_groups
 from .._tree import Tree, check_module, own_buffers, own_parameters, present
+from ._checksum import checksums
 
 _LIKE_THE_FLAG = re.compile(r"requi?re[sd]?_?grad(ient)?s?_?", re.IGNORECASE)
 
@@ -33,6 +34,10 @@ _FINDINGS = {
         "Frozen parameters moved: {}. A stale .grad lets an optimizer step them: call zero_grad() "
         "first, or freeze with freeze(), which drops it. Otherwise look for an in-place write, "
         "such as Embedding(max_norm=...) or LBFGS."
+    ),
+    "shared": (
+        "Frozen parameters moved, because they share memory with trainable ones: {}. Freeze all "
+        "that share it, or give these memory of their own with p.data = p.data.clone()."
     ),
     "drifted": (
         "Buffers of frozen modules moved: {}. requires_grad does not stop statistics: use "
@@ -77,7 +82,7 @@ def verify(
 
     It finds frozen parameters and statistics that move, trainable parameters that get no gradient
     or are in no optimizer, freezes that were overruled, and attempts to freeze that do nothing.
-    It keeps hashes rather than copies, and does not alter the step.
+    It keeps checksums rather than copies, and does not alter the step.
 
     Args:
         module: Any module.
@@ -113,17 +118,17 @@ class _Snapshot:
         self.trainable = {name: p for name, p in self.params.items() if p.requires_grad}
         #: The modules with a trainable parameter under them.
         self.may_train = tree.above(owner for owner, p, _ in self.links if p.requires_grad)
-        self.frozen = {
-            name: digest(param)
+        self.frozen = checksums(
+            (name, param)
             for name, param in self.params.items()
             if not param.requires_grad and not nn.parameter.is_lazy(param)
-        }
-        self.buffers = {
-            join(self.paths.name_of(part), name): digest(buffer)
+        )
+        self.buffers = checksums(
+            (join(self.paths.name_of(part), name), buffer)
             for part in self._still_modules()
             for name, buffer in present(own_buffers(part)).items()
             if not nn.parameter.is_lazy(buffer)
-        }
+        )
 
     def _still_modules(self) -> Iterator[nn.Module]:
         """The modules whose buffers should not move."""
@@ -237,7 +242,9 @@ class _Watch:
         before, after = self._before, _Snapshot(self._module)
         self._look_at_gradients()
         found = self._found + list(after.faults())
-        found += [("moved", name) for name in _changed(before.frozen, after.frozen)]
+        if moved := list(_changed(before.frozen, after.frozen)):
+            shared = _sharing_with_trainable(after.params.values())
+            found += [("shared" if after.params[n] in shared else "moved", n) for n in moved]
         found += [("drifted", name) for name in _changed(before.buffers, after.buffers)]
         found += [("no gradient", name) for name in self._no_gradient if name in after.trainable]
         if optimizers:
@@ -269,5 +276,10 @@ class _Watch:
         return paths.objects[paths.by_name[name]] in self._ignored
 
 
-def _changed(before: dict[str, str], after: dict[str, str]) -> Iterable[str]:
+def _sharing_with_trainable(params: Iterable[nn.Parameter]) -> set[nn.Parameter]:
+    groups = memory_groups(params)
+    return {param for group in groups if any(p.requires_grad for p in group) for param in group}
+
+
+def _changed(before: Mapping[str, object], after: Mapping[str, object]) -> Iterable[str]:
     return (name for name, value in before.items() if after.get(name, value) != value)
