@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from .._internals._wrappers import constant_when_compiled
 from .._tree import Tree, own_buffers, present
 from . import _hooks
 
-ALWAYS, WITHOUT_HOST = "always", "unless the module that calls it is held"
+#: As `Known.spared`, beside the end of a host's class name: no host counts, or the nearest does.
+ALWAYS, WITHOUT_HOST = "(always)", "(nearest)"
 
 
 class Known(NamedTuple):
-    #: When the module's own flag is left alone. Its children are held all the same.
+    #: Its own flag is left alone unless this host is held. Its children are held all the same.
     spared: str = ""
     #: A forward pre-hook for while it is held, in a model that would otherwise train.
     hook: Callable[..., Any] | None = None
@@ -31,6 +33,11 @@ class Known(NamedTuple):
 
 ORDINARY = Known()
 _ADAPTER = Known(flag_setters=("set_adapter", "enable_adapters"))
+_DETR_PARTS = (
+    *("RTDetrModel", "RTDetrV2Model", "LwDetrModel", "LwDetrAttention"),
+    *("DFineModel", "DFineDecoder", "Deimv2Model", "Deimv2Decoder"),
+    *("RfDetrModel", "RfDetrAttention"),
+)
 
 #: By package and class. A subclass goes by the nearest of its bases.
 _TABLE = {
@@ -49,6 +56,12 @@ _TABLE = {
     ("torchvision", "SSD"): ORDINARY,
     ("transformers", "GradientCheckpointingLayer"): Known(hook=_hooks.keep_checkpointing),
     ("transformers", "PreTrainedModel"): Known(hook=_hooks.keep_cache_off),
+    # They add queries and losses for training, which their detector then counts on.
+    **{("transformers", name): Known(spared="ForObjectDetection") for name in _DETR_PARTS},
+    ("transformers", "RwkvModel"): Known(spared=ALWAYS),  # in eval mode it rescales its weights
+    ("transformers", "ReformerLayer"): Known(spared=ALWAYS),  # ... it refuses a backward pass
+    ("transformers", "xLSTMModel"): Known(spared=ALWAYS),  # ... it detaches long sequences
+    ("transformers", "xLSTMForCausalLM"): Known(spared=ALWAYS),
     ("peft", "BaseTunerLayer"): _ADAPTER,
     ("peft", "AuxiliaryTrainingWrapper"): _ADAPTER,
     # Its `eval()` adds the adapter into the weight, which a checkpoint would then have twice.
@@ -74,14 +87,19 @@ def _names_loss(cls: type[nn.Module]) -> bool:
     return "training" in names and any("loss" in name.lower() for name in names)
 
 
-def host_of(tree: Tree, module: nn.Module) -> nn.Module | None:
-    """The module that calls this one: its parent, looking through lists and dicts."""
+def host_of(tree: Tree, module: nn.Module, kind: str = WITHOUT_HOST) -> nn.Module | None:
+    """The nearest ancestor whose class name ends in `kind`, or else that is no list or dict."""
     host = tree.parent(module)
-    while host is not None and type(host) in (nn.ModuleList, nn.ModuleDict):
-        if host is tree.root:
-            return None
+    while host is not None and not _is_host(type(host), kind):
         host = tree.parent(host)
     return host
+
+
+@constant_when_compiled
+def _is_host(cls: type[nn.Module], kind: str) -> bool:
+    if kind in (ALWAYS, WITHOUT_HOST):
+        return cls not in (nn.ModuleList, nn.ModuleDict)
+    return any(base.__name__.endswith(kind) for base in cls.__mro__)
 
 
 def without_spared(
@@ -93,7 +111,7 @@ def without_spared(
     """Leave out what the table spares. Where a host lies above the tree, nothing changes."""
     free = []
     for module, when in spared.items():
-        host = host_of(tree, module)
+        host = host_of(tree, module, when)
         if when == ALWAYS or not (was_held(module) if host is None else host in held):
             free.append(module)
     kept = set(held)

@@ -52,7 +52,7 @@ def segmenter(cls, head):
 classifier("resnet", small_resnet, 64)
 classifier("mobilenet_v3", lambda: models.mobilenet_v3_small(width_mult=0.25, num_classes=3), 64)
 classifier("densenet", lambda: models.DenseNet(4, (1, 1), 8, drop_rate=0.1, num_classes=3))
-classifier("googlenet", lambda: models.googlenet(num_classes=3, init_weights=False), 64)
+classifier("convnext", lambda: models.ConvNeXt([models.convnext.CNBlockConfig(8, None, 2)], 0.1))
 classifier("vit", lambda: VisionTransformer(32, 16, 2, 2, 8, 8, 0.1, 0.1, num_classes=3))
 classifier("swin", lambda: models.SwinTransformer([4, 4], 8, [1, 1], [1, 2], [4, 4], num_classes=3))
 classifier("fcn", lambda: segmenter(segmentation.FCN, segmentation.fcn.FCNHead))
@@ -246,20 +246,67 @@ pretrained(
     auxiliary_loss=True,
     **{**SEQUENCES, "decoder_layers": 2},
 )
-pretrained(
-    "rt-detr",
-    "RTDetrForObjectDetection",
-    boxes,
-    backbone_config={**backbone_of(1, 2), "model_type": "rt_detr_resnet"},
-    encoder_in_channels=[8, 8],
-    feat_strides=[4, 8],
-    encoder_hidden_dim=16,
-    encode_proj_layers=[1],
-    decoder_in_channels=[16, 16],
-    num_feature_levels=2,
-    num_queries=4,
-    num_denoising=4,
+REAL_TIME = {
+    "backbone_config": {**backbone_of(1, 2), "model_type": "rt_detr_resnet"},
+    "encoder_in_channels": [8, 8],
+    "feat_strides": [4, 8],
+    "encoder_hidden_dim": 16,
+    "encode_proj_layers": [1],
+    "decoder_in_channels": [16, 16],
+    "num_feature_levels": 2,
+    "num_queries": 4,
+    "num_denoising": 4,
+    "num_labels": 2,
     **SEQUENCES,
+    "decoder_layers": 2,
+}
+pretrained("rt-detr", "RTDetrForObjectDetection", boxes, **REAL_TIME)
+pretrained("d-fine", "DFineForObjectDetection", boxes, **REAL_TIME)
+pretrained(
+    "lw-detr",
+    "LwDetrForObjectDetection",
+    boxes,
+    backbone_config={
+        "model_type": "lw_detr_vit",
+        **SIZES,
+        "image_size": 64,
+        "num_windows": 1,
+        "window_block_indices": [],
+        "out_indices": [1],
+    },
+    projector_scale_factors=[1.0],
+    d_model=16,
+    decoder_ffn_dim=8,
+    decoder_layers=2,
+    decoder_self_attention_heads=2,
+    decoder_cross_attention_heads=2,
+    num_queries=4,
+    group_detr=2,
+)
+pretrained(
+    "reformer",
+    "ReformerForMaskedLM",
+    text,
+    hidden_size=16,
+    attn_layers=["local"],
+    feed_forward_size=8,
+    attention_head_size=4,
+    axial_pos_shape=[2, 4],
+    axial_pos_embds_dim=[8, 8],
+    local_attn_chunk_length=4,
+    **TOKENS,
+)
+pretrained(
+    "xlstm",
+    "xLSTMForCausalLM",
+    text,
+    hidden_size=128,
+    num_hidden_layers=1,
+    num_heads=2,
+    chunk_size=4,
+    max_inference_chunksize=4,
+    use_cache=False,
+    **TOKENS,
 )
 pretrained("wav2vec2", "Wav2Vec2ForCTC", sound, **SPEECH)
 pretrained(

@@ -5,6 +5,10 @@ taken out of both models, and the loop's frozen BatchNorms are put in eval mode.
 """
 
 import copy
+import functools
+import importlib.util
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +18,7 @@ from models import assert_equal, observe, weights
 from torch import nn
 
 import freezable
+from freezable._modes._known import _TABLE
 
 pytestmark = pytest.mark.filterwarnings("ignore:::transformers", "ignore:::timm")
 
@@ -49,7 +54,7 @@ def train(model, step):
     return losses, {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
-def compare(original, step, part, **options):
+def compare(original, step, part):
     ours, loop = copy.deepcopy(original), copy.deepcopy(original)
     frozen, before = ours.get_submodule(part), observe(ours)
     values = weights(frozen)
@@ -57,7 +62,7 @@ def compare(original, step, part, **options):
     for module in loop.get_submodule(part).modules():
         module.training = not isinstance(module, nn.modules.batchnorm._BatchNorm)
 
-    freezable.freeze(ours, frozen, **options).train()
+    freezable.freeze(ours, frozen).train()
     result = train(ours, step)
     torch.testing.assert_close(result, train(loop, step), rtol=1e-4, atol=1e-5)
     assert all(gradient.isfinite().all() for gradient in result[1].values())
@@ -66,13 +71,21 @@ def compare(original, step, part, **options):
 
 
 @pytest.mark.parametrize("name", BUILDERS)
-def test_each_part_frozen(name):
+def test_each_part_frozen(name, subtests):
     model, step = BUILDERS[name]()
     silence(model.train())
-    bad = {}
     for part in parts_of(model):
-        try:
+        with subtests.test(part):
             compare(model, step, part)
-        except Exception as error:
-            bad[part] = repr(error)[:300]
-    assert not bad, "\n".join(map(str, bad.items()))
+
+
+@pytest.mark.parametrize(("package", "name"), _TABLE)
+def test_each_known_class_exists(package, name):
+    assert name in classes_in(package)
+
+
+@functools.cache
+def classes_in(package):
+    folder = Path(importlib.util.find_spec(package).origin).parent
+    files = (folder / "nn" if package == "torch" else folder).rglob("*.py")
+    return {name for f in files for name in re.findall(r"\nclass (\w+)", f.read_text("utf-8"))}
