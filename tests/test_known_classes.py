@@ -217,7 +217,7 @@ def test_that_warning_as_an_error_changes_nothing():
 
 
 def test_the_remedies_of_that_warning():
-    noise = "class:*Norm*, optional:class:*Dropout*"
+    noise = "optional:class:*Norm*, optional:class:*Drop*"
     assert in_eval(freeze(with_heads(), "head", eval=noise).train()) == {"head.norm"}
     for eval in ("head", "head.*.*"):
         assert "head.norm" in in_eval(freeze(with_heads(), "head", eval=eval).train())

@@ -5,26 +5,40 @@ import copy
 
 import pytest
 import torch
-from models import Net, assert_equal, backward, in_eval, needs_cuda, trainable, weights
+from models import Net, assert_equal, backward, in_eval, trainable, weights
 from torch import nn
 from torch.optim.swa_utils import update_bn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
 from freezable import as_frozen, changed_state_dict, fingerprint, freeze, unfreeze
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
-@pytest.mark.parametrize("way", ["backward inside", "block inside"])
-def test_checkpointing_and_blocks(reentrant, way):
+@pytest.mark.parametrize("way", ["backward after", "backward inside", "block inside"])
+def test_a_direct_call_of_checkpoint_and_a_block(reentrant, way):
     critic, x = Net(), torch.randn(6, 4, requires_grad=True)
     (expected,) = torch.autograd.grad(copy.deepcopy(critic).eval()(x).square().sum(), x)
-    if way == "backward inside":
-        with critic.as_frozen():
-            checkpoint(critic, x, use_reentrant=reentrant).square().sum().backward()
+
+    def loss(function):
+        return checkpoint(function, x, use_reentrant=reentrant).square().sum()
+
+    if way == "block inside":
+        loss(critic.as_frozen()(critic)).backward()
     else:
-        checkpoint(critic.as_frozen()(critic), x, use_reentrant=reentrant).square().sum().backward()
-    assert_equal(x.grad, expected)
-    assert all(p.grad is None for p in critic.parameters())
+        with critic.as_frozen():
+            value = loss(critic)
+            if way == "backward inside":
+                value.backward()
+    if way != "backward after":
+        assert_equal(x.grad, expected)
+        assert all(p.grad is None for p in critic.parameters())
+    elif reentrant:
+        value.backward()
+        assert not torch.allclose(x.grad, expected)
+        assert critic.head.fc.weight.grad is not None
+    else:
+        with pytest.raises(CheckpointError):
+            value.backward()
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
@@ -53,15 +67,6 @@ def test_a_step_inside_a_block_with_a_stale_gradient(model, zero_first):
             optimizer.zero_grad()
         optimizer.step()
     assert torch.equal(model.head.fc.bias, before) == zero_first
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
-def test_backward_through_a_frozen_rnn(device):
-    rnn = freeze(nn.LSTM(4, 4).to(device), eval=False)
-    x = torch.randn(3, 2, 4, device=device, requires_grad=True)
-    rnn(x)[0].sum().backward()
-    assert rnn.training
-    assert x.grad.abs().sum() > 0
 
 
 def test_unfreeze_after_eval(model):

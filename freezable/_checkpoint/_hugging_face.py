@@ -107,7 +107,7 @@ def check_not_offloaded(paths: Paths, selection: Container[object] | None = None
                 if getattr(hook, "offload", False):
                     away += module.parameters(hook.place_submodules)
                     away += module.buffers(hook.place_submodules) if hook.offload_buffers else []
-    away = [t for t in away if id(t) in paths.by_id and (selection is None or t in selection)]
+    away = [t for t in away if t in paths.by_object and (selection is None or t in selection)]
     if away:
         raise FreezableError(
             f"{listing(map(paths.name_of, away))} are offloaded by Accelerate, which keeps their "

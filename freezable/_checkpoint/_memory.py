@@ -67,12 +67,12 @@ def apart_from(paths: Paths, values: dict[str, Any]) -> dict[str, Any]:
     """Copy the values that lie in the model's memory, since loading may overwrite them first."""
     own = {name: t for name, t in zip(paths.names, paths.objects) if isinstance(t, Tensor)}
     others = {
-        name: value.detach() if id(value) in paths.by_id else value
+        name: value.detach() if isinstance(value, Tensor) and value in paths.by_object else value
         for name, value in values.items()
         if isinstance(value, Tensor)
         and not nn.parameter.is_lazy(value)
         and not is_same_view(value, own.get(name))
     }
     groups = memory_groups([*own.values(), *others.values()])
-    inside = {id(t) for group in groups if any(id(t) in paths.by_id for t in group) for t in group}
+    inside = {id(t) for group in groups if any(t in paths.by_object for t in group) for t in group}
     return {**values, **{name: v.clone() for name, v in others.items() if id(v) in inside}}

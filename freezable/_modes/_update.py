@@ -53,9 +53,9 @@ def _apply(tree: Tree, holds: Holds, held: set[nn.Module]) -> None:
         paths = listing(map(Paths.of_tree(tree).name_of, doubtful))
         warn(
             f"Holding {paths} in eval mode may drop a loss, which its forward() seems to compute "
-            "only while training. To hold just the noise and statistics in it, pass a selector, as "
-            "in eval='class:*Norm*, optional:class:*Dropout*'. If eval mode is what you want, name "
-            "the module in eval=."
+            "only while training. To hold just the statistics and dropout in it, pass "
+            "eval='optional:class:*Norm*, optional:class:*Drop*'. If eval mode is what you want, "
+            "name the module in eval=."
         )
         for module in doubtful:
             holds[module].warned = True

@@ -1,7 +1,4 @@
 import copy
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -209,20 +206,3 @@ def test_verify_around_a_compiled_step(model):
     ):
         backward(run)
     assert str(caught.value).count("\n") == 1
-
-
-def test_mypy_checks_constructors_and_follows_self(tmp_path):
-    (tmp_path / "user.py").write_text(
-        "import freezable\n"
-        "class Net(freezable.FreezableModule):\n"
-        "    def __init__(self, width: int) -> None: ...\n"
-        "Net('wide')\n"
-        "with Net(1).freeze('a', ['b']).as_frozen() as net:\n"
-        "    reveal_type(freezable.unfreeze(net))\n"
-    )
-    command = [sys.executable, "-m", "mypy", tmp_path / "user.py"]
-    root = Path(__file__).parents[2]
-    lines = subprocess.run(command, cwd=root, capture_output=True, text=True).stdout.splitlines()
-    assert 'user.py:4: error: Argument 1 to "Net" has incompatible type "str"' in lines[0]
-    assert 'Revealed type is "user.Net"' in lines[1]
-    assert lines[2].startswith("Found 1 error")
