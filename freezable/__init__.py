@@ -30,7 +30,7 @@ from ._freeze import freeze, train_only, unfreeze
 from ._inspect import Summary, grad_map, num_frozen, num_trainable, summary, verify
 from ._module import FreezableMeta, FreezableModule
 from ._optim import param_groups
-from ._select import select
+from ._select import Selector, optional, select
 from ._stats import freeze_stats, unfreeze_stats
 
 __version__ = "0.1.0"
@@ -42,6 +42,7 @@ __all__ = [
     "FreezableModule",
     "FreezableWarning",
     "LoadReport",
+    "Selector",
     "Summary",
     "VerificationError",
     "as_frozen",
@@ -56,6 +57,7 @@ __all__ = [
     "load_weights",
     "num_frozen",
     "num_trainable",
+    "optional",
     "param_groups",
     "select",
     "summary",

@@ -73,8 +73,10 @@ def listing(names: Iterable[object], limit: int | None = 8) -> str:
 
 def closest(wanted: str, names: Iterable[str]) -> list[str]:
     """The few names that `wanted` most likely misspells."""
-    # difflib is slow, so a huge model offers only the names of about the right length.
-    near = sorted(names, key=lambda name: abs(len(name) - len(wanted)))[:2000]
+    # difflib's time grows with the square of the length. So a huge model offers only the names of
+    # about the right length, and the fewer the longer they are.
+    count = min(2000, 4_000_000 // (len(wanted) ** 2 + 1))
+    near = sorted(names, key=lambda name: abs(len(name) - len(wanted)))[:count]
     return difflib.get_close_matches(wanted, near, n=3)
 
 

@@ -67,7 +67,7 @@ class Paths:
 
         entries: list[tuple[str, Any, int]] = [("", entry(""), -1)]
         index = {"": 0}
-        for parts in sorted(name.split(".") for name in named):
+        for parts in sorted((name.split(".") for name in named), key=_numbers_in_order):
             path = ""
             for part in parts:
                 parent, path = index[path], join(path, part)
@@ -108,6 +108,10 @@ class Paths:
 
     def _distinct(self, kind: type) -> dict[str, Any]:
         return {self.name_of(entry): entry for entry in self.by_object if isinstance(entry, kind)}
+
+
+def _numbers_in_order(parts: list[str]) -> list[tuple[int, str]]:
+    return [(len(part) if part.isdecimal() else 0, part) for part in parts]
 
 
 def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:

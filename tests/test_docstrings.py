@@ -27,7 +27,8 @@ def test_example(test):
     assert doctest.DocTestRunner().run(test).failed == 0
 
 
-@pytest.mark.parametrize("name", freezable.__all__)
+# `Selector` is a type alias, which cannot have a docstring.
+@pytest.mark.parametrize("name", [name for name in freezable.__all__ if name != "Selector"])
 def test_public_names_lead_with_an_example(name):
     public = getattr(freezable, name)
     members = vars(public).items() if inspect.isclass(public) else ()

@@ -19,7 +19,7 @@ NORM = {"encoder.norm.weight", "encoder.norm.bias"}
     ("selector", "expected"),
     [
         (lambda m: "encoder", ENCODER),
-        (lambda m: "", ENCODER | HEAD),
+        (lambda m: "*", ENCODER | HEAD),
         (lambda m: "head.fc.bias", {"head.fc.bias"}),
         (lambda m: "*.bias", BIASES),
         (lambda m: "enc*bias", BIASES - HEAD),

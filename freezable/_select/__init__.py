@@ -1,7 +1,7 @@
 """The selector language: every form of selector becomes a `Match` against a model's paths."""
 
-from ._forms import Selector, describe, parse
-from ._match import Match, covered
+from ._forms import Selector, describe, optional, parse
+from ._hits import Match, covered
 from ._select import select
 from ._selection import Selection, select_in_each
 
@@ -11,6 +11,7 @@ __all__ = [
     "Selector",
     "covered",
     "describe",
+    "optional",
     "parse",
     "select",
     "select_in_each",

@@ -11,6 +11,26 @@ from torch import Tensor, nn
 
 from .._errors import FreezableError
 
+
+class MayBeAbsent:
+    """What `optional` returns."""
+
+    def __init__(self, singles: list[Any]) -> None:
+        self.singles = singles
+
+    def __repr__(self) -> str:
+        return f"optional({', '.join(map(describe, self.singles))})"
+
+
+class Difference:
+    """A mapping with the keys `include` and `exclude`, parsed. With no `include`, everything."""
+
+    def __init__(self, mapping: Mapping[Any, object]) -> None:
+        self.include = parse(mapping["include"]) if "include" in mapping else None
+        self.exclude = parse_exclude(mapping["exclude"])
+
+
+#: Whatever picks parts of a model: the type of `include`, `exclude` and the like.
 Selector: TypeAlias = (
     str
     | re.Pattern[str]
@@ -18,9 +38,27 @@ Selector: TypeAlias = (
     | nn.Module
     | Tensor
     | Callable[[str, nn.Parameter], object]
+    | MayBeAbsent
     | Iterable["Selector"]
     | Mapping[Any, "Selector"]
 )
+
+
+def optional(selector: Selector) -> Selector:
+    """Let a selector match nothing, as one recipe for several models needs.
+
+    >>> list(freezable.select(model, "head", freezable.optional(nn.Embedding)))
+    ['head.weight', 'head.bias']
+
+    It applies to every member of a list and every piece of a string. In a string, the prefix
+    `optional:` does the same for one piece.
+    """
+    return MayBeAbsent(parse(selector))
+
+
+def parse_exclude(selector: object) -> list[Any]:
+    """As `parse`, but None, which is what a config file has for an empty value, is nothing."""
+    return [] if selector is None else parse(selector)
 
 
 def parse(selector: object) -> list[Any]:
@@ -35,10 +73,12 @@ def parse(selector: object) -> list[Any]:
             if id(item) in seen:
                 continue
             seen[id(item)] = item
-        if isinstance(item, (str, nn.Module, Tensor, re.Pattern)) or (
+        if isinstance(item, (str, nn.Module, Tensor, re.Pattern, MayBeAbsent, Difference)) or (
             isinstance(item, type) and issubclass(item, nn.Module)
         ):
             singles.append(item)
+        elif isinstance(item, Mapping) and _is_difference(item):
+            singles.append(Difference(item))
         elif isinstance(item, Iterable) and not isinstance(item, bytes):
             stack += members(item)[::-1]
         elif callable(item) and not isinstance(item, type):
@@ -52,6 +92,10 @@ def parse(selector: object) -> list[Any]:
                 "parameter), or a list of these."
             )
     return singles
+
+
+def _is_difference(mapping: Mapping[Any, object]) -> bool:
+    return "exclude" in mapping and len(mapping) == (2 if "include" in mapping else 1)
 
 
 def members(items: Iterable[object]) -> list[object]:

@@ -1,6 +1,7 @@
 """All the selectors of one call, taken together."""
 
 import re
+import weakref
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -11,18 +12,24 @@ from .._errors import FreezableError, listing, warn
 from .._internals._wrappers import constant_when_compiled
 from .._paths import Paths
 from .._tree import Tree
-from ._forms import parse
+from ._forms import parse, parse_exclude
 from ._hints import no_match
-from ._match import Match, covered, match, outline
+from ._hits import Match, covered
+from ._matcher import Matcher
+from ._outline import outline
 
 T = TypeVar("T")
+
+#: What blocks over each model have warned of. A block selects anew on every entry.
+_warned: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
 
 
 class Selection:
     """The modules and parameters that a call picks. Ask with `in`.
 
     Names are built only if a selector needs them. Unless `strict` is off, a selector that matches
-    nothing is refused.
+    nothing is refused. Unless `entries` is on, so is one that picks entries of a parameter. With
+    `quiet`, the warnings are left to the caller.
     """
 
     def __init__(
@@ -32,16 +39,26 @@ class Selection:
         exclude: object = (),
         *,
         strict: bool = True,
+        entries: bool = False,
+        quiet: bool = False,
     ) -> None:
         self._source = source
-        #: One list of matches for each argument in `include`.
-        self.arguments = [[match(self.paths, one) for one in parse(arg)] for arg in include]
-        self.included = [found for matches in self.arguments for found in matches]
-        self.excluded = [match(self.paths, one, may_be_outside=True) for one in parse(exclude)]
-        self.is_everything = not include and not self.excluded
-        for found in self.included + self.excluded:
-            if strict and not found.found:
-                _refuse(self.paths, found.selector)
+        self.matcher = matcher = Matcher(entries)
+        arguments = [self._match(parse(argument), False) for argument in include]
+        excluded = self._match(parse_exclude(exclude), True)
+        if strict and matcher.missing:
+            _refuse(self.paths, next(iter(matcher.missing.values())))
+        for warning in () if quiet else matcher.warnings:
+            warn(warning)
+        #: For each argument in `include` that is not wholly optional, the matches that are not.
+        self.arguments = [
+            [one for one in matches if not one.optional]
+            for matches in arguments
+            if not matches or not all(one.optional for one in matches)
+        ]
+        self.included = [one for matches in arguments for one in matches if _counts(one)]
+        self.excluded = [one for one in excluded if _counts(one)]
+        self.is_everything = not include and not excluded
         self._inside = self._objects(self.included) if include else None
         self._outside = self._objects(self.excluded)
 
@@ -50,6 +67,9 @@ class Selection:
         if isinstance(self._source, Tree):
             self._source = Paths.of_tree(self._source)
         return self._source
+
+    def _match(self, singles: list[Any], excluding: bool) -> list[Match]:
+        return self.matcher.match(self.paths, singles, excluding) if singles else []
 
     def _objects(self, matches: list[Match]) -> set[Any]:
         return {self.paths.objects[i] for i in covered(self.paths, matches)} if matches else set()
@@ -72,14 +92,15 @@ class Selection:
 
     def direct(self, root: nn.Module) -> set[Any]:
         """What a selector hit itself, not as part of a subtree. With no selector, the root."""
-        if not self.arguments:
+        if self._inside is None:
             return {root}
         return {self.paths.objects[i] for found in self.included for i in found.hits}
 
     def warn_of_ties(self) -> None:
         """Warn where names or classes reach a tied parameter by only some of its names."""
         notes = []
-        for matches, verb in ((self.included, "selects"), (self.excluded, "excludes")):
+        excluded = self.excluded + self.matcher.excluded
+        for matches, verb in ((self.included, "selects"), (excluded, "excludes")):
             by_name = [m for m in matches if isinstance(m.selector, str | re.Pattern | type)]
             if not by_name:
                 continue
@@ -98,14 +119,23 @@ class Selection:
             )
 
 
+def _counts(one: Match) -> bool:
+    """An optional selector that matches nothing is as good as not written."""
+    return len(one.hits) > 0 or not one.optional
+
+
 def select_in_each(
     trees: list[Tree], include: Sequence[object], exclude: object
 ) -> list[Selection]:
-    """Select in several models. A selector has to match in one of them."""
-    selections = [Selection(tree, include, exclude, strict=False) for tree in trees]
-    for matches in zip(*[selection.included + selection.excluded for selection in selections]):
-        if not any([found.found for found in matches]):  # noqa: C419
-            _refuse(selections[0].paths, matches[0].selector)
+    """Select for a block over several models. Each selector has to match in one of them."""
+    selections = [Selection(tree, include, exclude, strict=False, quiet=True) for tree in trees]
+    for key, selector in selections[0].matcher.missing.items() if selections else ():
+        if all(key in selection.matcher.missing for selection in selections):
+            _refuse(selections[0].paths, selector)
+    for warning in [warning for selection in selections for warning in selection.matcher.warnings]:
+        if warning not in _warned.get(trees[0].root, ()):
+            warn(warning)
+            _warned.setdefault(trees[0].root, set()).add(warning)
     return selections
 
 
@@ -118,5 +148,5 @@ def _refuse(paths: Paths, selector: Any) -> None:
 
 
 @constant_when_compiled
-def _refuse_untraced(selector: str, *entries: tuple[str, type, int]) -> None:
+def _refuse_untraced(selector: str, *entries: tuple[str, Any, int]) -> None:
     raise no_match(Paths(list(entries)), selector)

@@ -64,6 +64,12 @@ SELECTORS = [
     lambda m: Noise,
     lambda m: m.body[2],
     lambda m: lambda name, parameter: parameter.dim() == 1,
+    lambda m: "body[-2:]",
+    lambda m: "body[1].bias, class:*Noise, optional:*lora*",
+    lambda m: r"plain, re:(?!body\.1).*",
+    lambda m: [freezable.optional([nn.Conv1d, "body[0,2]"]), freezable.optional("neck")],
+    lambda m: {"include": "body", "exclude": "body[1]"},
+    lambda m: {"exclude": "class:BatchNorm?d"},
 ]
 indexes = st.integers(0, len(SELECTORS) - 1)
 calls = st.tuples(
@@ -107,6 +113,9 @@ def assert_like_eager(model, run):
 @example([("by hand", 0)], ([1], [], True), NOTHING)
 @example([("frozen", 0)], ([1], [], True), NOTHING)
 @example([], ([0], [], True), ([1], [], True))
+@example([], ([9], [10], True), ([12], [], True))
+@example([], ([11], [], True), NOTHING)
+@example([], ([13], [], True), ([14], [12], False))
 def test_a_compiled_block(state, outer, inner):
     torch.compiler.reset()
     model = prepare(Model(outer, inner), state)
@@ -135,7 +144,15 @@ def test_a_compiled_block_follows_what_changes_around_it():
 
 
 @pytest.mark.parametrize(
-    ("selector", "message"), [("Body", "mean 'body'"), (nn.Conv1d, "matches nothing")]
+    ("selector", "message"),
+    [
+        ("Body", "mean 'body'"),
+        (nn.Conv1d, "matches nothing"),
+        ("head, body[3]", "'body' has 3 children"),
+        ("body.[0:2]", r"mean 'body\[0:2]'"),
+        ("class:noise", "mean 'class:Noise'"),
+        ("head.weight[1:]", "picks entries"),
+    ],
 )
 def test_a_bad_selector_in_a_compiled_block(selector, message):
     model = Model()
@@ -147,3 +164,22 @@ def test_a_bad_selector_in_a_compiled_block(selector, message):
     torch.compiler.reset()
     with pytest.raises(Exception, match=message):  # the compiler may wrap it in an error of its own
         torch.compile(forward, backend="eager")(torch.ones(1))
+
+
+def test_a_compiled_block_over_several_models_and_its_warning():
+    first, second = nn.Sequential(None, nn.PReLU(), nn.PReLU()), nn.Linear(3, 3)
+    models = [nn.ModuleDict({"layers": first}), second]
+
+    def forward(x):
+        with freezable.as_frozen(models, "layers[1], bias"):
+            x = second(first[2](first[1](x)))
+        with freezable.as_frozen(second, ""):
+            return second(x)
+
+    torch.compiler.reset()
+    run = torch.compile(forward, fullgraph=True, backend="eager")
+    with pytest.warns(freezable.FreezableWarning, match="picks the whole model"):
+        run(torch.randn(3))
+    run(torch.randn(3)).sum().backward()
+    params = [*first.parameters(), *second.parameters()]
+    assert [p.grad is not None for p in params] == [False, True, True, False]
