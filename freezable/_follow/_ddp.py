@@ -45,7 +45,7 @@ def _add_follower(
     ignored = wrapper.parameters_to_ignore
     params = {name: p for name, p in module.named_parameters() if name not in ignored}
     follower = _followers[wrapper] = Follower(params, reduced, unsynchronised)
-    finalize(wrapper, follower.remove_guards)
+    finalize(wrapper, follower.missed.stop)
     return follower
 
 

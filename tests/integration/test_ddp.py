@@ -463,6 +463,29 @@ def a_change_does_not_hide_an_unfinished_pass():
 
 
 @scenario()
+def a_pass_with_no_backward_pass_before_a_change():
+    for options in OPTIONS.values():
+        pair = wrapped(**options)
+        for stage in ("head", "*", "first"):
+            pair.train()
+            pair.wrapper(torch.ones(1, 4))
+            pair.both(train_only, stage)
+            pair.backward(sync=False)
+        pair.train()
+
+
+@scenario()
+def held_statistics_stay_and_released_ones_move():
+    pair = wrapped(lambda: nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), "1")
+    pair.wrapper.train()
+    pair.train()
+    unfreeze(pair.wrapper)
+    pair.backward()
+    assert pair.model[1].running_mean.any()
+    assert_ranks_agree(p.grad for p in pair.model.parameters())
+
+
+@scenario()
 def a_torch_whose_private_names_have_moved():
     with mock.patch.object(_reducer, "WRAPPER_NAMES", ["_renamed"]):
         pair = wrapped(frozen="first")
