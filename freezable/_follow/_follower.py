@@ -71,6 +71,8 @@ class Follower:
         if not any(flags):  # as under a GAN's block: the reducer sits this pass out
             if syncs and self._unsynchronised:
                 self._agree(wrapper, flags)
+                if self.reduced and _finds_unused(wrapper):  # it has noted who has gradients
+                    self._restart(wrapper, self.reduced)
         elif not syncs:
             if flags != self._latest:
                 self._stop(wrapper)

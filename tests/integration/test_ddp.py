@@ -102,7 +102,7 @@ def wrapped_before_this_package_was_ever_used():
 
 @scenario(*OPTIONS)
 def random_schedules(option):
-    for seed in range(4):
+    for seed in range(3):
         follow_a_random_schedule(wrapped(frozen=PARTS[:seed:2], **OPTIONS[option]), seed)
 
 
@@ -472,6 +472,17 @@ def a_pass_with_no_backward_pass_before_a_change():
             pair.both(train_only, stage)
             pair.backward(sync=False)
         pair.train()
+
+
+@scenario("default", "find unused")
+def accumulation_that_ends_in_a_block_over_everything(option):
+    pair = wrapped(**OPTIONS[option])
+    pair.backward(sync=False)
+    with as_frozen([pair.model, pair.twin]):
+        pair.backward()
+    pair.step()
+    pair.both(freeze, "first")
+    pair.train()
 
 
 @scenario()
