@@ -45,7 +45,10 @@ def stepper(wrapper, width, before=lambda: None):
 
 def report(title, plain, ours, rounds):
     times = medians({"plain": plain, "ours": ours}, rounds)
-    before, after = times["plain"], times["ours"]
+    show(title, times["plain"], times["ours"])
+
+
+def show(title, before, after):
     if dist.get_rank() == 0:
         print(f"{title:<58}{after / before:6.3f}x  ({before * 1e3:.2f} ms -> {after * 1e3:.2f} ms)")
 
@@ -57,6 +60,15 @@ def no_change(layers, width, rounds):
     plain = stepper(wrapper, width, lambda: [kind.clear() for kind, _ in hooks])
     ours = stepper(wrapper, width, lambda: [kind.update(ours) for kind, ours in hooks])
     report("  a step with no change", plain, ours, 10 * rounds)
+
+    def hooks_alone():  # their share of a step, free of its noise
+        for (kind, _), extra in zip(hooks, ((), (output,))):
+            for hook in kind.values():
+                hook(wrapper, (), *extra)
+
+    output = wrapper.module(torch.randn(1, width))
+    times = medians({"step": ours, "hooks": hooks_alone}, rounds)
+    show("  a step plus the hooks, timed apart", times["step"], times["step"] + times["hooks"])
 
 
 def a_change(layers, width, rounds):
@@ -89,7 +101,7 @@ def gan(layers, width, rounds):
 def run(rank, port, rounds):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", world_size=2, rank=rank)
-    for layers, width in ((100, 64), (24, 512)):
+    for layers, width in ((100, 64), (24, 512))[:rounds]:  # one round is a smoke test
         if rank == 0:
             print(f"{2 * layers} tensors, {layers * width * (width + 1) / 1e6:.1f}M parameters")
         for measure in (no_change, a_change, gan):

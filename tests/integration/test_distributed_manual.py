@@ -1,0 +1,85 @@
+"""The snippets of docs/distributed.md on two ranks, its checkpoint recipe, and the benchmark."""
+
+import functools
+import os
+import re
+import sys
+
+import pytest
+import torch
+from pair import Net, share, whole
+from processes import Scenarios
+from test_docs import ROOT, run_page, snippets
+from test_examples import run
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+import freezable
+
+scenario = Scenarios(__file__)
+PAGE = ROOT / "docs/distributed.md"
+STAGES = ["head", "second", "*.bias", "*"]
+
+
+@scenario()
+def the_page_runs():
+    run_page(PAGE)
+
+
+def build(kind, seed):
+    torch.manual_seed(seed)
+    model = freezable.train_only(Net(8), STAGES[0])
+    if kind == "FSDP2":
+        for module in (model.first, model.second, model):
+            fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
+    optimizer = torch.optim.AdamW(freezable.param_groups(model, {"head": {"lr": 0.1}}), lr=0.01)
+    return DDP(model) if kind == "DDP" else model, optimizer
+
+
+def step(model, optimizer, x):
+    model(share(x)).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def everything(model, optimizer):
+    states = [dict(optimizer.state.get(p, {}), weight=p) for p in model.parameters()]
+    return [{key: whole(tensor) for key, tensor in state.items()} for state in states]
+
+
+@scenario("DDP", "FSDP2")
+def the_recipe_resumes_any_stage(kind):
+    recipe = {"freezable": freezable}
+    exec(next(code for _, code in snippets(PAGE) if "def resume" in code), recipe)
+    batches = torch.randn(len(STAGES), 12, 4)
+    moves = []
+    for stage, x in zip(STAGES, batches):
+        moves.append(lambda model, _, stage=stage: freezable.train_only(model, stage))
+        moves.append(functools.partial(step, x=x))
+    straight = build(kind, 0)
+    for i, move in enumerate(moves):
+        if i > 1:
+            recipe["save"](*straight, f"{kind}-{i}")
+        move(*straight)
+    for i in range(2, len(moves)):
+        resumed = build(kind, 1)
+        recipe["resume"](*resumed, f"{kind}-{i}")
+        for move in moves[i:]:
+            move(*resumed)
+        torch.testing.assert_close(everything(*resumed), everything(*straight), rtol=0, atol=0)
+        assert freezable.freeze_state(resumed[0]) == freezable.freeze_state(straight[0])
+
+
+@pytest.mark.parametrize("name", scenario.names)
+def test_on_two_ranks(name):
+    scenario.check(name)
+
+
+def test_the_benchmark_runs():
+    assert re.search(r"ours without it +\d+\.\d+x", run("benchmarks/ddp.py", "1"))
+
+
+if __name__ == "__main__":
+    os.chdir(sys.argv[2])
+    scenario.main()
