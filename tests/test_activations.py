@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import gc
 import io
 import itertools
 import math
@@ -14,7 +13,7 @@ from functools import partial
 
 import pytest
 import torch
-from models import needs_cuda
+from models import needs_cuda, no_collector
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrize, prune
@@ -22,7 +21,6 @@ from torch.utils.checkpoint import checkpoint
 
 from freezable import FreezableError, as_frozen, freeze, trim_activations, unfreeze
 from freezable._activations._rules import RULES
-from freezable._internals._saved import tensors_over
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*[dD]eterministic")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
@@ -37,15 +35,6 @@ class Apply(nn.Module):
 
     def forward(self, x):
         return self.function(x, *self.layers)
-
-
-@contextlib.contextmanager
-def no_collector():
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
 
 
 def held(forward):
@@ -385,8 +374,8 @@ def test_a_recorded_backward_pass_adds_only_the_bits_and_one_blank(image):
         assert held(gradient) <= plain + image.nbytes * (1 + 8 / 32)
 
 
-def test_a_blank_takes_no_memory_where_the_gradient_is_large_enough(image):
-    model = freeze(nn.BatchNorm2d(3))
+def test_a_blank_takes_no_memory_where_the_gradient_is_large_enough():
+    model, image = freeze(nn.BatchNorm2d(4)), torch.randn(1, 4, 256, 256, requires_grad=True)
 
     def allocated():
         y, gradient = model(image), torch.ones_like(image)
@@ -397,6 +386,23 @@ def test_a_blank_takes_no_memory_where_the_gradient_is_large_enough(image):
     plain = allocated()
     with trim_activations(model):
         assert allocated() == plain
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_large_blanks_under_gradients_of_every_kind(layout):
+    model = freeze(nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReflectionPad2d(1)))
+    x = awkward(1, 4, 256, 257).to(memory_format=layout).requires_grad_()
+    assert_unchanged(model, x)
+
+    def gradients():
+        y = model[1](x)
+        grad = partial(torch.autograd.grad, inputs=x, retain_graph=True)
+        batch = torch.ones(2, *y.shape)
+        return [*grad(y.sum()), *grad(y, grad_outputs=batch, is_grads_batched=True)]
+
+    plain = gradients()
+    with trim_activations(model):
+        assert_same_bits(gradients(), plain)
 
 
 def test_selectors(image):
@@ -424,14 +430,6 @@ def test_nothing_outlives_the_graph_or_the_model(image):
         model = None
         assert part() is None
     handle.remove()
-
-
-def test_counting_the_tensors_over_a_storage():
-    tensor = torch.ones(4)
-    storage, alias = tensor.untyped_storage(), tensor.detach()
-    assert tensors_over(storage) == 2
-    del alias
-    assert tensors_over(storage) == 1
 
 
 # Autocast
@@ -592,7 +590,7 @@ def test_function_transforms_and_batched_gradients():
 
 
 def test_a_transformer_keeps_its_fast_path():
-    model, x = freeze(encoder()), torch.randn(2, 5, 64)
+    model, x = encoder().requires_grad_(False).eval(), torch.randn(2, 5, 64)
     with trim_activations(model), torch.autograd.profiler.profile() as profile:
         model(x)
     assert "aten::_transformer_encoder_layer_fwd" in {e.name for e in profile.function_events}

@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from .._internals._saved import has_storage
-from ._stand_ins import Restore
 
 
 class _Spare:
@@ -25,38 +24,48 @@ class _Spare:
     memory: Tensor | None = None
 
 
+#: From this many bytes on, a blank is worth the hook that lets it borrow the gradient's memory.
+LARGE = 2**20
+
 _SPARES: weakref.WeakValueDictionary[torch.device, _Spare] = weakref.WeakValueDictionary()
 #: Has the `gradient` that has just arrived at the node which this thread is about to run.
 _ARRIVED = threading.local()
 
 
-def blank(node: Node, tensor: Tensor) -> Restore:
-    shape, strides, dtype, device = tensor.shape, tensor.stride(), tensor.dtype, tensor.device
-    size = (1 + sum((n - 1) * step for n, step in zip(shape, strides))) * dtype.itemsize
-    spare = _SPARES.get(device) or _SPARES.setdefault(device, _Spare())
-    spare.size = max(spare.size, size)
-    node.register_prehook(_note_gradient)
+class Blank:
+    __slots__ = ("device", "dtype", "shape", "size", "spare", "strides")
 
-    def restore() -> Tensor:
-        gradient = vars(_ARRIVED).pop("gradient", None)
+    def __init__(self, node: Node, tensor: Tensor) -> None:
+        self.shape, self.strides = tensor.shape, tensor.stride()
+        self.dtype, self.device, self.size = tensor.dtype, tensor.device, _extent(tensor)
+        self.spare = _SPARES.get(self.device) or _SPARES.setdefault(self.device, _Spare())
+        self.spare.size = max(self.spare.size, self.size)
+        if self.size >= LARGE:
+            node.register_prehook(_note_gradient)
+
+    def __call__(self) -> Tensor:
+        blank = torch.empty(0, dtype=self.dtype, device=self.device)
+        return blank.set_(self._memory().untyped_storage(), 0, self.shape, self.strides)
+
+    def _memory(self) -> Tensor:
+        spare, gradient = self.spare, vars(_ARRIVED).pop("gradient", None)
         if torch.is_grad_enabled():
-            if spare.memory is None or len(spare.memory) < size:
-                spare.memory = torch.empty(spare.size, dtype=torch.uint8, device=device)
-            memory = spare.memory
-        elif gradient is not None and _has_room(gradient, size, device):
-            memory = gradient
-        else:
-            memory = torch.empty(size, dtype=torch.uint8, device=device)
-        storage = memory.untyped_storage()
-        return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
-
-    return restore
+            if spare.memory is None or len(spare.memory) < self.size:
+                spare.memory = torch.empty(spare.size, dtype=torch.uint8, device=self.device)
+            return spare.memory
+        if type(gradient) is Tensor and has_storage(gradient):
+            storage = gradient.untyped_storage()
+            if storage.device == self.device and storage.nbytes() >= self.size:
+                return gradient
+        return torch.empty(self.size, dtype=torch.uint8, device=self.device)
 
 
 def _note_gradient(gradients: tuple[Tensor | None, ...]) -> None:
     _ARRIVED.gradient = gradients[0]
 
 
-def _has_room(tensor: Tensor, size: int, device: torch.device) -> bool:
-    is_usable = type(tensor) is Tensor and tensor.device == device and has_storage(tensor)
-    return is_usable and tensor.untyped_storage().nbytes() >= size
+def _extent(tensor: Tensor) -> int:
+    """The bytes from the first element to the last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    return (1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride()))) * tensor.itemsize

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from .._internals._saved import replace_saved, saved_setting, saved_tensor
 from . import _stand_ins as stand_ins
-from ._blanks import blank
+from ._blanks import Blank
 from ._casts import Weights
 from ._stand_ins import Restore
 from ._waiting import Waiting
@@ -22,7 +22,7 @@ Rule: TypeAlias = Callable[[Node, Tensor, Weights], Restore | None]
 
 
 def shape(node: Node, saved: Tensor, weights: Weights) -> Restore:
-    return blank(node, saved)
+    return Blank(node, saved)
 
 
 def cast(node: Node, saved: Tensor, weights: Weights) -> Restore | None:

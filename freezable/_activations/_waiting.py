@@ -11,7 +11,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._internals._saved import tensors_over, version
+from .._internals._autograd import storage_users
+from .._internals._saved import version
 from ._stand_ins import Restore
 
 #: How many storages are watched. Those that stay in use for longer are left whole.
@@ -56,8 +57,9 @@ def shrink_unshared() -> None:
     for address, refs in list(queue.items()):
         group = [(one, one.kept) for ref in refs if (one := ref()) and isinstance(one.kept, Tensor)]
         if group:
-            storage = group[0][1].untyped_storage()
-            if tensors_over(storage) > len(group):
+            first = group[0][1]
+            storage = first.untyped_storage()  # while we hold this object, it counts as a user
+            if storage_users(first) > len(group) + 1:
                 continue
             # Each at least halves, so many that overlap could add up to more than they share.
             if sum(tensor.nbytes for _, tensor in group) <= 2 * storage.nbytes():

@@ -1,6 +1,5 @@
 """Autograd's nodes, the tensors that they have saved, and the dicts of forward hooks."""
 
-import ctypes
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
@@ -39,9 +38,13 @@ def saved_tensor(node: Node, name: str) -> Tensor | None:
 def replace_saved(node: Node, name: str, restore: Callable[[], Tensor]) -> None:
     """Make the node let go of a saved tensor, and call `restore` when it needs one."""
     try:
-        getattr(node, f"_raw_saved_{name}").register_hooks(lambda _: restore, lambda call: call())
+        getattr(node, f"_raw_saved_{name}").register_hooks(lambda _: restore, _call)
     except RuntimeError:  # it has hooks already, which torch before 2.8 shows in no other way
         return
+
+
+def _call(restore: Callable[[], Tensor]) -> Tensor:
+    return restore()
 
 
 def graph_is_plain() -> bool:
@@ -67,14 +70,6 @@ def has_storage(tensor: Tensor) -> bool:
 def version(tensor: Tensor) -> int:
     """A count that goes up when the tensor is changed in place. Inference tensors have none."""
     return 0 if tensor.is_inference() else tensor._version
-
-
-def tensors_over(storage: torch.UntypedStorage) -> int:
-    """How many tensors keep this storage alive."""
-    if hasattr(torch._C, "_storage_Use_Count"):
-        return torch._C._storage_Use_Count(storage._cdata) - 1
-    # Before 2.8 only CUDA builds have that function. There the count follows the vtable pointer.
-    return ctypes.c_uint32.from_address(storage._cdata + 8).value - 1
 
 
 def hook_dicts(module: nn.Module) -> list[dict[int, Any]]:
