@@ -196,6 +196,17 @@ def test_activations_agree_at_their_edges(dtype, device):
             assert_unchanged(model, x.to(device, dtype), order=order)
 
 
+@pytest.mark.parametrize("build", ELEMENTWISE, ids=describe)
+def test_a_nan_passes_its_gradient_where_it_does_in_torch(build):
+    layer = build().requires_grad_(False).eval()
+    model = Apply(lambda x: layer(x * 1) + 1)
+    x = torch.full([67], math.nan, requires_grad=True)
+    for gradient in (torch.ones(67), torch.ones(67, 2)[:, 0]):  # vectorised, and not
+        plain = torch.autograd.grad(model(x), x, gradient)
+        with trim_activations(model):
+            assert_same_bits(torch.autograd.grad(model(x), x, gradient), plain)
+
+
 @pytest.mark.parametrize(("build", "d"), LAYERS, ids=describe)
 def test_each_layer_holds_less(build, d):
     model = freeze(Apply(lambda x, layer: layer(x * 1).sum(), build()))
