@@ -4,21 +4,19 @@ This block puts detached tensors in the parameters' places. `torch.compile` trac
 walk, the selectors and the mode rules that it shares with the eager block.
 """
 
-import torch
 from torch import nn
 
 from ._errors import FreezableError
 from ._grad_map import mapped_record
-from ._internals._wrappers import constant_when_compiled
 from ._modes import (
     Claim,
     Claims,
     find_held_by_blocks,
-    fit_hooks,
     hold_of,
+    hook_while_traced,
     is_held,
-    known,
     overrides,
+    when_spared,
     without_spared,
 )
 from ._targets import Target
@@ -35,6 +33,7 @@ class TracedBlock:
         self._slots = [slot for slot in tree.slots if slot[2] in chosen]
         self._claims: Claims = {}
         self._modes: dict[nn.Module, bool] = {}
+        self._hooks: dict[nn.Module, dict[str, object]] = {}
 
     def open(self) -> None:
         if self._target.eval:
@@ -42,9 +41,12 @@ class TracedBlock:
             _open.append(self)
             self._modes = {part: part.training for part in self._tree.modules if part in held}
             self._set_modes(dict.fromkeys(self._modes, False))
-            self._fit_hooks(True)
+            self._hooks = {
+                part: hook_while_traced(part, mode) for part, mode in self._modes.items()
+            }
         detached = {param: param.detach() for _, _, param in self._slots}
         for owner, name, param in self._slots:
+            owner.training = owner.training  # or torch 2.6's strict export would miss the swap
             own_parameters(owner)[name] = detached[param]
         if any(getattr(owner, name).requires_grad for owner, name, _ in self._slots):
             raise FreezableError(
@@ -56,14 +58,10 @@ class TracedBlock:
         for owner, name, param in self._slots:
             own_parameters(owner)[name] = param
         _open[:] = [block for block in _open if block is not self]
-        self._fit_hooks(False)
+        for module, originals in self._hooks.items():
+            for name, original in originals.items():
+                setattr(module, name, original)
         self._set_modes(self._modes)
-
-    def _fit_hooks(self, held: bool) -> None:
-        if not torch.compiler.is_dynamo_compiling():  # it would not see hooks that come mid-trace
-            for module, mode in self._modes.items():
-                if not is_held(module):
-                    fit_hooks(module, known(type(module)), mode if held else None)
 
     def _find_held(self) -> set[nn.Module]:
         tree, direct, modules = self._tree, self._target.direct, set(self._target.modules)
@@ -83,30 +81,17 @@ class TracedBlock:
                 claims[module] = tuple(stack)
         held, left = find_held_by_blocks(tree, blocked, may_train, claims)
         self._claims = {**claims, **left}
-        return without_spared(tree, held, _spared(tree), is_held)
+        spared = {part: when_spared(type(part)) for part in tree.modules if when_spared(type(part))}
+        return without_spared(tree, held, spared, is_held)
 
     def _set_modes(self, modes: dict[nn.Module, bool]) -> None:
         """Go from the top down, to put right what an override of `train` does to its children."""
         wanted = [(module, modes.get(module, module.training)) for module in self._tree.modules]
         for module, mode in wanted:
             if module.training != mode:
-                if _overrides(type(module)):
+                if overrides(type(module)):
                     module.train(mode)
                 module.training = mode
-
-
-@constant_when_compiled
-def _overrides(cls: type[nn.Module]) -> bool:
-    return overrides(cls)
-
-
-def _spared(tree: Tree) -> dict[nn.Module, str]:
-    return {module: when for module in tree.modules if (when := _when_spared(type(module)))}
-
-
-@constant_when_compiled
-def _when_spared(cls: type[nn.Module]) -> str:
-    return known(cls).spared
 
 
 def _is_claimed(module: nn.Module) -> bool:

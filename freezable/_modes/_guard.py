@@ -177,16 +177,20 @@ def _train(
     if is_traced and is_held(module):
         return _train_traced(module, mode)
     if is_traced or not isinstance(mode, bool) or module in inside.get():
-        return (rest or own_train(module))(*args, **kwargs)
+        return _pass_on(module, rest, args, kwargs)
     with LOCK:
         if not inside.get() and not _is_still_frozen(module):  # an outer call does it for all
             refresh(module, mode)
         has_options = len(args) + len(kwargs) > (1 if args or "mode" in kwargs else 0)
         if has_options or (not is_held(module) and has_own_train(module)):
             with inside_train(module):
-                return (rest or own_train(module))(*args, **kwargs)
+                return _pass_on(module, rest, args, kwargs)
         train_subtree(module, mode)
         return module
+
+
+def _pass_on(module: nn.Module, rest: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+    return (own_train(module) if rest is None else rest)(*args, **kwargs)
 
 
 def _is_still_frozen(root: nn.Module) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from torch import nn
 
+from .._internals._wrappers import constant_when_compiled
 from ._known import ORDINARY
 from ._rules import Claim
 
@@ -73,6 +74,7 @@ def is_gated(cls: type[nn.Module]) -> bool:
     return hasattr(cls.train, GATE)
 
 
+@constant_when_compiled
 def overrides(cls: type[nn.Module]) -> bool:
     """Whether a class has a `train` that is neither torch's nor ours."""
     methods = (vars(base).get("train") for base in cls.__mro__ if base is not nn.Module)
@@ -90,7 +92,7 @@ def has_own_train(module: nn.Module) -> bool:
 
 def own_train(module: nn.Module) -> Callable[..., Any]:
     """What `module.train` would be without the stand-in."""
-    method = vars(module).get("train")
+    method = module.__dict__.get("train")
     if isinstance(method, Hold):
         method = method.shadowed
-    return method or functools.partial(type(module).train, module)
+    return functools.partial(type(module).train, module) if method is None else method

@@ -30,6 +30,10 @@ class Known(NamedTuple):
     #: Whether it seems to compute a loss in training mode only.
     may_drop_loss: bool = False
 
+    def hook_for(self, mode: bool | None) -> Callable[..., Any] | None:
+        """`mode` is the one that the module returns to, or None if it is not held."""
+        return self.hook if mode or (mode is not None and self.hook_in_eval) else None
+
 
 ORDINARY = Known()
 _ADAPTER = Known(flag_setters=("set_adapter", "enable_adapters"))
@@ -78,6 +82,11 @@ def _look_up(cls: type[nn.Module]) -> Known:
 
 
 known: Callable[[Any], Known] = functools.lru_cache(maxsize=4096)(_look_up)
+
+
+@constant_when_compiled
+def when_spared(cls: type[nn.Module]) -> str:
+    return known(cls).spared
 
 
 def _names_loss(cls: type[nn.Module]) -> bool:

@@ -12,10 +12,12 @@ from torch import nn
 
 from .._follow._changed import flags_changed
 from .._grad_map import Links, link
-from .._internals._hooks import add_hooks, has_hooks, remove_hooks
+from .._internals._hooks import add_hooks, has_hooks, remove_hooks, swap_in_hooks
+from .._internals._wrappers import constant_when_compiled
 from .._lock import LOCK
 from .._record import set_flag
 from .._tree import Tree
+from . import _hooks
 from ._hooks import put_back
 from ._known import Known, known
 
@@ -37,15 +39,28 @@ class Method:
 
 
 def fit_hooks(module: nn.Module, row: Known, mode: bool | None) -> None:
-    """`mode` is the one that the module returns to, or None if it is not held."""
-    if row.hook and (mode or (mode is not None and row.hook_in_eval)):
+    if hook := row.hook_for(mode):
         if not has_hooks(module):
             vars(module)[_BEFORE_SCRIPTING] = Method(without_hooks, module, _BEFORE_SCRIPTING)
-            add_hooks(module, row.hook, put_back)
+            add_hooks(module, hook, put_back)
     elif row.hook and _BEFORE_SCRIPTING in vars(module):
         remove_hooks(module)
         put_back(module)  # in case a Ctrl-C has kept the hook from it
         del vars(module)[_BEFORE_SCRIPTING]
+
+
+def hook_while_traced(module: nn.Module, mode: bool) -> dict[str, Any]:
+    """`fit_hooks` for a traced block. Returns the attributes to assign when the block ends."""
+    name = _hook_name(type(module), mode)
+    if not name or has_hooks(module):
+        return {}
+    return swap_in_hooks(module, getattr(_hooks, name), put_back)
+
+
+@constant_when_compiled
+def _hook_name(cls: type[nn.Module], mode: bool) -> str:
+    hook = known(cls).hook_for(mode)
+    return hook.__name__ if hook else ""
 
 
 def without_hooks(module: nn.Module, name: str) -> Any:

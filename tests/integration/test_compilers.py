@@ -8,7 +8,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import freezable
 
-pytestmark = pytest.mark.filterwarnings("ignore:While compiling, we found certain side effects")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:While compiling, we found certain side effects", "ignore:Skipping serialization of"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -140,15 +142,21 @@ def test_a_graph_break_inside_a_block():
     assert observe(model) == observe(twin)
 
 
-def test_train_inside_a_compiled_forward_respects_a_freeze():
-    class Stubborn(Net):
-        def forward(self, x):
-            self.train()
-            return super().forward(x)
+@pytest.mark.parametrize("base", [nn.Module, freezable.FreezableModule])
+@pytest.mark.parametrize("part", ["", "encoder", "encoder.0"])
+def test_train_inside_a_compiled_forward_respects_a_freeze(base, part):
+    class Stubborn(base):
+        def __init__(self):
+            super().__init__()
+            self.encoder, self.head = nn.Sequential(nn.BatchNorm1d(4)), nn.Linear(4, 4)
 
-    model, x = Stubborn().eval().freeze("encoder"), torch.randn(6, 4)
+        def forward(self, x):
+            {"": self, "encoder": self.encoder, "encoder.0": self.encoder[0]}[part].train()
+            return self.head(self.encoder(x))
+
+    model, x = freezable.freeze(Stubborn().eval(), "encoder"), torch.randn(6, 4)
     compiled(model, x)(x)
-    assert (model.head.training, model.encoder.norm.num_batches_tracked) == (True, 0)
+    assert (model.head.training, model.encoder[0].num_batches_tracked) == (part == "", 0)
 
 
 class Doubling(nn.Linear):
@@ -206,3 +214,21 @@ def test_verify_around_a_compiled_step(model):
     ):
         backward(run)
     assert str(caught.value).count("\n") == 1
+
+
+@pytest.mark.parametrize("lasting", [False, True])
+def test_held_attention_is_finite_when_compiled(lasting):
+    attention, x = nn.MultiheadAttention(4, 2, 0.5, batch_first=True), torch.randn(2, 3, 4)
+    padding = torch.tensor([[False, False, True], [True, True, True]])
+
+    def attend(x):
+        with freezable.as_frozen(attention):
+            return attention(x, x, x, key_padding_mask=padding, need_weights=False)[0]
+
+    if lasting:
+        freezable.freeze(attention)
+    hooks = attention._forward_pre_hooks
+    rows = 2 if lasting or torch.__version__ >= "2.14" else 1  # before, a block adds no hooks there
+    torch.testing.assert_close(compiled(attend, x)(x)[:rows], attend(x)[:rows])
+    assert attention._forward_pre_hooks is hooks
+    assert len(attention._forward_pre_hooks) == lasting
