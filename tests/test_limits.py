@@ -7,7 +7,7 @@ import pytest
 import torch
 from models import Net, assert_equal, backward, in_eval, trainable, weights
 from torch import nn
-from torch.optim.swa_utils import update_bn
+from torch.optim.swa_utils import AveragedModel, update_bn
 from torch.utils.checkpoint import CheckpointError, checkpoint
 
 from freezable import as_frozen, changed_state_dict, fingerprint, freeze, unfreeze
@@ -105,6 +105,20 @@ def test_update_bn(model):
     model.encoder.load_state_dict(before)
     update_bn(batches, model.unfreeze("encoder"))
     assert_equal(weights(model.freeze("encoder").encoder), before)
+
+
+def test_update_bn_on_an_average_of_a_frozen_model(model):
+    ema, batches = AveragedModel(model.freeze("encoder")), list(torch.randn(2, 6, 4))
+    update_bn(batches, ema)
+    assert not ema.module.encoder.norm.running_mean.any()
+    update_bn(batches, unfreeze(ema, partial=False))
+    assert ema.module.encoder.norm.running_mean.all()
+
+
+def test_a_teacher_and_train_only_of_everything():
+    safe, unsafe = Net(), Net().freeze("encoder")
+    freeze(safe.encoder)
+    assert (safe.train_only("*").num_frozen, unsafe.train_only("*").num_frozen) == (28, 0)
 
 
 def test_lbfgs_after_a_freeze(model):
