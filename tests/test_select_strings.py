@@ -4,6 +4,7 @@ import builtins
 import copy
 import pickle
 import re
+import typing
 import warnings
 
 import pytest
@@ -24,6 +25,10 @@ def stack(count=12):
 
 def layers(*numbers, part=""):
     return [f"layers.{n}{part}" for n in numbers]
+
+
+def owners(names):
+    return {name.rpartition(".")[0] for name in names}
 
 
 FORMS = [
@@ -62,8 +67,12 @@ def test_each_form_in_each_function(selector, paths):
     rest = everything - picked
     assert set(select(model, selector)) == picked
     assert set(select(model, exclude=selector)) == rest
+    size = sum(model.get_parameter(name).numel() for name in picked)
+    assert freezable.num_trainable(model, selector) == size
     with freezable.as_frozen(model, selector):
         assert trainable(model) == rest
+    with freezable.as_frozen(model, eval=selector):
+        assert in_eval(model) & owners(everything) == owners(picked) - owners(rest)
     assert trainable(freezable.freeze(model, selector)) == rest
     assert trainable(freezable.unfreeze(model, selector)) == everything
     groups = freezable.param_groups(model, [(selector, {"lr": 1.0})])
@@ -71,11 +80,23 @@ def test_each_form_in_each_function(selector, paths):
     assert set(freezable.load_weights(model, stack(), selector).loaded_keys) == picked
     state = {name: value for name, value in model.state_dict().items() if name in rest}
     assert set(freezable.load_weights(model, state, allow_missing=selector).missing_keys) == picked
-    size = freezable.flatten_params(model, selector).numel()
-    assert size == sum(model.get_parameter(name).numel() for name in picked)
+    assert freezable.flatten_params(model, selector).numel() == size
     assert trainable(freezable.train_only(model, selector)) == picked
     with freezable.verify(model, ignore=selector):
         pass
+
+
+def test_the_forms_pick_statistics():
+    model = container(layers=nn.Sequential(*(nn.BatchNorm1d(2) for _ in range(3))))
+    freezable.freeze_stats(model, "class:_BatchNorm, optional:neck", exclude="layers[-1]")
+    assert in_eval(freezable.unfreeze_stats(model, "layers[:1]")) == {"layers.1"}
+
+
+def test_the_type_serves_in_annotations():
+    def recipe(frozen: freezable.Selector | None):
+        pass
+
+    assert {str, type(None)} < set(typing.get_args(typing.get_type_hints(recipe)["frozen"]))
 
 
 def test_names_and_globs_come_first():
@@ -134,6 +155,7 @@ def test_an_index_after_a_glob_has_to_fit_one_parent():
         (".*bias", "*.bias"),
         (r"layers\.\d+", r"re:layers\.\d+"),
         ("layers/3/attn", "layers.3.attn"),
+        ("['head', 'embed']", "head, embed"),
         ("head embed", "head, embed"),
         ("embed, haed", "head"),
         ("model.layers[-1]", "layers[-1]"),
@@ -162,6 +184,9 @@ def test_the_likely_spelling(wrong, right):
         ("layers[3:3]", "[3:3] is empty or out of range"),
         ("head[0]", "'head' has 0 children"),
         ("layers[::0]", "step of zero"),
+        ("lay*[-2:].x", "An index has to follow a name, so in '*[-2:]'"),
+        ("x[0]." * 33, "more than 32 brackets in one path"),
+        ("!head", "To leave a part out, write exclude='head'"),
         ("head,", "'head,' has an empty piece"),
         ("head, ,embed", "has an empty piece"),
         ("optional:", "has an empty piece"),

@@ -4,7 +4,7 @@ import inspect
 import re
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +30,11 @@ class Difference:
         self.exclude = parse_exclude(mapping["exclude"])
 
 
+if TYPE_CHECKING:
+    _Member: TypeAlias = "Selector"
+else:  # `get_type_hints` would look the quoted name up in the user's module
+    _Member = Any
+
 #: Whatever picks parts of a model: the type of `include`, `exclude` and the like.
 Selector: TypeAlias = (
     str
@@ -39,8 +44,8 @@ Selector: TypeAlias = (
     | Tensor
     | Callable[[str, nn.Parameter], object]
     | MayBeAbsent
-    | Iterable["Selector"]
-    | Mapping[Any, "Selector"]
+    | Iterable[_Member]
+    | Mapping[Any, _Member]
 )
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .._errors import FreezableError, closest, listing
 from .._paths import Paths
 from ._forms import describe
-from ._indexes import INDEX_IN_PATH, fits, follow, read_index
+from ._indexes import INDEX, INDEX_IN_PATH, fits, follow, read_index
 from ._outline import class_of, has_model, items
 from ._text import match_text
 
@@ -31,7 +31,7 @@ def no_match(paths: Paths, selector: Any) -> FreezableError:
     elif isinstance(selector, str) and selector.startswith("class:"):
         hint = _suggest_class(paths, selector.removeprefix("class:").strip())
     elif isinstance(selector, str) and not selector.startswith("re:"):
-        hint = _out_of_range(paths, selector) or _suggest_path(paths, selector)
+        hint = _bad_index(paths, selector) or _suggest_path(paths, selector)
     else:
         hint = f"It is tried on whole paths, such as {listing(paths.names[1:], 4)}."
     return FreezableError(f"The selector {describe(selector)} matches nothing. {hint}")
@@ -60,8 +60,10 @@ def _suggest_class(paths: Paths, wanted: str) -> str:
     return _did_you_mean(guesses) if guesses else _list_classes(paths)
 
 
-def _out_of_range(paths: Paths, text: str) -> str:
+def _bad_index(paths: Paths, text: str) -> str:
     """What is wrong with the first index that does not fit what it follows, if any."""
+    if wild := re.search(rf"[*?]\[(?:{INDEX})]", text):
+        return f"An index has to follow a name, so in {wild[0]!r} the brackets are a glob's set."
     for bracket in INDEX_IN_PATH.finditer(text):
         if parents := follow(paths, text[: bracket.start()]).hits:
             longest = max(parents, key=lambda i: len(items(paths, i)))
@@ -77,6 +79,8 @@ def _out_of_range(paths: Paths, text: str) -> str:
 
 
 def _suggest_path(paths: Paths, wanted: str) -> str:
+    if negated := re.fullmatch(r"(?:[!~]|not )(.+)", wanted):
+        return f"To leave a part out, write exclude={negated[1].strip()!r}."
     if guesses := [name for name in paths.names if name.lower() == wanted.lower().strip(" .")]:
         return _did_you_mean(guesses)
     for guess in _respellings(paths, wanted):
@@ -106,18 +110,20 @@ def _respellings(paths: Paths, wanted: str) -> Iterator[str]:
     yield glob
     if re.search(r"[\\|(+$^]", wanted):
         yield f"re:{wanted}"
-    # Other separators, and other prefixes
+    # A list in quotes, other separators, and other prefixes
+    if re.fullmatch(r"\[.*]", wanted):
+        yield re.sub("['\"]", "", wanted[1:-1])
     yield wanted.replace("/", ".")
     yield re.sub(r"[\s;]+", ", ", wanted)
     if prefixed := re.fullmatch(r"\w+ *[:=] *(.+)", wanted):
         prefixes = ["class", "re", "optional"]
         for prefix in sorted(prefixes, key=lambda name: name[0] != wanted[0].lower()):
             yield f"{prefix}:{prefixed[1]}"
-    # Too few components, a class, or too many components
+    # Too few components, a class, a typo, or too many components
     yield f"*.{wanted}"
     yield f"class:{wanted.removeprefix('torch.').removeprefix('nn.')}"
-    tails = (wanted[dot.end() :] for dot in re.finditer(r"\.", wanted))
     yield _with_real_names(paths, wanted)
+    tails = (wanted[dot.end() :] for dot in re.finditer(r"\.", wanted))
     for count, tail in enumerate(tails):
         if tail in paths.by_name or (count < 3 and tail[:1].isalpha()):
             yield tail

@@ -15,7 +15,7 @@ from ._selection import Selection
 def select(
     source: nn.Module | Mapping[str, nn.Parameter] | Iterable[tuple[str, nn.Parameter]],
     *include: Selector,
-    exclude: Selector = (),
+    exclude: Selector | None = (),
     trainable: bool | None = None,
 ) -> dict[str, nn.Parameter]:
     """Return the selected parameters by name, each once, in model order.

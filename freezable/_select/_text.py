@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+import reprlib
 from collections.abc import Iterator
 
 from torch import nn
@@ -13,6 +14,8 @@ from ._indexes import descend, follow
 from ._outline import class_of, has_model
 from ._sets import check_sets
 
+#: Each is tried both as a set and as an index, so many of them would be slow.
+_MAX_BRACKETS = 32
 _BRACKETS = r"\[[^][]*]"
 _PIECE = re.compile(rf"\s*(?:optional:\s*)*re:.*|(?:{_BRACKETS}|[^,])*", re.DOTALL)
 _OPTIONAL = re.compile(r"(?:optional:\s*)+")
@@ -66,6 +69,11 @@ def _match_piece(paths: Paths, piece: str, whole: str) -> list[Match]:
         raise FreezableError(
             f"The selector {whole!r} has a bracket with no partner, at the end of "
             f"{piece[: stray.end()]!r}. An index looks like 'layers[-2:]' or 'layers[0,2]'."
+        )
+    if piece.count("[") > _MAX_BRACKETS:
+        raise FreezableError(
+            f"The selector {reprlib.repr(piece)} has more than {_MAX_BRACKETS} brackets in one "
+            "path. Write names in place of some of them."
         )
     return _match_path(paths, piece)
 

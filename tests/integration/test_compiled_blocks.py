@@ -114,8 +114,7 @@ def assert_like_eager(model, run):
 @example([("frozen", 0)], ([1], [], True), NOTHING)
 @example([], ([0], [], True), ([1], [], True))
 @example([], ([9], [10], True), ([12], [], True))
-@example([], ([11], [], True), NOTHING)
-@example([], ([13], [], True), ([14], [12], False))
+@example([], ([11], [], True), ([13], [14], False))
 def test_a_compiled_block(state, outer, inner):
     torch.compiler.reset()
     model = prepare(Model(outer, inner), state)
