@@ -12,9 +12,11 @@ import torch
 import freezable
 
 MODULES = [info.name for info in pkgutil.walk_packages(freezable.__path__, "freezable.")]
+NEEDS_EXTRAS = {"freezable.lightning", "freezable.transformers"}  # run by tests/integration
 EXAMPLES = [
     test
     for name in MODULES
+    if name not in NEEDS_EXTRAS
     for test in doctest.DocTestFinder().find(importlib.import_module(name))
     if test.examples
 ]

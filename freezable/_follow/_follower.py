@@ -2,7 +2,9 @@
 
 DDP averages the gradients of what was trainable when it wrapped the model. So each pass compares
 the flags with those that the ranks last agreed on, and after a change the wrapper gets a new
-reducer. That waits for a pass that synchronises: under `no_sync`, gradients just add up.
+reducer. In the middle of an accumulation that waits for the pass that synchronises, and what has
+added up is averaged first. Before an accumulation it does not wait: the extra average would round
+differently, and a resumed run, whose first step is a change, would not match the original.
 """
 
 from collections.abc import Iterable
@@ -73,10 +75,11 @@ class Follower:
                 self._agree(wrapper, flags)
                 if self.reduced and _finds_unused(wrapper):  # it has noted who has gradients
                     self._restart(wrapper, self.reduced)
-        elif not syncs:
-            if flags != self._latest:
-                self._stop(wrapper)
-        elif flags != self._agreed:
+            return
+        if not syncs and flags != self._latest:
+            self._stop(wrapper)
+        must_wait = not syncs and (self._unsynchronised or wrapper.static_graph)
+        if flags != self._agreed and not must_wait:
             wanted = {param for param in self._params.values() if param.requires_grad}
             if _finds_unused(wrapper):  # it skips frozen ones, and `forward` may release them again
                 wanted |= self._ever_reduced
