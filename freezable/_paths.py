@@ -1,7 +1,6 @@
 """The dotted names of everything in a model."""
 
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -75,10 +74,6 @@ class Paths:
                     index[path] = len(entries)
                     entries.append((path, entry(path), parent))
         return Paths(entries)
-
-    @cached_property
-    def by_id(self) -> dict[int, list[int]]:
-        return {id(entry): indexes for entry, indexes in self.by_object.items()}
 
     def names_of(self, entry: object) -> list[str]:
         return [self.names[i] for i in self.by_object[entry]]

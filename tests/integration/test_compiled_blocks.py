@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from hypothesis import example, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from models import observe, weights
 from torch import nn
@@ -42,6 +42,7 @@ class Model(nn.Module):
 
     def block(self, call):
         include, exclude, eval = call
+        eval = eval if isinstance(eval, bool) else SELECTORS[eval](self)
         selectors = [SELECTORS[i](self) for i in include]
         return freezable.as_frozen(
             self, *selectors, exclude=[SELECTORS[i](self) for i in exclude], eval=eval
@@ -51,6 +52,10 @@ class Model(nn.Module):
         with self.block(self.outer), self.block(self.inner):
             hidden = self.head(self.plain(x) + self.body(x))
         return self.body[2](self.head(hidden))
+
+
+def is_vector(name, parameter):
+    return parameter.dim() == 1
 
 
 PATTERN = re.compile(r"body\.[12]")
@@ -63,7 +68,7 @@ SELECTORS = [
     lambda m: PATTERN,
     lambda m: Noise,
     lambda m: m.body[2],
-    lambda m: lambda name, parameter: parameter.dim() == 1,
+    lambda m: is_vector,
     lambda m: "body[-2:]",
     lambda m: "body[1].bias, class:*Noise, optional:*lora*",
     lambda m: r"plain, re:(?!body\.1).*",
@@ -75,7 +80,7 @@ indexes = st.integers(0, len(SELECTORS) - 1)
 calls = st.tuples(
     st.lists(indexes, max_size=2),
     st.lists(indexes, max_size=1),
-    st.sampled_from([1, 1, 0]).map(bool),
+    st.sampled_from([True, True, False]) | indexes,
 )
 STATES = {
     "by hand": lambda m, s: [p.requires_grad_(False) for p in freezable.select(m, s).values()],
@@ -108,13 +113,14 @@ def assert_like_eager(model, run):
     assert (observe(model), model.head.factor) == (observe(twin), twin.head.factor)
 
 
-@settings(max_examples=12)
+@settings(max_examples=8, phases=[Phase.explicit, Phase.generate])  # compiling is slow
 @given(states, calls, calls)
 @example([("by hand", 0)], ([1], [], True), NOTHING)
 @example([("frozen", 0)], ([1], [], True), NOTHING)
 @example([], ([0], [], True), ([1], [], True))
 @example([], ([9], [10], True), ([12], [], True))
 @example([], ([11], [], True), ([13], [14], False))
+@example([], ([3], [], 6), NOTHING)
 def test_a_compiled_block(state, outer, inner):
     torch.compiler.reset()
     model = prepare(Model(outer, inner), state)
