@@ -24,6 +24,7 @@ from ._checkpoint import (
     load_freeze_state,
     load_weights,
 )
+from ._entries import entries
 from ._errors import FreezableError, FreezableWarning, VerificationError
 from ._flat import FlatParameter, flatten_params
 from ._freeze import freeze, train_only, unfreeze
@@ -47,6 +48,7 @@ __all__ = [
     "VerificationError",
     "as_frozen",
     "changed_state_dict",
+    "entries",
     "fingerprint",
     "flatten_params",
     "freeze",

@@ -48,26 +48,27 @@ class GradMap:
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         """Copies and pickles get the state that applies once all blocks have ended."""
         live = {name: record_of(param) for name, param in present(self.params).items()}
-        entries = []
+        saved = []
         for name, record in {**self.records, **present(live)}.items():
-            if record.freezes or record.blocks:
+            if record.freezes or record.blocks or record.entries:
                 freezes = [freeze[:3] for freeze in record.freezes]
                 flag = record.flag if record.blocks else None
-                entries.append((name, freezes, flag, record.on_meta))
-        return (restore_grad_map, (PICKLE_VERSION, self.params, entries)) if entries else NOTHING
+                saved.append((name, freezes, flag, record.on_meta, record.entries))
+        return (restore_grad_map, (PICKLE_VERSION, self.params, saved)) if saved else NOTHING
 
 
 def check_pickle_version(version: int) -> None:
     check_version("This model was pickled", version, PICKLE_VERSION)
 
 
-def restore_grad_map(version: int, params: dict[str, Any], entries: list[Any]) -> GradMap:
+def restore_grad_map(version: int, params: dict[str, Any], saved: list[Any]) -> GradMap:
     """Stored pickles call this function by its name and module."""
     check_pickle_version(version)
     watch_wrappers()
     grad_map = GradMap(params)
-    for name, freezes, flag, on_meta in entries:
+    for name, freezes, flag, on_meta, *since_version_2 in saved:
         record = Record(tuple(Freeze(*freeze) for freeze in freezes), on_meta)
+        record.entries = since_version_2[0] if since_version_2 else None
         if (param := params.get(name)) is not None:
             if flag is not None:
                 record.set_lasting_flag(param, flag)
@@ -164,7 +165,7 @@ def _inherit(param: Tensor, predecessors: list[Record]) -> Record:
     for heir in heirs:
         heir.freezes = tuple(freeze for freeze in heir.freezes if id(freeze) not in undone)
         heir.undone = ()
-    record = max(heirs, key=lambda heir: len(heir.freezes))
+    record = max(heirs, key=lambda heir: (len(heir.freezes), bool(heir.entries)))
     if record.on_meta and record.freezes:
         # `from_pretrained` swaps meta parameters for trainable ones. That is no user's choice.
         param.requires_grad = False

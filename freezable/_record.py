@@ -1,7 +1,8 @@
 """The record of everything that keeps one parameter frozen."""
 
 from collections import OrderedDict
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -33,10 +34,14 @@ class Record:
     It has no reference to its parameter, which torch must be free to replace.
     """
 
-    __slots__ = ("blocks", "flag", "freezes", "on_meta", "undone")
+    __slots__ = ("blocks", "entries", "flag", "freezes", "on_meta", "undone")
+    #: Called for a parameter that has come by a record with `entries`. `_entries` sets it.
+    follow: ClassVar[Callable[[Tensor], None]]
 
     def __init__(self, freezes: tuple[Freeze, ...] = (), on_meta: bool = False) -> None:
         self.freezes = freezes
+        #: Set while its entries have different freezes. `freezes` is then what all of them have.
+        self.entries: Any = None
         #: Whether the parameter was on the meta device when it was last frozen.
         self.on_meta = on_meta
         #: The freezes that were undone there, for when the parameter turns out to be tied.
@@ -144,6 +149,8 @@ def attach(param: Tensor, record: Record) -> Record:
     attributes = _Attributes(param.__dict__)
     attributes.record = record
     param.__dict__ = attributes
+    if record.entries:
+        Record.follow(param)
     return record
 
 

@@ -400,7 +400,10 @@ def test_an_index_on_a_parameter_picks_rows(text, index):
     model = stack()
     selection = Selection(Tree(model), [f"head, embed.weight{text}"], entries=True)
     assert [found.index for found in selection.included] == [None, index]
-    assert model.embed.weight in selection
+    rows = model.embed.weight[index]
+    assert (
+        freezable.num_trainable(freezable.train_only(model, f"embed.weight{text}")) == rows.numel()
+    )
     with pytest.raises(FreezableError, match=r"only freeze\(\), unfreeze\(\), train_only\(\) and"):
         select(model, exclude=f"optional:embed.weight{text}")
 

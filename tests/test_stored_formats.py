@@ -120,6 +120,50 @@ def test_an_optimizer_checkpoint_of_a_flat_parameter():
     torch.testing.assert_close(flat, expected)
 
 
+def with_entries():
+    model = Stored()
+    freeze(model.head, freezable.entries("weight", torch.eye(2).bool()))
+    return model.freeze("body.1.weight[:1]", eval=False)
+
+
+def step(model, optimizer):
+    optimizer.zero_grad()
+    sum(param.square().sum() for param in model.parameters()).backward()
+    optimizer.step()
+    return optimizer
+
+
+def assert_acts_like_the_one_with_entries(model):
+    original = with_entries()
+    for call in (lambda m: m, unfreeze, lambda m: unfreeze(m.head)):
+        for each in (model, original):
+            call(each)
+            step(each, torch.optim.AdamW(each.parameters()))
+        assert freezable.fingerprint(model) == freezable.fingerprint(original)
+        assert model.num_frozen == original.num_frozen
+
+
+def test_a_pickled_model_with_entries():
+    assert_acts_like_the_one_with_entries(torch.load(FIXTURES / "entries-2.pt", weights_only=False))
+
+
+def test_a_freeze_state_with_entries():
+    model = Stored()
+    freezable.load_freeze_state(model, json.loads((FIXTURES / "entries-2.json").read_text()))
+    assert_acts_like_the_one_with_entries(model)
+
+
+def test_an_optimizer_checkpoint_with_state_by_rows():
+    model, original = with_entries(), with_entries()
+    whole = step(original, torch.optim.Adam(original.parameters()))
+    resumed = torch.optim.Adam(model.parameters())
+    model.load_state_dict(original.state_dict())
+    resumed.load_state_dict(torch.load(FIXTURES / "rows-optimizer-1.pt", weights_only=True))
+    step(original, whole)
+    step(model, resumed)
+    torch.testing.assert_close(model.state_dict(), original.state_dict())
+
+
 def test_a_newer_pickle_is_refused():
     function, (version, *rest) = vars(frozen_model().head)["_freezable_grad_map"].__reduce_ex__(2)
 

@@ -1,10 +1,11 @@
 """A model's freezes as JSON-ready data, which `state_dict` does not carry."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
 
+from .._entries import Cells, cells_from_data, cells_of, cells_to_data, set_cells, watch_owners
 from .._errors import FreezableError, check_type, check_version, listing
 from .._freeze import Edit
 from .._grad_map import require_link, token, tokens
@@ -16,13 +17,16 @@ from .._tree import Tree
 
 _VERSION = 2
 _OWNER = (str, type(None))
-#: A list stands for a list of its item, and {str: ...} for a dict by path.
+#: A list stands for a list of its item, and {str: ...} for a dict by path. A key that ends in "?"
+#: may be absent.
+_PART = {"rows?": [int], "mask?": str, "shape?": [int], "freezes": [{"by": _OWNER, "eval": bool}]}
 _FORMAT: dict[Any, Any] = {
     "version": int,
     "parameters": {
         str: {
             "requires_grad": bool,
             "freezes": [{"by": _OWNER, "eval": bool, "requires_grad": bool}],
+            "entries?": {"shape": [int], "parts": [_PART]},
         }
     },
     "modules": {
@@ -49,7 +53,7 @@ def freeze_state(module: nn.Module) -> dict[str, Any]:
         paths = Paths.of_tree(tree)
         records = {param: record for _, param, record in require_link(tree)}
         owners = {owner: paths.name_of(part) for owner, part in tokens(tree.modules).items()}
-        parameters = {
+        parameters: dict[str, dict[str, Any]] = {
             name: {
                 "requires_grad": records[param].lasting_flag(param),
                 "freezes": [
@@ -59,6 +63,9 @@ def freeze_state(module: nn.Module) -> dict[str, Any]:
             }
             for name, param in paths.tensors().items()
         }
+        for name, param in paths.tensors().items():
+            if cells := cells_of(param):
+                parameters[name]["entries"] = cells_to_data(cells, owners)
         holds = holds_of(tree)
         modules = {
             name: {
@@ -102,8 +109,10 @@ def load_freeze_state(module: nn.Module, state: Mapping[str, Any]) -> None:
         def owner(entry: Mapping[str, Any]) -> object:
             return outsider if entry["by"] is None else token(parts[entry["by"]])
 
+        cells = {name: _read_cells(state, name, owner) for name in params}
         for name, param in params.items():
             record, saved = edit.records[param], state["parameters"][name]
+            set_cells(param, record, cells[name])
             record.freezes = tuple(
                 Freeze(owner(f), f["eval"], f["requires_grad"]) for f in saved["freezes"]
             )
@@ -116,10 +125,23 @@ def load_freeze_state(module: nn.Module, state: Mapping[str, Any]) -> None:
             claims = saved.get("freezes", ())
             hold.claims = tuple(Claim(owner(c), c["eval"], c["direct"]) for c in claims)
             hold.stats, hold.warned = saved.get("stats", False), hold.warned or bool(saved)
+        watch_owners(edit.links)
         edit.finish()
         for name, saved in state["modules"].items():
             if edit.holds[parts[name]].lasting and saved["resumes_training"] is not None:
                 change_mode(parts[name], saved["resumes_training"])
+
+
+def _read_cells(
+    state: Mapping[str, Any], name: str, owner: Callable[[Any], object]
+) -> Cells | None:
+    saved = state["parameters"][name]
+    if "entries" not in saved:
+        return None
+    cells = cells_from_data(saved["entries"], owner)
+    if cells is None or cells.fewest != len(saved["freezes"]):
+        raise _damaged(f"state['parameters'][{name!r}]['entries']", "the parts of that parameter")
+    return cells
 
 
 def _from_version_1(state: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -149,10 +171,12 @@ def _check_format(value: Any, form: Any, where: str) -> None:
         for i, item in enumerate(value):
             _check_format(item, form[0], f"{where}[{i}]")
     elif isinstance(form, dict):
-        if not isinstance(value, Mapping) or not (str in form or value.keys() == form.keys()):
-            raise _damaged(where, "a dict" if str in form else f"a dict of {listing(form)}")
+        keys = {key.rstrip("?"): item for key, item in form.items() if key is not str}
+        required = [key for key in keys if key in form]
+        if not isinstance(value, Mapping) or (keys and not {*required} <= {*value} <= {*keys}):
+            raise _damaged(where, f"a dict of {listing(required)}" if keys else "a dict")
         for key, item in value.items():
-            _check_format(item, form.get(str) or form[key], f"{where}[{key!r}]")
+            _check_format(item, form.get(str) or keys[key], f"{where}[{key!r}]")
     elif type(value) not in (kinds := form if isinstance(form, tuple) else (form,)):
         raise _damaged(where, " or ".join(kind.__name__ for kind in kinds))
 
@@ -161,7 +185,9 @@ def _check_names(
     state: Mapping[str, Any], params: dict[str, nn.Parameter], parts: dict[str, nn.Module]
 ) -> None:
     saved = state["parameters"]
+    in_part = {name: entry["entries"] for name, entry in saved.items() if "entries" in entry}
     entries = [*saved.values(), *state["modules"].values()]
+    entries += [part for split in in_part.values() for part in split["parts"]]
     owners = {f["by"]: None for entry in entries for f in entry["freezes"] if f["by"] is not None}
     unknown = [name for name in saved if name not in params]
     unknown += [name for name in {**state["modules"], **owners} if name not in parts]
@@ -175,6 +201,12 @@ def _check_names(
         "it lacks {}": [name for name in params if name not in saved],
         "the model lacks {}": unknown,
         "it has {} trainable, but they are integers": integers,
+        "its frozen entries are for another shape of {}": [
+            name
+            for name, split in in_part.items()
+            if (param := params.get(name)) is not None
+            if nn.parameter.is_lazy(param) or list(param.shape) != split["shape"]
+        ],
     }
     if found := [text.format(listing(names)) for text, names in problems.items() if names]:
         raise FreezableError(

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .._internals._autograd import storage_users
+from .._record import Record, record_of
 from ._layout import Layout
 
 #: A gradient this large is copied as soon as autograd has made it, while it is still in the cache,
@@ -141,6 +142,8 @@ class Gradients:
             if param.requires_grad:
                 part = place.view(vector)
                 param.grad = part.clone() if param.grad is None else part + param.grad
+                if (record := record_of(param)) and record.entries:
+                    Record.follow(param)
 
 
 def _copy_early(reference: Callable[[], Gradients | None], i: int, param: Tensor) -> None:

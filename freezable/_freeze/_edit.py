@@ -1,8 +1,9 @@
 """Editing the freezes and claims under a module, and then bringing all else into line."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import ClassVar
 
 from torch import nn
 
@@ -12,7 +13,8 @@ from .._follow._partitions import settled_flags, warn_of_late_change
 from .._grad_map import require_link, token
 from .._modes import Claim, Claims, holds_of, protect_flags, refresh, update_after_call
 from .._paths import Paths
-from .._record import Freeze
+from .._record import Freeze, lasting_flag
+from .._select import Selection
 from .._targets import Target
 from .._tensors import sharing_memory
 from .._tree import Tree
@@ -21,7 +23,11 @@ from .._tree import Tree
 class Edit:
     """What one lasting call does to a tree. It takes effect on modes at `finish`."""
 
-    def __init__(self, tree: Tree) -> None:
+    #: Replaces each parameter whose entries differ by pieces, in `records` and in the selections,
+    #: and returns what joins them again. `_entries` sets it.
+    cut: ClassVar[Callable[["Edit", Sequence[Selection]], Callable[[], None]]]
+
+    def __init__(self, tree: Tree, *selections: Selection) -> None:
         self.tree, self.token = tree, token(tree.root)
         self.links = require_link(tree)
         self.records = {param: record for _, param, record in self.links}
@@ -29,6 +35,9 @@ class Edit:
         self._lost: Claims = {}
         self._settled = settled_flags(tree)
         self._overlaps = [(pair, self._flags(pair)) for pair in sharing_memory(self.records)]
+        self._join = None
+        if selections and (selections[0].indexed or any(r.entries for _, _, r in self.links)):
+            self._join = self.cut(selections)
 
     def push(self, target: Target, site: tuple[str, int] | None) -> None:
         """Put a freeze on each of its parameters, and a claim on each of its modules."""
@@ -50,6 +59,8 @@ class Edit:
             self._lost[module], hold.claims = lost, kept
 
     def finish(self) -> None:
+        if self._join:
+            self._join()
         flags_changed(self.tree)
         protect_flags(self.tree, self.links)
         hold = self.holds[self.tree.root]
@@ -61,7 +72,7 @@ class Edit:
         self._warn_of_overlaps()
 
     def _flags(self, pair: tuple[nn.Parameter, nn.Parameter]) -> list[bool]:
-        return [self.records[param].lasting_flag(param) for param in pair]
+        return [lasting_flag(param) for param in pair]
 
     def _warn_of_overlaps(self) -> None:
         """Warn when this call leaves a frozen parameter in the memory of one that trains."""
@@ -80,7 +91,8 @@ class Edit:
     @contextmanager
     def undone_on_error(self) -> Iterator[None]:
         """Put everything back if a module's own `train` rejects eval mode."""
-        params = [(p, r, r.freezes, r.lasting_flag(p), p.grad) for p, r in self.records.items()]
+        records = self.records | {p: r for _, p, r in self.links} if self._join else self.records
+        params = [(p, r, r.freezes, r.lasting_flag(p), p.grad) for p, r in records.items()]
         modules = [(hold, hold.claims, hold.stats, hold.mode) for hold in self.holds.values()]
         try:
             yield

@@ -36,7 +36,8 @@ class Reach:
                 spelled_out = (i for i in paths.lineage(hit) if len(paths.names[i]) <= length)
                 if owners := tokens(paths.objects[i] for i in spelled_out):
                     for target in paths.objects[hit : paths.ends[hit]]:
-                        named.setdefault(target, set()).update(owners)
+                        for part in self._selection.pieces_of(target, found):
+                            named.setdefault(part, set()).update(owners)
         return named
 
     def may_undo(self, entry: Freeze | Claim, target: object) -> bool:
@@ -56,7 +57,7 @@ class Reach:
         """Why a call cannot make these parameters train, and what would."""
 
         def name_of(entry: object) -> str:
-            return self._selection.paths.name_of(entry)
+            return self._selection.paths.name_of(self._selection.whole_of(entry))
 
         owners = {freeze.owner for record in records.values() for freeze in record.freezes}
         if names := [name_of(part) for owner, part in self._submodules.items() if owner in owners]:
@@ -66,8 +67,9 @@ class Reach:
                 "unfreeze(partial=False)."
             )
         if off := [param for param, record in records.items() if not record.unfrozen_flag(param)]:
+            names = list(dict.fromkeys(map(name_of, off)))
             return (
-                f"{listing(map(name_of, off))} had requires_grad switched off by hand, not by "
+                f"{listing(names)} had requires_grad switched off by hand, not by "
                 "freeze(). Use unfreeze(..., partial=False) to switch it on."
             )
         if any(record.blocks for record in records.values()):

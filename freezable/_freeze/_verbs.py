@@ -10,7 +10,7 @@ from .._errors import FreezableError, call_site, check_type, warn
 from .._lock import LOCK
 from .._modes import change_mode, future_ties
 from .._record import can_train
-from .._select import Match, Selection, Selector, covered, describe
+from .._select import Match, Selection, Selector, describe
 from .._targets import parse_eval, split_by_eval
 from .._tree import Tree
 from ._edit import Edit
@@ -41,10 +41,10 @@ def freeze(
     eval = parse_eval(eval)
     with LOCK:
         tree, site = Tree(module), call_site()
-        selection, edit = _select(tree, include, exclude), Edit(tree)
+        selection, in_eval, edit = _begin(tree, include, exclude, eval)
         params = selection.among(list(edit.records))
         modules, direct = selection.among(tree.modules), selection.direct(tree.root)
-        targets = split_by_eval(tree, params, modules, direct, _select_eval(tree, eval))
+        targets = split_by_eval(tree, params, modules, direct, in_eval)
         selection.warn_of_ties()
         _warn_of_repeat(edit, params, site)
         with edit.undone_on_error():
@@ -54,14 +54,16 @@ def freeze(
     return module
 
 
-def _select(tree: Tree, include: Sequence[object], exclude: object = ()) -> Selection:
-    selection = Selection(tree, include, exclude)
-    selection.treat_as_tied(future_ties(tree))
-    return selection
-
-
-def _select_eval(tree: Tree, eval: object) -> bool | Selection:
-    return eval if isinstance(eval, bool) else _select(tree, [eval])
+def _begin(
+    tree: Tree, include: Sequence[object], exclude: object, eval: object = True
+) -> tuple[Selection, bool | Selection, Edit]:
+    """What a call selects, where its `eval` applies, and its edit."""
+    selections = [Selection(tree, include, exclude, entries=True)]
+    if not isinstance(eval, bool):
+        selections.append(Selection(tree, [eval]))
+    for selection in selections:
+        selection.treat_as_tied(future_ties(tree))
+    return selections[0], eval if isinstance(eval, bool) else selections[1], Edit(tree, *selections)
 
 
 def _warn_of_repeat(edit: Edit, params: list[nn.Parameter], site: tuple[str, int]) -> None:
@@ -103,9 +105,9 @@ def unfreeze(
         partial = partial and include[0]
         include = ()
     with LOCK:
-        tree = Tree(module)
+        selection, _, edit = _begin(Tree(module), include, exclude)
         undo = _undo_one if partial else _undo_all
-        undo(_select(tree, include, exclude), Edit(tree))
+        undo(selection, edit)
     return module
 
 
@@ -181,7 +183,7 @@ def train_only(
     eval = parse_eval(eval)
     with LOCK:
         tree = Tree(module)
-        selection, edit = _select(tree, include, exclude), Edit(tree)
+        selection, in_eval, edit = _begin(tree, include, exclude, eval)
         if not include:
             raise FreezableError(
                 "train_only() needs a selector for what trains, as in train_only('head'). For "
@@ -191,7 +193,7 @@ def train_only(
         _check_something_trains(selection, edit, reach)
         params = [param for param in edit.records if param not in selection]
         modules = [part for part in tree.modules if part not in selection]
-        targets = split_by_eval(tree, params, modules, set(), _select_eval(tree, eval))
+        targets = split_by_eval(tree, params, modules, set(), in_eval)
         selection.warn_of_ties()
         with edit.undone_on_error():
             _release(selection, edit, reach)
@@ -215,9 +217,8 @@ def _release(selection: Selection, edit: Edit, reach: Reach) -> None:
 
 
 def _check_something_trains(selection: Selection, edit: Edit, reach: Reach) -> None:
-    paths = selection.paths
     for label, matches in _selectors(selection):
-        reached = selection.among([paths.objects[i] for i in covered(paths, matches)])
+        reached = selection.among(selection.reached_by(matches))
         records = {entry: edit.records[entry] for entry in reached if entry in edit.records}
         if not any(
             record.lasting_flag(p)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
+from .._entries import frozen_entries, link_replaced
 from .._errors import listing, warn
 from .._grad_map import require_link
 from .._lock import LOCK
@@ -16,6 +17,7 @@ from .._tree import Tree
 def _count(module: nn.Module, include: Sequence[object], exclude: object, trainable: bool) -> int:
     tree = Tree(module)
     selected = Selection(tree, include, exclude).among(tree.params)
+    link_replaced()
     params = [param for param in selected if param.requires_grad is trainable]
     sizes = list(map(size, params))
     if 0 in sizes and (lazy := list(filter(nn.parameter.is_lazy, params))):
@@ -23,24 +25,25 @@ def _count(module: nn.Module, include: Sequence[object], exclude: object, traina
             f"{listing(map(Paths.of_tree(tree).name_of, lazy))} are lazy and not initialised, so "
             "they count as 0. Run one forward pass before counting."
         )
-    return sum(sizes)
+    in_part = sum(map(frozen_entries, selected))
+    return sum(sizes) - in_part if trainable else sum(sizes) + in_part
 
 
 def num_trainable(module: nn.Module, *include: Selector, exclude: Selector = ()) -> int:
-    """Count the selected scalars whose `requires_grad` is on right now.
+    """Count the selected scalars that train right now.
 
     >>> freezable.num_trainable(freezable.freeze(model, "encoder"))
     18
     >>> freezable.num_trainable(model, "*.bias")
     2
 
-    A tied parameter counts once, and a sharded one in full.
+    A tied parameter counts once, and a sharded one in full. Frozen entries are left out.
     """
     return _count(module, include, exclude, True)
 
 
 def num_frozen(module: nn.Module, *include: Selector, exclude: Selector = ()) -> int:
-    """Count the selected scalars whose `requires_grad` is off right now, for whatever reason.
+    """Count the selected scalars that are frozen right now, for whatever reason.
 
     >>> freezable.num_frozen(freezable.freeze(model, "encoder"))
     56

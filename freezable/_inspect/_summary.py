@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._entries import frozen_entries
 from .._errors import FreezableError, check_type
 from .._flat import parts_of
 from .._grad_map import require_link
@@ -206,7 +207,7 @@ class _Survey:
             f"{sum(map(size, params)):,}",
             _share(params) if params else "",
             "mixed" if len(modes) > 1 else "".join(modes),
-            f"partly: {why}" if why and "" in reasons else why,
+            f"partly: {why}" if why and any(p.requires_grad for p in params) else why,
         ]
         if self._groups is not None:
             groups = [self._groups[id(param)] for param in params if id(param) in self._groups]
@@ -230,7 +231,7 @@ class _Survey:
                 more = f" and {len(names) - 3} more" if len(names) > 3 else ""
                 yield f"{title}: {', '.join(names[:3])}{more}"
         total = sum(map(size, params.values()))
-        trainable = sum(size(param) for param in params.values() if param.requires_grad)
+        trainable = _trainable(params.values())
         yield (
             f"{total:,} parameters: {trainable:,} trainable ({_share(list(params.values()))}), "
             f"{total - trainable:,} frozen"
@@ -240,7 +241,7 @@ class _Survey:
 def _reason(param: Tensor, record: Record) -> str:
     """Why a parameter is frozen; empty if it trains."""
     if param.requires_grad:
-        return ""
+        return "freeze() of entries" if frozen_entries(param) else ""
     count = len(record.freezes)
     causes = {
         "hand": not record.unfrozen_flag(param),
@@ -250,9 +251,13 @@ def _reason(param: Tensor, record: Record) -> str:
     return "+".join(cause for cause, applies in causes.items() if applies)
 
 
+def _trainable(params: Iterable[Tensor]) -> int:
+    return sum(size(param) - frozen_entries(param) for param in params if param.requires_grad)
+
+
 def _share(params: list[Tensor]) -> str:
     """The trainable percentage. Only nothing reads as 0%, and only everything as 100%."""
-    total, trainable = sum(map(size, params)), sum(size(p) for p in params if p.requires_grad)
+    total, trainable = sum(map(size, params)), _trainable(params)
     if not total:  # lazy or empty parameters
         total, trainable = len(params), sum(param.requires_grad for param in params)
     if trainable in (0, total):

@@ -12,6 +12,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from .._entries import cells_of
 from .._errors import VerificationError, check_type, listing, warn
 from .._flat import parts_of
 from .._follow import check_whole
@@ -34,6 +35,10 @@ _FINDINGS = {
         "Frozen parameters moved: {}. A stale .grad lets an optimizer step them: call zero_grad() "
         "first, or freeze with freeze(), which drops it. Otherwise look for an in-place write, "
         "such as Embedding(max_norm=...) or LBFGS."
+    ),
+    "entries": (
+        "Frozen entries moved: {}. Only an optimizer's step() keeps them still. Look for a "
+        "hand-written update, a copy from master weights, or Embedding(max_norm=...)."
     ),
     "shared": (
         "Frozen parameters moved, because they share memory with trainable ones: {}. Freeze all "
@@ -122,6 +127,12 @@ class _Snapshot:
             (name, param)
             for name, param in self.params.items()
             if not param.requires_grad and not nn.parameter.is_lazy(param)
+        )
+        #: The frozen entries of the trainable parameters, and their checksums.
+        cells = {name: split for name, p in self.trainable.items() if (split := cells_of(p))}
+        self.regions = {name: split.frozen for name, split in cells.items()}
+        self.entries = checksums(
+            (name, split.frozen_values(self.params[name])) for name, split in cells.items()
         )
         self.buffers = checksums(
             (join(self.paths.name_of(part), name), buffer)
@@ -245,6 +256,9 @@ class _Watch:
         if moved := list(_changed(before.frozen, after.frozen)):
             shared = _sharing_with_trainable(after.params.values())
             found += [("shared" if after.params[n] in shared else "moved", n) for n in moved]
+        for name in _changed(before.entries, after.entries):
+            if before.regions[name] == after.regions[name]:
+                found.append(("entries", name))
         found += [("drifted", name) for name in _changed(before.buffers, after.buffers)]
         found += [("no gradient", name) for name in self._no_gradient if name in after.trainable]
         if optimizers:

@@ -47,7 +47,7 @@ class Step:
         #: What an elementwise optimizer steps in place of a parameter, with each piece's state.
         self.pieces: dict[Tensor, dict[Tensor, State]] = {}
         #: Called after the step, before any hook of the user's.
-        self.when_done: list[Callable[[], None]] = []
+        self.when_done: list[Callable[[], object]] = []
 
     def params(self) -> list[tuple[Tensor, dict[str, Any]]]:
         """Each parameter with its group."""

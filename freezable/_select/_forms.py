@@ -22,6 +22,19 @@ class MayBeAbsent:
         return f"optional({', '.join(map(describe, self.singles))})"
 
 
+class Indexed:
+    """What `entries` returns."""
+
+    def __init__(self, singles: list[Any], index: tuple[Any, ...]) -> None:
+        self.singles, self.index = singles, index
+
+    def __repr__(self) -> str:
+        parts = (
+            f"<{tuple(p.shape)} {p.dtype}>" if isinstance(p, Tensor) else p for p in self.index
+        )
+        return f"entries({', '.join([*map(describe, self.singles), *map(str, parts)])})"
+
+
 class Difference:
     """A mapping with the keys `include` and `exclude`, parsed. With no `include`, everything."""
 
@@ -44,6 +57,7 @@ Selector: TypeAlias = (
     | Tensor
     | Callable[[str, nn.Parameter], object]
     | MayBeAbsent
+    | Indexed
     | Iterable[_Member]
     | Mapping[Any, _Member]
 )
@@ -78,9 +92,9 @@ def parse(selector: object) -> list[Any]:
             if id(item) in seen:
                 continue
             seen[id(item)] = item
-        if isinstance(item, (str, nn.Module, Tensor, re.Pattern, MayBeAbsent, Difference)) or (
-            isinstance(item, type) and issubclass(item, nn.Module)
-        ):
+        if isinstance(
+            item, (str, nn.Module, Tensor, re.Pattern, MayBeAbsent, Indexed, Difference)
+        ) or (isinstance(item, type) and issubclass(item, nn.Module)):
             singles.append(item)
         elif isinstance(item, Mapping) and _is_difference(item):
             singles.append(Difference(item))

@@ -21,10 +21,12 @@ class Match:
     optional: bool = False
     #: The paths in the subtrees of the hits that it leaves out.
     spared: Sequence[int] = ()
-    #: The rows that it picks of each hit, if it does not pick them whole.
-    index: slice | list[int] | None = None
+    #: What it picks of each hit, as in `parameter[index]`, if it does not pick them whole.
+    index: Any = None
     #: Why it may not be what its author meant.
     warning: str = ""
+    #: With an index, the pieces that it picks of each parameter, once an edit has cut them.
+    pieces: Any = None
 
 
 def covered(paths: Paths, matches: list[Match]) -> list[int]:

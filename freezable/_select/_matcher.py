@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from .._errors import FreezableError
 from .._paths import Paths
-from ._forms import Difference, MayBeAbsent
+from ._forms import Difference, Indexed, MayBeAbsent
 from ._hints import takes_no_entries
 from ._hits import Match, covered
 from ._match import match
@@ -32,6 +34,8 @@ class Matcher:
                 matches += self.match(paths, single.singles, excluding, True) or [nothing]
             elif isinstance(single, Difference):
                 matches += self._difference(paths, single, excluding, optional)
+            elif isinstance(single, Indexed):
+                matches += self._indexed(paths, single, excluding, optional)
             else:
                 matches += self._single(paths, single, excluding, optional)
         return matches
@@ -48,6 +52,21 @@ class Matcher:
                 self.missing[self._count, piece] = one.selector
             if one.warning and one.warning not in self.warnings:
                 self.warnings.append(one.warning)
+        return matches
+
+    def _indexed(
+        self, paths: Paths, single: Indexed, excluding: bool, optional: bool
+    ) -> list[Match]:
+        if not self._entries:
+            raise takes_no_entries(single)
+        matches = self.match(paths, single.singles, excluding, optional)
+        for one in matches:
+            if one.index is not None:
+                raise FreezableError(f"{single} has two indexes. Write them as one.")
+            inside = [i for i in covered(paths, [one]) if isinstance(paths.objects[i], Tensor)]
+            if one.hits and not inside and not one.optional:
+                raise FreezableError(f"{single} picks no parameter. Select one that has entries.")
+            one.hits, one.spared, one.index = inside, (), single.index
         return matches
 
     def _difference(

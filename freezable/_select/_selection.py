@@ -58,6 +58,10 @@ class Selection:
         ]
         self.included = [one for matches in arguments for one in matches if _counts(one)]
         self.excluded = [one for one in excluded if _counts(one)]
+        #: The matches that pick entries. They count only through `add_pieces`.
+        self.indexed = [one for one in self.included + self.excluded if one.index is not None]
+        self._pieces: dict[Any, list[Any]] = {}
+        self._wholes: dict[Any, Any] = {}
         self.is_everything = not include and not excluded
         self._inside = self._objects(self.included) if include else None
         self._outside = self._objects(self.excluded)
@@ -72,7 +76,8 @@ class Selection:
         return self.matcher.match(self.paths, singles, excluding) if singles else []
 
     def _objects(self, matches: list[Match]) -> set[Any]:
-        return {self.paths.objects[i] for i in covered(self.paths, matches)} if matches else set()
+        whole = [one for one in matches if one.index is None]
+        return {self.paths.objects[i] for i in covered(self.paths, whole)} if whole else set()
 
     def __contains__(self, entry: object) -> bool:
         return entry not in self._outside and (self._inside is None or entry in self._inside)
@@ -86,6 +91,29 @@ class Selection:
             for side in (self._inside, self._outside):
                 if side and not side.isdisjoint(tied):
                     side.update(tied)
+
+    def add_pieces(self, pieces: dict[Any, list[Any]]) -> None:
+        """Answer from now on for the pieces into which an edit has cut these parameters."""
+        self._pieces = pieces
+        self._wholes = {piece: param for param in pieces for piece in pieces[param]}
+        for side, matches in ((self._inside, self.included), (self._outside, self.excluded)):
+            if side is not None:
+                picks = [pieces[param] for param in pieces if param in side]
+                picks += [picked for one in matches for picked in (one.pieces or {}).values()]
+                side.update(*picks)
+
+    def pieces_of(self, entry: Any, found: Match) -> list[Any]:
+        """What a match picks of something that it covers. Unless that is cut, all of it."""
+        return list((found.pieces or self._pieces).get(entry, [entry]))
+
+    def whole_of(self, piece: object) -> Any:
+        return self._wholes.get(piece, piece)
+
+    def reached_by(self, matches: list[Match]) -> list[Any]:
+        reached = (
+            (self.paths.objects[i], one) for one in matches for i in covered(self.paths, [one])
+        )
+        return [piece for entry, one in reached for piece in self.pieces_of(entry, one)]
 
     def tensors(self) -> dict[str, nn.Parameter]:
         return {name: tensor for name, tensor in self.paths.tensors().items() if tensor in self}
@@ -107,7 +135,9 @@ class Selection:
             paths, reached = self.paths, set(covered(self.paths, matches))
             for i in {paths.objects[i]: i for i in covered(paths, by_name)}.values():
                 param = paths.objects[i]
-                if isinstance(param, Tensor) and (verb == "excludes" or param in self):
+                if isinstance(param, Tensor) and (
+                    verb == "excludes" or self.among(self._pieces.get(param, [param]))
+                ):
                     aliases = paths.by_object[param]
                     if others := [paths.names[j] for j in aliases if j not in reached]:
                         notes.append(f"{paths.names[i]!r} also {verb} {listing(others)}")

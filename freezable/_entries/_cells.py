@@ -1,0 +1,92 @@
+"""The freezes of a parameter whose entries do not all have the same ones."""
+
+import functools
+import operator
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .._errors import FreezableError
+from .._internals._distributed import is_sharded
+from .._record import Freeze, record_of
+from ._region import Region
+
+
+class Cell(NamedTuple):
+    """Entries that have the same stack of freezes."""
+
+    region: Region
+    #: Their flags mean nothing: the parameter's record knows the one that it returns to.
+    freezes: tuple[Freeze, ...]
+
+
+class Cells:
+    """Two or more cells that make up a parameter. It never changes, so records may share it.
+
+    While the parameter's flag is on, the cells with the fewest freezes train. Those have none,
+    unless the flag was switched on by hand.
+    """
+
+    def __init__(self, cells: Iterable[Cell]) -> None:
+        self.cells = sorted(cells, key=lambda cell: len(cell.freezes))
+        self.shape = self.cells[0].region.shape
+        self.fewest = len(self.cells[0].freezes)
+        still = (cell.region for cell in self.cells if len(cell.freezes) > self.fewest)
+        #: What stays still while the flag is on.
+        self.frozen = functools.reduce(operator.or_, still, Region(self.shape))
+        self._shards: dict[object, Region] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        plain = [(cell.region.to_data(), [f[:2] for f in cell.freezes]) for cell in self.cells]
+        return restore_cells, (self.shape, plain)
+
+    def shared_freezes(self) -> tuple[Freeze, ...]:
+        """What the core sees: as many freezes as every entry has."""
+        holds_eval = all(any(freeze.eval for freeze in cell.freezes) for cell in self.cells)
+        return tuple(freeze._replace(eval=holds_eval) for freeze in self.cells[0].freezes)
+
+    def check_shape(self, param: Tensor, name: str = "a parameter") -> None:
+        if param.shape != self.shape:
+            raise FreezableError(
+                f"Entries of {name} were frozen when its shape was {self.shape}, and now it is "
+                f"{tuple(param.shape)}. Release it with unfreeze(..., partial=False), and freeze "
+                "its entries again. Resize before you freeze."
+            )
+
+    def frozen_here(self, tensor: Any) -> tuple[Region, Tensor]:
+        """This rank's part of the parameter or its gradient, with what is frozen in that part."""
+        self.check_shape(tensor)
+        if not is_sharded(tensor):
+            return self.frozen, tensor
+        (chunk,) = tensor.__create_chunk_list__()
+        place = (chunk.offsets, chunk.sizes)
+        if place not in self._shards:
+            self._shards[place] = self.frozen.within(*place)
+        return self._shards[place], tensor.detach().to_local()
+
+    def frozen_values(self, param: Tensor) -> Any:
+        """A list of tensors that change if and only if a frozen entry does."""
+        region, local = self.frozen_here(param.detach())
+        return region.read(local)
+
+
+def restore_cells(shape: tuple[int, ...], plain: list[Any]) -> Cells:
+    """Stored pickles call this function by its name and module."""
+    return Cells(
+        Cell(Region.from_data(shape, data), tuple(Freeze(by, eval, False) for by, eval in freezes))
+        for data, freezes in plain
+    )
+
+
+def cells_of(param: Tensor) -> Cells | None:
+    record = record_of(param)
+    return record.entries if record else None
+
+
+def frozen_entries(param: Tensor) -> int:
+    """How many entries of a parameter are frozen though its flag is on."""
+    if not (param.requires_grad and (cells := cells_of(param))):
+        return 0
+    cells.check_shape(param)
+    return cells.frozen.size

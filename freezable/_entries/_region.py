@@ -1,0 +1,170 @@
+"""A set of entries of a tensor, and reading and writing just those."""
+
+import base64
+import math
+import operator
+import zlib
+from bisect import bisect
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+#: Up to this many ranges of rows go slice by slice. More are quicker through one mask.
+_FEW_RANGES = 8
+
+
+class Region:
+    """Whole rows are kept as ranges, whatever the tensor's size. Anything else is a mask.
+
+    It never changes, so copies of a model may share it.
+    """
+
+    def __init__(
+        self, shape: Sequence[int], edges: Sequence[int] = (), mask: Tensor | None = None
+    ) -> None:
+        self.shape = tuple(shape)
+        #: The rows at which the ranges start and stop, in turn. Empty if there is a mask.
+        self.edges = list(edges)
+        #: On the CPU, and of size 1 in each dimension along which it is constant.
+        self._mask = mask
+        self._on_device: dict[torch.device, Tensor] = {}
+
+    @staticmethod
+    def everything(shape: Sequence[int]) -> "Region":
+        return Region(shape, (0, shape[0]))
+
+    @staticmethod
+    def of_mask(shape: Sequence[int], mask: Tensor) -> "Region":
+        """`mask` covers the leading dimensions, or has size 1 in them."""
+        mask = mask.reshape(*mask.shape, *[1] * (len(shape) - mask.dim()))
+        for dim in range(1, mask.dim()):
+            mask = _squeezed(mask, dim)
+        if mask.numel() > len(mask):
+            return Region(shape, mask=_squeezed(mask, 0).clone())
+        rows, none = mask.flatten().expand(shape[0]), mask.new_zeros(1)
+        return Region(shape, rows.diff(prepend=none, append=none).nonzero().flatten().tolist())
+
+    def __and__(self, other: "Region") -> "Region":
+        return self._combine(other, operator.and_)
+
+    def __or__(self, other: "Region") -> "Region":
+        return self._combine(other, operator.or_)
+
+    def __sub__(self, other: "Region") -> "Region":
+        return self._combine(other, operator.gt)
+
+    def __invert__(self) -> "Region":
+        return Region.everything(self.shape) - self
+
+    def _combine(self, other: "Region", keep: Callable[[Any, Any], Any]) -> "Region":
+        if self._mask is not None or other._mask is not None:
+            return Region.of_mask(self.shape, keep(self.mask(), other.mask()))
+        edges: list[int] = []
+        for row in sorted({*self.edges, *other.edges}):
+            if keep(bisect(self.edges, row) % 2, bisect(other.edges, row) % 2) != len(edges) % 2:
+                edges.append(row)
+        return Region(self.shape, edges)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Region) or self.shape != other.shape:
+            return False
+        return not self._combine(other, operator.ne)
+
+    def __bool__(self) -> bool:
+        return bool(self.edges) or self._mask is not None
+
+    @cached_property
+    def size(self) -> int:
+        if self._mask is None:
+            return (sum(self.edges[1::2]) - sum(self.edges[::2])) * math.prod(self.shape[1:])
+        return int(self._mask.count_nonzero()) * math.prod(self.shape) // self._mask.numel()
+
+    def rows(self) -> "Region":
+        """The whole of each row that has an entry here."""
+        if self._mask is None:
+            return self
+        return Region.of_mask(self.shape, self._mask.flatten(1).any(1))
+
+    def within(self, offsets: Sequence[int], shape: Sequence[int]) -> "Region":
+        """What lies in one block of the tensor, as a region of that block."""
+        if 0 in shape:
+            return Region(shape)
+        if self._mask is None:
+            inside = self & Region(self.shape, (offsets[0], offsets[0] + shape[0]))
+            return Region(shape, [row - offsets[0] for row in inside.edges])
+        mask = self._mask
+        for dim, (start, length) in enumerate(zip(offsets, shape)):
+            mask = mask.narrow(dim, start, length) if mask.shape[dim] > 1 else mask
+        return Region.of_mask(shape, mask)
+
+    def mask(self, device: torch.device | None = None) -> Tensor:
+        """A mask that broadcasts to the tensor. It is kept for each device that is named."""
+        if device is not None:
+            if device not in self._on_device:
+                self._on_device[device] = self.mask().to(device)
+            return self._on_device[device]
+        if self._mask is not None:
+            return self._mask
+        flips = torch.zeros(self.shape[0] + 1, dtype=torch.int8, device="cpu")
+        flips[self.edges] = 1
+        return (flips.cumsum(0)[:-1] % 2 == 1).view(-1, *[1] * (len(self.shape) - 1))
+
+    @cached_property
+    def slices(self) -> list[slice] | None:
+        """The ranges of rows, if this is just a few of those."""
+        if self._mask is not None or len(self.edges) > 2 * _FEW_RANGES:
+            return None
+        return list(map(slice, self.edges[::2], self.edges[1::2]))
+
+    def zero(self, tensor: Tensor) -> None:
+        """By assignment, since a product with zero would leave a NaN for an infinity."""
+        if self.slices is None:
+            tensor.masked_fill_(self.mask(tensor.device), 0)
+        for rows in self.slices or ():
+            tensor[rows].zero_()
+
+    def read(self, tensor: Tensor) -> list[Tensor]:
+        """Tensors that depend on these entries alone. They may be views."""
+        if self.slices is None:
+            return [torch.where(self.mask(tensor.device), tensor, 0)]
+        return [tensor[rows] for rows in self.slices]
+
+    def write(self, tensor: Tensor, values: list[Tensor]) -> None:
+        """Put back what `read` gave."""
+        if self.slices is None:
+            torch.where(self.mask(tensor.device), values[0], tensor, out=tensor)
+        for rows, value in zip(self.slices or (), values):
+            tensor[rows] = value
+
+    def to_data(self) -> dict[str, Any]:
+        """As freeze states and pickles store it."""
+        if self._mask is None:
+            return {"rows": list(self.edges)}
+        flags = zlib.compress(bytes(self._mask.flatten().tolist()))
+        return {"mask": base64.b64encode(flags).decode(), "shape": list(self._mask.shape)}
+
+    @staticmethod
+    def from_data(shape: Sequence[int], data: Any) -> "Region":
+        """Raises a ValueError if `data` is no region of this shape."""
+        if "rows" in data:
+            edges = data["rows"]
+            if len(edges) % 2 or not all(map(operator.lt, [-1, *edges], [*edges, shape[0] + 1])):
+                raise ValueError(edges)
+            return Region(shape, edges)
+        if any(n not in (1, whole) for n, whole in zip(data["shape"], shape, strict=True)):
+            raise ValueError(data["shape"])
+        try:
+            packed, count = base64.b64decode(data["mask"]), math.prod(data["shape"])
+            flags = bytearray(zlib.decompressobj().decompress(packed, count + 1))
+            mask = torch.frombuffer(flags, dtype=torch.uint8).view(data["shape"])
+        except (zlib.error, RuntimeError) as error:
+            raise ValueError(error) from None
+        return Region.of_mask(shape, mask.bool())
+
+
+def _squeezed(mask: Tensor, dim: int) -> Tensor:
+    first = mask.narrow(dim, 0, 1)
+    return first if torch.equal(mask, first.expand_as(mask)) else mask

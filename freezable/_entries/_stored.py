@@ -1,0 +1,40 @@
+"""Cells as a freeze state holds them."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from .._record import Freeze
+from ._cells import Cell, Cells
+from ._region import Region
+
+
+def cells_to_data(cells: Cells, names: Mapping[object, str]) -> dict[str, Any]:
+    """`names` has the path of each freeze's owner."""
+    return {
+        "shape": list(cells.shape),
+        "parts": [
+            {
+                **region.to_data(),
+                "freezes": [{"by": names.get(f.owner), "eval": f.eval} for f in freezes],
+            }
+            for region, freezes in cells.cells
+        ],
+    }
+
+
+def cells_from_data(data: Mapping[str, Any], owner: Callable[[Any], object]) -> Cells | None:
+    """None unless there are several parts, which make up the shape exactly."""
+    try:
+        regions = [Region.from_data(data["shape"], part) for part in data["parts"]]
+    except (ValueError, LookupError):
+        return None
+    if len(regions) < 2 or not all(regions):
+        return None
+    union = functools.reduce(Region.__or__, regions)
+    if ~union or sum(region.size for region in regions) != union.size:
+        return None
+    return Cells(
+        Cell(region, tuple(Freeze(owner(f), f["eval"], False) for f in part["freezes"]))
+        for region, part in zip(regions, data["parts"])
+    )

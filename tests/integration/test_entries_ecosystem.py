@@ -1,0 +1,147 @@
+"""Frozen entries with other libraries, compilers and processes."""
+
+import copy
+import re
+
+import peft
+import pytest
+import timm.optim
+import torch
+import transformers
+from entries_ranks import Tied, scenario
+from models import assert_equal
+from test_examples import run
+from torch import nn
+
+import freezable
+from freezable import entries, freeze, train_only
+
+TOKENS = torch.arange(11)
+
+
+def moved_rows(weight, before):
+    return (weight != before).any(1).nonzero().flatten().tolist()
+
+
+def train(model, optimizer, call=None):
+    before = model.embed.weight.detach().clone()
+    for _ in range(2):
+        optimizer.zero_grad()
+        (model if call is None else call)(TOKENS).backward()
+        optimizer.step()
+    return moved_rows(model.embed.weight, before)
+
+
+def new_rows(model):
+    return train_only(model, entries(model.embed.weight, slice(9, None)), "fc")
+
+
+@pytest.mark.parametrize("name", scenario.names)
+def test_on_two_ranks(name):
+    scenario.check(name)
+
+
+@pytest.mark.parametrize("name", ["Lion", "Lamb", "AdamP", "MADGRAD"])
+def test_third_party_optimizers(name):
+    model = Tied()
+    optimizer = getattr(timm.optim, name)(model.parameters(), lr=0.01, weight_decay=0.1)
+    assert len(train(model, optimizer)) == 11
+    assert train(new_rows(model), optimizer) == [9, 10]
+
+
+def test_a_third_party_optimizer_treats_the_rows_as_a_tensor():
+    model = new_rows(Tied())
+    rows = nn.Parameter(model.embed.weight[9:].clone())
+    optimizer = timm.optim.Lion([model.embed.weight, rows], lr=0.01, weight_decay=0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        weight = torch.cat([model.embed.weight[:9].detach(), rows])
+        torch.func.functional_call(model, {"embed.weight": weight}, TOKENS).backward()
+        model(TOKENS).backward()
+        optimizer.step()
+    assert_equal(model.embed.weight[9:], rows)
+
+
+def test_a_compiled_model_and_step():
+    model = new_rows(Tied())
+    twin, optimizer = copy.deepcopy(model), torch.optim.AdamW(model.parameters())
+    optimizer.step = torch.compile(optimizer.step, backend="eager")
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert train(model, optimizer, compiled) == [9, 10]
+    assert not model.embed.weight.grad[:9].any()
+    train(twin, torch.optim.AdamW(twin.parameters()))
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        torch.jit.script,
+        torch.fx.symbolic_trace,
+        lambda model: torch.jit.trace(model, TOKENS),
+        lambda model: torch.export.export(model, (TOKENS,)).module(),
+    ],
+)
+def test_scripting_tracing_and_export(convert):
+    model = new_rows(Tied())
+    assert_equal(convert(model)(TOKENS), model(TOKENS))
+    assert train(model, torch.optim.AdamW(model.parameters())) == [9, 10]
+
+
+def config():
+    return transformers.GPT2Config(
+        vocab_size=11, n_embd=8, n_layer=1, n_head=2, n_positions=16, bos_token_id=0, eos_token_id=0
+    )
+
+
+def test_new_tokens_with_lora_under_trainer(tmp_path):
+    lora = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)
+    model = peft.get_peft_model(transformers.GPT2LMHeadModel(config()), lora)
+    weight = model.get_input_embeddings().weight
+    before = weight.detach().clone()
+    freezable.unfreeze(model, entries(weight, slice(9, None)), partial=False)
+    with model.disable_adapter():
+        pass
+    arguments = transformers.TrainingArguments(
+        tmp_path, max_steps=3, weight_decay=0.1, use_cpu=True, report_to=[], save_strategy="no"
+    )
+    data = [{"input_ids": TOKENS, "labels": TOKENS}] * 8
+    trainer = transformers.Trainer(model, arguments, train_dataset=data)
+    trainer.train()
+    assert trainer.optimizer.state[weight]["exp_avg"].shape == (2, 8)
+    assert moved_rows(weight, before) == [9, 10]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda m: freeze(m, "transformer.wte.weight[:9]"),
+        lambda m: freeze(m, exclude="lm_head.weight[9:]"),
+        lambda m: train_only(m, "transformer.wte.weight[9:]"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Tied parameters")
+def test_entries_frozen_in_init_outlast_from_pretrained(call, tmp_path):
+    class Model(transformers.GPT2LMHeadModel):
+        def __init__(self, config):
+            super().__init__(config)
+            call(self)
+
+    built = Model(config())
+    built.save_pretrained(tmp_path)
+    model = Model.from_pretrained(tmp_path)
+    model(TOKENS[None], labels=TOKENS[None]).loss.backward()
+    assert moved_rows(model.lm_head.weight.grad, 0) == [9, 10]
+    assert freezable.num_trainable(model) == freezable.num_trainable(built)
+
+
+def test_the_benchmark_runs():
+    output = run("benchmarks/entries.py", "1", "2000")
+    assert re.search(r"(?s)entries\(\) +\d+\.\d+x +\d+\.\d+x +5.00% +True.*peft", output)
+
+
+@pytest.mark.download
+def test_the_example():
+    output = run("new_tokens.py")
+    assert "old rows unchanged: True" in output
+    assert re.search(r"saved \d+ KB\nrestored exactly: True", output)
