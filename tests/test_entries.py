@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from models import Net, assert_equal, backward, container, in_eval, no_collector, observe, refused
 from torch import nn
-from torch.nn.utils import prune
+from torch.nn.utils import parametrize, prune
 
 import freezable
 from freezable import FreezableError, FreezableWarning, entries, freeze, train_only, unfreeze
@@ -307,8 +307,13 @@ def assigning(model):
     return model
 
 
+def parametrized(model):
+    return parametrize.register_parametrization(model, "weight", nn.Identity())
+
+
 def emptying(model):
-    model.to("meta").to_empty(device="cpu").reset_parameters()
+    for param in model.to("meta").to_empty(device="cpu").parameters():
+        nn.init.normal_(param)
     return model
 
 
@@ -321,6 +326,8 @@ def emptying(model):
         lambda model: model.double().float(),
         lambda model: prune.identity(model, "weight"),
         lambda model: assigning(copy.deepcopy(model)),
+        lambda model: copy.deepcopy(parametrized(model)),
+        lambda model: emptying(parametrized(model)),
         swapping,
         assigning,
         emptying,

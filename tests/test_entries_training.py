@@ -322,6 +322,9 @@ def test_other_optimizers_are_left_alone(model):
     optimizer.register_step_post_hook(lambda _, args, kwargs: seen.append((args, kwargs)))
     optimizer.step()
     assert seen == [((optimizer,), {})]
+    odd = Decaying([nn.Parameter(torch.ones(1))])
+    odd.state[odd.param_groups[0]["params"][0]] = 0  # no dict
+    odd.step()
 
 
 @needs_cuda

@@ -41,7 +41,7 @@ def plan_step(step: Step) -> None:
 
 def _concerned(step: Step) -> list[tuple[Tensor, Tensor]]:
     """Each parameter with frozen entries or state by rows, and what the optimizer holds it by."""
-    states = step.optimizer.state
+    states = step.optimizer.state if step.is_like(*_BY_ROWS) else {}  # others keep what they like
     return [
         (param, held)
         for held, _ in step.params()

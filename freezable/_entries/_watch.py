@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import FreezableError
-from .._grad_map import Links, link, mapped_record
+from .._grad_map import Links, link
 from .._internals._autograd import set_gradient_hook
 from .._internals._partitions import wrapped_by
 from .._internals._watcher import has_watcher, remove_watcher, set_watcher
 from .._lock import LOCK
 from .._optim._step import watch_steps
 from .._record import Record, attach, record_of
-from .._tree import Tree, own_parameters, present
+from .._tree import Tree, own_modules, own_parameters, present
 from ._cells import Cells, cells_of
 from ._gradients import mask_gradient, mask_new_gradient
 from ._step import plan_step
@@ -110,9 +110,11 @@ def _check_not_wrapped(owner: nn.Module) -> None:
 
 
 def _link_if_replaced(owner: nn.Module) -> None:
-    for name, param in present(own_parameters(owner)).items():
-        old = mapped_record(owner, name)
-        if old and old.entries and isinstance(param, nn.Parameter) and not record_of(param):
+    params = list(own_parameters(owner).values())
+    if "parametrizations" in own_modules(owner):
+        params += own_modules(owner)["parametrizations"].parameters()
+    for param in params:
+        if isinstance(param, nn.Parameter) and not record_of(param):
             with LOCK:
                 if link(Tree(owner)) and not record_of(param):
                     attach(param, Record())  # FSDP2's temporary one, which needs no second look
