@@ -3,7 +3,6 @@
 import base64
 import math
 import operator
-import zlib
 from bisect import bisect
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -19,7 +18,7 @@ _FEW_RANGES = 8
 class Region:
     """Whole rows are kept as ranges, whatever the tensor's size. Anything else is a mask.
 
-    It never changes, so copies of a model may share it.
+    It never changes, so it is safe to share.
     """
 
     def __init__(
@@ -140,11 +139,15 @@ class Region:
             tensor[rows] = value
 
     def to_data(self) -> dict[str, Any]:
-        """As freeze states and pickles store it."""
+        """As freeze states and pickles store it. A mask takes a bit an entry, lowest first."""
         if self._mask is None:
             return {"rows": list(self.edges)}
-        flags = zlib.compress(bytes(self._mask.flatten().tolist()))
-        return {"mask": base64.b64encode(flags).decode(), "shape": list(self._mask.shape)}
+        flags = torch.cat([self._mask.flatten(), self._mask.new_zeros(-self._mask.numel() % 8)])
+        packed = (flags.view(-1, 8) * _bits()).sum(1, dtype=torch.uint8)
+        return {
+            "mask": base64.b64encode(bytes(packed.tolist())).decode(),
+            "shape": list(self._mask.shape),
+        }
 
     @staticmethod
     def from_data(shape: Sequence[int], data: Any) -> "Region":
@@ -156,13 +159,15 @@ class Region:
             return Region(shape, edges)
         if any(n not in (1, whole) for n, whole in zip(data["shape"], shape, strict=True)):
             raise ValueError(data["shape"])
-        try:
-            packed, count = base64.b64decode(data["mask"]), math.prod(data["shape"])
-            flags = bytearray(zlib.decompressobj().decompress(packed, count + 1))
-            mask = torch.frombuffer(flags, dtype=torch.uint8).view(data["shape"])
-        except (zlib.error, RuntimeError) as error:
-            raise ValueError(error) from None
-        return Region.of_mask(shape, mask.bool())
+        packed, count = bytearray(base64.b64decode(data["mask"])), math.prod(data["shape"])
+        if len(packed) != -(-count // 8):
+            raise ValueError(data["mask"])
+        flags = torch.frombuffer(packed, dtype=torch.uint8)[:, None] & _bits()
+        return Region.of_mask(shape, flags.flatten()[:count].bool().view(data["shape"]))
+
+
+def _bits() -> Tensor:
+    return torch.tensor([1 << bit for bit in range(8)], dtype=torch.uint8, device="cpu")
 
 
 def _squeezed(mask: Tensor, dim: int) -> Tensor:
