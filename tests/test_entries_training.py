@@ -190,6 +190,8 @@ def test_a_flat_vector_takes_the_whole_parameter(index):
         run.loss = lambda run=run: loss_of(run.w, 0) + run.params[0].square().sum()
         run.step(3)
     assert_like(*runs)
+    runs[0].backward()
+    assert_equal(runs[0].params[0].grad != 0, mask_of(index).flatten())
 
 
 def test_the_value_slice_of_a_fused_attention_weight():
