@@ -88,7 +88,13 @@ class FrozenBlock(Generic[T]):
             )
 
     def __exit__(self, *exception: object) -> None:
-        _close(self._entered.pop())
+        blocks = self._entered[-1]
+        try:
+            del self._entered[-1]
+            _close(blocks)
+        except BaseException:  # Ctrl-C, or a module's own `train`. Closing twice does no harm.
+            _close(blocks)
+            raise
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
         if (
@@ -132,21 +138,16 @@ class FrozenBlock(Generic[T]):
         try:
             for block in blocks:
                 block.open()
+            self._entered += [blocks]
         except BaseException:
             _close(blocks)
             raise
-        self._entered.append(blocks)
         return self._given
 
 
 def _close(blocks: Sequence["_FlagBlock | TracedBlock"]) -> None:
-    try:
-        for block in blocks[::-1]:
-            block.close()
-    except BaseException:  # Ctrl-C, or a module's own `train`. Closing twice does no harm.
-        for block in blocks[::-1]:
-            block.close()
-        raise
+    for block in blocks[::-1]:
+        block.close()
 
 
 class _FlagBlock(Block):

@@ -1,4 +1,4 @@
-"""Walking a module: the one place that reads `nn.Module`'s private dicts."""
+"""Walking a module, through the private dicts in which it keeps its parts."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias

@@ -54,7 +54,7 @@ def test_a_ctrl_c_in_a_block_never_freezes_for_good(build):
             assert observe(unfreeze(model, partial=False)) == before
         assert not any("train" in vars(module) for module in model.modules())
     assert at > 100
-    assert unmended == 2  # just as `__exit__` starts, nothing of ours can react
+    assert unmended == 1  # just as `__exit__` starts, nothing of ours can react
 
 
 def test_a_full_unfreeze_ends_only_the_blocks_that_nothing_else_can(model):

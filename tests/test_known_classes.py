@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import pytest
@@ -233,3 +235,57 @@ def test_words_in_the_text_of_forward_do_not_count():
             return x if self.training else -x
 
     assert in_eval(freeze(container(a=Documented(1, 1), b=nn.PReLU()), "a")) == {"a"}
+
+
+class Interrupting(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ == "gru":
+            raise KeyboardInterrupt
+        return function(*args, **(kwargs or {}))
+
+
+def test_a_ctrl_c_inside_a_held_rnn():
+    rnn, x = nn.GRU(4, 4, num_layers=2, dropout=0.5), torch.randn(3, 2, 4, requires_grad=True)
+    with pytest.raises(KeyboardInterrupt), as_frozen(rnn), Interrupting():
+        rnn(x)
+    assert (rnn.training, rnn.dropout) == (True, 0.5)
+    with pytest.raises(KeyboardInterrupt), Interrupting():
+        freeze(rnn)(x)
+    assert kernel_of(rnn.train(), x) == [(0.0, True)]
+    assert (rnn.training, rnn.dropout) == (False, 0.5)
+
+
+def test_threads_share_a_held_rnn():
+    rnn, x = nn.GRU(4, 4, num_layers=2, dropout=0.5), torch.randn(3, 2, 4, requires_grad=True)
+    freeze(rnn)
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            calls = list(pool.map(lambda _: kernel_of(rnn, x), range(400)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert calls == [[(0.0, True)]] * 400
+    assert (rnn.training, rnn.dropout) == (False, 0.5)
+
+
+def test_an_rnn_with_noise_of_its_own_stays_silent():
+    class Noisy(nn.LSTM):
+        def forward(self, x):
+            return super().forward(nn.functional.dropout(x, 0.5, self.training))
+
+    class Quiet(nn.LSTM):
+        def forward(self, x):
+            return super().forward(2 * x)
+
+    rnn, x = freeze(Noisy(4, 4)), torch.randn(3, 2, 4, requires_grad=True)
+    assert_equal(rnn(x), rnn(x))
+    assert kernel_of(freeze(Quiet(4, 4)), x) == [(0.0, True)]
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_a_held_rnn_can_be_quantised():
+    model, x = nn.Sequential(nn.LSTM(4, 4)), torch.randn(3, 2, 4)
+    expected = torch.ao.quantization.quantize_dynamic(model)(x)
+    assert_equal(torch.ao.quantization.quantize_dynamic(freeze(model))(x), expected)
+    torch.jit.script(torch.ao.quantization.quantize_dynamic(unfreeze(model)))

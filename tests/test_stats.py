@@ -2,6 +2,7 @@
 
 import copy
 import json
+import weakref
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from models import (
     backward,
     both_kinds,
     in_eval,
+    no_collector,
     observe,
     refused,
     trainable,
@@ -159,3 +161,16 @@ def test_a_new_batch_norm_inherits_no_hold(model):
     freeze_stats(model.freeze()).encoder.norm = nn.BatchNorm1d(4)
     assert model.train().encoder.norm.training
     assert trainable(model) == {"encoder.norm.weight", "encoder.norm.bias"}
+
+
+def test_a_converted_batch_norm_without_statistics_is_released():
+    model = freeze(nn.Sequential(nn.BatchNorm1d(4, track_running_stats=False)))
+    assert in_eval(unfreeze(nn.SyncBatchNorm.convert_sync_batchnorm(model))) == set()
+
+
+def test_del_frees_a_converted_model():
+    with no_collector():
+        model = nn.SyncBatchNorm.convert_sync_batchnorm(Net().freeze())
+        norm = weakref.ref(model.encoder.norm)
+        del model
+        assert norm() is None

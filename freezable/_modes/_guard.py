@@ -18,9 +18,9 @@ from .._errors import FreezableError
 from .._grad_map import NOTHING, PICKLE_VERSION, check_pickle_version, link, share_token
 from .._lock import LOCK
 from .._record import record_of
-from .._tree import Tree, own_modules, own_parameters
+from .._tree import Tree, own_buffers, own_modules, own_parameters
 from ._hold import GATE, HOLD, Hold, Holds, has_own_train, hold_of, is_gated, is_held, own_train
-from ._known import known, statistics_of
+from ._known import known
 from ._patches import fit_hooks
 from ._rules import Claim
 from ._switch import change_mode, inside, inside_train, train_subtree
@@ -82,6 +82,7 @@ class Guard(Hold):
 
     def _fill(self, state: tuple[Any, ...]) -> Any:
         _, module, claims, self.mode, self.lasting, self.watching, self.shadowed = state[:7]
+        self.last_told = bool(self.mode)
         self.stats = state[0] >= 2 and state[7]
         self.ref, self.known, self.warned = weakref.ref(module), known(type(module)), self.lasting
         _watch_replacements()
@@ -132,19 +133,24 @@ def _watch_replacements() -> None:
 
 
 def _pass_hold_on(parent: nn.Module, name: str, new: nn.Module | None) -> None:
-    """A module that takes over another's statistics, as `SyncBatchNorm` does, gets its hold."""
+    """A module that takes over a BatchNorm's tensors, as `SyncBatchNorm` does, gets its hold."""
     if name not in own_modules(parent):
         return
     old = own_modules(parent)[name]
     if old is None or new is None or not is_held(old) or hold_of(new) is not None:
         return
-    if not set(statistics_of(old).values()).isdisjoint(statistics_of(new).values()):
+    if "running_mean" in own_buffers(old) and not _tensors_of(old).isdisjoint(_tensors_of(new)):
         with LOCK:
             link(Tree(new))
             share_token(old, new)
-            hold = _new_hold(new, hold_of(old))
-            hold.keep_alive, new.training = new, False
+            original = hold_of(old)
+            hold, new.training = _new_hold(new, original), False
+            hold.keep_alive = new if original and original.keep_alive is not None else None
             hold.guard(new)
+
+
+def _tensors_of(module: nn.Module) -> set[object]:
+    return {*module.parameters(recurse=False), *module.buffers(recurse=False)}
 
 
 def refresh(module: nn.Module, mode: bool | None = None) -> None:

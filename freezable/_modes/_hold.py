@@ -21,6 +21,8 @@ class Hold:
         self.ref: Callable[[], nn.Module | None] = lambda: None
         #: The mode to return to, or None if the module is not held.
         self.mode: bool | None = None
+        #: The mode that it was last told, in vain, by `train()` or `eval()`.
+        self.last_told = True
         #: Whether the module stays held once all blocks have ended.
         self.lasting = False
         #: Whether the module has to hear of `train()` although no lasting freeze holds it.

@@ -1,43 +1,63 @@
 """Forward pre-hooks that give a held module back what eval mode takes away, but not its noise.
 
-Stored pickles name these functions.
+Stored pickles name these functions. torch's quantisation moves hooks to its own layers, and then
+calls them with no keyword arguments.
 """
 
 import inspect
+import threading
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._internals._wrappers import constant_when_compiled
+from .._lock import LOCK
 
 _REPLACED = "_freezable_replaced"
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def let_cudnn_run_backward(rnn: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def let_cudnn_run_backward(rnn: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> None:
     """cuDNN has no backward pass in eval mode. Training mode without dropout computes the same."""
-    if not rnn.training and _gradients_pass(args, kwargs):
+    in_eval = not rnn.training or is_in_call(rnn)
+    if in_eval and _is_plain_rnn(type(rnn)) and _gradients_pass(args, kwargs):
         _replace_for_call(rnn, {"dropout": 0.0, "training": True})
 
 
+@constant_when_compiled
+def _is_plain_rnn(cls: type[nn.Module]) -> bool:
+    """Not a subclass with noise of its own, nor a quantised layer that was given our hook."""
+    own = [base for base in cls.__mro__ if base.__module__ != nn.RNNBase.__module__]
+    return issubclass(cls, nn.RNNBase) and not any(
+        "training" in identifiers(vars(base).get("forward")) for base in own
+    )
+
+
+def identifiers(function: Any) -> tuple[str, ...]:
+    """The names in a function's code. Its text would match comments too."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return code.co_names + code.co_varnames if code else ()
+
+
 def keep_attention_finite(
-    attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Arguments:
+    attention: nn.Module, args: tuple[Any, ...], kwargs: Any = None
+) -> Arguments | None:
     """The inference kernel gives NaN where all keys are masked. It is not used with float masks.
 
     The mere presence of a hook keeps a `TransformerEncoderLayer` from its own such kernel.
     """
-    query = args[0] if args else kwargs.get("query")
+    if attention.training or type(attention).forward is not nn.MultiheadAttention.forward:
+        return None
+    query = args[0] if args else kwargs["query"]
 
     def additive(mask: Any) -> Any:
-        if isinstance(query, Tensor) and isinstance(mask, Tensor) and mask.dtype == torch.bool:
+        if isinstance(mask, Tensor) and mask.dtype == torch.bool:
             return torch.zeros_like(mask, dtype=query.dtype).masked_fill_(mask, -torch.inf)
         return mask
 
-    if attention.training or type(attention).forward is not nn.MultiheadAttention.forward:
-        return args, kwargs
     return tuple(additive(arg) for arg in args), {k: additive(v) for k, v in kwargs.items()}
 
 
@@ -46,9 +66,10 @@ def keep_checkpointing(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     if layer.training or not layer.gradient_checkpointing or not _gradients_pass(args, kwargs):
         return
     # Older releases decide in `__call__`, before any hook. A cache would be written to twice.
-    if type(layer).__call__ is not nn.Module.__call__ or any(
-        _is_cache(value) for value in [*args, *kwargs.values()]
-    ):
+    if type(layer).__call__ is not nn.Module.__call__ or _has_cache(args, kwargs):
+        return
+    options = getattr(layer._gradient_checkpointing_func, "keywords", {})
+    if _was_last_told(layer, False) and options.get("use_reentrant"):  # it bars `autograd.grad`
         return
 
     def checkpoint(*args: Any, **kwargs: Any) -> Any:
@@ -58,12 +79,20 @@ def keep_checkpointing(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     _replace_for_call(layer, {"_gradient_checkpointing_func": checkpoint, "training": True})
 
 
-def keep_cache_off(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-    """A Hugging Face model that checkpoints goes without a cache, but only in training mode."""
-    checkpoints = getattr(model, "gradient_checkpointing", False) and torch.is_grad_enabled()
-    if checkpoints and _takes_use_cache(type(model), len(args)):
+def keep_cache_off(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+    """A Hugging Face model that checkpoints goes without a cache, but only in training mode.
+
+    A held one may as well be decoding. `train()`, or inputs that need gradients, say that it is
+    not. It takes both to overrule `use_cache=True`, which some models pass to their own parts.
+    """
+    if not torch.is_grad_enabled() or not _takes_use_cache(type(model), len(args)):
+        return None
+    signs = [_was_last_told(model, True), _gradients_pass(args, kwargs)]
+    trains = all(signs) if kwargs.get("use_cache") else any(signs)
+    checkpoints = [getattr(m, "gradient_checkpointing", False) for m in [model, *model.children()]]
+    if trains and any(checkpoints) and not _has_cache(args, kwargs):
         return args, {**kwargs, "use_cache": False}
-    return args, kwargs
+    return None
 
 
 @constant_when_compiled
@@ -71,8 +100,14 @@ def _takes_use_cache(cls: type[nn.Module], positional: int) -> bool:
     return "use_cache" in list(inspect.signature(cls.forward).parameters)[1 + positional :]
 
 
-def _is_cache(value: object) -> bool:
-    return hasattr(value, "get_seq_length")
+def _was_last_told(module: nn.Module, mode: bool) -> bool:
+    """No more than a hint: after its `eval()`, Lightning goes back to training with no call."""
+    hold = getattr(module, "_freezable_hold", None)
+    return getattr(hold, "lasting", False) and getattr(hold, "last_told", None) is mode
+
+
+def _has_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return any(hasattr(value, "get_seq_length") for value in [*args, *kwargs.values()])
 
 
 def _gradients_pass(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -87,14 +122,33 @@ def _gradients_pass(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 
 def _replace_for_call(module: nn.Module, attributes: dict[str, Any]) -> None:
-    setattr(module, _REPLACED, [(name, getattr(module, name)) for name in attributes])
-    for name, value in attributes.items():
-        setattr(module, name, value)
-
-
-def put_back(module: nn.Module, *_: object) -> None:
-    """The forward hook that ends `_replace_for_call`."""
-    if replaced := getattr(module, _REPLACED, None):
-        for name, value in replaced[::-1]:
+    """The originals are noted once, and come back when the last thread has left."""
+    lock, thread = _lock_and_thread()
+    with lock:
+        originals, threads = getattr(module, _REPLACED, None) or (None, ())
+        originals = originals or [(name, getattr(module, name)) for name in attributes]
+        setattr(module, _REPLACED, (originals, (*threads, thread)))
+        for name, value in attributes.items():
             setattr(module, name, value)
-        setattr(module, _REPLACED, None)
+
+
+def is_in_call(module: nn.Module) -> bool:
+    return getattr(module, _REPLACED, None) is not None
+
+
+def put_back(module: nn.Module, *_: object, for_all: bool = False) -> None:
+    """The forward hook that ends `_replace_for_call`. torch does not run it after a Ctrl-C."""
+    if module.__dict__.get(_REPLACED) is None and not torch.compiler.is_compiling():
+        return
+    lock, thread = _lock_and_thread()
+    with lock:
+        originals, threads = getattr(module, _REPLACED, None) or ([], ())
+        others = () if for_all else tuple(other for other in threads if other != thread)
+        for name, value in [] if others else originals[::-1]:
+            setattr(module, name, value)
+        if originals:
+            setattr(module, _REPLACED, (originals, others) if others else None)
+
+
+def _lock_and_thread() -> tuple[Any, int]:
+    return (nullcontext(), 0) if torch.compiler.is_compiling() else (LOCK, threading.get_ident())

@@ -3,9 +3,9 @@
 A hold is meant to silence noise and statistics. In these classes eval mode does more.
 """
 
-import functools
-import inspect
+import weakref
 from collections.abc import Callable
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -14,12 +14,13 @@ from .._internals._wrappers import constant_when_compiled
 from .._tree import Tree, own_buffers, present
 from . import _hooks
 
-#: As `Known.spared`, beside the end of a host's class name: no host counts, or the nearest does.
-ALWAYS, WITHOUT_HOST = "(always)", "(nearest)"
+#: Globs for `Known.spared`: one that no host matches, and one that the nearest does.
+ALWAYS, WITHOUT_HOST = "-", "*"
 
 
 class Known(NamedTuple):
-    #: Its own flag is left alone unless this host is held. Its children are held all the same.
+    #: Its own flag is left alone, unless the nearest ancestor of a class that matches this glob is
+    #: held. Its children are held all the same.
     spared: str = ""
     #: A forward pre-hook for while it is held, in a model that would otherwise train.
     hook: Callable[..., Any] | None = None
@@ -61,7 +62,7 @@ _TABLE = {
     ("transformers", "GradientCheckpointingLayer"): Known(hook=_hooks.keep_checkpointing),
     ("transformers", "PreTrainedModel"): Known(hook=_hooks.keep_cache_off),
     # They add queries and losses for training, which their detector then counts on.
-    **{("transformers", name): Known(spared="ForObjectDetection") for name in _DETR_PARTS},
+    **{("transformers", name): Known(spared="*ForObjectDetection") for name in _DETR_PARTS},
     ("transformers", "RwkvModel"): Known(spared=ALWAYS),  # in eval mode it rescales its weights
     ("transformers", "ReformerLayer"): Known(spared=ALWAYS),  # ... it refuses a backward pass
     ("transformers", "xLSTMModel"): Known(spared=ALWAYS),  # ... it detaches long sequences
@@ -81,7 +82,11 @@ def _look_up(cls: type[nn.Module]) -> Known:
     return (row or ORDINARY)._replace(may_drop_loss=_names_loss(cls))
 
 
-known: Callable[[Any], Known] = functools.lru_cache(maxsize=4096)(_look_up)
+_known: weakref.WeakKeyDictionary[type[nn.Module], Known] = weakref.WeakKeyDictionary()
+
+
+def known(cls: type[nn.Module]) -> Known:
+    return _known.get(cls) or _known.setdefault(cls, _look_up(cls))
 
 
 @constant_when_compiled
@@ -90,14 +95,12 @@ def when_spared(cls: type[nn.Module]) -> str:
 
 
 def _names_loss(cls: type[nn.Module]) -> bool:
-    """Whether `forward` reads `training` and names a loss. Its text would match comments too."""
-    code = getattr(inspect.unwrap(getattr(cls, "forward", cls)), "__code__", None)
-    names = code.co_names + code.co_varnames if code else ()
+    names = _hooks.identifiers(getattr(cls, "forward", None))
     return "training" in names and any("loss" in name.lower() for name in names)
 
 
 def host_of(tree: Tree, module: nn.Module, kind: str = WITHOUT_HOST) -> nn.Module | None:
-    """The nearest ancestor whose class name ends in `kind`, or else that is no list or dict."""
+    """The nearest ancestor whose class matches a glob, looking through lists and dicts."""
     host = tree.parent(module)
     while host is not None and not _is_host(type(host), kind):
         host = tree.parent(host)
@@ -106,9 +109,8 @@ def host_of(tree: Tree, module: nn.Module, kind: str = WITHOUT_HOST) -> nn.Modul
 
 @constant_when_compiled
 def _is_host(cls: type[nn.Module], kind: str) -> bool:
-    if kind in (ALWAYS, WITHOUT_HOST):
-        return cls not in (nn.ModuleList, nn.ModuleDict)
-    return any(base.__name__.endswith(kind) for base in cls.__mro__)
+    is_container = cls in (nn.ModuleList, nn.ModuleDict)
+    return not is_container and any(fnmatchcase(base.__name__, kind) for base in cls.__mro__)
 
 
 def without_spared(
@@ -121,7 +123,7 @@ def without_spared(
     free = []
     for module, when in spared.items():
         host = host_of(tree, module, when)
-        if when == ALWAYS or not (was_held(module) if host is None else host in held):
+        if not (was_held(module) if host is None else host in held):
             free.append(module)
     kept = set(held)
     for module in free:

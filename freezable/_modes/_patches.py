@@ -45,7 +45,6 @@ def fit_hooks(module: nn.Module, row: Known, mode: bool | None) -> None:
             add_hooks(module, hook, put_back)
     elif row.hook and _BEFORE_SCRIPTING in vars(module):
         remove_hooks(module)
-        put_back(module)  # in case a Ctrl-C has kept the hook from it
         del vars(module)[_BEFORE_SCRIPTING]
 
 

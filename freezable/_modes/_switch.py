@@ -9,6 +9,7 @@ from torch import nn
 
 from .._tree import Tree, own_modules, present
 from ._hold import Hold, Holds, has_own_train, hold_of, is_held, own_train
+from ._hooks import is_in_call, put_back
 from ._patches import fit_hooks
 
 #: The modules whose own `train` this thread is inside of.
@@ -20,6 +21,8 @@ def switch(tree: Tree, holds: Holds, held: set[nn.Module]) -> None:
     before = {wrapper: inner.training for wrapper, inner in tree.wrappers.items()}
     overriding = []
     for module, hold in holds.items():
+        if hold.known.hook and hold.mode is not None and module not in held:
+            put_back(module, for_all=True)
         if module not in held:
             if hold.mode is not None:
                 if hold.mode and has_own_train(module):
@@ -29,13 +32,13 @@ def switch(tree: Tree, holds: Holds, held: set[nn.Module]) -> None:
                 hold.unguard(module)
                 hold.mode = None
         elif hold.mode is None:
-            hold.mode = module.training
+            hold.mode = hold.last_told = module.training
             if hold.mode and has_own_train(module):
                 overriding.append((module, False))
             else:
                 write_flag(module, False)
             hold.guard(module)
-        elif module.training:  # written by hand
+        elif module.training and not is_in_call(module):  # written by hand
             write_flag(module, False)
         if hold.known.hook:
             fit_hooks(module, hold.known, hold.mode)
@@ -63,6 +66,7 @@ def train_subtree(root: nn.Module, mode: bool) -> None:
             hold.mode = hold.mode or (mode and hold.lasting)
             write_flag(module, False)
             if hold.known.hook:
+                hold.last_told = mode
                 fit_hooks(module, hold.known, hold.mode)
         elif has_own_train(module):
             with inside_train(module):

@@ -144,6 +144,31 @@ def test_a_layer_that_is_given_a_cache_is_not_checkpointed():
     assert_equal(*gradients)
 
 
+def test_a_held_model_that_checkpoints_can_still_decode():
+    model = llama()
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    with as_frozen(model):
+        assert model(IDS).past_key_values.get_seq_length() == 32
+    assert freeze(model)(IDS).past_key_values is None  # as in the loop
+    assert model(IDS, use_cache=True).past_key_values.get_seq_length() == 32
+    assert model.eval()(IDS).past_key_values.get_seq_length() == 32
+    prompt = torch.randn(2, 3, 16, requires_grad=True)
+    assert torch.autograd.grad(model(inputs_embeds=prompt).logits.square().sum(), prompt)[0].any()
+
+
+@pytest.mark.parametrize(("build", "part"), [(llama, "model"), (t5, "decoder")])
+def test_checkpointing_in_a_held_part_and_after_a_validation_pass(build, part):
+    model, prompt = build(), torch.randn(2, 32, 16)
+    model.gradient_checkpointing_enable()
+    expected, _ = saved_bytes_and_gradient(model, prompt)
+    assert saved_bytes_and_gradient(freeze(model, getattr(model, part)), prompt)[0] <= expected
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    for module, mode in modes.items():  # as Lightning does
+        module.training = mode
+    assert saved_bytes_and_gradient(model, prompt)[0] <= expected
+
+
 def test_a_compiled_model_keeps_it_too():
     model, prompt = opt(), torch.randn(2, 32, 16)
     model.config.num_hidden_layers, model.model.decoder.layers = 1, model.model.decoder.layers[:1]
