@@ -1,4 +1,5 @@
 import functools
+import inspect
 import json
 
 import pytest
@@ -8,7 +9,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import freezable
-from freezable import FreezableError, param_groups
+from freezable import FreezableError, FreezableWarning, param_groups
 
 
 def described(groups):
@@ -52,6 +53,8 @@ def test_frozen_parameters_are_included_by_default(model):
         ({nn.Dropout: {"lr": 1}}, FreezableError, "it has no parameters"),
         ({"Head": {"lr": 1}}, FreezableError, "Did you mean 'head'"),
         ({"head": {"params": []}}, FreezableError, "cannot set 'params'"),
+        ({"head": {"lr": "1e-3,"}}, FreezableError, "`lr` is '1e-3,', which is not a number"),
+        ({"head": {"betas": "(0.9, 0.99)"}}, FreezableError, "several as a list"),
         ({"head": 1e-3}, TypeError, "selector with a dict of options"),
         ([{"params": "head", "lr": 1}], TypeError, "selector with a dict of options"),
         (3, TypeError, "selector with a dict of options"),
@@ -60,6 +63,68 @@ def test_frozen_parameters_are_included_by_default(model):
 def test_refusals(model, rules, error, message):
     with pytest.raises(error, match=message):
         param_groups(model, rules)
+
+
+def test_numbers_that_yaml_left_as_strings_become_floats(model):
+    written = {"lr": "1e-3", "betas": ["9e-1", 0.99], "name": "1e-3"}
+    groups = param_groups(model, {"head": written, "*": {**written, "lr": 0.001}})
+    assert described(groups)[0] | {"param_names": None} == {
+        "param_names": None,
+        "lr": 1e-3,
+        "betas": (0.9, 0.99),
+        "name": "1e-3",
+    }
+    assert len(groups) == 1
+    assert written["lr"] == "1e-3"
+
+
+def test_every_option_of_torch_is_known(model):
+    for name in torch.optim.__all__:
+        if inspect.isclass(cls := getattr(torch.optim, name)):
+            for option, declared in list(inspect.signature(cls).parameters.items())[1:]:
+                default = declared.default
+                is_numeric = isinstance(default[-1] if type(default) is tuple else default, float)
+                [group] = param_groups(model, {"*": {option: "1e-3" if is_numeric else default}})
+                assert not is_numeric or group[option] == 1e-3
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("learning_rate", "lr"),
+        ("learning-rate", "lr"),
+        ("LR", "lr"),
+        ("weight_deacy", "weight_decay"),
+        ("weightdecay", "weight_decay"),
+        ("wd", "weight_decay"),
+        ("momentun", "momentum"),
+        ("esp", "eps"),
+    ],
+)
+def test_a_near_miss_of_an_option_warns_once(model, written, meant):
+    with pytest.warns(FreezableWarning, match=f"sets '{written}'.*mean '{meant}'") as caught:
+        param_groups(model, {"head": {written: 0.1}, "encoder": {written: 0.2}})
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_the_options_of_other_libraries_pass(model):
+    options = "name lr_scale lr_mult layer_decay weight_decouple beta1 rank use_muon max_lr"
+    [group] = param_groups(model, {"*": dict.fromkeys(options.split(), "1")})
+    assert [group[option] for option in options.split()] == ["1"] * 9
+
+
+def test_an_optional_rule_may_match_nothing(model):
+    assert described(param_groups(model, {"optional:*lora*": {"lr": 1}})) == described(
+        param_groups(model)
+    )
+
+
+def test_a_later_group_needs_names_too(model):
+    optimizer = torch.optim.SGD(param_groups(model.head))
+    with pytest.raises(ValueError, match="names"):
+        optimizer.add_param_group({"params": model.encoder.parameters()})
+    optimizer.add_param_group({"params": list(model.encoder.named_parameters("encoder"))})
+    assert set(optimizer.param_groups[1]["param_names"]) == ENCODER
 
 
 SCHEDULERS = {

@@ -12,8 +12,13 @@ from .._paths import Paths
 from .._record import lasting_flag
 from .._select import Selection, Selector, covered, describe
 from .._tree import Tree
+from ._options import warn_of_near_misses, with_numbers
 
 Rules = Mapping[Any, Mapping[str, Any]] | Iterable[tuple[Selector, Mapping[str, Any]]]
+
+
+class Fallback(dict[str, Any]):
+    """Options that no user has written, and that earlier rules may therefore shadow entirely."""
 
 
 def param_groups(
@@ -31,7 +36,8 @@ def param_groups(
     Args:
         module: Any module.
         rules: Selectors with their options, as a mapping or as pairs. For each option of each
-            parameter, the first rule that sets it wins.
+            parameter, the first rule that sets it wins. Torch's numeric options may be strings,
+            as YAML leaves `1e-3`.
         trainable_only: Leave frozen parameters out. By default they are in, at no cost, so that a
             later `unfreeze` changes nothing about the optimizer, its scheduler or its checkpoints.
     """
@@ -43,19 +49,23 @@ def param_groups(
         params = {n: p for n, p in paths.tensors().items() if not trainable_only or lasting_flag(p)}
 
     chosen: dict[int, dict[str, Any]] = {id(param): {} for param in tree.params}
-    for selector, options in _checked(rules):
+    pairs = _checked(rules)
+    for selector, options in pairs:
         matches = Selection(paths, [selector]).included
         reached = (paths.objects[i] for i in covered(paths, matches))
         targets = [chosen[id(entry)] for entry in reached if isinstance(entry, Tensor)]
-        if matches and all(options.keys() <= target.keys() for target in targets):
+        is_idle = all(options.keys() <= target.keys() for target in targets)
+        if matches and is_idle and not isinstance(options, Fallback):
             why = f"earlier rules set {listing(options)} for all that it picks. Put it before them"
             if not targets or not options:
                 why = f"it has no {'options' if targets else 'parameters'}. Give it some"
             label = ", ".join(describe(found.selector) for found in matches[:3])
             raise FreezableError(f"The rule for {label} decides nothing: {why}, or remove it.")
-        for target in targets:
-            for option, value in options.items():
+        for option, written in options.items():
+            value = with_numbers(option, written)
+            for target in targets:
                 target.setdefault(option, value)
+    warn_of_near_misses({option: None for _, options in pairs for option in options})
 
     groups: dict[Hashable, dict[str, Any]] = {}
     for name, param in params.items():
