@@ -1,66 +1,48 @@
-"""Unfreeze from the top down, stop half way, and resume to exactly the same weights."""
+"""Unfreeze from the top down as a config file says, stop, and resume to the very same weights."""
 
 import tempfile
 from pathlib import Path
 
 import torch
+import yaml
 from torch import nn
 from torch.nn.functional import mse_loss
 
 import freezable
 
-STEPS = 90
-STAGES = {0: ["head"], 30: ["head", "blocks.2"], 60: ["head", "blocks"]}
-
-
-class Net(freezable.FreezableModule):
-    def __init__(self):
-        super().__init__()
-        blocks = [nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh()) for _ in range(3)]
-        self.blocks, self.head = nn.Sequential(*blocks), nn.Linear(8, 1)
-
-    def forward(self, x):
-        return self.head(self.blocks(x))
+config = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_text())
 
 
 def run(checkpoint, stop):
     torch.manual_seed(0)
-    model = Net()
-    rules = [([nn.BatchNorm1d, "*.bias"], {"weight_decay": 0.0})]
-    rules += [(block, {"lr": 0.004 * 2**depth}) for depth, block in enumerate(model.blocks)]
-    optimizer = torch.optim.AdamW(freezable.param_groups(model, rules), lr=0.03)
-    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
+    blocks = [nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh()) for _ in range(3)]
+    model = nn.ModuleDict({"blocks": nn.Sequential(*blocks), "head": nn.Linear(8, 1)})
+    schedule = freezable.FreezeSchedule(config["stages"])
+    rules = [*config["groups"].items(), *freezable.layer_decay(model, **config["layer_decay"])]
+    optimizer = torch.optim.AdamW(freezable.param_groups(model, rules))
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, config["steps"])
 
+    parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler}  # and no freezes
     if checkpoint.exists():
-        saved = torch.load(checkpoint, weights_only=True)
-        freezable.load_weights(model, saved)
-        freezable.load_freeze_state(model, saved["freezes"])
-        optimizer.load_state_dict(saved["optimizer"])
-        scheduler.load_state_dict(saved["scheduler"])
-        print(f"  step {scheduler.last_epoch:2}: resumed with {model.num_trainable} trainable")
+        for name, state in torch.load(checkpoint).items():
+            parts[name].load_state_dict(state)
 
     for step in range(scheduler.last_epoch, stop):
-        if step in STAGES:
-            print(f"  step {step:2}: {model.train_only(STAGES[step]).num_trainable} trainable")
+        if schedule.apply(model, step):
+            print(f"  step {step:2}: {freezable.num_trainable(model)} trainable")
         x = torch.randn(32, 8, generator=torch.Generator().manual_seed(step))
         optimizer.zero_grad()
-        mse_loss(model(x), x[:, :1] - x[:, 1:2]).backward()
+        mse_loss(model.head(model.blocks(x)), x[:, :1] - x[:, 1:2]).backward()
         optimizer.step()
         scheduler.step()
 
-    state = {
-        "model": model.state_dict(),
-        "freezes": freezable.freeze_state(model),
-        "optimizer": optimizer.state_dict(),
-        "scheduler": scheduler.state_dict(),
-    }
-    torch.save(state, checkpoint)
+    torch.save({name: part.state_dict() for name, part in parts.items()}, checkpoint)
     return freezable.fingerprint(model)
 
 
 with tempfile.TemporaryDirectory() as folder:
     print("in one go")
-    whole = run(Path(folder, "whole.pt"), STEPS)
+    whole = run(Path(folder, "whole.pt"), config["steps"])
     print("with a stop")
-    run(Path(folder, "stopped.pt"), 45)
-    print("bit-identical:", run(Path(folder, "stopped.pt"), STEPS) == whole)
+    run(Path(folder, "stopped.pt"), config["steps"] // 2)
+    print("bit-identical:", run(Path(folder, "stopped.pt"), config["steps"]) == whole)

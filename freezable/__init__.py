@@ -30,7 +30,8 @@ from ._flat import FlatParameter, flatten_params
 from ._freeze import freeze, train_only, unfreeze
 from ._inspect import Summary, grad_map, num_frozen, num_trainable, summary, verify
 from ._module import FreezableMeta, FreezableModule
-from ._optim import param_groups
+from ._optim import layer_decay, param_groups
+from ._schedule import FreezeSchedule
 from ._select import Selector, optional, select
 from ._stats import freeze_stats, unfreeze_stats
 
@@ -42,6 +43,7 @@ __all__ = [
     "FreezableMeta",
     "FreezableModule",
     "FreezableWarning",
+    "FreezeSchedule",
     "LoadReport",
     "Selector",
     "Summary",
@@ -55,6 +57,7 @@ __all__ = [
     "freeze_state",
     "freeze_stats",
     "grad_map",
+    "layer_decay",
     "load_freeze_state",
     "load_weights",
     "num_frozen",

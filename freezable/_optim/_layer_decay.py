@@ -1,0 +1,78 @@
+"""`layer_decay`: learning rates that fall from the last layer to the first."""
+
+import bisect
+import math
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._errors import FreezableError, check_type, listing
+from .._paths import Paths
+from .._select import Selection, Selector
+from .._tree import Tree
+from ._groups import Fallback
+from ._options import number
+
+
+def layer_decay(
+    module: nn.Module, layers: Selector, *, lr: float, decay: float
+) -> list[tuple[Selector, dict[str, Any]]]:
+    """Return rules for `param_groups` that give each layer `decay` times the rate of the next.
+
+    >>> rules = freezable.layer_decay(model, "encoder", lr=1.0, decay=0.5)
+    >>> [(g["param_names"][0], g["lr"]) for g in freezable.param_groups(model, rules)]
+    [('encoder.0.weight', 0.25), ('encoder.1.weight', 0.5), ('head.weight', 1.0)]
+
+    Of n layers, layer i gets `lr * decay ** (n - i)`. Parameters that come after them in the model
+    get `lr`, those before them `lr * decay ** (n + 1)`, and those between two go with the later.
+
+    Args:
+        module: Any module. The rules also serve for a model that contains it.
+        layers: One module, whose children are the layers, or several, which are the layers
+            themselves. Those with no parameters do not count.
+        lr: The rate of what follows the last layer.
+        decay: The factor from one layer to the one before it.
+    """
+    lr, decay = _checked("lr", lr), _checked("decay", decay)
+    paths = Paths.of_tree(Tree(module))
+    found = _find_layers(paths, layers)
+    # Level 0 ends where the first layer begins, and each further one where its layer ends.
+    ends = [found[0], *(paths.ends[i] for i in found)]
+    levels: dict[int, list[nn.Parameter]] = {}
+    for param in paths.tensors().values():
+        levels.setdefault(bisect.bisect(ends, paths.by_object[param][0]), []).append(param)
+    top = len(ends)
+    return [
+        (params, (dict if 0 < level < top else Fallback)(lr=lr * decay ** (top - level)))
+        for level, params in levels.items()
+    ]
+
+
+def _checked(name: str, value: float | str) -> float:
+    check_type(name, value, float, int, str)
+    value = number(name, value) if isinstance(value, str) else value
+    if not 0 <= value < math.inf:
+        raise FreezableError(f"`{name}` must be finite and not negative, but it is {value}.")
+    return value
+
+
+def _find_layers(paths: Paths, layers: Selector) -> list[int]:
+    selection = Selection(paths, [layers])
+    picked: list[int] = []  # the outermost of the selected, each under its first name
+    for i, entry in enumerate(paths.objects):
+        is_inside = picked and i < paths.ends[picked[-1]]
+        if not is_inside and entry in selection and paths.by_object[entry][0] == i:
+            picked.append(i)
+    names = listing(paths.names[i] for i in picked) or "nothing"
+    if len(picked) == 1:
+        picked = [i for i in paths.children(picked[0]) if paths.by_object[paths.objects[i]][0] == i]
+    if found := [i for i in picked if _is_layer(paths, i)]:
+        return found
+    raise FreezableError(
+        f"layer_decay() finds no layers with parameters in {names}. Name the module that lists "
+        "them, as in 'blocks', or the layers themselves, as in ['layer1', 'layer2']."
+    )
+
+
+def _is_layer(paths: Paths, i: int) -> bool:
+    return any(isinstance(entry, Tensor) for entry in paths.objects[i + 1 : paths.ends[i]])
