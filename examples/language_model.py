@@ -1,36 +1,30 @@
-"""Tune the top of a pretrained language model, and save only what has changed.
+"""Tune a pretrained language model in stages under Trainer, and save only what has changed.
 
-Needs the `integrations` extra, and downloads distilbert/distilgpt2 (350 MB).
+Needs the `transformers` extra, and downloads distilbert/distilgpt2 (350 MB).
 """
 
 import tempfile
 from pathlib import Path
 
 import torch
-from torch import nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 import freezable
+from freezable.transformers import FreezeCallback
 
 NAME = "distilbert/distilgpt2"
-torch.manual_seed(0)
-model = AutoModelForCausalLM.from_pretrained(NAME).train()
-text = "Frozen means frozen, and every freeze can be undone exactly."
-tokens = AutoTokenizer.from_pretrained(NAME)(text, return_tensors="pt").input_ids
-
+TRAINING = {"max_steps": 5, "learning_rate": 1e-3}
+model = AutoModelForCausalLM.from_pretrained(NAME)
+tokens = AutoTokenizer.from_pretrained(NAME)("Frozen means frozen, and can be undone.").input_ids
+data = [{"input_ids": tokens, "labels": tokens}]
 base = freezable.fingerprint(model)
-freezable.train_only(model, "transformer.h.[45]", nn.LayerNorm)
-print(freezable.summary(model))
-
-optimizer = torch.optim.AdamW(freezable.param_groups(model), lr=3e-4)
-for step in range(5):
-    optimizer.zero_grad()
-    loss = model(tokens, labels=tokens).loss
-    loss.backward()
-    optimizer.step()
-    print(f"step {step}: loss {loss:.2f}")
+stages = FreezeCallback({0: "class:*Norm", 2: "class:*Norm, transformer.h[-2:]"}, unit="step")
 
 with tempfile.TemporaryDirectory() as folder:
+    args = TrainingArguments(folder, logging_steps=1, save_strategy="no", **TRAINING)
+    Trainer(model, args, train_dataset=data, callbacks=[stages]).train()
+    print(freezable.summary(model))
+
     changes = Path(folder, "changes.pt")
     torch.save(freezable.changed_state_dict(model, base), changes)
     print(f"saved {changes.stat().st_size / 1e6:.0f} MB")

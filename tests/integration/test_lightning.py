@@ -1,50 +1,58 @@
-import runpy
 from pathlib import Path
 
 import pytest
 import torch
-from lightning import Callback, LightningModule, Trainer
-from models import assert_equal, weights
+from lightning import LightningModule
+from models import ENCODER, HEAD, assert_equal, observe, weights
+from staged_runs import Task, fit
 from torch import nn
 
 import freezable
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
-EXAMPLE = runpy.run_path(Path(__file__).parents[2] / "examples" / "lightning_finetune.py")
 
 
-class Spy(Callback):
+class Staged(Task):
     def __init__(self):
-        self.seen = set()
+        super().__init__()
+        self.freeze("encoder")
 
-    def on_train_batch_start(self, trainer, model, *_):
-        norm = model.backbone[1]
-        self.seen.add((trainer.current_epoch, norm.weight.requires_grad, norm.training))
+    def on_train_epoch_end(self):
+        if self.current_epoch == 1:
+            self.unfreeze("encoder")
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(freezable.param_groups(self))
 
 
-def fit(model, epochs, checkpoint=None):
-    spy = Spy()
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = Trainer(max_epochs=epochs, accelerator="cpu", callbacks=[spy], **quiet)
-    torch.manual_seed(1)
-    trainer.fit(model, EXAMPLE["loader"](), EXAMPLE["loader"](), ckpt_path=checkpoint)
-    return trainer, sorted(spy.seen)
+def by_epoch(model):
+    """In each epoch, what trains and whether the encoder's BatchNorm is in eval mode."""
+    firsts = [seen for (_, index), seen in model.seen.items() if index == 0]
+    return [(flags, "encoder.norm" in in_eval) for flags, in_eval in firsts]
 
 
 def test_a_freeze_holds_through_validation_and_a_mid_run_unfreeze_trains():
-    model = EXAMPLE["Model"]()
-    before = weights(model.backbone)
-    fit(model, 1)
-    assert_equal(weights(model.backbone), before)
-    assert fit(model, 3)[1] == [(0, False, False), (1, False, False), (2, True, True)]
-    assert not torch.equal(model.backbone[0].weight, before["0.weight"])
+    model = Staged()
+    before = weights(model.encoder)
+    fit(model, max_epochs=1)
+    assert_equal(weights(model.encoder), before)
+    fit(model, max_epochs=3)
+    assert by_epoch(model) == [(HEAD, True), (HEAD, True), (HEAD | ENCODER, False)]
+    assert not torch.equal(model.encoder.fc.weight, before["fc.weight"])
 
 
-@pytest.mark.parametrize("stop", [1, 3])
-def test_a_resume_restores_the_freeze_state(stop, tmp_path):
-    stopped, whole, resumed = (torch.manual_seed(0) and EXAMPLE["Model"]() for _ in range(3))
-    fit(stopped, stop)[0].save_checkpoint(tmp_path / "last.ckpt")
-    assert fit(resumed, 4, tmp_path / "last.ckpt")[1] == fit(whole, 4)[1][stop:]
+def test_the_modules_own_hooks_can_keep_the_freeze_state(tmp_path):
+    class Saving(Staged):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["freezes"] = freezable.freeze_state(self)
+
+        def on_load_checkpoint(self, checkpoint):
+            freezable.load_freeze_state(self, checkpoint["freezes"])
+
+    stopped, whole, resumed = Saving(), Saving(), Saving()
+    fit(stopped, max_epochs=3).save_checkpoint(tmp_path / "last.ckpt")
+    fit(whole)
+    fit(resumed, checkpoint=tmp_path / "last.ckpt")
     assert_equal(weights(resumed), weights(whole))
     freezable.load_weights(whole, tmp_path / "last.ckpt")
     assert_equal(weights(whole), weights(stopped))
@@ -117,12 +125,32 @@ def test_the_comparison_in_the_readme():
 
 
 def test_an_unfreeze_in_a_validation_hook_loses_its_modes():
-    class Early(EXAMPLE["Model"]):
+    class Early(Staged):
         def on_validation_epoch_end(self):
             if not self.trainer.sanity_checking and self.current_epoch == 0:
-                self.unfreeze("backbone")
+                self.unfreeze("encoder")
 
         def on_train_epoch_end(self):
             pass
 
-    assert fit(Early(), 2)[1] == [(0, False, False), (1, True, False)]
+    fit(model := Early(), max_epochs=2)
+    assert by_epoch(model) == [(HEAD, True), (HEAD | ENCODER, True)]
+
+
+def test_the_migration_from_toggle_optimizer():
+    class Toggling(Task):
+        def configure_optimizers(self):
+            return [torch.optim.SGD(part.parameters()) for part in (self.head, self.encoder.fc)]
+
+        def training_step(self, _):
+            with self.toggled_optimizer(self.optimizers()[0]):
+                theirs = observe(self)
+            with self.as_frozen(self.encoder.fc, eval=False):
+                self.seen[0] = theirs, observe(self)
+
+    model = Toggling()
+    model.automatic_optimization = False
+    fit(model, max_epochs=1, accumulate_grad_batches=1)
+    theirs, ours = model.seen[0]
+    assert theirs == ours
+    assert "encoder.norm.weight" in ours[0]
