@@ -1,10 +1,12 @@
 """Fine-tune a conv net in stages, and check that its frozen backbone really stays put.
 
 It is pretrained on the handwritten digits 0-4 that ship with scikit-learn (UCI's optical
-recognition set), and then adapted to the digits 5-9.
+recognition set), and then adapted to the digits 5-9, turned in four directions. Upright digits
+have not taught it the features for those, so a new head alone falls short. Pass a seed to vary it.
 """
 
 import copy
+import sys
 
 import torch
 from sklearn.datasets import load_digits
@@ -29,11 +31,13 @@ class Net(freezable.FreezableModule):
         return self.head(self.backbone(images))
 
 
-def digits(first):
+def digits(first, turned=False):
     """Training and held-out data for five digits."""
     images, labels = map(torch.tensor, load_digits(return_X_y=True))
     keep = (first <= labels) & (labels < first + 5)
     images, labels = images[keep].float().view(-1, 1, 8, 8) / 16, labels[keep] - first
+    if turned:
+        images = torch.stack([image.rot90(i, (1, 2)) for i, image in enumerate(images)])
     return (images[:600], labels[:600]), (images[600:], labels[600:])
 
 
@@ -64,13 +68,13 @@ def drift(module, before):
     return f"{len(changed)} tensors drifted, by up to {largest:.2f}"
 
 
-torch.manual_seed(0)
+torch.manual_seed(int(sys.argv[1]) if sys.argv[1:] else 0)
 model = Net()
 training, held_out = digits(0)
 train(model, torch.optim.AdamW(model.parameters(), lr=3e-3), *training)
 report("pretrained on 0-4", model, *held_out)
 
-training, held_out = digits(5)
+training, held_out = digits(5, turned=True)
 model.head = nn.Linear(128, 5)
 pretrained = copy.deepcopy(model.backbone.state_dict())
 by_hand = copy.deepcopy(model)
@@ -86,9 +90,13 @@ train(model, optimizer, *training)
 report("new head for 5-9", model, *held_out)
 frozen_drift = drift(model.backbone, pretrained)
 
+control = copy.deepcopy((model, optimizer))  # a copy keeps its freezes
+train(*control, *training)
+report("more of the same", control[0], *held_out)
+
 model.unfreeze("backbone.1")
 train(model, optimizer, *training)
-report("and the last block", model, *held_out)
+report("or the last block", model, *held_out)
 print(f"\n{freezable.summary(model, optimizer)}\n")
 
 # The same first stage, frozen the usual way.

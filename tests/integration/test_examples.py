@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import socket
 import subprocess
 import sys
@@ -22,21 +23,34 @@ def run(script, *arguments, launcher=()):
 
 def test_finetune():
     output = run("finetune.py")
-    stages = re.findall(r"([\d,]+) trainable +([\d.]+)%", output)
-    assert [count for count, _ in stages] == ["5,493", "645", "5,317"]
-    assert all(float(accuracy) > 85 for _, accuracy in stages)
+    assert re.findall(r"([\d,]+) trainable  ", output) == ["5,493", "645", "645", "5,317"]
     assert re.search(r"freeze\(\): +bit-identical.*\n.*False: 6 tensors drifted", output)
     assert output.split("\n\n")[1] in (ROOT / "README.md").read_text(encoding="utf-8")
+
+
+def test_unfreezing_helps_more_than_training_the_head_for_as_long(monkeypatch, capsys):
+    gains = []
+    for seed in "123":
+        monkeypatch.setattr(sys, "argv", ["finetune.py", seed])
+        runpy.run_path(str(ROOT / "examples" / "finetune.py"))
+        accuracies = re.findall(r"([\d.]+)% held-out", capsys.readouterr().out)
+        pretrained, head, control, unfrozen = map(float, accuracies)
+        assert pretrained > 90
+        assert head > 60
+        assert unfrozen > 80
+        gains.append(unfrozen - max(head, control))
+    assert min(gains) > 0
+    assert sum(gains) / len(gains) > 5
 
 
 @pytest.mark.parametrize(
     ("script", "expected"),
     [
         ("flat_vector.py", r"(?s)1.2.bias +is flat\[368:369\].*300: loss 0.0.*unchanged: True"),
-        ("staged_unfreezing.py", r"(?s)resumed with 97 trainable.*bit-identical: True"),
+        ("staged_unfreezing.py", r"(?s)step 45: 97 trainable.*60: 273.*bit-identical: True"),
         ("distillation.py", r"2: validation loss 0.00.*\nteacher unchanged: True"),
         ("gan.py", r"generated mean: \[(1\.[5-9]|2\.[0-5]), -[01].*\n.*no gradient: True"),
-        ("lightning_finetune.py", r"epoch 1: 9 trainable.*\nepoch 2: 97 trainable"),
+        ("lightning_finetune.py", r"1: validation loss 1\..*\nepoch 2: validation loss 0\.[0-2]"),
         pytest.param(
             "language_model.py", "saved 57 MB\nrestored exactly: True", marks=pytest.mark.download
         ),
