@@ -16,14 +16,13 @@ from .._internals._autograd import set_gradient_hook
 from .._internals._partitions import wrapped_by
 from .._internals._watcher import has_watcher, remove_watcher, set_watcher
 from .._lock import LOCK
+from .._modes import fit_scripting
 from .._optim._step import watch_steps
 from .._record import Record, attach, record_of
 from .._tree import Tree, own_modules, own_parameters, present
 from ._cells import Cells, cells_of
 from ._gradients import mask_gradient, mask_new_gradient
 from ._step import plan_step
-
-_BEFORE_SCRIPTING = "__prepare_scriptable__"
 
 _owners: WeakSet[nn.Module] = WeakSet()
 
@@ -67,30 +66,18 @@ class Watcher:
             _link_if_replaced(owner)
             _check_not_wrapped(owner)
 
-    def before_scripting(self) -> Any:
-        """TorchScript cannot compile the hook."""
-        owner: Any = self._owner()
-        _remove_hook(owner)
-        own = getattr(owner, _BEFORE_SCRIPTING, None)
-        return own() if own else owner
-
 
 def watch_owners(links: Links) -> None:
     """Of the owners in `links`, watch just those that have frozen entries."""
     wanted = {owner for owner, _, record in links if record.entries}
     for owner in wanted:
         if not has_watcher(owner):
-            set_watcher(owner, watcher := Watcher(owner))
-            vars(owner).setdefault(_BEFORE_SCRIPTING, watcher.before_scripting)
+            set_watcher(owner, Watcher(owner))
+            fit_scripting(owner)
     for owner in {owner for owner, _, _ in links if owner in _owners} - wanted if _owners else ():
-        _remove_hook(owner)
+        remove_watcher(owner)
+        fit_scripting(owner)
         _owners.discard(owner)
-
-
-def _remove_hook(owner: nn.Module) -> None:
-    remove_watcher(owner)
-    if isinstance(getattr(vars(owner).get(_BEFORE_SCRIPTING), "__self__", None), Watcher):
-        del vars(owner)[_BEFORE_SCRIPTING]
 
 
 def link_replaced(*_: object) -> None:

@@ -13,6 +13,7 @@ from torch import nn
 from .._follow._changed import flags_changed
 from .._grad_map import Links, link
 from .._internals._hooks import add_hooks, has_hooks, remove_hooks, swap_in_hooks
+from .._internals._watcher import has_watcher, remove_watcher
 from .._internals._wrappers import constant_when_compiled
 from .._lock import LOCK
 from .._record import set_flag
@@ -41,11 +42,19 @@ class Method:
 def fit_hooks(module: nn.Module, row: Known, mode: bool | None) -> None:
     if hook := row.hook_for(mode):
         if not has_hooks(module):
-            vars(module)[_BEFORE_SCRIPTING] = Method(without_hooks, module, _BEFORE_SCRIPTING)
             add_hooks(module, hook, put_back)
+            fit_scripting(module)
     elif row.hook and _BEFORE_SCRIPTING in vars(module):
         remove_hooks(module)
-        del vars(module)[_BEFORE_SCRIPTING]
+        fit_scripting(module)
+
+
+def fit_scripting(module: nn.Module) -> None:
+    """While a module has any hook of ours, it sheds them before TorchScript sees it."""
+    if has_hooks(module) or has_watcher(module):
+        vars(module)[_BEFORE_SCRIPTING] = Method(without_hooks, module, _BEFORE_SCRIPTING)
+    else:
+        vars(module).pop(_BEFORE_SCRIPTING, None)
 
 
 def hook_while_traced(module: nn.Module, mode: bool) -> dict[str, Any]:
@@ -65,6 +74,7 @@ def _hook_name(cls: type[nn.Module], mode: bool) -> str:
 def without_hooks(module: nn.Module, name: str) -> Any:
     """TorchScript cannot compile the hooks. They come back at the next `train()` or `eval()`."""
     remove_hooks(module)
+    remove_watcher(module)
     own = getattr(type(module), name, None)
     return own(module) if own else module
 

@@ -88,6 +88,13 @@ def test_scripting_tracing_and_export(convert):
     assert train(model, torch.optim.AdamW(model.parameters())) == [9, 10]
 
 
+def test_scripting_a_module_that_has_had_the_hooks_of_a_hold_too():
+    attention, x = freeze(nn.MultiheadAttention(4, 2), "in_proj_weight[:2]"), torch.randn(2, 1, 4)
+    held, released = (freeze(copy.deepcopy(attention)) for _ in range(2))
+    for module in (held, freezable.unfreeze(released, "in_proj_weight[4:]")):
+        torch.testing.assert_close(torch.jit.script(module)(x, x, x), attention(x, x, x))
+
+
 def config():
     return transformers.GPT2Config(
         vocab_size=11, n_embd=8, n_layer=1, n_head=2, n_positions=16, bos_token_id=0, eos_token_id=0
