@@ -11,7 +11,16 @@ from test_flat_training import OPTIMIZERS
 from torch import nn, optim
 from torch.nn.utils import clip_grad_norm_
 
-from freezable import FreezableError, entries, flatten_params, freeze, train_only, unfreeze
+from freezable import (
+    FreezableError,
+    FreezeSchedule,
+    entries,
+    flatten_params,
+    freeze,
+    num_trainable,
+    train_only,
+    unfreeze,
+)
 
 SHAPE = (40, 6)
 TRAINING = {
@@ -338,3 +347,24 @@ def test_on_a_gpu(index):
         runs[0].start.add_(0)  # torch warns of an empty graph
         with pytest.raises(FreezableError, match="A CUDA graph cannot capture"):
             runs[0].optimizer.step()
+
+
+def test_a_schedule_takes_entries_and_resumes_in_any_stage():
+    def fit(run, positions):
+        stages = {0: "w[30:]", 2: entries("w", (slice(20, None), slice(3))), 4: "*"}
+        schedule, changes = FreezeSchedule(stages, exclude="w[:5]"), []
+        for position in positions:
+            changes.append(schedule.apply(run.model, position) and num_trainable(run.model))
+            run.step()
+        return changes
+
+    whole = Run(optim.AdamW)
+    assert fit(whole, range(6)) == [60, False, 60, False, 210, False]
+    assert_equal(whole.w != whole.start, mask_of(slice(5, None)))
+    for stop in (1, 2, 4):
+        first, second = Run(optim.AdamW), Run(optim.AdamW)
+        fit(first, range(stop))
+        second.model.load_state_dict(first.model.state_dict())
+        second.optimizer, second.steps = first.optimizer, stop
+        fit(second.resume(), range(stop, 6))
+        assert_equal(second.w, whole.w)
