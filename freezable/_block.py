@@ -1,6 +1,7 @@
 """`as_frozen`: a freeze that lasts for a `with` block or a function call."""
 
 import functools
+import gc
 import inspect
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -205,9 +206,16 @@ def _without(block: Block, claims: tuple[Claim, ...]) -> tuple[Claim, ...]:
 
 
 def end_abandoned_blocks(links: Links, holds: Holds) -> None:
-    """End the blocks that nothing can end any more, as when a Ctrl-C has cut `__exit__` short."""
+    """End the blocks that nothing will end any more.
+
+    A Ctrl-C can strike before the first line of `__exit__`, where no `try` helps. The block's
+    object is then either gone, or kept alive by that frame in the traceback.
+    """
     blocks: set[object] = {block for _, _, record in links for block in record.blocks}
     blocks.update(claim.owner for hold in holds.values() for claim in hold.block_claims)
     for block in blocks:
-        if isinstance(block, _FlagBlock) and block.manager() is None:
-            block.close()
+        if isinstance(block, _FlagBlock):
+            manager = block.manager()
+            frames = () if manager is None else filter(inspect.isframe, gc.get_referrers(manager))
+            if manager is None or any(f.f_code is FrozenBlock.__exit__.__code__ for f in frames):
+                block.close()

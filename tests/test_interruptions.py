@@ -17,7 +17,7 @@ PACKAGE = os.path.dirname(freezable.__file__)
 
 
 def interrupted(run, at):
-    """Run it with a Ctrl-C at the start of this package's `at`-th call. Returns whether it came."""
+    """Run it with a Ctrl-C at the start of this package's `at`-th call. Returns that, if it came."""
     calls = itertools.count()
 
     def trace(frame, event, _):
@@ -29,15 +29,16 @@ def interrupted(run, at):
     sys.settrace(trace)
     try:
         run()
-    except KeyboardInterrupt:
-        return True
+    except KeyboardInterrupt as interrupt:
+        return interrupt
     finally:
         sys.settrace(earlier)
-    return False
+    return None
 
 
 @both_kinds
-def test_a_ctrl_c_in_a_block_never_freezes_for_good(build):
+@pytest.mark.parametrize("keep", [bool, lambda traceback: traceback], ids=["script", "prompt"])
+def test_a_ctrl_c_in_a_block_never_freezes_for_good(build, keep):
     model, unmended = build(tied=True), 0
     before = observe(model)
 
@@ -47,7 +48,8 @@ def test_a_ctrl_c_in_a_block_never_freezes_for_good(build):
 
     run()
     for at in itertools.count():
-        if not interrupted(run, at):
+        kept = keep(interrupted(run, at))
+        if not kept:
             break
         if observe(model) != before:
             unmended += 1

@@ -44,7 +44,7 @@ def fit_hooks(module: nn.Module, row: Known, mode: bool | None) -> None:
         if not has_hooks(module):
             add_hooks(module, hook, put_back)
             fit_scripting(module)
-    elif row.hook and _BEFORE_SCRIPTING in vars(module):
+    elif row.hook and (has_hooks(module) or _BEFORE_SCRIPTING in vars(module)):
         remove_hooks(module)
         fit_scripting(module)
 
