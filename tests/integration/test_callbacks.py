@@ -88,9 +88,9 @@ def test_the_stages_outrank_a_freeze_in_on_train_start(tmp_path):
             self.freeze("encoder")
 
     whole = runs.check_lightning_resumes(
-        tmp_path, Early, lambda: ForLightning(STAGES, unit="epoch")
+        tmp_path, Early, lambda: ForLightning({0: "*"}, unit="epoch")
     )
-    assert whole.seen[2, 0][0] == HEAD | ENCODER
+    assert whole.seen[0, 0][0] == HEAD | ENCODER
 
 
 def test_freezes_are_restored_before_the_stage_is_applied(tmp_path):
