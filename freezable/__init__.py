@@ -35,7 +35,7 @@ from ._schedule import FreezeSchedule
 from ._select import Selector, optional, select
 from ._stats import freeze_stats, unfreeze_stats
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "FlatParameter",

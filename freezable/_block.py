@@ -208,14 +208,15 @@ def _without(block: Block, claims: tuple[Claim, ...]) -> tuple[Claim, ...]:
 def end_abandoned_blocks(links: Links, holds: Holds) -> None:
     """End the blocks that nothing will end any more.
 
-    A Ctrl-C can strike before the first line of `__exit__`, where no `try` helps. The block's
-    object is then either gone, or kept alive by that frame in the traceback.
+    A Ctrl-C can strike as `__enter__` returns or `__exit__` starts, where no `try` helps. The
+    block's object is then either gone, or kept alive by that frame in the traceback.
     """
+    edges = (FrozenBlock.__enter__.__code__, FrozenBlock.__exit__.__code__)
     blocks: set[object] = {block for _, _, record in links for block in record.blocks}
     blocks.update(claim.owner for hold in holds.values() for claim in hold.block_claims)
     for block in blocks:
         if isinstance(block, _FlagBlock):
             manager = block.manager()
             frames = () if manager is None else filter(inspect.isframe, gc.get_referrers(manager))
-            if manager is None or any(f.f_code is FrozenBlock.__exit__.__code__ for f in frames):
+            if manager is None or any(frame.f_code in edges for frame in frames):
                 block.close()
