@@ -11,8 +11,7 @@ import torch
 from torch import nn
 
 from ._errors import FreezableError
-from ._follow._changed import flags_changed
-from ._follow._recompute import Checkpoints
+from ._follow import Checkpoints, flags_changed
 from ._grad_map import Links, link
 from ._internals._wrappers import is_replica
 from ._lock import LOCK
@@ -29,7 +28,7 @@ T = TypeVar("T", bound=nn.Module | Iterable[nn.Module])
 
 
 def as_frozen(
-    module: T, *include: Selector, exclude: Selector = (), eval: bool | Selector = True
+    module: T, *include: Selector, exclude: Selector | None = (), eval: bool | Selector = True
 ) -> "FrozenBlock[T]":
     """Freeze the selection for a `with` block, or for each call of a decorated function.
 

@@ -101,7 +101,7 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
     """
 
     def freeze(
-        self, *include: Selector, exclude: Selector = (), eval: bool | Selector = True
+        self, *include: Selector, exclude: Selector | None = (), eval: bool | Selector = True
     ) -> Self:
         """Freeze the selection until `unfreeze` undoes it.
 
@@ -111,7 +111,7 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
         return _freeze.freeze(self, *include, exclude=exclude, eval=eval)
 
     def unfreeze(
-        self, *include: Selector | bool, exclude: Selector = (), partial: bool = True
+        self, *include: Selector | bool, exclude: Selector | None = (), partial: bool = True
     ) -> Self:
         """Undo one freeze of each selected parameter, or with `partial=False` all of them.
 
@@ -121,7 +121,7 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
         return _freeze.unfreeze(self, *include, exclude=exclude, partial=partial)
 
     def as_frozen(
-        self, *include: Selector, exclude: Selector = (), eval: bool | Selector = True
+        self, *include: Selector, exclude: Selector | None = (), eval: bool | Selector = True
     ) -> _block.FrozenBlock[Self]:
         """Freeze the selection for a `with` block, or for each call of a decorated function.
 
@@ -132,7 +132,7 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
         return _block.as_frozen(self, *include, exclude=exclude, eval=eval)
 
     def train_only(
-        self, *include: Selector, exclude: Selector = (), eval: bool | Selector = True
+        self, *include: Selector, exclude: Selector | None = (), eval: bool | Selector = True
     ) -> Self:
         """Make the selection the only part that trains.
 
@@ -144,7 +144,7 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
     def flatten_params(
         self,
         *include: Selector,
-        exclude: Selector = (),
+        exclude: Selector | None = (),
         trainable_only: bool = True,
         align: int | None = None,
     ) -> _flat.FlatParameter:

@@ -45,7 +45,7 @@ class FreezeSchedule:
     """
 
     def __init__(
-        self, stages: Stages, *, exclude: Selector = (), eval: bool | Selector = True
+        self, stages: Stages, *, exclude: Selector | None = (), eval: bool | Selector = True
     ) -> None:
         is_function = callable(stages) and not isinstance(stages, Mapping | nn.Module | type)
         self._function: Any = stages if is_function else None

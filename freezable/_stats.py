@@ -15,7 +15,7 @@ from ._tree import Tree
 M = TypeVar("M", bound=nn.Module)
 
 
-def freeze_stats(module: M, *include: Selector, exclude: Selector = ()) -> M:
+def freeze_stats(module: M, *include: Selector, exclude: Selector | None = ()) -> M:
     """Hold the selected modules that have running statistics in eval mode, and return the module.
 
     >>> norm = freezable.freeze_stats(model).train().encoder[1]
@@ -34,7 +34,7 @@ def freeze_stats(module: M, *include: Selector, exclude: Selector = ()) -> M:
     return module
 
 
-def unfreeze_stats(module: M, *include: Selector, exclude: Selector = ()) -> M:
+def unfreeze_stats(module: M, *include: Selector, exclude: Selector | None = ()) -> M:
     """End `freeze_stats` for the selection, and return the module.
 
     >>> freezable.unfreeze_stats(freezable.freeze_stats(model)).encoder[1].training

@@ -72,7 +72,7 @@ def needs_extra(name: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f"freezable.{name} needs {error.name}. Install it with "
-            f"`pip install 'torch-freezable[{name}]'`.",
+            f"freezable.{name} needs {error.name}. Install the extra torch-freezable[{name}]: in "
+            f"a clone, run `pip install '.[{name}]'`.",
             name=error.name,
         ) from error

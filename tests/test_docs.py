@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+import freezable
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LENIENT = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
@@ -44,3 +46,8 @@ def test_snippets(page, tmp_path, monkeypatch):
 def test_links(page):
     targets = re.findall(r"]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_lists_every_public_name():
+    listed = re.findall(r"^\| `(\w+)`", (ROOT / "docs" / "reference.md").read_text("utf-8"), re.M)
+    assert sorted(listed) == sorted(freezable.__all__)

@@ -257,3 +257,10 @@ def test_only_the_middle_of_a_conv_net_trains():
     moved = {name for name, p in model.named_parameters() if not torch.equal(p, before[name])}
     assert {name.split(".")[0] for name in moved} == {"conv4", "conv5", "conv10"}
     assert model.conv4.weight.grad.abs().sum() > 0
+
+
+def test_a_refusal_does_not_blame_a_freeze_that_the_selector_names(model):
+    model.encoder.fc.requires_grad_(False)
+    model.encoder.freeze()
+    with refused(model, "'encoder.fc.bias' had requires_grad switched off by hand"):
+        model.train_only("encoder.fc")

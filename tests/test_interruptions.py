@@ -17,7 +17,7 @@ PACKAGE = os.path.dirname(freezable.__file__)
 
 
 def interrupted(run, at):
-    """Run it with a Ctrl-C at the start of this package's `at`-th call. Returns that, if it came."""
+    """Run it with a Ctrl-C at the start of this package's `at`-th call. Returns it, if it came."""
     calls = itertools.count()
 
     def trace(frame, event, _):

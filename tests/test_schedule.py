@@ -247,4 +247,4 @@ for name in ("lightning", "transformers"):
 """
     output = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout
     for name in ("lightning", "transformers"):
-        assert f"needs {name}. Install it with `pip install 'torch-freezable[{name}]'`" in output
+        assert f"needs {name}. Install the extra torch-freezable[{name}]: in a clone" in output

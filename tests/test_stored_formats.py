@@ -164,6 +164,25 @@ def test_an_optimizer_checkpoint_with_state_by_rows():
     torch.testing.assert_close(model.state_dict(), original.state_dict())
 
 
+def with_hooks_and_statistics():
+    model = nn.ModuleDict(
+        {"rnn": nn.GRU(2, 2), "attention": nn.MultiheadAttention(2, 1), "norm": nn.BatchNorm1d(2)}
+    )
+    return freezable.freeze_stats(freeze(model, exclude="norm"))
+
+
+def test_held_statistics_and_the_hooks_of_holds():
+    pickled = torch.load(FIXTURES / "holds-2.pt", weights_only=False)
+    loaded = unfreeze(with_hooks_and_statistics(), partial=False)
+    freezable.load_freeze_state(loaded, json.loads((FIXTURES / "holds-2.json").read_text()))
+    for model in (pickled, loaded):
+        assert observe(model.train()) == observe(with_hooks_and_statistics())
+        assert len(model.rnn._forward_pre_hooks) == len(model.attention._forward_pre_hooks) == 1
+        assert observe(unfreeze(model))[1] == {"norm"}
+        assert not model.rnn._forward_pre_hooks
+        assert freezable.unfreeze_stats(model).norm.training
+
+
 def test_a_newer_pickle_is_refused():
     function, (version, *rest) = vars(frozen_model().head)["_freezable_grad_map"].__reduce_ex__(2)
 

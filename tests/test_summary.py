@@ -92,3 +92,13 @@ def test_wrong_arguments(model):
         summary(model, depth=-1)
     with pytest.raises(TypeError, match="`optimizer` must be Optimizer or None, not int"):
         summary(model, 3)
+
+
+def test_a_chain_of_lone_children_is_one_row():
+    model = container(base_model=container(model=Net()))
+    assert [line.split()[:2] for line in lines(model, depth=1)[1:-1]] == [
+        ["(model)", "Module"],
+        ["base_model.model", "Net"],
+        ["encoder", "Encoder"],
+        ["head", "Head"],
+    ]

@@ -17,7 +17,9 @@ from ._walk import Walk
 _NO_HOOKS = (torch.jit.ScriptModule, nn.TransformerEncoderLayer)
 
 
-def trim_activations(module: nn.Module, *include: Selector, exclude: Selector = ()) -> "Trimming":
+def trim_activations(
+    module: nn.Module, *include: Selector, exclude: Selector | None = ()
+) -> "Trimming":
     """Make frozen layers keep only what the gradient of their input needs.
 
     >>> critic = freezable.freeze(nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.MaxPool2d(2)))

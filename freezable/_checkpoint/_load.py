@@ -45,7 +45,7 @@ def load_weights(
     module: nn.Module,
     source: Source,
     *include: Selector,
-    exclude: Selector = (),
+    exclude: Selector | None = (),
     key: str | None = None,
     rename: Rename | None = None,
     allow_missing: Selector = (),

@@ -28,7 +28,11 @@ class Cells:
     unless the flag was switched on by hand.
     """
 
+    #: Whether this process has ever had any. Until then, counting need not look for them.
+    in_use = False
+
     def __init__(self, cells: Iterable[Cell]) -> None:
+        Cells.in_use = True
         self.cells = sorted(cells, key=lambda cell: len(cell.freezes))
         self.shape = self.cells[0].region.shape
         self.fewest = len(self.cells[0].freezes)

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from .._errors import FreezableError
 from .._grad_map import Links, link
 from .._internals._autograd import set_gradient_hook
+from .._internals._hooks import has_watcher, remove_watcher, set_watcher
 from .._internals._partitions import wrapped_by
-from .._internals._watcher import has_watcher, remove_watcher, set_watcher
 from .._lock import LOCK
 from .._modes import fit_scripting
 from .._optim._step import watch_steps

@@ -35,7 +35,7 @@ class _Flats(dict[object, FlatParameter]):
 def flatten_params(
     module: nn.Module,
     *include: Selector,
-    exclude: Selector = (),
+    exclude: Selector | None = (),
     trainable_only: bool = True,
     align: int | None = None,
 ) -> FlatParameter:

@@ -8,8 +8,7 @@ from typing import ClassVar
 from torch import nn
 
 from .._errors import warn
-from .._follow._changed import flags_changed
-from .._follow._partitions import settled_flags, warn_of_late_change
+from .._follow import flags_changed, settled_flags, warn_of_late_change
 from .._grad_map import require_link, token
 from .._modes import Claim, Claims, holds_of, protect_flags, refresh, update_after_call
 from .._paths import Paths

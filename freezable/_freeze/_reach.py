@@ -59,7 +59,7 @@ class Reach:
         def name_of(entry: object) -> str:
             return self._selection.paths.name_of(self._selection.whole_of(entry))
 
-        owners = {freeze.owner for record in records.values() for freeze in record.freezes}
+        owners = {f.owner for p, r in records.items() for f in r.freezes if not self.may_undo(f, p)}
         if names := [name_of(part) for owner, part in self._submodules.items() if owner in owners]:
             return (
                 f"freeze() was called on {listing(names)} directly, and such a freeze is left "

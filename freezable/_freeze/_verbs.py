@@ -20,7 +20,7 @@ M = TypeVar("M", bound=nn.Module)
 
 
 def freeze(
-    module: M, *include: Selector, exclude: Selector = (), eval: bool | Selector = True
+    module: M, *include: Selector, exclude: Selector | None = (), eval: bool | Selector = True
 ) -> M:
     """Freeze the selected parameters until `unfreeze` undoes it, and return the module.
 
@@ -80,7 +80,7 @@ def _warn_of_repeat(edit: Edit, params: list[nn.Parameter], site: tuple[str, int
 
 
 def unfreeze(
-    module: M, *include: Selector | bool, exclude: Selector = (), partial: bool = True
+    module: M, *include: Selector | bool, exclude: Selector | None = (), partial: bool = True
 ) -> M:
     """Undo one freeze of each selected parameter, and return the module.
 
@@ -161,7 +161,7 @@ def _is_inference(param: Tensor) -> bool:
 
 
 def train_only(
-    module: M, *include: Selector, exclude: Selector = (), eval: bool | Selector = True
+    module: M, *include: Selector, exclude: Selector | None = (), eval: bool | Selector = True
 ) -> M:
     """Make the selection the only part that trains, and return the module.
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from .._entries import frozen_entries, link_replaced
+from .._entries import Cells, frozen_entries, link_replaced
 from .._errors import listing, warn
 from .._grad_map import require_link
 from .._lock import LOCK
@@ -25,11 +25,11 @@ def _count(module: nn.Module, include: Sequence[object], exclude: object, traina
             f"{listing(map(Paths.of_tree(tree).name_of, lazy))} are lazy and not initialised, so "
             "they count as 0. Run one forward pass before counting."
         )
-    in_part = sum(map(frozen_entries, selected))
+    in_part = sum(map(frozen_entries, selected)) if Cells.in_use else 0
     return sum(sizes) - in_part if trainable else sum(sizes) + in_part
 
 
-def num_trainable(module: nn.Module, *include: Selector, exclude: Selector = ()) -> int:
+def num_trainable(module: nn.Module, *include: Selector, exclude: Selector | None = ()) -> int:
     """Count the selected scalars that train right now.
 
     >>> freezable.num_trainable(freezable.freeze(model, "encoder"))
@@ -42,7 +42,7 @@ def num_trainable(module: nn.Module, *include: Selector, exclude: Selector = ())
     return _count(module, include, exclude, True)
 
 
-def num_frozen(module: nn.Module, *include: Selector, exclude: Selector = ()) -> int:
+def num_frozen(module: nn.Module, *include: Selector, exclude: Selector | None = ()) -> int:
     """Count the selected scalars that are frozen right now, for whatever reason.
 
     >>> freezable.num_frozen(freezable.freeze(model, "encoder"))

@@ -155,14 +155,26 @@ class _Survey:
         return "train" if entry.training else "eval (held)" if is_held(entry) else "eval"
 
     def rows(self, depth: int) -> Iterator[_Row]:
-        stack = [(0, [0])]
+        """A chain of lone children, as in peft's wrappers, is one row and uses up no depth."""
+        stack = [(0, depth, 0, [0])]
         while stack:
-            level, members = stack.pop()
-            yield self._row(level, members)
-            children = list(self._paths.children(members[0]))
-            has_parts = any(isinstance(self._paths.objects[i], nn.Module) for i in children)
-            if len(members) == 1 and level < depth and (has_parts or not level):
-                stack += [(level + 1, run) for run in reversed(self._fold(children))]
+            level, depth, parent, members = stack.pop()
+            yield self._row(level, parent, members)
+            here = members[0]
+            if len(members) > 1 or not depth or (level and not self._has_parts(here)):
+                continue
+            end = here
+            while len(children := list(self._paths.children(end))) == 1 and self._has_parts(
+                end + 1
+            ):
+                end += 1
+            if end != here:
+                stack.append((level + 1, depth, here, [end]))
+            else:
+                stack += [(level + 1, depth - 1, here, run) for run in self._fold(children)[::-1]]
+
+    def _has_parts(self, i: int) -> bool:
+        return any(isinstance(self._paths.objects[c], nn.Module) for c in self._paths.children(i))
 
     def _fold(self, siblings: list[int]) -> list[list[int]]:
         """Join numbered siblings that are alike, then coarser and coarser ones until they fit."""
@@ -189,9 +201,10 @@ class _Survey:
             runs[6:-6] = [[i for run in runs[6:-6] for i in run]]
         return runs
 
-    def _row(self, level: int, members: list[int]) -> _Row:
+    def _row(self, level: int, parent: int, members: list[int]) -> _Row:
         paths, params = self._paths, self._params(members)
-        first, last = (paths.names[i].rpartition(".")[2] for i in (members[0], members[-1]))
+        prefix = paths.names[parent] + "." if parent else ""
+        first, last = (paths.names[i].removeprefix(prefix) for i in (members[0], members[-1]))
         label = (first or "(model)") if len(members) == 1 else f"{first}..{last} (x{len(members)})"
         classes = list(dict.fromkeys(type(paths.objects[i]).__name__ for i in members))
         modes = {self._mode(i) for i in members} - {""}

@@ -1,4 +1,4 @@
-"""One pair of forward hooks under a key of ours, which needs no handle and survives a pickle."""
+"""Forward hooks under keys of ours, which need no handle and survive a pickle."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-_KEY = -1  # torch counts its own up from 0
+#: For the pair that a hold adds, and for the pre-hook of frozen entries. torch counts up from 0.
+_KEY, _WATCHER_KEY = -1, -2
 #: torch 2.6 turns them into plain dicts, on which no later hook can be registered.
 _COMPILER_KEEPS_HOOK_DICTS = torch.__version__ >= "2.14"
 
@@ -45,3 +46,15 @@ def swap_in_hooks(module: nn.Module, before: object, after: object) -> dict[str,
     for name, value in entries.items():
         setattr(module, name, OrderedDict([*originals[name].items(), (_KEY, value)]))
     return originals
+
+
+def has_watcher(module: nn.Module) -> bool:
+    return _WATCHER_KEY in module._forward_pre_hooks
+
+
+def set_watcher(module: nn.Module, hook: Callable[..., None]) -> None:
+    module._forward_pre_hooks[_WATCHER_KEY] = hook
+
+
+def remove_watcher(module: nn.Module) -> None:
+    module._forward_pre_hooks.pop(_WATCHER_KEY, None)

@@ -10,10 +10,16 @@ from typing import Any
 
 from torch import nn
 
-from .._follow._changed import flags_changed
+from .._follow import flags_changed
 from .._grad_map import Links, link
-from .._internals._hooks import add_hooks, has_hooks, remove_hooks, swap_in_hooks
-from .._internals._watcher import has_watcher, remove_watcher
+from .._internals._hooks import (
+    add_hooks,
+    has_hooks,
+    has_watcher,
+    remove_hooks,
+    remove_watcher,
+    swap_in_hooks,
+)
 from .._internals._wrappers import constant_when_compiled
 from .._lock import LOCK
 from .._record import set_flag
