@@ -10,12 +10,14 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from ._checkpoint import freeze_state
+from ._digest import digest
+from ._entries import watch_optimizers
 from ._errors import FreezableError, listing
 from ._freeze import train_only
 from ._lock import LOCK
 from ._modes import change_mode
 from ._record import lasting_flag
-from ._select import Selection, Selector, parse
+from ._select import Difference, Indexed, MayBeAbsent, Selection, Selector, parse
 from ._targets import parse_eval
 from ._tree import Tree, check_module, own_modules, unwrap
 
@@ -73,7 +75,9 @@ class FreezeSchedule:
             return False
         with LOCK:
             before = None if latest is None else freeze_state(module)
-            if latest is None and self._stages:
+            if self._function is not None:
+                watch_optimizers()  # a resumed optimizer may have state by rows, from any stage
+            elif latest is None:
                 # Leave behind what the earlier stages would have, had the run not been resumed.
                 release(self, module)
                 self._set_training(module, [self._stages[i] for i in self._starts if i < position])
@@ -148,12 +152,16 @@ def _position(value: Any) -> int:
     return position
 
 
-def _key(stage: Stage) -> list[object]:
+def _key(selector: Any) -> object:
     """Equal for stages that pick the same, as far as that shows without a walk of the model."""
-    key: list[object] = []
-    for selector in stage:
-        if isinstance(selector, nn.Sequential | nn.ModuleList):  # a slice is new each time
-            key.append(list(own_modules(selector).values()))
-        else:
-            key.append(selector if isinstance(selector, str | re.Pattern) else id(selector))
-    return key
+    if isinstance(selector, list):
+        return list(map(_key, selector))
+    if isinstance(selector, nn.Sequential | nn.ModuleList):  # a slice is new each time
+        return list(own_modules(selector).values())
+    if isinstance(selector, MayBeAbsent):
+        return "optional", _key(selector.singles)
+    if isinstance(selector, Difference):
+        return "difference", _key(selector.include), _key(selector.exclude)
+    if isinstance(selector, Indexed):
+        return "entries", _key(selector.singles), digest(selector.index)
+    return selector if isinstance(selector, str | re.Pattern) else id(selector)

@@ -453,3 +453,27 @@ def test_verify(model, index):
     with freezable.verify(model):
         backward(unfreeze(model, "head.fc.weight[0]"))
         optimizer.step()
+
+
+def reloaded(model):
+    twin = container(embed=nn.Embedding(12, 2), fc=nn.Linear(1, 1))
+    freezable.load_freeze_state(twin, json.loads(json.dumps(freezable.freeze_state(model))))
+    return twin
+
+
+@pytest.mark.parametrize("clone", [lambda m: m, copy.deepcopy, reloaded])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda m: train_only(m, "*"),
+        lambda m: unfreeze(freeze(m, "fc")),
+        lambda m: train_only(freeze(m), "embed, fc"),
+        lambda m: freezable.FreezeSchedule({0: "fc", 1: "*"}).apply(m, 1),
+    ],
+)
+def test_rows_that_were_off_by_hand_stay_off(clone, call):
+    model = container(embed=nn.Embedding(12, 2).requires_grad_(False), fc=nn.Linear(1, 1))
+    model = clone(unfreeze(model, "embed.weight[10:]", partial=False))
+    call(model)
+    assert freezable.num_trainable(model, "embed") == 4
+    assert freezable.num_trainable(unfreeze(model, partial=False), "embed") == 24

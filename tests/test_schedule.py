@@ -248,3 +248,40 @@ for name in ("lightning", "transformers"):
     output = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout
     for name in ("lightning", "transformers"):
         assert f"needs {name}. Install the extra torch-freezable[{name}]: in a clone" in output
+
+
+@pytest.mark.parametrize(
+    "stage",
+    [
+        lambda i: ["head", freezable.optional("neck")],
+        lambda i: {"include": "*", "exclude": "encoder"},
+        lambda i: freezable.entries("head", torch.tensor([0, 1 + i // 2])),
+    ],
+)
+def test_a_function_that_builds_its_stage_anew_leaves_the_model_alone(model, stage):
+    schedule = FreezeSchedule(stage)
+    schedule.apply(model, 0)
+    assert not schedule.apply(model.eval(), 1)
+    assert not model.head.training
+
+
+def test_a_function_resumes_state_by_rows_in_a_new_process(tmp_path):
+    model = nn.Embedding(10, 4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    for stage in ("weight[8:]", "*"):
+        torch.save((model.state_dict(), optimizer.state_dict()), tmp_path / "last.pt")
+        freezable.train_only(model, stage).weight.grad = torch.ones(10, 4)
+        optimizer.step()
+    script = """
+import torch, freezable
+model = torch.nn.Embedding(10, 4)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+for part, state in zip((model, optimizer), torch.load("last.pt")):
+    part.load_state_dict(state)
+freezable.FreezeSchedule(lambda i: "*" if i else "weight[8:]").apply(model, 1)
+model.weight.grad = torch.ones(10, 4)
+optimizer.step()
+torch.save(model.weight, "result.pt")
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    assert torch.equal(torch.load(tmp_path / "result.pt"), model.weight)

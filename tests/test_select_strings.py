@@ -55,7 +55,6 @@ FORMS = [
     ({"include": "layers[:3]", "exclude": "layers[1]"}, layers(0, 2)),
     ({"include": "head", "exclude": None}, ["head"]),
     ([{"include": "layers[:3]", "exclude": "layers[1:]"}, "layers.2"], layers(0, 2)),
-    ({"exclude": "head", "other": "embed"}, ["embed", "head"]),
 ]
 
 
@@ -423,3 +422,20 @@ def test_rows_that_are_refused(selector, message):
     model = container(a=a, x=nn.Sequential(nn.PReLU()))
     with pytest.raises(FreezableError, match=message):
         Selection(Tree(model), [selector], entries=True)
+
+
+@pytest.mark.parametrize("keys", [("include", "excludes"), ("other", "exclude")])
+def test_a_mapping_with_a_stray_key_is_a_union_and_warns(keys):
+    with pytest.warns(FreezableWarning, match="picks the union of all its values"):
+        assert len(select(Net(), dict(zip(keys, ["encoder", "head"])))) == 6
+
+
+def test_columns_in_a_string_point_to_entries():
+    with pytest.raises(FreezableError, match=r"write entries\(selector, \(rows, columns"):
+        freezable.freeze(Net(), "head.fc.weight[:, :2]")
+
+
+def test_train_only_of_nothing_but_absent_parts():
+    model = Net()
+    with refused(model, "would leave nothing trainable: its optional selectors"):
+        freezable.train_only(model, "optional:*lora_*")

@@ -19,7 +19,13 @@ _VERSION = 2
 _OWNER = (str, type(None))
 #: A list stands for a list of its item, and {str: ...} for a dict by path. A key that ends in "?"
 #: may be absent.
-_PART = {"rows?": [int], "mask?": str, "shape?": [int], "freezes": [{"by": _OWNER, "eval": bool}]}
+_PART = {
+    "rows?": [int],
+    "mask?": str,
+    "shape?": [int],
+    "off_by_hand?": bool,
+    "freezes": [{"by": _OWNER, "eval": bool}],
+}
 _FORMAT: dict[Any, Any] = {
     "version": int,
     "parameters": {

@@ -6,7 +6,7 @@ from ._cells import Cells, cells_of, frozen_entries
 from ._index import entries
 from ._pieces import cut_into_pieces
 from ._stored import cells_from_data, cells_to_data
-from ._watch import follow, link_replaced, set_cells, watch_owners
+from ._watch import follow, link_replaced, set_cells, watch_optimizers, watch_owners
 
 Edit.cut, Record.follow = cut_into_pieces, follow
 
@@ -19,5 +19,6 @@ __all__ = [
     "frozen_entries",
     "link_replaced",
     "set_cells",
+    "watch_optimizers",
     "watch_owners",
 ]

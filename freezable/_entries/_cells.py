@@ -12,6 +12,10 @@ from .._internals._distributed import is_sharded
 from .._record import Freeze, record_of
 from ._region import Region
 
+#: First in the stack of entries that were switched off by hand, since the one flag may be on for
+#: the others. No call undoes it. Stored pickles have its owner.
+BY_HAND = Freeze("hand", False, False)
+
 
 class Cell(NamedTuple):
     """Entries that have the same stack of freezes."""
@@ -94,3 +98,7 @@ def frozen_entries(param: Tensor) -> int:
         return 0
     cells.check_shape(param)
     return cells.frozen.size
+
+
+def without_hand(freezes: tuple[Freeze, ...]) -> tuple[Freeze, ...]:
+    return tuple(freeze for freeze in freezes if freeze != BY_HAND)

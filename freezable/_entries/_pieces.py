@@ -17,7 +17,7 @@ from .._grad_map import Links
 from .._modes import future_ties
 from .._record import Freeze, Record
 from .._select import Match, Selection
-from ._cells import Cell, Cells, cells_of
+from ._cells import BY_HAND, Cell, Cells, cells_of, without_hand
 from ._index import region_of
 from ._region import Region
 from ._watch import set_cells, watch_optimizers, watch_owners
@@ -46,7 +46,7 @@ def cut_into_pieces(edit: Edit, selections: Sequence[Selection]) -> Callable[[],
     for selection in selections:
         selection.add_pieces({p: [piece.param for piece in cut[p][1]] for p in cut})
 
-    return functools.partial(_join_all, cut, edit.links, edit.token)
+    return functools.partial(_join_all, cut, edit.links)
 
 
 def _picks(edit: Edit, selection: Selection) -> Iterator[tuple[Tensor, Match, Region]]:
@@ -74,29 +74,30 @@ def _cut(param: Tensor, record: Record, picks: list[tuple[Match, Region]]) -> li
     for region, freezes, by in parts:
         with torch.inference_mode(False):
             empty = nn.Parameter(torch.empty(0, dtype=param.dtype, device="cpu"), False)
-        pieces.append(piece := _Piece(region, empty, Record(freezes)))
-        piece.record.set_unfrozen_flag(empty, record.unfrozen_flag(param))
+        pieces.append(piece := _Piece(region, empty, Record(without_hand(freezes))))
+        piece.record.set_unfrozen_flag(
+            empty, record.unfrozen_flag(param) and BY_HAND not in freezes
+        )
         empty.requires_grad = record.lasting_flag(param) and len(freezes) == fewest
         for found in by:
             found.pieces.setdefault(param, []).append(empty)
     return pieces
 
 
-def _join_all(cut: dict[Any, tuple[Record, list[_Piece]]], links: Links, owner: object) -> None:
+def _join_all(cut: dict[Any, tuple[Record, list[_Piece]]], links: Links) -> None:
     for param, (record, pieces) in cut.items():
-        _join(param, record, pieces, owner)
+        _join(param, record, pieces)
     watch_owners(links)
 
 
-def _join(param: Tensor, record: Record, pieces: list[_Piece], owner: object) -> None:
+def _join(param: Tensor, record: Record, pieces: list[_Piece]) -> None:
     flag = any(piece.param.requires_grad for piece in pieces)
     unfrozen = any(piece.record.unfrozen_flag(piece.param) for piece in pieces)
     regions: dict[tuple[Freeze, ...], list[Region]] = {}
     for region, empty, own in pieces:
         freezes = tuple(freeze._replace(flag=False) for freeze in own.freezes)
-        if flag and not empty.requires_grad and not freezes:
-            # It was switched off by hand, and now the one flag is on for the others.
-            freezes = (Freeze(owner, False, False),)
+        if unfrozen and not own.unfrozen_flag(empty):
+            freezes = (BY_HAND, *freezes)
         regions.setdefault(freezes, []).append(region)
     cells = [Cell(functools.reduce(Region.__or__, parts), key) for key, parts in regions.items()]
 

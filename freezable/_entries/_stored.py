@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from .._record import Freeze
-from ._cells import Cell, Cells
+from ._cells import BY_HAND, Cell, Cells, without_hand
 from ._region import Region
 
 
@@ -16,7 +16,10 @@ def cells_to_data(cells: Cells, names: Mapping[object, str]) -> dict[str, Any]:
         "parts": [
             {
                 **region.to_data(),
-                "freezes": [{"by": names.get(f.owner), "eval": f.eval} for f in freezes],
+                "freezes": [
+                    {"by": names.get(f.owner), "eval": f.eval} for f in without_hand(freezes)
+                ],
+                **({"off_by_hand": True} if BY_HAND in freezes else {}),
             }
             for region, freezes in cells.cells
         ],
@@ -34,7 +37,8 @@ def cells_from_data(data: Mapping[str, Any], owner: Callable[[Any], object]) -> 
     union = functools.reduce(Region.__or__, regions)
     if ~union or sum(region.size for region in regions) != union.size:
         return None
-    return Cells(
-        Cell(region, tuple(Freeze(owner(f), f["eval"], False) for f in part["freezes"]))
-        for region, part in zip(regions, data["parts"])
-    )
+    cells = []
+    for region, part in zip(regions, data["parts"]):
+        freezes = tuple(Freeze(owner(f), f["eval"], False) for f in part["freezes"])
+        cells.append(Cell(region, (BY_HAND, *freezes) if part.get("off_by_hand") else freezes))
+    return Cells(cells)

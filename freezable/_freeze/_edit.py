@@ -12,7 +12,7 @@ from .._follow import flags_changed, settled_flags, warn_of_late_change
 from .._grad_map import require_link, token
 from .._modes import Claim, Claims, holds_of, protect_flags, refresh, update_after_call
 from .._paths import Paths
-from .._record import Freeze, lasting_flag
+from .._record import Freeze
 from .._select import Selection
 from .._targets import Target
 from .._tensors import sharing_memory
@@ -33,7 +33,8 @@ class Edit:
         self.holds = holds_of(tree)
         self._lost: Claims = {}
         self._settled = settled_flags(tree)
-        self._overlaps = [(pair, self._flags(pair)) for pair in sharing_memory(self.records)]
+        #: The lasting flag that each slot had before this call.
+        self._before = [record.lasting_flag(param) for _, param, record in self.links]
         self._join = None
         if selections and (selections[0].indexed or any(r.entries for _, _, r in self.links)):
             self._join = self.cut(selections)
@@ -70,13 +71,14 @@ class Edit:
         warn_of_late_change(self.tree, self._settled)
         self._warn_of_overlaps()
 
-    def _flags(self, pair: tuple[nn.Parameter, nn.Parameter]) -> list[bool]:
-        return [lasting_flag(param) for param in pair]
-
     def _warn_of_overlaps(self) -> None:
         """Warn when this call leaves a frozen parameter in the memory of one that trains."""
-        for pair, before in self._overlaps:
-            flags = self._flags(pair)
+        now = [record.lasting_flag(param) for _, param, record in self.links]
+        if now == self._before or len(set(now)) < 2:
+            return
+        states = {param: both for (_, param, _), *both in zip(self.links, self._before, now)}
+        for pair in sharing_memory(states):
+            before, flags = zip(*(states[param] for param in pair))
             if flags != before and flags[0] != flags[1]:
                 names = [Paths.of_tree(self.tree).name_of(param) for param in pair]
                 frozen, other = names[::-1] if flags[0] else names

@@ -230,6 +230,11 @@ def _check_something_trains(selection: Selection, edit: Edit, reach: Reach) -> N
                 f"train_only() would leave nothing trainable in {label}: "
                 + (reach.why_not(records, "train_only") if records else why)
             )
+    if not selection.arguments and not selection.among(list(edit.records)):
+        raise FreezableError(
+            "train_only() would leave nothing trainable: its optional selectors pick no parameter. "
+            "Add one that does, or call freeze()."
+        )
 
 
 def _selectors(selection: Selection) -> Iterator[tuple[str, list[Match]]]:

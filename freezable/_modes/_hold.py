@@ -12,6 +12,7 @@ from ._rules import Claim
 
 HOLD = "_freezable_hold"
 GATE = "_freezable_gated"  # on a class's gated `train`: the override behind it, if any
+_TRAIN = nn.Module.train
 
 
 class Hold:
@@ -47,9 +48,10 @@ class Hold:
 
     def guard(self, module: nn.Module) -> None:
         """Stand in for `module.train`, unless its class already sends that call to us."""
-        current = module.__dict__.get("train")
+        attributes = module.__dict__
+        current = attributes.get("train")
         if current is not self and (current is not None or not is_gated(type(module))):
-            self.shadowed, module.__dict__["train"] = current, self
+            self.shadowed, attributes["train"] = current, self
 
     def unguard(self, module: nn.Module) -> None:
         if module.__dict__.get("train") is self and not self.watching:
@@ -73,7 +75,7 @@ def is_held(module: nn.Module) -> bool:
 
 
 def is_gated(cls: type[nn.Module]) -> bool:
-    return hasattr(cls.train, GATE)
+    return cls.train is not _TRAIN and hasattr(cls.train, GATE)
 
 
 @constant_when_compiled
@@ -89,7 +91,7 @@ def has_own_train(module: nn.Module) -> bool:
     method = attributes.get("train")
     if method is not None and (not isinstance(method, Hold) or method.shadowed is not None):
         return True
-    return "training" not in attributes or (cls.train is not nn.Module.train and overrides(cls))
+    return "training" not in attributes or (cls.train is not _TRAIN and overrides(cls))
 
 
 def own_train(module: nn.Module) -> Callable[..., Any]:

@@ -109,8 +109,9 @@ def host_of(tree: Tree, module: nn.Module, kind: str = WITHOUT_HOST) -> nn.Modul
 
 @constant_when_compiled
 def _is_host(cls: type[nn.Module], kind: str) -> bool:
-    is_container = cls in (nn.ModuleList, nn.ModuleDict)
-    return not is_container and any(fnmatchcase(base.__name__, kind) for base in cls.__mro__)
+    if cls in (nn.ModuleList, nn.ModuleDict):
+        return False
+    return kind == WITHOUT_HOST or any(fnmatchcase(base.__name__, kind) for base in cls.__mro__)
 
 
 def without_spared(

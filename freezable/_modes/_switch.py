@@ -21,26 +21,27 @@ def switch(tree: Tree, holds: Holds, held: set[nn.Module]) -> None:
     before = {wrapper: inner.training for wrapper, inner in tree.wrappers.items()}
     overriding = []
     for module, hold in holds.items():
-        if hold.known.hook and hold.mode is not None and module not in held:
-            put_back(module, for_all=True)
-        if module not in held:
-            if hold.mode is not None:
-                if hold.mode and has_own_train(module):
-                    overriding.append((module, True))
+        mode, hook = hold.mode, hold.known.hook
+        if module in held:
+            if mode is None:
+                mode = hold.mode = hold.last_told = module.training
+                if mode and has_own_train(module):
+                    overriding.append((module, False))
                 else:
-                    write_flag(module, hold.mode)
-                hold.unguard(module)
-                hold.mode = None
-        elif hold.mode is None:
-            hold.mode = hold.last_told = module.training
-            if hold.mode and has_own_train(module):
-                overriding.append((module, False))
-            else:
+                    write_flag(module, False)
+                hold.guard(module)
+            elif module.training and not is_in_call(module):  # written by hand
                 write_flag(module, False)
-            hold.guard(module)
-        elif module.training and not is_in_call(module):  # written by hand
-            write_flag(module, False)
-        if hold.known.hook:
+        elif mode is not None:
+            if hook:
+                put_back(module, for_all=True)
+            if mode and has_own_train(module):
+                overriding.append((module, True))
+            else:
+                write_flag(module, mode)
+            hold.unguard(module)
+            hold.mode = None
+        if hook:
             fit_hooks(module, hold.known, hold.mode)
     for module, mode in overriding:  # last, since an override may look at anything
         _call_own_train(module, mode)

@@ -45,7 +45,7 @@ def _apply(tree: Tree, holds: Holds, held: set[nn.Module]) -> None:
     switch(tree, holds, held)
     doubtful = [
         module
-        for module, hold in holds.items()
+        for module, hold in (holds.items() if held else ())
         if hold.known.may_drop_loss and module in held and not (hold.warned or hold.stats)
         if (host := host_of(tree, module)) is not None and host not in held
     ]
@@ -100,7 +100,7 @@ def _with_blocks(tree: Tree, links: Links, holds: Holds, lasting: set[nn.Module]
 
 def _mark_lasting(tree: Tree, links: Links, holds: Holds, lasting: set[nn.Module]) -> None:
     """Note which holds are lasting, and keep the guards working that outlive this call."""
-    watching = _find_watching(links) - lasting
+    watching = _find_watching(links) - lasting if len(lasting) < len(holds) else set()
     in_freezable = tree.below([module for module in lasting if is_gated(type(module))])
     for module, hold in holds.items():
         was_lasting, was_watching = hold.lasting, hold.watching
@@ -118,9 +118,10 @@ def _mark_lasting(tree: Tree, links: Links, holds: Holds, lasting: set[nn.Module
             hold.encoder = None
     encoders = [module for module in lasting if isinstance(module, nn.TransformerEncoder)]
     for encoder in encoders:
-        for module in encoder.modules():
-            if module in lasting:
-                holds[module].encoder = holds[encoder].ref
+        holds[encoder].encoder = holds[encoder].ref
+    for module in tree.modules[1:] if encoders else ():  # parents first
+        if module in lasting:
+            holds[module].encoder = holds[tree.parents[module][0]].encoder or holds[module].encoder
 
 
 def _find_watching(links: Links) -> set[nn.Module]:

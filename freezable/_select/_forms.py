@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from .._errors import FreezableError
+from .._errors import FreezableError, listing, warn
 
 
 class MayBeAbsent:
@@ -114,7 +114,13 @@ def parse(selector: object) -> list[Any]:
 
 
 def _is_difference(mapping: Mapping[Any, object]) -> bool:
-    return "exclude" in mapping and len(mapping) == (2 if "include" in mapping else 1)
+    known = [key for key in ("include", "exclude") if key in mapping]
+    if known and len(known) < len(mapping):
+        warn(
+            f"A mapping with the keys {listing(mapping)} picks the union of all its values. To "
+            "leave something out, use the keys 'include' and 'exclude' alone."
+        )
+    return "exclude" in known and len(known) == len(mapping)
 
 
 def members(items: Iterable[object]) -> list[object]:

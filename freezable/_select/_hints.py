@@ -17,7 +17,8 @@ from ._text import match_text
 def takes_no_entries(selector: object) -> FreezableError:
     return FreezableError(
         f"The selector {describe(selector)} picks entries of a parameter, which only freeze(), "
-        "unfreeze(), train_only() and FreezeSchedule take. Here, select the whole parameter."
+        "unfreeze(), train_only() and FreezeSchedule take, and not in eval=. "
+        "Here, select the whole parameter."
     )
 
 
@@ -79,6 +80,8 @@ def _bad_index(paths: Paths, text: str) -> str:
 
 
 def _suggest_path(paths: Paths, wanted: str) -> str:
+    if re.search(r"\[[^]]*(:[^]]*,|,[^]]*:)", wanted):
+        return "A string indexes one dimension. For more, write entries(selector, (rows, columns))."
     if negated := re.fullmatch(r"(?:[!~]|not )(.+)", wanted):
         return f"To leave a part out, write exclude={negated[1].strip()!r}."
     if guesses := [name for name in paths.names if name.lower() == wanted.lower().strip(" .")]:
