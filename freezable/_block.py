@@ -90,7 +90,7 @@ class FrozenBlock(Generic[T]):
     def __exit__(self, *exception: object) -> None:
         blocks = self._entered[-1]
         try:
-            del self._entered[-1]
+            self._entered.pop()
             _close(blocks)
         except BaseException:  # Ctrl-C, or a module's own `train`. Closing twice does no harm.
             _close(blocks)

@@ -5,11 +5,10 @@
 Memory is what torch's allocator has handed out and not got back, beyond the model and its input:
 after the forward pass ("held"), at most between two operations ("peak"), and at most at any moment
 ("with scratch"), which adds what kernels borrow while they run. Each comes with how many times less
-than torch's it is. If memsave_torch is installed, it is measured too.
+than torch's it is.
 """
 
 import copy
-import importlib.util
 import itertools
 import sys
 
@@ -83,10 +82,6 @@ def vision(title, *stages):
         "torch": model,
         "checkpointing": lambda x: checkpoint_sequential(stable, segments, x, use_reentrant=False),
     }
-    if importlib.util.find_spec("memsave_torch"):
-        from memsave_torch.nn import convert_to_memory_saving
-
-        models["memsave_torch"] = freezable.freeze(convert_to_memory_saving(copy.deepcopy(model)))
     models["trim_activations"] = trimmed(model)
     report(title, {name: (lambda m=m: m(image).sum(), [image]) for name, m in models.items()})
 

@@ -13,6 +13,6 @@ MISSES_FLAGS = torch.__version__ < "2.13"
 def touch_parameters(modules: Iterable[nn.Module]) -> None:
     for module in modules:
         own = module._parameters
-        for name, param in own.items():
+        for name, param in own.items() if isinstance(own, dict) else ():  # not a scripted module's
             own.update([(name, None), (name, param)])  # in one call, so no thread sees the gap
             break
