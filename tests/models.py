@@ -39,6 +39,19 @@ class Net(FreezableModule):
         return self.head(self.encoder(x))
 
 
+class Doubling(nn.Linear):
+    """Its output shows which mode its own `train` was last told."""
+
+    factor = 1.0
+
+    def train(self, mode=True):
+        self.factor = 1.0 if mode else 2.0
+        return super().train(mode)
+
+    def forward(self, x):
+        return self.factor * super().forward(x)
+
+
 def container(**children):
     module = nn.Module()
     for name, child in children.items():

@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
-from models import observe, weights
+from models import Doubling, observe, weights
 from torch import nn
 
 import freezable
@@ -21,22 +21,11 @@ class Noise(nn.Module):
         return x + 1 if self.training else x
 
 
-class Told(nn.Linear):
-    factor = 1.0
-
-    def train(self, mode=True):
-        self.factor = 1.0 if mode else 2.0
-        return super().train(mode)
-
-    def forward(self, x):
-        return self.factor * super().forward(x)
-
-
 class Model(nn.Module):
     def __init__(self, outer=None, inner=None):
         super().__init__()
         self.body = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Sequential(Noise()))
-        self.plain, self.head = nn.BatchNorm1d(3, affine=False), Told(3, 3)
+        self.plain, self.head = nn.BatchNorm1d(3, affine=False), Doubling(3, 3)
         self.head.weight = self.body[0].weight
         self.outer, self.inner = outer, inner
 

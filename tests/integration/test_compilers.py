@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from models import Net, backward, observe, weights
+from models import Doubling, Net, backward, observe, weights
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -157,17 +157,6 @@ def test_train_inside_a_compiled_forward_respects_a_freeze(base, part):
     model, x = freezable.freeze(Stubborn().eval(), "encoder"), torch.randn(6, 4)
     compiled(model, x)(x)
     assert (model.head.training, model.encoder[0].num_batches_tracked) == (part == "", 0)
-
-
-class Doubling(nn.Linear):
-    factor = 1.0
-
-    def train(self, mode=True):
-        self.factor = 1.0 if mode else 2.0
-        return super().train(mode)
-
-    def forward(self, x):
-        return self.factor * super().forward(x)
 
 
 @pytest.mark.parametrize("block", [whole_teacher, lambda m: m.eval().as_frozen([])])
