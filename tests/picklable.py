@@ -1,0 +1,123 @@
+"""One of each object that a user can pickle.
+
+`fixtures/everything-<release>.pt` is what that release stored for `everything()`, and
+`fixtures/libraries-<release>.pt` what it stored for `with_libraries()`. To write the pair for a new
+release, run this file with the name of one function and the path of its fixture.
+"""
+
+import re
+import sys
+
+import torch
+from torch import nn
+
+import freezable
+
+
+def filled(model):
+    for i, param in enumerate(model.parameters(), 1):
+        nn.init.constant_(param, i / 10)
+    return model
+
+
+def layers():
+    return filled(nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Linear(4, 2)))
+
+
+def step(model, optimizer):
+    optimizer.zero_grad()
+    sum(param.square().sum() for param in model.parameters()).backward()
+    optimizer.step()
+    return model, optimizer
+
+
+def raised(call):
+    try:
+        call()
+    except Exception as error:
+        return error
+
+
+def models():
+    recurrent = nn.ModuleDict({"rnn": nn.GRU(2, 2), "attention": nn.MultiheadAttention(2, 1)})
+    trimmed, flattened = freezable.freeze(layers(), "0"), freezable.freeze(layers(), "0")
+    freezable.trim_activations(trimmed)
+    freezable.flatten_params(flattened)
+    with torch.device("meta"):
+        on_meta = freezable.freeze(layers(), "0", eval=False)
+    return {
+        "frozen": freezable.freeze(layers(), "0, 1"),
+        "released": freezable.unfreeze(freezable.freeze(layers())),
+        "statistics": freezable.freeze_stats(layers()),
+        "rows": freezable.freeze(layers(), "0.weight[:2]"),
+        "mask": freezable.freeze(layers(), freezable.entries("0.weight", torch.eye(4, 2) > 0)),
+        "hooks": freezable.freeze(filled(recurrent)),
+        "hooks and rows": freezable.freeze(freezable.freeze(nn.GRU(2, 2), "bias_ih_l0[:1]")),
+        "trimmed": trimmed,
+        "flattened": flattened,
+        "on meta": on_meta,
+        "freezable": freezable.FreezableModule().freeze(),
+    }
+
+
+def selectors():
+    return [
+        freezable.optional(["0", "absent", {"include": "2", "exclude": "2.bias"}]),
+        freezable.entries(re.compile("0.weight"), (slice(2), [0])),
+        freezable.entries("2.bias", torch.tensor([True, False])),
+    ]
+
+
+def everything():
+    by_rows = freezable.freeze(layers(), "0.weight[:2]")
+    in_runs = layers()
+    flat = freezable.flatten_params(in_runs)
+    _, of_flat = step(in_runs, torch.optim.Adam([flat]))
+    step(freezable.freeze(in_runs, "1"), of_flat)
+    decayed = layers()
+    stages = {0: selectors()[0], 2: selectors()[1:], 4: {"exclude": "1"}}
+    return {
+        "models": models(),
+        "selectors": selectors(),
+        "schedule": freezable.FreezeSchedule(stages, exclude="0.bias", eval="class:*Norm*"),
+        "block": freezable.as_frozen(layers(), freezable.optional("0"), exclude="0.bias"),
+        "rules": (decayed, freezable.layer_decay(decayed, ["0", "1"], lr=1.0, decay=0.5)),
+        "report": freezable.load_weights(layers(), {"0.bias": torch.ones(4)}, allow_missing="*"),
+        "summary": freezable.summary(freezable.freeze(layers(), "1")),
+        "errors": [
+            raised(lambda: freezable.freeze(layers(), "absent")),
+            freezable.VerificationError("faults"),
+            freezable.FreezableWarning("doubts"),
+        ],
+        "classes": [freezable.FreezableMeta, freezable.FreezableModule, freezable.FreezeSchedule],
+        "functions": {
+            name: value
+            for name in freezable.__all__
+            if type(value := getattr(freezable, name)).__name__ == "function"
+        },
+        "optimizer by rows": step(by_rows, torch.optim.AdamW(by_rows.parameters())),
+        "flat": flat,
+        "state of a flat optimizer": of_flat.state_dict(),
+    }
+
+
+def with_libraries():
+    import peft
+    import transformers
+
+    from freezable.lightning import FreezeCallback as ForLightning
+    from freezable.transformers import FreezeCallback as ForTrainer
+
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1, "vocab_size": 4}
+    llama = transformers.LlamaModel(transformers.LlamaConfig(num_hidden_layers=1, **sizes))
+    adapted = peft.inject_adapter_in_model(peft.LoraConfig(r=1, target_modules=["0"]), layers())
+    return {
+        "lightning": ForLightning({0: "head", 1: "*"}, unit="epoch"),
+        "transformers": ForTrainer({0: "2", 1: "*"}, unit="step"),
+        "llama": freezable.freeze(filled(llama)),
+        "adapted": freezable.freeze(filled(adapted), "0"),
+    }
+
+
+if __name__ == "__main__":
+    torch.save(globals()[sys.argv[1]](), sys.argv[2])
