@@ -15,8 +15,17 @@ The examples in this package's docstrings use `torch`, `nn`, `freezable` and thi
 """
 
 from ._activations import trim_activations
-from ._block import as_frozen
-from ._checkpoint import (
+from ._entries import entries
+from ._errors import FreezableError, FreezableWarning, VerificationError
+from ._flat import FlatParameter, flatten_params
+from ._freeze import as_frozen, freeze, freeze_stats, train_only, unfreeze, unfreeze_stats
+from ._inspect import Summary, grad_map, num_frozen, num_trainable, summary, verify
+from ._module import FreezableMeta, FreezableModule
+from ._optim import layer_decay, param_groups
+from ._pickles import restore_old_paths
+from ._schedule import FreezeSchedule
+from ._select import Selector, optional, select
+from ._weights import (
     LoadReport,
     changed_state_dict,
     fingerprint,
@@ -24,16 +33,9 @@ from ._checkpoint import (
     load_freeze_state,
     load_weights,
 )
-from ._entries import entries
-from ._errors import FreezableError, FreezableWarning, VerificationError
-from ._flat import FlatParameter, flatten_params
-from ._freeze import freeze, train_only, unfreeze
-from ._inspect import Summary, grad_map, num_frozen, num_trainable, summary, verify
-from ._module import FreezableMeta, FreezableModule
-from ._optim import layer_decay, param_groups
-from ._schedule import FreezeSchedule
-from ._select import Selector, optional, select
-from ._stats import freeze_stats, unfreeze_stats
+
+restore_old_paths()
+del restore_old_paths
 
 __version__ = "0.2.0"
 

@@ -4,10 +4,13 @@ import difflib
 import os
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import FrameType
+from weakref import WeakKeyDictionary
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
+#: For each module or other object, the causes that the user has been warned of.
+_warned: WeakKeyDictionary[object, set[str]] = WeakKeyDictionary()
 
 
 class FreezableError(ValueError):
@@ -63,6 +66,23 @@ def warn(message: str) -> None:
     warnings.warn(message, FreezableWarning, stacklevel=_caller()[1])
 
 
+def warn_once(subjects: Sequence[object], cause: str, message: str) -> None:
+    """Warn, unless the user has been warned of this cause for all these objects before."""
+    if not all(was_warned(subject, cause) for subject in subjects):
+        warn(message)
+        silence(subjects, cause)
+
+
+def was_warned(subject: object, cause: str) -> bool:
+    return cause in _warned.get(subject, ())
+
+
+def silence(subjects: Iterable[object], cause: str) -> None:
+    """Count these objects as warned of, because the user evidently knows the cause."""
+    for subject in subjects:
+        _warned.setdefault(subject, set()).add(cause)
+
+
 def listing(names: Iterable[object], limit: int | None = 8) -> str:
     names = list(names)
     shown = ", ".join(map(repr, names[:limit]))
@@ -73,8 +93,8 @@ def listing(names: Iterable[object], limit: int | None = 8) -> str:
 
 def closest(wanted: str, names: Iterable[str]) -> list[str]:
     """The few names that `wanted` most likely misspells."""
-    # difflib's time grows with the square of the length. So a huge model offers only the names of
-    # about the right length, and the fewer the longer they are.
+    # difflib's time grows with the square of a name's length. To stay quick on a huge model, it
+    # gets only the names that are nearest in length, and fewer of them if `wanted` is long.
     count = min(2000, 4_000_000 // (len(wanted) ** 2 + 1))
     near = sorted(names, key=lambda name: abs(len(name) - len(wanted)))[:count]
     return difflib.get_close_matches(wanted, near, n=3)

@@ -9,15 +9,17 @@ import torch
 from torch import nn
 from typing_extensions import Self
 
-from . import _block, _flat, _freeze, _inspect
+from . import _flat, _freeze, _inspect
 from ._errors import FreezableError
-from ._grad_map import link
-from ._lock import LOCK
+from ._model._tree import Tree
 from ._modes import gate
 from ._select import Selector
-from ._tree import Tree
+from ._state._grad_map import keep_maps
+from ._state._lock import LOCK
+from ._state._spares import Spares
 
-_RECORDED = "_freezable_recorded"
+#: The instances whose grad maps have been recorded, by `id`.
+_recorded: Spares[object] = Spares()
 _constructing = ContextVar("constructing", default=False)
 
 _METHODS = (
@@ -59,8 +61,8 @@ class FreezableMeta(ABCMeta):
             if not _constructing.get():
                 # Parts that were finished earlier are skipped, or nesting would be quadratic.
                 with LOCK:
-                    link(Tree(module, skip=lambda part: _RECORDED in part.__dict__))
-                vars(module)[_RECORDED] = True
+                    keep_maps(Tree(module, skip=lambda part: id(part) in _recorded))
+                _recorded[id(module)] = _recorded.reference(module)
             return module
 
     @property
@@ -122,14 +124,14 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
 
     def as_frozen(
         self, *include: Selector, exclude: Selector | None = (), eval: bool | Selector = True
-    ) -> _block.FrozenBlock[Self]:
+    ) -> _freeze.FrozenBlock[Self]:
         """Freeze the selection for a `with` block, or for each call of a decorated function.
 
         >>> with model.as_frozen():
         ...     model.training
         False
         """
-        return _block.as_frozen(self, *include, exclude=exclude, eval=eval)
+        return _freeze.as_frozen(self, *include, exclude=exclude, eval=eval)
 
     def train_only(
         self, *include: Selector, exclude: Selector | None = (), eval: bool | Selector = True

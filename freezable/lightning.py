@@ -2,10 +2,9 @@
 
 from typing import Any, Literal
 
-from ._checkpoint import freeze_state, load_freeze_state
 from ._errors import FreezableError
-from ._schedule import FreezeSchedule, Stages
-from ._trainers import Driver, needs_extra
+from ._schedule import Driver, FreezeSchedule, Stages, needs_extra
+from ._weights import freeze_state, load_freeze_state
 
 with needs_extra("lightning"):
     from lightning import Callback, LightningModule, Trainer

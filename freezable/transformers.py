@@ -2,8 +2,7 @@
 
 from typing import Any, Literal
 
-from ._schedule import FreezeSchedule, Stages
-from ._trainers import Driver, needs_extra
+from ._schedule import Driver, FreezeSchedule, Stages, needs_extra
 
 with needs_extra("transformers"):
     from transformers import TrainerCallback, TrainerState, logging

@@ -3,7 +3,9 @@ import os
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from models import Net
+from support.models import Net
+
+torch.set_num_threads(1)  # the tests run in parallel processes
 
 settings.register_profile(
     "seeded",

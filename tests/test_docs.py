@@ -3,35 +3,16 @@
 The snippets of one page run in order, in one namespace. Those with `>>>` are checked as doctests.
 """
 
-import doctest
 import re
-from pathlib import Path
 
 import pytest
+from support.manual import run_page, snippets
+from support.scripts import ROOT
 
 import freezable
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-LENIENT = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 NEEDS_EXTRAS = {"integrations.md", "distributed.md", "trainers.md"}  # run by tests/integration
-
-
-def snippets(page):
-    return re.findall(r"```(python|pycon)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
-
-
-def run_page(page):
-    names = {"__name__": "manual"}
-    assert snippets(page)
-    for language, code in snippets(page):
-        if language == "python":
-            exec(compile(code, page.name, "exec"), names)
-        else:
-            test = doctest.DocTestParser().get_doctest(code, names, page.name, None, 0)
-            runner = doctest.DocTestRunner(optionflags=LENIENT)
-            assert runner.run(test, clear_globs=False).failed == 0
-            names.update(test.globs)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import copy
 
 import pytest
 import torch
-from models import Net, assert_equal, backward, in_eval, trainable, weights
+from support.models import Net, assert_equal, backward, in_eval, trainable, weights
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, update_bn
 from torch.utils.checkpoint import CheckpointError, checkpoint

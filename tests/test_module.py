@@ -7,12 +7,12 @@ from typing import Generic, TypeVar
 
 import pytest
 import torch
-from models import Net, both_kinds, container, trainable
+from support.models import Net, both_kinds, container, trainable
 from torch import nn
 
 import freezable
 from freezable import FreezableError, FreezableModule, FreezableWarning
-from freezable._record import record_of
+from freezable._state._record import record_of
 
 T = TypeVar("T")
 

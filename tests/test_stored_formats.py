@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from models import observe
+from support.models import observe
 from torch import nn
 
 import freezable

@@ -1,7 +1,7 @@
 """Stand-ins for saved tensors of which only the shape counts.
 
-Kernels want real memory with the original's strides, though no value in it reaches a result. So a
-blank is laid over memory that is there anyway, where it can be.
+Kernels want real memory with the original's strides, though no value in it affects a result. So
+where possible, a blank is a view of memory that is allocated anyway.
 """
 
 import threading
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from .._internals._saved import has_storage
+from .._torch._saved import has_storage
 
 
 class _Spare:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import FreezableError
-from .._internals._saved import version
+from .._torch._saved import version
 from ._stand_ins import Restore
 
 
@@ -19,8 +19,8 @@ class Weights:
     def recast(self, saved: Tensor) -> Restore | None:
         """A stand-in for `saved`, if that is a copy of one of these weights or a view of one.
 
-        No node records such a copy, and a layer may well multiply by a masked or quantised
-        look-alike. Only the values can tell, and a CUDA graph cannot wait for them.
+        Autograd does not record where such a copy came from, and a layer may instead multiply by a
+        masked or quantised weight. So the values are compared, which a CUDA graph does not allow.
         """
         if saved.requires_grad or saved.dtype not in (torch.float16, torch.bfloat16):
             return None

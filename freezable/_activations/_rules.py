@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.nn import functional as F
 
-from .._internals._saved import replace_saved, saved_setting, saved_tensor
+from .._torch._saved import replace_saved, saved_setting, saved_tensor
 from . import _stand_ins as stand_ins
 from ._blanks import Blank
 from ._casts import Weights

@@ -1,25 +1,22 @@
-"""The public call, its forward hooks and its handle."""
+"""The public call and its forward hooks."""
 
 from functools import partial
 
 import torch
 from torch import nn
-from typing_extensions import Self
 
 from .._errors import FreezableError
-from .._internals._saved import Uncopied, hook_dicts, new_hook_key
+from .._hooks._forward import add_hooks
+from .._hooks._handle import Handle
+from .._model._tree import Tree
+from .._modes import known
 from .._select import Selection, Selector
-from .._tree import Tree
 from ._walk import Walk
-
-#: These can take no hook, or would lose a fast path to one and give other outputs. What they and
-#: their parts compute counts as the work of the module that calls them.
-_NO_HOOKS = (torch.jit.ScriptModule, nn.TransformerEncoderLayer)
 
 
 def trim_activations(
     module: nn.Module, *include: Selector, exclude: Selector | None = ()
-) -> "Trimming":
+) -> Handle:
     """Make frozen layers keep only what the gradient of their input needs.
 
     >>> critic = freezable.freeze(nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.MaxPool2d(2)))
@@ -39,11 +36,13 @@ def trim_activations(
         exclude: The submodules to leave as they are.
 
     Returns:
-        A handle. Its `remove()`, or the end of its `with` block, restores the model.
+        A handle. Its `remove()`, or the end of its `with` block, restores the model. Forward
+        passes that have already run can still be differentiated.
     """
     tree = Tree(module)
     selection = Selection(tree, include, exclude)
-    unhooked = {part for m in tree.modules if isinstance(m, _NO_HOOKS) for part in m.modules()}
+    # What these modules compute counts as the work of the module that calls them.
+    unhooked = {part for m in tree.modules if known(type(m)).takes_no_hooks for part in m.modules()}
     selected = {
         part: all(entry in selection for entry in (part, *part.parameters(recurse=False)))
         for part in tree.modules
@@ -55,33 +54,13 @@ def trim_activations(
             "a TransformerEncoderLayer, select the module that calls it, or wrap it in "
             "nn.Sequential."
         )
-    return Trimming(selected)
-
-
-class Trimming:
-    """The hooks of one `trim_activations` call."""
-
-    def __init__(self, selected: dict[nn.Module, bool]) -> None:
-        # All modules share a key and the hooks, so that like blocks can share compiled code.
-        walk, self._key = Walk(), new_hook_key()
-        before = {flag: partial(_before, walk, flag) for flag in (False, True)}
-        after = partial(_after, walk)
-        self._entries = [
-            Uncopied.add(hooks, self._key, entry)
-            for module, flag in selected.items()
-            for hooks, entry in zip(hook_dicts(module), (before[flag], after, True))
-        ]
-
-    def remove(self) -> None:
-        """Stop trimming. Forward passes that have already run can still be differentiated."""
-        while self._entries:
-            self._entries.pop().remove(self._key)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.remove()
+    # All modules share these hooks, so that like layers can share compiled code.
+    walk, handle = Walk(), Handle()
+    before = {flag: partial(_before, walk, flag) for flag in (False, True)}
+    after = partial(_after, walk)
+    for part, is_selected in selected.items():
+        add_hooks(part, handle, before[is_selected], after)
+    return handle
 
 
 def _before(walk: Walk, selected: bool, module: nn.Module, args: object) -> None:

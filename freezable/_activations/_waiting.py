@@ -1,7 +1,7 @@
 """Shrinking a saved tensor once nothing else holds it.
 
-Sooner would be a loss: a ReLU's output that a trainable layer or the caller keeps anyway would be
-held twice, whole and as bits.
+Shrinking it sooner would cost memory. A ReLU's output that a trainable layer or the caller keeps
+anyway would be held twice, whole and as bits.
 """
 
 import threading
@@ -11,8 +11,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._internals._autograd import storage_users
-from .._internals._saved import version
+from .._torch._autograd import storage_users
+from .._torch._saved import version
 from ._stand_ins import Restore
 
 #: How many storages are watched. Those that stay in use for longer are left whole.
@@ -61,7 +61,7 @@ def shrink_unshared() -> None:
             storage = first.untyped_storage()  # while we hold this object, it counts as a user
             if storage_users(first) > len(group) + 1:
                 continue
-            # Each at least halves, so many that overlap could add up to more than they share.
+            # Shrinking at least halves a tensor. Many overlapping views could still end up larger.
             if sum(tensor.nbytes for _, tensor in group) <= 2 * storage.nbytes():
                 for one, tensor in group:
                     if version(tensor) == one.version and _stream(tensor) == one.stream:

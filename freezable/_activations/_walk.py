@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from .._internals._saved import graph_is_plain, next_node_number, node_number
+from .._torch._saved import graph_is_plain, next_node_number, node_number
 from ._casts import Weights
 from ._rules import trim
 from ._waiting import shrink_unshared
@@ -61,7 +61,7 @@ class Walk(threading.local):
             self.starts, self.owners, self.seen = [], [], set()
 
     def _start_stretch(self, is_plain: bool) -> None:
-        """Nodes next to a call under others' hooks are left: a look at them could run those."""
+        """Nodes next to a call under saved-tensor hooks are skipped, so as not to run those."""
         if self.owners and not is_plain:
             self.owners[-1] = None
         self.starts.append(next_node_number())

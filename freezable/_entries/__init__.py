@@ -1,14 +1,10 @@
-"""Freezing some entries of a tensor. The core knows of it only through the two slots below."""
+"""Freezing some entries of a tensor. The core knows this package as `Entries` and `Cutter`."""
 
-from .._freeze import Edit
-from .._record import Record
-from ._cells import Cells, cells_of, frozen_entries
+from . import _pieces, _step  # noqa: F401, as they add their cutter and planner
+from ._cells import Cells, cells_of, frozen_entries, set_cells
 from ._index import entries
-from ._pieces import cut_into_pieces
 from ._stored import cells_from_data, cells_to_data
-from ._watch import follow, link_replaced, set_cells, watch_optimizers, watch_owners
-
-Edit.cut, Record.follow = cut_into_pieces, follow
+from ._watch import record_replacements
 
 __all__ = [
     "Cells",
@@ -17,8 +13,6 @@ __all__ = [
     "cells_to_data",
     "entries",
     "frozen_entries",
-    "link_replaced",
+    "record_replacements",
     "set_cells",
-    "watch_optimizers",
-    "watch_owners",
 ]

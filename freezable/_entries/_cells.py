@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._errors import FreezableError
-from .._internals._distributed import is_sharded
-from .._record import Freeze, record_of
+from .._hooks._gradients import MASK_GRADIENT, add_gradient_hook
+from .._optim import watch_steps
+from .._state._record import Freeze, Record, record_of
+from .._torch._autograd import is_alone
+from .._torch._fsdp2 import is_sharded
 from ._region import Region
 
-#: First in the stack of entries that were switched off by hand, since the one flag may be on for
-#: the others. No call undoes it. Stored pickles have its owner.
+#: This lies at the bottom of the stack of entries that were switched off by hand. The parameter's
+#: flag cannot say so, because it may be on for other entries. Stored pickles have its first field.
 BY_HAND = Freeze("hand", False, False)
 
 
@@ -49,6 +52,13 @@ class Cells:
         plain = [(cell.region.to_data(), [f[:2] for f in cell.freezes]) for cell in self.cells]
         return restore_cells, (self.shape, plain)
 
+    def protect(self, param: Tensor) -> None:
+        watch_steps()
+        # This hook comes first, since the user's own may clip the gradient or take a step.
+        add_gradient_hook(param, MASK_GRADIENT, _mask_new_gradient, first=True)
+        if self.shape == param.shape:  # otherwise the next backward pass refuses the parameter
+            mask_gradient(param)
+
     def shared_freezes(self) -> tuple[Freeze, ...]:
         """What the core sees: as many freezes as every entry has."""
         holds_eval = all(any(freeze.eval for freeze in cell.freezes) for cell in self.cells)
@@ -80,7 +90,6 @@ class Cells:
 
 
 def restore_cells(shape: tuple[int, ...], plain: list[Any]) -> Cells:
-    """Stored pickles call this function by its name and module."""
     return Cells(
         Cell(Region.from_data(shape, data), tuple(Freeze(by, eval, False) for by, eval in freezes))
         for data, freezes in plain
@@ -89,7 +98,7 @@ def restore_cells(shape: tuple[int, ...], plain: list[Any]) -> Cells:
 
 def cells_of(param: Tensor) -> Cells | None:
     record = record_of(param)
-    return record.entries if record else None
+    return record.entries if record else None  # type: ignore[return-value]
 
 
 def frozen_entries(param: Tensor) -> int:
@@ -102,3 +111,38 @@ def frozen_entries(param: Tensor) -> int:
 
 def without_hand(freezes: tuple[Freeze, ...]) -> tuple[Freeze, ...]:
     return tuple(freeze for freeze in freezes if freeze != BY_HAND)
+
+
+def set_cells(param: Tensor, record: Record, cells: Cells | None) -> None:
+    """Do this inside an `Edit`, and set the flags too. The edit's listeners add the hooks."""
+    if cells:
+        record.freezes = cells.shared_freezes()
+        old = cells_of(param)
+        if param.grad is not None and not (old and old.frozen == cells.frozen):
+            param.grad = param.grad.clone()  # entries will be zeroed, and a rollback needs them
+    record.entries = cells
+
+
+def mask_gradient(param: Tensor) -> None:
+    """Zero the gradient of frozen entries, so that clipping does not count it."""
+    cells, grad = cells_of(param), param.grad
+    if cells is None or grad is None:
+        return
+    cells.check_shape(param)
+    if grad.is_sparse:
+        grad = grad.coalesce()
+        mask = cells.frozen.mask(grad.device)
+        mask = mask.expand(*grad.shape[: grad.sparse_dim()], *mask.shape[grad.sparse_dim() :])
+        grad.values().masked_fill_(mask[tuple(grad.indices())], 0)
+        param.grad = grad
+        return
+    frozen, local = cells.frozen_here(grad)
+    frozen.zero(local)
+
+
+def _mask_new_gradient(param: Tensor) -> None:
+    """Autograd may have kept as `.grad` a view of a tensor that other nodes have yet to read."""
+    grad = param.grad
+    if grad is not None and (grad.is_sparse or not (is_sharded(grad) or is_alone(grad))):
+        param.grad = grad.clone()
+    mask_gradient(param)

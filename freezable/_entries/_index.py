@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import FreezableError
-from .._internals._distributed import is_sharded
-from .._internals._partitions import wrapped_by
+from .._model._tensors import is_wrapper, size
+from .._optim import watch_steps
 from .._select import Indexed, Selector, parse
-from .._tensors import is_wrapper, size
+from .._torch._engines import wrapped_by
+from .._torch._fsdp2 import is_sharded
 from ._region import Region
-from ._watch import watch_optimizers
 
 
 def entries(selector: Selector, index: Any) -> Selector:
@@ -32,7 +32,7 @@ def entries(selector: Selector, index: Any) -> Selector:
             boolean mask.
     """
     parts = index if isinstance(index, tuple) else (index,)
-    watch_optimizers()
+    watch_steps()  # a resumed optimizer may have state by rows, even if nothing is frozen yet
     return Indexed(parse(selector), tuple(map(_checked, parts)))
 
 

@@ -12,15 +12,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._freeze import Edit
-from .._grad_map import Links
+from .._freeze import Edit, cuts_entries
 from .._modes import future_ties
-from .._record import Freeze, Record
+from .._optim import watch_steps
 from .._select import Match, Selection
-from ._cells import BY_HAND, Cell, Cells, cells_of, without_hand
+from .._state._record import Freeze, Record
+from ._cells import BY_HAND, Cell, Cells, cells_of, set_cells, without_hand
 from ._index import region_of
 from ._region import Region
-from ._watch import set_cells, watch_optimizers, watch_owners
 
 
 class _Piece(NamedTuple):
@@ -29,9 +28,10 @@ class _Piece(NamedTuple):
     record: Record
 
 
-def cut_into_pieces(edit: Edit, selections: Sequence[Selection]) -> Callable[[], None]:
+@cuts_entries
+def _cut_into_pieces(edit: Edit, selections: Sequence[Selection]) -> Callable[[], None]:
     """Put pieces in the place of parameters, and return the function that joins them again."""
-    watch_optimizers()
+    watch_steps()
     picks: dict[Tensor, list[tuple[Match, Region]]] = {}
     for param, found, region in _picks(edit, selections[0]):
         picks.setdefault(param, []).append((found, region))
@@ -46,7 +46,7 @@ def cut_into_pieces(edit: Edit, selections: Sequence[Selection]) -> Callable[[],
     for selection in selections:
         selection.add_pieces({p: [piece.param for piece in cut[p][1]] for p in cut})
 
-    return functools.partial(_join_all, cut, edit.links)
+    return functools.partial(_join_all, cut)
 
 
 def _picks(edit: Edit, selection: Selection) -> Iterator[tuple[Tensor, Match, Region]]:
@@ -84,10 +84,9 @@ def _cut(param: Tensor, record: Record, picks: list[tuple[Match, Region]]) -> li
     return pieces
 
 
-def _join_all(cut: dict[Any, tuple[Record, list[_Piece]]], links: Links) -> None:
+def _join_all(cut: dict[Any, tuple[Record, list[_Piece]]]) -> None:
     for param, (record, pieces) in cut.items():
         _join(param, record, pieces)
-    watch_owners(links)
 
 
 def _join(param: Tensor, record: Record, pieces: list[_Piece]) -> None:

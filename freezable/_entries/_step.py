@@ -15,14 +15,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, optim
+from torch.optim import Optimizer
 
 from .._errors import FreezableError, check_version
-from .._flat import FlatParameter, parts_of
-from .._internals._distributed import is_sharded
-from .._optim._step import State, Step
-from ._cells import cells_of
-from ._gradients import mask_gradient
+from .._model._optimizers import held_by, parts_of
+from .._optim import Planner, State, Step, add_planner, steps_like
+from .._torch._fsdp2 import is_sharded
+from ._cells import cells_of, mask_gradient
 from ._region import Region
+from ._watch import record_replacements, record_replacements_in
 
 _KEY, _VERSION = "freezable", 1
 _SAVED_AS, _RENAMES = "_by_rows", "_freezable_renames"
@@ -30,7 +31,17 @@ _SAVED_AS, _RENAMES = "_by_rows", "_freezable_renames"
 _BY_ROWS = (optim.SGD, optim.Adam, optim.AdamW)
 
 
-def plan_step(step: Step) -> None:
+def _concerns(optimizer: Optimizer) -> bool:
+    params = [param for param, _ in held_by(optimizer)]
+    record_replacements_in(optimizer, params)
+    for state in optimizer.state.values():
+        if isinstance(state, dict) and _KEY in state:
+            return True
+    return any(map(cells_of, params))
+
+
+def _plan_step(step: Step) -> None:
+    record_replacements()
     if not _concerned(step):
         return
     if step.is_elementwise():
@@ -41,25 +52,25 @@ def plan_step(step: Step) -> None:
 
 def _concerned(step: Step) -> list[tuple[Tensor, Tensor]]:
     """Each parameter with frozen entries or state by rows, and what the optimizer holds it by."""
-    states = step.optimizer.state if step.is_like(*_BY_ROWS) else {}  # others keep what they like
+    states = step.optimizer.state if steps_like(step.optimizer, *_BY_ROWS) else {}
     return [
         (param, held)
-        for held, _ in step.params()
-        for param in (parts_of(held) if type(held) is FlatParameter else (held,))
+        for held, _ in held_by(step.optimizer)
+        for param in parts_of(held)
         if cells_of(param) or _KEY in states.get(param, ())
     ]
 
 
 @torch.no_grad()
 def _prepare(step: Step, gradients_are_final: bool) -> None:
-    by_rows = gradients_are_final and step.is_like(*_BY_ROWS)
+    by_rows = gradients_are_final and steps_like(step.optimizer, *_BY_ROWS)
     for param, held in _concerned(step):
         if param.grad is None and (gradients_are_final or not param.requires_grad):
             continue
         if by_rows and held is param and not is_sharded(param):
             _step_by_rows(step, param)
         elif cells := cells_of(param):
-            mask_gradient(param)  # one that was assigned has passed no hook
+            mask_gradient(param)  # a gradient that the user assigned has not been through our hook
             _keep_still(step, *cells.frozen_here(param.detach()))
 
 
@@ -89,6 +100,8 @@ def _step_by_rows(step: Step, param: Tensor) -> None:
 
 def _step_only(step: Step, param: Tensor, rows: Region) -> None:
     data, grad, state = param.detach(), param.grad, step.optimizer.state[param]
+    if type(state) is not _StateByRows:
+        state = step.optimizer.state[param] = _StateByRows(state)
     assert grad is not None
     if len(rows.edges) == 2 and data.is_contiguous() and grad.is_contiguous():
         piece = data[slice(*rows.edges)]
@@ -107,9 +120,21 @@ def _step_only(step: Step, param: Tensor, rows: Region) -> None:
 
 def _rename_state_by_rows(optimizer: optim.Optimizer, saved: dict[str, Any]) -> None:
     for key, state in saved["state"].items():
-        if _KEY in state and "rows" in state[_KEY]:  # else it is a flat parameter's
-            names = {name: name.removesuffix(_SAVED_AS) + _SAVED_AS for name in _per_entry(state)}
-            saved["state"][key] = {names.get(name, name): value for name, value in state.items()}
+        if type(state) is _StateByRows or "rows" in state.get(_KEY, ()):
+            saved["state"][key] = _as_saved(state)
+
+
+def _as_saved(state: State) -> State:
+    by_rows = _per_entry(state) if _KEY in state else []
+    names = {name: name.removesuffix(_SAVED_AS) + _SAVED_AS for name in by_rows}
+    return {names.get(name, name): value for name, value in state.items()}
+
+
+class _StateByRows(State):
+    """A copy or a pickle of an optimizer has no hooks, so this renames its tensors for it."""
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return dict, (), None, None, iter(_as_saved(self).items())
 
 
 def _note_rows(state: State, rows: Region) -> None:
@@ -144,3 +169,6 @@ def _add_rows(state: State, old: Region, new: Region, param: Tensor) -> None:
         grown[kept] = state[name]
         state[name] = grown
     _note_rows(state, new)
+
+
+add_planner(Planner(_concerns, _plan_step))

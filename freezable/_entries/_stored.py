@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .._record import Freeze
+from .._state._record import Freeze
 from ._cells import BY_HAND, Cell, Cells, without_hand
 from ._region import Region
 
@@ -16,9 +16,7 @@ def cells_to_data(cells: Cells, names: Mapping[object, str]) -> dict[str, Any]:
         "parts": [
             {
                 **region.to_data(),
-                "freezes": [
-                    {"by": names.get(f.owner), "eval": f.eval} for f in without_hand(freezes)
-                ],
+                "freezes": [{"by": names.get(f.by), "eval": f.eval} for f in without_hand(freezes)],
                 **({"off_by_hand": True} if BY_HAND in freezes else {}),
             }
             for region, freezes in cells.cells

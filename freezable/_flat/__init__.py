@@ -1,6 +1,7 @@
 """Many parameters as one vector."""
 
+from . import _step  # noqa: F401, as it adds its planner
 from ._flatten import flatten_params
-from ._parameter import FlatParameter, parts_of
+from ._parameter import FlatParameter
 
-__all__ = ["FlatParameter", "flatten_params", "parts_of"]
+__all__ = ["FlatParameter", "flatten_params"]

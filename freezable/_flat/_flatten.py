@@ -1,26 +1,27 @@
 """`flatten_params`: choosing and checking the parameters, and remembering the result."""
 
-import functools
-from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from .._distributed import check_whole
 from .._errors import FreezableError, check_type, listing
-from .._follow import check_whole, watch_wrappers
-from .._grad_map import NOTHING, require_link
-from .._internals._distributed import is_sharded
-from .._lock import LOCK
-from .._optim._step import watch_steps
-from .._record import can_train, lasting_flag
+from .._hooks._global import keep_global_hook
+from .._model._optimizers import parts_of
+from .._model._paths import Paths
+from .._model._tensors import sharing_memory
+from .._model._tree import Tree
+from .._optim import watch_steps
 from .._select import Selection, Selector
-from .._tree import Tree
+from .._state._grad_map import NOTHING, require_records
+from .._state._listeners import Change, notify
+from .._state._lock import LOCK
+from .._state._record import can_train, lasting_flag
+from .._torch._fsdp2 import is_sharded
 from ._layout import Layout, lay_out
-from ._parameter import FlatParameter, broken_link, make_flat, parts_of
+from ._parameter import FlatParameter, broken_link, make_flat
 from ._speed import warn_of_slow_kernels
-from ._step import plan_step
 
 _FLATS = "_freezable_flats"
 
@@ -62,43 +63,41 @@ def flatten_params(
     check_type("align", align, int, type(None))
     if align is not None and (align < 1 or align & (align - 1)):
         raise FreezableError(f"align must be a power of two, in bytes, such as 64; not {align}.")
+    tree = Tree(module)
+    check_whole(module)
+    selected = Selection(tree, include, exclude).tensors()
     with LOCK:
-        tree = Tree(module)
-        check_whole(module)
-        selected = Selection(tree, include, exclude).tensors()
-        require_link(tree)
-        key = (tuple(map(id, selected.values())), trainable_only, align)
-        flats = vars(tree.root).get(_FLATS, {})
-        if key in flats and not broken_link(flats[key]):
-            return flats[key]  # type: ignore[no-any-return]
+        require_records(tree)
+    key = (tuple(map(id, selected.values())), trainable_only, align)
+    flats = vars(tree.root).get(_FLATS, {})
+    if key in flats and not broken_link(flats[key]):
+        return flats[key]  # type: ignore[no-any-return]
 
-        left_out = {n: p for n, p in selected.items() if trainable_only and not lasting_flag(p)}
-        params = {name: param for name, param in selected.items() if name not in left_out}
-        if not params:
-            raise FreezableError(
-                "There is nothing to flatten: every selected parameter is frozen. Unfreeze some, "
-                "or pass trainable_only=False."
-                if selected
-                else "There is nothing to flatten: the selection has no parameters. Widen it."
-            )
-        _check_kinds(params)
-        _check_separate(params)
-        if next(iter(params.values())).is_cuda:
-            warn_of_slow_kernels(tree, list(params.values()), lay_out(params, align))
-        _install_hooks()
-        with torch.inference_mode(False):
-            flat = make_flat(Layout(tree, params, left_out, align))
-        intact = {arguments: old for arguments, old in flats.items() if not broken_link(old)}
-        vars(tree.root)[_FLATS] = _Flats({**intact, key: flat})
-        return flat
+    left_out = {n: p for n, p in selected.items() if trainable_only and not lasting_flag(p)}
+    params = {name: param for name, param in selected.items() if name not in left_out}
+    if not params:
+        raise FreezableError(
+            "There is nothing to flatten: every selected parameter is frozen. Unfreeze some, "
+            "or pass trainable_only=False."
+            if selected
+            else "There is nothing to flatten: the selection has no parameters. Widen it."
+        )
+    _check_kinds(params)
+    _check_separate(tree, params)
+    if next(iter(params.values())).is_cuda:
+        warn_of_slow_kernels(tree, list(params.values()), lay_out(params, align))
+    _install_hooks()
+    notify(Change(tree))  # DDP has to average the gradient of a loss that uses the vector
+    with LOCK, torch.inference_mode(False):
+        flat = make_flat(Layout(tree, params, left_out, align))
+    intact = {arguments: old for arguments, old in flats.items() if not broken_link(old)}
+    vars(tree.root)[_FLATS] = _Flats({**intact, key: flat})
+    return flat
 
 
-@functools.cache
 def _install_hooks() -> None:
-    """All that is global waits for the first flatten."""
-    watch_steps(plan_step)
-    watch_wrappers()
-    register_module_parameter_registration_hook(_check_registration)
+    watch_steps()
+    keep_global_hook("parameter", _check_registration)
     torch.serialization.add_safe_globals([FlatParameter])
 
 
@@ -142,17 +141,17 @@ def _problem(param: nn.Parameter) -> str | None:
     return None
 
 
-def _check_separate(params: dict[str, nn.Parameter]) -> None:
-    """Distinct parameters over the same memory would silently come apart."""
-    dense = (
-        (p.data_ptr(), p.data_ptr() + p.numel() * p.element_size(), name)
-        for name, p in params.items()
-        if p.numel() and torch.empty_like(p, device="meta").stride() == p.stride()
-    )
-    for (_, stop, first), (start, _, second) in pairwise(sorted(dense)):
-        if start < stop:
+def _check_separate(tree: Tree, params: dict[str, nn.Parameter]) -> None:
+    """Moving a parameter would silently separate it from any other tensor over its memory."""
+    buffers = [buffer for module in tree.modules for buffer in module.buffers(recurse=False)]
+    moved = set(params.values())
+    for pair in sharing_memory([*tree.params, *buffers]):
+        if not moved.isdisjoint(pair):
+            names = {t: name for name, t in tree.root.named_buffers()}
+            names.update({p: name for name, p in Paths.of_tree(tree).tensors().items()})
+            kind = "parameters" if all(isinstance(t, nn.Parameter) for t in pair) else "tensors"
             raise FreezableError(
-                f"{first!r} and {second!r} are different parameters over the same memory, and "
-                "flattening would separate them. Tie them by assigning one Parameter to both, or "
-                "exclude both."
+                f"{names[pair[0]]!r} and {names[pair[1]]!r} are different {kind} over the same "
+                "memory, and flattening would separate them. Tie them by assigning one Parameter "
+                "to both, or exclude both."
             )

@@ -13,8 +13,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .._internals._autograd import storage_users
-from .._record import Record, record_of
+from .._hooks._gradients import add_gradient_hook
+from .._hooks._handle import Handle
+from .._state._record import record_of
+from .._torch._autograd import storage_users
 from ._layout import Layout
 
 #: A gradient this large is copied as soon as autograd has made it, while it is still in the cache,
@@ -43,10 +45,10 @@ class _Buffer:
         return views, sys.getrefcount(self.vector), storage_users(self._memory)
 
     def is_shared(self, parts: Sequence[int]) -> bool:
-        """Whether anyone has kept these parts, which are no parameter's `.grad` any more."""
+        """Whether anyone still refers to these parts, which are no longer a `.grad`."""
         return bool(parts) and self._users(parts) != self._unshared
 
-    def mend(self, parts: range) -> None:
+    def repair(self, parts: range) -> None:
         """Catch up with `grad.data = ...`, which moves a view off the memory."""
         if self.vector.data_ptr() != self._memory.data_ptr():
             self._memory.copy_(self.vector)
@@ -65,13 +67,12 @@ class Gradients:
         self._buffer: _Buffer | None = None
         #: Which parameters had a gradient when they were last looked at.
         self.active = [False] * len(layout.params)
+        hooks = Handle()
         for i, param in enumerate(layout.params):
             if param.numel() >= _COPY_EARLY_FROM:
                 copy = functools.partial(_copy_early, weakref.ref(self), i)
-                flag, param.requires_grad = param.requires_grad, True  # else torch refuses a hook
-                hook = param.register_post_accumulate_grad_hook(copy)  # type: ignore[no-untyped-call]
-                param.requires_grad = flag
-                weakref.finalize(self, hook.remove)
+                add_gradient_hook(param, hooks, copy)
+        weakref.finalize(self, hooks.remove)
 
     def gather(self) -> Tensor | None:
         """Bring the vector up to date. Parameters with no gradient read as zeros."""
@@ -90,7 +91,7 @@ class Gradients:
         params = self._layout.params[span]
         grads = [param.grad for param in params]
         buffer = self._buffer = self._buffer or _Buffer(self._layout)
-        buffer.mend(parts)
+        buffer.repair(parts)
         if all(map(operator.is_, grads, buffer.views[span])):
             self.active[span] = [True] * len(parts)
             return buffer
@@ -128,8 +129,8 @@ class Gradients:
         if vector is None:
             return
         self.add(vector)
-        # What had no gradient read as zeros. If they come back, as in `flat.grad = flat.grad / 2`,
-        # it still has none, or momentum and weight decay would move it.
+        # A parameter with no gradient reads as zeros. If those zeros are assigned back, as in
+        # `flat.grad = flat.grad / 2`, it must still have none, or weight decay would move it.
         if any(self.active):
             for param, active in zip(self._layout.params, self.active):
                 if not active and param.grad is not None and not param.grad.any():
@@ -143,7 +144,7 @@ class Gradients:
                 part = place.view(vector)
                 param.grad = part.clone() if param.grad is None else part + param.grad
                 if (record := record_of(param)) and record.entries:
-                    Record.follow(param)
+                    record.entries.protect(param)
 
 
 def _copy_early(reference: Callable[[], Gradients | None], i: int, param: Tensor) -> None:

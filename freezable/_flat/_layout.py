@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._tree import Tree, own_modules, own_parameters
+from .._model._tree import Tree, own_modules, own_parameters
 
 
 class Place(NamedTuple):
@@ -67,7 +67,7 @@ class Layout:
         self.size = size = self.places[-1].end
         step = _elements_in(align, self.params[0])
 
-        # Never handed out: resizing or sharing it would pull the memory from under its slices.
+        # Users never get this tensor, as resizing or sharing it would free its slices' memory.
         buffer = self.params[0].new_empty(size + step - 1)
         skip = -buffer.data_ptr() // buffer.element_size() % step
         self.vector = _alias(buffer, skip, (size,), (1,))

@@ -1,17 +1,19 @@
 """`FlatParameter`, the tensor that users see."""
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
+from .._distributed import average_like
 from .._errors import FreezableError, check_type, listing
-from .._follow import average_like
-from .._internals._autograd import after_backward
-from .._lock import LOCK
-from .._record import Block, record_of
+from .._hooks._gradients import FLAT_GRADIENT, add_gradient_hook
+from .._state._lock import LOCK
+from .._state._record import Block, record_of
+from .._torch._autograd import after_backward
 from ._gradients import Gradients
 from ._layout import Layout, public_alias
 
@@ -23,7 +25,7 @@ _OWN_FLAG: Any = vars(Tensor.__base__)["requires_grad"]
 
 
 class Link:
-    """What ties a `FlatParameter` to its model."""
+    """What connects a `FlatParameter` to its model's parameters."""
 
     def __init__(self, layout: Layout, pointer: int) -> None:
         self.layout, self.gradients, self.pointer = layout, Gradients(layout), pointer
@@ -178,15 +180,21 @@ class FlatParameter(nn.Parameter):
             grad.mul_(scale)
         return norm
 
+    def _linked_parameters(self) -> Sequence[Tensor]:
+        """What an optimizer trains by holding this tensor. `_model.parts_of` asks for it."""
+        if self._flat_link is None:
+            return [self]
+        return [] if broken_link(self) else self._flat_link.layout.params
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        # Not as a plain parameter, which a pickled optimizer would go on stepping to no effect.
+        # A plain parameter would let a pickled optimizer go on stepping it, with no effect.
         return FlatParameter, (self.detach(), self.requires_grad)
 
 
 def make_flat(layout: Layout) -> FlatParameter:
     flat = FlatParameter(public_alias(layout))
     flat._flat_link = Link(layout, flat.data_ptr())
-    flat.register_post_accumulate_grad_hook(_pass_gradient_on)  # type: ignore[no-untyped-call]
+    add_gradient_hook(flat, FLAT_GRADIENT, _pass_gradient_on)
     return flat
 
 
@@ -218,10 +226,3 @@ def broken_link(flat: FlatParameter) -> str | None:
             "load_state_dict(assign=True), a new submodule or a later flatten_params()"
         )
     return None
-
-
-def parts_of(param: Tensor) -> list[Tensor]:
-    """The model's parameters that an optimizer trains by holding `param`."""
-    if type(param) is FlatParameter and param._flat_link:
-        return [] if broken_link(param) else [*param._flat_link.layout.params]
-    return [param]

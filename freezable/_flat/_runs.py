@@ -3,13 +3,15 @@
 A *run* is a stretch of the vector whose elements have taken the same steps. Tensors with one
 value for each element, such as `exp_avg`, stay whole. Scalars, such as `step`, belong to a run.
 While one run covers everything, `optimizer.state[flat]` is exactly what the optimizer would keep
-by itself. Otherwise it also has the first run's scalars, which optimizers expect on loading, and
+by itself. Otherwise it has a copy of the first run's scalars, which optimizers expect on loading,
+and also
 
     "freezable": {"version": 1, "runs": [{"start": 0, "stop": 96, "step": tensor(3.)}, ...]}
 
 Elements outside all runs have taken no step yet.
 """
 
+import copy
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -33,8 +35,9 @@ def is_vector(value: object) -> bool:
     return isinstance(value, Tensor) and value.dim() > 0
 
 
-def read_runs(state: dict[str, Any], size: int) -> list[Run]:
+def read_runs(state: dict[str, Any], places: list[Place]) -> list[Run]:
     """The runs in an optimizer's state, none of them active."""
+    size = places[-1].end
     for name, value in state.items():
         if is_vector(value) and value.shape != (size,):
             raise FreezableError(
@@ -46,15 +49,33 @@ def read_runs(state: dict[str, Any], size: int) -> list[Run]:
         scalars = {name: value for name, value in state.items() if not is_vector(value)}
         return [Run(0, size, scalars, False)] if state else []
     check_version("This optimizer state was saved", state[_KEY]["version"], _VERSION)
-    runs = [dict(run) for run in state[_KEY]["runs"]]
-    return [Run(run.pop("start"), run.pop("stop"), run, False) for run in runs]
+    stored = [dict(run) for run in state[_KEY].get("runs", ())]
+    runs = [Run(run.pop("start", -1), run.pop("stop", -1), run, False) for run in stored]
+    edges = [edge for run in runs for edge in run[:2]]
+    if (
+        not runs
+        or not {0, *(place.end for place in places)}.issuperset(edges)
+        or edges != sorted(edges)
+        or any(run.start == run.stop for run in runs)
+    ):
+        raise FreezableError(
+            "The optimizer's state has step counts for stretches of a flat parameter, and they do "
+            "not fit this one's parameters. Flatten as the run that saved this state did. If you "
+            "did, the state is damaged."
+        )
+    # Code that resets an optimizer writes to the scalars at the top, and means the whole vector.
+    for name in stored[0].keys() & state.keys():
+        if state[name] != stored[0][name]:
+            for scalars in stored:
+                scalars[name] = copy.deepcopy(state[name])
+    return runs
 
 
 def write_runs(state: dict[str, Any], runs: list[Run], size: int) -> None:
     begun = [(run.start, run.stop, run.scalars) for run in runs if run.scalars is not None]
     state.pop(_KEY, None)
     if begun:
-        state.update(begun[0][2])
+        state.update(begun[0][2] if begun[0][:2] == (0, size) else copy.deepcopy(begun[0][2]))
         if begun[0][:2] != (0, size):
             listed = [{"start": start, "stop": stop, **scalars} for start, stop, scalars in begun]
             state[_KEY] = {"version": _VERSION, "runs": listed}

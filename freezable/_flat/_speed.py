@@ -3,7 +3,8 @@
 from torch import nn
 
 from .._errors import listing, warn
-from .._tree import Tree
+from .._model._tree import Tree
+from .._modes import known
 from ._layout import Place
 
 _TENSOR_CORE_BYTES = 16
@@ -19,7 +20,7 @@ def warn_of_slow_kernels(tree: Tree, params: list[nn.Parameter], places: list[Pl
             f"{listing(off)} would lie off a {_TENSOR_CORE_BYTES}-byte boundary, where a GPU runs "
             "half-precision layers several times slower. Pass align=256."
         )
-    in_rnns = {param for owner, _, param in tree.slots if isinstance(owner, nn.RNNBase)}
+    in_rnns = {param for owner, _, param in tree.slots if known(type(owner)).has_cudnn_weights}
     if moved := [place.name for param, place in zip(params, places) if param in in_rnns]:
         warn(
             f"{listing(moved)} would leave the buffer in which cuDNN wants an RNN's weights, so "

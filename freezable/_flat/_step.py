@@ -9,21 +9,22 @@ import torch
 from torch import Tensor, optim
 
 from .._errors import FreezableError, listing
-from .._optim._step import State, Step
-from ._parameter import FlatParameter, broken_link, link_of, parts_of
+from .._model._optimizers import held_by, trained_by
+from .._optim import Planner, State, Step, add_planner, steps_like
+from ._parameter import FlatParameter, broken_link, link_of
 from ._runs import Run, is_vector, read_runs, split_runs, write_runs
 
 #: Unfused optimizers make a temporary for each operation. At this size they stay in the CPU cache.
 _CHUNK = 1 << 18
 
 
-def plan_step(step: Step) -> None:
+def _plan_step(step: Step) -> None:
     optimizer = step.optimizer
     if not _flats(optimizer):
         return
     _check_links(optimizer)
     step.when_ready.append(functools.partial(_check_left_out, optimizer))
-    if step.is_like(optim.LBFGS):
+    if steps_like(optimizer, optim.LBFGS):
         _check_nothing_frozen(optimizer)
     elif step.is_elementwise():
         step.when_ready.append(functools.partial(_cut_into_runs, step))
@@ -37,7 +38,7 @@ def plan_step(step: Step) -> None:
 
 
 def _params(optimizer: optim.Optimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
+    return [param for param, _ in held_by(optimizer)]
 
 
 def _flats(optimizer: optim.Optimizer) -> list[FlatParameter]:
@@ -77,8 +78,8 @@ def _check_nothing_frozen(optimizer: optim.Optimizer) -> None:
 def _check_left_out(optimizer: optim.Optimizer) -> None:
     left_out = (item for flat in _flats(optimizer) for item in link_of(flat).layout.left_out())
     awake = [(name, p) for name, p in left_out if p.requires_grad and p.grad is not None]
-    held = {id(part) for param in _params(optimizer) for part in parts_of(param)} if awake else ()
-    if lacking := [name for name, param in awake if id(param) not in held]:
+    trained = trained_by(optimizer) if awake else {}
+    if lacking := [name for name, param in awake if param not in trained]:
         raise FreezableError(
             f"{listing(lacking)} were frozen when the model was flattened, and now get gradients "
             "that this optimizer would never apply. Add them with optimizer.add_param_group(), or "
@@ -93,7 +94,7 @@ class _FlatStep:
     def __init__(self, flat: FlatParameter, state: State, chunked: bool) -> None:
         link = link_of(flat)
         self.flat, self.size = flat, link.layout.size
-        self.runs = read_runs(state, self.size)
+        self.runs = read_runs(state, link.layout.places)
         #: For each piece: its run, where it starts, and its state.
         self.pieces: dict[Tensor, tuple[int, int, State]] = {}
         grad = link.gradients.gather()
@@ -134,7 +135,7 @@ class _FlatStep:
 
 def _cut_into_runs(step: Step) -> None:
     states = step.optimizer.state
-    for param, group in step.params():
+    for param, group in held_by(step.optimizer):
         if type(param) is FlatParameter:
             chunked = param.is_cpu and not group.get("fused")
             cut = _FlatStep(param, states.get(param, {}), chunked)
@@ -143,7 +144,17 @@ def _cut_into_runs(step: Step) -> None:
 
 
 def _tell_autograd(optimizer: optim.Optimizer) -> None:
-    """Writes through the vector are invisible to its check for stale saved tensors."""
+    """Autograd does not see writes through the vector when it checks for stale saved tensors."""
     for flat in _flats(optimizer):
         moved = [param for param in link_of(flat).layout.params if param.grad is not None]
         torch.autograd.graph.increment_version(moved)
+
+
+def _holds_flat(optimizer: optim.Optimizer) -> bool:
+    for group in optimizer.param_groups:  # noqa: SIM110, as `any` would take longer
+        if FlatParameter in map(type, group["params"]):
+            return True
+    return False
+
+
+add_planner(Planner(_holds_flat, _plan_step))

@@ -1,6 +1,20 @@
-"""Lasting freezes: those that stay until a later call undoes them."""
+"""The verbs: lasting freezes, blocks, and frozen statistics."""
 
-from ._edit import Edit
+from ._block import FrozenBlock, as_frozen
+from ._edit import Edit, cuts_entries
+from ._stats import freeze_stats, unfreeze_stats
+from ._targets import parse_eval
 from ._verbs import freeze, train_only, unfreeze
 
-__all__ = ["Edit", "freeze", "train_only", "unfreeze"]
+__all__ = [
+    "Edit",
+    "FrozenBlock",
+    "as_frozen",
+    "cuts_entries",
+    "freeze",
+    "freeze_stats",
+    "parse_eval",
+    "train_only",
+    "unfreeze",
+    "unfreeze_stats",
+]

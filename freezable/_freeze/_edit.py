@@ -1,43 +1,73 @@
 """Editing the freezes and claims under a module, and then bringing all else into line."""
 
+import functools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import ClassVar
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from torch import nn
 
-from .._errors import warn
-from .._follow import flags_changed, settled_flags, warn_of_late_change
-from .._grad_map import require_link, token
-from .._modes import Claim, Claims, holds_of, protect_flags, refresh, update_after_call
-from .._paths import Paths
-from .._record import Freeze
+from .._errors import silence, warn
+from .._model._paths import Paths
+from .._model._tensors import sharing_memory
+from .._model._tree import Tree
+from .._modes import (
+    DOUBTFUL_HOLD,
+    Claims,
+    holds_of,
+    protect_flags,
+    refresh,
+    save_modes,
+    update_after_call,
+)
 from .._select import Selection
-from .._targets import Target
-from .._tensors import sharing_memory
-from .._tree import Tree
+from .._state._grad_map import require_records, store_maps
+from .._state._listeners import Change, listener, notify
+from .._state._lock import LOCK
+from .._state._record import Claim, Freeze, Recorded, save_records
+from .._state._tokens import token
+from .._state._transaction import afterwards, on_rollback
+from ._targets import Target
+
+
+class Cutter(Protocol):
+    """How the verbs come to edit the entries of a parameter, as `_entries` implements it."""
+
+    def __call__(self, edit: "Edit", selections: Sequence[Selection]) -> Callable[[], None]:
+        """Replace each parameter whose entries differ by several that the verbs treat as usual.
+
+        They take its place in `edit.records` and in the selections. The function that is returned
+        writes what has happened to them into the parameter's own record.
+        """
+
+
+_cutters: list[Cutter] = []
+
+
+def cuts_entries(cutter: Cutter) -> Cutter:
+    _cutters.append(cutter)
+    return cutter
 
 
 class Edit:
-    """What one lasting call does to a tree. It takes effect on modes at `finish`."""
+    """What one lasting call does to a tree.
 
-    #: Replaces each parameter whose entries differ by pieces, in `records` and in the selections,
-    #: and returns what joins them again. `_entries` sets it.
-    cut: ClassVar[Callable[["Edit", Sequence[Selection]], Callable[[], None]]]
+    Make it inside a transaction and under the lock, change `records` and `holds`, and call
+    `finish`. A rollback restores all of them, with flags, gradients and modes.
+    """
 
     def __init__(self, tree: Tree, *selections: Selection) -> None:
         self.tree, self.token = tree, token(tree.root)
-        self.links = require_link(tree)
-        self.records = {param: record for _, param, record in self.links}
+        self.recorded = recorded = require_records(tree)
+        self.records = {param: record for _, param, record in recorded}
         self.holds = holds_of(tree)
         self._lost: Claims = {}
-        self._settled = settled_flags(tree)
-        #: The lasting flag that each slot had before this call.
-        self._before = [record.lasting_flag(param) for _, param, record in self.links]
-        self._join = None
-        if selections and (selections[0].indexed or any(r.entries for _, _, r in self.links)):
-            self._join = self.cut(selections)
+        on_rollback(_after_rollback, tree, recorded)
+        save_modes(tree, recorded, self.holds)
+        self._before = save_records(recorded)
+        self._joins = []
+        if selections and (selections[0].indexed or any(r.entries for _, _, r in recorded)):
+            self._joins = [cut(self, selections) for cut in _cutters]
 
     def push(self, target: Target, site: tuple[str, int] | None) -> None:
         """Put a freeze on each of its parameters, and a claim on each of its modules."""
@@ -45,11 +75,9 @@ class Edit:
         for param in target.params:
             record = self.records[param]
             record.push(param, by_flag[record.lasting_flag(param)])
-        by_directness = [(Claim(self.token, target.eval, flag),) for flag in (False, True)]
-        for module in target.modules:
-            self.holds[module].claims += by_directness[module in target.direct]
-        for module in target.picked_for_eval:
-            self.holds[module].warned = True
+        for module, claim in target.claims(self.token):
+            self.holds[module].claims += claim
+        silence(target.picked_for_eval, DOUBTFUL_HOLD)
 
     def keep_claims(self, module: nn.Module, kept: tuple[Claim, ...]) -> None:
         """Take a module's other claims off."""
@@ -59,54 +87,39 @@ class Edit:
             self._lost[module], hold.claims = lost, kept
 
     def finish(self) -> None:
-        if self._join:
-            self._join()
-        flags_changed(self.tree)
-        protect_flags(self.tree, self.links)
+        for join in self._joins:
+            join()
+        store_maps(self.tree, self.recorded)
+        protect_flags(self.tree, self.recorded)
         hold = self.holds[self.tree.root]
         encoder = hold.encoder and hold.encoder()
-        update_after_call(self.tree, self.links, self.holds, self._lost)
+        update_after_call(self.tree, self.recorded, self.holds, self._lost)
         if encoder is not None and hold.encoder is None:
-            refresh(encoder)  # a part of it trains now, so its layers must leave the fast path
-        warn_of_late_change(self.tree, self._settled)
-        self._warn_of_overlaps()
+            # A part of it trains now, so all its layers must leave the inference path.
+            afterwards(functools.partial(refresh, encoder, undoable=True))
+        afterwards(notify, Change(self.tree, self.recorded, self._before))
 
-    def _warn_of_overlaps(self) -> None:
-        """Warn when this call leaves a frozen parameter in the memory of one that trains."""
-        now = [record.lasting_flag(param) for _, param, record in self.links]
-        if now == self._before or len(set(now)) < 2:
-            return
-        states = {param: both for (_, param, _), *both in zip(self.links, self._before, now)}
-        for pair in sharing_memory(states):
-            before, flags = zip(*(states[param] for param in pair))
-            if flags != before and flags[0] != flags[1]:
-                names = [Paths.of_tree(self.tree).name_of(param) for param in pair]
-                frozen, other = names[::-1] if flags[0] else names
-                warn(
-                    f"{frozen!r} is frozen, but shares memory with {other!r}, which trains and "
-                    "will move it. Freeze both, or give it memory of its own with "
-                    "p.data = p.data.clone()."
-                )
-                return
 
-    @contextmanager
-    def undone_on_error(self) -> Iterator[None]:
-        """Put everything back if a module's own `train` rejects eval mode."""
-        records = self.records | {p: r for _, p, r in self.links} if self._join else self.records
-        params = [(p, r, r.freezes, r.lasting_flag(p), p.grad) for p, r in records.items()]
-        modules = [(hold, hold.claims, hold.stats, hold.mode) for hold in self.holds.values()]
-        try:
-            yield
-        except BaseException:
-            for param, record, freezes, flag, grad in params:
-                record.freezes, param.grad = freezes, grad
-                record.set_lasting_flag(param, flag)
-            for hold, claims, stats, _ in modules:
-                hold.claims, hold.stats = claims, stats
-            self._lost = {}
-            try:
-                self.finish()
-            finally:
-                for hold, _, _, mode in modules:
-                    hold.mode = hold.mode if mode is None else mode
-            raise
+def _after_rollback(tree: Tree, recorded: Recorded) -> None:
+    with LOCK:
+        store_maps(tree, recorded)
+        protect_flags(tree, recorded)
+    afterwards(notify, Change(tree, recorded))
+
+
+@listener
+def _warn_of_overlaps(change: Change) -> None:
+    """Warn when a call leaves a frozen parameter in the memory of one that trains."""
+    if not change.before:
+        return
+    flags = {param: record.lasting_flag(param) for _, param, record in change.recorded}
+    if len(set(flags.values())) < 2 or not (switched := change.switched()):
+        return
+    for pair in sharing_memory(flags):
+        if flags[pair[0]] != flags[pair[1]] and any(param in switched for param in pair):
+            names = [Paths.of_tree(change.tree).name_of(param) for param in pair]
+            frozen, other = names[::-1] if flags[pair[0]] else names
+            return warn(
+                f"{frozen!r} is frozen, but shares memory with {other!r}, which trains and will "
+                "move it. Freeze both, or give it memory of its own with p.data = p.data.clone()."
+            )

@@ -10,11 +10,10 @@ from functools import cached_property
 from torch import nn
 
 from .._errors import listing
-from .._grad_map import token, tokens
-from .._modes import Claim
-from .._record import Freeze, Record
+from .._model._tree import Tree
 from .._select import Selection
-from .._tree import Tree
+from .._state._record import Claim, Freeze, Record
+from .._state._tokens import token, tokens
 
 
 class Reach:
@@ -41,13 +40,13 @@ class Reach:
         return named
 
     def may_undo(self, entry: Freeze | Claim, target: object) -> bool:
-        return entry.owner not in self._submodules or entry.owner in self._named.get(target, ())
+        return entry.by not in self._submodules or entry.by in self._named.get(target, ())
 
     def next_undo(self, stack: Sequence[Freeze | Claim], target: object) -> int | None:
         """The latest entry that is this module's own, else the latest other one within reach."""
         other = None
         for position in range(len(stack) - 1, -1, -1):
-            if stack[position].owner is self._token:
+            if stack[position].by is self._token:
                 return position
             if other is None and self.may_undo(stack[position], target):
                 other = position
@@ -59,7 +58,7 @@ class Reach:
         def name_of(entry: object) -> str:
             return self._selection.paths.name_of(self._selection.whole_of(entry))
 
-        owners = {f.owner for p, r in records.items() for f in r.freezes if not self.may_undo(f, p)}
+        owners = {f.by for p, r in records.items() for f in r.freezes if not self.may_undo(f, p)}
         if names := [name_of(part) for owner, part in self._submodules.items() if owner in owners]:
             return (
                 f"freeze() was called on {listing(names)} directly, and such a freeze is left "

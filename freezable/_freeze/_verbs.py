@@ -5,20 +5,22 @@ from typing import TypeVar
 
 from torch import Tensor, nn
 
-from .._block import end_abandoned_blocks
 from .._errors import FreezableError, call_site, check_type, warn
-from .._lock import LOCK
+from .._model._tree import Tree
 from .._modes import change_mode, future_ties
-from .._record import can_train
 from .._select import Match, Selection, Selector, describe
-from .._targets import parse_eval, split_by_eval
-from .._tree import Tree
+from .._state._lock import LOCK
+from .._state._record import can_train
+from .._state._transaction import afterwards, transaction
+from ._block import end_abandoned_blocks
 from ._edit import Edit
 from ._reach import Reach
+from ._targets import parse_eval, split_by_eval
 
 M = TypeVar("M", bound=nn.Module)
 
 
+@transaction
 def freeze(
     module: M, *include: Selector, exclude: Selector | None = (), eval: bool | Selector = True
 ) -> M:
@@ -39,31 +41,35 @@ def freeze(
             A selector stands for True in what it covers, and for False in the rest.
     """
     eval = parse_eval(eval)
+    tree, site = Tree(module), call_site()
+    selection, in_eval = _select(tree, include, exclude, eval)
     with LOCK:
-        tree, site = Tree(module), call_site()
-        selection, in_eval, edit = _begin(tree, include, exclude, eval)
+        edit = _begin(tree, selection, in_eval)
         params = selection.among(list(edit.records))
         modules, direct = selection.among(tree.modules), selection.direct(tree.root)
         targets = split_by_eval(tree, params, modules, direct, in_eval)
-        selection.warn_of_ties()
+        afterwards(selection.warn_of_ties)
         _warn_of_repeat(edit, params, site)
-        with edit.undone_on_error():
-            for target in targets:
-                edit.push(target, site)
-            edit.finish()
+        for target in targets:
+            edit.push(target, site)
+        edit.finish()
     return module
 
 
-def _begin(
+def _select(
     tree: Tree, include: Sequence[object], exclude: object, eval: object = True
-) -> tuple[Selection, bool | Selection, Edit]:
-    """What a call selects, where its `eval` applies, and its edit."""
+) -> tuple[Selection, bool | Selection]:
+    """What a call selects, and where its `eval` applies."""
     selections = [Selection(tree, include, exclude, entries=True)]
     if not isinstance(eval, bool):
         selections.append(Selection(tree, [eval]))
     for selection in selections:
         selection.treat_as_tied(future_ties(tree))
-    return selections[0], eval if isinstance(eval, bool) else selections[1], Edit(tree, *selections)
+    return selections[0], eval if isinstance(eval, bool) else selections[1]
+
+
+def _begin(tree: Tree, selection: Selection, in_eval: bool | Selection) -> Edit:
+    return Edit(tree, selection) if isinstance(in_eval, bool) else Edit(tree, selection, in_eval)
 
 
 def _warn_of_repeat(edit: Edit, params: list[nn.Parameter], site: tuple[str, int]) -> None:
@@ -71,14 +77,16 @@ def _warn_of_repeat(edit: Edit, params: list[nn.Parameter], site: tuple[str, int
     if not params or not all(edit.records[param].freezes for param in params):
         return
     stacks = {edit.records[param].freezes for param in params}
-    if min(sum(f.owner is edit.token and f.site == site for f in stack) for stack in stacks) == 1:
-        warn(
+    if min(sum(f.by is edit.token and f.site == site for f in stack) for stack in stacks) == 1:
+        afterwards(
+            warn,
             "This line has frozen the same parameters before, and that freeze is still open. "
             "Freezes stack, so each needs its own unfreeze(). Use train_only() to state what "
-            "trains, or as_frozen() to freeze for a while."
+            "trains, or as_frozen() to freeze for a while.",
         )
 
 
+@transaction
 def unfreeze(
     module: M, *include: Selector | bool, exclude: Selector | None = (), partial: bool = True
 ) -> M:
@@ -104,10 +112,13 @@ def unfreeze(
     if len(include) == 1 and isinstance(include[0], bool):
         partial = partial and include[0]
         include = ()
+    tree = Tree(module)
+    selection, _ = _select(tree, include, exclude)
+    if not partial:
+        end_abandoned_blocks(tree)
     with LOCK:
-        selection, _, edit = _begin(Tree(module), include, exclude)
         undo = _undo_one if partial else _undo_all
-        undo(selection, edit)
+        undo(selection, Edit(tree, selection))
     return module
 
 
@@ -127,7 +138,7 @@ def _undo_one(selection: Selection, edit: Edit) -> None:
     if not freezes and not claims and (params or modules):
         why = reach.why_not({param: edit.records[param] for param in params}, "unfreeze")
         raise FreezableError(f"unfreeze() has nothing to undo: {why}")
-    selection.warn_of_ties()
+    afterwards(selection.warn_of_ties)
     for param, position in freezes:
         edit.records[param].undo(param, position)
     for module, position in claims:
@@ -137,8 +148,7 @@ def _undo_one(selection: Selection, edit: Edit) -> None:
 
 
 def _undo_all(selection: Selection, edit: Edit) -> None:
-    selection.warn_of_ties()
-    end_abandoned_blocks(edit.links, edit.holds)
+    afterwards(selection.warn_of_ties)
     for param in selection.among(list(edit.records)):
         record = edit.records[param]
         flag = record.unfrozen_flag(param) or (can_train(param) and not _is_inference(param))
@@ -153,13 +163,14 @@ def _undo_all(selection: Selection, edit: Edit) -> None:
             edit.holds[module].mode = True
     edit.finish()
     for module in modules:
-        change_mode(module, True)
+        afterwards(change_mode, module, True)
 
 
 def _is_inference(param: Tensor) -> bool:
     return not isinstance(param, nn.UninitializedParameter) and param.is_inference()
 
 
+@transaction
 def train_only(
     module: M, *include: Selector, exclude: Selector | None = (), eval: bool | Selector = True
 ) -> M:
@@ -181,25 +192,25 @@ def train_only(
         eval: Whether to hold wholly frozen modules in eval mode, or a selector for where to.
     """
     eval = parse_eval(eval)
+    tree = Tree(module)
+    selection, in_eval = _select(tree, include, exclude, eval)
+    if not include:
+        raise FreezableError(
+            "train_only() needs a selector for what trains, as in train_only('head'). For "
+            "everything but a part, write train_only('*', exclude=...)."
+        )
     with LOCK:
-        tree = Tree(module)
-        selection, in_eval, edit = _begin(tree, include, exclude, eval)
-        if not include:
-            raise FreezableError(
-                "train_only() needs a selector for what trains, as in train_only('head'). For "
-                "everything but a part, write train_only('*', exclude=...)."
-            )
+        edit = _begin(tree, selection, in_eval)
         reach = Reach(tree, selection)
         _check_something_trains(selection, edit, reach)
         params = [param for param in edit.records if param not in selection]
         modules = [part for part in tree.modules if part not in selection]
         targets = split_by_eval(tree, params, modules, set(), in_eval)
-        selection.warn_of_ties()
-        with edit.undone_on_error():
-            _release(selection, edit, reach)
-            for target in targets:
-                edit.push(target, None)
-            edit.finish()
+        afterwards(selection.warn_of_ties)
+        _release(selection, edit, reach)
+        for target in targets:
+            edit.push(target, None)
+        edit.finish()
     return module
 
 
@@ -207,11 +218,11 @@ def _release(selection: Selection, edit: Edit, reach: Reach) -> None:
     """Drop the module's own freezes everywhere, and the others within reach in the selection."""
     for param, record in edit.records.items():
         for position, entry in reversed(list(enumerate(record.freezes))):
-            if entry.owner is edit.token or (param in selection and reach.may_undo(entry, param)):
+            if entry.by is edit.token or (param in selection and reach.may_undo(entry, param)):
                 record.undo(param, position)
     for module, hold in edit.holds.items():
-        # Not through `keep_claims`: as lost claims, these would end the ones that replace them.
-        hold.claims = tuple(claim for claim in hold.claims if claim.owner is not edit.token)
+        # `keep_claims` would count these as lost, which would end the claims that replace them.
+        hold.claims = tuple(claim for claim in hold.claims if claim.by is not edit.token)
         if module in selection:
             edit.keep_claims(module, tuple(c for c in hold.claims if not reach.may_undo(c, module)))
 

@@ -4,20 +4,20 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from .._entries import Cells, frozen_entries, link_replaced
+from .._entries import Cells, frozen_entries, record_replacements
 from .._errors import listing, warn
-from .._grad_map import require_link
-from .._lock import LOCK
-from .._paths import Paths
+from .._model._paths import Paths
+from .._model._tensors import size
+from .._model._tree import Tree
 from .._select import Selection, Selector
-from .._tensors import size
-from .._tree import Tree
+from .._state._grad_map import require_records
+from .._state._lock import LOCK
 
 
 def _count(module: nn.Module, include: Sequence[object], exclude: object, trainable: bool) -> int:
     tree = Tree(module)
     selected = Selection(tree, include, exclude).among(tree.params)
-    link_replaced()
+    record_replacements()
     params = [param for param in selected if param.requires_grad is trainable]
     sizes = list(map(size, params))
     if 0 in sizes and (lazy := list(filter(nn.parameter.is_lazy, params))):
@@ -63,7 +63,7 @@ def grad_map(module: nn.Module) -> dict[str, dict[str, bool]]:
     with LOCK:
         tree = Tree(module)
         flags: dict[nn.Module, dict[str, bool]] = {}
-        records = {param: record for _, param, record in require_link(tree)}
+        records = {param: record for _, param, record in require_records(tree)}
         for owner, name, param in tree.slots:
             flags.setdefault(owner, {})[name] = records[param].unfrozen_flag(param)
     paths = Paths.of_tree(tree)

@@ -12,14 +12,14 @@ from torch.optim import Optimizer
 
 from .._entries import frozen_entries
 from .._errors import FreezableError, check_type
-from .._flat import parts_of
-from .._grad_map import require_link
-from .._lock import LOCK
-from .._modes import hold_of, is_held
-from .._paths import Paths
-from .._record import Record
-from .._tensors import size
-from .._tree import Tree
+from .._model._optimizers import trained_by
+from .._model._paths import Paths
+from .._model._tensors import size
+from .._model._tree import Tree
+from .._state._grad_map import require_records
+from .._state._hold import hold_of, is_held
+from .._state._lock import LOCK
+from .._state._record import Record
 
 _WIDTH = 100
 _FOLD_FROM = 5  # like siblings in a row
@@ -137,11 +137,8 @@ class _Survey:
 
     def __init__(self, tree: Tree, optimizer: Optimizer | None) -> None:
         self._paths = Paths.of_tree(tree)
-        self._reasons = {id(p): _reason(p, r) for _, p, r in require_link(tree)}
-        self._groups: dict[int, dict[str, Any]] | None = None
-        if optimizer is not None:
-            pairs = ((p, group) for group in optimizer.param_groups for p in group["params"])
-            self._groups = {id(part): group for p, group in pairs for part in parts_of(p)}
+        self._reasons = {id(p): _reason(p, r) for _, p, r in require_records(tree)}
+        self._groups = None if optimizer is None else trained_by(optimizer)
 
     def _params(self, members: Iterable[int]) -> list[Tensor]:
         paths = self._paths
@@ -223,7 +220,7 @@ class _Survey:
             f"partly: {why}" if why and any(p.requires_grad for p in params) else why,
         ]
         if self._groups is not None:
-            groups = [self._groups[id(param)] for param in params if id(param) in self._groups]
+            groups = [self._groups[param] for param in params if param in self._groups]
             cells += [_span(groups, option) if params else "" for option in ("lr", "weight_decay")]
         return _Row(level, tuple(cells), bool(params) and not any(p.requires_grad for p in params))
 
@@ -237,7 +234,7 @@ class _Survey:
             yield f"Tied: {len(ties) - _MOST_TIES} more parameters"
         flagged = {"Lazy, counted as 0": [n for n, p in params.items() if nn.parameter.is_lazy(p)]}
         if (groups := self._groups) is not None:
-            lacking = [n for n, p in params.items() if p.requires_grad and id(p) not in groups]
+            lacking = [n for n, p in params.items() if p.requires_grad and p not in groups]
             flagged["Trainable, but not in the optimizer"] = lacking
         for title, names in flagged.items():
             if names:

@@ -1,36 +1,43 @@
 """Keeping holds through `train()`, copies and pickles.
 
-A class derived from `FreezableModule` has a gate on its `train`. Any other held module gets a
-`Guard` as an instance-level `train`, since no hook of torch's sees that call.
+No hook of torch's sees a call of `train()`. A class derived from `FreezableModule` has a *gate* as
+its `train`. Any other held module has its `Guard` there, as an override on the instance.
 """
 
 import copy
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_module_registration_hook
 
-from .._errors import FreezableError
-from .._grad_map import NOTHING, PICKLE_VERSION, check_pickle_version, link, share_token
-from .._lock import LOCK
-from .._record import record_of
-from .._tree import Tree, own_buffers, own_modules, own_parameters
-from ._hold import GATE, HOLD, Hold, Holds, has_own_train, hold_of, is_gated, is_held, own_train
-from ._known import known
+from .._errors import FreezableError, silence
+from .._hooks._global import keep_global_hook
+from .._hooks._methods import stack_of, when_filled
+from .._model._tree import Tree, own_buffers, own_modules, own_parameters
+from .._state._grad_map import NOTHING, PICKLE_VERSION, check_pickle_version, find_records
+from .._state._hold import HOLD, Hold, Holds, hold_of, is_held, spare_holds, store_holds
+from .._state._lock import LOCK
+from .._state._record import Claim, record_of
+from .._state._tokens import share_token
+from .._state._transaction import transaction
+from ._known import DOUBTFUL_HOLD, known
+from ._own_train import GATE, has_own_train, intercept_train, is_gated, own_train
 from ._patches import fit_hooks
-from ._rules import Claim
 from ._switch import change_mode, inside, inside_train, train_subtree
-from ._update import catch_up
+from ._update import catch_up, save_modes
 
 
 class Guard(Hold):
-    """A hold that can stand in for `module.train`."""
+    """A hold that can be called in place of `module.train`, and be copied with its module."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __init__(self, module: nn.Module | None = None) -> None:
+        if module is not None:  # pickle makes an empty one, and then calls `__setstate__`
+            super().__init__(module, known(type(module)))
+            keep_global_hook("submodule", _pass_hold_on)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.ref()
         if module is None:
             raise FreezableError(
@@ -39,32 +46,20 @@ class Guard(Hold):
             )
         return _train(module, None, args, kwargs)
 
-    # Copies and pickles get the state that applies once all blocks have ended. Stored pickles
-    # refer to this class by its name and module, and rely on the order of its state.
+    # Copies and pickles get the state that applies once all blocks have ended.
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         module = self.ref()
         if module is None or not (self.claims or self.watching or self.mode is not None):
             return NOTHING
         claims = [tuple(claim) for claim in self.claims]
+        # Stored pickles rely on this order.
         state = (claims, self.mode, self.lasting, self.watching, self.shadowed, self.stats)
         return Guard, (), (PICKLE_VERSION, module, *state)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         check_pickle_version(state[0])
-        module = self._fill(state)
-        if "_modules" in vars(module):
-            self._arrive(module)
-            return
-
-        # The module is still empty, and its `__setstate__` is about to bring `training` as it was
-        # inside the block. Both pickle and copy look that method up on the instance.
-        def finish(attributes: object) -> None:
-            del vars(module)["__setstate__"]
-            module.__setstate__(attributes)
-            self._arrive(module)
-
-        vars(module)["__setstate__"] = finish
+        when_filled(self._fill(state), self._arrive)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> object:
         cls, _, *state = self.__reduce_ex__(None)
@@ -80,56 +75,74 @@ class Guard(Hold):
                     attributes["training"], twin.mode = twin.mode, None
         return twin
 
+    def copy_to(self, twin: nn.Module) -> None:
+        hold = _new_hold(twin, self)
+        hold.keep_alive = twin if hold.lasting or hold.watching else None
+        intercept_train(twin, hold)
+        if not hold.lasting:  # the two share their hooks, which therefore end with the block
+            hold._end(twin)
+
     def _fill(self, state: tuple[Any, ...]) -> Any:
-        _, module, claims, self.mode, self.lasting, self.watching, self.shadowed = state[:7]
-        self.last_told = bool(self.mode)
-        self.stats = state[0] >= 2 and state[7]
-        self.ref, self.known, self.warned = weakref.ref(module), known(type(module)), self.lasting
-        _watch_replacements()
-        self.keep_alive = module if self.lasting or self.watching else None
+        module = state[1]
+        Guard.__init__(self, module)
+        claims, self.mode, self.lasting, self.watching, self.shadowed = state[2:7]
         self.claims = tuple(Claim(*claim) for claim in claims)
+        self.stats = state[0] >= 2 and state[7]
+        self.requested, self.is_attached = bool(self.mode), True
+        self.keep_alive = module if self.lasting or self.watching else None
+        _inherit_silence(module, self)
         return module
 
     def _arrive(self, module: nn.Module) -> None:
+        if self in stack_of(vars(module).get("train")):
+            self.watch_copies(module)
+        fit_hooks(module, self.known, self.mode if self.lasting else None)
         if not self.lasting:
-            mode, self.mode = self.mode, None
-            self.unguard(module)
-            if mode:
-                with LOCK:
-                    change_mode(module, mode)
+            self._end(module)
         elif is_gated(type(module)):
-            for hold in holds_of(Tree(module, skip=lambda m: is_gated(type(m)))).values():
-                hold.keep_alive = None
-        fit_hooks(module, self.known, self.mode)
+            with LOCK:
+                for hold in holds_of(Tree(module, skip=lambda m: is_gated(type(m)))).values():
+                    hold.keep_alive = None
+
+    def _end(self, module: nn.Module) -> None:
+        """End the hold of a block on a copy, which is in no block."""
+        with LOCK:
+            mode, self.mode = self.mode, None
+            if not self.watching:
+                self.remove(module)
+            store_holds({module: self})
+        if mode:
+            change_mode(module, mode)
+
+
+def _inherit_silence(module: nn.Module, hold: Hold) -> None:
+    """A copy of a held module gets no warning that its original has had."""
+    if hold.lasting and hold.known.may_drop_loss:
+        silence([module], DOUBTFUL_HOLD)
 
 
 def holds_of(tree: Tree) -> Holds:
-    """The hold of each module, made where it is missing."""
+    """The hold of each module, made where it is missing. Call this under the lock."""
     return {
         module: hold
-        if (hold := module.__dict__.get(HOLD)) and hold.ref() is module
+        if (hold := module.__dict__.get(HOLD) or spare_holds.get(id(module)))
+        and hold.ref() is module
         else _new_hold(module, hold)
         for module in tree.modules
     }
 
 
-def _new_hold(module: nn.Module, original: Hold | None) -> Hold:
-    hold, attributes = Guard(), vars(module)
-    hold.ref, hold.known = weakref.ref(module), known(type(module))
-    _watch_replacements()
+def _new_hold(module: nn.Module, original: Hold | None) -> Guard:
+    hold, attributes = Guard(module), vars(module)
     if original:  # the module is a shallow copy, or takes the original's place
         hold.mode, hold.lasting, hold.claims = original.mode, original.lasting, original.claims
         hold.watching, hold.stats = original.watching, original.stats
         if attributes.get("train", False) is original:
             attributes["train"], hold.shadowed, hold.keep_alive = hold, original.shadowed, module
-    attributes[HOLD] = hold
+        _inherit_silence(module, hold)
+    attributes[HOLD], hold.is_attached = hold, True
+    store_holds({module: hold})
     return hold
-
-
-@functools.cache
-def _watch_replacements() -> None:
-    """The hook is global, so it waits for a first hold."""
-    register_module_module_registration_hook(_pass_hold_on)
 
 
 def _pass_hold_on(parent: nn.Module, name: str, new: nn.Module | None) -> None:
@@ -141,26 +154,32 @@ def _pass_hold_on(parent: nn.Module, name: str, new: nn.Module | None) -> None:
         return
     if "running_mean" in own_buffers(old) and not _tensors_of(old).isdisjoint(_tensors_of(new)):
         with LOCK:
-            link(Tree(new))
+            find_records(Tree(new))
             share_token(old, new)
             original = hold_of(old)
             hold, new.training = _new_hold(new, original), False
             hold.keep_alive = new if original and original.keep_alive is not None else None
-            hold.guard(new)
+            intercept_train(new, hold)
 
 
 def _tensors_of(module: nn.Module) -> set[object]:
     return {*module.parameters(recurse=False), *module.buffers(recurse=False)}
 
 
-def refresh(module: nn.Module, mode: bool | None = None) -> None:
+@transaction
+def refresh(module: nn.Module, mode: bool | None = None, *, undoable: bool = False) -> None:
+    """Bring the holds under a module up to date, as `catch_up` says."""
     tree = Tree(module)
-    if (links := link(tree)) is not None:
-        catch_up(tree, links, holds_of(tree), mode)
+    with LOCK:
+        if (recorded := find_records(tree)) is not None:
+            holds = holds_of(tree)
+            if undoable:
+                save_modes(tree, recorded, holds)
+            catch_up(tree, recorded, holds, mode)
 
 
 def gate(cls: Any) -> None:
-    """Make a class's `train` respect holds, which spares its instances the stand-in."""
+    """Make a class's `train` respect holds, so that its instances need no override."""
     if is_gated(cls):
         return
     method = vars(cls).get("train")
@@ -184,15 +203,15 @@ def _train(
         return _train_traced(module, mode)
     if is_traced or not isinstance(mode, bool) or module in inside.get():
         return _pass_on(module, rest, args, kwargs)
-    with LOCK:
-        if not inside.get() and not _is_still_frozen(module):  # an outer call does it for all
-            refresh(module, mode)
-        has_options = len(args) + len(kwargs) > (1 if args or "mode" in kwargs else 0)
-        if has_options or (not is_held(module) and has_own_train(module)):
-            with inside_train(module):
-                return _pass_on(module, rest, args, kwargs)
-        train_subtree(module, mode)
-        return module
+    # Inside another `train`, the outermost call has already refreshed the whole tree.
+    if not inside.get() and not _is_still_frozen(module):
+        refresh(module, mode)
+    has_options = len(args) + len(kwargs) > (1 if args or "mode" in kwargs else 0)
+    if has_options or (not is_held(module) and has_own_train(module)):
+        with inside_train(module):
+            return _pass_on(module, rest, args, kwargs)
+    train_subtree(module, mode)
+    return module
 
 
 def _pass_on(module: nn.Module, rest: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
@@ -200,7 +219,7 @@ def _pass_on(module: nn.Module, rest: Any, args: tuple[Any, ...], kwargs: Any) -
 
 
 def _is_still_frozen(root: nn.Module) -> bool:
-    """Whether all of it is as a lasting freeze left it, so that there is nothing to catch up on."""
+    """Whether every module is held and every parameter frozen, so that no refresh is needed."""
     stack, seen = [root], {root, None}
     while stack:
         module = stack.pop()

@@ -1,6 +1,6 @@
-"""All that we know of particular classes. They go by name, so that nothing is imported.
+"""All that we know of particular classes. The table goes by name, so that it imports nothing.
 
-A hold is meant to silence noise and statistics. In these classes eval mode does more.
+A hold is meant to silence noise and statistics. In most of these classes eval mode does more.
 """
 
 import weakref
@@ -10,17 +10,18 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .._internals._wrappers import constant_when_compiled
-from .._tree import Tree, own_buffers, present
-from . import _hooks
+from .._model._tree import Tree, own_buffers, present
+from .._torch._compiler import constant_when_compiled
+from . import _repairs
 
-#: Globs for `Known.spared`: one that no host matches, and one that the nearest does.
+#: Two values for `Known.spared`. No class matches the first, so the module is always spared. Every
+#: class matches the second, so the module is held only together with its host.
 ALWAYS, WITHOUT_HOST = "-", "*"
 
 
 class Known(NamedTuple):
-    #: Its own flag is left alone, unless the nearest ancestor of a class that matches this glob is
-    #: held. Its children are held all the same.
+    #: If set, a hold leaves the module's own mode alone, unless its *host* is held too. The host is
+    #: the nearest ancestor whose class matches this glob. The module's children are held anyway.
     spared: str = ""
     #: A forward pre-hook for while it is held, in a model that would otherwise train.
     hook: Callable[..., Any] | None = None
@@ -30,6 +31,12 @@ class Known(NamedTuple):
     flag_setters: tuple[str, ...] = ()
     #: Whether it seems to compute a loss in training mode only.
     may_drop_loss: bool = False
+    #: Whether, while wholly held, it runs its layers on a path on which none of them can train.
+    has_inference_path: bool = False
+    #: Whether it can take no forward hook, or would lose a fast path to one and give other outputs.
+    takes_no_hooks: bool = False
+    #: Whether cuDNN wants its weights in one buffer of its own.
+    has_cudnn_weights: bool = False
 
     def hook_for(self, mode: bool | None) -> Callable[..., Any] | None:
         """`mode` is the one that the module returns to, or None if it is not held."""
@@ -46,11 +53,15 @@ _DETR_PARTS = (
 
 #: By package and class. A subclass goes by the nearest of its bases.
 _TABLE = {
-    # Its flag only opens an inference path, behind which later layers cannot train.
-    ("torch", "TransformerEncoderLayer"): Known(spared=WITHOUT_HOST),
-    ("torch", "MultiheadAttention"): Known(hook=_hooks.keep_attention_finite),
-    ("torch", "RNNBase"): Known(hook=_hooks.let_cudnn_run_backward, hook_in_eval=True),
-    # Their flags choose between losses and detections, as their detector's own does.
+    # In eval mode these two take an inference path, after which later layers cannot train.
+    ("torch", "TransformerEncoder"): Known(has_inference_path=True),
+    ("torch", "TransformerEncoderLayer"): Known(spared=WITHOUT_HOST, takes_no_hooks=True),
+    ("torch", "ScriptModule"): Known(takes_no_hooks=True),
+    ("torch", "MultiheadAttention"): Known(hook=_repairs.keep_attention_finite),
+    ("torch", "RNNBase"): Known(
+        hook=_repairs.let_cudnn_run_backward, hook_in_eval=True, has_cudnn_weights=True
+    ),
+    # These return losses in training mode and detections in eval mode, as their detector does.
     ("torchvision", "RegionProposalNetwork"): Known(spared=WITHOUT_HOST),
     ("torchvision", "RoIHeads"): Known(spared=WITHOUT_HOST),
     ("torchvision", "GeneralizedRCNNTransform"): Known(spared=WITHOUT_HOST),
@@ -59,14 +70,16 @@ _TABLE = {
     ("torchvision", "RetinaNet"): ORDINARY,
     ("torchvision", "FCOS"): ORDINARY,
     ("torchvision", "SSD"): ORDINARY,
-    ("transformers", "GradientCheckpointingLayer"): Known(hook=_hooks.keep_checkpointing),
-    ("transformers", "PreTrainedModel"): Known(hook=_hooks.keep_cache_off),
-    # They add queries and losses for training, which their detector then counts on.
+    ("transformers", "GradientCheckpointingLayer"): Known(hook=_repairs.keep_checkpointing),
+    ("transformers", "PreTrainedModel"): Known(hook=_repairs.keep_cache_off),
+    # In training mode these add queries and losses, which their detector then expects.
     **{("transformers", name): Known(spared="*ForObjectDetection") for name in _DETR_PARTS},
     ("transformers", "RwkvModel"): Known(spared=ALWAYS),  # in eval mode it rescales its weights
     ("transformers", "ReformerLayer"): Known(spared=ALWAYS),  # ... it refuses a backward pass
     ("transformers", "xLSTMModel"): Known(spared=ALWAYS),  # ... it detaches long sequences
     ("transformers", "xLSTMForCausalLM"): Known(spared=ALWAYS),
+    # On some CPUs, it repacks its weight in eval mode for a kernel that has no backward pass.
+    ("bitsandbytes", "Linear4bit"): Known(spared=ALWAYS),
     ("peft", "BaseTunerLayer"): _ADAPTER,
     ("peft", "AuxiliaryTrainingWrapper"): _ADAPTER,
     # Its `eval()` adds the adapter into the weight, which a checkpoint would then have twice.
@@ -74,11 +87,18 @@ _TABLE = {
 }
 
 
+#: The attributes in which Hugging Face's layers and torch's `checkpoint_wrapper` keep the function
+#: that checkpoints them.
+LAYERS_CHECKPOINT, WRAPPERS_CHECKPOINT = "_gradient_checkpointing_func", "checkpoint_fn"
+#: The cause of the warning that a hold may change what a module computes.
+DOUBTFUL_HOLD = "doubtful hold"
+
+
 def _look_up(cls: type[nn.Module]) -> Known:
     rows = (_TABLE.get((base.__module__.partition(".")[0], base.__name__)) for base in cls.__mro__)
     row = next(filter(None, rows), None)
-    if row and not row.hook:  # a hook is no reason to trust what a subclass does with its flag
-        return row
+    if row and (row.spared or row.flag_setters or row is ORDINARY):
+        return row  # such a row settles what a hold does, for subclasses too
     return (row or ORDINARY)._replace(may_drop_loss=_names_loss(cls))
 
 
@@ -95,7 +115,7 @@ def when_spared(cls: type[nn.Module]) -> str:
 
 
 def _names_loss(cls: type[nn.Module]) -> bool:
-    names = _hooks.identifiers(getattr(cls, "forward", None))
+    names = _repairs.identifiers(getattr(cls, "forward", None))
     return "training" in names and any("loss" in name.lower() for name in names)
 
 
@@ -120,7 +140,7 @@ def without_spared(
     spared: dict[nn.Module, str],
     was_held: Callable[[nn.Module], bool],
 ) -> set[nn.Module]:
-    """Leave out what the table spares. Where a host lies above the tree, nothing changes."""
+    """Leave out what the table spares. A module whose host is above the tree stays as it was."""
     free = []
     for module, when in spared.items():
         host = host_of(tree, module, when)

@@ -2,26 +2,18 @@
 
 A module that owns parameters is held while every parameter under it is frozen. Any other module
 is held by a `Claim`, which a call leaves on each module that it selects. A claim lapses as soon
-as a parameter under its module may train. A *bare* module, one with no buffers and no parameters
-under it, has nothing of its own to go by, so unless it was picked directly its claim lapses with
-its parent's.
+as a parameter under its module may train.
+
+A *bare* module, such as a dropout layer, has no buffers and no parameters under it. Its claim
+lapses together with its parent's, unless a selector picked it directly.
 """
 
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from torch import nn
 
-from .._tree import Tree, own_buffers, present
-
-
-class Claim(NamedTuple):
-    """One call's selection of one module. Claims stack and are undone as freezes are."""
-
-    owner: object
-    #: A claim without it holds nothing, and is there for `unfreeze` to take off.
-    eval: bool
-    direct: bool
-
+from .._model._tree import Tree, own_buffers, present
+from .._state._record import Claim
 
 Claims: TypeAlias = dict[nn.Module, tuple[Claim, ...]]
 
@@ -63,17 +55,17 @@ def _holds(claims: tuple[Claim, ...]) -> bool:
 def _lapse_if_bare(
     module: nn.Module, parents: list[nn.Module], claims: Claims, left: Claims, lost: Claims
 ) -> None:
-    gone = [claim.owner for parent in parents for claim in lost.get(parent, ())]
+    gone = [claim.by for parent in parents for claim in lost.get(parent, ())]
     if not gone or present(own_buffers(module)):
         return
     if any(_holds(left.get(parent, claims.get(parent, ()))) for parent in parents):
         return
     stack = claims[module]
-    lapses = [not claim.direct and claim.owner in gone for claim in stack]
+    lapses = [not claim.direct and claim.by in gone for claim in stack]
     if any(lapses):
         lost[module] = lost.get(module, ()) + stack
-        # Beside other claims a lapsed one keeps its place, or its undo would take theirs.
-        kept = [Claim(c.owner, c.eval and not lapse, c.direct) for c, lapse in zip(stack, lapses)]
+        # A lapsed claim keeps its place in the stack, or `unfreeze` would take off another instead.
+        kept = [Claim(c.by, c.eval and not lapse, c.direct) for c, lapse in zip(stack, lapses)]
         left[module] = () if all(lapses) else tuple(kept)
 
 

@@ -1,4 +1,4 @@
-"""Changing modes, by writing the flag or, where a module has its own `train`, through that."""
+"""Changing modes: by writing `training`, or through a module's own `train` if it has one."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,44 +7,73 @@ from typing import Any
 
 from torch import nn
 
-from .._tree import Tree, own_modules, present
-from ._hold import Hold, Holds, has_own_train, hold_of, is_held, own_train
-from ._hooks import is_in_call, put_back
+from .._hooks._methods import Override
+from .._model._tree import Tree, own_modules, present
+from .._state._hold import Hold, Holds, hold_of, is_held, spare_holds, store_holds
+from .._state._lock import LOCK
+from .._state._transaction import afterwards
+from ._own_train import has_own_train, intercept_train, own_train
 from ._patches import fit_hooks
+from ._repairs import is_in_call, put_back
 
 #: The modules whose own `train` this thread is inside of.
 inside: ContextVar[frozenset[nn.Module]] = ContextVar("inside", default=frozenset())
 
 
 def switch(tree: Tree, holds: Holds, held: set[nn.Module]) -> None:
-    """Begin and end holds, so that exactly the modules in `held` have one."""
+    """Begin and end holds, so that exactly the modules in `held` have one.
+
+    This runs under the lock. A module's own `train` is called later in the transaction. Each step
+    is one that the next `switch` can complete or reverse, should a Ctrl-C come in between.
+    """
     before = {wrapper: inner.training for wrapper, inner in tree.wrappers.items()}
-    overriding = []
     for module, hold in holds.items():
         mode, hook = hold.mode, hold.known.hook
         if module in held:
             if mode is None:
-                mode = hold.mode = hold.last_told = module.training
-                if mode and has_own_train(module):
-                    overriding.append((module, False))
+                mode = module.training or bool(hold.pending or hold.running)
+                intercept_train(module, hold)
+                hold.mode = hold.requested = mode
+                if hold.pending is None and mode and has_own_train(module):
+                    hold.pending = False
                 else:
+                    hold.pending = None
                     write_flag(module, False)
-                hold.guard(module)
-            elif module.training and not is_in_call(module):  # written by hand
-                write_flag(module, False)
+            elif module.training and hold.pending is None and not is_in_call(module):
+                write_flag(module, False)  # it was assigned by hand
         elif mode is not None:
             if hook:
                 put_back(module, for_all=True)
-            if mode and has_own_train(module):
-                overriding.append((module, True))
+            if hold.pending is None and mode and has_own_train(module):
+                hold.pending = True
             else:
                 write_flag(module, mode)
-            hold.unguard(module)
+                hold.pending = None
+            if not hold.watching:
+                hold.remove(module)
             hold.mode = None
         if hook:
             fit_hooks(module, hold.known, hold.mode)
-    for module, mode in overriding:  # last, since an override may look at anything
-        _call_own_train(module, mode)
+        if hold.pending is not None:
+            afterwards(_call_pending_train, module, hold)
+    store_holds(holds)
+    if before:
+        afterwards(_switch_wrappers, tree, before)
+
+
+def _call_pending_train(module: nn.Module, hold: Hold) -> None:
+    try:
+        with LOCK:
+            mode, hold.running, hold.pending = hold.pending, hold.pending, None
+        if mode is not None:
+            _call_own_train(module, hold, mode)
+    finally:
+        with LOCK:
+            hold.running = None
+            store_holds({module: hold})
+
+
+def _switch_wrappers(tree: Tree, before: dict[nn.Module, bool]) -> None:
     for wrapper, inner in tree.wrappers.items():
         if inner.training != before[wrapper]:
             wrapper.training = inner.training
@@ -61,18 +90,26 @@ def train_subtree(root: nn.Module, mode: bool) -> None:
     """`nn.Module.train`, with held modules left in eval mode."""
     stack, seen = [root], {root, None}
     while stack:
+        with LOCK:
+            overriding = _write_modes(stack, seen, mode)
+        if overriding is not None:
+            with inside_train(overriding):
+                own_train(overriding)(mode)
+
+
+def _write_modes(stack: list[nn.Module], seen: set[Any], mode: bool) -> nn.Module | None:
+    """Go on with the walk as far as the next module that has its own `train`, and return that."""
+    while stack:
         module = stack.pop()
         hold = hold_of(module)
         if hold is not None and hold.mode is not None:
             hold.mode = hold.mode or (mode and hold.lasting)
             write_flag(module, False)
             if hold.known.hook:
-                hold.last_told = mode
+                hold.requested = mode
                 fit_hooks(module, hold.known, hold.mode)
         elif has_own_train(module):
-            with inside_train(module):
-                own_train(module)(mode)
-            continue
+            return module
         else:
             write_flag(module, mode)
         if children := own_modules(module):
@@ -80,18 +117,19 @@ def train_subtree(root: nn.Module, mode: bool) -> None:
                 if child not in seen:
                     seen.add(child)
                     stack.append(child)
+    return None
 
 
 def change_mode(module: nn.Module, mode: bool) -> None:
-    """Set the mode of this one module, or the mode that it returns to if it is held."""
-    hold = hold_of(module)
-    if hold is not None and hold.mode is not None:
-        hold.mode = mode
-        fit_hooks(module, hold.known, mode)
-    elif module.training != mode and has_own_train(module):
-        _call_own_train(module, mode)
-    else:
-        write_flag(module, mode)
+    """Set the mode of this one module, or the mode that it returns to. Do not hold the lock."""
+    with LOCK:
+        hold = hold_of(module)
+        if hold is not None and hold.mode is not None:
+            hold.mode = mode
+            return fit_hooks(module, hold.known, mode)
+        if module.training == mode or not has_own_train(module):
+            return write_flag(module, mode)
+    _call_own_train(module, hold or spare_holds.get(id(module)) or Hold(module, None), mode)
 
 
 @contextmanager
@@ -106,43 +144,39 @@ def inside_train(module: nn.Module) -> Iterator[None]:
             module.training = False
 
 
-def _call_own_train(module: nn.Module, mode: bool) -> None:
+def _call_own_train(module: nn.Module, hold: Hold, mode: bool) -> None:
     """Change a mode through the module's own `train`, without passing it on to the children."""
-    if module in inside.get():  # an override that freezes must not be called again
+    if module in inside.get():  # a `train` that freezes its own module must not be called again
         module.training = mode
         return
-    hold = hold_of(module) or Hold()
-    hold.wrote_flag = hold.wrote_flag or not mode
-    mutes = [_Mute(module, child, mode) for child in set(present(own_modules(module)).values())]
+
+    def ignore_parent(child: nn.Module, train: Any, *args: Any, **kwargs: Any) -> Any:
+        asked = args[0] if args else kwargs.get("mode", True)
+        return child if asked is mode and module in inside.get() else train(*args, **kwargs)
+
+    children = set(present(own_modules(module)).values())
+    muted = {child: Override(child, "train", ignore_parent) for child in children}
+    outer = inside.get()
     try:
+        with LOCK:
+            for child, override in muted.items():
+                override.install(child)
+        hold.wrote_flag = hold.wrote_flag or not mode
         with inside_train(module):
             own_train(module)(mode)
             hold.wrote_flag = hold.wrote_flag and (mode or module.training)
-    finally:
+        _after_own_train(module, hold, mode, muted)
+    except BaseException:
+        inside.set(outer)
+        _after_own_train(module, hold, mode, muted)
+        raise
+
+
+def _after_own_train(
+    module: nn.Module, hold: Hold, mode: bool, muted: dict[nn.Module, Override]
+) -> None:
+    with LOCK:
         if hold.wrote_flag and mode and not is_held(module):
             module.training, hold.wrote_flag = True, False
-        for mute in mutes:
-            mute.remove()
-
-
-class _Mute:
-    """Stands in for a child's `train`, and ignores the call that `super().train(mode)` makes."""
-
-    def __init__(self, parent: nn.Module, child: nn.Module, mode: bool) -> None:
-        self._parent, self._child, self._mode = parent, child, mode
-        self._train, self._earlier = child.train, vars(child).get("train")
-        vars(child)["train"] = self
-
-    def __call__(self, mode: bool = True, *args: Any, **kwargs: Any) -> nn.Module:
-        if mode is self._mode and self._parent in inside.get():
-            return self._child
-        return self._train(mode, *args, **kwargs)
-
-    def remove(self) -> None:
-        attributes, hold, earlier = vars(self._child), hold_of(self._child), self._earlier
-        if hold and hold.shadowed is self:  # the override has frozen this child
-            hold.shadowed = None if earlier is hold else earlier
-        elif earlier is None:
-            del attributes["train"]
-        else:
-            attributes["train"] = earlier
+        for child, override in muted.items():
+            override.remove(child)

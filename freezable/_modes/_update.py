@@ -1,39 +1,45 @@
-"""Making the holds fit the records and claims: the last step of every call."""
+"""Making the holds fit the records and claims, which is the last step of every edit."""
+
+from typing import Any
 
 from torch import nn
 
-from .._errors import listing, warn
-from .._grad_map import Links
-from .._paths import Paths
-from .._tree import Tree, own_modules
-from ._hold import Holds, is_gated, is_held
-from ._known import host_of, without_spared
+from .._errors import listing, warn_once, was_warned
+from .._model._paths import Paths
+from .._model._tree import Tree, own_modules
+from .._state._hold import Holds, is_held, store_holds
+from .._state._lock import LOCK
+from .._state._record import Recorded
+from .._state._transaction import afterwards, on_rollback
+from ._known import DOUBTFUL_HOLD, host_of, without_spared
+from ._own_train import intercept_train, is_gated
 from ._rules import Claims, find_held, find_held_by_blocks
-from ._switch import switch
+from ._switch import change_mode, switch, write_flag
 
 
-def update_after_call(tree: Tree, links: Links, holds: Holds, lost: Claims) -> None:
+def update_after_call(tree: Tree, recorded: Recorded, holds: Holds, lost: Claims) -> None:
     """After a lasting call, which has taken off the claims in `lost`."""
-    lasting = _find_lasting(tree, links, holds, lost)
-    _mark_lasting(tree, links, holds, lasting)
-    _apply(tree, holds, _with_blocks(tree, links, holds, lasting))
+    lasting = _find_lasting(tree, recorded, holds, lost)
+    _mark_lasting(tree, recorded, holds, lasting)
+    _apply(tree, holds, _with_blocks(tree, recorded, holds, lasting))
 
 
-def update_after_block(tree: Tree, links: Links, holds: Holds) -> None:
-    """After a block has begun or ended. Lasting holds stay as they are, even outdated ones."""
+def update_after_block(tree: Tree, recorded: Recorded, holds: Holds) -> None:
+    """After a block has begun or ended. Lasting holds stay as they are, even if out of date."""
     lasting = {module for module, hold in holds.items() if hold.lasting}
-    _apply(tree, holds, _with_blocks(tree, links, holds, lasting))
+    _apply(tree, holds, _with_blocks(tree, recorded, holds, lasting))
 
 
-def catch_up(tree: Tree, links: Links, holds: Holds, mode: bool | None) -> None:
-    """After what no call here has seen: calls on parts, flags set by hand, new parameters.
+def catch_up(tree: Tree, recorded: Recorded, holds: Holds, mode: bool | None) -> None:
+    """Catch up with calls on parts of the tree, with flags set by hand, and with new parameters.
 
     A module whose hold ends goes to `mode`, if that is given, and not to the one that it had.
     """
-    lasting = _find_lasting(tree, links, holds, {})
+    lasting = _find_lasting(tree, recorded, holds, {})
     if lasting != {module for module, hold in holds.items() if hold.lasting}:
-        _mark_lasting(tree, links, holds, lasting)
-    held = _with_blocks(tree, links, holds, lasting)
+        _mark_lasting(tree, recorded, holds, lasting)
+        store_holds(holds)
+    held = _with_blocks(tree, recorded, holds, lasting)
     were_held = {module for module, hold in holds.items() if hold.mode is not None}
     if held != were_held:
         for module in were_held - held if mode is not None else ():
@@ -41,35 +47,75 @@ def catch_up(tree: Tree, links: Links, holds: Holds, mode: bool | None) -> None:
         _apply(tree, holds, held)
 
 
+def save_modes(tree: Tree, recorded: Recorded, holds: Holds) -> None:
+    """Have a rollback restore these holds and the modes of their modules."""
+    saved = [
+        (h.claims, h.stats, h.lasting, h.mode, h.requested, m.training) for m, h in holds.items()
+    ]
+    wrappers = {wrapper: wrapper.training for wrapper in tree.wrappers}
+    on_rollback(_restore_modes, tree, recorded, holds, saved, wrappers)
+
+
+def _restore_modes(
+    tree: Tree, recorded: Recorded, holds: Holds, saved: list[Any], wrappers: dict[nn.Module, bool]
+) -> None:
+    lasting, modes = set(), dict(wrappers)
+    with LOCK:
+        for (module, hold), state in zip(holds.items(), saved):
+            hold.claims, hold.stats, was_lasting, mode, _, training = state
+            modes[module] = training if mode is None else mode
+            if was_lasting:
+                lasting.add(module)
+            if hold.mode is not None:
+                hold.mode = modes[module]
+        _mark_lasting(tree, recorded, holds, lasting)
+        switch(tree, holds, _with_blocks(tree, recorded, holds, lasting))
+        for (module, hold), state in zip(holds.items(), saved):
+            hold.requested = state[4]
+            if hold.mode is not None or hold.watching:
+                intercept_train(module, hold)
+            else:
+                hold.remove(module)
+    for module, mode in modes.items():
+        afterwards(_force_mode, module, mode)
+
+
+def _force_mode(module: nn.Module, mode: bool) -> None:
+    try:
+        change_mode(module, mode)
+    finally:  # the module's own `train` may refuse this too
+        write_flag(module, mode and not is_held(module))
+
+
 def _apply(tree: Tree, holds: Holds, held: set[nn.Module]) -> None:
     switch(tree, holds, held)
     doubtful = [
         module
         for module, hold in (holds.items() if held else ())
-        if hold.known.may_drop_loss and module in held and not (hold.warned or hold.stats)
+        if hold.known.may_drop_loss and module in held and not hold.stats
+        if not was_warned(module, DOUBTFUL_HOLD)
         if (host := host_of(tree, module)) is not None and host not in held
     ]
     if doubtful:
         paths = listing(map(Paths.of_tree(tree).name_of, doubtful))
-        warn(
+        message = (
             f"Holding {paths} in eval mode may drop a loss, which its forward() seems to compute "
             "only while training. To hold just the statistics and dropout in it, pass "
             "eval='optional:class:*Norm*, optional:class:*Drop*'. If eval mode is what you want, "
             "name the module in eval=."
         )
-        for module in doubtful:
-            holds[module].warned = True
+        afterwards(warn_once, doubtful, DOUBTFUL_HOLD, message)
 
 
 def _spared(holds: Holds) -> dict[nn.Module, str]:
     return {module: hold.known.spared for module, hold in holds.items() if hold.known.spared}
 
 
-def _find_lasting(tree: Tree, links: Links, holds: Holds, lost: Claims) -> set[nn.Module]:
-    may_train = [owner for owner, param, record in links if not record.freeze_holds_eval(param)]
+def _find_lasting(tree: Tree, recorded: Recorded, holds: Holds, lost: Claims) -> set[nn.Module]:
+    may_train = [owner for owner, param, record in recorded if not record.freeze_holds_eval(param)]
     claims = {module: hold.claims for module, hold in holds.items() if hold.claims}
     for_statistics = {module for module, hold in holds.items() if hold.stats}
-    if not claims and len(may_train) == len(links):
+    if not claims and len(may_train) == len(recorded):
         return for_statistics
     held, left = find_held(tree, may_train, claims, lost)
     for module, stack in left.items():
@@ -77,9 +123,11 @@ def _find_lasting(tree: Tree, links: Links, holds: Holds, lost: Claims) -> set[n
     return for_statistics | without_spared(tree, held, _spared(holds), lambda m: holds[m].lasting)
 
 
-def _with_blocks(tree: Tree, links: Links, holds: Holds, lasting: set[nn.Module]) -> set[nn.Module]:
+def _with_blocks(
+    tree: Tree, recorded: Recorded, holds: Holds, lasting: set[nn.Module]
+) -> set[nn.Module]:
     """The lasting holds together with those of the open blocks."""
-    stacks = {record.blocks for _, _, record in links if record.blocks}
+    stacks = {record.blocks for _, _, record in recorded if record.blocks}
     claims = {module: hold.block_claims for module, hold in holds.items() if hold.block_claims}
     if not stacks and not claims:
         return lasting
@@ -87,7 +135,7 @@ def _with_blocks(tree: Tree, links: Links, holds: Holds, lasting: set[nn.Module]
         for block in stack:
             block.roots[tree.root] = None
     blocked, may_train = [], []
-    for owner, param, record in links:
+    for owner, param, record in recorded:
         if record.block_holds_eval():
             blocked.append(owner)
         elif not record.freeze_holds_eval(param):
@@ -98,9 +146,9 @@ def _with_blocks(tree: Tree, links: Links, holds: Holds, lasting: set[nn.Module]
     return without_spared(tree, held | lasting, _spared(holds), is_held)
 
 
-def _mark_lasting(tree: Tree, links: Links, holds: Holds, lasting: set[nn.Module]) -> None:
-    """Note which holds are lasting, and keep the guards working that outlive this call."""
-    watching = _find_watching(links) - lasting if len(lasting) < len(holds) else set()
+def _mark_lasting(tree: Tree, recorded: Recorded, holds: Holds, lasting: set[nn.Module]) -> None:
+    """Note which holds are lasting, and which modules must stay alive for their `train`."""
+    watching = _find_watching(recorded) - lasting if len(lasting) < len(holds) else set()
     in_freezable = tree.below([module for module in lasting if is_gated(type(module))])
     for module, hold in holds.items():
         was_lasting, was_watching = hold.lasting, hold.watching
@@ -108,15 +156,16 @@ def _mark_lasting(tree: Tree, links: Links, holds: Holds, lasting: set[nn.Module
         hold.watching = module in watching and not is_gated(type(module))
         if module in in_freezable or not (hold.lasting or hold.watching):
             hold.keep_alive = module if hold.watching else None
-        elif not (was_lasting and tree.root in lasting):  # else a held one may lie above this tree
+        elif not (was_lasting and tree.root in lasting):
+            # Otherwise a held `FreezableModule` may lie above this tree, so it is left as it is.
             hold.keep_alive = module
         if hold.watching:
-            hold.guard(module)
+            intercept_train(module, hold)
         elif was_watching and not hold.lasting and hold.mode is None:
-            hold.unguard(module)
+            hold.remove(module)
         if not hold.lasting:
             hold.encoder = None
-    encoders = [module for module in lasting if isinstance(module, nn.TransformerEncoder)]
+    encoders = [module for module in lasting if holds[module].known.has_inference_path]
     for encoder in encoders:
         holds[encoder].encoder = holds[encoder].ref
     for module in tree.modules[1:] if encoders else ():  # parents first
@@ -124,14 +173,14 @@ def _mark_lasting(tree: Tree, links: Links, holds: Holds, lasting: set[nn.Module
             holds[module].encoder = holds[tree.parents[module][0]].encoder or holds[module].encoder
 
 
-def _find_watching(links: Links) -> set[nn.Module]:
-    """The modules that must hear of `train()` even when they are not held."""
-    frozen = [link for link in links if link[2].freezes]
+def _find_watching(recorded: Recorded) -> set[nn.Module]:
+    """The modules whose `train()` must be intercepted even when they are not held."""
+    frozen = [slot for slot in recorded if slot[2].freezes]
     # `train()` is the only sign that `from_pretrained` has replaced their parameters.
     on_meta = {owner for owner, _, record in frozen if record.on_meta}
-    # A call on their children can complete their hold.
+    # These have frozen parameters of their own, so a call on a child can make them wholly frozen.
     parents = {owner for owner, _, _ in frozen if own_modules(owner)}
-    for owner, param, record in links if parents else ():
+    for owner, param, record in recorded if parents else ():
         if owner in parents and not record.freeze_holds_eval(param):
             parents.remove(owner)
     return on_meta | parents

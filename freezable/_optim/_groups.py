@@ -6,19 +6,19 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._errors import FreezableError, check_type, listing
-from .._grad_map import require_link
-from .._lock import LOCK
-from .._paths import Paths
-from .._record import lasting_flag
+from .._model._paths import Paths
+from .._model._tree import Tree
 from .._select import Selection, Selector, covered, describe
-from .._tree import Tree
+from .._state._grad_map import require_records
+from .._state._lock import LOCK
+from .._state._record import lasting_flag
 from ._options import warn_of_near_misses, with_numbers
 
 Rules = Mapping[Any, Mapping[str, Any]] | Iterable[tuple[Selector, Mapping[str, Any]]]
 
 
 class Fallback(dict[str, Any]):
-    """Options that no user has written, and that earlier rules may therefore shadow entirely."""
+    """Options that `layer_decay` adds unasked. It is no error if earlier rules set them all."""
 
 
 def param_groups(
@@ -42,9 +42,9 @@ def param_groups(
             later `unfreeze` changes nothing about the optimizer, its scheduler or its checkpoints.
     """
     check_type("trainable_only", trainable_only, bool)
+    tree = Tree(module)
     with LOCK:
-        tree = Tree(module)
-        require_link(tree)
+        require_records(tree)
         paths = Paths.of_tree(tree)
         params = {n: p for n, p in paths.tensors().items() if not trainable_only or lasting_flag(p)}
 

@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._errors import FreezableError, check_type, listing
-from .._paths import Paths
+from .._model._paths import Paths
+from .._model._tree import Tree
 from .._select import Selection, Selector
-from .._tree import Tree
 from ._groups import Fallback
 from ._options import number
 

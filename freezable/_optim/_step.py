@@ -1,24 +1,27 @@
-"""The one pair of hooks around an optimizer's step, which flat parameters and entries share.
+"""The one way around an optimizer's step, which flat parameters and frozen entries share.
 
-A step pre-hook may replace the arguments of `step`, `self` among them. Ours can pass a stand-in for
-the optimizer, in which a parameter is replaced by the pieces of it that take this step. The real
-optimizer is never rearranged, so a step that raises leaves it whole.
+A `Planner` says whether an optimizer concerns it. If one does, each step of that optimizer becomes
+a `Step`, to which the planners add what has to happen before and after it. They can also replace a
+parameter by pieces of it. The step then runs on a stand-in for the optimizer, which holds those
+pieces, so the real optimizer is never rearranged.
 """
 
 import functools
 import inspect
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, optim
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim import Optimizer
 
 from .._errors import FreezableError
+from .._hooks._global import keep_global_hook
+from .._torch._compiler import untraced
+from .._torch._steps import surround_step
 
 State: TypeAlias = dict[str, Any]
-_Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 
 _ELEMENTWISE = (
     optim.SGD,
@@ -33,74 +36,101 @@ _ELEMENTWISE = (
     optim.RMSprop,
     optim.Rprop,
 )
-_RUNNING = "_freezable_steps"
+#: On an optimizer that has concerned a planner. Copies and pickles of an optimizer drop it.
+_PLANNED = "_freezable_planned"
 
 
 class Step:
     """One call of an optimizer's `step`, and what has to happen around it."""
 
-    def __init__(self, optimizer: optim.Optimizer) -> None:
+    def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
-        #: Called after the closure, as only then is it known what has gradients. Only for torch's
-        #: own optimizers: the `step` of another may take no closure.
+        #: Called after the closure, as only then is it known what has gradients. This is only for
+        #: torch's own optimizers, because the `step` of another may take no closure.
         self.when_ready: list[Callable[[], None]] = []
         #: What an elementwise optimizer steps in place of a parameter, with each piece's state.
         self.pieces: dict[Tensor, dict[Tensor, State]] = {}
-        #: Called after the step, before any hook of the user's.
+        #: Called after the step, also if it raises, and before any hook of the user's.
         self.when_done: list[Callable[[], object]] = []
 
-    def params(self) -> list[tuple[Tensor, dict[str, Any]]]:
-        """Each parameter with its group."""
-        return [(p, group) for group in self.optimizer.param_groups for p in group["params"]]
-
-    def is_like(self, *classes: type[optim.Optimizer]) -> bool:
-        """Whether the optimizer is one of these, or a subclass that leaves `step` alone."""
-        step = inspect.unwrap(type(self.optimizer).step)
-        return any(step is inspect.unwrap(cls.step) for cls in classes)
-
     def is_elementwise(self) -> bool:
-        return self.is_like(*_ELEMENTWISE) and not self.optimizer.defaults.get("differentiable")
+        optimizer = self.optimizer
+        return steps_like(optimizer, *_ELEMENTWISE) and not optimizer.defaults.get("differentiable")
 
 
-_planners: list[Callable[[Step], None]] = []
+def steps_like(optimizer: Optimizer, *classes: type[Optimizer]) -> bool:
+    """Whether the optimizer is one of these, or a subclass that leaves `step` alone."""
+    step = inspect.unwrap(type(optimizer).step)
+    return any(step is inspect.unwrap(cls.step) for cls in classes)
 
 
-def watch_steps(plan: Callable[[Step], None]) -> None:
-    """From now on, `plan` sees each step of each optimizer before it begins."""
-    if not _planners:
-        register_optimizer_step_pre_hook(_untraced(_before_step))
-    if plan not in _planners:
-        _planners.append(plan)
+class Planner(NamedTuple):
+    #: Asked before each step of every other optimizer in the process, so it has to be quick.
+    concerns: Callable[[Optimizer], bool]
+    plan: Callable[[Step], None]
 
 
-@functools.cache
-def _untraced(function: Callable[..., Any]) -> Any:
-    """Keeps `function` out of a compiled `step`. As a decorator, it would import the compiler."""
-    return torch.compiler.disable(function)  # type: ignore[no-untyped-call]
+_planners: list[Planner] = []
 
 
-def _before_step(
-    optimizer: optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> _Arguments | None:
+def add_planner(planner: Planner) -> None:
+    _planners.append(planner)
+
+
+def watch_steps() -> None:
+    """Start to ask the planners. A feature calls this when it is first used."""
+    keep_global_hook("before step", _before_step)
+
+
+def _before_step(optimizer: Optimizer, *_: object) -> None:
+    if _PLANNED not in optimizer.__dict__:
+        (untraced(_ask_planners) if torch.compiler.is_compiling() else _ask_planners)(optimizer)
+
+
+def _ask_planners(optimizer: Optimizer) -> None:
+    for planner in _planners:
+        if planner.concerns(optimizer):
+            if not surround_step(type(optimizer), _with_plans):
+                raise FreezableError(
+                    f"freezable cannot run around {type(optimizer).__name__}.step() in torch "
+                    f"{torch.__version__}, which flat parameters and frozen entries need. Upgrade "
+                    "torch-freezable, or give the optimizer ordinary, whole parameters."
+                )
+            vars(optimizer)[_PLANNED] = True
+
+
+def _with_plans(real_step: Callable[..., Any]) -> Callable[..., Any]:
+    run_planned = untraced(_run_planned)
+
+    def step(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+        if _PLANNED in optimizer.__dict__:
+            return run_planned(real_step, optimizer, args, kwargs)
+        return real_step(optimizer, *args, **kwargs)
+
+    return step
+
+
+def _run_planned(
+    real_step: Callable[..., Any], optimizer: Optimizer, args: tuple[Any, ...], kwargs: Any
+) -> Any:
     step = Step(optimizer)
-    for plan in _planners:
-        plan(step)
-    if step.when_ready or step.when_done:
-        _check_not_captured()
-        if _RUNNING not in vars(optimizer):
-            _watch_ends(optimizer)
-    if _RUNNING in vars(optimizer):
-        vars(optimizer)[_RUNNING].append(step)
-    if not step.when_ready:
-        return None
-
-    kwargs, stand_in = dict(kwargs), optimizer
-    closure = args[1] if len(args) > 1 else kwargs.pop("closure", None)
-    if step.is_elementwise():
-        stand_in = object.__new__(type(optimizer))
-        vars(stand_in).update(vars(optimizer))
-    closure = functools.partial(_untraced(_run_closure), closure, step, stand_in)
-    return (stand_in, closure, *args[2:]), kwargs
+    try:
+        for planner in _planners:
+            planner.plan(step)
+        if step.when_ready or step.when_done:
+            _check_not_captured()
+        if not step.when_ready:
+            return real_step(optimizer, *args, **kwargs)
+        stand_in, closure = optimizer, args[0] if args else kwargs.pop("closure", None)
+        if step.is_elementwise():
+            stand_in = object.__new__(type(optimizer))
+            vars(stand_in).update(vars(optimizer))
+        closure = functools.partial(_run_closure, closure, step, stand_in)
+        return real_step(stand_in, closure, *args[1:], **kwargs)
+    finally:
+        for callback in step.when_done:
+            callback()
+        vars(step).clear()  # callbacks that refer to it would keep gradients from being freed
 
 
 def _check_not_captured() -> None:
@@ -112,17 +142,7 @@ def _check_not_captured() -> None:
         )
 
 
-def _watch_ends(optimizer: optim.Optimizer) -> None:
-    # Steps nest through `super().step()`, at most once a class. Older ones have raised.
-    depth = sum("step" in vars(cls) for cls in type(optimizer).__mro__)
-    vars(optimizer)[_RUNNING] = deque(maxlen=max(depth - 1, 1))
-    # Not global, because the optimizer's own hooks run before those.
-    handle = optimizer.register_step_post_hook(_untraced(_after_step))
-    hooks: Any = handle.hooks_dict_ref()
-    hooks.move_to_end(handle.id, last=False)
-
-
-def _run_closure(closure: Callable[[], Any] | None, step: Step, stand_in: optim.Optimizer) -> Any:
+def _run_closure(closure: Callable[[], Any] | None, step: Step, stand_in: Optimizer) -> Any:
     loss = closure() if closure else None
     for callback in step.when_ready:
         callback()
@@ -131,10 +151,10 @@ def _run_closure(closure: Callable[[], Any] | None, step: Step, stand_in: optim.
     return loss
 
 
-def _fill(stand_in: optim.Optimizer, step: Step) -> None:
+def _fill(stand_in: Optimizer, step: Step) -> None:
     stand_in.param_groups, stand_in.state = [], defaultdict(dict)
     for group in step.optimizer.param_groups:
-        # Tensors on their first step go apart: fused SGD fails on a mix of old and new.
+        # Tensors on their first step get a group of their own, as fused SGD fails on a mix.
         old: list[Tensor] = []
         new: list[Tensor] = []
         for param in group["params"]:
@@ -145,11 +165,3 @@ def _fill(stand_in: optim.Optimizer, step: Step) -> None:
                 (old if state else new).append(piece)
                 stand_in.state[piece] = state
         stand_in.param_groups += [{**group, "params": params} for params in (old, new) if params]
-
-
-def _after_step(optimizer: optim.Optimizer, *_: object) -> None:
-    if running := vars(optimizer).get(_RUNNING):
-        step = running.pop()
-        for callback in step.when_done:
-            callback()
-        vars(step).clear()  # callbacks that refer to it would keep gradients from being freed

@@ -1,9 +1,17 @@
 """The selector language: every form of selector becomes a `Match` against a model's paths."""
 
-from ._forms import Difference, Indexed, MayBeAbsent, Selector, describe, optional, parse
-from ._hits import Match, covered
-from ._select import select
-from ._selection import Selection, select_in_each
+from ._forms import (
+    Difference,
+    Indexed,
+    Match,
+    MayBeAbsent,
+    Selector,
+    covered,
+    describe,
+    optional,
+    parse,
+)
+from ._selection import Selection, select, select_in_each
 
 __all__ = [
     "Difference",

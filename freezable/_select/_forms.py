@@ -1,15 +1,17 @@
-"""What counts as a selector."""
+"""What counts as a selector, and how a match of one is described."""
 
 import inspect
 import re
 import reprlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from .._errors import FreezableError, listing, warn
+from .._model._paths import Paths
 
 
 class MayBeAbsent:
@@ -157,3 +159,44 @@ def describe(selector: object) -> str:
     if isinstance(selector, Tensor):
         return f"{type(selector).__name__}(size={tuple(selector.size())})"
     return getattr(selector, "__name__", None) or repr(selector)
+
+
+@dataclass
+class Match:
+    """What one single selector, or one piece of a string, hit. A hit stands for its subtree."""
+
+    selector: Any
+    hits: list[int]
+    #: How many leading characters of a hit's path the selector gives literally, before any `*`.
+    literal_length: int = 0
+    #: False if it matches nothing. An empty slice of a model has no hits, and yet is found.
+    found: bool = True
+    #: Whether it may match nothing.
+    optional: bool = False
+    #: The paths in the subtrees of the hits that it leaves out.
+    spared: Sequence[int] = ()
+    #: What it picks of each hit, as in `parameter[index]`, if it does not pick them whole.
+    index: Any = None
+    #: A warning that it may not pick what its author meant.
+    warning: str = ""
+    #: With an index, the pieces that it picks of each parameter, once an edit has cut them.
+    pieces: Any = None
+
+
+def covered(paths: Paths, matches: list[Match]) -> list[int]:
+    """The paths that the matches pick, each once, in model order."""
+    found = _subtrees(paths, [hit for one in matches if not one.spared for hit in one.hits])
+    for one in matches:
+        if one.spared:
+            spared = set(one.spared)
+            kept = [i for i in _subtrees(paths, one.hits) if i not in spared]
+            found = sorted(dict.fromkeys(found + kept))
+    return found
+
+
+def _subtrees(paths: Paths, hits: list[int]) -> list[int]:
+    found: list[int] = []
+    for hit in sorted(hits):
+        if not found or hit > found[-1]:
+            found += list(range(hit, paths.ends[hit]))
+    return found

@@ -7,11 +7,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._errors import FreezableError, closest, listing
-from .._paths import Paths
+from .._model._outline import class_of, has_model, items
+from .._model._paths import Paths
 from ._forms import describe
-from ._indexes import INDEX, INDEX_IN_PATH, fits, follow, read_index
-from ._outline import class_of, has_model, items
-from ._text import match_text
+from ._text import INDEX, INDEX_IN_PATH, fits, match_text, read_index, resolve
 
 
 def takes_no_entries(selector: object) -> FreezableError:
@@ -66,7 +65,7 @@ def _bad_index(paths: Paths, text: str) -> str:
     if wild := re.search(rf"[*?]\[(?:{INDEX})]", text):
         return f"An index has to follow a name, so in {wild[0]!r} the brackets are a glob's set."
     for bracket in INDEX_IN_PATH.finditer(text):
-        if parents := follow(paths, text[: bracket.start()]).hits:
+        if parents := resolve(paths, text[: bracket.start()]).hits:
             longest = max(parents, key=lambda i: len(items(paths, i)))
             name, count = paths.names[longest], len(items(paths, longest))
             if issubclass(class_of(paths, longest), Tensor):

@@ -1,27 +1,22 @@
-"""All the selectors of one call, taken together."""
+"""All the selectors of one call, taken together, and `select`, which shows what they pick."""
 
 import re
-import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from .._errors import FreezableError, listing, warn
-from .._internals._wrappers import constant_when_compiled
-from .._paths import Paths
-from .._tree import Tree
-from ._forms import parse, parse_exclude
+from .._errors import FreezableError, check_type, listing, warn, warn_once
+from .._model._outline import outline
+from .._model._paths import Paths
+from .._model._tree import Tree
+from .._torch._compiler import constant_when_compiled
+from ._forms import Match, Selector, covered, members, parse, parse_exclude
 from ._hints import no_match
-from ._hits import Match, covered
-from ._matcher import Matcher
-from ._outline import outline
+from ._matching import Matcher
 
 T = TypeVar("T")
-
-#: What blocks over each model have warned of. A block selects anew on every entry.
-_warned: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
 
 
 class Selection:
@@ -163,9 +158,7 @@ def select_in_each(
         if all(key in selection.matcher.missing for selection in selections):
             _refuse(selections[0].paths, selector)
     for warning in [warning for selection in selections for warning in selection.matcher.warnings]:
-        if warning not in _warned.get(trees[0].root, ()):
-            warn(warning)
-            _warned.setdefault(trees[0].root, set()).add(warning)
+        warn_once([trees[0].root], warning, warning)  # a block selects anew each time it is entered
     return selections
 
 
@@ -180,3 +173,53 @@ def _refuse(paths: Paths, selector: Any) -> None:
 @constant_when_compiled
 def _refuse_untraced(selector: str, *entries: tuple[str, Any, int]) -> None:
     raise no_match(Paths(list(entries)), selector)
+
+
+def select(
+    source: nn.Module | Mapping[str, nn.Parameter] | Iterable[tuple[str, nn.Parameter]],
+    *include: Selector,
+    exclude: Selector | None = (),
+    trainable: bool | None = None,
+) -> dict[str, nn.Parameter]:
+    """Return the selected parameters by name, each once, in model order.
+
+    >>> biases = freezable.select(model, "*.bias", exclude=nn.BatchNorm1d)
+    >>> list(biases)
+    ['encoder.0.bias', 'head.bias']
+    >>> list(freezable.select(biases, "head"))
+    ['head.bias']
+
+    Args:
+        source: A module, or named parameters as a mapping or as pairs.
+        include: What to pick. With none, everything.
+        exclude: What to leave out, even if it is included.
+        trainable: If given, keep only the parameters whose `requires_grad` has this value.
+    """
+    check_type("trainable", trainable, bool, type(None))
+    if isinstance(source, nn.Module):
+        chosen = Selection(Tree(source), include, exclude).tensors()
+    else:
+        named = _named_parameters(source)
+        selection = Selection(Paths.of_names(named), include, exclude)
+        first = {id(p): name for name, p in reversed(named.items()) if p in selection}
+        chosen = {name: p for name, p in named.items() if first.get(id(p)) == name}
+    return {name: p for name, p in chosen.items() if trainable in (None, p.requires_grad)}
+
+
+def _named_parameters(source: object) -> dict[str, nn.Parameter]:
+    pairs = source.items() if isinstance(source, Mapping) else source
+    named: dict[str, Any] = {}
+    for pair in members(pairs) if isinstance(pairs, Iterable) else [pairs]:
+        match pair:
+            case (str(name), Tensor() as param):
+                if named.setdefault(name, param) is not param:
+                    raise FreezableError(
+                        f"Two parameters are both called {name!r}. Give each model a prefix, "
+                        "as in named_parameters(prefix='critic')."
+                    )
+            case _:
+                raise TypeError(
+                    "select() takes a module, a mapping of names to parameters, or (name, "
+                    f"parameter) pairs such as named_parameters(), but found {type(pair).__name__}."
+                )
+    return named

@@ -1,18 +1,17 @@
-"""Strings and regular expressions: unions, prefixes, and what each piece matches."""
+"""Strings and regular expressions: unions, prefixes, globs and indexes."""
 
 import fnmatch
 import re
 import reprlib
 from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias
 
-from torch import nn
+from torch import Tensor, nn
 
-from .._errors import FreezableError
-from .._paths import Paths
-from ._hits import Match
-from ._indexes import descend, follow
-from ._outline import class_of, has_model
-from ._sets import check_sets
+from .._errors import FreezableError, listing
+from .._model._outline import class_of, has_model, items
+from .._model._paths import Paths
+from ._forms import Match
 
 #: Each is tried both as a set and as an index, so many of them would be slow.
 _MAX_BRACKETS = 32
@@ -80,7 +79,7 @@ def _match_piece(paths: Paths, piece: str, whole: str) -> list[Match]:
 
 def _match_path(paths: Paths, text: str) -> list[Match]:
     warning = "" if text in paths.by_name else check_sets(paths, text)
-    hits, rows = follow(paths, text)
+    hits, rows = resolve(paths, text)
     # After an index, the part that is spelled out may be longer for some hits than for others.
     # Those get further matches, which pick nothing new.
     by_length: dict[int, list[int]] = {}
@@ -121,7 +120,7 @@ def _compile(source: str) -> re.Pattern[str]:
 
 
 def _match_regex(paths: Paths, selector: object, regex: re.Pattern[str]) -> Match:
-    """`(?!head).*` matches the root, so what a lookaround turns down must leave the subtrees."""
+    """`(?!head).*` matches the root, so what a lookaround rejects has to leave its subtree."""
     hits = [i for i, name in enumerate(paths.names) if regex.fullmatch(name)]
     spared = []
     source = _NEGATIVE_LOOKAROUND.sub(lambda token: token[1] or "(?=|", regex.pattern)
@@ -129,3 +128,189 @@ def _match_regex(paths: Paths, selector: object, regex: re.Pattern[str]) -> Matc
         lenient, matched = re.compile(source, regex.flags).fullmatch, set(hits)
         spared = [i for i, name in enumerate(paths.names) if i not in matched and lenient(name)]
     return Match(selector, hits, found=bool(hits), spared=spared)
+
+
+Index: TypeAlias = slice | list[int]
+#: Paths, each with the number of its leading characters that the text has spelled out.
+Hits: TypeAlias = dict[int, int]
+
+_NUMBER = r" *-?[0-9]{1,18} *"
+_BOUND = rf"(?:{_NUMBER}| *)"
+INDEX = rf"{_BOUND}:{_BOUND}(?::{_BOUND})?|{_NUMBER}(?:,{_NUMBER})*"
+#: An index follows a name or another bracket, and nothing but an index follows it in its component.
+INDEX_IN_PATH = re.compile(rf"(?<=[^*?.])\[({INDEX})](?=[.\[]|\Z)")
+_GLOB_SET = re.compile(r"\[!?.[^]]*]")
+
+
+class Reached(NamedTuple):
+    hits: Hits
+    #: Set if the text ends in an index on parameters.
+    rows: Index | None = None
+
+
+def resolve(paths: Paths, text: str, bases: Hits | None = None) -> Reached:
+    """Where the text leads from the root, or from `bases`.
+
+    Brackets are a glob's set wherever that matches, and otherwise an index on what precedes them.
+    """
+    start, is_literal = 0, True
+    for bracket in INDEX_IN_PATH.finditer(text):
+        if hits := descend(paths, text[start:], bases, is_literal):
+            return Reached(hits)
+        head = text[start : bracket.start()]
+        parents = descend(paths, head, bases, is_literal)
+        if not has_model(paths) and (parents or re.search("[-:]", bracket[1])):
+            raise FreezableError(
+                f"The index {bracket[0]} in {text!r} needs a model, and here are only names, which "
+                "have no positions. Write the names themselves, or a glob."
+            )
+        if not parents:
+            continue
+        index = read_index(bracket[1])
+        start, is_literal = bracket.end(), is_literal and _literal_length(head) is None
+        children = pick(paths, list(parents), index)
+        tensors = {i: n for i, n in parents.items() if issubclass(class_of(paths, i), Tensor)}
+        if tensors and start == len(text):
+            if children:
+                raise FreezableError(
+                    f"The index in {text!r} would pick both children of a module and rows of "
+                    f"{paths.names[min(tensors)]!r}. Give each a selector of its own."
+                )
+            return Reached(tensors, index)
+        bases = {
+            i: len(paths.names[i]) if is_literal else parents[paths.parents[i]] for i in children
+        }
+    return Reached(descend(paths, text[start:], bases, is_literal))
+
+
+def descend(paths: Paths, pattern: str, bases: Hits | None = None, is_literal: bool = True) -> Hits:
+    """What a name or a glob matches, as a whole path or as the rest of one after a base."""
+    matches, end = None, re.split(r"[*?\]]", pattern)[-1]
+    if any(special in pattern for special in "*?["):
+        matches = re.compile(fnmatch.translate(pattern)).match
+    dot = "." if bases is None and pattern.startswith("*.") else ""
+    length = _literal_length(pattern)
+    hits: Hits = {}
+    for base, spelled in ({0: 0} if bases is None else bases).items():
+        prefix, found = paths.names[base], []
+        if prefix + pattern in paths.by_name:
+            found = [paths.by_name[prefix + pattern]]
+        elif matches:
+            # `endswith` spares the expression from backtracking through each long name.
+            rests = [dot + name[len(prefix) :] for name in paths.names[base : paths.ends[base]]]
+            found = [
+                i for i, rest in enumerate(rests, base) if rest.endswith(end) and matches(rest)
+            ]
+        for i in found:
+            if is_literal:
+                is_whole = length is None or paths.names[i] == prefix + pattern
+                spelled = len(paths.names[i]) if is_whole else len(prefix) + (length or 0)
+            hits[i] = max(spelled, hits.get(i, 0))
+    return hits
+
+
+def _literal_length(pattern: str) -> int | None:
+    """How many characters a glob matches before its first `*`. None if it has none."""
+    before, star, _ = _GLOB_SET.sub("?", pattern).partition("*")
+    return len(before) if star else None
+
+
+def read_index(text: str) -> Index:
+    if ":" not in text:
+        return [int(number) for number in text.split(",")]
+    index = slice(*[int(bound) if bound.strip() else None for bound in text.split(":")])
+    if index.step == 0:
+        raise FreezableError(f"The slice [{text}] has a step of zero. Leave the step out.")
+    return index
+
+
+def positions(index: Index, length: int) -> range | list[int]:
+    """Those that the index picks and that are in range."""
+    if isinstance(index, slice):
+        return range(length)[index]
+    return [n for n in index if -length <= n < length]
+
+
+def fits(index: Index, length: int) -> bool:
+    """Whether it picks something, and all that it lists is in range."""
+    return len(positions(index, length)) >= (1 if isinstance(index, slice) else len(index))
+
+
+def pick(paths: Paths, parents: list[int], index: Index) -> list[int]:
+    """The children at these positions. None at all if the index fits no parent."""
+    families = [items(paths, parent) for parent in parents]
+    if not any(fits(index, len(family)) for family in families):
+        return []
+    picked = (family[n] for family in families for n in positions(index, len(family)))
+    return [child for child in picked if child is not None]
+
+
+_COMPONENT = re.compile(r"(?:\A|\.)\[([-0-9,: ]+)](?=\.|\Z)")
+_CHILD_NUMBER = "(?:0|[1-9][0-9]{0,17})"
+_RANGE = rf" *{_CHILD_NUMBER} *(?:- *{_CHILD_NUMBER} *)?"
+
+
+def check_sets(paths: Paths, text: str) -> str:
+    """Refuse a glob's set that was probably meant as numbers, and return a warning or ''.
+
+    As a glob, `layers.[0-11]` picks layers 0 and 1.
+    """
+    warning = ""
+    for bracket in _COMPONENT.finditer(text):
+        before, inside, after = text[: bracket.start()], bracket[1], text[bracket.end() :]
+        parents = list(resolve(paths, before).hits)
+        children = {i: _own_name(paths, i) for parent in parents for i in paths.children(parent)}
+        if re.fullmatch(rf"{_RANGE}(?:,{_RANGE})*", inside):
+            meant, index = _read_ranges(inside, children)
+        elif re.fullmatch(INDEX, inside) and not inside.isdecimal():
+            meant, index = pick(paths, parents, read_index(inside)), inside
+        else:
+            continue
+        in_set = [i for i, name in children.items() if fnmatch.fnmatchcase(name, f"[{inside}]")]
+        picked, wanted = _below(paths, in_set, after), _below(paths, meant, after)
+        if picked == wanted or (inside.isdecimal() and not wanted):
+            continue
+        fault = (
+            f"In {text!r}, [{inside}] is a glob's set of single characters, so it picks "
+            f"{listing((paths.names[i] for i in picked), 4) or 'nothing'}."
+        )
+        if inside.isdecimal():
+            number = f"{before}.{inside}{after}".lstrip(".")
+            digits = f"{text[: bracket.start(1)]}{','.join(inside)}]{after}"
+            warning = f"{fault} Write {number!r} for that child, or {digits!r} to keep the set."
+            continue
+        spelling = f"{before}[{index}]{after}"
+        if wanted and not (has_model(paths) and sorted(resolve(paths, spelling).hits) == wanted):
+            spelling = ", ".join(paths.names[i] for i in wanted)
+        raise FreezableError(f"{fault} Did you mean {spelling!r}?")
+    return warning or _slice_as_set(paths, text)
+
+
+def _slice_as_set(paths: Paths, text: str) -> str:
+    """In a ResNet, `layer[1:3]` matches as a glob, and so leaves out `layer2`."""
+    for bracket in INDEX_IN_PATH.finditer(text):
+        if ":" in bracket[1] and (hits := descend(paths, text)):
+            return (
+                f"In {text!r}, {bracket[0]} is no slice but a glob's set of single characters, so "
+                f"it picks {listing((paths.names[i] for i in hits), 4)}. For a range of such "
+                "names, write a set like [1-3]; for children of a module, write their paths."
+            )
+    return ""
+
+
+def _own_name(paths: Paths, i: int) -> str:
+    return paths.names[i].rpartition(".")[2]
+
+
+def _below(paths: Paths, bases: list[int], rest: str) -> list[int]:
+    return sorted(resolve(paths, rest, dict.fromkeys(bases, 0)).hits)
+
+
+def _read_ranges(text: str, children: dict[int, str]) -> tuple[list[int], str]:
+    """The children with the numbers in `0-3,10`, and an index that says the same."""
+    ranges = [(int(part.split("-")[0]), int(part.split("-")[-1])) for part in text.split(",")]
+    numbers = {i: int(name) for i, name in children.items() if re.fullmatch(_CHILD_NUMBER, name)}
+    meant = [i for i, n in numbers.items() if any(first <= n <= last for first, last in ranges)]
+    if len(ranges) == 1:
+        return meant, f"{ranges[0][0]}:{ranges[0][1] + 1}"
+    return meant, ",".join(map(str, sorted({numbers[i] for i in meant}))) or text

@@ -8,9 +8,17 @@ import pytest
 import torch
 import torchvision
 import transformers
-from activation_ranks import scenario
-from test_activations import assert_same_bits, assert_unchanged, bfloat16, held, net, saving, step
-from test_examples import run
+from support.activation_ranks import scenario
+from support.activations import (
+    assert_same_bits,
+    assert_unchanged,
+    bfloat16,
+    held,
+    net,
+    saving,
+    step,
+)
+from support.scripts import run_example
 from torch import nn
 
 from freezable import freeze, select, trim_activations
@@ -99,12 +107,13 @@ class Block(nn.Module):
 
 
 def test_example():
-    output = run("perceptual_loss.py")
+    output = run_example("perceptual_loss.py")
     plain, trimmed = map(float, re.findall(r"([\d.]+) MiB", output))
     assert plain > 8 * trimmed > 0
     assert "bit-identical: True" in output
 
 
+@pytest.mark.slow
 def test_benchmark_runs():
-    output = run("benchmarks/activations.py", "1", "quick")
+    output = run_example("benchmarks/activations.py", "1", "quick")
     assert len(re.findall(r"trim_activations .*\dx +bit-identical", output)) == 3

@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from architectures import BUILDERS
-from models import assert_equal, observe, weights
+from support.architectures import BUILDERS
+from support.models import assert_equal, observe, weights
 from torch import nn
 
 import freezable
@@ -70,6 +70,7 @@ def compare(original, step, part):
     assert observe(freezable.unfreeze(ours, frozen)) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BUILDERS)
 def test_each_part_frozen(name, subtests):
     model, step = BUILDERS[name]()
@@ -87,5 +88,7 @@ def test_each_known_class_exists(package, name):
 @functools.cache
 def classes_in(package):
     folder = Path(importlib.util.find_spec(package).origin).parent
-    files = (folder / "nn" if package == "torch" else folder).rglob("*.py")
+    files = (
+        folder.glob("[nj][ni]*/**/*.py") if package == "torch" else folder.rglob("*.py")
+    )  # nn, jit
     return {name for f in files for name in re.findall(r"\nclass (\w+)", f.read_text("utf-8"))}

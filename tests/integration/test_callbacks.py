@@ -5,14 +5,15 @@ import logging
 import pickle
 
 import pytest
-import staged_runs as runs
 import torch
 import transformers
 from lightning import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
-from models import ENCODER, HEAD, Head, assert_equal, observe, trainable, weights
-from staged_runs import Task, fit, llama, make_trainer
-from test_docs import ROOT, run_page
+from support import staged_runs as runs
+from support.manual import run_page
+from support.models import ENCODER, HEAD, Head, assert_equal, observe, trainable, weights
+from support.scripts import ROOT
+from support.staged_runs import Task, fit, llama, make_trainer
 from torch.utils.data import DataLoader
 
 import freezable
@@ -54,6 +55,7 @@ def test_trainer_resumes_bit_for_bit(case, tmp_path):
     runs.trainer_resumes(case, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", runs.scenario.names)
 def test_on_two_ranks(name):
     runs.scenario.check(name)

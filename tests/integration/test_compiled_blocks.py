@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
-from models import Doubling, observe, weights
+from support.models import Doubling, observe, weights
 from torch import nn
 
 import freezable

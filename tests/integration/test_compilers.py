@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from models import Doubling, Net, backward, observe, weights
+from support.models import Doubling, Net, backward, observe, weights
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -103,7 +103,7 @@ def inductor(model, x):
             for convert in (compiled, exported, exported_strictly)
             for block in (whole_teacher, by_name, by_class_and_object, several)
         ),
-        (inductor, whole_teacher),
+        pytest.param(inductor, whole_teacher, marks=pytest.mark.slow),
         (compiled, by_slice),
         (compiled, beside_a_lasting_freeze),
     ],

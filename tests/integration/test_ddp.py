@@ -13,8 +13,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from pair import Net, Pair, assert_ranks_agree, share
-from processes import Scenarios
+from support.pair import Net, Pair, assert_ranks_agree, share
+from support.processes import Scenarios
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -22,7 +22,7 @@ from torch.utils.checkpoint import checkpoint
 
 import freezable
 from freezable import FreezableError, as_frozen, freeze, train_only, unfreeze
-from freezable._internals import _reducer
+from freezable._torch import _reducer
 
 scenario = Scenarios(__file__)
 small = functools.partial(Net, 8)
@@ -281,7 +281,7 @@ def wrapping_again_copying_and_letting_go():
         torch.save(pair.wrapper, file)
         copies = [copy.deepcopy(pair.wrapper)]
     copies.append(torch.load(io.BytesIO(file.getvalue()), weights_only=False))
-    assert b"freezable._follow" not in file.getvalue()
+    assert b"_follower" not in file.getvalue()
     for wrapper in copies:
         for stage in ("*", "first", "head"):
             train_only(wrapper, stage)(torch.full((4,), float(dist.get_rank()))).sum().backward()

@@ -6,8 +6,8 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
-from pair import Net, Pair, share
-from processes import Scenarios
+from support.pair import Net, Pair, share
+from support.processes import Scenarios
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader
 

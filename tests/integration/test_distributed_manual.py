@@ -7,10 +7,10 @@ import sys
 
 import pytest
 import torch
-from pair import Net, share, whole
-from processes import Scenarios
-from test_docs import ROOT, run_page, snippets
-from test_examples import run
+from support.manual import run_page, snippets
+from support.pair import Net, share, whole
+from support.processes import Scenarios
+from support.scripts import ROOT, run_example
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -76,8 +76,9 @@ def test_on_two_ranks(name):
     scenario.check(name)
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs():
-    assert re.search(r"ours without it +\d+\.\d+x", run("benchmarks/ddp.py", "1"))
+    assert re.search(r"ours without it +\d+\.\d+x", run_example("benchmarks/ddp.py", "1"))
 
 
 if __name__ == "__main__":

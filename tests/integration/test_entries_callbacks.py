@@ -1,8 +1,8 @@
 """A schedule of entries under Hugging Face's `Trainer`, with a resume."""
 
 import transformers
-from models import assert_equal, weights
-from test_entries_ecosystem import TOKENS, config, moved_rows
+from support.models import assert_equal, weights
+from support.tokens import TOKENS, config, moved_rows
 
 from freezable.transformers import FreezeCallback
 

@@ -8,19 +8,14 @@ import pytest
 import timm.optim
 import torch
 import transformers
-from entries_ranks import Tied, scenario
-from models import assert_equal
-from test_examples import run
+from support.entries_ranks import Tied, scenario
+from support.models import assert_equal
+from support.scripts import run_example
+from support.tokens import TOKENS, config, moved_rows
 from torch import nn
 
 import freezable
 from freezable import entries, freeze, train_only
-
-TOKENS = torch.arange(11)
-
-
-def moved_rows(weight, before):
-    return (weight != before).any(1).nonzero().flatten().tolist()
 
 
 def train(model, optimizer, call=None):
@@ -95,12 +90,6 @@ def test_scripting_a_module_that_has_had_the_hooks_of_a_hold_too():
         torch.testing.assert_close(torch.jit.script(module)(x, x, x), attention(x, x, x))
 
 
-def config():
-    return transformers.GPT2Config(
-        vocab_size=11, n_embd=8, n_layer=1, n_head=2, n_positions=16, bos_token_id=0, eos_token_id=0
-    )
-
-
 def test_new_tokens_with_lora_under_trainer(tmp_path):
     lora = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)
     model = peft.get_peft_model(transformers.GPT2LMHeadModel(config()), lora)
@@ -142,13 +131,14 @@ def test_entries_frozen_in_init_outlast_from_pretrained(call, tmp_path):
     assert freezable.num_trainable(model) == freezable.num_trainable(built)
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs():
-    output = run("benchmarks/entries.py", "1", "2000")
+    output = run_example("benchmarks/entries.py", "1", "2000")
     assert re.search(r"(?s)entries\(\) +\d+\.\d+x +\d+\.\d+x +5.00% +True.*peft", output)
 
 
 @pytest.mark.download
 def test_the_example():
-    output = run("new_tokens.py")
+    output = run_example("new_tokens.py")
     assert "old rows unchanged: True" in output
     assert re.search(r"saved \d+ KB\nrestored exactly: True", output)

@@ -1,28 +1,16 @@
 """The examples and benchmarks run, as a user runs them."""
 
-import os
 import re
 import runpy
 import socket
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-
-ROOT = Path(__file__).parents[2]
-
-
-def run(script, *arguments, launcher=()):
-    command = [sys.executable, *launcher, ROOT / "examples" / script, *arguments]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    result = subprocess.run(command, capture_output=True, text=True, timeout=400, env=environment)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
+from support.scripts import ROOT, run_example
 
 
 def test_finetune():
-    output = run("finetune.py")
+    output = run_example("finetune.py")
     assert re.findall(r"([\d,]+) trainable  ", output) == ["5,493", "645", "645", "5,317"]
     assert re.search(r"freeze\(\): +bit-identical.*\n.*False: 6 tensors drifted", output)
     assert output.split("\n\n")[1] in (ROOT / "README.md").read_text(encoding="utf-8")
@@ -57,18 +45,20 @@ def test_unfreezing_helps_more_than_training_the_head_for_as_long(monkeypatch, c
     ],
 )
 def test_example(script, expected):
-    assert re.search(expected, run(script))
+    assert re.search(expected, run_example(script))
 
 
+@pytest.mark.slow
 def test_ddp_under_torchrun():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    output = run("ddp.py", launcher=[*torchrun, f"--master-port={port}"])
+    output = run_example("ddp.py", launcher=[*torchrun, f"--master-port={port}"])
     assert "9 trainable, ranks agree: True\n81 trainable, ranks agree: True" in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "arguments", "last"),
     [
@@ -78,4 +68,4 @@ def test_ddp_under_torchrun():
     ],
 )
 def test_benchmark_runs(script, arguments, last):
-    assert re.search(rf"{last} +\d+\.\d+x", run(f"benchmarks/{script}", *arguments))
+    assert re.search(rf"{last} +\d+\.\d+x", run_example(f"benchmarks/{script}", *arguments))

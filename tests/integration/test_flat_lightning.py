@@ -3,7 +3,7 @@
 import pytest
 import torch
 from lightning import LightningModule, Trainer
-from models import assert_equal, weights
+from support.models import assert_equal, weights
 from torch import nn
 
 from freezable import flatten_params

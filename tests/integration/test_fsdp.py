@@ -6,8 +6,8 @@ import random
 
 import pytest
 import torch
-from pair import Net, Pair, share, whole
-from processes import Scenarios
+from support.pair import Net, Pair, share, whole
+from support.processes import Scenarios
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
@@ -191,6 +191,7 @@ def fsdp1_warns_once_of_a_later_change(use_orig_params):
     unfreeze(wrapper, "second")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", scenario.names)
 def test_on_four_ranks(name):
     scenario.check(name)

@@ -6,8 +6,9 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from models import Net, assert_equal, backward, observe, refused, trainable, weights
-from test_docs import ROOT, run_page
+from support.manual import run_page
+from support.models import Net, assert_equal, backward, observe, refused, trainable, weights
+from support.scripts import ROOT
 from torch import nn
 
 import freezable

@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
-from models import assert_equal, container, in_eval, observe, trainable, weights
+from support.models import assert_equal, container, in_eval, observe, trainable, weights
 from torch import nn
 from torchvision.models import detection, googlenet
 

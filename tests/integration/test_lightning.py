@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 import torch
 from lightning import LightningModule
-from models import ENCODER, HEAD, assert_equal, observe, weights
-from staged_runs import Task, fit
+from support.models import ENCODER, HEAD, assert_equal, observe, weights
+from support.staged_runs import Task, fit
 from torch import nn
 
 import freezable

@@ -5,8 +5,8 @@ import lightning
 import pytest
 import torch
 import transformers as tf
-from models import Net, assert_equal, container, refused, weights
 from safetensors.torch import load_file, save_file
+from support.models import Net, assert_equal, container, refused, weights
 from torch import nn
 from torchao.quantization import Int8WeightOnlyConfig
 

@@ -5,13 +5,13 @@ import copy
 import bitsandbytes as bnb
 import pytest
 import torch
-from models import assert_equal, container
+from support.models import assert_equal, container
 from torch import nn
 from torchao import quantization as ao
 
 import freezable
 from freezable import FreezableError, changed_state_dict, fingerprint, load_weights
-from freezable._tensors import size
+from freezable._model._tensors import size
 
 X = torch.randn(3, 64, generator=torch.Generator().manual_seed(1))
 

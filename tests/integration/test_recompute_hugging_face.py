@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
-from models import observe
+from support.models import observe
 
 from freezable import as_frozen
 

@@ -3,11 +3,9 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-
-ROOT = Path(__file__).parents[2]
+from support.scripts import ROOT
 
 
 @pytest.fixture
@@ -28,6 +26,7 @@ def check(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_mypy_checks_constructors_and_follows_self(check):
     lines = check("mypy").splitlines()
     assert 'user.py:4: error: Argument 1 to "Net" has incompatible type "str"' in lines[0]
@@ -35,6 +34,7 @@ def test_mypy_checks_constructors_and_follows_self(check):
     assert lines[2].startswith("Found 1 error")
 
 
+@pytest.mark.slow
 def test_pyright_does_too(check):
     report = json.loads(check("pyright", "--outputjson", "--pythonpath", sys.executable))
     error, note = report["generalDiagnostics"]

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 import torch
-from pair import Net, Pair, share
-from processes import Scenarios
+from support.pair import Net, Pair, share
+from support.processes import Scenarios
 
 import freezable
 from freezable import FreezableError, FreezableWarning, as_frozen, freeze, train_only, unfreeze

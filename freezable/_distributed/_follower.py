@@ -1,0 +1,157 @@
+"""Keeping one DDP wrapper in step with the flags of its parameters.
+
+DDP averages the gradients of what was trainable when it wrapped the model. So each pass compares
+the flags with those that the ranks last agreed on, and after a change the wrapper gets a new
+reducer.
+
+If the change comes in the middle of a gradient accumulation, the new reducer is built at the next
+pass that synchronises, and the gradients so far are averaged first. If it comes before one, the
+reducer is built at once. Waiting would add an average, which rounds differently, so a resumed run,
+whose first step is always a change, would not match the original.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .._errors import FreezableError, listing
+from .._torch import _reducer as reducer
+from .._torch._compiler import MISSES_FLAGS, touch_parameters
+from ._missed import BETWEEN_STEPS, MissedGradients
+from ._ranks import agree
+
+
+class Follower:
+    """Follows one wrapper. It has no reference to it, which would keep the wrapper alive."""
+
+    def __init__(
+        self, params: dict[str, nn.Parameter], reduced: Iterable[nn.Parameter], unsynchronised: bool
+    ) -> None:
+        self._params = params
+        #: What the reducer averages. Nothing, while it is stopped.
+        self.reduced = set(reduced)
+        self._ever_reduced = set(self.reduced)
+        #: The flags of the latest pass, and those that the reducer is right for.
+        self._latest = [param in self.reduced for param in params.values()]
+        self._agreed: list[bool] | None = self._latest
+        #: Whether there may be gradients that differ from rank to rank.
+        self._unsynchronised = unsynchronised
+        self.missed = MissedGradients(params)
+        self._started = self._in_forward = False
+
+    def before_forward(self, wrapper: DistributedDataParallel) -> None:
+        flags, syncs = self._flags(), wrapper.require_backward_grad_sync
+        if self.missed.found:
+            self._agreed, self._unsynchronised, self.missed.found = None, True, False
+        if not self._started or flags != self._agreed or flags != self._latest:
+            if obstacle := reducer.obstacle(wrapper):
+                return self._refuse_change(wrapper, obstacle)
+            self._follow(wrapper, flags, syncs)
+            if MISSES_FLAGS:  # for flags that were set by hand
+                touch_parameters(wrapper.modules())
+        self._latest, self._in_forward = flags, True
+        self.missed.begin_forward(syncs)
+
+    def after_forward(self, wrapper: DistributedDataParallel, output: object) -> None:
+        if not self._in_forward:
+            return
+        self._in_forward = False
+        self.missed.end_forward(output)
+        if any(self._latest):
+            # Lightning's manual optimization runs backward inside `forward`, and then clears this.
+            self._unsynchronised = not wrapper.require_backward_grad_sync
+            if wrapper.require_backward_grad_sync and not _finds_unused(wrapper):
+                self._refuse_freeze_in_forward()
+
+    def _flags(self) -> list[bool]:
+        return [param.requires_grad for param in self._params.values()]
+
+    def _follow(self, wrapper: DistributedDataParallel, flags: list[bool], syncs: bool) -> None:
+        if not self._started:
+            self._started = True
+            self.missed.watch_all_but(self.reduced)
+            if reducer.awaits_its_graph(wrapper) and not (syncs and any(flags)):
+                self._stop(wrapper)  # a static graph cannot be learnt from this pass
+        if not any(flags):  # nothing trains, as under a GAN's block, so the reducer has no work
+            if syncs and self._unsynchronised:
+                self._agree(wrapper, flags)
+                if self.reduced and _finds_unused(wrapper):  # it has marked parameters as used
+                    self._restart(wrapper, self.reduced)
+            return
+        if not syncs and flags != self._latest:
+            self._stop(wrapper)
+        must_wait = not syncs and (self._unsynchronised or wrapper.static_graph)
+        if flags != self._agreed and not must_wait:
+            wanted = {param for param in self._params.values() if param.requires_grad}
+            if _finds_unused(wrapper):  # DDP skips frozen ones, and `forward` may unfreeze them
+                wanted |= self._ever_reduced
+            if self._agree(wrapper, flags) or wanted != self.reduced:
+                self._restart(wrapper, wanted)
+            self._agreed = flags
+
+    def _agree(self, wrapper: DistributedDataParallel, flags: list[bool]) -> bool:
+        before = self._agreed or self._latest
+        changed = [name for name, old, new in zip(self._params, before, flags) if old != new]
+        averaged = agree(wrapper, self._params, changed, self._unsynchronised)
+        self._unsynchronised = False
+        return averaged
+
+    def _stop(self, wrapper: DistributedDataParallel) -> None:
+        reducer.stop_reducer(wrapper)
+        self._agreed, self.reduced = None, set()
+        self.missed.watch_all_but(self.reduced)
+
+    def _restart(self, wrapper: DistributedDataParallel, wanted: set[nn.Parameter]) -> None:
+        if not reducer.is_finished(wrapper):
+            raise FreezableError(
+                "The last backward pass gave some trainable parameters no gradient, so "
+                "DistributedDataParallel did not finish averaging the others. If `forward` skips "
+                "parameters, or has an as_frozen() block, wrap with find_unused_parameters=True."
+            )
+        reducer.stop_reducer(wrapper)
+        self._agreed, self.reduced = None, set()
+        with _switched_on(wanted):
+            reducer.start_reducer(wrapper)
+        self.reduced = wanted
+        self._ever_reduced |= wanted
+        self.missed.watch_all_but(wanted)
+
+    def _refuse_freeze_in_forward(self) -> None:
+        flags = self._flags()
+        if flags == self._latest:
+            return
+        if frozen := [n for n, old, new in zip(self._params, self._latest, flags) if old > new]:
+            raise FreezableError(
+                f"{listing(frozen)} were frozen during the forward pass, so "
+                f"DistributedDataParallel would never get their gradients. {BETWEEN_STEPS}"
+            )
+
+    def _refuse_change(self, wrapper: DistributedDataParallel, obstacle: str) -> None:
+        changed = [n for n, p in self._params.items() if p.requires_grad != (p in self.reduced)]
+        waits_for_all = wrapper.require_backward_grad_sync and not _finds_unused(wrapper)
+        if not (waits_for_all and any(self._flags())):  # then a freeze does no harm
+            changed = [name for name in changed if self._params[name].requires_grad]
+        if changed:
+            raise FreezableError(
+                f"{listing(changed)} were frozen or unfrozen after DistributedDataParallel wrapped "
+                f"the model, and it cannot follow, because {obstacle}. Wrap the model again, or "
+                "the ranks would drift apart."
+            )
+
+
+def _finds_unused(wrapper: DistributedDataParallel) -> bool:
+    return wrapper.find_unused_parameters and not wrapper.static_graph
+
+
+@contextlib.contextmanager
+def _switched_on(params: Iterable[nn.Parameter]) -> Iterator[None]:
+    off = [param for param in params if not param.requires_grad]
+    try:
+        for param in off:
+            param.requires_grad = True
+        yield
+    finally:
+        for param in off:
+            param.requires_grad = False

@@ -1,0 +1,193 @@
+"""Replacing a method on one module, for the calls that no hook of torch's sees."""
+
+import copyreg
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+_REDUCE = "__reduce_ex__"
+#: Every name that an override has had.
+_names: set[str] = set()
+
+
+class Override:
+    """Stands in a module's `__dict__` for one of its methods, between `install` and `remove`.
+
+    A call becomes `function(module, original, *args, **kwargs)`, where `original` is the method
+    that the module would have without this override. Overrides of one name stack, and can be
+    removed in any order. The module is held weakly, so there is no reference cycle.
+
+    Copies and pickles of the module get an override of their own if `stored` is set, in which
+    case `function` must be one that pickle can name. Otherwise they get the original method.
+    """
+
+    function: Callable[..., Any]
+    #: What the instance had under this name before, if anything.
+    shadowed: Any = None
+    stored = False
+    _copier: "_Copier | None" = None
+
+    def __init__(
+        self, module: nn.Module, name: str, function: Callable[..., Any], stored: bool = False
+    ) -> None:
+        self.ref: Callable[[], Any] = weakref.ref(module)
+        self.name, self.function, self.stored = name, function, stored
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = self.ref()
+        return self.function(module, self.original(module), *args, **kwargs)
+
+    def original(self, module: nn.Module) -> Any:
+        if self.shadowed is not None:
+            return self.shadowed
+        method = getattr(type(module), self.name, None)
+        return method and functools.partial(method, module)
+
+    def install(self, module: nn.Module) -> None:
+        attributes = module.__dict__
+        current = attributes.get(self.name)
+        if current is None or self not in stack_of(current):
+            self.shadowed, attributes[self.name] = current, self
+            if _REDUCE not in attributes:
+                attributes[_REDUCE] = self._copier or self._new_copier(module)
+
+    def _new_copier(self, module: nn.Module) -> "_Copier":
+        _names.add(self.name)
+        self._copier = _Copier(module)
+        return self._copier
+
+    def remove(self, module: nn.Module) -> None:
+        attributes, name = module.__dict__, self.name
+        current = attributes.get(name)
+        if current is not self:
+            for above in stack_of(current):
+                if above.shadowed is self:
+                    above.shadowed, self.shadowed = self.shadowed, None
+            return
+        if self.shadowed is None:
+            del attributes[name]
+        else:
+            attributes[name], self.shadowed = self.shadowed, None
+        if type(attributes.get(_REDUCE)) is _Copier and not _has_overrides(attributes):
+            del attributes[_REDUCE]
+
+    def copy_to(self, twin: nn.Module) -> None:
+        """Give a shallow copy of the module an override of its own in place of this one."""
+        Override(twin, self.name, self.function, True).install(twin)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        if not self.stored:  # only a module that copies its own `__dict__` gets here
+            return functools.partial, (self.original(self.ref()),)
+        state = (self.ref(), self.name, self.function, self.shadowed)
+        return object.__new__, (Override,), state
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        module, name, function, self.shadowed = state
+        Override.__init__(self, module, name, function, True)
+        self.watch_copies(module)
+
+    def watch_copies(self, module: nn.Module) -> None:
+        """Do the part of `install` that is left when a copy or a pickle brings this override."""
+        if type(module).__reduce__ is object.__reduce__:
+            vars(module).setdefault(_REDUCE, self._new_copier(module))
+
+
+def stack_of(method: object) -> list[Override]:
+    """The overrides in one entry of a module's `__dict__`, from the outermost inwards."""
+    stack = []
+    while isinstance(method, Override):
+        stack.append(method)
+        method = method.shadowed
+    return stack
+
+
+def without_overrides(method: object) -> Any:
+    """What an entry of a module's `__dict__` was before our overrides, or None."""
+    while isinstance(method, Override):
+        method = method.shadowed
+    return method
+
+
+def set_override(module: nn.Module, name: str, function: Callable[..., Any], on: bool) -> None:
+    """Add or remove a stored override. If the module is as wanted already, do nothing."""
+    found = [o for o in stack_of(vars(module).get(name)) if o.function is function]
+    if on and not found:
+        Override(module, name, function, stored=True).install(module)
+    elif found and not on:
+        found[0].remove(module)
+
+
+def when_filled(module: nn.Module, callback: Callable[[nn.Module], None]) -> None:
+    """Call back once copy or pickle has given a new module its attributes."""
+    if "_modules" in vars(module):
+        return callback(module)
+
+    def fill(module: nn.Module, original: Callable[[object], None], state: object) -> None:
+        vars(module)["__setstate__"].remove(module)
+        original(state)
+        callback(module)
+
+    Override(module, "__setstate__", fill).install(module)  # both look it up on the instance
+
+
+def _has_overrides(attributes: dict[str, Any]) -> bool:
+    if attributes.keys().isdisjoint(_names):
+        return False
+    return any(isinstance(attributes.get(name), Override) for name in list(_names))
+
+
+class _Copier:
+    """A module's `__reduce_ex__` while it has overrides, which would otherwise act on the original.
+
+    Both copy and pickle look that method up on the instance.
+    """
+
+    __slots__ = ("ref",)
+
+    def __init__(self, module: nn.Module) -> None:
+        self.ref: Callable[[], Any] = weakref.ref(module)
+
+    def __call__(self, protocol: int) -> Any:
+        module: Any = self.ref()
+        make, args, *rest = module.__class__.__reduce_ex__(module, protocol)
+        if rest and isinstance(rest[0], dict):
+            rest[0] = _stored_attributes(rest[0])
+        return __newobj__ if make is vars(copyreg)["__newobj__"] else make, args, *rest
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return object.__new__, (_Copier,), [self.ref()]
+
+    def __setstate__(self, state: list[nn.Module]) -> None:
+        self.ref = weakref.ref(state[0])
+
+
+def _stored_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
+    kept = {name: value for name, value in attributes.items() if name != _REDUCE}
+    for name in _names & kept.keys():
+        while isinstance(override := kept.get(name), Override) and not override.stored:
+            kept[name] = override.shadowed
+            if override.shadowed is None:
+                del kept[name]
+    return kept
+
+
+def __newobj__(cls: Any, *args: object) -> Any:
+    """Make an empty copy. Pickle has an instruction for any function of this name, and skips it."""
+    twin = cls.__new__(cls, *args)
+    when_filled(twin, _take_over_overrides)
+    return twin
+
+
+def _take_over_overrides(twin: nn.Module) -> None:
+    attributes = vars(twin)
+    for name in _names & attributes.keys():
+        stack = stack_of(attributes[name])
+        if stack and stack[0].ref() is not twin:  # a shallow copy
+            if (original := without_overrides(attributes.pop(name))) is not None:
+                attributes[name] = original
+            for override in reversed(stack):
+                if override.stored:
+                    override.copy_to(twin)

@@ -1,0 +1,1 @@
+"""Reading any model or optimizer: its tree, its paths, its kinds of tensors, and their hashes."""

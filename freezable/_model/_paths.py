@@ -1,0 +1,151 @@
+"""The dotted names of everything in a model."""
+
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._errors import FreezableError, listing
+from ._tree import Tree, own_modules, own_parameters, present, saved_buffers, unwrap
+
+MAX_PATHS = 1_000_000
+
+
+def join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix and name else prefix or name
+
+
+class Paths:
+    """Every path, in model order. An object that is shared or tied has several.
+
+    A path is referred to by its index in `names`, and its subtree is `range(i, ends[i])`.
+    """
+
+    def __init__(self, entries: list[tuple[str, Any, int]]) -> None:
+        """Takes the name, the object and the parent's index of each path, in preorder."""
+        self.names = [name for name, _, _ in entries]
+        self.objects = [entry for _, entry, _ in entries]
+        self.parents = [parent for _, _, parent in entries]
+        self.by_name = {name: i for i, name in enumerate(self.names)}
+        self.by_object: dict[Any, list[int]] = {}
+        for i, entry in enumerate(self.objects):
+            if entry in self.by_object:
+                self.by_object[entry].append(i)
+            else:
+                self.by_object[entry] = [i]
+        self.ends = list(range(1, len(entries) + 1))
+        for i in range(len(entries) - 1, 0, -1):
+            self.ends[self.parents[i]] = max(self.ends[self.parents[i]], self.ends[i])
+
+    @staticmethod
+    def of_tree(tree: Tree, *, buffers: bool = False) -> "Paths":
+        if sum([len(parents) for parents in tree.parents.values()]) >= len(tree.modules):
+            _check_finite(tree)
+        entries: list[tuple[str, Any, int]] = []
+        stack = [("", tree.root, -1)]
+        while stack:
+            path, module, parent = stack.pop()
+            here, prefix = len(entries), path and path + "."
+            entries.append((path, module, parent))
+            for name, param in present(own_parameters(module)).items():
+                real = tree.gathered.get(param, param) if tree.gathered else param
+                entries.append((prefix + name, real, here))
+            if buffers:
+                entries += [(prefix + name, b, here) for name, b in saved_buffers(module).items()]
+            for name, child in _children(module)[::-1]:
+                stack.append((prefix + name, child, here))
+        return Paths(entries)
+
+    @staticmethod
+    def of_names(named: Mapping[str, Any]) -> "Paths":
+        """The tree that dotted names imply. Placeholders stand for all but its tensors."""
+
+        def entry(path: str) -> object:
+            return named[path] if isinstance(named.get(path), Tensor) else object()
+
+        entries: list[tuple[str, Any, int]] = [("", entry(""), -1)]
+        index = {"": 0}
+        for parts in sorted((name.split(".") for name in named), key=_numbers_in_order):
+            path = ""
+            for part in parts:
+                parent, path = index[path], join(path, part)
+                if path not in index:
+                    index[path] = len(entries)
+                    entries.append((path, entry(path), parent))
+        return Paths(entries)
+
+    def names_of(self, entry: object) -> list[str]:
+        return [self.names[i] for i in self.by_object[entry]]
+
+    def name_of(self, entry: object) -> str:
+        return self.names[self.by_object[entry][0]]
+
+    def lineage(self, i: int) -> Iterator[int]:
+        """A path and its ancestors, without the root."""
+        while i > 0:
+            yield i
+            i = self.parents[i]
+
+    def children(self, i: int) -> Iterator[int]:
+        child = i + 1
+        while child < self.ends[i]:
+            yield child
+            child = self.ends[child]
+
+    def tensors(self) -> dict[str, nn.Parameter]:
+        """Each tensor once, under its first name."""
+        return self._distinct(Tensor)
+
+    def modules(self) -> dict[str, nn.Module]:
+        """Each module once, under its first name."""
+        return self._distinct(nn.Module)
+
+    def _distinct(self, kind: type) -> dict[str, Any]:
+        return {self.name_of(entry): entry for entry in self.by_object if isinstance(entry, kind)}
+
+
+def _numbers_in_order(parts: list[str]) -> list[tuple[int, str]]:
+    return [(len(part) if part.isdecimal() else 0, part) for part in parts]
+
+
+def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    return [(name, unwrap(c)) for name, c in own_modules(module).items() if c is not None]
+
+
+def _check_finite(tree: Tree) -> None:
+    """Count the paths before building them, since shared modules can multiply their number."""
+    counts: dict[nn.Module, int] = {}
+    waiting = {module: len(parents) for module, parents in tree.parents.items()}
+    ready = [] if waiting[tree.root] else [tree.root]
+    while ready:
+        module = ready.pop()
+        counts[module] = max(sum([counts[parent] for parent in tree.parents[module]]), 1)
+        for _, child in _children(module):
+            waiting[child] -= 1
+            if not waiting[child]:
+                ready.append(child)
+    if len(counts) < len(waiting):
+        raise _contains_itself(tree, [module for module in tree.modules if module not in counts])
+    if sum(list(counts.values()) + [counts[owner] for owner, _, _ in tree.slots]) > MAX_PATHS:
+        shared = {type(m).__name__ for m, parents in tree.parents.items() if len(parents) > 1}
+        raise FreezableError(
+            f"Shared submodules ({listing(sorted(shared))}) give this model more than "
+            f"{MAX_PATHS:,} paths. Register each of them once, or make this call on a part of the "
+            "model."
+        )
+
+
+def _contains_itself(tree: Tree, uncounted: list[nn.Module]) -> FreezableError:
+    """Each uncounted module has an uncounted parent, so going up through them ends in a loop."""
+    module, among = uncounted[0], set(uncounted)
+    passed: dict[nn.Module, int] = {}
+    while module not in passed:
+        passed[module] = len(passed)
+        module = next(parent for parent in tree.parents[module] if parent in among)
+    loop = [module, *reversed(list(passed)[passed[module] :])]
+    names = [next(n for n, c in _children(a) if c is b) for a, b in pairwise(loop)]
+    return FreezableError(
+        f"A {type(module).__name__} contains itself as {'.'.join(names)!r}, so it has infinitely "
+        "many paths. Keep the reference to the parent in a list or a weakref."
+    )

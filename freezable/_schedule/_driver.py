@@ -1,0 +1,77 @@
+"""What the callbacks for Lightning and for Hugging Face's `Trainer` have in common."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+
+from torch import nn
+from torch.optim import Optimizer
+
+from .._errors import FreezableError, check_type, listing
+from .._inspect import num_frozen, num_trainable
+from .._model._optimizers import trained_by
+from .._select import select
+from ._stages import FreezeSchedule, Stages, is_known_ahead, release
+
+
+class Driver:
+    """Takes a model through a schedule, inside a training loop that is somebody else's."""
+
+    def __init__(
+        self, stages: FreezeSchedule | Stages, unit: str | None, log: Callable[[str], object]
+    ) -> None:
+        self.schedule = stages if isinstance(stages, FreezeSchedule) else FreezeSchedule(stages)
+        check_type("unit", unit, str, type(None))
+        if unit not in ("epoch", "step"):
+            raise FreezableError(
+                f"Say what the stages count with unit='epoch' or unit='step', not unit={unit!r}."
+            )
+        self._unit, self._log = unit, log
+
+    def position(self, epoch: int, step: int) -> int:
+        return epoch if self._unit == "epoch" else step
+
+    def before_optimizers(self, module: nn.Module) -> None:
+        """Release every stage, since optimizers and DDP take in only what trains."""
+        # The model may not have built its layers yet. If a selector is wrong, `start` refuses it.
+        with contextlib.suppress(FreezableError):
+            release(self.schedule, module)
+
+    def start(self, module: nn.Module, optimizers: Iterable[Optimizer]) -> None:
+        """Check every stage, before the first step of a new or resumed run."""
+        release(self.schedule, module)
+        if is_known_ahead(self.schedule):
+            _check_optimized(module, optimizers)
+
+    def advance(
+        self, module: nn.Module, optimizers: Iterable[Optimizer], epoch: int, step: int
+    ) -> None:
+        position = self.position(epoch, step)
+        if self.schedule.apply(module, position):
+            _check_optimized(module, optimizers)
+            counts = (
+                f"{num_trainable(module):,} parameters train, {num_frozen(module):,} are frozen"
+            )
+            self._log(f"From {self._unit} {position}: {counts}")
+
+
+def _check_optimized(module: nn.Module, optimizers: Iterable[Optimizer]) -> None:
+    optimized = trained_by(*optimizers)
+    trainable = select(module, trainable=True)
+    if missing := [name for name, param in trainable.items() if param not in optimized]:
+        raise FreezableError(
+            f"A stage trains {listing(missing)}, but no optimizer has them, so they would never "
+            "move. Build the optimizer from freezable.param_groups(model), which includes what is "
+            "frozen for now, or leave them out with FreezeSchedule(stages, exclude=...)."
+        )
+
+
+@contextlib.contextmanager
+def needs_extra(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"freezable.{name} needs {error.name}. Install the extra torch-freezable[{name}]: in "
+            f"a clone, run `pip install '.[{name}]'`.",
+            name=error.name,
+        ) from error

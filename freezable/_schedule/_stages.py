@@ -1,0 +1,170 @@
+"""`FreezeSchedule`: what trains, as a function of how far the run has come."""
+
+import bisect
+import operator
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
+
+from torch import nn
+
+from .._errors import FreezableError, listing
+from .._freeze import parse_eval, train_only
+from .._model._digest import digest
+from .._model._tree import Tree, check_module, own_modules, unwrap
+from .._modes import change_mode
+from .._optim import watch_steps
+from .._select import Difference, Indexed, MayBeAbsent, Selection, Selector, parse
+from .._state._record import lasting_flag
+from .._state._transaction import transaction
+from .._weights import freeze_state
+
+Stages: TypeAlias = Mapping[Any, Any] | Callable[[int], Any]
+#: The single selectors of one stage. Unlike a generator, they can be used again.
+Stage: TypeAlias = list[Any]
+
+
+class FreezeSchedule:
+    """What trains at each epoch or step of a run.
+
+    >>> schedule = freezable.FreezeSchedule({0: "head", 2: ["head", "encoder.1"], 3: "*"})
+    >>> for epoch in range(4):
+    ...     if schedule.apply(model, epoch):
+    ...         print(epoch, model.num_trainable)
+    0 18
+    2 34
+    3 74
+
+    The result depends on the position alone, so there is nothing to save for a resumed run.
+
+    Args:
+        stages: Maps each position to a selector of all that trains from there on. One position must
+            be 0, and they may be strings, as in JSON. Or a function from position to selector.
+        exclude: What stays frozen in every stage.
+        eval: What to hold in eval mode while it is frozen, as in `train_only`.
+    """
+
+    def __init__(
+        self, stages: Stages, *, exclude: Selector | None = (), eval: bool | Selector = True
+    ) -> None:
+        is_function = callable(stages) and not isinstance(stages, Mapping | nn.Module | type)
+        self._function: Any = stages if is_function else None
+        self._stages = {} if is_function else _by_position(stages)
+        self._starts = sorted(self._stages)
+        self._exclude = [] if exclude is None else parse(exclude)
+        self._eval = parse_eval(eval)
+        self._applied: WeakKeyDictionary[nn.Module, Stage] = WeakKeyDictionary()
+
+    def apply(self, module: nn.Module, position: int) -> bool:
+        """Make the stage at this position the only part that trains, and say if that is a change.
+
+        >>> schedule = freezable.FreezeSchedule({0: "head", 1000: "*"})
+        >>> [schedule.apply(model, step) for step in (998, 999, 1000)]
+        [True, False, True]
+
+        A change puts the stage in training mode. Until the next one, calls leave the model alone.
+        The first call checks every stage, and takes over the submodules' own freezes that any
+        stage names.
+        """
+        check_module(module)
+        module, position = unwrap(module), _position(position)
+        stage, latest = self._stage_at(position), self._applied.get(module)
+        if latest is not None and (stage is latest or _key(stage) == _key(latest)):
+            return False
+        return self._change(module, position, stage, latest is None)
+
+    @transaction
+    def _change(self, module: nn.Module, position: int, stage: Stage, is_first: bool) -> bool:
+        before = None if is_first else freeze_state(module)
+        if self._function is not None:
+            watch_steps()  # a resumed optimizer may have state by rows, from any stage
+        elif is_first:
+            # Set the modes that the earlier stages would have left, had the run not been resumed.
+            release(self, module)
+            self._set_training(module, [self._stages[i] for i in self._starts if i < position])
+        train_only(module, stage, exclude=self._exclude, eval=self._eval)
+        self._set_training(module, [stage])
+        has_changed = before is None or before != freeze_state(module)
+        self._applied[module] = stage
+        return has_changed
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_applied": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _applied=WeakKeyDictionary())
+
+    def _stage_at(self, position: int) -> Stage:
+        if self._function is not None:
+            return parse(self._function(position))
+        return self._stages[self._starts[bisect.bisect(self._starts, position) - 1]]
+
+    def _set_training(self, module: nn.Module, stages: list[Stage]) -> None:
+        """Put the stages in training mode, except for parts that stay frozen, such as a teacher."""
+        tree = Tree(module)
+        training = tree.above(owner for owner, _, param in tree.slots if lasting_flag(param))
+        frozen = tree.below(tree.above(owner for owner, _, _ in tree.slots) - training)
+        selection = Selection(tree, [stages], self._exclude, entries=True, quiet=True)
+        for part in selection.among(tree.modules):
+            if part not in frozen:
+                change_mode(part, True)
+
+
+def release(schedule: FreezeSchedule, module: nn.Module) -> None:
+    """Unfreeze everything that any stage trains. The next `apply` counts as a first one."""
+    stages = list(schedule._stages.values()) or [["*"]]  # a function may pick anything
+    train_only(module, *stages, exclude=schedule._exclude, eval=schedule._eval)
+    schedule._applied.pop(unwrap(module), None)
+
+
+def is_known_ahead(schedule: FreezeSchedule) -> bool:
+    return schedule._function is None
+
+
+def _by_position(stages: object) -> dict[int, Stage]:
+    if not isinstance(stages, Mapping):
+        raise TypeError(
+            "`stages` must map positions to selectors, as in {0: 'head', 2: '*'}, or be a function "
+            f"of the position, not {type(stages).__name__}."
+        )
+    found: dict[int, Stage] = {}
+    for key, selector in stages.items():
+        if isinstance(key, str) and not key.isdecimal():
+            raise FreezableError(
+                f"The key {key!r} is not a position. Write the epoch or step at which each stage "
+                "begins, then what trains from there on, as in {0: 'head', 2: '*'}."
+            )
+        position = int(key) if isinstance(key, str) else _position(key)
+        if position in found:
+            raise FreezableError(f"Two stages begin at {position}. Merge them, or move one.")
+        found[position] = parse(selector)
+    if 0 not in found:
+        raise FreezableError(
+            f"No stage begins at 0, among [{listing(stages)}]. Add one that says what trains "
+            "first, as in {0: 'head', 2: '*'}."
+        )
+    return found
+
+
+def _position(value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"A position is a whole number of epochs or steps, not {value!r}.")
+    if (position := operator.index(value)) < 0:
+        raise FreezableError(f"Positions count from 0, so there is no position {position}.")
+    return position
+
+
+def _key(selector: Any) -> object:
+    """Equal for stages that pick the same, as far as that shows without a walk of the model."""
+    if isinstance(selector, list):
+        return list(map(_key, selector))
+    if isinstance(selector, nn.Sequential | nn.ModuleList):  # a slice is new each time
+        return list(own_modules(selector).values())
+    if isinstance(selector, MayBeAbsent):
+        return "optional", _key(selector.singles)
+    if isinstance(selector, Difference):
+        return "difference", _key(selector.include), _key(selector.exclude)
+    if isinstance(selector, Indexed):
+        return "entries", _key(selector.singles), digest(selector.index)
+    return selector if isinstance(selector, str | re.Pattern) else id(selector)

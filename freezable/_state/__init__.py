@@ -1,0 +1,1 @@
+"""What is frozen and held, and the transaction in which that changes."""

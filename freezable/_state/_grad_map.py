@@ -1,0 +1,201 @@
+"""The per-module maps that keep records through copies, pickles and new parameters.
+
+A `Record` can be reached in two ways, because neither survives everything:
+
+- From its parameter. This is the truth. It finds ties between modules that know nothing of each
+  other, and stays with a parameter that `prune` or `parametrize` moves.
+- From each owner's `GradMap`, by local name. When torch replaces a parameter (`to_empty`,
+  `assign=True`, FSDP2), the new one starts from a copy of the record that it finds there.
+"""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
+
+from .._errors import FreezableError, check_version
+from .._model._tree import Tree, own_modules, own_parameters, present
+from ._listeners import note_use
+from ._record import Freeze, Record, Recorded, attach, record_of
+from ._spares import Spares
+
+PICKLE_VERSION = 2
+#: State that need not be stored pickles as this, which loads without this package.
+NOTHING = (OrderedDict, ())
+
+_MAP = "_freezable_grad_map"
+#: The maps of plain modules that have nothing frozen.
+_spare: Spares["GradMap"] = Spares()
+
+
+class GradMap:
+    """The records of the parameters that one module owns, by local name."""
+
+    __slots__ = ("is_permanent", "params", "records", "ref")
+
+    def __init__(self, params: dict[str, Any]) -> None:
+        #: The module's own dict of parameters. Empty while the map is spare.
+        self.params = params
+        #: Whether the map stays on its module when nothing is frozen, as in a `FreezableModule`.
+        self.is_permanent = False
+        self.ref: Callable[[], object] = lambda: None
+        self.records: dict[str, Record] = {}
+
+    def __getitem__(self, name: str) -> Record:
+        return self.records[name]
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        """Copies and pickles get the state that applies once all blocks have ended."""
+        live = {name: record_of(param) for name, param in present(self.params).items()}
+        saved = []
+        for name, record in {**self.records, **present(live)}.items():
+            if record.freezes or record.blocks or record.entries:
+                freezes = [freeze[:3] for freeze in record.freezes]
+                flag = record.flag if record.blocks else None
+                saved.append((name, freezes, flag, record.on_meta, record.entries))
+        return (restore_grad_map, (PICKLE_VERSION, self.params, saved)) if saved else NOTHING
+
+
+def check_pickle_version(version: int) -> None:
+    check_version("This model was pickled", version, PICKLE_VERSION)
+
+
+def restore_grad_map(version: int, params: dict[str, Any], saved: list[Any]) -> GradMap:
+    check_pickle_version(version)
+    note_use()
+    grad_map = GradMap(params)
+    for name, freezes, flag, on_meta, *since_version_2 in saved:
+        record = Record(tuple(Freeze(*freeze) for freeze in freezes), on_meta)
+        record.entries = since_version_2[0] if since_version_2 else None
+        if (param := params.get(name)) is not None:
+            if flag is not None:
+                record.set_lasting_flag(param, flag)
+            if not (on_meta and not param.is_meta):  # else `find_records` will switch it off
+                record = record_of(param) or attach(param, record)
+        grad_map.records[name] = record
+    return grad_map
+
+
+def mapped_record(owner: nn.Module, name: str) -> Record | None:
+    """The record that an owner keeps under this name."""
+    grad_map = getattr(owner, _MAP, None)  # compiled code would not notice a new key in `__dict__`
+    return grad_map.records.get(name) if type(grad_map) is GradMap else None
+
+
+def find_records(tree: Tree) -> Recorded | None:
+    """Find the record of each parameter, and make those that are missing.
+
+    Returns None while `functional_call` has put other tensors in the parameters' places.
+    """
+    recorded = []
+    for owner, name, param in tree.slots:
+        record = record_of(param)
+        grad_map = owner.__dict__.get(_MAP) or _spare.get(id(owner))
+        if not (record and type(grad_map) is GradMap and grad_map.records.get(name) is record):
+            return _make_records(tree)
+        recorded.append((owner, param, record))
+    return recorded
+
+
+def require_records(tree: Tree) -> Recorded:
+    recorded = find_records(tree)
+    if recorded is None:
+        raise FreezableError(
+            "The model holds plain tensors in place of its parameters, as it does during "
+            "functional_call. Make this call outside it; as_frozen() works inside."
+        )
+    return recorded
+
+
+def store_maps(tree: Tree, recorded: Recorded) -> None:
+    """Put the maps that say something on their modules, and take the others off."""
+    needed = {o for o, _, r in recorded if r.blocks or r.freezes or r.entries or r.undone}
+    for owner in [owner for owner in needed if type(owner) is ParametrizationList]:
+        needed.update(module for module, _ in _places(tree, owner, ""))
+    for module in tree.modules:
+        attributes = module.__dict__
+        if _MAP not in attributes:
+            if module in needed and (grad_map := _spare.pop(id(module), None)):
+                grad_map.params, attributes[_MAP] = own_parameters(module), grad_map
+        elif module not in needed and not getattr(attributes[_MAP], "is_permanent", False):
+            _put_away(module, attributes.pop(_MAP))
+
+
+def keep_maps(tree: Tree) -> None:
+    """Record the maps of a `FreezableModule`, which stay on their modules for good."""
+    find_records(tree)
+    for module in tree.modules:
+        if grad_map := _map_of(module):
+            grad_map.params, grad_map.is_permanent = own_parameters(module), True
+            vars(module)[_MAP] = _spare.pop(id(module), grad_map)
+
+
+def _map_of(module: nn.Module) -> GradMap | None:
+    grad_map = vars(module).get(_MAP)
+    return grad_map if type(grad_map) is GradMap else _spare.get(id(module))
+
+
+def _put_away(module: nn.Module, grad_map: object) -> GradMap:
+    if type(grad_map) is not GradMap or grad_map.ref() is not module:  # new, or from a copy
+        records, grad_map = getattr(grad_map, "records", {}), GradMap({})
+        grad_map.records, grad_map.ref = dict(records), _spare.reference(module)
+    grad_map.params = {}
+    _spare[id(module)] = grad_map
+    return grad_map
+
+
+def _make_records(tree: Tree) -> Recorded | None:
+    predecessors: dict[Tensor, list[Record]] = {}
+    for owner, name, param in tree.slots:
+        if record_of(param) is None:
+            if not (isinstance(param, nn.Parameter) or isinstance(owner, torch.jit.ScriptModule)):
+                return None
+            maps = [(_map_of(module), key) for module, key in _places(tree, owner, name)]
+            old = [found.records[key] for found, key in maps if found and key in found.records]
+            predecessors.setdefault(param, []).extend(old[:1])
+    recorded = []
+    for owner, name, param in tree.slots:
+        record = record_of(param) or attach(param, _inherit(param, predecessors[param]))
+        for module, key in _places(tree, owner, name):
+            grad_map = _map_of(module) or _put_away(module, vars(module).pop(_MAP, None))
+            grad_map.records[key] = record
+        recorded.append((owner, param, record))
+    store_maps(tree, recorded)
+    return recorded
+
+
+def _places(tree: Tree, owner: nn.Module, name: str) -> list[tuple[nn.Module, str]]:
+    """Where a parameter stands, and where it did before `parametrize`, `prune` or the like."""
+    places = [(owner, name)]
+    if name.endswith(("_orig", "_g", "_v")):
+        base = name.rpartition("_")[0]
+        if isinstance(vars(owner).get(base), Tensor):
+            places.append((owner, base))
+    elif type(owner) is ParametrizationList:
+        lists = tree.parent(owner)
+        if lists is not None and (host := tree.parent(lists)) is not None:
+            places += [(host, base) for base, m in own_modules(lists).items() if m is owner]
+    return places
+
+
+def _inherit(param: Tensor, predecessors: list[Record]) -> Record:
+    """The record of a new parameter. It is a copy, as parameters that were tied may not be now."""
+    if not predecessors:
+        return Record()
+    # If several parameters are now one, the one with the most freezes counts. A freeze that was
+    # undone on any of them is left out.
+    undone = {id(freeze) for old in predecessors for freeze in old.undone}
+    heirs = list(map(copy.copy, reversed(predecessors)))
+    for heir in heirs:
+        heir.freezes = tuple(freeze for freeze in heir.freezes if id(freeze) not in undone)
+        heir.undone = ()
+    record = max(heirs, key=lambda heir: (len(heir.freezes), bool(heir.entries)))
+    if record.on_meta and record.freezes:
+        # `from_pretrained` replaces meta parameters by trainable ones, which no user asked for.
+        param.requires_grad = False
+    record.on_meta = record.on_meta and param.is_meta
+    return record

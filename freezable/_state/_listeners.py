@@ -1,0 +1,65 @@
+"""Telling the rest of the package that flags have changed."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+from torch import nn
+
+from .._model._tree import Tree
+from .._torch._compiler import MISSES_FLAGS, touch_parameters
+from ._record import Recorded
+
+
+class Change(NamedTuple):
+    """One change of the flags under a module. Listeners also hear of it when it is rolled back."""
+
+    tree: Tree
+    #: Empty unless the change is a lasting one, which no block is.
+    recorded: Recorded = ()
+    #: For each of those, the lasting flag before the change. Empty after a rollback.
+    before: Sequence[bool] = ()
+
+    def switched(self) -> dict[nn.Parameter, bool]:
+        """The parameters whose lasting flag is now another, with that flag."""
+        return {
+            param: not flag
+            for (_, param, record), flag in zip(self.recorded, self.before)
+            if record.lasting_flag(param) is not flag
+        }
+
+
+Listener: TypeAlias = Callable[[Change], None]
+_listeners: list[Listener] = []
+_waiting_for_first_use: list[Callable[[], None]] = []
+
+
+def listener(function: Listener) -> Listener:
+    """Call a function after each change, without the lock. If it raises, the change is undone.
+
+    It hears of every model, so it has to return at once for those that do not concern it.
+    """
+    _listeners.append(function)
+    return function
+
+
+def on_first_use(function: Callable[[], None]) -> Callable[[], None]:
+    """Call a function once, when this process first changes a flag or unpickles a freeze."""
+    _waiting_for_first_use.append(function)
+    return function
+
+
+def note_use() -> None:
+    while _waiting_for_first_use:
+        _waiting_for_first_use.pop()()
+
+
+def notify(change: Change) -> None:
+    note_use()
+    for function in _listeners:
+        function(change)
+
+
+@listener
+def _tell_compiler(change: Change) -> None:
+    if MISSES_FLAGS:
+        touch_parameters(change.tree.modules)

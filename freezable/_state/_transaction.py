@@ -1,0 +1,77 @@
+"""Changing state all or nothing.
+
+A call that changes something is decorated with `transaction`, and takes three steps:
+
+1. It checks its arguments and runs its selectors, without the lock.
+2. Under the lock, it notes how to undo its edit with `on_rollback`, and makes the edit.
+3. What may run a user's code, it leaves for later with `afterwards`: calls of `train()`,
+   listeners and warnings.
+
+An exception in any step undoes them all. A transaction inside another is undone with it.
+"""
+
+import contextlib
+import functools
+from collections import deque
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class _Transaction:
+    def __init__(self) -> None:
+        self.undo: list[Callable[[], object]] = []
+        self.later: deque[Callable[[], object]] = deque()
+
+    def roll_back(self) -> None:
+        """What an undo leaves for later runs too. Its errors must not hide the first one."""
+        self.later.clear()
+        while self.undo:
+            self.undo.pop()()
+            while self.later:
+                with contextlib.suppress(BaseException):
+                    self.later.popleft()()
+
+
+_current: ContextVar[_Transaction | None] = ContextVar("transaction", default=None)
+
+
+def transaction(function: Callable[P, R]) -> Callable[P, R]:
+    # This is no context manager, because a Ctrl-C can come just before `__exit__` starts.
+    @functools.wraps(function)
+    def all_or_nothing(*args: P.args, **kwargs: P.kwargs) -> R:
+        outer, this = _current.get(), _Transaction()
+        try:
+            _current.set(this)
+            result = function(*args, **kwargs)
+            while this.later:
+                this.later.popleft()()
+            if outer is not None:
+                outer.undo += this.undo
+            return result
+        except BaseException:
+            this.roll_back()
+            raise
+        finally:
+            _current.set(outer)
+
+    return all_or_nothing
+
+
+def on_rollback(function: Callable[..., object], *args: object) -> None:
+    """Call a function if the running transaction fails. The latest one is called first."""
+    _running().undo.append(functools.partial(function, *args))
+
+
+def afterwards(function: Callable[..., object], *args: object) -> None:
+    """Call a function when the body of the running transaction has returned, in this order."""
+    _running().later.append(functools.partial(function, *args))
+
+
+def _running() -> _Transaction:
+    running = _current.get()
+    assert running is not None, "This has to be called inside a function with @transaction."
+    return running

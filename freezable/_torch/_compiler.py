@@ -1,0 +1,35 @@
+"""What `torch.compile` has to be told."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+#: Torch 2.6 does not look at a parameter again while the dict that holds it is untouched, and so
+#: runs the graph of the old flags. Torch 2.13 does look.
+MISSES_FLAGS = torch.__version__ < "2.13"
+
+
+def touch_parameters(modules: Iterable[nn.Module]) -> None:
+    """Write to each module's dict of parameters, so that compiled code checks the flags again."""
+    for module in modules:
+        own = module._parameters
+        for name, param in own.items() if isinstance(own, dict) else ():  # not a scripted module's
+            own.update([(name, None), (name, param)])  # in one call, so no thread sees the gap
+            break
+
+
+def constant_when_compiled(function: F) -> F:
+    """Does what `torch.compiler.assume_constant_result` does, without importing the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+@functools.cache
+def untraced(function: Callable[..., Any]) -> Any:
+    """Keep a function out of compiled code. Call this late, because it imports the compiler."""
+    return torch.compiler.disable(function)  # type: ignore[no-untyped-call]

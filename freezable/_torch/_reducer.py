@@ -1,0 +1,113 @@
+"""DDP's reducer, which averages the gradients of a fixed list of parameters."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+#: What the functions here need of a wrapper, and of its reducer.
+WRAPPER_NAMES = (
+    "_build_debug_param_to_name_mapping",
+    "_build_params_for_reducer",
+    "_comm_hooks",
+    "_ddp_init_helper",
+    "_get_ddp_logging_data",
+    "_register_builtin_comm_hook",
+    "_set_static_graph",
+    "_use_python_reducer",
+    "reducer",
+)
+REDUCER_NAMES = ("_check_reducer_finalized", "_remove_autograd_hooks")
+
+
+def obstacle(wrapper: Any) -> str | None:
+    """Why this wrapper cannot get a new reducer, if it cannot."""
+    if getattr(wrapper, "_delay_all_reduce_all_params", False):
+        return "it delays every all-reduce"
+    if not (
+        all(hasattr(wrapper, name) for name in WRAPPER_NAMES)
+        and all(hasattr(wrapper.reducer, name) for name in REDUCER_NAMES)
+        and (not wrapper.static_graph or hasattr(wrapper, "_static_graph_delay_allreduce_enqueued"))
+        and hasattr(torch.nn.parallel.distributed, "_find_tensors")
+        and hasattr(torch.distributed.distributed_c10d, "_get_process_group_store")
+    ):
+        return f"freezable does not know the insides of torch {torch.__version__}"
+    if wrapper._use_python_reducer:
+        return "it uses the compiler's Python reducer"
+    if wrapper.mixed_precision is not None:
+        return "it has a mixed_precision of its own"
+    if any(hasattr(param, "_in_backward_optimizers") for param in wrapper.parameters()):
+        return "it steps optimizers in the backward pass"
+    return None
+
+
+def reduced_parameters(wrapper: Any) -> list[nn.Parameter] | None:
+    """The parameters that the reducer was built for, or None if some have sparse gradients."""
+    try:
+        buckets = wrapper.reducer._get_zeros_like_grad_buckets()
+    except (AttributeError, RuntimeError):
+        return None
+    return [param for bucket in buckets for param in bucket.parameters()]
+
+
+def is_finished(wrapper: Any) -> bool:
+    """False if the last backward pass brought only some of the gradients that were awaited."""
+    try:
+        wrapper.reducer._check_reducer_finalized()
+    except RuntimeError:
+        return False
+    return True
+
+
+def awaits_its_graph(wrapper: Any) -> bool:
+    """Whether the next backward pass will be recorded as the static graph."""
+    return bool(wrapper.static_graph and not wrapper._static_graph_delay_allreduce_enqueued)
+
+
+def stop_reducer(wrapper: Any) -> None:
+    wrapper.reducer._remove_autograd_hooks()
+    if wrapper.static_graph:
+        wrapper._static_graph_delay_allreduce_enqueued = True
+
+
+def start_reducer(wrapper: Any) -> None:
+    """Build a reducer for what is trainable now, with the settings of the stopped one."""
+    hook_name = wrapper._get_ddp_logging_data().get("comm_hook", "")
+    params, sparse = wrapper._build_params_for_reducer()
+    names = wrapper._build_debug_param_to_name_mapping(params)
+    wrapper._ddp_init_helper(params, sparse, names, wrapper.static_graph)
+    wrapper._has_rebuilt_buckets = False
+    if wrapper.static_graph:
+        # With either option set, torch would repeat a warning that the user has had already.
+        find_unused = wrapper.find_unused_parameters
+        wrapper.static_graph = wrapper.find_unused_parameters = False
+        wrapper._set_static_graph()
+        wrapper.find_unused_parameters = find_unused
+    hooks, wrapper._comm_hooks = wrapper._comm_hooks, []
+    for hook, state in hooks:
+        _forget_buckets(state)
+        wrapper.register_comm_hook(state, hook)
+    for builtin in torch._C._distributed_c10d.BuiltinCommHookType.__members__.values():
+        if str(builtin) == hook_name:  # only the log remembers these
+            wrapper._register_builtin_comm_hook(builtin)
+
+
+def _forget_buckets(state: Any) -> None:
+    """PowerSGD keeps tensors for each bucket, and new buckets take two steps to settle."""
+    module = sys.modules.get("torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook")
+    if module and isinstance(state, module.PowerSGDState):
+        for tensors in (state.error_dict, state.p_memory_dict, state.q_memory_dict):
+            tensors.clear()
+        state.start_powerSGD_iter = max(state.start_powerSGD_iter, state.iter + 2)
+
+
+def tensors_in(output: object) -> Iterable[Tensor]:
+    """The tensors that DDP sees in the result of a forward pass."""
+    find: Any = torch.nn.parallel.distributed._find_tensors
+    return list(find(output))
+
+
+def store_of(group: Any) -> Any:
+    return torch.distributed.distributed_c10d._get_process_group_store(group)

@@ -1,0 +1,131 @@
+"""Saving only what fine-tuning has changed."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import FreezableError, listing, warn
+from .._model._digest import digest
+from .._model._paths import Paths
+from .._model._tensors import is_wrapper, sharing_memory
+from .._model._tree import Tree
+from ._hugging_face import check_not_offloaded, never_saved, rebuilt
+from ._names import guess_prefix
+from ._quantised import scales_by_codes
+from ._source import Source, read_weights, state_of, whole
+
+
+def _state(module: nn.Module) -> tuple[dict[str, Any], Paths]:
+    paths = Paths.of_tree(Tree(module), buffers=True)
+    check_not_offloaded(paths)
+    state = state_of(module).values
+    tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
+    if empty := [name for name, t in tensors.items() if nn.parameter.is_lazy(t) or t.is_meta]:
+        raise FreezableError(
+            f"{listing(empty)} have no values to compare, being lazy or on the meta device. Run a "
+            "forward pass or load the weights first."
+        )
+    return state, paths
+
+
+def fingerprint(module: nn.Module) -> dict[str, str]:
+    """Hash every entry of the model's `state_dict`, as a base for `changed_state_dict`.
+
+    >>> base = freezable.fingerprint(model)
+    >>> len(base["head.weight"])
+    32
+
+    A hash covers dtype, shape and bits, and is the same on any device and in any process.
+    """
+    state, _ = _state(module)
+    return {name: digest(whole(value)) for name, value in state.items()}
+
+
+def changed_state_dict(module: nn.Module, base: Source) -> dict[str, Tensor]:
+    """Return a copy of each parameter and buffer that differs from `base` or is absent from it.
+
+    >>> base = freezable.fingerprint(model)
+    >>> _ = nn.init.ones_(model.head.bias)
+    >>> list(freezable.changed_state_dict(model, base))
+    ['head.bias']
+
+    It goes by values, not flags, so it includes statistics that moved and layers that were trained
+    and frozen again. Apply it with `load_weights(model, changes, allow_missing="*")`.
+
+    Args:
+        module: Any module.
+        base: An earlier `fingerprint`, or any source that `load_weights` reads. It must be a
+            copy: `model.state_dict()` alone moves with the model.
+    """
+    state, paths = _state(module)
+    is_fingerprint = isinstance(base, Mapping) and all(isinstance(v, str) for v in base.values())
+    old: Mapping[str, Any] = base if is_fingerprint else read_weights(base, paths).values  # type: ignore[assignment]
+    _check_apart(paths, old)
+    if old.keys().isdisjoint(state) and (guess := guess_prefix(old, paths)).hits:
+        warn(
+            f"The base has none of the model's names, so everything counts as changed. Load it "
+            f"with rename={guess.rename!r}, and take a fingerprint then."
+        )
+    if old and not is_fingerprint:
+        tables = never_saved(paths).items()
+        old = {**{n: rebuilt(model, paths, n) for n, model in tables if n not in old}, **old}
+
+    changed: set[str] = set()
+    done: set[str] = set()
+    for name, value in state.items():
+        if name in done:
+            continue
+        # Tied names change together. The base needs only one of them.
+        own = paths.objects[paths.by_name[name]] if name in paths.by_name else None
+        tied = [name] if own is None else paths.names_of(own)
+        done.update(tied)
+        value = whole(value)
+        before = {old[n] if is_fingerprint else _as_loaded(old[n], value) for n in tied if n in old}
+        if before != {digest(value)}:
+            changed.update(tied)
+    for codes, scales in scales_by_codes(state).items():
+        if codes in changed or any(n in changed and n not in paths.by_name for n in scales):
+            changed.update([codes, *scales])
+    return {name: _copy(whole(value)) for name, value in state.items() if name in changed}
+
+
+def _check_apart(paths: Paths, old: Mapping[str, Any]) -> None:
+    """Refuse a base that has moved with the model. It may share a part that stays frozen."""
+    tensors = paths.tensors()
+    params = {name: t for name, t in tensors.items() if isinstance(t, nn.Parameter) and t.numel()}
+    shared = [
+        name
+        for name, tensor in (params or tensors).items()
+        if any(_share(tensor, old.get(alias)) for alias in paths.names_of(tensor))
+    ]
+    if len(shared) < len(params or tensors):
+        shared = [name for name in shared if tensors[name].requires_grad]
+    if shared:
+        raise FreezableError(
+            f"The base shares memory with {listing(shared)}, so it changes with the model, and no "
+            "change would show. Take fingerprint(model) before training, or pass the saved file."
+        )
+
+
+def _share(tensor: Tensor, other: object) -> bool:
+    return other is tensor or (isinstance(other, Tensor) and bool(sharing_memory([tensor, other])))
+
+
+def _copy(value: Any) -> Any:
+    """A copy that safetensors takes: contiguous, and in memory of its own."""
+    if not isinstance(value, Tensor):
+        return copy.deepcopy(value)
+    if is_wrapper(value) or value.layout is not torch.strided:
+        return value.detach().clone()
+    return value.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _as_loaded(old: object, new: object) -> str:
+    """The digest that `old` would have after `load_weights` has converted it."""
+    old = whole(old)
+    if isinstance(old, Tensor) and isinstance(new, Tensor) and not is_wrapper(old):
+        old = old.to(new.dtype) if old.is_floating_point() and new.is_floating_point() else old
+    return digest(old)

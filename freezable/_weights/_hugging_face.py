@@ -1,0 +1,116 @@
+"""What transformers and Accelerate do to weights: other names in files, and offloading."""
+
+import copy
+import sys
+from collections.abc import Container, Iterator, Mapping
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import FreezableError, listing
+from .._model._paths import Paths, join
+from .._model._tensors import is_wrapper
+from ._names import both_load_as
+
+
+def pretrained_parts(paths: Paths) -> Iterator[tuple[str, Any]]:
+    """The outermost models of transformers, with their paths."""
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+    end = 0
+    for i, entry in enumerate(paths.objects) if base else ():
+        if i >= end and base in type(entry).__mro__:
+            end = paths.ends[i]
+            yield paths.names[i], entry
+
+
+def never_saved(paths: Paths) -> dict[str, Any]:
+    """The tables that `save_pretrained` leaves out, each with the model that builds it."""
+    return {
+        join(path, name): model
+        for path, model in pretrained_parts(paths)
+        for name in getattr(model, "_keys_to_ignore_on_save", None) or ()
+        if join(path, name) in paths.by_name
+    }
+
+
+def rebuilt(model: Any, paths: Paths, name: str) -> object:
+    """What `from_pretrained` would fill such a table with."""
+    i = paths.by_name[name]
+    if is_wrapper(paths.objects[i]):
+        return None
+    owner = copy.deepcopy(paths.objects[paths.parents[i]]).cpu()
+    table = getattr(owner, name.rpartition(".")[2]).detach().zero_()
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        model._init_weights(owner)
+    return table
+
+
+def converted(model: Any, own: dict[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
+    """`saved` as `from_pretrained` would rename, fuse and split it to fit the state dict `own`."""
+    if pieces := [key for key in saved if key.endswith("._weight_qdata") and key not in own]:
+        raise FreezableError(
+            f"The source has torchao's weights in pieces, such as {pieces[0]!r}, which only "
+            "from_pretrained puts together. Pass the model that it returns."
+        )
+    if "transformers.core_model_loading" not in sys.modules:  # new in version 5
+        return dict(saved)
+    loading = import_module("transformers.core_model_loading")
+    tables = import_module("transformers.conversion_mapping")
+
+    # A model saves with the conversions that loaded it, which may include a user's `key_mapping`.
+    rules = tables.get_model_conversion_mapping(model)
+    known = set(map(repr, rules))
+    used = getattr(model, "_weight_conversions", None) or []
+    rules = [
+        r for r in used if isinstance(r, loading.WeightRenaming) and repr(r) not in known
+    ] + rules
+    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+    by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+
+    result: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    groups: dict[str, Any] = {}
+    prefix = model.base_model_prefix
+    for key in sorted(saved, key=loading.dot_natural_key):
+        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, own)
+        if name not in own or not isinstance(saved[key], Tensor):
+            name, pattern = key, None
+        if pattern is None:
+            if origins.setdefault(name, key) != key:
+                raise both_load_as(origins[name], key, name)
+            result[name] = saved[key]
+        else:
+            if name not in groups:
+                groups[name] = copy.deepcopy(by_pattern[pattern])
+            groups[name].add_tensor(name, key, pattern, saved[key])
+    for name, group in groups.items():
+        try:
+            made = group.convert(name, model=model, config=model.config)
+        except Exception as error:  # its operations take the shapes for granted
+            raise FreezableError(
+                f"transformers cannot make {name!r} from the source's tensors ({error}). Check "
+                "that the checkpoint is whole, and was saved with the same configuration."
+            ) from error
+        result.update({n: t[0] if isinstance(t, list) else t for n, t in made.items()})
+    return result
+
+
+def check_not_offloaded(paths: Paths, selection: Container[object] | None = None) -> None:
+    """Refuse tensors that Accelerate overwrites from its own copy at each forward pass."""
+    away: list[Tensor] = []
+    for module in paths.objects:
+        if isinstance(module, nn.Module) and (outer := vars(module).get("_hf_hook")):
+            for hook in getattr(outer, "hooks", [outer]):
+                if getattr(hook, "offload", False):
+                    away += module.parameters(hook.place_submodules)
+                    away += module.buffers(hook.place_submodules) if hook.offload_buffers else []
+    away = [t for t in away if t in paths.by_object and (selection is None or t in selection)]
+    if away:
+        raise FreezableError(
+            f"{listing(map(paths.name_of, away))} are offloaded by Accelerate, which keeps their "
+            "values elsewhere. Make this call before offloading, or after "
+            "accelerate.hooks.remove_hook_from_module(model, recurse=True)."
+        )

@@ -1,0 +1,138 @@
+"""The checksums with which `verify` tells whether a tensor has changed."""
+
+import itertools
+import subprocess
+import sys
+
+import pytest
+import torch
+from support.models import Boxed, needs_cuda
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from freezable import FreezableError
+from freezable._model import _digest
+from freezable._model._checksum import checksums
+
+FLOATS = [torch.float8_e4m3fn, torch.bfloat16, torch.half, torch.float, torch.double, torch.cfloat]
+ROW = 1 << 16  # bytes
+
+
+def all_differ(tensors):
+    found = checksums(enumerate(tensors)).values()
+    return len(set(map(repr, found))) == len(found)
+
+
+def checksum(tensor):
+    return checksums([("", tensor)])[""]
+
+
+@pytest.mark.parametrize("length", [1, 7, 8, ROW + 7])
+def test_every_bit_counts(length):
+    data = torch.randint(256, (length,), dtype=torch.uint8)
+    variants = [data]
+    for i, bit in itertools.product({i % length for i in range(-12, 5)}, range(8)):
+        variants.append(data.clone())
+        variants[-1][i] ^= 1 << bit
+    assert all_differ(variants)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("length", [1, 2, 3, 64, ROW])
+def test_every_sign_counts(dtype, length):
+    for values in (torch.randn(length), torch.ones(length), torch.zeros(length)):
+        assert all_differ([values.to(dtype), (-values).to(dtype)])
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_order_counts(dtype):
+    orders = itertools.permutations([0.0, -0.0, 1.0, -1.0, 2.0])
+    assert all_differ([torch.tensor(order).to(dtype) for order in orders])
+    square = torch.randn(256, 256)
+    moved = [square, square.t(), square.flip(0), square.flip(1), square.roll(64, 0)]
+    assert all_differ([tensor.to(dtype) for tensor in moved])
+
+
+@pytest.mark.filterwarnings("ignore:.*quantize")
+def test_all_kinds_of_tensors():
+    zeros = torch.zeros(2)
+    tensors = [zeros, zeros / 0, zeros[None], zeros[:0], zeros[0], zeros.int(), zeros.bool()]
+    tensors += [zeros + 1j, (zeros + 1j).conj(), zeros.to_sparse(), (zeros + 1).to_sparse()]
+    tensors += [torch.quantize_per_tensor(zeros + 3, 1.0, 0, torch.qint8), zeros.to("meta")]
+    tensors += [Boxed(zeros), Boxed(zeros + 1)]
+    assert all_differ(tensors)
+    assert checksums(enumerate(tensors)) == {i: checksum(t.clone()) for i, t in enumerate(tensors)}
+
+
+@pytest.mark.parametrize("shape", [(3,), (6, 1), (2, 3, 4, 5), (301, 401), (1100, 1000)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+def test_layout_company_and_device_do_not_count(shape, device):
+    tensor = torch.randn(shape).half()
+    expected, tensor = checksum(tensor), tensor.to(device)
+    shifted = tensor.new_empty(tensor.numel() + 1)[1:].view(shape).copy_(tensor)
+    sliced = tensor.new_empty(0).set_(shifted.untyped_storage()[2:], 0, shape)
+    forms = [tensor, shifted, sliced, tensor.transpose(0, -1).contiguous().transpose(0, -1)]
+    assert list(map(checksum, forms)) == [expected] * 4
+    assert list(checksums(enumerate(forms)).values()) == [expected] * 4
+
+
+def test_large_tensors_are_read_in_slabs(monkeypatch):
+    tensor = torch.randn(50, 2, 30).permute(1, 0, 2)
+    whole = _digest.digest(tensor)
+    monkeypatch.setattr(_digest, "_SLAB", 100)
+    assert max(piece.numel() for piece in list(_digest.pieces(tensor))[1:]) <= 100
+    assert _digest.digest(tensor) == whole
+    assert all_differ([tensor, tensor.flip(0), tensor.flip(1)])
+
+
+def test_like_tensors_share_kernels_and_none_is_read_on_the_host():
+    class Log(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if not op.is_view:
+                kernels.append(op)
+            return op(*args, **kwargs or {})
+
+    kernels, tensors = [], [torch.randn(8, 8) for _ in range(200)]
+    checksum(tensors[0])
+    with Log():
+        checksums(enumerate(tensors))
+    assert 0 < len(kernels) < 10
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_temporaries_do_not_pile_up():
+    script = """if True:
+        import torch
+        from freezable._model._checksum import checksums
+
+        def anonymous():
+            return int(open("/proc/self/status").read().split("RssAnon:")[1].split()[0]) / 1024
+
+        tensors = [torch.ones(60_000 + i) for i in range(300)]  # 69 MiB
+        before = anonymous()
+        checksums(enumerate(tensors))
+        print(anonymous() - before)
+    """
+    assert float(subprocess.run([sys.executable, "-c", script], capture_output=True).stdout) < 16
+
+
+@needs_cuda
+def test_a_gpu_is_waited_for_once():
+    tensors = [torch.randn(n, 300, device="cuda") for n in range(1, 100)]
+    checksum(tensors[0])
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(UserWarning, match="synchroniz") as caught:
+            checksums(enumerate(tensors))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("read", [checksum, _digest.digest])
+def test_a_tensor_without_data_is_refused(read):
+    freed, hollow = torch.ones(4), Boxed(torch.ones(4))
+    freed.untyped_storage().resize_(0)
+    del hollow.inner
+    for tensor in (freed, hollow):
+        with pytest.raises(FreezableError, match=r"of shape \(4,\) has no data to read"):
+            read(tensor)

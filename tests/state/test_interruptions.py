@@ -1,0 +1,92 @@
+"""Ctrl-C and `fork`, which can come in the middle of any call."""
+
+import itertools
+import multiprocessing
+import os
+import sys
+import threading
+
+import pytest
+from support.models import both_kinds, container, observe
+from torch import nn
+
+import freezable
+from freezable import as_frozen, freeze, unfreeze
+
+PACKAGE = os.path.dirname(freezable.__file__)
+
+
+def interrupted(run, at):
+    """Run it with a Ctrl-C at the start of this package's `at`-th call. Returns it, if it came."""
+    calls = itertools.count()
+
+    def trace(frame, event, _):
+        is_generator = frame.f_code.co_flags & 0x20  # an error while one is closed is only printed
+        if frame.f_code.co_filename.startswith(PACKAGE) and not is_generator and next(calls) == at:
+            raise KeyboardInterrupt
+
+    earlier = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        run()
+    except KeyboardInterrupt as interrupt:
+        return interrupt
+    finally:
+        sys.settrace(earlier)
+    return None
+
+
+@both_kinds
+@pytest.mark.parametrize("keep", [bool, lambda traceback: traceback], ids=["script", "prompt"])
+def test_a_ctrl_c_in_a_block_never_freezes_for_good(build, keep):
+    model, unmended = build(tied=True), 0
+    before = observe(model)
+
+    def run():
+        with as_frozen(model):
+            pass
+
+    run()
+    for at in itertools.count():
+        kept = keep(interrupted(run, at))
+        if not kept:
+            break
+        if observe(model) != before:
+            unmended += 1
+            assert observe(unfreeze(model, partial=False)) == before
+        assert not any("train" in vars(module) for module in model.modules())
+    assert at > 100
+    assert unmended == 1  # just as `__exit__` starts, nothing of ours can react
+
+
+def test_a_full_unfreeze_ends_only_the_blocks_that_nothing_else_can(model):
+    before, block = observe(model), model.as_frozen()
+    block.__enter__()
+    assert model.unfreeze(partial=False).num_trainable == 0
+    del block
+    assert model.num_trainable == 0
+    assert observe(model.unfreeze(partial=False)) == before
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_a_fork_while_another_thread_is_in_a_call():
+    started, may_end = threading.Event(), threading.Event()
+
+    class Slow(nn.Linear):
+        def train(self, mode=True):
+            started.set()
+            may_end.wait(60)
+            return super().train(mode)
+
+    other = freeze(container(fc=nn.Linear(1, 1)))
+    thread = threading.Thread(target=freeze, args=[Slow(1, 1)])
+    thread.start()
+    started.wait()
+    child = multiprocessing.get_context("fork").Process(target=lambda: unfreeze(other.eval()))
+    child.start()
+    child.join(20)
+    may_end.set()
+    thread.join()
+    child.kill()
+    assert child.exitcode == 0

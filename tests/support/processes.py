@@ -1,0 +1,88 @@
+"""Runs scenarios in real gloo processes, which all the scenarios of one file share.
+
+A file of scenarios makes a `Scenarios(__file__)`, decorates its functions with it, and calls
+`main()` when it runs as a script. A test calls `check(name)` for each of its names.
+"""
+
+import datetime
+import functools
+import importlib
+import json
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import traceback
+import warnings
+from pathlib import Path
+
+import torch.distributed as dist
+
+from freezable import FreezableWarning
+from support.scripts import ENVIRONMENT
+
+
+class Scenarios:
+    def __init__(self, file, ranks=2):
+        self.file, self.ranks, self.functions = file, ranks, {}
+
+    def __call__(self, *options):
+        """Register a function, once for each option that it takes."""
+
+        def register(function):
+            for option in options:
+                name = f"{function.__name__}[{option}]"
+                self.functions[name] = functools.partial(function, option)
+            if not options:
+                self.functions[function.__name__] = function
+
+        return register
+
+    @property
+    def names(self):
+        return list(self.functions)
+
+    def check(self, name):
+        for result in self.results:
+            assert result.get(name) == "passed", result.get(name, "A rank died or hung before it.")
+
+    @functools.cached_property
+    def results(self):
+        with tempfile.TemporaryDirectory() as folder:
+            command = [sys.executable, self.file, folder]
+            launcher = subprocess.Popen(command, env=ENVIRONMENT, start_new_session=True)
+            try:
+                launcher.wait(timeout=400)
+            finally:
+                if launcher.poll() is None:
+                    os.killpg(launcher.pid, signal.SIGKILL)
+            files = [Path(folder, f"{rank}.json") for rank in range(self.ranks)]
+            return [json.loads(file.read_text()) if file.exists() else {} for file in files]
+
+    def main(self):
+        """The ranks are forked, so that they share the time that the imports take."""
+        importlib.import_module("torch._dynamo")  # the first optimizer would import it
+        fork, folder = multiprocessing.get_context("fork"), Path(sys.argv[1])
+        ranks = [fork.Process(target=self._run, args=(r, folder)) for r in range(self.ranks)]
+        for rank in ranks:
+            rank.start()
+        for rank in ranks:
+            rank.join()
+
+    def _run(self, rank, folder):
+        store, timeout = (folder / "store").as_uri(), datetime.timedelta(seconds=60)
+        dist.init_process_group("gloo", store, timeout, world_size=self.ranks, rank=rank)
+        results = {}
+        for name, run in self.functions.items():
+            try:
+                with warnings.catch_warnings():
+                    warnings.simplefilter("error", FreezableWarning)
+                    run()
+                results[name] = "passed"
+            except BaseException:
+                results[name] = traceback.format_exc()
+            (folder / f"{rank}.json").write_text(json.dumps(results))
+        dist.barrier()
+        dist.destroy_process_group()
