@@ -11,15 +11,11 @@ from typing_extensions import Self
 
 from . import _flat, _freeze, _inspect
 from ._errors import FreezableError
-from ._model._tree import Tree
 from ._modes import gate
 from ._select import Selector
 from ._state._grad_map import keep_maps
 from ._state._lock import LOCK
-from ._state._spares import Spares
 
-#: The instances whose grad maps have been recorded, by `id`.
-_recorded: Spares[object] = Spares()
 _constructing = ContextVar("constructing", default=False)
 
 _METHODS = (
@@ -59,10 +55,8 @@ class FreezableMeta(ABCMeta):
             if "_modules" not in vars(module):
                 raise TypeError(f"{cls.__name__}.__init__() must call super().__init__().")
             if not _constructing.get():
-                # Parts that were finished earlier are skipped, or nesting would be quadratic.
                 with LOCK:
-                    keep_maps(Tree(module, skip=lambda part: id(part) in _recorded))
-                _recorded[id(module)] = _recorded.reference(module)
+                    keep_maps(module)
             return module
 
     @property

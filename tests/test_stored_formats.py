@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.models import observe
+from support import picklable
+from support.models import assert_equal, observe
 from torch import nn
 
 import freezable
@@ -181,6 +182,69 @@ def test_held_statistics_and_the_hooks_of_holds():
         assert observe(unfreeze(model))[1] == {"norm"}
         assert not model.rnn._forward_pre_hooks
         assert freezable.unfreeze_stats(model).norm.training
+
+
+RELEASES = ["0.2", "today"]
+
+
+def everything(release):
+    if release == "today":
+        return pickle.loads(pickle.dumps(picklable.everything()))
+    return torch.load(FIXTURES / f"everything-{release}.pt", weights_only=False)
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_models_with_each_feature(release):
+    stored = everything(release)["models"]
+    for name, original in picklable.models().items():
+        model = stored[name]
+        for call in (lambda m: m.train(), freeze, unfreeze, lambda m: unfreeze(m, partial=False)):
+            assert freezable.freeze_state(call(model)) == freezable.freeze_state(call(original))
+            assert observe(model) == observe(original)
+            for ours, theirs in zip(model.modules(), original.modules()):
+                assert {k for k in theirs._forward_pre_hooks if k > -9} == {
+                    *ours._forward_pre_hooks
+                }
+                assert hasattr(ours, "__prepare_scriptable__") == bool(ours._forward_pre_hooks)
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_selectors_schedules_and_rules(release):
+    def outcomes(things):
+        for selector in things["selectors"]:
+            yield freezable.freeze_state(freeze(picklable.layers(), selector))
+        model = picklable.layers()
+        for position in range(5):
+            yield things["schedule"].apply(model, position), freezable.freeze_state(model)
+        yield [(g["param_names"], g["lr"]) for g in freezable.param_groups(*things["rules"])]
+        yield [(type(error), error.args) for error in things["errors"]], things["classes"]
+
+    assert list(outcomes(everything(release))) == list(outcomes(picklable.everything()))
+
+
+@pytest.mark.parametrize("release", ["0.1", *RELEASES])
+def test_reports_summaries_blocks_and_functions(release):
+    stored, original = everything(release), picklable.everything()
+    assert stored["report"].loaded_keys == original["report"].loaded_keys
+    assert stored["report"].missing_keys == original["report"].missing_keys
+    assert repr(stored["summary"]) == repr(original["summary"])
+    assert stored["functions"].items() <= original["functions"].items()
+    with stored["block"] as model:
+        assert freezable.num_frozen(model) == 8
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_optimizers_and_their_states(release):
+    stored, original = everything(release), picklable.everything()
+    (model, optimizer), (twin, reference) = (t["optimizer by rows"] for t in (stored, original))
+    for group, options in zip(optimizer.param_groups, reference.param_groups):
+        group.update({k: v for k, v in options.items() if k not in group})  # those of a newer torch
+    picklable.step(model, optimizer), picklable.step(twin, reference)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    torch.testing.assert_close(
+        *(t["state of a flat optimizer"]["state"] for t in (stored, original))
+    )
+    assert_equal(stored["flat"].shape, original["flat"].shape)
 
 
 def test_a_newer_pickle_is_refused():

@@ -24,11 +24,9 @@ def mlp(layers, width):
 
 
 def wrap(model, plain, **options):
-    wrapper = DistributedDataParallel(model, **options)
-    if plain:
-        wrapper._forward_pre_hooks.clear()
-        wrapper._forward_hooks.clear()
-    return wrapper
+    if not plain:
+        freezable.freeze(model, [])  # only a model that a call has reached is followed
+    return DistributedDataParallel(model, **options)
 
 
 def stepper(wrapper, width, before=lambda: None):

@@ -2,7 +2,7 @@
 
 A model has no reference to its wrapper. So wrappers are noted as they are built, and one search of
 the heap finds those that are older than our first use. A wrapper gets hooks only once one of our
-calls has reached its parameters.
+calls has reached its parameters, or if it has a `FreezableModule` in it.
 """
 
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from .._hooks._forward import DDP_HOOKS, add_hooks
 from .._hooks._global import keep_global_hook
 from .._model._tree import Tree
+from .._modes import is_gated
 from .._state._listeners import Change, listener, on_first_use
 from .._state._record import lasting_flag, record_of
 from .._torch import _reducer as reducer
@@ -51,7 +52,11 @@ def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> N
     if name == "module" and child is not None and isinstance(parent, DistributedDataParallel):
         params = list(child.parameters())
         ids = set(map(id, params))
-        if any(map(_has_freezes, params)) or any(_shares(ids, Tree(m)) for m in list(_touched)):
+        if (
+            any(map(_has_freezes, params))
+            or any(is_gated(type(module)) for module in child.modules())
+            or any(_shares(ids, Tree(module)) for module in list(_touched))
+        ):
             _follow(parent, child, _trainable(child), False)
         else:
             _untouched[parent] = _Untouched(ids, set(map(id, _trainable(child))))

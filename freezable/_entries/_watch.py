@@ -52,14 +52,14 @@ def _fit_hooks(change: Change) -> None:
     wanted = {owner for owner, _, record in change.recorded if record.entries}
     watched = {owner for owner, _, _ in change.recorded if owner in _owners} if _owners else set()
     with LOCK:
+        for owner in wanted:
+            if not has_hooks(owner, ENTRIES_HOOKS):
+                add_hooks(owner, ENTRIES_HOOKS, Watcher(owner))
         for owner, param, record in change.recorded if wanted or watched else ():
             if record.entries:
                 record.entries.protect(param)
             elif owner in watched:
                 remove_gradient_hook(param, MASK_GRADIENT)
-        for owner in wanted:
-            if not has_hooks(owner, ENTRIES_HOOKS):
-                add_hooks(owner, ENTRIES_HOOKS, Watcher(owner))
         for owner in watched - wanted:
             remove_hooks(owner, ENTRIES_HOOKS)
             _owners.discard(owner)

@@ -12,7 +12,7 @@ from .._distributed import average_like
 from .._errors import FreezableError, check_type, listing
 from .._hooks._gradients import FLAT_GRADIENT, add_gradient_hook
 from .._state._lock import LOCK
-from .._state._record import Block, record_of
+from .._state._record import Block, enter_block, leave_block, record_of
 from .._torch._autograd import after_backward
 from ._gradients import Gradients
 from ._layout import Layout, public_alias
@@ -37,9 +37,8 @@ class Link:
 
 def _switch(params: list[nn.Parameter], block: Block, flag: bool) -> None:
     with LOCK:
-        for param in params:
-            if record := record_of(param):
-                (record.leave if flag else record.enter)(param, block)
+        recorded = [(None, param, record) for param in params if (record := record_of(param))]
+        (leave_block if flag else enter_block)(recorded, block)
 
 
 class FlatParameter(nn.Parameter):

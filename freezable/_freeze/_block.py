@@ -17,7 +17,7 @@ from .._state._grad_map import find_records, require_records, store_maps
 from .._state._hold import Holds
 from .._state._listeners import Change, notify
 from .._state._lock import LOCK
-from .._state._record import Block, Recorded
+from .._state._record import Block, Recorded, enter_block, leave_block
 from .._state._transaction import afterwards, transaction
 from .._torch._heap import frames_that_refer_to
 from .._torch._wrappers import is_replica
@@ -174,11 +174,12 @@ class _FlagBlock(Block):
 
     @transaction
     def open(self) -> None:
-        chosen, holds = set(map(id, self._target.params)), self._holds
+        covered, holds = self._recorded, self._holds
+        if len(self._target.params) < len(covered):
+            chosen = set(map(id, self._target.params))
+            covered = [slot for slot in covered if id(slot[1]) in chosen]
         with LOCK:
-            for _, param, record in self._recorded:
-                if id(param) in chosen:
-                    record.enter(param, self)
+            enter_block(covered, self)
             self._checkpoints.enter()
             for module, claim in self._target.claims(self) if self.eval else ():
                 holds[module].block_claims += claim
@@ -209,8 +210,7 @@ class _FlagBlock(Block):
                 elif claims:
                     hold.block_claims = tuple(claim for claim in claims if claim.by is not self)
             for tree, recorded, holds in [(self._tree, self._recorded, self._holds), *others]:
-                for _, param, record in recorded:
-                    record.leave(param, self)
+                leave_block(recorded, self)
                 self._finish(tree, recorded, holds)
 
 

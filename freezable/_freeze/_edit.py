@@ -24,7 +24,7 @@ from .._select import Selection
 from .._state._grad_map import require_records, store_maps
 from .._state._listeners import Change, listener, notify
 from .._state._lock import LOCK
-from .._state._record import Claim, Freeze, Recorded, save_records
+from .._state._record import Claim, Freeze, Recorded, lasting_flags, save_records
 from .._state._tokens import token
 from .._state._transaction import afterwards, on_rollback
 from ._targets import Target
@@ -66,7 +66,7 @@ class Edit:
         save_modes(tree, recorded, self.holds)
         self._before = save_records(recorded)
         self._joins = []
-        if selections and (selections[0].indexed or any(r.entries for _, _, r in recorded)):
+        if selections and (selections[0].indexed or [r for _, _, r in recorded if r.entries]):
             self._joins = [cut(self, selections) for cut in _cutters]
 
     def push(self, target: Target, site: tuple[str, int] | None) -> None:
@@ -112,9 +112,11 @@ def _warn_of_overlaps(change: Change) -> None:
     """Warn when a call leaves a frozen parameter in the memory of one that trains."""
     if not change.before:
         return
-    flags = {param: record.lasting_flag(param) for _, param, record in change.recorded}
-    if len(set(flags.values())) < 2 or not (switched := change.switched()):
+    now = lasting_flags(change.recorded)
+    if now == change.before or len(set(now)) < 2:
         return
+    flags = {param: flag for (_, param, _), flag in zip(change.recorded, now)}
+    switched = change.switched()
     for pair in sharing_memory(flags):
         if flags[pair[0]] != flags[pair[1]] and any(param in switched for param in pair):
             names = [Paths.of_tree(change.tree).name_of(param) for param in pair]

@@ -18,7 +18,7 @@ from .._modes import (
 )
 from .._state._grad_map import mapped_record
 from .._state._hold import hold_of, is_held
-from .._state._record import Claim
+from .._state._record import Claim, holds_eval
 from ._targets import Target
 
 #: The open blocks with `eval=True`. Records and holds do not know of them.
@@ -68,7 +68,7 @@ class TracedBlock:
         blocked, may_train = [], []
         for owner, name, param in tree.slots:
             record = mapped_record(owner, name)  # a compiler cannot reach the parameter's own
-            if (owner, name) in in_blocks or (record and record.block_holds_eval()):
+            if (owner, name) in in_blocks or (record and holds_eval(record.blocks)):
                 blocked.append(owner)
             elif not (record and record.freeze_holds_eval(param)):
                 may_train.append(owner)

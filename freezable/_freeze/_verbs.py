@@ -124,23 +124,23 @@ def unfreeze(
 
 def _undo_one(selection: Selection, edit: Edit) -> None:
     reach = Reach(edit.tree, selection)
-    params, modules = selection.among(list(edit.records)), selection.among(edit.tree.modules)
+    records, modules = selection.items_of(edit.records), selection.among(edit.tree.modules)
     freezes = [
-        (param, position)
-        for param in params
-        if (position := reach.next_undo(edit.records[param].freezes, param)) is not None
+        (param, record, position)
+        for param, record in records
+        if (position := reach.next_undo(record.freezes, param)) is not None
     ]
     claims = [
         (module, position)
         for module in modules
         if (position := reach.next_undo(edit.holds[module].claims, module)) is not None
     ]
-    if not freezes and not claims and (params or modules):
-        why = reach.why_not({param: edit.records[param] for param in params}, "unfreeze")
+    if not freezes and not claims and (records or modules):
+        why = reach.why_not(dict(records), "unfreeze")
         raise FreezableError(f"unfreeze() has nothing to undo: {why}")
     afterwards(selection.warn_of_ties)
-    for param, position in freezes:
-        edit.records[param].undo(param, position)
+    for param, record, position in freezes:
+        record.undo(param, position)
     for module, position in claims:
         stack = edit.holds[module].claims
         edit.keep_claims(module, stack[:position] + stack[position + 1 :])
@@ -149,8 +149,7 @@ def _undo_one(selection: Selection, edit: Edit) -> None:
 
 def _undo_all(selection: Selection, edit: Edit) -> None:
     afterwards(selection.warn_of_ties)
-    for param in selection.among(list(edit.records)):
-        record = edit.records[param]
+    for param, record in selection.items_of(edit.records):
         flag = record.unfrozen_flag(param) or (can_train(param) and not _is_inference(param))
         while record.freezes:
             record.undo(param, len(record.freezes) - 1)

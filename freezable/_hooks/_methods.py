@@ -10,7 +10,7 @@ from torch import nn
 
 _REDUCE = "__reduce_ex__"
 #: Every name that an override has had.
-_names: set[str] = set()
+_names = {"train"}
 
 
 class Override:
@@ -35,6 +35,7 @@ class Override:
     ) -> None:
         self.ref: Callable[[], Any] = weakref.ref(module)
         self.name, self.function, self.stored = name, function, stored
+        _names.add(name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.ref()
@@ -47,15 +48,18 @@ class Override:
         return method and functools.partial(method, module)
 
     def install(self, module: nn.Module) -> None:
-        attributes = module.__dict__
-        current = attributes.get(self.name)
-        if current is None or self not in stack_of(current):
-            self.shadowed, attributes[self.name] = current, self
-            if _REDUCE not in attributes:
-                attributes[_REDUCE] = self._copier or self._new_copier(module)
+        attributes, name = module.__dict__, self.name
+        if name in attributes:
+            if self in stack_of(attributes[name]):
+                return
+            self.shadowed = attributes[name]
+        attributes[name] = self
+        if _REDUCE not in attributes:
+            attributes[_REDUCE] = self._copier or self._new_copier(module)
+        elif type(attributes[_REDUCE]) is _Copier:
+            attributes[_REDUCE].is_shared = True
 
     def _new_copier(self, module: nn.Module) -> "_Copier":
-        _names.add(self.name)
         self._copier = _Copier(module)
         return self._copier
 
@@ -71,7 +75,8 @@ class Override:
             del attributes[name]
         else:
             attributes[name], self.shadowed = self.shadowed, None
-        if type(attributes.get(_REDUCE)) is _Copier and not _has_overrides(attributes):
+        copier = attributes.get(_REDUCE)
+        if type(copier) is _Copier and not (copier.is_shared and _has_overrides(attributes)):
             del attributes[_REDUCE]
 
     def copy_to(self, twin: nn.Module) -> None:
@@ -92,7 +97,7 @@ class Override:
     def watch_copies(self, module: nn.Module) -> None:
         """Do the part of `install` that is left when a copy or a pickle brings this override."""
         if type(module).__reduce__ is object.__reduce__:
-            vars(module).setdefault(_REDUCE, self._new_copier(module))
+            vars(module).setdefault(_REDUCE, self._new_copier(module)).is_shared = True
 
 
 def stack_of(method: object) -> list[Override]:
@@ -134,8 +139,6 @@ def when_filled(module: nn.Module, callback: Callable[[nn.Module], None]) -> Non
 
 
 def _has_overrides(attributes: dict[str, Any]) -> bool:
-    if attributes.keys().isdisjoint(_names):
-        return False
     return any(isinstance(attributes.get(name), Override) for name in list(_names))
 
 
@@ -145,10 +148,12 @@ class _Copier:
     Both copy and pickle look that method up on the instance.
     """
 
-    __slots__ = ("ref",)
+    __slots__ = ("is_shared", "ref")
 
     def __init__(self, module: nn.Module) -> None:
         self.ref: Callable[[], Any] = weakref.ref(module)
+        #: Whether the module may have several overrides. If not, removing one needs no search.
+        self.is_shared = False
 
     def __call__(self, protocol: int) -> Any:
         module: Any = self.ref()
@@ -161,7 +166,7 @@ class _Copier:
         return object.__new__, (_Copier,), [self.ref()]
 
     def __setstate__(self, state: list[nn.Module]) -> None:
-        self.ref = weakref.ref(state[0])
+        self.ref, self.is_shared = weakref.ref(state[0]), True
 
 
 def _stored_attributes(attributes: dict[str, Any]) -> dict[str, Any]:

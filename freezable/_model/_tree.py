@@ -45,8 +45,9 @@ def check_module(module: object) -> None:
 
 def unwrap(module: nn.Module) -> nn.Module:
     """The module inside any `torch.compile`, DDP, `DataParallel` and checkpoint wrappers."""
+    children = module._modules
     for name in WRAPPER_NAMES:
-        if name in module._modules and name == wrapped_name(type(module)):
+        if name in children and name == wrapped_name(type(module)):
             return unwrap(own_modules(module)[name])
     return module
 
@@ -65,24 +66,25 @@ class Tree:
         self.wrappers = {} if self.root is root else {root: self.root}
         parents: dict[nn.Module, list[nn.Module]] = {self.root: []}
         slots: list[Slot] = []
-        level = [self.root]
+        level = [(self.root, self.root._modules)]
         while level:
             next_level = []
-            for module in level:
+            for module, children in level:
                 for name, param in module._parameters.items():
                     if param is not None:
                         slots.append((module, name, param))
-                for outer in module._modules.values():
-                    if outer is None:
+                for child in children.values() if children else ():
+                    if child is None:
                         continue
-                    child = unwrap(outer) if outer._modules else outer
-                    if child is not outer:
-                        self.wrappers[outer] = child
+                    below = child._modules
+                    if below and (inner := unwrap(child)) is not child:
+                        self.wrappers[child] = inner
+                        child, below = inner, inner._modules
                     if child in parents:
                         parents[child].append(module)
                     elif skip is None or not skip(child):
                         parents[child] = [module]
-                        next_level.append(child)
+                        next_level.append((child, below))
             level = next_level
 
         #: Each module comes after the first of its parents. Only a shared one has several.
@@ -103,7 +105,8 @@ class Tree:
     def has_lost_parameters(self) -> bool:
         """Whether a slot no longer has the parameter that the walk found there."""
         for owner, name, param in self.slots:
-            if name not in owner._parameters or owner._parameters[name] is not param:
+            own = owner._parameters
+            if name not in own or own[name] is not param:
                 return True
         return False
 

@@ -11,7 +11,7 @@ from ._known import (
     when_spared,
     without_spared,
 )
-from ._own_train import overrides
+from ._own_train import is_gated, overrides
 from ._patches import hook_while_traced, protect_flags
 from ._rules import Claims, find_held_by_blocks
 from ._switch import change_mode
@@ -28,6 +28,7 @@ __all__ = [
     "gate",
     "holds_of",
     "hook_while_traced",
+    "is_gated",
     "known",
     "overrides",
     "protect_flags",

@@ -23,7 +23,7 @@ from .._state._record import Claim, record_of
 from .._state._tokens import share_token
 from .._state._transaction import transaction
 from ._known import DOUBTFUL_HOLD, known
-from ._own_train import GATE, has_own_train, intercept_train, is_gated, own_train
+from ._own_train import GATE, has_own_train, is_gated, own_train
 from ._patches import fit_hooks
 from ._switch import change_mode, inside, inside_train, train_subtree
 from ._update import catch_up, save_modes
@@ -34,7 +34,7 @@ class Guard(Hold):
 
     def __init__(self, module: nn.Module | None = None) -> None:
         if module is not None:  # pickle makes an empty one, and then calls `__setstate__`
-            super().__init__(module, known(type(module)))
+            super().__init__(module, known(type(module)), is_gated(type(module)))
             keep_global_hook("submodule", _pass_hold_on)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -78,7 +78,7 @@ class Guard(Hold):
     def copy_to(self, twin: nn.Module) -> None:
         hold = _new_hold(twin, self)
         hold.keep_alive = twin if hold.lasting or hold.watching else None
-        intercept_train(twin, hold)
+        hold.intercept(twin)
         if not hold.lasting:  # the two share their hooks, which therefore end with the block
             hold._end(twin)
 
@@ -159,7 +159,7 @@ def _pass_hold_on(parent: nn.Module, name: str, new: nn.Module | None) -> None:
             original = hold_of(old)
             hold, new.training = _new_hold(new, original), False
             hold.keep_alive = new if original and original.keep_alive is not None else None
-            intercept_train(new, hold)
+            hold.intercept(new)
 
 
 def _tensors_of(module: nn.Module) -> set[object]:

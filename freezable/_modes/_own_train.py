@@ -7,7 +7,6 @@ from typing import Any
 from torch import nn
 
 from .._hooks._methods import without_overrides
-from .._state._hold import Hold
 from .._torch._compiler import constant_when_compiled
 
 #: On the `train` of a `FreezableModule` class: the override that the class itself defined, if any.
@@ -39,8 +38,3 @@ def own_train(module: nn.Module) -> Callable[..., Any]:
     """What `module.train` would be without our overrides."""
     method = without_overrides(module.__dict__.get("train"))
     return functools.partial(type(module).train, module) if method is None else method
-
-
-def intercept_train(module: nn.Module, hold: Hold) -> None:
-    if "train" in module.__dict__ or not is_gated(type(module)):
-        hold.install(module)

@@ -13,7 +13,7 @@ from typing import TypeAlias
 from torch import nn
 
 from .._model._tree import Tree, own_buffers, present
-from .._state._record import Claim
+from .._state._record import Claim, holds_eval
 
 Claims: TypeAlias = dict[nn.Module, tuple[Claim, ...]]
 
@@ -40,16 +40,9 @@ def find_held(
                 _lapse_if_bare(module, tree.parents[module], claims, left, lost)
     held = {module for module in owners if module not in busy}
     for module, stack in claims.items():
-        if _holds(left.get(module, stack)):
+        if module not in held and holds_eval(left.get(module, stack)):
             held.add(module)
     return held, left
-
-
-def _holds(claims: tuple[Claim, ...]) -> bool:
-    for claim in claims:  # noqa: SIM110, as `any` would take three times as long
-        if claim.eval:
-            return True
-    return False
 
 
 def _lapse_if_bare(
@@ -58,7 +51,7 @@ def _lapse_if_bare(
     gone = [claim.by for parent in parents for claim in lost.get(parent, ())]
     if not gone or present(own_buffers(module)):
         return
-    if any(_holds(left.get(parent, claims.get(parent, ()))) for parent in parents):
+    if any(holds_eval(left.get(parent, claims.get(parent, ()))) for parent in parents):
         return
     stack = claims[module]
     lapses = [not claim.direct and claim.by in gone for claim in stack]

@@ -12,7 +12,7 @@ from .._model._tree import Tree, own_modules, present
 from .._state._hold import Hold, Holds, hold_of, is_held, spare_holds, store_holds
 from .._state._lock import LOCK
 from .._state._transaction import afterwards
-from ._own_train import has_own_train, intercept_train, own_train
+from ._own_train import has_own_train, own_train
 from ._patches import fit_hooks
 from ._repairs import is_in_call, put_back
 
@@ -32,25 +32,24 @@ def switch(tree: Tree, holds: Holds, held: set[nn.Module]) -> None:
         if module in held:
             if mode is None:
                 mode = module.training or bool(hold.pending or hold.running)
-                intercept_train(module, hold)
+                is_plain = not has_own_train(module)
                 hold.mode = hold.requested = mode
-                if hold.pending is None and mode and has_own_train(module):
-                    hold.pending = False
+                hold.intercept(module)
+                if is_plain:
+                    module.__dict__["training"] = False
                 else:
-                    hold.pending = None
-                    write_flag(module, False)
+                    _switch_own(module, hold, False, mode)
             elif module.training and hold.pending is None and not is_in_call(module):
                 write_flag(module, False)  # it was assigned by hand
         elif mode is not None:
             if hook:
                 put_back(module, for_all=True)
-            if hold.pending is None and mode and has_own_train(module):
-                hold.pending = True
-            else:
-                write_flag(module, mode)
-                hold.pending = None
             if not hold.watching:
                 hold.remove(module)
+            if has_own_train(module):
+                _switch_own(module, hold, mode, mode)
+            else:
+                module.__dict__["training"] = mode
             hold.mode = None
         if hook:
             fit_hooks(module, hold.known, hold.mode)
@@ -59,6 +58,15 @@ def switch(tree: Tree, holds: Holds, held: set[nn.Module]) -> None:
     store_holds(holds)
     if before:
         afterwards(_switch_wrappers, tree, before)
+
+
+def _switch_own(module: nn.Module, hold: Hold, mode: bool, is_change: bool) -> None:
+    """Have the module's own `train` called, or cancel the opposite call if that is yet to come."""
+    if is_change and hold.pending in (None, mode):
+        hold.pending = mode
+    else:
+        write_flag(module, mode)
+        hold.pending = None
 
 
 def _call_pending_train(module: nn.Module, hold: Hold) -> None:
@@ -129,7 +137,7 @@ def change_mode(module: nn.Module, mode: bool) -> None:
             return fit_hooks(module, hold.known, mode)
         if module.training == mode or not has_own_train(module):
             return write_flag(module, mode)
-    _call_own_train(module, hold or spare_holds.get(id(module)) or Hold(module, None), mode)
+    _call_own_train(module, hold or spare_holds.get(id(module)) or Hold(module, None, False), mode)
 
 
 @contextmanager

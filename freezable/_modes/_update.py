@@ -9,10 +9,9 @@ from .._model._paths import Paths
 from .._model._tree import Tree, own_modules
 from .._state._hold import Holds, is_held, store_holds
 from .._state._lock import LOCK
-from .._state._record import Recorded
+from .._state._record import Recorded, holds_eval
 from .._state._transaction import afterwards, on_rollback
 from ._known import DOUBTFUL_HOLD, host_of, without_spared
-from ._own_train import intercept_train, is_gated
 from ._rules import Claims, find_held, find_held_by_blocks
 from ._switch import change_mode, switch, write_flag
 
@@ -73,7 +72,7 @@ def _restore_modes(
         for (module, hold), state in zip(holds.items(), saved):
             hold.requested = state[4]
             if hold.mode is not None or hold.watching:
-                intercept_train(module, hold)
+                hold.intercept(module)
             else:
                 hold.remove(module)
     for module, mode in modes.items():
@@ -134,9 +133,10 @@ def _with_blocks(
     for stack in stacks:
         for block in stack:
             block.roots[tree.root] = None
+    holding = {stack for stack in stacks if holds_eval(stack)}
     blocked, may_train = [], []
     for owner, param, record in recorded:
-        if record.block_holds_eval():
+        if record.blocks in holding:
             blocked.append(owner)
         elif not record.freeze_holds_eval(param):
             may_train.append(owner)
@@ -149,18 +149,18 @@ def _with_blocks(
 def _mark_lasting(tree: Tree, recorded: Recorded, holds: Holds, lasting: set[nn.Module]) -> None:
     """Note which holds are lasting, and which modules must stay alive for their `train`."""
     watching = _find_watching(recorded) - lasting if len(lasting) < len(holds) else set()
-    in_freezable = tree.below([module for module in lasting if is_gated(type(module))])
+    in_freezable = tree.below([module for module in lasting if holds[module].is_gated])
     for module, hold in holds.items():
         was_lasting, was_watching = hold.lasting, hold.watching
         hold.lasting = module in lasting
-        hold.watching = module in watching and not is_gated(type(module))
+        hold.watching = module in watching and not hold.is_gated
         if module in in_freezable or not (hold.lasting or hold.watching):
             hold.keep_alive = module if hold.watching else None
         elif not (was_lasting and tree.root in lasting):
             # Otherwise a held `FreezableModule` may lie above this tree, so it is left as it is.
             hold.keep_alive = module
         if hold.watching:
-            intercept_train(module, hold)
+            hold.intercept(module)
         elif was_watching and not hold.lasting and hold.mode is None:
             hold.remove(module)
         if not hold.lasting:

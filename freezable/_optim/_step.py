@@ -77,18 +77,19 @@ def add_planner(planner: Planner) -> None:
     _planners.append(planner)
 
 
+@functools.cache
 def watch_steps() -> None:
     """Start to ask the planners. A feature calls this when it is first used."""
-    keep_global_hook("before step", _before_step)
+    ask_untraced = untraced(_ask_planners)
 
+    def before_step(optimizer: Optimizer, *_: object) -> None:
+        (ask_untraced if torch.compiler.is_compiling() else _ask_planners)(optimizer)
 
-def _before_step(optimizer: Optimizer, *_: object) -> None:
-    if _PLANNED not in optimizer.__dict__:
-        (untraced(_ask_planners) if torch.compiler.is_compiling() else _ask_planners)(optimizer)
+    keep_global_hook("before step", before_step)
 
 
 def _ask_planners(optimizer: Optimizer) -> None:
-    for planner in _planners:
+    for planner in () if _PLANNED in optimizer.__dict__ else _planners:
         if planner.concerns(optimizer):
             if not surround_step(type(optimizer), _with_plans):
                 raise FreezableError(

@@ -16,6 +16,7 @@ from ._forms import Match, Selector, covered, members, parse, parse_exclude
 from ._hints import no_match
 from ._matching import Matcher
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 
@@ -79,6 +80,11 @@ class Selection:
 
     def among(self, entries: list[T]) -> list[T]:
         return entries if self.is_everything else [e for e in entries if self.__contains__(e)]
+
+    def items_of(self, entries: Mapping[K, T]) -> list[tuple[K, T]]:
+        """The items whose keys are selected."""
+        items = list(entries.items())
+        return items if self.is_everything else [item for item in items if item[0] in self]
 
     def treat_as_tied(self, ties: list[set[Tensor]]) -> None:
         """Include or exclude all the parameters of each set, if any of them is."""

@@ -30,6 +30,8 @@ NOTHING = (OrderedDict, ())
 _MAP = "_freezable_grad_map"
 #: The maps of plain modules that have nothing frozen.
 _spare: Spares["GradMap"] = Spares()
+#: The `FreezableModule`s whose maps the metaclass has recorded.
+_permanent: Spares[object] = Spares()
 
 
 class GradMap:
@@ -38,11 +40,12 @@ class GradMap:
     __slots__ = ("is_permanent", "params", "records", "ref")
 
     def __init__(self, params: dict[str, Any]) -> None:
-        #: The module's own dict of parameters. Empty while the map is spare.
+        #: The module's own dict of parameters, which is all that a pickle knows of the module. A
+        #: map that was not unpickled finds that dict through `ref`, as a spare one has to.
         self.params = params
         #: Whether the map stays on its module when nothing is frozen, as in a `FreezableModule`.
         self.is_permanent = False
-        self.ref: Callable[[], object] = lambda: None
+        self.ref: Callable[[], nn.Module | None] = lambda: None
         self.records: dict[str, Record] = {}
 
     def __getitem__(self, name: str) -> Record:
@@ -50,14 +53,16 @@ class GradMap:
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         """Copies and pickles get the state that applies once all blocks have ended."""
-        live = {name: record_of(param) for name, param in present(self.params).items()}
+        module = self.ref()
+        params = self.params if module is None else own_parameters(module)
+        live = {name: record_of(param) for name, param in present(params).items()}
         saved = []
         for name, record in {**self.records, **present(live)}.items():
             if record.freezes or record.blocks or record.entries:
                 freezes = [freeze[:3] for freeze in record.freezes]
                 flag = record.flag if record.blocks else None
                 saved.append((name, freezes, flag, record.on_meta, record.entries))
-        return (restore_grad_map, (PICKLE_VERSION, self.params, saved)) if saved else NOTHING
+        return (restore_grad_map, (PICKLE_VERSION, params, saved)) if saved else NOTHING
 
 
 def check_pickle_version(version: int) -> None:
@@ -91,11 +96,14 @@ def find_records(tree: Tree) -> Recorded | None:
 
     Returns None while `functional_call` has put other tensors in the parameters' places.
     """
-    recorded = []
+    recorded, latest, records = [], None, {}
+    spare = {} if id(tree.root) in _permanent else _spare  # a spare there has to be put back
     for owner, name, param in tree.slots:
+        if owner is not latest:
+            grad_map, latest = owner.__dict__.get(_MAP) or spare.get(id(owner)), owner
+            records = grad_map.records if type(grad_map) is GradMap else {}
         record = record_of(param)
-        grad_map = owner.__dict__.get(_MAP) or _spare.get(id(owner))
-        if not (record and type(grad_map) is GradMap and grad_map.records.get(name) is record):
+        if record is None or record is not records.get(name):
             return _make_records(tree)
         recorded.append((owner, param, record))
     return recorded
@@ -113,25 +121,28 @@ def require_records(tree: Tree) -> Recorded:
 
 def store_maps(tree: Tree, recorded: Recorded) -> None:
     """Put the maps that say something on their modules, and take the others off."""
+    if id(tree.root) in _permanent:
+        return
     needed = {o for o, _, r in recorded if r.blocks or r.freezes or r.entries or r.undone}
-    for owner in [owner for owner in needed if type(owner) is ParametrizationList]:
-        needed.update(module for module, _ in _places(tree, owner, ""))
-    for module in tree.modules:
-        attributes = module.__dict__
-        if _MAP not in attributes:
-            if module in needed and (grad_map := _spare.pop(id(module), None)):
-                grad_map.params, attributes[_MAP] = own_parameters(module), grad_map
-        elif module not in needed and not getattr(attributes[_MAP], "is_permanent", False):
-            _put_away(module, attributes.pop(_MAP))
+    if ParametrizationList in map(type, needed):
+        needed.update([host for owner in needed for host, _ in _places(tree, owner, "")])
+    for module in needed:
+        if grad_map := _spare.pop(id(module), None):
+            module.__dict__[_MAP] = grad_map
+    for module in tree.parents.keys() - needed:
+        if (grad_map := module.__dict__.get(_MAP)) is None:
+            continue
+        if type(grad_map) is not GradMap or grad_map.ref() is not module:  # it came with a copy
+            _new_spare(module).records.update(getattr(grad_map, "records", {}))
+        elif not grad_map.is_permanent:
+            _spare[id(module)] = module.__dict__.pop(_MAP)
 
 
-def keep_maps(tree: Tree) -> None:
-    """Record the maps of a `FreezableModule`, which stay on their modules for good."""
-    find_records(tree)
-    for module in tree.modules:
-        if grad_map := _map_of(module):
-            grad_map.params, grad_map.is_permanent = own_parameters(module), True
-            vars(module)[_MAP] = _spare.pop(id(module), grad_map)
+def keep_maps(root: nn.Module) -> None:
+    """Record the maps of a new `FreezableModule`, which stay on their modules for good."""
+    _permanent[id(root)] = _permanent.reference(root)
+    # Parts that were finished earlier are skipped, or nesting would take quadratic time.
+    _make_records(Tree(root, skip=lambda part: id(part) in _permanent))
 
 
 def _map_of(module: nn.Module) -> GradMap | None:
@@ -139,12 +150,10 @@ def _map_of(module: nn.Module) -> GradMap | None:
     return grad_map if type(grad_map) is GradMap else _spare.get(id(module))
 
 
-def _put_away(module: nn.Module, grad_map: object) -> GradMap:
-    if type(grad_map) is not GradMap or grad_map.ref() is not module:  # new, or from a copy
-        records, grad_map = getattr(grad_map, "records", {}), GradMap({})
-        grad_map.records, grad_map.ref = dict(records), _spare.reference(module)
-    grad_map.params = {}
-    _spare[id(module)] = grad_map
+def _new_spare(module: nn.Module) -> GradMap:
+    vars(module).pop(_MAP, None)
+    grad_map = _spare[id(module)] = GradMap({})
+    grad_map.ref = _spare.reference(module)
     return grad_map
 
 
@@ -161,8 +170,11 @@ def _make_records(tree: Tree) -> Recorded | None:
     for owner, name, param in tree.slots:
         record = record_of(param) or attach(param, _inherit(param, predecessors[param]))
         for module, key in _places(tree, owner, name):
-            grad_map = _map_of(module) or _put_away(module, vars(module).pop(_MAP, None))
+            grad_map = _map_of(module) or _new_spare(module)
             grad_map.records[key] = record
+            if id(tree.root) in _permanent:
+                grad_map.is_permanent = True
+                vars(module)[_MAP] = _spare.pop(id(module), grad_map)
         recorded.append((owner, param, record))
     store_maps(tree, recorded)
     return recorded

@@ -17,10 +17,13 @@ class Hold(Override):
 
     name, stored = "train", True
 
-    def __init__(self, module: nn.Module, known: Any) -> None:
+    def __init__(self, module: nn.Module, known: Any, is_gated: bool) -> None:
         self.ref, self.shadowed, self._copier = spare_holds.reference(module), None, None
+        self.key = id(module)
         #: The row of the module's class in the table of known classes.
         self.known = known
+        #: Whether its class sends `train()` to us, so that the instance needs no override.
+        self.is_gated = is_gated
         #: Whether this is the module's attribute, and not a spare.
         self.is_attached = False
         self.claims: tuple[Claim, ...] = ()
@@ -46,6 +49,10 @@ class Hold(Override):
         self.keep_alive: nn.Module | None = None
         #: The wholly held `TransformerEncoder` that the module is part of.
         self.encoder: Callable[[], nn.Module | None] | None = None
+
+    def intercept(self, module: nn.Module) -> None:
+        if not self.is_gated or "train" in module.__dict__:
+            self.install(module)
 
 
 Holds: TypeAlias = dict[nn.Module, Hold]
@@ -74,8 +81,8 @@ def store_holds(holds: Holds) -> None:
             or hold.pending is not None
         ):
             if not hold.is_attached:
-                spare_holds.pop(id(module), None)
+                spare_holds.pop(hold.key, None)
                 module.__dict__[HOLD], hold.is_attached = hold, True
         elif hold.is_attached:
             module.__dict__.pop(HOLD, None)
-            spare_holds[id(module)], hold.is_attached = hold, False
+            spare_holds[hold.key], hold.is_attached = hold, False

@@ -1,7 +1,7 @@
 """The record of everything that keeps one parameter frozen."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
@@ -101,12 +101,6 @@ class Record:
                 return not self.lasting_flag(param)
         return False
 
-    def block_holds_eval(self) -> bool:
-        for block in self.blocks:  # noqa: SIM110, as `any` would take three times as long
-            if block.eval:
-                return True
-        return False
-
     def push(self, param: Tensor, freeze: Freeze) -> None:
         self.freezes += (freeze,)
         self.on_meta = param.is_meta
@@ -124,29 +118,48 @@ class Record:
         if self.on_meta:
             self.undone += (undone,)
 
-    # The steps of these two methods are ordered so that `leave` repairs either after a Ctrl-C.
-
-    def enter(self, param: Tensor, block: Block) -> None:
-        if block not in self.blocks:  # a tied parameter is entered once for each of its owners
-            self.flag = self.lasting_flag(param)
-            self.blocks += (block,)
-            param.requires_grad = False
-
-    def leave(self, param: Tensor, block: Block) -> None:
-        if self.blocks == (block,):
-            set_flag(param, self.flag)
-            self.blocks = ()
-        elif self.blocks:
-            self.blocks = tuple(other for other in self.blocks if other is not block)
-
 
 #: For each slot of a tree: the owner, the parameter and its record.
 Recorded: TypeAlias = Sequence[tuple[nn.Module, nn.Parameter, Record]]
 
 
+def holds_eval(stack: Sequence[Claim | Block]) -> bool:
+    for entry in stack:  # noqa: SIM110, as `any` would take three times as long
+        if entry.eval:
+            return True
+    return False
+
+
+# The steps of these two functions are ordered so that `leave_block` repairs either after a Ctrl-C.
+
+
+def enter_block(recorded: Iterable[tuple[object, Tensor, Record]], block: Block) -> None:
+    alone = (block,)
+    for _, param, record in recorded:
+        if not record.blocks:
+            record.flag, record.blocks = param.requires_grad, alone
+        elif block not in record.blocks:  # a tied parameter comes up once for each owner
+            record.blocks += alone
+        param.requires_grad = False
+
+
+def leave_block(recorded: Iterable[tuple[object, Tensor, Record]], block: Block) -> None:
+    alone = (block,)
+    for _, param, record in recorded:
+        if record.blocks == alone:
+            set_flag(param, record.flag)
+            record.blocks = ()
+        elif record.blocks:
+            record.blocks = tuple(other for other in record.blocks if other is not block)
+
+
+def lasting_flags(recorded: Recorded) -> list[bool]:
+    return [record.lasting_flag(param) for _, param, record in recorded]
+
+
 def save_records(recorded: Recorded) -> list[bool]:
     """Have a rollback restore these records, flags and gradients. Returns the lasting flags."""
-    flags = [record.lasting_flag(param) for _, param, record in recorded]
+    flags = lasting_flags(recorded)
     saved = [(r.freezes, r.entries, r.on_meta, r.undone, p.grad) for _, p, r in recorded]
     on_rollback(_restore_records, recorded, flags, saved)
     return flags

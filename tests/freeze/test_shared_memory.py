@@ -5,7 +5,7 @@ import torch
 from support.models import assert_equal, backward, trainable
 from torch import nn
 
-from freezable import (
+from freezable import FreezableError, flatten_params, (
     FreezableWarning,
     VerificationError,
     flatten_params,
@@ -65,3 +65,13 @@ def test_disjoint_parts_of_one_buffer_are_sound(flatten):
     before = model[0].weight.clone()
     verified_step(freeze(model, "0"))
     assert_equal(model[0].weight, before)
+
+
+@pytest.mark.parametrize("other", [nn.Parameter, nn.Buffer, lambda w: nn.Parameter(w[:, :1])])
+def test_flattening_refuses_to_separate_tensors_that_share_memory(other):
+    model = nn.ModuleDict({"a": nn.Linear(2, 2), "b": nn.Module()})
+    model.b.weight = other(model.a.weight.data)
+    with pytest.raises(
+        FreezableError, match="'a.weight' and 'b.weight' .* the same memory"
+    ):
+        flatten_params(model, "a")

@@ -91,4 +91,4 @@ def classes_in(package):
     files = (
         folder.glob("[nj][ni]*/**/*.py") if package == "torch" else folder.rglob("*.py")
     )  # nn, jit
-    return {name for f in files for name in re.findall(r"\nclass (\w+)", f.read_text("utf-8"))}
+    return {name for f in files for name in re.findall(r"\n *class (\w+)", f.read_text("utf-8"))}

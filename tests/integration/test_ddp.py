@@ -5,6 +5,7 @@ import datetime
 import functools
 import gc
 import io
+import pickle
 import random
 import weakref
 from pathlib import Path
@@ -94,10 +95,30 @@ def wrapped_before_this_package_was_ever_used():
     pairs[0].wrapper, pairs[2].wrapper = DDP(pairs[0].model), DDP(pairs[2].model)
     pairs[1].wrapper = DDP(pairs[1].model, find_unused_parameters=True)
     pairs[1].backward(sync=False)
+    if dist.get_rank() == 0:  # its first use, on another model, and then one on a wrapped model
+        freeze(nn.PReLU())
+        assert not any(pair.wrapper._forward_pre_hooks for pair in pairs)
+        with as_frozen(pairs[2].model):
+            pass
+    pairs[2].train()
     for pair in pairs:
         pair.both(lambda model: unfreeze(model.first, partial=False))
         pair.both(freeze, "head")
         pair.train()
+
+
+@scenario()
+def a_wrapper_of_an_untouched_model_is_left_alone():
+    freeze(nn.PReLU())
+    pair = Pair(Sparse)
+    pair.both(lambda model: model.head.requires_grad_(False))
+    pair.wrapper = DDP(pair.model)
+    freeze(nn.PReLU())
+    pair.train()
+    assert not pair.wrapper._forward_pre_hooks
+    assert b"freezable" not in pickle.dumps(pair.wrapper)
+    pair.both(functools.partial(unfreeze, partial=False))
+    pair.train()
 
 
 @scenario(*OPTIONS)

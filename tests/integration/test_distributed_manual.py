@@ -82,5 +82,5 @@ def test_the_benchmark_runs():
 
 
 if __name__ == "__main__":
-    os.chdir(sys.argv[2])
+    os.chdir(sys.argv[1])
     scenario.main()

@@ -3,37 +3,13 @@
 import itertools
 import multiprocessing
 import os
-import sys
 import threading
 
 import pytest
-from support.models import both_kinds, container, observe
+from support.models import both_kinds, container, interrupted, observe
 from torch import nn
 
-import freezable
 from freezable import as_frozen, freeze, unfreeze
-
-PACKAGE = os.path.dirname(freezable.__file__)
-
-
-def interrupted(run, at):
-    """Run it with a Ctrl-C at the start of this package's `at`-th call. Returns it, if it came."""
-    calls = itertools.count()
-
-    def trace(frame, event, _):
-        is_generator = frame.f_code.co_flags & 0x20  # an error while one is closed is only printed
-        if frame.f_code.co_filename.startswith(PACKAGE) and not is_generator and next(calls) == at:
-            raise KeyboardInterrupt
-
-    earlier = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        run()
-    except KeyboardInterrupt as interrupt:
-        return interrupt
-    finally:
-        sys.settrace(earlier)
-    return None
 
 
 @both_kinds

@@ -4,13 +4,17 @@ import contextlib
 import copy
 import gc
 import io
+import itertools
+import os
 import pickle
+import sys
 
 import pytest
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+import freezable
 from freezable import FreezableError, FreezableModule
 
 
@@ -169,3 +173,28 @@ def through_torch_save(value):
 copiers = pytest.mark.parametrize(
     "clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), through_torch_save]
 )
+
+
+def interrupted(run, at):
+    """Run it with a Ctrl-C at the start of this package's `at`-th call. Returns it, if it came."""
+    calls = itertools.count()
+
+    def trace(frame, event, _):
+        # Python only prints an error in a weak reference's callback, or in a closing generator.
+        is_lost = frame.f_code.co_flags & 0x20 or frame.f_code.co_name == "_remove_mark"
+        if (
+            frame.f_code.co_filename.startswith(os.path.dirname(freezable.__file__))
+            and not is_lost
+            and next(calls) == at
+        ):
+            raise KeyboardInterrupt
+
+    earlier = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        run()
+    except KeyboardInterrupt as interrupt:
+        return interrupt
+    finally:
+        sys.settrace(earlier)
+    return None

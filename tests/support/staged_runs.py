@@ -212,12 +212,12 @@ def trainer_resumes(case, folder):
 
 @scenario("epochs", "rotating", "entries")
 def under_lightning(case):
-    lightning_resumes(case, Path(sys.argv[2], f"lightning-{case}"))
+    lightning_resumes(case, Path(sys.argv[1], f"lightning-{case}"))
 
 
 @scenario("epochs", "rotating", "peft")
 def under_trainer(case):
-    trainer_resumes(case, Path(sys.argv[2], f"trainer-{case}"))
+    trainer_resumes(case, Path(sys.argv[1], f"trainer-{case}"))
 
 
 if __name__ == "__main__":

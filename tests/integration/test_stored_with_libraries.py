@@ -1,0 +1,47 @@
+"""Callbacks and other libraries' models, as a release pickled them."""
+
+import pickle
+
+import pytest
+import torch
+from support import picklable
+from support.models import observe, trainable
+from support.scripts import ROOT
+from support.staged_runs import Task, fit
+
+import freezable
+
+
+@pytest.fixture(params=["0.2", "today"])
+def stored(request):
+    if request.param == "today":
+        return pickle.loads(pickle.dumps(picklable.with_libraries()))
+    path = ROOT / "tests" / "fixtures" / f"libraries-{request.param}.pt"
+    return torch.load(path, weights_only=False)
+
+
+def test_models(stored):
+    adapted, llama = stored["adapted"], stored["llama"]
+    before = observe(adapted)
+    adapted[0].set_adapter("default")
+    assert observe(adapted) == before
+    assert trainable(freezable.unfreeze(adapted)) == {f"0.lora_{x}.default.weight" for x in "AB"}
+    assert "set_adapter" not in vars(adapted[0])
+    assert len(llama.train().layers[0]._forward_pre_hooks) == 1
+    assert not freezable.unfreeze(llama).layers[0]._forward_pre_hooks
+
+
+def test_the_callback_for_trainer(stored):
+    import transformers
+
+    model, state = picklable.layers(), transformers.TrainerState()
+    arguments = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
+    stored["transformers"].on_train_begin(None, state, None, **arguments)
+    assert trainable(model) == {"2.weight", "2.bias"}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_callback_for_lightning(stored):
+    model = Task()
+    fit(model, stored["lightning"], max_epochs=1)
+    assert trainable(model) == {"head.fc.weight", "head.fc.bias"}
