@@ -66,7 +66,7 @@ class Edit:
         save_modes(tree, recorded, self.holds)
         self._before = save_records(recorded)
         self._joins = []
-        if selections and (selections[0].indexed or [r for _, _, r in recorded if r.entries]):
+        if selections and (selections[0].indexed or any(r.entries for _, _, r in recorded)):
             self._joins = [cut(self, selections) for cut in _cutters]
 
     def push(self, target: Target, site: tuple[str, int] | None) -> None:

@@ -5,7 +5,8 @@ import torch
 from support.models import assert_equal, backward, trainable
 from torch import nn
 
-from freezable import FreezableError, flatten_params, (
+from freezable import (
+    FreezableError,
     FreezableWarning,
     VerificationError,
     flatten_params,
@@ -71,7 +72,5 @@ def test_disjoint_parts_of_one_buffer_are_sound(flatten):
 def test_flattening_refuses_to_separate_tensors_that_share_memory(other):
     model = nn.ModuleDict({"a": nn.Linear(2, 2), "b": nn.Module()})
     model.b.weight = other(model.a.weight.data)
-    with pytest.raises(
-        FreezableError, match="'a.weight' and 'b.weight' .* the same memory"
-    ):
+    with pytest.raises(FreezableError, match="'a.weight' and 'b.weight' .* the same memory"):
         flatten_params(model, "a")
