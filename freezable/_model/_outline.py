@@ -38,6 +38,9 @@ def items(paths: Paths, i: int) -> list[int | None]:
     """What an index counts. As in a `Sequential`, a child that is None takes up a position."""
     if not has_model(paths):
         return list(paths.children(i))
-    entry = paths.objects[i]
-    names = entry[1] if isinstance(entry, tuple) else _item_names(entry)
-    return [paths.by_name.get(join(paths.names[i], name)) for name in names]
+    if i not in paths.memo:
+        entry = paths.objects[i]
+        names = entry[1] if isinstance(entry, tuple) else _item_names(entry)
+        paths.memo[i] = [paths.by_name.get(join(paths.names[i], name)) for name in names]
+    found: list[int | None] = paths.memo[i]
+    return found

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._errors import FreezableError, listing
+from .._torch._wrappers import wrapped_name
 from ._tree import Tree, own_modules, own_parameters, present, saved_buffers, unwrap
 
 MAX_PATHS = 1_000_000
@@ -28,6 +29,10 @@ class Paths:
         self.objects = [entry for _, entry, _ in entries]
         self.parents = [parent for _, _, parent in entries]
         self.by_name = {name: i for i, name in enumerate(self.names)}
+        #: Where selectors keep what they have worked out about these paths.
+        self.memo: dict[object, Any] = {}
+        #: The wrappers' attributes that these paths leave out, but those of version 0.1 had.
+        self.former_components: list[str] = []
         self.by_object: dict[Any, list[int]] = {}
         for i, entry in enumerate(self.objects):
             if entry in self.by_object:
@@ -55,7 +60,9 @@ class Paths:
                 entries += [(prefix + name, b, here) for name, b in saved_buffers(module).items()]
             for name, child in _children(module)[::-1]:
                 stack.append((prefix + name, child, here))
-        return Paths(entries)
+        paths = Paths(entries)
+        paths.former_components = _former_components(tree)
+        return paths
 
     @staticmethod
     def of_names(named: Mapping[str, Any]) -> "Paths":
@@ -103,6 +110,16 @@ class Paths:
 
     def _distinct(self, kind: type) -> dict[str, Any]:
         return {self.name_of(entry): entry for entry in self.by_object if isinstance(entry, kind)}
+
+
+def _former_components(tree: Tree) -> list[str]:
+    names = []
+    for wrapper in tree.wrappers:
+        while name := wrapped_name(type(wrapper)):
+            if name == "_fsdp_wrapped_module" or type(wrapper).__module__.startswith("deepspeed."):
+                names.append(name)
+            wrapper = own_modules(wrapper)[name]
+    return names
 
 
 def _numbers_in_order(parts: list[str]) -> list[tuple[int, str]]:

@@ -1,5 +1,6 @@
 """What counts as a selector, and how a match of one is described."""
 
+import difflib
 import inspect
 import re
 import reprlib
@@ -117,12 +118,36 @@ def parse(selector: object) -> list[Any]:
 
 def _is_difference(mapping: Mapping[Any, object]) -> bool:
     known = [key for key in ("include", "exclude") if key in mapping]
+    if len(known) < len(mapping) and not torch.compiler.is_dynamo_compiling():
+        _check_keys(mapping)
     if known and len(known) < len(mapping):
         warn(
             f"A mapping with the keys {listing(mapping)} picks the union of all its values. To "
             "leave something out, use the keys 'include' and 'exclude' alone."
         )
     return "exclude" in known and len(known) == len(mapping)
+
+
+def _check_keys(mapping: Mapping[Any, object]) -> None:
+    """Catch a wrong word for `exclude`, whose value would be picked instead of left out."""
+    for key, value in mapping.items():
+        if not isinstance(key, str) or key in ("include", "exclude") or len(key) > 20:
+            continue
+        word = key.strip().lower()
+        if isinstance(value, (nn.Module, Tensor)) and word not in ("exclude", "excludes", "except"):
+            continue  # the keys are probably the names of a model's parts
+        near = difflib.get_close_matches(word, ("exclude", "include"), n=1, cutoff=0.8)
+        meant = "exclude" if word.startswith(("exclu", "except")) else "".join(near)
+        if meant == "exclude" or (meant and "exclude" in mapping):
+            raise FreezableError(
+                f"A mapping with the key {key!r} would pick the union of all its values. Did you "
+                f"mean the key {meant!r}?"
+            )
+        if word in ("ignore", "not", "omit", "skip", "without"):
+            warn(
+                f"A mapping picks the union of all its values, also of the one under {key!r}. To "
+                "leave that out, use the key 'exclude'. To pick it, use another key or a list."
+            )
 
 
 def members(items: Iterable[object]) -> list[object]:

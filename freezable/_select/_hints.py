@@ -10,7 +10,15 @@ from .._errors import FreezableError, closest, listing
 from .._model._outline import class_of, has_model, items
 from .._model._paths import Paths
 from ._forms import describe
-from ._text import INDEX, INDEX_IN_PATH, fits, match_text, read_index, resolve
+from ._text import (
+    INDEX_AFTER_WILDCARD,
+    INDEX_IN_PATH,
+    fits,
+    match_text,
+    read_index,
+    resolve,
+    rows_instead,
+)
 
 
 def takes_no_entries(selector: object) -> FreezableError:
@@ -62,7 +70,7 @@ def _suggest_class(paths: Paths, wanted: str) -> str:
 
 def _bad_index(paths: Paths, text: str) -> str:
     """What is wrong with the first index that does not fit what it follows, if any."""
-    if wild := re.search(rf"[*?]\[(?:{INDEX})]", text):
+    if wild := INDEX_AFTER_WILDCARD.search(text):
         return f"An index has to follow a name, so in {wild[0]!r} the brackets are a glob's set."
     for bracket in INDEX_IN_PATH.finditer(text):
         if parents := resolve(paths, text[: bracket.start()]).hits:
@@ -74,7 +82,9 @@ def _bad_index(paths: Paths, text: str) -> str:
                 return f"{bracket[0]} is empty or out of range for the rows of {name!r}."
             if not fits(read_index(bracket[1]), count):
                 children = "1 child" if count == 1 else f"{count} children"
-                return f"{bracket[0]} is empty or out of range: {name!r} has {children}."
+                rows = rows_instead(paths, parents, text[: bracket.start()], bracket[0])
+                fault = f"{bracket[0]} is empty or out of range: {name!r} has {children}."
+                return f"{fault} {rows}".strip()
     return ""
 
 

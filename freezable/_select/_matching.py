@@ -25,7 +25,10 @@ def match(paths: Paths, selector: Any, *, may_be_outside: bool = False) -> list[
         return [_match_object(paths, selector, may_be_outside)]
     if isinstance(selector, (str, re.Pattern)):
         if not torch.compiler.is_dynamo_compiling():
-            return [_within_rows(paths, one) for one in match_text(paths, selector)]
+            matches = match_text(paths, selector)
+            if paths.former_components and not all(one.found for one in matches):
+                matches = _match_former_path(paths, selector) or matches
+            return [_within_rows(paths, one) for one in matches]
         return [
             Match(piece or selector, list(hits), length, len(hits) > 0, optional, spared)
             for piece, hits, length, optional, spared in _match_untraced(selector, *outline(paths))
@@ -36,6 +39,16 @@ def match(paths: Paths, selector: Any, *, may_be_outside: bool = False) -> list[
     else:
         hits = [i for i, p in entries if isinstance(p, Tensor) and selector(paths.names[i], p)]
     return [Match(selector, hits, 0, len(hits) > 0)]
+
+
+def _match_former_path(paths: Paths, selector: Any) -> list[Match]:
+    """Version 0.1 took `module.head` for an engine's `head`, so such selectors have to work."""
+    wrapper = "|".join(set(paths.former_components))
+    text = selector if isinstance(selector, str) else selector.pattern
+    text = re.sub(rf"(?<!\w)(?:{wrapper})\\?\.|(?:\\?\.|\A)(?:{wrapper})\Z", "", text)
+    bare = (text or "*") if isinstance(selector, str) else re.compile(text, selector.flags)
+    matches = match_text(paths, bare)
+    return matches if any(one.found for one in matches) else []
 
 
 def _within_rows(paths: Paths, found: Match) -> Match:

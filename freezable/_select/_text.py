@@ -1,9 +1,10 @@
 """Strings and regular expressions: unions, prefixes, globs and indexes."""
 
 import fnmatch
+import itertools
 import re
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from .._errors import FreezableError, listing
 from .._model._outline import class_of, has_model, items
 from .._model._paths import Paths
-from ._forms import Match
+from ._forms import Match, covered
 
 #: Each is tried both as a set and as an index, so many of them would be slow.
 _MAX_BRACKETS = 32
@@ -80,6 +81,8 @@ def _match_piece(paths: Paths, piece: str, whole: str) -> list[Match]:
 def _match_path(paths: Paths, text: str) -> list[Match]:
     warning = "" if text in paths.by_name else check_sets(paths, text)
     hits, rows = resolve(paths, text)
+    if hits and text not in paths.by_name:
+        _check_index_after_wildcard(paths, text, hits)
     # After an index, the part that is spelled out may be longer for some hits than for others.
     # Those get further matches, which pick nothing new.
     by_length: dict[int, list[int]] = {}
@@ -139,6 +142,8 @@ _BOUND = rf"(?:{_NUMBER}| *)"
 INDEX = rf"{_BOUND}:{_BOUND}(?::{_BOUND})?|{_NUMBER}(?:,{_NUMBER})*"
 #: An index follows a name or another bracket, and nothing but an index follows it in its component.
 INDEX_IN_PATH = re.compile(rf"(?<=[^*?.])\[({INDEX})](?=[.\[]|\Z)")
+INDEX_AFTER_WILDCARD = re.compile(rf"[*?]\[({INDEX})]")
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _GLOB_SET = re.compile(r"\[!?.[^]]*]")
 
 
@@ -169,6 +174,8 @@ def resolve(paths: Paths, text: str, bases: Hits | None = None) -> Reached:
         index = read_index(bracket[1])
         start, is_literal = bracket.end(), is_literal and _literal_length(head) is None
         children = pick(paths, list(parents), index)
+        if children and (hint := rows_instead(paths, parents, head, bracket[0])):
+            raise FreezableError(f"In {text!r}, {bracket[0]} picks no parameter. {hint}")
         tensors = {i: n for i, n in parents.items() if issubclass(class_of(paths, i), Tensor)}
         if tensors and start == len(text):
             if children:
@@ -185,9 +192,9 @@ def resolve(paths: Paths, text: str, bases: Hits | None = None) -> Reached:
 
 def descend(paths: Paths, pattern: str, bases: Hits | None = None, is_literal: bool = True) -> Hits:
     """What a name or a glob matches, as a whole path or as the rest of one after a base."""
-    matches, end = None, re.split(r"[*?\]]", pattern)[-1]
-    if any(special in pattern for special in "*?["):
-        matches = re.compile(fnmatch.translate(pattern)).match
+    if bases is None and (pattern, is_literal) in paths.memo:
+        return dict(paths.memo[pattern, is_literal])
+    is_glob, end = any(special in pattern for special in "*?["), re.split(r"[*?\]]", pattern)[-1]
     dot = "." if bases is None and pattern.startswith("*.") else ""
     length = _literal_length(pattern)
     hits: Hits = {}
@@ -195,18 +202,44 @@ def descend(paths: Paths, pattern: str, bases: Hits | None = None, is_literal: b
         prefix, found = paths.names[base], []
         if prefix + pattern in paths.by_name:
             found = [paths.by_name[prefix + pattern]]
-        elif matches:
+        elif is_glob:
+            among = _candidates(paths, pattern) if bases is None else range(base, paths.ends[base])
+            rests = ((i, dot + paths.names[i][len(prefix) :]) for i in among)
             # `endswith` spares the expression from backtracking through each long name.
-            rests = [dot + name[len(prefix) :] for name in paths.names[base : paths.ends[base]]]
-            found = [
-                i for i, rest in enumerate(rests, base) if rest.endswith(end) and matches(rest)
-            ]
+            found = [i for i, r in rests if r.endswith(end) and fnmatch.fnmatchcase(r, pattern)]
         for i in found:
             if is_literal:
                 is_whole = length is None or paths.names[i] == prefix + pattern
                 spelled = len(paths.names[i]) if is_whole else len(prefix) + (length or 0)
             hits[i] = max(spelled, hits.get(i, 0))
+    if bases is None:
+        paths.memo[pattern, is_literal] = dict(hits)
     return hits
+
+
+def _candidates(paths: Paths, glob: str) -> Sequence[int]:
+    """The paths that a glob could match, so that a long list of globs takes linear time.
+
+    A part of the glob that has no wildcard must match one whole component of a path. So only the
+    subtrees of the modules and parameters that have such a name need to be tried.
+    """
+    if "by length" not in paths.memo:
+        paths.memo["by length"] = by_length = {}
+        for i in range(1, len(paths.names)):
+            name = _own_name(paths, i)
+            size, roots = by_length.setdefault(len(name), {}).get(name, (0, []))
+            roots.append(i)
+            by_length[len(name)][name] = (size + paths.ends[i] - i, roots)
+    if any(fnmatch.fnmatchcase(".", found) for found in _GLOB_SET.findall(glob)):
+        return range(len(paths.names))
+    options = [[(len(paths.names), [0])]]
+    for part in glob.split("."):
+        if part and "*" not in part and "?" not in part:
+            names = paths.memo["by length"].get(len(_GLOB_SET.sub("?", part)), {})
+            fitting = [n for n in names if fnmatch.fnmatchcase(n, part)] if "[" in part else [part]
+            options.append([names[name] for name in fitting if name in names])
+    best = min(options, key=lambda option: sum(size for size, _ in option))
+    return covered(paths, [Match(glob, [root for _, roots in best for root in roots])])
 
 
 def _literal_length(pattern: str) -> int | None:
@@ -216,6 +249,11 @@ def _literal_length(pattern: str) -> int | None:
 
 
 def read_index(text: str) -> Index:
+    if re.search("-0+(?![0-9])", text):
+        raise FreezableError(
+            f"The index [{text}] counts 0 from the end, but -0 is the start, so [-0:] would pick "
+            "everything. To pick nothing, leave this piece out. To start at 0, drop the minus."
+        )
     if ":" not in text:
         return [int(number) for number in text.split(",")]
     index = slice(*[int(bound) if bound.strip() else None for bound in text.split(":")])
@@ -255,6 +293,11 @@ def check_sets(paths: Paths, text: str) -> str:
 
     As a glob, `layers.[0-11]` picks layers 0 and 1.
     """
+    if "[^" in text:
+        raise FreezableError(
+            f"In {text!r}, the ^ does not negate the set, as it would in a regular expression. "
+            f"Did you mean {text.replace('[^', '[!')!r}?"
+        )
     warning = ""
     for bracket in _COMPONENT.finditer(text):
         before, inside, after = text[: bracket.start()], bracket[1], text[bracket.end() :]
@@ -284,6 +327,38 @@ def check_sets(paths: Paths, text: str) -> str:
             spelling = ", ".join(paths.names[i] for i in wanted)
         raise FreezableError(f"{fault} Did you mean {spelling!r}?")
     return warning or _slice_as_set(paths, text)
+
+
+def _check_index_after_wildcard(paths: Paths, text: str, hits: Hits) -> None:
+    """As a glob, `layers.*[-1]` picks the names that end in `-` or `1`."""
+    for bracket in INDEX_AFTER_WILDCARD.finditer(text):
+        if re.search("[-:]", bracket[1]):
+            before, after = text[: bracket.start()], text[bracket.start() + 1 :]
+            advice = "Write a name before the index."
+            if before.endswith(".") and "*" not in before[-2:]:
+                advice = f"For a position in each child, write {f'{before[:-1]}[:]{after}'!r}."
+            raise FreezableError(
+                f"In {text!r}, [{bracket[1]}] follows a wildcard, so it is a glob's set of single "
+                f"characters and picks {listing((paths.names[i] for i in hits), 4)}. {advice}"
+            )
+
+
+def rows_instead(paths: Paths, parents: Iterable[int], head: str, index: str) -> str:
+    """A hint if an index follows a module whose weights are all its own, as fused experts' are."""
+    for parent in parents:
+        if issubclass(class_of(paths, parent), (Tensor, *_CONTAINERS)):
+            continue
+        below = range(parent + 1, paths.ends[parent])
+        tensors = (i for i in below if issubclass(class_of(paths, i), Tensor))
+        own = list(itertools.takewhile(lambda i: paths.parents[i] == parent, tensors))  # noqa: B023
+        if own and not any(issubclass(class_of(paths, i), Tensor) for i in below[len(own) :]):
+            prefix = paths.names[parent] if head[:1] in ("", ".") else head
+            rows = ", ".join(f"{prefix}.{_own_name(paths, i)}{index}" for i in own)
+            return (
+                f"An index counts a module's children, and {paths.names[parent]!r} has its weights "
+                f"in parameters of its own. For their rows, write {rows!r}."
+            )
+    return ""
 
 
 def _slice_as_set(paths: Paths, text: str) -> str:

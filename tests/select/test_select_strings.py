@@ -2,8 +2,10 @@
 
 import builtins
 import copy
+import itertools
 import pickle
 import re
+import sys
 import typing
 import warnings
 
@@ -424,7 +426,7 @@ def test_rows_that_are_refused(selector, message):
         Selection(Tree(model), [selector], entries=True)
 
 
-@pytest.mark.parametrize("keys", [("include", "excludes"), ("other", "exclude")])
+@pytest.mark.parametrize("keys", [("include", "extra"), ("other", "exclude")])
 def test_a_mapping_with_a_stray_key_is_a_union_and_warns(keys):
     with pytest.warns(FreezableWarning, match="picks the union of all its values"):
         assert len(select(Net(), dict(zip(keys, ["encoder", "head"])))) == 6
@@ -439,3 +441,81 @@ def test_train_only_of_nothing_but_absent_parts():
     model = Net()
     with refused(model, "would leave nothing trainable: its optional selectors"):
         freezable.train_only(model, "optional:*lora_*")
+
+
+@pytest.mark.parametrize(
+    ("mapping", "meant"),
+    [
+        *(({key: "head"}, "exclude") for key in ("excludes", "Exclude", "except", "exlude")),
+        ({"include": "layers", "excluded": ["head"]}, "exclude"),
+        ({"includes": "layers", "exclude": "head"}, "include"),
+    ],
+)
+def test_a_misspelt_key_is_refused(mapping, meant):
+    model = stack()
+    with refused(model, f"Did you mean the key '{meant}'"):
+        freezable.freeze(model, mapping)
+
+
+def test_other_keys_stay_a_union():
+    model = container(skip=nn.PReLU(), excluded=nn.PReLU())
+    assert len(select(model, dict(model.named_children()))) == 2
+    assert len(select(model, {"includes": "skip", "extra": "excluded"})) == 2
+    with pytest.warns(FreezableWarning, match="under 'ignore'.*use the key 'exclude'"):
+        assert list(select(model, {"ignore": "skip"})) == ["skip.weight"]
+
+
+@pytest.mark.parametrize(
+    ("selector", "message"),
+    [
+        ("layers.[^0]", "Did you mean 'layers.[!0]'?"),
+        ("head, *.[^a]*", "Did you mean '*.[!a]*'?"),
+        ("head, layers[-0:]", "[-0:] would pick everything"),
+        ("optional:layers[:-0]", "-0 is the start"),
+        ("embed.weight[-0:]", "-0 is the start"),
+        ("layers.*[-1]", "picks 'layers.1', 'layers.11'. For a position in each child, write"),
+        ("layers.*[0:2].norm", "write 'layers[:][0:2].norm'"),
+        ("*[-1]", "Write a name before the index."),
+    ],
+)
+def test_a_string_that_would_pick_something_else_is_refused(selector, message):
+    model = stack()
+    with refused(model, re.escape(message)):
+        freezable.train_only(model, selector)
+
+
+def test_the_spellings_that_those_messages_give():
+    assert owners(select(stack(3), "layers[:][-1]")) == set(layers(0, 1, 2, part=".norm"))
+    assert owners(select(stack(2), "layers.[!0].norm", "layers[-10:].attn")) == {
+        *layers(0, 1, part=".attn"),
+        "layers.1.norm",
+    }
+
+
+@pytest.mark.parametrize("activation", [nn.SiLU(), None])
+@pytest.mark.parametrize("index", ["[:2]", "[3]"])
+def test_an_index_on_fused_experts_names_their_rows(activation, index):
+    up, down = nn.Parameter(torch.ones(4, 2)), nn.Parameter(torch.ones(4, 2))
+    model = container(moe=container(experts=container(up=up, down=down, act=activation)))
+    rows = f"*.experts.up{index}, *.experts.down{index}"
+    with refused(model, re.escape(f"For their rows, write {rows!r}")):
+        freezable.freeze(model, f"*.experts{index}")
+    assert freezable.num_frozen(freezable.freeze(model, rows)) == {"[:2]": 8, "[3]": 4}[index]
+
+
+@pytest.mark.parametrize(
+    "form", ["layers[{}]", "layers.{}.*", "*.layers[{}].attn", "*.{}.*.bias", "layers[{0}:{0}0]"]
+)
+def test_a_long_list_of_strings_takes_linear_time(form):
+    def calls(count):
+        model, total = stack(count), itertools.count()
+        selectors = [form.replace("{0}0", str(i + 1)).format(i) for i in range(count)]
+        re.purge()
+        sys.setprofile(lambda frame, *_: "freezable" in frame.f_globals["__name__"] and next(total))
+        try:
+            freezable.freeze(model, selectors)
+        finally:
+            sys.setprofile(None)
+        return next(total)
+
+    assert calls(200) < 11 * calls(20)
