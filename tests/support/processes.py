@@ -74,6 +74,11 @@ class Scenarios:
     def _run(self, rank, folder):
         store, timeout = (folder / "store").as_uri(), datetime.timedelta(seconds=60)
         dist.init_process_group("gloo", store, timeout, world_size=self.ranks, rank=rank)
+        self._run_functions(rank, folder)
+        dist.barrier()
+        dist.destroy_process_group()
+
+    def _run_functions(self, rank, folder):
         results = {}
         for name, run in self.functions.items():
             try:
@@ -84,5 +89,3 @@ class Scenarios:
             except BaseException:
                 results[name] = traceback.format_exc()
             (folder / f"{rank}.json").write_text(json.dumps(results))
-        dist.barrier()
-        dist.destroy_process_group()
