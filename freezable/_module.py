@@ -128,14 +128,18 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
         return _freeze.as_frozen(self, *include, exclude=exclude, eval=eval)
 
     def train_only(
-        self, *include: Selector, exclude: Selector | None = (), eval: bool | Selector = True
+        self,
+        *include: Selector,
+        exclude: Selector | None = (),
+        eval: bool | Selector = True,
+        partial: bool = True,
     ) -> Self:
         """Make the selection the only part that trains.
 
         >>> model.train_only("*.bias").num_trainable
         18
         """
-        return _freeze.train_only(self, *include, exclude=exclude, eval=eval)
+        return _freeze.train_only(self, *include, exclude=exclude, eval=eval, partial=partial)
 
     def flatten_params(
         self,

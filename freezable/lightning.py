@@ -2,8 +2,9 @@
 
 from typing import Any, Literal
 
-from ._errors import FreezableError
-from ._schedule import Driver, FreezeSchedule, Stages, needs_extra
+from ._errors import FreezableError, listing
+from ._schedule import Driver, FreezeSchedule, Stages, make_schedule, needs_extra, options_given
+from ._select import Selector
 from ._weights import freeze_state, load_freeze_state
 
 with needs_extra("lightning"):
@@ -28,6 +29,9 @@ class FreezeCallback(Callback):
     Args:
         stages: A `FreezeSchedule`, or its `stages`. With none, it only saves and restores freezes.
         unit: Whether the stages go by `trainer.current_epoch` or by `trainer.global_step`.
+        exclude: What stays frozen in every stage.
+        eval: What to hold in eval mode while it is frozen, as in `train_only`.
+        partial: With False, each stage trains whatever had stopped it, as in `train_only`.
     """
 
     def __init__(
@@ -35,10 +39,20 @@ class FreezeCallback(Callback):
         stages: FreezeSchedule | Stages | None = None,  # LightningCLI tries them in this order
         *,
         unit: Literal["epoch", "step"] | None = None,
+        exclude: Selector | None = (),
+        eval: bool | Selector = True,
+        partial: bool = True,
     ) -> None:
-        if stages is None and unit is not None:
+        self._driver: Driver | None = None
+        if stages is not None:
+            schedule = make_schedule(stages, exclude, eval, partial)
+            self._driver = Driver(schedule, unit, rank_zero_info)
+        elif unit is not None:
             raise FreezableError("There are no stages for `unit` to count. Pass some, or drop it.")
-        self._driver = None if stages is None else Driver(stages, unit, rank_zero_info)
+        elif given := options_given(exclude, eval, partial):
+            raise FreezableError(
+                f"There are no stages for {listing(given)} to act on. Pass some, or drop it."
+            )
         self._saved: dict[str, Any] | None = None
         self._is_starting = False
 

@@ -2,7 +2,8 @@
 
 from typing import Any, Literal
 
-from ._schedule import Driver, FreezeSchedule, Stages, needs_extra
+from ._schedule import Driver, FreezeSchedule, Stages, make_schedule, needs_extra
+from ._select import Selector
 
 with needs_extra("transformers"):
     from transformers import TrainerCallback, TrainerState, logging
@@ -26,10 +27,21 @@ class FreezeCallback(TrainerCallback):
     Args:
         stages: A `FreezeSchedule`, or its `stages`.
         unit: Whether the stages count epochs or optimizer steps.
+        exclude: What stays frozen in every stage.
+        eval: What to hold in eval mode while it is frozen, as in `train_only`.
+        partial: With False, each stage trains whatever had stopped it, as in `train_only`.
     """
 
-    def __init__(self, stages: FreezeSchedule | Stages, *, unit: Literal["epoch", "step"]) -> None:
-        self._driver = Driver(stages, unit, _logger.info)
+    def __init__(
+        self,
+        stages: FreezeSchedule | Stages,
+        *,
+        unit: Literal["epoch", "step"],
+        exclude: Selector | None = (),
+        eval: bool | Selector = True,
+        partial: bool = True,
+    ) -> None:
+        self._driver = Driver(make_schedule(stages, exclude, eval, partial), unit, _logger.info)
         self._epoch = 0  # `state.epoch` lags after an epoch that has ended early
 
     def on_init_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:

@@ -1,7 +1,7 @@
 """Which freezes a call may undo.
 
 A freeze that was called on a submodule is that submodule's own. From above it is out of reach,
-unless a selector spells out the path of that submodule.
+unless a selector spells out the path of that submodule, or the call has `partial=False`.
 """
 
 from collections.abc import Sequence
@@ -17,8 +17,9 @@ from .._state._tokens import token, tokens
 
 
 class Reach:
-    def __init__(self, tree: Tree, selection: Selection) -> None:
+    def __init__(self, tree: Tree, selection: Selection, is_partial: bool = True) -> None:
         self._tree, self._selection, self._token = tree, selection, token(tree.root)
+        self.is_partial = is_partial
 
     @cached_property
     def _submodules(self) -> dict[object, nn.Module]:
@@ -40,7 +41,9 @@ class Reach:
         return named
 
     def may_undo(self, entry: Freeze | Claim, target: object) -> bool:
-        return entry.by not in self._submodules or entry.by in self._named.get(target, ())
+        if not self.is_partial or entry.by not in self._submodules:
+            return True
+        return entry.by in self._named.get(target, ())
 
     def next_undo(self, stack: Sequence[Freeze | Claim], target: object) -> int | None:
         """The latest entry that is this module's own, else the latest other one within reach."""
@@ -58,18 +61,24 @@ class Reach:
         def name_of(entry: object) -> str:
             return self._selection.paths.name_of(self._selection.whole_of(entry))
 
+        if not self.is_partial:
+            names = list(dict.fromkeys(map(name_of, records)))
+            return (
+                f"{listing(names)} cannot take a gradient, because they hold integers or were made "
+                "under inference mode. Select other parameters."
+            )
         owners = {f.by for p, r in records.items() for f in r.freezes if not self.may_undo(f, p)}
         if names := [name_of(part) for owner, part in self._submodules.items() if owner in owners]:
             return (
                 f"freeze() was called on {listing(names)} directly, and such a freeze is left "
                 f"alone unless it is named. Write {function}({names[0]!r}), or "
-                "unfreeze(partial=False)."
+                f"{function}(..., partial=False)."
             )
         if off := [param for param, record in records.items() if not record.unfrozen_flag(param)]:
             names = list(dict.fromkeys(map(name_of, off)))
             return (
                 f"{listing(names)} had requires_grad switched off by hand, not by "
-                "freeze(). Use unfreeze(..., partial=False) to switch it on."
+                f"freeze(). Use {function}(..., partial=False) to switch it on."
             )
         if any(record.blocks for record in records.values()):
             return "only an as_frozen() block freezes this selection, and it ends with its `with`."

@@ -10,7 +10,7 @@ from .._model._tree import Tree
 from .._modes import change_mode, future_ties
 from .._select import Match, Selection, Selector, describe
 from .._state._lock import LOCK
-from .._state._record import can_train
+from .._state._record import Record, can_train
 from .._state._transaction import afterwards, transaction
 from ._block import end_abandoned_blocks
 from ._edit import Edit
@@ -150,10 +150,7 @@ def _undo_one(selection: Selection, edit: Edit) -> None:
 def _undo_all(selection: Selection, edit: Edit) -> None:
     afterwards(selection.warn_of_ties)
     for param, record in selection.items_of(edit.records):
-        flag = record.unfrozen_flag(param) or (can_train(param) and not _is_inference(param))
-        while record.freezes:
-            record.undo(param, len(record.freezes) - 1)
-        record.set_lasting_flag(param, flag)
+        _switch_on(param, record)
     modules = selection.among(edit.tree.modules)
     for module in modules:
         edit.keep_claims(module, ())
@@ -165,13 +162,26 @@ def _undo_all(selection: Selection, edit: Edit) -> None:
         afterwards(change_mode, module, True)
 
 
-def _is_inference(param: Tensor) -> bool:
-    return not isinstance(param, nn.UninitializedParameter) and param.is_inference()
+def _switch_on(param: Tensor, record: Record) -> None:
+    """Drop all the freezes of a parameter, and make it train if it can."""
+    flag = record.unfrozen_flag(param) or _takes_gradient(param)
+    while record.freezes:
+        record.undo(param, len(record.freezes) - 1)
+    record.set_lasting_flag(param, flag)
+
+
+def _takes_gradient(param: Tensor) -> bool:
+    is_inference = not isinstance(param, nn.UninitializedParameter) and param.is_inference()
+    return can_train(param) and not is_inference
 
 
 @transaction
 def train_only(
-    module: M, *include: Selector, exclude: Selector | None = (), eval: bool | Selector = True
+    module: M,
+    *include: Selector,
+    exclude: Selector | None = (),
+    eval: bool | Selector = True,
+    partial: bool = True,
 ) -> M:
     """Make the selection the only part that trains, and return the module.
 
@@ -182,14 +192,17 @@ def train_only(
 
     It releases the selection, and replaces this module's earlier freezes with one freeze of
     everything else. Repeating it changes nothing, so it suits schedules and the top of an epoch.
-    Parameters that were switched off by hand stay off.
 
     Args:
         module: Any module.
         include: What trains. Each selector must leave something trainable.
         exclude: What to freeze even if it is included.
         eval: Whether to hold wholly frozen modules in eval mode, or a selector for where to.
+        partial: With True, a flag that was switched off by hand stays off, and so does a
+            submodule's own freeze unless a selector names that submodule. With False, the
+            selection trains whatever had stopped it.
     """
+    check_type("partial", partial, bool)
     eval = parse_eval(eval)
     tree = Tree(module)
     selection, in_eval = _select(tree, include, exclude, eval)
@@ -198,9 +211,11 @@ def train_only(
             "train_only() needs a selector for what trains, as in train_only('head'). For "
             "everything but a part, write train_only('*', exclude=...)."
         )
+    if not partial:
+        end_abandoned_blocks(tree)
     with LOCK:
         edit = _begin(tree, selection, in_eval)
-        reach = Reach(tree, selection)
+        reach = Reach(tree, selection, partial)
         _check_something_trains(selection, edit, reach)
         params = [param for param in edit.records if param not in selection]
         modules = [part for part in tree.modules if part not in selection]
@@ -216,6 +231,8 @@ def train_only(
 def _release(selection: Selection, edit: Edit, reach: Reach) -> None:
     """Drop the module's own freezes everywhere, and the others within reach in the selection."""
     for param, record in edit.records.items():
+        if not reach.is_partial and param in selection:
+            _switch_on(param, record)
         for position, entry in reversed(list(enumerate(record.freezes))):
             if entry.by is edit.token or (param in selection and reach.may_undo(entry, param)):
                 record.undo(param, position)
@@ -233,6 +250,7 @@ def _check_something_trains(selection: Selection, edit: Edit, reach: Reach) -> N
         if not any(
             record.lasting_flag(p)
             or (record.unfrozen_flag(p) and all(reach.may_undo(f, p) for f in record.freezes))
+            or (not reach.is_partial and _takes_gradient(p))
             for p, record in records.items()
         ):
             why = "it picks no parameter. Remove it, or check `exclude`."

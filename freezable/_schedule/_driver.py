@@ -9,17 +9,42 @@ from torch.optim import Optimizer
 from .._errors import FreezableError, check_type, listing
 from .._inspect import num_frozen, num_trainable
 from .._model._optimizers import trained_by
-from .._select import select
+from .._select import Selector, parse, select
 from ._stages import FreezeSchedule, Stages, is_known_ahead, release
+
+
+def make_schedule(
+    stages: FreezeSchedule | Stages, exclude: Selector | None, eval: bool | Selector, partial: bool
+) -> FreezeSchedule:
+    """The schedule that a callback's arguments describe."""
+    if not isinstance(stages, FreezeSchedule):
+        return FreezeSchedule(stages, exclude=exclude, eval=eval, partial=partial)
+    if given := options_given(exclude, eval, partial):
+        raise FreezableError(
+            f"This FreezeSchedule has its own options, so the callback cannot apply "
+            f"{listing(given)}. Write FreezeSchedule(stages, {given[0]}=...), or pass the callback "
+            "the stages themselves."
+        )
+    return stages
+
+
+def options_given(exclude: Selector | None, eval: bool | Selector, partial: bool) -> list[str]:
+    """The names of those options for a schedule that do not have their default values."""
+    is_given = {
+        "exclude": exclude is not None and bool(parse(exclude)),
+        "eval": eval is not True,
+        "partial": partial is not True,
+    }
+    return [name for name in is_given if is_given[name]]
 
 
 class Driver:
     """Takes a model through a schedule, inside a training loop that is somebody else's."""
 
     def __init__(
-        self, stages: FreezeSchedule | Stages, unit: str | None, log: Callable[[str], object]
+        self, schedule: FreezeSchedule, unit: str | None, log: Callable[[str], object]
     ) -> None:
-        self.schedule = stages if isinstance(stages, FreezeSchedule) else FreezeSchedule(stages)
+        self.schedule = schedule
         check_type("unit", unit, str, type(None))
         if unit not in ("epoch", "step"):
             raise FreezableError(
@@ -61,7 +86,7 @@ def _check_optimized(module: nn.Module, optimizers: Iterable[Optimizer]) -> None
         raise FreezableError(
             f"A stage trains {listing(missing)}, but no optimizer has them, so they would never "
             "move. Build the optimizer from freezable.param_groups(model), which includes what is "
-            "frozen for now, or leave them out with FreezeSchedule(stages, exclude=...)."
+            "frozen for now, or leave them out with exclude=."
         )
 
 

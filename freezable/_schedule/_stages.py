@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
-from .._errors import FreezableError, listing
+from .._errors import FreezableError, check_type, listing
 from .._freeze import parse_eval, train_only
 from .._model._digest import digest
 from .._model._tree import Tree, check_module, own_modules, unwrap
@@ -43,17 +43,26 @@ class FreezeSchedule:
             be 0, and they may be strings, as in JSON. Or a function from position to selector.
         exclude: What stays frozen in every stage.
         eval: What to hold in eval mode while it is frozen, as in `train_only`.
+        partial: With False, each stage trains whatever had stopped it, as in `train_only`.
     """
 
+    _partial = True  # for the pickles of version 0.2, which lack it
+
     def __init__(
-        self, stages: Stages, *, exclude: Selector | None = (), eval: bool | Selector = True
+        self,
+        stages: Stages,
+        *,
+        exclude: Selector | None = (),
+        eval: bool | Selector = True,
+        partial: bool = True,
     ) -> None:
+        check_type("partial", partial, bool)
         is_function = callable(stages) and not isinstance(stages, Mapping | nn.Module | type)
         self._function: Any = stages if is_function else None
         self._stages = {} if is_function else _by_position(stages)
         self._starts = sorted(self._stages)
         self._exclude = [] if exclude is None else parse(exclude)
-        self._eval = parse_eval(eval)
+        self._eval, self._partial = parse_eval(eval), partial
         self._applied: WeakKeyDictionary[nn.Module, Stage] = WeakKeyDictionary()
 
     def apply(self, module: nn.Module, position: int) -> bool:
@@ -79,11 +88,11 @@ class FreezeSchedule:
         before = None if is_first else freeze_state(module)
         if self._function is not None:
             watch_steps()  # a resumed optimizer may have state by rows, from any stage
-        elif is_first:
+        if is_first and (self._function is None or not self._partial):
             # Set the modes that the earlier stages would have left, had the run not been resumed.
             release(self, module)
             self._set_training(module, [self._stages[i] for i in self._starts if i < position])
-        train_only(module, stage, exclude=self._exclude, eval=self._eval)
+        self._train_only(module, stage)
         self._set_training(module, [stage])
         has_changed = before is None or before != freeze_state(module)
         self._applied[module] = stage
@@ -100,6 +109,9 @@ class FreezeSchedule:
             return parse(self._function(position))
         return self._stages[self._starts[bisect.bisect(self._starts, position) - 1]]
 
+    def _train_only(self, module: nn.Module, *stages: Stage) -> None:
+        train_only(module, *stages, exclude=self._exclude, eval=self._eval, partial=self._partial)
+
     def _set_training(self, module: nn.Module, stages: list[Stage]) -> None:
         """Put the stages in training mode, except for parts that stay frozen, such as a teacher."""
         tree = Tree(module)
@@ -114,7 +126,7 @@ class FreezeSchedule:
 def release(schedule: FreezeSchedule, module: nn.Module) -> None:
     """Unfreeze everything that any stage trains. The next `apply` counts as a first one."""
     stages = list(schedule._stages.values()) or [["*"]]  # a function may pick anything
-    train_only(module, *stages, exclude=schedule._exclude, eval=schedule._eval)
+    schedule._train_only(module, *stages)
     schedule._applied.pop(unwrap(module), None)
 
 
