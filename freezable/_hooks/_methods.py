@@ -28,6 +28,9 @@ class Override:
     #: What the instance had under this name before, if anything.
     shadowed: Any = None
     stored = False
+    #: Whether the module's class already sends the call to us. `install` then does nothing, unless
+    #: the instance has a method of its own.
+    is_gated = False
     _copier: "_Copier | None" = None
 
     def __init__(
@@ -53,6 +56,8 @@ class Override:
             if self in stack_of(attributes[name]):
                 return
             self.shadowed = attributes[name]
+        elif self.is_gated:
+            return
         attributes[name] = self
         if _REDUCE not in attributes:
             attributes[_REDUCE] = self._copier or self._new_copier(module)

@@ -78,7 +78,7 @@ class Guard(Hold):
     def copy_to(self, twin: nn.Module) -> None:
         hold = _new_hold(twin, self)
         hold.keep_alive = twin if hold.lasting or hold.watching else None
-        hold.intercept(twin)
+        hold.install(twin)
         if not hold.lasting:  # the two share their hooks, which therefore end with the block
             hold._end(twin)
 
@@ -124,12 +124,13 @@ def _inherit_silence(module: nn.Module, hold: Hold) -> None:
 def holds_of(tree: Tree) -> Holds:
     """The hold of each module, made where it is missing. Call this under the lock."""
     return {
-        module: hold
-        if (hold := module.__dict__.get(HOLD) or spare_holds.get(id(module)))
-        and hold.ref() is module
-        else _new_hold(module, hold)
-        for module in tree.modules
+        module: spare_holds.get(id(module)) or _attached_hold(module) for module in tree.modules
     }
+
+
+def _attached_hold(module: nn.Module) -> Hold:
+    hold = module.__dict__.get(HOLD)
+    return hold if hold and hold.ref() is module else _new_hold(module, hold)
 
 
 def _new_hold(module: nn.Module, original: Hold | None) -> Guard:
@@ -159,7 +160,7 @@ def _pass_hold_on(parent: nn.Module, name: str, new: nn.Module | None) -> None:
             original = hold_of(old)
             hold, new.training = _new_hold(new, original), False
             hold.keep_alive = new if original and original.keep_alive is not None else None
-            hold.intercept(new)
+            hold.install(new)
 
 
 def _tensors_of(module: nn.Module) -> set[object]:
@@ -207,7 +208,7 @@ def _train(
     if not inside.get() and not _is_still_frozen(module):
         refresh(module, mode)
     has_options = len(args) + len(kwargs) > (1 if args or "mode" in kwargs else 0)
-    if has_options or (not is_held(module) and has_own_train(module)):
+    if has_options or (not is_held(module) and has_own_train(type(module), vars(module))):
         with inside_train(module):
             return _pass_on(module, rest, args, kwargs)
     train_subtree(module, mode)

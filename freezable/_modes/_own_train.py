@@ -26,9 +26,8 @@ def overrides(cls: type[nn.Module]) -> bool:
     return any(getattr(method, GATE, method) for method in methods)
 
 
-def has_own_train(module: nn.Module) -> bool:
-    """Whether changing its mode takes more than writing `training` into its `__dict__`."""
-    attributes, cls = module.__dict__, type(module)
+def has_own_train(cls: type[nn.Module], attributes: dict[str, Any]) -> bool:
+    """Whether changing a module's mode takes more than writing `training` into its `__dict__`."""
     if "train" in attributes and without_overrides(attributes["train"]) is not None:
         return True
     return "training" not in attributes or (cls.train is not _TRAIN and overrides(cls))

@@ -31,14 +31,15 @@ def switch(tree: Tree, holds: Holds, held: set[nn.Module]) -> None:
         mode, hook = hold.mode, hold.known.hook
         if module in held:
             if mode is None:
-                mode = module.training or bool(hold.pending or hold.running)
-                is_plain = not has_own_train(module)
-                hold.mode = hold.requested = mode
-                hold.intercept(module)
-                if is_plain:
-                    module.__dict__["training"] = False
-                else:
+                attributes = module.__dict__
+                if has_own_train(type(module), attributes):
+                    mode = module.training or bool(hold.pending or hold.running)
+                    hold.mode = hold.requested = mode
                     _switch_own(module, hold, False, mode)
+                else:
+                    hold.mode = hold.requested = attributes["training"]
+                    attributes["training"] = False
+                hold.install(module)
             elif module.training and hold.pending is None and not is_in_call(module):
                 write_flag(module, False)  # it was assigned by hand
         elif mode is not None:
@@ -46,10 +47,10 @@ def switch(tree: Tree, holds: Holds, held: set[nn.Module]) -> None:
                 put_back(module, for_all=True)
             if not hold.watching:
                 hold.remove(module)
-            if has_own_train(module):
+            if has_own_train(type(module), attributes := module.__dict__):
                 _switch_own(module, hold, mode, mode)
             else:
-                module.__dict__["training"] = mode
+                attributes["training"] = mode
             hold.mode = None
         if hook:
             fit_hooks(module, hold.known, hold.mode)
@@ -116,7 +117,7 @@ def _write_modes(stack: list[nn.Module], seen: set[Any], mode: bool) -> nn.Modul
             if hold.known.hook:
                 hold.requested = mode
                 fit_hooks(module, hold.known, hold.mode)
-        elif has_own_train(module):
+        elif has_own_train(type(module), module.__dict__):
             return module
         else:
             write_flag(module, mode)
@@ -135,7 +136,7 @@ def change_mode(module: nn.Module, mode: bool) -> None:
         if hold is not None and hold.mode is not None:
             hold.mode = mode
             return fit_hooks(module, hold.known, mode)
-        if module.training == mode or not has_own_train(module):
+        if module.training == mode or not has_own_train(type(module), module.__dict__):
             return write_flag(module, mode)
     _call_own_train(module, hold or spare_holds.get(id(module)) or Hold(module, None, False), mode)
 

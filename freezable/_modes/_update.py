@@ -72,7 +72,7 @@ def _restore_modes(
         for (module, hold), state in zip(holds.items(), saved):
             hold.requested = state[4]
             if hold.mode is not None or hold.watching:
-                hold.intercept(module)
+                hold.install(module)
             else:
                 hold.remove(module)
     for module, mode in modes.items():
@@ -160,7 +160,7 @@ def _mark_lasting(tree: Tree, recorded: Recorded, holds: Holds, lasting: set[nn.
             # Otherwise a held `FreezableModule` may lie above this tree, so it is left as it is.
             hold.keep_alive = module
         if hold.watching:
-            hold.intercept(module)
+            hold.install(module)
         elif was_watching and not hold.lasting and hold.mode is None:
             hold.remove(module)
         if not hold.lasting:

@@ -100,7 +100,7 @@ def find_records(tree: Tree) -> Recorded | None:
     spare = {} if id(tree.root) in _permanent else _spare  # a spare there has to be put back
     for owner, name, param in tree.slots:
         if owner is not latest:
-            grad_map, latest = owner.__dict__.get(_MAP) or spare.get(id(owner)), owner
+            grad_map, latest = spare.get(id(owner)) or owner.__dict__.get(_MAP), owner
             records = grad_map.records if type(grad_map) is GradMap else {}
         record = record_of(param)
         if record is None or record is not records.get(name):
@@ -129,13 +129,14 @@ def store_maps(tree: Tree, recorded: Recorded) -> None:
     for module in needed:
         if grad_map := _spare.pop(id(module), None):
             module.__dict__[_MAP] = grad_map
-    for module in tree.parents.keys() - needed:
-        if (grad_map := module.__dict__.get(_MAP)) is None:
+    for module in tree.modules:
+        if module in needed or _MAP not in (attributes := module.__dict__):
             continue
+        grad_map = attributes[_MAP]
         if type(grad_map) is not GradMap or grad_map.ref() is not module:  # it came with a copy
             _new_spare(module).records.update(getattr(grad_map, "records", {}))
         elif not grad_map.is_permanent:
-            _spare[id(module)] = module.__dict__.pop(_MAP)
+            _spare[id(module)] = attributes.pop(_MAP)
 
 
 def keep_maps(root: nn.Module) -> None:

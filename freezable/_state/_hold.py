@@ -15,14 +15,12 @@ HOLD = "_freezable_hold"
 class Hold(Override):
     """The mode state of one module. While the module is held, it also overrides its `train`."""
 
-    name, stored = "train", True
-
     def __init__(self, module: nn.Module, known: Any, is_gated: bool) -> None:
-        self.ref, self.shadowed, self._copier = spare_holds.reference(module), None, None
+        self.name, self.stored, self.ref = "train", True, spare_holds.reference(module)
+        self.shadowed = self._copier = None
         self.key = id(module)
         #: The row of the module's class in the table of known classes.
         self.known = known
-        #: Whether its class sends `train()` to us, so that the instance needs no override.
         self.is_gated = is_gated
         #: Whether this is the module's attribute, and not a spare.
         self.is_attached = False
@@ -49,10 +47,6 @@ class Hold(Override):
         self.keep_alive: nn.Module | None = None
         #: The wholly held `TransformerEncoder` that the module is part of.
         self.encoder: Callable[[], nn.Module | None] | None = None
-
-    def intercept(self, module: nn.Module) -> None:
-        if not self.is_gated or "train" in module.__dict__:
-            self.install(module)
 
 
 Holds: TypeAlias = dict[nn.Module, Hold]
