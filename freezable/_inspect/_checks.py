@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from .._errors import listing
 from .._hooks._global import add_global_hook
 from .._hooks._gradients import add_gradient_hook
 from .._hooks._handle import Handle
@@ -43,6 +44,13 @@ class Check:
     def find(self, after: Snapshot) -> Iterable[str]:
         """The paths of what is wrong."""
         raise NotImplementedError
+
+    def find_after_error(self) -> Iterable[str]:
+        """The paths of what may have made the step raise. These can only be warned of."""
+        return ()
+
+    def describe(self, paths: list[str]) -> str:
+        return self.message.format(listing(paths, 8 if self.warns else 20))
 
 
 class StateCheck(Check):

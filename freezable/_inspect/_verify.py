@@ -1,14 +1,14 @@
 """`verify`: watching one real training step for everything that fails silently."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 from torch import nn
 from torch.optim import Optimizer
 
 from .._distributed import check_whole
-from .._errors import VerificationError, check_type, listing, warn
+from .._errors import FreezableWarning, VerificationError, check_type, warn
 from .._hooks._handle import Handle
 from .._model._tree import check_module
 from .._select import Selection, Selector
@@ -75,19 +75,31 @@ def _verify(module: nn.Module, optimizers: Sequence[Optimizer], ignore: Selector
     before = Snapshot(module)
     ignored = Selection(before.paths, [ignore])
     checks = [cls(before, optimizers) for cls in CHECKS]
-    with contextlib.ExitStack() as handles:
+    try:
+        with contextlib.ExitStack() as handles:
+            for check in checks:
+                check.watch(handles.enter_context(Handle()))
+            yield
+    except Exception:
         for check in checks:
-            check.watch(handles.enter_context(Handle()))
-        yield
+            if paths := _reportable(check.find_after_error(), ignored):
+                # A filter may turn the warning into an error, which must not replace the step's.
+                with contextlib.suppress(FreezableWarning):
+                    warn(check.describe(paths))
+        raise
     after, faults = Snapshot(module), []
     for check in checks:
-        if paths := [p for p in dict.fromkeys(check.find(after)) if not _is_ignored(p, ignored)]:
+        if paths := _reportable(check.find(after), ignored):
             if check.warns:
-                warn(check.message.format(listing(paths)))
+                warn(check.describe(paths))
             else:
-                faults.append(check.message.format(listing(paths, 20)))
+                faults.append(check.describe(paths))
     if faults:
         raise VerificationError("\n- ".join(["This training step has faults.", *faults]))
+
+
+def _reportable(paths: Iterable[str], ignored: Selection) -> list[str]:
+    return [path for path in dict.fromkeys(paths) if not _is_ignored(path, ignored)]
 
 
 def _is_ignored(name: str, ignored: Selection) -> bool:
