@@ -71,14 +71,25 @@ def _switch_own(module: nn.Module, hold: Hold, mode: bool, is_change: bool) -> N
 
 
 def _call_pending_train(module: nn.Module, hold: Hold) -> None:
+    """One thread at a time calls a module's `train`, and it also makes the calls that come up."""
+    is_mine = False
     try:
-        with LOCK:
-            mode, hold.running, hold.pending = hold.pending, hold.pending, None
-        if mode is not None:
+        while True:
+            with LOCK:
+                mode = hold.pending
+                if mode is not None and module in inside.get():
+                    hold.pending = None  # a `train` that freezes its module is not called again
+                    return write_flag(module, mode)
+                if not is_mine and hold.running is not None:
+                    return
+                is_mine, hold.running, hold.pending = mode is not None, mode, None
+            if mode is None:
+                return
             _call_own_train(module, hold, mode)
     finally:
         with LOCK:
-            hold.running = None
+            if is_mine:
+                hold.running = None
             store_holds({module: hold})
 
 
@@ -136,7 +147,8 @@ def change_mode(module: nn.Module, mode: bool) -> None:
         if hold is not None and hold.mode is not None:
             hold.mode = mode
             return fit_hooks(module, hold.known, mode)
-        if module.training == mode or not has_own_train(type(module), module.__dict__):
+        is_plain = not has_own_train(type(module), module.__dict__)
+        if is_plain or module.training == mode or module in inside.get():
             return write_flag(module, mode)
     _call_own_train(module, hold or spare_holds.get(id(module)) or Hold(module, None, False), mode)
 
@@ -149,15 +161,13 @@ def inside_train(module: nn.Module) -> Iterator[None]:
         yield
     finally:
         inside.set(outer)
-        if is_held(module):
-            module.training = False
+        with LOCK:
+            if is_held(module):
+                module.training = False
 
 
 def _call_own_train(module: nn.Module, hold: Hold, mode: bool) -> None:
     """Change a mode through the module's own `train`, without passing it on to the children."""
-    if module in inside.get():  # a `train` that freezes its own module must not be called again
-        module.training = mode
-        return
 
     def ignore_parent(child: nn.Module, train: Any, *args: Any, **kwargs: Any) -> Any:
         asked = args[0] if args else kwargs.get("mode", True)

@@ -178,7 +178,7 @@ def test_threads_share_a_module_that_has_its_own_train():
     model = container(own=Doubling(1, 1), fc=nn.Linear(1, 1))
 
     def work(part):
-        for _ in range(300):
+        for _ in range(30):
             with as_frozen(part):
                 pass
 
@@ -186,7 +186,8 @@ def test_threads_share_a_module_that_has_its_own_train():
     sys.setswitchinterval(1e-5)
     try:
         with ThreadPoolExecutor(3) as pool:
-            list(pool.map(work, [model, model, model.own]))
+            for _ in range(30):
+                list(pool.map(work, [model, model, model.own]))
+                assert (observe(model)[1], model.own.factor) == (set(), 1.0)
     finally:
         sys.setswitchinterval(interval)
-    assert (observe(model)[1], model.own.factor) == (set(), 1.0)
