@@ -26,6 +26,7 @@ from ._known import DOUBTFUL_HOLD, known
 from ._own_train import GATE, has_own_train, is_gated, own_train
 from ._patches import fit_hooks
 from ._switch import change_mode, inside, inside_train, train_subtree
+from ._table import WANTS_NOISE
 from ._update import catch_up, save_modes
 
 
@@ -224,7 +225,7 @@ def _is_still_frozen(root: nn.Module) -> bool:
     stack, seen = [root], {root, None}
     while stack:
         module = stack.pop()
-        if not ((hold := hold_of(module)) and hold.lasting):
+        if not ((hold := hold_of(module)) and hold.lasting) or WANTS_NOISE in module.__dict__:
             return False
         for param in own_parameters(module).values():
             if param is not None and not ((r := record_of(param)) and r.freeze_holds_eval(param)):

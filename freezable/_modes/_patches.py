@@ -15,8 +15,9 @@ from .._state._lock import LOCK
 from .._state._record import Recorded, set_flag
 from .._torch._compiler import constant_when_compiled
 from . import _repairs
-from ._known import Known, known
+from ._known import known
 from ._repairs import put_back
+from ._table import Known
 
 #: Set while a method that writes flags runs, since one such method may call another.
 _flags_are_lent = ContextVar("flags_are_lent", default=False)

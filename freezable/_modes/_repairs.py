@@ -80,6 +80,38 @@ def keep_checkpointing(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     _replace_for_call(layer, {"_gradient_checkpointing_func": checkpoint, "training": True})
 
 
+def let_gradients_pass(module: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> None:
+    """A quantiser passes gradients only in training mode, which a frozen network may need too."""
+    if (not module.training or is_in_call(module)) and _gradients_pass(args, kwargs or {}):
+        _replace_for_call(module, {"training": True})
+
+
+def prepare_for_backward(
+    model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Arguments | None:
+    """Give a held Hugging Face model the kernels and the cache setting of training mode."""
+    # A compiler cannot trace a change of kernels.
+    if not torch.compiler.is_compiling() and getattr(model, "use_kernels", False):
+        _fit_kernels(model, _gradients_pass(args, kwargs))
+    return keep_cache_off(model, args, kwargs)
+
+
+def _fit_kernels(model: Any, gradients_pass: bool) -> None:
+    """Eval mode picks kernels for inference, which may have no backward pass.
+
+    A change is slow, and a checkpointed layer must be recomputed with the kernels that it first ran
+    with. So those for training stay until a call without gradients that comes after `eval()`.
+    """
+    mode: Any = getattr(model, "kernels_mode", None)
+    if mode is None:
+        return
+    for_training = type(mode).TRAINING in mode
+    if gradients_pass and not for_training:
+        model.kernels_mode = type(mode).TRAINING
+    elif for_training and not torch.is_grad_enabled() and _was_asked_for(model, False):
+        model.kernels_mode = type(mode).INFERENCE
+
+
 def keep_cache_off(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
     """Switch off the cache of a held Hugging Face model that checkpoints, as training mode does.
 

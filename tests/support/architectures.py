@@ -21,7 +21,7 @@ def losses_of(output):
     named = output._asdict() if hasattr(output, "_asdict") else dict(output)
     tensors = {name: value for name, value in named.items() if isinstance(value, torch.Tensor)}
     losses = {name: value for name, value in tensors.items() if "loss" in name}
-    return losses or {name: value.square().mean() for name, value in tensors.items()}
+    return losses or {name: value.float().square().mean() for name, value in tensors.items()}
 
 
 def images(size=32):

@@ -1,0 +1,195 @@
+"""Comparing a frozen part of a real model with the `requires_grad` loop.
+
+A hold is meant to silence noise and statistics. So that all else can be compared, the noise is
+taken out of both models, and the layers with statistics that the loop freezes are put in eval mode.
+"""
+
+import contextlib
+import copy
+import functools
+import importlib
+import re
+import warnings
+from fnmatch import fnmatchcase
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import freezable
+from freezable._modes import _known
+from freezable._modes._table import ORDINARY, TABLE
+from support import census
+from support.models import assert_equal, container, observe, weights
+
+RATES = ("p", "prob", "jitter_noise", "mask_time_prob")
+
+
+def silence(model):
+    for holder in (*model.modules(), *[m.config for m in model.modules() if hasattr(m, "config")]):
+        for name, value in list(vars(holder).items()):
+            if isinstance(value, float) and (name in RATES or "drop" in name):
+                setattr(holder, name, 0.0)
+
+
+def prepared(builder):
+    """A model in training mode without noise, and its step."""
+    model, step = builder()
+    silence(model.train())
+    for parameter in model.parameters():  # Small initial weights would hide a difference.
+        if parameter.dim() > 1 and parameter.numel():
+            nn.init.normal_(parameter, std=parameter[0].numel() ** -0.5)
+    return model, step
+
+
+def parts_of(model):
+    """Its children, and theirs too where a child holds most of the model."""
+    total = freezable.num_trainable(model) + freezable.num_frozen(model)
+    for name, child in model.named_children():
+        yield name
+        if sum(p.numel() for p in child.parameters()) > 0.6 * total and not name.isdigit():
+            yield from (f"{name}.{inner}" for inner, _ in list(child.named_children())[:8])
+
+
+def train(model, step):
+    """One step. Returns the losses, and the gradients by name."""
+    torch.manual_seed(1)
+    np.random.seed(1)
+    model.zero_grad()
+    losses = step(model)
+    total = sum(losses.values())
+    if total.requires_grad:
+        total.backward()
+    torch.optim.SGD(model.parameters(), lr=1e-3, weight_decay=0.1).step()
+    return losses, {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+
+def from_the_root(model, part):
+    freezable.freeze(model, part).train()
+    return contextlib.nullcontext()
+
+
+def on_the_part(model, part):
+    freezable.freeze(part)
+    model.train()
+    return contextlib.nullcontext()
+
+
+def for_a_block(model, part):
+    return freezable.as_frozen(model, part)
+
+
+def as_the_loop_does(part):
+    part.requires_grad_(False)
+    for module in part.modules():
+        moves_codes = type(module).__name__ in ("Codebook", "ResidualVQ")
+        module.training = not (moves_codes or isinstance(module, nn.modules.batchnorm._BatchNorm))
+
+
+def compare(original, step, part, freeze=from_the_root):
+    ours, loop = copy.deepcopy(original), copy.deepcopy(original)
+    frozen, before = ours.get_submodule(part), observe(ours)
+    values = weights(frozen)
+    as_the_loop_does(loop.get_submodule(part))
+
+    with freeze(ours, frozen):
+        result = train(ours, step)
+    torch.testing.assert_close(result, train(loop, step), rtol=1e-4, atol=1e-5)
+    assert all(gradient.isfinite().all() for gradient in result[1].values())
+    assert_equal(weights(frozen), values)
+    if freeze is not for_a_block:
+        freezable.unfreeze(*((frozen,) if freeze is on_the_part else (ours, frozen)))
+    assert observe(ours) == before
+
+
+@contextlib.contextmanager
+def without_rows(*keys):
+    """Take rows out of the table. That affects only modules that have never been frozen."""
+    rows = dict(TABLE)
+    try:
+        for key in keys:
+            del TABLE[key]
+        _known._known.clear()
+        yield
+    finally:
+        TABLE.clear()
+        TABLE.update(rows)
+        _known._known.clear()
+
+
+def check_row(key, builder, part):
+    """With the row, each way to freeze the part gives the loop's results. Without it, not."""
+    model, step = prepared(builder)
+    for freeze in (from_the_root, on_the_part, for_a_block):
+        compare(model, step, part, freeze)
+    harm = (AssertionError, RuntimeError, TypeError, ValueError)
+    with without_rows(key), warnings.catch_warnings():
+        warnings.simplefilter("ignore", freezable.FreezableWarning)
+        with pytest.raises(harm):
+            compare(model, step, part)
+
+
+def check_that_it_predicts(builder):
+    """A wholly frozen network and a frozen teacher compute what they do in eval mode."""
+
+    def predict(model):
+        torch.manual_seed(1)
+        with torch.no_grad():
+            return step(model)
+
+    model, step = prepared(builder)
+    expected = predict(copy.deepcopy(model).eval())
+    pair = container(teacher=copy.deepcopy(model), student=nn.PReLU())
+    torch.testing.assert_close(predict(freezable.freeze(pair, "teacher").train().teacher), expected)
+    torch.testing.assert_close(predict(freezable.freeze(model).train()), expected)
+
+
+def check_that_biases_are_fresh(model, x):
+    """A frozen model that is given new weights uses them, whatever it has computed before."""
+    other = copy.deepcopy(model)
+    for name, parameter in other.named_parameters():
+        nn.init.normal_(parameter, std=3.0 if "attention_biases" in name else 0.3)
+    with torch.no_grad():
+        freezable.freeze(model)(x)
+        model.load_state_dict(other.state_dict())
+        model.train()
+        other.eval()
+        torch.testing.assert_close(model(x), other(x))
+
+
+@functools.cache
+def classes_in(package):
+    """The classes in a library's source, each as "package.file.Class"."""
+    folder = census.folder_of(package)
+    files = folder.glob("[nj][ni]*/**/*.py" if package == "torch" else "**/*.py")  # nn and jit
+    return [
+        f"{module_of(file, folder)}.{name}"
+        for file in files
+        for name in re.findall(r"\n *class (\w+)", file.read_text("utf-8"))
+    ]
+
+
+def module_of(file, folder):
+    return ".".join(file.relative_to(folder.parent).with_suffix("").parts)
+
+
+def check_that_rows_name_classes(packages):
+    for package, pattern in TABLE:
+        if package in packages:
+            assert any(fnmatchcase(name, f"*.{pattern}") for name in classes_in(package)), pattern
+
+
+def check_census(package):
+    """Every doubtful class has a verdict, and the table agrees with it."""
+    folder, judged = census.folder_of(package), census.judgements()[package]
+    found = census.scan(folder)
+    assert [name for name in found if name not in judged] == [], "Run tests/support/census.py."
+    for name, statements in found.items():
+        module, cls = module_of(statements[-1][0], folder), name.rpartition(".")[2]
+        if judged[name][0] == "row":
+            row = _known.known(getattr(importlib.import_module(module), cls))
+            assert row.spared or row.hook or row is ORDINARY, name
+        else:
+            spared = [key[1] for key, row in TABLE.items() if key[0] == package and row.spared]
+            assert not any(fnmatchcase(f"{module}.{cls}", f"*.{glob}") for glob in spared), name
