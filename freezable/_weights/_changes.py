@@ -7,14 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._errors import FreezableError, listing, warn
+from .._errors import FreezableError, check_type, listing, warn
 from .._model._digest import digest
 from .._model._paths import Paths
 from .._model._tensors import is_wrapper, sharing_memory
 from .._model._tree import Tree
+from ._compact import Writer
 from ._hugging_face import check_not_offloaded, never_saved, rebuilt
 from ._names import guess_prefix
 from ._quantised import scales_by_codes
+from ._rows import are_comparable, differing_rows, few_changed_rows
 from ._source import Source, read_weights, state_of, whole
 
 
@@ -44,12 +46,17 @@ def fingerprint(module: nn.Module) -> dict[str, str]:
     return {name: digest(whole(value)) for name, value in state.items()}
 
 
-def changed_state_dict(module: nn.Module, base: Source) -> dict[str, Tensor]:
+def changed_state_dict(
+    module: nn.Module, base: Source, *, compact: bool = False
+) -> dict[str, Tensor]:
     """Return a copy of each parameter and buffer that differs from `base` or is absent from it.
 
     >>> base = freezable.fingerprint(model)
     >>> _ = nn.init.ones_(model.head.bias)
     >>> list(freezable.changed_state_dict(model, base))
+    ['head.bias']
+    >>> changes = freezable.changed_state_dict(model, base, compact=True)
+    >>> freezable.load_weights(model, changes).loaded_keys
     ['head.bias']
 
     It goes by values, not flags, so it includes statistics that moved and layers that were trained
@@ -59,10 +66,14 @@ def changed_state_dict(module: nn.Module, base: Source) -> dict[str, Tensor]:
         module: Any module.
         base: An earlier `fingerprint`, or any source that `load_weights` reads. It must be a
             copy: `model.state_dict()` alone moves with the model.
+        compact: Hold a tied tensor once, and only the changed rows of a tensor in which at most
+            half have changed, which takes a base with values. The result has hashes of all that
+            it leaves out. Only `load_weights` reads it, and refuses a model with another base.
     """
+    check_type("compact", compact, bool)
     state, paths = _state(module)
     is_fingerprint = isinstance(base, Mapping) and all(isinstance(v, str) for v in base.values())
-    old: Mapping[str, Any] = base if is_fingerprint else read_weights(base, paths).values  # type: ignore[assignment]
+    old: Mapping[str, Any] = base if is_fingerprint else _values_of(base, paths)  # type: ignore[assignment]
     _check_apart(paths, old)
     if old.keys().isdisjoint(state) and (guess := guess_prefix(old, paths)).hits:
         warn(
@@ -73,23 +84,54 @@ def changed_state_dict(module: nn.Module, base: Source) -> dict[str, Tensor]:
         tables = never_saved(paths).items()
         old = {**{n: rebuilt(model, paths, n) for n, model in tables if n not in old}, **old}
 
+    ties = _ties(state, paths)
     changed: set[str] = set()
-    done: set[str] = set()
-    for name, value in state.items():
-        if name in done:
-            continue
+    digests: dict[str, str] = {}
+    for name, tied in ties.items():
         # Tied names change together. The base needs only one of them.
-        own = paths.objects[paths.by_name[name]] if name in paths.by_name else None
-        tied = [name] if own is None else paths.names_of(own)
-        done.update(tied)
-        value = whole(value)
-        before = {old[n] if is_fingerprint else _as_loaded(old[n], value) for n in tied if n in old}
-        if before != {digest(value)}:
+        value, before = whole(state[name]), [old[n] for n in tied if n in old]
+        if is_fingerprint:
+            digests[name] = digest(value)
+        same = [b == digests[name] if is_fingerprint else _is_same(b, value) for b in before]
+        if not (same and all(same)):
             changed.update(tied)
+    quantised: set[str] = set()
     for codes, scales in scales_by_codes(state).items():
+        quantised.update([codes, *scales])
         if codes in changed or any(n in changed and n not in paths.by_name for n in scales):
             changed.update([codes, *scales])
-    return {name: _copy(whole(value)) for name, value in state.items() if name in changed}
+    if not compact:
+        return {name: _copy(whole(value)) for name, value in state.items() if name in changed}
+
+    writer = Writer()
+    for name, tied in ties.items():
+        value, first = whole(state[name]), next((whole(old[n]) for n in tied if n in old), None)
+        if changed.isdisjoint(tied):
+            writer.omit(tied, value, digests.get(name))
+        elif name not in quantised and (rows := few_changed_rows(first, value)) is not None:
+            writer.store_rows(tied, value, rows)
+        else:
+            writer.store(tied, _copy(value))
+    return writer.result()
+
+
+def _values_of(base: Source, paths: Paths) -> dict[str, Any]:
+    weights = read_weights(base, paths)
+    if weights.is_compact:
+        raise FreezableError(
+            "The base is itself compact changes, which lack the values to compare with. Load them "
+            "into a model, and pass that model or its fingerprint."
+        )
+    return weights.values
+
+
+def _ties(state: Mapping[str, Any], paths: Paths) -> dict[str, list[str]]:
+    """The first key of each distinct entry, with all the keys that it has."""
+    ties: dict[object, list[str]] = {}
+    for name in state:
+        entry = paths.objects[paths.by_name[name]] if name in paths.by_name else name
+        ties.setdefault(entry, []).append(name)
+    return {names[0]: names for names in ties.values()}
 
 
 def _check_apart(paths: Paths, old: Mapping[str, Any]) -> None:
@@ -123,9 +165,11 @@ def _copy(value: Any) -> Any:
     return value.detach().clone(memory_format=torch.contiguous_format)
 
 
-def _as_loaded(old: object, new: object) -> str:
-    """The digest that `old` would have after `load_weights` has converted it."""
+def _is_same(old: Any, new: Any) -> bool:
+    """Whether `old` has the bits of `new`, once `load_weights` has converted it."""
     old = whole(old)
+    if are_comparable(old, new):
+        return len(old) == len(new) and differing_rows(old, new, 0) == []
     if isinstance(old, Tensor) and isinstance(new, Tensor) and not is_wrapper(old):
         old = old.to(new.dtype) if old.is_floating_point() and new.is_floating_point() else old
-    return digest(old)
+    return digest(old) == digest(new)

@@ -7,16 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from .._distributed import check_whole
-from .._errors import FreezableError, closest, listing
+from .._errors import FreezableError, closest, listing, warn
 from .._model._paths import Paths
 from .._model._tree import Tree
 from .._select import Selection, Selector, parse
-from .._state._transaction import transaction
+from .._state._transaction import afterwards, transaction
 from .._torch._loading import run_load_post_hooks
+from ._base import BaseCheck
+from ._compact import Omitted
 from ._hugging_face import check_not_offloaded, never_saved
 from ._names import Rename, guess_prefix
 from ._plan import Plan, is_optional
-from ._source import Source, Weights, read_weights
+from ._source import Source, Weights, read_weights, state_of
 from ._values import copy_into
 
 
@@ -61,6 +63,9 @@ def load_weights(
 
     Parameters keep their identity, ties, freezes and flat links.
 
+    Compact changes load only onto their base: all that they leave out must be as it was then.
+    That is reported neither as loaded nor as missing.
+
     Args:
         module: Any module.
         source: A module, a state dict, a training checkpoint with one inside, or the path of a
@@ -70,7 +75,8 @@ def load_weights(
         key: Which entry of a checkpoint holds the weights, dotted if it lies deeper.
         rename: From the source's path prefixes to the model's, or from compiled patterns to
             their replacements, as in `re.sub`.
-        allow_missing: What the source may lack. It keeps its values.
+        allow_missing: What the source may lack. It keeps its values. Where compact changes leave
+            out such a tensor, and the model's differs from their base, that is only a warning.
         allow_unexpected: Which keys of the source to drop, after renaming.
         allow_mismatched: What may have another shape in the source. It then keeps its values.
     """
@@ -83,13 +89,21 @@ def load_weights(
     droppable = parse(allow_unexpected)
     check_not_offloaded(paths, selection)
     weights = read_weights(source, paths, key, rename)
+    base = None
+    if weights.is_compact:
+        own = state_of(module)
+        base = BaseCheck(paths, weights.values, own.values, selection, may_lack, may_differ)
+        weights = weights._replace(metadata=weights.metadata or own.metadata)
+        remedy = "Load that base first, or accept the difference with allow_missing=."
+        _refuse(list(base.problems(remedy)), weights)
 
     @transaction
     def check() -> tuple[Plan, dict[str, None]]:
-        plan = Plan(paths, selection, may_differ, weights)
+        completed = weights._replace(values=base.completed()) if base else weights
+        plan = Plan(paths, selection, may_differ, completed)
         missing, rebuilt = plan.missing, never_saved(paths)
         unexpected = plan.unexpected if selection.is_everything else []
-        dropped = _dropped(plan.unexpected, weights, droppable)
+        dropped = _dropped(plan.unexpected, completed, droppable)
         problems = _mismatches(
             [
                 name
@@ -97,7 +111,7 @@ def load_weights(
                 if entry not in may_lack and not is_optional(name) and name not in rebuilt
             ],
             [name for name in unexpected if name not in dropped],
-            {name: weights.values.get(name) for name in plan.unexpected},
+            {name: completed.values.get(name) for name in plan.unexpected},
             paths,
         )
         problems += plan.problems
@@ -107,11 +121,9 @@ def load_weights(
                 f"selection has {listing(missing, 4) or 'no weights that fit'}. Check the "
                 "selectors, or map the names with rename=."
             )
-        if problems:
-            where = f" in {weights.key!r}" if weights.key else ""
-            raise FreezableError(
-                "\n- ".join([f"The weights{where} do not fit; none were loaded.", *problems])
-            )
+        _refuse(problems, weights)
+        if base:
+            _report_omitted(plan, base, weights)
         return plan, dropped
 
     with torch.no_grad():
@@ -128,6 +140,32 @@ def load_weights(
     return LoadReport(
         plan.loaded, list(plan.missing), list(dropped), list(plan.mismatched), weights.key
     )
+
+
+def _refuse(problems: list[str], weights: Weights) -> None:
+    if problems:
+        where = f" in {weights.key!r}" if weights.key else ""
+        file = f" from '{weights.path}'" if weights.path else ""
+        heading = f"The weights{where} do not fit; none were loaded{file}."
+        raise FreezableError("\n- ".join([heading, *problems]))
+
+
+def _report_omitted(plan: Plan, base: BaseCheck, weights: Weights) -> None:
+    """The plan was given the model's own values for what compact changes leave out."""
+    plan.loaded = [
+        name
+        for name in plan.loaded
+        if name in base.patched or not isinstance(weights.values.get(name), Omitted)
+    ]
+    plan.missing.update(dict.fromkeys(base.excused))
+    plan.mismatched.update(dict.fromkeys(base.mismatched))
+    if base.excused:
+        afterwards(
+            warn,
+            f"The changes were saved on a base with other values in {listing(base.excused)}. "
+            "They keep the model's values, as allow_missing= permits, so this is not the model "
+            "that was saved. Load that base first, or skip them with exclude=.",
+        )
 
 
 def _dropped(unexpected: list[str], weights: Weights, selectors: list[Any]) -> dict[str, None]:

@@ -50,11 +50,12 @@ class SharedTensors:
 def is_same_view(a: object, b: object) -> bool:
     """Whether two tensors are known to be the same elements of the same memory."""
     return a is b or (
-        _is_plain(a) and _is_plain(b) and a.device == b.device and a.is_set_to(b)  # type: ignore[attr-defined]
+        is_plain(a) and is_plain(b) and a.device == b.device and a.is_set_to(b)  # type: ignore[attr-defined]
     )
 
 
-def _is_plain(tensor: Any) -> bool:
+def is_plain(tensor: Any) -> bool:
+    """Whether this is a tensor whose values lie in its own memory, in the usual layout."""
     return (
         isinstance(tensor, Tensor)
         and not nn.parameter.is_lazy(tensor)

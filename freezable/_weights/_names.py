@@ -31,6 +31,14 @@ def parent(key: str) -> str:
     return key.rpartition(".")[0]
 
 
+def owner_of(key: str, paths: Paths) -> Any:
+    """The tensor that a key of the model's `state_dict` names, or else the nearest part above."""
+    key = without_wrappers(key, paths)
+    while key not in paths.by_name:
+        key = parent(key)
+    return paths.objects[paths.by_name[key]]
+
+
 def _bare(key: str) -> str:
     return ".".join(part for part in key.split(".") if part not in WRAPPER_NAMES)
 

@@ -104,7 +104,7 @@ class Plan:
                 if value is None:
                     self.missing[name] = target
                 elif (value := self._accept(name, target, value)) is not None:
-                    self.copies.append((target, value))
+                    self.copies += [] if is_same_view(target, value) else [(target, value)]
 
         shares: dict[str, dict[str, Any]] = {name: {} for name in children}
         for name, value in state.items():

@@ -12,6 +12,7 @@ from .._errors import FreezableError, check_type, listing, warn
 from .._model._paths import Paths, join
 from .._model._tree import Tree, unwrap
 from .._torch._fsdp2 import is_sharded
+from ._compact import MANIFEST, unpack
 from ._files import read
 from ._hugging_face import converted, pretrained_parts
 from ._names import EXTRA_STATE, Names, Rename, guess_prefix, without_wrappers
@@ -26,6 +27,10 @@ class Weights(NamedTuple):
     metadata: dict[str, Any]
     #: The nested entry of a checkpoint that they come from.
     key: str | None = None
+    #: The file that they come from, as the user has named it.
+    path: str | None = None
+    #: Whether they are compact changes, so that some of the values may be `Omitted`.
+    is_compact: bool = False
 
 
 def whole(value: Any) -> Any:
@@ -58,11 +63,11 @@ def read_weights(
                 "key= picks an entry of a checkpoint. For a part of a module, pass that part."
             )
         return Weights(*names.translate(*state_of(source)[:2]))
-    label = "The source"
+    label, path = "The source", None
     if isinstance(source, str | os.PathLike):
-        if not os.fspath(source):
+        if not (path := os.fspath(source)):
             raise FreezableError("The path is empty. Name a file, or '.' for the current folder.")
-        label, source = f"'{os.fspath(source)}'", read(Path(source).expanduser())
+        label, source = f"'{path}'", read(Path(path).expanduser())
         if not isinstance(source, Mapping):
             raise FreezableError(
                 f"{label} holds a {type(source).__name__}, not weights by name. Save "
@@ -73,8 +78,11 @@ def read_weights(
             f"The source must be a module, a state dict or a path, not {type(source).__name__}."
         )
     key, state = _entry(source, key, label, names)
+    if MANIFEST in state:  # these have the names of a model, never those of an older layout
+        values, versions = names.translate(unpack(state, label), _metadata(state))
+        return Weights(values, versions, key or None, path, is_compact=True)
     values, versions = names.translate(state, _metadata(state))
-    return Weights(_in_todays_layout(values, paths), versions, key or None)
+    return Weights(_in_todays_layout(values, paths), versions, key or None, path)
 
 
 def _in_todays_layout(values: dict[str, Any], paths: Paths) -> dict[str, Any]:
@@ -132,6 +140,7 @@ def _entry(
 
 def _choose(candidates: dict[str, Any], label: str, names: Names) -> str:
     """The one entry that has the model's names, or else the one that has them under a prefix."""
+    candidates = {p: unpack(e, label) if MANIFEST in e else e for p, e in candidates.items()}
     fits = {path: hits for path, entry in candidates.items() if (hits := names.fit(entry))}
     guesses = {p: guess_prefix(e, names.paths) for p, e in candidates.items() if p not in fits}
     best = list(fits) or [path for path, guess in guesses.items() if guess.hits] or list(candidates)

@@ -1,0 +1,162 @@
+"""Completing compact changes from a model, once it has proved to hold the base that they omit."""
+
+from collections.abc import Container, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import listing
+from .._model._paths import Paths
+from .._model._tensors import is_wrapper, memory_groups
+from .._state._transaction import on_rollback
+from ._compact import Omitted
+from ._memory import is_same_view
+from ._names import owner_of
+from ._rows import bits, has_rows, index_of, take_rows
+from ._source import whole
+from ._values import writing_to
+
+
+class BaseCheck:
+    """Compares what `values` leave out with `own`, the model's `state_dict`.
+
+    The three containers say which of the model's parts to check, which may differ, and which may
+    have another shape. By default all are checked, and all must fit.
+    """
+
+    def __init__(
+        self,
+        paths: Paths,
+        values: Mapping[str, Any],
+        own: Mapping[str, Any],
+        selection: Container[object] | None = None,
+        may_lack: Container[object] = (),
+        may_differ: Container[object] = (),
+    ) -> None:
+        self._paths, self._values, self._own = paths, values, own
+        #: The names that differ from the base, and that `may_lack` or `may_differ` excuses.
+        self.excused: list[str] = []
+        self.mismatched: list[str] = []
+        #: The names into which stored rows are to be written.
+        self.patched: set[str] = set()
+        self._refused: dict[str, Omitted] = {}
+        known: dict[tuple[Omitted, int], bool] = {}  # so that a tied tensor is hashed once
+        for name, omitted in values.items():
+            if not isinstance(omitted, Omitted) or name not in own:
+                continue
+            part = owner_of(name, paths)
+            if selection is not None and part not in selection:
+                continue
+            if (key := (omitted, id(part))) not in known:
+                known[key] = _holds(own[name], omitted)
+            if known[key]:
+                if omitted.rows is not None:
+                    self.patched.add(name)
+            elif part in may_differ and _shape(own[name]) != omitted.shape:
+                self.mismatched.append(name)
+            elif part in may_lack and omitted.rows is None:
+                self.excused.append(name)
+            else:
+                self._refused[name] = omitted
+
+    def problems(self, remedy: str) -> Iterator[str]:
+        """What is wrong, by cause. `remedy` is for a tensor that simply has other values."""
+        others: list[str] = []
+        by_rows: list[str] = []
+        by_dtypes: dict[tuple[object, object], list[str]] = {}
+        for name, omitted in self._refused.items():
+            value = self._own[name]
+            if _is_empty(value):
+                yield (
+                    f"{name!r} has no values in the model, being lazy or on the meta device, and "
+                    "the changes leave it out. Load the base first."
+                )
+            elif _shape(value) != omitted.shape:
+                yield (
+                    f"{name!r} had shape {omitted.shape} when the changes were saved, and has "
+                    f"{_shape(value)} in the model. Build or resize the model as it was then."
+                )
+            elif isinstance(value, Tensor) and value.dtype != omitted.dtype:
+                by_dtypes.setdefault((value.dtype, omitted.dtype), []).append(name)
+            else:
+                (others if omitted.rows is None else by_rows).append(name)
+        for (dtype, saved), names in by_dtypes.items():
+            yield (
+                f"The model has {listing(names)} as {dtype}, and the base had other values, as "
+                f"{saved}. The dtype may be the only cause: build the model as {saved}, load the "
+                "changes, and convert it afterwards."
+            )
+        if others:
+            yield (
+                f"The changes were saved on a base with other values in {listing(others)}. {remedy}"
+            )
+        if by_rows:
+            yield (
+                f"The changes hold some rows of {listing(by_rows)}, and the other rows differ from "
+                "those of their base. Load that base first. If the rows were drawn at random, "
+                "draw them with the same seed."
+            )
+
+    def completed(self) -> dict[str, Any]:
+        """A whole state dict. If there are stored rows, call this in a transaction."""
+        made: dict[tuple[Omitted, int], Tensor] = {}
+        tensors = self._paths.tensors().values() if self.patched else ()
+        shared = {tensor for group in memory_groups(tensors) for tensor in group}
+        result = dict(self._values)
+        for name, omitted in self._values.items():
+            if not isinstance(omitted, Omitted):
+                continue
+            part = owner_of(name, self._paths)
+            if name not in self._own:  # the loader reports it as unexpected
+                result[name] = torch.empty(omitted.shape or (), dtype=omitted.dtype, device="meta")
+            elif name in self.patched:
+                if (key := (omitted, id(part))) not in made:
+                    made[key] = self._with_rows(name, omitted, part, part in shared)
+                result[name] = made[key]
+            else:  # given as the very same object, a tensor subclass is not copied
+                result[name] = (
+                    part if isinstance(part, Tensor) and is_wrapper(part) else self._own[name]
+                )
+        return result
+
+    def _with_rows(self, name: str, omitted: Omitted, part: Any, is_shared: bool) -> Tensor:
+        """The tensor with its stored rows. If nothing else is affected, it is the model's own."""
+        assert omitted.rows is not None
+        assert omitted.values is not None
+        value, dtype = self._own[name], omitted.values.dtype
+        names = self._paths.names_of(part)
+        if (
+            value.dtype == dtype
+            and not is_shared
+            and is_same_view(value, part)
+            and all(self._values.get(other, omitted) is omitted for other in names)
+        ):
+            on_rollback(_put_rows, value, omitted.rows, take_rows(value, omitted.rows))
+        else:
+            if value.dtype != dtype:  # one that holds both the old rows and the new ones exactly
+                dtype = torch.float64 if torch.float64 in (value.dtype, dtype) else torch.float32
+            value = whole(value).to(dtype, copy=True)
+        _put_rows(value, omitted.rows, omitted.values)
+        return value  # type: ignore[no-any-return]
+
+
+def _put_rows(tensor: Tensor, rows: list[int], values: Tensor) -> None:
+    with writing_to(tensor), torch.no_grad():
+        bits(tensor)[index_of(rows, tensor)] = bits(values.to(tensor.device, tensor.dtype))
+
+
+def _is_empty(value: object) -> bool:
+    return isinstance(value, Tensor) and (nn.parameter.is_lazy(value) or value.is_meta)
+
+
+def _shape(value: object) -> tuple[int, ...] | None:
+    has_one = isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
+    return tuple(value.shape) if has_one else None  # type: ignore[attr-defined]
+
+
+def _holds(value: object, omitted: Omitted) -> bool:
+    if _is_empty(value) or _shape(value) != omitted.shape:
+        return False
+    value = whole(value)
+    return (omitted.rows is None or has_rows(value)) and omitted.is_in(value)

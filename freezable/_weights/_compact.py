@@ -1,0 +1,147 @@
+"""The stored format of compact changes: a flat dict of tensors, one of which lists the others.
+
+The tensor under `MANIFEST` holds bytes. The first is the format's version, and the rest is JSON,
+compressed with zlib. That is a list with an object for each distinct entry of the `state_dict`:
+
+- `names`: its keys. A tied tensor has several.
+- `dtype` and `shape`: those of the whole tensor. A module's extra state may have neither.
+- `omitted`: a hash of what was left out. It is absent if the entry is stored whole, under its
+  first name.
+- `rows`: present if only these rows are stored, under the first name followed by `:rows`.
+- `stored`: a hash of the tensor that is stored, by which damage shows.
+"""
+
+import json
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import FreezableError, check_version
+from .._model._digest import digest
+from ._memory import is_plain
+from ._rows import as_dtype, hash_of_other_rows, take_rows
+
+#: `load_state_dict` reports this key as unexpected, so the key itself says what to do.
+MANIFEST = "freezable:read_with_load_weights"
+_VERSION = 1
+_ROWS = ":rows"
+_HASH_LENGTH = 16
+_LARGEST_MANIFEST = 1 << 30
+
+
+def _hash(value: Any, dtype: torch.dtype | None = None, rows: Sequence[int] | None = None) -> str:
+    if rows is None:
+        return digest(as_dtype(value, dtype))[:_HASH_LENGTH]
+    return hash_of_other_rows(value, rows, dtype)[:_HASH_LENGTH]
+
+
+class Writer:
+    """Collects the entries of a `state_dict`, each with all its names."""
+
+    def __init__(self) -> None:
+        self._entries: list[dict[str, Any]] = []
+        self._stored: dict[str, Any] = {}
+
+    def omit(self, names: list[str], value: object, known_digest: str | None = None) -> None:
+        self._add(names, value, omitted=(known_digest or _hash(value))[:_HASH_LENGTH])
+
+    def store(self, names: list[str], value: object) -> None:
+        self._stored[names[0]] = value
+        # Other values may come back from a file in another form that means the same.
+        self._add(names, value, **({"stored": _hash(value)} if is_plain(value) else {}))
+
+    def store_rows(self, names: list[str], value: Tensor, rows: list[int]) -> None:
+        self._stored[names[0] + _ROWS] = taken = take_rows(value, rows)
+        self._add(names, value, omitted=_hash(value, None, rows), rows=rows, stored=_hash(taken))
+
+    def _add(self, names: list[str], value: object, **fields: object) -> None:
+        if isinstance(value, Tensor) and not torch.nn.parameter.is_lazy(value):
+            dtype = str(value.dtype).removeprefix("torch.")
+            fields = {"dtype": dtype, "shape": list(value.shape), **fields}
+        self._entries.append({"names": names, **fields})
+
+    def result(self) -> dict[str, Any]:
+        text = json.dumps(self._entries, separators=(",", ":"))
+        data = bytearray([_VERSION]) + zlib.compress(text.encode(), 9)
+        return {MANIFEST: torch.frombuffer(data, dtype=torch.uint8).clone(), **self._stored}
+
+
+@dataclass(frozen=True, eq=False)
+class Omitted:
+    """Stands for a value of which compact changes hold nothing, or only some rows."""
+
+    hash: str
+    dtype: torch.dtype | None
+    shape: tuple[int, ...] | None
+    #: The rows that are stored, and their values.
+    rows: list[int] | None = None
+    values: Tensor | None = None
+
+    def is_in(self, value: object) -> bool:
+        """Whether a value of the right shape has what was left out."""
+        return _hash(value, self.dtype, self.rows) == self.hash
+
+
+def unpack(state: Mapping[str, Any], label: str) -> dict[str, Any]:
+    """Each name with its value, or with an `Omitted`. `label` names the source in errors."""
+    rest = dict(state)
+    values: dict[str, Any] = {}
+    try:
+        for entry in _read_manifest(rest.pop(MANIFEST), label):
+            names = entry["names"]
+            if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+                raise ValueError(f"{names!r} is not a list of names")
+            values.update(dict.fromkeys(names, _read_entry(entry, rest)))
+    except FreezableError:
+        raise
+    except (ValueError, TypeError, LookupError, RecursionError, zlib.error) as error:
+        raise FreezableError(
+            f"{label} holds compact changes that are damaged, or were edited ({error}). Save or "
+            "download them again, and store the dict as it is, without casting or filtering it."
+        ) from error
+    return {**values, **rest}
+
+
+def _read_manifest(manifest: object, label: str) -> Any:
+    if not (isinstance(manifest, Tensor) and is_plain(manifest) and manifest.dtype is torch.uint8):
+        raise ValueError(f"{MANIFEST!r} is not a tensor of bytes")
+    data = bytes(manifest.tolist())
+    check_version(f"{label} holds compact changes that were written", data[0], _VERSION)
+    stream = zlib.decompressobj()
+    text = stream.decompress(data[1:], _LARGEST_MANIFEST)
+    if not (data[0] and stream.eof):
+        raise ValueError(f"{MANIFEST!r} is incomplete")
+    return json.loads(text)
+
+
+def _read_entry(entry: dict[str, Any], rest: dict[str, Any]) -> object:
+    """What one entry of the manifest stands for. Its tensor is taken out of `rest`."""
+    name, rows, value = entry["names"][0], entry.get("rows"), None
+    if rows is not None or "omitted" not in entry:
+        key = name if rows is None else name + _ROWS
+        if key not in rest:
+            raise ValueError(f"{key!r} is missing")
+        value = rest.pop(key)
+        if "stored" in entry and _hash(value) != entry["stored"]:
+            raise ValueError(f"{key!r} has other values than were saved")
+    if "omitted" not in entry:
+        return value
+    if rows is None and "dtype" not in entry:
+        return Omitted(entry["omitted"], None, None)
+    dtype, shape = vars(torch).get(entry["dtype"]), tuple(entry["shape"])
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"this version of torch has no dtype {entry['dtype']!r}")
+    if not all(type(n) is int and n >= 0 for n in shape) or not (
+        rows is None
+        or (
+            isinstance(value, Tensor)
+            and (value.dtype, value.shape) == (dtype, (len(rows), *shape[1:]))
+            and all(type(row) is int and 0 <= row < shape[0] for row in rows)
+        )
+    ):
+        raise ValueError(f"the shape or the rows of {name!r} make no sense")
+    return Omitted(entry["omitted"], dtype, shape, rows, value)
