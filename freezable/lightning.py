@@ -5,7 +5,7 @@ from typing import Any, Literal
 from ._errors import FreezableError, listing
 from ._schedule import Driver, FreezeSchedule, Stages, make_schedule, needs_extra, options_given
 from ._select import Selector
-from ._weights import freeze_state, load_freeze_state
+from ._weights import check_omit, freeze_state, load_freeze_state, set_up_omission
 
 with needs_extra("lightning"):
     from lightning import Callback, LightningModule, Trainer
@@ -32,7 +32,11 @@ class FreezeCallback(Callback):
         exclude: What stays frozen in every stage.
         eval: What to hold in eval mode while it is frozen, as in `train_only`.
         partial: With False, each stage trains whatever had stopped it, as in `train_only`.
+        omit: What the program rebuilds identically at each start. Checkpoints leave out those of
+            its tensors that have not changed, and load only where they are the same again.
     """
+
+    _omit: Selector | None = None  # pickles of version 0.2 lack it
 
     def __init__(
         self,
@@ -42,7 +46,9 @@ class FreezeCallback(Callback):
         exclude: Selector | None = (),
         eval: bool | Selector = True,
         partial: bool = True,
+        omit: Selector = (),
     ) -> None:
+        self._omit = check_omit(omit)
         self._driver: Driver | None = None
         if stages is not None:
             schedule = make_schedule(stages, exclude, eval, partial)
@@ -57,6 +63,8 @@ class FreezeCallback(Callback):
         self._is_starting = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._omit is not None:
+            set_up_omission(self, self._omit, trainer, pl_module)
         self._saved, self._is_starting = None, stage == "fit"
         if self._driver and self._is_starting:
             self._driver.before_optimizers(pl_module)

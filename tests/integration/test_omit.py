@@ -1,0 +1,269 @@
+"""Lightning checkpoints that leave out what the program rebuilds."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from support.kills import Restarts, reached, run_killed
+from support.models import assert_equal, refused, weights
+from torch import nn
+from torch.utils.data import DataLoader
+
+import freezable
+from freezable import FreezableError
+
+L = pytest.importorskip("lightning")
+from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint  # noqa: E402
+from lightning.pytorch.strategies import ModelParallelStrategy  # noqa: E402
+from lightning.pytorch.tuner import Tuner  # noqa: E402
+
+from freezable.lightning import FreezeCallback  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "error::freezable.FreezableWarning")
+scenario = Restarts(__file__)
+MANIFEST = "freezable:read_with_load_weights"
+HEAD = {MANIFEST, "head.weight", "head.bias"}
+DATA = torch.arange(32.0).view(8, 4).sin()
+
+
+class Student(L.LightningModule):
+    def __init__(self, seed=0):
+        super().__init__()
+        self.seed = seed
+        self.build()
+
+    def build(self):
+        torch.manual_seed(self.seed)
+        self.backbone = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4))
+        self.teacher, self.head = nn.Linear(4, 2), nn.Linear(4, 2)
+        freezable.freeze(self, "teacher")
+
+    def training_step(self, x):
+        reached(self.global_step)
+        return self.loss(x)
+
+    def test_step(self, x):
+        self.log("loss", self.loss(x))
+
+    def loss(self, x):
+        return (
+            (self.head(self.backbone(x.to(self.dtype))) - self.teacher(x.to(self.dtype)))
+            .square()
+            .mean()
+        )
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.01)
+
+    def train_dataloader(self):
+        return DataLoader(DATA, 4 // self.trainer.world_size)
+
+    test_dataloader = train_dataloader
+
+
+def trainer(folder, epochs=1, *more, omit="backbone, teacher", weights_only=False, **options):
+    """It saves each epoch, of two steps. The backbone's last layer trains from epoch 2."""
+    callbacks = [
+        FreezeCallback({0: "head", 2: "head, backbone.2"}, unit="epoch", omit=omit),
+        ModelCheckpoint(
+            folder,
+            "{epoch}",
+            save_top_k=-1,
+            save_weights_only=weights_only,
+            enable_version_counter=False,
+        ),
+    ]
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    options = {"accelerator": "cpu", "default_root_dir": folder, **quiet, **options}
+    return L.Trainer(max_epochs=epochs, callbacks=[*callbacks, *more], **options)
+
+
+def stored(file):
+    return set(torch.load(file)["state_dict"])
+
+
+@scenario(1, 2)
+def killed_again_and_again(ranks):
+    def train(folder, omit="backbone, teacher"):
+        strategy = "ddp_find_unused_parameters_true" if ranks > 1 else "auto"
+        model, files = Student(), sorted(folder.glob("*.ckpt"))
+        run = trainer(folder, 5, omit=omit, devices=ranks, strategy=strategy)
+        run.fit(model, ckpt_path=files[-1] if files else None)
+        return weights(model), [stored(file) for file in sorted(folder.glob("*.ckpt"))]
+
+    expected, _ = run_killed(lambda folder: train(folder, omit=()), ranks=ranks)[0]
+    # In the first stage, at the start of the second, and after the backbone has changed.
+    for result, keys in run_killed(train, kills=[3, 4, 7], ranks=ranks):
+        assert_equal(result, expected)
+        assert keys == [HEAD] * 2 + [HEAD | {"backbone.2.weight", "backbone.2.bias"}] * 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", scenario.names)
+def test_a_killed_run_resumes_bit_for_bit(name):
+    scenario.check(name)
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_who_reads_the_file(tmp_path, weights_only):
+    trainer(tmp_path, weights_only=weights_only).fit(model := Student())
+    file = tmp_path / "epoch=0.ckpt"
+    assert stored(file) == HEAD
+    trainer(tmp_path).test(tested := Student(), ckpt_path=file, verbose=False)
+    freezable.load_weights(loaded := Student(), file)
+    assert_equal(weights(tested), weights(model))
+    assert_equal(weights(loaded), weights(model))
+    with pytest.raises(RuntimeError, match="read_with_load_weights"):
+        Student.load_from_checkpoint(file)
+
+
+def test_another_base_and_a_damaged_file_are_refused(tmp_path):
+    trainer(tmp_path).fit(Student())
+    other, file = Student(seed=1), tmp_path / "epoch=0.ckpt"
+    before = weights(other)
+    with pytest.raises(FreezableError, match="(?s)epoch=0.ckpt'.*other values in 'backbone.0.w"):
+        trainer(tmp_path, 2).fit(other, ckpt_path=file)
+    assert_equal(weights(other), before)
+    with refused(other, "other values in 'backbone.0.weight'"):
+        freezable.load_weights(other, file)
+    checkpoint = torch.load(file)
+    checkpoint["state_dict"]["head.bias"] += 1
+    torch.save(checkpoint, file)
+    with pytest.raises(FreezableError, match="epoch=0.ckpt' holds compact changes that are damag"):
+        trainer(tmp_path).test(Student(), ckpt_path=file)
+
+
+def test_what_has_trained_is_saved_by_every_later_run(tmp_path):
+    """It is frozen and still in those runs, but no program would rebuild it."""
+    trainer(tmp_path / "first", 3).fit(model := Student())
+    trainer(tmp_path / "again").fit(model)
+    resumed, evaluation = Student(), trainer(tmp_path / "resumed")
+    evaluation.test(resumed, ckpt_path=tmp_path / "again/epoch=0.ckpt", verbose=False)
+    evaluation.save_checkpoint(tmp_path / "copy.ckpt")
+    assert stored(tmp_path / "copy.ckpt") == HEAD | {"backbone.2.weight", "backbone.2.bias"}
+    freezable.load_weights(loaded := Student(), tmp_path / "copy.ckpt")
+    assert_equal(weights(loaded), weights(model))
+    with pytest.raises(FreezableError, match="(?s)'backbone.2.weight'.*pass a newly built one"):
+        evaluation.test(model, ckpt_path=tmp_path / "first/epoch=0.ckpt")
+
+
+class BuiltInSetup(Student):
+    def __init__(self):
+        L.LightningModule.__init__(self)
+        self.seed = 0
+
+    def setup(self, stage):
+        self.build()
+
+
+class BuiltInConfigureModel(BuiltInSetup):
+    def setup(self, stage):
+        pass
+
+    def configure_model(self):
+        self.build()
+
+
+class LoadedInSetup(Student):
+    def setup(self, stage):
+        nn.init.eye_(self.backbone[0].weight)
+
+
+class ChangedLater(Student):
+    """A restore comes before this, so the change has to be saved."""
+
+    def on_fit_start(self):
+        nn.init.eye_(self.teacher.weight)
+
+
+class WithOwnHooks(Student):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["copy"] = checkpoint["state_dict"]["teacher.bias"]
+
+    def on_load_checkpoint(self, checkpoint):
+        assert torch.equal(checkpoint["copy"], checkpoint["state_dict"]["teacher.bias"])
+
+
+class Compiled(Student):
+    def build(self):
+        super().build()
+        self.teacher = torch.compile(self.teacher, backend="eager")
+
+    def loss(self, x):
+        return self.head(self.backbone(x)).square().mean()
+
+
+@pytest.mark.parametrize(
+    ("build", "precision", "also"),
+    [
+        (BuiltInSetup, "32", ()),
+        (BuiltInConfigureModel, "32", ()),
+        (LoadedInSetup, "32", ()),
+        (ChangedLater, "32", ["teacher.weight"]),
+        (WithOwnHooks, "32", ()),
+        (Compiled, "32", ()),
+        (Student, "bf16-true", ()),
+        (Student, "64-true", ()),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*master weights")
+def test_ways_to_build_a_module(tmp_path, build, precision, also):
+    trainer(tmp_path, 2, precision=precision).fit(whole := build())
+    run, resumed = trainer(tmp_path / "resumed", 2, precision=precision), build()
+    run.fit(resumed, ckpt_path=tmp_path / "epoch=0.ckpt")
+    assert stored(tmp_path / "resumed/epoch=1.ckpt") == {*HEAD, *also}
+    if precision != "64-true":  # Lightning restores into the float32 module, and then converts it
+        assert_equal(weights(resumed), weights(whole))
+
+
+def test_beside_weight_averaging(tmp_path):
+    trainer(tmp_path, 2, EMAWeightAveraging()).fit(whole := Student())
+    run = trainer(tmp_path / "resumed", 2, EMAWeightAveraging())
+    run.fit(resumed := Student(), ckpt_path=tmp_path / "epoch=0.ckpt")
+    assert MANIFEST in stored(tmp_path / "epoch=0.ckpt")
+    assert_equal(weights(resumed), weights(whole))
+
+
+def test_the_tuner_gets_its_start_back(tmp_path):
+    model = Student()
+    before = weights(model)
+    run = trainer(tmp_path)
+    run.callbacks[0] = FreezeCallback(omit="backbone")
+    Tuner(run).lr_find(model, num_training=3, update_attr=False)
+    assert_equal(weights(model), before)
+
+
+def test_a_teacher_that_only_training_needs(tmp_path):
+    trainer(tmp_path).fit(model := Student())
+    alone = Student()
+    del alone.teacher
+    alone.strict_loading, alone.loss = False, lambda x: x.sum()
+    checkpoint = torch.load(file := tmp_path / "epoch=0.ckpt")
+    torch.save({key: value for key, value in checkpoint.items() if key != "freezable"}, file)
+    trainer(tmp_path).test(alone, ckpt_path=file, verbose=False)
+    assert_equal(alone.head.weight, model.head.weight)
+
+
+def test_other_trainers_and_copies_save_everything(tmp_path):
+    run, model = trainer(tmp_path), Student()
+    run.callbacks[0] = pickle.loads(pickle.dumps(run.callbacks[0]))
+    run.fit(model)
+    assert stored(tmp_path / "epoch=0.ckpt") == HEAD
+    assert "on_save_checkpoint" not in vars(copy.deepcopy(model))
+    trainer(tmp_path / "plain", omit=()).fit(model)
+    assert stored(tmp_path / "plain/epoch=0.ckpt") == set(model.state_dict())
+
+
+def test_refusals(tmp_path):
+    with pytest.raises(FreezableError, match="'backbon' matches nothing"):
+        trainer(tmp_path, omit="backbon").fit(Student())
+    with pytest.raises(TypeError):
+        FreezeCallback(omit=3)
+    run = trainer(tmp_path, strategy=ModelParallelStrategy())
+    with pytest.raises(FreezableError, match="omit= does not work under ModelParallelStrategy"):
+        run.callbacks[0].setup(run, Student(), "fit")
+
+
+if __name__ == "__main__":
+    scenario.main()
