@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from .._torch._saved import has_storage
+from .._torch._saved import has_storage, is_traced
 
 
 class _Spare:
@@ -44,6 +44,10 @@ class Blank:
             node.register_prehook(_note_gradient)
 
     def __call__(self) -> Tensor:
+        if is_traced():  # a tracer cannot record a storage
+            words = self.size // self.dtype.itemsize
+            memory = torch.empty(words, dtype=self.dtype, device=self.device)
+            return memory.as_strided(self.shape, self.strides)
         blank = torch.empty(0, dtype=self.dtype, device=self.device)
         return blank.set_(self._memory().untyped_storage(), 0, self.shape, self.strides)
 

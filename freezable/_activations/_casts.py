@@ -1,13 +1,29 @@
-"""Autocast's low-precision copies of frozen weights, which the backward pass can make again."""
+"""Autocast's low-precision copies of frozen weights, which the backward pass can make again.
 
+torch's own copy keeps the values of the forward pass whatever then happens to the weight. To come
+close to that, the copies are made again before any optimizer steps, and other changes are refused.
+"""
+
+import threading
+import weakref
 from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
 from .._errors import FreezableError
-from .._torch._saved import version
+from .._hooks._global import keep_global_hook
+from .._model._tree import own_parameters
+from .._torch._autograd import in_backward
+from .._torch._hooks import post_hooks, pre_hooks
+from .._torch._saved import is_traced, version
 from ._stand_ins import Restore
+
+#: The layers of which we know that they multiply by their weight as it is.
+_PLAIN_LAYERS = (
+    *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
 
 
 class Weights:
@@ -20,20 +36,24 @@ class Weights:
         """A stand-in for `saved`, if that is a copy of one of these weights or a view of one.
 
         Autograd does not record where such a copy came from, and a layer may instead multiply by a
-        masked or quantised weight. So the values are compared, which a CUDA graph does not allow.
+        masked or quantised weight. So unless the layer is a plain one, the values are compared.
+        That is done only on a CPU, since the host would have to wait for any other device.
         """
         if saved.requires_grad or saved.dtype not in (torch.float16, torch.bfloat16):
             return None
         if not torch.is_autocast_enabled(saved.device.type):
             return None
-        if saved.is_cuda and torch.cuda.is_current_stream_capturing():
-            return None
         size = saved.untyped_storage().nbytes() // 2
         weights = self._by_size.get((saved.device, size), [])
+        is_plain = _is_plain(self.module)
         for i, weight in enumerate(weights):
-            if torch.equal(_memory(saved, size), _memory(weight.to(saved.dtype), size)):
+            if is_plain:
+                is_source = weight is own_parameters(self.module).get("weight")
+            else:
+                is_source = saved.is_cpu and _is_copy(saved, weight)
+            if is_source and _has_memory(weight):
                 weights.append(weights.pop(i))  # the next copy is most likely of the next weight
-                return _cast_again(weight.detach(), saved)
+                return _Cast(saved, weight, weights)
         return None
 
     @cached_property
@@ -46,22 +66,81 @@ class Weights:
         return found
 
 
-def _memory(half: Tensor, size: int) -> Tensor:
-    return half.as_strided([size], [1], 0).view(torch.int16)
+class _Cast:
+    """Stands in for a copy of `weight`. `rivals` are all the weights that have its size."""
 
+    def __init__(self, saved: Tensor, weight: Tensor, rivals: list[Tensor]) -> None:
+        self.weight, self.version, self.rivals = weight.detach(), version(weight), rivals
+        self.dtype, self.layout = saved.dtype, (saved.shape, saved.stride(), saved.storage_offset())
+        #: Unlike the version, this shows a write through `.data`. Only a CPU reads it at no cost.
+        self.checksum = _checksum(saved) if saved.is_cpu else None
+        self.kept: Tensor | None = None
+        keep_global_hook("before step", _keep_copies)
+        with _lock:
+            _dropped.add(self)
 
-def _cast_again(weight: Tensor, saved: Tensor) -> Restore:
-    dtype, layout = saved.dtype, (saved.shape, saved.stride(), saved.storage_offset())
-    used = version(weight)
-
-    def restore() -> Tensor:
-        if version(weight) != used:
+    def __call__(self) -> Tensor:
+        copy = self.copy() if self.kept is None else self.kept
+        if copy is None:
             raise FreezableError(
-                f"A weight of shape {list(weight.shape)} was changed between a forward pass in "
-                "which it was frozen and that pass's backward pass, and trim_activations() kept "
+                f"A weight of shape {list(self.weight.shape)} was changed between a forward pass "
+                "in which it was frozen and that pass's backward pass, and trim_activations() kept "
                 "no copy of it. Call backward() before the change, or leave its layer out with "
                 "exclude=."
             )
-        return weight.to(dtype).as_strided(*layout)
+        return copy.as_strided(*self.layout)
 
-    return restore
+    def copy(self) -> Tensor | None:
+        """The copy as the forward pass had it, or None if no weight has those values any more."""
+        if self.checksum is None or is_traced():
+            is_same = version(self.weight) == self.version and _has_memory(self.weight)
+            return self.weight.to(self.dtype) if is_same else None
+        # If two weights were equal, the comparison may have found the one that was not used.
+        for weight in filter(_has_memory, [self.weight, *self.rivals]):
+            copy = weight.detach().to("cpu", self.dtype)
+            if _checksum(copy) == self.checksum:
+                return copy
+        return None
+
+
+#: The stand-ins that hold no copy. Each goes when its backward pass has run.
+_dropped: weakref.WeakSet[_Cast] = weakref.WeakSet()
+_lock = threading.Lock()
+
+
+def _keep_copies(*_: object) -> None:
+    """An optimizer may be about to change weights that were frozen in an unfinished pass."""
+    if torch.compiler.is_compiling() or not _dropped or in_backward():
+        return
+    with _lock:
+        casts = list(_dropped)
+        _dropped.clear()
+    for cast in casts:
+        cast.kept = cast.copy()
+
+
+def _is_plain(module: nn.Module) -> bool:
+    """Whether nothing but torch's own `forward` has run. Our hooks have negative keys."""
+    has_hooks = any(key >= 0 for key in (*pre_hooks(module), *post_hooks(module)))
+    return type(module) in _PLAIN_LAYERS and "forward" not in vars(module) and not has_hooks
+
+
+def _has_memory(weight: Tensor) -> bool:
+    """FSDP2 frees a weight's storage between its uses."""
+    return weight.untyped_storage().nbytes() > 0
+
+
+def _is_copy(saved: Tensor, weight: Tensor) -> bool:
+    return _has_memory(weight) and torch.equal(_memory(saved), _memory(weight.to(saved.dtype)))
+
+
+def _memory(half: Tensor) -> Tensor:
+    size = half.untyped_storage().nbytes() // 2
+    return half.as_strided([size], [1], 0).view(torch.int16)
+
+
+def _checksum(half: Tensor) -> int:
+    """The sum of its memory as 64-bit words, which is as quick as reading it."""
+    memory = _memory(half)
+    whole = len(memory) // 4 * 4
+    return int(memory[:whole].view(torch.int64).sum()) + sum(memory[whole:].tolist())

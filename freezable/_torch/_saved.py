@@ -45,9 +45,20 @@ def _call(restore: Callable[[], Tensor]) -> Tensor:
     return restore()
 
 
+def is_traced() -> bool:
+    """Whether `make_fx` or one of its relatives is recording operations, or faking them."""
+    keys = torch._C._TorchDispatchModeKey
+    if torch._ops._len_torch_dispatch_stack_pre_dispatch():  # type: ignore[no-untyped-call]
+        return True
+    return bool(torch._C._len_torch_dispatch_stack()) and any(
+        torch._C._get_dispatch_mode(key) is not None
+        for key in (keys.PROXY, keys.FAKE, keys.FUNCTIONAL)
+    )
+
+
 def graph_is_plain() -> bool:
-    """False under saved-tensor hooks, as in checkpointing, `torch.func` and `jit.trace`."""
-    if torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state():
+    """False under saved-tensor hooks, as in checkpointing, `torch.func` and any tracer."""
+    if torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state() or is_traced():
         return False
     if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
         return False

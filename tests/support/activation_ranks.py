@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from freezable import freeze, trim_activations
@@ -65,6 +66,37 @@ def ddp(when):
 @scenario("before", "after")
 def fsdp(when):
     compare(shard, when)
+
+
+class Unit(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = (nn.Parameter(torch.randn(8, 8)) for _ in range(2))
+        self.child = nn.Linear(8, 8)
+
+    def forward(self, x):
+        return F.linear(self.child(F.linear(x, self.first)), self.second)
+
+
+@scenario("before", "after")
+def fsdp_unit_with_weights_of_its_own(when):
+    """FSDP2 frees these when the unit returns, which may be before our hook runs."""
+    torch.manual_seed(0)
+    model, results = freeze(nn.Sequential(nn.Linear(8, 8), Unit()), "1"), []
+    for twin, is_trimmed in ((copy.deepcopy(model), False), (model, True)):
+        if is_trimmed and when == "before":
+            trim_activations(twin)
+        for part in (twin[1], twin):
+            fully_shard(part, mesh=init_device_mesh("cpu", (2,)))
+        if is_trimmed and when == "after":
+            trim_activations(twin)
+        for _ in range(2):
+            with torch.autocast("cpu"):
+                loss = twin(torch.ones(2, 8)).sum()
+            torch.optim.SGD(twin.parameters(), lr=0.01).step()
+            loss.backward()
+        results.append(twin[0].weight.grad.full_tensor())
+    assert torch.equal(*results)
 
 
 if __name__ == "__main__":
