@@ -1,17 +1,54 @@
-"""Stages for Hugging Face's `Trainer`. Needs the `transformers` extra."""
+"""Stages for Hugging Face's `Trainer`, and a shorter backward pass. Needs `transformers`."""
 
 from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
+from torch import nn
+
+from . import _activations
+from ._errors import check_type
+from ._hooks._handle import Handle
 from ._schedule import Driver, FreezeSchedule, Stages, make_schedule, needs_extra
 from ._select import Selector
 
 with needs_extra("transformers"):
     from transformers import TrainerCallback, TrainerState, logging
 
-__all__ = ["FreezeCallback"]
+__all__ = ["FreezeCallback", "trim_backward"]
 
 # Under this name it follows `TrainingArguments.log_level`, and is quiet on the other ranks.
 _logger = logging.get_logger("transformers.freezable")
+#: The handle of each callback that is training. It is not kept in the callback, which must pickle.
+_trims: WeakKeyDictionary[object, Handle] = WeakKeyDictionary()
+
+
+def trim_backward(model: nn.Module) -> Handle:
+    """End a Hugging Face model's backward pass at the first thing that trains.
+
+    >>> import freezable, torch, transformers
+    >>> from freezable.transformers import trim_backward
+    >>> config = transformers.GPT2Config(n_layer=4, n_embd=8, n_head=2)
+    >>> gpt = freezable.train_only(transformers.GPT2Model(config), "h[-1]")
+    >>> gpt.enable_input_require_grads()  # as activation checkpointing does
+    >>> with trim_backward(gpt):
+    ...     states = gpt(torch.tensor([[1, 2]]), output_hidden_states=True).hidden_states
+    >>> [state.requires_grad for state in states]
+    [False, False, False, False, True]
+
+    Checkpointing and `enable_input_require_grads()` make the embeddings' output require a
+    gradient, so that every frozen layer is recomputed and runs backward for nothing. After this
+    call they do not, whether they are switched on before it or later. Each forward pass goes by
+    the flags that it finds, and every parameter's gradient is bit-identical. Inputs of your own
+    that require a gradient still get it. Copies of the model are not trimmed.
+
+    Args:
+        model: A model of transformers, or any module that contains one, such as peft's.
+
+    Returns:
+        A handle. Its `remove()`, or the end of its `with` block, restores the model. Forward
+        passes that have already run can still be differentiated.
+    """
+    return _activations.trim_backward(model)
 
 
 class FreezeCallback(TrainerCallback):
@@ -30,7 +67,10 @@ class FreezeCallback(TrainerCallback):
         exclude: What stays frozen in every stage.
         eval: What to hold in eval mode while it is frozen, as in `train_only`.
         partial: With False, each stage trains whatever had stopped it, as in `train_only`.
+        trim_backward: Whether to apply `trim_backward` to the model while it trains.
     """
+
+    _trim_backward = True  # for a callback that an earlier release has pickled
 
     def __init__(
         self,
@@ -40,7 +80,10 @@ class FreezeCallback(TrainerCallback):
         exclude: Selector | None = (),
         eval: bool | Selector = True,
         partial: bool = True,
+        trim_backward: bool = True,
     ) -> None:
+        check_type("trim_backward", trim_backward, bool)
+        self._trim_backward = trim_backward
         self._driver = Driver(make_schedule(stages, exclude, eval, partial), unit, _logger.info)
         self._epoch = 0  # `state.epoch` lags after an epoch that has ended early
 
@@ -51,9 +94,19 @@ class FreezeCallback(TrainerCallback):
         self._epoch = int(state.epoch or 0)
         self._driver.start(kwargs["model"], [kwargs["optimizer"]])
         self.on_step_begin(args, state, control, **kwargs)
+        self._stop_trimming()  # no callback hears of a run that ends with an exception
+        if self._trim_backward and _activations.can_trim_backward(kwargs["model"]):
+            _trims[self] = trim_backward(kwargs["model"])
 
     def on_step_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         self._driver.advance(kwargs["model"], [kwargs["optimizer"]], self._epoch, state.global_step)
 
     def on_epoch_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         self._epoch += 1
+
+    def on_train_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        self._stop_trimming()
+
+    def _stop_trimming(self) -> None:
+        if handle := _trims.pop(self, None):
+            handle.remove()

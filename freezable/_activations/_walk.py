@@ -70,7 +70,7 @@ class Walk(threading.local):
     def _trim_behind(self, output: object) -> None:
         first, seen = self.starts[0], self.seen
         found: dict[int, Node] = {}
-        stack = [tensor.grad_fn for tensor in _tensors(output)]
+        stack = [tensor.grad_fn for tensor in tensors_in(output)]
         while stack:
             node = stack.pop()
             if node is not None and (number := node_number(node)) >= first and number not in seen:
@@ -82,9 +82,9 @@ class Walk(threading.local):
                 trim(found[number], weights)
 
 
-def _tensors(output: object) -> Iterator[Tensor]:
+def tensors_in(output: object) -> Iterator[Tensor]:
     if isinstance(output, Tensor):
         yield output
-    elif isinstance(output, tuple | list | dict):
+    elif isinstance(output, (tuple, list, dict)):
         for item in output.values() if isinstance(output, dict) else output:
-            yield from _tensors(item)
+            yield from tensors_in(item)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 from torch.nn.modules.module import (
+    register_module_forward_hook,
     register_module_forward_pre_hook,
     register_module_module_registration_hook,
     register_module_parameter_registration_hook,
@@ -22,12 +23,15 @@ from torch.optim.optimizer import (
 
 from ._handle import Handle, on_remove
 
-Event: TypeAlias = Literal["submodule", "parameter", "forward", "before step", "after step"]
+Event: TypeAlias = Literal[
+    "submodule", "parameter", "forward", "after forward", "before step", "after step"
+]
 
 _REGISTER: dict[Event, Callable[[Any], Any]] = {
     "submodule": register_module_module_registration_hook,
     "parameter": register_module_parameter_registration_hook,
     "forward": register_module_forward_pre_hook,
+    "after forward": register_module_forward_hook,
     "before step": register_optimizer_step_pre_hook,
     "after step": register_optimizer_step_post_hook,
 }
@@ -43,7 +47,7 @@ def keep_global_hook(event: Event, hook: Callable[..., Any]) -> None:
 def add_global_hook(event: Event, handle: Handle, hook: Callable[..., Any]) -> None:
     """Register a hook until `handle.remove()`."""
     on_remove(handle, _REGISTER[event](hook).remove)
-    if event == "forward":
+    if event in ("forward", "after forward"):
         # `warnings.catch_warnings` would also drop the filters that the user adds meanwhile.
         filters: Any = warnings.filters
         entry = ("ignore", _COMPILERS_COMPLAINT, Warning, None, 0)

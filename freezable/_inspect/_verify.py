@@ -26,6 +26,7 @@ from ._checks import (
     NoGradient,
     Recomputed,
 )
+from ._needless import NeedlessBackward
 from ._snapshot import Snapshot
 
 #: In the order of their findings in the message.
@@ -41,6 +42,7 @@ CHECKS: list[type[Check]] = [
     FreezesNothing,
     Recomputed,
     LeftInEval,
+    NeedlessBackward,
 ]
 
 

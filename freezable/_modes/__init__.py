@@ -13,6 +13,8 @@ from ._known import (
 )
 from ._own_train import is_gated, overrides
 from ._patches import hook_while_traced, protect_flags
+from ._repairs import _replace_for_call as replace_for_call
+from ._repairs import identifiers, put_back
 from ._rules import Claims, find_held_by_blocks
 from ._switch import change_mode
 from ._update import save_modes, update_after_block, update_after_call
@@ -28,11 +30,14 @@ __all__ = [
     "gate",
     "holds_of",
     "hook_while_traced",
+    "identifiers",
     "is_gated",
     "known",
     "overrides",
     "protect_flags",
+    "put_back",
     "refresh",
+    "replace_for_call",
     "save_modes",
     "statistics_of",
     "update_after_block",

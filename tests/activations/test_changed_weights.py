@@ -132,7 +132,7 @@ def test_make_fx(options, context):
         with context():
             return torch.autograd.grad(torch.func.functional_call(model, state, x).sum(), x)
 
-    plain, state = torch.autograd.grad(forward(x), x), model.state_dict(keep_vars=True)
+    plain, state = torch.autograd.grad(forward(x), x), dict(model.state_dict(keep_vars=True))
     with trim_activations(model):
         if options == "backward only":
             loss, one = forward(x), torch.ones((), dtype=forward(x).dtype)

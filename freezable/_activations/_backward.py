@@ -1,0 +1,152 @@
+"""`trim_backward`: a Hugging Face model's backward pass ends at the first thing that trains.
+
+transformers *marks* some tensors as requiring a gradient that nobody wants, for the sake of
+reentrant checkpointing. This file drops those marks, and `_reentrant` makes up for them.
+"""
+
+import contextlib
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._errors import FreezableError
+from .._hooks._forward import add_hooks
+from .._hooks._handle import Handle, on_remove
+from .._model._tree import check_module, unwrap
+from .._modes import put_back, replace_for_call
+from .._torch._hooks import post_hooks
+from ._biases import after_layer
+from ._reentrant import (
+    before_layer,
+    calls_checkpoint,
+    is_layer,
+    needs_marks,
+    passes_bias_on,
+    trains,
+)
+from ._walk import tensors_in
+
+#: What transformers, peft and the scripts that copy them call the hook that marks an embedding.
+_MARKING_HOOKS = ("make_inputs_require_grads", "make_inputs_require_grad")
+
+
+def trim_backward(model: nn.Module) -> Handle:
+    """The work of `freezable.transformers.trim_backward`."""
+    check_module(model)
+    if not can_trim_backward(model):
+        raise FreezableError(
+            f"trim_backward() found no Hugging Face model in this {type(model).__name__}. Pass the "
+            "whole model. In other models, remove the requires_grad_() that makes frozen layers "
+            "run backward."
+        )
+    marks, handle, root = _Marks(model), Handle(), unwrap(model)
+    on_remove(handle, marks.restore)
+    # Embeddings get a hook too, since a caller may embed the tokens before it calls the model.
+    embeddings = {part for module in root.modules() for part in _embeddings(module)}
+    for module in root.modules():
+        marks.silence(module)
+        if module is root:
+            add_hooks(module, handle, marks.before_model, marks.after_root)
+        elif is_layer(module):
+            after = after_layer if passes_bias_on(module) else _after_call
+            add_hooks(module, handle, before_layer, after, with_kwargs=True)
+        elif _marks_its_input(module):
+            add_hooks(module, handle, marks.before_speech_encoder, _after_call)
+        elif _has_embeddings(module) or module in embeddings:
+            add_hooks(module, handle, marks.before_model)
+    return handle
+
+
+def can_trim_backward(model: nn.Module) -> bool:
+    return any(map(_has_embeddings, model.modules()))
+
+
+class _Marks:
+    """The marks of one model, and the hooks that drop them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.silenced: list[tuple[dict[int, Any], int, _Silenced]] = []
+        self.checkpointers = [module for module in model.modules() if calls_checkpoint(module)]
+        self.has_marks = False
+
+    def are_needed(self) -> bool:
+        return any(needs_marks(module) for module in self.checkpointers)
+
+    def silence(self, module: nn.Module) -> None:
+        """Each hook keeps its key, so that `disable_input_require_grads()` still removes it."""
+        hooks = post_hooks(module)
+        for key, hook in list(hooks.items()):
+            if getattr(hook, "__name__", None) in _MARKING_HOOKS:
+                hooks[key] = _Silenced(hook, self)
+                self.silenced.append((hooks, key, hooks[key]))
+                self.has_marks = True
+
+    def restore(self) -> None:
+        while self.silenced:
+            hooks, key, silenced = self.silenced.pop()
+            if hooks.get(key) is silenced:
+                hooks[key] = silenced.hook
+
+    def before_model(self, module: nn.Module, args: object) -> None:
+        """Hooks can be added at any time, and embeddings replaced, so this looks for both anew."""
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+            for part in (module, *_embeddings(module)):
+                self.silence(part)
+
+    def before_speech_encoder(self, encoder: Any, args: object) -> None:
+        if torch.compiler.is_compiling() or not (encoder.training and encoder._requires_grad):
+            return
+        if not self.are_needed():
+            replace_for_call(encoder, {"_requires_grad": False})
+            self.has_marks = True
+
+    def after_root(self, model: nn.Module, args: object, output: object) -> None:
+        """Keep `backward()` possible for a batch that has used nothing that trains.
+
+        That happens to a text without pictures while only a projector trains, or with layer drop.
+        """
+        if torch.compiler.is_compiling() or not (self.has_marks and torch.is_grad_enabled()):
+            return
+        result = next(tensors_in(output), None)  # the loss, or else the logits
+        if result is None or result.requires_grad or not result.is_floating_point():
+            return
+        if trains(model):
+            result.add_(result.new_full((), -0.0, requires_grad=True))  # this changes no bit
+
+
+class _Silenced:
+    """Stands in for a hook that marks. A copy of the model gets the hook itself."""
+
+    def __init__(self, hook: Callable[..., Any], marks: _Marks) -> None:
+        self.hook, self.marks = hook, marks
+
+    def __call__(self, *args: Any) -> Any:
+        return self.hook(*args) if self.marks.are_needed() else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ([self.hook], 0)
+
+
+def _after_call(module: nn.Module, args: object, output: object) -> None:
+    if not torch.compiler.is_compiling():
+        put_back(module)
+
+
+def _marks_its_input(module: nn.Module) -> bool:
+    """True for the convolutions of wav2vec 2.0 and its relatives, checkpointed or not."""
+    return "_requires_grad" in vars(module) and type(module).__name__.endswith("FeatureEncoder")
+
+
+def _has_embeddings(module: nn.Module) -> bool:
+    return hasattr(type(module), "get_input_embeddings")
+
+
+def _embeddings(model: Any) -> list[nn.Module]:
+    """The input embeddings, and the modules in them, since peft wraps those that it adapts."""
+    if _has_embeddings(model):
+        with contextlib.suppress(NotImplementedError, AttributeError):
+            return list(model.get_input_embeddings().modules())
+    return []

@@ -1,0 +1,325 @@
+"""`trim_backward` against stock transformers: the same bits, from fewer layers."""
+
+import copy
+import pickle
+from functools import partial
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers as hf
+from support.architectures import BUILDERS
+from support.scripts import run_example
+from support.trimmed_backward import (
+    assert_same,
+    checkpointed,
+    language_loss,
+    layers_run,
+    llama,
+    scenario,
+    step,
+    watch_backward,
+    with_hand_flags,
+)
+from torch import nn
+from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrappers
+from torch.utils.checkpoint import checkpoint
+
+from freezable import FreezableError, FreezableWarning, as_frozen, train_only, verify
+from freezable.transformers import FreezeCallback, trim_backward
+
+LAST = "model.layers.2"
+either_kind = pytest.mark.parametrize("reentrant", [False, True])
+
+#: An architecture, what trains in it, and the layers that then need a backward pass.
+CASES = [
+    ("llama", "model.layers.1", ["model.layers.1"]),
+    ("llama", "lm_head", []),
+    ("llama", "model.embed_tokens", ["model.layers.0", "model.layers.1"]),
+    ("gpt2", "transformer.h.1", ["transformer.h.1"]),
+    ("mixtral", "model.layers.1", ["model.layers.1"]),
+    ("bert", "bert.encoder.layer.1", ["bert.encoder.layer.1"]),
+    ("bart", "model.decoder.layers.0", ["model.decoder.layers.0"]),
+    ("t5", "decoder.block.1", ["decoder.block.1"]),
+    ("t5", "encoder.block.1", ["encoder.block.1", "decoder.block.0", "decoder.block.1"]),
+    ("llava", "model.language_model.layers.1", ["model.language_model.layers.1"]),
+    ("llava", "model.multi_modal_projector", [f"model.language_model.layers.{i}" for i in (0, 1)]),
+    ("clip", "vision_model.encoder.layers.1", ["vision_model.encoder.layers.1"]),
+    ("hf vit", "classifier", []),
+    ("whisper", "model.decoder.layers.0", ["model.decoder.layers.0"]),
+    ("wav2vec2", "wav2vec2.encoder.layers.1", ["wav2vec2.encoder.layers.1"]),
+]
+
+
+def build(name):
+    torch.manual_seed(0)
+    model, losses = BUILDERS[name]()
+    for module in model.modules():
+        if hasattr(getattr(module, "config", None), "layerdrop"):
+            module.config.layerdrop = 0.0
+
+    def seeded(model):
+        np.random.seed(0)  # for wav2vec 2.0's masks
+        return losses(model)
+
+    return model, seeded
+
+
+@either_kind
+@pytest.mark.parametrize("freeze", [train_only, with_hand_flags])
+@pytest.mark.parametrize(("name", "trained", "needed"), CASES, ids=lambda value: str(value)[:30])
+def test_architectures(name, trained, needed, freeze, reentrant):
+    model, losses = build(name)
+    checkpointed(freeze(model, trained), reentrant).enable_input_require_grads()
+    if name == "wav2vec2" and freeze is train_only and reentrant:
+        # Stock gives no gradients here, since a held encoder does not mark its input.
+        expected, _ = step(checkpointed(model), losses)
+        with trim_backward(checkpointed(model, reentrant)):
+            assert_same(step(model, losses)[0], expected)
+    else:
+        assert layers_run(model, losses) == set(needed)
+
+
+@either_kind
+@pytest.mark.parametrize("freeze", [train_only, with_hand_flags])
+@pytest.mark.parametrize("padded", [False, True])
+def test_t5_keeps_its_attention_kernels(padded, freeze, reentrant):
+    """Without dropout, torch picks the kernel by whether the position bias needs a gradient."""
+    sizes = {"vocab_size": 32, "d_model": 16, "d_ff": 8, "d_kv": 8, "num_heads": 2, "num_layers": 3}
+    model = hf.T5ForConditionalGeneration(
+        hf.T5Config(dropout_rate=0.0, decoder_start_token_id=0, **sizes)
+    )
+    tokens = torch.randint(3, 31, (2, 8))
+    mask = (torch.arange(8) < torch.tensor([[8], [5 if padded else 8]])).long()
+    checkpointed(freeze(model, "decoder.block.2"), reentrant)
+    ran = layers_run(model, lambda model: {"loss": model(tokens, mask, labels=tokens).loss})
+    assert ran == {"decoder.block.2"}
+
+
+@either_kind
+def test_it_follows_flags_and_later_calls_to_checkpoint(reentrant):
+    model, stock = llama(), checkpointed(llama(), reentrant)
+    with trim_backward(model):
+        for count, stage in enumerate(["lm_head", LAST, "model.layers[1:]", "*"]):
+            with pytest.warns(FutureWarning, match="deprecated"):
+                model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+            ours, ran = step(checkpointed(train_only(model, stage), reentrant))
+            assert_same(ours, step(train_only(stock, stage))[0])
+            assert len(ran) == count
+        with as_frozen(model, exclude=LAST):
+            assert step(model)[1] == {LAST}
+
+
+def test_embeddings_that_are_replaced_or_called_beforehand():
+    model = llama()
+    with trim_backward(model):
+        model.enable_input_require_grads()
+        model.requires_grad_(False)
+        assert not model.get_input_embeddings()(torch.tensor([1])).requires_grad
+        model.set_input_embeddings(nn.Embedding(32, 16))
+        assert step(checkpointed(train_only(model.requires_grad_(), LAST)))[1] == {LAST}
+
+
+@either_kind
+@pytest.mark.parametrize("trim_first", [False, True])
+def test_lora_on_the_last_layer(trim_first, reentrant):
+    def adapted(model):
+        config = peft.LoraConfig(
+            target_modules=["q_proj", "v_proj"], layers_to_transform=[2], init_lora_weights=False
+        )
+        return checkpointed(peft.get_peft_model(checkpointed(model), config), reentrant)
+
+    stock, model = adapted(llama()), llama()
+    if trim_first:
+        trim_backward(model)
+    model = adapted(model)
+    if not trim_first:
+        trim_backward(model)
+    ours, ran = step(model)
+    assert_same(ours, step(stock)[0])
+    assert ran == {f"base_model.model.{LAST}"}
+
+
+@either_kind
+@pytest.mark.parametrize(
+    ("name", "keyword"), [("llama", "inputs_embeds"), ("clip", "pixel_values")]
+)
+def test_a_callers_own_input_gets_its_gradient(name, keyword, reentrant):
+    model = checkpointed(build(name)[0].requires_grad_(False), reentrant)
+    x = torch.randn((2, 8, 16) if name == "llama" else (2, 3, 32, 32), requires_grad=True)
+    others = {"input_ids": torch.randint(3, 31, (2, 8))} if name == "clip" else {}
+
+    def gradient():
+        x.grad = None
+        model(**{keyword: x}, **others)[0].sum().backward()
+        return x.grad
+
+    stock = gradient()
+    with trim_backward(model):
+        assert torch.equal(gradient(), stock)
+
+
+@pytest.mark.parametrize(("name", "reentrant"), [("llama", False), ("llama", True), ("t5", False)])
+def test_a_tensor_that_a_hook_brings_into_a_frozen_layer_gets_its_gradient(name, reentrant):
+    (model, losses), vector = build(name), torch.zeros(16, requires_grad=True)
+    checkpointed(with_hand_flags(model, "lm_head"), reentrant)
+    part = model.get_submodule(
+        "model.layers.0.mlp" if name == "llama" else "encoder.block.0.layer.1"
+    )
+    part.register_forward_hook(lambda module, args, output: output + vector)
+    step(model, losses)
+    stock, vector.grad = vector.grad, None
+    with trim_backward(model):
+        step(model, losses)
+    assert torch.equal(vector.grad, stock)
+
+
+def test_a_batch_that_uses_nothing_that_trains_can_still_run_backward():
+    model = checkpointed(train_only(build("llava")[0], "model.multi_modal_projector"))
+    stock, _ = step(model)
+    with trim_backward(model):
+        assert step(model) == (stock, set())
+
+
+class Direct(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return checkpoint(self.inner, x, use_reentrant=True)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "count"),
+    [
+        (Direct, 3),
+        (partial(wrappers.checkpoint_wrapper, checkpoint_fn=checkpoint, use_reentrant=True), 3),
+        (wrappers.checkpoint_wrapper, 1),
+    ],
+)
+def test_a_reentrant_checkpoint_of_another_kind_keeps_the_marks(wrap, count):
+    model = train_only(llama(), f"{LAST}.mlp")
+    model.model.layers[2].mlp = wrap(model.model.layers[2].mlp)
+    model.enable_input_require_grads()
+    assert len(layers_run(model)) == count
+
+
+def hooks_of(model):
+    return [
+        (dict(m._forward_hooks), dict(m._forward_pre_hooks), set(vars(m))) for m in model.modules()
+    ]
+
+
+@either_kind
+def test_removing_restores_the_model_and_copies_are_not_trimmed(reentrant):
+    model = checkpointed(with_hand_flags(llama(), LAST), reentrant)
+    step(model)
+    before = hooks_of(model)
+    first, second = trim_backward(model), trim_backward(model)
+    assert len(step(copy.deepcopy(model))[1]) == 3
+    first.remove()
+    assert step(model)[1] == {LAST}
+    second.remove()
+    assert hooks_of(model) == before
+    assert len(step(model)[1]) == 3
+    with trim_backward(model):
+        model.disable_input_require_grads()
+    assert not model.get_input_embeddings()._forward_hooks
+
+
+def test_a_model_of_another_library_is_refused():
+    with pytest.raises(FreezableError, match="no Hugging Face model in this Linear. Pass the"):
+        trim_backward(nn.Linear(2, 2))
+    with pytest.raises(TypeError, match="`trim_backward` must be bool"):
+        FreezeCallback({0: "*"}, unit="step", trim_backward="no")
+
+
+@pytest.mark.parametrize("name", scenario.names)
+def test_on_two_ranks(name):
+    scenario.check(name)
+
+
+@either_kind
+def test_the_callback_trims_for_the_length_of_training(reentrant, tmp_path):
+    def train(**options):
+        model, counts = llama(), []
+        ran, _ = watch_backward(model)
+        callback = FreezeCallback({0: LAST, 1: "model.layers[1:]"}, unit="step", **options)
+
+        class Counter(hf.TrainerCallback):
+            def on_step_end(self, *args, **kwargs):
+                counts.append(len(ran))
+                ran.clear()
+                pickle.dumps(callback)
+
+        args = hf.TrainingArguments(
+            tmp_path,
+            max_steps=2,
+            use_cpu=True,
+            save_strategy="no",
+            disable_tqdm=True,
+            activation_checkpointing=True,
+            activation_checkpointing_kwargs={"use_reentrant": reentrant},
+        )
+        data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(3, 31, (8, 8))]
+        hf.Trainer(model, args, train_dataset=data, callbacks=[callback, Counter()]).train()
+        return model.state_dict(), [*counts, len(step(model)[1])]
+
+    (ours, counts), (theirs, stock_counts) = train(), train(trim_backward=False)
+    assert_same(ours, theirs)
+    assert (counts, stock_counts) == ([1, 2, 3], [3, 3, 3])
+
+
+@either_kind
+@pytest.mark.parametrize(
+    ("name", "trained", "needless"),
+    [
+        ("llama", "model.layers.1", "'model.layers.0' ran"),
+        ("llava", "model.multi_modal_projector", "'model.vision_tower"),
+    ],
+)
+def test_verify_warns_until_the_backward_pass_is_trimmed(name, trained, needless, reentrant):
+    model, losses = build(name)
+    checkpointed(train_only(model, trained), reentrant)
+    with (
+        pytest.warns(FreezableWarning, match=f"{needless}.*trim_backward") as caught,
+        verify(model),
+    ):
+        step(model, losses)
+    assert len(caught) == 1
+    assert "language_model" not in str(caught[0].message)
+    with trim_backward(model), verify(model):
+        step(model, losses)
+
+
+@either_kind
+@pytest.mark.parametrize("trained", ["model.layers.0", "*.o_proj", "model.embed_tokens"])
+def test_verify_is_quiet_when_the_first_layer_trains(trained, reentrant):
+    model = checkpointed(train_only(llama(), trained), reentrant)
+    with verify(model):
+        step(model)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # the compiler's own, at a graph break
+@either_kind
+@pytest.mark.parametrize("whole", [False, True])
+def test_compiled(whole, reentrant):
+    torch.compiler.reset()
+    model = checkpointed(with_hand_flags(llama(), LAST), reentrant)
+    stock, _ = step(model)
+    trim_backward(model)
+    for part in [model] if whole else model.model.layers:
+        part.compile(backend="eager")
+    torch.manual_seed(0)
+    model.zero_grad()
+    language_loss(model)["loss"].backward()
+    for name, param in model.get_submodule(LAST).named_parameters(LAST):
+        torch.testing.assert_close(param.grad, stock[name])
+
+
+@pytest.mark.slow
+def test_benchmark_runs():
+    assert run_example("benchmarks/backward.py", "1", "quick").count("bit-identical") == 4

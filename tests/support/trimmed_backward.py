@@ -1,0 +1,102 @@
+"""Comparing a model under `trim_backward` with stock transformers.
+
+As a script, this is what each of two gloo ranks runs for `test_trim_backward.py`.
+"""
+
+import copy
+
+import torch
+import torch.distributed as dist
+import transformers as hf
+from torch.nn.parallel import DistributedDataParallel as DDP
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from freezable import train_only
+from freezable.transformers import trim_backward
+from support.processes import Scenarios
+
+
+def llama(**settings):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 32}
+    return hf.LlamaForCausalLM(hf.LlamaConfig(num_hidden_layers=3, **sizes, **settings))
+
+
+def language_loss(model):
+    tokens = torch.randint(3, 31, (2, 8))
+    return {"loss": model(input_ids=tokens, labels=tokens).loss}
+
+
+def checkpointed(model, reentrant=False):
+    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    return model.train()
+
+
+def watch_backward(model):
+    """A set that gets the name of each layer whose output is given a gradient."""
+    ran = set()
+
+    def watch(name, output):
+        hidden = output[0] if isinstance(output, tuple) else output
+        if hidden.requires_grad:
+            hidden.register_hook(lambda _: ran.add(name))
+
+    hooks = [
+        layer.register_forward_hook(lambda _, args, output, name=name: watch(name, output))
+        for name, layer in model.named_modules()
+        if isinstance(layer, GradientCheckpointingLayer)
+    ]
+    return ran, hooks
+
+
+def step(model, losses=language_loss, seed=0):
+    """The loss and all gradients, and the layers that ran backward."""
+    torch.manual_seed(seed)
+    model.zero_grad()
+    ran, hooks = watch_backward(model)
+    loss = sum(losses(model).values())
+    loss.backward()
+    for hook in hooks:
+        hook.remove()
+    gradients = {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+    return {"loss": loss.detach(), **gradients}, ran
+
+
+def assert_same(ours, theirs):
+    assert len(ours) > 1
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def layers_run(model, losses=language_loss):
+    """The layers that run backward when trimmed, and checks that the gradients are stock's."""
+    stock, _ = step(model, losses)
+    with trim_backward(model):
+        trimmed, ran = step(model, losses)
+    assert_same(trimmed, stock)
+    return ran
+
+
+def with_hand_flags(model, *prefixes):
+    for name, param in model.named_parameters():
+        param.requires_grad = name.startswith(prefixes)
+    return model
+
+
+scenario = Scenarios(__file__)
+
+
+@scenario("reentrant", "not reentrant")
+def ddp(kind):
+    model = checkpointed(llama(), kind == "reentrant")
+    stock, trimmed = DDP(copy.deepcopy(model)), DDP(model)
+    trim_backward(trimmed)
+    for stage, count in (("model.layers[-1]", 1), ("model.layers[1:]", 2), ("lm_head", 0)):
+        (theirs, all_layers), (ours, ran) = (
+            step(train_only(wrapper, stage), seed=dist.get_rank()) for wrapper in (stock, trimmed)
+        )
+        assert_same(ours, theirs)
+        assert (len(all_layers), len(ran)) == (3, count)
+
+
+if __name__ == "__main__":
+    scenario.main()
