@@ -26,7 +26,6 @@ def build():
 
 
 model = build()
-base = freezable.fingerprint(model)
 embedding = model.get_input_embeddings().weight  # the output layer is tied to it
 old_rows = embedding[:old].detach().clone()
 
@@ -48,14 +47,11 @@ with tempfile.TemporaryDirectory() as folder:
     Trainer(model, arguments, train_dataset=[{"input_ids": tokens, "labels": tokens}]).train()
     print("old rows unchanged:", torch.equal(embedding[:old].cpu(), old_rows))
 
-    # changed_state_dict goes by whole tensors, so the new rows are saved in the embedding's place.
-    changes = freezable.changed_state_dict(model, base)
-    adapters = {name: tensor for name, tensor in changes.items() if "lora_" in name}
+    # The file has the adapters, the two new rows, and hashes of all that has stayed the same.
     file = Path(folder, "changes.pt")
-    torch.save({"adapters": adapters, "new rows": embedding[old:].detach().cpu().clone()}, file)
+    torch.save(freezable.changed_state_dict(model, base=build(), compact=True), file)
     print(f"saved {file.stat().st_size / 1e3:.0f} KB")
 
     restored = build()
-    freezable.load_weights(restored, file, key="adapters", allow_missing="*")
-    restored.get_input_embeddings().weight.data[old:] = torch.load(file)["new rows"]
+    freezable.load_weights(restored, file)  # a model with other pretrained weights is refused
 print("restored exactly:", freezable.fingerprint(restored) == freezable.fingerprint(model))

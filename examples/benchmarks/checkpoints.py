@@ -1,0 +1,162 @@
+"""The size of compact changes and of Lightning checkpoints with `omit=`, and what they cost.
+
+    python examples/benchmarks/checkpoints.py [tiny]
+
+Needs the `integrations` extra, peft and torchvision, and downloads SmolLM2-135M (270 MB). With
+`tiny`, small random models stand in. Files are not synced, so the times leave out the disk.
+"""
+
+import copy
+import itertools
+import logging
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+import lightning
+import peft
+import torch
+import torchvision
+import transformers
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file
+from timing import compare
+from torch import nn
+
+import freezable
+from freezable.lightning import FreezeCallback
+
+TINY = sys.argv[1:] == ["tiny"]
+ROUNDS = 1 if TINY else 3
+
+
+def show(title, size):
+    print(f"{title:<58}{size / 1e3:12,.1f} KB")
+
+
+def peak_memory(run):
+    """The most bytes that torch has allocated at once during a call."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
+
+
+def pretrained(folder):
+    if not TINY:
+        return snapshot_download("HuggingFaceTB/SmolLM2-135M", allow_patterns=["*.json", "model.*"])
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 99}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).save_pretrained(folder)
+    return folder
+
+
+def new_tokens(folder):
+    base = pretrained(folder / "base")
+    model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    old = model.config.vocab_size
+    embedding = model.resize_token_embeddings(old + 4, mean_resizing=False).weight
+    fresh = copy.deepcopy(model)
+    freezable.train_only(model, freezable.entries(embedding, slice(old, None)))
+    tokens = torch.arange(old - 1, old + 4)[None]
+    model(tokens, labels=tokens).loss.backward()
+    torch.optim.SGD([embedding], lr=0.1).step()
+    model.zero_grad()
+
+    full, compact, plain = folder / "full.pt", folder / "compact.pt", folder / "plain.pt"
+
+    def save(base=base):
+        torch.save(freezable.changed_state_dict(model, base, compact=True), compact)
+
+    def load():
+        freezable.load_weights(fresh, compact)
+
+    print("Four new tokens, in float32")
+    values = load_file(Path(base, "model.safetensors"))  # the profiler would count the mapped file
+    peaks = {"saving": peak_memory(lambda: save(values)), "loading": peak_memory(load)}
+    assert freezable.fingerprint(fresh) == freezable.fingerprint(model)
+    compare(
+        "saving, against a full state_dict",
+        lambda: torch.save(model.state_dict(), full),
+        save,
+        ROUNDS,
+    )
+    compare(
+        "loading, against a full state_dict",
+        lambda: fresh.load_state_dict(torch.load(full)),
+        load,
+        ROUNDS,
+    )
+    for name, peak in peaks.items():
+        show(f"peak memory of {name}, beside the model and the base", peak)
+    show("the largest tensor", embedding.nbytes)
+
+    torch.save(freezable.changed_state_dict(model, base), plain)
+    show("the new rows alone", embedding[old:].nbytes)
+    show("a full state_dict", full.stat().st_size)
+    show("changed_state_dict", plain.stat().st_size)
+    show("changed_state_dict, compact, with the check of the base", compact.stat().st_size)
+    config = peft.TrainableTokensConfig(token_indices=list(range(old, old + 4)))
+    adapted = peft.get_peft_model(fresh, config)
+    for option in ("auto", False):
+        adapted.save_pretrained(folder / "peft", save_embedding_layers=option)
+        size = (folder / "peft" / "adapter_model.safetensors").stat().st_size
+        show(f"peft's trainable tokens, save_embedding_layers={option!r}", size)
+
+
+class Classifier(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.backbone = torchvision.models.get_model("resnet18" if TINY else "resnet50")
+        self.head, self.backbone.fc = nn.Linear(self.backbone.fc.in_features, 10), nn.Identity()
+        freezable.freeze(self, "backbone")
+
+    def training_step(self, batch):
+        return nn.functional.cross_entropy(self.head(self.backbone(batch[0])), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.head.parameters())
+
+
+def frozen_backbone(folder):
+    def fitted(omit):
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            max_steps=1,
+            callbacks=[FreezeCallback(omit=omit)],
+            enable_checkpointing=False,
+            **quiet,
+        )
+        samples = [(torch.randn(3, 32, 32), label) for label in range(2)]
+        trainer.fit(Classifier(), torch.utils.data.DataLoader(samples, batch_size=2))
+        return trainer
+
+    print("\nA frozen ResNet with a trained head of 10 classes, under Lightning")
+    whole, omitting, fresh = fitted(()), fitted("backbone"), Classifier()
+    full, small = folder / "full.ckpt", folder / "small.ckpt"
+    compare(
+        "saving, against a full checkpoint",
+        lambda: whole.save_checkpoint(full, weights_only=False),
+        lambda: omitting.save_checkpoint(small, weights_only=False),
+        ROUNDS,
+    )
+    compare(
+        "loading the weights, against a full checkpoint",
+        lambda: fresh.load_state_dict(torch.load(full)["state_dict"]),
+        lambda: freezable.load_weights(fresh, small),
+        ROUNDS,
+    )
+    show("a full checkpoint", full.stat().st_size)
+    show("with omit='backbone'", small.stat().st_size)
+    print(f"{'share of the full one':<58}{small.stat().st_size / full.stat().st_size:12.2%}")
+
+
+logging.disable(logging.WARNING)
+transformers.logging.disable_progress_bar()
+warnings.filterwarnings("ignore", module="lightning|peft|torch.profiler")
+with tempfile.TemporaryDirectory() as name:
+    new_tokens(Path(name))
+    frozen_backbone(Path(name))
