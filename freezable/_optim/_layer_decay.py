@@ -2,6 +2,7 @@
 
 import bisect
 import math
+import re
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,6 +13,9 @@ from .._model._tree import Tree
 from .._select import Selection, Selector
 from ._groups import Fallback
 from ._options import number
+
+#: How the last norm of a stack is named. A plain `norm` may as well belong to the embeddings.
+_FINAL = re.compile(r"final|last|(^|_)(f|post|out|output)(_|$)")
 
 
 def layer_decay(
@@ -25,6 +29,7 @@ def layer_decay(
 
     Of n layers, layer i gets `lr * decay ** (n - i)`. Parameters that come after them in the model
     get `lr`, those before them `lr * decay ** (n + 1)`, and those between two go with the later.
+    If that misplaces a final norm or embeddings, `param_groups` warns and gives the rule to add.
 
     Args:
         module: Any module. The rules also serve for a model that contains it.
@@ -42,10 +47,37 @@ def layer_decay(
     for param in paths.tensors().values():
         levels.setdefault(bisect.bisect(ends, paths.by_object[param][0]), []).append(param)
     top = len(ends)
-    return [
-        (params, (dict if 0 < level < top else Fallback)(lr=lr * decay ** (top - level)))
-        for level, params in levels.items()
-    ]
+    options = {
+        level: (dict if 0 < level < top else Fallback)(lr=lr * decay ** (top - level))
+        for level in levels
+    }
+    norms = [i for i in _beside(paths, found[0]) if i < ends[0] and _is_final_norm(paths, i)]
+    embeddings = [i for i in _beside(paths, found[-1]) if i >= ends[-1] and _embeds(paths, i)]
+    for level, misplaced in ((0, norms), (top, embeddings)):
+        wrong, right = options.get(level), lr * decay**level
+        if misplaced and isinstance(wrong, Fallback) and wrong["lr"] != right:
+            wrong.misplaced, wrong.right_lr = [paths.objects[i] for i in misplaced], right
+    return [(params, options[level]) for level, params in levels.items()]
+
+
+def _beside(paths: Paths, layer: int) -> list[int]:
+    """The children of the module that runs a layer. Other parts may belong to another tower."""
+    host = paths.parents[layer]
+    while host and isinstance(paths.objects[host], nn.ModuleList | nn.Sequential):
+        host = paths.parents[host]
+    return list(paths.children(host))
+
+
+def _is_final_norm(paths: Paths, i: int) -> bool:
+    name = paths.names[i].rpartition(".")[2].lower()
+    return "Norm" in type(paths.objects[i]).__name__ and bool(_FINAL.search(name))
+
+
+def _embeds(paths: Paths, i: int) -> bool:
+    """Whether this is a table of embeddings, or is named like one and contains one."""
+    is_named = "embed" in paths.names[i].rpartition(".")[2]
+    inside = paths.objects[i : paths.ends[i] if is_named else i + 1]
+    return any(isinstance(part, nn.Embedding) for part in inside)
 
 
 def _checked(name: str, value: float | str) -> float:
