@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._errors import FreezableError, listing
-from .._torch._wrappers import wrapped_name
+from .._torch._wrappers import FABRIC, wrapped_name
 from ._tree import Tree, own_modules, own_parameters, present, saved_buffers, unwrap
 
 MAX_PATHS = 1_000_000
@@ -116,7 +116,8 @@ def _former_components(tree: Tree) -> list[str]:
     names = []
     for wrapper in tree.wrappers:
         while name := wrapped_name(type(wrapper)):
-            if name == "_fsdp_wrapped_module" or type(wrapper).__module__.startswith("deepspeed."):
+            is_engine = type(wrapper).__module__.startswith("deepspeed.")
+            if is_engine or name in ("_fsdp_wrapped_module", FABRIC):
                 names.append(name)
             wrapper = own_modules(wrapper)[name]
     return names

@@ -1,7 +1,9 @@
-"""The wrappers that torch and DeepSpeed put around a module."""
+"""The wrappers that torch, DeepSpeed and Lightning's Fabric put around a module."""
 
 from torch import nn
 
+FABRIC = "_forward_module"
+_PACKAGES = ("torch.", "deepspeed.", "lightning.fabric.", "lightning_fabric.")
 #: Under which name each wrapper keeps its module.
 _WRAPPERS = {
     "DistributedDataParallel": "module",
@@ -10,6 +12,7 @@ _WRAPPERS = {
     "ActivationWrapper": "_checkpoint_wrapped_module",
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
     "DeepSpeedEngine": "module",
+    "_FabricModule": FABRIC,
 }
 WRAPPER_NAMES = tuple(set(_WRAPPERS.values()))
 
@@ -17,7 +20,7 @@ WRAPPER_NAMES = tuple(set(_WRAPPERS.values()))
 def wrapped_name(cls: type) -> str | None:
     """Under which name a wrapper of this class keeps its module; None for other classes."""
     for base in cls.__mro__:
-        if base.__name__ in _WRAPPERS and base.__module__.startswith(("torch.", "deepspeed.")):
+        if base.__name__ in _WRAPPERS and base.__module__.startswith(_PACKAGES):
             return _WRAPPERS[base.__name__]
     return None
 

@@ -16,6 +16,7 @@ from .._state._lock import LOCK
 from .._state._record import Claim, Freeze, can_train
 from .._state._tokens import token, tokens
 from .._state._transaction import afterwards, transaction
+from .._torch._wrappers import FABRIC
 
 _VERSION = 2
 _OWNER = (str, type(None))
@@ -100,13 +101,7 @@ def load_freeze_state(module: nn.Module, state: Mapping[str, Any]) -> None:
     >>> freezable.num_trainable(model), freezable.num_trainable(freezable.unfreeze(model))
     (18, 74)
     """
-    check_type("state", state, Mapping)
-    if isinstance(version := state.get("version"), int):
-        check_version("This freeze state was saved", version, _VERSION)
-    state = _from_version_1(state) if version == 1 else state
-    _check_format(state, _FORMAT, "state")
-    if state["version"] != _VERSION:
-        raise _damaged("state['version']", f"1 to {_VERSION}")
+    state = checked_state(state)
     with LOCK:
         tree = Tree(module)
         paths = Paths.of_tree(tree)
@@ -146,6 +141,29 @@ def load_freeze_state(module: nn.Module, state: Mapping[str, Any]) -> None:
         for name, saved in state["modules"].items():
             if edit.holds[parts[name]].lasting and saved["resumes_training"] is not None:
                 afterwards(change_mode, parts[name], saved["resumes_training"])
+
+
+def checked_state(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The state in today's format. One that is damaged or too new is refused."""
+    check_type("state", state, Mapping)
+    if isinstance(version := state.get("version"), int):
+        check_version("This freeze state was saved", version, _VERSION)
+    state = _from_version_1(state) if version == 1 else state
+    _check_format(state, _FORMAT, "state")
+    if state["version"] != _VERSION:
+        raise _damaged("state['version']", f"1 to {_VERSION}")
+    is_of_fabric = all(name.startswith(f"{FABRIC}.") for name in state["parameters"])
+    return dict(_without_fabric(state)) if state["parameters"] and is_of_fabric else state
+
+
+def _without_fabric(data: Any) -> Any:
+    """Up to version 0.2, the names in the state of a Fabric wrapper began with its attribute."""
+    if isinstance(data, Mapping):
+        return {_without_fabric(key): _without_fabric(item) for key, item in data.items()}
+    if isinstance(data, list):
+        return list(map(_without_fabric, data))
+    is_inside = isinstance(data, str) and data.partition(".")[0] == FABRIC
+    return data.partition(".")[2] if is_inside else data
 
 
 def _read_cells(
