@@ -3,13 +3,32 @@
 from typing import Any, Literal
 
 from ._errors import FreezableError, listing
-from ._schedule import Driver, FreezeSchedule, Stages, make_schedule, needs_extra, options_given
+from ._schedule import (
+    Driver,
+    FreezeSchedule,
+    Stages,
+    load_all_optimizer_state,
+    make_schedule,
+    needs_extra,
+    options_given,
+    restore,
+)
+from ._schedule._lightning import (
+    Statistics,
+    callbacks_of,
+    copy_statistics,
+    is_a,
+    is_averaging_epoch,
+    progress,
+    restore_statistics,
+)
 from ._select import Selector
-from ._weights import check_omit, freeze_state, load_freeze_state, set_up_omission
+from ._weights import check_omit, freeze_state, set_up_omission
 
 with needs_extra("lightning"):
     from lightning import Callback, LightningModule, Trainer
     from lightning.pytorch.utilities import rank_zero_info
+    from lightning.pytorch.utilities.rank_zero import rank_zero_debug
 
 __all__ = ["FreezeCallback"]
 
@@ -37,6 +56,12 @@ class FreezeCallback(Callback):
     """
 
     _omit: Selector | None = None  # pickles of version 0.2 lack it
+    #: How many of Lightning's finders have run before `on_fit_start`. It is None after that hook.
+    _sweeps: int | None = None
+    #: Whether this run has saved since it last loaded. Only a finder loads then, to undo its sweep.
+    _has_saved = False
+    #: Copies of the running statistics that `StochasticWeightAveraging` is about to reset.
+    _statistics: Statistics = ()
 
     def __init__(
         self,
@@ -66,43 +91,74 @@ class FreezeCallback(Callback):
         if self._omit is not None:
             set_up_omission(self, self._omit, trainer, pl_module)
         self._saved, self._is_starting = None, stage == "fit"
+        self._sweeps, self._has_saved, self._statistics = 0, False, ()
         if self._driver and self._is_starting:
             self._driver.before_optimizers(pl_module)
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        if self._is_starting and self._sweeps is not None:
+            self._before_sweep(trainer, pl_module, self._sweeps)
+        self._has_saved = True
         checkpoint[_KEY] = self._saved or freeze_state(pl_module)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        if self._is_starting:  # the optimizers must first be built as they were in the saved run
-            self._saved = checkpoint.get(_KEY)
+        is_undo, self._has_saved = self._has_saved, False
+        if self._is_starting and not is_undo:
+            self._saved = checkpoint.get(_KEY)  # the optimizers must first be built as they were
         elif _KEY in checkpoint:
-            load_freeze_state(pl_module, checkpoint[_KEY])
+            log = rank_zero_debug if is_undo else rank_zero_info
+            restore(pl_module, checkpoint[_KEY], None, log)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._sweeps = None
         self._start(trainer, pl_module)
-        if self._driver and not self._saved:  # for the model summary, which comes next
-            position = self._driver.position(trainer.current_epoch, trainer.global_step)
-            self._driver.schedule.apply(pl_module, position)
+        if not self._saved:  # for the model summary, which comes next
+            self._apply(trainer, pl_module)
+        if is_a(trainer.strategy, "ModelParallelStrategy"):  # which restores after this hook
+            load_all_optimizer_state(trainer.strategy, True)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        load_all_optimizer_state(trainer.strategy, False)
+        self._statistics = copy_statistics(trainer, pl_module)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._advance(trainer, pl_module)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._advance(trainer, pl_module)
+        if self._statistics and is_averaging_epoch(trainer):
+            restore_statistics(self._statistics)
+            self._statistics = ()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._is_starting:  # resumed after the epoch's last batch
             self._advance(trainer, pl_module)
+        self._statistics = copy_statistics(trainer, pl_module)
+
+    def _before_sweep(self, trainer: Trainer, module: LightningModule, sweeps: int) -> None:
+        """A finder runs before `on_fit_start` and with no callbacks, but it saves first."""
+        finders = callbacks_of(trainer, "LearningRateFinder", "BatchSizeFinder")
+        if self._driver and sweeps < len(finders):
+            self._sweeps = sweeps + 1
+            self._driver.start(module, trainer.optimizers)
+            # The rate is for the first stage. The batch size has to fit every stage.
+            if is_a(finders[sweeps], "LearningRateFinder"):
+                self._apply(trainer, module)
 
     def _start(self, trainer: Trainer, module: LightningModule) -> None:
         if self._driver:
             self._driver.start(module, trainer.optimizers)
         if self._saved:
-            load_freeze_state(module, self._saved)
+            restore(module, self._saved, self._driver and self._driver.schedule, rank_zero_info)
+
+    def _apply(self, trainer: Trainer, module: LightningModule) -> None:
+        if self._driver:
+            position = self._driver.position(trainer.current_epoch, trainer.global_step)
+            self._driver.schedule.apply(module, position)
 
     def _advance(self, trainer: Trainer, module: LightningModule) -> None:
         if self._is_starting:
@@ -110,5 +166,4 @@ class FreezeCallback(Callback):
             self._start(trainer, module)
             self._saved, self._is_starting = None, False
         if self._driver:
-            epoch, step = trainer.current_epoch, trainer.global_step
-            self._driver.advance(module, trainer.optimizers, epoch, step)
+            self._driver.advance(module, trainer.optimizers, *progress(trainer))

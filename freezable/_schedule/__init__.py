@@ -1,6 +1,17 @@
 """Stages, and what the callbacks for other libraries' trainers share."""
 
 from ._driver import Driver, make_schedule, needs_extra, options_given
+from ._restore import restore
+from ._sharded import load_all_optimizer_state
 from ._stages import FreezeSchedule, Stages
 
-__all__ = ["Driver", "FreezeSchedule", "Stages", "make_schedule", "needs_extra", "options_given"]
+__all__ = [
+    "Driver",
+    "FreezeSchedule",
+    "Stages",
+    "load_all_optimizer_state",
+    "make_schedule",
+    "needs_extra",
+    "options_given",
+    "restore",
+]

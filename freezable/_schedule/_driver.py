@@ -8,9 +8,16 @@ from torch.optim import Optimizer
 
 from .._errors import FreezableError, check_type, listing
 from .._inspect import num_frozen, num_trainable
-from .._model._optimizers import trained_by
-from .._select import Selector, parse, select
-from ._stages import FreezeSchedule, Stages, is_known_ahead, release
+from .._select import Selector, parse
+from ._optimized import check_optimized
+from ._stages import (
+    FreezeSchedule,
+    Stages,
+    is_known_ahead,
+    release,
+    stage_in_force,
+    why_stage_is_frozen,
+)
 
 
 def make_schedule(
@@ -41,6 +48,9 @@ def options_given(exclude: Selector | None, eval: bool | Selector, partial: bool
 class Driver:
     """Takes a model through a schedule, inside a training loop that is somebody else's."""
 
+    #: What the latest line of the log said about parameters that stay frozen.
+    _note = ""
+
     def __init__(
         self, schedule: FreezeSchedule, unit: str | None, log: Callable[[str], object]
     ) -> None:
@@ -65,29 +75,24 @@ class Driver:
         """Check every stage, before the first step of a new or resumed run."""
         release(self.schedule, module)
         if is_known_ahead(self.schedule):
-            _check_optimized(module, optimizers)
+            check_optimized(module, optimizers)
 
     def advance(
         self, module: nn.Module, optimizers: Iterable[Optimizer], epoch: int, step: int
     ) -> None:
         position = self.position(epoch, step)
-        if self.schedule.apply(module, position):
-            _check_optimized(module, optimizers)
+        latest = stage_in_force(self.schedule, module)
+        has_changed = self.schedule.apply(module, position)
+        if stage_in_force(self.schedule, module) is latest:
+            return
+        before, self._note = self._note, why_stage_is_frozen(self.schedule, module)
+        if has_changed or self._note != before:
+            check_optimized(module, optimizers)
             counts = (
                 f"{num_trainable(module):,} parameters train, {num_frozen(module):,} are frozen"
             )
-            self._log(f"From {self._unit} {position}: {counts}")
-
-
-def _check_optimized(module: nn.Module, optimizers: Iterable[Optimizer]) -> None:
-    optimized = trained_by(*optimizers)
-    trainable = select(module, trainable=True)
-    if missing := [name for name, param in trainable.items() if param not in optimized]:
-        raise FreezableError(
-            f"A stage trains {listing(missing)}, but no optimizer has them, so they would never "
-            "move. Build the optimizer from freezable.param_groups(model), which includes what is "
-            "frozen for now, or leave them out with exclude=."
-        )
+            note = self._note and f". {self._note}"
+            self._log(f"From {self._unit} {position}: {counts}{note}")
 
 
 @contextlib.contextmanager

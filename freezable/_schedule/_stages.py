@@ -19,6 +19,7 @@ from .._select import Difference, Indexed, MayBeAbsent, Selection, Selector, par
 from .._state._record import lasting_flag
 from .._state._transaction import transaction
 from .._weights import freeze_state
+from ._picks import warn_of_idle_stages, why_frozen
 
 Stages: TypeAlias = Mapping[Any, Any] | Callable[[int], Any]
 #: The single selectors of one stage. Unlike a generator, they can be used again.
@@ -81,18 +82,23 @@ class FreezeSchedule:
         stage, latest = self._stage_at(position), self._applied.get(module)
         if latest is not None and (stage is latest or _key(stage) == _key(latest)):
             return False
-        return self._change(module, position, stage, latest is None)
+        return self._change(module, position, stage, latest)
 
     @transaction
-    def _change(self, module: nn.Module, position: int, stage: Stage, is_first: bool) -> bool:
+    def _change(self, module: nn.Module, position: int, stage: Stage, latest: Stage | None) -> bool:
+        is_first = latest is None
         before = None if is_first else freeze_state(module)
         if self._function is not None:
             watch_steps()  # a resumed optimizer may have state by rows, from any stage
         if is_first and (self._function is None or not self._partial):
             # Set the modes that the earlier stages would have left, had the run not been resumed.
             release(self, module)
+            in_order = {start: self._stages[start] for start in self._starts}
+            warn_of_idle_stages(self, module, in_order, self._exclude)
             self._set_training(module, [self._stages[i] for i in self._starts if i < position])
         self._train_only(module, stage)
+        if self._function is not None and latest is not None:
+            warn_of_idle_stages(self, module, {-1: latest, position: stage}, self._exclude)
         self._set_training(module, [stage])
         has_changed = before is None or before != freeze_state(module)
         self._applied[module] = stage
@@ -128,6 +134,15 @@ def release(schedule: FreezeSchedule, module: nn.Module) -> None:
     stages = list(schedule._stages.values()) or [["*"]]  # a function may pick anything
     schedule._train_only(module, *stages)
     schedule._applied.pop(unwrap(module), None)
+
+
+def stage_in_force(schedule: FreezeSchedule, module: nn.Module) -> Stage | None:
+    return schedule._applied.get(unwrap(module))
+
+
+def why_stage_is_frozen(schedule: FreezeSchedule, module: nn.Module) -> str:
+    """How much of the stage in force stays frozen, and why. It is empty if all of it trains."""
+    return why_frozen(module, schedule._applied[unwrap(module)], schedule._exclude)
 
 
 def is_known_ahead(schedule: FreezeSchedule) -> bool:

@@ -123,6 +123,7 @@ def test_the_first_apply_takes_over_only_the_own_freezes_that_a_stage_names(mode
 PARTS = ["*", "head", "encoder", "encoder.norm", "*.bias", nn.Linear, "head.fc.weight"]
 
 
+@pytest.mark.filterwarnings("ignore:The stage at .* releases nothing more")
 @settings(max_examples=150)
 @given(
     st.lists(st.lists(st.sampled_from(PARTS), min_size=1, max_size=2), min_size=2, max_size=4),
