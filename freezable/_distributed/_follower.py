@@ -2,7 +2,7 @@
 
 DDP averages the gradients of what was trainable when it wrapped the model. So each pass compares
 the flags with those that the ranks last agreed on, and after a change the wrapper gets a new
-reducer.
+reducer. Frozen entries are compared too, though they need no new reducer.
 
 If the change comes in the middle of a gradient accumulation, the new reducer is built at the next
 pass that synchronises, and the gradients so far are averaged first. If it comes before one, the
@@ -17,10 +17,11 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .._errors import FreezableError, listing
+from .._state._record import lasting_flag
 from .._torch import _reducer as reducer
 from .._torch._compiler import MISSES_FLAGS, touch_parameters
 from ._missed import BETWEEN_STEPS, MissedGradients
-from ._ranks import agree
+from ._ranks import agree, what_trains
 
 
 class Follower:
@@ -33,9 +34,10 @@ class Follower:
         #: What the reducer averages. Nothing, while it is stopped.
         self.reduced = set(reduced)
         self._ever_reduced = set(self.reduced)
-        #: The flags of the latest pass, and those that the reducer is right for.
-        self._latest = [param in self.reduced for param in params.values()]
-        self._agreed: list[bool] | None = self._latest
+        #: The flags of the latest pass, and those that the reducer is right for, by `what_trains`.
+        self._latest = [int(param in self.reduced) for param in params.values()]
+        self._agreed: list[int] | None = self._latest
+        self._delayed: dict[str, nn.Parameter] | None = None
         #: Whether there may be gradients that differ from rank to rank.
         self._unsynchronised = unsynchronised
         self.missed = MissedGradients(params)
@@ -43,6 +45,7 @@ class Follower:
 
     def before_forward(self, wrapper: DistributedDataParallel) -> None:
         flags, syncs = self._flags(), wrapper.require_backward_grad_sync
+        self._refuse_frozen_delayed(wrapper, flags)
         if self.missed.found:
             self._agreed, self._unsynchronised, self.missed.found = None, True, False
         if not self._started or flags != self._agreed or flags != self._latest:
@@ -65,10 +68,10 @@ class Follower:
             if wrapper.require_backward_grad_sync and not _finds_unused(wrapper):
                 self._refuse_freeze_in_forward()
 
-    def _flags(self) -> list[bool]:
-        return [param.requires_grad for param in self._params.values()]
+    def _flags(self) -> list[int]:
+        return list(map(what_trains, self._params.values()))
 
-    def _follow(self, wrapper: DistributedDataParallel, flags: list[bool], syncs: bool) -> None:
+    def _follow(self, wrapper: DistributedDataParallel, flags: list[int], syncs: bool) -> None:
         if not self._started:
             self._started = True
             self.missed.watch_all_but(self.reduced)
@@ -86,12 +89,12 @@ class Follower:
         if flags != self._agreed and not must_wait:
             wanted = {param for param in self._params.values() if param.requires_grad}
             if _finds_unused(wrapper):  # DDP skips frozen ones, and `forward` may unfreeze them
-                wanted |= self._ever_reduced
+                wanted |= self._ever_reduced - reducer.sparse_parameters(wrapper)
             if self._agree(wrapper, flags) or wanted != self.reduced:
                 self._restart(wrapper, wanted)
             self._agreed = flags
 
-    def _agree(self, wrapper: DistributedDataParallel, flags: list[bool]) -> bool:
+    def _agree(self, wrapper: DistributedDataParallel, flags: list[int]) -> bool:
         before = self._agreed or self._latest
         changed = [name for name, old, new in zip(self._params, before, flags) if old != new]
         averaged = agree(wrapper, self._params, changed, self._unsynchronised)
@@ -122,10 +125,26 @@ class Follower:
         flags = self._flags()
         if flags == self._latest:
             return
-        if frozen := [n for n, old, new in zip(self._params, self._latest, flags) if old > new]:
+        changes = zip(self._params, self._latest, flags)
+        if frozen := [name for name, old, new in changes if old and not new]:
             raise FreezableError(
                 f"{listing(frozen)} were frozen during the forward pass, so "
                 f"DistributedDataParallel would never get their gradients. {BETWEEN_STEPS}"
+            )
+
+    def _refuse_frozen_delayed(self, wrapper: DistributedDataParallel, flags: list[int]) -> None:
+        """DDP gives these a gradient whatever their flags are, and no new reducer changes that."""
+        if self._delayed is None:
+            self._delayed = reducer.delayed_parameters(wrapper)
+        if not (frozen := [name for name, p in self._delayed.items() if what_trains(p) != 1]):
+            return
+        in_block = all(lasting_flag(p) and not p.requires_grad for p in self._delayed.values())
+        if any(flags) or not in_block:  # a block over the whole model does no harm
+            raise FreezableError(
+                f"{listing(frozen)} are frozen, wholly or in part, and DistributedDataParallel "
+                "cannot follow, because it delays their all-reduce or starts it from their "
+                "gradient. Wrap the model again, without them in delay_all_reduce_named_params "
+                "and param_to_hook_all_reduce."
             )
 
     def _refuse_change(self, wrapper: DistributedDataParallel, obstacle: str) -> None:

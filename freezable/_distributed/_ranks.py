@@ -6,9 +6,18 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .._errors import FreezableError, listing
-from .._torch._reducer import store_of
+from .._state._record import record_of
+from .._torch._reducer import some_rank_has_joined, store_of
 
 _SAME_CALLS = "Make the same change on every rank, before the same step."
+
+
+def what_trains(param: nn.Parameter) -> int:
+    """0 for nothing, 1 for all of it, and otherwise a number that stands for its frozen entries."""
+    if not param.requires_grad:
+        return 0
+    record = record_of(param)
+    return 1 + record.entries.digest if record and record.entries else 1
 
 
 def agree(
@@ -17,31 +26,39 @@ def agree(
     changed: list[str],
     unsynchronised: bool,
 ) -> bool:
-    """Check that all ranks train the same parameters, and average the gradients gathered so far.
+    """Check that all ranks train the same entries, and average the gradients gathered so far.
 
     Returns whether any rank had `unsynchronised` gradients.
     """
     group = wrapper.process_group
+    if some_rank_has_joined(wrapper):
+        raise FreezableError(
+            f"Rank {dist.get_rank()} froze or unfroze {listing(changed) or 'parameters'} inside "
+            "join(), after another rank had run out of batches, and that rank cannot follow. "
+            "Make changes between two join() blocks, and give every rank at least one batch."
+        )
     if not _all_arrive(group):
         raise FreezableError(
             f"Rank {dist.get_rank()} froze or unfroze {listing(changed) or 'parameters'} and "
             f"waited for the other ranks to do the same, but not all of them did. {_SAME_CALLS}"
         )
     mine = [
-        (p.requires_grad, p.grad is not None, p.grad is not None and p.grad.is_sparse)
+        (trains, trains**2, p.grad is not None, p.grad is not None and p.grad.is_sparse)
         for p in params.values()
+        for trains in [what_trains(p)]
     ]
-    counts = torch.tensor([*mine, (unsynchronised,) * 3], dtype=torch.int32, device=wrapper.device)
+    counts = torch.tensor([*mine, (unsynchronised,) * 4], dtype=torch.int64, device=wrapper.device)
     dist.all_reduce(counts, group=group)
-    *totals, (any_unsynchronised, _, _) = counts.tolist()
+    *totals, (any_unsynchronised, *_) = counts.tolist()
 
-    if split := [name for name, (ranks, _, _) in zip(params, totals) if 0 < ranks < group.size()]:
+    # The ranks' numbers are all equal if and only if their variance is zero.
+    if split := [name for name, row in zip(params, totals) if row[0] ** 2 != row[1] * group.size()]:
         raise FreezableError(
-            f"{listing(split)} are trainable on some ranks and frozen on others, so the ranks "
-            f"would drift apart. {_SAME_CALLS}"
+            f"{listing(split)} are trainable on some ranks and frozen on others, wholly or in some "
+            f"entries, so the ranks would drift apart. {_SAME_CALLS}"
         )
     if any_unsynchronised:
-        for param, (_, has_gradient, is_sparse) in zip(params.values(), totals):
+        for param, (_, _, has_gradient, is_sparse) in zip(params.values(), totals):
             if has_gradient:
                 if param.grad is None:
                     zeros = torch.zeros_like(param)

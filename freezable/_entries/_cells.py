@@ -1,7 +1,7 @@
 """The freezes of a parameter whose entries do not all have the same ones."""
 
 import functools
-import operator
+import hashlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -29,7 +29,9 @@ class Cell(NamedTuple):
 
 
 class Cells:
-    """Two or more cells that make up a parameter. It never changes, so records may share it.
+    """The cells that make up a parameter. It never changes, so records may share it.
+
+    There are two or more, unless an index has frozen all entries. Then the shape still matters.
 
     While the parameter's flag is on, the cells with the fewest freezes train. Those have none,
     unless the flag was switched on by hand.
@@ -43,9 +45,9 @@ class Cells:
         self.cells = sorted(cells, key=lambda cell: len(cell.freezes))
         self.shape = self.cells[0].region.shape
         self.fewest = len(self.cells[0].freezes)
-        still = (cell.region for cell in self.cells if len(cell.freezes) > self.fewest)
+        still = [cell.region for cell in self.cells if len(cell.freezes) > self.fewest]
         #: What stays still while the flag is on.
-        self.frozen = functools.reduce(operator.or_, still, Region(self.shape))
+        self.frozen = Region.union(self.shape, still)
         self._shards: dict[object, Region] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -58,6 +60,12 @@ class Cells:
         add_gradient_hook(param, MASK_GRADIENT, _mask_new_gradient, first=True)
         if self.shape == param.shape:  # otherwise the next backward pass refuses the parameter
             mask_gradient(param)
+
+    @functools.cached_property
+    def digest(self) -> int:
+        data = repr(self.frozen.to_data()).encode()
+        number = int.from_bytes(hashlib.sha256(data).digest()[:3], "big")
+        return max(number, 1) if self.frozen else 0
 
     def shared_freezes(self) -> tuple[Freeze, ...]:
         """What the core sees: as many freezes as every entry has."""

@@ -82,6 +82,9 @@ def _pick(shape: tuple[int, ...], parts: tuple[Any, ...]) -> Region:
     if isinstance(first, slice) and first.step in (None, 1):
         rows = range(shape[0])[first]
         return Region(shape, (rows.start, rows.stop) if rows else ())
+    listed = [first] if type(first) is int else first
+    if isinstance(listed, list) and all(-shape[0] <= row < shape[0] for row in listed):
+        return Region.of_ranges(shape, [(row % shape[0], row % shape[0] + 1) for row in listed])
     if isinstance(first, Tensor) and first.shape == shape and first.dtype != torch.bool:  # noqa: SIM102
         if first.numel() > 2 and torch.equal(first, first.bool().long()):
             raise IndexError("these zeros and ones would be read as rows. For a mask, use .bool()")

@@ -19,7 +19,7 @@ from .._select import Match, Selection
 from .._state._record import Freeze, Record
 from ._cells import BY_HAND, Cell, Cells, cells_of, set_cells, without_hand
 from ._index import region_of
-from ._region import Region
+from ._region import Region, overlay
 
 
 class _Piece(NamedTuple):
@@ -46,7 +46,7 @@ def _cut_into_pieces(edit: Edit, selections: Sequence[Selection]) -> Callable[[]
     for selection in selections:
         selection.add_pieces({p: [piece.param for piece in cut[p][1]] for p in cut})
 
-    return functools.partial(_join_all, cut)
+    return functools.partial(_join_all, cut, set(picks))
 
 
 def _picks(edit: Edit, selection: Selection) -> Iterator[tuple[Tensor, Match, Region]]:
@@ -64,14 +64,11 @@ def _picks(edit: Edit, selection: Selection) -> Iterator[tuple[Tensor, Match, Re
 def _cut(param: Tensor, record: Record, picks: list[tuple[Match, Region]]) -> list[_Piece]:
     known = cells_of(param)
     cells = known.cells if known else [Cell(Region.everything(param.shape), record.freezes)]
-    parts: list[tuple[Region, tuple[Freeze, ...], list[Match]]] = [(*cell, []) for cell in cells]
-    for found, picked in picks:
-        inside = [(region & picked, freezes, [*by, found]) for region, freezes, by in parts]
-        outside = [(region - picked, freezes, by) for region, freezes, by in parts]
-        parts = [part for part in inside + outside if part[0]]
-
+    regions = [cell.region for cell in cells] + [picked for _, picked in picks]
     pieces, fewest = [], min(len(cell.freezes) for cell in cells)
-    for region, freezes, by in parts:
+    for region, positions in overlay(regions[0].shape, regions):
+        own, *by = sorted(positions)  # each entry lies in one cell
+        freezes = cells[own].freezes
         with torch.inference_mode(False):
             empty = nn.Parameter(torch.empty(0, dtype=param.dtype, device="cpu"), False)
         pieces.append(piece := _Piece(region, empty, Record(without_hand(freezes))))
@@ -79,17 +76,17 @@ def _cut(param: Tensor, record: Record, picks: list[tuple[Match, Region]]) -> li
             empty, record.unfrozen_flag(param) and BY_HAND not in freezes
         )
         empty.requires_grad = record.lasting_flag(param) and len(freezes) == fewest
-        for found in by:
+        for found, _ in (picks[i - len(cells)] for i in by):
             found.pieces.setdefault(param, []).append(empty)
     return pieces
 
 
-def _join_all(cut: dict[Any, tuple[Record, list[_Piece]]]) -> None:
+def _join_all(cut: dict[Any, tuple[Record, list[_Piece]]], picked: set[Tensor]) -> None:
     for param, (record, pieces) in cut.items():
-        _join(param, record, pieces)
+        _join(param, record, pieces, param in picked)
 
 
-def _join(param: Tensor, record: Record, pieces: list[_Piece]) -> None:
+def _join(param: Tensor, record: Record, pieces: list[_Piece], was_picked: bool) -> None:
     flag = any(piece.param.requires_grad for piece in pieces)
     unfrozen = any(piece.record.unfrozen_flag(piece.param) for piece in pieces)
     regions: dict[tuple[Freeze, ...], list[Region]] = {}
@@ -98,12 +95,21 @@ def _join(param: Tensor, record: Record, pieces: list[_Piece]) -> None:
         if unfrozen and not own.unfrozen_flag(empty):
             freezes = (BY_HAND, *freezes)
         regions.setdefault(freezes, []).append(region)
-    cells = [Cell(functools.reduce(Region.__or__, parts), key) for key, parts in regions.items()]
+    shape = pieces[0].region.shape
+    cells = [Cell(Region.union(shape, parts), key) for key, parts in regions.items()]
 
     record.freezes = cells[0].freezes
-    set_cells(param, record, Cells(cells) if len(cells) > 1 else None)
+    keep = len(cells) > 1 or _is_frozen_by_index(cells[0], cells_of(param), was_picked)
+    set_cells(param, record, Cells(cells) if keep else None)
     record.on_meta = param.is_meta
     record.set_unfrozen_flag(param, unfrozen)
     record.set_lasting_flag(param, flag)
     if record.freezes and not flag:
         param.grad = None
+
+
+def _is_frozen_by_index(whole: Cell, before: Cells | None, was_picked: bool) -> bool:
+    """Whether an index has frozen all of a parameter, which says nothing of rows added later."""
+    if not whole.freezes or was_picked:
+        return bool(whole.freezes)
+    return before is not None and [cell.freezes[:1] for cell in before.cells] == [whole.freezes[:1]]

@@ -4,9 +4,10 @@ import base64
 import math
 import operator
 from bisect import bisect
-from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, reduce
+from itertools import pairwise
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -36,6 +37,17 @@ class Region:
         return Region(shape, (0, shape[0]))
 
     @staticmethod
+    def of_ranges(shape: Sequence[int], ranges: Iterable[tuple[int, int]]) -> "Region":
+        """The ranges of rows may come in any order, and overlap."""
+        edges: list[int] = []
+        for start, stop in sorted(ranges):
+            if edges and start <= edges[-1]:
+                edges[-1] = max(edges[-1], stop)
+            else:
+                edges += (start, stop)
+        return Region(shape, edges)
+
+    @staticmethod
     def of_mask(shape: Sequence[int], mask: Tensor) -> "Region":
         """`mask` covers the leading dimensions, or has size 1 in them."""
         mask = mask.reshape(*mask.shape, *[1] * (len(shape) - mask.dim()))
@@ -45,6 +57,12 @@ class Region:
             return Region(shape, mask=_squeezed(mask, 0).clone())
         rows, none = mask.flatten().expand(shape[0]), mask.new_zeros(1)
         return Region(shape, rows.diff(prepend=none, append=none).nonzero().flatten().tolist())
+
+    @staticmethod
+    def union(shape: Sequence[int], regions: Sequence["Region"]) -> "Region":
+        ranges = (pair for one in regions for pair in zip(one.edges[::2], one.edges[1::2]))
+        masks = (one for one in regions if one._mask is not None)
+        return reduce(operator.or_, masks, Region.of_ranges(shape, ranges))
 
     def __and__(self, other: "Region") -> "Region":
         return self._combine(other, operator.and_)
@@ -164,6 +182,46 @@ class Region:
             raise ValueError(data["mask"])
         flags = torch.frombuffer(packed, dtype=torch.uint8)[:, None] & _bits()
         return Region.of_mask(shape, flags.flatten()[:count].bool().view(data["shape"]))
+
+
+#: Some entries, and the positions of the regions that they lie in.
+Overlap: TypeAlias = tuple[Region, tuple[int, ...]]
+
+
+def overlay(shape: Sequence[int], regions: Sequence[Region]) -> list[Overlap]:
+    """Cut a tensor into the fewest parts that each lie wholly inside or outside each region."""
+    unmasked = _overlay_rows(shape, regions)
+    masked: list[Overlap] = []
+    seen = Region(shape)
+    for i, region in enumerate(regions):
+        if region and not region.edges:
+            if masked and region & seen:  # most masks are apart, and then this is not needed
+                inside, outside = _split(masked, region, i)
+                masked = inside + outside
+            inside, unmasked = _split(unmasked, region, i)
+            masked += inside
+            seen |= region
+    return masked + unmasked
+
+
+def _overlay_rows(shape: Sequence[int], regions: Sequence[Region]) -> list[Overlap]:
+    """One pass down the rows, which leaves out the regions that are masks."""
+    crossed: dict[int, set[int]] = {0: set(), shape[0]: set()}
+    for i, region in enumerate(regions):
+        for row in region.edges:
+            crossed.setdefault(row, set()).add(i)
+    parts: dict[tuple[int, ...], list[int]] = {}
+    within: set[int] = set()
+    for start, stop in pairwise(sorted(crossed)):
+        within ^= crossed[start]
+        parts.setdefault(tuple(sorted(within)), []).extend((start, stop))
+    return [(Region(shape, edges), positions) for positions, edges in parts.items()]
+
+
+def _split(parts: list[Overlap], region: Region, i: int) -> tuple[list[Overlap], list[Overlap]]:
+    inside = [(cut, (*positions, i)) for part, positions in parts if (cut := part & region)]
+    outside = [(cut, positions) for part, positions in parts if (cut := part - region)]
+    return inside, outside
 
 
 def _bits() -> Tensor:

@@ -1,6 +1,5 @@
 """Cells as a freeze state holds them."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -25,14 +24,14 @@ def cells_to_data(cells: Cells, names: Mapping[object, str]) -> dict[str, Any]:
 
 
 def cells_from_data(data: Mapping[str, Any], owner: Callable[[Any], object]) -> Cells | None:
-    """None unless there are several parts, which make up the shape exactly."""
+    """None unless the parts make up the shape exactly."""
     try:
         regions = [Region.from_data(data["shape"], part) for part in data["parts"]]
     except (ValueError, LookupError):
         return None
-    if len(regions) < 2 or not all(regions):
+    if not regions or not all(regions):
         return None
-    union = functools.reduce(Region.__or__, regions)
+    union = Region.union(data["shape"], regions)
     if ~union or sum(region.size for region in regions) != union.size:
         return None
     cells = []

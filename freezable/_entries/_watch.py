@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._errors import FreezableError
+from .._errors import FreezableError, listing, warn
 from .._hooks._forward import ENTRIES_HOOKS, add_hooks, has_hooks, remove_hooks
+from .._hooks._global import keep_global_hook
 from .._hooks._gradients import MASK_GRADIENT, remove_gradient_hook
 from .._model._tree import Tree, own_modules, own_parameters, present
 from .._state._grad_map import find_records
@@ -35,6 +36,7 @@ class Watcher:
         self._owner = ref(owner)
         _owners.add(owner)
         _seen.clear()
+        keep_global_hook("submodule", _warn_of_new_layer)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Watcher, (self._owner(),)
@@ -42,7 +44,8 @@ class Watcher:
     def __call__(self, owner: nn.Module, _: object) -> None:
         if not torch.compiler.is_compiling():
             _record_if_replaced(owner)
-            _check_not_wrapped(owner)
+            if torch.is_grad_enabled() and not torch.jit.is_tracing():
+                _check_parameters(owner)
 
 
 @listener
@@ -79,13 +82,33 @@ def record_replacements_in(optimizer: Optimizer, params: list[Tensor]) -> None:
         _seen[optimizer] = ids
 
 
-def _check_not_wrapped(owner: nn.Module) -> None:
+def _check_parameters(owner: nn.Module) -> None:
     for name, param in present(own_parameters(owner)).items():
-        if cells_of(param) and torch.is_grad_enabled() and (wrapper := wrapped_by(param)):
+        if not (cells := cells_of(param)):
+            continue
+        label = f"{type(owner).__name__}.{name}"
+        if not (wrapper := wrapped_by(param)):
+            cells.check_shape(param, label)  # no backward pass would, if its flag is off
+        elif len(cells.cells) > 1:
             raise FreezableError(
-                f"{type(owner).__name__}.{name} has frozen entries, but {wrapper} steps a copy of "
-                "it, in which they would move. Freeze it whole, or train under DDP or FSDP2."
+                f"{label} has frozen entries, but {wrapper} steps a copy of it, in which they "
+                "would move. Freeze it whole, or train under DDP or FSDP2."
             )
+
+
+def _warn_of_new_layer(parent: nn.Module, name: str, new: nn.Module | None) -> None:
+    """A layer that is replaced takes its frozen entries with it, since it keeps the records."""
+    old = own_modules(parent).get(name)
+    if old is None or new is None or old is new or not _owners:
+        return
+    in_part = {path for path, param in old.named_parameters() if cells_of(param)}
+    successors = new.named_parameters() if in_part else ()
+    if lost := [f"{name}.{path}" for path, p in successors if path in in_part and not cells_of(p)]:
+        warn(
+            f"Entries of {listing(lost)} were frozen, but {name!r} of {type(parent).__name__} is "
+            "being replaced by a new layer, which knows nothing of that. Resize or replace layers "
+            "first, and then freeze their entries."
+        )
 
 
 def _record_if_replaced(owner: nn.Module) -> None:

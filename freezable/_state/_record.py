@@ -50,6 +50,10 @@ class Entries(Protocol):
     the record. `_freeze._edit.Cutter` is how the verbs edit it.
     """
 
+    @property
+    def digest(self) -> int:
+        """24 bits by which processes compare the entries that stay still, or 0 if none do."""
+
     def protect(self, param: Tensor) -> None:
         """Keep the frozen entries of a parameter still, and zero them in its present gradient."""
 

@@ -52,6 +52,40 @@ def reduced_parameters(wrapper: Any) -> list[nn.Parameter] | None:
     return [param for bucket in buckets for param in bucket.parameters()]
 
 
+def sparse_parameters(wrapper: Any) -> set[nn.Parameter]:
+    """Those of which a reducer expects a sparse gradient, in every pass."""
+    tables = [m for m in wrapper.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+    return {param for m in tables if m.sparse for param in m.parameters(recurse=False)}
+
+
+def delayed_parameters(wrapper: Any) -> dict[str, nn.Parameter]:
+    """Those whose all-reduce is delayed, and the one whose gradient starts that all-reduce."""
+    if not (delayed := set(getattr(wrapper, "_delay_all_reduce_params", ()))):
+        return {}
+    return {
+        name: param
+        for name, param in wrapper.module.named_parameters()
+        for hooks in [(param._backward_hooks or {}).values()]
+        if param in delayed or any(getattr(hook, "__self__", None) is wrapper for hook in hooks)
+    }
+
+
+def some_rank_has_joined(wrapper: Any) -> bool:
+    """Whether a rank has run out of batches under `join()`.
+
+    Such a rank waits in an all-reduce that counts the others, so this takes part in that count.
+    """
+    config = getattr(wrapper, "_join_config", None)
+    if not (config and config.enable and config.is_first_joinable):
+        return False
+    if config.throw_on_early_termination:  # then torch raises its own error, on every rank
+        sys.modules["torch.distributed.algorithms.join"].Join.notify_join_context(wrapper).wait()
+        return False
+    running = torch.ones(1, device=wrapper.device)
+    torch.distributed.all_reduce(running, group=wrapper.process_group)
+    return bool(running.item() < wrapper.process_group.size())
+
+
 def is_finished(wrapper: Any) -> bool:
     """False if the last backward pass brought only some of the gradients that were awaited."""
     try:

@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import time
 import weakref
 
 import pytest
@@ -408,6 +409,59 @@ def test_a_new_shape_is_refused(call):
     with refused(model, r"shape was \(4, 3, 2\), and now it is \(5, 3, 2\).*partial=False"):
         call(model)
     assert rows(freeze(unfreeze(model, partial=False), "w[:2]").w) == [2, 3, 4]
+
+
+@pytest.mark.parametrize("clone", [lambda m: m, through_a_pickle, through_a_freeze_state])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda m: freeze(m, "weight[:4]"),
+        lambda m: freeze(freeze(m, "weight[:2]"), "weight[2:]"),
+        lambda m: freeze(freeze(m, "weight[:4]"), "bias"),
+        lambda m: unfreeze(freeze(freeze(m, "weight[:4]"))),
+        lambda m: train_only(m, "*", exclude="weight[:4]"),
+    ],
+)
+def test_a_new_shape_is_refused_when_an_index_froze_every_row(call, clone):
+    model = clone(call(nn.Linear(4, 4)))
+    model.weight.data, model.bias.data = torch.ones(6, 4), torch.ones(6)
+    with refused(model, r"Linear.weight were frozen when its shape was \(4, 4\)"):
+        model(torch.ones(4))
+    with torch.no_grad():
+        model(torch.ones(4))
+
+
+@pytest.mark.parametrize("first", ["weight[:2]", "weight[:4]"])
+def test_a_parameter_that_is_frozen_by_name_may_be_resized(first):
+    model = train_only(freeze(nn.Linear(4, 4), first), "bias")
+    model.weight.data = torch.ones(4, 6)
+    model(torch.ones(6))
+    assert not model._forward_pre_hooks
+
+
+def test_replacing_a_layer_warns_if_that_loses_its_entries():
+    model = freeze(container(body=nn.Sequential(nn.BatchNorm1d(4))), "body.0.weight[:2]")
+    model.body = copy.deepcopy(model.body)
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    model.body = nn.Sequential(model.body)
+    assert freezable.num_frozen(model) == 2
+    with pytest.warns(FreezableWarning, match="Entries of 'body.0.0.weight' were frozen, but"):
+        model.body = nn.Sequential(nn.Sequential(nn.BatchNorm1d(6)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "pick"), [((800, 2), lambda i: 2 * i), ((2, 400), lambda i: (0, i))]
+)
+def test_many_indexes_take_linear_time(shape, pick):
+    def seconds(count):
+        model, picks = box(shape), [entries("w", pick(i)) for i in range(count)]
+        start = time.process_time()
+        frozen = freezable.num_frozen(freeze(model, picks))
+        assert frozen == count * model.w[pick(0)].numel()
+        assert freezable.num_frozen(unfreeze(model, picks)) == 0
+        return time.process_time() - start
+
+    assert seconds(400) < 30 * max(seconds(40), 0.01)
 
 
 def test_a_freeze_state_replaces_entries_and_needs_their_shape():

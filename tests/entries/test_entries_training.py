@@ -280,6 +280,44 @@ def test_state_by_rows_is_saved_under_other_names():
     assert run.optimizer.state[run.w]["exp_avg"] is saved["exp_avg_by_rows"]
 
 
+@pytest.mark.parametrize("name", ["SGD with momentum", "Adam", "AdamW fused"])
+def test_state_is_saved_whole_once_no_entries_are_frozen(name):
+    runs = [Run(ELEMENTWISE[name], [3, 30]).step(2) for _ in range(2)]
+    for run in runs:
+        freeze(unfreeze(run.model))
+    for optimizer in (runs[0].optimizer, copy.deepcopy(runs[0].optimizer)):
+        saved = optimizer.state_dict()["state"][0]
+        tensors = [value for key, value in saved.items() if key not in ("step", "freezable")]
+        assert {tuple(t.any(1).nonzero().flatten().tolist()) for t in tensors} == {(3, 30)}
+    runs[0].resume()
+    for run in runs:
+        train_only(run.model, "w[5]")
+        run.step(2)
+    assert runs[0].optimizer.state[runs[0].w]["freezable"]["rows"] == [3, 4, 5, 6, 30, 31]
+    assert_equal(runs[0].w, runs[1].w)
+
+
+@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}])
+def test_momentum_by_rows_stops_an_optimizer_that_cannot_use_it(options):
+    make = functools.partial(optim.SGD, momentum=0.9, **options)
+    run = Run(make, slice(30, None)).step()
+    other = type("Whole", (optim.SGD,), {"step": step_inside})(run.params, momentum=0.9, **options)
+    other.load_state_dict(run.optimizer.state_dict())
+    with pytest.raises((AttributeError, TypeError, RuntimeError), match="bool|Tensor"):
+        other.step()
+
+
+def test_an_optimizer_that_gives_the_weight_new_memory():
+    class Rebinding(optim.Optimizer):
+        def step(self):
+            for param in self.param_groups[0]["params"]:
+                param.data = param.data * 0.9
+
+    for index in TRAINING.values():
+        run = Run(lambda params: Rebinding(params, {}), index).step()
+        assert_equal(run.w != run.start, mask_of(index))
+
+
 def test_state_that_does_not_fit_is_refused():
     saved = Run(optim.AdamW, slice(30, None)).step().optimizer.state_dict()
     model = nn.Embedding(35, 6)

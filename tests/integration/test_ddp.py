@@ -1,5 +1,6 @@
 """DDP follows the flags, in real processes. This file needs no library beside torch."""
 
+import contextlib
 import copy
 import datetime
 import functools
@@ -241,6 +242,18 @@ def sparse_gradients():
     pair.train()
 
 
+@scenario()
+def a_sparse_table_that_is_frozen_where_unused_parameters_are_found():
+    pair = wrapped(Sparse, find_unused_parameters=True)
+    pair.train()
+    with as_frozen([pair.model, pair.twin], "table"):
+        pair.train()
+    for stage in ("*", "head", "table"):
+        pair.backward(sync=False)
+        pair.both(train_only, stage)
+        pair.train()
+
+
 class Branches(Net):
     def __init__(self):
         super().__init__(8)
@@ -383,6 +396,72 @@ def ranks_that_change_differently(option):
     unfreeze(pair.model, "first", "second", partial=False)
     freeze(pair.twin, "head")
     pair.train()
+
+
+@scenario("before wrapping", "after wrapping", "masks")
+def ranks_that_freeze_different_entries(when):
+    pair, rank = Pair(small), dist.get_rank()
+    mine = f"second.weight[{rank}]"
+    if when != "before wrapping":
+        pair = wrapped(frozen="second.weight[7]")
+        pair.train()
+    if when == "masks":
+        mine = freezable.entries("second.weight", (0, rank))
+    freeze(pair.model, mine)
+    if when == "before wrapping":
+        pair.wrapper = DDP(pair.model)
+    with pytest.raises(FreezableError, match="^'second.weight' are trainable.*in some entries"):
+        pair.backward()
+    unfreeze(pair.model, mine)
+    pair.train()
+
+
+@scenario(*OPTIONS)
+def entries_that_change_on_all_ranks(option):
+    pair = wrapped(frozen="second.weight[7]", **OPTIONS[option])
+    for stage in ("second.weight[:2]", "second.weight[1:4], head", "*", "first.bias[0]"):
+        pair.backward(sync=False)
+        pair.both(train_only, stage)
+        pair.train()
+    with mock.patch.object(dist, "all_reduce", side_effect=AssertionError):
+        pair.both(train_only, "first.bias[:1]")
+        pair.backward()
+
+
+@scenario("first.weight", "first.weight[0]", "second.bias", "*")
+def a_freeze_of_what_a_delayed_all_reduce_needs(part):
+    model, x = small(), torch.ones(4)
+    wrapper = DDP(
+        model,
+        delay_all_reduce_named_params=list(model.first.named_parameters("first")),
+        param_to_hook_all_reduce=model.second.bias,
+    )
+    freeze(wrapper, "head")(x).sum().backward()
+    with as_frozen(model):
+        wrapper(x)
+    dist.barrier()
+    freeze(model, part)
+    with pytest.raises(FreezableError, match="are frozen.*because it delays their all-reduce"):
+        wrapper(x)
+
+
+@scenario(False, True)
+def a_change_inside_join(throws):
+    group = dist.new_group(timeout=datetime.timedelta(seconds=4))
+    pair = wrapped(process_group=group)
+    with pair.wrapper.join(throw_on_early_termination=throws):  # no rank has run out yet
+        pair.both(freeze, "first")
+        pair.train()
+    if throws:
+        outcome = pytest.raises(RuntimeError, match="exhausted (all )?inputs")
+    elif dist.get_rank() == 0:
+        outcome = pytest.raises(FreezableError, match=r"'head.bias' inside join\(\), after")
+    else:
+        outcome = contextlib.suppress(RuntimeError)  # it waits for a rank that has given up
+    with outcome, pair.wrapper.join(throw_on_early_termination=throws):
+        if dist.get_rank() == 0:
+            freeze(pair.wrapper, "head.bias")(torch.ones(4))
+    dist.barrier()
 
 
 @scenario()

@@ -19,7 +19,13 @@ import freezable
 
 scenario = Scenarios(__file__)
 PAGE = ROOT / "docs/distributed.md"
-STAGES = ["head", "second", "*.bias", "*"]
+STAGES = [
+    "head, second.weight[:2]",
+    "second.weight[4:6]",
+    "*.bias",
+    "second.weight[5:], first",
+    "*",
+]
 
 
 @scenario()

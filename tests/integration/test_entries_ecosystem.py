@@ -3,6 +3,7 @@
 import copy
 import re
 
+import bitsandbytes
 import peft
 import pytest
 import timm.optim
@@ -15,7 +16,7 @@ from support.tokens import TOKENS, config, moved_rows
 from torch import nn
 
 import freezable
-from freezable import entries, freeze, train_only
+from freezable import FreezableError, FreezableWarning, entries, freeze, train_only, unfreeze
 
 
 def train(model, optimizer, call=None):
@@ -55,6 +56,52 @@ def test_a_third_party_optimizer_treats_the_rows_as_a_tensor():
         model(TOKENS).backward()
         optimizer.step()
     assert_equal(model.embed.weight[9:], rows)
+
+
+@pytest.mark.parametrize("steps_before", [0, 4])
+@pytest.mark.parametrize("inner", [torch.optim.AdamW, torch.optim.SGD, torch.optim.RMSprop])
+def test_lookahead(inner, steps_before):
+    model = Tied()
+    optimizer = timm.optim.Lookahead(inner(model.parameters(), lr=0.01, weight_decay=0.1), k=3)
+    for _ in range(steps_before // 2):
+        train(model, optimizer)
+    new_rows(model)
+    for _ in range(4):
+        assert train(model, optimizer) == [9, 10]
+        optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    assert len(train(unfreeze(model), optimizer)) == 11
+
+
+def test_bitsandbytes_gives_a_weight_new_memory():
+    conv = freeze(nn.Conv2d(4, 8, 3).to(memory_format=torch.channels_last), "weight[:6]")
+    before = conv.weight.detach().clone()
+    optimizer = bitsandbytes.optim.AdamW8bit(conv.parameters(), weight_decay=0.1)
+    conv(torch.randn(1, 4, 3, 3)).sum().backward()
+    optimizer.step()
+    assert moved_rows(conv.weight.flatten(1), before.flatten(1)) == [6, 7]
+
+
+def untied():
+    settings = config()
+    settings.tie_word_embeddings = False
+    return transformers.GPT2LMHeadModel(settings)
+
+
+def test_resizing_an_embedding_whose_rows_are_all_frozen():
+    model = freeze(untied(), "transformer.wte.weight[:11]")
+    model.resize_token_embeddings(14, mean_resizing=False)
+    with pytest.raises(FreezableError, match=r"Embedding.weight.*shape was \(11, 8\)"):
+        model(TOKENS[None])
+    unfreeze(model, "transformer.wte", partial=False)
+    freeze(model, "transformer.wte.weight[:11]")(TOKENS[None])
+    assert freezable.num_trainable(model, "transformer.wte") == 3 * 8
+
+
+@pytest.mark.parametrize("rows", [5, 11])
+def test_resizing_an_output_layer_with_frozen_rows(rows):
+    model = freeze(untied(), f"lm_head.weight[:{rows}]")
+    with pytest.warns(FreezableWarning, match="'lm_head.weight' were frozen, but.*replaced"):
+        model.resize_token_embeddings(14, mean_resizing=False)
 
 
 def test_a_compiled_model_and_step():
