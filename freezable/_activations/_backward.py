@@ -51,10 +51,10 @@ def trim_backward(model: nn.Module) -> Handle:
         if module is root:
             add_hooks(module, handle, marks.before_model, marks.after_root)
         elif is_layer(module):
-            after = after_layer if passes_bias_on(module) else _after_call
+            after = after_layer if passes_bias_on(module) else put_back
             add_hooks(module, handle, before_layer, after, with_kwargs=True)
         elif _marks_its_input(module):
-            add_hooks(module, handle, marks.before_speech_encoder, _after_call)
+            add_hooks(module, handle, marks.before_speech_encoder, put_back)
         elif _has_embeddings(module) or module in embeddings:
             add_hooks(module, handle, marks.before_model)
     return handle
@@ -128,11 +128,6 @@ class _Silenced:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.getitem, ([self.hook], 0)
-
-
-def _after_call(module: nn.Module, args: object, output: object) -> None:
-    if not torch.compiler.is_compiling():
-        put_back(module)
 
 
 def _marks_its_input(module: nn.Module) -> bool:

@@ -82,7 +82,7 @@ def before_layer(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     inputs, first = list(args), floats[0]
     if trains(layer) or any(wants_gradient(tensor) for tensor in tensors_in([args, kwargs])):
         inputs[first] = args[first].detach().requires_grad_()
-    elif torch.compiler.is_compiling() or not (layer.training and layer.gradient_checkpointing):
+    elif not (layer.training and layer.gradient_checkpointing):
         return None
     elif passes_bias_on(layer):  # it must run as it would have, and is cut off afterwards
         inputs[first] = idle_mark(args[first])

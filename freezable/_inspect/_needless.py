@@ -28,7 +28,7 @@ class NeedlessBackward(Check):
 
     def watch(self, handle: Handle) -> None:
         #: What frozen modules have returned that required no gradient at the time.
-        self._made: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._made: Any = WeakIdKeyDictionary()
         #: Under this key, a node's metadata says whether all behind it is such a tensor.
         self._key = object()
         self._ran: set[nn.Module] = set()
@@ -38,7 +38,7 @@ class NeedlessBackward(Check):
         if torch.compiler.is_compiling() or module not in self.before.tree.parents or in_backward():
             return
         params, outputs = list(module.parameters()), list(tensors_in(output))
-        nodes = [tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None]
+        nodes: list[Any] = [tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None]
         if any(param.requires_grad for param in params):
             for node in nodes:  # a reentrant checkpoint's node does not show the parameters
                 node.metadata.setdefault(self._key, False)

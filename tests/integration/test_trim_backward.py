@@ -206,6 +206,20 @@ def test_a_reentrant_checkpoint_of_another_kind_keeps_the_marks(wrap, count):
     assert len(layers_run(model)) == count
 
 
+def test_reversible_layers_keep_the_marks():
+    model, losses = build("reformer")  # it seeds itself at random, so only the names can agree
+    train_only(model.train(), "reformer.encoder.layers.0").enable_input_require_grads()
+    stock, _ = step(model, losses)
+    with trim_backward(model):
+        assert len(step(model, losses)[0]) == len(stock) > 1
+
+
+@either_kind
+def test_half_precision_under_autocast(reentrant):
+    model = checkpointed(train_only(llama().bfloat16(), LAST), reentrant)
+    assert layers_run(model, torch.autocast("cpu")(language_loss)) == {LAST}
+
+
 def hooks_of(model):
     return [
         (dict(m._forward_hooks), dict(m._forward_pre_hooks), set(vars(m))) for m in model.modules()
@@ -236,6 +250,7 @@ def test_a_model_of_another_library_is_refused():
         FreezeCallback({0: "*"}, unit="step", trim_backward="no")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", scenario.names)
 def test_on_two_ranks(name):
     scenario.check(name)
