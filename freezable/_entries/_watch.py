@@ -44,7 +44,7 @@ class Watcher:
     def __call__(self, owner: nn.Module, _: object) -> None:
         if not torch.compiler.is_compiling():
             _record_if_replaced(owner)
-            if torch.is_grad_enabled() and not torch.jit.is_tracing():
+            if torch.is_grad_enabled() and not torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
                 _check_parameters(owner)
 
 
