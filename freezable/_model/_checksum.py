@@ -3,23 +3,28 @@
 The data is read as 32-bit words, in rows. Each row becomes the sum of its words, each times a
 random factor for its place, modulo 2**64. The factors are chosen so that some changes always show:
 
-- One changed word, since no factor has more than one trailing zero bit.
-- Two words that trade places, since any two factors differ in their low 16 bits.
+- One changed word, since no factor has 32 trailing zero bits.
+- Two words that trade places, since any two factors differ in their low 32 bits.
 - The sign of every float, since just one factor is odd, so no choice of signs adds them up to 0.
 
-Any other change escapes with a chance of about 2**-32 at most.
+Any other change escapes with a chance of about 2**-31 at most.
+
+A CPU multiplies floats much faster than 64-bit integers. So a row is cut into lines, and the factor
+of a word is `a * g + b * h`, where `a` and `b` go by its place in the line, and `g` and `h` by the
+line. `a` and `b` are so small that a line's sums are exact in float64, in any order of addition.
 """
 
 from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ._digest import pieces
 
-_ROW = 1 << 14  # words
+_ROW, _LINE = 1 << 14, 1 << 7  # words
 #: The bytes that one kernel reads: on a CPU what stays in the cache, elsewhere enough to fill it.
 _CPU_CHUNK, _CHUNK = 1 << 20, 1 << 26
 
@@ -88,10 +93,24 @@ def _row_sums(slabs: list[Tensor]) -> Iterator[Tensor]:
     rest = words.shape[1] % _ROW
     if words.shape[1] >= _ROW:
         rows = words[:, : words.shape[1] - rest].view(len(slabs), -1, _ROW)
-        for chunk in rows.split(_chunk(words) // (4 * _ROW), 1):  # type: ignore[no-untyped-call]
-            yield chunk.long().mul_(factors).sum(2)
+        if rows.is_cpu:
+            yield _sums_through_floats(rows.reshape(-1, _LINE)).view(len(slabs), -1)
+        else:
+            for chunk in rows.split(_CHUNK // (4 * _ROW), 1):  # type: ignore[no-untyped-call]
+                yield chunk.long().mul_(factors).sum(2)
     if rest:
         yield words[:, -rest:].long().mul_(factors[:rest]).sum(1, keepdim=True)
+
+
+def _sums_through_floats(lines: Tensor) -> Tensor:
+    """The sum of each row, given all the lines of the rows."""
+    by_place, by_line = _parts_of_factors()
+    small, step = by_place.double().t(), _CPU_CHUNK // (4 * _LINE)
+    floats, sums = small.new_empty(min(step, len(lines)), _LINE), small.new_empty(len(lines), 2)
+    for start in range(0, len(lines), step):
+        part = lines[start : start + step]
+        torch.mm(floats[: len(part)].copy_(part), small, out=sums[start : start + step])
+    return sums.long().view(-1, by_line.numel()).mul_(by_line.t().flatten()).sum(1)
 
 
 def _words(slabs: list[Tensor]) -> Tensor:
@@ -106,10 +125,18 @@ def _words(slabs: list[Tensor]) -> Tensor:
 
 
 @cache
+def _parts_of_factors() -> tuple[Tensor, Tensor]:
+    """`a` and `b` for each place, at most 2**15 in size, and `g` and `h` for each line."""
+    options: dict[str, Any] = {"generator": torch.Generator().manual_seed(0), "device": "cpu"}
+    by_place = torch.randint(-(1 << 15), 1 << 15, (2, _LINE), **options)
+    by_line = torch.randint(1 << 62, (2, _ROW // _LINE), **options) << 1
+    by_place[0] &= -2
+    by_place[0, 1] += 1  # the second word has a sign bit in floats of every width
+    by_line[0, 0] += 1
+    return by_place, by_line
+
+
+@cache
 def _factors(device: torch.device) -> Tensor:
-    generator = torch.Generator().manual_seed(0)
-    high = torch.randint(1 << 47, (_ROW,), generator=generator, device="cpu")
-    low = torch.randperm(_ROW, generator=generator, device="cpu")
-    factors = high << 16 | low << 2 | 2
-    factors[1] += 1  # the second word has a sign bit in floats of every width
-    return factors.to(device)
+    by_place, by_line = _parts_of_factors()
+    return (by_line[:, :, None] * by_place[:, None]).sum(0).view(-1).to(device)

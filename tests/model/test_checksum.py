@@ -10,7 +10,7 @@ from support.models import Boxed, needs_cuda
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from freezable import FreezableError
-from freezable._model import _digest
+from freezable._model import _checksum, _digest
 from freezable._model._checksum import checksums
 
 FLOATS = [torch.float8_e4m3fn, torch.bfloat16, torch.half, torch.float, torch.double, torch.cfloat]
@@ -50,6 +50,22 @@ def test_order_counts(dtype):
     square = torch.randn(256, 256)
     moved = [square, square.t(), square.flip(0), square.flip(1), square.roll(64, 0)]
     assert all_differ([tensor.to(dtype) for tensor in moved])
+
+
+def test_the_factors_keep_their_promises():
+    factors = _checksum._factors(torch.device("cpu"))
+    low = set((factors & 0xFFFFFFFF).tolist())
+    assert len(low - {0}) == len(factors)
+    assert (factors & 1).nonzero().tolist() == [[1]]
+
+
+def test_floats_give_the_sums_of_integers_exactly():
+    words = torch.randint(-(1 << 31), 1 << 31, (19, ROW // 4)).int()
+    for row, small in zip(words, _checksum._parts_of_factors()[0]):  # the largest sums of all
+        row.view(-1, len(small))[:] = torch.where(small > 0, (1 << 31) - 1, -(1 << 31))
+    expected = (words.long() * _checksum._factors(words.device)).sum(1).tolist()
+    with torch.autocast("cpu"):
+        assert checksum(words)[1] == expected
 
 
 @pytest.mark.filterwarnings("ignore:.*quantize")
