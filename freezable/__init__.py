@@ -15,6 +15,7 @@ The examples in this package's docstrings use `torch`, `nn`, `freezable` and thi
 """
 
 from ._activations import trim_activations
+from ._cache import cache_outputs
 from ._entries import entries
 from ._errors import FreezableError, FreezableWarning, VerificationError
 from ._flat import FlatParameter, flatten_params
@@ -51,6 +52,7 @@ __all__ = [
     "Summary",
     "VerificationError",
     "as_frozen",
+    "cache_outputs",
     "changed_state_dict",
     "entries",
     "fingerprint",

@@ -27,3 +27,9 @@ def pre_hooks(module: nn.Module) -> dict[int, Any]:
 
 def post_hooks(module: nn.Module) -> dict[int, Any]:
     return module._forward_hooks
+
+
+def global_forward_hooks() -> list[Any]:
+    """The hooks that run before or after the `forward` of every module."""
+    home = nn.modules.module
+    return [*home._global_forward_pre_hooks.values(), *home._global_forward_hooks.values()]

@@ -1,0 +1,211 @@
+"""A hash of all in a module that its outputs may depend on: tensors, settings and code.
+
+It is worked out anew for each call. A write through `.data` leaves no other trace, and nor does an
+assignment to a config. Equal modules in different processes get the same hash.
+"""
+
+import functools
+import hashlib
+import sys
+import types
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._hooks._methods import Override, without_overrides
+from .._model._checksum import checksums
+from .._model._paths import join
+from .._model._tree import Tree, own_modules, own_parameters, unwrap
+from .._modes import known
+from .._torch._calls import BOOKKEEPING
+from .._torch._engines import wrapped_by
+from .._torch._fsdp2 import is_sharded
+from .._torch._hooks import global_forward_hooks, post_hooks, pre_hooks
+from ._batches import PLAIN, Uncacheable
+
+#: The last four are what Hugging Face and Lightning note on a module while it runs.
+_IGNORED = BOOKKEEPING | {"__reduce_ex__", "_output_capturing_hooks_installed"}
+_IGNORED |= {"_trainer", "_fabric", "_current_fx_name"}
+_CAPTURING = "transformers.utils.output_capturing"
+
+
+class Live(Exception):
+    """A call has to be computed for a reason that needs no warning, such as training."""
+
+
+def check_frozen(module: nn.Module) -> None:
+    """The quick look, which is all that a module pays while it trains."""
+    if any(param.requires_grad for param in module.parameters()):
+        raise Live
+    if any(part.training and not known(type(part)).spared for part in Tree(module).modules):
+        raise Live
+
+
+class Identity:
+    """Raises `Live` or `Uncacheable` for a module that cannot be cached just now."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self._root, self._hooked = root, ""
+        self._words: list[object] = [torch.__version__, sys.byteorder, torch.get_default_dtype()]
+        #: The objects are kept, since a temporary one's id would be used again.
+        self._seen: dict[int, tuple[int, object]] = {}
+        self.tensors: list[Tensor] = []
+        try:
+            self._add(root, "")
+            sums = checksums((str(i), tensor) for i, tensor in enumerate(self.tensors))
+        except (Live, Uncacheable):
+            raise
+        except Exception as error:
+            raise Uncacheable(
+                f"its tensors and attributes cannot all be read ({error}). Cache a part of it"
+            ) from error
+        if self._hooked or not all(map(_is_ours, global_forward_hooks())):
+            raise Uncacheable(
+                f"a hit would skip the forward hook on {self._hooked or 'all modules'}. Remove the "
+                "hook, or register it on the cached module itself"
+            )
+        self.hash = hashlib.sha256(repr((self._words, sums)).encode()).digest()
+
+    def _add(self, value: Any, path: str) -> None:
+        kind = type(value)
+        if kind in PLAIN:
+            return self._words.append(value)
+        if kind not in (tuple, list):  # whether two equal lists are one object does not matter
+            if id(value) in self._seen:
+                return self._words.append((self._seen[id(value)][0],))
+            self._seen[id(value)] = len(self._seen), value
+        if kind in (tuple, list, dict):
+            self._words.append([kind.__name__, len(value)])
+            for item in [*value, *value.values()] if kind is dict else value:
+                self._add(item, path)
+        elif isinstance(value, nn.Module):
+            self._add_module(value, path)
+        elif isinstance(value, Tensor):
+            if value.requires_grad:
+                raise Live
+            if value.is_meta or is_sharded(value) or wrapped_by(value):
+                raise Uncacheable(f"{path!r} is sharded or offloaded. Keep it whole, on a device")
+            self.tensors.append(value)
+            self._words.append([value.device.type])
+            self._add_named(vars(value).items(), path)
+        else:
+            self._words.append([kind.__qualname__])
+            self._add(_parts(value, path), path)
+
+    def _add_module(self, module: nn.Module, path: str) -> None:
+        hooks = [*pre_hooks(module).items(), *post_hooks(module).items()]
+        for key, hook in hooks if module is not self._root else ():
+            if _home(hook) == _CAPTURING:
+                if _is_capturing():
+                    raise Live
+            elif key < 0 or _is_ours(hook):
+                continue
+            elif _is_a_setting(hook):
+                self._add(hook, path)
+            else:
+                self._hooked = self._hooked or repr(path)
+        if (inner := unwrap(module)) is not module:
+            return self._add(inner, path)
+        self._add(type(module), path)
+        attributes = [(name, v) for name, v in vars(module).items() if name not in _IGNORED]
+        self._add_named(
+            [*attributes, *own_parameters(module).items(), *own_modules(module).items()], path
+        )
+
+    def _add_named(self, named: Iterable[tuple[str, object]], path: str) -> None:
+        for name, value in named:
+            if isinstance(value, Override) and (value := without_overrides(value)) is None:
+                continue
+            if not name.startswith(("_freezable", "_dynamo")):
+                self._words.append(name)
+                self._add(value, join(path, name))
+        self._words.append([])
+
+
+def _parts(value: Any, path: str) -> object:
+    """What an object consists of, in simpler terms."""
+    if isinstance(value, type):
+        bases = [base for base in value.__mro__[1:] if base not in nn.Module.__mro__]
+        return value.__module__, value.__qualname__, _class_attributes(value), bases
+    if isinstance(value, types.FunctionType):
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        return _code_of(value), value.__defaults__, value.__kwdefaults__, cells
+    if isinstance(value, types.MethodType):
+        return value.__func__, value.__self__
+    if isinstance(value, types.ModuleType):
+        return value.__name__
+    if isinstance(value, Override):  # another library has wrapped it
+        return without_overrides(value)
+    if isinstance(value, weakref.ref):
+        return value()
+    if isinstance(value, torch.device):
+        return value.type
+    if isinstance(value, torch.fx.Graph):  # its module has the code that was made from it
+        return None
+    if isinstance(value, set | frozenset):  # their order differs from process to process
+        return sorted(value, key=repr)
+    try:
+        parts = value.__reduce_ex__(4)
+    except Exception as error:
+        raise Uncacheable(
+            f"it is not possible to tell when the {type(value).__name__} in {path!r} changes. Keep "
+            "that outside the module, or cache a part that does not have it"
+        ) from error
+    if isinstance(parts, str):
+        return parts
+    # The fourth and the fifth are iterators over the items of a list and of a dict.
+    return [list(part) if i in (3, 4) and part else part for i, part in enumerate(parts)]
+
+
+def _class_attributes(cls: type) -> list[object]:
+    """The settings and the code of a class, without the global variables that the code reads."""
+    found: list[object] = []
+    for name, value in vars(cls).items():
+        if code := _code_of(value):
+            found += name, code, getattr(value, "__defaults__", None)
+            found.append(getattr(value, "__kwdefaults__", None))
+        elif not (name.startswith(("__", "_abc_")) or hasattr(type(value), "__get__")):
+            found += name, value.__qualname__ if isinstance(value, type) else value
+    return found
+
+
+def _code_of(function: Any) -> bytes:
+    """A hash of a function's code and that of the functions it wraps. Empty for other objects."""
+    if isinstance(function, property):
+        return _code_of(function.fget)
+    if isinstance(function, staticmethod | classmethod):
+        return _code_of(function.__func__)
+    if not isinstance(function, types.FunctionType):
+        return b""
+    return _hash_code(function.__code__) + _code_of(getattr(function, "__wrapped__", None))
+
+
+@functools.lru_cache(4096)
+def _hash_code(code: types.CodeType) -> bytes:
+    constants = [_hash_code(c) if isinstance(c, types.CodeType) else c for c in code.co_consts]
+    constants = [sorted(c, key=repr) if isinstance(c, frozenset) else c for c in constants]
+    described = code.co_code, code.co_names, code.co_varnames, constants
+    return hashlib.sha256(repr(described).encode()).digest()[:16]
+
+
+def _home(hook: object) -> str:
+    return getattr(getattr(hook, "func", hook), "__module__", None) or ""
+
+
+def _is_ours(hook: object) -> bool:
+    return _home(hook).startswith("freezable.")
+
+
+def _is_a_setting(hook: object) -> bool:
+    """Whether it only derives a weight, as in pruning, or marks embeddings for checkpointing."""
+    is_mark = getattr(hook, "__name__", "").startswith("make_inputs_require_grad")
+    return _home(hook).startswith(("transformers.", "peft.") if is_mark else "torch.nn.utils.")
+
+
+def _is_capturing() -> bool:
+    """Whether a Hugging Face model further up is collecting hidden states through its hooks."""
+    collector = getattr(sys.modules[_CAPTURING], "_active_collector", None)
+    return collector is not None and bool(collector.get())

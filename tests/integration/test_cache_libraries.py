@@ -1,0 +1,204 @@
+"""`cache_outputs` with Hugging Face's models, peft, Lightning, torchvision and the compiler."""
+
+import copy
+import re
+
+import lightning
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+from support.cached import Function, backbone, cached, warns_once
+from support.scripts import run_example
+from torch import nn
+from torch.testing import assert_close
+from torchvision.models import feature_extraction, resnet
+
+from freezable import cache_outputs, freeze
+
+SIZES = {"vocab_size": 20, "hidden_size": 8, "intermediate_size": 8}
+SIZES |= {"num_hidden_layers": 2, "num_attention_heads": 2}
+IDS = torch.randint(20, (6, 5), generator=torch.Generator().manual_seed(0))
+MASK = torch.ones(6, 5, dtype=torch.long).tril(1)
+
+
+def bert():
+    return freeze(transformers.BertModel(transformers.BertConfig(**SIZES)))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"return_dict": False},
+        {"output_hidden_states": True},
+        {"position_ids": torch.arange(5).flip(0)[None]},
+    ],
+)
+def test_an_encoder_with_keywords_and_masks(options):
+    plain, cache = copy.deepcopy(model := bert()), cache_outputs(model)
+    for rows, mask in [([0, 1, 2, 5], MASK), ([5, 0], MASK), ([2, 3], MASK), ([0, 1], 1 - MASK)]:
+        batch = {"input_ids": IDS[rows], "attention_mask": mask[rows], **options}
+        output, expected = model(**batch), plain(**batch)
+        assert_close(output, expected)
+        assert type(output) is type(expected)
+        assert_close(getattr(output, "__dict__", {}), getattr(expected, "__dict__", {}))
+        assert output[0] is getattr(output, "last_hidden_state", output[0])
+    assert cache.hits == 3
+
+
+def test_the_config_counts_and_the_hooks_that_transformers_leaves_do_not():
+    model = bert()
+    cache = cache_outputs(model)
+    model(IDS)
+    model.config.output_hidden_states = True
+    assert len(model(IDS).hidden_states) == 3
+    model.config.output_hidden_states = False
+    assert model(IDS).hidden_states is None
+    assert cache.hits == 6
+
+
+def test_a_model_above_still_collects_the_hidden_states():
+    model = bert()
+    cache, expected = cache_outputs(model.encoder), model(IDS).last_hidden_state
+    model.config.output_hidden_states = True
+    for _ in range(3):
+        assert len(model(IDS).hidden_states) == 3
+    model.config.output_hidden_states = False
+    assert_close(model(IDS).last_hidden_state, expected)
+    assert cache.hits == 6
+
+
+def test_embeddings_that_are_marked_for_checkpointing():
+    model = bert()
+    cache = cache_outputs(model)
+    model(IDS)
+    model.enable_input_require_grads()
+    with torch.no_grad():
+        model(IDS), model(IDS)
+    with warns_once("output requires a gradient"):
+        assert model(IDS)[0].requires_grad
+    assert cache.hits == 6
+
+
+def test_a_language_model_as_a_teacher():
+    model, cache = cached(transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES)))
+    with warns_once("DynamicCache.*use_cache=False"):
+        expected = model(IDS).logits
+    for _ in range(2):
+        assert_close(model(IDS, use_cache=False).logits, expected)
+    assert cache.hits == 6
+
+
+def test_every_switch_of_an_adapter():
+    config = peft.LoraConfig(r=2, target_modules=["value"], init_lora_weights=False)
+    model = peft.get_peft_model(bert(), config)
+    model.add_adapter("other", copy.copy(config))
+    plain = copy.deepcopy(freeze(model))
+    cache = cache_outputs(model.get_base_model())
+
+    def outputs(model):
+        found = [model(IDS)[0]]
+        with model.disable_adapter():
+            found.append(model(IDS)[0])
+        model.set_adapter("other")
+        found.append(model(IDS)[0])
+        model.set_adapter("default")
+        return found
+
+    for _ in range(2):
+        assert_close(outputs(model), outputs(plain))
+    assert cache.hits == 18
+    names = ["other", "__base__", "default"] * 2
+    cache.remove()
+    cache_outputs(model.get_base_model())
+    model(IDS)
+    with warns_once("forward hook"):  # with which peft hands the names to its layers
+        assert_close(model(IDS, adapter_names=names), plain(IDS, adapter_names=names))
+
+
+class Teacher(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.body = backbone()
+
+    def forward(self, x):
+        return self.body(x)
+
+
+class Probe(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.teacher, self.head, self.losses = freeze(Teacher()), nn.Linear(8, 1), []
+
+    def training_step(self, x):
+        self.losses.append((loss := self.head(self.teacher(x)).square().mean()).item())
+        return loss
+
+    validation_step = training_step
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.head.parameters(), 0.1)
+
+
+@pytest.mark.filterwarnings("ignore:::lightning")
+def test_lightning_with_its_validation_loop():
+    def fit(use_cache):
+        model = Probe()
+        cache = use_cache and cache_outputs(model.teacher)
+        off = ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"]
+        trainer = lightning.Trainer(max_epochs=3, accelerator="cpu", **dict.fromkeys(off, False))
+        data = [torch.utils.data.DataLoader(torch.randn(n, 4), 4, n > 6) for n in (10, 6)]
+        trainer.fit(model, *data)
+        return model.losses, cache
+
+    (ours, cache), (theirs, _) = fit(True), fit(False)
+    assert ours == pytest.approx(theirs, abs=1e-6)
+    assert cache.misses == 16
+
+
+def test_numpys_arrays_count_and_so_do_its_random_numbers():
+    module, cache = cached(Function(lambda m, x: x * m.table[500], table=np.ones(2000)))
+    module(IDS), module(IDS)
+    module.table[500] = 2
+    assert_close(module(IDS), IDS * 2.0)
+    module.function = lambda _, x: x + 0 * np.random.rand()
+    with warns_once("draws random numbers"):
+        module(IDS), module(IDS)
+    assert cache.hits == 6
+
+
+def test_a_feature_extractor_of_torchvision():
+    block = resnet.BasicBlock(3, 3)
+    extractor = feature_extraction.create_feature_extractor(block, ["bn2"])
+    (module, cache), images = cached(extractor), torch.randn(3, 3, 4, 4)
+    assert_close(module(images), module(images))
+    assert cache.hits == 3
+
+
+@pytest.mark.parametrize("cached_first", [False, True])
+def test_under_the_compiler_it_is_right(cached_first):
+    model = freeze(nn.Sequential(backbone(), nn.Linear(8, 1)), "0")
+    plain, x = copy.deepcopy(model), torch.randn(4, 4)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    if not cached_first:
+        compiled(x)
+    cache = cache_outputs(model[0])
+    for _ in range(2):
+        assert_close([model(x), compiled(x), model(x)], [plain(x)] * 3)
+        for each in (model, plain):
+            each[0][0].bias.data += 1
+    assert cache.hits == 8
+
+
+@pytest.mark.slow
+def test_the_example():
+    output = run_example("cached_backbone.py")
+    assert re.search(r"epoch 0: 0 hits, 500 misses(?s:.*)epoch 2: 1000 hits, 500 misses", output)
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs():
+    output = run_example("benchmarks/cache.py", "--quick")
+    assert len(re.findall(r"\d\.\d+x", output)) >= 8
