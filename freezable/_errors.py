@@ -1,5 +1,6 @@
 """The exceptions, the warning, and the wording that their messages share."""
 
+import contextlib
 import difflib
 import os
 import sys
@@ -8,7 +9,8 @@ from collections.abc import Iterable, Sequence
 from types import FrameType
 from weakref import WeakKeyDictionary
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+#: A `with` statement reaches some of our code through contextlib.
+_NOT_THE_CALLER = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
 #: For each module or other object, the causes that the user has been warned of.
 _warned: WeakKeyDictionary[object, set[str]] = WeakKeyDictionary()
 
@@ -52,7 +54,7 @@ class FreezableWarning(UserWarning):
 def _caller() -> tuple[FrameType, int]:
     """The nearest frame outside this package, and its `stacklevel` for our caller."""
     frame, level = sys._getframe(1), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_CALLER):
         frame, level = frame.f_back, level + 1
     return frame, level
 

@@ -9,9 +9,9 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import torch
 from torch import nn
 
-from .._errors import FreezableError, silence
+from .._errors import FreezableError
 from .._model._tree import Tree, check_module
-from .._modes import DOUBTFUL_HOLD, holds_of, protect_flags, update_after_block
+from .._modes import holds_of, protect_flags, update_after_block
 from .._select import Selector, parse, select_in_each
 from .._state._grad_map import find_records, require_records, store_maps
 from .._state._hold import Holds
@@ -183,7 +183,7 @@ class _FlagBlock(Block):
             self._checkpoints.enter()
             for module, claim in self._target.claims(self) if self.eval else ():
                 holds[module].block_claims += claim
-            silence(self._target.picked_for_eval, DOUBTFUL_HOLD)
+            self._target.silence_doubts()
             self._finish(self._tree, self._recorded, holds)
 
     def _finish(self, tree: Tree, recorded: Recorded, holds: Holds) -> None:

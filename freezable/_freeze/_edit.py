@@ -7,12 +7,11 @@ from typing import Protocol
 
 from torch import nn
 
-from .._errors import silence, warn
+from .._errors import warn
 from .._model._paths import Paths
 from .._model._tensors import sharing_memory
 from .._model._tree import Tree
 from .._modes import (
-    DOUBTFUL_HOLD,
     Claims,
     holds_of,
     protect_flags,
@@ -77,7 +76,7 @@ class Edit:
             record.push(param, by_flag[record.lasting_flag(param)])
         for module, claim in target.claims(self.token):
             self.holds[module].claims += claim
-        silence(target.picked_for_eval, DOUBTFUL_HOLD)
+        target.silence_doubts()
 
     def keep_claims(self, module: nn.Module, kept: tuple[Claim, ...]) -> None:
         """Take a module's other claims off."""

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .._errors import check_type
+from .._errors import check_type, silence
 from .._model._tree import Tree
+from .._modes import DOUBTFUL_HOLD, NAMED_IN_EVAL
 from .._select import Selection, parse
 from .._state._record import Claim
 
@@ -19,6 +20,16 @@ class Target(NamedTuple):
     eval: bool
     #: The modules that a selector in `eval=` has picked. Holding them gives no warning.
     picked_for_eval: list[nn.Module]
+    in_eval: Selection | None = None
+
+    def silence_doubts(self) -> None:
+        """Note the holds that the user has asked for. A selector for "all but" asks for none."""
+        if self.in_eval is not None:
+            silence(self.picked_for_eval, DOUBTFUL_HOLD)
+            matches = self.in_eval.included
+            naming = [one for one in matches if not one.spared or 0 not in (*one.hits, *one.spared)]
+            named = set(self.in_eval.reached_by(naming))
+            silence([module for module in self.modules if module in named], NAMED_IN_EVAL)
 
     def claims(self, by: object) -> Iterator[tuple[nn.Module, tuple[Claim]]]:
         """Each module, with the claim to add to its stack."""
@@ -46,6 +57,6 @@ def split_by_eval(
     picked = held + [owner for owner, _, param in tree.slots if param in eval]
     rest = [p for p in params if p not in eval], [m for m in modules if m not in eval]
     return [
-        Target(eval.among(params), held, {*direct, *eval.direct(tree.root)}, True, picked),
+        Target(eval.among(params), held, {*direct, *eval.direct(tree.root)}, True, picked, eval),
         Target(rest[0], rest[1], direct, False, []),
     ]

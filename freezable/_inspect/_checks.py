@@ -22,6 +22,7 @@ from .._state._hold import is_held
 from .._state._record import record_of
 from .._torch._autograd import in_backward
 from .._torch._fsdp2 import is_sharded
+from ._code import derives
 from ._snapshot import Snapshot
 
 _LIKE_THE_FLAG = re.compile(r"requi?re[sd]?_?grad(ient)?s?_?", re.IGNORECASE)
@@ -107,7 +108,14 @@ class BuffersMoved(Check):
     )
 
     def find(self, after: Snapshot) -> Iterable[str]:
-        return _changed(self.before.buffers, after.buffers)
+        changed = _changed(self.before.buffers, after.buffers)
+        return [name for name in changed if not self._is_derived(name)]
+
+    def _is_derived(self, name: str) -> bool:
+        """Whether each forward pass works it out anew in eval mode, as in I-BERT."""
+        path, _, own_name = name.rpartition(".")
+        owner = self.before.paths.objects[self.before.paths.by_name[path]]
+        return not owner.training and derives(type(owner), own_name)
 
 
 class InNoOptimizer(Check):
@@ -136,8 +144,10 @@ class NoGradient(Check):
         # Gradients that come another way (FSDP2, `flat.grad = ...`) may be gone by the end.
         add_global_hook("after step", handle, self._look_at_gradients)
 
-    def _got_gradient(self, name: str, _: object) -> None:
-        self._waiting.pop(name, None)
+    def _got_gradient(self, name: str, param: torch.Tensor) -> None:
+        # With the flag off torch drops the gradient. `DroppedByBlock` reports that for blocks.
+        if param.requires_grad or ((record := record_of(param)) and record.blocks):
+            self._waiting.pop(name, None)
 
     def _look_at_gradients(self, *_: object) -> None:
         if torch.compiler.is_compiling():

@@ -26,6 +26,8 @@ from ._checks import (
     NoGradient,
     Recomputed,
 )
+from ._gradients import DroppedByBlock, UnusedEntries
+from ._harmful import HarmfulHold
 from ._needless import NeedlessBackward
 from ._snapshot import Snapshot
 
@@ -37,11 +39,14 @@ CHECKS: list[type[Check]] = [
     BuffersMoved,
     InNoOptimizer,
     NoGradient,
+    DroppedByBlock,
     FlagOverruled,
     ModeOverruled,
     FreezesNothing,
     Recomputed,
     LeftInEval,
+    UnusedEntries,
+    HarmfulHold,
     NeedlessBackward,
 ]
 
@@ -59,6 +64,9 @@ def verify(
     It finds frozen parameters and statistics that move, trainable parameters that get no gradient
     or are in no optimizer, freezes that were overruled, and attempts to freeze that do nothing.
     It keeps checksums rather than copies, and does not alter the step.
+
+    It also warns of a frozen module in which eval mode drops a loss or a gradient. To find those,
+    it afterwards runs one call of each held module that reads `training` again, on a passing copy.
 
     Args:
         module: Any module.

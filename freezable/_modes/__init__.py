@@ -6,6 +6,7 @@ from ._known import (
     LAYERS_CHECKPOINT,
     WRAPPERS_CHECKPOINT,
     future_ties,
+    is_judged,
     known,
     statistics_of,
     when_spared,
@@ -13,6 +14,7 @@ from ._known import (
 )
 from ._own_train import is_gated, overrides
 from ._patches import hook_while_traced, protect_flags
+from ._remedy import NAMED_IN_EVAL, frozen_from, how_to_spare
 from ._repairs import _replace_for_call as replace_for_call
 from ._repairs import identifiers, put_back
 from ._rules import Claims, find_held_by_blocks
@@ -22,16 +24,20 @@ from ._update import save_modes, update_after_block, update_after_call
 __all__ = [
     "DOUBTFUL_HOLD",
     "LAYERS_CHECKPOINT",
+    "NAMED_IN_EVAL",
     "WRAPPERS_CHECKPOINT",
     "Claims",
     "change_mode",
     "find_held_by_blocks",
+    "frozen_from",
     "future_ties",
     "gate",
     "holds_of",
     "hook_while_traced",
+    "how_to_spare",
     "identifiers",
     "is_gated",
+    "is_judged",
     "known",
     "overrides",
     "protect_flags",

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._errors import FreezableError, silence
+from .._errors import FreezableError, silence, was_warned
 from .._hooks._global import keep_global_hook
 from .._hooks._methods import stack_of, when_filled
 from .._model._tree import Tree, own_buffers, own_modules, own_parameters
@@ -24,7 +24,8 @@ from .._state._tokens import share_token
 from .._state._transaction import transaction
 from ._known import DOUBTFUL_HOLD, known
 from ._own_train import GATE, has_own_train, is_gated, own_train
-from ._patches import fit_hooks
+from ._patches import fit_hooks, reclaim_flags
+from ._remedy import NAMED_IN_EVAL
 from ._switch import change_mode, inside, inside_train, train_subtree
 from ._table import WANTS_NOISE
 from ._update import catch_up, save_modes
@@ -56,7 +57,7 @@ class Guard(Hold):
         claims = [tuple(claim) for claim in self.claims]
         # Stored pickles rely on this order.
         state = (claims, self.mode, self.lasting, self.watching, self.shadowed, self.stats)
-        return Guard, (), (PICKLE_VERSION, module, *state)
+        return Guard, (), (PICKLE_VERSION, module, *state, was_warned(module, NAMED_IN_EVAL))
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         check_pickle_version(state[0])
@@ -89,6 +90,8 @@ class Guard(Hold):
         claims, self.mode, self.lasting, self.watching, self.shadowed = state[2:7]
         self.claims = tuple(Claim(*claim) for claim in claims)
         self.stats = state[0] >= 2 and state[7]
+        if any(state[8:9]):  # version 0.2 neither writes nor reads this
+            silence([module], NAMED_IN_EVAL)
         self.requested, self.is_attached = bool(self.mode), True
         self.keep_alive = module if self.lasting or self.watching else None
         _inherit_silence(module, self)
@@ -98,6 +101,9 @@ class Guard(Hold):
         if self in stack_of(vars(module).get("train")):
             self.watch_copies(module)
         fit_hooks(module, self.known, self.mode if self.lasting else None)
+        if self.lasting and self.known.has_inference_path:
+            for hold in filter(None, map(hold_of, Tree(module).modules)):
+                hold.encoder = self.ref if hold.lasting else None
         if not self.lasting:
             self._end(module)
         elif is_gated(type(module)):
@@ -207,6 +213,7 @@ def _train(
         return _pass_on(module, rest, args, kwargs)
     # Inside another `train`, the outermost call has already refreshed the whole tree.
     if not inside.get() and not _is_still_frozen(module):
+        reclaim_flags(module)
         refresh(module, mode)
     has_options = len(args) + len(kwargs) > (1 if args or "mode" in kwargs else 0)
     if has_options or (not is_held(module) and has_own_train(type(module), vars(module))):

@@ -35,10 +35,19 @@ def _row_of(cls: type) -> Known | None:
     return None
 
 
+def _settles(row: Known) -> bool:
+    """Whether a row says all that a hold does to its class, and to the subclasses of that."""
+    return bool(row.spared or row.flag_setters or row is ORDINARY)
+
+
+def is_judged(cls: type[nn.Module]) -> bool:
+    return _settles(known(cls))
+
+
 def _look_up(cls: type[nn.Module]) -> Known:
     row = next(filter(None, map(_row_of, cls.__mro__)), None)
-    if row and (row.spared or row.flag_setters or row is ORDINARY):
-        return row  # such a row settles what a hold does, for subclasses too
+    if row and _settles(row):
+        return row
     return (row or ORDINARY)._replace(may_drop_loss=_names_loss(cls))
 
 

@@ -7,7 +7,7 @@ A hold is meant to silence noise and statistics. In most of these classes eval m
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from . import _repairs
+from . import _fused, _repairs
 
 #: Two values for `Known.spared`. No class matches the first, so the module is always spared. Every
 #: class matches the second, so the module is held only together with its host.
@@ -25,6 +25,8 @@ class Known(NamedTuple):
     hook_in_eval: bool = False
     #: Its methods that write `requires_grad`.
     flag_setters: tuple[str, ...] = ()
+    #: The method by which it first writes the flags of a model that it is built around.
+    adopts_by: str = ""
     #: Whether it seems to compute a loss in training mode only.
     may_drop_loss: bool = False
     #: Whether, while wholly held, it runs its layers on a path on which none of them can train.
@@ -58,7 +60,7 @@ WANTS_NOISE = "neftune_noise_alpha"
 #: subclass goes by the nearest of its bases that has a row.
 TABLE = {
     # In eval mode these two take an inference path, after which later layers cannot train.
-    ("torch", "TransformerEncoder"): Known(has_inference_path=True),
+    ("torch", "TransformerEncoder"): Known(hook=_fused.open_fused_kernel, has_inference_path=True),
     ("torch", "TransformerEncoderLayer"): Known(spared=WITHOUT_HOST, takes_no_hooks=True),
     ("torch", "ScriptModule"): Known(takes_no_hooks=True),
     ("torch", "MultiheadAttention"): Known(hook=_repairs.keep_attention_finite),
@@ -114,6 +116,8 @@ TABLE = {
     **_rows(
         "peft",
         "BaseTunerLayer AuxiliaryTrainingWrapper",
-        Known(flag_setters=("set_adapter", "enable_adapters")),
+        Known(flag_setters=("set_adapter", "enable_adapters", "set_requires_grad")),
     ),
+    ("peft", "BaseTuner"): Known(adopts_by="inject_adapter"),
+    ("peft", "PeftModel"): Known(adopts_by="_setup_prompt_encoder"),
 }

@@ -12,6 +12,7 @@ from .._state._lock import LOCK
 from .._state._record import Recorded, holds_eval
 from .._state._transaction import afterwards, on_rollback
 from ._known import DOUBTFUL_HOLD, host_of, without_spared
+from ._remedy import frozen_from, how_to_spare
 from ._rules import Claims, find_held, find_held_by_blocks
 from ._switch import change_mode, switch, write_flag
 
@@ -96,12 +97,12 @@ def _apply(tree: Tree, holds: Holds, held: set[nn.Module]) -> None:
         if (host := host_of(tree, module)) is not None and host not in held
     ]
     if doubtful:
-        paths = listing(map(Paths.of_tree(tree).name_of, doubtful))
+        paths = Paths.of_tree(tree)
+        remedy = how_to_spare(paths, {module: frozen_from(tree, module) for module in doubtful})
         message = (
-            f"Holding {paths} in eval mode may drop a loss, which its forward() seems to compute "
-            "only while training. To hold just the statistics and dropout in it, pass "
-            "eval='optional:class:*Norm*, optional:class:*Drop*'. If eval mode is what you want, "
-            "name the module in eval=."
+            f"Holding {listing(map(paths.name_of, doubtful))} in eval mode may drop a loss, which "
+            f"its forward() seems to compute only while training. {remedy} If eval mode is what "
+            "you want, name the module in eval=."
         )
         afterwards(warn_once, doubtful, DOUBTFUL_HOLD, message)
 

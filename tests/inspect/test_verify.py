@@ -16,6 +16,7 @@ from freezable import (
     as_frozen,
     freeze,
     freeze_stats,
+    train_only,
     verify,
 )
 
@@ -210,3 +211,75 @@ def test_a_part_that_trains_in_eval_mode_gets_a_warning(model):
     by_hand.encoder.requires_grad_(False)
     with verify(by_hand):
         backward(by_hand)
+
+
+def test_a_gradient_that_a_block_drops():
+    critic = nn.Linear(4, 1)
+    optimizer = SGD(critic.parameters(), lr=0.1)
+    message = "(were dropped|got no gradient): 'weight', 'bias'"  # the second on an old torch
+
+    def run():
+        loss = critic(torch.ones(4)).sum()
+        with as_frozen(critic):
+            loss.backward()
+
+    with pytest.raises(VerificationError, match=message) as caught, verify(critic, optimizer):
+        run()
+    assert str(caught.value).count("\n") == 1
+    with verify(critic, optimizer):
+        loss = critic(torch.ones(4)).sum()
+        with as_frozen(critic):
+            critic(torch.ones(4, requires_grad=True)).sum().backward()
+        loss.backward()
+
+
+def test_a_gradient_that_a_flag_drops():
+    critic = nn.Linear(4, 1)
+
+    def run():
+        loss = critic(torch.ones(4)).sum()
+        critic.bias.requires_grad = False
+        loss.backward()
+        critic.bias.requires_grad = True
+
+    with pytest.raises(VerificationError, match="got no gradient: 'bias'"), verify(critic):
+        run()
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_trainable_entries_that_the_step_does_not_use(sparse):
+    model = train_only(container(embed=nn.Embedding(8, 2, sparse=sparse)), "embed.weight[6:]")
+    optimizer = SGD(model.parameters(), lr=0.1)
+
+    def run(*batches):
+        with verify(model, optimizer):
+            for ids in batches:
+                model.embed(torch.tensor(ids)).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+    with pytest.warns(FreezableWarning, match="entries that train in 'embed.weight' got a grad"):
+        run([0, 5])
+    run([0, 6], [0, 5])
+
+
+class Scaled(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        for name in ("scale", "total", "peak"):
+            self.register_buffer(name, torch.zeros(()))
+
+    def forward(self, x):
+        self.scale = x.abs().max()
+        self.total = self.total + self.scale
+        self.peak = self.new_peak(x)
+        return super().forward(x / self.scale)
+
+    def new_peak(self, x):
+        return self.peak.maximum(x.abs().max())
+
+
+def test_a_buffer_that_each_call_derives_anew_is_no_statistic():
+    model = freeze(Scaled())
+    with pytest.raises(VerificationError, match=r"moved: 'total', 'peak'\."), verify(model):
+        model(torch.randn(4))

@@ -218,6 +218,11 @@ def test_that_warning_as_an_error_changes_nothing():
 
 
 def test_the_remedies_of_that_warning():
+    with pytest.warns(FreezableWarning) as caught:
+        freeze(with_heads(), "head, more")
+    remedy = str(caught[0].message).split("pass eval='")[1].split("'")[0]
+    held = {"head.fc", "head.norm", "more", "more.0.fc", "more.0.norm"}
+    assert in_eval(freeze(with_heads(), "head, more", eval=remedy).train()) == held
     noise = "optional:class:*Norm*, optional:class:*Drop*"
     assert in_eval(freeze(with_heads(), "head", eval=noise).train()) == {"head.norm"}
     for eval in ("head", "head.*.*"):

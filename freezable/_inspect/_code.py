@@ -1,0 +1,42 @@
+"""What the methods of a module's class do with its attributes, as far as their code shows."""
+
+import dis
+import inspect
+from collections.abc import Iterator
+from types import CodeType, FunctionType
+
+from torch import nn
+
+#: These never run as a part of a forward pass.
+_NOT_IN_A_CALL = {"__init__", "train", "eval", "extra_repr", "reset_parameters"}
+
+
+def reads_mode(cls: type[nn.Module]) -> bool:
+    """Whether a method that torch did not write looks at `training`."""
+    return any("training" in (*code.co_names, *code.co_consts) for code in _code_of(cls))
+
+
+def derives(cls: type[nn.Module], name: str) -> bool:
+    """Whether each method that uses this attribute assigns it first, so that it has no memory."""
+    users = [code for code in _code_of(cls) if name in (*code.co_names, *code.co_consts)]
+    first_uses = {
+        next((step.opname for step in dis.get_instructions(code) if step.argval == name), None)
+        for code in users
+    }
+    return first_uses == {"STORE_ATTR"}
+
+
+def _code_of(cls: type[nn.Module]) -> Iterator[CodeType]:
+    """The code of its methods and properties, with that of the functions inside them."""
+    bases = [base for base in cls.__mro__ if base.__module__.partition(".")[0] != "torch"]
+    members = [m for base in bases for name, m in vars(base).items() if name not in _NOT_IN_A_CALL]
+    functions = [
+        member.fget if isinstance(member, property) else inspect.unwrap(member)
+        for member in members
+        if isinstance(member, FunctionType | property | staticmethod | classmethod)
+    ]
+    pending = [function.__code__ for function in functions if isinstance(function, FunctionType)]
+    while pending:
+        code = pending.pop()
+        pending += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+        yield code

@@ -1,0 +1,89 @@
+"""Running one call of a module again, on a copy, with its own mode set either way."""
+
+import contextlib
+import pickle
+import random
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._model._checksum import checksums
+from .._model._tree import Tree
+from ._duplicate import duplicate, size_of, tensors_in
+
+
+class Call:
+    """A module's arguments and surroundings at one call, kept for after the step."""
+
+    def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.module = module
+        self.arguments = duplicate(
+            (args, kwargs), lambda tensor: _clone(tensor).requires_grad_(tensor.requires_grad)
+        )
+        tensors = tensors_in(self.arguments)
+        self.size = size_of(tensors)
+        self.inputs = [tensor for tensor in tensors if tensor.requires_grad]
+        self.device = self.inputs[0].device
+        kind = self.device.type
+        self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        #: A block may have ended by the time of the rerun.
+        self.modes = [part.training for part in Tree(module).modules]
+
+
+class Rerun:
+    """A copy of the module on which a call is repeated. Its parts have the modes that they had."""
+
+    def __init__(self, call: Call, training: bool) -> None:
+        self._call, self._twin = call, duplicate(call.module, _clone)
+        modes = [training, *call.modes[1:]]
+        for part, mode in zip(Tree(self._twin).modules, modes, strict=True):
+            part.training = mode
+
+    def outputs(self) -> list[Tensor]:
+        """Run the call. A scalar that the module keeps may be a loss, and counts too."""
+        call = self._call
+        # A module may write to its arguments, which autograd allows only if they are not leaves.
+        args, kwargs = duplicate(call.arguments, Tensor.clone)
+        enabled = call.autocast is not None
+        with torch.autocast(call.device.type, call.autocast, enabled, cache_enabled=False):
+            result = self._twin.forward(*args, **kwargs)
+        kept = [t for t in tensors_in(self._twin) if t.requires_grad and t.numel() == 1]
+        return tensors_in([result, kept])
+
+    def state(self) -> object:
+        """A value that changes when a random number is drawn, or the copy's tensors are written."""
+        named = [*self._twin.named_parameters(), *self._twin.named_buffers()]
+        states = [get() for get, _ in _generators(self._call.device)]
+        plain = [state.tolist() if isinstance(state, Tensor) else state for state in states]
+        return checksums(named), pickle.dumps(plain)
+
+
+@contextlib.contextmanager
+def keeping_random_states(device: torch.device) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for get, put in _generators(device):
+            stack.callback(put, get())
+        yield
+
+
+def _generators(device: torch.device) -> list[tuple[Any, Any]]:
+    """The functions that get and set the state of each global source of random numbers."""
+    pairs: list[tuple[Any, Any]] = [
+        (torch.get_rng_state, torch.set_rng_state),
+        (random.getstate, random.setstate),
+    ]
+    if numpy := sys.modules.get("numpy"):
+        pairs.append((numpy.random.get_state, numpy.random.set_state))
+    if device.type != "cpu":
+        backend = torch.get_device_module(device)
+        pairs.append(
+            (lambda: backend.get_rng_state(device), lambda s: backend.set_rng_state(s, device))
+        )
+    return pairs
+
+
+def _clone(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()
