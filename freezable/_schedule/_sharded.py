@@ -23,18 +23,15 @@ def load_all_optimizer_state(strategy: Any, on: bool) -> None:
 
 
 def _load_checkpoint(
-    strategy: Any,
-    original: Callable[..., object],
-    checkpoint_path: str | Path,
-    weights_only: bool | None = None,
+    strategy: Any, original: Callable[..., object], checkpoint_path: str | Path, **options: Any
 ) -> object:
-    module = strategy.lightning_module
-    stepped = _with_state(module, Path(strategy.broadcast(checkpoint_path)), weights_only)
+    module, path = strategy.lightning_module, Path(strategy.broadcast(checkpoint_path))
+    stepped = _with_state(module, path, options.get("weights_only"))
     flags = {} if stepped is None else {p: p.requires_grad for p in module.parameters()}
     try:
         for param in flags:
             set_flag(param, param in (stepped or ()))
-        return original(checkpoint_path, weights_only=weights_only)
+        return original(checkpoint_path, **options)
     finally:
         for param, flag in flags.items():
             set_flag(param, flag)

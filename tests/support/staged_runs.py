@@ -32,9 +32,10 @@ def ranks():
 
 def assert_ranks_agree(model):
     for param in model.parameters() if dist.is_initialized() else ():
-        first = param.detach().clone()
+        whole = param.full_tensor() if hasattr(param, "full_tensor") else param
+        first = whole.detach().clone()
         dist.broadcast(first, 0)
-        assert torch.equal(first, param)
+        assert torch.equal(first, whole)
 
 
 class Task(freezable.FreezableModule, lightning.LightningModule):
