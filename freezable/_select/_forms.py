@@ -52,8 +52,11 @@ else:  # `get_type_hints` would look the quoted name up in the user's module
     _Member = Any
 
 #: Whatever picks parts of a model: the type of `include`, `exclude` and the like.
+#: Plain data comes first, because LightningCLI saves a value as the first type that takes it.
 Selector: TypeAlias = (
     str
+    | Mapping[Any, _Member]
+    | Iterable[_Member]
     | re.Pattern[str]
     | type[nn.Module]
     | nn.Module
@@ -61,8 +64,6 @@ Selector: TypeAlias = (
     | Callable[[str, nn.Parameter], object]
     | MayBeAbsent
     | Indexed
-    | Iterable[_Member]
-    | Mapping[Any, _Member]
 )
 
 
