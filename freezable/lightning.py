@@ -28,7 +28,6 @@ from ._weights import check_omit, freeze_state, set_up_omission
 with needs_extra("lightning"):
     from lightning import Callback, LightningModule, Trainer
     from lightning.pytorch.utilities import rank_zero_info
-    from lightning.pytorch.utilities.rank_zero import rank_zero_debug
 
 __all__ = ["FreezeCallback"]
 
@@ -110,8 +109,7 @@ class FreezeCallback(Callback):
         if self._is_starting and not is_undo:
             self._saved = checkpoint.get(_KEY)  # the optimizers must first be built as they were
         elif _KEY in checkpoint:
-            log = rank_zero_debug if is_undo else rank_zero_info
-            restore(pl_module, checkpoint[_KEY], None, log)
+            restore(pl_module, checkpoint[_KEY], None, _ignore if is_undo else rank_zero_info)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._sweeps = None
@@ -153,7 +151,8 @@ class FreezeCallback(Callback):
         if self._driver:
             self._driver.start(module, trainer.optimizers)
         if self._saved:
-            restore(module, self._saved, self._driver and self._driver.schedule, rank_zero_info)
+            schedule = self._driver.schedule if self._driver else None
+            restore(module, self._saved, schedule, rank_zero_info)
 
     def _apply(self, trainer: Trainer, module: LightningModule) -> None:
         if self._driver:
@@ -167,3 +166,7 @@ class FreezeCallback(Callback):
             self._saved, self._is_starting = None, False
         if self._driver:
             self._driver.advance(module, trainer.optimizers, *progress(trainer))
+
+
+def _ignore(line: str) -> None:
+    """Log nothing."""

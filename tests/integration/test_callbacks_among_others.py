@@ -112,6 +112,14 @@ def test_the_log_says_what_stays_frozen_and_why(lines):
     ]
 
 
+def test_the_log_counts_entries_that_stay_frozen(lines):
+    model = Whole()
+    freezable.freeze(model.head, "fc.weight[:1]")
+    fit(model, ForLightning({0: "*.fc"}, unit="epoch", exclude="teacher"), max_epochs=1)
+    (line,) = lines("From epoch")
+    assert line.endswith("4 are entries that no stage releases ('head.fc.weight')")
+
+
 @pytest.mark.parametrize(
     "stop",
     [
