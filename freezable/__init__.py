@@ -24,6 +24,7 @@ from ._inspect import Summary, grad_map, num_frozen, num_trainable, summary, ver
 from ._module import FreezableMeta, FreezableModule
 from ._optim import layer_decay, param_groups
 from ._pickles import restore_old_paths
+from ._precision import upcast_trainable
 from ._schedule import FreezeSchedule
 from ._select import Selector, optional, select
 from ._weights import (
@@ -74,5 +75,6 @@ __all__ = [
     "trim_activations",
     "unfreeze",
     "unfreeze_stats",
+    "upcast_trainable",
     "verify",
 ]

@@ -2,11 +2,13 @@
 
 from typing import Any, Literal
 
-from ._errors import FreezableError, listing
+from ._errors import FreezableError, check_type, listing
+from ._precision import prepare_upcast
 from ._schedule import (
     Driver,
     FreezeSchedule,
     Stages,
+    begin_upcast,
     load_all_optimizer_state,
     make_schedule,
     needs_extra,
@@ -50,6 +52,8 @@ class FreezeCallback(Callback):
         exclude: What stays frozen in every stage.
         eval: What to hold in eval mode while it is frozen, as in `train_only`.
         partial: With False, each stage trains whatever had stopped it, as in `train_only`.
+        upcast: Whether to keep what trains in float32, as `upcast_trainable` does, from the first
+            stage on. It needs a mixed `precision`. Nothing is rounded back at the end.
         omit: What the program rebuilds identically at each start. Checkpoints leave out those of
             its tensors that have not changed, and load only where they are the same again.
     """
@@ -61,6 +65,7 @@ class FreezeCallback(Callback):
     _has_saved = False
     #: Copies of the running statistics that `StochasticWeightAveraging` is about to reset.
     _statistics: Statistics = ()
+    _upcast = False
 
     def __init__(
         self,
@@ -70,8 +75,11 @@ class FreezeCallback(Callback):
         exclude: Selector | None = (),
         eval: bool | Selector = True,
         partial: bool = True,
+        upcast: bool = False,
         omit: Selector = (),
     ) -> None:
+        check_type("upcast", upcast, bool)
+        self._upcast = upcast
         self._omit = check_omit(omit)
         self._driver: Driver | None = None
         if stages is not None:
@@ -91,6 +99,13 @@ class FreezeCallback(Callback):
             set_up_omission(self, self._omit, trainer, pl_module)
         self._saved, self._is_starting = None, stage == "fit"
         self._sweeps, self._has_saved, self._statistics = 0, False, ()
+        if self._upcast and self._is_starting:
+            if trainer.precision in ("16-true", "bf16-true"):
+                raise FreezableError(
+                    f"precision={trainer.precision!r} would undo upcast=True. Build the model in "
+                    f"half precision, and pass precision={trainer.precision[:-4] + 'mixed'!r}."
+                )
+            prepare_upcast(pl_module)
         if self._driver and self._is_starting:
             self._driver.before_optimizers(pl_module)
 
@@ -146,6 +161,7 @@ class FreezeCallback(Callback):
             # The rate is for the first stage. The batch size has to fit every stage.
             if is_a(finders[sweeps], "LearningRateFinder"):
                 self._apply(trainer, module)
+            self._begin_upcast(trainer, module)
 
     def _start(self, trainer: Trainer, module: LightningModule) -> None:
         if self._driver:
@@ -160,12 +176,21 @@ class FreezeCallback(Callback):
             self._driver.schedule.apply(module, position)
 
     def _advance(self, trainer: Trainer, module: LightningModule) -> None:
-        if self._is_starting:
+        is_first = self._is_starting
+        if is_first:
             # Once more, or what the module has frozen in `on_train_start` would stack on top.
             self._start(trainer, module)
             self._saved, self._is_starting = None, False
         if self._driver:
             self._driver.advance(module, trainer.optimizers, *progress(trainer))
+        if is_first:
+            self._begin_upcast(trainer, module)
+
+    def _begin_upcast(self, trainer: Trainer, module: LightningModule) -> None:
+        if self._upcast:
+            is_mixed = trainer.precision.endswith("mixed")
+            setting = None if is_mixed else "precision='bf16-mixed' or '16-mixed'"
+            begin_upcast(module, False, setting)
 
 
 def _ignore(line: str) -> None:

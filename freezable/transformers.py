@@ -8,7 +8,8 @@ from torch import nn
 from . import _activations
 from ._errors import check_type
 from ._hooks._handle import Handle
-from ._schedule import Driver, FreezeSchedule, Stages, make_schedule, needs_extra
+from ._precision import prepare_upcast
+from ._schedule import Driver, FreezeSchedule, Stages, begin_upcast, make_schedule, needs_extra
 from ._select import Selector
 
 with needs_extra("transformers"):
@@ -67,10 +68,13 @@ class FreezeCallback(TrainerCallback):
         exclude: What stays frozen in every stage.
         eval: What to hold in eval mode while it is frozen, as in `train_only`.
         partial: With False, each stage trains whatever had stopped it, as in `train_only`.
+        upcast: Whether to keep what trains in float32, as `upcast_trainable` does, from the first
+            stage on. It needs `bf16=True` or `fp16=True`. Nothing is rounded back at the end.
         trim_backward: Whether to apply `trim_backward` to the model while it trains.
     """
 
     _trim_backward = True  # for a callback that an earlier release has pickled
+    _upcast = False
 
     def __init__(
         self,
@@ -80,20 +84,28 @@ class FreezeCallback(TrainerCallback):
         exclude: Selector | None = (),
         eval: bool | Selector = True,
         partial: bool = True,
+        upcast: bool = False,
         trim_backward: bool = True,
     ) -> None:
+        check_type("upcast", upcast, bool)
+        self._upcast = upcast
         check_type("trim_backward", trim_backward, bool)
         self._trim_backward = trim_backward
         self._driver = Driver(make_schedule(stages, exclude, eval, partial), unit, _logger.info)
         self._epoch = 0  # `state.epoch` lags after an epoch that has ended early
 
     def on_init_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        if self._upcast:
+            prepare_upcast(kwargs["model"])
         self._driver.before_optimizers(kwargs["model"])
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         self._epoch = int(state.epoch or 0)
         self._driver.start(kwargs["model"], [kwargs["optimizer"]])
         self.on_step_begin(args, state, control, **kwargs)
+        if self._upcast:
+            setting = None if args.bf16 or args.fp16 else "bf16=True or fp16=True"
+            begin_upcast(kwargs["model"], state.global_step > 0, setting)
         self._stop_trimming()  # no callback hears of a run that ends with an exception
         if self._trim_backward and _activations.can_trim_backward(kwargs["model"]):
             _trims[self] = trim_backward(kwargs["model"])

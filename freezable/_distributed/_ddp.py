@@ -5,6 +5,7 @@ the heap finds those that are older than our first use. A wrapper gets hooks onl
 calls has reached its parameters, or if it has a `FreezableModule` in it.
 """
 
+from collections.abc import Collection
 from typing import NamedTuple
 from weakref import WeakKeyDictionary, WeakSet, finalize
 
@@ -113,6 +114,13 @@ def _follow(
 
 def _has_check(wrapper: nn.Module) -> bool:
     return any(isinstance(hook, Check) for hook in pre_hooks(wrapper).values())
+
+
+def note_new_dtypes(params: Collection[Tensor]) -> None:
+    """Have their reducers rebuilt. That is needed even if the dtypes change back before a pass."""
+    for follower in list(_followers.values()):
+        if not follower.reduced.isdisjoint(params):
+            follower.has_new_dtypes = True
 
 
 def average_like(params: list[nn.Parameter], gradient: Tensor) -> Tensor:

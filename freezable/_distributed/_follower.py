@@ -41,11 +41,15 @@ class Follower:
         #: Whether there may be gradients that differ from rank to rank.
         self._unsynchronised = unsynchronised
         self.missed = MissedGradients(params)
+        #: Whether a parameter in the reducer has changed its dtype, which disconnects it.
+        self.has_new_dtypes = False
         self._started = self._in_forward = False
 
     def before_forward(self, wrapper: DistributedDataParallel) -> None:
         flags, syncs = self._flags(), wrapper.require_backward_grad_sync
         self._refuse_frozen_delayed(wrapper, flags)
+        if self.has_new_dtypes:
+            self._stop_for_new_dtypes(wrapper)
         if self.missed.found:
             self._agreed, self._unsynchronised, self.missed.found = None, True, False
         if not self._started or flags != self._agreed or flags != self._latest:
@@ -105,6 +109,16 @@ class Follower:
         reducer.stop_reducer(wrapper)
         self._agreed, self.reduced = None, set()
         self.missed.watch_all_but(self.reduced)
+
+    def _stop_for_new_dtypes(self, wrapper: DistributedDataParallel) -> None:
+        if obstacle := reducer.obstacle(wrapper):
+            raise FreezableError(
+                "Parameters changed their dtype after DistributedDataParallel wrapped the model, "
+                f"and it cannot follow, because {obstacle}. Wrap the model again, or the ranks "
+                "would drift apart."
+            )
+        self._stop(wrapper)
+        self.has_new_dtypes = False
 
     def _restart(self, wrapper: DistributedDataParallel, wanted: set[nn.Parameter]) -> None:
         if not reducer.is_finished(wrapper):

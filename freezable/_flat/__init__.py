@@ -2,6 +2,6 @@
 
 from . import _step  # noqa: F401, as it adds its planner
 from ._flatten import flatten_params
-from ._parameter import FlatParameter
+from ._parameter import FlatParameter, flattened
 
-__all__ = ["FlatParameter", "flatten_params"]
+__all__ = ["FlatParameter", "flatten_params", "flattened"]

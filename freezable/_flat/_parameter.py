@@ -22,6 +22,7 @@ _NORM_BLOCK = 4096
 _OWN_GRAD: Any = vars(Tensor.__base__)["grad"]
 _OWN_DATA: Any = vars(Tensor.__base__)["data"]
 _OWN_FLAG: Any = vars(Tensor.__base__)["requires_grad"]
+_links: "weakref.WeakSet[Link]" = weakref.WeakSet()
 
 
 class Link:
@@ -33,6 +34,13 @@ class Link:
         #: without disturbing their freezes.
         self.block = Block(eval=False)
         weakref.finalize(self, _switch, layout.params, self.block, True).atexit = False
+        _links.add(self)
+
+
+def flattened() -> list[nn.Parameter]:
+    """The parameters that now lie in the memory of any flat vector."""
+    layouts = [link.layout for link in _links]
+    return [p for layout in layouts for i, p in enumerate(layout.params) if layout.is_in_place(i)]
 
 
 def _switch(params: list[nn.Parameter], block: Block, flag: bool) -> None:

@@ -30,6 +30,7 @@ from ._gradients import DroppedByBlock, UnusedEntries
 from ._harmful import HarmfulHold
 from ._needless import NeedlessBackward
 from ._snapshot import Snapshot
+from ._vanishing import UpdatesVanish
 
 #: In the order of their findings in the message.
 CHECKS: list[type[Check]] = [
@@ -48,6 +49,7 @@ CHECKS: list[type[Check]] = [
     UnusedEntries,
     HarmfulHold,
     NeedlessBackward,
+    UpdatesVanish,
 ]
 
 

@@ -4,11 +4,13 @@ from ._driver import Driver, make_schedule, needs_extra, options_given
 from ._restore import restore
 from ._sharded import load_all_optimizer_state
 from ._stages import FreezeSchedule, Stages
+from ._upcasting import begin_upcast
 
 __all__ = [
     "Driver",
     "FreezeSchedule",
     "Stages",
+    "begin_upcast",
     "load_all_optimizer_state",
     "make_schedule",
     "needs_extra",

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from .._errors import FreezableError, check_type, listing
 from .._inspect import num_frozen, num_trainable
+from .._precision import is_upcast, warn_of_rounding
 from .._select import Selector, parse
 from ._optimized import check_optimized
 from ._stages import (
@@ -88,6 +89,8 @@ class Driver:
         before, self._note = self._note, why_stage_is_frozen(self.schedule, module)
         if has_changed or self._note != before:
             check_optimized(module, optimizers)
+            if not is_upcast(module):
+                warn_of_rounding(module, optimizers)
             counts = (
                 f"{num_trainable(module):,} parameters train, {num_frozen(module):,} are frozen"
             )

@@ -16,6 +16,7 @@ from .._model._tree import Tree, check_module, own_modules, unwrap
 from .._modes import change_mode
 from .._optim import watch_steps
 from .._select import Difference, Indexed, MayBeAbsent, Selection, Selector, parse
+from .._state._listeners import in_passing
 from .._state._record import lasting_flag
 from .._state._transaction import transaction
 from .._weights import freeze_state
@@ -132,7 +133,8 @@ class FreezeSchedule:
 def release(schedule: FreezeSchedule, module: nn.Module) -> None:
     """Unfreeze everything that any stage trains. The next `apply` counts as a first one."""
     stages = list(schedule._stages.values()) or [["*"]]  # a function may pick anything
-    schedule._train_only(module, *stages)
+    with in_passing():
+        schedule._train_only(module, *stages)
     schedule._applied.pop(unwrap(module), None)
 
 

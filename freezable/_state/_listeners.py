@@ -1,6 +1,8 @@
 """Telling the rest of the package that flags have changed."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import NamedTuple, TypeAlias
 
 from torch import nn
@@ -18,6 +20,8 @@ class Change(NamedTuple):
     recorded: Recorded = ()
     #: For each of those, the lasting flag before the change. Empty after a rollback.
     before: Sequence[bool] = ()
+    #: Whether nothing will train under these flags, because a stage is to replace them first.
+    is_passing: bool = False
 
     def switched(self) -> dict[nn.Parameter, bool]:
         """The parameters whose lasting flag is now another, with that flag."""
@@ -31,6 +35,7 @@ class Change(NamedTuple):
 Listener: TypeAlias = Callable[[Change], None]
 _listeners: list[Listener] = []
 _waiting_for_first_use: list[Callable[[], None]] = []
+_in_passing = ContextVar("in_passing", default=False)
 
 
 def listener(function: Listener) -> Listener:
@@ -53,8 +58,20 @@ def note_use() -> None:
         _waiting_for_first_use.pop()()
 
 
+@contextlib.contextmanager
+def in_passing() -> Iterator[None]:
+    """Mark the calls in this block as passing ones, which only check stages or build optimizers."""
+    token = _in_passing.set(True)
+    try:
+        yield
+    finally:
+        _in_passing.reset(token)
+
+
 def notify(change: Change) -> None:
     note_use()
+    if _in_passing.get():
+        change = change._replace(is_passing=True)
     for function in _listeners:
         function(change)
 

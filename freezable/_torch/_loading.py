@@ -5,6 +5,14 @@ from typing import Any
 
 from torch import nn
 
+#: The method that `load_state_dict` calls on each module.
+LOAD_METHOD = "_load_from_state_dict"
+
+
+def is_assigning(metadata: Mapping[str, Any]) -> bool:
+    """Whether that method has been told to replace the tensors, by `assign=True`."""
+    return bool(metadata.get("assign_to_params_buffers"))
+
 
 def has_custom_loading(module: nn.Module) -> bool:
     """Whether loading this module is more than copying its tensors."""

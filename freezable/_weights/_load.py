@@ -10,6 +10,7 @@ from .._distributed import check_whole
 from .._errors import FreezableError, closest, listing, warn
 from .._model._paths import Paths
 from .._model._tree import Tree
+from .._precision import prepare_to_load
 from .._select import Selection, Selector, parse
 from .._state._transaction import afterwards, transaction
 from .._torch._loading import run_load_post_hooks
@@ -128,6 +129,7 @@ def load_weights(
 
     with torch.no_grad():
         plan, dropped = check()
+        prepare_to_load(tree, plan.copies)
         for target, value in plan.copies:
             if nn.parameter.is_lazy(target):
                 target.materialize(value.shape)

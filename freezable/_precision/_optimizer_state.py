@@ -1,0 +1,70 @@
+"""Converting the state that an optimizer made before its parameter's dtype changed.
+
+The state of a frozen parameter is converted too. Loading it would do that, and a run that is not
+interrupted has to match one that is.
+"""
+
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .._model._optimizers import held_by
+from .._model._tree import own_parameters
+from .._optim import Planner, State, Step, add_planner
+from ._casts import HALF, History
+
+
+class _Seen(NamedTuple):
+    """When an optimizer's state was last right, and its parameters' dtypes then, by `id`."""
+
+    changes: int
+    dtypes: dict[int, torch.dtype]
+
+
+_seen: WeakKeyDictionary[Optimizer, _Seen] = WeakKeyDictionary()
+_NEVER = _Seen(0, {})
+
+
+def _outdated(optimizer: Optimizer) -> list[tuple[State, str, torch.dtype]]:
+    seen = _seen.get(optimizer, _NEVER) if History.changes else _NEVER
+    if seen.changes == History.changes:
+        return []
+    ours = {id(param) for owner in History.halves for param in own_parameters(owner).values()}
+    params = [param for param, _ in held_by(optimizer) if id(param) in ours]
+    found = [
+        (state, name, param.dtype)
+        for param in params
+        if seen.dtypes.get(id(param)) != param.dtype and (state := optimizer.state.get(param))
+        for name, value in state.items()
+        if name != "step" and type(value) is Tensor and _is_outdated(value, param, optimizer)
+    ]
+    if not found:
+        _note_dtypes(optimizer)
+    return found
+
+
+def _is_outdated(value: Tensor, param: Tensor, optimizer: Optimizer) -> bool:
+    if param.dtype not in HALF:
+        return value.dtype in HALF
+    # Counters are float32 for any parameter. So is all the state of some optimizers, which then
+    # need their own way to load it.
+    is_counter = value.dim() == 0 < param.dim()
+    loads_as_usual = type(optimizer).load_state_dict is Optimizer.load_state_dict
+    return value.dtype == torch.float32 and not is_counter and loads_as_usual
+
+
+def _note_dtypes(optimizer: Optimizer) -> None:
+    _seen[optimizer] = _Seen(History.changes, {id(p): p.dtype for p, _ in held_by(optimizer)})
+
+
+def _convert(step: Step) -> None:
+    if outdated := _outdated(step.optimizer):
+        for state, name, dtype in outdated:
+            state[name] = state[name].to(dtype)
+        _note_dtypes(step.optimizer)
+
+
+add_planner(Planner(lambda optimizer: bool(_outdated(optimizer)), _convert))

@@ -1,0 +1,245 @@
+"""`upcast_trainable`: keeping in float32 what trains or has trained.
+
+Which tensors are float32 depends only on the flags and on the values: a frozen one is float32 if
+half precision cannot hold it. So a resumed run needs no saved state to arrive at the same dtypes.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import FreezableError, warn
+from .._hooks._handle import Handle, on_remove
+from .._hooks._methods import Override
+from .._model._tree import Tree, own_buffers, own_modules, own_parameters, present, unwrap
+from .._optim import watch_steps
+from .._state._grad_map import require_records
+from .._state._listeners import Change, listener, notify
+from .._state._lock import LOCK
+from .._state._record import lasting_flag
+from .._state._transaction import on_rollback, transaction
+from .._torch._loading import LOAD_METHOD, has_custom_loading, is_assigning
+from . import _optimizer_state  # noqa: F401, as it adds its planner
+from ._casts import HALF, Place, cast, fits, is_quantised, places_in, upcast_among
+from ._norms import with_norms
+from ._obstacles import engine_of, obstacles, refuse_upcast
+
+#: For each module of a model that is upcast.
+_upcasters: WeakKeyDictionary[nn.Module, "_Upcaster"] = WeakKeyDictionary()
+
+
+@transaction
+def upcast_trainable(module: nn.Module) -> Handle:
+    """Keep what trains in float32, and leave the frozen rest of a model in half precision.
+
+    >>> handle = freezable.upcast_trainable(freezable.freeze(model.bfloat16(), "encoder"))
+    >>> model.encoder[0].weight.dtype, model.head.weight.dtype
+    (torch.bfloat16, torch.float32)
+    >>> with torch.autocast("cpu", torch.bfloat16):
+    ...     loss = model(torch.randn(3, 4)).sum()
+    >>> loss.backward()
+    >>> handle.remove()
+    >>> model.head.weight.dtype
+    torch.bfloat16
+
+    In float16 and bfloat16, a small update rounds away and the weight never moves. This converts
+    each such parameter that may train, in place, with its gradient, its optimizer state and its
+    module's running statistics. Frozen norms go along where their kernels need it. The forward
+    pass then needs autocast.
+
+    It follows later calls. What is released is upcast then, and what is frozen before it has moved
+    goes back. Loading float32 values that half precision cannot hold upcasts their parameter, so
+    to resume a run, make this call, load the model, and then load the optimizer.
+
+    Args:
+        module: Any module.
+
+    Returns:
+        A handle, and the same one for a second call. Its `remove()`, or the end of its `with`
+        block, rounds each tensor to the dtype that it had.
+    """
+    tree = Tree(module)
+    with LOCK:
+        require_records(tree)
+    upcaster = _upcaster_for(tree)
+    upcaster.follow_flags(tree)
+    upcaster.is_waiting = False
+    return upcaster.handle
+
+
+@transaction
+def prepare_upcast(module: nn.Module) -> None:
+    """Be ready for a checkpoint to be loaded, but ignore the flags until `upcast_trainable`."""
+    _upcaster_for(Tree(module)).is_waiting = True
+
+
+def is_upcast(module: nn.Module) -> bool:
+    return unwrap(module) in _upcasters
+
+
+def prepare_to_load(tree: Tree, copies: Iterable[tuple[Tensor, Tensor]]) -> None:
+    """Upcast the targets that could not hold the values which are about to be copied to them."""
+    for upcaster in _upcasters_in(tree):
+        upcaster.make_room(copies)
+
+
+@listener
+def _on_change(change: Change) -> None:
+    for upcaster in _upcasters_in(change.tree) if change.before else ():
+        if change.is_passing:
+            upcaster.in_passing = True
+        elif not upcaster.is_waiting:
+            upcaster.follow_flags(Tree(upcaster.root()))
+
+
+def _upcasters_in(tree: Tree) -> list["_Upcaster"]:
+    found = dict.fromkeys(map(_upcasters.get, tree.modules)) if _upcasters else ()
+    return [upcaster for upcaster in found if upcaster and upcaster.root() is not None]
+
+
+def _upcaster_for(tree: Tree) -> "_Upcaster":
+    found = _upcasters_in(tree)
+    for other in found:
+        if other.root() is not tree.root:
+            raise FreezableError(
+                f"This {type(tree.root).__name__} has modules in common with a "
+                f"{type(other.root()).__name__} that is upcast already. Upcast only one module, "
+                "which contains all that trains."
+            )
+    upcaster = found[0] if found else _Upcaster(tree.root)
+    if not found:
+        on_rollback(upcaster.detach)
+    upcaster.attach(tree)
+    return upcaster
+
+
+class _Upcaster:
+    """Follows one model. It has no strong reference to it, nor to any of its parts."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self.root: Callable[[], Any] = weakref.ref(root)
+        self.handle = Handle()
+        #: Whether a callback has yet to begin its run.
+        self.is_waiting = False
+        #: Whether the flags are those of a passing release, and no stage has followed it yet.
+        self.in_passing = False
+        self._overrides: WeakKeyDictionary[nn.Module, Override] = WeakKeyDictionary()
+        on_remove(self.handle, self.detach)
+        on_remove(self.handle, self._round_back)
+        watch_steps()
+
+    def attach(self, tree: Tree) -> None:
+        """Take in the model's modules, of which some may be new."""
+        for module in tree.modules:
+            if module not in self._overrides:
+                _upcasters[module] = self
+                self._overrides[module] = Override(module, LOAD_METHOD, self._load)
+                self._overrides[module].install(module)
+
+    def detach(self) -> None:
+        for module, override in list(self._overrides.items()):
+            override.remove(module)
+            if _upcasters.get(module) is self:
+                del _upcasters[module]
+        self._overrides.clear()
+
+    def follow_flags(self, tree: Tree) -> None:
+        self.attach(tree)
+        self.in_passing = False
+        places = places_in(tree)
+        upcast = upcast_among(places)
+        tensors = dict.fromkeys(tensor for _, _, tensor in places)
+        causes = obstacles(tensors)
+        released = [t for t in tensors if t.dtype in HALF and lasting_flag(t) and _holds_values(t)]
+        refuse_upcast(tree, released, causes)
+        staying = {
+            t
+            for t in tensors
+            if t.dtype == torch.float32
+            and (t not in upcast or t in causes or lasting_flag(t) or not fits(t, upcast[t]))
+        }
+        _convert(tree, places, staying.union(released), causes)
+
+    @transaction
+    def make_room(self, copies: Iterable[tuple[Tensor, object]]) -> None:
+        # Until a stage is applied, any parameter that was saved in float32 may be one that trains.
+        # If it has not moved yet, its optimizer state would still be rounded on loading.
+        takes_any = self.is_waiting or self.in_passing
+        targets = {
+            target
+            for target, value in copies
+            if target.dtype in HALF
+            and isinstance(value, Tensor)
+            and value.dtype == torch.float32
+            and not is_quantised(value)
+            and (takes_any or not fits(value, target.dtype))
+        }
+        if targets and (root := self.root()) is not None:
+            places = places_in(tree := Tree(root))
+            tensors = {tensor for _, _, tensor in places}
+            staying = {tensor for tensor in tensors if tensor.dtype == torch.float32}
+            causes = obstacles(tensors)
+            _convert(tree, places, staying | ((targets & tensors) - causes.keys()), causes)
+
+    def _load(
+        self,
+        module: nn.Module,
+        original: Callable[..., None],
+        state: dict[str, Any],
+        prefix: str,
+        metadata: Mapping[str, Any],
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        """Runs as `load_state_dict` comes to each module, a parent before its children."""
+        if module is self.root():
+            self.attach(Tree(module))
+        targets = {key: t for key, t in _by_key(module, prefix) if key in state}
+        self.make_room([(target, state[key]) for key, target in targets.items()])
+        for key, target in targets.items() if is_assigning(metadata) else ():
+            if target.dtype == torch.float32 and getattr(state[key], "dtype", None) in HALF:
+                state[key] = state[key].float()
+        original(state, prefix, metadata, *args, **kwargs)
+
+    def _round_back(self) -> None:
+        tree = Tree(nn.ModuleList(self._overrides) if self.root() is None else self.root())
+        places = places_in(tree)
+        upcast = upcast_among(places)
+        notify(Change(tree))
+        cast(places, {t: half for t, half in upcast.items() if not engine_of(t)})
+        if engine := next(filter(None, map(engine_of, upcast)), None):
+            warn(
+                f"The upcast parameters stay float32, since {engine} has taken them over and keeps "
+                "their dtypes. Gather the weights, and round those."
+            )
+
+
+def _holds_values(tensor: Tensor) -> bool:
+    return bool(engine_of(tensor)) or not is_quantised(tensor)
+
+
+def _by_key(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
+    """The tensors under a module. One with loading code of its own may rename its children's."""
+    for name, tensor in present({**own_parameters(module), **own_buffers(module)}).items():
+        yield prefix + name, tensor
+    for name, child in () if has_custom_loading(module) else present(own_modules(module)).items():
+        yield from _by_key(child, f"{prefix}{name}.")
+
+
+def _convert(
+    tree: Tree, places: list[Place], in_float32: set[Tensor], stuck: Mapping[Tensor, str]
+) -> None:
+    """Make these float32, with the norms that need it, and take all other upcasts back."""
+    in_float32 = with_norms(places, in_float32)
+    dtypes = {t: half for t, half in upcast_among(places).items() if t not in in_float32}
+    for _, _, t in places:
+        if t.dtype in HALF and t in in_float32 and t not in stuck and not is_quantised(t):
+            dtypes[t] = torch.float32
+    if dtypes:
+        notify(Change(tree))  # so that DDP is followed, and compiled code looks again
+        on_rollback(cast, places, {tensor: tensor.dtype for tensor in dtypes})
+        cast(places, dtypes)

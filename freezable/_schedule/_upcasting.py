@@ -1,0 +1,26 @@
+"""The callbacks' `upcast=True`, once a run's first stage is in force."""
+
+import torch
+from torch import nn
+
+from .._errors import FreezableError, warn_once
+from .._precision import is_upcast, upcast_trainable
+
+
+def begin_upcast(module: nn.Module, is_resumed: bool, missing_setting: str | None) -> None:
+    """`missing_setting` is how to switch the trainer's autocast on, or None if it is on."""
+    if is_resumed and not is_upcast(module):
+        raise FreezableError(
+            "The trainer made this model and loaded the checkpoint before the callback saw it, so "
+            "float32 weights were rounded. Pass the trainer a model in place of model_init, or "
+            "call upcast_trainable(model) inside model_init."
+        )
+    upcast_trainable(module)
+    dtypes = {param.dtype for param in module.parameters()}
+    if missing_setting and torch.float32 in dtypes and dtypes & {torch.float16, torch.bfloat16}:
+        warn_once(
+            [module],
+            "upcast without autocast",
+            "With upcast=True this model mixes float32 and half precision, so its forward pass "
+            f"needs autocast, which the trainer has off. Pass it {missing_setting}.",
+        )

@@ -1,0 +1,257 @@
+"""`upcast_trainable`, with torch alone."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+from support.models import assert_equal, weights
+from torch import nn
+
+import freezable
+from freezable import FreezableError, FreezeSchedule, freeze, train_only, unfreeze, upcast_trainable
+from freezable._state._transaction import transaction
+
+BF16 = torch.bfloat16
+both_halves = pytest.mark.parametrize("half", [BF16, torch.float16])
+HEAD = {"head.weight", "head.bias"}
+BODY = {"body.weight", "body.bias"}
+LAYER_NORM = {"ln.weight", "ln.bias"}
+BATCH_NORM = {"bn.weight", "bn.bias", "bn.running_mean", "bn.running_var"}
+
+
+class Net(nn.Module):
+    def __init__(self, half=BF16):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.bn, self.ln = nn.Embedding(8, 8), nn.BatchNorm1d(8), nn.LayerNorm(8)
+        self.body, self.head = nn.Linear(8, 8), nn.Linear(8, 8)
+        self.to(half)
+
+    def forward(self, ids):
+        return self.head(self.body(self.ln(self.bn(self.embed(ids)))))
+
+
+def in_float32(model):
+    return {name for name, t in model.state_dict().items() if t.dtype == torch.float32}
+
+
+def loss_of(model, half=BF16):
+    with torch.autocast("cpu", half):
+        return nn.functional.cross_entropy(model(torch.arange(8)), torch.arange(8))
+
+
+def step(model, optimizer, half=BF16):
+    optimizer.zero_grad()
+    loss_of(model, half).backward()
+    optimizer.step()
+
+
+def adam(model, lr=1e-4):
+    return torch.optim.AdamW(model.parameters(), lr=lr)
+
+
+@both_halves
+def test_it_trains_as_an_upcast_by_hand_does_with_a_scaler_and_accumulation(half):
+    ours, by_hand = train_only(Net(half), "head, bn"), train_only(Net(half), "head, bn")
+    params, optimizer = list(ours.parameters()), adam(ours)
+    upcast_trainable(ours)
+    by_hand.head.float(), by_hand.bn.float()
+    for model, its in ((ours, optimizer), (by_hand, adam(by_hand))):
+        scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
+        for _ in range(3):
+            its.zero_grad()
+            for _ in range(2):
+                scaler.scale(loss_of(model, half)).backward()
+            scaler.step(its)
+            scaler.update()
+    assert_equal(weights(ours), weights(by_hand))
+    assert (ours.head.weight != Net(half).head.weight).all()
+    assert all(old is new for old, new in zip(params, ours.parameters()))
+
+
+def test_gradients_and_ties_come_along():
+    model = Net()
+    model.head.weight = model.embed.weight
+    loss_of(train_only(model, "head, embed")).backward()
+    gradient = model.head.weight.grad.float()
+    upcast_trainable(model)
+    assert model.head.weight is model.embed.weight
+    assert_equal(model.head.weight.grad, gradient)
+    loss_of(model).backward()
+
+
+@pytest.mark.parametrize(
+    ("part", "expected"),
+    [
+        ("body", BODY),
+        ("bn.bias", BATCH_NORM),
+        ("ln.bias", LAYER_NORM),
+        ("embed", {"embed.weight"} | LAYER_NORM | BATCH_NORM),
+    ],
+)
+def test_norms_go_along_only_where_they_must_and_order_does_not_matter(part, expected):
+    early, late = Net(), train_only(Net(), part)
+    upcast_trainable(early), upcast_trainable(late)
+    assert in_float32(train_only(early, part)) == in_float32(late) == expected
+    assert_equal(weights(early), weights(late))
+    loss_of(early).backward()
+
+
+@both_halves
+def test_what_has_moved_stays_until_the_handle_rounds_it(half):
+    model = train_only(Net(half), "head")
+    with upcast_trainable(model) as handle:
+        assert upcast_trainable(model) is handle
+        step(model, adam(model), half)
+        unfreeze(model.body)
+        freeze(model.head)
+        assert in_float32(model) == HEAD | BODY
+        trained = model.head.weight.to(half)
+        assert in_float32(freeze(model)) == HEAD
+    assert_equal(model.head.weight, trained)
+    assert not in_float32(unfreeze(model, partial=False))
+    assert vars(model.head).keys() == vars(Net().head).keys()
+
+
+def test_blocks_and_passing_releases_change_nothing():
+    model = train_only(Net(), "head")
+    with freezable.as_frozen(model):
+        upcast_trainable(model)
+        assert in_float32(model) == HEAD
+    kept = model.body.weight.data  # so that its address cannot be used again
+    schedule = FreezeSchedule({0: "head", 1: "head, body"})
+    schedule.apply(model, 0)
+    assert model.body.weight.data_ptr() == kept.data_ptr()
+    schedule.apply(model, 1)
+    assert in_float32(model) == HEAD | BODY
+
+
+def test_a_release_under_inference_mode_still_trains():
+    model = train_only(Net(), "head")
+    upcast_trainable(model)
+    with torch.inference_mode():
+        unfreeze(model, "body")
+    step(model, adam(model))
+    assert model.body.weight.grad.dtype == torch.float32
+
+
+def test_a_call_that_fails_takes_its_casts_back():
+    model = train_only(Net(), "ln")
+    upcast_trainable(model)
+    before = weights(model)
+
+    @transaction
+    def fail():
+        train_only(model, "embed")
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        fail()
+    assert_equal(weights(model), before)
+
+
+@pytest.mark.parametrize("options", [{}, {"fused": True}, {"foreach": True}], ids=str)
+def test_optimizer_state_is_converted_before_the_next_step(options):
+    model, by_hand = train_only(Net(), "head"), train_only(Net(), "head")
+    ours, its = (torch.optim.AdamW(m.parameters(), **options) for m in (model, by_hand))
+    step(model, ours), step(by_hand, its)
+    handle = upcast_trainable(model)
+    for change, dtype in ((lambda: None, torch.float32), (handle.remove, BF16)):
+        change()
+        by_hand.head.to(dtype)
+        its.load_state_dict(its.state_dict())
+        step(model, ours), step(by_hand, its)
+        assert_equal(weights(model), weights(by_hand))
+        assert_equal(ours.state_dict()["state"], its.state_dict()["state"])
+
+
+LOADERS = {
+    "torch": lambda model, state: model.load_state_dict(state),
+    "assign": lambda model, state: model.load_state_dict(state, assign=True),
+    "ours": freezable.load_weights,
+    "by child": lambda model, state: [
+        child.load_state_dict({key: state[f"{name}.{key}"] for key in child.state_dict()})
+        for name, child in model.named_children()
+    ],
+}
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("part", ["embed", "bn", "body"])
+def test_loading_upcasts_what_could_not_hold_its_values(loader, part):
+    saved, model = train_only(Net(), part), train_only(Net(), "head")
+    upcast_trainable(saved), upcast_trainable(model)
+    step(saved, adam(saved))
+    state = weights(train_only(saved, "head"))
+    LOADERS[loader](model, {**state, "head.bias": state["head.bias"].to(BF16)})
+    assert_equal(weights(model), state)
+
+
+@pytest.mark.parametrize("loader", ["torch", "ours"])
+def test_loading_float32_values_that_fit_upcasts_nothing(loader):
+    model = train_only(Net(), "head")
+    upcast_trainable(model)
+    LOADERS[loader](model, Net().float().state_dict())
+    assert in_float32(model) == HEAD
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_is_an_ordinary_model_and_the_handle_keeps_nothing_alive(clone):
+    model = Net()
+    handle = upcast_trainable(train_only(model, "head"))
+    assert in_float32(unfreeze(clone(model))) == HEAD
+    alive = weakref.ref(model)
+    del model
+    gc.collect()
+    assert alive() is None
+    handle.remove()
+
+
+def test_integer_and_lazy_parameters():
+    model = nn.Sequential(nn.LazyLinear(2, dtype=BF16))
+    model.codes = nn.Parameter(torch.ones(2, dtype=torch.int8), requires_grad=False)
+    upcast_trainable(model)
+    model(torch.ones(3))
+    assert in_float32(model) == {"0.weight", "0.bias"}
+
+
+def test_frozen_entries_keep_their_values():
+    model = train_only(Net(), "embed.weight[6:]")
+    upcast_trainable(model)
+    step(model, adam(model))
+    moved = (model.embed.weight != Net().embed.weight).any(1)
+    assert moved.tolist() == [False] * 6 + [True] * 2
+
+
+def test_a_flat_vector_works_after_the_upcast_and_is_refused_before_it():
+    model = train_only(Net(), "head, body")
+    flat = freezable.flatten_params(model)
+    with pytest.raises(FreezableError, match="'body.weight'.* part of a flat vector"):
+        upcast_trainable(model)
+    assert not in_float32(train_only(model, "ln"))
+
+    model = train_only(Net(), "head, body")
+    upcast_trainable(model)
+    flat = freezable.flatten_params(model)
+    step(freeze(model, "body"), torch.optim.SGD([flat], lr=1e-3))
+    assert (model.head.bias != Net().head.bias).all()
+
+
+def test_a_release_that_would_separate_shared_memory_is_refused():
+    model = train_only(Net(), "ln")
+    model.head.weight.data = model.body.weight.data
+    upcast_trainable(model)
+    with pytest.raises(FreezableError, match="'body.weight', 'head.weight' to .* share memory"):
+        unfreeze(model)
+    assert set(freezable.select(model, trainable=True)) == in_float32(model) == LAYER_NORM
+
+
+def test_two_overlapping_modules_are_refused():
+    model = Net()
+    upcast_trainable(model.head)
+    with pytest.raises(FreezableError, match="in common with a Linear that is upcast already"):
+        upcast_trainable(model)
+    assert in_float32(model) == HEAD
