@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -207,14 +208,37 @@ class Compiled(Student):
         (Student, "64-true", ()),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*master weights")
 def test_ways_to_build_a_module(tmp_path, build, precision, also):
+    warnings.filterwarnings("ignore", ".*in bfloat16 with no master weights")
     trainer(tmp_path, 2, precision=precision).fit(whole := build())
     run, resumed = trainer(tmp_path / "resumed", 2, precision=precision), build()
     run.fit(resumed, ckpt_path=tmp_path / "epoch=0.ckpt")
     assert stored(tmp_path / "resumed/epoch=1.ckpt") == {*HEAD, *also}
     if precision != "64-true":  # Lightning restores into the float32 module, and then converts it
         assert_equal(weights(resumed), weights(whole))
+
+
+def test_a_lazy_layer_is_saved(tmp_path):
+    model, run = Student(), trainer(tmp_path)
+    model.backbone[0] = nn.LazyLinear(4)
+    run.callbacks[0] = FreezeCallback(omit="backbone.0, teacher")
+    run.fit(model)
+    left_out = set(model.state_dict()) - stored(tmp_path / "epoch=0.ckpt")
+    assert left_out == {"teacher.weight", "teacher.bias"}
+
+
+@pytest.mark.parametrize("epoch", [0, 2])
+def test_an_upcast_run_resumes_bit_for_bit(tmp_path, epoch):
+    def fit(folder, **options):
+        model, run = Student().bfloat16(), trainer(folder, 4, precision="bf16-mixed")
+        stages = {0: "head", 2: "head, backbone.2"}
+        run.callbacks[0] = FreezeCallback(stages, unit="epoch", upcast=True, omit="backbone")
+        run.fit(model, **options)
+        return weights(model)
+
+    whole, file = fit(tmp_path), tmp_path / f"epoch={epoch}.ckpt"
+    assert "backbone.0.weight" not in stored(file)
+    assert_equal(fit(tmp_path / "resumed", ckpt_path=file), whole)
 
 
 def test_beside_weight_averaging(tmp_path):
@@ -239,9 +263,7 @@ def test_a_teacher_that_only_training_needs(tmp_path):
     alone = Student()
     del alone.teacher
     alone.strict_loading, alone.loss = False, lambda x: x.sum()
-    checkpoint = torch.load(file := tmp_path / "epoch=0.ckpt")
-    torch.save({key: value for key, value in checkpoint.items() if key != "freezable"}, file)
-    trainer(tmp_path).test(alone, ckpt_path=file, verbose=False)
+    trainer(tmp_path).test(alone, ckpt_path=tmp_path / "epoch=0.ckpt", verbose=False)
     assert_equal(alone.head.weight, model.head.weight)
 
 

@@ -8,6 +8,7 @@ import torch
 
 import freezable
 from freezable import FreezableWarning, unfreeze
+from freezable._state._transaction import transaction
 
 peft = pytest.importorskip("peft")
 transformers = pytest.importorskip("transformers")
@@ -88,6 +89,20 @@ def test_what_peft_saves_gets_no_warning(tmp_path):
     unfreeze(model, model.get_input_embeddings(), partial=False)
     model.save_pretrained(tmp_path, save_embedding_layers=True)
     with pytest.warns(FreezableWarning, match=r"but not '[\w.]*embed_tokens.weight', which"):
+        model.save_pretrained(tmp_path)
+
+
+def test_a_release_that_is_rolled_back_is_forgotten(tmp_path):
+    @transaction
+    def fail(model):
+        unfreeze(model, NORM, partial=False)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fail(model := lora())
+    assert "save_pretrained" not in vars(model)
+    unfreeze(model, "*.lm_head", partial=False)
+    with pytest.warns(FreezableWarning, match="but not 'base_model.model.lm_head.weight', which"):
         model.save_pretrained(tmp_path)
 
 

@@ -11,6 +11,7 @@ from support.models import Boxed, Versioned, assert_equal, container, refused, w
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import freezable
 from freezable import (
     FreezableError,
     FreezableWarning,
@@ -202,6 +203,21 @@ def test_another_dtype_passes_or_is_named(changes):
     load_weights(base, changed_state_dict(rounded, base, compact=True))
     with refused(rounded, "as torch.bfloat16.*as torch.float32. The dtype may be the only cause"):
         load_weights(rounded, changed_state_dict(base, fingerprint(base), compact=True))
+
+
+def test_rows_that_trained_in_float32_load_exactly_into_an_upcast_model():
+    def build():
+        model = freezable.freeze(language_model(tied=False).bfloat16())
+        freezable.upcast_trainable(model)
+        return model
+
+    model = freezable.unfreeze(build(), "embed.weight[8:]", partial=False)
+    model.embed.weight.data[8:] += 1e-4
+    changes = changed_state_dict(model, build(), compact=True)
+    assert list(changes) == [MANIFEST, "embed.weight:rows"]
+    for restored in (build(), freezable.unfreeze(build(), "embed.weight[8:]", partial=False)):
+        load_weights(restored, changes)
+        assert_equal(restored.embed.weight, model.embed.weight)
 
 
 def test_rows_saved_in_half_precision_leave_the_others_unrounded():
