@@ -4,6 +4,7 @@ import dis
 import inspect
 from collections.abc import Iterator
 from types import CodeType, FunctionType
+from typing import Any, cast
 
 from torch import nn
 
@@ -31,7 +32,7 @@ def _code_of(cls: type[nn.Module]) -> Iterator[CodeType]:
     bases = [base for base in cls.__mro__ if base.__module__.partition(".")[0] != "torch"]
     members = [m for base in bases for name, m in vars(base).items() if name not in _NOT_IN_A_CALL]
     functions = [
-        member.fget if isinstance(member, property) else inspect.unwrap(member)
+        member.fget if isinstance(member, property) else inspect.unwrap(cast(Any, member))
         for member in members
         if isinstance(member, FunctionType | property | staticmethod | classmethod)
     ]

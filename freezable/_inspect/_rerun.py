@@ -31,6 +31,12 @@ class Call:
         self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         #: A block may have ended by the time of the rerun.
         self.modes = [part.training for part in Tree(module).modules]
+        #: The call itself may overwrite these.
+        self.settings = {
+            name: value
+            for name, value in vars(module).items()
+            if isinstance(value, int | float | str | None)
+        }
 
 
 class Rerun:
@@ -38,6 +44,7 @@ class Rerun:
 
     def __init__(self, call: Call, training: bool) -> None:
         self._call, self._twin = call, duplicate(call.module, _clone)
+        vars(self._twin).update(call.settings)
         modes = [training, *call.modes[1:]]
         for part, mode in zip(Tree(self._twin).modules, modes, strict=True):
             part.training = mode

@@ -93,6 +93,8 @@ TABLE = {
     # These seem to drop a loss in eval mode, but keep it, or compute one that nothing uses.
     **_rows("vector_quantize_pytorch", "*ResidualVQ *ResidualLFQ ResidualSimVQ FSP", ORDINARY),
     ("diffusers", "MoEGate"): ORDINARY,
+    # In eval mode it scales its output, to make up for its dropout, which a hold switches off.
+    ("transformers", "NllbMoeExperts"): ORDINARY,
     # In eval mode these pick other delays, route more tokens, and skip a normalisation.
     ("transformers", "AutoformerAttention"): Known(spared="*ForPrediction"),
     ("transformers", "NllbMoeTop2Router"): Known(spared="*ForConditionalGeneration"),

@@ -26,6 +26,7 @@ class Mid(nn.Module):
         self.fc, self.norm, self.drop = nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout()
         self.scale = nn.Parameter(torch.ones(4)) if scale else 1
         self.register_buffer("calls", torch.zeros(()))
+        self.width = 1
         self.branches = [in_eval or without_penalty, in_training or with_penalty]
 
     def forward(self, x):
@@ -87,6 +88,11 @@ def overwriting(module, y):
     return y, y.sum()
 
 
+def widening(module, y):
+    module.width = 2
+    return 2 * y
+
+
 def noisy(_, y):
     return y + torch.rand(()) + random.random()
 
@@ -96,6 +102,7 @@ HARMFUL = {
     "other values": (lambda m, y: {"y": Output(y)}, lambda m, y: {"y": Output(y.softmax(1))}),
     "an output is dropped": (lambda m, y: [y, 2 * y], identity),
     "other gradients": (lambda m, y: y + y.detach(), lambda m, y: 2 * y),
+    "a setting that the call overwrites": (lambda m, y: m.width * y, widening),
     "a loss in an attribute": (keeping, identity),
     "noise, and no gradient": (lambda m, y: (y, noisy(m, y)), lambda m, y: (y, y.detach())),
     "noise, and a gradient of zero": (noisy, lambda m, y: y.round()),

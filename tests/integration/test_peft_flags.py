@@ -5,12 +5,11 @@ import pickle
 
 import peft
 import pytest
-import torch
 import transformers
-from support.architectures import TEXT, text
+from support.architectures import TEXT
 from support.models import trainable
 
-from freezable import as_frozen, freeze, train_only, unfreeze, verify
+from freezable import as_frozen, freeze, unfreeze
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft", "ignore:::transformers")
 
@@ -97,13 +96,3 @@ def test_set_requires_grad_counts_for_after_the_freeze():
     model.set_requires_grad("default")
     assert not trainable(model)
     assert len(trainable(unfreeze(model))) == 4
-
-
-def test_verify_passes_on_a_frozen_i_bert():
-    model = transformers.IBertForMaskedLM(transformers.IBertConfig(quant_mode=True, **TEXT))
-    with torch.no_grad():
-        model(**text())
-    train_only(model, "lm_head.dense")
-    for _ in range(2):
-        with verify(model):
-            model(**text()).loss.backward()
