@@ -5,6 +5,7 @@
 - `_checks`: computing a sample on its own, to see that the cache may be trusted.
 - `_batches`: taking arguments and outputs apart into samples, and putting outputs together.
 - `_identity`: a hash of all in a module that its outputs may depend on.
+- `_code`: the part of that which concerns functions.
 - `_store`: the entries, in memory or in a file.
 - `_payoff`: telling the user when the cache saves nothing.
 """

@@ -60,7 +60,7 @@ class Batch:
         ):
             items = []
         else:
-            hint = ", as use_cache=False does" if hasattr(value, "get_seq_length") else ""
+            hint = ", as use_cache=False does" if hasattr(kind, "get_seq_length") else ""
             raise Uncacheable(
                 f"its {self.role} a {kind.__name__} that cannot be split into samples. Keep to "
                 f"plain, dense tensors, numbers and strings, in tuples, lists and dicts{hint}"
@@ -116,22 +116,27 @@ class Layout:
         ]
         return _fill(self.outline, tensors)
 
-    def agree(self, first: bytes, second: bytes, epsilon: float) -> bool:
-        """Whether two samples differ by no more than rounding to this precision explains."""
-        return first == second or all(_agree(t, epsilon) for t in self.tensors([first, second]))
+    def agree(self, rows: list[bytes], epsilon: float) -> bool:
+        """Whether the first two differ by no more than rounding to this precision explains.
+
+        The others show how large values usually are, since one score may well be close to zero.
+        """
+        return rows[0] == rows[1] or all(_agree(t, epsilon) for t in self.tensors(rows))
 
 
-def _agree(pair: Tensor, epsilon: float) -> bool:
-    if not (pair.is_floating_point() or pair.is_complex()):
-        return torch.equal(pair[0], pair[1])
-    tolerance = max(epsilon, torch.finfo(pair.dtype).eps) ** 0.5
-    a, b = pair.to(torch.cdouble if pair.is_complex() else torch.double).view(2, -1)
+def _agree(rows: Tensor, epsilon: float) -> bool:
+    if not (rows.is_floating_point() or rows.is_complex()):
+        return torch.equal(rows[0], rows[1])
+    tolerance = max(epsilon, torch.finfo(rows.dtype).eps) ** 0.5
+    rows = rows[:2] if rows[0].numel() > 1000 else rows  # a large sample shows it by itself
+    rows = rows.to(torch.cdouble if rows.is_complex() else torch.double)
+    a, b = rows[0].flatten(), rows[1].flatten()
     differ = (a != b) & ~(a.isnan() & b.isnan())
     if not differ.any():
         return True
     # The median, unlike the mean, is not thrown off by a few huge values.
-    typical = torch.maximum(a.abs(), b.abs())
-    typical = typical[(typical > 0) & typical.isfinite()].median()
+    typical = (rows[2:] if len(rows) > 2 else rows).abs()
+    typical = typical[(typical > 0) & typical.isfinite()].median().nan_to_num()
     errors = ((a - b).abs() / (b.abs() + typical))[differ]
     return bool(errors.max() <= 10 * tolerance and errors.norm() <= tolerance / 2 * len(a) ** 0.5)
 

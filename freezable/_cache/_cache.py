@@ -12,7 +12,7 @@ from torch import nn
 
 from .._errors import FreezableError, check_type, warn_once
 from .._hooks._handle import Handle, on_remove
-from .._hooks._methods import Override, stack_of
+from .._hooks._methods import Override, without_overrides
 from .._model._tree import Tree
 from .._torch._calls import REPLICATE, is_transformed
 from ._batches import Layout, Uncacheable
@@ -41,8 +41,8 @@ def cache_outputs(
 
     A sample is one index of the first dimension of the tensor arguments. While anything in the
     module trains or is in training mode, or an input requires a gradient, calls just compute. Any
-    change of the module's tensors, attributes or methods means a miss. A global variable that the
-    module reads is not watched, so keep such a setting in an attribute.
+    change of the module's tensors, attributes or methods means a miss. What it reads from outside
+    itself, such as a global dict or a file, may not be noticed, so keep settings in attributes.
 
     Now and then two samples are computed on their own, as a check. A module that mixes samples,
     draws random numbers or has forward hooks inside it gets a warning, and is not cached. Copies
@@ -75,13 +75,12 @@ def cache_outputs(
         )
     store = Store(None if path is None else os.path.abspath(path), max_bytes)
     cache = OutputCache(store, type(module).__name__)
-    forward, replicate = (
-        Override(module, "forward", cache._forward),
-        Override(module, REPLICATE, _replicate),
-    )
-    with contextlib.suppress(ValueError):  # trainers read it, to choose the columns of a data set
+    forward = Override(module, "forward", cache._forward)
+    # Trainers read the signature, to choose the columns of a data set, and exporters the code.
+    with contextlib.suppress(ValueError, AttributeError):
         vars(forward)["__signature__"] = inspect.signature(module.forward)
-    for override in (forward, replicate):
+        vars(forward)["__code__"] = module.forward.__code__
+    for override in (forward, Override(module, REPLICATE, _replicate)):
         override.install(module)
         on_remove(cache, _uninstall, override, weakref.ref(module))
     return cache
@@ -96,9 +95,8 @@ def _replicate(module: nn.Module, original: Callable[[], nn.Module]) -> nn.Modul
     """A replica on another device must run its own weights, so it gets no cache."""
     replica = original()
     for name in ("forward", REPLICATE):
-        override = next(iter(stack_of(vars(replica).get(name))), None)
-        if override and vars(replica).pop(name).shadowed is not None:
-            vars(replica)[name] = override.shadowed
+        if (method := without_overrides(vars(replica).pop(name, None))) is not None:
+            vars(replica)[name] = method
     return replica
 
 
@@ -118,6 +116,10 @@ class OutputCache(Handle):
 
     def __repr__(self) -> str:
         return f"<cache of {self._name}: {self.hits:,} hits, {self.misses:,} misses>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A model may keep its handle. A copy of it has no cache, so its handle does nothing."""
+        return Handle, (), {"hits": 0, "misses": 0}
 
     def _stop(self) -> None:
         self._is_on = False
@@ -192,8 +194,8 @@ class OutputCache(Handle):
         self._changes = self._changes + 1 if call.has_changed_the_module() else 0
         if self._changes >= _MAX_CHANGES:
             raise Uncacheable(
-                "its forward() changes its own attributes or tensors, which a hit would not do. "
-                "Keep counters and earlier results outside it, or cache a part of it"
+                "its forward() changes its own attributes or tensors, or a global variable, which "
+                "a hit would not do. Keep counters and results in the caller, or cache a part of it"
             )
         if self._changes:
             raise Live

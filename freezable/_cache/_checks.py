@@ -41,11 +41,12 @@ class Checks:
         if is_due or torch.is_grad_enabled() not in self._grad_modes:
             # Two different samples, since one may be the very maximum that a module divides by.
             first, *rest = served or fresh
-            others = [i for i in rest if call.samples[i] != call.samples[first]]
-            probes.update([first, *(others or rest)[-1:]])
+            unlike = [i for i in rest if call.samples[i] != call.samples[first]]
+            probes.update([first, *(unlike or rest)[-1:]])
         pairs = [(self._alone(call, i), fresh[i] if i in fresh else found[i].data) for i in probes]
         pairs += [(fresh[i], entry.data) for i, entry in found.items() if i in fresh]
-        if not all(self.layout.agree(a, b, call.epsilon) for a, b in pairs):
+        others = [*fresh.values(), *(entry.data for entry in found.values())][:6]
+        if not all(self.layout.agree([*pair, *others], call.epsilon) for pair in pairs):
             raise Mismatch
         self._writers.update(entry.writer for entry in found.values())
         self._grad_modes.add(torch.is_grad_enabled())

@@ -4,7 +4,6 @@ It is worked out anew for each call. A write through `.data` leaves no other tra
 assignment to a config. Equal modules in different processes get the same hash.
 """
 
-import functools
 import hashlib
 import sys
 import types
@@ -20,15 +19,19 @@ from .._model._checksum import checksums
 from .._model._paths import join
 from .._model._tree import Tree, own_modules, own_parameters, unwrap
 from .._modes import known
+from .._modes._repairs import identifiers
 from .._torch._calls import BOOKKEEPING
 from .._torch._engines import wrapped_by
 from .._torch._fsdp2 import is_sharded
 from .._torch._hooks import global_forward_hooks, post_hooks, pre_hooks
 from ._batches import PLAIN, Uncacheable
+from ._code import code_of, hash_code, variables_of
 
-#: The last four are what Hugging Face and Lightning note on a module while it runs.
+#: Besides torch's and our own, what Hugging Face and Lightning note on a module while it runs.
 _IGNORED = BOOKKEEPING | {"__reduce_ex__", "_output_capturing_hooks_installed"}
 _IGNORED |= {"_trainer", "_fabric", "_current_fx_name"}
+#: With these, the `forward` of a `LightningModule` depends on its trainer after all.
+_PROGRESS = {"trainer", "current_epoch", "global_step"}
 _CAPTURING = "transformers.utils.output_capturing"
 
 
@@ -102,13 +105,16 @@ class Identity:
                 if _is_capturing():
                     raise Live
             elif key < 0 or _is_ours(hook):
-                continue
+                if marks := getattr(hook, "marks", None):  # `trim_backward` decides at each call
+                    self._words.append(marks.are_needed())
             elif _is_a_setting(hook):
                 self._add(hook, path)
             else:
                 self._hooked = self._hooked or repr(path)
         if (inner := unwrap(module)) is not module:
             return self._add(inner, path)
+        if vars(module).get("_trainer") and _PROGRESS & {*identifiers(type(module).forward)}:
+            raise Uncacheable("its forward() reads the trainer. Cache a part that does not")
         self._add(type(module), path)
         attributes = [(name, v) for name, v in vars(module).items() if name not in _IGNORED]
         self._add_named(
@@ -132,7 +138,9 @@ def _parts(value: Any, path: str) -> object:
         return value.__module__, value.__qualname__, _class_attributes(value), bases
     if isinstance(value, types.FunctionType):
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        return _code_of(value), value.__defaults__, value.__kwdefaults__, cells
+        return code_of(value), value.__defaults__, value.__kwdefaults__, cells, variables_of(value)
+    if isinstance(value, types.CodeType):
+        return hash_code(value)
     if isinstance(value, types.MethodType):
         return value.__func__, value.__self__
     if isinstance(value, types.ModuleType):
@@ -150,6 +158,10 @@ def _parts(value: Any, path: str) -> object:
     try:
         parts = value.__reduce_ex__(4)
     except Exception as error:
+        own = vars(type(value))
+        is_python = code_of(own.get("__init__")) and type(value).__bases__ == (object,)
+        if is_python and "__slots__" not in own:  # such as Accelerate's wrapper of `forward`
+            return type(value), vars(value)
         raise Uncacheable(
             f"it is not possible to tell when the {type(value).__name__} in {path!r} changes. Keep "
             "that outside the module, or cache a part that does not have it"
@@ -161,34 +173,17 @@ def _parts(value: Any, path: str) -> object:
 
 
 def _class_attributes(cls: type) -> list[object]:
-    """The settings and the code of a class, without the global variables that the code reads."""
+    """The settings and the code of a class."""
     found: list[object] = []
     for name, value in vars(cls).items():
-        if code := _code_of(value):
+        if code := code_of(value):
             found += name, code, getattr(value, "__defaults__", None)
             found.append(getattr(value, "__kwdefaults__", None))
+            if name == "__call__" or not name.startswith("__"):
+                found += variables_of(value)
         elif not (name.startswith(("__", "_abc_")) or hasattr(type(value), "__get__")):
             found += name, value.__qualname__ if isinstance(value, type) else value
     return found
-
-
-def _code_of(function: Any) -> bytes:
-    """A hash of a function's code and that of the functions it wraps. Empty for other objects."""
-    if isinstance(function, property):
-        return _code_of(function.fget)
-    if isinstance(function, staticmethod | classmethod):
-        return _code_of(function.__func__)
-    if not isinstance(function, types.FunctionType):
-        return b""
-    return _hash_code(function.__code__) + _code_of(getattr(function, "__wrapped__", None))
-
-
-@functools.lru_cache(4096)
-def _hash_code(code: types.CodeType) -> bytes:
-    constants = [_hash_code(c) if isinstance(c, types.CodeType) else c for c in code.co_consts]
-    constants = [sorted(c, key=repr) if isinstance(c, frozenset) else c for c in constants]
-    described = code.co_code, code.co_names, code.co_varnames, constants
-    return hashlib.sha256(repr(described).encode()).digest()[:16]
 
 
 def _home(hook: object) -> str:

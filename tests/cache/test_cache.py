@@ -217,6 +217,13 @@ def test_torchs_transforms_see_the_module_compute():
     assert cache.hits == 0
 
 
+GAIN, OPTIONS, BIAS = 1, types.SimpleNamespace(gain=1), torch.zeros(8)
+
+
+def helper(x):
+    return torch.stack([row * OPTIONS.gain + BIAS for row in x])
+
+
 class Settings(nn.Module):
     offset, shared = 0, types.SimpleNamespace(offset=0)
 
@@ -235,7 +242,7 @@ class Settings(nn.Module):
         return self.finish(self.activation(x) + self.table + self.unsaved + self.offset)
 
     def finish(self, x, add=0):
-        return x + add + (self.absent is None) + self.shared.offset
+        return helper(x) * GAIN + add + (self.absent is None) + self.shared.offset
 
 
 CHANGES = [
@@ -259,6 +266,10 @@ CHANGES = [
     "m.absent = torch.ones(1)",
     "m.activation.keywords['power'] = 2",
     "m.activation.func.__closure__[0].cell_contents = [1.0]",
+    "set_global('GAIN', 2)",
+    "set_global('BIAS', torch.ones(8))",
+    "set_global('helper', lambda x: -x)",
+    "patch(OPTIONS, 'gain', 2)",
     "patch(Settings, 'offset', 1)",
     "patch(Settings.shared, 'offset', 1)",
     "patch(Settings, 'finish', lambda self, x: -x)",
@@ -272,6 +283,7 @@ def test_any_change_of_the_module_means_a_miss(change, monkeypatch):
     module, cache = cached(Settings())
     before = module(X)
     names = {"prune": prune, "parametrizations": parametrizations, "patch": monkeypatch.setattr}
+    names["set_global"] = functools.partial(monkeypatch.setitem, globals())
     exec(change, {**globals(), **names, "m": module})
     assert not torch.equal(assert_right(module, X), before)
     assert cache.hits == 0
@@ -466,6 +478,13 @@ def test_rounding_and_values_that_are_not_finite_pass_the_check():
     assert cache.hits == 4
 
 
+def test_a_score_that_happens_to_be_near_zero_passes_the_check():
+    module, cache = cached(Function(lambda _, x: x + 1e-7 * len(x)))
+    for _ in range(2):
+        module(torch.tensor([0.0, 1.0, -2.0, 3.0]))
+    assert cache.hits == 4
+
+
 def test_an_error_is_the_one_that_the_whole_batch_gives():
     module, _ = cached(nn.Embedding(3, 2))
     module(torch.tensor([0, 1]))
@@ -535,6 +554,16 @@ def test_copies_are_ordinary_models(clone):
     twin[0].weight.data.zero_()
     assert not torch.equal(twin(X), module(X))
     assert (cache.hits, cache.misses) == (24, 24)
+
+
+@copiers
+def test_a_model_may_keep_its_handle(clone):
+    module = freeze(backbone())
+    module.cache = cache_outputs(module)
+    twin = clone(module)
+    twin.cache.remove()
+    assert_close([module(X), module(X)], [twin(X), twin(X)])
+    assert (module.cache.hits, twin.cache.hits) == (24, 0)
 
 
 @pytest.mark.parametrize("kind", ["parametrized", "fx", "replica"])

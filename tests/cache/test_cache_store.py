@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import shutil
 import sqlite3
-import sys
 from pathlib import Path
 
 import pytest
@@ -17,12 +16,12 @@ from freezable._cache._store import Store
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "cache-1.sqlite"
 X = torch.randn(64, 4, generator=torch.Generator().manual_seed(1))
-SCALE = 1
+UNWATCHED = {"scale": 1}
 
 
 class Scaled(nn.Module):
     def forward(self, x):
-        return x * SCALE
+        return x * UNWATCHED["scale"]
 
 
 @pytest.fixture
@@ -65,7 +64,7 @@ def test_a_later_run_is_served_after_one_batch(path):
 @pytest.mark.parametrize("new_samples_first", [False, True])
 def test_entries_from_other_code_are_never_served(new_samples_first, path, monkeypatch):
     epoch(*cached(Scaled(), path=path))
-    monkeypatch.setattr(sys.modules[__name__], "SCALE", 2)
+    monkeypatch.setitem(UNWATCHED, "scale", 2)
     module, cache = cached(Scaled(), path=path)
     for _ in range(2 * new_samples_first):
         assert_right(module, X[:4] + 1)

@@ -3,6 +3,7 @@
 import copy
 import re
 
+import accelerate
 import lightning
 import numpy as np
 import peft
@@ -16,6 +17,7 @@ from torch.testing import assert_close
 from torchvision.models import feature_extraction, resnet
 
 from freezable import cache_outputs, freeze
+from freezable.transformers import trim_backward
 
 SIZES = {"vocab_size": 20, "hidden_size": 8, "intermediate_size": 8}
 SIZES |= {"num_hidden_layers": 2, "num_attention_heads": 2}
@@ -79,6 +81,19 @@ def test_embeddings_that_are_marked_for_checkpointing():
         model(IDS), model(IDS)
     with warns_once("output requires a gradient"):
         assert model(IDS)[0].requires_grad
+    assert cache.hits == 6
+
+
+def test_a_trimmed_backward_pass_lets_a_marked_model_hit(monkeypatch):
+    model = bert()
+    model.enable_input_require_grads()
+    cache = cache_outputs(model)
+    with trim_backward(model):
+        assert_close(model(IDS), model(IDS))
+        # A layer further on has begun to train, and its checkpoint needs the mark.
+        monkeypatch.setattr("freezable._activations._backward._Marks.are_needed", lambda _: True)
+        with warns_once("output requires a gradient"):
+            assert model(IDS)[0].requires_grad
     assert cache.hits == 6
 
 
@@ -158,6 +173,18 @@ def test_lightning_with_its_validation_loop():
     assert cache.misses == 16
 
 
+@pytest.mark.filterwarnings("ignore:::lightning")
+def test_a_forward_that_reads_the_trainer():
+    class Annealed(Teacher):
+        def forward(self, x):
+            return self.body(x) / (1 + self.current_epoch)
+
+    module, _ = cached(Annealed())
+    module.trainer = lightning.Trainer(accelerator="cpu", logger=False)
+    with warns_once("reads the trainer"):
+        module(torch.ones(2, 4))
+
+
 def test_numpys_arrays_count_and_so_do_its_random_numbers():
     module, cache = cached(Function(lambda m, x: x * m.table[500], table=np.ones(2000)))
     module(IDS), module(IDS)
@@ -190,6 +217,20 @@ def test_under_the_compiler_it_is_right(cached_first):
         for each in (model, plain):
             each[0][0].bias.data += 1
     assert cache.hits == 8
+
+
+def test_an_export_has_the_module_and_not_its_outputs():
+    (module, _), x = cached(backbone()), torch.randn(4, 4)
+    module(x)
+    assert_close(torch.export.export(module, (x,)).module()(x + 1), module(x + 1))
+
+
+def test_a_forward_that_accelerate_has_wrapped():
+    (module, cache), x = cached(backbone()), torch.randn(4, 4)
+    module.forward = accelerate.utils.convert_outputs_to_fp32(torch.autocast("cpu")(module.forward))
+    expected = module(x)
+    assert_close(module(x), expected)
+    assert cache.hits == 4
 
 
 @pytest.mark.slow
