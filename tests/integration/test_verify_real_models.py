@@ -11,7 +11,7 @@ from support import the_loop
 from support.architectures import TEXT, text
 from support.particular_architectures import BUILDERS
 
-from freezable import FreezableWarning, freeze, train_only, verify
+from freezable import FreezableWarning, freeze, verify
 
 pytestmark = pytest.mark.filterwarnings("ignore:::transformers", "ignore:::timm")
 
@@ -41,9 +41,12 @@ def test_it_does_not_advise_to_spare_the_experts_of_nllb():
 
 def test_it_passes_on_a_frozen_i_bert():
     model = transformers.IBertForMaskedLM(transformers.IBertConfig(quant_mode=True, **TEXT))
+    model(**text())  # This gives the activations their ranges.
+    query = freeze(model, "ibert.encoder").ibert.encoder.layer[0].attention.self.query
     with torch.no_grad():
-        model(**text())
-    train_only(model, "lm_head.dense")
-    for _ in range(2):
-        with verify(model):
-            model(**text()).loss.backward()
+        query.bias.fill_(1)
+        model.ibert.embeddings.LayerNorm.weight.mul_(2)  # as training would change the scale
+    before = query.bias_integer
+    with verify(model, ignore="ibert.embeddings.LayerNorm.bias"):  # I-BERT detaches it
+        model(**text()).loss.backward()
+    assert not torch.equal(query.bias_integer, before)
