@@ -190,7 +190,7 @@ class FreezeCallback(Callback):
         if self._upcast:
             is_mixed = trainer.precision.endswith("mixed")
             setting = None if is_mixed else "precision='bf16-mixed' or '16-mixed'"
-            begin_upcast(module, False, setting)
+            begin_upcast(module, setting)
 
 
 def _ignore(line: str) -> None:

@@ -9,7 +9,15 @@ from . import _activations
 from ._errors import check_type
 from ._hooks._handle import Handle
 from ._precision import prepare_upcast
-from ._schedule import Driver, FreezeSchedule, Stages, begin_upcast, make_schedule, needs_extra
+from ._schedule import (
+    Driver,
+    FreezeSchedule,
+    Stages,
+    begin_upcast,
+    expect_upcast,
+    make_schedule,
+    needs_extra,
+)
 from ._select import Selector
 
 with needs_extra("transformers"):
@@ -101,11 +109,13 @@ class FreezeCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         self._epoch = int(state.epoch or 0)
+        if self._upcast:
+            expect_upcast(kwargs["model"], state.global_step > 0)
         self._driver.start(kwargs["model"], [kwargs["optimizer"]])
         self.on_step_begin(args, state, control, **kwargs)
         if self._upcast:
             setting = None if args.bf16 or args.fp16 else "bf16=True or fp16=True"
-            begin_upcast(kwargs["model"], state.global_step > 0, setting)
+            begin_upcast(kwargs["model"], setting)
         self._stop_trimming()  # no callback hears of a run that ends with an exception
         if self._trim_backward and _activations.can_trim_backward(kwargs["model"]):
             _trims[self] = trim_backward(kwargs["model"])

@@ -206,7 +206,8 @@ class _Upcaster:
         original(state, prefix, metadata, *args, **kwargs)
 
     def _round_back(self) -> None:
-        tree = Tree(nn.ModuleList(self._overrides) if self.root() is None else self.root())
+        root = self.root()  # its parts may have outlived it, as after peft's `merge_and_unload`
+        tree = Tree(nn.ModuleList(self._overrides) if root is None else root)
         places = places_in(tree)
         upcast = upcast_among(places)
         notify(Change(tree))

@@ -1,20 +1,25 @@
-"""The callbacks' `upcast=True`, once a run's first stage is in force."""
+"""The callbacks' `upcast=True`, which waits until a run's first stage is in force."""
 
 import torch
 from torch import nn
 
 from .._errors import FreezableError, warn_once
-from .._precision import is_upcast, upcast_trainable
+from .._precision import is_upcast, prepare_upcast, upcast_trainable
 
 
-def begin_upcast(module: nn.Module, is_resumed: bool, missing_setting: str | None) -> None:
-    """`missing_setting` is how to switch the trainer's autocast on, or None if it is on."""
+def expect_upcast(module: nn.Module, is_resumed: bool) -> None:
+    """Call this before the first stage, for a model that the trainer may have only just made."""
     if is_resumed and not is_upcast(module):
         raise FreezableError(
             "The trainer made this model and loaded the checkpoint before the callback saw it, so "
             "float32 weights were rounded. Pass the trainer a model in place of model_init, or "
             "call upcast_trainable(model) inside model_init."
         )
+    prepare_upcast(module)
+
+
+def begin_upcast(module: nn.Module, missing_setting: str | None) -> None:
+    """`missing_setting` is how to switch the trainer's autocast on, or None if it is on."""
     upcast_trainable(module)
     dtypes = {param.dtype for param in module.parameters()}
     if missing_setting and torch.float32 in dtypes and dtypes & {torch.float16, torch.bfloat16}:

@@ -11,6 +11,7 @@ from support.processes import Scenarios
 
 import freezable
 from freezable import FreezableError, FreezableWarning, as_frozen, freeze, train_only, unfreeze
+from freezable._precision import warn_of_rounding
 
 scenario = Scenarios(__file__)
 small = functools.partial(Net, 8)
@@ -104,6 +105,17 @@ def partitioned_tensors_are_refused_until_they_are_gathered():
         freezable.load_weights(model, source)
     with gathered(model):
         assert freezable.fingerprint(model) == freezable.fingerprint(source)
+
+
+@scenario(2, 3)
+def an_upcast_is_refused_and_its_master_weights_get_no_warning(stage):
+    model = small().bfloat16()
+    optimizer = torch.optim.AdamW(model.parameters())
+    settings = {**config(stage), "bf16": {"enabled": True}}
+    deepspeed.initialize(model=model, optimizer=optimizer, config=settings)
+    with pytest.raises(FreezableError, match='DeepSpeed keeps their dtypes.*"bf16"'):
+        freezable.upcast_trainable(model)
+    warn_of_rounding(model, [torch.optim.AdamW(model.parameters())])
 
 
 @pytest.mark.parametrize("name", scenario.names)

@@ -255,3 +255,41 @@ def test_two_overlapping_modules_are_refused():
     with pytest.raises(FreezableError, match="in common with a Linear that is upcast already"):
         upcast_trainable(model)
     assert in_float32(model) == HEAD
+
+
+def test_a_refused_load_upcasts_nothing():
+    model = train_only(Net(), "head")
+    upcast_trainable(model)
+    before = weights(model)
+    state = {name: value + 1e-4 for name, value in Net().float().state_dict().items()}
+    state["bn.num_batches_tracked"] = torch.tensor(0)
+    with pytest.raises(FreezableError, match="Not in the model"):
+        freezable.load_weights(model, {**state, "other": torch.ones(1)})
+    assert_equal(weights(model), before)
+
+
+def test_compact_changes_load_without_rounding():
+    def build():
+        model = nn.Sequential(nn.Embedding(512, 8), Net()).bfloat16()
+        nn.init.ones_(model[0].weight)
+        upcast_trainable(train_only(model, "1.head"))
+        return model
+
+    saved, model = train_only(build(), "0"), build()
+    with torch.no_grad():
+        saved[0].weight[-1] += 1e-4
+    freezable.load_weights(model, freezable.changed_state_dict(saved, build(), compact=True))
+    assert_equal(model[0].weight, saved[0].weight)
+
+
+@pytest.mark.slow
+def test_compiled_code_follows():
+    model = train_only(Net(), "head")
+    compiled = torch.compile(model, backend="aot_eager")
+    loss_of(compiled).backward()
+    upcast_trainable(compiled)
+    model.zero_grad()
+    loss_of(compiled).backward()
+    gradient, model.head.weight.grad = model.head.weight.grad, None
+    loss_of(model).backward()
+    assert_equal(gradient, model.head.weight.grad)

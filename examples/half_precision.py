@@ -1,0 +1,45 @@
+"""Tune the top of a pretrained language model in bfloat16, under Trainer.
+
+Only what trains is float32, and only that runs backward. Needs the `transformers` extra, and
+downloads HuggingFaceTB/SmolLM2-135M (270 MB).
+"""
+
+import tempfile
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+
+import freezable
+from freezable.transformers import FreezeCallback
+
+NAME = "HuggingFaceTB/SmolLM2-135M"
+model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.bfloat16)
+tokens = AutoTokenizer.from_pretrained(NAME)("Frozen means frozen, and can be undone.").input_ids
+data = [{"input_ids": tokens, "labels": tokens}]
+stages = FreezeCallback({0: "model.layers[-2:]", 5: "model.layers[-4:]"}, unit="step", upcast=True)
+
+with tempfile.TemporaryDirectory() as folder:
+    args = TrainingArguments(
+        folder,
+        bf16=True,  # autocast, which lets float32 and bfloat16 weights work together
+        use_cpu=not torch.cuda.is_available(),
+        gradient_checkpointing=True,
+        learning_rate=2e-5,
+        max_steps=10,
+        logging_steps=1,
+        save_strategy="no",
+    )
+    trainer = Trainer(model, args, train_dataset=data, callbacks=[stages])
+    trainer.train()
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    print(f"the loss fell by {losses[0] - losses[-1]:.2f}")
+
+    # The checkpoint has both dtypes. Without dtype=, from_pretrained would round it to one.
+    model.save_pretrained(folder)
+    restored = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    pairs = zip(restored.parameters(), model.parameters())
+    print("restored exactly:", all(torch.equal(new, old.float()) for new, old in pairs))
+
+# For inference, round the trained layers back. The model then needs no autocast.
+freezable.upcast_trainable(model).remove()
+print("for inference:", {param.dtype for param in model.parameters()})
