@@ -39,7 +39,7 @@ from ._weights import (
 restore_old_paths()
 del restore_old_paths
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "FlatParameter",

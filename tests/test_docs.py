@@ -12,7 +12,12 @@ from support.scripts import ROOT
 import freezable
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NEEDS_EXTRAS = {"integrations.md", "distributed.md", "trainers.md"}  # run by tests/integration
+NEEDS_EXTRAS = {
+    "README.md",
+    "recipes.md",
+    "integrations.md",
+    "distributed.md",
+}  # run by tests/integration
 
 
 @pytest.mark.parametrize(
@@ -25,10 +30,14 @@ def test_snippets(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    targets = re.findall(r"]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, anchor in re.findall(r"]\((?!http)([^)#]+)#?([^)]*)", page.read_text("utf-8")):
+        assert (page.parent / target).exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", (page.parent / target).read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
 
 
 def test_the_reference_lists_every_public_name():
-    listed = re.findall(r"^\| `(\w+)`", (ROOT / "docs" / "reference.md").read_text("utf-8"), re.M)
+    table = (ROOT / "docs" / "reference.md").read_text("utf-8").partition("| --- |")[2]
+    listed = re.findall(r"`(\w+)`", table)
     assert sorted(listed) == sorted(freezable.__all__)

@@ -38,7 +38,8 @@ class FreezeSchedule:
     2 34
     3 74
 
-    The result depends on the position alone, so there is nothing to save for a resumed run.
+    For a model that is built and frozen in the same way, the result depends only on the position.
+    So there is nothing to save for a resumed run.
 
     Args:
         stages: Maps each position to a selector of all that trains from there on. One position must

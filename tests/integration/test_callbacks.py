@@ -10,9 +10,7 @@ import transformers
 from lightning import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from support import staged_runs as runs
-from support.manual import run_page
 from support.models import ENCODER, HEAD, Head, assert_equal, observe, trainable, weights
-from support.scripts import ROOT
 from support.staged_runs import Task, fit, llama, make_trainer
 from torch.utils.data import DataLoader
 
@@ -246,8 +244,3 @@ def test_the_docstrings(module, tmp_path, monkeypatch):
     failed, attempted = doctest.testmod(module)
     assert attempted
     assert not failed
-
-
-def test_the_trainers_page(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    run_page(ROOT / "docs" / "trainers.md")

@@ -6,9 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from support.manual import run_page
 from support.models import Net, assert_equal, backward, observe, refused, trainable, weights
-from support.scripts import ROOT
 from torch import nn
 
 import freezable
@@ -165,12 +163,6 @@ def test_a_linear_probe_on_resnet_50():
         optimizer.step()
     moved = {name for name, t in weights(model).items() if not torch.equal(t, before[name])}
     assert moved == {"classifier.1.weight", "classifier.1.bias"}
-
-
-@pytest.mark.filterwarnings("ignore:::lightning")
-def test_the_integrations_page(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    run_page(ROOT / "docs" / "integrations.md")
 
 
 @pytest.mark.parametrize("eval", [True, False])

@@ -24,7 +24,7 @@ class Model(Task):
 
 
 RECIPE = re.search(
-    r"```yaml\n(.*?)```", (ROOT / "docs" / "stages-recipes.md").read_text("utf-8"), re.DOTALL
+    r"```yaml\n(.*?)```", (ROOT / "docs" / "integrations.md").read_text("utf-8"), re.DOTALL
 )[1]
 STAGES = "{0: head, 1: {include: [head, encoder], exclude: encoder.fc}, 2: '*'}"
 SCHEDULE = (
