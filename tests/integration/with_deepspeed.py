@@ -124,8 +124,7 @@ def test_on_two_ranks(name):
 
 
 if __name__ == "__main__":
-    rank = sys.argv[1]
-    os.environ.update(DS_ACCELERATOR="cpu", RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2")
+    os.environ.update(DS_ACCELERATOR="cpu", WORLD_SIZE="2")
     import deepspeed
 
     # An optional speed-up, which it would compile.

@@ -72,6 +72,8 @@ class Scenarios:
             rank.join()
 
     def _run(self, rank, folder):
+        if "WORLD_SIZE" in os.environ:  # set for the libraries that read their rank from here
+            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
         store, timeout = (folder / "store").as_uri(), datetime.timedelta(seconds=60)
         dist.init_process_group("gloo", store, timeout, world_size=self.ranks, rank=rank)
         self._run_functions(rank, folder)

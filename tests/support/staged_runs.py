@@ -223,7 +223,7 @@ def under_trainer(case):
 
 if __name__ == "__main__":
     # Both libraries take the process group as it is, once these say that there is one.
-    os.environ.update(RANK=sys.argv[1], LOCAL_RANK=sys.argv[1], WORLD_SIZE="2")
+    os.environ.update(WORLD_SIZE="2")
     os.environ.update(LOCAL_WORLD_SIZE="2", TORCHELASTIC_RUN_ID="test")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     gc.freeze()  # each run collects garbage, which is slow with these libraries loaded
