@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from .._errors import FreezableError
 from .._hooks._global import keep_global_hook
+from .._hooks._handle import is_ours
 from .._model._tree import own_parameters
 from .._torch._autograd import in_backward
 from .._torch._hooks import post_hooks, pre_hooks
@@ -120,8 +121,8 @@ def _keep_copies(*_: object) -> None:
 
 
 def _is_plain(module: nn.Module) -> bool:
-    """Whether nothing but torch's own `forward` has run. Our hooks have negative keys."""
-    has_hooks = any(key >= 0 for key in (*pre_hooks(module), *post_hooks(module)))
+    """Whether nothing but torch's own `forward` has run."""
+    has_hooks = not all(map(is_ours, (*pre_hooks(module), *post_hooks(module))))
     return type(module) in _PLAIN_LAYERS and "forward" not in vars(module) and not has_hooks
 
 

@@ -2,9 +2,6 @@
 
 import hashlib
 import math
-import pickle
-import random
-import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._model._random import random_state
 from ._batches import Batch, Layout, Uncacheable
 from ._identity import Identity, Live, check_frozen
 
@@ -61,14 +59,14 @@ class Call:
     def compute(self, samples: list[int] | None = None) -> tuple[Layout, list[bytes]]:
         """Run the module on the whole batch or on these samples. Returns the bytes of each."""
         args, kwargs = self.inputs.value if samples is None else self.inputs.take(samples)
-        before, start = self._random_state(), time.perf_counter()
+        before, start = random_state(self._accelerators), time.perf_counter()
         value = self._forward(*args, **kwargs)
         if samples is None:
             self.outputs.append(value)
             for device in self._accelerators:
                 torch.empty(1, device=device).cpu()  # waits for the device
             self.seconds = time.perf_counter() - start
-        if self._random_state() != before:
+        if random_state(self._accelerators) != before:
             raise Uncacheable(
                 "it draws random numbers, also in eval mode. Cache the part that draws none"
             )
@@ -95,10 +93,3 @@ class Call:
 
     def has_changed_the_module(self) -> bool:
         return Identity(self._module).hash != self.owner
-
-    def _random_state(self) -> list[object]:
-        states = [torch.get_rng_state()]
-        states += [torch.get_device_module(d).get_rng_state(d) for d in self._accelerators]
-        numpy = sys.modules.get("numpy.random")
-        others = [random.getstate(), numpy and pickle.dumps(numpy.get_state())]
-        return [*(state.tolist() for state in states), *others]

@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._hooks._handle import is_ours
 from .._hooks._methods import Override, without_overrides
 from .._model._checksum import checksums
 from .._model._paths import join
 from .._model._tree import Tree, own_modules, own_parameters, unwrap
-from .._modes import known
-from .._modes._repairs import identifiers
+from .._modes import identifiers, known
 from .._torch._calls import BOOKKEEPING
 from .._torch._engines import wrapped_by
 from .._torch._fsdp2 import is_sharded
@@ -65,7 +65,7 @@ class Identity:
             raise Uncacheable(
                 f"its tensors and attributes cannot all be read ({error}). Cache a part of it"
             ) from error
-        if self._hooked or not all(map(_is_ours, global_forward_hooks())):
+        if self._hooked or not all(map(_is_our_function, global_forward_hooks())):
             raise Uncacheable(
                 f"a hit would skip the forward hook on {self._hooked or 'all modules'}. Remove the "
                 "hook, or register it on the cached module itself"
@@ -104,7 +104,7 @@ class Identity:
             if _home(hook) == _CAPTURING:
                 if _is_capturing():
                     raise Live
-            elif key < 0 or _is_ours(hook):
+            elif is_ours(key) or _is_our_function(hook):
                 if marks := getattr(hook, "marks", None):  # `trim_backward` decides at each call
                     self._words.append(marks.are_needed())
             elif _is_a_setting(hook):
@@ -190,7 +190,7 @@ def _home(hook: object) -> str:
     return getattr(getattr(hook, "func", hook), "__module__", None) or ""
 
 
-def _is_ours(hook: object) -> bool:
+def _is_our_function(hook: object) -> bool:
     return _home(hook).startswith("freezable.")
 
 

@@ -39,3 +39,8 @@ def on_remove(handle: Handle, function: Callable[..., object], *args: object) ->
 
 def key_of(handle: Handle) -> int:
     return handle._key
+
+
+def is_ours(key: int) -> bool:
+    """Whether the hook under this key, in any dict of hooks, is one of this package's."""
+    return key < 0

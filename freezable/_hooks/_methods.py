@@ -90,7 +90,8 @@ class Override:
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         if not self.stored:  # only a module that copies its own `__dict__` gets here
-            return functools.partial, (self.original(self.ref()),)
+            original = self.original(self.ref())
+            return (functools.partial, (original,)) if original else (type(None), ())
         state = (self.ref(), self.name, self.function, self.shadowed)
         return object.__new__, (Override,), state
 

@@ -24,7 +24,7 @@ _NOT_COPIED = (type, FunctionType, ModuleType, str, int, float, type(None))
 _CALLS = ("forward", "_compiled_call_impl", "__reduce_ex__")
 
 
-def tensors_in(value: object) -> list[Tensor]:
+def reachable_tensors(value: object) -> list[Tensor]:
     """Each tensor once, in a fixed order, from containers and from the attributes of objects."""
     return [part for part in _reachable(value) if isinstance(part, Tensor)]
 

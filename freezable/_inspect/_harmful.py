@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from .._errors import was_warned
 from .._hooks._forward import add_hooks
 from .._hooks._handle import Handle
+from .._model._random import keeping_random_states
 from .._modes import NAMED_IN_EVAL, frozen_from, how_to_spare, is_judged, known
 from .._state._hold import hold_of
 from .._torch._collectives import refusing_collectives
 from ._checks import Check
 from ._code import reads_mode
-from ._duplicate import MAX_BYTES, tensors_in
-from ._rerun import Call, Rerun, keeping_random_states
+from ._duplicate import MAX_BYTES, reachable_tensors
+from ._rerun import Call, Rerun
 from ._snapshot import Snapshot
 
 _HALF = (torch.float16, torch.bfloat16)
@@ -49,7 +50,7 @@ class HarmfulHold(Check):
         if not (hold and hold.mode) or hold.stats or was_warned(module, NAMED_IN_EVAL):
             return
         with contextlib.suppress(Exception):  # what cannot be copied is passed over
-            if any(tensor.requires_grad for tensor in tensors_in((args, kwargs))):
+            if any(tensor.requires_grad for tensor in reachable_tensors((args, kwargs))):
                 self._reached[module] = frozen_from(self.before.tree, module)
                 is_new = all(type(call.module) is not type(module) for call in self._calls)
                 if is_new or sum(call.size for call in self._calls) < MAX_BYTES:

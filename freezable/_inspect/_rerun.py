@@ -1,18 +1,14 @@
 """Running one call of a module again, on a copy, with its own mode set either way."""
 
-import contextlib
-import pickle
-import random
-import sys
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._model._checksum import checksums
+from .._model._random import random_state
 from .._model._tree import Tree
-from ._duplicate import duplicate, size_of, tensors_in
+from ._duplicate import duplicate, reachable_tensors, size_of
 
 
 class Call:
@@ -23,7 +19,7 @@ class Call:
         self.arguments = duplicate(
             (args, kwargs), lambda tensor: _clone(tensor).requires_grad_(tensor.requires_grad)
         )
-        tensors = tensors_in(self.arguments)
+        tensors = reachable_tensors(self.arguments)
         self.size = size_of(tensors)
         self.inputs = [tensor for tensor in tensors if tensor.requires_grad]
         self.device = self.inputs[0].device
@@ -57,39 +53,13 @@ class Rerun:
         enabled = call.autocast is not None
         with torch.autocast(call.device.type, call.autocast, enabled, cache_enabled=False):
             result = self._twin.forward(*args, **kwargs)
-        kept = [t for t in tensors_in(self._twin) if t.requires_grad and t.numel() == 1]
-        return tensors_in([result, kept])
+        kept = [t for t in reachable_tensors(self._twin) if t.requires_grad and t.numel() == 1]
+        return reachable_tensors([result, kept])
 
     def state(self) -> object:
         """A value that changes when a random number is drawn, or the copy's tensors are written."""
         named = [*self._twin.named_parameters(), *self._twin.named_buffers()]
-        states = [get() for get, _ in _generators(self._call.device)]
-        plain = [state.tolist() if isinstance(state, Tensor) else state for state in states]
-        return checksums(named), pickle.dumps(plain)
-
-
-@contextlib.contextmanager
-def keeping_random_states(device: torch.device) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for get, put in _generators(device):
-            stack.callback(put, get())
-        yield
-
-
-def _generators(device: torch.device) -> list[tuple[Any, Any]]:
-    """The functions that get and set the state of each global source of random numbers."""
-    pairs: list[tuple[Any, Any]] = [
-        (torch.get_rng_state, torch.set_rng_state),
-        (random.getstate, random.setstate),
-    ]
-    if numpy := sys.modules.get("numpy"):
-        pairs.append((numpy.random.get_state, numpy.random.set_state))
-    if device.type != "cpu":
-        backend = torch.get_device_module(device)
-        pairs.append(
-            (lambda: backend.get_rng_state(device), lambda s: backend.set_rng_state(s, device))
-        )
-    return pairs
+        return checksums(named), random_state([self._call.device])
 
 
 def _clone(tensor: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from .._hooks._global import add_global_hook
 from .._hooks._handle import Handle
 from .._model._optimizers import trained_by
+from .._model._random import random_state
 from .._model._tensors import is_wrapper
 from .._precision import compensates
 from .._torch._fsdp2 import is_sharded
@@ -42,7 +43,7 @@ class UpdatesVanish(Check):
             if param.dtype in (torch.float16, torch.bfloat16)
         }
         self._found: set[str] = set()
-        self._steps: dict[Optimizer, tuple[dict[str, _Sample], list[Tensor]]] = {}
+        self._steps: dict[Optimizer, tuple[dict[str, _Sample], bytes]] = {}
         if self._half:
             add_global_hook("before step", handle, self._before_step)
             add_global_hook("after step", handle, self._after_step)
@@ -56,18 +57,21 @@ class UpdatesVanish(Check):
             for name, param in self._half.items()
             if param in groups and groups[param].get("lr") != 0 and _can_sample(param)
         }
-        self._steps[optimizer] = samples, _random_states()
+        self._steps[optimizer] = samples, self._random_state()
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         if torch.compiler.is_compiling() or optimizer not in self._steps:
             return
-        samples, random_states = self._steps.pop(optimizer)
+        samples, state = self._steps.pop(optimizer)
         # An optimizer that draws random numbers is taken to round stochastically. With torch's
         # own, it can only have been the closure that drew them.
-        drew = not all(map(torch.equal, random_states, _random_states()))
+        drew = state != self._random_state()
         if compensates(optimizer) or (drew and not optimizer.__module__.startswith("torch.")):
             return
         self._found.update(n for n, sample in samples.items() if _is_still(self._half[n], sample))
+
+    def _random_state(self) -> bytes:
+        return random_state(dict.fromkeys(param.device for param in self._half.values()))
 
     def find(self, after: Snapshot) -> Iterable[str]:
         return [name for name in self._half if name in self._found]
@@ -106,8 +110,3 @@ def _is_still(param: Tensor, sample: _Sample) -> bool:
         return False
     still = _local(param).take(sample.positions) == sample.values
     return bool(2 * still[gradient != 0].sum() > (gradient != 0).sum())
-
-
-def _random_states() -> list[Tensor]:
-    on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
-    return [torch.get_rng_state(), *on_gpu]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from .._hooks._forward import HOLD_HOOKS, has_hooks
 from .._torch._hooks import hook_entries
-from ._repairs import _replace_for_call, _was_asked_for, put_back
+from ._repairs import put_back, replace_for_call, was_asked_for
 
 _HOOK_DICTS = tuple(hook_entries(print, print, False))
 
@@ -22,7 +22,7 @@ def open_fused_kernel(encoder: nn.Module, args: tuple[Any, ...], kwargs: Any = N
     if torch.compiler.is_compiling():
         return
     close_fused_kernel(encoder)  # a Ctrl-C may have left it open
-    if torch.is_grad_enabled() or not _was_asked_for(encoder, False):
+    if torch.is_grad_enabled() or not was_asked_for(encoder, False):
         return
     arguments = dict(zip(("src", "mask", "src_key_padding_mask"), args)) | (kwargs or {})
     if arguments.get("mask") is not None or not _is_plain(arguments.get("src_key_padding_mask")):
@@ -32,7 +32,7 @@ def open_fused_kernel(encoder: nn.Module, args: tuple[Any, ...], kwargs: Any = N
     if all(type(part).__module__.startswith("torch.nn.modules.") for part in parts):
         for attention in _attention_in(encoder):
             if has_hooks(attention, HOLD_HOOKS):
-                _replace_for_call(
+                replace_for_call(
                     attention, {name: _others(attention, name) for name in _HOOK_DICTS}
                 )
 

@@ -24,7 +24,7 @@ def let_cudnn_run_backward(rnn: nn.Module, args: tuple[Any, ...], kwargs: Any = 
     """cuDNN has no backward pass in eval mode. Training mode without dropout computes the same."""
     in_eval = not rnn.training or is_in_call(rnn)
     if in_eval and _is_plain_rnn(type(rnn)) and _gradients_pass(args, kwargs):
-        _replace_for_call(rnn, {"dropout": 0.0, "training": True})
+        replace_for_call(rnn, {"dropout": 0.0, "training": True})
 
 
 @constant_when_compiled
@@ -70,20 +70,20 @@ def keep_checkpointing(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     if type(layer).__call__ is not nn.Module.__call__ or _has_cache(args, kwargs):
         return
     options = getattr(layer._gradient_checkpointing_func, "keywords", {})
-    if _was_asked_for(layer, False) and options.get("use_reentrant"):
+    if was_asked_for(layer, False) and options.get("use_reentrant"):
         return  # after `eval()` the caller may use `autograd.grad`, which this kind forbids
 
     def checkpoint(*args: Any, **kwargs: Any) -> Any:
         put_back(layer)
         return layer._gradient_checkpointing_func(*args, **kwargs)
 
-    _replace_for_call(layer, {"_gradient_checkpointing_func": checkpoint, "training": True})
+    replace_for_call(layer, {"_gradient_checkpointing_func": checkpoint, "training": True})
 
 
 def let_gradients_pass(module: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> None:
     """A quantiser passes gradients only in training mode, which a frozen network may need too."""
     if (not module.training or is_in_call(module)) and _gradients_pass(args, kwargs or {}):
-        _replace_for_call(module, {"training": True})
+        replace_for_call(module, {"training": True})
 
 
 def prepare_for_backward(
@@ -108,7 +108,7 @@ def _fit_kernels(model: Any, gradients_pass: bool) -> None:
     for_training = type(mode).TRAINING in mode
     if gradients_pass and not for_training:
         model.kernels_mode = type(mode).TRAINING
-    elif for_training and not torch.is_grad_enabled() and _was_asked_for(model, False):
+    elif for_training and not torch.is_grad_enabled() and was_asked_for(model, False):
         model.kernels_mode = type(mode).INFERENCE
 
 
@@ -121,7 +121,7 @@ def keep_cache_off(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     """
     if not torch.is_grad_enabled() or not _takes_use_cache(type(model), len(args)):
         return None
-    signs = [_was_asked_for(model, True), _gradients_pass(args, kwargs)]
+    signs = [was_asked_for(model, True), _gradients_pass(args, kwargs)]
     trains = all(signs) if kwargs.get("use_cache") else any(signs)
     checkpoints = [getattr(m, "gradient_checkpointing", False) for m in [model, *model.children()]]
     if trains and any(checkpoints) and not _has_cache(args, kwargs):
@@ -134,7 +134,7 @@ def _takes_use_cache(cls: type[nn.Module], positional: int) -> bool:
     return "use_cache" in list(inspect.signature(cls.forward).parameters)[1 + positional :]
 
 
-def _was_asked_for(module: nn.Module, mode: bool) -> bool:
+def was_asked_for(module: nn.Module, mode: bool) -> bool:
     """Whether the latest `train()` or `eval()` on a held module asked for this mode.
 
     That is only a hint, because Lightning returns to training after `eval()` without any call.
@@ -158,7 +158,7 @@ def _gradients_pass(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return False
 
 
-def _replace_for_call(module: nn.Module, attributes: dict[str, Any]) -> None:
+def replace_for_call(module: nn.Module, attributes: dict[str, Any]) -> None:
     """Set attributes for one forward pass. The originals return when no thread is in one."""
     lock, thread = _lock_and_thread()
     with lock:
@@ -170,12 +170,12 @@ def _replace_for_call(module: nn.Module, attributes: dict[str, Any]) -> None:
 
 
 def is_in_call(module: nn.Module) -> bool:
-    """Whether `_replace_for_call` is in force."""
+    """Whether `replace_for_call` is in force."""
     return getattr(module, _REPLACED, None) is not None
 
 
 def put_back(module: nn.Module, *_: object, for_all: bool = False) -> None:
-    """The forward hook that ends `_replace_for_call`. torch does not run it after a Ctrl-C."""
+    """The forward hook that ends `replace_for_call`. torch does not run it after a Ctrl-C."""
     if module.__dict__.get(_REPLACED) is None and not torch.compiler.is_compiling():
         return
     lock, thread = _lock_and_thread()

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._errors import FreezableError, listing
+from .._hooks._handle import is_ours
 from .._model._optimizers import trained_by
 from .._select import select
 from .._torch._autograd import gradient_hooks
@@ -35,8 +36,7 @@ def _stepped_elsewhere(params: set[nn.Parameter], optimizers: list[Optimizer]) -
     stand_ins = [optimizer for optimizer in optimizers if params.isdisjoint(trained_by(optimizer))]
     if optimizers and not stand_ins:
         return set()
-    # The keys of this package's own hooks are negative.
-    hooked: set[Tensor] = {p for p in params if any(key >= 0 for key in gradient_hooks(p) or ())}
+    hooked: set[Tensor] = {p for p in params if not all(map(is_ours, gradient_hooks(p) or ()))}
     return hooked or _tensors_in(stand_ins)
 
 

@@ -224,7 +224,9 @@ def _candidates(paths: Paths, glob: str) -> Sequence[int]:
     subtrees of the modules and parameters that have such a name need to be tried.
     """
     if "by length" not in paths.memo:
-        paths.memo["by length"] = by_length = {}
+        # By the length of a name and then the name: the size of its subtrees, and their roots.
+        by_length: dict[int, dict[str, tuple[int, list[int]]]] = {}
+        paths.memo["by length"] = by_length
         for i in range(1, len(paths.names)):
             name = _own_name(paths, i)
             size, roots = by_length.setdefault(len(name), {}).get(name, (0, []))
