@@ -24,6 +24,7 @@ from torch import nn
 from freezable import freeze, select, trim_activations
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", scenario.names)
 def test_on_two_ranks(name):
     scenario.check(name)

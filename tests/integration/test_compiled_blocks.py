@@ -102,6 +102,7 @@ def assert_like_eager(model, run):
     assert (observe(model), model.head.factor) == (observe(twin), twin.head.factor)
 
 
+@pytest.mark.slow
 @settings(max_examples=8, phases=[Phase.explicit, Phase.generate])  # compiling is slow
 @given(states, calls, calls)
 @example([("by hand", 0)], ([1], [], True), NOTHING)

@@ -629,6 +629,7 @@ def a_wrapper_that_cannot_follow(kind):
         unfreeze(wrapper)(torch.ones(4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", scenario.names)
 def test_on_two_ranks(name):
     scenario.check(name)

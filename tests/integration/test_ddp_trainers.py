@@ -132,6 +132,7 @@ def accelerate(accumulate):
     pair.check()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", scenario.names)
 def test_on_two_ranks(name):
     scenario.check(name)

@@ -77,6 +77,7 @@ def the_recipe_resumes_any_stage(kind):
         assert freezable.freeze_state(resumed[0]) == freezable.freeze_state(straight[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", scenario.names)
 def test_on_two_ranks(name):
     scenario.check(name)

@@ -6,7 +6,7 @@ import socket
 import sys
 
 import pytest
-from support.scripts import ROOT, run_example
+from support.scripts import ROOT, run_example, run_python
 
 
 def test_finetune():
@@ -54,7 +54,7 @@ def test_ddp_under_torchrun():
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    output = run_example("ddp.py", launcher=[*torchrun, f"--master-port={port}"])
+    output = run_python(*torchrun, f"--master-port={port}", ROOT / "examples" / "ddp.py")
     assert "9 trainable, ranks agree: True\n81 trainable, ranks agree: True" in output
 
 

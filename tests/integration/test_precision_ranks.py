@@ -122,6 +122,7 @@ def verify_sees_updates_vanish_in_shards():
         torch.optim.SGD(model.parameters(), lr=1e-7).step()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", scenario.names)
 def test_on_two_ranks(name):
     scenario.check(name)

@@ -6,12 +6,9 @@ A file of scenarios makes a `Scenarios(__file__)`, decorates its functions with 
 
 import datetime
 import functools
-import importlib
 import json
 import multiprocessing
 import os
-import signal
-import subprocess
 import sys
 import tempfile
 import traceback
@@ -21,7 +18,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from freezable import FreezableWarning
-from support.scripts import ENVIRONMENT
+from support.scripts import run_file
 
 
 class Scenarios:
@@ -51,19 +48,13 @@ class Scenarios:
     @functools.cached_property
     def results(self):
         with tempfile.TemporaryDirectory() as folder:
-            command = [sys.executable, self.file, folder]
-            launcher = subprocess.Popen(command, env=ENVIRONMENT, start_new_session=True)
-            try:
-                launcher.wait(timeout=400)
-            finally:
-                if launcher.poll() is None:
-                    os.killpg(launcher.pid, signal.SIGKILL)
+            _, _, errors = run_file(self.file, folder)
+            print(errors)  # pytest shows it if a scenario fails
             files = [Path(folder, f"{rank}.json") for rank in range(self.ranks)]
             return [json.loads(file.read_text()) if file.exists() else {} for file in files]
 
     def main(self):
         """The ranks are forked, so that they share the time that the imports take."""
-        importlib.import_module("torch._dynamo")  # the first optimizer would import it
         fork, folder = multiprocessing.get_context("fork"), Path(sys.argv[1])
         ranks = [fork.Process(target=self._run, args=(r, folder)) for r in range(self.ranks)]
         for rank in ranks:

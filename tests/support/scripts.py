@@ -1,8 +1,13 @@
 """Running code in a new interpreter."""
 
+import importlib
+import multiprocessing
 import os
+import runpy
+import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -26,8 +31,41 @@ def run_python(*arguments, cwd=None):
     return result.stdout
 
 
-def run_example(script, *arguments, launcher=()):
-    return run_python(*launcher, ROOT / "examples" / script, *arguments)
+def run_file(script, *arguments):
+    """Run a script in a new process that has imported torch already, which saves seconds.
+
+    Returns the exit code, the output and the error output.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "torch._dynamo"])
+    with tempfile.TemporaryDirectory() as folder:
+        logs = Path(folder, "output"), Path(folder, "errors")
+        process = context.Process(target=_as_main, args=([script, *arguments], logs, ENVIRONMENT))
+        process.start()
+        try:
+            process.join(timeout=400)
+        finally:
+            if process.is_alive():
+                os.killpg(process.pid, signal.SIGKILL)
+        return process.exitcode, *(log.read_text() for log in logs)
+
+
+def _as_main(command, logs, environment):
+    os.setsid()
+    for descriptor, log in enumerate(logs, start=1):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), descriptor)
+    os.environ.update(environment)
+    multiprocessing.set_start_method(None, force=True)
+    importlib.import_module("torch").set_num_threads(1)
+    sys.argv = [str(part) for part in command]
+    sys.path.insert(0, str(Path(command[0]).parent))
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def run_example(script, *arguments):
+    code, output, errors = run_file(ROOT / "examples" / script, *arguments)
+    assert code == 0, errors
+    return output
 
 
 def run_script(script):
