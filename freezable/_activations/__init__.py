@@ -11,6 +11,6 @@ at all. Reentrant checkpointing (`_reentrant`) and T5's position biases (`_biase
 
 from ._backward import can_trim_backward, trim_backward
 from ._trim import trim_activations
-from ._walk import tensors_in
+from ._walk import leaves_behind, tensors_in
 
-__all__ = ["can_trim_backward", "tensors_in", "trim_activations", "trim_backward"]
+__all__ = ["can_trim_backward", "leaves_behind", "tensors_in", "trim_activations", "trim_backward"]

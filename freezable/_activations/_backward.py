@@ -17,6 +17,7 @@ from .._hooks._forward import add_hooks
 from .._hooks._handle import Handle, on_remove
 from .._model._tree import check_module, unwrap
 from .._modes import put_back, replace_for_call
+from .._state._transaction import on_rollback, transaction
 from .._torch._hooks import post_hooks
 from ._biases import after_layer
 from ._reentrant import (
@@ -33,6 +34,7 @@ from ._walk import tensors_in
 _MARKING_HOOKS = ("make_inputs_require_grads", "make_inputs_require_grad")
 
 
+@transaction
 def trim_backward(model: nn.Module) -> Handle:
     """The work of `freezable.transformers.trim_backward`."""
     check_module(model)
@@ -43,6 +45,7 @@ def trim_backward(model: nn.Module) -> Handle:
             "run backward."
         )
     marks, handle, root = _Marks(model), Handle(), unwrap(model)
+    on_rollback(handle.remove)
     on_remove(handle, marks.restore)
     # Embeddings get a hook too, since a caller may embed the tokens before it calls the model.
     embeddings = {part for module in root.modules() for part in _embeddings(module)}

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ._reentrant import idle_mark, is_reentrant, trains, wants_gradient
-from ._walk import tensors_in
+from ._walk import leaves_behind, tensors_in
 
 
 def after_layer(layer: nn.Module, args: tuple[Any, ...], output: object) -> Any:
@@ -20,7 +20,7 @@ def after_layer(layer: nn.Module, args: tuple[Any, ...], output: object) -> Any:
     if any(map(wants_gradient, tensors_in(args))) or trains(layer):
         return None
     returned = list(tensors_in(output))
-    for leaf in _leaves_behind(returned):
+    for leaf in leaves_behind(returned):
         is_new_bias = type(leaf) is Tensor and any(leaf is tensor for tensor in returned)
         if wants_gradient(leaf) and not is_new_bias:
             return None  # a hook, say, has brought in something that trains
@@ -32,16 +32,3 @@ def after_layer(layer: nn.Module, args: tuple[Any, ...], output: object) -> Any:
         return idle_mark(item) if item.requires_grad or marks_all else item
 
     return (output[0].detach(), *map(cut, output[1:]))
-
-
-def _leaves_behind(tensors: list[Tensor]) -> list[Tensor]:
-    leaves, seen = [], set()
-    stack: list[Any] = [tensor.grad_fn for tensor in tensors]
-    while stack:
-        node = stack.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            stack += [earlier for earlier, _ in node.next_functions]
-            if hasattr(node, "variable"):
-                leaves.append(node.variable)
-    return leaves

@@ -11,9 +11,11 @@ from .._hooks._handle import Handle
 from .._model._tree import Tree
 from .._modes import known
 from .._select import Selection, Selector
+from .._state._transaction import on_rollback, transaction
 from ._walk import Walk
 
 
+@transaction
 def trim_activations(
     module: nn.Module, *include: Selector, exclude: Selector | None = ()
 ) -> Handle:
@@ -56,6 +58,7 @@ def trim_activations(
         )
     # All modules share these hooks, so that like layers can share compiled code.
     walk, handle = Walk(), Handle()
+    on_rollback(handle.remove)
     before = {flag: partial(_before, walk, flag) for flag in (False, True)}
     after = partial(_after, walk)
     for part, is_selected in selected.items():

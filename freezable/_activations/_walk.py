@@ -3,7 +3,7 @@
 import bisect
 import threading
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.autograd.graph import Node
@@ -88,3 +88,17 @@ def tensors_in(output: object) -> Iterator[Tensor]:
     elif isinstance(output, (tuple, list, dict)):
         for item in output.values() if isinstance(output, dict) else output:
             yield from tensors_in(item)
+
+
+def leaves_behind(tensors: list[Tensor]) -> list[Tensor]:
+    """The tensors that a backward pass from these would give a gradient to."""
+    leaves, seen = [], set()
+    stack: list[Any] = [tensor.grad_fn for tensor in tensors]
+    while stack:
+        node = stack.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            stack += [earlier for earlier, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                leaves.append(node.variable)
+    return leaves

@@ -14,6 +14,7 @@ from .._errors import FreezableError, check_type, warn_once
 from .._hooks._handle import Handle, on_remove
 from .._hooks._methods import Override, without_overrides
 from .._model._tree import Tree
+from .._state._transaction import on_rollback, transaction
 from .._torch._calls import REPLICATE, is_transformed
 from ._batches import Layout, Uncacheable
 from ._call import Call
@@ -25,6 +26,7 @@ from ._store import MIN_BYTES, Store
 _MAX_COMBINATIONS, _MAX_CHANGES = 4096, 8
 
 
+@transaction
 def cache_outputs(
     module: nn.Module, *, max_bytes: int = 2**32, path: str | os.PathLike[str] | None = None
 ) -> "OutputCache":
@@ -75,14 +77,15 @@ def cache_outputs(
         )
     store = Store(None if path is None else os.path.abspath(path), max_bytes)
     cache = OutputCache(store, type(module).__name__)
+    on_rollback(cache.remove)
     forward = Override(module, "forward", cache._forward)
     # Trainers read the signature, to choose the columns of a data set, and exporters the code.
     with contextlib.suppress(ValueError, AttributeError):
         vars(forward)["__signature__"] = inspect.signature(module.forward)
         vars(forward)["__code__"] = module.forward.__code__
     for override in (forward, Override(module, REPLICATE, _replicate)):
-        override.install(module)
         on_remove(cache, _uninstall, override, weakref.ref(module))
+        override.install(module)
     return cache
 
 
@@ -118,8 +121,8 @@ class OutputCache(Handle):
         return f"<cache of {self._name}: {self.hits:,} hits, {self.misses:,} misses>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A model may keep its handle. A copy of it has no cache, so its handle does nothing."""
-        return Handle, (), {"hits": 0, "misses": 0}
+        """The idle handle of a copied model has these counts too."""
+        return *super().__reduce__(), {"hits": 0, "misses": 0}
 
     def _stop(self) -> None:
         self._is_on = False

@@ -4,6 +4,7 @@ When FSDP2, `to_empty` or `assign=True` replaces a parameter, it carries the fla
 and tells nobody. So an owner looks for that before its forward pass, and all owners before a step.
 """
 
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, ref
 
@@ -32,9 +33,12 @@ _seen: WeakKeyDictionary[Optimizer, list[int]] = WeakKeyDictionary()
 class Watcher:
     """An owner's forward pre-hook."""
 
-    def __init__(self, owner: nn.Module) -> None:
-        self._owner = ref(owner)
-        _owners.add(owner)
+    def __init__(self, owner: nn.Module | None) -> None:
+        """The owner is None in a copy of a shallow copy whose original has been freed."""
+        self._owner: Callable[[], nn.Module | None] = (
+            (lambda: None) if owner is None else ref(owner)
+        )
+        _owners.update([] if owner is None else [owner])
         _seen.clear()
         keep_global_hook("submodule", _warn_of_new_layer)
 
@@ -98,7 +102,7 @@ def _check_parameters(owner: nn.Module) -> None:
 
 def _warn_of_new_layer(parent: nn.Module, name: str, new: nn.Module | None) -> None:
     """A layer that is replaced takes its frozen entries with it, since it keeps the records."""
-    old = own_modules(parent).get(name)
+    old = None if torch.compiler.is_compiling() else own_modules(parent).get(name)
     if old is None or new is None or old is new or not _owners:
         return
     in_part = {path for path, param in old.named_parameters() if cells_of(param)}

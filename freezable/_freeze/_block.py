@@ -155,8 +155,11 @@ class FrozenBlock(Generic[T]):
 
 
 def _close(blocks: Sequence["_FlagBlock | TracedBlock"]) -> None:
-    for block in blocks[::-1]:
-        block.close()
+    if blocks:
+        try:
+            blocks[-1].close()
+        finally:  # a module's own `train` may raise
+            _close(blocks[:-1])
 
 
 class _FlagBlock(Block):

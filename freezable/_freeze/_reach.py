@@ -23,7 +23,7 @@ class Reach:
 
     @cached_property
     def _submodules(self) -> dict[object, nn.Module]:
-        """Those that a call was ever made on, by token."""
+        """Those that have freezes of their own, by token."""
         return tokens(self._tree.modules[1:])
 
     @cached_property

@@ -23,7 +23,10 @@ class Target(NamedTuple):
     in_eval: Selection | None = None
 
     def silence_doubts(self) -> None:
-        """Note the holds that the user has asked for. A selector for "all but" asks for none."""
+        """Note the modules that `eval=` names, so that nothing warns of holding them.
+
+        A selector that picks the root, which is path 0, and leaves some modules out names nothing.
+        """
         if self.in_eval is not None:
             silence(self.picked_for_eval, DOUBTFUL_HOLD)
             matches = self.in_eval.included

@@ -17,7 +17,8 @@ from .._torch._hooks import COMPILER_KEEPS_HOOK_DICTS, hook_entries, pre_hooks
 from ._handle import FIRST_HANDLE_KEY, Handle, key_of, on_remove
 from ._methods import set_override
 
-#: Stored pickles have these keys.
+#: Stored pickles have these keys. If a module with a new one can be scripted, add that to
+#: `_fit_scripting` and `without_hooks` too.
 HOLD_HOOKS, ENTRIES_HOOKS, DDP_HOOKS = -1, -2, -3
 _ALL_DICTS = tuple(hook_entries(print, print, True))
 
@@ -86,7 +87,7 @@ def _fit_scripting(module: nn.Module) -> None:
 
 
 def without_hooks(module: nn.Module, original: Callable[[], Any] | None) -> Any:
-    """Take off the hooks that TorchScript cannot compile. A hold's return at the next `train()`."""
+    """Take off the hooks that TorchScript cannot compile. The next `train()` restores a hold's."""
     remove_hooks(module, HOLD_HOOKS)
     remove_hooks(module, ENTRIES_HOOKS)
     return original() if original else module

@@ -25,6 +25,10 @@ class Handle:
         while self._removals:
             self._removals.pop()()
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """A model may keep its handle. Copies lack the feature, so their handle does nothing."""
+        return Handle, ()
+
     def __enter__(self) -> Self:
         return self
 

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import fx, nn
 
 _REDUCE = "__reduce_ex__"
 #: Every name that an override has had.
@@ -60,12 +60,15 @@ class Override:
             return
         attributes[name] = self
         if _REDUCE not in attributes:
-            attributes[_REDUCE] = self._copier or self._new_copier(module)
+            if copier := self._copier or self._new_copier(module):
+                attributes[_REDUCE] = copier
         elif type(attributes[_REDUCE]) is _Copier:
             attributes[_REDUCE].is_shared = True
 
-    def _new_copier(self, module: nn.Module) -> "_Copier":
-        self._copier = _Copier(module)
+    def _new_copier(self, module: nn.Module) -> "_Copier | None":
+        """A class whose own `__copy__` may hand the copier on to a copy gets none."""
+        may_hand_on = hasattr(type(module), "__copy__") and not isinstance(module, fx.GraphModule)
+        self._copier = None if may_hand_on else _Copier(module)
         return self._copier
 
     def remove(self, module: nn.Module) -> None:
@@ -75,8 +78,9 @@ class Override:
             for above in stack_of(current):
                 if above.shadowed is self:
                     above.shadowed, self.shadowed = self.shadowed, None
-            return
-        if self.shadowed is None:
+            if type(attributes.get(_REDUCE)) is _Copier:
+                attributes[_REDUCE].is_shared = True
+        elif self.shadowed is None:
             del attributes[name]
         else:
             attributes[name], self.shadowed = self.shadowed, None
@@ -102,8 +106,8 @@ class Override:
 
     def watch_copies(self, module: nn.Module) -> None:
         """Do the part of `install` that is left when a copy or a pickle brings this override."""
-        if type(module).__reduce__ is object.__reduce__:
-            vars(module).setdefault(_REDUCE, self._new_copier(module)).is_shared = True
+        if type(module).__reduce__ is object.__reduce__ and (copier := self._new_copier(module)):
+            vars(module).setdefault(_REDUCE, copier).is_shared = True
 
 
 def stack_of(method: object) -> list[Override]:
@@ -141,7 +145,8 @@ def when_filled(module: nn.Module, callback: Callable[[nn.Module], None]) -> Non
         original(state)
         callback(module)
 
-    Override(module, "__setstate__", fill).install(module)  # both look it up on the instance
+    # Both copy and pickle look this method up on the instance.
+    Override(module, "__setstate__", fill).install(module)
 
 
 def _has_overrides(attributes: dict[str, Any]) -> bool:
@@ -149,9 +154,10 @@ def _has_overrides(attributes: dict[str, Any]) -> bool:
 
 
 class _Copier:
-    """A module's `__reduce_ex__` while it has overrides, which would otherwise act on the original.
+    """A module's `__reduce_ex__` while it has overrides. Copy and pickle look for it there.
 
-    Both copy and pickle look that method up on the instance.
+    It leaves out the overrides that are not stored. It also gives a shallow copy overrides of its
+    own, since the ones in the copied `__dict__` would act on the original module.
     """
 
     __slots__ = ("is_shared", "ref")
@@ -166,6 +172,8 @@ class _Copier:
         make, args, *rest = module.__class__.__reduce_ex__(module, protocol)
         if rest and isinstance(rest[0], dict):
             rest[0] = _stored_attributes(rest[0])
+        if args and isinstance(args[0], dict):  # an fx module passes its attributes here
+            args = (_stored_attributes(args[0]), *args[1:])
         return __newobj__ if make is vars(copyreg)["__newobj__"] else make, args, *rest
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -186,7 +194,10 @@ def _stored_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
 
 
 def __newobj__(cls: Any, *args: object) -> Any:
-    """Make an empty copy. Pickle has an instruction for any function of this name, and skips it."""
+    """Make the empty module that `copy` then fills.
+
+    Pickle writes its NEWOBJ instruction for any function of this name, so no pickle refers to it.
+    """
     twin = cls.__new__(cls, *args)
     when_filled(twin, _take_over_overrides)
     return twin

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._activations import leaves_behind
 from .._model._checksum import checksums
 from .._model._random import random_state
 from .._model._tree import Tree
@@ -54,12 +55,19 @@ class Rerun:
         with torch.autocast(call.device.type, call.autocast, enabled, cache_enabled=False):
             result = self._twin.forward(*args, **kwargs)
         kept = [t for t in reachable_tensors(self._twin) if t.requires_grad and t.numel() == 1]
-        return reachable_tensors([result, kept])
+        outputs = reachable_tensors([result, kept])
+        # T5 marks a constant as requiring a gradient, which is no loss if eval mode does not.
+        return [t if _depends_on(t, call.inputs) else t.detach() for t in outputs]
 
     def state(self) -> object:
         """A value that changes when a random number is drawn, or the copy's tensors are written."""
         named = [*self._twin.named_parameters(), *self._twin.named_buffers()]
         return checksums(named), random_state([self._call.device])
+
+
+def _depends_on(tensor: Tensor, inputs: list[Tensor]) -> bool:
+    leaves = leaves_behind([tensor])
+    return any(leaf is given for leaf in leaves for given in inputs)
 
 
 def _clone(tensor: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch import nn
 
 from .._errors import FreezableError, silence, was_warned
 from .._hooks._global import keep_global_hook
-from .._hooks._methods import stack_of, when_filled
+from .._hooks._methods import Override, stack_of, when_filled
 from .._model._tree import Tree, own_buffers, own_modules, own_parameters
 from .._state._grad_map import NOTHING, PICKLE_VERSION, check_pickle_version, find_records
 from .._state._hold import HOLD, Hold, Holds, hold_of, is_held, spare_holds, store_holds
@@ -46,13 +46,16 @@ class Guard(Hold):
                 "This part of a frozen model was freed before its train() could run. Assign the "
                 "part to a variable first."
             )
-        return _train(module, None, args, kwargs)
+        # If the user has wrapped us, the instance's `train` would only lead back here.
+        is_wrapped = not isinstance(module.__dict__.get("train"), Override)
+        return _train(module, self.original(module) if is_wrapped else None, args, kwargs)
 
     # Copies and pickles get the state that applies once all blocks have ended.
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         module = self.ref()
-        if module is None or not (self.claims or self.watching or self.mode is not None):
+        is_in_use = self.claims or self.watching or self.mode is not None
+        if module is None or not (is_in_use or self in stack_of(vars(module).get("train"))):
             return NOTHING
         claims = [tuple(claim) for claim in self.claims]
         # Stored pickles rely on this order.
@@ -78,10 +81,11 @@ class Guard(Hold):
         return twin
 
     def copy_to(self, twin: nn.Module) -> None:
+        share_token(self.ref(), twin)
         hold = _new_hold(twin, self)
         hold.keep_alive = twin if hold.lasting or hold.watching else None
         hold.install(twin)
-        if not hold.lasting:  # the two share their hooks, which therefore end with the block
+        if not hold.lasting:  # the copy is in no block; its hooks are the original's, so they stay
             hold._end(twin)
 
     def _fill(self, state: tuple[Any, ...]) -> Any:
@@ -204,7 +208,7 @@ def gate(cls: Any) -> None:
 def _train(
     module: nn.Module, rest: Callable[..., Any] | None, args: tuple[Any, ...], kwargs: Any
 ) -> Any:
-    """Answer a call of `module.train`. `rest` is the method behind a gate."""
+    """Answer a call of `module.train`. `rest` is the method to go on with, if not `own_train`."""
     mode = args[0] if args else kwargs.get("mode", True)
     is_traced = torch.compiler.is_compiling()
     if is_traced and is_held(module):

@@ -69,12 +69,12 @@ def under_the_freeze(
         return method(*args, **kwargs)
     # While peft adds a further adapter, it writes flags only to put back afterwards those that it
     # found. The module that does so may lie above the freeze, where we cannot override it.
-    is_passing = any(known(type(part)).adopts_by == name for part, name in _callers())
-    return _lending_flags(module, lambda: method(*args, **kwargs), is_passing)
+    is_discarded = any(known(type(part)).adopts_by == name for part, name in _callers())
+    return _lending_flags(module, lambda: method(*args, **kwargs), is_discarded)
 
 
-def _lending_flags(module: nn.Module, call: Callable[[], Any], is_passing: bool) -> Any:
-    """Show a call the flags without the freezes. Unless `is_passing`, keep what it writes."""
+def _lending_flags(module: nn.Module, call: Callable[[], Any], is_discarded: bool) -> Any:
+    """Show a call the flags without the freezes. Unless `is_discarded`, keep what it writes."""
     tree, outer = Tree(module), _flags_are_lent.get()
     frozen = {param: (record, param.requires_grad) for param, record in _frozen_in(tree).items()}
     try:
@@ -87,7 +87,7 @@ def _lending_flags(module: nn.Module, call: Callable[[], Any], is_passing: bool)
         with LOCK:
             for param, (record, on_by_hand) in frozen.items():
                 written, param.requires_grad = param.requires_grad, on_by_hand
-                if not on_by_hand and not is_passing:
+                if not on_by_hand and not is_discarded:
                     record.set_unfrozen_flag(param, written)
         notify(Change(tree))
 
@@ -140,7 +140,7 @@ def _prepare_adoption(parent: nn.Module, name: str, child: nn.Module | None) -> 
 
 
 def _adopt(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """`under_the_freeze`, for one call. A later `unfreeze` of the inner model would not see it."""
+    """`under_the_freeze` for one call, since `unfreeze` on the inner model could not remove it."""
     for override in stack_of(vars(module).get(known(type(module)).adopts_by)):
         override.remove(module)
-    return _lending_flags(module, lambda: method(*args, **kwargs), is_passing=False)
+    return _lending_flags(module, lambda: method(*args, **kwargs), is_discarded=False)

@@ -38,7 +38,8 @@ def how_to_spare(paths: Paths, callers: Mapping[nn.Module, nn.Module]) -> str:
         advice.append(f"eval={pattern!r} to the call on {where}")
     return (
         "To leave just the module's own mode alone, with everything under it still held, pass "
-        f"{', and '.join(advice)}. If eval= has such a pattern already, add these names to it."
+        f"{', and '.join(advice)}. A schedule or a callback takes eval= too. If eval= has such a "
+        "pattern already, add these names to it."
     )
 
 

@@ -71,7 +71,7 @@ def _switch_own(module: nn.Module, hold: Hold, mode: bool, is_change: bool) -> N
 
 
 def _call_pending_train(module: nn.Module, hold: Hold) -> None:
-    """One thread at a time calls a module's `train`, and it also makes the calls that come up."""
+    """Call a module's own `train`. If another thread is in that call, leave the next to it."""
     is_mine = False
     try:
         while True:

@@ -60,6 +60,7 @@ def _restore_modes(
     tree: Tree, recorded: Recorded, holds: Holds, saved: list[Any], wrappers: dict[nn.Module, bool]
 ) -> None:
     lasting, modes = set(), dict(wrappers)
+    were_held = {module for module, state in zip(holds, saved) if state[3] is not None}
     with LOCK:
         for (module, hold), state in zip(holds.items(), saved):
             hold.claims, hold.stats, was_lasting, mode, _, training = state
@@ -69,7 +70,9 @@ def _restore_modes(
             if hold.mode is not None:
                 hold.mode = modes[module]
         _mark_lasting(tree, recorded, holds, lasting)
-        switch(tree, holds, _with_blocks(tree, recorded, holds, lasting))
+        # Another thread's block may have begun or ended meanwhile. Nothing else is held anew.
+        held = _with_blocks(tree, recorded, holds, lasting)
+        switch(tree, holds, {m for m in held if m in were_held or holds[m].mode is not None})
         for (module, hold), state in zip(holds.items(), saved):
             hold.requested = state[4]
             if hold.mode is not None or hold.watching:
@@ -158,7 +161,7 @@ def _mark_lasting(tree: Tree, recorded: Recorded, holds: Holds, lasting: set[nn.
         if module in in_freezable or not (hold.lasting or hold.watching):
             hold.keep_alive = module if hold.watching else None
         elif not (was_lasting and tree.root in lasting):
-            # Otherwise a held `FreezableModule` may lie above this tree, so it is left as it is.
+            # In the case that this skips, a held `FreezableModule` may lie above the tree.
             hold.keep_alive = module
         if hold.watching:
             hold.install(module)

@@ -65,8 +65,9 @@ def steps_like(optimizer: Optimizer, *classes: type[Optimizer]) -> bool:
 
 
 class Planner(NamedTuple):
-    #: Asked before each step of every other optimizer in the process, so it has to be quick.
-    concerns: Callable[[Optimizer], bool]
+    #: Its result counts as true or false. It is asked before each step of every other optimizer in
+    #: the process, so it has to be quick.
+    concerns: Callable[[Optimizer], object]
     plan: Callable[[Step], None]
 
 

@@ -67,4 +67,4 @@ def _convert(step: Step) -> None:
         _note_dtypes(step.optimizer)
 
 
-add_planner(Planner(lambda optimizer: bool(_outdated(optimizer)), _convert))
+add_planner(Planner(_outdated, _convert))

@@ -40,8 +40,8 @@ class GradMap:
     __slots__ = ("is_permanent", "params", "records", "ref")
 
     def __init__(self, params: dict[str, Any]) -> None:
-        #: The module's own dict of parameters, which is all that a pickle knows of the module. A
-        #: map that was not unpickled finds that dict through `ref`, as a spare one has to.
+        #: In a map that has just been unpickled, the module's dict of parameters. Other maps reach
+        #: that dict through the weak `ref`, so that a spare map keeps nothing alive.
         self.params = params
         #: Whether the map stays on its module when nothing is frozen, as in a `FreezableModule`.
         self.is_permanent = False
@@ -96,12 +96,16 @@ def find_records(tree: Tree) -> Recorded | None:
 
     Returns None while `functional_call` has put other tensors in the parameters' places.
     """
-    recorded, latest, records = [], None, {}
-    spare = {} if id(tree.root) in _permanent else _spare  # a spare there has to be put back
+    recorded: list[tuple[nn.Module, nn.Parameter, Record]] = []
+    records: dict[str, Record] = {}
+    latest = None
+    # In a `FreezableModule` a spare map counts as missing, so that it is made permanent.
+    spare = {} if id(tree.root) in _permanent else _spare
     for owner, name, param in tree.slots:
         if owner is not latest:
             grad_map, latest = spare.get(id(owner)) or owner.__dict__.get(_MAP), owner
-            records = grad_map.records if type(grad_map) is GradMap else {}
+            is_known = type(grad_map) is GradMap and grad_map.ref() is not None  # not just copied
+            records = grad_map.records if is_known and grad_map else {}
         record = record_of(param)
         if record is None or record is not records.get(name):
             return _make_records(tree)
@@ -172,6 +176,8 @@ def _make_records(tree: Tree) -> Recorded | None:
         record = record_of(param) or attach(param, _inherit(param, predecessors[param]))
         for module, key in _places(tree, owner, name):
             grad_map = _map_of(module) or _new_spare(module)
+            if grad_map.ref() is None:
+                grad_map.ref, grad_map.params = _spare.reference(module), {}
             grad_map.records[key] = record
             if id(tree.root) in _permanent:
                 grad_map.is_permanent = True

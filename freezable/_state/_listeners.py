@@ -20,7 +20,7 @@ class Change(NamedTuple):
     recorded: Recorded = ()
     #: For each of those, the lasting flag before the change. Empty after a rollback.
     before: Sequence[bool] = ()
-    #: Whether nothing will train under these flags, because a stage is to replace them first.
+    #: Whether nothing will train under these flags. A schedule sets such flags to check its stages.
     is_passing: bool = False
 
     def switched(self) -> dict[nn.Parameter, bool]:
@@ -41,7 +41,8 @@ _in_passing = ContextVar("in_passing", default=False)
 def listener(function: Listener) -> Listener:
     """Call a function after each change, without the lock. If it raises, the change is undone.
 
-    It hears of every model, so it has to return at once for those that do not concern it.
+    `on_rollback` can be used if `change.before` is set; other changes may be in no transaction. A
+    listener hears of every model, so it has to return at once for those that do not concern it.
     """
     _listeners.append(function)
     return function

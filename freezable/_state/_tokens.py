@@ -23,15 +23,18 @@ class Token:
 class Mark:
     """The attribute by which a module knows its token. It removes itself when that is freed."""
 
-    def __init__(self, module: nn.Module, token: Token) -> None:
-        self.module = weakref.ref(module)
+    def __init__(self, module: nn.Module | None, token: Token) -> None:
+        """The module is None in a copy of a shallow copy whose original has been freed."""
+        self.module: Callable[[], object] = (
+            (lambda: None) if module is None else weakref.ref(module)
+        )
         self.token = weakref.ref(token, functools.partial(_remove_mark, self.module))
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = (self.module(), self.token())
-        return NOTHING if None in state else (object.__new__, (Mark,), state)
+        return NOTHING if state[1] is None else (object.__new__, (Mark,), state)
 
-    def __setstate__(self, state: tuple[nn.Module, Token]) -> None:
+    def __setstate__(self, state: tuple[nn.Module | None, Token]) -> None:
         Mark.__init__(self, *state)
 
 

@@ -27,7 +27,7 @@ class _Transaction:
         self.later: deque[Callable[[], object]] = deque()
 
     def roll_back(self) -> None:
-        """What an undo leaves for later runs too. Its errors must not hide the first one."""
+        """An undo may use `afterwards` too. Errors from that must not hide the first error."""
         self.later.clear()
         while self.undo:
             self.undo.pop()()

@@ -10,7 +10,7 @@ from .._distributed import check_whole
 from .._errors import FreezableError, closest, listing, warn
 from .._model._paths import Paths
 from .._model._tree import Tree
-from .._precision import prepare_to_load
+from .._precision import HALF, fits, prepare_to_load
 from .._select import Selection, Selector, parse
 from .._state._transaction import afterwards, transaction
 from .._torch._loading import run_load_post_hooks
@@ -130,6 +130,8 @@ def load_weights(
     with torch.no_grad():
         plan, dropped = check()
         prepare_to_load(tree, plan.copies)
+        if base:
+            _warn_of_rounding(plan, paths)
         for target, value in plan.copies:
             if nn.parameter.is_lazy(target):
                 target.materialize(value.shape)
@@ -167,6 +169,20 @@ def _report_omitted(plan: Plan, base: BaseCheck, weights: Weights) -> None:
             f"The changes were saved on a base with other values in {listing(base.excused)}. "
             "They keep the model's values, as allow_missing= permits, so this is not the model "
             "that was saved. Load that base first, or skip them with exclude=.",
+        )
+
+
+def _warn_of_rounding(plan: Plan, paths: Paths) -> None:
+    """What training has changed is often too small for half precision to keep."""
+    if rounded := [
+        paths.name_of(target)
+        for target, value in plan.copies
+        if target.dtype in HALF and value.dtype == torch.float32 and not fits(value, target.dtype)
+    ]:
+        warn(
+            f"The changes have {listing(dict.fromkeys(rounded))} in float32, and the model has "
+            "them in half precision, so most of what they have learned may round away. To keep it, "
+            "freeze the model as it was trained and call upcast_trainable(model) before loading."
         )
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
+import torch
 from torch import nn
 
 from .._errors import FreezableError, listing, warn_once
@@ -49,7 +50,7 @@ def _look_for_models() -> None:
 
 
 def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if issubclass(type(parent), _classes()):
+    if not torch.compiler.is_compiling() and issubclass(type(parent), _classes()):
         _candidates.add(parent)
 
 

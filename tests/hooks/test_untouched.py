@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import gc
 import io
+import itertools
 import pickle
 import sys
 import warnings
@@ -11,7 +13,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support.models import Net, copiers, observe
+from support.models import Net, copiers, interrupted, observe
 from torch import nn
 
 import freezable
@@ -173,3 +175,69 @@ def test_verify_keeps_the_filters_that_are_added_inside_it(model):
     with freezable.verify(model.freeze()):
         warnings.filterwarnings("ignore", "mine")
     assert (warnings.filters[0][1].pattern, warnings.filters[1:]) == ("mine", before)
+
+
+class CopiesItself(nn.Linear):
+    def __copy__(self):
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+
+def test_a_copy_by_a_modules_own_means_is_what_gets_copied_next():
+    twin = copy.copy(original := freeze(CopiesItself(1, 1)))
+    original.tag, twin.tag = "original", "twin"
+    assert copy.deepcopy(twin).tag == "twin"
+
+
+@pytest.mark.parametrize("rows", [(), ["weight[:1]"]])
+@pytest.mark.parametrize("eval", [True, False])
+def test_a_shallow_copy_outlives_its_original(rows, eval):
+    twin = copy.copy(freeze(nn.Linear(2, 2), *rows, eval=eval))
+    gc.collect()
+    parent = nn.Sequential(copy.deepcopy(twin))
+    with pytest.raises(FreezableError, match="was called on '0' directly"):
+        unfreeze(parent)
+
+
+def test_copies_of_a_parametrized_module():
+    model = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
+    with as_frozen(model):
+        twin = copy.deepcopy(model)
+    assert not copy.deepcopy(twin).eval().training
+    twin = unfreeze(copy.deepcopy(freeze(model)))
+    nn.utils.parametrize.remove_parametrizations(twin, "weight")
+    assert freezable.freeze_state(twin)["parameters"]["weight"]["freezes"] == []
+
+
+FEATURES = [freezable.trim_activations, freezable.upcast_trainable, freezable.cache_outputs]
+
+
+@copiers
+@pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.parametrize("convert", [lambda m: m, torch.fx.symbolic_trace])
+def test_the_handle_in_a_copy_leaves_the_original_alone(feature, clone, convert):
+    model = convert(nn.Sequential(nn.Linear(2, 2)).bfloat16())
+    model.handle = feature(model)
+    before = attributes(model), next(model.parameters()).dtype
+    getattr(clone(model), "handle", contextlib.nullcontext()).__exit__(None, None, None)
+    assert (attributes(model), next(model.parameters()).dtype) == before
+
+
+@pytest.mark.parametrize("feature", [freezable.trim_activations, freezable.cache_outputs])
+def test_a_ctrl_c_as_a_feature_begins_leaves_nothing(feature):
+    model, handles = layers(), []
+    for at in itertools.count():
+        if not interrupted(lambda: handles.append(feature(model)), at):
+            break
+        assert attributes(model) == attributes(layers())
+    assert at > 10
+
+
+def test_a_train_that_the_user_has_wrapped():
+    model = freeze(layers())
+    ours = model.train
+    model.train = lambda mode=True: ours(mode)
+    assert not unfreeze(model).eval().training
+    del model.train
+    assert attributes(model) == attributes(layers())

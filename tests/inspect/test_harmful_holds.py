@@ -55,7 +55,7 @@ def around(mid):
 
 
 def step(model):
-    outputs = _duplicate.tensors_in(model(torch.randn(6, 4)))
+    outputs = _duplicate.reachable_tensors(model(torch.randn(6, 4)))
     sum(t.sum() for t in [*outputs, *model.first.parameters()] if t.requires_grad).backward()
 
 

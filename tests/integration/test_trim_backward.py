@@ -8,6 +8,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+import transformers
 import transformers as hf
 from support.architectures import BUILDERS
 from support.scripts import run_example
@@ -26,6 +27,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrappers
 from torch.utils.checkpoint import checkpoint
 
+import freezable
 from freezable import FreezableError, FreezableWarning, as_frozen, train_only, verify
 from freezable.transformers import FreezeCallback, trim_backward
 
@@ -338,3 +340,14 @@ def test_compiled(whole, reentrant):
 @pytest.mark.slow
 def test_benchmark_runs():
     assert run_example("benchmarks/backward.py", "1", "quick").count("bit-identical") == 4
+
+
+def test_verify_does_not_take_the_marks_of_t5_for_a_harmful_hold():
+    sizes = {"vocab_size": 20, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 2, "num_heads": 2}
+    config = transformers.T5Config(dropout_rate=0.0, decoder_start_token_id=0, **sizes)
+    model, ids = transformers.T5ForConditionalGeneration(config).train(), torch.tensor([[3, 4, 1]])
+    model.activation_checkpointing_enable()
+    freezable.train_only(model, "encoder.block[-1]")
+    with trim_backward(model), freezable.verify(model):  # a warning would be an error here
+        model(ids, labels=ids, use_cache=False).loss.backward()
+    assert all(p.grad is not None for p in model.encoder.block[-1].parameters())

@@ -12,7 +12,16 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.models import Doubling, Net, both_kinds, container, interrupted, observe, plain_net
+from support.models import (
+    Doubling,
+    Net,
+    both_kinds,
+    container,
+    interrupted,
+    observe,
+    plain_net,
+    refused,
+)
 from torch import nn
 
 import freezable
@@ -191,3 +200,20 @@ def test_threads_share_a_module_that_has_its_own_train():
                 assert (observe(model)[1], model.own.factor) == (set(), 1.0)
     finally:
         sys.setswitchinterval(interval)
+
+
+def test_a_refusal_in_a_block_does_not_hold_the_other_owner_of_a_tie():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model[1].weight = model[0].weight
+    freeze(model[1], "bias")
+    with as_frozen(model[0]), refused(model, "nothing to undo"):
+        unfreeze(model, "0.bias")
+
+
+def test_every_block_of_a_list_ends_though_each_train_raises():
+    models = [Refusing(1, 1) for _ in range(3)]
+    for model in models:
+        model.refuses = True
+    with pytest.raises(NotImplementedError), as_frozen(models):
+        pass
+    assert [freezable.num_frozen(model) for model in models] == [0, 0, 0]

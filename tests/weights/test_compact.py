@@ -196,7 +196,8 @@ def test_allow_missing_turns_a_difference_into_a_warning_but_not_in_rows(changes
 
 
 def test_another_dtype_passes_or_is_named(changes):
-    load_weights(model := language_model(12).bfloat16(), changes)
+    with pytest.warns(freezable.FreezableWarning, match="may round away"):
+        load_weights(model := language_model(12).bfloat16(), changes)
     assert_equal(weights(model), weights(tuned().bfloat16()))
     base = nn.Linear(4, 4)
     rounded = copy.deepcopy(base).bfloat16()
@@ -378,3 +379,15 @@ def test_a_damaged_file_loads_exactly_or_not_at_all(changes, tmp_path, kind):
             assert fingerprint(model) == expected
     assert len(messages) > 50
     assert [message for message in messages if "damaged-" not in message] == []
+
+
+def test_changes_that_half_precision_would_round_warn():
+    base = nn.Linear(4, 4).bfloat16()
+    model, upcast = (freezable.train_only(copy.deepcopy(base), "bias") for _ in range(2))
+    freezable.upcast_trainable(model), freezable.upcast_trainable(upcast)
+    model.bias.data += 1e-6
+    changes = freezable.changed_state_dict(model, base, compact=True)
+    with pytest.warns(freezable.FreezableWarning, match="'bias' in float32.*upcast_trainable"):
+        freezable.load_weights(base, changes)
+    freezable.load_weights(upcast, changes)
+    assert torch.equal(upcast.bias, model.bias)
