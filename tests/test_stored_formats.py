@@ -184,7 +184,7 @@ def test_held_statistics_and_the_hooks_of_holds():
         assert freezable.unfreeze_stats(model).norm.training
 
 
-RELEASES = ["0.2", "today"]
+RELEASES = ["0.2", "0.3", "today"]
 
 
 def everything(release):

@@ -28,13 +28,13 @@ Plain, Freezable = define(nn.Module), define(freezable.FreezableModule)
 plain, ours, foreign = Plain(), Freezable(), Plain()
 
 
-def by_hand():
-    flags = {name: p.requires_grad for name, p in plain.named_parameters()}
-    plain.requires_grad_(False)
-    plain.eval()
-    for name, p in plain.named_parameters():
+def by_hand(model=plain):
+    flags = {name: p.requires_grad for name, p in model.named_parameters()}
+    model.requires_grad_(False)
+    model.eval()
+    for name, p in model.named_parameters():
         p.requires_grad = flags[name]
-    plain.train()
+    model.train()
 
 
 def block(model):
@@ -55,6 +55,8 @@ def bare_writes():
 
 compare("as_frozen(), FreezableModule", by_hand, lambda: block(ours), ROUNDS)
 compare("as_frozen(), plain module", by_hand, lambda: block(foreign), ROUNDS)
+small = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 1))
+compare("as_frozen(), 4 tensors", lambda: by_hand(small), lambda: block(small), 10 * ROUNDS)
 compare("  the floor: bare writes to prepared lists", by_hand, bare_writes, ROUNDS)
 compare("freeze() and unfreeze()", by_hand, lambda: ours.freeze().unfreeze(), ROUNDS)
 try:

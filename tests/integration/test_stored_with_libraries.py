@@ -12,7 +12,7 @@ from support.staged_runs import Task, fit
 import freezable
 
 
-@pytest.fixture(params=["0.2", "today"])
+@pytest.fixture(params=["0.2", "0.3", "today"])
 def stored(request):
     if request.param == "today":
         return pickle.loads(pickle.dumps(picklable.with_libraries()))
