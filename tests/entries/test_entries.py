@@ -1,9 +1,9 @@
 """Picking, stacking and keeping entries. Optimizers are in `test_entries_training.py`."""
 
 import copy
+import cProfile
 import json
 import pickle
-import time
 import weakref
 
 import pytest
@@ -453,15 +453,15 @@ def test_replacing_a_layer_warns_if_that_loses_its_entries():
     ("shape", "pick"), [((800, 2), lambda i: 2 * i), ((2, 400), lambda i: (0, i))]
 )
 def test_many_indexes_take_linear_time(shape, pick):
-    def seconds(count):
+    def calls(count):
         model, picks = box(shape), [entries("w", pick(i)) for i in range(count)]
-        start = time.process_time()
-        frozen = freezable.num_frozen(freeze(model, picks))
-        assert frozen == count * model.w[pick(0)].numel()
-        assert freezable.num_frozen(unfreeze(model, picks)) == 0
-        return time.process_time() - start
+        with cProfile.Profile() as profile:
+            frozen = freezable.num_frozen(freeze(model, picks))
+            assert frozen == count * model.w[pick(0)].numel()
+            assert freezable.num_frozen(unfreeze(model, picks)) == 0
+        return sum(entry.callcount for entry in profile.getstats())
 
-    assert seconds(400) < 30 * max(seconds(40), 0.01)
+    assert calls(400) < 11 * calls(40)
 
 
 def test_a_freeze_state_replaces_entries_and_needs_their_shape():
