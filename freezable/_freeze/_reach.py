@@ -47,8 +47,9 @@ class Reach:
 
     def next_undo(self, stack: Sequence[Freeze | Claim], target: object) -> int | None:
         """The latest entry that is this module's own, else the latest other one within reach."""
-        other = None
-        for position in range(len(stack) - 1, -1, -1):
+        other, position = None, len(stack)
+        while position:
+            position -= 1
             if stack[position].by is self._token:
                 return position
             if other is None and self.may_undo(stack[position], target):

@@ -128,11 +128,13 @@ def without_overrides(method: object) -> Any:
 
 def set_override(module: nn.Module, name: str, function: Callable[..., Any], on: bool) -> None:
     """Add or remove a stored override. If the module is as wanted already, do nothing."""
-    found = [o for o in stack_of(vars(module).get(name)) if o.function is function]
-    if on and not found:
+    for override in stack_of(module.__dict__.get(name)):
+        if override.function is function:
+            if not on:
+                override.remove(module)
+            return
+    if on:
         Override(module, name, function, stored=True).install(module)
-    elif found and not on:
-        found[0].remove(module)
 
 
 def when_filled(module: nn.Module, callback: Callable[[nn.Module], None]) -> None:
@@ -150,7 +152,10 @@ def when_filled(module: nn.Module, callback: Callable[[nn.Module], None]) -> Non
 
 
 def _has_overrides(attributes: dict[str, Any]) -> bool:
-    return any(isinstance(attributes.get(name), Override) for name in list(_names))
+    for name in attributes.keys() & _names:  # noqa: SIM110, as `any` would take longer
+        if isinstance(attributes[name], Override):
+            return True
+    return False
 
 
 class _Copier:

@@ -133,7 +133,7 @@ def _write_modes(stack: list[nn.Module], seen: set[Any], mode: bool) -> nn.Modul
         else:
             write_flag(module, mode)
         if children := own_modules(module):
-            for child in list(children.values())[::-1]:
+            for child in reversed(children.values()):
                 if child not in seen:
                     seen.add(child)
                     stack.append(child)
