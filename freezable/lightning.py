@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from ._errors import FreezableError, check_type, listing
+from ._hooks._methods import AfterNextCall
 from ._precision import prepare_upcast
 from ._schedule import (
     Driver,
@@ -137,6 +138,8 @@ class FreezeCallback(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         load_all_optimizer_state(trainer.strategy, False)
         self._statistics = copy_statistics(trainer, pl_module)
+        if self._saved:
+            AfterNextCall(pl_module, "on_train_start", self._restore_again).install(pl_module)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._advance(trainer, pl_module)
@@ -170,6 +173,11 @@ class FreezeCallback(Callback):
             schedule = self._driver.schedule if self._driver else None
             restore(module, self._saved, schedule, rank_zero_info)
 
+    def _restore_again(self, module: LightningModule) -> None:
+        """Replace what `on_train_start` has frozen, before any callback acts on the first batch."""
+        if self._saved and self in module.trainer.callbacks:  # type: ignore[attr-defined]
+            self._start(module.trainer, module)
+
     def _apply(self, trainer: Trainer, module: LightningModule) -> None:
         if self._driver:
             position = self._driver.position(trainer.current_epoch, trainer.global_step)
@@ -178,8 +186,8 @@ class FreezeCallback(Callback):
     def _advance(self, trainer: Trainer, module: LightningModule) -> None:
         is_first = self._is_starting
         if is_first:
-            # Once more, or what the module has frozen in `on_train_start` would stack on top.
-            self._start(trainer, module)
+            if not self._saved:  # the module may have frozen something in `on_train_start`
+                self._start(trainer, module)
             self._saved, self._is_starting = None, False
         if self._driver:
             self._driver.advance(module, trainer.optimizers, *progress(trainer))

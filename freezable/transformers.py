@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from . import _activations
-from ._errors import check_type
+from ._errors import check_type, warn
 from ._hooks._handle import Handle
 from ._precision import prepare_upcast
 from ._schedule import (
@@ -22,6 +22,7 @@ from ._select import Selector
 
 with needs_extra("transformers"):
     from transformers import TrainerCallback, TrainerState, logging
+    from transformers.trainer_utils import has_length
 
 __all__ = ["FreezeCallback", "trim_backward"]
 
@@ -109,6 +110,12 @@ class FreezeCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         self._epoch = int(state.epoch or 0)
+        is_counted = has_length(kwargs["train_dataloader"])
+        if state.global_step and self._driver.counts_epochs and not is_counted:
+            warn(
+                "Trainer loses count of the epochs when it resumes on data that has no length, so "
+                "this run may be in another stage than the one that was saved. Use unit='step'."
+            )
         if self._upcast:
             expect_upcast(kwargs["model"], state.global_step > 0)
         self._driver.start(kwargs["model"], [kwargs["optimizer"]])

@@ -110,6 +110,18 @@ class Override:
             vars(module).setdefault(_REDUCE, copier).is_shared = True
 
 
+class AfterNextCall(Override):
+    """Lets one call of the method through, removes itself, and then calls `function(module)`."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = self.ref()
+        original = self.original(module)
+        self.remove(module)
+        result = original(*args, **kwargs)
+        self.function(module)
+        return result
+
+
 def stack_of(method: object) -> list[Override]:
     """The overrides in one entry of a module's `__dict__`, from the outermost inwards."""
     stack = []
@@ -141,14 +153,8 @@ def when_filled(module: nn.Module, callback: Callable[[nn.Module], None]) -> Non
     """Call back once copy or pickle has given a new module its attributes."""
     if "_modules" in vars(module):
         return callback(module)
-
-    def fill(module: nn.Module, original: Callable[[object], None], state: object) -> None:
-        vars(module)["__setstate__"].remove(module)
-        original(state)
-        callback(module)
-
     # Both copy and pickle look this method up on the instance.
-    Override(module, "__setstate__", fill).install(module)
+    AfterNextCall(module, "__setstate__", callback).install(module)
 
 
 def _has_overrides(attributes: dict[str, Any]) -> bool:

@@ -63,8 +63,12 @@ class Driver:
             )
         self._unit, self._log = unit, log
 
+    @property
+    def counts_epochs(self) -> bool:
+        return self._unit == "epoch"
+
     def position(self, epoch: int, step: int) -> int:
-        return epoch if self._unit == "epoch" else step
+        return epoch if self.counts_epochs else step
 
     def before_optimizers(self, module: nn.Module) -> None:
         """Release every stage, since optimizers and DDP take in only what trains."""

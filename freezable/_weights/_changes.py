@@ -75,10 +75,13 @@ def changed_state_dict(
     is_fingerprint = isinstance(base, Mapping) and all(isinstance(v, str) for v in base.values())
     old: Mapping[str, Any] = base if is_fingerprint else _values_of(base, paths)  # type: ignore[assignment]
     _check_apart(paths, old)
-    if old.keys().isdisjoint(state) and (guess := guess_prefix(old, paths)).hits:
+    if old and state and old.keys().isdisjoint(state):
+        guess = guess_prefix(old, paths)
+        hint = f" load_weights may read this base with rename={guess.rename!r}."
         warn(
-            f"The base has none of the model's names, so everything counts as changed. Load it "
-            f"with rename={guess.rename!r}, and take a fingerprint then."
+            "The base has none of the model's names, so everything counts as changed. Take a "
+            "fingerprint of this very model before it trains, after get_peft_model or any other "
+            f"call that renames its parts.{hint if guess.hits else ''}"
         )
     if old and not is_fingerprint:
         tables = never_saved(paths).items()

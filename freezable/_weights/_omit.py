@@ -5,6 +5,7 @@ that has only weights. It always calls the module's own hooks, so those are what
 The user's hooks and other callbacks thus see a whole `state_dict`, when saving and when loading.
 """
 
+import traceback
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import FreezableError
-from .._hooks._methods import Override, stack_of
+from .._hooks._methods import AfterNextCall, Override, stack_of
 from .._model._digest import digest
 from .._model._paths import Paths
 from .._model._tree import Tree
@@ -27,8 +28,8 @@ from ._rows import as_dtype
 
 #: The precisions under which Lightning converts the module, which it does after a restore.
 _CONVERTED = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
-#: Lightning's callbacks that train on trial, and then load a checkpoint of the start.
-_TUNERS = {"LearningRateFinder", "BatchSizeFinder"}
+#: The entries of a checkpoint that hold the module's weights. `WeightAveraging` adds the second.
+_STATES = ("state_dict", "current_model_state")
 #: For each module, the digests that each key had when it was built. They outlast a run, because
 #: a second `fit` starts from trained weights, which no program rebuilds.
 _as_built: WeakKeyDictionary[nn.Module, dict[str, set[str]]] = WeakKeyDictionary()
@@ -37,8 +38,8 @@ _asked: WeakKeyDictionary[nn.Module, tuple[ref[Any], set[str]]] = WeakKeyDiction
 
 
 def check_omit(selector: Selector) -> Selector | None:
-    """The selector, or None if it is empty. A malformed one is refused."""
-    return selector if parse(selector) else None
+    """The selector in a form that can be used again, or None if it is empty."""
+    return parse(selector) or None
 
 
 def set_up_omission(callback: object, selector: Selector, trainer: Any, module: Any) -> None:
@@ -53,15 +54,13 @@ def set_up_omission(callback: object, selector: Selector, trainer: Any, module: 
             Override(module, name, function).install(module)
     dtype, is_fitting = _CONVERTED.get(trainer.precision), trainer.state.fn == "fit"
 
-    def after_building(module: nn.Module, original: Any, *args: Any, **kwargs: Any) -> None:
-        override.remove(module)
-        original(*args, **kwargs)
+    def after_building(module: nn.Module) -> None:
         # A teacher may be built only for training, so only then must each selector match.
         _asked[module] = ref(callback), _note_as_built(module, selector, dtype, is_fitting)
 
     # Lightning calls `configure_model` after `setup`, but only if the module has its own.
     has_own = type(module).configure_model.__qualname__ != "ModelHooks.configure_model"
-    override = Override(module, "configure_model" if has_own else "setup", after_building)
+    override = AfterNextCall(module, "configure_model" if has_own else "setup", after_building)
     vars(override)["__wrapped__"] = getattr(type(module), override.name)  # Lightning checks it
     override.install(module)
 
@@ -85,43 +84,54 @@ def _note_as_built(
 
 def _keys_to_omit(module: Any) -> set[str]:
     asker, picked = _asked.get(module, (lambda: None, set()))
-    trainer = module.trainer
-    classes = {cls.__name__ for callback in trainer.callbacks for cls in type(callback).__mro__}
-    is_on_trial = trainer.global_step == 0 and not classes.isdisjoint(_TUNERS)
-    return picked if asker() in trainer.callbacks and not is_on_trial else set()
+    return picked if asker() in module.trainer.callbacks and not _is_for_tuner() else set()
+
+
+def _is_for_tuner() -> bool:
+    """Lightning's tuners save, train on trial and load again. No hook says who is saving."""
+    return any(".tuner." in f.f_globals.get("__name__", "") for f, _ in traceback.walk_stack(None))
 
 
 def _save(module: Any, original: Callable[[Any], None], checkpoint: dict[str, Any]) -> None:
     original(checkpoint)
-    state, known = checkpoint.get("state_dict", {}), _as_built.get(module, {})
-    picked = _keys_to_omit(module)
-    digests = {key: digest(value) for key, value in state.items() if key in picked and known[key]}
-    unchanged = {key: now for key, now in digests.items() if now in known[key]}
-    if unchanged:
-        writer = Writer()
-        for key, value in state.items():
-            if key in unchanged:
-                writer.omit([key], value, unchanged[key])
-            else:
-                writer.store([key], value)
-        checkpoint["state_dict"] = _like(state, writer.result())
+    picked, known = _keys_to_omit(module), _as_built.get(module, {})
+    for name in _STATES:
+        state = checkpoint.get(name, {})
+        digests = {key: digest(state[key]) for key in state if key in picked and known[key]}
+        if unchanged := {key: now for key, now in digests.items() if now in known[key]}:
+            checkpoint[name] = _without(state, unchanged)
+
+
+def _without(state: dict[str, Any], digests: dict[str, str]) -> dict[str, Any]:
+    writer = Writer()
+    for key, value in state.items():
+        if key in digests:
+            writer.omit([key], value, digests[key])
+        else:
+            writer.store([key], value)
+    return _like(state, writer.result())
 
 
 def _load(module: Any, original: Callable[[Any], None], checkpoint: dict[str, Any]) -> None:
-    if MANIFEST in (state := checkpoint.get("state_dict", {})):
-        path = module.trainer.ckpt_path
-        label = f"'{path}'" if path else "The checkpoint"
-        paths = Paths.of_tree(Tree(module), buffers=True)
-        base = BaseCheck(paths, unpack(state, label), module.state_dict())
-        remedy = (
-            "Build them exactly as in the run that saved it, from the same file or seed. If this "
-            "module has trained them since, pass a newly built one."
-        )
-        if problems := list(base.problems(remedy)):
-            heading = f"{label} was saved with omit=, and does not fit; nothing was loaded."
-            raise FreezableError("\n- ".join([heading, *problems]))
-        checkpoint["state_dict"] = _like(state, base.completed())
+    for name in _STATES:
+        if MANIFEST in checkpoint.get(name, {}):
+            checkpoint[name] = _completed(checkpoint[name], module)
     original(checkpoint)
+
+
+def _completed(state: dict[str, Any], module: Any) -> dict[str, Any]:
+    path = module.trainer.ckpt_path
+    label = f"'{path}'" if path else "The checkpoint"
+    paths = Paths.of_tree(Tree(module), buffers=True)
+    base = BaseCheck(paths, unpack(state, label), module.state_dict())
+    remedy = (
+        "Build them exactly as in the run that saved it, from the same file or seed. If this "
+        "module has trained them since, pass a newly built one."
+    )
+    if problems := list(base.problems(remedy)):
+        heading = f"{label} was saved with omit=, and does not fit; nothing was loaded."
+        raise FreezableError("\n- ".join([heading, *problems]))
+    return _like(state, base.completed())
 
 
 def _like(state: Any, values: dict[str, Any]) -> dict[str, Any]:

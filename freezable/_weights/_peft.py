@@ -18,8 +18,9 @@ from .._errors import FreezableError, listing, warn_once
 from .._hooks._global import keep_global_hook
 from .._hooks._methods import Override, stack_of
 from .._model._paths import Paths
-from .._model._tree import Tree, own_parameters
+from .._model._tree import Tree, own_modules, own_parameters, present
 from .._state._listeners import Change, listener
+from .._state._record import lasting_flag
 from .._state._transaction import on_rollback
 from .._torch._heap import instances_of
 from ._files import read
@@ -31,6 +32,8 @@ _candidates: WeakSet[nn.Module] = WeakSet()
 #: them, in any model, with the names of those parameters.
 _released: WeakKeyDictionary[nn.Module, WeakKeyDictionary[nn.Module, frozenset[str]]]
 _released = WeakKeyDictionary()
+#: The parameters that a passing release has switched on. They count once a stage leaves them on.
+_on_trial: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 
 
 @functools.cache
@@ -65,8 +68,14 @@ def _note_releases(change: Change) -> None:
     if not (change.before and hasattr(sys.modules.get("peft"), "PeftModel")):
         return
     switched = change.switched()
-    slots = [(owner, name) for owner, name, param in change.tree.slots if switched.get(param)]
-    if not slots:
+    slots = [
+        (owner, name)
+        for owner, name, param in change.tree.slots
+        if switched.get(param) or (name in _on_trial.get(owner, ()) and lasting_flag(param))
+    ]
+    for owner, name in slots if change.is_passing else ():
+        _on_trial.setdefault(owner, set()).add(name)
+    if change.is_passing or not slots:
         return
     _look_for_models()
     _candidates.update(filter(_saves_adapters, change.tree.modules))  # copies are not registered
@@ -94,7 +103,7 @@ def _released_base_weights(model: Any) -> list[list[str]]:
         return []
     paths = Paths.of_tree(Tree(model))
     params = {
-        own_parameters(owner).get(name): None
+        present(own_parameters(owner)).get(name): None
         for owner in paths.modules().values()
         for name in sorted(released.get(owner, ()))
     }
@@ -106,12 +115,20 @@ def _released_base_weights(model: Any) -> list[list[str]]:
             paths.names[i].rpartition(".")[2] in model.peft_config
         )
 
-    return [
-        paths.names_of(param)
-        for param in params
-        if param in paths.by_object
-        and not any(is_adapter(i) for at in paths.by_object[param] for i in paths.lineage(at))
-    ]
+    def is_replaced(i: int) -> bool:
+        """Whether this is a module that is not run, since `modules_to_save` has a copy of it."""
+        wrapper: Any = paths.objects[paths.parents[i]]
+        return paths.names[i].endswith(".original_module") and (
+            "modules_to_save" in own_modules(wrapper)
+            and any(name in wrapper.modules_to_save for name in wrapper.active_adapters)
+        )
+
+    def is_base_weight(places: list[int]) -> bool:
+        lineages = [list(paths.lineage(place)) for place in places]
+        is_used = not all(any(map(is_replaced, lineage)) for lineage in lineages)
+        return is_used and not any(is_adapter(i) for lineage in lineages for i in lineage)
+
+    return [paths.names_of(p) for p in params if is_base_weight(paths.by_object.get(p, []))]
 
 
 def _save(model: Any, original: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:

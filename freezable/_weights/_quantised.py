@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import listing
-from .._model._tree import own_parameters
+from .._model._tree import own_parameters, present
 from ._names import parent
 
 _BITSANDBYTES = re.compile(r"weight\..*|SCB|weight_format")
@@ -46,14 +46,14 @@ def without_scales(
         apart = [name for name in scales if (name in loaded) != (codes in loaded)]
         if apart and (codes in loaded or codes in kept):
             yield (
-                f"{codes!r} is quantised, and would be parted from {listing(apart)}. Load all of "
+                f"{codes!r} is quantised, and would not match {listing(apart)}. Load all of "
                 "them into a model that is quantised in the same way, or exclude the layer."
             )
 
 
 def keeps_scales_aside(module: nn.Module) -> bool:
     """Whether this is a layer of bitsandbytes, whose scales are neither parameters nor buffers."""
-    weight = own_parameters(module).get("weight")
+    weight = present(own_parameters(module)).get("weight")
     return type(weight) is not nn.Parameter and (
         hasattr(weight, "quant_state") or hasattr(weight, "SCB")
     )

@@ -357,3 +357,49 @@ def test_the_names_that_a_fabric_wrapper_had_before_still_work():
     assert trainable(freezable.unfreeze(wrapped).module) == ENCODER
     freezable.load_weights(wrapped, before.state_dict())
     assert_equal(weights(model), weights(before._forward_module))
+
+
+class Releases(lightning.Callback):
+    def on_train_batch_start(self, trainer, model, batch, index):
+        if (trainer.current_epoch, index) == (2, 0):
+            model.unfreeze("encoder")
+
+
+@pytest.mark.parametrize("earlier", [Releases, staged])
+def test_a_resume_keeps_what_an_earlier_callback_does_in_the_first_hook(tmp_path, earlier):
+    saving = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)
+    fit(whole := Whole().freeze("encoder"), earlier(), ForLightning(), saving)
+    resumed = Whole().freeze("encoder")
+    fit(resumed, earlier(), ForLightning(), checkpoint=tmp_path / "step=4.ckpt")
+    assert trainable(resumed) == HEAD | ENCODER
+    assert_equal(weights(resumed), weights(whole))
+    assert "on_train_start" not in vars(resumed)
+
+
+def test_a_resume_that_failed_to_start_leaves_the_next_run_alone(checkpoint):
+    class Fails(lightning.Callback):
+        def on_train_start(self, *_):
+            raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        fit(model := Whole(), ForLightning(), Fails(), checkpoint=checkpoint)
+    fit(model.freeze("encoder"), max_epochs=1)
+    assert trainable(model) == HEAD
+
+
+def test_resuming_epochs_on_data_with_no_length_warns(tmp_path):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter([{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 4)
+
+    def train(unit, checkpoint=None):
+        arguments = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1}
+        callback = ForTrainer(LAYERS, unit=unit)
+        trainer = make_trainer(llama(), tmp_path, callback, arguments=arguments)
+        trainer.train_dataset = Stream()
+        trainer.train(checkpoint)
+
+    train("epoch")
+    train("step", tmp_path / "checkpoint-1")
+    with warns_once("loses count of the epochs.*Use unit='step'"):
+        train("epoch", tmp_path / "checkpoint-1")

@@ -246,7 +246,24 @@ def test_beside_weight_averaging(tmp_path):
     run = trainer(tmp_path / "resumed", 2, EMAWeightAveraging())
     run.fit(resumed := Student(), ckpt_path=tmp_path / "epoch=0.ckpt")
     assert MANIFEST in stored(tmp_path / "epoch=0.ckpt")
+    assert set(torch.load(tmp_path / "epoch=0.ckpt")["current_model_state"]) == HEAD
     assert_equal(weights(resumed), weights(whole))
+
+
+def test_the_tuner_gets_a_later_start_back(tmp_path):
+    run = trainer(tmp_path, 2)
+    run.fit(model := Student())
+    before, run.fit_loop.max_epochs = weights(model), 9
+    Tuner(run).lr_find(model, num_training=3, update_attr=False)
+    assert_equal(weights(model), before)
+
+
+def test_a_generator_as_the_selector(tmp_path):
+    trainer(tmp_path, omit=(model := Student()).teacher.parameters()).fit(model)
+    assert set(model.state_dict()) - stored(tmp_path / "epoch=0.ckpt") == {
+        "teacher.weight",
+        "teacher.bias",
+    }
 
 
 def test_the_tuner_gets_its_start_back(tmp_path):

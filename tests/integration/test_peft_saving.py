@@ -138,3 +138,27 @@ def test_compact_changes_keep_what_peft_leaves_out(tmp_path):
         restored := lora(), freezable.changed_state_dict(model, base, compact=True)
     )
     assert freezable.fingerprint(restored) == freezable.fingerprint(model)
+
+
+def test_a_schedule_warns_only_of_the_stages_that_have_begun(tmp_path):
+    schedule = freezable.FreezeSchedule(["*.lora_B", NORM].__getitem__, partial=False)
+    schedule.apply(model := lora(), 0)
+    model.save_pretrained(tmp_path)
+    schedule.apply(resumed := lora(), 1)
+    with pytest.warns(FreezableWarning, match=f"but not '{NORM}', which"):
+        resumed.save_pretrained(tmp_path)
+
+
+def test_the_original_of_a_module_to_save_counts_only_if_it_is_in_use(tmp_path):
+    model = unfreeze(lora(modules_to_save=["lm_head"]), "*.lm_head", partial=False)
+    model.save_pretrained(tmp_path)
+    model.get_input_embeddings().weight = model.lm_head.original_module.weight
+    unfreeze(freezable.freeze(model))
+    with pytest.warns(FreezableWarning, match=r"but not '[\w.]*embed_tokens.weight', which"):
+        model.save_pretrained(tmp_path)
+
+
+def test_a_fingerprint_from_before_the_adapters_warns():
+    base = freezable.fingerprint(model := llama())
+    with pytest.warns(FreezableWarning, match="none of the model's names.*after get_peft_model"):
+        freezable.changed_state_dict(lora(model), base)

@@ -18,6 +18,7 @@ from support.models import (
 )
 from torch import nn
 
+import freezable
 from freezable import FreezableError, LoadReport, freeze, load_weights
 
 
@@ -404,7 +405,16 @@ def test_codes_never_load_without_their_scales():
         (model, {"exclude": "*_scale"}),
         (taller, {"allow_mismatched": "*"}),
     ]:
-        with refused(target, "'layer.weight' is quantised, and would be parted from 'layer.weig"):
+        with refused(target, "'layer.weight' is quantised, and would not match 'layer.weig"):
             load_weights(target, source, **options)
     load_weights(model, source)
     assert model.layer.weight_scale == source.layer.weight_scale
+
+
+@pytest.mark.parametrize("compact", [False, True])
+def test_a_scripted_model(compact):
+    source, model = (nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)) for _ in range(2))
+    base = freezable.fingerprint(model := torch.jit.script(model))
+    changes = freezable.changed_state_dict(source, base, compact=compact)
+    freezable.load_weights(model, changes, allow_missing=() if compact else "*")
+    assert freezable.fingerprint(model) == freezable.fingerprint(source)
