@@ -76,6 +76,9 @@ class Batch:
         ]
         return hashlib.sha256(repr((self.outline, kinds)).encode()).digest()
 
+    def orders(self) -> tuple[tuple[int, ...] | None, ...]:
+        return tuple(map(_order, self.tensors))
+
     def rows(self) -> list[bytes]:
         """The bytes of each sample."""
         parts = [_rows(t, self.size) for t, b in zip(self.tensors, self.is_batched) if b]
@@ -146,11 +149,11 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not is_special
 
 
-def _order(tensor: Tensor) -> list[int] | None:
+def _order(tensor: Tensor) -> tuple[int, ...] | None:
     """How the dimensions lie in memory, if not as usual. A caller's `view` may depend on it."""
     if tensor.is_contiguous() or 0 in tensor.stride():
         return None
-    return sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    return tuple(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
 
 
 def _whole(tensor: Tensor) -> tuple[object, ...]:

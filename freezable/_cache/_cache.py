@@ -18,8 +18,8 @@ from .._state._transaction import on_rollback, transaction
 from .._torch._calls import REPLICATE, is_transformed
 from ._batches import Layout, Uncacheable
 from ._call import Call
-from ._checks import Checks, Mismatch
-from ._identity import Live
+from ._checks import CHANGES_ITSELF, Checks, Mismatch
+from ._identity import InTrainingMode, Live
 from ._payoff import Payoff
 from ._store import MIN_BYTES, Store
 
@@ -138,6 +138,9 @@ class OutputCache(Handle):
         try:
             call = Call(module, original, args, kwargs)
             self._answer(call)
+        except InTrainingMode as mode:
+            if complaint := self._payoff.note_idle(str(mode), self.hits):
+                self._warn("payoff", f"on this {self._name} {complaint}")
         except Live:
             pass
         except Uncacheable as reason:
@@ -196,10 +199,7 @@ class OutputCache(Handle):
         # A module may well fill a table of its own in its first call, or for a longer input.
         self._changes = self._changes + 1 if call.has_changed_the_module() else 0
         if self._changes >= _MAX_CHANGES:
-            raise Uncacheable(
-                "its forward() changes its own attributes or tensors, or a global variable, which "
-                "a hit would not do. Keep counters and results in the caller, or cache a part of it"
-            )
+            raise Uncacheable(CHANGES_ITSELF)
         if self._changes:
             raise Live
         return layout, dict(zip(samples, rows))

@@ -1,5 +1,6 @@
 """One call of a cached module, and computing it under watch for what a hit could not repeat."""
 
+import functools
 import hashlib
 import math
 import time
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 from .._model._random import random_state
+from .._modes import unread_keywords
 from ._batches import Batch, Layout, Uncacheable
 from ._identity import Identity, Live, check_frozen
 
@@ -20,7 +22,9 @@ class Call:
     ) -> None:
         self.start = time.perf_counter()
         check_frozen(module)
-        self._module, self._forward = module, forward
+        unread = {name: kwargs[name] for name in unread_keywords(type(module)) if name in kwargs}
+        kwargs = {name: value for name, value in kwargs.items() if name not in unread}
+        self._module, self._forward = module, functools.partial(forward, **unread)
         self.inputs = inputs = Batch((args, kwargs), "arguments have")
         if any(tensor.requires_grad for tensor in inputs.tensors):
             raise Live
@@ -39,8 +43,9 @@ class Call:
             if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
         }
         self._context = self.owner + self._form + repr(autocast).encode()
-        #: What the calls that one check vouches for have in common.
-        self.combination = (self._context, *self._accelerators)
+        #: What the calls that one check vouches for have in common. The order of an input in memory
+        #: changes no value, but the output follows it.
+        self.combination = (self._context, inputs.orders(), *self._accelerators)
 
         dtypes = {torch.float64, *autocast.values(), *(t.dtype for t in tensors)}
         if self._accelerators:  # they may round float32 to the digits of float16
@@ -68,7 +73,8 @@ class Call:
             self.seconds = time.perf_counter() - start
         if random_state(self._accelerators) != before:
             raise Uncacheable(
-                "it draws random numbers, also in eval mode. Cache the part that draws none"
+                "it draws random numbers in eval mode, or another thread does so meanwhile. Cache "
+                "the part that draws none, or give that thread a generator of its own"
             )
         after = Batch((args, kwargs), "arguments have")
         if after.size == 1 and len(after.tensors) == len(self.inputs.tensors):

@@ -4,10 +4,15 @@ import torch
 
 from ._batches import Layout, Uncacheable
 from ._call import Call
+from ._identity import Live
 from ._store import Entry
 
 #: A check comes with the first call, with this one, and each time that the count has doubled.
 _SECOND_CHECK = 16
+CHANGES_ITSELF = (
+    "its forward() changes its own attributes or tensors, or a global variable, which a hit would "
+    "not do. Keep counters and results in the caller, or cache a part of it"
+)
 
 
 class Mismatch(Exception):
@@ -44,6 +49,11 @@ class Checks:
             unlike = [i for i in rest if call.samples[i] != call.samples[first]]
             probes.update([first, *(unlike or rest)[-1:]])
         pairs = [(self._alone(call, i), fresh[i] if i in fresh else found[i].data) for i in probes]
+        if probes and call.has_changed_the_module():
+            # The whole batch runs again, so that what the module has noted is about that batch.
+            self.obstacle = CHANGES_ITSELF
+            call.outputs.clear()
+            raise Live
         pairs += [(fresh[i], entry.data) for i, entry in found.items() if i in fresh]
         others = [*fresh.values(), *(entry.data for entry in found.values())][:6]
         if not all(self.layout.agree([*pair, *others], call.epsilon) for pair in pairs):

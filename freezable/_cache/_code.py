@@ -5,6 +5,7 @@ import dis
 import functools
 import hashlib
 import inspect
+import numbers
 import os
 import sys
 import types
@@ -12,18 +13,35 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._modes import identifiers
 from ._batches import PLAIN
 
 
 def code_of(function: Any) -> bytes:
     """A hash of a function's code and that of the functions it wraps. Empty for other objects."""
-    if isinstance(function, property):
-        return code_of(function.fget)
-    if isinstance(function, staticmethod | classmethod):
-        return code_of(function.__func__)
-    if not isinstance(function, types.FunctionType):
+    if (function := _function_in(function)) is None:
         return b""
     return hash_code(function.__code__) + code_of(getattr(function, "__wrapped__", None))
+
+
+def _function_in(member: Any) -> Any:
+    """The function of a method or a property, or None for other objects."""
+    if isinstance(member, property):
+        return _function_in(member.fget)
+    if isinstance(member, staticmethod | classmethod):
+        return _function_in(member.__func__)
+    return member if isinstance(member, types.FunctionType) else None
+
+
+def names_reached(cls: type, method: str) -> set[str]:
+    """The names in a method's code, and in the user's own methods and properties that it names."""
+    found, pending = set[str](), [method]
+    while pending:
+        function = _function_in(inspect.getattr_static(cls, name := pending.pop(), None))
+        if function and (name == method or is_users_own(inspect.unwrap(function))):
+            pending += set(identifiers(function)) - found
+            found.update(pending)
+    return found
 
 
 @functools.lru_cache(4096)
@@ -39,8 +57,8 @@ def variables_of(function: Any) -> list[object]:
 
     Lists and dicts are left out, because they are as often logs and registries.
     """
-    function = inspect.unwrap(function) if isinstance(function, types.FunctionType) else None
-    if not isinstance(function, types.FunctionType) or _is_installed(function):
+    function = inspect.unwrap(_function_in(function))
+    if not isinstance(function, types.FunctionType) or not is_users_own(function):
         return []
     outside = function.__globals__
     values = [outside.get(name) for name in _global_names(function.__code__)]
@@ -57,10 +75,16 @@ def _is_elsewhere(function: Any, variables: dict[str, Any]) -> bool:
     return getattr(inspect.unwrap(function), "__globals__", None) is not variables
 
 
-def _is_installed(function: types.FunctionType) -> bool:
-    package = str(function.__module__).partition(".")[0]
+def is_users_own(definition: Any) -> bool:
+    """Whether a function or a class comes from no installed package."""
+    home = str(definition.__module__)
+    if isinstance(definition, types.FunctionType):
+        file = definition.__code__.co_filename
+    else:
+        file = str(getattr(sys.modules.get(home), "__file__", ""))
+    package = home.partition(".")[0]
     is_library = package == "freezable" or package in sys.stdlib_module_names
-    return is_library or f"-packages{os.sep}" in function.__code__.co_filename
+    return not is_library and f"-packages{os.sep}" not in file
 
 
 def _is_a_setting(value: object) -> bool:
@@ -68,8 +92,9 @@ def _is_a_setting(value: object) -> bool:
     return (
         kind in PLAIN
         or kind.__name__ in ("Namespace", "SimpleNamespace", "ndarray")
-        or issubclass(kind, tuple | Tensor | nn.Module | types.FunctionType)
+        or issubclass(kind, tuple | numbers.Number | Tensor | nn.Module | types.FunctionType)
         or dataclasses.is_dataclass(kind)
+        or is_users_own(value if issubclass(kind, type) else kind)
     )
 
 

@@ -19,13 +19,13 @@ from .._hooks._methods import Override, without_overrides
 from .._model._checksum import checksums
 from .._model._paths import join
 from .._model._tree import Tree, own_modules, own_parameters, unwrap
-from .._modes import identifiers, known
+from .._modes import known
 from .._torch._calls import BOOKKEEPING
 from .._torch._engines import wrapped_by
 from .._torch._fsdp2 import is_sharded
 from .._torch._hooks import global_forward_hooks, post_hooks, pre_hooks
 from ._batches import PLAIN, Uncacheable
-from ._code import code_of, hash_code, variables_of
+from ._code import code_of, hash_code, is_users_own, names_reached, variables_of
 
 #: Besides torch's and our own, what Hugging Face and Lightning note on a module while it runs.
 _IGNORED = BOOKKEEPING | {"__reduce_ex__", "_output_capturing_hooks_installed"}
@@ -39,12 +39,17 @@ class Live(Exception):
     """A call has to be computed for a reason that needs no warning, such as training."""
 
 
+class InTrainingMode(Live):
+    """Nothing trains, but a part is in training mode. The argument is the name of its class."""
+
+
 def check_frozen(module: nn.Module) -> None:
     """The quick look, which is all that a module pays while it trains."""
     if any(param.requires_grad for param in module.parameters()):
         raise Live
-    if any(part.training and not known(type(part)).spared for part in Tree(module).modules):
-        raise Live
+    for part in Tree(module).modules:
+        if part.training and not known(type(part)).spared:
+            raise InTrainingMode(type(part).__name__)
 
 
 class Identity:
@@ -113,7 +118,7 @@ class Identity:
                 self._hooked = self._hooked or repr(path)
         if (inner := unwrap(module)) is not module:
             return self._add(inner, path)
-        if vars(module).get("_trainer") and _PROGRESS & {*identifiers(type(module).forward)}:
+        if vars(module).get("_trainer") and _PROGRESS & names_reached(type(module), "forward"):
             raise Uncacheable("its forward() reads the trainer. Cache a part that does not")
         self._add(type(module), path)
         attributes = [(name, v) for name, v in vars(module).items() if name not in _IGNORED]
@@ -182,7 +187,8 @@ def _class_attributes(cls: type) -> list[object]:
             if name == "__call__" or not name.startswith("__"):
                 found += variables_of(value)
         elif not (name.startswith(("__", "_abc_")) or hasattr(type(value), "__get__")):
-            found += name, value.__qualname__ if isinstance(value, type) else value
+            is_foreign_class = isinstance(value, type) and not is_users_own(value)
+            found += name, value.__qualname__ if is_foreign_class else value
     return found
 
 

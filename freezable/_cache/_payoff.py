@@ -12,7 +12,7 @@ _MANY, _SEVERAL = 1000, 100
 
 class Payoff:
     def __init__(self) -> None:
-        self._calls = self._futile = self._served = 0
+        self._calls = self._futile = self._served = self._idle = 0
         self._owner = b""
         #: The least seconds that a sample has taken, which other programs can hardly disturb.
         self._hit = self._computed = math.inf
@@ -25,6 +25,16 @@ class Payoff:
         if call.hits == call.inputs.size:
             self._served += 1
             self._hit = min(self._hit, (time.perf_counter() - call.start) / call.hits)
+
+    def note_idle(self, name: str, hits: int) -> str | None:
+        """Count a call that computed only because a module of this class is in training mode."""
+        self._idle += 1
+        if self._idle < _MANY or hits:
+            return None
+        return (
+            f"has served nothing in {self._idle:,} calls. Nothing in it trains, but a {name} is in "
+            "training mode. Freeze the whole module with eval=True, or call its eval()."
+        )
 
     def complaint(self, hits: int, misses: int) -> str | None:
         if (self._calls >= _MANY or self._futile >= _SEVERAL) and 20 * hits < misses:

@@ -16,7 +16,7 @@ from .._hooks._handle import Handle
 from .._model._optimizers import trained_by
 from .._model._paths import join
 from .._model._tensors import memory_groups
-from .._model._tree import own_parameters, present
+from .._model._tree import own_parameters, present, saved_buffers
 from .._modes import statistics_of
 from .._state._hold import is_held
 from .._state._record import record_of
@@ -112,10 +112,16 @@ class BuffersMoved(Check):
         return [name for name in changed if not self._is_derived(name)]
 
     def _is_derived(self, name: str) -> bool:
-        """Whether each forward pass works it out anew in eval mode, as in I-BERT."""
-        path, _, own_name = name.rpartition(".")
-        owner = self.before.paths.objects[self.before.paths.by_name[path]]
-        return not owner.training and derives(type(owner), own_name)
+        """Whether a forward pass works it out anew in eval mode.
+
+        I-BERT does so each time. A table of positions, which is not saved, is replaced for a longer
+        input.
+        """
+        paths, (path, _, own_name) = self.before.paths, name.rpartition(".")
+        owner = paths.objects[paths.by_name[path]]
+        is_new = getattr(owner, own_name, None) is not self.before.buffer_objects[name]
+        is_table = is_new and own_name not in saved_buffers(owner)
+        return not owner.training and (is_table or derives(type(owner), own_name))
 
 
 class InNoOptimizer(Check):

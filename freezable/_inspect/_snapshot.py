@@ -36,12 +36,13 @@ class Snapshot:
         self.entries = checksums(
             (name, split.frozen_values(self.params[name])) for name, split in cells.items()
         )
-        self.buffers = checksums(
-            (join(self.paths.name_of(part), name), buffer)
+        self.buffer_objects = {
+            join(self.paths.name_of(part), name): buffer
             for part in self._still_modules()
             for name, buffer in present(own_buffers(part)).items()
             if not nn.parameter.is_lazy(buffer)
-        )
+        }
+        self.buffers = checksums(self.buffer_objects.items())
 
     def _still_modules(self) -> Iterator[nn.Module]:
         """The modules whose buffers should not move."""

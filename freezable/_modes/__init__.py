@@ -9,6 +9,7 @@ from ._known import (
     is_judged,
     known,
     statistics_of,
+    unread_keywords,
     when_spared,
     without_spared,
 )
@@ -45,6 +46,7 @@ __all__ = [
     "replace_for_call",
     "save_modes",
     "statistics_of",
+    "unread_keywords",
     "update_after_block",
     "update_after_call",
     "when_spared",

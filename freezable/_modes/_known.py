@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .._model._tree import Tree, own_buffers, present
 from .._torch._compiler import constant_when_compiled
 from . import _repairs
-from ._table import ALWAYS, ORDINARY, TABLE, WANTS_NOISE, WITHOUT_HOST, Known
+from ._table import ALWAYS, LOSS_KEYWORDS, ORDINARY, TABLE, WANTS_NOISE, WITHOUT_HOST, Known
 
 #: The attributes in which Hugging Face's layers and torch's `checkpoint_wrapper` keep the function
 #: that checkpoints them.
@@ -107,6 +107,11 @@ def without_spared(
     for module in free:
         kept.discard(module)
     return kept
+
+
+def unread_keywords(cls: type[nn.Module]) -> tuple[str, ...]:
+    """The keywords that change no sample's output. A user's subclass may read any."""
+    return LOSS_KEYWORDS.get(_package_of(cls), ())
 
 
 def statistics_of(module: nn.Module) -> dict[str, Tensor]:

@@ -56,6 +56,9 @@ _QUANTIZER = Known(spared="AutoEncoder", hook=_repairs.let_gradients_pass)
 #: module is in training mode. The user has asked for that noise, so such a module is always spared.
 WANTS_NOISE = "neftune_noise_alpha"
 
+#: By package, the keywords that its modules pass down, though only a loss reads them.
+LOSS_KEYWORDS = {"transformers": ("num_items_in_batch",)}
+
 #: By package and class. A name may be a glob, and may begin with that of the class's file. A
 #: subclass goes by the nearest of its bases that has a row.
 TABLE = {

@@ -82,7 +82,7 @@ def _match_path(paths: Paths, text: str) -> list[Match]:
     warning = "" if text in paths.by_name else check_sets(paths, text)
     hits, rows = resolve(paths, text)
     if hits and text not in paths.by_name:
-        _check_index_after_wildcard(paths, text, hits)
+        warning = _check_index_after_wildcard(paths, text, hits) or warning
     # After an index, the part that is spelled out may be longer for some hits than for others.
     # Those get further matches, which pick nothing new.
     by_length: dict[int, list[int]] = {}
@@ -331,18 +331,26 @@ def check_sets(paths: Paths, text: str) -> str:
     return warning or _slice_as_set(paths, text)
 
 
-def _check_index_after_wildcard(paths: Paths, text: str, hits: Hits) -> None:
-    """As a glob, `layers.*[-1]` picks the names that end in `-` or `1`."""
+def _check_index_after_wildcard(paths: Paths, text: str, hits: Hits) -> str:
+    """As a glob, `layers.*[-1]` picks the names that end in `-` or `1`. Returns a warning or ''."""
+    warning = ""
     for bracket in INDEX_AFTER_WILDCARD.finditer(text):
-        if re.search("[-:]", bracket[1]):
-            before, after = text[: bracket.start()], text[bracket.start() + 1 :]
-            advice = "Write a name before the index."
-            if before.endswith(".") and "*" not in before[-2:]:
-                advice = f"For a position in each child, write {f'{before[:-1]}[:]{after}'!r}."
-            raise FreezableError(
-                f"In {text!r}, [{bracket[1]}] follows a wildcard, so it is a glob's set of single "
-                f"characters and picks {listing((paths.names[i] for i in hits), 4)}. {advice}"
-            )
+        before, inside, after = text[: bracket.start()], bracket[1], text[bracket.start() + 1 :]
+        fault = (
+            f"In {text!r}, [{inside}] follows a wildcard, so it is a glob's set of single "
+            f"characters and picks {listing((paths.names[i] for i in hits), 4)}."
+        )
+        is_each_child = before.endswith(".") and "*" not in before[-2:]
+        advice = f"For a position in each child, write {f'{before[:-1]}[:]{after}'!r}."
+        if re.search("[-:]", inside):
+            advice = advice if is_each_child else "Write a name before the index."
+            raise FreezableError(f"{fault} {advice}")
+        if is_each_child and re.fullmatch(r"\d(, ?\d)*", inside):  # `[02468]` is plainly a set
+            digits = "".join(filter(str.isdigit, inside))
+            ending = f"[{digits}]" if digits[1:] else digits
+            kept = f"{text[: bracket.start() + 1]}{ending}{text[bracket.end() :]}"
+            warning = f"{fault} {advice} To keep the set, write {kept!r}."
+    return warning
 
 
 def rows_instead(paths: Paths, parents: Iterable[int], head: str, index: str) -> str:

@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import fractions
 import functools
 import gc
 import inspect
@@ -218,14 +219,38 @@ def test_torchs_transforms_see_the_module_compute():
 
 
 GAIN, OPTIONS, BIAS = 1, types.SimpleNamespace(gain=1), torch.zeros(8)
+IN_PROPERTY, IN_STATIC_METHOD, FRACTION = 0, 0, fractions.Fraction(0)
+
+
+class Config:
+    shift = 0
+
+
+class Other:
+    pass
+
+
+OBJECT = Other()
 
 
 def helper(x):
-    return torch.stack([row * OPTIONS.gain + BIAS for row in x])
+    shift = Config.shift + len(vars(OBJECT)) + float(FRACTION)
+    return torch.stack([row * OPTIONS.gain + BIAS + shift for row in x])
 
 
 class Settings(nn.Module):
     offset, shared = 0, types.SimpleNamespace(offset=0)
+
+    class Nested:
+        shift = 0
+
+    @property
+    def shift(self):
+        return IN_PROPERTY + self.Nested.shift + self.static()
+
+    @staticmethod
+    def static():
+        return IN_STATIC_METHOD
 
     def __init__(self):
         super().__init__()
@@ -242,7 +267,7 @@ class Settings(nn.Module):
         return self.finish(self.activation(x) + self.table + self.unsaved + self.offset)
 
     def finish(self, x, add=0):
-        return helper(x) * GAIN + add + (self.absent is None) + self.shared.offset
+        return helper(x) * GAIN + add + (self.absent is None) + self.shared.offset + self.shift
 
 
 CHANGES = [
@@ -269,6 +294,12 @@ CHANGES = [
     "set_global('GAIN', 2)",
     "set_global('BIAS', torch.ones(8))",
     "set_global('helper', lambda x: -x)",
+    "set_global('IN_PROPERTY', 1)",
+    "set_global('IN_STATIC_METHOD', 1)",
+    "set_global('FRACTION', fractions.Fraction(1, 2))",
+    "patch(Config, 'shift', 1)",
+    "patch(OBJECT, 'new', 1, raising=False)",
+    "patch(Settings.Nested, 'shift', 1)",
     "patch(OPTIONS, 'gain', 2)",
     "patch(Settings, 'offset', 1)",
     "patch(Settings.shared, 'offset', 1)",
@@ -405,6 +436,42 @@ def test_a_module_with_a_memory_runs_exactly_once_for_each_call():
 def test_a_generator_of_its_own_is_a_part_of_the_module():
     module, _ = cached(Function(draw_with_own_generator, generator=torch.Generator()))
     assert not torch.equal(module(X), module(X))
+
+
+@pytest.mark.parametrize("note", [len, torch.clone])
+def test_what_a_module_notes_is_always_about_the_callers_batch(note):
+    def forward(module, x):
+        module.noted = note(x)
+        return 2 * x
+
+    module, cache = cached(Function(forward))
+    with warns_once("changes its own attributes"):
+        for batch in (X, X, X, X.flip(0)):
+            module(batch)
+            assert_close(module.noted, note(batch))
+    assert cache.hits == 0
+
+
+def test_the_output_follows_each_inputs_order_in_memory():
+    (module, cache), images = cached(nn.Conv2d(3, 4, 3)), torch.randn(4, 3, 8, 8)
+    for _ in range(2):
+        for order in (torch.channels_last, torch.contiguous_format):
+            output = assert_right(module, images.contiguous(memory_format=order))
+            assert output.is_contiguous(memory_format=order)
+    assert cache.hits == 8
+
+
+def test_a_long_run_in_training_mode_warns_once_if_nothing_trains(monkeypatch):
+    monkeypatch.setattr(_payoff, "_MANY", 3)
+    cache = cache_outputs(module := backbone())
+    for _ in range(5):
+        module(X)
+    freeze(module, *module)
+    with warns_once("served nothing in 3 calls.* a Sequential is in training mode"):
+        for _ in range(5):
+            module(X)
+    module.eval()(X), module(X)
+    assert cache.hits == 24
 
 
 def test_a_table_that_the_first_call_fills_costs_one_miss():

@@ -174,12 +174,21 @@ def test_lightning_with_its_validation_loop():
 
 
 @pytest.mark.filterwarnings("ignore:::lightning")
-def test_a_forward_that_reads_the_trainer():
-    class Annealed(Teacher):
+@pytest.mark.parametrize("is_direct", [True, False])
+def test_a_forward_that_reads_the_trainer(is_direct):
+    class Direct(Teacher):
         def forward(self, x):
             return self.body(x) / (1 + self.current_epoch)
 
-    module, _ = cached(Annealed())
+    class Indirect(Teacher):
+        @property
+        def temperature(self):
+            return 1 + self.current_epoch
+
+        def forward(self, x):
+            return self.body(x) / self.temperature
+
+    module, _ = cached(Direct() if is_direct else Indirect())
     module.trainer = lightning.Trainer(accelerator="cpu", logger=False)
     with warns_once("reads the trainer"):
         module(torch.ones(2, 4))
@@ -243,3 +252,19 @@ def test_the_example():
 def test_the_benchmark_runs():
     output = run_example("benchmarks/cache.py", "--quick")
     assert len(re.findall(r"\d\.\d+x", output)) >= 8
+
+
+def test_trainers_count_of_labels_does_not_defeat_it():
+    config = transformers.LlamaConfig(use_cache=False, **SIZES)
+    plain = copy.deepcopy(model := freeze(transformers.LlamaForCausalLM(config), "model"))
+    cache = cache_outputs(model.model)
+    for count in torch.tensor([7, 11]):
+        batch = {"input_ids": IDS, "labels": IDS, "num_items_in_batch": count}
+        assert_close(model(**batch).loss, plain(**batch).loss)
+    assert cache.hits == len(IDS)
+
+
+def test_a_users_module_may_read_that_count():
+    module, _ = cached(Function(lambda _, x, num_items_in_batch: x / num_items_in_batch))
+    for count in (7, 11):
+        assert_close(module(IDS, num_items_in_batch=count), IDS / count)

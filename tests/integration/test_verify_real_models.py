@@ -50,3 +50,13 @@ def test_it_passes_on_a_frozen_i_bert():
     with verify(model, ignore="ibert.embeddings.LayerNorm.bias"):  # I-BERT detaches it
         model(**text()).loss.backward()
     assert not torch.equal(query.bias_integer, before)
+
+
+def test_it_passes_on_a_table_of_positions_that_grows():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    config = transformers.LlamaConfig(**TEXT | {"max_position_embeddings": 2}, rope_parameters=rope)
+    model = freeze(transformers.LlamaForCausalLM(config), "model")
+    before = model.model.rotary_emb.inv_freq
+    with verify(model):
+        model(**text()).loss.backward()
+    assert not torch.equal(model.model.rotary_emb.inv_freq, before)

@@ -484,6 +484,14 @@ def test_a_string_that_would_pick_something_else_is_refused(selector, message):
         freezable.train_only(model, selector)
 
 
+@pytest.mark.parametrize(("inside", "kept"), [("0", "0"), ("0,1", "[01]")])
+def test_a_number_after_a_wildcard_warns_and_gives_both_spellings(inside, kept):
+    advice = f"write 'layers[:][{inside}]'. To keep the set, write 'layers.*{kept}'."
+    with pytest.warns(FreezableWarning, match=re.escape(advice)):
+        picked = select(stack(), f"layers.*[{inside}]")
+    assert list(select(stack(), f"layers.*{kept}")) == list(picked)
+
+
 def test_the_spellings_that_those_messages_give():
     assert owners(select(stack(3), "layers[:][-1]")) == set(layers(0, 1, 2, part=".norm"))
     assert owners(select(stack(2), "layers.[!0].norm", "layers[-10:].attn")) == {
