@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from ._errors import FreezableError, check_type, listing
 from ._hooks._methods import AfterNextCall
-from ._precision import prepare_upcast
+from ._precision import is_upcast, prepare_upcast
 from ._schedule import (
     Driver,
     FreezeSchedule,
@@ -19,6 +19,7 @@ from ._schedule import (
 from ._schedule._lightning import (
     Statistics,
     callbacks_of,
+    check_can_upcast,
     copy_statistics,
     is_a,
     is_averaging_epoch,
@@ -101,12 +102,10 @@ class FreezeCallback(Callback):
         self._saved, self._is_starting = None, stage == "fit"
         self._sweeps, self._has_saved, self._statistics = 0, False, ()
         if self._upcast and self._is_starting:
-            if trainer.precision in ("16-true", "bf16-true"):
-                raise FreezableError(
-                    f"precision={trainer.precision!r} would undo upcast=True. Build the model in "
-                    f"half precision, and pass precision={trainer.precision[:-4] + 'mixed'!r}."
-                )
+            check_can_upcast(trainer, pl_module)
             prepare_upcast(pl_module)
+        elif self._upcast and trainer.precision.endswith("mixed") and not is_upcast(pl_module):
+            prepare_upcast(pl_module)  # so that a checkpoint is evaluated as it was saved
         if self._driver and self._is_starting:
             self._driver.before_optimizers(pl_module)
 

@@ -1,8 +1,10 @@
 """Stages for Hugging Face's `Trainer`, and a shorter backward pass. Needs `transformers`."""
 
+import os
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import nn
 
 from . import _activations
@@ -15,6 +17,7 @@ from ._schedule import (
     Stages,
     begin_upcast,
     expect_upcast,
+    generate_under_autocast,
     make_schedule,
     needs_extra,
 )
@@ -110,8 +113,8 @@ class FreezeCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         self._epoch = int(state.epoch or 0)
-        is_counted = has_length(kwargs["train_dataloader"])
-        if state.global_step and self._driver.counts_epochs and not is_counted:
+        resumes_epochs = state.global_step > 0 and self._driver.counts_epochs
+        if resumes_epochs and not has_length(kwargs["train_dataloader"]):
             warn(
                 "Trainer loses count of the epochs when it resumes on data that has no length, so "
                 "this run may be in another stage than the one that was saved. Use unit='step'."
@@ -121,8 +124,10 @@ class FreezeCallback(TrainerCallback):
         self._driver.start(kwargs["model"], [kwargs["optimizer"]])
         self.on_step_begin(args, state, control, **kwargs)
         if self._upcast:
-            setting = None if args.bf16 or args.fp16 else "bf16=True or fp16=True"
-            begin_upcast(kwargs["model"], setting)
+            dtype = _autocast_dtype(args)
+            begin_upcast(kwargs["model"], None if dtype else "bf16=True or fp16=True")
+            if dtype and getattr(args, "predict_with_generate", False):
+                generate_under_autocast(kwargs["model"], args.device.type, dtype)
         self._stop_trimming()  # no callback hears of a run that ends with an exception
         if self._trim_backward and _activations.can_trim_backward(kwargs["model"]):
             _trims[self] = trim_backward(kwargs["model"])
@@ -139,3 +144,10 @@ class FreezeCallback(TrainerCallback):
     def _stop_trimming(self) -> None:
         if handle := _trims.pop(self, None):
             handle.remove()
+
+
+def _autocast_dtype(args: Any) -> torch.dtype | None:
+    """`accelerate launch` can switch autocast on without the arguments saying so."""
+    launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "")
+    name = "fp16" if args.fp16 else "bf16" if args.bf16 else launched
+    return {"fp16": torch.float16, "bf16": torch.bfloat16}.get(name)

@@ -15,7 +15,7 @@ from torch import nn
 from .._errors import FreezableError
 from .._hooks._forward import add_hooks
 from .._hooks._handle import Handle, on_remove
-from .._model._tree import check_module, unwrap
+from .._model._tree import Tree, check_module, unwrap
 from .._modes import put_back, replace_for_call
 from .._state._transaction import on_rollback, transaction
 from .._torch._hooks import post_hooks
@@ -49,9 +49,11 @@ def trim_backward(model: nn.Module) -> Handle:
     on_remove(handle, marks.restore)
     # Embeddings get a hook too, since a caller may embed the tokens before it calls the model.
     embeddings = {part for module in root.modules() for part in _embeddings(module)}
+    # The caller may skip a container's `forward`, as a `training_step` does.
+    outermost = set(_outermost_models(root))
     for module in root.modules():
         marks.silence(module)
-        if module is root:
+        if module is root or module in outermost:
             add_hooks(module, handle, marks.before_model, marks.after_root)
         elif is_layer(module):
             after = after_layer if passes_bias_on(module) else put_back
@@ -113,11 +115,13 @@ class _Marks:
         """
         if torch.compiler.is_compiling() or not (self.has_marks and torch.is_grad_enabled()):
             return
-        result = next(tensors_in(output), None)  # the loss, or else the logits
-        if result is None or result.requires_grad or not result.is_floating_point():
+        tensors = list(tensors_in(output))
+        if any(tensor.requires_grad for tensor in tensors) or not trains(model):
             return
-        if trains(model):
-            result.add_(result.new_full((), -0.0, requires_grad=True))  # this changes no bit
+        # The first is the loss, if there is one. A caller may compute another from the logits.
+        for result in {*tensors[:1], *tensors_in(getattr(output, "logits", None))}:
+            if result.is_floating_point():
+                result.add_(result.new_full((), -0.0, requires_grad=True))  # this changes no bit
 
 
 class _Silenced:
@@ -140,6 +144,11 @@ def _marks_its_input(module: nn.Module) -> bool:
 
 def _has_embeddings(module: nn.Module) -> bool:
     return hasattr(type(module), "get_input_embeddings")
+
+
+def _outermost_models(root: nn.Module) -> list[nn.Module]:
+    containers = [] if _has_embeddings(root) else Tree(root, skip=_has_embeddings).modules
+    return [child for parent in containers for child in parent.children() if _has_embeddings(child)]
 
 
 def _embeddings(model: Any) -> list[nn.Module]:

@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import os
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -84,14 +83,9 @@ def cache_outputs(
         vars(forward)["__signature__"] = inspect.signature(module.forward)
         vars(forward)["__code__"] = module.forward.__code__
     for override in (forward, Override(module, REPLICATE, _replicate)):
-        on_remove(cache, _uninstall, override, weakref.ref(module))
+        on_remove(cache, override.remove_if_alive)
         override.install(module)
     return cache
-
-
-def _uninstall(override: Override, reference: Callable[[], nn.Module | None]) -> None:
-    if (module := reference()) is not None:
-        override.remove(module)
 
 
 def _replicate(module: nn.Module, original: Callable[[], nn.Module]) -> nn.Module:

@@ -88,6 +88,11 @@ class Override:
         if type(copier) is _Copier and not (copier.is_shared and _has_overrides(attributes)):
             del attributes[_REDUCE]
 
+    def remove_if_alive(self) -> None:
+        """For `on_remove`, since a handle must not keep the module alive."""
+        if (module := self.ref()) is not None:
+            self.remove(module)
+
     def copy_to(self, twin: nn.Module) -> None:
         """Give a shallow copy of the module an override of its own in place of this one."""
         Override(twin, self.name, self.function, True).install(twin)

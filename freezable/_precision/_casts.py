@@ -6,14 +6,15 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from .._distributed import note_new_dtypes
 from .._model._tensors import is_wrapper
-from .._model._tree import Tree
+from .._model._tree import Tree, own_buffers, present
 from .._modes import statistics_of
 
 HALF = (torch.float16, torch.bfloat16)
-#: A parameter or a running statistic, with its owner and its name there.
+#: A parameter or a buffer, with its owner and its name there.
 Place: TypeAlias = tuple[nn.Module, str, Tensor]
 _CHUNK = 2**20
 
@@ -29,7 +30,22 @@ class History:
 
 def places_in(tree: Tree) -> list[Place]:
     statistics = [(m, name, b) for m in tree.modules for name, b in statistics_of(m).items()]
-    return [*tree.slots, *statistics]
+    vectors = [place for owner, name, _ in tree.slots for place in singular_vectors(owner, name)]
+    return [*tree.slots, *statistics, *vectors]
+
+
+def singular_vectors(owner: nn.Module, name: str) -> list[Place]:
+    """The buffers that either kind of `spectral_norm` keeps for this weight, in its dtype."""
+    if isinstance(owner, ParametrizationList):
+        holders, stem = list(owner), ""
+    else:
+        holders, stem = [owner] if name.endswith("_orig") else [], name.removesuffix("_orig")
+    return [
+        (holder, key, buffer)
+        for holder in holders
+        for key, buffer in present(own_buffers(holder)).items()
+        if key in (f"{stem}_u", f"{stem}_v")
+    ]
 
 
 def is_quantised(tensor: Tensor) -> bool:

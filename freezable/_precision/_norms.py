@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .._model._tree import own_modules
 from .._modes import statistics_of
-from ._casts import Place
+from ._casts import Place, singular_vectors
 
 _NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 _KERNELS = {"layer_norm", "group_norm", "rms_norm", "batch_norm", "instance_norm"}
@@ -30,6 +30,11 @@ _AUTOCAST = (
 
 def with_norms(places: Sequence[Place], in_float32: set[Tensor]) -> set[Tensor]:
     """These tensors, and those of the norms that could not run beside them in half precision."""
+    in_float32 = set(in_float32)
+    for owner, name, weight in places:
+        together = {weight, *(vector for _, _, vector in singular_vectors(owner, name))}
+        if len(together) > 1 and not together.isdisjoint(in_float32):
+            in_float32 |= together
     owners = {owner for owner, _, tensor in places if tensor in in_float32}
     norms = set(filter(_is_norm, {owner for owner, _, _ in places}))
     # An embedding or a learnt scale passes float32 on, and any norm may come to see that.

@@ -63,8 +63,23 @@ def _note_dtypes(optimizer: Optimizer) -> None:
 def _convert(step: Step) -> None:
     if outdated := _outdated(step.optimizer):
         for state, name, dtype in outdated:
+            if dtype == torch.float16:
+                _forget_underflows(state, state[name])
+        for state, name, dtype in outdated:
             state[name] = state[name].to(dtype)
         _note_dtypes(step.optimizer)
+
+
+def _forget_underflows(state: State, value: Tensor) -> None:
+    """Zero all the state of the entries in which float16 would turn this value into zero.
+
+    Otherwise Adam would keep a first moment with no second one, and later divide it by `eps`.
+    """
+    if value.layout is torch.strided:
+        lost = (value != 0) & (value.half() == 0)
+        for name, other in state.items():
+            if name != "step" and type(other) is Tensor and other.shape == value.shape:
+                other.masked_fill_(lost, 0)
 
 
 add_planner(Planner(_outdated, _convert))

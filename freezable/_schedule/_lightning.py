@@ -8,8 +8,10 @@ from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
+from .._errors import FreezableError
 from .._model._tree import saved_buffers
 from .._modes import statistics_of
+from .._precision import HALF
 from .._state._hold import is_held
 
 #: Modules with the name and a copy of one of their buffers.
@@ -22,6 +24,21 @@ def is_a(value: object, *names: str) -> bool:
 
 def callbacks_of(trainer: Any, *names: str) -> list[Any]:
     return [callback for callback in trainer.callbacks if is_a(callback, *names)]
+
+
+def check_can_upcast(trainer: Any, module: nn.Module) -> None:
+    if trainer.precision in ("16-true", "bf16-true"):
+        raise FreezableError(
+            f"precision={trainer.precision!r} would undo upcast=True. Build the model in half "
+            f"precision, and pass precision={trainer.precision[:-4] + 'mixed'!r}."
+        )
+    averagers = callbacks_of(trainer, "WeightAveraging", "StochasticWeightAveraging")
+    if averagers and any(param.dtype in HALF for param in module.parameters()):
+        raise FreezableError(
+            f"{type(averagers[0]).__name__} copies the model before upcast=True acts, so it would "
+            "average in half precision and lose what was learned. Drop upcast=True. Build the "
+            "model in float32, or before fit() call float() on all that any stage trains."
+        )
 
 
 def is_averaging_epoch(trainer: Any, ahead: int = 0) -> bool:

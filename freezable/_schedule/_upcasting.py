@@ -1,9 +1,13 @@
 """The callbacks' `upcast=True`, which waits until a run's first stage is in force."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
 from .._errors import FreezableError, warn_once
+from .._hooks._handle import on_remove
+from .._hooks._methods import Override, stack_of
 from .._precision import is_upcast, prepare_upcast, upcast_trainable
 
 
@@ -29,3 +33,16 @@ def begin_upcast(module: nn.Module, missing_setting: str | None) -> None:
             "With upcast=True this model mixes float32 and half precision, so its forward pass "
             f"needs autocast, which the trainer has off. Pass it {missing_setting}.",
         )
+
+
+def generate_under_autocast(module: nn.Module, device: str, dtype: torch.dtype) -> None:
+    """For as long as the module is upcast. `generate` calls an encoder outside of `forward`."""
+
+    def generate(module: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(device, dtype):
+            return original(*args, **kwargs)
+
+    if not stack_of(vars(module).get("generate")):
+        override = Override(module, "generate", generate)
+        on_remove(upcast_trainable(module), override.remove_if_alive)
+        override.install(module)

@@ -5,10 +5,15 @@ import pytest
 import torch
 import torchao.quantization as ao
 import transformers
-from lightning.pytorch.callbacks import LearningRateFinder
+from lightning.pytorch.callbacks import (
+    LearningRateFinder,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
 from support.models import assert_equal, weights
 from support.staged_runs import Task, fit, llama, make_trainer
 from torch import nn
+from torch.utils.data import DataLoader
 from torchao.optim import _AdamW
 
 import freezable
@@ -149,3 +154,47 @@ def test_the_rate_finder_sweeps_with_the_upcast(tmp_path):
     finder = LearningRateFinder(num_training_steps=2, update_attr=False)
     fit(Swept(), callback, finder, precision="bf16-mixed", max_epochs=1, default_root_dir=tmp_path)
     assert seen == {torch.float32}
+
+
+@pytest.mark.parametrize("averaging", [WeightAveraging, lambda: StochasticWeightAveraging(0.01)])
+def test_weight_averaging_is_refused_and_the_remedy_averages_in_float32(averaging):
+    def train(model, upcast):
+        callback = ForLightning({0: "head"}, unit="epoch", upcast=upcast)
+        fit(model, callback, averaging(), precision="bf16-mixed")
+
+    with pytest.raises(FreezableError, match="Averaging copies the model before upcast=True"):
+        train(model := HalfTask(), True)
+    model.head.float()
+    train(model, False)
+    assert not torch.equal(model.head.fc.weight, model.head.fc.weight.bfloat16().float())
+
+
+def test_lightning_evaluates_a_checkpoint_as_it_was_saved(tmp_path):
+    callback = ForLightning({0: "head"}, unit="epoch", upcast=True)
+    trainer = fit(model := HalfTask(), callback, precision="bf16-mixed")
+    trainer.save_checkpoint(file := tmp_path / "last.ckpt")
+    trainer.validate(built := HalfTask(), DataLoader(range(1)), ckpt_path=file, verbose=False)
+    assert_equal(weights(built), weights(model))
+
+
+def test_trainer_generates_with_an_encoder_that_is_upcast(tmp_path):
+    sizes = {"encoder_layers": 2, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    config = transformers.MBartConfig(vocab_size=8, d_model=16, decoder_start_token_id=0, **sizes)
+    model = transformers.MBartForConditionalGeneration(config).bfloat16()
+    args = transformers.Seq2SeqTrainingArguments(
+        tmp_path, max_steps=1, bf16=True, use_cpu=True, predict_with_generate=True
+    )
+    data = [{"input_ids": [3, 4, 2], "labels": [5, 6, 2]}]
+    callback = ForTrainer({0: "model.encoder.layers[-1]"}, unit="step", upcast=True)
+    trainer = transformers.Seq2SeqTrainer(model, args, train_dataset=data, callbacks=[callback])
+    trainer.train()
+    assert trainer.predict(data).predictions[:, 0].tolist() == [config.decoder_start_token_id]
+    freezable.upcast_trainable(model).remove()
+    assert "generate" not in vars(model)
+
+
+def test_autocast_from_accelerates_launcher_counts(tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    callback, arguments = ForTrainer(LAYERS, unit="step", upcast=True), {**SHORT, "bf16": False}
+    make_trainer(model := llama().bfloat16(), tmp_path, callback, arguments=arguments).train()
+    assert model.lm_head.weight.dtype == torch.float32

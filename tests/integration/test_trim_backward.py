@@ -184,6 +184,25 @@ def test_a_batch_that_uses_nothing_that_trains_can_still_run_backward():
         assert step(model) == (stock, set())
 
 
+def test_so_can_a_loss_from_its_logits_in_a_container_that_is_not_called():
+    model = checkpointed(train_only(build("llava")[0], "model.multi_modal_projector"))
+    ids = torch.tensor([[3, 4, 5]])
+    with trim_backward(nn.ModuleList([model])):
+        output = model(input_ids=ids, labels=ids)
+    assert output.loss.requires_grad
+    assert output.logits.requires_grad
+
+
+def test_a_frozen_output_that_a_head_has_saved_is_left_alone():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 8}
+    model = checkpointed(train_only(hf.BertModel(hf.BertConfig(**sizes)), "pooler"))
+    with trim_backward(model):
+        output = model(torch.tensor([[3, 4, 5]]))
+    output.pooler_output.sum().backward()
+    assert model.pooler.dense.weight.grad.any()
+    assert not output.last_hidden_state.requires_grad
+
+
 class Direct(nn.Module):
     def __init__(self, inner):
         super().__init__()

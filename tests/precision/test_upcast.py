@@ -293,3 +293,25 @@ def test_compiled_code_follows():
     gradient, model.head.weight.grad = model.head.weight.grad, None
     loss_of(model).backward()
     assert_equal(gradient, model.head.weight.grad)
+
+
+def test_state_that_float16_cannot_hold_does_not_throw_a_weight_off():
+    model = nn.ModuleDict({"a": nn.Linear(2, 2), "b": nn.Linear(2, 2)}).half()
+    upcast_trainable(model)
+    optimizer, before = torch.optim.Adam(model.parameters()), model.a.weight.clone()
+    for part, rate, gradient in [("a", 0.0, 1e-3), ("b", 1e-4, 1.0), ("a", 1e-4, 0.0)]:
+        weight = train_only(model, part)[part].weight
+        weight.grad, optimizer.param_groups[0]["lr"] = torch.full_like(weight, gradient), rate
+        optimizer.step()
+    assert (model.a.weight - before).abs().max() <= 1e-4
+
+
+@pytest.mark.parametrize("norm", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_the_vectors_of_a_spectral_norm_go_with_their_weight(norm):
+    model = freeze(nn.Sequential(norm(nn.Linear(4, 4)), norm(nn.Linear(4, 4))).to(BF16), "0")
+    with upcast_trainable(model):
+        assert in_float32(model) == {name for name in model.state_dict() if name[0] == "1"}
+        with torch.autocast("cpu", BF16):
+            model(torch.ones(4)).sum().backward()
+        assert all(param.grad is not None for param in model[1].parameters())
+    assert not in_float32(model)
