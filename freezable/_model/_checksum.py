@@ -25,8 +25,10 @@ from torch import Tensor, nn
 from ._digest import pieces
 
 _ROW, _LINE = 1 << 14, 1 << 7  # words
-#: The bytes that one kernel reads: on a CPU what stays in the cache, elsewhere enough to fill it.
+#: The bytes that are read together: on a CPU what stays in the cache, elsewhere enough to fill it.
 _CPU_CHUNK, _CHUNK = 1 << 20, 1 << 26
+#: The bytes that fit in the cache of one core, together with their floats.
+_IN_CORE = 1 << 18
 
 
 def checksums(named: Iterable[tuple[str, Tensor]]) -> dict[str, list[object]]:
@@ -105,12 +107,16 @@ def _row_sums(slabs: list[Tensor]) -> Iterator[Tensor]:
 def _sums_through_floats(lines: Tensor) -> Tensor:
     """The sum of each row, given all the lines of the rows."""
     by_place, by_line = _parts_of_factors()
-    small, step = by_place.double().t(), _CPU_CHUNK // (4 * _LINE)
-    floats, sums = small.new_empty(min(step, len(lines)), _LINE), small.new_empty(len(lines), 2)
-    for start in range(0, len(lines), step):
-        part = lines[start : start + step]
-        torch.mm(floats[: len(part)].copy_(part), small, out=sums[start : start + step])
-    return sums.long().view(-1, by_line.numel()).mul_(by_line.t().flatten()).sum(1)
+    small, step = by_place.double(), _IN_CORE * torch.get_num_threads() // (4 * _LINE)
+    floats, sums = small.new_empty(min(step, len(lines)), _LINE), small.new_empty(2, len(lines))
+    # With the small matrix on the left, the product takes a fraction of the time.
+    columns, cuts = floats.t(), list(range(step, len(lines), step))
+    for part, out in zip(lines.tensor_split(cuts), sums.tensor_split(cuts, 1)):
+        if part.shape != floats.shape:
+            floats, columns = floats[: len(part)], columns[:, : len(part)]
+        floats.copy_(part)
+        torch.mm(small, columns, out=out)
+    return sums.long().view(2, -1, _ROW // _LINE).mul_(by_line[:, None]).sum((0, 2))
 
 
 def _words(slabs: list[Tensor]) -> Tensor:
