@@ -20,7 +20,7 @@ import freezable
 from freezable._model._checksum import checksums
 
 QUICK = "--quick" in sys.argv
-BATCH, BATCHES = (2, 2) if QUICK else (16, 3)
+BATCH, BATCHES = (2, 2) if QUICK else (16, 12)
 
 
 def show(title, ratio, *seconds):
@@ -54,7 +54,7 @@ def probe(name, backbone, data, features, rival=None):
         caches = [freezable.cache_outputs(m.eval(), path=p) for m, p in zip(ours.values(), paths)]
         contenders = {**ours, **({"torchcache": rival} if rival else {})}
         first = epochs(1, {"none": backbone, **contenders})
-        later = epochs(1 if QUICK else 12, {**contenders, "extracted by hand": None})
+        later = epochs(1 if QUICK else 3, {**contenders, "extracted by hand": None})
         assert all(cache.misses == len(data) for cache in caches)
         for cache in caches:
             cache.remove()
