@@ -1,6 +1,5 @@
 """Running code in a new interpreter."""
 
-import importlib
 import multiprocessing
 import os
 import runpy
@@ -10,6 +9,7 @@ import sys
 import tempfile
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 ROOT = Path(__file__).parents[2]
 ENVIRONMENT = {
@@ -41,7 +41,10 @@ def run_file(script, *arguments):
     with tempfile.TemporaryDirectory() as folder:
         logs = Path(folder, "output"), Path(folder, "errors")
         process = context.Process(target=_as_main, args=([script, *arguments], logs, ENVIRONMENT))
-        process.start()
+        # The server has to read the number of threads as it imports torch. After a call of
+        # `set_num_threads`, the threads of a forked rank race to rebuild torch's pool, and crash.
+        with mock.patch.dict(os.environ, ENVIRONMENT):
+            process.start()
         try:
             process.join(timeout=400)
         finally:
@@ -56,7 +59,6 @@ def _as_main(command, logs, environment):
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), descriptor)
     os.environ.update(environment)
     multiprocessing.set_start_method(None, force=True)
-    importlib.import_module("torch").set_num_threads(1)
     sys.argv = [str(part) for part in command]
     sys.path.insert(0, str(Path(command[0]).parent))
     runpy.run_path(sys.argv[0], run_name="__main__")
