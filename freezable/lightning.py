@@ -185,7 +185,9 @@ class FreezeCallback(Callback):
     def _advance(self, trainer: Trainer, module: LightningModule) -> None:
         is_first = self._is_starting
         if is_first:
-            if not self._saved:  # the module may have frozen something in `on_train_start`
+            # The module may have frozen something in `on_train_start`. In a resumed run,
+            # `_restore_again` has already dealt with that.
+            if not self._saved:
                 self._start(trainer, module)
             self._saved, self._is_starting = None, False
         if self._driver:

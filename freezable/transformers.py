@@ -125,9 +125,9 @@ class FreezeCallback(TrainerCallback):
         self.on_step_begin(args, state, control, **kwargs)
         if self._upcast:
             dtype = _autocast_dtype(args)
-            begin_upcast(kwargs["model"], None if dtype else "bf16=True or fp16=True")
+            upcast = begin_upcast(kwargs["model"], None if dtype else "bf16=True or fp16=True")
             if dtype and getattr(args, "predict_with_generate", False):
-                generate_under_autocast(kwargs["model"], args.device.type, dtype)
+                generate_under_autocast(kwargs["model"], upcast, args.device.type, dtype)
         self._stop_trimming()  # no callback hears of a run that ends with an exception
         if self._trim_backward and _activations.can_trim_backward(kwargs["model"]):
             _trims[self] = trim_backward(kwargs["model"])

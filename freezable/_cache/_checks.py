@@ -50,7 +50,8 @@ class Checks:
             probes.update([first, *(unlike or rest)[-1:]])
         pairs = [(self._alone(call, i), fresh[i] if i in fresh else found[i].data) for i in probes]
         if probes and call.has_changed_the_module():
-            # The whole batch runs again, so that what the module has noted is about that batch.
+            # The module's attributes now describe one sample. Dropping the output makes the whole
+            # batch run again, which sets them as the caller expects.
             self.obstacle = CHANGES_ITSELF
             call.outputs.clear()
             raise Live

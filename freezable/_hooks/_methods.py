@@ -89,7 +89,7 @@ class Override:
             del attributes[_REDUCE]
 
     def remove_if_alive(self) -> None:
-        """For `on_remove`, since a handle must not keep the module alive."""
+        """Remove this from its module, if that still exists. The caller needs no reference."""
         if (module := self.ref()) is not None:
             self.remove(module)
 

@@ -109,17 +109,17 @@ class BuffersMoved(Check):
 
     def find(self, after: Snapshot) -> Iterable[str]:
         changed = _changed(self.before.buffers, after.buffers)
-        return [name for name in changed if not self._is_derived(name)]
+        return [name for name in changed if not self._is_derived(name, after)]
 
-    def _is_derived(self, name: str) -> bool:
-        """Whether a forward pass works it out anew in eval mode.
+    def _is_derived(self, name: str, after: Snapshot) -> bool:
+        """Whether a forward pass computes this buffer anew in eval mode, and it is no statistic.
 
-        I-BERT does so each time. A table of positions, which is not saved, is replaced for a longer
-        input.
+        I-BERT does that in every call. Other models replace a table of positions, which is not in
+        their `state_dict`, when an input is longer than the table.
         """
-        paths, (path, _, own_name) = self.before.paths, name.rpartition(".")
-        owner = paths.objects[paths.by_name[path]]
-        is_new = getattr(owner, own_name, None) is not self.before.buffer_objects[name]
+        path, _, own_name = name.rpartition(".")
+        owner = self.before.paths.objects[self.before.paths.by_name[path]]
+        is_new = after.buffer_objects[name] is not self.before.buffer_objects[name]
         is_table = is_new and own_name not in saved_buffers(owner)
         return not owner.training and (is_table or derives(type(owner), own_name))
 

@@ -25,9 +25,9 @@ from torch import Tensor, nn
 from ._digest import pieces
 
 _ROW, _LINE = 1 << 14, 1 << 7  # words
-#: The bytes that are read together: on a CPU what stays in the cache, elsewhere enough to fill it.
+#: Small tensors are summed together, up to this many bytes on a CPU and on any other device.
 _CPU_CHUNK, _CHUNK = 1 << 20, 1 << 26
-#: The bytes that fit in the cache of one core, together with their floats.
+#: Each CPU thread converts this many bytes at a time, so that the floats stay in its core's cache.
 _IN_CORE = 1 << 18
 
 

@@ -38,8 +38,10 @@ def singular_vectors(owner: nn.Module, name: str) -> list[Place]:
     """The buffers that either kind of `spectral_norm` keeps for this weight, in its dtype."""
     if isinstance(owner, ParametrizationList):
         holders, stem = list(owner), ""
+    elif name.endswith("_orig"):
+        holders, stem = [owner], name.removesuffix("_orig")
     else:
-        holders, stem = [owner] if name.endswith("_orig") else [], name.removesuffix("_orig")
+        return []
     return [
         (holder, key, buffer)
         for holder in holders

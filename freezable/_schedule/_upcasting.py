@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from .._errors import FreezableError, warn_once
-from .._hooks._handle import on_remove
+from .._hooks._handle import Handle, on_remove
 from .._hooks._methods import Override, stack_of
 from .._precision import is_upcast, prepare_upcast, upcast_trainable
 
@@ -22,9 +22,9 @@ def expect_upcast(module: nn.Module, is_resumed: bool) -> None:
     prepare_upcast(module)
 
 
-def begin_upcast(module: nn.Module, missing_setting: str | None) -> None:
+def begin_upcast(module: nn.Module, missing_setting: str | None) -> Handle:
     """`missing_setting` is how to switch the trainer's autocast on, or None if it is on."""
-    upcast_trainable(module)
+    handle = upcast_trainable(module)
     dtypes = {param.dtype for param in module.parameters()}
     if missing_setting and torch.float32 in dtypes and dtypes & {torch.float16, torch.bfloat16}:
         warn_once(
@@ -33,10 +33,16 @@ def begin_upcast(module: nn.Module, missing_setting: str | None) -> None:
             "With upcast=True this model mixes float32 and half precision, so its forward pass "
             f"needs autocast, which the trainer has off. Pass it {missing_setting}.",
         )
+    return handle
 
 
-def generate_under_autocast(module: nn.Module, device: str, dtype: torch.dtype) -> None:
-    """For as long as the module is upcast. `generate` calls an encoder outside of `forward`."""
+def generate_under_autocast(
+    module: nn.Module, upcast: Handle, device: str, dtype: torch.dtype
+) -> None:
+    """Run the module's `generate` under autocast until the upcast is removed.
+
+    `Trainer` puts autocast only around `forward`, but `generate` calls an encoder directly.
+    """
 
     def generate(module: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         with torch.autocast(device, dtype):
@@ -44,5 +50,5 @@ def generate_under_autocast(module: nn.Module, device: str, dtype: torch.dtype) 
 
     if not stack_of(vars(module).get("generate")):
         override = Override(module, "generate", generate)
-        on_remove(upcast_trainable(module), override.remove_if_alive)
+        on_remove(upcast, override.remove_if_alive)
         override.install(module)

@@ -18,7 +18,7 @@ from .._errors import FreezableError, listing, warn_once
 from .._hooks._global import keep_global_hook
 from .._hooks._methods import Override, stack_of
 from .._model._paths import Paths
-from .._model._tree import Tree, own_modules, own_parameters, present
+from .._model._tree import Tree, own_modules, own_parameters
 from .._state._listeners import Change, listener
 from .._state._record import lasting_flag
 from .._state._transaction import on_rollback
@@ -32,7 +32,8 @@ _candidates: WeakSet[nn.Module] = WeakSet()
 #: them, in any model, with the names of those parameters.
 _released: WeakKeyDictionary[nn.Module, WeakKeyDictionary[nn.Module, frozenset[str]]]
 _released = WeakKeyDictionary()
-#: The parameters that a passing release has switched on. They count once a stage leaves them on.
+#: By owner, the parameters that a schedule has switched on only to check its stages. A stage that
+#: trains one of them then changes no flag, but has released it all the same.
 _on_trial: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 
 
@@ -103,9 +104,10 @@ def _released_base_weights(model: Any) -> list[list[str]]:
         return []
     paths = Paths.of_tree(Tree(model))
     params = {
-        present(own_parameters(owner)).get(name): None
+        own_parameters(owner)[name]: None
         for owner in paths.modules().values()
         for name in sorted(released.get(owner, ()))
+        if name in own_parameters(owner)
     }
 
     def is_adapter(i: int) -> bool:
@@ -128,7 +130,11 @@ def _released_base_weights(model: Any) -> list[list[str]]:
         is_used = not all(any(map(is_replaced, lineage)) for lineage in lineages)
         return is_used and not any(is_adapter(i) for lineage in lineages for i in lineage)
 
-    return [paths.names_of(p) for p in params if is_base_weight(paths.by_object.get(p, []))]
+    return [
+        paths.names_of(param)
+        for param in params
+        if param in paths.by_object and is_base_weight(paths.by_object[param])
+    ]
 
 
 def _save(model: Any, original: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:

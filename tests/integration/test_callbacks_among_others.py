@@ -360,8 +360,8 @@ def test_the_names_that_a_fabric_wrapper_had_before_still_work():
 
 
 class Releases(lightning.Callback):
-    def on_train_batch_start(self, trainer, model, batch, index):
-        if (trainer.current_epoch, index) == (2, 0):
+    def on_train_epoch_start(self, trainer, model):
+        if trainer.current_epoch == 2:
             model.unfreeze("encoder")
 
 
