@@ -102,7 +102,9 @@ def _check_parameters(owner: nn.Module) -> None:
 
 def _warn_of_new_layer(parent: nn.Module, name: str, new: nn.Module | None) -> None:
     """A layer that is replaced takes its frozen entries with it, since it keeps the records."""
-    old = None if torch.compiler.is_compiling() else own_modules(parent).get(name)
+    if torch.compiler.is_compiling() or name not in own_modules(parent):
+        return
+    old = own_modules(parent)[name]  # that of a scripted module has no `get`
     if old is None or new is None or old is new or not _owners:
         return
     in_part = {path for path, param in old.named_parameters() if cells_of(param)}

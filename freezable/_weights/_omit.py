@@ -30,6 +30,7 @@ from ._rows import as_dtype
 _CONVERTED = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 #: The entries of a checkpoint that hold the module's weights. `WeightAveraging` adds the second.
 _STATES = ("state_dict", "current_model_state")
+_TUNERS = ("lightning.pytorch.tuner.", "pytorch_lightning.tuner.")
 #: For each module, the digests that each key had when it was built. They outlast a run, because
 #: a second `fit` starts from trained weights, which no program rebuilds.
 _as_built: WeakKeyDictionary[nn.Module, dict[str, set[str]]] = WeakKeyDictionary()
@@ -89,7 +90,8 @@ def _keys_to_omit(module: Any) -> set[str]:
 
 def _is_for_tuner() -> bool:
     """Lightning's tuners save, train on trial and load again. No hook says who is saving."""
-    return any(".tuner." in f.f_globals.get("__name__", "") for f, _ in traceback.walk_stack(None))
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith(_TUNERS) for name in callers)
 
 
 def _save(module: Any, original: Callable[[Any], None], checkpoint: dict[str, Any]) -> None:

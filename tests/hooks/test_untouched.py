@@ -241,3 +241,11 @@ def test_a_train_that_the_user_has_wrapped():
     assert not unfreeze(model).eval().training
     del model.train
     assert attributes(model) == attributes(layers())
+
+
+def test_a_layer_of_an_unrelated_scripted_model_can_be_replaced():
+    freezable.freeze(nn.Linear(2, 4), "weight[:2]")  # from here on we hear of each new layer
+    scripted = torch.jit.script(nn.Sequential(nn.Linear(2, 2)))
+    layer = torch.jit.script(nn.Linear(2, 2))
+    scripted.add_module("0", layer)
+    assert torch.equal(scripted(torch.ones(2)), layer(torch.ones(2)))

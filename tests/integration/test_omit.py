@@ -306,3 +306,10 @@ def test_refusals(tmp_path):
 
 if __name__ == "__main__":
     scenario.main()
+
+
+def test_a_package_of_the_users_that_is_called_tuner_is_not_lightnings(tmp_path):
+    (run := trainer(tmp_path)).fit(Student())
+    names = {"__name__": "project.tuner.main", "run": run, "file": tmp_path / "last.ckpt"}
+    exec("run.save_checkpoint(file)", names)
+    assert stored(tmp_path / "last.ckpt") == HEAD
