@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from .._hooks._methods import without_overrides
-from .._modes import LAYERS_CHECKPOINT, WRAPPERS_CHECKPOINT, identifiers, replace_for_call
+from .._model._code import identifiers
+from .._modes import LAYERS_CHECKPOINT, WRAPPERS_CHECKPOINT, replace_for_call
 from .._torch._wrappers import is_replica
 from ._walk import tensors_in
 

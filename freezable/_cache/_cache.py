@@ -43,7 +43,7 @@ def cache_outputs(
     A sample is one index of the first dimension of the tensor arguments. While anything in the
     module trains or is in training mode, or an input requires a gradient, calls just compute. Any
     change of the module's tensors, attributes or methods means a miss. What it reads from outside
-    itself, such as a global dict or a file, may not be noticed, so keep settings in attributes.
+    itself, such as a file or an environment variable, may go unnoticed. Prefer attributes.
 
     Now and then two samples are computed on their own, as a check. A module that mixes samples,
     draws random numbers or has forward hooks inside it gets a warning, and is not cached. Copies

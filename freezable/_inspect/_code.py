@@ -1,12 +1,12 @@
 """What the methods of a module's class do with its attributes, as far as their code shows."""
 
 import dis
-import inspect
 from collections.abc import Iterator
-from types import CodeType, FunctionType
-from typing import Any, cast
+from types import CodeType
 
 from torch import nn
+
+from .._model._code import code_inside, function_in, with_inner
 
 #: These never run as a part of a forward pass.
 _NOT_IN_A_CALL = {"__init__", "train", "eval", "extra_repr", "reset_parameters"}
@@ -31,13 +31,5 @@ def _code_of(cls: type[nn.Module]) -> Iterator[CodeType]:
     """The code of its methods and properties, with that of the functions inside them."""
     bases = [base for base in cls.__mro__ if base.__module__.partition(".")[0] != "torch"]
     members = [m for base in bases for name, m in vars(base).items() if name not in _NOT_IN_A_CALL]
-    functions = [
-        member.fget if isinstance(member, property) else inspect.unwrap(cast(Any, member))
-        for member in members
-        if isinstance(member, FunctionType | property | staticmethod | classmethod)
-    ]
-    pending = [function.__code__ for function in functions if isinstance(function, FunctionType)]
-    while pending:
-        code = pending.pop()
-        pending += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
-        yield code
+    for code in filter(None, map(code_inside, map(function_in, members))):
+        yield from with_inner(code)

@@ -16,7 +16,7 @@ from ._known import (
 from ._own_train import is_gated, overrides
 from ._patches import hook_while_traced, protect_flags
 from ._remedy import NAMED_IN_EVAL, frozen_from, how_to_spare
-from ._repairs import identifiers, put_back, replace_for_call
+from ._repairs import put_back, replace_for_call
 from ._rules import Claims, find_held_by_blocks
 from ._switch import change_mode
 from ._update import save_modes, update_after_block, update_after_call
@@ -35,7 +35,6 @@ __all__ = [
     "holds_of",
     "hook_while_traced",
     "how_to_spare",
-    "identifiers",
     "is_gated",
     "is_judged",
     "known",

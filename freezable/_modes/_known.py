@@ -6,9 +6,9 @@ from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
+from .._model._code import identifiers
 from .._model._tree import Tree, own_buffers, present
 from .._torch._compiler import constant_when_compiled
-from . import _repairs
 from ._table import ALWAYS, LOSS_KEYWORDS, ORDINARY, TABLE, WANTS_NOISE, WITHOUT_HOST, Known
 
 #: The attributes in which Hugging Face's layers and torch's `checkpoint_wrapper` keep the function
@@ -64,7 +64,7 @@ def when_spared(cls: type[nn.Module]) -> str:
 
 
 def _names_loss(cls: type[nn.Module]) -> bool:
-    names = _repairs.identifiers(getattr(cls, "forward", None))
+    names = identifiers(getattr(cls, "forward", None))
     return "training" in names and any("loss" in name.lower() for name in names)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._model._code import identifiers
 from .._state._hold import HOLD
 from .._state._lock import LOCK
 from .._torch._compiler import constant_when_compiled
@@ -34,12 +35,6 @@ def _is_plain_rnn(cls: type[nn.Module]) -> bool:
     return issubclass(cls, nn.RNNBase) and not any(
         "training" in identifiers(vars(base).get("forward")) for base in own
     )
-
-
-def identifiers(function: Any) -> tuple[str, ...]:
-    """The names in a function's code. A search of its source would also match comments."""
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return code.co_names + code.co_varnames if code else ()
 
 
 def keep_attention_finite(

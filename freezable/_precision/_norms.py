@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from .._model._code import code_inside
 from .._model._tree import own_modules
 from .._modes import statistics_of
 from ._casts import Place, singular_vectors
@@ -56,5 +57,5 @@ def _is_autocast(cls: type[nn.Module]) -> bool:
 
 
 def _calls_a_norm_kernel(cls: type[nn.Module]) -> bool:
-    code = getattr(inspect.unwrap(inspect.getattr_static(cls, "forward")), "__code__", None)
+    code = code_inside(inspect.getattr_static(cls, "forward"))
     return code is not None and not _KERNELS.isdisjoint(code.co_names)

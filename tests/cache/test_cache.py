@@ -30,7 +30,7 @@ from freezable._cache import _payoff
 
 X = torch.randn(24, 4, generator=torch.Generator().manual_seed(1))
 Pair = collections.namedtuple("Pair", "first second")
-#: What `Outside` reads and writes, where the cache does not look.
+#: `Outside` adds to this, so the cache takes it for a log and does not watch it.
 OUTSIDE = {}
 
 
@@ -220,6 +220,10 @@ def test_torchs_transforms_see_the_module_compute():
 
 GAIN, OPTIONS, BIAS = 1, types.SimpleNamespace(gain=1), torch.zeros(8)
 IN_PROPERTY, IN_STATIC_METHOD, FRACTION = 0, 0, fractions.Fraction(0)
+TABLE, SHIFTS, CHAINED = {"shift": {"out": 0}}, [0], collections.ChainMap({"shift": 0})
+COLUMNS = [0]
+constants = types.ModuleType("constants")
+vars(constants).update(SHIFT=0, TABLE={"shift": 0}, finish=lambda x: x)
 
 
 class Config:
@@ -235,7 +239,11 @@ OBJECT = Other()
 
 def helper(x):
     shift = Config.shift + len(vars(OBJECT)) + float(FRACTION)
-    return torch.stack([row * OPTIONS.gain + BIAS + shift for row in x])
+    shift += sum(SHIFTS) + CHAINED["shift"] + constants.SHIFT + constants.TABLE.get("shift")
+    shifts = torch.zeros(1, 8)
+    shifts[0] = TABLE["shift"]["out"]
+    shifts[:, COLUMNS] = 1
+    return constants.finish(torch.stack([row * OPTIONS.gain + BIAS + shift for row in x]) + shifts)
 
 
 class Settings(nn.Module):
@@ -297,6 +305,13 @@ CHANGES = [
     "set_global('IN_PROPERTY', 1)",
     "set_global('IN_STATIC_METHOD', 1)",
     "set_global('FRACTION', fractions.Fraction(1, 2))",
+    "set_item(TABLE['shift'], 'out', 1)",
+    "set_global('SHIFTS', [0, 1])",
+    "set_global('COLUMNS', [1])",
+    "set_item(CHAINED, 'shift', 1)",
+    "patch(constants, 'SHIFT', 1)",
+    "set_item(constants.TABLE, 'shift', 1)",
+    "patch(constants, 'finish', lambda x: -x)",
     "patch(Config, 'shift', 1)",
     "patch(OBJECT, 'new', 1, raising=False)",
     "patch(Settings.Nested, 'shift', 1)",
@@ -314,12 +329,32 @@ def test_any_change_of_the_module_means_a_miss(change, monkeypatch):
     module, cache = cached(Settings())
     before = module(X)
     names = {"prune": prune, "parametrizations": parametrizations, "patch": monkeypatch.setattr}
+    names["set_item"] = monkeypatch.setitem
     names["set_global"] = functools.partial(monkeypatch.setitem, globals())
     exec(change, {**globals(), **names, "m": module})
     assert not torch.equal(assert_right(module, X), before)
     assert cache.hits == 0
     assert_right(module, X)
     assert cache.hits == 24
+
+
+def test_a_dict_around_the_class_is_watched_and_its_logs_are_not():
+    options, sizes, counts, last, nested = {"gain": 1}, [], {"calls": 0}, [None], {"sizes": []}
+
+    class Logging(nn.Module):
+        def forward(self, x):
+            sizes.append(len(x))
+            nested["sizes"].extend(sizes[-1:])
+            counts["calls"] += 1
+            last[0] = counts.get("calls")
+            return x * options["gain"]
+
+    module, cache = cached(Logging())
+    for gain in (1, 1, 2, 2):
+        options["gain"] = gain
+        assert torch.equal(module(X), X * gain)
+    assert (cache.hits, cache.misses) == (48, 48)
+    assert sizes == nested["sizes"] == [24, 1, 1] * 2
 
 
 def test_entries_serve_again_once_a_change_is_undone():

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 import shutil
 import sqlite3
 from pathlib import Path
@@ -16,12 +17,11 @@ from freezable._cache._store import Store
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "cache-1.sqlite"
 X = torch.randn(64, 4, generator=torch.Generator().manual_seed(1))
-UNWATCHED = {"scale": 1}
 
 
 class Scaled(nn.Module):
     def forward(self, x):
-        return x * UNWATCHED["scale"]
+        return x * int(os.environ.get("UNWATCHED_SCALE", "1"))
 
 
 @pytest.fixture
@@ -64,7 +64,7 @@ def test_a_later_run_is_served_after_one_batch(path):
 @pytest.mark.parametrize("new_samples_first", [False, True])
 def test_entries_from_other_code_are_never_served(new_samples_first, path, monkeypatch):
     epoch(*cached(Scaled(), path=path))
-    monkeypatch.setitem(UNWATCHED, "scale", 2)
+    monkeypatch.setenv("UNWATCHED_SCALE", "2")
     module, cache = cached(Scaled(), path=path)
     for _ in range(2 * new_samples_first):
         assert_right(module, X[:4] + 1)
