@@ -27,7 +27,7 @@ from ._schedule._lightning import (
     restore_statistics,
 )
 from ._select import Selector
-from ._weights import check_omit, freeze_state, set_up_omission
+from ._weights import check_omit, freeze_state, refuse_if_incomplete, set_up_omission
 
 with needs_extra("lightning"):
     from lightning import Callback, LightningModule, Trainer
@@ -78,7 +78,7 @@ class FreezeCallback(Callback):
         eval: bool | Selector = True,
         partial: bool = True,
         upcast: bool = False,
-        omit: Selector = (),
+        omit: Selector | None = (),
     ) -> None:
         check_type("upcast", upcast, bool)
         self._upcast = upcast
@@ -120,6 +120,7 @@ class FreezeCallback(Callback):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        refuse_if_incomplete(checkpoint)
         is_undo, self._has_saved = self._has_saved, False
         if self._is_starting and not is_undo:
             self._saved = checkpoint.get(_KEY)  # the optimizers must first be built as they were

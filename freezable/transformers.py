@@ -1,5 +1,6 @@
 """Stages for Hugging Face's `Trainer`, and a shorter backward pass. Needs `transformers`."""
 
+import math
 import os
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
@@ -113,8 +114,11 @@ class FreezeCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         self._epoch = int(state.epoch or 0)
-        resumes_epochs = state.global_step > 0 and self._driver.counts_epochs
-        if resumes_epochs and not has_length(kwargs["train_dataloader"]):
+        if has_length(batches := kwargs["train_dataloader"]):
+            # As `Trainer` does. The saved epoch is another if the batch size has changed since.
+            steps_per_epoch = math.ceil(len(batches) / args.gradient_accumulation_steps)
+            self._epoch = state.global_step // max(steps_per_epoch, 1)
+        elif state.global_step > 0 and self._driver.counts_epochs:
             warn(
                 "Trainer loses count of the epochs when it resumes on data that has no length, so "
                 "this run may be in another stage than the one that was saved. Use unit='step'."

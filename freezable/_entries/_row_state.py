@@ -13,6 +13,7 @@ with the rows at which those ranges start and stop. It is saved in one of two wa
 """
 
 import contextlib
+from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -38,7 +39,8 @@ class _StateByRows(State):
         self.param = param
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return dict, (), None, None, iter(_as_saved(self, self.param).items())
+        # `torch.load` accepts this class by default, but no call of `dict`.
+        return OrderedDict, (), None, None, iter(_as_saved(self, self.param).items())
 
 
 def prepare_saving(optimizer: Optimizer, param: Tensor) -> State:

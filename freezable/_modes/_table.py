@@ -124,5 +124,6 @@ TABLE = {
         Known(flag_setters=("set_adapter", "enable_adapters", "set_requires_grad")),
     ),
     ("peft", "BaseTuner"): Known(adopts_by="inject_adapter"),
+    ("peft", "AdaptionPromptModel"): Known(adopts_by="_mark_only_adaption_prompts_as_trainable"),
     ("peft", "PeftModel"): Known(adopts_by="_setup_prompt_encoder"),
 }

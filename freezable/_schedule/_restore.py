@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import nn
 
-from .._entries import frozen_entries
+from .._entries import cells_of
 from .._errors import listing, warn
 from .._model._paths import Paths
 from .._model._tree import Tree
-from .._select import select
-from .._state._record import can_train
+from .._state._hold import hold_of
+from .._state._record import can_train, lasting_flag
 from .._weights import freeze_state, load_freeze_state
 from .._weights._freeze_state import checked_state
 from ._stages import FreezeSchedule, release
@@ -26,17 +26,16 @@ def restore(
 
     With a schedule, which must be released now, it compares what the stages are able to train.
     """
-    state, before = _fitted(module, checked_state(saved), log), _trainable(module)
+    state, before = _fitted(module, checked_state(saved), log), _Frozen(module)
     load_freeze_state(module, state)
     if schedule is None:
-        after = _trainable(module)
+        after = _Frozen(module)
     else:
         release(schedule, module)
-        after = _trainable(module)
+        after = _Frozen(module)
         load_freeze_state(module, state)
-    released = [name for name in after if name not in before or after[name] < before[name]]
-    frozen = [name for name in before if name not in after or before[name] < after[name]]
-    changes = {"releases": released, "freezes": frozen}
+    released = before.beyond(after)
+    changes = {"releases": released, "freezes": after.beyond(before)}
     if found := [f"{verb} {listing(names)}" for verb, names in changes.items() if names]:
         log(f"The checkpoint's freeze state {', and '.join(found)}")
     if released and schedule is not None:
@@ -44,12 +43,37 @@ def restore(
             f"This program has frozen {listing(released)}, and no stage would release them. But "
             "the checkpoint's freeze state replaces the program's, so the stages can now train "
             "them. To keep them frozen, pass them as exclude= along with the stages."
+            + " Call freeze_stats in on_train_batch_start."
+            * bool(before.stats - after.stats)
         )
 
 
-def _trainable(module: nn.Module) -> dict[str, int]:
-    """The names of the parameters that train, each with the number of its frozen entries."""
-    return {name: frozen_entries(param) for name, param in select(module, trainable=True).items()}
+class _Frozen:
+    """What is frozen in a model at one moment."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.tree = Tree(module)
+        self.off = {param for param in self.tree.params if not lasting_flag(param)}
+        self.entries = {p: cells.frozen for p in self.tree.params if (cells := cells_of(p))}
+        holds = {part: hold for part in self.tree.modules if (hold := hold_of(part))}
+        self.held = {part for part, hold in holds.items() if hold.lasting}
+        self.stats = {part for part, hold in holds.items() if hold.stats}
+
+    def beyond(self, other: "_Frozen") -> list[str]:
+        """The names of the parameters and modules of which more is frozen than in the other."""
+        params = self.off | {
+            param
+            for param, entries in self.entries.items()
+            if param not in other.entries or entries - other.entries[param]
+        }
+        params -= other.off
+        # A module that is held because of those parameters needs no mention of its own.
+        tree, held = self.tree, self.held - other.held
+        explained = held & tree.above(owner for owner, _, param in tree.slots if param in params)
+        modules = held - tree.below(explained)
+        paths = Paths.of_tree(tree)
+        named = [*paths.tensors().items(), *paths.modules().items()]
+        return [name for name, part in named if part in params or part in modules]
 
 
 def _fitted(

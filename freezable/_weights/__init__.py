@@ -4,7 +4,7 @@ from . import _peft  # noqa: F401, as it only listens
 from ._changes import changed_state_dict, fingerprint
 from ._freeze_state import freeze_state, load_freeze_state
 from ._load import LoadReport, load_weights
-from ._omit import check_omit, set_up_omission
+from ._omit import check_omit, refuse_if_incomplete, set_up_omission
 
 __all__ = [
     "LoadReport",
@@ -14,5 +14,6 @@ __all__ = [
     "freeze_state",
     "load_freeze_state",
     "load_weights",
+    "refuse_if_incomplete",
     "set_up_omission",
 ]

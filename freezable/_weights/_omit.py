@@ -21,7 +21,7 @@ from .._model._paths import Paths
 from .._model._tree import Tree
 from .._select import Selection, Selector, parse
 from ._base import BaseCheck
-from ._compact import MANIFEST, Writer, unpack
+from ._compact import MANIFEST, Omitted, Writer, unpack
 from ._memory import is_plain
 from ._names import owner_of
 from ._rows import as_dtype
@@ -38,9 +38,18 @@ _as_built: WeakKeyDictionary[nn.Module, dict[str, set[str]]] = WeakKeyDictionary
 _asked: WeakKeyDictionary[nn.Module, tuple[ref[Any], set[str]]] = WeakKeyDictionary()
 
 
-def check_omit(selector: Selector) -> Selector | None:
+def check_omit(selector: Selector | None) -> Selector | None:
     """The selector in a form that can be used again, or None if it is empty."""
-    return parse(selector) or None
+    return None if selector is None else parse(selector) or None
+
+
+def refuse_if_incomplete(checkpoint: dict[str, Any]) -> None:
+    """Under `strict_loading = False`, Lightning would accept it on any base."""
+    if MANIFEST in checkpoint.get("state_dict", {}):
+        raise FreezableError(
+            "This checkpoint was saved with omit=, so it lacks some weights, and nothing has "
+            "checked that the model has them. Pass FreezeCallback the same omit=."
+        )
 
 
 def set_up_omission(callback: object, selector: Selector, trainer: Any, module: Any) -> None:
@@ -95,12 +104,17 @@ def _is_for_tuner() -> bool:
 
 
 def _save(module: Any, original: Callable[[Any], None], checkpoint: dict[str, Any]) -> None:
+    given = [item for name in _STATES for item in checkpoint.get(name, {}).items()]
     original(checkpoint)
     picked, known = _keys_to_omit(module), _as_built.get(module, {})
+    old_keys = {id(value): key for key, value in given}  # the user's hook may rename keys
     for name in _STATES:
-        state = checkpoint.get(name, {})
-        digests = {key: digest(state[key]) for key in state if key in picked and known[key]}
-        if unchanged := {key: now for key, now in digests.items() if now in known[key]}:
+        state, unchanged = checkpoint.get(name, {}), {}
+        for key, value in state.items():
+            old = old_keys.get(id(value), key)
+            if old in picked and known[old] and (now := digest(value)) in known[old]:
+                unchanged[key] = now
+        if unchanged:
             checkpoint[name] = _without(state, unchanged)
 
 
@@ -115,17 +129,29 @@ def _without(state: dict[str, Any], digests: dict[str, str]) -> dict[str, Any]:
 
 
 def _load(module: Any, original: Callable[[Any], None], checkpoint: dict[str, Any]) -> None:
-    for name in _STATES:
-        if MANIFEST in checkpoint.get(name, {}):
-            checkpoint[name] = _completed(checkpoint[name], module)
-    original(checkpoint)
-
-
-def _completed(state: dict[str, Any], module: Any) -> dict[str, Any]:
     path = module.trainer.ckpt_path
     label = f"'{path}'" if path else "The checkpoint"
-    paths = Paths.of_tree(Tree(module), buffers=True)
-    base = BaseCheck(paths, unpack(state, label), module.state_dict())
+    # For each omitted key that the module lacks, the tensor on the meta device that stands for it.
+    blanks: dict[Tensor, Omitted] = {}
+    for name in _STATES:
+        if MANIFEST in (state := checkpoint.get(name, {})):
+            values = unpack(state, label)
+            checkpoint[name] = state = _like(state, _completed(values, module, label))
+            omitted = {key: value for key, value in values.items() if isinstance(value, Omitted)}
+            blanks.update({state[k]: v for k, v in omitted.items() if _is_blank(state[k])})
+    original(checkpoint)
+    # The user's hook may have renamed those keys, or built the layers for them.
+    for state in [checkpoint.get(name, {}) for name in _STATES] if blanks else ():
+        left = {key: blanks[v] for key, v in state.items() if _is_blank(v) and v in blanks}
+        state.update(_completed(left, module, label))
+
+
+def _is_blank(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_meta
+
+
+def _completed(values: dict[str, Any], module: Any, label: str) -> dict[str, Any]:
+    base = BaseCheck(Paths.of_tree(Tree(module), buffers=True), values, module.state_dict())
     remedy = (
         "Build them exactly as in the run that saved it, from the same file or seed. If this "
         "module has trained them since, pass a newly built one."
@@ -133,7 +159,7 @@ def _completed(state: dict[str, Any], module: Any) -> dict[str, Any]:
     if problems := list(base.problems(remedy)):
         heading = f"{label} was saved with omit=, and does not fit; nothing was loaded."
         raise FreezableError("\n- ".join([heading, *problems]))
-    return _like(state, base.completed())
+    return base.completed()
 
 
 def _like(state: Any, values: dict[str, Any]) -> dict[str, Any]:

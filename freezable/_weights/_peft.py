@@ -7,6 +7,7 @@ None of that happens until something is released in a process that has imported 
 
 import functools
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -157,8 +158,10 @@ def _save(model: Any, original: Any, save_directory: Any, *args: Any, **kwargs: 
 
 def _saved_keys(model: Any, folder: Path) -> set[str] | None:
     """What peft has written, which may include biases and embeddings, or None on another rank."""
-    folders = [folder, *(folder / adapter for adapter in model.peft_config)]
-    files = [file for at in folders for name in _FILES if (file := at / name).is_file()]
+    active = model.active_adapters
+    active = active() if callable(active) else active  # it is a method of transformers' models
+    # Loading one adapter does not read the files of the others.
+    files = _files_of(active, folder) or _files_of(model.peft_config, folder)
     try:
         keys = {key for file in files for key in read(file)}  # type: ignore[attr-defined]
     except FreezableError:  # the rank that saves is still writing
@@ -167,3 +170,9 @@ def _saved_keys(model: Any, folder: Path) -> set[str] | None:
     # transformers writes the prefix of peft's wrapper, although its model has none.
     keys |= {key.removeprefix("base_model.model.") for key in keys}
     return {without_wrappers(key, paths) for key in keys} if files else None
+
+
+def _files_of(adapters: Iterable[str], folder: Path) -> list[Path]:
+    """peft gives each adapter a folder of its own, except for the one that is called "default"."""
+    folders = {folder / name if (folder / name).is_dir() else folder for name in adapters}
+    return [file for at in folders for name in _FILES if (file := at / name).is_file()]

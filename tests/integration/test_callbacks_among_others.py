@@ -139,6 +139,28 @@ def test_a_resume_that_lifts_a_new_freeze_warns_and_the_remedy_works(stop, check
     assert not trainable(model.encoder.fc)
 
 
+def test_a_resume_that_lets_frozen_statistics_move_warns_and_the_remedy_works(checkpoint):
+    class Mended(Whole):
+        def on_train_batch_start(self, *_):
+            freezable.freeze_stats(self.encoder)
+
+    freezable.freeze_stats((model := Whole()).encoder)
+    with warns_once("frozen 'encoder.norm'.*Call freeze_stats in on_train_batch_start"):
+        fit(model, staged(), checkpoint=checkpoint)
+    fit(mended := Mended(), staged(), checkpoint=checkpoint)
+    saved = torch.load(checkpoint)["state_dict"]["encoder.norm.running_mean"]
+    assert torch.equal(mended.encoder.norm.running_mean, saved)
+    assert not torch.equal(model.encoder.norm.running_mean, saved)
+
+
+def test_a_resume_logs_that_as_many_other_rows_are_frozen(tmp_path, lines):
+    saving = ModelCheckpoint(tmp_path, "last")
+    fit(Whole().freeze("head.fc.weight[:2]"), ForLightning(), saving, max_epochs=1)
+    fit(Whole().freeze("head.fc.weight[2:]"), ForLightning(), checkpoint=tmp_path / "last.ckpt")
+    (line,) = lines("freeze state")
+    assert line.endswith("releases 'head.fc.weight', and freezes 'head.fc.weight'")
+
+
 def test_a_resume_is_quiet_about_a_freeze_that_a_stage_lifts(checkpoint, lines):
     fit(model := Whole().freeze("encoder"), staged(), checkpoint=checkpoint)
     assert (trainable(model), lines("freeze state")) == (HEAD | ENCODER, [])
@@ -385,6 +407,21 @@ def test_a_resume_that_failed_to_start_leaves_the_next_run_alone(checkpoint):
         fit(model := Whole(), ForLightning(), Fails(), checkpoint=checkpoint)
     fit(model.freeze("encoder"), max_epochs=1)
     assert trainable(model) == HEAD
+
+
+@pytest.mark.parametrize(("accumulation", "step_of_epoch_2"), [(1, 8), (4, 2)])
+def test_a_resume_with_another_batch_size_goes_by_the_trainers_epoch(
+    tmp_path, accumulation, step_of_epoch_2
+):
+    def train(checkpoint=None, **arguments):
+        callback, spy = ForTrainer(LAYERS, unit="epoch"), Spy()
+        make_trainer(llama(), tmp_path, callback, spy, arguments=arguments).train(checkpoint)
+        return spy.seen
+
+    train(save_strategy="epoch")
+    seen = train(tmp_path / "checkpoint-2", gradient_accumulation_steps=accumulation)
+    in_last_stage = [step for step, (names, _) in seen.items() if names != {"lm_head.weight"}]
+    assert in_last_stage[0] == step_of_epoch_2
 
 
 def test_resuming_epochs_on_data_with_no_length_warns(tmp_path):

@@ -294,6 +294,45 @@ def test_other_trainers_and_copies_save_everything(tmp_path):
     assert stored(tmp_path / "plain/epoch=0.ckpt") == set(model.state_dict())
 
 
+class Renamed(Student):
+    """Its checkpoints have other names, as they do when a hook strips `_orig_mod.`."""
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["state_dict"] = {f"old.{k}": v for k, v in checkpoint["state_dict"].items()}
+
+    def on_load_checkpoint(self, checkpoint):
+        checkpoint["state_dict"] = {k[4:]: v for k, v in checkpoint["state_dict"].items()}
+
+
+def test_the_modules_own_hooks_may_rename_keys(tmp_path):
+    trainer(tmp_path).fit(model := Renamed())
+    file = tmp_path / "epoch=0.ckpt"
+    assert stored(file) == {MANIFEST, "old.head.weight", "old.head.bias"}
+    trainer(tmp_path).test(tested := Renamed(), ckpt_path=file, verbose=False)
+    assert_equal(weights(tested), weights(model))
+    with refused(other := Renamed(seed=1), "other values in 'backbone.0.weight'"):
+        trainer(tmp_path).test(other, ckpt_path=file)
+
+
+def test_the_modules_own_hook_may_build_what_was_omitted(tmp_path):
+    class Late(Student):
+        def on_load_checkpoint(self, _):
+            self.build()
+
+    trainer(tmp_path).fit(model := Student())
+    del (late := Late()).teacher
+    trainer(tmp_path).test(late, ckpt_path=tmp_path / "epoch=0.ckpt", verbose=False)
+    assert_equal(weights(late), weights(model))
+
+
+@pytest.mark.parametrize("omit", [(), None])
+def test_lax_loading_does_not_accept_another_base(tmp_path, omit):
+    trainer(tmp_path).fit(Student())
+    (other := Student(seed=1)).strict_loading = False
+    with pytest.raises(FreezableError, match="Pass FreezeCallback the same omit="):
+        trainer(tmp_path, omit=omit).test(other, ckpt_path=tmp_path / "epoch=0.ckpt")
+
+
 def test_refusals(tmp_path):
     with pytest.raises(FreezableError, match="'backbon' matches nothing"):
         trainer(tmp_path, omit="backbon").fit(Student())

@@ -53,6 +53,7 @@ def test_loading_another_adapter_leaves_the_active_one_trainable(call, is_traina
         lora,
         lambda: lora(bias="all", modules_to_save=["lm_head"]),
         lambda: peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+        lambda: peft.AdaptionPromptConfig(task_type="CAUSAL_LM", adapter_len=2, adapter_layers=1),
     ],
 )
 @pytest.mark.parametrize("eval", [True, False])

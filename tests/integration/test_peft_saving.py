@@ -63,6 +63,18 @@ def test_the_first_save_warns(tmp_path, release, safe):
     model.save_pretrained(tmp_path)
 
 
+@pytest.mark.parametrize("active", ["default", "biases"])
+def test_only_the_file_of_the_active_adapter_counts(tmp_path, active):
+    model = lora()
+    model.add_adapter("biases", peft.LoraConfig(r=2, target_modules=["q_proj"], bias="all"))
+    model.set_adapter(active)
+    unfreeze(freezable.freeze(model, "*.k_proj.bias"), "*.k_proj.bias", partial=False)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model.save_pretrained(tmp_path)
+    assert any("k_proj.bias', which" in str(w.message) for w in caught) == (active == "default")
+
+
 def test_a_copy_and_a_model_with_add_adapter(tmp_path):
     (added := llama()).add_adapter(peft.LoraConfig(r=2, target_modules=["q_proj"]))
     for model in (copy.deepcopy(lora()), added):

@@ -49,13 +49,16 @@ def test_a_torch_whose_step_wrapper_has_changed_is_refused(monkeypatch):
         optim.SGD(model.parameters()).step()
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda o: pickle.loads(pickle.dumps(o))])
-def test_a_copy_of_an_optimizer_hides_its_state_by_rows_from_plain_torch(clone):
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda o: pickle.loads(pickle.dumps(o))]
+)
+def test_a_copy_of_an_optimizer_hides_its_state_by_rows_from_plain_torch(clone, tmp_path):
     model = freeze(nn.Embedding(20, 4), "weight[:18]")
     optimizer = optim.AdamW(model.parameters(), fused=True)
     backward(model)
     optimizer.step()
-    saved = clone(optimizer).state_dict()
+    torch.save(clone(optimizer).state_dict(), tmp_path / "state.pt")
+    saved = torch.load(tmp_path / "state.pt", weights_only=True)
     assert saved["state"][0].keys() == optimizer.state_dict()["state"][0].keys()
     plain = optim.AdamW(model.parameters(), fused=True)
     plain.load_state_dict(saved)
