@@ -6,16 +6,18 @@ reentrant checkpointing. This file drops those marks, and `_reentrant` makes up 
 
 import contextlib
 import operator
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
 from .._errors import FreezableError
 from .._hooks._forward import add_hooks
+from .._hooks._global import keep_global_hook
 from .._hooks._handle import Handle, on_remove
-from .._model._tree import Tree, check_module, unwrap
+from .._model._tree import check_module, unwrap
 from .._modes import put_back, replace_for_call
 from .._state._transaction import on_rollback, transaction
 from .._torch._hooks import post_hooks
@@ -44,24 +46,12 @@ def trim_backward(model: nn.Module) -> Handle:
             "whole model. In other models, remove the requires_grad_() that makes frozen layers "
             "run backward."
         )
-    marks, handle, root = _Marks(model), Handle(), unwrap(model)
+    handle = Handle()
     on_rollback(handle.remove)
+    keep_global_hook("submodule", _count_registration)
+    marks = _Marks(unwrap(model), handle)
     on_remove(handle, marks.restore)
-    # Embeddings get a hook too, since a caller may embed the tokens before it calls the model.
-    embeddings = {part for module in root.modules() for part in _embeddings(module)}
-    # The caller may skip a container's `forward`, as a `training_step` does.
-    outermost = set(_outermost_models(root))
-    for module in root.modules():
-        marks.silence(module)
-        if module is root or module in outermost:
-            add_hooks(module, handle, marks.before_model, marks.after_root)
-        elif is_layer(module):
-            after = after_layer if passes_bias_on(module) else put_back
-            add_hooks(module, handle, before_layer, after, with_kwargs=True)
-        elif _marks_its_input(module):
-            add_hooks(module, handle, marks.before_speech_encoder, put_back)
-        elif _has_embeddings(module) or module in embeddings:
-            add_hooks(module, handle, marks.before_model)
+    marks.attach()
     return handle
 
 
@@ -72,10 +62,37 @@ def can_trim_backward(model: nn.Module) -> bool:
 class _Marks:
     """The marks of one model, and the hooks that drop them."""
 
-    def __init__(self, model: nn.Module) -> None:
+    #: How often any module has been given a submodule.
+    registrations: ClassVar[int] = 0
+
+    def __init__(self, root: nn.Module, handle: Handle) -> None:
+        self.root, self.handle = weakref.ref(root), handle
         self.silenced: list[tuple[dict[int, Any], int, _Silenced]] = []
-        self.checkpointers = [module for module in model.modules() if calls_checkpoint(module)]
+        self.checkpointers: list[nn.Module] = []
+        self.hooked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.attached_at = -1
         self.has_marks = False
+
+    def attach(self) -> None:
+        """Hook the modules that are new, such as the layers that peft has copied."""
+        self.attached_at, root = _Marks.registrations, self.root()
+        modules = [] if root is None else [m for m in root.modules() if m not in self.hooked]
+        self.hooked.update(modules)
+        self.checkpointers += filter(calls_checkpoint, modules)
+        # Embeddings get a hook too, since a caller may embed the tokens before it calls the model.
+        embeddings = {part for module in modules for part in _embeddings(module)}
+        for module in modules:
+            self.silence(module)
+            # The caller may skip the outer `forward`, as a `training_step` or a chunked loss does.
+            if module is root or (_has_embeddings(module) and not is_layer(module)):
+                add_hooks(module, self.handle, self.before_model, self.after_model)
+            elif is_layer(module):
+                after = after_layer if passes_bias_on(module) else put_back
+                add_hooks(module, self.handle, before_layer, after, with_kwargs=True)
+            elif _marks_its_input(module):
+                add_hooks(module, self.handle, self.before_speech_encoder, put_back)
+            elif module in embeddings:
+                add_hooks(module, self.handle, self.before_model)
 
     def are_needed(self) -> bool:
         return any(needs_marks(module) for module in self.checkpointers)
@@ -96,8 +113,10 @@ class _Marks:
                 hooks[key] = silenced.hook
 
     def before_model(self, module: nn.Module, args: object) -> None:
-        """Hooks can be added at any time, and embeddings replaced, so this looks for both anew."""
+        """Hooks can be added at any time, and modules replaced, so this looks for both anew."""
         if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+            if self.attached_at != _Marks.registrations:
+                self.attach()
             for part in (module, *_embeddings(module)):
                 self.silence(part)
 
@@ -108,7 +127,7 @@ class _Marks:
             replace_for_call(encoder, {"_requires_grad": False})
             self.has_marks = True
 
-    def after_root(self, model: nn.Module, args: object, output: object) -> None:
+    def after_model(self, model: nn.Module, args: object, output: object) -> None:
         """Keep `backward()` possible for a batch that has used nothing that trains.
 
         That happens to a text without pictures while only a projector trains, or with layer drop.
@@ -122,6 +141,11 @@ class _Marks:
         for result in {*tensors[:1], *tensors_in(getattr(output, "logits", None))}:
             if result.is_floating_point():
                 result.add_(result.new_full((), -0.0, requires_grad=True))  # this changes no bit
+
+
+def _count_registration(*_: object) -> None:
+    if not torch.compiler.is_compiling():
+        _Marks.registrations += 1
 
 
 class _Silenced:
@@ -144,11 +168,6 @@ def _marks_its_input(module: nn.Module) -> bool:
 
 def _has_embeddings(module: nn.Module) -> bool:
     return hasattr(type(module), "get_input_embeddings")
-
-
-def _outermost_models(root: nn.Module) -> list[nn.Module]:
-    containers = [] if _has_embeddings(root) else Tree(root, skip=_has_embeddings).modules
-    return [child for parent in containers for child in parent.children() if _has_embeddings(child)]
 
 
 def _embeddings(model: Any) -> list[nn.Module]:

@@ -39,21 +39,27 @@ def _outdated(optimizer: Optimizer) -> list[tuple[State, str, torch.dtype]]:
         for param in params
         if seen.dtypes.get(id(param)) != param.dtype and (state := optimizer.state.get(param))
         for name, value in state.items()
-        if name != "step" and type(value) is Tensor and _is_outdated(value, param, optimizer)
+        if name != "step" and type(value) is Tensor
+        if _is_outdated(value, param, optimizer, is_new=id(param) not in seen.dtypes)
     ]
     if not found:
         _note_dtypes(optimizer)
     return found
 
 
-def _is_outdated(value: Tensor, param: Tensor, optimizer: Optimizer) -> bool:
+def _is_outdated(value: Tensor, param: Tensor, optimizer: Optimizer, is_new: bool) -> bool:
+    """`is_new` says that we have not seen this state before, as after a resume."""
     if param.dtype not in HALF:
-        return value.dtype in HALF
-    # Counters are float32 for any parameter. So is all the state of some optimizers, which then
-    # need their own way to load it.
-    is_counter = value.dim() == 0 < param.dim()
+        return value.dtype in HALF and not (is_new and _chooses(optimizer, value.dtype))
+    is_counter = value.dim() == 0 < param.dim()  # those are float32 for any parameter
+    return value.dtype == torch.float32 and not is_counter and not _chooses(optimizer, value.dtype)
+
+
+def _chooses(optimizer: Optimizer, dtype: torch.dtype) -> bool:
+    """Whether it keeps state in this dtype on purpose. It then has an option or its own loading."""
+    options = (value for group in optimizer.param_groups for value in group.values())
     loads_as_usual = type(optimizer).load_state_dict is Optimizer.load_state_dict
-    return value.dtype == torch.float32 and not is_counter and loads_as_usual
+    return not loads_as_usual or any(option is dtype for option in options)
 
 
 def _note_dtypes(optimizer: Optimizer) -> None:

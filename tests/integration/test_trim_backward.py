@@ -193,6 +193,30 @@ def test_so_can_a_loss_from_its_logits_in_a_container_that_is_not_called():
     assert output.logits.requires_grad
 
 
+@pytest.mark.parametrize(
+    "output",
+    [
+        lambda m, ids: m(input_ids=ids, output_hidden_states=True).hidden_states[-1],
+        lambda m, ids: m.lm_head(m.model(input_ids=ids).last_hidden_state),
+        lambda m, ids: m(input_ids=ids, labels=ids, return_dict=False)[1],
+    ],
+)
+def test_so_can_a_loss_from_the_inner_model(output):
+    model = checkpointed(train_only(build("llava")[0], "model.multi_modal_projector"))
+    with trim_backward(model):
+        assert output(model, torch.tensor([[3, 4, 5]])).requires_grad
+
+
+@either_kind
+def test_a_layer_that_peft_copies_afterwards_gets_its_gradients(reentrant):
+    def gradients(prepare):
+        prepare(model := checkpointed(llama(), reentrant))
+        config = peft.LoraConfig(target_modules=f"{LAST}.*q_proj", modules_to_save=["layers.1"])
+        return step(peft.get_peft_model(model, config))[0]
+
+    assert_same(gradients(trim_backward), gradients(lambda _: None))
+
+
 def test_a_frozen_output_that_a_head_has_saved_is_left_alone():
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 8}
     model = checkpointed(train_only(hf.BertModel(hf.BertConfig(**sizes)), "pooler"))

@@ -168,6 +168,36 @@ def test_optimizer_state_is_converted_before_the_next_step(options):
         assert_equal(ours.state_dict()["state"], its.state_dict()["state"])
 
 
+class HalfMomentum(torch.optim.Optimizer):
+    """It keeps its state in bfloat16, as timm's `AdafactorBigVision` does."""
+
+    def __init__(self, params):
+        super().__init__(params, {"momentum_dtype": BF16})
+
+    def __setstate__(self, state):
+        super().__setstate__(state)
+        for own in self.state.values():
+            own["momentum"] = own["momentum"].to(BF16)
+
+    @torch.no_grad()
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            momentum = self.state[param].setdefault("momentum", torch.zeros_like(param, dtype=BF16))
+            param.sub_(momentum.mul_(0.9).add_(param.grad), alpha=0.01)
+
+
+def test_state_that_is_in_half_precision_on_purpose_stays_so_after_a_resume():
+    model, resumed = train_only(Net(), "head"), train_only(Net(), "head")
+    upcast_trainable(model), upcast_trainable(resumed)
+    first, second = (HalfMomentum(m.head.parameters()) for m in (model, resumed))
+    step(model, first)
+    resumed.load_state_dict(model.state_dict())
+    second.load_state_dict(copy.deepcopy(first.state_dict()))
+    step(model, first), step(resumed, second)
+    assert {state["momentum"].dtype for state in second.state.values()} == {BF16}
+    assert_equal(weights(resumed), weights(model))
+
+
 LOADERS = {
     "torch": lambda model, state: model.load_state_dict(state),
     "assign": lambda model, state: model.load_state_dict(state, assign=True),
