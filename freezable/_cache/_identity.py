@@ -19,13 +19,14 @@ from .._hooks._methods import Override, without_overrides
 from .._model._checksum import checksums
 from .._model._paths import join
 from .._model._tree import Tree, own_modules, own_parameters, unwrap
+from .._model._variables import is_users_own
 from .._modes import known
 from .._torch._calls import BOOKKEEPING
 from .._torch._engines import wrapped_by
 from .._torch._fsdp2 import is_sharded
 from .._torch._hooks import global_forward_hooks, post_hooks, pre_hooks
 from ._batches import PLAIN, Uncacheable
-from ._code import code_of, hash_code, is_users_own, names_reached, variables_of
+from ._code import code_of, hash_code, names_reached, variables_of
 
 #: Besides torch's and our own, what Hugging Face and Lightning note on a module while it runs.
 _IGNORED = BOOKKEEPING | {"__reduce_ex__", "_output_capturing_hooks_installed"}

@@ -1,12 +1,14 @@
 """What the methods of a module's class do with its attributes, as far as their code shows."""
 
 import dis
+import inspect
 from collections.abc import Iterator
-from types import CodeType
+from types import CodeType, FunctionType
 
 from torch import nn
 
-from .._model._code import code_inside, function_in, with_inner
+from .._model._code import function_in, with_inner
+from .._model._variables import is_users_own, outside_of
 
 #: These never run as a part of a forward pass.
 _NOT_IN_A_CALL = {"__init__", "train", "eval", "extra_repr", "reset_parameters"}
@@ -27,9 +29,20 @@ def derives(cls: type[nn.Module], name: str) -> bool:
     return first_uses == {"STORE_ATTR"}
 
 
-def _code_of(cls: type[nn.Module]) -> Iterator[CodeType]:
-    """The code of its methods and properties, with that of the functions inside them."""
+def functions_of(cls: type[nn.Module]) -> list[FunctionType]:
+    """Its methods and properties, and the user's own functions that those name or wrap."""
     bases = [base for base in cls.__mro__ if base.__module__.partition(".")[0] != "torch"]
     members = [m for base in bases for name, m in vars(base).items() if name not in _NOT_IN_A_CALL]
-    for code in filter(None, map(code_inside, map(function_in, members))):
-        yield from with_inner(code)
+    pending, found = list(map(function_in, members)), dict[FunctionType, None]()
+    while pending:
+        function = inspect.unwrap(pending.pop())
+        if type(function) is FunctionType and function not in found:
+            found[function] = None
+            named = (value for value, _ in outside_of(function) if type(value) is FunctionType)
+            pending += filter(is_users_own, named)
+    return list(found)
+
+
+def _code_of(cls: type[nn.Module]) -> Iterator[CodeType]:
+    for function in functions_of(cls):
+        yield from with_inner(function.__code__)

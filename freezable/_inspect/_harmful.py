@@ -20,6 +20,7 @@ from ._code import reads_mode
 from ._duplicate import MAX_BYTES, reachable_tensors
 from ._rerun import Call, Rerun
 from ._snapshot import Snapshot
+from ._surroundings import keeping_surroundings
 
 _HALF = (torch.float16, torch.bfloat16)
 
@@ -89,6 +90,7 @@ def _is_harmed(call: Call, step_raised: bool) -> bool:
     try:
         with (
             keeping_random_states(call.device),
+            keeping_surroundings(call.module),
             warnings.catch_warnings(),
             refusing_collectives(),
             torch.enable_grad(),
@@ -117,7 +119,7 @@ def _compare(call: Call, step_raised: bool) -> bool:
         return True
     if not is_steady or _is_the_same(call, wanted, gradients, got):
         return False
-    # Noise may also come from a generator of the module's own. Then training mode is unlike itself.
+    # Noise may also come from a generator that we cannot see. Then training mode is unlike itself.
     return _is_the_same(call, wanted, gradients, training.outputs())
 
 

@@ -9,7 +9,7 @@ from .._activations import leaves_behind
 from .._model._checksum import checksums
 from .._model._random import random_state
 from .._model._tree import Tree
-from ._duplicate import duplicate, reachable_tensors, size_of
+from ._duplicate import duplicate, reachable, reachable_tensors, size_of
 
 
 class Call:
@@ -62,7 +62,7 @@ class Rerun:
     def state(self) -> object:
         """A value that changes when a random number is drawn, or the copy's tensors are written."""
         named = [*self._twin.named_parameters(), *self._twin.named_buffers()]
-        return checksums(named), random_state([self._call.device])
+        return checksums(named), random_state([self._call.device], among=reachable(self._twin))
 
 
 def _depends_on(tensor: Tensor, inputs: list[Tensor]) -> bool:

@@ -73,6 +73,12 @@ class Output:
     value: torch.Tensor
 
 
+@dataclass(slots=True)
+class SlottedOutput:
+    value: torch.Tensor
+    loss: torch.Tensor | None = None
+
+
 def counting(module, y):
     module.calls += 1
     return y + module.calls
@@ -100,6 +106,7 @@ def noisy(_, y):
 HARMFUL = {
     "a loss is dropped": (with_penalty, without_penalty),
     "other values": (lambda m, y: {"y": Output(y)}, lambda m, y: {"y": Output(y.softmax(1))}),
+    "a loss in a slot": (lambda m, y: SlottedOutput(y, y.sum()), lambda m, y: SlottedOutput(y)),
     "an output is dropped": (lambda m, y: [y, 2 * y], identity),
     "other gradients": (lambda m, y: y + y.detach(), lambda m, y: 2 * y),
     "a setting that the call overwrites": (lambda m, y: m.width * y, widening),
@@ -149,6 +156,80 @@ def test_numpys_noise_is_seen_and_its_state_is_kept():
         freeze(around(Mid(lambda m, y: y * numpy.random.rand(), identity)), "mid")
     )
     assert numpy.random.rand() == numpy.random.RandomState(0).rand()
+
+
+@pytest.mark.parametrize("library", ["torch", "random", "numpy"])
+def test_noise_from_a_generator_that_the_module_keeps_is_seen(library):
+    """Stochastic depth mostly scales by the same factor, so two runs would not show it."""
+    generator, draw = {
+        "torch": lambda: (torch.Generator(), lambda g: torch.rand((), generator=g)),
+        "random": lambda: (random.Random(0), lambda g: g.random()),
+        "numpy": lambda: (pytest.importorskip("numpy").random.default_rng(0), lambda g: g.random()),
+    }[library]()
+    mid = Mid(lambda m, y: y * float(draw(m.generator) < 0.99) / 0.99, identity)
+    mid.generator = generator
+    assert not warning_of(freeze(around(mid), "mid"))
+
+
+def logits_in_training(module, y):
+    return y if module.training else y.softmax(1)
+
+
+def decorated(function):
+    return lambda *args: function(*args)
+
+
+class Helped(nn.Linear):
+    def forward(self, x):
+        return logits_in_training(self, super().forward(x))
+
+
+class Decorated(nn.Linear):
+    @decorated
+    def forward(self, x):
+        return x if self.training else x.softmax(1)
+
+
+@pytest.mark.parametrize("cls", [Helped, Decorated])
+def test_the_mode_may_be_read_in_another_function(cls):
+    assert f"({cls.__name__}) in eval mode" in warning_of(freeze(around(cls(4, 4)), "mid"))
+
+
+class Manager:
+    def __init__(self):
+        self.losses = {"router": []}
+
+    def add(self, loss):
+        self.losses["router"].append(loss)
+
+
+PENALTIES, MANAGER, CALLS = [], Manager(), 0
+
+
+class Reporting(nn.Linear):
+    sizes = []  # noqa: RUF012, as it is meant to be shared
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("seen", torch.zeros(()))
+        self.count = lambda x: self.seen.add_(len(x))
+
+    def forward(self, x):
+        global CALLS
+        CALLS += 1
+        PENALTIES.append(x.sum())
+        MANAGER.add(x.sum())
+        self.sizes.append(len(x))
+        if self.training:
+            self.count(x)
+        return x, x.sum() if self.training else None
+
+
+def test_a_rerun_leaves_nothing_outside_its_copy():
+    model = freeze(around(Reporting()), "mid")
+    assert "(Reporting) in eval mode" in warning_of(model)
+    assert (CALLS, len(PENALTIES), len(MANAGER.losses["router"]), Reporting.sizes) == (1, 1, 1, [6])
+    assert model.mid.seen == 0
 
 
 def remedy_in(message):
