@@ -93,7 +93,7 @@ class Edit:
         hold = self.holds[self.tree.root]
         encoder = hold.encoder and hold.encoder()
         update_after_call(self.tree, self.recorded, self.holds, self._lost)
-        if encoder is not None and hold.encoder is None:
+        if encoder not in (None, self.tree.root) and hold.encoder is None:
             # A part of it trains now, so all its layers must leave the inference path.
             afterwards(functools.partial(refresh, encoder, undoable=True))
         afterwards(notify, Change(self.tree, self.recorded, self._before))
