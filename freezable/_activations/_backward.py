@@ -19,6 +19,7 @@ from .._hooks._global import keep_global_hook
 from .._hooks._handle import Handle, on_remove
 from .._model._tree import check_module, unwrap
 from .._modes import put_back, replace_for_call
+from .._state._spares import Spares
 from .._state._transaction import on_rollback, transaction
 from .._torch._hooks import post_hooks
 from ._biases import after_layer
@@ -34,6 +35,8 @@ from ._walk import tensors_in
 
 #: What transformers, peft and the scripts that copy them call the hook that marks an embedding.
 _MARKING_HOOKS = ("make_inputs_require_grads", "make_inputs_require_grad")
+#: The modules of all models that have been trimmed.
+_trimmed: Spares[object] = Spares()
 
 
 @transaction
@@ -62,7 +65,7 @@ def can_trim_backward(model: nn.Module) -> bool:
 class _Marks:
     """The marks of one model, and the hooks that drop them."""
 
-    #: How often any module has been given a submodule.
+    #: How often a module of a trimmed model has been given a submodule.
     registrations: ClassVar[int] = 0
 
     def __init__(self, root: nn.Module, handle: Handle) -> None:
@@ -78,6 +81,7 @@ class _Marks:
         self.attached_at, root = _Marks.registrations, self.root()
         modules = [] if root is None else [m for m in root.modules() if m not in self.hooked]
         self.hooked.update(modules)
+        _trimmed.update({id(module): _trimmed.reference(module) for module in modules})
         self.checkpointers += filter(calls_checkpoint, modules)
         # Embeddings get a hook too, since a caller may embed the tokens before it calls the model.
         embeddings = {part for module in modules for part in _embeddings(module)}
@@ -135,16 +139,17 @@ class _Marks:
         if torch.compiler.is_compiling() or not (self.has_marks and torch.is_grad_enabled()):
             return
         tensors = list(tensors_in(output))
-        if any(tensor.requires_grad for tensor in tensors) or not trains(model):
-            return
         # The first is the loss, if there is one. A caller may compute another from the logits.
-        for result in {*tensors[:1], *tensors_in(getattr(output, "logits", None))}:
+        results = {*tensors[:1], *tensors_in(getattr(output, "logits", None))}
+        if any(tensor.requires_grad for tensor in tensors):  # the backward pass may need the others
+            results = {loss for loss in tensors[:1] if loss.dim() == 0 and not loss.requires_grad}
+        for result in results if results and trains(model) else ():
             if result.is_floating_point():
                 result.add_(result.new_full((), -0.0, requires_grad=True))  # this changes no bit
 
 
-def _count_registration(*_: object) -> None:
-    if not torch.compiler.is_compiling():
+def _count_registration(parent: nn.Module, *_: object) -> None:
+    if not torch.compiler.is_compiling() and id(parent) in _trimmed:
         _Marks.registrations += 1
 
 

@@ -8,7 +8,7 @@ import hashlib
 import sys
 import types
 import weakref
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -26,13 +26,14 @@ from .._torch._engines import wrapped_by
 from .._torch._fsdp2 import is_sharded
 from .._torch._hooks import global_forward_hooks, post_hooks, pre_hooks
 from ._batches import PLAIN, Uncacheable
-from ._code import code_of, hash_code, names_reached, variables_of
+from ._code import code_of, constants_in, hash_code, names_reached, variables_of
 
 #: Besides torch's and our own, what Hugging Face and Lightning note on a module while it runs.
 _IGNORED = BOOKKEEPING | {"__reduce_ex__", "_output_capturing_hooks_installed"}
 _IGNORED |= {"_trainer", "_fabric", "_current_fx_name"}
 #: With these, the `forward` of a `LightningModule` depends on its trainer after all.
 _PROGRESS = {"trainer", "current_epoch", "global_step"}
+_SPECIAL_METHODS = {"__call__", "__getitem__", "__getattr__"}
 _CAPTURING = "transformers.utils.output_capturing"
 
 
@@ -61,6 +62,8 @@ class Identity:
         self._words: list[object] = [torch.__version__, sys.byteorder, torch.get_default_dtype()]
         #: The objects are kept, since a temporary one's id would be used again.
         self._seen: dict[int, tuple[int, object]] = {}
+        #: The names that the user's own classes seem to use in a forward pass, so far.
+        self._called = set(_SPECIAL_METHODS)
         self.tensors: list[Tensor] = []
         try:
             self._add(root, "")
@@ -102,7 +105,16 @@ class Identity:
             self._add_named(vars(value).items(), path)
         else:
             self._words.append([kind.__qualname__])
-            self._add(_parts(value, path), path)
+            is_class = isinstance(value, type)
+            self._add(self._parts_of_class(value) if is_class else _parts(value, path), path)
+
+    def _parts_of_class(self, cls: type) -> object:
+        is_module = issubclass(cls, nn.Module)
+        if is_module and is_users_own(cls):
+            self._called = names_reached(cls, self._called)
+        attributes = _class_attributes(cls, self._called if is_module else vars(cls))
+        bases = [base for base in cls.__mro__[1:] if base not in nn.Module.__mro__]
+        return cls.__module__, cls.__qualname__, attributes, bases
 
     def _add_module(self, module: nn.Module, path: str) -> None:
         hooks = [*pre_hooks(module).items(), *post_hooks(module).items()]
@@ -119,7 +131,7 @@ class Identity:
                 self._hooked = self._hooked or repr(path)
         if (inner := unwrap(module)) is not module:
             return self._add(inner, path)
-        if vars(module).get("_trainer") and _PROGRESS & names_reached(type(module), "forward"):
+        if vars(module).get("_trainer") and _PROGRESS & names_reached(type(module), set()):
             raise Uncacheable("its forward() reads the trainer. Cache a part that does not")
         self._add(type(module), path)
         attributes = [(name, v) for name, v in vars(module).items() if name not in _IGNORED]
@@ -139,9 +151,6 @@ class Identity:
 
 def _parts(value: Any, path: str) -> object:
     """What an object consists of, in simpler terms."""
-    if isinstance(value, type):
-        bases = [base for base in value.__mro__[1:] if base not in nn.Module.__mro__]
-        return value.__module__, value.__qualname__, _class_attributes(value), bases
     if isinstance(value, types.FunctionType):
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
         return code_of(value), value.__defaults__, value.__kwdefaults__, cells, variables_of(value)
@@ -150,7 +159,9 @@ def _parts(value: Any, path: str) -> object:
     if isinstance(value, types.MethodType):
         return value.__func__, value.__self__
     if isinstance(value, types.ModuleType):
-        return value.__name__
+        return value.__name__, constants_in(value)
+    if isinstance(value, types.UnionType):
+        return value.__args__
     if isinstance(value, Override):  # another library has wrapped it
         return without_overrides(value)
     if isinstance(value, weakref.ref):
@@ -170,7 +181,8 @@ def _parts(value: Any, path: str) -> object:
             return type(value), vars(value)
         raise Uncacheable(
             f"it is not possible to tell when the {type(value).__name__} in {path!r} changes. Keep "
-            "that outside the module, or cache a part that does not have it"
+            "that out of the module's attributes and of the global dicts that it reads whole, or "
+            "cache a part that does not have it"
         ) from error
     if isinstance(parts, str):
         return parts
@@ -178,15 +190,15 @@ def _parts(value: Any, path: str) -> object:
     return [list(part) if i in (3, 4) and part else part for i, part in enumerate(parts)]
 
 
-def _class_attributes(cls: type) -> list[object]:
+def _class_attributes(cls: type, called: Container[str]) -> list[object]:
     """The settings and the code of a class."""
     found: list[object] = []
     for name, value in vars(cls).items():
         if code := code_of(value):
             found += name, code, getattr(value, "__defaults__", None)
             found.append(getattr(value, "__kwdefaults__", None))
-            if name == "__call__" or not name.startswith("__"):
-                found += variables_of(value)
+            if name in _SPECIAL_METHODS or not name.startswith("__"):
+                found += variables_of(value, name in called)
         elif not (name.startswith(("__", "_abc_")) or hasattr(type(value), "__get__")):
             is_foreign_class = isinstance(value, type) and not is_users_own(value)
             found += name, value.__qualname__ if is_foreign_class else value

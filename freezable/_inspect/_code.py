@@ -38,7 +38,7 @@ def functions_of(cls: type[nn.Module]) -> list[FunctionType]:
         function = inspect.unwrap(pending.pop())
         if type(function) is FunctionType and function not in found:
             found[function] = None
-            named = (value for value, _ in outside_of(function) if type(value) is FunctionType)
+            named = (one.value for one in outside_of(function) if type(one.value) is FunctionType)
             pending += filter(is_users_own, named)
     return list(found)
 

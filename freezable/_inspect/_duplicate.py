@@ -46,7 +46,10 @@ def duplicate(value: T, clone: Callable[[Tensor], Tensor]) -> T:
     for function in closures:
         memo[id(function)] = _with_cells(function, [cells[id(c)][1] for c in _cells(function)])
     for old, new in cells.values():
-        new.cell_contents = copy.deepcopy(old.cell_contents, memo)
+        try:
+            new.cell_contents = copy.deepcopy(old.cell_contents, memo)
+        except TypeError:  # an open file or a lock, which the function may share
+            new.cell_contents = old.cell_contents
     for module, twin in twins.items():
         vars(twin).update(vars(nn.Module()), **copy.deepcopy(_attributes(module), memo))
     return copy.deepcopy(value, memo)

@@ -3,6 +3,7 @@
 import contextlib
 import dis
 import operator
+from collections import deque
 from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
@@ -14,18 +15,19 @@ from ._code import functions_of
 
 #: From a variable to an object's attributes, to a dict among them, and to the lists in that.
 _DEPTH = 4
+_KINDS = (list, dict, set, deque)
 
 
 @contextlib.contextmanager
 def keeping_surroundings(module: nn.Module) -> Iterator[None]:
-    """Restore the variables, lists and dicts that the user's code under a module can reach."""
+    """Restore the variables and the containers that the user's code under a module can reach."""
     classes = set(filter(is_users_own, set(map(type, module.modules()))))
     functions = [f for cls in classes for f in functions_of(cls) if is_users_own(f)]
     containers: dict[int, Any] = {}
-    level = [*classes, *(value for f in functions for value, _ in outside_of(f))]
+    level = [*classes, *(one.value for f in functions for one in outside_of(f))]
     for _ in range(_DEPTH):
         level = [one for one in {id(v): v for v in level}.values() if id(one) not in containers]
-        containers.update({id(one): one for one in level if issubclass(type(one), list | dict)})
+        containers.update({id(one): one for one in level if issubclass(type(one), _KINDS)})
         level = [member for one in level for member in _members(one)]
     with contextlib.ExitStack() as stack:
         for function in functions:
@@ -43,7 +45,7 @@ def _assigned_globals(function: FunctionType) -> dict[str, object]:
 
 def _members(value: Any) -> list[object]:
     kind = type(value)
-    if issubclass(kind, list | dict):
+    if issubclass(kind, _KINDS):
         return [*value.values()] if isinstance(value, dict) else [*value]
     if issubclass(kind, type):
         return [m for base in value.__mro__ if is_users_own(base) for m in vars(base).values()]
@@ -52,7 +54,7 @@ def _members(value: Any) -> list[object]:
 
 
 def _items(container: Any) -> list[Any]:
-    """Those of a list, or the keys of a dict and then its values."""
+    """For a dict, its keys and then its values."""
     return [*container, *container.values()] if isinstance(container, dict) else [*container]
 
 
@@ -60,8 +62,9 @@ def _put_back(container: Any, items: list[Any]) -> None:
     now = _items(container)
     if len(now) == len(items) and all(map(operator.is_, now, items)):
         return
-    if isinstance(container, list):
-        container[:] = items
+    if not isinstance(container, dict):
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(items)
         return
     saved = dict(zip(items, items[len(items) // 2 :]))
     for key in container.keys() - saved.keys():

@@ -6,28 +6,53 @@ import itertools
 import os
 import sys
 import types
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from ._code import with_inner
 
 _ATTRIBUTES = {"LOAD_ATTR", "LOAD_METHOD"}
+_CALLS = {"PRECALL", "CALL", "CALL_METHOD"}
 _ADDING = {"append", "extend", "update", "setdefault"}
+#: A name, with the attributes and the constant keys that follow it. Each key is in a tuple, so
+#: `config.SIZES["width"]` is `("config", "SIZES", ("width",))`.
+_Path: TypeAlias = tuple[Any, ...]
 
 
-def outside_of(function: object) -> Iterator[tuple[Any, bool]]:
-    """The value of each variable, and whether the function adds to it. Nothing for a library's."""
+class Variable(NamedTuple):
+    value: Any
+    #: Whether the function adds to it, as to a log or a memo.
+    is_added_to: bool
+    #: Whether the function takes it out of a dict, by a constant key.
+    is_item: bool
+
+
+def outside_of(function: object) -> list[Variable]:
+    """The global and the enclosing variables of a function. A library's function has none."""
     if not isinstance(function, types.FunctionType) or not is_users_own(function):
-        return
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
-    for (name, *attributes), is_added_to in _variables_in(function.__code__):
-        try:
-            value = cells[name].cell_contents if name in cells else function.__globals__.get(name)
-        except ValueError:  # the enclosing function has not assigned it
-            value = None
-        while attributes and isinstance(value, types.ModuleType) and is_users_own(value):
-            value = vars(value).get(attributes.pop(0))
-        yield value, is_added_to
+        return []
+    paths = _paths_in(function.__code__)
+    logs = {id(_follow(function, path, set()).value) for path in paths if paths[path]}
+    return [_follow(function, path, logs) for path in paths]
+
+
+def _follow(function: types.FunctionType, path: _Path, logs: set[int]) -> Variable:
+    """Go along a path through the user's own Python modules and through dicts, up to any log."""
+    cells, is_item = dict(zip(function.__code__.co_freevars, function.__closure__ or ())), False
+    name, *parts = path
+    try:
+        value = cells[name].cell_contents if name in cells else function.__globals__.get(name)
+    except ValueError:  # the enclosing function has not assigned it
+        value = None
+    for part in parts:
+        if type(value) is types.ModuleType and is_users_own(value) and part in vars(value):
+            value = vars(value)[part]
+        elif type(value) is dict and type(part) is tuple and part[0] in value:
+            if id(value) in logs:
+                break
+            value, is_item = value[part[0]], True
+        else:
+            break
+    return Variable(value, id(value) in logs, is_item)
 
 
 def is_users_own(definition: Any) -> bool:
@@ -43,31 +68,32 @@ def is_users_own(definition: Any) -> bool:
     return not is_library and f"-packages{os.sep}" not in file
 
 
-class _Variable(NamedTuple):
-    #: Its name and the attributes that follow, as in `config.model.width`.
-    path: tuple[str, ...]
-    is_added_to: bool
-
-
 @functools.lru_cache(4096)
-def _variables_in(code: types.CodeType) -> list[_Variable]:
-    """The global and the enclosing variables that a function reads."""
-    paths, added_to = dict[tuple[str, ...], None](), set()
+def _paths_in(code: types.CodeType) -> dict[_Path, bool]:
+    """Each path that begins outside a function, and whether the function adds to its end."""
+    paths: dict[_Path, bool] = {}
     steps = [step for part in with_inner(code) for step in dis.get_instructions(part)]
     steps = [step for step in steps if step.opname != "EXTENDED_ARG"]
     for i, step in enumerate(steps):
         is_enclosing = step.opname == "LOAD_DEREF" and step.argval in code.co_freevars
         if is_enclosing or step.opname == "LOAD_GLOBAL":
-            attributes = itertools.takewhile(_is_part_of_a_path, steps[i + 1 :])
-            path = (step.argval, *(attribute.argval for attribute in attributes))
-            paths[path] = None
-            if _adds_to_it(steps[i + len(path) :]):
-                added_to.add(path)
-    return [_Variable(path, any(path[: len(log)] == log for log in added_to)) for path in paths]
+            path, rest = _read_path((step.argval,), steps[i + 1 :])
+            paths[path] = paths.get(path, False) or _adds_to_it(rest)
+    return paths
 
 
-def _is_part_of_a_path(step: dis.Instruction) -> bool:
-    return step.opname in _ATTRIBUTES and step.argval not in _ADDING
+def _read_path(path: _Path, steps: list[dis.Instruction]) -> tuple[_Path, list[dis.Instruction]]:
+    """Lengthen a path by as many of these steps as belong to it, and return the others too."""
+    match [step.opname for step in steps[:4]]:
+        case ["LOAD_CONST", "BINARY_SUBSCR", *_]:
+            return _read_path((*path, (steps[0].argval,)), steps[2:])
+        case [load, "LOAD_CONST", "LOAD_CONST", call] | [load, "LOAD_CONST", call, *_] if (
+            load in _ATTRIBUTES and steps[0].argval == "get" and call in _CALLS
+        ):
+            return (*path, (steps[1].argval,)), []
+        case [load, *_] if load in _ATTRIBUTES and steps[0].argval not in _ADDING:
+            return _read_path((*path, steps[0].argval), steps[1:])
+    return path, steps
 
 
 def _adds_to_it(steps: list[dis.Instruction]) -> bool:
@@ -77,14 +103,14 @@ def _adds_to_it(steps: list[dis.Instruction]) -> bool:
     `x[indices] = 0`. The number of values that lie on top of it on the stack tells those apart.
     """
     on_top = 0
-    for step in steps:
+    for step, following in itertools.pairwise(steps):
         # `+=` on an item begins by copying the container and the key.
-        copies_two = step.opname == "DUP_TOP_TWO" or (step.opname == "COPY" and step.arg == 2)
+        copies_two = step.opname == "DUP_TOP_TWO" or step.opname == following.opname == "COPY"
         sets_item = copies_two or step.opname == "STORE_SUBSCR"
         calls = step.opname in _ATTRIBUTES and step.argval in _ADDING
         if (sets_item and on_top == 1) or (calls and on_top == 0):
             return True
         on_top += dis.stack_effect(step.opcode, step.arg)
-        if on_top < 0:
+        if on_top < 0 or step.opname in ("COPY", "DUP_TOP_TWO"):  # what follows reorders the stack
             break
     return False

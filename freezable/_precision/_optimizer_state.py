@@ -4,6 +4,7 @@ The state of a frozen parameter is converted too. Loading it would do that, and 
 interrupted has to match one that is.
 """
 
+import functools
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -14,6 +15,7 @@ from torch.optim import Optimizer
 from .._model._optimizers import held_by
 from .._model._tree import own_parameters
 from .._optim import Planner, State, Step, add_planner
+from .._torch._heap import instances_of
 from ._casts import HALF, History
 
 
@@ -26,6 +28,15 @@ class _Seen(NamedTuple):
 
 _seen: WeakKeyDictionary[Optimizer, _Seen] = WeakKeyDictionary()
 _NEVER = _Seen(0, {})
+
+
+@functools.cache
+def note_existing_state() -> None:
+    """Call this before each cast. Until the first one, nothing has looked at any optimizer."""
+    for optimizer in instances_of(Optimizer):
+        state = vars(optimizer).get("state", ())
+        if with_state := [param for param in state if isinstance(param, Tensor)]:
+            _seen[optimizer] = _Seen(0, {id(param): param.dtype for param in with_state})
 
 
 def _outdated(optimizer: Optimizer) -> list[tuple[State, str, torch.dtype]]:

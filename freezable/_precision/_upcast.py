@@ -23,10 +23,10 @@ from .._state._lock import LOCK
 from .._state._record import lasting_flag
 from .._state._transaction import on_rollback, transaction
 from .._torch._loading import LOAD_METHOD, has_custom_loading, is_assigning
-from . import _optimizer_state  # noqa: F401, as it adds its planner
 from ._casts import HALF, Place, cast, fits, is_quantised, places_in, upcast_among
 from ._norms import with_norms
 from ._obstacles import engine_of, obstacles, refuse_upcast
+from ._optimizer_state import note_existing_state
 
 #: For each module of a model that is upcast.
 _upcasters: WeakKeyDictionary[nn.Module, "_Upcaster"] = WeakKeyDictionary()
@@ -242,5 +242,6 @@ def _convert(
             dtypes[t] = torch.float32
     if dtypes:
         notify(Change(tree))  # so that DDP is followed, and compiled code looks again
+        note_existing_state()
         on_rollback(cast, places, {tensor: tensor.dtype for tensor in dtypes})
         cast(places, dtypes)

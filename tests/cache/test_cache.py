@@ -31,7 +31,7 @@ from freezable._cache import _payoff
 X = torch.randn(24, 4, generator=torch.Generator().manual_seed(1))
 Pair = collections.namedtuple("Pair", "first second")
 #: `Outside` adds to this, so the cache takes it for a log and does not watch it.
-OUTSIDE = {}
+OUTSIDE = collections.UserDict()
 
 
 class Outside(nn.Module):
@@ -221,7 +221,10 @@ def test_torchs_transforms_see_the_module_compute():
 GAIN, OPTIONS, BIAS = 1, types.SimpleNamespace(gain=1), torch.zeros(8)
 IN_PROPERTY, IN_STATIC_METHOD, FRACTION = 0, 0, fractions.Fraction(0)
 TABLE, SHIFTS, CHAINED = {"shift": {"out": 0}}, [0], collections.ChainMap({"shift": 0})
-COLUMNS = [0]
+COLUMNS, DOUBLED, RANGE = [0], [0], {"from": -1, "to": 1}
+ACTIVATION, SCALING = torch.positive, functools.partial(torch.mul, other=1)
+kept = types.ModuleType("kept")
+kept.SHIFT = 0
 constants = types.ModuleType("constants")
 vars(constants).update(SHIFT=0, TABLE={"shift": 0}, finish=lambda x: x)
 
@@ -243,7 +246,17 @@ def helper(x):
     shifts = torch.zeros(1, 8)
     shifts[0] = TABLE["shift"]["out"]
     shifts[:, COLUMNS] = 1
+    shifts[0][DOUBLED] *= 2
+    shifts += (RANGE["from"] < 0 < RANGE["to"]) + RANGE.get("absent", 0)
+    x = SCALING(ACTIVATION(x))
     return constants.finish(torch.stack([row * OPTIONS.gain + BIAS + shift for row in x]) + shifts)
+
+
+def amplified(function):
+    return functools.wraps(function)(lambda *args: function(*args) * WRAPPERS["gain"])
+
+
+WRAPPERS = {"gain": 1}
 
 
 class Settings(nn.Module):
@@ -264,13 +277,15 @@ class Settings(nn.Module):
         super().__init__()
         self.body, self.hidden = backbone(), [nn.Linear(8, 8).eval().requires_grad_(False)]
         self.config = types.SimpleNamespace(scales={"out": [1.0]}, chosen={"a"})
-        self.table = torch.zeros(8)
+        self.table, self.kept = torch.zeros(8), kept
         self.register_buffer("unsaved", torch.zeros(8), persistent=False)
         self.register_buffer("absent", None)
         shift = [0.0]
         self.activation = functools.partial(lambda x, power: x**power + shift[0], power=1)
 
+    @amplified
     def forward(self, x):
+        x = x + self.kept.SHIFT
         x = self.hidden[0](self.body(x)) * self.config.scales["out"][0] + len(self.config.chosen)
         return self.finish(self.activation(x) + self.table + self.unsaved + self.offset)
 
@@ -308,6 +323,13 @@ CHANGES = [
     "set_item(TABLE['shift'], 'out', 1)",
     "set_global('SHIFTS', [0, 1])",
     "set_global('COLUMNS', [1])",
+    "set_global('DOUBLED', [1])",
+    "set_item(RANGE, 'to', -1)",
+    "set_item(RANGE, 'absent', 1)",
+    "set_item(WRAPPERS, 'gain', 2)",
+    "set_global('ACTIVATION', torch.negative)",
+    "set_item(SCALING.keywords, 'other', 2)",
+    "patch(kept, 'SHIFT', 1)",
     "set_item(CHAINED, 'shift', 1)",
     "patch(constants, 'SHIFT', 1)",
     "set_item(constants.TABLE, 'shift', 1)",
@@ -355,6 +377,29 @@ def test_a_dict_around_the_class_is_watched_and_its_logs_are_not():
         assert torch.equal(module(X), X * gain)
     assert (cache.hits, cache.misses) == (48, 48)
     assert sizes == nested["sizes"] == [24, 1, 1] * 2
+
+
+def test_only_what_a_forward_pass_reads_of_a_dict_counts():
+    run, history = {"gain": 1, "shift": 0, "step": 0, "lock": threading.Lock()}, []
+
+    class Inner(nn.Module):
+        def shifted(self, x):
+            return x + run.get("shift", 0)
+
+        def report(self):
+            return run["step"], history
+
+    class Outer(nn.Sequential):
+        def forward(self, x):
+            return self[0].shifted(x) * run["gain"]
+
+    module, cache = cached(Outer(Inner()))
+    module.optimizer_class = torch.optim.AdamW
+    for step, shift in enumerate([0, 0, 1, 1]):
+        run.update(step=step, shift=shift)
+        history.append(step)
+        assert torch.equal(module(X), X + shift)
+    assert cache.hits == 48
 
 
 def test_entries_serve_again_once_a_change_is_undone():

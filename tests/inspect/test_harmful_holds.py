@@ -203,7 +203,7 @@ class Manager:
         self.losses["router"].append(loss)
 
 
-PENALTIES, MANAGER, CALLS = [], Manager(), 0
+PENALTIES, MODES, MANAGER, CALLS = [], set(), Manager(), 0
 
 
 class Reporting(nn.Linear):
@@ -212,13 +212,15 @@ class Reporting(nn.Linear):
     def __init__(self):
         super().__init__(4, 4)
         self.register_buffer("seen", torch.zeros(()))
-        self.count = lambda x: self.seen.add_(len(x))
+        lock = threading.Lock()  # which cannot be copied
+        self.count = lambda x: lock.locked() or self.seen.add_(len(x))
 
     def forward(self, x):
         global CALLS
         CALLS += 1
         PENALTIES.append(x.sum())
         MANAGER.add(x.sum())
+        MODES.add(self.training)
         self.sizes.append(len(x))
         if self.training:
             self.count(x)
@@ -229,7 +231,7 @@ def test_a_rerun_leaves_nothing_outside_its_copy():
     model = freeze(around(Reporting()), "mid")
     assert "(Reporting) in eval mode" in warning_of(model)
     assert (CALLS, len(PENALTIES), len(MANAGER.losses["router"]), Reporting.sizes) == (1, 1, 1, [6])
-    assert model.mid.seen == 0
+    assert (model.mid.seen, MODES) == (0, {False})
 
 
 def remedy_in(message):

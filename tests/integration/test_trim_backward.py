@@ -207,6 +207,15 @@ def test_so_can_a_loss_from_the_inner_model(output):
         assert output(model, torch.tensor([[3, 4, 5]])).requires_grad
 
 
+@pytest.mark.parametrize("encoder_drop", [0.0, 1.0])
+def test_so_can_a_loss_whose_decoder_layers_were_all_dropped(encoder_drop):
+    model, losses = build("bart")
+    checkpointed(train_only(model, "model.encoder.layers.0", eval=False))
+    model.model.encoder.layerdrop, model.model.decoder.layerdrop = encoder_drop, 1.0
+    with trim_backward(model):
+        assert sum(losses(model).values()).requires_grad
+
+
 @either_kind
 def test_a_layer_that_peft_copies_afterwards_gets_its_gradients(reentrant):
     def gradients(prepare):

@@ -12,6 +12,7 @@ from torch import nn
 
 import freezable
 from freezable import FreezableError, FreezeSchedule, freeze, train_only, unfreeze, upcast_trainable
+from freezable._precision import _optimizer_state
 from freezable._state._transaction import transaction
 
 BF16 = torch.bfloat16
@@ -196,6 +197,20 @@ def test_state_that_is_in_half_precision_on_purpose_stays_so_after_a_resume():
     step(model, first), step(resumed, second)
     assert {state["momentum"].dtype for state in second.state.values()} == {BF16}
     assert_equal(weights(resumed), weights(model))
+
+
+def test_state_from_before_the_first_upcast_of_a_process_is_converted():
+    class Loading(torch.optim.AdamW):
+        def load_state_dict(self, state):
+            super().load_state_dict(state)
+
+    _optimizer_state.note_existing_state.cache_clear()
+    optimizer = Loading((model := train_only(Net(), "head")).parameters())
+    step(model, optimizer)
+    _optimizer_state._seen.pop(optimizer, None)  # earlier tests have made us watch all steps
+    upcast_trainable(model)
+    step(model, optimizer)
+    assert {state["exp_avg"].dtype for state in optimizer.state.values()} == {torch.float32}
 
 
 LOADERS = {
