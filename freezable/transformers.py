@@ -114,15 +114,8 @@ class FreezeCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         self._epoch = int(state.epoch or 0)
-        if has_length(batches := kwargs["train_dataloader"]):
-            # As `Trainer` does. The saved epoch is another if the batch size has changed since.
-            steps_per_epoch = math.ceil(len(batches) / args.gradient_accumulation_steps)
-            self._epoch = state.global_step // max(steps_per_epoch, 1)
-        elif state.global_step > 0 and self._driver.counts_epochs:
-            warn(
-                "Trainer loses count of the epochs when it resumes on data that has no length, so "
-                "this run may be in another stage than the one that was saved. Use unit='step'."
-            )
+        if state.global_step > 0 and self._driver.counts_epochs:
+            self._epoch = _resumed_epoch(args, state, kwargs["train_dataloader"])
         if self._upcast:
             expect_upcast(kwargs["model"], state.global_step > 0)
         self._driver.start(kwargs["model"], [kwargs["optimizer"]])
@@ -148,6 +141,18 @@ class FreezeCallback(TrainerCallback):
     def _stop_trimming(self) -> None:
         if handle := _trims.pop(self, None):
             handle.remove()
+
+
+def _resumed_epoch(args: Any, state: TrainerState, batches: Any) -> int:
+    """As `Trainer` works it out. The saved epoch is another if the batch size has changed."""
+    if has_length(batches):
+        steps_per_epoch: int = math.ceil(len(batches) / args.gradient_accumulation_steps)
+        return state.global_step // max(steps_per_epoch, 1)
+    warn(
+        "Trainer loses count of the epochs when it resumes on data that has no length, so this run "
+        "may be in another stage than the one that was saved. Use unit='step'."
+    )
+    return int(state.epoch or 0)
 
 
 def _autocast_dtype(args: Any) -> torch.dtype | None:
