@@ -115,7 +115,7 @@ class FreezeCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         self._epoch = int(state.epoch or 0)
         if state.global_step > 0 and self._driver.counts_epochs:
-            self._epoch = _resumed_epoch(args, state, kwargs["train_dataloader"])
+            self._correct_epoch(args, state, kwargs["train_dataloader"])
         if self._upcast:
             expect_upcast(kwargs["model"], state.global_step > 0)
         self._driver.start(kwargs["model"], [kwargs["optimizer"]])
@@ -138,21 +138,20 @@ class FreezeCallback(TrainerCallback):
     def on_train_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         self._stop_trimming()
 
+    def _correct_epoch(self, args: Any, state: TrainerState, batches: Any) -> None:
+        """On a resume, `Trainer` ignores the saved epoch and works one out from the step."""
+        if has_length(batches):
+            steps_per_epoch = math.ceil(len(batches) / args.gradient_accumulation_steps)
+            self._epoch = state.global_step // max(steps_per_epoch, 1)
+        else:
+            warn(
+                "Trainer loses count of the epochs when it resumes on data that has no length, so "
+                "this run may be in another stage than the one that was saved. Use unit='step'."
+            )
+
     def _stop_trimming(self) -> None:
         if handle := _trims.pop(self, None):
             handle.remove()
-
-
-def _resumed_epoch(args: Any, state: TrainerState, batches: Any) -> int:
-    """As `Trainer` works it out. The saved epoch is another if the batch size has changed."""
-    if has_length(batches):
-        steps_per_epoch: int = math.ceil(len(batches) / args.gradient_accumulation_steps)
-        return state.global_step // max(steps_per_epoch, 1)
-    warn(
-        "Trainer loses count of the epochs when it resumes on data that has no length, so this run "
-        "may be in another stage than the one that was saved. Use unit='step'."
-    )
-    return int(state.epoch or 0)
 
 
 def _autocast_dtype(args: Any) -> torch.dtype | None:

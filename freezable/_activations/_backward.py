@@ -141,7 +141,8 @@ class _Marks:
         tensors = list(tensors_in(output))
         # The first is the loss, if there is one. A caller may compute another from the logits.
         results = {*tensors[:1], *tensors_in(getattr(output, "logits", None))}
-        if any(tensor.requires_grad for tensor in tensors):  # the backward pass may need the others
+        if any(tensor.requires_grad for tensor in tensors):
+            # Autograd may have saved the other outputs, so only a loss is safe to write to.
             results = {loss for loss in tensors[:1] if loss.dim() == 0 and not loss.requires_grad}
         for result in results if results and trains(model) else ():
             if result.is_floating_point():

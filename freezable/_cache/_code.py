@@ -48,8 +48,8 @@ def hash_code(code: types.CodeType) -> bytes:
 def variables_of(member: Any, is_called: bool = True) -> list[object]:
     """The settings that one of the user's own functions reads from outside itself.
 
-    Lists and dicts count only if a forward pass seems to call it. Otherwise they are as often
-    histories and registries.
+    Lists and dicts count only with `is_called`, which says that a forward pass seems to call the
+    function. Those that other methods name are as often histories and registries as settings.
     """
     if (function := function_in(member)) is None:
         return []

@@ -1,7 +1,7 @@
 """Copies of modules and their arguments, which can be run without any effect on the originals.
 
-`deepcopy` alone would not do. It refuses a tensor that is part of a graph, it keeps hooks, and it
-leaves a `lambda` in an attribute with the module that it was made in.
+`deepcopy` alone would not do. It refuses a tensor that is part of a graph, and it keeps hooks. It
+also does not copy functions, so a `lambda` that uses `self` would still act on the original module.
 """
 
 import copy

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .._model._variables import is_users_own, outside_of
 from ._code import functions_of
 
-#: From a variable to an object's attributes, to a dict among them, and to the lists in that.
+#: How far containers are looked for. It is enough to reach the list in `manager.losses[key]`.
 _DEPTH = 4
 _KINDS = (list, dict, set, deque)
 

@@ -35,20 +35,27 @@ def outside_of(function: object) -> list[Variable]:
     return [_follow(function, path, logs) for path in paths]
 
 
-def _follow(function: types.FunctionType, path: _Path, logs: set[int]) -> Variable:
-    """Go along a path through the user's own Python modules and through dicts, up to any log."""
-    cells, is_item = dict(zip(function.__code__.co_freevars, function.__closure__ or ())), False
-    name, *parts = path
+def _value_of(name: str, function: types.FunctionType) -> Any:
+    enclosing = function.__code__.co_freevars
+    if name not in enclosing:
+        return function.__globals__.get(name)
     try:
-        value = cells[name].cell_contents if name in cells else function.__globals__.get(name)
+        return (function.__closure__ or ())[enclosing.index(name)].cell_contents
     except ValueError:  # the enclosing function has not assigned it
-        value = None
-    for part in parts:
+        return None
+
+
+def _follow(function: types.FunctionType, path: _Path, logs: set[int]) -> Variable:
+    """Look up the value at the end of a path, through the user's own Python modules and dicts.
+
+    `logs` has the ids of the containers that the function adds to. The lookup stops at those.
+    """
+    value, is_item = _value_of(path[0], function), False
+    for part in path[1:]:
+        is_key = type(value) is dict and type(part) is tuple and part[0] in value
         if type(value) is types.ModuleType and is_users_own(value) and part in vars(value):
             value = vars(value)[part]
-        elif type(value) is dict and type(part) is tuple and part[0] in value:
-            if id(value) in logs:
-                break
+        elif is_key and id(value) not in logs:
             value, is_item = value[part[0]], True
         else:
             break

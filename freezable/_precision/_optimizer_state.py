@@ -32,7 +32,10 @@ _NEVER = _Seen(0, {})
 
 @functools.cache
 def note_existing_state() -> None:
-    """Call this before each cast. Until the first one, nothing has looked at any optimizer."""
+    """Note the dtypes for which optimizers made their state, before the first cast changes them.
+
+    Later calls do nothing, since each step notes them from then on.
+    """
     for optimizer in instances_of(Optimizer):
         state = vars(optimizer).get("state", ())
         if with_state := [param for param in state if isinstance(param, Tensor)]:
@@ -67,7 +70,10 @@ def _is_outdated(value: Tensor, param: Tensor, optimizer: Optimizer, is_new: boo
 
 
 def _chooses(optimizer: Optimizer, dtype: torch.dtype) -> bool:
-    """Whether it keeps state in this dtype on purpose. It then has an option or its own loading."""
+    """Whether an optimizer seems to keep state in this dtype on purpose.
+
+    The signs are an option with that dtype as its value, or a `load_state_dict` of its own.
+    """
     options = (value for group in optimizer.param_groups for value in group.values())
     loads_as_usual = type(optimizer).load_state_dict is Optimizer.load_state_dict
     return not loads_as_usual or any(option is dtype for option in options)

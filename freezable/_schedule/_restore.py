@@ -39,12 +39,13 @@ def restore(
     if found := [f"{verb} {listing(names)}" for verb, names in changes.items() if names]:
         log(f"The checkpoint's freeze state {', and '.join(found)}")
     if released and schedule is not None:
+        remedy = "To keep them frozen, pass them as exclude= along with the stages."
+        if before.stats - after.stats:
+            remedy += " Call freeze_stats in on_train_batch_start."
         warn(
             f"This program has frozen {listing(released)}, and no stage would release them. But "
             "the checkpoint's freeze state replaces the program's, so the stages can now train "
-            "them. To keep them frozen, pass them as exclude= along with the stages."
-            + " Call freeze_stats in on_train_batch_start."
-            * bool(before.stats - after.stats)
+            f"them. {remedy}"
         )
 
 
@@ -53,14 +54,15 @@ class _Frozen:
 
     def __init__(self, module: nn.Module) -> None:
         self.tree = Tree(module)
-        self.off = {param for param in self.tree.params if not lasting_flag(param)}
-        self.entries = {p: cells.frozen for p in self.tree.params if (cells := cells_of(p))}
+        params = self.tree.params
+        self.off = {param for param in params if not lasting_flag(param)}
+        self.entries = {param: cells.frozen for param in params if (cells := cells_of(param))}
         holds = {part: hold for part in self.tree.modules if (hold := hold_of(part))}
         self.held = {part for part, hold in holds.items() if hold.lasting}
         self.stats = {part for part, hold in holds.items() if hold.stats}
 
     def beyond(self, other: "_Frozen") -> list[str]:
-        """The names of the parameters and modules of which more is frozen than in the other."""
+        """The names of what is frozen here, wholly or in some entries, and free in `other`."""
         params = self.off | {
             param
             for param, entries in self.entries.items()

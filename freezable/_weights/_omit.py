@@ -44,7 +44,7 @@ def check_omit(selector: Selector | None) -> Selector | None:
 
 
 def refuse_if_incomplete(checkpoint: dict[str, Any]) -> None:
-    """Under `strict_loading = False`, Lightning would accept it on any base."""
+    """Refuse a checkpoint with unchecked omissions, which `strict_loading = False` lets pass."""
     if MANIFEST in checkpoint.get("state_dict", {}):
         raise FreezableError(
             "This checkpoint was saved with omit=, so it lacks some weights, and nothing has "
