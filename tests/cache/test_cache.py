@@ -379,6 +379,17 @@ def test_a_dict_around_the_class_is_watched_and_its_logs_are_not():
     assert sizes == nested["sizes"] == [24, 1, 1] * 2
 
 
+def test_a_global_that_a_special_method_reads_is_watched(monkeypatch):
+    class Lookup:
+        def __getitem__(self, key):
+            return WRAPPERS[key]
+
+    module, _ = cached(Function(lambda m, x: x * m.options["gain"], options=Lookup()))
+    module(X)
+    monkeypatch.setitem(WRAPPERS, "gain", 2)
+    assert torch.equal(module(X), 2 * X)
+
+
 def test_only_what_a_forward_pass_reads_of_a_dict_counts():
     run, history = {"gain": 1, "shift": 0, "step": 0, "lock": threading.Lock()}, []
 

@@ -260,6 +260,16 @@ def test_a_reentrant_checkpoint_of_another_kind_keeps_the_marks(wrap, count):
     assert len(layers_run(model)) == count
 
 
+def test_so_does_one_that_is_added_after_the_call():
+    def gradients(prepare):
+        prepare(model := train_only(llama(), f"{LAST}.mlp"))
+        model.model.layers[2].mlp = Direct(model.model.layers[2].mlp)
+        model.enable_input_require_grads()
+        return step(model)[0]
+
+    assert_same(gradients(trim_backward), gradients(lambda _: None))
+
+
 def test_reversible_layers_keep_the_marks():
     model, losses = build("reformer")  # it seeds itself at random, so only the names can agree
     train_only(model.train(), "reformer.encoder.layers.0").enable_input_require_grads()
