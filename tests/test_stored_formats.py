@@ -256,3 +256,23 @@ def test_a_newer_pickle_is_refused():
 
     with pytest.raises(FreezableError, match="pickled by a newer freezable, in format 3"):
         pickle.loads(pickle.dumps(Newer()))
+
+
+@pytest.mark.parametrize("release", ["0.3", "today"])
+def test_models_that_were_pickled_with_handles_open(release):
+    if release == "today":
+        stored = pickle.loads(pickle.dumps(picklable.features()))
+    else:
+        stored = torch.load(FIXTURES / "features-0.3.pt", weights_only=False)
+    original, x = picklable.features(), torch.arange(6.0).view(1, 3, 2)
+    for handle in stored["handles"]:
+        handle.remove()  # a copy of a handle does nothing
+    for name in ("upcast", "cached", "encoder", "named in eval"):
+        assert freezable.fingerprint(stored[name]) == freezable.fingerprint(original[name])
+        assert observe(stored[name].train()) == observe(original[name].train())
+    assert torch.equal(stored["cached"](x[0]), original["cached"](x[0]))
+    with torch.no_grad():
+        assert torch.equal(stored["encoder"].eval()(x), original["encoder"].eval()(x))
+    assert not any(part._forward_pre_hooks for part in unfreeze(stored["encoder"]).modules())
+    stored["schedule"].apply(model := picklable.layers().requires_grad_(False), 0)
+    assert freezable.num_trainable(model) == 10

@@ -45,3 +45,19 @@ def test_the_callback_for_lightning(stored):
     model = Task()
     fit(model, stored["lightning"], max_epochs=1)
     assert trainable(model) == {"head.fc.weight", "head.fc.bias"}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_what_was_pickled_with_later_features_on():
+    from freezable.transformers import trim_backward
+
+    path = ROOT / "tests" / "fixtures" / "features-libraries-0.3.pt"
+    stored = torch.load(path, weights_only=False)
+    assert stored["function"] is trim_backward
+    stored["handle"].remove()
+    llama = stored["trimmed"].train()
+    llama(torch.tensor([[1, 2]])).last_hidden_state.sum().backward()
+    assert {n for n, p in llama.named_parameters() if p.grad is not None} == trainable(llama)
+    model = Task()
+    fit(model, stored["lightning"], max_epochs=1)
+    assert trainable(model) == {"head.fc.weight", "head.fc.bias"}

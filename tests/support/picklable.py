@@ -1,8 +1,9 @@
 """One of each object that a user can pickle.
 
 `fixtures/everything-<release>.pt` is what that release stored for `everything()`, and
-`fixtures/libraries-<release>.pt` what it stored for `with_libraries()`. To write the pair for a new
-release, run this file with the name of one function and the path of its fixture.
+`fixtures/libraries-<release>.pt` what it stored for `with_libraries()`. The files whose names begin
+with `features` are those of `features()` and `features_with_libraries()`. To write one for a new
+release, run this file with the name of its function and the path of the fixture.
 """
 
 import re
@@ -116,6 +117,45 @@ def with_libraries():
         "transformers": ForTrainer({0: "2", 1: "*"}, unit="step"),
         "llama": freezable.freeze(filled(llama)),
         "adapted": freezable.freeze(filled(adapted), "0"),
+    }
+
+
+def features():
+    """Models on which the handles of later features are open, and the classes that holds repair."""
+    upcast = freezable.freeze(layers().bfloat16(), "0")
+    cached = freezable.freeze(layers(), "0")
+    layer = nn.TransformerEncoderLayer(2, 1, 2, batch_first=True)
+    encoder = nn.Sequential(nn.TransformerEncoder(layer, 1, enable_nested_tensor=False))
+    return {
+        "upcast": upcast,
+        "cached": cached,
+        "handles": [
+            freezable.upcast_trainable(upcast),
+            freezable.cache_outputs(cached[0]),
+            freezable.trim_activations(cached),
+        ],
+        "encoder": freezable.freeze(filled(encoder)),
+        "named in eval": freezable.freeze(layers(), "0, 1", eval="1"),
+        "schedule": freezable.FreezeSchedule({0: "2", 1: "*"}, partial=False),
+    }
+
+
+def features_with_libraries():
+    import transformers
+
+    from freezable.lightning import FreezeCallback as ForLightning
+    from freezable.transformers import FreezeCallback as ForTrainer
+    from freezable.transformers import trim_backward
+
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1, "vocab_size": 4}
+    llama = transformers.LlamaModel(transformers.LlamaConfig(num_hidden_layers=2, **sizes))
+    stages = {0: "head", 1: "*"}
+    return {
+        "trimmed": freezable.train_only(filled(llama), "layers.1"),
+        "handle": trim_backward(llama),
+        "function": trim_backward,
+        "lightning": ForLightning(stages, unit="epoch", upcast=True, omit="teacher"),
+        "transformers": ForTrainer({0: "2", 1: "*"}, unit="step", upcast=True, partial=False),
     }
 
 
