@@ -14,7 +14,8 @@ The examples in this package's docstrings use `torch`, `nn`, `freezable` and thi
     model = Model()
 """
 
-from ._activations import trim_activations
+from . import _integrations  # noqa: F401, as it fills the tables
+from ._activations._trim import trim_activations
 from ._cache import cache_outputs
 from ._entries import entries
 from ._errors import FreezableError, FreezableWarning, VerificationError

@@ -11,10 +11,10 @@ from typing_extensions import Self
 
 from . import _flat, _freeze, _inspect
 from ._errors import FreezableError
-from ._modes import gate
+from ._modes._guard import gate
 from ._select import Selector
 from ._state._grad_map import keep_maps
-from ._state._lock import LOCK
+from ._state._transaction import LOCK
 
 _constructing = ContextVar("constructing", default=False)
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from ._hooks._methods import Override
+from ._overrides import Override
 
 #: The old module, today's module, and the names that moved from one to the other.
 MOVED = [

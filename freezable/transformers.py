@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from . import _activations
+from ._integrations import _transformers_backward
 from ._errors import check_type, warn
-from ._hooks._handle import Handle
+from ._hooks import Handle
 from ._precision import prepare_upcast
 from ._schedule import (
     Driver,
@@ -62,7 +62,7 @@ def trim_backward(model: nn.Module) -> Handle:
         A handle. Its `remove()`, or the end of its `with` block, restores the model. Forward
         passes that have already run can still be differentiated.
     """
-    return _activations.trim_backward(model)
+    return _transformers_backward.trim_backward(model)
 
 
 class FreezeCallback(TrainerCallback):
@@ -126,7 +126,7 @@ class FreezeCallback(TrainerCallback):
             if dtype and getattr(args, "predict_with_generate", False):
                 generate_under_autocast(kwargs["model"], upcast, args.device.type, dtype)
         self._stop_trimming()  # no callback hears of a run that ends with an exception
-        if self._trim_backward and _activations.can_trim_backward(kwargs["model"]):
+        if self._trim_backward and _transformers_backward.can_trim_backward(kwargs["model"]):
             _trims[self] = trim_backward(kwargs["model"])
 
     def on_step_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:

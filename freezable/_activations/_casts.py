@@ -12,13 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import FreezableError
-from .._hooks._global import keep_global_hook
-from .._hooks._handle import is_ours
+from .._hooks import Handle, add_global_hook
+from .._hooks import is_ours
 from .._model._tree import own_parameters
 from .._torch._autograd import in_backward
-from .._torch._hooks import post_hooks, pre_hooks
-from .._torch._saved import is_traced, version
+from .._torch._modules import post_hooks, pre_hooks
+from .._torch._autograd import is_traced, version
 from ._stand_ins import Restore
+from .._model._tensors import HALF
+from functools import cache
 
 #: The layers of which we know that they multiply by their weight as it is.
 _PLAIN_LAYERS = (
@@ -27,7 +29,7 @@ _PLAIN_LAYERS = (
 )
 
 
-class Weights:
+class FrozenWeights:
     """The frozen weights of a module, during one call of it."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -40,7 +42,7 @@ class Weights:
         masked or quantised weight. So unless the layer is a plain one, the values are compared.
         That is done only on a CPU, since the host would have to wait for any other device.
         """
-        if saved.requires_grad or saved.dtype not in (torch.float16, torch.bfloat16):
+        if saved.requires_grad or saved.dtype not in HALF:
             return None
         if not torch.is_autocast_enabled(saved.device.type):
             return None
@@ -76,7 +78,7 @@ class _Cast:
         #: Unlike the version, this shows a write through `.data`. Only a CPU reads it at no cost.
         self.checksum = _checksum(saved) if saved.is_cpu else None
         self.kept: Tensor | None = None
-        keep_global_hook("before step", _keep_copies)
+        _watch_steps()
         with _lock:
             _dropped.add(self)
 
@@ -107,6 +109,11 @@ class _Cast:
 #: The stand-ins that hold no copy. Each goes when its backward pass has run.
 _dropped: weakref.WeakSet[_Cast] = weakref.WeakSet()
 _lock = threading.Lock()
+
+
+@cache
+def _watch_steps() -> None:
+    add_global_hook("before step", Handle(), _keep_copies)
 
 
 def _keep_copies(*_: object) -> None:

@@ -10,22 +10,23 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.nn import functional as F
 
-from .._torch._saved import replace_saved, saved_setting, saved_tensor
+from .._torch._autograd import replace_saved, saved_setting, saved_tensor
 from . import _stand_ins as stand_ins
-from ._blanks import Blank
-from ._casts import Weights
+from ._stand_ins import Blank
+from ._casts import FrozenWeights
 from ._stand_ins import Restore
-from ._waiting import Waiting
+from ._stand_ins import Waiting
+from .._model._tensors import is_ordinary
 
 #: Returns what stands in for a node's saved tensor, or None to leave it.
-Rule: TypeAlias = Callable[[Node, Tensor, Weights], Restore | None]
+Rule: TypeAlias = Callable[[Node, Tensor, FrozenWeights], Restore | None]
 
 
-def shape(node: Node, saved: Tensor, weights: Weights) -> Restore:
+def shape(node: Node, saved: Tensor, weights: FrozenWeights) -> Restore:
     return Blank(node, saved)
 
 
-def cast(node: Node, saved: Tensor, weights: Weights) -> Restore | None:
+def cast(node: Node, saved: Tensor, weights: FrozenWeights) -> Restore | None:
     return weights.recast(saved)
 
 
@@ -45,7 +46,7 @@ def bits(shrink: Callable[[Tensor], Restore | None]) -> Rule:
 def slope(function: Callable[..., Tensor], *names: str) -> Rule:
     """For a function that is flat in places. `names` are its settings, as the node has them."""
 
-    def rule(node: Node, saved: Tensor, weights: Weights) -> Restore | None:
+    def rule(node: Node, saved: Tensor, weights: FrozenWeights) -> Restore | None:
         settings = [saved_setting(node, name) for name in names]
         return bits(partial(stand_ins.sloped, function=(function, *settings)))(node, saved, weights)
 
@@ -55,7 +56,7 @@ def slope(function: Callable[..., Tensor], *names: str) -> Rule:
 def indices(dimensions: int) -> Rule:
     """For positions in the last dimensions of the input."""
 
-    def rule(node: Node, saved: Tensor, weights: Weights) -> Restore | None:
+    def rule(node: Node, saved: Tensor, weights: FrozenWeights) -> Restore | None:
         if (source := saved_tensor(node, "self")) is None:
             return None
         limit = math.prod(source.shape[-dimensions:])
@@ -111,21 +112,16 @@ RULES: dict[str, dict[str, Rule]] = {
 }
 
 
-def trim(node: Node, weights: Weights) -> None:
+def trim(node: Node, weights: FrozenWeights) -> None:
     for name, rule in RULES.get(type(node).__name__, {}).items():
         saved = saved_tensor(node, name)
-        if saved is not None and _is_ordinary(saved) and (restore := rule(node, saved, weights)):
+        if saved is not None and _can_trim(saved) and (restore := rule(node, saved, weights)):
             replace_saved(node, name, restore)
 
 
-def _is_ordinary(tensor: Tensor) -> bool:
-    return (
-        type(tensor) in (Tensor, nn.Parameter)
-        and (tensor.is_cpu or tensor.is_cuda)
-        and tensor.layout == torch.strided
-        and not tensor.is_nested
-        and tensor.numel() > 0
-    )
+def _can_trim(tensor: Tensor) -> bool:
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and is_ordinary(tensor)
+    return is_plain and (tensor.is_cpu or tensor.is_cuda) and tensor.numel() > 0
 
 
 def _is_dense(tensor: Tensor) -> bool:

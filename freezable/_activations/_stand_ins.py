@@ -10,6 +10,25 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+import threading
+import weakref
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from .._torch._autograd import has_storage, is_traced
+import threading
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .._torch._autograd import has_other_users
+from .._torch._autograd import version
+from .._model._tensors import pack_bits
+
 
 Restore: TypeAlias = Callable[[], Tensor]
 #: A hashable elementwise function, as `(function, *settings)`.
@@ -77,7 +96,7 @@ def _sum(first: Restore, second: Restore) -> Restore:
 def _bits(tensor: Tensor, test: Callable[[Tensor], Tensor], no: float, yes: float) -> Restore:
     """One bit for each element of a dense tensor, which comes back as `no` or `yes`."""
     shape, strides, dtype = tensor.shape, tensor.stride(), tensor.dtype
-    packed = _pack(test(tensor.as_strided([tensor.numel()], [1])))
+    packed = pack_bits(test(tensor.as_strided([tensor.numel()], [1])))
 
     def restore() -> Tensor:
         table = _unpacked(no, yes, dtype, packed.device)
@@ -86,12 +105,6 @@ def _bits(tensor: Tensor, test: Callable[[Tensor], Tensor], no: float, yes: floa
     return restore
 
 
-def _pack(mask: Tensor) -> Tensor:
-    if len(mask) % 8:
-        mask = torch.cat([mask, mask.new_zeros(-len(mask) % 8)])
-    # The product gathers the lowest bits of a word's eight bytes in its top byte.
-    words = mask.view(torch.int64).mul_(0x0102040810204080)
-    return words.bitwise_right_shift_(56).to(torch.uint8)
 
 
 @functools.lru_cache
@@ -99,3 +112,135 @@ def _unpacked(no: float, yes: float, dtype: torch.dtype, device: torch.device) -
     """The eight values that each byte stands for."""
     rows = [[yes if byte >> bit & 1 else no for bit in range(8)] for byte in range(256)]
     return torch.tensor(rows, dtype=dtype, device=device)
+
+
+
+
+class _Scratch:
+    """Memory that the blanks on one device share in a backward pass with `create_graph=True`.
+
+    Such a pass saves each blank again, and would hold more than torch does if each had its own.
+    """
+
+    size = 0
+    memory: Tensor | None = None
+
+
+#: From this many bytes on, a blank is worth the hook that lets it borrow the gradient's memory.
+LARGE = 2**20
+
+_SCRATCH: weakref.WeakValueDictionary[torch.device, _Scratch] = weakref.WeakValueDictionary()
+#: Has the `gradient` that has just arrived at the node which this thread is about to run.
+_ARRIVED = threading.local()
+
+
+class Blank:
+    """Stands in for a tensor of which only the shape counts.
+
+    Kernels want real memory with the original's strides, though no value in it affects a result.
+    So where possible, a blank is a view of memory that is allocated anyway.
+    """
+
+    __slots__ = ("device", "dtype", "shape", "size", "scratch", "strides")
+
+    def __init__(self, node: Node, tensor: Tensor) -> None:
+        self.shape, self.strides = tensor.shape, tensor.stride()
+        self.dtype, self.device, self.size = tensor.dtype, tensor.device, _extent(tensor)
+        self.scratch = _SCRATCH.get(self.device) or _SCRATCH.setdefault(self.device, _Scratch())
+        self.scratch.size = max(self.scratch.size, self.size)
+        if self.size >= LARGE:
+            node.register_prehook(_note_gradient)
+
+    def __call__(self) -> Tensor:
+        if is_traced():  # a tracer cannot record a storage
+            words = self.size // self.dtype.itemsize
+            memory = torch.empty(words, dtype=self.dtype, device=self.device)
+            return memory.as_strided(self.shape, self.strides)
+        blank = torch.empty(0, dtype=self.dtype, device=self.device)
+        return blank.set_(self._memory().untyped_storage(), 0, self.shape, self.strides)
+
+    def _memory(self) -> Tensor:
+        scratch, gradient = self.scratch, vars(_ARRIVED).pop("gradient", None)
+        if torch.is_grad_enabled():
+            if scratch.memory is None or len(scratch.memory) < self.size:
+                scratch.memory = torch.empty(scratch.size, dtype=torch.uint8, device=self.device)
+            return scratch.memory
+        if type(gradient) is Tensor and has_storage(gradient):
+            storage = gradient.untyped_storage()
+            if storage.device == self.device and storage.nbytes() >= self.size:
+                return gradient
+        return torch.empty(self.size, dtype=torch.uint8, device=self.device)
+
+
+def _note_gradient(gradients: tuple[Tensor | None, ...]) -> None:
+    _ARRIVED.gradient = gradients[0]
+
+
+def _extent(tensor: Tensor) -> int:
+    """The bytes from the first element to the last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    return (1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride()))) * tensor.itemsize
+
+
+
+#: How many storages are watched. Those that stay in use for longer are left whole.
+PATIENCE = 16
+
+
+class Waiting:
+    """Stands in for a saved tensor: first with the tensor, later with what `shrink` makes of it.
+
+    It shrinks once nothing else holds it. Otherwise a ReLU's output that a trainable layer or the
+    caller keeps anyway would be held twice, whole and as bits.
+    """
+
+    def __init__(self, tensor: Tensor, shrink: Callable[[Tensor], Restore | None]) -> None:
+        self.kept: Tensor | Restore = tensor.detach()
+        self.version, self.stream, self.shrink = version(tensor), _stream(tensor), shrink
+        queue = _THREAD.queue
+        queue.setdefault(tensor.untyped_storage().data_ptr(), []).append(weakref.ref(self))
+        if len(queue) > PATIENCE:
+            del queue[next(iter(queue))]
+
+    def __call__(self) -> Tensor:
+        kept = self.kept
+        if not isinstance(kept, Tensor):
+            return kept()
+        if version(kept) != self.version:  # torch leaves this check to whoever packs a tensor
+            raise RuntimeError(
+                "One of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: an activation of shape {list(kept.shape)}. Make that "
+                "operation out of place."
+            )
+        return kept
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        #: By the address of their memory, oldest first. Weak, so as to keep no graph's tensors.
+        self.queue: dict[int, list[weakref.ref[Waiting]]] = {}
+
+
+_THREAD = _Thread()
+
+
+def shrink_unshared() -> None:
+    queue = _THREAD.queue
+    for address, refs in list(queue.items()):
+        group = [(one, one.kept) for ref in refs if (one := ref()) and isinstance(one.kept, Tensor)]
+        if group:
+            first = group[0][1]
+            if has_other_users(first, len(group)):
+                continue
+            # Shrinking at least halves a tensor. Many overlapping views could still end up larger.
+            if sum(tensor.nbytes for _, tensor in group) <= 2 * first.untyped_storage().nbytes():
+                for one, tensor in group:
+                    if version(tensor) == one.version and _stream(tensor) == one.stream:
+                        one.kept = one.shrink(tensor) or tensor
+        del queue[address]
+
+
+def _stream(tensor: Tensor) -> object:
+    """Work on another CUDA stream might read the tensor before it has been written."""
+    return torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None

@@ -1,4 +1,4 @@
-"""The public call and its forward hooks."""
+"""`trim_activations`: forward hooks that find the autograd nodes which each module has made."""
 
 from functools import partial
 
@@ -6,13 +6,26 @@ import torch
 from torch import nn
 
 from .._errors import FreezableError
-from .._hooks._forward import add_hooks
-from .._hooks._handle import Handle
+from .._hooks import add_hooks
+from .._hooks import Handle
 from .._model._tree import Tree
-from .._modes import known
+from .._modes._table import known
 from .._select import Selection, Selector
 from .._state._transaction import on_rollback, transaction
-from ._walk import Walk
+import bisect
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+
+from .._torch._autograd import graph_is_plain, next_node_number, node_number
+from ._casts import FrozenWeights
+from ._rules import trim
+from ._stand_ins import shrink_unshared
+from .._model._tensors import tensors_in
+
 
 
 @transaction
@@ -74,3 +87,77 @@ def _before(walk: Walk, selected: bool, module: nn.Module, args: object) -> None
 def _after(walk: Walk, module: nn.Module, args: object, output: object) -> None:
     if not torch.compiler.is_compiling() and walk.calls:
         walk.leave(module, output)
+
+
+
+
+class OpenCall(NamedTuple):
+    module: nn.Module
+    #: None if the module is not selected.
+    weights: FrozenWeights | None
+
+
+class Walk(threading.local):
+    """What a thread knows of the forward pass that it is in.
+
+    Nodes are numbered as they are made, so each stretch of numbers between two hooks belongs to
+    the innermost module that was running. Nodes from before the outermost call are never entered.
+    """
+
+    def __init__(self) -> None:
+        self.calls: list[OpenCall] = []
+        #: The first number of each stretch, and the weights of its module if it is to be trimmed.
+        self.starts: list[int] = []
+        self.owners: list[FrozenWeights | None] = []
+        self.seen: set[int] = set()
+
+    def enter(self, module: nn.Module, selected: bool) -> None:
+        self._end(module)  # Ctrl-C skips the hook that would have ended its last call
+        self.calls.append(OpenCall(module, FrozenWeights(module) if selected else None))
+        is_plain = graph_is_plain()
+        self._start_stretch(is_plain)
+        if is_plain:
+            shrink_unshared()
+
+    def leave(self, module: nn.Module, output: object) -> None:
+        is_plain = graph_is_plain()
+        if is_plain and self.calls[-1].weights:
+            self._trim_behind(output)
+        self._end(module)
+        if self.calls:
+            self._start_stretch(is_plain)
+        elif is_plain:
+            shrink_unshared()
+
+    def _end(self, module: nn.Module) -> None:
+        for depth, call in enumerate(self.calls):
+            if call.module is module:
+                del self.calls[depth:]
+                break
+        if not self.calls:
+            self.starts, self.owners, self.seen = [], [], set()
+
+    def _start_stretch(self, is_plain: bool) -> None:
+        """Nodes next to a call under saved-tensor hooks are skipped, so as not to run those."""
+        if self.owners and not is_plain:
+            self.owners[-1] = None
+        self.starts.append(next_node_number())
+        self.owners.append(self.calls[-1].weights if is_plain else None)
+
+    def _trim_behind(self, output: object) -> None:
+        first, seen = self.starts[0], self.seen
+        found: dict[int, Node] = {}
+        stack = [tensor.grad_fn for tensor in tensors_in(output)]
+        while stack:
+            node = stack.pop()
+            if node is not None and (number := node_number(node)) >= first and number not in seen:
+                seen.add(number)
+                found[number] = node
+                stack += [earlier for earlier, _ in node.next_functions]
+        for number in sorted(found):
+            if weights := self.owners[bisect.bisect_right(self.starts, number) - 1]:
+                trim(found[number], weights)
+
+
+
+

@@ -10,11 +10,12 @@ import torch
 from torch import nn
 
 from .._errors import FreezableError, check_type, warn_once
-from .._hooks._handle import Handle, on_remove
-from .._hooks._methods import Override, without_overrides
+from .._hooks import Handle, on_remove
+from .._overrides import Override, without_overrides
 from .._model._tree import Tree
 from .._state._transaction import on_rollback, transaction
-from .._torch._calls import REPLICATE, is_transformed
+from .._torch._modules import REPLICATE
+from .._torch._autograd import is_transformed
 from ._batches import Layout, Uncacheable
 from ._call import Call
 from ._checks import CHANGES_ITSELF, Checks, Mismatch

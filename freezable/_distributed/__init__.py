@@ -1,7 +1,6 @@
 """Keeping DDP and FSDP2 in step with the flags, and warning of the engines that cannot be."""
 
-from . import _fsdp2  # noqa: F401, as it subscribes its listener
 from ._ddp import average_like, note_new_dtypes
-from ._engines import check_whole
+from ._sharded import check_whole
 
 __all__ = ["average_like", "check_whole", "note_new_dtypes"]

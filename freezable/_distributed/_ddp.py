@@ -13,18 +13,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .._hooks._forward import DDP_HOOKS, add_hooks
-from .._hooks._global import keep_global_hook
+from .._hooks import DDP_HOOKS, add_hooks
+from .._hooks import watch_submodules
 from .._model._tree import Tree
-from .._modes import is_gated
+from .._modes._switch import is_gated
 from .._state._listeners import Change, listener, on_first_use
 from .._state._record import lasting_flag, record_of
 from .._torch import _reducer as reducer
 from .._torch._compiler import untraced
 from .._torch._heap import instances_of
-from .._torch._hooks import post_hooks, pre_hooks
+from .._torch._modules import post_hooks, pre_hooks
 from ._follower import Follower
-from ._ranks import average
+from ._follower import average
 
 
 class _Untouched(NamedTuple):
@@ -42,15 +42,15 @@ _touched: WeakSet[nn.Module] = WeakSet()
 
 @on_first_use
 def _look_for_wrappers() -> None:
-    keep_global_hook("submodule", _on_registration)
+    watch_submodules(_on_registration)
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         for wrapper in instances_of(DistributedDataParallel):
-            if hasattr(wrapper, "module") and not _has_check(wrapper):
+            if hasattr(wrapper, "module") and not _has_hooks(wrapper):
                 _untouched[wrapper] = _Untouched(set(map(id, wrapper.parameters())), None)
 
 
-def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if name == "module" and child is not None and isinstance(parent, DistributedDataParallel):
+def _on_registration(parent: nn.Module, name: str, child: nn.Module) -> None:
+    if name == "module" and isinstance(parent, DistributedDataParallel):
         params = list(child.parameters())
         ids = set(map(id, params))
         if (
@@ -103,8 +103,8 @@ def _follow(
     reduced: list[nn.Parameter],
     unsynchronised: bool,
 ) -> Follower:
-    if not _has_check(wrapper):
-        add_hooks(wrapper, DDP_HOOKS, Check(), Check())
+    if not _has_hooks(wrapper):
+        add_hooks(wrapper, DDP_HOOKS, PassHook(), PassHook())
     ignored = wrapper.parameters_to_ignore
     params = {name: p for name, p in module.named_parameters() if name not in ignored}
     follower = _followers[wrapper] = Follower(params, reduced, unsynchronised)
@@ -112,8 +112,8 @@ def _follow(
     return follower
 
 
-def _has_check(wrapper: nn.Module) -> bool:
-    return any(isinstance(hook, Check) for hook in pre_hooks(wrapper).values())
+def _has_hooks(wrapper: nn.Module) -> bool:
+    return any(isinstance(hook, PassHook) for hook in pre_hooks(wrapper).values())
 
 
 def note_new_dtypes(params: Collection[Tensor]) -> None:
@@ -134,14 +134,14 @@ def average_like(params: list[nn.Parameter], gradient: Tensor) -> Tensor:
     return gradient
 
 
-class Check:
+class PassHook:
     """The hook before and after a wrapper's forward pass. It has no state, so it can be copied."""
 
     def __init__(self, named: object = None) -> None:  # pickles of 0.1 pass their parameters
         self._run = untraced(_run_hook)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Check, ()
+        return PassHook, ()
 
     def __call__(self, wrapper: DistributedDataParallel, _: object, *output: object) -> None:
         self._run(wrapper, *output)
@@ -158,8 +158,8 @@ def _run_hook(wrapper: DistributedDataParallel, *output: object) -> None:
 
 def _follow_copy(wrapper: DistributedDataParallel) -> Follower:
     """A copy or a pickle of a wrapper brings our hooks along, but no follower."""
-    if not any(isinstance(hook, Check) for hook in post_hooks(wrapper).values()):
-        add_hooks(wrapper, DDP_HOOKS, None, Check())  # pickles of 0.1 have only the pre-hook
+    if not any(isinstance(hook, PassHook) for hook in post_hooks(wrapper).values()):
+        add_hooks(wrapper, DDP_HOOKS, None, PassHook())  # pickles of 0.1 have only the pre-hook
     reduced = reducer.reduced_parameters(wrapper)
     if reduced is None:  # an empty list makes the follower build a new reducer, where it can
         reduced = _trainable(wrapper) if reducer.obstacle(wrapper) else []

@@ -20,8 +20,26 @@ from .._errors import FreezableError, listing
 from .._state._record import lasting_flag
 from .._torch import _reducer as reducer
 from .._torch._compiler import MISSES_FLAGS, touch_parameters
-from ._missed import BETWEEN_STEPS, MissedGradients
-from ._ranks import agree, what_trains
+import functools
+from collections.abc import Container
+
+from torch import nn
+
+from .._errors import FreezableError, listing
+from .._hooks import add_gradient_hook
+from .._hooks import Handle
+from .._state._record import can_train
+from .._torch._autograd import after_backward
+from .._torch._reducer import tensors_in
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .._errors import FreezableError, listing
+from .._state._record import record_of
+from .._torch._reducer import some_rank_has_joined, store_of
+
 
 
 class Follower:
@@ -67,7 +85,7 @@ class Follower:
         self._in_forward = False
         self.missed.end_forward(output)
         if any(self._latest):
-            # Lightning's manual optimization runs backward inside `forward`, and then clears this.
+            # A trainer may run the backward pass inside `forward`, and then clear this.
             self._unsynchronised = not wrapper.require_backward_grad_sync
             if wrapper.require_backward_grad_sync and not _finds_unused(wrapper):
                 self._refuse_freeze_in_forward()
@@ -188,3 +206,152 @@ def _switched_on(params: Iterable[nn.Parameter]) -> Iterator[None]:
     finally:
         for param in off:
             param.requires_grad = False
+
+
+
+BETWEEN_STEPS = "Freeze and unfreeze between steps, as in a trainer's on_train_batch_start."
+
+
+class MissedGradients:
+    """Such gradients are refused in a pass that synchronises, and noted in `found` in any other.
+
+    Gradients from a call of the model without its wrapper are ignored.
+    """
+
+    def __init__(self, params: dict[str, nn.Parameter]) -> None:
+        self.found = False
+        self._params = params
+        self._hooks, self._is_watching = Handle(), False
+        self._names: set[str] = set()
+        #: While the wrapper's forward or backward pass runs, whether it synchronises.
+        self._syncs: bool | None = None
+
+    def watch_all_but(self, reduced: Container[nn.Parameter]) -> None:
+        self.stop()
+        for name, param in self._params.items():
+            if param not in reduced and can_train(param) and not param.is_inference():
+                add_gradient_hook(param, self._hooks, functools.partial(self._on_gradient, name))
+                self._is_watching = True
+
+    def stop(self) -> None:
+        self._hooks.remove()
+        self._is_watching = False
+
+    def begin_forward(self, syncs: bool) -> None:
+        self._syncs, self._names = syncs, set()
+
+    def end_forward(self, output: object) -> None:
+        syncs, self._syncs = self._syncs, None
+        for tensor in tensors_in(output) if self._is_watching else ():
+            if tensor.grad_fn:
+                tensor.grad_fn.register_prehook(functools.partial(self._begin_backward, syncs))
+
+    def _begin_backward(self, syncs: bool | None, _: object) -> None:
+        if self._syncs is None:
+            after_backward(self._end_backward)
+        self._syncs = self._syncs or syncs
+
+    def _end_backward(self) -> None:
+        self._judge()
+        self._syncs = None
+
+    def _on_gradient(self, name: str, _: object) -> None:
+        if not self._names:  # only its end shows whether this pass goes through the wrapper
+            after_backward(self._judge)
+        self._names.add(name)
+
+    def _judge(self) -> None:
+        names, self._names = self._names, set()
+        if names and self._syncs is not None:
+            self.found = True
+        if names and self._syncs:
+            self._syncs = None
+            raise FreezableError(
+                f"{listing(name for name in self._params if name in names)} got gradients, but "
+                "were frozen when DistributedDataParallel began its forward pass, so the ranks "
+                f"would drift apart. {BETWEEN_STEPS}"
+            )
+
+
+
+_SAME_CALLS = "Make the same change on every rank, before the same step."
+
+
+def what_trains(param: nn.Parameter) -> int:
+    """0 for nothing, 1 for all of it, and otherwise a number that stands for its frozen entries."""
+    if not param.requires_grad:
+        return 0
+    record = record_of(param)
+    return 1 + record.entries.digest if record and record.entries else 1
+
+
+def agree(
+    wrapper: DistributedDataParallel,
+    params: dict[str, nn.Parameter],
+    changed: list[str],
+    unsynchronised: bool,
+) -> bool:
+    """Check that all ranks train the same entries, and average the gradients gathered so far.
+
+    Returns whether any rank had `unsynchronised` gradients.
+    """
+    group = wrapper.process_group
+    if some_rank_has_joined(wrapper):
+        raise FreezableError(
+            f"Rank {dist.get_rank()} froze or unfroze {listing(changed) or 'parameters'} inside "
+            "join(), after another rank had run out of batches, and that rank cannot follow. "
+            "Make changes between two join() blocks, and give every rank at least one batch."
+        )
+    if not _all_arrive(group):
+        raise FreezableError(
+            f"Rank {dist.get_rank()} froze or unfroze {listing(changed) or 'parameters'} and "
+            f"waited for the other ranks to do the same, but not all of them did. {_SAME_CALLS}"
+        )
+    mine = [
+        (trains, trains**2, p.grad is not None, p.grad is not None and p.grad.is_sparse)
+        for p in params.values()
+        for trains in [what_trains(p)]
+    ]
+    counts = torch.tensor([*mine, (unsynchronised,) * 4], dtype=torch.int64, device=wrapper.device)
+    dist.all_reduce(counts, group=group)
+    *totals, (any_unsynchronised, *_) = counts.tolist()
+
+    # The ranks' numbers are all equal if and only if their variance is zero.
+    if split := [name for name, row in zip(params, totals) if row[0] ** 2 != row[1] * group.size()]:
+        raise FreezableError(
+            f"{listing(split)} are trainable on some ranks and frozen on others, wholly or in some "
+            f"entries, so the ranks would drift apart. {_SAME_CALLS}"
+        )
+    if any_unsynchronised:
+        for param, (_, _, has_gradient, is_sparse) in zip(params.values(), totals):
+            if has_gradient:
+                if param.grad is None:
+                    zeros = torch.zeros_like(param)
+                    param.grad = zeros.to_sparse(1) if is_sparse else zeros
+                param.grad = average(param.grad, group)
+    return bool(any_unsynchronised)
+
+
+def average(gradient: torch.Tensor, group: "dist.ProcessGroup") -> torch.Tensor:
+    share = gradient.detach() / group.size()
+    dist.all_reduce(share, group=group)
+    return share
+
+
+def _all_arrive(group: "dist.ProcessGroup") -> bool:
+    """A barrier that gives up just before the group's own timeout would end the job.
+
+    It goes through the store: a collective would pair up with the gradients of a rank that has
+    changed nothing.
+    """
+    store = store_of(group)
+    meeting, place = divmod(store.add("freezable/arrivals", 1) - 1, group.size())
+    if place == group.size() - 1:
+        store.delete_key(f"freezable/met/{meeting - 1}")
+        store.set(f"freezable/met/{meeting}", "")
+    try:
+        store.wait([f"freezable/met/{meeting}"], store.timeout * 0.9)
+    except RuntimeError:
+        store.add("freezable/arrivals", -1)
+        return False
+    return True

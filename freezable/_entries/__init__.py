@@ -3,7 +3,7 @@
 from . import _pieces, _step  # noqa: F401, as they add their cutter and planner
 from ._cells import Cells, cells_of, frozen_entries, set_cells
 from ._index import entries
-from ._stored import cells_from_data, cells_to_data
+from ._cells import cells_from_data, cells_to_data
 from ._watch import record_replacements
 
 __all__ = [

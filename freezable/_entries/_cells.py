@@ -8,12 +8,18 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._errors import FreezableError
-from .._hooks._gradients import MASK_GRADIENT, add_gradient_hook
+from .._hooks import MASK_GRADIENT, add_gradient_hook
 from .._optim import watch_steps
 from .._state._record import Freeze, Record, record_of
-from .._torch._autograd import is_alone
-from .._torch._fsdp2 import is_sharded
+from .._torch._autograd import has_other_users
+from .._torch._fsdp import is_sharded
 from ._region import Region
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from .._state._record import Freeze
+from ._region import Region
+
 
 #: This lies at the bottom of the stack of entries that were switched off by hand. The parameter's
 #: flag cannot say so, because it may be on for other entries. Stored pickles have its first field.
@@ -151,6 +157,41 @@ def mask_gradient(param: Tensor) -> None:
 def _mask_new_gradient(param: Tensor) -> None:
     """Autograd may have kept as `.grad` a view of a tensor that other nodes have yet to read."""
     grad = param.grad
-    if grad is not None and (grad.is_sparse or not (is_sharded(grad) or is_alone(grad))):
+    if grad is not None and (grad.is_sparse or (not is_sharded(grad) and has_other_users(grad))):
         param.grad = grad.clone()
     mask_gradient(param)
+
+
+
+
+def cells_to_data(cells: Cells, names: Mapping[object, str]) -> dict[str, Any]:
+    """`names` has the path of each freeze's owner."""
+    return {
+        "shape": list(cells.shape),
+        "parts": [
+            {
+                **region.to_data(),
+                "freezes": [{"by": names.get(f.by), "eval": f.eval} for f in without_hand(freezes)],
+                **({"off_by_hand": True} if BY_HAND in freezes else {}),
+            }
+            for region, freezes in cells.cells
+        ],
+    }
+
+
+def cells_from_data(data: Mapping[str, Any], owner: Callable[[Any], object]) -> Cells | None:
+    """None unless the parts make up the shape exactly."""
+    try:
+        regions = [Region.from_data(data["shape"], part) for part in data["parts"]]
+    except (ValueError, LookupError):
+        return None
+    if not regions or not all(regions):
+        return None
+    union = Region.union(data["shape"], regions)
+    if ~union or sum(region.size for region in regions) != union.size:
+        return None
+    cells = []
+    for region, part in zip(regions, data["parts"]):
+        freezes = tuple(Freeze(owner(f), f["eval"], False) for f in part["freezes"])
+        cells.append(Cell(region, (BY_HAND, *freezes) if part.get("off_by_hand") else freezes))
+    return Cells(cells)

@@ -10,8 +10,8 @@ from .._errors import FreezableError
 from .._model._tensors import is_wrapper, size
 from .._optim import watch_steps
 from .._select import Indexed, Selector, parse
-from .._torch._engines import wrapped_by
-from .._torch._fsdp2 import is_sharded
+from .._model._tensors import wrapped_by
+from .._torch._fsdp import is_sharded
 from ._region import Region
 
 
@@ -32,7 +32,6 @@ def entries(selector: Selector, index: Any) -> Selector:
             boolean mask.
     """
     parts = index if isinstance(index, tuple) else (index,)
-    watch_steps()  # a resumed optimizer may have state by rows, even if nothing is frozen yet
     return Indexed(parse(selector), tuple(map(_checked, parts)))
 
 
@@ -100,7 +99,7 @@ def _problem(param: nn.Parameter) -> str | None:
     if nn.parameter.is_lazy(param):
         return "it is lazy, and has no shape yet. Run one forward pass first."
     if wrapper := wrapped_by(param):
-        return f"{wrapper} steps a copy of it. Freeze it whole, or train under DDP or FSDP2."
+        return f"{wrapper.name} steps a copy of it. Freeze it whole, or use DDP or FSDP2."
     stored_apart = is_wrapper(param) and not is_sharded(param)
     if stored_apart or param.layout is not torch.strided or size(param) != param.numel():
         return "it is sparse, quantised or partitioned. Freeze it whole."

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .._freeze import Edit, cuts_entries
-from .._modes import future_ties
+from .._model._tree import future_ties
 from .._optim import watch_steps
 from .._select import Match, Selection
 from .._state._record import Freeze, Record

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from .._model._tensors import pack_bits
 
 #: Up to this many ranges of rows go slice by slice. More are quicker through one mask.
 _FEW_RANGES = 8
@@ -160,8 +161,7 @@ class Region:
         """As freeze states and pickles store it. A mask takes a bit an entry, lowest first."""
         if self._mask is None:
             return {"rows": list(self.edges)}
-        flags = torch.cat([self._mask.flatten(), self._mask.new_zeros(-self._mask.numel() % 8)])
-        packed = (flags.view(-1, 8) * _bits()).sum(1, dtype=torch.uint8)
+        packed = pack_bits(self._mask.flatten().clone())
         return {
             "mask": base64.b64encode(bytes(packed.tolist())).decode(),
             "shape": list(self._mask.shape),
@@ -180,7 +180,8 @@ class Region:
         packed, count = bytearray(base64.b64decode(data["mask"])), math.prod(data["shape"])
         if len(packed) != -(-count // 8):
             raise ValueError(data["mask"])
-        flags = torch.frombuffer(packed, dtype=torch.uint8)[:, None] & _bits()
+        places = torch.arange(8, dtype=torch.uint8, device="cpu")
+        flags = torch.frombuffer(packed, dtype=torch.uint8)[:, None] >> places & 1
         return Region.of_mask(shape, flags.flatten()[:count].bool().view(data["shape"]))
 
 
@@ -224,8 +225,6 @@ def _split(parts: list[Overlap], region: Region, i: int) -> tuple[list[Overlap],
     return inside, outside
 
 
-def _bits() -> Tensor:
-    return torch.tensor([1 << bit for bit in range(8)], dtype=torch.uint8, device="cpu")
 
 
 def _squeezed(mask: Tensor, dim: int) -> Tensor:

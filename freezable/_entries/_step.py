@@ -1,7 +1,7 @@
 """Keeping frozen entries still through an optimizer's step.
 
 A zero gradient does not stop weight decay or momentum, so frozen entries are saved before the step
-and put back after it. SGD, Adam and AdamW are spared most of that: they are given only the rows
+and put back after it. SGD, Adam and AdamW need little of that: they are given only the rows
 that have ever trained, and so keep state for those alone.
 """
 
@@ -12,18 +12,22 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from .._model._optimizers import held_by, parts_of
+from .._optim._groups import held_by, parts_of
 from .._optim import Planner, Step, add_planner, steps_like
-from .._torch._fsdp2 import is_sharded
+from .._torch._fsdp import is_sharded
 from ._cells import Cells, cells_of, mask_gradient
 from ._region import Region
 from ._row_state import KEY, cover, note_rows, prepare_saving
 from ._watch import record_replacements, record_replacements_in
+from .._torch._fsdp import local_part
 
 #: Their state starts from zeros at the first step, so rows can join later.
 _BY_ROWS = (optim.SGD, optim.Adam, optim.AdamW)
-#: Where timm's Lookahead keeps its slow weights, in the state of the optimizer that it wraps.
-_SLOW_WEIGHTS = "lookahead_slow_buff"
+
+
+#: The keys of an optimizer's state under which a wrapper keeps copies of the weights. It pulls
+#: the weights towards those after the step, where no hook of torch's runs.
+SLOW_WEIGHTS: list[str] = []
 
 
 def _concerns(optimizer: Optimizer) -> bool:
@@ -70,26 +74,21 @@ def _prepare(step: Step, gradients_are_final: bool) -> None:
         elif cells:
             mask_gradient(param)  # a gradient that the user assigned has not been through our hook
             _keep_still(step, cells.frozen_here(param.detach())[0], param)
-        if cells and isinstance(state, dict) and _SLOW_WEIGHTS in state:
-            _match_slow_weights(cells, param, state[_SLOW_WEIGHTS])
+        for key in SLOW_WEIGHTS:
+            if cells and isinstance(state, dict) and key in state:
+                region, local = cells.frozen_here(state[key])
+                region.write(local, cells.frozen_values(param))
 
 
 def _keep_still(step: Step, region: Region, param: Tensor) -> None:
     """`region` is one of this rank's part of the parameter."""
-    saved = [values.clone() for values in region.read(_local(param))]
+    saved = [values.clone() for values in region.read(local_part(param))]
     # The step may give the parameter new memory, by assigning its `data`.
-    step.when_done.append(lambda: region.write(_local(param), saved))
+    step.when_done.append(lambda: region.write(local_part(param), saved))
 
 
-def _local(param: Any) -> Tensor:
-    local: Tensor = param.detach().to_local() if is_sharded(param) else param.detach()
-    return local
 
 
-def _match_slow_weights(cells: Cells, param: Tensor, slow: Tensor) -> None:
-    """Lookahead pulls the weights towards these after the step, where no hook of torch's runs."""
-    region, local = cells.frozen_here(slow)
-    region.write(local, cells.frozen_values(param))
 
 
 def _step_by_rows(step: Step, param: Tensor) -> None:

@@ -13,15 +13,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._errors import FreezableError, listing, warn
-from .._hooks._forward import ENTRIES_HOOKS, add_hooks, has_hooks, remove_hooks
-from .._hooks._global import keep_global_hook
-from .._hooks._gradients import MASK_GRADIENT, remove_gradient_hook
+from .._hooks import ENTRIES_HOOKS, add_hooks, has_hooks, remove_hooks
+from .._hooks import watch_submodules
+from .._hooks import MASK_GRADIENT, remove_gradient_hook
 from .._model._tree import Tree, own_modules, own_parameters, present
 from .._state._grad_map import find_records
 from .._state._listeners import Change, listener
-from .._state._lock import LOCK
+from .._state._transaction import LOCK
 from .._state._record import Record, attach, record_of
-from .._torch._engines import wrapped_by
+from .._model._tensors import wrapped_by
 from ._cells import Cells, cells_of
 
 #: The modules that own a parameter with frozen entries.
@@ -40,7 +40,7 @@ class Watcher:
         )
         _owners.update([] if owner is None else [owner])
         _seen.clear()
-        keep_global_hook("submodule", _warn_of_new_layer)
+        watch_submodules(_warn_of_new_layer)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Watcher, (self._owner(),)
@@ -95,17 +95,17 @@ def _check_parameters(owner: nn.Module) -> None:
             cells.check_shape(param, label)  # no backward pass would, if its flag is off
         elif len(cells.cells) > 1:
             raise FreezableError(
-                f"{label} has frozen entries, but {wrapper} steps a copy of it, in which they "
-                "would move. Freeze it whole, or train under DDP or FSDP2."
+                f"{label} has frozen entries, but {wrapper.name} steps a copy of it, in which "
+                "they would move. Freeze it whole, or train under DDP or FSDP2."
             )
 
 
-def _warn_of_new_layer(parent: nn.Module, name: str, new: nn.Module | None) -> None:
+def _warn_of_new_layer(parent: nn.Module, name: str, new: nn.Module) -> None:
     """A layer that is replaced takes its frozen entries with it, since it keeps the records."""
-    if torch.compiler.is_compiling() or name not in own_modules(parent):
+    if not _owners or name not in own_modules(parent):
         return
     old = own_modules(parent)[name]  # that of a scripted module has no `get`
-    if old is None or new is None or old is new or not _owners:
+    if old is None or old is new:
         return
     in_part = {path for path, param in old.named_parameters() if cells_of(param)}
     successors = new.named_parameters() if in_part else ()

@@ -7,8 +7,8 @@ from torch import nn
 
 from .._distributed import check_whole
 from .._errors import FreezableError, check_type, listing
-from .._hooks._global import keep_global_hook
-from .._model._optimizers import parts_of
+from .._hooks import keep_global_hook
+from .._optim._groups import parts_of
 from .._model._paths import Paths
 from .._model._tensors import sharing_memory
 from .._model._tree import Tree
@@ -16,12 +16,18 @@ from .._optim import watch_steps
 from .._select import Selection, Selector
 from .._state._grad_map import NOTHING, require_records
 from .._state._listeners import Change, notify
-from .._state._lock import LOCK
+from .._state._transaction import LOCK
 from .._state._record import can_train, lasting_flag
-from .._torch._fsdp2 import is_sharded
+from .._torch._fsdp import is_sharded
 from ._layout import Layout, lay_out
 from ._parameter import FlatParameter, broken_link, make_flat
-from ._speed import warn_of_slow_kernels
+from torch import nn
+
+from .._errors import listing, warn
+from .._model._tree import Tree
+from .._modes._table import known
+from ._layout import Place
+
 
 _FLATS = "_freezable_flats"
 
@@ -155,3 +161,26 @@ def _check_separate(tree: Tree, params: dict[str, nn.Parameter]) -> None:
                 "memory, and flattening would separate them. Tie them by assigning one Parameter "
                 "to both, or exclude both."
             )
+
+
+
+_TENSOR_CORE_BYTES = 16
+
+
+def warn_of_slow_kernels(tree: Tree, params: list[nn.Parameter], places: list[Place]) -> None:
+    if off := [
+        place.name
+        for param, place in zip(params, places)
+        if param.element_size() == 2 and param.dim() > 1 and 2 * place.start % _TENSOR_CORE_BYTES
+    ]:
+        warn(
+            f"{listing(off)} would lie off a {_TENSOR_CORE_BYTES}-byte boundary, where a GPU runs "
+            "half-precision layers several times slower. Pass align=256."
+        )
+    in_rnns = {param for owner, _, param in tree.slots if known(type(owner)).has_cudnn_weights}
+    if moved := [place.name for param, place in zip(params, places) if param in in_rnns]:
+        warn(
+            f"{listing(moved)} would leave the buffer in which cuDNN wants an RNN's weights, so "
+            "each call would copy them. Pass exclude=nn.RNNBase, and give the optimizer the RNN's "
+            "parameters beside the flat one."
+        )

@@ -13,8 +13,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .._hooks._gradients import add_gradient_hook
-from .._hooks._handle import Handle
+from .._hooks import add_gradient_hook
+from .._hooks import Handle
 from .._state._record import record_of
 from .._torch._autograd import storage_users
 from ._layout import Layout

@@ -2,8 +2,8 @@
 
 from ._block import FrozenBlock, as_frozen
 from ._edit import Edit, cuts_entries
-from ._stats import freeze_stats, unfreeze_stats
-from ._targets import parse_eval
+from ._verbs import freeze_stats, unfreeze_stats
+from ._edit import parse_eval
 from ._verbs import freeze, train_only, unfreeze
 
 __all__ = [

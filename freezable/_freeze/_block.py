@@ -11,18 +11,20 @@ from torch import nn
 
 from .._errors import FreezableError
 from .._model._tree import Tree, check_module
-from .._modes import holds_of, protect_flags, update_after_block
+from .._modes._guard import holds_of
+from .._modes import protect_flags
+from .._modes._update import update_after_block
 from .._select import Selector, parse, select_in_each
 from .._state._grad_map import find_records, require_records, store_maps
 from .._state._hold import Holds
 from .._state._listeners import Change, notify
-from .._state._lock import LOCK
+from .._state._transaction import LOCK
 from .._state._record import Block, Recorded, enter_block, leave_block
 from .._state._transaction import afterwards, transaction
 from .._torch._heap import frames_that_refer_to
-from .._torch._wrappers import is_replica
+from .._torch._modules import is_replica
 from ._recompute import Checkpoints
-from ._targets import Target, parse_eval, split_by_eval
+from ._edit import Target, parse_eval, split_by_eval
 from ._traced_block import TracedBlock
 
 P = ParamSpec("P")
@@ -186,12 +188,10 @@ class _FlagBlock(Block):
             self._checkpoints.enter()
             for module, claim in self._target.claims(self) if self.eval else ():
                 holds[module].block_claims += claim
-            self._target.silence_doubts()
             self._finish(self._tree, self._recorded, holds)
 
     def _finish(self, tree: Tree, recorded: Recorded, holds: Holds) -> None:
         store_maps(tree, recorded)
-        protect_flags(tree, recorded)
         if self.eval:
             update_after_block(tree, recorded, holds)
         afterwards(notify, Change(tree))
@@ -221,14 +221,11 @@ def end_abandoned_blocks(tree: Tree) -> None:
     """End the blocks whose `with` statement will never do so.
 
     A Ctrl-C can come just as `__enter__` returns or `__exit__` starts, where no `try` can catch
-    it. The block's object is then either freed, or kept alive by that frame in the traceback.
+    it. The object that `as_frozen` returned is then freed with the traceback.
     """
-    edges = (FrozenBlock.__enter__.__code__, FrozenBlock.__exit__.__code__)
     with LOCK:
         blocks: set[object] = {b for _, _, record in require_records(tree) for b in record.blocks}
         blocks.update(claim.by for hold in holds_of(tree).values() for claim in hold.block_claims)
     for block in blocks:
-        if isinstance(block, _FlagBlock):
-            manager = block.manager()
-            if manager is None or any(f.f_code in edges for f in frames_that_refer_to(manager)):
-                block.close()
+        if isinstance(block, _FlagBlock) and block.manager() is None:
+            block.close()

@@ -11,22 +11,28 @@ from .._errors import warn
 from .._model._paths import Paths
 from .._model._tensors import sharing_memory
 from .._model._tree import Tree
-from .._modes import (
-    Claims,
-    holds_of,
-    protect_flags,
-    refresh,
-    save_modes,
-    update_after_call,
-)
+from .._modes._rules import Claims
+from .._modes import protect_flags, refresh
+from .._modes._update import save_modes, update_after_call
+from .._modes._guard import holds_of
 from .._select import Selection
 from .._state._grad_map import require_records, store_maps
 from .._state._listeners import Change, listener, notify
-from .._state._lock import LOCK
+from .._state._transaction import LOCK
 from .._state._record import Claim, Freeze, Recorded, lasting_flags, save_records
 from .._state._tokens import token
 from .._state._transaction import afterwards, on_rollback
-from ._targets import Target
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from .._errors import check_type, silence
+from .._model._tree import Tree
+from .._modes import DOUBTFUL_HOLD, NAMED_IN_EVAL
+from .._select import Selection, parse
+from .._state._record import Claim
+
 
 
 class Cutter(Protocol):
@@ -68,7 +74,7 @@ class Edit:
         if selections and (selections[0].indexed or any(r.entries for _, _, r in recorded)):
             self._joins = [cut(self, selections) for cut in _cutters]
 
-    def push(self, target: Target, site: tuple[str, int] | None) -> None:
+    def push(self, target: "Target", site: tuple[str, int] | None) -> None:
         """Put a freeze on each of its parameters, and a claim on each of its modules."""
         by_flag = [Freeze(self.token, target.eval, flag, site) for flag in (False, True)]
         for param in target.params:
@@ -76,7 +82,6 @@ class Edit:
             record.push(param, by_flag[record.lasting_flag(param)])
         for module, claim in target.claims(self.token):
             self.holds[module].claims += claim
-        target.silence_doubts()
 
     def keep_claims(self, module: nn.Module, kept: tuple[Claim, ...]) -> None:
         """Take a module's other claims off."""
@@ -89,20 +94,13 @@ class Edit:
         for join in self._joins:
             join()
         store_maps(self.tree, self.recorded)
-        protect_flags(self.tree, self.recorded)
-        hold = self.holds[self.tree.root]
-        encoder = hold.encoder and hold.encoder()
         update_after_call(self.tree, self.recorded, self.holds, self._lost)
-        if encoder not in (None, self.tree.root) and hold.encoder is None:
-            # A part of it trains now, so all its layers must leave the inference path.
-            afterwards(functools.partial(refresh, encoder, undoable=True))
         afterwards(notify, Change(self.tree, self.recorded, self._before))
 
 
 def _after_rollback(tree: Tree, recorded: Recorded) -> None:
     with LOCK:
         store_maps(tree, recorded)
-        protect_flags(tree, recorded)
     afterwards(notify, Change(tree, recorded))
 
 
@@ -124,3 +122,44 @@ def _warn_of_overlaps(change: Change) -> None:
                 f"{frozen!r} is frozen, but shares memory with {other!r}, which trains and will "
                 "move it. Freeze both, or give it memory of its own with p.data = p.data.clone()."
             )
+
+
+
+
+class Target(NamedTuple):
+    """What a call freezes with one value of `eval`."""
+
+    params: list[nn.Parameter]
+    modules: list[nn.Module]
+    #: What a selector hit itself, not as part of a subtree.
+    direct: set[Any]
+    eval: bool
+
+    def claims(self, by: object) -> Iterator[tuple[nn.Module, tuple[Claim]]]:
+        """Each module, with the claim to add to its stack."""
+        by_directness = [(Claim(by, self.eval, direct),) for direct in (False, True)]
+        return zip(self.modules, [by_directness[m in self.direct] for m in self.modules])
+
+
+def parse_eval(eval: object) -> bool | list[Any]:
+    if eval is None or isinstance(eval, (int, float)):
+        check_type("eval", eval, bool)
+        return bool(eval)
+    return parse(eval)
+
+
+def split_by_eval(
+    tree: Tree,
+    params: list[nn.Parameter],
+    modules: list[nn.Module],
+    direct: set[Any],
+    eval: bool | Selection,
+) -> list[Target]:
+    if isinstance(eval, bool):
+        return [Target(params, modules, direct, eval)]
+    held = eval.among(modules)
+    rest = [p for p in params if p not in eval], [m for m in modules if m not in eval]
+    return [
+        Target(eval.among(params), held, {*direct, *eval.direct(tree.root)}, True),
+        Target(rest[0], rest[1], direct, False),
+    ]

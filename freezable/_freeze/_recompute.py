@@ -1,7 +1,7 @@
 """Activation checkpointing that recomputes in the state of its forward pass.
 
-A backward pass that comes after a block would recompute with other flags and modes. Hugging
-Face's layers and torch's `checkpoint_wrapper` keep their checkpoint function in an attribute, so
+A backward pass that comes after a block would recompute with other flags and modes. torch's
+`checkpoint_wrapper` and some libraries' layers keep their checkpoint function in an attribute, so
 that attribute is overridden for as long as a block is open.
 """
 
@@ -12,11 +12,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._hooks._methods import Override
+from .._overrides import Override
 from .._model._tree import Tree
-from .._modes import LAYERS_CHECKPOINT, WRAPPERS_CHECKPOINT
 from .._state._listeners import Change, notify
 from .._state._record import set_flag
+
+
+#: The attributes in which wrappers keep that function, and those in which layers do.
+WRAPPERS_CHECKPOINT = "checkpoint_fn"
+CHECKPOINT_ATTRIBUTES: list[str] = []
 
 
 class Checkpoints:
@@ -24,13 +28,10 @@ class Checkpoints:
 
     def __init__(self, tree: Tree) -> None:
         self._places = [
-            (module, name)
-            for modules, name in (
-                (tree.modules, LAYERS_CHECKPOINT),
-                (tree.wrappers, WRAPPERS_CHECKPOINT),
-            )
-            for module in modules
-            if name in module.__dict__
+            (m, name) for name in CHECKPOINT_ATTRIBUTES for m in tree.modules if name in m.__dict__
+        ]
+        self._places += [
+            (m, WRAPPERS_CHECKPOINT) for m in tree.wrappers if WRAPPERS_CHECKPOINT in m.__dict__
         ]
 
     def enter(self) -> None:

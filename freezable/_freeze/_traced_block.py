@@ -8,18 +8,16 @@ from torch import nn
 
 from .._errors import FreezableError
 from .._model._tree import Tree, own_parameters
-from .._modes import (
-    Claims,
-    find_held_by_blocks,
-    hook_while_traced,
-    overrides,
-    when_spared,
-    without_spared,
-)
+from .._modes._rules import Claims, find_held_by_blocks
+from .._modes import when_spared, without_spared
+from .._modes._switch import hook_while_traced, overrides
 from .._state._grad_map import mapped_record
 from .._state._hold import hold_of, is_held
 from .._state._record import Claim, holds_eval
-from ._targets import Target
+from ._edit import Target
+from .._modes._rules import without_those_that_keep_mode
+from .._modes._table import keeps_mode
+from .._state._hold import Hold
 
 #: The open blocks with `eval=True`. Records and holds do not know of them.
 _open: list["TracedBlock"] = []
@@ -33,6 +31,8 @@ class TracedBlock:
         self._claims: Claims = {}
         self._modes: dict[nn.Module, bool] = {}
         self._hooks: dict[nn.Module, dict[str, object]] = {}
+        #: The holds of the parts that would take their training branch, with their earlier claims.
+        self._holds: list[tuple[Hold, tuple[Claim, ...]]] = []
 
     def open(self) -> None:
         if self._target.eval:
@@ -43,6 +43,10 @@ class TracedBlock:
             self._hooks = {
                 part: hook_while_traced(part, mode) for part, mode in self._modes.items()
             }
+            for hold in [hold_of(part) for part in self._modes]:
+                if hold is not None and hold.known.mode_readers:
+                    self._holds.append((hold, hold.block_claims))
+                    hold.block_claims = (*hold.block_claims, Claim("this block", True, True))
         detached = {param: param.detach() for _, _, param in self._slots}
         for owner, name, param in self._slots:
             owner.training = owner.training  # or torch 2.6's strict export would miss the swap
@@ -60,6 +64,8 @@ class TracedBlock:
         for module, originals in self._hooks.items():
             for name, original in originals.items():
                 setattr(module, name, original)
+        for hold, claims in self._holds:
+            hold.block_claims = claims
         self._set_modes(self._modes)
 
     def _find_held(self) -> set[nn.Module]:
@@ -80,8 +86,9 @@ class TracedBlock:
                 claims[module] = tuple(stack)
         held, left = find_held_by_blocks(tree, blocked, may_train, claims)
         self._claims = {**claims, **left}
-        spared = {part: when_spared(type(part)) for part in tree.modules if when_spared(type(part))}
-        return without_spared(tree, held, spared, is_held)
+        rows = [(part, keeps_mode(type(part))) for part in tree.modules]
+        networks = {part: row[1] for part, row in rows if row[0]}
+        return without_those_that_keep_mode(tree, held, networks, is_held)
 
     def _set_modes(self, modes: dict[nn.Module, bool]) -> None:
         """Go from the top down, to put right what an override of `train` does to its children."""

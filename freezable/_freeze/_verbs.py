@@ -1,4 +1,4 @@
-"""`freeze`, `unfreeze` and `train_only`. Each walks, selects, checks, and then edits."""
+"""The lasting calls. Each walks, selects, checks, and then edits."""
 
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
@@ -7,15 +7,29 @@ from torch import Tensor, nn
 
 from .._errors import FreezableError, call_site, check_type, warn
 from .._model._tree import Tree
-from .._modes import change_mode, future_ties
+from .._modes._switch import change_mode
+from .._model._tree import future_ties
 from .._select import Match, Selection, Selector, describe
-from .._state._lock import LOCK
+from .._state._transaction import LOCK
 from .._state._record import Record, can_train
 from .._state._transaction import afterwards, transaction
 from ._block import end_abandoned_blocks
 from ._edit import Edit
 from ._reach import Reach
-from ._targets import parse_eval, split_by_eval
+from ._edit import parse_eval, split_by_eval
+from collections.abc import Sequence
+from typing import TypeVar
+
+from torch import nn
+
+from .._errors import FreezableError
+from .._model._tree import Tree
+from .._model._tree import statistics_of
+from .._select import Selection, Selector
+from .._state._transaction import LOCK
+from .._state._transaction import transaction
+from ._edit import Edit
+
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -274,3 +288,51 @@ def _selectors(selection: Selection) -> Iterator[tuple[str, list[Match]]]:
         for found in matches:
             if not isinstance(found.selector, nn.Module | Tensor):
                 yield describe(found.selector), [found]
+
+
+
+def freeze_stats(module: M, *include: Selector, exclude: Selector | None = ()) -> M:
+    """Hold the selected modules that have running statistics in eval mode, and return the module.
+
+    >>> norm = freezable.freeze_stats(model).train().encoder[1]
+    >>> norm.training, norm.weight.requires_grad, model.encoder[2].training
+    (False, True, True)
+
+    Their parameters go on training. It does not stack, and only `unfreeze_stats` and
+    `unfreeze(partial=False)` end it.
+
+    Args:
+        module: Any module.
+        include: Where to look for statistics. With none, everywhere.
+        exclude: What to leave alone, even if it is included.
+    """
+    _set_stats(module, include, exclude, True)
+    return module
+
+
+def unfreeze_stats(module: M, *include: Selector, exclude: Selector | None = ()) -> M:
+    """End `freeze_stats` for the selection, and return the module.
+
+    >>> freezable.unfreeze_stats(freezable.freeze_stats(model)).encoder[1].training
+    True
+
+    A module whose parameters are frozen stays held for that reason.
+    """
+    _set_stats(module, include, exclude, False)
+    return module
+
+
+@transaction
+def _set_stats(module: nn.Module, include: Sequence[object], exclude: object, held: bool) -> None:
+    tree = Tree(module)
+    selected = Selection(tree, include, exclude).among(tree.modules)
+    if not (parts := list(filter(statistics_of, selected))):
+        raise FreezableError(
+            "Nothing in this selection has running statistics. Select BatchNorm modules or "
+            "their parents, not parameters. LayerNorm and GroupNorm keep no statistics."
+        )
+    with LOCK:
+        edit = Edit(tree)
+        for part in parts:
+            edit.holds[part].stats = held
+        edit.finish()

@@ -1,5 +1,18 @@
 """The checks that `verify` makes. To add one, subclass `Check` and list it in `_verify.CHECKS`."""
 
+from collections.abc import Iterator
+
+from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
+
+from .._entries import cells_of
+from .._model._checksum import checksums
+from .._model._paths import Paths, join
+from .._model._tree import Tree, own_buffers, present
+from .._state._grad_map import require_records
+from .._state._hold import is_held
+from .._state._transaction import LOCK
+from .._state._record import Record
 import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,20 +23,86 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .._errors import listing
-from .._hooks._global import add_global_hook
-from .._hooks._gradients import add_gradient_hook
-from .._hooks._handle import Handle
-from .._model._optimizers import trained_by
+from .._hooks import add_global_hook
+from .._hooks import add_gradient_hook
+from .._hooks import Handle
+from .._optim._groups import trained_by
 from .._model._paths import join
 from .._model._tensors import memory_groups
 from .._model._tree import own_parameters, present, saved_buffers
-from .._modes import statistics_of
+from .._model._tree import statistics_of
 from .._state._hold import is_held
 from .._state._record import record_of
 from .._torch._autograd import in_backward
-from .._torch._fsdp2 import is_sharded
+from .._torch._fsdp import is_sharded
 from ._code import derives
-from ._snapshot import Snapshot
+import functools
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from .._hooks import add_global_hook
+from .._hooks import add_gradient_hook
+from .._hooks import Handle
+from .._state._record import record_of
+from .._torch._fsdp import is_sharded
+
+
+
+class Snapshot:
+    def __init__(self, module: nn.Module) -> None:
+        self.tree = tree = Tree(module)
+        with LOCK:
+            self.recorded = require_records(tree)
+        self.paths = Paths.of_tree(tree, buffers=True)
+        self.params = {self.paths.name_of(param): param for param in tree.params}
+        self.trainable = {name: p for name, p in self.params.items() if p.requires_grad}
+        #: The modules with a trainable parameter under them.
+        self.may_train = tree.above(owner for owner, p, _ in self.recorded if p.requires_grad)
+        self.frozen = checksums(
+            (name, param)
+            for name, param in self.params.items()
+            if not param.requires_grad and not nn.parameter.is_lazy(param)
+        )
+        #: The frozen entries of the trainable parameters, and their checksums.
+        cells = {name: split for name, p in self.trainable.items() if (split := cells_of(p))}
+        self.regions = {name: split.frozen for name, split in cells.items()}
+        self.entries = checksums(
+            (name, split.frozen_values(self.params[name])) for name, split in cells.items()
+        )
+        self.buffer_objects = {
+            join(self.paths.name_of(part), name): buffer
+            for part in self._still_modules()
+            for name, buffer in present(own_buffers(part)).items()
+            if not nn.parameter.is_lazy(buffer)
+        }
+        self.buffers = checksums(self.buffer_objects.items())
+
+    def _still_modules(self) -> Iterator[nn.Module]:
+        """The modules whose buffers should not move."""
+        tree = self.tree
+        with_params = tree.above(owner for owner, _, _ in self.recorded)
+        exempt = tree.above(owner for owner, _, r in self.recorded if _lets_buffers_move(r))
+        still = set()
+        for module in tree.modules:
+            if module in with_params:
+                frozen = module not in self.may_train and module not in exempt
+            else:  # it goes by its parent, unless a freeze has left it out on purpose
+                parent = module if module is tree.root else tree.parents[module][0]
+                frozen = parent in still and (
+                    not is_held(parent) or type(parent) is ParametrizationList
+                )
+            if frozen or is_held(module):
+                still.add(module)
+                yield module
+
+
+def _lets_buffers_move(record: Record) -> bool:
+    evals = [freeze.eval for freeze in record.freezes] + [block.eval for block in record.blocks]
+    return bool(evals) and not any(evals)
+
+
 
 _LIKE_THE_FLAG = re.compile(r"requi?re[sd]?_?grad(ient)?s?_?", re.IGNORECASE)
 
@@ -270,3 +349,61 @@ def _moved(before: Snapshot, after: Snapshot, by_sharing: bool) -> list[str]:
 
 def _changed(before: Mapping[str, object], after: Mapping[str, object]) -> list[str]:
     return [name for name, value in before.items() if after.get(name, value) != value]
+
+
+
+
+class DroppedByBlock(Check):
+    """Older releases of torch call no hook in this case, so there `NoGradient` finds it."""
+
+    message = (
+        "Gradients of trainable parameters were dropped: {}. The forward pass ran outside an "
+        "as_frozen() block, and backward() inside it. Call backward() after the block, or put the "
+        "forward pass inside it too."
+    )
+
+    def watch(self, handle: Handle) -> None:
+        self._found: list[str] = []
+        for name, param in self.before.trainable.items():
+            if not nn.parameter.is_lazy(param):
+                add_gradient_hook(param, handle, functools.partial(self._on_gradient, name))
+
+    def _on_gradient(self, name: str, param: Tensor) -> None:
+        if not param.requires_grad and (record := record_of(param)) and record.blocks:
+            self._found.append(name)
+
+    def find(self, after: Snapshot) -> Iterable[str]:
+        return [name for name in after.trainable if name in self._found]
+
+
+class UnusedEntries(Check):
+    warns = True
+    message = (
+        "The entries that train in {} got a gradient of zero, so this step did not use them. That "
+        "is in order if only this batch lacks them, as it may lack new tokens. Otherwise check the "
+        "index that picks them. To silence this, name them in ignore=."
+    )
+
+    def watch(self, handle: Handle) -> None:
+        #: For each parameter that has had a gradient, whether any of that was other than zero.
+        self._used: dict[str, bool] = {}
+        for name in self.before.regions:
+            # The hook that zeroes the gradient of the frozen entries runs before this one.
+            add_gradient_hook(self.before.params[name], handle, functools.partial(self._look, name))
+        if self.before.regions:
+            add_global_hook("before step", handle, self._look_again)
+
+    def _look(self, name: str, param: Tensor) -> None:
+        grad = param.grad
+        if grad is not None and not self._used.get(name):
+            grad = grad.coalesce().values() if grad.is_sparse else grad
+            self._used[name] = grad.is_meta or is_sharded(grad) or bool(grad.any())
+
+    def _look_again(self, *_: object) -> None:
+        """DDP adds the gradients of the other ranks only after the hooks have run."""
+        for name in () if torch.compiler.is_compiling() else self._used:
+            self._look(name, self.before.params[name])
+
+    def find(self, after: Snapshot) -> Iterable[str]:
+        self._look_again()
+        return [name for name in after.regions if not self._used.get(name, True)]

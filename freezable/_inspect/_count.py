@@ -11,7 +11,7 @@ from .._model._tensors import size
 from .._model._tree import Tree
 from .._select import Selection, Selector
 from .._state._grad_map import require_records
-from .._state._lock import LOCK
+from .._state._transaction import LOCK
 
 
 def _count(module: nn.Module, include: Sequence[object], exclude: object, trainable: bool) -> int:

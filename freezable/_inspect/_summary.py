@@ -12,13 +12,13 @@ from torch.optim import Optimizer
 
 from .._entries import frozen_entries
 from .._errors import FreezableError, check_type
-from .._model._optimizers import trained_by
+from .._optim._groups import trained_by
 from .._model._paths import Paths
 from .._model._tensors import size
 from .._model._tree import Tree
 from .._state._grad_map import require_records
 from .._state._hold import hold_of, is_held
-from .._state._lock import LOCK
+from .._state._transaction import LOCK
 from .._state._record import Record
 
 _WIDTH = 100
@@ -152,7 +152,7 @@ class _Survey:
         return "train" if entry.training else "eval (held)" if is_held(entry) else "eval"
 
     def rows(self, depth: int) -> Iterator[_Row]:
-        """A chain of lone children, as in peft's wrappers, is one row and uses up no depth."""
+        """A chain of lone children, as in nested wrappers, is one row and uses up no depth."""
         stack = [(0, depth, 0, [0])]
         while stack:
             level, depth, parent, members = stack.pop()

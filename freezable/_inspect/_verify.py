@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from .._distributed import check_whole
 from .._errors import FreezableWarning, VerificationError, check_type, warn
-from .._hooks._handle import Handle
+from .._hooks import Handle
 from .._model._tree import check_module
 from .._select import Selection, Selector
 from ._checks import (
@@ -26,11 +26,11 @@ from ._checks import (
     NoGradient,
     Recomputed,
 )
-from ._gradients import DroppedByBlock, UnusedEntries
+from ._checks import DroppedByBlock, UnusedEntries
 from ._harmful import HarmfulHold
-from ._needless import NeedlessBackward
-from ._snapshot import Snapshot
-from ._vanishing import UpdatesVanish
+from ._waste import NeedlessBackward
+from ._checks import Snapshot
+from ._waste import UpdatesVanish
 
 #: In the order of their findings in the message.
 CHECKS: list[type[Check]] = [

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import FreezableError
-from .._torch._fsdp2 import is_sharded
+from .._torch._fsdp import is_sharded
 from ._tensors import is_wrapper, unwrapped
 
 _SLAB = 1 << 24  # elements; the most that is copied at once to make it contiguous or fetch it

@@ -7,8 +7,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._errors import FreezableError, listing
-from .._torch._wrappers import FABRIC, wrapped_name
+from .._torch._modules import FABRIC, wrapped_name
 from ._tree import Tree, own_modules, own_parameters, present, saved_buffers, unwrap
+from typing import Any
+
+from torch import nn
+
+from ._tree import own_modules, own_parameters
+
 
 MAX_PATHS = 1_000_000
 
@@ -31,8 +37,6 @@ class Paths:
         self.by_name = {name: i for i, name in enumerate(self.names)}
         #: Where selectors keep what they have worked out about these paths.
         self.memo: dict[object, Any] = {}
-        #: The wrappers' attributes that these paths leave out, but those of version 0.1 had.
-        self.former_components: list[str] = []
         self.by_object: dict[Any, list[int]] = {}
         for i, entry in enumerate(self.objects):
             if entry in self.by_object:
@@ -60,9 +64,7 @@ class Paths:
                 entries += [(prefix + name, b, here) for name, b in saved_buffers(module).items()]
             for name, child in _children(module)[::-1]:
                 stack.append((prefix + name, child, here))
-        paths = Paths(entries)
-        paths.former_components = _former_components(tree)
-        return paths
+        return Paths(entries)
 
     @staticmethod
     def of_names(named: Mapping[str, Any]) -> "Paths":
@@ -112,15 +114,6 @@ class Paths:
         return {self.name_of(entry): entry for entry in self.by_object if isinstance(entry, kind)}
 
 
-def _former_components(tree: Tree) -> list[str]:
-    names = []
-    for wrapper in tree.wrappers:
-        while name := wrapped_name(type(wrapper)):
-            is_engine = type(wrapper).__module__.startswith("deepspeed.")
-            if is_engine or name in ("_fsdp_wrapped_module", FABRIC):
-                names.append(name)
-            wrapper = own_modules(wrapper)[name]
-    return names
 
 
 def _numbers_in_order(parts: list[str]) -> list[tuple[int, str]]:
@@ -167,3 +160,43 @@ def _contains_itself(tree: Tree, uncounted: list[nn.Module]) -> FreezableError:
         f"A {type(module).__name__} contains itself as {'.'.join(names)!r}, so it has infinitely "
         "many paths. Keep the reference to the parent in a list or a weakref."
     )
+
+
+
+
+def outline(paths: Paths) -> list[tuple[str, Any, int]]:
+    """The paths, with a class and the names of its items in place of each object.
+
+    A compiler cannot trace the matching of text, but it can hand these facts out of a trace as
+    constants. So the functions below take the paths of a model, or `Paths(outline(paths))`.
+    """
+    stand_ins = [(type(entry), _item_names(entry)) for entry in paths.objects]
+    return list(zip(paths.names, stand_ins, paths.parents))
+
+
+def _item_names(entry: object) -> tuple[str, ...]:
+    if isinstance(entry, (nn.ParameterList, nn.ParameterDict)):
+        return tuple(own_parameters(entry).keys())
+    return tuple(own_modules(entry).keys()) if isinstance(entry, nn.Module) else ()
+
+
+def class_of(paths: Paths, i: int) -> type:
+    entry = paths.objects[i]
+    return entry[0] if isinstance(entry, tuple) else type(entry)
+
+
+def has_model(paths: Paths) -> bool:
+    """False for the paths of a mapping, which are names and no more."""
+    return issubclass(class_of(paths, 0), nn.Module)
+
+
+def items(paths: Paths, i: int) -> list[int | None]:
+    """What an index counts. As in a `Sequential`, a child that is None takes up a position."""
+    if not has_model(paths):
+        return list(paths.children(i))
+    if i not in paths.memo:
+        entry = paths.objects[i]
+        names = entry[1] if isinstance(entry, tuple) else _item_names(entry)
+        paths.memo[i] = [paths.by_name.get(join(paths.names[i], name)) for name in names]
+    found: list[int | None] = paths.memo[i]
+    return found

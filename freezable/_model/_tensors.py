@@ -7,26 +7,97 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
+from collections.abc import Mapping
+from typing import TypeGuard
+from torch.utils._pytree import tree_leaves
+from .._questions import Question
+from .._torch._fsdp import is_in_fsdp1, is_sharded, shape_before_fsdp1
 
-from .._torch._engines import whole_size
 
 T = TypeVar("T", bound=Tensor)
+HALF = (torch.float16, torch.bfloat16)
 _PLAIN = (nn.Parameter, Tensor)
+
+
+class Engine(NamedTuple):
+    """Something that takes over a model's parameters for good, when it wraps the model."""
+
+    name: str
+    #: What to tell a user who needs whole tensors, and one who needs float32 for what trains.
+    to_gather: str
+    to_keep_float32: str
+    has_master_weights: bool = False
+
+
+_FSDP1 = Engine(
+    "FullyShardedDataParallel",
+    "FullyShardedDataParallel.summon_full_params(model)",
+    "Load the model in float32, and wrap it with "
+    "mixed_precision=MixedPrecision(param_dtype=torch.bfloat16).",
+)
+
+
+@Question
+def wrapped_by(param: Tensor) -> Engine | None:
+    return _FSDP1 if is_in_fsdp1(param) else None
+
+
+@Question
+def partitioned_by(param: Tensor) -> Engine | None:
+    """The engine because of which this rank now has only a piece of it, or a flattened one."""
+    return _FSDP1 if is_in_fsdp1(param) and param.shape != shape_before_fsdp1(param) else None
+
+
+@Question
+def whole_size(param: Tensor) -> int:
+    """`numel()` over all ranks, and before any packing."""
+    return math.prod(shape_before_fsdp1(param)) if is_in_fsdp1(param) else param.numel()
+
+
+@Question
+def is_quantised(tensor: Tensor) -> bool:
+    """Whether it holds codes, though it may report a float dtype."""
+    return tensor.is_quantized or (is_wrapper(tensor) and not is_sharded(tensor))
+
+
+def is_ordinary(tensor: Any) -> TypeGuard[Tensor]:
+    """Whether this is a tensor whose values lie in its own memory, in the usual layout."""
+    return (
+        isinstance(tensor, Tensor)
+        and not nn.parameter.is_lazy(tensor)
+        and tensor.layout is torch.strided
+        and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested or is_wrapper(tensor))
+    )
+
+
+def is_blank(tensor: object) -> bool:
+    """Whether this is a tensor that has no values yet, being lazy or on the meta device."""
+    return isinstance(tensor, Tensor) and (nn.parameter.is_lazy(tensor) or tensor.is_meta)
+
+
+def tensors_in(value: object) -> list[Tensor]:
+    """The tensors in nested containers, and in the dataclasses among them."""
+    found = []
+    for leaf in tree_leaves(value):
+        if isinstance(leaf, Tensor):
+            found.append(leaf)
+        elif isinstance(leaf, Mapping):  # a subclass that torch does not know
+            found += tensors_in(list(leaf.values()))
+        elif hasattr(type(leaf), "__dataclass_fields__"):
+            found += tensors_in([getattr(leaf, name, None) for name in leaf.__dataclass_fields__])
+    return found
 
 
 def size(param: Tensor) -> int:
     """How many scalars a parameter stands for, however it is stored. A lazy one has none yet."""
-    if type(param) is not nn.Parameter:
-        if nn.parameter.is_lazy(param):
-            return 0
-        if packed := getattr(param, "quant_state", None):  # bitsandbytes, two codes to a byte
-            return math.prod(packed.shape)
+    if type(param) is not nn.Parameter and nn.parameter.is_lazy(param):
+        return 0
     return whole_size(param) if param.__dict__ else param.numel()
 
 
 def is_wrapper(tensor: Tensor) -> bool:
-    """Whether this is a subclass that keeps its data in other tensors, as torchao's do."""
-    if type(tensor) in _PLAIN or nn.parameter.is_lazy(tensor) or tensor.is_meta:
+    """Whether this is a subclass that keeps its data in other tensors, as quantised ones do."""
+    if type(tensor) in _PLAIN or is_blank(tensor):
         return False
     return hasattr(tensor, "__tensor_flatten__") or (
         tensor.layout is torch.strided and tensor.numel() > 0 and not _has_memory(tensor)
@@ -155,3 +226,12 @@ def _overlapping_views(length: int, views: tuple[Any, ...]) -> list[tuple[int, i
         pairs += [(i, j) for i in area[area >= 0].unique().tolist()]  # type: ignore[no-untyped-call]
         area.fill_(j)
     return pairs
+
+
+def pack_bits(mask: Tensor) -> Tensor:
+    """Eight flags to a byte, the first in its lowest bit. This overwrites the flat `mask`."""
+    if len(mask) % 8:
+        mask = torch.cat([mask, mask.new_zeros(-len(mask) % 8)])
+    # The product gathers the lowest bits of a word's eight bytes in its top byte.
+    words = mask.view(torch.int64).mul_(0x0102040810204080)
+    return words.bitwise_right_shift_(56).to(torch.uint8)

@@ -6,8 +6,10 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from .._torch._fsdp2 import gathered_parameters
-from .._torch._wrappers import WRAPPER_NAMES, wrapped_name
+from .._torch._fsdp import gathered_parameters
+from .._torch._modules import WRAPPER_NAMES, wrapped_name
+from .._torch._fsdp import note_fsdp1_shapes
+from .._questions import Question
 
 #: A place that holds a parameter: the owner, the name in it, and the parameter.
 Slot: TypeAlias = tuple[nn.Module, str, nn.Parameter]
@@ -92,6 +94,8 @@ class Tree:
         self.modules = list(parents)
         #: FSDP2's temporary parameters, with the real ones that `slots` has in their place.
         self.gathered = {} if torch.compiler.is_compiling() else gathered_parameters()
+        for wrapper in () if torch.compiler.is_compiling() else self.wrappers:
+            note_fsdp1_shapes(wrapper)
         if self.gathered:
             slots = [(owner, name, self.gathered.get(p, p)) for owner, name, p in slots]
         #: A tied parameter has several.
@@ -132,3 +136,14 @@ class Tree:
             if self.parents[module][0] in found:
                 found.add(module)
         return found
+
+
+def statistics_of(module: nn.Module) -> dict[str, Tensor]:
+    """The running statistics of BatchNorm, and of the layers that name theirs as it does."""
+    return {k: b for k, b in present(own_buffers(module)).items() if k.startswith("running_")}
+
+
+@Question
+def future_ties(tree: Tree) -> list[set[Tensor]]:
+    """The parameters that a loader will tie once it has built the model."""
+    return []

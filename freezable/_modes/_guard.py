@@ -13,22 +13,22 @@ import torch
 from torch import nn
 
 from .._errors import FreezableError, silence, was_warned
-from .._hooks._global import keep_global_hook
-from .._hooks._methods import Override, stack_of, when_filled
+from .._hooks import watch_submodules
+from .._overrides import Override, stack_of, when_filled
 from .._model._tree import Tree, own_buffers, own_modules, own_parameters
 from .._state._grad_map import NOTHING, PICKLE_VERSION, check_pickle_version, find_records
-from .._state._hold import HOLD, Hold, Holds, hold_of, is_held, spare_holds, store_holds
-from .._state._lock import LOCK
+from .._state._hold import HOLD, Hold, Holds, hold_of, is_held, idle_holds, store_holds
+from .._state._transaction import LOCK
 from .._state._record import Claim, record_of
 from .._state._tokens import share_token
 from .._state._transaction import transaction
-from ._known import DOUBTFUL_HOLD, known
-from ._own_train import GATE, has_own_train, is_gated, own_train
-from ._patches import fit_hooks, reclaim_flags
-from ._remedy import NAMED_IN_EVAL
+from ._switch import GATE, has_own_train, is_gated, own_train
 from ._switch import change_mode, inside, inside_train, train_subtree
-from ._table import WANTS_NOISE
 from ._update import catch_up, save_modes
+from ._table import known, MODE_KEEPING_ATTRIBUTES
+from ._switch import fit_hooks
+from ._branch import OWN_CALL
+from .._questions import Question
 
 
 class Guard(Hold):
@@ -37,7 +37,7 @@ class Guard(Hold):
     def __init__(self, module: nn.Module | None = None) -> None:
         if module is not None:  # pickle makes an empty one, and then calls `__setstate__`
             super().__init__(module, known(type(module)), is_gated(type(module)))
-            keep_global_hook("submodule", _pass_hold_on)
+            watch_submodules(_pass_hold_on)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.ref()
@@ -60,7 +60,7 @@ class Guard(Hold):
         claims = [tuple(claim) for claim in self.claims]
         # Stored pickles rely on this order.
         state = (claims, self.mode, self.lasting, self.watching, self.shadowed, self.stats)
-        return Guard, (), (PICKLE_VERSION, module, *state, was_warned(module, NAMED_IN_EVAL))
+        return Guard, (), (PICKLE_VERSION, module, *state, was_warned(module, OWN_CALL))
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         check_pickle_version(state[0])
@@ -95,25 +95,21 @@ class Guard(Hold):
         self.claims = tuple(Claim(*claim) for claim in claims)
         self.stats = state[0] >= 2 and state[7]
         if any(state[8:9]):  # version 0.2 neither writes nor reads this
-            silence([module], NAMED_IN_EVAL)
+            silence([module], OWN_CALL)
         self.requested, self.is_attached = bool(self.mode), True
         self.keep_alive = module if self.lasting or self.watching else None
-        _inherit_silence(module, self)
         return module
 
     def _arrive(self, module: nn.Module) -> None:
         if self in stack_of(vars(module).get("train")):
             self.watch_copies(module)
-        fit_hooks(module, self.known, self.mode if self.lasting else None)
-        if self.lasting and self.known.has_inference_path:
-            for hold in filter(None, map(hold_of, Tree(module).modules)):
-                hold.encoder = self.ref if hold.lasting else None
         if not self.lasting:
             self._end(module)
         elif is_gated(type(module)):
             with LOCK:
                 for hold in holds_of(Tree(module, skip=lambda m: is_gated(type(m)))).values():
                     hold.keep_alive = None
+        fit_hooks(module, self)
 
     def _end(self, module: nn.Module) -> None:
         """End the hold of a block on a copy, which is in no block."""
@@ -126,16 +122,12 @@ class Guard(Hold):
             change_mode(module, mode)
 
 
-def _inherit_silence(module: nn.Module, hold: Hold) -> None:
-    """A copy of a held module gets no warning that its original has had."""
-    if hold.lasting and hold.known.may_drop_loss:
-        silence([module], DOUBTFUL_HOLD)
 
 
 def holds_of(tree: Tree) -> Holds:
     """The hold of each module, made where it is missing. Call this under the lock."""
     return {
-        module: spare_holds.get(id(module)) or _attached_hold(module) for module in tree.modules
+        module: idle_holds.get(id(module)) or _attached_hold(module) for module in tree.modules
     }
 
 
@@ -151,18 +143,17 @@ def _new_hold(module: nn.Module, original: Hold | None) -> Guard:
         hold.watching, hold.stats = original.watching, original.stats
         if attributes.get("train", False) is original:
             attributes["train"], hold.shadowed, hold.keep_alive = hold, original.shadowed, module
-        _inherit_silence(module, hold)
     attributes[HOLD], hold.is_attached = hold, True
     store_holds({module: hold})
     return hold
 
 
-def _pass_hold_on(parent: nn.Module, name: str, new: nn.Module | None) -> None:
+def _pass_hold_on(parent: nn.Module, name: str, new: nn.Module) -> None:
     """A module that takes over a BatchNorm's tensors, as `SyncBatchNorm` does, gets its hold."""
     if name not in own_modules(parent):
         return
     old = own_modules(parent)[name]
-    if old is None or new is None or not is_held(old) or hold_of(new) is not None:
+    if old is None or not is_held(old) or hold_of(new) is not None:
         return
     if "running_mean" in own_buffers(old) and not _tensors_of(old).isdisjoint(_tensors_of(new)):
         with LOCK:
@@ -179,15 +170,16 @@ def _tensors_of(module: nn.Module) -> set[object]:
 
 
 @transaction
-def refresh(module: nn.Module, mode: bool | None = None, *, undoable: bool = False) -> None:
-    """Bring the holds under a module up to date, as `catch_up` says."""
+def _refresh(module: nn.Module, mode: bool) -> None:
     tree = Tree(module)
     with LOCK:
         if (recorded := find_records(tree)) is not None:
-            holds = holds_of(tree)
-            if undoable:
-                save_modes(tree, recorded, holds)
-            catch_up(tree, recorded, holds, mode)
+            catch_up(tree, recorded, holds_of(tree), mode)
+
+
+@Question
+def reclaim_flags(module: nn.Module) -> None:
+    """Switch off frozen flags that a library has switched on just before it calls `train()`."""
 
 
 def gate(cls: Any) -> None:
@@ -218,7 +210,7 @@ def _train(
     # Inside another `train`, the outermost call has already refreshed the whole tree.
     if not inside.get() and not _is_still_frozen(module):
         reclaim_flags(module)
-        refresh(module, mode)
+        _refresh(module, mode)
     has_options = len(args) + len(kwargs) > (1 if args or "mode" in kwargs else 0)
     if has_options or (not is_held(module) and has_own_train(type(module), vars(module))):
         with inside_train(module):
@@ -236,8 +228,11 @@ def _is_still_frozen(root: nn.Module) -> bool:
     stack, seen = [root], {root, None}
     while stack:
         module = stack.pop()
-        if not ((hold := hold_of(module)) and hold.lasting) or WANTS_NOISE in module.__dict__:
+        if not ((hold := hold_of(module)) and hold.lasting):
             return False
+        for name in MODE_KEEPING_ATTRIBUTES:
+            if name in module.__dict__:
+                return False
         for param in own_parameters(module).values():
             if param is not None and not ((r := record_of(param)) and r.freeze_holds_eval(param)):
                 return False

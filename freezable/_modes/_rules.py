@@ -14,6 +14,11 @@ from torch import nn
 
 from .._model._tree import Tree, own_buffers, present
 from .._state._record import Claim, holds_eval
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from .._questions import package_of
+from .._torch._compiler import constant_when_compiled
+from ._table import MODE_KEEPING_ATTRIBUTES, TABLE
 
 Claims: TypeAlias = dict[nn.Module, tuple[Claim, ...]]
 
@@ -75,3 +80,46 @@ def find_held_by_blocks(
         touched = tree.above(blocked)
         held = {m for m in held if m in touched or left.get(m, claims.get(m, ()))}
     return held, left
+
+
+def without_those_that_keep_mode(
+    tree: Tree,
+    held: set[nn.Module],
+    networks: dict[nn.Module, str],
+    was_held: Callable[[nn.Module], bool],
+) -> set[nn.Module]:
+    """Leave out the modules that keep their mode by the table.
+
+    Args:
+        networks: Each such module, with the `network` of its row.
+        was_held: Decides for a module whose network is not in the tree, and so may lie above it.
+    """
+    attributes = MODE_KEEPING_ATTRIBUTES if held else []
+    free = [module for name in attributes for module in tree.modules if name in module.__dict__]
+    for module, glob in networks.items():
+        network = _ancestor(tree, module, glob) if glob else None
+        if glob and network is None:  # the user may have built a network around the module
+            network = _ancestor(tree, module, None)
+        if not (was_held(module) if network is None else network in held):
+            free.append(module)
+    kept = set(held)
+    for module in free:
+        kept.discard(module)
+    return kept
+
+
+def _ancestor(tree: Tree, module: nn.Module, glob: str | None) -> nn.Module | None:
+    """The nearest one whose class matches the glob or, given None, is one of the user's own."""
+    ancestor = tree.parent(module)
+    while ancestor is not None and not _matches(type(ancestor), glob):
+        ancestor = tree.parent(ancestor)
+    return ancestor
+
+
+@constant_when_compiled
+def _matches(cls: type[nn.Module], glob: str | None) -> bool:
+    if cls in (nn.ModuleList, nn.ModuleDict):  # these call nothing
+        return False
+    if glob is None:
+        return cls is nn.Module or all(package_of(cls) != package for package, _ in TABLE)
+    return any(fnmatchcase(base.__name__, glob) for base in cls.__mro__)

@@ -7,14 +7,26 @@ from typing import Any
 
 from torch import nn
 
-from .._hooks._methods import Override
+from .._overrides import Override
 from .._model._tree import Tree, own_modules, present
-from .._state._hold import Hold, Holds, hold_of, is_held, spare_holds, store_holds
-from .._state._lock import LOCK
+from .._state._hold import Hold, Holds, hold_of, is_held, idle_holds, store_holds
+from .._state._transaction import LOCK
 from .._state._transaction import afterwards
-from ._own_train import has_own_train, own_train
-from ._patches import fit_hooks
-from ._repairs import is_in_call, put_back
+from ._branch import fit_branch
+from ._table import known
+from . import _repairs
+from .._hooks import HOLD_HOOKS, add_hooks, has_hooks, remove_hooks, swap_in_hooks
+from ._for_call import is_in_call, put_back
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from .._overrides import without_overrides
+from .._torch._compiler import constant_when_compiled
+from ._table import HOOKS_BY_NAME
+
 
 #: The modules whose own `train` this thread is inside of.
 inside: ContextVar[frozenset[nn.Module]] = ContextVar("inside", default=frozenset())
@@ -28,7 +40,7 @@ def switch(tree: Tree, holds: Holds, held: set[nn.Module]) -> None:
     """
     before = {wrapper: inner.training for wrapper, inner in tree.wrappers.items()}
     for module, hold in holds.items():
-        mode, hook = hold.mode, hold.known.hook
+        mode, row = hold.mode, hold.known
         if module in held:
             if mode is None:
                 attributes = module.__dict__
@@ -43,7 +55,7 @@ def switch(tree: Tree, holds: Holds, held: set[nn.Module]) -> None:
             elif module.training and hold.pending is None and not is_in_call(module):
                 write_flag(module, False)  # it was assigned by hand
         elif mode is not None:
-            if hook:
+            if row.hook:
                 put_back(module, for_all=True)
             if not hold.watching:
                 hold.remove(module)
@@ -52,13 +64,41 @@ def switch(tree: Tree, holds: Holds, held: set[nn.Module]) -> None:
             else:
                 attributes["training"] = mode
             hold.mode = None
-        if hook:
-            fit_hooks(module, hold.known, hold.mode)
+        if row.hook or row.mode_readers:
+            fit_hooks(module, hold)
         if hold.pending is not None:
             afterwards(_call_pending_train, module, hold)
     store_holds(holds)
     if before:
         afterwards(_switch_wrappers, tree, before)
+
+
+def fit_hooks(module: nn.Module, hold: Hold) -> None:
+    """Add or remove what the table asks for while this module is held."""
+    row = hold.known
+    if hook := row.hook_for(hold.mode):
+        if not has_hooks(module, HOLD_HOOKS):
+            add_hooks(module, HOLD_HOOKS, hook, row.after_hook, with_kwargs=True)
+    elif row.hook and has_hooks(module, HOLD_HOOKS):
+        remove_hooks(module, HOLD_HOOKS)
+    if row.mode_readers:
+        fit_branch(module, hold)
+
+
+def hook_while_traced(module: nn.Module, mode: bool) -> dict[str, Any]:
+    """`fit_hooks` for a traced block. Returns the attributes to assign when the block ends."""
+    name = _hook_name(type(module), mode)
+    if not name or has_hooks(module, HOLD_HOOKS):
+        return {}
+    return swap_in_hooks(module, HOLD_HOOKS, HOOKS_BY_NAME[name], put_back)
+
+
+@constant_when_compiled
+def _hook_name(cls: type[nn.Module], mode: bool) -> str:
+    """A compiler takes only literals as constants. A hook with its own end is for freezes alone."""
+    row = known(cls)
+    hook = row.hook_for(mode)
+    return hook.__name__ if hook and row.after_hook is put_back else ""
 
 
 def _switch_own(module: nn.Module, hold: Hold, mode: bool, is_change: bool) -> None:
@@ -125,9 +165,9 @@ def _write_modes(stack: list[nn.Module], seen: set[Any], mode: bool) -> nn.Modul
         if hold is not None and hold.mode is not None:
             hold.mode = hold.mode or (mode and hold.lasting)
             write_flag(module, False)
-            if hold.known.hook:
+            if hold.known.hook or hold.known.mode_readers:
                 hold.requested = mode
-                fit_hooks(module, hold.known, hold.mode)
+                fit_hooks(module, hold)
         elif has_own_train(type(module), module.__dict__):
             return module
         else:
@@ -146,11 +186,11 @@ def change_mode(module: nn.Module, mode: bool) -> None:
         hold = hold_of(module)
         if hold is not None and hold.mode is not None:
             hold.mode = mode
-            return fit_hooks(module, hold.known, mode)
+            return fit_hooks(module, hold)
         is_plain = not has_own_train(type(module), module.__dict__)
         if is_plain or module.training == mode or module in inside.get():
             return write_flag(module, mode)
-    _call_own_train(module, hold or spare_holds.get(id(module)) or Hold(module, None, False), mode)
+    _call_own_train(module, hold or idle_holds.get(id(module)) or Hold(module, None, False), mode)
 
 
 @contextmanager
@@ -199,3 +239,34 @@ def _after_own_train(
             module.training, hold.wrote_flag = True, False
         for child, override in muted.items():
             override.remove(child)
+
+
+
+#: On the `train` of a `FreezableModule` class: the override that the class itself defined, if any.
+GATE = "_freezable_gated"
+_TRAIN = nn.Module.train
+
+
+def is_gated(cls: type[nn.Module]) -> bool:
+    """Whether the class sends `train()` to us, so that its instances need no override."""
+    return cls.train is not _TRAIN and hasattr(cls.train, GATE)
+
+
+@constant_when_compiled
+def overrides(cls: type[nn.Module]) -> bool:
+    """Whether a class has a `train` that is neither torch's nor ours."""
+    methods = (vars(base).get("train") for base in cls.__mro__ if base is not nn.Module)
+    return any(getattr(method, GATE, method) for method in methods)
+
+
+def has_own_train(cls: type[nn.Module], attributes: dict[str, Any]) -> bool:
+    """Whether changing a module's mode takes more than writing `training` into its `__dict__`."""
+    if "train" in attributes and without_overrides(attributes["train"]) is not None:
+        return True
+    return "training" not in attributes or (cls.train is not _TRAIN and overrides(cls))
+
+
+def own_train(module: nn.Module) -> Callable[..., Any]:
+    """What `module.train` would be without our overrides."""
+    method = without_overrides(module.__dict__.get("train"))
+    return functools.partial(type(module).train, module) if method is None else method

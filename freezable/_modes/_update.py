@@ -8,11 +8,10 @@ from .._errors import listing, warn_once, was_warned
 from .._model._paths import Paths
 from .._model._tree import Tree, own_modules
 from .._state._hold import Holds, is_held, store_holds
-from .._state._lock import LOCK
+from .._state._transaction import LOCK
 from .._state._record import Recorded, holds_eval
 from .._state._transaction import afterwards, on_rollback
-from ._known import DOUBTFUL_HOLD, host_of, without_spared
-from ._remedy import frozen_from, how_to_spare
+from ._rules import without_those_that_keep_mode
 from ._rules import Claims, find_held, find_held_by_blocks
 from ._switch import change_mode, switch, write_flag
 
@@ -21,19 +20,19 @@ def update_after_call(tree: Tree, recorded: Recorded, holds: Holds, lost: Claims
     """After a lasting call, which has taken off the claims in `lost`."""
     lasting = _find_lasting(tree, recorded, holds, lost)
     _mark_lasting(tree, recorded, holds, lasting)
-    _apply(tree, holds, _with_blocks(tree, recorded, holds, lasting))
+    switch(tree, holds, _with_blocks(tree, recorded, holds, lasting))
 
 
 def update_after_block(tree: Tree, recorded: Recorded, holds: Holds) -> None:
     """After a block has begun or ended. Lasting holds stay as they are, even if out of date."""
     lasting = {module for module, hold in holds.items() if hold.lasting}
-    _apply(tree, holds, _with_blocks(tree, recorded, holds, lasting))
+    switch(tree, holds, _with_blocks(tree, recorded, holds, lasting))
 
 
-def catch_up(tree: Tree, recorded: Recorded, holds: Holds, mode: bool | None) -> None:
+def catch_up(tree: Tree, recorded: Recorded, holds: Holds, mode: bool) -> None:
     """Catch up with calls on parts of the tree, with flags set by hand, and with new parameters.
 
-    A module whose hold ends goes to `mode`, if that is given, and not to the one that it had.
+    A module whose hold ends goes to `mode`, and not to the one that it had.
     """
     lasting = _find_lasting(tree, recorded, holds, {})
     if lasting != {module for module, hold in holds.items() if hold.lasting}:
@@ -42,9 +41,9 @@ def catch_up(tree: Tree, recorded: Recorded, holds: Holds, mode: bool | None) ->
     held = _with_blocks(tree, recorded, holds, lasting)
     were_held = {module for module, hold in holds.items() if hold.mode is not None}
     if held != were_held:
-        for module in were_held - held if mode is not None else ():
+        for module in were_held - held:
             holds[module].mode = mode
-        _apply(tree, holds, held)
+        switch(tree, holds, held)
 
 
 def save_modes(tree: Tree, recorded: Recorded, holds: Holds) -> None:
@@ -90,28 +89,8 @@ def _force_mode(module: nn.Module, mode: bool) -> None:
         write_flag(module, mode and not is_held(module))
 
 
-def _apply(tree: Tree, holds: Holds, held: set[nn.Module]) -> None:
-    switch(tree, holds, held)
-    doubtful = [
-        module
-        for module, hold in (holds.items() if held else ())
-        if hold.known.may_drop_loss and module in held and not hold.stats
-        if not was_warned(module, DOUBTFUL_HOLD)
-        if (host := host_of(tree, module)) is not None and host not in held
-    ]
-    if doubtful:
-        paths = Paths.of_tree(tree)
-        remedy = how_to_spare(paths, {module: frozen_from(tree, module) for module in doubtful})
-        message = (
-            f"Holding {listing(map(paths.name_of, doubtful))} in eval mode may drop a loss, which "
-            f"its forward() seems to compute only while training. {remedy} If eval mode is what "
-            "you want, name the module in eval=."
-        )
-        afterwards(warn_once, doubtful, DOUBTFUL_HOLD, message)
-
-
-def _spared(holds: Holds) -> dict[nn.Module, str]:
-    return {module: hold.known.spared for module, hold in holds.items() if hold.known.spared}
+def _networks(holds: Holds) -> dict[nn.Module, str]:
+    return {module: hold.known.network for module, hold in holds.items() if hold.known.keeps_mode}
 
 
 def _find_lasting(tree: Tree, recorded: Recorded, holds: Holds, lost: Claims) -> set[nn.Module]:
@@ -123,7 +102,7 @@ def _find_lasting(tree: Tree, recorded: Recorded, holds: Holds, lost: Claims) ->
     held, left = find_held(tree, may_train, claims, lost)
     for module, stack in left.items():
         holds[module].claims = stack
-    return for_statistics | without_spared(tree, held, _spared(holds), lambda m: holds[m].lasting)
+    return for_statistics | without_those_that_keep_mode(tree, held, _networks(holds), lambda m: holds[m].lasting)
 
 
 def _with_blocks(
@@ -147,7 +126,7 @@ def _with_blocks(
     held, left = find_held_by_blocks(tree, blocked, may_train, claims)
     for module, claims_left in left.items():
         holds[module].block_claims = claims_left
-    return without_spared(tree, held | lasting, _spared(holds), is_held)
+    return without_those_that_keep_mode(tree, held | lasting, _networks(holds), is_held)
 
 
 def _mark_lasting(tree: Tree, recorded: Recorded, holds: Holds, lasting: set[nn.Module]) -> None:
@@ -161,26 +140,19 @@ def _mark_lasting(tree: Tree, recorded: Recorded, holds: Holds, lasting: set[nn.
         if module in in_freezable or not (hold.lasting or hold.watching):
             hold.keep_alive = module if hold.watching else None
         elif not (was_lasting and tree.root in lasting):
-            # In the case that this skips, a held `FreezableModule` may lie above the tree.
+            # A tree that was held already may be inside a held `FreezableModule` that we do not
+            # see from here, so its references are left as they are.
             hold.keep_alive = module
         if hold.watching:
             hold.install(module)
         elif was_watching and not hold.lasting and hold.mode is None:
             hold.remove(module)
-        if not hold.lasting:
-            hold.encoder = None
-    encoders = [module for module in lasting if holds[module].known.has_inference_path]
-    for encoder in encoders:
-        holds[encoder].encoder = holds[encoder].ref
-    for module in tree.modules[1:] if encoders else ():  # parents first
-        if module in lasting:
-            holds[module].encoder = holds[tree.parents[module][0]].encoder or holds[module].encoder
 
 
 def _find_watching(recorded: Recorded) -> set[nn.Module]:
     """The modules whose `train()` must be intercepted even when they are not held."""
     frozen = [slot for slot in recorded if slot[2].freezes]
-    # `train()` is the only sign that `from_pretrained` has replaced their parameters.
+    # `train()` is the only sign that a loader has replaced their parameters.
     on_meta = {owner for owner, _, record in frozen if record.on_meta}
     # These have frozen parameters of their own, so a call on a child can make them wholly frozen.
     parents = {owner for owner, _, _ in frozen if own_modules(owner)}

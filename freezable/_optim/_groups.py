@@ -1,4 +1,4 @@
-"""`param_groups`: optimizer groups from rules."""
+"""An optimizer's parameter groups: building them from rules, and reading them."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
@@ -10,9 +10,18 @@ from .._model._paths import Paths
 from .._model._tree import Tree
 from .._select import Selection, Selector, covered, describe
 from .._state._grad_map import require_records
-from .._state._lock import LOCK
+from .._state._transaction import LOCK
 from .._state._record import lasting_flag
-from ._options import warn_of_near_misses, with_numbers
+import difflib
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from .._errors import FreezableError, warn
+from typing import Any, TypeAlias
+
+from torch import Tensor
+from torch.optim import Optimizer
+
 
 Rules = Mapping[Any, Mapping[str, Any]] | Iterable[tuple[Selector, Mapping[str, Any]]]
 
@@ -124,3 +133,78 @@ def _key(value: object) -> Hashable:
     return (
         value if isinstance(value, Hashable) and not isinstance(value, Tensor) else (id, id(value))
     )
+
+
+
+#: The options of torch's optimizers that are floats, or tuples of them.
+_NUMERIC = (
+    *("lr", "weight_decay", "momentum", "betas", "eps", "dampening", "alpha", "rho", "lr_decay"),
+    *("initial_accumulator_value", "lambd", "t0", "momentum_decay", "etas", "step_sizes", "d"),
+    *("beta2_decay", "ns_coefficients", "tolerance_grad", "tolerance_change", "initial_lr"),
+)
+_SPELLINGS = {name: name for name in _NUMERIC} | {
+    "learning_rate": "lr",
+    "wd": "weight_decay",
+    "epsilon": "eps",
+}
+
+
+def with_numbers(option: str, value: Any) -> Any:
+    """The value of an option, with floats for the strings that YAML makes of `1e-3`."""
+    if option not in _NUMERIC:
+        return value
+    if isinstance(value, str):
+        return number(option, value)
+    if isinstance(value, Sequence) and any(isinstance(item, str) for item in value):
+        return tuple(with_numbers(option, item) for item in value)
+    return value
+
+
+def number(option: str, text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise FreezableError(
+            f"`{option}` is {text!r}, which is not a number. Write one such as 1e-3, or several as "
+            "a list, [0.9, 0.99]."
+        ) from None
+
+
+def warn_of_near_misses(options: Collection[str]) -> None:
+    for option in options:
+        if meant := _meant(option):
+            warn(
+                f"A rule sets {option!r}, which torch's optimizers ignore. Did you mean {meant!r}? "
+                "If your own code reads it, set it on the groups that param_groups() returns."
+            )
+
+
+def _meant(option: str) -> str | None:
+    # Other libraries' optimizers number their options: `beta1`, `momentum2`.
+    if option in _NUMERIC or option[-1:].isdigit():
+        return None
+    name = option.lower()
+    near = [spelling for spelling in _SPELLINGS if sorted(spelling) == sorted(name)]
+    near += difflib.get_close_matches(name, _SPELLINGS, n=1, cutoff=0.87)
+    return _SPELLINGS[near[0]] if near else None
+
+
+
+Group: TypeAlias = dict[str, Any]
+
+
+def held_by(optimizer: Optimizer) -> list[tuple[Tensor, Group]]:
+    """Each tensor that the optimizer was given, with its group."""
+    return [(param, group) for group in optimizer.param_groups for param in group["params"]]
+
+
+def parts_of(held: Tensor) -> list[Tensor]:
+    """The model's parameters that a tensor stands for: itself, or the parts of a flat vector."""
+    parts = getattr(held, "_linked_parameters", None)
+    return [held] if parts is None else list(parts())
+
+
+def trained_by(*optimizers: Optimizer) -> dict[Tensor, Group]:
+    """Each parameter of a model that these optimizers step, with its group."""
+    pairs = (pair for optimizer in optimizers for pair in held_by(optimizer))
+    return {part: group for held, group in pairs for part in parts_of(held)}

@@ -12,7 +12,8 @@ from .._model._paths import Paths
 from .._model._tree import Tree
 from .._select import Selection, Selector
 from ._groups import Fallback
-from ._options import number
+from ._groups import number
+from .._select import find_layers
 
 #: How the last norm of a stack is named. A plain `norm` may as well belong to the embeddings.
 _FINAL = re.compile(r"final|last|(^|_)(f|post|out|output)(_|$)")
@@ -40,7 +41,7 @@ def layer_decay(
     """
     lr, decay = _checked("lr", lr), _checked("decay", decay)
     paths = Paths.of_tree(Tree(module))
-    found = _find_layers(paths, layers)
+    found = find_layers(paths, layers, "layer_decay()")
     # Level 0 ends where the first layer begins, and each further one where its layer ends.
     ends = [found[0], *(paths.ends[i] for i in found)]
     levels: dict[int, list[nn.Parameter]] = {}
@@ -62,10 +63,10 @@ def layer_decay(
 
 def _beside(paths: Paths, layer: int) -> list[int]:
     """The children of the module that runs a layer. Other parts may belong to another tower."""
-    host = paths.parents[layer]
-    while host and isinstance(paths.objects[host], nn.ModuleList | nn.Sequential):
-        host = paths.parents[host]
-    return list(paths.children(host))
+    parent = paths.parents[layer]
+    while parent and isinstance(paths.objects[parent], nn.ModuleList | nn.Sequential):
+        parent = paths.parents[parent]
+    return list(paths.children(parent))
 
 
 def _is_final_norm(paths: Paths, i: int) -> bool:
@@ -88,23 +89,5 @@ def _checked(name: str, value: float | str) -> float:
     return value
 
 
-def _find_layers(paths: Paths, layers: Selector) -> list[int]:
-    selection = Selection(paths, [layers])
-    picked: list[int] = []  # the outermost of the selected, each under its first name
-    for i, entry in enumerate(paths.objects):
-        is_inside = picked and i < paths.ends[picked[-1]]
-        if not is_inside and entry in selection and paths.by_object[entry][0] == i:
-            picked.append(i)
-    names = listing(paths.names[i] for i in picked) or "nothing"
-    if len(picked) == 1:
-        picked = [i for i in paths.children(picked[0]) if paths.by_object[paths.objects[i]][0] == i]
-    if found := [i for i in picked if _is_layer(paths, i)]:
-        return found
-    raise FreezableError(
-        f"layer_decay() finds no layers with parameters in {names}. Name the module that lists "
-        "them, as in 'blocks', or the layers themselves, as in ['layer1', 'layer2']."
-    )
 
 
-def _is_layer(paths: Paths, i: int) -> bool:
-    return any(isinstance(entry, Tensor) for entry in paths.objects[i + 1 : paths.ends[i]])

@@ -17,7 +17,7 @@ from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from .._errors import FreezableError
-from .._hooks._global import keep_global_hook
+from .._hooks import Handle, add_global_hook
 from .._torch._compiler import untraced
 from .._torch._steps import surround_step
 
@@ -86,7 +86,7 @@ def watch_steps() -> None:
     def before_step(optimizer: Optimizer, *_: object) -> None:
         (ask_untraced if torch.compiler.is_compiling() else _ask_planners)(optimizer)
 
-    keep_global_hook("before step", before_step)
+    add_global_hook("before step", Handle(), before_step)
 
 
 def _ask_planners(optimizer: Optimizer) -> None:

@@ -1,11 +1,11 @@
 """Training a half-precision model, with only what trains in float32."""
 
-from ._casts import HALF, fits
+from .._model._tensors import HALF
+from ._casts import fits
 from ._rounding import compensates, warn_of_rounding
 from ._upcast import is_upcast, prepare_to_load, prepare_upcast, upcast_trainable
 
 __all__ = [
-    "HALF",
     "compensates",
     "fits",
     "is_upcast",

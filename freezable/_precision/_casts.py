@@ -1,4 +1,4 @@
-"""Changing a tensor's dtype in place, and remembering the one that it had."""
+"""Changing a tensor's dtype in place, where it is ours to change, and remembering the old one."""
 
 from collections.abc import Iterable, Mapping
 from typing import ClassVar, TypeAlias
@@ -11,9 +11,22 @@ from torch.nn.utils.parametrize import ParametrizationList
 from .._distributed import note_new_dtypes
 from .._model._tensors import is_wrapper
 from .._model._tree import Tree, own_buffers, present
-from .._modes import statistics_of
+from .._model._tree import statistics_of
+from collections.abc import Iterable, Mapping
 
-HALF = (torch.float16, torch.bfloat16)
+from torch import Tensor
+
+from .._errors import FreezableError, listing
+from .._flat import flattened
+from .._model._paths import Paths
+from .._model._tensors import sharing_memory
+from .._model._tree import Tree
+from .._model._tensors import wrapped_by
+from .._torch._fsdp import is_sharded
+from .._model._tensors import HALF, is_blank
+from .._model._tensors import Engine
+
+
 #: A parameter or a buffer, with its owner and its name there.
 Place: TypeAlias = tuple[nn.Module, str, Tensor]
 _CHUNK = 2**20
@@ -50,14 +63,11 @@ def singular_vectors(owner: nn.Module, name: str) -> list[Place]:
     ]
 
 
-def is_quantised(tensor: Tensor) -> bool:
-    """torchao's and bitsandbytes' weights may report a float dtype, though they hold codes."""
-    return is_wrapper(tensor) or hasattr(tensor, "quant_state") or hasattr(tensor, "SCB")
 
 
 def fits(tensor: Tensor, dtype: torch.dtype) -> bool:
     """Whether this dtype holds all its values exactly."""
-    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+    if is_blank(tensor):
         return True
     chunks = tensor.detach().to_dense().flatten().split(_CHUNK)  # type: ignore[no-untyped-call]
     return all(torch.equal(chunk.to(dtype).to(chunk.dtype), chunk) for chunk in chunks)
@@ -90,3 +100,47 @@ def cast(places: Iterable[Place], dtypes: Mapping[Tensor, torch.dtype]) -> None:
             grad = None if grad is None else grad.detach().to(dtype)
             tensor.data = data
             tensor.grad = grad
+
+
+
+_FSDP2 = Engine(
+    "fully_shard",
+    "full_tensor()",
+    "Load the model in float32, and shard it with "
+    "mp_policy=MixedPrecisionPolicy(param_dtype=torch.bfloat16).",
+)
+_FLAT = (
+    "they are part of a flat vector, which has one dtype. Call upcast_trainable() first, and then "
+    "flatten only what trains."
+)
+_SHARED = (
+    "they share memory with other tensors, and would be separated from them. Tie them by assigning "
+    "one Parameter to both, or give each its own with p.data = p.data.clone()."
+)
+
+
+
+
+def engine_of(tensor: Tensor) -> Engine | None:
+    return _FSDP2 if is_sharded(tensor) else wrapped_by(tensor)
+
+
+def obstacles(tensors: Iterable[Tensor]) -> dict[Tensor, str]:
+    """Those of a model's tensors that must keep their dtype, each with the cause and a remedy."""
+    engines = {tensor: engine_of(tensor) for tensor in tensors}
+    ordinary = [tensor for tensor, engine in engines.items() if not engine]
+    found = {tensor: _SHARED for pair in sharing_memory(ordinary) for tensor in pair}
+    found.update(dict.fromkeys(flattened(), _FLAT))
+    for tensor, engine in engines.items():
+        if engine:
+            found[tensor] = (
+                f"{engine.name} keeps their dtypes. Do without the upcast. {engine.to_keep_float32}"
+            )
+    return found
+
+
+def refuse_upcast(tree: Tree, tensors: Iterable[Tensor], causes: Mapping[Tensor, str]) -> None:
+    if stuck := [tensor for tensor in tensors if tensor in causes]:
+        paths, cause = Paths.of_tree(tree), causes[stuck[0]]
+        names = [paths.name_of(tensor) for tensor in stuck if causes[tensor] == cause]
+        raise FreezableError(f"Cannot upcast {listing(names)} to float32: {cause}")

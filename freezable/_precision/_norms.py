@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .._model._code import code_inside
 from .._model._tree import own_modules
-from .._modes import statistics_of
+from .._model._tree import statistics_of
 from ._casts import Place, singular_vectors
 
 _NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)

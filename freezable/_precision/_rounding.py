@@ -8,8 +8,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .._errors import listing, warn_once, was_warned
-from .._model._optimizers import trained_by
-from .._torch._engines import wrapped_by
+from .._optim._groups import trained_by
+from .._model._tensors import wrapped_by
 
 _COMPENSATION = re.compile(r"kahan|compensat|stochastic_?round|master", re.IGNORECASE)
 _ROUNDING = "bfloat16 without master weights"
@@ -37,7 +37,7 @@ def warn_of_rounding(module: nn.Module, optimizers: Iterable[Optimizer]) -> None
         name: param
         for name, param in module.named_parameters()
         if param.requires_grad and param.dtype == torch.bfloat16
-        if wrapped_by(param) != "DeepSpeed"
+        if not ((engine := wrapped_by(param)) and engine.has_master_weights)
     }
     stepped = trained_by(*(o for o in optimizers if not compensates(o))) if half else {}
     if names := [name for name, param in half.items() if param in stepped]:

@@ -13,19 +13,20 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import FreezableError, warn
-from .._hooks._handle import Handle, on_remove
-from .._hooks._methods import Override
+from .._hooks import Handle, on_remove
+from .._overrides import Override
 from .._model._tree import Tree, own_buffers, own_modules, own_parameters, present, unwrap
 from .._optim import watch_steps
 from .._state._grad_map import require_records
 from .._state._listeners import Change, listener, notify
-from .._state._lock import LOCK
+from .._state._transaction import LOCK
 from .._state._record import lasting_flag
 from .._state._transaction import on_rollback, transaction
-from .._torch._loading import LOAD_METHOD, has_custom_loading, is_assigning
-from ._casts import HALF, Place, cast, fits, is_quantised, places_in, upcast_among
+from .._torch._modules import LOAD_METHOD, has_custom_loading, is_assigning
+from .._model._tensors import HALF, is_quantised
+from ._casts import Place, cast, fits, places_in, upcast_among
 from ._norms import with_norms
-from ._obstacles import engine_of, obstacles, refuse_upcast
+from ._casts import engine_of, obstacles, refuse_upcast
 from ._optimizer_state import note_existing_state
 
 #: For each module of a model that is upcast.
@@ -90,8 +91,8 @@ def prepare_to_load(tree: Tree, copies: Iterable[tuple[Tensor, Tensor]]) -> None
 @listener
 def _on_change(change: Change) -> None:
     for upcaster in _upcasters_in(change.tree) if change.before else ():
-        if change.is_passing:
-            upcaster.in_passing = True
+        if change.is_trial:
+            upcaster.is_on_trial = True
         elif not upcaster.is_waiting:
             upcaster.follow_flags(Tree(upcaster.root()))
 
@@ -125,8 +126,8 @@ class _Upcaster:
         self.handle = Handle()
         #: Whether a callback has yet to begin its run.
         self.is_waiting = False
-        #: Whether the flags are those of a passing release, and no stage has followed it yet.
-        self.in_passing = False
+        #: Whether the flags are those of a trial release, and no stage has followed it yet.
+        self.is_on_trial = False
         self._overrides: WeakKeyDictionary[nn.Module, Override] = WeakKeyDictionary()
         on_remove(self.handle, self.detach)
         on_remove(self.handle, self._round_back)
@@ -149,7 +150,7 @@ class _Upcaster:
 
     def follow_flags(self, tree: Tree) -> None:
         self.attach(tree)
-        self.in_passing = False
+        self.is_on_trial = False
         places = places_in(tree)
         upcast = upcast_among(places)
         tensors = dict.fromkeys(tensor for _, _, tensor in places)
@@ -168,7 +169,7 @@ class _Upcaster:
     def make_room(self, copies: Iterable[tuple[Tensor, object]]) -> None:
         # Until a stage is applied, any parameter that was saved in float32 may be one that trains.
         # If it has not moved yet, its optimizer state would still be rounded on loading.
-        takes_any = self.is_waiting or self.in_passing
+        takes_any = self.is_waiting or self.is_on_trial
         targets = {
             target
             for target, value in copies
@@ -206,7 +207,7 @@ class _Upcaster:
         original(state, prefix, metadata, *args, **kwargs)
 
     def _round_back(self) -> None:
-        root = self.root()  # its parts may have outlived it, as after peft's `merge_and_unload`
+        root = self.root()  # its parts may have outlived it, as when adapters are merged
         tree = Tree(nn.ModuleList(self._overrides) if root is None else root)
         places = places_in(tree)
         upcast = upcast_among(places)
@@ -214,8 +215,8 @@ class _Upcaster:
         cast(places, {t: half for t, half in upcast.items() if not engine_of(t)})
         if engine := next(filter(None, map(engine_of, upcast)), None):
             warn(
-                f"The upcast parameters stay float32, since {engine} has taken them over and keeps "
-                "their dtypes. Gather the weights, and round those."
+                f"The upcast parameters stay float32, since {engine.name} has taken them over and "
+                "keeps their dtypes. Gather the weights, and round those."
             )
 
 

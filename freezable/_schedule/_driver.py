@@ -10,7 +10,6 @@ from .._errors import FreezableError, check_type, listing
 from .._inspect import num_frozen, num_trainable
 from .._precision import is_upcast, warn_of_rounding
 from .._select import Selector, parse
-from ._optimized import check_optimized
 from ._stages import (
     FreezeSchedule,
     Stages,
@@ -19,6 +18,26 @@ from ._stages import (
     stage_in_force,
     why_stage_is_frozen,
 )
+from collections.abc import Iterable, Mapping
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .._errors import FreezableError, listing
+from .._hooks import is_ours
+from .._optim._groups import trained_by
+from .._select import select
+from .._torch._autograd import gradient_hooks
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._errors import FreezableError, warn_once
+from .._hooks import Handle, on_remove
+from .._overrides import Override, stack_of
+from .._precision import is_upcast, prepare_upcast, upcast_trainable
+
 
 
 def make_schedule(
@@ -112,3 +131,93 @@ def needs_extra(name: str) -> Iterator[None]:
             f"a clone, run `pip install '.[{name}]'`.",
             name=error.name,
         ) from error
+
+
+
+
+def check_optimized(module: nn.Module, optimizers: Iterable[Optimizer]) -> None:
+    optimizers, params = list(optimizers), select(module)
+    optimized = trained_by(*optimizers)
+    missing = {name: p for name, p in params.items() if p.requires_grad and p not in optimized}
+    if missing:
+        elsewhere = _stepped_elsewhere(set(params.values()), optimizers)
+        missing = {name: param for name, param in missing.items() if param not in elsewhere}
+    if missing:
+        raise FreezableError(
+            f"A stage trains {listing(missing)}, but no optimizer has them, so they would never "
+            "move. Build the optimizer from freezable.param_groups(model), which includes what is "
+            "frozen for now, or leave them out with exclude=."
+        )
+
+
+def _stepped_elsewhere(params: set[nn.Parameter], optimizers: list[Optimizer]) -> set[Tensor]:
+    """What is trained by optimizers whose groups have none of the model's parameters.
+
+    Such an optimizer either stands in for others that step during the backward pass, from a hook
+    on each parameter, or it steps copies and keeps the model's parameters in an attribute.
+    """
+    stand_ins = [optimizer for optimizer in optimizers if params.isdisjoint(trained_by(optimizer))]
+    if optimizers and not stand_ins:
+        return set()
+    hooked: set[Tensor] = {p for p in params if not all(map(is_ours, gradient_hooks(p) or ()))}
+    return hooked or _tensors_in(stand_ins)
+
+
+def _tensors_in(optimizers: list[Optimizer]) -> set[Tensor]:
+    pending: list[object] = list(optimizers)
+    seen: dict[int, object] = {}
+    while pending:
+        if id(value := pending.pop()) not in seen:
+            seen[id(value)] = value
+            if isinstance(value, Optimizer):
+                pending += vars(value).values()
+            elif isinstance(value, Mapping):
+                pending += [*value, *value.values()]
+            elif isinstance(value, list | tuple | set):
+                pending += value
+    return {value for value in seen.values() if isinstance(value, Tensor)}
+
+
+
+
+def expect_upcast(module: nn.Module, is_resumed: bool) -> None:
+    """Call this before the first stage, for a model that the trainer may have only just made."""
+    if is_resumed and not is_upcast(module):
+        raise FreezableError(
+            "The trainer made this model and loaded the checkpoint before the callback saw it, so "
+            "float32 weights were rounded. Pass the trainer a model in place of model_init, or "
+            "call upcast_trainable(model) inside model_init."
+        )
+    prepare_upcast(module)
+
+
+def begin_upcast(module: nn.Module, missing_setting: str | None) -> Handle:
+    """`missing_setting` is how to switch the trainer's autocast on, or None if it is on."""
+    handle = upcast_trainable(module)
+    dtypes = {param.dtype for param in module.parameters()}
+    if missing_setting and torch.float32 in dtypes and dtypes & {torch.float16, torch.bfloat16}:
+        warn_once(
+            [module],
+            "upcast without autocast",
+            "With upcast=True this model mixes float32 and half precision, so its forward pass "
+            f"needs autocast, which the trainer has off. Pass it {missing_setting}.",
+        )
+    return handle
+
+
+def generate_under_autocast(
+    module: nn.Module, upcast: Handle, device: str, dtype: torch.dtype
+) -> None:
+    """Run the module's `generate` under autocast until the upcast is removed.
+
+    `Trainer` puts autocast only around `forward`, but `generate` calls an encoder directly.
+    """
+
+    def generate(module: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(device, dtype):
+            return original(*args, **kwargs)
+
+    if not stack_of(vars(module).get("generate")):
+        override = Override(module, "generate", generate)
+        on_remove(upcast, override.remove_if_alive)
+        override.install(module)

@@ -13,10 +13,10 @@ from .._errors import FreezableError, check_type, listing
 from .._freeze import parse_eval, train_only
 from .._model._digest import digest
 from .._model._tree import Tree, check_module, own_modules, unwrap
-from .._modes import change_mode
+from .._modes._switch import change_mode
 from .._optim import watch_steps
 from .._select import Difference, Indexed, MayBeAbsent, Selection, Selector, parse
-from .._state._listeners import in_passing
+from .._state._listeners import on_trial
 from .._state._record import lasting_flag
 from .._state._transaction import transaction
 from .._weights import freeze_state
@@ -134,7 +134,7 @@ class FreezeSchedule:
 def release(schedule: FreezeSchedule, module: nn.Module) -> None:
     """Unfreeze everything that any stage trains. The next `apply` counts as a first one."""
     stages = list(schedule._stages.values()) or [["*"]]  # a function may pick anything
-    with in_passing():
+    with on_trial():
         schedule._train_only(module, *stages)
     schedule._applied.pop(unwrap(module), None)
 

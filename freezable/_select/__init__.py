@@ -11,7 +11,7 @@ from ._forms import (
     optional,
     parse,
 )
-from ._selection import Selection, select, select_in_each
+from ._selection import Selection, find_layers, select, select_in_each
 
 __all__ = [
     "Difference",
@@ -22,6 +22,7 @@ __all__ = [
     "Selector",
     "covered",
     "describe",
+    "find_layers",
     "optional",
     "parse",
     "select",

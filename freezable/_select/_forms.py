@@ -52,7 +52,7 @@ else:  # `get_type_hints` would look the quoted name up in the user's module
     _Member = Any
 
 #: Whatever picks parts of a model: the type of `include`, `exclude` and the like.
-#: Plain data comes first, because LightningCLI saves a value as the first type that takes it.
+#: Plain data comes first, since a parser of configs saves a value as the first type that takes it.
 Selector: TypeAlias = (
     str
     | Mapping[Any, _Member]
@@ -200,7 +200,7 @@ class Match:
     #: Whether it may match nothing.
     optional: bool = False
     #: The paths in the subtrees of the hits that it leaves out.
-    spared: Sequence[int] = ()
+    left_out: Sequence[int] = ()
     #: What it picks of each hit, as in `parameter[index]`, if it does not pick them whole.
     index: Any = None
     #: A warning that it may not pick what its author meant.
@@ -211,11 +211,11 @@ class Match:
 
 def covered(paths: Paths, matches: list[Match]) -> list[int]:
     """The paths that the matches pick, each once, in model order."""
-    found = _subtrees(paths, [hit for one in matches if not one.spared for hit in one.hits])
+    found = _subtrees(paths, [hit for one in matches if not one.left_out for hit in one.hits])
     for one in matches:
-        if one.spared:
-            spared = set(one.spared)
-            kept = [i for i in _subtrees(paths, one.hits) if i not in spared]
+        if one.left_out:
+            left_out = set(one.left_out)
+            kept = [i for i in _subtrees(paths, one.hits) if i not in left_out]
             found = sorted(dict.fromkeys(found + kept))
     return found
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import FreezableError, warn
-from .._model._outline import outline
+from .._model._paths import outline
 from .._model._paths import Paths
 from .._model._tree import Tree, own_modules, own_parameters, present, unwrap
 from .._torch._compiler import constant_when_compiled
@@ -25,13 +25,10 @@ def match(paths: Paths, selector: Any, *, may_be_outside: bool = False) -> list[
         return [_match_object(paths, selector, may_be_outside)]
     if isinstance(selector, (str, re.Pattern)):
         if not torch.compiler.is_dynamo_compiling():
-            matches = match_text(paths, selector)
-            if paths.former_components and not all(one.found for one in matches):
-                matches = _match_former_path(paths, selector) or matches
-            return [_within_rows(paths, one) for one in matches]
+            return [_within_rows(paths, one) for one in match_text(paths, selector)]
         return [
-            Match(piece or selector, list(hits), length, len(hits) > 0, optional, spared)
-            for piece, hits, length, optional, spared in _match_untraced(selector, *outline(paths))
+            Match(piece or selector, list(hits), length, len(hits) > 0, optional, left_out)
+            for piece, hits, length, optional, left_out in _match_untraced(selector, *outline(paths))
         ]
     entries = enumerate(paths.objects)
     if isinstance(selector, type):
@@ -41,14 +38,6 @@ def match(paths: Paths, selector: Any, *, may_be_outside: bool = False) -> list[
     return [Match(selector, hits, 0, len(hits) > 0)]
 
 
-def _match_former_path(paths: Paths, selector: Any) -> list[Match]:
-    """Version 0.1 took `module.head` for an engine's `head`, so such selectors have to work."""
-    wrapper = "|".join(set(paths.former_components))
-    text = selector if isinstance(selector, str) else selector.pattern
-    text = re.sub(rf"(?<!\w)(?:{wrapper})\\?\.|(?:\\?\.|\A)(?:{wrapper})\Z", "", text)
-    bare = (text or "*") if isinstance(selector, str) else re.compile(text, selector.flags)
-    matches = match_text(paths, bare)
-    return matches if any(one.found for one in matches) else []
 
 
 def _within_rows(paths: Paths, found: Match) -> Match:
@@ -75,7 +64,7 @@ def _match_untraced(selector: Any, *entries: tuple[str, Any, int]) -> tuple[Any,
             warn(one.warning)
         piece = one.selector if isinstance(one.selector, str) else ""
         literals.append(
-            (piece, tuple(one.hits), one.literal_length, one.optional, tuple(one.spared))
+            (piece, tuple(one.hits), one.literal_length, one.optional, tuple(one.left_out))
         )
     return tuple(literals)
 
@@ -151,7 +140,7 @@ class Matcher:
             inside = [i for i in covered(paths, [one]) if isinstance(paths.objects[i], Tensor)]
             if one.hits and not inside and not one.optional:
                 raise FreezableError(f"{single} picks no parameter. Select one that has entries.")
-            one.hits, one.spared, one.index = inside, (), single.index
+            one.hits, one.left_out, one.index = inside, (), single.index
         return matches
 
     def _difference(
@@ -169,9 +158,9 @@ class Matcher:
                 )
         self.excluded += excluded
         # As with `exclude=`, a tied parameter is left out under all its names.
-        spared = [j for i in covered(paths, excluded) for j in paths.by_object[paths.objects[i]]]
-        is_spared = set(spared)
+        left_out = [j for i in covered(paths, excluded) for j in paths.by_object[paths.objects[i]]]
+        is_left_out = set(left_out)
         for one in included:
-            one.hits = [hit for hit in one.hits if hit not in is_spared]
-            one.spared = list(one.spared) + spared
+            one.hits = [hit for hit in one.hits if hit not in is_left_out]
+            one.left_out = list(one.left_out) + left_out
         return included

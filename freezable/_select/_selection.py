@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import FreezableError, check_type, listing, warn, warn_once
-from .._model._outline import outline
+from .._model._paths import outline
 from .._model._paths import Paths
 from .._model._tree import Tree
 from .._torch._compiler import constant_when_compiled
@@ -229,3 +229,26 @@ def _named_parameters(source: object) -> dict[str, nn.Parameter]:
                     f"parameter) pairs such as named_parameters(), but found {type(pair).__name__}."
                 )
     return named
+
+
+def find_layers(paths: Paths, layers: Selector, caller: str) -> list[int]:
+    """The children of the one module that is selected, or else the selected modules themselves."""
+    selection = Selection(paths, [layers])
+    picked: list[int] = []  # the outermost of the selected, each under its first name
+    for i, entry in enumerate(paths.objects):
+        is_inside = picked and i < paths.ends[picked[-1]]
+        if not is_inside and entry in selection and paths.by_object[entry][0] == i:
+            picked.append(i)
+    names = listing(paths.names[i] for i in picked) or "nothing"
+    if len(picked) == 1:
+        picked = [i for i in paths.children(picked[0]) if paths.by_object[paths.objects[i]][0] == i]
+    if found := [i for i in picked if _is_layer(paths, i)]:
+        return found
+    raise FreezableError(
+        f"{caller} finds no layers with parameters in {names}. Name the module that lists "
+        "them, as in 'blocks', or the layers themselves, as in ['layer1', 'layer2']."
+    )
+
+
+def _is_layer(paths: Paths, i: int) -> bool:
+    return any(isinstance(entry, Tensor) for entry in paths.objects[i + 1 : paths.ends[i]])

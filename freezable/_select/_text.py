@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 from torch import Tensor, nn
 
 from .._errors import FreezableError, listing
-from .._model._outline import class_of, has_model, items
+from .._model._paths import class_of, has_model, items
 from .._model._paths import Paths
 from ._forms import Match, covered
 
@@ -125,12 +125,12 @@ def _compile(source: str) -> re.Pattern[str]:
 def _match_regex(paths: Paths, selector: object, regex: re.Pattern[str]) -> Match:
     """`(?!head).*` matches the root, so what a lookaround rejects has to leave its subtree."""
     hits = [i for i, name in enumerate(paths.names) if regex.fullmatch(name)]
-    spared = []
+    left_out = []
     source = _NEGATIVE_LOOKAROUND.sub(lambda token: token[1] or "(?=|", regex.pattern)
     if source != regex.pattern:
         lenient, matched = re.compile(source, regex.flags).fullmatch, set(hits)
-        spared = [i for i, name in enumerate(paths.names) if i not in matched and lenient(name)]
-    return Match(selector, hits, found=bool(hits), spared=spared)
+        left_out = [i for i, name in enumerate(paths.names) if i not in matched and lenient(name)]
+    return Match(selector, hits, found=bool(hits), left_out=left_out)
 
 
 Index: TypeAlias = slice | list[int]
@@ -205,7 +205,7 @@ def descend(paths: Paths, pattern: str, bases: Hits | None = None, is_literal: b
         elif is_glob:
             among = _candidates(paths, pattern) if bases is None else range(base, paths.ends[base])
             rests = ((i, dot + paths.names[i][len(prefix) :]) for i in among)
-            # `endswith` spares the expression from backtracking through each long name.
+            # `endswith` keeps the expression from backtracking through each long name.
             found = [i for i, r in rests if r.endswith(end) and fnmatch.fnmatchcase(r, pattern)]
         for i in found:
             if is_literal:

@@ -21,17 +21,36 @@ from .._errors import FreezableError, check_version
 from .._model._tree import Tree, own_modules, own_parameters, present
 from ._listeners import note_use
 from ._record import Freeze, Record, Recorded, attach, record_of
-from ._spares import Spares
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import nn
+
 
 PICKLE_VERSION = 2
 #: State that need not be stored pickles as this, which loads without this package.
 NOTHING = (OrderedDict, ())
 
 _MAP = "_freezable_grad_map"
-#: The maps of plain modules that have nothing frozen.
-_spare: Spares["GradMap"] = Spares()
+T = TypeVar("T")
+
+
+class ByModule(dict[int, T]):
+    """Values by the `id` of their module. A value must not keep that module alive."""
+
+    def reference(self, module: nn.Module) -> Callable[[], Any]:
+        """A weak reference for a value to keep. It drops the value when the module is freed."""
+        return weakref.ref(module, functools.partial(self.pop, id(module)))
+
+
+#: The maps of plain modules that have nothing frozen. Such a module has no attribute of ours, so it
+#: copies and pickles as if this package were not installed. But building its map anew for each
+#: `as_frozen()` block would be slow.
+_idle_maps: ByModule["GradMap"] = ByModule()
 #: The `FreezableModule`s whose maps the metaclass has recorded.
-_permanent: Spares[object] = Spares()
+_permanent: ByModule[object] = ByModule()
 
 
 class GradMap:
@@ -41,7 +60,7 @@ class GradMap:
 
     def __init__(self, params: dict[str, Any]) -> None:
         #: In a map that has just been unpickled, the module's dict of parameters. Other maps reach
-        #: that dict through the weak `ref`, so that a spare map keeps nothing alive.
+        #: that dict through the weak `ref`, so that an idle map keeps nothing alive.
         self.params = params
         #: Whether the map stays on its module when nothing is frozen, as in a `FreezableModule`.
         self.is_permanent = False
@@ -99,11 +118,11 @@ def find_records(tree: Tree) -> Recorded | None:
     recorded: list[tuple[nn.Module, nn.Parameter, Record]] = []
     records: dict[str, Record] = {}
     latest = None
-    # In a `FreezableModule` a spare map counts as missing, so that it is made permanent.
-    spare = {} if id(tree.root) in _permanent else _spare
+    # In a `FreezableModule` an idle map counts as missing, so that it is made permanent.
+    idle = {} if id(tree.root) in _permanent else _idle_maps
     for owner, name, param in tree.slots:
         if owner is not latest:
-            grad_map, latest = spare.get(id(owner)) or owner.__dict__.get(_MAP), owner
+            grad_map, latest = idle.get(id(owner)) or owner.__dict__.get(_MAP), owner
             is_known = type(grad_map) is GradMap and grad_map.ref() is not None  # not just copied
             records = grad_map.records if is_known and grad_map else {}
         record = record_of(param)
@@ -124,23 +143,23 @@ def require_records(tree: Tree) -> Recorded:
 
 
 def store_maps(tree: Tree, recorded: Recorded) -> None:
-    """Put the maps that say something on their modules, and take the others off."""
+    """Put the maps that are in use on their modules, and take the others off."""
     if id(tree.root) in _permanent:
         return
     needed = {o for o, _, r in recorded if r.blocks or r.freezes or r.entries or r.undone}
     if ParametrizationList in map(type, needed):
-        needed.update([host for owner in needed for host, _ in _places(tree, owner, "")])
+        needed.update([layer for owner in needed for layer, _ in _places(tree, owner, "")])
     for module in needed:
-        if grad_map := _spare.pop(id(module), None):
+        if grad_map := _idle_maps.pop(id(module), None):
             module.__dict__[_MAP] = grad_map
     for module in tree.modules:
         if module in needed or _MAP not in (attributes := module.__dict__):
             continue
         grad_map = attributes[_MAP]
         if type(grad_map) is not GradMap or grad_map.ref() is not module:  # it came with a copy
-            _new_spare(module).records.update(getattr(grad_map, "records", {}))
+            _new_idle_map(module).records.update(getattr(grad_map, "records", {}))
         elif not grad_map.is_permanent:
-            _spare[id(module)] = attributes.pop(_MAP)
+            _idle_maps[id(module)] = attributes.pop(_MAP)
 
 
 def keep_maps(root: nn.Module) -> None:
@@ -152,13 +171,13 @@ def keep_maps(root: nn.Module) -> None:
 
 def _map_of(module: nn.Module) -> GradMap | None:
     grad_map = vars(module).get(_MAP)
-    return grad_map if type(grad_map) is GradMap else _spare.get(id(module))
+    return grad_map if type(grad_map) is GradMap else _idle_maps.get(id(module))
 
 
-def _new_spare(module: nn.Module) -> GradMap:
+def _new_idle_map(module: nn.Module) -> GradMap:
     vars(module).pop(_MAP, None)
-    grad_map = _spare[id(module)] = GradMap({})
-    grad_map.ref = _spare.reference(module)
+    grad_map = _idle_maps[id(module)] = GradMap({})
+    grad_map.ref = _idle_maps.reference(module)
     return grad_map
 
 
@@ -175,13 +194,13 @@ def _make_records(tree: Tree) -> Recorded | None:
     for owner, name, param in tree.slots:
         record = record_of(param) or attach(param, _inherit(param, predecessors[param]))
         for module, key in _places(tree, owner, name):
-            grad_map = _map_of(module) or _new_spare(module)
+            grad_map = _map_of(module) or _new_idle_map(module)
             if grad_map.ref() is None:
-                grad_map.ref, grad_map.params = _spare.reference(module), {}
+                grad_map.ref, grad_map.params = _idle_maps.reference(module), {}
             grad_map.records[key] = record
             if id(tree.root) in _permanent:
                 grad_map.is_permanent = True
-                vars(module)[_MAP] = _spare.pop(id(module), grad_map)
+                vars(module)[_MAP] = _idle_maps.pop(id(module), grad_map)
         recorded.append((owner, param, record))
     store_maps(tree, recorded)
     return recorded
@@ -196,8 +215,8 @@ def _places(tree: Tree, owner: nn.Module, name: str) -> list[tuple[nn.Module, st
             places.append((owner, base))
     elif type(owner) is ParametrizationList:
         lists = tree.parent(owner)
-        if lists is not None and (host := tree.parent(lists)) is not None:
-            places += [(host, base) for base, m in own_modules(lists).items() if m is owner]
+        if lists is not None and (layer := tree.parent(lists)) is not None:
+            places += [(layer, base) for base, m in own_modules(lists).items() if m is owner]
     return places
 
 
@@ -214,7 +233,12 @@ def _inherit(param: Tensor, predecessors: list[Record]) -> Record:
         heir.undone = ()
     record = max(heirs, key=lambda heir: (len(heir.freezes), bool(heir.entries)))
     if record.on_meta and record.freezes:
-        # `from_pretrained` replaces meta parameters by trainable ones, which no user asked for.
+        # A loader replaces meta parameters by trainable ones, which no user asked for.
         param.requires_grad = False
     record.on_meta = record.on_meta and param.is_meta
     return record
+
+
+
+
+

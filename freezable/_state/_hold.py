@@ -5,9 +5,9 @@ from typing import Any, TypeAlias
 
 from torch import nn
 
-from .._hooks._methods import Override
+from .._overrides import Override
 from ._record import Claim
-from ._spares import Spares
+from ._grad_map import ByModule
 
 HOLD = "_freezable_hold"
 
@@ -16,13 +16,13 @@ class Hold(Override):
     """The mode state of one module. While the module is held, it also overrides its `train`."""
 
     def __init__(self, module: nn.Module, known: Any, is_gated: bool) -> None:
-        self.name, self.stored, self.ref = "train", True, spare_holds.reference(module)
+        self.name, self.stored, self.ref = "train", True, idle_holds.reference(module)
         self.shadowed = self._copier = None
         self.key = id(module)
         #: The row of the module's class in the table of known classes.
         self.known = known
         self.is_gated = is_gated
-        #: Whether this is the module's attribute, and not a spare.
+        #: Whether this is the module's attribute, and not idle.
         self.is_attached = False
         self.claims: tuple[Claim, ...] = ()
         self.block_claims: tuple[Claim, ...] = ()
@@ -45,13 +45,11 @@ class Hold(Override):
         #: A strong reference to the module, so that `make_model().train()` finds it alive. It is a
         #: reference cycle, so it is not set inside a held `FreezableModule`, for `del` to work.
         self.keep_alive: nn.Module | None = None
-        #: The wholly held `TransformerEncoder` that the module is part of.
-        self.encoder: Callable[[], nn.Module | None] | None = None
 
 
 Holds: TypeAlias = dict[nn.Module, Hold]
 #: The holds of the modules that are not held, and have no claim.
-spare_holds: Spares[Hold] = Spares()
+idle_holds: ByModule[Hold] = ByModule()
 
 
 def hold_of(module: nn.Module) -> Hold | None:
@@ -65,7 +63,7 @@ def is_held(module: nn.Module) -> bool:
 
 
 def store_holds(holds: Holds) -> None:
-    """Put the holds that say something on their modules, and take the others off."""
+    """Put the holds that are in use on their modules, and take the others off."""
     for module, hold in holds.items():
         if (
             hold.mode is not None
@@ -75,8 +73,8 @@ def store_holds(holds: Holds) -> None:
             or hold.pending is not None
         ):
             if not hold.is_attached:
-                spare_holds.pop(hold.key, None)
+                idle_holds.pop(hold.key, None)
                 module.__dict__[HOLD], hold.is_attached = hold, True
         elif hold.is_attached:
             module.__dict__.pop(HOLD, None)
-            spare_holds[hold.key], hold.is_attached = hold, False
+            idle_holds[hold.key], hold.is_attached = hold, False

@@ -21,7 +21,7 @@ class Change(NamedTuple):
     #: For each of those, the lasting flag before the change. Empty after a rollback.
     before: Sequence[bool] = ()
     #: Whether nothing will train under these flags. A schedule sets such flags to check its stages.
-    is_passing: bool = False
+    is_trial: bool = False
 
     def switched(self) -> dict[nn.Parameter, bool]:
         """The parameters whose lasting flag is now another, with that flag."""
@@ -35,7 +35,7 @@ class Change(NamedTuple):
 Listener: TypeAlias = Callable[[Change], None]
 _listeners: list[Listener] = []
 _waiting_for_first_use: list[Callable[[], None]] = []
-_in_passing = ContextVar("in_passing", default=False)
+_on_trial = ContextVar("on_trial", default=False)
 
 
 def listener(function: Listener) -> Listener:
@@ -60,19 +60,19 @@ def note_use() -> None:
 
 
 @contextlib.contextmanager
-def in_passing() -> Iterator[None]:
-    """Mark the calls in this block as passing ones, which only check stages or build optimizers."""
-    token = _in_passing.set(True)
+def on_trial() -> Iterator[None]:
+    """Tell listeners that the calls in this block only serve to check stages or build optimizers."""
+    token = _on_trial.set(True)
     try:
         yield
     finally:
-        _in_passing.reset(token)
+        _on_trial.reset(token)
 
 
 def notify(change: Change) -> None:
     note_use()
-    if _in_passing.get():
-        change = change._replace(is_passing=True)
+    if _on_trial.get():
+        change = change._replace(is_trial=True)
     for function in _listeners:
         function(change)
 

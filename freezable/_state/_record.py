@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from ._lock import LOCK
+from ._transaction import LOCK
 from ._transaction import on_rollback
 
 

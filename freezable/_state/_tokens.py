@@ -17,7 +17,12 @@ _TOKEN = "_freezable_token"
 
 
 class Token:
-    __slots__ = ("__weakref__",)
+    __slots__ = ("__weakref__", "module")
+    #: A weak reference. A copy lacks it until a copy of that module has taken the token.
+    module: Callable[[], Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Token, ()
 
 
 class Mark:
@@ -29,6 +34,8 @@ class Mark:
             (lambda: None) if module is None else weakref.ref(module)
         )
         self.token = weakref.ref(token, functools.partial(_remove_mark, self.module))
+        if module is not None and not hasattr(token, "module"):
+            token.module = self.module
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = (self.module(), self.token())

@@ -16,6 +16,9 @@ from collections import deque
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import ParamSpec, TypeVar
+import os
+import threading
+
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -75,3 +78,20 @@ def _running() -> _Transaction:
     running = _current.get()
     assert running is not None, "This has to be called inside a function with @transaction."
     return running
+
+
+
+#: A user's code never runs under it: no selector, no `train()`, and no handler of warnings.
+LOCK = threading.RLock()
+
+
+def _free_in_child() -> None:
+    """A forked process lacks the other threads, so a lock that one of them held would stay shut."""
+    if LOCK.acquire(blocking=False):
+        LOCK.release()
+    else:
+        LOCK._at_fork_reinit()  # type: ignore[attr-defined]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_free_in_child)

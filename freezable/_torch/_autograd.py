@@ -1,27 +1,29 @@
-"""Storages, gradient hooks, and the backward pass that is running."""
+"""Storages, gradient hooks, autograd's nodes with what they saved, and the pass that is running."""
 
-import ctypes
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from collections.abc import Callable
+from typing import Any
 
-_HAS_USE_COUNT = torch.__version__ >= "2.8"
-
-
-def storage_users(tensor: torch.Tensor) -> int:
-    """A count that goes up with each tensor that shares this one's storage."""
-    address = tensor.untyped_storage()._cdata
-    if _HAS_USE_COUNT:
-        return torch._C._storage_Use_Count(address)
-    # Before torch 2.8, only CUDA builds have that function. The count that it reads is a storage's
-    # first field, after the pointer to its virtual table.
-    return ctypes.c_uint32.from_address(address + ctypes.sizeof(ctypes.c_void_p)).value
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
 
 
-def is_alone(tensor: torch.Tensor) -> bool:
-    """Whether no other tensor shares its storage."""
-    return storage_users(tensor) == storage_users(torch.empty(1, device="cpu"))
+
+
+
+
+
+
+def has_other_users(tensor: Tensor, known: int = 1) -> bool:
+    """Whether its storage has more users than `known` tensors. Before torch 2.8 it may always."""
+    if not hasattr(torch._C, "_storage_Use_Count"):
+        return True
+    storage = tensor.untyped_storage()  # this object is one more user
+    return torch._C._storage_Use_Count(storage._cdata) > known + 1
 
 
 def gradient_hooks(param: torch.Tensor) -> Any:
@@ -42,3 +44,88 @@ def after_backward(callback: Callable[[], None]) -> None:
     """Run `callback` at the very end of this backward pass, after DDP has written its results."""
     queue = torch.autograd.Variable._execution_engine.queue_callback
     queue(lambda: queue(callback))
+
+
+
+
+def next_node_number() -> int:
+    """Each thread numbers its nodes in the order in which it makes them."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    number: int = node._sequence_nr()
+    return number
+
+
+def saved_setting(node: Node, name: str) -> Any:
+    return getattr(node, f"_saved_{name}")
+
+
+def saved_tensor(node: Node, name: str) -> Tensor | None:
+    """What the node saved under this name, or None if it is packed, freed or overwritten."""
+    if getattr(getattr(node, f"_raw_saved_{name}"), "unpack_hook", None):  # from torch 2.8
+        return None
+    try:
+        tensor: Tensor | None = getattr(node, f"_saved_{name}")
+    except RuntimeError:  # freed, or changed in place: the backward pass will say so
+        return None
+    return tensor
+
+
+def replace_saved(node: Node, name: str, restore: Callable[[], Tensor]) -> None:
+    """Make the node let go of a saved tensor, and call `restore` when it needs one."""
+    try:
+        getattr(node, f"_raw_saved_{name}").register_hooks(lambda _: restore, _call)
+    except RuntimeError:  # it has hooks already, which torch before 2.8 shows in no other way
+        return
+
+
+def _call(restore: Callable[[], Tensor]) -> Tensor:
+    return restore()
+
+
+def is_traced() -> bool:
+    """Whether `make_fx` or one of its relatives is recording operations, or faking them."""
+    keys = torch._C._TorchDispatchModeKey
+    if torch._ops._len_torch_dispatch_stack_pre_dispatch():  # type: ignore[no-untyped-call]
+        return True
+    return bool(torch._C._len_torch_dispatch_stack()) and any(
+        torch._C._get_dispatch_mode(key) is not None
+        for key in (keys.PROXY, keys.FAKE, keys.FUNCTIONAL)
+    )
+
+
+def graph_is_plain() -> bool:
+    """False under saved-tensor hooks, as in checkpointing, `torch.func` and any tracer."""
+    if torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state() or is_traced():
+        return False
+    if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
+        return False
+    try:  # the one way to ask that torch 2.6 has
+        torch._C._autograd._saved_tensors_hooks_disable("")
+    except RuntimeError:
+        return False
+    finally:
+        torch._C._autograd._saved_tensors_hooks_enable()
+    return True
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """False for sparse tensors, and for the batches that `vmap` passes off as one tensor."""
+    return torch._C._has_storage(tensor)
+
+
+def version(tensor: Tensor) -> int:
+    """A count that goes up when the tensor is changed in place. Inference tensors have none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_transformed() -> bool:
+    """Whether a tracer, `torch.func`, forward-mode autograd or a dispatch mode sees each op."""
+    return bool(
+        torch._C._get_tracing_state()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or torch.autograd.forward_ad._current_level >= 0
+    )

@@ -1,4 +1,4 @@
-"""Searches of all live objects. They take tens of milliseconds, so each is a last resort."""
+"""A search of all live objects. It takes tens of milliseconds, so it is a last resort."""
 
 import gc
 from types import FrameType
@@ -10,5 +10,3 @@ def instances_of(cls: type) -> list[Any]:
     return [candidate for candidate in gc.get_objects() if cls in type(candidate).__mro__]
 
 
-def frames_that_refer_to(target: object) -> list[FrameType]:
-    return [referrer for referrer in gc.get_referrers(target) if type(referrer) is FrameType]

@@ -1,6 +1,5 @@
 """Saving and loading: weights, changes to weights, and freeze states."""
 
-from . import _peft  # noqa: F401, as it only listens
 from ._changes import changed_state_dict, fingerprint
 from ._freeze_state import freeze_state, load_freeze_state
 from ._load import LoadReport, load_weights

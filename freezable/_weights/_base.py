@@ -11,11 +11,12 @@ from .._model._paths import Paths
 from .._model._tensors import is_wrapper, memory_groups
 from .._state._transaction import on_rollback
 from ._compact import Omitted
-from ._memory import is_same_view
+from ._values import is_same_view
 from ._names import owner_of
-from ._rows import bits, has_rows, index_of, take_rows
+from ._compact import bits, has_rows, index_of, take_rows
 from ._source import whole
 from ._values import writing_to
+from .._model._tensors import is_blank
 
 
 class BaseCheck:
@@ -67,7 +68,7 @@ class BaseCheck:
         by_dtypes: dict[tuple[object, object], list[str]] = {}
         for name, omitted in self._refused.items():
             value = self._own[name]
-            if _is_empty(value):
+            if is_blank(value):
                 yield (
                     f"{name!r} has no values in the model, being lazy or on the meta device, and "
                     "the changes leave it out. Load the base first."
@@ -146,8 +147,6 @@ def _put_rows(tensor: Tensor, rows: list[int], values: Tensor) -> None:
         bits(tensor)[index_of(rows, tensor)] = bits(values.to(tensor.device, tensor.dtype))
 
 
-def _is_empty(value: object) -> bool:
-    return isinstance(value, Tensor) and (nn.parameter.is_lazy(value) or value.is_meta)
 
 
 def _shape(value: object) -> tuple[int, ...] | None:
@@ -156,7 +155,7 @@ def _shape(value: object) -> tuple[int, ...] | None:
 
 
 def _holds(value: object, omitted: Omitted) -> bool:
-    if _is_empty(value) or _shape(value) != omitted.shape:
+    if is_blank(value) or _shape(value) != omitted.shape:
         return False
     value = whole(value)
     return (omitted.rows is None or has_rows(value)) and omitted.is_in(value)

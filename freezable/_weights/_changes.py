@@ -13,19 +13,19 @@ from .._model._paths import Paths
 from .._model._tensors import is_wrapper, sharing_memory
 from .._model._tree import Tree
 from ._compact import Writer
-from ._hugging_face import check_not_offloaded, never_saved, rebuilt
+from ._source import check_not_offloaded, never_saved
 from ._names import guess_prefix
 from ._quantised import scales_by_codes
-from ._rows import are_comparable, differing_rows, few_changed_rows
+from ._compact import are_comparable, differing_rows, few_changed_rows
 from ._source import Source, read_weights, state_of, whole
+from .._model._tensors import is_blank, is_ordinary
 
 
 def _state(module: nn.Module) -> tuple[dict[str, Any], Paths]:
     paths = Paths.of_tree(Tree(module), buffers=True)
     check_not_offloaded(paths)
     state = state_of(module).values
-    tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
-    if empty := [name for name, t in tensors.items() if nn.parameter.is_lazy(t) or t.is_meta]:
+    if empty := [name for name, value in state.items() if is_blank(value)]:
         raise FreezableError(
             f"{listing(empty)} have no values to compare, being lazy or on the meta device. Run a "
             "forward pass or load the weights first."
@@ -80,12 +80,12 @@ def changed_state_dict(
         hint = f" load_weights may read this base with rename={guess.rename!r}."
         warn(
             "The base has none of the model's names, so everything counts as changed. Take a "
-            "fingerprint of this very model before it trains, after get_peft_model or any other "
+            "fingerprint of this very model before it trains, after adding adapters or any other "
             f"call that renames its parts.{hint if guess.hits else ''}"
         )
     if old and not is_fingerprint:
         tables = never_saved(paths).items()
-        old = {**{n: rebuilt(model, paths, n) for n, model in tables if n not in old}, **old}
+        old = {**{name: build() for name, build in tables if name not in old}, **old}
 
     ties = _ties(state, paths)
     changed: set[str] = set()
@@ -163,9 +163,8 @@ def _copy(value: Any) -> Any:
     """A copy that safetensors takes: contiguous, and in memory of its own."""
     if not isinstance(value, Tensor):
         return copy.deepcopy(value)
-    if is_wrapper(value) or value.layout is not torch.strided:
-        return value.detach().clone()
-    return value.detach().clone(memory_format=torch.contiguous_format)
+    options = {"memory_format": torch.contiguous_format} if is_ordinary(value) else {}
+    return value.detach().clone(**options)
 
 
 def _is_same(old: Any, new: Any) -> bool:

@@ -12,13 +12,8 @@ import torch
 from .._errors import FreezableError, listing
 
 _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.pt*.tar")
-# What Hugging Face and Accelerate call the weights, in folders that also hold training state.
-_USUAL_NAMES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
+#: What other libraries call the weights, in folders that also hold training state.
+USUAL_NAMES: list[str] = []
 
 
 def read(path: Path) -> object:
@@ -35,7 +30,7 @@ def _choose(folder: Path) -> Path:
     # Hidden files include the `._name` that macOS leaves beside each file in an archive.
     held = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
     found = (
-        [folder / name for name in _USUAL_NAMES if (folder / name).is_file()][:1]
+        [folder / name for name in USUAL_NAMES if (folder / name).is_file()][:1]
         or [file for file in held if file.match("*.index.json")]
         or [file for file in held if any(map(file.match, _WEIGHT_FILES))]
     )
@@ -131,7 +126,7 @@ def _read_shards(index: Path) -> dict[str, Any]:
             f"'{index}' is not a shard index: JSON with a 'weight_map' from keys to file names "
             f"({type(error).__name__}: {error}). Pass the folder or the weights file."
         ) from error
-    # The check goes by name, because the Hugging Face cache links its files to another folder.
+    # The check goes by name, because a cache of downloads may link its files to another folder.
     for name, parsed in names.items():
         if parsed.anchor or ".." in parsed.parts or "\0" in name:
             raise FreezableError(

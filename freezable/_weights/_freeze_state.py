@@ -10,15 +10,18 @@ from .._errors import FreezableError, check_type, check_version, listing, silenc
 from .._freeze import Edit
 from .._model._paths import Paths
 from .._model._tree import Tree
-from .._modes import DOUBTFUL_HOLD, change_mode, holds_of
+from .._modes import DOUBTFUL_HOLD
+from .._modes._switch import change_mode
+from .._modes._guard import holds_of
 from .._state._grad_map import require_records
-from .._state._lock import LOCK
+from .._state._transaction import LOCK
 from .._state._record import Claim, Freeze, can_train
 from .._state._tokens import token, tokens
 from .._state._transaction import afterwards, transaction
-from .._torch._wrappers import FABRIC
 
 _VERSION = 2
+#: Up to release 0.2 we did not look through the wrapper that has this attribute.
+_OLD_PREFIX = "_forward_module"
 _OWNER = (str, type(None))
 #: A list stands for a list of its item, and {str: ...} for a dict by path. A key that ends in "?"
 #: may be absent.
@@ -129,14 +132,6 @@ def load_freeze_state(module: nn.Module, state: Mapping[str, Any]) -> None:
             claims = saved.get("freezes", ())
             hold.claims = tuple(Claim(owner(c), c["eval"], c["direct"]) for c in claims)
             hold.stats = saved.get("stats", False)
-        silence(
-            [
-                m
-                for m in map(parts.__getitem__, state["modules"])
-                if edit.holds[m].known.may_drop_loss
-            ],
-            DOUBTFUL_HOLD,
-        )
         edit.finish()
         for name, saved in state["modules"].items():
             if edit.holds[parts[name]].lasting and saved["resumes_training"] is not None:
@@ -152,17 +147,16 @@ def checked_state(state: Mapping[str, Any]) -> Mapping[str, Any]:
     _check_format(state, _FORMAT, "state")
     if state["version"] != _VERSION:
         raise _damaged("state['version']", f"1 to {_VERSION}")
-    is_of_fabric = all(name.startswith(f"{FABRIC}.") for name in state["parameters"])
-    return dict(_without_fabric(state)) if state["parameters"] and is_of_fabric else state
+    is_old = all(name.startswith(f"{_OLD_PREFIX}.") for name in state["parameters"])
+    return dict(_without_old_prefix(state)) if state["parameters"] and is_old else state
 
 
-def _without_fabric(data: Any) -> Any:
-    """Up to version 0.2, the names in the state of a Fabric wrapper began with its attribute."""
+def _without_old_prefix(data: Any) -> Any:
     if isinstance(data, Mapping):
-        return {_without_fabric(key): _without_fabric(item) for key, item in data.items()}
+        return {_without_old_prefix(key): _without_old_prefix(item) for key, item in data.items()}
     if isinstance(data, list):
-        return list(map(_without_fabric, data))
-    is_inside = isinstance(data, str) and data.partition(".")[0] == FABRIC
+        return list(map(_without_old_prefix, data))
+    is_inside = isinstance(data, str) and data.partition(".")[0] == _OLD_PREFIX
     return data.partition(".")[2] if is_inside else data
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._errors import FreezableError, check_type, closest, listing
 from .._model._paths import Paths, join
-from .._torch._wrappers import WRAPPER_NAMES
+from .._torch._modules import WRAPPER_NAMES
 
 #: The keys are strings or compiled patterns. `Any`, since a mapping's key type is invariant.
 Rename = Mapping[Any, str]

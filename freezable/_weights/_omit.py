@@ -15,16 +15,16 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import FreezableError
-from .._hooks._methods import AfterNextCall, Override, stack_of
+from .._overrides import AfterNextCall, Override, stack_of
 from .._model._digest import digest
 from .._model._paths import Paths
 from .._model._tree import Tree
 from .._select import Selection, Selector, parse
 from ._base import BaseCheck
 from ._compact import MANIFEST, Omitted, Writer, unpack
-from ._memory import is_plain
+from .._model._tensors import is_ordinary
 from ._names import owner_of
-from ._rows import as_dtype
+from ._compact import as_dtype
 
 #: The precisions under which Lightning converts the module, which it does after a restore.
 _CONVERTED = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
@@ -87,7 +87,7 @@ def _note_as_built(
         # What is lazy or on the meta device gets its values later, so it is always saved.
         is_built = isinstance(value, Tensor) and not (nn.parameter.is_lazy(value) or value.is_meta)
         known[key] = {digest(value)} if is_built else set()
-        if dtype and is_plain(value):
+        if dtype and is_ordinary(value):
             known[key].add(digest(as_dtype(value, dtype)))
     return picked
 

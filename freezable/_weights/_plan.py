@@ -19,12 +19,13 @@ from .._model._tensors import is_wrapper
 from .._model._tree import own_buffers, own_parameters, present
 from .._select import Selection
 from .._state._transaction import on_rollback
-from .._torch._fsdp2 import is_sharded
-from .._torch._loading import has_custom_loading, has_extra_state, load_own_state
-from ._memory import SharedTensors, apart_from, is_same_view
+from .._torch._fsdp import is_sharded
+from .._torch._modules import has_custom_loading, has_extra_state, load_own_state
+from ._values import SharedTensors, apart_from, is_same_view
 from ._quantised import keeps_scales_aside, prepare_scales, take_scales, without_scales
 from ._source import Weights, whole
 from ._values import copy_into, is_misshapen, sharded_like, unfit, writing_to
+from .._questions import Question
 
 
 def is_optional(name: str) -> bool:
@@ -41,7 +42,7 @@ class Plan:
         may_differ: Selection,
         weights: Weights,
     ) -> None:
-        self._paths, self._selection = paths, selection
+        self._paths, self.selection = paths, selection
         self._may_differ, self._metadata = may_differ, weights.metadata
         #: The keys whose shape a module with loading code of its own has refused.
         self._refused: set[str] = set()
@@ -90,8 +91,7 @@ class Plan:
             for name in list(children)
             if isinstance(paths.objects[children[name]], Tensor)
         }
-        if keeps_scales_aside(module):
-            self._plan_scales(module, prefix, state)
+        plan_other_keys(self, module, prefix, state)
         # A lazy module's hook only sizes its parameters, which could not be rolled back.
         custom = has_custom_loading(module) and not any(map(nn.parameter.is_lazy, own.values()))
         if custom:
@@ -99,7 +99,7 @@ class Plan:
         else:
             for name, target in own.items():
                 value = state.pop(name, None)
-                if target not in self._selection:
+                if target not in self.selection:
                     continue
                 if value is None:
                     self.missing[name] = target
@@ -114,24 +114,6 @@ class Plan:
             elif not custom:
                 self.unexpected.append(name)
         return [(children[name], share) for name, share in shares.items()]
-
-    def _plan_scales(self, module: Any, prefix: str, state: dict[str, Any]) -> None:
-        name, scales = prefix + "weight", take_scales(state, prefix)
-        if module.weight not in self._selection:
-            return
-        if name not in state:
-            if scales:
-                self.problems.append(f"The source has the scales of {name!r}, but not its codes.")
-            return
-        finish = prepare_scales(module, state[name], scales)
-        if scales and is_misshapen(module.weight, state[name]):
-            return  # the shape of the codes is reported
-        if isinstance(finish, str):
-            self.problems.append(f"{name!r} {finish}")
-            state[name] = module.weight.detach()  # so that the codes are not reported too
-        else:
-            self.finishes.append(finish)
-        self.loaded += [prefix + key for key in scales]
 
     def _note_shape(self, name: str, target: Tensor, value: Tensor) -> None:
         if target in self._may_differ:
@@ -175,7 +157,7 @@ class Plan:
         on_rollback(restore, None)
         misshapen = []
         for name, target in own.items():
-            if name in state and target in self._selection:
+            if name in state and target in self.selection:
                 # The module may resize its tensor or convert the value, so it judges the shape.
                 value = self._accept(name, target, state[name], any_shape=True)
                 state[name] = target.detach() if value is None else value
@@ -197,18 +179,18 @@ class Plan:
         except KeyError as error:  # quantised modules take their keys for granted
             self.problems.append(f"Missing from the source: {error}, which its module needs.")
             return
-        restore(lambda entry: entry not in self._selection)
+        restore(lambda entry: entry not in self.selection)
 
         for name in missing:
-            if own.get(name, module) in self._selection:
+            if own.get(name, module) in self.selection:
                 self.missing[name] = own.get(name, module)
         for name in state.keys() - given:  # made by a hook, or filled in by the module
-            if name in own and own[name] in self._selection:
+            if name in own and own[name] in self.selection:
                 if is_optional(name):
                     self.missing[name] = own[name]
                 else:
                     self.loaded.append(name)
-        if module in self._selection:
+        if module in self.selection:
             # A key that the module has consumed counts too, unless it was only renamed.
             kept = [name for name in others if name in state or state.keys() <= given]
             extra = [name for name in kept if "." not in name[len(prefix) :]]
@@ -221,6 +203,11 @@ class Plan:
                 self._sources.pop(id(own[name]), None)
                 self._note_shape(name, own[name], state[name])
         self.problems += errors
+
+
+@Question
+def plan_other_keys(plan: Plan, module: nn.Module, prefix: str, state: dict[str, Any]) -> None:
+    """Take out of `state` what a layer saves, but has no parameter, buffer or loading code for."""
 
 
 def _snapshot(module: nn.Module) -> Callable[[Callable[[object], bool] | None], None]:

@@ -11,11 +11,12 @@ from .._distributed import check_whole
 from .._errors import FreezableError, check_type, listing, warn
 from .._model._paths import Paths, join
 from .._model._tree import Tree, unwrap
-from .._torch._fsdp2 import is_sharded
+from .._torch._fsdp import is_sharded
 from ._compact import MANIFEST, unpack
 from ._files import read
-from ._hugging_face import converted, pretrained_parts
 from ._names import EXTRA_STATE, Names, Rename, guess_prefix, without_wrappers
+from collections.abc import Callable, Container
+from .._questions import Question
 
 Source = nn.Module | Mapping[str, Any] | str | os.PathLike[str]
 _USUAL_ENTRIES = ("state_dict", "model", "model_state_dict")
@@ -31,6 +32,23 @@ class Weights(NamedTuple):
     path: str | None = None
     #: Whether they are compact changes, so that some of the values may be `Omitted`.
     is_compact: bool = False
+
+
+@Question
+def in_todays_layout(values: dict[str, Any], paths: Paths) -> dict[str, Any]:
+    """Saved values, converted if a library saves in another layout than its modules have."""
+    return values
+
+
+@Question
+def never_saved(paths: Paths) -> dict[str, Callable[[], object]]:
+    """The tables that a library leaves out of its files, each with a function that builds it."""
+    return {}
+
+
+@Question
+def check_not_offloaded(paths: Paths, selection: Container[object] | None = None) -> None:
+    """Refuse tensors whose values a library keeps elsewhere."""
 
 
 def whole(value: Any) -> Any:
@@ -82,22 +100,9 @@ def read_weights(
         values, versions = names.translate(unpack(state, label), _metadata(state))
         return Weights(values, versions, key or None, path, is_compact=True)
     values, versions = names.translate(state, _metadata(state))
-    return Weights(_in_todays_layout(values, paths), versions, key or None, path)
+    return Weights(in_todays_layout(values, paths), versions, key or None, path)
 
 
-def _in_todays_layout(values: dict[str, Any], paths: Paths) -> dict[str, Any]:
-    """transformers saves in each model's original layout, which its modules may have left."""
-    for path, model in pretrained_parts(paths):
-        prefix = path and path + "."
-        saved = {key[len(prefix) :]: v for key, v in values.items() if key.startswith(prefix)}
-        if all(prefix + key in paths.by_name for key in saved):
-            continue
-        own = state_of(model).values
-        new = converted(model, own, saved)
-        if len(new.keys() & own) > len(saved.keys() & own):
-            values = {key: v for key, v in values.items() if not key.startswith(prefix)}
-            values.update({prefix + name: v for name, v in new.items()})
-    return values
 
 
 def _nested(entry: Mapping[Any, Any], path: str = "", depth: int = 3) -> Iterator[tuple[str, Any]]:

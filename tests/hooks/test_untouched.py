@@ -18,7 +18,7 @@ from torch import nn
 
 import freezable
 from freezable import FreezableError, as_frozen, freeze, unfreeze
-from freezable._hooks._methods import Override
+from freezable._overrides import Override
 
 
 def layers():

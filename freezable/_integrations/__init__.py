@@ -1,0 +1,6 @@
+"""All that we know of other libraries, each in the files that have its name.
+
+None of these imports its library. Each adds rows to the core's tables, and answers its `Question`s.
+"""
+
+from . import _accelerate, _bitsandbytes, _deepspeed, _lightning, _peft, _rows, _timm, _transformers, _transformers_files  # noqa: F401

@@ -1,0 +1,28 @@
+"""Accelerate: offloaded weights."""
+
+from collections.abc import Container
+
+from torch import Tensor, nn
+
+from .._errors import FreezableError, listing
+from .._model._paths import Paths
+from .._weights._source import check_not_offloaded
+
+
+@check_not_offloaded.answer
+def _refuse_offloaded(paths: Paths, selection: Container[object] | None = None) -> None:
+    """Refuse tensors that Accelerate overwrites from its own copy at each forward pass."""
+    away: list[Tensor] = []
+    for module in paths.objects:
+        if isinstance(module, nn.Module) and (outer := vars(module).get("_hf_hook")):
+            for hook in getattr(outer, "hooks", [outer]):
+                if getattr(hook, "offload", False):
+                    away += module.parameters(hook.place_submodules)
+                    away += module.buffers(hook.place_submodules) if hook.offload_buffers else []
+    away = [t for t in away if t in paths.by_object and (selection is None or t in selection)]
+    if away:
+        raise FreezableError(
+            f"{listing(map(paths.name_of, away))} are offloaded by Accelerate, which keeps their "
+            "values elsewhere. Make this call before offloading, or after "
+            "accelerate.hooks.remove_hook_from_module(model, recurse=True)."
+        )

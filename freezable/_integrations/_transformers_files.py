@@ -1,0 +1,125 @@
+"""The files of transformers, which leave out some tables and may have other names and layouts."""
+
+import copy
+import sys
+from collections.abc import Container, Iterator, Mapping
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import FreezableError, listing
+from .._model._paths import Paths, join
+from .._model._tensors import is_wrapper
+from .._weights._names import both_load_as
+import functools
+from collections.abc import Callable
+from .._weights._files import USUAL_NAMES
+from .._weights._source import in_todays_layout, never_saved, state_of
+
+
+
+for _name in ("model.safetensors", "pytorch_model.bin"):
+    USUAL_NAMES.extend([_name, f"{_name}.index.json"])
+
+
+def _pretrained_parts(paths: Paths) -> Iterator[tuple[str, Any]]:
+    """The outermost models of transformers, with their paths."""
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+    end = 0
+    for i, entry in enumerate(paths.objects) if base else ():
+        if i >= end and base in type(entry).__mro__:
+            end = paths.ends[i]
+            yield paths.names[i], entry
+
+
+@never_saved.answer
+def _tables(paths: Paths) -> dict[str, Callable[[], object]] | None:
+    return {
+        join(path, name): functools.partial(_rebuilt, model, paths, join(path, name))
+        for path, model in _pretrained_parts(paths)
+        for name in getattr(model, "_keys_to_ignore_on_save", None) or ()
+        if join(path, name) in paths.by_name
+    } or None
+
+
+def _rebuilt(model: Any, paths: Paths, name: str) -> object:
+    """What `from_pretrained` would fill such a table with."""
+    i = paths.by_name[name]
+    if is_wrapper(paths.objects[i]):
+        return None
+    owner = copy.deepcopy(paths.objects[paths.parents[i]]).cpu()
+    table = getattr(owner, name.rpartition(".")[2]).detach().zero_()
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        model._init_weights(owner)
+    return table
+
+
+def _converted(model: Any, own: dict[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
+    """`saved` as `from_pretrained` would rename, fuse and split it to fit the state dict `own`."""
+    if pieces := [key for key in saved if key.endswith("._weight_qdata") and key not in own]:
+        raise FreezableError(
+            f"The source has torchao's weights in pieces, such as {pieces[0]!r}, which only "
+            "from_pretrained puts together. Pass the model that it returns."
+        )
+    if "transformers.core_model_loading" not in sys.modules:  # new in version 5
+        return dict(saved)
+    loading = import_module("transformers.core_model_loading")
+    tables = import_module("transformers.conversion_mapping")
+
+    # A model saves with the conversions that loaded it, which may include a user's `key_mapping`.
+    rules = tables.get_model_conversion_mapping(model)
+    known = set(map(repr, rules))
+    used = getattr(model, "_weight_conversions", None) or []
+    rules = [
+        r for r in used if isinstance(r, loading.WeightRenaming) and repr(r) not in known
+    ] + rules
+    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+    by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+
+    result: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    groups: dict[str, Any] = {}
+    prefix = model.base_model_prefix
+    for key in sorted(saved, key=loading.dot_natural_key):
+        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, own)
+        if name not in own or not isinstance(saved[key], Tensor):
+            name, pattern = key, None
+        if pattern is None:
+            if origins.setdefault(name, key) != key:
+                raise both_load_as(origins[name], key, name)
+            result[name] = saved[key]
+        else:
+            if name not in groups:
+                groups[name] = copy.deepcopy(by_pattern[pattern])
+            groups[name].add_tensor(name, key, pattern, saved[key])
+    for name, group in groups.items():
+        try:
+            made = group.convert(name, model=model, config=model.config)
+        except Exception as error:  # its operations take the shapes for granted
+            raise FreezableError(
+                f"transformers cannot make {name!r} from the source's tensors ({error}). Check "
+                "that the checkpoint is whole, and was saved with the same configuration."
+            ) from error
+        result.update({n: t[0] if isinstance(t, list) else t for n, t in made.items()})
+    return result
+
+
+
+
+@in_todays_layout.answer
+def _in_todays_layout(values: dict[str, Any], paths: Paths) -> dict[str, Any]:
+    """transformers saves in each model's original layout, which its modules may have left."""
+    for path, model in _pretrained_parts(paths):
+        prefix = path and path + "."
+        saved = {key[len(prefix) :]: v for key, v in values.items() if key.startswith(prefix)}
+        if all(prefix + key in paths.by_name for key in saved):
+            continue
+        own = state_of(model).values
+        new = _converted(model, own, saved)
+        if len(new.keys() & own) > len(saved.keys() & own):
+            values = {key: v for key, v in values.items() if not key.startswith(prefix)}
+            values.update({prefix + name: v for name, v in new.items()})
+    return values

@@ -1,0 +1,127 @@
+"""The private parts of a module: its dicts of hooks, the steps of loading it, and its wrappers."""
+
+import torch
+from torch import nn
+from typing import Any
+
+import torch
+from torch import nn
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+from torch import nn
+
+
+#: The attributes of every module that say nothing about what its `forward` computes.
+BOOKKEEPING = {*vars(nn.Module()), "_compiled_call_impl"} - {"training", "_buffers"}
+#: The method with which `DataParallel` makes a shallow copy of a module for each device.
+REPLICATE = "_replicate_for_data_parallel"
+
+
+
+
+
+#: Older compilers turn them into plain dicts, on which no later hook can be registered.
+COMPILER_KEEPS_HOOK_DICTS = torch.__version__ >= "2.14"
+
+
+def hook_entries(before: object, after: object, with_kwargs: bool) -> dict[str, Any]:
+    """What to put in each dict, by its name. `after` also runs if `forward` raises."""
+    entries: dict[str, Any] = {}
+    if after is not None:
+        entries["_forward_hooks"], entries["_forward_hooks_always_called"] = after, True
+    if with_kwargs:
+        entries["_forward_pre_hooks_with_kwargs"] = True
+    if before is not None:
+        entries["_forward_pre_hooks"] = before
+    return entries
+
+
+def pre_hooks(module: nn.Module) -> dict[int, Any]:
+    return module._forward_pre_hooks
+
+
+def post_hooks(module: nn.Module) -> dict[int, Any]:
+    return module._forward_hooks
+
+
+def global_forward_hooks() -> list[Any]:
+    """The hooks that run before or after the `forward` of every module."""
+    home = nn.modules.module
+    return [*home._global_forward_pre_hooks.values(), *home._global_forward_hooks.values()]
+
+
+
+#: The method that `load_state_dict` calls on each module.
+LOAD_METHOD = "_load_from_state_dict"
+
+
+def is_assigning(metadata: Mapping[str, Any]) -> bool:
+    """Whether that method has been told to replace the tensors, by `assign=True`."""
+    return bool(metadata.get("assign_to_params_buffers"))
+
+
+def has_custom_loading(module: nn.Module) -> bool:
+    """Whether loading this module is more than copying its tensors."""
+    cls = type(module)
+    return (
+        bool(module._load_state_dict_pre_hooks)
+        or cls._load_from_state_dict is not nn.Module._load_from_state_dict
+        or has_extra_state(module)
+    )
+
+
+def has_extra_state(module: nn.Module) -> bool:
+    return type(module).set_extra_state is not nn.Module.set_extra_state
+
+
+def load_own_state(
+    module: nn.Module, state: dict[str, Any], prefix: str, metadata: Mapping[str, Any]
+) -> tuple[list[str], list[str], list[str]]:
+    """Let one module load itself, hooks included. Returns missing, unexpected, errors."""
+    reports: tuple[list[str], list[str], list[str]] = ([], [], [])
+    module._load_from_state_dict(state, prefix, dict(metadata), True, *reports)
+    return reports
+
+
+def run_load_post_hooks(module: nn.Module, missing: list[str], unexpected: list[str]) -> None:
+    for hook in module._load_state_dict_post_hooks.values():
+        hook(module, nn.modules.module._IncompatibleKeys(missing, unexpected))
+
+
+
+
+
+
+
+#: By package and class, the name under which each wrapper keeps its module.
+_WRAPPERS: dict[tuple[str, str], str] = {}
+WRAPPER_NAMES: list[str] = []
+
+
+def add_wrapper(package: str, cls: str, name: str) -> None:
+    """Have every walk look through this class, to the module that it keeps under `name`."""
+    _WRAPPERS[package, cls] = name
+    if name not in WRAPPER_NAMES:
+        WRAPPER_NAMES.append(name)
+
+
+add_wrapper("torch", "DistributedDataParallel", "module")
+add_wrapper("torch", "DataParallel", "module")
+add_wrapper("torch", "OptimizedModule", "_orig_mod")
+add_wrapper("torch", "ActivationWrapper", "_checkpoint_wrapped_module")
+add_wrapper("torch", "FullyShardedDataParallel", "_fsdp_wrapped_module")
+
+
+def wrapped_name(cls: type) -> str | None:
+    """Under which name a wrapper of this class keeps its module; None for other classes."""
+    for base in cls.__mro__:
+        if name := _WRAPPERS.get((base.__module__.partition(".")[0], base.__name__)):
+            return name
+    return None
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Whether `DataParallel` made this module for one forward pass."""
+    return hasattr(module, "_is_replica")
