@@ -6,45 +6,28 @@ module keeps: hooks under the constants here stay, and those of a handle do not.
 
 import functools
 import itertools
-from collections.abc import Callable
-
-from typing_extensions import Self
-import functools
+import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
-from torch import nn
-
-from ._torch._modules import COMPILER_KEEPS_HOOK_DICTS, hook_entries, pre_hooks
-from ._overrides import set_override
-from collections import OrderedDict
-from collections.abc import Callable
-from typing import Any
-
-from torch import Tensor
-
-from ._torch._autograd import gradient_hooks, set_gradient_hooks
-import functools
-import re
-import warnings
-from collections.abc import Callable
-from typing import Any, Literal, TypeAlias
-
+from torch import Tensor, nn
 from torch.nn.modules.module import (
     register_module_forward_hook,
     register_module_forward_pre_hook,
     register_module_module_registration_hook,
-    register_module_parameter_registration_hook,
 )
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from typing_extensions import Self
 
-
+from ._overrides import set_override
+from ._torch._autograd import gradient_hooks, set_gradient_hooks
+from ._torch._modules import COMPILER_KEEPS_HOOK_DICTS, hook_entries, pre_hooks
 
 #: torch numbers its own hooks upwards from 0, so negative keys are ours. Those from here down
 #: belong to handles, and the ones above are constants.
@@ -88,7 +71,6 @@ def key_of(handle: Handle) -> int:
 def is_ours(key: int) -> bool:
     """Whether the hook under this key, in any dict of hooks, is one of this package's."""
     return key < 0
-
 
 
 #: Stored pickles have these keys. If a module with a new one can be scripted, add that to
@@ -167,7 +149,6 @@ def without_hooks(module: nn.Module, original: Callable[[], Any] | None) -> Any:
     return original() if original else module
 
 
-
 MASK_GRADIENT, FLAT_GRADIENT, FSDP2_GRADIENT = -1, -2, -3
 
 
@@ -187,15 +168,6 @@ def add_gradient_hook(
 def remove_gradient_hook(param: Tensor, key: int) -> None:
     if hooks := gradient_hooks(param):
         hooks.pop(key, None)
-
-
-
-
-
-
-
-
-
 
 
 # Importing this package registers no global hook. A feature asks for one when it is first used,

@@ -2,14 +2,14 @@
 
 import copyreg
 import functools
+import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from torch import fx, nn
-import inspect
-from ._errors import FreezableError
 
+from ._errors import FreezableError
 
 _REDUCE = "__reduce_ex__"
 #: Every name that an override has had.

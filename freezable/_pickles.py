@@ -14,19 +14,28 @@ from torch import nn
 
 from ._overrides import Override
 
-#: The old module, today's module, and the names that moved from one to the other.
+#: The old module, today's module, and the names that moved from one to the other. A name that
+#: has changed is written "old:new".
 MOVED = [
     ("_block", "_freeze._block", "FrozenBlock as_frozen"),
     ("_checkpoint._changes", "_weights", "changed_state_dict fingerprint"),
     ("_checkpoint._freeze_state", "_weights", "freeze_state load_freeze_state"),
     ("_checkpoint._load", "_weights", "LoadReport load_weights"),
     ("_count", "_inspect", "grad_map num_frozen num_trainable"),
-    ("_ddp", "_distributed._ddp", "Check"),
+    ("_ddp", "_distributed._ddp", "Check:PassHook"),
+    ("_distributed._ddp", "_distributed._ddp", "Check:PassHook"),
+    ("_freeze._stats", "_freeze", "freeze_stats unfreeze_stats"),
+    ("_hooks._forward", "_hooks", "without_hooks"),
+    ("_hooks._handle", "_hooks", "Handle"),
+    ("_hooks._methods", "_overrides", "Override _Copier"),
+    ("_modes._fused", "_modes._repairs", "close_fused_kernel open_fused_kernel"),
     ("_grad_map", "_state._grad_map", "restore_grad_map"),
     ("_groups", "_optim", "param_groups"),
-    ("_modes._hooks", "_modes._repairs", "keep_attention_finite keep_cache_off put_back"),
-    ("_modes._hooks", "_modes._repairs", "keep_checkpointing let_cudnn_run_backward"),
-    ("_modes._patches", "_hooks._forward", "without_hooks"),
+    ("_modes._hooks", "_integrations._transformers", "keep_cache_off keep_checkpointing"),
+    ("_modes._hooks", "_modes._repairs", "keep_attention_finite let_cudnn_run_backward put_back"),
+    ("_modes._repairs", "_integrations._transformers", "keep_checkpointing prepare_for_backward"),
+    ("_modes._patches", "_hooks", "without_hooks"),
+    ("_modes._patches", "_integrations._peft", "under_the_freeze"),
     ("_modes._patches", "_pickles", "Method"),
     ("_select._select", "_select", "select"),
     ("_stats", "_freeze", "freeze_stats unfreeze_stats"),
@@ -46,7 +55,8 @@ def Method(function: Any, module: nn.Module, name: str) -> Override:
 def restore_old_paths() -> None:
     for old, new, names in MOVED:
         source = importlib.import_module(f"{__package__}.{new}")
-        vars(_module_at(f"{__package__}.{old}")).update({n: vars(source)[n] for n in names.split()})
+        for spellings in (name.split(":") for name in names.split()):
+            vars(_module_at(f"{__package__}.{old}"))[spellings[0]] = vars(source)[spellings[-1]]
 
 
 def _module_at(path: str) -> ModuleType:

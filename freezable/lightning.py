@@ -3,12 +3,29 @@
 from typing import Any, Literal
 
 from ._errors import FreezableError, check_type, listing
+from ._integrations._lightning import (
+    Statistics,
+    callbacks_of,
+    check_can_upcast,
+    copy_statistics,
+    is_averaging_epoch,
+    load_all_optimizer_state,
+    progress,
+    restore_statistics,
+)
 from ._overrides import AfterNextCall
 from ._precision import is_upcast, prepare_upcast
-from ._schedule import Driver, FreezeSchedule, Stages, begin_upcast, make_schedule, needs_extra, options_given, restore
-from ._integrations._lightning import load_all_optimizer_state
-from ._integrations._lightning import Statistics, callbacks_of, check_can_upcast, copy_statistics, is_averaging_epoch, progress, restore_statistics
 from ._questions import is_a
+from ._schedule import (
+    Driver,
+    FreezeSchedule,
+    Stages,
+    begin_upcast,
+    make_schedule,
+    needs_extra,
+    options_given,
+    restore,
+)
 from ._select import Selector
 from ._weights import check_omit, freeze_state, refuse_if_incomplete, set_up_omission
 

@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from ._integrations import _transformers_backward
 from ._errors import check_type, warn
 from ._hooks import Handle
+from ._integrations import _transformers_backward
 from ._precision import prepare_upcast
 from ._schedule import (
     Driver,

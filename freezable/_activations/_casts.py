@@ -6,21 +6,18 @@ close to that, the copies are made again before any optimizer steps, and other c
 
 import threading
 import weakref
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor, nn
 
 from .._errors import FreezableError
-from .._hooks import Handle, add_global_hook
-from .._hooks import is_ours
-from .._model._tree import own_parameters
-from .._torch._autograd import in_backward
-from .._torch._modules import post_hooks, pre_hooks
-from .._torch._autograd import is_traced, version
-from ._stand_ins import Restore
+from .._hooks import Handle, add_global_hook, is_ours
 from .._model._tensors import HALF
-from functools import cache
+from .._model._tree import own_parameters
+from .._torch._autograd import in_backward, is_traced, version
+from .._torch._modules import post_hooks, pre_hooks
+from ._stand_ins import Restore
 
 #: The layers of which we know that they multiply by their weight as it is.
 _PLAIN_LAYERS = (

@@ -10,13 +10,11 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.nn import functional as F
 
+from .._model._tensors import is_ordinary
 from .._torch._autograd import replace_saved, saved_setting, saved_tensor
 from . import _stand_ins as stand_ins
-from ._stand_ins import Blank
 from ._casts import FrozenWeights
-from ._stand_ins import Restore
-from ._stand_ins import Waiting
-from .._model._tensors import is_ordinary
+from ._stand_ins import Blank, Restore, Waiting
 
 #: Returns what stands in for a node's saved tensor, or None to leave it.
 Rule: TypeAlias = Callable[[Node, Tensor, FrozenWeights], Restore | None]

@@ -5,30 +5,17 @@ Each has the strides of the original, since they decide which kernel runs.
 
 import functools
 import math
+import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-import threading
-import weakref
-
-import torch
-from torch import Tensor
 from torch.autograd.graph import Node
 
-from .._torch._autograd import has_storage, is_traced
-import threading
-import weakref
-from collections.abc import Callable
-
-import torch
-from torch import Tensor
-
-from .._torch._autograd import has_other_users
-from .._torch._autograd import version
 from .._model._tensors import pack_bits
-
+from .._torch._autograd import has_other_users, has_storage, is_traced, version
 
 Restore: TypeAlias = Callable[[], Tensor]
 #: A hashable elementwise function, as `(function, *settings)`.
@@ -105,15 +92,11 @@ def _bits(tensor: Tensor, test: Callable[[Tensor], Tensor], no: float, yes: floa
     return restore
 
 
-
-
 @functools.lru_cache
 def _unpacked(no: float, yes: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     """The eight values that each byte stands for."""
     rows = [[yes if byte >> bit & 1 else no for bit in range(8)] for byte in range(256)]
     return torch.tensor(rows, dtype=dtype, device=device)
-
-
 
 
 class _Scratch:
@@ -141,7 +124,7 @@ class Blank:
     So where possible, a blank is a view of memory that is allocated anyway.
     """
 
-    __slots__ = ("device", "dtype", "shape", "size", "scratch", "strides")
+    __slots__ = ("device", "dtype", "scratch", "shape", "size", "strides")
 
     def __init__(self, node: Node, tensor: Tensor) -> None:
         self.shape, self.strides = tensor.shape, tensor.stride()
@@ -181,7 +164,6 @@ def _extent(tensor: Tensor) -> int:
     if tensor.is_contiguous():
         return tensor.nbytes
     return (1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride()))) * tensor.itemsize
-
 
 
 #: How many storages are watched. Those that stay in use for longer are left whole.

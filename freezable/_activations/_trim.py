@@ -1,31 +1,25 @@
 """`trim_activations`: forward hooks that find the autograd nodes which each module has made."""
 
+import bisect
+import threading
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import nn
+from torch.autograd.graph import Node
 
 from .._errors import FreezableError
-from .._hooks import add_hooks
-from .._hooks import Handle
+from .._hooks import Handle, add_hooks
+from .._model._tensors import tensors_in
 from .._model._tree import Tree
 from .._modes._table import known
 from .._select import Selection, Selector
 from .._state._transaction import on_rollback, transaction
-import bisect
-import threading
-from collections.abc import Iterator
-from typing import Any, NamedTuple
-
-from torch import Tensor, nn
-from torch.autograd.graph import Node
-
 from .._torch._autograd import graph_is_plain, next_node_number, node_number
 from ._casts import FrozenWeights
 from ._rules import trim
 from ._stand_ins import shrink_unshared
-from .._model._tensors import tensors_in
-
 
 
 @transaction
@@ -77,18 +71,6 @@ def trim_activations(
     for part, is_selected in selected.items():
         add_hooks(part, handle, before[is_selected], after)
     return handle
-
-
-def _before(walk: Walk, selected: bool, module: nn.Module, args: object) -> None:
-    if not torch.compiler.is_compiling() and torch.is_grad_enabled():
-        walk.enter(module, selected)
-
-
-def _after(walk: Walk, module: nn.Module, args: object, output: object) -> None:
-    if not torch.compiler.is_compiling() and walk.calls:
-        walk.leave(module, output)
-
-
 
 
 class OpenCall(NamedTuple):
@@ -159,5 +141,11 @@ class Walk(threading.local):
                 trim(found[number], weights)
 
 
+def _before(walk: Walk, selected: bool, module: nn.Module, args: object) -> None:
+    if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+        walk.enter(module, selected)
 
 
+def _after(walk: Walk, module: nn.Module, args: object, output: object) -> None:
+    if not torch.compiler.is_compiling() and walk.calls:
+        walk.leave(module, output)

@@ -11,11 +11,11 @@ from torch import nn
 
 from .._errors import FreezableError, check_type, warn_once
 from .._hooks import Handle, on_remove
-from .._overrides import Override, without_overrides
 from .._model._tree import Tree
+from .._overrides import Override, without_overrides
 from .._state._transaction import on_rollback, transaction
-from .._torch._modules import REPLICATE
 from .._torch._autograd import is_transformed
+from .._torch._modules import REPLICATE
 from ._batches import Layout, Uncacheable
 from ._call import Call
 from ._checks import CHANGES_ITSELF, Checks, Mismatch

@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from .._model._random import random_state
-from .._modes import unread_keywords
 from ._batches import Batch, Layout, Uncacheable
 from ._identity import Identity, Live, check_frozen
 
@@ -22,7 +21,7 @@ class Call:
     ) -> None:
         self.start = time.perf_counter()
         check_frozen(module)
-        unread = {name: kwargs[name] for name in unread_keywords(type(module)) if name in kwargs}
+        unread = {name: kwargs[name] for name in ("num_items_in_batch",) if name in kwargs}
         kwargs = {name: value for name, value in kwargs.items() if name not in unread}
         self._module, self._forward = module, functools.partial(forward, **unread)
         self.inputs = inputs = Batch((args, kwargs), "arguments have")

@@ -15,16 +15,15 @@ import torch
 from torch import Tensor, nn
 
 from .._hooks import is_ours
-from .._overrides import Override, without_overrides
 from .._model._checksum import checksums
 from .._model._paths import join
+from .._model._tensors import wrapped_by
 from .._model._tree import Tree, own_modules, own_parameters, unwrap
 from .._model._variables import is_users_own
 from .._modes._table import known
-from .._torch._modules import BOOKKEEPING
-from .._model._tensors import wrapped_by
+from .._overrides import Override, without_overrides
 from .._torch._fsdp import is_sharded
-from .._torch._modules import global_forward_hooks, post_hooks, pre_hooks
+from .._torch._modules import BOOKKEEPING, global_forward_hooks, post_hooks, pre_hooks
 from ._batches import PLAIN, Uncacheable
 from ._code import code_of, constants_in, hash_code, names_reached, variables_of
 

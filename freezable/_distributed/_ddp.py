@@ -13,8 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .._hooks import DDP_HOOKS, add_hooks
-from .._hooks import watch_submodules
+from .._hooks import DDP_HOOKS, add_hooks, watch_submodules
 from .._model._tree import Tree
 from .._modes._switch import is_gated
 from .._state._listeners import Change, listener, on_first_use
@@ -23,8 +22,7 @@ from .._torch import _reducer as reducer
 from .._torch._compiler import untraced
 from .._torch._heap import instances_of
 from .._torch._modules import post_hooks, pre_hooks
-from ._follower import Follower
-from ._follower import average
+from ._follower import Follower, average
 
 
 class _Untouched(NamedTuple):

@@ -11,35 +11,21 @@ whose first step is always a change, would not match the original.
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator
-
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
-
-from .._errors import FreezableError, listing
-from .._state._record import lasting_flag
-from .._torch import _reducer as reducer
-from .._torch._compiler import MISSES_FLAGS, touch_parameters
 import functools
-from collections.abc import Container
+from collections.abc import Container, Iterable, Iterator
 
-from torch import nn
-
-from .._errors import FreezableError, listing
-from .._hooks import add_gradient_hook
-from .._hooks import Handle
-from .._state._record import can_train
-from .._torch._autograd import after_backward
-from .._torch._reducer import tensors_in
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .._errors import FreezableError, listing
-from .._state._record import record_of
-from .._torch._reducer import some_rank_has_joined, store_of
-
+from .._hooks import Handle, add_gradient_hook
+from .._state._record import can_train, lasting_flag, record_of
+from .._torch import _reducer as reducer
+from .._torch._autograd import after_backward
+from .._torch._compiler import MISSES_FLAGS, touch_parameters
+from .._torch._reducer import some_rank_has_joined, store_of, tensors_in
 
 
 class Follower:
@@ -208,7 +194,6 @@ def _switched_on(params: Iterable[nn.Parameter]) -> Iterator[None]:
             param.requires_grad = False
 
 
-
 BETWEEN_STEPS = "Freeze and unfreeze between steps, as in a trainer's on_train_batch_start."
 
 
@@ -271,7 +256,6 @@ class MissedGradients:
                 "were frozen when DistributedDataParallel began its forward pass, so the ranks "
                 f"would drift apart. {BETWEEN_STEPS}"
             )
-
 
 
 _SAME_CALLS = "Make the same change on every rank, before the same step."

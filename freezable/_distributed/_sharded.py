@@ -1,25 +1,21 @@
-"""Sharded models: FSDP2 is told of each change, and the engines that cannot follow get a warning."""
+"""Sharded models: FSDP2 is told of each change, and engines that cannot follow get a warning."""
 
-import torch
-from torch import nn
-
-from .._errors import FreezableError, listing, warn_once, was_warned
-from .._state._listeners import Change, listener
-from .._model._tensors import partitioned_by, wrapped_by
 import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
+from .._errors import FreezableError, listing, warn_once, was_warned
 from .._hooks import FSDP2_GRADIENT, add_gradient_hook
+from .._model._paths import Paths
+from .._model._tensors import partitioned_by, wrapped_by
+from .._model._tree import Tree
 from .._state._listeners import Change, listener
 from .._state._record import record_of
 from .._torch import _fsdp as fsdp
-from .._model._tree import Tree
-from .._model._paths import Paths
-
 
 _LATE_CHANGE = "change after wrapping"
 
@@ -53,8 +49,6 @@ def _warn_of_late_change(change: Change) -> None:
             "with these weights, and wrap that. DistributedDataParallel and fully_shard follow "
             "such changes.",
         )
-
-
 
 
 @listener

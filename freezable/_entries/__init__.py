@@ -1,9 +1,8 @@
 """Freezing some entries of a tensor. The core knows this package as `Entries` and `Cutter`."""
 
 from . import _pieces, _step  # noqa: F401, as they add their cutter and planner
-from ._cells import Cells, cells_of, frozen_entries, set_cells
+from ._cells import Cells, cells_from_data, cells_of, cells_to_data, frozen_entries, set_cells
 from ._index import entries
-from ._cells import cells_from_data, cells_to_data
 from ._watch import record_replacements
 
 __all__ = [

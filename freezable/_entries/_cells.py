@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -14,12 +14,6 @@ from .._state._record import Freeze, Record, record_of
 from .._torch._autograd import has_other_users
 from .._torch._fsdp import is_sharded
 from ._region import Region
-from collections.abc import Callable, Mapping
-from typing import Any
-
-from .._state._record import Freeze
-from ._region import Region
-
 
 #: This lies at the bottom of the stack of entries that were switched off by hand. The parameter's
 #: flag cannot say so, because it may be on for other entries. Stored pickles have its first field.
@@ -160,8 +154,6 @@ def _mask_new_gradient(param: Tensor) -> None:
     if grad is not None and (grad.is_sparse or (not is_sharded(grad) and has_other_users(grad))):
         param.grad = grad.clone()
     mask_gradient(param)
-
-
 
 
 def cells_to_data(cells: Cells, names: Mapping[object, str]) -> dict[str, Any]:

@@ -7,10 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import FreezableError
-from .._model._tensors import is_wrapper, size
-from .._optim import watch_steps
+from .._model._tensors import is_wrapper, size, wrapped_by
 from .._select import Indexed, Selector, parse
-from .._model._tensors import wrapped_by
 from .._torch._fsdp import is_sharded
 from ._region import Region
 

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+
 from .._model._tensors import pack_bits
 
 #: Up to this many ranges of rows go slice by slice. More are quicker through one mask.
@@ -223,8 +224,6 @@ def _split(parts: list[Overlap], region: Region, i: int) -> tuple[list[Overlap],
     inside = [(cut, (*positions, i)) for part, positions in parts if (cut := part & region)]
     outside = [(cut, positions) for part, positions in parts if (cut := part - region)]
     return inside, outside
-
-
 
 
 def _squeezed(mask: Tensor, dim: int) -> Tensor:

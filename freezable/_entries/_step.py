@@ -6,20 +6,18 @@ that have ever trained, and so keep state for those alone.
 """
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from .._optim._groups import held_by, parts_of
 from .._optim import Planner, Step, add_planner, steps_like
-from .._torch._fsdp import is_sharded
-from ._cells import Cells, cells_of, mask_gradient
+from .._optim._groups import held_by, parts_of
+from .._torch._fsdp import is_sharded, local_part
+from ._cells import cells_of, mask_gradient
 from ._region import Region
 from ._row_state import KEY, cover, note_rows, prepare_saving
 from ._watch import record_replacements, record_replacements_in
-from .._torch._fsdp import local_part
 
 #: Their state starts from zeros at the first step, so rows can join later.
 _BY_ROWS = (optim.SGD, optim.Adam, optim.AdamW)
@@ -85,10 +83,6 @@ def _keep_still(step: Step, region: Region, param: Tensor) -> None:
     saved = [values.clone() for values in region.read(local_part(param))]
     # The step may give the parameter new memory, by assigning its `data`.
     step.when_done.append(lambda: region.write(local_part(param), saved))
-
-
-
-
 
 
 def _step_by_rows(step: Step, param: Tensor) -> None:

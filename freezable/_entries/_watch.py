@@ -13,15 +13,21 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._errors import FreezableError, listing, warn
-from .._hooks import ENTRIES_HOOKS, add_hooks, has_hooks, remove_hooks
-from .._hooks import watch_submodules
-from .._hooks import MASK_GRADIENT, remove_gradient_hook
+from .._hooks import (
+    ENTRIES_HOOKS,
+    MASK_GRADIENT,
+    add_hooks,
+    has_hooks,
+    remove_gradient_hook,
+    remove_hooks,
+    watch_submodules,
+)
+from .._model._tensors import wrapped_by
 from .._model._tree import Tree, own_modules, own_parameters, present
 from .._state._grad_map import find_records
 from .._state._listeners import Change, listener
-from .._state._transaction import LOCK
 from .._state._record import Record, attach, record_of
-from .._model._tensors import wrapped_by
+from .._state._transaction import LOCK
 from ._cells import Cells, cells_of
 
 #: The modules that own a parameter with frozen entries.

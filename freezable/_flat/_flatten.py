@@ -6,28 +6,21 @@ import torch
 from torch import nn
 
 from .._distributed import check_whole
-from .._errors import FreezableError, check_type, listing
-from .._hooks import keep_global_hook
-from .._optim._groups import parts_of
+from .._errors import FreezableError, check_type, listing, warn
 from .._model._paths import Paths
 from .._model._tensors import sharing_memory
 from .._model._tree import Tree
 from .._optim import watch_steps
+from .._optim._groups import parts_of
+from .._overrides import Override, stack_of
 from .._select import Selection, Selector
 from .._state._grad_map import NOTHING, require_records
 from .._state._listeners import Change, notify
-from .._state._transaction import LOCK
 from .._state._record import can_train, lasting_flag
+from .._state._transaction import LOCK
 from .._torch._fsdp import is_sharded
-from ._layout import Layout, lay_out
+from ._layout import Layout, Place, lay_out
 from ._parameter import FlatParameter, broken_link, make_flat
-from torch import nn
-
-from .._errors import listing, warn
-from .._model._tree import Tree
-from .._modes._table import known
-from ._layout import Place
-
 
 _FLATS = "_freezable_flats"
 
@@ -92,28 +85,26 @@ def flatten_params(
     _check_separate(tree, params)
     if next(iter(params.values())).is_cuda:
         warn_of_slow_kernels(tree, list(params.values()), lay_out(params, align))
-    _install_hooks()
+    watch_steps()
+    torch.serialization.add_safe_globals([FlatParameter])
     notify(Change(tree))  # DDP has to average the gradient of a loss that uses the vector
     with LOCK, torch.inference_mode(False):
         flat = make_flat(Layout(tree, params, left_out, align))
+    if not stack_of(vars(tree.root).get("register_parameter")):
+        Override(tree.root, "register_parameter", _check_registration).install(tree.root)
     intact = {arguments: old for arguments, old in flats.items() if not broken_link(old)}
     vars(tree.root)[_FLATS] = _Flats({**intact, key: flat})
     return flat
 
 
-def _install_hooks() -> None:
-    watch_steps()
-    keep_global_hook("parameter", _check_registration)
-    torch.serialization.add_safe_globals([FlatParameter])
-
-
-def _check_registration(module: nn.Module, name: str, param: nn.Parameter) -> None:
+def _check_registration(module: nn.Module, original: Any, name: str, param: nn.Parameter) -> None:
     if type(param) is FlatParameter and set(parts_of(param)) & set(Tree(module).params):
         raise FreezableError(
             f"As the attribute {name!r}, the flat parameter would be registered beside its own "
             "parts, and be counted, clipped and saved twice. Call flatten_params() wherever you "
             "need it: it returns the same tensor."
         )
+    original(name, param)
 
 
 def _check_kinds(params: dict[str, nn.Parameter]) -> None:
@@ -163,7 +154,6 @@ def _check_separate(tree: Tree, params: dict[str, nn.Parameter]) -> None:
             )
 
 
-
 _TENSOR_CORE_BYTES = 16
 
 
@@ -177,7 +167,7 @@ def warn_of_slow_kernels(tree: Tree, params: list[nn.Parameter], places: list[Pl
             f"{listing(off)} would lie off a {_TENSOR_CORE_BYTES}-byte boundary, where a GPU runs "
             "half-precision layers several times slower. Pass align=256."
         )
-    in_rnns = {param for owner, _, param in tree.slots if known(type(owner)).has_cudnn_weights}
+    in_rnns = {param for owner, _, param in tree.slots if isinstance(owner, nn.RNNBase)}
     if moved := [place.name for param, place in zip(params, places) if param in in_rnns]:
         warn(
             f"{listing(moved)} would leave the buffer in which cuDNN wants an RNN's weights, so "

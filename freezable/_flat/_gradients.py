@@ -6,17 +6,14 @@ the vector, at the latest when it is asked for, and each `p.grad` is pointed at 
 
 import functools
 import operator
-import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from .._hooks import add_gradient_hook
-from .._hooks import Handle
+from .._hooks import Handle, add_gradient_hook
 from .._state._record import record_of
-from .._torch._autograd import storage_users
 from ._layout import Layout
 
 #: A gradient this large is copied as soon as autograd has made it, while it is still in the cache,
@@ -34,19 +31,10 @@ class _Buffer:
             self.vector = self._memory.detach()
             self.views = list(map(self._view, range(len(layout.places))))
         self._pointers = list(map(Tensor.data_ptr, self.views))
-        self._unshared = self._users([0])
 
     def _view(self, i: int) -> Tensor:
         place = self._places[i]
         return self._memory.as_strided(place.shape, place.stride, place.start)
-
-    def _users(self, parts: Sequence[int]) -> tuple[int, int, int]:
-        views = max(map(sys.getrefcount, map(self.views.__getitem__, parts)))
-        return views, sys.getrefcount(self.vector), storage_users(self._memory)
-
-    def is_shared(self, parts: Sequence[int]) -> bool:
-        """Whether anyone still refers to these parts, which are no longer a `.grad`."""
-        return bool(parts) and self._users(parts) != self._unshared
 
     def repair(self, parts: range) -> None:
         """Catch up with `grad.data = ...`, which moves a view off the memory."""
@@ -67,6 +55,8 @@ class Gradients:
         self._buffer: _Buffer | None = None
         #: Which parameters had a gradient when they were last looked at.
         self.active = [False] * len(layout.params)
+        #: Which parts of the buffer have been a parameter's gradient.
+        self._given = [False] * len(layout.params)
         hooks = Handle()
         for i, param in enumerate(layout.params):
             if param.numel() >= _COPY_EARLY_FROM:
@@ -96,14 +86,11 @@ class Gradients:
             self.active[span] = [True] * len(parts)
             return buffer
 
-        changing = [
-            i
-            for i, grad in zip(parts, grads)
-            if grad is not buffer.views[i] and (grad is not None or self.active[i])
-        ]
         # Whoever keeps a gradient across a `zero_grad()` expects it to keep its values.
-        if buffer.is_shared(changing):
+        if any(grad is not buffer.views[i] and self._given[i] for i, grad in zip(parts, grads)):
             buffer = self._buffer = _Buffer(self._layout)
+            self._given = [False] * len(self._given)
+        self._given[span] = [grad is not None for grad in grads]
         self.active[span] = [grad is not None for grad in grads]
         targets, sources, unused = [], [], []
         for param, grad, view in zip(params, grads, buffer.views[span]):

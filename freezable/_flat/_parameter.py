@@ -11,8 +11,8 @@ from typing_extensions import Self
 from .._distributed import average_like
 from .._errors import FreezableError, check_type, listing
 from .._hooks import FLAT_GRADIENT, add_gradient_hook
-from .._state._transaction import LOCK
 from .._state._record import Block, enter_block, leave_block, record_of
+from .._state._transaction import LOCK
 from .._torch._autograd import after_backward
 from ._gradients import Gradients
 from ._layout import Layout, public_alias

@@ -1,10 +1,8 @@
 """The verbs: lasting freezes, blocks, and frozen statistics."""
 
 from ._block import FrozenBlock, as_frozen
-from ._edit import Edit, cuts_entries
-from ._verbs import freeze_stats, unfreeze_stats
-from ._edit import parse_eval
-from ._verbs import freeze, train_only, unfreeze
+from ._edit import Edit, cuts_entries, parse_eval
+from ._verbs import freeze, freeze_stats, train_only, unfreeze, unfreeze_stats
 
 __all__ = [
     "Edit",

@@ -12,19 +12,16 @@ from torch import nn
 from .._errors import FreezableError
 from .._model._tree import Tree, check_module
 from .._modes._guard import holds_of
-from .._modes import protect_flags
 from .._modes._update import update_after_block
 from .._select import Selector, parse, select_in_each
 from .._state._grad_map import find_records, require_records, store_maps
 from .._state._hold import Holds
 from .._state._listeners import Change, notify
-from .._state._transaction import LOCK
 from .._state._record import Block, Recorded, enter_block, leave_block
-from .._state._transaction import afterwards, transaction
-from .._torch._heap import frames_that_refer_to
+from .._state._transaction import LOCK, afterwards, transaction
 from .._torch._modules import is_replica
-from ._recompute import Checkpoints
 from ._edit import Target, parse_eval, split_by_eval
+from ._recompute import Checkpoints
 from ._traced_block import TracedBlock
 
 P = ParamSpec("P")

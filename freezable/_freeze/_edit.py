@@ -1,38 +1,24 @@
 """Editing the freezes and claims under a module, and then bringing all else into line."""
 
-import functools
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from torch import nn
 
-from .._errors import warn
+from .._errors import check_type, warn
 from .._model._paths import Paths
 from .._model._tensors import sharing_memory
 from .._model._tree import Tree
-from .._modes._rules import Claims
-from .._modes import protect_flags, refresh
-from .._modes._update import save_modes, update_after_call
 from .._modes._guard import holds_of
-from .._select import Selection
+from .._modes._rules import Claims
+from .._modes._update import save_modes, update_after_call
+from .._select import Selection, parse
 from .._state._grad_map import require_records, store_maps
 from .._state._listeners import Change, listener, notify
-from .._state._transaction import LOCK
 from .._state._record import Claim, Freeze, Recorded, lasting_flags, save_records
 from .._state._tokens import token
-from .._state._transaction import afterwards, on_rollback
-from collections.abc import Iterator
-from typing import Any, NamedTuple
-
-from torch import nn
-
-from .._errors import check_type, silence
-from .._model._tree import Tree
-from .._modes import DOUBTFUL_HOLD, NAMED_IN_EVAL
-from .._select import Selection, parse
-from .._state._record import Claim
-
+from .._state._transaction import LOCK, afterwards, on_rollback
 
 
 class Cutter(Protocol):
@@ -122,8 +108,6 @@ def _warn_of_overlaps(change: Change) -> None:
                 f"{frozen!r} is frozen, but shares memory with {other!r}, which trains and will "
                 "move it. Freeze both, or give it memory of its own with p.data = p.data.clone()."
             )
-
-
 
 
 class Target(NamedTuple):

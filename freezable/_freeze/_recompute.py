@@ -12,11 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._overrides import Override
 from .._model._tree import Tree
+from .._overrides import Override
 from .._state._listeners import Change, notify
 from .._state._record import set_flag
-
 
 #: The attributes in which wrappers keep that function, and those in which layers do.
 WRAPPERS_CHECKPOINT = "checkpoint_fn"

@@ -8,16 +8,13 @@ from torch import nn
 
 from .._errors import FreezableError
 from .._model._tree import Tree, own_parameters
-from .._modes._rules import Claims, find_held_by_blocks
-from .._modes import when_spared, without_spared
+from .._modes._rules import Claims, find_held_by_blocks, without_those_that_keep_mode
 from .._modes._switch import hook_while_traced, overrides
+from .._modes._table import keeps_mode
 from .._state._grad_map import mapped_record
-from .._state._hold import hold_of, is_held
+from .._state._hold import Hold, hold_of, is_held
 from .._state._record import Claim, holds_eval
 from ._edit import Target
-from .._modes._rules import without_those_that_keep_mode
-from .._modes._table import keeps_mode
-from .._state._hold import Hold
 
 #: The open blocks with `eval=True`. Records and holds do not know of them.
 _open: list["TracedBlock"] = []

@@ -6,30 +6,14 @@ from typing import TypeVar
 from torch import Tensor, nn
 
 from .._errors import FreezableError, call_site, check_type, warn
-from .._model._tree import Tree
+from .._model._tree import Tree, future_ties, statistics_of
 from .._modes._switch import change_mode
-from .._model._tree import future_ties
 from .._select import Match, Selection, Selector, describe
-from .._state._transaction import LOCK
 from .._state._record import Record, can_train
-from .._state._transaction import afterwards, transaction
+from .._state._transaction import LOCK, afterwards, transaction
 from ._block import end_abandoned_blocks
-from ._edit import Edit
+from ._edit import Edit, parse_eval, split_by_eval
 from ._reach import Reach
-from ._edit import parse_eval, split_by_eval
-from collections.abc import Sequence
-from typing import TypeVar
-
-from torch import nn
-
-from .._errors import FreezableError
-from .._model._tree import Tree
-from .._model._tree import statistics_of
-from .._select import Selection, Selector
-from .._state._transaction import LOCK
-from .._state._transaction import transaction
-from ._edit import Edit
-
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -288,7 +272,6 @@ def _selectors(selection: Selection) -> Iterator[tuple[str, list[Match]]]:
         for found in matches:
             if not isinstance(found.selector, nn.Module | Tensor):
                 yield describe(found.selector), [found]
-
 
 
 def freeze_stats(module: M, *include: Selector, exclude: Selector | None = ()) -> M:

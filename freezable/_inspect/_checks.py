@@ -1,53 +1,30 @@
 """The checks that `verify` makes. To add one, subclass `Check` and list it in `_verify.CHECKS`."""
 
-from collections.abc import Iterator
-
-from torch import nn
-from torch.nn.utils.parametrize import ParametrizationList
-
-from .._entries import cells_of
-from .._model._checksum import checksums
-from .._model._paths import Paths, join
-from .._model._tree import Tree, own_buffers, present
-from .._state._grad_map import require_records
-from .._state._hold import is_held
-from .._state._transaction import LOCK
-from .._state._record import Record
 import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import ClassVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 from torch.optim import Optimizer
 
+from .._entries import cells_of
 from .._errors import listing
-from .._hooks import add_global_hook
-from .._hooks import add_gradient_hook
-from .._hooks import Handle
-from .._optim._groups import trained_by
-from .._model._paths import join
+from .._hooks import Handle, add_global_hook, add_gradient_hook
+from .._model._checksum import checksums
+from .._model._paths import Paths, join
 from .._model._tensors import memory_groups
-from .._model._tree import own_parameters, present, saved_buffers
-from .._model._tree import statistics_of
+from .._model._tree import Tree, own_buffers, own_parameters, present, saved_buffers, statistics_of
+from .._modes._source import derives
+from .._optim._groups import trained_by
+from .._state._grad_map import require_records
 from .._state._hold import is_held
-from .._state._record import record_of
+from .._state._record import Record, record_of
+from .._state._transaction import LOCK
 from .._torch._autograd import in_backward
 from .._torch._fsdp import is_sharded
-from ._code import derives
-import functools
-from collections.abc import Iterable
-
-import torch
-from torch import Tensor, nn
-
-from .._hooks import add_global_hook
-from .._hooks import add_gradient_hook
-from .._hooks import Handle
-from .._state._record import record_of
-from .._torch._fsdp import is_sharded
-
 
 
 class Snapshot:
@@ -103,7 +80,6 @@ def _lets_buffers_move(record: Record) -> bool:
     return bool(evals) and not any(evals)
 
 
-
 _LIKE_THE_FLAG = re.compile(r"requi?re[sd]?_?grad(ient)?s?_?", re.IGNORECASE)
 
 
@@ -124,10 +100,6 @@ class Check:
     def find(self, after: Snapshot) -> Iterable[str]:
         """The paths of what is wrong."""
         raise NotImplementedError
-
-    def find_after_error(self) -> Iterable[str]:
-        """The paths of what may have made the step raise. These can only be warned of."""
-        return ()
 
     def describe(self, paths: list[str]) -> str:
         return self.message.format(listing(paths, 8 if self.warns else 20))
@@ -349,8 +321,6 @@ def _moved(before: Snapshot, after: Snapshot, by_sharing: bool) -> list[str]:
 
 def _changed(before: Mapping[str, object], after: Mapping[str, object]) -> list[str]:
     return [name for name, value in before.items() if after.get(name, value) != value]
-
-
 
 
 class DroppedByBlock(Check):

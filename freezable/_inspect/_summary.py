@@ -12,14 +12,14 @@ from torch.optim import Optimizer
 
 from .._entries import frozen_entries
 from .._errors import FreezableError, check_type
-from .._optim._groups import trained_by
 from .._model._paths import Paths
 from .._model._tensors import size
 from .._model._tree import Tree
+from .._optim._groups import trained_by
 from .._state._grad_map import require_records
 from .._state._hold import hold_of, is_held
-from .._state._transaction import LOCK
 from .._state._record import Record
+from .._state._transaction import LOCK
 
 _WIDTH = 100
 _FOLD_FROM = 5  # like siblings in a row

@@ -8,13 +8,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .._distributed import check_whole
-from .._errors import FreezableWarning, VerificationError, check_type, warn
+from .._errors import VerificationError, check_type, warn
 from .._hooks import Handle
 from .._model._tree import check_module
 from .._select import Selection, Selector
 from ._checks import (
     BuffersMoved,
     Check,
+    DroppedByBlock,
     EntriesMoved,
     FlagOverruled,
     FreezesNothing,
@@ -25,12 +26,10 @@ from ._checks import (
     MovedBySharing,
     NoGradient,
     Recomputed,
+    Snapshot,
+    UnusedEntries,
 )
-from ._checks import DroppedByBlock, UnusedEntries
-from ._harmful import HarmfulHold
-from ._waste import NeedlessBackward
-from ._checks import Snapshot
-from ._waste import UpdatesVanish
+from ._waste import NeedlessBackward, UpdatesVanish
 
 #: In the order of their findings in the message.
 CHECKS: list[type[Check]] = [
@@ -47,7 +46,6 @@ CHECKS: list[type[Check]] = [
     Recomputed,
     LeftInEval,
     UnusedEntries,
-    HarmfulHold,
     NeedlessBackward,
     UpdatesVanish,
 ]
@@ -67,9 +65,6 @@ def verify(
     or are in no optimizer, freezes that were overruled, and attempts to freeze that do nothing.
     It keeps checksums rather than copies, and does not alter the step.
 
-    It also warns of a frozen module in which eval mode drops a loss or a gradient. To find those,
-    it afterwards runs one call of each held module that reads `training` again, on a passing copy.
-
     Args:
         module: Any module.
         optimizers: All that train it. With none, that check is skipped.
@@ -87,18 +82,10 @@ def _verify(module: nn.Module, optimizers: Sequence[Optimizer], ignore: Selector
     before = Snapshot(module)
     ignored = Selection(before.paths, [ignore])
     checks = [cls(before, optimizers) for cls in CHECKS]
-    try:
-        with contextlib.ExitStack() as handles:
-            for check in checks:
-                check.watch(handles.enter_context(Handle()))
-            yield
-    except Exception:
+    with contextlib.ExitStack() as handles:
         for check in checks:
-            if paths := _reportable(check.find_after_error(), ignored):
-                # A filter may turn the warning into an error, which must not replace the step's.
-                with contextlib.suppress(FreezableWarning):
-                    warn(check.describe(paths))
-        raise
+            check.watch(handles.enter_context(Handle()))
+        yield
     after, faults = Snapshot(module), []
     for check in checks:
         if paths := _reportable(check.find(after), ignored):

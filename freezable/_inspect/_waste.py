@@ -2,37 +2,21 @@
 
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
-
-import torch
-from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
-
-from .._model._tensors import tensors_in
-from .._hooks import add_global_hook
-from .._hooks import Handle
-from .._torch._autograd import in_backward
-from ._checks import Check
-from ._checks import Snapshot
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
-from .._hooks import add_global_hook
-from .._hooks import Handle
-from .._optim._groups import trained_by
+from .._hooks import Handle, add_global_hook
 from .._model._random import random_state
-from .._model._tensors import is_wrapper
+from .._model._tensors import HALF, is_wrapper, tensors_in
+from .._optim._groups import trained_by
 from .._precision import compensates
-from .._torch._fsdp import is_sharded
-from ._checks import Check
-from ._checks import Snapshot
-from .._model._tensors import HALF
-from .._torch._fsdp import local_part
-
+from .._torch._autograd import in_backward
+from .._torch._fsdp import is_sharded, local_part
+from ._checks import Check, Snapshot
 
 
 class NeedlessBackward(Check):
@@ -102,7 +86,6 @@ class NeedlessBackward(Check):
         return [self.before.paths.name_of(m) for m in tree.modules if m in found and m not in inner]
 
 
-
 #: How many entries of each tensor are watched, and over how many rows at most.
 _ENTRIES, _ROWS = 1024, 64
 
@@ -124,9 +107,7 @@ class UpdatesVanish(Check):
 
     def watch(self, handle: Handle) -> None:
         self._half = {
-            name: param
-            for name, param in self.before.params.items()
-            if param.dtype in HALF
+            name: param for name, param in self.before.params.items() if param.dtype in HALF
         }
         self._found: set[str] = set()
         self._steps: dict[Optimizer, tuple[dict[str, _Sample], bytes]] = {}
@@ -167,8 +148,6 @@ def _can_sample(param: Tensor) -> bool:
     if not param.requires_grad or param.dtype == torch.float32 or torch.nn.parameter.is_lazy(param):
         return False
     return (is_sharded(param) or not is_wrapper(param)) and _dense(param).numel() > 0
-
-
 
 
 def _dense(tensor: Tensor) -> Tensor:

@@ -3,4 +3,14 @@
 None of these imports its library. Each adds rows to the core's tables, and answers its `Question`s.
 """
 
-from . import _accelerate, _bitsandbytes, _deepspeed, _lightning, _peft, _rows, _timm, _transformers, _transformers_files  # noqa: F401
+from . import (  # noqa: F401
+    _accelerate,
+    _bitsandbytes,
+    _deepspeed,
+    _lightning,
+    _peft,
+    _rows,
+    _timm,
+    _transformers,
+    _transformers_files,
+)

@@ -3,36 +3,26 @@
 Classes go by their names, since `pytorch_lightning` has a copy of each.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor, nn
 
 from .._errors import FreezableError
-from .._model._tree import saved_buffers
-from .._model._tree import statistics_of
-from .._model._tensors import HALF
-from .._state._hold import is_held
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
-
-import torch
-from torch import nn
-
-from .._overrides import set_override
 from .._model._paths import Paths
-from .._model._tree import Tree
-from .._state._record import set_flag
-from .._questions import is_a
-from .._torch._modules import add_wrapper
+from .._model._tensors import HALF
+from .._model._tree import Tree, saved_buffers, statistics_of
 from .._modes._table import add_surveyed
-
+from .._overrides import set_override
+from .._questions import is_a
+from .._state._hold import is_held
+from .._state._record import set_flag
+from .._torch._modules import add_wrapper
 
 #: Modules with the name and a copy of one of their buffers.
 Statistics: TypeAlias = Sequence[tuple[nn.Module, str, Tensor]]
-
-
 
 
 add_surveyed("lightning", "pytorch_lightning")
@@ -82,8 +72,6 @@ def restore_statistics(copies: Statistics) -> None:
     for part, name, copy in copies:
         if is_held(part):
             part.get_buffer(name).copy_(copy)
-
-
 
 
 def load_all_optimizer_state(strategy: Any, on: bool) -> None:

@@ -1,116 +1,170 @@
-"""A warning for peft's `save_pretrained`, which leaves out the base weights that we have released.
+"""peft: its methods that write flags, and the base weights that its `save_pretrained` leaves out.
 
-A call may be made on a part of a model, which has no reference to the whole. So the models that
-could save adapters are noted as they are built, and one search of the heap finds the older ones.
-None of that happens until something is released in a process that has imported peft.
+peft switches adapters on and off by writing `requires_grad`. Under a freeze, what it writes has to
+apply only once the freeze has ended.
 """
 
 import functools
+import inspect
 import sys
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
 
-import torch
 from torch import nn
 
-from .._errors import FreezableError, listing, warn_once
+from .._errors import listing, warn_once
 from .._hooks import watch_submodules
-from .._overrides import Override, stack_of
 from .._model._paths import Paths
-from .._model._tree import Tree, own_modules, own_parameters
-from .._state._listeners import Change, listener
-from .._state._record import lasting_flag
-from .._state._transaction import on_rollback
-from .._torch._heap import instances_of
-from .._weights._files import read
-from .._weights._names import without_wrappers
+from .._model._tree import Tree, own_modules
+from .._modes._guard import reclaim_flags
+from .._modes._table import add_surveyed
+from .._overrides import Override, set_override, stack_of
+from .._questions import is_a, package_of
+from .._state._grad_map import find_records
+from .._state._listeners import Change, listener, notify, on_first_use
+from .._state._record import Record, record_of, set_flag
+from .._state._transaction import LOCK
+
+#: The classes of the layers that hold adapters, and their methods that write flags.
+_LAYERS = ("BaseTunerLayer", "AuxiliaryTrainingWrapper")
+_SETTERS = ("set_adapter", "enable_adapters", "set_requires_grad")
+#: By class, the method that switches off the flags of the model which it is built around.
+_WRAPS_WITH = {
+    "BaseTuner": "inject_adapter",
+    "AdaptionPromptModel": "_mark_only_adaption_prompts_as_trainable",
+    "PeftModel": "_setup_prompt_encoder",
+}
+#: The cause of the warning that base weights are not saved.
+NOT_SAVED = "peft leaves out base weights"
+#: Set while a method that writes flags runs, since one such method may call another.
+_in_setter = ContextVar("in_setter", default=False)
+
+add_surveyed("peft")
 
 
-_FILES = ("adapter_model.safetensors", "adapter_model.bin")
-_candidates: WeakSet[nn.Module] = WeakSet()
-#: For each model with adapters, the modules whose parameters have been released since it has had
-#: them, in any model, with the names of those parameters.
-_released: WeakKeyDictionary[nn.Module, WeakKeyDictionary[nn.Module, frozenset[str]]]
-_released = WeakKeyDictionary()
-#: By owner, the parameters that a schedule has switched on only to check its stages. A stage that
-#: trains one of them then changes no flag, but has released it all the same.
-_on_trial: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
+@functools.lru_cache(1024)
+def _bases_in_peft(cls: type) -> list[str]:
+    return [base.__name__ for base in cls.__mro__ if package_of(base) == "peft"]
 
 
-@functools.cache
-def _classes() -> tuple[type, type]:
-    """peft's wrapper, and transformers' models, which can take adapters by `add_adapter`."""
-    from peft import PeftModel
-    from transformers import PreTrainedModel
-
-    return PeftModel, PreTrainedModel
+def _is_layer(cls: type) -> bool:
+    return any(name in _LAYERS for name in _bases_in_peft(cls))
 
 
-@functools.cache
-def _look_for_models() -> None:
-    for cls in _classes():
-        _candidates.update(instances_of(cls))
-    watch_submodules(_on_registration)
+def _wraps_with(cls: type) -> str | None:
+    return next(filter(None, map(_WRAPS_WITH.get, _bases_in_peft(cls))), None)
 
 
-def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if not torch.compiler.is_compiling() and issubclass(type(parent), _classes()):
-        _candidates.add(parent)
+def _is_frozen(param: nn.Parameter) -> bool:
+    record = record_of(param)
+    return bool(record and (record.freezes or record.blocks))
 
 
-def _saves_adapters(model: nn.Module) -> bool:
-    return issubclass(type(model), _classes()[0]) or vars(model).get(
-        "_hf_peft_config_loaded", False
-    )
+def _frozen_in(tree: Tree) -> dict[nn.Parameter, Record]:
+    with LOCK:
+        return {p: record for _, p, record in find_records(tree) or () if _is_frozen(p)}
 
 
 @listener
-def _note_releases(change: Change) -> None:
-    if not (change.before and hasattr(sys.modules.get("peft"), "PeftModel")):
-        return
-    switched = change.switched()
-    slots = [
-        (owner, name)
-        for owner, name, param in change.tree.slots
-        if switched.get(param) or (name in _on_trial.get(owner, ()) and lasting_flag(param))
-    ]
-    for owner, name in slots if change.is_trial else ():
-        _on_trial.setdefault(owner, set()).add(name)
-    if change.is_trial or not slots:
-        return
-    _look_for_models()
-    _candidates.update(filter(_saves_adapters, change.tree.modules))  # copies are not registered
-    for model in filter(_saves_adapters, list(_candidates)):
-        released = _released.setdefault(model, WeakKeyDictionary())
-        new = [(owner, name) for owner, name in slots if name not in released.get(owner, ())]
-        if new:
-            on_rollback(_released.__setitem__, model, released.copy())
-            for owner, name in new:
-                released[owner] = released.get(owner, frozenset()) | {name}
-            if not _is_watched(model) and _released_base_weights(model):
-                override = Override(model, "save_pretrained", _save)
-                on_rollback(override.remove, model)
-                override.install(model)
+def _override_setters(change: Change) -> None:
+    """Override the methods that write flags, on the layers that have something frozen."""
+    tree = change.tree
+    if "peft" in sys.modules and (layers := set(filter(_is_layer, set(map(type, tree.modules))))):
+        with LOCK:
+            frozen = tree.above(owner for owner, _, param in tree.slots if _is_frozen(param))
+            for module in tree.modules:
+                for name in _SETTERS if type(module) in layers else ():
+                    set_override(module, name, under_the_freeze, module in frozen)
 
 
-def _is_watched(model: nn.Module) -> bool:
-    return any(other.function is _save for other in stack_of(vars(model).get("save_pretrained")))
+def under_the_freeze(
+    module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Call a method so that the flags that it writes apply only once the freezes have ended."""
+    if _in_setter.get():
+        return method(*args, **kwargs)
+    # While peft adds a further adapter, it activates the active ones again, and then puts back the
+    # flags that it found. It does that from a module above, which we may not be able to override.
+    names = args[0] if args else kwargs.get("adapter_names")
+    is_set_adapter = getattr(getattr(method, "func", method), "__name__", "") == "set_adapter"
+    is_repeat = (
+        is_set_adapter and ([names] if isinstance(names, str) else names) == module.active_adapters
+    )
+    return _without_freezes(module, lambda: method(*args, **kwargs), keep=not is_repeat)
 
 
-def _released_base_weights(model: Any) -> list[list[str]]:
-    """The names of each released parameter that belongs to no adapter."""
-    released = _released[model]
-    if not any(module in released for module in model.modules()):
-        return []
+def _without_freezes(module: nn.Module, call: Callable[[], Any], keep: bool) -> Any:
+    """Show a call the flags as they are without the freezes. With `keep`, note what it writes."""
+    tree, outer = Tree(module), _in_setter.get()
+    frozen = {param: (record, param.requires_grad) for param, record in _frozen_in(tree).items()}
+    try:
+        _in_setter.set(True)
+        for param, (record, _) in frozen.items():
+            set_flag(param, record.unfrozen_flag(param))
+        return call()
+    finally:
+        _in_setter.set(outer)
+        with LOCK:
+            for param, (record, on_by_hand) in frozen.items():
+                written, param.requires_grad = param.requires_grad, on_by_hand
+                if keep and not on_by_hand:
+                    record.set_unfrozen_flag(param, written)
+        notify(Change(tree))
+
+
+@reclaim_flags.answer
+def _reclaim_from_layer_above(module: nn.Module) -> None:
+    """A freeze that was called on a part of an adapter cannot reach the layer's methods.
+
+    Those call the part's `train()` once they have written its flags. Only the stack tells that
+    from a user who has switched a flag on by hand, which overrules a freeze.
+    """
+    frame = inspect.currentframe() if "peft" in sys.modules and not _in_setter.get() else None
+    while frame and not (
+        frame.f_code.co_name in _SETTERS and _is_layer(type(frame.f_locals.get("self")))
+    ):
+        frame = frame.f_back
+    if frame:
+        with LOCK:
+            for param, record in _frozen_in(Tree(module)).items():
+                if param.requires_grad:
+                    param.requires_grad = False
+                    record.set_unfrozen_flag(param, True)
+
+
+@on_first_use
+def _watch_for_wrapping() -> None:
+    watch_submodules(_before_wrapping)
+
+
+def _before_wrapping(parent: nn.Module, name: str, child: nn.Module) -> None:
+    """Catch the moment at which peft begins to build its model around one that has a freeze."""
+    method = "peft" in sys.modules and _wraps_with(type(parent))
+    if (
+        method
+        and not stack_of(vars(parent).get(method))
+        and any(map(_is_frozen, child.parameters()))
+    ):
+        Override(parent, method, _wrap).install(parent)
+
+
+def _wrap(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """This serves for one call, since `unfreeze` on the inner model could not remove it."""
+    for override in stack_of(vars(module).get(_wraps_with(type(module)) or "")):
+        override.remove(module)
+    return _without_freezes(module, lambda: method(*args, **kwargs), keep=True)
+
+
+def saves_only_adapters(module: nn.Module) -> bool:
+    """True for peft's wrapper, and for a model of transformers after `add_adapter`."""
+    return is_a(module, "PeftModel") or bool(vars(module).get("_hf_peft_config_loaded"))
+
+
+def base_weights(model: Any) -> dict[str, nn.Parameter]:
+    """The parameters in use that `save_pretrained` leaves out, by name."""
     paths = Paths.of_tree(Tree(model))
-    params = {
-        own_parameters(owner)[name]: None
-        for owner in paths.modules().values()
-        for name in sorted(released.get(owner, ()))
-        if name in own_parameters(owner)
-    }
+    saves_biases = any(getattr(c, "bias", "none") != "none" for c in model.peft_config.values())
 
     def is_adapter(i: int) -> bool:
         """peft keeps all that belongs to an adapter in dicts, under the adapter's name."""
@@ -127,53 +181,29 @@ def _released_base_weights(model: Any) -> list[list[str]]:
             and any(name in wrapper.modules_to_save for name in wrapper.active_adapters)
         )
 
-    def is_base_weight(places: list[int]) -> bool:
-        lineages = [list(paths.lineage(place)) for place in places]
+    def is_left_out(name: str, param: nn.Parameter) -> bool:
+        lineages = [list(paths.lineage(place)) for place in paths.by_object[param]]
         is_used = not all(any(map(is_replaced, lineage)) for lineage in lineages)
-        return is_used and not any(is_adapter(i) for lineage in lineages for i in lineage)
+        is_saved = any(is_adapter(i) for lineage in lineages for i in lineage)
+        return is_used and not is_saved and not (saves_biases and name.endswith(".bias"))
 
-    return [
-        paths.names_of(param)
-        for param in params
-        if param in paths.by_object and is_base_weight(paths.by_object[param])
-    ]
+    return {name: param for name, param in paths.tensors().items() if is_left_out(name, param)}
 
 
-def _save(model: Any, original: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
-    result = original(save_directory, *args, **kwargs)
-    if _saves_adapters(model) and (saved := _saved_keys(model, Path(save_directory))) is not None:
-        lost = [names[0] for names in _released_base_weights(model) if saved.isdisjoint(names)]
-        if lost:
-            warn_once(
-                [model],
-                f"peft leaves out {lost}",
-                f"save_pretrained has saved the adapters, but not {listing(lost)}, which "
-                "freezable has released for training. Loading or resuming from that folder loses "
-                "what they have learned. To have peft save them, name their modules in its config "
-                "with modules_to_save=, or new tokens with trainable_token_indices=. Or also save "
-                "freezable.changed_state_dict(model, base, compact=True), and read that with "
-                "freezable.load_weights.",
-            )
-    return result
-
-
-def _saved_keys(model: Any, folder: Path) -> set[str] | None:
-    """What peft has written, which may include biases and embeddings, or None on another rank."""
-    active = model.active_adapters
-    active = active() if callable(active) else active  # it is a method of transformers' models
-    # Loading one adapter does not read the files of the others.
-    files = _files_of(active, folder) or _files_of(model.peft_config, folder)
-    try:
-        keys = {key for file in files for key in read(file)}  # type: ignore[attr-defined]
-    except FreezableError:  # the rank that saves is still writing
-        return None
-    paths = Paths.of_tree(Tree(model))
-    # transformers writes the prefix of peft's wrapper, although its model has none.
-    keys |= {key.removeprefix("base_model.model.") for key in keys}
-    return {without_wrappers(key, paths) for key in keys} if files else None
-
-
-def _files_of(adapters: Iterable[str], folder: Path) -> list[Path]:
-    """peft gives each adapter a folder of its own, except for the one that is called "default"."""
-    folders = {folder / name if (folder / name).is_dir() else folder for name in adapters}
-    return [file for at in folders for name in _FILES if (file := at / name).is_file()]
+@listener
+def _warn_of_released_base_weights(change: Change) -> None:
+    if not change.before or "peft" not in sys.modules:
+        return
+    model = next(filter(saves_only_adapters, change.tree.modules), None)
+    switched = change.switched() if model is not None else {}
+    released = base_weights(model) if any(switched.values()) else {}
+    if lost := [name for name, param in released.items() if switched.get(param)]:
+        warn_once(
+            [model],
+            NOT_SAVED,
+            f"This call releases {listing(lost)}, which belong to no adapter, so save_pretrained() "
+            "will leave out what they learn. To have peft save them, name their modules in its "
+            "config with modules_to_save=, or new tokens with trainable_token_indices=. Or also "
+            "save freezable.changed_state_dict(model, base, compact=True), and read that with "
+            "freezable.load_weights.",
+        )

@@ -13,7 +13,15 @@ from .._freeze._recompute import CHECKPOINT_ATTRIBUTES
 from .._model._tree import Tree, future_ties
 from .._modes._for_call import gradients_pass, put_back, replace_for_call
 from .._modes._repairs import Arguments, was_asked_for
-from .._modes._table import KEEPS_MODE, MODE_KEEPING_ATTRIBUTES, ORDINARY, PART, Known, add_rows, add_surveyed
+from .._modes._table import (
+    KEEPS_MODE,
+    MODE_KEEPING_ATTRIBUTES,
+    ORDINARY,
+    PART,
+    Known,
+    add_rows,
+    add_surveyed,
+)
 from .._torch._compiler import constant_when_compiled
 
 #: The attribute in which a layer keeps the function that checkpoints it.

@@ -6,43 +6,26 @@ reentrant checkpointing. This file drops those marks, and `_reentrant` makes up 
 
 import contextlib
 import operator
+import re
 import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._errors import FreezableError
-from .._hooks import add_hooks
-from .._hooks import watch_submodules
-from .._hooks import Handle, on_remove
+from .._freeze._recompute import WRAPPERS_CHECKPOINT
+from .._hooks import Handle, add_hooks, on_remove, watch_submodules
+from .._model._code import identifiers
+from .._model._tensors import tensors_in
 from .._model._tree import check_module, unwrap
 from .._modes._for_call import put_back, replace_for_call
+from .._overrides import without_overrides
 from .._state._grad_map import ByModule
 from .._state._transaction import on_rollback, transaction
-from .._torch._modules import post_hooks
-from .._model._tensors import tensors_in
-import re
-from typing import Any
-
-import torch
-from torch import Tensor, nn
-
-from .._overrides import without_overrides
-from .._model._code import identifiers
+from .._torch._modules import is_replica, post_hooks
 from ._transformers import LAYERS_CHECKPOINT
-from .._modes._for_call import replace_for_call
-from .._freeze._recompute import WRAPPERS_CHECKPOINT
-from .._torch._modules import is_replica
-from .._model._tensors import tensors_in
-from typing import Any
-
-import torch
-from torch import Tensor, nn
-
-from .._model._tensors import tensors_in
-
 
 #: What transformers, peft and the scripts that copy them call the hook that marks an embedding.
 _MARKING_HOOKS = ("make_inputs_require_grads", "make_inputs_require_grad")
@@ -195,7 +178,6 @@ def _embeddings(model: Any) -> list[nn.Module]:
     return []
 
 
-
 #: The functions that may run layers without a graph, and run them again in the backward pass.
 _RECOMPUTES = re.compile(r"checkpoint(_seq\w*)?|\w*(Checkpoint|Reversible)Function")
 _FLAGS = ("gradient_checkpointing", "grad_checkpointing")
@@ -274,8 +256,6 @@ def before_layer(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 def passes_bias_on(layer: nn.Module) -> bool:
     """True for T5 and its relatives, whose attention has a checkpointing flag of its own."""
     return any("gradient_checkpointing" in vars(m) and not is_layer(m) for m in layer.modules())
-
-
 
 
 def after_layer(layer: nn.Module, args: tuple[Any, ...], output: object) -> Any:

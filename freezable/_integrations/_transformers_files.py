@@ -1,24 +1,21 @@
 """The files of transformers, which leave out some tables and may have other names and layouts."""
 
 import copy
+import functools
 import sys
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._errors import FreezableError, listing
+from .._errors import FreezableError
 from .._model._paths import Paths, join
 from .._model._tensors import is_wrapper
-from .._weights._names import both_load_as
-import functools
-from collections.abc import Callable
 from .._weights._files import USUAL_NAMES
+from .._weights._names import both_load_as
 from .._weights._source import in_todays_layout, never_saved, state_of
-
-
 
 for _name in ("model.safetensors", "pytorch_model.bin"):
     USUAL_NAMES.extend([_name, f"{_name}.index.json"])
@@ -105,8 +102,6 @@ def _converted(model: Any, own: dict[str, Any], saved: Mapping[str, Any]) -> dic
             ) from error
         result.update({n: t[0] if isinstance(t, list) else t for n, t in made.items()})
     return result
-
-
 
 
 @in_todays_layout.answer

@@ -7,14 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._errors import FreezableError, listing
-from .._torch._modules import FABRIC, wrapped_name
 from ._tree import Tree, own_modules, own_parameters, present, saved_buffers, unwrap
-from typing import Any
-
-from torch import nn
-
-from ._tree import own_modules, own_parameters
-
 
 MAX_PATHS = 1_000_000
 
@@ -114,8 +107,6 @@ class Paths:
         return {self.name_of(entry): entry for entry in self.by_object if isinstance(entry, kind)}
 
 
-
-
 def _numbers_in_order(parts: list[str]) -> list[tuple[int, str]]:
     return [(len(part) if part.isdecimal() else 0, part) for part in parts]
 
@@ -160,8 +151,6 @@ def _contains_itself(tree: Tree, uncounted: list[nn.Module]) -> FreezableError:
         f"A {type(module).__name__} contains itself as {'.'.join(names)!r}, so it has infinitely "
         "many paths. Keep the reference to the parent in a list or a weakref."
     )
-
-
 
 
 def outline(paths: Paths) -> list[tuple[str, Any, int]]:

@@ -1,18 +1,16 @@
 """What differs between kinds of tensors: their size, and where their data lies."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor, nn
-from collections.abc import Mapping
-from typing import TypeGuard
 from torch.utils._pytree import tree_leaves
+
 from .._questions import Question
 from .._torch._fsdp import is_in_fsdp1, is_sharded, shape_before_fsdp1
-
 
 T = TypeVar("T", bound=Tensor)
 HALF = (torch.float16, torch.bfloat16)

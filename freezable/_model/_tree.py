@@ -6,10 +6,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from .._torch._fsdp import gathered_parameters
-from .._torch._modules import WRAPPER_NAMES, wrapped_name
-from .._torch._fsdp import note_fsdp1_shapes
 from .._questions import Question
+from .._torch._fsdp import gathered_parameters, note_fsdp1_shapes
+from .._torch._modules import WRAPPER_NAMES, wrapped_name
 
 #: A place that holds a parameter: the owner, the name in it, and the parameter.
 Slot: TypeAlias = tuple[nn.Module, str, nn.Parameter]

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from .._errors import silence, warn_once, was_warned
-from .._model._tree import own_buffers, own_parameters, present
+from .._model._tree import own_buffers, own_parameters, statistics_of
 from .._overrides import set_override
 from .._state._grad_map import mapped_record
 from .._state._hold import HOLD, Hold
@@ -20,7 +20,6 @@ from .._torch._fsdp import is_sharded
 from .._torch._modules import REPLICATE
 from ._for_call import TensorName, gradients_pass, is_in_call, put_back, replace_for_call
 from ._source import names_in_reach
-from .._model._tree import statistics_of
 
 #: The cause of the warning that a module predicts, although it may be a part of one that trains.
 OWN_CALL = "frozen by its own call"
@@ -33,8 +32,6 @@ def fit_branch(module: nn.Module, hold: Hold) -> None:
         silence([module], OWN_CALL)  # `eval()` came before the freeze
     is_on = hold.lasting and bool(hold.mode) and not statistics_of(module)
     _set_overrides(module, hold.known.mode_readers, is_on)
-
-
 
 
 def _set_overrides(module: nn.Module, names: tuple[str, ...], on: bool) -> None:

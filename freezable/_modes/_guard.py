@@ -14,21 +14,28 @@ from torch import nn
 
 from .._errors import FreezableError, silence, was_warned
 from .._hooks import watch_submodules
-from .._overrides import Override, stack_of, when_filled
 from .._model._tree import Tree, own_buffers, own_modules, own_parameters
+from .._overrides import Override, stack_of, when_filled
+from .._questions import Question
 from .._state._grad_map import NOTHING, PICKLE_VERSION, check_pickle_version, find_records
-from .._state._hold import HOLD, Hold, Holds, hold_of, is_held, idle_holds, store_holds
-from .._state._transaction import LOCK
+from .._state._hold import HOLD, Hold, Holds, hold_of, idle_holds, is_held, store_holds
 from .._state._record import Claim, record_of
 from .._state._tokens import share_token
-from .._state._transaction import transaction
-from ._switch import GATE, has_own_train, is_gated, own_train
-from ._switch import change_mode, inside, inside_train, train_subtree
-from ._update import catch_up, save_modes
-from ._table import known, MODE_KEEPING_ATTRIBUTES
-from ._switch import fit_hooks
+from .._state._transaction import LOCK, transaction
 from ._branch import OWN_CALL
-from .._questions import Question
+from ._switch import (
+    GATE,
+    change_mode,
+    fit_hooks,
+    has_own_train,
+    inside,
+    inside_train,
+    is_gated,
+    own_train,
+    train_subtree,
+)
+from ._table import MODE_KEEPING_ATTRIBUTES, known
+from ._update import catch_up
 
 
 class Guard(Hold):
@@ -122,13 +129,9 @@ class Guard(Hold):
             change_mode(module, mode)
 
 
-
-
 def holds_of(tree: Tree) -> Holds:
     """The hold of each module, made where it is missing. Call this under the lock."""
-    return {
-        module: idle_holds.get(id(module)) or _attached_hold(module) for module in tree.modules
-    }
+    return {module: idle_holds.get(id(module)) or _attached_hold(module) for module in tree.modules}
 
 
 def _attached_hold(module: nn.Module) -> Hold:

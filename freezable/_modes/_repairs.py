@@ -3,18 +3,6 @@
 torch's quantisation moves hooks to its own layers, and then calls them without keyword arguments.
 """
 
-import inspect
-import threading
-from contextlib import nullcontext
-from typing import Any
-
-import torch
-from torch import Tensor, nn
-
-from .._model._code import identifiers
-from .._state._hold import HOLD
-from .._state._transaction import LOCK
-from .._torch._compiler import constant_when_compiled
 from collections import OrderedDict
 from typing import Any
 
@@ -22,12 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from .._hooks import HOLD_HOOKS, has_hooks
+from .._state._hold import HOLD
 from .._torch._modules import hook_entries
+from ._branch import frozen_from
 from ._for_call import gradients_pass, is_in_call, put_back, replace_for_call
 from ._source import reads_mode
-from ._branch import frozen_from
-
-
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -39,8 +26,6 @@ def let_cudnn_run_backward(rnn: nn.Module, args: tuple[Any, ...], kwargs: Any = 
     is_plain = isinstance(rnn, nn.RNNBase) and not reads_mode(type(rnn))
     if in_eval and is_plain and gradients_pass(args, kwargs):
         replace_for_call(rnn, {"dropout": 0.0, "training": True})
-
-
 
 
 def keep_attention_finite(
@@ -62,20 +47,10 @@ def keep_attention_finite(
     return tuple(additive(arg) for arg in args), {k: additive(v) for k, v in kwargs.items()}
 
 
-
-
 def let_gradients_pass(module: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> None:
     """A quantiser passes gradients only in training mode, which a frozen network may need too."""
     if (not module.training or is_in_call(module)) and gradients_pass(args, kwargs):
         replace_for_call(module, {"training": True})
-
-
-
-
-
-
-
-
 
 
 def was_asked_for(module: nn.Module, mode: bool) -> bool:
@@ -85,19 +60,6 @@ def was_asked_for(module: nn.Module, mode: bool) -> bool:
     """
     hold = getattr(module, HOLD, None)
     return getattr(hold, "lasting", False) and getattr(hold, "requested", None) is mode
-
-
-
-
-
-
-
-
-
-
-
-
-
 
 
 _HOOK_DICTS = tuple(hook_entries(print, print, False))

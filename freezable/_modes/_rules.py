@@ -8,15 +8,15 @@ A *bare* module, such as a dropout layer, has no buffers and no parameters under
 lapses together with its parent's, unless a selector picked it directly.
 """
 
+from collections.abc import Callable
+from fnmatch import fnmatchcase
 from typing import TypeAlias
 
 from torch import nn
 
 from .._model._tree import Tree, own_buffers, present
-from .._state._record import Claim, holds_eval
-from collections.abc import Callable
-from fnmatch import fnmatchcase
 from .._questions import package_of
+from .._state._record import Claim, holds_eval
 from .._torch._compiler import constant_when_compiled
 from ._table import MODE_KEEPING_ATTRIBUTES, TABLE
 

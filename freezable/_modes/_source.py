@@ -7,11 +7,11 @@ import ast
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from .._questions import package_of
 from .._torch._compiler import constant_when_compiled
-from operator import attrgetter
 
 #: The packages whose classes have been gone through, and have a row in the table if they need one.
 SURVEYED = {"torch", "freezable"}
@@ -68,8 +68,6 @@ def derives(cls: type, name: str) -> bool:
     return bool(firsts) and all(
         isinstance(first, ast.Assign) and name not in _names(first.value) for first in firsts
     )
-
-
 
 
 def _reached(start: Iterable[str], classes: Iterable[type]) -> set[str]:
@@ -142,9 +140,8 @@ def _reads(tree: ast.AST) -> Iterator[ast.AST]:
     """Each `self.training`, under any name for `self`, and each `getattr(self, "training")`."""
     for node in ast.walk(tree):
         match node:
-            case (
-                ast.Attribute(ast.Name(), "training", ast.Load())
-                | ast.Call(ast.Name("getattr"), [_, ast.Constant("training"), *_])
+            case ast.Attribute(ast.Name(), "training", ast.Load()) | ast.Call(
+                ast.Name("getattr"), [_, ast.Constant("training"), *_]
             ):
                 yield node
 

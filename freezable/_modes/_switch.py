@@ -1,32 +1,22 @@
 """Changing modes: by writing `training`, or through a module's own `train` if it has one."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 from torch import nn
 
-from .._overrides import Override
-from .._model._tree import Tree, own_modules, present
-from .._state._hold import Hold, Holds, hold_of, is_held, idle_holds, store_holds
-from .._state._transaction import LOCK
-from .._state._transaction import afterwards
-from ._branch import fit_branch
-from ._table import known
-from . import _repairs
 from .._hooks import HOLD_HOOKS, add_hooks, has_hooks, remove_hooks, swap_in_hooks
-from ._for_call import is_in_call, put_back
-import functools
-from collections.abc import Callable
-from typing import Any
-
-from torch import nn
-
-from .._overrides import without_overrides
+from .._model._tree import Tree, own_modules, present
+from .._overrides import Override, without_overrides
+from .._state._hold import Hold, Holds, hold_of, idle_holds, is_held, store_holds
+from .._state._transaction import LOCK, afterwards
 from .._torch._compiler import constant_when_compiled
-from ._table import HOOKS_BY_NAME
-
+from ._branch import fit_branch
+from ._for_call import is_in_call, put_back
+from ._table import HOOKS_BY_NAME, known
 
 #: The modules whose own `train` this thread is inside of.
 inside: ContextVar[frozenset[nn.Module]] = ContextVar("inside", default=frozenset())
@@ -239,7 +229,6 @@ def _after_own_train(
             module.training, hold.wrote_flag = True, False
         for child, override in muted.items():
             override.remove(child)
-
 
 
 #: On the `train` of a `FreezableModule` class: the override that the class itself defined, if any.

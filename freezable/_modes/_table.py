@@ -105,4 +105,6 @@ add_rows(
 add_rows("torch", "TransformerEncoderLayer", PART._replace(takes_no_hooks=True))
 add_rows("torch", "ScriptModule", Known(takes_no_hooks=True))
 add_rows("torch", "MultiheadAttention", _BASE._replace(hook=_repairs.keep_attention_finite))
-add_rows("torch", "RNNBase", _BASE._replace(hook=_repairs.let_cudnn_run_backward, hook_in_eval=True))
+add_rows(
+    "torch", "RNNBase", _BASE._replace(hook=_repairs.let_cudnn_run_backward, hook_in_eval=True)
+)

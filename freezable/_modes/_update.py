@@ -4,15 +4,11 @@ from typing import Any
 
 from torch import nn
 
-from .._errors import listing, warn_once, was_warned
-from .._model._paths import Paths
 from .._model._tree import Tree, own_modules
 from .._state._hold import Holds, is_held, store_holds
-from .._state._transaction import LOCK
 from .._state._record import Recorded, holds_eval
-from .._state._transaction import afterwards, on_rollback
-from ._rules import without_those_that_keep_mode
-from ._rules import Claims, find_held, find_held_by_blocks
+from .._state._transaction import LOCK, afterwards, on_rollback
+from ._rules import Claims, find_held, find_held_by_blocks, without_those_that_keep_mode
 from ._switch import change_mode, switch, write_flag
 
 
@@ -102,7 +98,9 @@ def _find_lasting(tree: Tree, recorded: Recorded, holds: Holds, lost: Claims) ->
     held, left = find_held(tree, may_train, claims, lost)
     for module, stack in left.items():
         holds[module].claims = stack
-    return for_statistics | without_those_that_keep_mode(tree, held, _networks(holds), lambda m: holds[m].lasting)
+    return for_statistics | without_those_that_keep_mode(
+        tree, held, _networks(holds), lambda m: holds[m].lasting
+    )
 
 
 def _with_blocks(

@@ -1,27 +1,19 @@
 """An optimizer's parameter groups: building them from rules, and reading them."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any
+import difflib
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from .._errors import FreezableError, check_type, listing, warn
 from .._model._paths import Paths
 from .._model._tree import Tree
 from .._select import Selection, Selector, covered, describe
 from .._state._grad_map import require_records
-from .._state._transaction import LOCK
 from .._state._record import lasting_flag
-import difflib
-from collections.abc import Collection, Sequence
-from typing import Any
-
-from .._errors import FreezableError, warn
-from typing import Any, TypeAlias
-
-from torch import Tensor
-from torch.optim import Optimizer
-
+from .._state._transaction import LOCK
 
 Rules = Mapping[Any, Mapping[str, Any]] | Iterable[tuple[Selector, Mapping[str, Any]]]
 
@@ -135,7 +127,6 @@ def _key(value: object) -> Hashable:
     )
 
 
-
 #: The options of torch's optimizers that are floats, or tuples of them.
 _NUMERIC = (
     *("lr", "weight_decay", "momentum", "betas", "eps", "dampening", "alpha", "rho", "lr_decay"),
@@ -187,7 +178,6 @@ def _meant(option: str) -> str | None:
     near = [spelling for spelling in _SPELLINGS if sorted(spelling) == sorted(name)]
     near += difflib.get_close_matches(name, _SPELLINGS, n=1, cutoff=0.87)
     return _SPELLINGS[near[0]] if near else None
-
 
 
 Group: TypeAlias = dict[str, Any]

@@ -5,15 +5,13 @@ import math
 import re
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from .._errors import FreezableError, check_type, listing
+from .._errors import FreezableError, check_type
 from .._model._paths import Paths
 from .._model._tree import Tree
-from .._select import Selection, Selector
-from ._groups import Fallback
-from ._groups import number
-from .._select import find_layers
+from .._select import Selector, find_layers
+from ._groups import Fallback, number
 
 #: How the last norm of a stack is named. A plain `norm` may as well belong to the embeddings.
 _FINAL = re.compile(r"final|last|(^|_)(f|post|out|output)(_|$)")
@@ -87,7 +85,3 @@ def _checked(name: str, value: float | str) -> float:
     if not 0 <= value < math.inf:
         raise FreezableError(f"`{name}` must be finite and not negative, but it is {value}.")
     return value
-
-
-
-

@@ -1,6 +1,5 @@
 """Training a half-precision model, with only what trains in float32."""
 
-from .._model._tensors import HALF
 from ._casts import fits
 from ._rounding import compensates, warn_of_rounding
 from ._upcast import is_upcast, prepare_to_load, prepare_upcast, upcast_trainable

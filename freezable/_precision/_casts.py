@@ -9,23 +9,12 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from .._distributed import note_new_dtypes
-from .._model._tensors import is_wrapper
-from .._model._tree import Tree, own_buffers, present
-from .._model._tree import statistics_of
-from collections.abc import Iterable, Mapping
-
-from torch import Tensor
-
 from .._errors import FreezableError, listing
 from .._flat import flattened
 from .._model._paths import Paths
-from .._model._tensors import sharing_memory
-from .._model._tree import Tree
-from .._model._tensors import wrapped_by
+from .._model._tensors import HALF, Engine, is_blank, sharing_memory, wrapped_by
+from .._model._tree import Tree, own_buffers, present, statistics_of
 from .._torch._fsdp import is_sharded
-from .._model._tensors import HALF, is_blank
-from .._model._tensors import Engine
-
 
 #: A parameter or a buffer, with its owner and its name there.
 Place: TypeAlias = tuple[nn.Module, str, Tensor]
@@ -61,8 +50,6 @@ def singular_vectors(owner: nn.Module, name: str) -> list[Place]:
         for key, buffer in present(own_buffers(holder)).items()
         if key in (f"{stem}_u", f"{stem}_v")
     ]
-
-
 
 
 def fits(tensor: Tensor, dtype: torch.dtype) -> bool:
@@ -102,7 +89,6 @@ def cast(places: Iterable[Place], dtypes: Mapping[Tensor, torch.dtype]) -> None:
             tensor.grad = grad
 
 
-
 _FSDP2 = Engine(
     "fully_shard",
     "full_tensor()",
@@ -117,8 +103,6 @@ _SHARED = (
     "they share memory with other tensors, and would be separated from them. Tie them by assigning "
     "one Parameter to both, or give each its own with p.data = p.data.clone()."
 )
-
-
 
 
 def engine_of(tensor: Tensor) -> Engine | None:

@@ -10,8 +10,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from .._model._code import code_inside
-from .._model._tree import own_modules
-from .._model._tree import statistics_of
+from .._model._tree import own_modules, statistics_of
 from ._casts import Place, singular_vectors
 
 _NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)

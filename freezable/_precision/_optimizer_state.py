@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._optim._groups import held_by
+from .._model._tensors import HALF
 from .._model._tree import own_parameters
 from .._optim import Planner, State, Step, add_planner
+from .._optim._groups import held_by
 from .._torch._heap import instances_of
-from .._model._tensors import HALF
 from ._casts import History
 
 

@@ -8,8 +8,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .._errors import listing, warn_once, was_warned
-from .._optim._groups import trained_by
 from .._model._tensors import wrapped_by
+from .._optim._groups import trained_by
 
 _COMPENSATION = re.compile(r"kahan|compensat|stochastic_?round|master", re.IGNORECASE)
 _ROUNDING = "bfloat16 without master weights"

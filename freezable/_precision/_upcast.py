@@ -14,19 +14,17 @@ from torch import Tensor, nn
 
 from .._errors import FreezableError, warn
 from .._hooks import Handle, on_remove
-from .._overrides import Override
+from .._model._tensors import HALF, is_quantised
 from .._model._tree import Tree, own_buffers, own_modules, own_parameters, present, unwrap
 from .._optim import watch_steps
+from .._overrides import Override
 from .._state._grad_map import require_records
 from .._state._listeners import Change, listener, notify
-from .._state._transaction import LOCK
 from .._state._record import lasting_flag
-from .._state._transaction import on_rollback, transaction
+from .._state._transaction import LOCK, on_rollback, transaction
 from .._torch._modules import LOAD_METHOD, has_custom_loading, is_assigning
-from .._model._tensors import HALF, is_quantised
-from ._casts import Place, cast, fits, places_in, upcast_among
+from ._casts import Place, cast, engine_of, fits, obstacles, places_in, refuse_upcast, upcast_among
 from ._norms import with_norms
-from ._casts import engine_of, obstacles, refuse_upcast
 from ._optimizer_state import note_existing_state
 
 #: For each module of a model that is upcast.

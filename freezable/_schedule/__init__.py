@@ -1,9 +1,16 @@
 """Stages, and what the callbacks for other libraries' trainers share."""
 
-from ._driver import Driver, make_schedule, needs_extra, options_given
+from ._driver import (
+    Driver,
+    begin_upcast,
+    expect_upcast,
+    generate_under_autocast,
+    make_schedule,
+    needs_extra,
+    options_given,
+)
 from ._restore import restore
 from ._stages import FreezeSchedule, Stages
-from ._driver import begin_upcast, expect_upcast, generate_under_autocast
 
 __all__ = [
     "Driver",

@@ -1,15 +1,21 @@
 """What the callbacks for Lightning and for Hugging Face's `Trainer` have in common."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._errors import FreezableError, check_type, listing
+from .._errors import FreezableError, check_type, listing, warn_once
+from .._hooks import Handle, is_ours, on_remove
 from .._inspect import num_frozen, num_trainable
-from .._precision import is_upcast, warn_of_rounding
-from .._select import Selector, parse
+from .._optim._groups import trained_by
+from .._overrides import Override, stack_of
+from .._precision import is_upcast, prepare_upcast, upcast_trainable, warn_of_rounding
+from .._select import Selector, parse, select
+from .._torch._autograd import gradient_hooks
 from ._stages import (
     FreezeSchedule,
     Stages,
@@ -18,26 +24,6 @@ from ._stages import (
     stage_in_force,
     why_stage_is_frozen,
 )
-from collections.abc import Iterable, Mapping
-
-from torch import Tensor, nn
-from torch.optim import Optimizer
-
-from .._errors import FreezableError, listing
-from .._hooks import is_ours
-from .._optim._groups import trained_by
-from .._select import select
-from .._torch._autograd import gradient_hooks
-from typing import Any
-
-import torch
-from torch import nn
-
-from .._errors import FreezableError, warn_once
-from .._hooks import Handle, on_remove
-from .._overrides import Override, stack_of
-from .._precision import is_upcast, prepare_upcast, upcast_trainable
-
 
 
 def make_schedule(
@@ -133,8 +119,6 @@ def needs_extra(name: str) -> Iterator[None]:
         ) from error
 
 
-
-
 def check_optimized(module: nn.Module, optimizers: Iterable[Optimizer]) -> None:
     optimizers, params = list(optimizers), select(module)
     optimized = trained_by(*optimizers)
@@ -176,8 +160,6 @@ def _tensors_in(optimizers: list[Optimizer]) -> set[Tensor]:
             elif isinstance(value, list | tuple | set):
                 pending += value
     return {value for value in seen.values() if isinstance(value, Tensor)}
-
-
 
 
 def expect_upcast(module: nn.Module, is_resumed: bool) -> None:

@@ -7,8 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._errors import FreezableError, closest, listing
-from .._model._paths import class_of, has_model, items
-from .._model._paths import Paths
+from .._model._paths import Paths, class_of, has_model, items
 from ._forms import describe
 from ._text import (
     INDEX_AFTER_WILDCARD,

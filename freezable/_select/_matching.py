@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import FreezableError, warn
-from .._model._paths import outline
-from .._model._paths import Paths
+from .._model._paths import Paths, outline
 from .._model._tree import Tree, own_modules, own_parameters, present, unwrap
 from .._torch._compiler import constant_when_compiled
 from ._forms import Difference, Indexed, Match, MayBeAbsent, covered
@@ -28,7 +27,9 @@ def match(paths: Paths, selector: Any, *, may_be_outside: bool = False) -> list[
             return [_within_rows(paths, one) for one in match_text(paths, selector)]
         return [
             Match(piece or selector, list(hits), length, len(hits) > 0, optional, left_out)
-            for piece, hits, length, optional, left_out in _match_untraced(selector, *outline(paths))
+            for piece, hits, length, optional, left_out in _match_untraced(
+                selector, *outline(paths)
+            )
         ]
     entries = enumerate(paths.objects)
     if isinstance(selector, type):
@@ -36,8 +37,6 @@ def match(paths: Paths, selector: Any, *, may_be_outside: bool = False) -> list[
     else:
         hits = [i for i, p in entries if isinstance(p, Tensor) and selector(paths.names[i], p)]
     return [Match(selector, hits, 0, len(hits) > 0)]
-
-
 
 
 def _within_rows(paths: Paths, found: Match) -> Match:

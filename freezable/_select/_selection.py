@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import FreezableError, check_type, listing, warn, warn_once
-from .._model._paths import outline
-from .._model._paths import Paths
+from .._model._paths import Paths, outline
 from .._model._tree import Tree
 from .._torch._compiler import constant_when_compiled
 from ._forms import Match, Selector, covered, members, parse, parse_exclude

@@ -10,8 +10,7 @@ from typing import NamedTuple, TypeAlias
 from torch import Tensor, nn
 
 from .._errors import FreezableError, listing
-from .._model._paths import class_of, has_model, items
-from .._model._paths import Paths
+from .._model._paths import Paths, class_of, has_model, items
 from ._forms import Match, covered
 
 #: Each is tried both as a set and as an index, so many of them would be slow.

@@ -9,9 +9,11 @@ A `Record` can be reached in two ways, because neither survives everything:
 """
 
 import copy
+import functools
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -21,13 +23,6 @@ from .._errors import FreezableError, check_version
 from .._model._tree import Tree, own_modules, own_parameters, present
 from ._listeners import note_use
 from ._record import Freeze, Record, Recorded, attach, record_of
-import functools
-import weakref
-from collections.abc import Callable
-from typing import Any, TypeVar
-
-from torch import nn
-
 
 PICKLE_VERSION = 2
 #: State that need not be stored pickles as this, which loads without this package.
@@ -237,8 +232,3 @@ def _inherit(param: Tensor, predecessors: list[Record]) -> Record:
         param.requires_grad = False
     record.on_meta = record.on_meta and param.is_meta
     return record
-
-
-
-
-

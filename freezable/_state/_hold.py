@@ -1,13 +1,12 @@
 """Whether and why one module is held in eval mode."""
 
-from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from torch import nn
 
 from .._overrides import Override
-from ._record import Claim
 from ._grad_map import ByModule
+from ._record import Claim
 
 HOLD = "_freezable_hold"
 

@@ -61,7 +61,7 @@ def note_use() -> None:
 
 @contextlib.contextmanager
 def on_trial() -> Iterator[None]:
-    """Tell listeners that the calls in this block only serve to check stages or build optimizers."""
+    """Tell listeners that the calls in this block only check stages or help build optimizers."""
     token = _on_trial.set(True)
     try:
         yield

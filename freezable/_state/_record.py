@@ -7,8 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from ._transaction import LOCK
-from ._transaction import on_rollback
+from ._transaction import LOCK, on_rollback
 
 
 class Freeze(NamedTuple):

@@ -12,13 +12,12 @@ An exception in any step undoes them all. A transaction inside another is undone
 
 import contextlib
 import functools
+import os
+import threading
 from collections import deque
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import ParamSpec, TypeVar
-import os
-import threading
-
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -78,7 +77,6 @@ def _running() -> _Transaction:
     running = _current.get()
     assert running is not None, "This has to be called inside a function with @transaction."
     return running
-
 
 
 #: A user's code never runs under it: no selector, no `train()`, and no handler of warnings.

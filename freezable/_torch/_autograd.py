@@ -4,18 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from collections.abc import Callable
-from typing import Any
-
-import torch
 from torch import Tensor
 from torch.autograd.graph import Node
-
-
-
-
-
-
 
 
 def has_other_users(tensor: Tensor, known: int = 1) -> bool:
@@ -44,8 +34,6 @@ def after_backward(callback: Callable[[], None]) -> None:
     """Run `callback` at the very end of this backward pass, after DDP has written its results."""
     queue = torch.autograd.Variable._execution_engine.queue_callback
     queue(lambda: queue(callback))
-
-
 
 
 def next_node_number() -> int:

@@ -4,16 +4,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
-import sys
+from torch import Tensor, nn
 
-import torch
-from torch import Tensor
-
-from ._heap import instances_of
 from .._errors import FreezableError
-
-
 
 _SHAPE = "_freezable_shape"
 
@@ -97,16 +90,6 @@ def convert_late_gradient(group: Any, i: int) -> None:
     """Waiting gradients are in `reduce_dtype`, and FSDP2 refuses a new one in another dtype."""
     if group.fsdp_params[i].unsharded_accumulated_grad is None and _has_waiting_gradients(group):
         group.fsdp_params[i].to_accumulated_grad_if_needed()
-
-
-
-
-
-
-
-
-
-
 
 
 def is_in_fsdp1(param: Tensor) -> bool:

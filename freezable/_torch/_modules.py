@@ -1,25 +1,15 @@
 """The private parts of a module: its dicts of hooks, the steps of loading it, and its wrappers."""
 
-import torch
-from torch import nn
-from typing import Any
-
-import torch
-from torch import nn
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
-from torch import nn
-
 
 #: The attributes of every module that say nothing about what its `forward` computes.
 BOOKKEEPING = {*vars(nn.Module()), "_compiled_call_impl"} - {"training", "_buffers"}
 #: The method with which `DataParallel` makes a shallow copy of a module for each device.
 REPLICATE = "_replicate_for_data_parallel"
-
-
-
 
 
 #: Older compilers turn them into plain dicts, on which no later hook can be registered.
@@ -50,7 +40,6 @@ def global_forward_hooks() -> list[Any]:
     """The hooks that run before or after the `forward` of every module."""
     home = nn.modules.module
     return [*home._global_forward_pre_hooks.values(), *home._global_forward_hooks.values()]
-
 
 
 #: The method that `load_state_dict` calls on each module.
@@ -88,11 +77,6 @@ def load_own_state(
 def run_load_post_hooks(module: nn.Module, missing: list[str], unexpected: list[str]) -> None:
     for hook in module._load_state_dict_post_hooks.values():
         hook(module, nn.modules.module._IncompatibleKeys(missing, unexpected))
-
-
-
-
-
 
 
 #: By package and class, the name under which each wrapper keeps its module.

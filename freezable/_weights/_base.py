@@ -8,15 +8,12 @@ from torch import Tensor, nn
 
 from .._errors import listing
 from .._model._paths import Paths
-from .._model._tensors import is_wrapper, memory_groups
+from .._model._tensors import is_blank, is_wrapper, memory_groups
 from .._state._transaction import on_rollback
-from ._compact import Omitted
-from ._values import is_same_view
+from ._compact import Omitted, bits, has_rows, index_of, take_rows
 from ._names import owner_of
-from ._compact import bits, has_rows, index_of, take_rows
 from ._source import whole
-from ._values import writing_to
-from .._model._tensors import is_blank
+from ._values import is_same_view, writing_to
 
 
 class BaseCheck:
@@ -145,8 +142,6 @@ class BaseCheck:
 def _put_rows(tensor: Tensor, rows: list[int], values: Tensor) -> None:
     with writing_to(tensor), torch.no_grad():
         bits(tensor)[index_of(rows, tensor)] = bits(values.to(tensor.device, tensor.dtype))
-
-
 
 
 def _shape(value: object) -> tuple[int, ...] | None:

@@ -10,15 +10,12 @@ from torch import Tensor, nn
 from .._errors import FreezableError, check_type, listing, warn
 from .._model._digest import digest
 from .._model._paths import Paths
-from .._model._tensors import is_wrapper, sharing_memory
+from .._model._tensors import is_blank, is_ordinary, is_wrapper, sharing_memory
 from .._model._tree import Tree
-from ._compact import Writer
-from ._source import check_not_offloaded, never_saved
+from ._compact import Writer, are_comparable, differing_rows, few_changed_rows
 from ._names import guess_prefix
 from ._quantised import scales_by_codes
-from ._compact import are_comparable, differing_rows, few_changed_rows
-from ._source import Source, read_weights, state_of, whole
-from .._model._tensors import is_blank, is_ordinary
+from ._source import Source, check_not_offloaded, never_saved, read_weights, state_of, whole
 
 
 def _state(module: nn.Module) -> tuple[dict[str, Any], Paths]:

@@ -12,8 +12,9 @@ compressed with zlib. That is a list with an object for each distinct entry of t
 """
 
 import json
+import math
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,16 +24,6 @@ from torch import Tensor
 from .._errors import FreezableError, check_version
 from .._model._digest import digest
 from .._model._tensors import is_ordinary
-import math
-from collections.abc import Iterator, Sequence
-from typing import Any
-
-import torch
-from torch import Tensor
-
-from .._model._digest import digest
-from .._model._tensors import is_ordinary
-
 
 #: `load_state_dict` reports this key as unexpected, so the key itself says what to do.
 MANIFEST = "freezable:read_with_load_weights"
@@ -154,7 +145,6 @@ def _read_entry(entry: dict[str, Any], rest: dict[str, Any]) -> object:
     ):
         raise ValueError(f"the shape or the rows of {name!r} make no sense")
     return Omitted(entry["omitted"], dtype, shape, rows, value)
-
 
 
 #: How many elements are handled at once. It decides what `hash_of_other_rows` returns, which is

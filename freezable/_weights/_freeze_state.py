@@ -6,18 +6,16 @@ from typing import Any
 from torch import nn
 
 from .._entries import Cells, cells_from_data, cells_of, cells_to_data, set_cells
-from .._errors import FreezableError, check_type, check_version, listing, silence
+from .._errors import FreezableError, check_type, check_version, listing
 from .._freeze import Edit
 from .._model._paths import Paths
 from .._model._tree import Tree
-from .._modes import DOUBTFUL_HOLD
-from .._modes._switch import change_mode
 from .._modes._guard import holds_of
+from .._modes._switch import change_mode
 from .._state._grad_map import require_records
-from .._state._transaction import LOCK
 from .._state._record import Claim, Freeze, can_train
 from .._state._tokens import token, tokens
-from .._state._transaction import afterwards, transaction
+from .._state._transaction import LOCK, afterwards, transaction
 
 _VERSION = 2
 #: Up to release 0.2 we did not look through the wrapper that has this attribute.

@@ -9,18 +9,17 @@ from torch import Tensor, nn
 from .._distributed import check_whole
 from .._errors import FreezableError, closest, listing, warn
 from .._model._paths import Paths
-from .._model._tree import Tree
 from .._model._tensors import HALF
+from .._model._tree import Tree
 from .._precision import fits, prepare_to_load
 from .._select import Selection, Selector, parse
 from .._state._transaction import afterwards, transaction
 from .._torch._modules import run_load_post_hooks
 from ._base import BaseCheck
 from ._compact import Omitted
-from ._source import check_not_offloaded, never_saved
 from ._names import Rename, guess_prefix
 from ._plan import Plan, is_optional
-from ._source import Source, Weights, read_weights, state_of
+from ._source import Source, Weights, check_not_offloaded, never_saved, read_weights, state_of
 from ._values import copy_into
 
 

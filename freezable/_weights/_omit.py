@@ -15,16 +15,15 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import FreezableError
-from .._overrides import AfterNextCall, Override, stack_of
 from .._model._digest import digest
 from .._model._paths import Paths
+from .._model._tensors import is_ordinary
 from .._model._tree import Tree
+from .._overrides import AfterNextCall, Override, stack_of
 from .._select import Selection, Selector, parse
 from ._base import BaseCheck
-from ._compact import MANIFEST, Omitted, Writer, unpack
-from .._model._tensors import is_ordinary
+from ._compact import MANIFEST, Omitted, Writer, as_dtype, unpack
 from ._names import owner_of
-from ._compact import as_dtype
 
 #: The precisions under which Lightning converts the module, which it does after a restore.
 _CONVERTED = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}

@@ -17,15 +17,23 @@ from .._model._digest import digest
 from .._model._paths import Paths
 from .._model._tensors import is_wrapper
 from .._model._tree import own_buffers, own_parameters, present
+from .._questions import Question
 from .._select import Selection
 from .._state._transaction import on_rollback
 from .._torch._fsdp import is_sharded
 from .._torch._modules import has_custom_loading, has_extra_state, load_own_state
-from ._values import SharedTensors, apart_from, is_same_view
-from ._quantised import keeps_scales_aside, prepare_scales, take_scales, without_scales
+from ._quantised import without_scales
 from ._source import Weights, whole
-from ._values import copy_into, is_misshapen, sharded_like, unfit, writing_to
-from .._questions import Question
+from ._values import (
+    SharedTensors,
+    apart_from,
+    copy_into,
+    is_misshapen,
+    is_same_view,
+    sharded_like,
+    unfit,
+    writing_to,
+)
 
 
 def is_optional(name: str) -> bool:

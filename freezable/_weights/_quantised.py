@@ -1,15 +1,13 @@
 """Quantised weights whose codes and scales have keys of their own, and must stay together."""
 
 import re
-from collections.abc import Callable, Container, Iterator, Mapping
-from functools import partial
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._errors import listing
-from .._model._tree import own_parameters, present
 from ._names import parent
 
 _SCALE = re.compile(r"[^.]*(scale|zero)[^.]*")
@@ -50,9 +48,3 @@ def without_scales(
                 f"{codes!r} is quantised, and would not match {listing(apart)}. Load all of "
                 "them into a model that is quantised in the same way, or exclude the layer."
             )
-
-
-
-
-
-

@@ -1,7 +1,7 @@
 """From whatever a user has saved to a flat dict of weights under the model's own names."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,12 +11,11 @@ from .._distributed import check_whole
 from .._errors import FreezableError, check_type, listing, warn
 from .._model._paths import Paths, join
 from .._model._tree import Tree, unwrap
+from .._questions import Question
 from .._torch._fsdp import is_sharded
 from ._compact import MANIFEST, unpack
 from ._files import read
 from ._names import EXTRA_STATE, Names, Rename, guess_prefix, without_wrappers
-from collections.abc import Callable, Container
-from .._questions import Question
 
 Source = nn.Module | Mapping[str, Any] | str | os.PathLike[str]
 _USUAL_ENTRIES = ("state_dict", "model", "model_state_dict")
@@ -101,8 +100,6 @@ def read_weights(
         return Weights(values, versions, key or None, path, is_compact=True)
     values, versions = names.translate(state, _metadata(state))
     return Weights(in_todays_layout(values, paths), versions, key or None, path)
-
-
 
 
 def _nested(entry: Mapping[Any, Any], path: str = "", depth: int = 3) -> Iterator[tuple[str, Any]]:

@@ -1,14 +1,7 @@
 """Whether and how saved values go into a model's tensors, of which some may share memory."""
 
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
-
-import torch
-from torch import Tensor, nn
-
-from .._model._tensors import is_wrapper
-from .._torch._fsdp import is_sharded
 from collections.abc import Container, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -17,12 +10,9 @@ from torch import Tensor, nn
 from .._errors import listing
 from .._model._digest import digest
 from .._model._paths import Paths
-from .._model._tensors import is_wrapper, memory_groups
+from .._model._tensors import is_blank, is_ordinary, is_wrapper, memory_groups
 from .._state._transaction import on_rollback
 from .._torch._fsdp import is_sharded
-from .._model._tensors import is_ordinary
-from .._model._tensors import is_blank
-
 
 
 def writing_to(*targets: Tensor) -> AbstractContextManager[object]:
@@ -106,8 +96,6 @@ def _converts(value: Tensor, dtype: torch.dtype) -> bool:
     return not (value.to(dtype).isinf() & value.isfinite()).any()
 
 
-
-
 class SharedTensors:
     """The model's tensors that overlap. They load during the check, which then reads them back."""
 
@@ -142,11 +130,7 @@ class SharedTensors:
 
 def is_same_view(a: object, b: object) -> bool:
     """Whether two tensors are known to be the same elements of the same memory."""
-    return a is b or (
-        is_ordinary(a) and is_ordinary(b) and a.device == b.device and a.is_set_to(b)
-    )
-
-
+    return a is b or (is_ordinary(a) and is_ordinary(b) and a.device == b.device and a.is_set_to(b))
 
 
 def apart_from(paths: Paths, values: dict[str, Any]) -> dict[str, Any]:

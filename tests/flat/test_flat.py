@@ -25,8 +25,8 @@ from torch import nn
 from torch.nn.utils import prune, vector_to_parameters
 
 from freezable import FlatParameter, FreezableError, FreezableWarning, flatten_params, select
-from freezable._flat._layout import lay_out
 from freezable._flat._flatten import warn_of_slow_kernels
+from freezable._flat._layout import lay_out
 from freezable._model._tree import Tree
 from freezable._torch._autograd import storage_users
 

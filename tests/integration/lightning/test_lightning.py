@@ -114,7 +114,7 @@ def test_the_comparison_in_the_readme():
         "A leftover `.grad` cannot move a frozen weight": no_momentum,
         "Undoing an outer freeze keeps an inner one": nests,
     }
-    readme = (Path(__file__).parents[2] / "README.md").read_text(encoding="utf-8")
+    readme = (Path(__file__).parents[3] / "README.md").read_text(encoding="utf-8")
     assert f"| | {' | '.join(contenders)} |" in readme
     for claim, check in rows.items():
         results = [

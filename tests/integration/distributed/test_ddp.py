@@ -331,7 +331,7 @@ def wrapping_again_copying_and_letting_go():
 @scenario()
 def a_wrapper_that_version_0_1_pickled():
     pair = wrapped(frozen="first")
-    hook = torch.load(Path(__file__).parents[1] / "fixtures/ddp-hook-1.pt", weights_only=False)[1]
+    hook = torch.load(Path(__file__).parents[2] / "fixtures/ddp-hook-1.pt", weights_only=False)[1]
     pair.wrapper._forward_hooks.clear()
     pair.wrapper._forward_pre_hooks.clear()
     pair.wrapper.register_forward_pre_hook(hook)
