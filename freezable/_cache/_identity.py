@@ -49,7 +49,7 @@ def check_frozen(module: nn.Module) -> None:
     if any(param.requires_grad for param in module.parameters()):
         raise Live
     for part in Tree(module).modules:
-        if part.training and not known(type(part)).spared:
+        if part.training and not known(type(part)).keeps_mode:
             raise InTrainingMode(type(part).__name__)
 
 
