@@ -1,7 +1,7 @@
 """Training a half-precision model, with only what trains in float32."""
 
 from ._casts import fits
-from ._rounding import compensates, warn_of_rounding
+from ._rounding import compensates, rounded, warn_of_rounding
 from ._upcast import is_upcast, prepare_to_load, prepare_upcast, upcast_trainable
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "is_upcast",
     "prepare_to_load",
     "prepare_upcast",
+    "rounded",
     "upcast_trainable",
     "warn_of_rounding",
 ]

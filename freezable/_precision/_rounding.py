@@ -1,10 +1,10 @@
-"""Whether an optimizer lets small updates of half-precision weights round away."""
+"""Rounding to half precision without bias, and optimizers that let small updates round away."""
 
 import re
 from collections.abc import Iterable
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._errors import listing, warn_once, was_warned
@@ -13,6 +13,36 @@ from .._optim._groups import trained_by
 
 _COMPENSATION = re.compile(r"kahan|compensat|stochastic_?round|master", re.IGNORECASE)
 _ROUNDING = "bfloat16 without master weights"
+#: Elements to round at a time, on a CPU and on any other device.
+_CPU_CHUNK, _CHUNK = 1 << 16, 1 << 20
+
+
+def rounded(values: Tensor, dtype: torch.dtype, turn: int = 0) -> Tensor:
+    """Round float32 values to half precision, so that an update survives on average.
+
+    Each goes to one of its two neighbours, with odds by its distance from them. The choice is a
+    hash of the value, its index and `turn`, so it needs no random state, and ranks agree.
+    """
+    flat, step = values.detach().reshape(-1), _CPU_CHUNK if values.is_cpu else _CHUNK
+    result = torch.empty_like(flat, dtype=dtype)
+    index = torch.arange(min(step, len(flat)), dtype=torch.int32, device=flat.device)
+    for start in range(0, len(flat), step):
+        exact, near = flat[start : start + step], result[start : start + step]
+        mixed = index[: len(exact)] + (start + turn * 0x9E3779B1) % (1 << 30)
+        for factor, more in (
+            (0x2C1B3C6D, exact.view(torch.int32)),
+            (0x297A2D39, 0),
+            (0x7FEB352D, 0),
+        ):
+            mixed.mul_(factor).bitwise_xor_(mixed >> 15).add_(more)
+        draw = (mixed & 0xFFFF).float().add_(0.5).div_(1 << 16)
+        size, bits = near.copy_(exact).float().abs_(), near.view(torch.int16)
+        error = exact.abs().sub_(size)
+        outwards = error.sign().short()  # one step in the bits is one step in size
+        gap = (bits + outwards).view(dtype).float().abs_().sub_(size)
+        bits += outwards * (draw < error.div_(gap))
+    result = result.view(values.shape)
+    return result if values.is_contiguous() else torch.empty_like(values, dtype=dtype).copy_(result)
 
 
 def compensates(optimizer: Optimizer) -> bool:
