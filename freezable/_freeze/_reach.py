@@ -1,23 +1,35 @@
 """Which freezes a call may undo.
 
 A freeze that was called on a submodule is that submodule's own. From above it is out of reach,
-unless a selector spells out the path of that submodule, or the call has `partial=False`.
+unless a selector spells out the path of that submodule, or the call has `partial=False`. For
+`train_only`, the same goes for the freeze of another model that shares a layer with this one.
 """
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Container, Sequence
 from functools import cached_property
+from typing import Any
 
 from torch import nn
 
 from .._errors import listing
+from .._model._tensors import is_quantised
 from .._model._tree import Tree
 from .._select import Selection
-from .._state._record import Claim, Freeze, Record
+from .._state._record import Claim, Freeze, Record, record_of
 from .._state._tokens import token, tokens
 
 
 class Reach:
-    def __init__(self, tree: Tree, selection: Selection, is_partial: bool = True) -> None:
+    def __init__(
+        self,
+        tree: Tree,
+        selection: Selection,
+        is_partial: bool = True,
+        others: Container[object] = (),
+    ) -> None:
+        """`others` are the tokens of the other models whose freezes are to be left alone."""
+        self.others = others
         self._tree, self._selection, self._token = tree, selection, token(tree.root)
         self.is_partial = is_partial
 
@@ -40,7 +52,15 @@ class Reach:
                             named.setdefault(part, set()).update(owners)
         return named
 
+    @cached_property
+    def _spelled_out(self) -> set[object]:
+        """What is picked by a selector that begins with a name."""
+        selection = self._selection
+        return set(selection.reached_by([one for one in selection.included if one.literal_length]))
+
     def may_undo(self, entry: Freeze | Claim, target: object) -> bool:
+        if self.is_partial and entry.by in self.others:
+            return target in self._spelled_out
         if not self.is_partial or entry.by not in self._submodules:
             return True
         return entry.by in self._named.get(target, ())
@@ -62,11 +82,12 @@ class Reach:
         def name_of(entry: object) -> str:
             return self._selection.paths.name_of(self._selection.whole_of(entry))
 
-        if not self.is_partial:
+        wholes = list(map(self._selection.whole_of, records))
+        if not self.is_partial or (wholes and all(map(is_quantised, wholes))):
             names = list(dict.fromkeys(map(name_of, records)))
             return (
-                f"{listing(names)} cannot take a gradient, because they hold integers or were made "
-                "under inference mode. Select other parameters."
+                f"{listing(names)} cannot take a gradient, because they are quantised, hold "
+                "integers or were made under inference mode. Select other parameters."
             )
         owners = {f.by for p, r in records.items() for f in r.freezes if not self.may_undo(f, p)}
         if names := [name_of(part) for owner, part in self._submodules.items() if owner in owners]:
@@ -75,6 +96,8 @@ class Reach:
                 f"alone unless it is named. Write {function}({names[0]!r}), or "
                 f"{function}(..., partial=False)."
             )
+        if any(owner in self.others for owner in owners):
+            return f"another model has frozen it too. Name it, or write {function}(..., partial=False)."
         if off := [param for param, record in records.items() if not record.unfrozen_flag(param)]:
             names = list(dict.fromkeys(map(name_of, off)))
             return (
@@ -87,3 +110,18 @@ class Reach:
             "nothing in this selection is frozen. To make it trainable whatever its state, pass "
             "partial=False. To end freeze_stats(), call unfreeze_stats()."
         )
+
+
+def other_models(tree: Tree) -> set[object]:
+    """The tokens of the models that have frozen a part of this one, and lie beside it."""
+    records = filter(None, map(record_of, tree.params))
+    callers: set[Any] = {freeze.by for record in records for freeze in record.freezes}
+    others = {by for by in callers - tokens(tree.modules).keys() if _lies_beside(by, tree)}
+    if others:
+        gc.collect()  # one that was only taken apart for its layers may await the collector
+    return {by for by in others if by.module() is not None}
+
+
+def _lies_beside(by: Any, tree: Tree) -> bool:
+    module = by.module() if hasattr(by, "module") else None
+    return module is not None and tree.root not in Tree(module).parents

@@ -5,15 +5,16 @@ from typing import TypeVar
 
 from torch import Tensor, nn
 
-from .._errors import FreezableError, call_site, check_type, warn
+from .._errors import FreezableError, call_site, check_type, listing, warn, warn_once
+from .._model._tensors import is_quantised
 from .._model._tree import Tree, future_ties, statistics_of
 from .._modes._switch import change_mode
 from .._select import Match, Selection, Selector, describe
-from .._state._record import Record, can_train
+from .._state._record import Record, can_train, lasting_flag
 from .._state._transaction import LOCK, afterwards, transaction
 from ._block import end_abandoned_blocks
 from ._edit import Edit, parse_eval, split_by_eval
-from ._reach import Reach
+from ._reach import Reach, other_models
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -147,6 +148,7 @@ def _undo_one(selection: Selection, edit: Edit) -> None:
 
 def _undo_all(selection: Selection, edit: Edit) -> None:
     afterwards(selection.warn_of_ties)
+    afterwards(_warn_of_quantised, selection, edit.tree)
     for param, record in selection.items_of(edit.records):
         _switch_on(param, record)
     modules = selection.among(edit.tree.modules)
@@ -170,7 +172,22 @@ def _switch_on(param: Tensor, record: Record) -> None:
 
 def _takes_gradient(param: Tensor) -> bool:
     is_inference = not isinstance(param, nn.UninitializedParameter) and param.is_inference()
-    return can_train(param) and not is_inference
+    return can_train(param) and not is_inference and not is_quantised(param)
+
+
+def _warn_of_quantised(selection: Selection, tree: Tree) -> None:
+    """Warn if the weights that a call was meant to train are all quantised, with no adapter."""
+    params = selection.among([param for _, _, param in tree.slots])
+    if any(lasting_flag(param) and param.dim() > 1 for param in params):
+        return
+    if stuck := [param for param in params if not lasting_flag(param) and is_quantised(param)]:
+        names = listing(map(selection.paths.name_of, stuck))
+        warn_once(
+            [tree.root],
+            names,
+            f"{names} are quantised and take no gradient, so at most biases and norms train in "
+            "this selection. Add adapters to these layers, or leave them out of the quantisation.",
+        )
 
 
 @transaction
@@ -196,9 +213,9 @@ def train_only(
         include: What trains. Each selector must leave something trainable.
         exclude: What to freeze even if it is included.
         eval: Whether to hold wholly frozen modules in eval mode, or a selector for where to.
-        partial: With True, a flag that was switched off by hand stays off, and so does a
-            submodule's own freeze unless a selector names that submodule. With False, the
-            selection trains whatever had stopped it.
+        partial: With True, a flag that was switched off by hand stays off, and so does the
+            freeze of a submodule or of another model, unless a selector names what it covers.
+            With False, the selection trains whatever had stopped it.
     """
     check_type("partial", partial, bool)
     eval = parse_eval(eval)
@@ -211,15 +228,19 @@ def train_only(
         )
     if not partial:
         end_abandoned_blocks(tree)
+    others = other_models(tree)
     with LOCK:
         edit = _begin(tree, selection, in_eval)
-        reach = Reach(tree, selection, partial)
+        reach = Reach(tree, selection, partial, others)
         _check_something_trains(selection, edit, reach)
         params = [param for param in edit.records if param not in selection]
         modules = [part for part in tree.modules if part not in selection]
         targets = split_by_eval(tree, params, modules, set(), in_eval)
         afterwards(selection.warn_of_ties)
+        afterwards(_warn_of_quantised, selection, tree)
         _release(selection, edit, reach)
+        if others:
+            _warn_of_shared(selection, edit, others)
         for target in targets:
             edit.push(target, None)
         edit.finish()
@@ -239,6 +260,17 @@ def _release(selection: Selection, edit: Edit, reach: Reach) -> None:
         hold.claims = tuple(claim for claim in hold.claims if claim.by is not edit.token)
         if module in selection:
             edit.keep_claims(module, tuple(c for c in hold.claims if not reach.may_undo(c, module)))
+
+
+def _warn_of_shared(selection: Selection, edit: Edit, others: set[object]) -> None:
+    records = selection.items_of(edit.records)
+    if kept := [param for param, record in records if any(f.by in others for f in record.freezes)]:
+        names = listing(selection.paths.name_of(selection.whole_of(param)) for param in kept)
+        message = (
+            f"Tied parameters are one parameter: {names} stay frozen, because another model that "
+            "has them is frozen. To train them in both, name them or pass partial=False."
+        )
+        afterwards(warn_once, [edit.tree.root], message, message)
 
 
 def _check_something_trains(selection: Selection, edit: Edit, reach: Reach) -> None:

@@ -42,6 +42,7 @@ class Snapshot:
             for name, param in self.params.items()
             if not param.requires_grad and not nn.parameter.is_lazy(param)
         )
+        self.dtypes = {name: param.dtype for name, param in self.params.items()}
         #: The frozen entries of the trainable parameters, and their checksums.
         cells = {name: split for name, p in self.trainable.items() if (split := cells_of(p))}
         self.regions = {name: split.frozen for name, split in cells.items()}
@@ -290,9 +291,21 @@ class LeftInEval(StateCheck):
         "freeze_stats() or freeze(nn.Dropout), or name them in ignore=."
     )
 
+    def watch(self, handle: Handle) -> None:
+        """A trainer may switch to training mode for its steps, and back before it returns."""
+        self._idle = {
+            self.before.paths.objects[self.before.paths.by_name[n]] for n in self.found_before
+        }
+        if self._idle:
+            add_global_hook("forward", handle, self._on_forward)
+
+    def _on_forward(self, module: nn.Module, _: object) -> None:
+        if not torch.compiler.is_compiling():
+            self._idle -= {part for part in (module, *module.children()) if part.training}
+
     def find(self, after: Snapshot) -> Iterable[str]:
-        before = set(self.found_before)
-        return [name for name in self.find_in(after) if name in before]
+        idle = set(map(self.before.paths.name_of, self._idle))
+        return [name for name in self.find_in(after) if name in idle]
 
     def find_in(self, snapshot: Snapshot) -> Iterable[str]:
         tree = snapshot.tree
@@ -313,7 +326,8 @@ def _has_dropout(module: nn.Module) -> bool:
 
 def _moved(before: Snapshot, after: Snapshot, by_sharing: bool) -> list[str]:
     """The frozen parameters that moved, and do or do not share memory with a trainable one."""
-    moved = _changed(before.frozen, after.frozen)
+    changed = _changed(before.frozen, after.frozen)
+    moved = [name for name in changed if before.dtypes[name] == after.dtypes[name]]  # not just cast
     groups = memory_groups(after.params.values()) if moved else []
     shared = {param for group in groups if any(p.requires_grad for p in group) for param in group}
     return [name for name in moved if (after.params[name] in shared) is by_sharing]

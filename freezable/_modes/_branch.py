@@ -13,7 +13,7 @@ from torch import nn
 
 from .._errors import silence, warn_once, was_warned
 from .._model._tree import own_buffers, own_parameters, statistics_of
-from .._overrides import set_override
+from .._overrides import set_override, stack_of
 from .._state._grad_map import mapped_record
 from .._state._hold import HOLD, Hold
 from .._torch._fsdp import is_sharded
@@ -66,6 +66,12 @@ def without_branch(module: nn.Module, original: Callable[[], Any] | None) -> Any
     """TorchScript cannot compile an override. The next `train()` restores them."""
     _set_overrides(module, getattr(module, HOLD).known.mode_readers, False)
     return original() if original else module
+
+
+def has_branch(module: nn.Module) -> bool:
+    """Whether this is a part that takes its training branch while its model trains."""
+    is_fitted = any(o.function is replicate for o in stack_of(vars(module).get(REPLICATE)))
+    return is_fitted and bool(callers := frozen_from(module)) and None not in callers
 
 
 def frozen_from(module: nn.Module) -> list[nn.Module | None]:

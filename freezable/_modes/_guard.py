@@ -31,6 +31,7 @@ from ._switch import (
     inside,
     inside_train,
     is_gated,
+    is_reset,
     own_train,
     train_subtree,
 )
@@ -108,6 +109,7 @@ class Guard(Hold):
         return module
 
     def _arrive(self, module: nn.Module) -> None:
+        self.began_reset = is_reset(module)
         if self in stack_of(vars(module).get("train")):
             self.watch_copies(module)
         if not self.lasting:
@@ -144,6 +146,7 @@ def _new_hold(module: nn.Module, original: Hold | None) -> Guard:
     if original:  # the module is a shallow copy, or takes the original's place
         hold.mode, hold.lasting, hold.claims = original.mode, original.lasting, original.claims
         hold.watching, hold.stats = original.watching, original.stats
+        hold.began_reset = original.began_reset
         if attributes.get("train", False) is original:
             attributes["train"], hold.shadowed, hold.keep_alive = hold, original.shadowed, module
     attributes[HOLD], hold.is_attached = hold, True

@@ -129,7 +129,8 @@ class Selection:
         notes = []
         excluded = self.excluded + self.matcher.excluded
         for matches, verb in ((self.included, "selects"), (excluded, "excludes")):
-            by_name = [m for m in matches if isinstance(m.selector, str | re.Pattern | type)]
+            whole = [one for one in matches if one.index is None]
+            by_name = [one for one in whole if isinstance(one.selector, str | re.Pattern | type)]
             if not by_name:
                 continue
             paths, reached = self.paths, set(covered(self.paths, matches))

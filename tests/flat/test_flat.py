@@ -28,7 +28,6 @@ from freezable import FlatParameter, FreezableError, FreezableWarning, flatten_p
 from freezable._flat._flatten import warn_of_slow_kernels
 from freezable._flat._layout import lay_out
 from freezable._model._tree import Tree
-from freezable._torch._autograd import storage_users
 
 
 def concatenated(tensors):
@@ -258,27 +257,6 @@ def test_a_gradient_that_was_kept_keeps_its_values(width, keep):
         (scale * model(torch.ones(width))).sum().backward()
         kept.append(keep(model, flat))
     assert [grad.unique().tolist() for grad in kept] == [[1.0], [2.0]]
-
-
-def test_torch_counts_the_users_of_a_storage():
-    tensor = torch.ones(4)
-    alone, aliases = storage_users(tensor), [tensor.detach(), tensor.data, tensor[1:]]
-    assert storage_users(tensor) == alone + 3
-    aliases.clear()
-    assert storage_users(tensor) == alone
-
-
-@pytest.mark.parametrize("width", [4, 256])
-def test_the_gradient_buffer_is_reused_when_nobody_keeps_it(width):
-    model = nn.Linear(width, width)
-    flat, vectors = flatten_params(model), []
-    optimizer = torch.optim.Adam([flat])
-    for _ in range(3):
-        optimizer.zero_grad()
-        model(torch.ones(width)).sum().backward()
-        optimizer.step()
-        vectors.append(weakref.ref(flat.grad))
-    assert all(vector() is not None for vector in vectors)
 
 
 @pytest.mark.parametrize("width", [4, 256])

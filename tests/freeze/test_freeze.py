@@ -274,3 +274,40 @@ def test_a_refusal_does_not_blame_a_freeze_that_the_selector_names(model):
     model.encoder.freeze()
     with refused(model, "'encoder.fc.bias' had requires_grad switched off by hand"):
         model.train_only("encoder.fc")
+
+
+def sharing_a_layer():
+    reference, policy = (nn.Sequential(nn.BatchNorm1d(1), nn.Linear(1, 1)) for _ in range(2))
+    reference[0] = policy[0]
+    return freezable.freeze(reference), policy
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda m: freezable.train_only(m, "*"),
+        lambda m: freezable.FreezeSchedule({0: "*"}).apply(m, 0),
+    ],
+)
+def test_a_layer_that_another_model_has_frozen_stays_frozen(call):
+    reference, policy = sharing_a_layer()
+    with pytest.warns(FreezableWarning, match="'0.weight', '0.bias' stay frozen") as caught:
+        call(policy)
+    assert len(caught) == 1
+    assert (trainable(policy.train()), policy[0].training) == ({"1.weight", "1.bias"}, False)
+    assert freezable.num_frozen(freezable.unfreeze(reference)) == 0
+
+
+def test_such_a_layer_trains_if_it_is_named_or_the_other_model_is_gone():
+    reference, policy = sharing_a_layer()
+    with refused(policy, "another model has frozen it too"):
+        freezable.train_only(policy, nn.BatchNorm1d)
+    assert trainable(freezable.train_only(policy, "0")) == {"0.weight", "0.bias"}
+    reference, policy = sharing_a_layer()
+    del reference
+    assert freezable.num_frozen(freezable.train_only(policy, "*")) == 0
+
+
+def test_entries_of_a_tied_weight_get_no_warning():
+    model = freezable.train_only(Net(tied=True), "encoder.fc.weight[2:]")
+    assert model.num_trainable == 8

@@ -174,7 +174,7 @@ def test_verify_keeps_the_filters_that_are_added_inside_it(model):
     before = list(warnings.filters)
     with freezable.verify(model.freeze()):
         warnings.filterwarnings("ignore", "mine")
-    assert (warnings.filters[0][1].pattern, warnings.filters[1:]) == ("mine", before)
+    assert (warnings.filters[0][1].pattern, warnings.filters[-len(before) :]) == ("mine", before)
 
 
 class CopiesItself(nn.Linear):

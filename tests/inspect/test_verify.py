@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import SGD, AdamW
 from torch.utils.checkpoint import checkpoint
 
+import freezable
 from freezable import (
     FreezableError,
     FreezableWarning,
@@ -283,3 +284,19 @@ def test_a_buffer_that_each_call_derives_anew_is_no_statistic():
     model = freeze(Scaled())
     with pytest.raises(VerificationError, match=r"moved: 'total', 'peak'\."), verify(model):
         model(torch.randn(4))
+
+
+def test_a_frozen_parameter_that_forward_casts_has_not_moved():
+    model = freezable.freeze(Net(), "encoder")
+    with freezable.verify(model):
+        backward(model)
+        model.encoder.fc.bias.data = model.encoder.fc.bias.data.bfloat16()
+
+
+def test_a_trainer_may_leave_the_model_in_the_eval_mode_that_it_came_in():
+    model = Net().eval()
+    with freezable.verify(model):
+        backward(model.train())
+        model.eval()
+    with pytest.warns(FreezableWarning, match="are in eval mode"), freezable.verify(model):
+        backward(model)

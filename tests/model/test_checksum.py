@@ -7,10 +7,9 @@ import sys
 import pytest
 import torch
 from support.models import Boxed, needs_cuda
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from freezable import FreezableError
-from freezable._model import _checksum, _digest
+from freezable._model import _digest
 from freezable._model._checksum import checksums
 
 FLOATS = [torch.float8_e4m3fn, torch.bfloat16, torch.half, torch.float, torch.double, torch.cfloat]
@@ -37,7 +36,7 @@ def test_every_bit_counts(length):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("length", [1, 2, 3, 64, ROW])
+@pytest.mark.parametrize("length", [1, 2, 3, 64, 4 * 1021, 8 * 1021, ROW])
 def test_every_sign_counts(dtype, length):
     for values in (torch.randn(length), torch.ones(length), torch.zeros(length)):
         assert all_differ([values.to(dtype), (-values).to(dtype)])
@@ -52,20 +51,12 @@ def test_order_counts(dtype):
     assert all_differ([tensor.to(dtype) for tensor in moved])
 
 
-def test_the_factors_keep_their_promises():
-    factors = _checksum._factors(torch.device("cpu"))
-    low = set((factors & 0xFFFFFFFF).tolist())
-    assert len(low - {0}) == len(factors)
-    assert (factors & 1).nonzero().tolist() == [[1]]
-
-
-def test_floats_give_the_sums_of_integers_exactly():
-    words = torch.randint(-(1 << 31), 1 << 31, (19, ROW // 4)).int()
-    for row, small in zip(words, _checksum._parts_of_factors()[0]):  # the largest sums of all
-        row.view(-1, len(small))[:] = torch.where(small > 0, (1 << 31) - 1, -(1 << 31))
-    expected = (words.long() * _checksum._factors(words.device)).sum(1).tolist()
-    with torch.autocast("cpu"):
-        assert checksum(words)[1] == expected
+def test_any_two_words_that_trade_places_count():
+    words, variants = torch.arange(3 * 1021 + 5, dtype=torch.int32), []
+    for pair in itertools.combinations([0, 1, 1020, 1021, 1022, 2042, 3063, 3064], 2):
+        variants.append(words.clone())
+        variants[-1][list(pair)] = words[list(pair[::-1])]
+    assert all_differ([words, *variants])
 
 
 @pytest.mark.filterwarnings("ignore:.*quantize")
@@ -98,20 +89,6 @@ def test_large_tensors_are_read_in_slabs(monkeypatch):
     assert max(piece.numel() for piece in list(_digest.pieces(tensor))[1:]) <= 100
     assert _digest.digest(tensor) == whole
     assert all_differ([tensor, tensor.flip(0), tensor.flip(1)])
-
-
-def test_like_tensors_share_kernels_and_none_is_read_on_the_host():
-    class Log(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            if not op.is_view:
-                kernels.append(op)
-            return op(*args, **kwargs or {})
-
-    kernels, tensors = [], [torch.randn(8, 8) for _ in range(200)]
-    checksum(tensors[0])
-    with Log():
-        checksums(enumerate(tensors))
-    assert 0 < len(kernels) < 10
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

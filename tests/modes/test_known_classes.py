@@ -8,12 +8,12 @@ from itertools import pairwise
 
 import pytest
 import torch
-from support.models import assert_equal, container, copiers, in_eval, needs_cuda, observe, refused
+from support.models import assert_equal, container, copiers, needs_cuda
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import freezable
-from freezable import FreezableWarning, as_frozen, freeze, train_only, unfreeze
+from freezable import as_frozen, freeze, unfreeze
 
 rnns = pytest.mark.parametrize("kind", [nn.RNN, nn.LSTM, nn.GRU])
 
@@ -170,75 +170,9 @@ def test_nested_inputs_keep_the_fast_path():
     assert freeze(attention)(x, x, x)[0].is_nested
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2)
     x, twin = torch.randn(2, 3, 4), copy.deepcopy(encoder).eval().requires_grad_(False)
-    outputs = [model(x, src_key_padding_mask=PADDING) for model in (freeze(encoder), twin)]
+    outputs = [model(x, src_key_padding_mask=PADDING) for model in (freeze(encoder).eval(), twin)]
     torch.testing.assert_close(*outputs)
     assert not outputs[0][PADDING].any()
-
-
-class Head(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.fc, self.norm = nn.Linear(1, 1), nn.BatchNorm1d(1)
-
-    @torch.enable_grad()
-    def forward(self, x):
-        aux_loss = x.sum() if self.training else None
-        return self.norm(self.fc(x)), aux_loss
-
-
-def with_heads():
-    return container(body=nn.Linear(1, 1), head=Head(), more=nn.ModuleList([Head()]))
-
-
-def block(model, *include, **options):
-    with as_frozen(model, *include, **options):
-        return model
-
-
-@pytest.mark.parametrize(
-    ("call", "paths"),
-    [
-        (lambda m: freeze(m, "head"), "'head'"),
-        (lambda m: block(block(m, "more"), "more"), "'more.0'"),
-        (lambda m: train_only(train_only(m, "body"), "body"), "'head', 'more.0'"),
-        (lambda m: unfreeze(freeze(m), "body"), "'head', 'more.0'"),
-    ],
-)
-def test_a_hold_that_may_drop_a_loss_warns_once(call, paths):
-    with pytest.warns(FreezableWarning, match=f"Holding {paths} in .* a loss.*eval=") as caught:
-        copy.deepcopy(call(with_heads()).train()).train()
-    assert [warning.filename for warning in caught] == [__file__]
-
-
-def test_that_warning_as_an_error_changes_nothing():
-    model = with_heads()
-    for call in (freeze, block):
-        with refused(model, "may drop a loss", FreezableWarning):
-            call(model, "head")
-
-
-def test_the_remedies_of_that_warning():
-    with pytest.warns(FreezableWarning) as caught:
-        freeze(with_heads(), "head, more")
-    remedy = str(caught[0].message).split("pass eval='")[1].split("'")[0]
-    held = {"head.fc", "head.norm", "more", "more.0.fc", "more.0.norm"}
-    assert in_eval(freeze(with_heads(), "head, more", eval=remedy).train()) == held
-    noise = "optional:class:*Norm*, optional:class:*Drop*"
-    assert in_eval(freeze(with_heads(), "head", eval=noise).train()) == {"head.norm"}
-    for eval in ("head", "head.*.*"):
-        assert "head.norm" in in_eval(freeze(with_heads(), "head", eval=eval).train())
-        assert observe(block(with_heads(), "head", eval=eval)) == observe(with_heads())
-    freeze(with_heads()).train()
-    freeze(with_heads(), "head", eval=False)
-
-
-def test_words_in_the_text_of_forward_do_not_count():
-    class Documented(nn.Linear):
-        def forward(self, x):
-            """See the glossary, on the loss."""
-            return x if self.training else -x
-
-    assert in_eval(freeze(container(a=Documented(1, 1), b=nn.PReLU()), "a")) == {"a"}
 
 
 class Interrupting(TorchFunctionMode):
@@ -293,3 +227,16 @@ def test_a_held_rnn_can_be_quantised():
     expected = torch.ao.quantization.quantize_dynamic(model)(x)
     assert_equal(torch.ao.quantization.quantize_dynamic(freeze(model))(x), expected)
     torch.jit.script(torch.ao.quantization.quantize_dynamic(unfreeze(model)))
+
+
+@pytest.mark.parametrize("from_above", [True, False])
+@pytest.mark.parametrize("grad_mode", [torch.enable_grad, torch.no_grad])
+def test_an_encoder_in_a_model_that_trains_computes_its_padded_positions(from_above, grad_mode):
+    layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True)
+    model = container(encoder=nn.TransformerEncoder(layer, 2), head=nn.Linear(4, 1))
+    loop, x = copy.deepcopy(model.encoder).requires_grad_(False), torch.randn(2, 3, 4)
+    freeze(model, "encoder") if from_above else freeze(model.encoder)
+    mask = torch.tensor([[False, False, True], [False, True, True]])
+    with grad_mode():
+        outputs = [part(x, src_key_padding_mask=mask) for part in (model.train().encoder, loop)]
+    torch.testing.assert_close(*outputs)

@@ -17,7 +17,9 @@ from support.models import (
     weights,
 )
 from torch import nn
+from torch.optim import swa_utils
 
+import freezable
 from freezable import (
     FreezableError,
     FreezableModule,
@@ -340,3 +342,23 @@ def test_train_only_gives_one_state_whatever_came_before(build, frozen, history,
     assert freeze_state(used) == freeze_state(fresh)
     assert observe(used) == observe(fresh)
     assert observe(used.train()) == observe(fresh.train())
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+@pytest.mark.parametrize("hold", [freezable.freeze, freezable.freeze_stats])
+def test_update_bn_gathers_the_statistics_that_it_has_reset(momentum, hold):
+    model = nn.Sequential(nn.BatchNorm1d(2, momentum=momentum), nn.Linear(2, 1))
+    data = [torch.randn(8, 2) + 5 for _ in range(3)]
+    model(data[0])
+    loop, averaged = copy.deepcopy(model), swa_utils.AveragedModel(hold(model, "0"))
+    for one in (loop, averaged):
+        swa_utils.update_bn(data, one)
+    averaged(data[0] + 100)  # it is held again
+    assert_equal(weights(averaged.module), weights(loop))
+
+
+@pytest.mark.parametrize("clone", [lambda model: model, copy.copy, copy.deepcopy])
+def test_a_new_cumulative_batch_norm_is_not_taken_for_one_that_was_reset(clone):
+    norm = clone(freezable.freeze(nn.BatchNorm1d(2, momentum=None))).train()
+    norm(torch.randn(8, 2))
+    assert not norm.running_mean.any()

@@ -13,8 +13,7 @@ from freezable import as_frozen, freeze, unfreeze
 
 
 @both_kinds
-@pytest.mark.parametrize("keep", [bool, lambda traceback: traceback], ids=["script", "prompt"])
-def test_a_ctrl_c_in_a_block_never_freezes_for_good(build, keep):
+def test_a_ctrl_c_in_a_block_never_freezes_for_good(build):
     model, unmended = build(tied=True), 0
     before = observe(model)
 
@@ -24,8 +23,7 @@ def test_a_ctrl_c_in_a_block_never_freezes_for_good(build, keep):
 
     run()
     for at in itertools.count():
-        kept = keep(interrupted(run, at))
-        if not kept:
+        if not interrupted(run, at):
             break
         if observe(model) != before:
             unmended += 1

@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 import freezable
-from freezable._modes import _known
+from freezable._modes import _table
 from freezable._modes._table import ORDINARY, TABLE
 from support import census
 from support.models import assert_equal, container, observe, weights
@@ -110,12 +110,12 @@ def without_rows(*keys):
     try:
         for key in keys:
             del TABLE[key]
-        _known._known.clear()
+        _table._known.clear()
         yield
     finally:
         TABLE.clear()
         TABLE.update(rows)
-        _known._known.clear()
+        _table._known.clear()
 
 
 def check_row(key, builder, part):
@@ -188,8 +188,8 @@ def check_census(package):
     for name, statements in found.items():
         module, cls = module_of(statements[-1][0], folder), name.rpartition(".")[2]
         if judged[name][0] == "row":
-            row = _known.known(getattr(importlib.import_module(module), cls))
-            assert row.spared or row.hook or row is ORDINARY, name
+            row = _table.known(getattr(importlib.import_module(module), cls))
+            assert row.keeps_mode or row.hook or row is ORDINARY, name
         else:
-            spared = [key[1] for key, row in TABLE.items() if key[0] == package and row.spared]
-            assert not any(fnmatchcase(f"{module}.{cls}", f"*.{glob}") for glob in spared), name
+            kept = [key[1] for key, row in TABLE.items() if key[0] == package and row.keeps_mode]
+            assert not any(fnmatchcase(f"{module}.{cls}", f"*.{glob}") for glob in kept), name

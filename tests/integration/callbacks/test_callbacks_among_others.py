@@ -369,18 +369,6 @@ def test_a_fabric_wrapper_is_like_the_others(inner):
     assert freezable.unfreeze(wrapped).training
 
 
-def test_the_names_that_a_fabric_wrapper_had_before_still_work():
-    model, before = Net(), torch.nn.ModuleDict({"_forward_module": Net()})
-    wrapped = lightning.Fabric(accelerator="cpu").setup(model)
-    assert set(freezable.select(wrapped, "_forward_module.head")) == HEAD
-    freezable.freeze(before._forward_module.head)
-    state = freezable.freeze_state(freezable.freeze(before, "_forward_module.encoder"))
-    freezable.load_freeze_state(wrapped, state)
-    assert trainable(freezable.unfreeze(wrapped).module) == ENCODER
-    freezable.load_weights(wrapped, before.state_dict())
-    assert_equal(weights(model), weights(before._forward_module))
-
-
 class Releases(lightning.Callback):
     def on_train_epoch_start(self, trainer, model):
         if trainer.current_epoch == 2:

@@ -6,7 +6,7 @@ import torch
 from support import the_loop
 from support.particular_architectures import BUILDERS, HARMED
 
-from freezable._modes._table import ALWAYS, TABLE
+from freezable._modes._table import KEEPS_MODE, TABLE
 
 pytestmark = pytest.mark.filterwarnings("ignore:::transformers", "ignore:::timm")
 
@@ -27,10 +27,9 @@ def test_each_row_is_needed(package, row, name, part):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:Holding 'teacher' in eval mode may drop a loss")
 @pytest.mark.parametrize(
     "name",
-    sorted({name for package, row, name, _ in HARMED if TABLE[package, row].spared != ALWAYS}),
+    sorted({name for package, row, name, _ in HARMED if TABLE[package, row] != KEEPS_MODE}),
 )
 def test_a_frozen_network_predicts(name):
     the_loop.check_that_it_predicts(BUILDERS[name])

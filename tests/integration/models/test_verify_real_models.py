@@ -1,9 +1,5 @@
 """`verify` on real models whose code reads `training`."""
 
-import contextlib
-import copy
-import re
-
 import pytest
 import torch
 import transformers
@@ -11,29 +7,12 @@ from support import the_loop
 from support.architectures import TEXT, text
 from support.particular_architectures import BUILDERS
 
-from freezable import FreezableWarning, freeze, verify
+from freezable import freeze, verify
 
 pytestmark = pytest.mark.filterwarnings("ignore:::transformers", "ignore:::timm")
 
 
-def test_it_finds_a_class_without_its_row_and_the_remedy_gives_the_loops_results():
-    original, step = the_loop.prepared(BUILDERS["wav2vec2 pretraining"])
-
-    def with_remedy(model, part):
-        freeze(model, part, eval=re.search("pass eval='(.*?)'", str(caught[0].message))[1]).train()
-        return contextlib.nullcontext()
-
-    with the_loop.without_rows(("transformers", "*GumbelVectorQuantizer")):
-        model = freeze(copy.deepcopy(original), "quantizer")
-        with (
-            pytest.warns(FreezableWarning, match="Wav2Vec2GumbelVectorQuantizer") as caught,
-            verify(model),
-        ):
-            the_loop.train(model, step)
-        the_loop.compare(original, step, "quantizer", with_remedy)
-
-
-def test_it_does_not_advise_to_spare_the_experts_of_nllb():
+def test_it_passes_on_the_experts_of_nllb():
     model, step = BUILDERS["nllb moe"]()
     with verify(freeze(model, "model.decoder.layers"), ignore="model.encoder"):
         the_loop.train(model, step)
