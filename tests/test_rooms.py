@@ -14,10 +14,11 @@ FILES = {
 }
 #: A room imports only from the rows above its own.
 ROWS = [
-    "_errors",
+    "_errors _questions",
     "_torch",
     "_model",
     "_select",
+    "_overrides",
     "_hooks",
     "_state",
     "_modes",
@@ -29,6 +30,7 @@ ROWS = [
     "_weights",
     "_inspect",
     "_schedule",
+    "_integrations",
     "_module lightning transformers _pickles",
     "__init__",
 ]
@@ -51,9 +53,9 @@ def test_a_room_imports_only_from_the_rows_above_it(name):
 @pytest.mark.parametrize(
     ("pattern", "home"),
     [
-        (r"\.register_forward\w*hook\(|\._forward_\w*hooks", "_torch/_hooks.py"),
+        (r"\.register_forward\w*hook\(|\._forward_\w*hooks", "_torch/_modules.py"),
         (r"_post_accumulate_grad_hook", "_torch/_autograd.py"),
-        (r"register_(module|optimizer)_\w+_hook", "_hooks/_global.py"),
+        (r"register_(module|optimizer)_\w+_hook", "_hooks.py"),
         (r"\bgc\.get_", "_torch/_heap.py"),
         (r"\bwarnings\.warn\(", "_errors.py"),
         (r"\btorch\._C\b", "_torch/"),
@@ -63,6 +65,51 @@ def test_each_mechanism_has_one_home(pattern, home):
     users = [name for name, source in FILES.items() if re.search(pattern, source)]
     assert users
     assert [name for name in users if not name.startswith(home)] == []
+
+
+#: The ways to look into a program, each with the only files that may, and why nothing else will do.
+LOOKING_INTO_THE_PROGRAM = {
+    r"_getframe|currentframe|f_back|inspect\.stack": {
+        "_errors.py": "A warning's `stacklevel` has to point at the caller.",
+        "_integrations/_peft.py": "A freeze on a part of an adapter cannot reach peft's setters.",
+    },
+    r"\bgc\.get_|instances_of": {
+        "_torch/_heap.py": "A model has no reference to a DDP wrapper that is older than our use.",
+        "_distributed/_ddp.py": "It is the one caller.",
+    },
+    r"getsource|import ast": {"_modes/_source.py": "A class with no row is judged by its source."},
+    r"__closure__|__code__|co_names|co_varnames|import dis\b": {
+        "_torch/_steps.py": "torch calls no hook after a step that raises.",
+    },
+    r"_dynamo_marked": {"_torch/_compiler.py": "The public call imports the compiler."},
+    r"getrefcount|get_referrers|warnings\.filters\b": {},
+}
+
+
+@pytest.mark.parametrize("pattern", LOOKING_INTO_THE_PROGRAM)
+def test_we_read_modules_tensors_and_optimizers_but_not_the_program(pattern):
+    users = {name for name, source in FILES.items() if re.search(pattern, source)}
+    assert users == LOOKING_INTO_THE_PROGRAM[pattern].keys()
+
+
+LIBRARIES = r"peft|timm|bitsandbytes|deepspeed|accelerate\b|lightning|diffusers|ultralytics|torchao"
+
+
+def test_only_the_integrations_know_other_libraries():
+    """Messages and documentation may speak of them, but no code outside that room does."""
+    homes = ("_integrations/", "lightning.py", "transformers.py", "_pickles.py")
+    found = [
+        (name, word)
+        for name, source in FILES.items()
+        if not name.startswith(homes)
+        for node in ast.walk(ast.parse(source))
+        for word in (
+            getattr(node, field, None) for field in ("id", "attr", "name", "module", "value")
+        )
+        if isinstance(word, str) and " " not in word
+        if re.search(f"{LIBRARIES}|transformers", word, re.IGNORECASE)
+    ]
+    assert found == []
 
 
 def test_no_test_file_imports_another():

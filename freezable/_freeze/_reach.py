@@ -97,7 +97,7 @@ class Reach:
                 f"{function}(..., partial=False)."
             )
         if any(owner in self.others for owner in owners):
-            return f"another model has frozen it too. Name it, or write {function}(..., partial=False)."
+            return "another model has frozen it too. Name it, or pass partial=False."
         if off := [param for param, record in records.items() if not record.unfrozen_flag(param)]:
             names = list(dict.fromkeys(map(name_of, off)))
             return (

@@ -1,20 +1,22 @@
 """Checksums that are worked out where a tensor lives, for telling whether it has changed.
 
-The data is read as a table of 32-bit words, and the checksum is the sum of each row and of each
-column, modulo 2**32. So a change to up to three words always shows, and so do two that trade
-places. A row has a prime number of words: it lines up with no dimension of the tensor, and a change
-of all its signs cannot cancel out.
+The data is read as 64-bit words, in rows. Each word is added to a shifted copy of itself, so that
+its high bits count in the low ones too, and is multiplied by a random odd factor for its place. A
+row's checksum is the sum of these, modulo 2**64.
 """
 
-import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from functools import cache
+from itertools import islice
 
 import torch
 from torch import Tensor
 
-from ._digest import memory_of, pieces
+from ._digest import pieces
 
-_ROW = 1021
+_ROW = 1 << 16  # bytes
+#: How many rows to take at a time: on a CPU, where they stay in the cache, and on other devices.
+_CPU_ROWS, _ROWS = 16, 1024
 
 
 def checksums(named: Iterable[tuple[str, Tensor]]) -> dict[str, list[object]]:
@@ -29,29 +31,31 @@ def checksums(named: Iterable[tuple[str, Tensor]]) -> dict[str, list[object]]:
         for piece in pieces(tensor):
             if isinstance(piece, bytes):
                 checksum.append(piece)
-            elif piece.is_cpu:
-                checksum += map(_hash, _sums(piece))
+            elif piece.is_cpu:  # sums that are kept between temporaries would fragment the heap
+                checksum += _sums(piece).tolist()
             else:
-                pending.setdefault(piece.device, []).extend((checksum, s) for s in _sums(piece))
+                pending.setdefault(piece.device, []).append((checksum, _sums(piece)))
     for waiting in pending.values():
-        on_host = torch.cat([sums for _, sums in waiting]).cpu()
-        for (checksum, _), sums in zip(waiting, on_host.split([len(s) for _, s in waiting])):  # type: ignore[no-untyped-call]
-            checksum.append(_hash(sums))
+        numbers = iter(torch.cat([sums for _, sums in waiting]).tolist())
+        for checksum, sums in waiting:
+            checksum += islice(numbers, len(sums))
     return found
 
 
-def _sums(slab: Tensor) -> Iterator[Tensor]:
-    """The bytes of the sums, and those after the last whole row."""
-    data = slab.as_strided((slab.numel(),), (1,)).view(torch.uint8)
-    end = len(data) - len(data) % (4 * _ROW)
-    if end:
-        # A parameter in a flat vector starts anywhere, and a word cannot be read off its boundary.
-        is_aligned = data.data_ptr() % 4 == data.storage_offset() % 4 == 0
-        words = (data[:end] if is_aligned else data[:end].clone()).view(torch.int32).view(-1, _ROW)
-        yield from (words.sum(dim, dtype=torch.int32).view(torch.uint8) for dim in (0, 1))
-    if end < len(data):
-        yield data[end:] if data.is_cpu else data[end:].clone()  # or it would keep a copy alive
+def _sums(slab: Tensor) -> Tensor:
+    data, factors = slab.as_strided((slab.numel(),), (1,)).view(torch.uint8), _factors(slab.device)
+    # A parameter in a flat vector starts anywhere, and a word cannot be read off its boundary.
+    if len(data) % 8 or data.data_ptr() % 8 or data.storage_offset() % 8:
+        data = torch.cat([data, data.new_zeros(-len(data) % 8)])
+    words, rest = data.view(torch.int64), len(data) % _ROW // 8
+    rows, step = words[: len(words) - rest].view(-1, _ROW // 8), _CPU_ROWS if slab.is_cpu else _ROWS
+    parts = [rows[start : start + step] for start in range(0, len(rows), step)]
+    parts += [words[None, -rest:]] if rest else []
+    return torch.cat([(p >> 29).add_(p).mul_(factors[: p.shape[1]]).sum(1) for p in parts])
 
 
-def _hash(data: Tensor) -> bytes:
-    return hashlib.sha256(memory_of(data)).digest()
+@cache
+def _factors(device: torch.device) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    halves = torch.randint(1 << 62, (_ROW // 8,), generator=generator, device="cpu")
+    return (2 * halves + 1).to(device)

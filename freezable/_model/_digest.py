@@ -25,13 +25,8 @@ def digest(value: object) -> str:
             hasher.update(piece)
         else:
             slab = piece.cpu()
-            hasher.update(memory_of(slab))
+            hasher.update((ctypes.c_char * slab.nbytes).from_address(slab.data_ptr()))
     return hasher.hexdigest()[:32]
-
-
-def memory_of(slab: Tensor) -> "ctypes.Array[ctypes.c_char]":
-    """The bytes of a contiguous tensor on the host, valid for as long as the tensor lives."""
-    return (ctypes.c_char * slab.nbytes).from_address(slab.data_ptr())
 
 
 def pieces(value: Any) -> Iterator[bytes | Tensor]:

@@ -23,6 +23,7 @@ from .._state._record import Claim, record_of
 from .._state._tokens import share_token
 from .._state._transaction import LOCK, transaction
 from ._branch import OWN_CALL
+from ._statistics import statistics_version
 from ._switch import (
     GATE,
     change_mode,
@@ -31,7 +32,6 @@ from ._switch import (
     inside,
     inside_train,
     is_gated,
-    is_reset,
     own_train,
     train_subtree,
 )
@@ -109,7 +109,7 @@ class Guard(Hold):
         return module
 
     def _arrive(self, module: nn.Module) -> None:
-        self.began_reset = is_reset(module)
+        self.statistics_version = statistics_version(module)
         if self in stack_of(vars(module).get("train")):
             self.watch_copies(module)
         if not self.lasting:
@@ -146,7 +146,7 @@ def _new_hold(module: nn.Module, original: Hold | None) -> Guard:
     if original:  # the module is a shallow copy, or takes the original's place
         hold.mode, hold.lasting, hold.claims = original.mode, original.lasting, original.claims
         hold.watching, hold.stats = original.watching, original.stats
-        hold.began_reset = original.began_reset
+        hold.statistics_version = original.statistics_version
         if attributes.get("train", False) is original:
             attributes["train"], hold.shadowed, hold.keep_alive = hold, original.shadowed, module
     attributes[HOLD], hold.is_attached = hold, True

@@ -9,13 +9,14 @@ from typing import Any
 from torch import nn
 
 from .._hooks import HOLD_HOOKS, add_hooks, has_hooks, remove_hooks, swap_in_hooks
-from .._model._tree import Tree, own_buffers, own_modules, present
+from .._model._tree import Tree, own_modules, present
 from .._overrides import Override, without_overrides
 from .._state._hold import Hold, Holds, hold_of, idle_holds, is_held, store_holds
 from .._state._transaction import LOCK, afterwards
 from .._torch._compiler import constant_when_compiled
 from ._branch import fit_branch
 from ._for_call import is_in_call, put_back
+from ._statistics import notice_reset
 from ._table import HOOKS_BY_NAME, known
 
 #: The modules whose own `train` this thread is inside of.
@@ -154,7 +155,9 @@ def _write_modes(stack: list[nn.Module], seen: set[Any], mode: bool) -> nn.Modul
         hold = hold_of(module)
         if hold is not None and hold.mode is not None:
             hold.mode = hold.mode or (mode and hold.lasting)
-            write_flag(module, mode and is_reset(module) and hold.lasting and not hold.began_reset)
+            write_flag(module, False)
+            if mode and hold.statistics_version is not None:
+                notice_reset(module, hold)
             if hold.known.hook or hold.known.mode_readers:
                 hold.requested = mode
                 fit_hooks(module, hold)
@@ -168,17 +171,6 @@ def _write_modes(stack: list[nn.Module], seen: set[Any], mode: bool) -> nn.Modul
                     seen.add(child)
                     stack.append(child)
     return None
-
-
-def is_reset(module: nn.Module) -> bool:
-    """Whether this is a BatchNorm as `swa_utils.update_bn` leaves it before it calls `train()`.
-
-    The held statistics are gone by then, so it has to gather new ones, until the next such call.
-    """
-    if module.__dict__.get("momentum", 0) is not None:
-        return False
-    count = own_buffers(module).get("num_batches_tracked")
-    return count is not None and (count.is_meta or not count)
 
 
 def change_mode(module: nn.Module, mode: bool) -> None:

@@ -9,7 +9,8 @@ from .._state._hold import Holds, is_held, store_holds
 from .._state._record import Recorded, holds_eval
 from .._state._transaction import LOCK, afterwards, on_rollback
 from ._rules import Claims, find_held, find_held_by_blocks, without_those_that_keep_mode
-from ._switch import change_mode, is_reset, switch, write_flag
+from ._statistics import statistics_version
+from ._switch import change_mode, switch, write_flag
 
 
 def update_after_call(tree: Tree, recorded: Recorded, holds: Holds, lost: Claims) -> None:
@@ -135,7 +136,7 @@ def _mark_lasting(tree: Tree, recorded: Recorded, holds: Holds, lasting: set[nn.
         was_lasting, was_watching = hold.lasting, hold.watching
         hold.lasting = module in lasting
         if hold.lasting and not was_lasting:
-            hold.began_reset = is_reset(module)
+            hold.statistics_version = statistics_version(module)
         hold.watching = module in watching and not hold.is_gated
         if module in in_freezable or not (hold.lasting or hold.watching):
             hold.keep_alive = module if hold.watching else None

@@ -39,8 +39,8 @@ class Hold(Override):
         #: mode with which it is running now.
         self.pending: bool | None = None
         self.running: bool | None = None
-        #: Whether it was a BatchNorm with no statistics yet when its lasting hold began.
-        self.began_reset = False
+        #: For a BatchNorm with a lasting hold, the version of its statistics when we last looked.
+        self.statistics_version: int | None = None
         #: Whether we wrote `training = False`, because the module's own `train` did not.
         self.wrote_flag = False
         #: A strong reference to the module, so that `make_model().train()` finds it alive. It is a

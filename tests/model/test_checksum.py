@@ -36,7 +36,7 @@ def test_every_bit_counts(length):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("length", [1, 2, 3, 64, 4 * 1021, 8 * 1021, ROW])
+@pytest.mark.parametrize("length", [1, 2, 3, 64, ROW])
 def test_every_sign_counts(dtype, length):
     for values in (torch.randn(length), torch.ones(length), torch.zeros(length)):
         assert all_differ([values.to(dtype), (-values).to(dtype)])
@@ -51,12 +51,11 @@ def test_order_counts(dtype):
     assert all_differ([tensor.to(dtype) for tensor in moved])
 
 
-def test_any_two_words_that_trade_places_count():
-    words, variants = torch.arange(3 * 1021 + 5, dtype=torch.int32), []
-    for pair in itertools.combinations([0, 1, 1020, 1021, 1022, 2042, 3063, 3064], 2):
-        variants.append(words.clone())
-        variants[-1][list(pair)] = words[list(pair[::-1])]
-    assert all_differ([words, *variants])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float, torch.long])
+@pytest.mark.parametrize("value", [1, -1])
+def test_masks_with_the_same_sums_differ(dtype, value):
+    rows = torch.eye(6, 8, dtype=dtype) * value
+    assert all_differ([rows[list(order)] for order in itertools.permutations(range(6))])
 
 
 @pytest.mark.filterwarnings("ignore:.*quantize")

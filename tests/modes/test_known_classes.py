@@ -170,7 +170,8 @@ def test_nested_inputs_keep_the_fast_path():
     assert freeze(attention)(x, x, x)[0].is_nested
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2)
     x, twin = torch.randn(2, 3, 4), copy.deepcopy(encoder).eval().requires_grad_(False)
-    outputs = [model(x, src_key_padding_mask=PADDING) for model in (freeze(encoder).eval(), twin)]
+    with torch.no_grad():
+        outputs = [m(x, src_key_padding_mask=PADDING) for m in (freeze(encoder).eval(), twin)]
     torch.testing.assert_close(*outputs)
     assert not outputs[0][PADDING].any()
 

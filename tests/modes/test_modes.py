@@ -362,3 +362,11 @@ def test_a_new_cumulative_batch_norm_is_not_taken_for_one_that_was_reset(clone):
     norm = clone(freezable.freeze(nn.BatchNorm1d(2, momentum=None))).train()
     norm(torch.randn(8, 2))
     assert not norm.running_mean.any()
+
+
+def test_a_reset_alone_does_not_end_the_hold():
+    norm = freezable.freeze(nn.BatchNorm1d(2))
+    norm.reset_parameters()
+    norm.train()(torch.randn(8, 2))
+    assert not norm.running_mean.any()
+    assert "forward" not in vars(norm)

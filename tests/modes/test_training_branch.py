@@ -18,7 +18,7 @@ from freezable import FreezableWarning, as_frozen, freeze, train_only, unfreeze,
 from freezable._modes._source import mode_readers
 
 
-class Rounding(nn.Module):
+class Rounding(nn.PReLU):
     def forward(self, x):
         return x + (x.round() - x).detach() if self.training else x.round()
 

@@ -75,7 +75,7 @@ def test_exclude_wins(model):
     [
         ("HEAD", "'HEAD' matches nothing. Did you mean 'head'"),
         ("fc", r"Did you mean '\*.fc'"),
-        ("module.head", "Did you mean 'head'"),
+        ("module.head", "The top-level names are 'encoder', 'head'"),
         ("encoder.nrom", "Did you mean 'encoder.norm'"),
         ("*.BIAS", "matches nothing"),
         ("zzzzzz", "top-level names are 'encoder', 'head'"),

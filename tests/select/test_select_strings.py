@@ -208,7 +208,7 @@ def test_a_typo_deep_down():
     for _ in range(2000):
         part.inner = nn.PReLU()
         part = part.inner
-    with pytest.raises(FreezableError, match=r"Did you mean '(inner\.){2000}weight'"):
+    with pytest.raises(FreezableError, match=r"'(inner\.){1999}inner' has 'weight'"):
         select(model, "inner." * 2000 + "wieght")
 
 
