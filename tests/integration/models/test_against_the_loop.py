@@ -64,5 +64,6 @@ def test_cached_attention_biases_do_not_go_stale(name):
 
 
 def test_each_known_class_exists():
-    others = {"diffusers", "ultralytics", "vector_quantize_pytorch"}  # with_other_libraries.py
+    # `.ci/libraries` checks these.
+    others = {"diffusers", "ultralytics", "vector_quantize_pytorch", "gpytorch", "torch_geometric"}
     the_loop.check_that_rows_name_classes({package for package, _ in TABLE} - others)

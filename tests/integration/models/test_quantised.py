@@ -1,6 +1,7 @@
 """Loading, comparing and counting the weights of torchao and bitsandbytes."""
 
 import copy
+import functools
 
 import bitsandbytes as bnb
 import pytest
@@ -151,3 +152,25 @@ def test_float_weights_load_before_bitsandbytes_quantises():
     layer, source = bnb.nn.Linear4bit(64, 32), nn.Linear(64, 32)
     load_weights(layer, source)
     assert_equal(layer.weight.data, source.weight.data)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [*KINDS.values(), with_bitsandbytes(bnb.nn.Linear4bit, quant_storage=torch.bfloat16)],
+    ids=[*KINDS, "packed as bfloat16"],
+)
+def test_quantised_weights_stay_off_and_a_call_that_wants_them_is_told(build):
+    model = freezable.unfreeze(build(), partial=False)
+    assert [name for name, p in model.named_parameters() if not p.requires_grad] == ["1.weight"]
+    for call in (freezable.train_only, functools.partial(freezable.unfreeze, partial=False)):
+        with pytest.warns(freezable.FreezableWarning, match="'1.weight' are quantised"):
+            call(build(), "1")
+    with pytest.raises(FreezableError, match="because they are quantised"):
+        freezable.train_only(model, "1.weight")
+
+
+def test_verify_passes_on_a_bias_that_bitsandbytes_casts():
+    model = freezable.freeze(KINDS["nf4"](), "1")
+    with freezable.verify(model), torch.autocast("cpu"):
+        model(X).sum().backward()
+    assert model[1].bias.dtype == torch.bfloat16

@@ -1,0 +1,101 @@
+"""Frozen parts from compressai, gpytorch and torch_geometric, which `.ci/libraries` installs."""
+
+import copy
+
+import gpytorch
+import pytest
+import torch
+from compressai.models import FactorizedPrior
+from support import the_loop
+from torch import nn
+from torch_geometric.nn import SuperGATConv
+
+
+def test_each_known_class_exists():
+    the_loop.check_that_rows_name_classes(["gpytorch", "torch_geometric"])
+
+
+def test_a_codec_with_no_row_gets_the_loops_gradients():
+    images = torch.rand(2, 3, 32, 32)
+
+    def step(model):
+        output = model(images)
+        rate = -output["likelihoods"]["y"].log().mean()
+        return {"distortion": (output["x_hat"] - images).square().mean(), "rate": rate}
+
+    the_loop.compare(FactorizedPrior(8, 8), step, "entropy_bottleneck")
+
+
+X, Y = torch.linspace(-1, 1, 48).view(16, 3).sin(), torch.linspace(-1, 1, 16)
+
+
+class Variational(gpytorch.models.ApproximateGP):
+    def __init__(self):
+        distribution = gpytorch.variational.CholeskyVariationalDistribution(4)
+        strategy = gpytorch.variational.VariationalStrategy(self, torch.randn(4, 2), distribution)
+        super().__init__(strategy)
+        self.kernel = gpytorch.kernels.RBFKernel()
+
+    def forward(self, x):
+        return gpytorch.distributions.MultivariateNormal(x.new_zeros(len(x)), self.kernel(x))
+
+
+class Sparse(gpytorch.models.ExactGP):
+    def __init__(self):
+        super().__init__(X, Y, gpytorch.likelihoods.GaussianLikelihood())
+        self.noise = gpytorch.likelihoods.GaussianLikelihood()
+        base = gpytorch.kernels.RBFKernel()
+        self.kernel = gpytorch.kernels.InducingPointKernel(base, torch.randn(4, 3), self.noise)
+
+    def forward(self, x):
+        return gpytorch.distributions.MultivariateNormal(0 * Y, self.kernel(x))
+
+
+def variational():
+    def step(model):
+        return {"loss": (model[1](model[0](X)).mean - Y).square().mean()}
+
+    return nn.Sequential(nn.Linear(3, 2), Variational()), step, "1.variational_strategy"
+
+
+def sparse():
+    def step(model):
+        return {
+            "loss": -gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)(model(X), Y)
+        }
+
+    return Sparse(), step, "kernel"
+
+
+def attention():
+    edges = torch.stack([torch.arange(16), torch.arange(16).roll(1)])
+    others = torch.stack([torch.arange(16), torch.arange(16).roll(5)])
+
+    def step(model):
+        output = model[2](model[1](model[0](X), edges, others))
+        return {"loss": output.square().mean(), "attention": model[1].get_attention_loss()}
+
+    return nn.ModuleList([nn.Linear(3, 4), SuperGATConv(4, 4), nn.Linear(4, 1)]), step, "1"
+
+
+@pytest.mark.parametrize(
+    ("build", "row"),
+    [
+        (variational, ("gpytorch", "_VariationalStrategy")),
+        (sparse, ("gpytorch", "InducingPointKernel")),
+        (attention, ("torch_geometric", "SuperGATConv")),
+    ],
+)
+def test_two_steps_are_the_loops_with_the_row_and_not_without(build, row):
+    original, step, part = build()
+
+    def compare():
+        ours, loop = copy.deepcopy(original), copy.deepcopy(original)
+        the_loop.from_the_root(ours, part)
+        the_loop.as_the_loop_does(loop.get_submodule(part))
+        for _ in range(2):
+            torch.testing.assert_close(the_loop.train(ours, step), the_loop.train(loop, step))
+
+    compare()
+    with the_loop.without_rows(row), pytest.raises((AssertionError, RuntimeError)):
+        compare()
