@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from .._optim import Planner, Step, add_planner, steps_like
 from .._optim._groups import held_by, parts_of
 from .._torch._fsdp import is_sharded, local_part
-from ._cells import cells_of, mask_gradient
+from ._cells import Cells, cells_of, mask_gradient
 from ._region import Region
 from ._row_state import KEY, cover, note_rows, prepare_saving
 from ._watch import record_replacements, record_replacements_in
@@ -53,7 +53,7 @@ def _concerned(step: Step) -> list[tuple[Tensor, Tensor]]:
     return [
         (param, held)
         for held, _ in held_by(step.optimizer)
-        for param in parts_of(held)
+        for param in (parts_of(held) if Cells.in_use else [held])
         if cells_of(param) or KEY in states.get(param, ())
     ]
 

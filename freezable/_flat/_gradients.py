@@ -8,12 +8,14 @@ import functools
 import operator
 import weakref
 from collections.abc import Callable
+from itertools import compress
 
 import torch
 from torch import Tensor
 
 from .._hooks import Handle, add_gradient_hook
 from .._state._record import record_of
+from .._torch._autograd import has_other_users
 from ._layout import Layout
 
 #: A gradient this large is copied as soon as autograd has made it, while it is still in the cache,
@@ -25,16 +27,24 @@ class _Buffer:
     """The gradient vector's memory, and the views of it that users get to see."""
 
     def __init__(self, layout: Layout) -> None:
-        self._places = layout.places
         with torch.inference_mode(False):
-            self._memory = layout.vector.new_zeros(layout.size)
-            self.vector = self._memory.detach()
-            self.views = list(map(self._view, range(len(layout.places))))
-        self._pointers = list(map(Tensor.data_ptr, self.views))
+            self._memory = memory = layout.vector.new_zeros(layout.size)
+            self._parts = [memory.as_strided(p.shape, p.stride, p.start) for p in layout.places]
+        self._pointers = list(map(Tensor.data_ptr, self._parts))
+        self._make_views()
 
-    def _view(self, i: int) -> Tensor:
-        place = self._places[i]
-        return self._memory.as_strided(place.shape, place.stride, place.start)
+    def _make_views(self) -> None:
+        with torch.inference_mode(False):
+            self.vector, *self.views = map(Tensor.detach, [self._memory, *self._parts])
+        #: Which views have been a parameter's gradient.
+        self.given = [False] * len(self.views)
+
+    def reclaim(self) -> bool:
+        """Replace the views by new ones, and say whether nobody else still has the memory."""
+        del self.vector, self.views
+        is_free = not has_other_users(self._memory, 1 + len(self._parts))
+        self._make_views()
+        return is_free
 
     def repair(self, parts: range) -> None:
         """Catch up with `grad.data = ...`, which moves a view off the memory."""
@@ -45,8 +55,7 @@ class _Buffer:
         if list(map(Tensor.data_ptr, self.views[span])) != self._pointers[span]:
             for i in parts:
                 if self.views[i].data_ptr() != self._pointers[i]:
-                    self.views[i] = self._view(i)
-                    self._pointers[i] = self.views[i].data_ptr()
+                    self.views[i] = self._parts[i].detach()
 
 
 class Gradients:
@@ -55,8 +64,6 @@ class Gradients:
         self._buffer: _Buffer | None = None
         #: Which parameters had a gradient when they were last looked at.
         self.active = [False] * len(layout.params)
-        #: Which parts of the buffer have been a parameter's gradient.
-        self._given = [False] * len(layout.params)
         hooks = Handle()
         for i, param in enumerate(layout.params):
             if param.numel() >= _COPY_EARLY_FROM:
@@ -87,11 +94,12 @@ class Gradients:
             return buffer
 
         # Whoever keeps a gradient across a `zero_grad()` expects it to keep its values.
-        if any(grad is not buffer.views[i] and self._given[i] for i, grad in zip(parts, grads)):
+        replaced = any(
+            compress(map(operator.is_not, grads, buffer.views[span]), buffer.given[span])
+        )
+        if replaced and not buffer.reclaim():
             buffer = self._buffer = _Buffer(self._layout)
-            self._given = [False] * len(self._given)
-        self._given[span] = [grad is not None for grad in grads]
-        self.active[span] = [grad is not None for grad in grads]
+        self.active[span] = buffer.given[span] = [grad is not None for grad in grads]
         targets, sources, unused = [], [], []
         for param, grad, view in zip(params, grads, buffer.views[span]):
             if grad is None:

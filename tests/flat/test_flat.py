@@ -401,3 +401,17 @@ def test_layers_outlive_the_container_that_they_were_flattened_in():
     layer(torch.ones(2)).sum().backward()
     optimizer.step()
     assert_equal(layer.weight_orig.detach(), expected)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="it cannot count a storage's users")
+@pytest.mark.parametrize("width", [4, 256])
+def test_the_gradient_buffer_is_reused_when_nobody_keeps_it(width):
+    model = nn.Linear(width, width)
+    flat, storages = flatten_params(model), []
+    optimizer = torch.optim.Adam([flat])
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(torch.ones(width)).sum().backward()
+        optimizer.step()
+        storages.append(weakref.ref(flat.grad.untyped_storage()))
+    assert all(storage() is not None for storage in storages)
