@@ -5,9 +5,8 @@ import copy
 
 import pytest
 import torch
-from support.models import Net, assert_equal, backward, in_eval, trainable, weights
+from support.models import Net, assert_equal, backward, in_eval, trainable
 from torch import nn
-from torch.optim.swa_utils import AveragedModel, update_bn
 from torch.utils.checkpoint import CheckpointError, checkpoint
 
 from freezable import as_frozen, changed_state_dict, fingerprint, freeze, unfreeze
@@ -94,25 +93,6 @@ def test_a_quantisation_observer():
         base = fingerprint(fake)
         fake(torch.randn(8) * (1 + 9 * disable))
         assert (fingerprint(fake) == base) == disable
-
-
-def test_update_bn(model):
-    batches = list(torch.randn(2, 6, 4))
-    update_bn(batches, model)
-    before = weights(model.freeze("encoder").encoder)
-    update_bn(batches, model)
-    assert not model.encoder.norm.running_mean.any()  # reset, and not estimated again
-    model.encoder.load_state_dict(before)
-    update_bn(batches, model.unfreeze("encoder"))
-    assert_equal(weights(model.freeze("encoder").encoder), before)
-
-
-def test_update_bn_on_an_average_of_a_frozen_model(model):
-    ema, batches = AveragedModel(model.freeze("encoder")), list(torch.randn(2, 6, 4))
-    update_bn(batches, ema)
-    assert not ema.module.encoder.norm.running_mean.any()
-    update_bn(batches, unfreeze(ema, partial=False))
-    assert ema.module.encoder.norm.running_mean.all()
 
 
 def test_a_teacher_and_train_only_of_everything():

@@ -79,8 +79,8 @@ def tensors_in(value: object) -> list[Tensor]:
     for leaf in tree_leaves(value):
         if isinstance(leaf, Tensor):
             found.append(leaf)
-        elif isinstance(leaf, Mapping):  # a subclass that torch does not know
-            found += tensors_in(list(leaf.values()))
+        elif isinstance(leaf, (Mapping, tuple, list)):  # a subclass that torch does not know
+            found += tensors_in(list(leaf.values() if isinstance(leaf, Mapping) else leaf))
         elif hasattr(type(leaf), "__dataclass_fields__"):
             found += tensors_in([getattr(leaf, name, None) for name in leaf.__dataclass_fields__])
     return found

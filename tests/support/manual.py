@@ -1,6 +1,7 @@
 """Running the snippets of a page of the manual."""
 
 import doctest
+import linecache
 import re
 
 LENIENT = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
@@ -13,9 +14,11 @@ def snippets(page):
 def run_page(page):
     names = {"__name__": "manual"}
     assert snippets(page)
-    for language, code in snippets(page):
+    for i, (language, code) in enumerate(snippets(page)):
         if language == "python":
-            exec(compile(code, page.name, "exec"), names)
+            cell = f"<{page.name} {i}>"  # so that its classes have a source, as in a notebook
+            linecache.cache[cell] = (len(code), None, code.splitlines(True), cell)
+            exec(compile(code, cell, "exec"), names)
         else:
             test = doctest.DocTestParser().get_doctest(code, names, page.name, None, 0)
             runner = doctest.DocTestRunner(optionflags=LENIENT)
