@@ -76,7 +76,7 @@ def is_ours(key: int) -> bool:
 #: Stored pickles have these keys. If a module with a new one can be scripted, add that to
 #: `_fit_scripting` and `without_hooks` too.
 HOLD_HOOKS, ENTRIES_HOOKS, DDP_HOOKS = -1, -2, -3
-_ALL_DICTS = tuple(hook_entries(print, print, True))
+_ALL_DICTS = tuple(hook_entries(before=True, after=True, with_kwargs=True))
 
 Hook: TypeAlias = Callable[..., Any]
 
@@ -149,6 +149,7 @@ def without_hooks(module: nn.Module, original: Callable[[], Any] | None) -> Any:
     return original() if original else module
 
 
+#: The keys of the gradient hooks that belong to no handle.
 MASK_GRADIENT, FLAT_GRADIENT, FSDP2_GRADIENT = -1, -2, -3
 
 

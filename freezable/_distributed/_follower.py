@@ -25,7 +25,7 @@ from .._state._record import can_train, lasting_flag, record_of
 from .._torch import _reducer as reducer
 from .._torch._autograd import after_backward
 from .._torch._compiler import MISSES_FLAGS, touch_parameters
-from .._torch._reducer import some_rank_has_joined, store_of, tensors_in
+from .._torch._reducer import outputs_of, some_rank_has_joined, store_of
 
 
 class Follower:
@@ -198,8 +198,9 @@ BETWEEN_STEPS = "Freeze and unfreeze between steps, as in a trainer's on_train_b
 
 
 class MissedGradients:
-    """Such gradients are refused in a pass that synchronises, and noted in `found` in any other.
+    """Watches for gradients of the parameters that the reducer does not average.
 
+    They are refused in a pass that synchronises, and noted in `found` in any other.
     Gradients from a call of the model without its wrapper are ignored.
     """
 
@@ -227,7 +228,7 @@ class MissedGradients:
 
     def end_forward(self, output: object) -> None:
         syncs, self._syncs = self._syncs, None
-        for tensor in tensors_in(output) if self._is_watching else ():
+        for tensor in outputs_of(output) if self._is_watching else ():
             if tensor.grad_fn:
                 tensor.grad_fn.register_prehook(functools.partial(self._begin_backward, syncs))
 

@@ -188,7 +188,7 @@ class FlatParameter(nn.Parameter):
         return norm
 
     def _linked_parameters(self) -> Sequence[Tensor]:
-        """What an optimizer trains by holding this tensor. `_model.parts_of` asks for it."""
+        """What an optimizer trains through this tensor. `_optim._groups.parts_of` asks for it."""
         if self._flat_link is None:
             return [self]
         return [] if broken_link(self) else self._flat_link.layout.params

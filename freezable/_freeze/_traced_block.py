@@ -9,7 +9,7 @@ from torch import nn
 from .._errors import FreezableError
 from .._model._tree import Tree, own_parameters
 from .._modes._rules import Claims, find_held_by_blocks, without_those_that_keep_mode
-from .._modes._switch import hook_while_traced, overrides
+from .._modes._switch import defines_train, hook_while_traced
 from .._modes._table import keeps_mode
 from .._state._grad_map import mapped_record
 from .._state._hold import Hold, hold_of, is_held
@@ -92,7 +92,7 @@ class TracedBlock:
         wanted = [(module, modes.get(module, module.training)) for module in self._tree.modules]
         for module, mode in wanted:
             if module.training != mode:
-                if overrides(type(module)):
+                if defines_train(type(module)):
                     module.train(mode)
                 module.training = mode
 

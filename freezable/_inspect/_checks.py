@@ -15,7 +15,6 @@ from .._errors import listing
 from .._hooks import Handle, add_global_hook, add_gradient_hook
 from .._model._checksum import checksums
 from .._model._paths import Paths, join
-from .._model._tensors import memory_groups
 from .._model._tree import Tree, own_buffers, own_parameters, present, saved_buffers, statistics_of
 from .._modes._source import derives
 from .._optim._groups import trained_by
@@ -123,22 +122,14 @@ class StateCheck(Check):
 class Moved(Check):
     message = (
         "Frozen parameters moved: {}. A stale .grad lets an optimizer step them: call zero_grad() "
-        "first, or freeze with freeze(), which drops it. Otherwise look for an in-place write, "
-        "such as Embedding(max_norm=...) or LBFGS."
+        "first, or freeze with freeze(), which drops it. Otherwise look for memory that they share "
+        "with a parameter that trains, or an in-place write, such as Embedding(max_norm=...) or "
+        "LBFGS."
     )
 
     def find(self, after: Snapshot) -> Iterable[str]:
-        return _moved(self.before, after, by_sharing=False)
-
-
-class MovedBySharing(Check):
-    message = (
-        "Frozen parameters moved, because they share memory with trainable ones: {}. Freeze all "
-        "that share it, or give these memory of their own with p.data = p.data.clone()."
-    )
-
-    def find(self, after: Snapshot) -> Iterable[str]:
-        return _moved(self.before, after, by_sharing=True)
+        changed = _changed(self.before.frozen, after.frozen)
+        return [n for n in changed if self.before.dtypes[n] == after.dtypes[n]]  # not just cast
 
 
 class EntriesMoved(Check):
@@ -322,15 +313,6 @@ def _has_dropout(module: nn.Module) -> bool:
     rates = [getattr(module, "p", None)] if "Dropout" in type(module).__name__ else []
     rates += [rate for name, rate in vars(module).items() if name.endswith("dropout")]
     return any(isinstance(rate, float) and rate > 0 for rate in rates)
-
-
-def _moved(before: Snapshot, after: Snapshot, by_sharing: bool) -> list[str]:
-    """The frozen parameters that moved, and do or do not share memory with a trainable one."""
-    changed = _changed(before.frozen, after.frozen)
-    moved = [name for name in changed if before.dtypes[name] == after.dtypes[name]]  # not just cast
-    groups = memory_groups(after.params.values()) if moved else []
-    shared = {param for group in groups if any(p.requires_grad for p in group) for param in group}
-    return [name for name in moved if (after.params[name] in shared) is by_sharing]
 
 
 def _changed(before: Mapping[str, object], after: Mapping[str, object]) -> list[str]:

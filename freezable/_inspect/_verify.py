@@ -23,7 +23,6 @@ from ._checks import (
     LeftInEval,
     ModeOverruled,
     Moved,
-    MovedBySharing,
     NoGradient,
     Recomputed,
     Snapshot,
@@ -35,7 +34,6 @@ from ._waste import NeedlessBackward, UpdatesVanish
 CHECKS: list[type[Check]] = [
     Moved,
     EntriesMoved,
-    MovedBySharing,
     BuffersMoved,
     InNoOptimizer,
     NoGradient,

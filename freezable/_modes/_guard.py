@@ -97,12 +97,13 @@ class Guard(Hold):
             hold._end(twin)
 
     def _fill(self, state: tuple[Any, ...]) -> Any:
-        module = state[1]
+        # Version 0.1 wrote neither of the last two fields, and version 0.2 not the last.
+        _, module, claims, *modes, stats, predicts = (*state, False, False)[:9]
         Guard.__init__(self, module)
-        claims, self.mode, self.lasting, self.watching, self.shadowed = state[2:7]
+        self.mode, self.lasting, self.watching, self.shadowed = modes
         self.claims = tuple(Claim(*claim) for claim in claims)
-        self.stats = state[0] >= 2 and state[7]
-        if any(state[8:9]):  # version 0.2 neither writes nor reads this
+        self.stats = stats
+        if predicts:
             silence([module], OWN_CALL)
         self.requested, self.is_attached = bool(self.mode), True
         self.keep_alive = module if self.lasting or self.watching else None

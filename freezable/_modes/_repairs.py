@@ -62,7 +62,7 @@ def was_asked_for(module: nn.Module, mode: bool) -> bool:
     return getattr(hold, "lasting", False) and getattr(hold, "requested", None) is mode
 
 
-_HOOK_DICTS = tuple(hook_entries(print, print, False))
+_HOOK_DICTS = tuple(hook_entries(before=True, after=True, with_kwargs=False))
 
 
 def open_fused_kernel(encoder: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> None:

@@ -245,7 +245,7 @@ def is_gated(cls: type[nn.Module]) -> bool:
 
 
 @constant_when_compiled
-def overrides(cls: type[nn.Module]) -> bool:
+def defines_train(cls: type[nn.Module]) -> bool:
     """Whether a class has a `train` that is neither torch's nor ours."""
     methods = (vars(base).get("train") for base in cls.__mro__ if base is not nn.Module)
     return any(getattr(method, GATE, method) for method in methods)
@@ -255,7 +255,7 @@ def has_own_train(cls: type[nn.Module], attributes: dict[str, Any]) -> bool:
     """Whether changing a module's mode takes more than writing `training` into its `__dict__`."""
     if "train" in attributes and without_overrides(attributes["train"]) is not None:
         return True
-    return "training" not in attributes or (cls.train is not _TRAIN and overrides(cls))
+    return "training" not in attributes or (cls.train is not _TRAIN and defines_train(cls))
 
 
 def own_train(module: nn.Module) -> Callable[..., Any]:

@@ -56,7 +56,7 @@ def _restore_modes(
     tree: Tree, recorded: Recorded, holds: Holds, saved: list[Any], wrappers: dict[nn.Module, bool]
 ) -> None:
     lasting, modes = set(), dict(wrappers)
-    were_held = {module for module, state in zip(holds, saved) if state[3] is not None}
+    were_held = {module for module, (_, _, _, mode, _, _) in zip(holds, saved) if mode is not None}
     with LOCK:
         for (module, hold), state in zip(holds.items(), saved):
             hold.claims, hold.stats, was_lasting, mode, _, training = state
@@ -69,8 +69,8 @@ def _restore_modes(
         # Another thread's block may have begun or ended meanwhile. Nothing else is held anew.
         held = _with_blocks(tree, recorded, holds, lasting)
         switch(tree, holds, {m for m in held if m in were_held or holds[m].mode is not None})
-        for (module, hold), state in zip(holds.items(), saved):
-            hold.requested = state[4]
+        for (module, hold), (*_, requested, _) in zip(holds.items(), saved):
+            hold.requested = requested
             if hold.mode is not None or hold.watching:
                 hold.install(module)
             else:
@@ -141,8 +141,8 @@ def _mark_lasting(tree: Tree, recorded: Recorded, holds: Holds, lasting: set[nn.
         if module in in_freezable or not (hold.lasting or hold.watching):
             hold.keep_alive = module if hold.watching else None
         elif not (was_lasting and tree.root in lasting):
-            # A tree that was held already may be inside a held `FreezableModule` that we do not
-            # see from here, so its references are left as they are.
+            # A tree that was wholly held before this call keeps the references that it has. It may
+            # be a part of a held `FreezableModule`, and a new cycle would keep `del` from working.
             hold.keep_alive = module
         if hold.watching:
             hold.install(module)

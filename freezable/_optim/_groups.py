@@ -65,7 +65,7 @@ def param_groups(
             if not targets or not options:
                 why = f"it has no {'options' if targets else 'parameters'}. Give it some"
             label = ", ".join(describe(found.selector) for found in matches[:3])
-            raise FreezableError(f"The rule for {label} decides nothing: {why}, or remove it.")
+            raise FreezableError(f"The rule for {label} has no effect: {why}, or remove it.")
         if isinstance(options, Fallback) and options.misplaced:
             open_to_it = {p for p in params.values() if "lr" not in chosen[id(p)]}
             _warn_of_misplaced(paths, options, open_to_it)

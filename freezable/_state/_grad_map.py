@@ -62,9 +62,6 @@ class GradMap:
         self.ref: Callable[[], nn.Module | None] = lambda: None
         self.records: dict[str, Record] = {}
 
-    def __getitem__(self, name: str) -> Record:
-        return self.records[name]
-
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         """Copies and pickles get the state that applies once all blocks have ended."""
         module = self.ref()

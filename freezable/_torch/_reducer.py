@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 #: What the functions here need of a wrapper, and of its reducer.
-WRAPPER_NAMES = (
+_IN_WRAPPER = (
     "_build_debug_param_to_name_mapping",
     "_build_params_for_reducer",
     "_comm_hooks",
@@ -19,7 +19,7 @@ WRAPPER_NAMES = (
     "_use_python_reducer",
     "reducer",
 )
-REDUCER_NAMES = ("_check_reducer_finalized", "_remove_autograd_hooks")
+_IN_REDUCER = ("_check_reducer_finalized", "_remove_autograd_hooks")
 
 
 def obstacle(wrapper: Any) -> str | None:
@@ -27,8 +27,8 @@ def obstacle(wrapper: Any) -> str | None:
     if getattr(wrapper, "_delay_all_reduce_all_params", False):
         return "it delays every all-reduce"
     if not (
-        all(hasattr(wrapper, name) for name in WRAPPER_NAMES)
-        and all(hasattr(wrapper.reducer, name) for name in REDUCER_NAMES)
+        all(hasattr(wrapper, name) for name in _IN_WRAPPER)
+        and all(hasattr(wrapper.reducer, name) for name in _IN_REDUCER)
         and (not wrapper.static_graph or hasattr(wrapper, "_static_graph_delay_allreduce_enqueued"))
         and hasattr(torch.nn.parallel.distributed, "_find_tensors")
         and hasattr(torch.distributed.distributed_c10d, "_get_process_group_store")
@@ -137,7 +137,7 @@ def _forget_buckets(state: Any) -> None:
         state.start_powerSGD_iter = max(state.start_powerSGD_iter, state.iter + 2)
 
 
-def tensors_in(output: object) -> Iterable[Tensor]:
+def outputs_of(output: object) -> Iterable[Tensor]:
     """The tensors that DDP sees in the result of a forward pass."""
     find: Any = torch.nn.parallel.distributed._find_tensors
     return list(find(output))

@@ -50,7 +50,7 @@ def test_a_call_that_parts_them_warns_once(overlapping, split):
 
 def test_verify_names_the_cause_and_the_remedy_works(overlapping):
     freeze(overlapping[0])  # from there, the other parameter is out of sight
-    with pytest.raises(VerificationError, match="share memory with trainable ones: '0.weight'"):
+    with pytest.raises(VerificationError, match="moved: '0.weight'.*memory that they share"):
         verified_step(overlapping)
     weight = overlapping[0].weight
     weight.data, before = weight.data.clone(), weight.clone()

@@ -48,7 +48,7 @@ def test_frozen_parameters_are_included_by_default(model):
 @pytest.mark.parametrize(
     ("rules", "error", "message"),
     [
-        ({"*": {"lr": 1}, "head": {"lr": 2}}, FreezableError, "'head' decides nothing: earlier"),
+        ({"*": {"lr": 1}, "head": {"lr": 2}}, FreezableError, "'head' has no effect: earlier"),
         ({"head": {}}, FreezableError, "it has no options"),
         ({nn.Dropout: {"lr": 1}}, FreezableError, "it has no parameters"),
         ({"Head": {"lr": 1}}, FreezableError, "Did you mean 'head'"),

@@ -67,7 +67,7 @@ def test_an_earlier_rule_may_take_the_head_but_not_the_layers():
     model = tower()
     rules = layer_decay(model, "blocks", lr=16, decay=0.5)
     assert rates(model, [("head", {"lr": 99}), *rules]) == {**RATES, "head": 99}
-    with pytest.raises(FreezableError, match="decides nothing"):
+    with pytest.raises(FreezableError, match="has no effect"):
         param_groups(model, [("*", {"lr": 99}), *rules])
 
 

@@ -145,7 +145,7 @@ def test_a_compiled_block_follows_what_changes_around_it():
         (nn.Conv1d, "matches nothing"),
         ("head, body[3]", "'body' has 3 children"),
         ("body.[0:2]", r"mean 'body\[0:2]'"),
-        ("class:noise", "mean 'class:Noise'"),
+        ("class:noise", "classes in this model are .*'Noise'"),
         ("head.weight[1:]", "picks entries"),
     ],
 )
