@@ -33,7 +33,7 @@ def test_the_hook_runs_after_the_outermost_init():
     model = Outer()
     assert record_of(model.late.weight) is not None
     maps = [vars(part.fc)["_freezable_grad_map"] for part in (model.encoder, model.head)]
-    assert maps[0]["weight"] is maps[1]["weight"]
+    assert maps[0].records["weight"] is maps[1].records["weight"]
 
 
 def test_a_freeze_in_init_is_kept():

@@ -50,10 +50,12 @@ def _plan_step(step: Step) -> None:
 def _concerned(step: Step) -> list[tuple[Tensor, Tensor]]:
     """Each parameter with frozen entries or state by rows, and what the optimizer holds it by."""
     states = step.optimizer.state if steps_like(step.optimizer, *_BY_ROWS) else {}
+    if not (Cells.in_use or any(KEY in state for state in states.values())):
+        return []  # which saves a walk over the parts of a flat vector
     return [
         (param, held)
         for held, _ in held_by(step.optimizer)
-        for param in (parts_of(held) if Cells.in_use else [held])
+        for param in parts_of(held)
         if cells_of(param) or KEY in states.get(param, ())
     ]
 

@@ -177,7 +177,7 @@ def _takes_gradient(param: Tensor) -> bool:
 
 def _warn_of_quantised(selection: Selection, tree: Tree) -> None:
     """Warn if the weights that a call was meant to train are all quantised, with no adapter."""
-    params = selection.among([param for _, _, param in tree.slots])
+    params = selection.among([p for _, _, p in tree.slots if not nn.parameter.is_lazy(p)])
     if any(lasting_flag(param) and param.dim() > 1 for param in params):
         return
     if stuck := [param for param in params if not lasting_flag(param) and is_quantised(param)]:

@@ -51,7 +51,10 @@ def _sums(slab: Tensor) -> Tensor:
     rows, step = words[: len(words) - rest].view(-1, _ROW // 8), _CPU_ROWS if slab.is_cpu else _ROWS
     parts = [rows[start : start + step] for start in range(0, len(rows), step)]
     parts += [words[None, -rest:]] if rest else []
-    return torch.cat([(p >> 29).add_(p).mul_(factors[: p.shape[1]]).sum(1) for p in parts])
+    sums = words.new_empty(len(rows) + bool(rest))  # made first, so that temporaries are reused
+    for part, out in zip(parts, sums.split(list(map(len, parts)))):  # type: ignore[no-untyped-call]
+        torch.sum((part >> 29).add_(part).mul_(factors[: part.shape[1]]), 1, out=out)
+    return sums
 
 
 @cache
