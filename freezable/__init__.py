@@ -21,7 +21,7 @@ from ._entries import entries
 from ._errors import FreezableError, FreezableWarning, VerificationError
 from ._flat import FlatParameter, flatten_params
 from ._freeze import as_frozen, freeze, freeze_stats, train_only, unfreeze, unfreeze_stats
-from ._inspect import Summary, grad_map, num_frozen, num_trainable, summary, verify
+from ._inspect import Cost, Summary, grad_map, measure, num_frozen, num_trainable, summary, verify
 from ._module import FreezableMeta, FreezableModule
 from ._optim import layer_decay, param_groups
 from ._pickles import restore_old_paths
@@ -43,6 +43,7 @@ del restore_old_paths
 __version__ = "0.3.0"
 
 __all__ = [
+    "Cost",
     "FlatParameter",
     "FreezableError",
     "FreezableMeta",
@@ -66,6 +67,7 @@ __all__ = [
     "layer_decay",
     "load_freeze_state",
     "load_weights",
+    "measure",
     "num_frozen",
     "num_trainable",
     "optional",
