@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from .._questions import Question
+from .._torch._autograd import is_fake
 from .._torch._fsdp import is_in_fsdp1, is_sharded, shape_before_fsdp1
 
 T = TypeVar("T", bound=Tensor)
@@ -62,15 +63,17 @@ def is_ordinary(tensor: Any) -> TypeGuard[Tensor]:
     """Whether this is a tensor whose values lie in its own memory, in the usual layout."""
     return (
         isinstance(tensor, Tensor)
-        and not nn.parameter.is_lazy(tensor)
+        and not is_blank(tensor)
         and tensor.layout is torch.strided
-        and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested or is_wrapper(tensor))
+        and not (tensor.is_quantized or tensor.is_nested or is_wrapper(tensor))
     )
 
 
 def is_blank(tensor: object) -> bool:
-    """Whether this is a tensor that has no values yet, being lazy or on the meta device."""
-    return isinstance(tensor, Tensor) and (nn.parameter.is_lazy(tensor) or tensor.is_meta)
+    """Whether this is a tensor that has no values, being lazy, fake or on the meta device."""
+    return isinstance(tensor, Tensor) and (
+        nn.parameter.is_lazy(tensor) or tensor.is_meta or is_fake(tensor)
+    )
 
 
 def tensors_in(value: object) -> list[Tensor]:

@@ -99,6 +99,11 @@ def graph_is_plain() -> bool:
     return True
 
 
+def is_fake(tensor: Tensor) -> bool:
+    """Whether it was made under `FakeTensorMode`, and has a shape and a device but no data."""
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
 def has_storage(tensor: Tensor) -> bool:
     """False for sparse tensors, and for the batches that `vmap` passes off as one tensor."""
     return torch._C._has_storage(tensor)
