@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from .._errors import FreezableError, check_type
 from .._hooks import Handle, add_gradient_hook
 from .._model._tensors import is_wrapper, tensors_in, unwrapped, wrapped_by
 from .._model._tree import check_module
+from .._questions import Question
 from .._torch._autograd import has_storage, in_backward, next_node_number, node_number
 from .._torch._fsdp import is_sharded
 from .._torch._operators import (
@@ -25,7 +25,6 @@ from .._torch._operators import (
 )
 
 
-@dataclass(repr=False)
 class Cost:
     """The bytes and the floating-point operations of a step. It prints as a table.
 
@@ -47,14 +46,9 @@ class Cost:
         backward_flops: The operations in backward passes, with what checkpointing recomputes.
     """
 
-    weights: int = 0
-    gradients: int = 0
-    optimizer: int = 0
-    activations: int = 0
-    peak: int = 0
-    forward_flops: int = 0
-    backward_flops: int = 0
-    _frozen_flops: int = 0
+    def __init__(self) -> None:
+        self.weights = self.gradients = self.optimizer = self.activations = self.peak = 0
+        self.forward_flops = self.backward_flops = self._frozen_flops = 0
 
     def __repr__(self) -> str:
         sizes = ("weights", "gradients", "optimizer", "activations", "peak")
@@ -201,7 +195,8 @@ class _Meter(TorchDispatchMode):
     def count_lasting(self) -> int:
         """Follow the weights, the gradients and the optimizer's state, and return their size."""
         params = list(self.module.parameters())
-        weights = _storages([*params, *self.module.buffers()])
+        scales = [scale for param in params for scale in scales_of(param)]
+        weights = _storages([*params, *scales, *self.module.buffers()])
         state = _storages(tensors_in(list(self.optimizer.state.values())) if self.optimizer else ())
         lasting = weights | state | _storages(p.grad for p in params if p.grad is not None)
         self._follow(lasting)
@@ -220,6 +215,12 @@ class _Meter(TorchDispatchMode):
         size, _ = self.storages.pop(key)
         self._total -= size
         self._weights.discard(key)
+
+
+@Question
+def scales_of(param: Tensor) -> list[Tensor]:
+    """The tensors that a quantised parameter keeps beside its codes, where no module lists them."""
+    return []
 
 
 def _parts(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
