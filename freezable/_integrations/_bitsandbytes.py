@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._model._tensors import is_quantised, whole_size
+from .._inspect._measure import scales_of
+from .._model._tensors import is_quantised, tensors_in, whole_size
 from .._model._tree import own_parameters
 from .._modes._table import KEEPS_MODE, add_rows
 from .._weights._plan import Plan, plan_other_keys
@@ -31,6 +32,13 @@ def _holds_codes(tensor: object) -> bool | None:
 def _unpacked_size(param: Tensor) -> int | None:
     packed = getattr(param, "quant_state", None)  # two codes to a byte
     return math.prod(packed.shape) if packed else None
+
+
+@scales_of.answer
+def _scales(param: Tensor) -> list[Tensor]:
+    state = getattr(param, "quant_state", None)
+    parts = (state, getattr(state, "state2", None))  # the scales may be quantised in turn
+    return tensors_in([getattr(param, "SCB", None), *(getattr(p, "absmax", None) for p in parts)])
 
 
 @plan_other_keys.answer
