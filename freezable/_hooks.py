@@ -161,7 +161,9 @@ def add_gradient_hook(
         key = key_of(key)
     hooks = gradient_hooks(param) or OrderedDict()
     hooks[key] = hook
-    hooks.move_to_end(key, last=not first)
+    # Autograd goes by the order of insertion, and does not see what `move_to_end` does.
+    for later in [other for other in hooks if other != key] if first else [key]:
+        hooks[later] = hooks.pop(later)
     set_gradient_hooks(param, hooks)  # every time, because `swap_tensors` disconnects the dict
 
 

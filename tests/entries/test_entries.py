@@ -369,6 +369,13 @@ def test_undoing_leaves_nothing_behind():
     assert b"freezable." not in pickle.dumps(model)
 
 
+def test_an_earlier_hook_of_the_users_sees_the_masked_gradient():
+    model, seen = nn.Linear(2, 2), []
+    model.weight.register_post_accumulate_grad_hook(lambda param: seen.append(param.grad.tolist()))
+    freeze(model, "weight[0]")(torch.ones(2)).sum().backward()
+    assert seen == [[[0, 0], [1, 1]]]
+
+
 def test_a_dropped_model_is_freed():
     with no_collector():
         model = freeze(nn.Linear(4, 4), "weight[:3]")
