@@ -49,6 +49,7 @@ class Cells:
         #: What stays still while the flag is on.
         self.frozen = Region.union(self.shape, still)
         self._shards: dict[object, Region] = {}
+        self._last_rows: tuple[Region, Region] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         plain = [(cell.region.to_data(), [f[:2] for f in cell.freezes]) for cell in self.cells]
@@ -66,6 +67,17 @@ class Cells:
         data = repr(self.frozen.to_data()).encode()
         number = int.from_bytes(hashlib.sha256(data).digest()[:3], "big")
         return max(number, 1) if self.frozen else 0
+
+    @functools.cached_property
+    def trainable_rows(self) -> Region:
+        """The rows in which some entry trains."""
+        return (~self.frozen).rows()
+
+    def frozen_in(self, rows: Region) -> Region:
+        """Each step asks this, and a new mask would have to be computed and sent to the device."""
+        if self._last_rows is None or self._last_rows[0] != rows:
+            self._last_rows = rows, self.frozen & rows if ~rows else self.frozen
+        return self._last_rows[1]
 
     def shared_freezes(self) -> tuple[Freeze, ...]:
         """What the core sees: as many freezes as every entry has."""

@@ -90,6 +90,8 @@ class Region:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Region) or self.shape != other.shape:
             return False
+        if self._mask is None and other._mask is None:
+            return self.edges == other.edges
         return not self._combine(other, operator.ne)
 
     def __bool__(self) -> bool:
@@ -151,8 +153,12 @@ class Region:
             return [torch.where(self.mask(tensor.device), tensor, 0)]
         return [tensor[rows] for rows in self.slices]
 
+    def copy(self, tensor: Tensor) -> list[Tensor]:
+        """Copies of these entries. Under a mask, it is quickest to copy the others too."""
+        return [part.clone() for part in ([tensor] if self.slices is None else self.read(tensor))]
+
     def write(self, tensor: Tensor, values: list[Tensor]) -> None:
-        """Put back what `read` gave."""
+        """Put back what `read` or `copy` gave."""
         if self.slices is None:
             torch.where(self.mask(tensor.device), values[0], tensor, out=tensor)
         for rows, value in zip(self.slices or (), values):

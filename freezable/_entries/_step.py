@@ -80,24 +80,24 @@ def _prepare(step: Step, gradients_are_final: bool) -> None:
 
 def _keep_still(step: Step, region: Region, param: Tensor) -> None:
     """`region` is one of this rank's part of the parameter."""
-    saved = [values.clone() for values in region.read(local_part(param))]
+    saved = region.copy(local_part(param))
     # The step may give the parameter new memory, by assigning its `data`.
     step.when_done.append(lambda: region.write(local_part(param), saved))
 
 
 def _step_by_rows(step: Step, param: Tensor) -> None:
-    frozen = Region(param.shape)
-    if cells := cells_of(param):
-        cells.check_shape(param)
-        frozen = cells.frozen
     assert param.grad is not None
-    wanted = Region.everything(param.shape) if param.grad.is_sparse else (~frozen).rows()
+    cells, wanted = cells_of(param), Region.everything(param.shape)
+    if cells:
+        cells.check_shape(param)
+        wanted = wanted if param.grad.is_sparse else cells.trainable_rows
     rows = cover(step.optimizer.state[param], param, wanted)
-    if exposed := frozen & rows:
+    frozen = cells.frozen_in(rows) if cells else Region(param.shape)
+    if frozen:
         mask_gradient(param)
     if ~rows:
         _step_only(step, param, rows)
-    _keep_still(step, exposed, param)
+    _keep_still(step, frozen, param)
 
 
 def _step_only(step: Step, param: Tensor, rows: Region) -> None:

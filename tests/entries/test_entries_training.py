@@ -349,6 +349,21 @@ def test_hooks_see_frozen_entries_in_place(make):
     assert_equal(run.step() and seen[-1], run.start[:, 0])
 
 
+@pytest.mark.parametrize("frozen_rows", [[], [0, 3]])
+@pytest.mark.parametrize("make", [optim.AdamW, optim.SGD, optim.RMSprop])
+def test_later_steps_work_out_no_mask(make, frozen_rows):
+    layer, mask = nn.Linear(6, 6, bias=False), torch.eye(6, dtype=torch.bool)
+    mask[frozen_rows] = True
+    optimizer = make(freeze(layer, entries("weight", mask)).parameters())
+    layer(torch.ones(6)).sum().backward()
+    optimizer.step()
+    with torch.autograd.profiler.profile() as profile:
+        optimizer.step()
+    operators = {event.name for event in profile.function_events}
+    assert "aten::where" in operators
+    assert not operators & {"aten::gt", "aten::bitwise_and", "aten::equal", "aten::cumsum"}
+
+
 def test_a_step_that_raised_is_forgotten():
     run = Run(optim.Adafactor, TRAINING["last rows"])
     with pytest.raises(ZeroDivisionError):
