@@ -174,11 +174,15 @@ def _span(tensor: Tensor) -> _Span | None:
         data = max(parts.values(), key=Tensor.numel)
     if nn.parameter.is_lazy(data) or data.is_nested or not (data.numel() and _has_memory(data)):
         return None
-    start, length = data.data_ptr(), data.nbytes
-    if not data.is_contiguous():
-        last = sum((n - 1) * stride for n, stride in zip(data.shape, data.stride()))
-        length = (last + 1) * data.itemsize
-    return _Span(tensor, data, str(data.device), start, start + length)
+    start = data.data_ptr()
+    return _Span(tensor, data, str(data.device), start, start + extent(data))
+
+
+def extent(tensor: Tensor) -> int:
+    """The bytes from the first element to the last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    return (1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride()))) * tensor.itemsize
 
 
 def _runs(spans: list[_Span]) -> Iterator[list[_Span]]:
