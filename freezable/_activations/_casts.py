@@ -13,9 +13,10 @@ from torch import Tensor, nn
 
 from .._errors import FreezableError
 from .._hooks import Handle, add_global_hook, is_ours
+from .._model._checksum import checksums
 from .._model._tensors import HALF
 from .._model._tree import own_parameters
-from .._torch._autograd import in_backward, is_traced, version
+from .._torch._autograd import in_backward, version
 from .._torch._modules import post_hooks, pre_hooks
 from ._stand_ins import Restore
 
@@ -53,7 +54,7 @@ class FrozenWeights:
                 is_source = saved.is_cpu and _is_copy(saved, weight)
             if is_source and _has_memory(weight):
                 weights.append(weights.pop(i))  # the next copy is most likely of the next weight
-                return _Cast(saved, weight, weights)
+                return _Cast(saved, weight)
         return None
 
     @cached_property
@@ -67,12 +68,12 @@ class FrozenWeights:
 
 
 class _Cast:
-    """Stands in for a copy of `weight`. `rivals` are all the weights that have its size."""
+    """Stands in for a copy of `weight`, and makes it again when the backward pass needs it."""
 
-    def __init__(self, saved: Tensor, weight: Tensor, rivals: list[Tensor]) -> None:
-        self.weight, self.version, self.rivals = weight.detach(), version(weight), rivals
+    def __init__(self, saved: Tensor, weight: Tensor) -> None:
+        self.weight, self.version = weight.detach(), version(weight)
         self.dtype, self.layout = saved.dtype, (saved.shape, saved.stride(), saved.storage_offset())
-        #: Unlike the version, this shows a write through `.data`. Only a CPU reads it at no cost.
+        #: Unlike the version, this shows a write through `.data`. On a GPU, the host would wait.
         self.checksum = _checksum(saved) if saved.is_cpu else None
         self.kept: Tensor | None = None
         _watch_steps()
@@ -91,16 +92,13 @@ class _Cast:
         return copy.as_strided(*self.layout)
 
     def copy(self) -> Tensor | None:
-        """The copy as the forward pass had it, or None if no weight has those values any more."""
-        if self.checksum is None or is_traced():
-            is_same = version(self.weight) == self.version and _has_memory(self.weight)
-            return self.weight.to(self.dtype) if is_same else None
-        # If two weights were equal, the comparison may have found the one that was not used.
-        for weight in filter(_has_memory, [self.weight, *self.rivals]):
-            copy = weight.detach().to("cpu", self.dtype)
-            if _checksum(copy) == self.checksum:
-                return copy
-        return None
+        """The copy as the forward pass had it, or None if the weight has changed since."""
+        if not _has_memory(self.weight):
+            return None
+        copy = self.weight.to(self.dtype)
+        if self.checksum is None:
+            return copy if version(self.weight) == self.version else None
+        return copy if _checksum(copy) == self.checksum else None
 
 
 #: The stand-ins that hold no copy. Each goes when its backward pass has run.
@@ -144,8 +142,6 @@ def _memory(half: Tensor) -> Tensor:
     return half.as_strided([size], [1], 0).view(torch.int16)
 
 
-def _checksum(half: Tensor) -> int:
-    """The sum of its memory as 64-bit words, which is as quick as reading it."""
-    memory = _memory(half)
-    whole = len(memory) // 4 * 4
-    return int(memory[:whole].view(torch.int64).sum()) + sum(memory[whole:].tolist())
+def _checksum(half: Tensor) -> object:
+    """Of its whole storage, so that a transposed view has the same one."""
+    return checksums([("", _memory(half))])

@@ -14,14 +14,14 @@ from .._model._tensors import is_ordinary
 from .._torch._autograd import replace_saved, saved_setting, saved_tensor
 from . import _stand_ins as stand_ins
 from ._casts import FrozenWeights
-from ._stand_ins import Blank, Restore, Waiting
+from ._stand_ins import Restore, ShapeOnly, ShrinkLater
 
 #: Returns what stands in for a node's saved tensor, or None to leave it.
 Rule: TypeAlias = Callable[[Node, Tensor, FrozenWeights], Restore | None]
 
 
 def shape(node: Node, saved: Tensor, weights: FrozenWeights) -> Restore:
-    return Blank(node, saved)
+    return ShapeOnly(node, saved)
 
 
 def cast(node: Node, saved: Tensor, weights: FrozenWeights) -> Restore | None:
@@ -38,7 +38,7 @@ def if_eval(rule: Rule) -> Rule:
 
 
 def bits(shrink: Callable[[Tensor], Restore | None]) -> Rule:
-    return lambda node, saved, _: Waiting(saved, shrink) if _is_dense(saved) else None
+    return lambda node, saved, _: ShrinkLater(saved, shrink) if _is_dense(saved) else None
 
 
 def slope(function: Callable[..., Tensor], *names: str) -> Rule:
@@ -58,7 +58,7 @@ def indices(dimensions: int) -> Rule:
         if (source := saved_tensor(node, "self")) is None:
             return None
         limit = math.prod(source.shape[-dimensions:])
-        return Waiting(saved, partial(stand_ins.indices, limit=limit))
+        return ShrinkLater(saved, partial(stand_ins.indices, limit=limit))
 
     return rule
 

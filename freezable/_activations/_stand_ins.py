@@ -1,4 +1,4 @@
-"""Small things from which a backward pass gets a tensor that serves as the one it saved.
+"""Small stand-ins for saved tensors, from which the backward pass computes the same gradients.
 
 Each has the strides of the original, since they decide which kernel runs.
 """
@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from .._model._tensors import pack_bits
-from .._torch._autograd import has_other_users, has_storage, is_traced, version
+from .._model._tensors import extent, pack_bits
+from .._torch._autograd import has_other_users, has_storage, version
 
 Restore: TypeAlias = Callable[[], Tensor]
 #: A hashable elementwise function, as `(function, *settings)`.
@@ -100,47 +100,43 @@ def _unpacked(no: float, yes: float, dtype: torch.dtype, device: torch.device) -
 
 
 class _Scratch:
-    """Memory that the blanks on one device share in a backward pass with `create_graph=True`.
+    """Memory that all `ShapeOnly` stand-ins on a device share under `create_graph=True`.
 
-    Such a pass saves each blank again, and would hold more than torch does if each had its own.
+    Such a pass saves each of them again, and would hold more than torch does if each had its own.
     """
 
     size = 0
     memory: Tensor | None = None
 
 
-#: From this many bytes on, a blank is worth the hook that lets it borrow the gradient's memory.
-LARGE = 2**20
+#: From this many bytes on, a `ShapeOnly` views the memory of the gradient, which takes a hook.
+_LARGE = 2**20
 
 _SCRATCH: weakref.WeakValueDictionary[torch.device, _Scratch] = weakref.WeakValueDictionary()
 #: Has the `gradient` that has just arrived at the node which this thread is about to run.
 _ARRIVED = threading.local()
 
 
-class Blank:
+class ShapeOnly:
     """Stands in for a tensor of which only the shape counts.
 
-    Kernels want real memory with the original's strides, though no value in it affects a result.
-    So where possible, a blank is a view of memory that is allocated anyway.
+    A kernel needs real memory with the original's strides, though no value in it affects a result.
+    So where possible, it gets a view of memory that is allocated anyway.
     """
 
     __slots__ = ("device", "dtype", "scratch", "shape", "size", "strides")
 
     def __init__(self, node: Node, tensor: Tensor) -> None:
         self.shape, self.strides = tensor.shape, tensor.stride()
-        self.dtype, self.device, self.size = tensor.dtype, tensor.device, _extent(tensor)
+        self.dtype, self.device, self.size = tensor.dtype, tensor.device, extent(tensor)
         self.scratch = _SCRATCH.get(self.device) or _SCRATCH.setdefault(self.device, _Scratch())
         self.scratch.size = max(self.scratch.size, self.size)
-        if self.size >= LARGE:
-            node.register_prehook(_note_gradient)
+        if self.size >= _LARGE:
+            node.register_prehook(_remember_gradient)
 
     def __call__(self) -> Tensor:
-        if is_traced():  # a tracer cannot record a storage
-            words = self.size // self.dtype.itemsize
-            memory = torch.empty(words, dtype=self.dtype, device=self.device)
-            return memory.as_strided(self.shape, self.strides)
-        blank = torch.empty(0, dtype=self.dtype, device=self.device)
-        return blank.set_(self._memory().untyped_storage(), 0, self.shape, self.strides)
+        empty = torch.empty(0, dtype=self.dtype, device=self.device)
+        return empty.set_(self._memory().untyped_storage(), 0, self.shape, self.strides)
 
     def _memory(self) -> Tensor:
         scratch, gradient = self.scratch, vars(_ARRIVED).pop("gradient", None)
@@ -155,22 +151,15 @@ class Blank:
         return torch.empty(self.size, dtype=torch.uint8, device=self.device)
 
 
-def _note_gradient(gradients: tuple[Tensor | None, ...]) -> None:
+def _remember_gradient(gradients: tuple[Tensor | None, ...]) -> None:
     _ARRIVED.gradient = gradients[0]
 
 
-def _extent(tensor: Tensor) -> int:
-    """The bytes from the first element to the last."""
-    if tensor.is_contiguous():
-        return tensor.nbytes
-    return (1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride()))) * tensor.itemsize
+#: How many storages may wait to be shrunk. Beyond that, the oldest is left as it is.
+_MOST_WAITING = 16
 
 
-#: How many storages are watched. Those that stay in use for longer are left whole.
-PATIENCE = 16
-
-
-class Waiting:
+class ShrinkLater:
     """Stands in for a saved tensor: first with the tensor, later with what `shrink` makes of it.
 
     It shrinks once nothing else holds it. Otherwise a ReLU's output that a trainable layer or the
@@ -182,7 +171,7 @@ class Waiting:
         self.version, self.stream, self.shrink = version(tensor), _stream(tensor), shrink
         queue = _THREAD.queue
         queue.setdefault(tensor.untyped_storage().data_ptr(), []).append(weakref.ref(self))
-        if len(queue) > PATIENCE:
+        if len(queue) > _MOST_WAITING:
             del queue[next(iter(queue))]
 
     def __call__(self) -> Tensor:
@@ -201,13 +190,14 @@ class Waiting:
 class _Thread(threading.local):
     def __init__(self) -> None:
         #: By the address of their memory, oldest first. Weak, so as to keep no graph's tensors.
-        self.queue: dict[int, list[weakref.ref[Waiting]]] = {}
+        self.queue: dict[int, list[weakref.ref[ShrinkLater]]] = {}
 
 
 _THREAD = _Thread()
 
 
 def shrink_unshared() -> None:
+    """Shrink the saved tensors whose memory nothing else uses any more."""
     queue = _THREAD.queue
     for address, refs in list(queue.items()):
         group = [(one, one.kept) for ref in refs if (one := ref()) and isinstance(one.kept, Tensor)]

@@ -64,10 +64,10 @@ def trim_activations(
             "nn.Sequential."
         )
     # All modules share these hooks, so that like layers can share compiled code.
-    walk, handle = Walk(), Handle()
+    forward, handle = ForwardPass(), Handle()
     on_rollback(handle.remove)
-    before = {flag: partial(_before, walk, flag) for flag in (False, True)}
-    after = partial(_after, walk)
+    before = {flag: partial(_before, forward, flag) for flag in (False, True)}
+    after = partial(_after, forward)
     for part, is_selected in selected.items():
         add_hooks(part, handle, before[is_selected], after)
     return handle
@@ -79,16 +79,16 @@ class OpenCall(NamedTuple):
     weights: FrozenWeights | None
 
 
-class Walk(threading.local):
+class ForwardPass(threading.local):
     """What a thread knows of the forward pass that it is in.
 
-    Nodes are numbered as they are made, so each stretch of numbers between two hooks belongs to
+    Nodes are numbered as they are made, so each range of numbers between two hooks belongs to
     the innermost module that was running. Nodes from before the outermost call are never entered.
     """
 
     def __init__(self) -> None:
         self.calls: list[OpenCall] = []
-        #: The first number of each stretch, and the weights of its module if it is to be trimmed.
+        #: The first number of each range, and the weights of its module if it is to be trimmed.
         self.starts: list[int] = []
         self.owners: list[FrozenWeights | None] = []
         self.seen: set[int] = set()
@@ -97,7 +97,7 @@ class Walk(threading.local):
         self._end(module)  # Ctrl-C skips the hook that would have ended its last call
         self.calls.append(OpenCall(module, FrozenWeights(module) if selected else None))
         is_plain = graph_is_plain()
-        self._start_stretch(is_plain)
+        self._start_range(is_plain)
         if is_plain:
             shrink_unshared()
 
@@ -107,7 +107,7 @@ class Walk(threading.local):
             self._trim_behind(output)
         self._end(module)
         if self.calls:
-            self._start_stretch(is_plain)
+            self._start_range(is_plain)
         elif is_plain:
             shrink_unshared()
 
@@ -119,7 +119,7 @@ class Walk(threading.local):
         if not self.calls:
             self.starts, self.owners, self.seen = [], [], set()
 
-    def _start_stretch(self, is_plain: bool) -> None:
+    def _start_range(self, is_plain: bool) -> None:
         """Nodes next to a call under saved-tensor hooks are skipped, so as not to run those."""
         if self.owners and not is_plain:
             self.owners[-1] = None
@@ -127,6 +127,7 @@ class Walk(threading.local):
         self.owners.append(self.calls[-1].weights if is_plain else None)
 
     def _trim_behind(self, output: object) -> None:
+        """Trim the new nodes that lead to this output, in the order in which they were made."""
         first, seen = self.starts[0], self.seen
         found: dict[int, Node] = {}
         stack = [tensor.grad_fn for tensor in tensors_in(output)]
@@ -141,11 +142,11 @@ class Walk(threading.local):
                 trim(found[number], weights)
 
 
-def _before(walk: Walk, selected: bool, module: nn.Module, args: object) -> None:
+def _before(forward: ForwardPass, selected: bool, module: nn.Module, args: object) -> None:
     if not torch.compiler.is_compiling() and torch.is_grad_enabled():
-        walk.enter(module, selected)
+        forward.enter(module, selected)
 
 
-def _after(walk: Walk, module: nn.Module, args: object, output: object) -> None:
-    if not torch.compiler.is_compiling() and walk.calls:
-        walk.leave(module, output)
+def _after(forward: ForwardPass, module: nn.Module, args: object, output: object) -> None:
+    if not torch.compiler.is_compiling() and forward.calls:
+        forward.leave(module, output)

@@ -315,7 +315,7 @@ def test_a_branch_that_joins_after_other_modules_have_run(image):
     assert saving(model, lambda: model(image)) > 25
 
 
-def test_a_recorded_backward_pass_adds_only_the_bits_and_one_blank(image):
+def test_a_recorded_backward_pass_adds_only_the_bits_and_one_buffer(image):
     layers = [layer for _ in range(8) for layer in (nn.Conv2d(3, 3, 3, padding=1), nn.ReLU())]
     model = freeze(nn.Sequential(*layers, nn.Conv2d(3, 1, 1)))
 
@@ -327,7 +327,7 @@ def test_a_recorded_backward_pass_adds_only_the_bits_and_one_blank(image):
         assert held(gradient) <= plain + image.nbytes * (1 + 8 / 32)
 
 
-def test_a_blank_takes_no_memory_where_the_gradient_is_large_enough():
+def test_a_dropped_input_takes_no_memory_where_the_gradient_is_large_enough():
     model, image = freeze(nn.BatchNorm2d(4)), torch.randn(1, 4, 256, 256, requires_grad=True)
 
     def allocated():
@@ -342,7 +342,7 @@ def test_a_blank_takes_no_memory_where_the_gradient_is_large_enough():
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_large_blanks_under_gradients_of_every_kind(layout):
+def test_large_dropped_inputs_under_gradients_of_every_kind(layout):
     model = freeze(nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReflectionPad2d(1)))
     x = awkward(1, 4, 256, 257).to(memory_format=layout).requires_grad_()
     assert_unchanged(model, x)

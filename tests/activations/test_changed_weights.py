@@ -8,7 +8,6 @@ import torch
 from support.activations import assert_same_bits, bfloat16, net, saving
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.nn import functional as F
 
 from freezable import FreezableError, as_frozen, flatten_params, freeze, trim_activations
 
@@ -50,32 +49,12 @@ def test_an_optimizer_steps_before_the_backward_pass(build, gradients_first):
     assert_like_torch(linear_layers(), gradients)
 
 
-class Twins(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.a = nn.Linear(7, 7)
-        self.b = copy.deepcopy(self.a)
-
-    def forward(self, x):
-        return F.linear(x, self.b.weight)
-
-
 CHANGES = [
     lambda weight: weight.data.mul_(2),
     lambda weight: weight.mul_(2),
     lambda weight: weight.data[-1, -1].add_(1),
+    lambda weight: weight.data.copy_(weight.data.flatten().roll(4).view_as(weight)),
 ]
-
-
-@pytest.mark.parametrize("change", CHANGES)
-def test_an_equal_weight_that_was_not_used_may_change(change):
-    def gradients(model, x):
-        with bfloat16():
-            loss = model(x).sum()
-        change(model.a.weight)
-        return torch.autograd.grad(loss, x)
-
-    assert_like_torch(freeze(Twins()), gradients)
 
 
 @pytest.mark.parametrize("change", CHANGES)
@@ -118,9 +97,7 @@ def test_the_forward_pass_of_plain_layers_compares_no_values():
 
 
 @pytest.mark.parametrize("context", [contextlib.nullcontext, bfloat16])
-@pytest.mark.parametrize(
-    "options", [{}, {"pre_dispatch": True}, {"tracing_mode": "fake"}, "backward only"], ids=str
-)
+@pytest.mark.parametrize("options", [{}, {"pre_dispatch": True}, {"tracing_mode": "fake"}], ids=str)
 def test_make_fx(options, context):
     model, x = net(), torch.randn(1, 3, 8, 8, requires_grad=True)
 
@@ -134,11 +111,7 @@ def test_make_fx(options, context):
 
     plain, state = torch.autograd.grad(forward(x), x), dict(model.state_dict(keep_vars=True))
     with trim_activations(model):
-        if options == "backward only":
-            loss, one = forward(x), torch.ones((), dtype=forward(x).dtype)
-            traced = make_fx(lambda one: torch.autograd.grad(loss, x, one))(one)(one)
-        else:
-            traced = make_fx(gradient, **options)(x, state)(x, state)
+        traced = make_fx(gradient, **options)(x, state)(x, state)
     assert_same_bits(traced, plain)
 
 

@@ -57,7 +57,7 @@ def step(model, x, order=1, context=contextlib.nullcontext):
 
 def assert_unchanged(model, x, **options):
     twin = copy.deepcopy(model)
-    # In this mode new memory is full of NaN, which would show if a blank's values counted.
+    # In this mode new memory is full of NaN, which would show if a stand-in's values counted.
     torch.set_deterministic_debug_mode("warn")
     try:
         with trim_activations(model):
