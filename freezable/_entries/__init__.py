@@ -1,6 +1,11 @@
-"""Freezing some entries of a tensor. The core knows this package as `Entries` and `Cutter`."""
+"""Freezing some entries of a tensor.
 
-from . import _pieces, _step  # noqa: F401, as they add their cutter and planner
+An index (`_index`) picks a `Region`. A parameter's `Cells` record which regions have which freezes,
+and `_pieces` edits them. Hooks (`_watch`) zero the gradient of frozen entries, and `_step` keeps
+them still through an optimizer's step, with state for only the rows that train (`_row_state`).
+"""
+
+from . import _pieces, _step  # noqa: F401, as importing them registers their functions
 from ._cells import Cells, cells_from_data, cells_of, cells_to_data, frozen_entries, set_cells
 from ._index import entries
 from ._watch import record_replacements

@@ -15,8 +15,8 @@ from .._torch._autograd import has_other_users
 from .._torch._fsdp import is_sharded
 from ._region import Region
 
-#: This lies at the bottom of the stack of entries that were switched off by hand. The parameter's
-#: flag cannot say so, because it may be on for other entries. Stored pickles have its first field.
+#: The first freeze of entries whose `requires_grad` the user had switched off. The parameter's flag
+#: cannot record that, because it may be on for other entries. Stored pickles have the string.
 BY_HAND = Freeze("hand", False, False)
 
 
@@ -24,14 +24,15 @@ class Cell(NamedTuple):
     """Entries that have the same stack of freezes."""
 
     region: Region
-    #: Their flags mean nothing: the parameter's record knows the one that it returns to.
+    #: The `flag` of each is unused. The parameter's record has the one that `unfreeze` restores.
     freezes: tuple[Freeze, ...]
 
 
 class Cells:
     """The cells that make up a parameter. It never changes, so records may share it.
 
-    There are two or more, unless an index has frozen all entries. Then the shape still matters.
+    There are two or more, unless an index has frozen all entries. That one cell is kept so that a
+    later resize is refused.
 
     While the parameter's flag is on, the cells with the fewest freezes train. Those have none,
     unless the flag was switched on by hand.
@@ -80,7 +81,7 @@ class Cells:
         return self._last_rows[1]
 
     def shared_freezes(self) -> tuple[Freeze, ...]:
-        """What the core sees: as many freezes as every entry has."""
+        """The freezes of the parameter as a whole, which are as many as every entry has."""
         holds_eval = all(any(freeze.eval for freeze in cell.freezes) for cell in self.cells)
         return tuple(freeze._replace(eval=holds_eval) for freeze in self.cells[0].freezes)
 
@@ -129,12 +130,13 @@ def frozen_entries(param: Tensor) -> int:
     return cells.frozen.size
 
 
-def without_hand(freezes: tuple[Freeze, ...]) -> tuple[Freeze, ...]:
+def real_freezes(freezes: tuple[Freeze, ...]) -> tuple[Freeze, ...]:
+    """Those that a call of this package has made."""
     return tuple(freeze for freeze in freezes if freeze != BY_HAND)
 
 
 def set_cells(param: Tensor, record: Record, cells: Cells | None) -> None:
-    """Do this inside an `Edit`, and set the flags too. The edit's listeners add the hooks."""
+    """Call this inside an `Edit`, and set the flags too. The edit's listeners add the hooks."""
     if cells:
         record.freezes = cells.shared_freezes()
         old = cells_of(param)
@@ -175,7 +177,7 @@ def cells_to_data(cells: Cells, names: Mapping[object, str]) -> dict[str, Any]:
         "parts": [
             {
                 **region.to_data(),
-                "freezes": [{"by": names.get(f.by), "eval": f.eval} for f in without_hand(freezes)],
+                "freezes": [{"by": names.get(f.by), "eval": f.eval} for f in real_freezes(freezes)],
                 **({"off_by_hand": True} if BY_HAND in freezes else {}),
             }
             for region, freezes in cells.cells

@@ -1,8 +1,8 @@
-"""Letting the verbs edit entries, by showing them a parameter as several.
+"""Freezing and releasing entries, by treating one parameter as several.
 
 For one call, a parameter is cut so that all entries of a piece have the same freezes, and each
 selector picks a piece whole or not at all. A piece is an empty parameter with a record of its own,
-so every rule for parameters holds for entries. Afterwards, like pieces are joined again.
+so every rule for parameters holds for entries. Afterwards, equal pieces are joined again.
 """
 
 import functools
@@ -17,7 +17,7 @@ from .._model._tree import future_ties
 from .._optim import watch_steps
 from .._select import Match, Selection
 from .._state._record import Freeze, Record
-from ._cells import BY_HAND, Cell, Cells, cells_of, set_cells, without_hand
+from ._cells import BY_HAND, Cell, Cells, cells_of, real_freezes, set_cells
 from ._index import region_of
 from ._region import Region, overlay
 
@@ -71,7 +71,7 @@ def _cut(param: Tensor, record: Record, picks: list[tuple[Match, Region]]) -> li
         freezes = cells[own].freezes
         with torch.inference_mode(False):
             empty = nn.Parameter(torch.empty(0, dtype=param.dtype, device="cpu"), False)
-        pieces.append(piece := _Piece(region, empty, Record(without_hand(freezes))))
+        pieces.append(piece := _Piece(region, empty, Record(real_freezes(freezes))))
         piece.record.set_unfrozen_flag(
             empty, record.unfrozen_flag(param) and BY_HAND not in freezes
         )
@@ -109,7 +109,7 @@ def _join(param: Tensor, record: Record, pieces: list[_Piece], was_picked: bool)
 
 
 def _is_frozen_by_index(whole: Cell, before: Cells | None, was_picked: bool) -> bool:
-    """Whether an index has frozen all of a parameter, which says nothing of rows added later."""
+    """Whether an index has frozen all of a parameter. It would not cover rows added later."""
     if not whole.freezes or was_picked:
         return bool(whole.freezes)
     return before is not None and [cell.freezes[:1] for cell in before.cells] == [whole.freezes[:1]]

@@ -97,10 +97,15 @@ class Region:
     def __bool__(self) -> bool:
         return bool(self.edges) or self._mask is not None
 
+    @property
+    def height(self) -> int:
+        """How many rows the ranges have."""
+        return sum(self.edges[1::2]) - sum(self.edges[::2])
+
     @cached_property
     def size(self) -> int:
         if self._mask is None:
-            return (sum(self.edges[1::2]) - sum(self.edges[::2])) * math.prod(self.shape[1:])
+            return self.height * math.prod(self.shape[1:])
         return int(self._mask.count_nonzero()) * math.prod(self.shape) // self._mask.numel()
 
     def rows(self) -> "Region":
@@ -203,7 +208,7 @@ def overlay(shape: Sequence[int], regions: Sequence[Region]) -> list[Overlap]:
     seen = Region(shape)
     for i, region in enumerate(regions):
         if region and not region.edges:
-            if masked and region & seen:  # most masks are apart, and then this is not needed
+            if masked and region & seen:  # most masks do not overlap, and skip this
                 inside, outside = _split(masked, region, i)
                 masked = inside + outside
             inside, unmasked = _split(unmasked, region, i)

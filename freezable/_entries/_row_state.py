@@ -32,7 +32,7 @@ _PER_ENTRY = ("momentum_buffer", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
 class _StateByRows(State):
-    """A copy or a pickle of an optimizer has no hooks, so this saves itself for it."""
+    """A copy or a pickle of an optimizer has no hooks, so this dict converts itself."""
 
     def __init__(self, state: State, param: Tensor) -> None:
         super().__init__(state)
@@ -54,13 +54,13 @@ def prepare_saving(optimizer: Optimizer, param: Tensor) -> State:
     return state
 
 
-def cover(state: State, param: Tensor, wanted: Region) -> Region:
+def extend_state(state: State, param: Tensor, wanted: Region) -> Region:
     """Give the state these rows too, starting from zeros. Returns all the rows that it is for."""
     everything, tensors = Region.everything(param.shape), _tensors(state)
     if not tensors or KEY not in state:
         return everything if tensors else wanted
     check_version("This optimizer state was saved", state[KEY]["version"], _VERSION)
-    rows = _noted_rows(state, param)
+    rows = _stored_rows(state, param)
     if rows and all(tensor.shape == param.shape for tensor in tensors.values()):
         present, others = everything, ~rows
         if any(part.any() for tensor in tensors.values() for part in others.read(tensor)):
@@ -75,25 +75,25 @@ def cover(state: State, param: Tensor, wanted: Region) -> Region:
     rows = wanted if rows == wanted else rows | wanted  # `wanted` has its mask on the device
     if rows != present:
         tensors = {name: _moved(tensor, present, rows, param) for name, tensor in tensors.items()}
-    state.update(tensors, **{KEY: _note(rows)})  # at once, so that a Ctrl-C cannot part them
+    state.update(tensors, **{KEY: _describe(rows)})  # in one call, in case of a Ctrl-C
     for name in tensors:
         state.pop(name + _SAVED_AS, None)
-    note_rows(state, rows)
+    store_rows(state, rows)
     return rows
 
 
-def note_rows(state: State, rows: Region) -> None:
+def store_rows(state: State, rows: Region) -> None:
     if _tensors(state) and ~rows:  # plain SGD keeps no state
-        state[KEY] = _note(rows)
+        state[KEY] = _describe(rows)
     else:
         state.pop(KEY, None)
 
 
-def _note(rows: Region) -> dict[str, Any]:
+def _describe(rows: Region) -> dict[str, Any]:
     return {"version": _VERSION, "rows": list(rows.edges)}
 
 
-def _noted_rows(state: State, param: Tensor) -> Region:
+def _stored_rows(state: State, param: Tensor) -> Region:
     """Empty if the parameter does not have those rows."""
     with contextlib.suppress(ValueError, LookupError, TypeError):
         return Region.from_data(param.shape, state[KEY])
@@ -107,7 +107,7 @@ def _tensors(state: State) -> dict[str, Tensor]:
 
 
 def _fits(tensors: dict[str, Tensor], rows: Region) -> bool:
-    shape = (sum(rows.edges[1::2]) - sum(rows.edges[::2]), *rows.shape[1:])
+    shape = (rows.height, *rows.shape[1:])
     return bool(rows) and all(tensor.shape == shape for tensor in tensors.values())
 
 
@@ -115,7 +115,7 @@ def _moved(tensor: Tensor, old: Region, new: Region, param: Tensor) -> Tensor:
     """A tensor that has the rows `old`, as one that has the rows `new`."""
     was, will_be = old.mask().flatten(), new.mask().flatten()
     if ~new:
-        moved = tensor.new_zeros(int(will_be.sum()), *param.shape[1:])
+        moved = tensor.new_zeros(new.height, *param.shape[1:])
     else:  # a fused optimizer needs the parameter's own strides
         moved = torch.zeros_like(param, dtype=tensor.dtype, device=tensor.device)
     moved[was[will_be].to(tensor.device)] = tensor[will_be[was].to(tensor.device)]
@@ -134,7 +134,7 @@ def _as_saved(state: State, param: Tensor) -> State:
     if KEY not in state or all(tensor.shape == param.shape for tensor in tensors.values()):
         return dict(state)
     saved = {name: value for name, value in state.items() if name not in tensors}
-    rows = _noted_rows(state, param)
+    rows = _stored_rows(state, param)
     if cells_of(param) or not _fits(tensors, rows):
         if "momentum_buffer" in tensors:
             saved["momentum_buffer"] = False  # without it, plain SGD would silently start anew

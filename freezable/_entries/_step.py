@@ -16,30 +16,18 @@ from .._optim._groups import held_by, parts_of
 from .._torch._fsdp import is_sharded, local_part
 from ._cells import cells_of, mask_gradient
 from ._region import Region
-from ._row_state import KEY, cover, note_rows, prepare_saving
-from ._watch import record_replacements, record_replacements_in
+from ._row_state import KEY, extend_state, prepare_saving, store_rows
+from ._watch import record_replacements
 
 #: Their state starts from zeros at the first step, so rows can join later.
 _BY_ROWS = (optim.SGD, optim.Adam, optim.AdamW)
-
-
 #: The keys of an optimizer's state under which a wrapper keeps copies of the weights. It pulls
 #: the weights towards those after the step, where no hook of torch's runs.
 SLOW_WEIGHTS: list[str] = []
 
 
-def _concerns(optimizer: Optimizer) -> bool:
-    params = [param for param, _ in held_by(optimizer)]
-    record_replacements_in(optimizer, params)
-    for state in optimizer.state.values():
-        if isinstance(state, dict) and KEY in state:
-            return True
-    return any(map(cells_of, params))
-
-
 def _plan_step(step: Step) -> None:
-    record_replacements()
-    if not _concerned(step):
+    if not _affected(step.optimizer):
         return
     if step.is_elementwise():
         step.when_ready.append(functools.partial(_prepare, step, True))
@@ -47,12 +35,16 @@ def _plan_step(step: Step) -> None:
         _prepare(step, False)
 
 
-def _concerned(step: Step) -> list[tuple[Tensor, Tensor]]:
-    """Each parameter with frozen entries or state by rows, and what the optimizer holds it by."""
-    states = step.optimizer.state if steps_like(step.optimizer, *_BY_ROWS) else {}
+def _affected(optimizer: Optimizer) -> list[tuple[Tensor, Tensor]]:
+    """Each parameter that has frozen entries or state for only some rows.
+
+    With it comes the tensor in the optimizer's groups: the parameter itself, or its flat vector.
+    """
+    record_replacements()
+    states = optimizer.state if steps_like(optimizer, *_BY_ROWS) else {}
     return [
         (param, held)
-        for held, _ in held_by(step.optimizer)
+        for held, _ in held_by(optimizer)
         for param in parts_of(held)
         if cells_of(param) or KEY in states.get(param, ())
     ]
@@ -61,7 +53,7 @@ def _concerned(step: Step) -> list[tuple[Tensor, Tensor]]:
 @torch.no_grad()
 def _prepare(step: Step, gradients_are_final: bool) -> None:
     by_rows = gradients_are_final and steps_like(step.optimizer, *_BY_ROWS)
-    for param, held in _concerned(step):
+    for param, held in _affected(step.optimizer):
         cells, state = cells_of(param), step.optimizer.state.get(param)
         if by_rows and state and KEY in state:  # it may have been loaded or copied
             prepare_saving(step.optimizer, param)
@@ -79,7 +71,7 @@ def _prepare(step: Step, gradients_are_final: bool) -> None:
 
 
 def _keep_still(step: Step, region: Region, param: Tensor) -> None:
-    """`region` is one of this rank's part of the parameter."""
+    """Put these entries back after the step. If it is sharded, they are of this rank's part."""
     saved = region.copy(local_part(param))
     # The step may give the parameter new memory, by assigning its `data`.
     step.when_done.append(lambda: region.write(local_part(param), saved))
@@ -91,7 +83,7 @@ def _step_by_rows(step: Step, param: Tensor) -> None:
     if cells:
         cells.check_shape(param)
         wanted = wanted if param.grad.is_sparse else cells.trainable_rows
-    rows = cover(step.optimizer.state[param], param, wanted)
+    rows = extend_state(step.optimizer.state[param], param, wanted)
     frozen = cells.frozen_in(rows) if cells else Region(param.shape)
     if frozen:
         mask_gradient(param)
@@ -101,6 +93,7 @@ def _step_by_rows(step: Step, param: Tensor) -> None:
 
 
 def _step_only(step: Step, param: Tensor, rows: Region) -> None:
+    """Give the optimizer these rows in place of the parameter, as a view where that is possible."""
     data, grad, state = param.detach(), param.grad, prepare_saving(step.optimizer, param)
     assert grad is not None
     if len(rows.edges) == 2 and data.is_contiguous() and grad.is_contiguous():
@@ -112,7 +105,7 @@ def _step_only(step: Step, param: Tensor, rows: Region) -> None:
         step.when_done.append(lambda: data.index_put_((index,), piece))
         piece.grad = grad[index].contiguous()
     step.pieces[param] = {piece: state}
-    step.when_done.append(functools.partial(note_rows, state, rows))
+    step.when_done.append(functools.partial(store_rows, state, rows))
 
 
-add_planner(Planner(_concerns, _plan_step))
+add_planner(Planner(_affected, _plan_step))

@@ -1,16 +1,16 @@
 """Adding and removing the hooks that frozen entries need.
 
 When FSDP2, `to_empty` or `assign=True` replaces a parameter, it carries the flag over but no hook,
-and tells nobody. So an owner looks for that before its forward pass, and all owners before a step.
+and calls none. So each module that owns a parameter with frozen entries is checked for a
+replacement before its forward pass, and all of them are checked before a step.
 """
 
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet, ref
+from weakref import WeakSet, ref
 
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import nn
 
 from .._errors import FreezableError, listing, warn
 from .._hooks import (
@@ -32,20 +32,17 @@ from ._cells import Cells, cells_of
 
 #: The modules that own a parameter with frozen entries.
 _owners: WeakSet[nn.Module] = WeakSet()
-#: For each optimizer, the `id` of the parameters that it held when the owners last looked.
-_seen: WeakKeyDictionary[Optimizer, list[int]] = WeakKeyDictionary()
 
 
 class Watcher:
-    """An owner's forward pre-hook."""
+    """The forward pre-hook of such a module. Copying or unpickling it registers the new module."""
 
     def __init__(self, owner: nn.Module | None) -> None:
-        """The owner is None in a copy of a shallow copy whose original has been freed."""
+        """`owner` is None if the module has been freed, and a shallow copy of it kept the hook."""
         self._owner: Callable[[], nn.Module | None] = (
             (lambda: None) if owner is None else ref(owner)
         )
         _owners.update([] if owner is None else [owner])
-        _seen.clear()
         watch_submodules(_warn_of_new_layer)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -85,20 +82,13 @@ def record_replacements() -> None:
             _record_if_replaced(owner)
 
 
-def record_replacements_in(optimizer: Optimizer, params: list[Tensor]) -> None:
-    """`record_replacements`, unless this optimizer held the same parameters last time."""
-    if _owners and _seen.get(optimizer) != (ids := list(map(id, params))):
-        record_replacements()
-        _seen[optimizer] = ids
-
-
 def _check_parameters(owner: nn.Module) -> None:
     for name, param in present(own_parameters(owner)).items():
         if not (cells := cells_of(param)):
             continue
         label = f"{type(owner).__name__}.{name}"
         if not (wrapper := wrapped_by(param)):
-            cells.check_shape(param, label)  # no backward pass would, if its flag is off
+            cells.check_shape(param, label)  # the gradient hook does not run while it is frozen
         elif len(cells.cells) > 1:
             raise FreezableError(
                 f"{label} has frozen entries, but {wrapper.name} steps a copy of it, in which "
@@ -131,4 +121,4 @@ def _record_if_replaced(owner: nn.Module) -> None:
         if isinstance(param, nn.Parameter) and not record_of(param):
             with LOCK:
                 if find_records(Tree(owner)) and not record_of(param):
-                    attach(param, Record())  # it is FSDP2's temporary one, so look no more
+                    attach(param, Record())  # FSDP2's temporary one, which needs no second look

@@ -20,6 +20,7 @@ from support.models import (
     observe,
     refused,
 )
+from support.scripts import run_script
 from torch import nn
 from torch.nn.utils import parametrize, prune
 
@@ -88,6 +89,16 @@ def test_strings_and_other_selectors(model):
     assert train_only(model, entries(nn.Linear, 0)).num_trainable == 10
     assert train_only(model, entries([model.head, "optional:neck"], [0])).num_trainable == 5
     assert train_only(model, {"include": "*.bias[:1]", "exclude": "head"}).num_trainable == 2
+
+
+def test_building_a_selector_imports_no_compiler_and_adds_no_hook():
+    script = """
+        import sys
+        from torch.optim.optimizer import _global_optimizer_pre_hooks as hooks
+        freezable.entries("weight", [0])
+        print("torch._dynamo" in sys.modules, len(hooks))
+    """
+    assert run_script(script).split() == ["False", "0"]
 
 
 def test_a_later_write_to_the_mask_changes_nothing():
@@ -282,12 +293,11 @@ def test_a_gradient_that_is_there_keeps_only_what_trains():
     assert freeze(model, "w[1:]").w.grad is None
 
 
-def test_the_same_line_twice_and_half_a_tie_warn():
+def test_the_same_line_twice_warns_and_rows_of_a_tie_do_not():
     model = box()
     with pytest.warns(FreezableWarning, match="This line has frozen"):
         [freeze(model, "w[:1]") for _ in range(2)]
-    with pytest.warns(FreezableWarning, match="'head.fc.weight' also selects 'encoder.fc.weight'"):
-        model = freeze(Net(tied=True), "head.fc.weight[:1]")
+    model = freeze(Net(tied=True), "head.fc.weight[:1]")
     assert rows(model.encoder.fc.weight) == [1, 2, 3]
 
 
