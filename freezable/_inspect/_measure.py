@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -206,14 +207,13 @@ class _Meter(TorchDispatchMode):
     def _follow(self, storages: dict[int, UntypedStorage]) -> None:
         for key, storage in storages.items():
             before, reference = self.storages.get(key, (0, None))
-            reference = reference or weakref.ref(storage, lambda _, key=key: self._forget(key))
+            reference = reference or weakref.ref(storage, partial(self._forget, key))
             self.storages[key] = storage.nbytes(), reference
             self._total += storage.nbytes() - before
         self.cost.peak = max(self.cost.peak, self._total)
 
-    def _forget(self, key: int) -> None:
-        size, _ = self.storages.pop(key)
-        self._total -= size
+    def _forget(self, key: int, _: object) -> None:
+        self._total -= self.storages.pop(key)[0]
         self._weights.discard(key)
 
 

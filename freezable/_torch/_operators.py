@@ -33,7 +33,7 @@ def composite_kernel(operator: Any) -> Callable[..., Any] | None:
     Autograd runs it before a mode sees the operator, except under `inference_mode`.
     """
     keys = torch._C.DispatchKey
-    if not isinstance(operator, torch._ops.OpOverload) or operator.namespace != "aten":
+    if operator.namespace != "aten":
         return None
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
     if not has_kernel(keys.CompositeImplicitAutograd) or has_kernel(keys.CPU):
@@ -43,7 +43,7 @@ def composite_kernel(operator: Any) -> Callable[..., Any] | None:
 
 def running_node() -> Any:
     """The node of autograd's graph that the backward pass is in, or None."""
-    return torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    return torch._C._current_autograd_node()
 
 
 def sparse_parts(tensor: Tensor) -> list[Tensor]:
