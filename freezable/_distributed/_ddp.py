@@ -121,6 +121,12 @@ def note_new_dtypes(params: Collection[Tensor]) -> None:
             follower.has_new_dtypes = True
 
 
+def give_up_buckets(params: Collection[Tensor]) -> None:
+    """Have the next reducers leave out these frozen ones, even with `find_unused_parameters`."""
+    for follower in list(_followers.values()):
+        follower.ever_reduced.difference_update(params)
+
+
 def average_like(params: list[nn.Parameter], gradient: Tensor) -> Tensor:
     """Average a gradient that has bypassed DDP, if DDP has just averaged those of `params`."""
     reached = {param for param in params if param.grad is not None} if _followers else set()

@@ -37,7 +37,7 @@ class Follower:
         self._params = params
         #: What the reducer averages. Nothing, while it is stopped.
         self.reduced = set(reduced)
-        self._ever_reduced = set(self.reduced)
+        self.ever_reduced = set(self.reduced)
         #: The flags of the latest pass, and those that the reducer is right for, by `what_trains`.
         self._latest = [int(param in self.reduced) for param in params.values()]
         self._agreed: list[int] | None = self._latest
@@ -97,7 +97,7 @@ class Follower:
         if flags != self._agreed and not must_wait:
             wanted = {param for param in self._params.values() if param.requires_grad}
             if _finds_unused(wrapper):  # DDP skips frozen ones, and `forward` may unfreeze them
-                wanted |= self._ever_reduced - reducer.sparse_parameters(wrapper)
+                wanted |= self.ever_reduced - reducer.sparse_parameters(wrapper)
             if self._agree(wrapper, flags) or wanted != self.reduced:
                 self._restart(wrapper, wanted)
             self._agreed = flags
@@ -136,7 +136,7 @@ class Follower:
         with _switched_on(wanted):
             reducer.start_reducer(wrapper)
         self.reduced = wanted
-        self._ever_reduced |= wanted
+        self.ever_reduced |= wanted
         self.missed.watch_all_but(wanted)
 
     def _refuse_freeze_in_forward(self) -> None:
