@@ -188,6 +188,14 @@ def held_by(optimizer: Optimizer) -> list[tuple[Tensor, Group]]:
     return [(param, group) for group in optimizer.param_groups for param in group["params"]]
 
 
+def with_inner(optimizers: Iterable[Optimizer]) -> list[Optimizer]:
+    """These optimizers, and those that they wrap."""
+    found = list(optimizers)
+    for optimizer in found:
+        found += [v for v in vars(optimizer).values() if isinstance(v, Optimizer) if v not in found]
+    return found
+
+
 def parts_of(held: Tensor) -> list[Tensor]:
     """The model's parameters that a tensor stands for: itself, or the parts of a flat vector."""
     parts = getattr(held, "_linked_parameters", None)
