@@ -16,6 +16,7 @@ from .._state._transaction import LOCK, afterwards
 from .._torch._compiler import constant_when_compiled
 from ._branch import fit_branch
 from ._for_call import is_in_call, put_back
+from ._statistics import notice_reset
 from ._table import HOOKS_BY_NAME, known
 
 #: The modules whose own `train` this thread is inside of.
@@ -155,6 +156,8 @@ def _write_modes(stack: list[nn.Module], seen: set[Any], mode: bool) -> nn.Modul
         if hold is not None and hold.mode is not None:
             hold.mode = hold.mode or (mode and hold.lasting)
             write_flag(module, False)
+            if mode and hold.statistics_version is not None:
+                notice_reset(module, hold)
             if hold.known.hook or hold.known.mode_readers:
                 hold.requested = mode
                 fit_hooks(module, hold)

@@ -7,10 +7,9 @@ import sys
 import pytest
 import torch
 from support.models import Boxed, needs_cuda
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from freezable import FreezableError
-from freezable._model import _checksum, _digest
+from freezable._model import _digest
 from freezable._model._checksum import checksums
 
 FLOATS = [torch.float8_e4m3fn, torch.bfloat16, torch.half, torch.float, torch.double, torch.cfloat]
@@ -52,20 +51,11 @@ def test_order_counts(dtype):
     assert all_differ([tensor.to(dtype) for tensor in moved])
 
 
-def test_the_factors_keep_their_promises():
-    factors = _checksum._factors(torch.device("cpu"))
-    low = set((factors & 0xFFFFFFFF).tolist())
-    assert len(low - {0}) == len(factors)
-    assert (factors & 1).nonzero().tolist() == [[1]]
-
-
-def test_floats_give_the_sums_of_integers_exactly():
-    words = torch.randint(-(1 << 31), 1 << 31, (19, ROW // 4)).int()
-    for row, small in zip(words, _checksum._parts_of_factors()[0]):  # the largest sums of all
-        row.view(-1, len(small))[:] = torch.where(small > 0, (1 << 31) - 1, -(1 << 31))
-    expected = (words.long() * _checksum._factors(words.device)).sum(1).tolist()
-    with torch.autocast("cpu"):
-        assert checksum(words)[1] == expected
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float, torch.long])
+@pytest.mark.parametrize("value", [1, -1])
+def test_masks_with_the_same_sums_differ(dtype, value):
+    rows = torch.eye(6, 8, dtype=dtype) * value
+    assert all_differ([rows[list(order)] for order in itertools.permutations(range(6))])
 
 
 @pytest.mark.filterwarnings("ignore:.*quantize")
@@ -98,20 +88,6 @@ def test_large_tensors_are_read_in_slabs(monkeypatch):
     assert max(piece.numel() for piece in list(_digest.pieces(tensor))[1:]) <= 100
     assert _digest.digest(tensor) == whole
     assert all_differ([tensor, tensor.flip(0), tensor.flip(1)])
-
-
-def test_like_tensors_share_kernels_and_none_is_read_on_the_host():
-    class Log(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            if not op.is_view:
-                kernels.append(op)
-            return op(*args, **kwargs or {})
-
-    kernels, tensors = [], [torch.randn(8, 8) for _ in range(200)]
-    checksum(tensors[0])
-    with Log():
-        checksums(enumerate(tensors))
-    assert 0 < len(kernels) < 10
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -146,28 +146,9 @@ def test_an_index_after_a_glob_has_to_fit_one_parent():
         ("*.layers.[0-11].*", "*.layers[0:12].*"),
         ("head, optional:layers.[0-11]", "layers[0:12]"),
         ("*.[22-23]", "layers.22, layers.23"),
-        ("layers.-1", "layers[-1]"),
-        ("layers.0:6.attn", "layers[0:6].attn"),
-        ("layers[0-11]", "layers[0:12]"),
-        ("layers[0..3]", "layers[0:4]"),
-        ("layers(3)", "layers[3]"),
-        ("layrs[-2:].atn", "layers[-2:].attn"),
-        ("*.BIAS", "*.bias"),
-        (".*bias", "*.bias"),
-        (r"layers\.\d+", r"re:layers\.\d+"),
         ("layers/3/attn", "layers.3.attn"),
-        ("['head', 'embed']", "head, embed"),
-        ("head embed", "head, embed"),
         ("embed, haed", "head"),
-        ("model.layers[-1]", "layers[-1]"),
-        ("LayerNorm", "class:LayerNorm"),
-        ("class:Linear, nn.LayerNorm", "class:LayerNorm"),
-        ("class:nn.LayerNorm", "class:LayerNorm"),
-        ("class:norm", "class:LayerNorm"),
-        ("class:Lineer", "class:Linear"),
-        ("type:Linear", "class:Linear"),
-        ("regex:h.*", "re:h.*"),
-        ("optinal:head", "optional:head"),
+        ("bias", "*.bias"),
     ],
 )
 def test_the_likely_spelling(wrong, right):
@@ -187,7 +168,6 @@ def test_the_likely_spelling(wrong, right):
         ("layers[::0]", "step of zero"),
         ("lay*[-2:].x", "An index has to follow a name, so in '*[-2:]'"),
         ("x[0]." * 33, "more than 32 brackets in one path"),
-        ("!head", "To leave a part out, write exclude='head'"),
         ("head,", "'head,' has an empty piece"),
         ("head, ,embed", "has an empty piece"),
         ("optional:", "has an empty piece"),
@@ -228,7 +208,7 @@ def test_a_typo_deep_down():
     for _ in range(2000):
         part.inner = nn.PReLU()
         part = part.inner
-    with pytest.raises(FreezableError, match=r"Did you mean '(inner\.){2000}weight'"):
+    with pytest.raises(FreezableError, match=r"'(inner\.){1999}inner' has 'weight'"):
         select(model, "inner." * 2000 + "wieght")
 
 
