@@ -26,7 +26,7 @@ from ._module import FreezableMeta, FreezableModule
 from ._optim import layer_decay, param_groups
 from ._pickles import restore_old_paths
 from ._precision import upcast_trainable
-from ._schedule import FreezeSchedule
+from ._schedule import FreezeSchedule, Rotation
 from ._select import Selector, optional, select
 from ._weights import (
     LoadReport,
@@ -50,6 +50,7 @@ __all__ = [
     "FreezableWarning",
     "FreezeSchedule",
     "LoadReport",
+    "Rotation",
     "Selector",
     "Summary",
     "VerificationError",

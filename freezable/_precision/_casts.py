@@ -1,6 +1,6 @@
 """Changing a tensor's dtype in place, where it is ours to change, and remembering the old one."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import ClassVar, TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -12,9 +12,10 @@ from .._distributed import note_new_dtypes
 from .._errors import FreezableError, listing
 from .._flat import flattened
 from .._model._paths import Paths
-from .._model._tensors import HALF, Engine, is_blank, sharing_memory, wrapped_by
+from .._model._tensors import HALF, Engine, is_blank, is_ordinary, sharing_memory, wrapped_by
 from .._model._tree import Tree, own_buffers, present, statistics_of
 from .._torch._fsdp import is_sharded
+from ._rounding import rounded
 
 #: A parameter or a buffer, with its owner and its name there.
 Place: TypeAlias = tuple[nn.Module, str, Tensor]
@@ -69,8 +70,13 @@ def upcast_among(places: Iterable[Place]) -> dict[Tensor, torch.dtype]:
     }
 
 
-def cast(places: Iterable[Place], dtypes: Mapping[Tensor, torch.dtype]) -> None:
-    """Convert tensors and their gradients, one by one, so that memory is freed as it goes."""
+def cast(
+    places: Sequence[Place], dtypes: Mapping[Tensor, torch.dtype], turn: int | None = None
+) -> None:
+    """Convert tensors and their gradients, one by one, so that memory is freed as it goes.
+
+    Values that their new dtype may not hold need a `turn`, and are then rounded without bias.
+    """
     History.changes += 1
     note_new_dtypes(dtypes)
     for owner, name, tensor in places:
@@ -83,8 +89,9 @@ def cast(places: Iterable[Place], dtypes: Mapping[Tensor, torch.dtype]) -> None:
     for tensor, dtype in dtypes.items():
         # A call from a validation hook must not leave inference tensors in a model that trains.
         with torch.inference_mode(not nn.parameter.is_lazy(tensor) and tensor.is_inference()):
-            data, grad = tensor.data.to(dtype), tensor.grad
-            grad = None if grad is None else grad.detach().to(dtype)
+            is_exact = turn is None or not is_ordinary(tensor)
+            data = tensor.data.to(dtype) if is_exact else rounded(tensor, dtype, turn or 0)
+            grad = None if tensor.grad is None else tensor.grad.detach().to(dtype)
             tensor.data = data
             tensor.grad = grad
 

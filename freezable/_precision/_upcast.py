@@ -5,7 +5,7 @@ half precision cannot hold it. So a resumed run needs no saved state to arrive a
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -23,7 +23,17 @@ from .._state._listeners import Change, listener, notify
 from .._state._record import lasting_flag
 from .._state._transaction import LOCK, on_rollback, transaction
 from .._torch._modules import LOAD_METHOD, has_custom_loading, is_assigning
-from ._casts import Place, cast, engine_of, fits, obstacles, places_in, refuse_upcast, upcast_among
+from ._casts import (
+    Place,
+    cast,
+    engine_of,
+    fits,
+    obstacles,
+    places_in,
+    refuse_upcast,
+    singular_vectors,
+    upcast_among,
+)
 from ._norms import with_norms
 from ._optimizer_state import note_existing_state
 
@@ -84,6 +94,19 @@ def prepare_to_load(tree: Tree, copies: Iterable[tuple[Tensor, Tensor]]) -> None
     """Upcast the targets that could not hold the values which are about to be copied to them."""
     for upcaster in _upcasters_in(tree):
         upcaster.make_room(copies)
+
+
+@transaction
+def round_back(module: nn.Module, params: Container[Tensor], turn: int) -> None:
+    """Return these frozen parameters to half precision, where they are upcast."""
+    for upcaster in _upcasters_in(Tree(module)):
+        places = places_in(tree := Tree(upcaster.root()))
+        chosen = [(owner, name, t) for owner, name, t in places if t in params]
+        chosen += [place for owner, name, _ in chosen for place in singular_vectors(owner, name)]
+        if halves := upcast_among(chosen):
+            cast(places, halves, turn)
+            if not upcaster.is_waiting:
+                upcaster.follow_flags(tree)  # which decides anew about the norms
 
 
 @listener
@@ -210,7 +233,7 @@ class _Upcaster:
         places = places_in(tree)
         upcast = upcast_among(places)
         notify(Change(tree))
-        cast(places, {t: half for t, half in upcast.items() if not engine_of(t)})
+        cast(places, {t: half for t, half in upcast.items() if not engine_of(t)}, turn=0)
         if engine := next(filter(None, map(engine_of, upcast)), None):
             warn(
                 f"The upcast parameters stay float32, since {engine.name} has taken them over and "

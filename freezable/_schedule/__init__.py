@@ -10,11 +10,13 @@ from ._driver import (
     options_given,
 )
 from ._restore import restore
+from ._rotation import Rotation
 from ._stages import FreezeSchedule, Stages
 
 __all__ = [
     "Driver",
     "FreezeSchedule",
+    "Rotation",
     "Stages",
     "begin_upcast",
     "expect_upcast",

@@ -16,6 +16,7 @@ from .._overrides import Override, stack_of
 from .._precision import is_upcast, prepare_upcast, upcast_trainable, warn_of_rounding
 from .._select import Selector, parse, select
 from .._torch._autograd import gradient_hooks
+from ._rotation import Rotation, as_one_stage
 from ._stages import (
     FreezeSchedule,
     Stages,
@@ -27,16 +28,19 @@ from ._stages import (
 
 
 def make_schedule(
-    stages: FreezeSchedule | Stages, exclude: Selector | None, eval: bool | Selector, partial: bool
-) -> FreezeSchedule:
+    stages: FreezeSchedule | Rotation | Stages,
+    exclude: Selector | None,
+    eval: bool | Selector,
+    partial: bool,
+) -> FreezeSchedule | Rotation:
     """The schedule that a callback's arguments describe."""
-    if not isinstance(stages, FreezeSchedule):
+    if not isinstance(stages, FreezeSchedule | Rotation):
         return FreezeSchedule(stages, exclude=exclude, eval=eval, partial=partial)
     if given := options_given(exclude, eval, partial):
+        name = type(stages).__name__
         raise FreezableError(
-            f"This FreezeSchedule has its own options, so the callback cannot apply "
-            f"{listing(given)}. Write FreezeSchedule(stages, {given[0]}=...), or pass the callback "
-            "the stages themselves."
+            f"This {name} has its own options, so the callback cannot apply {listing(given)}. "
+            f"Write {name}(..., {given[0]}=...)."
         )
     return stages
 
@@ -56,10 +60,13 @@ class Driver:
 
     #: What the latest line of the log said about parameters that stay frozen.
     _note = ""
+    _rotation: Rotation | None = None
 
     def __init__(
-        self, schedule: FreezeSchedule, unit: str | None, log: Callable[[str], object]
+        self, schedule: FreezeSchedule | Rotation, unit: str | None, log: Callable[[str], object]
     ) -> None:
+        if isinstance(schedule, Rotation):
+            self._rotation, schedule = schedule, as_one_stage(schedule)
         self.schedule = schedule
         check_type("unit", unit, str, type(None))
         if unit not in ("epoch", "step"):
@@ -87,12 +94,17 @@ class Driver:
         if is_known_ahead(self.schedule):
             check_optimized(module, optimizers)
 
+    def apply(self, module: nn.Module, optimizers: Iterable[Optimizer], position: int) -> bool:
+        if self._rotation:
+            return self._rotation.apply(module, position, optimizers)
+        return self.schedule.apply(module, position)
+
     def advance(
         self, module: nn.Module, optimizers: Iterable[Optimizer], epoch: int, step: int
     ) -> None:
         position = self.position(epoch, step)
         latest = stage_in_force(self.schedule, module)
-        has_changed = self.schedule.apply(module, position)
+        has_changed = self.apply(module, optimizers, position)
         if stage_in_force(self.schedule, module) is latest:
             return
         before, self._note = self._note, why_stage_is_frozen(self.schedule, module)

@@ -80,7 +80,7 @@ class FreezeSchedule:
         stage names.
         """
         check_module(module)
-        module, position = unwrap(module), _position(position)
+        module, position = unwrap(module), checked_position(position)
         stage, latest = self._stage_at(position), self._applied.get(module)
         if latest is not None and (stage is latest or _key(stage) == _key(latest)):
             return False
@@ -139,6 +139,11 @@ def release(schedule: FreezeSchedule, module: nn.Module) -> None:
     schedule._applied.pop(unwrap(module), None)
 
 
+def switch(schedule: FreezeSchedule, module: nn.Module, stage: Stage) -> bool:
+    """Put in force a part of what the schedule trains, as if all its stages had come before."""
+    return schedule._change(module, schedule._starts[-1] + 1, stage, schedule._applied.get(module))
+
+
 def stage_in_force(schedule: FreezeSchedule, module: nn.Module) -> Stage | None:
     return schedule._applied.get(unwrap(module))
 
@@ -165,7 +170,7 @@ def _by_position(stages: object) -> dict[int, Stage]:
                 f"The key {key!r} is not a position. Write the epoch or step at which each stage "
                 "begins, then what trains from there on, as in {0: 'head', 2: '*'}."
             )
-        position = int(key) if isinstance(key, str) else _position(key)
+        position = int(key) if isinstance(key, str) else checked_position(key)
         if position in found:
             raise FreezableError(f"Two stages begin at {position}. Merge them, or move one.")
         found[position] = parse(selector)
@@ -177,7 +182,7 @@ def _by_position(stages: object) -> dict[int, Stage]:
     return found
 
 
-def _position(value: Any) -> int:
+def checked_position(value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"A position is a whole number of epochs or steps, not {value!r}.")
     if (position := operator.index(value)) < 0:

@@ -12,7 +12,7 @@ from torch import nn
 
 import freezable
 from freezable import FreezableError, FreezeSchedule, freeze, train_only, unfreeze, upcast_trainable
-from freezable._precision import _optimizer_state
+from freezable._precision import _optimizer_state, rounded
 from freezable._state._transaction import transaction
 
 BF16 = torch.bfloat16
@@ -110,7 +110,7 @@ def test_what_has_moved_stays_until_the_handle_rounds_it(half):
         unfreeze(model.body)
         freeze(model.head)
         assert in_float32(model) == HEAD | BODY
-        trained = model.head.weight.to(half)
+        trained = rounded(model.head.weight, half)
         assert in_float32(freeze(model)) == HEAD
     assert_equal(model.head.weight, trained)
     assert not in_float32(unfreeze(model, partial=False))
@@ -162,7 +162,7 @@ def test_optimizer_state_is_converted_before_the_next_step(options):
     handle = upcast_trainable(model)
     for change, dtype in ((lambda: None, torch.float32), (handle.remove, BF16)):
         change()
-        by_hand.head.to(dtype)
+        by_hand.head.to(dtype).load_state_dict(model.head.state_dict())
         its.load_state_dict(its.state_dict())
         step(model, ours), step(by_hand, its)
         assert_equal(weights(model), weights(by_hand))

@@ -1,0 +1,188 @@
+"""`Rotation`: layers that take turns to train, and keep nothing between their turns."""
+
+import math
+import random
+from collections.abc import Iterable
+from typing import Any, Literal, TypeAlias
+from weakref import WeakKeyDictionary
+
+from torch import Tensor, nn, optim
+from torch.optim import Optimizer
+
+from .._distributed import give_up_buckets
+from .._errors import FreezableError, check_type, listing
+from .._flat import flattened
+from .._model._paths import Paths
+from .._model._tree import Tree, check_module, unwrap
+from .._optim._groups import trained_by, with_inner
+from .._precision import engine_of, round_back
+from .._select import Selector, find_layers, parse
+from .._state._record import lasting_flag
+from .._state._transaction import transaction
+from ._stages import FreezeSchedule, checked_position, release, stage_in_force, switch
+
+#: The layers that take turns, each with those of its parameters that train in its turn.
+Layers: TypeAlias = dict[nn.Module, list[nn.Parameter]]
+_ORDERS = ("ascending", "descending", "random")
+
+
+class Rotation:
+    """Train every layer in the memory of one, by letting the layers take turns.
+
+    >>> rotation = freezable.Rotation("encoder", every=50, order="descending", always="head")
+    >>> optimizer = torch.optim.AdamW(model.parameters())
+    >>> for step in range(150):
+    ...     if rotation.apply(model, step, optimizer):
+    ...         print(step, model.num_trainable)
+    0 34
+    50 58
+    100 34
+
+    In each round, every layer has one turn. When that ends, the layer's optimizer state is dropped.
+    Under `upcast_trainable` it also returns to half precision, rounded without bias.
+
+    There is nothing to save. To resume, apply the last position that ran, call `upcast_trainable`
+    if you use it, and then load the model and the optimizer. Both callbacks take a rotation as
+    their stages, and do this themselves.
+
+    Args:
+        layers: One module, whose children are the layers, or several, which are the layers
+            themselves. Those with nothing to train get no turn.
+        every: How many epochs or steps a turn lasts.
+        count: How many layers train at a time. The last turn of a round takes those that are left.
+        order: The order of the turns. A random one is drawn anew for each round.
+        seed: Decides the random orders. No other random state is read or changed.
+        always: What trains in every turn.
+        exclude: What stays frozen in every turn.
+        eval: What to hold in eval mode while it is frozen, as in `train_only`.
+        partial: With False, each turn trains whatever had stopped it, as in `train_only`.
+    """
+
+    def __init__(
+        self,
+        layers: Selector,
+        *,
+        every: int,
+        count: int = 1,
+        order: Literal["ascending", "descending", "random"] = "random",
+        seed: int = 0,
+        always: Selector | None = (),
+        exclude: Selector | None = (),
+        eval: bool | Selector = True,
+        partial: bool = True,
+    ) -> None:
+        check_type("seed", seed, int)
+        for name, value in (("every", every), ("count", count)):
+            check_type(name, value, int)
+            if value < 1:
+                raise FreezableError(f"`{name}` must be at least 1, but it is {value}.")
+        if order not in _ORDERS:
+            raise FreezableError(f"`order` must be one of {listing(_ORDERS)}, not {order!r}.")
+        self._every, self._count, self._order, self._seed = every, count, order, seed
+        self._layers, self._always = parse(layers), [] if always is None else parse(always)
+        #: Its one stage is all that trains in any turn.
+        self._schedule = FreezeSchedule(
+            {0: self._layers + self._always}, exclude=exclude, eval=eval, partial=partial
+        )
+        self._found: WeakKeyDictionary[nn.Module, Layers] = WeakKeyDictionary()
+
+    def apply(
+        self, module: nn.Module, position: int, optimizer: Optimizer | Iterable[Optimizer]
+    ) -> bool:
+        """Make the turn at this position the only part that trains, and say if that is a change.
+
+        >>> rotation = freezable.Rotation("encoder", every=2, order="ascending")
+        >>> optimizer = torch.optim.AdamW(model.parameters())
+        >>> [rotation.apply(model, step, optimizer) for step in range(4)]
+        [True, False, True, False]
+
+        Call it before the forward pass. The optimizer must have the parameters of every layer. If
+        several share them, pass a list.
+        """
+        check_module(module)
+        module, turn = unwrap(module), checked_position(position) // self._every
+        optimizers = list(optimizer) if isinstance(optimizer, Iterable) else [optimizer]
+        for one in optimizers:
+            check_type("optimizer", one, Optimizer)
+        return self._begin(module, turn, optimizers)
+
+    @transaction
+    def _begin(self, module: nn.Module, turn: int, optimizers: list[Optimizer]) -> bool:
+        latest = stage_in_force(self._schedule, module)
+        if latest is None:
+            self._found[module] = self._find_layers(module, optimizers)
+        layers = self._found[module]
+        stage = [*self._layers_in(turn, list(layers)), *self._always]
+        if latest is not None and list(map(id, stage)) == list(map(id, latest)):
+            return False
+        params = [param for own in layers.values() for param in own]
+        _check_can_free(params, optimizers)  # again, as the model may have been sharded since
+        has_changed = switch(self._schedule, module, stage)
+        # This cannot be undone, so it comes last. It goes by the flags and not by the turn before,
+        # which a resumed run has not seen.
+        resting = {param for param in params if not lasting_flag(param)}
+        for optimizer in with_inner(optimizers):
+            for param in resting:
+                optimizer.state.pop(param, None)
+        round_back(module, resting, turn - 1)
+        give_up_buckets(resting)
+        return has_changed
+
+    def _find_layers(self, module: nn.Module, optimizers: list[Optimizer]) -> Layers:
+        paths = Paths.of_tree(Tree(module))
+        layers = [paths.objects[i] for i in find_layers(paths, self._layers, "Rotation")]
+        _check_can_free([param for layer in layers for param in layer.parameters()], optimizers)
+        release(self._schedule, module)
+        optimized, params = trained_by(*optimizers), paths.tensors().items()
+        if missing := [name for name, p in params if lasting_flag(p) and p not in optimized]:
+            raise FreezableError(
+                f"The Rotation trains {listing(missing)}, but the optimizer does not have them. "
+                "Build it from model.parameters(), which includes what is frozen for now, or leave "
+                "them out with exclude=."
+            )
+        own = {layer: list(filter(lasting_flag, layer.parameters())) for layer in layers}
+        if not any(own.values()):
+            raise FreezableError(
+                "The Rotation would leave nothing trainable in its layers. Check `exclude`, or "
+                "pass partial=False to train them whatever has stopped them."
+            )
+        return {layer: params for layer, params in own.items() if params}
+
+    def _layers_in(self, turn: int, layers: list[nn.Module]) -> list[nn.Module]:
+        rounds, place = divmod(turn, math.ceil(len(layers) / self._count))
+        order = layers[::-1] if self._order == "descending" else layers
+        if self._order == "random":
+            # Unlike `shuffle`, `random` gives the same numbers in every version of Python.
+            draw = random.Random(f"{self._seed} {rounds}").random
+            order = sorted(layers, key=lambda _: draw())
+        return sorted(order[place * self._count :][: self._count], key=layers.index)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_found": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _found=WeakKeyDictionary())
+
+
+def as_one_stage(rotation: Rotation) -> FreezeSchedule:
+    """The schedule through which a rotation freezes. Releasing it releases every layer."""
+    return rotation._schedule
+
+
+def _check_can_free(params: list[nn.Parameter], optimizers: list[Optimizer]) -> None:
+    if engine := next(filter(None, map(engine_of, params)), None):
+        raise FreezableError(
+            f"A Rotation cannot free what {engine.name} keeps for a layer. Use "
+            "DistributedDataParallel, or a FreezeSchedule."
+        )
+    if not set[Tensor](flattened()).isdisjoint(params):
+        raise FreezableError(
+            "A Rotation cannot free one layer's part of a flat vector and of its optimizer state. "
+            "Do without flatten_params(), or use a FreezeSchedule."
+        )
+    for optimizer in with_inner(optimizers):
+        if isinstance(optimizer, optim.Adagrad | optim.LBFGS):
+            raise FreezableError(
+                f"A Rotation cannot use {type(optimizer).__name__}, which makes its state for all "
+                "parameters at once. Use an optimizer such as AdamW or SGD."
+            )
