@@ -19,6 +19,7 @@ from ._questions import is_a
 from ._schedule import (
     Driver,
     FreezeSchedule,
+    Rotation,
     Stages,
     begin_upcast,
     make_schedule,
@@ -49,7 +50,8 @@ class FreezeCallback(Callback):
     it leaves out is refused. Each change is logged.
 
     Args:
-        stages: A `FreezeSchedule`, or its `stages`. With none, it only saves and restores freezes.
+        stages: A `FreezeSchedule` or its `stages`, or a `Rotation`. With none, it only saves and
+            restores freezes.
         unit: Whether the stages go by `trainer.current_epoch` or by `trainer.global_step`.
         exclude: What stays frozen in every stage.
         eval: What to hold in eval mode while it is frozen, as in `train_only`.
@@ -71,7 +73,7 @@ class FreezeCallback(Callback):
 
     def __init__(
         self,
-        stages: FreezeSchedule | Stages | None = None,  # LightningCLI tries them in this order
+        stages: FreezeSchedule | Rotation | Stages | None = None,  # LightningCLI tries each in turn
         *,
         unit: Literal["epoch", "step"] | None = None,
         exclude: Selector | None = (),
@@ -181,7 +183,7 @@ class FreezeCallback(Callback):
     def _apply(self, trainer: Trainer, module: LightningModule) -> None:
         if self._driver:
             position = self._driver.position(trainer.current_epoch, trainer.global_step)
-            self._driver.schedule.apply(module, position)
+            self._driver.apply(module, trainer.optimizers, position)
 
     def _advance(self, trainer: Trainer, module: LightningModule) -> None:
         is_first = self._is_starting

@@ -15,6 +15,7 @@ from ._precision import prepare_upcast
 from ._schedule import (
     Driver,
     FreezeSchedule,
+    Rotation,
     Stages,
     begin_upcast,
     expect_upcast,
@@ -76,7 +77,7 @@ class FreezeCallback(TrainerCallback):
     logged at the level "info".
 
     Args:
-        stages: A `FreezeSchedule`, or its `stages`.
+        stages: A `FreezeSchedule` or its `stages`, or a `Rotation`.
         unit: Whether the stages count epochs or optimizer steps.
         exclude: What stays frozen in every stage.
         eval: What to hold in eval mode while it is frozen, as in `train_only`.
@@ -91,7 +92,7 @@ class FreezeCallback(TrainerCallback):
 
     def __init__(
         self,
-        stages: FreezeSchedule | Stages,
+        stages: FreezeSchedule | Rotation | Stages,
         *,
         unit: Literal["epoch", "step"],
         exclude: Selector | None = (),
