@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from .._errors import FreezableError
 from .._hooks import Handle, add_global_hook, is_ours
-from .._model._checksum import checksums
 from .._model._tensors import HALF
 from .._model._tree import own_parameters
 from .._torch._autograd import in_backward, version
@@ -142,6 +141,8 @@ def _memory(half: Tensor) -> Tensor:
     return half.as_strided([size], [1], 0).view(torch.int16)
 
 
-def _checksum(half: Tensor) -> object:
-    """Of its whole storage, so that a transposed view has the same one."""
-    return checksums([("", _memory(half))])
+def _checksum(half: Tensor) -> int:
+    """A plain sum of its memory. This runs twice a step, for which `checksums` is too slow."""
+    memory = _memory(half)
+    whole = len(memory) // 4 * 4
+    return int(memory[:whole].view(torch.int64).sum()) + sum(memory[whole:].tolist())

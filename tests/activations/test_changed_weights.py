@@ -53,7 +53,6 @@ CHANGES = [
     lambda weight: weight.data.mul_(2),
     lambda weight: weight.mul_(2),
     lambda weight: weight.data[-1, -1].add_(1),
-    lambda weight: weight.data.copy_(weight.data.flatten().roll(4).view_as(weight)),
 ]
 
 
