@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 
 def has_other_users(tensor: Tensor, known: int = 1) -> bool:
@@ -110,10 +112,24 @@ def version(tensor: Tensor) -> int:
 
 
 def is_transformed() -> bool:
-    """Whether a tracer, `torch.func`, forward-mode autograd or a dispatch mode sees each op."""
+    """Whether a tracer, `torch.func`, forward-mode autograd or a dispatch mode sees each op.
+
+    A mode whose class has `only_observes = True` does not count.
+    """
+    modes = _get_current_dispatch_mode_stack()
     return bool(
         torch._C._get_tracing_state()
         or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack()
+        or not all(getattr(mode, "only_observes", False) for mode in modes)
         or torch.autograd.forward_ad._current_level >= 0
     )
+
+
+def written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors among its arguments that an operator declares that it writes to."""
+    found = []
+    for i, formal in enumerate(operator._schema.arguments if operator._schema.is_mutable else ()):
+        if formal.alias_info and formal.alias_info.is_write:
+            value = args[i] if i < len(args) else kwargs.get(formal.name)
+            found += value if isinstance(value, list | tuple) else [value]
+    return [tensor for tensor in found if tensor is not None]
