@@ -1,15 +1,16 @@
 """Answering a frozen module's calls from what it has computed before.
 
-- `_cache`: the public call, and the decision between serving and computing.
-- `_call`: one call of the module, and computing it under watch for side effects.
-- `_checks`: computing a sample on its own, to see that the cache may be trusted.
+- `_cache`: the public call, and its handle, which counts and warns.
+- `_lookup`: finding the samples of a call, and deciding what to compute and to check.
+- `_call`: one call, with the runs that identify the module, compute samples and check them.
+- `_trace`: watching the operations of a run.
+- `_identity`: the tensors, attributes and hooks that the cached modules have.
+- `_layers`: running a module as far as its last cached layer, or without its cached layers.
 - `_batches`: taking arguments and outputs apart into samples, and putting outputs together.
-- `_identity`: a hash of all in a module that its outputs may depend on.
-- `_code`: the part of that which concerns functions.
 - `_store`: the entries, in memory or in a file.
-- `_payoff`: telling the user when the cache saves nothing.
+- `_reasons`: why a call is not cached.
 """
 
-from ._cache import cache_outputs
+from ._cache import cache_outputs, caches_on
 
-__all__ = ["cache_outputs"]
+__all__ = ["cache_outputs", "caches_on"]

@@ -2,8 +2,9 @@
 
 The format: `application_id` is the bytes "frzc", `user_version` is `VERSION`, and the one table has
 a row for each sample. `key` is a SHA-256 hash. `owner` comes from the hash of the module that made
-the entry, and `writer` is a random number for each call of `cache_outputs`. `data` is the bytes of
-the sample's output tensors, one after another, and `crc` is the CRC-32 of `key` and `data`.
+the entry, and `writer` is not used. `data` is the bytes of the sample's output tensors, one after
+another, and `crc` is the CRC-32 of `key` and `data`. A row whose owner is 0 is a kept input, as
+`torch.save` writes a list of tensors.
 """
 
 import contextlib
@@ -12,10 +13,10 @@ import threading
 import weakref
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._errors import FreezableError, check_version
-from ._batches import Uncacheable
+from ._reasons import Bypass, Obstacle
 
 VERSION = 1
 _APPLICATION, _PAGE = b"frzc", 4096
@@ -31,11 +32,6 @@ MIN_BYTES = 4 * _PAGE
 _LOCK = threading.RLock()
 
 
-class Entry(NamedTuple):
-    writer: int
-    data: bytes
-
-
 class Store:
     def __init__(self, path: str | None, max_bytes: int) -> None:
         import sqlite3  # some builds of Python lack it
@@ -43,9 +39,6 @@ class Store:
         self._sqlite, self._path, self._process = sqlite3, path, 0
         # In memory, SQLite keeps some bytes of its own beside each page.
         self._pages = min(max_bytes // (_PAGE if path else _PAGE * 9 // 8), 2**31 - 1)
-        #: What went wrong in reading or writing. Trying again could mean a wait in every call.
-        self._troubles: dict[str, str] = {}
-        self.writer = int.from_bytes(os.urandom(7), "big")
         try:
             with _LOCK:
                 self._connect()
@@ -72,12 +65,10 @@ class Store:
                 for statement in _SCHEMA if is_first else ():
                     db.execute(statement)
         db.execute(f"PRAGMA max_page_count = {self._pages}")
+        db.execute("PRAGMA busy_timeout = 1000")  # from now on, computing is better than waiting
 
     @contextlib.contextmanager
     def _transaction(self, kind: str) -> Iterator[Any]:
-        """Raises `Uncacheable` for any trouble with the database."""
-        if kind in self._troubles:
-            raise Uncacheable(self._troubles[kind])
         try:
             with _LOCK:
                 if self._path and self._process != os.getpid():  # this is a forked process
@@ -86,49 +77,57 @@ class Store:
                     self._db.execute(f"BEGIN {kind}")
                     yield self._db
         except (OSError, OverflowError, FreezableError, self._sqlite.Error) as error:
-            trouble = (
-                f"SQLite reports {str(error)!r} for {self._path or 'the cache in memory'}. See "
-                "that it has room and that no other program locks it. Delete a damaged file"
-            )
             if "is full" in str(error):
-                raise _Full(trouble) from error
-            raise Uncacheable(self._troubles.setdefault(kind, trouble)) from error
+                raise _Full("it is full") from error
+            if "is locked" in str(error):
+                raise Bypass("its file is busy") from error
+            raise Obstacle(
+                f"SQLite reports {str(error)!r} for {self._path or 'the cache in memory'}. See "
+                "that it has room. Delete a damaged file"
+            ) from error
 
-    def read(self, keys: list[bytes]) -> dict[int, Entry]:
+    def size(self) -> int:
+        with contextlib.suppress(Bypass), self._transaction("DEFERRED") as db:
+            return _PAGE * int(db.execute("PRAGMA page_count").fetchone()[0])
+        return 0
+
+    def read(self, keys: list[bytes]) -> dict[int, bytes]:
         """The sound entries, by the position of their key."""
-        query = "SELECT writer, crc, data FROM entries WHERE key = ?"
         with self._transaction("DEFERRED") as db:
-            rows = [db.execute(query, [key]).fetchone() for key in keys]
-        sound = [i for i, row in enumerate(rows) if row and row[1] == _crc(keys[i], row[2])]
-        return {i: Entry(rows[i][0], rows[i][2]) for i in sound}
+            return _read(db, keys)
 
-    def write(self, owner: bytes, entries: Mapping[bytes, bytes]) -> bool:
-        """Store all or none, and say which. Only the entries of other owners make room."""
-        rows = [(k, _number(owner), self.writer, _crc(k, v), v) for k, v in entries.items()]
+    def write(
+        self, owner: bytes, entries: Mapping[bytes, bytes], *, is_input: bool = False
+    ) -> None:
+        """Store all or none. The entries of other owners make room. An input that is there stays."""
+        number = 0 if is_input else _number(owner)
+        rows = [(key, number, _crc(key, data), data) for key, data in entries.items()]
         while True:
             try:
                 with self._transaction("IMMEDIATE") as db:
-                    db.executemany("REPLACE INTO entries VALUES (?, ?, ?, ?, ?)", rows)
-                return True
+                    if not (is_input and _read(db, list(entries))):
+                        db.executemany("REPLACE INTO entries VALUES (?, ?, 0, ?, ?)", rows)
+                return
             except _Full:
-                # SQLite would read the whole index for `!=`.
-                if not self._delete("owner < ?1 OR owner > ?1", owner, 2 * len(rows)):
-                    return False
+                if not self._make_room(owner, 2 * len(rows)):
+                    raise
 
-    def drop(self, owner: bytes) -> None:
-        while self._delete("owner = ?1", owner, 256):
-            pass
-
-    def _delete(self, condition: str, owner: bytes, limit: int) -> int:
-        """A few at a time, since a transaction keeps a copy of what it changes."""
-        chosen = f"SELECT rowid FROM entries WHERE {condition} LIMIT {limit}"
+    def _make_room(self, owner: bytes, limit: int) -> int:
+        """Delete a few entries at a time, since a transaction keeps a copy of what it changes."""
+        others = "owner > 0 AND owner < ?1 OR owner > ?1"  # `!=` would read the whole index
+        chosen = f"SELECT rowid FROM entries WHERE {others} LIMIT {limit}"
         with self._transaction("IMMEDIATE") as db:
             query = f"DELETE FROM entries WHERE rowid IN ({chosen})"
             return int(db.execute(query, [_number(owner)]).rowcount)
 
 
-class _Full(Uncacheable):
+class _Full(Bypass):
     """The limit is reached, or the disk is full."""
+
+
+def _read(db: Any, keys: list[bytes]) -> dict[int, bytes]:
+    rows = [db.execute("SELECT crc, data FROM entries WHERE key = ?", [k]).fetchone() for k in keys]
+    return {i: row[1] for i, row in enumerate(rows) if row and row[0] == _crc(keys[i], row[1])}
 
 
 def _check_header(path: str) -> None:
