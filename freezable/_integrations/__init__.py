@@ -12,5 +12,6 @@ from . import (  # noqa: F401
     _rows,
     _timm,
     _transformers,
+    _transformers_cache,
     _transformers_files,
 )

@@ -8,9 +8,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._cache._trace import scratch_of
 from .._model._tensors import is_quantised, whole_size
 from .._model._tree import own_parameters
 from .._modes._table import KEEPS_MODE, add_rows
+from .._questions import is_a
 from .._weights._plan import Plan, plan_other_keys
 from .._weights._quantised import SCALE_NAMES
 from .._weights._values import is_misshapen
@@ -31,6 +33,12 @@ def _holds_codes(tensor: object) -> bool | None:
 def _unpacked_size(param: Tensor) -> int | None:
     packed = getattr(param, "quant_state", None)  # two codes to a byte
     return math.prod(packed.shape) if packed else None
+
+
+@scratch_of.answer
+def _outlier_columns(module: Any) -> list[Tensor] | None:
+    columns = getattr(module.state, "idx", None) if is_a(module, "Linear8bitLt") else None
+    return None if columns is None else [columns]
 
 
 @plan_other_keys.answer
