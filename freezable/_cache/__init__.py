@@ -11,6 +11,6 @@
 - `_reasons`: why a call is not cached.
 """
 
-from ._cache import cache_outputs, caches_on
+from ._cache import CACHES, cache_outputs
 
-__all__ = ["cache_outputs", "caches_on"]
+__all__ = ["CACHES", "cache_outputs"]

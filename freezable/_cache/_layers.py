@@ -1,24 +1,25 @@
-"""Running a module as far as its last cached layer, or without its cached layers.
+"""Running a module with something else in place of its cached layers.
 
 A module that is cached whole counts as its own only layer.
 """
 
-import functools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._model._tensors import tensors_in
-from ._batches import Batch, fill
+from .._model._tree import Tree
+from .._modes._table import known
+from ._batches import Batch, Layout
+from ._reasons import Bypass
 
 #: A `forward` with its arguments.
-Bound: TypeAlias = "functools.partial[Any]"
-#: Stands in for the `forward` of each cached layer, given that layer's number.
-Around: TypeAlias = Callable[[int, Bound], Any]
+Bound = partial[Any]
 
 
 def inputs_of(forward: Bound) -> list[Tensor]:
@@ -26,72 +27,94 @@ def inputs_of(forward: Bound) -> list[Tensor]:
 
 
 class Layers(threading.local):
-    """Sends the calls of the cached layers to the function that this thread's run has given."""
+    """The layers that were named. The first `depth`, with their `modules`, are cached just now.
 
-    _around: Around | None = None
+    Each thread has its own values.
+    """
 
-    def __init__(self, layers: Sequence[nn.Module]) -> None:
-        self.refs, self._count = [weakref.ref(layer) for layer in layers], 0
+    def __init__(self, refs: list[weakref.ref[nn.Module]]) -> None:
+        self.refs, self.depth, self.modules = refs, 0, list[nn.Module]()
+        self._around: Callable[[int, Bound], Any] | None = None
 
-    def run(self, forward: Bound, count: int, around: Around) -> Any:
-        """Call the module, with `around` in place of its first `count` layers."""
-        if not self.refs:
-            return around(0, forward)
-        self._around, self._count = around, count
+    def find_frozen(self, module: nn.Module) -> None:
+        """The quick look, which is all that a module pays while it trains."""
+        self.depth, self.modules, reason = 0, [], "a layer was replaced"
+        for layer in [ref() for ref in self.refs] or [module]:
+            if layer is None or (reason := _why_live(tree := Tree(layer))):
+                break
+            self.depth, self.modules = self.depth + 1, self.modules + tree.modules
+        if not self.depth:
+            raise Bypass(reason)
+
+    def run(self, forward: Bound, around: Callable[[int, Bound], Any]) -> Any:
+        """Call the module. `around` gets each cached layer's number and its bound `forward`."""
+        self._around = around
         try:
-            return forward()
+            return forward() if self.refs else around(0, forward)
         finally:
             self._around = None
 
     def forward(
-        self, number: int, _: nn.Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any
+        self, number: int, _: nn.Module, original: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
-        if torch.compiler.is_compiling() or not (around := self._around) or number >= self._count:
+        if torch.compiler.is_compiling() or not (around := self._around) or number >= self.depth:
             return original(*args, **kwargs)
-        if number == self._count - 1:  # a second pass through the layers has other inputs
+        if number == self.depth - 1:  # a second pass through the layers has other inputs
             self._around = None
-        return around(number, functools.partial(original, *args, **kwargs))
+        return around(number, partial(original, *args, **kwargs))
+
+    def serve(self, forward: Bound, layout: Layout, output: Any) -> Any:
+        """Call the module without its cached layers, the last of which gives `output`."""
+        skipped: weakref.WeakSet[_Skipped] = weakref.WeakSet()
+
+        def around(number: int, layer: Bound) -> Any:
+            # With check=False, no run has looked at what comes before the layers.
+            if any(tensor.requires_grad for tensor in inputs_of(layer)):
+                return layer()
+            if number not in layout.skipped:
+                return output if number == self.depth - 1 else layer()
+            skipped.add(call := _Skipped(layer))
+            return call.output(layout.skipped[number])
+
+        result = self.run(forward, around)
+        for call in list(skipped):  # the weights may have changed by the time that they are read
+            call.run()
+        return result
 
 
-class Skipped:
-    """What a layer's output looks like, apart from its shapes."""
+def _why_live(tree: Tree) -> str:
+    if any(param.requires_grad for _, _, param in tree.slots):
+        return "a parameter requires a gradient"
+    training = [one for one in tree.modules if one.training and not known(type(one)).keeps_mode]
+    return f"a {type(training[0]).__name__} is in training mode" if training else ""
 
-    def __init__(self, output: Any) -> None:
-        batch = Batch(output, "layers give")
-        self.outline, self.kinds = batch.outline, [(t.dtype, t.device) for t in batch.tensors]
 
+class _Skipped:
+    """The call of a skipped layer. It lives only as long as a placeholder for its output does."""
 
-class Deferred:
-    """The call of a skipped layer, which runs after all if something reads its output."""
+    def __init__(self, forward: Bound) -> None:
+        kind = next((tensor.device.type for tensor in inputs_of(forward)), "cpu")
+        autocast = torch.autocast(kind, enabled=torch.is_autocast_enabled(kind))
+        self._forward, self._autocast = forward, autocast
 
-    def __init__(self, forward: Bound, device: torch.device, ran: list[bool]) -> None:
-        self.forward: Bound | None = forward
-        self._ran = ran
-        self._placeholders: list[weakref.ref[Tensor]] = []
-        kind = device.type
-        self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-
-    def output(self, looks: Skipped) -> Any:
-        tensors = [torch.empty(0, dtype=dtype, device=device) for dtype, device in looks.kinds]
+    def output(self, layout: Layout) -> Any:
+        tensors = [torch.empty(0, dtype=dtype, device=on) for _, dtype, on, _, _ in layout.kinds]
         for tensor in tensors:
             tensor.__class__, vars(tensor)["call"] = _Placeholder, self
-        self._placeholders = [weakref.ref(tensor) for tensor in tensors]
-        return fill(looks.outline, tensors)
+        self._placeholders: list[Any] = [weakref.ref(tensor) for tensor in tensors]
+        return layout.outline.fill(tensors)
 
-    def run_if_wanted(self) -> None:
+    def run(self) -> None:
         """Turn the placeholders that still exist into ordinary tensors, with the right values."""
-        placeholders: list[Any] = [ref() for ref in self._placeholders]
-        if self.forward is None or all(tensor is None for tensor in placeholders):
-            return
-        _resolve(inputs_of(self.forward))
-        with torch.autocast(*self._autocast):
-            values, self.forward = Batch(self.forward(), "layers give").tensors, None
-        self._ran.append(True)
-        for tensor, value in zip(placeholders, values, strict=True):
-            if tensor is not None:
-                tensor.__class__ = Tensor
-                tensor.data = value
-                del tensor.call
+        refs, self._placeholders = self._placeholders, []
+        if refs:
+            _resolve(inputs_of(self._forward))
+            with self._autocast:
+                values = Batch(self._forward()).tensors
+            for ref, value in zip(refs, values, strict=True):
+                if (tensor := ref()) is not None:
+                    tensor.__class__, tensor.__dict__ = Tensor, {}
+                    tensor.data = value
 
 
 class _Placeholder(Tensor):
@@ -110,4 +133,4 @@ class _Placeholder(Tensor):
 def _resolve(tensors: list[Tensor]) -> None:
     for tensor in tensors:
         if isinstance(tensor, _Placeholder):
-            vars(tensor)["call"].run_if_wanted()
+            vars(tensor)["call"].run()

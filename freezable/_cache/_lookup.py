@@ -4,17 +4,19 @@ import collections
 import dataclasses
 import io
 import itertools
-from typing import NamedTuple
+import sys
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from .._errors import FreezableError
-from ._batches import hash_of
-from ._call import Call, Result
-from ._identity import State, check_hooks, hash_tensors
-from ._layers import Bound, inputs_of
-from ._reasons import Bypass, Obstacle, Uncacheable
+from .._model._tensors import wrapped_by
+from .._torch._fsdp import is_sharded
+from ._batches import Layout, hash_of, hash_tensors, order_of
+from ._call import Call
+from ._identity import State, check_hooks
+from ._reasons import CHANGES_ITSELF, NOT_WHOLE, Bypass, Obstacle, Uncacheable
 from ._store import Store
 from ._trace import Trace
 
@@ -22,7 +24,6 @@ from ._trace import Trace
 _SECOND_CHECK = 16
 #: After this many sets of weights without a hit, the cache stores nothing until one set lasts.
 _MAX_CHANGES = 8
-_MAX_KINDS = 4096
 
 
 class Identity(NamedTuple):
@@ -31,12 +32,9 @@ class Identity(NamedTuple):
     #: A hash of its own tensors and attributes, and one of all that its outputs depend on.
     owner: bytes
     key: bytes
-    #: The result for the kept sample, without the values.
-    like: Result
+    layout: Layout
     #: The precision that it computes in.
     epsilon: float
-    #: The ids of the tensors that it has or reads.
-    tensors: set[int]
 
 
 @dataclasses.dataclass
@@ -46,25 +44,16 @@ class Kind:
     calls: int = 0
     #: Whether the module has had a call of its own, in which it may fill tables.
     has_run: bool = False
-    #: The best batch that has passed a check: one sample (1), equal ones (2) or distinct ones (3).
-    level: int = 0
-    was_padded: bool = False
+    #: What the checked batches had, since a check shows only the faults that its batch can have.
+    checked: frozenset[str] = frozenset()
     #: Kept only with `check=False`.
     identity: Identity | None = None
-
-
-class Answer(NamedTuple):
-    rows: dict[int, bytes]
-    like: Result
-    hits: int
-    #: Why the new samples could not be stored, and whether to warn of it.
-    trouble: tuple[str, bool] | None
 
 
 class Lookup:
     def __init__(self, store: Store, check: bool) -> None:
         self.store, self._check = store, check
-        self._kinds: dict[bytes, Kind] = {}
+        self._kinds: dict[bytes, Kind] = collections.defaultdict(Kind)
         self._refusals: dict[bytes, str] = {}
         #: The latest owners since the last hit, each with the number of its calls.
         self._owners: collections.Counter[bytes] = collections.Counter()
@@ -79,129 +68,111 @@ class Lookup:
             for kind in self._kinds.values():
                 kind.identity = None
 
-    def answer(self, module: nn.Module, call: Call) -> Answer:
-        inputs = call.inputs
-        family = hash_of(call.part.depth, inputs.outline, inputs.is_batched, inputs.is_padded)
+    def answer(self, module: nn.Module, call: Call) -> tuple[Layout, Any, int]:
+        """The layout and the output of the last cached layer, and the number of hits."""
+        inputs, depth = call.inputs, call.layers.depth
+        family = hash_of(depth, inputs.outline, inputs.is_batched, inputs.is_padded)
         if family in self._refusals:
             raise Obstacle(self._refusals[family])
-        types = ["cpu", *(device.type for device in call.devices if device.type != "meta")]
+        before = itertools.takewhile(
+            lambda one: one is not call.layers.modules[0], module.modules()
+        )
+        check_hooks([*before, *call.layers.modules][1:])  # the module's own hooks run in any case
+        types = sorted({"cpu", *(device.type for device in call.accelerators)})
         autocast = [torch.get_autocast_dtype(t) for t in types if torch.is_autocast_enabled(t)]
-        name = hash_of(inputs.form(), inputs.orders(), autocast)
-        if len(self._kinds) >= _MAX_KINDS:
-            self._kinds.clear()
+        name = hash_of(inputs.form(), [order_of(tensor) for tensor in inputs.tensors], autocast)
         # What comes before the layers may depend on the mode, and only a check would see that.
-        scope = hash_of(name, call.part.depth, self._check or module.training)
+        kind = self._kinds[hash_of(name, depth, self._check or module.training)]
         try:
-            return self._answer(module, call, name, self._kinds.setdefault(scope, Kind()))
+            layout, rows, hits = self._rows(module, call, name, kind)
         except Uncacheable as reason:
             self._refusals[family] = str(reason)
             raise
+        return layout, layout.output([rows[i] for i in range(len(rows))], call.mask), hits
 
-    def _answer(self, module: nn.Module, call: Call, name: bytes, kind: Kind) -> Answer:
-        check_hooks(_inside(module, call))
-        everything = list(range(call.inputs.size))
-        level = 1 + (len(everything) > 1) + (len(set(call.samples)) > 1)
-        is_new = level > kind.level or call.is_padded > kind.was_padded
-        if kind.identity:
-            keys, rows = self._read(kind.identity, call)
-            if len(rows) == len(keys) and (
-                not is_new or _lacks_weights(call.part.modules, call.forward)
-            ):
-                return Answer(rows, kind.identity.like, len(rows), None)
-        if self._trusted and _lacks_weights(call.part.modules, call.forward):
-            raise Bypass("a sample is not in the cache")
+    def _rows(self, module: nn.Module, call: Call, name: bytes, kind: Kind) -> Any:
+        samples = call.inputs.rows(call.keyed, in_short=True)
+        facts = {"one": True, "several": len(samples) > 1, "distinct": len(set(samples)) > 1}
+        new = {k for k, is_so in {**facts, "padded": not call.keyed.all()}.items() if is_so}
+        new -= kind.checked
+        if identity := kind.identity:
+            found = self.store.read([hash_of(identity.key, sample) for sample in samples])
+            if len(found) == len(samples) and (not new or _lacks_weights(call)):
+                return identity.layout, found, len(found)
+        if self._trusted and _lacks_weights(call):
+            raise FreezableError(
+                f"A sample is not in the cache of this {type(module).__name__}, whose weights have "
+                "left the device. Bring them back, or run every sample before you move them."
+            )
         if not kind.has_run:
             kind.has_run = True
             call.run_watched()
         kind.calls += 1
-        state = State(call.part.modules)
+        state = State(call.layers.modules)
         with call.in_private(module):
-            identity = kind.identity or self._identify(call, name, state)
-            keys, found = self._read(identity, call)
-            # A check has to compare with what the whole batch gives, if it is the first to mix.
-            missing = [i for i in everything if i not in found or level > kind.level]
-            fresh = call.compute(missing, identity.like) if missing or call.returned else {}
-            rows = found | fresh
-            if is_new or (kind.calls >= _SECOND_CHECK and kind.calls.bit_count() == 1):
-                call.check(rows, identity.like, identity.epsilon)
-            if not state.equals(State(call.part.modules)):
+            identity = identity or self._identify(call, name, state)
+            keys = [hash_of(identity.key, sample) for sample in samples]
+            found = self.store.read(keys)
+            # The first batch that could show mixing has to be computed as a whole.
+            missing = [i for i in range(len(keys)) if i not in found or new & facts.keys()]
+            rows = found | (fresh := call.compute(missing, identity.layout))
+            if new or (kind.calls >= _SECOND_CHECK and kind.calls.bit_count() == 1):
+                call.check(keys, rows, identity.layout, identity.epsilon)
+            if not state.equals(State(call.layers.modules)):
                 kind.has_run = False  # it may just have to fill a table for a new input
-                raise (Uncacheable if call.returned else Bypass)(
-                    "its forward() changes its own attributes, which a hit would not do. Keep "
-                    "counters and results in the caller, or cache a part of it"
-                )
-        kind.level, kind.was_padded = max(kind.level, level), kind.was_padded or call.is_padded
-        if not self._check:
-            kind.identity = identity
-            self._trusted |= identity.tensors
+                raise (Uncacheable if call.returned else Bypass)(CHANGES_ITSELF)
+        kind.checked, kind.identity = kind.checked | new, None if self._check else identity
         if len(fresh) < len(rows):
             self._owners.clear()
-        trouble = None
-        try:
-            if new := {keys[i]: row for i, row in fresh.items() if i not in found}:
-                self.store.write(identity.owner, new)
-        except Bypass as reason:
-            trouble = str(reason), isinstance(reason, Obstacle)
-        return Answer(rows, identity.like, len(rows) - len(fresh), trouble)
-
-    def _read(self, identity: Identity, call: Call) -> tuple[list[bytes], dict[int, bytes]]:
-        keys = [hash_of(identity.key, sample) for sample in call.samples]
-        return keys, self.store.read(keys)
+        self.store.write(identity.owner, {keys[i]: fresh[i] for i in fresh if i not in found})
+        return identity.layout, rows, len(rows) - len(fresh)
 
     def _identify(self, call: Call, name: bytes, state: State) -> Identity:
-        """Run the kept sample under a trace."""
-        owner = state.hash()
+        """Read all the module's tensors, and run the kept sample under a trace."""
+        if any(t.is_meta or is_sharded(t) or wrapped_by(t) for t in state.tensors):
+            raise Obstacle(NOT_WHOLE)
+        hashes = dict(zip(map(id, state.tensors), hash_tensors(state.tensors)))
+        owner = hash_of(torch.__version__, sys.byteorder, state.words, *hashes.values())
         self._check_lasts(owner)
-        if not (found := self.store.read([name])):
-            torch.save(call.sample_to_keep(), file := io.BytesIO())
-            self.store.write(owner, {name: file.getvalue()}, is_input=True)
-            found = self.store.read([name]) or {0: file.getvalue()}  # another rank may be first
-        sample = torch.load(io.BytesIO(found[0]), "cpu", weights_only=True)
-        sample = [kept.to(given.device) for kept, given in zip(sample, call.inputs.tensors)]
+        sample = self._kept_sample(call, name, owner)
         mask, trace = call.mask_in(sample), Trace(sample)
-        result = call.run(sample, trace)
-        own = set(map(id, state.tensors))
-        others = [tensor for key, tensor in trace.read.items() if key not in own]
-        places = {id(tensor): i for i, tensor in enumerate([*state.tensors, *others])}
-        words = owner, name, result.form(), trace.operations, [places[key] for key in trace.read]
-        key = hash_tensors(others, *words)
+        layout, rows = call.run(sample, trace)
+        others = [tensor for key, tensor in trace.read.items() if key not in hashes]
+        hashes.update(zip(map(id, others), hash_tensors(others)))
+        key = hash_of(owner, name, layout.form, trace.operations, *map(hashes.get, trace.read))
+        self._trusted.update(() if self._check else hashes)
 
         # An accelerator may round float32 to the digits of float16, and 8 bits are widened first.
-        dtypes = {torch.float16 if call.devices else torch.float64, *trace.dtypes}
+        dtypes = {torch.float16 if call.accelerators else torch.float64, *trace.dtypes}
         coarsest = max(torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point)
         epsilon = min(coarsest, torch.finfo(torch.bfloat16).eps)
         # A kernel from outside torch shows only in the output, which is therefore in the key too.
         expected = list(self.store.read([key]).values())
-        if not expected or not result.layout.agree(result.rows, expected, mask, epsilon):
-            expected = result.rows
-            self.store.write(owner, {key: expected[0]})
-        key = hash_of(key, expected[0])
-        return Identity(owner, key, result._replace(rows=[]), epsilon, set(places))
+        if not expected or not layout.agree(rows, expected, mask, epsilon):
+            self.store.write(owner, {key: (expected := rows)[0]})
+        return Identity(owner, hash_of(key, *expected), layout, epsilon)
+
+    def _kept_sample(self, call: Call, name: bytes, owner: bytes) -> list[torch.Tensor]:
+        """The shortest of the first batch, with one padded position so that the mask is used."""
+        if not (found := self.store.read([name])):
+            torch.save(call.inputs.take([call.shortest], call.length + 1), file := io.BytesIO())
+            self.store.write(owner, {name: file.getvalue()}, keep=True)
+        if not (found := found or self.store.read([name])):  # another rank may have been first
+            raise Bypass("it is full or busy")
+        tensors = torch.load(io.BytesIO(found[0]), "cpu", weights_only=True)
+        return [kept.to(given.device) for kept, given in zip(tensors, call.inputs.tensors)]
 
     def _check_lasts(self, owner: bytes) -> None:
         self._owners[owner] += 1
-        if len(self._owners) > _MAX_CHANGES + 1:
-            del self._owners[next(iter(self._owners))]
-        others = [calls for one, calls in self._owners.items() if one != owner]
-        if len(others) >= _MAX_CHANGES and self._owners[owner] <= others[-1]:
+        others = [one for one in self._owners if one != owner]
+        if len(others) > _MAX_CHANGES:
+            del self._owners[others[0]]
+        if len(others) >= _MAX_CHANGES and self._owners[owner] <= self._owners[others[-1]]:
             raise Bypass("its weights or attributes keep changing")
 
-    def check_has_weights(self, module: nn.Module, forward: Bound, reason: str) -> None:
-        if self._trusted and _lacks_weights(list(module.modules()), forward):
-            raise FreezableError(
-                f"This {type(module).__name__} has to compute, because {reason.partition('. ')[0]}. "
-                "But its weights are on the meta device, or on the CPU while its inputs are not. "
-                "Bring them back, or fill the cache with every sample before you move them."
-            )
 
-
-def _inside(module: nn.Module, call: Call) -> list[nn.Module]:
-    """The cached modules and those that are registered before them, without the root."""
-    first = call.part.modules[0]
-    before = itertools.takewhile(lambda one: one is not first, module.modules())
-    return [*before, *call.part.modules][1:]
-
-
-def _lacks_weights(modules: list[nn.Module], forward: Bound) -> bool:
-    types = {param.device.type for one in modules for param in one.parameters(recurse=False)}
-    return "meta" in types or (types == {"cpu"} and not all(t.is_cpu for t in inputs_of(forward)))
+def _lacks_weights(call: Call) -> bool:
+    types = {
+        param.device.type for one in call.layers.modules for param in one.parameters(recurse=False)
+    }
+    return "meta" in types or (types == {"cpu"} and bool(call.accelerators))

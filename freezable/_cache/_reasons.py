@@ -11,3 +11,21 @@ class Obstacle(Bypass):
 
 class Uncacheable(Obstacle):
     """The user is warned, and no later call with such arguments tries again."""
+
+
+NO_BATCH = "its first tensor argument is no batch of samples. Pass the samples as a tensor"
+BAD_MASK = "its mask leaves nothing of a sample, or is no matrix. It has to be 0 for padding"
+NOT_PLAIN = (
+    "it takes or gives a {}. Keep to dense tensors and plain values, as use_cache=False does"
+)
+NOT_BATCHED = "its output is not one row for each sample. Cache a part that has the batch first"
+RAISES = "it raises {} for a part of the batch. Cache a part that has the batch first"
+MIXES = "it mixes the samples of a batch. Cache a part that does not, and has the batch first"
+READS_PADDING = "a sample gives another output without its padding. Leave out mask="
+RANDOM = "it draws random numbers, or another thread does. Freeze all that runs up to its output"
+WRITES = "it changes its arguments, or a tensor that it did not make. Have it work on a copy"
+LEAVES = "it leaves behind a tensor computed from its input. Return that, or pass use_cache=False"
+CHANGES_ITSELF = "it changes its own attributes. Keep counters and results in the caller"
+HOOKED = "a hit would skip the forward hook on {}. Remove it, or move it to the outermost module"
+NOT_WHOLE = "it is sharded or offloaded. Keep it whole, on a device"
+NOT_REACHED = "it does not call the last of the frozen layers. Name only layers that run"

@@ -12,7 +12,7 @@ import os
 import threading
 import weakref
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from .._errors import FreezableError, check_version
@@ -80,7 +80,7 @@ class Store:
             if "is full" in str(error):
                 raise _Full("it is full") from error
             if "is locked" in str(error):
-                raise Bypass("its file is busy") from error
+                raise _Busy("its file is busy") from error
             raise Obstacle(
                 f"SQLite reports {str(error)!r} for {self._path or 'the cache in memory'}. See "
                 "that it has room. Delete a damaged file"
@@ -96,21 +96,20 @@ class Store:
         with self._transaction("DEFERRED") as db:
             return _read(db, keys)
 
-    def write(
-        self, owner: bytes, entries: Mapping[bytes, bytes], *, is_input: bool = False
-    ) -> None:
-        """Store all or none. The entries of other owners make room. An input that is there stays."""
-        number = 0 if is_input else _number(owner)
-        rows = [(key, number, _crc(key, data), data) for key, data in entries.items()]
-        while True:
-            try:
-                with self._transaction("IMMEDIATE") as db:
-                    if not (is_input and _read(db, list(entries))):
+    def write(self, owner: bytes, entries: dict[bytes, bytes], *, keep: bool = False) -> None:
+        """Store all, or none if there is no room or the file is busy. Other owners' make room.
+
+        With `keep`, an entry never makes room, and does not replace one that is there.
+        """
+        rows = [(k, 0 if keep else _number(owner), _crc(k, v), v) for k, v in entries.items()]
+        with contextlib.suppress(_Busy):
+            while rows:
+                with contextlib.suppress(_Full), self._transaction("IMMEDIATE") as db:
+                    if not (keep and _read(db, list(entries))):
                         db.executemany("REPLACE INTO entries VALUES (?, ?, 0, ?, ?)", rows)
-                return
-            except _Full:
+                    return
                 if not self._make_room(owner, 2 * len(rows)):
-                    raise
+                    return
 
     def _make_room(self, owner: bytes, limit: int) -> int:
         """Delete a few entries at a time, since a transaction keeps a copy of what it changes."""
@@ -123,6 +122,10 @@ class Store:
 
 class _Full(Bypass):
     """The limit is reached, or the disk is full."""
+
+
+class _Busy(Bypass):
+    """Another process has the lock."""
 
 
 def _read(db: Any, keys: list[bytes]) -> dict[int, bytes]:
