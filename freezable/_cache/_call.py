@@ -1,100 +1,169 @@
-"""One call of a cached module, and computing it under watch for what a hit could not repeat."""
+"""One call of a cached module, with the runs that compute its samples and check them."""
 
-import functools
-import hashlib
-import math
-import time
-from collections.abc import Callable
+import contextlib
+import copy
+import random
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from .._model._random import random_state
-from ._batches import Batch, Layout, Uncacheable
-from ._identity import Identity, Live, check_frozen
+from .._model._random import keeping_random_states, random_state
+from .._model._tensors import tensors_in
+from .._model._tree import own_buffers
+from .._torch._autograd import is_transformed
+from . import _reasons as why
+from ._batches import Batch, Layout, Mask
+from ._layers import Bound, Layers, inputs_of
+from ._reasons import Bypass, Obstacle, Uncacheable
+from ._trace import Trace
+
+#: Keyword arguments that a trainer passes to every part of a model. They count only if read.
+PASSED_THROUGH: set[str] = set()
+_CHECKED_SAMPLES = 8
+
+
+class _Reached(Exception):
+    """Ends a run at the last cached layer."""
 
 
 class Call:
-    def __init__(
-        self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
-    ) -> None:
-        self.start = time.perf_counter()
-        check_frozen(module)
-        unread = {name: kwargs[name] for name in ("num_items_in_batch",) if name in kwargs}
-        kwargs = {name: value for name, value in kwargs.items() if name not in unread}
-        self._module, self._forward = module, functools.partial(forward, **unread)
-        self.inputs = inputs = Batch((args, kwargs), "arguments have")
+    """`mask` is the argument that `mask=` names. `Batch.follow` explains `unpadded`."""
+
+    def __init__(self, forward: Bound, layers: Layers, mask: object, unpadded: set[bytes]) -> None:
+        if is_transformed():
+            raise Bypass("a tracer, a dispatch mode or torch.func is watching")
+        self.forward, self.layers, self._unpadded = forward, layers, unpadded
+        kwargs = {k: v for k, v in forward.keywords.items() if k not in PASSED_THROUGH}
+        self.inputs = inputs = Batch((forward.args, kwargs))
         if any(tensor.requires_grad for tensor in inputs.tensors):
-            raise Live
+            raise Bypass("an input requires a gradient")
         if not inputs.size:
-            if any(inputs.is_batched):  # an empty batch
-                raise Live
-            raise Uncacheable("it was called with no batch. Pass the samples as a tensor")
-        identity = Identity(module)
-        self.owner, self.samples, self._form = identity.hash, inputs.keys(), inputs.form()
+            raise Bypass("the batch is empty") if any(inputs.is_batched) else Obstacle(why.NO_BATCH)
+        self._mask_at = [i for i, tensor in enumerate(inputs.tensors) if tensor is mask]
+        self.mask = self.mask_in(inputs.tensors)
+        if self._mask_at and not (
+            self.mask.shape[:-1] == (inputs.size,) and self.mask.any(1).all()
+        ):
+            raise Obstacle(why.BAD_MASK)
+        inputs.follow(self.mask, unpadded)
+        #: The positions up to each sample's last one, which make up its key.
+        self.keyed = self.mask.flip(1).cumsum(1).flip(1) > 0
+        self.length, self.shortest = map(int, self.keyed.sum(1).min(0))
+        tensors = [*inputs.tensors, next(layers.modules[0].parameters(), inputs.tensors[0])]
+        self.accelerators = {t.device for t in tensors if not (t.is_cpu or t.is_meta)}
+        #: The caller's own result and its last cached layer's, if the module had to run first.
+        self.returned: list[Any] = []
+        self._watched: list[Any] = []
 
-        tensors = [*inputs.tensors, *identity.tensors]
-        self._accelerators = sorted({t.device for t in tensors if not t.is_cpu}, key=str)
-        autocast = {
-            kind: torch.get_autocast_dtype(kind)
-            for kind in ["cpu", *(device.type for device in self._accelerators)]
-            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-        }
-        self._context = self.owner + self._form + repr(autocast).encode()
-        #: What the calls that one check vouches for have in common. The order of an input in memory
-        #: changes no value, but the output follows it.
-        self.combination = (self._context, inputs.orders(), *self._accelerators)
+    def mask_in(self, tensors: list[Tensor]) -> Mask:
+        if self._mask_at:
+            return tensors[self._mask_at[0]].cpu() != 0
+        return torch.empty(len(tensors[self.inputs.is_batched.index(True)]), 0, device="cpu") != 0
 
-        dtypes = {torch.float64, *autocast.values(), *(t.dtype for t in tensors)}
-        if self._accelerators:  # they may round float32 to the digits of float16
-            dtypes.add(torch.float16)
-        coarsest = max(torch.finfo(d).eps for d in dtypes if d.is_floating_point)
-        #: The precision that the module computes in. Weights of 8 bits are widened first.
-        self.epsilon = min(coarsest, torch.finfo(torch.bfloat16).eps)
-        #: The output for the whole batch, once there is one.
-        self.outputs: list[Any] = []
-        #: How many samples were served, and how long the whole batch took if it was computed.
-        self.hits, self.seconds = 0, math.inf
+    def run_watched(self) -> None:
+        """Make the caller's own call, which may set things up, and keep what the layers give."""
+        faults: list[bool] = []
 
-    def keys(self, layout: Layout) -> list[bytes]:
-        return [hashlib.sha256(self._context + layout.form + s).digest() for s in self.samples]
+        def around(number: int, forward: Bound) -> Any:
+            with Trace(inputs_of(forward), is_passive=True) as trace:
+                output = forward()
+            if not any(tensor.requires_grad for tensor in tensors_in(output)):
+                faults.append(trace.has_left_behind(1, output, self.layers.modules))
+                if number == self.layers.depth - 1 and not any(faults):
+                    self._watched.append(copy.deepcopy(output))  # the caller may write to it
+            return output
 
-    def compute(self, samples: list[int] | None = None) -> tuple[Layout, list[bytes]]:
-        """Run the module on the whole batch or on these samples. Returns the bytes of each."""
-        args, kwargs = self.inputs.value if samples is None else self.inputs.take(samples)
-        before, start = random_state(self._accelerators), time.perf_counter()
-        value = self._forward(*args, **kwargs)
-        if samples is None:
-            self.outputs.append(value)
-            for device in self._accelerators:
-                torch.empty(1, device=device).cpu()  # waits for the device
-            self.seconds = time.perf_counter() - start
-        if random_state(self._accelerators) != before:
-            raise Uncacheable(
-                "it draws random numbers in eval mode, or another thread does so meanwhile. Cache "
-                "the part that draws none, or give that thread a generator of its own"
-            )
-        after = Batch((args, kwargs), "arguments have")
-        if after.size == 1 and len(after.tensors) == len(self.inputs.tensors):
-            after.is_batched = self.inputs.is_batched  # a shared tensor may have one row too
-        keys = self.samples if samples is None else [self.samples[i] for i in samples]
-        if after.form() != self._form or after.keys() != keys:
-            raise Uncacheable(
-                "it changes its arguments, which a hit would not do. Have it work on a copy"
-            )
-        output = Batch(value, "output has")
-        if output.size != len(keys) or not all(output.is_batched):
-            raise Uncacheable(
-                "its output is not made of tensors that have the batch as their first dimension. "
-                "Cache a part whose output is, without a loss or a squeeze() of the batch"
-            )
+        try:
+            self.returned.append(self.layers.run(self.forward, around))
+        except Exception as error:  # the call is made again, in case that the trace is the cause
+            raise Bypass("it raised an error") from error
+        if any(faults):
+            raise Uncacheable(why.LEAVES)
+        for output in self._watched:  # shows which of its tensors do not follow the mask
+            self._split(output, self.mask, {})
+
+    def in_private(self, module: nn.Module) -> contextlib.ExitStack:
+        """For the cache's own runs: this undoes their draws, and their assignments to attributes.
+
+        New attributes stay, since one may say that something has been set up.
+        """
+        stack, has_grad = contextlib.ExitStack(), torch.is_grad_enabled()
+        for own in [own for one in module.modules() for own in (vars(one), own_buffers(one))]:
+            if isinstance(own, dict):  # a scripted module's buffers are not
+                stack.callback(own.update, own.copy())
+        stack.enter_context(keeping_random_states(*self.accelerators))
+        stack.enter_context(torch.inference_mode(False))  # it changes the names of operations
+        stack.enter_context(torch.set_grad_enabled(has_grad))
+        return stack
+
+    def run(self, tensors: list[Tensor], trace: Trace | None = None) -> tuple[Layout, list[bytes]]:
+        """Compute the cached layers for these tensors, which it takes out of the list."""
+        outputs, skipped = [], dict[int, Layout]()
+        before, mask = random_state(self.accelerators), self.mask_in(tensors)
+
+        def around(number: int, forward: Bound) -> Any:
+            output = trace.run_layer(forward, self.layers.modules) if trace else forward()
+            if number == self.layers.depth - 1:
+                outputs.append(output)
+                raise _Reached
+            skipped[number] = Layout(Batch(output), {})
+            return output
+
+        args, kwargs = self.inputs.outline.fill(tensors)
+        forward = partial(self.forward.func, *args, **self.forward.keywords | kwargs)
+        try:
+            with trace or contextlib.nullcontext(), contextlib.suppress(_Reached):
+                self.layers.run(forward, around)
+        except Bypass:
+            raise
+        except Exception as error:
+            raise Uncacheable(why.RAISES.format(type(error).__name__)) from error
+        if random_state(self.accelerators) != before:
+            raise Uncacheable(why.RANDOM)
+        if Batch((args, kwargs)).outline != self.inputs.outline:
+            raise Uncacheable(why.WRITES)
+        del args, kwargs, forward, tensors[:]
+        if not outputs or (trace and trace.has_left_behind(0, outputs, self.layers.modules)):
+            raise Uncacheable(why.LEAVES if outputs else why.NOT_REACHED)
+        return self._split(outputs[0], mask, skipped)
+
+    def _split(
+        self, value: Any, mask: Mask, skipped: dict[int, Layout]
+    ) -> tuple[Layout, list[bytes]]:
+        output = Batch(value)
         if any(tensor.requires_grad for tensor in output.tensors):
-            raise Uncacheable(
-                "its output requires a gradient, although it is frozen. If gradient checkpointing "
-                "is the cause, switch that off, or call the module under torch.no_grad()"
-            )
-        return Layout(output), output.rows()
+            raise Bypass("its output requires a gradient")
+        if output.size != len(mask) or not all(output.is_batched):
+            raise Uncacheable(why.NOT_BATCHED)
+        output.follow(mask, self._unpadded)
+        return Layout(output, skipped), output.rows(mask)
 
-    def has_changed_the_module(self) -> bool:
-        return Identity(self._module).hash != self.owner
+    def compute(
+        self, samples: list[int], like: Layout, length: int | None = None
+    ) -> dict[int, bytes]:
+        """The bytes of these samples, or of all if the caller's own call has just given them."""
+        if self._watched:
+            samples = list(range(self.inputs.size))
+            layout, rows = self._split(self._watched.pop(), self.mask, like.skipped)
+        else:
+            layout, rows = self.run(self.inputs.take(samples, length)) if samples else (like, [])
+        if layout.form != like.form:
+            raise Uncacheable(why.NOT_BATCHED)
+        return dict(zip(samples, rows))
+
+    def check(
+        self, keys: list[bytes], rows: dict[int, bytes], like: Layout, epsilon: float
+    ) -> None:
+        """Compute a few samples in other company, and one without its padding, and compare."""
+        order = random.Random(keys[0]).sample(range(len(keys)), len(keys))
+        distinct = {keys[i]: i for i in [*order, self.shortest]}.values()  # these show the most
+        chosen = list(dict.fromkeys([self.shortest, *distinct, *order]))[:_CHECKED_SAMPLES]
+        trials = [(chosen[i::2], self.mask.shape[1], why.MIXES) for i in range(2 * (len(keys) > 1))]
+        if self.length < self.mask.shape[1]:
+            trials.append((chosen[:1], self.length, why.READS_PADDING))
+        for samples, length, fault in trials:
+            ours = list(self.compute(samples, like, length).values())
+            if not like.agree(ours, [rows[i] for i in samples], self.mask[samples], epsilon):
+                raise Uncacheable(fault)

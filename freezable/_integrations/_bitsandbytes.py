@@ -8,10 +8,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._cache._trace import scratch_of
 from .._inspect._measure import scales_of
 from .._model._tensors import is_quantised, tensors_in, whole_size
 from .._model._tree import own_parameters
 from .._modes._table import KEEPS_MODE, add_rows
+from .._questions import is_a
 from .._weights._plan import Plan, plan_other_keys
 from .._weights._quantised import SCALE_NAMES
 from .._weights._values import is_misshapen
@@ -39,6 +41,12 @@ def _scales(param: Tensor) -> list[Tensor]:
     state = getattr(param, "quant_state", None)
     parts = (state, getattr(state, "state2", None))  # the scales may be quantised in turn
     return tensors_in([getattr(param, "SCB", None), *(getattr(p, "absmax", None) for p in parts)])
+
+
+@scratch_of.answer
+def _outlier_columns(module: Any) -> list[Tensor] | None:
+    columns = getattr(module.state, "idx", None) if is_a(module, "Linear8bitLt") else None
+    return None if columns is None else [columns]
 
 
 @plan_other_keys.answer

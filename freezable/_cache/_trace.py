@@ -1,0 +1,98 @@
+"""Watching the operations of one run: what they compute, and what else they do."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .._model._digest import digest
+from .._model._tensors import tensors_in
+from .._questions import Question
+from .._torch._autograd import TorchDispatchMode, has_storage, written_by
+from ._batches import PLAIN
+from ._reasons import LEAVES, RANDOM, WRITES, Bypass, Uncacheable
+
+
+@Question
+def scratch_of(module: nn.Module) -> list[Tensor]:
+    """The tensors from its last call that a module still holds, but that nothing reads again."""
+    return []
+
+
+class Trace(TorchDispatchMode):
+    """Records each operation, and stops the run before one that a hit could not leave out.
+
+    A passive trace lets everything run, and serves only for `has_left_behind`.
+    """
+
+    def __init__(self, inputs: list[Tensor], *, is_passive: bool = False) -> None:
+        super().__init__()
+        self._is_strict = not is_passive
+        #: Each operation with its constants, and with the numbers of its tensors.
+        self.operations: list[object] = []
+        #: The tensors from outside that the run has read, by their ids.
+        self.read: dict[int, Tensor] = {}
+        self.dtypes: set[torch.dtype] = set()
+        #: A write to a storage that is older than this stops the run.
+        self._start = 1
+        #: Each tensor's number, which is the same in every run.
+        self._numbers: Any = WeakIdKeyDictionary({t: (0, i) for i, t in enumerate(inputs)})
+        #: For each storage that the run was given or has made, how many operations had begun by
+        #: then, and whether its values come from the input.
+        self._storages: Any = WeakIdKeyDictionary({_storage(t): (0, True) for t in inputs})
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, storages = kwargs or {}, list[object]()
+        # `torch.tensor` hands its new tensor to this operation, and the run may then write to it.
+        is_literal = func is torch.ops.aten.lift_fresh.default
+        words = digest(args[0]) if is_literal else self._describe([args, *kwargs.items()], storages)
+        self.operations.append((str(func), words))
+        for tensor in written_by(func, args, kwargs) if self._is_strict else ():
+            if self._storages.get(_storage(tensor), (0,))[0] < self._start:
+                raise Uncacheable(WRITES)
+        result, now = func(*args, **kwargs), len(self.operations)
+        is_from_input = any(self._storages.get(one, (0, False))[1] for one in storages)
+        for i, output in enumerate(result if isinstance(result, list | tuple) else [result]):
+            if isinstance(output, Tensor):
+                self._numbers[output], storage = (now, i), _storage(output)
+                self.dtypes.add(output.dtype)
+                if storage in self._storages or all(storage is not one for one in storages):
+                    self._storages[storage] = self._storages.get(storage, (now,))[0], is_from_input
+        return result
+
+    def _describe(self, value: Any, storages: list[object]) -> object:
+        if isinstance(value, list | tuple):
+            return [self._describe(item, storages) for item in value]
+        if self._is_strict and isinstance(value, torch.Generator):
+            raise Uncacheable(RANDOM)
+        if not isinstance(value, Tensor):
+            return value if isinstance(value, PLAIN) else type(value).__name__
+        storages.append(_storage(value))
+        is_own = storages[-1] in self._storages
+        if self._is_strict and value.requires_grad and (torch.is_grad_enabled() or not is_own):
+            raise Bypass("it reads a tensor that requires a gradient")
+        if not is_own and value not in self._numbers:
+            self._numbers[value], self.read[id(value)] = (-1, len(self.read)), value
+        return self._numbers.get(value)
+
+    def run_layer(self, forward: Any, modules: list[nn.Module]) -> Any:
+        """A layer that is skipped must do nothing to what its caller has, but give its output."""
+        self._start = len(self.operations) + 1
+        output = forward()
+        if self.has_left_behind(self._start, output, modules):
+            raise Uncacheable(LEAVES)
+        self._start = 1
+        return output
+
+    def has_left_behind(self, since: int, output: object, modules: list[nn.Module]) -> bool:
+        """Whether anything but `output` still exists that was since computed from the input."""
+        alive = {
+            id(s) for s, (time, is_from) in self._storages.items() if is_from and time >= since
+        }
+        alive -= {id(_storage(tensor)) for tensor in tensors_in(output)}
+        return bool(alive and alive - {id(_storage(t)) for m in modules for t in scratch_of(m)})
+
+
+def _storage(tensor: Tensor) -> object:
+    return tensor.untyped_storage() if has_storage(tensor) else tensor
