@@ -108,6 +108,7 @@ def test_temporaries_do_not_pile_up():
 
 
 @needs_cuda
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
 def test_a_gpu_is_waited_for_once():
     tensors = [torch.randn(n, 300, device="cuda") for n in range(1, 100)]
     checksum(tensors[0])

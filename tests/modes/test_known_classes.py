@@ -51,6 +51,7 @@ def test_gradients_pass_through_a_held_rnn_without_its_dropout(kind, device):
     rnn = kind(4, 4, num_layers=2, dropout=0.5).to(device)
     twin, x = copy.deepcopy(rnn), torch.randn(3, 2, 4, device=device, requires_grad=True)
     twin.dropout = 0.0
+    twin.flatten_parameters()  # or cuDNN warns of a copy's scattered weights
     expected = torch.autograd.grad(twin(x)[0].sum(), x)
     with as_frozen(rnn):
         loss = rnn(x)[0].sum()
