@@ -83,6 +83,8 @@ def with_the_rest_of_the_workflow():
     assert str(freezable.summary(pair.model)).endswith("1,000 frozen")
     with pytest.raises(FreezableError, match="sharded parameters"):
         freezable.flatten_params(pair.model)
+    with pytest.raises(FreezableError, match="Cannot measure a model that is sharded"):
+        freezable.measure(pair.model)
 
 
 @scenario()
