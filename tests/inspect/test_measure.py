@@ -234,6 +234,16 @@ def test_recomputation_belongs_to_the_backward_pass():
     assert frozen_share(Run("all").measure()) == 0
 
 
+def test_a_cache_goes_on_hitting():
+    model = freeze(nn.Sequential(nn.Linear(64, 64, bias=False), nn.Linear(64, 1)), "0")
+    x, cache = torch.randn(32, 64), freezable.cache_outputs(model[0])
+    for _ in range(2):
+        with measure(model) as cost:
+            model(x).sum().backward()
+    assert (cache.hits, cache.misses) == (32, 32)
+    assert cost.forward_flops == 2 * 64 * (64 + 32)  # one sample as a check, and the head
+
+
 def test_compiled_code_is_counted_and_is_compiled_afterwards(model):
     graphs, x = [], torch.randn(3, 4)
     compiled = torch.compile(copy.deepcopy(model), backend=lambda g, _: graphs.append(g) or g)
