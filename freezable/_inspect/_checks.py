@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.optim import Optimizer
 
+from .._cache import CACHES
 from .._entries import cells_of
 from .._errors import listing
 from .._hooks import Handle, add_global_hook, add_gradient_hook
@@ -391,3 +392,20 @@ class UnusedEntries(Check):
     def find(self, after: Snapshot) -> Iterable[str]:
         self._look_again()
         return [name for name in after.regions if not self._used.get(name, True)]
+
+
+class UnusedCache(Check):
+    warns = True
+    message = (
+        "The step never used the cache of {}. Print the handle that cache_outputs() returned to "
+        "see why. It answers only calls of forward(), outside compiled code, for what is frozen."
+    )
+
+    def __init__(self, before: Snapshot, optimizers: Sequence[Optimizer]) -> None:
+        super().__init__(before, optimizers)
+        self.counts = {cache: cache.hits + cache.misses for cache in CACHES}
+
+    def find(self, after: Snapshot) -> Iterable[str]:
+        unused = [c for c, count in self.counts.items() if c.hits + c.misses == count]
+        modules = [CACHES[cache]() for cache in unused if cache in CACHES]
+        return [after.paths.name_of(module) for module in modules if module in after.tree.parents]

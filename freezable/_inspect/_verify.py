@@ -27,6 +27,7 @@ from ._checks import (
     NoGradient,
     Recomputed,
     Snapshot,
+    UnusedCache,
     UnusedEntries,
 )
 from ._waste import NeedlessBackward, UpdatesVanish
@@ -46,6 +47,7 @@ CHECKS: list[type[Check]] = [
     Recomputed,
     LeftInEval,
     UnusedEntries,
+    UnusedCache,
     NeedlessBackward,
     UpdatesVanish,
 ]
