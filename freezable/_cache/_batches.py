@@ -28,9 +28,8 @@ def hash_of(*values: object) -> bytes:
 
 
 def hash_tensors(tensors: list[Tensor]) -> list[bytes]:
-    return [
-        hash_of(sums) for sums in checksums((str(i), t) for i, t in enumerate(tensors)).values()
-    ]
+    sums = checksums((str(i), tensor) for i, tensor in enumerate(tensors))
+    return list(map(hash_of, sums.values()))
 
 
 class Outline(NamedTuple):
@@ -48,14 +47,12 @@ class Batch:
     """A nested value, as the distinct tensors in it and an outline of all the rest."""
 
     def __init__(self, value: Any) -> None:
-        leaves, spec = tree_flatten(value)
+        leaves, spec = tree_flatten(value, lambda node: isinstance(node, torch.Size))
         for leaf in leaves:
             is_dense = type(leaf) in (Tensor, nn.Parameter) and is_ordinary(leaf) and not vars(leaf)
             if not (is_dense or isinstance(leaf, (*PLAIN, torch.device))):
                 raise Uncacheable(NOT_PLAIN.format(type(leaf).__name__))
-        self.tensors = list(
-            {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}.values()
-        )
+        self.tensors = list({id(t): t for t in leaves if isinstance(t, Tensor)}.values())
         places = {id(tensor): [i] for i, tensor in enumerate(self.tensors)}
         self.outline = Outline(spec, [places.get(id(leaf), leaf) for leaf in leaves])
         #: The number of samples. A tensor with another first dimension belongs to them all.
@@ -154,7 +151,7 @@ def _agree(first: list[Tensor], second: list[Tensor], epsilon: float) -> bool:
     a, b = (t.to(torch.cdouble if t.is_complex() else torch.double) for t in (a, b))
     # One value may well be close to zero. The median is not thrown off by a few huge ones.
     sizes = b.abs()
-    typical = sizes[(sizes > 0) & sizes.isfinite()].median().nan_to_num()
+    typical = -(-sizes[(sizes > 0) & sizes.isfinite()]).median().nan_to_num()  # the upper one
     errors = ((a - b).abs() / (sizes + typical)).where((a != b) & ~(a.isnan() & b.isnan()), 0)
     return bool(errors.max() <= 10 * tolerance and errors.norm() <= tolerance / 2 * len(a) ** 0.5)
 

@@ -92,8 +92,8 @@ def cache_outputs(
     found = [] if layers is None else find_layers(paths, layers, "cache_outputs()")
     named = [paths.objects[i] for i in found]
     for one in (module, *named):
-        has_none = type(one).forward is nn.Module.forward and "forward" not in vars(one)
-        if has_none or isinstance(one, torch.jit.ScriptModule):
+        is_scripted = isinstance(one, torch.jit.ScriptModule)
+        if is_scripted or vars(one).get("forward", type(one).forward) is nn.Module.forward:
             raise FreezableError(
                 f"A {type(one).__name__} has no forward() in Python to answer. Cache the module "
                 "that it was scripted from, or name a list in layers= of the module that runs it."
@@ -158,7 +158,8 @@ class OutputCache(Handle):
             return original(*args, **kwargs)
         self._calls += 1
         self._lookup.notice_release(module)
-        forward, call = partial(original, *args, **kwargs), None
+        # Given another `partial`, this one would count that one's arguments as its own.
+        forward, call = partial(original.__call__, *args, **kwargs), None
         mask = (dict(zip(self._arguments, args)) | kwargs).get(self._mask)
         try:
             self._layers.find_frozen(module)

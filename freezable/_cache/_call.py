@@ -21,6 +21,8 @@ from ._trace import Trace
 
 #: Keyword arguments that a trainer passes to every part of a model. They count only if read.
 PASSED_THROUGH: set[str] = set()
+#: The bytes of some samples, by their index in the batch.
+Rows = dict[int, bytes]
 _CHECKED_SAMPLES = 8
 
 
@@ -43,9 +45,8 @@ class Call:
             raise Bypass("the batch is empty") if any(inputs.is_batched) else Obstacle(why.NO_BATCH)
         self._mask_at = [i for i, tensor in enumerate(inputs.tensors) if tensor is mask]
         self.mask = self.mask_in(inputs.tensors)
-        if self._mask_at and not (
-            self.mask.shape[:-1] == (inputs.size,) and self.mask.any(1).all()
-        ):
+        is_matrix = self.mask.shape[:-1] == (inputs.size,)
+        if self._mask_at and not (is_matrix and self.mask.any(1).all()):
             raise Obstacle(why.BAD_MASK)
         inputs.follow(self.mask, unpadded)
         #: The positions up to each sample's last one, which make up its key.
@@ -118,8 +119,9 @@ class Call:
                 self.layers.run(forward, around)
         except Bypass:
             raise
-        except Exception as error:
-            raise Uncacheable(why.RAISES.format(type(error).__name__)) from error
+        except Exception as error:  # unless the whole batch has run, it may well raise too
+            fault = Uncacheable if self.returned else Bypass
+            raise fault(why.RAISES.format(type(error).__name__)) from error
         if random_state(self.accelerators) != before:
             raise Uncacheable(why.RANDOM)
         if Batch((args, kwargs)).outline != self.inputs.outline:
@@ -129,9 +131,7 @@ class Call:
             raise Uncacheable(why.LEAVES if outputs else why.NOT_REACHED)
         return self._split(outputs[0], mask, skipped)
 
-    def _split(
-        self, value: Any, mask: Mask, skipped: dict[int, Layout]
-    ) -> tuple[Layout, list[bytes]]:
+    def _split(self, value: Any, mask: Mask, skipped: Any) -> tuple[Layout, list[bytes]]:
         output = Batch(value)
         if any(tensor.requires_grad for tensor in output.tensors):
             raise Bypass("its output requires a gradient")
@@ -140,30 +140,27 @@ class Call:
         output.follow(mask, self._unpadded)
         return Layout(output, skipped), output.rows(mask)
 
-    def compute(
-        self, samples: list[int], like: Layout, length: int | None = None
-    ) -> dict[int, bytes]:
+    def compute(self, samples: list[int], like: Layout, length: int | None = None) -> Rows:
         """The bytes of these samples, or of all if the caller's own call has just given them."""
+        known = len(self._unpadded)
         if self._watched:
             samples = list(range(self.inputs.size))
             layout, rows = self._split(self._watched.pop(), self.mask, like.skipped)
         else:
             layout, rows = self.run(self.inputs.take(samples, length)) if samples else (like, [])
-        if layout.form != like.form:
-            raise Uncacheable(why.NOT_BATCHED)
+        if layout.form != like.form:  # no fault if a tensor has turned out not to follow the mask
+            raise (Bypass if len(self._unpadded) > known else Uncacheable)(why.NOT_BATCHED)
         return dict(zip(samples, rows))
 
-    def check(
-        self, keys: list[bytes], rows: dict[int, bytes], like: Layout, epsilon: float
-    ) -> None:
+    def check(self, keys: list[bytes], rows: Rows, like: Layout, epsilon: float) -> None:
         """Compute a few samples in other company, and one without its padding, and compare."""
         order = random.Random(keys[0]).sample(range(len(keys)), len(keys))
         distinct = {keys[i]: i for i in [*order, self.shortest]}.values()  # these show the most
         chosen = list(dict.fromkeys([self.shortest, *distinct, *order]))[:_CHECKED_SAMPLES]
-        trials = [(chosen[i::2], self.mask.shape[1], why.MIXES) for i in range(2 * (len(keys) > 1))]
+        trials = {why.MIXES: self.compute(chosen[::2], like) | self.compute(chosen[1::2], like)}
         if self.length < self.mask.shape[1]:
-            trials.append((chosen[:1], self.length, why.READS_PADDING))
-        for samples, length, fault in trials:
-            ours = list(self.compute(samples, like, length).values())
-            if not like.agree(ours, [rows[i] for i in samples], self.mask[samples], epsilon):
+            trials[why.READS_PADDING] = self.compute([self.shortest], like, self.length)
+        for fault, ours in trials.items():
+            expected, mask = [rows[i] for i in ours], self.mask[list(ours)]
+            if not like.agree(list(ours.values()), expected, mask, epsilon):
                 raise Uncacheable(fault)

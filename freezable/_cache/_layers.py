@@ -54,9 +54,7 @@ class Layers(threading.local):
         finally:
             self._around = None
 
-    def forward(
-        self, number: int, _: nn.Module, original: Any, /, *args: Any, **kwargs: Any
-    ) -> Any:
+    def forward(self, number: int, _: object, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not (around := self._around) or number >= self.depth:
             return original(*args, **kwargs)
         if number == self.depth - 1:  # a second pass through the layers has other inputs

@@ -74,10 +74,9 @@ class Lookup:
         family = hash_of(depth, inputs.outline, inputs.is_batched, inputs.is_padded)
         if family in self._refusals:
             raise Obstacle(self._refusals[family])
-        before = itertools.takewhile(
-            lambda one: one is not call.layers.modules[0], module.modules()
-        )
-        check_hooks([*before, *call.layers.modules][1:])  # the module's own hooks run in any case
+        first, *rest = call.layers.modules
+        before = itertools.takewhile(lambda one: one is not first, module.modules())
+        check_hooks([*before, first, *rest][1:])  # the module's own hooks run in any case
         types = sorted({"cpu", *(device.type for device in call.accelerators)})
         autocast = [torch.get_autocast_dtype(t) for t in types if torch.is_autocast_enabled(t)]
         name = hash_of(inputs.form(), [order_of(tensor) for tensor in inputs.tensors], autocast)

@@ -15,9 +15,7 @@ class Uncacheable(Obstacle):
 
 NO_BATCH = "its first tensor argument is no batch of samples. Pass the samples as a tensor"
 BAD_MASK = "its mask leaves nothing of a sample, or is no matrix. It has to be 0 for padding"
-NOT_PLAIN = (
-    "it takes or gives a {}. Keep to dense tensors and plain values, as use_cache=False does"
-)
+NOT_PLAIN = "it takes or gives a {}. Keep to tensors and plain values, as use_cache=False does"
 NOT_BATCHED = "its output is not one row for each sample. Cache a part that has the batch first"
 RAISES = "it raises {} for a part of the batch. Cache a part that has the batch first"
 MIXES = "it mixes the samples of a batch. Cache a part that does not, and has the batch first"

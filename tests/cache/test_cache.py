@@ -2,12 +2,13 @@
 
 import collections
 import copy
-import dataclasses
+import ctypes
 import fractions
 import functools
 import gc
 import inspect
 import pickle
+import os
 import random
 import threading
 import types
@@ -23,14 +24,15 @@ from support.models import copiers
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import freezable
 from freezable import FreezableError, as_frozen, cache_outputs, freeze, unfreeze
-from freezable._cache import _payoff
+
 
 X = torch.randn(24, 4, generator=torch.Generator().manual_seed(1))
 Pair = collections.namedtuple("Pair", "first second")
-#: `Outside` adds to this, so the cache takes it for a log and does not watch it.
+#: What `Outside` computes, and the sizes of the batches that it has seen.
 OUTSIDE = collections.UserDict()
 
 
@@ -45,19 +47,14 @@ def _outside():
     OUTSIDE.update(sizes=[], function=torch.sin)
 
 
-@dataclasses.dataclass(frozen=True)
-class Features:
-    values: torch.Tensor
-    name: str
-
-
 def test_only_the_samples_that_are_new_are_computed():
     module, cache = cached(Outside())
     for rows in ([0, 1, 2, 3], [3, 1, 0, 2], [2], [1, 1], [4, 0, 5], [5, 4, 3, 2, 1, 0]):
         assert torch.equal(module(X[rows]), X[rows].sin())
-    assert OUTSIDE["sizes"] == [4, 1, 1, 2]  # the single samples are the first check
+    # Each call runs the kept sample, and the first is also checked in two halves.
+    assert OUTSIDE["sizes"] == [4, 1, 2, 2, 1, 1, 1, 1, 2, 1]
     assert (cache.hits, cache.misses) == (14, 6)
-    assert repr(cache) == "<cache of Outside: 14 hits, 6 misses>"
+    assert repr(cache) == "<cache of Outside: 14 hits, 6 misses, 16,384 bytes>"
 
 
 def train(use_cache, stages):
@@ -137,7 +134,7 @@ def test_a_sample_is_made_of_all_the_batched_arguments():
 def test_outputs_keep_their_structure_and_may_be_written_to():
     def forward(_, x):
         y, named = x.half(), collections.OrderedDict(b=x > 0, a=None)
-        return [Pair(y, y), named, x.max(1), Features(x.double(), "f"), (x[:, :0], 3, torch.Size())]
+        return [Pair(y, y), named, x.max(1), {"f": x.double()}, (x[:, :0], 3, torch.Size())]
 
     module, cache = cached(Function(forward))
     expected = forward(None, X)
@@ -185,9 +182,9 @@ def test_it_computes_while_anything_trains_or_needs_a_gradient():
     module[0].bias.requires_grad, module[2].training = False, True
     assert not torch.equal(module(X), module(X))
     module[2].training = False
-    module.extra = [torch.ones(1, requires_grad=True)]
-    module(X)
-    del module.extra
+    module[3].forward = lambda x, extra=torch.ones(1, requires_grad=True): x * extra  # noqa: B008
+    assert module(X).requires_grad
+    del module[3].forward
     assert module(X[:0]).shape == (0, 8)
     assert (cache.hits, cache.misses) == (0, 24)
     assert_right(module, X)
@@ -256,7 +253,7 @@ def amplified(function):
     return functools.wraps(function)(lambda *args: function(*args) * WRAPPERS["gain"])
 
 
-WRAPPERS = {"gain": 1}
+WRAPPERS, LOCAL, CEILING = {"gain": 1}, threading.local(), 1e6
 
 
 class Settings(nn.Module):
@@ -285,7 +282,8 @@ class Settings(nn.Module):
 
     @amplified
     def forward(self, x):
-        x = x + self.kept.SHIFT
+        x = x * float(os.environ.get("CACHE_SCALE", 1)) * getattr(LOCAL, "scale", 1)
+        x = x.clamp(max=CEILING) + self.kept.SHIFT
         x = self.hidden[0](self.body(x)) * self.config.scales["out"][0] + len(self.config.chosen)
         return self.finish(self.activation(x) + self.table + self.unsaved + self.offset)
 
@@ -315,6 +313,10 @@ CHANGES = [
     "m.activation.keywords['power'] = 2",
     "m.activation.func.__closure__[0].cell_contents = [1.0]",
     "set_global('GAIN', 2)",
+    "set_global('GAIN', 1.0002)",
+    "set_global('CEILING', X.max().item() - 0.01)",
+    "set_item(os.environ, 'CACHE_SCALE', '2')",
+    "patch(LOCAL, 'scale', 2, raising=False)",
     "set_global('BIAS', torch.ones(8))",
     "set_global('helper', lambda x: -x)",
     "set_global('IN_PROPERTY', 1)",
@@ -376,7 +378,7 @@ def test_a_dict_around_the_class_is_watched_and_its_logs_are_not():
         options["gain"] = gain
         assert torch.equal(module(X), X * gain)
     assert (cache.hits, cache.misses) == (48, 48)
-    assert sizes == nested["sizes"] == [24, 1, 1] * 2
+    assert sizes == nested["sizes"] == [24, 1, 4, 4, 1, 1, 24, 1]
 
 
 def test_a_global_that_a_special_method_reads_is_watched(monkeypatch):
@@ -438,13 +440,17 @@ UNCACHEABLE = {
     ),
     "torch's noise": (lambda _, x: x + 1e-9 * torch.rand(()), "draws random numbers"),
     "Python's noise": (lambda _, x: x + 1e-9 * random.random(), "draws random numbers"),
-    "a loss": (lambda _, x: (x, x.sum()), "batch as their first dimension"),
-    "squeezes": (lambda _, x: x.squeeze(), "batch as their first dimension"),
-    "no tensor": (lambda _, x: x.tolist(), "batch as their first dimension"),
-    "pairs": (lambda _, x: x @ x.t(), "depend on the batch"),
-    "its size": (lambda _, x: (x, len(x)), "depend on the batch"),
-    "needs two": (lambda _, x: x + 0 * x[1], "raises IndexError for one sample"),
-    "sparse": (lambda _, x: x.to_sparse(), "output has a Tensor that cannot be split"),
+    "a loss": (lambda _, x: (x, x.sum()), "one row for each"),
+    "squeezes": (lambda _, x: x.squeeze(), "one row for each"),
+    "no tensor": (lambda _, x: x.tolist(), "one row for each"),
+    "pairs": (lambda _, x: x @ x.t(), "one row for each"),
+    "its size": (lambda _, x: (x, len(x)), "one row for each"),
+    "needs two": (lambda _, x: x + 0 * x[1], "raises IndexError for a part"),
+    "sparse": (lambda _, x: x.to_sparse(), "gives a Tensor"),
+    "a side output": (lambda _, x: OUTSIDE.update(mid=x + 1) or 2 * x, "leaves behind"),
+    "keeps its input": (lambda _, x: OUTSIDE.update(mid=x[:, 0]) or 2 * x, "leaves behind"),
+    "writes elsewhere": (lambda _, x: x + 0 * BIAS.mul_(1)[0], "tensor that it did not make"),
+    "writes through data": (lambda _, x: x + 0 * BIAS.data.mul_(1)[0], "did not make"),
     "in place": (lambda _, x: x.mul_(2), "changes its arguments"),
 }
 
@@ -463,10 +469,9 @@ def test_what_cannot_be_cached_warns_once_and_computes(name):
 @pytest.mark.parametrize(
     ("arguments", "pattern"),
     [
-        ((X, object()), "arguments have a object"),
-        ((X, collections.defaultdict(int)), "arguments have a defaultdict"),
-        ((X.as_subclass(type("Image", (torch.Tensor,), {})),), "arguments have a Image"),
-        ((["a sentence"],), "called with no batch"),
+        ((X, object()), "takes or gives a object"),
+        ((X.as_subclass(type("Image", (torch.Tensor,), {})),), "takes or gives a Image"),
+        ((["a sentence"],), "is no batch"),
     ],
 )
 def test_arguments_that_cannot_be_keyed(arguments, pattern):
@@ -484,21 +489,64 @@ def test_a_dict_that_the_module_adds_to_is_always_added_to():
         assert all(module(batch) is batch and "y" in batch for batch in batches)
 
 
-def test_an_attribute_that_cannot_be_read():
-    module, cache = cached(Function(lambda _, x: x + 1, inner=Function(None, key=threading.Lock())))
-    with warns_once("the lock in 'inner.key' changes"):
-        module(X), module(X)
-    del module.inner.key
-    module.unset = (lambda: lambda: absent)()  # its cell is still empty
-    with warns_once("cannot all be read"):
-        module(X), module(X)
-    absent = cache.hits
-    assert absent == 0
+def test_a_side_output_is_always_that_of_the_callers_batch():
+    features = []
+    module, _ = cached(Function(lambda _, x: features.append(x + 1) or 2 * x))
+    with warns_once("leaves behind"):
+        for batch in X.split(8) * 2:
+            module(batch)
+    assert_close(features, list((X + 1).split(8) * 2))
+
+
+def test_an_lstm_that_has_time_first():
+    def encode(m, tokens):
+        return m.lstm(m.embed(tokens))[0] * (tokens != 0)[..., None]
+
+    module, cache = cached(Function(encode, embed=nn.Embedding(9, 4), lstm=nn.LSTM(4, 4)))
+    with warns_once("mixes the samples"):
+        for _ in range(5):
+            tokens = torch.randint(2, 9, (20, 3))
+            tokens[0], tokens[12:] = 1, 0  # a start token, and padding
+            assert_right(module, tokens)
+    assert cache.hits == 0
+
+
+def test_a_refused_module_runs_once_for_each_call_whatever_the_shapes():
+    OUTSIDE["function"] = lambda x: x - x.mean(0)
+    module, cache = cached(Outside())
+    with warns_once("mixes"):
+        module(X)
+    OUTSIDE["sizes"].clear()
+    module(X), module(X[:5, :3])
+    assert OUTSIDE["sizes"] == [24, 5]
+    assert "3 calls passed it by because it mixes the samples of a batch>" in repr(cache)
+
+
+def test_a_plain_attribute_counts_even_in_a_branch_that_the_kept_sample_does_not_take():
+    def forward(m, x):
+        return torch.stack([row * m.gain if row[0] > 1 else row for row in x])
+
+    module, cache = cached(Function(forward, gain=2, lock=threading.Lock()))
+    for module.gain in (2, 3, 2):
+        assert_right(module, torch.arange(4.0)[:, None])
+    assert cache.hits == 4
+
+
+def test_a_change_that_no_operation_shows_is_found_in_the_output():
+    def forward(_, x):
+        output = x.clone()
+        (ctypes.c_float * x.numel()).from_address(output.data_ptr())[::4] = [shift] * len(x)
+        return output
+
+    module, cache = cached(Function(forward))
+    for shift in (1, 1, 2, 2):  # noqa: B007
+        assert_right(module, X)
+    assert cache.hits == 48
 
 
 def test_a_module_on_the_meta_device():
     module, _ = cached(Function(lambda _, x: x + 1, spare=nn.Linear(1, 1, device="meta")))
-    with warns_once("'spare.weight' is sharded or offloaded"):
+    with warns_once("is sharded or offloaded"):
         assert_right(module, X)
 
 
@@ -517,7 +565,7 @@ def keep_a_sum(module, x):
 
 def test_a_module_with_a_memory_runs_exactly_once_for_each_call():
     module, cache = cached(Function(keep_a_sum, total=0))
-    with warns_once("changes its own attributes"):
+    with warns_once("leaves behind"):
         for _ in range(5):
             module.total = 0  # so each call finds a state that it has had before
             assert_close([module(X), module(X)], [X + X.sum(), X + 2 * X.sum()])
@@ -526,7 +574,21 @@ def test_a_module_with_a_memory_runs_exactly_once_for_each_call():
 
 def test_a_generator_of_its_own_is_a_part_of_the_module():
     module, _ = cached(Function(draw_with_own_generator, generator=torch.Generator()))
-    assert not torch.equal(module(X), module(X))
+    twin = copy.deepcopy(module)
+    with warns_once("draws random numbers"):
+        assert_close([module(X), module(X)], [twin(X), twin(X)])
+
+
+@pytest.mark.parametrize("count", [0, torch.zeros(())])
+def test_a_module_that_counts_its_calls(count):
+    def forward(module, x):
+        module.count = module.count + 1
+        return 2 * x
+
+    module, _ = cached(Function(forward, count=count))
+    with warns_once("changes its own attributes"):
+        module(X), module(X), module(X)
+    assert module.count == 3
 
 
 @pytest.mark.parametrize("note", [len, torch.clone])
@@ -536,7 +598,7 @@ def test_what_a_module_notes_is_always_about_the_callers_batch(note):
         return 2 * x
 
     module, cache = cached(Function(forward))
-    with warns_once("changes its own attributes"):
+    with warns_once("changes its own attributes|leaves behind"):
         for batch in (X, X, X, X.flip(0)):
             module(batch)
             assert_close(module.noted, note(batch))
@@ -552,20 +614,66 @@ def test_the_output_follows_each_inputs_order_in_memory():
     assert cache.hits == 8
 
 
-def test_a_long_run_in_training_mode_warns_once_if_nothing_trains(monkeypatch):
-    monkeypatch.setattr(_payoff, "_MANY", 3)
-    cache = cache_outputs(module := backbone())
-    for _ in range(5):
+@pytest.mark.parametrize(
+    ("prepare", "reason"),
+    [
+        (nn.Module.eval, "a parameter requires a gradient"),
+        (lambda m: freeze(m, "0"), "a parameter requires a gradient"),
+        (lambda m: freeze(m, *m), "a Sequential is in training mode"),
+    ],
+)
+def test_a_cache_that_is_only_passed_by_says_why_and_warns_once(prepare, reason):
+    cache = cache_outputs(module := prepare(backbone()))
+    assert repr(cache).endswith("; no call of forward() has reached it>")
+    for _ in range(99):
         module(X)
-    freeze(module, *module)
-    with warns_once("served nothing in 3 calls.* a Sequential is in training mode"):
-        for _ in range(5):
-            module(X)
-    module.eval()(X), module(X)
-    assert cache.hits == 24
+    with warns_once(f"{reason}.*layers="):
+        module(X), module(X)
+    assert repr(cache).endswith(f"0 misses, 16,384 bytes; 101 calls passed it by because {reason}>")
 
 
-def test_a_table_that_the_first_call_fills_costs_one_miss():
+def test_verify_warns_of_a_cache_that_the_step_did_not_use():
+    model = freeze(nn.Sequential(backbone(), nn.Linear(8, 1)), "0")
+    cache_outputs(model[0])
+    with freezable.verify(model):
+        model(X).sum().backward()
+    with warns_once("cache of '0'"), freezable.verify(model):
+        model[1](nn.Sequential.forward(model[0], X)).sum().backward()
+
+
+def test_a_cache_on_a_slice_warns_and_one_on_a_model_that_ends_does_not():
+    model = freeze(backbone())
+    before = dict(vars(model[0]))
+    cache_outputs(model[:2])
+    with warns_once("slice.*layers="):
+        model(X), model(X)
+    assert vars(model[0]) == before
+    cache_outputs(model)
+    del model
+
+
+def test_a_forward_that_outlives_its_module():
+    forward = cached(backbone())[0].forward
+    gc.collect(0)
+    with pytest.raises(FreezableError, match="Keep it in a variable"):
+        forward(X)
+
+
+@pytest.mark.parametrize("only_observes", [False, True])
+def test_a_dispatch_mode_sees_the_module_compute_unless_it_only_observes(only_observes):
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return func(*args, **kwargs or {})
+
+    Mode.only_observes = only_observes
+    module, cache = cached(backbone())
+    module(X)
+    with Mode():
+        assert_right(module, X)
+    assert cache.hits == 24 * only_observes
+
+
+def test_a_table_that_the_first_call_fills_costs_nothing():
     def forward(module, x):
         if module.table is None:
             module.table = torch.arange(4)
@@ -574,7 +682,7 @@ def test_a_table_that_the_first_call_fills_costs_one_miss():
     module, cache = cached(Function(forward, table=None))
     for _ in range(3):
         assert_right(module, X)
-    assert (cache.hits, cache.misses) == (24, 48)
+    assert (cache.hits, cache.misses) == (48, 24)
 
 
 @pytest.mark.parametrize("first", [[[0], [1]], [[0, 0], [1, 1]]])
@@ -588,7 +696,7 @@ def test_batches_that_cannot_show_mixing_vouch_for_no_other(first):
 
 def test_an_interrupted_check_vouches_for_nothing():
     def centre(x):
-        if len(OUTSIDE["sizes"]) == 5:
+        if len(OUTSIDE["sizes"]) == 8:
             raise KeyboardInterrupt
         return x - x.mean(0)
 
@@ -601,19 +709,14 @@ def test_an_interrupted_check_vouches_for_nothing():
         assert_right(module, X[:2])
 
 
-def test_checks_come_at_doubling_intervals_and_find_new_code():
-    module, cache = cached(Outside())
+def test_checks_come_at_doubling_intervals():
+    module, _ = cached(Outside())
     checked = []
-    for call in range(1, 64):
+    for call in range(1, 65):
         OUTSIDE["sizes"].clear()
         module(X)
-        checked += [call] * bool(OUTSIDE["sizes"])
-    assert checked == [1, 16, 32]
-    OUTSIDE["function"] = torch.cos
-    with warns_once("global variable that has changed"):
-        for _ in range(3):
-            assert torch.equal(module(X), X.cos())
-    assert cache.hits == 62 * 24
+        checked += [call] * (OUTSIDE["sizes"][-2:] == [4, 4])
+    assert checked == [1, 16, 32, 64]
 
 
 def test_a_trainable_tensor_from_outside_gets_its_gradient():
@@ -622,9 +725,8 @@ def test_a_trainable_tensor_from_outside_gets_its_gradient():
     module, _ = cached(Outside())
     with torch.no_grad():
         module(X)
-    with warns_once("output requires a gradient"):
-        assert module(X).requires_grad
-        assert module(X).requires_grad
+    assert module(X).requires_grad
+    assert module(X).requires_grad
 
 
 def test_rounding_and_values_that_are_not_finite_pass_the_check():
@@ -660,7 +762,7 @@ def test_hooks_inside_it_always_run(kind, everywhere):
     register = getattr(module[1], f"register_{kind}")
     if everywhere:
         register = getattr(nn.modules.module, f"register_module_{kind}")
-    with register(lambda m, *_: calls.append(m)), warns_once("hook on ('1'|all modules)"):
+    with register(lambda m, *_: calls.append(m)), warns_once("hook on (a BatchNorm1d|all modules)"):
         module(X), module(X)
     assert (calls.count(module[1]), cache.hits) == (2, 0)
     module(X)
@@ -676,30 +778,18 @@ def test_hooks_on_the_module_itself_and_our_own_do_not_count():
     assert cache.hits == 24
 
 
-@pytest.mark.parametrize("cause", ["augmentation", "weights", "limit"])
-def test_a_long_run_that_hardly_hits_warns_once(cause, monkeypatch):
-    monkeypatch.setattr(_payoff, "_MANY", 60)
-    monkeypatch.setattr(_payoff, "_SEVERAL", 20)
-    module, _ = cached(nn.Linear(4, 4096 if cause == "limit" else 1), max_bytes=2**19)
-    with warns_once("random augmentation, padding to the longest .* too small a max_bytes"):
-        for _ in range(70 if cause == "augmentation" else 45):
-            module(torch.randn(2, 4))
-            module.bias.data += cause == "weights"
-
-
-def test_hits_that_are_no_faster_warn_once():
-    module, _ = cached(nn.Identity())
-    with warns_once("no faster than computing.*too small a batch"):
-        for _ in range(110):
-            module(X)
-
-
-def test_a_cache_that_pays_is_quiet():
-    OUTSIDE["function"] = lambda x: x + threading.Event().wait(0.01)
-    module, cache = cached(Outside())
-    for _ in range(110):
-        module(X)
-    assert cache.hits == 109 * 24
+@pytest.mark.parametrize("calls_for_each", [1, 3])
+def test_weights_that_keep_changing_stop_filling_the_cache_until_they_settle(calls_for_each):
+    module, cache = cached(nn.Linear(4, 4096))
+    for _ in range(30):
+        module.bias.data += 1
+        for _ in range(calls_for_each):
+            assert_right(module, torch.randn(2, 4))
+    assert cache.misses == 8 * 2 * calls_for_each
+    assert "keep changing" in repr(cache)
+    for _ in range(2):
+        assert_right(module, X)
+    assert cache.hits == 24
 
 
 @copiers
@@ -729,8 +819,10 @@ def test_copies_that_go_their_own_way_use_their_own_weights(kind):
     convert = {"parametrized": parametrizations.weight_norm, "fx": torch.fx.symbolic_trace}
     module, cache = cached(convert.get(kind, lambda m: m)(nn.Linear(4, 4)))
     module(X), module(X)
-    twin = module._replicate_for_data_parallel() if kind == "replica" else copy.deepcopy(module)
+    twin = copy.deepcopy(module)
     if kind == "replica":
+        with warns_once("DataParallel"):
+            twin = module._replicate_for_data_parallel()
         twin.weight = module.weight
     twin.bias = nn.Parameter(module.bias + 1)
     assert_close(twin(X), module(X) + 1)
@@ -794,6 +886,12 @@ def test_refusals():
         cache_outputs(module, path=True)
     with pytest.raises(FreezableError, match="counts bytes, not samples"):
         cache_outputs(module, max_bytes=1000)
+    with pytest.raises(TypeError, match="`check` must be bool"):
+        cache_outputs(module, check="no")
+    with pytest.raises(FreezableError, match="mask='mask' is none of .*'input'"):
+        cache_outputs(module, mask="mask")
+    with pytest.raises(FreezableError, match="finds no layers"):
+        cache_outputs(module, layers="0")
     for unfit in (nn.ModuleList([module]), torch.jit.script(nn.Tanh())):
         with pytest.raises(FreezableError, match="has no forward"):
             cache_outputs(unfit)

@@ -59,7 +59,7 @@ def write_and_die(path):
     module(X)
     size = path.stat().st_size
     kill = lambda: path.stat().st_size > size and os.kill(os.getpid(), signal.SIGKILL)  # noqa: E731
-    cache._store._db.set_progress_handler(kill, 100)
+    cache._lookup.store._db.set_progress_handler(kill, 100)
     module(torch.randn(512, 4))
 
 
@@ -75,18 +75,18 @@ def a_writer_is_killed():
     for x in (X[:2], X, X + 1, X + 1):
         assert_right(module, x)
     assert cache.hits == 64
-    assert cache._store._db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+    assert cache._lookup.store._db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
 
 
 @scenario()
 def a_forked_process_opens_the_file_for_itself():
     module, cache = wide(new_path())
     module(X[:2])
-    inherited = cache._store._db
+    inherited = cache._lookup.store._db
 
     def work():
         assert_right(module, X)
-        assert cache._store._db is not inherited
+        assert cache._lookup.store._db is not inherited
 
     child = multiprocessing.get_context("fork").Process(target=work)
     child.start()

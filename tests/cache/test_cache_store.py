@@ -21,7 +21,7 @@ X = torch.randn(64, 4, generator=torch.Generator().manual_seed(1))
 
 class Scaled(nn.Module):
     def forward(self, x):
-        return x * int(os.environ.get("UNWATCHED_SCALE", "1"))
+        return x * int(os.environ.get("CACHE_SCALE", "1"))
 
 
 @pytest.fixture
@@ -64,28 +64,46 @@ def test_a_later_run_is_served_after_one_batch(path):
 @pytest.mark.parametrize("new_samples_first", [False, True])
 def test_entries_from_other_code_are_never_served(new_samples_first, path, monkeypatch):
     epoch(*cached(Scaled(), path=path))
-    monkeypatch.setenv("UNWATCHED_SCALE", "2")
+    monkeypatch.setenv("CACHE_SCALE", "2")
     module, cache = cached(Scaled(), path=path)
     for _ in range(2 * new_samples_first):
         assert_right(module, X[:4] + 1)
-    with warns_once("has changed"):
-        assert epoch(module, cache) == 0
-    module, cache = cached(Scaled(), path=path)
     assert [epoch(module, cache), epoch(module, cache)] == [0, 64]
+    monkeypatch.delenv("CACHE_SCALE")
+    assert epoch(module, cache) == 64
 
 
-def test_nothing_that_failed_its_check_reaches_the_file(path):
+def test_a_small_change_between_two_runs_misses_under_autocast(path):
+    for mean, hits in [(0.5, 0), (0.505, 0), (0.5, 60)]:
+        module = Function(lambda m, x, mean=mean: m.body(x - mean), body=backbone())
+        with torch.autocast("cpu"):
+            assert epoch(*cached(module, path=path)) == hits
+
+
+def test_a_busy_file_is_a_miss_for_that_call_alone(path):
+    module, cache = cached(backbone(), path=path)
+    cache._lookup.store._db.execute("PRAGMA busy_timeout = 1")
+    module(X[:4])
+    for lock, hits in [("EXCLUSIVE", 0), ("IMMEDIATE", 4)]:  # the second lets others read
+        with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as other:
+            other.execute(f"BEGIN {lock}")
+            assert_right(module, X[:8])
+        assert cache.hits == hits
+    assert [epoch(module, cache), epoch(module, cache)] == [4, 64]
+
+
+def test_no_output_that_failed_its_check_reaches_the_file(path):
     module, _ = cached(Function(lambda _, x: x - x.mean(0)), path=path)
     with warns_once("mixes"):
         module(X)
-    assert sql(path, "SELECT count(*) FROM entries") == [(0,)]
+    assert sql(path, "SELECT count(*) FROM entries") == [(2,)]  # the kept sample and its output
 
 
 @pytest.mark.parametrize("data", ["zeroblob(length(data))", "NULL", "'text'"])
 def test_damaged_entries_are_computed_again(data, path):
     module, cache = cached(backbone(), path=path)
     epoch(module, cache)
-    sql(path, f"UPDATE entries SET data = {data} WHERE rowid % 2")
+    sql(path, f"UPDATE entries SET data = {data} WHERE rowid % 2 AND rowid > 2")
     assert [epoch(module, cache), epoch(module, cache)] == [32, 64]
 
 
@@ -127,7 +145,7 @@ def test_a_folder_and_a_missing_folder_are_refused(path):
 def test_the_stored_format(path, tmp_path):
     """The fixture has the entry that `old` is asked for, and a new file is laid out like it."""
     key, old = hashlib.sha256(b"sample").digest(), Store(str(shutil.copy(FIXTURE, path)), 2**20)
-    assert {i: entry.data for i, entry in old.read([b"absent", key]).items()} == {1: b"output"}
+    assert old.read([b"absent", key]) == {1: b"output"}
     Store(str(new := tmp_path / "new"), 2**20).write(b"weights", {key: b"output"})
     queries = ["SELECT sql FROM sqlite_master", "SELECT key, owner, crc, data FROM entries"]
     for query in [*queries, "PRAGMA application_id", "PRAGMA user_version"]:
@@ -143,5 +161,5 @@ def test_a_hit_takes_as_many_steps_of_sqlite_however_many_entries_there_are():
         steps.append([])
         store._db.set_progress_handler(lambda: steps[-1].append(1), 1)
         assert len(store.read(keys[-4:])) == 4
-        assert store._delete("owner < ?1 OR owner > ?1", b"weights", 8) == 0
+        assert store._make_room(b"weights", 8) == 0
     assert steps[0] == steps[1]
