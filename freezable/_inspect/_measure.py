@@ -208,8 +208,9 @@ class _Meter(TorchDispatchMode):
         for key, storage in storages.items():
             before, reference = self.storages.get(key, (0, None))
             reference = reference or weakref.ref(storage, partial(self._forget, key))
-            self.storages[key] = storage.nbytes(), reference
-            self._total += storage.nbytes() - before
+            size = storage.nbytes()  # an operator may have resized it
+            self.storages[key] = size, reference
+            self._total += size - before
         self.cost.peak = max(self.cost.peak, self._total)
 
     def _forget(self, key: int, _: object) -> None:

@@ -1,9 +1,12 @@
 """`measure` on quantised weights, and on a language model with fake tensors."""
 
+import re
+
 import bitsandbytes as bnb
 import pytest
 import torch
 import transformers
+from support.scripts import run_example
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torchao import quantization as ao
@@ -60,3 +63,9 @@ def test_fake_tensors_give_the_costs_of_a_rotation():
         fakes = turns_of_a_llama()
     for fake, real in zip(fakes, (lower, upper)):
         assert vars(fake) == pytest.approx(vars(real), rel=0.05)
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs():
+    output = run_example("benchmarks/costs.py", "tiny")
+    assert re.search(r"full fine-tuning, checkpointed( +\d+\.\d+){6}", output)
