@@ -42,6 +42,8 @@ def global_forward_hooks() -> list[Any]:
     return [*home._global_forward_pre_hooks.values(), *home._global_forward_hooks.values()]
 
 
+#: The method that `to`, `half`, `cuda` and the like call on each module.
+CONVERT_METHOD = "_apply"
 #: The method that `load_state_dict` calls on each module.
 LOAD_METHOD = "_load_from_state_dict"
 
