@@ -10,10 +10,9 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._hooks import Handle, add_global_hook
-from .._model._random import random_state
 from .._model._tensors import HALF, is_wrapper, tensors_in
 from .._optim._groups import trained_by
-from .._precision import compensates
+from .._precision import rounds_to_nearest
 from .._torch._autograd import in_backward
 from .._torch._fsdp import is_sharded, local_part
 from ._checks import Check, Snapshot
@@ -110,35 +109,25 @@ class UpdatesVanish(Check):
             name: param for name, param in self.before.params.items() if param.dtype in HALF
         }
         self._found: set[str] = set()
-        self._steps: dict[Optimizer, tuple[dict[str, _Sample], bytes]] = {}
+        self._steps: dict[Optimizer, dict[str, _Sample]] = {}
         if self._half:
             add_global_hook("before step", handle, self._before_step)
             add_global_hook("after step", handle, self._after_step)
 
     def _before_step(self, optimizer: Optimizer, *_: object) -> None:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or not rounds_to_nearest(optimizer):
             return
         groups = trained_by(optimizer)
-        samples = {
+        self._steps[optimizer] = {
             name: _sample(param)
             for name, param in self._half.items()
             if param in groups and groups[param].get("lr") != 0 and _can_sample(param)
         }
-        self._steps[optimizer] = samples, self._random_state()
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
-        if torch.compiler.is_compiling() or optimizer not in self._steps:
-            return
-        samples, state = self._steps.pop(optimizer)
-        # An optimizer that draws random numbers is taken to round stochastically. With torch's
-        # own, it can only have been the closure that drew them.
-        drew = state != self._random_state()
-        if compensates(optimizer) or (drew and not optimizer.__module__.startswith("torch.")):
-            return
-        self._found.update(n for n, sample in samples.items() if _is_still(self._half[n], sample))
-
-    def _random_state(self) -> bytes:
-        return random_state(dict.fromkeys(param.device for param in self._half.values()))
+        if not torch.compiler.is_compiling():
+            samples = self._steps.pop(optimizer, {}).items()
+            self._found.update(n for n, sample in samples if _is_still(self._half[n], sample))
 
     def find(self, after: Snapshot) -> Iterable[str]:
         return [name for name in self._half if name in self._found]

@@ -8,11 +8,14 @@ from importlib import import_module
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._errors import FreezableError
 from .._model._paths import Paths, join
 from .._model._tensors import is_wrapper
+from .._overrides import Override
+from .._precision import has_upcasts, methods_while_upcast
+from .._questions import is_a
 from .._weights._files import USUAL_NAMES
 from .._weights._names import both_load_as
 from .._weights._source import in_todays_layout, never_saved, state_of
@@ -118,3 +121,28 @@ def _in_todays_layout(values: dict[str, Any], paths: Paths) -> dict[str, Any]:
             values = {key: v for key, v in values.items() if not key.startswith(prefix)}
             values.update({prefix + name: v for name, v in new.items()})
     return values
+
+
+@methods_while_upcast.answer
+def _saving(module: nn.Module) -> dict[str, Callable[..., Any]] | None:
+    return {"save_pretrained": _save_as_float32} if is_a(module, "PreTrainedModel") else None
+
+
+def _save_as_float32(model: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Have the saved config say float32, or else `from_pretrained` would round what has trained.
+
+    `save_pretrained` writes the dtype of the first parameter there.
+    """
+    if not has_upcasts(model):
+        return original(*args, **kwargs)
+    reordering, dtype = Override(model, "parameters", _float32_first), model.config.dtype
+    reordering.install(model)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        reordering.remove(model)
+        model.config.dtype = dtype
+
+
+def _float32_first(model: Any, original: Any, /, *args: Any, **kwargs: Any) -> Iterator[Tensor]:
+    return iter(sorted(original(*args, **kwargs), key=lambda param: param.dtype != torch.float32))

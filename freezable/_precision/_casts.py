@@ -1,8 +1,9 @@
 """Changing a tensor's dtype in place, where it is ours to change, and remembering the old one."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import inspect
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import ClassVar, TypeAlias
-from weakref import WeakKeyDictionary
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -14,19 +15,21 @@ from .._flat import flattened
 from .._model._paths import Paths
 from .._model._tensors import HALF, Engine, is_blank, is_ordinary, sharing_memory, wrapped_by
 from .._model._tree import Tree, own_buffers, present, statistics_of
+from .._questions import package_of
 from .._torch._fsdp import is_sharded
 from ._rounding import rounded
 
 #: A parameter or a buffer, with its owner and its name there.
 Place: TypeAlias = tuple[nn.Module, str, Tensor]
+#: On the owner of upcast tensors, so that copies and pickles have it: their old dtypes, by name.
+_OLD_DTYPES = "_freezable_old_dtypes"
 _CHUNK = 2**20
 
 
 class History:
     """What has been cast. It goes by owners, since torch may replace their tensors."""
 
-    #: By name, the dtype that each upcast tensor had.
-    halves: ClassVar[WeakKeyDictionary[nn.Module, dict[str, torch.dtype]]] = WeakKeyDictionary()
+    owners: ClassVar[WeakSet[nn.Module]] = WeakSet()
     #: How often any dtype has changed.
     changes: ClassVar[int] = 0
 
@@ -61,13 +64,35 @@ def fits(tensor: Tensor, dtype: torch.dtype) -> bool:
     return all(torch.equal(chunk.to(dtype).to(chunk.dtype), chunk) for chunk in chunks)
 
 
+def is_narrow(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize < torch.float32.itemsize
+
+
+def narrow_among(places: Iterable[Place]) -> set[Tensor]:
+    """The tensors in half precision or float8. Outside torch's own layers, float8 may be a code."""
+    return {
+        tensor
+        for owner, _, tensor in places
+        if is_narrow(tensor.dtype)
+        if tensor.dtype in HALF or package_of(inspect.getattr_static(owner, "forward")) == "torch"
+    }
+
+
 def upcast_among(places: Iterable[Place]) -> dict[Tensor, torch.dtype]:
     """The tensors that are float32 because of an upcast, each with the dtype that it had."""
     return {
-        tensor: half
+        tensor: old
         for owner, name, tensor in places
-        if tensor.dtype == torch.float32 and (half := History.halves.get(owner, {}).get(name))
+        if tensor.dtype == torch.float32 and (old := vars(owner).get(_OLD_DTYPES, {}).get(name))
     }
+
+
+def has_upcasts(module: nn.Module) -> bool:
+    return bool(upcast_among(places_in(Tree(module))))
+
+
+def forget_old_dtypes(owner: nn.Module) -> dict[str, torch.dtype]:
+    return dict(vars(owner).pop(_OLD_DTYPES, {}))
 
 
 def cast(
@@ -75,25 +100,39 @@ def cast(
 ) -> None:
     """Convert tensors and their gradients, one by one, so that memory is freed as it goes.
 
-    Values that their new dtype may not hold need a `turn`, and are then rounded without bias.
+    With a `turn`, values that half precision cannot hold are rounded without bias.
     """
     History.changes += 1
     note_new_dtypes(dtypes)
-    for owner, name, tensor in places:
-        if tensor in dtypes:
-            halves = History.halves.setdefault(owner, {})
-            if dtypes[tensor] in HALF:
-                halves.pop(name, None)  # the owner stays listed, for its optimizer's sake
-            elif tensor.dtype in HALF:
-                halves[name] = tensor.dtype
+    changing = [(owner, name, tensor) for owner, name, tensor in places if tensor in dtypes]
+    for owner, name, tensor in changing:
+        History.owners.add(owner)
+        old = forget_old_dtypes(owner)
+        if is_narrow(dtypes[tensor]):
+            old.pop(name, None)
+        elif is_narrow(tensor.dtype):
+            old[name] = tensor.dtype
+        if old:
+            vars(owner)[_OLD_DTYPES] = old
     for tensor, dtype in dtypes.items():
         # A call from a validation hook must not leave inference tensors in a model that trains.
         with torch.inference_mode(not nn.parameter.is_lazy(tensor) and tensor.is_inference()):
-            is_exact = turn is None or not is_ordinary(tensor)
-            data = tensor.data.to(dtype) if is_exact else rounded(tensor, dtype, turn or 0)
+            if turn is not None and dtype in HALF and is_ordinary(tensor):
+                data = rounded(tensor, dtype, turn)
+            else:
+                data = tensor.data.to(dtype)
             grad = None if tensor.grad is None else tensor.grad.detach().to(dtype)
             tensor.data = data
             tensor.grad = grad
+    with torch.inference_mode(False):
+        for rnn in {owner for owner, _, _ in changing if isinstance(owner, nn.RNNBase)}:
+            rnn.flatten_parameters()  # cuDNN wants them in one block of memory
+
+
+def round_upcasts(places: Sequence[Place], chosen: Container[Tensor], turn: int) -> None:
+    """Give them their old dtypes. What has outgrown float8 stays, as that would keep too little."""
+    upcast = upcast_among(place for place in places if place[2] in chosen)
+    cast(places, {t: old for t, old in upcast.items() if old in HALF or fits(t, old)}, turn)
 
 
 _FSDP2 = Engine(

@@ -1,6 +1,5 @@
 """Rounding to half precision without bias, and optimizers that let small updates round away."""
 
-import re
 from collections.abc import Iterable
 
 import torch
@@ -9,9 +8,11 @@ from torch.optim import Optimizer
 
 from .._errors import listing, warn_once, was_warned
 from .._model._tensors import wrapped_by
-from .._optim._groups import trained_by
+from .._optim._groups import trained_by, with_inner
+from .._questions import package_of
 
-_COMPENSATION = re.compile(r"kahan|compensat|stochastic_?round|master", re.IGNORECASE)
+#: The packages whose optimizers all add an update straight to a half-precision weight.
+ROUND_TO_NEAREST = {"torch"}
 _ROUNDING = "bfloat16 without master weights"
 #: Elements to round at a time, on a CPU and on any other device.
 _CPU_CHUNK, _CHUNK = 1 << 16, 1 << 20
@@ -45,18 +46,9 @@ def rounded(values: Tensor, dtype: torch.dtype, turn: int = 0) -> Tensor:
     return result if values.is_contiguous() else torch.empty_like(values, dtype=dtype).copy_(result)
 
 
-def compensates(optimizer: Optimizer) -> bool:
-    """Whether its class, options or state speak of Kahan sums, stochastic rounding or masters."""
-    names = {type(optimizer).__name__}
-    for options in (vars(optimizer), *optimizer.param_groups):  # None may stand for "as needed"
-        names.update(name for name, value in options.items() if value is not False)
-    for state in optimizer.state.values():
-        if isinstance(state, dict):
-            names.update(name for name, value in state.items() if value is not None)
-    inner = vars(optimizer).get("optimizer")  # Accelerate wraps it
-    return any(_COMPENSATION.search(str(name)) for name in names) or (
-        isinstance(inner, Optimizer) and compensates(inner)
-    )
+def rounds_to_nearest(optimizer: Optimizer) -> bool:
+    """Whether it is known to lose small updates. Others may carry them over, or round at random."""
+    return package_of(type(optimizer).step) in ROUND_TO_NEAREST
 
 
 def warn_of_rounding(module: nn.Module, optimizers: Iterable[Optimizer]) -> None:
@@ -69,7 +61,7 @@ def warn_of_rounding(module: nn.Module, optimizers: Iterable[Optimizer]) -> None
         if param.requires_grad and param.dtype == torch.bfloat16
         if not ((engine := wrapped_by(param)) and engine.has_master_weights)
     }
-    stepped = trained_by(*(o for o in optimizers if not compensates(o))) if half else {}
+    stepped = trained_by(*filter(rounds_to_nearest, with_inner(optimizers))) if half else {}
     if names := [name for name, param in half.items() if param in stepped]:
         warn_once(
             [module],

@@ -5,40 +5,51 @@ half precision cannot hold it. So a resumed run needs no saved state to arrive a
 """
 
 import weakref
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
-from .._errors import FreezableError, warn
+from .._errors import FreezableError, listing, warn
 from .._hooks import Handle, on_remove
+from .._model._paths import Paths
 from .._model._tensors import HALF, is_quantised
 from .._model._tree import Tree, own_buffers, own_modules, own_parameters, present, unwrap
 from .._optim import watch_steps
 from .._overrides import Override
+from .._questions import Question
 from .._state._grad_map import require_records
 from .._state._listeners import Change, listener, notify
 from .._state._record import lasting_flag
 from .._state._transaction import LOCK, on_rollback, transaction
-from .._torch._modules import LOAD_METHOD, has_custom_loading, is_assigning
+from .._torch._modules import CONVERT_METHOD, LOAD_METHOD, has_custom_loading, is_assigning
 from ._casts import (
     Place,
     cast,
     engine_of,
     fits,
+    forget_old_dtypes,
+    is_narrow,
+    narrow_among,
     obstacles,
     places_in,
     refuse_upcast,
+    round_upcasts,
     singular_vectors,
     upcast_among,
 )
 from ._norms import with_norms
-from ._optimizer_state import note_existing_state
 
 #: For each module of a model that is upcast.
 _upcasters: WeakKeyDictionary[nn.Module, "_Upcaster"] = WeakKeyDictionary()
+
+
+@Question
+def methods_while_upcast(module: nn.Module) -> Mapping[str, Callable[..., Any]]:
+    """By name, the overrides that another library's module needs while it mixes dtypes."""
+    return {}
 
 
 @transaction
@@ -69,7 +80,9 @@ def upcast_trainable(module: nn.Module) -> Handle:
 
     Returns:
         A handle, and the same one for a second call. Its `remove()`, or the end of its `with`
-        block, rounds each tensor to the dtype that it had.
+        block, returns each tensor to the half precision that it had. That rounds without bias, and
+        so keeps what was learned. A cast such as `module.bfloat16()` would not, and is refused
+        until then.
     """
     tree = Tree(module)
     with LOCK:
@@ -97,16 +110,14 @@ def prepare_to_load(tree: Tree, copies: Iterable[tuple[Tensor, Tensor]]) -> None
 
 
 @transaction
-def round_back(module: nn.Module, params: Container[Tensor], turn: int) -> None:
+def round_back(module: nn.Module, params: Collection[Tensor], turn: int) -> None:
     """Return these frozen parameters to half precision, where they are upcast."""
     for upcaster in _upcasters_in(Tree(module)):
         places = places_in(tree := Tree(upcaster.root()))
-        chosen = [(owner, name, t) for owner, name, t in places if t in params]
-        chosen += [place for owner, name, _ in chosen for place in singular_vectors(owner, name)]
-        if halves := upcast_among(chosen):
-            cast(places, halves, turn)
-            if not upcaster.is_waiting:
-                upcaster.follow_flags(tree)  # which decides anew about the norms
+        vectors = (singular_vectors(owner, name) for owner, name, t in places if t in params)
+        round_upcasts(places, {*params, *(t for own in vectors for _, _, t in own)}, turn)
+        if not upcaster.is_waiting:
+            upcaster.follow_flags(tree)  # which decides anew about the norms
 
 
 @listener
@@ -149,7 +160,7 @@ class _Upcaster:
         self.is_waiting = False
         #: Whether the flags are those of a trial release, and no stage has followed it yet.
         self.is_on_trial = False
-        self._overrides: WeakKeyDictionary[nn.Module, Override] = WeakKeyDictionary()
+        self._overrides: WeakKeyDictionary[nn.Module, list[Override]] = WeakKeyDictionary()
         on_remove(self.handle, self.detach)
         on_remove(self.handle, self._round_back)
         watch_steps()
@@ -159,12 +170,16 @@ class _Upcaster:
         for module in tree.modules:
             if module not in self._overrides:
                 _upcasters[module] = self
-                self._overrides[module] = Override(module, LOAD_METHOD, self._load)
-                self._overrides[module].install(module)
+                methods = {LOAD_METHOD: self._load, CONVERT_METHOD: _check_conversion}
+                methods.update(methods_while_upcast(module))
+                self._overrides[module] = [Override(module, *pair) for pair in methods.items()]
+                for override in self._overrides[module]:
+                    override.install(module)
 
     def detach(self) -> None:
-        for module, override in list(self._overrides.items()):
-            override.remove(module)
+        for module, overrides in list(self._overrides.items()):
+            for override in overrides:
+                override.remove(module)
             if _upcasters.get(module) is self:
                 del _upcasters[module]
         self._overrides.clear()
@@ -175,8 +190,8 @@ class _Upcaster:
         places = places_in(tree)
         upcast = upcast_among(places)
         tensors = dict.fromkeys(tensor for _, _, tensor in places)
-        causes = obstacles(tensors)
-        released = [t for t in tensors if t.dtype in HALF and lasting_flag(t) and _holds_values(t)]
+        causes, narrow = obstacles(tensors), narrow_among(places)
+        released = [t for t in tensors if t in narrow and lasting_flag(t) and _holds_values(t)]
         refuse_upcast(tree, released, causes)
         staying = {
             t
@@ -194,7 +209,7 @@ class _Upcaster:
         targets = {
             target
             for target, value in copies
-            if target.dtype in HALF
+            if is_narrow(target.dtype)
             and isinstance(value, Tensor)
             and value.dtype == torch.float32
             and not is_quantised(value)
@@ -233,12 +248,35 @@ class _Upcaster:
         places = places_in(tree)
         upcast = upcast_among(places)
         notify(Change(tree))
-        cast(places, {t: half for t, half in upcast.items() if not engine_of(t)}, turn=0)
+        round_upcasts(places, {t for t in upcast if not engine_of(t)}, 0)
         if engine := next(filter(None, map(engine_of, upcast)), None):
             warn(
                 f"The upcast parameters stay float32, since {engine.name} has taken them over and "
                 "keeps their dtypes. Gather the weights, and round those."
             )
+
+
+def _check_conversion(
+    module: nn.Module, original: Callable[..., Any], convert: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Runs as `to()`, `half()` and the like come to each module, a parent before its children."""
+
+    def result_for(dtype: torch.dtype) -> Any:
+        return convert(torch.empty(0, dtype=dtype, device="cpu")).dtype
+
+    if not is_narrow(result_for(torch.bfloat16)):
+        forget_old_dtypes(
+            module
+        )  # the user wants all of it wide, so there is nothing to go back to
+    elif is_narrow(dtype := result_for(torch.float32)):
+        if upcast := upcast_among(places_in(tree := Tree(module))):
+            raise FreezableError(
+                f"Cannot cast {listing(map(Paths.of_tree(tree).name_of, upcast), 4)} to {dtype} "
+                "while they are upcast, since what they learn would round away. To validate, run "
+                "the model as it is under autocast. When training is over, call "
+                "freezable.upcast_trainable(model).remove()."
+            )
+    return original(convert, *args, **kwargs)
 
 
 def _holds_values(tensor: Tensor) -> bool:
@@ -259,11 +297,11 @@ def _convert(
     """Make these float32, with the norms that need it, and take all other upcasts back."""
     in_float32 = with_norms(places, in_float32)
     dtypes = {t: half for t, half in upcast_among(places).items() if t not in in_float32}
+    narrow = narrow_among(places) & in_float32
     for _, _, t in places:
-        if t.dtype in HALF and t in in_float32 and t not in stuck and not is_quantised(t):
+        if t in narrow and t not in stuck and not is_quantised(t):
             dtypes[t] = torch.float32
     if dtypes:
         notify(Change(tree))  # so that DDP is followed, and compiled code looks again
-        note_existing_state()
         on_rollback(cast, places, {tensor: tensor.dtype for tensor in dtypes})
         cast(places, dtypes)

@@ -125,7 +125,7 @@ class Rotation:
             for param in resting:
                 optimizer.state.pop(param, None)
         round_back(module, resting, turn - 1)
-        give_up_buckets(resting)
+        give_up_buckets([param for param in module.parameters() if not lasting_flag(param)])
         return has_changed
 
     def _find_layers(self, module: nn.Module, optimizers: list[Optimizer]) -> Layers:

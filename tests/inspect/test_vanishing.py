@@ -43,7 +43,7 @@ def test_it_is_quiet_at_a_rate_of_zero_and_when_the_used_rows_move(lr):
 
 class Careful(torch.optim.Optimizer):
     def __init__(self, params, how):
-        super().__init__(params, {"lr": 1e-5, "kahan_sum": how == "kahan"})
+        super().__init__(params, {"lr": 1e-5})
         self.how = how
 
     @torch.no_grad()
@@ -58,9 +58,14 @@ class Careful(torch.optim.Optimizer):
             self.state[param]["lost"] = exact - param
 
 
-def test_it_is_quiet_only_for_optimizers_that_compensate():
+@pytest.mark.parametrize("how", ["kahan", "random"])
+def test_it_is_quiet_for_optimizers_that_compensate(how):
     model = embedding()
-    for how in ("kahan", "random"):
-        verify_step(model, Careful(model.parameters(), how))
+    verify_step(model, Careful(model.parameters(), how))
+
+
+def test_the_name_of_an_option_does_not_silence_it():
+    model = embedding()
+    optimizer = torch.optim.AdamW([{"params": model.parameters(), "is_master_rank": True}], 1e-5)
     with pytest.warns(FreezableWarning, match="rounded away"):
-        verify_step(model, Careful(model.parameters(), "nearest"))
+        verify_step(model, optimizer)

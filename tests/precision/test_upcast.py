@@ -204,7 +204,6 @@ def test_state_from_before_the_first_upcast_of_a_process_is_converted():
         def load_state_dict(self, state):
             super().load_state_dict(state)
 
-    _optimizer_state.note_existing_state.cache_clear()
     optimizer = Loading((model := train_only(Net(), "head")).parameters())
     step(model, optimizer)
     _optimizer_state._seen.pop(optimizer, None)  # earlier tests have made us watch all steps
@@ -360,3 +359,119 @@ def test_the_vectors_of_a_spectral_norm_go_with_their_weight(norm):
             model(torch.ones(4)).sum().backward()
         assert all(param.grad is not None for param in model[1].parameters())
     assert not in_float32(model)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_rounds_back_as_the_original_does(clone):
+    handle = upcast_trainable(model := train_only(Net(), "embed"))
+    step(model, adam(model))
+    upcast_trainable(twin := clone(model)).remove()
+    assert in_float32(model)
+    handle.remove()
+    assert not in_float32(twin)
+    assert_equal(weights(twin), weights(model))
+
+
+@pytest.mark.parametrize("convert", [nn.Module.half, lambda module: module.to("cpu", BF16)])
+def test_a_cast_that_would_round_what_trains_is_refused(convert):
+    handle = upcast_trainable(model := train_only(Net(), "head"))
+    step(model, adam(model))
+    before = weights(model)
+    for part in (model, model.head):
+        with pytest.raises(FreezableError, match=r"weight', .* while they are upcast.*remove\(\)"):
+            convert(part)
+    assert_equal(weights(model.cpu().share_memory()), before)
+    convert(model.body)
+    handle.remove()
+    assert len({param.dtype for param in convert(model).parameters()}) == 1
+
+
+def test_a_model_that_the_user_makes_float32_stays_so():
+    with upcast_trainable(model := train_only(Net(), "head, body")):
+        step(model, adam(model.head))
+        before = weights(model.float())
+        freeze(model, "body")
+    assert_equal(weights(model), before)
+
+
+class Scaled(nn.Linear):
+    """Its weight holds codes."""
+
+    def forward(self, x):
+        return nn.functional.linear(x, self.weight.to(x.dtype) / 4)
+
+
+def test_float8_trains_in_float32_and_is_never_rounded_back():
+    def build():
+        torch.manual_seed(0)
+        layers = nn.Linear(4, 4), nn.Linear(4, 4), Scaled(4, 4, bias=False)
+        model = nn.Sequential(*layers).to(torch.float8_e4m3fn)
+        return model, upcast_trainable(model)
+
+    model, handle = build()
+    assert in_float32(model) == {"0.weight", "0.bias", "1.weight", "1.bias"}
+    assert in_float32(train_only(model, "1")) == {"1.weight", "1.bias"}
+    with torch.autocast("cpu", BF16):
+        model(torch.ones(4)).sum().backward()
+    adam(model).step()
+    trained, (resumed, _) = weights(model[1]), build()
+    freeze(resumed).load_state_dict(model.state_dict())
+    handle.remove()
+    assert (trained["weight"] != build()[0][1].weight).any()
+    assert_equal([weights(model[1]), weights(resumed[1])], [trained, trained])
+
+
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+def test_an_rnn_has_one_dtype_and_is_flattened_after_each_cast(kind):
+    class Watched(kind):
+        def flatten_parameters(self):
+            flattened.append({param.dtype for param in self.parameters()})
+            super().flatten_parameters()
+
+    flattened = []
+    rnn = train_only(Watched(4, 4, num_layers=2, dtype=BF16), "*_l1")
+    flattened.clear()
+    with upcast_trainable(rnn), torch.autocast("cpu", BF16):
+        rnn(torch.ones(3, 4))[0].sum().backward()
+        assert rnn.weight_ih_l1.grad.dtype == torch.float32
+    assert flattened == [{torch.float32}, {BF16}]
+
+
+class OwnNorm(nn.Module):
+    def __init__(self, bias):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(8, dtype=BF16))
+        self.bias = nn.Parameter(torch.zeros(8, dtype=BF16)) if bias else None
+
+    def forward(self, x):
+        return self.normalise(x)
+
+    def normalise(self, x):
+        return nn.functional.layer_norm(x, [8], self.weight, self.bias)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("part", ["embed", "ln.weight", "head"])
+def test_a_norm_of_the_users_own_goes_along(part, bias):
+    model = Net()
+    model.ln = OwnNorm(bias)
+    upcast_trainable(train_only(model, part))
+    loss_of(model).backward()
+    assert ("ln.weight" in in_float32(model)) == (part != "head")
+
+
+def test_state_that_an_optimizer_loads_by_itself_keeps_its_dtype():
+    class Wide(torch.optim.Optimizer):
+        def load_state_dict(self, state):
+            self.state.update(zip(self.param_groups[0]["params"], state["state"].values()))
+
+        def step(self):
+            for param in self.param_groups[0]["params"]:
+                self.state[param].setdefault("sum", torch.zeros(param.shape)).add_(param.grad)
+
+    model = train_only(Net(), "head")
+    optimizer = Wide(model.head.parameters(), {})
+    with upcast_trainable(model):
+        step(model, optimizer)
+    step(model, optimizer)
+    assert {state["sum"].dtype for state in optimizer.state.values()} == {torch.float32}

@@ -55,18 +55,19 @@ def test_trainer_matches_an_upcast_by_hand(tmp_path):
     assert_equal(weights(ours), weights(by_hand))
 
 
-def test_an_optimizer_that_rounds_stochastically_gets_no_warning(tmp_path):
-    def begin(stochastic):
+def test_only_optimizers_that_round_to_nearest_get_the_warning(tmp_path):
+    def begin(kind, **options):
         model = llama().bfloat16()
-        optimizer = _AdamW(model.parameters(), bf16_stochastic_round=stochastic)
+        optimizer = kind([{"params": model.parameters(), "is_master_rank": True}], **options)
         callback = ForTrainer(LAYERS, unit="step")
         trainer = make_trainer(model, tmp_path, callback)
         wrapped = trainer.accelerator.prepare(optimizer)
         callback.on_train_begin(trainer.args, trainer.state, None, model=model, optimizer=wrapped)
 
-    begin(True)
-    with pytest.warns(FreezableWarning, match="no master weights"):
-        begin(False)
+    begin(_AdamW, bf16_stochastic_round=True)
+    for kind in (torch.optim.AdamW, bitsandbytes.optim.AdamW8bit, transformers.Adafactor):
+        with pytest.warns(FreezableWarning, match="no master weights"):
+            begin(kind)
 
 
 def test_trainer_without_autocast_is_warned(tmp_path):
