@@ -90,15 +90,22 @@ class Region:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Region) or self.shape != other.shape:
             return False
+        if self._mask is None and other._mask is None:
+            return self.edges == other.edges
         return not self._combine(other, operator.ne)
 
     def __bool__(self) -> bool:
         return bool(self.edges) or self._mask is not None
 
+    @property
+    def height(self) -> int:
+        """How many rows the ranges have."""
+        return sum(self.edges[1::2]) - sum(self.edges[::2])
+
     @cached_property
     def size(self) -> int:
         if self._mask is None:
-            return (sum(self.edges[1::2]) - sum(self.edges[::2])) * math.prod(self.shape[1:])
+            return self.height * math.prod(self.shape[1:])
         return int(self._mask.count_nonzero()) * math.prod(self.shape) // self._mask.numel()
 
     def rows(self) -> "Region":
@@ -151,8 +158,12 @@ class Region:
             return [torch.where(self.mask(tensor.device), tensor, 0)]
         return [tensor[rows] for rows in self.slices]
 
+    def copy(self, tensor: Tensor) -> list[Tensor]:
+        """Copies of these entries. Under a mask, it is quickest to copy the others too."""
+        return [part.clone() for part in ([tensor] if self.slices is None else self.read(tensor))]
+
     def write(self, tensor: Tensor, values: list[Tensor]) -> None:
-        """Put back what `read` gave."""
+        """Put back what `read` or `copy` gave."""
         if self.slices is None:
             torch.where(self.mask(tensor.device), values[0], tensor, out=tensor)
         for rows, value in zip(self.slices or (), values):
@@ -197,7 +208,7 @@ def overlay(shape: Sequence[int], regions: Sequence[Region]) -> list[Overlap]:
     seen = Region(shape)
     for i, region in enumerate(regions):
         if region and not region.edges:
-            if masked and region & seen:  # most masks are apart, and then this is not needed
+            if masked and region & seen:  # most masks do not overlap, and skip this
                 inside, outside = _split(masked, region, i)
                 masked = inside + outside
             inside, unmasked = _split(unmasked, region, i)

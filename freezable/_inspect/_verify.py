@@ -26,6 +26,7 @@ from ._checks import (
     NoGradient,
     Recomputed,
     Snapshot,
+    UnusedCache,
     UnusedEntries,
 )
 from ._waste import NeedlessBackward, UpdatesVanish
@@ -44,6 +45,7 @@ CHECKS: list[type[Check]] = [
     Recomputed,
     LeftInEval,
     UnusedEntries,
+    UnusedCache,
     NeedlessBackward,
     UpdatesVanish,
 ]
