@@ -101,7 +101,7 @@ def cache_outputs(
     if mask is not None and mask not in (names := inspect.signature(module.forward).parameters):
         raise FreezableError(f"mask={mask!r} is none of forward()'s arguments, {listing(names)}.")
     lookup = Lookup(Store(None if path is None else os.path.abspath(path), max_bytes), check)
-    cache = OutputCache(module, Layers([weakref.ref(layer) for layer in named]), mask, lookup)
+    cache = OutputCache(module, named, mask, lookup)
     on_rollback(cache.remove)
     forwards = [partial(cache._layers.forward, i) for i in range(len(named))]
     for one, forward in zip([module, *named], [cache._forward, *forwards]):
@@ -130,10 +130,11 @@ def _notice_releases(change: Change) -> None:
 class OutputCache(Handle):
     """The handle of `cache_outputs`. `hits` and `misses` count samples."""
 
-    def __init__(self, module: nn.Module, layers: Layers, mask: str | None, lookup: Lookup) -> None:
+    def __init__(self, module: Any, layers: list[Any], mask: str | None, lookup: Lookup) -> None:
         super().__init__()
         self.hits = self.misses = self._calls = 0
-        self._name, self._layers, self._lookup = type(module).__name__, layers, lookup
+        self._name, self._lookup = type(module).__name__, lookup
+        self._layers = Layers(weakref.ref(module), [weakref.ref(layer) for layer in layers])
         self._mask, self._unpadded = mask or "", set[bytes]()
         self._arguments = list(inspect.signature(module.forward).parameters) if mask else []
         #: How many calls have passed the cache by, for each reason.
@@ -162,9 +163,8 @@ class OutputCache(Handle):
         forward, call = partial(original.__call__, *args, **kwargs), None
         mask = (dict(zip(self._arguments, args)) | kwargs).get(self._mask)
         try:
-            self._layers.find_frozen(module)
             call = Call(forward, self._layers, mask, self._unpadded)
-            layout, output, hits = self._lookup.answer(module, call)
+            layout, output, hits = self._lookup.answer(call)
         except Bypass as reason:
             self._note(reason)
         else:
@@ -179,7 +179,7 @@ class OutputCache(Handle):
         for name in ("forward", REPLICATE):
             if (method := without_overrides(vars(replica).pop(name, None))) is not None:
                 vars(replica)[name] = method
-        if module is CACHES[self]():
+        if module is self._layers.module():
             self._note(Obstacle("DataParallel runs replicas of it. Use DistributedDataParallel"))
         return replica
 

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import random
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +37,7 @@ class Call:
         if is_transformed():
             raise Bypass("a tracer, a dispatch mode or torch.func is watching")
         self.forward, self.layers, self._unpadded = forward, layers, unpadded
+        self.module, self.modules = cast(nn.Module, layers.module()), layers.find_frozen()
         kwargs = {k: v for k, v in forward.keywords.items() if k not in PASSED_THROUGH}
         self.inputs = inputs = Batch((forward.args, kwargs))
         if any(tensor.requires_grad for tensor in inputs.tensors):
@@ -52,7 +53,7 @@ class Call:
         #: The positions up to each sample's last one, which make up its key.
         self.keyed = self.mask.flip(1).cumsum(1).flip(1) > 0
         self.length, self.shortest = map(int, self.keyed.sum(1).min(0))
-        tensors = [*inputs.tensors, next(layers.modules[0].parameters(), inputs.tensors[0])]
+        tensors = [*inputs.tensors, next(self.modules[0].parameters(), inputs.tensors[0])]
         self.accelerators = {t.device for t in tensors if not (t.is_cpu or t.is_meta)}
         #: The caller's own result and its last cached layer's, if the module had to run first.
         self.returned: list[Any] = []
@@ -71,7 +72,7 @@ class Call:
             with Trace(inputs_of(forward), is_passive=True) as trace:
                 output = forward()
             if not any(tensor.requires_grad for tensor in tensors_in(output)):
-                faults.append(trace.has_left_behind(1, output, self.layers.modules))
+                faults.append(trace.has_left_behind(1, output, self.modules))
                 if number == self.layers.depth - 1 and not any(faults):
                     self._watched.append(copy.deepcopy(output))  # the caller may write to it
             return output
@@ -85,13 +86,13 @@ class Call:
         for output in self._watched:  # shows which of its tensors do not follow the mask
             self._split(output, self.mask, {})
 
-    def in_private(self, module: nn.Module) -> contextlib.ExitStack:
+    def in_private(self) -> contextlib.ExitStack:
         """For the cache's own runs: this undoes their draws, and their assignments to attributes.
 
         New attributes stay, since one may say that something has been set up.
         """
         stack, has_grad = contextlib.ExitStack(), torch.is_grad_enabled()
-        for own in [own for one in module.modules() for own in (vars(one), own_buffers(one))]:
+        for own in [own for one in self.module.modules() for own in (vars(one), own_buffers(one))]:
             if isinstance(own, dict):  # a scripted module's buffers are not
                 stack.callback(own.update, own.copy())
         stack.enter_context(keeping_random_states(*self.accelerators))
@@ -105,7 +106,7 @@ class Call:
         before, mask = random_state(self.accelerators), self.mask_in(tensors)
 
         def around(number: int, forward: Bound) -> Any:
-            output = trace.run_layer(forward, self.layers.modules) if trace else forward()
+            output = trace.run_layer(forward, self.modules) if trace else forward()
             if number == self.layers.depth - 1:
                 outputs.append(output)
                 raise _Reached
@@ -127,7 +128,7 @@ class Call:
         if Batch((args, kwargs)).outline != self.inputs.outline:
             raise Uncacheable(why.WRITES)
         del args, kwargs, forward, tensors[:]
-        if not outputs or (trace and trace.has_left_behind(0, outputs, self.layers.modules)):
+        if not outputs or (trace and trace.has_left_behind(0, outputs, self.modules)):
             raise Uncacheable(why.LEAVES if outputs else why.NOT_REACHED)
         return self._split(outputs[0], mask, skipped)
 

@@ -27,24 +27,22 @@ def inputs_of(forward: Bound) -> list[Tensor]:
 
 
 class Layers(threading.local):
-    """The layers that were named. The first `depth`, with their `modules`, are cached just now.
+    """A module and its named layers, the first `depth` of which this thread's call caches."""
 
-    Each thread has its own values.
-    """
-
-    def __init__(self, refs: list[weakref.ref[nn.Module]]) -> None:
-        self.refs, self.depth, self.modules = refs, 0, list[nn.Module]()
+    def __init__(self, module: weakref.ref[Any], refs: list[weakref.ref[Any]]) -> None:
+        self.module, self.refs, self.depth = module, refs, 0
         self._around: Callable[[int, Bound], Any] | None = None
 
-    def find_frozen(self, module: nn.Module) -> None:
-        """The quick look, which is all that a module pays while it trains."""
-        self.depth, self.modules, reason = 0, [], "a layer was replaced"
-        for layer in [ref() for ref in self.refs] or [module]:
+    def find_frozen(self) -> list[nn.Module]:
+        """The modules in the frozen layers. This look is all that a module pays while it trains."""
+        self.depth, modules, reason = 0, list[nn.Module](), "a layer was replaced"
+        for layer in [ref() for ref in self.refs or [self.module]]:
             if layer is None or (reason := _why_live(tree := Tree(layer))):
                 break
-            self.depth, self.modules = self.depth + 1, self.modules + tree.modules
-        if not self.depth:
+            self.depth, modules = self.depth + 1, modules + tree.modules
+        if not modules:
             raise Bypass(reason)
+        return modules
 
     def run(self, forward: Bound, around: Callable[[int, Bound], Any]) -> Any:
         """Call the module. `around` gets each cached layer's number and its bound `forward`."""

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import io
 import itertools
-import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -68,28 +67,27 @@ class Lookup:
             for kind in self._kinds.values():
                 kind.identity = None
 
-    def answer(self, module: nn.Module, call: Call) -> tuple[Layout, Any, int]:
+    def answer(self, call: Call) -> tuple[Layout, Any, int]:
         """The layout and the output of the last cached layer, and the number of hits."""
         inputs, depth = call.inputs, call.layers.depth
         family = hash_of(depth, inputs.outline, inputs.is_batched, inputs.is_padded)
         if family in self._refusals:
             raise Obstacle(self._refusals[family])
-        first, *rest = call.layers.modules
-        before = itertools.takewhile(lambda one: one is not first, module.modules())
-        check_hooks([*before, first, *rest][1:])  # the module's own hooks run in any case
+        before = itertools.takewhile(lambda one: one is not call.modules[0], call.module.modules())
+        check_hooks([*before, *call.modules][1:])  # the module's own hooks run in any case
         types = sorted({"cpu", *(device.type for device in call.accelerators)})
         autocast = [torch.get_autocast_dtype(t) for t in types if torch.is_autocast_enabled(t)]
         name = hash_of(inputs.form(), [order_of(tensor) for tensor in inputs.tensors], autocast)
         # What comes before the layers may depend on the mode, and only a check would see that.
-        kind = self._kinds[hash_of(name, depth, self._check or module.training)]
+        kind = self._kinds[hash_of(name, depth, self._check or call.module.training)]
         try:
-            layout, rows, hits = self._rows(module, call, name, kind)
+            layout, rows, hits = self._rows(call, name, kind)
         except Uncacheable as reason:
             self._refusals[family] = str(reason)
             raise
         return layout, layout.output([rows[i] for i in range(len(rows))], call.mask), hits
 
-    def _rows(self, module: nn.Module, call: Call, name: bytes, kind: Kind) -> Any:
+    def _rows(self, call: Call, name: bytes, kind: Kind) -> Any:
         samples = call.inputs.rows(call.keyed, in_short=True)
         facts = {"one": True, "several": len(samples) > 1, "distinct": len(set(samples)) > 1}
         new = {k for k, is_so in {**facts, "padded": not call.keyed.all()}.items() if is_so}
@@ -100,15 +98,15 @@ class Lookup:
                 return identity.layout, found, len(found)
         if self._trusted and _lacks_weights(call):
             raise FreezableError(
-                f"A sample is not in the cache of this {type(module).__name__}, whose weights have "
-                "left the device. Bring them back, or run every sample before you move them."
+                f"A sample is not in the cache of this {type(call.module).__name__}, whose weights "
+                "have left the device. Bring them back, or run every sample before you move them."
             )
         if not kind.has_run:
             kind.has_run = True
             call.run_watched()
         kind.calls += 1
-        state = State(call.layers.modules)
-        with call.in_private(module):
+        state = State(call.modules)
+        with call.in_private():
             identity = identity or self._identify(call, name, state)
             keys = [hash_of(identity.key, sample) for sample in samples]
             found = self.store.read(keys)
@@ -117,7 +115,7 @@ class Lookup:
             rows = found | (fresh := call.compute(missing, identity.layout))
             if new or (kind.calls >= _SECOND_CHECK and kind.calls.bit_count() == 1):
                 call.check(keys, rows, identity.layout, identity.epsilon)
-            if not state.equals(State(call.layers.modules)):
+            if not state.equals(State(call.modules)):
                 kind.has_run = False  # it may just have to fill a table for a new input
                 raise (Uncacheable if call.returned else Bypass)(CHANGES_ITSELF)
         kind.checked, kind.identity = kind.checked | new, None if self._check else identity
@@ -131,7 +129,7 @@ class Lookup:
         if any(t.is_meta or is_sharded(t) or wrapped_by(t) for t in state.tensors):
             raise Obstacle(NOT_WHOLE)
         hashes = dict(zip(map(id, state.tensors), hash_tensors(state.tensors)))
-        owner = hash_of(torch.__version__, sys.byteorder, state.words, *hashes.values())
+        owner = hash_of(torch.__version__, state.words, *hashes.values())
         self._check_lasts(owner)
         sample = self._kept_sample(call, name, owner)
         mask, trace = call.mask_in(sample), Trace(sample)
@@ -157,7 +155,7 @@ class Lookup:
             torch.save(call.inputs.take([call.shortest], call.length + 1), file := io.BytesIO())
             self.store.write(owner, {name: file.getvalue()}, keep=True)
         if not (found := found or self.store.read([name])):  # another rank may have been first
-            raise Bypass("it is full or busy")
+            raise Bypass("it is full")
         tensors = torch.load(io.BytesIO(found[0]), "cpu", weights_only=True)
         return [kept.to(given.device) for kept, given in zip(tensors, call.inputs.tensors)]
 
@@ -171,7 +169,5 @@ class Lookup:
 
 
 def _lacks_weights(call: Call) -> bool:
-    types = {
-        param.device.type for one in call.layers.modules for param in one.parameters(recurse=False)
-    }
+    types = {param.device.type for one in call.modules for param in one.parameters(recurse=False)}
     return "meta" in types or (types == {"cpu"} and bool(call.accelerators))

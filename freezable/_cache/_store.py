@@ -20,12 +20,10 @@ from ._reasons import Bypass, Obstacle
 
 VERSION = 1
 _APPLICATION, _PAGE = b"frzc", 4096
-_SCHEMA = (
-    f"PRAGMA application_id = {int.from_bytes(_APPLICATION, 'big')}",
-    f"PRAGMA user_version = {VERSION}",
-    "CREATE TABLE entries (key BLOB UNIQUE, owner INTEGER, writer INTEGER, crc INTEGER, data BLOB)",
-    "CREATE INDEX by_owner ON entries (owner)",
-)
+_SCHEMA = f"""BEGIN IMMEDIATE; PRAGMA application_id = {int.from_bytes(_APPLICATION, "big")};
+CREATE TABLE IF NOT EXISTS
+    entries (key BLOB UNIQUE, owner INTEGER, writer INTEGER, crc INTEGER, data BLOB);
+CREATE INDEX IF NOT EXISTS by_owner ON entries (owner); PRAGMA user_version = {VERSION}; COMMIT"""
 #: The pages that an empty cache takes.
 MIN_BYTES = 4 * _PAGE
 #: One for all stores, because closing a file ends all the locks that the process has on it.
@@ -59,11 +57,7 @@ class Store:
         for setting in (f"page_size = {_PAGE}", "synchronous = OFF", "secure_delete = OFF"):
             db.execute(f"PRAGMA {setting}")
         if not db.execute("PRAGMA user_version").fetchone()[0]:
-            with db:
-                db.execute("BEGIN IMMEDIATE")
-                is_first = not db.execute("PRAGMA user_version").fetchone()[0]
-                for statement in _SCHEMA if is_first else ():
-                    db.execute(statement)
+            db.executescript(_SCHEMA)
         db.execute(f"PRAGMA max_page_count = {self._pages}")
         db.execute("PRAGMA busy_timeout = 1000")  # from now on, computing is better than waiting
 
@@ -80,7 +74,7 @@ class Store:
             if "is full" in str(error):
                 raise _Full("it is full") from error
             if "is locked" in str(error):
-                raise _Busy("its file is busy") from error
+                raise Bypass("its file is busy") from error
             raise Obstacle(
                 f"SQLite reports {str(error)!r} for {self._path or 'the cache in memory'}. See "
                 "that it has room. Delete a damaged file"
@@ -97,19 +91,18 @@ class Store:
             return _read(db, keys)
 
     def write(self, owner: bytes, entries: dict[bytes, bytes], *, keep: bool = False) -> None:
-        """Store all, or none if there is no room or the file is busy. Other owners' make room.
+        """Store all, or none if there is no room. The entries of other owners make room.
 
         With `keep`, an entry never makes room, and does not replace one that is there.
         """
         rows = [(k, 0 if keep else _number(owner), _crc(k, v), v) for k, v in entries.items()]
-        with contextlib.suppress(_Busy):
-            while rows:
-                with contextlib.suppress(_Full), self._transaction("IMMEDIATE") as db:
-                    if not (keep and _read(db, list(entries))):
-                        db.executemany("REPLACE INTO entries VALUES (?, ?, 0, ?, ?)", rows)
-                    return
-                if not self._make_room(owner, 2 * len(rows)):
-                    return
+        while rows:
+            with contextlib.suppress(_Full), self._transaction("IMMEDIATE") as db:
+                if not (keep and _read(db, list(entries))):
+                    db.executemany("REPLACE INTO entries VALUES (?, ?, 0, ?, ?)", rows)
+                return
+            if not self._make_room(owner, 2 * len(rows)):
+                return
 
     def _make_room(self, owner: bytes, limit: int) -> int:
         """Delete a few entries at a time, since a transaction keeps a copy of what it changes."""
@@ -122,10 +115,6 @@ class Store:
 
 class _Full(Bypass):
     """The limit is reached, or the disk is full."""
-
-
-class _Busy(Bypass):
-    """Another process has the lock."""
 
 
 def _read(db: Any, keys: list[bytes]) -> dict[int, bytes]:

@@ -84,11 +84,11 @@ def test_a_busy_file_is_a_miss_for_that_call_alone(path):
     module, cache = cached(backbone(), path=path)
     cache._lookup.store._db.execute("PRAGMA busy_timeout = 1")
     module(X[:4])
-    for lock, hits in [("EXCLUSIVE", 0), ("IMMEDIATE", 4)]:  # the second lets others read
+    for lock in ("EXCLUSIVE", "IMMEDIATE"):  # the second lets others read
         with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as other:
             other.execute(f"BEGIN {lock}")
             assert_right(module, X[:8])
-        assert cache.hits == hits
+    assert "2 calls passed it by because its file is busy" in repr(cache)
     assert [epoch(module, cache), epoch(module, cache)] == [4, 64]
 
 

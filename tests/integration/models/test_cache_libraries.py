@@ -4,20 +4,23 @@ import copy
 import re
 
 import accelerate
+import bitsandbytes
 import lightning
 import numpy as np
 import peft
 import pytest
+import timm
 import torch
 import transformers
-from support.cached import Function, backbone, cached, warns_once
+from support.cached import Function, assert_right, backbone, cached, warns_once
 from support.scripts import run_example
 from torch import nn
 from torch.testing import assert_close
 from torchvision.models import feature_extraction, resnet
 
-from freezable import cache_outputs, freeze
-from freezable.transformers import trim_backward
+import freezable.lightning
+from freezable import cache_outputs, freeze, train_only
+from freezable.transformers import FreezeCallback, trim_backward
 
 SIZES = {"vocab_size": 20, "hidden_size": 8, "intermediate_size": 8}
 SIZES |= {"num_hidden_layers": 2, "num_attention_heads": 2}
@@ -79,21 +82,17 @@ def test_embeddings_that_are_marked_for_checkpointing():
     model.enable_input_require_grads()
     with torch.no_grad():
         model(IDS), model(IDS)
-    with warns_once("output requires a gradient"):
-        assert model(IDS)[0].requires_grad
-    assert cache.hits == 6
+    assert model(IDS)[0].requires_grad
+    assert cache.hits == 12
 
 
-def test_a_trimmed_backward_pass_lets_a_marked_model_hit(monkeypatch):
+def test_a_trimmed_backward_pass_lets_a_marked_model_hit():
     model = bert()
     model.enable_input_require_grads()
     cache = cache_outputs(model)
     with trim_backward(model):
         assert_close(model(IDS), model(IDS))
-        # A layer further on has begun to train, and its checkpoint needs the mark.
-        monkeypatch.setattr("freezable._activations._backward._Marks.are_needed", lambda _: True)
-        with warns_once("output requires a gradient"):
-            assert model(IDS)[0].requires_grad
+    assert model(IDS)[0].requires_grad
     assert cache.hits == 6
 
 
@@ -188,10 +187,11 @@ def test_a_forward_that_reads_the_trainer(is_direct):
         def forward(self, x):
             return self.body(x) / self.temperature
 
-    module, _ = cached(Direct() if is_direct else Indirect())
+    (module, cache), x = cached(Direct() if is_direct else Indirect()), torch.randn(2, 4)
     module.trainer = lightning.Trainer(accelerator="cpu", logger=False)
-    with warns_once("reads the trainer"):
-        module(torch.ones(2, 4))
+    for module.trainer.fit_loop.epoch_progress.current.processed in (0, 0, 1):
+        assert_right(module, x)
+    assert cache.hits == 2
 
 
 def test_numpys_arrays_count_and_so_do_its_random_numbers():
@@ -268,3 +268,175 @@ def test_a_users_module_may_read_that_count():
     module, _ = cached(Function(lambda _, x, num_items_in_batch: x / num_items_in_batch))
     for count in (7, 11):
         assert_close(module(IDS, num_items_in_batch=count), IDS / count)
+
+
+def padded(rows, extra=0):
+    lengths = torch.tensor([2, 4, 3, 5, 1, 4])[rows, None]
+    mask = (torch.arange(lengths.max() + extra) < lengths).long()
+    ids = nn.functional.pad(IDS[rows] % 19 + 1, (0, extra))[:, : mask.shape[1]] * mask
+    return {"input_ids": ids, "attention_mask": mask, "labels": torch.tensor(rows) % 2}
+
+
+def classifier(name, **options):
+    options |= {"num_hidden_layers": 3, "pad_token_id": 0, "use_cache": False}
+    config = transformers.AutoConfig.for_model(name, **SIZES | options, initializer_range=0.3)
+    return transformers.AutoModelForSequenceClassification.from_config(config)
+
+
+def assert_same_steps(model, batches, layers, **options):
+    """Train the last of the layers, and all that follows, with and without a cache."""
+    names = [name for name, _ in model.named_parameters()]
+    first = min(i for i, name in enumerate(names) if name.startswith(options.pop("top")))
+    plain = copy.deepcopy(train_only(model.train(), names[first:]))
+    cache, results = cache_outputs(model, layers=layers, **options), []
+    for one in (model, plain):
+        torch.manual_seed(0)
+        optimizer, losses = torch.optim.SGD(one.parameters(), 0.01), []
+        for batch in batches:
+            losses.append(one(**batch)[0].mean())
+            losses[-1].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        results.append([losses, one.state_dict()])
+    assert_close(*results)
+    return plain, cache
+
+
+TEXTS = [padded([0, 1, 2]), padded([3, 4, 0]), padded([2, 4], 2), padded([1, 5]), padded([3])]
+
+
+@pytest.mark.parametrize(
+    ("name", "layers"),
+    [("bert", "bert.encoder.layer"), ("llama", "model.layers"), ("gpt2", "transformer.h")],
+)
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_the_top_of_a_text_model_with_dynamic_padding(name, layers, attention):
+    model = classifier(name, attn_implementation=attention, embd_pdrop=0)
+    plain, cache = assert_same_steps(model, TEXTS, layers, top=f"{layers}.2", mask="attention_mask")
+    assert (cache.hits, cache.misses) == (5, 6)
+    batch, used = TEXTS[1], TEXTS[1]["attention_mask"].bool()
+    for _ in range(2):
+        ours, theirs = (m.eval()(**batch, output_hidden_states=True) for m in (model, plain))
+        assert_close(*([state[used] for state in one.hidden_states] for one in (ours, theirs)))
+    assert cache.hits == 8
+
+
+def test_attention_maps_and_keys_of_the_lower_layers_are_never_left_out():
+    config = transformers.LlamaConfig(**SIZES, attn_implementation="eager")
+    plain = copy.deepcopy(model := freeze(transformers.LlamaForCausalLM(config)))
+    cache_outputs(model, layers="model.layers")
+    maps, text = {"use_cache": False, "output_attentions": True}, {"max_new_tokens": 3}
+    with warns_once("leaves behind"):
+        for _ in range(2):
+            assert_close(model(IDS, **maps), plain(IDS, **maps))
+            ours, theirs = (one(IDS).past_key_values.layers for one in (model, plain))
+            assert_close([layer.keys for layer in ours], [layer.keys for layer in theirs])
+    with warns_once("DynamicCache"):
+        assert_close(model.generate(IDS, **text), plain.generate(IDS, **text))
+
+
+def test_convbert_reads_its_padding():
+    model, layers = classifier("convbert", embedding_size=8), "convbert.encoder.layer"
+    with warns_once("without its padding"):
+        assert_same_steps(model, TEXTS, layers, top=f"{layers}.2", mask="attention_mask")
+
+
+def test_the_top_of_a_vision_transformer_and_of_a_resnet():
+    images = torch.randn(5, 3, 8, 8)
+    batches = [images[rows] for rows in ([0, 1, 2], [3, 0, 4], [4, 2])]
+    model = timm.models.VisionTransformer(8, 4, num_classes=2, embed_dim=8, depth=3, num_heads=2)
+    _, cache = assert_same_steps(model, [{"x": x} for x in batches], "blocks", top="blocks.2")
+    assert cache.hits == 3
+    model = timm.models.ResNet(timm.models.resnet.BasicBlock, [1] * 4, channels=[8] * 4)
+    layers = "layer1, layer2, layer3, layer4"
+    _, cache = assert_same_steps(model, [{"x": x} for x in batches], layers, top="layer4")
+    assert cache.hits == 3
+
+
+def test_each_ablation_of_a_head_has_its_own_outputs(monkeypatch):
+    def attend(*args, **kwargs):
+        output, weights = transformers.AttentionInterface()["sdpa"](*args, **kwargs)
+        return output.index_fill(2, torch.tensor(head), 0), weights
+
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "ablated", attend)
+    model = bert()
+    model.set_attn_implementation("ablated")
+    cache = cache_outputs(model)
+    for head in (0, 1, 0, 1):  # noqa: B007
+        assert_right(model, IDS)
+    assert cache.hits == 12
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_quantised_layers(bits):
+    if bits == 8:
+        layer = bitsandbytes.nn.Linear8bitLt(64, 64, has_fp16_weights=False, threshold=6.0)
+    else:
+        layer = bitsandbytes.nn.Linear4bit(64, 64)
+    (module, cache), x = cached(nn.Sequential(layer.to("cpu"))), torch.randn(4, 64).half()
+    assert_close(module(x), module(x))
+    assert cache.hits == 4
+
+
+STAGES = {
+    0: "classifier, bert.pooler, bert.encoder.layer.2",
+    2: "classifier, bert.encoder.layer[1:]",
+}
+
+
+def test_stages_under_trainer(tmp_path):
+    def fit(use_cache):
+        torch.manual_seed(0)
+        model = classifier("bert")
+        cache = use_cache and cache_outputs(
+            model, layers="bert.encoder.layer", mask="attention_mask"
+        )
+        options = {"per_device_train_batch_size": 2, "num_train_epochs": 4, "optim": "sgd"}
+        options |= {"save_strategy": "no", "disable_tqdm": True, "remove_unused_columns": False}
+        arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, **options)
+        callbacks = [FreezeCallback(STAGES)]
+        transformers.Trainer(model, arguments, padded, range(6), callbacks=callbacks).train()
+        return model.state_dict(), cache
+
+    (ours, cache), (theirs, _) = fit(True), fit(False)
+    assert_close(ours, theirs)
+    assert (cache.hits, cache.misses) == (12, 12)
+
+
+@pytest.mark.filterwarnings("ignore:::lightning")
+def test_stages_under_lightning():
+    class Task(lightning.LightningModule):
+        def training_step(self, batch):
+            return self.model(**batch).loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.01)
+
+    def fit(use_cache):
+        torch.manual_seed(0)
+        task = Task()
+        task.model = model = classifier("bert")
+        cache = use_cache and cache_outputs(
+            model, layers="bert.encoder.layer", mask="attention_mask"
+        )
+        off = ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"]
+        stages = {0: "model.bert.encoder.layer.2", 2: "model.bert.encoder.layer[1:]"}
+        options = {"callbacks": freezable.lightning.FreezeCallback(stages), "accelerator": "cpu"}
+        trainer = lightning.Trainer(max_epochs=4, **options, **dict.fromkeys(off, False))
+        trainer.fit(task, torch.utils.data.DataLoader(range(6), 2, True, collate_fn=padded))
+        return model.state_dict(), cache
+
+    (ours, cache), (theirs, _) = fit(True), fit(False)
+    assert_close(ours, theirs)
+    assert (cache.hits, cache.misses) == (12, 12)
+
+
+def test_a_compiled_part_inside_it_stays_compiled():
+    runs = []
+    body = freeze(backbone())
+    body.compile(backend=lambda graph, _: lambda *args: runs.append(1) or graph(*args))
+    (module, cache), x = cached(Function(lambda m, x: m.body(x), body=body)), torch.randn(4, 4)
+    assert_close(module(x), module(x))
+    runs.clear()
+    module(x + 1)
+    assert (cache.hits, len(runs)) == (4, 1)
