@@ -23,7 +23,6 @@ from ._checks import (
     LeftInEval,
     ModeOverruled,
     Moved,
-    MovedBySharing,
     NoGradient,
     Recomputed,
     Snapshot,
@@ -36,7 +35,6 @@ from ._waste import NeedlessBackward, UpdatesVanish
 CHECKS: list[type[Check]] = [
     Moved,
     EntriesMoved,
-    MovedBySharing,
     BuffersMoved,
     InNoOptimizer,
     NoGradient,
