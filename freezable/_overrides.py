@@ -56,6 +56,12 @@ class Override:
         """Trainers look up which arguments a `forward` takes."""
         return inspect.signature(self.original(self.ref()))
 
+    @property
+    def __code__(self) -> object:
+        """`torch.export` asks a `forward` for this, to tell the model's frames from its own."""
+        method = self.shadowed or getattr(type(self.ref()), self.name)
+        return method.__code__
+
     def original(self, module: nn.Module) -> Any:
         if self.shadowed is not None:
             return self.shadowed

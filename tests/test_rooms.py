@@ -80,6 +80,7 @@ LOOKING_INTO_THE_PROGRAM = {
     r"getsource|import ast": {"_modes/_source.py": "A class with no row is judged by its source."},
     r"__closure__|__code__|co_names|co_varnames|import dis\b": {
         "_torch/_steps.py": "torch calls no hook after a step that raises.",
+        "_overrides.py": "It only passes the code of a `forward` on to `torch.export`.",
     },
     r"_dynamo_marked": {"_torch/_compiler.py": "The public call imports the compiler."},
     r"getrefcount|get_referrers|warnings\.filters\b": {},
