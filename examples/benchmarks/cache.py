@@ -1,104 +1,172 @@
 """What `cache_outputs` saves: python examples/benchmarks/cache.py [--quick] [part ...]
 
-The parts are resnet, bert, entries and checksum. The first two time whole epochs of a shuffled
-linear probe, beside features that were extracted by hand, and beside torchcache if it is installed.
+The parts are probe, bert, llama, layer4 and entries. The first four time whole epochs of a shuffled
+run, beside the same run without a cache and one on features that were stored by hand. The probe
+also runs beside torchcache, if that is installed.
 """
 
+import copy
 import importlib.util
 import itertools
+import statistics
 import sys
 import tempfile
 import time
-import warnings
 from pathlib import Path
 
 import torch
 from timing import medians
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 
 import freezable
-from freezable._model._checksum import checksums
 
 QUICK = "--quick" in sys.argv
-BATCH, BATCHES = (2, 2) if QUICK else (16, 12)
+SAMPLES, SIDE = (8, 32) if QUICK else (512, 224)
 
 
 def show(title, ratio, *seconds):
-    print(f"  {title:<60}{ratio:9.2f}x  ({' -> '.join(f'{s * 1e3:,.2f} ms' for s in seconds)})")
+    print(f"  {title:<50}{ratio:9.2f}x  ({' -> '.join(f'{s * 1e3:,.2f} ms' for s in seconds)})")
 
 
-def probe(name, backbone, data, features, rival=None):
-    """`features(backbone, batch)` is what the head gets."""
-    freezable.freeze(backbone)
-    extracted = torch.cat([features(backbone, batch) for batch in data.split(BATCH)])
-    head, labels = nn.Linear(extracted.shape[1], 10), torch.randint(10, (len(data),))
-    optimizer = torch.optim.SGD(head.parameters(), 0.01)
+def stepper(model, inputs):
+    """A function that trains `model` for a step on `inputs(rows)`, and returns the seconds."""
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 1e-5)
 
-    def step(module, rows):
+    def step(rows):
+        batch = inputs(rows)
         start = time.perf_counter()
         optimizer.zero_grad()
-        x = extracted[rows] if module is None else features(module, data[rows])
-        nn.functional.cross_entropy(head(x), labels[rows]).backward()
+        output = model(**batch) if isinstance(batch, dict) else model(batch)
+        nn.functional.cross_entropy(getattr(output, "logits", output), rows % 2).backward()
         optimizer.step()
         return time.perf_counter() - start
 
-    def epochs(count, modules):
-        """The mean time of a step. The contenders take turns at each batch."""
-        batches = [rows for _ in range(count) for rows in torch.randperm(len(data)).split(BATCH)]
-        times = torch.tensor([[step(m, rows) for m in modules.values()] for rows in batches])
-        return dict(zip(modules, times.mean(0).tolist()))
+    return step
 
-    with tempfile.TemporaryDirectory() as folder:
-        ours = {"in memory": nn.Sequential(backbone), "in a file": nn.Sequential(backbone)}
-        paths = [None, Path(folder, "cache")]
-        caches = [freezable.cache_outputs(m.eval(), path=p) for m, p in zip(ours.values(), paths)]
-        contenders = {**ours, **({"torchcache": rival} if rival else {})}
-        first = epochs(1, {"none": backbone, **contenders})
-        later = epochs(1 if QUICK else 3, {**contenders, "extracted by hand": None})
-        assert all(cache.misses == len(data) for cache in caches)
-        for cache in caches:
-            cache.remove()
-    none = first.pop("none")
-    print(f"{name}, batch {BATCH}; times are for one step")
-    for title, seconds in first.items():
-        show(f"first epoch, {title}, as slow", seconds / none, none, seconds)
-    for title, seconds in later.items():
-        show(f"later epochs with their checks, {title}, as fast", none / seconds, none, seconds)
+
+def epochs(count, size, steps, every):
+    """The mean time of a step. The contenders take turns, and the slow "none" skips some."""
+    size, times = 4 if QUICK else size, {name: [] for name in steps}
+    batches = [rows for _ in range(count) for rows in torch.randperm(SAMPLES).split(size)]
+    for i, rows in enumerate(batches):
+        for name, step in steps.items():
+            if name != "none" or i % every == 1:
+                times[name].append(step(rows))
+    return {name: statistics.mean(seconds) for name, seconds in times.items()}
+
+
+def first_epoch(title, size, none, ours):
+    print(f"{title}; times are for one step")
+    none, ours = epochs(1, size, {"none": none, "ours": ours}, every=4).values()
+    show(f"first epoch, batch {size}, as slow", ours / none, none, ours)
+
+
+def later_epochs(count, size, steps):
+    times = epochs(count, size, steps, every=SAMPLES * count // size // 3 + 2)
+    none = times.pop("none")
+    for name, seconds in times.items():
+        show(f"later epochs, batch {size}, {name}, as fast", none / seconds, none, seconds)
 
 
 def resnet():
     from torchvision.models import resnet18, resnet50
 
-    backbone, side, rival = *((resnet18(), 32) if QUICK else (resnet50(), 224)), None
-    backbone.fc = nn.Identity()
+    return resnet18() if QUICK else resnet50(), torch.randn(SAMPLES, 3, SIDE, SIDE)
+
+
+def probe():
+    backbone, images = resnet()
+    head, backbone.fc = backbone.fc, nn.Identity()
+    freezable.freeze(backbone)
+    checked, trusted, rival = (copy.deepcopy(backbone) for _ in range(3))
+    modules = {"none": backbone, "cache_outputs": checked, "check=False": trusted}
     if importlib.util.find_spec("torchcache"):
         from torchcache import torchcache
 
         @torchcache()
         class Rival(nn.Module):
-            def __init__(self):
-                super().__init__()
-                self.backbone = backbone
-
             def forward(self, x):
-                return self.backbone(x)
+                return rival(x)
 
-        freezable.freeze(backbone)
-        rival = Rival()
-    images = torch.randn(BATCH * BATCHES, 3, side, side)
-    probe("ResNet-18" if QUICK else "ResNet-50", backbone, images, lambda m, x: m(x), rival)
+        modules["torchcache"] = Rival()
+    steps = {k: stepper(nn.Sequential(m, head), images.__getitem__) for k, m in modules.items()}
+    steps["by hand"] = stepper(head, torch.randn(SAMPLES, head.in_features).__getitem__)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "cache")  # one file for both, so that one first epoch fills it
+        caches = [
+            freezable.cache_outputs(checked, path=path),
+            freezable.cache_outputs(trusted, path=path, check=False),
+        ]
+        first_epoch("A linear probe on a ResNet", 16, steps["none"], steps["cache_outputs"])
+        trusted(images[:2])  # its first call identifies the module
+        rival = checked  # torchcache is filled from our cache, which takes less time
+        for batch in images.split(256) if "torchcache" in modules else ():
+            modules["torchcache"](batch)
+        for size in (16, 64):
+            later_epochs(1 if QUICK else 3, size, steps)
+        assert [cache.misses for cache in caches] == [SAMPLES, 2]
+        for cache in caches:
+            cache.remove()
+
+
+def top_layers(title, model, inputs, top, features, **options):
+    """`top` is the part of `model` that trains, and `features(rows)` gives what it takes."""
+    ours = copy.deepcopy(model)
+    steps = {"none": stepper(model, inputs), "cache_outputs": stepper(ours, inputs)}
+    with freezable.cache_outputs(ours, **options) as cache:
+        first_epoch(title, 32, *steps.values())
+        later_epochs(1, 32, {**steps, "by hand": stepper(top, features)})
+        assert cache.misses == cache.hits == SAMPLES
+
+
+def text(name, path, trains, **sizes):
+    from transformers import AutoConfig, AutoModelForSequenceClassification
+
+    if QUICK:
+        sizes = {"hidden_size": 24, "intermediate_size": 24, "num_attention_heads": 2}
+    sizes |= {"num_hidden_layers": 12, "pad_token_id": 0, "use_cache": False}
+    config = AutoConfig.for_model(name, **sizes)
+    model = AutoModelForSequenceClassification.from_config(config).train()
+    freezable.train_only(model, [f"{path}[-2:]", trains])
+    top = copy.deepcopy(model)
+    top.set_submodule(path, top.get_submodule(path)[-2:])
+    if name == "bert":
+        top.bert.embeddings.forward = lambda inputs_embeds, **_: inputs_embeds
+    ids = [torch.randint(1, 1000, (length,)) for length in torch.randint(16, 97, (SAMPLES,))]
+    states = [torch.randn(len(one), config.hidden_size) for one in ids]
+
+    def collate(key, samples):
+        def batch(rows):
+            mask = pad_sequence([ids[i] for i in rows], batch_first=True).sign()
+            return {key: pad_sequence([samples[i] for i in rows], True), "attention_mask": mask}
+
+        return batch
+
+    title = f"The top 2 of 12 layers of a {name}, on 16 to 96 tokens with dynamic padding"
+    inputs, features = collate("input_ids", ids), collate("inputs_embeds", states)
+    top_layers(title, model, inputs, top, features, layers=path, mask="attention_mask")
 
 
 def bert():
-    from transformers import BertConfig, BertModel
+    text("bert", "bert.encoder.layer", "bert.pooler, classifier")
 
-    config = BertConfig(**{"num_hidden_layers": 1, "vocab_size": 1000} if QUICK else {})
-    ids = torch.randint(1000, (BATCH * BATCHES, 128))
-    probe("BERT, 128 tokens", BertModel(config), ids, lambda m, x: m(x).last_hidden_state[:, 0])
+
+def llama():
+    sizes = {"hidden_size": 512, "intermediate_size": 1376, "num_attention_heads": 8}
+    text("llama", "model.layers", "model.norm, score", **sizes)
+
+
+def layer4():
+    model, images = resnet()
+    freezable.train_only(model, "layer4, fc")
+    top = nn.Sequential(model.layer4, model.avgpool, nn.Flatten(), model.fc)
+    stored = torch.randn(SAMPLES, model.layer4[0].conv1.in_channels, SIDE // 16, SIDE // 16)
+    inputs, features, layers = images.__getitem__, stored.__getitem__, "layer1, layer2, layer3"
+    top_layers("layer4 of a ResNet", model, inputs, top, features, layers=layers)
 
 
 def entries():
-    warnings.filterwarnings("ignore", "cache_outputs.* no faster")  # the module is tiny
     counts = (100, 1000) if QUICK else (1000, 100_000)
     print(f"A hit of 16 samples with {counts[1]:,} entries, against {counts[0]:,}")
     with tempfile.TemporaryDirectory() as folder:
@@ -118,19 +186,8 @@ def entries():
                 cache.remove()
 
 
-def checksum():
-    weights = [torch.randn(3072, 768) for _ in range(2 if QUICK else 46)]
-    contenders = {
-        "sum": lambda: [weight.sum() for weight in weights],
-        "checksum": lambda: checksums(enumerate(weights)),
-    }
-    reading, checking = medians(contenders, 1 if QUICK else 9).values()
-    print(f"Checking {sum(weight.nbytes for weight in weights) / 1e6:.0f} MB of weights")
-    show("against reading them for a sum, as slow", checking / reading, reading, checking)
-
-
 torch.manual_seed(0)
 print(f"{torch.get_num_threads()} CPU threads")
-for part in (resnet, bert, entries, checksum):
+for part in (probe, bert, llama, layer4, entries):
     if part.__name__ in sys.argv or not set(sys.argv[1:]) - {"--quick"}:
         part()

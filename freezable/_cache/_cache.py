@@ -103,7 +103,7 @@ def cache_outputs(
     lookup = Lookup(Store(None if path is None else os.path.abspath(path), max_bytes), check)
     cache = OutputCache(module, named, mask, lookup)
     on_rollback(cache.remove)
-    forwards = [partial(cache._layers.forward, i) for i in range(len(named))]
+    forwards: list[Any] = [partial(cache._layers.forward, i) for i in range(len(named))]
     for one, forward in zip([module, *named], [cache._forward, *forwards]):
         for name, function in [("forward", forward), (REPLICATE, cache._replicate)]:
             on_remove(cache, (override := Override(one, name, function)).remove_if_alive)

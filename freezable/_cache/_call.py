@@ -154,14 +154,15 @@ class Call:
         return dict(zip(samples, rows))
 
     def check(self, keys: list[bytes], rows: Rows, like: Layout, epsilon: float) -> None:
-        """Compute a few samples in other company, and one without its padding, and compare."""
+        """Compute a few samples in other company, and one alone and unpadded, and compare."""
         order = random.Random(keys[0]).sample(range(len(keys)), len(keys))
         distinct = {keys[i]: i for i in [*order, self.shortest]}.values()  # these show the most
         chosen = list(dict.fromkeys([self.shortest, *distinct, *order]))[:_CHECKED_SAMPLES]
-        trials = {why.MIXES: self.compute(chosen[::2], like) | self.compute(chosen[1::2], like)}
-        if self.length < self.mask.shape[1]:
-            trials[why.READS_PADDING] = self.compute([self.shortest], like, self.length)
-        for fault, ours in trials.items():
+        trials = [(why.MIXES, self.compute(chosen[::2], like) | self.compute(chosen[1::2], like))]
+        if (is_padded := self.length < self.mask.shape[1]) or len(keys) > 2:
+            alone = self.compute([self.shortest], like, self.length)
+            trials.append((why.READS_PADDING if is_padded else why.MIXES, alone))
+        for fault, ours in trials:
             expected, mask = [rows[i] for i in ours], self.mask[list(ours)]
             if not like.agree(list(ours.values()), expected, mask, epsilon):
                 raise Uncacheable(fault)

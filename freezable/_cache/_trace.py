@@ -20,14 +20,14 @@ def scratch_of(module: nn.Module) -> list[Tensor]:
     return []
 
 
-class Trace(TorchDispatchMode):
+class Trace(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Records each operation, and stops the run before one that a hit could not leave out.
 
     A passive trace lets everything run, and serves only for `has_left_behind`.
     """
 
     def __init__(self, inputs: list[Tensor], *, is_passive: bool = False) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._is_strict = not is_passive
         #: Each operation with its constants, and with the numbers of its tensors.
         self.operations: list[object] = []

@@ -127,7 +127,7 @@ def is_transformed() -> bool:
 
 def written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors among its arguments that an operator declares that it writes to."""
-    found = []
+    found: list[Any] = []
     for i, formal in enumerate(operator._schema.arguments if operator._schema.is_mutable else ()):
         if formal.alias_info and formal.alias_info.is_write:
             value = args[i] if i < len(args) else kwargs.get(formal.name)

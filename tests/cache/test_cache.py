@@ -51,8 +51,8 @@ def test_only_the_samples_that_are_new_are_computed():
     module, cache = cached(Outside())
     for rows in ([0, 1, 2, 3], [3, 1, 0, 2], [2], [1, 1], [4, 0, 5], [5, 4, 3, 2, 1, 0]):
         assert torch.equal(module(X[rows]), X[rows].sin())
-    # Each call runs the kept sample, and the first is also checked in two halves.
-    assert OUTSIDE["sizes"] == [4, 1, 2, 2, 1, 1, 1, 1, 2, 1]
+    # Each call runs the kept sample, and the first is also checked in two halves and one sample.
+    assert OUTSIDE["sizes"] == [4, 1, 2, 2, 1, 1, 1, 1, 1, 2, 1]
     assert (cache.hits, cache.misses) == (14, 6)
     assert repr(cache) == "<cache of Outside: 14 hits, 6 misses, 16,384 bytes>"
 
@@ -378,7 +378,7 @@ def test_a_dict_around_the_class_is_watched_and_its_logs_are_not():
         options["gain"] = gain
         assert torch.equal(module(X), X * gain)
     assert (cache.hits, cache.misses) == (48, 48)
-    assert sizes == nested["sizes"] == [24, 1, 4, 4, 1, 1, 24, 1]
+    assert sizes == nested["sizes"] == [24, 1, 4, 4, 1, 1, 1, 24, 1]
 
 
 def test_a_global_that_a_special_method_reads_is_watched(monkeypatch):
@@ -715,7 +715,7 @@ def test_checks_come_at_doubling_intervals():
     for call in range(1, 65):
         OUTSIDE["sizes"].clear()
         module(X)
-        checked += [call] * (OUTSIDE["sizes"][-2:] == [4, 4])
+        checked += [call] * (OUTSIDE["sizes"][-3:] == [4, 4, 1])
     assert checked == [1, 16, 32, 64]
 
 

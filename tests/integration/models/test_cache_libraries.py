@@ -83,7 +83,7 @@ def test_embeddings_that_are_marked_for_checkpointing():
     with torch.no_grad():
         model(IDS), model(IDS)
     assert model(IDS)[0].requires_grad
-    assert cache.hits == 12
+    assert cache.hits == 6
 
 
 def test_a_trimmed_backward_pass_lets_a_marked_model_hit():
@@ -98,7 +98,7 @@ def test_a_trimmed_backward_pass_lets_a_marked_model_hit():
 
 def test_a_language_model_as_a_teacher():
     model, cache = cached(transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES)))
-    with warns_once("DynamicCache.*use_cache=False"):
+    with warns_once("use_cache=False"):
         expected = model(IDS).logits
     for _ in range(2):
         assert_close(model(IDS, use_cache=False).logits, expected)
@@ -189,7 +189,7 @@ def test_a_forward_that_reads_the_trainer(is_direct):
 
     (module, cache), x = cached(Direct() if is_direct else Indirect()), torch.randn(2, 4)
     module.trainer = lightning.Trainer(accelerator="cpu", logger=False)
-    for module.trainer.fit_loop.epoch_progress.current.processed in (0, 0, 1):
+    for module.trainer.fit_loop.epoch_progress.current.completed in (0, 0, 1):
         assert_right(module, x)
     assert cache.hits == 2
 
@@ -283,10 +283,10 @@ def classifier(name, **options):
     return transformers.AutoModelForSequenceClassification.from_config(config)
 
 
-def assert_same_steps(model, batches, layers, **options):
+def assert_same_steps(model, batches, layers, top, **options):
     """Train the last of the layers, and all that follows, with and without a cache."""
     names = [name for name, _ in model.named_parameters()]
-    first = min(i for i, name in enumerate(names) if name.startswith(options.pop("top")))
+    first = min(i for i, name in enumerate(names) if name.startswith(top))
     plain = copy.deepcopy(train_only(model.train(), names[first:]))
     cache, results = cache_outputs(model, layers=layers, **options), []
     for one in (model, plain):
@@ -394,7 +394,7 @@ def test_stages_under_trainer(tmp_path):
         options = {"per_device_train_batch_size": 2, "num_train_epochs": 4, "optim": "sgd"}
         options |= {"save_strategy": "no", "disable_tqdm": True, "remove_unused_columns": False}
         arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, **options)
-        callbacks = [FreezeCallback(STAGES)]
+        callbacks = [FreezeCallback(STAGES, unit="epoch")]
         transformers.Trainer(model, arguments, padded, range(6), callbacks=callbacks).train()
         return model.state_dict(), cache
 
@@ -421,7 +421,10 @@ def test_stages_under_lightning():
         )
         off = ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"]
         stages = {0: "model.bert.encoder.layer.2", 2: "model.bert.encoder.layer[1:]"}
-        options = {"callbacks": freezable.lightning.FreezeCallback(stages), "accelerator": "cpu"}
+        options = {
+            "callbacks": freezable.lightning.FreezeCallback(stages, unit="epoch"),
+            "accelerator": "cpu",
+        }
         trainer = lightning.Trainer(max_epochs=4, **options, **dict.fromkeys(off, False))
         trainer.fit(task, torch.utils.data.DataLoader(range(6), 2, True, collate_fn=padded))
         return model.state_dict(), cache
