@@ -1,4 +1,4 @@
-"""What `cache_outputs` saves: python examples/benchmarks/cache.py [--quick] [part ...]
+"""What `cache_outputs` saves: python examples/benchmarks/cache.py [--quick] [samples] [part ...]
 
 The parts are probe, bert, llama, layer4 and entries. The first four time whole epochs of a shuffled
 run, beside the same run without a cache and one on features that were stored by hand. The probe
@@ -22,7 +22,8 @@ from torch.nn.utils.rnn import pad_sequence
 import freezable
 
 QUICK = "--quick" in sys.argv
-SAMPLES, SIDE = (8, 32) if QUICK else (512, 224)
+SAMPLES = next((int(word) for word in sys.argv if word.isdigit()), 8 if QUICK else 512)
+SIDE = 32 if QUICK else 224
 
 
 def show(title, ratio, *seconds):
@@ -63,7 +64,7 @@ def first_epoch(title, size, none, ours):
 
 
 def later_epochs(count, size, steps):
-    times = epochs(count, size, steps, every=SAMPLES * count // size // 3 + 2)
+    times = epochs(count, size, steps, every=SAMPLES * count // size // 2 + 2)
     none = times.pop("none")
     for name, seconds in times.items():
         show(f"later epochs, batch {size}, {name}, as fast", none / seconds, none, seconds)
@@ -72,7 +73,7 @@ def later_epochs(count, size, steps):
 def resnet():
     from torchvision.models import resnet18, resnet50
 
-    return resnet18() if QUICK else resnet50(), torch.randn(SAMPLES, 3, SIDE, SIDE)
+    return (resnet18 if QUICK else resnet50)(num_classes=10), torch.randn(SAMPLES, 3, SIDE, SIDE)
 
 
 def probe():
@@ -188,6 +189,6 @@ def entries():
 
 torch.manual_seed(0)
 print(f"{torch.get_num_threads()} CPU threads")
-for part in (probe, bert, llama, layer4, entries):
-    if part.__name__ in sys.argv or not set(sys.argv[1:]) - {"--quick"}:
-        part()
+PARTS = [probe, bert, llama, layer4, entries]
+for part in [part for part in PARTS if part.__name__ in sys.argv] or PARTS:
+    part()

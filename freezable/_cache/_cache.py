@@ -82,15 +82,14 @@ def cache_outputs(
         cached. Its `remove()`, or the end of its `with` block, restores the module and frees the
         memory. A file stays.
     """
-    module, paths = (tree := Tree(module)).root, Paths.of_tree(tree)
+    module = Tree(module).root
     check_type("mask", mask, str, type(None))
     check_type("check", check, bool)
     check_type("max_bytes", max_bytes, int)
     check_type("path", path, str, os.PathLike, type(None))
     if max_bytes < MIN_BYTES:
         raise FreezableError(f"max_bytes counts bytes, not samples. Pass at least {MIN_BYTES}.")
-    found = [] if layers is None else find_layers(paths, layers, "cache_outputs()")
-    named = [paths.objects[i] for i in found]
+    named = [] if layers is None else _layers_in(Paths.of_tree(Tree(module)), layers)
     for one in (module, *named):
         is_scripted = isinstance(one, torch.jit.ScriptModule)
         if is_scripted or vars(one).get("forward", type(one).forward) is nn.Module.forward:
@@ -111,6 +110,14 @@ def cache_outputs(
     if isinstance(module, nn.Sequential) and len(module):
         on_remove(cache, weakref.finalize(module, _warn_of_slice, weakref.ref(module[0])).detach)
     return cache
+
+
+def _layers_in(paths: Paths, layers: Selector) -> list[nn.Module]:
+    """The named layers, and the activations and the like that a `Sequential` runs between them."""
+    found = find_layers(paths, layers, "cache_outputs()")
+    if isinstance(paths.objects[parent := paths.parents[found[0]]], nn.Sequential):
+        found += [i for i in paths.children(parent) if found[0] < i < found[-1]]
+    return list(dict.fromkeys(paths.objects[i] for i in sorted(found)))
 
 
 def _warn_of_slice(first: Callable[[], nn.Module | None]) -> None:

@@ -50,8 +50,6 @@ class State:
             return ["tensor"]
         if isinstance(value, dict | list | tuple):
             return list(map(self._describe, value.items() if isinstance(value, dict) else value))
-        if isinstance(value, set | frozenset):  # their order differs from process to process
-            return sorted((item for item in value if isinstance(item, PLAIN)), key=repr)
         return [value] if isinstance(value, PLAIN) else []
 
     def equals(self, other: "State") -> bool:

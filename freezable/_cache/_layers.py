@@ -37,7 +37,7 @@ class Layers(threading.local):
         """The modules in the frozen layers. This look is all that a module pays while it trains."""
         self.depth, modules, reason = 0, list[nn.Module](), "a layer was replaced"
         for layer in [ref() for ref in self.refs or [self.module]]:
-            if layer is None or (reason := _why_live(tree := Tree(layer))):
+            if layer is None or (reason := _why_live(tree := Tree(layer), not self.refs)):
                 break
             self.depth, modules = self.depth + 1, modules + tree.modules
         if not modules:
@@ -78,10 +78,12 @@ class Layers(threading.local):
         return result
 
 
-def _why_live(tree: Tree) -> str:
+def _why_live(tree: Tree, is_whole: bool) -> str:
+    """No freeze holds an activation between two layers, so the mode of one does not count."""
     if any(param.requires_grad for _, _, param in tree.slots):
         return "a parameter requires a gradient"
-    training = [one for one in tree.modules if one.training and not known(type(one)).keeps_mode]
+    modules = tree.modules if is_whole or tree.slots else []
+    training = [one for one in modules if one.training and not known(type(one)).keeps_mode]
     return f"a {type(training[0]).__name__} is in training mode" if training else ""
 
 

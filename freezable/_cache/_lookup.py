@@ -40,9 +40,8 @@ class Identity(NamedTuple):
 class Kind:
     """What is known of the calls that differ only in their samples and their padded length."""
 
+    #: The first is the module's own, in which it may fill tables.
     calls: int = 0
-    #: Whether the module has had a call of its own, in which it may fill tables.
-    has_run: bool = False
     #: What the checked batches had, since a check shows only the faults that its batch can have.
     checked: frozenset[str] = frozenset()
     #: Kept only with `check=False`.
@@ -101,10 +100,9 @@ class Lookup:
                 f"A sample is not in the cache of this {type(call.module).__name__}, whose weights "
                 "have left the device. Bring them back, or run every sample before you move them."
             )
-        if not kind.has_run:
-            kind.has_run = True
-            call.run_watched()
         kind.calls += 1
+        if kind.calls == 1:
+            call.run_watched()
         state = State(call.modules)
         with call.in_private():
             identity = identity or self._identify(call, name, state)
@@ -116,7 +114,7 @@ class Lookup:
             if new or (kind.calls >= _SECOND_CHECK and kind.calls.bit_count() == 1):
                 call.check(keys, rows, identity.layout, identity.epsilon)
             if not state.equals(State(call.modules)):
-                kind.has_run = False  # it may just have to fill a table for a new input
+                kind.calls = 0  # it may just have to fill a table for a new input
                 raise (Uncacheable if call.returned else Bypass)(CHANGES_ITSELF)
         kind.checked, kind.identity = kind.checked | new, None if self._check else identity
         if len(fresh) < len(rows):

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._errors import FreezableError, check_version
-from ._reasons import Bypass, Obstacle
+from ._reasons import STORE_FAILS, Bypass, Obstacle
 
 VERSION = 1
 _APPLICATION, _PAGE = b"frzc", 4096
@@ -75,10 +75,7 @@ class Store:
                 raise _Full("it is full") from error
             if "is locked" in str(error):
                 raise Bypass("its file is busy") from error
-            raise Obstacle(
-                f"SQLite reports {str(error)!r} for {self._path or 'the cache in memory'}. See "
-                "that it has room. Delete a damaged file"
-            ) from error
+            raise Obstacle(STORE_FAILS.format(str(error), self._path or "memory")) from error
 
     def size(self) -> int:
         with contextlib.suppress(Bypass), self._transaction("DEFERRED") as db:
@@ -127,10 +124,7 @@ def _check_header(path: str) -> None:
     with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
         header = file.read(100)
         if header and (header[:16], header[68:72]) != (b"SQLite format 3\0", _APPLICATION):
-            raise FreezableError(
-                f"{path!r} is not a cache that cache_outputs has made, so it is left as it is. "
-                "Give another path."
-            )
+            raise FreezableError(f"{path!r} is not a cache, and is left alone. Give another path.")
         check_version(f"{path!r} was written", int.from_bytes(header[60:64], "big"), VERSION)
 
 

@@ -28,7 +28,7 @@ class Trace(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
     def __init__(self, inputs: list[Tensor], *, is_passive: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._is_strict = not is_passive
+        self._is_strict, self._has_grad = not is_passive, torch.is_grad_enabled()
         #: Each operation with its constants, and with the numbers of its tensors.
         self.operations: list[object] = []
         #: The tensors from outside that the run has read, by their ids.
@@ -70,7 +70,7 @@ class Trace(TorchDispatchMode):  # type: ignore[no-untyped-call]
             return value if isinstance(value, PLAIN) else type(value).__name__
         storages.append(_storage(value))
         is_own = storages[-1] in self._storages
-        if self._is_strict and value.requires_grad and (torch.is_grad_enabled() or not is_own):
+        if self._is_strict and value.requires_grad and (self._has_grad or not is_own):
             raise Bypass("it reads a tensor that requires a gradient")
         if not is_own and value not in self._numbers:
             self._numbers[value], self.read[id(value)] = (-1, len(self.read)), value

@@ -1,5 +1,6 @@
 """`layers=`, `mask=` and `check=False`, against the model without a cache."""
 
+import contextlib
 import copy
 import random
 
@@ -177,6 +178,17 @@ def test_a_hook_on_a_frozen_layer_sees_each_batch_and_one_on_the_head_does_not_c
     with warns_once("forward hook on a Block"):
         ours(*batch([0, 1]))
     assert (cache.hits, seen) == (2, [2])
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_the_activations_of_a_sequential_are_cached_with_the_layers_around_them(inplace):
+    parts = [part for _ in range(3) for part in (nn.Linear(4, 4), nn.ReLU(inplace))]
+    plain = copy.deepcopy(ours := train_only(nn.Sequential(*parts), "4"))
+    cache_outputs(ours, layers="0, 2, 4", check=False)
+    with warns_once("in place") if inplace else contextlib.nullcontext():
+        assert_same_step(ours, plain, X)
+    ours[:4].to("cpu" if inplace else "meta")  # a hit runs none of them
+    assert_same_step(ours, plain, X)
 
 
 def test_layers_that_do_not_run():
