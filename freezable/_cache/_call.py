@@ -160,7 +160,8 @@ class Call:
         chosen = list(dict.fromkeys([self.shortest, *distinct, *order]))[:_CHECKED_SAMPLES]
         trials = [(why.MIXES, self.compute(chosen[::2], like) | self.compute(chosen[1::2], like))]
         if (is_padded := self.length < self.mask.shape[1]) or len(keys) > 2:
-            alone = self.compute([self.shortest], like, self.length)
+            # The others stay in the comparison, to show how large the values usually are.
+            alone = trials[0][1] | self.compute([self.shortest], like, self.length)
             trials.append((why.READS_PADDING if is_padded else why.MIXES, alone))
         for fault, ours in trials:
             expected, mask = [rows[i] for i in ours], self.mask[list(ours)]

@@ -7,8 +7,8 @@ import fractions
 import functools
 import gc
 import inspect
-import pickle
 import os
+import pickle
 import random
 import threading
 import types
@@ -28,7 +28,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import freezable
 from freezable import FreezableError, as_frozen, cache_outputs, freeze, unfreeze
-
 
 X = torch.randn(24, 4, generator=torch.Generator().manual_seed(1))
 Pair = collections.namedtuple("Pair", "first second")

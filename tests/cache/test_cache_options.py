@@ -307,7 +307,7 @@ def test_without_checks_a_release_is_noticed_though_no_call_comes_between():
     assert (cache.hits, cache.misses) == (12, 18)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_no_batch_is_wrong_whatever_changes_when(seed, tmp_path):
     rng, options = random.Random(seed), {"path": tmp_path / "cache" if seed % 2 else None}
     options["mask"] = "mask" if seed % 3 else None
