@@ -82,15 +82,14 @@ def cache_outputs(
         cached. Its `remove()`, or the end of its `with` block, restores the module and frees the
         memory. A file stays.
     """
-    module, paths = (tree := Tree(module)).root, Paths.of_tree(tree)
+    module = Tree(module).root
     check_type("mask", mask, str, type(None))
     check_type("check", check, bool)
     check_type("max_bytes", max_bytes, int)
     check_type("path", path, str, os.PathLike, type(None))
     if max_bytes < MIN_BYTES:
         raise FreezableError(f"max_bytes counts bytes, not samples. Pass at least {MIN_BYTES}.")
-    found = [] if layers is None else find_layers(paths, layers, "cache_outputs()")
-    named = [paths.objects[i] for i in found]
+    named = [] if layers is None else _layers_in(Paths.of_tree(Tree(module)), layers)
     for one in (module, *named):
         is_scripted = isinstance(one, torch.jit.ScriptModule)
         if is_scripted or vars(one).get("forward", type(one).forward) is nn.Module.forward:
@@ -101,9 +100,9 @@ def cache_outputs(
     if mask is not None and mask not in (names := inspect.signature(module.forward).parameters):
         raise FreezableError(f"mask={mask!r} is none of forward()'s arguments, {listing(names)}.")
     lookup = Lookup(Store(None if path is None else os.path.abspath(path), max_bytes), check)
-    cache = OutputCache(module, Layers([weakref.ref(layer) for layer in named]), mask, lookup)
+    cache = OutputCache(module, named, mask, lookup)
     on_rollback(cache.remove)
-    forwards = [partial(cache._layers.forward, i) for i in range(len(named))]
+    forwards: list[Any] = [partial(cache._layers.forward, i) for i in range(len(named))]
     for one, forward in zip([module, *named], [cache._forward, *forwards]):
         for name, function in [("forward", forward), (REPLICATE, cache._replicate)]:
             on_remove(cache, (override := Override(one, name, function)).remove_if_alive)
@@ -111,6 +110,14 @@ def cache_outputs(
     if isinstance(module, nn.Sequential) and len(module):
         on_remove(cache, weakref.finalize(module, _warn_of_slice, weakref.ref(module[0])).detach)
     return cache
+
+
+def _layers_in(paths: Paths, layers: Selector) -> list[nn.Module]:
+    """The named layers, and the activations and the like that a `Sequential` runs between them."""
+    found = find_layers(paths, layers, "cache_outputs()")
+    if isinstance(paths.objects[parent := paths.parents[found[0]]], nn.Sequential):
+        found += [i for i in paths.children(parent) if found[0] < i < found[-1]]
+    return list(dict.fromkeys(paths.objects[i] for i in sorted(found)))
 
 
 def _warn_of_slice(first: Callable[[], nn.Module | None]) -> None:
@@ -130,10 +137,11 @@ def _notice_releases(change: Change) -> None:
 class OutputCache(Handle):
     """The handle of `cache_outputs`. `hits` and `misses` count samples."""
 
-    def __init__(self, module: nn.Module, layers: Layers, mask: str | None, lookup: Lookup) -> None:
+    def __init__(self, module: Any, layers: list[Any], mask: str | None, lookup: Lookup) -> None:
         super().__init__()
         self.hits = self.misses = self._calls = 0
-        self._name, self._layers, self._lookup = type(module).__name__, layers, lookup
+        self._name, self._lookup = type(module).__name__, lookup
+        self._layers = Layers(weakref.ref(module), [weakref.ref(layer) for layer in layers])
         self._mask, self._unpadded = mask or "", set[bytes]()
         self._arguments = list(inspect.signature(module.forward).parameters) if mask else []
         #: How many calls have passed the cache by, for each reason.
@@ -162,9 +170,8 @@ class OutputCache(Handle):
         forward, call = partial(original.__call__, *args, **kwargs), None
         mask = (dict(zip(self._arguments, args)) | kwargs).get(self._mask)
         try:
-            self._layers.find_frozen(module)
             call = Call(forward, self._layers, mask, self._unpadded)
-            layout, output, hits = self._lookup.answer(module, call)
+            layout, output, hits = self._lookup.answer(call)
         except Bypass as reason:
             self._note(reason)
         else:
@@ -179,7 +186,7 @@ class OutputCache(Handle):
         for name in ("forward", REPLICATE):
             if (method := without_overrides(vars(replica).pop(name, None))) is not None:
                 vars(replica)[name] = method
-        if module is CACHES[self]():
+        if module is self._layers.module():
             self._note(Obstacle("DataParallel runs replicas of it. Use DistributedDataParallel"))
         return replica
 

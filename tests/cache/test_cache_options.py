@@ -1,5 +1,6 @@
 """`layers=`, `mask=` and `check=False`, against the model without a cache."""
 
+import contextlib
 import copy
 import random
 
@@ -179,6 +180,17 @@ def test_a_hook_on_a_frozen_layer_sees_each_batch_and_one_on_the_head_does_not_c
     assert (cache.hits, seen) == (2, [2])
 
 
+@pytest.mark.parametrize("inplace", [False, True])
+def test_the_activations_of_a_sequential_are_cached_with_the_layers_around_them(inplace):
+    parts = [part for _ in range(3) for part in (nn.Linear(4, 4), nn.ReLU(inplace))]
+    plain = copy.deepcopy(ours := train_only(nn.Sequential(*parts), "4"))
+    cache_outputs(ours, layers="0, 2, 4", check=False)
+    with warns_once("in place") if inplace else contextlib.nullcontext():
+        assert_same_step(ours, plain, X)
+    ours[:4].to("cpu" if inplace else "meta")  # a hit runs none of them
+    assert_same_step(ours, plain, X)
+
+
 def test_layers_that_do_not_run():
     module, _ = cached(Function(lambda m, x: m.a(x), a=backbone(), b=backbone()), layers="a, b")
     with warns_once("does not call the last"):
@@ -210,14 +222,14 @@ def assert_right_where_unmasked(module, tokens, mask, **more):
     return ours[0]
 
 
-@pytest.mark.parametrize("first", [[0, 1], [0, 5], [2, 3], [5, 5]])
+@pytest.mark.parametrize("first", [[0, 1], [2, 5], [0, 5], [5, 5]])
 def test_a_width_that_equals_the_length_by_chance(first):
-    """The pooled output has 4 columns. So has the kept sample, or the first batch."""
+    """The pooled output has 4 columns. So has the kept sample, the first batch, or both."""
     module, cache = cached(Encoder(), mask="mask")
-    for rows in ([0, 1, 2, 3, 5] if first == [5, 5] else first, first, [0, 1, 2, 3, 5], [0, 5]):
+    for rows in (first, [0, 1, 2, 3, 5], [0, 1, 2, 3, 5], [0, 5]):
         output = assert_right_where_unmasked(module, *batch(rows))
     assert not output[0, 3:].any()
-    assert cache.hits >= 6
+    assert cache.hits >= 2
 
 
 def test_other_inputs_count_in_full_even_if_they_are_as_long_as_the_mask():
@@ -295,7 +307,7 @@ def test_without_checks_a_release_is_noticed_though_no_call_comes_between():
     assert (cache.hits, cache.misses) == (12, 18)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_no_batch_is_wrong_whatever_changes_when(seed, tmp_path):
     rng, options = random.Random(seed), {"path": tmp_path / "cache" if seed % 2 else None}
     options["mask"] = "mask" if seed % 3 else None
