@@ -207,7 +207,7 @@ class _Upcaster:
         # If it has not moved yet, its optimizer state would still be rounded on loading.
         takes_any = self.is_waiting or self.is_on_trial
         targets = {
-            target
+            target: value
             for target, value in copies
             if is_narrow(target.dtype)
             and isinstance(value, Tensor)
@@ -218,9 +218,11 @@ class _Upcaster:
         if targets and (root := self.root()) is not None:
             places = places_in(tree := Tree(root))
             tensors = {tensor for _, _, tensor in places}
-            staying = {tensor for tensor in tensors if tensor.dtype == torch.float32}
             causes = obstacles(tensors)
-            _convert(tree, places, staying | ((targets & tensors) - causes.keys()), causes)
+            stuck = [t for t, value in targets.items() if t in causes and not fits(value, t.dtype)]
+            refuse_upcast(tree, stuck, causes)
+            staying = {tensor for tensor in tensors if tensor.dtype == torch.float32}
+            _convert(tree, places, staying | ((tensors & targets.keys()) - causes.keys()), causes)
 
     def _load(
         self,
@@ -264,18 +266,16 @@ def _check_conversion(
     def result_for(dtype: torch.dtype) -> Any:
         return convert(torch.empty(0, dtype=dtype, device="cpu")).dtype
 
-    if not is_narrow(result_for(torch.bfloat16)):
-        forget_old_dtypes(
-            module
-        )  # the user wants all of it wide, so there is nothing to go back to
-    elif is_narrow(dtype := result_for(torch.float32)):
-        if upcast := upcast_among(places_in(tree := Tree(module))):
-            raise FreezableError(
-                f"Cannot cast {listing(map(Paths.of_tree(tree).name_of, upcast), 4)} to {dtype} "
-                "while they are upcast, since what they learn would round away. To validate, run "
-                "the model as it is under autocast. When training is over, call "
-                "freezable.upcast_trainable(model).remove()."
-            )
+    dtype = result_for(torch.float32)
+    if is_narrow(dtype) and (upcast := upcast_among(places_in(tree := Tree(module)))):
+        raise FreezableError(
+            f"Cannot cast {listing(map(Paths.of_tree(tree).name_of, upcast), 4)} to {dtype} while "
+            "they are upcast, since what they learn would round away. To validate, run the model "
+            "as it is under autocast. When training is over, call "
+            "freezable.upcast_trainable(model).remove()."
+        )
+    if not is_narrow(result_for(torch.bfloat16)):  # after `float()`, there is nothing to go back to
+        forget_old_dtypes(module)
     return original(convert, *args, **kwargs)
 
 

@@ -2,13 +2,16 @@
 
 import contextlib
 import copy
+import sys
 
 import pytest
 import torch
 import torch.distributed as dist
+from support.manual import snippets
 from support.models import assert_equal, weights
 from support.pair import Net, assert_ranks_agree, share
 from support.processes import Scenarios
+from support.scripts import ROOT
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -112,6 +115,40 @@ def fsdp2_trains_what_was_upcast_before_and_refuses_more():
     assert freezable.num_trainable(model) == 18
     with pytest.warns(FreezableWarning, match="stay float32, since fully_shard"):
         handle.remove()
+
+
+@scenario()
+def fsdp2_refuses_values_that_it_would_round():
+    def build(stage):
+        upcast(model := train_only(half_net(), stage))
+        for module in (model.first, model.second, model.head):
+            fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
+        return model
+
+    state = build("head, second").state_dict()
+    build("head").load_state_dict(state)
+    state["second.weight"] = state["second.weight"] + 1e-5
+    with pytest.raises(FreezableError, match="Cannot upcast 'second.weight' to .*fully_shard"):
+        build("head").load_state_dict(state)
+
+
+@scenario()
+def the_manuals_sharded_checkpoint_keeps_a_layer_that_is_frozen_again():
+    def build():
+        upcast(model := train_only(half_net(), "head"))
+        return DDP(model), torch.optim.AdamW(freezable.param_groups(model), lr=1e-5)
+
+    recipe, folder = {"freezable": freezable}, f"{sys.argv[1]}/sharded"
+    page = snippets(ROOT / "docs/distributed.md")
+    exec(next(code for _, code in page if "def resume" in code), recipe)
+    (model, optimizer), resumed = build(), build()
+    for stage in ("second", "head"):
+        backward(train_only(model, stage), torch.randn(4, 4))
+        optimizer.step()
+    recipe["save"](model, optimizer, folder)
+    recipe["resume"](*resumed, folder)
+    assert model.module.second.weight.dtype == torch.float32
+    assert_equal(weights(resumed[0]), weights(model))
 
 
 @scenario()
