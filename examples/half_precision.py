@@ -34,12 +34,9 @@ with tempfile.TemporaryDirectory() as folder:
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     print(f"the loss fell by {losses[0] - losses[-1]:.2f}")
 
-    # The checkpoint has both dtypes. Without dtype=, from_pretrained would round it to one.
+    # Round the trained layers back before the final save. The model then needs no autocast.
+    freezable.upcast_trainable(model).remove()
     model.save_pretrained(folder)
-    restored = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    pairs = zip(restored.parameters(), model.parameters())
-    print("restored exactly:", all(torch.equal(new, old.float()) for new, old in pairs))
-
-# For inference, round the trained layers back. The model then needs no autocast.
-freezable.upcast_trainable(model).remove()
-print("for inference:", {param.dtype for param in model.parameters()})
+    restored = AutoModelForCausalLM.from_pretrained(folder)
+    print("restored exactly:", freezable.fingerprint(restored) == freezable.fingerprint(model))
+    print("for inference:", {param.dtype for param in restored.parameters()})

@@ -1,10 +1,13 @@
 """What the last two layers of a language model learn in bfloat16, when upcast, and in float32.
 
+It also measures the time and the memory in which a whole upcast model is rounded back.
 Downloads HuggingFaceTB/SmolLM2-135M (270 MB). With the argument `tiny`, it uses a random model.
 """
 
 import copy
+import statistics
 import sys
+import time
 
 import torch
 import transformers
@@ -39,27 +42,64 @@ def run(kind, base, tokens):
     model = freezable.train_only(copy.deepcopy(base), "model.layers[-2:]")
     if kind == "float32":
         model.float()
-    elif kind == "upcast":
-        freezable.upcast_trainable(model)
-    before = {param: param.detach().clone() for param in model.parameters() if param.requires_grad}
-    optimizer, first = torch.optim.AdamW(list(before), lr=RATE), judge(model, tokens)
+    elif "upcast" in kind:
+        handle = freezable.upcast_trainable(model)
+    optimizer, first = torch.optim.AdamW(model.parameters(), lr=RATE), judge(model, tokens)
     for _ in range(STEPS):
-        with torch.autocast("cpu", torch.bfloat16, enabled=kind == "upcast"):
+        with torch.autocast("cpu", torch.bfloat16, enabled="upcast" in kind):
             loss = model(tokens, labels=tokens).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    moved = sum((param != old).sum() for param, old in before.items())
     size = sum(param.nbytes for param in model.parameters())
-    return first - judge(model, tokens), size, moved / freezable.num_trainable(model)
+    if kind == "upcast, remove()":
+        handle.remove()
+    elif kind == "upcast, to nearest":
+        model = copy.deepcopy(model).bfloat16()
+    return first - judge(model, tokens), size
+
+
+def ways_back(base):
+    """Two models in which every value has moved, each with its way back to bfloat16."""
+    handle = freezable.upcast_trainable(model := copy.deepcopy(base))
+    for param in model.parameters():
+        param.data *= 1.001
+    return model, {"cast": copy.deepcopy(model).bfloat16, "remove()": handle.remove}
+
+
+def time_rounding(base):
+    seconds = {"cast": [], "remove()": []}
+    for _ in range(5):
+        _model, ways = ways_back(base)
+        for name, way in ways.items():
+            start = time.perf_counter()
+            way()
+            seconds[name].append(time.perf_counter() - start)
+    cast, ours = map(statistics.median, seconds.values())
+    print(f"rounding every weight takes {ours:.2f} s, {ours / cast:.1f}x a plain cast")
+
+
+def weigh_rounding(base):
+    """The most that torch's allocator holds during `remove()`, above what it held before."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        _model, ways = ways_back(base)
+        with torch.profiler.record_function("rounding"):
+            ways["remove()"]()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    start = [event.name() for event in events].index("rounding")
+    sizes = torch.tensor([event.nbytes() for event in events[start:]])
+    print(f"rounding takes {sizes.cumsum(0).max() / 2**20:.0f} MiB beside the weights")
 
 
 torch.manual_seed(0)
 base, tokens = load()
-results = {kind: run(kind, base, tokens) for kind in ("float32", "bfloat16", "upcast")}
-full_fall, full_size, _ = results["float32"]
-for kind, (fall, size, moved) in results.items():
+kinds = ("float32", "bfloat16", "upcast", "upcast, remove()", "upcast, to nearest")
+results = {kind: run(kind, base, tokens) for kind in kinds}
+full_fall, full_size = results["float32"]
+for kind, (fall, size) in results.items():
     print(
-        f"{kind:<9} loss fell by {fall:.3f}, {fall / full_fall:4.0%} of float32's; {moved:6.1%} "
-        f"moved; {size / 2**20:.0f} MiB of weights, {size / full_size:.2f}x"
+        f"{kind:<19} loss fell by {fall:.3f}, {fall / full_fall:6.1%} of float32's; "
+        f"{size / 2**20:.0f} MiB of weights in training, {size / full_size:.2f}x"
     )
+time_rounding(base)
+weigh_rounding(base)

@@ -19,4 +19,4 @@ def test_example():
 def test_benchmark_runs(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["precision.py", "tiny"])
     runpy.run_path(str(ROOT / "examples" / "benchmarks" / "precision.py"))
-    assert re.search(r"upcast .* 100.0% moved", capsys.readouterr().out)
+    assert re.search(r"(?s)remove\(\) +loss fell by 0.0.*\dx a plain cast", capsys.readouterr().out)
