@@ -159,8 +159,8 @@ def speed():
         )
 
 
-def falls(cases):
-    """Train the top four layers on cached features, for two rounds of ten-step turns."""
+def top_layers():
+    """A model of the top four layers, and their inputs for 96 pieces of text."""
     base, pieces = load()
     data = []
     for ids in pieces[:96]:
@@ -168,6 +168,12 @@ def falls(cases):
             features = base.model(ids, output_hidden_states=True).hidden_states[-5]
         data.append((features, ids))
     base.model.layers = base.model.layers[-4:]
+    return base, data
+
+
+def falls(cases):
+    """Train the top layers for two rounds of ten-step turns, and judge them on the last pieces."""
+    base, data = top_layers()
 
     @torch.no_grad()
     def judge(model):
