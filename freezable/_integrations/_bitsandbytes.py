@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from .._model._tensors import is_quantised, whole_size
 from .._model._tree import own_parameters
 from .._modes._table import KEEPS_MODE, add_rows
+from .._precision import ROUND_TO_NEAREST
 from .._weights._plan import Plan, plan_other_keys
 from .._weights._quantised import SCALE_NAMES
 from .._weights._values import is_misshapen
 
 _SCALES = re.compile(r"weight\..*|SCB|weight_format")
 
+ROUND_TO_NEAREST.add("bitsandbytes")
 SCALE_NAMES.extend(["SCB", "weight_format"])
 # On some CPUs, it repacks its weight in eval mode for a kernel that has no backward pass.
 add_rows("bitsandbytes", "Linear4bit", KEEPS_MODE)

@@ -2,9 +2,6 @@
 
 from .._modes._repairs import let_gradients_pass
 from .._modes._table import KEEPS_MODE, ORDINARY, PART, Known, add_rows, add_surveyed
-from .._precision import ROUND_TO_NEAREST
-
-ROUND_TO_NEAREST.update(["bitsandbytes", "timm", "transformers"])
 
 add_surveyed("torchvision", "diffusers", "ultralytics", "vector_quantize_pytorch")
 

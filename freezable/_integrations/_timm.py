@@ -2,6 +2,7 @@
 
 from .._entries._step import SLOW_WEIGHTS
 from .._modes._table import KEEPS_MODE, PART, add_rows, add_surveyed
+from .._precision import ROUND_TO_NEAREST
 
 add_surveyed("timm")
 # In training mode it returns the outputs of two heads, which a loss for distillation expects.
@@ -12,3 +13,4 @@ add_rows("timm", "efficientformer.Attention efficientformer_v2.Attention2d*", KE
 
 # `Lookahead` keeps these in the state of the optimizer that it wraps.
 SLOW_WEIGHTS.append("lookahead_slow_buff")
+ROUND_TO_NEAREST.add("timm")

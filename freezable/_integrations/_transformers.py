@@ -22,6 +22,7 @@ from .._modes._table import (
     add_rows,
     add_surveyed,
 )
+from .._precision import ROUND_TO_NEAREST
 from .._torch._compiler import constant_when_compiled
 
 #: The attribute in which a layer keeps the function that checkpoints it.
@@ -116,6 +117,7 @@ def _add(names: str, row: Known) -> None:
     add_rows("transformers", names, row)
 
 
+ROUND_TO_NEAREST.add("transformers")
 add_surveyed("transformers")
 CHECKPOINT_ATTRIBUTES.append(LAYERS_CHECKPOINT)
 # NEFTune sets this on an embedding of any class, and then adds noise only while that module is in
