@@ -198,7 +198,8 @@ def learning():
 
 
 def rates():
-    for kind, rate, fall in falls((kind, rate) for kind in RATES for rate in RATES[kind]):
+    cases = [(kind, rate) for kind in RATES for rate in RATES[kind]]
+    for kind, rate, fall in falls(cases):
         print(f"{kind:<20} at {rate:.0e}: held-out loss fell by {fall:.4f}", flush=True)
 
 

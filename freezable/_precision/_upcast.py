@@ -170,8 +170,8 @@ class _Upcaster:
         for module in tree.modules:
             if module not in self._overrides:
                 _upcasters[module] = self
-                methods = {LOAD_METHOD: self._load, CONVERT_METHOD: _check_conversion}
-                methods.update(methods_while_upcast(module))
+                methods = dict(methods_while_upcast(module))
+                methods[LOAD_METHOD], methods[CONVERT_METHOD] = self._load, _check_conversion
                 self._overrides[module] = [Override(module, *pair) for pair in methods.items()]
                 for override in self._overrides[module]:
                     override.install(module)

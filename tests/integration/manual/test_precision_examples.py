@@ -20,3 +20,18 @@ def test_benchmark_runs(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["precision.py", "tiny"])
     runpy.run_path(str(ROOT / "examples" / "benchmarks" / "precision.py"))
     assert re.search(r"(?s)remove\(\) +loss fell by 0.0.*\dx a plain cast", capsys.readouterr().out)
+
+
+@pytest.mark.download
+def test_rotation_example():
+    output = run_example("rotation.py")
+    assert "tensors with optimizer state: 9\n" in output
+    assert float(re.search(r"held-out loss fell by (\S+)", output)[1]) > 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_rotation_benchmark_runs(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["rotation.py", "speed", "tiny"])
+    runpy.run_path(str(ROOT / "examples" / "benchmarks" / "rotation.py"), run_name="__main__")
+    assert re.search(r"Rotation .*x LoRA's speed", capsys.readouterr().out)
