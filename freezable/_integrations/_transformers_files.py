@@ -131,17 +131,22 @@ def _saving(module: nn.Module) -> dict[str, Callable[..., Any]] | None:
 def _save_as_float32(model: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Have the saved config say float32, or else `from_pretrained` would round what has trained.
 
-    `save_pretrained` writes the dtype of the first parameter there.
+    `save_pretrained` writes the dtype of the first parameter there, and leaves that of each tower.
     """
     if not has_upcasts(model):
         return original(*args, **kwargs)
-    reordering, dtype = Override(model, "parameters", _float32_first), model.config.dtype
-    reordering.install(model)
+    parts = (getattr(model.config, name, None) for name in model.config.sub_configs)
+    before = [(config, config.dtype) for config in (model.config, *filter(None, parts))]
+    reordering = Override(model, "parameters", _float32_first)
     try:
+        reordering.install(model)
+        for config, _ in before:
+            config.dtype = torch.float32
         return original(*args, **kwargs)
     finally:
         reordering.remove(model)
-        model.config.dtype = dtype
+        for config, dtype in before:
+            config.dtype = dtype
 
 
 def _float32_first(model: Any, original: Any, /, *args: Any, **kwargs: Any) -> Iterator[Tensor]:

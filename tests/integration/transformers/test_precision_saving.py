@@ -16,13 +16,15 @@ pytestmark = pytest.mark.filterwarnings("ignore:::transformers")
 @pytest.mark.parametrize("name", ["llama", "llava"])
 def test_a_bare_from_pretrained_is_exact_and_half_precision_comes_back(name, tmp_path):
     model, _ = BUILDERS[name]()
-    model.bfloat16().save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path)
+    model = type(model).from_pretrained(tmp_path, dtype=torch.bfloat16)
     dtype, last = model.config.dtype, [p for p in model.parameters() if p.dim() > 1][-2]
     with freezable.upcast_trainable(freezable.train_only(model, last)):
         last.data += 1e-5
         model.save_pretrained(tmp_path)
         expected = {key: value.float() for key, value in weights(model).items()}
         assert_equal(weights(type(model).from_pretrained(tmp_path)), expected)
+        assert '"bfloat16"' not in (tmp_path / "config.json").read_text()
         assert model.config.dtype == dtype
     model.save_pretrained(tmp_path)
     assert '"float32"' not in (tmp_path / "config.json").read_text()
