@@ -8,6 +8,7 @@ BAdam takes part if `pip install badam` has been run.
 
 import contextlib
 import copy
+import gc
 import importlib.util
 import io
 import os
@@ -144,10 +145,11 @@ def memory():
 
 
 def speed():
-    """A round of five-step turns. The contenders alternate, and changes of turn are timed too."""
+    """A round of two-step turns. The contenders alternate, and changes of turn are timed too."""
     base, pieces = load()
-    runs = {kind: Run(kind, copy.deepcopy(base), 5) for kind in ("Rotation", *BADAM, "LoRA")}
-    seconds, steps = dict.fromkeys(runs, 0.0), 5 * len(base.model.layers)
+    runs = {kind: Run(kind, copy.deepcopy(base), 2) for kind in ("Rotation", *BADAM, "LoRA")}
+    seconds, steps = dict.fromkeys(runs, 0.0), 2 * len(base.model.layers)
+    gc.freeze()  # BAdam collects garbage after each turn, which such short turns would overstate
     for i, ids in enumerate(pieces[: steps + 1]):
         for kind, run in runs.items():
             start = time.perf_counter()

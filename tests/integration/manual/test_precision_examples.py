@@ -30,8 +30,6 @@ def test_rotation_example():
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore")
-def test_rotation_benchmark_runs(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["rotation.py", "speed", "tiny"])
-    runpy.run_path(str(ROOT / "examples" / "benchmarks" / "rotation.py"), run_name="__main__")
-    assert re.search(r"Rotation .*x LoRA's speed", capsys.readouterr().out)
+def test_rotation_benchmark_runs():
+    output = run_example("benchmarks/rotation.py", "speed", "tiny")
+    assert re.search(r"Rotation .*x LoRA's speed", output)
