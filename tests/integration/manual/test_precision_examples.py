@@ -19,4 +19,17 @@ def test_example():
 def test_benchmark_runs(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["precision.py", "tiny"])
     runpy.run_path(str(ROOT / "examples" / "benchmarks" / "precision.py"))
-    assert re.search(r"upcast .* 100.0% moved", capsys.readouterr().out)
+    assert re.search(r"(?s)remove\(\) +loss fell by 0.0.*\dx a plain cast", capsys.readouterr().out)
+
+
+@pytest.mark.download
+def test_rotation_example():
+    output = run_example("rotation.py")
+    assert "tensors with optimizer state: 9\n" in output
+    assert float(re.search(r"held-out loss fell by (\S+)", output)[1]) > 0.01
+
+
+@pytest.mark.slow
+def test_rotation_benchmark_runs():
+    output = run_example("benchmarks/rotation.py", "speed", "tiny")
+    assert re.search(r"Rotation .*x LoRA's speed", output)
