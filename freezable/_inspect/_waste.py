@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._hooks import Handle, add_global_hook
+from .._model._marks import leads_only_to
 from .._model._random import random_state
 from .._model._tensors import HALF, is_wrapper, tensors_in
 from .._optim._groups import trained_by
@@ -56,21 +57,12 @@ class NeedlessBackward(Check):
 
     def _is_needless(self, last: Any) -> bool:
         """Whether all the leaves behind a frozen module's node are tensors that were marked."""
-        key, stack = self._key, [last]
-        while stack:
-            node = stack[-1]
-            earlier = [one for one, _ in node.next_functions if one is not None]
-            if key in node.metadata:
-                stack.pop()
-            elif hasattr(node, "variable"):
-                node.metadata[key] = node.variable in self._made
-            elif node is not last and "Checkpoint" in node.name():
-                node.metadata[key] = False  # it may have run layers that train
-            elif unknown := [one for one in earlier if key not in one.metadata]:
-                stack += unknown
-            else:
-                node.metadata[key] = all(one.metadata[key] for one in earlier)
-        return bool(last.metadata[key])
+        if self._key not in last.metadata:  # it may be a checkpoint, but only of this module
+            last.metadata[self._key] = all(
+                node is None or leads_only_to(node, self._key, self._made.__contains__)
+                for node, _ in last.next_functions
+            )
+        return bool(last.metadata[self._key])
 
     def find(self, after: Snapshot) -> Iterable[str]:
         """Whole layers only. What a layer that trains does before its adapters is no great loss."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._freeze._recompute import CHECKPOINT_ATTRIBUTES
+from .._model._marks import mark
 from .._model._tree import Tree, future_ties
 from .._modes._for_call import gradients_pass, put_back, replace_for_call
 from .._modes._repairs import Arguments, was_asked_for
@@ -22,10 +23,30 @@ from .._modes._table import (
     add_rows,
     add_surveyed,
 )
+from .._overrides import without_overrides
 from .._torch._compiler import constant_when_compiled
 
 #: The attribute in which a layer keeps the function that checkpoints it.
-LAYERS_CHECKPOINT = "_gradient_checkpointing_func"
+_CHECKPOINT = "_gradient_checkpointing_func"
+
+
+def is_reentrant(module: nn.Module) -> bool:
+    """Whether checkpointing is switched on, and may be of the reentrant kind, as torch's default is."""
+    if not getattr(module, "gradient_checkpointing", False):
+        return False
+    function = without_overrides(getattr(module, _CHECKPOINT, None))
+    return getattr(function, "keywords", {}).get("use_reentrant") is not False
+
+
+def mark_audio(
+    encoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Arguments | None:
+    """In training mode, wav2vec 2.0 marks its input, which later reentrant checkpoints rely on."""
+    if not (args and torch.is_grad_enabled()) or gradients_pass(args, kwargs):
+        return None
+    if getattr(encoder, "_requires_grad", False) and is_reentrant(encoder):
+        return (mark(args[0]), *args[1:]), kwargs
+    return None
 
 
 def keep_checkpointing(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -117,7 +138,7 @@ def _add(names: str, row: Known) -> None:
 
 
 add_surveyed("transformers")
-CHECKPOINT_ATTRIBUTES.append(LAYERS_CHECKPOINT)
+CHECKPOINT_ATTRIBUTES.append(_CHECKPOINT)
 # NEFTune sets this on an embedding of any class, and then adds noise only while that module is in
 # training mode. The user has asked for that noise.
 MODE_KEEPING_ATTRIBUTES.append("neftune_noise_alpha")
@@ -125,6 +146,7 @@ _DETR_PART = Known(keeps_mode=True, network="*ForObjectDetection")
 
 _add("GradientCheckpointingLayer", Known(hook=keep_checkpointing))
 _add("PreTrainedModel", Known(hook=prepare_for_backward, is_only_a_base=True))
+_add("*FeatureEncoder", Known(hook=mark_audio))
 # In training mode these add queries and outputs, which their detector's loss expects.
 _add("RTDetrModel RTDetrV2Model DFineModel Deimv2Model", _DETR_PART)
 _add("LwDetrModel LwDetrAttention RfDetrModel RfDetrAttention", _DETR_PART)

@@ -1,36 +1,38 @@
 """`trim_backward`: a Hugging Face model's backward pass ends at the first thing that trains.
 
-transformers *marks* some tensors as requiring a gradient that nobody wants, for the sake of
-reentrant checkpointing. This file drops those marks, and `_reentrant` makes up for them.
+transformers marks the output of the embeddings as requiring a gradient, for the sake of reentrant
+checkpoints. Nobody can tell where those are, so the mark is never taken away. It is moved forward:
+a frozen layer runs on a detached input, and then its output is marked.
+
+Before transformers 5.23, a layer's hooks run inside its checkpoint. A reentrant one shows them no
+mark, so that the layer runs as it would without them.
 """
 
 import contextlib
-import operator
-import re
-import weakref
-from collections.abc import Callable
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from .._errors import FreezableError
-from .._freeze._recompute import WRAPPERS_CHECKPOINT
-from .._hooks import Handle, add_hooks, on_remove, watch_submodules
-from .._model._code import identifiers
+from .._hooks import Handle, Hook, add_hooks, is_ours, key_of
+from .._model._marks import is_marked, mark
 from .._model._tensors import tensors_in
-from .._model._tree import check_module, unwrap
-from .._modes._for_call import put_back, replace_for_call
-from .._overrides import without_overrides
-from .._state._grad_map import ByModule
+from .._model._tree import check_module
+from .._modes._for_call import gradients_pass, is_in_call, put_back, replace_for_call
+from .._modes._repairs import Arguments
+from .._overrides import stack_of
+from .._questions import is_a, package_of
 from .._state._transaction import on_rollback, transaction
-from .._torch._modules import is_replica, post_hooks
-from ._transformers import LAYERS_CHECKPOINT
+from .._torch._modules import is_replica, post_hooks, pre_hooks
+from ._transformers import is_reentrant
 
 #: What transformers, peft and the scripts that copy them call the hook that marks an embedding.
 _MARKING_HOOKS = ("make_inputs_require_grads", "make_inputs_require_grad")
-#: The modules of all models that have been trimmed.
-_trimmed: ByModule[object] = ByModule()
+#: Keys of calls. A module runs without its mark; an embedding runs in a call of its model.
+_UNMARKED, _IN_MODEL = "unmarked", "in model"
 
 
 @transaction
@@ -45,248 +47,118 @@ def trim_backward(model: nn.Module) -> Handle:
         )
     handle = Handle()
     on_rollback(handle.remove)
-    watch_submodules(_count_registration)
-    marks = _Marks(unwrap(model), handle)
-    on_remove(handle, marks.restore)
-    marks.attach()
+    for module in model.modules():
+        if is_a(module, "GradientCheckpointingLayer"):
+            _add_first(module, handle, _before_layer, _after_layer)
+        elif embeddings := _embeddings(module):
+            _add_first(module, handle, partial(_before_model, key_of(handle)), _after_model)
+            add_hooks(embeddings, handle, None, _after_embeddings)
     return handle
 
 
 def can_trim_backward(model: nn.Module) -> bool:
-    return any(map(_has_embeddings, model.modules()))
+    return any(hasattr(type(module), "get_input_embeddings") for module in model.modules())
 
 
-class _Marks:
-    """The marks of one model, and the hooks that drop them."""
-
-    #: How often a module of a trimmed model has been given a submodule.
-    registrations: ClassVar[int] = 0
-
-    def __init__(self, root: nn.Module, handle: Handle) -> None:
-        self.root, self.handle = weakref.ref(root), handle
-        self.silenced: list[tuple[dict[int, Any], int, _Silenced]] = []
-        self.checkpointers: list[nn.Module] = []
-        self.hooked: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self.attached_at = -1
-        self.has_marks = False
-
-    def attach(self) -> None:
-        """Hook the modules that are new, such as the layers that peft has copied."""
-        self.attached_at, root = _Marks.registrations, self.root()
-        modules = [] if root is None else [m for m in root.modules() if m not in self.hooked]
-        self.hooked.update(modules)
-        _trimmed.update({id(module): _trimmed.reference(module) for module in modules})
-        self.checkpointers += filter(calls_checkpoint, modules)
-        # Embeddings get a hook too, since a caller may embed the tokens before it calls the model.
-        embeddings = {part for module in modules for part in _embeddings(module)}
-        for module in modules:
-            self.silence(module)
-            # The caller may skip the outer `forward`, as a `training_step` or a chunked loss does.
-            if module is root or (_has_embeddings(module) and not is_layer(module)):
-                add_hooks(module, self.handle, self.before_model, self.after_model)
-            elif is_layer(module):
-                after = after_layer if passes_bias_on(module) else put_back
-                add_hooks(module, self.handle, before_layer, after, with_kwargs=True)
-            elif _marks_its_input(module):
-                add_hooks(module, self.handle, self.before_speech_encoder, put_back)
-            elif module in embeddings:
-                add_hooks(module, self.handle, self.before_model)
-
-    def are_needed(self) -> bool:
-        return any(needs_marks(module) for module in self.checkpointers)
-
-    def silence(self, module: nn.Module) -> None:
-        """Each hook keeps its key, so that `disable_input_require_grads()` still removes it."""
-        hooks = post_hooks(module)
-        for key, hook in list(hooks.items()):
-            if getattr(hook, "__name__", None) in _MARKING_HOOKS:
-                hooks[key] = _Silenced(hook, self)
-                self.silenced.append((hooks, key, hooks[key]))
-                self.has_marks = True
-
-    def restore(self) -> None:
-        while self.silenced:
-            hooks, key, silenced = self.silenced.pop()
-            if hooks.get(key) is silenced:
-                hooks[key] = silenced.hook
-
-    def before_model(self, module: nn.Module, args: object) -> None:
-        """Hooks can be added at any time, and modules replaced, so this looks for both anew."""
-        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
-            if self.attached_at != _Marks.registrations:
-                self.attach()
-            for part in (module, *_embeddings(module)):
-                self.silence(part)
-
-    def before_speech_encoder(self, encoder: Any, args: object) -> None:
-        if torch.compiler.is_compiling() or not (encoder.training and encoder._requires_grad):
-            return
-        if not self.are_needed():
-            replace_for_call(encoder, {"_requires_grad": False})
-            self.has_marks = True
-
-    def after_model(self, model: nn.Module, args: object, output: object) -> None:
-        """Keep `backward()` possible for a batch that has used nothing that trains.
-
-        That happens to a text without pictures while only a projector trains, or with layer drop.
-        """
-        if torch.compiler.is_compiling() or not (self.has_marks and torch.is_grad_enabled()):
-            return
-        tensors = list(tensors_in(output))
-        # The first is the loss, if there is one. A caller may compute another from the logits.
-        results = {*tensors[:1], *tensors_in(getattr(output, "logits", None))}
-        if any(tensor.requires_grad for tensor in tensors):
-            # Autograd may have saved the other outputs, so only a loss is safe to write to.
-            results = {loss for loss in tensors[:1] if loss.dim() == 0 and not loss.requires_grad}
-        for result in results if results and trains(model) else ():
-            if result.is_floating_point():
-                result.add_(result.new_full((), -0.0, requires_grad=True))  # this changes no bit
+def _add_first(module: nn.Module, handle: Handle, before: Hook, after: Hook) -> None:
+    """The output has to be marked before any other hook reads it."""
+    add_hooks(module, handle, before, after, with_kwargs=True)
+    for hooks in (pre_hooks(module), post_hooks(module)):
+        hooks.move_to_end(key_of(handle), last=False)
 
 
-def _count_registration(parent: nn.Module, *_: object) -> None:
-    if not torch.compiler.is_compiling() and id(parent) in _trimmed:
-        _Marks.registrations += 1
+def _embeddings(model: Any) -> nn.Module | None:
+    with contextlib.suppress(NotImplementedError, AttributeError):
+        if isinstance(embeddings := model.get_input_embeddings(), nn.Module):
+            return embeddings
+    return None
 
 
-class _Silenced:
-    """Stands in for a hook that marks. A copy of the model gets the hook itself."""
-
-    def __init__(self, hook: Callable[..., Any], marks: _Marks) -> None:
-        self.hook, self.marks = hook, marks
-
-    def __call__(self, *args: Any) -> Any:
-        return self.hook(*args) if self.marks.are_needed() else None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return operator.getitem, ([self.hook], 0)
-
-
-def _marks_its_input(module: nn.Module) -> bool:
-    """True for the convolutions of wav2vec 2.0 and its relatives, checkpointed or not."""
-    return "_requires_grad" in vars(module) and type(module).__name__.endswith("FeatureEncoder")
-
-
-def _has_embeddings(module: nn.Module) -> bool:
-    return hasattr(type(module), "get_input_embeddings")
+def _before_model(key: int, model: nn.Module, args: Any, kwargs: Any) -> None:
+    if torch.compiler.is_compiling() or not (embeddings := _embeddings(model)):
+        return
+    _end_call(model, embeddings)  # a Ctrl-C may have left one open
+    hooks = post_hooks(embeddings)
+    has_marks = torch.is_grad_enabled() and any(map(_is_marking, hooks.values()))
+    if not (has_marks and key in hooks and _can_run_unmarked(embeddings)):
+        return
+    hooks.move_to_end(key)  # checkpointing may have been switched on after our call
+    replace_for_call(embeddings, {}, key=_IN_MODEL)
+    # `cache_outputs` overrides `forward`, and cannot store an output that is marked.
+    is_cached = stack_of(vars(model).get("forward")) and not model.training
+    if is_cached and not gradients_pass(args, kwargs) and _can_run_unmarked(model):
+        for module in (model, embeddings):
+            replace_for_call(module, {}, key=_UNMARKED)
 
 
-def _embeddings(model: Any) -> list[nn.Module]:
-    """The input embeddings, and the modules in them, since peft wraps those that it adapts."""
-    if _has_embeddings(model):
-        with contextlib.suppress(NotImplementedError, AttributeError):
-            return list(model.get_input_embeddings().modules())
-    return []
+def _after_embeddings(embeddings: nn.Module, args: Any, output: Any) -> Tensor | None:
+    """Put our mark in the place of theirs. A caller who embeds by hand may want that gradient."""
+    if torch.compiler.is_compiling() or not is_in_call(embeddings, _IN_MODEL):
+        return None
+    if not (isinstance(output, Tensor) and output.is_leaf and torch.is_grad_enabled()):
+        return None
+    return output.detach() if is_in_call(embeddings, _UNMARKED) else mark(output)
 
 
-#: The functions that may run layers without a graph, and run them again in the backward pass.
-_RECOMPUTES = re.compile(r"checkpoint(_seq\w*)?|\w*(Checkpoint|Reversible)Function")
-_FLAGS = ("gradient_checkpointing", "grad_checkpointing")
-#: The attribute of a marked tensor whose gradient nothing needs, not even a checkpoint.
-_IDLE = "_freezable_idle"
+def _after_model(model: nn.Module, args: Any, output: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return None
+    was_unmarked = is_in_call(model, _UNMARKED)
+    _end_call(model, _embeddings(model) or model)
+    return _with_marks(output, tensors_in(output)) if was_unmarked else None
 
 
-def is_layer(module: nn.Module) -> bool:
-    """Whether it is one of the layers that transformers checkpoints."""
-    return any(base.__name__ == "GradientCheckpointingLayer" for base in type(module).__mro__)
+def _end_call(model: nn.Module, embeddings: nn.Module) -> None:
+    for module, key in ((model, _UNMARKED), (embeddings, _UNMARKED), (embeddings, _IN_MODEL)):
+        put_back(module, key=key)
 
 
-def is_reentrant(layer: Any) -> bool:
-    """Also true if we cannot tell, as when another library has replaced `forward`."""
-    if "forward" in layer.__dict__:
-        return True
-    return bool(layer.gradient_checkpointing) and _may_be_reentrant(layer, LAYERS_CHECKPOINT)
+def _before_layer(layer: nn.Module, args: Any, kwargs: Any) -> Arguments | None:
+    if torch.compiler.is_compiling():
+        return None
+    put_back(layer, key=_UNMARKED)  # a Ctrl-C may have left a call open
+    if not (args and isinstance(args[0], Tensor) and torch.is_grad_enabled()):
+        return None
+    # Other inputs stay as they are, since an attention bias that requires a gradient picks a kernel.
+    if not is_marked(args[0]) or gradients_pass(args[1:], kwargs) or not _can_run_unmarked(layer):
+        return None
+    attributes = {"gradient_checkpointing": False} if is_reentrant(layer) else {}
+    replace_for_call(layer, attributes, key=_UNMARKED)
+    return (args[0].detach(), *args[1:]), kwargs
 
 
-def _may_be_reentrant(module: nn.Module, attribute: str) -> bool:
-    function = without_overrides(getattr(module, attribute, None))
-    return getattr(function, "keywords", {}).get("use_reentrant") is not False
+def _after_layer(layer: nn.Module, args: Any, output: Any) -> Any:
+    """A layer that had to keep its input is still cut off, if its graph shows nothing but marks."""
+    if torch.compiler.is_compiling():
+        return None
+    was_unmarked = is_in_call(layer, _UNMARKED)
+    put_back(layer, key=_UNMARKED)
+    tensors = tensors_in(output)
+    # The first output holds the hidden states. A reentrant checkpoint would have marked them all.
+    missing = [] if not was_unmarked else tensors if is_reentrant(layer) else tensors[:1]
+    return _with_marks(output, missing) if torch.is_grad_enabled() else None
 
 
-def calls_checkpoint(module: nn.Module) -> bool:
-    """Whether its own `forward` seems to checkpoint something."""
-    names = identifiers(getattr(type(module), "forward", None))
-    return any(
-        name in (LAYERS_CHECKPOINT, WRAPPERS_CHECKPOINT) or _RECOMPUTES.fullmatch(name)
-        for name in names
+def _with_marks(output: Any, missing: list[Tensor]) -> Any:
+    """Give new marks to the tensors that are `missing` theirs, and to those that have only marks."""
+    tensors = [
+        tensor for tensor in missing if tensor.is_floating_point() and not tensor.requires_grad
+    ]
+    marks = {t: mark(t) for t in [*tensors, *filter(is_marked, tensors_in(output))]}
+    return tree_map_only(Tensor, lambda t: marks.get(t, t), output) if marks else None
+
+
+def _can_run_unmarked(module: nn.Module) -> bool:
+    """Whether it is frozen, and no hook of the user's runs in it, which could need the mark."""
+    # A replica that `DataParallel` has made does not list its parameters.
+    if is_replica(module) or any(param.requires_grad for param in module.parameters()):
+        return False
+    return all(
+        is_ours(key) or _is_marking(hook) or package_of(hook) in ("torch", "transformers")
+        for part in module.modules()
+        for key, hook in (*pre_hooks(part).items(), *post_hooks(part).items())
     )
 
 
-def needs_marks(module: nn.Module) -> bool:
-    """Whether a module for which `calls_checkpoint` is true may now do so reentrantly."""
-    flags = [getattr(module, name) for name in _FLAGS if hasattr(module, name)]
-    if flags and not any(flags):
-        return False
-    attribute = WRAPPERS_CHECKPOINT if hasattr(module, WRAPPERS_CHECKPOINT) else LAYERS_CHECKPOINT
-    return _may_be_reentrant(module, attribute)
-
-
-def trains(layer: nn.Module) -> bool:
-    """A replica that `DataParallel` has made does not list its parameters."""
-    return is_replica(layer) or any(param.requires_grad for param in layer.parameters())
-
-
-def idle_mark(tensor: Tensor) -> Tensor:
-    marked = tensor.detach().requires_grad_()
-    setattr(marked, _IDLE, True)
-    return marked
-
-
-def wants_gradient(tensor: Tensor) -> bool:
-    return tensor.requires_grad and not getattr(tensor, _IDLE, False)
-
-
-def before_layer(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if not torch.is_grad_enabled() or not is_reentrant(layer):
-        return None
-    floats = [i for i, a in enumerate(args) if isinstance(a, Tensor) and a.is_floating_point()]
-    if not floats or any(wants_gradient(args[i]) for i in floats):
-        return None
-    inputs, first = list(args), floats[0]
-    if trains(layer) or any(wants_gradient(tensor) for tensor in tensors_in([args, kwargs])):
-        inputs[first] = args[first].detach().requires_grad_()
-    elif not (layer.training and layer.gradient_checkpointing):
-        return None
-    elif passes_bias_on(layer):  # it must run as it would have, and is cut off afterwards
-        inputs[first] = idle_mark(args[first])
-    else:
-        replace_for_call(layer, {"gradient_checkpointing": False})
-    return tuple(inputs), kwargs
-
-
-def passes_bias_on(layer: nn.Module) -> bool:
-    """True for T5 and its relatives, whose attention has a checkpointing flag of its own."""
-    return any("gradient_checkpointing" in vars(m) and not is_layer(m) for m in layer.modules())
-
-
-def after_layer(layer: nn.Module, args: tuple[Any, ...], output: object) -> Any:
-    if torch.compiler.is_compiling() or type(output) is not tuple or not torch.is_grad_enabled():
-        return None
-    if any(map(wants_gradient, tensors_in(args))) or trains(layer):
-        return None
-    returned = list(tensors_in(output))
-    for leaf in leaves_behind(returned):
-        is_new_bias = type(leaf) is Tensor and any(leaf is tensor for tensor in returned)
-        if wants_gradient(leaf) and not is_new_bias:
-            return None  # a hook, say, has brought in something that trains
-    marks_all = is_reentrant(layer)  # all that such a checkpoint returns requires a gradient
-
-    def cut(item: object) -> object:
-        if not isinstance(item, Tensor) or not item.is_floating_point():
-            return item
-        return idle_mark(item) if item.requires_grad or marks_all else item
-
-    return (output[0].detach(), *map(cut, output[1:]))
-
-
-def leaves_behind(tensors: list[Tensor]) -> list[Tensor]:
-    """The tensors that a backward pass from these would give a gradient to."""
-    leaves, seen = [], set()
-    stack: list[Any] = [tensor.grad_fn for tensor in tensors]
-    while stack:
-        node = stack.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            stack += [earlier for earlier, _ in node.next_functions]
-            if hasattr(node, "variable"):
-                leaves.append(node.variable)
-    return leaves
+def _is_marking(hook: Hook) -> bool:
+    return getattr(hook, "__name__", None) in _MARKING_HOOKS

@@ -3,6 +3,7 @@
 As a script, this is what each of two gloo ranks runs for `test_trim_backward.py`.
 """
 
+import contextlib
 import copy
 
 import torch
@@ -32,32 +33,29 @@ def checkpointed(model, reentrant=False):
     return model.train()
 
 
+@contextlib.contextmanager
 def watch_backward(model):
-    """A set that gets the name of each layer whose output is given a gradient."""
+    """A set that gets the name of each layer that runs backward."""
+    names = {m: name for name, m in model.named_modules() if isinstance(m, GradientCheckpointingLayer)}
     ran = set()
 
-    def watch(name, output):
+    def watch(layer, args, output):
         hidden = output[0] if isinstance(output, tuple) else output
-        if hidden.requires_grad:
-            hidden.register_hook(lambda _: ran.add(name))
+        if layer in names and hidden.requires_grad:
+            hidden.register_hook(lambda _: ran.add(names[layer]))
 
-    hooks = [
-        layer.register_forward_hook(lambda _, args, output, name=name: watch(name, output))
-        for name, layer in model.named_modules()
-        if isinstance(layer, GradientCheckpointingLayer)
-    ]
-    return ran, hooks
+    # A global hook sees what `forward` has returned, before any hook of the layer's own.
+    with torch.nn.modules.module.register_module_forward_hook(watch):
+        yield ran
 
 
 def step(model, losses=language_loss, seed=0):
     """The loss and all gradients, and the layers that ran backward."""
     torch.manual_seed(seed)
     model.zero_grad()
-    ran, hooks = watch_backward(model)
-    loss = sum(losses(model).values())
-    loss.backward()
-    for hook in hooks:
-        hook.remove()
+    with watch_backward(model) as ran:
+        loss = sum(losses(model).values())
+        loss.backward()
     gradients = {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
     return {"loss": loss.detach(), **gradients}, ran
 
