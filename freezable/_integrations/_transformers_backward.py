@@ -119,32 +119,38 @@ def _before_layer(layer: nn.Module, args: Any, kwargs: Any) -> Arguments | None:
     put_back(layer, key=_UNMARKED)  # a Ctrl-C may have left a call open
     if not (args and isinstance(args[0], Tensor) and torch.is_grad_enabled()):
         return None
-    # Other inputs stay as they are, since an attention bias that requires a gradient picks a kernel.
+    # No other input is detached, since an attention bias that requires a gradient picks a kernel.
     if not is_marked(args[0]) or gradients_pass(args[1:], kwargs) or not _can_run_unmarked(layer):
         return None
-    attributes = {"gradient_checkpointing": False} if is_reentrant(layer) else {}
+    attributes = {"gradient_checkpointing": False} if _will_reenter(layer) else {}
     replace_for_call(layer, attributes, key=_UNMARKED)
     return (args[0].detach(), *args[1:]), kwargs
 
 
 def _after_layer(layer: nn.Module, args: Any, output: Any) -> Any:
-    """A layer that had to keep its input is still cut off, if its graph shows nothing but marks."""
     if torch.compiler.is_compiling():
         return None
-    was_unmarked = is_in_call(layer, _UNMARKED)
+    if not is_in_call(layer, _UNMARKED):
+        return _with_marks(output, [])  # its graph may still show that it needs no backward pass
     put_back(layer, key=_UNMARKED)
-    tensors = tensors_in(output)
     # The first output holds the hidden states. A reentrant checkpoint would have marked them all.
-    missing = [] if not was_unmarked else tensors if is_reentrant(layer) else tensors[:1]
-    return _with_marks(output, missing) if torch.is_grad_enabled() else None
+    tensors = tensors_in(output)
+    marked = _with_marks(output, tensors if _will_reenter(layer) else tensors[:1])
+    for tensor in (args[0], *tensors[:1]):  # `output_hidden_states=True` may have kept these two
+        tensor.requires_grad_(tensor.is_floating_point())
+    return marked
+
+
+def _will_reenter(layer: nn.Module) -> bool:
+    """Whether a reentrant checkpoint comes after the pre-hooks."""
+    return is_reentrant(layer) and type(layer).__call__ is nn.Module.__call__
 
 
 def _with_marks(output: Any, missing: list[Tensor]) -> Any:
-    """Give new marks to the tensors that are `missing` theirs, and to those that have only marks."""
-    tensors = [
-        tensor for tensor in missing if tensor.is_floating_point() and not tensor.requires_grad
-    ]
-    marks = {t: mark(t) for t in [*tensors, *filter(is_marked, tensors_in(output))]}
+    """Mark the tensors that are `missing` a mark, and cut off those that lead to nothing else."""
+    lacking = [t for t in missing if t.is_floating_point() and not t.requires_grad]
+    needless = filter(is_marked, tensors_in(output)) if torch.is_grad_enabled() else []
+    marks = {tensor: mark(tensor) for tensor in (*lacking, *needless)}
     return tree_map_only(Tensor, lambda t: marks.get(t, t), output) if marks else None
 
 

@@ -9,12 +9,18 @@ import copy
 import torch
 import torch.distributed as dist
 import transformers as hf
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from freezable import train_only
+from freezable._torch._fsdp import local_part
 from freezable.transformers import trim_backward
 from support.processes import Scenarios
+
+#: Before transformers 5.23, a reentrant checkpoint hides a layer's call from every hook.
+HOOKS_RUN_INSIDE = GradientCheckpointingLayer.__call__ is not torch.nn.Module.__call__
 
 
 def llama(**settings):
@@ -29,14 +35,20 @@ def language_loss(model):
 
 
 def checkpointed(model, reentrant=False):
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    """Switch checkpointing on, with the marks that transformers 4 adds only for peft."""
+    enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+    enable({"use_reentrant": reentrant})
+    if hf.__version__.startswith("4.") and model.main_input_name == "input_ids":
+        model.enable_input_require_grads()
     return model.train()
 
 
 @contextlib.contextmanager
 def watch_backward(model):
     """A set that gets the name of each layer that runs backward."""
-    names = {m: name for name, m in model.named_modules() if isinstance(m, GradientCheckpointingLayer)}
+    names = {
+        m: name for name, m in model.named_modules() if isinstance(m, GradientCheckpointingLayer)
+    }
     ran = set()
 
     def watch(layer, args, output):
@@ -94,6 +106,21 @@ def ddp(kind):
         )
         assert_same(ours, theirs)
         assert (len(all_layers), len(ran)) == (3, count)
+
+
+@scenario("reentrant", "not reentrant")
+def fsdp2(kind):
+    stock, trimmed = (checkpointed(llama(), kind == "reentrant") for _ in range(2))
+    for model in (stock, trimmed):
+        for part in (*model.model.layers, model):
+            fully_shard(part, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    trim_backward(trimmed)
+    for stage, count in (("model.layers[-1]", 1), ("model.layers[1:]", 2), ("lm_head", 0)):
+        (theirs, _), (ours, ran) = (
+            step(train_only(model, stage), seed=dist.get_rank()) for model in (stock, trimmed)
+        )
+        assert_same(*({name: local_part(t) for name, t in r.items()} for r in (ours, theirs)))
+        assert len(ran) == count
 
 
 if __name__ == "__main__":

@@ -8,11 +8,11 @@ import numpy as np
 import peft
 import pytest
 import torch
-import transformers
 import transformers as hf
 from support.architectures import BUILDERS
 from support.scripts import run_example
 from support.trimmed_backward import (
+    HOOKS_RUN_INSIDE,
     assert_same,
     checkpointed,
     language_loss,
@@ -27,12 +27,24 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrappers
 from torch.utils.checkpoint import checkpoint
 
-import freezable
-from freezable import FreezableError, FreezableWarning, as_frozen, train_only, verify
+from freezable import (
+    FreezableError,
+    FreezableWarning,
+    as_frozen,
+    cache_outputs,
+    freeze,
+    train_only,
+    verify,
+)
 from freezable.transformers import FreezeCallback, trim_backward
 
 LAST = "model.layers.2"
 either_kind = pytest.mark.parametrize("reentrant", [False, True])
+each_visible_kind = pytest.mark.parametrize(
+    "reentrant", [False] if HOOKS_RUN_INSIDE else [False, True]
+)
+either_way = pytest.mark.parametrize("by", [train_only, with_hand_flags])
+IDS = torch.arange(3, 19).view(2, 8)
 
 #: An architecture, what trains in it, and the layers that then need a backward pass.
 CASES = [
@@ -68,25 +80,28 @@ def build(name):
     return model, seeded
 
 
+def is_in_full(name, by, reentrant):
+    """Whether every needless layer is left out. The gradients are the same bits in any case."""
+    if by is with_hand_flags:  # in training mode, these two mark a tensor in their own code
+        return name not in ("t5", "wav2vec2") and not (reentrant and HOOKS_RUN_INSIDE)
+    # Under a reentrant checkpoint, T5 hands a marked position bias from layer to layer.
+    return not (name == "t5" and reentrant)
+
+
 @either_kind
-@pytest.mark.parametrize("freeze", [train_only, with_hand_flags])
+@either_way
 @pytest.mark.parametrize(("name", "trained", "needed"), CASES, ids=lambda value: str(value)[:30])
-def test_architectures(name, trained, needed, freeze, reentrant):
+def test_architectures(name, trained, needed, by, reentrant):
     model, losses = build(name)
-    checkpointed(freeze(model, trained), reentrant).enable_input_require_grads()
-    if name == "wav2vec2" and freeze is train_only and reentrant:
-        # Stock gives no gradients here, since a held encoder does not mark its input.
-        expected, _ = step(checkpointed(model), losses)
-        with trim_backward(checkpointed(model, reentrant)):
-            assert_same(step(model, losses)[0], expected)
-    else:
-        assert layers_run(model, losses) == set(needed)
+    checkpointed(by(model, trained), reentrant).enable_input_require_grads()
+    ran = layers_run(model, losses)
+    assert ran == set(needed) if is_in_full(name, by, reentrant) else ran >= set(needed)
 
 
 @either_kind
-@pytest.mark.parametrize("freeze", [train_only, with_hand_flags])
+@either_way
 @pytest.mark.parametrize("padded", [False, True])
-def test_t5_keeps_its_attention_kernels(padded, freeze, reentrant):
+def test_t5_keeps_its_attention_kernels(padded, by, reentrant):
     """Without dropout, torch picks the kernel by whether the position bias needs a gradient."""
     sizes = {"vocab_size": 32, "d_model": 16, "d_ff": 8, "d_kv": 8, "num_heads": 2, "num_layers": 3}
     model = hf.T5ForConditionalGeneration(
@@ -94,9 +109,10 @@ def test_t5_keeps_its_attention_kernels(padded, freeze, reentrant):
     )
     tokens = torch.randint(3, 31, (2, 8))
     mask = (torch.arange(8) < torch.tensor([[8], [5 if padded else 8]])).long()
-    checkpointed(freeze(model, "decoder.block.2"), reentrant)
+    checkpointed(by(model, "decoder.block.2"), reentrant)
     ran = layers_run(model, lambda model: {"loss": model(tokens, mask, labels=tokens).loss})
-    assert ran == {"decoder.block.2"}
+    assert "encoder.block.0" not in ran or (reentrant and HOOKS_RUN_INSIDE)
+    assert ran == {"decoder.block.2"} or not is_in_full("t5", by, reentrant)
 
 
 @either_kind
@@ -104,8 +120,6 @@ def test_it_follows_flags_and_later_calls_to_checkpoint(reentrant):
     model, stock = llama(), checkpointed(llama(), reentrant)
     with trim_backward(model):
         for count, stage in enumerate(["lm_head", LAST, "model.layers[1:]", "*"]):
-            with pytest.warns(FutureWarning, match="deprecated"):
-                model.gradient_checkpointing_enable({"use_reentrant": reentrant})
             ours, ran = step(checkpointed(train_only(model, stage), reentrant))
             assert_same(ours, step(train_only(stock, stage))[0])
             assert len(ran) == count
@@ -113,14 +127,38 @@ def test_it_follows_flags_and_later_calls_to_checkpoint(reentrant):
             assert step(model)[1] == {LAST}
 
 
-def test_embeddings_that_are_replaced_or_called_beforehand():
-    model = llama()
+@either_kind
+def test_a_caller_who_embeds_by_hand_gets_that_gradient(reentrant):
+    model = checkpointed(train_only(llama(), LAST), reentrant)
+
+    def gradient():
+        embedded = model.get_input_embeddings()(IDS).requires_grad_()
+        model(inputs_embeds=embedded, labels=IDS).loss.backward()
+        return embedded.grad
+
+    stock = gradient()
     with trim_backward(model):
-        model.enable_input_require_grads()
-        model.requires_grad_(False)
-        assert not model.get_input_embeddings()(torch.tensor([1])).requires_grad
+        assert torch.equal(gradient(), stock)
+
+
+def test_so_does_a_hook_on_the_embeddings():
+    model, outputs = checkpointed(train_only(llama(), LAST)), []
+    model.model.embed_tokens.register_forward_hook(
+        lambda m, x, y: outputs.append(y.requires_grad_())
+    )
+    layers_run(model)
+    assert torch.equal(outputs[0].grad, outputs[1].grad)
+
+
+@either_kind
+def test_modules_that_are_replaced_afterwards_get_their_gradients(reentrant):
+    def gradients(prepare):
+        prepare(model := llama())
         model.set_input_embeddings(nn.Embedding(32, 16))
-        assert step(checkpointed(train_only(model.requires_grad_(), LAST)))[1] == {LAST}
+        model.model.layers[1] = copy.deepcopy(model.model.layers[1])
+        return step(checkpointed(train_only(model, "model.layers.1"), reentrant))[0]
+
+    assert_same(gradients(trim_backward), gradients(lambda _: None))
 
 
 @either_kind
@@ -140,7 +178,7 @@ def test_lora_on_the_last_layer(trim_first, reentrant):
         trim_backward(model)
     ours, ran = step(model)
     assert_same(ours, step(stock)[0])
-    assert ran == {f"base_model.model.{LAST}"}
+    assert len(ran) == (3 if reentrant and HOOKS_RUN_INSIDE else 1)
 
 
 @either_kind
@@ -233,7 +271,6 @@ def test_a_frozen_output_that_a_head_has_saved_is_left_alone():
         output = model(torch.tensor([[3, 4, 5]]))
     output.pooler_output.sum().backward()
     assert model.pooler.dense.weight.grad.any()
-    assert not output.last_hidden_state.requires_grad
 
 
 class Direct(nn.Module):
@@ -246,18 +283,18 @@ class Direct(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("wrap", "count"),
+    "wrap",
     [
-        (Direct, 3),
-        (partial(wrappers.checkpoint_wrapper, checkpoint_fn=checkpoint, use_reentrant=True), 3),
-        (wrappers.checkpoint_wrapper, 1),
+        Direct,
+        partial(wrappers.checkpoint_wrapper, checkpoint_fn=checkpoint, use_reentrant=True),
+        wrappers.checkpoint_wrapper,
     ],
 )
-def test_a_reentrant_checkpoint_of_another_kind_keeps_the_marks(wrap, count):
+def test_a_checkpoint_of_another_kind_gets_its_gradients(wrap):
     model = train_only(llama(), f"{LAST}.mlp")
     model.model.layers[2].mlp = wrap(model.model.layers[2].mlp)
     model.enable_input_require_grads()
-    assert len(layers_run(model)) == count
+    assert layers_run(model) == {LAST}
 
 
 def test_so_does_one_that_is_added_after_the_call():
@@ -268,6 +305,85 @@ def test_so_does_one_that_is_added_after_the_call():
         return step(model)[0]
 
     assert_same(gradients(trim_backward), gradients(lambda _: None))
+
+
+@pytest.mark.parametrize("index", [0, 1, -1])
+def test_so_does_one_on_any_of_the_hidden_states(index):
+    model = checkpointed(freeze(llama()))
+    model.probe = nn.Linear(16, 1)
+
+    def losses(model):
+        states = model(IDS, output_hidden_states=True).hidden_states
+        return {"loss": checkpoint(model.probe, states[index], use_reentrant=True).sum()}
+
+    assert layers_run(model, losses) == set()
+
+
+@pytest.mark.parametrize("where", ["model.layers.1", "model.layers.1.mlp"])
+@pytest.mark.parametrize("before", [False, True])
+def test_so_does_one_in_a_hook(where, before):
+    model = freeze(llama())
+    model.enable_input_require_grads()
+    model.adapter = adapter = Direct(nn.Linear(16, 16))
+    if before:
+        model.get_submodule(where).register_forward_pre_hook(lambda m, x: (adapter(x[0]), *x[1:]))
+    else:
+        model.get_submodule(where).register_forward_hook(lambda m, x, y: adapter(y))
+    assert "model.layers.0" not in layers_run(model)
+
+
+def test_a_layers_output_can_be_changed_in_place():
+    model = checkpointed(train_only(llama(), LAST))
+    model.model.layers[0].register_forward_hook(lambda module, args, output: output.mul_(2))
+    assert layers_run(model) == {LAST}
+
+
+@either_kind
+def test_a_tensor_that_a_frozen_layer_keeps_in_an_attribute_gets_its_gradient(reentrant):
+    class Steered(nn.Module):
+        def forward(self, x):
+            return x + self.steering[0]
+
+    model = checkpointed(with_hand_flags(llama(), "lm_head"), reentrant)
+    model.vector = nn.Parameter(torch.zeros(16))
+    model.model.layers[1].mlp = Steered()
+    model.model.layers[1].mlp.steering = [model.vector]
+    assert layers_run(model) >= {"model.layers.1", LAST}
+
+
+@each_visible_kind
+def test_a_ctrl_c_in_a_frozen_layer_changes_no_later_step(reentrant):
+    def interrupt(x):
+        raise KeyboardInterrupt
+
+    model, stock = (checkpointed(train_only(llama(), LAST), reentrant) for _ in range(2))
+    layer = model.model.layers[1]
+    with trim_backward(model):
+        layer.mlp.forward = interrupt
+        with pytest.raises(KeyboardInterrupt):
+            step(model)
+        del layer.mlp.forward
+        for stage in (LAST, "model.layers.1"):
+            assert_same(*(step(train_only(one, stage))[0] for one in (model, stock)))
+            assert layer.gradient_checkpointing
+
+
+@either_kind
+@pytest.mark.parametrize("part", ["model", "model.layers.1.mlp"])
+def test_a_cache_serves_a_frozen_part_and_the_mark_outlives_it(part, reentrant):
+    model = checkpointed(freeze(llama()), reentrant)
+    model.lm_head = Direct(nn.Linear(16, 32))
+
+    def gradients():
+        model.zero_grad()
+        model(input_ids=IDS, labels=IDS, use_cache=False).loss.backward()
+        return [param.grad for param in model.lm_head.parameters()]
+
+    stock = gradients()
+    with trim_backward(model), cache_outputs(model.get_submodule(part)) as cache:
+        for _ in range(3):
+            assert_same(gradients(), stock)
+    assert cache.hits > 0
 
 
 def test_reversible_layers_keep_the_marks():
@@ -290,7 +406,7 @@ def hooks_of(model):
     ]
 
 
-@either_kind
+@each_visible_kind
 def test_removing_restores_the_model_and_copies_are_not_trimmed(reentrant):
     model = checkpointed(with_hand_flags(llama(), LAST), reentrant)
     step(model)
@@ -320,11 +436,26 @@ def test_on_two_ranks(name):
     scenario.check(name)
 
 
+def train(model, folder, callbacks, **settings):
+    args = hf.TrainingArguments(
+        folder,
+        max_steps=2,
+        use_cpu=True,
+        save_strategy="no",
+        disable_tqdm=True,
+        report_to=[],
+        **settings,
+    )
+    data = [{"input_ids": ids, "labels": ids} for ids in IDS]
+    hf.Trainer(model, args, train_dataset=data, callbacks=callbacks).train()
+    return model.state_dict()
+
+
 @either_kind
 def test_the_callback_trims_for_the_length_of_training(reentrant, tmp_path):
-    def train(**options):
+    def run(**options):
         model, counts = llama(), []
-        ran, _ = watch_backward(model)
+        model.enable_input_require_grads()
         callback = FreezeCallback({0: LAST, 1: "model.layers[1:]"}, unit="step", **options)
 
         class Counter(hf.TrainerCallback):
@@ -333,22 +464,50 @@ def test_the_callback_trims_for_the_length_of_training(reentrant, tmp_path):
                 ran.clear()
                 pickle.dumps(callback)
 
-        args = hf.TrainingArguments(
-            tmp_path,
-            max_steps=2,
-            use_cpu=True,
-            save_strategy="no",
-            disable_tqdm=True,
-            activation_checkpointing=True,
-            activation_checkpointing_kwargs={"use_reentrant": reentrant},
-        )
-        data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(3, 31, (8, 8))]
-        hf.Trainer(model, args, train_dataset=data, callbacks=[callback, Counter()]).train()
-        return model.state_dict(), [*counts, len(step(model)[1])]
+        name = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
+        settings = {
+            f"{name}_checkpointing": True,
+            f"{name}_checkpointing_kwargs": {"use_reentrant": reentrant},
+        }
+        with watch_backward(model) as ran:
+            weights = train(model, tmp_path, [callback, Counter()], **settings)
+        return weights, [*counts, len(step(model)[1])]
 
-    (ours, counts), (theirs, stock_counts) = train(), train(trim_backward=False)
+    (ours, counts), (theirs, stock_counts) = run(), run(trim_backward=False)
     assert_same(ours, theirs)
     assert (counts, stock_counts) == ([1, 2, 3], [3, 3, 3])
+
+
+def with_lora():
+    config = peft.LoraConfig(target_modules=["q_proj", "v_proj"])
+    return peft.get_peft_model(checkpointed(llama(), reentrant=True), config)
+
+
+def through_adapter(adapter, hidden):
+    return checkpoint(adapter, hidden, use_reentrant=True)
+
+
+class AdaptedGPT2(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        config = hf.GPT2Config(vocab_size=32, n_layer=2, n_embd=8, n_head=2, use_cache=False)
+        self.gpt, self.adapter = freeze(hf.GPT2Model(config)), nn.Linear(8, 8)
+        self.gpt.enable_input_require_grads()
+
+    def forward(self, input_ids, labels):
+        return {"loss": through_adapter(self.adapter, self.gpt(input_ids)[0]).square().mean()}
+
+
+@pytest.mark.parametrize("build", [with_lora, AdaptedGPT2])
+def test_under_the_callback_an_adapter_behind_a_reentrant_checkpoint_trains(build, tmp_path):
+    ours, theirs = (
+        train(build(), tmp_path, [FreezeCallback({0: "*"}, unit="step", trim_backward=trims)])
+        for trims in (True, False)
+    )
+    assert_same(ours, theirs)
+    moved = {name for name, value in build().state_dict().items() if not value.equal(ours[name])}
+    assert moved >= {name for name in ours if "lora_B" in name or "adapter" in name} > set()
 
 
 @either_kind
@@ -406,10 +565,9 @@ def test_benchmark_runs():
 
 def test_verify_does_not_take_the_marks_of_t5_for_a_harmful_hold():
     sizes = {"vocab_size": 20, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 2, "num_heads": 2}
-    config = transformers.T5Config(dropout_rate=0.0, decoder_start_token_id=0, **sizes)
-    model, ids = transformers.T5ForConditionalGeneration(config).train(), torch.tensor([[3, 4, 1]])
-    model.activation_checkpointing_enable()
-    freezable.train_only(model, "encoder.block[-1]")
-    with trim_backward(model), freezable.verify(model):  # a warning would be an error here
+    config = hf.T5Config(dropout_rate=0.0, decoder_start_token_id=0, **sizes)
+    model, ids = checkpointed(hf.T5ForConditionalGeneration(config)), torch.tensor([[3, 4, 1]])
+    train_only(model, "encoder.block[-1]")
+    with trim_backward(model), verify(model):  # a warning would be an error here
         model(ids, labels=ids, use_cache=False).loss.backward()
     assert all(p.grad is not None for p in model.encoder.block[-1].parameters())
