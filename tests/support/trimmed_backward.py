@@ -34,12 +34,21 @@ def language_loss(model):
     return {"loss": model(input_ids=tokens, labels=tokens).loss}
 
 
+def marked(model):
+    """Mark the embeddings of every tower. transformers 4 has to be asked for each."""
+    for part in model.modules():
+        if isinstance(part, hf.PreTrainedModel):
+            with contextlib.suppress(NotImplementedError):
+                part.enable_input_require_grads()
+    return model
+
+
 def checkpointed(model, reentrant=False):
     """Switch checkpointing on, with the marks that transformers 4 adds only for peft."""
     enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
     enable({"use_reentrant": reentrant})
     if hf.__version__.startswith("4.") and model.main_input_name == "input_ids":
-        model.enable_input_require_grads()
+        marked(model)
     return model.train()
 
 

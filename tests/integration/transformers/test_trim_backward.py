@@ -18,6 +18,7 @@ from support.trimmed_backward import (
     language_loss,
     layers_run,
     llama,
+    marked,
     scenario,
     step,
     watch_backward,
@@ -93,7 +94,7 @@ def is_in_full(name, by, reentrant):
 @pytest.mark.parametrize(("name", "trained", "needed"), CASES, ids=lambda value: str(value)[:30])
 def test_architectures(name, trained, needed, by, reentrant):
     model, losses = build(name)
-    checkpointed(by(model, trained), reentrant).enable_input_require_grads()
+    marked(checkpointed(by(model, trained), reentrant))
     ran = layers_run(model, losses)
     assert ran == set(needed) if is_in_full(name, by, reentrant) else ran >= set(needed)
 
