@@ -15,7 +15,6 @@ from .._errors import listing
 from .._hooks import Handle, add_global_hook, add_gradient_hook
 from .._model._checksum import checksums
 from .._model._paths import Paths, join
-from .._model._tensors import memory_groups
 from .._model._tree import Tree, own_buffers, own_parameters, present, saved_buffers, statistics_of
 from .._modes._source import derives
 from .._optim._groups import trained_by
@@ -42,6 +41,7 @@ class Snapshot:
             for name, param in self.params.items()
             if not param.requires_grad and not nn.parameter.is_lazy(param)
         )
+        self.dtypes = {name: param.dtype for name, param in self.params.items()}
         #: The frozen entries of the trainable parameters, and their checksums.
         cells = {name: split for name, p in self.trainable.items() if (split := cells_of(p))}
         self.regions = {name: split.frozen for name, split in cells.items()}
@@ -122,22 +122,14 @@ class StateCheck(Check):
 class Moved(Check):
     message = (
         "Frozen parameters moved: {}. A stale .grad lets an optimizer step them: call zero_grad() "
-        "first, or freeze with freeze(), which drops it. Otherwise look for an in-place write, "
-        "such as Embedding(max_norm=...) or LBFGS."
+        "first, or freeze with freeze(), which drops it. Otherwise look for memory that they share "
+        "with a parameter that trains, or an in-place write, such as Embedding(max_norm=...) or "
+        "LBFGS."
     )
 
     def find(self, after: Snapshot) -> Iterable[str]:
-        return _moved(self.before, after, by_sharing=False)
-
-
-class MovedBySharing(Check):
-    message = (
-        "Frozen parameters moved, because they share memory with trainable ones: {}. Freeze all "
-        "that share it, or give these memory of their own with p.data = p.data.clone()."
-    )
-
-    def find(self, after: Snapshot) -> Iterable[str]:
-        return _moved(self.before, after, by_sharing=True)
+        changed = _changed(self.before.frozen, after.frozen)
+        return [n for n in changed if self.before.dtypes[n] == after.dtypes[n]]  # not just cast
 
 
 class EntriesMoved(Check):
@@ -290,9 +282,21 @@ class LeftInEval(StateCheck):
         "freeze_stats() or freeze(nn.Dropout), or name them in ignore=."
     )
 
+    def watch(self, handle: Handle) -> None:
+        """A trainer may switch to training mode for its steps, and back before it returns."""
+        self._idle = {
+            self.before.paths.objects[self.before.paths.by_name[n]] for n in self.found_before
+        }
+        if self._idle:
+            add_global_hook("forward", handle, self._on_forward)
+
+    def _on_forward(self, module: nn.Module, _: object) -> None:
+        if not torch.compiler.is_compiling():
+            self._idle -= {part for part in (module, *module.children()) if part.training}
+
     def find(self, after: Snapshot) -> Iterable[str]:
-        before = set(self.found_before)
-        return [name for name in self.find_in(after) if name in before]
+        idle = set(map(self.before.paths.name_of, self._idle))
+        return [name for name in self.find_in(after) if name in idle]
 
     def find_in(self, snapshot: Snapshot) -> Iterable[str]:
         tree = snapshot.tree
@@ -309,14 +313,6 @@ def _has_dropout(module: nn.Module) -> bool:
     rates = [getattr(module, "p", None)] if "Dropout" in type(module).__name__ else []
     rates += [rate for name, rate in vars(module).items() if name.endswith("dropout")]
     return any(isinstance(rate, float) and rate > 0 for rate in rates)
-
-
-def _moved(before: Snapshot, after: Snapshot, by_sharing: bool) -> list[str]:
-    """The frozen parameters that moved, and do or do not share memory with a trainable one."""
-    moved = _changed(before.frozen, after.frozen)
-    groups = memory_groups(after.params.values()) if moved else []
-    shared = {param for group in groups if any(p.requires_grad for p in group) for param in group}
-    return [name for name in moved if (after.params[name] in shared) is by_sharing]
 
 
 def _changed(before: Mapping[str, object], after: Mapping[str, object]) -> list[str]:

@@ -23,6 +23,7 @@ from .._state._record import Claim, record_of
 from .._state._tokens import share_token
 from .._state._transaction import LOCK, transaction
 from ._branch import OWN_CALL
+from ._statistics import statistics_version
 from ._switch import (
     GATE,
     change_mode,
@@ -96,18 +97,20 @@ class Guard(Hold):
             hold._end(twin)
 
     def _fill(self, state: tuple[Any, ...]) -> Any:
-        module = state[1]
+        # Version 0.1 wrote neither of the last two fields, and version 0.2 not the last.
+        _, module, claims, *modes, stats, predicts = (*state, False, False)[:9]
         Guard.__init__(self, module)
-        claims, self.mode, self.lasting, self.watching, self.shadowed = state[2:7]
+        self.mode, self.lasting, self.watching, self.shadowed = modes
         self.claims = tuple(Claim(*claim) for claim in claims)
-        self.stats = state[0] >= 2 and state[7]
-        if any(state[8:9]):  # version 0.2 neither writes nor reads this
+        self.stats = stats
+        if predicts:
             silence([module], OWN_CALL)
         self.requested, self.is_attached = bool(self.mode), True
         self.keep_alive = module if self.lasting or self.watching else None
         return module
 
     def _arrive(self, module: nn.Module) -> None:
+        self.statistics_version = statistics_version(module)
         if self in stack_of(vars(module).get("train")):
             self.watch_copies(module)
         if not self.lasting:
@@ -144,6 +147,7 @@ def _new_hold(module: nn.Module, original: Hold | None) -> Guard:
     if original:  # the module is a shallow copy, or takes the original's place
         hold.mode, hold.lasting, hold.claims = original.mode, original.lasting, original.claims
         hold.watching, hold.stats = original.watching, original.stats
+        hold.statistics_version = original.statistics_version
         if attributes.get("train", False) is original:
             attributes["train"], hold.shadowed, hold.keep_alive = hold, original.shadowed, module
     attributes[HOLD], hold.is_attached = hold, True

@@ -16,6 +16,7 @@ from .._state._transaction import LOCK, afterwards
 from .._torch._compiler import constant_when_compiled
 from ._branch import fit_branch
 from ._for_call import is_in_call, put_back
+from ._statistics import notice_reset
 from ._table import HOOKS_BY_NAME, known
 
 #: The modules whose own `train` this thread is inside of.
@@ -155,6 +156,8 @@ def _write_modes(stack: list[nn.Module], seen: set[Any], mode: bool) -> nn.Modul
         if hold is not None and hold.mode is not None:
             hold.mode = hold.mode or (mode and hold.lasting)
             write_flag(module, False)
+            if mode and hold.statistics_version is not None:
+                notice_reset(module, hold)
             if hold.known.hook or hold.known.mode_readers:
                 hold.requested = mode
                 fit_hooks(module, hold)
@@ -242,7 +245,7 @@ def is_gated(cls: type[nn.Module]) -> bool:
 
 
 @constant_when_compiled
-def overrides(cls: type[nn.Module]) -> bool:
+def defines_train(cls: type[nn.Module]) -> bool:
     """Whether a class has a `train` that is neither torch's nor ours."""
     methods = (vars(base).get("train") for base in cls.__mro__ if base is not nn.Module)
     return any(getattr(method, GATE, method) for method in methods)
@@ -252,7 +255,7 @@ def has_own_train(cls: type[nn.Module], attributes: dict[str, Any]) -> bool:
     """Whether changing a module's mode takes more than writing `training` into its `__dict__`."""
     if "train" in attributes and without_overrides(attributes["train"]) is not None:
         return True
-    return "training" not in attributes or (cls.train is not _TRAIN and overrides(cls))
+    return "training" not in attributes or (cls.train is not _TRAIN and defines_train(cls))
 
 
 def own_train(module: nn.Module) -> Callable[..., Any]:
