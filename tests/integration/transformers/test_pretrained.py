@@ -14,6 +14,10 @@ from freezable import FreezableError, changed_state_dict, fingerprint, load_weig
 
 SMALL = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 
+needs_version_5 = pytest.mark.skipif(
+    tf.__version__.startswith("4."), reason="transformers 4 has no rules for converting files"
+)
+
 
 def vit(kind=tf.ViTForImageClassification, **options):
     return kind(tf.ViTConfig(image_size=8, patch_size=4, **SMALL, **options))
@@ -55,6 +59,7 @@ def test_a_table_that_is_never_saved_counts_once_it_has_trained(tmp_path):
     assert list(changed_state_dict(model, tmp_path)) == ["model.encoder.embed_positions.weight"]
 
 
+@needs_version_5
 def test_a_folder_into_a_part_another_head_or_as_a_dict(tmp_path):
     source = vit()
     source.save_pretrained(tmp_path)
@@ -68,6 +73,7 @@ def test_a_folder_into_a_part_another_head_or_as_a_dict(tmp_path):
         assert_equal(weights(loaded.layers), weights(source.vit.layers))
 
 
+@needs_version_5
 def test_a_folder_that_was_loaded_with_a_key_mapping(tmp_path):
     source = vit()
     source.save_pretrained(tmp_path)
@@ -78,6 +84,7 @@ def test_a_folder_that_was_loaded_with_a_key_mapping(tmp_path):
     assert changed_state_dict(model, tmp_path) == {}
 
 
+@needs_version_5
 def test_tensors_that_cannot_be_converted(tmp_path):
     model = mixtral()
     model.save_pretrained(tmp_path)
@@ -106,6 +113,7 @@ def test_a_folder_of_bitsandbytes(bits, tmp_path):
     assert changed_state_dict(model, tmp_path / "b") == {}
 
 
+@needs_version_5
 def test_a_folder_of_torchao(tmp_path):
     model = quantised(tf.TorchAoConfig(Int8WeightOnlyConfig()), tmp_path)
     for call in (load_weights, changed_state_dict):

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from support.models import observe
+from support.trimmed_backward import checkpointed
 
 from freezable import as_frozen
 
@@ -25,7 +26,7 @@ MODELS = {
 def test_backward_after_the_block(layers, reentrant, eval, part):
     plain = transformers.AutoModel.from_config(copy.deepcopy(MODELS[layers])).train()
     model = copy.deepcopy(plain)
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    checkpointed(model, reentrant)
     before = [dict(vars(layer)) for layer in model.get_submodule(layers)]
     results, runs = [], []
     next(model.get_submodule(layers)[1].children()).register_forward_pre_hook(

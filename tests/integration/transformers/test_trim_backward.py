@@ -419,6 +419,8 @@ def test_removing_restores_the_model_and_copies_are_not_trimmed(reentrant):
     second.remove()
     assert hooks_of(model) == before
     assert len(step(model)[1]) == 3
+    model = llama()
+    model.enable_input_require_grads()
     with trim_backward(model):
         model.disable_input_require_grads()
     assert not model.get_input_embeddings()._forward_hooks
