@@ -47,10 +47,10 @@ def _rebuilt(model: Any, paths: Paths, name: str) -> object:
     if is_wrapper(paths.objects[i]):
         return None
     owner = copy.deepcopy(paths.objects[paths.parents[i]]).cpu()
-    table = getattr(owner, name.rpartition(".")[2]).detach().zero_()
+    getattr(owner, key := name.rpartition(".")[2]).detach().zero_()
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         model._init_weights(owner)
-    return table
+    return getattr(owner, key).detach()  # transformers 4 assigns a new tensor
 
 
 def _converted(model: Any, own: dict[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
