@@ -45,15 +45,18 @@ def trim_backward(model: nn.Module) -> Handle:
     >>> gpt = freezable.train_only(transformers.GPT2Model(config), "h[-1]")
     >>> gpt.enable_input_require_grads()  # as activation checkpointing does
     >>> with trim_backward(gpt):
-    ...     states = gpt(torch.tensor([[1, 2]]), output_hidden_states=True).hidden_states
-    >>> [state.requires_grad for state in states]
-    [False, False, False, False, True]
+    ...     output = gpt(torch.tensor([[1, 2]]), output_hidden_states=True)
+    >>> loss, states = output.last_hidden_state.sum(), output.hidden_states[:-1]
+    >>> [grad is not None for grad in torch.autograd.grad(loss, states, allow_unused=True)]
+    [False, False, False, True]
 
     Checkpointing and `enable_input_require_grads()` make the embeddings' output require a
     gradient, so that every frozen layer is recomputed and runs backward for nothing. After this
-    call they do not, whether they are switched on before it or later. Each forward pass goes by
+    call, the frozen lower layers run without a graph, and their output requires a gradient
+    instead. Checkpointing may be switched on before this call or later. Each forward pass goes by
     the flags that it finds, and every parameter's gradient is bit-identical. Inputs of your own
-    that require a gradient still get it. Copies of the model are not trimmed.
+    that require a gradient still get it. Copies of the model are not trimmed, nor is compiled
+    code, nor a layer that transformers before 5.23 checkpoints with `use_reentrant=True`.
 
     Args:
         model: A model of transformers, or any module that contains one, such as peft's.
