@@ -26,8 +26,8 @@ class NeedlessBackward(Check):
         "The frozen layers {} ran backward for nothing: only for a tensor that a frozen module "
         "made, and that was then marked as requiring a gradient. Hugging Face's checkpointing and "
         "enable_input_require_grads() do that; call freezable.transformers.trim_backward(model). "
-        "In your own code, remove the requires_grad_() and checkpoint with use_reentrant=False. If "
-        "you read that gradient, name the layers in ignore=."
+        "In your own code, remove the requires_grad_(). In either case, checkpoint with "
+        "use_reentrant=False. If you read that gradient, name the layers in ignore=."
     )
 
     def watch(self, handle: Handle) -> None:

@@ -31,7 +31,7 @@ _CHECKPOINT = "_gradient_checkpointing_func"
 
 
 def is_reentrant(module: nn.Module) -> bool:
-    """Whether checkpointing is switched on, and may be of the reentrant kind, as torch's default is."""
+    """Whether checkpointing is switched on, and not known to be of the non-reentrant kind."""
     if not getattr(module, "gradient_checkpointing", False):
         return False
     function = without_overrides(getattr(module, _CHECKPOINT, None))

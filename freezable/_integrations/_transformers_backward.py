@@ -9,21 +9,20 @@ mark, so that the layer runs as it would without them.
 """
 
 import contextlib
+from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from .._errors import FreezableError
 from .._hooks import Handle, Hook, add_hooks, is_ours, key_of
-from .._model._marks import is_marked, mark
+from .._model._marks import is_marked, mark, marks_are_late, with_marks
 from .._model._tensors import tensors_in
 from .._model._tree import check_module
 from .._modes._for_call import gradients_pass, is_in_call, put_back, replace_for_call
 from .._modes._repairs import Arguments
-from .._overrides import stack_of
 from .._questions import is_a, package_of
 from .._state._transaction import on_rollback, transaction
 from .._torch._modules import is_replica, post_hooks, pre_hooks
@@ -31,8 +30,10 @@ from ._transformers import is_reentrant
 
 #: What transformers, peft and the scripts that copy them call the hook that marks an embedding.
 _MARKING_HOOKS = ("make_inputs_require_grads", "make_inputs_require_grad")
-#: Keys of calls. A module runs without its mark; an embedding runs in a call of its model.
-_UNMARKED, _IN_MODEL = "unmarked", "in model"
+#: The key of a call in which a layer runs without its mark.
+_UNMARKED = "unmarked"
+#: The ids of the input embeddings of the models that this thread is running.
+_in_model: ContextVar[frozenset[int]] = ContextVar("in_model", default=frozenset())
 
 
 @transaction
@@ -64,7 +65,7 @@ def _add_first(module: nn.Module, handle: Handle, before: Hook, after: Hook) -> 
     """The output has to be marked before any other hook reads it."""
     add_hooks(module, handle, before, after, with_kwargs=True)
     for hooks in (pre_hooks(module), post_hooks(module)):
-        hooks.move_to_end(key_of(handle), last=False)
+        cast(Any, hooks).move_to_end(key_of(handle), last=False)
 
 
 def _embeddings(model: Any) -> nn.Module | None:
@@ -75,42 +76,26 @@ def _embeddings(model: Any) -> nn.Module | None:
 
 
 def _before_model(key: int, model: nn.Module, args: Any, kwargs: Any) -> None:
-    if torch.compiler.is_compiling() or not (embeddings := _embeddings(model)):
-        return
-    _end_call(model, embeddings)  # a Ctrl-C may have left one open
-    hooks = post_hooks(embeddings)
-    has_marks = torch.is_grad_enabled() and any(map(_is_marking, hooks.values()))
-    if not (has_marks and key in hooks and _can_run_unmarked(embeddings)):
-        return
-    hooks.move_to_end(key)  # checkpointing may have been switched on after our call
-    replace_for_call(embeddings, {}, key=_IN_MODEL)
-    # `cache_outputs` overrides `forward`, and cannot store an output that is marked.
-    is_cached = stack_of(vars(model).get("forward")) and not model.training
-    if is_cached and not gradients_pass(args, kwargs) and _can_run_unmarked(model):
-        for module in (model, embeddings):
-            replace_for_call(module, {}, key=_UNMARKED)
+    if not torch.compiler.is_compiling() and (embeddings := _embeddings(model)):
+        _in_model.set(_in_model.get() | {id(embeddings)})
+        if key in (hooks := post_hooks(embeddings)):  # a marking hook may have come after ours
+            cast(Any, hooks).move_to_end(key)
+
+
+def _after_model(model: nn.Module, args: Any, output: Any) -> None:
+    if not torch.compiler.is_compiling():
+        _in_model.set(_in_model.get() - {id(_embeddings(model))})
 
 
 def _after_embeddings(embeddings: nn.Module, args: Any, output: Any) -> Tensor | None:
     """Put our mark in the place of theirs. A caller who embeds by hand may want that gradient."""
-    if torch.compiler.is_compiling() or not is_in_call(embeddings, _IN_MODEL):
+    if torch.compiler.is_compiling() or not (id(embeddings) in _in_model.get() or marks_are_late()):
         return None
-    if not (isinstance(output, Tensor) and output.is_leaf and torch.is_grad_enabled()):
+    if not (torch.is_grad_enabled() and any(map(_is_marking, post_hooks(embeddings).values()))):
         return None
-    return output.detach() if is_in_call(embeddings, _UNMARKED) else mark(output)
-
-
-def _after_model(model: nn.Module, args: Any, output: Any) -> Any:
-    if torch.compiler.is_compiling():
+    if not (isinstance(output, Tensor) and output.is_leaf and _can_run_unmarked(embeddings)):
         return None
-    was_unmarked = is_in_call(model, _UNMARKED)
-    _end_call(model, _embeddings(model) or model)
-    return _with_marks(output, tensors_in(output)) if was_unmarked else None
-
-
-def _end_call(model: nn.Module, embeddings: nn.Module) -> None:
-    for module, key in ((model, _UNMARKED), (embeddings, _UNMARKED), (embeddings, _IN_MODEL)):
-        put_back(module, key=key)
+    return mark(output.requires_grad_(False))
 
 
 def _before_layer(layer: nn.Module, args: Any, kwargs: Any) -> Arguments | None:
@@ -131,11 +116,11 @@ def _after_layer(layer: nn.Module, args: Any, output: Any) -> Any:
     if torch.compiler.is_compiling():
         return None
     if not is_in_call(layer, _UNMARKED):
-        return _with_marks(output, [])  # its graph may still show that it needs no backward pass
+        return with_marks(output, [])  # its graph may still show that it needs no backward pass
     put_back(layer, key=_UNMARKED)
     # The first output holds the hidden states. A reentrant checkpoint would have marked them all.
     tensors = tensors_in(output)
-    marked = _with_marks(output, tensors if _will_reenter(layer) else tensors[:1])
+    marked = with_marks(output, tensors if _will_reenter(layer) else tensors[:1])
     for tensor in (args[0], *tensors[:1]):  # `output_hidden_states=True` may have kept these two
         tensor.requires_grad_(tensor.is_floating_point())
     return marked
@@ -144,14 +129,6 @@ def _after_layer(layer: nn.Module, args: Any, output: Any) -> Any:
 def _will_reenter(layer: nn.Module) -> bool:
     """Whether a reentrant checkpoint comes after the pre-hooks."""
     return is_reentrant(layer) and type(layer).__call__ is nn.Module.__call__
-
-
-def _with_marks(output: Any, missing: list[Tensor]) -> Any:
-    """Mark the tensors that are `missing` a mark, and cut off those that lead to nothing else."""
-    lacking = [t for t in missing if t.is_floating_point() and not t.requires_grad]
-    needless = filter(is_marked, tensors_in(output)) if torch.is_grad_enabled() else []
-    marks = {tensor: mark(tensor) for tensor in (*lacking, *needless)}
-    return tree_map_only(Tensor, lambda t: marks.get(t, t), output) if marks else None
 
 
 def _can_run_unmarked(module: nn.Module) -> bool:

@@ -5,14 +5,19 @@ mark the output of their frozen embeddings, and every layer after those then run
 """
 
 from collections.abc import Callable
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.utils._pytree import tree_map_only
+
+from ._tensors import tensors_in
 
 #: Under this key, a node's metadata says whether nothing but our own marks lies behind it.
 _ONLY_MARKS = "freezable.only_marks"
+_late: ContextVar["LateMarks | None"] = ContextVar("late", default=None)
 
 
 class _Mark(torch.autograd.Function):
@@ -29,14 +34,48 @@ class _Mark(torch.autograd.Function):
 
 def mark(tensor: Tensor) -> Tensor:
     """An alias of the tensor that requires a gradient, and at which the backward pass ends."""
-    marked: Any = _Mark.apply(tensor.detach(), torch.empty(0, requires_grad=True))
-    marked.grad_fn.metadata[_ONLY_MARKS] = True
-    return marked  # type: ignore[no-any-return]
+    if late := _late.get():
+        late.are_due = True
+        return tensor
+    marked: Tensor = _Mark.apply(tensor.detach(), torch.empty(0, requires_grad=True))
+    cast(Any, marked.grad_fn).metadata[_ONLY_MARKS] = True
+    return marked
 
 
 def is_marked(tensor: Tensor) -> bool:
     """Whether it requires a gradient for no other reason than that it comes from a `mark`."""
-    return tensor.grad_fn is not None and leads_only_to(tensor.grad_fn, _ONLY_MARKS)
+    node = tensor.grad_fn if tensor.requires_grad else None
+    return node is not None and leads_only_to(node, _ONLY_MARKS)
+
+
+def with_marks(value: Any, missing: list[Tensor]) -> Any:
+    """Mark the tensors that are `missing` a mark, and cut off those that lead to nothing else."""
+    lacking = [t for t in missing if t.is_floating_point() and not t.requires_grad]
+    needless = filter(is_marked, tensors_in(value))
+    marks = {t: mark(t) for t in (*lacking, *needless)} if torch.is_grad_enabled() else {}
+    return tree_map_only(Tensor, lambda t: marks.get(t, t), value) if marks else value
+
+
+class LateMarks:
+    """Between `begin` and `end`, `mark` does nothing. The result of that stretch is marked instead.
+
+    That is safe only where nothing trains and nothing else is read later, as in a cached module.
+    """
+
+    #: This stays set, since a cache's hit skips the code that would set it.
+    are_due = False
+
+    def begin(self) -> None:
+        _late.set(self)
+
+    def end(self, result: Any = None, count: int | None = None) -> Any:
+        """Returns `result`, with marks on its first `count` tensors or on all."""
+        _late.set(None)
+        return with_marks(result, tensors_in(result)[:count]) if self.are_due else result
+
+
+def marks_are_late() -> bool:
+    return _late.get() is not None
 
 
 def leads_only_to(last: Any, key: object, accepts: Callable[[Tensor], bool] | None = None) -> bool:

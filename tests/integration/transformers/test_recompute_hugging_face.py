@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from support.models import observe
-from support.trimmed_backward import checkpointed
+from support.trimmed_backward import HOOKS_RUN_INSIDE, checkpointed
 
 from freezable import as_frozen
 
@@ -41,6 +41,7 @@ def test_backward_after_the_block(layers, reentrant, eval, part):
         results.append([x.grad, *(p.grad for p in one.parameters())])
     torch.testing.assert_close(*results)
     assert observe(model) == observe(plain)
-    assert len(runs) == 2  # it was recomputed
+    is_held = eval and part != "*.weight"
+    assert len(runs) == (1 if is_held and HOOKS_RUN_INSIDE else 2)  # 2 if it was recomputed
     for layer, attributes in zip(model.get_submodule(layers), before):
         assert layer._gradient_checkpointing_func is attributes["_gradient_checkpointing_func"]

@@ -374,17 +374,37 @@ def test_a_ctrl_c_in_a_frozen_layer_changes_no_later_step(reentrant):
 def test_a_cache_serves_a_frozen_part_and_the_mark_outlives_it(part, reentrant):
     model = checkpointed(freeze(llama()), reentrant)
     model.lm_head = Direct(nn.Linear(16, 32))
-
-    def gradients():
-        model.zero_grad()
-        model(input_ids=IDS, labels=IDS, use_cache=False).loss.backward()
-        return [param.grad for param in model.lm_head.parameters()]
-
-    stock = gradients()
+    stock = gradients_of(model)
     with trim_backward(model), cache_outputs(model.get_submodule(part)) as cache:
         for _ in range(3):
-            assert_same(gradients(), stock)
+            assert_same(gradients_of(model), stock)
     assert cache.hits > 0
+
+
+@either_kind
+@pytest.mark.parametrize("part", ["", "model"])
+def test_a_cache_skips_the_frozen_lower_layers(part, reentrant, monkeypatch):
+    model, runs = checkpointed(train_only(llama(), LAST), reentrant), []
+    stock, forward = gradients_of(model), type(model.model.layers[0].mlp).forward
+    cache = cache_outputs(model.get_submodule(part), layers="layers" if part else "model.layers")
+
+    def counted(mlp, x):
+        runs.extend([len(x)] if mlp is model.model.layers[0].mlp else [])
+        return forward(mlp, x)
+
+    monkeypatch.setattr(type(model.model.layers[0].mlp), "forward", counted)
+    with trim_backward(model):
+        for _ in range(3):
+            runs.clear()
+            torch.testing.assert_close(gradients_of(model), stock)
+    assert cache.hits == 2 * len(IDS)
+    assert runs == [1]  # the one sample with which the cache checks the layers
+
+
+def gradients_of(model):
+    model.zero_grad()
+    model(input_ids=IDS, labels=IDS, use_cache=False).loss.backward()
+    return [param.grad for param in model.parameters() if param.requires_grad]
 
 
 def test_reversible_layers_keep_the_marks():
