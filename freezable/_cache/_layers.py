@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._model._marks import LateMarks
 from .._model._tensors import tensors_in
 from .._model._tree import Tree
 from .._modes._table import known
@@ -32,6 +33,7 @@ class Layers(threading.local):
     def __init__(self, module: weakref.ref[Any], refs: list[weakref.ref[Any]]) -> None:
         self.module, self.refs, self.depth = module, refs, 0
         self._around: Callable[[int, Bound], Any] | None = None
+        self._marks = LateMarks()
 
     def find_frozen(self) -> list[nn.Module]:
         """The modules in the frozen layers. This look is all that a module pays while it trains."""
@@ -48,8 +50,10 @@ class Layers(threading.local):
         """Call the module. `around` gets each cached layer's number and its bound `forward`."""
         self._around = around
         try:
-            return forward() if self.refs else around(0, forward)
+            self._marks.begin()
+            return self._marks.end(forward() if self.refs else around(0, forward))
         finally:
+            self._marks.end()
             self._around = None
 
     def forward(self, number: int, _: object, original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -57,6 +61,7 @@ class Layers(threading.local):
             return original(*args, **kwargs)
         if number == self.depth - 1:  # a second pass through the layers has other inputs
             self._around = None
+            return self._marks.end(around(number, partial(original, *args, **kwargs)), count=1)
         return around(number, partial(original, *args, **kwargs))
 
     def serve(self, forward: Bound, layout: Layout, output: Any) -> Any:
