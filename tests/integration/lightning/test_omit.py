@@ -15,7 +15,7 @@ import freezable
 from freezable import FreezableError
 
 L = pytest.importorskip("lightning")
-from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint  # noqa: E402
+from lightning.pytorch.callbacks import ModelCheckpoint  # noqa: E402
 from lightning.pytorch.strategies import ModelParallelStrategy  # noqa: E402
 from lightning.pytorch.tuner import Tuner  # noqa: E402
 
@@ -242,6 +242,9 @@ def test_an_upcast_run_resumes_bit_for_bit(tmp_path, epoch):
 
 
 def test_beside_weight_averaging(tmp_path):
+    pytest.importorskip("lightning", "2.6")
+    from lightning.pytorch.callbacks import EMAWeightAveraging
+
     trainer(tmp_path, 2, EMAWeightAveraging()).fit(whole := Student())
     run = trainer(tmp_path / "resumed", 2, EMAWeightAveraging())
     run.fit(resumed := Student(), ckpt_path=tmp_path / "epoch=0.ckpt")
