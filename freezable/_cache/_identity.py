@@ -12,7 +12,7 @@ from ._batches import PLAIN, hash_tensors
 from ._reasons import HOOKED, Obstacle
 
 #: The attributes that say nothing about what a module computes.
-IGNORED_ATTRIBUTES = {*BOOKKEEPING, "_buffers", "_freezable_replaced"}
+IGNORED_ATTRIBUTES = {*BOOKKEEPING, "_buffers"}
 
 
 @Question

@@ -21,7 +21,7 @@ from .._hooks import Handle, Hook, add_hooks, is_ours, key_of
 from .._model._marks import is_marked, mark, marks_are_late, with_marks
 from .._model._tensors import tensors_in
 from .._model._tree import check_module
-from .._modes._for_call import gradients_pass, is_in_call, put_back, replace_for_call
+from .._modes._for_call import gradients_pass, put_back, replace_for_call
 from .._modes._repairs import Arguments
 from .._questions import is_a, package_of
 from .._state._transaction import on_rollback, transaction
@@ -30,10 +30,9 @@ from ._transformers import is_reentrant
 
 #: What transformers, peft and the scripts that copy them call the hook that marks an embedding.
 _MARKING_HOOKS = ("make_inputs_require_grads", "make_inputs_require_grad")
-#: The key of a call in which a layer runs without its mark.
-_UNMARKED = "unmarked"
-#: The ids of the input embeddings of the models that this thread is running.
-_in_model: ContextVar[frozenset[int]] = ContextVar("in_model", default=frozenset())
+#: The ids of the input embeddings of the models that this thread is running, and of its layers that
+#: run without their mark. What a Ctrl-C leaves here is taken out by the module's next call.
+_open: ContextVar[frozenset[int]] = ContextVar("open", default=frozenset())
 
 
 @transaction
@@ -77,19 +76,19 @@ def _embeddings(model: Any) -> nn.Module | None:
 
 def _before_model(key: int, model: nn.Module, args: Any, kwargs: Any) -> None:
     if not torch.compiler.is_compiling() and (embeddings := _embeddings(model)):
-        _in_model.set(_in_model.get() | {id(embeddings)})
+        _open.set(_open.get() | {id(embeddings)})
         if key in (hooks := post_hooks(embeddings)):  # a marking hook may have come after ours
             cast(Any, hooks).move_to_end(key)
 
 
 def _after_model(model: nn.Module, args: Any, output: Any) -> None:
     if not torch.compiler.is_compiling():
-        _in_model.set(_in_model.get() - {id(_embeddings(model))})
+        _open.set(_open.get() - {id(_embeddings(model))})
 
 
 def _after_embeddings(embeddings: nn.Module, args: Any, output: Any) -> Tensor | None:
     """Put our mark in the place of theirs. A caller who embeds by hand may want that gradient."""
-    if torch.compiler.is_compiling() or not (id(embeddings) in _in_model.get() or marks_are_late()):
+    if torch.compiler.is_compiling() or not (id(embeddings) in _open.get() or marks_are_late()):
         return None
     if not (torch.is_grad_enabled() and any(map(_is_marking, post_hooks(embeddings).values()))):
         return None
@@ -99,25 +98,26 @@ def _after_embeddings(embeddings: nn.Module, args: Any, output: Any) -> Tensor |
 
 
 def _before_layer(layer: nn.Module, args: Any, kwargs: Any) -> Arguments | None:
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return None
-    put_back(layer, key=_UNMARKED)  # a Ctrl-C may have left a call open
-    if not (args and isinstance(args[0], Tensor) and torch.is_grad_enabled()):
+    if not (args and isinstance(args[0], Tensor)):
         return None
     # No other input is detached, since an attention bias that requires a gradient picks a kernel.
     if not is_marked(args[0]) or gradients_pass(args[1:], kwargs) or not _can_run_unmarked(layer):
         return None
-    attributes = {"gradient_checkpointing": False} if _will_reenter(layer) else {}
-    replace_for_call(layer, attributes, key=_UNMARKED)
+    if _will_reenter(layer):  # which would warn that no input requires a gradient
+        replace_for_call(layer, {"gradient_checkpointing": False})
+    _open.set(_open.get() | {id(layer)})
     return (args[0].detach(), *args[1:]), kwargs
 
 
 def _after_layer(layer: nn.Module, args: Any, output: Any) -> Any:
     if torch.compiler.is_compiling():
         return None
-    if not is_in_call(layer, _UNMARKED):
+    if id(layer) not in _open.get():
         return with_marks(output, [])  # its graph may still show that it needs no backward pass
-    put_back(layer, key=_UNMARKED)
+    _open.set(_open.get() - {id(layer)})
+    put_back(layer)
     # The first output holds the hidden states. A reentrant checkpoint would have marked them all.
     tensors = tensors_in(output)
     marked = with_marks(output, tensors if _will_reenter(layer) else tensors[:1])

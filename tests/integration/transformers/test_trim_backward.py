@@ -353,7 +353,8 @@ def test_a_tensor_that_a_frozen_layer_keeps_in_an_attribute_gets_its_gradient(re
 
 
 @each_visible_kind
-def test_a_ctrl_c_in_a_frozen_layer_changes_no_later_step(reentrant):
+@pytest.mark.parametrize("trained", [LAST, "model.layers.0", "model.layers.1"])
+def test_a_ctrl_c_in_a_frozen_layer_changes_no_later_step(trained, reentrant):
     def interrupt(x):
         raise KeyboardInterrupt
 
@@ -364,9 +365,8 @@ def test_a_ctrl_c_in_a_frozen_layer_changes_no_later_step(reentrant):
         with pytest.raises(KeyboardInterrupt):
             step(model)
         del layer.mlp.forward
-        for stage in (LAST, "model.layers.1"):
-            assert_same(*(step(train_only(one, stage))[0] for one in (model, stock)))
-            assert layer.gradient_checkpointing
+        assert_same(*(step(train_only(one, trained))[0] for one in (model, stock)))
+    assert layer.gradient_checkpointing
 
 
 @either_kind
@@ -419,6 +419,16 @@ def test_reversible_layers_keep_the_marks():
 def test_half_precision_under_autocast(reentrant):
     model = checkpointed(train_only(llama().bfloat16(), LAST), reentrant)
     assert layers_run(model, torch.autocast("cpu")(language_loss)) == {LAST}
+
+
+@either_kind
+def test_two_calls_do_what_one_does(reentrant):
+    model = checkpointed(train_only(llama(), LAST), reentrant)
+    stock, _ = step(model)
+    with trim_backward(model), trim_backward(model):
+        ours, ran = step(model)
+    assert_same(ours, stock)
+    assert ran == {LAST}
 
 
 def hooks_of(model):
