@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from support.models import observe
+from support.trimmed_backward import HOOKS_RUN_INSIDE, checkpointed
 
 from freezable import as_frozen
 
@@ -25,7 +26,7 @@ MODELS = {
 def test_backward_after_the_block(layers, reentrant, eval, part):
     plain = transformers.AutoModel.from_config(copy.deepcopy(MODELS[layers])).train()
     model = copy.deepcopy(plain)
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    checkpointed(model, reentrant)
     before = [dict(vars(layer)) for layer in model.get_submodule(layers)]
     results, runs = [], []
     next(model.get_submodule(layers)[1].children()).register_forward_pre_hook(
@@ -40,6 +41,7 @@ def test_backward_after_the_block(layers, reentrant, eval, part):
         results.append([x.grad, *(p.grad for p in one.parameters())])
     torch.testing.assert_close(*results)
     assert observe(model) == observe(plain)
-    assert len(runs) == 2  # it was recomputed
+    is_held = eval and part != "*.weight"
+    assert len(runs) == (1 if is_held and HOOKS_RUN_INSIDE else 2)  # 2 if it was recomputed
     for layer, attributes in zip(model.get_submodule(layers), before):
         assert layer._gradient_checkpointing_func is attributes["_gradient_checkpointing_func"]
