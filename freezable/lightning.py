@@ -13,6 +13,7 @@ from ._integrations._lightning import (
     progress,
     restore_statistics,
 )
+from ._integrations._lightning_checkpoints import refuse_if_incomplete, set_up_omission
 from ._overrides import AfterNextCall
 from ._precision import is_upcast, prepare_upcast
 from ._questions import is_a
@@ -28,7 +29,7 @@ from ._schedule import (
     restore,
 )
 from ._select import Selector
-from ._weights import check_omit, freeze_state, refuse_if_incomplete, set_up_omission
+from ._weights import check_omit, freeze_state
 
 with needs_extra("lightning"):
     from lightning import Callback, LightningModule, Trainer

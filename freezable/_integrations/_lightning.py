@@ -3,31 +3,80 @@
 Classes go by their names, since `pytorch_lightning` has a copy of each.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
 from .._errors import FreezableError
+from .._hooks import watch_submodules
 from .._model._paths import Paths
 from .._model._tensors import HALF
 from .._model._tree import Tree, saved_buffers, statistics_of
+from .._modes._switch import change_mode
 from .._modes._table import add_surveyed
 from .._overrides import set_override
 from .._questions import is_a
 from .._state._hold import is_held
+from .._state._listeners import Change, listener
 from .._state._record import set_flag
+from .._torch._heap import instances_of
 from .._torch._modules import add_wrapper
 
 #: Modules with the name and a copy of one of their buffers.
 Statistics: TypeAlias = Sequence[tuple[nn.Module, str, Tensor]]
-
+#: The live `LightningModule`s. Once a class has been searched for, new ones report themselves.
+_known: WeakSet[nn.Module] = WeakSet()
+_classes: list[type] = []
 
 add_surveyed("lightning", "pytorch_lightning")
 add_wrapper("lightning", "_FabricModule", "_forward_module")
 add_wrapper("lightning_fabric", "_FabricModule", "_forward_module")
+
+
+@listener
+def _outlast_evaluation(change: Change) -> None:
+    """After an evaluation, Lightning assigns each module the mode that it had before.
+
+    That would undo the modes of a freeze or a release in one of its hooks.
+    """
+    for module in _lightning_modules(change.tree) if change.before else ():
+        trainer = vars(module).get("_trainer")
+        modes = getattr(getattr(trainer, "_active_loop", None), "_module_mode", None)
+        if modes and not set(module.modules()).isdisjoint(change.tree.modules):
+            set_override(modes, "restore", _restore_modes, True)
+
+
+def _lightning_modules(tree: Tree) -> list[nn.Module]:
+    """A call on a part cannot see the module above it, which alone knows the trainer."""
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        if cls := getattr(sys.modules.get(package), "LightningModule", None):
+            if cls not in _classes and not torch.is_grad_enabled():  # as in any evaluation
+                _classes.append(cls)
+                _known.update(instances_of(cls))
+                watch_submodules(_note_parent)
+            _known.update(module for module in tree.modules if isinstance(module, cls))
+    return list(_known)
+
+
+def _note_parent(parent: nn.Module, name: str, child: nn.Module) -> None:
+    if isinstance(parent, tuple(_classes)):
+        _known.add(parent)
+
+
+def _restore_modes(modes: Any, restore: Callable[[nn.Module], None], module: nn.Module) -> None:
+    set_override(modes, "restore", _restore_modes, False)
+    for name, part in module.named_modules():
+        if is_held(part):
+            if modes.mode.pop(name, False):  # it was frozen meanwhile, while in eval mode
+                change_mode(part, True)
+        elif part.training:  # it was released meanwhile
+            modes.mode[name] = True
+    restore(module)
 
 
 def callbacks_of(trainer: Any, *names: str) -> list[Any]:

@@ -2,9 +2,12 @@
 
 import copy
 import functools
+import json
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,12 +16,39 @@ from torch import Tensor
 from .._errors import FreezableError
 from .._model._paths import Paths, join
 from .._model._tensors import is_wrapper
-from .._weights._files import USUAL_NAMES
+from .._weights._files import how_to_find, usual_file
 from .._weights._names import both_load_as
 from .._weights._source import in_todays_layout, never_saved, state_of
 
-for _name in ("model.safetensors", "pytorch_model.bin"):
-    USUAL_NAMES.extend([_name, f"{_name}.index.json"])
+#: The names of the weights, in the order in which `from_pretrained` looks for them.
+SAFE_FILE, SAFE_INDEX, TORCH_FILE, _TORCH_INDEX = _NAMES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+#: The index beside compact changes. Its one shard does not exist, so `from_pretrained` raises and
+#: quotes this name. `Trainer` looks for a single file before an index, and so it finds the changes.
+_NO_SHARD = "only changes are saved here, so use freezable.load_weights.safetensors"
+STOPPING_INDEX = json.dumps({"metadata": {}, "weight_map": {"changes": _NO_SHARD}}).encode()
+
+
+@usual_file.answer
+def _usual_file(folder: Path) -> Path | None:
+    files = [folder / name for name in _NAMES if (folder / name).is_file()]
+    return next(
+        (f for f in files if f.name != SAFE_INDEX or f.read_bytes() != STOPPING_INDEX), None
+    )
+
+
+@how_to_find.answer
+def _how_to_download(path: Path) -> str | None:
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name := path.as_posix()):
+        return None
+    return (
+        "Check the path. If it is the id of a model on the Hugging Face Hub, pass the folder that "
+        f"huggingface_hub.snapshot_download({name!r}) returns."
+    )
 
 
 def _pretrained_parts(paths: Paths) -> Iterator[tuple[str, Any]]:

@@ -3,7 +3,7 @@
 from ._changes import changed_state_dict, fingerprint
 from ._freeze_state import freeze_state, load_freeze_state
 from ._load import LoadReport, load_weights
-from ._omit import check_omit, refuse_if_incomplete, set_up_omission
+from ._omit import check_omit
 
 __all__ = [
     "LoadReport",
@@ -13,6 +13,4 @@ __all__ = [
     "freeze_state",
     "load_freeze_state",
     "load_weights",
-    "refuse_if_incomplete",
-    "set_up_omission",
 ]

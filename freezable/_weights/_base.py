@@ -58,43 +58,13 @@ class BaseCheck:
             else:
                 self._refused[name] = omitted
 
-    def problems(self, remedy: str) -> Iterator[str]:
-        """What is wrong, by cause. `remedy` is for a tensor that simply has other values."""
-        others: list[str] = []
-        by_rows: list[str] = []
-        by_dtypes: dict[tuple[object, object], list[str]] = {}
+    def problems(self) -> Iterator[str]:
+        """What is wrong, by cause."""
+        by_remedy: dict[str, list[str]] = {}
         for name, omitted in self._refused.items():
-            value = self._own[name]
-            if is_blank(value):
-                yield (
-                    f"{name!r} has no values in the model, being lazy or on the meta device, and "
-                    "the changes leave it out. Load the base first."
-                )
-            elif _shape(value) != omitted.shape:
-                yield (
-                    f"{name!r} had shape {omitted.shape} when the changes were saved, and has "
-                    f"{_shape(value)} in the model. Build or resize the model as it was then."
-                )
-            elif isinstance(value, Tensor) and value.dtype != omitted.dtype:
-                by_dtypes.setdefault((value.dtype, omitted.dtype), []).append(name)
-            else:
-                (others if omitted.rows is None else by_rows).append(name)
-        for (dtype, saved), names in by_dtypes.items():
-            yield (
-                f"The model has {listing(names)} as {dtype}, and the base had other values, as "
-                f"{saved}. The dtype may be the only cause: build the model as {saved}, load the "
-                "changes, and convert it afterwards."
-            )
-        if others:
-            yield (
-                f"The changes were saved on a base with other values in {listing(others)}. {remedy}"
-            )
-        if by_rows:
-            yield (
-                f"The changes hold some rows of {listing(by_rows)}, and the other rows differ from "
-                "those of their base. Load that base first. If the rows were drawn at random, "
-                "draw them with the same seed."
-            )
+            by_remedy.setdefault(_remedy(self._own[name], omitted), []).append(name)
+        for remedy, names in by_remedy.items():
+            yield f"The changes were saved on a base with other values in {listing(names)}. {remedy}"
 
     def completed(self) -> dict[str, Any]:
         """A whole state dict. If there are stored rows, call this in a transaction."""
@@ -137,6 +107,25 @@ class BaseCheck:
             value = whole(value).to(dtype, copy=True)
         _put_rows(value, omitted.rows, omitted.values)
         return value  # type: ignore[no-any-return]
+
+
+def _remedy(value: object, omitted: Omitted) -> str:
+    if is_blank(value):
+        return "The model has none, being lazy or on the meta device. Load the base first."
+    if _shape(value) != omitted.shape:
+        return (
+            f"The shape was {omitted.shape}, and is {_shape(value)} in the model. Build or resize "
+            "the model as it was then."
+        )
+    if isinstance(value, Tensor) and value.dtype != omitted.dtype:
+        return (
+            f"The model has {value.dtype}, which may be the only cause. Build it as "
+            f"{omitted.dtype}, load the changes, and convert it afterwards."
+        )
+    return (
+        "Build the model as the run that saved them did, from the same file and with the same "
+        "seed. If this model has trained since, pass a newly built one."
+    )
 
 
 def _put_rows(tensor: Tensor, rows: list[int], values: Tensor) -> None:

@@ -135,17 +135,12 @@ def _ties(state: Mapping[str, Any], paths: Paths) -> dict[str, list[str]]:
 
 
 def _check_apart(paths: Paths, old: Mapping[str, Any]) -> None:
-    """Refuse a base that has moved with the model. It may share a part that stays frozen."""
-    tensors = paths.tensors()
-    params = {name: t for name, t in tensors.items() if isinstance(t, nn.Parameter) and t.numel()}
-    shared = [
+    """Refuse a base that has moved with the model. What is frozen now may have trained before."""
+    if shared := [
         name
-        for name, tensor in (params or tensors).items()
+        for name, tensor in paths.tensors().items()
         if any(_share(tensor, old.get(alias)) for alias in paths.names_of(tensor))
-    ]
-    if len(shared) < len(params or tensors):
-        shared = [name for name in shared if tensors[name].requires_grad]
-    if shared:
+    ]:
         raise FreezableError(
             f"The base shares memory with {listing(shared)}, so it changes with the model, and no "
             "change would show. Take fingerprint(model) before training, or pass the saved file."

@@ -9,6 +9,9 @@ compressed with zlib. That is a list with an object for each distinct entry of t
   first name.
 - `rows`: present if only these rows are stored, under the first name followed by `:rows`.
 - `stored`: a hash of the tensor that is stored, by which damage shows.
+
+A string may stand under the name of a tensor that is left out, to stop a loader that does not mind
+missing keys. It is ignored here.
 """
 
 import json
@@ -54,9 +57,12 @@ class Writer:
         # Other values may come back from a file in another form that means the same.
         self._add(names, value, **({"stored": _hash(value)} if is_ordinary(value) else {}))
 
-    def store_rows(self, names: list[str], value: Tensor, rows: list[int]) -> None:
+    def store_rows(
+        self, names: list[str], value: Tensor, rows: list[int], known_hash: str | None = None
+    ) -> None:
         self._stored[names[0] + _ROWS] = taken = take_rows(value, rows)
-        self._add(names, value, omitted=_hash(value, None, rows), rows=rows, stored=_hash(taken))
+        omitted = (known_hash or _hash(value, None, rows))[:_HASH_LENGTH]
+        self._add(names, value, omitted=omitted, rows=rows, stored=_hash(taken))
 
     def _add(self, names: list[str], value: object, **fields: object) -> None:
         if isinstance(value, Tensor) and not torch.nn.parameter.is_lazy(value):
@@ -103,7 +109,7 @@ def unpack(state: Mapping[str, Any], label: str) -> dict[str, Any]:
             f"{label} holds compact changes that are damaged, or were edited ({error}). Save or "
             "download them again, and store the dict as it is, without casting or filtering it."
         ) from error
-    return {**values, **rest}
+    return {**values, **{k: v for k, v in rest.items() if not (k in values and isinstance(v, str))}}
 
 
 def _read_manifest(manifest: object, label: str) -> Any:

@@ -18,6 +18,7 @@ from .._torch._modules import run_load_post_hooks
 from ._base import BaseCheck
 from ._compact import Omitted
 from ._names import Rename, guess_prefix
+from ._omit import note_source
 from ._plan import Plan, is_optional
 from ._source import Source, Weights, check_not_offloaded, never_saved, read_weights, state_of
 from ._values import copy_into
@@ -65,7 +66,8 @@ def load_weights(
     Parameters keep their identity, ties, freezes and flat links.
 
     Compact changes load only onto their base: all that they leave out must be as it was then.
-    That is reported neither as loaded nor as missing.
+    That is reported neither as loaded nor as missing. Where they have float32 and the model has
+    half precision, they are rounded without bias. Any other source is cast as torch does.
 
     Args:
         module: Any module.
@@ -95,8 +97,7 @@ def load_weights(
         own = state_of(module)
         base = BaseCheck(paths, weights.values, own.values, selection, may_lack, may_differ)
         weights = weights._replace(metadata=weights.metadata or own.metadata)
-        remedy = "Load that base first, or accept the difference with allow_missing=."
-        _refuse(list(base.problems(remedy)), weights)
+        _refuse(list(base.problems()), weights)
 
     @transaction
     def check() -> tuple[Plan, dict[str, None]]:
@@ -125,19 +126,21 @@ def load_weights(
         _refuse(problems, weights)
         if base:
             _report_omitted(plan, base, weights)
+        prepare_to_load(tree, plan.copies)
+        if not base:
+            _warn_of_rounding(plan, paths, weights)
         return plan, dropped
 
     with torch.no_grad():
         plan, dropped = check()
-        prepare_to_load(tree, plan.copies)
-        if base:
-            _warn_of_rounding(plan, paths)
         for target, value in plan.copies:
             if nn.parameter.is_lazy(target):
                 target.materialize(value.shape)
             copy_into(target, value)
         for finish in plan.finishes:
             finish()
+    if base or weights.path:
+        note_source(paths, plan.loaded, None if base else weights.path)
     for part in reversed(tree.modules):
         if part in plan.touched:
             run_load_post_hooks(part, list(plan.missing), list(dropped))
@@ -172,17 +175,20 @@ def _report_omitted(plan: Plan, base: BaseCheck, weights: Weights) -> None:
         )
 
 
-def _warn_of_rounding(plan: Plan, paths: Paths) -> None:
-    """What training has changed is often too small for half precision to keep."""
+def _warn_of_rounding(plan: Plan, paths: Paths, weights: Weights) -> None:
+    """A source that mixes the two precisions has trained in float32, often by very little."""
+    if not any(getattr(value, "dtype", None) in HALF for value in weights.values.values()):
+        return
     if rounded := [
         paths.name_of(target)
         for target, value in plan.copies
         if target.dtype in HALF and value.dtype == torch.float32 and not fits(value, target.dtype)
     ]:
         warn(
-            f"The changes have {listing(dict.fromkeys(rounded))} in float32, and the model has "
-            "them in half precision, so most of what they have learned may round away. To keep it, "
-            "freeze the model as it was trained and call upcast_trainable(model) before loading."
+            f"The source has {listing(dict.fromkeys(rounded))} in float32, and the model has them "
+            "in half precision, so much of what they have learned may round away. Load into a "
+            "float32 model. Or call upcast_trainable(model) before loading, and then run the model "
+            "under autocast, or remove that handle to round without bias."
         )
 
 

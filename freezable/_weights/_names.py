@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._errors import FreezableError, check_type, closest, listing
 from .._model._paths import Paths, join
@@ -37,6 +37,15 @@ def owner_of(key: str, paths: Paths) -> Any:
     while key not in paths.by_name:
         key = parent(key)
     return paths.objects[paths.by_name[key]]
+
+
+def place_of(key: str, paths: Paths) -> tuple[nn.Module, str]:
+    """The module that saves a key of the model's `state_dict`, and the rest of the key."""
+    key = without_wrappers(key, paths)
+    path = parent(key)
+    while not (path in paths.by_name and isinstance(owner := owner_of(path, paths), nn.Module)):
+        path = parent(path)
+    return owner, key[len(path) :].lstrip(".")
 
 
 def _bare(key: str) -> str:

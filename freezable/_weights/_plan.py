@@ -15,13 +15,15 @@ from torch import Tensor, nn
 
 from .._model._digest import digest
 from .._model._paths import Paths
-from .._model._tensors import is_wrapper
+from .._model._tensors import HALF, is_ordinary, is_wrapper
 from .._model._tree import own_buffers, own_parameters, present
+from .._precision import is_upcast, rounded
 from .._questions import Question
 from .._select import Selection
 from .._state._transaction import on_rollback
 from .._torch._fsdp import is_sharded
 from .._torch._modules import has_custom_loading, has_extra_state, load_own_state
+from ._names import place_of
 from ._quantised import without_scales
 from ._source import Weights, whole
 from ._values import (
@@ -52,6 +54,7 @@ class Plan:
     ) -> None:
         self._paths, self.selection = paths, selection
         self._may_differ, self._metadata = may_differ, weights.metadata
+        self._is_compact = weights.is_compact
         #: The keys whose shape a module with loading code of its own has refused.
         self._refused: set[str] = set()
         #: For each tensor of the model that the source covers: the first key and its value.
@@ -145,6 +148,8 @@ class Plan:
         if problem := unfit(target, value):
             self.problems.append(f"{name!r} {problem}")
             return None
+        if self._is_compact and _needs_rounding(target, value, place_of(name, self._paths)[0]):
+            value = rounded(value, target.dtype)
         first, earlier = self._sources.setdefault(id(target), (name, value))
         if not is_same_view(earlier, value) and digest(earlier) != digest(value):
             self.problems.append(
@@ -216,6 +221,12 @@ class Plan:
 @Question
 def plan_other_keys(plan: Plan, module: nn.Module, prefix: str, state: dict[str, Any]) -> None:
     """Take out of `state` what a layer saves, but has no parameter, buffer or loading code for."""
+
+
+def _needs_rounding(target: Tensor, value: Tensor, owner: nn.Module) -> bool:
+    """An upcast makes room for float32 values instead."""
+    is_narrower = target.dtype in HALF and value.dtype == torch.float32
+    return is_narrower and is_ordinary(value) and not is_upcast(owner)
 
 
 def _snapshot(module: nn.Module) -> Callable[[Callable[[object], bool] | None], None]:
