@@ -166,6 +166,12 @@ def set_override(module: nn.Module, name: str, function: Callable[..., Any], on:
         Override(module, name, function, stored=True).install(module)
 
 
+def override_once(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
+    """Add an override that copies do not get, unless the module has it already."""
+    if all(other.function is not function for other in stack_of(module.__dict__.get(name))):
+        Override(module, name, function).install(module)
+
+
 def when_filled(module: nn.Module, callback: Callable[[nn.Module], None]) -> None:
     """Call back once copy or pickle has given a new module its attributes."""
     if "_modules" in vars(module):
