@@ -8,9 +8,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from ._errors import check_type, warn
+from ._errors import FreezableError, check_type
 from ._hooks import Handle
-from ._integrations import _transformers_backward
+from ._integrations import _peft, _transformers_backward, _transformers_checkpoints
+from ._model._tree import unwrap
 from ._precision import prepare_upcast
 from ._schedule import (
     Driver,
@@ -24,6 +25,7 @@ from ._schedule import (
     needs_extra,
 )
 from ._select import Selector
+from ._weights import check_omit
 
 with needs_extra("transformers"):
     from transformers import TrainerCallback, TrainerState, logging
@@ -74,7 +76,8 @@ class FreezeCallback(TrainerCallback):
 
     All that any stage trains is released until training begins, so the optimizer that `Trainer`
     builds serves every stage. A parameter that is in no optimizer is refused. Each change is
-    logged at the level "info".
+    logged at the level "info". On a peft model, base weights that a stage trains are saved beside
+    the adapters.
 
     Args:
         stages: A `FreezeSchedule` or its `stages`, or a `Rotation`.
@@ -85,10 +88,14 @@ class FreezeCallback(TrainerCallback):
         upcast: Whether to keep what trains in float32, as `upcast_trainable` does, from the first
             stage on. It needs `bf16=True` or `fp16=True`. Nothing is rounded back at the end.
         trim_backward: Whether to apply `trim_backward` to the model while it trains.
+        omit: What the program rebuilds identically at each start, usually "*". Checkpoints leave
+            out those of its tensors that have not changed, and load only where they are the same
+            again. `load_weights` reads them, and `save_model()` still writes the whole model.
     """
 
     _trim_backward = True  # for a callback that an earlier release has pickled
     _upcast = False
+    _omit: Selector | None = None
 
     def __init__(
         self,
@@ -100,7 +107,9 @@ class FreezeCallback(TrainerCallback):
         partial: bool = True,
         upcast: bool = False,
         trim_backward: bool = True,
+        omit: Selector | None = (),
     ) -> None:
+        self._omit = check_omit(omit)
         check_type("upcast", upcast, bool)
         self._upcast = upcast
         check_type("trim_backward", trim_backward, bool)
@@ -111,9 +120,19 @@ class FreezeCallback(TrainerCallback):
     def on_init_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         if self._upcast:
             prepare_upcast(kwargs["model"])
-        self._driver.before_optimizers(kwargs["model"])
+        if _has_adapters_to_save(kwargs["model"], args):
+            self._keep_base_weights(unwrap(kwargs["model"]), args, state)
+        else:
+            self._driver.before_optimizers(kwargs["model"])
+        if self._omit is not None and not _peft.saves_only_adapters(unwrap(kwargs["model"])):
+            _transformers_checkpoints.set_up_omission(self, self._omit, kwargs["model"], args)
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        model = unwrap(kwargs["model"])
+        if _has_adapters_to_save(model, args) and not _peft.keeps_base_weights(model):
+            self._keep_base_weights(model, args, state)
+        if self._omit is not None and not _peft.saves_only_adapters(model):
+            _transformers_checkpoints.begin_run(self, model, args, state, control)
         self._epoch = int(state.epoch or 0)
         if state.global_step > 0 and self._driver.counts_epochs:
             self._correct_epoch(args, state, kwargs["train_dataloader"])
@@ -136,23 +155,40 @@ class FreezeCallback(TrainerCallback):
     def on_epoch_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         self._epoch += 1
 
+    def on_save(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        if self._omit is not None:
+            _transformers_checkpoints.after_save(kwargs["model"])
+
     def on_train_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         self._stop_trimming()
 
     def _correct_epoch(self, args: Any, state: TrainerState, batches: Any) -> None:
         """On a resume, `Trainer` ignores the saved epoch and works one out from the step."""
-        if has_length(batches):
-            steps_per_epoch = math.ceil(len(batches) / args.gradient_accumulation_steps)
-            self._epoch = state.global_step // max(steps_per_epoch, 1)
-        else:
-            warn(
+        if not has_length(batches):
+            raise FreezableError(
                 "Trainer loses count of the epochs when it resumes on data that has no length, so "
-                "this run may be in another stage than the one that was saved. Use unit='step'."
+                "this run would be in another stage than the one that was saved. Use unit='step'."
             )
+        steps_per_epoch = math.ceil(len(batches) / args.gradient_accumulation_steps)
+        self._epoch = state.global_step // max(steps_per_epoch, 1)
+
+    def _keep_base_weights(self, model: nn.Module, args: Any, state: TrainerState) -> None:
+        _peft.keep_base_weights(
+            model,
+            lambda: self._driver.before_optimizers(model),
+            goes_back=args.load_best_model_at_end,
+            is_resumed=state.global_step > 0,
+        )
 
     def _stop_trimming(self) -> None:
         if handle := _trims.pop(self, None):
             handle.remove()
+
+
+def _has_adapters_to_save(model: nn.Module, args: Any) -> bool:
+    """Whether `Trainer` saves this model through peft, and not through a sharded engine."""
+    is_peft = _peft.saves_only_adapters(unwrap(model))
+    return is_peft and not _transformers_checkpoints.is_sharded(model, args)
 
 
 def _autocast_dtype(args: Any) -> torch.dtype | None:

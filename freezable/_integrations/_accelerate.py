@@ -1,4 +1,4 @@
-"""Accelerate: offloaded weights."""
+"""Accelerate: offloaded weights, and the engine that it was launched with."""
 
 from collections.abc import Container
 
@@ -7,6 +7,13 @@ from torch import Tensor, nn
 from .._errors import FreezableError, listing
 from .._model._paths import Paths
 from .._weights._source import check_not_offloaded
+
+
+def sharding_engine() -> bool:
+    """Whether the `Accelerator` that a trainer has made spreads the model over several ranks."""
+    from accelerate.state import AcceleratorState
+
+    return AcceleratorState().distributed_type in ("DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA")
 
 
 @check_not_offloaded.answer

@@ -18,7 +18,7 @@ from .._errors import FreezableError
 from .._model._paths import Paths
 from .._model._tensors import is_blank
 from .._model._tree import Tree
-from .._overrides import AfterNextCall, Override, stack_of
+from .._overrides import AfterNextCall, Override, override_once
 from .._questions import is_a
 from .._select import Selector
 from .._weights._base import BaseCheck
@@ -51,12 +51,8 @@ def set_up_omission(callback: object, selector: Selector, trainer: Any, module: 
             f"omit= does not work under {type(trainer.strategy).__name__}, which saves and loads "
             "the weights in its own way. Drop omit=, or train on one device or with DDP."
         )
-    for owner, name, function in (
-        (trainer, "save_checkpoint", _save_checkpoint),
-        (module, "on_load_checkpoint", _load),
-    ):
-        if not any(other.function is function for other in stack_of(vars(owner).get(name))):
-            Override(owner, name, function).install(owner)
+    override_once(trainer, "save_checkpoint", _save_checkpoint)
+    override_once(module, "on_load_checkpoint", _load)
     # A teacher may be built only for training, so only then must each selector match.
     dtype, strict = _CONVERTED.get(trainer.precision), trainer.state.fn == "fit"
     # Each spawned run gets the weights of the one before, but cannot know that they have trained.

@@ -2,6 +2,9 @@
 
 peft switches adapters on and off by writing `requires_grad`. Under a freeze, what it writes has to
 apply only once the freeze has ended.
+
+Under our callback, base weights that train are saved beside the adapters, as compact changes. That
+file has the adapters too, so that `load_weights` gives the whole result. Elsewhere we only warn.
 """
 
 import functools
@@ -9,22 +12,28 @@ import inspect
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import nn
 
-from .._errors import listing, warn_once
+from .._errors import FreezableError, listing, silence, warn_once
 from .._hooks import watch_submodules
 from .._model._paths import Paths
 from .._model._tree import Tree, own_modules
 from .._modes._guard import reclaim_flags
 from .._modes._table import add_surveyed
-from .._overrides import Override, set_override, stack_of
+from .._overrides import Override, override_once, set_override, stack_of
 from .._questions import is_a, package_of
 from .._state._grad_map import find_records
 from .._state._listeners import Change, listener, notify, on_first_use
 from .._state._record import Record, record_of, set_flag
 from .._state._transaction import LOCK
+from .._weights import load_weights
+from .._weights._files import usual_file, write
+from .._weights._omit import Omission
+from .._weights._source import check_not_offloaded
 
 #: The classes of the layers that hold adapters, and their methods that write flags.
 _LAYERS = ("BaseTunerLayer", "AuxiliaryTrainingWrapper")
@@ -36,7 +45,12 @@ _WRAPS_WITH = {
     "PeftModel": "_setup_prompt_encoder",
 }
 #: The cause of the warning that base weights are not saved.
-NOT_SAVED = "peft leaves out base weights"
+_NOT_SAVED = "peft leaves out base weights"
+_CHANGES = "freezable_changes.pt"
+#: For each model under our callback, whether its best checkpoint is loaded at the end.
+_goes_back: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
+#: For each of those that has had base weights released, what its changes leave out.
+_omissions: WeakKeyDictionary[nn.Module, Omission] = WeakKeyDictionary()
 #: Set while a method that writes flags runs, since one such method may call another.
 _in_setter = ContextVar("in_setter", default=False)
 
@@ -191,19 +205,90 @@ def base_weights(model: Any) -> dict[str, nn.Parameter]:
 
 
 @listener
-def _warn_of_released_base_weights(change: Change) -> None:
+def _notice_released_base_weights(change: Change) -> None:
     if not change.before or "peft" not in sys.modules:
         return
     model = next(filter(saves_only_adapters, change.tree.modules), None)
-    switched = change.switched() if model is not None else {}
+    if model is None or model in _omissions:
+        return
+    switched = change.switched()
     released = base_weights(model) if any(switched.values()) else {}
-    if lost := [name for name, param in released.items() if switched.get(param)]:
+    lost = [name for name, param in released.items() if switched.get(param)]
+    if lost and model in _goes_back:
+        _note_base(model)
+    elif lost:
         warn_once(
             [model],
-            NOT_SAVED,
+            _NOT_SAVED,
             f"This call releases {listing(lost)}, which belong to no adapter, so save_pretrained() "
-            "will leave out what they learn. To have peft save them, name their modules in its "
-            "config with modules_to_save=, or new tokens with trainable_token_indices=. Or also "
-            "save freezable.changed_state_dict(model, base, compact=True), and read that with "
-            "freezable.load_weights.",
+            "will leave out what they learn. Release them in a stage of "
+            "freezable.transformers.FreezeCallback, which saves them. Or name their modules in "
+            "peft's modules_to_save=, or new tokens in its trainable_token_indices=. Or also save "
+            "freezable.changed_state_dict(model, base, compact=True).",
         )
+
+
+def keep_base_weights(
+    model: nn.Module, release: Callable[[], None], *, goes_back: bool, is_resumed: bool
+) -> None:
+    """Save and resume the base weights that train. `release` releases every stage."""
+    silence([model], _NOT_SAVED)
+    release()
+    _goes_back[model] = goes_back
+    if model in _omissions or any(param.requires_grad for param in base_weights(model).values()):
+        if is_resumed:
+            raise FreezableError(
+                "A stage trains base weights of this peft model, but the checkpoint was loaded "
+                "before the callback could restore them. Write Trainer(model, callbacks=[...]), "
+                "without add_callback or model_init."
+            )
+        _note_base(model)
+    override_once(model, "save_pretrained", _save_pretrained)
+    if is_a(model, "PeftModel"):
+        override_once(model, "load_adapter", _load_adapter)
+
+
+def keeps_base_weights(model: nn.Module) -> bool:
+    return model in _goes_back
+
+
+def _note_base(model: nn.Module) -> None:
+    check_not_offloaded(Paths.of_tree(Tree(model), buffers=True))
+    base = set(base_weights(model).values())
+    others = [param for param in model.parameters() if param not in base]  # most start at random
+    only_frozen = _goes_back[model]
+    _omissions[model] = Omission(model, "*", exclude=others, only_frozen=only_frozen, by_rows=True)
+
+
+def _save_pretrained(
+    model: nn.Module, original: Callable[..., Any], /, save_directory: Any, *args: Any, **kw: Any
+) -> Any:
+    file = Path(save_directory, _CHANGES)
+    if kw.get("is_main_process", True):
+        # This comes first, so that a kill cannot leave adapters that pass for the whole result.
+        if model in _omissions:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            write(_omissions[model].compact(model.state_dict(), file), file)
+        else:
+            file.unlink(missing_ok=True)  # an earlier run's
+    return original(save_directory, *args, **kw)
+
+
+def _load_adapter(
+    model: Any, original: Any, /, model_id: Any, adapter_name: str, *args: Any, **kwargs: Any
+) -> Any:
+    """`Trainer` restores a checkpoint by loading an adapter that the model has already."""
+    folder, is_restore = Path(model_id), adapter_name in model.peft_config
+    # This comes first, since peft also restores a resized embedding, which is part of the base.
+    result = original(model_id, adapter_name, *args, **kwargs)
+    file = _changes_in(folder.parent if folder.name == adapter_name else folder)
+    if is_restore and file:
+        load_weights(model, file)
+        if model not in _omissions:
+            _note_base(model)
+    return result
+
+
+@usual_file.answer
+def _changes_in(folder: Path) -> Path | None:
+    return folder / _CHANGES if (folder / _CHANGES).is_file() else None

@@ -64,7 +64,9 @@ class BaseCheck:
         for name, omitted in self._refused.items():
             by_remedy.setdefault(_remedy(self._own[name], omitted), []).append(name)
         for remedy, names in by_remedy.items():
-            yield f"The changes were saved on a base with other values in {listing(names)}. {remedy}"
+            yield (
+                f"The changes were saved on a base with other values in {listing(names)}. {remedy}"
+            )
 
     def completed(self) -> dict[str, Any]:
         """A whole state dict. If there are stored rows, call this in a transaction."""

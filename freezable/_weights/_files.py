@@ -1,4 +1,4 @@
-"""Reading a checkpoint from disk. Its first bytes decide its format, whatever its name."""
+"""Checkpoints on disk. A file's first bytes decide its format, whatever its name."""
 
 import json
 from pathlib import Path, PureWindowsPath
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .._errors import FreezableError, listing
+from .._model._tensors import is_ordinary
 from .._questions import Question
 
 _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.pt*.tar")
@@ -34,6 +35,15 @@ def read(path: Path) -> object:
         raise FreezableError(
             f"Cannot read '{error.filename or path}': {error.strerror}. {remedy}"
         ) from error
+
+
+def write(state: dict[str, Any], file: Path) -> None:
+    """Save a state dict so that the file is whole or absent, even if the process is killed."""
+    for key, value in state.items():
+        if is_ordinary(value):  # for a view, torch would save all the memory that it is part of
+            state[key] = value.to("cpu", copy=value.nbytes < value.untyped_storage().nbytes())
+    torch.save(state, partial := file.with_suffix(".partial"))
+    partial.replace(file)
 
 
 def _choose(folder: Path) -> Path:
