@@ -134,12 +134,20 @@ def test_a_base_that_moves_with_the_model_is_refused(model, alias, frozen):
         changed_state_dict(model.freeze(frozen), alias(model))
 
 
-def test_a_base_may_share_a_frozen_part(model):
-    base = container(encoder=model.encoder, head=copy.deepcopy(model.head))
+def test_a_base_that_shares_only_a_part_that_is_frozen_now_is_refused(model):
+    base = model.state_dict()
+    model.head.fc = nn.Linear(4, 2)
+    backward(model)
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
     with pytest.raises(FreezableError, match="base shares memory with 'encoder.fc.weight'"):
+        changed_state_dict(model.freeze(), base)
+
+
+def test_a_base_that_shares_only_statistics_is_refused(model):
+    base = {**weights(model), **dict(model.named_buffers())}
+    backward(model)
+    with pytest.raises(FreezableError, match="base shares memory with 'encoder.norm.running_m"):
         changed_state_dict(model, base)
-    nn.init.ones_(model.freeze("encoder").head.fc.bias)
-    assert list(changed_state_dict(model, base)) == ["head.fc.bias"]
 
 
 def test_a_base_under_another_prefix_warns(model):

@@ -103,7 +103,7 @@ def test_rows_far_into_a_large_table():
     other.weight.data[2998, -1] += 1
     changes = changed_state_dict(model, base, compact=True)
     assert len(changes["weight:rows"]) == 3
-    with pytest.raises(FreezableError, match="other rows differ"):
+    with pytest.raises(FreezableError, match="other values in 'weight'"):
         load_weights(other, changes)
     load_weights(base, changes)
     assert torch.equal(base.weight, model.weight)
@@ -174,7 +174,9 @@ def test_another_base_is_refused_with_all_that_differs(changes, tmp_path):
     model = language_model(12)
     for tensor in (model.embed.weight, model.body.weight, model.norm.running_var):
         tensor.data[0] += 1
-    with refused(model, "(?s)changes.pt'.*'body.weight', 'norm.running_var'.*rows of 'embed.w"):
+    with refused(
+        model, "(?s)changes.pt'.*'embed.weight', 'out.weight', 'body.weight', 'norm.running_var'"
+    ):
         load_weights(model, tmp_path / "changes.pt")
 
 
@@ -191,18 +193,18 @@ def test_allow_missing_turns_a_difference_into_a_warning_but_not_in_rows(changes
     assert (model.body.weight[0] == 7).all()
     assert_equal(model.embed.weight, tuned().embed.weight)
     model.embed.weight.data[0] = 7
-    with refused(model, "other rows differ"):
+    with refused(model, "other values in 'embed.weight'"):
         load_weights(model, changes, allow_missing="*")
 
 
 def test_another_dtype_passes_or_is_named(changes):
-    with pytest.warns(freezable.FreezableWarning, match="may round away"):
-        load_weights(model := language_model(12).bfloat16(), changes)
-    assert_equal(weights(model), weights(tuned().bfloat16()))
+    load_weights(model := language_model(12).bfloat16(), changes)
+    assert_equal(model.body.weight, tuned().bfloat16().body.weight)
+    torch.testing.assert_close(weights(model), weights(tuned().bfloat16()), rtol=2**-7, atol=0)
     base = nn.Linear(4, 4)
     rounded = copy.deepcopy(base).bfloat16()
     load_weights(base, changed_state_dict(rounded, base, compact=True))
-    with refused(rounded, "as torch.bfloat16.*as torch.float32. The dtype may be the only cause"):
+    with refused(rounded, "torch.bfloat16, which may be the only cause.* as torch.float32"):
         load_weights(rounded, changed_state_dict(base, fingerprint(base), compact=True))
 
 
@@ -263,7 +265,7 @@ def test_parts_that_only_one_side_has(changes):
 
 def test_a_model_that_was_not_resized(changes):
     model = language_model()
-    with refused(model, r"'embed.weight' had shape \(12, 4\).*has \(10, 4\).*resize"):
+    with refused(model, r"'embed.weight'.*was \(12, 4\), and is \(10, 4\).*resize"):
         load_weights(model, changes)
     report = load_weights(model, changes, allow_mismatched="embed")
     assert report.mismatched_keys == ["embed.weight", "out.weight"]
@@ -283,7 +285,7 @@ def test_rows_do_not_reach_what_was_separate_when_they_were_saved():
 
 
 def test_a_model_without_values_is_refused(changes):
-    with pytest.raises(FreezableError, match="'body.weight' has no values in the model"):
+    with pytest.raises(FreezableError, match="'body.weight'.*The model has none"):
         load_weights(language_model(12).to("meta"), changes)
 
 
@@ -381,13 +383,52 @@ def test_a_damaged_file_loads_exactly_or_not_at_all(changes, tmp_path, kind):
     assert [message for message in messages if "damaged-" not in message] == []
 
 
-def test_changes_that_half_precision_would_round_warn():
-    base = nn.Linear(4, 4).bfloat16()
-    model, upcast = (freezable.train_only(copy.deepcopy(base), "bias") for _ in range(2))
-    freezable.upcast_trainable(model), freezable.upcast_trainable(upcast)
-    model.bias.data += 1e-6
-    changes = freezable.changed_state_dict(model, base, compact=True)
-    with pytest.warns(freezable.FreezableWarning, match="'bias' in float32.*upcast_trainable"):
-        freezable.load_weights(base, changes)
-    freezable.load_weights(upcast, changes)
-    assert torch.equal(upcast.bias, model.bias)
+class WithOwnLoading(nn.Linear):
+    def _load_from_state_dict(self, *args):
+        super()._load_from_state_dict(*args)
+
+
+def trained_by_a_little(dtype, head=nn.Linear):
+    """A base, and a copy with rows and a head in float32, each moved by less than rounding sees."""
+    base = nn.Sequential(nn.Embedding(8, 4096), head(4096, 4, bias=False)).to(dtype)
+    for param in base.parameters():
+        nn.init.ones_(param)
+    model = freezable.train_only(copy.deepcopy(base), "0.weight[6:], 1")
+    handle = freezable.upcast_trainable(model)
+    model[0].weight.data[6:] += torch.finfo(dtype).eps / 4
+    model[1].weight.data += torch.finfo(dtype).eps / 4
+    return base, model, handle
+
+
+@pytest.mark.parametrize("head", [nn.Linear, WithOwnLoading])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_keeps_what_the_changes_have_learned(dtype, head):
+    base, model, handle = trained_by_a_little(dtype, head)
+    changes = changed_state_dict(model, base, compact=True)
+    assert list(changes) == [MANIFEST, "0.weight:rows", "1.weight"]
+    freezable.upcast_trainable(upcast := freezable.freeze(copy.deepcopy(base)))
+    load_weights(upcast, changes)
+    assert_equal(weights(upcast), weights(model))
+    load_weights(base, changes)
+    for moved in (base[0].weight[6:], base[1].weight):
+        share = (moved.float().mean().item() - 1) / torch.finfo(dtype).eps
+        assert share == pytest.approx(0.25, abs=0.02)
+    handle.remove()
+    assert_equal(weights(base), weights(model))
+
+
+def test_changes_that_overflow_half_precision_load_nothing():
+    base, model, _ = trained_by_a_little(torch.float16)
+    model[1].weight.data[0] = 1e6
+    with refused(base, "'1.weight' is torch.float32 in the source"):
+        load_weights(base, changed_state_dict(model, base, compact=True))
+
+
+def test_other_sources_are_cast_as_torch_does_and_a_mixed_one_warns():
+    base, model, _ = trained_by_a_little(torch.bfloat16, WithOwnLoading)
+    base.append(nn.Linear(1, 1).bfloat16())
+    mixed = {**weights(model), **{f"2.{k}": v + 1 for k, v in weights(base[2]).items()}}
+    with refused(base, "'0.weight'.* in float32.*round away", FreezableWarning):  # as an error
+        load_weights(base, mixed)
+    load_weights(base, {name: value.float() for name, value in mixed.items()})
+    assert_equal(weights(base), {name: value.bfloat16() for name, value in mixed.items()})

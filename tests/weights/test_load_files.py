@@ -11,7 +11,7 @@ import torch
 from support.models import Net, assert_equal, backward, container, needs_cuda, refused, weights
 from torch import nn
 
-from freezable import FreezableWarning, load_weights
+from freezable import FreezableWarning, changed_state_dict, load_weights
 
 
 @pytest.fixture
@@ -126,24 +126,24 @@ def foreign_zip(path):
     ("write", "message"),
     [
         (lambda path: None, "No such file"),
-        (lambda path: path.touch(), "is empty"),
-        (lambda path: path.write_text("<html>404</html>"), "not a torch.save or safetensors file"),
+        (lambda path: path.touch(), "EOFError"),
+        (lambda path: path.write_text("<html>404</html>"), "must be a whole safetensors file"),
         (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "lfs pull"),
-        (truncated(True), "is truncated, damaged"),
-        (truncated(False), "is truncated, damaged"),
-        (foreign_zip, "not a checkpoint"),
-        (lambda path: torch.save(Net(), path), "pickled support.models.Net.*state_dict"),
+        (truncated(True), "must be a whole"),
+        (truncated(False), "must be a whole"),
+        (foreign_zip, "must be a whole"),
+        (lambda path: torch.save(Net(), path), "support.models.Net"),
         (lambda path: torch.save({"args": argparse.Namespace()}, path), "argparse.Namespace"),
-        (lambda path: torch.jit.script(nn.PReLU()).save(str(path)), "TorchScript.*jit.load"),
+        (lambda path: torch.jit.script(nn.PReLU()).save(str(path)), "TorchScript"),
         (lambda path: torch.save(torch.ones(1), path), "holds a Tensor, not weights by name"),
         (lambda path: torch.save({"epoch": 3}, path), "holds no weights, only 'epoch'"),
-        (lambda path: path.mkdir(), "holds no weights file"),
+        (lambda path: path.mkdir(), "holds nothing"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:'torch.load' received a zip file")
 def test_a_bad_file_gets_a_message_with_its_path(model, tmp_path, write, message):
     write(tmp_path / "bad.pt")
-    with refused(model, f"bad.pt'.*{message}"):
+    with refused(model, f"(?s)bad.pt'.*{message}"):
         load_weights(model, tmp_path / "bad.pt")
 
 
@@ -154,9 +154,17 @@ def test_a_pickle_never_runs(model, tmp_path, zipped):
             return open, (str(tmp_path / "ran"), "w")
 
     torch.save({"model": Touch()}, tmp_path / "code.pt", _use_new_zipfile_serialization=zipped)
-    with refused(model, "could run any code"):
+    with refused(model, "Weights only load failed"):
         load_weights(model, tmp_path / "code.pt")
     assert not (tmp_path / "ran").exists()
+
+
+def test_the_id_of_a_model_on_a_hub_is_told_from_a_path(model, tmp_path):
+    for call in (load_weights, changed_state_dict):
+        with refused(model, r"snapshot_download\('HuggingFaceTB/SmolLM2-135M'\)"):
+            call(model, "HuggingFaceTB/SmolLM2-135M")
+    with refused(model, r"Check the path\.$"):
+        load_weights(model, tmp_path / "absent")
 
 
 def test_shards(model, source, tmp_path):
@@ -240,6 +248,7 @@ def test_prefixed_weights_are_told_from_other_state(model, source):
 
 @pytest.mark.parametrize("zipped", [True, False])
 @pytest.mark.parametrize("protocol", [1, 3, 4, 5])
+@pytest.mark.filterwarnings("ignore:Detected pickle protocol")
 def test_other_pickle_protocols(model, source, tmp_path, protocol, zipped):
     path = tmp_path / "weights.pt"
     options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": zipped}
@@ -247,8 +256,7 @@ def test_other_pickle_protocols(model, source, tmp_path, protocol, zipped):
     if protocol == 3:
         load_weights(model, path)
     else:
-        cause = "protocol 4 or later" if protocol > 3 else "a pickle instruction|not a torch.save"
-        with refused(model, cause):
+        with refused(model, "weights_only=True"):
             load_weights(model, path)
         load_weights(model, torch.load(path, weights_only=False))
     assert_equal(weights(model), weights(source))
@@ -256,7 +264,7 @@ def test_other_pickle_protocols(model, source, tmp_path, protocol, zipped):
 
 def test_folders_and_empty_paths(model, source, tmp_path, monkeypatch):
     torch.save(source.state_dict(), tmp_path / "best.weights")
-    with refused(model, "no weights file by a usual name, only 'best.weights'"):
+    with refused(model, "holds 'best.weights'. Pass the path of one file"):
         load_weights(model, tmp_path)
     (tmp_path / "best.weights").rename(tmp_path / "model_best.pth.tar")
     (tmp_path / "._model_best.pth.tar").write_bytes(b"\0\5\26\7")

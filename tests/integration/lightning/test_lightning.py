@@ -4,6 +4,7 @@ import pytest
 import torch
 from lightning import LightningModule
 from support.models import ENCODER, HEAD, assert_equal, observe, weights
+from support.scripts import run_script
 from support.staged_runs import Task, fit
 from torch import nn
 
@@ -39,6 +40,57 @@ def test_a_freeze_holds_through_validation_and_a_mid_run_unfreeze_trains():
     fit(model, max_epochs=3)
     assert by_epoch(model) == [(HEAD, True), (HEAD, True), (HEAD | ENCODER, False)]
     assert not torch.equal(model.encoder.fc.weight, before["fc.weight"])
+
+
+CALLS = {
+    "from above": lambda verb, model: verb(model, "encoder"),
+    "on the part": lambda verb, model: verb(model.encoder),
+}
+
+
+@pytest.mark.parametrize("hook", ["on_validation_epoch_end", "on_validation_end"])
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_changes_in_a_validation_hook_keep_their_modes(call, hook):
+    def change(self):
+        if self.current_epoch in (0, 2) and not self.trainer.sanity_checking:
+            call(freezable.unfreeze if self.current_epoch else freezable.freeze, self)
+
+    model = type("OnAPlateau", (Task,), {hook: change})()
+    model.head.drop = nn.Dropout().eval()  # which must stay so
+    fit(model)
+    assert by_epoch(model) == [
+        (HEAD | ENCODER, False),
+        *[(HEAD, True)] * 2,
+        (HEAD | ENCODER, False),
+    ]
+    assert model.seen[3, 0] == model.seen[0, 0]
+
+
+@pytest.mark.slow
+def test_a_release_in_a_validation_hook_as_the_first_call_on_the_whole_module():
+    """Only a new process has not yet met the class."""
+    script = """
+        import lightning, logging
+        logging.disable()
+
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.body, self.head = torch.nn.BatchNorm1d(1), torch.nn.Linear(1, 1)
+                freezable.freeze(self.body)
+
+            def validation_step(self, _):
+                pass
+
+            def on_validation_epoch_end(self):
+                freezable.unfreeze(self.body)
+
+        model = Model()
+        trainer = lightning.Trainer(accelerator="cpu", barebones=True)
+        trainer.validate(model, [0], verbose=False)
+        print(model.body.training)
+    """
+    assert run_script(script).strip() == "True"
 
 
 def test_the_modules_own_hooks_can_keep_the_freeze_state(tmp_path):

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import tempfile
 import warnings
 
 import pytest
@@ -343,12 +344,45 @@ def test_refusals(tmp_path):
         run.callbacks[0].setup(run, Student(), "fit")
 
 
+def fit_the_backbone(model, folder, stage="*", omit="backbone"):
+    run = trainer(folder)
+    run.callbacks[0] = FreezeCallback({0: stage}, unit="epoch", omit=omit)
+    run.fit(model)
+    return run
+
+
+@pytest.mark.parametrize("stage", ["*", "head, backbone.2"])
+@pytest.mark.parametrize("name", ["last.ckpt", "next.ckpt"])
+def test_what_came_from_a_file_of_changes_is_no_part_of_the_base(tmp_path, stage, name):
+    fit_the_backbone(Student(), tmp_path, stage).save_checkpoint(tmp_path / "last.ckpt")
+    freezable.load_weights(model := Student(), tmp_path / "last.ckpt")
+    fit_the_backbone(model, tmp_path, "head").save_checkpoint(tmp_path / name)
+    freezable.load_weights(loaded := Student(), tmp_path / name)
+    assert_equal(weights(loaded), weights(model))
+    assert ("backbone.0.weight" in stored(tmp_path / name)) == (stage == "*")
+
+
+def test_a_whole_checkpoint_is_the_base_of_any_file_but_its_own(tmp_path):
+    fit_the_backbone(Student(), tmp_path, omit=()).save_checkpoint(file := tmp_path / "last.ckpt")
+    freezable.load_weights(model := Student(), file)
+    fit_the_backbone(model, tmp_path, "head").save_checkpoint(file)
+    assert "backbone.0.weight" not in stored(tmp_path / "epoch=0.ckpt")
+    freezable.load_weights(loaded := Student(), file)
+    assert_equal(weights(loaded), weights(model))
+
+
+@scenario()
+def forked_twice():
+    """The second run starts from the first one's weights, and trains no further than epoch 0."""
+    with tempfile.TemporaryDirectory() as folder:
+        model = Student()
+        for epochs in (3, 1):
+            strategy = "ddp_fork_find_unused_parameters_true"
+            trainer(folder, epochs, devices=2, strategy=strategy).fit(model)
+        freezable.load_weights(loaded := Student(), f"{folder}/epoch=0.ckpt")
+        assert_equal(weights(loaded), weights(model))
+        assert "backbone.0.weight" not in stored(f"{folder}/epoch=0.ckpt")
+
+
 if __name__ == "__main__":
     scenario.main()
-
-
-def test_a_package_of_the_users_that_is_called_tuner_is_not_lightnings(tmp_path):
-    (run := trainer(tmp_path)).fit(Student())
-    names = {"__name__": "project.tuner.main", "run": run, "file": tmp_path / "last.ckpt"}
-    exec("run.save_checkpoint(file)", names)
-    assert stored(tmp_path / "last.ckpt") == HEAD

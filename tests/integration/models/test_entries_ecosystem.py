@@ -142,7 +142,8 @@ def test_new_tokens_with_lora_under_trainer(tmp_path):
     model = peft.get_peft_model(transformers.GPT2LMHeadModel(config()), lora)
     weight = model.get_input_embeddings().weight
     before = weight.detach().clone()
-    freezable.unfreeze(model, entries(weight, slice(9, None)), partial=False)
+    with pytest.warns(freezable.FreezableWarning, match="belong to no adapter"):
+        freezable.unfreeze(model, entries(weight, slice(9, None)), partial=False)
     with model.disable_adapter():
         pass
     arguments = transformers.TrainingArguments(

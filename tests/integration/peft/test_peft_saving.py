@@ -1,17 +1,17 @@
-"""peft saves adapters alone, so the base weights that we release get a warning."""
+"""peft saves adapters alone. Our callback saves base weights too, and elsewhere we warn."""
 
 import copy
-import warnings
 
 import pytest
 import torch
+from support.models import assert_equal, refused, weights
 
 import freezable
-from freezable import FreezableWarning, unfreeze
-from freezable._state._transaction import transaction
+from freezable import FreezableError, FreezableWarning, unfreeze
 
 peft = pytest.importorskip("peft")
 transformers = pytest.importorskip("transformers")
+from freezable.transformers import FreezeCallback  # noqa: E402
 
 NORM = "base_model.model.model.norm.weight"
 
@@ -28,146 +28,168 @@ def lora(model=None, **options):
     return peft.get_peft_model(model or llama(), config)
 
 
-def train(model, folder, *callbacks, steps=2, resume=None):
+def trainer_for(model, folder, *callbacks, **options):
+    options = {"use_cpu": True, "report_to": [], "disable_tqdm": True, **options}
     arguments = transformers.TrainingArguments(
-        folder,
-        max_steps=steps,
-        save_steps=1,
-        learning_rate=0.1,
-        use_cpu=True,
-        report_to=[],
-        disable_tqdm=True,
+        folder, max_steps=3, save_steps=1, learning_rate=0.1, **options
     )
     data = [{"input_ids": [1, 15, 3], "labels": [1, 15, 3]}]
-    trainer = transformers.Trainer(model, arguments, train_dataset=data, callbacks=list(callbacks))
-    trainer.train(resume_from_checkpoint=resume)
-    return model
+    given = {"train_dataset": data, "eval_dataset": data}
+    return transformers.Trainer(model, arguments, callbacks=list(callbacks), **given)
+
+
+def warns_of(name):
+    return pytest.warns(FreezableWarning, match=f"releases '{name}', which belong to no adapter")
 
 
 RELEASES = {
     "unfreeze": lambda m: unfreeze(m, NORM, partial=False),
-    "on a part": lambda m: unfreeze(m.base_model.model.model.norm, partial=False),
     "entries": lambda m: unfreeze(m, NORM + "[:2]", partial=False),
     "train_only": lambda m: freezable.train_only(m, NORM, partial=False),
-    "frozen again": lambda m: freezable.freeze(unfreeze(m, NORM, partial=False), NORM),
+    "a schedule": lambda m: freezable.FreezeSchedule({0: NORM}, partial=False).apply(m, 0),
 }
 
 
 @pytest.mark.parametrize("release", RELEASES.values(), ids=RELEASES)
-@pytest.mark.parametrize("safe", [True, False])
-def test_the_first_save_warns(tmp_path, release, safe):
-    release(model := lora())
-    with pytest.warns(FreezableWarning, match=f"but not '{NORM}', which") as caught:
-        model.save_pretrained(save_directory=tmp_path, safe_serialization=safe)
-    assert caught[0].filename == __file__
-    model.save_pretrained(tmp_path)
+def test_the_first_release_of_a_base_weight_warns(release):
+    with warns_of(NORM) as caught:
+        release(model := lora())
+    assert [warning.filename for warning in caught] == [__file__]
+    release(freezable.freeze(model))
 
 
-@pytest.mark.parametrize("active", ["default", "biases"])
-def test_only_the_file_of_the_active_adapter_counts(tmp_path, active):
-    model = lora()
-    model.add_adapter("biases", peft.LoraConfig(r=2, target_modules=["q_proj"], bias="all"))
-    model.set_adapter(active)
-    unfreeze(freezable.freeze(model, "*.k_proj.bias"), "*.k_proj.bias", partial=False)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        model.save_pretrained(tmp_path)
-    assert any("k_proj.bias', which" in str(w.message) for w in caught) == (active == "default")
-
-
-def test_a_copy_and_a_model_with_add_adapter(tmp_path):
+def test_a_copy_and_a_model_with_add_adapter():
     (added := llama()).add_adapter(peft.LoraConfig(r=2, target_modules=["q_proj"]))
     for model in (copy.deepcopy(lora()), added):
-        unfreeze(model, "*.norm", partial=False)
-        with pytest.warns(FreezableWarning, match=r"but not '[\w.]*model.norm.weight', which"):
-            model.save_pretrained(tmp_path)
+        with warns_of(r"[\w.]*model.norm.weight"):
+            unfreeze(model, "*.norm", partial=False)
 
 
-def test_under_trainer_with_and_without_a_callback(tmp_path):
-    from freezable.transformers import FreezeCallback
-
-    with pytest.warns(FreezableWarning, match=f"but not '{NORM}'"):
-        train(unfreeze(lora(), NORM, partial=False), tmp_path)
-    stages = FreezeCallback({0: "*.lora_B", 1: NORM}, unit="step", partial=False)
-    with pytest.warns(FreezableWarning, match=f"but not '{NORM}'"):
-        train(lora(), tmp_path, stages)
-
-
-def test_what_peft_saves_gets_no_warning(tmp_path):
+def test_what_peft_saves_gets_no_warning():
     """Warnings are errors here."""
-    model = lora(bias="all", modules_to_save=["lm_head"])
+    model = lora(unfreeze(freezable.freeze(llama())), bias="all", modules_to_save=["lm_head"])
     model.add_adapter("other", peft.LoraConfig(r=2, target_modules=["k_proj"]))
-    unfreeze(freezable.freeze(model), "*.lora_A", "*.bias", "*.modules_to_save", partial=False)
-    unfreeze(model, model.get_input_embeddings(), partial=False)
-    model.save_pretrained(tmp_path, save_embedding_layers=True)
-    with pytest.warns(FreezableWarning, match=r"but not '[\w.]*embed_tokens.weight', which"):
-        model.save_pretrained(tmp_path)
+    unfreeze(freezable.freeze(model))
+    unfreeze(freezable.freeze(model), "*.lora_A", "*.bias", "*.lm_head", partial=False)
+    with warns_of(r"[\w.]*embed_tokens.weight"):
+        unfreeze(model, model.get_input_embeddings(), partial=False)
 
 
-def test_a_release_that_is_rolled_back_is_forgotten(tmp_path):
-    @transaction
-    def fail(model):
-        unfreeze(model, NORM, partial=False)
-        raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        fail(model := lora())
-    assert "save_pretrained" not in vars(model)
-    unfreeze(model, "*.lm_head", partial=False)
-    with pytest.warns(FreezableWarning, match="but not 'base_model.model.lm_head.weight', which"):
-        model.save_pretrained(tmp_path)
-
-
-def test_other_releases_leave_no_trace(tmp_path):
-    model = lora(unfreeze(freezable.freeze(llama())))  # peft switches these off again
-    unfreeze(freezable.freeze(model))  # only the adapters come back
-    unfreeze(lora(), partial=False)
-    assert "save_pretrained" not in vars(model)
-    model.save_pretrained(tmp_path)
+def test_the_original_of_a_module_to_save_counts_if_it_is_in_use():
+    model = lora(modules_to_save=["lm_head"])
+    model.get_input_embeddings().weight = model.lm_head.original_module.weight
+    with warns_of(r"[\w.]*embed_tokens.weight"):
+        unfreeze(model, "*.lm_head", "*.embed_tokens", partial=False)
 
 
 @pytest.mark.parametrize(
     "options", [{"modules_to_save": ["norm"]}, {"trainable_token_indices": [15]}]
 )
 def test_the_remedies_in_the_config_resume(tmp_path, options):
-    def build():
-        return unfreeze(freezable.freeze(lora(**options)))
-
-    whole = train(build(), tmp_path)
-    resumed = train(build(), tmp_path / "resumed", resume=tmp_path / "checkpoint-1")
-    assert freezable.fingerprint(resumed) == freezable.fingerprint(whole)
+    whole, resumed = (unfreeze(freezable.freeze(lora(**options))) for _ in range(2))
+    trainer_for(whole, tmp_path).train()
+    trainer_for(resumed, tmp_path / "resumed").train(str(tmp_path / "checkpoint-1"))
+    assert_equal(weights(resumed), weights(whole))
 
 
-def test_compact_changes_keep_what_peft_leaves_out(tmp_path):
-    model = unfreeze(lora(), NORM, partial=False)
-    base = freezable.fingerprint(model)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FreezableWarning)
-        train(model, tmp_path)
-    only_adapters = peft.PeftModel.from_pretrained(llama(), tmp_path / "checkpoint-2")
-    assert freezable.fingerprint(only_adapters)[NORM] != freezable.fingerprint(model)[NORM]
-    freezable.load_weights(
-        restored := lora(), freezable.changed_state_dict(model, base, compact=True)
+def stages(later=NORM, **options):
+    return FreezeCallback(
+        {0: "*.lora_B", 1: ["*.lora_B", later]}, unit="step", partial=False, **options
     )
-    assert freezable.fingerprint(restored) == freezable.fingerprint(model)
 
 
-def test_a_schedule_warns_only_of_the_stages_that_have_begun(tmp_path):
-    schedule = freezable.FreezeSchedule(["*.lora_B", NORM].__getitem__, partial=False)
-    schedule.apply(model := lora(), 0)
-    model.save_pretrained(tmp_path)
-    schedule.apply(resumed := lora(), 1)
-    with pytest.warns(FreezableWarning, match=f"but not '{NORM}', which"):
-        resumed.save_pretrained(tmp_path)
+def stored(folder):
+    return {key for key in torch.load(folder / "freezable_changes.pt") if "lora" not in key}
 
 
-def test_the_original_of_a_module_to_save_counts_only_if_it_is_in_use(tmp_path):
-    model = unfreeze(lora(modules_to_save=["lm_head"]), "*.lm_head", partial=False)
-    model.save_pretrained(tmp_path)
-    model.get_input_embeddings().weight = model.lm_head.original_module.weight
-    unfreeze(freezable.freeze(model))
-    with pytest.warns(FreezableWarning, match=r"but not '[\w.]*embed_tokens.weight', which"):
-        model.save_pretrained(tmp_path)
+def named():
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"])
+    return peft.get_peft_model(llama(), config, adapter_name="mine")
+
+
+TABLE = "base_model.model.model.embed_tokens.weight"
+RUNS = {
+    "a norm": (lora, NORM, {}, NORM),
+    "rows": (lora, f"{TABLE}[14:]", {}, f"{TABLE}:rows"),
+    "an upcast": (lambda: lora(llama().bfloat16()), NORM, {"upcast": True}, NORM),
+    "another name": (named, NORM, {"omit": "*"}, NORM),
+}
+
+
+@pytest.mark.parametrize(("build", "later", "options", "key"), RUNS.values(), ids=RUNS)
+def test_the_callback_saves_and_resumes_base_weights(tmp_path, build, later, options, key):
+    def train(folder, checkpoint=None):
+        trainer = trainer_for(build(), folder, stages(later, **options), bf16="upcast" in options)
+        trainer.train(checkpoint)
+        return trainer
+
+    whole = train(tmp_path)
+    assert stored(tmp_path / "checkpoint-2") == {"freezable:read_with_load_weights", key}
+    resumed = train(tmp_path / "resumed", str(tmp_path / "checkpoint-2"))
+    assert_equal(weights(resumed.model), weights(whole.model))
+    resumed.save_model(tmp_path / "final")
+    freezable.upcast_trainable(loaded := build())
+    freezable.load_weights(loaded, tmp_path / "final")
+    assert_equal(weights(loaded), weights(whole.model))
+
+
+def test_who_reads_the_folder(tmp_path):
+    trainer_for(model := lora(), tmp_path, stages()).train()
+    loaded = peft.PeftModel.from_pretrained(llama(), folder := tmp_path / "checkpoint-3")
+    assert not torch.equal(loaded.get_parameter(NORM), model.get_parameter(NORM))
+    freezable.load_weights(loaded, folder)
+    assert_equal(weights(loaded), weights(model))
+    (other := lora()).get_input_embeddings().weight.data += 1
+    with refused(other, f"other values in '{TABLE}'"):
+        freezable.load_weights(other, folder)
+
+    # A run that trains only adapters keeps the base weights that it has resumed.
+    only_adapters = stages("*.lora_A")
+    trainer = trainer_for(again := lora(), tmp_path / "again", only_adapters, save_only_model=True)
+    for name in ("optimizer.pt", "scheduler.pt"):
+        (tmp_path / "checkpoint-2" / name).unlink()
+    trainer.train(str(tmp_path / "checkpoint-2"))
+    freezable.load_weights(loaded := lora(), tmp_path / "again/checkpoint-3")
+    assert_equal(weights(loaded), weights(again))
+    # One that has none saves as peft does, even over an earlier run.
+    trainer_for(lora(), tmp_path, only_adapters).train()
+    assert not list(tmp_path.glob("*/freezable_changes.pt"))
+
+
+def test_the_best_model_comes_back_from_before_a_stage(tmp_path):
+    class First(transformers.TrainerCallback):
+        def on_evaluate(self, args, state, control, model, metrics, **kwargs):
+            metrics["eval_loss"] = state.global_step
+            seen.append(weights(model))
+
+    seen, best = [], {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 1}
+    trainer_for(model := lora(), tmp_path, stages(), First(), **best).train()
+    assert not torch.equal(seen[0][NORM], seen[-1][NORM])
+    assert_equal(weights(model), seen[0])
+
+
+def test_a_release_during_the_run_is_saved_too(tmp_path):
+    class Release(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            unfreeze(model, NORM, partial=False)
+
+    trainer = trainer_for(model := lora(), tmp_path, stages("*.lora_B"), Release())
+    trainer.optimizer = torch.optim.AdamW(model.parameters())
+    trainer.train()
+    assert NORM in stored(tmp_path / "checkpoint-3")
+
+
+def test_a_callback_that_comes_too_late_to_resume_refuses(tmp_path):
+    def train(checkpoint=None):
+        trainer = trainer_for(model := lora(), tmp_path)
+        trainer.optimizer = torch.optim.AdamW(model.parameters())
+        trainer.add_callback(stages())
+        trainer.train(checkpoint)
+
+    train()
+    assert NORM in stored(tmp_path / "checkpoint-2")
+    with pytest.raises(FreezableError, match="without add_callback or model_init"):
+        train(str(tmp_path / "checkpoint-2"))
 
 
 def test_a_fingerprint_from_before_the_adapters_warns():

@@ -138,7 +138,7 @@ def test_safetensors_under_any_name_and_truncated(model, tmp_path):
     source, path = Net(), tmp_path / "poids été.bin"
     safetensors.torch.save_file(source.state_dict(), path)
     (tmp_path / "cut").write_bytes(path.read_bytes()[:-9])
-    with refused(model, "cut' is truncated"):
+    with refused(model, "cut'. It must be a whole safetensors file"):
         freezable.load_weights(model, tmp_path / "cut")
     freezable.load_weights(model, path)
     assert_equal(weights(model), weights(source))

@@ -1,0 +1,268 @@
+"""`Trainer` checkpoints that leave out what the program rebuilds."""
+
+import os
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from support.kills import Restarts, reached, run_killed
+from support.models import assert_equal, refused, weights
+from support.scripts import ROOT
+from support.staged_runs import llama, make_trainer
+from torch import nn
+
+import freezable
+from freezable import FreezableError, Rotation
+from freezable.transformers import FreezeCallback
+
+scenario = Restarts(__file__)
+MANIFEST = "freezable:read_with_load_weights"
+STAGES = {0: "lm_head", 3: "lm_head, model.layers[-1].mlp.up_proj"}
+HEAD, UP = "lm_head.weight", "model.layers.2.mlp.up_proj.weight"
+
+
+def trainer_for(model, folder, *more, stages=STAGES, omit="*", upcast=False, **arguments):
+    """It takes six steps, and saves after every second one."""
+    callback = FreezeCallback(stages, unit="step", omit=omit, upcast=upcast)
+    arguments = {"save_strategy": "steps", "save_steps": 2, "report_to": [], **arguments}
+    return make_trainer(model, folder, callback, *more, arguments={"bf16": upcast, **arguments})
+
+
+def stored(folder):
+    state = torch.load(Path(folder, "pytorch_model.bin"))
+    return {
+        key: value for key, value in state.items() if key != MANIFEST and type(value) is not str
+    }
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    trainer = trainer_for(llama(), folder := tmp_path_factory.mktemp("run"))
+    trainer.train()
+    return trainer, folder
+
+
+def test_a_checkpoint_has_what_has_changed_and_the_run_is_the_same(run, tmp_path):
+    trainer, folder = run
+    assert [set(stored(folder / f"checkpoint-{n}")) for n in (2, 4)] == [{HEAD}, {HEAD, UP}]
+    trainer_for(plain := llama(), tmp_path, omit=()).train()
+    assert_equal(weights(trainer.model), weights(plain))
+    for name in ("checkpoint-2", "checkpoint-6"):
+        freezable.load_weights(model := llama(), folder / name)
+        whole = transformers.LlamaForCausalLM.from_pretrained(tmp_path / name)
+        assert_equal(weights(model), weights(whole))
+    trainer_for(llama(), tmp_path).train()  # over the whole checkpoints of that run
+    assert not list(tmp_path.glob("*/model.safetensors"))
+
+
+def test_a_stored_folder_resumes(tmp_path):
+    """The base is no random draw, since those may differ between versions."""
+
+    def build():
+        for i, param in enumerate((model := llama()).parameters()):
+            param.data = (torch.arange(param.numel()).view_as(param) * (i + 3) % 17 - 8) / 16
+        return model
+
+    folder = ROOT / "tests" / "fixtures" / "trainer-checkpoint-1"
+    report = freezable.load_weights(model := build(), folder)
+    assert sorted(report.loaded_keys) == [HEAD, UP]
+    assert_equal(model.lm_head.weight.data, stored(folder)[HEAD])
+    trainer = trainer_for(resumed := build(), tmp_path, learning_rate=0.0, weight_decay=0.0)
+    trainer.train(str(folder))
+    assert trainer.state.global_step == 6
+    assert_equal(weights(resumed), weights(model))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"ignore_mismatched_sizes": True}, {"use_safetensors": True}]
+)
+def test_from_pretrained_raises(run, options):
+    with pytest.raises(OSError, match="use freezable.load_weights"):
+        transformers.AutoModelForCausalLM.from_pretrained(run[1] / "checkpoint-2", **options)
+
+
+def test_no_other_reader_gives_a_model_with_missing_weights(run, tmp_path):
+    folder = str(run[1] / "checkpoint-2")
+    with pytest.raises((AttributeError, TypeError, RuntimeError), match="str"):
+        transformers.AutoModelForCausalLM.from_pretrained(
+            folder, use_safetensors=False, ignore_mismatched_sizes=True
+        )
+    for trainer in (make_trainer(llama(), tmp_path), trainer_for(llama(), tmp_path, omit=())):
+        with pytest.raises(RuntimeError, match="model.embed_tokens.weight"):
+            trainer.train(folder)
+
+
+def test_other_saves_are_whole(run, tmp_path):
+    trainer, folder = run
+    trainer.save_model(tmp_path / "saved")
+    trainer.model.save_pretrained(folder / "checkpoint-7")
+    pickle.loads(pickle.dumps(trainer.model)).save_pretrained(tmp_path / "copy")
+
+    class Export(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            model.save_pretrained(tmp_path / "export" / f"checkpoint-{state.global_step}")
+
+    trainer_for(llama(), tmp_path, Export()).train()
+    for path in ("saved", "copy", "export/checkpoint-6", folder / "checkpoint-7"):
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / path)
+        assert_equal(weights(loaded), weights(trainer.model))
+
+
+def test_another_base_is_refused_and_the_model_stays(run, tmp_path):
+    (model := llama()).model.layers[0].mlp.up_proj.weight.data[0, 0] += 1e-6
+    trainer = trainer_for(model, tmp_path)
+    with refused(model, r"other values in 'model.layers.0.mlp.up_proj.weight'\. Build"):
+        trainer.train(str(run[1] / "checkpoint-4"))
+
+
+def tied_and_resized():
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 24, "n_embd": 8, "n_layer": 1, "n_head": 2, "n_positions": 8}
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
+    model.resize_token_embeddings(32, mean_resizing=False)
+    return model
+
+
+class Plain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = llama()
+
+    def forward(self, input_ids, labels):
+        return {"loss": self.inner(input_ids, labels=labels).loss}
+
+
+def half(build):
+    return lambda: build().bfloat16()
+
+
+ROWS = {0: "transformer.wte.weight[24:], lm_head.weight[24:]"}
+TURNS = Rotation("model.layers[:].mlp.up_proj", every=3, order="descending")
+#: How to build the model, the callback's options, and what the checkpoint of step 4 stores.
+RUNS = {
+    "stages": (llama, {}, {HEAD, UP}),
+    "upcast": (half(llama), {"upcast": True}, {HEAD, UP}),
+    "rotation": (half(llama), {"stages": TURNS, "upcast": True}, {UP, UP.replace("2", "1")}),
+    "tied": (
+        tied_and_resized,
+        {"stages": {0: "transformer.wte, lm_head"}},
+        {"transformer.wte.weight"},
+    ),
+    "new rows": (tied_and_resized, {"stages": ROWS}, {"transformer.wte.weight:rows"}),
+    "upcast rows": (
+        half(tied_and_resized),
+        {"stages": ROWS, "upcast": True},
+        {"transformer.wte.weight:rows"},
+    ),
+    "a plain module": (Plain, {"stages": {0: "inner.lm_head"}}, {f"inner.{HEAD}"}),
+}
+
+
+@pytest.mark.parametrize(("build", "options", "keys"), RUNS.values(), ids=RUNS)
+def test_it_resumes_bit_for_bit(tmp_path, build, options, keys):
+    trainer_for(whole := build(), tmp_path, **options).train()
+    assert set(stored(tmp_path / "checkpoint-4")) == keys
+    for step in (2, 4):
+        trainer = trainer_for(resumed := build(), tmp_path / "resumed", **options)
+        trainer.train(str(tmp_path / f"checkpoint-{step}"))
+        assert_equal(weights(resumed), weights(whole))
+        assert_equal(stored(tmp_path / "resumed/checkpoint-6"), stored(tmp_path / "checkpoint-6"))
+
+
+@pytest.mark.parametrize("name", ["stages", "upcast", "rotation", "new rows"])
+def test_the_best_model_comes_back_from_before_a_stage(tmp_path, name):
+    build, options, _ = RUNS[name]
+
+    class First(transformers.TrainerCallback):
+        def on_evaluate(self, args, state, control, model, metrics, **kwargs):
+            metrics["eval_loss"] = state.global_step
+            seen.append({key: value.float() for key, value in weights(model).items()})
+
+    seen, model = [], build()
+    best = {"load_best_model_at_end": True, "eval_steps": 2, "save_total_limit": 1}
+    trainer_for(model, tmp_path, First(), **options, **best).train()
+    assert_equal(weights(model.float()), seen[0])
+    assert any(not torch.equal(seen[0][key], seen[-1][key]) for key in seen[0])
+    assert os.listdir(tmp_path) == ["checkpoint-2"]
+    assert len(stored(tmp_path / "checkpoint-2")) <= 3
+
+
+def test_loaded_changes_stay_in_every_later_checkpoint(run, tmp_path):
+    freezable.load_weights(model := llama(), run[1] / "checkpoint-6")
+    trainer_for(model, tmp_path, stages={0: "model.norm"}).train()
+    freezable.load_weights(loaded := llama(), tmp_path / "checkpoint-6")
+    assert_equal(weights(loaded), weights(model))
+
+
+def test_refusals(tmp_path):
+    def callback():
+        return FreezeCallback(STAGES, unit="step", omit="*")
+
+    (added := make_trainer(llama(), tmp_path)).add_callback(callback())
+    for trainer in (added, make_trainer(None, tmp_path, callback(), model_init=lambda: llama())):
+        with pytest.raises(FreezableError, match="does not with add_callback or model_init"):
+            trainer.train()
+    # `Trainer` would look for a hub or an engine before it calls any callback.
+    for option, cause in {
+        "push_to_hub": "push_to_hub",
+        "fsdp": "FSDP",
+        "deepspeed": "Deep",
+    }.items():
+        setattr(args := make_trainer(llama(), tmp_path).args, option, True)
+        with pytest.raises(FreezableError, match=f"omit= does not work .*{cause}"):
+            callback().on_init_end(args, None, None, model=llama())
+    llama().save_pretrained(tmp_path / "checkpoint-9")
+    with pytest.raises(FreezableError, match="checkpoint-9' as the base, since this run may del"):
+        trainer_for(transformers.AutoModel.from_pretrained(tmp_path / "checkpoint-9"), tmp_path)
+    (own := Plain()).save_pretrained = print
+    with pytest.raises(FreezableError, match="a Plain, which has its own format"):
+        trainer_for(own, tmp_path)
+    with pytest.raises(FreezableError, match="'modle' matches nothing"):
+        trainer_for(llama(), tmp_path, omit="modle")
+
+
+@scenario(1, 2)
+def killed_while_it_saves(ranks):
+    """The kills come as the weights of steps 4 and 6 are half written."""
+
+    def train(folder):
+        def save_half(value, file, *args, **kwargs):
+            save(value, file, *args, **kwargs)
+            if isinstance(value, dict) and MANIFEST in value:
+                whole = Path(file).read_bytes()
+                Path(file).write_bytes(whole[: len(whole) // 2])
+                reached(trainer.state.global_step)
+                Path(file).write_bytes(whole)
+            elif trainer.args.process_index and "rng_state" in str(file):
+                reached(trainer.state.global_step)
+
+        save, torch.save = torch.save, save_half
+        trainer = trainer_for(llama().bfloat16(), folder, upcast=True, save_total_limit=1)
+        states = list(folder.glob("*/trainer_state.json"))
+        if states and trainer.args.should_save:
+            (torn,) = set(folder.iterdir()) - {states[0].parent}
+            with pytest.raises(FreezableError):
+                freezable.load_weights(llama().bfloat16(), torn)
+            shutil.rmtree(torn)
+        trainer.train(str(states[0].parent) if states else None)
+        trainer.accelerator.wait_for_everyone()
+        return len(states), weights(trainer.model), set(stored(folder / "checkpoint-6"))
+
+    _, expected, _ = run_killed(train, ranks=ranks)[0]
+    for resumes, result, keys in run_killed(train, kills=[4, 6], ranks=ranks):
+        assert (resumes, keys) == (1, {HEAD, UP})
+        assert_equal(result, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", scenario.names)
+def test_a_killed_run_resumes_bit_for_bit(name):
+    scenario.check(name)
+
+
+if __name__ == "__main__":
+    llama(), transformers.Trainer  # transformers imports these on first use, so do it only once
+    scenario.main()
