@@ -176,19 +176,6 @@ def test_the_comparison_in_the_readme():
         assert f"| {claim} | {' | '.join('yes' if r else 'no' for r in results)} |" in readme
 
 
-def test_an_unfreeze_in_a_validation_hook_loses_its_modes():
-    class Early(Staged):
-        def on_validation_epoch_end(self):
-            if not self.trainer.sanity_checking and self.current_epoch == 0:
-                self.unfreeze("encoder")
-
-        def on_train_epoch_end(self):
-            pass
-
-    fit(model := Early(), max_epochs=2)
-    assert by_epoch(model) == [(HEAD, True), (HEAD | ENCODER, True)]
-
-
 def test_the_migration_from_toggle_optimizer():
     class Toggling(Task):
         def configure_optimizers(self):

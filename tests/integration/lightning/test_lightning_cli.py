@@ -10,7 +10,8 @@ from support.scripts import ROOT
 from support.staged_runs import QUIET, Task
 from torch.utils.data import DataLoader
 
-pytest.importorskip("jsonargparse")
+if not hasattr(pytest.importorskip("jsonargparse").ArgumentParser, "add_instantiator"):
+    pytest.skip("LightningCLI needs jsonargparse<5", allow_module_level=True)
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::jsonargparse")
 
 

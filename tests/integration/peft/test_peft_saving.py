@@ -194,5 +194,5 @@ def test_a_callback_that_comes_too_late_to_resume_refuses(tmp_path):
 
 def test_a_fingerprint_from_before_the_adapters_warns():
     base = freezable.fingerprint(model := llama())
-    with pytest.warns(FreezableWarning, match="none of the model's names.*after get_peft_model"):
+    with pytest.warns(FreezableWarning, match="none of the model's names.*after adding adapters"):
         freezable.changed_state_dict(lora(model), base)
