@@ -11,6 +11,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments, set_seed
 
 import freezable
+from freezable.transformers import FreezeCallback
 
 NAME = "distilbert/distilgpt2"
 set_seed(0)
@@ -25,33 +26,31 @@ def build():
     return get_peft_model(model, LoraConfig(r=4, target_modules=["c_attn"], fan_in_fan_out=True))
 
 
-model = build()
-embedding = model.get_input_embeddings().weight  # the output layer is tied to it
-old_rows = embedding[:old].detach().clone()
+def train(folder, checkpoint=None):
+    model = build()
+    new_rows = freezable.entries(model.get_input_embeddings().weight, slice(old, None))
+    # peft has switched the embedding off by hand, hence partial=False. The output layer is tied.
+    stages = FreezeCallback({0: ["*.lora_A", "*.lora_B", new_rows]}, unit="step", partial=False)
+    options = {"learning_rate": 5e-3, "weight_decay": 0.1, "logging_steps": 4, "report_to": []}
+    arguments = TrainingArguments(folder, max_steps=8, save_steps=4, **options)
+    Trainer(model, arguments, train_dataset=data, callbacks=[stages]).train(checkpoint)
+    return model.cpu()
 
-# peft has switched the embedding off by hand, hence partial=False.
-freezable.unfreeze(model, freezable.entries(embedding, slice(old, None)), partial=False)
-print(f"{freezable.num_trainable(model):,} trainable")
 
 tokens = tokenizer("<ask>What does frozen mean?<answer>It means frozen.").input_ids
+data = [{"input_ids": tokens, "labels": tokens}]
 with tempfile.TemporaryDirectory() as folder:
-    arguments = TrainingArguments(
-        folder,
-        max_steps=8,
-        learning_rate=5e-3,
-        weight_decay=0.1,
-        logging_steps=4,
-        save_strategy="no",
-        report_to=[],
-    )
-    Trainer(model, arguments, train_dataset=[{"input_ids": tokens, "labels": tokens}]).train()
-    print("old rows unchanged:", torch.equal(embedding[:old].cpu(), old_rows))
+    model, restored = train(folder), build()
+    print(f"{freezable.num_trainable(model):,} trainable")
+    rows = [one.get_input_embeddings().weight[:old] for one in (model, restored)]
+    print("old rows unchanged:", torch.equal(*rows))
 
-    # The file has the adapters, the two new rows, and hashes of all that has stayed the same.
-    file = Path(folder, "changes.pt")
-    torch.save(freezable.changed_state_dict(model, base=build(), compact=True), file)
+    # This file has the adapters, the two new rows, and hashes of all that has stayed the same.
+    # It is all that you need to ship. peft's own file beside it has the whole resized embedding.
+    file, result = Path(folder, "checkpoint-8/freezable_changes.pt"), freezable.fingerprint(model)
     print(f"saved {file.stat().st_size / 1e3:.0f} KB")
-
-    restored = build()
     freezable.load_weights(restored, file)  # a model with other pretrained weights is refused
-print("restored exactly:", freezable.fingerprint(restored) == freezable.fingerprint(model))
+    print("restored exactly:", freezable.fingerprint(restored) == result)
+
+    resumed = train(folder, f"{folder}/checkpoint-4")
+    print("resumed exactly:", freezable.fingerprint(resumed) == result)

@@ -1,6 +1,6 @@
-"""The size of compact changes and of Lightning checkpoints with `omit=`, and what they cost.
+"""The size of compact changes and of trainers' checkpoints with `omit=`, and what they cost.
 
-    python examples/benchmarks/checkpoints.py [tiny]
+    python examples/benchmarks/checkpoints.py [tiny] [new_tokens] [top_layers] [frozen_backbone]
 
 Needs the `integrations` extra, peft and torchvision, and downloads SmolLM2-135M (270 MB). With
 `tiny`, small random models stand in. Files are not synced, so the times leave out the disk.
@@ -9,8 +9,10 @@ Needs the `integrations` extra, peft and torchvision, and downloads SmolLM2-135M
 import copy
 import itertools
 import logging
+import statistics
 import sys
 import tempfile
+import time
 import warnings
 from pathlib import Path
 
@@ -25,10 +27,11 @@ from timing import compare
 from torch import nn
 
 import freezable
-from freezable.lightning import FreezeCallback
+import freezable.lightning
+import freezable.transformers
 
-TINY = sys.argv[1:] == ["tiny"]
-ROUNDS = 1 if TINY else 3
+TINY = "tiny" in sys.argv
+ROUNDS = 1 if TINY else 5
 
 
 def show(title, size):
@@ -47,7 +50,7 @@ def peak_memory(run):
 def pretrained(folder):
     if not TINY:
         return snapshot_download("HuggingFaceTB/SmolLM2-135M", allow_patterns=["*.json", "model.*"])
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 99}
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 3, "vocab_size": 99}
     transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).save_pretrained(folder)
     return folder
 
@@ -105,6 +108,49 @@ def new_tokens(folder):
         show(f"peft's trainable tokens, save_embedding_layers={option!r}", size)
 
 
+class SaveTimer(transformers.TrainerCallback):
+    """Nothing but the save comes between these two events."""
+
+    def __init__(self):
+        self.times = []
+
+    def on_step_end(self, *args, **kwargs):
+        self.start = time.perf_counter()
+
+    def on_save(self, *args, **kwargs):
+        self.times.append(time.perf_counter() - self.start)
+
+
+def top_layers(folder):
+    base, data = pretrained(folder / "base"), [{"input_ids": [1, 2], "labels": [1, 2]}]
+    options = {"max_steps": ROUNDS, "save_steps": 1, "save_total_limit": 1, "use_cpu": True}
+    for dtype in (torch.float32, torch.bfloat16):
+        upcast, timers, sizes = dtype == torch.bfloat16, {(): SaveTimer(), "*": SaveTimer()}, {}
+        for omit in [*timers, *timers]:
+            model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=dtype)
+            stages = freezable.transformers.FreezeCallback(
+                {0: "model.layers[-2:]"}, unit="step", upcast=upcast, omit=omit
+            )
+            with tempfile.TemporaryDirectory(dir=folder) as output:
+                arguments = transformers.TrainingArguments(output, bf16=upcast, **options)
+                callbacks = [stages, timers[omit]]
+                trainer = transformers.Trainer(
+                    model, arguments, train_dataset=data, callbacks=callbacks
+                )
+                trainer.remove_callback(transformers.ProgressCallback)
+                trainer.train()
+                files = list(Path(output).glob("checkpoint-*/*"))
+                sizes[omit] = sum(f.stat().st_size for f in files if "model." in f.name)
+        trained = sum(param.nbytes for param in model.parameters() if param.requires_grad)
+        full, small = (statistics.median(timer.times) for timer in timers.values())
+        print(f"\nThe top two layers under Trainer, in {'upcast ' * upcast}{dtype}")
+        times = f"({full * 1e3:.0f} ms -> {small * 1e3:.0f} ms)"
+        print(f"{'saving, against a full checkpoint':<58}{full / small:6.2f}x  {times}")
+        show("the weights in a full checkpoint", sizes[()])
+        show("with omit='*'", sizes["*"])
+        print(f"{'that, against the bytes of what trained':<58}{sizes['*'] / trained:12.3f}x")
+
+
 class Classifier(lightning.LightningModule):
     def __init__(self):
         super().__init__()
@@ -126,7 +172,7 @@ def frozen_backbone(folder):
         trainer = lightning.Trainer(
             accelerator="cpu",
             max_steps=1,
-            callbacks=[FreezeCallback(omit=omit)],
+            callbacks=[freezable.lightning.FreezeCallback(omit=omit)],
             enable_checkpointing=False,
             **quiet,
         )
@@ -158,5 +204,6 @@ logging.disable(logging.WARNING)
 transformers.logging.disable_progress_bar()
 warnings.filterwarnings("ignore", module="lightning|peft|torch.profiler")
 with tempfile.TemporaryDirectory() as name:
-    new_tokens(Path(name))
-    frozen_backbone(Path(name))
+    parts = [new_tokens, top_layers, frozen_backbone]
+    for part in [part for part in parts if part.__name__ in sys.argv] or parts:
+        part(Path(name))

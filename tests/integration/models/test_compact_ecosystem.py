@@ -101,6 +101,7 @@ def test_the_benchmark_runs():
     output = run_example("benchmarks/checkpoints.py", "tiny")
     assert float(re.search(r"with the check of the base +([\d.]+) KB", output)[1]) < 5
     assert float(re.search(r"share of the full one +([\d.]+)%", output)[1]) < 2
+    assert len(re.findall(r"against the bytes of what trained +1\.\d+x", output)) == 2
 
 
 if __name__ == "__main__":

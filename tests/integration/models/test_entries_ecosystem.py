@@ -189,4 +189,4 @@ def test_the_benchmark_runs():
 def test_the_example():
     output = run_example("new_tokens.py")
     assert "old rows unchanged: True" in output
-    assert re.search(r"saved \d+ KB\nrestored exactly: True", output)
+    assert re.search(r"saved \d+ KB\nrestored exactly: True(?s:.*)resumed exactly: True", output)
