@@ -37,7 +37,7 @@ def trainer_for(model, folder, *, stages=STAGES, upcast=False, peft_config=None,
         report_to=[],
         **more,
     )
-    callback = FreezeCallback(stages, unit="step", omit="*", upcast=upcast, partial=False)
+    callback = FreezeCallback(stages, unit="step", omit="*", upcast=upcast, partial=not peft_config)
     return (trl.DPOTrainer if dpo else trl.SFTTrainer)(
         model,
         args=arguments,
