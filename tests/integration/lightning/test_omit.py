@@ -242,6 +242,19 @@ def test_an_upcast_run_resumes_bit_for_bit(tmp_path, epoch):
     assert_equal(fit(tmp_path / "resumed", ckpt_path=file), whole)
 
 
+def test_a_rotation_resumes_bit_for_bit(tmp_path):
+    def fit(folder, **options):
+        model, run = Student().bfloat16(), trainer(folder, 3, precision="bf16-mixed")
+        turns = freezable.Rotation("backbone", every=1, order="descending", always="head")
+        run.callbacks[0] = FreezeCallback(turns, unit="epoch", upcast=True, omit="*")
+        run.fit(model, **options)
+        return weights(model)
+
+    whole, file = fit(tmp_path), tmp_path / "epoch=1.ckpt"
+    assert "backbone.0.weight" not in stored(file)
+    assert_equal(fit(tmp_path / "resumed", ckpt_path=file), whole)
+
+
 def test_beside_weight_averaging(tmp_path):
     trainer(tmp_path, 2, EMAWeightAveraging()).fit(whole := Student())
     run = trainer(tmp_path / "resumed", 2, EMAWeightAveraging())

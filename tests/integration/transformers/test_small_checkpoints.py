@@ -1,5 +1,6 @@
 """`Trainer` checkpoints that leave out what the program rebuilds."""
 
+import gc
 import os
 import pickle
 import shutil
@@ -18,6 +19,8 @@ import freezable
 from freezable import FreezableError, Rotation
 from freezable.transformers import FreezeCallback
 
+# transformers 4 warns of these on a CPU, and of checkpoints that follow each other quickly.
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.cpu.amp.autocast", "ignore:mtime may not be")
 scenario = Restarts(__file__)
 MANIFEST = "freezable:read_with_load_weights"
 STAGES = {0: "lm_head", 3: "lm_head, model.layers[-1].mlp.up_proj"}
@@ -36,6 +39,13 @@ def stored(folder):
     return {
         key: value for key, value in state.items() if key != MANIFEST and type(value) is not str
     }
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    gc.freeze()  # each run collects garbage, which is slow with these libraries loaded
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="module")
