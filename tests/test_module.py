@@ -166,10 +166,8 @@ def test_the_core_needs_no_extras_and_importing_it_leaves_torch_alone(tmp_path):
     """
     command = [sys.executable, "-c", textwrap.dedent(script)]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert result.stdout.splitlines() == [
-        "['weight']",
-        "'weights' is a safetensors file. To read it, run `pip install safetensors`.",
-    ], result.stderr
+    assert result.stdout.startswith("['weight']\nCannot read 'weights'."), result.stderr
+    assert "safetensors" in result.stdout.partition("ModuleNotFoundError")[2]
 
 
 def test_the_counting_functions_take_selectors(model):

@@ -75,7 +75,8 @@ LOOKING_INTO_THE_PROGRAM = {
     },
     r"\bgc\.get_|instances_of": {
         "_torch/_heap.py": "A model has no reference to a DDP wrapper that is older than our use.",
-        "_distributed/_ddp.py": "It is the one caller.",
+        "_distributed/_ddp.py": "It looks for those wrappers.",
+        "_integrations/_lightning.py": "Nor has a part one to the module that knows its trainer.",
     },
     r"getsource|import ast": {"_modes/_source.py": "A class with no row is judged by its source."},
     r"__closure__|__code__|co_names|co_varnames|import dis\b": {

@@ -412,7 +412,7 @@ def test_a_resume_with_another_batch_size_goes_by_the_trainers_epoch(
     assert in_last_stage[0] == step_of_epoch_2
 
 
-def test_resuming_epochs_on_data_with_no_length_warns(tmp_path):
+def test_resuming_epochs_on_data_with_no_length_is_refused(tmp_path):
     class Stream(torch.utils.data.IterableDataset):
         def __iter__(self):
             return iter([{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 4)
@@ -426,5 +426,5 @@ def test_resuming_epochs_on_data_with_no_length_warns(tmp_path):
 
     train("epoch")
     train("step", tmp_path / "checkpoint-1")
-    with warns_once("loses count of the epochs.*Use unit='step'"):
+    with pytest.raises(FreezableError, match="loses count of the epochs.*Use unit='step'"):
         train("epoch", tmp_path / "checkpoint-1")
