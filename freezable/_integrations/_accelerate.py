@@ -11,7 +11,7 @@ from .._weights._source import check_not_offloaded
 
 def sharding_engine() -> bool:
     """Whether the `Accelerator` that a trainer has made spreads the model over several ranks."""
-    from accelerate.state import AcceleratorState
+    from accelerate.state import AcceleratorState  # type: ignore[import-untyped]
 
     return AcceleratorState().distributed_type in ("DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA")
 
