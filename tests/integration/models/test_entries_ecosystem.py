@@ -142,7 +142,8 @@ def test_new_tokens_with_lora_under_trainer(tmp_path):
     model = peft.get_peft_model(transformers.GPT2LMHeadModel(config()), lora)
     weight = model.get_input_embeddings().weight
     before = weight.detach().clone()
-    freezable.unfreeze(model, entries(weight, slice(9, None)), partial=False)
+    with pytest.warns(freezable.FreezableWarning, match="belong to no adapter"):
+        freezable.unfreeze(model, entries(weight, slice(9, None)), partial=False)
     with model.disable_adapter():
         pass
     arguments = transformers.TrainingArguments(
@@ -188,4 +189,4 @@ def test_the_benchmark_runs():
 def test_the_example():
     output = run_example("new_tokens.py")
     assert "old rows unchanged: True" in output
-    assert re.search(r"saved \d+ KB\nrestored exactly: True", output)
+    assert re.search(r"saved \d+ KB\nrestored exactly: True(?s:.*)resumed exactly: True", output)
