@@ -16,26 +16,28 @@ The examples in this package's docstrings use `torch`, `nn`, `freezable` and thi
 
 from . import _integrations  # noqa: F401, as it fills the tables
 from ._activations._trim import trim_activations
-from ._cache import cache_outputs
-from ._entries import entries
+from ._cache._cache import cache_outputs
+from ._entries._index import entries
 from ._errors import FreezableError, FreezableWarning, VerificationError
-from ._flat import FlatParameter, flatten_params
-from ._freeze import as_frozen, freeze, freeze_stats, train_only, unfreeze, unfreeze_stats
-from ._inspect import Cost, Summary, grad_map, measure, num_frozen, num_trainable, summary, verify
+from ._flat._flatten import flatten_params
+from ._flat._parameter import FlatParameter
+from ._freeze._block import as_frozen
+from ._freeze._verbs import freeze, freeze_stats, train_only, unfreeze, unfreeze_stats
+from ._inspect._count import grad_map, num_frozen, num_trainable
+from ._inspect._measure import Cost, measure
+from ._inspect._summary import Summary, summary
+from ._inspect._verify import verify
 from ._module import FreezableMeta, FreezableModule
-from ._optim import layer_decay, param_groups
+from ._optim._groups import param_groups
+from ._optim._layer_decay import layer_decay
 from ._pickles import restore_old_paths
-from ._precision import upcast_trainable
-from ._schedule import FreezeSchedule, Rotation
+from ._precision._upcast import upcast_trainable
+from ._schedule._rotation import Rotation
+from ._schedule._stages import FreezeSchedule
 from ._select import Selector, optional, select
-from ._weights import (
-    LoadReport,
-    changed_state_dict,
-    fingerprint,
-    freeze_state,
-    load_freeze_state,
-    load_weights,
-)
+from ._weights._changes import changed_state_dict, fingerprint
+from ._weights._freeze_state import freeze_state, load_freeze_state
+from ._weights._load import LoadReport, load_weights
 
 restore_old_paths()
 del restore_old_paths

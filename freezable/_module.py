@@ -9,8 +9,11 @@ import torch
 from torch import nn
 from typing_extensions import Self
 
-from . import _flat, _freeze, _inspect
 from ._errors import FreezableError
+from ._flat import _flatten
+from ._flat._parameter import FlatParameter
+from ._freeze import _block, _verbs
+from ._inspect import _count
 from ._modes._guard import gate
 from ._select import Selector
 from ._state._grad_map import keep_maps
@@ -104,7 +107,7 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
         >>> model.freeze(exclude="head").num_trainable
         18
         """
-        return _freeze.freeze(self, *include, exclude=exclude, eval=eval)
+        return _verbs.freeze(self, *include, exclude=exclude, eval=eval)
 
     def unfreeze(
         self, *include: Selector | bool, exclude: Selector | None = (), partial: bool = True
@@ -114,18 +117,18 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
         >>> model.freeze().unfreeze("head").num_trainable
         18
         """
-        return _freeze.unfreeze(self, *include, exclude=exclude, partial=partial)
+        return _verbs.unfreeze(self, *include, exclude=exclude, partial=partial)
 
     def as_frozen(
         self, *include: Selector, exclude: Selector | None = (), eval: bool | Selector = True
-    ) -> _freeze.FrozenBlock[Self]:
+    ) -> _block.FrozenBlock[Self]:
         """Freeze the selection for a `with` block, or for each call of a decorated function.
 
         >>> with model.as_frozen():
         ...     model.training
         False
         """
-        return _freeze.as_frozen(self, *include, exclude=exclude, eval=eval)
+        return _block.as_frozen(self, *include, exclude=exclude, eval=eval)
 
     def train_only(
         self,
@@ -139,7 +142,7 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
         >>> model.train_only("*.bias").num_trainable
         18
         """
-        return _freeze.train_only(self, *include, exclude=exclude, eval=eval, partial=partial)
+        return _verbs.train_only(self, *include, exclude=exclude, eval=eval, partial=partial)
 
     def flatten_params(
         self,
@@ -147,13 +150,13 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
         exclude: Selector | None = (),
         trainable_only: bool = True,
         align: int | None = None,
-    ) -> _flat.FlatParameter:
+    ) -> FlatParameter:
         """Move the selected parameters into one vector, and return it.
 
         >>> model.flatten_params().shape
         torch.Size([74])
         """
-        return _flat.flatten_params(
+        return _flatten.flatten_params(
             self, *include, exclude=exclude, trainable_only=trainable_only, align=align
         )
 
@@ -165,7 +168,7 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
         >>> model.num_trainable
         74
         """
-        return _inspect.num_trainable(self)
+        return _count.num_trainable(self)
 
     @property
     @torch.jit.unused
@@ -175,7 +178,7 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
         >>> model.freeze("head").num_frozen
         18
         """
-        return _inspect.num_frozen(self)
+        return _count.num_frozen(self)
 
     @property
     @torch.jit.unused
@@ -185,4 +188,4 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
         >>> model.freeze().grad_map["head"]
         {'weight': True, 'bias': True}
         """
-        return _inspect.grad_map(self)
+        return _count.grad_map(self)

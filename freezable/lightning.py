@@ -15,21 +15,15 @@ from ._integrations._lightning import (
 )
 from ._integrations._lightning_checkpoints import refuse_if_incomplete, set_up_omission
 from ._overrides import AfterNextCall
-from ._precision import is_upcast, prepare_upcast
+from ._precision._upcast import is_upcast, prepare_upcast
 from ._questions import is_a
-from ._schedule import (
-    Driver,
-    FreezeSchedule,
-    Rotation,
-    Stages,
-    begin_upcast,
-    make_schedule,
-    needs_extra,
-    options_given,
-    restore,
-)
+from ._schedule._driver import Driver, begin_upcast, make_schedule, needs_extra, options_given
+from ._schedule._restore import restore
+from ._schedule._rotation import Rotation
+from ._schedule._stages import FreezeSchedule, Stages
 from ._select import Selector
-from ._weights import check_omit, freeze_state
+from ._weights._freeze_state import freeze_state
+from ._weights._omit import check_omit
 
 with needs_extra("lightning"):
     from lightning import Callback, LightningModule, Trainer

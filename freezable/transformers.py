@@ -12,20 +12,19 @@ from ._errors import FreezableError, check_type
 from ._hooks import Handle
 from ._integrations import _peft, _transformers_backward, _transformers_checkpoints
 from ._model._tree import unwrap
-from ._precision import prepare_upcast
-from ._schedule import (
+from ._precision._upcast import prepare_upcast
+from ._schedule._driver import (
     Driver,
-    FreezeSchedule,
-    Rotation,
-    Stages,
     begin_upcast,
     expect_upcast,
     generate_under_autocast,
     make_schedule,
     needs_extra,
 )
+from ._schedule._rotation import Rotation
+from ._schedule._stages import FreezeSchedule, Stages
 from ._select import Selector
-from ._weights import check_omit
+from ._weights._omit import check_omit
 
 with needs_extra("transformers"):
     from transformers import TrainerCallback, TrainerState, logging

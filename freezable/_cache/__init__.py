@@ -10,7 +10,3 @@
 - `_store`: the entries, in memory or in a file.
 - `_reasons`: why a call is not cached.
 """
-
-from ._cache import CACHES, cache_outputs
-
-__all__ = ["CACHES", "cache_outputs"]

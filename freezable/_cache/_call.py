@@ -9,13 +9,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from .._model._random import keeping_random_states, random_state
 from .._model._tensors import tensors_in
 from .._model._tree import own_buffers
 from .._torch._autograd import is_transformed
 from . import _reasons as why
 from ._batches import Batch, Layout, Mask
 from ._layers import Bound, Layers, inputs_of
+from ._random import keeping_random_states, random_state
 from ._reasons import Bypass, Obstacle, Uncacheable
 from ._trace import Trace
 

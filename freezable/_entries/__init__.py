@@ -6,17 +6,3 @@ them still through an optimizer's step, with state for only the rows that train 
 """
 
 from . import _pieces, _step  # noqa: F401, as importing them registers their functions
-from ._cells import Cells, cells_from_data, cells_of, cells_to_data, frozen_entries, set_cells
-from ._index import entries
-from ._watch import record_replacements
-
-__all__ = [
-    "Cells",
-    "cells_from_data",
-    "cells_of",
-    "cells_to_data",
-    "entries",
-    "frozen_entries",
-    "record_replacements",
-    "set_cells",
-]

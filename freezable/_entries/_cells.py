@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._errors import FreezableError
 from .._hooks import MASK_GRADIENT, add_gradient_hook
-from .._optim import watch_steps
+from .._optim._step import watch_steps
 from .._state._record import Freeze, Record, record_of
 from .._torch._autograd import has_other_users
 from .._torch._fsdp import is_sharded

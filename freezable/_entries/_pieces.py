@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._freeze import Edit, cuts_entries
+from .._freeze._edit import Edit, cuts_entries
 from .._model._tree import future_ties
-from .._optim import watch_steps
+from .._optim._step import watch_steps
 from .._select import Match, Selection
 from .._state._record import Freeze, Record
 from ._cells import BY_HAND, Cell, Cells, cells_of, real_freezes, set_cells

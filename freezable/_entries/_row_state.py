@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._errors import FreezableError, check_version
-from .._optim import State
+from .._optim._step import State
 from ._cells import cells_of
 from ._region import Region
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from .._optim import Planner, Step, add_planner, steps_like
 from .._optim._groups import held_by, parts_of
+from .._optim._step import Planner, Step, add_planner, steps_like
 from .._torch._fsdp import is_sharded, local_part
 from ._cells import Cells, cells_of, mask_gradient
 from ._region import Region

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._distributed import check_whole
+from .._distributed._sharded import check_whole
 from .._errors import FreezableError, check_type, listing, warn
 from .._model._paths import Paths
 from .._model._tensors import sharing_memory
 from .._model._tree import Tree
-from .._optim import watch_steps
 from .._optim._groups import parts_of
+from .._optim._step import watch_steps
 from .._overrides import Override, stack_of
 from .._select import Selection, Selector
 from .._state._grad_map import NOTHING, require_records

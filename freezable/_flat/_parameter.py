@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from .._distributed import average_like
+from .._distributed._ddp import average_like
 from .._errors import FreezableError, check_type, listing
 from .._hooks import FLAT_GRADIENT, add_gradient_hook
 from .._state._record import Block, enter_block, leave_block, record_of

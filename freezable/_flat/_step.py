@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, optim
 
 from .._errors import FreezableError, listing
-from .._optim import Planner, State, Step, add_planner, steps_like
 from .._optim._groups import held_by, trained_by
+from .._optim._step import Planner, State, Step, add_planner, steps_like
 from ._parameter import FlatParameter, broken_link, link_of
 from ._runs import Run, is_vector, read_runs, split_runs, write_runs
 

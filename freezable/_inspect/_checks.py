@@ -1,4 +1,4 @@
-"""The checks that `verify` makes. To add one, subclass `Check` and list it in `_verify.CHECKS`."""
+"""The checks that `verify` makes. To add one, subclass `Check` and list it in `CHECKS`."""
 
 import functools
 import re
@@ -10,15 +10,17 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.optim import Optimizer
 
-from .._cache import CACHES
-from .._entries import cells_of
+from .._cache._cache import CACHES
+from .._entries._cells import cells_of
 from .._errors import listing
 from .._hooks import Handle, add_global_hook, add_gradient_hook
 from .._model._checksum import checksums
 from .._model._paths import Paths, join
+from .._model._tensors import HALF
 from .._model._tree import Tree, own_buffers, own_parameters, present, saved_buffers, statistics_of
 from .._modes._source import derives
 from .._optim._groups import trained_by
+from .._precision._rounding import rounds_to_nearest
 from .._state._grad_map import require_records
 from .._state._hold import is_held
 from .._state._record import Record, record_of
@@ -343,39 +345,6 @@ class DroppedByBlock(Check):
         return [name for name in after.trainable if name in self._found]
 
 
-class UnusedEntries(Check):
-    warns = True
-    message = (
-        "The entries that train in {} got a gradient of zero, so this step did not use them. That "
-        "is in order if only this batch lacks them, as it may lack new tokens. Otherwise check the "
-        "index that picks them. To silence this, name them in ignore=."
-    )
-
-    def watch(self, handle: Handle) -> None:
-        #: For each parameter that has had a gradient, whether any of that was other than zero.
-        self._used: dict[str, bool] = {}
-        for name in self.before.regions:
-            # The hook that zeroes the gradient of the frozen entries runs before this one.
-            add_gradient_hook(self.before.params[name], handle, functools.partial(self._look, name))
-        if self.before.regions:
-            add_global_hook("before step", handle, self._look_again)
-
-    def _look(self, name: str, param: Tensor) -> None:
-        grad = param.grad
-        if grad is not None and not self._used.get(name):
-            grad = grad.coalesce().values() if grad.is_sparse else grad
-            self._used[name] = grad.is_meta or is_sharded(grad) or bool(grad.any())
-
-    def _look_again(self, *_: object) -> None:
-        """DDP adds the gradients of the other ranks only after the hooks have run."""
-        for name in () if torch.compiler.is_compiling() else self._used:
-            self._look(name, self.before.params[name])
-
-    def find(self, after: Snapshot) -> Iterable[str]:
-        self._look_again()
-        return [name for name in after.regions if not self._used.get(name, True)]
-
-
 class UnusedCache(Check):
     warns = True
     message = (
@@ -391,3 +360,41 @@ class UnusedCache(Check):
         unused = [c for c, count in self.counts.items() if c.hits + c.misses == count]
         modules = [CACHES[cache]() for cache in unused if cache in CACHES]
         return [after.paths.name_of(module) for module in modules if module in after.tree.parents]
+
+
+class UpdatesVanish(Check):
+    warns = True
+    message = (
+        "The optimizer stepped {} in half precision, so small updates are rounded away. Call "
+        "upcast_trainable(model), and run the forward pass under autocast. Under FSDP, load the "
+        "model in float32 and use its mixed precision."
+    )
+
+    def watch(self, handle: Handle) -> None:
+        self._stepped: set[Tensor] = set()
+        add_global_hook("after step", handle, self._after_step)
+
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+        if not torch.compiler.is_compiling() and rounds_to_nearest(optimizer):
+            self._stepped.update(p for p in trained_by(optimizer) if p.dtype in HALF)
+
+    def find(self, after: Snapshot) -> Iterable[str]:
+        return [name for name, param in after.trainable.items() if param in self._stepped]
+
+
+#: In the order of their findings in the message.
+CHECKS: list[type[Check]] = [
+    Moved,
+    EntriesMoved,
+    BuffersMoved,
+    InNoOptimizer,
+    NoGradient,
+    DroppedByBlock,
+    FlagOverruled,
+    ModeOverruled,
+    FreezesNothing,
+    Recomputed,
+    LeftInEval,
+    UnusedCache,
+    UpdatesVanish,
+]

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from .._entries import Cells, frozen_entries, record_replacements
+from .._entries._cells import Cells, frozen_entries
+from .._entries._watch import record_replacements
 from .._errors import listing, warn
 from .._model._paths import Paths
 from .._model._tensors import size

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._entries import frozen_entries
+from .._entries._cells import frozen_entries
 from .._errors import FreezableError, check_type
 from .._model._paths import Paths
 from .._model._tensors import size

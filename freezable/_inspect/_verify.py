@@ -7,48 +7,12 @@ from contextlib import AbstractContextManager, contextmanager
 from torch import nn
 from torch.optim import Optimizer
 
-from .._distributed import check_whole
+from .._distributed._sharded import check_whole
 from .._errors import VerificationError, check_type, warn
 from .._hooks import Handle
 from .._model._tree import check_module
 from .._select import Selection, Selector
-from ._checks import (
-    BuffersMoved,
-    Check,
-    DroppedByBlock,
-    EntriesMoved,
-    FlagOverruled,
-    FreezesNothing,
-    InNoOptimizer,
-    LeftInEval,
-    ModeOverruled,
-    Moved,
-    NoGradient,
-    Recomputed,
-    Snapshot,
-    UnusedCache,
-    UnusedEntries,
-)
-from ._waste import NeedlessBackward, UpdatesVanish
-
-#: In the order of their findings in the message.
-CHECKS: list[type[Check]] = [
-    Moved,
-    EntriesMoved,
-    BuffersMoved,
-    InNoOptimizer,
-    NoGradient,
-    DroppedByBlock,
-    FlagOverruled,
-    ModeOverruled,
-    FreezesNothing,
-    Recomputed,
-    LeftInEval,
-    UnusedEntries,
-    UnusedCache,
-    NeedlessBackward,
-    UpdatesVanish,
-]
+from ._checks import CHECKS, Snapshot
 
 
 def verify(

@@ -13,7 +13,7 @@ from .._inspect._measure import scales_of
 from .._model._tensors import is_quantised, tensors_in, whole_size
 from .._model._tree import own_parameters
 from .._modes._table import KEEPS_MODE, add_rows
-from .._precision import ROUND_TO_NEAREST
+from .._precision._rounding import ROUND_TO_NEAREST
 from .._questions import is_a
 from .._weights._plan import Plan, plan_other_keys
 from .._weights._quantised import SCALE_NAMES

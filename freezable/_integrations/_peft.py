@@ -30,8 +30,8 @@ from .._state._grad_map import find_records
 from .._state._listeners import Change, listener, notify, on_first_use
 from .._state._record import Record, record_of, set_flag
 from .._state._transaction import LOCK
-from .._weights import load_weights
 from .._weights._files import usual_file, write
+from .._weights._load import load_weights
 from .._weights._omit import Omission
 from .._weights._source import check_not_offloaded
 

@@ -2,7 +2,7 @@
 
 from .._entries._step import SLOW_WEIGHTS
 from .._modes._table import KEEPS_MODE, PART, add_rows, add_surveyed
-from .._precision import ROUND_TO_NEAREST
+from .._precision._rounding import ROUND_TO_NEAREST
 
 add_surveyed("timm")
 # In training mode it returns the outputs of two heads, which a loss for distillation expects.

@@ -24,7 +24,7 @@ from .._modes._table import (
     add_surveyed,
 )
 from .._overrides import without_overrides
-from .._precision import ROUND_TO_NEAREST
+from .._precision._rounding import ROUND_TO_NEAREST
 from .._torch._compiler import constant_when_compiled
 
 #: The attribute in which a layer keeps the function that checkpoints it.

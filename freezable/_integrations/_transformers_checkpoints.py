@@ -15,12 +15,12 @@ from .._errors import FreezableError
 from .._model._paths import Paths
 from .._model._tree import Tree, unwrap
 from .._overrides import override_once
-from .._precision import engine_of
+from .._precision._casts import engine_of
 from .._questions import is_a
 from .._select import Selector
-from .._weights import load_weights
 from .._weights._compact import MANIFEST
 from .._weights._files import write
+from .._weights._load import load_weights
 from .._weights._omit import Omission
 from .._weights._source import check_not_offloaded
 from ._accelerate import sharding_engine

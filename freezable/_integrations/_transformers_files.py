@@ -17,7 +17,8 @@ from .._errors import FreezableError
 from .._model._paths import Paths, join
 from .._model._tensors import is_wrapper
 from .._overrides import Override
-from .._precision import has_upcasts, methods_while_upcast
+from .._precision._casts import has_upcasts
+from .._precision._upcast import methods_while_upcast
 from .._questions import is_a
 from .._weights._files import how_to_find, usual_file
 from .._weights._names import both_load_as

@@ -4,7 +4,6 @@ A reentrant checkpoint gives no gradients at all unless one of its inputs requir
 mark the output of their frozen embeddings, and every layer after those then runs backward.
 """
 
-from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, cast
 
@@ -45,7 +44,7 @@ def mark(tensor: Tensor) -> Tensor:
 def is_marked(tensor: Tensor) -> bool:
     """Whether it requires a gradient for no other reason than that it comes from a `mark`."""
     node = tensor.grad_fn if tensor.requires_grad else None
-    return node is not None and leads_only_to(node, _ONLY_MARKS)
+    return node is not None and _leads_only_to_marks(node)
 
 
 def with_marks(value: Any, missing: list[Tensor]) -> Any:
@@ -78,23 +77,18 @@ def marks_are_late() -> bool:
     return _late.get() is not None
 
 
-def leads_only_to(last: Any, key: object, accepts: Callable[[Tensor], bool] | None = None) -> bool:
-    """Whether every path back from a node ends at a leaf that is accepted.
-
-    A node that has an answer under `key` in its metadata ends a path too, and `last` is given one.
-    """
+def _leads_only_to_marks(last: Any) -> bool:
+    """Whether every path back from a node ends at a mark. The node remembers the answer."""
     queue, seen = [last], {last}
     for node in queue:  # breadth first, since a parameter that trains is seldom far
-        answer = node.metadata.get(key)
-        if answer is None and hasattr(node, "variable"):
-            answer = accepts is not None and accepts(node.variable)
         # A custom function, such as a reentrant checkpoint, may train what the graph does not show.
-        if answer is False or (answer is None and isinstance(node, BackwardCFunction)):
-            last.metadata[key] = False
+        may_train = hasattr(node, "variable") or isinstance(node, BackwardCFunction)
+        if not node.metadata.get(_ONLY_MARKS, not may_train):
+            last.metadata[_ONLY_MARKS] = False
             return False
-        if answer is None:
+        if _ONLY_MARKS not in node.metadata:
             earlier = {one for one, _ in node.next_functions if one is not None} - seen
             seen |= earlier
             queue += earlier
-    last.metadata[key] = True
+    last.metadata[_ONLY_MARKS] = True
     return True

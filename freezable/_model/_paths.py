@@ -1,7 +1,6 @@
 """The dotted names of everything in a model."""
 
 from collections.abc import Iterator, Mapping
-from itertools import pairwise
 from typing import Any
 
 from torch import Tensor, nn
@@ -128,7 +127,10 @@ def _check_finite(tree: Tree) -> None:
             if not waiting[child]:
                 ready.append(child)
     if len(counts) < len(waiting):
-        raise _contains_itself(tree, [module for module in tree.modules if module not in counts])
+        raise FreezableError(
+            f"A module in this {type(tree.root).__name__} contains itself, so it has infinitely "
+            "many paths. Keep the reference to the parent in a list or a weakref."
+        )
     if sum(list(counts.values()) + [counts[owner] for owner, _, _ in tree.slots]) > MAX_PATHS:
         shared = {type(m).__name__ for m, parents in tree.parents.items() if len(parents) > 1}
         raise FreezableError(
@@ -136,21 +138,6 @@ def _check_finite(tree: Tree) -> None:
             f"{MAX_PATHS:,} paths. Register each of them once, or make this call on a part of the "
             "model."
         )
-
-
-def _contains_itself(tree: Tree, uncounted: list[nn.Module]) -> FreezableError:
-    """Each uncounted module has an uncounted parent, so going up through them ends in a loop."""
-    module, among = uncounted[0], set(uncounted)
-    passed: dict[nn.Module, int] = {}
-    while module not in passed:
-        passed[module] = len(passed)
-        module = next(parent for parent in tree.parents[module] if parent in among)
-    loop = [module, *reversed(list(passed)[passed[module] :])]
-    names = [next(n for n, c in _children(a) if c is b) for a, b in pairwise(loop)]
-    return FreezableError(
-        f"A {type(module).__name__} contains itself as {'.'.join(names)!r}, so it has infinitely "
-        "many paths. Keep the reference to the parent in a list or a weakref."
-    )
 
 
 def outline(paths: Paths) -> list[tuple[str, Any, int]]:

@@ -21,10 +21,6 @@ Rules = Mapping[Any, Mapping[str, Any]] | Iterable[tuple[Selector, Mapping[str, 
 class Fallback(dict[str, Any]):
     """Options that `layer_decay` adds unasked. It is no error if earlier rules set them all."""
 
-    #: The modules that get this rate only because of where they were registered, and their rate.
-    misplaced: Sequence[nn.Module] = ()
-    right_lr = 0.0
-
 
 def param_groups(
     module: nn.Module, rules: Rules = (), *, trainable_only: bool = False
@@ -66,9 +62,6 @@ def param_groups(
                 why = f"it has no {'options' if targets else 'parameters'}. Give it some"
             label = ", ".join(describe(found.selector) for found in matches[:3])
             raise FreezableError(f"The rule for {label} has no effect: {why}, or remove it.")
-        if isinstance(options, Fallback) and options.misplaced:
-            open_to_it = {p for p in params.values() if "lr" not in chosen[id(p)]}
-            _warn_of_misplaced(paths, options, open_to_it)
         for option, written in options.items():
             value = with_numbers(option, written)
             for target in targets:
@@ -82,18 +75,6 @@ def param_groups(
         group["params"].append(param)
         group["param_names"].append(name)
     return list(groups.values())
-
-
-def _warn_of_misplaced(paths: Paths, options: Fallback, open_to_it: set[nn.Parameter]) -> None:
-    parts = [part for part in options.misplaced if not open_to_it.isdisjoint(part.parameters())]
-    if names := [paths.name_of(part) for part in parts if "lr" in options]:
-        rule = f"({', '.join(names)!r}, {{'lr': {options.right_lr:.12g}}})"
-        warn(
-            f"layer_decay() gives {listing(names)} the rate {options['lr']:.3g}, because the model "
-            "registers them on the other side of its layers from where they run. To correct that, "
-            f"put the rule {rule} before its rules. A run that resumes an optimizer saved without "
-            "that rule must go on without it."
-        )
 
 
 def _checked(rules: Rules) -> list[tuple[object, Mapping[str, Any]]]:

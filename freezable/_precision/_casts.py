@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from .._distributed import note_new_dtypes
+from .._distributed._ddp import note_new_dtypes
 from .._errors import FreezableError, listing
-from .._flat import flattened
+from .._flat._parameter import flattened
 from .._model._paths import Paths
 from .._model._tensors import HALF, Engine, is_blank, is_ordinary, sharing_memory, wrapped_by
 from .._model._tree import Tree, own_buffers, present, statistics_of

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._model._tree import own_parameters
-from .._optim import Planner, State, Step, add_planner
 from .._optim._groups import held_by
+from .._optim._step import Planner, State, Step, add_planner
 from .._questions import package_of
 from ._casts import History
 

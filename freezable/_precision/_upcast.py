@@ -17,7 +17,7 @@ from .._hooks import Handle, on_remove
 from .._model._paths import Paths
 from .._model._tensors import HALF, is_quantised
 from .._model._tree import Tree, own_buffers, own_modules, own_parameters, present, unwrap
-from .._optim import watch_steps
+from .._optim._step import watch_steps
 from .._overrides import Override
 from .._questions import Question
 from .._state._grad_map import require_records

@@ -10,10 +10,11 @@ from torch.optim import Optimizer
 
 from .._errors import FreezableError, check_type, listing, warn_once
 from .._hooks import Handle, is_ours, on_remove
-from .._inspect import num_frozen, num_trainable
+from .._inspect._count import num_frozen, num_trainable
 from .._optim._groups import trained_by
 from .._overrides import Override, stack_of
-from .._precision import is_upcast, prepare_upcast, upcast_trainable, warn_of_rounding
+from .._precision._rounding import warn_of_rounding
+from .._precision._upcast import is_upcast, prepare_upcast, upcast_trainable
 from .._select import Selector, parse, select
 from .._torch._autograd import gradient_hooks
 from ._rotation import Rotation, as_one_stage
@@ -22,8 +23,6 @@ from ._stages import (
     Stages,
     is_known_ahead,
     release,
-    stage_in_force,
-    why_stage_is_frozen,
 )
 
 
@@ -58,8 +57,6 @@ def options_given(exclude: Selector | None, eval: bool | Selector, partial: bool
 class Driver:
     """Takes a model through a schedule, inside a training loop that is somebody else's."""
 
-    #: What the latest line of the log said about parameters that stay frozen.
-    _note = ""
     _rotation: Rotation | None = None
 
     def __init__(
@@ -103,20 +100,13 @@ class Driver:
         self, module: nn.Module, optimizers: Iterable[Optimizer], epoch: int, step: int
     ) -> None:
         position = self.position(epoch, step)
-        latest = stage_in_force(self.schedule, module)
-        has_changed = self.apply(module, optimizers, position)
-        if stage_in_force(self.schedule, module) is latest:
-            return
-        before, self._note = self._note, why_stage_is_frozen(self.schedule, module)
-        if has_changed or self._note != before:
+        if self.apply(module, optimizers, position):
             check_optimized(module, optimizers)
             if not is_upcast(module):
                 warn_of_rounding(module, optimizers)
-            counts = (
-                f"{num_trainable(module):,} parameters train, {num_frozen(module):,} are frozen"
-            )
-            note = self._note and f". {self._note}"
-            self._log(f"From {self._unit} {position}: {counts}{note}")
+            trains, frozen = num_trainable(module), num_frozen(module)
+            counts = f"{trains:,} parameters train, {frozen:,} are frozen"
+            self._log(f"From {self._unit} {position}: {counts}")
 
 
 @contextlib.contextmanager

@@ -5,14 +5,13 @@ from typing import Any
 
 from torch import nn
 
-from .._entries import cells_of
+from .._entries._cells import cells_of
 from .._errors import listing, warn
 from .._model._paths import Paths
 from .._model._tree import Tree
 from .._state._hold import hold_of
 from .._state._record import can_train, lasting_flag
-from .._weights import freeze_state, load_freeze_state
-from .._weights._freeze_state import checked_state
+from .._weights._freeze_state import checked_state, freeze_state, load_freeze_state
 from ._stages import FreezeSchedule, release
 
 

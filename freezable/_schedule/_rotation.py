@@ -9,13 +9,14 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn, optim
 from torch.optim import Optimizer
 
-from .._distributed import give_up_buckets
+from .._distributed._ddp import give_up_buckets
 from .._errors import FreezableError, check_type, listing
-from .._flat import flattened
+from .._flat._parameter import flattened
 from .._model._paths import Paths
 from .._model._tree import Tree, check_module, unwrap
 from .._optim._groups import trained_by, with_inner
-from .._precision import engine_of, round_back
+from .._precision._casts import engine_of
+from .._precision._upcast import round_back
 from .._select import Selector, find_layers, parse
 from .._state._record import lasting_flag
 from .._state._transaction import transaction

@@ -9,18 +9,19 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
-from .._errors import FreezableError, check_type, listing
-from .._freeze import parse_eval, train_only
+from .._errors import FreezableError, check_type, listing, warn_once
+from .._freeze._edit import parse_eval
+from .._freeze._verbs import train_only
 from .._model._digest import digest
+from .._model._paths import Paths
 from .._model._tree import Tree, check_module, own_modules, unwrap
 from .._modes._switch import change_mode
-from .._optim import watch_steps
+from .._optim._step import watch_steps
 from .._select import Difference, Indexed, MayBeAbsent, Selection, Selector, parse
 from .._state._listeners import on_trial
 from .._state._record import lasting_flag
 from .._state._transaction import transaction
-from .._weights import freeze_state
-from ._picks import warn_of_idle_stages, why_frozen
+from .._weights._freeze_state import freeze_state
 
 Stages: TypeAlias = Mapping[Any, Any] | Callable[[int], Any]
 #: The single selectors of one stage. Unlike a generator, they can be used again.
@@ -96,11 +97,11 @@ class FreezeSchedule:
             # Set the modes that the earlier stages would have left, had the run not been resumed.
             release(self, module)
             in_order = {start: self._stages[start] for start in self._starts}
-            warn_of_idle_stages(self, module, in_order, self._exclude)
+            self._warn_of_idle_stages(module, in_order)
             self._set_training(module, [self._stages[i] for i in self._starts if i < position])
         self._train_only(module, stage)
         if self._function is not None and latest is not None:
-            warn_of_idle_stages(self, module, {-1: latest, position: stage}, self._exclude)
+            self._warn_of_idle_stages(module, {-1: latest, position: stage})
         self._set_training(module, [stage])
         has_changed = before is None or before != freeze_state(module)
         self._applied[module] = stage
@@ -119,6 +120,22 @@ class FreezeSchedule:
 
     def _train_only(self, module: nn.Module, *stages: Stage) -> None:
         train_only(module, *stages, exclude=self._exclude, eval=self._eval, partial=self._partial)
+
+    def _warn_of_idle_stages(self, module: nn.Module, stages: dict[int, Stage]) -> None:
+        """Warn of a stage that adds only what stays frozen. All but the first are released now."""
+        paths, before = Paths.of_tree(Tree(module)), None
+        for position, stage in stages.items():
+            picks = Selection(paths, [stage], self._exclude, entries=True, quiet=True).tensors()
+            added = {n: p for n, p in picks.items() if before is not None and n not in before}
+            if added and not any(map(lasting_flag, added.values())):
+                warn_once(
+                    [self, module],
+                    "idle stage",
+                    f"The stage at {position} releases nothing more than the one before it. It "
+                    f"adds {listing(added, 4)}, which were switched off by hand, or frozen by a "
+                    "call on a submodule that no stage names. To train them, pass partial=False.",
+                )
+            before = picks
 
     def _set_training(self, module: nn.Module, stages: list[Stage]) -> None:
         """Put the stages in training mode, except for parts that stay frozen, such as a teacher."""
@@ -146,11 +163,6 @@ def switch(schedule: FreezeSchedule, module: nn.Module, stage: Stage) -> bool:
 
 def stage_in_force(schedule: FreezeSchedule, module: nn.Module) -> Stage | None:
     return schedule._applied.get(unwrap(module))
-
-
-def why_stage_is_frozen(schedule: FreezeSchedule, module: nn.Module) -> str:
-    """How much of the stage in force stays frozen, and why. It is empty if all of it trains."""
-    return why_frozen(module, schedule._applied[unwrap(module)], schedule._exclude)
 
 
 def is_known_ahead(schedule: FreezeSchedule) -> bool:

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from .._entries import Cells, cells_from_data, cells_of, cells_to_data, set_cells
+from .._entries._cells import Cells, cells_from_data, cells_of, cells_to_data, set_cells
 from .._errors import FreezableError, check_type, check_version, listing
-from .._freeze import Edit
+from .._freeze._edit import Edit
 from .._model._paths import Paths
 from .._model._tree import Tree
 from .._modes._guard import holds_of

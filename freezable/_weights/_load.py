@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._distributed import check_whole
+from .._distributed._sharded import check_whole
 from .._errors import FreezableError, closest, listing, warn
 from .._model._paths import Paths
 from .._model._tensors import HALF
 from .._model._tree import Tree
-from .._precision import fits, prepare_to_load
+from .._precision._casts import fits
+from .._precision._upcast import prepare_to_load
 from .._select import Selection, Selector, parse
 from .._state._transaction import afterwards, transaction
 from .._torch._modules import run_load_post_hooks

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from .._entries import cells_of
+from .._entries._cells import cells_of
 from .._model._checksum import checksums
 from .._model._digest import digest
 from .._model._paths import Paths

@@ -17,7 +17,8 @@ from .._model._digest import digest
 from .._model._paths import Paths
 from .._model._tensors import HALF, is_ordinary, is_wrapper
 from .._model._tree import own_buffers, own_parameters, present
-from .._precision import is_upcast, rounded
+from .._precision._rounding import rounded
+from .._precision._upcast import is_upcast
 from .._questions import Question
 from .._select import Selection
 from .._state._transaction import on_rollback

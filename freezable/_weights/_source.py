@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .._distributed import check_whole
+from .._distributed._sharded import check_whole
 from .._errors import FreezableError, check_type, listing, warn
 from .._model._paths import Paths, join
 from .._model._tree import Tree, unwrap

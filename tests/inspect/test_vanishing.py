@@ -35,12 +35,6 @@ def test_it_sees_the_gradients_of_a_closure():
         optimizer.step(lambda: model(torch.rand(8).bfloat16()).sum().backward())
 
 
-@pytest.mark.parametrize("lr", [0.0, 0.5])
-def test_it_is_quiet_at_a_rate_of_zero_and_when_the_used_rows_move(lr):
-    model = embedding()
-    verify_step(model, torch.optim.SGD(model.parameters(), lr=lr))
-
-
 class Careful(torch.optim.Optimizer):
     def __init__(self, params, how):
         super().__init__(params, {"lr": 1e-5})

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.models import assert_equal
 
-from freezable._precision import rounded
+from freezable._precision._rounding import rounded
 
 pytestmark = pytest.mark.parametrize("half", [torch.bfloat16, torch.float16], ids=str)
 

@@ -12,7 +12,8 @@ from torch import nn
 
 import freezable
 from freezable import FreezableError, FreezeSchedule, freeze, train_only, unfreeze, upcast_trainable
-from freezable._precision import _optimizer_state, rounded
+from freezable._precision import _optimizer_state
+from freezable._precision._rounding import rounded
 from freezable._state._transaction import transaction
 
 BF16 = torch.bfloat16

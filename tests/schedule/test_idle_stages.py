@@ -3,9 +3,7 @@
 import warnings
 
 import pytest
-import torch
 from support.models import ENCODER, HEAD, Net, trainable
-from torch import nn
 
 import freezable
 from freezable import FreezableWarning, FreezeSchedule
@@ -23,7 +21,7 @@ STAGES = {0: "head", 3: "*"}
 def test_it_warns_once_at_the_first_apply_and_the_remedy_works(model, stop, reason):
     stop(model.encoder)
     schedule = FreezeSchedule(STAGES)
-    message = rf"stage at 3 .* 28 are {reason} \('encoder.fc.weight'.*partial=False"
+    message = rf"stage at 3 .* adds 'encoder.fc.weight'.*{reason}.*partial=False"
     with pytest.warns(FreezableWarning, match=message) as caught:
         schedule.apply(model, 0)
     assert len(caught) == 1
@@ -31,12 +29,6 @@ def test_it_warns_once_at_the_first_apply_and_the_remedy_works(model, stop, reas
     assert trainable(model) == HEAD
     FreezeSchedule(STAGES, partial=False).apply(model, 3)
     assert trainable(model) == HEAD | ENCODER
-
-
-def test_one_warning_names_every_such_stage(model):
-    model.encoder.requires_grad_(False)
-    with pytest.warns(FreezableWarning, match="stage at 1 .*The same goes for 2"):
-        FreezeSchedule({2: "*", 0: "head", 1: "*.bias, head"}).apply(model, 0)
 
 
 def test_a_function_is_warned_of_as_its_stages_come(model):
@@ -47,12 +39,6 @@ def test_a_function_is_warned_of_as_its_stages_come(model):
         schedule.apply(model, 1)
     for step in (2, 3):  # a second warning would be an error
         schedule.apply(model, step)
-
-
-def test_integers_are_named_as_the_cause(model):
-    model.codes = nn.Parameter(torch.arange(3), requires_grad=False)
-    with pytest.warns(FreezableWarning, match=r"3 are integers.*\('codes'\)"):
-        FreezeSchedule({0: "head", 1: "*"}, exclude="encoder").apply(model, 0)
 
 
 @pytest.mark.parametrize(

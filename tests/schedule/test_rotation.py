@@ -13,7 +13,7 @@ from torch import nn
 
 import freezable
 from freezable import FreezableError, Rotation, upcast_trainable
-from freezable._precision import rounded
+from freezable._precision._rounding import rounded
 
 BF16 = torch.bfloat16
 

@@ -76,7 +76,7 @@ def test_a_model_that_contains_itself():
     assert model.freeze().train().num_frozen == 3
     with model.unfreeze().as_frozen():
         assert model.num_trainable == 0
-    with pytest.raises(FreezableError, match="Wrap contains itself as 'inner.owner'.*weakref"):
+    with pytest.raises(FreezableError, match="this Wrap contains itself.*weakref"):
         model.freeze("inner")
     assert model.num_frozen == 0
 

@@ -1,8 +1,6 @@
 """`layer_decay` on real architectures, against rates worked out from their names."""
 
-import ast
 import re
-import warnings
 
 import pytest
 import timm.optim
@@ -10,7 +8,7 @@ import torch
 import torchvision
 import transformers
 
-from freezable import FreezableWarning, layer_decay, param_groups
+from freezable import layer_decay, param_groups
 
 
 def rates(groups):
@@ -56,52 +54,3 @@ def test_timm_gives_its_vit_the_same_rates():
     ours = rates(param_groups(model, layer_decay(model, "blocks", lr=1.0, decay=0.75)))
     # timm counts the last norm as a part of the last block.
     assert {**ours, "norm.weight": 0.75, "norm.bias": 0.75} == theirs
-
-
-@pytest.mark.parametrize(
-    ("config", "layers", "part", "wrong", "right"),
-    [
-        (transformers.OPTConfig(num_hidden_layers=2), "decoder.layers", "final_layer_norm", 3, 0),
-        (transformers.OPTConfig(num_hidden_layers=2), "class:*Layer", "final_layer_norm", 3, 0),
-        (
-            transformers.DebertaV2Config(num_hidden_layers=2, relative_attention=True),
-            "encoder.layer",
-            "rel_embeddings",
-            0,
-            3,
-        ),
-    ],
-)
-def test_a_misplaced_part_keeps_its_rate_and_gets_a_rule(config, layers, part, wrong, right):
-    with torch.device("meta"):
-        model = torch.nn.ModuleDict({"net": transformers.AutoModel.from_config(config)})
-    rules = layer_decay(model.net, layers, lr=1.0, decay=0.5)
-    with pytest.warns(FreezableWarning, match=rf"gives 'net\.\w+\.{part}' the rate") as caught:
-        before = rates(param_groups(model, rules))
-    (message,) = [str(warning.message) for warning in caught]
-    rule = ast.literal_eval(re.search(r"the rule (\(.*\)) before", message)[1])
-    after = rates(param_groups(model, [rule, *rules]))
-    changes = {(before[name], after[name]) for name in before if name.startswith(rule[0])}
-    assert changes == {(0.5**wrong, 0.5**right)}
-    assert all(before[name] == after[name] for name in before if not name.startswith(rule[0]))
-    assert set(
-        rates(param_groups(model, layer_decay(model.net, layers, lr=1, decay=1))).values()
-    ) == {1}
-
-
-@pytest.mark.parametrize(
-    ("config", "layers"),
-    [
-        (transformers.LlamaConfig(num_hidden_layers=2), "layers"),
-        (transformers.T5Config(num_layers=2), "encoder.block"),
-        (transformers.T5Config(num_layers=2), "decoder.block"),
-        (transformers.T5Config(num_layers=2), "class:T5Block"),
-        (transformers.BloomConfig(n_layer=2), "h"),
-    ],
-)
-def test_parts_that_are_where_they_run_get_no_warning(config, layers):
-    with torch.device("meta"):
-        model = transformers.AutoModel.from_config(config)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert param_groups(model, layer_decay(model, layers, lr=1.0, decay=0.5))

@@ -12,20 +12,10 @@ import torch
 from torch import Tensor
 
 
-def random_state(devices: Iterable[torch.device], among: Iterable[object] = ()) -> bytes:
-    """A value that changes when a number is drawn, on the CPU or on one of these devices.
-
-    The generators `among` some objects count too.
-    """
+def random_state(devices: Iterable[torch.device]) -> bytes:
+    """A value that changes when a number is drawn, on the CPU or on one of these devices."""
     states = [get() for get, _ in _generators(devices)]
-    for one in among:
-        if isinstance(one, torch.Generator):
-            states.append(one.get_state())
-        elif type(one) is random.Random or type(one).__module__.startswith("numpy.random."):
-            states.append(one)
-    return pickle.dumps(
-        [state.tolist() if isinstance(state, Tensor) else state for state in states]
-    )
+    return pickle.dumps([s.tolist() if isinstance(s, Tensor) else s for s in states])
 
 
 @contextlib.contextmanager
