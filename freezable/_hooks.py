@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import (
-    register_module_forward_hook,
+    register_module_buffer_registration_hook,
     register_module_forward_pre_hook,
     register_module_module_registration_hook,
 )
@@ -178,7 +178,7 @@ def remove_gradient_hook(param: Tensor, key: int) -> None:
 
 _REGISTER: dict[str, Callable[[Any], Any]] = {
     "forward": register_module_forward_pre_hook,
-    "after forward": register_module_forward_hook,
+    "buffer": register_module_buffer_registration_hook,
     "before step": register_optimizer_step_pre_hook,
     "after step": register_optimizer_step_post_hook,
 }
@@ -202,5 +202,5 @@ def _tell_of_submodule(parent: nn.Module, name: str, child: nn.Module | None) ->
 def add_global_hook(event: str, handle: Handle, hook: Hook) -> None:
     """Register one of torch's hooks that see every module or optimizer, until `handle.remove()`."""
     on_remove(handle, _REGISTER[event](hook).remove)
-    if event.endswith("forward"):  # ours do nothing in compiled code, so this is no concern
+    if event == "forward":  # ours do nothing in compiled code, so this is no concern
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")

@@ -4,14 +4,11 @@ from typing import Any, Literal
 
 from ._errors import FreezableError, check_type, listing
 from ._integrations._lightning import (
-    Statistics,
     callbacks_of,
     check_can_upcast,
-    copy_statistics,
-    is_averaging_epoch,
+    keep_held_statistics,
     load_all_optimizer_state,
     progress,
-    restore_statistics,
 )
 from ._integrations._lightning_checkpoints import refuse_if_incomplete, set_up_omission
 from ._overrides import AfterNextCall
@@ -62,8 +59,6 @@ class FreezeCallback(Callback):
     _sweeps: int | None = None
     #: Whether this run has saved since it last loaded. Only a finder loads then, to undo its sweep.
     _has_saved = False
-    #: Copies of the running statistics that `StochasticWeightAveraging` is about to reset.
-    _statistics: Statistics = ()
     _upcast = False
 
     def __init__(
@@ -97,7 +92,8 @@ class FreezeCallback(Callback):
         if self._omit is not None:
             set_up_omission(self, self._omit, trainer, pl_module)
         self._saved, self._is_starting = None, stage == "fit"
-        self._sweeps, self._has_saved, self._statistics = 0, False, ()
+        self._sweeps, self._has_saved = 0, False
+        keep_held_statistics()
         if self._upcast and self._is_starting:
             check_can_upcast(trainer, pl_module)
             prepare_upcast(pl_module)
@@ -134,7 +130,6 @@ class FreezeCallback(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         load_all_optimizer_state(trainer.strategy, False)
-        self._statistics = copy_statistics(trainer, pl_module)
         if self._saved:
             AfterNextCall(pl_module, "on_train_start", self._restore_again).install(pl_module)
 
@@ -143,14 +138,10 @@ class FreezeCallback(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._advance(trainer, pl_module)
-        if self._statistics and is_averaging_epoch(trainer):
-            restore_statistics(self._statistics)
-            self._statistics = ()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._is_starting:  # resumed after the epoch's last batch
             self._advance(trainer, pl_module)
-        self._statistics = copy_statistics(trainer, pl_module)
 
     def _before_sweep(self, trainer: Trainer, module: LightningModule, sweeps: int) -> None:
         """A finder runs before `on_fit_start` and with no callbacks, but it saves first."""

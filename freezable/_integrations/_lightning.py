@@ -4,34 +4,35 @@ Classes go by their names, since `pytorch_lightning` has a copy of each.
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeAlias
-from weakref import WeakSet
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
 
 from .._errors import FreezableError
-from .._hooks import watch_submodules
+from .._hooks import Handle, add_global_hook, watch_submodules
 from .._model._paths import Paths
 from .._model._tensors import HALF
-from .._model._tree import Tree, saved_buffers, statistics_of
+from .._model._tree import Tree, own_buffers, present
 from .._modes._switch import change_mode
 from .._modes._table import add_surveyed
 from .._overrides import set_override
 from .._questions import is_a
 from .._state._hold import is_held
-from .._state._listeners import Change, listener
+from .._state._listeners import Change, listener, on_first_use
 from .._state._record import set_flag
 from .._torch._heap import instances_of
 from .._torch._modules import add_wrapper
 
-#: Modules with the name and a copy of one of their buffers.
-Statistics: TypeAlias = Sequence[tuple[nn.Module, str, Tensor]]
 #: The live `LightningModule`s. Once a class has been searched for, new ones report themselves.
 _known: WeakSet[nn.Module] = WeakSet()
 _classes: list[type] = []
+#: The hook that sees buffers being assigned, once there is one, and the ones that it has saved.
+_on_buffer: list[Handle] = []
+_statistics: WeakKeyDictionary[nn.Module, dict[str, Tensor]] = WeakKeyDictionary()
 
 add_surveyed("lightning", "pytorch_lightning")
 add_wrapper("lightning", "_FabricModule", "_forward_module")
@@ -98,29 +99,36 @@ def check_can_upcast(trainer: Any, module: nn.Module) -> None:
         )
 
 
-def is_averaging_epoch(trainer: Any, ahead: int = 0) -> bool:
-    """Whether this is the epoch that weight averaging adds to gather the statistics anew."""
-    averagers = callbacks_of(trainer, "StochasticWeightAveraging")
-    return any(trainer.current_epoch + ahead > averager.swa_end for averager in averagers)
-
-
 def progress(trainer: Any) -> tuple[int, int]:
-    """The epoch and the step. No stage begins in the averaging epoch, since nothing trains."""
-    back = int(is_averaging_epoch(trainer))
+    """The epoch and the step. No stage begins in the epoch that weight averaging adds."""
+    averagers = callbacks_of(trainer, "StochasticWeightAveraging")
+    back = any(trainer.current_epoch > averager.swa_end for averager in averagers)
     return max(trainer.current_epoch - back, 0), max(trainer.global_step - back, 0)
 
 
-def copy_statistics(trainer: Any, module: nn.Module) -> Statistics:
-    """Copy the running statistics if the averaging epoch, which resets them all, may come next."""
-    parts = filter(statistics_of, module.modules()) if is_averaging_epoch(trainer, 1) else ()
-    return [(part, name, b.clone()) for part in parts for name, b in saved_buffers(part).items()]
+@listener
+def keep_held_statistics(*_: object) -> None:
+    """`StochasticWeightAveraging` resets every BatchNorm, but a held one gathers nothing new."""
+    if not _on_buffer and ("lightning" in sys.modules or "pytorch_lightning" in sys.modules):
+        _on_buffer.append(Handle())
+        add_global_hook("buffer", _on_buffer[0], _undo_reset)
 
 
-def restore_statistics(copies: Statistics) -> None:
-    """Put back those of held modules, which gather no new ones."""
-    for part, name, copy in copies:
-        if is_held(part):
-            part.get_buffer(name).copy_(copy)
+on_first_use(keep_held_statistics)  # a spawned process only unpickles its freezes
+
+
+def _undo_reset(module: nn.Module, name: str, new: Tensor | None) -> Tensor | None:
+    """It assigns a mean and a variance, clears `momentum`, and multiplies the count by 0."""
+    if torch.compiler.is_compiling() or not is_held(module):
+        return None
+    buffers = own_buffers(module)
+    if name == "running_mean":
+        _statistics[module] = {key: old.clone() for key, old in present(buffers).items()}
+    elif name == "num_batches_tracked" and (before := _statistics.pop(module, None)):
+        if new is buffers[name] and vars(module).get("momentum", 0) is None:
+            buffers.update(before)
+            return before[name]
+    return None
 
 
 def load_all_optimizer_state(strategy: Any, on: bool) -> None:

@@ -98,7 +98,8 @@ class Guard(Hold):
 
     def _fill(self, state: tuple[Any, ...]) -> Any:
         # Version 0.1 wrote neither of the last two fields, and version 0.2 not the last.
-        _, module, claims, *modes, stats, predicts = (*state, False, False)[:9]
+        padded: tuple[Any, ...] = (*state, False, False)
+        _, module, claims, *modes, stats, predicts = padded[:9]
         Guard.__init__(self, module)
         self.mode, self.lasting, self.watching, self.shadowed = modes
         self.claims = tuple(Claim(*claim) for claim in claims)

@@ -98,18 +98,12 @@ def test_options_that_would_have_no_effect_are_refused(option):
         ForLightning(**option)
 
 
-def test_the_log_says_what_stays_frozen_and_why(lines):
+def test_a_stage_that_releases_nothing_warns_and_is_not_logged(lines):
     model = Whole()
     model.encoder.requires_grad_(False)
     with warns_once("releases nothing more"):
         fit(model, staged())
-    assert lines("From epoch") == [
-        "From epoch 0: 20 parameters train, 56 are frozen",
-        "From epoch 2: 20 parameters train, 56 are frozen. 56 of those that the stage picks stay "
-        "frozen: 28 are switched off by hand ('encoder.fc.weight', 'encoder.fc.bias', "
-        "'encoder.norm.weight' and 1 more); 28 are frozen by a call on a submodule that no stage "
-        "names ('teacher.fc.weight', 'teacher.fc.bias', 'teacher.norm.weight' and 1 more)",
-    ]
+    assert lines("From epoch") == ["From epoch 0: 20 parameters train, 56 are frozen"]
 
 
 def test_the_log_counts_entries_that_stay_frozen(lines):
