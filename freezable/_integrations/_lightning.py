@@ -124,10 +124,10 @@ def _undo_reset(module: nn.Module, name: str, new: Tensor | None) -> Tensor | No
     buffers = own_buffers(module)
     if name == "running_mean":
         _statistics[module] = {key: old.clone() for key, old in present(buffers).items()}
-    elif name == "num_batches_tracked" and (before := _statistics.pop(module, None)):
-        if new is buffers[name] and vars(module).get("momentum", 0) is None:
-            buffers.update(before)
-            return before[name]
+    before = _statistics.pop(module, None) if name == "num_batches_tracked" else None
+    if before and new is buffers[name] and vars(module).get("momentum", 0) is None:
+        buffers.update(before)
+        return before[name]
     return None
 
 

@@ -221,6 +221,14 @@ def test_weight_averaging_keeps_held_statistics(how, order):
     assert moved == (HEAD if how == "stage" else HEAD | ENCODER)
 
 
+def test_weight_averaging_keeps_held_statistics_without_our_callback():
+    model = Whole()
+    model.encoder.norm.running_mean.fill_(5)
+    before = weights(freezable.freeze(model.encoder))
+    fit(model, callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=1), max_epochs=2)
+    assert_equal(weights(model.encoder), before)
+
+
 def test_weight_averaging_still_renews_the_other_statistics():
     def run(*ours):
         averaging = callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=1)
