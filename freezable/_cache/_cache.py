@@ -83,7 +83,6 @@ def cache_outputs(
         memory. A file stays.
     """
     module = Tree(module).root
-    check_type("mask", mask, str, type(None))
     check_type("check", check, bool)
     check_type("max_bytes", max_bytes, int)
     check_type("path", path, str, os.PathLike, type(None))

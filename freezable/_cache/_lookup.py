@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .._errors import FreezableError
+from .._errors import FreezableError, warn_once
 from .._model._tensors import wrapped_by
 from .._torch._fsdp import is_sharded
 from ._batches import Layout, hash_of, hash_tensors, order_of
@@ -119,7 +119,10 @@ class Lookup:
         kind.checked, kind.identity = kind.checked | new, None if self._check else identity
         if len(fresh) < len(rows):
             self._owners.clear()
-        self.store.write(identity.owner, {keys[i]: fresh[i] for i in fresh if i not in found})
+        try:
+            self.store.write(identity.owner, {keys[i]: fresh[i] for i in fresh if i not in found})
+        except Obstacle as reason:  # the samples are computed, so the call can still be served
+            warn_once([self], "write", f"cache_outputs cannot store samples, because {reason}.")
         return identity.layout, rows, len(rows) - len(fresh)
 
     def _identify(self, call: Call, name: bytes, state: State) -> Identity:
