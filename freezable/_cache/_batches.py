@@ -153,7 +153,7 @@ def _agree(first: list[Tensor], second: list[Tensor], epsilon: float) -> bool:
     sizes = b.abs()
     typical = -(-sizes[(sizes > 0) & sizes.isfinite()]).median().nan_to_num()  # the upper one
     errors = ((a - b).abs() / (sizes + typical)).where((a != b) & ~(a.isnan() & b.isnan()), 0)
-    samples = errors.split([sample.numel() for sample in first])
+    samples = torch.split(errors, [sample.numel() for sample in first])
     is_close = all(one.norm() <= tolerance / 2 * len(one) ** 0.5 for one in samples)
     return is_close and bool(errors.max() <= 10 * tolerance)
 
