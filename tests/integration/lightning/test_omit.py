@@ -101,12 +101,6 @@ def killed_again_and_again(ranks):
         assert keys == [HEAD] * 2 + [HEAD | {"backbone.2.weight", "backbone.2.bias"}] * 3
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", scenario.names)
-def test_a_killed_run_resumes_bit_for_bit(name):
-    scenario.check(name)
-
-
 @pytest.mark.parametrize("weights_only", [False, True])
 def test_who_reads_the_file(tmp_path, weights_only):
     trainer(tmp_path, weights_only=weights_only).fit(model := Student())
@@ -395,6 +389,12 @@ def forked_twice():
         freezable.load_weights(loaded := Student(), f"{folder}/epoch=0.ckpt")
         assert_equal(weights(loaded), weights(model))
         assert "backbone.0.weight" not in stored(f"{folder}/epoch=0.ckpt")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", scenario.names)
+def test_in_real_processes(name):
+    scenario.check(name)
 
 
 if __name__ == "__main__":

@@ -256,7 +256,7 @@ def killed_while_it_saves(ranks):
         if states and trainer.args.should_save:
             (torn,) = set(folder.iterdir()) - {states[0].parent}
             with pytest.raises(FreezableError):
-                freezable.load_weights(llama().bfloat16(), torn)
+                freezable.load_weights(trainer.model, torn)
             shutil.rmtree(torn)
         trainer.train(str(states[0].parent) if states else None)
         trainer.accelerator.wait_for_everyone()
