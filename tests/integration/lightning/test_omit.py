@@ -379,12 +379,12 @@ def test_a_whole_checkpoint_is_the_base_of_any_file_but_its_own(tmp_path):
 
 
 @scenario()
-def forked_twice():
+def spawned_twice():
     """The second run starts from the first one's weights, and trains no further than epoch 0."""
     with tempfile.TemporaryDirectory() as folder:
         model = Student()
         for epochs in (3, 1):
-            strategy = "ddp_fork_find_unused_parameters_true"
+            strategy = "ddp_spawn_find_unused_parameters_true"
             trainer(folder, epochs, devices=2, strategy=strategy).fit(model)
         freezable.load_weights(loaded := Student(), f"{folder}/epoch=0.ckpt")
         assert_equal(weights(loaded), weights(model))
