@@ -101,12 +101,6 @@ def killed_again_and_again(ranks):
         assert keys == [HEAD] * 2 + [HEAD | {"backbone.2.weight", "backbone.2.bias"}] * 3
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", scenario.names)
-def test_a_killed_run_resumes_bit_for_bit(name):
-    scenario.check(name)
-
-
 @pytest.mark.parametrize("weights_only", [False, True])
 def test_who_reads_the_file(tmp_path, weights_only):
     trainer(tmp_path, weights_only=weights_only).fit(model := Student())
@@ -388,16 +382,22 @@ def test_a_whole_checkpoint_is_the_base_of_any_file_but_its_own(tmp_path):
 
 
 @scenario()
-def forked_twice():
+def spawned_twice():
     """The second run starts from the first one's weights, and trains no further than epoch 0."""
     with tempfile.TemporaryDirectory() as folder:
         model = Student()
         for epochs in (3, 1):
-            strategy = "ddp_fork_find_unused_parameters_true"
+            strategy = "ddp_spawn_find_unused_parameters_true"
             trainer(folder, epochs, devices=2, strategy=strategy).fit(model)
         freezable.load_weights(loaded := Student(), f"{folder}/epoch=0.ckpt")
         assert_equal(weights(loaded), weights(model))
         assert "backbone.0.weight" not in stored(f"{folder}/epoch=0.ckpt")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", scenario.names)
+def test_in_real_processes(name):
+    scenario.check(name)
 
 
 if __name__ == "__main__":
