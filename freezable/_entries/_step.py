@@ -17,13 +17,23 @@ from .._torch._fsdp import is_sharded, local_part
 from ._cells import Cells, cells_of, mask_gradient
 from ._region import Region
 from ._row_state import KEY, extend_state, prepare_saving, store_rows
-from ._watch import record_replacements
+from ._watch import record_replacements, record_replacements_in
 
 #: Their state starts from zeros at the first step, so rows can join later.
 _BY_ROWS = (optim.SGD, optim.Adam, optim.AdamW)
 #: The keys of an optimizer's state under which a wrapper keeps copies of the weights. It pulls
 #: the weights towards those after the step, where no hook of torch's runs.
 SLOW_WEIGHTS: list[str] = []
+
+
+def _concerns(optimizer: Optimizer) -> bool:
+    """This is asked of every optimizer, so its time must not depend on other models."""
+    params = [param for param, _ in held_by(optimizer)]
+    record_replacements_in(optimizer, params)
+    for state in optimizer.state.values():
+        if isinstance(state, dict) and KEY in state:
+            return True
+    return any(map(cells_of, params))
 
 
 def _plan_step(step: Step) -> None:
@@ -110,4 +120,4 @@ def _step_only(step: Step, param: Tensor, rows: Region) -> None:
     step.when_done.append(functools.partial(store_rows, state, rows))
 
 
-add_planner(Planner(_affected, _plan_step))
+add_planner(Planner(_concerns, _plan_step))

@@ -7,10 +7,11 @@ replacement before its forward pass, and all of them are checked before a step.
 
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakSet, ref
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from .._errors import FreezableError, listing, warn
 from .._hooks import (
@@ -32,6 +33,8 @@ from ._cells import Cells, cells_of
 
 #: The modules that own a parameter with frozen entries.
 _owners: WeakSet[nn.Module] = WeakSet()
+#: For each optimizer, the `id` of its parameters when the owners were last checked for it.
+_seen: WeakKeyDictionary[Optimizer, list[int]] = WeakKeyDictionary()
 
 
 class Watcher:
@@ -43,6 +46,7 @@ class Watcher:
             (lambda: None) if owner is None else ref(owner)
         )
         _owners.update([] if owner is None else [owner])
+        _seen.clear()
         watch_submodules(_warn_of_new_layer)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -80,6 +84,13 @@ def record_replacements() -> None:
     with LOCK:
         for owner in list(_owners):
             _record_if_replaced(owner)
+
+
+def record_replacements_in(optimizer: Optimizer, params: list[Tensor]) -> None:
+    """`record_replacements`, unless this optimizer had the same parameters last time."""
+    if _owners and _seen.get(optimizer) != (ids := list(map(id, params))):
+        record_replacements()
+        _seen[optimizer] = ids
 
 
 def _check_parameters(owner: nn.Module) -> None:

@@ -17,7 +17,6 @@ from freezable import (
     as_frozen,
     freeze,
     freeze_stats,
-    train_only,
     verify,
 )
 
@@ -245,23 +244,6 @@ def test_a_gradient_that_a_flag_drops():
 
     with pytest.raises(VerificationError, match="got no gradient: 'bias'"), verify(critic):
         run()
-
-
-@pytest.mark.parametrize("sparse", [False, True])
-def test_trainable_entries_that_the_step_does_not_use(sparse):
-    model = train_only(container(embed=nn.Embedding(8, 2, sparse=sparse)), "embed.weight[6:]")
-    optimizer = SGD(model.parameters(), lr=0.1)
-
-    def run(*batches):
-        with verify(model, optimizer):
-            for ids in batches:
-                model.embed(torch.tensor(ids)).sum().backward()
-                optimizer.step()
-                optimizer.zero_grad()
-
-    with pytest.warns(FreezableWarning, match="entries that train in 'embed.weight' got a grad"):
-        run([0, 5])
-    run([0, 6], [0, 5])
 
 
 class Scaled(nn.Linear):

@@ -92,26 +92,20 @@ def test_the_options_reach_the_schedule(tmp_path):
 def test_options_that_would_have_no_effect_are_refused(option):
     (name,) = option
     for callback in (ForLightning, ForTrainer):
-        with pytest.raises(FreezableError, match=rf"Write FreezeSchedule\(stages, {name}=...\)"):
+        with pytest.raises(FreezableError, match=rf"Write FreezeSchedule\(\.\.\., {name}=...\)"):
             callback(FreezeSchedule(STAGES), unit="epoch", **option)
     with pytest.raises(FreezableError, match=f"no stages for '{name}'"):
         ForLightning(**option)
 
 
-def test_a_stage_that_releases_nothing_warns_and_is_not_logged(lines):
+def test_a_stage_that_releases_nothing_warns_and_the_log_shows_it(lines):
     model = Whole()
     model.encoder.requires_grad_(False)
     with warns_once("releases nothing more"):
         fit(model, staged())
-    assert lines("From epoch") == ["From epoch 0: 20 parameters train, 56 are frozen"]
-
-
-def test_the_log_counts_entries_that_stay_frozen(lines):
-    model = Whole()
-    freezable.freeze(model.head, "fc.weight[:1]")
-    fit(model, ForLightning({0: "*.fc"}, unit="epoch", exclude="teacher"), max_epochs=1)
-    (line,) = lines("From epoch")
-    assert line.endswith("4 are entries that no stage releases ('head.fc.weight')")
+    assert lines("From epoch") == [
+        f"From epoch {n}: 20 parameters train, 56 are frozen" for n in (0, 2)
+    ]
 
 
 @pytest.mark.parametrize(

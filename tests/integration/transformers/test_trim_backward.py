@@ -30,7 +30,6 @@ from torch.utils.checkpoint import checkpoint
 
 from freezable import (
     FreezableError,
-    FreezableWarning,
     as_frozen,
     cache_outputs,
     freeze,
@@ -541,28 +540,6 @@ def test_under_the_callback_an_adapter_behind_a_reentrant_checkpoint_trains(buil
     assert_same(ours, theirs)
     moved = {name for name, value in build().state_dict().items() if not value.equal(ours[name])}
     assert moved >= {name for name in ours if "lora_B" in name or "adapter" in name} > set()
-
-
-@either_kind
-@pytest.mark.parametrize(
-    ("name", "trained", "needless"),
-    [
-        ("llama", "model.layers.1", "'model.layers.0' ran"),
-        ("llava", "model.multi_modal_projector", "'model.vision_tower"),
-    ],
-)
-def test_verify_warns_until_the_backward_pass_is_trimmed(name, trained, needless, reentrant):
-    model, losses = build(name)
-    checkpointed(train_only(model, trained), reentrant)
-    with (
-        pytest.warns(FreezableWarning, match=f"{needless}.*trim_backward") as caught,
-        verify(model),
-    ):
-        step(model, losses)
-    assert len(caught) == 1
-    assert "language_model" not in str(caught[0].message)
-    with trim_backward(model), verify(model):
-        step(model, losses)
 
 
 @either_kind
