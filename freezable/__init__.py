@@ -42,7 +42,7 @@ from ._weights._load import LoadReport, load_weights
 restore_old_paths()
 del restore_old_paths
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Cost",
