@@ -16,7 +16,8 @@ NAME = "HuggingFaceTB/SmolLM2-135M"
 model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.bfloat16)
 tokens = AutoTokenizer.from_pretrained(NAME)("Frozen means frozen, and can be undone.").input_ids
 data = [{"input_ids": tokens, "labels": tokens}]
-stages = FreezeCallback({0: "model.layers[-2:]", 5: "model.layers[-4:]"}, unit="step", upcast=True)
+layers = {0: "model.layers[-2:]", 5: "model.layers[-4:]"}
+stages = FreezeCallback(layers, unit="step", upcast=True, omit="*")
 
 with tempfile.TemporaryDirectory() as folder:
     args = TrainingArguments(
@@ -27,7 +28,7 @@ with tempfile.TemporaryDirectory() as folder:
         learning_rate=2e-5,
         max_steps=10,
         logging_steps=1,
-        save_strategy="no",
+        save_steps=5,
     )
     trainer = Trainer(model, args, train_dataset=data, callbacks=[stages])
     trainer.train()

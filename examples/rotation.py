@@ -14,9 +14,8 @@ from freezable.transformers import FreezeCallback
 
 NAME = "HuggingFaceTB/SmolLM2-135M"
 model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.bfloat16)
-tokens = AutoTokenizer.from_pretrained(NAME)(
-    topics["types"][:8000]
-).input_ids  # from Python's manual
+text = topics["types"][:8000]  # from Python's manual
+tokens = AutoTokenizer.from_pretrained(NAME)(text).input_ids
 pieces = torch.tensor(tokens).unfold(0, 32, 32)
 data = [{"input_ids": ids, "labels": ids} for ids in pieces]
 

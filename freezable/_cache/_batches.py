@@ -101,10 +101,10 @@ class Batch:
         ]
 
 
-class Layout:
+class OutputForm:
     """All that it takes to make an output from the bytes of its samples."""
 
-    def __init__(self, output: Batch, skipped: "dict[int, Layout]") -> None:
+    def __init__(self, output: Batch, skipped: "dict[int, OutputForm]") -> None:
         """`skipped` has the layouts of the earlier layers' outputs, by their numbers."""
         self.outline, self.skipped = output.outline, skipped
         self.form = hash_of(output.form(), [layout.outline for layout in skipped.values()])

@@ -13,7 +13,7 @@ from .._model._tensors import tensors_in
 from .._model._tree import own_buffers
 from .._torch._autograd import is_transformed
 from . import _reasons as why
-from ._batches import Batch, Layout, Mask
+from ._batches import Batch, Mask, OutputForm
 from ._layers import Bound, Layers, inputs_of
 from ._random import keeping_random_states, random_state
 from ._reasons import Bypass, Obstacle, Uncacheable
@@ -100,9 +100,11 @@ class Call:
         stack.enter_context(torch.set_grad_enabled(has_grad))
         return stack
 
-    def run(self, tensors: list[Tensor], trace: Trace | None = None) -> tuple[Layout, list[bytes]]:
+    def run(
+        self, tensors: list[Tensor], trace: Trace | None = None
+    ) -> tuple[OutputForm, list[bytes]]:
         """Compute the cached layers for these tensors, which it takes out of the list."""
-        outputs, skipped = [], dict[int, Layout]()
+        outputs, skipped = [], dict[int, OutputForm]()
         before, mask = random_state(self.accelerators), self.mask_in(tensors)
 
         def around(number: int, forward: Bound) -> Any:
@@ -110,7 +112,7 @@ class Call:
             if number == self.layers.depth - 1:
                 outputs.append(output)
                 raise _Reached
-            skipped[number] = Layout(Batch(output), {})
+            skipped[number] = OutputForm(Batch(output), {})
             return output
 
         args, kwargs = self.inputs.outline.fill(tensors)
@@ -132,16 +134,16 @@ class Call:
             raise Uncacheable(why.LEAVES if outputs else why.NOT_REACHED)
         return self._split(outputs[0], mask, skipped)
 
-    def _split(self, value: Any, mask: Mask, skipped: Any) -> tuple[Layout, list[bytes]]:
+    def _split(self, value: Any, mask: Mask, skipped: Any) -> tuple[OutputForm, list[bytes]]:
         output = Batch(value)
         if any(tensor.requires_grad for tensor in output.tensors):
             raise Bypass("its output requires a gradient")
         if output.size != len(mask) or not all(output.is_batched):
             raise Uncacheable(why.NOT_BATCHED)
         output.follow(mask, self._unpadded)
-        return Layout(output, skipped), output.rows(mask)
+        return OutputForm(output, skipped), output.rows(mask)
 
-    def compute(self, samples: list[int], like: Layout, length: int | None = None) -> Rows:
+    def compute(self, samples: list[int], like: OutputForm, length: int | None = None) -> Rows:
         """The bytes of these samples, or of all if the caller's own call has just given them."""
         known = len(self._unpadded)
         if self._watched:
@@ -153,7 +155,7 @@ class Call:
             raise (Bypass if len(self._unpadded) > known else Uncacheable)(why.NOT_BATCHED)
         return dict(zip(samples, rows))
 
-    def check(self, keys: list[bytes], rows: Rows, like: Layout, epsilon: float) -> None:
+    def check(self, keys: list[bytes], rows: Rows, like: OutputForm, epsilon: float) -> None:
         """Compute a few samples in other company, and one alone and unpadded, and compare."""
         order = random.Random(keys[0]).sample(range(len(keys)), len(keys))
         distinct = {keys[i]: i for i in [*order, self.shortest]}.values()  # these show the most

@@ -16,7 +16,7 @@ from .._model._marks import LateMarks
 from .._model._tensors import tensors_in
 from .._model._tree import Tree
 from .._modes._table import known
-from ._batches import Batch, Layout
+from ._batches import Batch, OutputForm
 from ._reasons import Bypass
 
 #: A `forward` with its arguments.
@@ -64,7 +64,7 @@ class Layers(threading.local):
             return self._marks.end(around(number, partial(original, *args, **kwargs)), count=1)
         return around(number, partial(original, *args, **kwargs))
 
-    def serve(self, forward: Bound, layout: Layout, output: Any) -> Any:
+    def serve(self, forward: Bound, layout: OutputForm, output: Any) -> Any:
         """Call the module without its cached layers, the last of which gives `output`."""
         skipped: weakref.WeakSet[_Skipped] = weakref.WeakSet()
 
@@ -100,7 +100,7 @@ class _Skipped:
         autocast = torch.autocast(kind, enabled=torch.is_autocast_enabled(kind))
         self._forward, self._autocast = forward, autocast
 
-    def output(self, layout: Layout) -> Any:
+    def output(self, layout: OutputForm) -> Any:
         tensors = [torch.empty(0, dtype=dtype, device=on) for _, dtype, on, _, _ in layout.kinds]
         for tensor in tensors:
             tensor.__class__, vars(tensor)["call"] = _Placeholder, self

@@ -12,7 +12,7 @@ from torch import nn
 from .._errors import FreezableError, warn_once
 from .._model._tensors import wrapped_by
 from .._torch._fsdp import is_sharded
-from ._batches import Layout, hash_of, hash_tensors, order_of
+from ._batches import OutputForm, hash_of, hash_tensors, order_of
 from ._call import Call
 from ._identity import State, check_hooks
 from ._reasons import CHANGES_ITSELF, NOT_WHOLE, Bypass, Obstacle, Uncacheable
@@ -31,7 +31,7 @@ class Identity(NamedTuple):
     #: A hash of its own tensors and attributes, and one of all that its outputs depend on.
     owner: bytes
     key: bytes
-    layout: Layout
+    layout: OutputForm
     #: The precision that it computes in.
     epsilon: float
 
@@ -66,7 +66,7 @@ class Lookup:
             for kind in self._kinds.values():
                 kind.identity = None
 
-    def answer(self, call: Call) -> tuple[Layout, Any, int]:
+    def answer(self, call: Call) -> tuple[OutputForm, Any, int]:
         """The layout and the output of the last cached layer, and the number of hits."""
         inputs, depth = call.inputs, call.layers.depth
         family = hash_of(depth, inputs.outline, inputs.is_batched, inputs.is_padded)

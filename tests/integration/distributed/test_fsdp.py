@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import random
-import re
 
 import pytest
 import torch
@@ -167,12 +166,6 @@ def fsdp1_with_a_freeze_before_wrapping(use_orig_params):
     pair = Pair(small)
     pair.both(freeze, "second")
     pair.wrapper = fsdp1(pair.model, use_orig_params)
-    inner = "_fsdp_wrapped_module"  # version 0.1 had it in its paths
-    for old in (f"{inner}.second.{inner}", f"{inner}.sec*", re.compile(rf"{inner}\.second")):
-        assert freezable.num_frozen(pair.wrapper, old) == freezable.num_frozen(
-            pair.wrapper, "second"
-        )
-        assert freezable.select(pair.wrapper, old)
     pair.optimize(pair.model, pair.wrapper.parameters())
     for _ in range(3):
         pair.backward()

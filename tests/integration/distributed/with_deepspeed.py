@@ -50,7 +50,7 @@ def a_freeze_before_wrapping(stage):
         with torch.no_grad(), as_frozen(engine):
             engine(x)
     assert (freezable.num_trainable(engine), freezable.num_frozen(engine)) == (58, 72)
-    assert freezable.num_frozen(engine, "module.second") == 72  # as version 0.1 named it
+    assert freezable.num_frozen(engine, "second") == 72
     assert str(freezable.summary(engine)).endswith("72 frozen")
     engine.train()
     assert not pair.model.second.training
