@@ -45,16 +45,22 @@ def checksums(named: Iterable[tuple[str, Tensor]]) -> dict[str, list[object]]:
 def _sums(slab: Tensor) -> Tensor:
     data, factors = slab.as_strided((slab.numel(),), (1,)).view(torch.uint8), _factors(slab.device)
     # A parameter in a flat vector starts anywhere, and a word cannot be read off its boundary.
-    if len(data) % 8 or data.data_ptr() % 8 or data.storage_offset() % 8:
+    if slab.nbytes % 8 or data.data_ptr() % 8 or data.storage_offset() % 8:
         data = torch.cat([data, data.new_zeros(-len(data) % 8)])
-    words, rest = data.view(torch.int64), len(data) % _ROW // 8
+    words, rest = data.view(torch.int64), data.nbytes % _ROW // 8
+    if data.nbytes < _ROW:  # a model may have thousands of small tensors
+        return _mixed(words, factors).sum(0, keepdim=True)
     rows, step = words[: len(words) - rest].view(-1, _ROW // 8), _CPU_ROWS if slab.is_cpu else _ROWS
     parts = [rows[start : start + step] for start in range(0, len(rows), step)]
     parts += [words[None, -rest:]] if rest else []
     sums = words.new_empty(len(rows) + bool(rest))  # made first, so that temporaries are reused
     for part, out in zip(parts, sums.split(list(map(len, parts)))):  # type: ignore[no-untyped-call]
-        torch.sum((part >> 29).add_(part).mul_(factors[: part.shape[1]]), 1, out=out)
+        torch.sum(_mixed(part, factors), 1, out=out)
     return sums
+
+
+def _mixed(words: Tensor, factors: Tensor) -> Tensor:
+    return (words >> 29).add_(words).mul_(factors[: words.shape[-1]])
 
 
 @cache
