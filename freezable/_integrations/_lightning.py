@@ -106,7 +106,6 @@ def progress(trainer: Any) -> tuple[int, int]:
     return max(trainer.current_epoch - back, 0), max(trainer.global_step - back, 0)
 
 
-@listener
 def keep_held_statistics(*_: object) -> None:
     """`StochasticWeightAveraging` resets every BatchNorm, but a held one gathers nothing new."""
     if not _on_buffer and ("lightning" in sys.modules or "pytorch_lightning" in sys.modules):
@@ -114,6 +113,7 @@ def keep_held_statistics(*_: object) -> None:
         add_global_hook("buffer", _on_buffer[0], _undo_reset)
 
 
+listener(keep_held_statistics)
 on_first_use(keep_held_statistics)  # a spawned process only unpickles its freezes
 
 
