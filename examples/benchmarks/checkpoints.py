@@ -122,7 +122,8 @@ class SaveTimer(transformers.TrainerCallback):
 
 
 def top_layers(folder):
-    base, data = pretrained(folder / "base"), [{"input_ids": [1, 2], "labels": [1, 2]}]
+    tokens = [1, 2, 3, 4]  # with only two, queries and keys might get no gradient
+    base, data = pretrained(folder / "base"), [{"input_ids": tokens, "labels": tokens}]
     options = {"max_steps": ROUNDS, "save_steps": 1, "save_total_limit": 1, "use_cpu": True}
     for dtype in (torch.float32, torch.bfloat16):
         upcast, timers, sizes = dtype == torch.bfloat16, {(): SaveTimer(), "*": SaveTimer()}, {}
