@@ -83,6 +83,9 @@ LOOKING_INTO_THE_PROGRAM = {
         "_torch/_steps.py": "torch calls no hook after a step that raises.",
         "_overrides.py": "It only passes the code of a `forward` on to `torch.export`.",
     },
+    r"c_uint32|_Use_Count": {
+        "_torch/_autograd.py": "Only a storage's count tells whether packing it would save memory.",
+    },
     r"_dynamo_marked": {"_torch/_compiler.py": "The public call imports the compiler."},
     r"getrefcount|get_referrers|warnings\.filters\b": {},
 }

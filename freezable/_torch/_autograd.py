@@ -1,5 +1,6 @@
 """Storages, gradient hooks, autograd's nodes with what they saved, and the pass that is running."""
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -11,11 +12,17 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 
 def has_other_users(tensor: Tensor, known: int = 1) -> bool:
-    """Whether its storage has more users than `known` tensors. Before torch 2.8 it may always."""
-    if not hasattr(torch._C, "_storage_Use_Count"):
-        return True
-    storage = tensor.untyped_storage()  # this object is one more user
-    return torch._C._storage_Use_Count(storage._cdata) > known + 1
+    """Whether its storage has more users than `known` tensors."""
+    return _users(tensor) - _users(torch.empty(1, device="cpu")) >= known
+
+
+def _users(tensor: Tensor) -> int:
+    address = tensor.untyped_storage()._cdata
+    if hasattr(torch._C, "_storage_Use_Count"):
+        return torch._C._storage_Use_Count(address)
+    # Before torch 2.8, CPU-only builds lack that function. The count that it reads is a storage's
+    # first field, after the pointer to its virtual table.
+    return ctypes.c_uint32.from_address(address + ctypes.sizeof(ctypes.c_void_p)).value
 
 
 def gradient_hooks(param: torch.Tensor) -> Any:

@@ -403,7 +403,6 @@ def test_layers_outlive_the_container_that_they_were_flattened_in():
     assert_equal(layer.weight_orig.detach(), expected)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.8", reason="it cannot count a storage's users")
 @pytest.mark.parametrize("width", [4, 256])
 def test_the_gradient_buffer_is_reused_when_nobody_keeps_it(width):
     model = nn.Linear(width, width)
