@@ -9,7 +9,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .._model._digest import digest
 from .._model._tensors import tensors_in
 from .._questions import Question
-from .._torch._autograd import TorchDispatchMode, has_storage, written_by
+from .._torch._autograd import has_storage, written_by
+from .._torch._operators import ThreadSafeMode
 from ._batches import PLAIN
 from ._reasons import LEAVES, RANDOM, WRITES, Bypass, Uncacheable
 
@@ -20,7 +21,7 @@ def scratch_of(module: nn.Module) -> list[Tensor]:
     return []
 
 
-class Trace(TorchDispatchMode):  # type: ignore[no-untyped-call]
+class Trace(ThreadSafeMode):  # type: ignore[no-untyped-call]
     """Records each operation, and stops the run before one that a hit could not leave out.
 
     A passive trace lets everything run, and serves only for `has_left_behind`.

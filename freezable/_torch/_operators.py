@@ -1,8 +1,9 @@
 """What a dispatch mode needs in order to count the work and the memory of each operator."""
 
 import functools
+import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -49,3 +50,25 @@ def running_node() -> Any:
 def sparse_parts(tensor: Tensor) -> list[Tensor]:
     """The indices and values of a sparse tensor, without the copy that coalescing makes."""
     return [tensor._indices(), tensor._values()]
+
+
+class ThreadSafeMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """A dispatch mode of which several threads may each be inside one.
+
+    torch has process-wide flags for "inside a mode", which each mode saves and restores. Modes that
+    overlap would leave them on, and so switch the compiler off. Ours share their saved values.
+    """
+
+    _lock = threading.Lock()
+    _saved: ClassVar[dict[str, Any]] = {}
+
+    def __enter__(self) -> Any:
+        with self._lock:
+            for name, value in list(vars(self).items()):
+                if name.startswith("old_") and name.endswith("_flags"):
+                    vars(self)[name] = self._saved.setdefault(name, value)
+            return super().__enter__()  # type: ignore[no-untyped-call]
+
+    def __exit__(self, *exception: Any) -> None:
+        with self._lock:
+            super().__exit__(*exception)  # type: ignore[no-untyped-call]

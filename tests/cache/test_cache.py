@@ -13,6 +13,7 @@ import random
 import threading
 import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -24,10 +25,11 @@ from support.models import copiers
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
 
 import freezable
 from freezable import FreezableError, as_frozen, cache_outputs, freeze, unfreeze
+from freezable._cache._trace import Trace
 
 X = torch.randn(24, 4, generator=torch.Generator().manual_seed(1))
 Pair = collections.namedtuple("Pair", "first second")
@@ -962,3 +964,12 @@ TestMachine = Machine.TestCase
 TestMachine.settings = settings(
     max_examples=settings.default.max_examples // 8, stateful_step_count=20
 )
+
+
+def test_traces_that_overlap_in_two_threads_leave_the_compiler_on():
+    first, second = Trace([]), Trace([])
+    with ThreadPoolExecutor(1) as other:
+        with first:
+            other.submit(second.__enter__).result()
+        other.submit(second.__exit__, None, None, None).result()
+    assert not is_in_torch_dispatch_mode()
