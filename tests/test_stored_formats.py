@@ -184,7 +184,7 @@ def test_held_statistics_and_the_hooks_of_holds():
         assert freezable.unfreeze_stats(model).norm.training
 
 
-RELEASES = ["0.2", "0.3", "today"]
+RELEASES = ["0.2", "0.3", "0.4", "today"]
 
 
 def everything(release):
@@ -258,12 +258,12 @@ def test_a_newer_pickle_is_refused():
         pickle.loads(pickle.dumps(Newer()))
 
 
-@pytest.mark.parametrize("release", ["0.3", "today"])
+@pytest.mark.parametrize("release", ["0.3", "0.4", "today"])
 def test_models_that_were_pickled_with_handles_open(release):
     if release == "today":
         stored = pickle.loads(pickle.dumps(picklable.features()))
     else:
-        stored = torch.load(FIXTURES / "features-0.3.pt", weights_only=False)
+        stored = torch.load(FIXTURES / f"features-{release}.pt", weights_only=False)
     original, x = picklable.features(), torch.arange(6.0).view(1, 3, 2)
     for handle in stored["handles"]:
         handle.remove()  # a copy of a handle does nothing
@@ -276,3 +276,20 @@ def test_models_that_were_pickled_with_handles_open(release):
     assert not any(part._forward_pre_hooks for part in unfreeze(stored["encoder"]).modules())
     stored["schedule"].apply(model := picklable.layers().requires_grad_(False), 0)
     assert freezable.num_trainable(model) == 10
+
+
+@pytest.mark.parametrize("release", ["0.4", "today"])
+def test_a_rotation_and_the_cost_of_a_step(release):
+    original = picklable.rotations()
+    if release == "today":
+        stored = pickle.loads(pickle.dumps(original))
+    else:
+        stored = torch.load(FIXTURES / f"rotations-{release}.pt", weights_only=False)
+    assert stored["classes"] == original["classes"]
+    assert stored["cost"].weights == original["cost"].weights
+    assert "weights" in repr(stored["cost"]).lower()
+    for position in range(1, 5):
+        for things in (stored, original):
+            model, optimizer = things["run"]
+            things["rotation"].apply(model, position, optimizer)
+        assert observe(stored["run"][0]) == observe(original["run"][0])

@@ -2,8 +2,9 @@
 
 `fixtures/everything-<release>.pt` is what that release stored for `everything()`, and
 `fixtures/libraries-<release>.pt` what it stored for `with_libraries()`. The files whose names begin
-with `features` are those of `features()` and `features_with_libraries()`. To write one for a new
-release, run this file with the name of its function and the path of the fixture.
+with `features` are those of `features()` and `features_with_libraries()`, and likewise for
+`rotations`. `mode-readers-<release>.pt` is that of `parts_that_read_their_mode()`. To write one for
+a new release, go to `tests/` and run `python -m support.picklable <function> <fixture>`.
 """
 
 import re
@@ -156,6 +157,49 @@ def features_with_libraries():
         "function": trim_backward,
         "lightning": ForLightning(stages, unit="epoch", upcast=True, omit="teacher"),
         "transformers": ForTrainer({0: "2", 1: "*"}, unit="step", upcast=True, partial=False),
+    }
+
+
+def parts_that_read_their_mode():
+    """Frozen parts whose class reads `training`, and has no row in the table of known classes."""
+    from support.mode_readers import Codebook, Rounding, around
+
+    return {
+        "from above": freezable.freeze(filled(around(Rounding())), "1"),
+        "two methods": freezable.freeze(filled(around(Codebook())), "1"),
+        "own call": freezable.freeze(filled(around(Rounding()))),
+        "in eval mode": freezable.freeze(filled(around(Rounding())).eval()),
+        "not held": freezable.freeze(filled(around(Rounding())), "1", eval=False),
+        "in part": freezable.freeze(filled(around(Rounding())), "1, 2", eval="1"),
+        "schedule": freezable.FreezeSchedule({0: "0, 2"}),
+    }
+
+
+def rotations():
+    """A rotation in the middle of a run, and the cost of a step."""
+    model = layers()
+    optimizer = torch.optim.AdamW(model.parameters())
+    rotation = freezable.Rotation("0, 2", every=2, order="ascending", always="1")
+    rotation.apply(model, 0, optimizer)
+    with freezable.measure(model, optimizer) as cost:
+        step(model, optimizer)
+    return {
+        "rotation": rotation,
+        "run": (model, optimizer),
+        "cost": cost,
+        "classes": [freezable.Cost, freezable.FlatParameter, freezable.Rotation],
+    }
+
+
+def rotations_with_libraries():
+    from freezable.lightning import FreezeCallback as ForLightning
+    from freezable.transformers import FreezeCallback as ForTrainer
+
+    return {
+        "lightning": ForLightning(
+            freezable.Rotation("encoder, head", every=1), unit="epoch", omit="*"
+        ),
+        "transformers": ForTrainer(freezable.Rotation("0, 2", every=1), unit="step", omit="*"),
     }
 
 

@@ -12,7 +12,7 @@ from support.staged_runs import Task, fit
 import freezable
 
 
-@pytest.fixture(params=["0.2", "0.3", "today"])
+@pytest.fixture(params=["0.2", "0.3", "0.4", "today"])
 def stored(request):
     if request.param == "today":
         return pickle.loads(pickle.dumps(picklable.with_libraries()))
@@ -48,10 +48,11 @@ def test_the_callback_for_lightning(stored):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_what_was_pickled_with_later_features_on():
+@pytest.mark.parametrize("release", ["0.3", "0.4"])
+def test_what_was_pickled_with_later_features_on(release):
     from freezable.transformers import trim_backward
 
-    path = ROOT / "tests" / "fixtures" / "features-libraries-0.3.pt"
+    path = ROOT / "tests" / "fixtures" / f"features-libraries-{release}.pt"
     stored = torch.load(path, weights_only=False)
     assert stored["function"] is trim_backward
     stored["handle"].remove()
@@ -61,3 +62,13 @@ def test_what_was_pickled_with_later_features_on():
     model = Task()
     fit(model, stored["lightning"], max_epochs=1)
     assert trainable(model) == {"head.fc.weight", "head.fc.bias"}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_callback_that_was_pickled_with_a_rotation():
+    path = ROOT / "tests" / "fixtures" / "rotations-libraries-0.4.pt"
+    stored = torch.load(path, weights_only=False)
+    model, twin = Task(), Task()
+    fit(model, stored["lightning"], max_epochs=1)
+    fit(twin, picklable.rotations_with_libraries()["lightning"], max_epochs=1)
+    assert set() < trainable(model) == trainable(twin)
