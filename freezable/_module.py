@@ -100,7 +100,7 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
     """
 
     def freeze(
-        self, *include: Selector, exclude: Selector | None = (), eval: bool | Selector = True
+        self, *include: Selector, exclude: Selector | None = (), eval: bool | Selector | None = None
     ) -> Self:
         """Freeze the selection until `unfreeze` undoes it.
 
@@ -120,7 +120,7 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
         return _verbs.unfreeze(self, *include, exclude=exclude, partial=partial)
 
     def as_frozen(
-        self, *include: Selector, exclude: Selector | None = (), eval: bool | Selector = True
+        self, *include: Selector, exclude: Selector | None = (), eval: bool | Selector | None = None
     ) -> _block.FrozenBlock[Self]:
         """Freeze the selection for a `with` block, or for each call of a decorated function.
 
@@ -134,7 +134,7 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
         self,
         *include: Selector,
         exclude: Selector | None = (),
-        eval: bool | Selector = True,
+        eval: bool | Selector | None = None,
         partial: bool = True,
     ) -> Self:
         """Make the selection the only part that trains.

@@ -67,7 +67,7 @@ class FreezeCallback(Callback):
         *,
         unit: Literal["epoch", "step"] | None = None,
         exclude: Selector | None = (),
-        eval: bool | Selector = True,
+        eval: bool | Selector | None = None,
         partial: bool = True,
         upcast: bool = False,
         omit: Selector | None = (),

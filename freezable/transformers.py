@@ -105,7 +105,7 @@ class FreezeCallback(TrainerCallback):
         *,
         unit: Literal["epoch", "step"],
         exclude: Selector | None = (),
-        eval: bool | Selector = True,
+        eval: bool | Selector | None = None,
         partial: bool = True,
         upcast: bool = False,
         trim_backward: bool = True,

@@ -126,7 +126,9 @@ class Target(NamedTuple):
 
 
 def parse_eval(eval: object) -> bool | list[Any]:
-    if eval is None or isinstance(eval, (int, float)):
+    if eval is None:
+        return True
+    if isinstance(eval, (int, float)):
         check_type("eval", eval, bool)
         return bool(eval)
     return parse(eval)

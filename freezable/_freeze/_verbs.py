@@ -21,7 +21,10 @@ M = TypeVar("M", bound=nn.Module)
 
 @transaction
 def freeze(
-    module: M, *include: Selector, exclude: Selector | None = (), eval: bool | Selector = True
+    module: M,
+    *include: Selector,
+    exclude: Selector | None = (),
+    eval: bool | Selector | None = None,
 ) -> M:
     """Freeze the selected parameters until `unfreeze` undoes it, and return the module.
 
@@ -195,7 +198,7 @@ def train_only(
     module: M,
     *include: Selector,
     exclude: Selector | None = (),
-    eval: bool | Selector = True,
+    eval: bool | Selector | None = None,
     partial: bool = True,
 ) -> M:
     """Make the selection the only part that trains, and return the module.

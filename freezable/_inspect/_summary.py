@@ -15,7 +15,6 @@ from .._errors import FreezableError, check_type
 from .._model._paths import Paths
 from .._model._tensors import size
 from .._model._tree import Tree
-from .._modes._branch import has_branch
 from .._optim._groups import trained_by
 from .._state._grad_map import require_records
 from .._state._hold import hold_of, is_held
@@ -234,10 +233,6 @@ class _Survey:
         if len(ties) > _MOST_TIES:
             yield f"Tied: {len(ties) - _MOST_TIES} more parameters"
         flagged = {"Lazy, counted as 0": [n for n, p in params.items() if nn.parameter.is_lazy(p)]}
-        modules = self._paths.modules().items()
-        flagged["In training mode while a gradient passes"] = [
-            n for n, m in modules if has_branch(m)
-        ]
         if (groups := self._groups) is not None:
             lacking = [n for n, p in params.items() if p.requires_grad and p not in groups]
             flagged["Trainable, but not in the optimizer"] = lacking

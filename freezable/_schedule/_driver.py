@@ -29,7 +29,7 @@ from ._stages import (
 def make_schedule(
     stages: FreezeSchedule | Rotation | Stages,
     exclude: Selector | None,
-    eval: bool | Selector,
+    eval: bool | Selector | None,
     partial: bool,
 ) -> FreezeSchedule | Rotation:
     """The schedule that a callback's arguments describe."""
@@ -44,11 +44,13 @@ def make_schedule(
     return stages
 
 
-def options_given(exclude: Selector | None, eval: bool | Selector, partial: bool) -> list[str]:
+def options_given(
+    exclude: Selector | None, eval: bool | Selector | None, partial: bool
+) -> list[str]:
     """The names of those options for a schedule that do not have their default values."""
     is_given = {
         "exclude": exclude is not None and bool(parse(exclude)),
-        "eval": eval is not True,
+        "eval": eval is not None,
         "partial": partial is not True,
     }
     return [name for name in is_given if is_given[name]]

@@ -69,7 +69,7 @@ class Rotation:
         seed: int = 0,
         always: Selector | None = (),
         exclude: Selector | None = (),
-        eval: bool | Selector = True,
+        eval: bool | Selector | None = None,
         partial: bool = True,
     ) -> None:
         check_type("seed", seed, int)

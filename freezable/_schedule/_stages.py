@@ -57,7 +57,7 @@ class FreezeSchedule:
         stages: Stages,
         *,
         exclude: Selector | None = (),
-        eval: bool | Selector = True,
+        eval: bool | Selector | None = None,
         partial: bool = True,
     ) -> None:
         check_type("partial", partial, bool)

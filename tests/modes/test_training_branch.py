@@ -215,11 +215,6 @@ def test_threads_share_it():
     assert_equal(weights(model), values)
 
 
-def test_summary_marks_it():
-    model = freeze(container(part=Rounding(), other=nn.PReLU(), head=nn.PReLU()), exclude="head")
-    assert "\nIn training mode while a gradient passes: part\n" in str(freezable.summary(model))
-
-
 class OnlyDropout(nn.Module):
     def forward(self, x):
         if self.training and self.layerdrop > 0.5:
