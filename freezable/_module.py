@@ -120,7 +120,7 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
         return _verbs.unfreeze(self, *include, exclude=exclude, partial=partial)
 
     def as_frozen(
-        self, *include: Selector, exclude: Selector | None = (), eval: bool | Selector | None = None
+        self, *include: Selector, exclude: Selector | None = (), eval: bool | Selector = True
     ) -> _block.FrozenBlock[Self]:
         """Freeze the selection for a `with` block, or for each call of a decorated function.
 

@@ -29,6 +29,8 @@ MOVED = [
     ("_hooks._forward", "_hooks", "without_hooks"),
     ("_hooks._handle", "_hooks", "Handle"),
     ("_hooks._methods", "_overrides", "Override _Copier"),
+    ("_modes._branch", "_modes._doubt", "in_training_branch:ask_first replicate:ask_in_replica"),
+    ("_modes._branch", "_modes._doubt", "without_branch:script_without_asking"),
     ("_modes._fused", "_modes._repairs", "close_fused_kernel open_fused_kernel"),
     ("_grad_map", "_state._grad_map", "restore_grad_map"),
     ("_groups", "_optim._groups", "param_groups"),

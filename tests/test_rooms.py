@@ -72,15 +72,19 @@ LOOKING_INTO_THE_PROGRAM = {
     r"_getframe|currentframe|f_back|inspect\.stack": {
         "_errors.py": "A warning's `stacklevel` has to point at the caller.",
         "_integrations/_peft.py": "A freeze on a part of an adapter cannot reach peft's setters.",
+        "_torch/_stack.py": "Lightning's evaluation and `update_bn` change modes with no hook.",
     },
     r"\bgc\.get_|instances_of": {
         "_torch/_heap.py": "A model has no reference to a DDP wrapper that is older than our use.",
         "_distributed/_ddp.py": "It looks for those wrappers.",
-        "_integrations/_lightning.py": "Nor has a part one to the module that knows its trainer.",
     },
-    r"getsource|import ast": {"_modes/_source.py": "A class with no row is judged by its source."},
+    r"getsource|import ast": {
+        "_modes/_source.py": "A class's source decides whether we ask about eval mode.",
+        "_inspect/_derived.py": "`verify` tells from it which buffers are no statistics.",
+    },
     r"__closure__|__code__|co_names|co_varnames|import dis\b": {
         "_torch/_steps.py": "torch calls no hook after a step that raises.",
+        "_modes/_source.py": "Without source, its compiled code decides that.",
         "_overrides.py": "It only passes the code of a `forward` on to `torch.export`.",
     },
     r"c_uint32|_Use_Count": {

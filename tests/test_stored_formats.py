@@ -254,7 +254,7 @@ def test_a_newer_pickle_is_refused():
         def __reduce__(self):
             return function, (version + 1, *rest)
 
-    with pytest.raises(FreezableError, match="pickled by a newer freezable, in format 3"):
+    with pytest.raises(FreezableError, match="pickled by a newer freezable, in format 4"):
         pickle.loads(pickle.dumps(Newer()))
 
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from .._errors import FreezableError
 from .._hooks import MASK_GRADIENT, add_gradient_hook
 from .._optim._step import watch_steps
-from .._state._record import Freeze, Record, record_of
+from .._state._grad_map import PICKLE_VERSION
+from .._state._record import Freeze, Record, record_of, stored_eval
 from .._torch._autograd import has_other_users
 from .._torch._fsdp import is_sharded
 from ._region import Region
@@ -54,7 +55,7 @@ class Cells:
 
     def __reduce__(self) -> tuple[Any, ...]:
         plain = [(cell.region.to_data(), [f[:2] for f in cell.freezes]) for cell in self.cells]
-        return restore_cells, (self.shape, plain)
+        return restore_cells, (self.shape, plain, PICKLE_VERSION)
 
     def protect(self, param: Tensor) -> None:
         watch_steps()
@@ -82,8 +83,13 @@ class Cells:
 
     def shared_freezes(self) -> tuple[Freeze, ...]:
         """The freezes of the parameter as a whole, which are as many as every entry has."""
-        holds_eval = all(any(freeze.eval for freeze in cell.freezes) for cell in self.cells)
-        return tuple(freeze._replace(eval=holds_eval) for freeze in self.cells[0].freezes)
+        answers = [{freeze.eval for freeze in cell.freezes} - {False} for cell in self.cells]
+        eval: bool | None = None
+        if not all(answers):
+            eval = False
+        elif all(True in answer for answer in answers):
+            eval = True
+        return tuple(freeze._replace(eval=eval) for freeze in self.cells[0].freezes)
 
     def check_shape(self, param: Tensor, name: str = "a parameter") -> None:
         if param.shape != self.shape:
@@ -110,11 +116,12 @@ class Cells:
         return region.read(local)
 
 
-def restore_cells(shape: tuple[int, ...], plain: list[Any]) -> Cells:
-    return Cells(
-        Cell(Region.from_data(shape, data), tuple(Freeze(by, eval, False) for by, eval in freezes))
-        for data, freezes in plain
-    )
+def restore_cells(shape: tuple[int, ...], plain: list[Any], version: int = 2) -> Cells:
+    cells = []
+    for data, freezes in plain:
+        stack = tuple(Freeze(by, stored_eval(eval, version), False) for by, eval in freezes)
+        cells.append(Cell(Region.from_data(shape, data), stack))
+    return Cells(cells)
 
 
 def cells_of(param: Tensor) -> Cells | None:

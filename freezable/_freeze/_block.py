@@ -57,9 +57,10 @@ def as_frozen(
     for root in roots:
         check_module(root)
     exclude = () if exclude is None else exclude
-    return FrozenBlock(
-        module, roots, [parse(one) for one in include], parse(exclude), parse_eval(eval)
-    )
+    parsed_eval = parse_eval(eval)
+    if parsed_eval is None:  # a block asks no question, so None has nothing to leave open
+        parsed_eval = True
+    return FrozenBlock(module, roots, [parse(one) for one in include], parse(exclude), parsed_eval)
 
 
 class FrozenBlock(Generic[T]):
@@ -168,7 +169,7 @@ class _FlagBlock(Block):
     """
 
     def __init__(self, tree: Tree, target: Target, recorded: Recorded, manager: object) -> None:
-        super().__init__(target.eval)
+        super().__init__(bool(target.eval))
         self.manager = weakref.ref(manager)
         self._tree, self._target, self._recorded = tree, target, recorded
         self._holds = holds_of(tree) if target.eval else {}

@@ -76,11 +76,12 @@ class Edit:
             lost = tuple(Counter(hold.claims) - Counter(kept)) if kept else hold.claims
             self._lost[module], hold.claims = lost, kept
 
-    def finish(self) -> None:
+    def finish(self, *, release_into_eval: bool = False) -> None:
+        """With `release_into_eval`, a module whose hold ends stays in eval mode."""
         for join in self._joins:
             join()
         store_maps(self.tree, self.recorded)
-        update_after_call(self.tree, self.recorded, self.holds, self._lost)
+        update_after_call(self.tree, self.recorded, self.holds, self._lost, release_into_eval)
         afterwards(notify, Change(self.tree, self.recorded, self._before))
 
 
@@ -117,7 +118,7 @@ class Target(NamedTuple):
     modules: list[nn.Module]
     #: What a selector hit itself, not as part of a subtree.
     direct: set[Any]
-    eval: bool
+    eval: bool | None
 
     def claims(self, by: object) -> Iterator[tuple[nn.Module, tuple[Claim]]]:
         """Each module, with the claim to add to its stack."""
@@ -125,9 +126,9 @@ class Target(NamedTuple):
         return zip(self.modules, [by_directness[m in self.direct] for m in self.modules])
 
 
-def parse_eval(eval: object) -> bool | list[Any]:
+def parse_eval(eval: object) -> bool | list[Any] | None:
     if eval is None:
-        return True
+        return None
     if isinstance(eval, (int, float)):
         check_type("eval", eval, bool)
         return bool(eval)
@@ -139,9 +140,9 @@ def split_by_eval(
     params: list[nn.Parameter],
     modules: list[nn.Module],
     direct: set[Any],
-    eval: bool | Selection,
+    eval: bool | Selection | None,
 ) -> list[Target]:
-    if isinstance(eval, bool):
+    if not isinstance(eval, Selection):
         return [Target(params, modules, direct, eval)]
     held = eval.among(modules)
     rest = [p for p in params if p not in eval], [m for m in modules if m not in eval]

@@ -28,7 +28,7 @@ class TracedBlock:
         self._claims: Claims = {}
         self._modes: dict[nn.Module, bool] = {}
         self._hooks: dict[nn.Module, dict[str, object]] = {}
-        #: The holds of the parts that would take their training branch, with their earlier claims.
+        #: The holds of the parts that would ask about eval mode, with their earlier claims.
         self._holds: list[tuple[Hold, tuple[Claim, ...]]] = []
 
     def open(self) -> None:

@@ -1,7 +1,7 @@
 """The lasting calls. Each walks, selects, checks, and then edits."""
 
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
@@ -10,6 +10,7 @@ from .._model._tensors import is_quantised
 from .._model._tree import Tree, future_ties, statistics_of
 from .._modes._switch import change_mode
 from .._select import Match, Selection, Selector, describe
+from .._state._hold import is_held
 from .._state._record import Record, can_train, lasting_flag
 from .._state._transaction import LOCK, afterwards, transaction
 from ._block import end_abandoned_blocks
@@ -40,7 +41,9 @@ def freeze(
         include: What to freeze. With none, everything.
         exclude: What to leave alone, even if it is included.
         eval: Whether to hold wholly frozen modules in eval mode, which `train()` cannot undo.
-            A selector stands for True in what it covers, and for False in the rest.
+            A selector stands for True in what it covers, and for False in the rest. None holds
+            them too, but raises if a gradient passes through a module that does more than dropout
+            in training mode, so that you can choose.
     """
     eval = parse_eval(eval)
     tree, site = Tree(module), call_site()
@@ -59,19 +62,26 @@ def freeze(
 
 
 def _select(
-    tree: Tree, include: Sequence[object], exclude: object, eval: object = True
-) -> tuple[Selection, bool | Selection]:
+    tree: Tree, include: Sequence[object], exclude: object, eval: bool | list[Any] | None = None
+) -> tuple[Selection, bool | Selection | None]:
     """What a call selects, and where its `eval` applies."""
     selections = [Selection(tree, include, exclude, entries=True)]
-    if not isinstance(eval, bool):
+    if isinstance(eval, list):
         selections.append(Selection(tree, [eval]))
     for selection in selections:
         selection.treat_as_tied(future_ties(tree))
-    return selections[0], eval if isinstance(eval, bool) else selections[1]
+    return selections[0], selections[1] if isinstance(eval, list) else eval
 
 
-def _begin(tree: Tree, selection: Selection, in_eval: bool | Selection) -> Edit:
-    return Edit(tree, selection) if isinstance(in_eval, bool) else Edit(tree, selection, in_eval)
+def _begin(tree: Tree, selection: Selection, in_eval: bool | Selection | None) -> Edit:
+    if isinstance(in_eval, Selection):
+        return Edit(tree, selection, in_eval)
+    return Edit(tree, selection)
+
+
+def _is_being_evaluated(tree: Tree) -> bool:
+    """Whether the user has put the module in eval mode, so that what is released stays in it."""
+    return not tree.root.training and not is_held(tree.root)
 
 
 def _warn_of_repeat(edit: Edit, params: list[nn.Parameter], site: tuple[str, int]) -> None:
@@ -102,6 +112,9 @@ def unfreeze(
     It is the latest freeze that was called on this module, or else the latest other one. A freeze
     that was called on a submodule is undone only if a selector names that submodule or something
     in it. A call with nothing to undo is refused.
+
+    What is released returns to the mode that it would have without the freeze. In a model that is
+    in eval mode and is not frozen whole, it stays in eval mode until the next `train()`.
 
     Args:
         module: Any module.
@@ -146,7 +159,7 @@ def _undo_one(selection: Selection, edit: Edit) -> None:
     for module, position in claims:
         stack = edit.holds[module].claims
         edit.keep_claims(module, stack[:position] + stack[position + 1 :])
-    edit.finish()
+    edit.finish(release_into_eval=_is_being_evaluated(edit.tree))
 
 
 def _undo_all(selection: Selection, edit: Edit) -> None:
@@ -193,7 +206,6 @@ def _warn_of_quantised(selection: Selection, tree: Tree) -> None:
         )
 
 
-@transaction
 def train_only(
     module: M,
     *include: Selector,
@@ -215,11 +227,26 @@ def train_only(
         module: Any module.
         include: What trains. Each selector must leave something trainable.
         exclude: What to freeze even if it is included.
-        eval: Whether to hold wholly frozen modules in eval mode, or a selector for where to.
+        eval: Whether to hold wholly frozen modules in eval mode, as in `freeze`.
         partial: With True, a flag that was switched off by hand stays off, and so does the
             freeze of a submodule or of another model, unless a selector names what it covers.
             With False, the selection trains whatever had stopped it.
     """
+    set_trainable(module, include, exclude, eval, partial, keeps_eval_mode=partial)
+    return module
+
+
+@transaction
+def set_trainable(
+    module: nn.Module,
+    include: Sequence[object],
+    exclude: object,
+    eval: object,
+    partial: bool,
+    *,
+    keeps_eval_mode: bool,
+) -> None:
+    """`train_only`. With `keeps_eval_mode`, a model in eval mode keeps what is released in it."""
     check_type("partial", partial, bool)
     eval = parse_eval(eval)
     tree = Tree(module)
@@ -246,8 +273,7 @@ def train_only(
             _warn_of_shared(selection, edit, others)
         for target in targets:
             edit.push(target, None)
-        edit.finish()
-    return module
+        edit.finish(release_into_eval=keeps_eval_mode and _is_being_evaluated(tree))
 
 
 def _release(selection: Selection, edit: Edit, reach: Reach) -> None:

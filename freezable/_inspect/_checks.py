@@ -18,7 +18,6 @@ from .._model._checksum import checksums
 from .._model._paths import Paths, join
 from .._model._tensors import HALF
 from .._model._tree import Tree, own_buffers, own_parameters, present, saved_buffers, statistics_of
-from .._modes._source import derives
 from .._optim._groups import trained_by
 from .._precision._rounding import rounds_to_nearest
 from .._state._grad_map import require_records
@@ -27,6 +26,7 @@ from .._state._record import Record, record_of
 from .._state._transaction import LOCK
 from .._torch._autograd import in_backward
 from .._torch._fsdp import is_sharded
+from ._derived import derives
 
 
 class Snapshot:
@@ -79,7 +79,9 @@ class Snapshot:
 
 
 def _lets_buffers_move(record: Record) -> bool:
-    evals = [freeze.eval for freeze in record.freezes] + [block.eval for block in record.blocks]
+    evals = [freeze.eval is not False for freeze in record.freezes] + [
+        block.eval for block in record.blocks
+    ]
     return bool(evals) and not any(evals)
 
 

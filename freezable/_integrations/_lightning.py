@@ -6,30 +6,38 @@ Classes go by their names, since `pytorch_lightning` has a copy of each.
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from .._errors import FreezableError
-from .._hooks import Handle, add_global_hook, watch_submodules
+from .._hooks import Handle, add_global_hook
 from .._model._paths import Paths
 from .._model._tensors import HALF
 from .._model._tree import Tree, own_buffers, present
+from .._modes._guard import before_eval
 from .._modes._switch import change_mode
 from .._modes._table import add_surveyed
 from .._overrides import set_override
 from .._questions import is_a
-from .._state._hold import is_held
+from .._state._hold import hold_of, is_held
 from .._state._listeners import Change, listener, on_first_use
 from .._state._record import set_flag
-from .._torch._heap import instances_of
 from .._torch._modules import add_wrapper
+from .._torch._stack import running_frame
 
-#: The live `LightningModule`s. Once a class has been searched for, new ones report themselves.
-_known: WeakSet[nn.Module] = WeakSet()
-_classes: list[type] = []
+
+class _HeldMode(NamedTuple):
+    """`Hold.mode` and `Hold.requested` of a held module."""
+
+    returns_to: bool
+    requested: bool
+
+
+#: By Lightning's record of the modes from before an evaluation, ours of the held modules.
+_holds_before: WeakKeyDictionary[object, dict[nn.Module, _HeldMode]] = WeakKeyDictionary()
 #: The hook that sees buffers being assigned, once there is one, and the ones that it has saved.
 _on_buffer: list[Handle] = []
 _statistics: WeakKeyDictionary[nn.Module, dict[str, Tensor]] = WeakKeyDictionary()
@@ -39,44 +47,59 @@ add_wrapper("lightning", "_FabricModule", "_forward_module")
 add_wrapper("lightning_fabric", "_FabricModule", "_forward_module")
 
 
-@listener
-def _outlast_evaluation(change: Change) -> None:
-    """After an evaluation, Lightning assigns each module the mode that it had before.
+@before_eval.answer
+def _outlast_evaluation() -> None:
+    """After an evaluation, Lightning assigns each module the mode that it had, without `train()`.
 
-    That would undo the modes of a freeze or a release in one of its hooks.
+    A held module would never hear that its model trains again. And the assignment would undo the
+    modes of a freeze or a release in one of the evaluation's hooks.
     """
-    for module in _lightning_modules(change.tree) if change.before else ():
-        trainer = vars(module).get("_trainer")
-        modes = getattr(getattr(trainer, "_active_loop", None), "_module_mode", None)
-        if modes and not set(module.modules()).isdisjoint(change.tree.modules):
+    if not _is_imported():
+        return
+    for name in ("evaluation_loop", "prediction_loop"):
+        frame = running_frame(f".loops.{name}", "run")
+        if frame is None:
+            continue
+        loop = frame.f_locals["self"]
+        modes = getattr(loop, "_module_mode", None)  # older prediction loops restore nothing
+        if modes is not None and modes not in _holds_before:
+            _holds_before[modes] = _held_modes(loop.trainer.lightning_module)
             set_override(modes, "restore", _restore_modes, True)
 
 
-def _lightning_modules(tree: Tree) -> list[nn.Module]:
-    """A call on a part cannot see the module above it, which alone knows the trainer."""
-    for package in ("lightning.pytorch", "pytorch_lightning"):
-        if cls := getattr(sys.modules.get(package), "LightningModule", None):
-            if cls not in _classes and not torch.is_grad_enabled():  # as in any evaluation
-                _classes.append(cls)
-                _known.update(instances_of(cls))
-                watch_submodules(_note_parent)
-            _known.update(module for module in tree.modules if isinstance(module, cls))
-    return list(_known)
+@listener
+def _outlast_evaluation_after(change: Change) -> None:
+    if change.before:
+        _outlast_evaluation()
 
 
-def _note_parent(parent: nn.Module, name: str, child: nn.Module) -> None:
-    if isinstance(parent, tuple(_classes)):
-        _known.add(parent)
+def _is_imported() -> bool:
+    return "lightning" in sys.modules or "pytorch_lightning" in sys.modules
+
+
+def _held_modes(module: nn.Module) -> dict[nn.Module, _HeldMode]:
+    found = {}
+    for part in module.modules():
+        hold = hold_of(part)
+        if hold is not None and hold.mode is not None:
+            found[part] = _HeldMode(hold.mode, hold.requested)
+    return found
 
 
 def _restore_modes(modes: Any, restore: Callable[[nn.Module], None], module: nn.Module) -> None:
     set_override(modes, "restore", _restore_modes, False)
+    before = _holds_before.pop(modes)
     for name, part in module.named_modules():
-        if is_held(part):
+        hold = hold_of(part)
+        if hold is not None and hold.mode is not None:
             if modes.mode.pop(name, False):  # it was frozen meanwhile, while in eval mode
+                hold.requested = True
                 change_mode(part, True)
-        elif part.training:  # it was released meanwhile
-            modes.mode[name] = True
+            elif part in before:
+                hold.requested = before[part].requested
+        elif part.training or (part in before and before[part].returns_to):
+            modes.mode[name] = True  # it was released meanwhile
+            change_mode(part, True)
     restore(module)
 
 
@@ -108,7 +131,7 @@ def progress(trainer: Any) -> tuple[int, int]:
 
 def keep_held_statistics(*_: object) -> None:
     """`StochasticWeightAveraging` resets every BatchNorm, but a held one gathers nothing new."""
-    if not _on_buffer and ("lightning" in sys.modules or "pytorch_lightning" in sys.modules):
+    if not _on_buffer and _is_imported():
         _on_buffer.append(Handle())
         add_global_hook("buffer", _on_buffer[0], _undo_reset)
 

@@ -147,7 +147,7 @@ MODE_KEEPING_ATTRIBUTES.append("neftune_noise_alpha")
 _DETR_PART = Known(keeps_mode=True, network="*ForObjectDetection")
 
 _add("GradientCheckpointingLayer", Known(hook=keep_checkpointing))
-_add("PreTrainedModel", Known(hook=prepare_for_backward, is_only_a_base=True))
+_add("PreTrainedModel", Known(hook=prepare_for_backward))
 _add("*FeatureEncoder", Known(hook=mark_audio))
 # In training mode these add queries and outputs, which their detector's loss expects.
 _add("RTDetrModel RTDetrV2Model DFineModel Deimv2Model", _DETR_PART)

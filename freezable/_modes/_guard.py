@@ -12,17 +12,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._errors import FreezableError, silence, was_warned
+from .._errors import FreezableError
 from .._hooks import watch_submodules
 from .._model._tree import Tree, own_buffers, own_modules, own_parameters
 from .._overrides import Override, stack_of, when_filled
 from .._questions import Question
 from .._state._grad_map import NOTHING, PICKLE_VERSION, check_pickle_version, find_records
 from .._state._hold import HOLD, Hold, Holds, hold_of, idle_holds, is_held, store_holds
-from .._state._record import Claim, record_of
+from .._state._record import Claim, record_of, stored_eval
 from .._state._tokens import share_token
 from .._state._transaction import LOCK, transaction
-from ._branch import OWN_CALL
+from ._doubt import stop_asking
 from ._statistics import statistics_version
 from ._switch import (
     GATE,
@@ -68,7 +68,7 @@ class Guard(Hold):
         claims = [tuple(claim) for claim in self.claims]
         # Stored pickles rely on this order.
         state = (claims, self.mode, self.lasting, self.watching, self.shadowed, self.stats)
-        return Guard, (), (PICKLE_VERSION, module, *state, was_warned(module, OWN_CALL))
+        return Guard, (), (PICKLE_VERSION, module, *state, self.requested)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         check_pickle_version(state[0])
@@ -97,21 +97,23 @@ class Guard(Hold):
             hold._end(twin)
 
     def _fill(self, state: tuple[Any, ...]) -> Any:
-        # Version 0.1 wrote neither of the last two fields, and version 0.2 not the last.
+        # Version 0.1 wrote neither of the last two fields, and up to 0.4 the last was another.
         padded: tuple[Any, ...] = (*state, False, False)
-        _, module, claims, *modes, stats, predicts = padded[:9]
+        version, module, claims, *modes, stats, requested = padded[:9]
         Guard.__init__(self, module)
         self.mode, self.lasting, self.watching, self.shadowed = modes
-        self.claims = tuple(Claim(*claim) for claim in claims)
+        self.claims = tuple(
+            Claim(by, stored_eval(eval, version), *rest) for by, eval, *rest in claims
+        )
         self.stats = stats
-        if predicts:
-            silence([module], OWN_CALL)
-        self.requested, self.is_attached = bool(self.mode), True
+        self.requested = requested if version >= 3 else bool(self.mode)
+        self.is_attached = True
         self.keep_alive = module if self.lasting or self.watching else None
         return module
 
     def _arrive(self, module: nn.Module) -> None:
         self.statistics_version = statistics_version(module)
+        stop_asking(module)  # other methods of its class may read `training` by now
         if self in stack_of(vars(module).get("train")):
             self.watch_copies(module)
         if not self.lasting:
@@ -148,6 +150,7 @@ def _new_hold(module: nn.Module, original: Hold | None) -> Guard:
     if original:  # the module is a shallow copy, or takes the original's place
         hold.mode, hold.lasting, hold.claims = original.mode, original.lasting, original.claims
         hold.watching, hold.stats = original.watching, original.stats
+        hold.requested = original.requested
         hold.statistics_version = original.statistics_version
         if attributes.get("train", False) is original:
             attributes["train"], hold.shadowed, hold.keep_alive = hold, original.shadowed, module
@@ -190,6 +193,11 @@ def reclaim_flags(module: nn.Module) -> None:
     """Switch off frozen flags that a library has switched on just before it calls `train()`."""
 
 
+@Question
+def before_eval() -> None:
+    """Hear of an `eval()`, which a trainer may later take back without a call of `train()`."""
+
+
 def gate(cls: Any) -> None:
     """Make a class's `train` respect holds, so that its instances need no override."""
     if is_gated(cls):
@@ -215,6 +223,8 @@ def _train(
         return _train_traced(module, mode)
     if is_traced or not isinstance(mode, bool) or module in inside.get():
         return _pass_on(module, rest, args, kwargs)
+    if not mode:
+        before_eval()
     # Inside another `train`, the outermost call has already refreshed the whole tree.
     if not inside.get() and not _is_still_frozen(module):
         reclaim_flags(module)

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from .._hooks import HOLD_HOOKS, has_hooks
 from .._state._hold import HOLD
 from .._torch._modules import hook_entries
-from ._branch import frozen_from
 from ._for_call import gradients_pass, is_in_call, put_back, replace_for_call
 from ._source import reads_mode
 
@@ -54,10 +53,7 @@ def let_gradients_pass(module: nn.Module, args: tuple[Any, ...], kwargs: Any = N
 
 
 def was_asked_for(module: nn.Module, mode: bool) -> bool:
-    """Whether the latest `train()` or `eval()` on a held module asked for this mode.
-
-    That is only a hint, because a trainer may return to training after `eval()` without any call.
-    """
+    """Whether a freeze holds this module, and the latest `train()` or `eval()` was for `mode`."""
     hold = getattr(module, HOLD, None)
     return getattr(hold, "lasting", False) and getattr(hold, "requested", None) is mode
 
@@ -75,10 +71,8 @@ def open_fused_kernel(encoder: nn.Module, args: tuple[Any, ...], kwargs: Any = N
     if torch.compiler.is_compiling():
         return
     close_fused_kernel(encoder)  # a Ctrl-C may have left it open
-    callers = frozen_from(encoder)
-    trains = any(caller is not None and caller.training for caller in callers)
-    if trains or torch.is_grad_enabled() or not was_asked_for(encoder, False):
-        if callers:
+    if torch.is_grad_enabled() or not was_asked_for(encoder, False):
+        if getattr(getattr(encoder, HOLD, None), "lasting", False):
             replace_for_call(encoder, {"use_nested_tensor": False})
         return
     arguments = dict(zip(("src", "mask", "src_key_padding_mask"), args)) | (kwargs or {})

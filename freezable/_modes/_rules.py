@@ -29,7 +29,7 @@ def find_held(
     """Return the held modules, and what is left on the modules where a claim has lapsed.
 
     Args:
-        may_train: The owners of the parameters that nothing with `eval=True` keeps off.
+        may_train: The owners of the parameters that nothing that holds eval mode keeps off.
         claims: The claims on each module that has any.
         lost: The claims that the caller has just taken off. A parent that merely has no claim is
             not enough to end its child's: it may be a new `Sequential` of a frozen model's layers.
@@ -63,8 +63,12 @@ def _lapse_if_bare(
     if any(lapses):
         lost[module] = lost.get(module, ()) + stack
         # A lapsed claim keeps its place in the stack, or `unfreeze` would take off another instead.
-        kept = [Claim(c.by, c.eval and not lapse, c.direct) for c, lapse in zip(stack, lapses)]
+        kept = [_lapsed(claim) if lapse else claim for claim, lapse in zip(stack, lapses)]
         left[module] = () if all(lapses) else tuple(kept)
+
+
+def _lapsed(claim: Claim) -> Claim:
+    return Claim(claim.by, False, claim.direct, has_lapsed=claim.eval is not False)
 
 
 def find_held_by_blocks(

@@ -1,13 +1,15 @@
-"""What a class does with `training`, as far as the source of its methods shows.
+"""Whether a class does more with `training` than dropout, as far as its code shows.
 
-This is the one place where we read a user's code. A method with no source counts as empty.
+This is a guess, so it decides only whether `_doubt` asks the user. Where it cannot tell, as in a
+method whose source is missing, it says that the class does more.
 """
 
 import ast
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator
-from operator import attrgetter
+import re
+from collections.abc import Iterator
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from .._questions import package_of
@@ -15,144 +17,184 @@ from .._torch._compiler import constant_when_compiled
 
 #: The packages whose classes have been gone through, and have a row in the table if they need one.
 SURVEYED = {"torch", "freezable"}
+_DROP_PATH_CLASSES = {"DropPath", "StochasticDepth"}
+_DROPOUT = re.compile(
+    r"dropout|drop_?(path|prob|rate|ratio)|layer_?drop|stochastic_depth|(^|_)p?drop$", re.IGNORECASE
+)
+_STATISTICS = re.compile(r"^running_|^track_running_stats$")
 _NOT_IN_A_CALL = {"train", "eval", "extra_repr", "reset_parameters"}
-_WRITES_PARAMETERS = {"data", "no_grad"}
 
 
-class _Facts(NamedTuple):
-    #: Every name and string in a function, which includes those of the methods that it calls.
-    names: set[str]
-    #: For each statement that reads `training`, whether it does so for dropout.
-    reads: list[bool]
+class ModeRead(NamedTuple):
+    """A place where code reads `training`."""
+
+    file: str
+    line: int
+    #: Empty if the source is missing.
+    text: str
+    #: Whether it only switches dropout or running statistics, which a hold is meant to stop.
+    is_harmless: bool
 
 
 def mode_readers(cls: type) -> tuple[str, ...]:
-    """The methods that come to read `training`, if any does so for something other than dropout."""
-    methods = _methods(cls)
-    is_dropout = any("Drop" in b.__name__ or "Stochastic" in b.__name__ for b in cls.__mro__)
-    if is_dropout or all(read for facts in methods.values() for read in facts.reads):
-        return ()
-    direct = {name for name, facts in methods.items() if facts.reads}
-    readers = (name for name in methods if direct & _reached([name], [cls]))
-    return tuple(name for name in readers if inspect.isfunction(inspect.getattr_static(cls, name)))
+    """The methods that come to a doubtful read, by themselves or through other methods."""
+    methods = methods_of(cls)
+    readers = {name for name in methods if _doubtful_reads_in(methods[name])}
+    while readers:
+        callers = {name for name in methods if readers & _names_in(methods[name])}
+        if callers <= readers:
+            break
+        readers |= callers
+    if "__call__" in readers:  # it cannot be overridden on an instance, but it leads to `forward`
+        readers = (readers - {"__call__"}) | {"forward"}
+    return tuple(name for name in sorted(readers) if _is_method(cls, name))
+
+
+def doubtful_reads(cls: type) -> list[ModeRead]:
+    return [read for method in methods_of(cls).values() for read in _doubtful_reads_in(method)]
 
 
 @constant_when_compiled
 def reads_mode(cls: type) -> bool:
-    return any(facts.reads for facts in _methods(cls).values())
+    """Whether the class reads `training` at all, even if only for dropout."""
+    return any(_reads(function) for method in methods_of(cls).values() for function in method)
 
 
-@constant_when_compiled
-def names_in_reach(*classes: type) -> tuple[tuple[str, ...], bool]:
-    """The names that the first class's `mode_readers` come to use, also in methods of the others.
-
-    Also returns whether that code is able to write to a parameter.
-    """
-    return _names_in_reach(*classes)
+def _is_method(cls: type, name: str) -> bool:
+    return inspect.isfunction(inspect.getattr_static(cls, name))
 
 
-@functools.lru_cache(256)
-def _names_in_reach(*classes: type) -> tuple[tuple[str, ...], bool]:
-    own = _reached(mode_readers(classes[0]), classes[:1])
-    names = _reached(own - {"forward"}, classes) | own  # a child's `forward` runs in eval mode
-    return tuple(sorted(names)), bool(names & _WRITES_PARAMETERS)
-
-
-def derives(cls: type, name: str) -> bool:
-    """Whether each method that uses this attribute assigns it first, so that it has no memory."""
-    bases = [base for base in cls.__mro__ if package_of(base) != "torch"]
-    firsts = []
-    for _, tree, _ in _definitions(bases):
-        if uses := [node for node in ast.walk(tree) if getattr(node, "attr", None) == name]:
-            firsts.append(_statement_of(tree, min(uses, key=attrgetter("lineno"))))
-    return bool(firsts) and all(
-        isinstance(first, ast.Assign) and name not in _names(first.value) for first in firsts
-    )
-
-
-def _reached(start: Iterable[str], classes: Iterable[type]) -> set[str]:
-    """These names, those in the methods that have one of them, and so on."""
-    tables, found = list(map(_methods, classes)), set(start)
-    pending = list(found)
-    while pending:
-        name = pending.pop()
-        new = {n for methods in tables if name in methods for n in methods[name].names} - found
-        found |= new
-        pending += new
-    return found
+def _doubtful_reads_in(functions: list[FunctionType]) -> list[ModeRead]:
+    return [read for function in functions for read in _reads(function) if not read.is_harmless]
 
 
 @functools.lru_cache(1024)
-def _methods(cls: type) -> dict[str, _Facts]:
-    """By name, what a method does together with those that it overrides and their helpers."""
-    methods: dict[str, _Facts] = {}
-    bases = [base for base in cls.__mro__ if package_of(base) not in SURVEYED]
-    for name, tree, function in _definitions(bases):
-        facts = methods.setdefault(name, _Facts(set(), []))
-        for part in _with_helpers(tree, function, {function}):
-            facts.names.update(_names(part))
-            facts.reads.extend(_is_dropout(_statement_of(part, read)) for read in _reads(part))
+def methods_of(cls: type) -> dict[str, list[FunctionType]]:
+    """By name, the functions that run for each method or property that a forward pass may use."""
+    methods: dict[str, list[FunctionType]] = {}
+    for base in cls.__mro__:
+        if package_of(base) in SURVEYED or base.__name__ in _DROP_PATH_CLASSES:
+            continue
+        for name, member in vars(base).items():
+            if name in _NOT_IN_A_CALL or (name.startswith("__") and name != "__call__"):
+                continue
+            if name in methods and name not in _names_in(methods[name]):
+                continue  # a subclass overrides it, and does not call it through `super()`
+            if isinstance(member, property):
+                member = member.fget
+            elif isinstance(member, staticmethod):
+                member = member.__func__
+            if inspect.isfunction(member):
+                methods.setdefault(name, []).extend(_with_helpers(member))
     return methods
 
 
-def _definitions(bases: Iterable[type]) -> Iterator[tuple[str, ast.AST, Any]]:
-    for base in bases:
-        for name, member in vars(base).items():
-            function = member.fget if isinstance(member, property) else member
-            function = function.__func__ if isinstance(function, staticmethod) else function
-            is_special = name in _NOT_IN_A_CALL or name.startswith("__")
-            if inspect.isfunction(function) and not is_special:
-                # A decorator without `wraps` hides the method, which the class's source still has.
-                tree = _parse(function) if function.__name__ == name else _parse(base)
-                named = (n for n in ast.walk(tree) if getattr(n, "name", None) == name)
-                yield name, next(named, None) or _parse(function), inspect.unwrap(function)
+def _with_helpers(method: FunctionType) -> list[FunctionType]:
+    """A method, what its decorators wrap, and the global functions that any of these names."""
+    found = [method]
+    for function in found:
+        candidates = [getattr(function, "__wrapped__", None)]
+        if package_of(function) not in SURVEYED:
+            candidates += [function.__globals__.get(name) for name in _names_in([function])]
+            candidates += _closure_of(function)
+        for candidate in candidates:
+            if inspect.isfunction(candidate) and candidate not in found:
+                found.append(candidate)
+    return [function for function in found if package_of(function) not in SURVEYED]
 
 
-def _parse(definition: Callable[..., Any]) -> ast.AST:
+def _closure_of(function: FunctionType) -> Iterator[object]:
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:  # the variable has not been assigned
+            continue
+
+
+def _names_in(functions: list[FunctionType]) -> set[str]:
+    """The attributes, globals and strings that the compiled code of these functions names."""
+    names: set[str] = set()
+    codes = [function.__code__ for function in functions]
+    for code in codes:
+        names.update(code.co_names)
+        names.update(value for value in code.co_consts if isinstance(value, str))
+        codes += [value for value in code.co_consts if isinstance(value, CodeType)]
+    return names
+
+
+def parse(function: FunctionType) -> ast.AST | None:
+    """The function's syntax tree, with the line numbers of its file, or None without source."""
     try:
-        source = inspect.getsource(definition)
-        return ast.parse(f"if True:\n{source}" if source[0].isspace() else source)
-    except (OSError, TypeError, SyntaxError):
-        return ast.Pass()
+        lines, first = inspect.getsourcelines(function.__code__)
+        source = "".join(lines)
+        if source[0].isspace():  # dedenting would fail on a string that has several lines
+            return ast.increment_lineno(ast.parse(f"if True:\n{source}"), first - 2)
+        return ast.increment_lineno(ast.parse(source), first - 1)
+    except (OSError, SyntaxError):
+        return None
 
 
-def _with_helpers(tree: ast.AST, function: Any, seen: set[object]) -> Iterator[ast.AST]:
-    """A function, and the functions that it calls in its own file or hands `self` to."""
-    yield tree
-    for call in ast.walk(tree):
-        if isinstance(call, ast.Call) and isinstance(call.func, ast.Name):
-            helper = getattr(function, "__globals__", {}).get(call.func.id)
-            if inspect.isfunction(helper) and helper not in seen:
-                gets_self = any(getattr(argument, "id", "") == "self" for argument in call.args)
-                if gets_self or helper.__module__ == function.__module__:
-                    seen.add(helper)
-                    yield from _with_helpers(_parse(helper), inspect.unwrap(helper), seen)
-
-
-def _names(tree: ast.AST) -> Iterator[str]:
-    for node in ast.walk(tree):
-        for field in ("attr", "id", "value"):
-            if isinstance(name := getattr(node, field, None), str):
-                yield name
-
-
-def _reads(tree: ast.AST) -> Iterator[ast.AST]:
-    """Each `self.training`, under any name for `self`, and each `getattr(self, "training")`."""
+@functools.lru_cache(4096)
+def _reads(function: FunctionType) -> list[ModeRead]:
+    code = function.__code__
+    if "training" not in _names_in([function]):
+        return []
+    tree = parse(function)
+    if tree is None:
+        return [ModeRead(code.co_filename, code.co_firstlineno, "", is_harmless=False)]
+    lines, first = inspect.getsourcelines(code)
+    parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
+    reads = []
     for node in ast.walk(tree):
         match node:
-            case ast.Attribute(ast.Name(), "training", ast.Load()) | ast.Call(
+            case ast.Attribute(_, "training", ast.Load()) | ast.Call(
                 ast.Name("getattr"), [_, ast.Constant("training"), *_]
             ):
-                yield node
+                text = lines[node.lineno - first].strip()
+                is_harmless = _is_harmless(node, parents)
+                reads.append(ModeRead(code.co_filename, node.lineno, text, is_harmless))
+    return sorted(reads)
 
 
-def _statement_of(tree: ast.AST, node: ast.AST) -> Any:
-    """The innermost statement that contains a node. A walk goes from the outside in."""
-    around = [n for n in ast.walk(tree) if isinstance(n, ast.stmt) and node in ast.walk(n)]
-    return around[-1]
+def _is_harmless(read: ast.AST, parents: dict[ast.AST, ast.AST]) -> bool:
+    """Judge a read by the call that it is passed to, or by the branches that it chooses between."""
+    user = parents[read]
+    while isinstance(user, ast.BoolOp | ast.UnaryOp | ast.keyword):
+        if isinstance(user, ast.keyword) and _DROPOUT.search(user.arg or ""):
+            return True
+        user = parents[user]
+    if isinstance(user, ast.Attribute):  # `config.training.steps` is no mode
+        return True
+    if _mentions(user, _STATISTICS):
+        return True
+    if isinstance(user, ast.IfExp):
+        keyword = getattr(parents[user], "arg", None) or ""
+        return bool(_DROPOUT.search(keyword)) or _picks_dropout(user.test, [user.body, user.orelse])
+    if isinstance(user, ast.If):
+        return _picks_dropout(user.test, [*user.body, *user.orelse])
+    return _mentions(user, _DROPOUT)
 
 
-def _is_dropout(statement: ast.AST) -> bool:
-    if isinstance(statement, ast.If):
-        return _is_dropout(statement.test) or all(map(_is_dropout, statement.body))
-    return any("drop" in name.lower() for name in _names(statement))
+def _picks_dropout(test: ast.AST, branches: list[Any]) -> bool:
+    if _mentions(test, _DROPOUT):
+        return True
+    # A branch that only passes on a variable or a constant computes nothing.
+    computing = [branch for branch in branches if not _is_plain_value(branch)]
+    return bool(computing) and all(_mentions(branch, _DROPOUT) for branch in computing)
+
+
+def _is_plain_value(node: ast.AST) -> bool:
+    match node:
+        case ast.Return(value) | ast.Assign([ast.Name()], value):
+            return isinstance(value, ast.Name | ast.Constant)
+    return isinstance(node, ast.Name | ast.Constant)
+
+
+def _mentions(tree: ast.AST, pattern: re.Pattern[str]) -> bool:
+    """Whether a function, keyword or attribute has such a name. Local variables do not count."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Call(ast.Name(name)) | ast.keyword(str(name)) | ast.Attribute(_, name):
+                if pattern.search(name):
+                    return True
+    return False

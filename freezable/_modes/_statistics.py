@@ -14,6 +14,7 @@ from .._model._tree import own_buffers
 from .._overrides import Override, stack_of
 from .._state._hold import Hold
 from .._torch._autograd import version
+from .._torch._stack import running_frame
 
 _COUNT = "num_batches_tracked"
 
@@ -27,7 +28,12 @@ def statistics_version(module: nn.Module) -> int | None:
 
 def notice_reset(module: nn.Module, hold: Hold) -> None:
     before, hold.statistics_version = hold.statistics_version, statistics_version(module)
-    if hold.lasting and hold.statistics_version not in (before, None) and _is_reset(module):
+    if not hold.lasting or hold.statistics_version in (before, None) or not _is_reset(module):
+        return
+    # Programs copy `update_bn` to pass it other inputs, so we know it by its change of `momentum`.
+    # Where that is None already, a fresh `state_dict` that was just loaded looks the same.
+    has_momentum = getattr(module, "momentum", None) is not None
+    if has_momentum or running_frame("torch.optim.swa_utils", "update_bn"):
         Override(module, "forward", _gather_if_asked).install(module)
 
 

@@ -14,7 +14,7 @@ from .._overrides import Override, without_overrides
 from .._state._hold import Hold, Holds, hold_of, idle_holds, is_held, store_holds
 from .._state._transaction import LOCK, afterwards
 from .._torch._compiler import constant_when_compiled
-from ._branch import fit_branch
+from ._doubt import sync_question
 from ._for_call import is_in_call, put_back
 from ._statistics import notice_reset
 from ._table import HOOKS_BY_NAME, known
@@ -73,7 +73,7 @@ def fit_hooks(module: nn.Module, hold: Hold) -> None:
     elif row.hook and has_hooks(module, HOLD_HOOKS):
         remove_hooks(module, HOLD_HOOKS)
     if row.mode_readers:
-        fit_branch(module, hold)
+        sync_question(module, hold)
 
 
 def hook_while_traced(module: nn.Module, mode: bool) -> dict[str, Any]:

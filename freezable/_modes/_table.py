@@ -33,9 +33,7 @@ class Known(NamedTuple):
     hook_in_eval: bool = False
     #: Whether it can take no forward hook, or would lose a fast path to one and give other outputs.
     takes_no_hooks: bool = False
-    #: Whether the row says nothing of what a user's subclass does with `training`.
-    is_only_a_base: bool = False
-    #: The methods that take their training branch, as found in the source of a class with no row.
+    #: The methods at which `_doubt` asks. No row sets this: it comes from the class's own code.
     mode_readers: tuple[str, ...] = ()
 
     def hook_for(self, mode: bool | None) -> Callable[..., Any] | None:
@@ -81,9 +79,9 @@ def keeps_mode(cls: type[nn.Module]) -> tuple[bool, str]:
 
 def _look_up(cls: type[nn.Module]) -> Known:
     row = next(filter(None, map(_row_of, cls.__mro__)), None)
-    if row and not row.is_only_a_base:
-        return row
-    return (row or ORDINARY)._replace(mode_readers=mode_readers(cls))
+    row = row or ORDINARY
+    readers = mode_readers(cls)
+    return row._replace(mode_readers=readers) if readers else row
 
 
 def _row_of(cls: type) -> Known | None:
@@ -95,16 +93,13 @@ def _row_of(cls: type) -> Known | None:
     return None
 
 
-_BASE = Known(is_only_a_base=True)
 # In eval mode these two take an inference path, after which later layers cannot train.
 add_rows(
     "torch",
     "TransformerEncoder",
-    _BASE._replace(hook=_repairs.open_fused_kernel, after_hook=_repairs.close_fused_kernel),
+    Known(hook=_repairs.open_fused_kernel, after_hook=_repairs.close_fused_kernel),
 )
 add_rows("torch", "TransformerEncoderLayer", PART._replace(takes_no_hooks=True))
 add_rows("torch", "ScriptModule", Known(takes_no_hooks=True))
-add_rows("torch", "MultiheadAttention", _BASE._replace(hook=_repairs.keep_attention_finite))
-add_rows(
-    "torch", "RNNBase", _BASE._replace(hook=_repairs.let_cudnn_run_backward, hook_in_eval=True)
-)
+add_rows("torch", "MultiheadAttention", Known(hook=_repairs.keep_attention_finite))
+add_rows("torch", "RNNBase", Known(hook=_repairs.let_cudnn_run_backward, hook_in_eval=True))

@@ -13,9 +13,15 @@ from ._statistics import statistics_version
 from ._switch import change_mode, switch, write_flag
 
 
-def update_after_call(tree: Tree, recorded: Recorded, holds: Holds, lost: Claims) -> None:
+def update_after_call(
+    tree: Tree, recorded: Recorded, holds: Holds, lost: Claims, release_into_eval: bool
+) -> None:
     """After a lasting call, which has taken off the claims in `lost`."""
     lasting = _find_lasting(tree, recorded, holds, lost)
+    if release_into_eval:
+        for module, hold in holds.items():
+            if hold.lasting and module not in lasting:
+                hold.mode = False
     _mark_lasting(tree, recorded, holds, lasting)
     switch(tree, holds, _with_blocks(tree, recorded, holds, lasting))
 

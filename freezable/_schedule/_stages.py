@@ -11,15 +11,16 @@ from torch import nn
 
 from .._errors import FreezableError, check_type, listing, warn_once
 from .._freeze._edit import parse_eval
-from .._freeze._verbs import train_only
+from .._freeze._verbs import set_trainable
 from .._model._digest import digest
 from .._model._paths import Paths
 from .._model._tree import Tree, check_module, own_modules, unwrap
 from .._modes._switch import change_mode
 from .._optim._step import watch_steps
 from .._select import Difference, Indexed, MayBeAbsent, Selection, Selector, parse
+from .._state._grad_map import PICKLE_VERSION, check_pickle_version
 from .._state._listeners import on_trial
-from .._state._record import lasting_flag
+from .._state._record import lasting_flag, stored_eval
 from .._state._transaction import transaction
 from .._weights._freeze_state import freeze_state
 
@@ -108,10 +109,14 @@ class FreezeSchedule:
         return has_changed
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_applied": None}
+        return {**vars(self), "_applied": None, "_version": PICKLE_VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _applied=WeakKeyDictionary())
+        version = vars(self).pop("_version", 2)
+        check_pickle_version(version)
+        if not isinstance(self._eval, list):
+            self._eval = stored_eval(self._eval, version)
 
     def _stage_at(self, position: int) -> Stage:
         if self._function is not None:
@@ -119,7 +124,9 @@ class FreezeSchedule:
         return self._stages[self._starts[bisect.bisect(self._starts, position) - 1]]
 
     def _train_only(self, module: nn.Module, *stages: Stage) -> None:
-        train_only(module, *stages, exclude=self._exclude, eval=self._eval, partial=self._partial)
+        set_trainable(
+            module, stages, self._exclude, self._eval, self._partial, keeps_eval_mode=False
+        )
 
     def _warn_of_idle_stages(self, module: nn.Module, stages: dict[int, Stage]) -> None:
         """Warn of a stage that adds only what stays frozen. All but the first are released now."""

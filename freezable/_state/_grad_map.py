@@ -22,9 +22,9 @@ from torch.nn.utils.parametrize import ParametrizationList
 from .._errors import FreezableError, check_version
 from .._model._tree import Tree, own_modules, own_parameters, present
 from ._listeners import note_use
-from ._record import Freeze, Record, Recorded, attach, record_of
+from ._record import Freeze, Record, Recorded, attach, record_of, stored_eval
 
-PICKLE_VERSION = 2
+PICKLE_VERSION = 3
 #: State that need not be stored pickles as this, which loads without this package.
 NOTHING = (OrderedDict, ())
 
@@ -85,7 +85,8 @@ def restore_grad_map(version: int, params: dict[str, Any], saved: list[Any]) -> 
     note_use()
     grad_map = GradMap(params)
     for name, freezes, flag, on_meta, *since_version_2 in saved:
-        record = Record(tuple(Freeze(*freeze) for freeze in freezes), on_meta)
+        stack = tuple(Freeze(by, stored_eval(eval, version), found) for by, eval, found in freezes)
+        record = Record(stack, on_meta)
         record.entries = since_version_2[0] if since_version_2 else None
         if (param := params.get(name)) is not None:
             if flag is not None:

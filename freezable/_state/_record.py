@@ -15,7 +15,8 @@ class Freeze(NamedTuple):
 
     #: The token of the module that the call was made on.
     by: object
-    eval: bool
+    #: The call's `eval=`. None holds eval mode as True does, but the user has not said so.
+    eval: bool | None
     #: The `requires_grad` that this freeze found.
     flag: bool
     #: The file and line of the call.
@@ -27,10 +28,12 @@ class Claim(NamedTuple):
 
     #: The token of the module that the call was made on, or the block.
     by: object
-    #: If False, the claim holds nothing. It is still there for `unfreeze` to take off.
-    eval: bool
+    #: As in `Freeze`. If False, the claim holds nothing, but is there for `unfreeze` to take off.
+    eval: bool | None
     #: Whether a selector picked this very module, and not only one of its ancestors.
     direct: bool
+    #: Whether `eval` is False because the claim has lapsed, and not because the user said so.
+    has_lapsed: bool = False
 
 
 class Block:
@@ -98,9 +101,9 @@ class Record:
         self.set_lasting_flag(param, flag and not self.freezes)
 
     def freeze_holds_eval(self, param: Tensor) -> bool:
-        """Whether the parameter is off under a lasting freeze with `eval=True`."""
+        """Whether the parameter is off under a lasting freeze that holds eval mode."""
         for freeze in self.freezes:
-            if freeze.eval:
+            if freeze.eval is not False:
                 return not self.lasting_flag(param)
         return False
 
@@ -126,9 +129,16 @@ class Record:
 Recorded: TypeAlias = Sequence[tuple[nn.Module, nn.Parameter, Record]]
 
 
+def stored_eval(eval: bool | None, version: int) -> bool | None:
+    """An `eval` from a freeze state or a pickle. Before version 3, True was also the default."""
+    if eval is True and version < 3:
+        return None
+    return eval
+
+
 def holds_eval(stack: Sequence[Claim | Block]) -> bool:
     for entry in stack:  # noqa: SIM110, as `any` would take three times as long
-        if entry.eval:
+        if entry.eval is not False:
             return True
     return False
 

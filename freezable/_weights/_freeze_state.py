@@ -1,6 +1,6 @@
 """A model's freezes as JSON-ready data, which `state_dict` does not carry."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -13,14 +13,15 @@ from .._model._tree import Tree
 from .._modes._guard import holds_of
 from .._modes._switch import change_mode
 from .._state._grad_map import require_records
-from .._state._record import Claim, Freeze, can_train
+from .._state._record import Claim, Freeze, can_train, stored_eval
 from .._state._tokens import token, tokens
 from .._state._transaction import LOCK, afterwards, transaction
 
-_VERSION = 2
+_VERSION = 3
 #: Up to release 0.2 we did not look through the wrapper that has this attribute.
 _OLD_PREFIX = "_forward_module"
 _OWNER = (str, type(None))
+_EVAL = (bool, type(None))
 #: A list stands for a list of its item, and {str: ...} for a dict by path. A key that ends in "?"
 #: may be absent.
 _PART = {
@@ -28,14 +29,14 @@ _PART = {
     "mask?": str,
     "shape?": [int],
     "off_by_hand?": bool,
-    "freezes": [{"by": _OWNER, "eval": bool}],
+    "freezes": [{"by": _OWNER, "eval": _EVAL}],
 }
 _FORMAT: dict[Any, Any] = {
     "version": int,
     "parameters": {
         str: {
             "requires_grad": bool,
-            "freezes": [{"by": _OWNER, "eval": bool, "requires_grad": bool}],
+            "freezes": [{"by": _OWNER, "eval": _EVAL, "requires_grad": bool}],
             "entries?": {"shape": [int], "parts": [_PART]},
         }
     },
@@ -43,7 +44,7 @@ _FORMAT: dict[Any, Any] = {
         str: {
             "resumes_training": (bool, type(None)),
             "stats": bool,
-            "freezes": [{"by": _OWNER, "eval": bool, "direct": bool}],
+            "freezes": [{"by": _OWNER, "eval": _EVAL, "direct": bool}],
         }
     },
 }
@@ -54,7 +55,7 @@ def freeze_state(module: nn.Module) -> dict[str, Any]:
 
     >>> state = freezable.freeze_state(freezable.freeze(model, "head"))
     >>> state["parameters"]["head.bias"]
-    {'requires_grad': False, 'freezes': [{'by': '', 'eval': True, 'requires_grad': True}]}
+    {'requires_grad': False, 'freezes': [{'by': '', 'eval': None, 'requires_grad': True}]}
 
     Open `as_frozen()` blocks are no part of it.
     """
@@ -101,6 +102,8 @@ def load_freeze_state(module: nn.Module, state: Mapping[str, Any]) -> None:
     >>> freezable.load_freeze_state(model, state)
     >>> freezable.num_trainable(model), freezable.num_trainable(freezable.unfreeze(model))
     (18, 74)
+
+    Where a saved freeze had no `eval=` and the model's own has one, the model's stays in force.
     """
     state = checked_state(state)
     with LOCK:
@@ -117,23 +120,37 @@ def load_freeze_state(module: nn.Module, state: Mapping[str, Any]) -> None:
         cells = {name: _read_cells(state, name, owner) for name in params}
         for name, param in params.items():
             record, saved = edit.records[param], state["parameters"][name]
+            freezes = _with_answers(saved["freezes"], record.freezes)
             set_cells(param, record, cells[name])
-            record.freezes = tuple(
-                Freeze(owner(f), f["eval"], f["requires_grad"]) for f in saved["freezes"]
-            )
+            record.freezes = tuple(Freeze(owner(f), f["eval"], f["requires_grad"]) for f in freezes)
             record.on_meta = param.is_meta
             record.set_lasting_flag(param, saved["requires_grad"])
             if not saved["requires_grad"]:
                 param.grad = None
         for name, part in parts.items():
             hold, saved = edit.holds[part], state["modules"].get(name, {})
-            claims = saved.get("freezes", ())
+            claims = _with_answers(saved.get("freezes", ()), hold.claims)
             hold.claims = tuple(Claim(owner(c), c["eval"], c["direct"]) for c in claims)
             hold.stats = saved.get("stats", False)
         edit.finish()
         for name, saved in state["modules"].items():
             if edit.holds[parts[name]].lasting and saved["resumes_training"] is not None:
                 afterwards(change_mode, parts[name], saved["resumes_training"])
+
+
+def _with_answers(
+    saved: Sequence[Mapping[str, Any]], present: Sequence[Freeze | Claim]
+) -> list[Mapping[str, Any]]:
+    """Where a saved freeze has no `eval`, take that of the model's freeze at the same position.
+
+    A program that is asked about eval mode adds `eval=`, and then resumes from an older checkpoint.
+    """
+    answered = list(saved)
+    for position, (entry, own) in enumerate(zip(saved, present)):
+        has_lapsed = isinstance(own, Claim) and own.has_lapsed
+        if entry["eval"] is None and not has_lapsed:
+            answered[position] = {**entry, "eval": own.eval}
+    return answered
 
 
 def checked_state(state: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -143,6 +160,7 @@ def checked_state(state: Mapping[str, Any]) -> Mapping[str, Any]:
         check_version("This freeze state was saved", version, _VERSION)
     state = _from_version_1(state) if version == 1 else state
     _check_format(state, _FORMAT, "state")
+    state = _from_version_2(state) if state["version"] == 2 else state
     if state["version"] != _VERSION:
         raise _damaged("state['version']", f"1 to {_VERSION}")
     is_old = all(name.startswith(f"{_OLD_PREFIX}.") for name in state["parameters"])
@@ -181,6 +199,20 @@ def _from_version_1(state: Mapping[str, Any]) -> Mapping[str, Any]:
         "version": 2,
         "modules": {n: {**m, "stats": False} for n, m in modules.items()},
     }
+
+
+def _from_version_2(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    def converted(data: Any) -> Any:
+        if isinstance(data, list):
+            return list(map(converted, data))
+        if not isinstance(data, Mapping):
+            return data
+        copy = {key: converted(item) for key, item in data.items()}
+        if isinstance(copy.get("eval"), bool):
+            copy["eval"] = stored_eval(copy["eval"], 2)
+        return copy
+
+    return {**converted(state), "version": 3}
 
 
 def _damaged(where: str, expected: str) -> FreezableError:

@@ -370,3 +370,38 @@ def test_a_reset_alone_does_not_end_the_hold():
     norm.train()(torch.randn(8, 2))
     assert not norm.running_mean.any()
     assert "forward" not in vars(norm)
+
+
+def test_loading_fresh_statistics_is_not_taken_for_update_bn():
+    norm = freezable.freeze(nn.BatchNorm1d(2, momentum=None))
+    norm.load_state_dict(nn.BatchNorm1d(2).state_dict())
+    norm.train()(torch.randn(8, 2) + 5)
+    assert not norm.running_mean.any()
+
+
+@both_kinds
+@pytest.mark.parametrize("release", [unfreeze, lambda model: train_only(model, "*")])
+def test_what_is_released_in_a_model_in_eval_mode_stays_in_it(build, release):
+    model = release(freeze(build(), "encoder").train().eval())
+    assert in_eval(model) == ENCODER | HEAD | {""}
+    assert in_eval(model.train()) == set()
+
+
+@pytest.mark.parametrize(
+    "release",
+    [
+        lambda model: unfreeze(model, "encoder", partial=False),
+        lambda model: train_only(model, "encoder", partial=False),
+        lambda model: freezable.FreezeSchedule({0: "encoder"}).apply(model, 0),
+        lambda model: unfreeze(model.encoder),
+    ],
+)
+def test_other_releases_in_a_model_in_eval_mode_train(model, release):
+    release(model.freeze("encoder").eval())
+    assert in_eval(model.encoder) == set()
+
+
+def test_a_release_under_a_block_stays_in_eval_mode_after_the_block(model):
+    with model.freeze("encoder").eval().as_frozen("encoder"):
+        model.unfreeze()
+    assert in_eval(model) == ENCODER | HEAD | {""}

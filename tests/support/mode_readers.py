@@ -1,5 +1,8 @@
 """Layers that do more than dropout in training mode. Stored pickles name these classes."""
 
+import ast
+import re
+
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -41,3 +44,8 @@ class Marking(nn.Linear):
 
 def around(part):
     return nn.Sequential(nn.Linear(4, 4), part, nn.Linear(4, 1))
+
+
+def remedies_in(message):
+    """The values of `eval=` that the question offers, as a user would paste them."""
+    return [ast.literal_eval(value) for value in re.findall(r"^ +eval=(.*)$", message, re.M)]

@@ -53,9 +53,9 @@ def test_loading_inside_a_block_counts_for_afterwards(model):
 
 def test_refusals(model):
     state = freeze_state(layered())
-    with refused(model, "newer freezable, in format 3.*Upgrade"):
-        load_freeze_state(model, {"version": 3})
-    with refused(model, r"damaged: state\['version'\] should be 1 to 2"):
+    with refused(model, "newer freezable, in format 4.*Upgrade"):
+        load_freeze_state(model, {"version": 4})
+    with refused(model, r"damaged: state\['version'\] should be 1 to 3"):
         load_freeze_state(model, {**state, "version": 0})
     with refused(model, r"damaged: state should be a dict of 'version'"):
         load_freeze_state(model, model.state_dict())

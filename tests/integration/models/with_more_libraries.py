@@ -1,5 +1,6 @@
 """Frozen parts from compressai, gpytorch and torch_geometric, which `.ci/libraries` installs."""
 
+import contextlib
 import copy
 
 import gpytorch
@@ -10,12 +11,14 @@ from support import the_loop
 from torch import nn
 from torch_geometric.nn import SuperGATConv
 
+import freezable
+
 
 def test_each_known_class_exists():
     the_loop.check_that_rows_name_classes(["gpytorch", "torch_geometric"])
 
 
-def test_a_codec_with_no_row_gets_the_loops_gradients():
+def test_a_codec_with_no_row_asks_and_then_gets_the_loops_gradients():
     images = torch.rand(2, 3, 32, 32)
 
     def step(model):
@@ -23,7 +26,16 @@ def test_a_codec_with_no_row_gets_the_loops_gradients():
         rate = -output["likelihoods"]["y"].log().mean()
         return {"distortion": (output["x_hat"] - images).square().mean(), "rate": rate}
 
-    the_loop.compare(FactorizedPrior(8, 8), step, "entropy_bottleneck")
+    def with_the_answer(model, part):
+        freezable.freeze(model, part, eval=False)
+        return contextlib.nullcontext()
+
+    model = FactorizedPrior(8, 8)
+    with pytest.raises(freezable.FreezableError, match="a frozen EntropyBottleneck"):
+        the_loop.compare(model, step, "entropy_bottleneck")
+    the_loop.compare(model, step, "entropy_bottleneck", with_the_answer)
+    for part in ("g_a", "g_s"):
+        the_loop.compare(model, step, part)
 
 
 X, Y = torch.linspace(-1, 1, 48).view(16, 3).sin(), torch.linspace(-1, 1, 16)
@@ -97,5 +109,16 @@ def test_two_steps_are_the_loops_with_the_row_and_not_without(build, row):
             torch.testing.assert_close(the_loop.train(ours, step), the_loop.train(loop, step))
 
     compare()
-    with the_loop.without_rows(row), pytest.raises((AssertionError, RuntimeError)):
+    harm = (AssertionError, RuntimeError, freezable.FreezableError)
+    with the_loop.without_rows(row), pytest.raises(harm):
         compare()
+
+
+def test_a_whole_frozen_process_behind_an_extractor_asks_and_then_trains():
+    original, step, _ = variational()
+    with pytest.raises(freezable.FreezableError, match="a frozen VariationalStrategy"):
+        the_loop.train(freezable.freeze(copy.deepcopy(original), "1"), step)
+    ours, loop = freezable.freeze(copy.deepcopy(original), "1", eval=False), copy.deepcopy(original)
+    loop[1].requires_grad_(False)
+    for _ in range(2):
+        torch.testing.assert_close(the_loop.train(ours, step), the_loop.train(loop, step))

@@ -1,0 +1,19 @@
+"""Whether a certain function of another library is among our callers.
+
+This is a last resort, for a library that changes modes and offers no hook to say so.
+"""
+
+import sys
+from types import FrameType
+
+
+def running_frame(module: str, function: str) -> FrameType | None:
+    """The innermost call of that function in this thread. `module` is the end of a dotted name."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == function and frame.f_globals.get("__name__", "").endswith(
+            module
+        ):
+            return frame
+        frame = frame.f_back
+    return None
