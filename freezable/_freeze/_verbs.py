@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from .._errors import FreezableError, call_site, check_type, listing, warn, warn_once
@@ -81,7 +82,10 @@ def _begin(tree: Tree, selection: Selection, in_eval: bool | Selection | None) -
 
 def _is_being_evaluated(tree: Tree) -> bool:
     """Whether the user has put the module in eval mode, so that what is released stays in it."""
-    return not tree.root.training and not is_held(tree.root)
+    root = tree.root
+    # A wrapper such as ultralytics' YOLO has no mode, and reports that of the model inside it.
+    has_mode = "training" in vars(root) or isinstance(root, torch.jit.ScriptModule)
+    return has_mode and not root.training and not is_held(root)
 
 
 def _warn_of_repeat(edit: Edit, params: list[nn.Parameter], site: tuple[str, int]) -> None:

@@ -9,7 +9,9 @@ the instance, and raise when a gradient is about to pass through them.
 import json
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakValueDictionary
 
+import torch
 from torch import nn
 
 from .._errors import FreezableError, listing
@@ -28,6 +30,8 @@ from ._source import doubtful_reads
 _MOST_PATHS = 4
 #: How many of the lines that read `training` the question quotes.
 _MOST_LINES = 3
+#: The modules that may ask, by `Hold.key`. Compiled code can hand us a number, but not a module.
+doubtful_modules: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
 
 
 def sync_question(module: nn.Module, hold: Hold) -> None:
@@ -72,7 +76,7 @@ def ask_first(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kw
     hold = getattr(module, HOLD)
     only_the_hold_keeps_eval = hold.requested and not hold.block_claims and not module.training
     if only_the_hold_keeps_eval and gradients_pass(args, kwargs):
-        raise FreezableError(_question(module))
+        raise FreezableError(_question(hold.key))
     return method(*args, **kwargs)
 
 
@@ -93,15 +97,13 @@ def script_without_asking(module: nn.Module, prepare: Callable[[], Any] | None) 
 
 
 @constant_when_compiled
-def _question(module: nn.Module) -> str:
-    # After the graph break at our `raise`, `torch.compile` traces this function by itself. So the
-    # work, which it cannot trace, is one call further down.
-    return _compose_question(module)
+def _question(key: int) -> str:
+    # After the graph break at our `raise`, `torch.compile` would try to trace the wording too.
+    compose = torch.compiler.disable(_compose_question)  # type: ignore[no-untyped-call]
+    return str(compose(doubtful_modules[key]))
 
 
-@constant_when_compiled
 def _compose_question(module: nn.Module) -> str:
-    module = getattr(module, HOLD).ref()  # the original, if this is a replica
     root = _frozen_from(module)
     parts = Paths.of_tree(Tree(root)).modules()
     in_doubt = {

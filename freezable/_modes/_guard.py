@@ -22,7 +22,7 @@ from .._state._hold import HOLD, Hold, Holds, hold_of, idle_holds, is_held, stor
 from .._state._record import Claim, record_of, stored_eval
 from .._state._tokens import share_token
 from .._state._transaction import LOCK, transaction
-from ._doubt import stop_asking
+from ._doubt import doubtful_modules, stop_asking
 from ._statistics import statistics_version
 from ._switch import (
     GATE,
@@ -46,6 +46,8 @@ class Guard(Hold):
         if module is not None:  # pickle makes an empty one, and then calls `__setstate__`
             super().__init__(module, known(type(module)), is_gated(type(module)))
             watch_submodules(_pass_hold_on)
+            if self.known.mode_readers:
+                doubtful_modules[self.key] = module
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.ref()

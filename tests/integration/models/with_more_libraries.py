@@ -2,14 +2,15 @@
 
 import contextlib
 import copy
+import functools
 
 import gpytorch
 import pytest
 import torch
-from compressai.models import FactorizedPrior
+from compressai import models as codecs
 from support import the_loop
 from torch import nn
-from torch_geometric.nn import SuperGATConv
+from torch_geometric import nn as gnn
 
 import freezable
 
@@ -30,7 +31,7 @@ def test_a_codec_with_no_row_asks_and_then_gets_the_loops_gradients():
         freezable.freeze(model, part, eval=False)
         return contextlib.nullcontext()
 
-    model = FactorizedPrior(8, 8)
+    model = codecs.FactorizedPrior(8, 8)
     with pytest.raises(freezable.FreezableError, match="a frozen EntropyBottleneck"):
         the_loop.compare(model, step, "entropy_bottleneck")
     the_loop.compare(model, step, "entropy_bottleneck", with_the_answer)
@@ -87,7 +88,7 @@ def attention():
         output = model[2](model[1](model[0](X), edges, others))
         return {"loss": output.square().mean(), "attention": model[1].get_attention_loss()}
 
-    return nn.ModuleList([nn.Linear(3, 4), SuperGATConv(4, 4), nn.Linear(4, 1)]), step, "1"
+    return nn.ModuleList([nn.Linear(3, 4), gnn.SuperGATConv(4, 4), nn.Linear(4, 1)]), step, "1"
 
 
 @pytest.mark.parametrize(
@@ -122,3 +123,48 @@ def test_a_whole_frozen_process_behind_an_extractor_asks_and_then_trains():
     loop[1].requires_grad_(False)
     for _ in range(2):
         torch.testing.assert_close(the_loop.train(ours, step), the_loop.train(loop, step))
+
+
+def codec(cls):
+    images = torch.rand(1, 3, 64, 64)
+
+    def step(model):
+        output = model(images)
+        rate = sum(-likelihood.log().mean() for likelihood in output["likelihoods"].values())
+        return {"distortion": (output["x_hat"] - images).square().mean(), "rate": rate}
+
+    return cls(8, 8), step
+
+
+EDGES = torch.stack([torch.arange(16), torch.arange(16).roll(1)])
+
+
+def graph_network(cls):
+    def step(model):
+        return {"loss": model[2](model[1](model[0](X), EDGES)).square().mean()}
+
+    return nn.ModuleList([nn.Linear(3, 4), cls(4, 4, 2, norm="batch"), nn.Linear(4, 1)]), step
+
+
+SWEEP = {
+    **{
+        cls.__name__: functools.partial(codec, cls)
+        for cls in (codecs.ScaleHyperprior, codecs.JointAutoregressiveHierarchicalPriors)
+    },
+    **{cls.__name__: functools.partial(graph_network, cls) for cls in (gnn.GCN, gnn.GAT, gnn.GIN)},
+}
+
+
+@pytest.mark.parametrize("name", SWEEP)
+def test_each_frozen_part_gives_the_loops_result_or_asks(name):
+    model, step = the_loop.prepared(SWEEP[name])
+    step(model)  # compressai's masked convolution zeroes half of its weight, in any mode
+    asking = []
+    for part in the_loop.parts_of(model):
+        try:
+            the_loop.compare(model, step, part)
+        except freezable.FreezableError as question:
+            assert "eval=False" in str(question)  # noqa: PT017
+            asking.append(part)
+    is_codec = isinstance(model, codecs.CompressionModel)
+    assert asking == (["entropy_bottleneck", "gaussian_conditional"] if is_codec else [])
