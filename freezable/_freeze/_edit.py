@@ -19,6 +19,7 @@ from .._state._listeners import Change, listener, notify
 from .._state._record import Claim, Freeze, Recorded, lasting_flags, save_records
 from .._state._tokens import token
 from .._state._transaction import LOCK, afterwards, on_rollback
+from ._replacements import watch_replacements
 
 
 class Cutter(Protocol):
@@ -62,6 +63,7 @@ class Edit:
 
     def push(self, target: "Target", site: tuple[str, int] | None) -> None:
         """Put a freeze on each of its parameters, and a claim on each of its modules."""
+        watch_replacements()
         by_flag = [Freeze(self.token, target.eval, flag, site) for flag in (False, True)]
         for param in target.params:
             record = self.records[param]

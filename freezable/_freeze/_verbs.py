@@ -17,6 +17,7 @@ from .._state._transaction import LOCK, afterwards, transaction
 from ._block import end_abandoned_blocks
 from ._edit import Edit, parse_eval, split_by_eval
 from ._reach import Reach, other_models
+from ._replacements import warn_of_replacements
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -158,8 +159,11 @@ def _undo_one(selection: Selection, edit: Edit) -> None:
         why = reach.why_not(dict(records), "unfreeze")
         raise FreezableError(f"unfreeze() has nothing to undo: {why}")
     afterwards(selection.warn_of_ties)
+    afterwards(warn_of_replacements, selection, edit.tree)
     for param, record, position in freezes:
         record.undo(param, position)
+    if any(type(param) is not nn.Parameter for param, _, _ in freezes):
+        afterwards(_warn_of_quantised, selection, edit.tree)
     for module, position in claims:
         stack = edit.holds[module].claims
         edit.keep_claims(module, stack[:position] + stack[position + 1 :])

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from .._errors import FreezableError, check_version
+from .._model._tensors import is_quantised
 from .._model._tree import Tree, own_modules, own_parameters, present
 from ._listeners import note_use
 from ._record import Freeze, Record, Recorded, attach, record_of, stored_eval
@@ -228,5 +229,8 @@ def _inherit(param: Tensor, predecessors: list[Record]) -> Record:
     if record.on_meta and record.freezes:
         # A loader replaces meta parameters by trainable ones, which no user asked for.
         param.requires_grad = False
+    if record.freezes and is_quantised(param) and not param.requires_grad:
+        # It was quantised while it was frozen, and would take no gradient once it is released.
+        record.set_unfrozen_flag(param, False)
     record.on_meta = record.on_meta and param.is_meta
     return record
