@@ -1,72 +1,36 @@
-"""`measure`: the memory and the arithmetic of one training step."""
+"""`measure`: the memory and the arithmetic of one training step.
 
-import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+Parameter counts do not tell what a step costs, since gradients also pass through frozen layers. So
+a dispatch mode watches the step's operators. It shows each one to `_memory`, which counts bytes,
+and to `_work`, which counts FLOPs by the formulas of `_flops`.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from .._errors import FreezableError, check_type
 from .._hooks import Handle, add_gradient_hook
-from .._model._tensors import is_wrapper, tensors_in, unwrapped, wrapped_by
+from .._model._tensors import is_wrapper, tensors_in, wrapped_by
 from .._model._tree import check_module
-from .._questions import Question
-from .._torch._autograd import has_storage, in_backward, next_node_number, node_number
+from .._torch._autograd import in_backward, is_fake
 from .._torch._fsdp import is_sharded
-from .._torch._operators import (
-    TorchDispatchMode,
-    composite_kernel,
-    flops,
-    running_node,
-    sparse_parts,
-)
+from .._torch._operators import ThreadSafeMode, composite_kernel, force_eager, operator_name
+from ._cost import Cost
+from ._flops import FORMULAS
+from ._memory import MemoryCounter, scales_of, storages_of
+from ._work import WorkCounter
+from ._workspace import with_real_workspace
 
+__all__ = ["FAKE_TENSOR_REPAIRS", "Cost", "measure", "scales_of"]
 
-class Cost:
-    """The bytes and the floating-point operations of a step. It prints as a table.
-
-    >>> with freezable.measure(freezable.freeze(model, "head")) as cost:
-    ...     model(torch.randn(3, 4)).sum().backward()
-    >>> cost.gradients, cost.forward_flops, cost.backward_flops
-    (224, 288, 288)
-    >>> print(str(cost).splitlines()[-1])
-    backward     288.0 FLOP, 33% through frozen layers
-
-    Attributes:
-        weights: The parameters and buffers, at the end.
-        gradients: The largest total of the parameters' gradients.
-        optimizer: The optimizer's state, at the end.
-        activations: What the step has allocated and still holds when a backward pass starts,
-            apart from the three above. Of several passes, the largest counts.
-        peak: The largest total of weights, gradients, state and all that the step allocates.
-        forward_flops: The operations outside backward passes.
-        backward_flops: The operations in backward passes, with what checkpointing recomputes.
-    """
-
-    def __init__(self) -> None:
-        self.weights = self.gradients = self.optimizer = self.activations = self.peak = 0
-        self.forward_flops = self.backward_flops = self._frozen_flops = 0
-
-    def __repr__(self) -> str:
-        sizes = ("weights", "gradients", "optimizer", "activations", "peak")
-        rows = {name: _scaled(getattr(self, name), 1024, "B KiB MiB GiB TiB") for name in sizes}
-        for name, count in (("forward", self.forward_flops), ("backward", self.backward_flops)):
-            rows[name] = _scaled(count, 1000, "FLOP kFLOP MFLOP GFLOP TFLOP PFLOP")
-        if self.backward_flops:
-            share = self._frozen_flops / self.backward_flops
-            rows["backward"] += f", {share:.0%} through frozen layers"
-        return "\n".join(f"{name:<12}{text}" for name, text in rows.items())
-
-
-def _scaled(number: float, base: int, units: str) -> str:
-    unit, _, larger = units.partition(" ")
-    if number >= base and larger:
-        return _scaled(number / base, base, larger)
-    return f"{number:6.1f} {unit}"
+#: A library may take another path when its tensors are fake. Each of these is entered while a fake
+#: model is measured, and keeps one library on the path that it takes with real tensors.
+FAKE_TENSOR_REPAIRS: list[Callable[[], AbstractContextManager[None]]] = []
 
 
 def measure(module: nn.Module, optimizer: Optimizer | None = None) -> AbstractContextManager[Cost]:
@@ -109,43 +73,40 @@ def measure(module: nn.Module, optimizer: Optimizer | None = None) -> AbstractCo
 
 @contextmanager
 def _measure(module: nn.Module, optimizer: Optimizer | None) -> Iterator[Cost]:
-    meter = _Meter(module, optimizer)
-    # Code that the compiler first meets under a dispatch mode would never be compiled afterwards.
-    with Handle() as hooks, torch.compiler.set_stance("force_eager"):
+    cost = Cost()
+    memory = MemoryCounter(cost, module, optimizer)
+    with ExitStack() as stack:
+        # Code that the compiler first meets under a dispatch mode would never be compiled later.
+        stack.enter_context(force_eager())
+        if any(map(is_fake, module.parameters())):
+            for repair in FAKE_TENSOR_REPAIRS:
+                stack.enter_context(repair())
+
+        hooks = stack.enter_context(Handle())
         for param in module.parameters():
-            add_gradient_hook(param, hooks, meter.count_gradient, first=True)
-            meter.count_gradient(param)
-        meter.count_lasting()
-        try:
-            with meter:
-                yield meter.cost
-        finally:
-            meter.count_lasting()
-            meter.storages.clear()
+            add_gradient_hook(param, hooks, memory.count_gradient, first=True)
+            memory.count_gradient(param)
+        memory.count_lasting()
+        stack.callback(memory.finish)
+
+        with _Meter(memory, WorkCounter(cost, module)):
+            yield cost
 
 
-class _Meter(TorchDispatchMode):
-    """Sees each operator, and follows the storages that it allocates until they are freed.
+class _Meter(ThreadSafeMode):
+    """Shows each operator to the counters.
 
-    Saved-tensor hooks could not do that: they would displace those of checkpointing.
+    Saved-tensor hooks could not find the activations: they would displace those of checkpointing.
     """
 
     #: Tells `cache_outputs` that this mode changes no result.
     only_observes = True
     supports_higher_order_operators = True
 
-    def __init__(self, module: nn.Module, optimizer: Optimizer | None) -> None:
+    def __init__(self, memory: MemoryCounter, work: WorkCounter) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.module, self.optimizer, self.cost = module, optimizer, Cost()
-        #: By its `id`, the size of each live storage and the reference that reports its end.
-        self.storages: dict[int, tuple[int, object]] = {}
-        self._total = 0
-        self._gradients: dict[Tensor, int] = {}
-        #: The storages of parameters, and of what is computed from them alone, such as casts.
-        self._weights = set(_storages(module.parameters()))
-        #: An operator belongs to the layer whose weights were read last, and so does its node.
-        self._in_frozen_layer = False
-        self._node_is_frozen: dict[int, bool] = {}
+        self._memory = memory
+        self._work = work
         self._was_in_backward = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -153,94 +114,24 @@ class _Meter(TorchDispatchMode):
         inputs = tensors_in((args, kwargs))
         if any(map(is_wrapper, inputs)):
             return NotImplemented  # the subclass runs first, and this mode sees what it computes
-        if torch.is_inference_mode_enabled() and (kernel := composite_kernel(func)):
-            with self:
-                return kernel(*args, **kwargs)
+
+        # An operator with a formula stays whole: on MPS, `linear` has a kernel of its own.
+        if torch.is_inference_mode_enabled() and operator_name(func) not in FORMULAS:
+            kernel = composite_kernel(func)
+            if kernel is not None:
+                with self:
+                    return kernel(*args, **kwargs)
+
         if in_backward() and not self._was_in_backward:
-            lasting = self.count_lasting()
-            self.cost.activations = max(self.cost.activations, self._total - lasting)
+            self._memory.count_activations()
         self._was_in_backward = in_backward()
 
-        read = _storages(inputs)
+        read = storages_of(inputs)
         result = func(*args, **kwargs)
-        written = _storages(tensors_in(result))
-        # A view of a tensor from outside, such as a slice of the data set, allocates nothing.
-        self._follow({k: s for k, s in written.items() if k in self.storages or k not in read})
-        if weights := [t for t in inputs if self._weights.intersection(_storages([t]))]:
-            self._in_frozen_layer = not any(weight.requires_grad for weight in weights)
-            if len(weights) == len(inputs):
-                self._weights.update(written)
-        if count := flops(func, args, kwargs, result):
-            self._count_flops(count)
+        result = with_real_workspace(func, args, result)
+        written = storages_of(tensors_in(result))
+
+        self._memory.count_allocations(read, written)
+        self._work.note_weights(inputs, written)
+        self._work.count(func, args, kwargs, result)
         return result
-
-    def _count_flops(self, count: int) -> None:
-        is_frozen = self._in_frozen_layer
-        if not in_backward() or torch.is_grad_enabled():  # a forward pass, or its recomputation
-            self._node_is_frozen.setdefault(next_node_number() - 1, is_frozen)
-        elif (node := running_node()) is not None:
-            is_frozen = self._node_is_frozen.get(node_number(node), is_frozen)
-        if in_backward():
-            self.cost.backward_flops += count
-            self.cost._frozen_flops += count if is_frozen else 0
-        else:
-            self.cost.forward_flops += count
-
-    def count_gradient(self, param: Tensor) -> None:
-        """Runs as each gradient arrives, since a hook of the user's may step and free it."""
-        self._gradients = {p: size for p, size in self._gradients.items() if p.grad is not None}
-        if param.grad is not None:
-            self._gradients[param] = sum(part.nbytes for part in _parts([param.grad]))
-        self.cost.gradients = max(self.cost.gradients, sum(self._gradients.values()))
-
-    def count_lasting(self) -> int:
-        """Follow the weights, the gradients and the optimizer's state, and return their size."""
-        params = list(self.module.parameters())
-        scales = [scale for param in params for scale in scales_of(param)]
-        weights = _storages([*params, *scales, *self.module.buffers()])
-        state = _storages(tensors_in(list(self.optimizer.state.values())) if self.optimizer else ())
-        lasting = weights | state | _storages(p.grad for p in params if p.grad is not None)
-        self._follow(lasting)
-        self.cost.weights, self.cost.optimizer = _size(weights), _size(state)
-        return _size(lasting)
-
-    def _follow(self, storages: dict[int, UntypedStorage]) -> None:
-        for key, storage in storages.items():
-            before, reference = self.storages.get(key, (0, None))
-            reference = reference or weakref.ref(storage, partial(self._forget, key))
-            size = storage.nbytes()  # an operator may have resized it
-            self.storages[key] = size, reference
-            self._total += size - before
-        self.cost.peak = max(self.cost.peak, self._total)
-
-    def _forget(self, key: int, _: object) -> None:
-        self._total -= self.storages.pop(key)[0]
-        self._weights.discard(key)
-
-
-@Question
-def scales_of(param: Tensor) -> list[Tensor]:
-    """The tensors that a quantised parameter keeps beside its codes, where no module lists them."""
-    return []
-
-
-def _parts(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
-    """The plain tensors in which these keep their data."""
-    for tensor in tensors:
-        if nn.parameter.is_lazy(tensor) or tensor.is_meta:
-            continue
-        if is_wrapper(tensor):
-            yield from _parts(unwrapped(tensor)[0].values())
-        elif tensor.is_sparse:
-            yield from sparse_parts(tensor)
-        elif has_storage(tensor):
-            yield tensor
-
-
-def _storages(tensors: Iterable[Tensor]) -> dict[int, UntypedStorage]:
-    """By `id`, as fake ones have no address. torch keeps one Python object for each storage."""
-    return {id(storage): storage for storage in map(Tensor.untyped_storage, _parts(tensors))}
-
-
-def _size(storages: dict[int, UntypedStorage]) -> int:
-    return sum(storage.nbytes() for storage in storages.values())

@@ -2,29 +2,43 @@
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["TorchDispatchMode", "composite_kernel", "flops", "running_node", "sparse_parts"]
+
+def operator_name(operator: Any) -> str:
+    """Such as "aten::mm", for any overload. A higher-order operator's name has no namespace."""
+    name: str = operator.name()
+    return name.partition(".")[0]
 
 
-def flops(operator: Any, args: Any, kwargs: Any, result: Any) -> int:
-    """By torch's formulas, which cover matrix products, convolutions and attention."""
+def named_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call by their names in the schema, and in its order."""
+    names = [argument.name for argument in operator._schema.arguments]
+    return dict(zip(names, args)) | kwargs
+
+
+def registered_formula(operator: Any) -> Callable[..., int] | None:
+    """The FLOP formula that torch has for an operator, or that a user has registered with it."""
     from torch.utils import flop_counter  # this imports Triton, if that is installed
 
-    aten, packet = torch.ops.aten, getattr(operator, "overloadpacket", operator)
-    # torch has no formula for the CPU's attention. As on a GPU, it is two products of every query
-    # with every key in the forward pass, and five in the backward pass.
-    if packet is aten._scaled_dot_product_flash_attention_for_cpu:
-        return 4 * int(args[0].numel() * args[1].shape[-2])
-    if packet is aten._scaled_dot_product_flash_attention_for_cpu_backward:
-        return 10 * int(args[1].numel() * args[2].shape[-2])
-    formula = flop_counter.flop_registry.get(packet)
-    return int(formula(*args, **kwargs, out_val=result)) if formula else 0
+    packet = getattr(operator, "overloadpacket", operator)
+    return flop_counter.flop_registry.get(packet)
+
+
+def nested_lengths(tensor: Tensor) -> list[int]:
+    """The first dimension of each tensor in a nested one."""
+    return [shape[0] for shape in tensor._nested_tensor_size().tolist()]
+
+
+def real_tensors() -> AbstractContextManager[object]:
+    """A block in which new tensors are real, also under `FakeTensorMode`."""
+    return torch._subclasses.fake_tensor.unset_fake_temporarily()
 
 
 @functools.cache
@@ -72,3 +86,39 @@ class ThreadSafeMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
     def __exit__(self, *exception: Any) -> None:
         with self._lock:
             super().__exit__(*exception)  # type: ignore[no-untyped-call]
+
+
+def shared_by_threads(
+    change: Callable[[], AbstractContextManager[object]],
+) -> Callable[[], AbstractContextManager[None]]:
+    """Make a process-wide change last from the first block's start to the last block's end.
+
+    If each block saved and restored the state, two that overlap would leave the change in force.
+    """
+    lock = threading.Lock()
+    undo = ExitStack()
+    blocks = 0
+
+    @contextmanager
+    def block() -> Iterator[None]:
+        nonlocal blocks
+        with lock:
+            if blocks == 0:
+                undo.enter_context(change())
+            blocks += 1
+        try:
+            yield
+        finally:
+            with lock:
+                blocks -= 1
+                if blocks == 0:
+                    undo.close()
+
+    return block
+
+
+@shared_by_threads
+def force_eager() -> AbstractContextManager[object]:
+    """A block in which compiled code runs eagerly."""
+    stance: AbstractContextManager[object] = torch.compiler.set_stance("force_eager")
+    return stance

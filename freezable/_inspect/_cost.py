@@ -1,0 +1,60 @@
+"""`Cost`: the figures that `measure` gives, and the table in which they print."""
+
+_BYTES = ("B", "KiB", "MiB", "GiB", "TiB")
+_FLOPS = ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP")
+
+
+class Cost:
+    """The bytes and the floating-point operations of a step. It prints as a table.
+
+    >>> with freezable.measure(freezable.freeze(model, "head")) as cost:
+    ...     model(torch.randn(3, 4)).sum().backward()
+    >>> cost.gradients, cost.forward_flops, cost.backward_flops
+    (224, 288, 288)
+    >>> print(str(cost).splitlines()[-1])
+    backward     288.0 FLOP, 33% through frozen layers
+
+    Attributes:
+        weights: The parameters and buffers, at the end.
+        gradients: The largest total of the parameters' gradients.
+        optimizer: The optimizer's state, at the end.
+        activations: What the step has allocated and still holds when a backward pass starts,
+            apart from the three above. Of several passes, the largest counts.
+        peak: The largest total of weights, gradients, state and all that the step allocates.
+        forward_flops: The operations outside backward passes.
+        backward_flops: The operations in backward passes, with what checkpointing recomputes.
+        uncounted: The names of operators that may be products and have no formula. The two
+            counts above leave them out.
+    """
+
+    # The default is on the class, since a cost that version 0.4 pickled lacks this attribute.
+    uncounted: tuple[str, ...] = ()
+
+    def __init__(self) -> None:
+        self.weights = 0
+        self.gradients = 0
+        self.optimizer = 0
+        self.activations = 0
+        self.peak = 0
+        self.forward_flops = 0
+        self.backward_flops = 0
+        self._frozen_flops = 0
+
+    def __repr__(self) -> str:
+        rows = {}
+        for name in ("weights", "gradients", "optimizer", "activations", "peak"):
+            rows[name] = _with_unit(getattr(self, name), 1024, _BYTES)
+        rows["forward"] = _with_unit(self.forward_flops, 1000, _FLOPS)
+        rows["backward"] = _with_unit(self.backward_flops, 1000, _FLOPS)
+        if self.backward_flops:
+            share = self._frozen_flops / self.backward_flops
+            rows["backward"] += f", {share:.0%} through frozen layers"
+        if self.uncounted:
+            rows["uncounted"] = " " + ", ".join(self.uncounted)
+        return "\n".join(f"{name:<12}{text}" for name, text in rows.items())
+
+
+def _with_unit(number: float, base: int, units: tuple[str, ...]) -> str:
+    if number >= base and len(units) > 1:
+        return _with_unit(number / base, base, units[1:])
+    return f"{number:6.1f} {units[0]}"
