@@ -5,6 +5,8 @@ import torch
 from hypothesis import HealthCheck, settings
 from support.models import Net
 
+pytest_plugins = ["support.devices"]
+
 torch.set_num_threads(1)  # the tests run in parallel processes
 
 settings.register_profile(

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import pytest
 import torch
-from support.models import assert_equal, container, copiers, needs_cuda
+from support.models import assert_equal, container, copiers
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
@@ -46,7 +46,6 @@ def kernel_of(run, x):
 
 
 @rnns
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 def test_gradients_pass_through_a_held_rnn_without_its_dropout(kind, device):
     rnn = kind(4, 4, num_layers=2, dropout=0.5).to(device)
     twin, x = copy.deepcopy(rnn), torch.randn(3, 2, 4, device=device, requires_grad=True)
