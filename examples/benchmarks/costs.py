@@ -6,7 +6,8 @@ Needs transformers and peft. The figures are computed with fake tensors, and not
 downloaded or allocated. They leave out kernels' scratch memory and the allocator's overhead.
 
 Each recipe uses AdamW under bfloat16 autocast. What trains is float32, and the rest is bfloat16.
-The rotation is measured in its most expensive turn, that of the lowest layer.
+The rotation is measured in its most expensive turn, that of the lowest layer. The batch is one
+sequence without padding, so attention needs no mask.
 """
 
 import sys

@@ -17,7 +17,7 @@ import torch
 import torchvision
 import transformers
 from torch import nn
-from torch._subclasses import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 
 import freezable
 
@@ -87,7 +87,11 @@ def vit():
     layer = tokens * WIDTH * (4 * WIDTH + 2 * tokens + 2 * INNER)
     products = embedding + LAYERS * layer + WIDTH * CLASSES
     sizes = (PIXELS, patch, LAYERS, HEADS, WIDTH, INNER)
-    model, x = torchvision.models.VisionTransformer(*sizes, num_classes=CLASSES), images()
+    # Its `trunc_normal_` reads values, which fake tensors lack. No count depends on the values.
+    with unset_fake_temporarily(), torch.device("meta"):
+        model = torchvision.models.VisionTransformer(*sizes, num_classes=CLASSES)
+    model.to_empty(device="cpu")
+    x = images()
     return Case(model, lambda: model(x), products, embedding)
 
 
@@ -136,8 +140,9 @@ def mixtral():
 def ratios(build):
     """The FLOPs that are measured over those by hand, and fake bytes over real ones."""
     found, costs = {}, {}
-    for kind, mode in [("real", contextlib.nullcontext), ("fake", FakeTensorMode)]:
-        with mode():
+    modes = {"real": contextlib.nullcontext(), "fake": FakeTensorMode(allow_non_fake_inputs=True)}
+    for kind, mode in modes.items():
+        with mode:
             case = build()
             with freezable.measure(case.model) as cost:
                 case.output().sum().backward()

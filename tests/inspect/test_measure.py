@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from support.models import Boxed, assert_equal, weights
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.nn import functional as F
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -254,6 +256,28 @@ def test_compiled_code_is_counted_and_is_compiled_afterwards(model):
     assert vars(cost) == vars(plain)
     compiled(x)
     assert graphs
+
+
+def test_blocks_that_overlap_in_two_threads_leave_the_compiler_on():
+    first, second = measure(nn.Module()), measure(nn.Module())
+    with ThreadPoolExecutor(1) as other:
+        with first:
+            other.submit(second.__enter__).result()
+        other.submit(second.__exit__, None, None, None).result()
+    assert not is_in_torch_dispatch_mode()
+    graphs = []
+    torch.compile(lambda x: x + 1, backend=lambda g, _: graphs.append(g) or g)(torch.ones(2))
+    assert graphs
+
+
+def test_a_step_on_a_device(device):
+    model = nn.Sequential(nn.Conv1d(4, 4, 3, groups=4), nn.Linear(8, 2, bias=False)).to(device)
+    x = torch.randn(5, 4, 10, device=device)
+    with measure(freeze(model, "1")) as cost:
+        model(x).sum().backward()
+    assert cost.forward_flops == cost.backward_flops == 2 * 5 * 4 * 8 * (3 + 2)
+    assert cost.gradients == (4 * 3 + 4) * 4
+    assert frozen_share(cost) == 40
 
 
 @pytest.mark.parametrize("fails", [False, True])
