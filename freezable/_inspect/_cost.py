@@ -27,9 +27,6 @@ class Cost:
             counts above leave them out.
     """
 
-    # The default is on the class, since a cost that version 0.4 pickled lacks this attribute.
-    uncounted: tuple[str, ...] = ()
-
     def __init__(self) -> None:
         self.weights = 0
         self.gradients = 0
@@ -39,6 +36,11 @@ class Cost:
         self.forward_flops = 0
         self.backward_flops = 0
         self._frozen_flops = 0
+        self.uncounted: tuple[str, ...] = ()
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        self.uncounted = ()  # a cost that version 0.4 pickled lacks this
+        vars(self).update(state)
 
     def __repr__(self) -> str:
         rows = {}

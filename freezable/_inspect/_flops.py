@@ -12,6 +12,7 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from .._model._tensors import tensors_in
@@ -34,11 +35,22 @@ _PRODUCT = re.compile(
 #: These only rearrange weights, interpolate, or apply the gates of a cell.
 _NO_PRODUCT = re.compile(r"prepack|unpack|reorder|flatten_weight|upsample|_thnn_fused")
 _TORCH_NAMESPACES = ("aten::", "prims::", "c10d::", "_c10d_functional::")
+_SPARSE_LAYOUTS = (
+    torch.sparse_coo,
+    torch.sparse_csr,
+    torch.sparse_csc,
+    torch.sparse_bsr,
+    torch.sparse_bsc,
+)
 
 
 def flops_of(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int | None:
     """The FLOPs of one call, or None if it may be a product and no formula covers it."""
     name = operator_name(operator)
+    inputs = tensors_in((args, kwargs))
+    if name in FORMULAS and any(tensor.layout in _SPARSE_LAYOUTS for tensor in inputs):
+        return None  # the formulas would count every zero
+
     registered = registered_formula(operator)
     try:
         if name in FORMULAS:
@@ -49,12 +61,14 @@ def flops_of(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> i
         # torch's formulas assert the shapes that they know, and a nested tensor raises when asked
         # for a size that varies. Neither is a reason to stop the user's step.
         return None
-    if _may_be_product(name, tensors_in((args, kwargs))):
+    if _may_be_product(name, inputs):
         return None
     return 0
 
 
 def _may_be_product(name: str, inputs: list[Tensor]) -> bool:
+    if "::" not in name:  # a higher-order operator, such as `cond`, hides what it runs
+        return True
     if _NO_PRODUCT.search(name):
         return False
     if _PRODUCT.search(name):
@@ -82,16 +96,14 @@ def _formula_for(*names: str) -> Callable[[F], F]:
 @_formula_for("_weight_int4pack_mm_for_cpu")
 def matrix_product(arguments: Arguments, result: Tensor) -> int:
     """Each entry of the result is a sum over the last dimension of the first argument."""
-    left: Tensor = next(iter(arguments.values()))
+    left = tensors_in(arguments)[0]
     return 2 * result.numel() * left.size(-1)
 
 
 @_formula_for("addmm", "addmm_", "_addmm_activation", "addmv", "addmv_")
 @_formula_for("baddbmm", "baddbmm_", "addbmm", "addbmm_")
 def _added_product(arguments: Arguments, result: Tensor) -> int:
-    left: Tensor
-    right: Tensor
-    _, left, right, *_ = arguments.values()
+    left, right = tensors_in(arguments)[1:3]
     if right.dim() == 1:
         return 2 * left.numel()
     return 2 * left.numel() * right.size(-1)
@@ -113,9 +125,7 @@ def _matmul_backward(arguments: Arguments, result: Any) -> int:
 @_formula_for("_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")
 def grouped_product(arguments: Arguments, result: Any) -> int:
     """One product for each expert. An operand of two dimensions is divided among the experts."""
-    left: Tensor
-    right: Tensor
-    left, right, *_ = arguments.values()
+    left, right = tensors_in(arguments)[:2]
     if left.dim() == 3 and right.dim() == 2:
         return 2 * left.size(-2) * right.numel()
     return 2 * left.numel() * right.size(-1)

@@ -22,7 +22,8 @@ def with_real_workspace(operator: Any, args: Any, result: Any) -> Any:
         return result
     arguments = named_arguments(operator, args, {})
     sequence = arguments["input"]
-    size = _workspace_bytes(*sequence.shape, arguments["hidden_size"], sequence.itemsize)
+    steps, batch, features = sequence.shape
+    size = _workspace_bytes(steps, batch, features, arguments["hidden_size"], sequence.itemsize)
     return (*outputs, workspace.new_empty(size, dtype=torch.uint8))
 
 

@@ -130,6 +130,17 @@ def test_a_product_without_a_formula_is_named():
     assert cost_of(F.interpolate, torch.ones(1, 1, 4), 8, mode="linear").uncounted == ()
 
 
+def test_a_sparse_product_is_named_and_not_counted_as_dense():
+    cost = cost_of(torch.mm, torch.eye(100).to_sparse(), torch.ones(100, 2))
+    assert (cost.forward_flops, cost.uncounted) == (0, ("aten::mm",))
+
+
+def test_an_operator_that_hides_its_branches_is_named():
+    x = torch.ones(3, 3)
+    cost = cost_of(torch.ops.higher_order.cond, x.sum() > 0, torch.mm, torch.add, (x, x))
+    assert cost.uncounted == ("cond",)
+
+
 def test_a_custom_operator_is_named_until_it_has_a_formula():
     @torch.library.custom_op("measured::fused", mutates_args=())
     def fused(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

@@ -93,7 +93,8 @@ def cost_on_1024_tokens(mode, variant):
         model = transformers.AutoModelForCausalLM.from_config(config)
         tokens, mask = torch.zeros(1, 1024, dtype=torch.long), None
         if variant == "checkpointed":
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            name = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
+            getattr(model, f"{name}_checkpointing_enable")()
         if variant == "padded":
             mask = (torch.arange(1024) >= 10)[None]
         with freezable.measure(model) as cost:
@@ -101,7 +102,6 @@ def cost_on_1024_tokens(mode, variant):
     return cost
 
 
-@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 @pytest.mark.parametrize("variant", ["plain", "cache", "checkpointed", "padded", "qwen"])
 def test_a_fake_language_model_builds_a_mask_only_if_a_real_one_does(variant):
     find_packed = masking_utils.find_packed_sequence_indices
