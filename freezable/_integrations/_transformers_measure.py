@@ -3,7 +3,7 @@
 A language model without a cache reads its position ids to see whether several sequences are packed
 into a row. If none are, attention needs no mask. transformers 5 cannot read fake ids, and builds
 the mask. Each layer then keeps a copy of it, and repeats the keys and values for each query head.
-On 1,024 tokens, that adds half to a Llama's activations.
+The copies grow with the square of the length, and can outweigh a small model's true activations.
 """
 
 import sys

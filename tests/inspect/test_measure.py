@@ -130,7 +130,8 @@ def test_fake_tensors_cost_what_real_ones_do(recipe):
     real = Run(recipe).measure()
     with FakeTensorMode():
         fake = Run(recipe).measure()
-    assert vars(fake) == pytest.approx(vars(real), rel=0.01)
+    for name, figure in vars(real).items():
+        assert getattr(fake, name) == pytest.approx(figure, rel=0.01)
 
 
 def test_a_model_that_fits_on_no_machine():

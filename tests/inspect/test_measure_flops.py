@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import register_flop_formula
 
 from freezable import freeze, measure
@@ -135,6 +136,10 @@ def test_a_sparse_product_is_named_and_not_counted_as_dense():
     assert (cost.forward_flops, cost.uncounted) == (0, ("aten::mm",))
 
 
+@pytest.mark.skipif(
+    not hasattr(TorchDispatchMode, "supports_higher_order_operators"),
+    reason="this torch shows no higher-order operator to a mode",
+)
 def test_an_operator_that_hides_its_branches_is_named():
     x = torch.ones(3, 3)
     cost = cost_of(torch.ops.higher_order.cond, x.sum() > 0, torch.mm, torch.add, (x, x))

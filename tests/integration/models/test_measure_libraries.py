@@ -68,7 +68,8 @@ def test_fake_tensors_give_the_costs_of_a_rotation():
     with FakeTensorMode():
         fakes = turns_of_a_llama()
     for fake, real in zip(fakes, (lower, upper)):
-        assert vars(fake) == pytest.approx(vars(real), rel=0.05)
+        for name, figure in vars(real).items():
+            assert getattr(fake, name) == pytest.approx(figure, rel=0.05)
 
 
 @pytest.mark.parametrize("name", ["resnet", "mobilenet", "vit", "lstm", "llama", "mixtral"])
