@@ -29,6 +29,7 @@ MOVED = [
     ("_hooks._forward", "_hooks", "without_hooks"),
     ("_hooks._handle", "_hooks", "Handle"),
     ("_hooks._methods", "_overrides", "Override _Copier"),
+    ("_inspect._measure", "_inspect._cost", "Cost"),
     ("_modes._fused", "_modes._repairs", "close_fused_kernel open_fused_kernel"),
     ("_grad_map", "_state._grad_map", "restore_grad_map"),
     ("_groups", "_optim._groups", "param_groups"),

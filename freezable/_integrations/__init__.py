@@ -14,4 +14,5 @@ from . import (  # noqa: F401
     _transformers,
     _transformers_cache,
     _transformers_files,
+    _transformers_measure,
 )

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._cache._trace import scratch_of
+from .._inspect._flops import FORMULAS, matrix_product
 from .._inspect._measure import scales_of
 from .._model._tensors import is_quantised, tensors_in, whole_size
 from .._model._tree import own_parameters
@@ -25,6 +26,8 @@ ROUND_TO_NEAREST.add("bitsandbytes")
 SCALE_NAMES.extend(["SCB", "weight_format"])
 # On some CPUs, it repacks its weight in eval mode for a kernel that has no backward pass.
 add_rows("bitsandbytes", "Linear4bit", KEEPS_MODE)
+FORMULAS["bitsandbytes::gemm_4bit"] = matrix_product
+FORMULAS["bitsandbytes::int8_scaled_mm"] = matrix_product
 
 
 @is_quantised.answer

@@ -38,7 +38,7 @@ def test_quantised_weights_count_as_stored(build, codes, scales):
     with freezable.measure(layer) as cost:
         layer(torch.randn(64, 256, requires_grad=True)).sum().backward()
     assert cost.weights == pytest.approx(codes + scales, abs=256)  # torchao may keep zero points
-    assert cost.backward_flops == 2 * 64 * 256 * 256
+    assert cost.forward_flops == cost.backward_flops == 2 * 64 * 256 * 256
     assert "100% through frozen layers" in str(cost)
 
 
