@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import TypeAliasType
 
 from .._errors import FreezableError, listing, warn
 from .._model._paths import Paths
@@ -65,6 +66,8 @@ Selector: TypeAlias = (
     | MayBeAbsent
     | Indexed
 )
+if not TYPE_CHECKING:  # a plain alias has no name, so `help` would spell it out in each argument
+    Selector = TypeAliasType("Selector", Selector)
 
 
 def optional(selector: Selector) -> Selector:

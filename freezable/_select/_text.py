@@ -159,10 +159,10 @@ def resolve(paths: Paths, text: str, bases: Hits | None = None) -> Reached:
     """
     start, is_literal = 0, True
     for bracket in INDEX_IN_PATH.finditer(text):
-        if hits := descend(paths, text[start:], bases, is_literal):
+        if hits := _descend_unless_ambiguous(paths, text[start:], bases, is_literal):
             return Reached(hits)
         head = text[start : bracket.start()]
-        parents = descend(paths, head, bases, is_literal)
+        parents = _descend_unless_ambiguous(paths, head, bases, is_literal)
         if not has_model(paths) and (parents or re.search("[-:]", bracket[1])):
             raise FreezableError(
                 f"The index {bracket[0]} in {text!r} needs a model, and here are only names, which "
@@ -187,6 +187,28 @@ def resolve(paths: Paths, text: str, bases: Hits | None = None) -> Reached:
             i: len(paths.names[i]) if is_literal else parents[paths.parents[i]] for i in children
         }
     return Reached(descend(paths, text[start:], bases, is_literal))
+
+
+def _descend_unless_ambiguous(
+    paths: Paths, pattern: str, bases: Hits | None, is_literal: bool
+) -> Hits:
+    """Refuse a slice or a negative index that happens to match as a glob's set.
+
+    In a ResNet, `layer[-1]` would pick `layer1`, and `layer[1:3]` would leave out `layer2`.
+    """
+    hits = descend(paths, pattern, bases, is_literal)
+    for bracket in INDEX_IN_PATH.finditer(pattern):
+        if not re.search("[-:]", bracket[1]):
+            continue
+        misread = [paths.names[i] for i in hits if bracket[0] not in paths.names[i]]
+        if misread:
+            raise FreezableError(
+                f"{pattern!r} is ambiguous: {bracket[0]} looks like an index, but matches "
+                f"{listing(misread, 4)} as a glob's set of single characters. An index counts the "
+                "children of one module, and not the numbers in names. Write the paths in full, "
+                "or a set such as [1-3]."
+            )
+    return hits
 
 
 def descend(paths: Paths, pattern: str, bases: Hits | None = None, is_literal: bool = True) -> Hits:
@@ -327,7 +349,7 @@ def check_sets(paths: Paths, text: str) -> str:
         if wanted and not (has_model(paths) and sorted(resolve(paths, spelling).hits) == wanted):
             spelling = ", ".join(paths.names[i] for i in wanted)
         raise FreezableError(f"{fault} Did you mean {spelling!r}?")
-    return warning or _slice_as_set(paths, text)
+    return warning
 
 
 def _check_index_after_wildcard(paths: Paths, text: str, hits: Hits) -> str:
@@ -366,18 +388,6 @@ def rows_instead(paths: Paths, parents: Iterable[int], head: str, index: str) ->
             return (
                 f"An index counts a module's children, and {paths.names[parent]!r} has its weights "
                 f"in parameters of its own. For their rows, write {rows!r}."
-            )
-    return ""
-
-
-def _slice_as_set(paths: Paths, text: str) -> str:
-    """In a ResNet, `layer[1:3]` matches as a glob, and so leaves out `layer2`."""
-    for bracket in INDEX_IN_PATH.finditer(text):
-        if ":" in bracket[1] and (hits := descend(paths, text)):
-            return (
-                f"In {text!r}, {bracket[0]} is no slice but a glob's set of single characters, so "
-                f"it picks {listing((paths.names[i] for i in hits), 4)}. For a range of such "
-                "names, write a set like [1-3]; for children of a module, write their paths."
             )
     return ""
 

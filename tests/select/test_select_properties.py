@@ -73,12 +73,12 @@ def test_a_string_picks_what_it_did_in_0_1(text):
         return
     picked, warned = attempt(MODEL, text)
     if isinstance(picked, str):
-        assert "set of single characters" in picked
-        misread = re.search(r"\.(\[-\d]|\[\d:])(?=\.|$)", text)
+        assert "set of single characters" in picked or "-0 is the start" in picked
+        misread = re.search(r"(\[-\d]|\[\d:\d?])(?=[.[]|$)", text)  # as a component, or an index
         assert misread or any(f".{inside}" in text for inside in MISREAD)
     else:
         assert picked == expected
-        assert not warned or re.search(r"^$|\[10]|\[\d:\d?]", text)
+        assert not warned or re.search(r"^$|\[10]", text)
 
 
 @settings(max_examples=150)

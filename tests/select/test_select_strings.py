@@ -2,6 +2,7 @@
 
 import builtins
 import copy
+import inspect
 import itertools
 import pickle
 import re
@@ -97,7 +98,16 @@ def test_the_type_serves_in_annotations():
     def recipe(frozen: freezable.Selector | None):
         pass
 
-    assert {str, type(None)} < set(typing.get_args(typing.get_type_hints(recipe)["frozen"]))
+    alias, none = typing.get_args(typing.get_type_hints(recipe)["frozen"])
+    assert none is type(None)
+    assert str in typing.get_args(alias.__value__)
+
+
+@pytest.mark.parametrize("public", [freezable.load_weights, freezable.freeze, freezable.Rotation])
+def test_help_shows_the_type_by_its_name(public):
+    signature = str(inspect.signature(public))
+    assert "Selector" in signature
+    assert "Pattern" not in signature
 
 
 def test_names_and_globs_come_first():
@@ -116,10 +126,32 @@ def test_names_and_globs_come_first():
     assert list(select(model, "conv[12][-1]")) == ["conv1.1.weight", "conv2.1.weight"]
 
 
-def test_a_slice_that_matches_as_a_set_warns():
-    model = container(layer1=nn.PReLU(), layer2=nn.PReLU(), layer3=nn.PReLU())
-    with pytest.warns(FreezableWarning, match=r"\[1:3] is no slice.*'layer1', 'layer3'"):
-        assert list(select(model, "layer[1:3]")) == ["layer1.weight", "layer3.weight"]
+def numbered_stages():
+    def stages():
+        return {f"layer{i}": nn.Sequential(nn.PReLU()) for i in (1, 2, 3)}
+
+    return container(**stages(), towers=nn.ModuleList([container(**stages())]))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("layer[-1]", "layer[-2:]", "layer[1:3]", "layer[0,-1]", "layer[-1].0.weight"),
+        *("layer[-1][0]", "*.layer[-1]", "towers[0].layer[-1]", "layer2, optional:layer[-1]"),
+    ],
+)
+def test_an_index_that_matches_as_a_set_is_refused(text):
+    with pytest.raises(FreezableError, match=r"is ambiguous: \[.*] looks like an index.*layer\d"):
+        select(numbered_stages(), text)
+
+
+def test_a_real_set_and_a_real_name_with_brackets_are_not_ambiguous():
+    model = numbered_stages()
+    assert list(select(model, "layer[2-3][-1]")) == ["layer2.0.weight", "layer3.0.weight"]
+    model.add_module("odd[-1]", nn.Sequential(nn.PReLU()))
+    assert (
+        list(select(model, "odd[-1]")) == list(select(model, "odd[-1][0]")) == ["odd[-1].0.weight"]
+    )
 
 
 def test_a_class_goes_by_its_bases_too():
