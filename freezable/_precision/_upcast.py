@@ -274,9 +274,28 @@ def _check_conversion(
             "as it is under autocast. When training is over, call "
             "freezable.upcast_trainable(model).remove()."
         )
+    if is_narrow(dtype) and (trainable := _wide_and_trainable(module)):
+        raise FreezableError(
+            f"Cannot cast {listing(trainable, 4)} to {dtype}, since upcast_trainable keeps what "
+            "trains in float32. To have the frozen rest in half precision, cast the model first "
+            "and upcast it afterwards. When training is over, call "
+            "freezable.upcast_trainable(model).remove() before the cast."
+        )
     if not is_narrow(result_for(torch.bfloat16)):  # after `float()`, there is nothing to go back to
         forget_old_dtypes(module)
     return original(convert, *args, **kwargs)
+
+
+def _wide_and_trainable(module: nn.Module) -> list[str]:
+    """The names of the parameters that train, and that needed no upcast."""
+    upcaster = _upcasters.get(module)
+    if upcaster is None or upcaster.is_waiting:  # a callback will upcast them when its run begins
+        return []
+    return [
+        name
+        for name, param in module.named_parameters()
+        if lasting_flag(param) and param.is_floating_point() and not is_narrow(param.dtype)
+    ]
 
 
 def _holds_values(tensor: Tensor) -> bool:

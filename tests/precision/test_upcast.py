@@ -476,3 +476,16 @@ def test_state_that_an_optimizer_loads_by_itself_keeps_its_dtype():
         step(model, optimizer)
     step(model, optimizer)
     assert {state["sum"].dtype for state in optimizer.state.values()} == {torch.float32}
+
+
+@pytest.mark.parametrize("wide", [torch.float32, torch.float64], ids=str)
+def test_a_cast_is_refused_also_where_what_trains_needed_no_upcast(wide):
+    model = train_only(Net().to(wide), "head")
+    handle, before = upcast_trainable(model), weights(model)
+    for convert in (model.bfloat16, model.head.half):
+        with pytest.raises(FreezableError, match=r"Cannot cast .*weight'.*cast the model first"):
+            convert()
+    assert_equal(weights(model), before)
+    assert {param.dtype for param in model.body.bfloat16().parameters()} == {BF16}
+    handle.remove()
+    assert {param.dtype for param in model.bfloat16().parameters()} == {BF16}
