@@ -232,7 +232,10 @@ def _named_parameters(source: object) -> dict[str, nn.Parameter]:
 
 
 def find_layers(paths: Paths, layers: Selector, caller: str) -> list[int]:
-    """The children of the one module that is selected, or else the selected modules themselves."""
+    """The children of the one module that is selected, or else the selected modules themselves.
+
+    A `ModuleList` among several stands for its children too.
+    """
     selection = Selection(paths, [layers])
     picked: list[int] = []  # the outermost of the selected, each under its first name
     for i, entry in enumerate(paths.objects):
@@ -240,14 +243,25 @@ def find_layers(paths: Paths, layers: Selector, caller: str) -> list[int]:
         if not is_inside and entry in selection and paths.by_object[entry][0] == i:
             picked.append(i)
     names = listing(paths.names[i] for i in picked) or "nothing"
-    if len(picked) == 1:
-        picked = [i for i in paths.children(picked[0]) if paths.by_object[paths.objects[i]][0] == i]
-    if found := [i for i in picked if _is_layer(paths, i)]:
+    candidates: list[int] = []
+    for i in picked:
+        if len(picked) == 1 or _is_list_of_layers(paths, i):
+            children = paths.children(i)
+            candidates += [j for j in children if paths.by_object[paths.objects[j]][0] == j]
+        else:
+            candidates.append(i)
+    if found := [i for i in candidates if _is_layer(paths, i)]:
         return found
     raise FreezableError(
         f"{caller} finds no layers with parameters in {names}. Name the module that lists "
         "them, as in 'blocks', or the layers themselves, as in ['layer1', 'layer2']."
     )
+
+
+def _is_list_of_layers(paths: Paths, i: int) -> bool:
+    """A list inside a list is one layer: some models write each as `[attention, feed_forward]`."""
+    parent = paths.objects[paths.parents[i]]
+    return isinstance(paths.objects[i], nn.ModuleList) and not isinstance(parent, nn.ModuleList)
 
 
 def _is_layer(paths: Paths, i: int) -> bool:
