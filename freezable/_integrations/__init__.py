@@ -11,7 +11,9 @@ from . import (  # noqa: F401
     _peft,
     _rows,
     _timm,
+    _torchao,
     _transformers,
     _transformers_cache,
     _transformers_files,
+    _transformers_order,
 )

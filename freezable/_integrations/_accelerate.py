@@ -1,11 +1,12 @@
 """Accelerate: offloaded weights, and the engine that it was launched with."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 from torch import Tensor, nn
 
 from .._errors import FreezableError, listing
 from .._model._paths import Paths
+from .._model._tensors import offloaded_in
 from .._weights._source import check_not_offloaded
 
 
@@ -16,16 +17,23 @@ def sharding_engine() -> bool:
     return AcceleratorState().distributed_type in ("DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA")
 
 
+@offloaded_in.answer
+def _offloaded_in(modules: Iterable[nn.Module]) -> list[Tensor]:
+    offloaded: list[Tensor] = []
+    for module in modules:
+        outer = vars(module).get("_hf_hook")
+        for hook in getattr(outer, "hooks", [outer]):  # a `SequentialHook` has several
+            if getattr(hook, "offload", False):
+                offloaded += module.parameters(hook.place_submodules)
+                if hook.offload_buffers:
+                    offloaded += module.buffers(hook.place_submodules)
+    return offloaded
+
+
 @check_not_offloaded.answer
 def _refuse_offloaded(paths: Paths, selection: Container[object] | None = None) -> None:
     """Refuse tensors that Accelerate overwrites from its own copy at each forward pass."""
-    away: list[Tensor] = []
-    for module in paths.objects:
-        if isinstance(module, nn.Module) and (outer := vars(module).get("_hf_hook")):
-            for hook in getattr(outer, "hooks", [outer]):
-                if getattr(hook, "offload", False):
-                    away += module.parameters(hook.place_submodules)
-                    away += module.buffers(hook.place_submodules) if hook.offload_buffers else []
+    away = offloaded_in(entry for entry in paths.objects if isinstance(entry, nn.Module))
     away = [t for t in away if t in paths.by_object and (selection is None or t in selection)]
     if away:
         raise FreezableError(

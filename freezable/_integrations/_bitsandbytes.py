@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from .._cache._trace import scratch_of
 from .._inspect._measure import scales_of
@@ -15,6 +16,7 @@ from .._model._tree import own_parameters
 from .._modes._table import KEEPS_MODE, add_rows
 from .._precision._rounding import ROUND_TO_NEAREST
 from .._questions import is_a
+from .._schedule._rotation import why_state_stays
 from .._weights._plan import Plan, plan_other_keys
 from .._weights._quantised import SCALE_NAMES
 from .._weights._values import is_misshapen
@@ -49,6 +51,17 @@ def _scales(param: Tensor) -> list[Tensor]:
 def _outlier_columns(module: Any) -> list[Tensor] | None:
     columns = getattr(module.state, "idx", None) if is_a(module, "Linear8bitLt") else None
     return None if columns is None else [columns]
+
+
+@why_state_stays.answer
+def _paged_state(optimizer: Optimizer) -> str | None:
+    # bitsandbytes (0.51) allocates paged state outside torch, and has no call that frees it.
+    if is_a(optimizer, "Optimizer8bit") and getattr(optimizer, "is_paged", False):
+        return (
+            "never frees its paged state, so each turn would add to it. Use the same optimizer "
+            "without paging, since a rotation keeps state for only one turn."
+        )
+    return None
 
 
 @plan_other_keys.answer

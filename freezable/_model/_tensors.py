@@ -16,6 +16,9 @@ from .._torch._fsdp import is_in_fsdp1, is_sharded, shape_before_fsdp1
 T = TypeVar("T", bound=Tensor)
 HALF = (torch.float16, torch.bfloat16)
 _PLAIN = (nn.Parameter, Tensor)
+#: Where a pointer is an address, so that two storages can overlap. On MPS it is a buffer's handle,
+#: and the handles of large buffers lie a few bytes apart.
+_HAVE_ADDRESSES = ("cpu", "cuda", "xpu")
 
 
 class Engine(NamedTuple):
@@ -45,6 +48,12 @@ def wrapped_by(param: Tensor) -> Engine | None:
 def partitioned_by(param: Tensor) -> Engine | None:
     """The engine because of which this rank now has only a piece of it, or a flattened one."""
     return _FSDP1 if is_in_fsdp1(param) and param.shape != shape_before_fsdp1(param) else None
+
+
+@Question
+def offloaded_in(modules: Iterable[nn.Module]) -> list[Tensor]:
+    """Their tensors that another library makes anew from its own copy at each forward pass."""
+    return []
 
 
 @Question
@@ -131,7 +140,7 @@ def sharing_memory(tensors: Iterable[T]) -> list[tuple[T, T]]:
         return []
     distinct = {id(tensor): tensor for tensor in tensors}.values()
     spans = [span for tensor in distinct if (span := _span(tensor))]
-    spans.sort(key=lambda span: (span.device, span.start))
+    spans.sort(key=lambda span: (span.space, span.start))
     return [(a.tensor, b.tensor) for run in _runs(spans) for a, b in _overlaps(run)]
 
 
@@ -162,7 +171,8 @@ class _Span(NamedTuple):
 
     tensor: Any
     data: Tensor
-    device: str
+    #: The device, and on some devices the storage. Addresses compare only within one space.
+    space: str
     start: int
     stop: int
 
@@ -174,8 +184,11 @@ def _span(tensor: Tensor) -> _Span | None:
         data = max(parts.values(), key=Tensor.numel)
     if nn.parameter.is_lazy(data) or data.is_nested or not (data.numel() and _has_memory(data)):
         return None
+    space = str(data.device)
+    if data.device.type not in _HAVE_ADDRESSES:
+        space += f" {data.untyped_storage().data_ptr()}"
     start = data.data_ptr()
-    return _Span(tensor, data, str(data.device), start, start + extent(data))
+    return _Span(tensor, data, space, start, start + extent(data))
 
 
 def extent(tensor: Tensor) -> int:
@@ -188,11 +201,11 @@ def extent(tensor: Tensor) -> int:
 def _runs(spans: list[_Span]) -> Iterator[list[_Span]]:
     """The groups of sorted spans whose address ranges overlap."""
     runs: list[list[_Span]] = []
-    device, stop = "", 0
+    space, stop = "", 0
     for span in spans:
-        if span.device != device or span.start >= stop:
+        if span.space != space or span.start >= stop:
             runs.append([])
-            device, stop = span.device, 0
+            space, stop = span.space, 0
         runs[-1].append(span)
         stop = max(stop, span.stop)
     return (run for run in runs if len(run) > 1)

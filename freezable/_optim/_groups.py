@@ -10,10 +10,12 @@ from torch.optim import Optimizer
 from .._errors import FreezableError, check_type, listing, warn
 from .._model._paths import Paths
 from .._model._tree import Tree
+from .._questions import Question
 from .._select import Selection, Selector, covered, describe
 from .._state._grad_map import require_records
 from .._state._record import lasting_flag
 from .._state._transaction import LOCK
+from ._keep_still import keep_frozen_still
 
 Rules = Mapping[Any, Mapping[str, Any]] | Iterable[tuple[Selector, Mapping[str, Any]]]
 
@@ -74,6 +76,8 @@ def param_groups(
         group = groups.setdefault(_key(options), {"params": [], "param_names": [], **options})
         group["params"].append(param)
         group["param_names"].append(name)
+    if not trainable_only:
+        keep_frozen_still(tree.modules)
     return list(groups.values())
 
 
@@ -183,7 +187,20 @@ def parts_of(held: Tensor) -> list[Tensor]:
     return [held] if parts is None else list(parts())
 
 
+@Question
+def originals_in(optimizer: Optimizer) -> Mapping[Tensor, Tensor]:
+    """If an optimizer has copies in its groups, the parameter that each of them stands for."""
+    return {}
+
+
 def trained_by(*optimizers: Optimizer) -> dict[Tensor, Group]:
     """Each parameter of a model that these optimizers step, with its group."""
-    pairs = (pair for optimizer in optimizers for pair in held_by(optimizer))
-    return {part: group for held, group in pairs for part in parts_of(held)}
+    originals: dict[Tensor, Tensor] = {}
+    for optimizer in with_inner(optimizers):  # a trainer's wrapper shows the inner one's groups
+        originals.update(originals_in(optimizer))
+    groups: dict[Tensor, Group] = {}
+    for optimizer in optimizers:
+        for held, group in held_by(optimizer):
+            for part in parts_of(originals.get(held, held)):
+                groups[part] = group
+    return groups

@@ -1,4 +1,4 @@
-"""The one way around an optimizer's step, which flat parameters and frozen entries share.
+"""The one way around an optimizer's step, which all features share.
 
 A `Planner` says whether an optimizer concerns it. If one does, each step of that optimizer becomes
 a `Step`, to which the planners add what has to happen before and after it. They can also replace a
@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 
 from .._errors import FreezableError
 from .._hooks import Handle, add_global_hook
+from .._questions import package_of
 from .._torch._compiler import untraced
 from .._torch._steps import surround_step
 
@@ -36,6 +37,8 @@ _ELEMENTWISE = (
     optim.RMSprop,
     optim.Rprop,
 )
+#: The packages whose optimizers all leave a parameter with no gradient alone.
+SKIP_MISSING_GRADIENTS = {"torch"}
 #: On an optimizer that has concerned a planner. Copies and pickles of an optimizer drop it.
 _PLANNED = "_freezable_planned"
 
@@ -43,8 +46,10 @@ _PLANNED = "_freezable_planned"
 class Step:
     """One call of an optimizer's `step`, and what has to happen around it."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
+    def __init__(self, optimizer: Optimizer, run: Callable[..., Any]) -> None:
         self.optimizer = optimizer
+        #: The `step` of the optimizer's class. A planner may put a function around it.
+        self.run = run
         #: Called after the closure, as only then is it known what has gradients. This is only for
         #: torch's own optimizers, because the `step` of another may take no closure.
         self.when_ready: list[Callable[[], None]] = []
@@ -74,19 +79,45 @@ class Planner(NamedTuple):
 _planners: list[Planner] = []
 
 
+class _Watched:
+    #: Whether the planners are asked about every optimizer, and not only about unknown ones.
+    is_everything = False
+
+
 def add_planner(planner: Planner) -> None:
     _planners.append(planner)
 
 
-@functools.cache
 def watch_steps() -> None:
     """Start to ask the planners. A feature calls this when it is first used."""
+    _Watched.is_everything = True
+    _add_step_hook()
+
+
+def watch_unknown_steps() -> None:
+    """As `watch_steps`, but the optimizers that `is_unknown` rules out pay next to nothing."""
+    _add_step_hook()
+
+
+def is_unknown(optimizer: Optimizer) -> bool:
+    """Whether it might move a parameter that has no gradient."""
+    return package_of(type(optimizer)) not in SKIP_MISSING_GRADIENTS
+
+
+@functools.cache
+def _add_step_hook() -> None:
     ask_untraced = untraced(_ask_planners)
 
     def before_step(optimizer: Optimizer, *_: object) -> None:
-        (ask_untraced if torch.compiler.is_compiling() else _ask_planners)(optimizer)
+        if _Watched.is_everything or is_unknown(optimizer):
+            (ask_untraced if torch.compiler.is_compiling() else _ask_planners)(optimizer)
 
     add_global_hook("before step", Handle(), before_step)
+
+
+def unplan(optimizer: Optimizer) -> None:
+    """Let the optimizer step by itself again, unless it still concerns a planner."""
+    vars(optimizer).pop(_PLANNED, None)
 
 
 def _ask_planners(optimizer: Optimizer) -> None:
@@ -95,8 +126,8 @@ def _ask_planners(optimizer: Optimizer) -> None:
             if not surround_step(type(optimizer), _with_plans):
                 raise FreezableError(
                     f"freezable cannot run around {type(optimizer).__name__}.step() in torch "
-                    f"{torch.__version__}, which flat parameters and frozen entries need. Upgrade "
-                    "torch-freezable, or give the optimizer ordinary, whole parameters."
+                    f"{torch.__version__}, which it needs for frozen or flat parameters. Upgrade "
+                    "torch-freezable, or give the optimizer only ordinary parameters that train."
                 )
             vars(optimizer)[_PLANNED] = True
 
@@ -115,20 +146,20 @@ def _with_plans(real_step: Callable[..., Any]) -> Callable[..., Any]:
 def _run_planned(
     real_step: Callable[..., Any], optimizer: Optimizer, args: tuple[Any, ...], kwargs: Any
 ) -> Any:
-    step = Step(optimizer)
+    step = Step(optimizer, real_step)
     try:
         for planner in _planners:
             planner.plan(step)
         if step.when_ready or step.when_done:
             _check_not_captured()
         if not step.when_ready:
-            return real_step(optimizer, *args, **kwargs)
+            return step.run(optimizer, *args, **kwargs)
         stand_in, closure = optimizer, args[0] if args else kwargs.pop("closure", None)
         if step.is_elementwise():
             stand_in = object.__new__(type(optimizer))
             vars(stand_in).update(vars(optimizer))
         closure = functools.partial(_run_closure, closure, step, stand_in)
-        return real_step(stand_in, closure, *args[1:], **kwargs)
+        return step.run(stand_in, closure, *args[1:], **kwargs)
     finally:
         for callback in step.when_done:
             callback()

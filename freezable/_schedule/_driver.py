@@ -1,23 +1,26 @@
 """What the callbacks for Lightning and for Hugging Face's `Trainer` have in common."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from .._errors import FreezableError, check_type, listing, warn_once
-from .._hooks import Handle, is_ours, on_remove
+from .._hooks import Handle, on_remove
 from .._inspect._count import num_frozen, num_trainable
+from .._model._tree import unwrap
+from .._optim._elsewhere import stepped_elsewhere
 from .._optim._groups import trained_by
+from .._optim._keep_still import keep_frozen_still
 from .._overrides import Override, stack_of
 from .._precision._rounding import warn_of_rounding
 from .._precision._upcast import is_upcast, prepare_upcast, upcast_trainable
 from .._select import Selector, parse, select
-from .._torch._autograd import gradient_hooks
-from ._rotation import Rotation, as_one_stage
+from ._offloaded import check_can_train
+from ._rotation import Rotation, as_one_stage, warn_of_long_round
 from ._stages import (
     FreezeSchedule,
     Stages,
@@ -90,8 +93,15 @@ class Driver:
     def start(self, module: nn.Module, optimizers: Iterable[Optimizer]) -> None:
         """Check every stage, before the first step of a new or resumed run."""
         release(self.schedule, module)
+        keep_frozen_still(module.modules())
         if is_known_ahead(self.schedule):
             check_optimized(module, optimizers)
+
+    def check_length(self, module: nn.Module, epochs: float, steps: float) -> None:
+        """Call this after the first `advance`, with the length of the whole run or infinity."""
+        if self._rotation:
+            length = epochs if self.counts_epochs else steps
+            warn_of_long_round(self._rotation, unwrap(module), length, self._unit)
 
     def apply(self, module: nn.Module, optimizers: Iterable[Optimizer], position: int) -> bool:
         if self._rotation:
@@ -124,11 +134,12 @@ def needs_extra(name: str) -> Iterator[None]:
 
 
 def check_optimized(module: nn.Module, optimizers: Iterable[Optimizer]) -> None:
+    check_can_train(module)
     optimizers, params = list(optimizers), select(module)
     optimized = trained_by(*optimizers)
     missing = {name: p for name, p in params.items() if p.requires_grad and p not in optimized}
     if missing:
-        elsewhere = _stepped_elsewhere(set(params.values()), optimizers)
+        elsewhere = stepped_elsewhere(set(params.values()), optimizers)
         missing = {name: param for name, param in missing.items() if param not in elsewhere}
     if missing:
         raise FreezableError(
@@ -136,34 +147,6 @@ def check_optimized(module: nn.Module, optimizers: Iterable[Optimizer]) -> None:
             "move. Build the optimizer from freezable.param_groups(model), which includes what is "
             "frozen for now, or leave them out with exclude=."
         )
-
-
-def _stepped_elsewhere(params: set[nn.Parameter], optimizers: list[Optimizer]) -> set[Tensor]:
-    """What is trained by optimizers whose groups have none of the model's parameters.
-
-    Such an optimizer either stands in for others that step during the backward pass, from a hook
-    on each parameter, or it steps copies and keeps the model's parameters in an attribute.
-    """
-    stand_ins = [optimizer for optimizer in optimizers if params.isdisjoint(trained_by(optimizer))]
-    if optimizers and not stand_ins:
-        return set()
-    hooked: set[Tensor] = {p for p in params if not all(map(is_ours, gradient_hooks(p) or ()))}
-    return hooked or _tensors_in(stand_ins)
-
-
-def _tensors_in(optimizers: list[Optimizer]) -> set[Tensor]:
-    pending: list[object] = list(optimizers)
-    seen: dict[int, object] = {}
-    while pending:
-        if id(value := pending.pop()) not in seen:
-            seen[id(value)] = value
-            if isinstance(value, Optimizer):
-                pending += vars(value).values()
-            elif isinstance(value, Mapping):
-                pending += [*value, *value.values()]
-            elif isinstance(value, list | tuple | set):
-                pending += value
-    return {value for value in seen.values() if isinstance(value, Tensor)}
 
 
 def expect_upcast(module: nn.Module, is_resumed: bool) -> None:

@@ -10,16 +10,20 @@ from torch import Tensor, nn, optim
 from torch.optim import Optimizer
 
 from .._distributed._ddp import give_up_buckets
-from .._errors import FreezableError, check_type, listing
+from .._errors import FreezableError, check_type, listing, warn
 from .._flat._parameter import flattened
 from .._model._paths import Paths
 from .._model._tree import Tree, check_module, unwrap
+from .._optim._elsewhere import stepped_elsewhere
 from .._optim._groups import trained_by, with_inner
+from .._optim._keep_still import keep_frozen_still
 from .._precision._casts import engine_of
 from .._precision._upcast import round_back
+from .._questions import Question
 from .._select import Selector, find_layers, parse
 from .._state._record import lasting_flag
 from .._state._transaction import transaction
+from ._offloaded import check_can_train
 from ._stages import FreezeSchedule, checked_position, release, stage_in_force, switch
 
 #: The layers that take turns, each with those of its parameters that train in its turn.
@@ -48,7 +52,8 @@ class Rotation:
 
     Args:
         layers: One module, whose children are the layers, or several, which are the layers
-            themselves. Those with nothing to train get no turn.
+            themselves. A `ModuleList` among them stands for its children. Those with nothing to
+            train get no turn.
         every: How many epochs or steps a turn lasts.
         count: How many layers train at a time. The last turn of a round takes those that are left.
         order: The order of the turns. A random one is drawn anew for each round.
@@ -134,13 +139,9 @@ class Rotation:
         layers = [paths.objects[i] for i in find_layers(paths, self._layers, "Rotation")]
         _check_can_free([param for layer in layers for param in layer.parameters()], optimizers)
         release(self._schedule, module)
-        optimized, params = trained_by(*optimizers), paths.tensors().items()
-        if missing := [name for name, p in params if lasting_flag(p) and p not in optimized]:
-            raise FreezableError(
-                f"The Rotation trains {listing(missing)}, but the optimizer does not have them. "
-                "Build it from model.parameters(), which includes what is frozen for now, or leave "
-                "them out with exclude=."
-            )
+        check_can_train(module)
+        _check_optimizers_have(paths.tensors(), optimizers)
+        keep_frozen_still(module.modules())
         own = {layer: list(filter(lasting_flag, layer.parameters())) for layer in layers}
         if not any(own.values()):
             raise FreezableError(
@@ -170,6 +171,54 @@ def as_one_stage(rotation: Rotation) -> FreezeSchedule:
     return rotation._schedule
 
 
+def warn_of_long_round(rotation: Rotation, module: nn.Module, length: float, unit: str) -> None:
+    """Warn if a run of this length ends before each layer has had a turn."""
+    layers = len(rotation._found[module])
+    turns = math.ceil(layers / rotation._count)
+    last_turn_begins = (turns - 1) * rotation._every
+    if length > last_turn_begins or length < 1:
+        return
+    length = int(length)
+    reached = math.ceil(length / rotation._every) * rotation._count
+    if length >= turns:
+        remedy = f"every={length // turns}"
+    else:
+        remedy = f"every=1 and count={math.ceil(layers / length)}"
+    warn(
+        f"A round of this Rotation takes {turns * rotation._every} {unit}s, but the run has "
+        f"{length}, so only {reached} of its {layers} layers will train. For a whole round, pass "
+        f"{remedy}."
+    )
+
+
+def _check_optimizers_have(params: dict[str, nn.Parameter], optimizers: list[Optimizer]) -> None:
+    optimized = trained_by(*optimizers)
+    missing = {name: p for name, p in params.items() if lasting_flag(p) and p not in optimized}
+    if not missing:
+        return
+    elsewhere = stepped_elsewhere(set(params.values()), optimizers)
+    if not elsewhere.isdisjoint(missing.values()):
+        raise FreezableError(
+            "A Rotation cannot free the state of an optimizer that steps during the backward pass "
+            "or steps copies of the parameters, as layer-wise GaLore does. Use an ordinary one, "
+            "such as optim='galore_adamw' in place of 'galore_adamw_layerwise', or a "
+            "FreezeSchedule."
+        )
+    raise FreezableError(
+        f"The Rotation trains {listing(missing)}, but the optimizer does not have them. Build it "
+        "from model.parameters(), which includes what is frozen for now, or leave them out with "
+        "exclude=."
+    )
+
+
+@Question
+def why_state_stays(optimizer: Optimizer) -> str | None:
+    """Why dropping one parameter's state would not free it, as a clause and then a remedy."""
+    if isinstance(optimizer, optim.Adagrad | optim.LBFGS):
+        return "makes its state for all parameters at once. Use an optimizer such as AdamW or SGD."
+    return None
+
+
 def _check_can_free(params: list[nn.Parameter], optimizers: list[Optimizer]) -> None:
     if engine := next(filter(None, map(engine_of, params)), None):
         raise FreezableError(
@@ -182,8 +231,5 @@ def _check_can_free(params: list[nn.Parameter], optimizers: list[Optimizer]) -> 
             "Do without flatten_params(), or use a FreezeSchedule."
         )
     for optimizer in with_inner(optimizers):
-        if isinstance(optimizer, optim.Adagrad | optim.LBFGS):
-            raise FreezableError(
-                f"A Rotation cannot use {type(optimizer).__name__}, which makes its state for all "
-                "parameters at once. Use an optimizer such as AdamW or SGD."
-            )
+        if why := why_state_stays(optimizer):
+            raise FreezableError(f"A Rotation cannot use {type(optimizer).__name__}, which {why}")
