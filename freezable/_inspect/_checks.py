@@ -125,14 +125,43 @@ class StateCheck(Check):
 class Moved(Check):
     message = (
         "Frozen parameters moved: {}. A stale .grad lets an optimizer step them: call zero_grad() "
-        "first, or freeze with freeze(), which drops it. Otherwise look for memory that they share "
-        "with a parameter that trains, or an in-place write, such as Embedding(max_norm=...) or "
-        "LBFGS."
+        "first, or freeze with freeze(), which drops it."
     )
+    #: Whether this check is for the parameters with a stale gradient, or for all others.
+    by_stale_gradient: ClassVar[bool] = True
 
-    def find(self, after: Snapshot) -> Iterable[str]:
-        changed = _changed(self.before.frozen, after.frozen)
-        return [n for n in changed if self.before.dtypes[n] == after.dtypes[n]]  # not just cast
+    def watch(self, handle: Handle) -> None:
+        frozen = (self.before.params[name] for name in self.before.frozen)
+        self._stale = {param for param in frozen if param.grad is not None}
+        self._unstepped = set(self._stale)
+        if self._stale:
+            add_global_hook("before step", handle, self._before_step)
+
+    def _before_step(self, optimizer: Optimizer, *_: object) -> None:
+        """A gradient that `zero_grad` has dropped before its first step is not to blame."""
+        if torch.compiler.is_compiling():
+            return
+        for param in self._unstepped.intersection(trained_by(optimizer)):
+            self._unstepped.remove(param)
+            if param.grad is None:
+                self._stale.remove(param)
+
+    def find(self, after: Snapshot) -> Iterator[str]:
+        for name in _changed(self.before.frozen, after.frozen):
+            was_cast = self.before.dtypes[name] != after.dtypes[name]
+            is_stale = self.before.params[name] in self._stale
+            if not was_cast and is_stale == self.by_stale_gradient:
+                yield name
+
+
+class MovedWithoutGradient(Moved):
+    message = (
+        "Frozen parameters moved: {}. They had no gradient. Some optimizers, such as LBFGS and "
+        "the reference Muon, take that for zeros: give those only what trains. Otherwise look for "
+        "memory that they share with a parameter that trains, or an in-place write, such as "
+        "Embedding(max_norm=...)."
+    )
+    by_stale_gradient = False
 
 
 class EntriesMoved(Check):
@@ -152,10 +181,26 @@ class BuffersMoved(Check):
         "freeze(), which holds eval mode. If they should move, pass eval=False or name them in "
         "ignore=."
     )
+    #: Whether this check is for the modules that were in training mode, or for all others.
+    in_training_mode: ClassVar[bool] = True
 
-    def find(self, after: Snapshot) -> Iterable[str]:
-        changed = _changed(self.before.buffers, after.buffers)
-        return [name for name in changed if not self._is_derived(name, after)]
+    def watch(self, handle: Handle) -> None:
+        """A trainer may switch to training mode for its steps, and back before it returns."""
+        self._training = {module for module in self.before.tree.modules if module.training}
+        if self.before.buffers:
+            add_global_hook("forward", handle, self._on_forward)
+
+    def _on_forward(self, module: nn.Module, _: object) -> None:
+        if not torch.compiler.is_compiling() and module.training:
+            self._training.add(module)
+
+    def find(self, after: Snapshot) -> Iterator[str]:
+        paths = self.before.paths
+        for name in _changed(self.before.buffers, after.buffers):
+            owner = paths.objects[paths.by_name[name.rpartition(".")[0]]]
+            was_training = owner.training or owner in self._training
+            if was_training == self.in_training_mode and not self._is_derived(name, after):
+                yield name
 
     def _is_derived(self, name: str, after: Snapshot) -> bool:
         """Whether a forward pass computes this buffer anew in eval mode, and it is no statistic.
@@ -168,6 +213,15 @@ class BuffersMoved(Check):
         is_new = after.buffer_objects[name] is not self.before.buffer_objects[name]
         is_table = is_new and own_name not in saved_buffers(owner)
         return not owner.training and (is_table or derives(type(owner), own_name))
+
+
+class BuffersMovedInEval(BuffersMoved):
+    message = (
+        "Buffers of frozen modules moved: {}. Their modules were in eval mode, so no freeze stops "
+        "these writes. Switch off what makes them, such as a quantisation observer. If they "
+        "should move, name them in ignore=."
+    )
+    in_training_mode = False
 
 
 class InNoOptimizer(Check):
@@ -385,8 +439,10 @@ class UpdatesVanish(Check):
 #: In the order of their findings in the message.
 CHECKS: list[type[Check]] = [
     Moved,
+    MovedWithoutGradient,
     EntriesMoved,
     BuffersMoved,
+    BuffersMovedInEval,
     InNoOptimizer,
     NoGradient,
     DroppedByBlock,
