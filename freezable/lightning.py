@@ -11,6 +11,7 @@ from ._integrations._lightning import (
     progress,
 )
 from ._integrations._lightning_checkpoints import refuse_if_incomplete, set_up_omission
+from ._integrations._lightning_length import length_of_run
 from ._overrides import AfterNextCall
 from ._precision._upcast import is_upcast, prepare_upcast
 from ._questions import is_a
@@ -181,6 +182,8 @@ class FreezeCallback(Callback):
             self._saved, self._is_starting = None, False
         if self._driver:
             self._driver.advance(module, trainer.optimizers, *progress(trainer))
+            if is_first:
+                self._driver.check_length(module, *length_of_run(trainer))
         if is_first:
             self._begin_upcast(trainer, module)
 

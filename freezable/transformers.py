@@ -142,6 +142,7 @@ class FreezeCallback(TrainerCallback):
             expect_upcast(kwargs["model"], state.global_step > 0)
         self._driver.start(kwargs["model"], [kwargs["optimizer"]])
         self.on_step_begin(args, state, control, **kwargs)
+        self._driver.check_length(model, state.num_train_epochs, state.max_steps)
         if self._upcast:
             dtype = _autocast_dtype(args)
             upcast = begin_upcast(kwargs["model"], None if dtype else "bf16=True or fp16=True")
