@@ -11,8 +11,10 @@ from . import (  # noqa: F401
     _peft,
     _rows,
     _timm,
+    _torchao,
     _transformers,
     _transformers_cache,
     _transformers_files,
     _transformers_measure,
+    _transformers_order,
 )
