@@ -19,7 +19,6 @@ from .._overrides import Override, stack_of
 from .._precision._rounding import warn_of_rounding
 from .._precision._upcast import is_upcast, prepare_upcast, upcast_trainable
 from .._select import Selector, parse, select
-from ._offloaded import check_can_train
 from ._rotation import Rotation, as_one_stage, warn_of_long_round
 from ._stages import (
     FreezeSchedule,
@@ -134,7 +133,6 @@ def needs_extra(name: str) -> Iterator[None]:
 
 
 def check_optimized(module: nn.Module, optimizers: Iterable[Optimizer]) -> None:
-    check_can_train(module)
     optimizers, params = list(optimizers), select(module)
     optimized = trained_by(*optimizers)
     missing = {name: p for name, p in params.items() if p.requires_grad and p not in optimized}

@@ -23,7 +23,6 @@ from .._questions import Question
 from .._select import Selector, find_layers, parse
 from .._state._record import lasting_flag
 from .._state._transaction import transaction
-from ._offloaded import check_can_train
 from ._stages import FreezeSchedule, checked_position, release, stage_in_force, switch
 
 #: The layers that take turns, each with those of its parameters that train in its turn.
@@ -139,7 +138,6 @@ class Rotation:
         layers = [paths.objects[i] for i in find_layers(paths, self._layers, "Rotation")]
         _check_can_free([param for layer in layers for param in layer.parameters()], optimizers)
         release(self._schedule, module)
-        check_can_train(module)
         _check_optimizers_have(paths.tensors(), optimizers)
         keep_frozen_still(module.modules())
         own = {layer: list(filter(lasting_flag, layer.parameters())) for layer in layers}

@@ -23,6 +23,7 @@ from .._state._listeners import on_trial
 from .._state._record import lasting_flag, stored_eval
 from .._state._transaction import transaction
 from .._weights._freeze_state import freeze_state
+from ._offloaded import check_can_train
 
 Stages: TypeAlias = Mapping[Any, Any] | Callable[[int], Any]
 #: The single selectors of one stage. Unlike a generator, they can be used again.
@@ -97,10 +98,14 @@ class FreezeSchedule:
         if is_first and (self._function is None or not self._partial):
             # Set the modes that the earlier stages would have left, had the run not been resumed.
             release(self, module)
+            if self._function is None:
+                check_can_train(module)
             in_order = {start: self._stages[start] for start in self._starts}
             self._warn_of_idle_stages(module, in_order)
             self._set_training(module, [self._stages[i] for i in self._starts if i < position])
         self._train_only(module, stage)
+        if self._function is not None:
+            check_can_train(module)
         if self._function is not None and latest is not None:
             self._warn_of_idle_stages(module, {-1: latest, position: stage})
         self._set_training(module, [stage])

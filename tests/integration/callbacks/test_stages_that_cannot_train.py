@@ -39,6 +39,15 @@ def test_a_callback_refuses_a_stage_that_releases_an_offloaded_layer(stages, tmp
         make_trainer(model, tmp_path, callback).train()
 
 
+@pytest.mark.parametrize("stages", [{0: "lm_head", 1: "*"}, lambda step: "*"])
+def test_a_schedule_refuses_an_offloaded_layer(stages):
+    model = with_first_layer_offloaded()
+    before = freezable.freeze_state(model)
+    with pytest.raises(FreezableError, match="offloaded by Accelerate"):
+        freezable.FreezeSchedule(stages).apply(model, 0)
+    assert freezable.freeze_state(model) == before
+
+
 def test_a_rotation_refuses_an_offloaded_layer_unless_it_is_left_out():
     model = with_first_layer_offloaded()
     optimizer, before = torch.optim.SGD(model.parameters()), freezable.freeze_state(model)

@@ -150,7 +150,7 @@ def half(build):
 
 
 ROWS = {0: "transformer.wte.weight[24:], lm_head.weight[24:]"}
-TURNS = Rotation("model.layers[:].mlp.up_proj", every=3, order="descending")
+TURNS = Rotation("model.layers[:].mlp.up_proj", every=2, order="descending")
 #: How to build the model, the callback's options, and what the checkpoint of step 4 stores.
 RUNS = {
     "stages": (llama, {}, {HEAD, UP}),

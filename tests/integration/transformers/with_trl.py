@@ -54,7 +54,7 @@ def stored(file):
     return sum(v.numel() for k, v in torch.load(file).items() if "." in k and torch.is_tensor(v))
 
 
-TURNS = freezable.Rotation("model.layers", every=3)
+TURNS = freezable.Rotation("model.layers", every=2)
 
 
 @pytest.mark.parametrize(
