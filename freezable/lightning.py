@@ -1,5 +1,6 @@
 """Stages and saved freezes for Lightning's `Trainer`. Needs the `lightning` extra."""
 
+from pathlib import Path
 from typing import Any, Literal
 
 from ._errors import FreezableError, check_type, listing
@@ -10,7 +11,7 @@ from ._integrations._lightning import (
     load_all_optimizer_state,
     progress,
 )
-from ._integrations._lightning_checkpoints import refuse_if_incomplete, set_up_omission
+from ._integrations._lightning_checkpoints import begin_run, refuse_if_incomplete, set_up_omission
 from ._overrides import AfterNextCall
 from ._precision._upcast import is_upcast, prepare_upcast
 from ._questions import is_a
@@ -20,7 +21,7 @@ from ._schedule._rotation import Rotation
 from ._schedule._stages import FreezeSchedule, Stages
 from ._select import Selector
 from ._weights._freeze_state import freeze_state
-from ._weights._omit import check_omit
+from ._weights._omit import check_base, check_omit
 
 with needs_extra("lightning"):
     from lightning import Callback, LightningModule, Trainer
@@ -50,11 +51,14 @@ class FreezeCallback(Callback):
         partial: With False, each stage trains whatever had stopped it, as in `train_only`.
         upcast: Whether to keep what trains in float32, as `upcast_trainable` does, from the first
             stage on. It needs a mixed `precision`. Nothing is rounded back at the end.
-        omit: What the program rebuilds identically at each start. Checkpoints leave out those of
-            its tensors that have not changed, and load only where they are the same again.
+        omit: What checkpoints leave out for as long as it has not changed, usually "*". Whatever
+            of that is not in `base` is written once, to a shared file beside the checkpoints.
+        base: The path of weights that you keep, such as the pretrained ones, in any form that
+            `load_weights` reads.
     """
 
     _omit: Selector | None = None  # pickles of version 0.2 lack it
+    _base: str | None = None
     #: How many of Lightning's finders have run before `on_fit_start`. It is None after that hook.
     _sweeps: int | None = None
     #: Whether this run has saved since it last loaded. Only a finder loads then, to undo its sweep.
@@ -71,10 +75,12 @@ class FreezeCallback(Callback):
         partial: bool = True,
         upcast: bool = False,
         omit: Selector | None = (),
+        base: str | Path | None = None,
     ) -> None:
         check_type("upcast", upcast, bool)
         self._upcast = upcast
         self._omit = check_omit(omit)
+        self._base = check_base(base, self._omit)
         self._driver: Driver | None = None
         if stages is not None:
             schedule = make_schedule(stages, exclude, eval, partial)
@@ -90,7 +96,7 @@ class FreezeCallback(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._omit is not None:
-            set_up_omission(self, self._omit, trainer, pl_module)
+            set_up_omission(self, self._omit, self._base, trainer, pl_module)
         self._saved, self._is_starting = None, stage == "fit"
         self._sweeps, self._has_saved = 0, False
         keep_held_statistics()
@@ -122,6 +128,8 @@ class FreezeCallback(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._sweeps = None
+        if self._omit is not None:
+            begin_run(pl_module)
         self._start(trainer, pl_module)
         if not self._saved:  # for the model summary, which comes next
             self._apply(trainer, pl_module)

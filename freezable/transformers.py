@@ -24,7 +24,7 @@ from ._schedule._driver import (
 from ._schedule._rotation import Rotation
 from ._schedule._stages import FreezeSchedule, Stages
 from ._select import Selector
-from ._weights._omit import check_omit
+from ._weights._omit import check_base, check_omit
 
 with needs_extra("transformers"):
     from transformers import TrainerCallback, TrainerState, logging
@@ -90,14 +90,17 @@ class FreezeCallback(TrainerCallback):
         upcast: Whether to keep what trains in float32, as `upcast_trainable` does, from the first
             stage on. It needs `bf16=True` or `fp16=True`. Nothing is rounded back at the end.
         trim_backward: Whether to apply `trim_backward` to the model while it trains.
-        omit: What the program rebuilds identically at each start, usually "*". Checkpoints leave
-            out those of its tensors that have not changed, and load only where they are the same
-            again. `load_weights` reads them, and `save_model()` still writes the whole model.
+        omit: What checkpoints leave out for as long as it has not changed, usually "*". Whatever
+            of that is not in `base` is written once, to a shared file in `output_dir`.
+            `load_weights` reads such checkpoints, and `save_model()` still writes the whole model.
+        base: The path of weights that you keep, in any form that `load_weights` reads. By default
+            it is the files that `from_pretrained` read, unless they lie in `output_dir`.
     """
 
     _trim_backward = True  # for a callback that an earlier release has pickled
     _upcast = False
     _omit: Selector | None = None
+    _base: str | None = None
 
     def __init__(
         self,
@@ -110,8 +113,10 @@ class FreezeCallback(TrainerCallback):
         upcast: bool = False,
         trim_backward: bool = True,
         omit: Selector | None = (),
+        base: str | os.PathLike[str] | None = None,
     ) -> None:
         self._omit = check_omit(omit)
+        self._base = check_base(base, self._omit)
         check_type("upcast", upcast, bool)
         self._upcast = upcast
         check_type("trim_backward", trim_backward, bool)
@@ -127,13 +132,17 @@ class FreezeCallback(TrainerCallback):
         else:
             self._driver.before_optimizers(kwargs["model"])
         if self._omit is not None and not _peft.saves_only_adapters(unwrap(kwargs["model"])):
-            _transformers_checkpoints.set_up_omission(self, self._omit, kwargs["model"], args)
+            _transformers_checkpoints.set_up_omission(
+                self, self._omit, self._base, kwargs["model"], args
+            )
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         model = unwrap(kwargs["model"])
         if _has_adapters_to_save(model, args) and not _peft.keeps_base_weights(model):
             self._keep_base_weights(model, args, state)
-        if self._omit is not None and not _peft.saves_only_adapters(model):
+        if _peft.saves_only_adapters(model):
+            _peft.begin_run(model)
+        elif self._omit is not None:
             _transformers_checkpoints.begin_run(self, model, args, state, control)
         self._epoch = int(state.epoch or 0)
         if state.global_step > 0 and self._driver.counts_epochs:
@@ -178,7 +187,7 @@ class FreezeCallback(TrainerCallback):
         _peft.keep_base_weights(
             model,
             lambda: self._driver.before_optimizers(model),
-            goes_back=args.load_best_model_at_end,
+            _peft.Run(args, self._base, has_omit=self._omit is not None),
             is_resumed=state.global_step > 0,
         )
 

@@ -1,6 +1,7 @@
 """The size of compact changes and of trainers' checkpoints with `omit=`, and what they cost.
 
-    python examples/benchmarks/checkpoints.py [tiny] [new_tokens] [top_layers] [frozen_backbone]
+    python examples/benchmarks/checkpoints.py [tiny] [new_tokens] [top_layers] [comparing]
+                                              [frozen_backbone]
 
 Needs the `integrations` extra, peft and torchvision, and downloads SmolLM2-135M (270 MB). With
 `tiny`, small random models stand in. Files are not synced, so the times leave out the disk.
@@ -38,13 +39,17 @@ def show(title, size):
     print(f"{title:<58}{size / 1e3:12,.1f} KB")
 
 
-def peak_memory(run):
-    """The most bytes that torch has allocated at once during a call."""
+def peak_memory(run, ignoring=None):
+    """The most bytes that torch has allocated at once during a call.
+
+    The profiler counts a mapped file as an allocation. Pass its size in `ignoring`.
+    """
     with torch.profiler.profile(profile_memory=True) as profile:
         run()
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
+    sizes = [event.nbytes() for event in events if abs(event.nbytes()) != ignoring]
+    return max(itertools.accumulate(sizes, initial=0))
 
 
 def pretrained(folder):
@@ -121,35 +126,68 @@ class SaveTimer(transformers.TrainerCallback):
         self.times.append(time.perf_counter() - self.start)
 
 
-def top_layers(folder):
+def bytes_of_weights(output):
+    """All that a run's folder holds of the weights, including any shared file."""
+    files = [*Path(output).glob("checkpoint-*/*model.*"), *Path(output).glob("*.shared")]
+    return sum(file.stat().st_size for file in files)
+
+
+def trainer_for(model, output, omit, *callbacks, upcast=False):
     tokens = [1, 2, 3, 4]  # with only two, queries and keys might get no gradient
-    base, data = pretrained(folder / "base"), [{"input_ids": tokens, "labels": tokens}]
+    stages = freezable.transformers.FreezeCallback(
+        {0: "model.layers[-2:]"}, unit="step", upcast=upcast, omit=omit
+    )
     options = {"max_steps": ROUNDS, "save_steps": 1, "save_total_limit": 1, "use_cpu": True}
-    for dtype in (torch.float32, torch.bfloat16):
+    trainer = transformers.Trainer(
+        model,
+        transformers.TrainingArguments(output, bf16=upcast, **options),
+        train_dataset=[{"input_ids": tokens, "labels": tokens}],
+        callbacks=[stages, *callbacks],
+    )
+    trainer.remove_callback(transformers.ProgressCallback)
+    return trainer
+
+
+def top_layers(folder):
+    """The folder keeps one checkpoint, so a shared file would count in full."""
+    base = pretrained(folder / "base")
+    for dtype, has_pad_token in [(torch.float32, False), (torch.bfloat16, True)]:
         upcast, timers, sizes = dtype == torch.bfloat16, {(): SaveTimer(), "*": SaveTimer()}, {}
         for omit in [*timers, *timers]:
             model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=dtype)
-            stages = freezable.transformers.FreezeCallback(
-                {0: "model.layers[-2:]"}, unit="step", upcast=upcast, omit=omit
-            )
+            if has_pad_token:
+                model.resize_token_embeddings(model.config.vocab_size + 1, mean_resizing=False)
             with tempfile.TemporaryDirectory(dir=folder) as output:
-                arguments = transformers.TrainingArguments(output, bf16=upcast, **options)
-                callbacks = [stages, timers[omit]]
-                trainer = transformers.Trainer(
-                    model, arguments, train_dataset=data, callbacks=callbacks
-                )
-                trainer.remove_callback(transformers.ProgressCallback)
-                trainer.train()
-                files = list(Path(output).glob("checkpoint-*/*"))
-                sizes[omit] = sum(f.stat().st_size for f in files if "model." in f.name)
+                trainer_for(model, output, omit, timers[omit], upcast=upcast).train()
+                sizes[omit] = bytes_of_weights(output)
         trained = sum(param.nbytes for param in model.parameters() if param.requires_grad)
-        full, small = (statistics.median(timer.times) for timer in timers.values())
-        print(f"\nThe top two layers under Trainer, in {'upcast ' * upcast}{dtype}")
-        times = f"({full * 1e3:.0f} ms -> {small * 1e3:.0f} ms)"
-        print(f"{'saving, against a full checkpoint':<58}{full / small:6.2f}x  {times}")
-        show("the weights in a full checkpoint", sizes[()])
+        title = f"The top two layers under Trainer, in {'upcast ' * upcast}{dtype}"
+        print(f"\n{title}{', with a new pad token' * has_pad_token}")
+        for name, pick in {"saving": statistics.median, "the first save": lambda t: t[0]}.items():
+            full, small = (pick(timer.times) for timer in timers.values())
+            times = f"({full * 1e3:.0f} ms -> {small * 1e3:.0f} ms)"
+            print(f"{f'{name}, against a full checkpoint':<58}{full / small:6.2f}x  {times}")
+        show("the weights in a run's folder, with a full checkpoint", sizes[()])
         show("with omit='*'", sizes["*"])
         print(f"{'that, against the bytes of what trained':<58}{sizes['*'] / trained:12.3f}x")
+
+
+def comparing(folder):
+    """The callback compares the model with its pretrained files as training begins."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        pretrained(folder / "base"), dtype=torch.float32
+    )
+    trainer = trainer_for(model, folder / "comparing", "*")
+    trainer.create_optimizer()
+
+    def begin():
+        trainer.callback_handler.optimizer = trainer.optimizer
+        trainer.callback_handler.on_train_begin(trainer.args, trainer.state, trainer.control)
+
+    print("\nComparing a float32 model with its pretrained files")
+    mapped = Path(model.name_or_path, "model.safetensors").stat().st_size
+    show("peak memory, beside the model and the mapped file", peak_memory(begin, ignoring=mapped))
+    show("the largest tensor", max(param.nbytes for param in model.parameters()))
 
 
 class Classifier(lightning.LightningModule):
@@ -168,12 +206,12 @@ class Classifier(lightning.LightningModule):
 
 
 def frozen_backbone(folder):
-    def fitted(omit):
+    def fitted(omit, base=None):
         quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
         trainer = lightning.Trainer(
             accelerator="cpu",
             max_steps=1,
-            callbacks=[freezable.lightning.FreezeCallback(omit=omit)],
+            callbacks=[freezable.lightning.FreezeCallback(omit=omit, base=base)],
             enable_checkpointing=False,
             **quiet,
         )
@@ -182,7 +220,9 @@ def frozen_backbone(folder):
         return trainer
 
     print("\nA frozen ResNet with a trained head of 10 classes, under Lightning")
-    whole, omitting, fresh = fitted(()), fitted("backbone"), Classifier()
+    fresh, base = Classifier(), folder / "backbone.pt"
+    torch.save(fresh.backbone.state_dict(), base)
+    whole, omitting = fitted(()), fitted("backbone", base)
     full, small = folder / "full.ckpt", folder / "small.ckpt"
     compare(
         "saving, against a full checkpoint",
@@ -197,7 +237,8 @@ def frozen_backbone(folder):
         ROUNDS,
     )
     show("a full checkpoint", full.stat().st_size)
-    show("with omit='backbone'", small.stat().st_size)
+    assert not list(folder.glob("*.shared"))
+    show("with omit='backbone' and base=", small.stat().st_size)
     print(f"{'share of the full one':<58}{small.stat().st_size / full.stat().st_size:12.2%}")
 
 
@@ -205,6 +246,6 @@ logging.disable(logging.WARNING)
 transformers.logging.disable_progress_bar()
 warnings.filterwarnings("ignore", module="lightning|peft|torch.profiler")
 with tempfile.TemporaryDirectory() as name:
-    parts = [new_tokens, top_layers, frozen_backbone]
+    parts = [new_tokens, top_layers, comparing, frozen_backbone]
     for part in [part for part in parts if part.__name__ in sys.argv] or parts:
         part(Path(name))

@@ -9,11 +9,12 @@ file has the adapters too, so that `load_weights` gives the whole result. Elsewh
 
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from torch import nn
@@ -30,10 +31,14 @@ from .._state._grad_map import find_records
 from .._state._listeners import Change, listener, notify, on_first_use
 from .._state._record import Record, record_of, set_flag
 from .._state._transaction import LOCK
-from .._weights._files import usual_file, write
+from .._weights._base_files import name_before_adapters
+from .._weights._compact import names_its_files
+from .._weights._files import read, usual_file, write
 from .._weights._load import load_weights
 from .._weights._omit import Omission
+from .._weights._shared import LocalFolder
 from .._weights._source import check_not_offloaded
+from ._transformers_checkpoints import is_checkpoint_of, omission_for
 
 #: The classes of the layers that hold adapters, and their methods that write flags.
 _LAYERS = ("BaseTunerLayer", "AuxiliaryTrainingWrapper")
@@ -47,8 +52,20 @@ _WRAPS_WITH = {
 #: The cause of the warning that base weights are not saved.
 _NOT_SAVED = "peft leaves out base weights"
 _CHANGES = "freezable_changes.pt"
-#: For each model under our callback, whether its best checkpoint is loaded at the end.
-_goes_back: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
+#: The parts of a key under which peft keeps the layer that it has wrapped.
+_WRAPPED = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
+
+
+class Run(NamedTuple):
+    """`Trainer`'s arguments, and the callback's options for checkpoints."""
+
+    args: Any
+    base: str | None
+    has_omit: bool
+
+
+#: The run of each model that is under our callback.
+_runs: WeakKeyDictionary[nn.Module, Run] = WeakKeyDictionary()
 #: For each of those that has had base weights released, what its changes leave out.
 _omissions: WeakKeyDictionary[nn.Module, Omission] = WeakKeyDictionary()
 #: Set while a method that writes flags runs, since one such method may call another.
@@ -178,7 +195,13 @@ def saves_only_adapters(module: nn.Module) -> bool:
 def base_weights(model: Any) -> dict[str, nn.Parameter]:
     """The parameters in use that `save_pretrained` leaves out, by name."""
     paths = Paths.of_tree(Tree(model))
-    saves_biases = any(getattr(c, "bias", "none") != "none" for c in model.peft_config.values())
+    bias_options = {getattr(config, "bias", "none") for config in model.peft_config.values()}
+
+    def is_saved_bias(name: str) -> bool:
+        if "all" in bias_options:
+            return name.endswith(".bias")
+        # "lora_only", "boft_only" and so on cover the biases of the adapted layers.
+        return bias_options != {"none"} and name.endswith(".base_layer.bias")
 
     def is_adapter(i: int) -> bool:
         """peft keeps all that belongs to an adapter in dicts, under the adapter's name."""
@@ -199,7 +222,7 @@ def base_weights(model: Any) -> dict[str, nn.Parameter]:
         lineages = [list(paths.lineage(place)) for place in paths.by_object[param]]
         is_used = not all(any(map(is_replaced, lineage)) for lineage in lineages)
         is_saved = any(is_adapter(i) for lineage in lineages for i in lineage)
-        return is_used and not is_saved and not (saves_biases and name.endswith(".bias"))
+        return is_used and not is_saved and not is_saved_bias(name)
 
     return {name: param for name, param in paths.tensors().items() if is_left_out(name, param)}
 
@@ -214,7 +237,7 @@ def _notice_released_base_weights(change: Change) -> None:
     switched = change.switched()
     released = base_weights(model) if any(switched.values()) else {}
     lost = [name for name, param in released.items() if switched.get(param)]
-    if lost and model in _goes_back:
+    if lost and model in _runs:
         _note_base(model)
     elif lost:
         warn_once(
@@ -229,12 +252,12 @@ def _notice_released_base_weights(change: Change) -> None:
 
 
 def keep_base_weights(
-    model: nn.Module, release: Callable[[], None], *, goes_back: bool, is_resumed: bool
+    model: nn.Module, release: Callable[[], None], run: Run, *, is_resumed: bool
 ) -> None:
     """Save and resume the base weights that train. `release` releases every stage."""
     silence([model], _NOT_SAVED)
     release()
-    _goes_back[model] = goes_back
+    _runs[model] = run
     if model in _omissions or any(param.requires_grad for param in base_weights(model).values()):
         if is_resumed:
             raise FreezableError(
@@ -249,15 +272,23 @@ def keep_base_weights(
 
 
 def keeps_base_weights(model: nn.Module) -> bool:
-    return model in _goes_back
+    return model in _runs
+
+
+def begin_run(model: nn.Module) -> None:
+    if model in _omissions:
+        _omissions[model].begin(model.state_dict())
 
 
 def _note_base(model: nn.Module) -> None:
     check_not_offloaded(Paths.of_tree(Tree(model), buffers=True))
     base = set(base_weights(model).values())
     others = [param for param in model.parameters() if param not in base]  # most start at random
-    only_frozen = _goes_back[model]
-    _omissions[model] = Omission(model, "*", exclude=others, only_frozen=only_frozen, by_rows=True)
+    run = _runs[model]
+    # No file holds QLoRA's codes, and a user who has not asked for omit= expects no copy of them.
+    _omissions[model] = omission_for(
+        model, "*", run.base, run.args, exclude=others, skip_quantised=not run.has_omit
+    )
 
 
 def _save_pretrained(
@@ -268,7 +299,10 @@ def _save_pretrained(
         # This comes first, so that a kill cannot leave adapters that pass for the whole result.
         if model in _omissions:
             file.parent.mkdir(parents=True, exist_ok=True)
-            write(_omissions[model].compact(model.state_dict(), file), file)
+            folder = file.parent.resolve()
+            if is_checkpoint_of(folder, Path(_runs[model].args.output_dir).resolve()):
+                folder = folder.parent
+            write(_omissions[model].compact(model.state_dict(), LocalFolder(folder)), file)
         else:
             file.unlink(missing_ok=True)  # an earlier run's
     return original(save_directory, *args, **kw)
@@ -278,15 +312,26 @@ def _load_adapter(
     model: Any, original: Any, /, model_id: Any, adapter_name: str, *args: Any, **kwargs: Any
 ) -> Any:
     """`Trainer` restores a checkpoint by loading an adapter that the model has already."""
-    folder, is_restore = Path(model_id), adapter_name in model.peft_config
-    # This comes first, since peft also restores a resized embedding, which is part of the base.
-    result = original(model_id, adapter_name, *args, **kwargs)
+    load_adapter = functools.partial(original, model_id, adapter_name, *args, **kwargs)
+    folder = Path(model_id)
     file = _changes_in(folder.parent if folder.name == adapter_name else folder)
-    if is_restore and file:
-        load_weights(model, file)
-        if model not in _omissions:
-            _note_base(model)
+    if file is None or adapter_name not in model.peft_config:
+        return load_adapter()
+
+    if model not in _omissions:
+        _note_base(model)
+    if names_its_files(read(file)):
+        load_weights(model, file)  # first, so that a refusal leaves the adapters as they were
+        return load_adapter()
+    # The changes of freezable 0.4 count on peft to restore a resized embedding.
+    result = load_adapter()
+    load_weights(model, file)
     return result
+
+
+@name_before_adapters.answer
+def _name_before_adapters(key: str) -> str:
+    return _WRAPPED.sub("", key)
 
 
 @usual_file.answer

@@ -18,10 +18,13 @@ from .._overrides import override_once
 from .._precision._casts import engine_of
 from .._questions import is_a
 from .._select import Selector
+from .._weights._base_files import pretrained_files
 from .._weights._compact import MANIFEST
+from .._weights._fetch import folders_beside
 from .._weights._files import write
 from .._weights._load import load_weights
 from .._weights._omit import Omission
+from .._weights._shared import Folder, LocalFolder
 from .._weights._source import check_not_offloaded
 from ._accelerate import sharding_engine
 from ._transformers_files import SAFE_FILE, SAFE_INDEX, STOPPING_INDEX, TORCH_FILE
@@ -38,12 +41,44 @@ def is_sharded(model: nn.Module, args: Any) -> bool:
     return bool(is_asked) or any(map(engine_of, model.parameters()))
 
 
-def set_up_omission(callback: object, selector: Selector, model: nn.Module, args: Any) -> None:
+def omission_for(
+    model: nn.Module, selector: Selector, base: str | None, args: Any, **options: Any
+) -> Omission:
+    """An `Omission` that knows the folders of this run, and the files that will outlast it."""
+    output = Path(args.output_dir).resolve()
+    if base is None:
+        sources = pretrained_files(Paths.of_tree(Tree(model)))
+        lasting = [path for path in sources if not path.resolve().is_relative_to(output)]
+    elif _may_be_replaced(Path(base).resolve(), output):
+        lasting = []
+    else:
+        lasting = [Path(base)]
+
+    # `Trainer` does not say which checkpoint it loads, unless its arguments happen to.
+    folders: list[Folder] = [LocalFolder(output)]
+    if isinstance(args.resume_from_checkpoint, str):
+        folders += folders_beside(args.resume_from_checkpoint)
+    return Omission(model, selector, base=base, lasting=lasting, folders=folders, **options)
+
+
+def _may_be_replaced(path: Path, output: Path) -> bool:
+    """`Trainer` deletes old checkpoints, and `save_model()` writes into the output folder."""
+    if path == output or path in (output / SAFE_FILE, output / SAFE_INDEX, output / TORCH_FILE):
+        return True
+    return any(is_checkpoint_of(place, output) for place in (path, *path.parents))
+
+
+def is_checkpoint_of(folder: Path, output: Path) -> bool:
+    return folder.match("checkpoint-*") and folder.parent == output
+
+
+def set_up_omission(
+    callback: object, selector: Selector, base: str | None, model: nn.Module, args: Any
+) -> None:
     """Call this before `Trainer` can load a checkpoint, and while every stage is released."""
     inner = unwrap(model)
     _check_can_omit(inner, args)
-    # The best checkpoint loads into the model as it is at the end, when more of it has trained.
-    omission = Omission(inner, selector, only_frozen=args.load_best_model_at_end, by_rows=True)
+    omission = omission_for(inner, selector, base, args)
     _asked[inner] = ref(callback), omission
     override_once(model, "load_state_dict", _load_state_dict)
     if is_a(inner, "PreTrainedModel"):
@@ -51,15 +86,12 @@ def set_up_omission(callback: object, selector: Selector, model: nn.Module, args
 
 
 def _check_can_omit(model: nn.Module, args: Any) -> None:
-    source = Path(getattr(model, "name_or_path", None) or "").resolve()
     if is_sharded(model, args):
         cause = "under FSDP or DeepSpeed, which save the weights themselves. Train with DDP"
     elif args.push_to_hub:
         cause = "with push_to_hub, which would publish changes as a model. Push after training"
     elif hasattr(model, "save_pretrained") and not is_a(model, "PreTrainedModel"):
         cause = f"on a {type(model).__name__}, which has its own format. Use changed_state_dict"
-    elif source.match("checkpoint-*") and source.parent == Path(args.output_dir).resolve():
-        cause = f"on '{source}' as the base, since this run may delete it. Use another output_dir"
     else:
         return check_not_offloaded(Paths.of_tree(Tree(model), buffers=True))
     raise FreezableError(f"omit= does not work {cause}, or drop omit=.")
@@ -71,6 +103,7 @@ def begin_run(callback: object, model: nn.Module, args: Any, state: Any, control
             "omit= has to see the model before a checkpoint can be loaded into it, and it does not "
             "with add_callback or model_init. Write Trainer(model, callbacks=[...]), or drop omit=."
         )
+    _asked[inner][1].begin(inner.state_dict())
     _runs[inner] = args, state, control
 
 
@@ -99,7 +132,7 @@ def _write(model: nn.Module) -> None:
     if not _runs[model][0].should_save:  # which is for one rank to do
         return
     folder, state = _folder(model), model.state_dict()
-    changes = _asked[model][1].compact(state, folder.parent)
+    changes = _asked[model][1].compact(state, LocalFolder(folder.parent.resolve()))
     # `Trainer` does not mind missing keys. Without our callback, this string makes it raise.
     for key in [k for k, v in state.items() if k not in changes and isinstance(v, Tensor)][:1]:
         changes[key] = "Resume with FreezeCallback(omit=...), or use freezable.load_weights."

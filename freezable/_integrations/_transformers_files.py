@@ -20,9 +20,11 @@ from .._overrides import Override
 from .._precision._casts import has_upcasts
 from .._precision._upcast import methods_while_upcast
 from .._questions import is_a
+from .._weights._base_files import converted_tensors, name_before_adapters, pretrained_files
 from .._weights._files import how_to_find, usual_file
 from .._weights._names import both_load_as
 from .._weights._source import in_todays_layout, never_saved, state_of
+from .._weights._values import is_misshapen
 
 #: The names of the weights, in the order in which `from_pretrained` looks for them.
 SAFE_FILE, SAFE_INDEX, TORCH_FILE, _TORCH_INDEX = _NAMES = (
@@ -65,6 +67,31 @@ def _pretrained_parts(paths: Paths) -> Iterator[tuple[str, Any]]:
             yield paths.names[i], entry
 
 
+@pretrained_files.answer
+def _pretrained_files(paths: Paths) -> list[Path]:
+    found = []
+    for _, model in _pretrained_parts(paths):
+        name = getattr(model, "name_or_path", None)
+        if name and Path(name).exists():
+            found.append(Path(name).absolute())
+        elif name:
+            found += _downloads_of(name, getattr(model.config, "_commit_hash", None))
+    return list(dict.fromkeys(found))
+
+
+def _downloads_of(repository: str, commit: str | None) -> list[Path]:
+    """The snapshots of a model in the Hub's local cache, with the likeliest one first.
+
+    transformers 5.27 does not record the commit that it has loaded, so each may be the one.
+    """
+    cache = Path(import_module("huggingface_hub.constants").HF_HUB_CACHE)
+    folder = cache / f"models--{repository.replace('/', '--')}"
+    main = folder / "refs" / "main"
+    if commit is None and main.is_file():
+        commit = main.read_text()
+    return sorted(folder.glob("snapshots/*"), key=lambda path: (path.name != commit, path))
+
+
 @never_saved.answer
 def _tables(paths: Paths) -> dict[str, Callable[[], object]] | None:
     return {
@@ -87,15 +114,21 @@ def _rebuilt(model: Any, paths: Paths, name: str) -> object:
     return getattr(owner, key).detach()  # transformers 4 assigns a new tensor
 
 
-def _converted(model: Any, own: dict[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
-    """`saved` as `from_pretrained` would rename, fuse and split it to fit the state dict `own`."""
+def _converted(
+    model: Any, own: dict[str, Any], saved: Mapping[str, Any]
+) -> Iterator[tuple[str, Any]]:
+    """`saved` as `from_pretrained` would rename, fuse and split it to fit the state dict `own`.
+
+    Each fused tensor is made only when it is asked for.
+    """
     if pieces := [key for key in saved if key.endswith("._weight_qdata") and key not in own]:
         raise FreezableError(
             f"The source has torchao's weights in pieces, such as {pieces[0]!r}, which only "
             "from_pretrained puts together. Pass the model that it returns."
         )
     if "transformers.core_model_loading" not in sys.modules:  # new in version 5
-        return dict(saved)
+        yield from saved.items()
+        return
     loading = import_module("transformers.core_model_loading")
     tables = import_module("transformers.conversion_mapping")
 
@@ -110,7 +143,6 @@ def _converted(model: Any, own: dict[str, Any], saved: Mapping[str, Any]) -> dic
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
 
-    result: dict[str, Any] = {}
     origins: dict[str, str] = {}
     groups: dict[str, Any] = {}
     prefix = model.base_model_prefix
@@ -121,7 +153,7 @@ def _converted(model: Any, own: dict[str, Any], saved: Mapping[str, Any]) -> dic
         if pattern is None:
             if origins.setdefault(name, key) != key:
                 raise both_load_as(origins[name], key, name)
-            result[name] = saved[key]
+            yield name, saved[key]
         else:
             if name not in groups:
                 groups[name] = copy.deepcopy(by_pattern[pattern])
@@ -134,8 +166,20 @@ def _converted(model: Any, own: dict[str, Any], saved: Mapping[str, Any]) -> dic
                 f"transformers cannot make {name!r} from the source's tensors ({error}). Check "
                 "that the checkpoint is whole, and was saved with the same configuration."
             ) from error
-        result.update({n: t[0] if isinstance(t, list) else t for n, t in made.items()})
-    return result
+        for target in list(made):
+            tensor = made.pop(target)
+            yield target, tensor[0] if isinstance(tensor, list) else tensor
+            del tensor  # before the next one is made
+
+
+@converted_tensors.answer
+def _converted_tensors(values: Mapping[str, Any], paths: Paths) -> Iterator[tuple[str, Any]]:
+    for path, model in _pretrained_parts(paths):
+        own = {name_before_adapters(key): value for key, value in state_of(model).values.items()}
+        for name, value in _converted(model, own, values):
+            if values.get(name) is not value:
+                yield join(path, name), value
+            del value
 
 
 @in_todays_layout.answer
@@ -144,14 +188,23 @@ def _in_todays_layout(values: dict[str, Any], paths: Paths) -> dict[str, Any]:
     for path, model in _pretrained_parts(paths):
         prefix = path and path + "."
         saved = {key[len(prefix) :]: v for key, v in values.items() if key.startswith(prefix)}
-        if all(prefix + key in paths.by_name for key in saved):
-            continue
         own = state_of(model).values
-        new = _converted(model, own, saved)
-        if len(new.keys() & own) > len(saved.keys() & own):
+        # Names alone do not tell: Qwen3-VL-MoE's experts keep theirs, but are saved transposed.
+        before = _matches(saved, own)
+        if before == (len(saved), len(saved)):
+            continue
+        new = dict(_converted(model, own, saved))
+        if _matches(new, own) > before:
             values = {key: v for key, v in values.items() if not key.startswith(prefix)}
             values.update({prefix + name: v for name, v in new.items()})
     return values
+
+
+def _matches(saved: Mapping[str, Any], own: Mapping[str, Any]) -> tuple[int, int]:
+    """How many saved values have a name of the model's, and how many have its shape as well."""
+    names = saved.keys() & own.keys()
+    misshapen = [n for n in names if isinstance(own[n], Tensor) and is_misshapen(own[n], saved[n])]
+    return len(names), len(names) - len(misshapen)
 
 
 @methods_while_upcast.answer

@@ -1,4 +1,4 @@
-"""Completing compact changes from a model, once it has proved to hold the base that they omit."""
+"""Completing compact changes, from the model where it has what they omit, and else from files."""
 
 from collections.abc import Container, Iterator, Mapping
 from typing import Any
@@ -10,7 +10,8 @@ from .._errors import listing
 from .._model._paths import Paths
 from .._model._tensors import is_blank, is_wrapper, memory_groups
 from .._state._transaction import on_rollback
-from ._compact import Omitted, bits, has_rows, index_of, take_rows
+from ._compact import Omitted, as_dtype, bits, has_rows, index_of, take_rows
+from ._fetch import Fetcher
 from ._names import owner_of
 from ._source import whole
 from ._values import is_same_view, writing_to
@@ -18,6 +19,8 @@ from ._values import is_same_view, writing_to
 
 class BaseCheck:
     """Compares what `values` leave out with `own`, the model's `state_dict`.
+
+    What differs is asked of `fetcher`. Nothing is written until `completed` is called.
 
     The three containers say which of the model's parts to check, which may differ, and which may
     have another shape. By default all are checked, and all must fit.
@@ -28,27 +31,32 @@ class BaseCheck:
         paths: Paths,
         values: Mapping[str, Any],
         own: Mapping[str, Any],
+        fetcher: Fetcher,
         selection: Container[object] | None = None,
         may_lack: Container[object] = (),
         may_differ: Container[object] = (),
     ) -> None:
         self._paths, self._values, self._own = paths, values, own
+        self._fetcher = fetcher
         #: The names that differ from the base, and that `may_lack` or `may_differ` excuses.
         self.excused: list[str] = []
         self.mismatched: list[str] = []
         #: The names into which stored rows are to be written.
         self.patched: set[str] = set()
         self._refused: dict[str, Omitted] = {}
-        known: dict[tuple[Omitted, int], bool] = {}  # so that a tied tensor is hashed once
-        for name, omitted in values.items():
-            if not isinstance(omitted, Omitted) or name not in own:
-                continue
+
+        selected = {
+            name: omitted
+            for name, omitted in values.items()
+            if isinstance(omitted, Omitted) and name in own
+            if selection is None or owner_of(name, paths) in selection
+        }
+        differing = self._differing(selected)
+        #: The values from files, for the names in which the model differs.
+        self.fetched = self._fetch(differing)
+        for name, omitted in selected.items():
             part = owner_of(name, paths)
-            if selection is not None and part not in selection:
-                continue
-            if (key := (omitted, id(part))) not in known:
-                known[key] = _holds(own[name], omitted)
-            if known[key]:
+            if name not in differing or name in self.fetched:
                 if omitted.rows is not None:
                     self.patched.add(name)
             elif part in may_differ and _shape(own[name]) != omitted.shape:
@@ -58,18 +66,40 @@ class BaseCheck:
             else:
                 self._refused[name] = omitted
 
+    def _differing(self, selected: dict[str, Omitted]) -> dict[str, Omitted]:
+        differing = {}
+        is_held: dict[tuple[Omitted, int], bool] = {}  # so that a tied tensor is hashed once
+        for name, omitted in selected.items():
+            key = omitted, id(owner_of(name, self._paths))
+            if key not in is_held:
+                is_held[key] = _holds(self._own[name], omitted)
+            if not is_held[key]:
+                differing[name] = omitted
+        return differing
+
+    def _fetch(self, differing: dict[str, Omitted]) -> dict[str, Tensor]:
+        wanted = {name: o for name, o in differing.items() if _has_room(self._own[name], o)}
+        found = self._fetcher.fetch(wanted)
+        return {name: found[omitted] for name, omitted in wanted.items() if omitted in found}
+
     def problems(self) -> Iterator[str]:
         """What is wrong, by cause."""
         by_remedy: dict[str, list[str]] = {}
         for name, omitted in self._refused.items():
-            by_remedy.setdefault(_remedy(self._own[name], omitted), []).append(name)
+            value = self._own[name]
+            about_file = self._fetcher.remedy(omitted) if _has_room(value, omitted) else None
+            by_remedy.setdefault(about_file or _remedy(value, omitted), []).append(name)
         for remedy, names in by_remedy.items():
             yield (
                 f"The changes were saved on a base with other values in {listing(names)}. {remedy}"
             )
 
-    def completed(self) -> dict[str, Any]:
-        """A whole state dict. If there are stored rows, call this in a transaction."""
+    def completed(self, *, in_place: bool) -> dict[str, Any]:
+        """A whole state dict.
+
+        With `in_place`, stored rows may go straight into the model, which saves a copy of their
+        tensor. That needs a transaction.
+        """
         made: dict[tuple[Omitted, int], Tensor] = {}
         tensors = self._paths.tensors().values() if self.patched else ()
         shared = {tensor for group in memory_groups(tensors) for tensor in group}
@@ -81,24 +111,29 @@ class BaseCheck:
             if name not in self._own:  # the loader reports it as unexpected
                 result[name] = torch.empty(omitted.shape or (), dtype=omitted.dtype, device="meta")
             elif name in self.patched:
-                if (key := (omitted, id(part))) not in made:
-                    made[key] = self._with_rows(name, omitted, part, part in shared)
+                key = omitted, id(part)
+                if key not in made:
+                    may_write = in_place and part not in shared
+                    made[key] = self._with_rows(name, omitted, part, may_write)
                 result[name] = made[key]
+            elif name in self.fetched:
+                # A base is cast as torch does. Only what has trained is rounded without bias.
+                result[name] = as_dtype(self.fetched[name], self._own[name].dtype)
             else:  # given as the very same object, a tensor subclass is not copied
                 result[name] = (
                     part if isinstance(part, Tensor) and is_wrapper(part) else self._own[name]
                 )
         return result
 
-    def _with_rows(self, name: str, omitted: Omitted, part: Any, is_shared: bool) -> Tensor:
+    def _with_rows(self, name: str, omitted: Omitted, part: Any, may_write: bool) -> Tensor:
         """The tensor with its stored rows. If nothing else is affected, it is the model's own."""
         assert omitted.rows is not None
         assert omitted.values is not None
-        value, dtype = self._own[name], omitted.values.dtype
+        value, dtype = self.fetched.get(name, self._own[name]), omitted.values.dtype
         names = self._paths.names_of(part)
         if (
-            value.dtype == dtype
-            and not is_shared
+            may_write
+            and value.dtype == dtype
             and is_same_view(value, part)
             and all(self._values.get(other, omitted) is omitted for other in names)
         ):
@@ -140,8 +175,13 @@ def _shape(value: object) -> tuple[int, ...] | None:
     return tuple(value.shape) if has_one else None  # type: ignore[attr-defined]
 
 
+def _has_room(value: object, omitted: Omitted) -> bool:
+    """Whether the model's value could take what was left out."""
+    return not is_blank(value) and _shape(value) == omitted.shape
+
+
 def _holds(value: object, omitted: Omitted) -> bool:
-    if is_blank(value) or _shape(value) != omitted.shape:
+    if not _has_room(value, omitted):
         return False
     value = whole(value)
     return (omitted.rows is None or has_rows(value)) and omitted.is_in(value)

@@ -10,6 +10,11 @@ compressed with zlib. That is a list with an object for each distinct entry of t
 - `rows`: present if only these rows are stored, under the first name followed by `:rows`.
 - `stored`: a hash of the tensor that is stored, by which damage shows.
 
+Version 2, which the trainers' callbacks write, also says which file holds what was left out:
+
+- `shared`: the name of a shared file, which has it under the hash in `omitted`.
+- `base`: the name that the base's file had. It is only quoted in messages.
+
 A string may stand under the name of a tensor that is left out, to stop a loader that does not mind
 missing keys. It is ignored here.
 """
@@ -27,42 +32,56 @@ from torch import Tensor
 from .._errors import FreezableError, check_version
 from .._model._digest import digest
 from .._model._tensors import is_ordinary
+from ._shared import is_shared_name
 
 #: `load_state_dict` reports this key as unexpected, so the key itself says what to do.
 MANIFEST = "freezable:read_with_load_weights"
-_VERSION = 1
+#: The versions of the format. The first is written where it suffices, for older releases to read.
+WITHOUT_FILES, WITH_FILES = 1, 2
 _ROWS = ":rows"
 _HASH_LENGTH = 16
 _LARGEST_MANIFEST = 1 << 30
 
 
-def _hash(value: Any, dtype: torch.dtype | None = None, rows: Sequence[int] | None = None) -> str:
+def hash_of(value: Any, dtype: torch.dtype | None = None, rows: Sequence[int] | None = None) -> str:
+    """The manifest's hash of a value as it would be in `dtype`, apart from these rows."""
     if rows is None:
         return digest(as_dtype(value, dtype))[:_HASH_LENGTH]
     return hash_of_other_rows(value, rows, dtype)[:_HASH_LENGTH]
 
 
 class Writer:
-    """Collects the entries of a `state_dict`, each with all its names."""
+    """Collects the entries of a `state_dict`, each with all its names.
 
-    def __init__(self) -> None:
+    A `source` is the manifest's field `shared` or `base`.
+    """
+
+    def __init__(self, version: int = WITHOUT_FILES) -> None:
+        self._version = version
         self._entries: list[dict[str, Any]] = []
         self._stored: dict[str, Any] = {}
 
-    def omit(self, names: list[str], value: object, known_digest: str | None = None) -> None:
-        self._add(names, value, omitted=(known_digest or _hash(value))[:_HASH_LENGTH])
+    def omit(
+        self, names: list[str], value: object, known_digest: str | None = None, **source: str
+    ) -> None:
+        self._add(names, value, omitted=(known_digest or hash_of(value))[:_HASH_LENGTH], **source)
 
     def store(self, names: list[str], value: object) -> None:
         self._stored[names[0]] = value
         # Other values may come back from a file in another form that means the same.
-        self._add(names, value, **({"stored": _hash(value)} if is_ordinary(value) else {}))
+        self._add(names, value, **({"stored": hash_of(value)} if is_ordinary(value) else {}))
 
     def store_rows(
-        self, names: list[str], value: Tensor, rows: list[int], known_hash: str | None = None
+        self,
+        names: list[str],
+        value: Tensor,
+        rows: list[int],
+        known_hash: str | None = None,
+        **source: str,
     ) -> None:
         self._stored[names[0] + _ROWS] = taken = take_rows(value, rows)
-        omitted = (known_hash or _hash(value, None, rows))[:_HASH_LENGTH]
-        self._add(names, value, omitted=omitted, rows=rows, stored=_hash(taken))
+        omitted = (known_hash or hash_of(value, None, rows))[:_HASH_LENGTH]
+        self._add(names, value, omitted=omitted, rows=rows, stored=hash_of(taken), **source)
 
     def _add(self, names: list[str], value: object, **fields: object) -> None:
         if isinstance(value, Tensor) and not torch.nn.parameter.is_lazy(value):
@@ -72,7 +91,7 @@ class Writer:
 
     def result(self) -> dict[str, Any]:
         text = json.dumps(self._entries, separators=(",", ":"))
-        data = bytearray([_VERSION]) + zlib.compress(text.encode(), 9)
+        data = bytearray([self._version]) + zlib.compress(text.encode(), 9)
         return {MANIFEST: torch.frombuffer(data, dtype=torch.uint8).clone(), **self._stored}
 
 
@@ -86,10 +105,13 @@ class Omitted:
     #: The rows that are stored, and their values.
     rows: list[int] | None = None
     values: Tensor | None = None
+    #: The name of the shared file or of the base that holds the rest, if the manifest has one.
+    shared: str | None = None
+    base: str | None = None
 
     def is_in(self, value: object) -> bool:
         """Whether a value of the right shape has what was left out."""
-        return _hash(value, self.dtype, self.rows) == self.hash
+        return hash_of(value, self.dtype, self.rows) == self.hash
 
 
 def unpack(state: Mapping[str, Any], label: str) -> dict[str, Any]:
@@ -112,11 +134,17 @@ def unpack(state: Mapping[str, Any], label: str) -> dict[str, Any]:
     return {**values, **{k: v for k, v in rest.items() if not (k in values and isinstance(v, str))}}
 
 
+def names_its_files(state: Any) -> bool:
+    """Whether these are compact changes that say where to find what they leave out."""
+    manifest = state.get(MANIFEST) if isinstance(state, Mapping) else None
+    return isinstance(manifest, Tensor) and manifest.flatten()[:1].tolist() == [WITH_FILES]
+
+
 def _read_manifest(manifest: object, label: str) -> Any:
     if not (is_ordinary(manifest) and manifest.dtype is torch.uint8):
         raise ValueError(f"{MANIFEST!r} is not a tensor of bytes")
     data = bytes(manifest.tolist())
-    check_version(f"{label} holds compact changes that were written", data[0], _VERSION)
+    check_version(f"{label} holds compact changes that were written", data[0], WITH_FILES)
     stream = zlib.decompressobj()
     text = stream.decompress(data[1:], _LARGEST_MANIFEST)
     if not (data[0] and stream.eof):
@@ -132,7 +160,7 @@ def _read_entry(entry: dict[str, Any], rest: dict[str, Any]) -> object:
         if key not in rest:
             raise ValueError(f"{key!r} is missing")
         value = rest.pop(key)
-        if "stored" in entry and _hash(value) != entry["stored"]:
+        if "stored" in entry and hash_of(value) != entry["stored"]:
             raise ValueError(f"{key!r} has other values than were saved")
     if "omitted" not in entry:
         return value
@@ -150,7 +178,10 @@ def _read_entry(entry: dict[str, Any], rest: dict[str, Any]) -> object:
         )
     ):
         raise ValueError(f"the shape or the rows of {name!r} make no sense")
-    return Omitted(entry["omitted"], dtype, shape, rows, value)
+    shared, base = entry.get("shared"), entry.get("base")
+    if shared is not None and not is_shared_name(shared):
+        raise ValueError(f"{shared!r} is not the name of a shared file")
+    return Omitted(entry["omitted"], dtype, shape, rows, value, shared, base)
 
 
 #: How many elements are handled at once. It decides what `hash_of_other_rows` returns, which is

@@ -1,6 +1,7 @@
 """Checkpoints on disk. A file's first bytes decide its format, whatever its name."""
 
 import json
+import uuid
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -25,11 +26,17 @@ def how_to_find(path: Path) -> str:
     return "Check the path."
 
 
+def file_at(path: Path) -> Path:
+    """The path itself, or for a folder, its weights or their index."""
+    if not path.is_dir():
+        return path
+    return usual_file(path) or _choose(path)
+
+
 def read(path: Path) -> object:
     """Load a file, a shard index, or a folder with one of these. Tensors are memory-mapped."""
     try:
-        file = usual_file(path) or _choose(path) if path.is_dir() else path
-        return _read_file(file, may_be_index=True)
+        return _read_file(file_at(path), may_be_index=True)
     except OSError as error:
         remedy = "Check the file." if path.exists() else how_to_find(path)
         raise FreezableError(
@@ -39,11 +46,25 @@ def read(path: Path) -> object:
 
 def write(state: dict[str, Any], file: Path) -> None:
     """Save a state dict so that the file is whole or absent, even if the process is killed."""
+    partial = file.with_name(partial_name(file.name))
+    try:
+        torch.save(on_the_host(state), partial)
+        partial.replace(file)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def partial_name(name: str) -> str:
+    """What a file is called until it is whole. Several processes may be writing the same one."""
+    return f"{name}.{uuid.uuid4().hex[:8]}.partial"
+
+
+def on_the_host(state: dict[str, Any]) -> dict[str, Any]:
+    """Replace each tensor in `state` with one that is fit to be saved, and return `state`."""
     for key, value in state.items():
         if is_ordinary(value):  # for a view, torch would save all the memory that it is part of
             state[key] = value.to("cpu", copy=value.nbytes < value.untyped_storage().nbytes())
-    torch.save(state, partial := file.with_suffix(".partial"))
-    partial.replace(file)
+    return state
 
 
 def _choose(folder: Path) -> Path:

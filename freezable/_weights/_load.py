@@ -18,8 +18,9 @@ from .._state._transaction import afterwards, transaction
 from .._torch._modules import run_load_post_hooks
 from ._base import BaseCheck
 from ._compact import Omitted
+from ._fetch import folders_beside
 from ._names import Rename, guess_prefix
-from ._omit import note_source
+from ._omit import fetcher_for, omission_of
 from ._plan import Plan, is_optional
 from ._source import Source, Weights, check_not_offloaded, never_saved, read_weights, state_of
 from ._values import copy_into
@@ -70,6 +71,9 @@ def load_weights(
     That is reported neither as loaded nor as missing. Where they have float32 and the model has
     half precision, they are rounded without bias. Any other source is cast as torch does.
 
+    A checkpoint that was saved with `omit=` also loads onto other values. What differs is then
+    taken from the run's shared file or from the model's pretrained files, and reported as loaded.
+
     Args:
         module: Any module.
         source: A module, a state dict, a training checkpoint with one inside, or the path of a
@@ -96,13 +100,17 @@ def load_weights(
     base = None
     if weights.is_compact:
         own = state_of(module)
-        base = BaseCheck(paths, weights.values, own.values, selection, may_lack, may_differ)
+        beside = folders_beside(weights.path) if weights.path else []
+        fetcher = fetcher_for(module, paths, beside)
+        base = BaseCheck(
+            paths, weights.values, own.values, fetcher, selection, may_lack, may_differ
+        )
         weights = weights._replace(metadata=weights.metadata or own.metadata)
         _refuse(list(base.problems()), weights)
 
     @transaction
     def check() -> tuple[Plan, dict[str, None]]:
-        completed = weights._replace(values=base.completed()) if base else weights
+        completed = weights._replace(values=base.completed(in_place=True)) if base else weights
         plan = Plan(paths, selection, may_differ, completed)
         missing, rebuilt = plan.missing, never_saved(paths)
         unexpected = plan.unexpected if selection.is_everything else []
@@ -140,8 +148,9 @@ def load_weights(
             copy_into(target, value)
         for finish in plan.finishes:
             finish()
-    if base or weights.path:
-        note_source(paths, plan.loaded, None if base else weights.path)
+    omission = omission_of(module)
+    if base and omission:
+        omission.note_loaded(weights.values, state_of(module).values)
     for part in reversed(tree.modules):
         if part in plan.touched:
             run_load_post_hooks(part, list(plan.missing), list(dropped))
@@ -163,7 +172,9 @@ def _report_omitted(plan: Plan, base: BaseCheck, weights: Weights) -> None:
     plan.loaded = [
         name
         for name in plan.loaded
-        if name in base.patched or not isinstance(weights.values.get(name), Omitted)
+        if name in base.patched
+        or name in base.fetched
+        or not isinstance(weights.values.get(name), Omitted)
     ]
     plan.missing.update(dict.fromkeys(base.excused))
     plan.mismatched.update(dict.fromkeys(base.mismatched))

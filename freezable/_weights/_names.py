@@ -48,7 +48,8 @@ def place_of(key: str, paths: Paths) -> tuple[nn.Module, str]:
     return owner, key[len(path) :].lstrip(".")
 
 
-def _bare(key: str) -> str:
+def bare(key: str) -> str:
+    """A key without any part that could be a wrapper's name."""
     return ".".join(part for part in key.split(".") if part not in WRAPPER_NAMES)
 
 
@@ -73,11 +74,11 @@ class Names:
         """A key's new name. `skip` parts may be dropped. `used` gains the rules that applied."""
         used = set() if used is None else used
         for pattern, new in self._patterns.items():
-            if match := pattern.search(key) or pattern.search(_bare(key)):
+            if match := pattern.search(key) or pattern.search(bare(key)):
                 skip = skip if match.string == key else 0
                 key = pattern.sub(new, match.string)
                 used.add(pattern)
-        for parts in (key.split("."), _bare(key).split(".")) if self._prefixes and key else ():
+        for parts in (key.split("."), bare(key).split(".")) if self._prefixes and key else ():
             for length in range(len(parts), 0, -1):  # the longest prefix wins
                 if (old := ".".join(parts[:length])) in self._prefixes:
                     used.add(old)
@@ -169,7 +170,7 @@ class Guess(NamedTuple):
 
 def guess_prefix(state: Mapping[str, Any], paths: Paths) -> Guess:
     """The prefix to drop or to add that makes most of `state` fit."""
-    theirs = {_bare(key): v for key, v in state.items() if isinstance(v, Tensor)}
+    theirs = {bare(key): v for key, v in state.items() if isinstance(v, Tensor)}
     ours = {name: t for name, t in zip(paths.names, paths.objects) if isinstance(t, Tensor)}
     votes = Counter((prefix, "") for prefix in _prefixes(theirs, ours))
     votes.update(("", prefix) for prefix in _prefixes(ours, theirs))

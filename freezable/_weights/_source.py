@@ -70,8 +70,14 @@ def _metadata(state: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def read_weights(
-    source: object, paths: Paths, key: str | None = None, rename: Rename | None = None
+    source: object,
+    paths: Paths,
+    key: str | None = None,
+    rename: Rename | None = None,
+    *,
+    convert: bool = True,
 ) -> Weights:
+    """With `convert=False`, tensors keep a library's saved layout, and so take no memory."""
     check_type("key", key, str, type(None))
     names = Names(paths, rename)
     if isinstance(source, nn.Module):
@@ -99,7 +105,9 @@ def read_weights(
         values, versions = names.translate(unpack(state, label), _metadata(state))
         return Weights(values, versions, key or None, path, is_compact=True)
     values, versions = names.translate(state, _metadata(state))
-    return Weights(in_todays_layout(values, paths), versions, key or None, path)
+    if convert:
+        values = in_todays_layout(values, paths)
+    return Weights(values, versions, key or None, path)
 
 
 def _nested(entry: Mapping[Any, Any], path: str = "", depth: int = 3) -> Iterator[tuple[str, Any]]:

@@ -347,7 +347,7 @@ def edited(changes, **fields):
         (lambda c: {**c, **manifest(b"")}, "damaged"),
         (lambda c: {**c, **manifest(b"\1text")}, "damaged"),
         (lambda c: {**c, **manifest(b"\1" + zlib.compress(b"[1]"))}, "damaged"),
-        (lambda c: {**c, **manifest(b"\2")}, "newer freezable, in format 2"),
+        (lambda c: {**c, **manifest(b"\3")}, "newer freezable, in format 3"),
         (lambda c: edited(c, rows=[3, 10, 12]), "rows of 'embed.weight' make no sense"),
         (lambda c: edited(c, names="embed"), "not a list of names"),
         (lambda c: edited(c, dtype="float3"), "no dtype 'float3'"),

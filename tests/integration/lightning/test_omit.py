@@ -1,6 +1,7 @@
-"""Lightning checkpoints that leave out what the program rebuilds."""
+"""Lightning checkpoints that leave out what a file holds."""
 
 import copy
+import os
 import pickle
 import tempfile
 import warnings
@@ -16,6 +17,7 @@ import freezable
 from freezable import FreezableError
 
 L = pytest.importorskip("lightning")
+import fsspec  # noqa: E402
 from lightning.pytorch.callbacks import ModelCheckpoint  # noqa: E402
 from lightning.pytorch.strategies import ModelParallelStrategy  # noqa: E402
 from lightning.pytorch.tuner import Tuner  # noqa: E402
@@ -64,10 +66,12 @@ class Student(L.LightningModule):
     test_dataloader = train_dataloader
 
 
-def trainer(folder, epochs=1, *more, omit="backbone, teacher", weights_only=False, **options):
+def trainer(
+    folder, epochs=1, *more, omit="backbone, teacher", base=None, weights_only=False, **options
+):
     """It saves each epoch, of two steps. The backbone's last layer trains from epoch 2."""
     callbacks = [
-        FreezeCallback({0: "head", 2: "head, backbone.2"}, unit="epoch", omit=omit),
+        FreezeCallback({0: "head", 2: "head, backbone.2"}, unit="epoch", omit=omit, base=base),
         ModelCheckpoint(
             folder,
             "{epoch}",
@@ -85,13 +89,21 @@ def stored(file):
     return set(torch.load(file)["state_dict"])
 
 
+def shared_files(folder):
+    return sorted(folder.glob("*.shared"))
+
+
 @scenario(1, 2)
 def killed_again_and_again(ranks):
+    """Each resume has another seed on each rank."""
+
     def train(folder, omit="backbone, teacher"):
         strategy = "ddp_find_unused_parameters_true" if ranks > 1 else "auto"
-        model, files = Student(), sorted(folder.glob("*.ckpt"))
+        files = sorted(folder.glob("*.ckpt"))
         run = trainer(folder, 5, omit=omit, devices=ranks, strategy=strategy)
+        model = Student(seed=10 * len(files) + int(os.environ.get("RANK", 0)))
         run.fit(model, ckpt_path=files[-1] if files else None)
+        assert len(shared_files(folder)) == bool(omit)
         return weights(model), [stored(file) for file in sorted(folder.glob("*.ckpt"))]
 
     expected, _ = run_killed(lambda folder: train(folder, omit=()), ranks=ranks)[0]
@@ -114,15 +126,131 @@ def test_who_reads_the_file(tmp_path, weights_only):
         Student.load_from_checkpoint(file)
 
 
-def test_another_base_and_a_damaged_file_are_refused(tmp_path):
+def test_another_seed_loads_from_a_folder_that_has_moved(tmp_path):
+    trainer(tmp_path / "run", 2).fit(whole := Student())
+    moved = (tmp_path / "run").rename(tmp_path / "moved")
+    report = freezable.load_weights(loaded := Student(seed=1), moved / "epoch=1.ckpt")
+    assert_equal(weights(loaded), weights(whole))
+    assert "teacher.weight" in report.loaded_keys
+    assert "backbone.1.running_mean" not in report.loaded_keys  # it was the same already
+
+    trainer(tmp_path / "next", 2).fit(resumed := Student(seed=2), ckpt_path=moved / "epoch=0.ckpt")
+    assert_equal(weights(resumed), weights(whole))
+    assert stored(tmp_path / "next/epoch=1.ckpt") == HEAD
+    assert [f.name for f in shared_files(tmp_path / "next")] == [shared_files(moved)[0].name]
+
+
+def test_the_best_checkpoint_is_tested_after_a_later_stage(tmp_path):
+    class Worsening(Student):
+        def on_train_epoch_end(self):
+            self.log("rank", float(self.current_epoch))
+            seen.append(weights(self))
+
+    seen, run = [], trainer(tmp_path, 4, omit="*")
+    run.callbacks[1] = ModelCheckpoint(tmp_path, monitor="rank", save_top_k=1)
+    run.fit(model := Worsening())
+    assert not torch.equal(model.backbone[2].weight, seen[0]["backbone.2.weight"])
+    run.test(ckpt_path="best", verbose=False)
+    assert_equal(weights(model), seen[0])
+    assert sorted(file.suffix for file in tmp_path.iterdir()) == [".ckpt", ".shared"]
+
+
+def test_a_resume_in_the_same_process_after_a_later_stage(tmp_path):
+    trainer(tmp_path, 3, omit="*").fit(model := Student())
+    whole = weights(model)
+    trainer(tmp_path, 3, omit="*").fit(model, ckpt_path=tmp_path / "epoch=0.ckpt")
+    assert_equal(weights(model), whole)
+    assert len(shared_files(tmp_path)) == 1
+
+
+def test_saving_and_resuming_through_fsspec(tmp_path):
+    url, memory = f"memory://{tmp_path.name}/run", fsspec.filesystem("memory")
+    trainer(url, 2).fit(whole := Student())
+    names = sorted(memory.ls(url, detail=False))
+    assert [name.rpartition(".")[2] for name in names] == ["ckpt", "ckpt", "shared"]
+    trainer(tmp_path, 2).fit(resumed := Student(seed=1), ckpt_path=f"{url}/epoch=0.ckpt")
+    assert_equal(weights(resumed), weights(whole))
+    memory.pipe(names[-1], b"damaged")
+    with refused(other := Student(seed=1), r"Cannot read 'freezable-\w+.shared' in 'memory:"):
+        trainer(url).test(other, ckpt_path=f"{url}/epoch=0.ckpt")
+    memory.rm(url, recursive=True)
+
+
+def test_a_base_stands_in_for_the_shared_file(tmp_path):
+    """It has the backbone's own names, as a pretrained file would."""
+    model, base, folder = Student(), tmp_path / "backbone.pt", tmp_path / "run"
+    torch.save(model.backbone.state_dict(), base)
+    trainer(folder, omit="backbone", base=base).fit(model)
+    assert not shared_files(folder)
+    file = folder / "epoch=0.ckpt"
+    trainer(folder, 2, omit="backbone", base=base).fit(resumed := Student(seed=1), ckpt_path=file)
+    assert_equal(weights(resumed.backbone), weights(model.backbone))
+    assert "backbone.0.weight" not in stored(folder / "epoch=1.ckpt")
+    assert not shared_files(folder)
+
+    torch.save(Student(seed=2).backbone.state_dict(), base)
+    with refused(other := Student(seed=1), "base 'backbone.pt', which is missing or has changed"):
+        trainer(folder, omit="backbone", base=base).test(other, ckpt_path=file)
+    base.unlink()
+    trainer(folder, 2, omit="backbone", base=base).fit(Student(), ckpt_path=file)
+    with pytest.raises(FreezableError, match="Cannot read '.*backbone.pt'"):
+        trainer(tmp_path / "new", base=base).fit(Student())
+
+
+def test_a_base_that_changes_during_the_run_is_no_longer_relied_on(tmp_path):
+    class Overwriting(Student):
+        def on_train_epoch_start(self):
+            if self.current_epoch == 1:
+                torch.save({"teacher.weight": torch.ones(2, 4)}, base)
+
+    model, base = Overwriting(), tmp_path / "base.pt"
+    torch.save(model.state_dict(), base)
+    trainer(tmp_path, 2, base=base).fit(model)
+    freezable.load_weights(loaded := Student(seed=1), tmp_path / "epoch=1.ckpt")
+    assert_equal(weights(loaded), weights(model))
+
+
+def test_only_the_rows_that_train_are_stored(tmp_path):
+    run = fit_the_backbone(model := Student(), tmp_path, "head.weight[1:]", omit="*")
+    file = tmp_path / "epoch=0.ckpt"
+    assert stored(file) == {MANIFEST, "head.weight:rows"}
+    run.test(tested := Student(seed=1), ckpt_path=file, verbose=False)
+    assert_equal(weights(tested), weights(model))
+
+
+def test_a_damaged_shared_file_is_named_and_a_new_run_replaces_it(tmp_path):
+    trainer(tmp_path).fit(model := Student())
+    (shared,), file = shared_files(tmp_path), tmp_path / "epoch=0.ckpt"
+    state = torch.load(shared)
+    damages = {
+        "has other values": {k: v + 1 if torch.is_tensor(v) else v for k, v in state.items()},
+        "newer freezable, in format 2": {**state, "freezable:shared_version": 2},
+        "is some other file": [],
+    }
+    for message, damaged in damages.items():
+        torch.save(damaged, shared)
+        with refused(other := Student(seed=1), f"{shared.name}.*{message}"):
+            freezable.load_weights(other, file)
+    torch.save(damages["has other values"], shared)
     trainer(tmp_path).fit(Student())
-    other, file = Student(seed=1), tmp_path / "epoch=0.ckpt"
+    freezable.load_weights(other, file)
+    assert_equal(weights(other), weights(model))
+
+
+def test_a_missing_shared_file_and_a_damaged_checkpoint_are_refused(tmp_path):
+    trainer(tmp_path).fit(model := Student())
+    (shared,), file = shared_files(tmp_path), tmp_path / "epoch=0.ckpt"
+    shared.unlink()
+    other = Student(seed=1)
     before = weights(other)
-    with pytest.raises(FreezableError, match="(?s)epoch=0.ckpt'.*other values in 'backbone.0.w"):
+    message = f"(?s)epoch=0.ckpt'.*other values in 'backbone.0.w.*{shared.name}', which is in none"
+    with pytest.raises(FreezableError, match=message):
         trainer(tmp_path, 2).fit(other, ckpt_path=file)
     assert_equal(weights(other), before)
-    with refused(other, "other values in 'backbone.0.weight'"):
+    with refused(other, message):
         freezable.load_weights(other, file)
+    freezable.load_weights(same := Student(), file)
+    assert_equal(weights(same), weights(model))
     checkpoint = torch.load(file)
     checkpoint["state_dict"]["head.bias"] += 1
     torch.save(checkpoint, file)
@@ -140,8 +268,8 @@ def test_what_has_trained_is_saved_by_every_later_run(tmp_path):
     assert stored(tmp_path / "copy.ckpt") == HEAD | {"backbone.2.weight", "backbone.2.bias"}
     freezable.load_weights(loaded := Student(), tmp_path / "copy.ckpt")
     assert_equal(weights(loaded), weights(model))
-    with pytest.raises(FreezableError, match="(?s)'backbone.2.weight'.*pass a newly built one"):
-        evaluation.test(model, ckpt_path=tmp_path / "first/epoch=0.ckpt")
+    evaluation.test(model, ckpt_path=tmp_path / "first/epoch=0.ckpt", verbose=False)
+    assert_equal(weights(model.backbone), weights(Student().backbone))
 
 
 class BuiltInSetup(Student):
@@ -321,8 +449,8 @@ def test_the_modules_own_hooks_may_rename_keys(tmp_path):
     assert stored(file) == {MANIFEST, "old.head.weight", "old.head.bias"}
     trainer(tmp_path).test(tested := Renamed(), ckpt_path=file, verbose=False)
     assert_equal(weights(tested), weights(model))
-    with refused(other := Renamed(seed=1), "other values in 'backbone.0.weight'"):
-        trainer(tmp_path).test(other, ckpt_path=file)
+    trainer(tmp_path).test(other := Renamed(seed=1), ckpt_path=file, verbose=False)
+    assert_equal(weights(other), weights(model))
 
 
 def test_the_modules_own_hook_may_build_what_was_omitted(tmp_path):
@@ -349,36 +477,41 @@ def test_refusals(tmp_path):
         trainer(tmp_path, omit="backbon").fit(Student())
     with pytest.raises(TypeError):
         FreezeCallback(omit=3)
+    with pytest.raises(TypeError, match="`base` must be"):
+        FreezeCallback(omit="*", base={})
+    with pytest.raises(FreezableError, match="Add omit='.', or drop base="):
+        FreezeCallback(base="base.pt")
     run = trainer(tmp_path, strategy=ModelParallelStrategy())
     with pytest.raises(FreezableError, match="omit= does not work under ModelParallelStrategy"):
         run.callbacks[0].setup(run, Student(), "fit")
 
 
-def fit_the_backbone(model, folder, stage="*", omit="backbone"):
+def fit_the_backbone(model, folder, stage="*", omit="backbone", base=None):
     run = trainer(folder)
-    run.callbacks[0] = FreezeCallback({0: stage}, unit="epoch", omit=omit)
+    run.callbacks[0] = FreezeCallback({0: stage}, unit="epoch", omit=omit, base=base)
     run.fit(model)
     return run
 
 
 @pytest.mark.parametrize("stage", ["*", "head, backbone.2"])
 @pytest.mark.parametrize("name", ["last.ckpt", "next.ckpt"])
-def test_what_came_from_a_file_of_changes_is_no_part_of_the_base(tmp_path, stage, name):
+def test_a_run_that_starts_from_loaded_changes_keeps_them(tmp_path, stage, name):
     fit_the_backbone(Student(), tmp_path, stage).save_checkpoint(tmp_path / "last.ckpt")
     freezable.load_weights(model := Student(), tmp_path / "last.ckpt")
     fit_the_backbone(model, tmp_path, "head").save_checkpoint(tmp_path / name)
     freezable.load_weights(loaded := Student(), tmp_path / name)
     assert_equal(weights(loaded), weights(model))
-    assert ("backbone.0.weight" in stored(tmp_path / name)) == (stage == "*")
+    assert "backbone.0.weight" not in stored(tmp_path / name)
 
 
-def test_a_whole_checkpoint_is_the_base_of_any_file_but_its_own(tmp_path):
+def test_a_base_that_a_checkpoint_overwrites_is_not_relied_on(tmp_path):
     fit_the_backbone(Student(), tmp_path, omit=()).save_checkpoint(file := tmp_path / "last.ckpt")
     freezable.load_weights(model := Student(), file)
-    fit_the_backbone(model, tmp_path, "head").save_checkpoint(file)
-    assert "backbone.0.weight" not in stored(tmp_path / "epoch=0.ckpt")
-    freezable.load_weights(loaded := Student(), file)
-    assert_equal(weights(loaded), weights(model))
+    fit_the_backbone(model, tmp_path, "head", base=file).save_checkpoint(file)
+    for saved in (file, tmp_path / "epoch=0.ckpt"):
+        assert "backbone.0.weight" not in stored(saved)
+        freezable.load_weights(loaded := Student(), saved)
+        assert_equal(weights(loaded), weights(model))
 
 
 @scenario()

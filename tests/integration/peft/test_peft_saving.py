@@ -150,8 +150,8 @@ def test_who_reads_the_folder(tmp_path):
     freezable.load_weights(loaded, folder)
     assert_equal(weights(loaded), weights(model))
     (other := lora()).get_input_embeddings().weight.data += 1
-    with refused(other, f"other values in '{TABLE}'"):
-        freezable.load_weights(other, folder)
+    freezable.load_weights(other, folder)
+    assert_equal(weights(other), weights(model))
 
     # A run that trains only adapters keeps the base weights that it has resumed.
     only_adapters = stages("*.lora_A")
@@ -164,6 +164,77 @@ def test_who_reads_the_folder(tmp_path):
     # One that has none saves as peft does, even over an earlier run.
     trainer_for(lora(), tmp_path, only_adapters).train()
     assert not list(tmp_path.glob("*/freezable_changes.pt"))
+
+
+def test_a_resume_that_lacks_the_shared_file_leaves_the_adapters_too(tmp_path):
+    trainer_for(lora(), tmp_path, stages()).train()
+    (shared,) = tmp_path.glob("*.shared")
+    shared.unlink()
+    (other := lora()).get_input_embeddings().weight.data += 1
+    trainer = trainer_for(other, tmp_path, stages())
+    with refused(other, f"other values in '{TABLE}'.*{shared.name}"):
+        trainer.train(True)
+
+
+def test_layers_with_adapters_are_found_in_the_pretrained_files(tmp_path):
+    def build():
+        base = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "base")
+        return lora(base, modules_to_save=["lm_head"])
+
+    llama().save_pretrained(tmp_path / "base")
+    trainer_for(model := build(), tmp_path / "run", stages()).train()
+    assert not list(tmp_path.rglob("*.shared"))
+    for param in (loaded := build()).parameters():
+        param.data += 1
+    freezable.load_weights(loaded, tmp_path / "run/checkpoint-3")
+    assert_equal(weights(loaded), weights(model))
+
+
+def test_changes_in_the_first_format_resume(tmp_path):
+    """They leave out a resized embedding, and count on peft to have saved it."""
+
+    def build(seed):
+        base = llama()
+        torch.manual_seed(seed)
+        base.resize_token_embeddings(17, mean_resizing=False)
+        return lora(base)
+
+    before = freezable.fingerprint(model := build(1))
+    model.get_parameter(NORM).data += 1
+    model.save_pretrained(tmp_path, save_embedding_layers=True)
+    changes = freezable.changed_state_dict(model, before, compact=True)
+    torch.save(changes, tmp_path / "freezable_changes.pt")
+    trainer_for(resumed := build(2), tmp_path, stages())
+    resumed.load_adapter(tmp_path, "default")
+    assert_equal(weights(resumed), weights(model))
+
+
+@pytest.mark.parametrize("omit", [(), "*"])
+def test_quantised_weights_are_copied_only_under_omit(tmp_path, omit):
+    quantization = pytest.importorskip("torchao.quantization")
+    model = lora()
+    quantization.quantize_(model.model.model.layers[0].mlp, quantization.Int8WeightOnlyConfig())
+    trainer_for(model, tmp_path, stages(omit=omit)).save_model()
+    (shared,) = tmp_path.glob("*.shared")
+    kinds = {type(value) for value in torch.load(shared).values()}
+    assert (type(model.model.model.layers[0].mlp.up_proj.weight) in kinds) == bool(omit)
+
+
+@pytest.mark.parametrize("bias", ["lora_only", "all"])
+def test_every_bias_that_trains_is_saved(tmp_path, bias):
+    def train(folder, checkpoint=None):
+        trainer_for(model := lora(bias=bias), folder, stages("*.bias")).train(checkpoint)
+        return model
+
+    whole, name = train(tmp_path), "base_model.model.model.layers.0.self_attn.o_proj.bias"
+    assert whole.get_parameter(name).any()
+    assert_equal(weights(train(tmp_path / "next", str(tmp_path / "checkpoint-2"))), weights(whole))
+
+
+def test_releasing_a_bias_outside_the_adapted_layers_warns():
+    unfreeze(model := lora(bias="lora_only"), "*.q_proj.*.bias", partial=False)
+    with warns_of(r"[\w.]*o_proj.bias"):
+        unfreeze(model, "*.o_proj.bias", partial=False)
 
 
 def test_the_best_model_comes_back_from_before_a_stage(tmp_path):

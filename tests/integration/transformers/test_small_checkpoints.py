@@ -1,9 +1,13 @@
-"""`Trainer` checkpoints that leave out what the program rebuilds."""
+"""`Trainer` checkpoints that leave out what a file holds."""
 
 import gc
+import json
 import os
 import pickle
 import shutil
+import tempfile
+import warnings
+import zlib
 from pathlib import Path
 
 import pytest
@@ -27,9 +31,11 @@ STAGES = {0: "lm_head", 3: "lm_head, model.layers[-1].mlp.up_proj"}
 HEAD, UP = "lm_head.weight", "model.layers.2.mlp.up_proj.weight"
 
 
-def trainer_for(model, folder, *more, stages=STAGES, omit="*", upcast=False, **arguments):
+def trainer_for(
+    model, folder, *more, stages=STAGES, omit="*", base=None, upcast=False, **arguments
+):
     """It takes six steps, and saves after every second one."""
-    callback = FreezeCallback(stages, unit="step", omit=omit, upcast=upcast)
+    callback = FreezeCallback(stages, unit="step", omit=omit, base=base, upcast=upcast)
     arguments = {"save_strategy": "steps", "save_steps": 2, "report_to": [], **arguments}
     return make_trainer(model, folder, callback, *more, arguments={"bf16": upcast, **arguments})
 
@@ -39,6 +45,24 @@ def stored(folder):
     return {
         key: value for key, value in state.items() if key != MANIFEST and type(value) is not str
     }
+
+
+def shared_files(folder):
+    return sorted(folder.glob("*.shared"))
+
+
+def scrambled(model):
+    """As another process would have built it, with another seed."""
+    for param in model.parameters():
+        param.data += torch.randn_like(param)
+    return model
+
+
+def with_fixed_values():
+    """They are no random draw, since those may differ between versions."""
+    for i, param in enumerate((model := llama()).parameters()):
+        param.data = (torch.arange(param.numel()).view_as(param) * (i + 3) % 17 - 8) / 16
+    return model
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -69,21 +93,27 @@ def test_a_checkpoint_has_what_has_changed_and_the_run_is_the_same(run, tmp_path
 
 
 def test_a_stored_folder_resumes(tmp_path):
-    """The base is no random draw, since those may differ between versions."""
-
-    def build():
-        for i, param in enumerate((model := llama()).parameters()):
-            param.data = (torch.arange(param.numel()).view_as(param) * (i + 3) % 17 - 8) / 16
-        return model
-
     folder = ROOT / "tests" / "fixtures" / "trainer-checkpoint-1"
-    report = freezable.load_weights(model := build(), folder)
+    report = freezable.load_weights(model := with_fixed_values(), folder)
     assert sorted(report.loaded_keys) == [HEAD, UP]
     assert_equal(model.lm_head.weight.data, stored(folder)[HEAD])
-    trainer = trainer_for(resumed := build(), tmp_path, learning_rate=0.0, weight_decay=0.0)
+    trainer = trainer_for(
+        resumed := with_fixed_values(), tmp_path, learning_rate=0.0, weight_decay=0.0
+    )
     trainer.train(str(folder))
     assert trainer.state.global_step == 6
     assert_equal(weights(resumed), weights(model))
+
+
+def test_a_stored_folder_with_a_base_and_a_shared_file_resumes(tmp_path):
+    """The base has the first layer, and all but the last two rows of the embedding."""
+    folder = shutil.copytree(ROOT / "tests" / "fixtures" / "trainer-output-2", tmp_path / "run")
+    expected = {**weights(with_fixed_values()), **stored(folder / "checkpoint-4")}
+    assert len(expected.pop("model.embed_tokens.weight:rows")) == 2
+    options = {"base": folder / "base.pt", "learning_rate": 0.0, "weight_decay": 0.0}
+    trainer_for(resumed := llama(), folder, **options).train(True)
+    assert_equal(weights(resumed), expected)
+    assert len(shared_files(folder)) == 1
 
 
 @pytest.mark.parametrize(
@@ -121,11 +151,132 @@ def test_other_saves_are_whole(run, tmp_path):
         assert_equal(weights(loaded), weights(trainer.model))
 
 
-def test_another_base_is_refused_and_the_model_stays(run, tmp_path):
+def test_a_missing_shared_file_is_named_and_the_model_stays(run, tmp_path):
     (model := llama()).model.layers[0].mlp.up_proj.weight.data[0, 0] += 1e-6
     trainer = trainer_for(model, tmp_path)
-    with refused(model, r"other values in 'model.layers.0.mlp.up_proj.weight'\. Build"):
-        trainer.train(str(run[1] / "checkpoint-4"))
+    (shared,), checkpoint = shared_files(run[1]), str(run[1] / "checkpoint-4")
+    with refused(model, f"other values in 'model.layers.0.mlp.up_proj.weight'.*{shared.name}"):
+        trainer.train(checkpoint)
+    trainer_for(model, tmp_path, resume_from_checkpoint=checkpoint).train(checkpoint)
+    assert_equal(weights(model), weights(run[0].model))
+
+
+def test_a_checkpoint_names_files_but_no_path(run):
+    state = torch.load(run[1] / "checkpoint-2" / "pytorch_model.bin")
+    text = zlib.decompress(bytes(state[MANIFEST].tolist())[1:])
+    assert {entry.get("shared") for entry in json.loads(text)} == {
+        None,
+        shared_files(run[1])[0].name,
+    }
+    edited = zlib.compress(text.replace(b'"freezable-', b'"../freezable-'))
+    state[MANIFEST] = torch.tensor([2, *edited], dtype=torch.uint8)
+    with refused(model := llama(), "is not the name of a shared file"):
+        freezable.load_weights(model, state)
+
+
+def test_a_resume_in_the_same_process_after_an_interrupt_in_a_later_stage(run, tmp_path):
+    class Interrupt(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            if state.global_step == 4:
+                raise KeyboardInterrupt
+
+    trainer = trainer_for(model := llama(), tmp_path, Interrupt())
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    trainer.remove_callback(Interrupt)
+    model.zero_grad()
+    trainer.train(True)
+    assert_equal(weights(model), weights(run[0].model))
+
+
+@pytest.fixture
+def pretrained(tmp_path):
+    llama().save_pretrained(tmp_path / "pretrained", max_shard_size=3000)
+    return tmp_path / "pretrained"
+
+
+def from_pretrained(name, tokens=None, **options):
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
+    model.resize_token_embeddings(tokens, mean_resizing=False)
+    return model
+
+
+@pytest.mark.parametrize(("tokens", "dtype"), [(None, "bfloat16"), (33, "float32")])
+def test_the_pretrained_files_need_no_copy(pretrained, tmp_path, tokens, dtype):
+    """A new pad token starts at random, and differs in the second model."""
+    folder, checkpoint = tmp_path / "run", tmp_path / "run" / "checkpoint-4"
+    warnings.filterwarnings("ignore", ".*in bfloat16 with no master weights")
+    trainer_for(whole := from_pretrained(pretrained, tokens, dtype=dtype), folder).train()
+    expected = {HEAD, UP, "model.embed_tokens.weight:rows"} if tokens else {HEAD, UP}
+    assert set(stored(checkpoint)) == expected
+    resumed = scrambled(from_pretrained(pretrained, tokens, dtype=dtype))
+    trainer_for(resumed, folder).train(str(checkpoint))
+    assert_equal(weights(resumed), weights(whole))
+    assert set(stored(folder / "checkpoint-6")) == expected
+    assert not shared_files(folder)
+
+
+def test_a_layer_that_from_pretrained_initialised_goes_into_the_shared_file(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 32}
+    config = transformers.BertConfig(num_hidden_layers=1, **sizes)
+    transformers.BertForMaskedLM(config).save_pretrained(tmp_path / "bert")  # it has no pooler
+    build = transformers.BertForSequenceClassification.from_pretrained
+    trainer = trainer_for(
+        model := build(tmp_path / "bert"),
+        tmp_path / "run",
+        stages={0: "classifier"},
+        eval_strategy="no",
+    )
+    trainer.train_dataset = [{"input_ids": [1, 2], "labels": 1}] * 8
+    trainer.train()
+    (shared,) = shared_files(tmp_path / "run")
+    assert sorted(v.shape for v in torch.load(shared).values() if torch.is_tensor(v)) == [
+        (8,),
+        (8, 8),
+    ]
+    freezable.load_weights(loaded := build(tmp_path / "bert"), tmp_path / "run/checkpoint-6")
+    assert_equal(weights(loaded), weights(model))
+
+
+def test_a_download_is_found_at_its_commit_after_the_repository_has_moved_on(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    repository, old, new = tmp_path / "models--me--llama", "a" * 40, "b" * 40
+    llama().save_pretrained(repository / "snapshots" / old)
+    scrambled(llama()).save_pretrained(repository / "snapshots" / new)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(new)
+    offline = {"cache_dir": tmp_path, "local_files_only": True}
+    trainer_for(
+        model := from_pretrained("me/llama", revision=old, **offline), tmp_path / "run"
+    ).train()
+    assert not shared_files(tmp_path / "run")
+    freezable.load_weights(
+        loaded := from_pretrained("me/llama", **offline), tmp_path / "run/checkpoint-6"
+    )
+    assert_equal(weights(loaded), weights(model))
+
+
+def test_experts_that_are_saved_apart_are_found_in_the_pretrained_files(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 32}
+    config = transformers.MixtralConfig(num_hidden_layers=1, num_key_value_heads=2, **sizes)
+    transformers.MixtralForCausalLM(config).save_pretrained(tmp_path / "base")
+    model = from_pretrained(tmp_path / "base")
+    trainer_for(model, tmp_path / "run", stages={0: "lm_head"}, max_steps=2).train()
+    assert not shared_files(tmp_path / "run")
+    loaded = scrambled(from_pretrained(tmp_path / "base"))
+    freezable.load_weights(loaded, tmp_path / "run/checkpoint-2")
+    assert_equal(weights(loaded), weights(model))
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_base_that_the_run_deletes_is_not_relied_on(tmp_path, is_named):
+    llama().save_pretrained(source := tmp_path / "checkpoint-0")
+    model, base = from_pretrained(source), source if is_named else None
+    trainer_for(model, tmp_path, base=base, save_total_limit=1).train()
+    assert not source.exists()
+    freezable.load_weights(loaded := scrambled(llama()), tmp_path / "checkpoint-6")
+    assert_equal(weights(loaded), weights(model))
 
 
 def tied_and_resized():
@@ -177,8 +328,9 @@ def test_it_resumes_bit_for_bit(tmp_path, build, options, keys):
     names = stored(tmp_path / "checkpoint-4")
     assert {k for k in names if not ("upcast" in options and ".ln_" in k)} == keys  # they go along
     for step in (2, 4):
-        trainer = trainer_for(resumed := build(), tmp_path / "resumed", **options)
-        trainer.train(str(tmp_path / f"checkpoint-{step}"))
+        checkpoint, resumed = str(tmp_path / f"checkpoint-{step}"), scrambled(build())
+        options = {**options, "resume_from_checkpoint": checkpoint}
+        trainer_for(resumed, tmp_path / "resumed", **options).train(checkpoint)
         assert_equal(weights(resumed), weights(whole))
         assert_equal(stored(tmp_path / "resumed/checkpoint-6"), stored(tmp_path / "checkpoint-6"))
 
@@ -197,7 +349,7 @@ def test_the_best_model_comes_back_from_before_a_stage(tmp_path, name):
     trainer_for(model, tmp_path, First(), **options, **best).train()
     assert_equal(weights(model.float()), seen[0])
     assert any(not torch.equal(seen[0][key], seen[-1][key]) for key in seen[0])
-    assert os.listdir(tmp_path) == ["checkpoint-2"]
+    assert sorted(os.listdir(tmp_path)) == ["checkpoint-2", shared_files(tmp_path)[0].name]
     assert len(stored(tmp_path / "checkpoint-2")) <= 3
 
 
@@ -225,9 +377,6 @@ def test_refusals(tmp_path):
         setattr(args := make_trainer(llama(), tmp_path).args, option, True)
         with pytest.raises(FreezableError, match=f"omit= does not work .*{cause}"):
             callback().on_init_end(args, None, None, model=llama())
-    llama().save_pretrained(tmp_path / "checkpoint-9")
-    with pytest.raises(FreezableError, match="checkpoint-9' as the base, since this run may del"):
-        trainer_for(transformers.AutoModel.from_pretrained(tmp_path / "checkpoint-9"), tmp_path)
     (own := Plain()).save_pretrained = print
     with pytest.raises(FreezableError, match="a Plain, which has its own format"):
         trainer_for(own, tmp_path)
@@ -254,7 +403,7 @@ def killed_while_it_saves(ranks):
         trainer = trainer_for(llama().bfloat16(), folder, upcast=True, save_total_limit=1)
         states = list(folder.glob("*/trainer_state.json"))
         if states and trainer.args.should_save:
-            (torn,) = set(folder.iterdir()) - {states[0].parent}
+            (torn,) = set(folder.glob("checkpoint-*")) - {states[0].parent}
             with pytest.raises(FreezableError):
                 freezable.load_weights(trainer.model, torn)
             shutil.rmtree(torn)
@@ -268,9 +417,86 @@ def killed_while_it_saves(ranks):
         assert_equal(result, expected)
 
 
+def as_a_new_process(build):
+    """Forked processes would otherwise draw the same numbers."""
+    torch.manual_seed(os.getpid())
+    return build()
+
+
+@scenario(1, 2)
+def killed_while_it_writes_the_shared_file(ranks):
+    """No process has a seed. The second one saves two checkpoints, and the third resumes."""
+
+    def train(folder):
+        def save_half(value, file, *args, **kwargs):
+            save(value, file, *args, **kwargs)
+            if ".shared" in str(file):
+                whole = Path(file).read_bytes()
+                Path(file).write_bytes(whole[: len(whole) // 2])
+                reached("shared")
+                Path(file).write_bytes(whole)
+            elif trainer.args.process_index and "rng_state" in str(file):
+                reached("shared")
+
+        class Kill(transformers.TrainerCallback):
+            def on_step_begin(self, args, state, control, model, **kwargs):
+                if state.global_step == 5 and not is_resumed:
+                    torch.save(weights(model), folder / f"at-5-{args.process_index}.pt")
+                    reached(5)
+                elif state.global_step == 5:
+                    assert_equal(weights(model), torch.load(folder / "at-5-0.pt"))
+
+        save, torch.save = torch.save, save_half
+        is_resumed = bool(list(folder.glob("*/trainer_state.json")))
+        if not is_resumed:
+            assert not shared_files(folder) + list(folder.glob("*/pytorch_model.bin"))
+        config = llama().config
+        model = as_a_new_process(lambda: transformers.LlamaForCausalLM(config))
+        trainer = trainer_for(model, folder, Kill(), save_total_limit=1)
+        trainer.train(is_resumed or None)
+        trainer.accelerator.wait_for_everyone()
+        assert is_resumed
+        return len(shared_files(folder)), set(stored(folder / "checkpoint-6"))
+
+    assert run_killed(train, kills=["shared", 5], ranks=ranks) == [(1, {HEAD, UP})] * ranks
+
+
+@scenario()
+def moved_and_then_given_another_base():
+    """Each process adds a pad token at random, and each step of the story has a process."""
+
+    def in_a_process(function):
+        return run_killed(lambda _: function(as_a_new_process(build)))[0]
+
+    def build():
+        return from_pretrained(root / "pretrained", tokens=33)
+
+    def train(model):
+        trainer_for(model, root / "run").train()
+        return weights(model)
+
+    def resume(model):
+        trainer_for(model, root / "moved").train(str(root / "moved/checkpoint-2"))
+        return weights(model)
+
+    def fail(model):
+        trainer = trainer_for(model, root / "moved")
+        with refused(model, "the base 'model.safetensors', which is missing or has changed"):
+            trainer.train(True)
+
+    with tempfile.TemporaryDirectory() as name:
+        root = Path(name)
+        llama().save_pretrained(root / "pretrained")
+        whole = in_a_process(train)
+        (root / "run").rename(root / "moved")
+        assert_equal(in_a_process(resume), whole)
+        scrambled(llama()).save_pretrained(root / "pretrained")
+        in_a_process(fail)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", scenario.names)
-def test_a_killed_run_resumes_bit_for_bit(name):
+def test_in_real_processes(name):
     scenario.check(name)
 
 
