@@ -49,7 +49,7 @@ class _RemoteFolder:
         return self.url
 
     def _locate(self, name: str) -> tuple[Any, str]:
-        from fsspec.core import url_to_fs
+        from fsspec.core import url_to_fs  # type: ignore[import-untyped]
 
         file_system, folder = url_to_fs(self.url)
         return file_system, posixpath.join(folder, name)
@@ -188,13 +188,15 @@ def _load(module: Any, original: Callable[[Any], None], checkpoint: dict[str, An
 def _completed(values: dict[str, Any], module: Any, label: str) -> dict[str, Any]:
     paths = Paths.of_tree(Tree(module), buffers=True)
     fetcher = fetcher_for(module, paths, _folders_to_search(module.trainer))
-    base = BaseCheck(paths, values, module.state_dict(), fetcher)
+    own = module.state_dict()
+    base = BaseCheck(paths, values, own, fetcher)
     if problems := list(base.problems()):
         heading = f"{label} was saved with omit=, and does not fit; nothing was loaded."
         raise FreezableError("\n- ".join([heading, *problems]))
     completed = base.completed(in_place=False)
     if omission := omission_of(module):
-        omission.note_loaded(values, completed)
+        replaced = {key: completed[key] for key in [*base.fetched, *base.patched]}
+        omission.note_loaded(values, {**own, **replaced})
     return completed
 
 

@@ -143,7 +143,7 @@ class BaseCheck:
                 dtype = torch.float64 if torch.float64 in (value.dtype, dtype) else torch.float32
             value = whole(value).to(dtype, copy=True)
         _put_rows(value, omitted.rows, omitted.values)
-        return value  # type: ignore[no-any-return]
+        return value
 
 
 def _remedy(value: object, omitted: Omitted) -> str:
