@@ -23,7 +23,8 @@ from support.activations import (
     saving,
     step,
 )
-from support.models import needs_cuda, no_collector
+from support.device_counts import allocated_bytes
+from support.models import no_collector
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrize, prune
@@ -33,7 +34,6 @@ from freezable import FreezableError, as_frozen, freeze, trim_activations, unfre
 from freezable._activations._rules import RULES
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*[dD]eterministic")
-DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
 
 
 class Apply(nn.Module):
@@ -124,7 +124,6 @@ def describe(value):
     return repr(value()).partition("(")[0] if callable(value) else None
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
 def test_activations_agree_at_their_edges(dtype, device):
     for build, training in itertools.product(ELEMENTWISE, (False, True)):
@@ -414,7 +413,6 @@ def encoder():
     return nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     "build",
     [
@@ -597,18 +595,19 @@ def test_a_forward_pass_that_raises_leaves_nothing_behind(error, image):
         assert held(forward) == before
 
 
-@needs_cuda
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_on_a_gpu(layout, image):
-    model, x = net().to("cuda", memory_format=layout), image.to("cuda", memory_format=layout)
+def test_activations_are_trimmed_on_an_accelerator(layout, image, accelerator):
+    model = net().to(accelerator, memory_format=layout)
+    x = image.to(accelerator, memory_format=layout)
 
     def allocated():
-        before, loss = torch.cuda.memory_allocated(), model(x).sum()
-        return torch.cuda.memory_allocated() - before - loss.nbytes
+        with no_collector():
+            before, loss = allocated_bytes(accelerator), model(x).sum()
+            return allocated_bytes(accelerator) - before - loss.nbytes
 
     with torch.backends.cudnn.flags(enabled=True, deterministic=True):
         assert_unchanged(model, x)
-        assert_unchanged(model, x, context=partial(bfloat16, "cuda"))
+        assert_unchanged(model, x, context=partial(bfloat16, accelerator))
     plain = allocated()
     with trim_activations(model):
         assert allocated() < plain / 10

@@ -156,7 +156,6 @@ def test_entries_that_are_frozen_late_stay_still_under_every_optimizer(cls, inde
 
 
 @every_index
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 @pytest.mark.parametrize("fused", [None, True])
 def test_a_scaler_misses_an_overflow_in_frozen_entries(index, device, fused):
     make = functools.partial(optim.AdamW, fused=fused)
@@ -391,15 +390,20 @@ def test_other_optimizers_are_left_alone(model):
     odd.step()
 
 
+@every_index
+def test_entries_train_and_resume_on_an_accelerator(index, accelerator):
+    run, apart = Run(optim.AdamW, index, accelerator), Apart(optim.AdamW, index, accelerator)
+    assert_like(run.step(2).resume().step(2), apart.step(4))
+
+
 @needs_cuda
 @every_index
-def test_on_a_gpu(index):
-    runs = Run(optim.AdamW, index, "cuda"), Apart(optim.AdamW, index, "cuda")
-    assert_like(runs[0].step(2).resume().step(2), runs[1].step(4))
+def test_a_cuda_graph_cannot_capture_a_step_over_entries(index):
+    run = Run(optim.AdamW, index, "cuda").step()
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
-        runs[0].start.add_(0)  # torch warns of an empty graph
+        run.start.add_(0)  # torch warns of an empty graph
         with pytest.raises(FreezableError, match="A CUDA graph cannot capture"):
-            runs[0].optimizer.step()
+            run.optimizer.step()
 
 
 def test_a_schedule_takes_entries_and_resumes_in_any_stage():

@@ -171,13 +171,29 @@ def test_clipping_through_the_vector():
     compare(scenario, OPTIMIZERS["SGD"], check=torch.testing.assert_close)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 @pytest.mark.parametrize("options", [{}, {"fused": True}])
 @pytest.mark.parametrize("scenario", [scaling, freezing_and_resuming])
-def test_fused_and_on_a_gpu(device, options, scenario):
+def test_fused_and_on_an_accelerator(device, options, scenario):
     model = Net(tied=True).eval().to(device)
     model.register_forward_pre_hook(lambda _, args: args[0].to(device))
     compare(scenario, functools.partial(optim.AdamW, **options), model, torch.testing.assert_close)
+
+
+@pytest.mark.parametrize("fused", [None, True])
+def test_resetting_the_step_count_reaches_every_part_on_an_accelerator(accelerator, fused):
+    def scenario(run):
+        run.step()
+        freeze(run.model, "head")
+        run.step()
+        for state in run.optimizer.state.values():
+            state["step"].zero_()
+        unfreeze(run.model)
+        run.step()
+
+    model = Net().eval().to(accelerator)
+    model.register_forward_pre_hook(lambda _, args: args[0].to(accelerator))
+    make = functools.partial(optim.AdamW, fused=fused)
+    compare(scenario, make, model, torch.testing.assert_close)
 
 
 def test_fused_sgd_takes_a_late_unfreeze():

@@ -1,12 +1,14 @@
-"""The cache, the upcast, compact changes, `measure` and the callbacks, on a CPU and on a GPU."""
+"""The cache, the upcast, compact changes, `measure` and the callbacks, on a CPU and elsewhere."""
 
 import copy
 
 import lightning
 import pytest
 import torch
-from support.models import assert_equal, needs_cuda, weights
+from support.device_counts import waits_in
+from support.models import assert_equal, weights
 from support.staged_runs import QUIET, llama, make_trainer
+from support.trainers_on_devices import lightning_on, show_to_trainer
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -16,7 +18,6 @@ import freezable.transformers
 from freezable import freeze, train_only
 
 pytestmark = [
-    pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)]),
     pytest.mark.filterwarnings("ignore:::lightning", "ignore:::transformers", "ignore:.*LeafSpec"),
     pytest.mark.filterwarnings("error::freezable.FreezableWarning"),
 ]
@@ -106,9 +107,7 @@ def test_lightnings_callback(device):
     task, stages = Task(), {0: "head", 1: "head, body.0"}
     before = weights(task)
     trainer = lightning.Trainer(
-        accelerator=device,
-        devices=1,
-        precision="bf16-mixed",
+        **lightning_on(device, "bf16-mixed"),
         max_epochs=2,
         enable_checkpointing=False,
         callbacks=[freezable.lightning.FreezeCallback(stages, unit="epoch", upcast=True)],
@@ -119,7 +118,41 @@ def test_lightnings_callback(device):
     assert task.body[0].weight.dtype == torch.float32
 
 
-def test_the_callback_for_trainer(device, tmp_path):
+class FlatTask(lightning.LightningModule):
+    """Its first layer trains for one step only, so the vector's parts differ in their steps."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = net("cpu")
+
+    def training_step(self, batch):
+        if self.global_step == 1:
+            freeze(self.net, "0.0")
+        return self.net(batch).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW([freezable.flatten_params(self, trainable_only=False)])
+
+
+def test_a_flat_vector_waits_for_nothing_after_lightnings_resume(accelerator, tmp_path):
+    def fit(task, epochs, checkpoint=None):
+        options = {**lightning_on(accelerator), **QUIET}
+        trainer = lightning.Trainer(max_epochs=epochs, enable_checkpointing=False, **options)
+        trainer.fit(task, DataLoader(torch.randn(8, 8), batch_size=4), ckpt_path=checkpoint)
+        return trainer
+
+    class Resumed(FlatTask):
+        def optimizer_step(self, epoch, index, optimizer, closure):
+            waits.append(waits_in(lambda: optimizer.step(closure), accelerator))
+
+    waits = []
+    fit(FlatTask(), epochs=1).save_checkpoint(tmp_path / "first.ckpt")
+    fit(freeze(Resumed(), "net.0.0"), epochs=3, checkpoint=tmp_path / "first.ckpt")
+    assert waits[1:] == [[], [], []]  # the first step brings the counts back to the host
+
+
+def test_the_callback_for_trainer(device, tmp_path, monkeypatch):
+    show_to_trainer(device, monkeypatch)
     model, stages = llama().bfloat16(), {0: "lm_head", 2: "lm_head, model.norm"}
     before = weights(model)
     callback = freezable.transformers.FreezeCallback(stages, unit="step", upcast=True)

@@ -6,7 +6,8 @@ import sys
 
 import pytest
 import torch
-from support.models import Boxed, needs_cuda
+from support.device_counts import waits_in
+from support.models import Boxed
 
 from freezable import FreezableError
 from freezable._model import _digest
@@ -70,7 +71,6 @@ def test_all_kinds_of_tensors():
 
 
 @pytest.mark.parametrize("shape", [(3,), (6, 1), (2, 3, 4, 5), (301, 401), (1100, 1000)])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 def test_layout_company_and_device_do_not_count(shape, device):
     tensor = torch.randn(shape).half()
     expected, tensor = checksum(tensor), tensor.to(device)
@@ -107,18 +107,10 @@ def test_temporaries_do_not_pile_up():
     assert float(subprocess.run([sys.executable, "-c", script], capture_output=True).stdout) < 16
 
 
-@needs_cuda
-@pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
-def test_a_gpu_is_waited_for_once():
-    tensors = [torch.randn(n, 300, device="cuda") for n in range(1, 100)]
+def test_an_accelerator_is_waited_for_once(accelerator):
+    tensors = [torch.randn(n, 300, device=accelerator) for n in range(1, 100)]
     checksum(tensors[0])
-    torch.cuda.set_sync_debug_mode("warn")
-    try:
-        with pytest.warns(UserWarning, match="synchroniz") as caught:
-            checksums(enumerate(tensors))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert len(caught) == 1
+    assert len(waits_in(lambda: checksums(enumerate(tensors)), accelerator)) == 1
 
 
 @pytest.mark.parametrize("read", [checksum, _digest.digest])

@@ -1,17 +1,16 @@
 """What the simulated device is asked to do: counts that stand in for timings on real hardware.
 
-def test_a_forward_pass_does_not_wait(simulated):
-    model, x = nn.Linear(4, 4).to(simulated), torch.ones(4, device=simulated)
-    with counting() as counts:
-        model(x)
-    assert counts.waits == []
+`counting` and `live_bytes` are for the simulation alone. `waits_in` and `allocated_bytes` also ask
+a real accelerator, so that a GPU checks what the simulation claims.
 """
 
 import contextlib
 import dataclasses
 import traceback
+import warnings
 from pathlib import Path
 
+import pytest
 import torch
 
 _TORCH = str(Path(torch.__file__).parent)
@@ -87,3 +86,30 @@ def counting():
         yield counts
     finally:
         meter.open_counts.remove(counts)
+
+
+def allocated_bytes(accelerator):
+    if accelerator == "sim":
+        return live_bytes()
+    if accelerator == "mps":
+        return torch.mps.current_allocated_memory()
+    return torch.get_device_module(accelerator).memory_allocated()
+
+
+def waits_in(function, accelerator):
+    """Call the function, and return the "file:line" of each wait for the accelerator."""
+    if accelerator == "sim":
+        with counting() as counts:
+            function()
+        return counts.waits
+    if accelerator != "cuda":
+        pytest.skip("of real accelerators, only CUDA reports its waits")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        warnings.filterwarnings("always", "called a synchronizing CUDA operation")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            function()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return [f"{warning.filename}:{warning.lineno}" for warning in caught]

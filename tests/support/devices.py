@@ -153,7 +153,7 @@ class Client:
         with other_end:
             self.process = subprocess.Popen(
                 command,
-                env={**os.environ, PIPE: str(other_end.fileno())},
+                env={**os.environ, "CUDA_VISIBLE_DEVICES": "", PIPE: str(other_end.fileno())},
                 pass_fds=[other_end.fileno()],
                 stdout=self.output,
                 stderr=subprocess.STDOUT,

@@ -47,7 +47,8 @@ _libraries = []  # a library's kernels go when it is collected
 
 
 def is_supported():
-    return hasattr(backend_registration, "_setup_privateuseone_for_python_backend")
+    """Backends in Python are experimental, and this one is written against torch 2.14."""
+    return torch.__version__ >= "2.14"
 
 
 def install():
@@ -83,6 +84,9 @@ class DeviceModule:
 
     def device(self, index):
         return contextlib.nullcontext()
+
+    def current_stream(self, device=None):
+        return torch.accelerator.current_stream(device)
 
     def manual_seed_all(self, seed):
         pass

@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 import torch
-from support.models import Net, assert_equal, backward, container, needs_cuda, refused, weights
+from support.models import Net, assert_equal, backward, container, refused, weights
 from torch import nn
 
 from freezable import FreezableWarning, changed_state_dict, load_weights
@@ -91,9 +91,8 @@ def test_a_file_whose_tensors_are_tagged_for_a_gpu(model, source, tmp_path):
     assert_equal(weights(model), weights(source))
 
 
-@needs_cuda
-def test_between_devices(model, source, tmp_path):
-    torch.save(source.cuda().state_dict(), tmp_path / "gpu.pt")
+def test_between_devices(accelerator, model, source, tmp_path):
+    torch.save(source.to(accelerator).state_dict(), tmp_path / "gpu.pt")
     load_weights(model, tmp_path / "gpu.pt")
     load_weights(source, model)
     assert_equal(weights(model), weights(source.cpu()))
