@@ -11,7 +11,7 @@ from torch.autograd.graph import Node
 from torch.nn import functional as F
 
 from .._model._tensors import is_ordinary
-from .._torch._autograd import replace_saved, saved_setting, saved_tensor
+from .._torch._autograd import has_plain_memory, replace_saved, saved_setting, saved_tensor
 from . import _stand_ins as stand_ins
 from ._casts import FrozenWeights
 from ._stand_ins import Restore, ShapeOnly, ShrinkLater
@@ -119,7 +119,7 @@ def trim(node: Node, weights: FrozenWeights) -> None:
 
 def _can_trim(tensor: Tensor) -> bool:
     is_plain = type(tensor) in (Tensor, nn.Parameter) and is_ordinary(tensor)
-    return is_plain and (tensor.is_cpu or tensor.is_cuda) and tensor.numel() > 0
+    return is_plain and has_plain_memory(tensor.device) and tensor.numel() > 0
 
 
 def _is_dense(tensor: Tensor) -> bool:

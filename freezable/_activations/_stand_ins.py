@@ -214,5 +214,7 @@ def shrink_unshared() -> None:
 
 
 def _stream(tensor: Tensor) -> object:
-    """Work on another CUDA stream might read the tensor before it has been written."""
-    return torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
+    """Work on another stream might read the tensor before it has been written."""
+    if tensor.is_cpu:
+        return None
+    return torch.get_device_module(tensor.device).current_stream(tensor.device)

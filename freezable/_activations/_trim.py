@@ -6,17 +6,17 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from .._errors import FreezableError
+from .._errors import FreezableError, warn_once
 from .._hooks import Handle, add_hooks
 from .._model._tensors import tensors_in
 from .._model._tree import Tree
 from .._modes._table import known
 from .._select import Selection, Selector
 from .._state._transaction import on_rollback, transaction
-from .._torch._autograd import graph_is_plain, next_node_number, node_number
+from .._torch._autograd import graph_is_plain, has_plain_memory, next_node_number, node_number
 from ._casts import FrozenWeights
 from ._rules import trim
 from ._stand_ins import shrink_unshared
@@ -38,6 +38,7 @@ def trim_activations(
 
     Each forward pass goes by the flags that it finds, so this follows every freeze and block.
     Outputs and gradients are bit-identical. Copies and pickles of the model are not trimmed.
+    On MPS and XLA, it trims nothing and warns.
 
     Args:
         module: Any module.
@@ -104,7 +105,9 @@ class ForwardPass(threading.local):
     def leave(self, module: nn.Module, output: object) -> None:
         is_plain = graph_is_plain()
         if is_plain and self.calls[-1].weights:
-            self._trim_behind(output)
+            outputs = tensors_in(output)
+            self._warn_of_other_devices(outputs)
+            self._trim_behind(outputs)
         self._end(module)
         if self.calls:
             self._start_range(is_plain)
@@ -126,11 +129,22 @@ class ForwardPass(threading.local):
         self.starts.append(next_node_number())
         self.owners.append(self.calls[-1].weights if is_plain else None)
 
-    def _trim_behind(self, output: object) -> None:
-        """Trim the new nodes that lead to this output, in the order in which they were made."""
+    def _warn_of_other_devices(self, outputs: list[Tensor]) -> None:
+        """Only a forward pass can tell, since a trainer may move the model at any time."""
+        for tensor in outputs:
+            if not has_plain_memory(tensor.device) and not tensor.is_meta:
+                warn_once(
+                    [self.calls[0].module],
+                    "cannot trim on this device",
+                    f"trim_activations() cannot trim on {tensor.device.type}, and saves no memory "
+                    "there. Use torch.utils.checkpoint instead.",
+                )
+
+    def _trim_behind(self, outputs: list[Tensor]) -> None:
+        """Trim the new nodes that lead to these outputs, in the order in which they were made."""
         first, seen = self.starts[0], self.seen
         found: dict[int, Node] = {}
-        stack = [tensor.grad_fn for tensor in tensors_in(output)]
+        stack = [tensor.grad_fn for tensor in outputs]
         while stack:
             node = stack.pop()
             if node is not None and (number := node_number(node)) >= first and number not in seen:

@@ -74,11 +74,15 @@ class Cells:
         """The rows in which some entry trains."""
         return (~self.frozen).rows()
 
-    def frozen_in(self, rows: Region) -> Region:
-        """Each step asks this, and a new mask would have to be computed and sent to the device."""
+    def stepped_rows(self, rows: Region) -> tuple[Region, Region]:
+        """These rows, and what is frozen in them.
+
+        Equal rows give the same two objects as last time. Those have their masks and indices on
+        the device, which each step would otherwise send again, and wait for.
+        """
         if self._last_rows is None or self._last_rows[0] != rows:
             self._last_rows = rows, self.frozen & rows if ~rows else self.frozen
-        return self._last_rows[1]
+        return self._last_rows
 
     def shared_freezes(self) -> tuple[Freeze, ...]:
         """The freezes of the parameter as a whole, which are as many as every entry has."""

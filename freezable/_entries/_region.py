@@ -33,6 +33,7 @@ class Region:
         #: On the CPU, and of size 1 in each dimension along which it is constant.
         self._mask = mask
         self._on_device: dict[torch.device, Tensor] = {}
+        self._row_numbers: dict[torch.device, Tensor] = {}
 
     @staticmethod
     def everything(shape: Sequence[int]) -> "Region":
@@ -137,6 +138,12 @@ class Region:
         flips = torch.zeros(self.shape[0] + 1, dtype=torch.int8, device="cpu")
         flips[self.edges] = 1
         return (flips.cumsum(0)[:-1] % 2 == 1).view(-1, *[1] * (len(self.shape) - 1))
+
+    def row_numbers(self, device: torch.device) -> Tensor:
+        """An index of the rows in the ranges. It is kept, since making it waits for the device."""
+        if device not in self._row_numbers:
+            self._row_numbers[device] = self.mask().flatten().nonzero().flatten().to(device)
+        return self._row_numbers[device]
 
     @cached_property
     def slices(self) -> list[slice] | None:

@@ -72,7 +72,8 @@ def extend_state(state: State, param: Tensor, wanted: Region) -> Region:
             "The optimizer's state is for some rows of a parameter, and does not fit one of shape "
             f"{tuple(param.shape)}. Build the model as the run that saved this state did."
         )
-    rows = wanted if rows == wanted else rows | wanted  # `wanted` has its mask on the device
+    if rows != wanted:
+        rows |= wanted
     if rows != present:
         tensors = {name: _moved(tensor, present, rows, param) for name, tensor in tensors.items()}
     state.update(tensors, **{KEY: _describe(rows)})  # in one call, in case of a Ctrl-C

@@ -96,7 +96,9 @@ def _step_by_rows(step: Step, param: Tensor) -> None:
         cells.check_shape(param)
         wanted = wanted if param.grad.is_sparse else cells.trainable_rows
     rows = extend_state(step.optimizer.state[param], param, wanted)
-    frozen = cells.frozen_in(rows) if cells else Region(param.shape)
+    frozen = Region(param.shape)
+    if cells:
+        rows, frozen = cells.stepped_rows(rows)
     if frozen:
         mask_gradient(param)
     if ~rows:
@@ -112,7 +114,7 @@ def _step_only(step: Step, param: Tensor, rows: Region) -> None:
         piece = data[slice(*rows.edges)]
         piece.grad = grad[slice(*rows.edges)]
     else:
-        index = rows.mask(data.device).flatten().nonzero().flatten()
+        index = rows.row_numbers(data.device)
         piece = data[index].contiguous()
         step.when_done.append(lambda: data.index_put_((index,), piece))
         piece.grad = grad[index].contiguous()

@@ -18,6 +18,7 @@ from .._state._grad_map import NOTHING, require_records
 from .._state._listeners import Change, notify
 from .._state._record import can_train, lasting_flag
 from .._state._transaction import LOCK
+from .._torch._autograd import has_plain_memory
 from .._torch._fsdp import is_sharded
 from ._layout import Layout, Place, lay_out
 from ._parameter import FlatParameter, broken_link, make_flat
@@ -129,6 +130,11 @@ def _problem(param: nn.Parameter) -> str | None:
         return "sharded parameters have their memory managed by FSDP. Use fused=True instead."
     if param.is_meta:
         return "meta parameters have no memory. Load the weights or call to_empty() first."
+    if not has_plain_memory(param.device):
+        return (
+            f"on {param.device.type}, torch cannot cut one buffer into a storage for each "
+            "parameter. Give the optimizer model.parameters(), or flatten on a CPU or with CUDA."
+        )
     if type(param) is not nn.Parameter and type(param.data) is not torch.Tensor:
         return "tensor subclasses keep their data in their own way. Exclude them."
     if param.layout is not torch.strided or not can_train(param) or param.is_inference():

@@ -15,6 +15,7 @@ import copy
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._errors import FreezableError, check_version
@@ -63,12 +64,34 @@ def read_runs(state: dict[str, Any], places: list[Place]) -> list[Run]:
             "not fit this one's parameters. Flatten as the run that saved this state did. If you "
             "did, the state is damaged."
         )
-    # Code that resets an optimizer writes to the scalars at the top, and means the whole vector.
     for name in stored[0].keys() & state.keys():
-        if state[name] != stored[0][name]:
-            for scalars in stored:
-                scalars[name] = copy.deepcopy(state[name])
+        _follow_device(stored, name, state[name])
+        _follow_reset(stored, name, state[name])
     return runs
+
+
+def _follow_device(stored: list[dict[str, Any]], name: str, top: Any) -> None:
+    """Keep each run's scalar on the device of the one at the top.
+
+    Unfused optimizers read `step` on the host. When Lightning 2.5 and later move a state to the
+    device, they leave that key behind at the top level only.
+    """
+    if not isinstance(top, Tensor):
+        return
+    for scalars in stored:
+        if isinstance(scalars[name], Tensor):
+            scalars[name] = scalars[name].to(top.device)
+
+
+def _follow_reset(stored: list[dict[str, Any]], name: str, top: Any) -> None:
+    """Code that resets an optimizer writes to the scalars at the top, and means all runs."""
+    was_reset = top != stored[0][name]
+    if isinstance(was_reset, Tensor) and not was_reset.is_cpu:  # to look would be to wait
+        for scalars in stored:
+            scalars[name] = torch.where(was_reset, top, scalars[name])
+    elif was_reset:
+        for scalars in stored:
+            scalars[name] = copy.deepcopy(top)
 
 
 def write_runs(state: dict[str, Any], runs: list[Run], size: int) -> None:

@@ -117,6 +117,14 @@ def has_storage(tensor: Tensor) -> bool:
     return torch._C._has_storage(tensor)
 
 
+def has_plain_memory(device: torch.device) -> bool:
+    """Whether a storage on this device is bytes at an address.
+
+    On MPS, a storage's pointer is the handle of a Metal buffer. XLA's tensors are nodes of a graph.
+    """
+    return device.type in ("cpu", "cuda", "xpu", torch._C._get_privateuse1_backend_name())
+
+
 def version(tensor: Tensor) -> int:
     """A count that goes up when the tensor is changed in place. Inference tensors have none."""
     return 0 if tensor.is_inference() else tensor._version
