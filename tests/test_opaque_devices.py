@@ -16,6 +16,7 @@ def test_flattening_on_mps_is_refused():
         flatten_params(model)
 
 
+@pytest.mark.slow
 def test_a_lazy_device_refuses_flattening_and_warns_once_that_nothing_is_trimmed():
     output = run_script("""
         import warnings, torch._lazy.ts_backend

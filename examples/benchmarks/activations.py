@@ -1,11 +1,12 @@
 """Memory and time of a step through a frozen model, with and without `trim_activations`.
 
-    python examples/benchmarks/activations.py [rounds] [quick]
+    python examples/benchmarks/activations.py [rounds] [quick] [--device cuda]
 
 Memory is what torch's allocator has handed out and not got back, beyond the model and its input:
 after the forward pass ("held"), at most between two operations ("peak"), and at most at any moment
 ("with scratch"), which adds what kernels borrow while they run. Each comes with how many times less
-than torch's it is.
+than torch's it is. An accelerator's allocator cannot tell the last two apart, so there both include
+the scratch memory. There, batches have 32 images instead of 2.
 """
 
 import copy
@@ -16,18 +17,34 @@ import peft
 import torch
 import torchvision
 import transformers
-from timing import medians
+from timing import medians, take_device
 from torch import nn
 from torch.utils.checkpoint import checkpoint_sequential
 
 import freezable
 
+DEVICE = take_device()
 ROUNDS = int(sys.argv[1]) if len(sys.argv) > 1 else 5
 QUICK = "quick" in sys.argv
+IMAGES = 2 if DEVICE.type == "cpu" else 32
+torch.backends.cudnn.deterministic = True  # or torch's own gradients would vary
 
 
 def measure(forward, leaves):
     """The bytes held, at the peak and with scratch, and the gradients."""
+    if DEVICE.type == "cpu":
+        return measure_with_profiler(forward, leaves)
+    allocator = torch.get_device_module(DEVICE)
+    allocator.reset_peak_memory_stats()
+    before = allocator.memory_allocated()
+    loss = forward()
+    held = allocator.memory_allocated() - before
+    gradients = torch.autograd.grad(loss, leaves)
+    highest = allocator.max_memory_allocated() - before
+    return (held, highest, highest), gradients
+
+
+def measure_with_profiler(forward, leaves):
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         loss = forward()
         with torch.autograd.profiler.record_function("backward"):
@@ -52,7 +69,7 @@ def report(title, contenders):
         name: lambda forward=forward, leaves=leaves: torch.autograd.grad(forward(), leaves)
         for name, (forward, leaves) in contenders.items()
     }
-    times = medians(steps, ROUNDS)
+    times = medians(steps, ROUNDS, device=DEVICE)
     results = {name: measure(*contender) for name, contender in contenders.items()}
     plain_sizes, plain_gradients = results["torch"]
     print(f"\n{title}\n{'MiB':16}{'held':>16}{'peak':>16}{'with scratch':>16}{'time':>8}")
@@ -73,8 +90,8 @@ def trimmed(model):
 
 def vision(title, *stages):
     """Checkpointing gets about the square root of the number of stages as its segments."""
-    model = freezable.freeze(nn.Sequential(*stages))
-    image = torch.randn(2, 3, *[32 if QUICK else 224] * 2, requires_grad=True)
+    model = freezable.freeze(nn.Sequential(*stages)).to(DEVICE)
+    image = torch.randn(IMAGES, 3, *[32 if QUICK else 224] * 2, device=DEVICE, requires_grad=True)
     segments, stable = round(len(model) ** 0.5), copy.deepcopy(model)
     for stage in stable:  # a segment cannot begin by overwriting its input
         stage.inplace = False
@@ -97,14 +114,15 @@ def language(title, dtype):
         use_cache=False,
     )
     lora = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
-    model = peft.get_peft_model(transformers.LlamaForCausalLM(config).to(dtype), lora).train()
+    llama = transformers.LlamaForCausalLM(config).to(DEVICE, dtype)
+    model = peft.get_peft_model(llama, lora).train()
     checkpointed = copy.deepcopy(model)
     checkpointed.activation_checkpointing_enable()
-    tokens = torch.randint(config.vocab_size, (1, length))
+    tokens = torch.randint(config.vocab_size, (1, length), device=DEVICE)
 
     def contender(model):
         def forward():
-            with torch.autocast("cpu", torch.bfloat16):
+            with torch.autocast(DEVICE.type, torch.bfloat16):
                 return model(tokens, labels=tokens).loss
 
         return forward, [*freezable.select(model, trainable=True).values()]

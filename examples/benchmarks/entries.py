@@ -1,6 +1,6 @@
 """AdamW on an embedding of width 256 in which 100 rows train, by four methods.
 
-    python examples/benchmarks/entries.py [ROUNDS [ROWS]]
+    python examples/benchmarks/entries.py [ROUNDS [ROWS]] [--device cuda]
 
 Needs peft. Speed-ups are against the same embedding with nothing frozen: of the optimizer's step,
 and of a whole iteration over 512 tokens.
@@ -10,11 +10,12 @@ import sys
 
 import peft
 import torch
-from timing import medians
+from timing import medians, take_device
 from torch import nn
 
 import freezable
 
+DEVICE = take_device()
 ROUNDS = int(sys.argv[1]) if len(sys.argv) > 1 else 30
 ROWS = int(sys.argv[2]) if len(sys.argv) > 2 else 32000
 OLD = ROWS - 100
@@ -42,9 +43,10 @@ METHODS = {
 class Run:
     def __init__(self, method):
         torch.manual_seed(0)
-        embedding = nn.Embedding(ROWS, 256)
+        embedding = nn.Embedding(ROWS, 256, device=DEVICE)
         self.weight, self.start = embedding.weight, embedding.weight.detach().clone()
-        self.model, self.tokens = method(nn.Sequential(embedding)), torch.randint(ROWS, (512,))
+        self.model = method(nn.Sequential(embedding))
+        self.tokens = torch.randint(ROWS, (512,), device=DEVICE)
         self.optimizer = torch.optim.AdamW(self.model.parameters())
 
     def iterate(self):
@@ -58,8 +60,9 @@ class Run:
 
 
 runs = {name: Run(method) for name, method in METHODS.items()}
-iterations = medians({name: run.iterate for name, run in runs.items()}, ROUNDS, lead_in=True)
-steps = medians({name: run.optimizer.step for name, run in runs.items()}, ROUNDS, lead_in=True)
+timing = {"lead_in": True, "device": DEVICE}
+iterations = medians({name: run.iterate for name, run in runs.items()}, ROUNDS, **timing)
+steps = medians({name: run.optimizer.step for name, run in runs.items()}, ROUNDS, **timing)
 base = "nothing frozen"
 print(f"{'':<24}{'step':>9}{'iteration':>11}{'state':>9}  old rows unchanged")
 for name, run in runs.items():

@@ -1,15 +1,19 @@
-"""A whole AdamW step: python examples/benchmarks/flat_step.py [rounds [model ...]]"""
+"""A whole AdamW step, over the parameters and over a flat vector.
+
+python examples/benchmarks/flat_step.py [rounds [model ...]] [--device cuda]
+"""
 
 import copy
 import sys
-import time
 from statistics import median
 
 import torch
-from timing import medians
+from timing import clock, medians, take_device
 from torch import nn
 
 import freezable
+
+DEVICE = take_device()
 
 
 def mlp():
@@ -52,7 +56,7 @@ MODELS = {
 
 
 class Step:
-    """One training step, which keeps the time of each of its phases."""
+    """One training step, in phases."""
 
     def __init__(self, model, x, params, clip, fused=None, set_to_none=True):
         optimizer = torch.optim.AdamW(params, lr=1e-5, fused=fused)
@@ -62,16 +66,20 @@ class Step:
             "clip": lambda: clip(1.0),
             "step": optimizer.step,
         }
-        self.times = {name: [] for name in self.phases}
 
     def __call__(self):
-        for name, phase in self.phases.items():
-            start = time.perf_counter()
+        for phase in self.phases.values():
             phase()
-            self.times[name].append(time.perf_counter() - start)
 
-    def profile(self):
-        return ", ".join(f"{name} {median(t) * 1e3:.1f}" for name, t in self.times.items())
+    def profile(self, rounds):
+        """Each phase's time. This waits for the device after each, which a real step does not."""
+        times = {name: [] for name in self.phases}
+        for _ in range(rounds):
+            for name, phase in self.phases.items():
+                start = clock(DEVICE)
+                phase()
+                times[name].append(clock(DEVICE) - start)
+        return ", ".join(f"{name} {median(t) * 1e3:.1f}" for name, t in times.items())
 
 
 def per_tensor(model, x, fused):
@@ -95,6 +103,9 @@ def contiguous(model, x):
 for name in sys.argv[2:] or MODELS:
     torch.manual_seed(0)
     model, x, rounds = MODELS[name]()
+    model, x = model.to(DEVICE), x.to(DEVICE)
+    if len(sys.argv) > 1:
+        rounds = int(sys.argv[1])
     contenders = {
         (build.__name__, fused): build(copy.deepcopy(model), x, fused)
         for build in (per_tensor, flat)
@@ -105,7 +116,7 @@ for name in sys.argv[2:] or MODELS:
             contenders["contiguous", None] = contiguous(copy.deepcopy(model), x)
         except ImportError:
             print("(install contiguous-params to compare with it)")
-    t = medians(contenders, int(sys.argv[1]) if sys.argv[1:] else rounds, lead_in=True)
+    t = medians(contenders, rounds, lead_in=True, device=DEVICE)
     base = t["per_tensor", None]
     print(
         f"{name}: {len(list(model.parameters()))} tensors, "
@@ -117,4 +128,4 @@ for name in sys.argv[2:] or MODELS:
     if ("contiguous", None) in t:
         print(f"  contiguous-params against per-tensor {base / t['contiguous', None]:5.2f}x")
     for (kind, fused), step in contenders.items():
-        print(f"    ms, {kind + ', fused' * bool(fused):<18}{step.profile()}")
+        print(f"    ms, {kind + ', fused' * bool(fused):<18}{step.profile(min(rounds, 5))}")

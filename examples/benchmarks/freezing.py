@@ -1,13 +1,17 @@
-"""Freezing against the hand-written loops: python examples/benchmarks/freezing.py [rounds]"""
+"""Freezing against the hand-written loops.
+
+python examples/benchmarks/freezing.py [rounds] [--device cuda]
+"""
 
 import sys
 
 import torch
-from timing import compare
+from timing import compare, take_device
 from torch import nn
 
 import freezable
 
+DEVICE = take_device()
 ROUNDS = int(sys.argv[1]) if len(sys.argv) > 1 else 200
 
 
@@ -25,7 +29,7 @@ def define(base):
 
 
 Plain, Freezable = define(nn.Module), define(freezable.FreezableModule)
-plain, ours, foreign = Plain(), Freezable(), Plain()
+plain, ours, foreign = Plain().to(DEVICE), Freezable().to(DEVICE), Plain().to(DEVICE)
 
 
 def by_hand(model=plain):
@@ -55,7 +59,7 @@ def bare_writes():
 
 compare("as_frozen(), FreezableModule", by_hand, lambda: block(ours), ROUNDS)
 compare("as_frozen(), plain module", by_hand, lambda: block(foreign), ROUNDS)
-small = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 1))
+small = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 1)).to(DEVICE)
 compare("as_frozen(), 4 tensors", lambda: by_hand(small), lambda: block(small), 10 * ROUNDS)
 compare("  the floor: bare writes to prepared lists", by_hand, bare_writes, ROUNDS)
 compare("freeze() and unfreeze()", by_hand, lambda: ours.freeze().unfreeze(), ROUNDS)
@@ -64,7 +68,7 @@ try:
 except ImportError:
     print("  (install lightning to compare with its pair)")
 else:
-    lit = define(LightningModule)()
+    lit = define(LightningModule)().to(DEVICE)
     compare(
         "  against Lightning's freeze() and unfreeze()",
         lambda: (lit.freeze(), lit.unfreeze()),
@@ -87,7 +91,7 @@ for theirs, mine in zip(plain.parameters(), ours.parameters()):
     theirs.requires_grad = mine.requires_grad
 for theirs, mine in zip(plain.modules(), ours.modules()):
     theirs.training = mine.training
-x = torch.randn(4, 8, 32)
+x = torch.randn(4, 8, 32, device=DEVICE)
 
 
 def stepper(model):
@@ -101,5 +105,5 @@ def stepper(model):
     return step
 
 
-compare("a training step, half frozen", stepper(plain), stepper(ours), ROUNDS)
+compare("a training step, half frozen", stepper(plain), stepper(ours), ROUNDS, DEVICE)
 compare("building the model", Plain, Freezable, max(ROUNDS // 4, 1))

@@ -1,4 +1,6 @@
-"""How fast `verify` reads frozen weights: python examples/benchmarks/verify.py [--quick]
+"""How fast `verify` reads frozen weights.
+
+    python examples/benchmarks/verify.py [--quick] [--device cuda]
 
 Each line compares it with hashing the same tensors twice on the host, as `fingerprint` does.
 """
@@ -6,18 +8,13 @@ Each line compares it with hashing the same tensors twice on the host, as `finge
 import sys
 
 import torch
-from timing import medians
+from timing import medians, take_device
 from torch import nn
 
 import freezable
 
 QUICK = "--quick" in sys.argv
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-
-
-def wait():
-    if DEVICE == "cuda":
-        torch.cuda.synchronize()
+DEVICE = take_device()
 
 
 def measure(layers, width, dtype):
@@ -31,9 +28,8 @@ def measure(layers, width, dtype):
     def verify():
         with freezable.verify(model):
             pass
-        wait()
 
-    times = medians({"host": hash_twice, "verify": verify}, rounds=3 if QUICK else 5)
+    times = medians({"host": hash_twice, "verify": verify}, rounds=3 if QUICK else 5, device=DEVICE)
     count = freezable.num_frozen(model)
     title = f"{2 * layers} tensors, {count / 1e6:.1f}M, {dtype}"
     print(
@@ -43,12 +39,10 @@ def measure(layers, width, dtype):
     )
 
 
-print(
-    torch.cuda.get_device_name() if DEVICE == "cuda" else f"{torch.get_num_threads()} CPU threads"
-)
+print(f"On {DEVICE}, with {torch.get_num_threads()} CPU threads")
 if QUICK:
     measure(4, 256, torch.bfloat16)
 else:
-    measure(240 if DEVICE == "cuda" else 24, 2048, torch.bfloat16)
+    measure(24 if DEVICE.type == "cpu" else 120, 2048, torch.bfloat16)
     measure(48, 768, torch.float32)
     measure(500, 32, torch.float32)

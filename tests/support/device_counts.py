@@ -34,6 +34,7 @@ class Meter:
 
     def __init__(self):
         self.live_bytes = 0
+        self.peak_bytes = 0
         self.open_counts = []
 
     def launch(self, name):
@@ -53,6 +54,7 @@ class Meter:
 
     def allocate(self, size):
         self.live_bytes += size
+        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
         for counts in self.open_counts:
             counts.peak_bytes = max(counts.peak_bytes, self.live_bytes)
 
@@ -89,8 +91,6 @@ def counting():
 
 
 def allocated_bytes(accelerator):
-    if accelerator == "sim":
-        return live_bytes()
     if accelerator == "mps":
         return torch.mps.current_allocated_memory()
     return torch.get_device_module(accelerator).memory_allocated()

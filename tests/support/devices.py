@@ -10,6 +10,7 @@ The simulated device would change the other tests of its process. So a second py
 all the tests that use it, one by one on request, and sends its reports back to the first.
 """
 
+import contextlib
 import multiprocessing
 import os
 import re
@@ -23,6 +24,7 @@ import torch
 from xdist.scheduler import LoadFileScheduling
 
 from support import simulated_device
+from support.models import needs_cuda
 
 #: In the second process, this variable has the file descriptor of its pipe to the first.
 PIPE = "FREEZABLE_SIMULATION_PIPE"
@@ -67,6 +69,16 @@ def pytest_configure(config):
         config.pluginmanager.register(Client())
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark what `-m accelerator` selects."""
+    for item in items:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        takes_it = ACCELERATOR in (params.get("accelerator"), params.get("device"))
+        if takes_it or needs_cuda.mark in item.iter_markers("skipif"):
+            item.add_marker("accelerator")
+
+
 class Scheduling(LoadFileScheduling):
     """xdist's `loadfile`, but one worker gets all simulated tests, and starts the one process."""
 
@@ -83,7 +95,7 @@ def pytest_xdist_make_scheduler(config, log):
 
 
 class Server:
-    """The second process: it runs each test that it is asked for, until the pipe closes."""
+    """The second process: it runs each test that it is asked for, until it is sent None."""
 
     def __init__(self, pipe):
         self.pipe = pipe
@@ -96,7 +108,9 @@ class Server:
         while True:
             try:
                 nodeid = self.pipe.recv()
-            except EOFError:
+            except EOFError:  # the first process was killed
+                return True
+            if nodeid is None:
                 return True
             self.reports = []
             session.config.hook.pytest_runtest_protocol(item=items[nodeid], nextitem=None)
@@ -161,7 +175,8 @@ class Client:
 
     def _stop(self):
         """End the second process, and return what it printed."""
-        self.pipe.close()
+        with self.pipe, contextlib.suppress(ConnectionError):
+            self.pipe.send(None)  # closing is not enough, if a fork has a copy of the pipe
         self.process.wait()
         self.process = None
         with self.output:

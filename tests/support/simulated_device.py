@@ -88,6 +88,15 @@ class DeviceModule:
     def current_stream(self, device=None):
         return torch.accelerator.current_stream(device)
 
+    def memory_allocated(self):
+        return meter.live_bytes
+
+    def max_memory_allocated(self):
+        return meter.peak_bytes
+
+    def reset_peak_memory_stats(self):
+        meter.peak_bytes = meter.live_bytes
+
     def manual_seed_all(self, seed):
         pass
 
