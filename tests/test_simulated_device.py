@@ -82,3 +82,11 @@ def test_the_simulation_counts_a_synchronization_as_a_wait(simulated):
         event.synchronize()
         torch.accelerator.synchronize()
     assert len(counts.waits) == 2
+
+
+def test_an_error_in_the_simulations_backward_pass_reaches_the_caller(simulated):
+    x = torch.ones(2, device=simulated, requires_grad=True)
+    with x.register_hook(lambda gradient: 1 / 0), pytest.raises(ZeroDivisionError):
+        x.exp().sum().backward()
+    x.sum().backward()
+    assert x.grad.tolist() == [1, 1]

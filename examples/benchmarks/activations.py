@@ -10,6 +10,7 @@ the scratch memory. There, batches have 32 images instead of 2.
 """
 
 import copy
+import gc
 import itertools
 import sys
 
@@ -35,6 +36,7 @@ def measure(forward, leaves):
     if DEVICE.type == "cpu":
         return measure_with_profiler(forward, leaves)
     allocator = torch.get_device_module(DEVICE)
+    gc.collect()  # or what it frees during the pass would count as a saving
     allocator.reset_peak_memory_stats()
     before = allocator.memory_allocated()
     loss = forward()

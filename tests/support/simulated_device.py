@@ -3,13 +3,15 @@
 It is a backend for torch's `PrivateUse1` key, written in Python. Its tensors are plain tensors
 whose memory is the host's, and each operator runs the CPU's kernel on that memory. As on CUDA,
 mixing devices raises, the backward pass runs on another thread, and autocast has its own switch.
-It shows nothing about streams, cuDNN, CUDA graphs, NCCL, rounding or time.
+It shows nothing about streams, cuDNN, CUDA graphs, NCCL, rounding or time. It has no sparse
+tensors, no compiler, and no storages that can be resized.
 
 `install()` cannot be undone, and makes every library take "sim" for the machine's accelerator.
 So tests do not call it: they take a fixture of `support.devices`.
 """
 
 import contextlib
+import ctypes
 import functools
 import warnings
 import weakref
@@ -53,7 +55,11 @@ def is_supported():
 
 def install():
     """Register the device. Autograd counts its devices once, so no backward pass may come first."""
-    backend_registration._setup_privateuseone_for_python_backend(NAME, DeviceModule())
+    guard = DeviceGuard()
+    backend_registration._setup_privateuseone_for_python_backend(
+        NAME, DeviceModule(), device_guard=guard
+    )
+    torch.autograd._engine_run_backward = guard.reraising(torch.autograd._engine_run_backward)
     _register_kernels()
     _register_recurrent_cells()
     _register_autocast()
@@ -108,6 +114,35 @@ class DeviceModule:
 
     def get_amp_supported_dtype(self):
         return [torch.float16, torch.bfloat16]
+
+
+class DeviceGuard(torch._C._acc.DeviceGuard):
+    """Tells torch's C++ which device this is, and lets a backward pass raise.
+
+    Torch 2.14 calls `type_` from a destructor while the exception of a hook is still pending. That
+    makes any Python function fail, which there aborts the process. So the exception is put aside
+    until the backward pass has returned.
+    """
+
+    raise_if_pending = ctypes.pythonapi.PyErr_Occurred  # as ctypes does after any such call
+    error = None
+
+    def type_(self):
+        try:
+            self.raise_if_pending()
+        except BaseException as error:
+            self.error = error
+        return torch._C._autograd.DeviceType.PrivateUse1
+
+    def reraising(self, run_backward):
+        def run(*args, **kwargs):
+            try:
+                return run_backward(*args, **kwargs)
+            except SystemError as missing:  # the engine failed, and found no exception
+                error, self.error = self.error, None
+                raise error or missing from None
+
+        return run
 
 
 # Memory: the same bytes, seen from either device.
