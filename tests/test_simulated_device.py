@@ -86,7 +86,8 @@ def test_the_simulation_counts_a_synchronization_as_a_wait(simulated):
 
 def test_an_error_in_the_simulations_backward_pass_reaches_the_caller(simulated):
     x = torch.ones(2, device=simulated, requires_grad=True)
-    with x.register_hook(lambda gradient: 1 / 0), pytest.raises(ZeroDivisionError):
-        x.exp().sum().backward()
+    for _ in range(5):
+        with x.register_hook(lambda gradient: 1 / 0), pytest.raises(ZeroDivisionError):
+            x.exp().sum().backward()
     x.sum().backward()
     assert x.grad.tolist() == [1, 1]

@@ -124,6 +124,7 @@ class DeviceGuard(torch._C._acc.DeviceGuard):
     until the backward pass has returned.
     """
 
+    __slots__ = ()  # a look-up that misses an instance's dict would fail too
     raise_if_pending = ctypes.pythonapi.PyErr_Occurred  # as ctypes does after any such call
     error = None
 
@@ -131,7 +132,7 @@ class DeviceGuard(torch._C._acc.DeviceGuard):
         try:
             self.raise_if_pending()
         except BaseException as error:
-            self.error = error
+            DeviceGuard.error = error
         return torch._C._autograd.DeviceType.PrivateUse1
 
     def reraising(self, run_backward):
@@ -139,7 +140,7 @@ class DeviceGuard(torch._C._acc.DeviceGuard):
             try:
                 return run_backward(*args, **kwargs)
             except SystemError as missing:  # the engine failed, and found no exception
-                error, self.error = self.error, None
+                error, DeviceGuard.error = DeviceGuard.error, None
                 raise error or missing from None
 
         return run
