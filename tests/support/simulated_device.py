@@ -11,7 +11,6 @@ So tests do not call it: they take a fixture of `support.devices`.
 """
 
 import contextlib
-import ctypes
 import functools
 import warnings
 import weakref
@@ -55,6 +54,8 @@ def is_supported():
 
 def install():
     """Register the device. Autograd counts its devices once, so no backward pass may come first."""
+    from support.simulated_guard import DeviceGuard  # an older torch cannot import it
+
     guard = DeviceGuard()
     backend_registration._setup_privateuseone_for_python_backend(
         NAME, DeviceModule(), device_guard=guard
@@ -114,36 +115,6 @@ class DeviceModule:
 
     def get_amp_supported_dtype(self):
         return [torch.float16, torch.bfloat16]
-
-
-class DeviceGuard(torch._C._acc.DeviceGuard):
-    """Tells torch's C++ which device this is, and lets a backward pass raise.
-
-    Torch 2.14 calls `type_` from a destructor while the exception of a hook is still pending. That
-    makes any Python function fail, which there aborts the process. So the exception is put aside
-    until the backward pass has returned.
-    """
-
-    __slots__ = ()  # a look-up that misses an instance's dict would fail too
-    raise_if_pending = ctypes.pythonapi.PyErr_Occurred  # as ctypes does after any such call
-    error = None
-
-    def type_(self):
-        try:
-            self.raise_if_pending()
-        except BaseException as error:
-            DeviceGuard.error = error
-        return torch._C._autograd.DeviceType.PrivateUse1
-
-    def reraising(self, run_backward):
-        def run(*args, **kwargs):
-            try:
-                return run_backward(*args, **kwargs)
-            except SystemError as missing:  # the engine failed, and found no exception
-                error, DeviceGuard.error = DeviceGuard.error, None
-                raise error or missing from None
-
-        return run
 
 
 # Memory: the same bytes, seen from either device.
