@@ -1,19 +1,28 @@
 """Telling a buffer that each call computes anew from one that remembers earlier calls."""
 
 import ast
+import inspect
 
-from .._modes._source import methods_of, parse
+from .._modes._source import is_in_a_call, parse
+from .._questions import package_of
 
 
 def derives(cls: type, name: str) -> bool:
     """Whether each method that uses this attribute assigns it first, so that it has no memory."""
-    first_uses = []
-    for functions in methods_of(cls).values():
-        for function in functions:
-            tree = parse(function)
-            if tree is not None and _uses(tree, name):
-                first_uses.append(_first_statement_with(tree, name))
+    first_uses = [_first_statement_with(tree, name) for tree in _methods(cls) if _uses(tree, name)]
     return bool(first_uses) and all(_only_assigns(statement, name) for statement in first_uses)
+
+
+def _methods(cls: type) -> list[ast.AST]:
+    """The methods that a forward pass may call, as far as they have source and are not torch's."""
+    trees = []
+    for base in cls.__mro__:
+        if package_of(base) == "torch":
+            continue
+        for name, member in vars(base).items():
+            if inspect.isfunction(member) and is_in_a_call(name):
+                trees.append(parse(inspect.unwrap(member)))
+    return [tree for tree in trees if tree is not None]
 
 
 def _uses(tree: ast.AST, name: str) -> bool:

@@ -22,7 +22,6 @@ _DROPOUT = re.compile(
     r"dropout|drop_?(path|prob|rate|ratio)|layer_?drop|stochastic_depth|(^|_)p?drop$", re.IGNORECASE
 )
 _STATISTICS = re.compile(r"^running_|^track_running_stats$")
-_NOT_IN_A_CALL = {"train", "eval", "extra_repr", "reset_parameters"}
 
 
 class ModeRead(NamedTuple):
@@ -76,7 +75,7 @@ def methods_of(cls: type) -> dict[str, list[FunctionType]]:
         if package_of(base) in SURVEYED or base.__name__ in _DROP_PATH_CLASSES:
             continue
         for name, member in vars(base).items():
-            if name in _NOT_IN_A_CALL or (name.startswith("__") and name != "__call__"):
+            if not is_in_a_call(name):
                 continue
             if name in methods and name not in _names_in(methods[name]):
                 continue  # a subclass overrides it, and does not call it through `super()`
@@ -87,6 +86,13 @@ def methods_of(cls: type) -> dict[str, list[FunctionType]]:
             if inspect.isfunction(member):
                 methods.setdefault(name, []).extend(_with_helpers(member))
     return methods
+
+
+def is_in_a_call(name: str) -> bool:
+    """Whether a method of this name may run in a forward pass."""
+    if name.startswith("__"):
+        return name == "__call__"
+    return name not in ("train", "eval", "extra_repr", "reset_parameters")
 
 
 def _with_helpers(method: FunctionType) -> list[FunctionType]:
