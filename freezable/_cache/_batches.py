@@ -12,6 +12,7 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 from .._model._checksum import checksums
 from .._model._digest import digest
 from .._model._tensors import is_ordinary
+from .._model._transfers import to_device, to_host
 from ._reasons import NOT_PLAIN, Uncacheable
 
 #: The types whose `repr` says all that there is to say about a value.
@@ -51,7 +52,8 @@ class Batch:
         for leaf in leaves:
             is_dense = type(leaf) in (Tensor, nn.Parameter) and is_ordinary(leaf) and not vars(leaf)
             if not (is_dense or isinstance(leaf, (*PLAIN, torch.device))):
-                raise Uncacheable(NOT_PLAIN.format(type(leaf).__name__))
+                where = " on the meta device" if isinstance(leaf, Tensor) and leaf.is_meta else ""
+                raise Uncacheable(NOT_PLAIN.format(type(leaf).__name__ + where))
         self.tensors = list({id(t): t for t in leaves if isinstance(t, Tensor)}.values())
         places = {id(tensor): [i] for i, tensor in enumerate(self.tensors)}
         self.outline = Outline(spec, [places.get(id(leaf), leaf) for leaf in leaves])
@@ -59,38 +61,90 @@ class Batch:
         self.size = next((len(tensor) for tensor in self.tensors if tensor.dim()), 0)
         self.is_batched = [tensor.shape[:1] == (self.size,) for tensor in self.tensors]
         self.is_padded = [False] * len(self.tensors)
+        self._on_host: dict[int, Tensor] = {}
 
-    def follow(self, mask: Mask, unpadded: set[bytes]) -> None:
+    def name_of(self, i: int) -> bytes:
+        """What a tensor is known by from call to call."""
+        return hash_of(self.outline, i)
+
+    def follow(self, mask: Tensor, unpadded: set[bytes]) -> None:
         """Find the tensors whose second dimension is the mask's.
 
         One may have that length by chance, so `unpadded` remembers those that have had another.
         """
-        for i, tensor in enumerate(self.tensors if mask.numel() else ()):
-            name = hash_of(self.outline, i)
+        if not mask.numel():
+            return
+        for i, tensor in enumerate(self.tensors):
+            name = self.name_of(i)
             if tensor.shape[1:2] != mask.shape[1:]:
                 unpadded.add(name)
             elif name not in unpadded and len(tensor) in (1, self.size):
                 self.tensors[i] = tensor.expand(self.size, *tensor.shape[1:])
                 self.is_batched[i] = self.is_padded[i] = True
 
+    def on_host(self, i: int) -> Tensor:
+        """An input's values on the CPU. All the small inputs are fetched with the first."""
+        if i not in self._on_host:
+            places = [j for j in range(len(self.tensors)) if j == i or not self._is_large(j)]
+            self._on_host.update(zip(places, to_host([self.tensors[j] for j in places])))
+        return self._on_host[i]
+
+    def _is_large(self, i: int) -> bool:
+        is_whole = self.is_batched[i] and not self.is_padded[i]
+        return is_whole and self.tensors[i].nbytes >= _LARGE * self.size
+
     def form(self) -> bytes:
         """A hash of all but the values of the samples, their number and their padded length."""
-        kinds = [
-            (t.dtype, t.device.type, padded, t.shape[1 + padded :] if batched else digest(t))
-            for t, batched, padded in zip(self.tensors, self.is_batched, self.is_padded)
-        ]
+        kinds = []
+        for i, (tensor, padded) in enumerate(zip(self.tensors, self.is_padded)):
+            shared = tensor.shape[1 + padded :] if self.is_batched[i] else digest(self.on_host(i))
+            kinds.append((tensor.dtype, tensor.device.type, padded, shared))
         return hash_of(self.outline, kinds)
 
-    def rows(self, mask: Mask, *, in_short: bool = False) -> list[bytes]:
-        """The bytes of each sample's unmasked positions. `in_short` allows hashes instead."""
+    def keys(self, keyed: Mask, fillers: dict[bytes, bytes]) -> list[bytes]:
+        """For each sample of an input, bytes that tell it from any other, whatever its padding.
+
+        The mask describes one input. Another may only be as long, as a decoder's source is when it
+        is padded to the length of the target. So among several, what follows a sample is left out
+        only if it is the input's usual padding, which `fillers` remembers.
+        """
         columns: list[list[Any]] = []
-        for tensor, batched, padded in zip(self.tensors, self.is_batched, self.is_padded):
-            if padded:
-                columns.append([_bytes(sample[kept]) for sample, kept in zip(tensor.cpu(), mask)])
-            elif batched and in_short and tensor.nbytes >= _LARGE * self.size:
-                columns.append(hash_tensors(list(tensor)))
-            elif batched:
-                columns.append([_bytes(sample) for sample in tensor.cpu()])
+        for i, tensor in enumerate(self.tensors):
+            if self._is_large(i):
+                columns.append(hash_tensors(list(tensor.contiguous())))
+            elif self.is_batched[i]:
+                columns.append(_samples(self.on_host(i), keyed if self.is_padded[i] else None))
+        keys = [b"".join(row) for row in zip(*columns)]
+        padded = [i for i, is_padded in enumerate(self.is_padded) if is_padded]
+        if len(padded) <= 2 or keyed.all():  # the mask is one of them
+            return keys
+        lengths = keyed.sum(1).tolist()
+        for i in padded:
+            for sample, tail in self._unusual_tails(i, lengths, fillers).items():
+                keys[sample] = hash_of(keys[sample], i, tail)
+        return keys
+
+    def _unusual_tails(
+        self, i: int, lengths: list[int], fillers: dict[bytes, bytes]
+    ) -> dict[int, bytes]:
+        """What follows each sample in one input, unless it is padding or counts the positions."""
+        tensor = self.on_host(i)
+        padded_length = tensor.shape[1]
+        if tensor.dim() == 2 and (tensor == torch.arange(padded_length, device="cpu")).all():
+            return {}
+        last_of_shortest = tensor[lengths.index(min(lengths)), -1]
+        filler = fillers.setdefault(self.name_of(i), bytes(_bytes(last_of_shortest)))
+        tails = {}
+        for sample, length in enumerate(lengths):
+            tail = bytes(_bytes(tensor[sample, length:]))
+            if tail != filler * (padded_length - length):
+                tails[sample] = tail
+        return tails
+
+    def rows(self, mask: Mask, fetched: list[Tensor] | None = None) -> list[bytes]:
+        """The bytes of each sample of an output. `fetched` may have its tensors on the CPU."""
+        tensors = zip(fetched or to_host(self.tensors), self.is_padded)
+        columns = [_samples(tensor, mask if padded else None) for tensor, padded in tensors]
         return [b"".join(row) for row in zip(*columns)]
 
     def take(self, samples: list[int], length: int | None = None) -> list[Tensor]:
@@ -134,7 +188,7 @@ class OutputForm:
                 tensor = torch.stack(parts)
             if order:
                 tensor = torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype).copy_(tensor)
-            tensors.append(tensor.to(device))
+            tensors.append(to_device(tensor, device))
         return self.outline.fill(tensors)
 
     def agree(self, first: list[bytes], second: list[bytes], mask: Mask, epsilon: float) -> bool:
@@ -163,6 +217,13 @@ def order_of(tensor: Tensor) -> tuple[int, ...] | None:
     order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
     is_usual = tensor.is_contiguous() or 0 in tensor.stride() or order == sorted(order)
     return None if is_usual else tuple(order)
+
+
+def _samples(tensor: Tensor, mask: Mask | None) -> list[memoryview]:
+    """The bytes of each sample, without its masked positions."""
+    if mask is None:
+        return [_bytes(sample) for sample in tensor]
+    return [_bytes(sample[kept]) for sample, kept in zip(tensor, mask)]
 
 
 def _bytes(tensor: Tensor) -> memoryview:

@@ -23,11 +23,10 @@ from .._torch._modules import REPLICATE
 from ._call import Call
 from ._layers import Layers
 from ._lookup import Lookup
-from ._reasons import Bypass, Obstacle
+from ._padding import Padding
+from ._reasons import PATIENCE, Bypass, Obstacle
 from ._store import MIN_BYTES, Store
 
-#: After this many calls that have all passed a cache by, the user is warned.
-_PATIENCE = 100
 #: Each cache that is on, with its module.
 CACHES: "weakref.WeakKeyDictionary[OutputCache, Any]" = weakref.WeakKeyDictionary()
 
@@ -68,10 +67,12 @@ def cache_outputs(
         layers: A module that lists layers, or several layers that run one after another. The frozen
             ones at the start are cached as one. All that runs before them must be frozen too.
         mask: The name of an argument of shape (batch, length) that is zero for padding. A sample
-            then hits whatever padding follows it. Outputs at masked positions may be zeros, so
-            nothing must read them.
+            then hits whatever padding follows it, with zeros at the masked positions. Batches with
+            padding are computed until a backward pass has shown that the loss does not read those.
+            For a frozen module that only runs under `no_grad`, you promise that nothing does.
         check: False promises that nothing changes until the part is unfrozen. Hits then run no
-            sample and need no weights, which may move to the CPU or the meta device.
+            sample. After the first call they need no weights, which may move to the CPU or the meta
+            device.
         max_bytes: The most that the cache holds, in the CPU's memory or in the file. Once it is
             full, only entries from other weights or attributes make room.
         path: A file to keep the cache in, which later runs and the ranks of one machine share. It
@@ -141,13 +142,14 @@ class OutputCache(Handle):
         self.hits = self.misses = self._calls = 0
         self._name, self._lookup = type(module).__name__, lookup
         self._layers = Layers(weakref.ref(module), [weakref.ref(layer) for layer in layers])
-        self._mask, self._unpadded = mask or "", set[bytes]()
+        self._mask, self._padding = mask or "", Padding()
         self._arguments = list(inspect.signature(module.forward).parameters) if mask else []
         #: How many calls have passed the cache by, for each reason.
         self._bypasses: collections.Counter[str] = collections.Counter()
         CACHES[self] = weakref.ref(module)
         on_remove(self, CACHES.pop, self)
         on_remove(self, lambda: lookup.store.close())
+        on_remove(self, lookup.products.clear)
 
     def __repr__(self) -> str:
         counts = f"{self.hits:,} hits, {self.misses:,} misses, {self._lookup.store.size():,} bytes"
@@ -169,7 +171,7 @@ class OutputCache(Handle):
         forward, call = partial(original.__call__, *args, **kwargs), None
         mask = (dict(zip(self._arguments, args)) | kwargs).get(self._mask)
         try:
-            call = Call(forward, self._layers, mask, self._unpadded)
+            call = Call(forward, self._layers, mask, self._padding)
             layout, output, hits = self._lookup.answer(call)
         except Bypass as reason:
             self._note(reason)
@@ -194,5 +196,5 @@ class OutputCache(Handle):
         message = f"cache_outputs does not cache this {self._name}, because {reason}."
         if isinstance(reason, Obstacle):
             warn_once([self], cause, message)
-        elif self._calls == _PATIENCE and not self.hits + self.misses:
+        elif self._calls == PATIENCE and not self.hits + self.misses:
             warn(f"{message} Freeze it, or name its frozen lower layers in layers=.")

@@ -15,6 +15,7 @@ from .._torch._autograd import is_transformed
 from . import _reasons as why
 from ._batches import Batch, Mask, OutputForm
 from ._layers import Bound, Layers, inputs_of
+from ._padding import Padding
 from ._random import keeping_random_states, random_state
 from ._reasons import Bypass, Obstacle, Uncacheable
 from ._trace import Trace
@@ -31,12 +32,12 @@ class _Reached(Exception):
 
 
 class Call:
-    """`mask` is the argument that `mask=` names. `Batch.follow` explains `unpadded`."""
+    """`mask` is the argument that `mask=` names."""
 
-    def __init__(self, forward: Bound, layers: Layers, mask: object, unpadded: set[bytes]) -> None:
+    def __init__(self, forward: Bound, layers: Layers, mask: object, padding: Padding) -> None:
         if is_transformed():
             raise Bypass("a tracer, a dispatch mode or torch.func is watching")
-        self.forward, self.layers, self._unpadded = forward, layers, unpadded
+        self.forward, self.layers, self.padding = forward, layers, padding
         self.module, self.modules = cast(nn.Module, layers.module()), layers.find_frozen()
         kwargs = {k: v for k, v in forward.keywords.items() if k not in PASSED_THROUGH}
         self.inputs = inputs = Batch((forward.args, kwargs))
@@ -45,11 +46,8 @@ class Call:
         if not inputs.size:
             raise Bypass("the batch is empty") if any(inputs.is_batched) else Obstacle(why.NO_BATCH)
         self._mask_at = [i for i, tensor in enumerate(inputs.tensors) if tensor is mask]
-        self.mask = self.mask_in(inputs.tensors)
-        is_matrix = self.mask.shape[:-1] == (inputs.size,)
-        if self._mask_at and not (is_matrix and self.mask.any(1).all()):
-            raise Obstacle(why.BAD_MASK)
-        inputs.follow(self.mask, unpadded)
+        self.mask = self._read_mask()
+        self.has_padding = not self.mask.all()
         #: The positions up to each sample's last one, which make up its key.
         self.keyed = self.mask.flip(1).cumsum(1).flip(1) > 0
         self.length, self.shortest = map(int, self.keyed.sum(1).min(0))
@@ -58,6 +56,22 @@ class Call:
         #: The caller's own result and its last cached layer's, if the module had to run first.
         self.returned: list[Any] = []
         self._watched: list[Any] = []
+        #: The last cached layer's output, if the whole batch was computed and has padding.
+        self.unabridged: list[Any] = []
+
+    def _read_mask(self) -> Mask:
+        """Check the mask, and find the inputs that are padded like it."""
+        inputs = self.inputs
+        if not self._mask_at:
+            return self.mask_in(inputs.tensors)
+        given = inputs.tensors[self._mask_at[0]]
+        if given.shape[:-1] != (inputs.size,):
+            raise Obstacle(why.BAD_MASK)
+        inputs.follow(given, self.padding.unpadded)
+        mask = inputs.on_host(self._mask_at[0]) != 0
+        if not mask.any(1).all():
+            raise Obstacle(why.BAD_MASK)
+        return mask
 
     def mask_in(self, tensors: list[Tensor]) -> Mask:
         if self._mask_at:
@@ -75,6 +89,8 @@ class Call:
                 faults.append(trace.has_left_behind(1, output, self.modules))
                 if number == self.layers.depth - 1 and not any(faults):
                     self._watched.append(copy.deepcopy(output))  # the caller may write to it
+                    with contextlib.suppress(Uncacheable):  # `_split` raises it again below
+                        return self.padding.watch(output, self.mask, has_zeros=False)
             return output
 
         try:
@@ -101,11 +117,11 @@ class Call:
         return stack
 
     def run(
-        self, tensors: list[Tensor], trace: Trace | None = None
-    ) -> tuple[OutputForm, list[bytes]]:
+        self, tensors: list[Tensor], mask: Mask, trace: Trace | None = None
+    ) -> tuple[OutputForm, Batch]:
         """Compute the cached layers for these tensors, which it takes out of the list."""
         outputs, skipped = [], dict[int, OutputForm]()
-        before, mask = random_state(self.accelerators), self.mask_in(tensors)
+        before = random_state(self.accelerators)
 
         def around(number: int, forward: Bound) -> Any:
             output = trace.run_layer(forward, self.modules) if trace else forward()
@@ -134,26 +150,32 @@ class Call:
             raise Uncacheable(why.LEAVES if outputs else why.NOT_REACHED)
         return self._split(outputs[0], mask, skipped)
 
-    def _split(self, value: Any, mask: Mask, skipped: Any) -> tuple[OutputForm, list[bytes]]:
+    def _split(self, value: Any, mask: Mask, skipped: Any) -> tuple[OutputForm, Batch]:
         output = Batch(value)
         if any(tensor.requires_grad for tensor in output.tensors):
             raise Bypass("its output requires a gradient")
         if output.size != len(mask) or not all(output.is_batched):
             raise Uncacheable(why.NOT_BATCHED)
-        output.follow(mask, self._unpadded)
-        return OutputForm(output, skipped), output.rows(mask)
+        output.follow(mask, self.padding.unpadded)
+        return OutputForm(output, skipped), output
 
     def compute(self, samples: list[int], like: OutputForm, length: int | None = None) -> Rows:
         """The bytes of these samples, or of all if the caller's own call has just given them."""
-        known = len(self._unpadded)
+        known = len(self.padding.unpadded)
+        everything = list(range(self.inputs.size))
         if self._watched:
-            samples = list(range(self.inputs.size))
-            layout, rows = self._split(self._watched.pop(), self.mask, like.skipped)
+            samples, mask = everything, self.mask
+            layout, output = self._split(self._watched.pop(), mask, like.skipped)
+        elif samples:
+            mask = self.mask[samples, :length]
+            layout, output = self.run(self.inputs.take(samples, length), mask)
         else:
-            layout, rows = self.run(self.inputs.take(samples, length)) if samples else (like, [])
+            return {}
         if layout.form != like.form:  # no fault if a tensor has turned out not to follow the mask
-            raise (Bypass if len(self._unpadded) > known else Uncacheable)(why.NOT_BATCHED)
-        return dict(zip(samples, rows))
+            raise (Bypass if len(self.padding.unpadded) > known else Uncacheable)(why.NOT_BATCHED)
+        if self.has_padding and samples == everything and length is None:
+            self.unabridged = [output.outline.fill(output.tensors)]
+        return dict(zip(samples, output.rows(mask)))
 
     def check(self, keys: list[bytes], rows: Rows, like: OutputForm, epsilon: float) -> None:
         """Compute a few samples in other company, and one alone and unpadded, and compare."""

@@ -1,5 +1,8 @@
 """Why a call is not cached. The first sentence of each message is the cause, the rest a remedy."""
 
+#: After this many calls that could not use a cache for an ordinary reason, the user is warned.
+PATIENCE = 100
+
 
 class Bypass(Exception):
     """The call is computed as if there were no cache, for an ordinary reason such as training."""
@@ -20,6 +23,8 @@ NOT_BATCHED = "its output is not one row for each sample. Cache a part that has 
 RAISES = "it raises {} for a part of the batch. Cache a part that has the batch first"
 MIXES = "it mixes the samples of a batch. Cache a part that does not, and has the batch first"
 READS_PADDING = "a sample gives another output without its padding. Leave out mask="
+PADDING_IS_READ = "the loss reads its outputs at masked positions. Leave out mask="
+ON_META = "its weights are on the meta device. Load them before the first call"
 RANDOM = "it draws random numbers, or another thread does. Freeze all that runs up to its output"
 WRITES = "it changes its arguments, or a tensor that it did not make. Avoid work in place"
 LEAVES = "it leaves behind a tensor computed from its input. Return that, or pass use_cache=False"

@@ -35,6 +35,7 @@ class Store:
         import sqlite3  # some builds of Python lack it
 
         self._sqlite, self._path, self._process = sqlite3, path, 0
+        self.max_bytes = max_bytes
         # In memory, SQLite keeps some bytes of its own beside each page.
         self._pages = min(max_bytes // (_PAGE if path else _PAGE * 9 // 8), 2**31 - 1)
         try:
@@ -103,11 +104,11 @@ class Store:
 
     def _make_room(self, owner: bytes, limit: int) -> int:
         """Delete a few entries at a time, since a transaction keeps a copy of what it changes."""
-        others = "owner > 0 AND owner < ?1 OR owner > ?1"  # `!=` would read the whole index
+        others = "owner > 0 AND owner < :own OR owner > :own"  # `!=` would read the whole index
         chosen = f"SELECT rowid FROM entries WHERE {others} LIMIT {limit}"
         with self._transaction("IMMEDIATE") as db:
             query = f"DELETE FROM entries WHERE rowid IN ({chosen})"
-            return int(db.execute(query, [_number(owner)]).rowcount)
+            return int(db.execute(query, {"own": _number(owner)}).rowcount)
 
 
 class _Full(Bypass):

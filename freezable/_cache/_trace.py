@@ -1,5 +1,6 @@
 """Watching the operations of one run: what they compute, and what else they do."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,17 +22,29 @@ def scratch_of(module: nn.Module) -> list[Tensor]:
     return []
 
 
+def _call(func: Any, args: Any, kwargs: Any) -> Any:
+    return func(*args, **kwargs)
+
+
 class Trace(ThreadSafeMode):  # type: ignore[no-untyped-call]
     """Records each operation, and stops the run before one that a hit could not leave out.
 
-    A passive trace lets everything run, and serves only for `has_left_behind`.
+    A passive trace lets everything run, and serves only for `has_left_behind`. `execute` gives
+    the result of an operation for its arguments.
     """
 
-    def __init__(self, inputs: list[Tensor], *, is_passive: bool = False) -> None:
+    def __init__(
+        self,
+        inputs: list[Tensor],
+        *,
+        is_passive: bool = False,
+        execute: Callable[[Any, Any, Any], Any] = _call,
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._execute = execute
         self._is_strict, self._has_grad = not is_passive, torch.is_grad_enabled()
         #: Each operation with its constants, and with the numbers of its tensors.
-        self.operations: list[object] = []
+        self.operations: list[tuple[str, object]] = []
         #: The tensors from outside that the run has read, by their ids.
         self.read: dict[int, Tensor] = {}
         self.dtypes: set[torch.dtype] = set()
@@ -52,7 +65,7 @@ class Trace(ThreadSafeMode):  # type: ignore[no-untyped-call]
         for tensor in written_by(func, args, kwargs) if self._is_strict else ():
             if self._storages.get(_storage(tensor), (0,))[0] < self._start:
                 raise Uncacheable(WRITES)
-        result, now = func(*args, **kwargs), len(self.operations)
+        result, now = self._execute(func, args, kwargs), len(self.operations)
         is_from_input = any(self._storages.get(one, (0, False))[1] for one in storages)
         for i, output in enumerate(result if isinstance(result, list | tuple) else [result]):
             if isinstance(output, Tensor):

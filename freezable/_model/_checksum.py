@@ -2,21 +2,26 @@
 
 The data is read as 64-bit words, in rows. Each word is added to a shifted copy of itself, so that
 its high bits count in the low ones too, and is multiplied by a random odd factor for its place. A
-row's checksum is the sum of these, modulo 2**64.
+row's checksum is the sum of these, modulo 2**64. The keys in cache files rest on these values, so
+they must not change.
+
+A model has hundreds of tensors, and most are small. So the rows of many are summed in one batch.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
-from itertools import islice
+from itertools import islice, pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ._digest import pieces
+from ._transfers import to_host
 
-_ROW = 1 << 16  # bytes
-#: How many rows to take at a time: on a CPU, where they stay in the cache, and on other devices.
-_CPU_ROWS, _ROWS = 16, 1024
+_ROW = 1 << 13  # words
+#: How many words to sum at a time: on a CPU, where they stay in its cache, and on other devices.
+_CPU_BATCH, _BATCH = 16 * _ROW, 1024 * _ROW
 
 
 def checksums(named: Iterable[tuple[str, Tensor]]) -> dict[str, list[object]]:
@@ -24,47 +29,124 @@ def checksums(named: Iterable[tuple[str, Tensor]]) -> dict[str, list[object]]:
 
     Only the sums go to the host, in one transfer from each device.
     """
-    found: dict[str, list[object]] = {}
-    pending: dict[torch.device, list[tuple[list[object], Tensor]]] = {}
-    for name, tensor in named:
-        checksum = found[name] = []
-        for piece in pieces(tensor):
-            if isinstance(piece, bytes):
-                checksum.append(piece)
-            elif piece.is_cpu:  # sums that are kept between temporaries would fragment the heap
-                checksum += _sums(piece).tolist()
-            else:
-                pending.setdefault(piece.device, []).append((checksum, _sums(piece)))
-    for waiting in pending.values():
-        numbers = iter(torch.cat([sums for _, sums in waiting]).tolist())
-        for checksum, sums in waiting:
-            checksum += islice(numbers, len(sums))
+    pending = Checksums()
+    found = {name: pending.add(tensor) for name, tensor in named}
+    pending.finish()
     return found
 
 
-def _sums(slab: Tensor) -> Tensor:
-    data, factors = slab.as_strided((slab.numel(),), (1,)).view(torch.uint8), _factors(slab.device)
+class _Place(NamedTuple):
+    """The part of a checksum that the sums of some rows will fill."""
+
+    checksum: list[object]
+    start: int
+    rows: int
+
+
+class _Batch:
+    """Rows of one width on one device, which wait to be summed together."""
+
+    def __init__(self) -> None:
+        self.parts: list[Tensor] = []
+        self.places: list[_Place] = []
+
+
+class Checksums:
+    """`add` gives a tensor's checksum, which is complete once `finish` has been called."""
+
+    def __init__(self) -> None:
+        self._batches: dict[tuple[torch.device, int], _Batch] = {}
+        self._on_devices: list[tuple[list[_Place], Tensor]] = []
+        self._waiting = 0  # words, in all batches
+
+    def add(self, tensor: Tensor) -> list[object]:
+        checksum: list[object] = []
+        for piece in pieces(tensor):
+            if isinstance(piece, bytes):
+                checksum.append(piece)
+            else:
+                for part in _parts(_words(piece)):
+                    self._queue(part, checksum)
+        return checksum
+
+    def finish(self, along: Sequence[Tensor] = ()) -> list[Tensor]:
+        """Fetch the sums. The tensors `along` share that transfer, and are returned on the CPU."""
+        self._sum_all()
+        fetched = to_host([*along, *(sums for _, sums in self._on_devices)])
+        for (places, _), sums in zip(self._on_devices, fetched[len(along) :]):
+            _fill(places, sums)
+        return fetched[: len(along)]
+
+    def _queue(self, words: Tensor, checksum: list[object]) -> None:
+        count, device = words.numel(), words.device
+        if words.is_cpu:
+            width, limit = min(count, _ROW), _CPU_BATCH
+        else:  # a kernel costs more than the zeros that fill up a row, which add nothing to its sum
+            width, limit = _ROW, _BATCH
+        padding = -count % width
+        place = _Place(checksum, len(checksum), (count + padding) // width)
+        checksum += [None] * place.rows
+        if count >= limit // 4 and words.is_cpu:  # not worth a copy
+            self._sum(words, width, [place])
+            return
+        # What waits may be a temporary copy, so there is a limit for all batches together.
+        if self._waiting + count + padding > limit:
+            self._sum_all()
+        batch = self._batches.setdefault((device, width), _Batch())
+        batch.parts.append(words)
+        if padding:
+            batch.parts.append(_zeros(device)[:padding])
+        batch.places.append(place)
+        self._waiting += count + padding
+
+    def _sum_all(self) -> None:
+        for (_, width), batch in self._batches.items():
+            words = torch.cat(batch.parts) if len(batch.parts) > 1 else batch.parts[0]
+            self._sum(words, width, batch.places)
+        self._batches, self._waiting = {}, 0
+
+    def _sum(self, words: Tensor, width: int, places: list[_Place]) -> None:
+        rows = words.view(-1, width)
+        sums = (rows >> 29).add_(rows).mul_(_factors(words.device)[:width]).sum(1)
+        if sums.is_cpu:  # sums that are kept between temporaries would fragment the heap
+            _fill(places, sums)
+        else:
+            self._on_devices.append((places, sums))
+
+
+def _words(slab: Tensor) -> Tensor:
+    data = slab.as_strided((slab.numel(),), (1,)).view(torch.uint8)
     # A parameter in a flat vector starts anywhere, and a word cannot be read off its boundary.
     if slab.nbytes % 8 or data.data_ptr() % 8 or data.storage_offset() % 8:
-        data = torch.cat([data, data.new_zeros(-len(data) % 8)])
-    words, rest = data.view(torch.int64), data.nbytes % _ROW // 8
-    if data.nbytes < _ROW:  # a model may have thousands of small tensors
-        return _mixed(words, factors).sum(0, keepdim=True)
-    rows, step = words[: len(words) - rest].view(-1, _ROW // 8), _CPU_ROWS if slab.is_cpu else _ROWS
-    parts = [rows[start : start + step] for start in range(0, len(rows), step)]
-    parts += [words[None, -rest:]] if rest else []
-    sums = words.new_empty(len(rows) + bool(rest))  # made first, so that temporaries are reused
-    for part, out in zip(parts, sums.split(list(map(len, parts)))):  # type: ignore[no-untyped-call]
-        torch.sum(_mixed(part, factors), 1, out=out)
-    return sums
+        zeros = _zeros(slab.device).view(torch.uint8)
+        data = torch.cat([data, zeros[: -slab.nbytes % 8]])
+    return data.view(torch.int64)
 
 
-def _mixed(words: Tensor, factors: Tensor) -> Tensor:
-    return (words >> 29).add_(words).mul_(factors[: words.shape[-1]])
+def _parts(words: Tensor) -> list[Tensor]:
+    """Runs of whole rows that each fit in a batch, and then the last row if it is short."""
+    count = words.numel()
+    if count <= _ROW:
+        return [words]
+    limit = _CPU_BATCH if words.is_cpu else _BATCH
+    end = count - count % _ROW
+    edges = [*range(0, end, limit), end, count]
+    return [words[start:stop] for start, stop in pairwise(edges) if start < stop]
+
+
+def _fill(places: list[_Place], sums: Tensor) -> None:
+    numbers = iter(sums.tolist())
+    for checksum, start, rows in places:
+        checksum[start : start + rows] = islice(numbers, rows)
+
+
+@cache
+def _zeros(device: torch.device) -> Tensor:
+    return torch.zeros(_ROW, dtype=torch.int64, device=device)
 
 
 @cache
 def _factors(device: torch.device) -> Tensor:
     generator = torch.Generator().manual_seed(0)
-    halves = torch.randint(1 << 62, (_ROW // 8,), generator=generator, device="cpu")
+    halves = torch.randint(1 << 62, (_ROW,), generator=generator, device="cpu")
     return (2 * halves + 1).to(device)

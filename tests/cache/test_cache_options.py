@@ -173,7 +173,8 @@ def test_what_still_trains_before_the_layers_runs_as_without_a_cache(first):
 def test_a_hook_on_a_frozen_layer_sees_each_batch_and_one_on_the_head_does_not_count():
     (ours, _, cache), seen = pair(), []
     ours.head.register_forward_hook(lambda *_: None)
-    ours(*batch([0, 1])), ours(*batch([0, 1]))
+    for _ in range(2):
+        ours(*batch([0, 1]))[0].sum().backward()
     ours.blocks[1].register_forward_hook(lambda m, args, output: seen.append(len(output[0])))
     with warns_once("forward hook on a Block"):
         ours(*batch([0, 1]))
@@ -223,6 +224,7 @@ def assert_right_where_unmasked(module, tokens, mask, **more):
 
 
 @pytest.mark.parametrize("first", [[0, 1], [2, 5], [0, 5], [5, 5]])
+@torch.no_grad()
 def test_a_width_that_equals_the_length_by_chance(first):
     """The pooled output has 4 columns. So has the kept sample, the first batch, or both."""
     module, cache = cached(Encoder(), mask="mask")
@@ -232,6 +234,7 @@ def test_a_width_that_equals_the_length_by_chance(first):
     assert cache.hits >= 2
 
 
+@torch.no_grad()
 def test_other_inputs_count_in_full_even_if_they_are_as_long_as_the_mask():
     module, _ = cached(Encoder(), mask="mask")
     for rows, last in [([0, 1], 0), ([0, 3], 0), ([0, 3], 1)]:
@@ -249,6 +252,7 @@ def test_padding_before_a_sample_is_part_of_its_key():
     assert cache.hits == 2
 
 
+@torch.no_grad()
 def test_only_the_unmasked_positions_are_stored():
     module, cache = cached(Encoder(), mask="mask", max_bytes=2**15)
     mask = torch.arange(5000) < torch.tensor([[2], [3]])
@@ -331,3 +335,27 @@ def test_no_batch_is_wrong_whatever_changes_when(seed, tmp_path):
         rows = rng.choices(range(10), k=rng.randint(1, 5))
         assert_same_step(ours, plain, *batch(rows, rng.choice([0, 0, 3])))
     assert hits + cache.hits > 0
+
+
+def test_a_first_call_on_the_meta_device_says_that_it_needs_the_weights(tmp_path):
+    module, cache = cached(backbone(), check=False, path=tmp_path / "cache")
+    with cache:
+        expected, weights = module(X), copy.deepcopy(module.state_dict())
+    cache = cache_outputs(module.to("meta"), check=False, path=tmp_path / "cache")
+    for _ in range(2):
+        with pytest.raises(FreezableError, match="the first call needs the weights"):
+            module(X)
+    module.to_empty(device="cpu").load_state_dict(weights)
+    module(X[:3])
+    assert_close(module.to("meta")(X), expected)
+    assert cache.hits == len(X)
+
+
+@pytest.mark.parametrize("check", [True, False])
+def test_a_meta_tensor_that_comes_of_meta_weights_is_blamed_on_them(check):
+    def forward(module, x):
+        return module.body(x.to("meta"))
+
+    module, _ = cached(Function(forward, body=backbone().to("meta")), check=check)
+    with warns_once("meta device. Load") if check else pytest.raises(FreezableError, match="meta"):
+        module(X)

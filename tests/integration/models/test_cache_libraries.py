@@ -13,6 +13,7 @@ import timm
 import torch
 import transformers
 from support.cached import Function, assert_right, backbone, cached, warns_once
+from support.device_counts import counting
 from support.scripts import run_example
 from torch import nn
 from torch.testing import assert_close
@@ -443,3 +444,93 @@ def test_a_compiled_part_inside_it_stays_compiled():
     runs.clear()
     module(x + 1)
     assert (cache.hits, len(runs)) == (4, 1)
+
+
+def with_answers(batch):
+    first = torch.zeros_like(batch["labels"])
+    inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
+    return inputs | {"start_positions": first, "end_positions": first}
+
+
+def for_a_language_model(batch, *, is_left):
+    ids, mask = (batch[name].flip([1] * is_left) for name in ("input_ids", "attention_mask"))
+    return {"input_ids": ids, "attention_mask": mask, "labels": ids.where(mask > 0, -100)}
+
+
+def language_model():
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(use_cache=False, **SIZES))
+
+
+def test_question_answering_reads_its_padding():
+    model = transformers.BertForQuestionAnswering(transformers.BertConfig(**SIZES))
+    batches, layers = [with_answers(batch) for batch in TEXTS], "bert.encoder.layer"
+    with warns_once("reads its outputs at masked positions"):
+        assert_same_steps(model, batches, layers, top=f"{layers}.1", mask="attention_mask")
+
+
+def test_question_answering_that_is_evaluated_before_it_trains():
+    model = transformers.BertForQuestionAnswering(transformers.BertConfig(**SIZES))
+    plain = copy.deepcopy(train_only(model, "qa_outputs"))
+    cache_outputs(model, layers="bert.encoder.layer", mask="attention_mask")
+    with torch.no_grad():
+        for batch in map(with_answers, TEXTS):
+            assert_close(model(**batch), plain(**batch))
+
+
+def test_a_language_model_reads_padding_on_its_left():
+    batches = [for_a_language_model(batch, is_left=True) for batch in TEXTS]
+    with warns_once("reads its outputs at masked positions"):
+        assert_same_steps(
+            language_model(), batches, "model.layers", top="model.layers.1", mask="attention_mask"
+        )
+
+
+def test_a_language_model_skips_padding_on_its_right():
+    batches = [for_a_language_model(batch, is_left=False) for batch in TEXTS]
+    _, cache = assert_same_steps(
+        language_model(), batches, "model.layers", top="model.layers.1", mask="attention_mask"
+    )
+    assert cache.hits == 5
+
+
+@pytest.mark.filterwarnings("ignore::freezable.FreezableWarning")
+@pytest.mark.parametrize("mask", ["attention_mask", "decoder_attention_mask"])
+def test_barts_decoder_with_sources_and_targets_of_one_padded_length(mask):
+    sizes = {"vocab_size": 20, "d_model": 8, "encoder_layers": 1, "decoder_layers": 2}
+    sizes |= {f"{side}_attention_heads": 2 for side in ("encoder", "decoder")}
+    sizes |= {f"{side}_ffn_dim": 8 for side in ("encoder", "decoder")}
+    config = transformers.BartConfig(**sizes, dropout=0.0, use_cache=False, init_std=0.3)
+    model = transformers.BartForConditionalGeneration(config)
+    # The last two have one target, and sources that differ only beyond that target's end.
+    sources = torch.tensor([[3, 1, 1, 1, 1], [4, 5, 1, 1, 1], [6, 7, 8, 9, 1], [6, 7, 8, 3, 4]])
+    targets = torch.tensor([[5, 1, 1, 1, 1], [6, 7, 8, 9, 1], [3, 4, 1, 1, 1], [3, 4, 1, 1, 1]])
+    batches = [
+        {
+            "input_ids": sources[rows],
+            "attention_mask": (sources[rows] != 1).long(),
+            "decoder_attention_mask": (targets[rows] != 1).long(),
+            "labels": targets[rows].where(targets[rows] != 1, -100),
+        }
+        for rows in ([0, 1, 2], [3, 0], [1, 2], [3, 1])
+    ]
+    layers = "model.decoder.layers"
+    assert_same_steps(model, batches, layers, top=f"{layers}.1", mask=mask)
+
+
+@pytest.mark.parametrize("options", [{}, {"mask": "attention_mask"}])
+def test_the_kernels_and_waits_of_a_hit_on_a_deep_encoder(options, simulated):
+    config = transformers.BertConfig(**SIZES | {"num_hidden_layers": 12})
+    plain = copy.deepcopy(model := freeze(transformers.BertModel(config).to(simulated)))
+    cache = cache_outputs(model, **options)
+    batch = {"input_ids": IDS.to(simulated), "attention_mask": MASK.to(simulated)}
+    with torch.no_grad():
+        model(**batch)
+        with counting() as uncached:
+            expected = plain(**batch)
+        with counting() as hit:
+            output = model(**batch)
+    assert_close(output.pooler_output, expected.pooler_output)
+    assert cache.hits == len(IDS)
+    print("COUNTS", len(hit.kernels), len(uncached.kernels), hit.waits, uncached.waits)
+    assert len(hit.kernels) <= 1.3 * len(uncached.kernels)
+    assert len(hit.waits) <= 3
