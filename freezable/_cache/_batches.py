@@ -17,6 +17,8 @@ from ._reasons import NOT_PLAIN, Uncacheable
 
 #: The types whose `repr` says all that there is to say about a value.
 PLAIN = (type(None), int, float, complex, str, bytes, range, enum.Enum, torch.dtype, torch.Size)
+#: The commonest of them. A look-up here is much faster than `isinstance`.
+COMMON = frozenset({type(None), bool, int, float, str})
 #: Booleans on the CPU, for each sample and position. A call with no mask has no positions.
 Mask: TypeAlias = Tensor
 #: From this many bytes a sample is reduced to checksums on its device, which is faster to hash.

@@ -8,7 +8,7 @@ from .._hooks import is_ours
 from .._model._tree import own_buffers, own_parameters
 from .._questions import Question
 from .._torch._modules import BOOKKEEPING, global_forward_hooks, post_hooks, pre_hooks
-from ._batches import PLAIN, hash_tensors
+from ._batches import COMMON, PLAIN, hash_tensors
 from ._reasons import HOOKED, Obstacle
 
 #: The attributes that say nothing about what a module computes.
@@ -45,6 +45,8 @@ class State:
                     self.words.append((type(module).__name__, name, words))
 
     def _describe(self, value: Any) -> list[object]:
+        if type(value) in COMMON:
+            return [value]
         if isinstance(value, Tensor):
             self.tensors.append(value)
             return ["tensor"]

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.utils.weak import WeakIdRef
 
 from .._model._digest import digest
 from .._model._tensors import tensors_in
 from .._questions import Question
 from .._torch._autograd import has_storage, written_by
 from .._torch._operators import ThreadSafeMode
-from ._batches import PLAIN
+from ._batches import COMMON, PLAIN
 from ._reasons import LEAVES, RANDOM, WRITES, Bypass, Uncacheable
 
 
@@ -20,6 +20,30 @@ from ._reasons import LEAVES, RANDOM, WRITES, Bypass, Uncacheable
 def scratch_of(module: nn.Module) -> list[Tensor]:
     """The tensors from its last call that a module still holds, but that nothing reads again."""
     return []
+
+
+class _Notes:
+    """A value for each of some objects, which it does not keep alive.
+
+    torch's `WeakIdKeyDictionary` makes a new reference for each look-up, which doubles the time
+    that a trace takes.
+    """
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[Any, Any]] = {}
+
+    def get(self, subject: object, default: Any = None) -> Any:
+        entry = self._entries.get(id(subject))
+        if entry is None or entry[0]() is not subject:  # it may have the id of one that is gone
+            return default
+        return entry[1]
+
+    def set(self, subject: object, value: object) -> None:
+        self._entries[id(subject)] = WeakIdRef(subject), value  # type: ignore[no-untyped-call]
+
+    def of_the_living(self) -> dict[int, Any]:
+        """The values of the objects that still exist, by their ids."""
+        return {key: value for key, (ref, value) in self._entries.items() if ref() is not None}
 
 
 def _call(func: Any, args: Any, kwargs: Any) -> Any:
@@ -51,10 +75,13 @@ class Trace(ThreadSafeMode):  # type: ignore[no-untyped-call]
         #: A write to a storage that is older than this stops the run.
         self._start = 1
         #: Each tensor's number, which is the same in every run.
-        self._numbers: Any = WeakIdKeyDictionary({t: (0, i) for i, t in enumerate(inputs)})
+        self._numbers = _Notes()
         #: For each storage that the run was given or has made, how many operations had begun by
         #: then, and whether its values come from the input.
-        self._storages: Any = WeakIdKeyDictionary({_storage(t): (0, True) for t in inputs})
+        self._storages = _Notes()
+        for i, tensor in enumerate(inputs):
+            self._numbers.set(tensor, (0, i))
+            self._storages.set(_storage(tensor), (0, True))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, storages = kwargs or {}, list[object]()
@@ -69,26 +96,38 @@ class Trace(ThreadSafeMode):  # type: ignore[no-untyped-call]
         is_from_input = any(self._storages.get(one, (0, False))[1] for one in storages)
         for i, output in enumerate(result if isinstance(result, list | tuple) else [result]):
             if isinstance(output, Tensor):
-                self._numbers[output], storage = (now, i), _storage(output)
+                self._numbers.set(output, (now, i))
                 self.dtypes.add(output.dtype)
-                if storage in self._storages or all(storage is not one for one in storages):
-                    self._storages[storage] = self._storages.get(storage, (now,))[0], is_from_input
+                storage = _storage(output)
+                known = self._storages.get(storage)
+                if known:
+                    self._storages.set(storage, (known[0], is_from_input))
+                elif all(storage is not one for one in storages):  # no view of an outside tensor
+                    self._storages.set(storage, (now, is_from_input))
         return result
 
     def _describe(self, value: Any, storages: list[object]) -> object:
+        if type(value) in COMMON:
+            return value
         if isinstance(value, list | tuple):
             return [self._describe(item, storages) for item in value]
+        if isinstance(value, Tensor):
+            return self._number(value, storages)
         if self._is_strict and isinstance(value, torch.Generator):
             raise Uncacheable(RANDOM)
-        if not isinstance(value, Tensor):
-            return value if isinstance(value, PLAIN) else type(value).__name__
-        storages.append(_storage(value))
-        is_own = storages[-1] in self._storages
-        if self._is_strict and value.requires_grad and (self._has_grad or not is_own):
+        return value if isinstance(value, PLAIN) else type(value).__name__
+
+    def _number(self, tensor: Tensor, storages: list[object]) -> object:
+        storages.append(_storage(tensor))
+        is_own = self._storages.get(storages[-1]) is not None
+        if self._is_strict and tensor.requires_grad and (self._has_grad or not is_own):
             raise Bypass("it reads a tensor that requires a gradient")
-        if not is_own and value not in self._numbers:
-            self._numbers[value], self.read[id(value)] = (-1, len(self.read)), value
-        return self._numbers.get(value)
+        number = self._numbers.get(tensor)
+        if number is None and not is_own:
+            number = (-1, len(self.read))
+            self._numbers.set(tensor, number)
+            self.read[id(tensor)] = tensor
+        return number
 
     def run_layer(self, forward: Any, modules: list[nn.Module]) -> Any:
         """A layer that is skipped must do nothing to what its caller has, but give its output."""
@@ -101,9 +140,8 @@ class Trace(ThreadSafeMode):  # type: ignore[no-untyped-call]
 
     def has_left_behind(self, since: int, output: object, modules: list[nn.Module]) -> bool:
         """Whether anything but `output` still exists that was since computed from the input."""
-        alive = {
-            id(s) for s, (time, is_from) in self._storages.items() if is_from and time >= since
-        }
+        living = self._storages.of_the_living()
+        alive = {key for key, (time, is_from) in living.items() if is_from and time >= since}
         alive -= {id(_storage(tensor)) for tensor in tensors_in(output)}
         return bool(alive and alive - {id(_storage(t)) for m in modules for t in scratch_of(m)})
 

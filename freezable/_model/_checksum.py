@@ -86,7 +86,7 @@ class Checksums:
         padding = -count % width
         place = _Place(checksum, len(checksum), (count + padding) // width)
         checksum += [None] * place.rows
-        if count >= limit // 4 and words.is_cpu:  # not worth a copy
+        if count >= limit // 4 and not padding:  # it is large enough by itself, so save the copy
             self._sum(words, width, [place])
             return
         # What waits may be a temporary copy, so there is a limit for all batches together.

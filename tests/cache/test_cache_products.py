@@ -7,6 +7,8 @@ import torch
 from support.cached import Function, assert_right, cached
 from torch import nn
 
+from freezable import cache_outputs
+
 X = torch.randn(4, 64, 3, 3, generator=torch.Generator().manual_seed(1))
 
 
@@ -28,7 +30,7 @@ def kernels_of_a_hit(**options):
 
 @pytest.mark.filterwarnings("ignore:.*Profiler clears events")
 def test_a_hit_computes_no_large_product_unless_the_cache_is_too_small_to_keep_it():
-    with_room, without = kernels_of_a_hit(), kernels_of_a_hit(max_bytes=2**15 + 2**12)
+    with_room, without = kernels_of_a_hit(), kernels_of_a_hit(max_bytes=2**15)
     assert "aten::_convolution" not in with_room
     assert "aten::_convolution" in without
 
@@ -41,7 +43,7 @@ def test_a_changed_weight_misses_and_its_entries_serve_a_later_run(name, tmp_pat
         module.get_parameter(name).data += 0.1
         assert_right(module, X)
     assert (cache.hits, cache.misses) == (4, 8)
-    module, cache = cached(module, path=tmp_path / "cache")
+    cache = cache_outputs(module, path=tmp_path / "cache")
     module(X), module(X)
     assert cache.hits == 4
 

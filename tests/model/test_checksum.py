@@ -6,10 +6,11 @@ import sys
 
 import pytest
 import torch
-from support.models import Boxed, needs_cuda
+from support.device_counts import counting
+from support.models import Boxed
 
 from freezable import FreezableError
-from freezable._model import _digest
+from freezable._model import _checksum, _digest
 from freezable._model._checksum import checksums
 
 FLOATS = [torch.float8_e4m3fn, torch.bfloat16, torch.half, torch.float, torch.double, torch.cfloat]
@@ -70,7 +71,6 @@ def test_all_kinds_of_tensors():
 
 
 @pytest.mark.parametrize("shape", [(3,), (6, 1), (2, 3, 4, 5), (301, 401), (1100, 1000)])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 def test_layout_company_and_device_do_not_count(shape, device):
     tensor = torch.randn(shape).half()
     expected, tensor = checksum(tensor), tensor.to(device)
@@ -107,18 +107,27 @@ def test_temporaries_do_not_pile_up():
     assert float(subprocess.run([sys.executable, "-c", script], capture_output=True).stdout) < 16
 
 
-@needs_cuda
-@pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
-def test_a_gpu_is_waited_for_once():
-    tensors = [torch.randn(n, 300, device="cuda") for n in range(1, 100)]
+def test_many_tensors_on_a_device_take_a_few_kernels_and_one_wait(simulated):
+    on_host = [torch.randn(n, 300) for n in range(1, 100)]
+    tensors = [tensor.to(simulated) for tensor in on_host]
     checksum(tensors[0])
-    torch.cuda.set_sync_debug_mode("warn")
-    try:
-        with pytest.warns(UserWarning, match="synchroniz") as caught:
-            checksums(enumerate(tensors))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert len(caught) == 1
+    with counting() as counts:
+        found = checksums(enumerate(tensors))
+    assert found == checksums(enumerate(on_host))
+    assert len(counts.kernels) <= 8
+    assert len(counts.waits) == 1
+
+
+@pytest.mark.parametrize("length", [1, 8, ROW - 8, ROW, ROW + 3, 5 * ROW, 17 * ROW + 8])
+def test_the_values_that_cache_files_rest_on(length, device, monkeypatch):
+    """The formula, one row at a time. The batches are small, so that a tensor takes several."""
+    monkeypatch.setattr(_checksum, "_BATCH", 3 * ROW // 8)
+    data = torch.randint(256, (length,), dtype=torch.uint8)
+    rows = torch.cat([data, data.new_zeros(-length % ROW)]).view(torch.long).view(-1, ROW // 8)
+    factors = 2 * torch.randint(1 << 62, (ROW // 8,), generator=torch.Generator().manual_seed(0))
+    sums = [int(((row + (row >> 29)) * (factors + 1)).sum()) for row in rows]
+    expected = [f"torch.uint8({length},)".encode(), *sums]
+    assert list(checksums(enumerate([data.to(device)] * 3)).values()) == [expected] * 3
 
 
 @pytest.mark.parametrize("read", [checksum, _digest.digest])

@@ -531,6 +531,5 @@ def test_the_kernels_and_waits_of_a_hit_on_a_deep_encoder(options, simulated):
             output = model(**batch)
     assert_close(output.pooler_output, expected.pooler_output)
     assert cache.hits == len(IDS)
-    print("COUNTS", len(hit.kernels), len(uncached.kernels), hit.waits, uncached.waits)
     assert len(hit.kernels) <= 1.3 * len(uncached.kernels)
     assert len(hit.waits) <= 3
