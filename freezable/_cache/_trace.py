@@ -39,7 +39,7 @@ class _Notes:
         return entry[1]
 
     def set(self, subject: object, value: object) -> None:
-        self._entries[id(subject)] = WeakIdRef(subject), value  # type: ignore[no-untyped-call]
+        self._entries[id(subject)] = WeakIdRef(subject), value
 
     def of_the_living(self) -> dict[int, Any]:
         """The values of the objects that still exist, by their ids."""

@@ -501,9 +501,9 @@ def test_barts_decoder_with_sources_and_targets_of_one_padded_length(mask):
     sizes |= {f"{side}_ffn_dim": 8 for side in ("encoder", "decoder")}
     config = transformers.BartConfig(**sizes, dropout=0.0, use_cache=False, init_std=0.3)
     model = transformers.BartForConditionalGeneration(config)
-    # The last two have one target, and sources that differ only beyond that target's end.
-    sources = torch.tensor([[3, 1, 1, 1, 1], [4, 5, 1, 1, 1], [6, 7, 8, 9, 1], [6, 7, 8, 3, 4]])
-    targets = torch.tensor([[5, 1, 1, 1, 1], [6, 7, 8, 9, 1], [3, 4, 1, 1, 1], [3, 4, 1, 1, 1]])
+    lengths = torch.tensor([[3, 4, 6, 5], [2, 7, 4, 8]])  # some targets outlast their sources
+    is_token = torch.arange(8) < lengths[..., None]
+    sources, targets = torch.randint(3, 20, (2, 4, 8)).where(is_token, 1)
     batches = [
         {
             "input_ids": sources[rows],
