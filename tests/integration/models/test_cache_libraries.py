@@ -493,9 +493,11 @@ def test_a_language_model_skips_padding_on_its_right():
     assert cache.hits == 5
 
 
-@pytest.mark.filterwarnings("ignore::freezable.FreezableWarning")
-@pytest.mark.parametrize("mask", ["attention_mask", "decoder_attention_mask"])
-def test_barts_decoder_with_sources_and_targets_of_one_padded_length(mask):
+@pytest.mark.parametrize(
+    ("mask", "reason"),
+    [("attention_mask", "at masked positions"), ("decoder_attention_mask", "without its padding")],
+)
+def test_barts_decoder_with_sources_and_targets_of_one_padded_length(mask, reason):
     sizes = {"vocab_size": 20, "d_model": 8, "encoder_layers": 1, "decoder_layers": 2}
     sizes |= {f"{side}_attention_heads": 2 for side in ("encoder", "decoder")}
     sizes |= {f"{side}_ffn_dim": 8 for side in ("encoder", "decoder")}
@@ -513,8 +515,13 @@ def test_barts_decoder_with_sources_and_targets_of_one_padded_length(mask):
         }
         for rows in ([0, 1, 2], [3, 0], [1, 2], [3, 1])
     ]
-    layers = "model.decoder.layers"
-    assert_same_steps(model, batches, layers, top=f"{layers}.1", mask=mask)
+    plain = copy.deepcopy(train_only(model, "model.decoder.layers.1"))
+    cache_outputs(model, layers="model.decoder.layers", mask=mask)
+    with warns_once(reason):
+        for batch in batches:
+            loss = model(**batch).loss
+            assert_close(loss, plain(**batch).loss)
+            loss.backward()
 
 
 @pytest.mark.parametrize("options", [{}, {"mask": "attention_mask"}])
