@@ -6,11 +6,11 @@ import sys
 
 import pytest
 import torch
-from support.device_counts import waits_in
+from support.device_counts import counting, waits_in
 from support.models import Boxed
 
 from freezable import FreezableError
-from freezable._model import _digest
+from freezable._model import _checksum, _digest
 from freezable._model._checksum import checksums
 
 FLOATS = [torch.float8_e4m3fn, torch.bfloat16, torch.half, torch.float, torch.double, torch.cfloat]
@@ -111,6 +111,29 @@ def test_an_accelerator_is_waited_for_once(accelerator):
     tensors = [torch.randn(n, 300, device=accelerator) for n in range(1, 100)]
     checksum(tensors[0])
     assert len(waits_in(lambda: checksums(enumerate(tensors)), accelerator)) == 1
+
+
+def test_many_tensors_on_a_device_take_a_few_kernels_and_one_wait(simulated):
+    on_host = [torch.randn(n, 300) for n in range(1, 100)]
+    tensors = [tensor.to(simulated) for tensor in on_host]
+    checksum(tensors[0])
+    with counting() as counts:
+        found = checksums(enumerate(tensors))
+    assert found == checksums(enumerate(on_host))
+    assert len(counts.kernels) <= 8
+    assert len(counts.waits) == 1
+
+
+@pytest.mark.parametrize("length", [1, 8, ROW - 8, ROW, ROW + 3, 5 * ROW, 17 * ROW + 8])
+def test_the_values_that_cache_files_rest_on(length, device, monkeypatch):
+    """The formula, one row at a time. The batches are small, so that a tensor takes several."""
+    monkeypatch.setattr(_checksum, "_BATCH", 3 * ROW // 8)
+    data = torch.randint(256, (length,), dtype=torch.uint8)
+    rows = torch.cat([data, data.new_zeros(-length % ROW)]).view(torch.long).view(-1, ROW // 8)
+    factors = 2 * torch.randint(1 << 62, (ROW // 8,), generator=torch.Generator().manual_seed(0))
+    sums = [int(((row + (row >> 29)) * (factors + 1)).sum()) for row in rows]
+    expected = [f"torch.uint8({length},)".encode(), *sums]
+    assert list(checksums(enumerate([data.to(device)] * 3)).values()) == [expected] * 3
 
 
 @pytest.mark.parametrize("read", [checksum, _digest.digest])
