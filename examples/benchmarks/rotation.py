@@ -1,6 +1,6 @@
 """A `Rotation` of SmolLM2-135M beside BAdam, LoRA of rank 16, and full fine-tuning in float32.
 
-    python rotation.py memory|speed|learning|rates [tiny]
+    python rotation.py memory|speed|learning [tiny]
 
 Downloads HuggingFaceTB/SmolLM2-135M (270 MB), or with `tiny` uses a random model. Needs peft.
 BAdam takes part if `pip install badam` has been run.
@@ -30,11 +30,6 @@ from freezable.transformers import FreezeCallback
 
 NAME, LENGTH, TINY = "HuggingFaceTB/SmolLM2-135M", 256, "tiny" in sys.argv
 BADAM = ["BAdam"] if importlib.util.find_spec("badam") else []
-RATES = {
-    "Rotation": [1e-4, 3e-4, 1e-3],
-    "LoRA": [3e-4, 1e-3, 3e-3],
-    "full in float32": [3e-5, 1e-4, 3e-4],
-}
 transformers.logging.disable_progress_bar()
 
 
@@ -57,7 +52,7 @@ def load():
 class Run:
     """One way to train all the layers of a model."""
 
-    def __init__(self, kind, model, every, rate=2e-5):
+    def __init__(self, kind, model, every, rate=2e-5, count=1):
         self.steps, self.rotation, self.is_mixed = 0, None, kind in ("Rotation", "LoRA")
         if kind == "LoRA":
             torch.manual_seed(0)
@@ -74,7 +69,9 @@ class Run:
                 named = list(model.named_parameters())
                 self.optimizer = BlockOptimizer(self.optimizer, named, switch_block_every=every)
         elif kind.startswith("Rotation"):
-            self.rotation = freezable.Rotation("model.layers", every=every, order="descending")
+            self.rotation = freezable.Rotation(
+                "model.layers", every=every, count=count, order="descending"
+            )
             self.rotation.apply(model, 0, self.optimizer)
             self.upcast = freezable.upcast_trainable(model)
 
@@ -199,12 +196,6 @@ def learning():
         print(f"{kind:<20} held-out loss fell by {fall:.4f}, {fall / results[0][2]:4.0%}")
 
 
-def rates():
-    cases = [(kind, rate) for kind in RATES for rate in RATES[kind]]
-    for kind, rate, fall in falls(cases):
-        print(f"{kind:<20} at {rate:.0e}: held-out loss fell by {fall:.4f}", flush=True)
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (memory, speed, learning, rates)}
+    parts = {part.__name__: part for part in (memory, speed, learning)}
     parts.get("".join(sys.argv[1:2]), lambda: sys.exit(__doc__))()
