@@ -48,6 +48,12 @@ def listener(function: Listener) -> Listener:
     return function
 
 
+def listen_first(function: Listener) -> None:
+    """Add a listener, unless it is there already, which hears of each change before the others."""
+    if function not in _listeners:
+        _listeners.insert(0, function)
+
+
 def on_first_use(function: Callable[[], None]) -> Callable[[], None]:
     """Call a function once, when this process first changes a flag or unpickles a freeze."""
     _waiting_for_first_use.append(function)

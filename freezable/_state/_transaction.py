@@ -73,6 +73,11 @@ def afterwards(function: Callable[..., object], *args: object) -> None:
     _running().later.append(functools.partial(function, *args))
 
 
+def in_transaction() -> bool:
+    """Whether one of this package's calls is changing something, as opposed to the user."""
+    return _current.get() is not None
+
+
 def _running() -> _Transaction:
     running = _current.get()
     assert running is not None, "This has to be called inside a function with @transaction."
