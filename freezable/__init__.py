@@ -35,6 +35,7 @@ from ._precision._upcast import upcast_trainable
 from ._schedule._rotation import Rotation
 from ._schedule._stages import FreezeSchedule
 from ._select import Selector, optional, select
+from ._storage._calls import FrozenStorage, compress_frozen, offload_frozen
 from ._weights._changes import changed_state_dict, fingerprint
 from ._weights._freeze_state import freeze_state, load_freeze_state
 from ._weights._load import LoadReport, load_weights
@@ -52,6 +53,7 @@ __all__ = [
     "FreezableModule",
     "FreezableWarning",
     "FreezeSchedule",
+    "FrozenStorage",
     "LoadReport",
     "Rotation",
     "Selector",
@@ -60,6 +62,7 @@ __all__ = [
     "as_frozen",
     "cache_outputs",
     "changed_state_dict",
+    "compress_frozen",
     "entries",
     "fingerprint",
     "flatten_params",
@@ -73,6 +76,7 @@ __all__ = [
     "measure",
     "num_frozen",
     "num_trainable",
+    "offload_frozen",
     "optional",
     "param_groups",
     "select",

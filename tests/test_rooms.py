@@ -26,7 +26,7 @@ ROWS = [
     "_distributed",
     "_optim",
     "_flat _entries _activations _cache",
-    "_precision",
+    "_precision _storage",
     "_weights",
     "_inspect",
     "_schedule",

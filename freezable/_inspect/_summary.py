@@ -20,6 +20,7 @@ from .._state._grad_map import require_records
 from .._state._hold import hold_of, is_held
 from .._state._record import Record
 from .._state._transaction import LOCK
+from .._storage._calls import describe_storage
 
 _WIDTH = 100
 _FOLD_FROM = 5  # like siblings in a row
@@ -240,6 +241,8 @@ class _Survey:
             if names:
                 more = f" and {len(names) - 3} more" if len(names) > 3 else ""
                 yield f"{title}: {', '.join(names[:3])}{more}"
+        if stored := describe_storage(params.values()):
+            yield f"Stored: {stored}"
         total = sum(map(size, params.values()))
         trainable = _trainable(params.values())
         yield (

@@ -1,0 +1,222 @@
+"""Following the freeze: when a parameter leaves the device, and when it comes back.
+
+It comes back as soon as it is released, before an upcast or anything else looks at it. It leaves
+at the next forward pass, and not at the freeze: a rotation has yet to round it then, and what is
+frozen and released again in between need not be written out at all.
+"""
+
+import dataclasses
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from .._distributed._ddp import give_up_buckets
+from .._errors import FreezableError
+from .._flat._parameter import flattened
+from .._model._tensors import is_quantised, sharing_memory, wrapped_by
+from .._model._tree import Slot, Tree, own_buffers, own_parameters, present
+from .._overrides import Override
+from .._state._listeners import Change, listen_first
+from .._state._record import lasting_flag
+from .._torch._autograd import in_backward
+from .._torch._modules import CONVERT_METHOD, LOAD_METHOD, REPLICATE
+from .._torch._subclasses import SAVE_METHOD, check_data_assignments
+from ._tensor import StoredTensor, bring_back, can_store, check_assignment, lend, store, weight_of
+from ._weight import Policy
+
+
+@dataclasses.dataclass
+class _Place:
+    """Where a selected parameter is. A reference to it would keep a replaced one in memory."""
+
+    owner: Callable[[], nn.Module | None]
+    name: str
+    #: Tells it from a tensor that `functional_call` or FSDP2 has put there for a while.
+    param_id: int
+
+    def find(self) -> Tensor | None:
+        owner = self.owner()
+        return None if owner is None else own_parameters(owner).get(self.name)
+
+
+class Keeper:
+    """Follows some parameters of one model. It has no strong reference to any part of it."""
+
+    def __init__(self, tree: Tree, slots: list[Slot], policy: Policy) -> None:
+        _set_up()
+        self.policy = policy
+        self.root = weakref.ref(tree.root)
+        self._places = [_Place(weakref.ref(owner), name, id(p)) for owner, name, p in slots]
+        self._by_owner: weakref.WeakKeyDictionary[nn.Module, list[_Place]]
+        self._by_owner = weakref.WeakKeyDictionary()
+        for (owner, _, _), place in zip(slots, self._places):
+            self._by_owner.setdefault(owner, []).append(place)
+        self._lock = threading.RLock()
+        self._overrides: list[Override] = []
+
+    def attach(self, tree: Tree) -> None:
+        # A parent may multiply by a child's weight, so each module above one marks a forward pass.
+        # Hooks would not do: they miss a direct call of `forward`, and the end after a Ctrl-C.
+        for module in tree.above(self._by_owner):
+            if vars(module).get("forward", type(module).forward) is not nn.Module.forward:
+                self._override(module, "forward", self._forward)
+        for owner in self._by_owner:
+            self._override(owner, SAVE_METHOD, _save)
+            self._override(owner, LOAD_METHOD, self._replacing)
+            self._override(owner, CONVERT_METHOD, self._replacing)
+        self._override(tree.root, CONVERT_METHOD, self._convert)
+        self._override(tree.root, REPLICATE, _refuse_replicas)
+
+    def _override(self, module: nn.Module, name: str, function: Callable[..., Any]) -> None:
+        override = Override(module, name, function)
+        self._overrides.append(override)
+        override.install(module)
+
+    def end(self) -> None:
+        """Bring everything back, and leave the model. If memory runs out, this can be repeated."""
+        with self._lock:
+            for param in self.stored():
+                bring_back(param)
+            self._places.clear()
+            self._by_owner.clear()
+            while self._overrides:
+                self._overrides.pop().remove_if_alive()
+
+    def followed(self) -> set[Tensor]:
+        return {param for place in self._places if (param := place.find()) is not None}
+
+    def stored(self) -> list[StoredTensor]:
+        """This looks at all the parameters, since `parametrize` and `prune` move them."""
+        params = (param for _, _, param in self._tree().slots)
+        stored = dict.fromkeys(param for param in params if isinstance(param, StoredTensor))
+        return [param for param in stored if _policy_of(param) is self.policy]
+
+    def _tree(self) -> Tree:
+        """The parts may have outlived the model, as when adapters are merged."""
+        root = self.root()
+        return Tree(nn.ModuleList([*self._by_owner, *([] if root is None else [root])]))
+
+    def store_frozen(self) -> None:
+        """Have each frozen parameter leave that has not yet."""
+        with self._lock:
+            leaving = dict.fromkeys(self._due_to_leave())
+            if not leaving:
+                return
+            staying = self._must_stay(leaving)
+            self._places = [place for place in self._places if place.find() not in staying]
+            for param in leaving:
+                if param not in staying:
+                    store(param, param, self.policy)
+
+    def _due_to_leave(self) -> Iterable[Tensor]:
+        for place in self._places:
+            param = place.find()
+            if param is None or isinstance(param, StoredTensor) or id(param) != place.param_id:
+                continue
+            if not lasting_flag(param) and can_store(param, self.policy):
+                yield param
+
+    def _must_stay(self, params: Iterable[Tensor]) -> set[Tensor]:
+        """Those whose memory is not theirs alone, and those that another library has taken over."""
+        tree = self._tree()
+        buffers = [b for module in tree.modules for b in present(own_buffers(module)).values()]
+        plain = [t for t in (*tree.params, *buffers) if not isinstance(t, StoredTensor)]
+        staying = {tensor for pair in sharing_memory(plain) for tensor in pair}
+        staying.update(flattened())
+        staying.update(param for param in params if wrapped_by(param) or is_quantised(param))
+        return staying
+
+    def _forward(self, module: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            torch.compiler.disable(_refuse_compiling)()  # type: ignore[no-untyped-call]
+        calls = self.policy.calls
+        depth = calls.depth
+        if not depth and not in_backward():  # where checkpointing calls one layer after another
+            self._before_pass()
+        try:
+            calls.depth = depth + 1
+            return original(*args, **kwargs)
+        finally:
+            calls.depth = depth
+
+    def _before_pass(self) -> None:
+        self.store_frozen()
+        if torch.is_grad_enabled():  # the flags of a trial release may be trained under after all
+            for place in self._places:
+                param = place.find()
+                if isinstance(param, StoredTensor) and param.requires_grad:
+                    bring_back(param)
+
+    def _convert(self, module: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """What has been frozen since the last pass must not go along to another device."""
+        self.store_frozen()
+        return original(*args, **kwargs)
+
+    def _replacing(self, owner: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """`to_empty` and a load with `assign=True` put new parameters in the old ones' places."""
+        result = original(*args, **kwargs)
+        for place in self._by_owner.get(owner, ()):
+            place.param_id = id(place.find())
+        return result
+
+
+def _policy_of(param: Tensor) -> Policy | None:
+    weight = weight_of(param)
+    return None if weight is None else weight.policy
+
+
+def _save(
+    owner: nn.Module, original: Any, /, destination: dict[str, Any], prefix: str, keep_vars: bool
+) -> None:
+    original(destination, prefix, keep_vars)
+    if keep_vars:
+        return
+    for name in own_parameters(owner):
+        saved = destination.get(prefix + name)
+        if isinstance(saved, StoredTensor):
+            destination[prefix + name] = lend(saved)
+
+
+def _refuse_compiling() -> NoReturn:
+    raise FreezableError(
+        "A module cannot be compiled or exported under compress_frozen or offload_frozen. Run it "
+        "eagerly, leave the part that you compile out with exclude=, or call the handle's remove()."
+    )
+
+
+def _refuse_replicas(module: nn.Module, original: Any) -> NoReturn:
+    raise FreezableError(
+        "DataParallel would copy every weight to every device at full size, under compress_frozen "
+        "or offload_frozen too. Use DistributedDataParallel, or one device."
+    )
+
+
+@functools.cache
+def _set_up() -> None:
+    listen_first(_on_change)
+    check_data_assignments(check_assignment)
+    is_quantised.answer(_holds_no_codes)
+
+
+def _holds_no_codes(tensor: Tensor) -> bool | None:
+    return False if isinstance(tensor, StoredTensor) else None
+
+
+def _on_change(change: Change) -> None:
+    if change.is_trial or not change.before:
+        return
+    # This goes by the flags and not by what has switched, since a trial may have come before.
+    frozen = []
+    for _, param, record in change.recorded:
+        if isinstance(param, StoredTensor):
+            if record.lasting_flag(param):
+                bring_back(param)
+            else:
+                frozen.append(param)
+    if frozen:  # DDP may have wrapped the model during that trial
+        give_up_buckets(frozen)
