@@ -42,7 +42,7 @@ def load():
     """The model in bfloat16, and Python's own manual in pieces of equal length."""
     torch.manual_seed(0)
     if TINY:
-        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+        sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
         config = transformers.LlamaConfig(vocab_size=32, num_hidden_layers=5, **sizes)
         return transformers.LlamaForCausalLM(config).bfloat16(), torch.randint(32, (100, 1, 8))
     model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.bfloat16)
@@ -90,6 +90,17 @@ class Run:
         self.steps += 1
 
 
+def mebibytes_held(model, optimizer):
+    """The weights, the gradients and the optimizer's state, as they are now."""
+    with freezable.measure(model, optimizer) as cost:
+        pass
+    stepped = {param for group in optimizer.param_groups for param in group["params"]}
+    copies = stepped - set(model.parameters())  # BAdam steps copies
+    more = [*copies, *(param.grad for param in copies if param.grad is not None)]
+    total = cost.weights + cost.gradients + cost.optimizer + sum(t.nbytes for t in more)
+    return total / 2**20
+
+
 def memory_of(rank, kind, loop, folder):
     """A round of one-step turns, and one step more. What is held is counted as each step ends."""
     if "DDP" in loop:
@@ -101,12 +112,8 @@ def memory_of(rank, kind, loop, folder):
     steps = len(model.model.layers) + 1 if kind != "full in float32" else 2
 
     def count(optimizer, *_):
-        stepped = [param for group in optimizer.param_groups for param in group["params"]]
-        params = {*model.parameters(), *stepped}  # BAdam steps copies
-        tensors = [*params, *(param.grad for param in params if param.grad is not None)]
-        tensors += [value for state in optimizer.state.values() for value in state.values()]
         if type(optimizer) is torch.optim.AdamW:
-            held.append(sum(tensor.nbytes for tensor in tensors) / 2**20)
+            held.append(mebibytes_held(model, optimizer))
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
             resident.append(peak / (2**20 if sys.platform == "darwin" else 2**10))
 
@@ -173,24 +180,25 @@ def top_layers():
     return base, data
 
 
+@torch.no_grad()
+def held_out_loss(model, data):
+    """The loss on the last pieces, in float32 for all."""
+    model.float().eval()
+    losses = [model(inputs_embeds=x.float(), labels=ids).loss for x, ids in data[80:]]
+    return torch.stack(losses).mean().item()
+
+
 def falls(cases):
     """Train the top layers for two rounds of ten-step turns, and judge them on the last pieces."""
     base, data = top_layers()
-
-    @torch.no_grad()
-    def judge(model):
-        """The held-out loss, in float32 for all."""
-        losses = [model.float()(inputs_embeds=x.float(), labels=ids).loss for x, ids in data[80:]]
-        return torch.stack(losses).mean().item()
-
-    first = judge(copy.deepcopy(base))
+    first = held_out_loss(copy.deepcopy(base), data)
     for kind, rate in cases:
         run = Run(kind, copy.deepcopy(base), 10, rate)
         for x, ids in data[:80]:
             run.step(inputs_embeds=x.float() if "float32" in kind else x, labels=ids)
         if run.rotation:
             run.upcast.remove()
-        yield kind, rate, first - judge(run.model.eval())
+        yield kind, rate, first - held_out_loss(run.model, data)
 
 
 def learning():

@@ -17,6 +17,7 @@ from .._errors import FreezableError, check_type
 from .._hooks import Handle, add_gradient_hook
 from .._model._tensors import is_wrapper, tensors_in, wrapped_by
 from .._model._tree import check_module
+from .._storage._tensor import StoredTensor
 from .._torch._autograd import in_backward, is_fake
 from .._torch._fsdp import is_sharded
 from .._torch._operators import ThreadSafeMode, composite_kernel, force_eager, operator_name
@@ -112,6 +113,9 @@ class _Meter(ThreadSafeMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         inputs = tensors_in((args, kwargs))
+        if any(isinstance(tensor, StoredTensor) for tensor in inputs):
+            self._work.note_frozen_layer()
+            return NotImplemented
         if any(map(is_wrapper, inputs)):
             return NotImplemented  # the subclass runs first, and this mode sees what it computes
 

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from .._model._tensors import is_wrapper, tensors_in, unwrapped
 from .._questions import Question
+from .._storage._tensor import weight_of
 from .._torch._autograd import has_storage
 from .._torch._operators import sparse_parts
 from ._cost import Cost
@@ -104,7 +105,10 @@ def _parts(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
     for tensor in tensors:
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             continue
-        if is_wrapper(tensor):
+        stored = weight_of(tensor)
+        if stored is not None:  # its exact values are not on the device
+            yield from stored.on_device
+        elif is_wrapper(tensor):
             inner, _ = unwrapped(tensor)
             yield from _parts(inner.values())
         elif tensor.is_sparse:

@@ -36,6 +36,10 @@ class WorkCounter:
         if len(weights) == len(inputs):
             self._weights.update(written)
 
+    def note_frozen_layer(self) -> None:
+        """An operator reads a compressed or offloaded weight, which has no storage to go by."""
+        self._in_frozen_layer = True
+
     def count(self, operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         flops = flops_of(operator, args, kwargs, result)
         if flops is None:

@@ -56,7 +56,7 @@ def compress_frozen(
         exclude: What to leave alone.
         dtype: That of the small copies. `torch.int8` has a scale for each block of about 64 values.
             `torch.bfloat16` and `torch.float16` are for a float32 model that runs under autocast in
-            that dtype, whose results stay bit-identical. They leave embeddings alone.
+            that dtype. They leave embeddings alone, and results stay bit-identical.
         path: A folder on a disk, for the exact values. Without one they go to host memory, or for
             a model on the CPU to the system's temporary folder.
 

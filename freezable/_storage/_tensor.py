@@ -33,7 +33,7 @@ from .._torch._subclasses import (
     swap_contents,
 )
 from ._host import page_out
-from ._small import Int8Copy
+from ._small import HalfCopy, Int8Copy
 from ._weight import Cast, Policy, Weight, is_dense
 
 #: Smaller parameters stay, since a file takes whole pages and each use of one takes some time.
@@ -282,13 +282,13 @@ def _read(tensor: StoredTensor) -> Tensor:
     return _from_range(tensor, tensor._freezable_source.values.read)
 
 
-def _small_copy(tensor: StoredTensor) -> Any:
+def _small_copy(tensor: StoredTensor) -> Int8Copy | HalfCopy | None:
     source = tensor._freezable_source
     if source.is_exact or tensor.dtype != source.values.dtype:
         return None
     if source.cast and source.cast.own is not None:
         return None
-    return source.weight.small_for_product()
+    return source.weight.small_for_product(tensor.dtype)
 
 
 # Answering operators. Each handler takes the operator, its arguments and its keyword arguments.

@@ -75,9 +75,12 @@ class Weight:
         copy = is_fake(self.exact)
         return self.exact[start:stop].to(self.device, non_blocking=True, copy=copy)
 
-    def small_for_product(self) -> Int8Copy | HalfCopy | None:
+    def small_for_product(self, dtype: torch.dtype) -> Int8Copy | HalfCopy | None:
         """The small copy, if the product or look-up that is about to run may read it."""
         if self.small is None:
+            return None
+        # Autocast leaves some products in float32, such as those of grouped experts.
+        if isinstance(self.small, HalfCopy) and dtype != self.policy.dtype:
             return None
         if self.policy.calls.depth:
             self._served_small = True
