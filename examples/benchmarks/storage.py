@@ -109,7 +109,7 @@ def peak_allocated(function):
 def llama(width, depth, inner, heads, vocabulary):
     if TINY:
         width, depth, inner, heads = 256, 2, 256, 2
-    config = transformers.LlamaConfig(
+    return transformers.LlamaConfig(
         hidden_size=width,
         num_hidden_layers=depth,
         intermediate_size=inner,
@@ -117,7 +117,6 @@ def llama(width, depth, inner, heads, vocabulary):
         num_key_value_heads=heads,
         vocab_size=vocabulary,
     )
-    return config
 
 
 def write_llama(folder):
@@ -232,7 +231,7 @@ def computed():
     """The turn of the lowest layer, whose backward pass is the longest. Nothing is really run."""
     config = llama(4096, 32, 14336, 8, 128_256)
     config.num_attention_heads, config.head_dim = config.hidden_size // 128, 128
-    for name in [*ROTATIONS[:3], *ADAPTERS[:3]]:
+    for name in ROTATIONS[:3]:
         with FakeTensorMode():
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
             model.gradient_checkpointing_enable()

@@ -44,6 +44,27 @@ class _Place:
         return None if owner is None else own_parameters(owner).get(self.name)
 
 
+class _Forward(Override):
+    """An override of `forward` that other libraries can take apart as they do a bound method."""
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """accelerate 1.x puts autocast around this function, and binds the result to the module.
+
+        Without it, accelerate wraps the override itself, and a copy of the model then runs the
+        original's `forward`.
+        """
+        inner = type(self.ref()).forward if self.shadowed is None else self.shadowed.__func__
+
+        @functools.wraps(inner)
+        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if module is self.ref():
+                return self(*args, **kwargs)
+            return inner(module, *args, **kwargs)
+
+        return forward
+
+
 class Keeper:
     """Follows some parameters of one model. It has no strong reference to any part of it."""
 
@@ -64,18 +85,17 @@ class Keeper:
         # Hooks would not do: they miss a direct call of `forward`, and the end after a Ctrl-C.
         for module in tree.above(self._by_owner):
             if vars(module).get("forward", type(module).forward) is not nn.Module.forward:
-                self._override(module, "forward", self._forward)
+                self._install(_Forward(module, "forward", self._forward))
         for owner in self._by_owner:
-            self._override(owner, SAVE_METHOD, _save)
-            self._override(owner, LOAD_METHOD, self._replacing)
-            self._override(owner, CONVERT_METHOD, self._replacing)
-        self._override(tree.root, CONVERT_METHOD, self._convert)
-        self._override(tree.root, REPLICATE, _refuse_replicas)
+            self._install(Override(owner, SAVE_METHOD, _save))
+            self._install(Override(owner, LOAD_METHOD, self._replacing))
+            self._install(Override(owner, CONVERT_METHOD, self._replacing))
+        self._install(Override(tree.root, CONVERT_METHOD, self._convert))
+        self._install(Override(tree.root, REPLICATE, _refuse_replicas))
 
-    def _override(self, module: nn.Module, name: str, function: Callable[..., Any]) -> None:
-        override = Override(module, name, function)
+    def _install(self, override: Override) -> None:
         self._overrides.append(override)
-        override.install(module)
+        override.install(override.ref())
 
     def end(self) -> None:
         """Bring everything back, and leave the model. If memory runs out, this can be repeated."""
@@ -88,7 +108,8 @@ class Keeper:
                 self._overrides.pop().remove_if_alive()
 
     def followed(self) -> set[Tensor]:
-        return {param for place in self._places if (param := place.find()) is not None}
+        found = (place.find() for places in self._by_owner.values() for place in places)
+        return {param for param in found if param is not None}
 
     def stored(self) -> list[StoredTensor]:
         """This looks at all the parameters, since `parametrize` and `prune` move them."""
@@ -132,6 +153,8 @@ class Keeper:
         return staying
 
     def _forward(self, module: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._overrides:  # another library may have wrapped this, and call it after the end
+            return original(*args, **kwargs)
         if torch.compiler.is_compiling():
             torch.compiler.disable(_refuse_compiling)()  # type: ignore[no-untyped-call]
         calls = self.policy.calls

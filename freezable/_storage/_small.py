@@ -38,6 +38,9 @@ class Int8Copy:
             self._codes[part] = codes.round_().clamp_(-127, 127)
 
     def expand(self, start: int, stop: int, dtype: torch.dtype) -> Tensor:
+        """A contiguous tensor of the values in this range."""
+        if stop - start == self._codes.numel():
+            return _scaled(self._codes, self._scales, dtype)
         first, skipped = divmod(start, self._block)
         blocks = slice(first, -(-stop // self._block))
         values = _scaled(self._codes[blocks], self._scales[blocks], dtype)
@@ -73,4 +76,5 @@ class HalfCopy:
             self._values[part] = flat[part].to(self._values.device)
 
     def expand(self, start: int, stop: int, dtype: torch.dtype) -> Tensor:
-        return self._values[start:stop].to(dtype)
+        """As `Int8Copy.expand`, but only for its own dtype."""
+        return self._values if stop - start == self._values.numel() else self._values[start:stop]

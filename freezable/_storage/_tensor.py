@@ -26,8 +26,10 @@ from .._torch._operators import composite_kernel
 from .._torch._subclasses import (
     IS_PARAMETER,
     NO_TORCH_FUNCTION,
+    Layout,
     finish_collective,
     is_collective,
+    layout_of,
     make_wrapper,
     set_flag_directly,
     swap_contents,
@@ -39,9 +41,17 @@ from ._weight import Cast, Policy, Weight, is_dense
 #: Smaller parameters stay, since a file takes whole pages and each use of one takes some time.
 MIN_SIZE = 4096
 _PRODUCTS = {
-    *("mm", "addmm", "bmm", "baddbmm", "_grouped_mm", "convolution", "convolution_backward"),
-    *("_native_multi_head_attention", "_transformer_encoder_layer_fwd"),
+    "aten::addmm",
+    "aten::bmm",
+    "aten::baddbmm",
+    "aten::_grouped_mm",
+    "aten::convolution",
+    "aten::convolution_backward",
+    "aten::_native_multi_head_attention",
+    "aten::_transformer_encoder_layer_fwd",
 }
+#: The most elements of a matrix to expand at a time, on a CPU and on any other device.
+_CPU_SLICE, _SLICE = 1 << 21, 1 << 26
 _SOURCE = "_freezable_source"
 aten = torch.ops.aten
 
@@ -79,7 +89,7 @@ class StoredTensor(Tensor):
     @property
     def data(self) -> Tensor:
         # peft merges and unmerges through `.data`, and may do so inside `forward`.
-        return _view(self, self, self._freezable_source._replace(is_exact=True))
+        return _view(self, layout_of(self), self._freezable_source._replace(is_exact=True))
 
     @data.setter
     def data(self, value: Tensor) -> None:
@@ -102,9 +112,10 @@ class StoredTensor(Tensor):
 
     def data_ptr(self) -> int:
         """Where the exact values lie. Libraries compare these addresses to find ties."""
-        if self._freezable_source.cast:
+        source = self._freezable_source
+        if source.cast:
             return 0
-        return _on_host(self).data_ptr()
+        return source.weight.exact.data_ptr() + int(self.storage_offset()) * self.itemsize
 
     def untyped_storage(self) -> Any:
         if self._freezable_source.cast:
@@ -149,11 +160,11 @@ def can_store(values: Tensor, policy: Policy) -> bool:
 
 
 def store(param: Tensor, values: Tensor, policy: Policy) -> None:
-    """Make a parameter a stored one, with a copy of these values. If that fails, it is as before."""
+    """Make a parameter a stored one, with a copy of these values. A failure changes nothing."""
     source = Source(Weight(values, policy))
-    layout = torch.empty_strided(values.shape, values.stride(), device="meta")
+    layout = layout_of(values)._replace(offset=0)
     with torch.inference_mode(values.is_inference()):
-        stored = make_wrapper(StoredTensor, layout, values.dtype, values.device)
+        stored = make_wrapper(StoredTensor, layout, values.device)
     stored._freezable_source = source
     page_out(values)
     _become(param, stored)
@@ -184,15 +195,16 @@ def lend(tensor: StoredTensor) -> Tensor:
 
 def _become(tensor: Tensor, new: Tensor) -> None:
     """Give a tensor the class and the data of a new one. It keeps its identity and attributes."""
-    is_parameter = isinstance(tensor, nn.Parameter)
     old_attributes, new_attributes = dict(vars(tensor)), dict(vars(new))
-    swap_contents(tensor, new)
-    vars(new).update(old_attributes)  # a graph may still read the old data through `new`
-    for name in (_SOURCE, IS_PARAMETER):
-        vars(tensor).pop(name, None)
+    if isinstance(tensor, nn.Parameter) and type(new) is not nn.Parameter:
+        new_attributes[IS_PARAMETER] = True
+    # In this order, a Ctrl-C at any point leaves a tensor that has its values.
     vars(tensor).update(new_attributes)
-    if is_parameter and type(tensor) is not nn.Parameter:
-        vars(tensor)[IS_PARAMETER] = True
+    swap_contents(tensor, new)
+    vars(new).clear()
+    vars(new).update(old_attributes)  # a graph may still read the old data through `new`
+    for name in {_SOURCE, IS_PARAMETER} - new_attributes.keys():
+        vars(tensor).pop(name, None)
     # As after a change of dtype, DDP's reducer has the old data, and would miss the new gradient.
     note_new_dtypes([tensor])
     if not tensor.requires_grad:
@@ -205,11 +217,13 @@ def _assign(tensor: StoredTensor, value: Tensor) -> None:
     is_parameter = isinstance(tensor, nn.Parameter)
     if isinstance(value, StoredTensor):
         source = value._freezable_source
-        if source.weight is weight_of(tensor) and _layout(value) == _layout(tensor):
+        if source.weight is weight_of(tensor) and layout_of(value) == layout_of(tensor):
             if source.cast is tensor._freezable_source.cast:
                 return  # as in `weight.data += delta`
         elif not source.cast:
-            _become(tensor, _view(value, value, source._replace(is_exact=not is_parameter)))
+            _become(
+                tensor, _view(value, layout_of(value), source._replace(is_exact=not is_parameter))
+            )
             return
         value = value.clone()
     # A slice of a larger buffer is meant to stay a part of it.
@@ -230,10 +244,6 @@ def check_assignment(target: Tensor, value: Tensor) -> None:
         )
 
 
-def _layout(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
-
-
 def _without_ours(attributes: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in attributes.items() if key not in (_SOURCE, IS_PARAMETER)}
 
@@ -252,11 +262,11 @@ def _as_plain(tensor: StoredTensor) -> Tensor:
 # Reading a view's values.
 
 
-def _view(base: Tensor, layout: Tensor, source: Source) -> StoredTensor:
+def _view(base: Tensor, layout: Layout, source: Source) -> StoredTensor:
     if base.is_inference() != torch.is_inference_mode_enabled():
         with torch.inference_mode(base.is_inference()):  # a view is of the same kind as its base
             return _view(base, layout, source)
-    view = make_wrapper(StoredTensor, layout, layout.dtype, base.device)
+    view = make_wrapper(StoredTensor, layout, base.device)
     view._freezable_source = source
     return view
 
@@ -302,6 +312,8 @@ def _handler_for(func: Any) -> Handler:
         return _decompose
     if torch.Tag.inplace_view in func.tags:
         return _reshape_in_place
+    if func is aten.t.default:
+        return _transpose
     if func.is_view:
         return _make_view
     if func is aten._to_copy.default:
@@ -310,7 +322,9 @@ def _handler_for(func: Any) -> Handler:
         return _look_up
     if func is aten.copy_.default:
         return _copy
-    if func.namespace == "aten" and func.overloadpacket.__name__ in _PRODUCTS:
+    if func is aten.mm.default:
+        return _multiply_matrices
+    if func.name() in _PRODUCTS:
         return _multiply
     return _run_exactly
 
@@ -325,7 +339,7 @@ def _reshape_in_place(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     if func is aten.detach_.default:
         return args[0]
     raise FreezableError(
-        f"{func} would change the shape or the memory of a compressed or offloaded weight in place. "
+        f"{func} would change the shape or memory of a compressed or offloaded weight in place. "
         "Assign the new tensor to its .data, or do this before compress_frozen or offload_frozen."
     )
 
@@ -339,8 +353,17 @@ def _make_view(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     blank = blank.as_strided(base.shape, base.stride(), base.storage_offset())
     result = func(blank, *rest, **kwargs)
     if isinstance(result, Tensor):
-        return _view(base, result, source)
-    return [_view(base, layout, source) for layout in result]
+        return _view(base, layout_of(result), source)
+    return [_view(base, layout_of(part), source) for part in result]
+
+
+def _transpose(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A linear layer makes this view twice in each step, so it goes a quicker way."""
+    base = args[0]
+    if base.dim() != 2:
+        return _make_view(func, args, kwargs)
+    layout = Layout(base.dtype, base.shape[::-1], base.stride()[::-1], base.storage_offset())
+    return _view(base, layout, base._freezable_source)
 
 
 def _convert(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -356,26 +379,53 @@ def _convert(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     is_simple_view = not source.cast and tensor.dtype == source.weight.dtype and is_dense(tensor)
     if not (source.weight.policy.calls.depth and changes_only_dtype and is_simple_view):
         return _run_exactly(func, args, kwargs)
-    cast = make_wrapper(StoredTensor, tensor, dtype, tensor.device)
-    cast._freezable_source = source._replace(cast=Cast(source.weight, dtype))
+    layout = Layout(dtype, tensor.shape, tensor.stride(), tensor.storage_offset())
+    cast = make_wrapper(StoredTensor, layout, tensor.device)
+    cast._freezable_source = Source(source.weight, Cast(source.weight, dtype), source.is_exact)
     return cast
 
 
 def _multiply(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    read_exactly = []
-
-    def expand(tensor: StoredTensor) -> Tensor:
-        if small := _small_copy(tensor):
-            return _from_range(tensor, functools.partial(small.expand, dtype=tensor.dtype))
-        read_exactly.append(tensor._freezable_source.weight)
-        return _read(tensor)
-
-    if "out" in kwargs:
-        return _run_exactly(func, args, kwargs)
-    result = func(*_replaced(args, expand), **_replaced(kwargs, expand))
+    operands, read_exactly = list(args), []
+    for i, operand in enumerate(args):
+        if not isinstance(operand, StoredTensor):
+            continue
+        small = _small_copy(operand)
+        if small is None:
+            operands[i] = _read(operand)
+            read_exactly.append(operand._freezable_source.weight)
+        else:
+            operands[i] = _from_range(operand, functools.partial(small.expand, dtype=operand.dtype))
+    result = func(*operands, **kwargs)
     for weight in read_exactly:
         weight.drop_pages()
     return result
+
+
+def _multiply_matrices(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A large int8 matrix, such as a language model's head, is expanded a slice at a time."""
+    left, right = args
+    limit = _CPU_SLICE if right.is_cpu else _SLICE
+    if right.numel() <= limit or not isinstance(right, StoredTensor):
+        return _multiply(func, args, kwargs)
+    small = _small_copy(right)
+    if not isinstance(small, Int8Copy) or left.dim() != 2 or left.shape[1] != right.shape[0]:
+        return _multiply(func, args, kwargs)
+
+    def expand(part: Any) -> Tensor:
+        return _from_range(part, functools.partial(small.expand, dtype=right.dtype))
+
+    # Each slice has to be one range of memory.
+    inner, columns = right.shape
+    if right.stride(1) > right.stride(0):
+        parts = right.split(max(limit // inner, 1), dim=1)
+        return torch.cat([left @ expand(part) for part in parts], dim=1)
+    step = max(limit // columns, 1)
+    precise = torch.promote_types(right.dtype, torch.float32)
+    total = torch.zeros(len(left), columns, dtype=precise, device=right.device)
+    for factor, part in zip(left.split(step, dim=1), right.split(step)):
+        total += factor @ expand(part)
+    return total.to(right.dtype)
 
 
 def _look_up(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -390,7 +440,7 @@ def _look_up(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return rows.view(*indices.shape, width)
     rows = func(_on_host(table), indices.cpu())
     weight.drop_pages()
-    return rows.to(table.device, non_blocking=True)
+    return weight.to_device(rows)
 
 
 def _copy(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -44,7 +44,9 @@ class Weight:
         self._served_small = False
         with torch.inference_mode(False):  # they may be written to in any mode
             flat = values.detach().as_strided((values.numel(),), (1,))
-            self._is_pinned = policy.dtype is None and policy.folder is None and flat.is_cuda
+            is_fetched_from_memory = policy.dtype is None and policy.folder is None
+            can_pin = not (flat.is_cpu or flat.is_mps or is_fake(flat))
+            self._is_pinned = is_fetched_from_memory and can_pin
             self._host = HostCopy(flat, policy.folder, pin=self._is_pinned)
             if policy.dtype == torch.int8:
                 self.small = Int8Copy(flat, _row_length(values))
@@ -65,15 +67,19 @@ class Weight:
     def before_write(self) -> None:
         for cast in list(self.casts):
             cast.before_write()
-        if self._is_pinned and not is_fake(self.exact):  # a fetch may still be under way
-            torch.cuda.synchronize(self.device)
+        if self._is_pinned:  # a fetch may still be under way
+            torch.accelerator.synchronize(self.device)
         self._is_stale = True
 
     def read(self, start: int, stop: int) -> Tensor:
         """The exact values of a range, on the device. On a CPU that needs no copy."""
-        # Under fake tensors it is one all the same, so that `measure` counts what a GPU would hold.
-        copy = is_fake(self.exact)
-        return self.exact[start:stop].to(self.device, non_blocking=True, copy=copy)
+        if is_fake(self.exact):  # copy all the same, so that `measure` counts what a GPU would hold
+            return self.exact[start:stop].to(self.device, copy=True)
+        return self.to_device(self.exact[start:stop])
+
+    def to_device(self, values: Tensor) -> Tensor:
+        """Fetch on the current stream. Only MPS would read unpinned memory after the call."""
+        return values.to(self.device, non_blocking=self.device.type != "mps")
 
     def small_for_product(self, dtype: torch.dtype) -> Int8Copy | HalfCopy | None:
         """The small copy, if the product or look-up that is about to run may read it."""

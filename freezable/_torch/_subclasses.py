@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
+
+from ._autograd import gradient_hooks, set_gradient_hooks
 
 T = TypeVar("T", bound=Tensor)
 
@@ -21,12 +23,23 @@ SAVE_METHOD = "_save_to_state_dict"
 _libraries: list[torch.library.Library] = []
 
 
-def make_wrapper(cls: type[T], like: Tensor, dtype: torch.dtype, device: torch.device) -> T:
-    """An instance with the shape, strides and offset of `like`, and no data."""
-    wrapper: T = Tensor._make_wrapper_subclass(
-        cls, like.shape, like.stride(), like.storage_offset(), dtype=dtype, device=device
-    )
-    return wrapper
+class Layout(NamedTuple):
+    """How a tensor reads its memory."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    return Layout(tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+
+
+def make_wrapper(cls: type[T], layout: Layout, device: torch.device) -> T:
+    """An instance that has no data."""
+    dtype, shape, strides, offset = layout
+    return Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=device)
 
 
 def swap_contents(first: Tensor, second: Tensor) -> None:
@@ -36,8 +49,13 @@ def swap_contents(first: Tensor, second: Tensor) -> None:
     in any training loop. Here such a graph goes on with the old data, which `second` now has.
     """
     flag, grad = first.requires_grad, first.grad
+    torch.clear_autocast_cache()  # its weak references to parameters would make the swap raise
     first.__class__, second.__class__ = second.__class__, first.__class__
-    torch._C._swap_tensor_impl(first, second)
+    try:
+        torch._C._swap_tensor_impl(first, second)
+    except RuntimeError:
+        first.__class__, second.__class__ = second.__class__, first.__class__
+        raise
     with torch.inference_mode(first.is_inference()):
         set_flag_directly(first, flag and (first.is_floating_point() or first.is_complex()))
     if grad is not None and (grad.shape, grad.dtype, grad.device) == _kind(first):
@@ -45,8 +63,8 @@ def swap_contents(first: Tensor, second: Tensor) -> None:
     # Hooks stay with the Python object, but only an assignment connects them to autograd.
     if first._backward_hooks:
         first._backward_hooks = first._backward_hooks
-    if first._post_accumulate_grad_hooks:
-        first._post_accumulate_grad_hooks = first._post_accumulate_grad_hooks
+    if gradient_hooks(first):
+        set_gradient_hooks(first, gradient_hooks(first))
 
 
 def _kind(tensor: Tensor) -> tuple[object, ...]:

@@ -105,6 +105,18 @@ def test_the_backward_pass_reads_the_values_that_the_forward_pass_read(device):
         assert torch.equal(torch.autograd.grad(output, x, x.detach())[0], output.t())
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_large_matrix_is_expanded_in_slices(dtype):
+    layer = freeze(nn.Linear(512, 12_345, bias=False, dtype=dtype))
+    twin, x = copy.deepcopy(layer), torch.randn(2, 512, dtype=dtype, requires_grad=True)
+    compress_frozen(layer)
+    with freezable.measure(layer) as cost:
+        (grad,) = torch.autograd.grad((output := layer(x)).square().sum(), x)
+    assert cost.peak - cost.weights < twin.weight.nbytes / 2
+    assert error(output, twin(x)) < 0.01
+    assert error(grad, torch.autograd.grad(twin(x).square().sum(), x)[0]) < 0.01
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("autocast", [False, True])
 @each_way
@@ -150,6 +162,33 @@ def test_they_follow_freezes_and_releases(way):
     for mine, theirs in zip(model.modules(), twin.modules()):
         assert not {"forward", "_apply", "_save_to_state_dict"} & vars(mine).keys()
         assert [vars(p) for p in mine.parameters()] == [vars(p) for p in theirs.parameters()]
+
+
+def test_a_graph_outlives_a_release_and_a_freeze_inside_one_autocast_block():
+    model, twin = twins(build=lambda: Scaled(nn.Conv1d(64, 64, 1)))
+    offload_frozen(model)
+    for one in (model, twin):
+        losses = []
+        for autocast in (False, True):
+            with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+                for verb in (unfreeze, freeze):
+                    losses.append(verb(one, "inner")(torch.ones(1, 64, 2)).float().sum())
+        sum(losses).backward()
+    assert stored_names(model) == ["inner.weight"]
+    assert torch.equal(model.gain.grad, twin.gain.grad)
+
+
+@each_way
+def test_trimming_activations_and_functional_transforms_change_no_gradient(way):
+    model, _ = twins(build=lambda: Scaled(nn.Sequential(nn.Conv1d(64, 64, 1), nn.ReLU())))
+    WAYS[way](model)
+    x = torch.randn(2, 64, 32)
+    with freezable.trim_activations(model):
+        trimmed = results(model, x, autocast=True)[1]
+    assert torch.equal(trimmed, results(model, x, autocast=True)[1])
+    (expected,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x)
+    found = torch.vmap(torch.func.grad(lambda one: model(one).sum()))(x)
+    assert error(found, expected) < 1e-5
 
 
 def test_a_block_changes_nothing():

@@ -91,6 +91,13 @@ def test_an_ordinary_step_waits_only_for_an_offloaded_embedding(way, simulated):
     assert counts.bytes_to_device == fetched
 
 
+def test_offloaded_weights_lie_in_pinned_memory(accelerator):
+    model = frozen_net().to(accelerator)
+    freezable.offload_frozen(model)
+    assert model.embed.weight.device.type == accelerator
+    assert model.state_dict()["embed.weight"].is_pinned() or accelerator == "mps"
+
+
 @pytest.mark.parametrize("way", ["int8", "offloaded"])
 def test_an_embedding_expands_only_its_rows(way, simulated):
     table, ids = freezable.freeze(torch.nn.Embedding(4096, 128).to(simulated)), tokens(simulated)

@@ -80,6 +80,20 @@ def test_a_rotation_under_trainer_trains_and_resumes(omit, tmp_path):
     check_trainer(tmp_path, omit, gradient_checkpointing=True)
 
 
+def test_a_model_that_trainer_has_wrapped_can_be_copied_and_unwrapped(tmp_path):
+    model, ids = freezable.train_only(llama(), "lm_head"), tokens() % 32
+    handle = freezable.compress_frozen(model)
+    trainer = make_trainer(model, tmp_path, arguments={"bf16": True, "max_steps": 1})
+    trainer.train()
+    expected, other = model.eval()(ids).logits, copy.deepcopy(model)
+    other.lm_head.weight.data.zero_()
+    assert not other(ids).logits.any()
+    trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+    assert torch.equal(model(ids).logits.float(), expected)
+    handle.remove()
+    assert stored_names(model) == []
+
+
 class Task(lightning.LightningModule):
     def __init__(self, way):
         super().__init__()
