@@ -5,7 +5,8 @@ the device, and each operator is handed what it needs of them. To read the code,
 
 - `_calls`: the two functions, and their handle.
 - `_keeper`: when a parameter leaves the device, and when it comes back.
-- `_tensor`: what it is in between, and what each operator reads and writes.
+- `_tensor`: what it is in between.
+- `_operators` and `_views`: what each operator reads and writes of it.
 - `_weight`: the exact values and the small copy of one parameter, kept in step.
 - `_small` and `_host`: how each of those two is stored.
 """

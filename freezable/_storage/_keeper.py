@@ -26,7 +26,8 @@ from .._state._record import lasting_flag
 from .._torch._autograd import in_backward
 from .._torch._modules import CONVERT_METHOD, LOAD_METHOD, REPLICATE
 from .._torch._subclasses import SAVE_METHOD, check_data_assignments
-from ._tensor import StoredTensor, bring_back, can_store, check_assignment, lend, store, weight_of
+from ._tensor import StoredTensor, bring_back, can_store, check_assignment, store, weight_of
+from ._views import lend
 from ._weight import Policy
 
 

@@ -88,7 +88,7 @@ def check_data_assignments(check: Callable[[Tensor, Tensor], None]) -> None:
         with torch._C._DisableTorchDispatch():
             return bool(torch.ops.aten._has_compatible_shallow_copy_type(target, value))
 
-    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
     library.impl("_has_compatible_shallow_copy_type", is_compatible, "PythonTLSSnapshot")
     _libraries.append(library)
 
