@@ -89,6 +89,7 @@ class Keeper:
                 self._install(_Forward(module, "forward", self._forward))
         for owner in self._by_owner:
             self._install(Override(owner, SAVE_METHOD, _save))
+            self._install(Override(owner, "__prepare_scriptable__", _refuse_compiling))
             self._install(Override(owner, LOAD_METHOD, self._replacing))
             self._install(Override(owner, CONVERT_METHOD, self._replacing))
         self._install(Override(tree.root, CONVERT_METHOD, self._convert))
@@ -156,7 +157,7 @@ class Keeper:
     def _forward(self, module: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not self._overrides:  # another library may have wrapped this, and call it after the end
             return original(*args, **kwargs)
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
             torch.compiler.disable(_refuse_compiling)()  # type: ignore[no-untyped-call]
         calls = self.policy.calls
         depth = calls.depth
@@ -206,7 +207,7 @@ def _save(
             destination[prefix + name] = lend(saved)
 
 
-def _refuse_compiling() -> NoReturn:
+def _refuse_compiling(*_: object) -> NoReturn:
     raise FreezableError(
         "A module cannot be compiled or exported under compress_frozen or offload_frozen. Run it "
         "eagerly, leave the part that you compile out with exclude=, or call the handle's remove()."

@@ -71,6 +71,13 @@ class StoredTensor(StoredView):
         self.requires_grad = requires_grad
         return self
 
+    def set_(self, *args: Any, **kwargs: Any) -> Tensor:
+        """`parametrize` replaces a weight's values with `set_(tensor)`."""
+        if len(args) == 1 and isinstance(args[0], Tensor) and not kwargs:
+            _assign(self, args[0])
+            return self
+        return super().set_(*args, **kwargs)
+
     def data_ptr(self) -> int:
         """Where the exact values lie. Libraries compare these addresses to find ties."""
         source = self._freezable_source
@@ -92,8 +99,11 @@ class StoredTensor(StoredView):
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         return _as_plain(self).__dlpack__(*args, **kwargs)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(_like_original(self, read_exactly(self)))
+
+    def __format__(self, specification: str) -> str:
+        return format(_like_original(self, read_exactly(self)), specification)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return _like_original(self, self.clone().detach())
@@ -172,10 +182,8 @@ def _assign(tensor: StoredTensor, value: Tensor) -> None:
             if source.cast is tensor._freezable_source.cast:
                 return  # as in `weight.data += delta`
         elif not source.cast:
-            _become(
-                tensor,
-                make_view(value, layout_of(value), source._replace(is_exact=not is_parameter)),
-            )
+            source = source._replace(is_exact=not is_parameter)
+            _become(tensor, make_view(value, layout_of(value), source))
             return
         value = value.clone()
     # A slice of a larger buffer is meant to stay a part of it.

@@ -153,6 +153,7 @@ def test_reads_outside_a_forward_pass_are_exact(way, device):
     assert mine.tolist() == theirs.tolist()
     assert mine[1, 2].item() == theirs[1, 2].item()
     assert repr(mine) == repr(theirs)
+    assert f"{mine[1, 2]:.9f}" == f"{theirs[1, 2]:.9f}"
     assert freezable.fingerprint(model) == freezable.fingerprint(twin)
     assert torch.equal(saved_and_loaded(mine, weights_only=True), theirs)
     assert model.state_dict(keep_vars=True)["layers.0.0.weight"] is mine
@@ -209,6 +210,21 @@ def test_a_cast_from_a_forward_pass_is_a_copy(device):
     assert torch.equal(layer.weight, before)
     layer.weight.add_(1)
     assert torch.equal(second, before.half())
+
+
+@pytest.mark.parametrize("kind", ["weight_norm", "spectral_norm", "orthogonal"])
+def test_a_parametrization_can_be_added_and_removed(kind):
+    model, twin = twins()
+    handle = compress_frozen(model)
+    for one in (model, twin):
+        torch.manual_seed(0)
+        getattr(nn.utils.parametrizations, kind)(one.layers[0][0])
+    assert error(model(tokens()), twin(tokens())) < 0.02
+    for one in (model, twin):
+        nn.utils.parametrize.remove_parametrizations(one.layers[0][0], "weight")
+    handle.remove()
+    assert stored_names(model) == []
+    assert_same_values(model, twin)
 
 
 def test_what_would_crash_or_be_lost_is_refused():

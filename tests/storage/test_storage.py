@@ -437,6 +437,16 @@ def test_compiling_is_refused():
     assert torch.equal(torch.compile(model, backend="eager")(tokens()), twin(tokens()))
 
 
+@pytest.mark.parametrize("tracer", [torch.export.export, torch.jit.trace, torch.jit.script])
+def test_exporting_is_refused(tracer):
+    layer = freeze(nn.Linear(64, 64))
+    compress_frozen(layer)
+    inputs = [] if tracer is torch.jit.script else [(torch.ones(64),)]
+    options = {"strict": False} if tracer is torch.export.export else {}
+    with pytest.raises(FreezableError, match="cannot be compiled or exported"):
+        tracer(layer, *inputs, **options)
+
+
 def files_under(folder):
     """The files that this process has mapped."""
     return [line for line in Path("/proc/self/maps").read_text().splitlines() if folder in line]
