@@ -30,6 +30,8 @@ from ._tensor import StoredTensor, bring_back, can_store, check_assignment, stor
 from ._views import lend
 from ._weight import Policy
 
+_keepers: weakref.WeakSet["Keeper"] = weakref.WeakSet()
+
 
 @dataclasses.dataclass
 class _Place:
@@ -80,6 +82,7 @@ class Keeper:
             self._by_owner.setdefault(owner, []).append(place)
         self._lock = threading.RLock()
         self._overrides: list[Override] = []
+        _keepers.add(self)
 
     def attach(self, tree: Tree) -> None:
         # A parent may multiply by a child's weight, so each module above one marks a forward pass.
@@ -236,12 +239,9 @@ def _on_change(change: Change) -> None:
     if change.is_trial or not change.before:
         return
     # This goes by the flags and not by what has switched, since a trial may have come before.
-    frozen = []
     for _, param, record in change.recorded:
-        if isinstance(param, StoredTensor):
-            if record.lasting_flag(param):
-                bring_back(param)
-            else:
-                frozen.append(param)
-    if frozen:  # DDP may have wrapped the model during that trial
-        give_up_buckets(frozen)
+        if isinstance(param, StoredTensor) and record.lasting_flag(param):
+            bring_back(param)
+    # DDP's ranks must agree on their buckets, even if only one runs the next forward pass.
+    for keeper in list(_keepers):
+        give_up_buckets([param for param in keeper.followed() if not lasting_flag(param)])

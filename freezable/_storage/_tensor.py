@@ -3,6 +3,7 @@
 A parameter becomes one in place, and goes back in place, so optimizers and ties never notice.
 """
 
+from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -12,10 +13,11 @@ from .._distributed._ddp import give_up_buckets, note_new_dtypes
 from .._errors import FreezableError
 from .._model._tensors import HALF
 from .._state._transaction import in_transaction
-from .._torch._autograd import is_fake
+from .._torch._autograd import is_fake, set_gradient_hooks
 from .._torch._subclasses import (
     IS_PARAMETER,
     NO_TORCH_FUNCTION,
+    drop_hooks,
     layout_of,
     make_wrapper,
     set_flag_directly,
@@ -138,7 +140,28 @@ def store(param: Tensor, values: Tensor, policy: Policy) -> None:
         stored = make_wrapper(StoredTensor, layout, values.device)
     stored._freezable_source = source
     page_out(values)
+    was_plain = type(param) is nn.Parameter and not param.is_inference()
     _become(param, stored)
+    if was_plain:
+        _pass_gradients_on(stored, param)  # which has the old data now
+
+
+def _pass_gradients_on(old: Tensor, param: Tensor) -> None:
+    """A graph from before a freeze leads to the old data, which lives as long as that graph.
+
+    If the parameter is released again before the backward pass, as a GAN's critic may be, the
+    gradient is due to it.
+    """
+
+    def pass_on(old: Tensor) -> None:
+        gradient, old.grad = old.grad, None
+        if param.requires_grad:
+            param.backward(gradient)  # type: ignore[no-untyped-call]
+
+    old.grad = None
+    old.requires_grad = True
+    drop_hooks(old)  # they run for the parameter
+    set_gradient_hooks(old, OrderedDict({0: pass_on}))
 
 
 def bring_back(param: StoredTensor) -> None:
@@ -181,7 +204,7 @@ def _assign(tensor: StoredTensor, value: Tensor) -> None:
         if source.weight is weight_of(tensor) and layout_of(value) == layout_of(tensor):
             if source.cast is tensor._freezable_source.cast:
                 return  # as in `weight.data += delta`
-        elif not source.cast:
+        elif source.weight.policy is policy and not source.cast:  # as when a backup is put back
             source = source._replace(is_exact=not is_parameter)
             _become(tensor, make_view(value, layout_of(value), source))
             return

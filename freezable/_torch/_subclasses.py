@@ -1,6 +1,7 @@
 """What a tensor subclass needs that has no memory of its own, and answers each operator itself."""
 
 import contextlib
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -65,6 +66,11 @@ def swap_contents(first: Tensor, second: Tensor) -> None:
         first._backward_hooks = first._backward_hooks
     if gradient_hooks(first):
         set_gradient_hooks(first, gradient_hooks(first))
+
+
+def drop_hooks(tensor: Tensor) -> None:
+    """Disconnect the hooks of `register_hook`, which `swap_contents` leaves on the old data too."""
+    tensor._backward_hooks = OrderedDict()
 
 
 def _kind(tensor: Tensor) -> tuple[object, ...]:

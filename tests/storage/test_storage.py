@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.device_counts import live_bytes
 from support.scripts import run_script
 from support.stored import WAYS, Net, assert_same_values, error, stored_names, tokens, twins
 from torch import nn
@@ -173,9 +174,38 @@ def test_a_graph_outlives_a_release_and_a_freeze_inside_one_autocast_block():
             with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
                 for verb in (unfreeze, freeze):
                     losses.append(verb(one, "inner")(torch.ones(1, 64, 2)).float().sum())
+        assert one is twin or stored_names(model) == ["inner.weight"]
+        unfreeze(one, "inner")
         sum(losses).backward()
-    assert stored_names(model) == ["inner.weight"]
     assert torch.equal(model.gain.grad, twin.gain.grad)
+    assert torch.equal(model.inner.weight.grad, twin.inner.weight.grad)
+
+
+@pytest.mark.parametrize("is_released", [False, True])
+def test_a_gradient_from_before_a_freeze_arrives_as_in_the_plain_model(is_released, device):
+    layer = nn.Linear(64, 64).to(device)
+    twin, x = copy.deepcopy(layer), torch.ones(64).to(device)
+    offload_frozen(layer)
+    for one in (layer, twin):
+        one.weight.register_hook(lambda gradient: 2 * gradient)
+        loss = one(x).sum()
+        one.requires_grad_(False)(x)
+        one.requires_grad_(is_released)
+        loss.backward()
+    assert (
+        torch.equal(layer.weight.grad, twin.weight.grad)
+        if is_released
+        else layer.weight.grad is None
+    )
+
+
+def test_the_old_memory_goes_with_the_last_graph(simulated):
+    layer = nn.Linear(256, 256, bias=False).to(simulated)
+    loss = layer(torch.ones(256).to(simulated)).sum()
+    offload_frozen(freeze(layer))
+    before = live_bytes()
+    del loss
+    assert before - live_bytes() >= layer.weight.nbytes
 
 
 @each_way

@@ -167,6 +167,8 @@ def ddp_averages_what_leaves_and_comes_back(option):
                 wrapper.module.embed.requires_grad_(True)
             else:
                 freezable.train_only(wrapper, f"layers.{turn}")
+            if dist.get_rank() == 0 and turn == 1:  # as when only one rank validates
+                wrapper.module(tokens())
             wrapper(tokens() + dist.get_rank()).square().mean().backward()
             torch.optim.SGD(wrapper.parameters(), lr=0.01).step()
             wrapper.zero_grad()
