@@ -545,7 +545,9 @@ def test_the_process_gives_up_the_memory():
         def step(model):
             model(torch.ones(2, 3072, requires_grad=True)).sum().backward()
 
-        step(torch.nn.Linear(3072, 3072))
+        first = freezable.freeze(torch.nn.Linear(3072, 8))
+        with freezable.offload_frozen(first):
+            step(first)  # for which torch imports 40 MiB of its own modules
         for store in (freezable.offload_frozen, freezable.compress_frozen):
             start = resident()
             model = torch.nn.Sequential(*(torch.nn.Linear(3072, 3072) for _ in range(6)))
