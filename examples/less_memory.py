@@ -46,6 +46,7 @@ def train(folder, compress):
 with tempfile.TemporaryDirectory() as folder:
     train(folder, compress=False)
     model = train(folder, compress=True)
+    freezable.upcast_trainable(model).remove()  # the last layer that trained returns to bfloat16
 
     # A save has the exact values, and not the int8 ones.
     model.save_pretrained(folder)

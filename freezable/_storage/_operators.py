@@ -170,8 +170,11 @@ def _multiply_matrices(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     # Each slice has to be one range of memory.
     inner, columns = right.shape
     if right.stride(1) > right.stride(0):
-        parts = torch.split(right, max(limit // inner, 1), dim=1)
-        return torch.cat([left @ expand(part) for part in parts], dim=1)
+        step = max(limit // inner, 1)
+        result = torch.empty(len(left), columns, dtype=right.dtype, device=right.device)
+        for target, part in zip(torch.split(result, step, dim=1), torch.split(right, step, dim=1)):
+            target.copy_(left @ expand(part))
+        return result
     step = max(limit // columns, 1)
     precise = torch.promote_types(right.dtype, torch.float32)
     total = torch.zeros(len(left), columns, dtype=precise, device=right.device)

@@ -539,7 +539,10 @@ def test_a_full_disk_raises_and_leaves_the_model_whole(small_disk):
 @pytest.mark.slow
 def test_the_process_gives_up_the_memory():
     output = run_script("""
+        import ctypes
+
         def resident():
+            getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # glibc keeps what has been freed
             return int(open("/proc/self/statm").read().split()[1]) * 4096 / 2**20
 
         def step(model):
