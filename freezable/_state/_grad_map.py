@@ -20,11 +20,12 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from .._errors import FreezableError, check_version
+from .._model._tensors import is_quantised
 from .._model._tree import Tree, own_modules, own_parameters, present
 from ._listeners import note_use
-from ._record import Freeze, Record, Recorded, attach, record_of
+from ._record import Freeze, Record, Recorded, attach, record_of, stored_eval
 
-PICKLE_VERSION = 2
+PICKLE_VERSION = 3
 #: State that need not be stored pickles as this, which loads without this package.
 NOTHING = (OrderedDict, ())
 
@@ -85,7 +86,8 @@ def restore_grad_map(version: int, params: dict[str, Any], saved: list[Any]) -> 
     note_use()
     grad_map = GradMap(params)
     for name, freezes, flag, on_meta, *since_version_2 in saved:
-        record = Record(tuple(Freeze(*freeze) for freeze in freezes), on_meta)
+        stack = tuple(Freeze(by, stored_eval(eval, version), found) for by, eval, found in freezes)
+        record = Record(stack, on_meta)
         record.entries = since_version_2[0] if since_version_2 else None
         if (param := params.get(name)) is not None:
             if flag is not None:
@@ -227,5 +229,8 @@ def _inherit(param: Tensor, predecessors: list[Record]) -> Record:
     if record.on_meta and record.freezes:
         # A loader replaces meta parameters by trainable ones, which no user asked for.
         param.requires_grad = False
+    if record.freezes and is_quantised(param) and not param.requires_grad:
+        # It was quantised while it was frozen, and would take no gradient once it is released.
+        record.set_unfrozen_flag(param, False)
     record.on_meta = record.on_meta and param.is_meta
     return record

@@ -3,7 +3,8 @@
 It is a backend for torch's `PrivateUse1` key, written in Python. Its tensors are plain tensors
 whose memory is the host's, and each operator runs the CPU's kernel on that memory. As on CUDA,
 mixing devices raises, the backward pass runs on another thread, and autocast has its own switch.
-It shows nothing about streams, cuDNN, CUDA graphs, NCCL, rounding or time.
+It shows nothing about streams, cuDNN, CUDA graphs, NCCL, rounding or time. It has no sparse
+tensors, no compiler, and no storages that can be resized.
 
 `install()` cannot be undone, and makes every library take "sim" for the machine's accelerator.
 So tests do not call it: they take a fixture of `support.devices`.
@@ -47,12 +48,19 @@ _libraries = []  # a library's kernels go when it is collected
 
 
 def is_supported():
-    return hasattr(backend_registration, "_setup_privateuseone_for_python_backend")
+    """Backends in Python are experimental, and this one is written against torch 2.14."""
+    return torch.__version__ >= "2.14"
 
 
 def install():
     """Register the device. Autograd counts its devices once, so no backward pass may come first."""
-    backend_registration._setup_privateuseone_for_python_backend(NAME, DeviceModule())
+    from support.simulated_guard import DeviceGuard  # an older torch cannot import it
+
+    guard = DeviceGuard()
+    backend_registration._setup_privateuseone_for_python_backend(
+        NAME, DeviceModule(), device_guard=guard
+    )
+    torch.autograd._engine_run_backward = guard.reraising(torch.autograd._engine_run_backward)
     _register_kernels()
     _register_recurrent_cells()
     _register_autocast()
@@ -83,6 +91,18 @@ class DeviceModule:
 
     def device(self, index):
         return contextlib.nullcontext()
+
+    def current_stream(self, device=None):
+        return torch.accelerator.current_stream(device)
+
+    def memory_allocated(self):
+        return meter.live_bytes
+
+    def max_memory_allocated(self):
+        return meter.peak_bytes
+
+    def reset_peak_memory_stats(self):
+        meter.peak_bytes = meter.live_bytes
 
     def manual_seed_all(self, seed):
         pass

@@ -73,7 +73,7 @@ calls = st.tuples(
 )
 STATES = {
     "by hand": lambda m, s: [p.requires_grad_(False) for p in freezable.select(m, s).values()],
-    "frozen": freezable.freeze,
+    "frozen": lambda m, s: freezable.freeze(m, s, eval=True),
     "frozen in training mode": lambda m, s: freezable.freeze(m, s, eval=False),
 }
 states = st.lists(st.tuples(st.sampled_from(list(STATES)), indexes), max_size=2)
