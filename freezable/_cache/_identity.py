@@ -22,6 +22,12 @@ def may_skip(hook: Any) -> bool:
     return home.startswith(("freezable.", "torch.nn.utils."))
 
 
+@Question
+def stand_in_for(tensor: Tensor) -> str | None:
+    """The name of an approximation that a forward pass reads in place of the tensor's values."""
+    return None
+
+
 def check_hooks(modules: list[nn.Module]) -> None:
     """A hit would leave these hooks out, and a check would show them samples of its own."""
     if not all(map(may_skip, global_forward_hooks())):
@@ -49,7 +55,7 @@ class State:
             return [value]
         if isinstance(value, Tensor):
             self.tensors.append(value)
-            return ["tensor"]
+            return [stand_in_for(value) or "tensor"]
         if isinstance(value, dict | list | tuple):
             return list(map(self._describe, value.items() if isinstance(value, dict) else value))
         return [value] if isinstance(value, PLAIN) else []
