@@ -181,7 +181,10 @@ def time_steps(runs, pieces, length, rounds):
 
 
 def speed():
-    """The rotations stay in the turn of the middle layer, which costs what a mean one does."""
+    """The rotations stay in the turn of the middle layer, which costs what a mean one does.
+
+    BAdam cannot start there, so `rotation.py speed` times it, over a whole round.
+    """
     base, pieces = load()
     for names in (ADAPTERS, ROTATIONS[:3]):
         runs = [(name, start(name, copy.deepcopy(base), every=1000)[0]) for name in names]

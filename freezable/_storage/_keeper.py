@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from .._cache._identity import stand_in_for
 from .._distributed._ddp import give_up_buckets
 from .._errors import FreezableError
 from .._flat._parameter import flattened
@@ -160,7 +161,8 @@ class Keeper:
     def _forward(self, module: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not self._overrides:  # another library may have wrapped this, and call it after the end
             return original(*args, **kwargs)
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        is_tracing = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        if torch.compiler.is_compiling() or is_tracing:
             torch.compiler.disable(_refuse_compiling)()  # type: ignore[no-untyped-call]
         calls = self.policy.calls
         depth = calls.depth
@@ -229,6 +231,13 @@ def _set_up() -> None:
     listen_first(_on_change)
     check_data_assignments(check_assignment)
     is_quantised.answer(_holds_no_codes)
+    stand_in_for.answer(_int8_copy)
+
+
+def _int8_copy(tensor: Tensor) -> str | None:
+    """Outputs that were cached from it must not be served for the exact weight, nor the reverse."""
+    policy = _policy_of(tensor)
+    return "int8" if policy is not None and policy.dtype == torch.int8 else None
 
 
 def _holds_no_codes(tensor: Tensor) -> bool | None:

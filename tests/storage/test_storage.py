@@ -322,6 +322,29 @@ def test_the_cache_hits_and_notices_a_write(way, device):
     assert error(model.layers(x), expected) > 0.1
 
 
+def test_the_cache_keeps_outputs_of_int8_and_of_exact_weights_apart():
+    model, twin = twins(build=lambda: Net().bfloat16())
+    x = torch.randn(4, 64).bfloat16()
+    cache = freezable.cache_outputs(model.layers)
+    for _ in range(2):
+        with compress_frozen(model):
+            assert all(error(model.layers(x), twin.layers(x)) > 0 for _ in range(3))
+        assert all(torch.equal(model.layers(x), twin.layers(x)) for _ in range(3))
+    assert cache.hits >= 32
+
+
+def test_a_cached_layer_leaves_inside_the_first_call_after_its_freeze():
+    model, x = Net(), torch.randn(4, 64)
+    offload_frozen(model)
+    cache, expected = freezable.cache_outputs(model.layers), model.layers(x).detach()
+    for _ in range(2):
+        freeze(model)
+        hits = cache.hits
+        assert all(error(model.layers(x), expected) < 1e-5 for _ in range(4))
+        assert cache.hits > hits
+        unfreeze(model)
+
+
 def test_summary_and_the_handle_show_what_is_saved():
     model, _ = twins()
     compressed, offloaded = compress_frozen(model, "layers"), offload_frozen(model, "embed")
