@@ -15,30 +15,30 @@ The examples in this package's docstrings use `torch`, `nn`, `freezable` and thi
 """
 
 from . import _integrations  # noqa: F401, as it fills the tables
-from ._activations._trim import trim_activations
-from ._cache._cache import cache_outputs
-from ._entries._index import entries
+from ._checkpoints.changes import changed_state_dict, fingerprint
+from ._checkpoints.freeze_state import freeze_state, load_freeze_state
+from ._checkpoints.load import LoadReport, load_weights
+from ._core.blocks.block import as_frozen
+from ._core.counts import grad_map, num_frozen, num_trainable
+from ._core.verbs import freeze, freeze_stats, train_only, unfreeze, unfreeze_stats
 from ._errors import FreezableError, FreezableWarning, VerificationError
-from ._flat._flatten import flatten_params
-from ._flat._parameter import FlatParameter
-from ._freeze._block import as_frozen
-from ._freeze._verbs import freeze, freeze_stats, train_only, unfreeze, unfreeze_stats
-from ._inspect._count import grad_map, num_frozen, num_trainable
-from ._inspect._measure import Cost, measure
-from ._inspect._summary import Summary, summary
-from ._inspect._verify import verify
+from ._inspection.measure.measure import Cost, measure
+from ._inspection.summary import Summary, summary
+from ._inspection.verify import verify
+from ._memory.activations.trim import trim_activations
+from ._memory.cache.cache import cache_outputs
+from ._memory.precision.upcast import upcast_trainable
+from ._memory.storage.calls import FrozenStorage, compress_frozen, offload_frozen
 from ._module import FreezableMeta, FreezableModule
-from ._optim._groups import param_groups
-from ._optim._layer_decay import layer_decay
 from ._pickles import restore_old_paths
-from ._precision._upcast import upcast_trainable
-from ._schedule._rotation import Rotation
-from ._schedule._stages import FreezeSchedule
-from ._select import Selector, optional, select
-from ._storage._calls import FrozenStorage, compress_frozen, offload_frozen
-from ._weights._changes import changed_state_dict, fingerprint
-from ._weights._freeze_state import freeze_state, load_freeze_state
-from ._weights._load import LoadReport, load_weights
+from ._schedules.rotation import Rotation
+from ._schedules.stages import FreezeSchedule
+from ._selectors import Selector, optional, select
+from ._training.entries.index import entries
+from ._training.flat.flatten import flatten_params
+from ._training.flat.parameter import FlatParameter
+from ._training.optim.groups import param_groups
+from ._training.optim.layer_decay import layer_decay
 
 restore_old_paths()
 del restore_old_paths

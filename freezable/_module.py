@@ -9,15 +9,16 @@ import torch
 from torch import nn
 from typing_extensions import Self
 
+from ._core import counts as _count
+from ._core import verbs as _verbs
+from ._core.blocks import block as _block
+from ._core.eval_mode.guard import gate
+from ._core.grad_map import keep_maps
+from ._core.transaction import LOCK
 from ._errors import FreezableError
-from ._flat import _flatten
-from ._flat._parameter import FlatParameter
-from ._freeze import _block, _verbs
-from ._inspect import _count
-from ._modes._guard import gate
-from ._select import Selector
-from ._state._grad_map import keep_maps
-from ._state._transaction import LOCK
+from ._selectors import Selector
+from ._training.flat import flatten as _flatten
+from ._training.flat.parameter import FlatParameter
 
 _constructing = ContextVar("constructing", default=False)
 

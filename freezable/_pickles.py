@@ -12,41 +12,53 @@ from typing import Any
 
 from torch import nn
 
-from ._overrides import Override
+from ._torch.overrides import Override
 
 #: The old module, today's module, and the names that moved from one to the other. A name that
 #: has changed is written "old:new".
 MOVED = [
-    ("_block", "_freeze._block", "FrozenBlock as_frozen"),
-    ("_checkpoint._changes", "_weights._changes", "changed_state_dict fingerprint"),
-    ("_checkpoint._freeze_state", "_weights._freeze_state", "freeze_state load_freeze_state"),
-    ("_checkpoint._load", "_weights._load", "LoadReport load_weights"),
-    ("_count", "_inspect._count", "grad_map num_frozen num_trainable"),
-    ("_ddp", "_distributed._ddp", "Check:PassHook"),
-    ("_distributed._ddp", "_distributed._ddp", "Check:PassHook"),
-    ("_freeze", "_freeze._verbs", "freeze train_only unfreeze"),
-    ("_freeze._stats", "_freeze._verbs", "freeze_stats unfreeze_stats"),
-    ("_hooks._forward", "_hooks", "without_hooks"),
-    ("_hooks._handle", "_hooks", "Handle"),
-    ("_hooks._methods", "_overrides", "Override _Copier"),
-    ("_modes._branch", "_modes._doubt", "in_training_branch:ask_first replicate:ask_in_replica"),
-    ("_modes._branch", "_modes._doubt", "without_branch:script_without_asking"),
-    ("_inspect._measure", "_inspect._cost", "Cost"),
-    ("_modes._fused", "_modes._repairs", "close_fused_kernel open_fused_kernel"),
-    ("_grad_map", "_state._grad_map", "restore_grad_map"),
-    ("_groups", "_optim._groups", "param_groups"),
-    ("_modes._hooks", "_integrations._transformers", "keep_cache_off keep_checkpointing"),
-    ("_modes._hooks", "_modes._repairs", "keep_attention_finite let_cudnn_run_backward put_back"),
-    ("_modes._repairs", "_integrations._transformers", "keep_checkpointing prepare_for_backward"),
-    ("_modes._patches", "_hooks", "without_hooks"),
-    ("_modes._patches", "_integrations._peft", "under_the_freeze"),
+    ("_block", "_core.blocks.block", "FrozenBlock as_frozen"),
+    ("_checkpoint._changes", "_checkpoints.changes", "changed_state_dict fingerprint"),
+    ("_checkpoint._freeze_state", "_checkpoints.freeze_state", "freeze_state load_freeze_state"),
+    ("_checkpoint._load", "_checkpoints.load", "LoadReport load_weights"),
+    ("_count", "_core.counts", "grad_map num_frozen num_trainable"),
+    ("_ddp", "_training.distributed.ddp", "Check:PassHook"),
+    ("_distributed._ddp", "_training.distributed.ddp", "Check:PassHook"),
+    ("_freeze", "_core.verbs", "freeze train_only unfreeze"),
+    ("_freeze._stats", "_core.verbs", "freeze_stats unfreeze_stats"),
+    ("_hooks._forward", "_torch.hooks", "without_hooks"),
+    ("_hooks._handle", "_torch.hooks", "Handle"),
+    ("_hooks._methods", "_torch.overrides", "Override _Copier"),
+    (
+        "_modes._branch",
+        "_core.eval_mode.doubt",
+        "in_training_branch:ask_first replicate:ask_in_replica",
+    ),
+    ("_modes._branch", "_core.eval_mode.doubt", "without_branch:script_without_asking"),
+    ("_inspect._measure", "_inspection.measure.cost", "Cost"),
+    ("_modes._fused", "_core.eval_mode.repairs", "close_fused_kernel open_fused_kernel"),
+    ("_grad_map", "_core.grad_map", "restore_grad_map"),
+    ("_groups", "_training.optim.groups", "param_groups"),
+    ("_modes._hooks", "_integrations.transformers.eval_mode", "keep_cache_off keep_checkpointing"),
+    (
+        "_modes._hooks",
+        "_core.eval_mode.repairs",
+        "keep_attention_finite let_cudnn_run_backward put_back",
+    ),
+    (
+        "_modes._repairs",
+        "_integrations.transformers.eval_mode",
+        "keep_checkpointing prepare_for_backward",
+    ),
+    ("_modes._patches", "_torch.hooks", "without_hooks"),
+    ("_modes._patches", "_integrations.peft", "under_the_freeze"),
     ("_modes._patches", "_pickles", "Method"),
-    ("_schedule", "_schedule._stages", "FreezeSchedule"),
-    ("_select._select", "_select", "select"),
-    ("_stats", "_freeze._verbs", "freeze_stats unfreeze_stats"),
-    ("_summary", "_inspect._summary", "Summary _Row summary"),
-    ("_trainers", "_schedule._driver", "Driver"),
-    ("_verify", "_inspect._verify", "verify"),
+    ("_schedule", "_schedules.stages", "FreezeSchedule"),
+    ("_select._select", "_selectors", "select"),
+    ("_stats", "_core.verbs", "freeze_stats unfreeze_stats"),
+    ("_summary", "_inspection.summary", "Summary _Row summary"),
+    ("_trainers", "_schedules.driver", "Driver"),
+    ("_verify", "_inspection.verify", "verify"),
 ]
 
 

@@ -3,26 +3,26 @@
 from pathlib import Path
 from typing import Any, Literal
 
+from ._checkpoints.freeze_state import freeze_state
+from ._checkpoints.omit import check_base, check_omit
 from ._errors import FreezableError, check_type, listing
-from ._integrations._lightning import (
+from ._integrations.lightning.checkpoints import begin_run, refuse_if_incomplete, set_up_omission
+from ._integrations.lightning.length import length_of_run
+from ._integrations.lightning.trainer import (
     callbacks_of,
     check_can_upcast,
     keep_held_statistics,
     load_all_optimizer_state,
     progress,
 )
-from ._integrations._lightning_checkpoints import begin_run, refuse_if_incomplete, set_up_omission
-from ._integrations._lightning_length import length_of_run
-from ._overrides import AfterNextCall
-from ._precision._upcast import is_upcast, prepare_upcast
-from ._questions import is_a
-from ._schedule._driver import Driver, begin_upcast, make_schedule, needs_extra, options_given
-from ._schedule._restore import restore
-from ._schedule._rotation import Rotation
-from ._schedule._stages import FreezeSchedule, Stages
-from ._select import Selector
-from ._weights._freeze_state import freeze_state
-from ._weights._omit import check_base, check_omit
+from ._memory.precision.upcast import is_upcast, prepare_upcast
+from ._schedules.driver import Driver, begin_upcast, make_schedule, needs_extra, options_given
+from ._schedules.restore import restore
+from ._schedules.rotation import Rotation
+from ._schedules.stages import FreezeSchedule, Stages
+from ._selectors import Selector
+from ._torch.overrides import AfterNextCall
+from ._torch.questions import is_a
 
 with needs_extra("lightning"):
     from lightning import Callback, LightningModule, Trainer

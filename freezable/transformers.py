@@ -8,12 +8,13 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
+from ._checkpoints.omit import check_base, check_omit
 from ._errors import FreezableError, check_type
-from ._hooks import Handle
-from ._integrations import _peft, _transformers_backward, _transformers_checkpoints
-from ._model._tree import unwrap
-from ._precision._upcast import prepare_upcast
-from ._schedule._driver import (
+from ._integrations import peft as _peft
+from ._integrations.transformers import backward as _transformers_backward
+from ._integrations.transformers import checkpoints as _transformers_checkpoints
+from ._memory.precision.upcast import prepare_upcast
+from ._schedules.driver import (
     Driver,
     begin_upcast,
     expect_upcast,
@@ -21,10 +22,11 @@ from ._schedule._driver import (
     make_schedule,
     needs_extra,
 )
-from ._schedule._rotation import Rotation
-from ._schedule._stages import FreezeSchedule, Stages
-from ._select import Selector
-from ._weights._omit import check_base, check_omit
+from ._schedules.rotation import Rotation
+from ._schedules.stages import FreezeSchedule, Stages
+from ._selectors import Selector
+from ._torch.hooks import Handle
+from ._torch.tree import unwrap
 
 with needs_extra("transformers"):
     from transformers import TrainerCallback, TrainerState, logging

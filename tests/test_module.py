@@ -12,7 +12,7 @@ from torch import nn
 
 import freezable
 from freezable import FreezableError, FreezableModule, FreezableWarning
-from freezable._state._record import record_of
+from freezable._core.record import record_of
 
 T = TypeVar("T")
 

@@ -3,18 +3,6 @@
 None of these imports its library. Each adds rows to the core's tables, and answers its `Question`s.
 """
 
-from . import (  # noqa: F401
-    _accelerate,
-    _bitsandbytes,
-    _deepspeed,
-    _lightning,
-    _peft,
-    _rows,
-    _timm,
-    _torchao,
-    _transformers,
-    _transformers_cache,
-    _transformers_files,
-    _transformers_measure,
-    _transformers_order,
-)
+from . import accelerate, bitsandbytes, deepspeed, other_libraries, peft, timm, torchao  # noqa: F401
+from .lightning import trainer  # noqa: F401
+from .transformers import cache, eval_mode, files, measure, order  # noqa: F401

@@ -18,8 +18,8 @@ import torch
 from torch import nn
 
 import freezable
-from freezable._modes import _table
-from freezable._modes._table import ORDINARY, TABLE
+from freezable._core.eval_mode import policies as _table
+from freezable._core.eval_mode.policies import ORDINARY, TABLE
 from support import census
 from support.models import assert_equal, container, observe, weights
 

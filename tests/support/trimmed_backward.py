@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from freezable import train_only
-from freezable._torch._fsdp import local_part
+from freezable._torch.private.fsdp import local_part
 from freezable.transformers import trim_backward
 from support.processes import Scenarios
 

@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import freezable
 import freezable.lightning
 import freezable.transformers
-from freezable._torch._reducer import reduced_parameters
+from freezable._training.distributed.reducer import reduced_parameters
 
 scenario = Restarts(__file__)
 

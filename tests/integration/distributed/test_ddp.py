@@ -24,7 +24,7 @@ from torch.utils.checkpoint import checkpoint
 
 import freezable
 from freezable import FreezableError, as_frozen, freeze, train_only, unfreeze
-from freezable._torch import _reducer
+from freezable._training.distributed import reducer as _reducer
 
 scenario = Scenarios(__file__)
 small = functools.partial(Net, 8)

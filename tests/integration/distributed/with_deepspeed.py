@@ -11,7 +11,7 @@ from support.processes import Scenarios
 
 import freezable
 from freezable import FreezableError, FreezableWarning, as_frozen, freeze, train_only, unfreeze
-from freezable._precision._rounding import warn_of_rounding
+from freezable._memory.precision.rounding import warn_of_rounding
 
 scenario = Scenarios(__file__)
 small = functools.partial(Net, 8)

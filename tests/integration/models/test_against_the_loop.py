@@ -6,7 +6,7 @@ import torch
 from support import the_loop
 from support.particular_architectures import BUILDERS, HARMED
 
-from freezable._modes._table import KEEPS_MODE, TABLE
+from freezable._core.eval_mode.policies import KEEPS_MODE, TABLE
 
 pytestmark = pytest.mark.filterwarnings("ignore:::transformers", "ignore:::timm")
 

@@ -12,7 +12,7 @@ from torchao import quantization as ao
 
 import freezable
 from freezable import FreezableError, changed_state_dict, fingerprint, load_weights
-from freezable._model._tensors import size
+from freezable._torch.tensors import size
 
 X = torch.randn(3, 64, generator=torch.Generator().manual_seed(1))
 

@@ -1,0 +1,187 @@
+"""Completing compact changes, from the model where it has what they omit, and else from files."""
+
+from collections.abc import Container, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._core.transaction import on_rollback
+from .._errors import listing
+from .._torch.paths import Paths
+from .._torch.tensors import is_blank, is_wrapper, memory_groups
+from .compact import Omitted, as_dtype, bits, has_rows, index_of, take_rows
+from .fetch import Fetcher
+from .names import owner_of
+from .source import whole
+from .values import is_same_view, writing_to
+
+
+class BaseCheck:
+    """Compares what `values` leave out with `own`, the model's `state_dict`.
+
+    What differs is asked of `fetcher`. Nothing is written until `completed` is called.
+
+    The three containers say which of the model's parts to check, which may differ, and which may
+    have another shape. By default all are checked, and all must fit.
+    """
+
+    def __init__(
+        self,
+        paths: Paths,
+        values: Mapping[str, Any],
+        own: Mapping[str, Any],
+        fetcher: Fetcher,
+        selection: Container[object] | None = None,
+        may_lack: Container[object] = (),
+        may_differ: Container[object] = (),
+    ) -> None:
+        self._paths, self._values, self._own = paths, values, own
+        self._fetcher = fetcher
+        #: The names that differ from the base, and that `may_lack` or `may_differ` excuses.
+        self.excused: list[str] = []
+        self.mismatched: list[str] = []
+        #: The names into which stored rows are to be written.
+        self.patched: set[str] = set()
+        self._refused: dict[str, Omitted] = {}
+
+        selected = {
+            name: omitted
+            for name, omitted in values.items()
+            if isinstance(omitted, Omitted) and name in own
+            if selection is None or owner_of(name, paths) in selection
+        }
+        differing = self._differing(selected)
+        #: The values from files, for the names in which the model differs.
+        self.fetched = self._fetch(differing)
+        for name, omitted in selected.items():
+            part = owner_of(name, paths)
+            if name not in differing or name in self.fetched:
+                if omitted.rows is not None:
+                    self.patched.add(name)
+            elif part in may_differ and _shape(own[name]) != omitted.shape:
+                self.mismatched.append(name)
+            elif part in may_lack and omitted.rows is None:
+                self.excused.append(name)
+            else:
+                self._refused[name] = omitted
+
+    def _differing(self, selected: dict[str, Omitted]) -> dict[str, Omitted]:
+        differing = {}
+        is_held: dict[tuple[Omitted, int], bool] = {}  # so that a tied tensor is hashed once
+        for name, omitted in selected.items():
+            key = omitted, id(owner_of(name, self._paths))
+            if key not in is_held:
+                is_held[key] = _holds(self._own[name], omitted)
+            if not is_held[key]:
+                differing[name] = omitted
+        return differing
+
+    def _fetch(self, differing: dict[str, Omitted]) -> dict[str, Tensor]:
+        wanted = {name: o for name, o in differing.items() if _has_room(self._own[name], o)}
+        found = self._fetcher.fetch(wanted)
+        return {name: found[omitted] for name, omitted in wanted.items() if omitted in found}
+
+    def problems(self) -> Iterator[str]:
+        """What is wrong, by cause."""
+        by_remedy: dict[str, list[str]] = {}
+        for name, omitted in self._refused.items():
+            value = self._own[name]
+            about_file = self._fetcher.remedy(omitted) if _has_room(value, omitted) else None
+            by_remedy.setdefault(about_file or _remedy(value, omitted), []).append(name)
+        for remedy, names in by_remedy.items():
+            yield (
+                f"The changes were saved on a base with other values in {listing(names)}. {remedy}"
+            )
+
+    def completed(self, *, in_place: bool) -> dict[str, Any]:
+        """A whole state dict.
+
+        With `in_place`, stored rows may go straight into the model, which saves a copy of their
+        tensor. That needs a transaction.
+        """
+        made: dict[tuple[Omitted, int], Tensor] = {}
+        tensors = self._paths.tensors().values() if self.patched else ()
+        shared = {tensor for group in memory_groups(tensors) for tensor in group}
+        result = dict(self._values)
+        for name, omitted in self._values.items():
+            if not isinstance(omitted, Omitted):
+                continue
+            part = owner_of(name, self._paths)
+            if name not in self._own:  # the loader reports it as unexpected
+                result[name] = torch.empty(omitted.shape or (), dtype=omitted.dtype, device="meta")
+            elif name in self.patched:
+                key = omitted, id(part)
+                if key not in made:
+                    may_write = in_place and part not in shared
+                    made[key] = self._with_rows(name, omitted, part, may_write)
+                result[name] = made[key]
+            elif name in self.fetched:
+                # A base is cast as torch does. Only what has trained is rounded without bias.
+                result[name] = as_dtype(self.fetched[name], self._own[name].dtype)
+            else:  # given as the very same object, a tensor subclass is not copied
+                result[name] = (
+                    part if isinstance(part, Tensor) and is_wrapper(part) else self._own[name]
+                )
+        return result
+
+    def _with_rows(self, name: str, omitted: Omitted, part: Any, may_write: bool) -> Tensor:
+        """The tensor with its stored rows. If nothing else is affected, it is the model's own."""
+        assert omitted.rows is not None
+        assert omitted.values is not None
+        value, dtype = self.fetched.get(name, self._own[name]), omitted.values.dtype
+        names = self._paths.names_of(part)
+        if (
+            may_write
+            and value.dtype == dtype
+            and is_same_view(value, part)
+            and all(self._values.get(other, omitted) is omitted for other in names)
+        ):
+            on_rollback(_put_rows, value, omitted.rows, take_rows(value, omitted.rows))
+        else:
+            if value.dtype != dtype:  # one that holds both the old rows and the new ones exactly
+                dtype = torch.float64 if torch.float64 in (value.dtype, dtype) else torch.float32
+            value = whole(value).to(dtype, copy=True)
+        _put_rows(value, omitted.rows, omitted.values)
+        return value
+
+
+def _remedy(value: object, omitted: Omitted) -> str:
+    if is_blank(value):
+        return "The model has none, being lazy or on the meta device. Load the base first."
+    if _shape(value) != omitted.shape:
+        return (
+            f"The shape was {omitted.shape}, and is {_shape(value)} in the model. Build or resize "
+            "the model as it was then."
+        )
+    if isinstance(value, Tensor) and value.dtype != omitted.dtype:
+        return (
+            f"The model has {value.dtype}, which may be the only cause. Build it as "
+            f"{omitted.dtype}, load the changes, and convert it afterwards."
+        )
+    return (
+        "Build the model as the run that saved them did, from the same file and with the same "
+        "seed. If this model has trained since, pass a newly built one."
+    )
+
+
+def _put_rows(tensor: Tensor, rows: list[int], values: Tensor) -> None:
+    with writing_to(tensor), torch.no_grad():
+        bits(tensor)[index_of(rows, tensor)] = bits(values.to(tensor.device, tensor.dtype))
+
+
+def _shape(value: object) -> tuple[int, ...] | None:
+    has_one = isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
+    return tuple(value.shape) if has_one else None  # type: ignore[attr-defined]
+
+
+def _has_room(value: object, omitted: Omitted) -> bool:
+    """Whether the model's value could take what was left out."""
+    return not is_blank(value) and _shape(value) == omitted.shape
+
+
+def _holds(value: object, omitted: Omitted) -> bool:
+    if not _has_room(value, omitted):
+        return False
+    value = whole(value)
+    return (omitted.rows is None or has_rows(value)) and omitted.is_in(value)

@@ -1,0 +1,175 @@
+"""Finding a model's tensors in the files that it came from.
+
+A pretrained file seldom has the names of the model that trains: that may have it as `backbone`, or
+have adapters around its layers. So names only suggest where to look. A tensor counts as found once
+its values have been compared, and a wrong suggestion costs nothing but time.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from .._errors import FreezableError
+from .._torch.paths import Paths
+from .._torch.questions import Question
+from .._torch.tensors import is_blank
+from .compact import are_comparable, differing_rows, hash_of
+from .files import file_at
+from .names import bare
+from .source import read_weights
+
+
+@Question
+def pretrained_files(paths: Paths) -> list[Path]:
+    """The files or folders on this machine that a library may have built the model from."""
+    return []
+
+
+@Question
+def name_before_adapters(key: str) -> str:
+    """A key of the model's `state_dict`, as it was before a library wrapped its layer."""
+    return key
+
+
+@Question
+def converted_tensors(values: Mapping[str, Any], paths: Paths) -> Iterable[tuple[str, Any]]:
+    """What a library would rename, fuse or split these saved values into, one at a time."""
+    return ()
+
+
+def candidates_in(base: Path, paths: Paths, keys: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+    """Pair each key with the tensors in `base` that have its name, but for a prefix on one side.
+
+    A base that cannot be read has none.
+    """
+    by_name: dict[str, list[str]] = {}
+    by_ending: dict[str, list[str]] = {}
+    for key in keys:
+        name = name_before_adapters(bare(key))
+        by_name.setdefault(name, []).append(key)
+        for ending in _endings(name):
+            by_ending.setdefault(ending, []).append(key)
+
+    for name, value in _tensors_in(base, paths):
+        if not isinstance(value, Tensor) or is_blank(value):
+            continue
+        name = name_before_adapters(bare(name))
+        matches = list(by_ending.get(name, ()))
+        for ending in _endings(name)[1:]:
+            matches += by_name.get(ending, ())
+        for key in matches:
+            yield key, value
+        del value  # a fused tensor is freed before the next one is made
+
+
+def _tensors_in(base: Path, paths: Paths) -> Iterator[tuple[str, Any]]:
+    with contextlib.suppress(FreezableError):
+        values = read_weights(base, paths, convert=False).values
+        yield from values.items()
+        yield from converted_tensors(values, paths)
+
+
+def _endings(name: str) -> list[str]:
+    """For "a.b.c", that is "a.b.c", "b.c" and "c"."""
+    parts = name.split(".")
+    return [".".join(parts[start:]) for start in range(len(parts))]
+
+
+@dataclass(frozen=True)
+class Unchanged:
+    """A tensor that a checkpoint may leave out, whole or but for some rows."""
+
+    #: The model's keys for it. A tied tensor has several.
+    keys: list[str]
+    value: Tensor
+    #: The rows that have to be stored, and a hash of the rest.
+    rows: list[int] | None
+    hash: str
+
+    @property
+    def identity(self) -> tuple[str, str]:
+        """Equal values under another name do not count, since a load looks for them by name."""
+        return self.keys[0], self.hash
+
+
+class BaseFiles:
+    """Remembers what some files hold, so that a save need not read them again."""
+
+    def __init__(self, bases: Iterable[Path]) -> None:
+        self._bases = list(bases)
+        self._stamps: list[object] = []
+        self._compared: set[tuple[str, str]] = set()
+        #: By a tensor's identity: the file's name, the rows that it lacks, and a hash of the rest.
+        self._found: dict[tuple[str, str], tuple[str, list[int] | None, str]] = {}
+
+    @property
+    def exist(self) -> bool:
+        return any(base.exists() for base in self._bases)
+
+    def compare(self, tensors: Iterable[Unchanged], paths: Paths) -> None:
+        """Look for the tensors that are new, or for all of them if the files have changed."""
+        stamps = [_stamp(base) for base in self._bases]
+        if stamps != self._stamps:
+            self._stamps = stamps
+            self._compared.clear()
+            self._found.clear()
+
+        new = [tensor for tensor in tensors if tensor.identity not in self._compared]
+        for base in self._bases:
+            wanted = {key: t for t in new if t.identity not in self._found for key in t.keys}
+            if wanted:
+                self._search(base, paths, wanted)
+        self._compared.update(tensor.identity for tensor in new)
+
+    def _search(self, base: Path, paths: Paths, wanted: dict[str, Unchanged]) -> None:
+        file_name = None
+        for key, candidate in candidates_in(base, paths, wanted):
+            tensor = wanted[key]
+            held = None if tensor.identity in self._found else _part_held_by(candidate, tensor)
+            del candidate
+            if held is not None:
+                file_name = file_name or file_at(base).name
+                self._found[tensor.identity] = file_name, held.rows, held.hash
+
+    def lookup(self, tensor: Unchanged) -> tuple[str, Unchanged] | None:
+        """After `compare`: the name of the file that has it, and the part that it has."""
+        if tensor.identity not in self._found:
+            return None
+        file_name, rows, rest = self._found[tensor.identity]
+        return file_name, replace(tensor, rows=rows, hash=rest)
+
+
+def _part_held_by(candidate: Tensor, tensor: Unchanged) -> Unchanged | None:
+    """A table that was resized is held but for its new rows."""
+    value = tensor.value
+    if not are_comparable(candidate, value):
+        is_same = candidate.shape == value.shape and hash_of(candidate, value.dtype) == tensor.hash
+        return tensor if is_same else None
+
+    stored = set(tensor.rows or ())
+    differing = differing_rows(candidate, value, len(stored))
+    if differing is None or not stored.issuperset(differing):
+        return None
+    added = set(range(len(candidate), len(value))) - stored
+    if not added:
+        return tensor
+    if len(added) > len(candidate):  # too many to repeat in each checkpoint
+        return None
+    rows = sorted(stored | added)
+    return replace(tensor, rows=rows, hash=hash_of(value, rows=rows))
+
+
+def _stamp(base: Path) -> object:
+    """A value that changes when the base is written to, moved or deleted."""
+    try:
+        file = file_at(base)
+        files = [file]
+        if file.suffix == ".json":  # an index, whose shards are beside it
+            files = sorted(entry for entry in file.parent.iterdir() if entry.is_file())
+        return [(entry, entry.stat().st_size, entry.stat().st_mtime_ns) for entry in files]
+    except (OSError, FreezableError):
+        return None

@@ -1,0 +1,134 @@
+"""Checkpoints on disk. A file's first bytes decide its format, whatever its name."""
+
+import json
+import uuid
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import torch
+
+from .._errors import FreezableError, listing
+from .._torch.questions import Question
+from .._torch.tensors import is_ordinary
+
+_WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.pt*.tar")
+
+
+@Question
+def usual_file(folder: Path) -> Path | None:
+    """The weights in a folder that a library has saved, which may also hold training state."""
+    return None
+
+
+@Question
+def how_to_find(path: Path) -> str:
+    """What to tell a user whose path does not exist."""
+    return "Check the path."
+
+
+def file_at(path: Path) -> Path:
+    """The path itself, or for a folder, its weights or their index."""
+    if not path.is_dir():
+        return path
+    return usual_file(path) or _choose(path)
+
+
+def read(path: Path) -> object:
+    """Load a file, a shard index, or a folder with one of these. Tensors are memory-mapped."""
+    try:
+        return _read_file(file_at(path), may_be_index=True)
+    except OSError as error:
+        remedy = "Check the file." if path.exists() else how_to_find(path)
+        raise FreezableError(
+            f"Cannot read '{error.filename or path}': {error.strerror}. {remedy}"
+        ) from error
+
+
+def write(state: dict[str, Any], file: Path) -> None:
+    """Save a state dict so that the file is whole or absent, even if the process is killed."""
+    partial = file.with_name(partial_name(file.name))
+    try:
+        torch.save(on_the_host(state), partial)
+        partial.replace(file)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def partial_name(name: str) -> str:
+    """What a file is called until it is whole. Several processes may be writing the same one."""
+    return f"{name}.{uuid.uuid4().hex[:8]}.partial"
+
+
+def on_the_host(state: dict[str, Any]) -> dict[str, Any]:
+    """Replace each tensor in `state` with one that is fit to be saved, and return `state`."""
+    for key, value in state.items():
+        if is_ordinary(value):  # for a view, torch would save all the memory that it is part of
+            state[key] = value.to("cpu", copy=value.nbytes < value.untyped_storage().nbytes())
+    return state
+
+
+def _choose(folder: Path) -> Path:
+    # Hidden files include the `._name` that macOS leaves beside each file in an archive.
+    held = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+    found = [file for file in held if file.match("*.index.json")]
+    found = found or [file for file in held if any(map(file.match, _WEIGHT_FILES))]
+    if len(found) != 1:
+        names = listing(file.name for file in found or held) or "nothing"
+        raise FreezableError(f"The folder '{folder}' holds {names}. Pass the path of one file.")
+    return found[0]
+
+
+def _read_file(path: Path, *, may_be_index: bool) -> object:
+    with path.open("rb") as file:
+        head = file.read(64)
+    if head.startswith(b"version https://git-lfs"):
+        raise FreezableError(f"'{path}' is a Git LFS pointer. Fetch the file with `git lfs pull`.")
+    if may_be_index and path.suffix.lower() == ".json":
+        return _read_shards(path)
+    try:
+        return _read_tensors(path, head)
+    except Exception as error:  # a damaged pickle can raise anything
+        raise FreezableError(
+            f"Cannot read '{path}'. It must be a whole safetensors file, or one that "
+            f"torch.load(weights_only=True) takes. {type(error).__name__}: {error}"
+        ) from error
+
+
+def _read_tensors(path: Path, head: bytes) -> object:
+    if head[8:9] == b"{" and head[5:8] == bytes(3):  # a header's length, then the header
+        from safetensors.torch import load_file
+
+        return load_file(path)
+    # Only a zip file can be mapped. Given a path with this suffix, torch would take it at its word.
+    if head.startswith(b"PK") and path.suffix != ".safetensors":
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    with path.open("rb") as file:
+        return torch.load(file, map_location="cpu", weights_only=True)
+
+
+def _read_shards(index: Path) -> dict[str, Any]:
+    try:
+        weight_map = json.loads(index.read_bytes())["weight_map"]
+        names = {name: PureWindowsPath(name) for name in weight_map.values()}  # knows both slashes
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise FreezableError(
+            f"'{index}' is not a shard index: JSON with a 'weight_map' from keys to file names "
+            f"({type(error).__name__}: {error}). Pass the folder or the weights file."
+        ) from error
+    # The check goes by name, because a cache of downloads may link its files to another folder.
+    for name, parsed in names.items():
+        if parsed.anchor or ".." in parsed.parts or "\0" in name:
+            raise FreezableError(
+                f"'{index}' points outside its folder, to {name!r}. Keep shards beside their index."
+            )
+    shards = {name: _read_file(index.parent / name, may_be_index=False) for name in names}
+    weights = {}
+    for key, name in weight_map.items():
+        shard = shards[name]
+        if not isinstance(shard, dict) or key not in shard:
+            raise FreezableError(
+                f"'{index}' lists {key!r} in {name!r}, which lacks it. Save or download the "
+                "folder again."
+            )
+        weights[key] = shard[key]
+    return weights

@@ -1,0 +1,50 @@
+"""Quantised weights whose codes and scales have keys of their own, and must stay together."""
+
+import re
+from collections.abc import Container, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import listing
+from .names import parent
+
+_SCALE = re.compile(r"[^.]*(scale|zero)[^.]*")
+#: What libraries call the other keys that belong to the codes beside them.
+SCALE_NAMES: list[str] = []
+
+
+def scales_by_codes(state: Mapping[str, Any]) -> dict[str, list[str]]:
+    """For each key that holds codes, the keys beside it that give them their meaning."""
+    found: dict[str, list[str]] = {}
+    for key in state:
+        for codes in _codes_of(key, state):
+            found.setdefault(codes, []).append(key)
+    return found
+
+
+def _codes_of(key: str, state: Mapping[str, Any]) -> Iterator[str]:
+    module, dot, last = key.rpartition(".")
+    if _SCALE.fullmatch(last) or last in SCALE_NAMES:
+        for name in (f"{module}{dot}weight", f"{module}{dot}qweight"):
+            codes = state.get(name)
+            if isinstance(codes, Tensor) and (codes.itemsize == 1 or codes.dtype is torch.int32):
+                yield name
+    else:  # below the weight's own name, as in `weight.absmax`
+        yield from (
+            name for name in (module, parent(module)) if isinstance(state.get(name), Tensor)
+        )
+
+
+def without_scales(
+    state: Mapping[str, Any], loaded: set[str], kept: Container[str]
+) -> Iterator[str]:
+    """Report each quantised weight that would end up with scales from another checkpoint."""
+    for codes, scales in scales_by_codes(state).items():
+        apart = [name for name in scales if (name in loaded) != (codes in loaded)]
+        if apart and (codes in loaded or codes in kept):
+            yield (
+                f"{codes!r} is quantised, and would not match {listing(apart)}. Load all of "
+                "them into a model that is quantised in the same way, or exclude the layer."
+            )

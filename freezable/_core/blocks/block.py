@@ -1,0 +1,229 @@
+"""`as_frozen`: a freeze that lasts for a `with` block or a function call."""
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import torch
+from torch import nn
+
+from ..._errors import FreezableError
+from ..._selectors import Selector, parse, select_in_each
+from ..._torch.private.modules import is_replica
+from ..._torch.tree import Tree, check_module
+from ..edit import Target, parse_eval, split_by_eval
+from ..eval_mode.guard import holds_of
+from ..eval_mode.hold import Holds
+from ..eval_mode.update import update_after_block
+from ..grad_map import find_records, require_records, store_maps
+from ..listeners import Change, notify
+from ..record import Block, Recorded, enter_block, leave_block
+from ..transaction import LOCK, afterwards, transaction
+from .recompute import Checkpoints
+from .traced import TracedBlock
+
+P = ParamSpec("P")
+R = TypeVar("R")
+T = TypeVar("T", bound=nn.Module | Iterable[nn.Module])
+
+
+def as_frozen(
+    module: T, *include: Selector, exclude: Selector | None = (), eval: bool | Selector = True
+) -> "FrozenBlock[T]":
+    """Freeze the selection for a `with` block, or for each call of a decorated function.
+
+    >>> with freezable.as_frozen(model):
+    ...     print(freezable.num_trainable(model), model.training)
+    0 False
+    >>> print(freezable.num_trainable(model), model.training)
+    74 True
+
+    Blocks may nest, overlap and end in any order, from any thread. When the last one ends, flags
+    and modes are as before the first. A block leaves `.grad` and the grad mode alone, and
+    gradients flow through it to its inputs.
+
+    Args:
+        module: Any module, or a list of modules. The block yields it.
+        include: What to freeze, relative to each module. With none, everything.
+        exclude: What to leave alone. An excluded object may lie outside the model.
+        eval: Whether to hold wholly frozen modules in eval mode. A GAN's generator step wants
+            False, which stops gradients only. A selector stands for True in what it covers.
+    """
+    roots: list[Any] = [module]
+    if not isinstance(module, (nn.Module, torch.Tensor)) and isinstance(module, Iterable):
+        roots = list(module)
+    for root in roots:
+        check_module(root)
+    exclude = () if exclude is None else exclude
+    parsed_eval = parse_eval(eval)
+    if parsed_eval is None:  # a block asks no question, so None has nothing to leave open
+        parsed_eval = True
+    return FrozenBlock(module, roots, [parse(one) for one in include], parse(exclude), parsed_eval)
+
+
+class FrozenBlock(Generic[T]):
+    """What `as_frozen` returns. It can be entered many times, and selects anew each time."""
+
+    def __init__(
+        self,
+        given: T,
+        roots: list[nn.Module],
+        include: Sequence[object],
+        exclude: object,
+        eval: bool | list[Any],
+    ) -> None:
+        self._given, self._roots = given, roots
+        self._include, self._exclude, self._eval = include, exclude, eval
+        #: The blocks that each open `with` has made.
+        self._entered: list[Sequence[_FlagBlock | TracedBlock]] = []
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _entered=[])
+
+    def __enter__(self) -> T:
+        selected = self._select()
+        if not torch.compiler.is_compiling():
+            with LOCK:
+                found = [(tree, target, find_records(tree)) for tree, target in selected]
+                blocks = [
+                    _FlagBlock(tree, target, recorded, self)
+                    for tree, target, recorded in found
+                    if recorded is not None  # it is None inside `functional_call`
+                ]
+            if len(blocks) == len(selected):
+                return self._open(blocks)
+        return self._open([TracedBlock(tree, target) for tree, target in selected])
+
+    def __exit__(self, *exception: object) -> None:
+        blocks = self._entered[-1]
+        try:
+            self._entered.pop()
+            _close(blocks)
+        except BaseException:  # Ctrl-C, or a module's own `train`. Closing twice does no harm.
+            _close(blocks)
+            raise
+
+    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        if (
+            inspect.isgeneratorfunction(function)
+            or inspect.iscoroutinefunction(function)
+            or inspect.isasyncgenfunction(function)
+        ):
+            raise TypeError(
+                f"as_frozen() cannot decorate {function.__name__}: its body runs after the call "
+                "has returned. Put `with as_frozen(...):` inside it."
+            )
+
+        @functools.wraps(function)
+        def frozen(*args: P.args, **kwargs: P.kwargs) -> R:
+            with FrozenBlock(self._given, self._roots, self._include, self._exclude, self._eval):
+                return function(*args, **kwargs)
+
+        return frozen
+
+    def _select(self) -> list[tuple[Tree, Target]]:
+        trees = [Tree(root) for root in self._roots]
+        if any(is_replica(tree.root) for tree in trees):
+            raise FreezableError(
+                "as_frozen() cannot run inside a DataParallel replica, which has no parameters of "
+                "its own. Put the block around the call of the wrapper, or use "
+                "DistributedDataParallel."
+            )
+        evals: list[Any] = [self._eval for _ in trees]
+        if not isinstance(self._eval, bool):
+            evals = select_in_each(trees, [self._eval], ())
+        found = []
+        for tree, picks, eval in zip(
+            trees, select_in_each(trees, self._include, self._exclude), evals
+        ):
+            params, modules = picks.among([p for _, _, p in tree.slots]), picks.among(tree.modules)
+            targets = split_by_eval(tree, params, modules, picks.direct(tree.root), eval)
+            found += [(tree, target) for target in targets]
+        return found
+
+    def _open(self, blocks: Sequence["_FlagBlock | TracedBlock"]) -> T:
+        try:
+            for block in blocks:
+                block.open()
+            self._entered += [blocks]
+        except BaseException:
+            _close(blocks)
+            raise
+        return self._given
+
+
+def _close(blocks: Sequence["_FlagBlock | TracedBlock"]) -> None:
+    if blocks:
+        try:
+            blocks[-1].close()
+        finally:  # a module's own `train` may raise
+            _close(blocks[:-1])
+
+
+class _FlagBlock(Block):
+    """A block over one model, which switches the parameters' own flags off.
+
+    `close` is also what undoes a failed `open`, so it has to work on a block that is half open.
+    """
+
+    def __init__(self, tree: Tree, target: Target, recorded: Recorded, manager: object) -> None:
+        super().__init__(bool(target.eval))
+        self.manager = weakref.ref(manager)
+        self._tree, self._target, self._recorded = tree, target, recorded
+        self._holds = holds_of(tree) if target.eval else {}
+        self._checkpoints = Checkpoints(tree)
+
+    @transaction
+    def open(self) -> None:
+        covered, holds = self._recorded, self._holds
+        if len(self._target.params) < len(covered):
+            chosen = set(map(id, self._target.params))
+            covered = [slot for slot in covered if id(slot[1]) in chosen]
+        with LOCK:
+            enter_block(covered, self)
+            self._checkpoints.enter()
+            for module, claim in self._target.claims(self) if self.eval else ():
+                holds[module].block_claims += claim
+            self._finish(self._tree, self._recorded, holds)
+
+    def _finish(self, tree: Tree, recorded: Recorded, holds: Holds) -> None:
+        store_maps(tree, recorded)
+        if self.eval:
+            update_after_block(tree, recorded, holds)
+        afterwards(notify, Change(tree))
+
+    @transaction
+    def close(self) -> None:
+        with LOCK:
+            self._checkpoints.leave()
+            # The block also covers parameters that have replaced ours, and modules above it or
+            # tied to it whose `train()` has seen it.
+            roots = [root for root in self.roots if root is not self._tree.root]
+            if self._tree.has_lost_parameters():
+                roots.append(self._tree.root)
+            others = [(tree, find_records(tree) or [], holds_of(tree)) for tree in map(Tree, roots)]
+            for hold in self._holds.values():
+                claims = hold.block_claims
+                if len(claims) == 1 and claims[0].by is self:
+                    hold.block_claims = ()
+                elif claims:
+                    hold.block_claims = tuple(claim for claim in claims if claim.by is not self)
+            for tree, recorded, holds in [(self._tree, self._recorded, self._holds), *others]:
+                leave_block(recorded, self)
+                self._finish(tree, recorded, holds)
+
+
+def end_abandoned_blocks(tree: Tree) -> None:
+    """End the blocks whose `with` statement will never do so.
+
+    A Ctrl-C can come just as `__enter__` returns or `__exit__` starts, where no `try` can catch
+    it. The object that `as_frozen` returned is then freed with the traceback.
+    """
+    with LOCK:
+        blocks: set[object] = {b for _, _, record in require_records(tree) for b in record.blocks}
+        blocks.update(claim.by for hold in holds_of(tree).values() for claim in hold.block_claims)
+    for block in blocks:
+        if isinstance(block, _FlagBlock) and block.manager() is None:
+            block.close()

@@ -1,0 +1,98 @@
+"""Activation checkpointing that recomputes in the state of its forward pass.
+
+A backward pass that comes after a block would recompute with other flags and modes. torch's
+`checkpoint_wrapper` and some libraries' layers keep their checkpoint function in an attribute, so
+that attribute is overridden for as long as a block is open.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..._torch.overrides import Override
+from ..._torch.tree import Tree
+from ..listeners import Change, notify
+from ..record import set_flag
+
+#: The attributes in which wrappers keep that function, and those in which layers do.
+WRAPPERS_CHECKPOINT = "checkpoint_fn"
+CHECKPOINT_ATTRIBUTES: list[str] = []
+
+
+class Checkpoints:
+    """The checkpoint functions under one block."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._places = [
+            (m, name) for name in CHECKPOINT_ATTRIBUTES for m in tree.modules if name in m.__dict__
+        ]
+        self._places += [
+            (m, WRAPPERS_CHECKPOINT) for m in tree.wrappers if WRAPPERS_CHECKPOINT in m.__dict__
+        ]
+
+    def enter(self) -> None:
+        for module, name in self._places:
+            if module not in _overrides:
+                _overrides[module] = _Checkpoint(module, name)
+            _overrides[module].blocks.add(self)
+            _overrides[module].install(module)
+
+    def leave(self) -> None:
+        for module, _ in self._places:
+            if override := _overrides.get(module):
+                override.blocks.discard(self)
+                if not override.blocks:
+                    override.remove(module)
+
+
+class _Checkpoint(Override):
+    def __init__(self, module: nn.Module, name: str) -> None:
+        super().__init__(module, name, _checkpoint)
+        self.blocks: set[Checkpoints] = set()
+
+
+def _checkpoint(
+    module: nn.Module, original: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    if not torch.compiler.is_compiling():  # a compiled graph has its state built in
+        function = _in_its_first_state(function, Tree(module))
+    return original(function, *args, **kwargs)
+
+
+#: A module gets the same override in each block, or torch 2.6 would compile it anew for each.
+_overrides: weakref.WeakKeyDictionary[nn.Module, _Checkpoint] = weakref.WeakKeyDictionary()
+
+
+def _in_its_first_state(function: Callable[..., Any], tree: Tree) -> Callable[..., Any]:
+    """`function`, with the flags and modes of its first call put back for each later one."""
+    first: list[bool] = []
+    params = tree.params
+
+    def state() -> list[bool]:
+        return [p.requires_grad for p in params] + [module.training for module in tree.modules]
+
+    def put(state: list[bool]) -> None:
+        for param, flag in zip(params, state):
+            set_flag(param, flag)
+        for module, mode in zip(tree.modules, state[len(params) :]):
+            module.training = mode
+        notify(Change(tree))
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        now = state()
+        first[:] = first or now
+        if now == first:
+            return function(*args, **kwargs)
+        nested = Checkpoints(tree)  # checkpoints inside this one recompute even later
+        try:
+            put(first)
+            nested.enter()
+            return function(*args, **kwargs)
+        finally:
+            nested.leave()
+            put(now)
+
+    return run

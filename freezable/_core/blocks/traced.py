@@ -1,0 +1,105 @@
+"""`as_frozen` where flags cannot change: under a compiler, and inside `functional_call`.
+
+This block puts detached tensors in the parameters' places. `torch.compile` traces it, with the
+walk, the selectors and the mode rules that it shares with the eager block.
+"""
+
+from torch import nn
+
+from ..._errors import FreezableError
+from ..._torch.tree import Tree, own_parameters
+from ..edit import Target
+from ..eval_mode.hold import Hold, hold_of, is_held
+from ..eval_mode.policies import keeps_mode
+from ..eval_mode.rules import Claims, find_held_by_blocks, without_those_that_keep_mode
+from ..eval_mode.switch import defines_train, hook_while_traced
+from ..grad_map import mapped_record
+from ..record import Claim, holds_eval
+
+#: The open blocks with `eval=True`. Records and holds do not know of them.
+_open: list["TracedBlock"] = []
+
+
+class TracedBlock:
+    def __init__(self, tree: Tree, target: Target) -> None:
+        self._tree, self._target = tree, target
+        chosen = set(target.params)
+        self._slots = [slot for slot in tree.slots if slot[2] in chosen]
+        self._claims: Claims = {}
+        self._modes: dict[nn.Module, bool] = {}
+        self._hooks: dict[nn.Module, dict[str, object]] = {}
+        #: The holds of the parts that would ask about eval mode, with their earlier claims.
+        self._holds: list[tuple[Hold, tuple[Claim, ...]]] = []
+
+    def open(self) -> None:
+        if self._target.eval:
+            held = self._find_held()
+            _open.append(self)
+            self._modes = {part: part.training for part in self._tree.modules if part in held}
+            self._set_modes(dict.fromkeys(self._modes, False))
+            self._hooks = {
+                part: hook_while_traced(part, mode) for part, mode in self._modes.items()
+            }
+            for hold in [hold_of(part) for part in self._modes]:
+                if hold is not None and hold.known.mode_readers:
+                    self._holds.append((hold, hold.block_claims))
+                    hold.block_claims = (*hold.block_claims, Claim("this block", True, True))
+        detached = {param: param.detach() for _, _, param in self._slots}
+        for owner, name, param in self._slots:
+            owner.training = owner.training  # or torch 2.6's strict export would miss the swap
+            own_parameters(owner)[name] = detached[param]
+        if any(getattr(owner, name).requires_grad for owner, name, _ in self._slots):
+            raise FreezableError(
+                "as_frozen() cannot detach these parameters, because their modules do not look "
+                "them up afresh. Export with strict=False, or freeze() them before tracing."
+            )
+
+    def close(self) -> None:
+        for owner, name, param in self._slots:
+            own_parameters(owner)[name] = param
+        _open[:] = [block for block in _open if block is not self]
+        for module, originals in self._hooks.items():
+            for name, original in originals.items():
+                setattr(module, name, original)
+        for hold, claims in self._holds:
+            hold.block_claims = claims
+        self._set_modes(self._modes)
+
+    def _find_held(self) -> set[nn.Module]:
+        tree, direct, modules = self._tree, self._target.direct, set(self._target.modules)
+        in_blocks = {(owner, name) for block in [*_open, self] for owner, name, _ in block._slots}
+        blocked, may_train = [], []
+        for owner, name, param in tree.slots:
+            record = mapped_record(owner, name)  # a compiler cannot reach the parameter's own
+            if (owner, name) in in_blocks or (record and holds_eval(record.blocks)):
+                blocked.append(owner)
+            elif not (record and record.freeze_holds_eval(param)):
+                may_train.append(owner)
+        claims: Claims = {}
+        for module in tree.modules:
+            stack = [Claim("this block", True, module in direct)] if module in modules else []
+            stack += [Claim("an outer block", True, True)] if _is_claimed(module) else []
+            if stack:
+                claims[module] = tuple(stack)
+        held, left = find_held_by_blocks(tree, blocked, may_train, claims)
+        self._claims = {**claims, **left}
+        rows = [(part, keeps_mode(type(part))) for part in tree.modules]
+        networks = {part: row[1] for part, row in rows if row[0]}
+        return without_those_that_keep_mode(tree, held, networks, is_held)
+
+    def _set_modes(self, modes: dict[nn.Module, bool]) -> None:
+        """Go from the top down, to put right what an override of `train` does to its children."""
+        wanted = [(module, modes.get(module, module.training)) for module in self._tree.modules]
+        for module, mode in wanted:
+            if module.training != mode:
+                if defines_train(type(module)):
+                    module.train(mode)
+                module.training = mode
+
+
+def _is_claimed(module: nn.Module) -> bool:
+    """Whether an outer block, traced or not, has a claim on it."""
+    hold = hold_of(module)
+    stacks = [block._claims.get(module, ()) for block in _open]
+    stacks.append(hold.block_claims if hold is not None else ())
+    return any(claim.eval for stack in stacks for claim in stack)

@@ -1,0 +1,75 @@
+"""Reading off what is frozen: `num_trainable`, `num_frozen` and `grad_map`."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from .._errors import listing, warn
+from .._selectors import Selection, Selector
+from .._torch.paths import Paths
+from .._torch.tensors import size
+from .._torch.tree import Tree
+from .._training.entries.cells import Cells, frozen_entries
+from .._training.entries.watch import record_replacements
+from .grad_map import require_records
+from .transaction import LOCK
+
+
+def _count(module: nn.Module, include: Sequence[object], exclude: object, trainable: bool) -> int:
+    tree = Tree(module)
+    selected = Selection(tree, include, exclude).among(tree.params)
+    record_replacements()
+    params = [param for param in selected if param.requires_grad is trainable]
+    sizes = list(map(size, params))
+    if 0 in sizes and (lazy := list(filter(nn.parameter.is_lazy, params))):
+        warn(
+            f"{listing(map(Paths.of_tree(tree).name_of, lazy))} are lazy and not initialised, so "
+            "they count as 0. Run one forward pass before counting."
+        )
+    in_part = sum(map(frozen_entries, selected)) if Cells.in_use else 0
+    return sum(sizes) - in_part if trainable else sum(sizes) + in_part
+
+
+def num_trainable(module: nn.Module, *include: Selector, exclude: Selector | None = ()) -> int:
+    """Count the selected scalars that train right now.
+
+    >>> freezable.num_trainable(freezable.freeze(model, "encoder"))
+    18
+    >>> freezable.num_trainable(model, "*.bias")
+    2
+
+    A tied parameter counts once, and a sharded one in full. Frozen entries are left out.
+    """
+    return _count(module, include, exclude, True)
+
+
+def num_frozen(module: nn.Module, *include: Selector, exclude: Selector | None = ()) -> int:
+    """Count the selected scalars that are frozen right now, for whatever reason.
+
+    >>> freezable.num_frozen(freezable.freeze(model, "encoder"))
+    56
+    """
+    return _count(module, include, exclude, False)
+
+
+def grad_map(module: nn.Module) -> dict[str, dict[str, bool]]:
+    """Show the flag that each parameter returns to once all its freezes are undone.
+
+    >>> _ = model.head.bias.requires_grad_(False)
+    >>> freezable.grad_map(freezable.freeze(model))["head"]
+    {'weight': True, 'bias': False}
+
+    There is an entry for each submodule that owns parameters, and `""` is the root.
+    """
+    with LOCK:
+        tree = Tree(module)
+        flags: dict[nn.Module, dict[str, bool]] = {}
+        records = {param: record for _, param, record in require_records(tree)}
+        for owner, name, param in tree.slots:
+            flags.setdefault(owner, {})[name] = records[param].unfrozen_flag(param)
+    paths = Paths.of_tree(tree)
+    return {
+        path: dict(flags[part])
+        for path, part in zip(paths.names, paths.objects)
+        if isinstance(part, nn.Module) and part in flags
+    }

@@ -1,0 +1,180 @@
+"""Asking the user, where it is in doubt that a frozen module should be in eval mode.
+
+Some classes keep a loss, a straight-through gradient or checkpointing under `if self.training`,
+and lose it when they are held. Others should predict, as a critic should. Only the user knows
+which, and says so with `eval=`. Until then, the methods that read `training` are overridden on
+the instance, and raise when a gradient is about to pass through them.
+"""
+
+import json
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import nn
+
+from ..._errors import FreezableError, listing
+from ..._torch.overrides import Override, set_override, stack_of
+from ..._torch.paths import Paths
+from ..._torch.private.compiler import constant_when_compiled
+from ..._torch.private.modules import REPLICATE
+from ..._torch.tree import Tree, own_parameters
+from ..grad_map import mapped_record
+from ..record import Claim, Freeze
+from .for_call import gradients_pass
+from .hold import HOLD, Hold, is_held
+from .source import doubtful_reads
+
+#: With more modules in doubt than this, the remedy names their classes and not their paths.
+_MOST_PATHS = 4
+#: How many of the lines that read `training` the question quotes.
+_MOST_LINES = 3
+#: The modules that may ask, by `Hold.key`. Compiled code can hand us a number, but not a module.
+doubtful_modules: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
+
+
+def sync_question(module: nn.Module, hold: Hold) -> None:
+    """Add the overrides that ask, or take them off once there is nothing to ask."""
+    may_be_asked_to_train = bool(hold.mode) or hold.requested
+    _set_overrides(
+        module, hold.known.mode_readers, may_be_asked_to_train and _is_open(module, hold)
+    )
+
+
+def _is_open(module: nn.Module, hold: Hold) -> bool:
+    """Whether the module is held by freezes alone, none of which was given an `eval=`."""
+    if not hold.lasting or hold.stats:
+        return False
+    return all(entry.eval is None for entry in _holding_entries(module, hold))
+
+
+def _holding_entries(module: nn.Module, hold: Hold) -> list[Claim | Freeze]:
+    entries: list[Claim | Freeze] = list(hold.claims)
+    for name in own_parameters(module):  # a selector may have named only the parameters
+        record = mapped_record(module, name)
+        if record is not None:
+            entries += record.freezes
+    return [entry for entry in entries if entry.eval is not False]
+
+
+def _set_overrides(module: nn.Module, methods: tuple[str, ...], on: bool) -> None:
+    for name in methods:
+        set_override(module, name, ask_first, on)
+    set_override(module, REPLICATE, ask_in_replica, on)
+    set_override(module, "__prepare_scriptable__", script_without_asking, on)
+
+
+def stop_asking(module: nn.Module) -> None:
+    """Take the overrides off, whichever methods have them."""
+    if _asks(module):
+        overridden = [name for name, value in vars(module).items() if type(value) is Override]
+        _set_overrides(module, tuple(overridden), False)
+
+
+def ask_first(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    hold = getattr(module, HOLD)
+    only_the_hold_keeps_eval = hold.requested and not hold.block_claims and not module.training
+    if only_the_hold_keeps_eval and gradients_pass(args, kwargs):
+        raise FreezableError(_question(hold.key))
+    return method(*args, **kwargs)
+
+
+def ask_in_replica(module: nn.Module, replicate: Callable[[], nn.Module]) -> nn.Module:
+    """`DataParallel` copies our overrides to a replica, where they would call the original."""
+    replica = replicate()
+    methods = getattr(module, HOLD).known.mode_readers
+    for name in (*methods, REPLICATE, "__prepare_scriptable__"):
+        vars(replica).pop(name, None)
+    _set_overrides(replica, methods, True)
+    return replica
+
+
+def script_without_asking(module: nn.Module, prepare: Callable[[], Any] | None) -> Any:
+    """TorchScript cannot compile an override. The next `train()` restores ours."""
+    stop_asking(module)
+    return prepare() if prepare else module
+
+
+@constant_when_compiled
+def _question(key: int) -> str:
+    # After the graph break at our `raise`, `torch.compile` would try to trace the wording too.
+    compose = torch.compiler.disable(_compose_question)  # type: ignore[no-untyped-call]
+    return str(compose(doubtful_modules[key]))
+
+
+def _compose_question(module: nn.Module) -> str:
+    root = _frozen_from(module)
+    parts = Paths.of_tree(Tree(root)).modules()
+    in_doubt = {
+        path: part
+        for path, part in parts.items()
+        if part is module or (_asks(part) and _frozen_from(part) is root)
+    }
+    lines = _describe(module, root, in_doubt)
+    lines += [
+        "Say which mode you mean. Add one of these to the freeze(), train_only(), FreezeSchedule, "
+        "Rotation or FreezeCallback that froze it:",
+        "",
+        "  To predict, as a critic or a teacher does:",
+        "    eval=True",
+        "  To act as under a requires_grad loop, where dropout stays on and BatchNorm moves:",
+        "    eval=False",
+    ]
+    if root not in in_doubt.values():
+        selector = {"include": "*", "exclude": _to_exclude(in_doubt, parts)}
+        lines += [
+            "  To act so only in what `exclude` names, and to keep the rest in eval mode:",
+            f"    eval={json.dumps(selector)}",
+        ]
+    return "\n".join(lines)
+
+
+def _describe(module: nn.Module, root: nn.Module, in_doubt: dict[str, nn.Module]) -> list[str]:
+    subject = f"a frozen {type(module).__name__}"
+    others = []
+    for path, part in in_doubt.items():
+        if part is not module:
+            others.append(path or type(root).__name__)
+        elif path:
+            subject = f"{path!r}, {subject} in {type(root).__name__}"
+    lines = [f"A gradient is about to pass through {subject}. Its code reads `training`:", ""]
+    for read in list(dict.fromkeys(doubtful_reads(type(module))))[:_MOST_LINES]:
+        lines.append(f'  File "{read.file}", line {read.line}')
+        lines.append(f"    {read.text or '(the source of this method is not available)'}")
+    lines += [
+        "",
+        "A frozen module is held in eval mode, where such code may lose a loss, a gradient or "
+        "checkpointing.",
+    ]
+    if others:
+        lines.append(f"The same goes for {listing(others)}, which the same call froze.")
+    return lines
+
+
+def _asks(module: nn.Module) -> bool:
+    overrides = stack_of(vars(module).get(REPLICATE))
+    return any(override.function is ask_in_replica for override in overrides)
+
+
+def _frozen_from(module: nn.Module) -> nn.Module:
+    """The module on which the latest freeze was called, to which its selectors are relative."""
+    for entry in reversed(_holding_entries(module, getattr(module, HOLD))):
+        reference = getattr(entry.by, "module", None)
+        root: nn.Module | None = reference() if reference else None
+        if root is not None and module in root.modules():
+            return root
+    return module
+
+
+def _to_exclude(in_doubt: dict[str, nn.Module], parts: dict[str, nn.Module]) -> list[str]:
+    """Selectors for these modules, and for those of their classes that a later stage may freeze."""
+    classes = dict.fromkeys(type(part) for part in in_doubt.values())
+    paths = [
+        path
+        for path, part in parts.items()
+        if path in in_doubt or (path and type(part) in classes and not is_held(part))
+    ]
+    if len(paths) <= _MOST_PATHS:
+        return paths
+    return [f"class:{cls.__name__}" for cls in classes]

@@ -1,0 +1,83 @@
+"""Changing a module's attributes for the length of one call, from any number of threads.
+
+A pre-hook calls `replace_for_call`, and `put_back` runs as the hook after the call.
+"""
+
+import threading
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..._torch.tensors import tensors_in
+from ..transaction import LOCK
+
+_REPLACED = "_freezable_replaced"
+
+
+class _Replaced(NamedTuple):
+    #: The name and the old value of each attribute.
+    originals: list[tuple[str, Any]]
+    #: The threads that have a call open.
+    threads: list[int]
+
+
+def gradients_pass(args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> bool:
+    """Whether a backward pass may go through a call that has these arguments."""
+    if not torch.is_grad_enabled():
+        return False
+    if args and isinstance(args[0], Tensor) and args[0].requires_grad:
+        return True
+    return any(tensor.requires_grad for tensor in tensors_in([args, kwargs]))
+
+
+def replace_for_call(module: nn.Module, attributes: dict[str, Any]) -> None:
+    """Set attributes until `put_back`. The originals return when no thread has a call open."""
+    lock, thread = _lock_and_thread()
+    with lock:
+        old = getattr(module, _REPLACED, None) or _Replaced([], [])
+        known = [name for name, _ in old.originals]
+        originals = [(name, getattr(module, name)) for name in attributes if name not in known]
+        _assign(module, _REPLACED, _Replaced(old.originals + originals, [*old.threads, thread]))
+        for name, value in attributes.items():
+            _assign(module, name, value)
+
+
+def is_in_call(module: nn.Module) -> bool:
+    """Whether `replace_for_call` is in force, for any thread."""
+    return getattr(module, _REPLACED, None) is not None
+
+
+def put_back(module: nn.Module, *_: object, for_all: bool = False) -> None:
+    """End `replace_for_call`. This serves as a forward hook, which a Ctrl-C would skip."""
+    if module.__dict__.get(_REPLACED) is None and not torch.compiler.is_compiling():
+        return
+    lock, thread = _lock_and_thread()
+    with lock:
+        replaced = getattr(module, _REPLACED, None)
+        if replaced is None:
+            return
+        others = [other for other in replaced.threads if other != thread]
+        if others and not for_all:
+            _assign(module, _REPLACED, _Replaced(replaced.originals, others))
+            return
+        for name, value in replaced.originals[::-1]:
+            _assign(module, name, value)
+        _assign(module, _REPLACED, None)
+        if not torch.compiler.is_compiling():
+            del module.__dict__[_REPLACED]
+
+
+def _assign(module: nn.Module, name: str, value: object) -> None:
+    """A compiler needs `setattr`, which takes ten times as long."""
+    if torch.compiler.is_compiling() or (name not in module.__dict__ and name != _REPLACED):
+        setattr(module, name, value)
+    else:
+        module.__dict__[name] = value
+
+
+def _lock_and_thread() -> tuple[Any, int]:
+    if torch.compiler.is_compiling():
+        return nullcontext(), 0
+    return LOCK, threading.get_ident()

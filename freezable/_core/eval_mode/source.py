@@ -1,0 +1,206 @@
+"""Whether a class does more with `training` than dropout, as far as its code shows.
+
+This is a guess, so it decides only whether `_doubt` asks the user. Where it cannot tell, as in a
+method whose source is missing, it says that the class does more.
+"""
+
+import ast
+import functools
+import inspect
+import re
+from collections.abc import Iterator
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+
+from ..._torch.private.compiler import constant_when_compiled
+from ..._torch.questions import package_of
+
+#: The packages whose classes have been gone through, and have a row in the table if they need one.
+SURVEYED = {"torch", "freezable"}
+_DROP_PATH_CLASSES = {"DropPath", "StochasticDepth"}
+_DROPOUT = re.compile(
+    r"dropout|drop_?(path|prob|rate|ratio)|layer_?drop|stochastic_depth|(^|_)p?drop$", re.IGNORECASE
+)
+_STATISTICS = re.compile(r"^running_|^track_running_stats$")
+
+
+class ModeRead(NamedTuple):
+    """A place where code reads `training`."""
+
+    file: str
+    line: int
+    #: Empty if the source is missing.
+    text: str
+    #: Whether it only switches dropout or running statistics, which a hold is meant to stop.
+    is_harmless: bool
+
+
+def mode_readers(cls: type) -> tuple[str, ...]:
+    """The methods that come to a doubtful read, by themselves or through other methods."""
+    methods = methods_of(cls)
+    readers = {name for name in methods if _doubtful_reads_in(methods[name])}
+    while readers:
+        callers = {name for name in methods if readers & _names_in(methods[name])}
+        if callers <= readers:
+            break
+        readers |= callers
+    if "__call__" in readers:  # it cannot be overridden on an instance, but it leads to `forward`
+        readers = (readers - {"__call__"}) | {"forward"}
+    return tuple(name for name in sorted(readers) if _is_method(cls, name))
+
+
+def doubtful_reads(cls: type) -> list[ModeRead]:
+    return [read for method in methods_of(cls).values() for read in _doubtful_reads_in(method)]
+
+
+@constant_when_compiled
+def reads_mode(cls: type) -> bool:
+    """Whether the class reads `training` at all, even if only for dropout."""
+    return any(_reads(function) for method in methods_of(cls).values() for function in method)
+
+
+def _is_method(cls: type, name: str) -> bool:
+    return inspect.isfunction(inspect.getattr_static(cls, name))
+
+
+def _doubtful_reads_in(functions: list[FunctionType]) -> list[ModeRead]:
+    return [read for function in functions for read in _reads(function) if not read.is_harmless]
+
+
+@functools.lru_cache(1024)
+def methods_of(cls: type) -> dict[str, list[FunctionType]]:
+    """By name, the functions that run for each method or property that a forward pass may use."""
+    methods: dict[str, list[FunctionType]] = {}
+    for base in cls.__mro__:
+        if package_of(base) in SURVEYED or base.__name__ in _DROP_PATH_CLASSES:
+            continue
+        for name, member in vars(base).items():
+            if not is_in_a_call(name):
+                continue
+            if name in methods and name not in _names_in(methods[name]):
+                continue  # a subclass overrides it, and does not call it through `super()`
+            if isinstance(member, property):
+                member = member.fget
+            elif isinstance(member, staticmethod):
+                member = member.__func__
+            if inspect.isfunction(member):
+                methods.setdefault(name, []).extend(_with_helpers(member))
+    return methods
+
+
+def is_in_a_call(name: str) -> bool:
+    """Whether a method of this name may run in a forward pass."""
+    if name.startswith("__"):
+        return name == "__call__"
+    return name not in ("train", "eval", "extra_repr", "reset_parameters")
+
+
+def _with_helpers(method: FunctionType) -> list[FunctionType]:
+    """A method, what its decorators wrap, and the global functions that any of these names."""
+    found = [method]
+    for function in found:
+        candidates = [getattr(function, "__wrapped__", None)]
+        if package_of(function) not in SURVEYED:
+            candidates += [function.__globals__.get(name) for name in _names_in([function])]
+            candidates += _closure_of(function)
+        for candidate in candidates:
+            if inspect.isfunction(candidate) and candidate not in found:
+                found.append(candidate)
+    return [function for function in found if package_of(function) not in SURVEYED]
+
+
+def _closure_of(function: FunctionType) -> Iterator[object]:
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:  # the variable has not been assigned
+            continue
+
+
+def _names_in(functions: list[FunctionType]) -> set[str]:
+    """The attributes, globals and strings that the compiled code of these functions names."""
+    names: set[str] = set()
+    codes = [function.__code__ for function in functions]
+    for code in codes:
+        names.update(code.co_names)
+        names.update(value for value in code.co_consts if isinstance(value, str))
+        codes += [value for value in code.co_consts if isinstance(value, CodeType)]
+    return names
+
+
+def parse(function: FunctionType) -> ast.AST | None:
+    """The function's syntax tree, with the line numbers of its file, or None without source."""
+    try:
+        lines, first = inspect.getsourcelines(function.__code__)
+        source = "".join(lines)
+        if source[0].isspace():  # dedenting would fail on a string that has several lines
+            return ast.increment_lineno(ast.parse(f"if True:\n{source}"), first - 2)
+        return ast.increment_lineno(ast.parse(source), first - 1)
+    except (OSError, SyntaxError):
+        return None
+
+
+@functools.lru_cache(4096)
+def _reads(function: FunctionType) -> list[ModeRead]:
+    code = function.__code__
+    if "training" not in _names_in([function]):
+        return []
+    tree = parse(function)
+    if tree is None:
+        return [ModeRead(code.co_filename, code.co_firstlineno, "", is_harmless=False)]
+    lines, first = inspect.getsourcelines(code)
+    parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
+    reads = []
+    for node in ast.walk(tree):
+        match node:
+            case ast.Attribute(_, "training", ast.Load()) | ast.Call(
+                ast.Name("getattr"), [_, ast.Constant("training"), *_]
+            ):
+                text = lines[node.lineno - first].strip()
+                is_harmless = _is_harmless(node, parents)
+                reads.append(ModeRead(code.co_filename, node.lineno, text, is_harmless))
+    return sorted(reads)
+
+
+def _is_harmless(read: ast.AST, parents: dict[ast.AST, ast.AST]) -> bool:
+    """Judge a read by the call that it is passed to, or by the branches that it chooses between."""
+    user = parents[read]
+    while isinstance(user, ast.BoolOp | ast.UnaryOp | ast.keyword):
+        if isinstance(user, ast.keyword) and _DROPOUT.search(user.arg or ""):
+            return True
+        user = parents[user]
+    if isinstance(user, ast.Attribute):  # `config.training.steps` is no mode
+        return True
+    if _mentions(user, _STATISTICS):
+        return True
+    if isinstance(user, ast.IfExp):
+        keyword = getattr(parents[user], "arg", None) or ""
+        return bool(_DROPOUT.search(keyword)) or _picks_dropout(user.test, [user.body, user.orelse])
+    if isinstance(user, ast.If):
+        return _picks_dropout(user.test, [*user.body, *user.orelse])
+    return _mentions(user, _DROPOUT)
+
+
+def _picks_dropout(test: ast.AST, branches: list[Any]) -> bool:
+    if _mentions(test, _DROPOUT):
+        return True
+    # A branch that only passes on a variable or a constant computes nothing.
+    computing = [branch for branch in branches if not _is_plain_value(branch)]
+    return bool(computing) and all(_mentions(branch, _DROPOUT) for branch in computing)
+
+
+def _is_plain_value(node: ast.AST) -> bool:
+    match node:
+        case ast.Return(value) | ast.Assign([ast.Name()], value):
+            return isinstance(value, ast.Name | ast.Constant)
+    return isinstance(node, ast.Name | ast.Constant)
+
+
+def _mentions(tree: ast.AST, pattern: re.Pattern[str]) -> bool:
+    """Whether a function, keyword or attribute has such a name. Local variables do not count."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Call(ast.Name(name)) | ast.keyword(str(name)) | ast.Attribute(_, name):
+                if pattern.search(name):
+                    return True
+    return False

@@ -1,0 +1,50 @@
+"""A held BatchNorm under `swa_utils.update_bn`, which would leave it at a mean of 0 for good.
+
+That function resets the statistics, calls `train()`, sets `momentum` to None, and runs the model.
+The held statistics are gone by the time that we hear of it, so the module gathers new ones, as it
+would under a freeze by hand. The function's last `train()` holds it again.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from ..._torch.overrides import Override, stack_of
+from ..._torch.private.autograd import version
+from ..._torch.private.stack import running_frame
+from ..._torch.tree import own_buffers
+from .hold import Hold
+
+_COUNT = "num_batches_tracked"
+
+
+def statistics_version(module: nn.Module) -> int | None:
+    """A number that changes when a BatchNorm's statistics are written to. Reading it is free."""
+    buffers = own_buffers(module)
+    count = buffers[_COUNT] if _COUNT in buffers else None  # noqa: SIM401, as scripts lack `get`
+    return None if count is None else version(count)
+
+
+def notice_reset(module: nn.Module, hold: Hold) -> None:
+    before, hold.statistics_version = hold.statistics_version, statistics_version(module)
+    if not hold.lasting or hold.statistics_version in (before, None) or not _is_reset(module):
+        return
+    # Programs copy `update_bn` to pass it other inputs, so we know it by its change of `momentum`.
+    # Where that is None already, a fresh `state_dict` that was just loaded looks the same.
+    has_momentum = getattr(module, "momentum", None) is not None
+    if has_momentum or running_frame("torch.optim.swa_utils", "update_bn"):
+        Override(module, "forward", _gather_if_asked).install(module)
+
+
+def _is_reset(module: Any) -> bool:
+    count = own_buffers(module)[_COUNT]
+    return not (count.is_meta or count or module.running_mean.any())
+
+
+def _gather_if_asked(module: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    for override in stack_of(vars(module).get("forward")):
+        if override.function is _gather_if_asked:
+            override.remove(module)
+    module.training = module.training or (module.momentum is None and _is_reset(module))
+    return forward(*args, **kwargs)

@@ -1,0 +1,43 @@
+"""Telling a buffer that each call computes anew from one that remembers earlier calls."""
+
+import ast
+import inspect
+
+from .._core.eval_mode.source import is_in_a_call, parse
+from .._torch.questions import package_of
+
+
+def derives(cls: type, name: str) -> bool:
+    """Whether each method that uses this attribute assigns it first, so that it has no memory."""
+    first_uses = [_first_statement_with(tree, name) for tree in _methods(cls) if _uses(tree, name)]
+    return bool(first_uses) and all(_only_assigns(statement, name) for statement in first_uses)
+
+
+def _methods(cls: type) -> list[ast.AST]:
+    """The methods that a forward pass may call, as far as they have source and are not torch's."""
+    trees = []
+    for base in cls.__mro__:
+        if package_of(base) == "torch":
+            continue
+        for name, member in vars(base).items():
+            if inspect.isfunction(member) and is_in_a_call(name):
+                trees.append(parse(inspect.unwrap(member)))
+    return [tree for tree in trees if tree is not None]
+
+
+def _uses(tree: ast.AST, name: str) -> bool:
+    return any(isinstance(node, ast.Attribute) and node.attr == name for node in ast.walk(tree))
+
+
+def _first_statement_with(tree: ast.AST, name: str) -> ast.AST:
+    """The innermost statement around the first use of the attribute."""
+    for child in ast.iter_child_nodes(tree):
+        if _uses(child, name):
+            if isinstance(child, ast.stmt):
+                return _first_statement_with(child, name)
+            break
+    return tree
+
+
+def _only_assigns(statement: ast.AST, name: str) -> bool:
+    return isinstance(statement, ast.Assign) and not _uses(statement.value, name)

@@ -1,0 +1,265 @@
+"""How many floating-point operations an operator does.
+
+Only products count: matrix products, convolutions, attention, and the fused layers that consist of
+them. A multiplication and its addition are two operations.
+
+torch's own formulas do not suffice. Up to 2.14, they ignore the groups in a convolution's weight
+gradient, and lack RNNs, grouped products, the fused transformer layers and the kernels of MPS. In
+2.6, those for attention raise an `AssertionError` on grouped queries.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..._torch.private.operators import (
+    named_arguments,
+    nested_lengths,
+    operator_name,
+    registered_formula,
+)
+from ..._torch.tensors import tensors_in
+
+#: The arguments of a call, by their names in the operator's schema.
+Arguments = dict[str, Any]
+#: From the arguments and the result to the FLOPs.
+Formula = Callable[[Arguments, Any], int]
+F = TypeVar("F", bound=Formula)
+
+#: By the operator's name. A row does no harm in a release of torch that lacks its operator.
+FORMULAS: dict[str, Formula] = {}
+
+#: The words by which the name of an operator shows a product.
+_PRODUCT = re.compile(
+    r"[:_](\w*mm|matmul|q?linear|_?trilinear|q?conv(\dd|olution)?|attention|rnn|lstm|gru"
+    r"|[cp]dist|euclidean)(_|$)"
+)
+#: These only rearrange weights, interpolate, or apply the gates of a cell.
+_NO_PRODUCT = re.compile(r"prepack|unpack|reorder|flatten_weight|upsample|_thnn_fused")
+_TORCH_NAMESPACES = ("aten::", "prims::", "c10d::", "_c10d_functional::")
+_SPARSE_LAYOUTS = (
+    torch.sparse_coo,
+    torch.sparse_csr,
+    torch.sparse_csc,
+    torch.sparse_bsr,
+    torch.sparse_bsc,
+)
+
+
+def flops_of(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int | None:
+    """The FLOPs of one call, or None if it may be a product and no formula covers it."""
+    name = operator_name(operator)
+    inputs = tensors_in((args, kwargs))
+    if name in FORMULAS and any(tensor.layout in _SPARSE_LAYOUTS for tensor in inputs):
+        return None  # the formulas would count every zero
+
+    registered = registered_formula(operator)
+    try:
+        if name in FORMULAS:
+            return FORMULAS[name](named_arguments(operator, args, kwargs), result)
+        if registered is not None:
+            return int(registered(*args, **kwargs, out_val=result))
+    except (AssertionError, RuntimeError):
+        # torch's formulas assert the shapes that they know, and a nested tensor raises when asked
+        # for a size that varies. Neither is a reason to stop the user's step.
+        return None
+    if _may_be_product(name, inputs):
+        return None
+    return 0
+
+
+def _may_be_product(name: str, inputs: list[Tensor]) -> bool:
+    if "::" not in name:  # a higher-order operator, such as `cond`, hides what it runs
+        return True
+    if _NO_PRODUCT.search(name):
+        return False
+    if _PRODUCT.search(name):
+        return True
+    if name.startswith(_TORCH_NAMESPACES):
+        return False
+    # A custom operator may have any name, but a product has two matrices.
+    return sum(tensor.dim() >= 2 for tensor in inputs) >= 2
+
+
+def _formula_for(*names: str) -> Callable[[F], F]:
+    def register(formula: F) -> F:
+        for name in names:
+            FORMULAS[f"aten::{name}"] = formula
+        return formula
+
+    return register
+
+
+# Matrix products
+
+
+@_formula_for("mm", "bmm", "mv", "dot", "vdot", "matmul", "linear", "_int_mm", "_scaled_mm")
+@_formula_for("_scaled_mm_v2", "_weight_int8pack_mm", "_weight_int4pack_mm")
+@_formula_for("_weight_int4pack_mm_for_cpu")
+def matrix_product(arguments: Arguments, result: Tensor) -> int:
+    """Each entry of the result is a sum over the last dimension of the first argument."""
+    left = tensors_in(arguments)[0]
+    return 2 * result.numel() * left.size(-1)
+
+
+@_formula_for("addmm", "addmm_", "_addmm_activation", "addmv", "addmv_")
+@_formula_for("baddbmm", "baddbmm_", "addbmm", "addbmm_")
+def _added_product(arguments: Arguments, result: Tensor) -> int:
+    left, right = tensors_in(arguments)[1:3]
+    if right.dim() == 1:
+        return 2 * left.numel()
+    return 2 * left.numel() * right.size(-1)
+
+
+@_formula_for("linear_backward")
+def _linear_backward(arguments: Arguments, result: Any) -> int:
+    """MPS and nested tensors have this. Elsewhere `linear` becomes `addmm` before we see it."""
+    forward = matrix_product(arguments, arguments["grad_output"])
+    return forward * _input_and_weight(arguments["output_mask"])
+
+
+@_formula_for("matmul_backward")
+def _matmul_backward(arguments: Arguments, result: Any) -> int:
+    forward: int = 2 * arguments["grad"].numel() * arguments["self"].size(-1)
+    return forward * _input_and_weight(arguments["mask"])
+
+
+@_formula_for("_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")
+def grouped_product(arguments: Arguments, result: Any) -> int:
+    """One product for each expert. An operand of two dimensions is divided among the experts."""
+    left, right = tensors_in(arguments)[:2]
+    if left.dim() == 3 and right.dim() == 2:
+        return 2 * left.size(-2) * right.numel()
+    return 2 * left.numel() * right.size(-1)
+
+
+def _input_and_weight(mask: list[bool]) -> int:
+    """How many of these two gradients are computed. Each costs as much as the forward pass."""
+    return sum(mask[:2])
+
+
+# Convolutions
+
+
+@_formula_for("convolution", "_convolution", "convolution_overrideable")
+def _convolution(arguments: Arguments, result: Tensor) -> int:
+    """Each weight is used once at each position. Its shape already allows for the groups."""
+    weight: Tensor = arguments["weight"]
+    image: Tensor = result
+    if arguments["transposed"]:
+        image = arguments["input"]
+    positions = image.numel() // max(image.size(1), 1)
+    return 2 * positions * weight.numel()
+
+
+@_formula_for("convolution_backward", "convolution_backward_overrideable")
+def _convolution_backward(arguments: Arguments, result: Any) -> int:
+    forward = _convolution(arguments, arguments["grad_output"])
+    return forward * _input_and_weight(arguments["output_mask"])
+
+
+# Attention. Every query meets every key, whatever the mask is.
+
+_ATTENTION_KERNELS = (
+    "_scaled_dot_product_flash_attention_for_cpu",
+    "_scaled_dot_product_flash_attention",
+    "_scaled_dot_product_efficient_attention",
+    "_scaled_dot_product_cudnn_attention",
+    "_scaled_dot_product_fused_attention_overrideable",
+)
+
+
+def _attention_products(arguments: Arguments) -> tuple[int, int]:
+    """The FLOPs of queries times keys, and of scores times values.
+
+    The number of heads is that of the queries, which may share keys and values.
+    """
+    query, key, value = arguments["query"], arguments["key"], arguments["value"]
+    scores = query.shape[:-1].numel() * key.size(-2)
+    return 2 * scores * query.size(-1), 2 * scores * value.size(-1)
+
+
+@_formula_for(*_ATTENTION_KERNELS, "_scaled_dot_product_attention_math_for_mps")
+def _attention(arguments: Arguments, result: Any) -> int:
+    return sum(_attention_products(arguments))
+
+
+@_formula_for(*(f"{name}_backward" for name in _ATTENTION_KERNELS))
+def _attention_backward(arguments: Arguments, result: Any) -> int:
+    """Two gradients for each product. A fused kernel keeps no scores, and computes them again."""
+    with_keys, with_values = _attention_products(arguments)
+    return 3 * with_keys + 2 * with_values
+
+
+# Fused layers
+
+
+def _rows_times_weights(sequence: Tensor, weights: list[Tensor]) -> int:
+    """Each row of the sequence passes once through each matrix. Biases are no products."""
+    rows = sequence.numel() // sequence.size(-1)
+    return 2 * rows * sum(weight.numel() for weight in weights if weight.dim() == 2)
+
+
+@_formula_for("_native_multi_head_attention")
+def _multi_head_attention(arguments: Arguments, result: Any) -> int:
+    """The fast path of `MultiheadAttention`, which takes queries and keys of one shape."""
+    return _self_attention(arguments["query"], arguments)
+
+
+@_formula_for("_transformer_encoder_layer_fwd")
+def _encoder_layer(arguments: Arguments, result: Any) -> int:
+    """The fast path of `TransformerEncoderLayer`."""
+    sequences = arguments["src"]
+    feed_forward = [arguments["ffn_weight_1"], arguments["ffn_weight_2"]]
+    return _self_attention(sequences, arguments) + _rows_times_weights(sequences, feed_forward)
+
+
+def _self_attention(sequences: Tensor, arguments: Arguments) -> int:
+    if sequences.is_nested:  # `TransformerEncoder` drops the padding in this way
+        pairs = sum(length**2 for length in nested_lengths(sequences))
+    else:
+        pairs = sequences.size(0) * sequences.size(1) ** 2
+    projections = [arguments["qkv_weight"], arguments["proj_weight"]]
+    return 4 * pairs * sequences.size(-1) + _rows_times_weights(sequences, projections)
+
+
+@_formula_for("mkldnn_rnn_layer")
+def _cpu_lstm(arguments: Arguments, result: Any) -> int:
+    """One layer in one direction. The other two weights are the biases, or stand in for them."""
+    return _rows_times_weights(arguments["input"], [arguments["weight0"], arguments["weight1"]])
+
+
+@_formula_for("mkldnn_rnn_layer_backward")
+def _cpu_lstm_backward(arguments: Arguments, result: Any) -> int:
+    """This kernel computes the gradients of frozen weights too. Its schema counts from one."""
+    weights = [arguments["weight1"], arguments["weight2"]]
+    return 2 * _rows_times_weights(arguments["input"], weights)
+
+
+@_formula_for("_cudnn_rnn", "miopen_rnn")
+def _gpu_rnn(arguments: Arguments, result: Any) -> int:
+    """All layers, in both directions."""
+    return _rows_times_weights(arguments["input"], arguments["weight"])
+
+
+@_formula_for("_cudnn_rnn_backward", "miopen_rnn_backward")
+def _gpu_rnn_backward(arguments: Arguments, result: Any) -> int:
+    """The gradients of the input and the states are always computed."""
+    forward = _gpu_rnn(arguments, result)
+    *_, weights_train = arguments["output_mask"]
+    if weights_train:
+        return 2 * forward
+    return forward
+
+
+@_formula_for("_lstm_mps")
+def _mps_lstm(arguments: Arguments, result: Any) -> int:
+    return _rows_times_weights(arguments["input"], arguments["params"])
+
+
+@_formula_for("lstm_mps_backward")
+def _mps_lstm_backward(arguments: Arguments, result: Any) -> int:
+    return 2 * _mps_lstm(arguments, result)

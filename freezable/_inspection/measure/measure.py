@@ -1,0 +1,141 @@
+"""`measure`: the memory and the arithmetic of one training step.
+
+Parameter counts do not tell what a step costs, since gradients also pass through frozen layers. So
+a dispatch mode watches the step's operators. It shows each one to `_memory`, which counts bytes,
+and to `_work`, which counts FLOPs by the formulas of `_flops`.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ..._errors import FreezableError, check_type
+from ..._memory.storage.tensor import StoredTensor
+from ..._torch.hooks import Handle, add_gradient_hook
+from ..._torch.private.autograd import in_backward, is_fake
+from ..._torch.private.fsdp import is_sharded
+from ..._torch.private.operators import ThreadSafeMode, composite_kernel, force_eager, operator_name
+from ..._torch.tensors import is_wrapper, tensors_in, wrapped_by
+from ..._torch.tree import check_module
+from .cost import Cost
+from .flops import FORMULAS
+from .memory import MemoryCounter, scales_of, storages_of
+from .work import WorkCounter
+from .workspace import with_real_workspace
+
+__all__ = ["FAKE_TENSOR_REPAIRS", "Cost", "measure", "scales_of"]
+
+#: A library may take another path when its tensors are fake. Each of these is entered while a fake
+#: model is measured, and keeps one library on the path that it takes with real tensors.
+FAKE_TENSOR_REPAIRS: list[Callable[[], AbstractContextManager[None]]] = []
+
+
+def measure(module: nn.Module, optimizer: Optimizer | None = None) -> AbstractContextManager[Cost]:
+    """Count the memory and the arithmetic of one training step, without altering it.
+
+    >>> optimizer = torch.optim.AdamW(freezable.freeze(model, "encoder").parameters())
+    >>> with freezable.measure(model, optimizer) as cost:
+    ...     model(torch.randn(3, 4)).sum().backward()
+    ...     optimizer.step()
+    >>> cost.weights, cost.gradients, cost.optimizer
+    (368, 72, 152)
+
+    Most optimizers make their state in the first step, so the second step has the lasting peak.
+    Under `FakeTensorMode`, this measures a model that does not fit on the machine. Compiled code
+    runs eagerly inside the block.
+
+    Args:
+        module: Any module that is not sharded.
+        optimizer: The one that trains it.
+
+    Returns:
+        A context manager. It gives a `Cost`, which is complete when the block ends.
+    """
+    check_module(module)
+    check_type("optimizer", optimizer, Optimizer, type(None))
+    params = list(module.parameters())
+    if any(is_sharded(param) or wrapped_by(param) for param in params):
+        raise FreezableError(
+            "Cannot measure a model that is sharded or wrapped by an engine, which allocates "
+            "memory where no operator shows it. Measure the plain model, under FakeTensorMode if "
+            "it does not fit."
+        )
+    if params and all(param.is_meta for param in params):
+        raise FreezableError(
+            "This model is on the meta device, where tensors take no memory. Build it and measure "
+            "it under FakeTensorMode."
+        )
+    return _measure(module, optimizer)
+
+
+@contextmanager
+def _measure(module: nn.Module, optimizer: Optimizer | None) -> Iterator[Cost]:
+    cost = Cost()
+    memory = MemoryCounter(cost, module, optimizer)
+    with ExitStack() as stack:
+        # Code that the compiler first meets under a dispatch mode would never be compiled later.
+        stack.enter_context(force_eager())
+        if any(map(is_fake, module.parameters())):
+            for repair in FAKE_TENSOR_REPAIRS:
+                stack.enter_context(repair())
+
+        hooks = stack.enter_context(Handle())
+        for param in module.parameters():
+            add_gradient_hook(param, hooks, memory.count_gradient, first=True)
+            memory.count_gradient(param)
+        memory.count_lasting()
+        stack.callback(memory.finish)
+
+        with _Meter(memory, WorkCounter(cost, module)):
+            yield cost
+
+
+class _Meter(ThreadSafeMode):
+    """Shows each operator to the counters.
+
+    Saved-tensor hooks could not find the activations: they would displace those of checkpointing.
+    """
+
+    #: Tells `cache_outputs` that this mode changes no result.
+    only_observes = True
+    supports_higher_order_operators = True
+
+    def __init__(self, memory: MemoryCounter, work: WorkCounter) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._memory = memory
+        self._work = work
+        self._was_in_backward = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        inputs = tensors_in((args, kwargs))
+        if any(isinstance(tensor, StoredTensor) for tensor in inputs):
+            self._work.note_frozen_layer()
+            return NotImplemented
+        if any(map(is_wrapper, inputs)):
+            return NotImplemented  # the subclass runs first, and this mode sees what it computes
+
+        # An operator with a formula stays whole: on MPS, `linear` has a kernel of its own.
+        if torch.is_inference_mode_enabled() and operator_name(func) not in FORMULAS:
+            kernel = composite_kernel(func)
+            if kernel is not None:
+                with self:
+                    return kernel(*args, **kwargs)
+
+        if in_backward() and not self._was_in_backward:
+            self._memory.count_activations()
+        self._was_in_backward = in_backward()
+
+        read = storages_of(inputs)
+        result = func(*args, **kwargs)
+        result = with_real_workspace(func, args, result)
+        written = storages_of(tensors_in(result))
+
+        self._memory.count_allocations(read, written)
+        self._work.note_weights(inputs, written)
+        self._work.count(func, args, kwargs, result)
+        return result

@@ -1,0 +1,127 @@
+"""bitsandbytes: weights that hold codes, with scales that are neither parameters nor buffers."""
+
+import math
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .._checkpoints.plan import Plan, plan_other_keys
+from .._checkpoints.quantised import SCALE_NAMES
+from .._checkpoints.values import is_misshapen
+from .._core.eval_mode.policies import KEEPS_MODE, add_rows
+from .._inspection.measure.flops import FORMULAS, matrix_product
+from .._inspection.measure.measure import scales_of
+from .._memory.cache.trace import scratch_of
+from .._memory.precision.rounding import ROUND_TO_NEAREST
+from .._schedules.rotation import why_state_stays
+from .._torch.questions import is_a
+from .._torch.tensors import is_quantised, tensors_in, whole_size
+from .._torch.tree import own_parameters
+
+_SCALES = re.compile(r"weight\..*|SCB|weight_format")
+
+ROUND_TO_NEAREST.add("bitsandbytes")
+SCALE_NAMES.extend(["SCB", "weight_format"])
+# On some CPUs, it repacks its weight in eval mode for a kernel that has no backward pass.
+add_rows("bitsandbytes", "Linear4bit", KEEPS_MODE)
+FORMULAS["bitsandbytes::gemm_4bit"] = matrix_product
+FORMULAS["bitsandbytes::int8_scaled_mm"] = matrix_product
+
+
+@is_quantised.answer
+def _holds_codes(tensor: object) -> bool | None:
+    return hasattr(tensor, "quant_state") or hasattr(tensor, "SCB") or None
+
+
+@whole_size.answer
+def _unpacked_size(param: Tensor) -> int | None:
+    packed = getattr(param, "quant_state", None)  # two codes to a byte
+    return math.prod(packed.shape) if packed else None
+
+
+@scales_of.answer
+def _scales(param: Tensor) -> list[Tensor]:
+    state = getattr(param, "quant_state", None)
+    parts = (state, getattr(state, "state2", None))  # the scales may be quantised in turn
+    return tensors_in([getattr(param, "SCB", None), *(getattr(p, "absmax", None) for p in parts)])
+
+
+@scratch_of.answer
+def _outlier_columns(module: Any) -> list[Tensor] | None:
+    columns = getattr(module.state, "idx", None) if is_a(module, "Linear8bitLt") else None
+    return None if columns is None else [columns]
+
+
+@why_state_stays.answer
+def _paged_state(optimizer: Optimizer) -> str | None:
+    # bitsandbytes (0.51) allocates paged state outside torch, and has no call that frees it.
+    if is_a(optimizer, "Optimizer8bit") and getattr(optimizer, "is_paged", False):
+        return (
+            "never frees its paged state, so each turn would add to it. Use the same optimizer "
+            "without paging, since a rotation keeps state for only one turn."
+        )
+    return None
+
+
+@plan_other_keys.answer
+def _plan_scales(plan: Plan, module: nn.Module, prefix: str, state: dict[str, Any]) -> None:
+    weight: Any = dict(own_parameters(module).items()).get("weight")
+    if not _holds_codes(weight):
+        return
+    name, scales = prefix + "weight", _take_scales(state, prefix)
+    if weight not in plan.selection:
+        return
+    if name not in state:
+        if scales:
+            plan.problems.append(f"The source has the scales of {name!r}, but not its codes.")
+        return
+    finish = _prepare_scales(module, state[name], scales)
+    if scales and is_misshapen(weight, state[name]):
+        return  # the shape of the codes is reported
+    if isinstance(finish, str):
+        plan.problems.append(f"{name!r} {finish}")
+        state[name] = weight.detach()  # so that the codes are not reported too
+    else:
+        plan.finishes.append(finish)
+    plan.loaded += [prefix + key for key in scales]
+
+
+def _take_scales(state: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """Move a layer's scales out of `state`."""
+    keys = [key for key in state if _SCALES.fullmatch(key[len(prefix) :])]
+    return {key[len(prefix) :]: state.pop(key) for key in keys}
+
+
+def _prepare_scales(module: Any, codes: Any, saved: dict[str, Any]) -> Callable[[], object] | str:
+    """A function that gives a layer the saved scales, or why it cannot take them."""
+    own = _take_scales(module.state_dict(), "")
+    if own.keys() - {"weight_format"} != saved.keys() - {"weight_format"}:
+        return (
+            f"has the scales {sorted(saved)} in the source, and {sorted(own)} in the model. Load "
+            "float weights before quantising, or quantise both in the same way."
+        )
+    if "SCB" in own:
+        if saved.get("weight_format", 0) != 0 or saved["SCB"].shape != own["SCB"].shape:
+            return "has scales in another layout in the source. Quantise it again."
+        return partial(own["SCB"].copy_, saved["SCB"])
+    if not own:  # not quantised yet
+        return lambda: None
+    weight = module.weight
+    if codes.dtype != weight.dtype:
+        return f"is packed as {codes.dtype} in the source. Give the model that quant_storage."
+    new = weight.quant_state.from_dict({k: v.clone() for k, v in saved.items()}, weight.device)
+    if new.shape != weight.quant_state.shape:
+        return (
+            f"has shape {tuple(new.shape)} in the source and {tuple(weight.quant_state.shape)} in "
+            "the model. Skip it with exclude=."
+        )
+
+    def assign() -> None:
+        weight.quant_state = module.quant_state = new
+        weight.blocksize = new.blocksize
+
+    return assign

@@ -1,0 +1,214 @@
+"""Lightning's checkpoints under `omit=`.
+
+Lightning loads the weights before it tells any callback, and does not tell them of a checkpoint
+that has only weights. It always calls the module's own hooks, so those are what is replaced here.
+The user's hooks and other callbacks thus see a whole `state_dict`, when saving and when loading.
+"""
+
+import functools
+import posixpath
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary, ref
+
+import torch
+from torch import Tensor, nn
+
+from ..._checkpoints.base import BaseCheck
+from ..._checkpoints.compact import MANIFEST, Omitted, unpack
+from ..._checkpoints.fetch import folders_beside
+from ..._checkpoints.files import on_the_host, partial_name
+from ..._checkpoints.omit import Omission, fetcher_for, omission_of, with_versions
+from ..._checkpoints.shared import Folder, LocalFolder
+from ..._errors import FreezableError
+from ..._selectors import Selector
+from ..._torch.overrides import AfterNextCall, Override, override_once
+from ..._torch.paths import Paths
+from ..._torch.tensors import is_blank
+from ..._torch.tree import Tree
+
+#: The precisions under which Lightning converts the module, which it does after a restore.
+_CONVERTED = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
+#: The entries of a checkpoint that hold the module's weights. `WeightAveraging` adds the second.
+_STATES = ("state_dict", "current_model_state")
+#: Lightning's tuners delete these files after one use, and would leave a shared file behind.
+_TUNERS_FILES = (".lr_find_", ".scale_batch_size_")
+#: For each module, the callback that asks for omissions, and what it leaves out.
+_asked: WeakKeyDictionary[nn.Module, tuple[ref[Any], Omission]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class _RemoteFolder:
+    """A folder at a URL, which Lightning reaches through fsspec."""
+
+    url: str
+
+    def __str__(self) -> str:
+        return self.url
+
+    def _locate(self, name: str) -> tuple[Any, str]:
+        from fsspec.core import url_to_fs  # type: ignore[import-untyped]
+
+        file_system, folder = url_to_fs(self.url)
+        return file_system, posixpath.join(folder, name)
+
+    def has(self, name: str) -> bool:
+        file_system, path = self._locate(name)
+        return bool(file_system.exists(path))
+
+    def read(self, name: str) -> object:
+        file_system, path = self._locate(name)
+        try:
+            with file_system.open(path, "rb") as file:
+                return torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # a damaged pickle can raise anything
+            raise FreezableError(f"Cannot read {name!r} in '{self}': {error}.") from error
+
+    def write(self, name: str, state: dict[str, Any]) -> None:
+        file_system, path = self._locate(name)
+        _, partial = self._locate(partial_name(name))
+        file_system.makedirs(posixpath.dirname(path), exist_ok=True)
+        with file_system.open(partial, "wb") as file:
+            torch.save(on_the_host(state), file)
+        file_system.mv(partial, path)
+
+
+def _is_url(path: str | Path) -> bool:
+    return "://" in str(path)
+
+
+def _folder_at(path: str | Path) -> Folder:
+    return (
+        _RemoteFolder(str(path))
+        if _is_url(path)
+        else LocalFolder(Path(path).expanduser().resolve())
+    )
+
+
+def _folder_of(file: str | Path) -> Folder:
+    return _folder_at(posixpath.dirname(file) if _is_url(file) else Path(file).parent)
+
+
+def refuse_if_incomplete(checkpoint: dict[str, Any]) -> None:
+    """Refuse a checkpoint with unchecked omissions, which `strict_loading = False` lets pass."""
+    if MANIFEST in checkpoint.get("state_dict", {}):
+        raise FreezableError(
+            "This checkpoint was saved with omit=, so it lacks some weights, and nothing has "
+            "checked that the model has them. Pass FreezeCallback the same omit=."
+        )
+
+
+def set_up_omission(
+    callback: object, selector: Selector, base: str | None, trainer: Any, module: Any
+) -> None:
+    """Call this from a callback's `setup`, which comes before that of the module."""
+    if trainer.strategy.restore_checkpoint_after_setup:
+        raise FreezableError(
+            f"omit= does not work under {type(trainer.strategy).__name__}, which saves and loads "
+            "the weights in its own way. Drop omit=, or train on one device or with DDP."
+        )
+    override_once(trainer, "save_checkpoint", _save_checkpoint)
+    override_once(module, "on_load_checkpoint", _load)
+    # A teacher may be built only for training, so only then must each selector match.
+    dtype, strict = _CONVERTED.get(trainer.precision), trainer.state.fn == "fit"
+    lasting = [Path(base)] if base else []
+
+    def after_building(module: nn.Module) -> None:
+        omission = Omission(
+            module, selector, strict=strict, base=base, lasting=lasting, dtype=dtype
+        )
+        _asked[module] = ref(callback), omission
+
+    # Lightning calls `configure_model` after `setup`, but only if the module has its own.
+    has_own = type(module).configure_model.__qualname__ != "ModelHooks.configure_model"
+    override = AfterNextCall(module, "configure_model" if has_own else "setup", after_building)
+    vars(override)["__wrapped__"] = getattr(type(module), override.name)  # Lightning checks it
+    override.install(module)
+
+
+def begin_run(module: nn.Module) -> None:
+    _asked[module][1].begin(module.state_dict())
+
+
+def _save_checkpoint(
+    trainer: Any, original: Callable[..., None], /, filepath: str | Path, *args: Any, **kwargs: Any
+) -> None:
+    module = trainer.lightning_module
+    is_asked = module in _asked and _asked[module][0]() in trainer.callbacks
+    # Every rank gets here, but Lightning writes only the checkpoint of the first.
+    if not is_asked or not trainer.is_global_zero or Path(filepath).name.startswith(_TUNERS_FILES):
+        return original(filepath, *args, **kwargs)
+    override = Override(module, "on_save_checkpoint", functools.partial(_save, filepath))
+    try:
+        override.install(module)
+        return original(filepath, *args, **kwargs)
+    finally:
+        override.remove(module)
+
+
+def _save(path: str | Path, module: Any, original: Any, checkpoint: dict[str, Any]) -> None:
+    given = [item for name in _STATES for item in checkpoint.get(name, {}).items()]
+    original(checkpoint)
+    omission = _asked[module][1]
+    use_base = omission.base is None or not _may_be_replaced(omission.base, path)
+    by_value = {id(value): key for key, value in given}  # the user's hook may rename keys
+    for name in filter(checkpoint.get, _STATES):
+        old_keys = {key: by_value.get(id(value), key) for key, value in checkpoint[name].items()}
+        checkpoint[name] = omission.compact(
+            checkpoint[name], _folder_of(path), old_keys=old_keys, use_base=use_base
+        )
+
+
+def _may_be_replaced(base: Path, checkpoint: str | Path) -> bool:
+    """A base that is itself a checkpoint in this folder may be overwritten, or be deleted."""
+    base = base.resolve()
+    return _folder_of(base) == _folder_of(checkpoint) and base.suffix == Path(checkpoint).suffix
+
+
+def _load(module: Any, original: Callable[[Any], None], checkpoint: dict[str, Any]) -> None:
+    path = module.trainer.ckpt_path
+    label = f"'{path}'" if path else "The checkpoint"
+    # For each omitted key that the module lacks, the tensor on the meta device that stands for it.
+    blanks: dict[Tensor, Omitted] = {}
+    for name in _STATES:
+        if MANIFEST in (state := checkpoint.get(name, {})):
+            values = unpack(state, label)
+            checkpoint[name] = state = with_versions(state, _completed(values, module, label))
+            omitted = {key: value for key, value in values.items() if isinstance(value, Omitted)}
+            blanks.update({state[k]: v for k, v in omitted.items() if is_blank(state[k])})
+    original(checkpoint)
+    # The user's hook may have renamed those keys, or built the layers for them.
+    for state in [checkpoint.get(name, {}) for name in _STATES] if blanks else ():
+        left = {key: blanks[v] for key, v in state.items() if is_blank(v) and v in blanks}
+        state.update(_completed(left, module, label))
+
+
+def _completed(values: dict[str, Any], module: Any, label: str) -> dict[str, Any]:
+    paths = Paths.of_tree(Tree(module), buffers=True)
+    fetcher = fetcher_for(module, paths, _folders_to_search(module.trainer))
+    own = module.state_dict()
+    base = BaseCheck(paths, values, own, fetcher)
+    if problems := list(base.problems()):
+        heading = f"{label} was saved with omit=, and does not fit; nothing was loaded."
+        raise FreezableError("\n- ".join([heading, *problems]))
+    completed = base.completed(in_place=False)
+    if omission := omission_of(module):
+        replaced = {key: completed[key] for key in [*base.fetched, *base.patched]}
+        omission.note_loaded(values, {**own, **replaced})
+    return completed
+
+
+def _folders_to_search(trainer: Any) -> list[Folder]:
+    """Those beside the checkpoint that is being loaded, and those that this run saves to."""
+    folders: list[Folder] = []
+    path = trainer.ckpt_path
+    if path and _is_url(path):
+        folders.append(_folder_of(path))
+    elif path:
+        folders += folders_beside(path)
+    for callback in trainer.checkpoint_callbacks:
+        if getattr(callback, "dirpath", None):
+            folders.append(_folder_at(callback.dirpath))
+    return folders

@@ -1,0 +1,50 @@
+"""torchao: its `CPUOffloadOptimizer` steps copies of the larger parameters, on the host."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .._schedules.rotation import why_state_stays
+from .._torch.private.autograd import gradient_hooks
+from .._torch.questions import is_a
+from .._torch.tensors import Engine, wrapped_by
+from .._training.entries.cells import cells_of
+from .._training.optim.groups import originals_in
+from .._training.optim.step import SKIP_MISSING_GRADIENTS
+
+_OFFLOADER = Engine(
+    "CPUOffloadOptimizer",
+    to_gather="",  # it partitions nothing
+    to_keep_float32="Or call upcast_trainable() before you build that optimizer.",
+)
+
+# Its optimizers compile their steps, and would do so once more if they were watched.
+SKIP_MISSING_GRADIENTS.add("torchao")
+
+
+@wrapped_by.answer
+def _steps_a_copy(param: Tensor) -> Engine | None:
+    """Only frozen entries mind the copy. A whole parameter can be frozen and released as usual."""
+    hooks = gradient_hooks(param)
+    if not hooks or not cells_of(param):
+        return None
+    # The hook that sends its gradient to the host is the only trace that it leaves on a parameter.
+    for hook in hooks.values():
+        if getattr(hook, "__qualname__", "").startswith("CPUOffloadOptimizer."):
+            return _OFFLOADER
+    return None
+
+
+@originals_in.answer
+def _parameters_on_device(optimizer: Optimizer) -> Mapping[Tensor, Tensor] | None:
+    if not is_a(optimizer, "CPUOffloadOptimizer"):
+        return None
+    return {copy: param for param, copy in vars(optimizer)["param_d2h_map"].items()}
+
+
+@why_state_stays.answer
+def _copies_on_host(optimizer: Optimizer) -> str | None:
+    if not is_a(optimizer, "CPUOffloadOptimizer"):
+        return None
+    return "keeps every layer on the host too. Use an ordinary optimizer, or a FreezeSchedule."

@@ -1,0 +1,147 @@
+"""`trim_backward`: a Hugging Face model's backward pass ends at the first thing that trains.
+
+transformers marks the output of the embeddings as requiring a gradient, for the sake of reentrant
+checkpoints. Nobody can tell where those are, so the mark is never taken away. It is moved forward:
+a frozen layer runs on a detached input, and then its output is marked.
+
+Before transformers 5.23, a layer's hooks run inside its checkpoint. A reentrant one shows them no
+mark, so that the layer runs as it would without them.
+"""
+
+import contextlib
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from ..._core.eval_mode.for_call import gradients_pass, put_back, replace_for_call
+from ..._core.eval_mode.repairs import Arguments
+from ..._core.transaction import on_rollback, transaction
+from ..._errors import FreezableError
+from ..._memory.marks import is_marked, mark, marks_are_late, with_marks
+from ..._torch.hooks import Handle, Hook, add_hooks, is_ours, key_of
+from ..._torch.private.modules import is_replica, post_hooks, pre_hooks
+from ..._torch.questions import is_a, package_of
+from ..._torch.tensors import tensors_in
+from ..._torch.tree import check_module
+from .eval_mode import is_reentrant
+
+#: What transformers, peft and the scripts that copy them call the hook that marks an embedding.
+_MARKING_HOOKS = ("make_inputs_require_grads", "make_inputs_require_grad")
+#: The ids of the input embeddings of the models that this thread is running, and of its layers that
+#: run without their mark. What a Ctrl-C leaves here is taken out by the module's next call.
+_open: ContextVar[frozenset[int]] = ContextVar("open", default=frozenset())
+
+
+@transaction
+def trim_backward(model: nn.Module) -> Handle:
+    """The work of `freezable.transformers.trim_backward`."""
+    check_module(model)
+    if not can_trim_backward(model):
+        raise FreezableError(
+            f"trim_backward() found no Hugging Face model in this {type(model).__name__}. Pass the "
+            "whole model. In other models, remove the requires_grad_() that makes frozen layers "
+            "run backward."
+        )
+    handle = Handle()
+    on_rollback(handle.remove)
+    for module in model.modules():
+        if is_a(module, "GradientCheckpointingLayer"):
+            _add_first(module, handle, _before_layer, _after_layer)
+        elif embeddings := _embeddings(module):
+            _add_first(module, handle, partial(_before_model, key_of(handle)), _after_model)
+            add_hooks(embeddings, handle, None, _after_embeddings)
+    return handle
+
+
+def can_trim_backward(model: nn.Module) -> bool:
+    return any(hasattr(type(module), "get_input_embeddings") for module in model.modules())
+
+
+def _add_first(module: nn.Module, handle: Handle, before: Hook, after: Hook) -> None:
+    """The output has to be marked before any other hook reads it."""
+    add_hooks(module, handle, before, after, with_kwargs=True)
+    for hooks in (pre_hooks(module), post_hooks(module)):
+        cast(Any, hooks).move_to_end(key_of(handle), last=False)
+
+
+def _embeddings(model: Any) -> nn.Module | None:
+    with contextlib.suppress(NotImplementedError, AttributeError):
+        if isinstance(embeddings := model.get_input_embeddings(), nn.Module):
+            return embeddings
+    return None
+
+
+def _before_model(key: int, model: nn.Module, args: Any, kwargs: Any) -> None:
+    if not torch.compiler.is_compiling() and (embeddings := _embeddings(model)):
+        _open.set(_open.get() | {id(embeddings)})
+        if key in (hooks := post_hooks(embeddings)):  # a marking hook may have come after ours
+            cast(Any, hooks).move_to_end(key)
+
+
+def _after_model(model: nn.Module, args: Any, output: Any) -> None:
+    if not torch.compiler.is_compiling():
+        _open.set(_open.get() - {id(_embeddings(model))})
+
+
+def _after_embeddings(embeddings: nn.Module, args: Any, output: Any) -> Tensor | None:
+    """Put our mark in the place of theirs. A caller who embeds by hand may want that gradient."""
+    if torch.compiler.is_compiling() or not (id(embeddings) in _open.get() or marks_are_late()):
+        return None
+    if not (torch.is_grad_enabled() and any(map(_is_marking, post_hooks(embeddings).values()))):
+        return None
+    if not (isinstance(output, Tensor) and output.is_leaf and _can_run_unmarked(embeddings)):
+        return None
+    return mark(output.requires_grad_(False))
+
+
+def _before_layer(layer: nn.Module, args: Any, kwargs: Any) -> Arguments | None:
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return None
+    if not (args and isinstance(args[0], Tensor)):
+        return None
+    # No other input is detached, since an attention bias that requires a gradient picks a kernel.
+    if not is_marked(args[0]) or gradients_pass(args[1:], kwargs) or not _can_run_unmarked(layer):
+        return None
+    if _will_reenter(layer):  # which would warn that no input requires a gradient
+        replace_for_call(layer, {"gradient_checkpointing": False})
+    _open.set(_open.get() | {id(layer)})
+    return (args[0].detach(), *args[1:]), kwargs
+
+
+def _after_layer(layer: nn.Module, args: Any, output: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return None
+    if id(layer) not in _open.get():
+        return with_marks(output, [])  # its graph may still show that it needs no backward pass
+    _open.set(_open.get() - {id(layer)})
+    put_back(layer)
+    # The first output holds the hidden states. A reentrant checkpoint would have marked them all.
+    tensors = tensors_in(output)
+    marked = with_marks(output, tensors if _will_reenter(layer) else tensors[:1])
+    for tensor in (args[0], *tensors[:1]):  # `output_hidden_states=True` may have kept these two
+        tensor.requires_grad_(tensor.is_floating_point())
+    return marked
+
+
+def _will_reenter(layer: nn.Module) -> bool:
+    """Whether a reentrant checkpoint comes after the pre-hooks."""
+    return is_reentrant(layer) and type(layer).__call__ is nn.Module.__call__
+
+
+def _can_run_unmarked(module: nn.Module) -> bool:
+    """Whether it is frozen, and no hook of the user's runs in it, which could need the mark."""
+    # A replica that `DataParallel` has made does not list its parameters.
+    if is_replica(module) or any(param.requires_grad for param in module.parameters()):
+        return False
+    return all(
+        is_ours(key) or _is_marking(hook) or package_of(hook) in ("torch", "transformers")
+        for part in module.modules()
+        for key, hook in (*pre_hooks(part).items(), *post_hooks(part).items())
+    )
+
+
+def _is_marking(hook: Hook) -> bool:
+    return getattr(hook, "__name__", None) in _MARKING_HOOKS

@@ -1,0 +1,27 @@
+"""transformers: what it adds to a model and to its calls that should not defeat `cache_outputs`."""
+
+import sys
+from typing import Any
+
+from ..._memory.cache.call import PASSED_THROUGH
+from ..._memory.cache.identity import IGNORED_ATTRIBUTES, may_skip
+from ..._memory.cache.reasons import Bypass
+
+_CAPTURING = "transformers.utils.output_capturing"
+
+# `Trainer` passes its count of labels down to every layer, but only the loss reads it.
+PASSED_THROUGH.add("num_items_in_batch")
+IGNORED_ATTRIBUTES.add("_output_capturing_hooks_installed")
+
+
+@may_skip.answer
+def _is_idle(hook: Any) -> bool | None:
+    """The hooks that collect hidden states stay for good, and those that mark need no rerun."""
+    home = getattr(hook, "__module__", None) or ""
+    if home == _CAPTURING:
+        collector = getattr(sys.modules[_CAPTURING], "_active_collector", None)
+        if collector is not None and collector.get():
+            raise Bypass("a model around it is collecting its hidden states")
+        return True
+    is_mark = getattr(hook, "__name__", "").startswith("make_inputs_require_grad")
+    return (is_mark and home.startswith(("transformers.", "peft."))) or None

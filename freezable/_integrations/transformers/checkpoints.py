@@ -1,0 +1,149 @@
+"""`Trainer`'s checkpoints under `omit=`.
+
+`Trainer` gives a callback no say in what it saves or loads, so the model's own `save_pretrained`
+and `load_state_dict` are what is replaced here.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary, ref
+
+from torch import Tensor, nn
+
+from ..._checkpoints.base_files import pretrained_files
+from ..._checkpoints.compact import MANIFEST
+from ..._checkpoints.fetch import folders_beside
+from ..._checkpoints.files import write
+from ..._checkpoints.load import load_weights
+from ..._checkpoints.omit import Omission
+from ..._checkpoints.shared import Folder, LocalFolder
+from ..._checkpoints.source import check_not_offloaded
+from ..._errors import FreezableError
+from ..._memory.precision.casts import engine_of
+from ..._selectors import Selector
+from ..._torch.overrides import override_once
+from ..._torch.paths import Paths
+from ..._torch.questions import is_a
+from ..._torch.tree import Tree, unwrap
+from ..accelerate import sharding_engine
+from .files import SAFE_FILE, SAFE_INDEX, STOPPING_INDEX, TORCH_FILE
+
+#: For each model, the callback that asks for omissions, and what it leaves out.
+_asked: WeakKeyDictionary[nn.Module, tuple[ref[Any], Omission]] = WeakKeyDictionary()
+#: For each model that is training under that callback: the run's arguments, state and control.
+_runs: WeakKeyDictionary[nn.Module, tuple[Any, Any, Any]] = WeakKeyDictionary()
+
+
+def is_sharded(model: nn.Module, args: Any) -> bool:
+    """Whether an engine saves and loads the weights in its own way."""
+    is_asked = args.fsdp or args.deepspeed or sharding_engine()
+    return bool(is_asked) or any(map(engine_of, model.parameters()))
+
+
+def omission_for(
+    model: nn.Module, selector: Selector, base: str | None, args: Any, **options: Any
+) -> Omission:
+    """An `Omission` that knows the folders of this run, and the files that will outlast it."""
+    output = Path(args.output_dir).resolve()
+    if base is None:
+        sources = pretrained_files(Paths.of_tree(Tree(model)))
+        lasting = [path for path in sources if not path.resolve().is_relative_to(output)]
+    elif _may_be_replaced(Path(base).resolve(), output):
+        lasting = []
+    else:
+        lasting = [Path(base)]
+
+    # `Trainer` does not say which checkpoint it loads, unless its arguments happen to.
+    folders: list[Folder] = [LocalFolder(output)]
+    if isinstance(args.resume_from_checkpoint, str):
+        folders += folders_beside(args.resume_from_checkpoint)
+    return Omission(model, selector, base=base, lasting=lasting, folders=folders, **options)
+
+
+def _may_be_replaced(path: Path, output: Path) -> bool:
+    """`Trainer` deletes old checkpoints, and `save_model()` writes into the output folder."""
+    if path == output or path in (output / SAFE_FILE, output / SAFE_INDEX, output / TORCH_FILE):
+        return True
+    return any(is_checkpoint_of(place, output) for place in (path, *path.parents))
+
+
+def is_checkpoint_of(folder: Path, output: Path) -> bool:
+    return folder.match("checkpoint-*") and folder.parent == output
+
+
+def set_up_omission(
+    callback: object, selector: Selector, base: str | None, model: nn.Module, args: Any
+) -> None:
+    """Call this before `Trainer` can load a checkpoint, and while every stage is released."""
+    inner = unwrap(model)
+    _check_can_omit(inner, args)
+    omission = omission_for(inner, selector, base, args)
+    _asked[inner] = ref(callback), omission
+    override_once(model, "load_state_dict", _load_state_dict)
+    if is_a(inner, "PreTrainedModel"):
+        override_once(inner, "save_pretrained", _save_pretrained)
+
+
+def _check_can_omit(model: nn.Module, args: Any) -> None:
+    if is_sharded(model, args):
+        cause = "under FSDP or DeepSpeed, which save the weights themselves. Train with DDP"
+    elif args.push_to_hub:
+        cause = "with push_to_hub, which would publish changes as a model. Push after training"
+    elif hasattr(model, "save_pretrained") and not is_a(model, "PreTrainedModel"):
+        cause = f"on a {type(model).__name__}, which has its own format. Use changed_state_dict"
+    else:
+        return check_not_offloaded(Paths.of_tree(Tree(model), buffers=True))
+    raise FreezableError(f"omit= does not work {cause}, or drop omit=.")
+
+
+def begin_run(callback: object, model: nn.Module, args: Any, state: Any, control: Any) -> None:
+    if (inner := unwrap(model)) not in _asked or _asked[inner][0]() is not callback:
+        raise FreezableError(
+            "omit= has to see the model before a checkpoint can be loaded into it, and it does not "
+            "with add_callback or model_init. Write Trainer(model, callbacks=[...]), or drop omit=."
+        )
+    _asked[inner][1].begin(inner.state_dict())
+    _runs[inner] = args, state, control
+
+
+def after_save(model: nn.Module) -> None:
+    """`Trainer` writes a plain module's weights itself, so they can only be replaced afterwards."""
+    if (inner := unwrap(model)) in _runs and not is_a(inner, "PreTrainedModel"):
+        _write(inner)
+
+
+def _save_pretrained(
+    model: Any, original: Callable[..., Any], /, save_directory: Any, *args: Any, **kwargs: Any
+) -> Any:
+    is_saving = model in _runs and _runs[model][2].should_save
+    if not is_saving or Path(save_directory) != _folder(model):
+        return original(save_directory, *args, **kwargs)
+    _write(model)
+    model.config.save_pretrained(save_directory)
+
+
+def _folder(model: nn.Module) -> Path:
+    args, state, _ = _runs[model]
+    return Path(args.output_dir, f"checkpoint-{state.global_step}")
+
+
+def _write(model: nn.Module) -> None:
+    if not _runs[model][0].should_save:  # which is for one rank to do
+        return
+    folder, state = _folder(model), model.state_dict()
+    changes = _asked[model][1].compact(state, LocalFolder(folder.parent.resolve()))
+    # `Trainer` does not mind missing keys. Without our callback, this string makes it raise.
+    for key in [k for k, v in state.items() if k not in changes and isinstance(v, Tensor)][:1]:
+        changes[key] = "Resume with FreezeCallback(omit=...), or use freezable.load_weights."
+    (folder / SAFE_INDEX).write_bytes(STOPPING_INDEX)
+    write(changes, folder / TORCH_FILE)
+    (folder / SAFE_FILE).unlink(missing_ok=True)  # it would be read in place of the changes
+
+
+def _load_state_dict(
+    model: nn.Module, original: Callable[..., Any], /, state_dict: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if MANIFEST in state_dict:
+        return load_weights(model, state_dict)  # its report has the two lists that torch's has
+    return original(state_dict, *args, **kwargs)

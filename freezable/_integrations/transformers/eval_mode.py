@@ -1,0 +1,173 @@
+"""transformers: the classes in which eval mode does more, and the ties of a model that is loading.
+
+`_transformers_files` reads its checkpoints, and `_transformers_backward` is `trim_backward`.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._core.blocks.recompute import CHECKPOINT_ATTRIBUTES
+from ..._core.eval_mode.for_call import gradients_pass, put_back, replace_for_call
+from ..._core.eval_mode.policies import (
+    KEEPS_MODE,
+    MODE_KEEPING_ATTRIBUTES,
+    ORDINARY,
+    PART,
+    Known,
+    add_rows,
+    add_surveyed,
+)
+from ..._core.eval_mode.repairs import Arguments, was_asked_for
+from ..._memory.marks import mark
+from ..._memory.precision.rounding import ROUND_TO_NEAREST
+from ..._torch.overrides import without_overrides
+from ..._torch.private.compiler import constant_when_compiled
+from ..._torch.tree import Tree, future_ties
+
+#: The attribute in which a layer keeps the function that checkpoints it.
+_CHECKPOINT = "_gradient_checkpointing_func"
+
+
+def is_reentrant(module: nn.Module) -> bool:
+    """Whether checkpointing is switched on, and not known to be of the non-reentrant kind."""
+    if not getattr(module, "gradient_checkpointing", False):
+        return False
+    function = without_overrides(getattr(module, _CHECKPOINT, None))
+    return getattr(function, "keywords", {}).get("use_reentrant") is not False
+
+
+def mark_audio(
+    encoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Arguments | None:
+    """In training mode, wav2vec 2.0 marks its input, which later reentrant checkpoints rely on."""
+    if not (args and torch.is_grad_enabled()) or gradients_pass(args, kwargs):
+        return None
+    if getattr(encoder, "_requires_grad", False) and is_reentrant(encoder):
+        return (mark(args[0]), *args[1:]), kwargs
+    return None
+
+
+def keep_checkpointing(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """A layer checkpoints only in training mode, so it is in it until then."""
+    if layer.training or not layer.gradient_checkpointing or not gradients_pass(args, kwargs):
+        return
+    # Older releases of transformers decide in `__call__`, before any hook runs. With a cache, the
+    # recomputation would add each token to it a second time.
+    if type(layer).__call__ is not nn.Module.__call__ or _has_cache(args, kwargs):
+        return
+    options = getattr(layer._gradient_checkpointing_func, "keywords", {})
+    if was_asked_for(layer, False) and options.get("use_reentrant"):
+        return  # after `eval()` the caller may use `autograd.grad`, which this kind forbids
+
+    def checkpoint(*args: Any, **kwargs: Any) -> Any:
+        put_back(layer)
+        return layer._gradient_checkpointing_func(*args, **kwargs)
+
+    replace_for_call(layer, {"_gradient_checkpointing_func": checkpoint, "training": True})
+
+
+def prepare_for_backward(
+    model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Arguments | None:
+    """Give a held model the kernels and the cache setting of training mode."""
+    # A compiler cannot trace a change of kernels.
+    if not torch.compiler.is_compiling() and getattr(model, "use_kernels", False):
+        _fit_kernels(model, gradients_pass(args, kwargs))
+    return keep_cache_off(model, args, kwargs)
+
+
+def _fit_kernels(model: Any, has_backward: bool) -> None:
+    """Eval mode picks kernels for inference, which may have no backward pass.
+
+    A change is slow, and a checkpointed layer must be recomputed with the kernels that it first ran
+    with. So those for training stay until a call without gradients that comes after `eval()`.
+    """
+    mode: Any = getattr(model, "kernels_mode", None)
+    if mode is None:
+        return
+    for_training = type(mode).TRAINING in mode
+    if has_backward and not for_training:
+        model.kernels_mode = type(mode).TRAINING
+    elif for_training and not torch.is_grad_enabled() and was_asked_for(model, False):
+        model.kernels_mode = type(mode).INFERENCE
+
+
+def keep_cache_off(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+    """Switch off the cache of a held model that checkpoints, as training mode does.
+
+    The model may also be generating text, which needs the cache. A call of `train()` is one sign
+    that it is not, and inputs that need gradients are another. It takes both signs to overrule
+    `use_cache=True`, which some models pass to their own parts.
+    """
+    if not torch.is_grad_enabled() or not _takes_use_cache(type(model), len(args)):
+        return None
+    signs = [was_asked_for(model, True), gradients_pass(args, kwargs)]
+    trains = all(signs) if kwargs.get("use_cache") else any(signs)
+    checkpoints = [getattr(m, "gradient_checkpointing", False) for m in [model, *model.children()]]
+    if trains and any(checkpoints) and not _has_cache(args, kwargs):
+        return args, {**kwargs, "use_cache": False}
+    return None
+
+
+@constant_when_compiled
+def _takes_use_cache(cls: type[nn.Module], positional: int) -> bool:
+    return "use_cache" in list(inspect.signature(cls.forward).parameters)[1 + positional :]
+
+
+def _has_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return any(hasattr(value, "get_seq_length") for value in [*args, *kwargs.values()])
+
+
+@future_ties.answer
+def _declared_ties(tree: Tree) -> list[set[Tensor]] | None:
+    """The parameters that `from_pretrained` will tie once it has built the model."""
+    ties: dict[Tensor, set[Tensor]] = {}
+    for module in tree.modules if tree.slots and tree.slots[-1][2].is_meta else ():
+        if declared := vars(module).get("all_tied_weights_keys"):
+            params = dict(module.named_parameters(remove_duplicate=False))
+            for target, source in declared.items():
+                if target in params and source in params:
+                    ties.setdefault(params[source], {params[source]}).add(params[target])
+    return list(ties.values()) or None
+
+
+def _add(names: str, row: Known) -> None:
+    add_rows("transformers", names, row)
+
+
+ROUND_TO_NEAREST.add("transformers")
+add_surveyed("transformers")
+CHECKPOINT_ATTRIBUTES.append(_CHECKPOINT)
+# NEFTune sets this on an embedding of any class, and then adds noise only while that module is in
+# training mode. The user has asked for that noise.
+MODE_KEEPING_ATTRIBUTES.append("neftune_noise_alpha")
+_DETR_PART = Known(keeps_mode=True, network="*ForObjectDetection")
+
+_add("GradientCheckpointingLayer", Known(hook=keep_checkpointing))
+_add("PreTrainedModel", Known(hook=prepare_for_backward))
+_add("*FeatureEncoder", Known(hook=mark_audio))
+# In training mode these add queries and outputs, which their detector's loss expects.
+_add("RTDetrModel RTDetrV2Model DFineModel Deimv2Model", _DETR_PART)
+_add("LwDetrModel LwDetrAttention RfDetrModel RfDetrAttention", _DETR_PART)
+_add("DFineDecoder Deimv2Decoder OmDetTurboDecoder", _DETR_PART)
+# In eval mode these drop their position embedding, if the config has an `eval_size`.
+_add("*AIFILayer OmDetTurboHybridEncoder", _DETR_PART)
+# In eval mode these may pick another mask.
+_add("Sam2*MaskDecoder Sam3Tracker*MaskDecoder EdgeTam*MaskDecoder", PART)
+# In eval mode these round their output, and pass no gradient or lose a loss.
+_add("*GumbelVectorQuantizer FastSpeech2ConformerDurationPredictor", PART)
+# In eval mode it scales its output, to make up for its dropout, which a hold switches off.
+_add("NllbMoeExperts", ORDINARY)
+# In eval mode these pick other delays, route more tokens, and skip a normalisation.
+_add("AutoformerAttention", Known(keeps_mode=True, network="*ForPrediction"))
+_add("NllbMoeTop2Router", Known(keeps_mode=True, network="*ForConditionalGeneration"))
+_add("YosoSelfAttention", Known(keeps_mode=True, network="YosoFor*"))
+# In eval mode these cache their attention biases, and miss a later change of the weights.
+_add("LevitAttention*", KEEPS_MODE)
+# In eval mode these refuse a backward pass, or compute some of their output without gradients.
+_add("ReformerLayer xLSTMModel xLSTMForCausalLM", KEEPS_MODE)
+# In eval mode it rescales its weights.
+_add("RwkvModel", KEEPS_MODE)

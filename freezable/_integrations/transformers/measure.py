@@ -1,0 +1,56 @@
+"""transformers under `measure`: its operators for experts, and its masks with fake tensors.
+
+A language model without a cache reads its position ids to see whether several sequences are packed
+into a row. If none are, attention needs no mask. transformers 5 cannot read fake ids, and builds
+the mask. Each layer then keeps a copy of it, and repeats the keys and values for each query head.
+The copies grow with the square of the length, and can outweigh a small model's true activations.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._inspection.measure.flops import FORMULAS, Arguments, grouped_product
+from ..._inspection.measure.measure import FAKE_TENSOR_REPAIRS
+from ..._torch.private.autograd import is_fake
+from ..._torch.private.operators import real_tensors, shared_by_threads
+
+
+@shared_by_threads
+@contextmanager
+def _one_sequence_in_each_row() -> Iterator[None]:
+    """Have fake position ids treated as the model's own are, which count up from zero."""
+    masking: Any = sys.modules.get("transformers.masking_utils")
+    find_packed = getattr(masking, "find_packed_sequence_indices", None)
+    if find_packed is None:
+        yield
+        return
+
+    def find_packed_unless_fake(position_ids: Tensor) -> Any:
+        if is_fake(position_ids):
+            # Ask with real ids, since a release may build the mask for those too.
+            with real_tensors():
+                if find_packed(torch.tensor([[0, 1]], device="cpu")) is None:
+                    return None
+        return find_packed(position_ids)
+
+    masking.find_packed_sequence_indices = find_packed_unless_fake
+    try:
+        yield
+    finally:
+        masking.find_packed_sequence_indices = find_packed
+
+
+def _grouped_product_backward(arguments: Arguments, result: Any) -> int:
+    """It computes the gradients of both the input and the weights."""
+    return 2 * grouped_product(arguments, result)
+
+
+FAKE_TENSOR_REPAIRS.append(_one_sequence_in_each_row)
+# Experts use these where torch has no grouped product, as on the CPU before torch 2.9.
+FORMULAS["transformers::grouped_mm_fallback"] = grouped_product
+FORMULAS["transformers::grouped_mm_fallback_backward"] = _grouped_product_backward

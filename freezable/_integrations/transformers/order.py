@@ -1,0 +1,64 @@
+"""The models of transformers that register their parts in another order than they run them.
+
+`layer_decay` would give OPT's final norm the rate of the embeddings, and BART's first norm that of
+the head. These rows are for transformers 5.27, from each class's `__init__` and `forward`.
+"""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from torch import nn
+
+from ..._torch.questions import package_of
+from ..._training.optim.layer_decay import out_of_order
+
+#: Names that mean the same in every class: these prepare the layers' input.
+_ALWAYS_FIRST = (
+    "layernorm_embedding embedding_layernorm embeddings_layer_norm embed_tokens embed_positions "
+    "pos_emb position_emb post_conv_layernorm rel_embeddings relative_attention_bias "
+    "relative_position_bias"
+)
+#: And these take the layers' output.
+_ALWAYS_LAST = "final_layer_norm final_norm project_out pooler"
+
+#: By class, the children whose names alone do not tell.
+_FIRST = {
+    "DebertaV2Encoder": "LayerNorm conv",  # the norm is that of the relative embeddings
+    "MvpEncoder": "self_attn_prompt",
+    "MvpDecoder": "self_attn_prompt cross_attn_prompt",
+    "ClapAudioEncoder": "batch_norm",
+    "Qwen3ASREncoder": "conv2d1 conv2d2 conv2d3 conv_out",
+    "Qwen3OmniMoeAudioEncoder": "conv2d1 conv2d2 conv2d3 conv_out",
+}
+_LAST = {
+    "HubertEncoderStableLayerNorm": "layer_norm",
+    "UniSpeechEncoderStableLayerNorm": "layer_norm",
+    "UniSpeechSatEncoderStableLayerNorm": "layer_norm",
+    "Wav2Vec2EncoderStableLayerNorm": "layer_norm",
+    "WavLMEncoderStableLayerNorm": "layer_norm",
+    "Wav2Vec2ConformerEncoder": "layer_norm",
+    "GroundingDinoDecoder": "layer_norm",
+    "MMGroundingDinoDecoder": "layer_norm",
+    "EomtForUniversalSegmentation": "layernorm",
+    "EomtDinov3ForUniversalSegmentation": "layernorm",
+    "VideomtForUniversalSegmentation": "layernorm",
+    "T5GemmaEncoder": "norm",
+    "T5GemmaDecoder": "norm",
+    "T5Gemma2TextEncoder": "norm",
+    "T5Gemma2Decoder": "norm",
+}
+
+
+@out_of_order.answer
+def _places(module: nn.Module) -> Mapping[str, Literal["first", "last"]] | None:
+    # A subclass of the user's, or the one that `fully_shard` makes, has the same children.
+    names = [cls.__name__ for cls in type(module).__mro__ if package_of(cls) == "transformers"]
+    if not names:
+        return None
+    first, last = _ALWAYS_FIRST.split(), _ALWAYS_LAST.split()
+    for name in names:
+        first += _FIRST.get(name, "").split()
+        last += _LAST.get(name, "").split()
+    places: dict[str, Literal["first", "last"]] = dict.fromkeys(first, "first")
+    places.update(dict.fromkeys(last, "last"))
+    return places

@@ -1,0 +1,200 @@
+"""The public call, and its handle, which decides between serving and computing."""
+
+import collections
+import inspect
+import os
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..._core.listeners import Change, listener
+from ..._core.transaction import on_rollback, transaction
+from ..._errors import FreezableError, check_type, listing, warn, warn_once
+from ..._selectors import Selector, find_layers
+from ..._torch.hooks import Handle, on_remove
+from ..._torch.overrides import AfterNextCall, Override, without_overrides
+from ..._torch.paths import Paths
+from ..._torch.private.modules import REPLICATE
+from ..._torch.tree import Tree
+from .call import Call
+from .layers import Layers
+from .lookup import Lookup
+from .padding import Padding
+from .reasons import PATIENCE, Bypass, Obstacle
+from .store import MIN_BYTES, Store
+
+#: Each cache that is on, with its module.
+CACHES: "weakref.WeakKeyDictionary[OutputCache, Any]" = weakref.WeakKeyDictionary()
+
+
+@transaction
+def cache_outputs(
+    module: nn.Module,
+    *,
+    layers: Selector | None = None,
+    mask: str | None = None,
+    check: bool = True,
+    max_bytes: int = 2**32,
+    path: str | os.PathLike[str] | None = None,
+) -> "OutputCache":
+    """Let a frozen module, or the frozen lower layers of one, compute each sample once.
+
+    >>> _ = freezable.freeze(model, "encoder")
+    >>> cache = freezable.cache_outputs(model.encoder)
+    >>> data = torch.randn(12, 4)
+    >>> for epoch in range(3):
+    ...     for batch in torch.randperm(12).split(4):
+    ...         model(data[batch]).sum().backward()
+    >>> cache.hits, cache.misses
+    (24, 12)
+
+    A sample is one index of the first dimension of the tensor arguments. Each call also runs one
+    kept sample. If the operations that this runs, the tensors that they read or the module's plain
+    attributes have changed, the call misses. A change in a Python branch that the kept sample does
+    not take may go unnoticed.
+
+    While the cached part trains or is in training mode, or an input requires a gradient, calls just
+    compute. A part that mixes samples, draws random numbers, has side effects or has forward hooks
+    inside it gets a warning, and is not cached. Copies and pickles of the model have no cache.
+
+    Args:
+        module: The part to cache, or with `layers` the module that runs them. Only calls of its
+            `forward` are answered.
+        layers: A module that lists layers, or several layers that run one after another. The frozen
+            ones at the start are cached as one. All that runs before them must be frozen too.
+        mask: The name of an argument of shape (batch, length) that is zero for padding. A sample
+            then hits whatever padding follows it, with zeros at the masked positions. Batches with
+            padding are computed until a backward pass has shown that the loss does not read those.
+            For a frozen module that only runs under `no_grad`, you promise that nothing does.
+        check: False promises that nothing changes until the part is unfrozen. Hits then run no
+            sample. After the first call they need no weights, which may move to the CPU or the meta
+            device.
+        max_bytes: The most that the cache holds, in the CPU's memory or in the file. Once it is
+            full, only entries from other weights or attributes make room.
+        path: A file to keep the cache in, which later runs and the ranks of one machine share. It
+            also holds the kept sample, which is one of your inputs.
+
+    Returns:
+        A handle, whose `hits` and `misses` count samples. Printing it shows why calls were not
+        cached. Its `remove()`, or the end of its `with` block, restores the module and frees the
+        memory. A file stays.
+    """
+    module = Tree(module).root
+    check_type("check", check, bool)
+    check_type("max_bytes", max_bytes, int)
+    check_type("path", path, str, os.PathLike, type(None))
+    if max_bytes < MIN_BYTES:
+        raise FreezableError(f"max_bytes counts bytes, not samples. Pass at least {MIN_BYTES}.")
+    named = [] if layers is None else _layers_in(Paths.of_tree(Tree(module)), layers)
+    for one in (module, *named):
+        is_scripted = isinstance(one, torch.jit.ScriptModule)
+        if is_scripted or vars(one).get("forward", type(one).forward) is nn.Module.forward:
+            raise FreezableError(
+                f"A {type(one).__name__} has no forward() in Python to answer. Cache the module "
+                "that it was scripted from, or name a list in layers= of the module that runs it."
+            )
+    if mask is not None and mask not in (names := inspect.signature(module.forward).parameters):
+        raise FreezableError(f"mask={mask!r} is none of forward()'s arguments, {listing(names)}.")
+    lookup = Lookup(Store(None if path is None else os.path.abspath(path), max_bytes), check)
+    cache = OutputCache(module, named, mask, lookup)
+    on_rollback(cache.remove)
+    forwards: list[Any] = [partial(cache._layers.forward, i) for i in range(len(named))]
+    for one, forward in zip([module, *named], [cache._forward, *forwards]):
+        for name, function in [("forward", forward), (REPLICATE, cache._replicate)]:
+            on_remove(cache, (override := Override(one, name, function)).remove_if_alive)
+            override.install(one)
+    if isinstance(module, nn.Sequential) and len(module):
+        on_remove(cache, weakref.finalize(module, _warn_of_slice, weakref.ref(module[0])).detach)
+    return cache
+
+
+def _layers_in(paths: Paths, layers: Selector) -> list[nn.Module]:
+    """The named layers, and the activations and the like that a `Sequential` runs between them."""
+    found = find_layers(paths, layers, "cache_outputs()")
+    if isinstance(paths.objects[parent := paths.parents[found[0]]], nn.Sequential):
+        found += [i for i in paths.children(parent) if found[0] < i < found[-1]]
+    return list(dict.fromkeys(paths.objects[i] for i in sorted(found)))
+
+
+def _warn_of_slice(first: Callable[[], nn.Module | None]) -> None:
+    """A `Sequential` is being freed. If its first layer still runs, it was a slice of another."""
+    message = "cache_outputs was given a slice such as model[:2], which is gone. Use layers=."
+    if (layer := first()) is not None:
+        AfterNextCall(layer, "forward", lambda _: warn(message)).install(layer)
+
+
+@listener
+def _notice_releases(change: Change) -> None:
+    for cache, ref in list(CACHES.items()):
+        if (module := ref()) is not None:
+            cache._lookup.notice_release(module)
+
+
+class OutputCache(Handle):
+    """The handle of `cache_outputs`. `hits` and `misses` count samples."""
+
+    def __init__(self, module: Any, layers: list[Any], mask: str | None, lookup: Lookup) -> None:
+        super().__init__()
+        self.hits = self.misses = self._calls = 0
+        self._name, self._lookup = type(module).__name__, lookup
+        self._layers = Layers(weakref.ref(module), [weakref.ref(layer) for layer in layers])
+        self._mask, self._padding = mask or "", Padding()
+        self._arguments = list(inspect.signature(module.forward).parameters) if mask else []
+        #: How many calls have passed the cache by, for each reason.
+        self._bypasses: collections.Counter[str] = collections.Counter()
+        CACHES[self] = weakref.ref(module)
+        on_remove(self, CACHES.pop, self)
+        on_remove(self, lambda: lookup.store.close())
+        on_remove(self, lookup.products.clear)
+
+    def __repr__(self) -> str:
+        counts = f"{self.hits:,} hits, {self.misses:,} misses, {self._lookup.store.size():,} bytes"
+        notes = [f"; {n:,} calls passed it by because {why}" for why, n in self._bypasses.items()]
+        never = "" if self._calls else "; no call of forward() has reached it"
+        return f"<cache of {self._name}: {counts}{''.join(notes)}{never}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The idle handle of a copied model has these counts too."""
+        return *super().__reduce__(), {"hits": 0, "misses": 0}
+
+    def _forward(self, module: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # Another library may wrap our `forward`, and go on calling it after `remove()`.
+        if torch.compiler.is_compiling() or self not in CACHES:
+            return original(*args, **kwargs)
+        self._calls += 1
+        self._lookup.notice_release(module)
+        # Given another `partial`, this one would count that one's arguments as its own.
+        forward, call = partial(original.__call__, *args, **kwargs), None
+        mask = (dict(zip(self._arguments, args)) | kwargs).get(self._mask)
+        try:
+            call = Call(forward, self._layers, mask, self._padding)
+            layout, output, hits = self._lookup.answer(call)
+        except Bypass as reason:
+            self._note(reason)
+        else:
+            self.hits, self.misses = self.hits + hits, self.misses + call.inputs.size - hits
+            if not call.returned:
+                return self._layers.serve(forward, layout, output)
+        return call.returned[0] if call and call.returned else forward()
+
+    def _replicate(self, module: nn.Module, original: Callable[[], nn.Module]) -> nn.Module:
+        """A replica on another device must run its own weights, so it gets no cache."""
+        replica = original()
+        for name in ("forward", REPLICATE):
+            if (method := without_overrides(vars(replica).pop(name, None))) is not None:
+                vars(replica)[name] = method
+        if module is self._layers.module():
+            self._note(Obstacle("DataParallel runs replicas of it. Use DistributedDataParallel"))
+        return replica
+
+    def _note(self, reason: Bypass) -> None:
+        self._bypasses[cause := str(reason).partition(". ")[0]] += 1
+        message = f"cache_outputs does not cache this {self._name}, because {reason}."
+        if isinstance(reason, Obstacle):
+            warn_once([self], cause, message)
+        elif self._calls == PATIENCE and not self.hits + self.misses:
+            warn(f"{message} Freeze it, or name its frozen lower layers in layers=.")

@@ -1,0 +1,66 @@
+"""What the cached modules have: tensors, plain attributes and hooks."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..._torch.hooks import is_ours
+from ..._torch.private.modules import BOOKKEEPING, global_forward_hooks, post_hooks, pre_hooks
+from ..._torch.questions import Question
+from ..._torch.tree import own_buffers, own_parameters
+from .batches import COMMON, PLAIN, hash_tensors
+from .reasons import HOOKED, Obstacle
+
+#: The attributes that say nothing about what a module computes.
+IGNORED_ATTRIBUTES = {*BOOKKEEPING, "_buffers"}
+
+
+@Question
+def may_skip(hook: Any) -> bool:
+    """Whether a forward hook has no effect but on the output, so that a hit need not run it."""
+    home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+    return home.startswith(("freezable.", "torch.nn.utils."))
+
+
+@Question
+def stand_in_for(tensor: Tensor) -> str | None:
+    """The name of an approximation that a forward pass reads in place of the tensor's values."""
+    return None
+
+
+def check_hooks(modules: list[nn.Module]) -> None:
+    """A hit would leave these hooks out, and a check would show them samples of its own."""
+    if not all(map(may_skip, global_forward_hooks())):
+        raise Obstacle(HOOKED.format("all modules"))
+    for module in modules:
+        for key, hook in [*pre_hooks(module).items(), *post_hooks(module).items()]:
+            if not (is_ours(key) or may_skip(hook)):
+                raise Obstacle(HOOKED.format(f"a {type(module).__name__}"))
+
+
+class State:
+    """The tensors and plain attributes of some modules. All else counts through what it does."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self.tensors: list[Tensor] = []
+        self.words: list[object] = []
+        for module in modules:
+            named = {**vars(module), **own_parameters(module), **own_buffers(module)}
+            for name, value in named.items():
+                if name not in IGNORED_ATTRIBUTES and (words := self._describe(value)):
+                    self.words.append((type(module).__name__, name, words))
+
+    def _describe(self, value: Any) -> list[object]:
+        if type(value) in COMMON:
+            return [value]
+        if isinstance(value, Tensor):
+            self.tensors.append(value)
+            return [stand_in_for(value) or "tensor"]
+        if isinstance(value, dict | list | tuple):
+            return list(map(self._describe, value.items() if isinstance(value, dict) else value))
+        return [value] if isinstance(value, PLAIN) else []
+
+    def equals(self, other: "State") -> bool:
+        """Whether nothing was assigned in between, other than an equal value."""
+        new = [hash_tensors([a, b]) for a, b in zip(self.tensors, other.tensors) if a is not b]
+        return repr(self.words) == repr(other.words) and all(a == b for a, b in new)

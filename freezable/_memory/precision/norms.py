@@ -1,0 +1,63 @@
+"""The frozen tensors that have to be float32 because others are.
+
+Autocast leaves the kernels of normalisation layers alone, at least on a CPU. Those take an input in
+half precision with float32 weights, but not the reverse, and no mix among their own tensors. cuDNN
+takes no mix among an RNN's weights either.
+"""
+
+import inspect
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from ..._torch.tree import own_modules, own_parameters, present, statistics_of
+from .casts import Place, singular_vectors
+
+_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+#: Autocast gives these a half-precision output, whatever their weights are.
+_AUTOCAST = (
+    nn.Linear,
+    nn.Conv1d,
+    nn.Conv2d,
+    nn.Conv3d,
+    nn.ConvTranspose1d,
+    nn.ConvTranspose2d,
+    nn.ConvTranspose3d,
+    nn.MultiheadAttention,
+)
+
+
+def with_norms(places: Sequence[Place], in_float32: set[Tensor]) -> set[Tensor]:
+    """These tensors, and those that could not run beside them in half precision."""
+    in_float32 = set(in_float32)
+    for owner, name, weight in places:
+        together = {weight, *(vector for _, _, vector in singular_vectors(owner, name))}
+        if len(together) > 1 and not together.isdisjoint(in_float32):
+            in_float32 |= together
+    owners = {owner for owner, _, tensor in places if tensor in in_float32}
+    whole = {owner for owner in owners if _is_norm(owner) or isinstance(owner, nn.RNNBase)}
+    # An embedding or a learnt scale passes float32 on, and any norm may come to see that.
+    if not all(_is_norm(owner) or _is_autocast(type(owner)) for owner in owners):
+        whole |= {owner for owner, _, _ in places if _is_norm(owner) or _may_be_norm(owner)}
+    return in_float32 | {tensor for owner, _, tensor in places if owner in whole}
+
+
+def _is_norm(module: nn.Module) -> bool:
+    return isinstance(module, _NORMS) or bool(statistics_of(module))
+
+
+def _may_be_norm(module: nn.Module) -> bool:
+    """Whether it has only vectors, with room for the weight and the bias that those kernels take.
+
+    A needless upcast of such a module costs little. A lone scale, as in an RMS norm, needs none.
+    """
+    params = own_parameters(module)
+    return (
+        not own_modules(module)
+        and (len(params) > 1 or hasattr(module, "bias"))
+        and all(not nn.parameter.is_lazy(p) and p.dim() == 1 for p in present(params).values())
+    )
+
+
+def _is_autocast(cls: type[nn.Module]) -> bool:
+    return any(inspect.getattr_static(cls, "forward") is known.forward for known in _AUTOCAST)

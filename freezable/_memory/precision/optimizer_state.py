@@ -1,0 +1,91 @@
+"""Converting the state that an optimizer made before its parameter's dtype changed.
+
+The state takes the parameter's dtype, as loading it would make it do. That goes for a frozen
+parameter too, since a run that is not interrupted has to match one that is.
+"""
+
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..._torch.questions import package_of
+from ..._torch.tree import own_parameters
+from ..._training.optim.groups import held_by
+from ..._training.optim.step import Planner, State, Step, add_planner
+from .casts import History
+
+
+class _Seen(NamedTuple):
+    """When an optimizer's state was last right, and its parameters' dtypes then, by `id`."""
+
+    changes: int
+    dtypes: dict[int, torch.dtype]
+
+
+_seen: WeakKeyDictionary[Optimizer, _Seen] = WeakKeyDictionary()
+_NEVER = _Seen(0, {})
+
+
+def _outdated(optimizer: Optimizer) -> list[tuple[State, str, torch.dtype]]:
+    seen = _seen.get(optimizer, _NEVER) if History.changes else _NEVER
+    if seen.changes == History.changes:
+        return []
+    ours = {id(param) for owner in History.owners for param in own_parameters(owner).values()}
+    found = [
+        (state, name, param.dtype)
+        for param, _ in held_by(optimizer)
+        if id(param) in ours and seen.dtypes.get(id(param)) != param.dtype
+        for state in [optimizer.state.get(param, {})]
+        for name, value in state.items()
+        if name != "step" and _is_outdated(value, param) and not _chooses(optimizer, value.dtype)
+    ]
+    if not found:
+        _note_dtypes(optimizer)
+    return found
+
+
+def _is_outdated(value: object, param: Tensor) -> bool:
+    if type(value) is not Tensor or not value.is_floating_point():
+        return False
+    is_counter = value.dim() == 0 < param.dim() and value.dtype == torch.float32
+    return value.dtype not in (param.dtype, torch.float64) and not is_counter
+
+
+def _chooses(optimizer: Optimizer, dtype: torch.dtype) -> bool:
+    """Whether it keeps state in this dtype on purpose, by an option or its own way of loading."""
+    cls = type(optimizer)
+    options = (value for group in optimizer.param_groups for value in group.values())
+    is_usual = package_of(cls.step) == "torch" or cls.load_state_dict is Optimizer.load_state_dict
+    return not is_usual or any(option is dtype for option in options)
+
+
+def _note_dtypes(optimizer: Optimizer) -> None:
+    _seen[optimizer] = _Seen(History.changes, {id(p): p.dtype for p, _ in held_by(optimizer)})
+
+
+def _convert(step: Step) -> None:
+    if outdated := _outdated(step.optimizer):
+        for state, name, dtype in outdated:
+            if dtype == torch.float16:
+                _forget_underflows(state, state[name])
+        for state, name, dtype in outdated:
+            state[name] = state[name].to(dtype)
+        _note_dtypes(step.optimizer)
+
+
+def _forget_underflows(state: State, value: Tensor) -> None:
+    """Zero all the state of the entries in which float16 would turn this value into zero.
+
+    Otherwise Adam would keep a first moment with no second one, and later divide it by `eps`.
+    """
+    if value.layout is torch.strided:
+        lost = (value != 0) & (value.half() == 0)
+        for name, other in state.items():
+            if name != "step" and type(other) is Tensor and other.shape == value.shape:
+                other.masked_fill_(lost, 0)
+
+
+add_planner(Planner(_outdated, _convert))

@@ -1,0 +1,236 @@
+"""`compress_frozen` and `offload_frozen`: checking their arguments, and their handle."""
+
+import os
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._core.grad_map import require_records
+from ..._core.listeners import Change, notify
+from ..._core.transaction import LOCK, on_rollback, transaction
+from ..._errors import FreezableError, check_type, listing
+from ..._selectors import Selection, Selector
+from ..._torch.hooks import Handle
+from ..._torch.private.fsdp import is_sharded
+from ..._torch.tensors import HALF, wrapped_by
+from ..._torch.tree import Tree
+from ..._training.flat.parameter import flattened
+from .keeper import Keeper
+from .tensor import weight_of
+from .weight import Policy
+
+#: Each keeper is kept alive by its model, and each handle by this, for a second call to return.
+_handles: weakref.WeakKeyDictionary[Keeper, "FrozenStorage"] = weakref.WeakKeyDictionary()
+
+
+def compress_frozen(
+    module: nn.Module,
+    *include: Selector,
+    exclude: Selector | None = (),
+    dtype: torch.dtype = torch.int8,
+    path: str | os.PathLike[str] | None = None,
+) -> "FrozenStorage":
+    """Keep only a small copy of each frozen weight on the device, and its exact values elsewhere.
+
+    >>> net = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 2))
+    >>> before = net[0].weight.clone()
+    >>> freezable.compress_frozen(freezable.freeze(net, "0"))
+    <frozen storage: 1 weight compressed to int8, 192,512 bytes saved>
+    >>> net(torch.randn(3, 256)).sum().backward()
+    >>> torch.equal(freezable.unfreeze(net)[0].weight, before)
+    True
+
+    The small copy serves the products and look-ups of a forward pass, and of its backward pass.
+    Every other read gives the exact values, and every write goes to them. So saving, loading,
+    copying and merging an adapter lose nothing.
+
+    It follows later calls. What is released comes back bit for bit, and what is frozen gives up its
+    memory by the next forward pass. Vectors and other small tensors stay as they are.
+
+    Args:
+        module: Any module that is not sharded.
+        include: What to compress whenever it is frozen. With none, everything.
+        exclude: What to leave alone.
+        dtype: That of the small copies. `torch.int8` has a scale for each block of about 64 values.
+            `torch.bfloat16` and `torch.float16` are for a float32 model that runs under autocast in
+            that dtype. They leave embeddings alone, and results stay bit-identical.
+        path: A folder on a disk, for the exact values. Without one they go to host memory, or for
+            a model on the CPU to the system's temporary folder.
+
+    Returns:
+        A handle. Its `remove()`, or the end of its `with` block, brings every weight back.
+    """
+    check_type("dtype", dtype, torch.dtype)
+    if dtype not in (torch.int8, *HALF):
+        raise FreezableError(
+            f"dtype must be torch.int8, torch.bfloat16 or torch.float16, not {dtype}."
+        )
+    return _store_frozen(module, include, exclude, dtype, path)
+
+
+def offload_frozen(
+    module: nn.Module,
+    *include: Selector,
+    exclude: Selector | None = (),
+    path: str | os.PathLike[str] | None = None,
+) -> "FrozenStorage":
+    """Keep frozen weights off the device, and fetch each one for each use.
+
+    >>> net, x = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 2)), torch.randn(3, 256)
+    >>> before = net(x)
+    >>> freezable.offload_frozen(freezable.freeze(net, "0"))
+    <frozen storage: 1 weight offloaded, 262,144 bytes saved>
+    >>> torch.equal(net(x), before)
+    True
+
+    Results are bit-identical. In all else it is like `compress_frozen`.
+
+    Args:
+        module: Any module that is not sharded.
+        include: What to offload whenever it is frozen. With none, everything.
+        exclude: What to leave alone.
+        path: A folder on a disk, for the weights. Without one they go to host memory, or for a
+            model on the CPU to the system's temporary folder.
+
+    Returns:
+        A handle. Its `remove()`, or the end of its `with` block, brings every weight back.
+    """
+    return _store_frozen(module, include, exclude, None, path)
+
+
+class FrozenStorage(Handle):
+    """The handle of `compress_frozen` and `offload_frozen`. It prints what the device is spared.
+
+    >>> with freezable.offload_frozen(freezable.freeze(nn.Linear(64, 64))) as handle:
+    ...     isinstance(handle, freezable.FrozenStorage)
+    True
+    >>> handle
+    <frozen storage: no weights>
+    """
+
+    def __init__(self, keeper: Keeper) -> None:
+        super().__init__()
+        self._keeper = weakref.ref(keeper)
+
+    def remove(self) -> None:
+        """Bring every weight back, and delete the files. A second `remove()` does nothing.
+
+        >>> layer = freezable.freeze(nn.Linear(64, 64))
+        >>> freezable.offload_frozen(layer).remove()
+        >>> type(layer.weight)
+        <class 'torch.nn.parameter.Parameter'>
+        """
+        keeper = self._keeper()
+        if keeper is not None:
+            keeper.end()
+            _handles.pop(keeper, None)
+
+    def __repr__(self) -> str:
+        keeper = self._keeper()
+        stored = [] if keeper is None else keeper.stored()
+        return f"<frozen storage: {describe_storage(stored) or 'no weights'}>"
+
+
+def describe_storage(params: Iterable[Tensor]) -> str:
+    """How many of these are stored, how, and with what gain. Empty if none is."""
+    weights = {weight for weight in map(weight_of, params) if weight is not None}
+    if not weights:
+        return ""
+    parts = []
+    for dtype in (torch.int8, *HALF, None):
+        count = sum(weight.policy.dtype == dtype for weight in weights)
+        if count:
+            how = f"compressed to {str(dtype).removeprefix('torch.')}" if dtype else "offloaded"
+            parts.append(f"{count:,} {'weight' if count == 1 else 'weights'} {how}")
+    whole = sum(weight.exact.nbytes for weight in weights)
+    kept = sum(tensor.nbytes for weight in weights for tensor in weight.on_device)
+    return f"{', '.join(parts)}, {whole - kept:,} bytes saved"
+
+
+@transaction
+def _store_frozen(
+    module: nn.Module,
+    include: Sequence[Selector],
+    exclude: Selector | None,
+    dtype: torch.dtype | None,
+    path: str | os.PathLike[str] | None,
+) -> FrozenStorage:
+    tree = Tree(module)
+    check_type("path", path, str, os.PathLike, type(None))
+    policy = Policy(dtype, None if path is None else os.path.abspath(path))
+    selection = Selection(tree, include, exclude)
+    with LOCK:
+        require_records(tree)
+    selected = selection.tensors()
+    _check_whole(selected)
+    params = _candidates(tree, selected, dtype)
+
+    for keeper, handle in list(_handles.items()):
+        if _is_repeat(keeper, tree, params, policy):
+            keeper.store_frozen()
+            return handle
+        _check_apart(keeper, params)
+
+    if policy.folder is not None:
+        os.makedirs(policy.folder, mode=0o700, exist_ok=True)
+    chosen = set(params.values())
+    keeper = Keeper(tree, [slot for slot in tree.slots if slot[2] in chosen], policy)
+    handle = _handles[keeper] = FrozenStorage(keeper)
+    on_rollback(handle.remove)
+    notify(Change(tree))  # so that DDP is followed, and compiled code looks again
+    keeper.attach(tree)
+    keeper.store_frozen()
+    return handle
+
+
+def _check_whole(params: dict[str, nn.Parameter]) -> None:
+    if sharded := [name for name, p in params.items() if is_sharded(p) or wrapped_by(p)]:
+        raise FreezableError(
+            f"Cannot compress or offload {listing(sharded, 4)}: they are sharded or wrapped by an "
+            "engine, which manages their memory. Use that engine's own offloading."
+        )
+    in_vectors = set(flattened())
+    if flat := [name for name, param in params.items() if param in in_vectors]:
+        raise FreezableError(
+            f"Cannot compress or offload {listing(flat, 4)}: they are part of a flat vector. Leave "
+            "them out with exclude=."
+        )
+
+
+def _candidates(
+    tree: Tree, selected: dict[str, nn.Parameter], dtype: torch.dtype | None
+) -> dict[str, nn.Parameter]:
+    """The selected parameters that may leave, now or once they are frozen or loaded."""
+    # cuDNN wants all the weights of an RNN in one buffer, and autocast does not cast a look-up.
+    kinds: Any = (nn.RNNBase, nn.Embedding, nn.EmbeddingBag) if dtype in HALF else nn.RNNBase
+    left_alone = {param for owner, _, param in tree.slots if isinstance(owner, kinds)}
+    params = {
+        name: param
+        for name, param in selected.items()
+        if param not in left_alone and (nn.parameter.is_lazy(param) or param.dim() > 1)
+    }
+    if dtype in HALF and params and all(p.dtype != torch.float32 for p in params.values()):
+        raise FreezableError(
+            f"dtype={dtype} is for a float32 model, but these weights are "
+            f"{next(iter(params.values())).dtype}. Use dtype=torch.int8, or offload_frozen."
+        )
+    return params
+
+
+def _is_repeat(keeper: Keeper, tree: Tree, params: dict[str, nn.Parameter], new: Policy) -> bool:
+    old = keeper.policy
+    if keeper.root() is not tree.root or (old.dtype, old.folder) != (new.dtype, new.folder):
+        return False
+    return keeper.followed() == set(params.values())
+
+
+def _check_apart(keeper: Keeper, params: dict[str, nn.Parameter]) -> None:
+    followed = keeper.followed()
+    if taken := [name for name, param in params.items() if param in followed]:
+        raise FreezableError(
+            f"An earlier call of compress_frozen or offload_frozen covers {listing(taken, 4)}. "
+            "Leave them out with exclude=, or call that handle's remove() first."
+        )

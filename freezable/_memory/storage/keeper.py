@@ -1,0 +1,256 @@
+"""Following the freeze: when a parameter leaves the device, and when it comes back.
+
+It comes back as soon as it is released, before an upcast or anything else looks at it. It leaves
+at the next forward pass, and not at the freeze: a rotation has yet to round it then, and what is
+frozen and released again in between need not be written out at all.
+"""
+
+import dataclasses
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from ..._core.listeners import Change, listen_first
+from ..._core.record import lasting_flag
+from ..._errors import FreezableError
+from ..._torch.overrides import Override
+from ..._torch.private.autograd import in_backward
+from ..._torch.private.modules import CONVERT_METHOD, LOAD_METHOD, REPLICATE
+from ..._torch.private.subclasses import SAVE_METHOD, check_data_assignments
+from ..._torch.tensors import is_quantised, sharing_memory, wrapped_by
+from ..._torch.tree import Slot, Tree, own_buffers, own_parameters, present
+from ..._training.distributed.ddp import give_up_buckets
+from ..._training.flat.parameter import flattened
+from ..cache.identity import stand_in_for
+from .tensor import StoredTensor, bring_back, can_store, check_assignment, store, weight_of
+from .views import lend
+from .weight import Policy
+
+_keepers: weakref.WeakSet["Keeper"] = weakref.WeakSet()
+
+
+@dataclasses.dataclass
+class _Place:
+    """Where a selected parameter is. A reference to it would keep a replaced one in memory."""
+
+    owner: Callable[[], nn.Module | None]
+    name: str
+    #: Tells it from a tensor that `functional_call` or FSDP2 has put there for a while.
+    param_id: int
+
+    def find(self) -> Tensor | None:
+        owner = self.owner()
+        return None if owner is None else own_parameters(owner).get(self.name)
+
+
+class _Forward(Override):
+    """An override of `forward` that other libraries can take apart as they do a bound method."""
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """accelerate 1.x puts autocast around this function, and binds the result to the module.
+
+        Without it, accelerate wraps the override itself, and a copy of the model then runs the
+        original's `forward`.
+        """
+        inner = type(self.ref()).forward if self.shadowed is None else self.shadowed.__func__
+
+        @functools.wraps(inner)
+        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if module is self.ref():
+                return self(*args, **kwargs)
+            return inner(module, *args, **kwargs)
+
+        return forward
+
+
+class Keeper:
+    """Follows some parameters of one model. It has no strong reference to any part of it."""
+
+    def __init__(self, tree: Tree, slots: list[Slot], policy: Policy) -> None:
+        _set_up()
+        self.policy = policy
+        self.root = weakref.ref(tree.root)
+        self._places = [_Place(weakref.ref(owner), name, id(p)) for owner, name, p in slots]
+        self._by_owner: weakref.WeakKeyDictionary[nn.Module, list[_Place]]
+        self._by_owner = weakref.WeakKeyDictionary()
+        for (owner, _, _), place in zip(slots, self._places):
+            self._by_owner.setdefault(owner, []).append(place)
+        self._lock = threading.RLock()
+        self._overrides: list[Override] = []
+        _keepers.add(self)
+
+    def attach(self, tree: Tree) -> None:
+        # A parent may multiply by a child's weight, so each module above one marks a forward pass.
+        # Hooks would not do: they miss a direct call of `forward`, and the end after a Ctrl-C.
+        for module in tree.above(self._by_owner):
+            if vars(module).get("forward", type(module).forward) is not nn.Module.forward:
+                self._install(_Forward(module, "forward", self._forward))
+        for owner in self._by_owner:
+            self._install(Override(owner, SAVE_METHOD, _save))
+            self._install(Override(owner, "__prepare_scriptable__", _refuse_compiling))
+            self._install(Override(owner, LOAD_METHOD, self._replacing))
+            self._install(Override(owner, CONVERT_METHOD, self._replacing))
+        self._install(Override(tree.root, CONVERT_METHOD, self._convert))
+        self._install(Override(tree.root, REPLICATE, _refuse_replicas))
+
+    def _install(self, override: Override) -> None:
+        self._overrides.append(override)
+        override.install(override.ref())
+
+    def end(self) -> None:
+        """Bring everything back, and leave the model. If memory runs out, this can be repeated."""
+        with self._lock:
+            for param in self.stored():
+                bring_back(param)
+            self._places.clear()
+            self._by_owner.clear()
+            while self._overrides:
+                self._overrides.pop().remove_if_alive()
+
+    def followed(self) -> set[Tensor]:
+        found = (place.find() for places in self._by_owner.values() for place in places)
+        return {param for param in found if param is not None}
+
+    def stored(self) -> list[StoredTensor]:
+        """This looks at all the parameters, since `parametrize` and `prune` move them."""
+        params = (param for _, _, param in self._tree().slots)
+        stored = dict.fromkeys(param for param in params if isinstance(param, StoredTensor))
+        return [param for param in stored if _policy_of(param) is self.policy]
+
+    def _tree(self) -> Tree:
+        """The parts may have outlived the model, as when adapters are merged."""
+        root = self.root()
+        return Tree(nn.ModuleList([*self._by_owner, *([] if root is None else [root])]))
+
+    def store_frozen(self) -> None:
+        """Have each frozen parameter leave that has not yet."""
+        with self._lock:
+            leaving = dict.fromkeys(self._due_to_leave())
+            if not leaving:
+                return
+            staying = self._must_stay(leaving)
+            self._places = [place for place in self._places if place.find() not in staying]
+            for param in leaving:
+                if param not in staying:
+                    store(param, param, self.policy)
+
+    def _due_to_leave(self) -> Iterable[Tensor]:
+        for place in self._places:
+            param = place.find()
+            if param is None or isinstance(param, StoredTensor) or id(param) != place.param_id:
+                continue
+            if not lasting_flag(param) and can_store(param, self.policy):
+                yield param
+
+    def _must_stay(self, params: Iterable[Tensor]) -> set[Tensor]:
+        """Those whose memory is not theirs alone, and those that another library has taken over."""
+        tree = self._tree()
+        buffers = [b for module in tree.modules for b in present(own_buffers(module)).values()]
+        plain = [t for t in (*tree.params, *buffers) if not isinstance(t, StoredTensor)]
+        staying = {tensor for pair in sharing_memory(plain) for tensor in pair}
+        staying.update(flattened())
+        staying.update(param for param in params if wrapped_by(param) or is_quantised(param))
+        return staying
+
+    def _forward(self, module: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._overrides:  # another library may have wrapped this, and call it after the end
+            return original(*args, **kwargs)
+        is_tracing = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        if torch.compiler.is_compiling() or is_tracing:
+            torch.compiler.disable(_refuse_compiling)()  # type: ignore[no-untyped-call]
+        calls = self.policy.calls
+        depth = calls.depth
+        if not depth and not in_backward():  # where checkpointing calls one layer after another
+            self._before_pass()
+        try:
+            calls.depth = depth + 1
+            return original(*args, **kwargs)
+        finally:
+            calls.depth = depth
+
+    def _before_pass(self) -> None:
+        self.store_frozen()
+        if torch.is_grad_enabled():  # the flags of a trial release may be trained under after all
+            for place in self._places:
+                param = place.find()
+                if isinstance(param, StoredTensor) and param.requires_grad:
+                    bring_back(param)
+
+    def _convert(self, module: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """What has been frozen since the last pass must not go along to another device."""
+        self.store_frozen()
+        return original(*args, **kwargs)
+
+    def _replacing(self, owner: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """`to_empty` and a load with `assign=True` put new parameters in the old ones' places."""
+        result = original(*args, **kwargs)
+        for place in self._by_owner.get(owner, ()):
+            place.param_id = id(place.find())
+        return result
+
+
+def _policy_of(param: Tensor) -> Policy | None:
+    weight = weight_of(param)
+    return None if weight is None else weight.policy
+
+
+def _save(
+    owner: nn.Module, original: Any, /, destination: dict[str, Any], prefix: str, keep_vars: bool
+) -> None:
+    original(destination, prefix, keep_vars)
+    if keep_vars:
+        return
+    for name in own_parameters(owner):
+        saved = destination.get(prefix + name)
+        if isinstance(saved, StoredTensor):
+            destination[prefix + name] = lend(saved)
+
+
+def _refuse_compiling(*_: object) -> NoReturn:
+    raise FreezableError(
+        "A module cannot be compiled or exported under compress_frozen or offload_frozen. Run it "
+        "eagerly, leave the part that you compile out with exclude=, or call the handle's remove()."
+    )
+
+
+def _refuse_replicas(module: nn.Module, original: Any) -> NoReturn:
+    raise FreezableError(
+        "DataParallel would copy every weight to every device at full size, under compress_frozen "
+        "or offload_frozen too. Use DistributedDataParallel, or one device."
+    )
+
+
+@functools.cache
+def _set_up() -> None:
+    listen_first(_on_change)
+    check_data_assignments(check_assignment)
+    is_quantised.answer(_holds_no_codes)
+    stand_in_for.answer(_int8_copy)
+
+
+def _int8_copy(tensor: Tensor) -> str | None:
+    """Outputs that were cached from it must not be served for the exact weight, nor the reverse."""
+    policy = _policy_of(tensor)
+    return "int8" if policy is not None and policy.dtype == torch.int8 else None
+
+
+def _holds_no_codes(tensor: Tensor) -> bool | None:
+    return False if isinstance(tensor, StoredTensor) else None
+
+
+def _on_change(change: Change) -> None:
+    if change.is_trial or not change.before:
+        return
+    # This goes by the flags and not by what has switched, since a trial may have come before.
+    for _, param, record in change.recorded:
+        if isinstance(param, StoredTensor) and record.lasting_flag(param):
+            bring_back(param)
+    # DDP's ranks must agree on their buckets, even if only one runs the next forward pass.
+    for keeper in list(_keepers):
+        give_up_buckets([param for param in keeper.followed() if not lasting_flag(param)])

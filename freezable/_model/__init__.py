@@ -1,1 +1,0 @@
-"""Reading any model or optimizer: its tree, its paths, its kinds of tensors, and their hashes."""

@@ -1,0 +1,233 @@
+"""`Rotation`: layers that take turns to train, and keep nothing between their turns."""
+
+import math
+import random
+from collections.abc import Iterable
+from typing import Any, Literal, TypeAlias
+from weakref import WeakKeyDictionary
+
+from torch import Tensor, nn, optim
+from torch.optim import Optimizer
+
+from .._core.record import lasting_flag
+from .._core.transaction import transaction
+from .._errors import FreezableError, check_type, listing, warn
+from .._memory.precision.casts import engine_of
+from .._memory.precision.upcast import round_back
+from .._selectors import Selector, find_layers, parse
+from .._torch.paths import Paths
+from .._torch.questions import Question
+from .._torch.tree import Tree, check_module, unwrap
+from .._training.distributed.ddp import give_up_buckets
+from .._training.flat.parameter import flattened
+from .._training.optim.elsewhere import stepped_elsewhere
+from .._training.optim.groups import trained_by, with_inner
+from .._training.optim.keep_still import keep_frozen_still
+from .stages import FreezeSchedule, checked_position, release, stage_in_force, switch
+
+#: The layers that take turns, each with those of its parameters that train in its turn.
+Layers: TypeAlias = dict[nn.Module, list[nn.Parameter]]
+_ORDERS = ("ascending", "descending", "random")
+
+
+class Rotation:
+    """Train every layer in the memory of one, by letting the layers take turns.
+
+    >>> rotation = freezable.Rotation("encoder", every=50, order="descending", always="head")
+    >>> optimizer = torch.optim.AdamW(model.parameters())
+    >>> for step in range(150):
+    ...     if rotation.apply(model, step, optimizer):
+    ...         print(step, model.num_trainable)
+    0 34
+    50 58
+    100 34
+
+    In each round, every layer has one turn. When that ends, the layer's optimizer state is dropped.
+    Under `upcast_trainable` it also returns to half precision, rounded without bias.
+
+    There is nothing to save. To resume, apply the last position that ran, call `upcast_trainable`
+    if you use it, and then load the model and the optimizer. Both callbacks take a rotation as
+    their stages, and do this themselves.
+
+    Args:
+        layers: One module, whose children are the layers, or several, which are the layers
+            themselves. A `ModuleList` among them stands for its children. Those with nothing to
+            train get no turn.
+        every: How many epochs or steps a turn lasts.
+        count: How many layers train at a time. The last turn of a round takes those that are left.
+        order: The order of the turns. A random one is drawn anew for each round.
+        seed: Decides the random orders. No other random state is read or changed.
+        always: What trains in every turn.
+        exclude: What stays frozen in every turn.
+        eval: What to hold in eval mode while it is frozen, as in `train_only`.
+        partial: With False, each turn trains whatever had stopped it, as in `train_only`.
+    """
+
+    def __init__(
+        self,
+        layers: Selector,
+        *,
+        every: int,
+        count: int = 1,
+        order: Literal["ascending", "descending", "random"] = "random",
+        seed: int = 0,
+        always: Selector | None = (),
+        exclude: Selector | None = (),
+        eval: bool | Selector | None = None,
+        partial: bool = True,
+    ) -> None:
+        check_type("seed", seed, int)
+        for name, value in (("every", every), ("count", count)):
+            check_type(name, value, int)
+            if value < 1:
+                raise FreezableError(f"`{name}` must be at least 1, but it is {value}.")
+        if order not in _ORDERS:
+            raise FreezableError(f"`order` must be one of {listing(_ORDERS)}, not {order!r}.")
+        self._every, self._count, self._order, self._seed = every, count, order, seed
+        self._layers, self._always = parse(layers), [] if always is None else parse(always)
+        #: Its one stage is all that trains in any turn.
+        self._schedule = FreezeSchedule(
+            {0: self._layers + self._always}, exclude=exclude, eval=eval, partial=partial
+        )
+        self._found: WeakKeyDictionary[nn.Module, Layers] = WeakKeyDictionary()
+
+    def apply(
+        self, module: nn.Module, position: int, optimizer: Optimizer | Iterable[Optimizer]
+    ) -> bool:
+        """Make the turn at this position the only part that trains, and say if that is a change.
+
+        >>> rotation = freezable.Rotation("encoder", every=2, order="ascending")
+        >>> optimizer = torch.optim.AdamW(model.parameters())
+        >>> [rotation.apply(model, step, optimizer) for step in range(4)]
+        [True, False, True, False]
+
+        Call it before the forward pass. The optimizer must have the parameters of every layer. If
+        several share them, pass a list.
+        """
+        check_module(module)
+        module, turn = unwrap(module), checked_position(position) // self._every
+        optimizers = list(optimizer) if isinstance(optimizer, Iterable) else [optimizer]
+        for one in optimizers:
+            check_type("optimizer", one, Optimizer)
+        return self._begin(module, turn, optimizers)
+
+    @transaction
+    def _begin(self, module: nn.Module, turn: int, optimizers: list[Optimizer]) -> bool:
+        latest = stage_in_force(self._schedule, module)
+        if latest is None:
+            self._found[module] = self._find_layers(module, optimizers)
+        layers = self._found[module]
+        stage = [*self._layers_in(turn, list(layers)), *self._always]
+        if latest is not None and list(map(id, stage)) == list(map(id, latest)):
+            return False
+        params = [param for own in layers.values() for param in own]
+        _check_can_free(params, optimizers)  # again, as the model may have been sharded since
+        has_changed = switch(self._schedule, module, stage)
+        # This cannot be undone, so it comes last. It goes by the flags and not by the turn before,
+        # which a resumed run has not seen.
+        resting = {param for param in params if not lasting_flag(param)}
+        for optimizer in with_inner(optimizers):
+            for param in resting:
+                optimizer.state.pop(param, None)
+        round_back(module, resting, turn - 1)
+        give_up_buckets([param for param in module.parameters() if not lasting_flag(param)])
+        return has_changed
+
+    def _find_layers(self, module: nn.Module, optimizers: list[Optimizer]) -> Layers:
+        paths = Paths.of_tree(Tree(module))
+        layers = [paths.objects[i] for i in find_layers(paths, self._layers, "Rotation")]
+        _check_can_free([param for layer in layers for param in layer.parameters()], optimizers)
+        release(self._schedule, module)
+        _check_optimizers_have(paths.tensors(), optimizers)
+        keep_frozen_still(module.modules())
+        own = {layer: list(filter(lasting_flag, layer.parameters())) for layer in layers}
+        if not any(own.values()):
+            raise FreezableError(
+                "The Rotation would leave nothing trainable in its layers. Check `exclude`, or "
+                "pass partial=False to train them whatever has stopped them."
+            )
+        return {layer: params for layer, params in own.items() if params}
+
+    def _layers_in(self, turn: int, layers: list[nn.Module]) -> list[nn.Module]:
+        rounds, place = divmod(turn, math.ceil(len(layers) / self._count))
+        order = layers[::-1] if self._order == "descending" else layers
+        if self._order == "random":
+            # Unlike `shuffle`, `random` gives the same numbers in every version of Python.
+            draw = random.Random(f"{self._seed} {rounds}").random
+            order = sorted(layers, key=lambda _: draw())
+        return sorted(order[place * self._count :][: self._count], key=layers.index)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_found": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _found=WeakKeyDictionary())
+
+
+def as_one_stage(rotation: Rotation) -> FreezeSchedule:
+    """The schedule through which a rotation freezes. Releasing it releases every layer."""
+    return rotation._schedule
+
+
+def warn_of_long_round(rotation: Rotation, module: nn.Module, length: float, unit: str) -> None:
+    """Warn if a run of this length ends before each layer has had a turn."""
+    layers = len(rotation._found[module])
+    turns = math.ceil(layers / rotation._count)
+    last_turn_begins = (turns - 1) * rotation._every
+    if length > last_turn_begins or length < 1:
+        return
+    length = int(length)
+    reached = math.ceil(length / rotation._every) * rotation._count
+    if length >= turns:
+        remedy = f"every={length // turns}"
+    else:
+        remedy = f"every=1 and count={math.ceil(layers / length)}"
+    warn(
+        f"A round of this Rotation takes {turns * rotation._every} {unit}s, but the run has "
+        f"{length}, so only {reached} of its {layers} layers will train. For a whole round, pass "
+        f"{remedy}."
+    )
+
+
+def _check_optimizers_have(params: dict[str, nn.Parameter], optimizers: list[Optimizer]) -> None:
+    optimized = trained_by(*optimizers)
+    missing = {name: p for name, p in params.items() if lasting_flag(p) and p not in optimized}
+    if not missing:
+        return
+    elsewhere = stepped_elsewhere(set(params.values()), optimizers)
+    if not elsewhere.isdisjoint(missing.values()):
+        raise FreezableError(
+            "A Rotation cannot free the state of an optimizer that steps during the backward pass "
+            "or steps copies of the parameters, as layer-wise GaLore does. Use an ordinary one, "
+            "such as optim='galore_adamw' in place of 'galore_adamw_layerwise', or a "
+            "FreezeSchedule."
+        )
+    raise FreezableError(
+        f"The Rotation trains {listing(missing)}, but the optimizer does not have them. Build it "
+        "from model.parameters(), which includes what is frozen for now, or leave them out with "
+        "exclude=."
+    )
+
+
+@Question
+def why_state_stays(optimizer: Optimizer) -> str | None:
+    """Why dropping one parameter's state would not free it, as a clause and then a remedy."""
+    if isinstance(optimizer, optim.Adagrad | optim.LBFGS):
+        return "makes its state for all parameters at once. Use an optimizer such as AdamW or SGD."
+    return None
+
+
+def _check_can_free(params: list[nn.Parameter], optimizers: list[Optimizer]) -> None:
+    if engine := next(filter(None, map(engine_of, params)), None):
+        raise FreezableError(
+            f"A Rotation cannot free what {engine.name} keeps for a layer. Use "
+            "DistributedDataParallel, or a FreezeSchedule."
+        )
+    if not set[Tensor](flattened()).isdisjoint(params):
+        raise FreezableError(
+            "A Rotation cannot free one layer's part of a flat vector and of its optimizer state. "
+            "Do without flatten_params(), or use a FreezeSchedule."
+        )
+    for optimizer in with_inner(optimizers):
+        if why := why_state_stays(optimizer):
+            raise FreezableError(f"A Rotation cannot use {type(optimizer).__name__}, which {why}")

@@ -1,0 +1,229 @@
+"""`FreezeSchedule`: what trains, as a function of how far the run has come."""
+
+import bisect
+import operator
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
+
+from torch import nn
+
+from .._checkpoints.freeze_state import freeze_state
+from .._core.edit import parse_eval
+from .._core.eval_mode.switch import change_mode
+from .._core.grad_map import PICKLE_VERSION, check_pickle_version
+from .._core.listeners import on_trial
+from .._core.record import lasting_flag, stored_eval
+from .._core.transaction import transaction
+from .._core.verbs import set_trainable
+from .._errors import FreezableError, check_type, listing, warn_once
+from .._memory.hashes.digest import digest
+from .._selectors import Difference, Indexed, MayBeAbsent, Selection, Selector, parse
+from .._torch.paths import Paths
+from .._torch.tree import Tree, check_module, own_modules, unwrap
+from .._training.optim.step import watch_steps
+from .offloaded import check_can_train
+
+Stages: TypeAlias = Mapping[Any, Any] | Callable[[int], Any]
+#: The single selectors of one stage. Unlike a generator, they can be used again.
+Stage: TypeAlias = list[Any]
+
+
+class FreezeSchedule:
+    """What trains at each epoch or step of a run.
+
+    >>> schedule = freezable.FreezeSchedule({0: "head", 2: ["head", "encoder.1"], 3: "*"})
+    >>> for epoch in range(4):
+    ...     if schedule.apply(model, epoch):
+    ...         print(epoch, model.num_trainable)
+    0 18
+    2 34
+    3 74
+
+    For a model that is built and frozen in the same way, the result depends only on the position.
+    So there is nothing to save for a resumed run.
+
+    Args:
+        stages: Maps each position to a selector of all that trains from there on. One position must
+            be 0, and they may be strings, as in JSON. Or a function from position to selector.
+        exclude: What stays frozen in every stage.
+        eval: What to hold in eval mode while it is frozen, as in `train_only`.
+        partial: With False, each stage trains whatever had stopped it, as in `train_only`.
+    """
+
+    _partial = True  # for the pickles of version 0.2, which lack it
+
+    def __init__(
+        self,
+        stages: Stages,
+        *,
+        exclude: Selector | None = (),
+        eval: bool | Selector | None = None,
+        partial: bool = True,
+    ) -> None:
+        check_type("partial", partial, bool)
+        is_function = callable(stages) and not isinstance(stages, Mapping | nn.Module | type)
+        self._function: Any = stages if is_function else None
+        self._stages = {} if is_function else _by_position(stages)
+        self._starts = sorted(self._stages)
+        self._exclude = [] if exclude is None else parse(exclude)
+        self._eval, self._partial = parse_eval(eval), partial
+        self._applied: WeakKeyDictionary[nn.Module, Stage] = WeakKeyDictionary()
+
+    def apply(self, module: nn.Module, position: int) -> bool:
+        """Make the stage at this position the only part that trains, and say if that is a change.
+
+        >>> schedule = freezable.FreezeSchedule({0: "head", 1000: "*"})
+        >>> [schedule.apply(model, step) for step in (998, 999, 1000)]
+        [True, False, True]
+
+        A change puts the stage in training mode. Until the next one, calls leave the model alone.
+        The first call checks every stage, and takes over the submodules' own freezes that any
+        stage names.
+        """
+        check_module(module)
+        module, position = unwrap(module), checked_position(position)
+        stage, latest = self._stage_at(position), self._applied.get(module)
+        if latest is not None and (stage is latest or _key(stage) == _key(latest)):
+            return False
+        return self._change(module, position, stage, latest)
+
+    @transaction
+    def _change(self, module: nn.Module, position: int, stage: Stage, latest: Stage | None) -> bool:
+        is_first = latest is None
+        before = None if is_first else freeze_state(module)
+        if self._function is not None:
+            watch_steps()  # a resumed optimizer may have state by rows, from any stage
+        if is_first and (self._function is None or not self._partial):
+            # Set the modes that the earlier stages would have left, had the run not been resumed.
+            release(self, module)
+            if self._function is None:
+                check_can_train(module)
+            in_order = {start: self._stages[start] for start in self._starts}
+            self._warn_of_idle_stages(module, in_order)
+            self._set_training(module, [self._stages[i] for i in self._starts if i < position])
+        self._train_only(module, stage)
+        if self._function is not None:
+            check_can_train(module)
+        if self._function is not None and latest is not None:
+            self._warn_of_idle_stages(module, {-1: latest, position: stage})
+        self._set_training(module, [stage])
+        has_changed = before is None or before != freeze_state(module)
+        self._applied[module] = stage
+        return has_changed
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_applied": None, "_version": PICKLE_VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _applied=WeakKeyDictionary())
+        version = vars(self).pop("_version", 2)
+        check_pickle_version(version)
+        if not isinstance(self._eval, list):
+            self._eval = stored_eval(self._eval, version)
+
+    def _stage_at(self, position: int) -> Stage:
+        if self._function is not None:
+            return parse(self._function(position))
+        return self._stages[self._starts[bisect.bisect(self._starts, position) - 1]]
+
+    def _train_only(self, module: nn.Module, *stages: Stage) -> None:
+        set_trainable(
+            module, stages, self._exclude, self._eval, self._partial, keeps_eval_mode=False
+        )
+
+    def _warn_of_idle_stages(self, module: nn.Module, stages: dict[int, Stage]) -> None:
+        """Warn of a stage that adds only what stays frozen. All but the first are released now."""
+        paths, before = Paths.of_tree(Tree(module)), None
+        for position, stage in stages.items():
+            picks = Selection(paths, [stage], self._exclude, entries=True, quiet=True).tensors()
+            added = {n: p for n, p in picks.items() if before is not None and n not in before}
+            if added and not any(map(lasting_flag, added.values())):
+                warn_once(
+                    [self, module],
+                    "idle stage",
+                    f"The stage at {position} releases nothing more than the one before it. It "
+                    f"adds {listing(added, 4)}, which were switched off by hand, or frozen by a "
+                    "call on a submodule that no stage names. To train them, pass partial=False.",
+                )
+            before = picks
+
+    def _set_training(self, module: nn.Module, stages: list[Stage]) -> None:
+        """Put the stages in training mode, except for parts that stay frozen, such as a teacher."""
+        tree = Tree(module)
+        training = tree.above(owner for owner, _, param in tree.slots if lasting_flag(param))
+        frozen = tree.below(tree.above(owner for owner, _, _ in tree.slots) - training)
+        selection = Selection(tree, [stages], self._exclude, entries=True, quiet=True)
+        for part in selection.among(tree.modules):
+            if part not in frozen:
+                change_mode(part, True)
+
+
+def release(schedule: FreezeSchedule, module: nn.Module) -> None:
+    """Unfreeze everything that any stage trains. The next `apply` counts as a first one."""
+    stages = list(schedule._stages.values()) or [["*"]]  # a function may pick anything
+    with on_trial():
+        schedule._train_only(module, *stages)
+    schedule._applied.pop(unwrap(module), None)
+
+
+def switch(schedule: FreezeSchedule, module: nn.Module, stage: Stage) -> bool:
+    """Put in force a part of what the schedule trains, as if all its stages had come before."""
+    return schedule._change(module, schedule._starts[-1] + 1, stage, schedule._applied.get(module))
+
+
+def stage_in_force(schedule: FreezeSchedule, module: nn.Module) -> Stage | None:
+    return schedule._applied.get(unwrap(module))
+
+
+def is_known_ahead(schedule: FreezeSchedule) -> bool:
+    return schedule._function is None
+
+
+def _by_position(stages: object) -> dict[int, Stage]:
+    if not isinstance(stages, Mapping):
+        raise TypeError(
+            "`stages` must map positions to selectors, as in {0: 'head', 2: '*'}, or be a function "
+            f"of the position, not {type(stages).__name__}."
+        )
+    found: dict[int, Stage] = {}
+    for key, selector in stages.items():
+        if isinstance(key, str) and not key.isdecimal():
+            raise FreezableError(
+                f"The key {key!r} is not a position. Write the epoch or step at which each stage "
+                "begins, then what trains from there on, as in {0: 'head', 2: '*'}."
+            )
+        position = int(key) if isinstance(key, str) else checked_position(key)
+        if position in found:
+            raise FreezableError(f"Two stages begin at {position}. Merge them, or move one.")
+        found[position] = parse(selector)
+    if 0 not in found:
+        raise FreezableError(
+            f"No stage begins at 0, among [{listing(stages)}]. Add one that says what trains "
+            "first, as in {0: 'head', 2: '*'}."
+        )
+    return found
+
+
+def checked_position(value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"A position is a whole number of epochs or steps, not {value!r}.")
+    if (position := operator.index(value)) < 0:
+        raise FreezableError(f"Positions count from 0, so there is no position {position}.")
+    return position
+
+
+def _key(selector: Any) -> object:
+    """Equal for stages that pick the same, as far as that shows without a walk of the model."""
+    if isinstance(selector, list):
+        return list(map(_key, selector))
+    if isinstance(selector, nn.Sequential | nn.ModuleList):  # a slice is new each time
+        return list(own_modules(selector).values())
+    if isinstance(selector, MayBeAbsent):
+        return "optional", _key(selector.singles)
+    if isinstance(selector, Difference):
+        return "difference", _key(selector.include), _key(selector.exclude)
+    if isinstance(selector, Indexed):
+        return "entries", _key(selector.singles), digest(selector.index)
+    return selector if isinstance(selector, str | re.Pattern) else id(selector)

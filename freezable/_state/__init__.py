@@ -1,1 +1,0 @@
-"""What is frozen and held, and the transaction in which that changes."""

@@ -1,0 +1,206 @@
+"""Adding hooks to modules, to gradients and to the whole process, and the handle that ends them.
+
+Ours stand in torch's own dicts, under negative keys. The key says what a copy or a pickle of a
+module keeps: hooks under the constants here stay, and those of a handle do not.
+"""
+
+import functools
+import itertools
+import warnings
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_forward_pre_hook,
+    register_module_module_registration_hook,
+)
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from typing_extensions import Self
+
+from .overrides import set_override
+from .private.autograd import gradient_hooks, set_gradient_hooks
+from .private.modules import COMPILER_KEEPS_HOOK_DICTS, hook_entries, pre_hooks
+
+#: torch numbers its own hooks upwards from 0, so negative keys are ours. Those from here down
+#: belong to handles, and the ones above are constants.
+FIRST_HANDLE_KEY = -100
+_keys = itertools.count(FIRST_HANDLE_KEY, -1)
+
+
+class Handle:
+    """Call `remove()`, or leave its `with` block, to undo the call that returned it."""
+
+    def __init__(self) -> None:
+        #: The key of this handle's hooks, in any dict of hooks.
+        self._key = next(_keys)
+        self._removals: list[Callable[[], object]] = []
+
+    def remove(self) -> None:
+        """Undo the call. A second `remove()` does nothing."""
+        while self._removals:
+            self._removals.pop()()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A model may keep its handle. Copies lack the feature, so their handle does nothing."""
+        return Handle, ()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+
+def on_remove(handle: Handle, function: Callable[..., object], *args: object) -> None:
+    """Have `handle.remove()` call a function. The latest one is called first."""
+    handle._removals.append(functools.partial(function, *args))
+
+
+def key_of(handle: Handle) -> int:
+    return handle._key
+
+
+def is_ours(key: int) -> bool:
+    """Whether the hook under this key, in any dict of hooks, is one of this package's."""
+    return key < 0
+
+
+#: Stored pickles have these keys. If a module with a new one can be scripted, add that to
+#: `_fit_scripting` and `without_hooks` too.
+HOLD_HOOKS, ENTRIES_HOOKS, DDP_HOOKS = -1, -2, -3
+_ALL_DICTS = tuple(hook_entries(before=True, after=True, with_kwargs=True))
+
+Hook: TypeAlias = Callable[..., Any]
+
+
+def has_hooks(module: nn.Module, key: int) -> bool:
+    return key in pre_hooks(module)
+
+
+def add_hooks(
+    module: nn.Module,
+    key: int | Handle,
+    before: Hook | None,
+    after: Hook | None = None,
+    *,
+    with_kwargs: bool = False,
+) -> None:
+    """Add a pre-hook, and a hook that runs after `forward` has returned or raised an `Exception`.
+
+    With a handle as the key, its `remove()` takes them off. `with_kwargs` applies to `before`.
+    """
+    if isinstance(key, Handle):
+        on_remove(key, _remove_if_alive, weakref.ref(module), key_of(key))
+        key = key_of(key)
+    for name, value in hook_entries(before, after, with_kwargs).items():
+        hooks = module.__dict__[name]
+        hooks[key] = value
+        if key <= FIRST_HANDLE_KEY:  # copy and pickle look this method up on the instance
+            vars(hooks)["__reduce_ex__"] = functools.partial(_without_handles, weakref.ref(hooks))
+    _fit_scripting(module)
+
+
+def remove_hooks(module: nn.Module, key: int) -> None:
+    for name in _ALL_DICTS:
+        hooks = module.__dict__[name]
+        if hooks.pop(key, None) and key <= FIRST_HANDLE_KEY < min(hooks, default=0):
+            vars(hooks).pop("__reduce_ex__", None)
+    _fit_scripting(module)
+
+
+def swap_in_hooks(module: nn.Module, key: int, before: Hook, after: Hook) -> dict[str, Any]:
+    """`add_hooks` for a compiler, which cannot write to these dicts. Returns the old dicts."""
+    if torch.compiler.is_dynamo_compiling() and not COMPILER_KEEPS_HOOK_DICTS:
+        return {}
+    entries = hook_entries(before, after, True)
+    originals = {name: getattr(module, name) for name in entries}
+    for name, value in entries.items():
+        setattr(module, name, OrderedDict([*originals[name].items(), (key, value)]))
+    return originals
+
+
+def _remove_if_alive(reference: Callable[[], nn.Module | None], key: int) -> None:
+    if (module := reference()) is not None:
+        remove_hooks(module, key)
+
+
+def _without_handles(reference: Callable[[], Any], protocol: object) -> tuple[Any, ...]:
+    kept = [(key, hook) for key, hook in reference().items() if key > FIRST_HANDLE_KEY]
+    return OrderedDict, (), None, None, iter(kept)
+
+
+def _fit_scripting(module: nn.Module) -> None:
+    has_any = has_hooks(module, HOLD_HOOKS) or has_hooks(module, ENTRIES_HOOKS)
+    set_override(module, "__prepare_scriptable__", without_hooks, has_any)
+
+
+def without_hooks(module: nn.Module, original: Callable[[], Any] | None) -> Any:
+    """Take off the hooks that TorchScript cannot compile. The next `train()` restores a hold's."""
+    remove_hooks(module, HOLD_HOOKS)
+    remove_hooks(module, ENTRIES_HOOKS)
+    return original() if original else module
+
+
+#: The keys of the gradient hooks that belong to no handle.
+MASK_GRADIENT, FLAT_GRADIENT, FSDP2_GRADIENT = -1, -2, -3
+
+
+def add_gradient_hook(
+    param: Tensor, key: int | Handle, hook: Callable[[Any], object], *, first: bool = False
+) -> None:
+    """Add a hook, or replace the one with this key. A handle's `remove()` takes its own off."""
+    if isinstance(key, Handle):
+        on_remove(key, remove_gradient_hook, param, key_of(key))
+        key = key_of(key)
+    hooks = gradient_hooks(param) or OrderedDict()
+    hooks[key] = hook
+    # Autograd goes by the order of insertion, and does not see what `move_to_end` does.
+    for later in [other for other in hooks if other != key] if first else [key]:
+        hooks[later] = hooks.pop(later)
+    set_gradient_hooks(param, hooks)  # every time, because `swap_tensors` disconnects the dict
+
+
+def remove_gradient_hook(param: Tensor, key: int) -> None:
+    if hooks := gradient_hooks(param):
+        hooks.pop(key, None)
+
+
+# Importing this package registers no global hook. A feature asks for one when it is first used,
+# and that hook has to return at once for an object that the feature is not used on.
+
+_REGISTER: dict[str, Callable[[Any], Any]] = {
+    "forward": register_module_forward_pre_hook,
+    "buffer": register_module_buffer_registration_hook,
+    "before step": register_optimizer_step_pre_hook,
+    "after step": register_optimizer_step_post_hook,
+}
+_on_submodule: list[Hook] = []
+
+
+def watch_submodules(function: Callable[[nn.Module, str, Any], None]) -> None:
+    """From now on, call `function(parent, name, child)` before any module gets a submodule."""
+    if not _on_submodule:
+        register_module_module_registration_hook(_tell_of_submodule)
+    if function not in _on_submodule:
+        _on_submodule.append(function)
+
+
+def _tell_of_submodule(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if child is not None and not torch.compiler.is_compiling():
+        for function in _on_submodule:
+            function(parent, name, child)
+
+
+def add_global_hook(event: str, handle: Handle, hook: Hook) -> None:
+    """Register one of torch's hooks that see every module or optimizer, until `handle.remove()`."""
+    on_remove(handle, _REGISTER[event](hook).remove)
+    if event == "forward":  # ours do nothing in compiled code, so this is no concern
+        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")

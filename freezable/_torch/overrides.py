@@ -1,0 +1,255 @@
+"""Replacing a method on one module, for the calls that no hook of torch's sees."""
+
+import copyreg
+import functools
+import inspect
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx, nn
+
+from .._errors import FreezableError
+
+_REDUCE = "__reduce_ex__"
+#: Every name that an override has had.
+_names = {"train"}
+
+
+class Override:
+    """Stands in a module's `__dict__` for one of its methods, between `install` and `remove`.
+
+    A call becomes `function(module, original, *args, **kwargs)`, where `original` is the method
+    that the module would have without this override. Overrides of one name stack, and can be
+    removed in any order. The module is held weakly, so there is no reference cycle.
+
+    Copies and pickles of the module get an override of their own if `stored` is set, in which
+    case `function` must be one that pickle can name. Otherwise they get the original method.
+    """
+
+    function: Callable[..., Any]
+    #: What the instance had under this name before, if anything.
+    shadowed: Any = None
+    stored = False
+    #: Whether the module's class already sends the call to us. `install` then does nothing, unless
+    #: the instance has a method of its own.
+    is_gated = False
+    _copier: "_Copier | None" = None
+
+    def __init__(
+        self, module: nn.Module, name: str, function: Callable[..., Any], stored: bool = False
+    ) -> None:
+        self.ref: Callable[[], Any] = weakref.ref(module)
+        self.name, self.function, self.stored = name, function, stored
+        _names.add(name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = self.ref()
+        if module is None:
+            raise FreezableError(
+                f"The module was freed before its {self.name}() could run. Keep it in a variable."
+            )
+        return self.function(module, self.original(module), *args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Trainers look up which arguments a `forward` takes."""
+        return inspect.signature(self.original(self.ref()))
+
+    @property
+    def __code__(self) -> object:
+        """`torch.export` asks a `forward` for this, to tell the model's frames from its own."""
+        method = self.shadowed or getattr(type(self.ref()), self.name)
+        return method.__code__
+
+    def original(self, module: nn.Module) -> Any:
+        if self.shadowed is not None:
+            return self.shadowed
+        method = getattr(type(module), self.name, None)
+        return method and functools.partial(method, module)
+
+    def install(self, module: nn.Module) -> None:
+        attributes, name = module.__dict__, self.name
+        if name in attributes:
+            if self in stack_of(attributes[name]):
+                return
+            self.shadowed = attributes[name]
+        elif self.is_gated:
+            return
+        attributes[name] = self
+        if _REDUCE not in attributes:
+            if copier := self._copier or self._new_copier(module):
+                attributes[_REDUCE] = copier
+        elif type(attributes[_REDUCE]) is _Copier:
+            attributes[_REDUCE].is_shared = True
+
+    def _new_copier(self, module: nn.Module) -> "_Copier | None":
+        """A class whose own `__copy__` may hand the copier on to a copy gets none."""
+        may_hand_on = hasattr(type(module), "__copy__") and not isinstance(module, fx.GraphModule)
+        self._copier = None if may_hand_on else _Copier(module)
+        return self._copier
+
+    def remove(self, module: nn.Module) -> None:
+        attributes, name = module.__dict__, self.name
+        current = attributes.get(name)
+        if current is not self:
+            for above in stack_of(current):
+                if above.shadowed is self:
+                    above.shadowed, self.shadowed = self.shadowed, None
+            if type(attributes.get(_REDUCE)) is _Copier:
+                attributes[_REDUCE].is_shared = True
+        elif self.shadowed is None:
+            del attributes[name]
+        else:
+            attributes[name], self.shadowed = self.shadowed, None
+        copier = attributes.get(_REDUCE)
+        if type(copier) is _Copier and not (copier.is_shared and _has_overrides(attributes)):
+            del attributes[_REDUCE]
+
+    def remove_if_alive(self) -> None:
+        """Remove this from its module, if that still exists. The caller needs no reference."""
+        if (module := self.ref()) is not None:
+            self.remove(module)
+
+    def copy_to(self, twin: nn.Module) -> None:
+        """Give a shallow copy of the module an override of its own in place of this one."""
+        Override(twin, self.name, self.function, True).install(twin)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        if not self.stored:  # only a module that copies its own `__dict__` gets here
+            original = self.original(self.ref())
+            return (functools.partial, (original,)) if original else (type(None), ())
+        state = (self.ref(), self.name, self.function, self.shadowed)
+        return object.__new__, (Override,), state
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        module, name, function, self.shadowed = state
+        Override.__init__(self, module, name, function, True)
+        self.watch_copies(module)
+
+    def watch_copies(self, module: nn.Module) -> None:
+        """Do the part of `install` that is left when a copy or a pickle brings this override."""
+        if type(module).__reduce__ is object.__reduce__ and (copier := self._new_copier(module)):
+            vars(module).setdefault(_REDUCE, copier).is_shared = True
+
+
+class AfterNextCall(Override):
+    """Lets one call of the method through, removes itself, and then calls `function(module)`."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = self.ref()
+        original = self.original(module)
+        self.remove(module)
+        result = original(*args, **kwargs)
+        self.function(module)
+        return result
+
+
+def stack_of(method: object) -> list[Override]:
+    """The overrides in one entry of a module's `__dict__`, from the outermost inwards."""
+    stack = []
+    while isinstance(method, Override):
+        stack.append(method)
+        method = method.shadowed
+    return stack
+
+
+def without_overrides(method: object) -> Any:
+    """What an entry of a module's `__dict__` was before our overrides, or None."""
+    while isinstance(method, Override):
+        method = method.shadowed
+    return method
+
+
+def set_override(module: nn.Module, name: str, function: Callable[..., Any], on: bool) -> None:
+    """Add or remove a stored override. If the module is as wanted already, do nothing."""
+    for override in stack_of(module.__dict__.get(name)):
+        if override.function is function:
+            if not on:
+                override.remove(module)
+            return
+    if on:
+        Override(module, name, function, stored=True).install(module)
+
+
+def override_once(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
+    """Add an override that copies do not get, unless the module has it already."""
+    if all(other.function is not function for other in stack_of(module.__dict__.get(name))):
+        Override(module, name, function).install(module)
+
+
+def when_filled(module: nn.Module, callback: Callable[[nn.Module], None]) -> None:
+    """Call back once copy or pickle has given a new module its attributes."""
+    if "_modules" in vars(module):
+        return callback(module)
+    # Both copy and pickle look this method up on the instance.
+    AfterNextCall(module, "__setstate__", callback).install(module)
+
+
+def _has_overrides(attributes: dict[str, Any]) -> bool:
+    for name in attributes.keys() & _names:  # noqa: SIM110, as `any` would take longer
+        if isinstance(attributes[name], Override):
+            return True
+    return False
+
+
+class _Copier:
+    """A module's `__reduce_ex__` while it has overrides. Copy and pickle look for it there.
+
+    It leaves out the overrides that are not stored. It also gives a shallow copy overrides of its
+    own, since the ones in the copied `__dict__` would act on the original module.
+    """
+
+    __slots__ = ("is_shared", "ref")
+
+    def __init__(self, module: nn.Module) -> None:
+        self.ref: Callable[[], Any] = weakref.ref(module)
+        #: Whether the module may have several overrides. If not, removing one needs no search.
+        self.is_shared = False
+
+    def __call__(self, protocol: int) -> Any:
+        module: Any = self.ref()
+        make, args, *rest = module.__class__.__reduce_ex__(module, protocol)
+        if rest and isinstance(rest[0], dict):
+            rest[0] = _stored_attributes(rest[0])
+        if args and isinstance(args[0], dict):  # an fx module passes its attributes here
+            args = (_stored_attributes(args[0]), *args[1:])
+        return __newobj__ if make is vars(copyreg)["__newobj__"] else make, args, *rest
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return object.__new__, (_Copier,), [self.ref()]
+
+    def __setstate__(self, state: list[nn.Module]) -> None:
+        self.ref, self.is_shared = weakref.ref(state[0]), True
+
+
+def _stored_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
+    kept = {name: value for name, value in attributes.items() if name != _REDUCE}
+    for name in _names & kept.keys():
+        while isinstance(override := kept.get(name), Override) and not override.stored:
+            kept[name] = override.shadowed
+            if override.shadowed is None:
+                del kept[name]
+    return kept
+
+
+def __newobj__(cls: Any, *args: object) -> Any:
+    """Make the empty module that `copy` then fills.
+
+    Pickle writes its NEWOBJ instruction for any function of this name, so no pickle refers to it.
+    """
+    twin = cls.__new__(cls, *args)
+    when_filled(twin, _take_over_overrides)
+    return twin
+
+
+def _take_over_overrides(twin: nn.Module) -> None:
+    attributes = vars(twin)
+    for name in _names & attributes.keys():
+        stack = stack_of(attributes[name])
+        if stack and stack[0].ref() is not twin:  # a shallow copy
+            if (original := without_overrides(attributes.pop(name))) is not None:
+                attributes[name] = original
+            for override in reversed(stack):
+                if override.stored:
+                    override.copy_to(twin)

@@ -1,0 +1,178 @@
+"""The dotted names of everything in a model."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._errors import FreezableError, listing
+from .tree import Tree, own_modules, own_parameters, present, saved_buffers, unwrap
+
+MAX_PATHS = 1_000_000
+
+
+def join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix and name else prefix or name
+
+
+class Paths:
+    """Every path, in model order. An object that is shared or tied has several.
+
+    A path is referred to by its index in `names`, and its subtree is `range(i, ends[i])`.
+    """
+
+    def __init__(self, entries: list[tuple[str, Any, int]]) -> None:
+        """Takes the name, the object and the parent's index of each path, in preorder."""
+        self.names = [name for name, _, _ in entries]
+        self.objects = [entry for _, entry, _ in entries]
+        self.parents = [parent for _, _, parent in entries]
+        self.by_name = {name: i for i, name in enumerate(self.names)}
+        #: Where selectors keep what they have worked out about these paths.
+        self.memo: dict[object, Any] = {}
+        self.by_object: dict[Any, list[int]] = {}
+        for i, entry in enumerate(self.objects):
+            if entry in self.by_object:
+                self.by_object[entry].append(i)
+            else:
+                self.by_object[entry] = [i]
+        self.ends = list(range(1, len(entries) + 1))
+        for i in range(len(entries) - 1, 0, -1):
+            self.ends[self.parents[i]] = max(self.ends[self.parents[i]], self.ends[i])
+
+    @staticmethod
+    def of_tree(tree: Tree, *, buffers: bool = False) -> "Paths":
+        if sum([len(parents) for parents in tree.parents.values()]) >= len(tree.modules):
+            _check_finite(tree)
+        entries: list[tuple[str, Any, int]] = []
+        stack = [("", tree.root, -1)]
+        while stack:
+            path, module, parent = stack.pop()
+            here, prefix = len(entries), path and path + "."
+            entries.append((path, module, parent))
+            for name, param in present(own_parameters(module)).items():
+                real = tree.gathered.get(param, param) if tree.gathered else param
+                entries.append((prefix + name, real, here))
+            if buffers:
+                entries += [(prefix + name, b, here) for name, b in saved_buffers(module).items()]
+            for name, child in _children(module)[::-1]:
+                stack.append((prefix + name, child, here))
+        return Paths(entries)
+
+    @staticmethod
+    def of_names(named: Mapping[str, Any]) -> "Paths":
+        """The tree that dotted names imply. Placeholders stand for all but its tensors."""
+
+        def entry(path: str) -> object:
+            return named[path] if isinstance(named.get(path), Tensor) else object()
+
+        entries: list[tuple[str, Any, int]] = [("", entry(""), -1)]
+        index = {"": 0}
+        for parts in sorted((name.split(".") for name in named), key=_numbers_in_order):
+            path = ""
+            for part in parts:
+                parent, path = index[path], join(path, part)
+                if path not in index:
+                    index[path] = len(entries)
+                    entries.append((path, entry(path), parent))
+        return Paths(entries)
+
+    def names_of(self, entry: object) -> list[str]:
+        return [self.names[i] for i in self.by_object[entry]]
+
+    def name_of(self, entry: object) -> str:
+        return self.names[self.by_object[entry][0]]
+
+    def lineage(self, i: int) -> Iterator[int]:
+        """A path and its ancestors, without the root."""
+        while i > 0:
+            yield i
+            i = self.parents[i]
+
+    def children(self, i: int) -> Iterator[int]:
+        child = i + 1
+        while child < self.ends[i]:
+            yield child
+            child = self.ends[child]
+
+    def tensors(self) -> dict[str, nn.Parameter]:
+        """Each tensor once, under its first name."""
+        return self._distinct(Tensor)
+
+    def modules(self) -> dict[str, nn.Module]:
+        """Each module once, under its first name."""
+        return self._distinct(nn.Module)
+
+    def _distinct(self, kind: type) -> dict[str, Any]:
+        return {self.name_of(entry): entry for entry in self.by_object if isinstance(entry, kind)}
+
+
+def _numbers_in_order(parts: list[str]) -> list[tuple[int, str]]:
+    return [(len(part) if part.isdecimal() else 0, part) for part in parts]
+
+
+def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    return [(name, unwrap(c)) for name, c in own_modules(module).items() if c is not None]
+
+
+def _check_finite(tree: Tree) -> None:
+    """Count the paths before building them, since shared modules can multiply their number."""
+    counts: dict[nn.Module, int] = {}
+    waiting = {module: len(parents) for module, parents in tree.parents.items()}
+    ready = [] if waiting[tree.root] else [tree.root]
+    while ready:
+        module = ready.pop()
+        counts[module] = max(sum([counts[parent] for parent in tree.parents[module]]), 1)
+        for _, child in _children(module):
+            waiting[child] -= 1
+            if not waiting[child]:
+                ready.append(child)
+    if len(counts) < len(waiting):
+        raise FreezableError(
+            f"A module in this {type(tree.root).__name__} contains itself, so it has infinitely "
+            "many paths. Keep the reference to the parent in a list or a weakref."
+        )
+    if sum(list(counts.values()) + [counts[owner] for owner, _, _ in tree.slots]) > MAX_PATHS:
+        shared = {type(m).__name__ for m, parents in tree.parents.items() if len(parents) > 1}
+        raise FreezableError(
+            f"Shared submodules ({listing(sorted(shared))}) give this model more than "
+            f"{MAX_PATHS:,} paths. Register each of them once, or make this call on a part of the "
+            "model."
+        )
+
+
+def outline(paths: Paths) -> list[tuple[str, Any, int]]:
+    """The paths, with a class and the names of its items in place of each object.
+
+    A compiler cannot trace the matching of text, but it can hand these facts out of a trace as
+    constants. So the functions below take the paths of a model, or `Paths(outline(paths))`.
+    """
+    stand_ins = [(type(entry), _item_names(entry)) for entry in paths.objects]
+    return list(zip(paths.names, stand_ins, paths.parents))
+
+
+def _item_names(entry: object) -> tuple[str, ...]:
+    if isinstance(entry, (nn.ParameterList, nn.ParameterDict)):
+        return tuple(own_parameters(entry).keys())
+    return tuple(own_modules(entry).keys()) if isinstance(entry, nn.Module) else ()
+
+
+def class_of(paths: Paths, i: int) -> type:
+    entry = paths.objects[i]
+    return entry[0] if isinstance(entry, tuple) else type(entry)
+
+
+def has_model(paths: Paths) -> bool:
+    """False for the paths of a mapping, which are names and no more."""
+    return issubclass(class_of(paths, 0), nn.Module)
+
+
+def items(paths: Paths, i: int) -> list[int | None]:
+    """What an index counts. As in a `Sequential`, a child that is None takes up a position."""
+    if not has_model(paths):
+        return list(paths.children(i))
+    if i not in paths.memo:
+        entry = paths.objects[i]
+        names = entry[1] if isinstance(entry, tuple) else _item_names(entry)
+        paths.memo[i] = [paths.by_name.get(join(paths.names[i], name)) for name in names]
+    found: list[int | None] = paths.memo[i]
+    return found

@@ -1,0 +1,116 @@
+"""What a tensor subclass needs that has no memory of its own, and answers each operator itself."""
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from .autograd import gradient_hooks, set_gradient_hooks
+
+T = TypeVar("T", bound=Tensor)
+
+#: As a class's `__torch_function__`, this leaves everything to its `__torch_dispatch__`.
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+#: The attribute by which an instance of a tensor subclass passes for an `nn.Parameter`.
+IS_PARAMETER = "_is_param"
+#: The method that `state_dict` calls on each module.
+SAVE_METHOD = "_save_to_state_dict"
+#: A library's kernels last as long as the library does.
+_libraries: list[torch.library.Library] = []
+
+
+class Layout(NamedTuple):
+    """How a tensor reads its memory."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    return Layout(tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+
+
+def make_wrapper(cls: type[T], layout: Layout, device: torch.device) -> T:
+    """An instance that has no data."""
+    dtype, shape, strides, offset = layout
+    return Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=device)
+
+
+def swap_contents(first: Tensor, second: Tensor) -> None:
+    """Exchange the classes and the data of two tensors. `first` keeps its hooks and its flag.
+
+    `torch.utils.swap_tensors` refuses while a graph refers to either, as the last step's loss does
+    in any training loop. Here such a graph goes on with the old data, which `second` now has.
+    """
+    flag, grad = first.requires_grad, first.grad
+    torch.clear_autocast_cache()  # its weak references to parameters would make the swap raise
+    first.__class__, second.__class__ = second.__class__, first.__class__
+    try:
+        torch._C._swap_tensor_impl(first, second)
+    except RuntimeError:
+        first.__class__, second.__class__ = second.__class__, first.__class__
+        raise
+    with torch.inference_mode(first.is_inference()):
+        set_flag_directly(first, flag and (first.is_floating_point() or first.is_complex()))
+    if grad is not None and (grad.shape, grad.dtype, grad.device) == _kind(first):
+        first.grad = grad
+    # Hooks stay with the Python object, but only an assignment connects them to autograd.
+    if first._backward_hooks:
+        first._backward_hooks = first._backward_hooks
+    if gradient_hooks(first):
+        set_gradient_hooks(first, gradient_hooks(first))
+
+
+def drop_hooks(tensor: Tensor) -> None:
+    """Disconnect the hooks of `register_hook`, which `swap_contents` leaves on the old data too."""
+    tensor._backward_hooks = OrderedDict()
+
+
+def _kind(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
+
+
+def set_flag_directly(tensor: Tensor, flag: bool) -> None:
+    """Set `requires_grad`, past any property of that name in the tensor's class."""
+    vars(torch._C.TensorBase)["requires_grad"].__set__(tensor, flag)
+
+
+def check_data_assignments(check: Callable[[Tensor, Tensor], None]) -> None:
+    """From now on, call `check(target, value)` when `target.data = value` involves a subclass.
+
+    torch 2.6 to 2.14 let a plain tensor take over the null pointer of a wrapper in this way, and
+    crash at its next use. The assignment calls this one operator, and no hook of the subclass.
+    """
+
+    def is_compatible(target: Tensor, value: Tensor) -> bool:
+        check(target, value)
+        with torch._C._DisableTorchDispatch():
+            return bool(torch.ops.aten._has_compatible_shallow_copy_type(target, value))
+
+    library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    library.impl("_has_compatible_shallow_copy_type", is_compatible, "PythonTLSSnapshot")
+    _libraries.append(library)
+
+
+def unobserved() -> contextlib.AbstractContextManager[object]:
+    """A block whose operators no dispatch mode sees."""
+    return _disable_current_modes()
+
+
+def is_collective(operator: Any) -> bool:
+    """Those of `torch.distributed` write to their tensors, though their schemas do not say so."""
+    return bool(operator.namespace == "c10d")
+
+
+def finish_collective(result: object) -> None:
+    """Wait until the collective that returned this has written its tensors."""
+    for leaf in tree_leaves(result):
+        if isinstance(leaf, torch.ScriptObject):
+            torch.distributed.Work.unbox(leaf).wait()

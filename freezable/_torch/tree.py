@@ -1,0 +1,148 @@
+"""Walking a module, through the private dicts in which it keeps its parts."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from .private.fsdp import gathered_parameters, note_fsdp1_shapes
+from .private.modules import WRAPPER_NAMES, wrapped_name
+from .questions import Question
+
+#: A place that holds a parameter: the owner, the name in it, and the parameter.
+Slot: TypeAlias = tuple[nn.Module, str, nn.Parameter]
+
+
+def own_modules(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def saved_buffers(module: nn.Module) -> dict[str, Tensor]:
+    skipped = module._non_persistent_buffers_set
+    return {name: b for name, b in present(module._buffers).items() if name not in skipped}
+
+
+def present(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the placeholders that `bias=False` and the like register."""
+    return {name: entry for name, entry in entries.items() if entry is not None}
+
+
+def check_module(module: object) -> None:
+    if not isinstance(module, nn.Module):
+        raise TypeError(
+            f"Expected an nn.Module, not {type(module).__name__}. Pass the model first, and pick "
+            "its parts with selectors, as in freeze(model, 'encoder')."
+        )
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    """The module inside any `torch.compile`, DDP, `DataParallel` and checkpoint wrappers."""
+    children = module._modules
+    for name in WRAPPER_NAMES:
+        if name in children and name == wrapped_name(type(module)):
+            return unwrap(own_modules(module)[name])
+    return module
+
+
+class Tree:
+    """The distinct modules under a root, and the parameters that they own.
+
+    Wrappers are left out, and so are the children for which `skip` is true. The walk builds no
+    names, which is what makes freezing cheap.
+    """
+
+    def __init__(self, root: nn.Module, skip: Callable[[nn.Module], bool] | None = None) -> None:
+        check_module(root)
+        self.root = unwrap(root)
+        #: Each wrapper, with the module inside it.
+        self.wrappers = {} if self.root is root else {root: self.root}
+        parents: dict[nn.Module, list[nn.Module]] = {self.root: []}
+        slots: list[Slot] = []
+        level = [(self.root, self.root._modules)]
+        while level:
+            next_level = []
+            for module, children in level:
+                for name, param in module._parameters.items():
+                    if param is not None:
+                        slots.append((module, name, param))
+                for child in children.values() if children else ():
+                    if child is None:
+                        continue
+                    below = child._modules
+                    if below and (inner := unwrap(child)) is not child:
+                        self.wrappers[child] = inner
+                        child, below = inner, inner._modules
+                    if child in parents:
+                        parents[child].append(module)
+                    elif skip is None or not skip(child):
+                        parents[child] = [module]
+                        next_level.append((child, below))
+            level = next_level
+
+        #: Each module comes after the first of its parents. Only a shared one has several.
+        self.parents = parents
+        self.modules = list(parents)
+        #: FSDP2's temporary parameters, with the real ones that `slots` has in their place.
+        self.gathered = {} if torch.compiler.is_compiling() else gathered_parameters()
+        for wrapper in () if torch.compiler.is_compiling() else self.wrappers:
+            note_fsdp1_shapes(wrapper)
+        if self.gathered:
+            slots = [(owner, name, self.gathered.get(p, p)) for owner, name, p in slots]
+        #: A tied parameter has several.
+        self.slots = slots
+
+    @property
+    def params(self) -> list[nn.Parameter]:
+        """Each parameter once."""
+        return list({id(param): param for _, _, param in self.slots}.values())
+
+    def has_lost_parameters(self) -> bool:
+        """Whether a slot no longer has the parameter that the walk found there."""
+        for owner, name, param in self.slots:
+            own = owner._parameters
+            if name not in own or own[name] is not param:
+                return True
+        return False
+
+    def parent(self, module: nn.Module) -> nn.Module | None:
+        """The parent through which a module was first reached."""
+        return None if module is self.root else self.parents[module][0]
+
+    def above(self, modules: Iterable[nn.Module]) -> set[nn.Module]:
+        """These modules and all their ancestors."""
+        found = set(modules)
+        pending = list(found)
+        while pending:
+            for parent in self.parents[pending.pop()]:
+                if parent not in found:
+                    found.add(parent)
+                    pending.append(parent)
+        return found
+
+    def below(self, modules: Iterable[nn.Module]) -> set[nn.Module]:
+        """These modules and all that were first reached through them."""
+        found = set(modules)
+        for module in self.modules[1:] if found else ():
+            if self.parents[module][0] in found:
+                found.add(module)
+        return found
+
+
+def statistics_of(module: nn.Module) -> dict[str, Tensor]:
+    """The running statistics of BatchNorm, and of the layers that name theirs as it does."""
+    return {k: b for k, b in present(own_buffers(module)).items() if k.startswith("running_")}
+
+
+@Question
+def future_ties(tree: Tree) -> list[set[Tensor]]:
+    """The parameters that a loader will tie once it has built the model."""
+    return []

@@ -1,0 +1,1 @@
+"""Optimizers, flat vectors, frozen entries and distributed runs."""

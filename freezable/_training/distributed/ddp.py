@@ -1,0 +1,170 @@
+"""Finding the DDP wrappers of the models that we touch, and giving each a `Follower`.
+
+A model has no reference to its wrapper. So wrappers are noted as they are built, and one search of
+the heap finds those that are older than our first use. A wrapper gets hooks only once one of our
+calls has reached its parameters, or if it has a `FreezableModule` in it.
+"""
+
+from collections.abc import Collection
+from typing import NamedTuple
+from weakref import WeakKeyDictionary, WeakSet, finalize
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..._core.eval_mode.switch import is_gated
+from ..._core.listeners import Change, listener, on_first_use
+from ..._core.record import lasting_flag, record_of
+from ..._torch.hooks import DDP_HOOKS, add_hooks, watch_submodules
+from ..._torch.private.compiler import untraced
+from ..._torch.private.heap import instances_of
+from ..._torch.private.modules import post_hooks, pre_hooks
+from ..._torch.tree import Tree
+from . import reducer
+from .follower import Follower, average
+
+
+class _Untouched(NamedTuple):
+    """The `id` of a wrapper's parameters, and of those it averages if we saw it being built."""
+
+    params: set[int]
+    reduced: set[int] | None
+
+
+_followers: WeakKeyDictionary[DistributedDataParallel, Follower] = WeakKeyDictionary()
+_untouched: WeakKeyDictionary[DistributedDataParallel, _Untouched] = WeakKeyDictionary()
+#: The modules that our calls have been made on.
+_touched: WeakSet[nn.Module] = WeakSet()
+
+
+@on_first_use
+def _look_for_wrappers() -> None:
+    watch_submodules(_on_registration)
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        for wrapper in instances_of(DistributedDataParallel):
+            if hasattr(wrapper, "module") and not _has_hooks(wrapper):
+                _untouched[wrapper] = _Untouched(set(map(id, wrapper.parameters())), None)
+
+
+def _on_registration(parent: nn.Module, name: str, child: nn.Module) -> None:
+    if name == "module" and isinstance(parent, DistributedDataParallel):
+        params = list(child.parameters())
+        ids = set(map(id, params))
+        if (
+            any(map(_has_freezes, params))
+            or any(is_gated(type(module)) for module in child.modules())
+            or any(_shares(ids, Tree(module)) for module in list(_touched))
+        ):
+            _follow(parent, child, _trainable(child), False)
+        else:
+            _untouched[parent] = _Untouched(ids, set(map(id, _trainable(child))))
+
+
+@listener
+def _on_change(change: Change) -> None:
+    """A follower compares the flags itself, at each pass, so it only has to be there."""
+    _touched.add(change.tree.root)
+    for wrapper, (params, reduced) in list(_untouched.items()) if _untouched else ():
+        if _shares(params, change.tree):
+            del _untouched[wrapper]
+            if reduced is None:
+                known = reducer.reduced_parameters(wrapper)
+                reduced = set(
+                    map(id, _trainable_before(wrapper, change) if known is None else known)
+                )
+            averaged = [param for param in wrapper.parameters() if id(param) in reduced]
+            _follow(wrapper, wrapper.module, averaged, not wrapper.require_forward_param_sync)
+
+
+def _shares(ids: set[int], tree: Tree) -> bool:
+    return not ids.isdisjoint([id(param) for _, _, param in tree.slots])
+
+
+def _has_freezes(param: nn.Parameter) -> bool:
+    record = record_of(param)
+    return record is not None and bool(record.freezes or record.blocks or record.entries)
+
+
+def _trainable(module: nn.Module) -> list[nn.Parameter]:
+    return [param for param in module.parameters() if param.requires_grad]
+
+
+def _trainable_before(module: nn.Module, change: Change) -> list[nn.Parameter]:
+    switched = change.switched()
+    return [param for param in module.parameters() if lasting_flag(param) != (param in switched)]
+
+
+def _follow(
+    wrapper: DistributedDataParallel,
+    module: nn.Module,
+    reduced: list[nn.Parameter],
+    unsynchronised: bool,
+) -> Follower:
+    if not _has_hooks(wrapper):
+        add_hooks(wrapper, DDP_HOOKS, PassHook(), PassHook())
+    ignored = wrapper.parameters_to_ignore
+    params = {name: p for name, p in module.named_parameters() if name not in ignored}
+    follower = _followers[wrapper] = Follower(params, reduced, unsynchronised)
+    finalize(wrapper, follower.missed.stop)
+    return follower
+
+
+def _has_hooks(wrapper: nn.Module) -> bool:
+    return any(isinstance(hook, PassHook) for hook in pre_hooks(wrapper).values())
+
+
+def note_new_dtypes(params: Collection[Tensor]) -> None:
+    """Have their reducers rebuilt. That is needed even if the dtypes change back before a pass."""
+    for follower in list(_followers.values()):
+        if not follower.reduced.isdisjoint(params):
+            follower.has_new_dtypes = True
+
+
+def give_up_buckets(params: Collection[Tensor]) -> None:
+    """Have the next reducers leave out these frozen ones, even with `find_unused_parameters`."""
+    for follower in list(_followers.values()):
+        follower.ever_reduced.difference_update(params)
+
+
+def average_like(params: list[nn.Parameter], gradient: Tensor) -> Tensor:
+    """Average a gradient that has bypassed DDP, if DDP has just averaged those of `params`."""
+    reached = {param for param in params if param.grad is not None} if _followers else set()
+    for wrapper, follower in reversed(list(_followers.items())):
+        if not reached.isdisjoint(follower.reduced):
+            if wrapper.require_backward_grad_sync:
+                gradient = average(gradient, wrapper.process_group)
+            break
+    return gradient
+
+
+class PassHook:
+    """The hook before and after a wrapper's forward pass. It has no state, so it can be copied."""
+
+    def __init__(self, named: object = None) -> None:  # pickles of 0.1 pass their parameters
+        self._run = untraced(_run_hook)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return PassHook, ()
+
+    def __call__(self, wrapper: DistributedDataParallel, _: object, *output: object) -> None:
+        self._run(wrapper, *output)
+
+
+def _run_hook(wrapper: DistributedDataParallel, *output: object) -> None:
+    if not torch.is_grad_enabled():
+        return
+    if not output:
+        (_followers.get(wrapper) or _follow_copy(wrapper)).before_forward(wrapper)
+    elif wrapper in _followers:
+        _followers[wrapper].after_forward(wrapper, *output)
+
+
+def _follow_copy(wrapper: DistributedDataParallel) -> Follower:
+    """A copy or a pickle of a wrapper brings our hooks along, but no follower."""
+    if not any(isinstance(hook, PassHook) for hook in post_hooks(wrapper).values()):
+        add_hooks(wrapper, DDP_HOOKS, None, PassHook())  # pickles of 0.1 have only the pre-hook
+    reduced = reducer.reduced_parameters(wrapper)
+    if reduced is None:  # an empty list makes the follower build a new reducer, where it can
+        reduced = _trainable(wrapper) if reducer.obstacle(wrapper) else []
+    return _follow(wrapper, wrapper.module, reduced, not wrapper.require_forward_param_sync)

@@ -1,0 +1,77 @@
+"""Sharded models: FSDP2 is told of each change, and engines that cannot follow get a warning."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..._core.listeners import Change, listener
+from ..._core.record import record_of
+from ..._errors import FreezableError, listing, warn_once, was_warned
+from ..._torch.hooks import FSDP2_GRADIENT, add_gradient_hook
+from ..._torch.paths import Paths
+from ..._torch.private import fsdp
+from ..._torch.tensors import partitioned_by, wrapped_by
+from ..._torch.tree import Tree
+
+_LATE_CHANGE = "change after wrapping"
+
+
+def check_whole(module: nn.Module) -> None:
+    """Refuse a call that would read or write this rank's pieces as if they were the weights."""
+    tree = Tree(module)
+    if pieces := {param: engine for param in tree.params if (engine := partitioned_by(param))}:
+        raise FreezableError(
+            f"{listing(map(Paths.of_tree(tree).name_of, pieces))} are partitioned over the ranks, "
+            "and this call needs whole tensors. Make it before wrapping the model, or gather "
+            f"them: with {pieces.popitem()[1].to_gather}."
+        )
+
+
+@listener
+def _warn_of_late_change(change: Change) -> None:
+    if not (
+        change.before and torch.distributed.is_available() and torch.distributed.is_initialized()
+    ):
+        return
+    late = {param: engine for param in change.switched() if (engine := wrapped_by(param))}
+    owners = [owner for owner, param, _ in change.recorded if param in late]
+    if not all(was_warned(owner, _LATE_CHANGE) for owner in owners):
+        names = [name for name, param in change.tree.root.named_parameters() if param in late]
+        warn_once(
+            change.tree.modules,
+            _LATE_CHANGE,
+            f"{listing(names)} were frozen or unfrozen after {late.popitem()[1].name} wrapped "
+            "the model, and it goes by what was trainable then. Make the change on a new model, "
+            "with these weights, and wrap that. DistributedDataParallel and fully_shard follow "
+            "such changes.",
+        )
+
+
+@listener
+def _update_groups(change: Change) -> None:
+    if not (groups := fsdp.fsdp_groups()):
+        return
+    for temporary, sharded in fsdp.gathered_parameters().items():
+        temporary.requires_grad = sharded.requires_grad
+    modules = set(change.tree.modules)
+    for group in groups:
+        if not modules.isdisjoint(fsdp.owners(group)):
+            fsdp.update_gradient_dtype(group)
+            fsdp.drop_waiting_gradients(group, _is_frozen)
+            for i, temporary in fsdp.late_parameters(group).items():
+                convert = functools.partial(_convert_gradient, weakref.ref(group), i)
+                add_gradient_hook(temporary, FSDP2_GRADIENT, convert)
+
+
+def _convert_gradient(group: Callable[[], Any], i: int, _: object) -> None:
+    fsdp.convert_late_gradient(group(), i)
+
+
+def _is_frozen(param: nn.Parameter) -> bool:
+    """Whether a lasting freeze has it off. A block, or a flag set by hand, keeps its gradient."""
+    record = record_of(param)
+    return record is not None and bool(record.freezes) and not record.lasting_flag(param)

@@ -1,0 +1,125 @@
+"""Keeping frozen entries still through an optimizer's step.
+
+A zero gradient does not stop weight decay or momentum, so frozen entries are saved before the step
+and put back after it. SGD, Adam and AdamW need little of that: they are given only the rows
+that have ever trained, and so keep state for those alone.
+"""
+
+import functools
+
+import torch
+from torch import Tensor, optim
+from torch.optim import Optimizer
+
+from ..._torch.private.fsdp import is_sharded, local_part
+from ..optim.groups import held_by, parts_of
+from ..optim.step import Planner, Step, add_planner, steps_like
+from .cells import Cells, cells_of, mask_gradient
+from .region import Region
+from .row_state import KEY, extend_state, prepare_saving, store_rows
+from .watch import record_replacements, record_replacements_in
+
+#: Their state starts from zeros at the first step, so rows can join later.
+_BY_ROWS = (optim.SGD, optim.Adam, optim.AdamW)
+#: The keys of an optimizer's state under which a wrapper keeps copies of the weights. It pulls
+#: the weights towards those after the step, where no hook of torch's runs.
+SLOW_WEIGHTS: list[str] = []
+
+
+def _concerns(optimizer: Optimizer) -> bool:
+    """This is asked of every optimizer, so its time must not depend on other models."""
+    params = [param for param, _ in held_by(optimizer)]
+    record_replacements_in(optimizer, params)
+    for state in optimizer.state.values():
+        if isinstance(state, dict) and KEY in state:
+            return True
+    return any(map(cells_of, params))
+
+
+def _plan_step(step: Step) -> None:
+    if not _affected(step.optimizer):
+        return
+    if step.is_elementwise():
+        step.when_ready.append(functools.partial(_prepare, step, True))
+    else:
+        _prepare(step, False)
+
+
+def _affected(optimizer: Optimizer) -> list[tuple[Tensor, Tensor]]:
+    """Each parameter that has frozen entries or state for only some rows.
+
+    With it comes the tensor in the optimizer's groups: the parameter itself, or its flat vector.
+    """
+    record_replacements()
+    states = optimizer.state if steps_like(optimizer, *_BY_ROWS) else {}
+    if not (Cells.in_use or any(KEY in state for state in states.values())):
+        return []  # which saves a walk over the parts of a flat vector
+    return [
+        (param, held)
+        for held, _ in held_by(optimizer)
+        for param in parts_of(held)
+        if cells_of(param) or KEY in states.get(param, ())
+    ]
+
+
+@torch.no_grad()
+def _prepare(step: Step, gradients_are_final: bool) -> None:
+    by_rows = gradients_are_final and steps_like(step.optimizer, *_BY_ROWS)
+    for param, held in _affected(step.optimizer):
+        cells, state = cells_of(param), step.optimizer.state.get(param)
+        if by_rows and state and KEY in state:  # it may have been loaded or copied
+            prepare_saving(step.optimizer, param)
+        if param.grad is None and (gradients_are_final or not param.requires_grad):
+            continue
+        if by_rows and held is param and not is_sharded(param):
+            _step_by_rows(step, param)
+        elif cells:
+            mask_gradient(param)  # a gradient that the user assigned has not been through our hook
+            _keep_still(step, cells.frozen_here(param.detach())[0], param)
+        for key in SLOW_WEIGHTS:
+            if cells and isinstance(state, dict) and key in state:
+                region, local = cells.frozen_here(state[key])
+                region.write(local, cells.frozen_values(param))
+
+
+def _keep_still(step: Step, region: Region, param: Tensor) -> None:
+    """Put these entries back after the step. If it is sharded, they are of this rank's part."""
+    saved = region.copy(local_part(param))
+    # The step may give the parameter new memory, by assigning its `data`.
+    step.when_done.append(lambda: region.write(local_part(param), saved))
+
+
+def _step_by_rows(step: Step, param: Tensor) -> None:
+    assert param.grad is not None
+    cells, wanted = cells_of(param), Region.everything(param.shape)
+    if cells:
+        cells.check_shape(param)
+        wanted = wanted if param.grad.is_sparse else cells.trainable_rows
+    rows = extend_state(step.optimizer.state[param], param, wanted)
+    frozen = Region(param.shape)
+    if cells:
+        rows, frozen = cells.stepped_rows(rows)
+    if frozen:
+        mask_gradient(param)
+    if ~rows:
+        _step_only(step, param, rows)
+    _keep_still(step, frozen, param)
+
+
+def _step_only(step: Step, param: Tensor, rows: Region) -> None:
+    """Give the optimizer these rows in place of the parameter, as a view where that is possible."""
+    data, grad, state = param.detach(), param.grad, prepare_saving(step.optimizer, param)
+    assert grad is not None
+    if len(rows.edges) == 2 and data.is_contiguous() and grad.is_contiguous():
+        piece = data[slice(*rows.edges)]
+        piece.grad = grad[slice(*rows.edges)]
+    else:
+        index = rows.row_numbers(data.device)
+        piece = data[index].contiguous()
+        step.when_done.append(lambda: data.index_put_((index,), piece))
+        piece.grad = grad[index].contiguous()
+    step.pieces[param] = {piece: state}
+    step.when_done.append(functools.partial(store_rows, state, rows))
+
+
+add_planner(Planner(_concerns, _plan_step))

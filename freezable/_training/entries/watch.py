@@ -1,0 +1,135 @@
+"""Adding and removing the hooks that frozen entries need.
+
+When FSDP2, `to_empty` or `assign=True` replaces a parameter, it carries the flag over but no hook,
+and calls none. So each module that owns a parameter with frozen entries is checked for a
+replacement before its forward pass, and all of them are checked before a step.
+"""
+
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet, ref
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..._core.grad_map import find_records
+from ..._core.listeners import Change, listener
+from ..._core.record import Record, attach, record_of
+from ..._core.transaction import LOCK
+from ..._errors import FreezableError, listing, warn
+from ..._torch.hooks import (
+    ENTRIES_HOOKS,
+    MASK_GRADIENT,
+    add_hooks,
+    has_hooks,
+    remove_gradient_hook,
+    remove_hooks,
+    watch_submodules,
+)
+from ..._torch.tensors import wrapped_by
+from ..._torch.tree import Tree, own_modules, own_parameters, present
+from .cells import Cells, cells_of
+
+#: The modules that own a parameter with frozen entries.
+_owners: WeakSet[nn.Module] = WeakSet()
+#: For each optimizer, the `id` of its parameters when the owners were last checked for it.
+_seen: WeakKeyDictionary[Optimizer, list[int]] = WeakKeyDictionary()
+
+
+class Watcher:
+    """The forward pre-hook of such a module. Copying or unpickling it registers the new module."""
+
+    def __init__(self, owner: nn.Module | None) -> None:
+        """`owner` is None if the module has been freed, and a shallow copy of it kept the hook."""
+        self._owner: Callable[[], nn.Module | None] = (
+            (lambda: None) if owner is None else ref(owner)
+        )
+        _owners.update([] if owner is None else [owner])
+        _seen.clear()
+        watch_submodules(_warn_of_new_layer)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Watcher, (self._owner(),)
+
+    def __call__(self, owner: nn.Module, _: object) -> None:
+        if not torch.compiler.is_compiling():
+            _record_if_replaced(owner)
+            if torch.is_grad_enabled() and not torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+                _check_parameters(owner)
+
+
+@listener
+def _fit_hooks(change: Change) -> None:
+    if not Cells.in_use:
+        return
+    wanted = {owner for owner, _, record in change.recorded if record.entries}
+    watched = {owner for owner, _, _ in change.recorded if owner in _owners} if _owners else set()
+    with LOCK:
+        for owner in wanted:
+            if not has_hooks(owner, ENTRIES_HOOKS):
+                add_hooks(owner, ENTRIES_HOOKS, Watcher(owner))
+        for owner, param, record in change.recorded if wanted or watched else ():
+            if record.entries:
+                record.entries.protect(param)
+            elif owner in watched:
+                remove_gradient_hook(param, MASK_GRADIENT)
+        for owner in watched - wanted:
+            remove_hooks(owner, ENTRIES_HOOKS)
+            _owners.discard(owner)
+
+
+def record_replacements() -> None:
+    """Give each new parameter the frozen entries of the one that it has replaced."""
+    with LOCK:
+        for owner in list(_owners):
+            _record_if_replaced(owner)
+
+
+def record_replacements_in(optimizer: Optimizer, params: list[Tensor]) -> None:
+    """`record_replacements`, unless this optimizer had the same parameters last time."""
+    if _owners and _seen.get(optimizer) != (ids := list(map(id, params))):
+        record_replacements()
+        _seen[optimizer] = ids
+
+
+def _check_parameters(owner: nn.Module) -> None:
+    for name, param in present(own_parameters(owner)).items():
+        if not (cells := cells_of(param)):
+            continue
+        label = f"{type(owner).__name__}.{name}"
+        if not (wrapper := wrapped_by(param)):
+            cells.check_shape(param, label)  # the gradient hook does not run while it is frozen
+        elif len(cells.cells) > 1:
+            raise FreezableError(
+                f"{label} has frozen entries, but {wrapper.name} steps a copy of it, in which "
+                "they would move. Freeze it whole, or train under DDP or FSDP2."
+            )
+
+
+def _warn_of_new_layer(parent: nn.Module, name: str, new: nn.Module) -> None:
+    """A layer that is replaced takes its frozen entries with it, since it keeps the records."""
+    if not _owners or name not in own_modules(parent):
+        return
+    old = own_modules(parent)[name]  # that of a scripted module has no `get`
+    if old is None or old is new:
+        return
+    in_part = {path for path, param in old.named_parameters() if cells_of(param)}
+    successors = new.named_parameters() if in_part else ()
+    if lost := [f"{name}.{path}" for path, p in successors if path in in_part and not cells_of(p)]:
+        warn(
+            f"Entries of {listing(lost)} were frozen, but {name!r} of {type(parent).__name__} is "
+            "being replaced by a new layer, which knows nothing of that. Resize or replace layers "
+            "first, and then freeze their entries."
+        )
+
+
+def _record_if_replaced(owner: nn.Module) -> None:
+    params = list(own_parameters(owner).values())
+    if "parametrizations" in own_modules(owner):
+        params += own_modules(owner)["parametrizations"].parameters()
+    for param in params:
+        if isinstance(param, nn.Parameter) and not record_of(param):
+            with LOCK:
+                if find_records(Tree(owner)) and not record_of(param):
+                    attach(param, Record())  # FSDP2's temporary one, which needs no second look

@@ -1,0 +1,3 @@
+"""Many parameters as one vector."""
+
+from . import step as _step  # noqa: F401, as it adds its planner

@@ -1,0 +1,182 @@
+"""`flatten_params`: choosing and checking the parameters, and remembering the result."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..._core.grad_map import NOTHING, require_records
+from ..._core.listeners import Change, notify
+from ..._core.record import can_train, lasting_flag
+from ..._core.transaction import LOCK
+from ..._errors import FreezableError, check_type, listing, warn
+from ..._selectors import Selection, Selector
+from ..._torch.overrides import Override, stack_of
+from ..._torch.paths import Paths
+from ..._torch.private.autograd import has_plain_memory
+from ..._torch.private.fsdp import is_sharded
+from ..._torch.tensors import sharing_memory
+from ..._torch.tree import Tree
+from ..distributed.sharded import check_whole
+from ..optim.groups import parts_of
+from ..optim.step import watch_steps
+from .layout import Layout, Place, lay_out
+from .parameter import FlatParameter, broken_link, make_flat
+
+_FLATS = "_freezable_flats"
+
+
+class _Flats(dict[object, FlatParameter]):
+    """A module's flat parameters, by the arguments that made them. A copy starts with none."""
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return NOTHING
+
+
+def flatten_params(
+    module: nn.Module,
+    *include: Selector,
+    exclude: Selector | None = (),
+    trainable_only: bool = True,
+    align: int | None = None,
+) -> FlatParameter:
+    """Move the selected parameters into one contiguous vector, and return it.
+
+    >>> flat = freezable.flatten_params(model)
+    >>> optimizer = torch.optim.SGD([flat], lr=0.1)
+    >>> flat.numel() == freezable.num_trainable(model)
+    True
+
+    The model keeps its parameters, and writes show on both sides. An optimizer over the vector
+    trains the model as one over the parameters would, whatever is frozen later. The same arguments
+    return the same tensor for as long as its link is intact.
+
+    Args:
+        module: Any module.
+        include: What to flatten. With none, everything.
+        exclude: What to leave out, even if it is included.
+        trainable_only: With False, take frozen parameters too, so that they can train later.
+        align: Start each parameter on a multiple of this many bytes. With 64, unfused optimizers
+            match the unflattened model to the last bit. Half precision on a GPU wants 256.
+    """
+    check_type("trainable_only", trainable_only, bool)
+    check_type("align", align, int, type(None))
+    if align is not None and (align < 1 or align & (align - 1)):
+        raise FreezableError(f"align must be a power of two, in bytes, such as 64; not {align}.")
+    tree = Tree(module)
+    check_whole(module)
+    selected = Selection(tree, include, exclude).tensors()
+    with LOCK:
+        require_records(tree)
+    key = (tuple(map(id, selected.values())), trainable_only, align)
+    flats = vars(tree.root).get(_FLATS, {})
+    if key in flats and not broken_link(flats[key]):
+        return flats[key]  # type: ignore[no-any-return]
+
+    left_out = {n: p for n, p in selected.items() if trainable_only and not lasting_flag(p)}
+    params = {name: param for name, param in selected.items() if name not in left_out}
+    if not params:
+        raise FreezableError(
+            "There is nothing to flatten: every selected parameter is frozen. Unfreeze some, "
+            "or pass trainable_only=False."
+            if selected
+            else "There is nothing to flatten: the selection has no parameters. Widen it."
+        )
+    _check_kinds(params)
+    _check_separate(tree, params)
+    if next(iter(params.values())).is_cuda:
+        warn_of_slow_kernels(tree, list(params.values()), lay_out(params, align))
+    watch_steps()
+    torch.serialization.add_safe_globals([FlatParameter])
+    notify(Change(tree))  # DDP has to average the gradient of a loss that uses the vector
+    with LOCK, torch.inference_mode(False):
+        flat = make_flat(Layout(tree, params, left_out, align))
+    if not stack_of(vars(tree.root).get("register_parameter")):
+        Override(tree.root, "register_parameter", _check_registration).install(tree.root)
+    intact = {arguments: old for arguments, old in flats.items() if not broken_link(old)}
+    vars(tree.root)[_FLATS] = _Flats({**intact, key: flat})
+    return flat
+
+
+def _check_registration(module: nn.Module, original: Any, name: str, param: nn.Parameter) -> None:
+    if type(param) is FlatParameter and set(parts_of(param)) & set(Tree(module).params):
+        raise FreezableError(
+            f"As the attribute {name!r}, the flat parameter would be registered beside its own "
+            "parts, and be counted, clipped and saved twice. Call flatten_params() wherever you "
+            "need it: it returns the same tensor."
+        )
+    original(name, param)
+
+
+def _check_kinds(params: dict[str, nn.Parameter]) -> None:
+    kinds: dict[str, list[str]] = {}
+    for name, param in params.items():
+        if problem := _problem(param):
+            names = [other for other, p in params.items() if _problem(p) == problem]
+            raise FreezableError(f"Cannot flatten {listing(names)}: {problem}")
+        kinds.setdefault(f"{param.dtype} on {param.device}", []).append(name)
+    if len(kinds) > 1:
+        found = "; ".join(f"{kind}: {listing(names, 3)}" for kind, names in kinds.items())
+        raise FreezableError(
+            f"One vector has one dtype and one device, but the selection has {found}. Flatten each "
+            "kind by itself, or convert the model first."
+        )
+
+
+def _problem(param: nn.Parameter) -> str | None:
+    if nn.parameter.is_lazy(param):
+        return "lazy parameters have no size yet. Run one forward pass first."
+    if is_sharded(param):
+        return "sharded parameters have their memory managed by FSDP. Use fused=True instead."
+    if param.is_meta:
+        return "meta parameters have no memory. Load the weights or call to_empty() first."
+    if not has_plain_memory(param.device):
+        return (
+            f"on {param.device.type}, torch cannot cut one buffer into a storage for each "
+            "parameter. Give the optimizer model.parameters(), or flatten on a CPU or with CUDA."
+        )
+    if type(param) is not nn.Parameter and type(param.data) is not torch.Tensor:
+        return "tensor subclasses keep their data in their own way. Exclude them."
+    if param.layout is not torch.strided or not can_train(param) or param.is_inference():
+        return (
+            "sparse, integer and inference-mode parameters cannot train as a vector. Exclude them."
+        )
+    return None
+
+
+def _check_separate(tree: Tree, params: dict[str, nn.Parameter]) -> None:
+    """Moving a parameter would silently separate it from any other tensor over its memory."""
+    buffers = [buffer for module in tree.modules for buffer in module.buffers(recurse=False)]
+    moved = set(params.values())
+    for pair in sharing_memory([*tree.params, *buffers]):
+        if not moved.isdisjoint(pair):
+            names = {t: name for name, t in tree.root.named_buffers()}
+            names.update({p: name for name, p in Paths.of_tree(tree).tensors().items()})
+            kind = "parameters" if all(isinstance(t, nn.Parameter) for t in pair) else "tensors"
+            raise FreezableError(
+                f"{names[pair[0]]!r} and {names[pair[1]]!r} are different {kind} over the same "
+                "memory, and flattening would separate them. Tie them by assigning one Parameter "
+                "to both, or exclude both."
+            )
+
+
+_TENSOR_CORE_BYTES = 16
+
+
+def warn_of_slow_kernels(tree: Tree, params: list[nn.Parameter], places: list[Place]) -> None:
+    if off := [
+        place.name
+        for param, place in zip(params, places)
+        if param.element_size() == 2 and param.dim() > 1 and 2 * place.start % _TENSOR_CORE_BYTES
+    ]:
+        warn(
+            f"{listing(off)} would lie off a {_TENSOR_CORE_BYTES}-byte boundary, where a GPU runs "
+            "half-precision layers several times slower. Pass align=256."
+        )
+    in_rnns = {param for owner, _, param in tree.slots if isinstance(owner, nn.RNNBase)}
+    if moved := [place.name for param, place in zip(params, places) if param in in_rnns]:
+        warn(
+            f"{listing(moved)} would leave the buffer in which cuDNN wants an RNN's weights, so "
+            "each call would copy them. Pass exclude=nn.RNNBase, and give the optimizer the RNN's "
+            "parameters beside the flat one."
+        )

@@ -1,0 +1,235 @@
+"""`FlatParameter`, the tensor that users see."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import Self
+
+from ..._core.record import Block, enter_block, leave_block, record_of
+from ..._core.transaction import LOCK
+from ..._errors import FreezableError, check_type, listing
+from ..._torch.hooks import FLAT_GRADIENT, add_gradient_hook
+from ..._torch.private.autograd import after_backward
+from ..distributed.ddp import average_like
+from .gradients import Gradients
+from .layout import Layout, public_alias
+
+_NORM_BLOCK = 4096
+#: The gradient slot that autograd writes to, which the `grad` property hides.
+_OWN_GRAD: Any = vars(Tensor.__base__)["grad"]
+_OWN_DATA: Any = vars(Tensor.__base__)["data"]
+_OWN_FLAG: Any = vars(Tensor.__base__)["requires_grad"]
+_links: "weakref.WeakSet[Link]" = weakref.WeakSet()
+
+
+class Link:
+    """What connects a `FlatParameter` to its model's parameters."""
+
+    def __init__(self, layout: Layout, pointer: int) -> None:
+        self.layout, self.gradients, self.pointer = layout, Gradients(layout), pointer
+        #: Open over the parameters while the vector's own flag is off. As a block, it ends
+        #: without disturbing their freezes.
+        self.block = Block(eval=False)
+        weakref.finalize(self, _switch, layout.params, self.block, True).atexit = False
+        _links.add(self)
+
+
+def flattened() -> list[nn.Parameter]:
+    """The parameters that now lie in the memory of any flat vector."""
+    layouts = [link.layout for link in _links]
+    return [p for layout in layouts for i, p in enumerate(layout.params) if layout.is_in_place(i)]
+
+
+def _switch(params: list[nn.Parameter], block: Block, flag: bool) -> None:
+    with LOCK:
+        recorded = [(None, param, record) for param in params if (record := record_of(param))]
+        (leave_block if flag else enter_block)(recorded, block)
+
+
+class FlatParameter(nn.Parameter):
+    """A vector that shares its memory and its gradient with a model's parameters.
+
+    >>> flat = freezable.flatten_params(model)
+    >>> with torch.no_grad():
+    ...     _ = flat.zero_()
+    >>> model.head.bias.tolist()
+    [0.0, 0.0]
+
+    `flatten_params` makes it. A copy or a pickle of it has the values, but no link.
+    """
+
+    _flat_link: Link | None = None
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The parameters' gradients as one vector, or None if they have none.
+
+        >>> flat = freezable.flatten_params(model)
+        >>> model(torch.randn(3, 4)).sum().backward()
+        >>> flat.grad[-2:].tolist()
+        [3.0, 3.0]
+        """
+        return self._flat_link.gradients.gather() if self._flat_link else _OWN_GRAD.__get__(self)
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        _OWN_GRAD.__set__(self, value)  # torch checks the size, dtype and device
+        if self._flat_link:
+            _OWN_GRAD.__set__(self, None)
+            self._flat_link.gradients.assign(value)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    @property
+    def data(self) -> Tensor:
+        """The values. An assignment copies them in, so that the link stays.
+
+        >>> flat = freezable.flatten_params(model)
+        >>> flat.data = torch.ones(74)
+        >>> model.head.bias.tolist()
+        [1.0, 1.0]
+        """
+        return _OWN_DATA.__get__(self)  # type: ignore[no-any-return]
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if self._flat_link is None:
+            return _OWN_DATA.__set__(self, value)  # type: ignore[no-any-return]
+        check_type("data", value, Tensor)
+        if value.shape != self.shape:
+            raise FreezableError(
+                f"This flat parameter takes values of shape {tuple(self.shape)}, not "
+                f"{tuple(value.shape)}. Make them with torch.zeros_like(flat) or the like."
+            )
+        self.data.copy_(value.detach())
+
+    @property
+    def requires_grad(self) -> bool:
+        """While this is off, so are the flags of all its parameters.
+
+        >>> flat = freezable.flatten_params(model)
+        >>> flat.requires_grad = False
+        >>> freezable.num_trainable(model)
+        0
+        """
+        return _OWN_FLAG.__get__(self)  # type: ignore[no-any-return]
+
+    @requires_grad.setter
+    def requires_grad(self, flag: bool) -> None:
+        _OWN_FLAG.__set__(self, flag)
+        if link := self._flat_link:
+            _switch(link.layout.params, link.block, flag)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Set `requires_grad`, and return this tensor.
+
+        >>> flat = freezable.flatten_params(model).requires_grad_(False)
+        >>> model.head.bias.requires_grad
+        False
+        """
+        self.requires_grad = requires_grad
+        return self
+
+    def named_views(self, vector: Tensor | None = None) -> dict[str, Tensor]:
+        """Cut a vector of this layout into shaped, differentiable views, by parameter name.
+
+        >>> flat = freezable.flatten_params(model)
+        >>> views = flat.named_views(torch.zeros_like(flat))
+        >>> torch.func.functional_call(model, views, torch.randn(3, 4)).abs().sum().item()
+        0.0
+
+        Args:
+            vector: What to cut. By default, this tensor.
+        """
+        check_type("vector", vector, Tensor, type(None))
+        layout = link_of(self).layout
+        vector = self if vector is None else vector
+        if vector.shape != (layout.size,):
+            raise FreezableError(
+                f"named_views() needs a vector of shape ({layout.size},), not "
+                f"{tuple(vector.shape)}. Make it with torch.zeros_like(flat) or the like."
+            )
+        # One split has one backward node, where a slice for each part would be quadratic.
+        sizes = [n for p in layout.places for n in (p.stop - p.start, p.end - p.stop)]
+        parts = vector.split_with_sizes(sizes)[::2]
+        return {place.name: place.shaped(part) for place, part in zip(layout.places, parts)}
+
+    def clip_grad_norm_(self, max_norm: float) -> Tensor:
+        """Scale the gradient down to a 2-norm of at most `max_norm`, and return its norm before.
+
+        >>> flat = freezable.flatten_params(model)
+        >>> flat.grad = torch.ones_like(flat)
+        >>> round(flat.clip_grad_norm_(1.0).item() ** 2), round(flat.grad.norm().item(), 4)
+        (74, 1.0)
+
+        It takes a norm of block norms, since one float32 sum over a long vector loses digits.
+        """
+        if not float(max_norm) >= 0:
+            raise FreezableError(f"max_norm must be zero or more, not {max_norm}.")
+        grad = self.grad
+        if grad is None:
+            return torch.zeros((), device=self.device)
+        dtype = torch.promote_types(grad.dtype, torch.float32)
+        norms = grad
+        while len(norms) > _NORM_BLOCK:
+            whole = len(norms) - len(norms) % _NORM_BLOCK
+            blocks = [norms[:whole].view(-1, _NORM_BLOCK), norms[whole:][None]]
+            norms = torch.cat([torch.linalg.vector_norm(b, dim=1, dtype=dtype) for b in blocks])
+            dtype = norms.dtype
+        norm: Tensor = torch.linalg.vector_norm(norms, dtype=dtype)
+        scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+        if not grad.is_cpu or scale != 1:  # on an accelerator, looking would cost more
+            grad.mul_(scale)
+        return norm
+
+    def _linked_parameters(self) -> Sequence[Tensor]:
+        """What an optimizer trains through this tensor. `_optim._groups.parts_of` asks for it."""
+        if self._flat_link is None:
+            return [self]
+        return [] if broken_link(self) else self._flat_link.layout.params
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # A plain parameter would let a pickled optimizer go on stepping it, with no effect.
+        return FlatParameter, (self.detach(), self.requires_grad)
+
+
+def make_flat(layout: Layout) -> FlatParameter:
+    flat = FlatParameter(public_alias(layout))
+    flat._flat_link = Link(layout, flat.data_ptr())
+    add_gradient_hook(flat, FLAT_GRADIENT, _pass_gradient_on)
+    return flat
+
+
+def _pass_gradient_on(flat: FlatParameter) -> None:
+    """Hand the gradient of a loss that uses `flat` itself to the parameters."""
+    link, vector = link_of(flat), _OWN_GRAD.__get__(flat)
+    _OWN_GRAD.__set__(flat, None)
+    if vector is not None:
+        after_backward(lambda: link.gradients.add(average_like(link.layout.params, vector)))
+
+
+def link_of(flat: FlatParameter) -> Link:
+    if flat._flat_link is None:
+        raise FreezableError(
+            "This FlatParameter is a copy, and is linked to no model. Call flatten_params() on the "
+            "model that you mean, and give the result to a new optimizer."
+        )
+    return flat._flat_link
+
+
+def broken_link(flat: FlatParameter) -> str | None:
+    """What is wrong with the link, if anything."""
+    link = link_of(flat)
+    if flat.data_ptr() != link.pointer or flat.shape != (link.layout.size,):
+        return "its own memory was replaced, as by share_memory_() or set_()"
+    if names := link.layout.unlinked():
+        return (
+            f"{listing(names)} were moved or replaced, as by .to(), .double(), "
+            "load_state_dict(assign=True), a new submodule or a later flatten_params()"
+        )
+    return None

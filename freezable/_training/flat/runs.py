@@ -1,0 +1,124 @@
+"""Optimizer state for a vector whose parts do not all take every step.
+
+A *run* is a stretch of the vector whose elements have taken the same steps. Tensors with one
+value for each element, such as `exp_avg`, stay whole. Scalars, such as `step`, belong to a run.
+While one run covers everything, `optimizer.state[flat]` is exactly what the optimizer would keep
+by itself. Otherwise it has a copy of the first run's scalars, which optimizers expect on loading,
+and also
+
+    "freezable": {"version": 1, "runs": [{"start": 0, "stop": 96, "step": tensor(3.)}, ...]}
+
+Elements outside all runs have taken no step yet.
+"""
+
+import copy
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._errors import FreezableError, check_version
+from .layout import Place
+
+_KEY, _VERSION = "freezable", 1
+
+
+class Run(NamedTuple):
+    start: int
+    stop: int
+    #: None until the first step.
+    scalars: dict[str, Any] | None
+    active: bool
+
+
+def is_vector(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dim() > 0
+
+
+def read_runs(state: dict[str, Any], places: list[Place]) -> list[Run]:
+    """The runs in an optimizer's state, none of them active."""
+    size = places[-1].end
+    for name, value in state.items():
+        if is_vector(value) and value.shape != (size,):
+            raise FreezableError(
+                f"The optimizer's {name!r} has shape {tuple(value.shape)}, but the flat parameter "
+                f"has {size} elements. Flatten as the run that saved this state did: with the same "
+                "arguments, and the same parameters frozen."
+            )
+    if _KEY not in state:
+        scalars = {name: value for name, value in state.items() if not is_vector(value)}
+        return [Run(0, size, scalars, False)] if state else []
+    check_version("This optimizer state was saved", state[_KEY]["version"], _VERSION)
+    stored = [dict(run) for run in state[_KEY].get("runs", ())]
+    runs = [Run(run.pop("start", -1), run.pop("stop", -1), run, False) for run in stored]
+    edges = [edge for run in runs for edge in run[:2]]
+    if (
+        not runs
+        or not {0, *(place.end for place in places)}.issuperset(edges)
+        or edges != sorted(edges)
+        or any(run.start == run.stop for run in runs)
+    ):
+        raise FreezableError(
+            "The optimizer's state has step counts for stretches of a flat parameter, and they do "
+            "not fit this one's parameters. Flatten as the run that saved this state did. If you "
+            "did, the state is damaged."
+        )
+    for name in stored[0].keys() & state.keys():
+        _follow_device(stored, name, state[name])
+        _follow_reset(stored, name, state[name])
+    return runs
+
+
+def _follow_device(stored: list[dict[str, Any]], name: str, top: Any) -> None:
+    """Keep each run's scalar on the device of the one at the top.
+
+    Unfused optimizers read `step` on the host. When Lightning 2.5 and later move a state to the
+    device, they leave that key behind at the top level only.
+    """
+    if not isinstance(top, Tensor):
+        return
+    for scalars in stored:
+        if isinstance(scalars[name], Tensor):
+            scalars[name] = scalars[name].to(top.device)
+
+
+def _follow_reset(stored: list[dict[str, Any]], name: str, top: Any) -> None:
+    """Code that resets an optimizer writes to the scalars at the top, and means all runs."""
+    was_reset = top != stored[0][name]
+    if isinstance(was_reset, Tensor) and not was_reset.is_cpu:  # to look would be to wait
+        for scalars in stored:
+            scalars[name] = torch.where(was_reset, top, scalars[name])
+    elif was_reset:
+        for scalars in stored:
+            scalars[name] = copy.deepcopy(top)
+
+
+def write_runs(state: dict[str, Any], runs: list[Run], size: int) -> None:
+    begun = [(run.start, run.stop, run.scalars) for run in runs if run.scalars is not None]
+    state.pop(_KEY, None)
+    if begun:
+        state.update(begun[0][2] if begun[0][:2] == (0, size) else copy.deepcopy(begun[0][2]))
+        if begun[0][:2] != (0, size):
+            listed = [{"start": start, "stop": stop, **scalars} for start, stop, scalars in begun]
+            state[_KEY] = {"version": _VERSION, "runs": listed}
+
+
+def split_runs(runs: list[Run], places: list[Place], active: list[bool]) -> list[Run]:
+    """Cover the vector with runs, each of which either takes this step or sits it out."""
+    if len(runs) == 1 and runs[0][:2] == (0, places[-1].end) and all(active):
+        return [runs[0]._replace(active=True)]
+    result: list[Run] = []
+    remaining: Iterator[Run] = iter(runs)
+    run = next(remaining, None)
+    for place, takes_step in zip(places, active):
+        if place.start == place.end:
+            continue
+        while run and run.stop <= place.start:
+            run = next(remaining, None)
+        scalars = run.scalars if run and run.start <= place.start else None
+        if result and result[-1].scalars is scalars and result[-1].active is takes_step:
+            result[-1] = result[-1]._replace(stop=place.end)
+        else:
+            result.append(Run(place.start, place.end, scalars, takes_step))
+    return result

@@ -1,0 +1,38 @@
+"""Finding the parameters that an optimizer trains although they are not in its groups."""
+
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..._torch.hooks import is_ours
+from ..._torch.private.autograd import gradient_hooks
+from .groups import trained_by
+
+
+def stepped_elsewhere(params: set[nn.Parameter], optimizers: list[Optimizer]) -> set[Tensor]:
+    """What is trained by optimizers whose groups have none of the model's parameters.
+
+    Such an optimizer either stands in for others that step during the backward pass, from a hook
+    on each parameter, or it steps copies and keeps the model's parameters in an attribute.
+    """
+    stand_ins = [optimizer for optimizer in optimizers if params.isdisjoint(trained_by(optimizer))]
+    if optimizers and not stand_ins:
+        return set()
+    hooked: set[Tensor] = {p for p in params if not all(map(is_ours, gradient_hooks(p) or ()))}
+    return hooked or _tensors_in(stand_ins)
+
+
+def _tensors_in(optimizers: list[Optimizer]) -> set[Tensor]:
+    pending: list[object] = list(optimizers)
+    seen: dict[int, object] = {}
+    while pending:
+        if id(value := pending.pop()) not in seen:
+            seen[id(value)] = value
+            if isinstance(value, Optimizer):
+                pending += vars(value).values()
+            elif isinstance(value, Mapping):
+                pending += [*value, *value.values()]
+            elif isinstance(value, list | tuple | set):
+                pending += value
+    return {value for value in seen.values() if isinstance(value, Tensor)}
