@@ -14,34 +14,34 @@ The examples in this package's docstrings use `torch`, `nn`, `freezable` and thi
     model = Model()
 """
 
-from . import _integrations  # noqa: F401, as it fills the tables
+from . import _integrations, _pickles  # noqa: F401, as the first fills the tables
 from ._checkpoints.changes import changed_state_dict, fingerprint
 from ._checkpoints.freeze_state import freeze_state, load_freeze_state
 from ._checkpoints.load import LoadReport, load_weights
-from ._core.blocks.block import as_frozen
+from ._core.blocks.block import FrozenBlock, as_frozen
 from ._core.counts import grad_map, num_frozen, num_trainable
-from ._core.verbs import freeze, freeze_stats, train_only, unfreeze, unfreeze_stats
+from ._core.freeze import freeze
+from ._core.freeze_stats import freeze_stats, unfreeze_stats
+from ._core.train_only import train_only
+from ._core.unfreeze import unfreeze
 from ._errors import FreezableError, FreezableWarning, VerificationError
 from ._inspection.measure.measure import Cost, measure
 from ._inspection.summary import Summary, summary
 from ._inspection.verify import verify
 from ._memory.activations.trim import trim_activations
-from ._memory.cache.cache import cache_outputs
+from ._memory.cache.cache import OutputCache, cache_outputs
 from ._memory.precision.upcast import upcast_trainable
 from ._memory.storage.calls import FrozenStorage, compress_frozen, offload_frozen
 from ._module import FreezableMeta, FreezableModule
-from ._pickles import restore_old_paths
 from ._schedules.rotation import Rotation
 from ._schedules.stages import FreezeSchedule
 from ._selectors import Selector, optional, select
+from ._torch.hooks import Handle
 from ._training.entries.index import entries
 from ._training.flat.flatten import flatten_params
 from ._training.flat.parameter import FlatParameter
 from ._training.optim.groups import param_groups
 from ._training.optim.layer_decay import layer_decay
-
-restore_old_paths()
-del restore_old_paths
 
 __version__ = "0.4.0"
 
@@ -53,8 +53,11 @@ __all__ = [
     "FreezableModule",
     "FreezableWarning",
     "FreezeSchedule",
+    "FrozenBlock",
     "FrozenStorage",
+    "Handle",
     "LoadReport",
+    "OutputCache",
     "Rotation",
     "Selector",
     "Summary",
@@ -88,3 +91,5 @@ __all__ = [
     "upcast_trainable",
     "verify",
 ]
+
+_pickles.fix_names({name: globals()[name] for name in __all__})

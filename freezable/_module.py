@@ -9,15 +9,17 @@ import torch
 from torch import nn
 from typing_extensions import Self
 
-from ._core import counts as _count
-from ._core import verbs as _verbs
-from ._core.blocks import block as _block
+from ._core.blocks.block import FrozenBlock, as_frozen
+from ._core.counts import grad_map, num_frozen, num_trainable
 from ._core.eval_mode.guard import gate
+from ._core.freeze import freeze
 from ._core.grad_map import keep_maps
+from ._core.train_only import train_only
 from ._core.transaction import LOCK
+from ._core.unfreeze import unfreeze
 from ._errors import FreezableError
 from ._selectors import Selector
-from ._training.flat import flatten as _flatten
+from ._training.flat.flatten import flatten_params
 from ._training.flat.parameter import FlatParameter
 
 _constructing = ContextVar("constructing", default=False)
@@ -108,7 +110,7 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
         >>> model.freeze(exclude="head").num_trainable
         18
         """
-        return _verbs.freeze(self, *include, exclude=exclude, eval=eval)
+        return freeze(self, *include, exclude=exclude, eval=eval)
 
     def unfreeze(
         self, *include: Selector | bool, exclude: Selector | None = (), partial: bool = True
@@ -118,18 +120,18 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
         >>> model.freeze().unfreeze("head").num_trainable
         18
         """
-        return _verbs.unfreeze(self, *include, exclude=exclude, partial=partial)
+        return unfreeze(self, *include, exclude=exclude, partial=partial)
 
     def as_frozen(
         self, *include: Selector, exclude: Selector | None = (), eval: bool | Selector = True
-    ) -> _block.FrozenBlock[Self]:
+    ) -> FrozenBlock[Self]:
         """Freeze the selection for a `with` block, or for each call of a decorated function.
 
         >>> with model.as_frozen():
         ...     model.training
         False
         """
-        return _block.as_frozen(self, *include, exclude=exclude, eval=eval)
+        return as_frozen(self, *include, exclude=exclude, eval=eval)
 
     def train_only(
         self,
@@ -143,7 +145,7 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
         >>> model.train_only("*.bias").num_trainable
         18
         """
-        return _verbs.train_only(self, *include, exclude=exclude, eval=eval, partial=partial)
+        return train_only(self, *include, exclude=exclude, eval=eval, partial=partial)
 
     def flatten_params(
         self,
@@ -157,7 +159,7 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
         >>> model.flatten_params().shape
         torch.Size([74])
         """
-        return _flatten.flatten_params(
+        return flatten_params(
             self, *include, exclude=exclude, trainable_only=trainable_only, align=align
         )
 
@@ -169,7 +171,7 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
         >>> model.num_trainable
         74
         """
-        return _count.num_trainable(self)
+        return num_trainable(self)
 
     @property
     @torch.jit.unused
@@ -179,7 +181,7 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
         >>> model.freeze("head").num_frozen
         18
         """
-        return _count.num_frozen(self)
+        return num_frozen(self)
 
     @property
     @torch.jit.unused
@@ -189,4 +191,4 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
         >>> model.freeze().grad_map["head"]
         {'weight': True, 'bias': True}
         """
-        return _count.grad_map(self)
+        return grad_map(self)

@@ -1,84 +1,174 @@
-"""Where the classes and functions that stored pickles name are today.
+"""The names by which pickles refer to this package. This module never moves.
 
-A pickle refers to each by the module that defined it at the time. Whoever moves or renames one that
-a release could pickle adds a row here. Importing the package makes the old paths importable.
+A pickle stores a class or a function as its module and its name. If those were the real ones, every
+file that we moved would break the pickles that users have stored. So a pickle names only:
+
+- a public name, as `freezable.<name>`, or a callback in its own public module;
+- for anything private, its key in `STORED`, as `freezable._pickles.<key>`.
+
+You may move or rename any of these objects, but never change a key. If a model, a schedule or a
+callback comes to hold a new private class or function when it is pickled, add it to `STORED`.
 """
 
-import importlib
 import sys
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
 
-from ._torch.overrides import Override
-
-#: The old module, today's module, and the names that moved from one to the other. A name that
-#: has changed is written "old:new".
-MOVED = [
-    ("_block", "_core.blocks.block", "FrozenBlock as_frozen"),
-    ("_checkpoint._changes", "_checkpoints.changes", "changed_state_dict fingerprint"),
-    ("_checkpoint._freeze_state", "_checkpoints.freeze_state", "freeze_state load_freeze_state"),
-    ("_checkpoint._load", "_checkpoints.load", "LoadReport load_weights"),
-    ("_count", "_core.counts", "grad_map num_frozen num_trainable"),
-    ("_ddp", "_training.distributed.ddp", "Check:PassHook"),
-    ("_distributed._ddp", "_training.distributed.ddp", "Check:PassHook"),
-    ("_freeze", "_core.verbs", "freeze train_only unfreeze"),
-    ("_freeze._stats", "_core.verbs", "freeze_stats unfreeze_stats"),
-    ("_hooks._forward", "_torch.hooks", "without_hooks"),
-    ("_hooks._handle", "_torch.hooks", "Handle"),
-    ("_hooks._methods", "_torch.overrides", "Override _Copier"),
-    (
-        "_modes._branch",
-        "_core.eval_mode.doubt",
-        "in_training_branch:ask_first replicate:ask_in_replica",
-    ),
-    ("_modes._branch", "_core.eval_mode.doubt", "without_branch:script_without_asking"),
-    ("_inspect._measure", "_inspection.measure.cost", "Cost"),
-    ("_modes._fused", "_core.eval_mode.repairs", "close_fused_kernel open_fused_kernel"),
-    ("_grad_map", "_core.grad_map", "restore_grad_map"),
-    ("_groups", "_training.optim.groups", "param_groups"),
-    ("_modes._hooks", "_integrations.transformers.eval_mode", "keep_cache_off keep_checkpointing"),
-    (
-        "_modes._hooks",
-        "_core.eval_mode.repairs",
-        "keep_attention_finite let_cudnn_run_backward put_back",
-    ),
-    (
-        "_modes._repairs",
-        "_integrations.transformers.eval_mode",
-        "keep_checkpointing prepare_for_backward",
-    ),
-    ("_modes._patches", "_torch.hooks", "without_hooks"),
-    ("_modes._patches", "_integrations.peft", "under_the_freeze"),
-    ("_modes._patches", "_pickles", "Method"),
-    ("_schedule", "_schedules.stages", "FreezeSchedule"),
-    ("_select._select", "_selectors", "select"),
-    ("_stats", "_core.verbs", "freeze_stats unfreeze_stats"),
-    ("_summary", "_inspection.summary", "Summary _Row summary"),
-    ("_trainers", "_schedules.driver", "Driver"),
-    ("_verify", "_inspection.verify", "verify"),
-]
+from ._core import grad_map, tokens
+from ._core.eval_mode import doubt, for_call, guard, repairs
+from ._inspection import summary
+from ._integrations import peft
+from ._integrations.transformers import eval_mode as transformers_eval_mode
+from ._schedules import driver
+from ._selectors import forms
+from ._torch import hooks, overrides
+from ._training.distributed import ddp
+from ._training.entries import cells, watch
+from ._training.optim import groups
 
 
-def Method(function: Any, module: nn.Module, name: str) -> Override:
-    """What version 0.2 stored in place of an `Override`."""
-    override = Override(module, name, function, stored=True)
+def _override_of_0_2(function: Any, module: nn.Module, name: str) -> overrides.Override:
+    """Version 0.2 stored a call of this in place of an `Override`."""
+    override = overrides.Override(module, name, function, stored=True)
     override.watch_copies(module)
     return override
 
 
-def restore_old_paths() -> None:
-    for old, new, names in MOVED:
-        source = importlib.import_module(f"{__package__}.{new}")
-        for spellings in (name.split(":") for name in names.split()):
-            vars(_module_at(f"{__package__}.{old}"))[spellings[0]] = vars(source)[spellings[-1]]
+STORED: dict[str, Any] = {
+    # Freezes and holds
+    "restore_grad_map": grad_map.restore_grad_map,
+    "Token": tokens.Token,
+    "Mark": tokens.TokenLink,
+    "Guard": guard.Guard,
+    "Override": overrides.Override,
+    "_Copier": overrides.Copier,
+    "without_hooks": hooks.without_hooks,
+    # The hooks and overrides of held modules
+    "put_back": for_call.put_back,
+    "let_cudnn_run_backward": repairs.let_cudnn_run_backward,
+    "keep_attention_finite": repairs.keep_attention_finite,
+    "let_gradients_pass": repairs.let_gradients_pass,
+    "open_fused_kernel": repairs.open_fused_kernel,
+    "close_fused_kernel": repairs.close_fused_kernel,
+    "ask_first": doubt.ask_first,
+    "ask_in_replica": doubt.ask_in_replica,
+    "script_without_asking": doubt.script_without_asking,
+    "keep_cache_off": transformers_eval_mode.keep_cache_off,
+    "keep_checkpointing": transformers_eval_mode.keep_checkpointing,
+    "prepare_for_backward": transformers_eval_mode.prepare_for_backward,
+    "mark_audio": transformers_eval_mode.mark_audio,
+    "under_the_freeze": peft.under_the_freeze,
+    # Selectors and features
+    "Difference": forms.Difference,
+    "Indexed": forms.Indexed,
+    "MayBeAbsent": forms.MayBeAbsent,
+    "restore_cells": cells.restore_cells,
+    "Watcher": watch.Watcher,
+    "PassHook": ddp.PassHook,
+    "Fallback": groups.Fallback,
+    "Driver": driver.Driver,
+    "_Row": summary.Row,
+    "Method": _override_of_0_2,
+}
+
+#: Releases 0.1 to 0.4 did name the real modules. These are those modules, each with its names. Each
+#: name is public or a key of `STORED`, and "old:new" is one that was another then. This is history,
+#: so it never changes.
+_OLD_MODULES = {
+    "_activations._trim": "trim_activations",
+    "_block": "FrozenBlock as_frozen",
+    "_cache._cache": "cache_outputs",
+    "_checkpoint._changes": "changed_state_dict fingerprint",
+    "_checkpoint._freeze_state": "freeze_state load_freeze_state",
+    "_checkpoint._load": "LoadReport load_weights",
+    "_count": "grad_map num_frozen num_trainable",
+    "_ddp": "Check:PassHook",
+    "_distributed._ddp": "Check:PassHook PassHook",
+    "_entries._cells": "restore_cells",
+    "_entries._index": "entries",
+    "_entries._watch": "Watcher",
+    "_flat._flatten": "flatten_params",
+    "_flat._parameter": "FlatParameter",
+    "_freeze": "freeze train_only unfreeze",
+    "_freeze._block": "FrozenBlock as_frozen",
+    "_freeze._stats": "freeze_stats unfreeze_stats",
+    "_freeze._verbs": "freeze freeze_stats train_only unfreeze unfreeze_stats",
+    "_grad_map": "restore_grad_map",
+    "_groups": "param_groups",
+    "_hooks": "Handle without_hooks",
+    "_hooks._forward": "without_hooks",
+    "_hooks._handle": "Handle",
+    "_hooks._methods": "Override _Copier",
+    "_inspect._count": "grad_map num_frozen num_trainable",
+    "_inspect._measure": "Cost measure",
+    "_inspect._summary": "Summary _Row summary",
+    "_inspect._verify": "verify",
+    "_integrations._peft": "under_the_freeze",
+    "_integrations._transformers": "keep_checkpointing mark_audio prepare_for_backward",
+    "_modes._branch": (
+        "in_training_branch:ask_first replicate:ask_in_replica without_branch:script_without_asking"
+    ),
+    "_modes._for_call": "put_back",
+    "_modes._fused": "close_fused_kernel open_fused_kernel",
+    "_modes._guard": "Guard",
+    "_modes._hooks": (
+        "keep_attention_finite keep_cache_off keep_checkpointing let_cudnn_run_backward put_back"
+    ),
+    "_modes._patches": "Method under_the_freeze without_hooks",
+    "_modes._repairs": (
+        "close_fused_kernel keep_attention_finite keep_checkpointing let_cudnn_run_backward "
+        "let_gradients_pass open_fused_kernel prepare_for_backward put_back"
+    ),
+    "_optim._groups": "Fallback param_groups",
+    "_optim._layer_decay": "layer_decay",
+    "_overrides": "Override _Copier",
+    "_precision._upcast": "upcast_trainable",
+    "_schedule": "FreezeSchedule",
+    "_schedule._driver": "Driver",
+    "_schedule._rotation": "Rotation",
+    "_schedule._stages": "FreezeSchedule",
+    "_select": "select",
+    "_select._forms": "Difference Indexed MayBeAbsent optional",
+    "_select._select": "select",
+    "_select._selection": "select",
+    "_state._grad_map": "restore_grad_map",
+    "_state._tokens": "Mark Token",
+    "_stats": "freeze_stats unfreeze_stats",
+    "_summary": "Summary _Row summary",
+    "_trainers": "Driver",
+    "_verify": "verify",
+    "_weights._changes": "changed_state_dict fingerprint",
+    "_weights._freeze_state": "freeze_state load_freeze_state",
+    "_weights._load": "LoadReport load_weights",
+}
 
 
-def _module_at(path: str) -> ModuleType:
+def fix_names(public: dict[str, Any]) -> None:
+    """Give each object the name that pickles use for it, and make the old names importable."""
+    for value in public.values():
+        if isinstance(value, type | FunctionType):
+            value.__module__ = "freezable"
+    for key, value in STORED.items():
+        value.__module__ = __name__
+        value.__qualname__ = key
+    globals().update(STORED)
+
+    current = public | STORED
+    for path, names in _OLD_MODULES.items():
+        old_module = _empty_module(f"freezable.{path}")
+        for name in names.split():
+            old_name, _, new_name = name.partition(":")
+            setattr(old_module, old_name, current[new_name or old_name])
+
+
+def _empty_module(path: str) -> ModuleType:
+    """The module at this path, which is made, with the packages above it, if there is none."""
     if path not in sys.modules:
-        _module_at(path.rpartition(".")[0])
-        sys.modules[path] = module = ModuleType(path)
+        _empty_module(path.rpartition(".")[0])
+        module = ModuleType(path)
         module.__spec__ = ModuleSpec(path, None)
+        sys.modules[path] = module
     return sys.modules[path]

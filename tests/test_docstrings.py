@@ -1,23 +1,22 @@
 """Every example in a docstring runs, and every public name has one."""
 
 import doctest
-import importlib
 import inspect
-import pkgutil
 import textwrap
+from pathlib import Path
 
 import pytest
 import torch
 
 import freezable
 
-MODULES = [info.name for info in pkgutil.walk_packages(freezable.__path__, "freezable.")]
-NEEDS_EXTRAS = {"freezable.lightning", "freezable.transformers"}  # run by tests/integration
+# `Selector` is a type alias, which cannot have a docstring.
+PUBLIC = [name for name in freezable.__all__ if name != "Selector"]
+# The examples of the callbacks need extras, so tests/integration runs them.
 EXAMPLES = [
     test
-    for name in MODULES
-    if name not in NEEDS_EXTRAS
-    for test in doctest.DocTestFinder().find(importlib.import_module(name))
+    for name in PUBLIC
+    for test in doctest.DocTestFinder().find(getattr(freezable, name), name, module=False)
     if test.examples
 ]
 
@@ -29,8 +28,15 @@ def test_example(test):
     assert doctest.DocTestRunner().run(test).failed == 0
 
 
-# `Selector` is a type alias, which cannot have a docstring.
-@pytest.mark.parametrize("name", [name for name in freezable.__all__ if name != "Selector"])
+def test_no_example_lies_outside_the_public_names():
+    sources = [
+        file.read_text("utf-8") for file in Path(freezable.__file__).parent.glob("_*/**/*.py")
+    ]
+    sources += [inspect.getsource(freezable._module), inspect.getsource(freezable._errors)]
+    assert sum(source.count(">>> ") for source in sources) == sum(len(t.examples) for t in EXAMPLES)
+
+
+@pytest.mark.parametrize("name", PUBLIC)
 def test_public_names_lead_with_an_example(name):
     public = getattr(freezable, name)
     members = vars(public).items() if inspect.isclass(public) else ()

@@ -14,22 +14,15 @@ FILES = {
 }
 #: A room imports only from the rows above its own.
 ROWS = [
-    "_errors _questions",
+    "_errors",
     "_torch",
-    "_model",
-    "_select",
-    "_overrides",
-    "_hooks",
-    "_state",
-    "_modes",
-    "_freeze",
-    "_distributed",
-    "_optim",
-    "_flat _entries _activations _cache",
-    "_precision _storage",
-    "_weights",
-    "_inspect",
-    "_schedule",
+    "_selectors",
+    "_core",
+    "_training",
+    "_memory",
+    "_checkpoints",
+    "_inspection",
+    "_schedules",
     "_integrations",
     "_module lightning transformers _pickles",
     "__init__",
@@ -53,12 +46,12 @@ def test_a_room_imports_only_from_the_rows_above_it(name):
 @pytest.mark.parametrize(
     ("pattern", "home"),
     [
-        (r"\.register_forward\w*hook\(|\._forward_\w*hooks", "_torch/_modules.py"),
-        (r"_post_accumulate_grad_hook", "_torch/_autograd.py"),
-        (r"register_(module|optimizer)_\w+_hook", "_hooks.py"),
-        (r"\bgc\.get_", "_torch/_heap.py"),
+        (r"\.register_forward\w*hook\(|\._forward_\w*hooks", "_torch/private/modules.py"),
+        (r"_post_accumulate_grad_hook", "_torch/private/autograd.py"),
+        (r"register_(module|optimizer)_\w+_hook", "_torch/hooks.py"),
+        (r"\bgc\.get_", "_torch/private/heap.py"),
         (r"\bwarnings\.warn\(", "_errors.py"),
-        (r"\btorch\._C\b", "_torch/"),
+        (r"\btorch\._C\b", ("_torch/private/", "_training/distributed/reducer.py")),
     ],
 )
 def test_each_mechanism_has_one_home(pattern, home):
@@ -71,26 +64,26 @@ def test_each_mechanism_has_one_home(pattern, home):
 LOOKING_INTO_THE_PROGRAM = {
     r"_getframe|currentframe|f_back|inspect\.stack": {
         "_errors.py": "A warning's `stacklevel` has to point at the caller.",
-        "_integrations/_peft.py": "A freeze on a part of an adapter cannot reach peft's setters.",
-        "_torch/_stack.py": "Lightning's evaluation and `update_bn` change modes with no hook.",
+        "_integrations/peft.py": "A freeze on a part of an adapter cannot reach peft's setters.",
+        "_torch/private/stack.py": "Lightning and `update_bn` change modes with no hook.",
     },
     r"\bgc\.get_|instances_of": {
-        "_torch/_heap.py": "A model has no reference to a DDP wrapper that is older than our use.",
-        "_distributed/_ddp.py": "It looks for those wrappers.",
+        "_torch/private/heap.py": "A model has no reference to its DDP wrapper.",
+        "_training/distributed/ddp.py": "It looks for those wrappers.",
     },
     r"getsource|import ast": {
-        "_modes/_source.py": "A class's source decides whether we ask about eval mode.",
-        "_inspect/_derived.py": "`verify` tells from it which buffers are no statistics.",
+        "_core/eval_mode/source.py": "A class's source decides whether we ask about eval mode.",
+        "_inspection/derived.py": "`verify` tells from it which buffers are no statistics.",
     },
     r"__closure__|__code__|co_names|co_varnames|import dis\b": {
-        "_torch/_steps.py": "torch calls no hook after a step that raises.",
-        "_modes/_source.py": "Without source, its compiled code decides that.",
-        "_overrides.py": "It only passes the code of a `forward` on to `torch.export`.",
+        "_torch/private/steps.py": "torch calls no hook after a step that raises.",
+        "_core/eval_mode/source.py": "Without source, its compiled code decides that.",
+        "_torch/overrides.py": "It only passes the code of a `forward` on to `torch.export`.",
     },
     r"c_uint32|_Use_Count": {
-        "_torch/_autograd.py": "Only a storage's count tells whether packing it would save memory.",
+        "_torch/private/autograd.py": "Only a storage's count tells if packing it saves memory.",
     },
-    r"_dynamo_marked": {"_torch/_compiler.py": "The public call imports the compiler."},
+    r"_dynamo_marked": {"_torch/private/compiler.py": "The public call imports the compiler."},
     r"getrefcount|get_referrers|warnings\.filters\b": {},
 }
 

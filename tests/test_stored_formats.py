@@ -16,6 +16,7 @@ from torch import nn
 
 import freezable
 from freezable import FreezableError, freeze, unfreeze
+from freezable._core.eval_mode.policies import POLICIES
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -293,3 +294,15 @@ def test_a_rotation_and_the_cost_of_a_step(release):
             model, optimizer = things["run"]
             things["rotation"].apply(model, position, optimizer)
         assert observe(stored["run"][0]) == observe(original["run"][0])
+
+
+@pytest.mark.parametrize(
+    "name", ["everything", "features", "parts_that_read_their_mode", "rotations"]
+)
+def test_a_pickle_names_only_public_names_and_one_private_module(name):
+    assert picklable.modules_named_by(getattr(picklable, name)()) <= picklable.LASTING_MODULES
+
+
+def test_every_hook_of_a_policy_has_a_lasting_name():
+    hooks = {hook for policy in POLICIES.values() for hook in (policy.hook, policy.after_hook)}
+    assert {hook.__module__ for hook in hooks - {None}} == {"freezable._pickles"}

@@ -80,15 +80,15 @@ def freeze_state(module: nn.Module) -> dict[str, Any]:
         holds = holds_of(tree)
         modules = {
             name: {
-                "resumes_training": hold.mode if hold.lasting else None,
-                "stats": hold.stats,
+                "resumes_training": hold.resume_mode if hold.is_lasting else None,
+                "stats": hold.keeps_statistics,
                 "freezes": [
                     {"by": owners.get(c.by), "eval": c.eval, "direct": c.direct}
                     for c in hold.claims
                 ],
             }
             for name, part in paths.modules().items()
-            if (hold := holds[part]).lasting or hold.claims
+            if (hold := holds[part]).is_lasting or hold.claims
         }
     return {"version": _VERSION, "parameters": parameters, "modules": modules}
 
@@ -131,10 +131,10 @@ def load_freeze_state(module: nn.Module, state: Mapping[str, Any]) -> None:
             hold, saved = edit.holds[part], state["modules"].get(name, {})
             claims = _with_answers(saved.get("freezes", ()), hold.claims)
             hold.claims = tuple(Claim(owner(c), c["eval"], c["direct"]) for c in claims)
-            hold.stats = saved.get("stats", False)
+            hold.keeps_statistics = saved.get("stats", False)
         edit.finish()
         for name, saved in state["modules"].items():
-            if edit.holds[parts[name]].lasting and saved["resumes_training"] is not None:
+            if edit.holds[parts[name]].is_lasting and saved["resumes_training"] is not None:
                 afterwards(change_mode, parts[name], saved["resumes_training"])
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .._core.transaction import afterwards, transaction
 from .._errors import FreezableError, closest, listing, warn
-from .._memory.precision.casts import fits
+from .._memory.precision.casts import is_exact_in
 from .._memory.precision.upcast import prepare_to_load
 from .._selectors import Selection, Selector, parse
 from .._torch.paths import Paths
@@ -194,7 +194,9 @@ def _warn_of_rounding(plan: Plan, paths: Paths, weights: Weights) -> None:
     if rounded := [
         paths.name_of(target)
         for target, value in plan.copies
-        if target.dtype in HALF and value.dtype == torch.float32 and not fits(value, target.dtype)
+        if target.dtype in HALF
+        and value.dtype == torch.float32
+        and not is_exact_in(value, target.dtype)
     ]:
         warn(
             f"The source has {listing(dict.fromkeys(rounded))} in float32, and the model has them "

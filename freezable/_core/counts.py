@@ -7,27 +7,11 @@ from torch import nn
 from .._errors import listing, warn
 from .._selectors import Selection, Selector
 from .._torch.paths import Paths
+from .._torch.questions import Question
 from .._torch.tensors import size
 from .._torch.tree import Tree
-from .._training.entries.cells import Cells, frozen_entries
-from .._training.entries.watch import record_replacements
 from .grad_map import require_records
 from .transaction import LOCK
-
-
-def _count(module: nn.Module, include: Sequence[object], exclude: object, trainable: bool) -> int:
-    tree = Tree(module)
-    selected = Selection(tree, include, exclude).among(tree.params)
-    record_replacements()
-    params = [param for param in selected if param.requires_grad is trainable]
-    sizes = list(map(size, params))
-    if 0 in sizes and (lazy := list(filter(nn.parameter.is_lazy, params))):
-        warn(
-            f"{listing(map(Paths.of_tree(tree).name_of, lazy))} are lazy and not initialised, so "
-            "they count as 0. Run one forward pass before counting."
-        )
-    in_part = sum(map(frozen_entries, selected)) if Cells.in_use else 0
-    return sum(sizes) - in_part if trainable else sum(sizes) + in_part
 
 
 def num_trainable(module: nn.Module, *include: Selector, exclude: Selector | None = ()) -> int:
@@ -73,3 +57,31 @@ def grad_map(module: nn.Module) -> dict[str, dict[str, bool]]:
         for path, part in zip(paths.names, paths.objects)
         if isinstance(part, nn.Module) and part in flags
     }
+
+
+def _count(module: nn.Module, include: Sequence[object], exclude: object, trainable: bool) -> int:
+    tree = Tree(module)
+    selected = Selection(tree, include, exclude).among(tree.params)
+    frozen_entries = count_frozen_entries(selected)
+    params = [param for param in selected if param.requires_grad is trainable]
+    sizes = list(map(size, params))
+    if 0 in sizes:
+        _warn_of_lazy(tree, params)
+    if trainable:
+        return sum(sizes) - frozen_entries
+    return sum(sizes) + frozen_entries
+
+
+@Question
+def count_frozen_entries(params: list[nn.Parameter]) -> int:
+    """How many scalars are frozen in parameters that train in part. `_training.entries` knows."""
+    return 0
+
+
+def _warn_of_lazy(tree: Tree, params: list[nn.Parameter]) -> None:
+    lazy = [param for param in params if nn.parameter.is_lazy(param)]
+    if lazy:
+        warn(
+            f"{listing(map(Paths.of_tree(tree).name_of, lazy))} are lazy and not initialised, so "
+            "they count as 0. Run one forward pass before counting."
+        )

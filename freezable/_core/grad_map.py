@@ -6,6 +6,9 @@ A `Record` can be reached in two ways, because neither survives everything:
   other, and stays with a parameter that `prune` or `parametrize` moves.
 - From each owner's `GradMap`, by local name. When torch replaces a parameter (`to_empty`,
   `assign=True`, FSDP2), the new one starts from a copy of the record that it finds there.
+
+The metaclass of `FreezableModule` records the maps when a model is built, and they stay for good. A
+plain module has its map only while something in it is frozen. At other times the map is *idle*.
 """
 
 import copy
@@ -67,14 +70,17 @@ class GradMap:
         """Copies and pickles get the state that applies once all blocks have ended."""
         module = self.ref()
         params = self.params if module is None else own_parameters(module)
+        # A parameter's own record is newer than the one that the map has under its name.
         live = {name: record_of(param) for name, param in present(params).items()}
         saved = []
         for name, record in {**self.records, **present(live)}.items():
             if record.freezes or record.blocks or record.entries:
-                freezes = [freeze[:3] for freeze in record.freezes]
-                flag = record.flag if record.blocks else None
-                saved.append((name, freezes, flag, record.on_meta, record.entries))
-        return (restore_grad_map, (PICKLE_VERSION, params, saved)) if saved else NOTHING
+                freezes = [(freeze.by, freeze.eval, freeze.flag) for freeze in record.freezes]
+                flag_after_blocks = record.flag if record.blocks else None
+                saved.append((name, freezes, flag_after_blocks, record.on_meta, record.entries))
+        if not saved:
+            return NOTHING
+        return restore_grad_map, (PICKLE_VERSION, params, saved)
 
 
 def check_pickle_version(version: int) -> None:
@@ -82,17 +88,23 @@ def check_pickle_version(version: int) -> None:
 
 
 def restore_grad_map(version: int, params: dict[str, Any], saved: list[Any]) -> GradMap:
+    """Rebuild what `GradMap.__reduce_ex__` has stored, and give the parameters their records."""
     check_pickle_version(version)
     note_use()
     grad_map = GradMap(params)
-    for name, freezes, flag, on_meta, *since_version_2 in saved:
-        stack = tuple(Freeze(by, stored_eval(eval, version), found) for by, eval, found in freezes)
+    for name, freezes, flag_after_blocks, on_meta, *since_version_2 in saved:
+        stack = tuple(Freeze(by, stored_eval(eval, version), flag) for by, eval, flag in freezes)
         record = Record(stack, on_meta)
-        record.entries = since_version_2[0] if since_version_2 else None
-        if (param := params.get(name)) is not None:
-            if flag is not None:
-                record.set_lasting_flag(param, flag)
-            if not (on_meta and not param.is_meta):  # else `find_records` will switch it off
+        if since_version_2:
+            record.entries = since_version_2[0]
+        param = params.get(name)
+        if param is not None:
+            if flag_after_blocks is not None:
+                record.set_lasting_flag(param, flag_after_blocks)
+            # A parameter that a loader has put in the place of a meta one must have no record yet,
+            # so that `find_records` sees it as new and switches it off.
+            was_loaded = on_meta and not param.is_meta
+            if not was_loaded:
                 record = record_of(param) or attach(param, record)
         grad_map.records[name] = record
     return grad_map
@@ -108,19 +120,25 @@ def find_records(tree: Tree) -> Recorded | None:
     """Find the record of each parameter, and make those that are missing.
 
     Returns None while `functional_call` has put other tensors in the parameters' places.
+
+    Every call and block runs this, so it is written for speed. It only checks that each parameter
+    and its owner's map still agree, and leaves everything else to `_make_records`.
     """
-    recorded: list[tuple[nn.Module, nn.Parameter, Record]] = []
-    records: dict[str, Record] = {}
-    latest = None
     # In a `FreezableModule` an idle map counts as missing, so that it is made permanent.
-    idle = {} if id(tree.root) in _permanent else _idle_maps
+    idle_maps = {} if id(tree.root) in _permanent else _idle_maps
+    recorded: list[tuple[nn.Module, nn.Parameter, Record]] = []
+    mapped: dict[str, Record] = {}
+    previous_owner = None
     for owner, name, param in tree.slots:
-        if owner is not latest:
-            grad_map, latest = idle.get(id(owner)) or owner.__dict__.get(_MAP), owner
-            is_known = type(grad_map) is GradMap and grad_map.ref() is not None  # not just copied
-            records = grad_map.records if is_known and grad_map else {}
+        if owner is not previous_owner:
+            previous_owner = owner
+            grad_map = idle_maps.get(id(owner)) or owner.__dict__.get(_MAP)
+            # A map that has just been copied or unpickled does not know its module yet.
+            if type(grad_map) is not GradMap or grad_map.ref() is None:
+                return _make_records(tree)
+            mapped = grad_map.records
         record = record_of(param)
-        if record is None or record is not records.get(name):
+        if record is None or record is not mapped.get(name):
             return _make_records(tree)
         recorded.append((owner, param, record))
     return recorded
@@ -140,20 +158,29 @@ def store_maps(tree: Tree, recorded: Recorded) -> None:
     """Put the maps that are in use on their modules, and take the others off."""
     if id(tree.root) in _permanent:
         return
-    needed = {o for o, _, r in recorded if r.blocks or r.freezes or r.entries or r.undone}
-    if ParametrizationList in map(type, needed):
-        needed.update([layer for owner in needed for layer, _ in _places(tree, owner, "")])
-    for module in needed:
-        if grad_map := _idle_maps.pop(id(module), None):
+    in_use = {
+        owner
+        for owner, _, record in recorded
+        if record.blocks or record.freezes or record.entries or record.undone
+    }
+    if ParametrizationList in map(type, in_use):  # the layer above such a list has a map too
+        in_use.update([layer for owner in in_use for layer, _ in _places(tree, owner, "")])
+    for module in in_use:
+        grad_map = _idle_maps.pop(id(module), None)
+        if grad_map is not None:
             module.__dict__[_MAP] = grad_map
     for module in tree.modules:
-        if module in needed or _MAP not in (attributes := module.__dict__):
-            continue
-        grad_map = attributes[_MAP]
-        if type(grad_map) is not GradMap or grad_map.ref() is not module:  # it came with a copy
-            _new_idle_map(module).records.update(getattr(grad_map, "records", {}))
-        elif not grad_map.is_permanent:
-            _idle_maps[id(module)] = attributes.pop(_MAP)
+        if module not in in_use and _MAP in module.__dict__:
+            _make_idle(module)
+
+
+def _make_idle(module: nn.Module) -> None:
+    grad_map = module.__dict__[_MAP]
+    came_with_a_copy = type(grad_map) is not GradMap or grad_map.ref() is not module
+    if came_with_a_copy:
+        _new_idle_map(module).records.update(getattr(grad_map, "records", {}))
+    elif not grad_map.is_permanent:
+        _idle_maps[id(module)] = module.__dict__.pop(_MAP)
 
 
 def keep_maps(root: nn.Module) -> None:
@@ -170,47 +197,74 @@ def _map_of(module: nn.Module) -> GradMap | None:
 
 def _new_idle_map(module: nn.Module) -> GradMap:
     vars(module).pop(_MAP, None)
-    grad_map = _idle_maps[id(module)] = GradMap({})
+    grad_map = GradMap({})
     grad_map.ref = _idle_maps.reference(module)
+    _idle_maps[id(module)] = grad_map
     return grad_map
 
 
 def _make_records(tree: Tree) -> Recorded | None:
+    """Give each parameter a record, and enter it in the maps of all its owners."""
+    # Find what each new parameter has replaced first, since the second pass overwrites the maps.
     predecessors: dict[Tensor, list[Record]] = {}
     for owner, name, param in tree.slots:
         if record_of(param) is None:
+            # A scripted module keeps plain tensors as its parameters.
             if not (isinstance(param, nn.Parameter) or isinstance(owner, torch.jit.ScriptModule)):
                 return None
-            maps = [(_map_of(module), key) for module, key in _places(tree, owner, name)]
-            old = [found.records[key] for found, key in maps if found and key in found.records]
-            predecessors.setdefault(param, []).extend(old[:1])
+            predecessors.setdefault(param, [])
+            predecessor = _record_in_place(tree, owner, name)
+            if predecessor is not None:
+                predecessors[param].append(predecessor)
+
+    is_permanent = id(tree.root) in _permanent
     recorded = []
     for owner, name, param in tree.slots:
         record = record_of(param) or attach(param, _inherit(param, predecessors[param]))
-        for module, key in _places(tree, owner, name):
-            grad_map = _map_of(module) or _new_idle_map(module)
-            if grad_map.ref() is None:
-                grad_map.ref, grad_map.params = _idle_maps.reference(module), {}
-            grad_map.records[key] = record
-            if id(tree.root) in _permanent:
-                grad_map.is_permanent = True
-                vars(module)[_MAP] = _idle_maps.pop(id(module), grad_map)
+        for module, local_name in _places(tree, owner, name):
+            _own_map(module, is_permanent).records[local_name] = record
         recorded.append((owner, param, record))
     store_maps(tree, recorded)
     return recorded
+
+
+def _record_in_place(tree: Tree, owner: nn.Module, name: str) -> Record | None:
+    """The record of whichever parameter last stood in this place."""
+    for module, local_name in _places(tree, owner, name):
+        grad_map = _map_of(module)
+        if grad_map is not None and local_name in grad_map.records:
+            return grad_map.records[local_name]
+    return None
+
+
+def _own_map(module: nn.Module, is_permanent: bool) -> GradMap:
+    """The module's map, which is made if it has none."""
+    grad_map = _map_of(module) or _new_idle_map(module)
+    if grad_map.ref() is None:  # it has just been copied or unpickled
+        grad_map.ref = _idle_maps.reference(module)
+        grad_map.params = {}
+    if is_permanent:
+        grad_map.is_permanent = True
+        vars(module)[_MAP] = _idle_maps.pop(id(module), grad_map)
+    return grad_map
 
 
 def _places(tree: Tree, owner: nn.Module, name: str) -> list[tuple[nn.Module, str]]:
     """Where a parameter stands, and where it did before `parametrize`, `prune` or the like."""
     places = [(owner, name)]
     if name.endswith(("_orig", "_g", "_v")):
-        base = name.rpartition("_")[0]
-        if isinstance(vars(owner).get(base), Tensor):
-            places.append((owner, base))
+        # `prune` and `weight_norm` rename "weight" so, and leave a plain tensor under the old name.
+        old_name = name.rpartition("_")[0]
+        if isinstance(vars(owner).get(old_name), Tensor):
+            places.append((owner, old_name))
     elif type(owner) is ParametrizationList:
-        lists = tree.parent(owner)
-        if lists is not None and (layer := tree.parent(lists)) is not None:
-            places += [(layer, base) for base, m in own_modules(lists).items() if m is owner]
+        # `parametrize` moves `layer.weight` to `layer.parametrizations.weight.original`.
+        parametrizations = tree.parent(owner)
+        layer = None if parametrizations is None else tree.parent(parametrizations)
+        if parametrizations is not None and layer is not None:
+            for old_name, child in own_modules(parametrizations).items():
+                if child is owner:
+                    places.append((layer, old_name))
     return places
 
 
@@ -221,7 +275,7 @@ def _inherit(param: Tensor, predecessors: list[Record]) -> Record:
     # If several parameters are now one, the one with the most freezes counts. A freeze that was
     # undone on any of them is left out.
     undone = {id(freeze) for old in predecessors for freeze in old.undone}
-    heirs = list(map(copy.copy, reversed(predecessors)))
+    heirs = [copy.copy(old) for old in reversed(predecessors)]
     for heir in heirs:
         heir.freezes = tuple(freeze for freeze in heir.freezes if id(freeze) not in undone)
         heir.undone = ()

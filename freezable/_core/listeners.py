@@ -1,8 +1,10 @@
-"""Telling the rest of the package that flags have changed."""
+"""Telling the rest of the package that flags have changed.
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
+Some features have to follow a freeze: DDP must rebuild its buckets, and an upcast must convert what
+is released. The core knows none of them. Each registers a listener, which gets a `Change`.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from torch import nn
@@ -16,40 +18,41 @@ class Change(NamedTuple):
     """One change of the flags under a module. Listeners also hear of it when it is rolled back."""
 
     tree: Tree
-    #: Empty unless the change is a lasting one, which no block is.
+    #: Empty for a block, and set for a lasting call and for its rollback.
     recorded: Recorded = ()
-    #: For each of those, the lasting flag before the change. Empty after a rollback.
+    #: For each of those parameters, the lasting flag before the call. Empty for a rollback.
     before: Sequence[bool] = ()
-    #: Whether nothing will train under these flags. A schedule sets such flags to check its stages.
-    is_trial: bool = False
 
     def switched(self) -> dict[nn.Parameter, bool]:
-        """The parameters whose lasting flag is now another, with that flag."""
+        """The parameters whose lasting flag has changed, each with its new flag."""
         return {
-            param: not flag
-            for (_, param, record), flag in zip(self.recorded, self.before)
-            if record.lasting_flag(param) is not flag
+            param: not old_flag
+            for (_, param, record), old_flag in zip(self.recorded, self.before)
+            if record.lasting_flag(param) is not old_flag
         }
 
 
 Listener: TypeAlias = Callable[[Change], None]
 _listeners: list[Listener] = []
 _waiting_for_first_use: list[Callable[[], None]] = []
-_on_trial = ContextVar("on_trial", default=False)
 
 
 def listener(function: Listener) -> Listener:
-    """Call a function after each change, without the lock. If it raises, the change is undone.
+    """From now on, call a function after each change. If it raises, the change is undone.
 
-    `on_rollback` can be used if `change.before` is set; other changes may be in no transaction. A
-    listener hears of every model, so it has to return at once for those that do not concern it.
+    A feature registers its listener when it is first used, and may do so again and again. From then
+    on the listener hears of every model, so it has to return at once for those of no concern to it.
+
+    It runs without the lock. It can use `on_rollback` only if `change.before` is set, since other
+    changes may be in no transaction.
     """
-    _listeners.append(function)
+    if function not in _listeners:
+        _listeners.append(function)
     return function
 
 
 def listen_first(function: Listener) -> None:
-    """Add a listener, unless it is there already, which hears of each change before the others."""
+    """As `listener`, for one that has to hear of each change before the others."""
     if function not in _listeners:
         _listeners.insert(0, function)
 
@@ -62,28 +65,13 @@ def on_first_use(function: Callable[[], None]) -> Callable[[], None]:
 
 def note_use() -> None:
     while _waiting_for_first_use:
-        _waiting_for_first_use.pop()()
-
-
-@contextlib.contextmanager
-def on_trial() -> Iterator[None]:
-    """Tell listeners that the calls in this block only check stages or help build optimizers."""
-    token = _on_trial.set(True)
-    try:
-        yield
-    finally:
-        _on_trial.reset(token)
+        function = _waiting_for_first_use.pop()
+        function()
 
 
 def notify(change: Change) -> None:
     note_use()
-    if _on_trial.get():
-        change = change._replace(is_trial=True)
-    for function in _listeners:
-        function(change)
-
-
-@listener
-def _tell_compiler(change: Change) -> None:
     if MISSES_FLAGS:
         touch_parameters(change.tree.modules)
+    for function in _listeners:
+        function(change)

@@ -1,26 +1,37 @@
 """Which freezes a call may undo.
 
-A freeze that was called on a submodule is that submodule's own. From above it is out of reach,
-unless a selector spells out the path of that submodule, or the call has `partial=False`. For
-`train_only`, the same goes for the freeze of another model that shares a layer with this one.
+A freeze that was called on a submodule is that submodule's own, so that a model can be unfrozen
+without releasing its teacher::
+
+    freeze(model.teacher)
+    freeze(model)
+    unfreeze(model)             # the teacher stays frozen
+    unfreeze(model, "*")        # refused: "*" does not name the teacher
+    unfreeze(model, "teacher")  # this does
+
+From above, such a freeze is within reach only if a selector spells out the path of that submodule,
+or the call has `partial=False`. For `train_only`, the same goes for the freeze of another model
+that shares a layer with this one.
 """
 
 import gc
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
 from torch import nn
 
 from .._errors import listing
-from .._selectors import Selection
+from .._selectors import Match, Selection
 from .._torch.tensors import is_quantised
 from .._torch.tree import Tree
 from .record import Claim, Freeze, Record, record_of
-from .tokens import token, tokens
+from .tokens import module_of, token, tokens
 
 
 class Reach:
+    """Answers, for one call, whether it may undo a given freeze or claim."""
+
     def __init__(
         self,
         tree: Tree,
@@ -29,79 +40,91 @@ class Reach:
         others: Container[object] = (),
     ) -> None:
         """`others` are the tokens of the other models whose freezes are to be left alone."""
-        self.others = others
-        self._tree, self._selection, self._token = tree, selection, token(tree.root)
         self.is_partial = is_partial
-
-    @cached_property
-    def _submodules(self) -> dict[object, nn.Module]:
-        """Those that have freezes of their own, by token."""
-        return tokens(self._tree.modules[1:])
-
-    @cached_property
-    def _named(self) -> dict[object, set[object]]:
-        """For each selected object, the tokens of the submodules named on the way to it."""
-        named: dict[object, set[object]] = {}
-        for found in self._selection.included:
-            paths, length = self._selection.paths, found.literal_length
-            for hit in found.hits if length else ():
-                spelled_out = (i for i in paths.lineage(hit) if len(paths.names[i]) <= length)
-                if owners := tokens(paths.objects[i] for i in spelled_out):
-                    for target in paths.objects[hit : paths.ends[hit]]:
-                        for part in self._selection.pieces_of(target, found):
-                            named.setdefault(part, set()).update(owners)
-        return named
-
-    @cached_property
-    def _spelled_out(self) -> set[object]:
-        """What is picked by a selector that begins with a name."""
-        selection = self._selection
-        return set(selection.reached_by([one for one in selection.included if one.literal_length]))
+        self._tree = tree
+        self._selection = selection
+        self._others = others
+        self._token = token(tree.root)
 
     def may_undo(self, entry: Freeze | Claim, target: object) -> bool:
-        if self.is_partial and entry.by in self.others:
-            return target in self._spelled_out
-        if not self.is_partial or entry.by not in self._submodules:
+        """`entry` is in the stack of `target`, which is a parameter or a module."""
+        if not self.is_partial:
             return True
-        return entry.by in self._named.get(target, ())
+        if entry.by in self._others:
+            return target in self._picked_by_name
+        if entry.by in self._submodules:
+            return entry.by in self._named_on_the_way.get(target, ())
+        return True  # it was called on this module, or on one above it
 
     def next_undo(self, stack: Sequence[Freeze | Claim], target: object) -> int | None:
-        """The latest entry that is this module's own, else the latest other one within reach."""
-        other, position = None, len(stack)
-        while position:
+        """The position of this module's own latest entry, or else of the latest within reach."""
+        latest_other = None
+        position = len(stack)
+        while position:  # this is faster than a `range`, and runs for each parameter
             position -= 1
             if stack[position].by is self._token:
                 return position
-            if other is None and self.may_undo(stack[position], target):
-                other = position
-        return other
+            if latest_other is None and self.may_undo(stack[position], target):
+                latest_other = position
+        return latest_other
+
+    @cached_property
+    def _submodules(self) -> dict[object, nn.Module]:
+        """The submodules on which a freeze was called, by token."""
+        return tokens(self._tree.modules[1:])
+
+    @cached_property
+    def _named_on_the_way(self) -> dict[object, set[object]]:
+        """For each selected object, the tokens of the submodules that its selector spells out."""
+        paths = self._selection.paths
+        named: dict[object, set[object]] = {}
+        for match in self._matches_by_name():
+            for hit in match.hits:
+                lineage = paths.lineage(hit)
+                spelled_out = [i for i in lineage if len(paths.names[i]) <= match.literal_length]
+                owners = tokens(paths.objects[i] for i in spelled_out)
+                if not owners:
+                    continue
+                for target in paths.objects[hit : paths.ends[hit]]:
+                    for piece in self._selection.pieces_of(target, match):
+                        named.setdefault(piece, set()).update(owners)
+        return named
+
+    @cached_property
+    def _picked_by_name(self) -> set[object]:
+        return set(self._selection.reached_by(self._matches_by_name()))
+
+    def _matches_by_name(self) -> list[Match]:
+        """Those of the selectors that begin with a name, and not with a wildcard or a class."""
+        return [match for match in self._selection.included if match.literal_length]
 
     def why_not(self, records: dict[nn.Parameter, Record], function: str) -> str:
-        """Why a call cannot make these parameters train, and what would."""
-
-        def name_of(entry: object) -> str:
-            return self._selection.paths.name_of(self._selection.whole_of(entry))
-
-        wholes = list(map(self._selection.whole_of, records))
-        if not self.is_partial or (wholes and all(map(is_quantised, wholes))):
-            names = list(dict.fromkeys(map(name_of, records)))
+        """Why a call of `function` cannot make these parameters train, and what would."""
+        params = [self._selection.whole_of(piece) for piece in records]
+        if not self.is_partial or (params and all(map(is_quantised, params))):
             return (
-                f"{listing(names)} cannot take a gradient, because they are quantised, hold "
-                "integers or were made under inference mode. Select other parameters."
+                f"{listing(self._names(records))} cannot take a gradient, because they are "
+                "quantised, hold integers or were made under inference mode. Select other "
+                "parameters."
             )
-        owners = {f.by for p, r in records.items() for f in r.freezes if not self.may_undo(f, p)}
-        if names := [name_of(part) for owner, part in self._submodules.items() if owner in owners]:
+
+        out_of_reach = set()
+        for param, record in records.items():
+            out_of_reach |= {f.by for f in record.freezes if not self.may_undo(f, param)}
+        names = self._names(part for by, part in self._submodules.items() if by in out_of_reach)
+        if names:
             return (
                 f"freeze() was called on {listing(names)} directly, and such a freeze is left "
                 f"alone unless it is named. Write {function}({names[0]!r}), or "
                 f"{function}(..., partial=False)."
             )
-        if any(owner in self.others for owner in owners):
+        if any(by in self._others for by in out_of_reach):
             return "another model has frozen it too. Name it, or pass partial=False."
-        if off := [param for param, record in records.items() if not record.unfrozen_flag(param)]:
-            names = list(dict.fromkeys(map(name_of, off)))
+
+        off = [param for param, record in records.items() if not record.unfrozen_flag(param)]
+        if off:
             return (
-                f"{listing(names)} had requires_grad switched off by hand, not by "
+                f"{listing(self._names(off))} had requires_grad switched off by hand, not by "
                 f"freeze(). Use {function}(..., partial=False) to switch it on."
             )
         if any(record.blocks for record in records.values()):
@@ -111,17 +134,30 @@ class Reach:
             "partial=False. To end freeze_stats(), call unfreeze_stats()."
         )
 
+    def _names(self, parts: Iterable[Any]) -> list[str]:
+        """Their paths. Several pieces of one parameter give its path once."""
+        selection = self._selection
+        names = [selection.paths.name_of(selection.whole_of(part)) for part in parts]
+        return list(dict.fromkeys(names))
+
 
 def other_models(tree: Tree) -> set[object]:
     """The tokens of the models that have frozen a part of this one, and lie beside it."""
-    records = filter(None, map(record_of, tree.params))
-    callers: set[Any] = {freeze.by for record in records for freeze in record.freezes}
-    others = {by for by in callers - tokens(tree.modules).keys() if _lies_beside(by, tree)}
+    callers: set[object] = set()
+    for param in tree.params:
+        record = record_of(param)
+        if record is not None:
+            callers.update(freeze.by for freeze in record.freezes)
+    outside = callers - tokens(tree.modules).keys()
+    others = {by for by in outside if _lies_beside(by, tree)}
     if others:
-        gc.collect()  # one that was only taken apart for its layers may await the collector
-    return {by for by in others if by.module() is not None}
+        # A model that was only taken apart for its layers is garbage, but a held module is a
+        # reference cycle, so it may still be waiting for the collector.
+        gc.collect()
+    return {by for by in others if module_of(by) is not None}
 
 
-def _lies_beside(by: Any, tree: Tree) -> bool:
-    module = by.module() if hasattr(by, "module") else None
+def _lies_beside(by: object, tree: Tree) -> bool:
+    """Whether the module of this token still exists, and does not contain the tree."""
+    module = module_of(by)
     return module is not None and tree.root not in Tree(module).parents

@@ -1,4 +1,18 @@
-"""The record of everything that keeps one parameter frozen."""
+"""The record of everything that keeps one parameter frozen.
+
+`requires_grad` alone cannot say what to restore, so each freeze remembers the flag that it found.
+For a parameter of `model.encoder` that trains at first::
+
+    freeze(model.encoder)   freezes = [Freeze(by=encoder, flag=True)]
+    freeze(model)           freezes = [Freeze(by=encoder, flag=True), Freeze(by=model, flag=False)]
+    unfreeze(model)         freezes = [Freeze(by=encoder, flag=True)], and it stays off
+
+So a parameter has three flags, which differ only while something freezes it:
+
+- `param.requires_grad`, which autograd sees now;
+- the *lasting* flag, which it has once all `as_frozen()` blocks have ended;
+- the *unfrozen* flag, which it has once all freezes are undone too.
+"""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -46,10 +60,10 @@ class Block:
 
 
 class Entries(Protocol):
-    """The one extension of a record: the freezes of a parameter whose entries differ in them.
+    """The freezes of a parameter of which only some entries are frozen, such as some rows.
 
-    The `_entries` package implements it. The core only stores it, and copies and pickles it with
-    the record. `_freeze._edit.Cutter` is how the verbs edit it.
+    `_training.entries` implements this. The core only stores it, and copies and pickles it with
+    the record. Calls change it through `edit.cut_into_pieces`.
     """
 
     @property
@@ -86,6 +100,7 @@ class Record:
         return self.flag if self.blocks else param.requires_grad
 
     def set_lasting_flag(self, param: Tensor, flag: bool) -> None:
+        """Set `requires_grad`: now, or when the last block ends if any is open."""
         if self.blocks:
             self.flag = flag
         else:
@@ -97,8 +112,13 @@ class Record:
 
     def set_unfrozen_flag(self, param: Tensor, flag: bool) -> None:
         """Set the flag that a frozen parameter gets once all its freezes and blocks have ended."""
-        self.freezes = tuple(f._replace(flag=flag and i == 0) for i, f in enumerate(self.freezes))
-        self.set_lasting_flag(param, flag and not self.freezes)
+        if not self.freezes:
+            self.set_lasting_flag(param, flag)
+            return
+        # Only the first freeze found the parameter unfrozen. Each later one found it off.
+        first, *later = self.freezes
+        self.freezes = (first._replace(flag=flag), *[one._replace(flag=False) for one in later])
+        self.set_lasting_flag(param, False)
 
     def freeze_holds_eval(self, param: Tensor) -> bool:
         """Whether the parameter is off under a lasting freeze that holds eval mode."""
@@ -110,12 +130,18 @@ class Record:
     def push(self, param: Tensor, freeze: Freeze) -> None:
         self.freezes += (freeze,)
         self.on_meta = param.is_meta
-        self.flag = param.requires_grad = False
-        param.grad = None
+        self.flag = False
+        param.requires_grad = False
+        param.grad = None  # or momentum and weight decay would go on moving it
 
     def undo(self, param: Tensor, position: int) -> None:
-        """Take one freeze out of the stack. The flag that it found passes to the one above."""
-        undone, above = self.freezes[position], self.freezes[position + 1 :]
+        """Take one freeze out of the stack. The flag that it found passes to the next later one.
+
+        If there is no later one, the parameter gets that flag. It is never switched off here, so a
+        flag that the user has switched on by hand stays on.
+        """
+        undone = self.freezes[position]
+        above = self.freezes[position + 1 :]
         if undone.flag and above:
             above = (above[0]._replace(flag=True), *above[1:])
         elif undone.flag:
@@ -137,6 +163,7 @@ def stored_eval(eval: bool | None, version: int) -> bool | None:
 
 
 def holds_eval(stack: Sequence[Claim | Block]) -> bool:
+    """Whether any of these claims or blocks keeps its module in eval mode."""
     for entry in stack:  # noqa: SIM110, as `any` would take three times as long
         if entry.eval is not False:
             return True
@@ -147,16 +174,19 @@ def holds_eval(stack: Sequence[Claim | Block]) -> bool:
 
 
 def enter_block(recorded: Iterable[tuple[object, Tensor, Record]], block: Block) -> None:
+    """Switch these parameters off. The first block over each one remembers its flag."""
     alone = (block,)
     for _, param, record in recorded:
         if not record.blocks:
-            record.flag, record.blocks = param.requires_grad, alone
+            record.flag = param.requires_grad
+            record.blocks = alone
         elif block not in record.blocks:  # a tied parameter comes up once for each owner
             record.blocks += alone
         param.requires_grad = False
 
 
 def leave_block(recorded: Iterable[tuple[object, Tensor, Record]], block: Block) -> None:
+    """The last block to leave a parameter restores its flag."""
     alone = (block,)
     for _, param, record in recorded:
         if record.blocks == alone:
@@ -173,7 +203,10 @@ def lasting_flags(recorded: Recorded) -> list[bool]:
 def save_records(recorded: Recorded) -> list[bool]:
     """Have a rollback restore these records, flags and gradients. Returns the lasting flags."""
     flags = lasting_flags(recorded)
-    saved = [(r.freezes, r.entries, r.on_meta, r.undone, p.grad) for _, p, r in recorded]
+    saved = [
+        (record.freezes, record.entries, record.on_meta, record.undone, param.grad)
+        for _, param, record in recorded
+    ]
     on_rollback(_restore_records, recorded, flags, saved)
     return flags
 
@@ -188,13 +221,15 @@ def _restore_records(recorded: Recorded, flags: list[bool], saved: list[Any]) ->
 
 
 def can_train(param: Tensor) -> bool:
+    """Whether its dtype allows a gradient."""
     return param.dtype.is_floating_point or param.dtype.is_complex
 
 
 def set_flag(param: Tensor, flag: bool) -> None:
+    """Assign `requires_grad`, also where torch would refuse the flag that the parameter had."""
     try:
         param.requires_grad = flag
-    except RuntimeError:  # made under inference mode, or quantised since it was frozen
+    except RuntimeError:  # it was made under inference mode, or holds integers by now
         with torch.inference_mode():
             param.requires_grad = flag and can_train(param)
 
@@ -210,6 +245,7 @@ class _Attributes(dict[str, Any]):
     record: Record
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        # A pickle gets the keys alone, in a class that `torch.load` accepts by default.
         return OrderedDict, (), None, None, iter(self.items())
 
 
@@ -218,6 +254,7 @@ def record_of(param: Tensor) -> Record | None:
 
 
 def attach(param: Tensor, record: Record) -> Record:
+    """Give a parameter this record, and return the record."""
     attributes = _Attributes(param.__dict__)
     attributes.record = record
     param.__dict__ = attributes

@@ -1,7 +1,10 @@
 """Tokens, by which a freeze says which module it was called on.
 
-Only freezes and claims keep a token alive. Its module has it for as long as one of those is left.
-A copy of a model has new tokens, so that its freezes are its own.
+A freeze cannot refer to that module itself: a copy or a pickle of one frozen layer would then take
+the whole model along. So it refers to the module's `Token`, a small object that stands for it.
+
+Only freezes and claims keep a token alive, so a module loses its token with its last freeze. A copy
+of a model has new tokens, so that its freezes are its own.
 """
 
 import functools
@@ -25,53 +28,71 @@ class Token:
         return Token, ()
 
 
-class Mark:
+class TokenLink:
     """The attribute by which a module knows its token. It removes itself when that is freed."""
 
     def __init__(self, module: nn.Module | None, token: Token) -> None:
         """The module is None in a copy of a shallow copy whose original has been freed."""
-        self.module: Callable[[], object] = (
-            (lambda: None) if module is None else weakref.ref(module)
-        )
-        self.token = weakref.ref(token, functools.partial(_remove_mark, self.module))
-        if module is not None and not hasattr(token, "module"):
-            token.module = self.module
+        self.module: Callable[[], object] = lambda: None
+        if module is not None:
+            self.module = weakref.ref(module)
+            if not hasattr(token, "module"):
+                token.module = self.module
+        self.token = weakref.ref(token, functools.partial(_remove_link, self.module))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = (self.module(), self.token())
-        return NOTHING if state[1] is None else (object.__new__, (Mark,), state)
+        token = self.token()
+        if token is None:
+            return NOTHING
+        return object.__new__, (TokenLink,), (self.module(), token)
 
     def __setstate__(self, state: tuple[nn.Module | None, Token]) -> None:
-        Mark.__init__(self, *state)
+        TokenLink.__init__(self, *state)
 
 
-def _remove_mark(module: Callable[[], object], token: object) -> None:
-    attributes = getattr(module(), "__dict__", {})
-    if getattr(attributes.get(_TOKEN), "token", None) is token:
+def _remove_link(module_reference: Callable[[], object], token_reference: object) -> None:
+    """Runs when a token is freed. The module may have a newer token by then, which must stay."""
+    attributes = getattr(module_reference(), "__dict__", {})
+    if getattr(attributes.get(_TOKEN), "token", None) is token_reference:
         del attributes[_TOKEN]
 
 
 def _existing_token(module: nn.Module) -> object:
-    mark = module.__dict__.get(_TOKEN)
-    if type(mark) is Mark:
-        return mark.token()
-    return mark if type(mark) is object else None  # versions 0.1 and 0.2 pickled it bare
+    link = module.__dict__.get(_TOKEN)
+    if type(link) is TokenLink:
+        return link.token()
+    if type(link) is object:  # versions 0.1 and 0.2 pickled a bare object as the token
+        return link
+    return None
 
 
 def token(module: nn.Module) -> object:
-    if (found := _existing_token(module)) is None:
+    """The module's token, which is made if it has none."""
+    found = _existing_token(module)
+    if found is None:
         found = Token()
-        vars(module)[_TOKEN] = Mark(module, found)
+        vars(module)[_TOKEN] = TokenLink(module, found)
     return found
+
+
+def module_of(token: object) -> nn.Module | None:
+    """The module that a token stands for, or None if that is gone or was not copied along."""
+    reference = getattr(token, "module", None)
+    module: nn.Module | None = reference() if reference else None
+    return module
 
 
 def share_token(module: nn.Module, heir: nn.Module) -> None:
     """Make the freezes that were called on a module those of the module that replaces it."""
-    if (found := _existing_token(module)) is not None:
-        vars(heir)[_TOKEN] = Mark(heir, found) if type(found) is Token else found
+    found = _existing_token(module)
+    if type(found) is Token:
+        vars(heir)[_TOKEN] = TokenLink(heir, found)
+    elif found is not None:
+        vars(heir)[_TOKEN] = found
 
 
 def tokens(modules: Iterable[nn.Module]) -> dict[object, nn.Module]:
-    """Those of the modules that have freezes or claims of their own, by token."""
-    marked = [module for module in modules if _TOKEN in module.__dict__]
-    return {found: module for module in marked if (found := _existing_token(module)) is not None}
+    """Those of the modules on which an open freeze was called, by token."""
+    by_token = {_existing_token(module): module for module in modules if _TOKEN in module.__dict__}
+    by_token.pop(None, None)
+    return by_token

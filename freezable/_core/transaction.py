@@ -24,6 +24,8 @@ R = TypeVar("R")
 
 
 class _Transaction:
+    """What one running call has registered with `on_rollback` and with `afterwards`."""
+
     def __init__(self) -> None:
         self.undo: list[Callable[[], object]] = []
         self.later: deque[Callable[[], object]] = deque()
@@ -32,25 +34,31 @@ class _Transaction:
         """An undo may use `afterwards` too. Errors from that must not hide the first error."""
         self.later.clear()
         while self.undo:
-            self.undo.pop()()
+            undo = self.undo.pop()
+            undo()
             while self.later:
+                step = self.later.popleft()
                 with contextlib.suppress(BaseException):
-                    self.later.popleft()()
+                    step()
 
 
 _current: ContextVar[_Transaction | None] = ContextVar("transaction", default=None)
 
 
 def transaction(function: Callable[P, R]) -> Callable[P, R]:
+    """Make a function all or nothing, as this file's docstring describes."""
+
     # This is no context manager, because a Ctrl-C can come just before `__exit__` starts.
     @functools.wraps(function)
     def all_or_nothing(*args: P.args, **kwargs: P.kwargs) -> R:
-        outer, this = _current.get(), _Transaction()
+        outer = _current.get()
+        this = _Transaction()
         try:
             _current.set(this)
             result = function(*args, **kwargs)
             while this.later:
-                this.later.popleft()()
+                step = this.later.popleft()
+                step()
             if outer is not None:
                 outer.undo += this.undo
             return result
@@ -84,6 +92,7 @@ def _running() -> _Transaction:
     return running
 
 
+#: Guards all records and holds, of all models.
 #: A user's code never runs under it: no selector, no `train()`, and no handler of warnings.
 LOCK = threading.RLock()
 

@@ -29,7 +29,7 @@ _MOST_TIES = 4
 _NUMERIC = ("Params", "Trainable")
 
 
-class _Row(NamedTuple):
+class Row(NamedTuple):
     level: int
     cells: tuple[str, ...]
     frozen: bool
@@ -44,7 +44,7 @@ class Summary:
     """
 
     _header: tuple[str, ...]
-    _rows: tuple[_Row, ...]
+    _rows: tuple[Row, ...]
     _notes: tuple[str, ...]
 
     def __repr__(self) -> str:
@@ -152,7 +152,7 @@ class _Survey:
             return ""
         return "train" if entry.training else "eval (held)" if is_held(entry) else "eval"
 
-    def rows(self, depth: int) -> Iterator[_Row]:
+    def rows(self, depth: int) -> Iterator[Row]:
         """A chain of lone children, as in nested wrappers, is one row and uses up no depth."""
         stack = [(0, depth, 0, [0])]
         while stack:
@@ -199,7 +199,7 @@ class _Survey:
             runs[6:-6] = [[i for run in runs[6:-6] for i in run]]
         return runs
 
-    def _row(self, level: int, parent: int, members: list[int]) -> _Row:
+    def _row(self, level: int, parent: int, members: list[int]) -> Row:
         paths, params = self._paths, self._params(members)
         prefix = paths.names[parent] + "." if parent else ""
         first, last = (paths.names[i].removeprefix(prefix) for i in (members[0], members[-1]))
@@ -208,7 +208,10 @@ class _Survey:
         modes = {self._mode(i) for i in members} - {""}
         reasons = list(dict.fromkeys(self._reasons[id(param)] for param in params))
         parts = (part for i in members for part in paths.objects[i : paths.ends[i]])
-        if any(isinstance(p, nn.Module) and (hold := hold_of(p)) and hold.stats for p in parts):
+        if any(
+            isinstance(p, nn.Module) and (hold := hold_of(p)) and hold.keeps_statistics
+            for p in parts
+        ):
             reasons.append("freeze_stats()")
         why = ", ".join(filter(None, reasons))
         why = why if len(why) <= 24 else "several causes"
@@ -223,7 +226,7 @@ class _Survey:
         if self._groups is not None:
             groups = [self._groups[param] for param in params if param in self._groups]
             cells += [_span(groups, option) if params else "" for option in ("lr", "weight_decay")]
-        return _Row(level, tuple(cells), bool(params) and not any(p.requires_grad for p in params))
+        return Row(level, tuple(cells), bool(params) and not any(p.requires_grad for p in params))
 
     def notes(self) -> Iterator[str]:
         params = self._paths.tensors()

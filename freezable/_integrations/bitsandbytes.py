@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from .._checkpoints.plan import Plan, plan_other_keys
 from .._checkpoints.quantised import SCALE_NAMES
 from .._checkpoints.values import is_misshapen
-from .._core.eval_mode.policies import KEEPS_MODE, add_rows
+from .._core.eval_mode.policies import KEEPS_MODE, register_policy
 from .._inspection.measure.flops import FORMULAS, matrix_product
 from .._inspection.measure.measure import scales_of
 from .._memory.cache.trace import scratch_of
@@ -27,7 +27,7 @@ _SCALES = re.compile(r"weight\..*|SCB|weight_format")
 ROUND_TO_NEAREST.add("bitsandbytes")
 SCALE_NAMES.extend(["SCB", "weight_format"])
 # On some CPUs, it repacks its weight in eval mode for a kernel that has no backward pass.
-add_rows("bitsandbytes", "Linear4bit", KEEPS_MODE)
+register_policy("bitsandbytes", "Linear4bit", KEEPS_MODE)
 FORMULAS["bitsandbytes::gemm_4bit"] = matrix_product
 FORMULAS["bitsandbytes::int8_scaled_mm"] = matrix_product
 

@@ -27,7 +27,7 @@ from .._checkpoints.omit import Omission
 from .._checkpoints.shared import LocalFolder
 from .._checkpoints.source import check_not_offloaded
 from .._core.eval_mode.guard import reclaim_flags
-from .._core.eval_mode.policies import add_surveyed
+from .._core.eval_mode.policies import register_surveyed
 from .._core.grad_map import find_records
 from .._core.listeners import Change, listener, notify, on_first_use
 from .._core.record import Record, record_of, set_flag
@@ -71,7 +71,7 @@ _omissions: WeakKeyDictionary[nn.Module, Omission] = WeakKeyDictionary()
 #: Set while a method that writes flags runs, since one such method may call another.
 _in_setter = ContextVar("in_setter", default=False)
 
-add_surveyed("peft")
+register_surveyed("peft")
 
 
 @functools.lru_cache(1024)

@@ -1,15 +1,20 @@
 """timm: the classes in which eval mode does more, and its `Lookahead`."""
 
-from .._core.eval_mode.policies import KEEPS_MODE, PART, add_rows, add_surveyed
+from .._core.eval_mode.policies import (
+    FOLLOWS_PARENT,
+    KEEPS_MODE,
+    register_policy,
+    register_surveyed,
+)
 from .._memory.precision.rounding import ROUND_TO_NEAREST
 from .._training.entries.step import SLOW_WEIGHTS
 
-add_surveyed("timm")
+register_surveyed("timm")
 # In training mode it returns the outputs of two heads, which a loss for distillation expects.
-add_rows("timm", "RepVitClassifier", PART)
+register_policy("timm", "RepVitClassifier", FOLLOWS_PARENT)
 # In eval mode these cache their attention biases, and miss a later change of the weights.
-add_rows("timm", "levit.Attention* tiny_vit.Attention CascadedGroupAttention", KEEPS_MODE)
-add_rows("timm", "efficientformer.Attention efficientformer_v2.Attention2d*", KEEPS_MODE)
+register_policy("timm", "levit.Attention* tiny_vit.Attention CascadedGroupAttention", KEEPS_MODE)
+register_policy("timm", "efficientformer.Attention efficientformer_v2.Attention2d*", KEEPS_MODE)
 
 # `Lookahead` keeps these in the state of the optimizer that it wraps.
 SLOW_WEIGHTS.append("lookahead_slow_buff")

@@ -31,7 +31,7 @@ class _Mark(torch.autograd.Function):
         return None, None
 
 
-def mark(tensor: Tensor) -> Tensor:
+def mark_for_backward(tensor: Tensor) -> Tensor:
     """An alias of the tensor that requires a gradient, and at which the backward pass ends."""
     if late := _late.get():
         late.are_due = True
@@ -42,7 +42,7 @@ def mark(tensor: Tensor) -> Tensor:
 
 
 def is_marked(tensor: Tensor) -> bool:
-    """Whether it requires a gradient for no other reason than that it comes from a `mark`."""
+    """Whether it requires a gradient only because it comes from `mark_for_backward`."""
     node = tensor.grad_fn if tensor.requires_grad else None
     return node is not None and _leads_only_to_marks(node)
 
@@ -51,12 +51,14 @@ def with_marks(value: Any, missing: list[Tensor]) -> Any:
     """Mark the tensors that are `missing` a mark, and cut off those that lead to nothing else."""
     lacking = [t for t in missing if t.is_floating_point() and not t.requires_grad]
     needless = filter(is_marked, tensors_in(value))
-    marks = {t: mark(t) for t in (*lacking, *needless)} if torch.is_grad_enabled() else {}
+    marks = (
+        {t: mark_for_backward(t) for t in (*lacking, *needless)} if torch.is_grad_enabled() else {}
+    )
     return tree_map_only(Tensor, lambda t: marks.get(t, t), value) if marks else value
 
 
 class LateMarks:
-    """Between `begin` and `end`, `mark` does nothing. The result of that stretch is marked instead.
+    """Between `begin` and `end`, nothing is marked. The result of that stretch is marked instead.
 
     That is safe only where nothing trains and nothing else is read later, as in a cached module.
     """

@@ -57,8 +57,8 @@ class _Frozen:
         self.off = {param for param in params if not lasting_flag(param)}
         self.entries = {param: cells.frozen for param in params if (cells := cells_of(param))}
         holds = {part: hold for part in self.tree.modules if (hold := hold_of(part))}
-        self.held = {part for part, hold in holds.items() if hold.lasting}
-        self.stats = {part for part, hold in holds.items() if hold.stats}
+        self.held = {part for part, hold in holds.items() if hold.is_lasting}
+        self.stats = {part for part, hold in holds.items() if hold.keeps_statistics}
 
     def beyond(self, other: "_Frozen") -> list[str]:
         """The names of what is frozen here, wholly or in some entries, and free in `other`."""

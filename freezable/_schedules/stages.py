@@ -10,15 +10,15 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from .._checkpoints.freeze_state import freeze_state
-from .._core.edit import parse_eval
+from .._core.arguments import parse_eval
 from .._core.eval_mode.switch import change_mode
 from .._core.grad_map import PICKLE_VERSION, check_pickle_version
-from .._core.listeners import on_trial
 from .._core.record import lasting_flag, stored_eval
+from .._core.train_only import set_trainable
 from .._core.transaction import transaction
-from .._core.verbs import set_trainable
 from .._errors import FreezableError, check_type, listing, warn_once
 from .._memory.hashes.digest import digest
+from .._memory.trial import on_trial
 from .._selectors import Difference, Indexed, MayBeAbsent, Selection, Selector, parse
 from .._torch.paths import Paths
 from .._torch.tree import Tree, check_module, own_modules, unwrap

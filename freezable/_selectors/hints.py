@@ -8,7 +8,14 @@ from torch import Tensor, nn
 from .._errors import FreezableError, closest, listing
 from .._torch.paths import Paths, class_of, has_model, items
 from .forms import describe
-from .text import INDEX_AFTER_WILDCARD, INDEX_IN_PATH, fits, read_index, resolve, rows_instead
+from .text import (
+    INDEX_AFTER_WILDCARD,
+    INDEX_IN_PATH,
+    index_in_range,
+    read_index,
+    resolve,
+    rows_instead,
+)
 
 
 def takes_no_entries(selector: object) -> FreezableError:
@@ -53,7 +60,7 @@ def _bad_index(paths: Paths, text: str) -> str:
                 if bracket.end() < len(text):
                     return f"{name!r} is a parameter, so nothing can follow its {bracket[0]}."
                 return f"{bracket[0]} is empty or out of range for the rows of {name!r}."
-            if not fits(read_index(bracket[1]), count):
+            if not index_in_range(read_index(bracket[1]), count):
                 children = "1 child" if count == 1 else f"{count} children"
                 rows = rows_instead(paths, parents, text[: bracket.start()], bracket[0])
                 fault = f"{bracket[0]} is empty or out of range: {name!r} has {children}."

@@ -13,7 +13,7 @@ from .._torch.private.compiler import constant_when_compiled
 from .._torch.tree import Tree, own_modules, own_parameters, present, unwrap
 from .forms import Difference, Indexed, Match, MayBeAbsent, covered
 from .hints import takes_no_entries
-from .text import fits, match_text
+from .text import index_in_range, match_text
 
 _SLICES = (nn.Sequential, nn.ModuleList, nn.ParameterList)
 
@@ -46,7 +46,7 @@ def _within_rows(paths: Paths, found: Match) -> Match:
         found.hits = [
             i
             for i, p in params.items()
-            if nn.parameter.is_lazy(p) or (p.dim() and fits(index, len(p)))
+            if nn.parameter.is_lazy(p) or (p.dim() and index_in_range(index, len(p)))
         ]
         found.found = len(found.hits) > 0
     return found

@@ -292,7 +292,7 @@ def positions(index: Index, length: int) -> range | list[int]:
     return [n for n in index if -length <= n < length]
 
 
-def fits(index: Index, length: int) -> bool:
+def index_in_range(index: Index, length: int) -> bool:
     """Whether it picks something, and all that it lists is in range."""
     return len(positions(index, length)) >= (1 if isinstance(index, slice) else len(index))
 
@@ -300,7 +300,7 @@ def fits(index: Index, length: int) -> bool:
 def pick(paths: Paths, parents: list[int], index: Index) -> list[int]:
     """The children at these positions. None at all if the index fits no parent."""
     families = [items(paths, parent) for parent in parents]
-    if not any(fits(index, len(family)) for family in families):
+    if not any(index_in_range(index, len(family)) for family in families):
         return []
     picked = (family[n] for family in families for n in positions(index, len(family)))
     return [child for child in picked if child is not None]

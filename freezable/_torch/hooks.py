@@ -36,7 +36,12 @@ _keys = itertools.count(FIRST_HANDLE_KEY, -1)
 
 
 class Handle:
-    """Call `remove()`, or leave its `with` block, to undo the call that returned it."""
+    """Call `remove()`, or leave its `with` block, to undo the call that returned it.
+
+    >>> with freezable.trim_activations(model) as handle:
+    ...     isinstance(handle, freezable.Handle)
+    True
+    """
 
     def __init__(self) -> None:
         #: The key of this handle's hooks, in any dict of hooks.
@@ -44,7 +49,13 @@ class Handle:
         self._removals: list[Callable[[], object]] = []
 
     def remove(self) -> None:
-        """Undo the call. A second `remove()` does nothing."""
+        """Undo the call. A second `remove()` does nothing.
+
+        >>> handle = freezable.upcast_trainable(model.bfloat16())
+        >>> handle.remove()
+        >>> model.head.weight.dtype
+        torch.bfloat16
+        """
         while self._removals:
             self._removals.pop()()
 
@@ -74,7 +85,7 @@ def is_ours(key: int) -> bool:
 
 
 #: Stored pickles have these keys. If a module with a new one can be scripted, add that to
-#: `_fit_scripting` and `without_hooks` too.
+#: `_sync_script_override` and `without_hooks` too.
 HOLD_HOOKS, ENTRIES_HOOKS, DDP_HOOKS = -1, -2, -3
 _ALL_DICTS = tuple(hook_entries(before=True, after=True, with_kwargs=True))
 
@@ -105,7 +116,7 @@ def add_hooks(
         hooks[key] = value
         if key <= FIRST_HANDLE_KEY:  # copy and pickle look this method up on the instance
             vars(hooks)["__reduce_ex__"] = functools.partial(_without_handles, weakref.ref(hooks))
-    _fit_scripting(module)
+    _sync_script_override(module)
 
 
 def remove_hooks(module: nn.Module, key: int) -> None:
@@ -113,7 +124,7 @@ def remove_hooks(module: nn.Module, key: int) -> None:
         hooks = module.__dict__[name]
         if hooks.pop(key, None) and key <= FIRST_HANDLE_KEY < min(hooks, default=0):
             vars(hooks).pop("__reduce_ex__", None)
-    _fit_scripting(module)
+    _sync_script_override(module)
 
 
 def swap_in_hooks(module: nn.Module, key: int, before: Hook, after: Hook) -> dict[str, Any]:
@@ -137,7 +148,7 @@ def _without_handles(reference: Callable[[], Any], protocol: object) -> tuple[An
     return OrderedDict, (), None, None, iter(kept)
 
 
-def _fit_scripting(module: nn.Module) -> None:
+def _sync_script_override(module: nn.Module) -> None:
     has_any = has_hooks(module, HOLD_HOOKS) or has_hooks(module, ENTRIES_HOOKS)
     set_override(module, "__prepare_scriptable__", without_hooks, has_any)
 

@@ -34,7 +34,7 @@ class Override:
     #: Whether the module's class already sends the call to us. `install` then does nothing, unless
     #: the instance has a method of its own.
     is_gated = False
-    _copier: "_Copier | None" = None
+    _copier: "Copier | None" = None
 
     def __init__(
         self, module: nn.Module, name: str, function: Callable[..., Any], stored: bool = False
@@ -80,13 +80,13 @@ class Override:
         if _REDUCE not in attributes:
             if copier := self._copier or self._new_copier(module):
                 attributes[_REDUCE] = copier
-        elif type(attributes[_REDUCE]) is _Copier:
+        elif type(attributes[_REDUCE]) is Copier:
             attributes[_REDUCE].is_shared = True
 
-    def _new_copier(self, module: nn.Module) -> "_Copier | None":
+    def _new_copier(self, module: nn.Module) -> "Copier | None":
         """A class whose own `__copy__` may hand the copier on to a copy gets none."""
         may_hand_on = hasattr(type(module), "__copy__") and not isinstance(module, fx.GraphModule)
-        self._copier = None if may_hand_on else _Copier(module)
+        self._copier = None if may_hand_on else Copier(module)
         return self._copier
 
     def remove(self, module: nn.Module) -> None:
@@ -96,14 +96,14 @@ class Override:
             for above in stack_of(current):
                 if above.shadowed is self:
                     above.shadowed, self.shadowed = self.shadowed, None
-            if type(attributes.get(_REDUCE)) is _Copier:
+            if type(attributes.get(_REDUCE)) is Copier:
                 attributes[_REDUCE].is_shared = True
         elif self.shadowed is None:
             del attributes[name]
         else:
             attributes[name], self.shadowed = self.shadowed, None
         copier = attributes.get(_REDUCE)
-        if type(copier) is _Copier and not (copier.is_shared and _has_overrides(attributes)):
+        if type(copier) is Copier and not (copier.is_shared and _has_overrides(attributes)):
             del attributes[_REDUCE]
 
     def remove_if_alive(self) -> None:
@@ -193,7 +193,7 @@ def _has_overrides(attributes: dict[str, Any]) -> bool:
     return False
 
 
-class _Copier:
+class Copier:
     """A module's `__reduce_ex__` while it has overrides. Copy and pickle look for it there.
 
     It leaves out the overrides that are not stored. It also gives a shallow copy overrides of its
@@ -217,7 +217,7 @@ class _Copier:
         return __newobj__ if make is vars(copyreg)["__newobj__"] else make, args, *rest
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return object.__new__, (_Copier,), [self.ref()]
+        return object.__new__, (Copier,), [self.ref()]
 
     def __setstate__(self, state: list[nn.Module]) -> None:
         self.ref, self.is_shared = weakref.ref(state[0]), True

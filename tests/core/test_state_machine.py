@@ -275,7 +275,15 @@ class Machine(RuleBasedStateMachine):
 
     @rule(data=st.data(), eval=st.booleans())
     def train_only(self, data, eval):
-        root, include, exclude, selected, _, may_undo = self.draw_call(data, needs_include=True)
+        root, include, exclude, selected, _, in_reach = self.draw_call(data, needs_include=True)
+        # The freeze of a model beside this one stays, unless the selector is the object itself.
+        callers = {freeze[0] for weight in root.under() for freeze in weight.freezes}
+        beside = {by for by in callers if by not in root.nodes() and root not in by.nodes()}
+        is_named = any(isinstance(selector, nn.Module | torch.Tensor) for selector in include)
+
+        def may_undo(entry):
+            return is_named if entry[0] in beside else in_reach(entry)
+
         trains = [
             w.flag or (any(f[2] for f in w.freezes) and all(map(may_undo, w.freezes)))
             for w in selected
@@ -285,7 +293,10 @@ class Machine(RuleBasedStateMachine):
             with pytest.raises(freezable.FreezableError):
                 freezable.train_only(self.real[root], *include, exclude=exclude, eval=eval)
             return
-        freezable.train_only(self.real[root], *include, exclude=exclude, eval=eval)
+        with warnings.catch_warnings():
+            if beside and not is_named:
+                warnings.filterwarnings("ignore", ".*because another model that has them is frozen")
+            freezable.train_only(self.real[root], *include, exclude=exclude, eval=eval)
         lost = {}
         for target in root.everything():
             for entry in self.stack(target):

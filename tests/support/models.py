@@ -181,7 +181,7 @@ def interrupted(run, at):
 
     def trace(frame, event, _):
         # Python only prints an error in a weak reference's callback, or in a closing generator.
-        is_lost = frame.f_code.co_flags & 0x20 or frame.f_code.co_name == "_remove_mark"
+        is_lost = frame.f_code.co_flags & 0x20 or frame.f_code.co_name == "_remove_link"
         if (
             frame.f_code.co_filename.startswith(os.path.dirname(freezable.__file__))
             and not is_lost

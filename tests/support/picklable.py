@@ -7,6 +7,8 @@ with `features` are those of `features()` and `features_with_libraries()`, and l
 a new release, go to `tests/` and run `python -m support.picklable <function> <fixture>`.
 """
 
+import pickle
+import pickletools
 import re
 import sys
 
@@ -14,6 +16,22 @@ import torch
 from torch import nn
 
 import freezable
+
+LASTING_MODULES = {
+    "freezable",
+    "freezable._pickles",
+    "freezable.lightning",
+    "freezable.transformers",
+}
+
+
+def modules_named_by(value):
+    """The modules of this package from which a pickle of the value would import."""
+    operations = pickletools.genops(pickle.dumps(value, protocol=2))
+    modules = {place.split()[0] for operation, place, _ in operations if operation.name == "GLOBAL"}
+    ours = {module for module in modules if module.partition(".")[0] == "freezable"}
+    assert ours
+    return ours
 
 
 def filled(model):

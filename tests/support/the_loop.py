@@ -19,7 +19,7 @@ from torch import nn
 
 import freezable
 from freezable._core.eval_mode import policies as _table
-from freezable._core.eval_mode.policies import ORDINARY, TABLE
+from freezable._core.eval_mode.policies import ORDINARY, POLICIES
 from support import census
 from support.models import assert_equal, container, observe, weights
 
@@ -104,27 +104,27 @@ def compare(original, step, part, freeze=from_the_root):
 
 
 @contextlib.contextmanager
-def without_rows(*keys):
+def without_policies(*keys):
     """Take rows out of the table. That affects only modules that have never been frozen."""
-    rows = dict(TABLE)
+    rows = dict(POLICIES)
     try:
         for key in keys:
-            del TABLE[key]
-        _table._known.clear()
+            del POLICIES[key]
+        _table._policy_cache.clear()
         yield
     finally:
-        TABLE.clear()
-        TABLE.update(rows)
-        _table._known.clear()
+        POLICIES.clear()
+        POLICIES.update(rows)
+        _table._policy_cache.clear()
 
 
-def check_row(key, builder, part):
+def check_policy(key, builder, part):
     """With the row, each way to freeze the part gives the loop's results. Without it, not."""
     model, step = prepared(builder)
     for freeze in (from_the_root, on_the_part, for_a_block):
         compare(model, step, part, freeze)
     harm = (AssertionError, RuntimeError, TypeError, ValueError)
-    with without_rows(key), warnings.catch_warnings():
+    with without_policies(key), warnings.catch_warnings():
         warnings.simplefilter("ignore", freezable.FreezableWarning)
         with pytest.raises(harm):
             compare(model, step, part)
@@ -174,8 +174,8 @@ def module_of(file, folder):
     return ".".join(file.relative_to(folder.parent).with_suffix("").parts)
 
 
-def check_that_rows_name_classes(packages):
-    for package, pattern in TABLE:
+def check_that_policies_name_classes(packages):
+    for package, pattern in POLICIES:
         if package in packages:
             assert any(fnmatchcase(name, f"*.{pattern}") for name in classes_in(package)), pattern
 
@@ -188,8 +188,8 @@ def check_census(package):
     for name, statements in found.items():
         module, cls = module_of(statements[-1][0], folder), name.rpartition(".")[2]
         if judged[name][0] == "row":
-            row = _table.known(getattr(importlib.import_module(module), cls))
+            row = _table.policy_for(getattr(importlib.import_module(module), cls))
             assert row.keeps_mode or row.hook or row is ORDINARY, name
         else:
-            kept = [key[1] for key, row in TABLE.items() if key[0] == package and row.keeps_mode]
+            kept = [key[1] for key, row in POLICIES.items() if key[0] == package and row.keeps_mode]
             assert not any(fnmatchcase(f"{module}.{cls}", f"*.{glob}") for glob in kept), name

@@ -1,4 +1,8 @@
-"""`as_frozen`: a freeze that lasts for a `with` block or a function call."""
+"""`as_frozen`: a freeze that lasts for a `with` block or a function call.
+
+A block does not go on the stack of lasting freezes, since blocks may overlap and end in any order.
+Each record and hold just lists the blocks that are open over it, and the last to end restores it.
+"""
 
 import functools
 import inspect
@@ -13,7 +17,7 @@ from ..._errors import FreezableError
 from ..._selectors import Selector, parse, select_in_each
 from ..._torch.private.modules import is_replica
 from ..._torch.tree import Tree, check_module
-from ..edit import Target, parse_eval, split_by_eval
+from ..arguments import Target, parse_eval, split_by_eval
 from ..eval_mode.guard import holds_of
 from ..eval_mode.hold import Holds
 from ..eval_mode.update import update_after_block
@@ -64,7 +68,15 @@ def as_frozen(
 
 
 class FrozenBlock(Generic[T]):
-    """What `as_frozen` returns. It can be entered many times, and selects anew each time."""
+    """What `as_frozen` returns. It can be entered many times, and selects anew each time.
+
+    >>> block = freezable.as_frozen(model, "encoder")
+    >>> for _ in range(2):
+    ...     with block:
+    ...         print(model.num_trainable)
+    18
+    18
+    """
 
     def __init__(
         self,
@@ -74,25 +86,23 @@ class FrozenBlock(Generic[T]):
         exclude: object,
         eval: bool | list[Any],
     ) -> None:
-        self._given, self._roots = given, roots
-        self._include, self._exclude, self._eval = include, exclude, eval
+        #: What the user passed, which the `with` statement yields.
+        self._given = given
+        self._roots = roots
+        self._include = include
+        self._exclude = exclude
+        self._eval = eval
         #: The blocks that each open `with` has made.
         self._entered: list[Sequence[_FlagBlock | TracedBlock]] = []
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _entered=[])
+        vars(self).update(state, _entered=[])  # a copy is inside no `with`
 
     def __enter__(self) -> T:
         selected = self._select()
         if not torch.compiler.is_compiling():
-            with LOCK:
-                found = [(tree, target, find_records(tree)) for tree, target in selected]
-                blocks = [
-                    _FlagBlock(tree, target, recorded, self)
-                    for tree, target, recorded in found
-                    if recorded is not None  # it is None inside `functional_call`
-                ]
-            if len(blocks) == len(selected):
+            blocks = self._flag_blocks(selected)
+            if blocks is not None:
                 return self._open(blocks)
         return self._open([TracedBlock(tree, target) for tree, target in selected])
 
@@ -131,17 +141,28 @@ class FrozenBlock(Generic[T]):
                 "its own. Put the block around the call of the wrapper, or use "
                 "DistributedDataParallel."
             )
+        selections = select_in_each(trees, self._include, self._exclude)
         evals: list[Any] = [self._eval for _ in trees]
         if not isinstance(self._eval, bool):
             evals = select_in_each(trees, [self._eval], ())
-        found = []
-        for tree, picks, eval in zip(
-            trees, select_in_each(trees, self._include, self._exclude), evals
-        ):
-            params, modules = picks.among([p for _, _, p in tree.slots]), picks.among(tree.modules)
-            targets = split_by_eval(tree, params, modules, picks.direct(tree.root), eval)
-            found += [(tree, target) for target in targets]
-        return found
+        selected = []
+        for tree, selection, eval in zip(trees, selections, evals):
+            params = selection.among([param for _, _, param in tree.slots])
+            modules = selection.among(tree.modules)
+            for target in split_by_eval(tree, params, modules, selection.direct(tree.root), eval):
+                selected.append((tree, target))
+        return selected
+
+    def _flag_blocks(self, selected: list[tuple[Tree, Target]]) -> list["_FlagBlock"] | None:
+        """None inside `functional_call`, whose tensors have no flags that we could switch."""
+        blocks = []
+        with LOCK:
+            for tree, target in selected:
+                recorded = find_records(tree)
+                if recorded is None:
+                    return None
+                blocks.append(_FlagBlock(tree, target, recorded, self))
+        return blocks
 
     def _open(self, blocks: Sequence["_FlagBlock | TracedBlock"]) -> T:
         try:
@@ -155,6 +176,7 @@ class FrozenBlock(Generic[T]):
 
 
 def _close(blocks: Sequence["_FlagBlock | TracedBlock"]) -> None:
+    """Close all of them, the last one first, even if one raises."""
     if blocks:
         try:
             blocks[-1].close()
@@ -170,49 +192,59 @@ class _FlagBlock(Block):
 
     def __init__(self, tree: Tree, target: Target, recorded: Recorded, manager: object) -> None:
         super().__init__(bool(target.eval))
+        #: The `FrozenBlock` whose `with` statement will close this one.
         self.manager = weakref.ref(manager)
-        self._tree, self._target, self._recorded = tree, target, recorded
+        self._tree = tree
+        self._target = target
+        self._recorded = recorded
         self._holds = holds_of(tree) if target.eval else {}
         self._checkpoints = Checkpoints(tree)
 
     @transaction
     def open(self) -> None:
-        covered, holds = self._recorded, self._holds
+        covered = self._recorded
         if len(self._target.params) < len(covered):
             chosen = set(map(id, self._target.params))
-            covered = [slot for slot in covered if id(slot[1]) in chosen]
+            covered = [(owner, p, record) for owner, p, record in covered if id(p) in chosen]
         with LOCK:
             enter_block(covered, self)
             self._checkpoints.enter()
-            for module, claim in self._target.claims(self) if self.eval else ():
-                holds[module].block_claims += claim
-            self._finish(self._tree, self._recorded, holds)
+            if self.eval:
+                for module, claim in self._target.claims(self):
+                    self._holds[module].block_claims += claim
+            self._finish(self._tree, self._recorded, self._holds)
+
+    @transaction
+    def close(self) -> None:
+        with LOCK:
+            self._checkpoints.leave()
+            covered = [(self._tree, self._recorded, self._holds), *self._covered_since()]
+            for hold in self._holds.values():
+                claims = hold.block_claims
+                if len(claims) == 1 and claims[0].by is self:  # the usual case, kept quick
+                    hold.block_claims = ()
+                elif claims:
+                    hold.block_claims = tuple(claim for claim in claims if claim.by is not self)
+            for tree, recorded, holds in covered:
+                leave_block(recorded, self)
+                self._finish(tree, recorded, holds)
+
+    def _covered_since(self) -> list[tuple[Tree, Recorded, Holds]]:
+        """What the block has come to cover since it was opened.
+
+        That is any parameter which has replaced one of ours, and the modules above ours or tied to
+        it whose `train()` has seen the block.
+        """
+        roots = [root for root in self.roots if root is not self._tree.root]
+        if self._tree.has_lost_parameters():
+            roots.append(self._tree.root)
+        return [(tree, find_records(tree) or [], holds_of(tree)) for tree in map(Tree, roots)]
 
     def _finish(self, tree: Tree, recorded: Recorded, holds: Holds) -> None:
         store_maps(tree, recorded)
         if self.eval:
             update_after_block(tree, recorded, holds)
         afterwards(notify, Change(tree))
-
-    @transaction
-    def close(self) -> None:
-        with LOCK:
-            self._checkpoints.leave()
-            # The block also covers parameters that have replaced ours, and modules above it or
-            # tied to it whose `train()` has seen it.
-            roots = [root for root in self.roots if root is not self._tree.root]
-            if self._tree.has_lost_parameters():
-                roots.append(self._tree.root)
-            others = [(tree, find_records(tree) or [], holds_of(tree)) for tree in map(Tree, roots)]
-            for hold in self._holds.values():
-                claims = hold.block_claims
-                if len(claims) == 1 and claims[0].by is self:
-                    hold.block_claims = ()
-                elif claims:
-                    hold.block_claims = tuple(claim for claim in claims if claim.by is not self)
-            for tree, recorded, holds in [(self._tree, self._recorded, self._holds), *others]:
-                leave_block(recorded, self)
-                self._finish(tree, recorded, holds)
 
 
 def end_abandoned_blocks(tree: Tree) -> None:
@@ -221,9 +253,12 @@ def end_abandoned_blocks(tree: Tree) -> None:
     A Ctrl-C can come just as `__enter__` returns or `__exit__` starts, where no `try` can catch
     it. The object that `as_frozen` returned is then freed with the traceback.
     """
+    blocks: set[object] = set()
     with LOCK:
-        blocks: set[object] = {b for _, _, record in require_records(tree) for b in record.blocks}
-        blocks.update(claim.by for hold in holds_of(tree).values() for claim in hold.block_claims)
+        for _, _, record in require_records(tree):
+            blocks.update(record.blocks)
+        for hold in holds_of(tree).values():
+            blocks.update(claim.by for claim in hold.block_claims)
     for block in blocks:
         if isinstance(block, _FlagBlock) and block.manager() is None:
             block.close()

@@ -7,7 +7,7 @@ that attribute is overridden for as long as a block is open.
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -26,12 +26,13 @@ class Checkpoints:
     """The checkpoint functions under one block."""
 
     def __init__(self, tree: Tree) -> None:
-        self._places = [
-            (m, name) for name in CHECKPOINT_ATTRIBUTES for m in tree.modules if name in m.__dict__
-        ]
-        self._places += [
-            (m, WRAPPERS_CHECKPOINT) for m in tree.wrappers if WRAPPERS_CHECKPOINT in m.__dict__
-        ]
+        #: Each module that has such a function, with the name of the attribute.
+        self._places: list[tuple[nn.Module, str]] = []
+        for name in CHECKPOINT_ATTRIBUTES:
+            self._places += [(module, name) for module in tree.modules if name in module.__dict__]
+        for wrapper in tree.wrappers:
+            if WRAPPERS_CHECKPOINT in wrapper.__dict__:
+                self._places.append((wrapper, WRAPPERS_CHECKPOINT))
 
     def enter(self) -> None:
         for module, name in self._places:
@@ -42,13 +43,16 @@ class Checkpoints:
 
     def leave(self) -> None:
         for module, _ in self._places:
-            if override := _overrides.get(module):
+            override = _overrides.get(module)
+            if override is not None:
                 override.blocks.discard(self)
                 if not override.blocks:
                     override.remove(module)
 
 
 class _Checkpoint(Override):
+    """Overrides one module's checkpoint function, for as long as any of `blocks` is open."""
+
     def __init__(self, module: nn.Module, name: str) -> None:
         super().__init__(module, name, _checkpoint)
         self.blocks: set[Checkpoints] = set()
@@ -68,31 +72,39 @@ _overrides: weakref.WeakKeyDictionary[nn.Module, _Checkpoint] = weakref.WeakKeyD
 
 def _in_its_first_state(function: Callable[..., Any], tree: Tree) -> Callable[..., Any]:
     """`function`, with the flags and modes of its first call put back for each later one."""
-    first: list[bool] = []
     params = tree.params
+    first_state: _State | None = None
 
-    def state() -> list[bool]:
-        return [p.requires_grad for p in params] + [module.training for module in tree.modules]
+    def current_state() -> _State:
+        flags = [param.requires_grad for param in params]
+        return _State(flags, [module.training for module in tree.modules])
 
-    def put(state: list[bool]) -> None:
-        for param, flag in zip(params, state):
+    def assign(state: _State) -> None:
+        for param, flag in zip(params, state.flags):
             set_flag(param, flag)
-        for module, mode in zip(tree.modules, state[len(params) :]):
+        for module, mode in zip(tree.modules, state.modes):
             module.training = mode
         notify(Change(tree))
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        now = state()
-        first[:] = first or now
-        if now == first:
+        nonlocal first_state
+        state = current_state()
+        if first_state is None:
+            first_state = state
+        if state == first_state:
             return function(*args, **kwargs)
         nested = Checkpoints(tree)  # checkpoints inside this one recompute even later
         try:
-            put(first)
+            assign(first_state)
             nested.enter()
             return function(*args, **kwargs)
         finally:
             nested.leave()
-            put(now)
+            assign(state)
 
     return run
+
+
+class _State(NamedTuple):
+    flags: list[bool]
+    modes: list[bool]

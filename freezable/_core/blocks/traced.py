@@ -8,11 +8,12 @@ from torch import nn
 
 from ..._errors import FreezableError
 from ..._torch.tree import Tree, own_parameters
-from ..edit import Target
+from ..arguments import Target
 from ..eval_mode.hold import Hold, hold_of, is_held
+from ..eval_mode.own_train import defines_train
 from ..eval_mode.policies import keeps_mode
+from ..eval_mode.policy_hooks import hook_while_traced
 from ..eval_mode.rules import Claims, find_held_by_blocks, without_those_that_keep_mode
-from ..eval_mode.switch import defines_train, hook_while_traced
 from ..grad_map import mapped_record
 from ..record import Claim, holds_eval
 
@@ -21,29 +22,23 @@ _open: list["TracedBlock"] = []
 
 
 class TracedBlock:
+    """One block over one model. It remembers what it replaces, and `close` puts that back."""
+
     def __init__(self, tree: Tree, target: Target) -> None:
-        self._tree, self._target = tree, target
+        self._tree = tree
+        self._target = target
         chosen = set(target.params)
-        self._slots = [slot for slot in tree.slots if slot[2] in chosen]
+        self._slots = [(owner, name, param) for owner, name, param in tree.slots if param in chosen]
         self._claims: Claims = {}
+        #: For each module that this block holds, its earlier mode and its earlier dicts of hooks.
         self._modes: dict[nn.Module, bool] = {}
         self._hooks: dict[nn.Module, dict[str, object]] = {}
-        #: The holds of the parts that would ask about eval mode, with their earlier claims.
+        #: The holds of the modules that would ask about eval mode, with their earlier claims.
         self._holds: list[tuple[Hold, tuple[Claim, ...]]] = []
 
     def open(self) -> None:
         if self._target.eval:
-            held = self._find_held()
-            _open.append(self)
-            self._modes = {part: part.training for part in self._tree.modules if part in held}
-            self._set_modes(dict.fromkeys(self._modes, False))
-            self._hooks = {
-                part: hook_while_traced(part, mode) for part, mode in self._modes.items()
-            }
-            for hold in [hold_of(part) for part in self._modes]:
-                if hold is not None and hold.known.mode_readers:
-                    self._holds.append((hold, hold.block_claims))
-                    hold.block_claims = (*hold.block_claims, Claim("this block", True, True))
+            self._hold_modules()
         detached = {param: param.detach() for _, _, param in self._slots}
         for owner, name, param in self._slots:
             owner.training = owner.training  # or torch 2.6's strict export would miss the swap
@@ -65,27 +60,55 @@ class TracedBlock:
             hold.block_claims = claims
         self._set_modes(self._modes)
 
+    def _hold_modules(self) -> None:
+        held = self._find_held()
+        _open.append(self)
+        self._modes = {module: module.training for module in self._tree.modules if module in held}
+        self._set_modes(dict.fromkeys(self._modes, False))
+        for module, mode in self._modes.items():
+            self._hooks[module] = hook_while_traced(module, mode)
+            # A claim tells a module with a lasting hold that it is in a block, and must not ask.
+            hold = hold_of(module)
+            if hold is not None and hold.policy.mode_readers:
+                self._holds.append((hold, hold.block_claims))
+                hold.block_claims = (*hold.block_claims, Claim("this block", True, True))
+
     def _find_held(self) -> set[nn.Module]:
-        tree, direct, modules = self._tree, self._target.direct, set(self._target.modules)
-        in_blocks = {(owner, name) for block in [*_open, self] for owner, name, _ in block._slots}
+        """The modules that an eager block would hold."""
+        tree = self._tree
+        swapped = {(owner, name) for block in [*_open, self] for owner, name, _ in block._slots}
         blocked, may_train = [], []
         for owner, name, param in tree.slots:
             record = mapped_record(owner, name)  # a compiler cannot reach the parameter's own
-            if (owner, name) in in_blocks or (record and holds_eval(record.blocks)):
+            if (owner, name) in swapped or (record and holds_eval(record.blocks)):
                 blocked.append(owner)
             elif not (record and record.freeze_holds_eval(param)):
                 may_train.append(owner)
-        claims: Claims = {}
+
+        claims = self._all_claims()
+        held, after_lapses = find_held_by_blocks(tree, blocked, may_train, claims)
+        self._claims = {**claims, **after_lapses}
+
+        networks = {}
         for module in tree.modules:
-            stack = [Claim("this block", True, module in direct)] if module in modules else []
-            stack += [Claim("an outer block", True, True)] if _is_claimed(module) else []
+            is_exempt, network = keeps_mode(type(module))
+            if is_exempt:
+                networks[module] = network
+        return without_those_that_keep_mode(tree, held, networks, is_held)
+
+    def _all_claims(self) -> Claims:
+        """The claims of this block, and one that stands for those of any blocks around it."""
+        selected = set(self._target.modules)
+        claims: Claims = {}
+        for module in self._tree.modules:
+            stack = []
+            if module in selected:
+                stack.append(Claim("this block", True, module in self._target.direct))
+            if _is_claimed(module):
+                stack.append(Claim("an outer block", True, True))
             if stack:
                 claims[module] = tuple(stack)
-        held, left = find_held_by_blocks(tree, blocked, may_train, claims)
-        self._claims = {**claims, **left}
-        rows = [(part, keeps_mode(type(part))) for part in tree.modules]
-        networks = {part: row[1] for part, row in rows if row[0]}
-        return without_those_that_keep_mode(tree, held, networks, is_held)
+        return claims
 
     def _set_modes(self, modes: dict[nn.Module, bool]) -> None:
         """Go from the top down, to put right what an override of `train` does to its children."""
@@ -101,5 +124,6 @@ def _is_claimed(module: nn.Module) -> bool:
     """Whether an outer block, traced or not, has a claim on it."""
     hold = hold_of(module)
     stacks = [block._claims.get(module, ()) for block in _open]
-    stacks.append(hold.block_claims if hold is not None else ())
+    if hold is not None:
+        stacks.append(hold.block_claims)
     return any(claim.eval for stack in stacks for claim in stack)

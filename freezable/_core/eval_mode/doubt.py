@@ -22,6 +22,7 @@ from ..._torch.private.modules import REPLICATE
 from ..._torch.tree import Tree, own_parameters
 from ..grad_map import mapped_record
 from ..record import Claim, Freeze
+from ..tokens import module_of
 from .for_call import gradients_pass
 from .hold import HOLD, Hold, is_held
 from .source import doubtful_reads
@@ -36,15 +37,15 @@ doubtful_modules: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
 
 def sync_question(module: nn.Module, hold: Hold) -> None:
     """Add the overrides that ask, or take them off once there is nothing to ask."""
-    may_be_asked_to_train = bool(hold.mode) or hold.requested
+    may_be_asked_to_train = bool(hold.resume_mode) or hold.requested_mode
     _set_overrides(
-        module, hold.known.mode_readers, may_be_asked_to_train and _is_open(module, hold)
+        module, hold.policy.mode_readers, may_be_asked_to_train and _is_open(module, hold)
     )
 
 
 def _is_open(module: nn.Module, hold: Hold) -> bool:
     """Whether the module is held by freezes alone, none of which was given an `eval=`."""
-    if not hold.lasting or hold.stats:
+    if not hold.is_lasting or hold.keeps_statistics:
         return False
     return all(entry.eval is None for entry in _holding_entries(module, hold))
 
@@ -74,7 +75,7 @@ def stop_asking(module: nn.Module) -> None:
 
 def ask_first(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     hold = getattr(module, HOLD)
-    only_the_hold_keeps_eval = hold.requested and not hold.block_claims and not module.training
+    only_the_hold_keeps_eval = hold.requested_mode and not hold.block_claims and not module.training
     if only_the_hold_keeps_eval and gradients_pass(args, kwargs):
         raise FreezableError(_question(hold.key))
     return method(*args, **kwargs)
@@ -83,7 +84,7 @@ def ask_first(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kw
 def ask_in_replica(module: nn.Module, replicate: Callable[[], nn.Module]) -> nn.Module:
     """`DataParallel` copies our overrides to a replica, where they would call the original."""
     replica = replicate()
-    methods = getattr(module, HOLD).known.mode_readers
+    methods = getattr(module, HOLD).policy.mode_readers
     for name in (*methods, REPLICATE, "__prepare_scriptable__"):
         vars(replica).pop(name, None)
     _set_overrides(replica, methods, True)
@@ -160,8 +161,7 @@ def _asks(module: nn.Module) -> bool:
 def _frozen_from(module: nn.Module) -> nn.Module:
     """The module on which the latest freeze was called, to which its selectors are relative."""
     for entry in reversed(_holding_entries(module, getattr(module, HOLD))):
-        reference = getattr(entry.by, "module", None)
-        root: nn.Module | None = reference() if reference else None
+        root = module_of(entry.by)
         if root is not None and module in root.modules():
             return root
     return module

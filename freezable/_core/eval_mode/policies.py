@@ -1,7 +1,10 @@
-"""The table of known classes, in which eval mode does more than silence noise and statistics.
+"""Known classes in which eval mode does more than stop noise and statistics.
 
-It goes by name, so that it imports none of them. The rows for torch are here, and those for other
-libraries in `_integrations`. `tests/support/census.txt` says why some such classes have no row.
+A detector's head computes its losses only in training mode, and cuDNN refuses the backward pass of
+an RNN in eval mode. An `EvalModePolicy` says how to hold such a class without that harm.
+
+Policies go by the names of classes, so that no library is imported. Those for torch are here, and
+the others in `_integrations`. `tests/support/census.txt` says why some such classes have none.
 """
 
 import weakref
@@ -13,13 +16,13 @@ from torch import nn
 
 from ..._torch.private.compiler import constant_when_compiled
 from ..._torch.questions import package_of
-from . import repairs as _repairs
+from . import repairs
 from .for_call import put_back
 from .source import SURVEYED, mode_readers
 
 
-class Known(NamedTuple):
-    """One row. A subclass goes by the nearest of its bases that has one."""
+class EvalModePolicy(NamedTuple):
+    """How to hold the modules of one class. A subclass goes by the nearest base that has one."""
 
     #: Whether a hold leaves the module's own mode alone. Its children are held all the same.
     keeps_mode: bool = False
@@ -33,73 +36,85 @@ class Known(NamedTuple):
     hook_in_eval: bool = False
     #: Whether it can take no forward hook, or would lose a fast path to one and give other outputs.
     takes_no_hooks: bool = False
-    #: The methods at which `_doubt` asks. No row sets this: it comes from the class's own code.
+    #: The methods at which `doubt` asks. This is never registered: it comes from the class's code.
     mode_readers: tuple[str, ...] = ()
 
-    def hook_for(self, mode: bool | None) -> Callable[..., Any] | None:
-        """`mode` is the one that the module returns to, or None if it is not held."""
-        return self.hook if mode or (mode is not None and self.hook_in_eval) else None
+    def hook_for(self, resume_mode: bool | None) -> Callable[..., Any] | None:
+        """The pre-hook for a module with this `Hold.resume_mode`."""
+        if resume_mode is None:
+            return None
+        if resume_mode or self.hook_in_eval:
+            return self.hook
+        return None
 
 
 #: It is held like any other module.
-ORDINARY = Known()
+ORDINARY = EvalModePolicy()
 #: It is never held.
-KEEPS_MODE = Known(keeps_mode=True)
+KEEPS_MODE = EvalModePolicy(keeps_mode=True)
 #: It is held only together with the module that calls it.
-PART = Known(keeps_mode=True, network="*")
+FOLLOWS_PARENT = EvalModePolicy(keeps_mode=True, network="*")
 
-TABLE: dict[tuple[str, str], Known] = {}
+#: By the package, and the pattern for the name of the class.
+POLICIES: dict[tuple[str, str], EvalModePolicy] = {}
 HOOKS_BY_NAME: dict[str, Callable[..., Any]] = {}
 #: A module of any class that has one of these attributes is never held.
 MODE_KEEPING_ATTRIBUTES: list[str] = []
-_known: weakref.WeakKeyDictionary[type[nn.Module], Known] = weakref.WeakKeyDictionary()
+_policy_cache: weakref.WeakKeyDictionary[type[nn.Module], EvalModePolicy] = (
+    weakref.WeakKeyDictionary()
+)
 
 
-def add_rows(package: str, names: str, row: Known) -> None:
-    """Each name may be a glob, and may begin with that of the class's file."""
-    TABLE.update({(package, name): row for name in names.split()})
-    if row.hook:
-        HOOKS_BY_NAME[row.hook.__name__] = row.hook
+def register_policy(package: str, names: str, policy: EvalModePolicy) -> None:
+    """`names` are separated by spaces. Each may be a glob, and may begin with the class's file."""
+    for name in names.split():
+        POLICIES[package, name] = policy
+    if policy.hook:
+        HOOKS_BY_NAME[policy.hook.__name__] = policy.hook
 
 
-def add_surveyed(*packages: str) -> None:
-    """Say that the rows for these packages are complete, so that their source need not be read."""
+def register_surveyed(*packages: str) -> None:
+    """Say that these packages have all the policies that they need, so that we never ask."""
     SURVEYED.update(packages)
 
 
-def known(cls: type[nn.Module]) -> Known:
-    return _known.get(cls) or _known.setdefault(cls, _look_up(cls))
+def policy_for(cls: type[nn.Module]) -> EvalModePolicy:
+    policy = _policy_cache.get(cls)
+    if policy is None:
+        policy = _registered_for(cls)
+        readers = mode_readers(cls)
+        if readers:
+            policy = policy._replace(mode_readers=readers)
+        _policy_cache[cls] = policy
+    return policy
 
 
 @constant_when_compiled
 def keeps_mode(cls: type[nn.Module]) -> tuple[bool, str]:
-    """The first two fields of its row, for a compiler."""
-    return known(cls)[:2]
+    """The policy's `keeps_mode` and `network`, as literals that a compiler can take."""
+    policy = policy_for(cls)
+    return policy.keeps_mode, policy.network
 
 
-def _look_up(cls: type[nn.Module]) -> Known:
-    row = next(filter(None, map(_row_of, cls.__mro__)), None)
-    row = row or ORDINARY
-    readers = mode_readers(cls)
-    return row._replace(mode_readers=readers) if readers else row
-
-
-def _row_of(cls: type) -> Known | None:
-    """The row that names this very class, and not one of its bases."""
-    own, name = package_of(cls), f"{cls.__module__}.{cls.__name__}"
-    for (package, pattern), row in TABLE.items():
-        if package == own and fnmatchcase(name, f"*.{pattern}"):
-            return row
-    return None
+def _registered_for(cls: type) -> EvalModePolicy:
+    for base in cls.__mro__:
+        own_package = package_of(base)
+        name = f"{base.__module__}.{base.__name__}"
+        for (package, pattern), policy in POLICIES.items():
+            if package == own_package and fnmatchcase(name, f"*.{pattern}"):
+                return policy
+    return ORDINARY
 
 
 # In eval mode these two take an inference path, after which later layers cannot train.
-add_rows(
+register_policy(
     "torch",
     "TransformerEncoder",
-    Known(hook=_repairs.open_fused_kernel, after_hook=_repairs.close_fused_kernel),
+    EvalModePolicy(hook=repairs.open_fused_kernel, after_hook=repairs.close_fused_kernel),
 )
-add_rows("torch", "TransformerEncoderLayer", PART._replace(takes_no_hooks=True))
-add_rows("torch", "ScriptModule", Known(takes_no_hooks=True))
-add_rows("torch", "MultiheadAttention", Known(hook=_repairs.keep_attention_finite))
-add_rows("torch", "RNNBase", Known(hook=_repairs.let_cudnn_run_backward, hook_in_eval=True))
+register_policy("torch", "TransformerEncoderLayer", FOLLOWS_PARENT._replace(takes_no_hooks=True))
+register_policy("torch", "ScriptModule", EvalModePolicy(takes_no_hooks=True))
+register_policy("torch", "MultiheadAttention", EvalModePolicy(hook=repairs.keep_attention_finite))
+register_policy(
+    "torch", "RNNBase", EvalModePolicy(hook=repairs.let_cudnn_run_backward, hook_in_eval=True)
+)

@@ -43,7 +43,9 @@ def keep_attention_finite(
             return torch.zeros_like(mask, dtype=query.dtype).masked_fill_(mask, -torch.inf)
         return mask
 
-    return tuple(additive(arg) for arg in args), {k: additive(v) for k, v in kwargs.items()}
+    new_args = tuple(additive(value) for value in args)
+    new_kwargs = {name: additive(value) for name, value in kwargs.items()}
+    return new_args, new_kwargs
 
 
 def let_gradients_pass(module: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> None:
@@ -54,8 +56,12 @@ def let_gradients_pass(module: nn.Module, args: tuple[Any, ...], kwargs: Any = N
 
 def was_asked_for(module: nn.Module, mode: bool) -> bool:
     """Whether a freeze holds this module, and the latest `train()` or `eval()` was for `mode`."""
-    hold = getattr(module, HOLD, None)
-    return getattr(hold, "lasting", False) and getattr(hold, "requested", None) is mode
+    return _is_held_for_good(module) and getattr(module, HOLD).requested_mode is mode
+
+
+def _is_held_for_good(module: nn.Module) -> bool:
+    # Compiled code would not notice a new key in `__dict__`, where `hold_of` looks.
+    return getattr(getattr(module, HOLD, None), "is_lasting", False)
 
 
 _HOOK_DICTS = tuple(hook_entries(before=True, after=True, with_kwargs=False))
@@ -72,35 +78,39 @@ def open_fused_kernel(encoder: nn.Module, args: tuple[Any, ...], kwargs: Any = N
         return
     close_fused_kernel(encoder)  # a Ctrl-C may have left it open
     if torch.is_grad_enabled() or not was_asked_for(encoder, False):
-        if getattr(getattr(encoder, HOLD, None), "lasting", False):
+        if _is_held_for_good(encoder):
             replace_for_call(encoder, {"use_nested_tensor": False})
         return
     arguments = dict(zip(("src", "mask", "src_key_padding_mask"), args)) | (kwargs or {})
-    if arguments.get("mask") is not None or not _is_plain(arguments.get("src_key_padding_mask")):
+    padding = arguments.get("src_key_padding_mask")
+    if arguments.get("mask") is not None or not _kernel_can_take(padding):
         return
     # The kernel reads the weights directly, so it would skip an adapter or a subclass's code.
-    parts = list(encoder.modules())
-    if all(type(part).__module__.startswith("torch.nn.modules.") for part in parts):
-        for attention in _attention_in(encoder):
-            if has_hooks(attention, HOLD_HOOKS):
-                replace_for_call(
-                    attention, {name: _others(attention, name) for name in _HOOK_DICTS}
-                )
+    if not all(type(part).__module__.startswith("torch.nn.modules.") for part in encoder.modules()):
+        return
+    for attention in _attention_in(encoder):
+        if has_hooks(attention, HOLD_HOOKS):
+            dicts = {name: _without_our_hook(getattr(attention, name)) for name in _HOOK_DICTS}
+            replace_for_call(attention, dicts)
 
 
 def close_fused_kernel(encoder: nn.Module, *_: object) -> None:
-    for part in () if torch.compiler.is_compiling() else [encoder, *_attention_in(encoder)]:
-        put_back(part)
+    """Undo `open_fused_kernel` after the call."""
+    if torch.compiler.is_compiling():
+        return
+    put_back(encoder)
+    for attention in _attention_in(encoder):
+        put_back(attention)
 
 
 def _attention_in(encoder: nn.Module) -> list[nn.Module]:
     return [part for part in encoder.modules() if type(part) is nn.MultiheadAttention]
 
 
-def _others(module: nn.Module, name: str) -> OrderedDict[int, Any]:
-    return OrderedDict(item for item in getattr(module, name).items() if item[0] != HOLD_HOOKS)
+def _without_our_hook(hooks: dict[int, Any]) -> OrderedDict[int, Any]:
+    return OrderedDict((key, hook) for key, hook in hooks.items() if key != HOLD_HOOKS)
 
 
-def _is_plain(padding: Tensor | None) -> bool:
+def _kernel_can_take(padding: Tensor | None) -> bool:
     """The kernel reads a float mask as a boolean one, and gives NaN where all is padding."""
     return padding is None or (padding.dtype == torch.bool and not padding.all(-1).any())

@@ -1,11 +1,15 @@
-"""Which modules are held in eval mode.
+"""Which modules are held in eval mode. These functions change nothing.
 
-A module that owns parameters is held while every parameter under it is frozen. Any other module
-is held by a `Claim`, which a call leaves on each module that it selects. A claim lapses as soon
-as a parameter under its module may train.
+1. A module that owns parameters is held while every parameter under it is frozen.
+2. Any other module, such as a `Sequential`, is held by a `Claim`, which a call leaves on each
+   module that it selects. A claim *lapses* as soon as a parameter under its module may train.
+3. A *bare* module, such as a dropout layer, has no buffers and no parameters under it. Its claim
+   lapses together with its parent's, unless a selector picked it directly.
 
-A *bare* module, such as a dropout layer, has no buffers and no parameters under it. Its claim
-lapses together with its parent's, unless a selector picked it directly.
+So after `freeze(model)` and `unfreeze(model, "*.bias")`, a block of a linear layer and its dropout
+is in training mode again, although the second call selected no module.
+
+`torch.compile` traces this file for `as_frozen`, so it keeps to what torch 2.6 can trace.
 """
 
 from collections.abc import Callable
@@ -18,53 +22,63 @@ from ..._torch.private.compiler import constant_when_compiled
 from ..._torch.questions import package_of
 from ..._torch.tree import Tree, own_buffers, present
 from ..record import Claim, holds_eval
-from .policies import MODE_KEEPING_ATTRIBUTES, TABLE
+from .policies import MODE_KEEPING_ATTRIBUTES, POLICIES
 
 Claims: TypeAlias = dict[nn.Module, tuple[Claim, ...]]
 
 
 def find_held(
-    tree: Tree, may_train: list[nn.Module], claims: Claims, lost: Claims
+    tree: Tree, may_train: list[nn.Module], claims: Claims, removed: Claims
 ) -> tuple[set[nn.Module], Claims]:
-    """Return the held modules, and what is left on the modules where a claim has lapsed.
+    """Return the held modules, and the new stack of each module on which a claim has lapsed.
 
     Args:
-        may_train: The owners of the parameters that nothing that holds eval mode keeps off.
+        may_train: The owners of the parameters that train, or are frozen with `eval=False`.
         claims: The claims on each module that has any.
-        lost: The claims that the caller has just taken off. A parent that merely has no claim is
-            not enough to end its child's: it may be a new `Sequential` of a frozen model's layers.
+        removed: The claims that the caller has just taken off.
     """
-    busy = tree.above(may_train)
     owners = [owner for owner, _, _ in tree.slots]
-    left: Claims = {module: () for module in claims if module in busy}
-    if lost or left:
-        lost = {**lost, **{module: lost.get(module, ()) + claims[module] for module in left}}
+    training = tree.above(may_train)
+    after_lapses: Claims = {module: () for module in claims if module in training}
+
+    # A bare module's claim ends only when its parent's does. It is not enough that the parent has
+    # none: that may be a new `Sequential` of a frozen model's layers.
+    if removed or after_lapses:
+        ended = {**removed}
+        for module in after_lapses:
+            ended[module] = removed.get(module, ()) + claims[module]
         with_parameters = tree.above(owners)
-        for module in tree.modules:  # parents first
+        for module in tree.modules:  # parents come first, so a lapse passes all the way down
             if module in claims and module not in with_parameters:
-                _lapse_if_bare(module, tree.parents[module], claims, left, lost)
-    held = {module for module in owners if module not in busy}
+                _lapse_if_bare(module, tree.parents[module], claims, after_lapses, ended)
+
+    held = {module for module in owners if module not in training}
     for module, stack in claims.items():
-        if module not in held and holds_eval(left.get(module, stack)):
+        if module not in held and holds_eval(after_lapses.get(module, stack)):
             held.add(module)
-    return held, left
+    return held, after_lapses
 
 
 def _lapse_if_bare(
-    module: nn.Module, parents: list[nn.Module], claims: Claims, left: Claims, lost: Claims
+    module: nn.Module, parents: list[nn.Module], claims: Claims, after_lapses: Claims, ended: Claims
 ) -> None:
-    gone = [claim.by for parent in parents for claim in lost.get(parent, ())]
-    if not gone or present(own_buffers(module)):
+    """Apply the third rule to one module, and add the outcome to `after_lapses` and `ended`."""
+    ended_above = [claim.by for parent in parents for claim in ended.get(parent, ())]
+    if not ended_above or present(own_buffers(module)):
         return
-    if any(holds_eval(left.get(parent, claims.get(parent, ()))) for parent in parents):
+    if any(holds_eval(after_lapses.get(parent, claims.get(parent, ()))) for parent in parents):
         return
     stack = claims[module]
-    lapses = [not claim.direct and claim.by in gone for claim in stack]
-    if any(lapses):
-        lost[module] = lost.get(module, ()) + stack
+    lapses = [not claim.direct and claim.by in ended_above for claim in stack]
+    if not any(lapses):
+        return
+    ended[module] = ended.get(module, ()) + stack
+    if all(lapses):
+        after_lapses[module] = ()
+    else:
         # A lapsed claim keeps its place in the stack, or `unfreeze` would take off another instead.
         kept = [_lapsed(claim) if lapse else claim for claim, lapse in zip(stack, lapses)]
-        left[module] = () if all(lapses) else tuple(kept)
+        after_lapses[module] = tuple(kept)
 
 
 def _lapsed(claim: Claim) -> Claim:
@@ -79,11 +93,15 @@ def find_held_by_blocks(
     Args:
         blocked: The owners of the parameters under a block with `eval=True`.
     """
-    held, left = find_held(tree, may_train, claims, {})
+    held, after_lapses = find_held(tree, may_train, claims, {})
     if len(blocked) < len(tree.slots):
         touched = tree.above(blocked)
-        held = {m for m in held if m in touched or left.get(m, claims.get(m, ()))}
-    return held, left
+        held = {
+            module
+            for module in held
+            if module in touched or after_lapses.get(module, claims.get(module, ()))
+        }
+    return held, after_lapses
 
 
 def without_those_that_keep_mode(
@@ -92,24 +110,34 @@ def without_those_that_keep_mode(
     networks: dict[nn.Module, str],
     was_held: Callable[[nn.Module], bool],
 ) -> set[nn.Module]:
-    """Leave out the modules that keep their mode by the table.
+    """Leave out the modules whose policy exempts them, unless their whole network is held.
 
     Args:
-        networks: Each such module, with the `network` of its row.
+        networks: Each module with such a policy, and the `network` that the policy names.
         was_held: Decides for a module whose network is not in the tree, and so may lie above it.
     """
-    attributes = MODE_KEEPING_ATTRIBUTES if held else []
-    free = [module for name in attributes for module in tree.modules if name in module.__dict__]
-    for module, glob in networks.items():
-        network = _ancestor(tree, module, glob) if glob else None
-        if glob and network is None:  # the user may have built a network around the module
-            network = _ancestor(tree, module, None)
-        if not (was_held(module) if network is None else network in held):
-            free.append(module)
+    if not held:
+        return set()
     kept = set(held)
-    for module in free:
-        kept.discard(module)
+    for name in MODE_KEEPING_ATTRIBUTES:
+        for module in tree.modules:
+            if name in module.__dict__:
+                kept.discard(module)
+    for module, glob in networks.items():
+        network = _network_around(tree, module, glob)
+        network_is_held = was_held(module) if network is None else network in held
+        if not network_is_held:
+            kept.discard(module)
     return kept
+
+
+def _network_around(tree: Tree, module: nn.Module, glob: str) -> nn.Module | None:
+    if not glob:
+        return None
+    network = _ancestor(tree, module, glob)
+    if network is None:  # the user may have built a network around the module
+        network = _ancestor(tree, module, None)
+    return network
 
 
 def _ancestor(tree: Tree, module: nn.Module, glob: str | None) -> nn.Module | None:
@@ -122,8 +150,8 @@ def _ancestor(tree: Tree, module: nn.Module, glob: str | None) -> nn.Module | No
 
 @constant_when_compiled
 def _matches(cls: type[nn.Module], glob: str | None) -> bool:
-    if cls in (nn.ModuleList, nn.ModuleDict):  # these call nothing
+    if cls in (nn.ModuleList, nn.ModuleDict):  # these call nothing, so they are no network
         return False
     if glob is None:
-        return cls is nn.Module or all(package_of(cls) != package for package, _ in TABLE)
+        return cls is nn.Module or all(package_of(cls) != package for package, _ in POLICIES)
     return any(fnmatchcase(base.__name__, glob) for base in cls.__mro__)

@@ -1,6 +1,6 @@
 """Whether a class does more with `training` than dropout, as far as its code shows.
 
-This is a guess, so it decides only whether `_doubt` asks the user. Where it cannot tell, as in a
+This is a guess, so it decides only whether `doubt` asks the user. Where it cannot tell, as in a
 method whose source is missing, it says that the class does more.
 """
 
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from ..._torch.private.compiler import constant_when_compiled
 from ..._torch.questions import package_of
 
-#: The packages whose classes have been gone through, and have a row in the table if they need one.
+#: The packages whose classes have been gone through, and have a policy if they need one.
 SURVEYED = {"torch", "freezable"}
 _DROP_PATH_CLASSES = {"DropPath", "StochasticDepth"}
 _DROPOUT = re.compile(

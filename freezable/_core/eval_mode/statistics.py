@@ -22,13 +22,17 @@ _COUNT = "num_batches_tracked"
 def statistics_version(module: nn.Module) -> int | None:
     """A number that changes when a BatchNorm's statistics are written to. Reading it is free."""
     buffers = own_buffers(module)
-    count = buffers[_COUNT] if _COUNT in buffers else None  # noqa: SIM401, as scripts lack `get`
-    return None if count is None else version(count)
+    if _COUNT not in buffers or buffers[_COUNT] is None:  # a scripted module's dict has no `get`
+        return None
+    return version(buffers[_COUNT])
 
 
 def notice_reset(module: nn.Module, hold: Hold) -> None:
-    before, hold.statistics_version = hold.statistics_version, statistics_version(module)
-    if not hold.lasting or hold.statistics_version in (before, None) or not _is_reset(module):
+    """Runs in `train()`. If the statistics have just been reset, watch the next forward pass."""
+    before = hold.statistics_version
+    hold.statistics_version = statistics_version(module)
+    was_written = hold.statistics_version not in (before, None)
+    if not (hold.is_lasting and was_written and _is_reset(module)):
         return
     # Programs copy `update_bn` to pass it other inputs, so we know it by its change of `momentum`.
     # Where that is None already, a fresh `state_dict` that was just loaded looks the same.
@@ -39,12 +43,16 @@ def notice_reset(module: nn.Module, hold: Hold) -> None:
 
 def _is_reset(module: Any) -> bool:
     count = own_buffers(module)[_COUNT]
-    return not (count.is_meta or count or module.running_mean.any())
+    if count.is_meta:
+        return False
+    return not count and not module.running_mean.any()
 
 
 def _gather_if_asked(module: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Serves for one forward pass, and lifts the hold if that pass comes from `update_bn`."""
     for override in stack_of(vars(module).get("forward")):
         if override.function is _gather_if_asked:
             override.remove(module)
-    module.training = module.training or (module.momentum is None and _is_reset(module))
+    if module.momentum is None and _is_reset(module):
+        module.training = True
     return forward(*args, **kwargs)

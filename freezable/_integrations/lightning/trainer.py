@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..._core.eval_mode.guard import before_eval
 from ..._core.eval_mode.hold import hold_of, is_held
-from ..._core.eval_mode.policies import add_surveyed
+from ..._core.eval_mode.policies import register_surveyed
 from ..._core.eval_mode.switch import change_mode
 from ..._core.listeners import Change, listener, on_first_use
 from ..._core.record import set_flag
@@ -42,7 +42,7 @@ _holds_before: WeakKeyDictionary[object, dict[nn.Module, _HeldMode]] = WeakKeyDi
 _on_buffer: list[Handle] = []
 _statistics: WeakKeyDictionary[nn.Module, dict[str, Tensor]] = WeakKeyDictionary()
 
-add_surveyed("lightning", "pytorch_lightning")
+register_surveyed("lightning", "pytorch_lightning")
 add_wrapper("lightning", "_FabricModule", "_forward_module")
 add_wrapper("lightning_fabric", "_FabricModule", "_forward_module")
 
@@ -81,8 +81,8 @@ def _held_modes(module: nn.Module) -> dict[nn.Module, _HeldMode]:
     found = {}
     for part in module.modules():
         hold = hold_of(part)
-        if hold is not None and hold.mode is not None:
-            found[part] = _HeldMode(hold.mode, hold.requested)
+        if hold is not None and hold.resume_mode is not None:
+            found[part] = _HeldMode(hold.resume_mode, hold.requested_mode)
     return found
 
 
@@ -91,12 +91,12 @@ def _restore_modes(modes: Any, restore: Callable[[nn.Module], None], module: nn.
     before = _holds_before.pop(modes)
     for name, part in module.named_modules():
         hold = hold_of(part)
-        if hold is not None and hold.mode is not None:
+        if hold is not None and hold.resume_mode is not None:
             if modes.mode.pop(name, False):  # it was frozen meanwhile, while in eval mode
-                hold.requested = True
+                hold.requested_mode = True
                 change_mode(part, True)
             elif part in before:
-                hold.requested = before[part].requested
+                hold.requested_mode = before[part].requested
         elif part.training or (part in before and before[part].returns_to):
             modes.mode[name] = True  # it was released meanwhile
             change_mode(part, True)

@@ -20,7 +20,7 @@ from ..._core.eval_mode.for_call import gradients_pass, put_back, replace_for_ca
 from ..._core.eval_mode.repairs import Arguments
 from ..._core.transaction import on_rollback, transaction
 from ..._errors import FreezableError
-from ..._memory.marks import is_marked, mark, marks_are_late, with_marks
+from ..._memory.marks import is_marked, mark_for_backward, marks_are_late, with_marks
 from ..._torch.hooks import Handle, Hook, add_hooks, is_ours, key_of
 from ..._torch.private.modules import is_replica, post_hooks, pre_hooks
 from ..._torch.questions import is_a, package_of
@@ -94,7 +94,7 @@ def _after_embeddings(embeddings: nn.Module, args: Any, output: Any) -> Tensor |
         return None
     if not (isinstance(output, Tensor) and output.is_leaf and _can_run_unmarked(embeddings)):
         return None
-    return mark(output.requires_grad_(False))
+    return mark_for_backward(output.requires_grad_(False))
 
 
 def _before_layer(layer: nn.Module, args: Any, kwargs: Any) -> Arguments | None:

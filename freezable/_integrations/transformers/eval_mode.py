@@ -12,16 +12,16 @@ from torch import Tensor, nn
 from ..._core.blocks.recompute import CHECKPOINT_ATTRIBUTES
 from ..._core.eval_mode.for_call import gradients_pass, put_back, replace_for_call
 from ..._core.eval_mode.policies import (
+    FOLLOWS_PARENT,
     KEEPS_MODE,
     MODE_KEEPING_ATTRIBUTES,
     ORDINARY,
-    PART,
-    Known,
-    add_rows,
-    add_surveyed,
+    EvalModePolicy,
+    register_policy,
+    register_surveyed,
 )
 from ..._core.eval_mode.repairs import Arguments, was_asked_for
-from ..._memory.marks import mark
+from ..._memory.marks import mark_for_backward
 from ..._memory.precision.rounding import ROUND_TO_NEAREST
 from ..._torch.overrides import without_overrides
 from ..._torch.private.compiler import constant_when_compiled
@@ -46,7 +46,7 @@ def mark_audio(
     if not (args and torch.is_grad_enabled()) or gradients_pass(args, kwargs):
         return None
     if getattr(encoder, "_requires_grad", False) and is_reentrant(encoder):
-        return (mark(args[0]), *args[1:]), kwargs
+        return (mark_for_backward(args[0]), *args[1:]), kwargs
     return None
 
 
@@ -75,11 +75,11 @@ def prepare_for_backward(
     """Give a held model the kernels and the cache setting of training mode."""
     # A compiler cannot trace a change of kernels.
     if not torch.compiler.is_compiling() and getattr(model, "use_kernels", False):
-        _fit_kernels(model, gradients_pass(args, kwargs))
+        _choose_kernels(model, gradients_pass(args, kwargs))
     return keep_cache_off(model, args, kwargs)
 
 
-def _fit_kernels(model: Any, has_backward: bool) -> None:
+def _choose_kernels(model: Any, has_backward: bool) -> None:
     """Eval mode picks kernels for inference, which may have no backward pass.
 
     A change is slow, and a checkpointed layer must be recomputed with the kernels that it first ran
@@ -134,21 +134,21 @@ def _declared_ties(tree: Tree) -> list[set[Tensor]] | None:
     return list(ties.values()) or None
 
 
-def _add(names: str, row: Known) -> None:
-    add_rows("transformers", names, row)
+def _add(names: str, row: EvalModePolicy) -> None:
+    register_policy("transformers", names, row)
 
 
 ROUND_TO_NEAREST.add("transformers")
-add_surveyed("transformers")
+register_surveyed("transformers")
 CHECKPOINT_ATTRIBUTES.append(_CHECKPOINT)
 # NEFTune sets this on an embedding of any class, and then adds noise only while that module is in
 # training mode. The user has asked for that noise.
 MODE_KEEPING_ATTRIBUTES.append("neftune_noise_alpha")
-_DETR_PART = Known(keeps_mode=True, network="*ForObjectDetection")
+_DETR_PART = EvalModePolicy(keeps_mode=True, network="*ForObjectDetection")
 
-_add("GradientCheckpointingLayer", Known(hook=keep_checkpointing))
-_add("PreTrainedModel", Known(hook=prepare_for_backward))
-_add("*FeatureEncoder", Known(hook=mark_audio))
+_add("GradientCheckpointingLayer", EvalModePolicy(hook=keep_checkpointing))
+_add("PreTrainedModel", EvalModePolicy(hook=prepare_for_backward))
+_add("*FeatureEncoder", EvalModePolicy(hook=mark_audio))
 # In training mode these add queries and outputs, which their detector's loss expects.
 _add("RTDetrModel RTDetrV2Model DFineModel Deimv2Model", _DETR_PART)
 _add("LwDetrModel LwDetrAttention RfDetrModel RfDetrAttention", _DETR_PART)
@@ -156,15 +156,15 @@ _add("DFineDecoder Deimv2Decoder OmDetTurboDecoder", _DETR_PART)
 # In eval mode these drop their position embedding, if the config has an `eval_size`.
 _add("*AIFILayer OmDetTurboHybridEncoder", _DETR_PART)
 # In eval mode these may pick another mask.
-_add("Sam2*MaskDecoder Sam3Tracker*MaskDecoder EdgeTam*MaskDecoder", PART)
+_add("Sam2*MaskDecoder Sam3Tracker*MaskDecoder EdgeTam*MaskDecoder", FOLLOWS_PARENT)
 # In eval mode these round their output, and pass no gradient or lose a loss.
-_add("*GumbelVectorQuantizer FastSpeech2ConformerDurationPredictor", PART)
+_add("*GumbelVectorQuantizer FastSpeech2ConformerDurationPredictor", FOLLOWS_PARENT)
 # In eval mode it scales its output, to make up for its dropout, which a hold switches off.
 _add("NllbMoeExperts", ORDINARY)
 # In eval mode these pick other delays, route more tokens, and skip a normalisation.
-_add("AutoformerAttention", Known(keeps_mode=True, network="*ForPrediction"))
-_add("NllbMoeTop2Router", Known(keeps_mode=True, network="*ForConditionalGeneration"))
-_add("YosoSelfAttention", Known(keeps_mode=True, network="YosoFor*"))
+_add("AutoformerAttention", EvalModePolicy(keeps_mode=True, network="*ForPrediction"))
+_add("NllbMoeTop2Router", EvalModePolicy(keeps_mode=True, network="*ForConditionalGeneration"))
+_add("YosoSelfAttention", EvalModePolicy(keeps_mode=True, network="YosoFor*"))
 # In eval mode these cache their attention biases, and miss a later change of the weights.
 _add("LevitAttention*", KEEPS_MODE)
 # In eval mode these refuse a backward pass, or compute some of their output without gradients.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from ..._core.eval_mode.policies import known
+from ..._core.eval_mode.policies import policy_for
 from ..._core.transaction import on_rollback, transaction
 from ..._errors import FreezableError, warn_once
 from ..._selectors import Selection, Selector
@@ -57,7 +57,9 @@ def trim_activations(
     tree = Tree(module)
     selection = Selection(tree, include, exclude)
     # What these modules compute counts as the work of the module that calls them.
-    unhooked = {part for m in tree.modules if known(type(m)).takes_no_hooks for part in m.modules()}
+    unhooked = {
+        part for m in tree.modules if policy_for(type(m)).takes_no_hooks for part in m.modules()
+    }
     selected = {
         part: all(entry in selection for entry in (part, *part.parameters(recurse=False)))
         for part in tree.modules

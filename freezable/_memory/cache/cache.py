@@ -135,7 +135,14 @@ def _notice_releases(change: Change) -> None:
 
 
 class OutputCache(Handle):
-    """The handle of `cache_outputs`. `hits` and `misses` count samples."""
+    """The handle of `cache_outputs`. `hits` and `misses` count samples.
+
+    >>> cache = freezable.cache_outputs(freezable.freeze(model.encoder))
+    >>> x = torch.randn(3, 4)
+    >>> outputs = model(x), model(x)
+    >>> cache.misses, cache.hits
+    (3, 3)
+    """
 
     def __init__(self, module: Any, layers: list[Any], mask: str | None, lookup: Lookup) -> None:
         super().__init__()

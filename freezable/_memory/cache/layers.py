@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._core.eval_mode.policies import known
+from ..._core.eval_mode.policies import policy_for
 from ..._torch.tensors import tensors_in
 from ..._torch.tree import Tree
 from ..marks import LateMarks
@@ -88,7 +88,7 @@ def _why_live(tree: Tree, is_whole: bool) -> str:
     if any(param.requires_grad for _, _, param in tree.slots):
         return "a parameter requires a gradient"
     modules = tree.modules if is_whole or tree.slots else []
-    training = [one for one in modules if one.training and not known(type(one)).keeps_mode]
+    training = [one for one in modules if one.training and not policy_for(type(one)).keeps_mode]
     return f"a {type(training[0]).__name__} is in training mode" if training else ""
 
 

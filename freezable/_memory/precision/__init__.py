@@ -1,3 +1,3 @@
 """Training a half-precision model, with only what trains in float32."""
 
-from . import optimizer_state as _optimizer_state  # noqa: F401, as it adds a planner
+from . import optimizer_state  # noqa: F401, as it adds a planner

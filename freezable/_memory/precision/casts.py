@@ -56,7 +56,7 @@ def singular_vectors(owner: nn.Module, name: str) -> list[Place]:
     ]
 
 
-def fits(tensor: Tensor, dtype: torch.dtype) -> bool:
+def is_exact_in(tensor: Tensor, dtype: torch.dtype) -> bool:
     """Whether this dtype holds all its values exactly."""
     if is_blank(tensor):
         return True
@@ -132,7 +132,7 @@ def cast(
 def round_upcasts(places: Sequence[Place], chosen: Container[Tensor], turn: int) -> None:
     """Give them their old dtypes. What has outgrown float8 stays, as that would keep too little."""
     upcast = upcast_among(place for place in places if place[2] in chosen)
-    cast(places, {t: old for t, old in upcast.items() if old in HALF or fits(t, old)}, turn)
+    cast(places, {t: old for t, old in upcast.items() if old in HALF or is_exact_in(t, old)}, turn)
 
 
 _FSDP2 = Engine(

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from ..._torch.questions import package_of
 from ..._torch.tree import own_parameters
-from ..._training.optim.groups import held_by
+from ..._training.optim.groups import params_with_groups
 from ..._training.optim.step import Planner, State, Step, add_planner
 from .casts import History
 
@@ -36,7 +36,7 @@ def _outdated(optimizer: Optimizer) -> list[tuple[State, str, torch.dtype]]:
     ours = {id(param) for owner in History.owners for param in own_parameters(owner).values()}
     found = [
         (state, name, param.dtype)
-        for param, _ in held_by(optimizer)
+        for param, _ in params_with_groups(optimizer)
         if id(param) in ours and seen.dtypes.get(id(param)) != param.dtype
         for state in [optimizer.state.get(param, {})]
         for name, value in state.items()
@@ -63,7 +63,9 @@ def _chooses(optimizer: Optimizer, dtype: torch.dtype) -> bool:
 
 
 def _note_dtypes(optimizer: Optimizer) -> None:
-    _seen[optimizer] = _Seen(History.changes, {id(p): p.dtype for p, _ in held_by(optimizer)})
+    _seen[optimizer] = _Seen(
+        History.changes, {id(p): p.dtype for p, _ in params_with_groups(optimizer)}
+    )
 
 
 def _convert(step: Step) -> None:

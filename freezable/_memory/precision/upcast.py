@@ -25,12 +25,13 @@ from ..._torch.questions import Question
 from ..._torch.tensors import HALF, is_quantised
 from ..._torch.tree import Tree, own_buffers, own_modules, own_parameters, present, unwrap
 from ..._training.optim.step import watch_steps
+from ..trial import is_on_trial
 from .casts import (
     Place,
     cast,
     engine_of,
-    fits,
     forget_old_dtypes,
+    is_exact_in,
     is_narrow,
     narrow_among,
     obstacles,
@@ -123,7 +124,7 @@ def round_back(module: nn.Module, params: Collection[Tensor], turn: int) -> None
 @listener
 def _on_change(change: Change) -> None:
     for upcaster in _upcasters_in(change.tree) if change.before else ():
-        if change.is_trial:
+        if is_on_trial():
             upcaster.is_on_trial = True
         elif not upcaster.is_waiting:
             upcaster.follow_flags(Tree(upcaster.root()))
@@ -197,7 +198,7 @@ class _Upcaster:
             t
             for t in tensors
             if t.dtype == torch.float32
-            and (t not in upcast or t in causes or lasting_flag(t) or not fits(t, upcast[t]))
+            and (t not in upcast or t in causes or lasting_flag(t) or not is_exact_in(t, upcast[t]))
         }
         _convert(tree, places, staying.union(released), causes)
 
@@ -213,13 +214,15 @@ class _Upcaster:
             and isinstance(value, Tensor)
             and value.dtype == torch.float32
             and not is_quantised(value)
-            and (takes_any or not fits(value, target.dtype))
+            and (takes_any or not is_exact_in(value, target.dtype))
         }
         if targets and (root := self.root()) is not None:
             places = places_in(tree := Tree(root))
             tensors = {tensor for _, _, tensor in places}
             causes = obstacles(tensors)
-            stuck = [t for t, value in targets.items() if t in causes and not fits(value, t.dtype)]
+            stuck = [
+                t for t, value in targets.items() if t in causes and not is_exact_in(value, t.dtype)
+            ]
             refuse_upcast(tree, stuck, causes)
             staying = {tensor for tensor in tensors if tensor.dtype == torch.float32}
             _convert(tree, places, staying | ((tensors & targets.keys()) - causes.keys()), causes)

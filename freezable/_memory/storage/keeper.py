@@ -27,6 +27,7 @@ from ..._torch.tree import Slot, Tree, own_buffers, own_parameters, present
 from ..._training.distributed.ddp import give_up_buckets
 from ..._training.flat.parameter import flattened
 from ..cache.identity import stand_in_for
+from ..trial import is_on_trial
 from .tensor import StoredTensor, bring_back, can_store, check_assignment, store, weight_of
 from .views import lend
 from .weight import Policy
@@ -245,7 +246,7 @@ def _holds_no_codes(tensor: Tensor) -> bool | None:
 
 
 def _on_change(change: Change) -> None:
-    if change.is_trial or not change.before:
+    if is_on_trial() or not change.before:
         return
     # This goes by the flags and not by what has switched, since a trial may have come before.
     for _, param, record in change.recorded:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..._core.eval_mode.switch import is_gated
+from ..._core.eval_mode.own_train import is_gated
 from ..._core.listeners import Change, listener, on_first_use
 from ..._core.record import lasting_flag, record_of
 from ..._torch.hooks import DDP_HOOKS, add_hooks, watch_submodules

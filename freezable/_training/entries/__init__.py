@@ -5,5 +5,4 @@ and `_pieces` edits them. Hooks (`_watch`) zero the gradient of frozen entries, 
 them still through an optimizer's step, with state for only the rows that train (`_row_state`).
 """
 
-from . import pieces as _pieces  # noqa: F401, as importing them registers their functions
-from . import step as _step
+from . import pieces, step, watch  # noqa: F401, as importing them registers their functions

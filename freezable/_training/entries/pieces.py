@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..._core.edit import Edit, cuts_entries
+from ..._core.edit import Edit, cut_into_pieces
 from ..._core.record import Freeze, Record
 from ..._selectors import Match, Selection
 from ..._torch.tree import future_ties
@@ -28,7 +28,7 @@ class _Piece(NamedTuple):
     record: Record
 
 
-@cuts_entries
+@cut_into_pieces.answer
 def _cut_into_pieces(edit: Edit, selections: Sequence[Selection]) -> Callable[[], None]:
     """Put pieces in the place of parameters, and return the function that joins them again."""
     watch_steps()

@@ -12,7 +12,7 @@ from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from ..._torch.private.fsdp import is_sharded, local_part
-from ..optim.groups import held_by, parts_of
+from ..optim.groups import params_with_groups, parts_of
 from ..optim.step import Planner, Step, add_planner, steps_like
 from .cells import Cells, cells_of, mask_gradient
 from .region import Region
@@ -28,7 +28,7 @@ SLOW_WEIGHTS: list[str] = []
 
 def _concerns(optimizer: Optimizer) -> bool:
     """This is asked of every optimizer, so its time must not depend on other models."""
-    params = [param for param, _ in held_by(optimizer)]
+    params = [param for param, _ in params_with_groups(optimizer)]
     record_replacements_in(optimizer, params)
     for state in optimizer.state.values():
         if isinstance(state, dict) and KEY in state:
@@ -56,7 +56,7 @@ def _affected(optimizer: Optimizer) -> list[tuple[Tensor, Tensor]]:
         return []  # which saves a walk over the parts of a flat vector
     return [
         (param, held)
-        for held, _ in held_by(optimizer)
+        for held, _ in params_with_groups(optimizer)
         for param in parts_of(held)
         if cells_of(param) or KEY in states.get(param, ())
     ]

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..._core.counts import count_frozen_entries
 from ..._core.grad_map import find_records
 from ..._core.listeners import Change, listener
 from ..._core.record import Record, attach, record_of
@@ -29,7 +30,7 @@ from ..._torch.hooks import (
 )
 from ..._torch.tensors import wrapped_by
 from ..._torch.tree import Tree, own_modules, own_parameters, present
-from .cells import Cells, cells_of
+from .cells import Cells, cells_of, frozen_entries
 
 #: The modules that own a parameter with frozen entries.
 _owners: WeakSet[nn.Module] = WeakSet()
@@ -60,7 +61,7 @@ class Watcher:
 
 
 @listener
-def _fit_hooks(change: Change) -> None:
+def _sync_entry_hooks(change: Change) -> None:
     if not Cells.in_use:
         return
     wanted = {owner for owner, _, record in change.recorded if record.entries}
@@ -77,6 +78,14 @@ def _fit_hooks(change: Change) -> None:
         for owner in watched - wanted:
             remove_hooks(owner, ENTRIES_HOOKS)
             _owners.discard(owner)
+
+
+@count_frozen_entries.answer
+def _count_frozen_entries(params: list[nn.Parameter]) -> int | None:
+    if not Cells.in_use:
+        return None
+    record_replacements()
+    return sum(map(frozen_entries, params))
 
 
 def record_replacements() -> None:

@@ -1,3 +1,3 @@
 """Many parameters as one vector."""
 
-from . import step as _step  # noqa: F401, as it adds its planner
+from . import step  # noqa: F401, as it adds its planner

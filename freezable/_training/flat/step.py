@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, optim
 
 from ..._errors import FreezableError, listing
-from ..optim.groups import held_by, trained_by
+from ..optim.groups import params_with_groups, trained_by
 from ..optim.step import Planner, State, Step, add_planner, steps_like
 from .parameter import FlatParameter, broken_link, link_of
 from .runs import Run, is_vector, read_runs, split_runs, write_runs
@@ -38,7 +38,7 @@ def _plan_step(step: Step) -> None:
 
 
 def _params(optimizer: optim.Optimizer) -> list[Tensor]:
-    return [param for param, _ in held_by(optimizer)]
+    return [param for param, _ in params_with_groups(optimizer)]
 
 
 def _flats(optimizer: optim.Optimizer) -> list[FlatParameter]:
@@ -135,7 +135,7 @@ class _FlatStep:
 
 def _cut_into_runs(step: Step) -> None:
     states = step.optimizer.state
-    for param, group in held_by(step.optimizer):
+    for param, group in params_with_groups(step.optimizer):
         if type(param) is FlatParameter:
             chunked = param.is_cpu and not group.get("fused")
             cut = _FlatStep(param, states.get(param, {}), chunked)

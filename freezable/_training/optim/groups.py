@@ -168,7 +168,7 @@ def _meant(option: str) -> str | None:
 Group: TypeAlias = dict[str, Any]
 
 
-def held_by(optimizer: Optimizer) -> list[tuple[Tensor, Group]]:
+def params_with_groups(optimizer: Optimizer) -> list[tuple[Tensor, Group]]:
     """Each tensor that the optimizer was given, with its group."""
     return [(param, group) for group in optimizer.param_groups for param in group["params"]]
 
@@ -200,7 +200,7 @@ def trained_by(*optimizers: Optimizer) -> dict[Tensor, Group]:
         originals.update(originals_in(optimizer))
     groups: dict[Tensor, Group] = {}
     for optimizer in optimizers:
-        for held, group in held_by(optimizer):
+        for held, group in params_with_groups(optimizer):
             for part in parts_of(originals.get(held, held)):
                 groups[part] = group
     return groups

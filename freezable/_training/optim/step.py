@@ -101,7 +101,12 @@ def watch_unknown_steps() -> None:
 
 def is_unknown(optimizer: Optimizer) -> bool:
     """Whether it might move a parameter that has no gradient."""
-    return package_of(type(optimizer)) not in SKIP_MISSING_GRADIENTS
+    return _is_unknown_class(type(optimizer))
+
+
+@functools.lru_cache(64)  # every step of every optimizer asks this
+def _is_unknown_class(cls: type) -> bool:
+    return package_of(cls) not in SKIP_MISSING_GRADIENTS
 
 
 @functools.cache

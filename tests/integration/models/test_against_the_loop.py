@@ -6,7 +6,7 @@ import torch
 from support import the_loop
 from support.particular_architectures import BUILDERS, HARMED
 
-from freezable._core.eval_mode.policies import KEEPS_MODE, TABLE
+from freezable._core.eval_mode.policies import KEEPS_MODE, POLICIES
 
 pytestmark = pytest.mark.filterwarnings("ignore:::transformers", "ignore:::timm")
 
@@ -23,13 +23,13 @@ def test_each_part_frozen(name, subtests):
 @pytest.mark.slow
 @pytest.mark.parametrize(("package", "row", "name", "part"), HARMED)
 def test_each_row_is_needed(package, row, name, part):
-    the_loop.check_row((package, row), BUILDERS[name], part)
+    the_loop.check_policy((package, row), BUILDERS[name], part)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
-    sorted({name for package, row, name, _ in HARMED if TABLE[package, row] != KEEPS_MODE}),
+    sorted({name for package, row, name, _ in HARMED if POLICIES[package, row] != KEEPS_MODE}),
 )
 def test_a_frozen_network_predicts(name):
     the_loop.check_that_it_predicts(BUILDERS[name])
@@ -59,11 +59,11 @@ CACHING = {
 def test_cached_attention_biases_do_not_go_stale(name):
     build, shape = CACHING[name]
     the_loop.check_that_biases_are_fresh(build(), torch.randn(shape))
-    with the_loop.without_rows(*TABLE), pytest.raises(AssertionError, match="not close"):
+    with the_loop.without_policies(*POLICIES), pytest.raises(AssertionError, match="not close"):
         the_loop.check_that_biases_are_fresh(build(), torch.randn(shape))
 
 
 def test_each_known_class_exists():
     # `.ci/libraries` checks these.
     others = {"diffusers", "ultralytics", "vector_quantize_pytorch", "gpytorch", "torch_geometric"}
-    the_loop.check_that_rows_name_classes({package for package, _ in TABLE} - others)
+    the_loop.check_that_policies_name_classes({package for package, _ in POLICIES} - others)

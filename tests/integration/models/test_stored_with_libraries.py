@@ -72,3 +72,9 @@ def test_a_callback_that_was_pickled_with_a_rotation():
     fit(model, stored["lightning"], max_epochs=1)
     fit(twin, picklable.rotations_with_libraries()["lightning"], max_epochs=1)
     assert set() < trainable(model) == trainable(twin)
+
+
+@pytest.mark.parametrize("name", ["with", "features_with", "rotations_with"])
+def test_a_pickle_names_only_public_names_and_one_private_module(name):
+    things = getattr(picklable, f"{name}_libraries")()
+    assert picklable.modules_named_by(things) <= picklable.LASTING_MODULES

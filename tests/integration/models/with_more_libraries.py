@@ -16,7 +16,7 @@ import freezable
 
 
 def test_each_known_class_exists():
-    the_loop.check_that_rows_name_classes(["gpytorch", "torch_geometric"])
+    the_loop.check_that_policies_name_classes(["gpytorch", "torch_geometric"])
 
 
 def test_a_codec_with_no_row_asks_and_then_gets_the_loops_gradients():
@@ -111,7 +111,7 @@ def test_two_steps_are_the_loops_with_the_row_and_not_without(build, row):
 
     compare()
     harm = (AssertionError, RuntimeError, freezable.FreezableError)
-    with the_loop.without_rows(row), pytest.raises(harm):
+    with the_loop.without_policies(row), pytest.raises(harm):
         compare()
 
 

@@ -25,7 +25,7 @@ def test_every_class_has_been_judged(package):
 
 
 def test_each_known_class_exists():
-    the_loop.check_that_rows_name_classes(PACKAGES)
+    the_loop.check_that_policies_name_classes(PACKAGES)
 
 
 @pytest.mark.parametrize("name", BUILDERS)
@@ -38,7 +38,7 @@ def test_each_part_frozen(name, subtests):
 
 @pytest.mark.parametrize(("package", "row", "name", "part"), HARMED)
 def test_each_row_is_needed(package, row, name, part):
-    the_loop.check_row((package, row), BUILDERS[name], part)
+    the_loop.check_policy((package, row), BUILDERS[name], part)
 
 
 @pytest.mark.parametrize("name", BUILDERS)
@@ -102,7 +102,7 @@ def test_cached_attention_biases_do_not_go_stale():
 
     check()
     row = ("ultralytics", "tiny_encoder.Attention")
-    with the_loop.without_rows(row), pytest.raises(AssertionError, match="not close"):
+    with the_loop.without_policies(row), pytest.raises(AssertionError, match="not close"):
         check()
 
 

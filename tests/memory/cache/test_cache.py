@@ -218,13 +218,13 @@ def test_torchs_transforms_see_the_module_compute():
 
 GAIN, OPTIONS, BIAS = 1, types.SimpleNamespace(gain=1), torch.zeros(8)
 IN_PROPERTY, IN_STATIC_METHOD, FRACTION = 0, 0, fractions.Fraction(0)
-TABLE, SHIFTS, CHAINED = {"shift": {"out": 0}}, [0], collections.ChainMap({"shift": 0})
+POLICIES, SHIFTS, CHAINED = {"shift": {"out": 0}}, [0], collections.ChainMap({"shift": 0})
 COLUMNS, DOUBLED, RANGE = [0], [0], {"from": -1, "to": 1}
 ACTIVATION, SCALING = torch.positive, functools.partial(torch.mul, other=1)
 kept = types.ModuleType("kept")
 kept.SHIFT = 0
 constants = types.ModuleType("constants")
-vars(constants).update(SHIFT=0, TABLE={"shift": 0}, finish=lambda x: x)
+vars(constants).update(SHIFT=0, POLICIES={"shift": 0}, finish=lambda x: x)
 
 
 class Config:
@@ -240,9 +240,9 @@ OBJECT = Other()
 
 def helper(x):
     shift = Config.shift + len(vars(OBJECT)) + float(FRACTION)
-    shift += sum(SHIFTS) + CHAINED["shift"] + constants.SHIFT + constants.TABLE.get("shift")
+    shift += sum(SHIFTS) + CHAINED["shift"] + constants.SHIFT + constants.POLICIES.get("shift")
     shifts = torch.zeros(1, 8)
-    shifts[0] = TABLE["shift"]["out"]
+    shifts[0] = POLICIES["shift"]["out"]
     shifts[:, COLUMNS] = 1
     shifts[0][DOUBLED] *= 2
     shifts += (RANGE["from"] < 0 < RANGE["to"]) + RANGE.get("absent", 0)
@@ -323,7 +323,7 @@ CHANGES = [
     "set_global('IN_PROPERTY', 1)",
     "set_global('IN_STATIC_METHOD', 1)",
     "set_global('FRACTION', fractions.Fraction(1, 2))",
-    "set_item(TABLE['shift'], 'out', 1)",
+    "set_item(POLICIES['shift'], 'out', 1)",
     "set_global('SHIFTS', [0, 1])",
     "set_global('COLUMNS', [1])",
     "set_global('DOUBLED', [1])",
@@ -335,7 +335,7 @@ CHANGES = [
     "patch(kept, 'SHIFT', 1)",
     "set_item(CHAINED, 'shift', 1)",
     "patch(constants, 'SHIFT', 1)",
-    "set_item(constants.TABLE, 'shift', 1)",
+    "set_item(constants.POLICIES, 'shift', 1)",
     "patch(constants, 'finish', lambda x: -x)",
     "patch(Config, 'shift', 1)",
     "patch(OBJECT, 'new', 1, raising=False)",

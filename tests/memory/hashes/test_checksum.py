@@ -95,7 +95,7 @@ def test_large_tensors_are_read_in_slabs(monkeypatch):
 def test_temporaries_do_not_pile_up():
     script = """if True:
         import torch
-        from freezable._model._checksum import checksums
+        from freezable._memory.hashes.checksum import checksums
 
         def anonymous():
             return int(open("/proc/self/status").read().split("RssAnon:")[1].split()[0]) / 1024

@@ -372,7 +372,7 @@ def test_a_replaced_parameter_whose_owner_is_never_called():
 
 def test_undoing_leaves_nothing_behind():
     model = freeze(nn.Linear(4, 4), "weight[:3]")
-    assert b"_entries" in pickle.dumps(model)
+    assert b"restore_cells" in pickle.dumps(model)
     unfreeze(model)
     assert not model._forward_pre_hooks
     assert not model.weight._post_accumulate_grad_hooks

@@ -1,0 +1,76 @@
+"""From the arguments of a call to what it freezes.
+
+`eval=` may be a selector, as in `freeze(model, "encoder", eval="class:*Norm*")`. Such a call acts
+as two: one with `eval=True` for what that selector covers, and one with `eval=False` for the rest.
+Each of the two is a `Target`.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from torch import nn
+
+from .._errors import check_type
+from .._selectors import Selection, parse
+from .._torch.tree import Tree, future_ties
+from .record import Claim
+
+#: An `eval=` that has been checked. A list is that of a selector's parts.
+ParsedEval: TypeAlias = bool | list[Any] | None
+
+
+class Target(NamedTuple):
+    """What a call freezes with one value of `eval`."""
+
+    params: list[nn.Parameter]
+    modules: list[nn.Module]
+    #: The modules that a selector picked themselves, and not as part of a subtree.
+    direct: set[Any]
+    eval: bool | None
+
+    def claims(self, by: object) -> Iterator[tuple[nn.Module, tuple[Claim]]]:
+        """Each module, with the claim to add to its stack."""
+        # All modules share these two, which is faster than making one for each.
+        claim_for = {is_direct: (Claim(by, self.eval, is_direct),) for is_direct in (False, True)}
+        return zip(self.modules, [claim_for[module in self.direct] for module in self.modules])
+
+
+def parse_eval(eval: object) -> ParsedEval:
+    if eval is None:
+        return None
+    if isinstance(eval, (int, float)):
+        check_type("eval", eval, bool)
+        return bool(eval)
+    return parse(eval)
+
+
+def select_for_edit(tree: Tree, include: Sequence[object], exclude: object) -> Selection:
+    """What a lasting call selects. It may pick some entries of a parameter."""
+    selection = Selection(tree, include, exclude, entries=True)
+    selection.treat_as_tied(future_ties(tree))
+    return selection
+
+
+def select_eval(tree: Tree, eval: ParsedEval) -> bool | Selection | None:
+    """Where the `eval=` of a lasting call applies."""
+    if not isinstance(eval, list):
+        return eval
+    selection = Selection(tree, [eval])
+    selection.treat_as_tied(future_ties(tree))
+    return selection
+
+
+def split_by_eval(
+    tree: Tree,
+    params: list[nn.Parameter],
+    modules: list[nn.Module],
+    direct: set[Any],
+    eval: bool | Selection | None,
+) -> list[Target]:
+    if not isinstance(eval, Selection):
+        return [Target(params, modules, direct, eval)]
+    picked_by_either = {*direct, *eval.direct(tree.root)}
+    in_eval_mode = Target(eval.among(params), eval.among(modules), picked_by_either, True)
+    other_params = [param for param in params if param not in eval]
+    other_modules = [module for module in modules if module not in eval]
+    return [in_eval_mode, Target(other_params, other_modules, direct, False)]

@@ -1,0 +1,166 @@
+"""What a copy or a pickle of a module gets of its hold.
+
+It gets the state that applies once all blocks have ended, since no `with` statement will ever end
+a block on the copy. So a best model that is copied during a validation can still train.
+"""
+
+import copy
+from typing import Any
+
+from torch import nn
+from typing_extensions import Self
+
+from ..._torch.overrides import stack_of, when_filled
+from ..._torch.tree import Tree
+from ..grad_map import NOTHING, PICKLE_VERSION, check_pickle_version
+from ..record import Claim, stored_eval
+from ..tokens import share_token
+from ..transaction import LOCK
+from .doubt import doubtful_modules, stop_asking
+from .hold import HOLD, Hold, hold_of, store_holds
+from .own_train import is_gated
+from .policies import policy_for
+from .policy_hooks import sync_eval_hooks
+from .statistics import statistics_version
+from .switch import change_mode
+
+
+class CopyableHold(Hold):
+    """A hold that follows its module through `copy`, `deepcopy` and `pickle`."""
+
+    def __init__(self, module: nn.Module | None = None) -> None:
+        """Pickle makes one without a module, and then calls `__setstate__`."""
+        if module is not None:
+            self._bind(module)
+
+    def _bind(self, module: nn.Module) -> None:
+        Hold.__init__(self, module, policy_for(type(module)), is_gated(type(module)))
+        if self.policy.mode_readers:
+            doubtful_modules[self.key] = module
+
+    @classmethod
+    def attach_to(cls, module: nn.Module, original: Hold | None) -> Self:
+        """Give a module a new hold, in the state of `original` if there is one.
+
+        That is the hold of the module of which this one is a shallow copy, or which it replaces.
+        """
+        hold = cls(module)
+        attributes = vars(module)
+        if original is not None:
+            hold.claims = original.claims
+            hold.keeps_statistics = original.keeps_statistics
+            hold.resume_mode = original.resume_mode
+            hold.is_lasting = original.is_lasting
+            hold.is_watching = original.is_watching
+            hold.requested_mode = original.requested_mode
+            hold.statistics_version = original.statistics_version
+            if "train" in attributes and attributes["train"] is original:
+                attributes["train"] = hold
+                hold.shadowed = original.shadowed
+                hold.keep_alive = module
+        attributes[HOLD] = hold
+        store_holds({module: hold})
+        return hold
+
+    def copy_to(self, twin: nn.Module) -> None:
+        """Give a shallow copy of the module a hold of its own."""
+        share_token(self.ref(), twin)
+        hold = self.attach_to(twin, self)
+        hold.keep_alive = twin if hold.is_lasting or hold.is_watching else None
+        hold.install(twin)
+        if not hold.is_lasting:
+            # The twin shares the original's dicts of hooks, so the block's hooks have to stay.
+            hold._end_block(twin)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        module = self.ref()
+        if module is None:
+            return NOTHING
+        is_in_use = self.claims or self.is_watching or self.resume_mode is not None
+        if not is_in_use and self not in stack_of(vars(module).get("train")):
+            return NOTHING
+        # Stored pickles rely on this order.
+        state = (
+            PICKLE_VERSION,
+            module,
+            [tuple(claim) for claim in self.claims],
+            self.resume_mode,
+            self.is_lasting,
+            self.is_watching,
+            self.shadowed,
+            self.keeps_statistics,
+            self.requested_mode,
+        )
+        return type(self), (), state
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        check_pickle_version(state[0])
+        module = self._read_state(state)
+        when_filled(module, self._finish_copy)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> object:
+        reduced = self.__reduce_ex__(None)
+        twin = reduced[0]()
+        memo[id(self)] = twin
+        if reduced is NOTHING:
+            return twin
+        # Parametrized and fx modules copy their `__dict__` themselves, and never call
+        # `__setstate__`. We know them by finding that dict among what is being copied.
+        copied_attributes = memo.get(id(vars(self.ref())))
+        state = copy.deepcopy(reduced[2], memo)
+        if copied_attributes is None:
+            twin.__setstate__(state)
+            return twin
+        twin._read_state(state)
+        if twin.resume_mode is not None and not twin.is_lasting:
+            copied_attributes["training"] = twin.resume_mode
+            twin.resume_mode = None
+        return twin
+
+    def _read_state(self, state: tuple[Any, ...]) -> nn.Module:
+        """Take on what `__reduce_ex__` has stored. The module may have no attributes yet."""
+        version = state[0]
+        module: nn.Module = state[1]
+        claims = state[2]
+        self._bind(module)
+        self.claims = tuple(
+            Claim(by, stored_eval(eval, version), *rest) for by, eval, *rest in claims
+        )
+        self.resume_mode, self.is_lasting, self.is_watching, self.shadowed = state[3:7]
+        self.keeps_statistics = state[7] if version >= 2 else False
+        self.requested_mode = state[8] if version >= 3 else bool(self.resume_mode)
+        if self.is_lasting or self.is_watching:
+            self.keep_alive = module
+        return module
+
+    def _finish_copy(self, module: nn.Module) -> None:
+        """Runs once the new module has its attributes."""
+        self.statistics_version = statistics_version(module)
+        stop_asking(module)  # other methods of its class may read `training` by now
+        if self in stack_of(vars(module).get("train")):
+            self.watch_copies(module)
+        if not self.is_lasting:
+            self._end_block(module)
+        elif self.is_gated:
+            _drop_reference_cycles(module)
+        sync_eval_hooks(module, self)
+
+    def _end_block(self, module: nn.Module) -> None:
+        """End the hold that a block had on the original."""
+        with LOCK:
+            mode = self.resume_mode
+            self.resume_mode = None
+            if not self.is_watching:
+                self.remove(module)
+            store_holds({module: self})
+        if mode:
+            change_mode(module, mode)
+
+
+def _drop_reference_cycles(root: nn.Module) -> None:
+    """A held `FreezableModule` keeps its parts alive, so their holds need not."""
+    with LOCK:
+        for module in Tree(root, skip=lambda part: is_gated(type(part))).modules:
+            hold = hold_of(module)
+            if hold is not None:
+                hold.keep_alive = None

@@ -1,0 +1,172 @@
+"""Modules that override `train()`.
+
+Such a method may do real work, such as dropping a cache, so it has to be called for each real
+change of the module's mode. That takes care, for three reasons:
+
+- It is the user's code, so it must not run under the lock. `switch` only notes the mode as pending,
+  and the call comes at the end of the transaction.
+- It usually calls `super().train(mode)`, which would change the children too. They may need other
+  modes, so they ignore that one call.
+- It may call `freeze()` itself, which must not lead to another call of it.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from torch import nn
+
+from ..._torch.overrides import Override, without_overrides
+from ..._torch.private.compiler import constant_when_compiled
+from ..._torch.tree import own_modules, present
+from ..transaction import LOCK
+from .hold import Hold, is_held, store_holds
+
+#: Marks the `train` that we give to a `FreezableModule` class. Its value is the `train` that the
+#: class itself defined, or None.
+GATE = "_freezable_gated"
+#: The modules whose own `train` this thread is inside of.
+modules_in_train: ContextVar[frozenset[nn.Module]] = ContextVar("in_train", default=frozenset())
+_TORCH_TRAIN = nn.Module.train
+
+
+def is_gated(cls: type[nn.Module]) -> bool:
+    """Whether the class sends `train()` to us, so that its instances need no override."""
+    return cls.train is not _TORCH_TRAIN and hasattr(cls.train, GATE)
+
+
+@constant_when_compiled
+def defines_train(cls: type[nn.Module]) -> bool:
+    """Whether a class has a `train` that is neither torch's nor ours."""
+    for base in cls.__mro__:
+        method = vars(base).get("train")
+        if base is not nn.Module and getattr(method, GATE, method):
+            return True
+    return False
+
+
+def has_own_train(cls: type[nn.Module], attributes: dict[str, Any]) -> bool:
+    """Whether changing a module's mode takes more than writing `training` into its `__dict__`."""
+    if "train" in attributes and without_overrides(attributes["train"]) is not None:
+        return True  # the user has assigned a method to this instance
+    if "training" not in attributes:
+        return True  # a scripted module keeps its mode elsewhere
+    return cls.train is not _TORCH_TRAIN and defines_train(cls)
+
+
+def original_train(module: nn.Module) -> Callable[..., Any]:
+    """What `module.train` would be without our overrides."""
+    method: Callable[..., Any] | None = without_overrides(module.__dict__.get("train"))
+    if method is not None:
+        return method
+    return functools.partial(type(module).train, module)
+
+
+def write_flag(module: nn.Module, mode: bool) -> None:
+    """Set `module.training`, and call nothing."""
+    if "training" in module.__dict__:
+        module.__dict__["training"] = mode  # ten times as fast as `nn.Module.__setattr__`
+    else:
+        module.training = mode
+
+
+def schedule_own_train(module: nn.Module, hold: Hold, mode: bool, *, is_change: bool) -> None:
+    """Have the module's own `train` called, or cancel the opposite call if that is yet to come."""
+    if is_change and hold.pending_mode in (None, mode):
+        hold.pending_mode = mode
+    else:
+        write_flag(module, mode)
+        hold.pending_mode = None
+
+
+def call_pending_train(module: nn.Module, hold: Hold) -> None:
+    """Call a module's own `train` until no mode is pending.
+
+    Only one thread at a time does that for a module. If another is at it, that one will find our
+    mode when its call returns.
+    """
+    is_our_turn = False
+    try:
+        while True:
+            with LOCK:
+                mode = hold.pending_mode
+                if mode is not None and module in modules_in_train.get():
+                    # A `train` that freezes its own module is not called again.
+                    hold.pending_mode = None
+                    write_flag(module, mode)
+                    return
+                if not is_our_turn and hold.running_mode is not None:
+                    return
+                is_our_turn = mode is not None
+                hold.running_mode = mode
+                hold.pending_mode = None
+            if mode is None:
+                return
+            call_own_train(module, hold, mode)
+    finally:
+        with LOCK:
+            if is_our_turn:
+                hold.running_mode = None
+            store_holds({module: hold})
+
+
+@contextmanager
+def inside_train(module: nn.Module) -> Iterator[None]:
+    """A block in which a module's own `train` runs. If it is held, it ends in eval mode."""
+    outer = modules_in_train.get()
+    try:
+        modules_in_train.set(outer | {module})
+        yield
+    finally:
+        modules_in_train.set(outer)
+        with LOCK:
+            if is_held(module):
+                module.training = False
+
+
+def call_own_train(module: nn.Module, hold: Hold, mode: bool) -> None:
+    """Change a mode through the module's own `train`, without passing it on to the children."""
+
+    def ignore_parent(child: nn.Module, train: Any, *args: Any, **kwargs: Any) -> Any:
+        if mode_argument(args, kwargs) is mode and module in modules_in_train.get():
+            return child
+        return train(*args, **kwargs)
+
+    children = set(present(own_modules(module)).values())
+    muted = {child: Override(child, "train", ignore_parent) for child in children}
+    outer = modules_in_train.get()
+    try:
+        with LOCK:
+            for child, override in muted.items():
+                override.install(child)
+        # The method may leave `training` on, and `inside_train` then writes it. Such a method will
+        # not switch it back on either, so that is up to us. Assume the worst until it has returned.
+        if not mode:
+            hold.wrote_flag = True
+        with inside_train(module):
+            original_train(module)(mode)
+            if not mode and not module.training:
+                hold.wrote_flag = False
+        _after_own_train(module, hold, mode, muted)
+    except BaseException:  # not `finally`, since a Ctrl-C may interrupt the clean-up itself
+        modules_in_train.set(outer)
+        _after_own_train(module, hold, mode, muted)
+        raise
+
+
+def _after_own_train(
+    module: nn.Module, hold: Hold, mode: bool, muted: dict[nn.Module, Override]
+) -> None:
+    with LOCK:
+        if hold.wrote_flag and mode and not is_held(module):
+            module.training = True
+            hold.wrote_flag = False
+        for child, override in muted.items():
+            override.remove(child)
+
+
+def mode_argument(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The mode that a call of `train` with these arguments asks for."""
+    return args[0] if args else kwargs.get("mode", True)

@@ -1,0 +1,44 @@
+"""Giving a held module the hooks that its policy asks for, and taking them off again."""
+
+from typing import Any
+
+from torch import nn
+
+from ..._torch.hooks import HOLD_HOOKS, add_hooks, has_hooks, remove_hooks, swap_in_hooks
+from ..._torch.private.compiler import constant_when_compiled
+from .doubt import sync_question
+from .for_call import put_back
+from .hold import Hold
+from .policies import HOOKS_BY_NAME, policy_for
+
+
+def sync_eval_hooks(module: nn.Module, hold: Hold) -> None:
+    """Add or remove the hooks, and the question about eval mode, as the hold now requires."""
+    policy = hold.policy
+    hook = policy.hook_for(hold.resume_mode)
+    if hook:
+        if not has_hooks(module, HOLD_HOOKS):
+            add_hooks(module, HOLD_HOOKS, hook, policy.after_hook, with_kwargs=True)
+    elif policy.hook and has_hooks(module, HOLD_HOOKS):
+        remove_hooks(module, HOLD_HOOKS)
+    if policy.mode_readers:
+        sync_question(module, hold)
+
+
+def hook_while_traced(module: nn.Module, mode: bool) -> dict[str, Any]:
+    """`sync_eval_hooks` for a compiled block. Returns the attributes to restore when it ends."""
+    name = _hook_name(type(module), mode)
+    if not name or has_hooks(module, HOLD_HOOKS):
+        return {}
+    return swap_in_hooks(module, HOLD_HOOKS, HOOKS_BY_NAME[name], put_back)
+
+
+@constant_when_compiled
+def _hook_name(cls: type[nn.Module], mode: bool) -> str:
+    """The name of the hook, since a compiler takes only literals as constants. "" means none."""
+    policy = policy_for(cls)
+    hook = policy.hook_for(mode)
+    # Hooks with a custom post-hook cannot be traced, so compiled blocks skip them.
+    if hook is None or policy.after_hook is not put_back:
+        return ""
+    return hook.__name__

@@ -1,0 +1,57 @@
+"""`freeze`: push one freeze on each selected parameter, and one claim on each selected module."""
+
+from typing import TypeVar
+
+from torch import nn
+
+from .._errors import call_site
+from .._selectors import Selector
+from .._torch.tree import Tree
+from .arguments import parse_eval, select_eval, select_for_edit, split_by_eval
+from .edit import Edit
+from .pitfalls import warn_of_repeat
+from .transaction import LOCK, afterwards, transaction
+
+M = TypeVar("M", bound=nn.Module)
+
+
+@transaction
+def freeze(
+    module: M,
+    *include: Selector,
+    exclude: Selector | None = (),
+    eval: bool | Selector | None = None,
+) -> M:
+    """Freeze the selected parameters until `unfreeze` undoes it, and return the module.
+
+    >>> _ = freezable.freeze(model, "encoder").train()
+    >>> model.encoder[0].weight.requires_grad, model.encoder.training, model.head.training
+    (False, False, True)
+
+    Their `requires_grad` is recorded and switched off, and their `.grad` is dropped so that no
+    momentum or weight decay moves them. Freezes stack: each one takes its own `unfreeze`.
+
+    Args:
+        module: Any module. The freeze is its own, and outlasts an `unfreeze()` of its parent.
+        include: What to freeze. With none, everything.
+        exclude: What to leave alone, even if it is included.
+        eval: Whether to hold wholly frozen modules in eval mode, which `train()` cannot undo.
+            A selector stands for True in what it covers, and for False in the rest. None holds
+            them too, but raises if a gradient passes through a module that does more than dropout
+            in training mode, so that you can choose.
+    """
+    parsed_eval = parse_eval(eval)
+    site = call_site()
+    tree = Tree(module)
+    selection = select_for_edit(tree, include, exclude)
+    in_eval = select_eval(tree, parsed_eval)
+    with LOCK:
+        edit = Edit(tree, selection, in_eval)
+        params = selection.among(list(edit.records))
+        modules = selection.among(tree.modules)
+        afterwards(selection.warn_of_ties)
+        warn_of_repeat([edit.records[param] for param in params], edit.token, site)
+        for target in split_by_eval(tree, params, modules, selection.direct(tree.root), in_eval):
+            edit.push(target, site)
+        edit.finish()
+    return module

@@ -1,0 +1,122 @@
+"""Warnings for calls that work, but probably not as their author meant. None changes a result."""
+
+from weakref import WeakSet
+
+from torch import nn
+
+from .._errors import listing, warn, warn_once
+from .._selectors import Selection
+from .._torch.hooks import watch_submodules
+from .._torch.paths import Paths
+from .._torch.tensors import is_quantised, sharing_memory
+from .._torch.tree import Tree, own_modules, own_parameters, present
+from .listeners import Change, listener
+from .record import Record, lasting_flag, lasting_flags, record_of
+from .transaction import afterwards
+
+#: The layers that took the place of a frozen one, and came with their flags off.
+_replacements: WeakSet[nn.Module] = WeakSet()
+
+
+def warn_of_repeat(records: list[Record], by: object, site: tuple[str, int]) -> None:
+    """Warn the second time that one line freezes all of these, as in a loop, and not again."""
+    if not records or not all(record.freezes for record in records):
+        return
+    earlier_calls = []
+    for stack in {record.freezes for record in records}:
+        earlier_calls.append(sum(freeze.by is by and freeze.site == site for freeze in stack))
+    if min(earlier_calls) == 1:
+        afterwards(
+            warn,
+            "This line has frozen the same parameters before, and that freeze is still open. "
+            "Freezes stack, so each needs its own unfreeze(). Use train_only() to state what "
+            "trains, or as_frozen() to freeze for a while.",
+        )
+
+
+def warn_of_quantised(selection: Selection, tree: Tree) -> None:
+    """Warn if the weights that a call was meant to train are all quantised, with no adapter."""
+    initialised = [param for _, _, param in tree.slots if not nn.parameter.is_lazy(param)]
+    params = selection.among(initialised)
+    if any(lasting_flag(param) and param.dim() > 1 for param in params):
+        return
+    stuck = [param for param in params if not lasting_flag(param) and is_quantised(param)]
+    if stuck:
+        names = listing(map(selection.paths.name_of, stuck))
+        warn_once(
+            [tree.root],
+            names,
+            f"{names} are quantised and take no gradient, so at most biases and norms train in "
+            "this selection. Add adapters to these layers, or leave them out of the quantisation.",
+        )
+
+
+@listener
+def _warn_of_overlaps(change: Change) -> None:
+    """Warn when a call leaves a frozen parameter in the memory of one that trains."""
+    if not change.before:
+        return
+    flags = lasting_flags(change.recorded)
+    if flags == change.before or all(flags) or not any(flags):
+        return
+    trains = {param: flag for (_, param, _), flag in zip(change.recorded, flags)}
+    switched = change.switched()
+    for pair in sharing_memory(trains):
+        frozen, other = sorted(pair, key=trains.__getitem__)
+        if trains[frozen] != trains[other] and (frozen in switched or other in switched):
+            paths = Paths.of_tree(change.tree)
+            warn(
+                f"{paths.name_of(frozen)!r} is frozen, but shares memory with "
+                f"{paths.name_of(other)!r}, which trains and will move it. Freeze both, or give it "
+                "memory of its own with p.data = p.data.clone()."
+            )
+            return
+
+
+def warn_of_replacements(selection: Selection, tree: Tree) -> None:
+    """Say why `unfreeze` leaves off a layer that has replaced a frozen one.
+
+    transformers' `resize_token_embeddings` builds a new output layer, and copies `requires_grad`
+    from the old one. The new layer is then off by hand, and not by a freeze. We cannot switch it
+    on: `nn.Embedding.from_pretrained` also gives a layer that is off, and that is meant to stay so.
+    """
+    if not _replacements:
+        return
+    left_off = []
+    for owner, _, param in tree.slots:
+        if owner in _replacements and param in selection and _is_off_by_hand(param):
+            left_off.append((owner, param))
+    if left_off:
+        names = listing(selection.paths.name_of(param) for _, param in left_off)
+        layers = ", ".join(dict.fromkeys(selection.paths.name_of(owner) for owner, _ in left_off))
+        warn(
+            f"{names} stay frozen. Their layer replaced a frozen one after freeze(), as in "
+            "resize_token_embeddings(), and came with requires_grad off. To train them, call "
+            f"unfreeze({layers!r}, partial=False), or replace the layer before you freeze."
+        )
+        _replacements.difference_update(owner for owner, _ in left_off)
+
+
+def _is_off_by_hand(param: nn.Parameter) -> bool:
+    record = record_of(param)
+    is_frozen = record is not None and bool(record.freezes)
+    return not (is_frozen or lasting_flag(param) or is_quantised(param))
+
+
+def watch_replacements() -> None:
+    """From now on, note the layers that `warn_of_replacements` speaks of."""
+    watch_submodules(_note_replacement)
+
+
+def _note_replacement(parent: nn.Module, name: str, new: nn.Module) -> None:
+    siblings = own_modules(parent)
+    if name not in siblings or siblings[name] is None:
+        return
+    old_params = present(own_parameters(siblings[name]))
+    for param_name, param in present(own_parameters(new)).items():
+        if param_name not in old_params or param.requires_grad or record_of(param):
+            continue
+        old = old_params[param_name]
+        record = record_of(old)
+        if record and record.freezes and record.unfrozen_flag(old):
+            _replacements.add(new)

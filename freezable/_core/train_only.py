@@ -1,0 +1,176 @@
+"""`train_only`: say what trains, and leave it to us to work out the freezes.
+
+It is an `unfreeze` of the selection and a `freeze` of the rest, in one edit. The freeze replaces
+this module's earlier ones, so that a schedule can repeat the call without growing the stacks.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+from torch import Tensor, nn
+
+from .._errors import FreezableError, check_type, listing, warn_once
+from .._selectors import Match, Selection, Selector, describe
+from .._torch.tree import Tree
+from .arguments import parse_eval, select_eval, select_for_edit, split_by_eval
+from .blocks.block import end_abandoned_blocks
+from .edit import Edit
+from .pitfalls import warn_of_quantised
+from .reach import Reach, other_models
+from .record import Record
+from .transaction import LOCK, afterwards, transaction
+from .unfreeze import make_trainable, takes_gradient
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def train_only(
+    module: M,
+    *include: Selector,
+    exclude: Selector | None = (),
+    eval: bool | Selector | None = None,
+    partial: bool = True,
+) -> M:
+    """Make the selection the only part that trains, and return the module.
+
+    >>> for stage in (["head"], ["head", "encoder.1"]):
+    ...     print(freezable.num_trainable(freezable.train_only(model, stage)))
+    18
+    34
+
+    It releases the selection, and replaces this module's earlier freezes with one freeze of
+    everything else. Repeating it changes nothing, so it suits schedules and the top of an epoch.
+
+    Args:
+        module: Any module.
+        include: What trains. Each selector must leave something trainable.
+        exclude: What to freeze even if it is included.
+        eval: Whether to hold wholly frozen modules in eval mode, as in `freeze`.
+        partial: With True, a flag that was switched off by hand stays off, and so does the
+            freeze of a submodule or of another model, unless a selector names what it covers.
+            With False, the selection trains whatever had stopped it.
+    """
+    set_trainable(module, include, exclude, eval, partial, keeps_eval_mode=partial)
+    return module
+
+
+@transaction
+def set_trainable(
+    module: nn.Module,
+    include: Sequence[object],
+    exclude: object,
+    eval: object,
+    partial: bool,
+    *,
+    keeps_eval_mode: bool,
+) -> None:
+    """`train_only`. With `keeps_eval_mode`, a model in eval mode keeps what is released in it."""
+    check_type("partial", partial, bool)
+    parsed_eval = parse_eval(eval)
+    tree = Tree(module)
+    selection = select_for_edit(tree, include, exclude)
+    in_eval = select_eval(tree, parsed_eval)
+    if not include:
+        raise FreezableError(
+            "train_only() needs a selector for what trains, as in train_only('head'). For "
+            "everything but a part, write train_only('*', exclude=...)."
+        )
+    if not partial:
+        end_abandoned_blocks(tree)
+    others = other_models(tree)
+    with LOCK:
+        edit = Edit(tree, selection, in_eval)
+        reach = Reach(tree, selection, partial, others)
+        _check_something_trains(selection, edit, reach)
+        afterwards(selection.warn_of_ties)
+        afterwards(warn_of_quantised, selection, tree)
+
+        _release(selection, edit, reach)
+        if others:
+            _warn_of_shared(selection, edit, others)
+
+        other_params = [param for param in edit.records if param not in selection]
+        other_modules = [part for part in tree.modules if part not in selection]
+        for target in split_by_eval(tree, other_params, other_modules, set(), in_eval):
+            edit.push(target, None)
+        edit.finish(release_into_eval=keeps_eval_mode and edit.model_is_in_eval_mode())
+
+
+def _release(selection: Selection, edit: Edit, reach: Reach) -> None:
+    """Drop this module's own freezes everywhere, and in the selection all others within reach."""
+    for param, record in edit.records.items():
+        is_selected = param in selection
+        if is_selected and not reach.is_partial:
+            make_trainable(param, record)
+        for position, freeze in reversed(list(enumerate(record.freezes))):
+            if freeze.by is edit.token or (is_selected and reach.may_undo(freeze, param)):
+                record.undo(param, position)
+    for module, hold in edit.holds.items():
+        # This bypasses `keep_claims`. A claim that is reported as removed ends those of the dropout
+        # layers under it, and would so end the new claims that are about to replace these.
+        hold.claims = tuple(claim for claim in hold.claims if claim.by is not edit.token)
+        if module in selection:
+            kept = tuple(claim for claim in hold.claims if not reach.may_undo(claim, module))
+            edit.keep_claims(module, kept)
+
+
+def _warn_of_shared(selection: Selection, edit: Edit, others: set[object]) -> None:
+    """Warn of selected parameters that stay frozen because another model has frozen them."""
+    names = []
+    for param, record in selection.items_of(edit.records):
+        if any(freeze.by in others for freeze in record.freezes):
+            names.append(selection.paths.name_of(selection.whole_of(param)))
+    if names:
+        message = (
+            f"Tied parameters are one parameter: {listing(names)} stay frozen, because another "
+            "model that has them is frozen. To train them in both, name them or pass partial=False."
+        )
+        afterwards(warn_once, [edit.tree.root], message, message)
+
+
+def _check_something_trains(selection: Selection, edit: Edit, reach: Reach) -> None:
+    """Refuse a selector under which nothing would train, since it is probably a mistake."""
+    for label, matches in _each_selector(selection):
+        reached = selection.among(selection.reached_by(matches))
+        records = {entry: edit.records[entry] for entry in reached if entry in edit.records}
+        if any(_will_train(param, record, reach) for param, record in records.items()):
+            continue
+        why = "it picks no parameter. Remove it, or check `exclude`."
+        if records:
+            why = reach.why_not(records, "train_only")
+        raise FreezableError(f"train_only() would leave nothing trainable in {label}: {why}")
+    if not selection.arguments and not selection.among(list(edit.records)):
+        raise FreezableError(
+            "train_only() would leave nothing trainable: its optional selectors pick no parameter. "
+            "Add one that does, or call freeze()."
+        )
+
+
+def _will_train(param: Tensor, record: Record, reach: Reach) -> bool:
+    if record.lasting_flag(param):
+        return True
+    all_within_reach = all(reach.may_undo(freeze, param) for freeze in record.freezes)
+    if all_within_reach and record.unfrozen_flag(param):
+        return True
+    return not reach.is_partial and takes_gradient(param)
+
+
+def _each_selector(selection: Selection) -> Iterator[tuple[str, list[Match]]]:
+    """The matches of each selector, with its name for a message.
+
+    The modules and tensors in one list count as one selector, since a list such as
+    `model.layers[-2:]` may well have an activation in it.
+    """
+    for matches in selection.arguments:
+        if not matches:
+            yield "[]", []
+        objects = [match for match in matches if _is_object(match)]
+        if objects:
+            yield ", ".join(describe(match.selector) for match in objects[:3]), objects
+        for match in matches:
+            if not _is_object(match):
+                yield describe(match.selector), [match]
+
+
+def _is_object(match: Match) -> bool:
+    return isinstance(match.selector, nn.Module | Tensor)

@@ -1,0 +1,130 @@
+"""`unfreeze`: take one freeze off each selected parameter, or with `partial=False` all of them."""
+
+from typing import TypeVar
+
+from torch import Tensor, nn
+
+from .._errors import FreezableError, check_type
+from .._selectors import Selection, Selector
+from .._torch.tensors import is_quantised
+from .._torch.tree import Tree
+from .arguments import select_for_edit
+from .blocks.block import end_abandoned_blocks
+from .edit import Edit
+from .eval_mode.switch import change_mode
+from .pitfalls import warn_of_quantised, warn_of_replacements
+from .reach import Reach
+from .record import Record, can_train
+from .transaction import LOCK, afterwards, transaction
+
+M = TypeVar("M", bound=nn.Module)
+
+
+@transaction
+def unfreeze(
+    module: M, *include: Selector | bool, exclude: Selector | None = (), partial: bool = True
+) -> M:
+    """Undo one freeze of each selected parameter, and return the module.
+
+    >>> _ = freezable.freeze(model.encoder)  # the encoder's own freeze
+    >>> _ = freezable.unfreeze(freezable.freeze(model))
+    >>> list(freezable.select(model, trainable=True))
+    ['head.weight', 'head.bias']
+
+    It is the latest freeze that was called on this module, or else the latest other one. A freeze
+    that was called on a submodule is undone only if a selector names that submodule or something
+    in it. A call with nothing to undo is refused.
+
+    What is released returns to the mode that it would have without the freeze. In a model that is
+    in eval mode and is not frozen whole, it stays in eval mode until the next `train()`.
+
+    Args:
+        module: Any module.
+        include: What to unfreeze. With none, everything. A lone bool stands for `partial`.
+        exclude: What to leave alone, even if it is included.
+        partial: With False, drop every freeze of the selection, make all of it trainable whatever
+            it was before, and put it in training mode. This also ends `freeze_stats`.
+    """
+    check_type("partial", partial, bool)
+    if len(include) == 1 and isinstance(include[0], bool):  # as in `unfreeze(False)`
+        partial = partial and include[0]
+        include = ()
+    tree = Tree(module)
+    selection = select_for_edit(tree, include, exclude)
+    if not partial:
+        end_abandoned_blocks(tree)
+    with LOCK:
+        edit = Edit(tree, selection)
+        if partial:
+            _undo_one(selection, edit)
+        else:
+            _undo_all(selection, edit)
+    return module
+
+
+def _undo_one(selection: Selection, edit: Edit) -> None:
+    reach = Reach(edit.tree, selection)
+    records = selection.items_of(edit.records)
+    modules = selection.among(edit.tree.modules)
+
+    # Find the position to undo in each stack first, since a call that finds none is refused.
+    freezes = []
+    for param, record in records:
+        position = reach.next_undo(record.freezes, param)
+        if position is not None:
+            freezes.append((param, record, position))
+    claims = []
+    for module in modules:
+        position = reach.next_undo(edit.holds[module].claims, module)
+        if position is not None:
+            claims.append((module, position))
+    if not freezes and not claims and (records or modules):
+        why = reach.why_not(dict(records), "unfreeze")
+        raise FreezableError(f"unfreeze() has nothing to undo: {why}")
+
+    afterwards(selection.warn_of_ties)
+    afterwards(warn_of_replacements, selection, edit.tree)
+    # Only a subclass of `Parameter` can be quantised, and this test is quicker than the warning's.
+    if any(type(param) is not nn.Parameter for param, _, _ in freezes):
+        afterwards(warn_of_quantised, selection, edit.tree)
+
+    for param, record, position in freezes:
+        record.undo(param, position)
+    for module, position in claims:
+        stack = edit.holds[module].claims
+        edit.keep_claims(module, stack[:position] + stack[position + 1 :])
+    edit.finish(release_into_eval=edit.model_is_in_eval_mode())
+
+
+def _undo_all(selection: Selection, edit: Edit) -> None:
+    afterwards(selection.warn_of_ties)
+    afterwards(warn_of_quantised, selection, edit.tree)
+    for param, record in selection.items_of(edit.records):
+        make_trainable(param, record)
+    modules = selection.among(edit.tree.modules)
+    for module in modules:
+        edit.keep_claims(module, ())
+        hold = edit.holds[module]
+        hold.keeps_statistics = False
+        if hold.resume_mode is not None:
+            hold.resume_mode = True
+    edit.finish()
+    # The modules that were in eval mode without being held go to training mode too.
+    for module in modules:
+        afterwards(change_mode, module, True)
+
+
+def make_trainable(param: Tensor, record: Record) -> None:
+    """Drop all the freezes of a parameter, and switch it on if it can take a gradient."""
+    flag = record.unfrozen_flag(param) or takes_gradient(param)
+    while record.freezes:
+        record.undo(param, len(record.freezes) - 1)
+    record.set_lasting_flag(param, flag)
+
+
+def takes_gradient(param: Tensor) -> bool:
+    """False for integers, quantised weights, and tensors made under `inference_mode`."""
+    is_lazy = isinstance(param, nn.UninitializedParameter)  # which has no `is_inference`
+    if not is_lazy and param.is_inference():
+        return False
+    return can_train(param) and not is_quantised(param)
