@@ -62,6 +62,26 @@ class Override:
         method = self.shadowed or getattr(type(self.ref()), self.name)
         return method.__code__
 
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """accelerate 1.x puts autocast around this function, and binds the result to the module.
+
+        Without it, accelerate wraps the override itself, and a copy of the model then runs the
+        original's `forward`.
+        """
+        if self.shadowed is None:
+            inner = getattr(type(self.ref()), self.name)
+        else:
+            inner = self.shadowed.__func__
+
+        @functools.wraps(inner)
+        def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if module is self.ref():
+                return self(*args, **kwargs)
+            return inner(module, *args, **kwargs)
+
+        return method
+
     def original(self, module: nn.Module) -> Any:
         if self.shadowed is not None:
             return self.shadowed

@@ -49,27 +49,6 @@ class _Place:
         return None if owner is None else own_parameters(owner).get(self.name)
 
 
-class _Forward(Override):
-    """An override of `forward` that other libraries can take apart as they do a bound method."""
-
-    @property
-    def __func__(self) -> Callable[..., Any]:
-        """accelerate 1.x puts autocast around this function, and binds the result to the module.
-
-        Without it, accelerate wraps the override itself, and a copy of the model then runs the
-        original's `forward`.
-        """
-        inner = type(self.ref()).forward if self.shadowed is None else self.shadowed.__func__
-
-        @functools.wraps(inner)
-        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if module is self.ref():
-                return self(*args, **kwargs)
-            return inner(module, *args, **kwargs)
-
-        return forward
-
-
 class Keeper:
     """Follows some parameters of one model. It has no strong reference to any part of it."""
 
@@ -91,7 +70,7 @@ class Keeper:
         # Hooks would not do: they miss a direct call of `forward`, and the end after a Ctrl-C.
         for module in tree.above(self._by_owner):
             if vars(module).get("forward", type(module).forward) is not nn.Module.forward:
-                self._install(_Forward(module, "forward", self._forward))
+                self._install(Override(module, "forward", self._forward))
         for owner in self._by_owner:
             self._install(Override(owner, SAVE_METHOD, _save))
             self._install(Override(owner, "__prepare_scriptable__", _refuse_compiling))
