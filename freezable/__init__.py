@@ -43,7 +43,7 @@ from ._training.flat.parameter import FlatParameter
 from ._training.optim.groups import param_groups
 from ._training.optim.layer_decay import layer_decay
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "Cost",

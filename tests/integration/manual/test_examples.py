@@ -13,7 +13,7 @@ def test_finetune():
     output = run_example("finetune.py")
     assert re.findall(r"([\d,]+) trainable  ", output) == ["5,493", "645", "645", "5,317"]
     assert re.search(r"freeze\(\): +bit-identical.*\n.*False: 6 tensors drifted", output)
-    assert output.split("\n\n")[1] in (ROOT / "README.md").read_text(encoding="utf-8")
+    assert output.split("\n\n")[1] in (ROOT / "docs/tutorial.md").read_text(encoding="utf-8")
 
 
 def test_unfreezing_helps_more_than_training_the_head_for_as_long(monkeypatch, capsys):
