@@ -2,7 +2,7 @@
 
     python storage.py held|resident|speed|autocast|learning|computed [tiny]
 
-    held      SmolLM2-135M through a whole rotation: weights, gradients and optimizer state
+    held      SmolLM2-135M under each recipe: weights, gradients and optimizer state
     resident  a Llama of 1.1 billion parameters with LoRA: the memory of the process (Linux)
     speed     a step of SmolLM2-135M on 256 and on 1,024 tokens
     autocast  the same for a float32 model, whose frozen part is kept in bfloat16
@@ -41,6 +41,7 @@ OURS = {
 CASTING = ["LoRA, layer-wise casting"] if importlib.util.find_spec("diffusers") else []
 ROTATIONS = ["Rotation", "Rotation, int8", "Rotation, offloaded", *BADAM]
 ADAPTERS = ["LoRA", "LoRA, int8", "LoRA, offloaded", "LoRA, QLoRA", *CASTING]
+TOP_LAYERS = ["top two layers", "top two layers, int8"]
 
 
 def quantise(model):
@@ -61,6 +62,10 @@ def start(name, model, every=2, rate=2e-5):
     if storage == "QLoRA":
         quantise(model)
     run = Run(kind, model, every, rate)
+    if name in TOP_LAYERS:
+        freezable.train_only(model, "model.layers[-2:]")
+        run.upcast = freezable.upcast_trainable(model)
+        run.is_mixed = True
     if storage == "layer-wise casting":
         from diffusers.hooks import apply_layerwise_casting
 
@@ -70,9 +75,12 @@ def start(name, model, every=2, rate=2e-5):
 
 
 def held():
-    """A round of one-step turns and one step more, counted as each step ends."""
+    """Counted as each step ends. A rotation takes a round of one-step turns, and one step more.
+
+    The embedding is frozen in every recipe. `docs/figures/draw.py` reads what this prints.
+    """
     base, pieces = load()
-    for name in ROTATIONS + ADAPTERS:
+    for name in ["full in float32", *TOP_LAYERS, *ROTATIONS, *ADAPTERS]:
         (run, _), sizes = start(name, copy.deepcopy(base), every=1), []
 
         def count(optimizer, *_, run=run, sizes=sizes):
