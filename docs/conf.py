@@ -6,26 +6,26 @@ The source folder is the whole project, so that the pages link to each other and
 the same relative paths as on a code host.
 """
 
+import importlib
 import shutil
 import sys
 from pathlib import Path
 
-import freezable
-
 DOCS = Path(__file__).parent
-sys.path.insert(0, str(DOCS / "_sphinx"))
+sys.path[:0] = [str(DOCS / "_sphinx"), str(DOCS.parent)]  # the clone, not an installed copy
 
 project = "freezable"
-release = freezable.__version__
+release = importlib.import_module("freezable").__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "api", "source_pages"]
 
 root_doc = "README"
 include_patterns = ["README.md", "CHANGELOG.md", "docs/*.md", "docs/*.rst"]
 exclude_patterns = [".*", "build"]
 myst_heading_anchors = 6
+smartquotes = False  # quoted text is often a selector, which readers copy
 
 default_role = "code"  # the docstrings put code between single backticks
-autodoc_member_order = "bysource"
+autodoc_default_options = {"exclude-members": "train"}  # its docstring is torch's
 autodoc_inherit_docstrings = False
 autodoc_typehints = "none"  # `api` takes each signature from the source
 autodoc_mock_imports = ["lightning", "transformers"]

@@ -87,7 +87,7 @@ def link_names(app, doctree):
     public = {name for _, _, names in read_groups() for name in names}
     for code in list(doctree.findall(nodes.literal)):
         name = code.astext().removeprefix("freezable.").removesuffix("()")
-        if name in public and isinstance(code.parent, nodes.paragraph):
+        if name in public and not isinstance(code.parent, addnodes.pending_xref):
             link = addnodes.pending_xref(
                 "", code.deepcopy(), refdomain="py", reftype="obj", reftarget=f"freezable.{name}"
             )
@@ -95,7 +95,16 @@ def link_names(app, doctree):
             code.replace_self(link)
 
 
+def name_modules(app, domain, kind, content):
+    """Tell the two `FreezeCallback`s apart in the page's contents, by their modules."""
+    signature = content.parent[0]
+    module = signature.get("module") or ""
+    if module.startswith("freezable.") and not signature["class"]:
+        signature["_toc_name"] = f"{module.removeprefix('freezable.')}.{signature['_toc_name']}"
+
+
 def setup(app):
+    app.connect("object-description-transform", name_modules)
     app.connect("source-read", add_sections)
     app.connect("autodoc-process-signature", signature_as_written)
     app.connect("autodoc-process-docstring", allow_suffixes)

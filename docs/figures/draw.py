@@ -42,10 +42,10 @@ def read_rows(name, pattern):
     return rows
 
 
-def new_chart(title, subtitle, height):
+def new_chart(title, note, height):
     figure = Figure(figsize=(7.5, height), layout="constrained", facecolor="white")
     figure.suptitle(title, x=0.015, ha="left", fontweight="bold")
-    figure.supxlabel(subtitle, x=0.015, ha="left", fontsize=9.5, color="#57606a")
+    figure.supxlabel(note, x=0.015, ha="left", fontsize=9.5, color="#57606a")
     figure.get_layout_engine().set(w_pad=0.12, h_pad=0.1)
     return figure, figure.subplots()
 
@@ -56,8 +56,9 @@ def memory_chart():
     names = sorted(sizes, key=sizes.get)
     figure, axes = new_chart(
         "Memory to fine-tune SmolLM2-135M",
-        "The embedding is frozen. Activations, and weights offloaded to a file, are not counted.",
-        height=1.5 + 0.3 * len(names),
+        "The embedding is frozen. A rotation trains one layer at a time, and LoRA has rank 16.\n"
+        "Activations, and weights that are offloaded to a file, are not counted.",
+        height=1.7 + 0.3 * len(names),
     )
     labels = [OTHER_TOOLS.get(name, name[0].upper() + name[1:]) for name in names]
     colours = [GREY if name in OTHER_TOOLS else BLUE for name in names]
