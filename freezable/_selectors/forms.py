@@ -1,11 +1,18 @@
-"""What counts as a selector, and how a match of one is described."""
+"""What counts as a selector, and how one is parsed.
+
+Parsing flattens nested lists into *singles*, and needs no model:
+
+    parse(["encoder", [nn.LayerNorm, model.head]])  # ["encoder", nn.LayerNorm, model.head]
+
+A single is a string, a regular expression, a class, a module, a tensor or a function, or else one
+of the three classes here, which contain further singles. Pickled schedules contain those classes.
+"""
 
 import difflib
 import inspect
 import re
 import reprlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
@@ -13,7 +20,6 @@ from torch import Tensor, nn
 from typing_extensions import TypeAliasType
 
 from .._errors import FreezableError, listing, warn
-from .._torch.paths import Paths
 
 
 class MayBeAbsent:
@@ -30,13 +36,17 @@ class Indexed:
     """What `entries` returns."""
 
     def __init__(self, singles: list[Any], index: tuple[Any, ...]) -> None:
-        self.singles, self.index = singles, index
+        self.singles = singles
+        self.index = index
 
     def __repr__(self) -> str:
-        parts = (
-            f"<{tuple(p.shape)} {p.dtype}>" if isinstance(p, Tensor) else p for p in self.index
-        )
-        return f"entries({', '.join([*map(describe, self.singles), *map(str, parts)])})"
+        arguments = [describe(single) for single in self.singles]
+        for part in self.index:
+            if isinstance(part, Tensor):
+                arguments.append(f"<{tuple(part.shape)} {part.dtype}>")
+            else:
+                arguments.append(str(part))
+        return f"entries({', '.join(arguments)})"
 
 
 class Difference:
@@ -71,13 +81,19 @@ if not TYPE_CHECKING:  # a plain alias has no name, so `help` would spell it out
 
 
 def optional(selector: Selector) -> Selector:
-    """Let a selector match nothing, as one recipe for several models needs.
+    """Allow a selector to match nothing, so that one recipe can serve several models.
 
     >>> list(freezable.select(model, "head", freezable.optional(nn.Embedding)))
     ['head.weight', 'head.bias']
 
-    It applies to every member of a list and every piece of a string. In a string, the prefix
-    `optional:` does the same for one piece.
+    Without this, a selector that matches nothing is an error. In a string, the prefix `optional:`
+    does the same for one comma-separated part.
+
+    Args:
+        selector: Any selector. Each member of a list, and each part of a string, becomes optional.
+
+    Returns:
+        A selector that picks the same.
     """
     return MayBeAbsent(parse(selector))
 
@@ -92,6 +108,7 @@ def parse(selector: object) -> list[Any]:
     can_inspect = not torch.compiler.is_dynamo_compiling()
     singles: list[Any] = []
     stack = [selector]
+    # A list may contain itself. Keeping each item alive keeps its `id` from being used again.
     seen: dict[int, object] = {}
     while stack:
         item = stack.pop()
@@ -99,9 +116,7 @@ def parse(selector: object) -> list[Any]:
             if id(item) in seen:
                 continue
             seen[id(item)] = item
-        if isinstance(
-            item, (str, nn.Module, Tensor, re.Pattern, MayBeAbsent, Indexed, Difference)
-        ) or (isinstance(item, type) and issubclass(item, nn.Module)):
+        if _is_single(item):
             singles.append(item)
         elif isinstance(item, Mapping) and _is_difference(item):
             singles.append(Difference(item))
@@ -120,16 +135,26 @@ def parse(selector: object) -> list[Any]:
     return singles
 
 
+def _is_single(item: object) -> bool:
+    """Whether this is a single as it stands, even if it can also be iterated over or called."""
+    if isinstance(item, (str, nn.Module, Tensor, re.Pattern, MayBeAbsent, Indexed, Difference)):
+        return True
+    return isinstance(item, type) and issubclass(item, nn.Module)
+
+
 def _is_difference(mapping: Mapping[Any, object]) -> bool:
-    known = [key for key in ("include", "exclude") if key in mapping]
-    if len(known) < len(mapping) and not torch.compiler.is_dynamo_compiling():
+    """Whether the keys are `exclude` and perhaps `include`. Any other mapping is a union."""
+    known_keys = [key for key in ("include", "exclude") if key in mapping]
+    if len(known_keys) == len(mapping):
+        return "exclude" in known_keys
+    if not torch.compiler.is_dynamo_compiling():
         _check_keys(mapping)
-    if known and len(known) < len(mapping):
+    if known_keys:
         warn(
             f"A mapping with the keys {listing(mapping)} picks the union of all its values. To "
             "leave something out, use the keys 'include' and 'exclude' alone."
         )
-    return "exclude" in known and len(known) == len(mapping)
+    return False
 
 
 def _check_keys(mapping: Mapping[Any, object]) -> None:
@@ -140,8 +165,7 @@ def _check_keys(mapping: Mapping[Any, object]) -> None:
         word = key.strip().lower()
         if isinstance(value, (nn.Module, Tensor)) and word not in ("exclude", "excludes", "except"):
             continue  # the keys are probably the names of a model's parts
-        near = difflib.get_close_matches(word, ("exclude", "include"), n=1, cutoff=0.8)
-        meant = "exclude" if word.startswith(("exclu", "except")) else "".join(near)
+        meant = _key_meant_by(word)
         if meant == "exclude" or (meant and "exclude" in mapping):
             raise FreezableError(
                 f"A mapping with the key {key!r} would pick the union of all its values. Did you "
@@ -154,13 +178,22 @@ def _check_keys(mapping: Mapping[Any, object]) -> None:
             )
 
 
+def _key_meant_by(word: str) -> str | None:
+    """The key, `include` or `exclude`, of which this word is a variant or a misspelling."""
+    if word.startswith(("exclu", "except")):
+        return "exclude"
+    near = difflib.get_close_matches(word, ("exclude", "include"), n=1, cutoff=0.8)
+    return near[0] if near else None
+
+
 def members(items: Iterable[object]) -> list[object]:
+    """List an iterable, or the values of a mapping. Refuse an iterator that may be spent."""
     if torch.compiler.is_dynamo_compiling() or not isinstance(items, Iterator):
         return list(items.values() if isinstance(items, Mapping) else items)
     # Only a generator can show that it was empty from the start; a `filter` or a `chain` cannot.
-    fresh = inspect.isgenerator(items) and inspect.getgeneratorstate(items) != inspect.GEN_CLOSED
+    is_fresh = inspect.isgenerator(items) and inspect.getgeneratorstate(items) != inspect.GEN_CLOSED
     found = list(items)
-    if not found and not fresh:
+    if not found and not is_fresh:
         raise FreezableError(
             f"This {type(items).__name__} is spent or empty, so it would pick nothing. Make a new "
             "one, or pass a list."
@@ -172,10 +205,10 @@ def _check_predicate(function: Callable[..., object]) -> None:
     """Catch `lambda p: ...`, and `model.parameters` without its parentheses."""
     try:
         inspect.signature(function).bind("name", "parameter")
-        fits = not inspect.isgeneratorfunction(function)
+        is_predicate = not inspect.isgeneratorfunction(function)
     except (TypeError, ValueError):
-        fits = False
-    if not fits:
+        is_predicate = False
+    if not is_predicate:
         raise TypeError(
             f"{describe(function)} cannot select: a function must take (name, parameter) and "
             "return a bool. If it returns the parameters to pick, call it."
@@ -183,49 +216,9 @@ def _check_predicate(function: Callable[..., object]) -> None:
 
 
 def describe(selector: object) -> str:
+    """A short name for a selector, for use in messages."""
     if isinstance(selector, nn.Module):
         return f"{type(selector).__name__}(...)"
     if isinstance(selector, Tensor):
         return f"{type(selector).__name__}(size={tuple(selector.size())})"
     return getattr(selector, "__name__", None) or repr(selector)
-
-
-@dataclass
-class Match:
-    """What one single selector, or one piece of a string, hit. A hit stands for its subtree."""
-
-    selector: Any
-    hits: list[int]
-    #: How many leading characters of a hit's path the selector gives literally, before any `*`.
-    literal_length: int = 0
-    #: False if it matches nothing. An empty slice of a model has no hits, and yet is found.
-    found: bool = True
-    #: Whether it may match nothing.
-    optional: bool = False
-    #: The paths in the subtrees of the hits that it leaves out.
-    left_out: Sequence[int] = ()
-    #: What it picks of each hit, as in `parameter[index]`, if it does not pick them whole.
-    index: Any = None
-    #: A warning that it may not pick what its author meant.
-    warning: str = ""
-    #: With an index, the pieces that it picks of each parameter, once an edit has cut them.
-    pieces: Any = None
-
-
-def covered(paths: Paths, matches: list[Match]) -> list[int]:
-    """The paths that the matches pick, each once, in model order."""
-    found = _subtrees(paths, [hit for one in matches if not one.left_out for hit in one.hits])
-    for one in matches:
-        if one.left_out:
-            left_out = set(one.left_out)
-            kept = [i for i in _subtrees(paths, one.hits) if i not in left_out]
-            found = sorted(dict.fromkeys(found + kept))
-    return found
-
-
-def _subtrees(paths: Paths, hits: list[int]) -> list[int]:
-    found: list[int] = []
-    for hit in sorted(hits):
-        if not found or hit > found[-1]:
-            found += list(range(hit, paths.ends[hit]))
-    return found

@@ -1,4 +1,7 @@
-"""What to tell a user whose selector is refused."""
+"""The errors for a selector that is refused, each with a hint at what to write instead.
+
+The selector 'Head' matches nothing. Did you mean 'head'?
+"""
 
 import re
 from typing import Any
@@ -6,19 +9,23 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._errors import FreezableError, closest, listing
-from .._torch.paths import Paths, class_of, has_model, items
+from .._torch.paths import Paths, class_of, has_model, is_tensor, items
 from .forms import describe
-from .text import (
+from .text.indexes import (
     INDEX_AFTER_WILDCARD,
     INDEX_IN_PATH,
     index_in_range,
     read_index,
-    resolve,
-    rows_instead,
+    suggest_rows,
 )
+from .text.resolve import resolve
+
+#: Brackets with both a colon and a comma, such as `[:, 0]`.
+_SEVERAL_DIMENSIONS = re.compile(r"\[[^]]*(:[^]]*,|,[^]]*:)")
 
 
 def takes_no_entries(selector: object) -> FreezableError:
+    """The error for an index on a parameter, in a call that takes only whole parameters."""
     return FreezableError(
         f"The selector {describe(selector)} picks entries of a parameter, which only freeze(), "
         "unfreeze(), train_only() and FreezeSchedule take, and not in eval=. "
@@ -27,11 +34,14 @@ def takes_no_entries(selector: object) -> FreezableError:
 
 
 def no_match(paths: Paths, selector: Any) -> FreezableError:
+    """The error for a selector that matches nothing, with the hint that suits its form."""
     if isinstance(selector, nn.Module | Tensor):
         hint = "It is not part of this model: pass the model's own object, or its path."
         if isinstance(selector, nn.Module):
             hint += " To hold several models in one block, write as_frozen([first, second])."
-    elif isinstance(selector, type) or (isinstance(selector, str) and selector[:6] == "class:"):
+    elif isinstance(selector, type) or (
+        isinstance(selector, str) and selector.startswith("class:")
+    ):
         hint = _list_classes(paths)
     elif isinstance(selector, str) and not selector.startswith("re:"):
         hint = _bad_index(paths, selector) or _suggest_path(paths, selector)
@@ -49,36 +59,60 @@ def _list_classes(paths: Paths) -> str:
 
 
 def _bad_index(paths: Paths, text: str) -> str:
-    """What is wrong with the first index that does not fit what it follows, if any."""
-    if wild := INDEX_AFTER_WILDCARD.search(text):
-        return f"An index has to follow a name, so in {wild[0]!r} the brackets are a glob's set."
+    """What is wrong with the first faulty index in the text, or '' if there is none."""
+    after_wildcard = INDEX_AFTER_WILDCARD.search(text)
+    if after_wildcard:
+        return (
+            f"An index has to follow a name, so in {after_wildcard[0]!r} the brackets are a "
+            "glob's set."
+        )
     for bracket in INDEX_IN_PATH.finditer(text):
-        if parents := resolve(paths, text[: bracket.start()]).hits:
-            longest = max(parents, key=lambda i: len(items(paths, i)))
-            name, count = paths.names[longest], len(items(paths, longest))
-            if issubclass(class_of(paths, longest), Tensor):
-                if bracket.end() < len(text):
-                    return f"{name!r} is a parameter, so nothing can follow its {bracket[0]}."
-                return f"{bracket[0]} is empty or out of range for the rows of {name!r}."
-            if not index_in_range(read_index(bracket[1]), count):
-                children = "1 child" if count == 1 else f"{count} children"
-                rows = rows_instead(paths, parents, text[: bracket.start()], bracket[0])
-                fault = f"{bracket[0]} is empty or out of range: {name!r} has {children}."
-                return f"{fault} {rows}".strip()
+        head = text[: bracket.start()]
+        parents = resolve(paths, head).hits
+        if not parents:
+            continue
+        longest = max(parents, key=lambda i: len(items(paths, i)))
+        name = paths.names[longest]
+        if is_tensor(paths, longest):
+            if bracket.end() < len(text):
+                return f"{name!r} is a parameter, so nothing can follow its {bracket[0]}."
+            return f"{bracket[0]} is empty or out of range for the rows of {name!r}."
+        count = len(items(paths, longest))
+        if not index_in_range(read_index(bracket[1]), count):
+            children = "1 child" if count == 1 else f"{count} children"
+            fault = f"{bracket[0]} is empty or out of range: {name!r} has {children}."
+            advice = suggest_rows(paths, parents, head, bracket[0])
+            return f"{fault} {advice}".strip()
     return ""
 
 
 def _suggest_path(paths: Paths, wanted: str) -> str:
-    if re.search(r"\[[^]]*(:[^]]*,|,[^]]*:)", wanted):
+    """A hint for a path or a glob that matches nothing."""
+    if _SEVERAL_DIMENSIONS.search(wanted):
         return "A string indexes one dimension. For more, write entries(selector, (rows, columns))."
-    guesses = [name for name in paths.names if name.lower() == wanted.lower()]
-    if not guesses and any(name.endswith(f".{wanted}") for name in paths.names):
-        guesses = [f"*.{wanted}"]
-    if guesses := guesses or closest(wanted, paths.names):
+    guesses = _guess_paths(paths, wanted)
+    if guesses:
         return f"Did you mean {' or '.join(map(repr, guesses))}?"
-    last = max(i for i, name in enumerate(paths.names) if i == 0 or wanted.startswith(name + "."))
-    if not (names := listing(paths.names[i].rpartition(".")[2] for i in paths.children(last))):
-        if last == 0:
-            return "There is nothing in it to select."
-        return f"Nothing lies under {paths.names[last]!r}."
-    return f"{paths.names[last]!r} has {names}." if last else f"The top-level names are {names}."
+
+    # Say what lies under the longest beginning of the path that exists.
+    deepest = max(
+        i for i, name in enumerate(paths.names) if i == 0 or wanted.startswith(name + ".")
+    )
+    children = listing(paths.own_name(i) for i in paths.children(deepest))
+    if deepest == 0:
+        if children:
+            return f"The top-level names are {children}."
+        return "There is nothing in it to select."
+    if children:
+        return f"{paths.names[deepest]!r} has {children}."
+    return f"Nothing lies under {paths.names[deepest]!r}."
+
+
+def _guess_paths(paths: Paths, wanted: str) -> list[str]:
+    """What was meant, if the case is wrong, the start is missing, or a name is misspelt."""
+    in_another_case = [name for name in paths.names if name.lower() == wanted.lower()]
+    if in_another_case:
+        return in_another_case
+    if any(name.endswith(f".{wanted}") for name in paths.names):
+        return [f"*.{wanted}"]
+    return closest(wanted, paths.names)

@@ -1,22 +1,33 @@
-"""All the selectors of one call, taken together, and `select`, which shows what they pick."""
+"""All the selectors of one call, taken together.
+
+    selection = Selection(Tree(model), ["encoder"], exclude="*.bias")
+    model.encoder[0].weight in selection  # True
+
+It answers for objects and not for names, so a tied parameter is selected under all its names or
+under none.
+"""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from .._errors import FreezableError, check_type, listing, warn, warn_once
+from .._errors import FreezableError, listing, warn, warn_once
 from .._torch.paths import Paths, outline
 from .._torch.private.compiler import constant_when_compiled
 from .._torch.tree import Tree
-from .forms import Match, Selector, covered, members, parse, parse_exclude
+from .forms import parse, parse_exclude
 from .hints import no_match
+from .match import Match, covered
 from .matching import Matcher
 
 K = TypeVar("K")
 T = TypeVar("T")
+#: For each parameter, the stand-ins for its parts. See `_training.entries.pieces`.
+Pieces: TypeAlias = dict[Any, list[Any]]
+_MAX_TIES_SHOWN = 8
 
 
 class Selection:
@@ -38,47 +49,65 @@ class Selection:
         quiet: bool = False,
     ) -> None:
         self._source = source
-        self.matcher = matcher = Matcher(entries)
-        arguments = [self._match(parse(argument), False) for argument in include]
-        excluded = self._match(parse_exclude(exclude), True)
+        matcher = Matcher(entries)
+        self.matcher = matcher
+        by_argument = [self._match(parse(argument), excluding=False) for argument in include]
+        excluded = self._match(parse_exclude(exclude), excluding=True)
         if strict and matcher.missing:
             _refuse(self.paths, next(iter(matcher.missing.values())))
-        for warning in () if quiet else matcher.warnings:
-            warn(warning)
+        if not quiet:
+            for warning in matcher.warnings:
+                warn(warning)
+
         #: For each argument in `include` that is not wholly optional, the matches that are not.
-        self.arguments = [
-            [one for one in matches if not one.optional]
-            for matches in arguments
-            if not matches or not all(one.optional for one in matches)
-        ]
-        self.included = [one for matches in arguments for one in matches if _counts(one)]
-        self.excluded = [one for one in excluded if _counts(one)]
+        self.arguments: list[list[Match]] = []
+        for matches in by_argument:
+            required = [match for match in matches if not match.optional]
+            if required or not matches:
+                self.arguments.append(required)
+        self.included = [match for matches in by_argument for match in matches if _counts(match)]
+        self.excluded = [match for match in excluded if _counts(match)]
         #: The matches that pick entries. They count only through `add_pieces`.
-        self.indexed = [one for one in self.included + self.excluded if one.index is not None]
-        self._pieces: dict[Any, list[Any]] = {}
-        self._wholes: dict[Any, Any] = {}
+        self.indexed = [match for match in self.included + self.excluded if match.index is not None]
         self.is_everything = not include and not excluded
-        self._inside = self._objects(self.included) if include else None
-        self._outside = self._objects(self.excluded)
+
+        #: The objects that are included, or None for all. Those that are excluded win over them.
+        self._inside = self._whole_objects(self.included) if include else None
+        self._outside = self._whole_objects(self.excluded)
+
+        # These stay empty unless `add_pieces` is called.
+        self._pieces: Pieces = {}
+        self._picked_pieces: Mapping[Match, Pieces] = {}
+        self._wholes: dict[Any, Any] = {}
 
     @property
     def paths(self) -> Paths:
+        """The model's paths, which are built at the first use."""
         if isinstance(self._source, Tree):
             self._source = Paths.of_tree(self._source)
         return self._source
 
     def _match(self, singles: list[Any], excluding: bool) -> list[Match]:
-        return self.matcher.match(self.paths, singles, excluding) if singles else []
+        if not singles:
+            return []  # and so the paths are not built
+        return self.matcher.match(self.paths, singles, excluding)
 
-    def _objects(self, matches: list[Match]) -> set[Any]:
-        whole = [one for one in matches if one.index is None]
-        return {self.paths.objects[i] for i in covered(self.paths, whole)} if whole else set()
+    def _whole_objects(self, matches: list[Match]) -> set[Any]:
+        """The modules and parameters that are covered by a match with no index."""
+        whole = [match for match in matches if match.index is None]
+        if not whole:
+            return set()
+        paths = self.paths
+        return {paths.objects[i] for i in covered(paths, whole)}
 
     def __contains__(self, entry: object) -> bool:
         return entry not in self._outside and (self._inside is None or entry in self._inside)
 
     def among(self, entries: list[T]) -> list[T]:
-        return entries if self.is_everything else [e for e in entries if self.__contains__(e)]
+        """Those of these modules or parameters that are selected."""
+        if self.is_everything:
+            return entries
+        return [entry for entry in entries if self.__contains__(entry)]
 
     def items_of(self, entries: Mapping[K, T]) -> list[tuple[K, T]]:
         """The items whose keys are selected."""
@@ -92,83 +121,112 @@ class Selection:
                 if side and not side.isdisjoint(tied):
                     side.update(tied)
 
-    def add_pieces(self, pieces: dict[Any, list[Any]]) -> None:
-        """Answer from now on for the pieces into which an edit has cut these parameters."""
+    def add_pieces(self, pieces: Pieces, picked: Mapping[Match, Pieces]) -> None:
+        """Answer from now on for the pieces into which an edit has cut some parameters.
+
+        A piece is included or excluded if its parameter is, or if a match with an index picks it.
+        `picked` says which pieces each of those matches picks.
+        """
         self._pieces = pieces
+        self._picked_pieces = picked
         self._wholes = {piece: param for param in pieces for piece in pieces[param]}
         for side, matches in ((self._inside, self.included), (self._outside, self.excluded)):
-            if side is not None:
-                picks = [pieces[param] for param in pieces if param in side]
-                picks += [picked for one in matches for picked in (one.pieces or {}).values()]
-                side.update(*picks)
+            if side is None:
+                continue
+            for param in pieces:
+                if param in side:
+                    side.update(pieces[param])
+            for match in matches:
+                side.update(*picked.get(match, {}).values())
 
-    def pieces_of(self, entry: Any, found: Match) -> list[Any]:
-        """What a match picks of something that it covers. Unless that is cut, all of it."""
-        return list((found.pieces or self._pieces).get(entry, [entry]))
+    def pieces_of(self, entry: Any, match: Match) -> list[Any]:
+        """The pieces that a match picks of something that it covers, or `[entry]` if not cut."""
+        pieces = self._picked_pieces.get(match) or self._pieces
+        return list(pieces.get(entry, [entry]))
 
     def whole_of(self, piece: object) -> Any:
+        """The parameter from which a piece was cut. Anything else is returned as it is."""
         return self._wholes.get(piece, piece)
 
     def reached_by(self, matches: list[Match]) -> list[Any]:
-        reached = (
-            (self.paths.objects[i], one) for one in matches for i in covered(self.paths, [one])
-        )
-        return [piece for entry, one in reached for piece in self.pieces_of(entry, one)]
+        """The modules, parameters and pieces that these matches cover, even if excluded."""
+        reached = []
+        for match in matches:
+            paths = self.paths
+            for i in covered(paths, [match]):
+                reached += self.pieces_of(paths.objects[i], match)
+        return reached
 
     def tensors(self) -> dict[str, nn.Parameter]:
+        """The selected tensors, each under its first name."""
         return {name: tensor for name, tensor in self.paths.tensors().items() if tensor in self}
 
     def direct(self, root: nn.Module) -> set[Any]:
         """What a selector hit itself, not as part of a subtree. With no selector, the root."""
         if self._inside is None:
             return {root}
-        return {self.paths.objects[i] for found in self.included for i in found.hits}
+        return {self.paths.objects[i] for match in self.included for i in match.hits}
 
     def warn_of_ties(self) -> None:
         """Warn where names or classes reach a tied parameter by only some of its names."""
+        notes = self._tie_notes(self.included, "selects")
+        notes += self._tie_notes(self.excluded + self.matcher.excluded, "excludes")
+        if not notes:
+            return
+        shown = notes[:_MAX_TIES_SHOWN]
+        if len(notes) > len(shown):
+            shown.append(f"and {len(notes) - len(shown)} more")
+        warn(
+            f"Tied parameters are one parameter: {'; '.join(shown)}. "
+            "If you mean that, give all the names, or pass the module or parameter itself."
+        )
+
+    def _tie_notes(self, matches: list[Match], verb: str) -> list[str]:
+        """A note for each tied parameter that has names which these matches do not cover."""
+        whole = [match for match in matches if match.index is None]
+        by_name = [match for match in whole if isinstance(match.selector, (str, re.Pattern, type))]
+        if not by_name:
+            return []
+        paths = self.paths
+        reached = set(covered(paths, matches))
+        last_paths = {paths.objects[i]: i for i in covered(paths, by_name)}
         notes = []
-        excluded = self.excluded + self.matcher.excluded
-        for matches, verb in ((self.included, "selects"), (excluded, "excludes")):
-            whole = [one for one in matches if one.index is None]
-            by_name = [one for one in whole if isinstance(one.selector, str | re.Pattern | type)]
-            if not by_name:
+        for param, i in last_paths.items():
+            if not isinstance(param, Tensor):
                 continue
-            paths, reached = self.paths, set(covered(self.paths, matches))
-            for i in {paths.objects[i]: i for i in covered(paths, by_name)}.values():
-                param = paths.objects[i]
-                if isinstance(param, Tensor) and (
-                    verb == "excludes" or self.among(self._pieces.get(param, [param]))
-                ):
-                    aliases = paths.by_object[param]
-                    if others := [paths.names[j] for j in aliases if j not in reached]:
-                        notes.append(f"{paths.names[i]!r} also {verb} {listing(others)}")
-        if notes:
-            more = f"; and {len(notes) - 8} more" if len(notes) > 8 else ""
-            warn(
-                f"Tied parameters are one parameter: {'; '.join(notes[:8])}{more}. "
-                "If you mean that, give all the names, or pass the module or parameter itself."
-            )
+            if verb == "selects" and not self.among(self._pieces.get(param, [param])):
+                continue  # it is excluded after all
+            other_names = [paths.names[j] for j in paths.by_object[param] if j not in reached]
+            if other_names:
+                notes.append(f"{paths.names[i]!r} also {verb} {listing(other_names)}")
+        return notes
 
 
-def _counts(one: Match) -> bool:
+def _counts(match: Match) -> bool:
     """An optional selector that matches nothing is as good as not written."""
-    return len(one.hits) > 0 or not one.optional
+    return len(match.hits) > 0 or not match.optional
 
 
 def select_in_each(
     trees: list[Tree], include: Sequence[object], exclude: object
 ) -> list[Selection]:
-    """Select for a block over several models. Each selector has to match in one of them."""
+    """Select for an `as_frozen` of several models. Each selector has to match in one of them."""
     selections = [Selection(tree, include, exclude, strict=False, quiet=True) for tree in trees]
-    for key, selector in selections[0].matcher.missing.items() if selections else ():
+    if not selections:
+        return selections
+    first = selections[0]
+    for key, selector in first.matcher.missing.items():
         if all(key in selection.matcher.missing for selection in selections):
-            _refuse(selections[0].paths, selector)
-    for warning in [warning for selection in selections for warning in selection.matcher.warnings]:
-        warn_once([trees[0].root], warning, warning)  # a block selects anew each time it is entered
+            _refuse(first.paths, selector)
+    for selection in selections:
+        for warning in selection.matcher.warnings:
+            # Only once, since a block selects anew each time that it is entered.
+            warn_once([trees[0].root], warning, warning)
     return selections
 
 
 def _refuse(paths: Paths, selector: Any) -> None:
+    """Raise the error for a selector that matches nothing."""
     if not torch.compiler.is_dynamo_compiling():
         raise no_match(paths, selector)
     if isinstance(selector, str):
@@ -178,91 +236,5 @@ def _refuse(paths: Paths, selector: Any) -> None:
 
 @constant_when_compiled
 def _refuse_untraced(selector: str, *entries: tuple[str, Any, int]) -> None:
+    """Runs outside the trace, since a compiler cannot follow the search for a hint."""
     raise no_match(Paths(list(entries)), selector)
-
-
-def select(
-    source: nn.Module | Mapping[str, nn.Parameter] | Iterable[tuple[str, nn.Parameter]],
-    *include: Selector,
-    exclude: Selector | None = (),
-    trainable: bool | None = None,
-) -> dict[str, nn.Parameter]:
-    """Return the selected parameters by name, each once, in model order.
-
-    >>> biases = freezable.select(model, "*.bias", exclude=nn.BatchNorm1d)
-    >>> list(biases)
-    ['encoder.0.bias', 'head.bias']
-    >>> list(freezable.select(biases, "head"))
-    ['head.bias']
-
-    Args:
-        source: A module, or named parameters as a mapping or as pairs.
-        include: What to pick. With none, everything.
-        exclude: What to leave out, even if it is included.
-        trainable: If given, keep only the parameters whose `requires_grad` has this value.
-    """
-    check_type("trainable", trainable, bool, type(None))
-    if isinstance(source, nn.Module):
-        chosen = Selection(Tree(source), include, exclude).tensors()
-    else:
-        named = _named_parameters(source)
-        selection = Selection(Paths.of_names(named), include, exclude)
-        first = {id(p): name for name, p in reversed(named.items()) if p in selection}
-        chosen = {name: p for name, p in named.items() if first.get(id(p)) == name}
-    return {name: p for name, p in chosen.items() if trainable in (None, p.requires_grad)}
-
-
-def _named_parameters(source: object) -> dict[str, nn.Parameter]:
-    pairs = source.items() if isinstance(source, Mapping) else source
-    named: dict[str, Any] = {}
-    for pair in members(pairs) if isinstance(pairs, Iterable) else [pairs]:
-        match pair:
-            case (str(name), Tensor() as param):
-                if named.setdefault(name, param) is not param:
-                    raise FreezableError(
-                        f"Two parameters are both called {name!r}. Give each model a prefix, "
-                        "as in named_parameters(prefix='critic')."
-                    )
-            case _:
-                raise TypeError(
-                    "select() takes a module, a mapping of names to parameters, or (name, "
-                    f"parameter) pairs such as named_parameters(), but found {type(pair).__name__}."
-                )
-    return named
-
-
-def find_layers(paths: Paths, layers: Selector, caller: str) -> list[int]:
-    """The children of the one module that is selected, or else the selected modules themselves.
-
-    A `ModuleList` among several stands for its children too.
-    """
-    selection = Selection(paths, [layers])
-    picked: list[int] = []  # the outermost of the selected, each under its first name
-    for i, entry in enumerate(paths.objects):
-        is_inside = picked and i < paths.ends[picked[-1]]
-        if not is_inside and entry in selection and paths.by_object[entry][0] == i:
-            picked.append(i)
-    names = listing(paths.names[i] for i in picked) or "nothing"
-    candidates: list[int] = []
-    for i in picked:
-        if len(picked) == 1 or _is_list_of_layers(paths, i):
-            children = paths.children(i)
-            candidates += [j for j in children if paths.by_object[paths.objects[j]][0] == j]
-        else:
-            candidates.append(i)
-    if found := [i for i in candidates if _is_layer(paths, i)]:
-        return found
-    raise FreezableError(
-        f"{caller} finds no layers with parameters in {names}. Name the module that lists "
-        "them, as in 'blocks', or the layers themselves, as in ['layer1', 'layer2']."
-    )
-
-
-def _is_list_of_layers(paths: Paths, i: int) -> bool:
-    """A list inside a list is one layer: some models write each as `[attention, feed_forward]`."""
-    parent = paths.objects[paths.parents[i]]
-    return isinstance(paths.objects[i], nn.ModuleList) and not isinstance(parent, nn.ModuleList)
-
-
-def _is_layer(paths: Paths, i: int) -> bool:
-    return any(isinstance(entry, Tensor) for entry in paths.objects[i + 1 : paths.ends[i]])

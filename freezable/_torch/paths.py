@@ -82,6 +82,10 @@ class Paths:
     def name_of(self, entry: object) -> str:
         return self.names[self.by_object[entry][0]]
 
+    def own_name(self, i: int) -> str:
+        """The last component of a path."""
+        return self.names[i].rpartition(".")[2]
+
     def lineage(self, i: int) -> Iterator[int]:
         """A path and its ancestors, without the root."""
         while i > 0:
@@ -159,6 +163,10 @@ def _item_names(entry: object) -> tuple[str, ...]:
 def class_of(paths: Paths, i: int) -> type:
     entry = paths.objects[i]
     return entry[0] if isinstance(entry, tuple) else type(entry)
+
+
+def is_tensor(paths: Paths, i: int) -> bool:
+    return issubclass(class_of(paths, i), Tensor)
 
 
 def has_model(paths: Paths) -> bool:

@@ -1,20 +1,23 @@
-"""Freezing and releasing entries, by treating one parameter as several.
+"""Freezing and unfreezing entries, by treating one parameter as several.
 
 For one call, a parameter is cut so that all entries of a piece have the same freezes, and each
-selector picks a piece whole or not at all. A piece is an empty parameter with a record of its own,
-so every rule for parameters holds for entries. Afterwards, equal pieces are joined again.
+selector picks a piece whole or not at all. If rows 0 to 5 of ten are frozen, then
+`unfreeze(model, "weight[4:8]")` works on four pieces: rows 0 to 3, 4 and 5, 6 and 7, and 8 and 9.
+
+A piece is an empty parameter with a record of its own, so every rule for parameters applies to
+entries too. Afterwards, the pieces that have equal freezes are joined into one `Cell`.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..._core.edit import Edit, cut_into_pieces
 from ..._core.record import Freeze, Record
-from ..._selectors import Match, Selection
+from ..._selectors import Match, Pieces, Selection
 from ..._torch.tree import future_ties
 from ..optim.step import watch_steps
 from .cells import BY_HAND, Cell, Cells, cells_of, real_freezes, set_cells
@@ -22,94 +25,148 @@ from .index import region_of
 from .region import Region, overlay
 
 
-class _Piece(NamedTuple):
+class _Pick(NamedTuple):
+    """The entries of one parameter that a selector with an index picks."""
+
+    match: Match
     region: Region
-    param: nn.Parameter
+
+
+class _Piece(NamedTuple):
+    """Entries that one call treats alike."""
+
+    region: Region
+    #: The empty parameter that the core sees in their place.
+    stand_in: nn.Parameter
     record: Record
+    picked_by: list[Match]
+
+
+class _CutParameter(NamedTuple):
+    """A parameter, for as long as its pieces stand in for it."""
+
+    param: Tensor
+    record: Record
+    pieces: list[_Piece]
+    #: Whether a selector of this call has an index on it.
+    was_picked: bool
 
 
 @cut_into_pieces.answer
 def _cut_into_pieces(edit: Edit, selections: Sequence[Selection]) -> Callable[[], None]:
     """Put pieces in the place of parameters, and return the function that joins them again."""
     watch_steps()
-    picks: dict[Tensor, list[tuple[Match, Region]]] = {}
-    for param, found, region in _picks(edit, selections[0]):
-        picks.setdefault(param, []).append((found, region))
-    cut = {
-        param: (record, _cut(param, record, picks.get(param, [])))
-        for param, record in edit.records.items()
-        if record.entries or param in picks
-    }
-    for param, (_, pieces) in cut.items():
+    picks = _find_picks(edit, selections[0])  # the other is that of `eval=`, which takes no index
+    cuts = {}
+    for param, record in edit.records.items():
+        if record.entries or param in picks:
+            pieces = _cut(param, record, picks.get(param, []))
+            cuts[param] = _CutParameter(param, record, pieces, was_picked=param in picks)
+
+    stand_ins: Pieces = {}
+    picked: dict[Match, Pieces] = {}
+    for param, cut in cuts.items():
         del edit.records[param]
-        edit.records.update({piece.param: piece.record for piece in pieces})
+        stand_ins[param] = [piece.stand_in for piece in cut.pieces]
+        for piece in cut.pieces:
+            edit.records[piece.stand_in] = piece.record
+            for match in piece.picked_by:
+                by_param = picked.setdefault(match, {})
+                by_param.setdefault(param, []).append(piece.stand_in)
     for selection in selections:
-        selection.add_pieces({p: [piece.param for piece in cut[p][1]] for p in cut})
+        selection.add_pieces(stand_ins, picked)
 
-    return functools.partial(_join_all, cut, set(picks))
+    return functools.partial(_join_all, list(cuts.values()))
 
 
-def _picks(edit: Edit, selection: Selection) -> Iterator[tuple[Tensor, Match, Region]]:
+def _find_picks(edit: Edit, selection: Selection) -> dict[Tensor, list[_Pick]]:
+    """For each parameter, what the selectors with an index pick of it."""
     ties = {param: tied for tied in future_ties(edit.tree) for param in tied}
-    for found in selection.indexed:
-        found.pieces = {}
-        for hit in found.hits:
-            param, name = selection.paths.objects[hit], selection.paths.names[hit]
-            region = region_of(param, found.index, name)
-            if cells := cells_of(param):
+    picks: dict[Tensor, list[_Pick]] = {}
+    for match in selection.indexed:
+        for hit in match.hits:
+            param = selection.paths.objects[hit]
+            name = selection.paths.names[hit]
+            region = region_of(param, match.index, name)
+            cells = cells_of(param)
+            if cells:
                 cells.check_shape(param, repr(name))
-            yield from ((tied, found, region) for tied in ties.get(param, [param]))
+            for tied in ties.get(param, [param]):
+                picks.setdefault(tied, []).append(_Pick(match, region))
+    return picks
 
 
-def _cut(param: Tensor, record: Record, picks: list[tuple[Match, Region]]) -> list[_Piece]:
+def _cut(param: Tensor, record: Record, picks: list[_Pick]) -> list[_Piece]:
+    """Cut a parameter along the borders of its cells and of the picks."""
     known = cells_of(param)
     cells = known.cells if known else [Cell(Region.everything(param.shape), record.freezes)]
-    regions = [cell.region for cell in cells] + [picked for _, picked in picks]
-    pieces, fewest = [], min(len(cell.freezes) for cell in cells)
+    fewest_freezes = min(len(cell.freezes) for cell in cells)
+    regions = [cell.region for cell in cells] + [pick.region for pick in picks]
+
+    pieces = []
     for region, positions in overlay(regions[0].shape, regions):
-        own, *by = sorted(positions)  # each entry lies in one cell
-        freezes = cells[own].freezes
-        with torch.inference_mode(False):
-            empty = nn.Parameter(torch.empty(0, dtype=param.dtype, device="cpu"), False)
-        pieces.append(piece := _Piece(region, empty, Record(real_freezes(freezes))))
-        piece.record.set_unfrozen_flag(
-            empty, record.unfrozen_flag(param) and BY_HAND not in freezes
-        )
-        empty.requires_grad = record.lasting_flag(param) and len(freezes) == fewest
-        for found, _ in (picks[i - len(cells)] for i in by):
-            found.pieces.setdefault(param, []).append(empty)
+        # Each entry lies in exactly one cell, and the cells come first in `regions`.
+        cell_position, *pick_positions = sorted(positions)
+        freezes = cells[cell_position].freezes
+        picked_by = [picks[position - len(cells)].match for position in pick_positions]
+
+        stand_in = _empty_parameter(param.dtype)
+        own_record = Record(real_freezes(freezes))
+        unfrozen_flag = record.unfrozen_flag(param) and BY_HAND not in freezes
+        own_record.set_unfrozen_flag(stand_in, unfrozen_flag)
+        # While a parameter's flag is on, its cells with the fewest freezes train.
+        stand_in.requires_grad = record.lasting_flag(param) and len(freezes) == fewest_freezes
+        pieces.append(_Piece(region, stand_in, own_record, picked_by))
     return pieces
 
 
-def _join_all(cut: dict[Any, tuple[Record, list[_Piece]]], picked: set[Tensor]) -> None:
-    for param, (record, pieces) in cut.items():
-        _join(param, record, pieces, param in picked)
+def _empty_parameter(dtype: torch.dtype) -> nn.Parameter:
+    with torch.inference_mode(False):  # torch restricts `requires_grad` on inference tensors
+        return nn.Parameter(torch.empty(0, dtype=dtype, device="cpu"), requires_grad=False)
 
 
-def _join(param: Tensor, record: Record, pieces: list[_Piece], was_picked: bool) -> None:
-    flag = any(piece.param.requires_grad for piece in pieces)
-    unfrozen = any(piece.record.unfrozen_flag(piece.param) for piece in pieces)
-    regions: dict[tuple[Freeze, ...], list[Region]] = {}
-    for region, empty, own in pieces:
-        freezes = tuple(freeze._replace(flag=False) for freeze in own.freezes)
-        if unfrozen and not own.unfrozen_flag(empty):
-            freezes = (BY_HAND, *freezes)
-        regions.setdefault(freezes, []).append(region)
-    shape = pieces[0].region.shape
-    cells = [Cell(Region.union(shape, parts), key) for key, parts in regions.items()]
+def _join_all(cuts: list[_CutParameter]) -> None:
+    for cut in cuts:
+        _join(cut)
+
+
+def _join(cut: _CutParameter) -> None:
+    """Write what the call has done to the pieces into the parameter and its record."""
+    param, record, pieces, was_picked = cut
+    flag = any(piece.stand_in.requires_grad for piece in pieces)
+    unfrozen_flag = any(piece.record.unfrozen_flag(piece.stand_in) for piece in pieces)
+    cells = _merge_into_cells(pieces, unfrozen_flag)
 
     record.freezes = cells[0].freezes
-    keep = len(cells) > 1 or _is_frozen_by_index(cells[0], cells_of(param), was_picked)
-    set_cells(param, record, Cells(cells) if keep else None)
+    needs_cells = len(cells) > 1 or _is_frozen_by_index(cells[0], cells_of(param), was_picked)
+    set_cells(param, record, Cells(cells) if needs_cells else None)
     record.on_meta = param.is_meta
-    record.set_unfrozen_flag(param, unfrozen)
+    record.set_unfrozen_flag(param, unfrozen_flag)
     record.set_lasting_flag(param, flag)
     if record.freezes and not flag:
         param.grad = None
 
 
+def _merge_into_cells(pieces: list[_Piece], unfrozen_flag: bool) -> list[Cell]:
+    """One cell for each stack of freezes. `unfrozen_flag` is that of the whole parameter."""
+    regions: dict[tuple[Freeze, ...], list[Region]] = {}
+    for piece in pieces:
+        # A cell does not use the flags of its freezes, so they must not tell two stacks apart.
+        freezes = tuple(freeze._replace(flag=False) for freeze in piece.record.freezes)
+        if unfrozen_flag and not piece.record.unfrozen_flag(piece.stand_in):
+            freezes = (BY_HAND, *freezes)
+        regions.setdefault(freezes, []).append(piece.region)
+    shape = pieces[0].region.shape
+    return [Cell(Region.union(shape, parts), freezes) for freezes, parts in regions.items()]
+
+
 def _is_frozen_by_index(whole: Cell, before: Cells | None, was_picked: bool) -> bool:
     """Whether an index has frozen all of a parameter. It would not cover rows added later."""
-    if not whole.freezes or was_picked:
-        return bool(whole.freezes)
-    return before is not None and [cell.freezes[:1] for cell in before.cells] == [whole.freezes[:1]]
+    if not whole.freezes:
+        return False
+    if was_picked:
+        return True
+    # An earlier index may have done so. Then its freeze is still the first in the only cell.
+    if before is None or len(before.cells) != 1:
+        return False
+    return before.cells[0].freezes[:1] == whole.freezes[:1]

@@ -1,0 +1,58 @@
+"""Finding the layers of a model, for the features that treat them one by one.
+
+A user may name the module that lists them, as in "blocks", or the layers themselves, as in
+["layer1", "layer2"].
+"""
+
+from torch import Tensor, nn
+
+from .._errors import FreezableError, listing
+from .._torch.paths import Paths
+from .forms import Selector
+from .selection import Selection
+
+
+def find_layers(paths: Paths, layers: Selector, caller: str) -> list[int]:
+    """The children of the one module that is selected, or else the selected modules themselves.
+
+    A `ModuleList` among several stands for its children too. What has no parameters is no layer.
+    """
+    picked = _outermost(paths, Selection(paths, [layers]))
+    candidates: list[int] = []
+    for i in picked:
+        if len(picked) == 1 or _is_list_of_layers(paths, i):
+            candidates += [child for child in paths.children(i) if _is_first_name(paths, child)]
+        else:
+            candidates.append(i)
+    found = [i for i in candidates if _has_parameters(paths, i)]
+    if not found:
+        names = listing(paths.names[i] for i in picked) or "nothing"
+        raise FreezableError(
+            f"{caller} finds no layers with parameters in {names}. Name the module that lists "
+            "them, as in 'blocks', or the layers themselves, as in ['layer1', 'layer2']."
+        )
+    return found
+
+
+def _outermost(paths: Paths, selection: Selection) -> list[int]:
+    """The selected paths that lie under no other, each object under its first name."""
+    picked: list[int] = []
+    for i, entry in enumerate(paths.objects):
+        is_inside = picked and i < paths.ends[picked[-1]]
+        if not is_inside and entry in selection and _is_first_name(paths, i):
+            picked.append(i)
+    return picked
+
+
+def _is_first_name(paths: Paths, i: int) -> bool:
+    return paths.by_object[paths.objects[i]][0] == i
+
+
+def _is_list_of_layers(paths: Paths, i: int) -> bool:
+    """A list inside a list is one layer: some models write each as `[attention, feed_forward]`."""
+    parent = paths.objects[paths.parents[i]]
+    return isinstance(paths.objects[i], nn.ModuleList) and not isinstance(parent, nn.ModuleList)
+
+
+def _has_parameters(paths: Paths, i: int) -> bool:
+    return any(isinstance(entry, Tensor) for entry in paths.objects[i + 1 : paths.ends[i]])

@@ -1,0 +1,53 @@
+"""What one selector has picked.
+
+A path is given by its position in `Paths.names`. The paths that a selector matches itself are its
+*hits*, and it *covers* those and all that lies under them. So "encoder" has one hit, and covers
+"encoder.0" and "encoder.0.weight" too.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .._torch.paths import Paths
+
+
+@dataclass(eq=False)  # compared by identity, so that it can be a key
+class Match:
+    """The result of one single selector, or of one comma-separated part of a string."""
+
+    selector: Any
+    hits: list[int]
+    #: How many leading characters of a hit's path the selector gives literally, before any `*`.
+    literal_length: int = 0
+    #: False if it matches nothing. An empty slice of a model has no hits, and yet is found.
+    found: bool = True
+    #: Whether it may match nothing.
+    optional: bool = False
+    #: The paths in the subtrees of the hits that it leaves out.
+    left_out: Sequence[int] = ()
+    #: What it picks of each hit, as in `parameter[index]`, if it does not pick them whole.
+    index: Any = None
+    #: A warning that it may not pick what its author meant.
+    warning: str = ""
+
+
+def covered(paths: Paths, matches: list[Match]) -> list[int]:
+    """The paths that the matches pick, each once, in model order."""
+    complete_hits = [hit for match in matches if not match.left_out for hit in match.hits]
+    picked = subtrees(paths, complete_hits)
+    for match in matches:
+        if match.left_out:
+            left_out = set(match.left_out)
+            kept = [i for i in subtrees(paths, match.hits) if i not in left_out]
+            picked = sorted(dict.fromkeys(picked + kept))
+    return picked
+
+
+def subtrees(paths: Paths, roots: list[int]) -> list[int]:
+    """These paths and all that lie under them, each once, in model order."""
+    found: list[int] = []
+    for root in sorted(roots):
+        if not found or root > found[-1]:  # otherwise it lies under an earlier root
+            found += list(range(root, paths.ends[root]))
+    return found
