@@ -1,4 +1,8 @@
-"""The exceptions, the warning, and the wording that their messages share."""
+"""The exceptions, the warning, and the wording that their messages share.
+
+A warning should point at the user's line, however deep in this package it arises, and should not
+come again at each step of a training loop. `warn` sees to the first, and `warn_once` to both.
+"""
 
 import contextlib
 import difflib
@@ -16,7 +20,7 @@ _warned: WeakKeyDictionary[object, set[str]] = WeakKeyDictionary()
 
 
 class FreezableError(ValueError):
-    """A call was refused, and has changed nothing.
+    """Raised when freezable refuses a call. The call has then changed nothing.
 
     >>> try:
     ...     freezable.freeze(model, "Head")
@@ -27,7 +31,7 @@ class FreezableError(ValueError):
 
 
 class VerificationError(AssertionError):
-    """`verify` found faults in a training step. The message lists them all.
+    """Raised when `verify` finds faults in a training step. The message lists them all.
 
     >>> try:
     ...     with freezable.verify(model):
@@ -39,7 +43,7 @@ class VerificationError(AssertionError):
 
 
 class FreezableWarning(UserWarning):
-    """A call worked, but probably not as its author meant.
+    """Warns that a call worked, but probably did not do what you meant.
 
     >>> import warnings
     >>> with warnings.catch_warnings(record=True) as caught:
@@ -53,19 +57,24 @@ class FreezableWarning(UserWarning):
 
 def _caller() -> tuple[FrameType, int]:
     """The nearest frame outside this package, and its `stacklevel` for our caller."""
-    frame, level = sys._getframe(1), 1
+    frame = sys._getframe(1)
+    level = 1
     while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_CALLER):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level += 1
     return frame, level
 
 
 def call_site() -> tuple[str, int]:
+    """The file and the line from which the user has called this package."""
     frame, _ = _caller()
     return frame.f_code.co_filename, frame.f_lineno
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, FreezableWarning, stacklevel=_caller()[1])
+    """Give a `FreezableWarning` that points at the user's line."""
+    _, level = _caller()
+    warnings.warn(message, FreezableWarning, stacklevel=level)
 
 
 def warn_once(subjects: Sequence[object], cause: str, message: str) -> None:
@@ -86,11 +95,12 @@ def silence(subjects: Iterable[object], cause: str) -> None:
 
 
 def listing(names: Iterable[object], limit: int | None = 8) -> str:
+    """Names for a message, as in "'a', 'b' and 3 more"."""
     names = list(names)
     shown = ", ".join(map(repr, names[:limit]))
-    return (
-        shown if limit is None or len(names) <= limit else f"{shown} and {len(names) - limit} more"
-    )
+    if limit is None or len(names) <= limit:
+        return shown
+    return f"{shown} and {len(names) - limit} more"
 
 
 def closest(wanted: str, names: Iterable[str]) -> list[str]:
@@ -103,6 +113,7 @@ def closest(wanted: str, names: Iterable[str]) -> list[str]:
 
 
 def check_version(stored: str, version: int, newest: int) -> None:
+    """Refuse a format that is too new. `stored` starts the message: "This file was saved"."""
     if version > newest:
         raise FreezableError(
             f"{stored} by a newer freezable, in format {version}; this one reads up to format "
@@ -111,6 +122,8 @@ def check_version(stored: str, version: int, newest: int) -> None:
 
 
 def check_type(name: str, value: object, *kinds: type) -> None:
-    if not isinstance(value, kinds) or (isinstance(value, bool) and bool not in kinds):
-        expected = " or ".join("None" if k is type(None) else k.__name__ for k in kinds)
+    """Refuse an argument that is of none of these types. A bool does not pass for an int."""
+    is_unwanted_bool = isinstance(value, bool) and bool not in kinds
+    if is_unwanted_bool or not isinstance(value, kinds):
+        expected = " or ".join("None" if kind is type(None) else kind.__name__ for kind in kinds)
         raise TypeError(f"`{name}` must be {expected}, not {type(value).__name__}.")

@@ -1,4 +1,9 @@
-"""`FreezableModule` and its metaclass: the functions of this package as methods."""
+"""`FreezableModule` and its metaclass: the functions of this package as methods.
+
+The functions work on any module, so `model.freeze("encoder")` is only `freeze(model, "encoder")`.
+The metaclass adds two things: it records each `requires_grad` once the model is built, and it
+intercepts `train()` on the class, so that instances need no override.
+"""
 
 import inspect
 from abc import ABCMeta
@@ -22,8 +27,10 @@ from ._selectors import Selector
 from ._training.flat.flatten import flatten_params
 from ._training.flat.parameter import FlatParameter
 
+#: Whether this thread is inside the constructor of a `FreezableModule`.
 _constructing = ContextVar("constructing", default=False)
 
+#: What `FreezableModule` adds to `nn.Module`.
 _METHODS = (
     "freeze",
     "unfreeze",
@@ -37,12 +44,13 @@ _METHODS = (
 
 
 class FreezableMeta(ABCMeta):
-    """The metaclass of `FreezableModule`. It records grad maps after the outermost `__init__`.
+    """The metaclass of `FreezableModule`. You need it only to combine it with another metaclass.
 
     >>> class Meta(freezable.FreezableMeta, type(nn.Module)): ...
     >>> class Model(freezable.FreezableModule, metaclass=Meta): ...
 
-    Derive from it, as above, only to mix in a class that has a metaclass of its own.
+    Derive from it, as above, to mix in a class that has a metaclass of its own. Its job is to
+    record each parameter's `requires_grad` when the outermost `__init__` has returned.
     """
 
     def __init__(cls, /, *args: Any, **kwargs: Any) -> None:
@@ -60,7 +68,7 @@ class FreezableMeta(ABCMeta):
                 _constructing.reset(previous)
             if "_modules" not in vars(module):
                 raise TypeError(f"{cls.__name__}.__init__() must call super().__init__().")
-            if not _constructing.get():
+            if not _constructing.get():  # an outer constructor may still change the flags
                 with LOCK:
                     keep_maps(module)
             return module
@@ -70,27 +78,34 @@ class FreezableMeta(ABCMeta):
         """The constructor's signature, which `__call__` would hide from `inspect`."""
         signature = inspect.signature(cls.__init__)  # type: ignore[misc]
         parameters = list(signature.parameters.values())
-        takes_self = parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL
-        return signature.replace(parameters=parameters[takes_self:])
+        if parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL:
+            del parameters[0]  # `self`
+        return signature.replace(parameters=parameters)
 
 
 def _check_base_order(cls: type) -> None:
-    """Refuse a class in which a foreign base would answer for one of our methods."""
-    ours = [base for base in cls.__bases__ if isinstance(base, FreezableMeta)]
-    for name in _METHODS if ours else ():
+    """Refuse a class in which a foreign base hides one of our methods.
+
+    A `LightningModule` has a `freeze` of its own, for example, so it has to come after ours.
+    """
+    our_bases = [base for base in cls.__bases__ if isinstance(base, FreezableMeta)]
+    if not our_bases:
+        return
+    for name in _METHODS:
         provider = next((base for base in cls.__mro__ if name in vars(base)), cls)
-        if not isinstance(provider, FreezableMeta) and not any(
-            provider in base.__mro__ for base in ours
-        ):
-            order = ours + [base for base in cls.__bases__ if base not in ours]
-            raise FreezableError(
-                f"In {cls.__name__}, {provider.__name__}.{name} hides FreezableModule.{name}. "
-                f"Write class {cls.__name__}({', '.join(base.__name__ for base in order)})."
-            )
+        if isinstance(provider, FreezableMeta):
+            continue
+        if any(provider in base.__mro__ for base in our_bases):
+            continue  # that base was checked when it was defined
+        order = our_bases + [base for base in cls.__bases__ if base not in our_bases]
+        raise FreezableError(
+            f"In {cls.__name__}, {provider.__name__}.{name} hides FreezableModule.{name}. "
+            f"Write class {cls.__name__}({', '.join(base.__name__ for base in order)})."
+        )
 
 
 class FreezableModule(nn.Module, metaclass=FreezableMeta):
-    """Subclass this in place of `nn.Module`.
+    """An `nn.Module` with `freeze`, `unfreeze` and the like as methods. Subclass it as usual.
 
     >>> class Net(freezable.FreezableModule):
     ...     def __init__(self):
@@ -99,13 +114,14 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
     >>> Net().freeze("encoder").num_trainable
     18
 
-    Each method is the function of the same name, which has the details, applied to `self`.
+    Each method calls the function of the same name on `self`. See that function for the arguments.
+    The functions also work on any other module, so this class is a convenience.
     """
 
     def freeze(
         self, *include: Selector, exclude: Selector | None = (), eval: bool | Selector | None = None
     ) -> Self:
-        """Freeze the selection until `unfreeze` undoes it.
+        """Stop the selected parameters from training, until `unfreeze` undoes that.
 
         >>> model.freeze(exclude="head").num_trainable
         18
@@ -125,7 +141,7 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
     def as_frozen(
         self, *include: Selector, exclude: Selector | None = (), eval: bool | Selector = True
     ) -> FrozenBlock[Self]:
-        """Freeze the selection for a `with` block, or for each call of a decorated function.
+        """Freeze the selection during a `with` statement, or each call of a decorated function.
 
         >>> with model.as_frozen():
         ...     model.training
@@ -186,7 +202,7 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
     @property
     @torch.jit.unused
     def grad_map(self) -> dict[str, dict[str, bool]]:
-        """For each submodule, the flags that its parameters have once all freezes are undone.
+        """For each submodule, the `requires_grad` of its parameters once all freezes are undone.
 
         >>> model.freeze().grad_map["head"]
         {'weight': True, 'bias': True}

@@ -1,7 +1,10 @@
 """Adding hooks to modules, to gradients and to the whole process, and the handle that ends them.
 
-Ours stand in torch's own dicts, under negative keys. The key says what a copy or a pickle of a
-module keeps: hooks under the constants here stay, and those of a handle do not.
+torch's `register_*_hook` picks a new key each time, so a copy of a module could not tell our hooks
+from the user's. We write into torch's dicts of hooks ourselves, under negative keys:
+
+- A constant key, such as `HOLD_HOOKS`, is for hooks that copies and pickles of the module keep.
+- Each `Handle` has a key of its own. Copies and pickles lack those hooks.
 """
 
 import functools
@@ -36,11 +39,13 @@ _keys = itertools.count(FIRST_HANDLE_KEY, -1)
 
 
 class Handle:
-    """Call `remove()`, or leave its `with` block, to undo the call that returned it.
+    """Switches off a feature, such as `trim_activations`, that returned it.
 
     >>> with freezable.trim_activations(model) as handle:
     ...     isinstance(handle, freezable.Handle)
     True
+
+    The feature stays on until you call `remove()`, or leave the handle's `with` statement.
     """
 
     def __init__(self) -> None:
@@ -57,7 +62,8 @@ class Handle:
         torch.bfloat16
         """
         while self._removals:
-            self._removals.pop()()
+            undo = self._removals.pop()
+            undo()
 
     def __reduce__(self) -> tuple[object, ...]:
         """A model may keep its handle. Copies lack the feature, so their handle does nothing."""
@@ -79,6 +85,10 @@ def key_of(handle: Handle) -> int:
     return handle._key
 
 
+def _is_handle_key(key: int) -> bool:
+    return key <= FIRST_HANDLE_KEY
+
+
 def is_ours(key: int) -> bool:
     """Whether the hook under this key, in any dict of hooks, is one of this package's."""
     return key < 0
@@ -86,7 +96,10 @@ def is_ours(key: int) -> bool:
 
 #: Stored pickles have these keys. If a module with a new one can be scripted, add that to
 #: `_sync_script_override` and `without_hooks` too.
-HOLD_HOOKS, ENTRIES_HOOKS, DDP_HOOKS = -1, -2, -3
+HOLD_HOOKS = -1
+ENTRIES_HOOKS = -2
+DDP_HOOKS = -3
+#: The names of all the dicts in which `add_hooks` may put something.
 _ALL_DICTS = tuple(hook_entries(before=True, after=True, with_kwargs=True))
 
 Hook: TypeAlias = Callable[..., Any]
@@ -114,24 +127,29 @@ def add_hooks(
     for name, value in hook_entries(before, after, with_kwargs).items():
         hooks = module.__dict__[name]
         hooks[key] = value
-        if key <= FIRST_HANDLE_KEY:  # copy and pickle look this method up on the instance
+        if _is_handle_key(key):  # copy and pickle look this method up on the instance
             vars(hooks)["__reduce_ex__"] = functools.partial(_without_handles, weakref.ref(hooks))
     _sync_script_override(module)
 
 
 def remove_hooks(module: nn.Module, key: int) -> None:
+    """Take off the hooks that `add_hooks` has put under this key, if there are any."""
     for name in _ALL_DICTS:
         hooks = module.__dict__[name]
-        if hooks.pop(key, None) and key <= FIRST_HANDLE_KEY < min(hooks, default=0):
+        removed = hooks.pop(key, None)
+        if removed and _is_handle_key(key) and not any(map(_is_handle_key, hooks)):
             vars(hooks).pop("__reduce_ex__", None)
     _sync_script_override(module)
 
 
 def swap_in_hooks(module: nn.Module, key: int, before: Hook, after: Hook) -> dict[str, Any]:
-    """`add_hooks` for a compiler, which cannot write to these dicts. Returns the old dicts."""
+    """`add_hooks` for traced code, which cannot write to the dicts of hooks, and so replaces them.
+
+    Returns the old dicts by name, for the caller to put back.
+    """
     if torch.compiler.is_dynamo_compiling() and not COMPILER_KEEPS_HOOK_DICTS:
         return {}
-    entries = hook_entries(before, after, True)
+    entries = hook_entries(before, after, with_kwargs=True)
     originals = {name: getattr(module, name) for name in entries}
     for name, value in entries.items():
         setattr(module, name, OrderedDict([*originals[name].items(), (key, value)]))
@@ -139,48 +157,61 @@ def swap_in_hooks(module: nn.Module, key: int, before: Hook, after: Hook) -> dic
 
 
 def _remove_if_alive(reference: Callable[[], nn.Module | None], key: int) -> None:
-    if (module := reference()) is not None:
+    module = reference()
+    if module is not None:
         remove_hooks(module, key)
 
 
 def _without_handles(reference: Callable[[], Any], protocol: object) -> tuple[Any, ...]:
-    kept = [(key, hook) for key, hook in reference().items() if key > FIRST_HANDLE_KEY]
+    """The `__reduce_ex__` of a dict of hooks. It leaves out the hooks of handles."""
+    kept = [(key, hook) for key, hook in reference().items() if not _is_handle_key(key)]
     return OrderedDict, (), None, None, iter(kept)
 
 
 def _sync_script_override(module: nn.Module) -> None:
+    """Have `torch.jit.script` call `without_hooks`, while the module has hooks that need it."""
     has_any = has_hooks(module, HOLD_HOOKS) or has_hooks(module, ENTRIES_HOOKS)
     set_override(module, "__prepare_scriptable__", without_hooks, has_any)
 
 
 def without_hooks(module: nn.Module, original: Callable[[], Any] | None) -> Any:
-    """Take off the hooks that TorchScript cannot compile. The next `train()` restores a hold's."""
+    """Take off the hooks that TorchScript cannot compile, as a module's `__prepare_scriptable__`.
+
+    A held module gets its hooks back at the next `train()`.
+    """
     remove_hooks(module, HOLD_HOOKS)
     remove_hooks(module, ENTRIES_HOOKS)
     return original() if original else module
 
 
 #: The keys of the gradient hooks that belong to no handle.
-MASK_GRADIENT, FLAT_GRADIENT, FSDP2_GRADIENT = -1, -2, -3
+MASK_GRADIENT = -1
+FLAT_GRADIENT = -2
+FSDP2_GRADIENT = -3
 
 
 def add_gradient_hook(
     param: Tensor, key: int | Handle, hook: Callable[[Any], object], *, first: bool = False
 ) -> None:
-    """Add a hook, or replace the one with this key. A handle's `remove()` takes its own off."""
+    """Call `hook(param)` once a gradient has been accumulated, after the other hooks or `first`.
+
+    It replaces any hook with this key. With a handle as the key, its `remove()` takes the hook off.
+    """
     if isinstance(key, Handle):
         on_remove(key, remove_gradient_hook, param, key_of(key))
         key = key_of(key)
     hooks = gradient_hooks(param) or OrderedDict()
     hooks[key] = hook
     # Autograd goes by the order of insertion, and does not see what `move_to_end` does.
-    for later in [other for other in hooks if other != key] if first else [key]:
-        hooks[later] = hooks.pop(later)
+    to_the_end = [other for other in hooks if other != key] if first else [key]
+    for moved in to_the_end:
+        hooks[moved] = hooks.pop(moved)
     set_gradient_hooks(param, hooks)  # every time, because `swap_tensors` disconnects the dict
 
 
 def remove_gradient_hook(param: Tensor, key: int) -> None:
-    if hooks := gradient_hooks(param):
+    hooks = gradient_hooks(param)
+    if hooks:
         hooks.pop(key, None)
 
 
@@ -212,6 +243,7 @@ def _tell_of_submodule(parent: nn.Module, name: str, child: nn.Module | None) ->
 
 def add_global_hook(event: str, handle: Handle, hook: Hook) -> None:
     """Register one of torch's hooks that see every module or optimizer, until `handle.remove()`."""
-    on_remove(handle, _REGISTER[event](hook).remove)
-    if event == "forward":  # ours do nothing in compiled code, so this is no concern
+    torch_handle = _REGISTER[event](hook)
+    on_remove(handle, torch_handle.remove)
+    if event == "forward":  # torch warns of global hooks, but ours do nothing in compiled code
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")

@@ -1,4 +1,14 @@
-"""Replacing a method on one module, for the calls that no hook of torch's sees."""
+"""Replacing a method on one module, for the calls that no hook of torch's sees.
+
+    def announce(module, original, mode=True):
+        print("train", mode)
+        return original(mode)
+
+    Override(module, "train", announce).install(module)
+
+A plain `module.train = ...` would make a reference cycle, and a copy of the module would go on
+calling the original. `Override` avoids the first, and `Copier` the second.
+"""
 
 import copyreg
 import functools
@@ -21,7 +31,7 @@ class Override:
 
     A call becomes `function(module, original, *args, **kwargs)`, where `original` is the method
     that the module would have without this override. Overrides of one name stack, and can be
-    removed in any order. The module is held weakly, so there is no reference cycle.
+    removed in any order. The reference to the module is weak, so there is no reference cycle.
 
     Copies and pickles of the module get an override of their own if `stored` is set, in which
     case `function` must be one that pickle can name. Otherwise they get the original method.
@@ -40,7 +50,9 @@ class Override:
         self, module: nn.Module, name: str, function: Callable[..., Any], stored: bool = False
     ) -> None:
         self.ref: Callable[[], Any] = weakref.ref(module)
-        self.name, self.function, self.stored = name, function, stored
+        self.name = name
+        self.function = function
+        self.stored = stored
         _names.add(name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -83,13 +95,19 @@ class Override:
         return method
 
     def original(self, module: nn.Module) -> Any:
+        """The bound method that the module would have without this override, or None."""
         if self.shadowed is not None:
             return self.shadowed
         method = getattr(type(module), self.name, None)
-        return method and functools.partial(method, module)
+        if method is None:
+            return None
+        return functools.partial(method, module)
 
     def install(self, module: nn.Module) -> None:
-        attributes, name = module.__dict__, self.name
+        """Put this on top of whatever the module has under its name, unless it is there already."""
+        # A freeze runs this and `remove` for each module, so neither is split into further calls.
+        attributes = module.__dict__
+        name = self.name
         if name in attributes:
             if self in stack_of(attributes[name]):
                 return
@@ -97,60 +115,76 @@ class Override:
         elif self.is_gated:
             return
         attributes[name] = self
+
         if _REDUCE not in attributes:
-            if copier := self._copier or self._new_copier(module):
+            copier = self._copier or self._new_copier(module)
+            if copier is not None:
                 attributes[_REDUCE] = copier
         elif type(attributes[_REDUCE]) is Copier:
             attributes[_REDUCE].is_shared = True
 
     def _new_copier(self, module: nn.Module) -> "Copier | None":
-        """A class whose own `__copy__` may hand the copier on to a copy gets none."""
+        """Make the module's `Copier`, unless its class has a `__copy__` that may hand that on."""
         may_hand_on = hasattr(type(module), "__copy__") and not isinstance(module, fx.GraphModule)
         self._copier = None if may_hand_on else Copier(module)
         return self._copier
 
     def remove(self, module: nn.Module) -> None:
-        attributes, name = module.__dict__, self.name
+        """Take this out of the module's stack, and the `Copier` too if no override is left."""
+        attributes = module.__dict__
+        name = self.name
         current = attributes.get(name)
-        if current is not self:
+        if current is not self:  # it lies under other overrides, or is not installed
             for above in stack_of(current):
                 if above.shadowed is self:
-                    above.shadowed, self.shadowed = self.shadowed, None
+                    above.shadowed = self.shadowed
+                    self.shadowed = None
             if type(attributes.get(_REDUCE)) is Copier:
-                attributes[_REDUCE].is_shared = True
+                attributes[_REDUCE].is_shared = True  # forces the search below
         elif self.shadowed is None:
             del attributes[name]
         else:
-            attributes[name], self.shadowed = self.shadowed, None
+            attributes[name] = self.shadowed
+            self.shadowed = None
+
         copier = attributes.get(_REDUCE)
-        if type(copier) is Copier and not (copier.is_shared and _has_overrides(attributes)):
-            del attributes[_REDUCE]
+        if type(copier) is Copier:
+            is_needed = copier.is_shared and _has_overrides(attributes)
+            if not is_needed:
+                del attributes[_REDUCE]
 
     def remove_if_alive(self) -> None:
         """Remove this from its module, if that still exists. The caller needs no reference."""
-        if (module := self.ref()) is not None:
+        module = self.ref()
+        if module is not None:
             self.remove(module)
 
     def copy_to(self, twin: nn.Module) -> None:
         """Give a shallow copy of the module an override of its own in place of this one."""
-        Override(twin, self.name, self.function, True).install(twin)
+        Override(twin, self.name, self.function, stored=True).install(twin)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         if not self.stored:  # only a module that copies its own `__dict__` gets here
             original = self.original(self.ref())
-            return (functools.partial, (original,)) if original else (type(None), ())
+            if original:
+                return functools.partial, (original,)
+            return type(None), ()  # which loads as None
         state = (self.ref(), self.name, self.function, self.shadowed)
         return object.__new__, (Override,), state
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         module, name, function, self.shadowed = state
-        Override.__init__(self, module, name, function, True)
+        Override.__init__(self, module, name, function, stored=True)
         self.watch_copies(module)
 
     def watch_copies(self, module: nn.Module) -> None:
         """Do the part of `install` that is left when a copy or a pickle brings this override."""
-        if type(module).__reduce__ is object.__reduce__ and (copier := self._new_copier(module)):
-            vars(module).setdefault(_REDUCE, copier).is_shared = True
+        if type(module).__reduce__ is not object.__reduce__:
+            return
+        copier = self._new_copier(module)
+        if copier is not None:
+            installed = vars(module).setdefault(_REDUCE, copier)
+            installed.is_shared = True
 
 
 class AfterNextCall(Override):
@@ -194,14 +228,16 @@ def set_override(module: nn.Module, name: str, function: Callable[..., Any], on:
 
 def override_once(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
     """Add an override that copies do not get, unless the module has it already."""
-    if all(other.function is not function for other in stack_of(module.__dict__.get(name))):
+    stack = stack_of(module.__dict__.get(name))
+    if not any(override.function is function for override in stack):
         Override(module, name, function).install(module)
 
 
 def when_filled(module: nn.Module, callback: Callable[[nn.Module], None]) -> None:
     """Call back once copy or pickle has given a new module its attributes."""
     if "_modules" in vars(module):
-        return callback(module)
+        callback(module)
+        return
     # Both copy and pickle look this method up on the instance.
     AfterNextCall(module, "__setstate__", callback).install(module)
 
@@ -228,28 +264,36 @@ class Copier:
         self.is_shared = False
 
     def __call__(self, protocol: int) -> Any:
+        """What the module's class would tell pickle, without the overrides that are not stored."""
         module: Any = self.ref()
         make, args, *rest = module.__class__.__reduce_ex__(module, protocol)
-        if rest and isinstance(rest[0], dict):
+        if rest and isinstance(rest[0], dict):  # the state, which is usually the `__dict__`
             rest[0] = _stored_attributes(rest[0])
         if args and isinstance(args[0], dict):  # an fx module passes its attributes here
             args = (_stored_attributes(args[0]), *args[1:])
-        return __newobj__ if make is vars(copyreg)["__newobj__"] else make, args, *rest
+        if make is vars(copyreg)["__newobj__"]:
+            make = __newobj__
+        return make, args, *rest
 
     def __reduce__(self) -> tuple[Any, ...]:
         return object.__new__, (Copier,), [self.ref()]
 
     def __setstate__(self, state: list[nn.Module]) -> None:
-        self.ref, self.is_shared = weakref.ref(state[0]), True
+        self.ref = weakref.ref(state[0])
+        self.is_shared = True
 
 
 def _stored_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
+    """A module's attributes, without its `Copier` and the outer overrides that are not stored."""
     kept = {name: value for name, value in attributes.items() if name != _REDUCE}
     for name in _names & kept.keys():
-        while isinstance(override := kept.get(name), Override) and not override.stored:
-            kept[name] = override.shadowed
-            if override.shadowed is None:
+        method = kept[name]
+        while isinstance(method, Override) and not method.stored:
+            method = method.shadowed
+            if method is None:
                 del kept[name]
+            else:
+                kept[name] = method
     return kept
 
 
@@ -264,12 +308,15 @@ def __newobj__(cls: Any, *args: object) -> Any:
 
 
 def _take_over_overrides(twin: nn.Module) -> None:
+    """Replace the overrides that a shallow copy shares with its original by ones of its own."""
     attributes = vars(twin)
     for name in _names & attributes.keys():
         stack = stack_of(attributes[name])
-        if stack and stack[0].ref() is not twin:  # a shallow copy
-            if (original := without_overrides(attributes.pop(name))) is not None:
-                attributes[name] = original
-            for override in reversed(stack):
-                if override.stored:
-                    override.copy_to(twin)
+        if not stack or stack[0].ref() is twin:  # a deep copy has its own already
+            continue
+        original = without_overrides(attributes.pop(name))
+        if original is not None:
+            attributes[name] = original
+        for override in reversed(stack):
+            if override.stored:
+                override.copy_to(twin)

@@ -1,7 +1,19 @@
-"""The dotted names of everything in a model."""
+"""The dotted names of everything in a model.
+
+Unlike `named_parameters()`, this lists a shared object under all its names, and has modules and
+parameters in one list. The order is depth first, so a subtree is a range of positions:
+
+    i   names[i]        parents[i]   ends[i]
+    0   ""              -1           4
+    1   "head"           0           4
+    2   "head.weight"    1           3
+    3   "head.bias"      1           4
+
+`torch.compile` traces this file for `as_frozen`. See docs/design.md for what it can trace.
+"""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
@@ -9,6 +21,8 @@ from .._errors import FreezableError, listing
 from .tree import Tree, own_modules, own_parameters, present, saved_buffers, unwrap
 
 MAX_PATHS = 1_000_000
+#: One path: its name, its object, and the position of its parent.
+Entry: TypeAlias = tuple[str, Any, int]
 
 
 def join(prefix: str, name: str) -> str:
@@ -21,14 +35,15 @@ class Paths:
     A path is referred to by its index in `names`, and its subtree is `range(i, ends[i])`.
     """
 
-    def __init__(self, entries: list[tuple[str, Any, int]]) -> None:
-        """Takes the name, the object and the parent's index of each path, in preorder."""
+    def __init__(self, entries: list[Entry]) -> None:
+        """`entries` has each path before those that lie under it."""
         self.names = [name for name, _, _ in entries]
         self.objects = [entry for _, entry, _ in entries]
         self.parents = [parent for _, _, parent in entries]
         self.by_name = {name: i for i, name in enumerate(self.names)}
         #: Where selectors keep what they have worked out about these paths.
         self.memo: dict[object, Any] = {}
+        #: The positions of each object.
         self.by_object: dict[Any, list[int]] = {}
         for i, entry in enumerate(self.objects):
             if entry in self.by_object:
@@ -36,24 +51,29 @@ class Paths:
             else:
                 self.by_object[entry] = [i]
         self.ends = list(range(1, len(entries) + 1))
-        for i in range(len(entries) - 1, 0, -1):
-            self.ends[self.parents[i]] = max(self.ends[self.parents[i]], self.ends[i])
+        for i in range(len(entries) - 1, 0, -1):  # backwards, so children come before parents
+            parent = self.parents[i]
+            self.ends[parent] = max(self.ends[parent], self.ends[i])
 
     @staticmethod
     def of_tree(tree: Tree, *, buffers: bool = False) -> "Paths":
-        if sum([len(parents) for parents in tree.parents.values()]) >= len(tree.modules):
+        """The paths of a model's modules and parameters, and if asked, of its saved buffers."""
+        links = sum([len(parents) for parents in tree.parents.values()])
+        if links >= len(tree.modules):  # with no shared module, there is one link fewer
             _check_finite(tree)
-        entries: list[tuple[str, Any, int]] = []
+        entries: list[Entry] = []
         stack = [("", tree.root, -1)]
         while stack:
             path, module, parent = stack.pop()
-            here, prefix = len(entries), path and path + "."
+            here = len(entries)
+            prefix = path + "." if path else ""
             entries.append((path, module, parent))
             for name, param in present(own_parameters(module)).items():
                 real = tree.gathered.get(param, param) if tree.gathered else param
                 entries.append((prefix + name, real, here))
             if buffers:
-                entries += [(prefix + name, b, here) for name, b in saved_buffers(module).items()]
+                for name, buffer in saved_buffers(module).items():
+                    entries.append((prefix + name, buffer, here))
             for name, child in _children(module)[::-1]:
                 stack.append((prefix + name, child, here))
         return Paths(entries)
@@ -65,12 +85,13 @@ class Paths:
         def entry(path: str) -> object:
             return named[path] if isinstance(named.get(path), Tensor) else object()
 
-        entries: list[tuple[str, Any, int]] = [("", entry(""), -1)]
+        entries: list[Entry] = [("", entry(""), -1)]
         index = {"": 0}
         for parts in sorted((name.split(".") for name in named), key=_numbers_in_order):
             path = ""
             for part in parts:
-                parent, path = index[path], join(path, part)
+                parent = index[path]
+                path = join(path, part)
                 if path not in index:
                     index[path] = len(entries)
                     entries.append((path, entry(path), parent))
@@ -80,6 +101,7 @@ class Paths:
         return [self.names[i] for i in self.by_object[entry]]
 
     def name_of(self, entry: object) -> str:
+        """The first name of a module or a tensor."""
         return self.names[self.by_object[entry][0]]
 
     def own_name(self, i: int) -> str:
@@ -93,6 +115,7 @@ class Paths:
             i = self.parents[i]
 
     def children(self, i: int) -> Iterator[int]:
+        """The paths directly under this one: its own tensors, and then its submodules."""
         child = i + 1
         while child < self.ends[i]:
             yield child
@@ -111,15 +134,19 @@ class Paths:
 
 
 def _numbers_in_order(parts: list[str]) -> list[tuple[int, str]]:
+    """A sort key for the components of a path, by which "layers.2" comes before "layers.10"."""
     return [(len(part) if part.isdecimal() else 0, part) for part in parts]
 
 
 def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    return [(name, unwrap(c)) for name, c in own_modules(module).items() if c is not None]
+    children = own_modules(module).items()
+    return [(name, unwrap(child)) for name, child in children if child is not None]
 
 
 def _check_finite(tree: Tree) -> None:
     """Count the paths before building them, since shared modules can multiply their number."""
+    # A module has as many paths as its parents have together. So it can be counted once they all
+    # are, and a module in a cycle never is.
     counts: dict[nn.Module, int] = {}
     waiting = {module: len(parents) for module, parents in tree.parents.items()}
     ready = [] if waiting[tree.root] else [tree.root]
@@ -135,8 +162,12 @@ def _check_finite(tree: Tree) -> None:
             f"A module in this {type(tree.root).__name__} contains itself, so it has infinitely "
             "many paths. Keep the reference to the parent in a list or a weakref."
         )
-    if sum(list(counts.values()) + [counts[owner] for owner, _, _ in tree.slots]) > MAX_PATHS:
-        shared = {type(m).__name__ for m, parents in tree.parents.items() if len(parents) > 1}
+    module_paths = sum(list(counts.values()))
+    parameter_paths = sum([counts[owner] for owner, _, _ in tree.slots])
+    if module_paths + parameter_paths > MAX_PATHS:
+        shared = {
+            type(module).__name__ for module, parents in tree.parents.items() if len(parents) > 1
+        }
         raise FreezableError(
             f"Shared submodules ({listing(sorted(shared))}) give this model more than "
             f"{MAX_PATHS:,} paths. Register each of them once, or make this call on a part of the "
@@ -144,7 +175,7 @@ def _check_finite(tree: Tree) -> None:
         )
 
 
-def outline(paths: Paths) -> list[tuple[str, Any, int]]:
+def outline(paths: Paths) -> list[Entry]:
     """The paths, with a class and the names of its items in place of each object.
 
     A compiler cannot trace the matching of text, but it can hand these facts out of a trace as
@@ -155,12 +186,16 @@ def outline(paths: Paths) -> list[tuple[str, Any, int]]:
 
 
 def _item_names(entry: object) -> tuple[str, ...]:
+    """The names of what an index on this object counts."""
     if isinstance(entry, (nn.ParameterList, nn.ParameterDict)):
         return tuple(own_parameters(entry).keys())
-    return tuple(own_modules(entry).keys()) if isinstance(entry, nn.Module) else ()
+    if isinstance(entry, nn.Module):
+        return tuple(own_modules(entry).keys())
+    return ()
 
 
 def class_of(paths: Paths, i: int) -> type:
+    """The class of a path's object. In an `outline`, a tuple stands for that object."""
     entry = paths.objects[i]
     return entry[0] if isinstance(entry, tuple) else type(entry)
 
@@ -175,7 +210,7 @@ def has_model(paths: Paths) -> bool:
 
 
 def items(paths: Paths, i: int) -> list[int | None]:
-    """What an index counts. As in a `Sequential`, a child that is None takes up a position."""
+    """The children that an index counts. As in a `Sequential`, a None takes up a position."""
     if not has_model(paths):
         return list(paths.children(i))
     if i not in paths.memo:

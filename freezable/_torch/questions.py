@@ -1,4 +1,13 @@
-"""How the core asks about other libraries, which it does not name. `_integrations` answers."""
+"""How the core asks about other libraries, which it does not name. `_integrations` answers.
+
+@Question
+def whole_size(param):  # in the core
+    return param.numel()
+
+@whole_size.answer
+def _size_before_sharding(param):  # in `_integrations`
+    return getattr(param, "size_in_that_library", None)
+"""
 
 from collections.abc import Callable
 from typing import Generic, ParamSpec, TypeVar
@@ -14,16 +23,19 @@ class Question(Generic[P, R]):
     """
 
     def __init__(self, default: Callable[P, R]) -> None:
-        self._default, self.__doc__ = default, default.__doc__
+        self._default = default
+        self.__doc__ = default.__doc__
         self._answers: list[Callable[P, R | None]] = []
 
     def answer(self, function: Callable[P, R | None]) -> Callable[P, R | None]:
+        """Register a function with the same arguments. It returns None if it has no answer."""
         self._answers.append(function)
         return function
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         for answer in self._answers:
-            if (result := answer(*args, **kwargs)) is not None:
+            result = answer(*args, **kwargs)
+            if result is not None:
                 return result
         return self._default(*args, **kwargs)
 

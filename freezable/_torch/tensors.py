@@ -1,4 +1,9 @@
-"""What differs between kinds of tensors: their size, and where their data lies."""
+"""What differs between kinds of tensors: their size, and where their data lies.
+
+Not every parameter is an array in memory. It may be lazy, on the meta device, sharded by FSDP, or a
+*wrapper*: a subclass that keeps its data in other tensors, as quantised weights do. `numel()` and
+`data_ptr()` then mislead or raise, so the rest of the package asks here.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -22,37 +27,41 @@ _HAVE_ADDRESSES = ("cpu", "cuda", "xpu")
 
 
 class Engine(NamedTuple):
-    """Something that takes over a model's parameters for good, when it wraps the model."""
+    """A library's wrapper, such as FSDP1, that takes over a model's parameters for good."""
 
     name: str
-    #: What to tell a user who needs whole tensors, and one who needs float32 for what trains.
+    #: What to tell a user who needs whole tensors.
     to_gather: str
+    #: What to tell a user who needs float32 for what trains.
     to_keep_float32: str
     has_master_weights: bool = False
 
 
 _FSDP1 = Engine(
-    "FullyShardedDataParallel",
-    "FullyShardedDataParallel.summon_full_params(model)",
-    "Load the model in float32, and wrap it with "
+    name="FullyShardedDataParallel",
+    to_gather="FullyShardedDataParallel.summon_full_params(model)",
+    to_keep_float32="Load the model in float32, and wrap it with "
     "mixed_precision=MixedPrecision(param_dtype=torch.bfloat16).",
 )
 
 
 @Question
 def wrapped_by(param: Tensor) -> Engine | None:
+    """The engine that has taken over this parameter, if any."""
     return _FSDP1 if is_in_fsdp1(param) else None
 
 
 @Question
 def partitioned_by(param: Tensor) -> Engine | None:
-    """The engine because of which this rank now has only a piece of it, or a flattened one."""
-    return _FSDP1 if is_in_fsdp1(param) and param.shape != shape_before_fsdp1(param) else None
+    """The engine, if any, because of which this rank now has the parameter in part or flattened."""
+    if is_in_fsdp1(param) and param.shape != shape_before_fsdp1(param):
+        return _FSDP1
+    return None
 
 
 @Question
 def offloaded_in(modules: Iterable[nn.Module]) -> list[Tensor]:
-    """Their tensors that another library makes anew from its own copy at each forward pass."""
+    """The tensors of these modules that another library makes anew at each forward pass."""
     return []
 
 
@@ -64,7 +73,7 @@ def whole_size(param: Tensor) -> int:
 
 @Question
 def is_quantised(tensor: Tensor) -> bool:
-    """Whether it holds codes, though it may report a float dtype."""
+    """Whether it stores quantised codes, though it may report a float dtype."""
     return tensor.is_quantized or (is_wrapper(tensor) and not is_sharded(tensor))
 
 
@@ -91,8 +100,10 @@ def tensors_in(value: object) -> list[Tensor]:
     for leaf in tree_leaves(value):
         if isinstance(leaf, Tensor):
             found.append(leaf)
-        elif isinstance(leaf, (Mapping, tuple, list)):  # a subclass that torch does not know
-            found += tensors_in(list(leaf.values() if isinstance(leaf, Mapping) else leaf))
+        elif isinstance(leaf, Mapping):  # torch takes a subclass that it does not know for a leaf
+            found += tensors_in(list(leaf.values()))
+        elif isinstance(leaf, (tuple, list)):
+            found += tensors_in(list(leaf))
         elif hasattr(type(leaf), "__dataclass_fields__"):
             found += tensors_in([getattr(leaf, name, None) for name in leaf.__dataclass_fields__])
     return found
@@ -102,16 +113,18 @@ def size(param: Tensor) -> int:
     """How many scalars a parameter stands for, however it is stored. A lazy one has none yet."""
     if type(param) is not nn.Parameter and nn.parameter.is_lazy(param):
         return 0
-    return whole_size(param) if param.__dict__ else param.numel()
+    if not param.__dict__:  # the quick way: a library that changes the size leaves attributes
+        return param.numel()
+    return whole_size(param)
 
 
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether this is a subclass that keeps its data in other tensors, as quantised ones do."""
     if type(tensor) in _PLAIN or is_blank(tensor):
         return False
-    return hasattr(tensor, "__tensor_flatten__") or (
-        tensor.layout is torch.strided and tensor.numel() > 0 and not _has_memory(tensor)
-    )
+    if hasattr(tensor, "__tensor_flatten__"):  # torch's protocol for such classes
+        return True
+    return tensor.layout is torch.strided and tensor.numel() > 0 and not _has_memory(tensor)
 
 
 def _has_memory(tensor: Tensor) -> bool:
@@ -125,9 +138,14 @@ def _has_memory(tensor: Tensor) -> bool:
 def unwrapped(wrapper: Any) -> tuple[dict[str, Tensor], object]:
     """The tensors in a wrapper by name, and the settings that it declares."""
     flatten = getattr(wrapper, "__tensor_flatten__", None)
-    names, settings = flatten() if flatten else (sorted(vars(wrapper)), None)
+    if flatten:
+        names, settings = flatten()
+    else:
+        names = sorted(vars(wrapper))
+        settings = None
     parts = {name: getattr(wrapper, name) for name in names}
-    return {name: part for name, part in parts.items() if isinstance(part, Tensor)}, settings
+    tensors = {name: part for name, part in parts.items() if isinstance(part, Tensor)}
+    return tensors, settings
 
 
 def sharing_memory(tensors: Iterable[T]) -> list[tuple[T, T]]:
@@ -139,20 +157,26 @@ def sharing_memory(tensors: Iterable[T]) -> list[tuple[T, T]]:
     if _are_plainly_apart(tensors):
         return []
     distinct = {id(tensor): tensor for tensor in tensors}.values()
-    spans = [span for tensor in distinct if (span := _span(tensor))]
+    spans = [span for span in map(_span, distinct) if span is not None]
     spans.sort(key=lambda span: (span.space, span.start))
-    return [(a.tensor, b.tensor) for run in _runs(spans) for a, b in _overlaps(run)]
+    pairs = []
+    for run in _overlapping_runs(spans):
+        pairs += [(first.tensor, second.tensor) for first, second in _sharing_elements(run)]
+    return pairs
 
 
 def memory_groups(tensors: Iterable[T]) -> list[list[T]]:
     """The sets of tensors that are connected by shared memory."""
-    groups: dict[int, list[T]] = {}
-    for a, b in sharing_memory(tensors):
-        first, second = groups.setdefault(id(a), [a]), groups.setdefault(id(b), [b])
-        if first is not second:
-            first += second
-            groups.update(dict.fromkeys(map(id, second), first))
-    return list({id(group): group for group in groups.values()}.values())
+    group_of: dict[int, list[T]] = {}
+    for first, second in sharing_memory(tensors):
+        group = group_of.setdefault(id(first), [first])
+        other_group = group_of.setdefault(id(second), [second])
+        if group is not other_group:
+            group += other_group
+            for tensor in other_group:
+                group_of[id(tensor)] = group
+    distinct = {id(group): group for group in group_of.values()}
+    return list(distinct.values())
 
 
 def _are_plainly_apart(tensors: Sequence[Tensor]) -> bool:
@@ -170,6 +194,7 @@ class _Span(NamedTuple):
     """The addresses between which a tensor's data lies."""
 
     tensor: Any
+    #: The tensor itself, or the one inside it if it is a wrapper.
     data: Tensor
     #: The device, and on some devices the storage. Addresses compare only within one space.
     space: str
@@ -178,11 +203,15 @@ class _Span(NamedTuple):
 
 
 def _span(tensor: Tensor) -> _Span | None:
+    """Where a tensor's data lies, or None if it has none that we can locate."""
     data = tensor
     # Of a wrapper, only the largest inner tensor counts, as small tables may be shared on purpose.
-    while is_wrapper(data) and (parts := unwrapped(data)[0]):
+    while is_wrapper(data):
+        parts, _ = unwrapped(data)
+        if not parts:
+            break
         data = max(parts.values(), key=Tensor.numel)
-    if nn.parameter.is_lazy(data) or data.is_nested or not (data.numel() and _has_memory(data)):
+    if nn.parameter.is_lazy(data) or data.is_nested or data.numel() == 0 or not _has_memory(data):
         return None
     space = str(data.device)
     if data.device.type not in _HAVE_ADDRESSES:
@@ -192,56 +221,86 @@ def _span(tensor: Tensor) -> _Span | None:
 
 
 def extent(tensor: Tensor) -> int:
-    """The bytes from the first element to the last."""
+    """The number of bytes from the start of the first element to the end of the last."""
     if tensor.is_contiguous():
         return tensor.nbytes
-    return (1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride()))) * tensor.itemsize
+    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride()))
+    return (last + 1) * tensor.itemsize
 
 
-def _runs(spans: list[_Span]) -> Iterator[list[_Span]]:
-    """The groups of sorted spans whose address ranges overlap."""
+def _overlapping_runs(spans: list[_Span]) -> list[list[_Span]]:
+    """The groups of two or more spans whose address ranges overlap. `spans` must be sorted."""
     runs: list[list[_Span]] = []
-    space, stop = "", 0
+    space = ""
+    stop = 0
     for span in spans:
         if span.space != space or span.start >= stop:
             runs.append([])
-            space, stop = span.space, 0
+            space = span.space
+            stop = 0
         runs[-1].append(span)
         stop = max(stop, span.stop)
-    return (run for run in runs if len(run) > 1)
+    return [run for run in runs if len(run) > 1]
 
 
 def _has_gaps(span: _Span) -> bool:
-    lengths = (n for n, stride in zip(span.data.shape, span.data.stride()) if stride)
-    return span.stop - span.start != math.prod(lengths) * span.data.itemsize
+    """Whether some bytes in the span are not the tensor's, as with one column of a matrix."""
+    data = span.data
+    # A dimension that `expand` has made has a stride of 0, and takes up no memory.
+    lengths = [length for length, stride in zip(data.shape, data.stride()) if stride]
+    return span.stop - span.start != math.prod(lengths) * data.itemsize
 
 
-def _overlaps(run: list[_Span]) -> Iterator[tuple[_Span, _Span]]:
-    if not any(map(_has_gaps, run)):
-        furthest = run[0]
-        for span in run[1:]:
-            yield furthest, span
-            furthest = max(furthest, span, key=lambda span: span.stop)
+def _sharing_elements(run: list[_Span]) -> Iterator[tuple[_Span, _Span]]:
+    """Pairs of spans in a run that really have an element in common."""
+    if any(map(_has_gaps, run)):  # columns of one matrix interleave, and may or may not meet
+        length, views = _as_views_of_one_buffer(run)
+        for i, j in _overlapping_views(length, views):
+            yield run[i], run[j]
         return
-    # Columns of one matrix interleave, and may or may not meet.
-    unit = math.gcd(*(s.data.itemsize for s in run), *(s.start - run[0].start for s in run))
+    furthest = run[0]
+    for span in run[1:]:
+        yield furthest, span
+        if span.stop > furthest.stop:
+            furthest = span
+
+
+class _View(NamedTuple):
+    """The arguments of `as_strided`."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+
+def _as_views_of_one_buffer(run: list[_Span]) -> tuple[int, tuple[_View, ...]]:
+    """The length of a buffer that stands for the run's memory, and each span as a view of that.
+
+    The dtypes may differ. So one element of the buffer stands for `unit` bytes, and each view gets
+    a last dimension that goes over the units in one of its own elements.
+    """
+    origin = run[0].start
+    item_sizes = [span.data.itemsize for span in run]
+    offsets = [span.start - origin for span in run]
+    unit = math.gcd(*item_sizes, *offsets)
     views = []
-    for span in run:
+    for span, offset in zip(run, offsets):
         width = span.data.itemsize // unit
-        strides = (*(stride * width for stride in span.data.stride()), 1)
-        views.append(((*span.data.shape, width), strides, (span.start - run[0].start) // unit))
-    length = (max(span.stop for span in run) - run[0].start) // unit
-    yield from ((run[i], run[j]) for i, j in _overlapping_views(length, tuple(views)))
+        strides = [stride * width for stride in span.data.stride()]
+        views.append(_View((*span.data.shape, width), (*strides, 1), offset // unit))
+    end = max(span.stop for span in run)
+    return (end - origin) // unit, tuple(views)
 
 
 @lru_cache(maxsize=64)  # layers repeat, and so do calls
-def _overlapping_views(length: int, views: tuple[Any, ...]) -> list[tuple[int, int]]:
+def _overlapping_views(length: int, views: tuple[_View, ...]) -> list[tuple[int, int]]:
     """Write each view's number into a scratch buffer, and note which numbers it overwrites."""
     scratch = torch.full((length,), -1, dtype=torch.int32, device="cpu")
     pairs = []
     for j, view in enumerate(views):
         area = scratch.as_strided(*view)
-        pairs += [(i, j) for i in area[area >= 0].unique().tolist()]  # type: ignore[no-untyped-call]
+        overwritten = area[area >= 0].unique()  # type: ignore[no-untyped-call]
+        pairs += [(i, j) for i in overwritten.tolist()]
         area.fill_(j)
     return pairs
 

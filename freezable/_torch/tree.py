@@ -1,4 +1,10 @@
-"""Walking a module, through the private dicts in which it keeps its parts."""
+"""Walking a module, through the private dicts in which it keeps its parts.
+
+`named_parameters()` builds a name for everything, and tells neither a parameter's owner nor a
+module's parent. Every freeze needs those two and few need names, so `Tree` does a walk of its own.
+
+`torch.compile` traces this file for `as_frozen`. See docs/design.md for what it can trace.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
@@ -10,7 +16,8 @@ from .private.fsdp import gathered_parameters, note_fsdp1_shapes
 from .private.modules import WRAPPER_NAMES, wrapped_name
 from .questions import Question
 
-#: A place that holds a parameter: the owner, the name in it, and the parameter.
+#: Where a parameter is registered: the owner, the name in it, and the parameter. It is a plain
+#: tuple, because the walk makes one for each parameter.
 Slot: TypeAlias = tuple[nn.Module, str, nn.Parameter]
 
 
@@ -27,12 +34,14 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
 
 
 def saved_buffers(module: nn.Module) -> dict[str, Tensor]:
+    """The module's own buffers that go into its `state_dict`."""
     skipped = module._non_persistent_buffers_set
-    return {name: b for name, b in present(module._buffers).items() if name not in skipped}
+    buffers = present(module._buffers)
+    return {name: buffer for name, buffer in buffers.items() if name not in skipped}
 
 
 def present(entries: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the placeholders that `bias=False` and the like register."""
+    """The entries that are not None. `bias=False` and the like register None."""
     return {name: entry for name, entry in entries.items() if entry is not None}
 
 
@@ -67,6 +76,8 @@ class Tree:
         self.wrappers = {} if self.root is root else {root: self.root}
         parents: dict[nn.Module, list[nn.Module]] = {self.root: []}
         slots: list[Slot] = []
+        # Every call runs this loop, so it is written for speed: it calls nothing for a leaf module,
+        # and reads each `_modules` once.
         level = [(self.root, self.root._modules)]
         while level:
             next_level = []
@@ -74,30 +85,37 @@ class Tree:
                 for name, param in module._parameters.items():
                     if param is not None:
                         slots.append((module, name, param))
-                for child in children.values() if children else ():
+                if not children:
+                    continue
+                for child in children.values():
                     if child is None:
                         continue
-                    below = child._modules
-                    if below and (inner := unwrap(child)) is not child:
-                        self.wrappers[child] = inner
-                        child, below = inner, inner._modules
+                    grandchildren = child._modules
+                    if grandchildren:  # a leaf cannot be a wrapper
+                        inner = unwrap(child)
+                        if inner is not child:
+                            self.wrappers[child] = inner
+                            child = inner
+                            grandchildren = inner._modules
                     if child in parents:
                         parents[child].append(module)
                     elif skip is None or not skip(child):
                         parents[child] = [module]
-                        next_level.append((child, below))
+                        next_level.append((child, grandchildren))
             level = next_level
 
-        #: Each module comes after the first of its parents. Only a shared one has several.
+        #: The parents of each module. Only a shared one has several, and comes after the first.
         self.parents = parents
         self.modules = list(parents)
         #: FSDP2's temporary parameters, with the real ones that `slots` has in their place.
-        self.gathered = {} if torch.compiler.is_compiling() else gathered_parameters()
-        for wrapper in () if torch.compiler.is_compiling() else self.wrappers:
-            note_fsdp1_shapes(wrapper)
+        self.gathered: dict[nn.Parameter, nn.Parameter] = {}
+        if not torch.compiler.is_compiling():
+            self.gathered = gathered_parameters()
+            for wrapper in self.wrappers:
+                note_fsdp1_shapes(wrapper)
         if self.gathered:
-            slots = [(owner, name, self.gathered.get(p, p)) for owner, name, p in slots]
-        #: A tied parameter has several.
+            slots = [(owner, name, self.gathered.get(param, param)) for owner, name, param in slots]
+        #: Each place where a parameter is registered. A tied parameter has several.
         self.slots = slots
 
     @property
@@ -131,7 +149,9 @@ class Tree:
     def below(self, modules: Iterable[nn.Module]) -> set[nn.Module]:
         """These modules and all that were first reached through them."""
         found = set(modules)
-        for module in self.modules[1:] if found else ():
+        if not found:
+            return found
+        for module in self.modules[1:]:  # each comes after its first parent
             if self.parents[module][0] in found:
                 found.add(module)
         return found
@@ -139,7 +159,8 @@ class Tree:
 
 def statistics_of(module: nn.Module) -> dict[str, Tensor]:
     """The running statistics of BatchNorm, and of the layers that name theirs as it does."""
-    return {k: b for k, b in present(own_buffers(module)).items() if k.startswith("running_")}
+    buffers = present(own_buffers(module))
+    return {name: buffer for name, buffer in buffers.items() if name.startswith("running_")}
 
 
 @Question

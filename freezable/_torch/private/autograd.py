@@ -12,10 +12,13 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 def has_other_users(tensor: Tensor, known: int = 1) -> bool:
     """Whether its storage has more users than `known` tensors."""
-    return _users(tensor) - _users(torch.empty(1, device="cpu")) >= known
+    # Asking adds to the count, so compare with a tensor that is its storage's only user.
+    count_when_alone = _users(torch.empty(1, device="cpu"))
+    return _users(tensor) - count_when_alone >= known
 
 
 def _users(tensor: Tensor) -> int:
+    """The reference count of a tensor's storage."""
     address = tensor.untyped_storage()._cdata
     if hasattr(torch._C, "_storage_Use_Count"):
         return torch._C._storage_Use_Count(address)
@@ -41,26 +44,30 @@ def in_backward() -> bool:
 def after_backward(callback: Callable[[], None]) -> None:
     """Run `callback` at the very end of this backward pass, after DDP has written its results."""
     queue = torch.autograd.Variable._execution_engine.queue_callback
+    # DDP queues its own callback during the pass. One that a callback queues comes after that.
     queue(lambda: queue(callback))
 
 
 def next_node_number() -> int:
-    """Each thread numbers its nodes in the order in which it makes them."""
+    """The number that autograd's next node will get. Each thread counts its own nodes."""
     return torch._C._autograd._get_sequence_nr()
 
 
 def node_number(node: Any) -> int:
+    """The number that a node got when it was made."""
     number: int = node._sequence_nr()
     return number
 
 
 def saved_setting(node: Node, name: str) -> Any:
+    """An argument of the forward call that is no tensor, such as a convolution's `stride`."""
     return getattr(node, f"_saved_{name}")
 
 
 def saved_tensor(node: Node, name: str) -> Tensor | None:
     """What the node saved under this name, or None if it is packed, freed or overwritten."""
-    if getattr(getattr(node, f"_raw_saved_{name}"), "unpack_hook", None):  # from torch 2.8
+    saved = getattr(node, f"_raw_saved_{name}")
+    if getattr(saved, "unpack_hook", None):  # from torch 2.8
         return None
     try:
         tensor: Tensor | None = getattr(node, f"_saved_{name}")
@@ -83,13 +90,13 @@ def _call(restore: Callable[[], Tensor]) -> Tensor:
 
 def is_traced() -> bool:
     """Whether `make_fx` or one of its relatives is recording operations, or faking them."""
-    keys = torch._C._TorchDispatchModeKey
     if torch._ops._len_torch_dispatch_stack_pre_dispatch():  # type: ignore[no-untyped-call]
         return True
-    return bool(torch._C._len_torch_dispatch_stack()) and any(
-        torch._C._get_dispatch_mode(key) is not None
-        for key in (keys.PROXY, keys.FAKE, keys.FUNCTIONAL)
-    )
+    if not torch._C._len_torch_dispatch_stack():
+        return False
+    keys = torch._C._TorchDispatchModeKey
+    tracing_keys = (keys.PROXY, keys.FAKE, keys.FUNCTIONAL)
+    return any(torch._C._get_dispatch_mode(key) is not None for key in tracing_keys)
 
 
 def graph_is_plain() -> bool:
@@ -98,7 +105,7 @@ def graph_is_plain() -> bool:
         return False
     if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
         return False
-    try:  # the one way to ask that torch 2.6 has
+    try:  # this raises if such hooks are active, and torch 2.6 has no other way to ask
         torch._C._autograd._saved_tensors_hooks_disable("")
     except RuntimeError:
         return False
@@ -146,9 +153,12 @@ def is_transformed() -> bool:
 
 def written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors among its arguments that an operator declares that it writes to."""
+    schema = operator._schema
+    if not schema.is_mutable:
+        return []
     found: list[Any] = []
-    for i, formal in enumerate(operator._schema.arguments if operator._schema.is_mutable else ()):
-        if formal.alias_info and formal.alias_info.is_write:
-            value = args[i] if i < len(args) else kwargs.get(formal.name)
+    for position, declared in enumerate(schema.arguments):
+        if declared.alias_info and declared.alias_info.is_write:
+            value = args[position] if position < len(args) else kwargs.get(declared.name)
             found += value if isinstance(value, list | tuple) else [value]
     return [tensor for tensor in found if tensor is not None]

@@ -9,7 +9,7 @@ from torch import nn
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-#: Torch 2.6 does not look at a parameter again while the dict that holds it is untouched, and so
+#: Torch 2.6 does not look at a parameter again while its module's dict is untouched, and so
 #: runs the graph of the old flags. Torch 2.13 does look.
 MISSES_FLAGS = torch.__version__ < "2.13"
 
@@ -18,9 +18,11 @@ def touch_parameters(modules: Iterable[nn.Module]) -> None:
     """Write to each module's dict of parameters, so that compiled code checks the flags again."""
     for module in modules:
         own = module._parameters
-        for name, param in own.items() if isinstance(own, dict) else ():  # not a scripted module's
-            own.update([(name, None), (name, param)])  # in one call, so no thread sees the gap
-            break
+        if not isinstance(own, dict) or not own:  # a scripted module has no real dict
+            continue
+        # Change one entry and change it back. That is one call, so no thread sees the None.
+        name, param = next(iter(own.items()))
+        own.update([(name, None), (name, param)])
 
 
 def constant_when_compiled(function: F) -> F:

@@ -1,4 +1,9 @@
-"""The state of FSDP2, which keeps its parameters in groups, and the marks that FSDP1 leaves."""
+"""The state of FSDP2, which keeps its parameters in groups, and the marks that FSDP1 leaves.
+
+A *group* is an `FSDPParamGroup`: the parameters that FSDP2 gathers together. For each parameter it
+has an `FSDPParam`, here called a *part*. That has the real, sharded parameter, and a temporary
+whole one that stands in the module during a pass.
+"""
 
 import sys
 from collections.abc import Callable
@@ -8,14 +13,17 @@ from torch import Tensor, nn
 
 from ..._errors import FreezableError
 
+#: The attribute in which `note_fsdp1_shapes` leaves a parameter's shape.
 _SHAPE = "_freezable_shape"
 
 
 def _loaded(module: str, name: str) -> Any:
+    """A name from a module, or None if nobody has imported that module."""
     return getattr(sys.modules.get(module), name, None)
 
 
 def is_sharded(tensor: object) -> bool:
+    """Whether this is a `DTensor`, as FSDP2's parameters are."""
     return _loaded("torch.distributed.tensor", "DTensor") in type(tensor).__mro__
 
 
@@ -27,16 +35,22 @@ def local_part(tensor: Any) -> Tensor:
 
 def fsdp_groups() -> list[Any]:
     """The groups of all sharded models in this process."""
-    groups: list[Any] = []
     states = _loaded("torch.distributed._composable_state", "_module_state_mapping")
-    for reference in states.values() if states else ():
+    if not states:
+        return []
+    groups: list[Any] = []
+    for reference in states.values():
         state = reference()
         several = getattr(state, "_fsdp_param_groups", None)
-        groups += [getattr(state, "_fsdp_param_group", None)] if several is None else several
+        if several is None:  # torch 2.6 has one group for each state
+            groups.append(getattr(state, "_fsdp_param_group", None))
+        else:
+            groups += several
     return [group for group in groups if group is not None]
 
 
 def owners(group: Any) -> list[nn.Module]:
+    """The module that owns each of the group's parameters."""
     return [part._module_info.module for part in group.fsdp_params]
 
 
@@ -48,48 +62,62 @@ def gathered_parameters() -> dict[nn.Parameter, nn.Parameter]:
     """
     gathered = {}
     for group in fsdp_groups():
-        if not group.is_sharded:  # an integer `reshard_after_forward` makes the second kind
-            kind = "unsharded_param" if group.is_unsharded else "_sharded_post_forward_param"
-            gathered.update({getattr(p, kind): p.sharded_param for p in group.fsdp_params})
+        if group.is_sharded:
+            continue
+        # With an integer `reshard_after_forward`, a group can be neither sharded nor unsharded.
+        attribute = "unsharded_param" if group.is_unsharded else "_sharded_post_forward_param"
+        for part in group.fsdp_params:
+            gathered[getattr(part, attribute)] = part.sharded_param
     return gathered
 
 
 def update_gradient_dtype(group: Any) -> None:
-    """FSDP2 sets this dtype at the first forward pass, when nothing may have been trainable."""
-    dtypes = {p.sharded_param.dtype for p in group.fsdp_params if p.sharded_param.requires_grad}
+    """Have FSDP2 work out the dtype of a group's gradients again, if it is out of date.
+
+    FSDP2 sets that dtype at the first forward pass, when nothing may have been trainable.
+    """
+    params = [part.sharded_param for part in group.fsdp_params]
+    dtypes = {param.dtype for param in params if param.requires_grad}
     has_run = hasattr(group, "_orig_dtype")
     if has_run and len(dtypes) == 1 and group._orig_dtype not in dtypes:
         group._init_mp_dtypes()
 
 
 def drop_waiting_gradients(group: Any, is_frozen: Callable[[nn.Parameter], bool]) -> None:
-    """While gradient sync is off, FSDP2 keeps gradients in places other than `.grad`."""
+    """Drop the gradients of frozen parameters that FSDP2 keeps aside while gradient sync is off."""
     frozen = [part for part in group.fsdp_params if is_frozen(part.sharded_param)]
     for part in frozen:
         if hasattr(part, "_unsharded_param"):
-            part.unsharded_accumulated_grad = part.unsharded_param.grad = None
+            part.unsharded_accumulated_grad = None
+            part.unsharded_param.grad = None
     if len(frozen) == len(group.fsdp_params):
         group._partial_reduce_output = None
 
 
 def late_parameters(group: Any) -> dict[int, nn.Parameter]:
     """By position, the temporary parameters that began to train in mid-accumulation."""
-    parts = group.fsdp_params if _has_waiting_gradients(group) else ()
+    if not _has_waiting_gradients(group):
+        return {}
     return {
         i: part.unsharded_param
-        for i, part in enumerate(parts)
+        for i, part in enumerate(group.fsdp_params)
         if part.sharded_param.requires_grad and part.unsharded_accumulated_grad is None
     }
 
 
 def _has_waiting_gradients(group: Any) -> bool:
+    """Whether gradients have accumulated while gradient sync is off."""
     return any(part.unsharded_accumulated_grad is not None for part in group.fsdp_params)
 
 
 def convert_late_gradient(group: Any, i: int) -> None:
-    """Waiting gradients are in `reduce_dtype`, and FSDP2 refuses a new one in another dtype."""
-    if group.fsdp_params[i].unsharded_accumulated_grad is None and _has_waiting_gradients(group):
-        group.fsdp_params[i].to_accumulated_grad_if_needed()
+    """Give the first gradient of one of the `late_parameters` the dtype of the waiting ones.
+
+    Those are in `reduce_dtype`, and FSDP2 refuses to reduce gradients of several dtypes together.
+    """
+    part = group.fsdp_params[i]
+    if part.unsharded_accumulated_grad is None and _has_waiting_gradients(group):
+        part.to_accumulated_grad_if_needed()
 
 
 def is_in_fsdp1(param: Tensor) -> bool:
@@ -105,6 +133,7 @@ def note_fsdp1_shapes(wrapper: nn.Module) -> None:
 
 
 def shape_before_fsdp1(param: Tensor) -> tuple[int, ...]:
+    """The shape that a parameter had before FSDP1 flattened it."""
     marks = vars(param)
     if "_is_flat_param" in marks:  # it stands for several, and has no padding in this count
         return (1, sum(marks["_numels"]))

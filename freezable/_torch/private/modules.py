@@ -12,15 +12,20 @@ BOOKKEEPING = {*vars(nn.Module()), "_compiled_call_impl"} - {"training", "_buffe
 REPLICATE = "_replicate_for_data_parallel"
 
 
-#: Older compilers turn them into plain dicts, on which no later hook can be registered.
+#: Whether traced code may replace a module's dicts of hooks. Before torch 2.14 the compiler turns
+#: them into plain dicts, on which no later hook can be registered.
 COMPILER_KEEPS_HOOK_DICTS = torch.__version__ >= "2.14"
 
 
 def hook_entries(before: object, after: object, with_kwargs: bool) -> dict[str, Any]:
-    """What to put in each dict, by its name. `after` also runs if `forward` raises."""
+    """What to put in each of a module's dicts of hooks, by the dict's name.
+
+    `after` also runs if `forward` raises.
+    """
     entries: dict[str, Any] = {}
     if after is not None:
-        entries["_forward_hooks"], entries["_forward_hooks_always_called"] = after, True
+        entries["_forward_hooks"] = after
+        entries["_forward_hooks_always_called"] = True
     if with_kwargs:
         entries["_forward_pre_hooks_with_kwargs"] = True
     if before is not None:
@@ -49,7 +54,7 @@ LOAD_METHOD = "_load_from_state_dict"
 
 
 def is_assigning(metadata: Mapping[str, Any]) -> bool:
-    """Whether that method has been told to replace the tensors, by `assign=True`."""
+    """Whether `LOAD_METHOD` has been told to replace the tensors, by `assign=True`."""
     return bool(metadata.get("assign_to_params_buffers"))
 
 
@@ -71,18 +76,23 @@ def load_own_state(
     module: nn.Module, state: dict[str, Any], prefix: str, metadata: Mapping[str, Any]
 ) -> tuple[list[str], list[str], list[str]]:
     """Let one module load itself, hooks included. Returns missing, unexpected, errors."""
-    reports: tuple[list[str], list[str], list[str]] = ([], [], [])
-    module._load_from_state_dict(state, prefix, dict(metadata), True, *reports)
-    return reports
+    missing: list[str] = []
+    unexpected: list[str] = []
+    errors: list[str] = []
+    strict = True  # as `load_state_dict` always passes, so that the lists are filled
+    module._load_from_state_dict(state, prefix, dict(metadata), strict, missing, unexpected, errors)
+    return missing, unexpected, errors
 
 
 def run_load_post_hooks(module: nn.Module, missing: list[str], unexpected: list[str]) -> None:
+    """Run the hooks that `load_state_dict` runs last. They may change the two lists."""
     for hook in module._load_state_dict_post_hooks.values():
         hook(module, nn.modules.module._IncompatibleKeys(missing, unexpected))
 
 
 #: By package and class, the name under which each wrapper keeps its module.
 _WRAPPERS: dict[tuple[str, str], str] = {}
+#: Those names, each once. A module that has no such child is no wrapper.
 WRAPPER_NAMES: list[str] = []
 
 
@@ -103,7 +113,9 @@ add_wrapper("torch", "FullyShardedDataParallel", "_fsdp_wrapped_module")
 def wrapped_name(cls: type) -> str | None:
     """Under which name a wrapper of this class keeps its module; None for other classes."""
     for base in cls.__mro__:
-        if name := _WRAPPERS.get((base.__module__.partition(".")[0], base.__name__)):
+        package = base.__module__.partition(".")[0]
+        name = _WRAPPERS.get((package, base.__name__))
+        if name:
             return name
     return None
 

@@ -78,6 +78,7 @@ class ThreadSafeMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
     def __enter__(self) -> Any:
         with self._lock:
+            # torch keeps the saved values in attributes such as `old_dispatch_mode_flags`.
             for name, value in list(vars(self).items()):
                 if name.startswith("old_") and name.endswith("_flags"):
                     vars(self)[name] = self._saved.setdefault(name, value)

@@ -11,9 +11,9 @@ def running_frame(module: str, function: str) -> FrameType | None:
     """The innermost call of that function in this thread. `module` is the end of a dotted name."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if frame.f_code.co_name == function and frame.f_globals.get("__name__", "").endswith(
-            module
-        ):
-            return frame
+        if frame.f_code.co_name == function:
+            defined_in = frame.f_globals.get("__name__", "")
+            if defined_in.endswith(module):
+                return frame
         frame = frame.f_back
     return None

@@ -12,14 +12,17 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+#: All those wrappers share one code object, so wrapping any function shows it.
 _WRAPPER_CODE = Optimizer.profile_hook_step(print).__code__
-#: On a function that `surround_step` has put in place.
+#: The attribute that marks a function which `surround_step` has put in place.
 _SURROUNDS = "_freezable_surrounds"
 
 
 def surround_step(cls: type, decorate: Callable[[Any], Any]) -> bool:
     """Apply a decorator to the real `step` of a class, once. Returns whether that was possible."""
-    cells = [cell for base in cls.__mro__ for cell in _step_variables(vars(base).get("step"))]
+    cells: list[CellType] = []
+    for base in cls.__mro__:
+        cells += _step_variables(vars(base).get("step"))
     for cell in cells:
         if not hasattr(cell.cell_contents, _SURROUNDS):
             decorated = decorate(cell.cell_contents)
@@ -29,8 +32,10 @@ def surround_step(cls: type, decorate: Callable[[Any], Any]) -> bool:
 
 
 def _step_variables(function: Any) -> Iterator[CellType]:
+    """The variable with the real `step`, of each wrapper of torch's in a chain of decorators."""
     while function is not None:
         if getattr(function, "__code__", None) is _WRAPPER_CODE:
-            cells = zip(_WRAPPER_CODE.co_freevars, function.__closure__)
-            yield from (cell for name, cell in cells if name == "func")
+            for name, cell in zip(_WRAPPER_CODE.co_freevars, function.__closure__):
+                if name == "func":
+                    yield cell
         function = getattr(function, "__wrapped__", None)

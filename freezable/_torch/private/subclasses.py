@@ -1,4 +1,8 @@
-"""What a tensor subclass needs that has no memory of its own, and answers each operator itself."""
+"""What a tensor subclass needs that has no memory of its own, and answers each operator itself.
+
+A frozen weight that is stored smaller, or elsewhere, becomes such a tensor. Optimizers and users
+keep references to the parameter, so it has to stay the same Python object throughout.
+"""
 
 import contextlib
 from collections import OrderedDict
@@ -38,7 +42,7 @@ def layout_of(tensor: Tensor) -> Layout:
 
 
 def make_wrapper(cls: type[T], layout: Layout, device: torch.device) -> T:
-    """An instance that has no data."""
+    """An instance of `cls` that reports this layout and device, and has no data."""
     dtype, shape, strides, offset = layout
     return Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=device)
 
@@ -49,7 +53,8 @@ def swap_contents(first: Tensor, second: Tensor) -> None:
     `torch.utils.swap_tensors` refuses while a graph refers to either, as the last step's loss does
     in any training loop. Here such a graph goes on with the old data, which `second` now has.
     """
-    flag, grad = first.requires_grad, first.grad
+    flag = first.requires_grad
+    grad = first.grad
     torch.clear_autocast_cache()  # its weak references to parameters would make the swap raise
     first.__class__, second.__class__ = second.__class__, first.__class__
     try:
@@ -58,8 +63,9 @@ def swap_contents(first: Tensor, second: Tensor) -> None:
         first.__class__, second.__class__ = second.__class__, first.__class__
         raise
     with torch.inference_mode(first.is_inference()):
-        set_flag_directly(first, flag and (first.is_floating_point() or first.is_complex()))
-    if grad is not None and (grad.shape, grad.dtype, grad.device) == _kind(first):
+        can_train = first.is_floating_point() or first.is_complex()
+        set_flag_directly(first, flag and can_train)
+    if grad is not None and _kind(grad) == _kind(first):
         first.grad = grad
     # Hooks stay with the Python object, but only an assignment connects them to autograd.
     if first._backward_hooks:
@@ -74,6 +80,7 @@ def drop_hooks(tensor: Tensor) -> None:
 
 
 def _kind(tensor: Tensor) -> tuple[object, ...]:
+    """What a gradient must have in common with its tensor."""
     return tensor.shape, tensor.dtype, tensor.device
 
 
@@ -105,7 +112,7 @@ def unobserved() -> contextlib.AbstractContextManager[object]:
 
 
 def is_collective(operator: Any) -> bool:
-    """Those of `torch.distributed` write to their tensors, though their schemas do not say so."""
+    """Whether `torch.distributed` owns it. Those write to tensors without declaring that."""
     return bool(operator.namespace == "c10d")
 
 
