@@ -73,7 +73,7 @@ LOOKING_INTO_THE_PROGRAM = {
     },
     r"getsource|import ast": {
         "_core/eval_mode/source.py": "A class's source decides whether we ask about eval mode.",
-        "_inspection/derived.py": "`verify` tells from it which buffers are no statistics.",
+        "_inspection/verify/derived.py": "`verify` tells from it which buffers are no statistics.",
     },
     r"__closure__|__code__|co_names|co_varnames|import dis\b": {
         "_torch/private/steps.py": "torch calls no hook after a step that raises.",

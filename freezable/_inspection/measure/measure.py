@@ -1,8 +1,8 @@
 """`measure`: the memory and the arithmetic of one training step.
 
 Parameter counts do not tell what a step costs, since gradients also pass through frozen layers. So
-a dispatch mode watches the step's operators. It shows each one to `_memory`, which counts bytes,
-and to `_work`, which counts FLOPs by the formulas of `_flops`.
+a dispatch mode watches the step's operators. It shows each one to `memory`, which counts bytes,
+and to `work`, which counts FLOPs by the formulas of `flops`.
 """
 
 from collections.abc import Callable, Iterator

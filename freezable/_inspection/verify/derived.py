@@ -1,10 +1,18 @@
-"""Telling a buffer that each call computes anew from one that remembers earlier calls."""
+"""Telling a buffer that each call computes anew from one that remembers earlier calls.
+
+Both change during a step, but only the second means that a frozen module is still learning::
+
+    self.scale = weight.abs().max()                 # derived
+    self.mean = 0.9 * self.mean + 0.1 * x.mean()    # a statistic
+
+Their values cannot tell them apart, so this reads the source of the module's class.
+"""
 
 import ast
 import inspect
 
-from .._core.eval_mode.source import is_in_a_call, parse
-from .._torch.questions import package_of
+from ..._core.eval_mode.source import is_in_a_call, parse
+from ..._torch.questions import package_of
 
 
 def derives(cls: type, name: str) -> bool:
@@ -26,6 +34,7 @@ def _methods(cls: type) -> list[ast.AST]:
 
 
 def _uses(tree: ast.AST, name: str) -> bool:
+    """Whether this code reads or writes an attribute of that name."""
     return any(isinstance(node, ast.Attribute) and node.attr == name for node in ast.walk(tree))
 
 
@@ -40,4 +49,5 @@ def _first_statement_with(tree: ast.AST, name: str) -> ast.AST:
 
 
 def _only_assigns(statement: ast.AST, name: str) -> bool:
+    """Whether this is an assignment whose right side does not read the attribute."""
     return isinstance(statement, ast.Assign) and not _uses(statement.value, name)

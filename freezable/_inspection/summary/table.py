@@ -1,0 +1,116 @@
+"""Printing a summary: as text that is at most 100 characters wide, or as HTML in a notebook."""
+
+import html
+import textwrap
+from dataclasses import dataclass
+from typing import NamedTuple
+
+#: The columns that are aligned to the right.
+NUMERIC_COLUMNS = ("Params", "Trainable")
+_WIDTH = 100
+_GAP = "  "
+#: Classes give way until the names have this many characters.
+_ROOM_FOR_NAMES = 32
+_NARROWEST_COLUMN = 12
+# Translucent colours suit both light and dark notebooks.
+_BORDER = "1px solid #8888"
+_FROZEN_STYLE = "background:#3b9ae124"
+
+
+class Row(NamedTuple):
+    """One line of the table."""
+
+    #: How far its name is indented.
+    level: int
+    cells: tuple[str, ...]
+    #: Whether it has parameters, and none of them trains.
+    frozen: bool
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    """The table that `summary` returns. It prints as text, and shows as HTML in a notebook.
+
+    >>> print(str(freezable.summary(model)).splitlines()[-1])
+    74 parameters: 74 trainable (100%), 0 frozen
+    """
+
+    _header: tuple[str, ...]
+    _rows: tuple[Row, ...]
+    _notes: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        table = [self._header]
+        for row in self._rows:
+            name, *rest = row.cells
+            table.append(("  " * row.level + name, *rest))
+        full_widths = [max(map(len, column)) for column in zip(*table)]
+        widths = _narrowed(full_widths)
+
+        lines = [self._text_line(cells, widths) for cells in table]
+        rule = "-" * max(map(len, lines))
+        notes = [textwrap.fill(note, _WIDTH, subsequent_indent="  ") for note in self._notes]
+        return "\n".join([lines[0], rule, *lines[1:], rule, *notes])
+
+    def _text_line(self, cells: tuple[str, ...], widths: list[int]) -> str:
+        padded = []
+        for title, cell, width in zip(self._header, cells, widths):
+            if width == 0:
+                continue
+            if title in NUMERIC_COLUMNS:
+                padded.append(cell.rjust(width))
+            else:
+                padded.append(_shorten(cell, width).ljust(width))
+        return _GAP.join(padded).rstrip()
+
+    def _repr_html_(self) -> str:
+        head = self._html_line("th", self._header, 0, f"border-bottom:{_BORDER}")
+        body = ""
+        for row in self._rows:
+            style = _FROZEN_STYLE if row.frozen else ""
+            body += self._html_line("td", row.cells, row.level, style)
+        notes = "<br>".join(map(html.escape, self._notes))
+        return (
+            '<table style="border-collapse:collapse;font-variant-numeric:tabular-nums">'
+            f"<thead>{head}</thead><tbody>{body}</tbody>"
+            f'<tfoot><tr><td colspan="{len(self._header)}" '
+            f'style="text-align:left;padding:.4em .7em;border-top:{_BORDER}">'
+            f"{notes}</td></tr></tfoot></table>"
+        )
+
+    def _html_line(self, tag: str, cells: tuple[str, ...], level: int, style: str) -> str:
+        inner = ""
+        for column, (title, cell) in enumerate(zip(self._header, cells)):
+            align = "right" if title in NUMERIC_COLUMNS else "left"
+            indent = 0.7
+            if column == 0:
+                indent += 1.2 * level
+            cell_style = f"text-align:{align};padding:.2em .7em .2em {indent:g}em"
+            inner += f'<{tag} style="{cell_style}">{html.escape(cell)}</{tag}>'
+        return f'<tr style="{style}">{inner}</tr>'
+
+
+def _narrowed(widths: list[int]) -> list[int]:
+    """Narrow the first two columns, names and classes, until the table is no wider than the page.
+
+    The classes give way first. If too little is left of them, they get width 0 and are not shown.
+    """
+    names, classes, *rest = widths
+    gap = len(_GAP)
+    room = _WIDTH - sum(width + gap for width in rest)
+    room_for_classes = max(room - min(names, _ROOM_FOR_NAMES) - gap, 0)
+    if room_for_classes < min(classes, _NARROWEST_COLUMN):
+        names = min(names, max(room, _NARROWEST_COLUMN))
+        return [names, 0, *rest]
+    classes = min(classes, room_for_classes)
+    names = min(names, room - classes - gap)
+    return [names, classes, *rest]
+
+
+def _shorten(text: str, width: int) -> str:
+    """Replace the middle of a text that is too long with two dots."""
+    if len(text) <= width:
+        return text
+    tail = (width - 2) // 3
+    head = width - 2 - tail
+    return f"{text[:head]}..{text[-tail:]}"

@@ -1,0 +1,57 @@
+"""The base classes of the checks. To add one, subclass `Check` and list it in `step.CHECKS`."""
+
+from collections.abc import Iterable, Sequence
+from typing import ClassVar
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..._core.record import record_of
+from ..._errors import listing
+from ..._torch.hooks import Handle
+from .snapshot import Snapshot
+
+
+class Check:
+    """One thing that can go wrong in a step. An instance is made before the step."""
+
+    #: What is wrong and what to do about it, with `{}` where the paths go.
+    message: ClassVar[str]
+    #: Whether a finding is only a warning.
+    warns: ClassVar[bool] = False
+
+    def __init__(self, before: Snapshot, optimizers: Sequence[Optimizer]) -> None:
+        self.before = before
+        self.optimizers = optimizers
+
+    def watch(self, handle: Handle) -> None:
+        """Add hooks for the length of the step, if the two snapshots do not show enough."""
+
+    def find(self, after: Snapshot) -> Iterable[str]:
+        """The paths of what is wrong."""
+        raise NotImplementedError
+
+    def describe(self, paths: list[str]) -> str:
+        limit = 8 if self.warns else 20
+        return self.message.format(listing(paths, limit))
+
+
+class StateCheck(Check):
+    """Something that is wrong whatever the step does, so it is looked for before and after it."""
+
+    def __init__(self, before: Snapshot, optimizers: Sequence[Optimizer]) -> None:
+        super().__init__(before, optimizers)
+        self.found_before = list(self.find_in(before))
+
+    def find(self, after: Snapshot) -> Iterable[str]:
+        return [*self.found_before, *self.find_in(after)]
+
+    def find_in(self, snapshot: Snapshot) -> Iterable[str]:
+        """The paths of what is wrong in one snapshot."""
+        raise NotImplementedError
+
+
+def is_in_block(param: Tensor) -> bool:
+    """Whether an open `as_frozen()` block covers this parameter."""
+    record = record_of(param)
+    return record is not None and bool(record.blocks)

@@ -1,0 +1,125 @@
+"""The checks for flags, modes and caches that do not act as the user meant.
+
+Other code may overrule a freeze by assigning `requires_grad` or `training`, and a model may be left
+in eval mode by the library that loaded it. torch objects to neither.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ..._core.eval_mode.hold import is_held
+from ..._memory.cache.cache import CACHES
+from ..._torch.hooks import Handle, add_global_hook
+from ..._torch.paths import join
+from ..._torch.tree import statistics_of
+from .check import Check, StateCheck
+from .snapshot import Snapshot
+
+#: `requires_grad` and its misspellings, such as `require_grad` and `requiresGrad`.
+_LIKE_THE_FLAG = re.compile(r"requi?re[sd]?_?grad(ient)?s?_?", re.IGNORECASE)
+
+
+class FlagOverruled(StateCheck):
+    message = (
+        "Parameters under a freeze have requires_grad switched on: {}. Use unfreeze() to train "
+        "them, or remove the code that switches them on."
+    )
+
+    def find_in(self, snapshot: Snapshot) -> Iterator[str]:
+        for _, param, record in snapshot.recorded:
+            if param.requires_grad and (record.freezes or record.blocks):
+                yield snapshot.paths.name_of(param)
+
+
+class ModeOverruled(StateCheck):
+    message = (
+        "Frozen modules were put in training mode: {}. Remove the code that assigns .training, or "
+        "leave them out of the freeze with exclude=."
+    )
+
+    def find_in(self, snapshot: Snapshot) -> Iterator[str]:
+        for module in snapshot.tree.modules:
+            if is_held(module) and module.training:
+                yield snapshot.paths.name_of(module)
+
+
+class FreezesNothing(StateCheck):
+    """Attributes such as `module.requires_grad = False`, which torch accepts and ignores."""
+
+    message = "These attributes freeze nothing: {}. Delete them, and call freeze()."
+
+    def find_in(self, snapshot: Snapshot) -> Iterator[str]:
+        modules = [module for module in snapshot.tree.modules if module in snapshot.may_train]
+        for entry in [*snapshot.trainable.values(), *modules]:
+            for name, value in vars(entry).items():
+                if value is False and _LIKE_THE_FLAG.fullmatch(name):
+                    yield join(snapshot.paths.name_of(entry), name)
+
+
+class LeftInEval(StateCheck):
+    warns = True
+    message = (
+        "{} have dropout or statistics and lie in a part that trains, but are in eval mode, as "
+        "from_pretrained() leaves them. Call model.train(). If you mean it, hold them with "
+        "freeze_stats() or freeze(nn.Dropout), or name them in ignore=."
+    )
+
+    def watch(self, handle: Handle) -> None:
+        """A trainer may switch to training mode for its steps, and back before it returns."""
+        self._always_in_eval = {self.before.module_at(path) for path in self.found_before}
+        if self._always_in_eval:
+            add_global_hook("forward", handle, self._on_forward)
+
+    def _on_forward(self, module: nn.Module, _: object) -> None:
+        if not torch.compiler.is_compiling():
+            self._always_in_eval -= {part for part in (module, *module.children()) if part.training}
+
+    def find(self, after: Snapshot) -> Iterable[str]:
+        names = set(map(self.before.paths.name_of, self._always_in_eval))
+        return [name for name in self.find_in(after) if name in names]
+
+    def find_in(self, snapshot: Snapshot) -> Iterator[str]:
+        tree = snapshot.tree
+        with_params = snapshot.modules_with_params()
+        trains = set(snapshot.may_train)
+        for module in tree.modules:
+            if module not in with_params and tree.parent(module) in trains:
+                trains.add(module)  # a module without parameters goes by its parent
+
+        for module in tree.modules:
+            if module not in trains or module.training or is_held(module):
+                continue
+            if statistics_of(module) or _has_dropout(module):
+                yield snapshot.paths.name_of(module)
+
+
+def _has_dropout(module: nn.Module) -> bool:
+    """Whether it is a dropout layer, or has a rate of its own as `nn.LSTM` does, above zero."""
+    rates = [rate for name, rate in vars(module).items() if name.endswith("dropout")]
+    if "Dropout" in type(module).__name__:
+        rates.append(getattr(module, "p", None))
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)
+
+
+class UnusedCache(Check):
+    warns = True
+    message = (
+        "The step never used the cache of {}. Print the handle that cache_outputs() returned to "
+        "see why. It answers only calls of forward(), outside compiled code, for what is frozen."
+    )
+
+    def __init__(self, before: Snapshot, optimizers: Sequence[Optimizer]) -> None:
+        super().__init__(before, optimizers)
+        self._calls_before = {cache: cache.hits + cache.misses for cache in CACHES}
+
+    def find(self, after: Snapshot) -> Iterator[str]:
+        for cache, calls in self._calls_before.items():
+            if cache not in CACHES or cache.hits + cache.misses != calls:
+                continue
+            module = CACHES[cache]()
+            if module in after.tree.parents:
+                yield after.paths.name_of(module)

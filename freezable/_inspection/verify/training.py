@@ -1,0 +1,143 @@
+"""The checks for trainable parameters that learn nothing, or learn from wrong gradients.
+
+The loss still falls as long as any other parameter learns, so these mistakes are easy to miss.
+"""
+
+import functools
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..._memory.precision.rounding import rounds_to_nearest
+from ..._torch.hooks import Handle, add_global_hook, add_gradient_hook
+from ..._torch.private.autograd import in_backward
+from ..._torch.private.fsdp import is_sharded
+from ..._torch.tensors import HALF
+from ..._torch.tree import own_parameters, present
+from ..._training.optim.groups import trained_by
+from .check import Check, is_in_block
+from .snapshot import Snapshot
+
+
+class InNoOptimizer(Check):
+    message = (
+        "Trainable parameters are in none of the optimizers: {}. Build the optimizer from "
+        "param_groups(model), which includes frozen parameters, or freeze these."
+    )
+
+    def find(self, after: Snapshot) -> Iterable[str]:
+        if not self.optimizers:
+            return []
+        trained = trained_by(*self.optimizers)
+        return [name for name, param in after.trainable.items() if param not in trained]
+
+
+class NoGradient(Check):
+    message = (
+        "Trainable parameters got no gradient: {}. Check that the loss uses them, with no "
+        "detach(), no_grad(), reentrant checkpoint or freeze on the way. If they are unused, "
+        "freeze them or name them in ignore=."
+    )
+
+    def watch(self, handle: Handle) -> None:
+        self._waiting = dict(self.before.trainable)
+        for name, param in self._waiting.items():
+            if not nn.parameter.is_lazy(param):
+                add_gradient_hook(param, handle, functools.partial(self._got_gradient, name))
+        # Gradients that come another way (FSDP2, `flat.grad = ...`) may be gone by the end.
+        add_global_hook("after step", handle, self._look_at_gradients)
+
+    def _got_gradient(self, name: str, param: Tensor) -> None:
+        # With the flag off torch drops the gradient. `DroppedByBlock` reports that for blocks.
+        if param.requires_grad or is_in_block(param):
+            self._waiting.pop(name, None)
+
+    def _look_at_gradients(self, *_: object) -> None:
+        """Stop waiting for the parameters that have a gradient by now."""
+        if torch.compiler.is_compiling():
+            return
+        for name, param in list(self._waiting.items()):
+            grad = param.grad
+            # Zeros are what `zero_grad(set_to_none=False)` leaves of an earlier step.
+            if grad is not None and (is_sharded(grad) or grad.is_sparse or grad.any()):
+                del self._waiting[name]
+
+    def find(self, after: Snapshot) -> Iterable[str]:
+        self._look_at_gradients()
+        return [name for name in self._waiting if name in after.trainable]
+
+
+class DroppedByBlock(Check):
+    """Gradients that torch drops because `backward()` runs while a block has the flag off.
+
+    Older releases of torch call no hook in this case, so there `NoGradient` finds it.
+    """
+
+    message = (
+        "Gradients of trainable parameters were dropped: {}. The forward pass ran outside an "
+        "as_frozen() block, and backward() inside it. Call backward() after the block, or put the "
+        "forward pass inside it too."
+    )
+
+    def watch(self, handle: Handle) -> None:
+        self._found: list[str] = []
+        for name, param in self.before.trainable.items():
+            if not nn.parameter.is_lazy(param):
+                add_gradient_hook(param, handle, functools.partial(self._on_gradient, name))
+
+    def _on_gradient(self, name: str, param: Tensor) -> None:
+        if not param.requires_grad and is_in_block(param):
+            self._found.append(name)
+
+    def find(self, after: Snapshot) -> Iterable[str]:
+        return [name for name in after.trainable if name in self._found]
+
+
+class Recomputed(Check):
+    message = (
+        "Activation checkpointing ran {} again with other flags or modes than in the forward pass, "
+        "so the gradients may be wrong. Call backward() inside the as_frozen() block, or put the "
+        "block inside the checkpointed function."
+    )
+
+    def watch(self, handle: Handle) -> None:
+        #: For each module, every combination of mode and flags in which a forward pass has run it.
+        self._states: dict[nn.Module, set[tuple[bool, ...]]] = {}
+        self._found: list[str] = []
+        # This hook is global, because one on a module would close that module's fast paths.
+        add_global_hook("forward", handle, self._on_forward)
+
+    def _on_forward(self, module: nn.Module, _: object) -> None:
+        if torch.compiler.is_compiling() or module not in self.before.tree.parents:
+            return
+        params = present(own_parameters(module)).values()
+        state = (module.training, *map(is_in_block, params))
+        if not in_backward():
+            self._states.setdefault(module, set()).add(state)
+        elif module in self._states and state not in self._states[module]:
+            self._found.append(self.before.paths.name_of(module))
+
+    def find(self, after: Snapshot) -> Iterable[str]:
+        return self._found
+
+
+class UpdatesVanish(Check):
+    warns = True
+    message = (
+        "The optimizer stepped {} in half precision, so small updates are rounded away. Call "
+        "upcast_trainable(model), and run the forward pass under autocast. Under FSDP, load the "
+        "model in float32 and use its mixed precision."
+    )
+
+    def watch(self, handle: Handle) -> None:
+        self._stepped: set[Tensor] = set()
+        add_global_hook("after step", handle, self._after_step)
+
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+        if not torch.compiler.is_compiling() and rounds_to_nearest(optimizer):
+            self._stepped.update(param for param in trained_by(optimizer) if param.dtype in HALF)
+
+    def find(self, after: Snapshot) -> Iterable[str]:
+        return [name for name, param in after.trainable.items() if param in self._stepped]
