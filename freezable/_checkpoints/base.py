@@ -1,4 +1,9 @@
-"""Completing compact changes, from the model where it has what they omit, and else from files."""
+"""Turning compact changes back into a whole state dict.
+
+They have only a hash of each tensor that they leave out. Usually the model has that tensor already.
+If its own has another hash, the right one may be in a file. If it is nowhere, the load is refused,
+since the result would be a model that nobody has trained.
+"""
 
 from collections.abc import Container, Iterator, Mapping
 from typing import Any
@@ -10,11 +15,12 @@ from .._core.transaction import on_rollback
 from .._errors import listing
 from .._torch.paths import Paths
 from .._torch.tensors import is_blank, is_wrapper, memory_groups
-from .compact import Omitted, as_dtype, bits, has_rows, index_of, take_rows
+from .compact import Omitted
 from .fetch import Fetcher
 from .names import owner_of
+from .rows import as_dtype, has_rows, put_rows, take_rows
 from .source import whole
-from .values import is_same_view, writing_to
+from .values import is_same_view
 
 
 class BaseCheck:
@@ -22,8 +28,14 @@ class BaseCheck:
 
     What differs is asked of `fetcher`. Nothing is written until `completed` is called.
 
-    The three containers say which of the model's parts to check, which may differ, and which may
-    have another shape. By default all are checked, and all must fit.
+    Args:
+        paths: The model's paths, with its buffers.
+        values: The unpacked changes, under the model's names.
+        own: The model's `state_dict`.
+        fetcher: Looks in files for what the model does not have.
+        selection: The parts of the model to check. By default, all of them.
+        may_lack: The parts that may have other values than the base.
+        may_differ: The parts that may have another shape.
     """
 
     def __init__(
@@ -36,10 +48,13 @@ class BaseCheck:
         may_lack: Container[object] = (),
         may_differ: Container[object] = (),
     ) -> None:
-        self._paths, self._values, self._own = paths, values, own
+        self._paths = paths
+        self._values = values
+        self._own = own
         self._fetcher = fetcher
-        #: The names that differ from the base, and that `may_lack` or `may_differ` excuses.
+        #: The names that differ from the base, and that `may_lack` excuses.
         self.excused: list[str] = []
+        #: The names that have another shape, and that `may_differ` excuses.
         self.mismatched: list[str] = []
         #: The names into which stored rows are to be written.
         self.patched: set[str] = set()
@@ -67,18 +82,24 @@ class BaseCheck:
                 self._refused[name] = omitted
 
     def _differing(self, selected: dict[str, Omitted]) -> dict[str, Omitted]:
+        """Those for which the model does not have what was left out."""
         differing = {}
-        is_held: dict[tuple[Omitted, int], bool] = {}  # so that a tied tensor is hashed once
+        matches: dict[tuple[Omitted, int], bool] = {}  # so that a tied tensor is hashed once
         for name, omitted in selected.items():
             key = omitted, id(owner_of(name, self._paths))
-            if key not in is_held:
-                is_held[key] = _holds(self._own[name], omitted)
-            if not is_held[key]:
+            if key not in matches:
+                matches[key] = _has_omitted_values(self._own[name], omitted)
+            if not matches[key]:
                 differing[name] = omitted
         return differing
 
     def _fetch(self, differing: dict[str, Omitted]) -> dict[str, Tensor]:
-        wanted = {name: o for name, o in differing.items() if _has_room(self._own[name], o)}
+        """The values that files have for these names."""
+        wanted = {
+            name: omitted
+            for name, omitted in differing.items()
+            if _has_room(self._own[name], omitted)
+        }
         found = self._fetcher.fetch(wanted)
         return {name: found[omitted] for name, omitted in wanted.items() if omitted in found}
 
@@ -87,8 +108,12 @@ class BaseCheck:
         by_remedy: dict[str, list[str]] = {}
         for name, omitted in self._refused.items():
             value = self._own[name]
-            about_file = self._fetcher.remedy(omitted) if _has_room(value, omitted) else None
-            by_remedy.setdefault(about_file or _remedy(value, omitted), []).append(name)
+            remedy = None
+            if _has_room(value, omitted):  # otherwise no file would have helped
+                remedy = self._fetcher.remedy(omitted)
+            if remedy is None:
+                remedy = _remedy(value, omitted)
+            by_remedy.setdefault(remedy, []).append(name)
         for remedy, names in by_remedy.items():
             yield (
                 f"The changes were saved on a base with other values in {listing(names)}. {remedy}"
@@ -100,9 +125,12 @@ class BaseCheck:
         With `in_place`, stored rows may go straight into the model, which saves a copy of their
         tensor. That needs a transaction.
         """
-        made: dict[tuple[Omitted, int], Tensor] = {}
-        tensors = self._paths.tensors().values() if self.patched else ()
-        shared = {tensor for group in memory_groups(tensors) for tensor in group}
+        made: dict[tuple[Omitted, int], Tensor] = {}  # so that a tied tensor is patched once
+        overlapping: set[Tensor] = set()
+        if self.patched:
+            for group in memory_groups(self._paths.tensors().values()):
+                overlapping.update(group)
+
         result = dict(self._values)
         for name, omitted in self._values.items():
             if not isinstance(omitted, Omitted):
@@ -113,23 +141,24 @@ class BaseCheck:
             elif name in self.patched:
                 key = omitted, id(part)
                 if key not in made:
-                    may_write = in_place and part not in shared
+                    may_write = in_place and part not in overlapping
                     made[key] = self._with_rows(name, omitted, part, may_write)
                 result[name] = made[key]
             elif name in self.fetched:
                 # A base is cast as torch does. Only what has trained is rounded without bias.
                 result[name] = as_dtype(self.fetched[name], self._own[name].dtype)
-            else:  # given as the very same object, a tensor subclass is not copied
-                result[name] = (
-                    part if isinstance(part, Tensor) and is_wrapper(part) else self._own[name]
-                )
+            elif isinstance(part, Tensor) and is_wrapper(part):
+                result[name] = part  # given as the very same object, a subclass is not copied
+            else:
+                result[name] = self._own[name]
         return result
 
     def _with_rows(self, name: str, omitted: Omitted, part: Any, may_write: bool) -> Tensor:
         """The tensor with its stored rows. If nothing else is affected, it is the model's own."""
         assert omitted.rows is not None
         assert omitted.values is not None
-        value, dtype = self.fetched.get(name, self._own[name]), omitted.values.dtype
+        value = self.fetched.get(name, self._own[name])
+        dtype = omitted.values.dtype
         names = self._paths.names_of(part)
         if (
             may_write
@@ -137,16 +166,18 @@ class BaseCheck:
             and is_same_view(value, part)
             and all(self._values.get(other, omitted) is omitted for other in names)
         ):
-            on_rollback(_put_rows, value, omitted.rows, take_rows(value, omitted.rows))
+            on_rollback(put_rows, value, omitted.rows, take_rows(value, omitted.rows))
         else:
-            if value.dtype != dtype:  # one that holds both the old rows and the new ones exactly
+            if value.dtype != dtype:
+                # Take a dtype in which both the old rows and the new ones are exact.
                 dtype = torch.float64 if torch.float64 in (value.dtype, dtype) else torch.float32
             value = whole(value).to(dtype, copy=True)
-        _put_rows(value, omitted.rows, omitted.values)
+        put_rows(value, omitted.rows, omitted.values)
         return value
 
 
 def _remedy(value: object, omitted: Omitted) -> str:
+    """What to tell a user whose model has `value` in place of what was left out."""
     if is_blank(value):
         return "The model has none, being lazy or on the meta device. Load the base first."
     if _shape(value) != omitted.shape:
@@ -165,14 +196,10 @@ def _remedy(value: object, omitted: Omitted) -> str:
     )
 
 
-def _put_rows(tensor: Tensor, rows: list[int], values: Tensor) -> None:
-    with writing_to(tensor), torch.no_grad():
-        bits(tensor)[index_of(rows, tensor)] = bits(values.to(tensor.device, tensor.dtype))
-
-
 def _shape(value: object) -> tuple[int, ...] | None:
-    has_one = isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
-    return tuple(value.shape) if has_one else None  # type: ignore[attr-defined]
+    if not isinstance(value, Tensor) or nn.parameter.is_lazy(value):
+        return None
+    return tuple(value.shape)
 
 
 def _has_room(value: object, omitted: Omitted) -> bool:
@@ -180,8 +207,11 @@ def _has_room(value: object, omitted: Omitted) -> bool:
     return not is_blank(value) and _shape(value) == omitted.shape
 
 
-def _holds(value: object, omitted: Omitted) -> bool:
+def _has_omitted_values(value: object, omitted: Omitted) -> bool:
+    """Whether the model's value is what was left out, apart from any stored rows."""
     if not _has_room(value, omitted):
         return False
     value = whole(value)
-    return (omitted.rows is None or has_rows(value)) and omitted.is_in(value)
+    if omitted.rows is not None and not has_rows(value):
+        return False
+    return omitted.is_in(value)

@@ -9,7 +9,7 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -17,9 +17,10 @@ from .._errors import FreezableError
 from .._torch.paths import Paths
 from .._torch.questions import Question
 from .._torch.tensors import is_blank
-from .compact import are_comparable, differing_rows, hash_of
+from .compact import hash_of
 from .files import file_at
 from .names import bare
+from .rows import are_comparable, differing_rows
 from .source import read_weights
 
 
@@ -67,6 +68,7 @@ def candidates_in(base: Path, paths: Paths, keys: Iterable[str]) -> Iterator[tup
 
 
 def _tensors_in(base: Path, paths: Paths) -> Iterator[tuple[str, Any]]:
+    """A base's values as they are saved, and then as a library would convert them."""
     with contextlib.suppress(FreezableError):
         values = read_weights(base, paths, convert=False).values
         yield from values.items()
@@ -96,15 +98,24 @@ class Unchanged:
         return self.keys[0], self.hash
 
 
+class _Found(NamedTuple):
+    """Where a tensor was found."""
+
+    file_name: str
+    #: The rows that the file lacks, and a hash of the rest.
+    rows: list[int] | None
+    hash: str
+
+
 class BaseFiles:
     """Remembers what some files hold, so that a save need not read them again."""
 
     def __init__(self, bases: Iterable[Path]) -> None:
         self._bases = list(bases)
         self._stamps: list[object] = []
+        #: Both of these go by `Unchanged.identity`.
         self._compared: set[tuple[str, str]] = set()
-        #: By a tensor's identity: the file's name, the rows that it lacks, and a hash of the rest.
-        self._found: dict[tuple[str, str], tuple[str, list[int] | None, str]] = {}
+        self._found: dict[tuple[str, str], _Found] = {}
 
     @property
     def exist(self) -> bool:
@@ -120,31 +131,38 @@ class BaseFiles:
 
         new = [tensor for tensor in tensors if tensor.identity not in self._compared]
         for base in self._bases:
-            wanted = {key: t for t in new if t.identity not in self._found for key in t.keys}
+            lacking = [tensor for tensor in new if tensor.identity not in self._found]
+            wanted = {key: tensor for tensor in lacking for key in tensor.keys}
             if wanted:
                 self._search(base, paths, wanted)
         self._compared.update(tensor.identity for tensor in new)
 
     def _search(self, base: Path, paths: Paths, wanted: dict[str, Unchanged]) -> None:
+        """Note which of the wanted tensors this base has."""
         file_name = None
         for key, candidate in candidates_in(base, paths, wanted):
             tensor = wanted[key]
-            held = None if tensor.identity in self._found else _part_held_by(candidate, tensor)
-            del candidate
-            if held is not None:
+            part = None
+            if tensor.identity not in self._found:
+                part = _part_in(candidate, tensor)
+            del candidate  # a fused tensor is freed before the next one is made
+            if part is not None:
                 file_name = file_name or file_at(base).name
-                self._found[tensor.identity] = file_name, held.rows, held.hash
+                self._found[tensor.identity] = _Found(file_name, part.rows, part.hash)
 
     def lookup(self, tensor: Unchanged) -> tuple[str, Unchanged] | None:
         """After `compare`: the name of the file that has it, and the part that it has."""
         if tensor.identity not in self._found:
             return None
-        file_name, rows, rest = self._found[tensor.identity]
-        return file_name, replace(tensor, rows=rows, hash=rest)
+        found = self._found[tensor.identity]
+        return found.file_name, replace(tensor, rows=found.rows, hash=found.hash)
 
 
-def _part_held_by(candidate: Tensor, tensor: Unchanged) -> Unchanged | None:
-    """A table that was resized is held but for its new rows."""
+def _part_in(candidate: Tensor, tensor: Unchanged) -> Unchanged | None:
+    """What may be left out of `tensor` because a file has `candidate`, or None if nothing may.
+
+    If a table has grown since the file was saved, its new rows join those that have to be stored.
+    """
     value = tensor.value
     if not are_comparable(candidate, value):
         is_same = candidate.shape == value.shape and hash_of(candidate, value.dtype) == tensor.hash

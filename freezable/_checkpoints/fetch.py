@@ -13,7 +13,8 @@ from torch import Tensor
 from .._errors import FreezableError, listing
 from .._torch.paths import Paths
 from .base_files import candidates_in, pretrained_files
-from .compact import Omitted, as_dtype, has_rows
+from .compact import Omitted
+from .rows import as_dtype, has_rows
 from .shared import Folder, LocalFolder, read_shared
 
 
@@ -61,6 +62,7 @@ class Fetcher:
     def _from_shared(
         self, folder: Folder, name: str, entries: set[Omitted]
     ) -> dict[Omitted, Tensor]:
+        """Those of the entries that the shared file of this name in this folder has."""
         if not folder.has(name):
             return {}
         try:
@@ -84,8 +86,9 @@ class Fetcher:
             )
         if omitted.shared is not None:
             places = listing(map(str, self._folders))
-            where = f"is in none of {places}. Copy it there from the folder of the run."
-            if not places:
+            if places:
+                where = f"is in none of {places}. Copy it there from the folder of the run."
+            else:
                 where = "lies in the folder of the run. Pass the checkpoint's path, not its dict."
             return f"They were left to the file {omitted.shared!r}, which {where}"
         if omitted.base is not None:
@@ -99,7 +102,10 @@ class Fetcher:
 
 
 def _checked(omitted: Omitted, candidate: Tensor) -> dict[Omitted, Tensor]:
-    """The candidate in the dtype and length that were saved, if it then has the right hash."""
+    """`{omitted: candidate}` if the candidate has the right hash, and otherwise an empty dict.
+
+    The candidate is first given the dtype and the number of rows that were saved.
+    """
     assert omitted.shape is not None
     value = as_dtype(candidate, omitted.dtype)
     if value.dtype != omitted.dtype or value.dim() != len(omitted.shape):

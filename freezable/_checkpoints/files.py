@@ -1,4 +1,9 @@
-"""Checkpoints on disk. A file's first bytes decide its format, whatever its name."""
+"""Reading and writing checkpoints on disk.
+
+Weights come as a `torch.save` file, a safetensors file, or shards with a JSON index, and users may
+name the file or its folder. A file's first bytes decide its format, whatever its name. Reading runs
+no code from the file, and maps the tensors into memory where the format allows.
+"""
 
 import json
 import uuid
@@ -30,7 +35,7 @@ def file_at(path: Path) -> Path:
     """The path itself, or for a folder, its weights or their index."""
     if not path.is_dir():
         return path
-    return usual_file(path) or _choose(path)
+    return usual_file(path) or _only_weights_in(path)
 
 
 def read(path: Path) -> object:
@@ -60,25 +65,30 @@ def partial_name(name: str) -> str:
 
 
 def on_the_host(state: dict[str, Any]) -> dict[str, Any]:
-    """Replace each tensor in `state` with one that is fit to be saved, and return `state`."""
+    """Replace each tensor in `state` with one on the CPU for saving, and return `state`."""
     for key, value in state.items():
-        if is_ordinary(value):  # for a view, torch would save all the memory that it is part of
-            state[key] = value.to("cpu", copy=value.nbytes < value.untyped_storage().nbytes())
+        if is_ordinary(value):
+            # For a view, torch would save all the memory that it is part of.
+            is_partial_view = value.nbytes < value.untyped_storage().nbytes()
+            state[key] = value.to("cpu", copy=is_partial_view)
     return state
 
 
-def _choose(folder: Path) -> Path:
+def _only_weights_in(folder: Path) -> Path:
+    """A folder's one shard index, or else its one file of weights."""
     # Hidden files include the `._name` that macOS leaves beside each file in an archive.
-    held = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
-    found = [file for file in held if file.match("*.index.json")]
-    found = found or [file for file in held if any(map(file.match, _WEIGHT_FILES))]
+    visible = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+    found = [file for file in visible if file.match("*.index.json")]
+    if not found:
+        found = [file for file in visible if any(map(file.match, _WEIGHT_FILES))]
     if len(found) != 1:
-        names = listing(file.name for file in found or held) or "nothing"
+        names = listing(file.name for file in found or visible) or "nothing"
         raise FreezableError(f"The folder '{folder}' holds {names}. Pass the path of one file.")
     return found[0]
 
 
 def _read_file(path: Path, *, may_be_index: bool) -> object:
+    """The contents of one file. A shard may not be an index, or indexes could form a loop."""
     with path.open("rb") as file:
         head = file.read(64)
     if head.startswith(b"version https://git-lfs"):
@@ -95,7 +105,9 @@ def _read_file(path: Path, *, may_be_index: bool) -> object:
 
 
 def _read_tensors(path: Path, head: bytes) -> object:
-    if head[8:9] == b"{" and head[5:8] == bytes(3):  # a header's length, then the header
+    """Read a safetensors or `torch.save` file, of which `head` is the first bytes."""
+    # safetensors starts with its header's length in 8 little-endian bytes, then the header in JSON.
+    if head[8:9] == b"{" and head[5:8] == bytes(3):
         from safetensors.torch import load_file
 
         return load_file(path)
@@ -107,6 +119,7 @@ def _read_tensors(path: Path, head: bytes) -> object:
 
 
 def _read_shards(index: Path) -> dict[str, Any]:
+    """One state dict from all the files that an index lists."""
     try:
         weight_map = json.loads(index.read_bytes())["weight_map"]
         names = {name: PureWindowsPath(name) for name in weight_map.values()}  # knows both slashes

@@ -1,7 +1,12 @@
-"""`load_weights`: all of it, or nothing."""
+"""`load_weights`, which loads everything or nothing.
+
+`load_state_dict` copies as it goes, so an error leaves a model half loaded, and `strict=False`
+excuses every missing key at once. Here all is checked first, in a transaction, and the user names
+each exception. Only then are the values copied.
+"""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +33,7 @@ from .values import copy_into
 
 @dataclass(frozen=True)
 class LoadReport:
-    """What `load_weights` did, by the model's names.
+    """What `load_weights` has loaded and skipped. The keys are the model's names.
 
     >>> report = freezable.load_weights(model, {"head.bias": torch.ones(2)}, allow_missing="*")
     >>> report.loaded_keys, report.missing_keys[:1], report.unexpected_keys
@@ -45,6 +50,15 @@ class LoadReport:
     mismatched_keys: list[str] = field(default_factory=list)
     #: The nested entry of the checkpoint that was read, or None for the top level.
     key: str | None = None
+
+
+class _Allowed(NamedTuple):
+    """The `allow_...` arguments of one call."""
+
+    missing: Selection
+    mismatched: Selection
+    #: These select among the source's keys, so they are only parsed.
+    unexpected: list[Any]
 
 
 def load_weights(
@@ -65,14 +79,16 @@ def load_weights(
     >>> len(report.loaded_keys)
     7
 
-    Parameters keep their identity, ties, freezes and flat links.
+    The parameters stay the same objects, so optimizers, ties, freezes and `flatten_params` go on
+    working. Values are converted to the model's dtype as torch does.
 
-    Compact changes load only onto their base: all that they leave out must be as it was then.
-    That is reported neither as loaded nor as missing. Where they have float32 and the model has
-    half precision, they are rounded without bias. Any other source is cast as torch does.
+    The result of `changed_state_dict(..., compact=True)` loads only into a model that has the same
+    values as its base in all that it leaves out. Those keys are reported neither as loaded nor as
+    missing. If it has float32 where the model has half precision, it is rounded without bias.
 
-    A checkpoint that was saved with `omit=` also loads onto other values. What differs is then
-    taken from the run's shared file or from the model's pretrained files, and reported as loaded.
+    A checkpoint that a callback has saved with `omit=` also loads into a model with other values.
+    What differs is then taken from the run's `.shared` file or from the model's pretrained files,
+    and reported as loaded.
 
     Args:
         module: Any module.
@@ -87,88 +103,121 @@ def load_weights(
             out such a tensor, and the model's differs from their base, that is only a warning.
         allow_unexpected: Which keys of the source to drop, after renaming.
         allow_mismatched: What may have another shape in the source. It then keeps its values.
+
+    Returns:
+        A `LoadReport` with the keys that were loaded and those that were skipped.
+
+    Raises:
+        FreezableError: If the source cannot be read, or does not match the model. The message
+            lists all that does not match.
     """
     tree = Tree(module)
     check_whole(module)
     paths = Paths.of_tree(tree, buffers=True)
     selection = Selection(paths, include, exclude)
-    may_lack = Selection(paths, [allow_missing], strict=False)
-    may_differ = Selection(paths, [allow_mismatched], strict=False)
-    droppable = parse(allow_unexpected)
+    allowed = _Allowed(
+        missing=Selection(paths, [allow_missing], strict=False),
+        mismatched=Selection(paths, [allow_mismatched], strict=False),
+        unexpected=parse(allow_unexpected),
+    )
     check_not_offloaded(paths, selection)
     weights = read_weights(source, paths, key, rename)
+
     base = None
     if weights.is_compact:
         own = state_of(module)
         beside = folders_beside(weights.path) if weights.path else []
         fetcher = fetcher_for(module, paths, beside)
         base = BaseCheck(
-            paths, weights.values, own.values, fetcher, selection, may_lack, may_differ
+            paths,
+            weights.values,
+            own.values,
+            fetcher,
+            selection,
+            allowed.missing,
+            allowed.mismatched,
         )
         weights = weights._replace(metadata=weights.metadata or own.metadata)
-        _refuse(list(base.problems()), weights)
-
-    @transaction
-    def check() -> tuple[Plan, dict[str, None]]:
-        completed = weights._replace(values=base.completed(in_place=True)) if base else weights
-        plan = Plan(paths, selection, may_differ, completed)
-        missing, rebuilt = plan.missing, never_saved(paths)
-        unexpected = plan.unexpected if selection.is_everything else []
-        dropped = _dropped(plan.unexpected, completed, droppable)
-        problems = _mismatches(
-            [
-                name
-                for name, entry in missing.items()
-                if entry not in may_lack and not is_optional(name) and name not in rebuilt
-            ],
-            [name for name in unexpected if name not in dropped],
-            {name: completed.values.get(name) for name in plan.unexpected},
-            paths,
-        )
-        problems += plan.problems
-        if not problems and not plan.loaded and weights.values:
-            problems.append(
-                f"Nothing would be loaded: the source has {listing(weights.values, 4)}, and the "
-                f"selection has {listing(missing, 4) or 'no weights that fit'}. Check the "
-                "selectors, or map the names with rename=."
-            )
-        _refuse(problems, weights)
-        if base:
-            _report_omitted(plan, base, weights)
-        prepare_to_load(tree, plan.copies)
-        if not base:
-            _warn_of_rounding(plan, paths, weights)
-        return plan, dropped
+        _refuse_if_any(list(base.problems()), weights)
 
     with torch.no_grad():
-        plan, dropped = check()
+        plan, dropped = _checked_plan(tree, selection, allowed, weights, base)
         for target, value in plan.copies:
             if nn.parameter.is_lazy(target):
                 target.materialize(value.shape)
             copy_into(target, value)
         for finish in plan.finishes:
             finish()
+
     omission = omission_of(module)
     if base and omission:
         omission.note_loaded(weights.values, state_of(module).values)
     for part in reversed(tree.modules):
         if part in plan.touched:
             run_load_post_hooks(part, list(plan.missing), list(dropped))
-    return LoadReport(
-        plan.loaded, list(plan.missing), list(dropped), list(plan.mismatched), weights.key
-    )
+    return LoadReport(plan.loaded, list(plan.missing), dropped, list(plan.mismatched), weights.key)
 
 
-def _refuse(problems: list[str], weights: Weights) -> None:
-    if problems:
-        where = f" in {weights.key!r}" if weights.key else ""
-        file = f" from '{weights.path}'" if weights.path else ""
-        heading = f"The weights{where} do not fit; none were loaded{file}."
-        raise FreezableError("\n- ".join([heading, *problems]))
+@transaction
+def _checked_plan(
+    tree: Tree, selection: Selection, allowed: _Allowed, weights: Weights, base: BaseCheck | None
+) -> tuple[Plan, list[str]]:
+    """A plan without problems, and the keys that `allow_unexpected` drops.
+
+    Planning may write to the model. If the weights are refused, the transaction undoes that.
+    """
+    paths = selection.paths
+    completed = weights
+    if base:
+        completed = weights._replace(values=base.completed(in_place=True))
+    plan = Plan(paths, selection, allowed.mismatched, completed)
+
+    rebuilt = never_saved(paths)
+    missing = [
+        name
+        for name, part in plan.missing.items()
+        if part not in allowed.missing and not is_optional(name) and name not in rebuilt
+    ]
+    unused = {name: completed.values.get(name) for name in plan.unexpected}
+    dropped = _selected_keys(unused, allowed.unexpected)
+    unexpected = []
+    if selection.is_everything:  # with selectors, the source's other keys are ignored
+        droppable = set(dropped)
+        unexpected = [name for name in plan.unexpected if name not in droppable]
+
+    problems = _problems_with_keys(missing, unexpected, unused, paths)
+    problems += plan.problems
+    if not problems and not plan.loaded and weights.values:
+        problems.append(
+            f"Nothing would be loaded: the source has {listing(weights.values, 4)}, and the "
+            f"selection has {listing(plan.missing, 4) or 'no weights that fit'}. Check the "
+            "selectors, or map the names with rename=."
+        )
+    _refuse_if_any(problems, weights)
+
+    if base:
+        _report_omitted(plan, base, weights)
+    prepare_to_load(tree, plan.copies)
+    if not base:
+        _warn_of_rounding(plan, paths, weights)
+    return plan, dropped
+
+
+def _refuse_if_any(problems: list[str], weights: Weights) -> None:
+    """Raise one error with all the problems."""
+    if not problems:
+        return
+    where = f" in {weights.key!r}" if weights.key else ""
+    file = f" from '{weights.path}'" if weights.path else ""
+    heading = f"The weights{where} do not fit; none were loaded{file}."
+    raise FreezableError("\n- ".join([heading, *problems]))
 
 
 def _report_omitted(plan: Plan, base: BaseCheck, weights: Weights) -> None:
-    """The plan was given the model's own values for what compact changes leave out."""
+    """Correct the plan's lists of keys for what compact changes leave out.
+
+    The plan was given the model's own values for those, and so it counts them as loaded.
+    """
     plan.loaded = [
         name
         for name in plan.loaded
@@ -188,16 +237,20 @@ def _report_omitted(plan: Plan, base: BaseCheck, weights: Weights) -> None:
 
 
 def _warn_of_rounding(plan: Plan, paths: Paths, weights: Weights) -> None:
-    """A source that mixes the two precisions has trained in float32, often by very little."""
+    """Warn if float32 values from a source that mixes precisions go into half precision.
+
+    In such a source, the float32 tensors are those that have trained, and often by very little.
+    """
     if not any(getattr(value, "dtype", None) in HALF for value in weights.values.values()):
         return
-    if rounded := [
+    rounded = [
         paths.name_of(target)
         for target, value in plan.copies
         if target.dtype in HALF
         and value.dtype == torch.float32
         and not is_exact_in(value, target.dtype)
-    ]:
+    ]
+    if rounded:
         warn(
             f"The source has {listing(dict.fromkeys(rounded))} in float32, and the model has them "
             "in half precision, so much of what they have learned may round away. Load into a "
@@ -206,27 +259,24 @@ def _warn_of_rounding(plan: Plan, paths: Paths, weights: Weights) -> None:
         )
 
 
-def _dropped(unexpected: list[str], weights: Weights, selectors: list[Any]) -> dict[str, None]:
+def _selected_keys(values: dict[str, Any], selectors: list[Any]) -> list[str]:
+    """Apply selectors to some of the source's keys, as if they were a model's."""
     # A tensor of its own for each key, so that tied keys stay apart and predicates apply.
-    values = (weights.values.get(name) for name in unexpected)
-    keys = {
-        n: v.detach() if isinstance(v, Tensor) else torch.empty(0)
-        for n, v in zip(unexpected, values)
+    stand_ins = {
+        name: value.detach() if isinstance(value, Tensor) else torch.empty(0)
+        for name, value in values.items()
     }
-    selection = Selection(Paths.of_names(keys), [selectors], strict=False)
-    return {name: None for name, stand_in in keys.items() if stand_in in selection}
+    selection = Selection(Paths.of_names(stand_ins), [selectors], strict=False)
+    return [name for name, stand_in in stand_ins.items() if stand_in in selection]
 
 
-def _mismatches(
+def _problems_with_keys(
     missing: list[str], unexpected: list[str], unused: dict[str, Any], paths: Paths
 ) -> list[str]:
+    """Describe missing and unexpected keys. `unused` has the values that found no place."""
     problems = []
     if missing:
-        guess, hint = guess_prefix(unused, paths), ""
-        if guess.hits > len(missing) / 2:
-            hint = f" They fit under another prefix: pass rename={guess.rename!r}."
-        elif near := closest(missing[0], unused):
-            hint = f" The source has {near[0]!r}: map such names with rename=."
+        hint = _hint_for_rename(missing, unused, paths)
         problems.append(
             f"Missing from the source: {listing(missing, None)}.{hint} If they are new, name them "
             "in allow_missing=."
@@ -237,3 +287,14 @@ def _mismatches(
             "with allow_unexpected=."
         )
     return problems
+
+
+def _hint_for_rename(missing: list[str], unused: dict[str, Any], paths: Paths) -> str:
+    """A sentence for the message, if the source seems to have missing keys under other names."""
+    guess = guess_prefix(unused, paths)
+    if guess.hits > len(missing) / 2:
+        return f" They fit under another prefix: pass rename={guess.rename!r}."
+    near = closest(missing[0], unused)
+    if near:
+        return f" The source has {near[0]!r}: map such names with rename=."
+    return ""

@@ -1,4 +1,12 @@
-"""From a source's keys to the model's names."""
+"""Translating the keys of a source into the model's names.
+
+They differ for two reasons. Wrappers such as DDP and `torch.compile` put a name of their own into
+each key, and we drop that unasked. Any other difference takes the user's `rename`::
+
+    "module.backbone.0.weight", with rename={"backbone": "encoder"}  ->  "encoder.0.weight"
+
+`guess_prefix` finds a `rename` to suggest in a message. Its guess is never applied.
+"""
 
 import re
 from collections import Counter
@@ -13,7 +21,10 @@ from .._torch.private.modules import WRAPPER_NAMES
 
 #: The keys are strings or compiled patterns. `Any`, since a mapping's key type is invariant.
 Rename = Mapping[Any, str]
+#: The last part of the key under which torch saves what `get_extra_state` returns.
 EXTRA_STATE = "_extra_state"
+#: The most parts that a guessed prefix may have.
+_LONGEST_PREFIX = 4
 
 
 def without_wrappers(key: str, paths: Paths) -> str:
@@ -28,6 +39,7 @@ def without_wrappers(key: str, paths: Paths) -> str:
 
 
 def parent(key: str) -> str:
+    """For "a.b.c", that is "a.b"."""
     return key.rpartition(".")[0]
 
 
@@ -43,9 +55,16 @@ def place_of(key: str, paths: Paths) -> tuple[nn.Module, str]:
     """The module that saves a key of the model's `state_dict`, and the rest of the key."""
     key = without_wrappers(key, paths)
     path = parent(key)
-    while not (path in paths.by_name and isinstance(owner := owner_of(path, paths), nn.Module)):
+    while path not in paths.by_name or not isinstance(owner_of(path, paths), nn.Module):
         path = parent(path)
-    return owner, key[len(path) :].lstrip(".")
+    return owner_of(path, paths), key[len(path) :].lstrip(".")
+
+
+def named_tensors(paths: Paths) -> dict[str, Tensor]:
+    """The model's tensors by name. Unlike in `paths.tensors()`, a tied one has all its names."""
+    return {
+        name: part for name, part in zip(paths.names, paths.objects) if isinstance(part, Tensor)
+    }
 
 
 def bare(key: str) -> str:
@@ -70,81 +89,118 @@ class Names:
                 _check_pattern(old, new)
                 self._patterns[old] = new
 
-    def _convert(self, key: str, skip: int, used: set[object] | None = None) -> str:
-        """A key's new name. `skip` parts may be dropped. `used` gains the rules that applied."""
-        used = set() if used is None else used
-        for pattern, new in self._patterns.items():
-            if match := pattern.search(key) or pattern.search(bare(key)):
-                skip = skip if match.string == key else 0
-                key = pattern.sub(new, match.string)
-                used.add(pattern)
-        for parts in (key.split("."), bare(key).split(".")) if self._prefixes and key else ():
-            for length in range(len(parts), 0, -1):  # the longest prefix wins
-                if (old := ".".join(parts[:length])) in self._prefixes:
-                    used.add(old)
-                    name = join(self._prefixes[old], ".".join(parts[length:]))
-                    return without_wrappers(name, self.paths)
-        name = join(self._prefixes.get("", ""), ".".join(key.split(".")[skip:]))
-        return without_wrappers(name, self.paths)
-
-    def _known(self, name: str) -> bool:
-        owner, _, last = name.rpartition(".")
-        return (owner if last == EXTRA_STATE else name) in self.paths.by_name
-
-    def _best_skip(self, state: Mapping[str, Any]) -> int:
-        """A leading `module.` may be a wrapper's, or the model's own. The better fit decides."""
-        if "module" not in self.paths.by_name:
-            return 0
-        leading = 0
-        for parts in zip(*(key.split(".") for key in state)):
-            if not set(parts).issubset(WRAPPER_NAMES):
-                break
-            leading += 1
-        return max(range(leading + 1), key=lambda skip: self._hits(state, skip))
-
-    def _hits(self, state: Mapping[str, Any], skip: int) -> int:
-        return len(set(filter(self._known, (self._convert(key, skip) for key in state))))
-
-    def fit(self, state: Mapping[str, Any]) -> int:
-        """How many of the model's names a dict has."""
-        flat = {
-            key: v
-            for key, v in state.items()
-            if not isinstance(v, Mapping) or key.endswith(EXTRA_STATE)
-        }
-        return self._hits(flat, self._best_skip(flat))
-
     def translate(
         self, state: Mapping[str, Any], metadata: Mapping[str, Any]
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The values, and the modules' versions, under the model's names."""
         skip = self._best_skip(state)
-        origins: dict[str, str] = {}
-        used: set[object] = {""}
+        key_by_name: dict[str, str] = {}
+        used: set[object] = {""}  # the empty prefix matches every key
         for key in state:
             name = self._convert(key, skip, used)
-            if origins.setdefault(name, key) != key:
-                raise both_load_as(origins[name], key, name)
-        for pattern in (pattern for pattern in self._patterns if pattern not in used):
-            raise FreezableError(
-                f"rename has {pattern!r}, but it matches no key of the source. The keys are "
-                f"{listing(state, 4)}."
-            )
-        for old in sorted(self._prefixes.keys() - used):
+            if name in key_by_name:
+                raise both_load_as(key_by_name[name], key, name)
+            key_by_name[name] = key
+        self._refuse_unused_rules(used, state)
+
+        versions = {self._convert(path, skip): value for path, value in metadata.items()}
+        if self._patterns:  # a pattern may match a module's keys, but not its path
+            for name, key in key_by_name.items():
+                if parent(key) in metadata:
+                    versions.setdefault(parent(name), metadata[parent(key)])
+        values = {name: state[key] for name, key in key_by_name.items()}
+        return values, versions
+
+    def count_matches(self, state: Mapping[str, Any]) -> int:
+        """How many of the model's names a dict has, apart from those of dicts nested in it."""
+        flat = {
+            key: value
+            for key, value in state.items()
+            if not isinstance(value, Mapping) or key.endswith(EXTRA_STATE)
+        }
+        return self._count_known(flat, self._best_skip(flat))
+
+    def _convert(self, key: str, skip: int, used: set[object] | None = None) -> str:
+        """The model's name for a key. The patterns apply first, and then one prefix.
+
+        Args:
+            key: A key of the source.
+            skip: How many leading parts are wrappers' names, from `_best_skip`.
+            used: Gains the patterns and the prefix that have applied.
+        """
+        if used is None:
+            used = set()
+        for pattern, new in self._patterns.items():
+            if not pattern.search(key):
+                if not pattern.search(bare(key)):
+                    continue
+                key = bare(key)
+                skip = 0  # the wrappers' names are gone already
+            key = pattern.sub(new, key)
+            used.add(pattern)
+
+        old, rest = self._split_at_prefix(key, skip)
+        used.add(old)
+        name = join(self._prefixes.get(old, ""), ".".join(rest))
+        return without_wrappers(name, self.paths)
+
+    def _split_at_prefix(self, key: str, skip: int) -> tuple[str, list[str]]:
+        """The longest prefix in `rename` that a key has, or else "", and the parts after it."""
+        if self._prefixes and key:
+            for parts in (key.split("."), bare(key).split(".")):
+                for length in range(len(parts), 0, -1):
+                    prefix = ".".join(parts[:length])
+                    if prefix in self._prefixes:
+                        return prefix, parts[length:]
+        return "", key.split(".")[skip:]
+
+    def _best_skip(self, state: Mapping[str, Any]) -> int:
+        """How many leading parts to drop from every key.
+
+        A leading `module.` may be DDP's, or the name of the model's own child. We take the reading
+        under which more keys match. Without such a child, `without_wrappers` is enough.
+        """
+        if "module" not in self.paths.by_name:
+            return 0
+        leading = 0
+        for parts_at_this_depth in zip(*(key.split(".") for key in state)):
+            if not set(parts_at_this_depth).issubset(WRAPPER_NAMES):
+                break
+            leading += 1
+        return max(range(leading + 1), key=lambda skip: self._count_known(state, skip))
+
+    def _count_known(self, state: Mapping[str, Any], skip: int) -> int:
+        """How many of the model's names the keys become, if `skip` leading parts are dropped."""
+        names = {self._convert(key, skip) for key in state}
+        return sum(map(self._is_known, names))
+
+    def _is_known(self, name: str) -> bool:
+        owner, _, last = name.rpartition(".")
+        if last == EXTRA_STATE:
+            return owner in self.paths.by_name
+        return name in self.paths.by_name
+
+    def _refuse_unused_rules(self, used: set[object], state: Mapping[str, Any]) -> None:
+        """An item of `rename` that matches no key is most likely misspelt, or back to front."""
+        for pattern in self._patterns:
+            if pattern not in used:
+                raise FreezableError(
+                    f"rename has {pattern!r}, but it matches no key of the source. The keys are "
+                    f"{listing(state, 4)}."
+                )
+        unused = self._prefixes.keys() - used
+        if unused:
+            old = min(unused)
             prefixes = Paths.of_names(state).names[1:]
             raise FreezableError(
                 f"rename has {old!r}, but no key of the source starts with that path. It maps the "
                 f"source's names to the model's, and the source has "
                 f"{listing(closest(old, prefixes) or prefixes)}."
             )
-        versions = {self._convert(path, skip): value for path, value in metadata.items()}
-        for name, key in origins.items() if self._patterns else ():
-            if parent(key) in metadata:  # a pattern may match a module's keys, but not its path
-                versions.setdefault(parent(name), metadata[parent(key)])
-        return {name: state[key] for name, key in origins.items()}, versions
 
 
 def both_load_as(first: str, second: str, name: str) -> FreezableError:
+    """The error for two keys that become one name."""
     return FreezableError(
         f"The source's {first!r} and {second!r} would both load as {name!r}. Rename one of them to "
         "something else, and drop it with allow_unexpected."
@@ -152,6 +208,7 @@ def both_load_as(first: str, second: str, name: str) -> FreezableError:
 
 
 def _check_pattern(pattern: re.Pattern[str], new: str) -> None:
+    """Refuse a replacement that `re.sub` would, such as one that names a group that is absent."""
     check_type("each pattern in rename", pattern.pattern, str)
     try:
         pattern.sub(new, "")
@@ -169,18 +226,22 @@ class Guess(NamedTuple):
 
 
 def guess_prefix(state: Mapping[str, Any], paths: Paths) -> Guess:
-    """The prefix to drop or to add that makes most of `state` fit."""
-    theirs = {bare(key): v for key, v in state.items() if isinstance(v, Tensor)}
-    ours = {name: t for name, t in zip(paths.names, paths.objects) if isinstance(t, Tensor)}
-    votes = Counter((prefix, "") for prefix in _prefixes(theirs, ours))
-    votes.update(("", prefix) for prefix in _prefixes(ours, theirs))
-    (old, new), hits = (votes.most_common(1) or [(("", ""), 0)])[0]
+    """The prefix to drop or to add by which most of `state` matches the model."""
+    theirs = {bare(key): value for key, value in state.items() if isinstance(value, Tensor)}
+    ours = named_tensors(paths)
+    votes = Counter((prefix, "") for prefix in _extra_prefixes(theirs, ours))
+    votes.update(("", prefix) for prefix in _extra_prefixes(ours, theirs))
+    if not votes:
+        return Guess({"": ""}, hits=0)
+    (old, new), hits = votes.most_common(1)[0]
     return Guess({old: new}, hits)
 
 
-def _prefixes(longer: Mapping[str, Tensor], shorter: Mapping[str, Tensor]) -> Iterator[str]:
+def _extra_prefixes(longer: Mapping[str, Tensor], shorter: Mapping[str, Tensor]) -> Iterator[str]:
+    """For each tensor in `longer`, the prefixes without which `shorter` has its name and shape."""
     for name, tensor in longer.items():
-        for depth in range(1, min(name.count("."), 4) + 1):
+        deepest = min(name.count("."), _LONGEST_PREFIX)
+        for depth in range(1, deepest + 1):
             *head, tail = name.split(".", depth)
             if tail in shorter and shorter[tail].size() == tensor.size():
                 yield ".".join(head)

@@ -23,9 +23,10 @@ from .._torch.tensors import is_blank, is_ordinary, is_quantised
 from .._torch.tree import Tree, unwrap
 from .._training.entries.cells import cells_of
 from .base_files import BaseFiles, Unchanged
-from .compact import WITH_FILES, Omitted, Writer, as_dtype, hash_of
+from .compact import WITH_FILES, Omitted, Writer, hash_of
 from .fetch import Fetcher, folders_beside
 from .names import bare, owner_of
+from .rows import as_dtype
 from .shared import Folder, SharedFiles
 from .source import read_weights
 
@@ -35,7 +36,9 @@ _latest: WeakKeyDictionary[nn.Module, "Omission"] = WeakKeyDictionary()
 
 def check_omit(selector: Selector | None) -> Selector | None:
     """The selector in a form that can be used again, or None if it is empty."""
-    return None if selector is None else parse(selector) or None
+    if selector is None:
+        return None
+    return parse(selector) or None
 
 
 def check_base(base: str | os.PathLike[str] | None, omit: Selector | None) -> str | None:
@@ -55,7 +58,7 @@ def omission_of(module: nn.Module) -> "Omission | None":
 
 
 def fetcher_for(module: nn.Module, paths: Paths, folders: Iterable[Folder]) -> Fetcher:
-    """It looks in `folders`, and then in the places that the model's callback knows of."""
+    """A `Fetcher` that looks in `folders`, and then in the places that the callback knows."""
     omission = omission_of(module)
     if omission is None:
         return Fetcher(paths, folders, [])
@@ -68,7 +71,7 @@ def fetcher_for(module: nn.Module, paths: Paths, folders: Iterable[Folder]) -> F
 class Omission:
     """Leaves the selected tensors out of a model's checkpoints, for as long as they are unchanged.
 
-    Make it while all that is going to train is released, and before a checkpoint is loaded.
+    Make it while all that is going to train is unfrozen, and before a checkpoint is loaded.
 
     Args:
         module: The model, as the program has built it.
@@ -105,6 +108,7 @@ class Omission:
         self._whole: dict[str, dict[object, str]] = {}
         #: For a parameter with frozen rows: its other rows, and the hashes of the frozen ones.
         self._rows: dict[str, tuple[list[int], set[str]]] = {}
+        #: The quantised weights that `skip_quantised` covers.
         self._needs_no_file: set[str] = set()
 
         # What has trained in an earlier `fit` stays in the checkpoints, where the user expects it.
@@ -117,7 +121,8 @@ class Omission:
         paths = self._paths()
         selection = Selection(paths, [selector], exclude, strict=strict)
         for full_key, value in module.state_dict().items():
-            key, part = bare(full_key), owner_of(full_key, paths)
+            key = bare(full_key)
+            part = owner_of(full_key, paths)
             # What is lazy or on the meta device gets its values later, so it is always saved.
             if part not in selection or not isinstance(value, Tensor) or is_blank(value):
                 continue
@@ -194,6 +199,7 @@ class Omission:
         if use_base:
             self._base_files.compare(unchanged.values(), self._paths())
 
+        # For each tensor, the manifest's field that says where it is. The rest get a shared file.
         sources: dict[str, dict[str, str]] = {}
         to_share: dict[str, Tensor] = {}
         for name, tensor in unchanged.items():
@@ -216,7 +222,9 @@ class Omission:
                 writer.store(names, state[name])
                 continue
             tensor = unchanged[name]
-            source = sources[name] if name in sources else {"shared": shared_files[tensor.hash]}
+            source = sources.get(name)
+            if source is None:
+                source = {"shared": shared_files[tensor.hash]}
             if tensor.rows is None:
                 writer.omit(names, tensor.value, tensor.hash, **source)
             else:
@@ -233,7 +241,9 @@ class Omission:
             keys = [bare(old_keys.get(name, name)) for name in names]
             if keys[0] in self._rows:
                 rows, hashes = self._rows[keys[0]]
-                rest = hash_of(value, rows=rows) if rows[-1] < len(value) else None
+                if rows[-1] >= len(value):  # the tensor has shrunk
+                    continue
+                rest = hash_of(value, rows=rows)
                 if rest in hashes:
                     found[names[0]] = Unchanged(keys, value, rows, rest)
             elif keys[0] in self._whole:
@@ -244,8 +254,9 @@ class Omission:
 
 
 def _checksum(value: Tensor) -> object:
-    """A hash of every tensor at every save would take longer than to write them all."""
-    return tuple(checksums([("", value)])[""])
+    """A quick way to recognise a value. Hashing at every save would take longer than writing."""
+    by_name = checksums([("value", value)])
+    return tuple(by_name["value"])
 
 
 def _rows_that_train(part: object) -> list[int]:
@@ -255,7 +266,8 @@ def _rows_that_train(part: object) -> list[int]:
     cells = cells_of(part)
     if not cells:
         return []
-    edges = (~cells.frozen).rows().edges
+    trainable = ~cells.frozen
+    edges = trainable.rows().edges  # the start and the stop of each run of rows, in turn
     rows = [row for start, stop in zip(edges[::2], edges[1::2]) for row in range(start, stop)]
     return rows if len(rows) < len(part) else []
 
@@ -263,9 +275,11 @@ def _rows_that_train(part: object) -> list[int]:
 def _ties(state: Mapping[str, Any]) -> Iterable[list[str]]:
     """The keys, grouped by the memory that they stand for."""
     groups: dict[object, list[str]] = {}
-    for key, t in state.items():
-        view = (t.device, t.data_ptr(), t.dtype, t.shape, t.stride()) if is_ordinary(t) else key
-        groups.setdefault(view, []).append(key)
+    for key, value in state.items():
+        identity: object = key
+        if is_ordinary(value):
+            identity = (value.device, value.data_ptr(), value.dtype, value.shape, value.stride())
+        groups.setdefault(identity, []).append(key)
     return groups.values()
 
 

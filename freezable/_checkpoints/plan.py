@@ -7,8 +7,8 @@ back if the check fails.
 """
 
 import copy
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -25,26 +25,30 @@ from .._torch.questions import Question
 from .._torch.tensors import HALF, is_ordinary, is_wrapper
 from .._torch.tree import own_buffers, own_parameters, present
 from .names import place_of
-from .quantised import without_scales
+from .overlap import OverlappingTensors, apart_from
+from .quantised import parted_from_scales
 from .source import Weights, whole
 from .values import (
-    SharedTensors,
-    apart_from,
     copy_into,
     is_misshapen,
     is_same_view,
     sharded_like,
-    unfit,
+    why_not_copyable,
     writing_to,
 )
 
 
 def is_optional(name: str) -> bool:
-    return name.rpartition(".")[2] == "num_batches_tracked"  # old checkpoints predate it
+    """Whether a source may lack this key. Old checkpoints predate BatchNorm's counter."""
+    return name.rpartition(".")[2] == "num_batches_tracked"
 
 
 class Plan:
-    """Goes through the model once, and finds what to copy and what is wrong."""
+    """Goes through the model once, and finds what to copy and what is wrong.
+
+    Make it in a transaction. `selection` is what to load, and `may_differ` is what may have another
+    shape in the source. The results are in the public attributes.
+    """
 
     def __init__(
         self,
@@ -53,81 +57,113 @@ class Plan:
         may_differ: Selection,
         weights: Weights,
     ) -> None:
-        self._paths, self.selection = paths, selection
-        self._may_differ, self._metadata = may_differ, weights.metadata
+        self._paths = paths
+        self.selection = selection
+        self._may_differ = may_differ
+        self._metadata = weights.metadata
         self._is_compact = weights.is_compact
         #: The keys whose shape a module with loading code of its own has refused.
         self._refused: set[str] = set()
         #: For each tensor of the model that the source covers: the first key and its value.
         self._sources: dict[int, tuple[str, Tensor]] = {}
+        #: Each target with its value, to be copied if there are no problems.
         self.copies: list[tuple[Tensor, Tensor]] = []
         #: What is left to do once the copies are made.
         self.finishes: list[Callable[[], object]] = []
+        #: The modules that were visited, and whose hooks for after a load have to run.
         self.touched: set[nn.Module] = set()
         self.loaded: list[str] = []
+        #: These two give the model's tensor or module for each key.
         self.missing: dict[str, object] = {}
         self.mismatched: dict[str, object] = {}
         self.unexpected: list[str] = []
+        #: Sentences for the error message. The caller judges missing and unexpected keys.
         self.problems: list[str] = []
 
-        wanted = [entry in selection for entry in paths.objects]
-        for i in range(len(wanted) - 1, 0, -1):
-            wanted[paths.parents[i]] |= wanted[i]
-        shared = SharedTensors(paths)
-        stack = [(0, apart_from(paths, weights.values))]
-        while stack:
-            i, state = stack.pop()
-            if wanted[i]:
-                stack += reversed(self._visit(i, state))
+        overlapping = OverlappingTensors(paths)
+        self._visit_all(apart_from(paths, weights.values))
         self.loaded = [name for name in self.loaded if name not in self._refused]
         kept = set(map(id, self.mismatched.values()))
-        for name, entry in list(self.missing.items()):  # the source may have a tie's other name
-            if id(entry) in self._sources:
+        self._settle_ties(kept)
+
+        values = {target_id: value for target_id, (_, value) in self._sources.items()}
+        self.problems += overlapping.conflicts(values, selection, kept)
+        everything = dict(zip(paths.names, paths.objects))
+        everything.update(weights.values)
+        self.problems += parted_from_scales(everything, set(self.loaded), self.mismatched)
+
+    def _visit_all(self, values: dict[str, Any]) -> None:
+        """Visit each module that is selected or has something selected in it, parents first."""
+        paths = self._paths
+        wanted = [part in self.selection for part in paths.objects]
+        for index in reversed(range(1, len(wanted))):
+            wanted[paths.parents[index]] |= wanted[index]
+
+        stack = [(0, values)]
+        while stack:
+            index, state = stack.pop()
+            if wanted[index]:
+                stack += reversed(self._visit(index, state))
+
+    def _settle_ties(self, kept: set[int]) -> None:
+        """A key is not missing if the source has the same tensor under another of its names.
+
+        `kept` has the ids of the tensors that keep their values because of their shape.
+        """
+        for name, part in list(self.missing.items()):
+            if id(part) in self._sources:
                 del self.missing[name]
                 self.loaded.append(name)
-            elif id(entry) in kept:
+            elif id(part) in kept:
                 self.mismatched[name] = self.missing.pop(name)
-        values = {key: value for key, (_, value) in self._sources.items()}
-        self.problems += shared.conflicts(values, selection, kept)
-        everything = {**dict(zip(paths.names, paths.objects)), **weights.values}
-        self.problems += without_scales(everything, set(self.loaded), self.mismatched)
 
-    def _visit(self, i: int, state: dict[str, Any]) -> list[tuple[int, dict[str, Any]]]:
-        """Deal with one module's own keys in `state`, and share the rest among its children."""
+    def _visit(self, index: int, state: dict[str, Any]) -> list[tuple[int, dict[str, Any]]]:
+        """Deal with one module's own keys in `state`. Returns each child's index and its keys."""
         paths = self._paths
-        module, prefix = paths.objects[i], paths.names[i] and paths.names[i] + "."
+        module = paths.objects[index]
+        path = paths.names[index]
+        prefix = f"{path}." if path else ""
         self.touched.add(module)
-        children = {paths.names[c][len(prefix) :]: c for c in paths.children(i)}
-        own = {
-            prefix + name: paths.objects[children.pop(name)]
-            for name in list(children)
-            if isinstance(paths.objects[children[name]], Tensor)
-        }
+        own: dict[str, Tensor] = {}
+        children: dict[str, int] = {}
+        for child in paths.children(index):
+            if isinstance(paths.objects[child], Tensor):
+                own[paths.names[child]] = paths.objects[child]
+            else:
+                children[paths.names[child].removeprefix(prefix)] = child
+
         plan_other_keys(self, module, prefix, state)
         # A lazy module's hook only sizes its parameters, which could not be rolled back.
-        custom = has_custom_loading(module) and not any(map(nn.parameter.is_lazy, own.values()))
-        if custom:
+        is_custom = has_custom_loading(module) and not any(map(nn.parameter.is_lazy, own.values()))
+        if is_custom:
             self._run_custom(module, prefix, own, state)
         else:
-            for name, target in own.items():
-                value = state.pop(name, None)
-                if target not in self.selection:
-                    continue
-                if value is None:
-                    self.missing[name] = target
-                elif (value := self._accept(name, target, value)) is not None:
-                    self.copies += [] if is_same_view(target, value) else [(target, value)]
+            self._plan_copies(own, state)
 
         shares: dict[str, dict[str, Any]] = {name: {} for name in children}
         for name, value in state.items():
-            child, dot, _ = name[len(prefix) :].partition(".")
-            if dot and child in shares:
-                shares[child][name] = value
-            elif not custom:
+            child_name, dot, _ = name[len(prefix) :].partition(".")
+            if dot and child_name in shares:
+                shares[child_name][name] = value
+            elif not is_custom:  # a module's own code has reported its unexpected keys
                 self.unexpected.append(name)
         return [(children[name], share) for name, share in shares.items()]
 
+    def _plan_copies(self, own: dict[str, Tensor], state: dict[str, Any]) -> None:
+        """Take the values for a module's own tensors out of `state`, and note what to copy."""
+        for name, target in own.items():
+            value = state.pop(name, None)
+            if target not in self.selection:
+                continue
+            if value is None:
+                self.missing[name] = target
+                continue
+            value = self._accept(name, target, value)
+            if value is not None and not is_same_view(target, value):
+                self.copies.append((target, value))
+
     def _note_shape(self, name: str, target: Tensor, value: Tensor) -> None:
+        """Note that a value has the wrong shape, which is a problem unless the user allows it."""
         if target in self._may_differ:
             self.mismatched[name] = target
         else:
@@ -140,52 +176,48 @@ class Plan:
         self, name: str, target: Tensor, value: Any, *, any_shape: bool = False
     ) -> Tensor | None:
         """The value as it can be copied into `target`; or None, with the problem noted."""
-        if isinstance(value, int | float):
-            value = torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+        if isinstance(value, float):
+            value = torch.tensor(value, dtype=torch.float64)
+        elif isinstance(value, int):
+            value = torch.tensor(value)
         value = whole(value)
         if is_misshapen(target, value) and (not any_shape or is_wrapper(target)):
             self._note_shape(name, target, value)
             return None
-        if problem := unfit(target, value):
+        problem = why_not_copyable(target, value)
+        if problem:
             self.problems.append(f"{name!r} {problem}")
             return None
         if self._is_compact and _needs_rounding(target, value, place_of(name, self._paths)[0]):
             value = rounded(value, target.dtype)
+        self._note_source(name, target, value)
+        self.loaded.append(name)
+        return _in_form_of(target, value)
+
+    def _note_source(self, name: str, target: Tensor, value: Tensor) -> None:
+        """Remember a target's value, and check that all the names of a tied one agree."""
         first, earlier = self._sources.setdefault(id(target), (name, value))
         if not is_same_view(earlier, value) and digest(earlier) != digest(value):
             self.problems.append(
                 f"{first!r} and {name!r} are tied in the model, but differ in the source. Untie "
                 "them, or remove one from the source."
             )
-        self.loaded.append(name)
-        if value.layout != target.layout:
-            value = value.to_dense()
-        if not nn.parameter.is_lazy(target) and target.dim() == 0 and value.shape == (1,):
-            value = value[0]
-        return sharded_like(target, value) if is_sharded(target) else value
 
     def _run_custom(
         self, module: nn.Module, prefix: str, own: dict[str, Tensor], state: dict[str, Any]
     ) -> None:
-        restore = _snapshot(module)
-        on_rollback(restore, None)
-        misshapen = []
-        for name, target in own.items():
-            if name in state and target in self.selection:
-                # The module may resize its tensor or convert the value, so it judges the shape.
-                value = self._accept(name, target, state[name], any_shape=True)
-                state[name] = target.detach() if value is None else value
-                if state[name].shape != target.shape:
-                    misshapen.append(name)
-            elif name in state:
-                state[name] = target.detach()
-        others = {name: state[name] for name in state.keys() - own.keys()}
-        for name, value in others.items():
-            if "." not in name[len(prefix) :]:  # extra state must not keep a mapped file open
-                state[name] = copy.deepcopy(value)
+        """Load a module by its own code, now, and note what that did. It may edit `state`."""
+        before = _ModuleSnapshot(module)
+        on_rollback(before.restore_all)
+        misshapen = self._prepare_own_values(own, state)
+        others = list(state.keys() - own.keys())
+        for name in others:
+            if _is_directly_under(prefix, name):  # extra state must not keep a mapped file open
+                state[name] = copy.deepcopy(state[name])
+        # Left by `load_state_dict(assign=True)`, this would make torch replace the parameters.
+        metadata = dict(self._metadata.get(prefix.removesuffix("."), {}))
+        metadata.pop("assign_to_params_buffers", None)
 
-        metadata = self._metadata.get(prefix[:-1], {})
-        metadata = {k: v for k, v in metadata.items() if k != "assign_to_params_buffers"}
         given = set(state)
         try:
             with writing_to(*own.values()):
@@ -193,23 +225,19 @@ class Plan:
         except KeyError as error:  # quantised modules take their keys for granted
             self.problems.append(f"Missing from the source: {error}, which its module needs.")
             return
-        restore(lambda entry: entry not in self.selection)
+        before.restore_unselected(self.selection)
 
-        for name in missing:
-            if own.get(name, module) in self.selection:
-                self.missing[name] = own.get(name, module)
-        for name in state.keys() - given:  # made by a hook, or filled in by the module
-            if name in own and own[name] in self.selection:
-                if is_optional(name):
-                    self.missing[name] = own[name]
-                else:
-                    self.loaded.append(name)
+        added = state.keys() - given  # made by a hook, or filled in by the module
+        self._note_absent_keys(module, own, missing, added)
         if module in self.selection:
-            # A key that the module has consumed counts too, unless it was only renamed.
-            kept = [name for name in others if name in state or state.keys() <= given]
-            extra = [name for name in kept if "." not in name[len(prefix) :]]
-            self.loaded += [name for name in extra if name not in unexpected]
+            for name in others:
+                # A key that the module has consumed counts too, unless it was only renamed.
+                was_renamed = name not in state and bool(added)
+                if _is_directly_under(prefix, name) and not was_renamed and name not in unexpected:
+                    self.loaded.append(name)
         self.unexpected += unexpected
+
+        # Where the module has refused a shape, our own message replaces torch's.
         for name in misshapen:
             if any(name in error for error in errors):
                 errors = [error for error in errors if name not in error]
@@ -218,6 +246,43 @@ class Plan:
                 self._note_shape(name, own[name], state[name])
         self.problems += errors
 
+    def _prepare_own_values(self, own: dict[str, Tensor], state: dict[str, Any]) -> list[str]:
+        """Check the values in `state` for a module that loads itself.
+
+        A tensor that must not be loaded is given its present value. Returns the keys whose values
+        have another shape. The module judges those, as it may resize its tensor or convert them.
+        """
+        misshapen = []
+        for name, target in own.items():
+            if name not in state:
+                continue
+            value = None
+            if target in self.selection:
+                value = self._accept(name, target, state[name], any_shape=True)
+            if value is None:
+                state[name] = target.detach()
+                continue
+            state[name] = value
+            if value.shape != target.shape:
+                misshapen.append(name)
+        return misshapen
+
+    def _note_absent_keys(
+        self, module: nn.Module, own: dict[str, Tensor], missing: Iterable[str], added: set[str]
+    ) -> None:
+        """Note the keys that the source lacked: those a module has missed, and those it `added`."""
+        for name in missing:
+            part = own.get(name, module)
+            if part in self.selection:
+                self.missing[name] = part
+        for name in added:
+            if name not in own or own[name] not in self.selection:
+                continue
+            if is_optional(name):
+                self.missing[name] = own[name]
+            else:
+                self.loaded.append(name)
+
 
 @Question
 def plan_other_keys(plan: Plan, module: nn.Module, prefix: str, state: dict[str, Any]) -> None:
@@ -225,32 +290,70 @@ def plan_other_keys(plan: Plan, module: nn.Module, prefix: str, state: dict[str,
 
 
 def _needs_rounding(target: Tensor, value: Tensor, owner: nn.Module) -> bool:
-    """An upcast makes room for float32 values instead."""
+    """Whether a float32 value goes into half precision. An upcast makes room for it instead."""
     is_narrower = target.dtype in HALF and value.dtype == torch.float32
     return is_narrower and is_ordinary(value) and not is_upcast(owner)
 
 
-def _snapshot(module: nn.Module) -> Callable[[Callable[[object], bool] | None], None]:
-    """Return a function that puts back the module's own state, or the part that a test picks."""
-    registries = [own_parameters(module), own_buffers(module)]
-    tensors = [
-        (r, name, t, t.detach().clone()) for r in registries for name, t in present(r).items()
-    ]
-    extra = copy.deepcopy(module.get_extra_state()) if has_extra_state(module) else None
-    attributes = dict(vars(module))
+def _in_form_of(target: Tensor, value: Tensor) -> Tensor:
+    """The value as a dense tensor, a scalar or a shard, where the target needs that."""
+    if value.layout != target.layout:
+        value = value.to_dense()
+    if not nn.parameter.is_lazy(target) and target.dim() == 0 and value.shape == (1,):
+        value = value[0]
+    if is_sharded(target):
+        return sharded_like(target, value)
+    return value
 
-    def restore(test: Callable[[object], bool] | None) -> None:
-        for registry, name, tensor, saved in tensors:
-            if test is None or test(tensor):
-                if registry.get(name) is not tensor:
-                    registry[name] = tensor
-                if tensor.shape != saved.shape:
-                    tensor.data = saved
-                else:
-                    copy_into(tensor, saved)
-        if test is None:
-            vars(module).update(attributes)
-        if has_extra_state(module) and (test is None or test(module)):
-            module.set_extra_state(extra)
 
-    return restore
+def _is_directly_under(prefix: str, key: str) -> bool:
+    """Whether a key belongs to the module with this prefix, and not to one of its children."""
+    return "." not in key[len(prefix) :]
+
+
+class _SavedTensor(NamedTuple):
+    #: The module's dict of parameters, or that of its buffers.
+    registry: Any
+    name: str
+    tensor: Tensor
+    values: Tensor
+
+    def restore(self) -> None:
+        """Undo a write to the tensor, and also its replacement or resizing."""
+        if self.registry.get(self.name) is not self.tensor:
+            self.registry[self.name] = self.tensor
+        if self.tensor.shape != self.values.shape:
+            self.tensor.data = self.values
+        else:
+            copy_into(self.tensor, self.values)
+
+
+class _ModuleSnapshot:
+    """A copy of one module's own state, from before its loading code runs."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._tensors = [
+            _SavedTensor(registry, name, tensor, tensor.detach().clone())
+            for registry in (own_parameters(module), own_buffers(module))
+            for name, tensor in present(registry).items()
+        ]
+        self._extra_state = None
+        if has_extra_state(module):
+            self._extra_state = copy.deepcopy(module.get_extra_state())
+        self._attributes = dict(vars(module))
+
+    def restore_all(self) -> None:
+        for saved in self._tensors:
+            saved.restore()
+        vars(self._module).update(self._attributes)
+        if has_extra_state(self._module):
+            self._module.set_extra_state(self._extra_state)
+
+    def restore_unselected(self, selection: Selection) -> None:
+        """Put back what the module's code may have changed although the user left it out."""
+        for saved in self._tensors:
+            if saved.tensor not in selection:
+                saved.restore()
+        if has_extra_state(self._module) and self._module not in selection:
+            self._module.set_extra_state(self._extra_state)

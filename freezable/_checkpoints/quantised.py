@@ -1,4 +1,9 @@
-"""Quantised weights whose codes and scales have keys of their own, and must stay together."""
+"""Keeping a quantised weight together with its scales.
+
+A quantised weight is stored as *codes*, small numbers that mean nothing without their scales. The
+two often have separate keys, such as `weight` and `weight_scale`. Saving or loading one without the
+other would give wrong weights and no error.
+"""
 
 import re
 from collections.abc import Container, Iterator, Mapping
@@ -25,6 +30,7 @@ def scales_by_codes(state: Mapping[str, Any]) -> dict[str, list[str]]:
 
 
 def _codes_of(key: str, state: Mapping[str, Any]) -> Iterator[str]:
+    """The keys of the codes for which this key is a scale, if it is one."""
     module, dot, last = key.rpartition(".")
     if _SCALE.fullmatch(last) or last in SCALE_NAMES:
         for name in (f"{module}{dot}weight", f"{module}{dot}qweight"):
@@ -32,15 +38,18 @@ def _codes_of(key: str, state: Mapping[str, Any]) -> Iterator[str]:
             if isinstance(codes, Tensor) and (codes.itemsize == 1 or codes.dtype is torch.int32):
                 yield name
     else:  # below the weight's own name, as in `weight.absmax`
-        yield from (
-            name for name in (module, parent(module)) if isinstance(state.get(name), Tensor)
-        )
+        for name in (module, parent(module)):
+            if isinstance(state.get(name), Tensor):
+                yield name
 
 
-def without_scales(
+def parted_from_scales(
     state: Mapping[str, Any], loaded: set[str], kept: Container[str]
 ) -> Iterator[str]:
-    """Report each quantised weight that would end up with scales from another checkpoint."""
+    """Report each quantised weight that would end up with scales from another checkpoint.
+
+    `loaded` has the keys that get new values, and `kept` those that `allow_mismatched` skips.
+    """
     for codes, scales in scales_by_codes(state).items():
         apart = [name for name in scales if (name in loaded) != (codes in loaded)]
         if apart and (codes in loaded or codes in kept):

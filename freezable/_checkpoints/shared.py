@@ -37,6 +37,8 @@ class Folder(Protocol):
 
 @dataclass(frozen=True)
 class LocalFolder:
+    """A `Folder` on this machine."""
+
     path: Path
 
     def __str__(self) -> str:
@@ -68,6 +70,7 @@ def read_shared(folder: Folder, name: str) -> dict[str, Tensor]:
 
 
 def _name_for(tensors: dict[str, Tensor]) -> str:
+    """A shared file is named after its contents, so the name also shows whether it is intact."""
     return f"freezable-{digest(sorted(tensors.items()))[:16]}.shared"
 
 
@@ -103,10 +106,10 @@ class SharedFiles:
         return files
 
     def _hashes_in(self, folder: Folder, name: str) -> set[str]:
-        """Empty if the file is absent or damaged, as after a copy that was interrupted."""
+        """The hashes in a file. There are none if it is absent or damaged, as by a broken copy."""
         if not folder.has(name):
             return set()
-        place = str(folder), name
+        place = (str(folder), name)
         if place not in self._contents:
             try:
                 tensors = read_shared(folder, name)

@@ -1,27 +1,34 @@
-"""From whatever a user has saved to a flat dict of weights under the model's own names."""
+"""Turning whatever a user has saved into a flat dict of weights under the model's own names.
+
+A source may be a module, a state dict, a training checkpoint with a state dict inside, compact
+changes, or the path of any of these but the first. The code that loads and compares sees only
+`Weights`.
+"""
 
 import os
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
-from .._errors import FreezableError, check_type, listing, warn
-from .._torch.paths import Paths, join
+from .._errors import FreezableError, check_type
+from .._torch.paths import Paths
 from .._torch.private.fsdp import is_sharded
 from .._torch.questions import Question
 from .._torch.tree import Tree, unwrap
 from .._training.distributed.sharded import check_whole
 from .compact import MANIFEST, unpack
 from .files import read
-from .names import EXTRA_STATE, Names, Rename, guess_prefix, without_wrappers
+from .names import Names, Rename, without_wrappers
+from .nested import find_weights
 
 Source = nn.Module | Mapping[str, Any] | str | os.PathLike[str]
-_USUAL_ENTRIES = ("state_dict", "model", "model_state_dict")
 
 
 class Weights(NamedTuple):
+    """What was read from a source."""
+
     values: dict[str, Any]
     #: The versions that `state_dict` notes for each module.
     metadata: dict[str, Any]
@@ -61,11 +68,14 @@ def state_of(module: nn.Module) -> Weights:
     check_whole(module)
     state = unwrap(module).state_dict()
     values = {without_wrappers(key, paths): value for key, value in state.items()}
-    versions = {without_wrappers(path, paths): v for path, v in _metadata(state).items()}
+    versions = {
+        without_wrappers(path, paths): version for path, version in _metadata(state).items()
+    }
     return Weights(values, versions)
 
 
 def _metadata(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The modules' versions, which torch keeps as an attribute of a state dict."""
     return getattr(state, "_metadata", None) or {}
 
 
@@ -77,7 +87,10 @@ def read_weights(
     *,
     convert: bool = True,
 ) -> Weights:
-    """With `convert=False`, tensors keep a library's saved layout, and so take no memory."""
+    """Read a source for the model that has these paths. `key` and `rename` are the user's.
+
+    With `convert=False`, tensors keep a library's saved layout, and so take no memory.
+    """
     check_type("key", key, str, type(None))
     names = Names(paths, rename)
     if isinstance(source, nn.Module):
@@ -85,22 +98,24 @@ def read_weights(
             raise FreezableError(
                 "key= picks an entry of a checkpoint. For a part of a module, pass that part."
             )
-        return Weights(*names.translate(*state_of(source)[:2]))
-    label, path = "The source", None
+        own = state_of(source)
+        values, versions = names.translate(own.values, own.metadata)
+        return Weights(values, versions)
+
     if isinstance(source, str | os.PathLike):
-        if not (path := os.fspath(source)):
-            raise FreezableError("The path is empty. Name a file, or '.' for the current folder.")
-        label, source = f"'{path}'", read(Path(path).expanduser())
-        if not isinstance(source, Mapping):
-            raise FreezableError(
-                f"{label} holds a {type(source).__name__}, not weights by name. Save "
-                "model.state_dict()."
-            )
-    elif not isinstance(source, Mapping):
+        path = os.fspath(source)
+        label = f"'{path}'"
+        checkpoint = _read_checkpoint(path)
+    elif isinstance(source, Mapping):
+        path = None
+        label = "The source"
+        checkpoint = source
+    else:
         raise TypeError(
             f"The source must be a module, a state dict or a path, not {type(source).__name__}."
         )
-    key, state = _entry(source, key, label, names)
+
+    key, state = find_weights(checkpoint, key, label, names)
     if MANIFEST in state:  # these have the names of a model, never those of an older layout
         values, versions = names.translate(unpack(state, label), _metadata(state))
         return Weights(values, versions, key or None, path, is_compact=True)
@@ -110,62 +125,14 @@ def read_weights(
     return Weights(values, versions, key or None, path)
 
 
-def _nested(entry: Mapping[Any, Any], path: str = "", depth: int = 3) -> Iterator[tuple[str, Any]]:
-    """The dicts in a checkpoint, by dotted key, apart from an optimizer's."""
-    if "param_groups" not in entry:
-        yield path, entry
-        for name, value in entry.items() if depth else ():
-            if isinstance(value, Mapping) and not str(name).endswith(EXTRA_STATE):
-                yield from _nested(value, join(path, str(name)), depth - 1)
-
-
-def _entry(
-    checkpoint: Mapping[Any, Any], key: str | None, label: str, names: Names
-) -> tuple[str, Any]:
-    """The dict in a checkpoint that holds the weights, and its key."""
-    entries = {
-        path: entry
-        for path, entry in _nested(checkpoint)
-        if all(isinstance(name, str) for name in entry)
-    }
-    candidates = {
-        path: e for path, e in entries.items() if any(isinstance(v, Tensor) for v in e.values())
-    }
-    if key is not None:
-        if key not in entries:
-            raise FreezableError(
-                f"{label} has no dict of weights at key={key!r}. Its dicts with tensors are "
-                f"{listing(candidates) or 'none'}, where '' is the top level."
-            )
-    elif candidates:
-        key = _choose(candidates, label, names) if len(candidates) > 1 else next(iter(candidates))
-    elif "" in entries and (names.fit(checkpoint) or not checkpoint):
-        key = ""
-    else:
+def _read_checkpoint(path: str) -> Mapping[Any, Any]:
+    """The dict in a file or a folder."""
+    if not path:
+        raise FreezableError("The path is empty. Name a file, or '.' for the current folder.")
+    checkpoint = read(Path(path).expanduser())
+    if not isinstance(checkpoint, Mapping):
         raise FreezableError(
-            f"{label} holds no weights, only {listing(checkpoint)}. Save model.state_dict()."
+            f"'{path}' holds a {type(checkpoint).__name__}, not weights by name. Save "
+            "model.state_dict()."
         )
-    return key, entries[key]
-
-
-def _choose(candidates: dict[str, Any], label: str, names: Names) -> str:
-    """The one entry that has the model's names, or else the one that has them under a prefix."""
-    candidates = {p: unpack(e, label) if MANIFEST in e else e for p, e in candidates.items()}
-    fits = {path: hits for path, entry in candidates.items() if (hits := names.fit(entry))}
-    guesses = {p: guess_prefix(e, names.paths) for p, e in candidates.items() if p not in fits}
-    best = list(fits) or [path for path, guess in guesses.items() if guess.hits] or list(candidates)
-    if len(best) > 1:
-        likely = max(reversed(best), key=lambda path: len(candidates[path]))
-        raise FreezableError(
-            f"{label} has several entries that could be the weights: {listing(best, 20)}. "
-            f"Pass one of them, or choose with load_weights(..., key={likely!r})."
-        )
-    chosen = best[0]
-    if fits and chosen not in _USUAL_ENTRIES:
-        for path in [path for path, guess in guesses.items() if guess.hits >= fits[chosen]][:1]:
-            warn(
-                f"{label} has the model's names in {chosen!r}, which is read, but {path!r} could "
-                f"be the weights too. Choose with load_weights(..., key={chosen!r}), or with "
-                f"key={path!r}, rename={guesses[path].rename!r}."
-            )
-    return chosen
+    return checkpoint

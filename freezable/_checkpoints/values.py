@@ -1,22 +1,25 @@
-"""Whether and how saved values go into a model's tensors, of which some may share memory."""
+"""Whether one saved value can be copied into one of the model's tensors.
 
-from collections.abc import Container, Iterator, Mapping
+`copy_` takes too much: it broadcasts a wrong shape, truncates floats to integers and overflows to
+infinity, all without a word. Where it does raise, a part of the model has been loaded already. So
+each value is checked before any is copied.
+"""
+
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._core.transaction import on_rollback
-from .._errors import listing
-from .._memory.hashes.digest import digest
-from .._torch.paths import Paths
 from .._torch.private.fsdp import is_sharded
-from .._torch.tensors import is_blank, is_ordinary, is_wrapper, memory_groups
+from .._torch.tensors import is_blank, is_ordinary, is_wrapper
 
 
 def writing_to(*targets: Tensor) -> AbstractContextManager[object]:
-    return torch.inference_mode() if any(t.is_inference() for t in targets) else nullcontext()
+    """A context in which these may be written to. Inference tensors need inference mode."""
+    if any(target.is_inference() for target in targets):
+        return torch.inference_mode()
+    return nullcontext()
 
 
 def copy_into(target: Tensor, value: Tensor) -> None:
@@ -25,19 +28,23 @@ def copy_into(target: Tensor, value: Tensor) -> None:
 
 
 def sharded_like(target: Any, value: Tensor) -> Tensor:
+    """This rank's part of a whole value, sharded as the `DTensor` `target` is."""
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(value.detach(), target.device_mesh, target.placements)
 
 
 def is_misshapen(target: Tensor, value: object) -> bool:
+    """Whether `value` is a tensor of the wrong shape. A lazy tensor has no shape to be wrong."""
     if not isinstance(value, Tensor) or any(map(nn.parameter.is_lazy, (target, value))):
         return False
-    return value.shape not in (target.shape, target.shape or (1,))
+    if target.dim() == 0 and value.shape == (1,):  # `load_state_dict` takes this for a scalar too
+        return False
+    return value.shape != target.shape
 
 
-def unfit(target: Tensor, value: object) -> str | None:
-    """Why `value` cannot be copied into `target`, their shapes aside."""
+def why_not_copyable(target: Tensor, value: object) -> str | None:
+    """Why `value` cannot be copied into `target`, their shapes aside, or None if it can."""
     if not isinstance(value, Tensor):
         return f"is a {type(value).__name__} in the source. Make it a tensor."
     if is_blank(value):
@@ -58,11 +65,16 @@ def unfit(target: Tensor, value: object) -> str | None:
         return None
     if target.layout is not torch.strided:
         return _try_copy(target, value)
-    if target.numel() and any(
-        n > 1 and not stride for n, stride in zip(target.shape, target.stride())
-    ):
+    if _is_expanded(target):
         return "is an expanded view in the model, which cannot be written to. Clone it there."
     return None
+
+
+def _is_expanded(tensor: Tensor) -> bool:
+    """Whether several of its elements are one place in memory, as after `expand`."""
+    if tensor.numel() == 0:
+        return False
+    return any(length > 1 and stride == 0 for length, stride in zip(tensor.shape, tensor.stride()))
 
 
 def _try_copy(target: Tensor, value: Tensor) -> str | None:
@@ -79,70 +91,30 @@ def _try_copy(target: Tensor, value: Tensor) -> str | None:
 
 
 def _kind(tensor: Tensor) -> str:
-    layout = str(tensor.layout).removeprefix("torch.").replace("strided", "plain")
-    return type(tensor).__name__ if is_wrapper(tensor) else f"{layout} tensor"
+    """What to call a tensor in a message, such as "sparse_coo tensor"."""
+    if is_wrapper(tensor):
+        return type(tensor).__name__
+    if tensor.layout is torch.strided:
+        return "plain tensor"
+    return str(tensor.layout).removeprefix("torch.") + " tensor"
 
 
 def _converts(value: Tensor, dtype: torch.dtype) -> bool:
     """Rounding between floats is fine. Overflow, truncation and quantised codes are not."""
     if value.is_quantized or (value.is_complex() and not dtype.is_complex):
         return False
-    if not (dtype.is_floating_point or dtype.is_complex):
+    if not (dtype.is_floating_point or dtype.is_complex):  # the values must survive exactly
         return torch.equal(value.to(dtype).to(value.dtype), value)
-    if not (value.is_floating_point() or value.is_complex()):
+    if not (value.is_floating_point() or value.is_complex()):  # bytes are taken for codes
         return value.dtype not in (torch.int8, torch.uint8)
     if torch.finfo(dtype).max >= torch.finfo(value.dtype).max:
         return True
-    return not (value.to(dtype).isinf() & value.isfinite()).any()
-
-
-class SharedTensors:
-    """The model's tensors that overlap. They load during the check, which then reads them back."""
-
-    def __init__(self, paths: Paths) -> None:
-        self._paths = paths
-        self._groups = memory_groups([t for t in paths.tensors().values() if not is_sharded(t)])
-        self._before = {t: t.detach().clone() for group in self._groups for t in group}
-        for tensor, saved in self._before.items():
-            on_rollback(copy_into, tensor, saved)
-
-    def conflicts(
-        self, values: Mapping[int, Tensor], selection: Container[object], kept: set[int]
-    ) -> Iterator[str]:
-        """Write `values`, by their targets' ids. What is unselected or `kept` must not change."""
-        wanted = {t: old for t, old in self._before.items() if t not in selection or id(t) in kept}
-        new = {}
-        for tensor, old in self._before.items():
-            if id(tensor) in values and not is_misshapen(tensor, value := values[id(tensor)]):
-                new[tensor] = old.clone()
-                copy_into(new[tensor], value if tensor.dim() else value.reshape(()))
-        for tensor, value in new.items():
-            copy_into(tensor, value)
-        wanted.update(new)
-        for group in self._groups:
-            if any(digest(t.detach()) != digest(wanted[t]) for t in group if t in wanted):
-                yield (
-                    f"{listing(map(self._paths.name_of, group))} share memory in the model, but "
-                    "would get different values. Give each its own with p.data = p.data.clone(), "
-                    "or load them all from a source in which they agree."
-                )
+    overflows = value.to(dtype).isinf() & value.isfinite()
+    return not overflows.any()
 
 
 def is_same_view(a: object, b: object) -> bool:
     """Whether two tensors are known to be the same elements of the same memory."""
-    return a is b or (is_ordinary(a) and is_ordinary(b) and a.device == b.device and a.is_set_to(b))
-
-
-def apart_from(paths: Paths, values: dict[str, Any]) -> dict[str, Any]:
-    """Copy the values that lie in the model's memory, since loading may overwrite them first."""
-    own = {name: t for name, t in zip(paths.names, paths.objects) if isinstance(t, Tensor)}
-    others = {
-        name: value.detach() if isinstance(value, Tensor) and value in paths.by_object else value
-        for name, value in values.items()
-        if isinstance(value, Tensor)
-        and not nn.parameter.is_lazy(value)
-        and not is_same_view(value, own.get(name))
-    }
-    groups = memory_groups([*own.values(), *others.values()])
-    inside = {id(t) for group in groups if any(t in paths.by_object for t in group) for t in group}
-    return {**values, **{name: v.clone() for name, v in others.items() if id(v) in inside}}
+    if a is b:
+        return True
+    return is_ordinary(a) and is_ordinary(b) and a.device == b.device and a.is_set_to(b)

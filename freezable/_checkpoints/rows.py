@@ -1,0 +1,127 @@
+"""Comparing, copying and hashing some of a tensor's rows, bit for bit.
+
+When a few new tokens train in a large embedding table, only their rows need to be saved. A table
+may take gigabytes, so it is gone through in chunks, and never converted as a whole.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._memory.hashes.digest import digest
+from .._torch.tensors import is_ordinary
+from .values import writing_to
+
+#: How many elements are handled at once. It decides what `hash_of_other_rows` returns, which is
+#: stored, so it must not change.
+_CHUNK_SIZE = 1 << 20
+_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+#: What we reckon that it costs to list one row in the manifest.
+_BYTES_PER_ROW_NUMBER = 8
+
+
+def has_rows(value: object) -> bool:
+    """Whether this is a tensor with at least one dimension, which `bits` can view."""
+    return is_ordinary(value) and value.dim() > 0 and not (value.is_complex() or value.is_neg())
+
+
+def bits(tensor: Tensor) -> Tensor:
+    """A view as integers, in which NaN equals itself, and which torch can index in every dtype."""
+    return tensor.detach().view(_INTEGER_OF_SIZE[tensor.itemsize])
+
+
+def as_dtype(value: Any, dtype: torch.dtype | None) -> Any:
+    """A float tensor as loading would round it to this dtype, and anything else as it is."""
+    if dtype is None or not dtype.is_floating_point:
+        return value
+    if is_ordinary(value) and value.is_floating_point():
+        return value.to(dtype)
+    return value
+
+
+def _chunks(tensor: Tensor, length: int) -> Iterator[slice]:
+    """Divide the first `length` rows into slices of about `_CHUNK_SIZE` elements."""
+    row_size = max(math.prod(tensor.shape[1:]), 1)
+    step = max(_CHUNK_SIZE // row_size, 1)
+    for start in range(0, length, step):
+        yield slice(start, min(start + step, length))
+
+
+def are_comparable(old: object, new: object) -> bool:
+    """Whether two tensors have rows of one shape, in dtypes that loading converts."""
+    return (
+        isinstance(old, Tensor)
+        and isinstance(new, Tensor)
+        and has_rows(old)
+        and has_rows(new)
+        and old.shape[1:] == new.shape[1:]
+        and (old.dtype == new.dtype or (old.is_floating_point() and new.is_floating_point()))
+    )
+
+
+def differing_rows(old: Tensor, new: Tensor, limit: int) -> list[int] | None:
+    """Which of the rows that both tensors have differ, or None if more than `limit` do."""
+    rows: list[int] = []
+    for chunk in _chunks(new, min(len(old), len(new))):
+        before = bits(old.detach()[chunk].to(new.device, new.dtype))
+        after = bits(new[chunk])
+        if torch.equal(before, after):
+            continue
+        row_differs = (before != after).reshape(len(after), -1).any(1)
+        in_chunk = row_differs.nonzero()[:, 0]
+        if len(rows) + len(in_chunk) > limit:
+            return None
+        rows += (in_chunk + chunk.start).tolist()
+    return rows
+
+
+def few_changed_rows(old: Any, new: Tensor) -> list[int] | None:
+    """The rows that changed or were added, or None if the tensor is better stored whole.
+
+    Rows that are left out must be rebuilt to load the others. A new layer usually cannot be, so
+    one that has trained is stored whole even if some of its rows have never moved.
+    """
+    if not are_comparable(old, new):
+        return None
+    in_both = min(len(old), len(new))
+    rows = differing_rows(old, new, limit=in_both // 2)
+    if rows is None:
+        return None
+    rows += range(in_both, len(new))
+    row_bytes = math.prod(new.shape[1:]) * new.itemsize
+    bytes_saved = (len(new) - len(rows)) * row_bytes
+    if bytes_saved <= _BYTES_PER_ROW_NUMBER * len(rows):
+        return None
+    return rows
+
+
+def _index_of(rows: Sequence[int], tensor: Tensor) -> Tensor:
+    """These row numbers as an index on the tensor's device."""
+    return torch.tensor(rows, dtype=torch.int64, device=tensor.device)
+
+
+def take_rows(tensor: Tensor, rows: Sequence[int]) -> Tensor:
+    """A copy of these rows."""
+    return bits(tensor)[_index_of(rows, tensor)].contiguous().view(tensor.dtype)
+
+
+def put_rows(tensor: Tensor, rows: Sequence[int], values: Tensor) -> None:
+    """Overwrite these rows in place."""
+    with writing_to(tensor), torch.no_grad():
+        bits(tensor)[_index_of(rows, tensor)] = bits(values.to(tensor.device, tensor.dtype))
+
+
+def hash_of_other_rows(tensor: Tensor, rows: Sequence[int], dtype: torch.dtype | None) -> str:
+    """A hash of all but these rows, as they would be in this dtype."""
+    kept = torch.ones(len(tensor), dtype=torch.bool, device=tensor.device)
+    kept[_index_of(rows, tensor)] = False
+    hashes = []
+    for chunk in _chunks(tensor, len(tensor)):
+        part = bits(as_dtype(tensor.detach()[chunk], dtype))
+        if not kept[chunk].all():  # indexing would copy the chunk
+            part = part[kept[chunk]]
+        hashes.append(digest(part))
+    return digest(hashes)
