@@ -20,7 +20,7 @@ from torch import nn
 from ._core import grad_map, tokens
 from ._core.eval_mode import doubt, for_call, guard, repairs
 from ._inspection import summary
-from ._integrations import peft
+from ._integrations.peft import flags as peft_flags
 from ._integrations.transformers import eval_mode as transformers_eval_mode
 from ._schedules import driver
 from ._selectors import forms
@@ -60,7 +60,7 @@ STORED: dict[str, Any] = {
     "keep_checkpointing": transformers_eval_mode.keep_checkpointing,
     "prepare_for_backward": transformers_eval_mode.prepare_for_backward,
     "mark_audio": transformers_eval_mode.mark_audio,
-    "under_the_freeze": peft.under_the_freeze,
+    "under_the_freeze": peft_flags.under_the_freeze,
     # Selectors and features
     "Difference": forms.Difference,
     "Indexed": forms.Indexed,

@@ -1,4 +1,8 @@
-"""Stages and saved freezes for Lightning's `Trainer`. Needs the `lightning` extra."""
+"""Stages and saved freezes for Lightning's `Trainer`. Needs the `lightning` extra.
+
+Lightning saves no `requires_grad` flags, and builds its optimizers only once. `FreezeCallback`
+stores the freezes in each checkpoint, and sees to it that the optimizers serve every stage.
+"""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -6,20 +10,16 @@ from typing import Any, Literal
 from ._checkpoints.freeze_state import freeze_state
 from ._checkpoints.omit import check_base, check_omit
 from ._errors import FreezableError, check_type, listing
+from ._integrations.lightning.averaging import check_can_upcast, keep_held_statistics, progress
 from ._integrations.lightning.checkpoints import begin_run, refuse_if_incomplete, set_up_omission
-from ._integrations.lightning.length import length_of_run
-from ._integrations.lightning.trainer import (
-    callbacks_of,
-    check_can_upcast,
-    keep_held_statistics,
-    load_all_optimizer_state,
-    progress,
-)
+from ._integrations.lightning.sharded import load_all_optimizer_state
+from ._integrations.lightning.trainer import callbacks_of, length_of_run
 from ._memory.precision.upcast import is_upcast, prepare_upcast
-from ._schedules.driver import Driver, begin_upcast, make_schedule, needs_extra, options_given
+from ._schedules.driver import Driver, make_schedule, needs_extra, options_given
 from ._schedules.restore import restore
 from ._schedules.rotation import Rotation
 from ._schedules.stages import FreezeSchedule, Stages
+from ._schedules.upcast import begin_upcast
 from ._selectors import Selector
 from ._torch.overrides import AfterNextCall
 from ._torch.questions import is_a
@@ -30,6 +30,7 @@ with needs_extra("lightning"):
 
 __all__ = ["FreezeCallback"]
 
+#: The entry of a checkpoint that has the freeze state.
 _KEY = "freezable"
 
 
@@ -40,16 +41,18 @@ class FreezeCallback(Callback):
     >>> from freezable.lightning import FreezeCallback
     >>> trainer = Trainer(callbacks=[FreezeCallback({0: "head", 2: "*"}, unit="epoch")])
 
-    All that any stage trains is released while `configure_optimizers` runs, and a parameter that
-    it leaves out is refused. Each change is logged.
+    While `configure_optimizers` runs, every parameter that any stage trains is unfrozen, so that
+    the optimizers serve all stages. It is an error if they leave one out. Each change of stage is
+    logged.
 
     Args:
         stages: A `FreezeSchedule` or its `stages`, or a `Rotation`. With none, it only saves and
             restores freezes.
         unit: Whether the stages go by `trainer.current_epoch` or by `trainer.global_step`.
         exclude: What stays frozen in every stage.
-        eval: What to hold in eval mode while it is frozen, as in `train_only`.
-        partial: With False, each stage trains whatever had stopped it, as in `train_only`.
+        eval: Which frozen modules to keep in eval mode. `freeze` explains the default, None.
+        partial: With False, what a stage selects trains even if it was switched off by hand or
+            frozen by another call. See `train_only`.
         upcast: Whether to keep what trains in float32, as `upcast_trainable` does, from the first
             stage on. It needs a mixed `precision`. Nothing is rounded back at the end.
         omit: What checkpoints leave out for as long as it has not changed, usually "*". Whatever
@@ -60,7 +63,8 @@ class FreezeCallback(Callback):
 
     _omit: Selector | None = None  # pickles of version 0.2 lack it
     _base: str | None = None
-    #: How many of Lightning's finders have run before `on_fit_start`. It is None after that hook.
+    #: How many of Lightning's finders (of the learning rate or the batch size) have begun their
+    #: sweep. They run before `on_fit_start`, and it is None after that hook.
     _sweeps: int | None = None
     #: Whether this run has saved since it last loaded. Only a finder loads then, to undo its sweep.
     _has_saved = False
@@ -88,18 +92,24 @@ class FreezeCallback(Callback):
             self._driver = Driver(schedule, unit, rank_zero_info)
         elif unit is not None:
             raise FreezableError("There are no stages for `unit` to count. Pass some, or drop it.")
-        elif given := options_given(exclude, eval, partial):
-            raise FreezableError(
-                f"There are no stages for {listing(given)} to act on. Pass some, or drop it."
-            )
+        else:
+            given = options_given(exclude, eval, partial)
+            if given:
+                raise FreezableError(
+                    f"There are no stages for {listing(given)} to act on. Pass some, or drop it."
+                )
+        #: The freeze state of the checkpoint that `fit` resumes from, until training has begun.
         self._saved: dict[str, Any] | None = None
+        #: True from the `setup` of a `fit` until its first epoch or batch begins.
         self._is_starting = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._omit is not None:
             set_up_omission(self, self._omit, self._base, trainer, pl_module)
-        self._saved, self._is_starting = None, stage == "fit"
-        self._sweeps, self._has_saved = 0, False
+        self._saved = None
+        self._is_starting = stage == "fit"
+        self._sweeps = 0
+        self._has_saved = False
         keep_held_statistics()
         if self._upcast and self._is_starting:
             check_can_upcast(trainer, pl_module)
@@ -121,11 +131,13 @@ class FreezeCallback(Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         refuse_if_incomplete(checkpoint)
-        is_undo, self._has_saved = self._has_saved, False
-        if self._is_starting and not is_undo:
+        ends_sweep = self._has_saved
+        self._has_saved = False
+        if self._is_starting and not ends_sweep:
             self._saved = checkpoint.get(_KEY)  # the optimizers must first be built as they were
         elif _KEY in checkpoint:
-            restore(pl_module, checkpoint[_KEY], None, _ignore if is_undo else rank_zero_info)
+            log = _ignore if ends_sweep else rank_zero_info
+            restore(pl_module, checkpoint[_KEY], None, log)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._sweeps = None
@@ -135,10 +147,10 @@ class FreezeCallback(Callback):
         if not self._saved:  # for the model summary, which comes next
             self._apply(trainer, pl_module)
         if is_a(trainer.strategy, "ModelParallelStrategy"):  # which restores after this hook
-            load_all_optimizer_state(trainer.strategy, True)
+            load_all_optimizer_state(trainer.strategy, on=True)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        load_all_optimizer_state(trainer.strategy, False)
+        load_all_optimizer_state(trainer.strategy, on=False)
         if self._saved:
             AfterNextCall(pl_module, "on_train_start", self._restore_again).install(pl_module)
 
@@ -153,17 +165,22 @@ class FreezeCallback(Callback):
             self._advance(trainer, pl_module)
 
     def _before_sweep(self, trainer: Trainer, module: LightningModule, sweeps: int) -> None:
-        """A finder runs before `on_fit_start` and with no callbacks, but it saves first."""
+        """Prepare the model for the next of Lightning's finders, if one is still to run.
+
+        A finder runs before `on_fit_start` and with no callbacks. The checkpoint that it saves
+        first is the only sign of it that a callback gets.
+        """
         finders = callbacks_of(trainer, "LearningRateFinder", "BatchSizeFinder")
         if self._driver and sweeps < len(finders):
             self._sweeps = sweeps + 1
             self._driver.start(module, trainer.optimizers)
-            # The rate is for the first stage. The batch size has to fit every stage.
+            # The rate is for the first stage. The batch size has to suit every stage.
             if is_a(finders[sweeps], "LearningRateFinder"):
                 self._apply(trainer, module)
             self._begin_upcast(trainer, module)
 
     def _start(self, trainer: Trainer, module: LightningModule) -> None:
+        """Unfreeze and check every stage. In a resumed run, then restore the saved freezes."""
         if self._driver:
             self._driver.start(module, trainer.optimizers)
         if self._saved:
@@ -176,30 +193,36 @@ class FreezeCallback(Callback):
             self._start(module.trainer, module)
 
     def _apply(self, trainer: Trainer, module: LightningModule) -> None:
+        """Apply the current stage, without the checks and the log line of `_advance`."""
         if self._driver:
             position = self._driver.position(trainer.current_epoch, trainer.global_step)
             self._driver.apply(module, trainer.optimizers, position)
 
     def _advance(self, trainer: Trainer, module: LightningModule) -> None:
-        is_first = self._is_starting
-        if is_first:
-            # The module may have frozen something in `on_train_start`. In a resumed run,
-            # `_restore_again` has already dealt with that.
-            if not self._saved:
-                self._start(trainer, module)
-            self._saved, self._is_starting = None, False
+        """Apply the current stage before an epoch or a batch."""
+        if self._is_starting:
+            self._begin_training(trainer, module)
+        elif self._driver:
+            self._driver.advance(module, trainer.optimizers, *progress(trainer))
+
+    def _begin_training(self, trainer: Trainer, module: LightningModule) -> None:
+        """Apply the run's first stage, now that every hook which prepares the model has run."""
+        # The module may have frozen something in `on_train_start`. In a resumed run,
+        # `_restore_again` has already dealt with that.
+        if not self._saved:
+            self._start(trainer, module)
+        self._saved = None
+        self._is_starting = False
         if self._driver:
             self._driver.advance(module, trainer.optimizers, *progress(trainer))
-            if is_first:
-                self._driver.check_length(module, *length_of_run(trainer))
-        if is_first:
-            self._begin_upcast(trainer, module)
+            self._driver.check_length(module, *length_of_run(trainer))
+        self._begin_upcast(trainer, module)
 
     def _begin_upcast(self, trainer: Trainer, module: LightningModule) -> None:
         if self._upcast:
             is_mixed = trainer.precision.endswith("mixed")
-            setting = None if is_mixed else "precision='bf16-mixed' or '16-mixed'"
-            begin_upcast(module, setting)
+            missing_setting = None if is_mixed else "precision='bf16-mixed' or '16-mixed'"
+            begin_upcast(module, missing_setting)
 
 
 def _ignore(line: str) -> None:

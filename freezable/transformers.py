@@ -1,4 +1,9 @@
-"""Stages for Hugging Face's `Trainer`, and a shorter backward pass. Needs `transformers`."""
+"""Stages for Hugging Face's `Trainer`, and a shorter backward pass. Needs `transformers`.
+
+`Trainer` builds its optimizer once, from the parameters that require a gradient. `FreezeCallback`
+sees to it that this optimizer serves every stage. `trim_backward` keeps the backward pass out of
+frozen lower layers, through which activation checkpointing would otherwise send it.
+"""
 
 import math
 import os
@@ -10,20 +15,14 @@ from torch import nn
 
 from ._checkpoints.omit import check_base, check_omit
 from ._errors import FreezableError, check_type
-from ._integrations import peft as _peft
+from ._integrations.peft import saving as _peft
 from ._integrations.transformers import backward as _transformers_backward
 from ._integrations.transformers import checkpoints as _transformers_checkpoints
 from ._memory.precision.upcast import prepare_upcast
-from ._schedules.driver import (
-    Driver,
-    begin_upcast,
-    expect_upcast,
-    generate_under_autocast,
-    make_schedule,
-    needs_extra,
-)
+from ._schedules.driver import Driver, make_schedule, needs_extra
 from ._schedules.rotation import Rotation
 from ._schedules.stages import FreezeSchedule, Stages
+from ._schedules.upcast import begin_upcast, expect_upcast, generate_under_autocast
 from ._selectors import Selector
 from ._torch.hooks import Handle
 from ._torch.tree import unwrap
@@ -36,7 +35,8 @@ __all__ = ["FreezeCallback", "trim_backward"]
 
 # Under this name it follows `TrainingArguments.log_level`, and is quiet on the other ranks.
 _logger = logging.get_logger("transformers.freezable")
-#: The handle of each callback that is training. It is not kept in the callback, which must pickle.
+#: For each callback that is training, the handle of its `trim_backward`. It is not kept in the
+#: callback, which must pickle.
 _trims: WeakKeyDictionary[object, Handle] = WeakKeyDictionary()
 
 
@@ -57,8 +57,10 @@ def trim_backward(model: nn.Module) -> Handle:
     Checkpointing and `enable_input_require_grads()` make the embeddings' output require a
     gradient, so that every frozen layer is recomputed and runs backward for nothing. After this
     call, the frozen lower layers run without a graph, and their output requires a gradient
-    instead. Checkpointing may be switched on before this call or later. Each forward pass goes by
-    the flags that it finds, and every parameter's gradient is bit-identical. Inputs of your own
+    instead.
+
+    Checkpointing may be switched on before this call or later. Each forward pass goes by the
+    flags that it finds, and every parameter's gradient is bit-identical. Inputs of your own
     that require a gradient still get it. Copies of the model are not trimmed, nor is compiled
     code, nor a layer that transformers before 5.23 checkpoints with `use_reentrant=True`.
 
@@ -68,6 +70,9 @@ def trim_backward(model: nn.Module) -> Handle:
     Returns:
         A handle. Its `remove()`, or the end of its `with` block, restores the model. Forward
         passes that have already run can still be differentiated.
+
+    Raises:
+        FreezableError: If the module contains no model of transformers.
     """
     return _transformers_backward.trim_backward(model)
 
@@ -78,17 +83,18 @@ class FreezeCallback(TrainerCallback):
     >>> from freezable.transformers import FreezeCallback
     >>> callback = FreezeCallback({0: "classifier", 500: "*"}, unit="step")
 
-    All that any stage trains is released until training begins, so the optimizer that `Trainer`
-    builds serves every stage. A parameter that is in no optimizer is refused. Each change is
-    logged at the level "info". On a peft model, base weights that a stage trains are saved beside
-    the adapters.
+    Until training begins, every parameter that any stage trains is unfrozen, so the optimizer that
+    `Trainer` builds serves all stages. It is an error if the optimizer lacks one. Each change of
+    stage is logged at the level "info". On a peft model, base weights that a stage trains are
+    saved beside the adapters.
 
     Args:
         stages: A `FreezeSchedule` or its `stages`, or a `Rotation`.
         unit: Whether the stages count epochs or optimizer steps.
         exclude: What stays frozen in every stage.
-        eval: What to hold in eval mode while it is frozen, as in `train_only`.
-        partial: With False, each stage trains whatever had stopped it, as in `train_only`.
+        eval: Which frozen modules to keep in eval mode. `freeze` explains the default, None.
+        partial: With False, what a stage selects trains even if it was switched off by hand or
+            frozen by another call. See `train_only`.
         upcast: Whether to keep what trains in float32, as `upcast_trainable` does, from the first
             stage on. It needs `bf16=True` or `fp16=True`. Nothing is rounded back at the end.
         trim_backward: Whether to apply `trim_backward` to the model while it trains.
@@ -123,45 +129,41 @@ class FreezeCallback(TrainerCallback):
         self._upcast = upcast
         check_type("trim_backward", trim_backward, bool)
         self._trim_backward = trim_backward
-        self._driver = Driver(make_schedule(stages, exclude, eval, partial), unit, _logger.info)
+        schedule = make_schedule(stages, exclude, eval, partial)
+        self._driver = Driver(schedule, unit, _logger.info)
         self._epoch = 0  # `state.epoch` lags after an epoch that has ended early
 
     def on_init_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        model = kwargs["model"]
         if self._upcast:
-            prepare_upcast(kwargs["model"])
-        if _has_adapters_to_save(kwargs["model"], args):
-            self._keep_base_weights(unwrap(kwargs["model"]), args, state)
+            prepare_upcast(model)
+        if _has_adapters_to_save(model, args):
+            self._keep_base_weights(unwrap(model), args, state)
         else:
-            self._driver.before_optimizers(kwargs["model"])
-        if self._omit is not None and not _peft.saves_only_adapters(unwrap(kwargs["model"])):
-            _transformers_checkpoints.set_up_omission(
-                self, self._omit, self._base, kwargs["model"], args
-            )
+            self._driver.before_optimizers(model)
+        if self._omit is not None and not _peft.saves_only_adapters(unwrap(model)):
+            _transformers_checkpoints.set_up_omission(self, self._omit, self._base, model, args)
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
-        model = unwrap(kwargs["model"])
-        if _has_adapters_to_save(model, args) and not _peft.keeps_base_weights(model):
-            self._keep_base_weights(model, args, state)
-        if _peft.saves_only_adapters(model):
-            _peft.begin_run(model)
-        elif self._omit is not None:
-            _transformers_checkpoints.begin_run(self, model, args, state, control)
+        model = kwargs["model"]
+        is_resumed = state.global_step > 0
+        self._prepare_checkpoints(unwrap(model), args, state, control)
+
         self._epoch = int(state.epoch or 0)
-        if state.global_step > 0 and self._driver.counts_epochs:
+        if is_resumed and self._driver.counts_epochs:
             self._correct_epoch(args, state, kwargs["train_dataloader"])
+
         if self._upcast:
-            expect_upcast(kwargs["model"], state.global_step > 0)
-        self._driver.start(kwargs["model"], [kwargs["optimizer"]])
+            expect_upcast(model, is_resumed)
+        self._driver.start(model, [kwargs["optimizer"]])
         self.on_step_begin(args, state, control, **kwargs)
         self._driver.check_length(model, state.num_train_epochs, state.max_steps)
         if self._upcast:
-            dtype = _autocast_dtype(args)
-            upcast = begin_upcast(kwargs["model"], None if dtype else "bf16=True or fp16=True")
-            if dtype and getattr(args, "predict_with_generate", False):
-                generate_under_autocast(kwargs["model"], upcast, args.device.type, dtype)
+            _begin_upcast(model, args)
+
         self._stop_trimming()  # no callback hears of a run that ends with an exception
-        if self._trim_backward and _transformers_backward.can_trim_backward(kwargs["model"]):
-            _trims[self] = trim_backward(kwargs["model"])
+        if self._trim_backward and _transformers_backward.can_trim_backward(model):
+            _trims[self] = trim_backward(model)
 
     def on_step_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         self._driver.advance(kwargs["model"], [kwargs["optimizer"]], self._epoch, state.global_step)
@@ -176,6 +178,18 @@ class FreezeCallback(TrainerCallback):
     def on_train_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         self._stop_trimming()
 
+    def _prepare_checkpoints(
+        self, model: nn.Module, args: Any, state: TrainerState, control: Any
+    ) -> None:
+        """Note the weights that a run begins with, if its checkpoints are to leave some out."""
+        # With `add_callback` or `model_init`, `on_init_end` has not seen this model.
+        if _has_adapters_to_save(model, args) and not _peft.keeps_base_weights(model):
+            self._keep_base_weights(model, args, state)
+        if _peft.saves_only_adapters(model):
+            _peft.begin_run(model)
+        elif self._omit is not None:
+            _transformers_checkpoints.begin_run(self, model, args, state, control)
+
     def _correct_epoch(self, args: Any, state: TrainerState, batches: Any) -> None:
         """On a resume, `Trainer` ignores the saved epoch and works one out from the step."""
         if not has_length(batches):
@@ -187,6 +201,7 @@ class FreezeCallback(TrainerCallback):
         self._epoch = state.global_step // max(steps_per_epoch, 1)
 
     def _keep_base_weights(self, model: nn.Module, args: Any, state: TrainerState) -> None:
+        """Unfreeze every stage of a peft model, and have it save the base weights that train."""
         _peft.keep_base_weights(
             model,
             lambda: self._driver.before_optimizers(model),
@@ -195,7 +210,8 @@ class FreezeCallback(TrainerCallback):
         )
 
     def _stop_trimming(self) -> None:
-        if handle := _trims.pop(self, None):
+        handle = _trims.pop(self, None)
+        if handle:
             handle.remove()
 
 
@@ -205,8 +221,21 @@ def _has_adapters_to_save(model: nn.Module, args: Any) -> bool:
     return is_peft and not _transformers_checkpoints.is_sharded(model, args)
 
 
+def _begin_upcast(model: nn.Module, args: Any) -> None:
+    """Upcast what trains, and extend `Trainer`'s autocast to `generate` if it will call that."""
+    dtype = _autocast_dtype(args)
+    missing_setting = None if dtype else "bf16=True or fp16=True"
+    upcast = begin_upcast(model, missing_setting)
+    if dtype and getattr(args, "predict_with_generate", False):
+        generate_under_autocast(model, upcast, args.device.type, dtype)
+
+
 def _autocast_dtype(args: Any) -> torch.dtype | None:
-    """`accelerate launch` can switch autocast on without the arguments saying so."""
-    launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "")
-    name = "fp16" if args.fp16 else "bf16" if args.bf16 else launched
-    return {"fp16": torch.float16, "bf16": torch.bfloat16}.get(name)
+    """The dtype of `Trainer`'s autocast, or None if that is off."""
+    if args.fp16:
+        return torch.float16
+    if args.bf16:
+        return torch.bfloat16
+    # `accelerate launch` can switch autocast on without the arguments saying so.
+    launched_with = os.environ.get("ACCELERATE_MIXED_PRECISION", "")
+    return {"fp16": torch.float16, "bf16": torch.bfloat16}.get(launched_with)

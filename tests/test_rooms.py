@@ -64,7 +64,7 @@ def test_each_mechanism_has_one_home(pattern, home):
 LOOKING_INTO_THE_PROGRAM = {
     r"_getframe|currentframe|f_back|inspect\.stack": {
         "_errors.py": "A warning's `stacklevel` has to point at the caller.",
-        "_integrations/peft.py": "A freeze on a part of an adapter cannot reach peft's setters.",
+        "_integrations/peft/flags.py": "A freeze on a part of an adapter cannot reach its setters.",
         "_torch/private/stack.py": "Lightning and `update_bn` change modes with no hook.",
     },
     r"\bgc\.get_|instances_of": {

@@ -1,8 +1,11 @@
-"""All that we know of other libraries, each in the files that have its name.
+"""All that we know of other libraries, each in the file or folder that has its name.
 
-None of these imports its library. Each adds rows to the core's tables, and answers its `Question`s.
+Importing these files imports none of those libraries. Each file registers its `EvalModePolicy`s,
+fills other rooms' tables, and answers their `Question`s. So each library can be read by itself.
+`timm` and `deepspeed` are short examples to start with.
 """
 
-from . import accelerate, bitsandbytes, deepspeed, other_libraries, peft, timm, torchao  # noqa: F401
-from .lightning import trainer  # noqa: F401
-from .transformers import cache, eval_mode, files, measure, order  # noqa: F401
+from . import accelerate, bitsandbytes, deepspeed, other_libraries, timm, torchao  # noqa: F401
+from .lightning import averaging, evaluation, trainer  # noqa: F401
+from .peft import flags, saving  # noqa: F401
+from .transformers import cache, eval_mode, files, layouts, measure, order, upcast  # noqa: F401

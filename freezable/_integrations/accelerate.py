@@ -1,4 +1,8 @@
-"""Accelerate: offloaded weights, and the engine that it was launched with."""
+"""Accelerate: offloaded weights, and the engine that it was launched with.
+
+An offloaded layer has only placeholders for its weights. A hook, which the layer keeps in
+`_hf_hook`, makes the real ones from a copy on the host or on disk for each forward pass.
+"""
 
 from collections.abc import Container, Iterable
 
@@ -10,7 +14,7 @@ from .._torch.paths import Paths
 from .._torch.tensors import offloaded_in
 
 
-def sharding_engine() -> bool:
+def is_sharding() -> bool:
     """Whether the `Accelerator` that a trainer has made spreads the model over several ranks."""
     from accelerate.state import AcceleratorState  # type: ignore[import-untyped]
 
@@ -19,6 +23,7 @@ def sharding_engine() -> bool:
 
 @offloaded_in.answer
 def _offloaded_in(modules: Iterable[nn.Module]) -> list[Tensor]:
+    """The parameters and buffers that the hooks of these modules offload."""
     offloaded: list[Tensor] = []
     for module in modules:
         outer = vars(module).get("_hf_hook")
@@ -33,11 +38,14 @@ def _offloaded_in(modules: Iterable[nn.Module]) -> list[Tensor]:
 @check_not_offloaded.answer
 def _refuse_offloaded(paths: Paths, selection: Container[object] | None = None) -> None:
     """Refuse tensors that Accelerate overwrites from its own copy at each forward pass."""
-    away = offloaded_in(entry for entry in paths.objects if isinstance(entry, nn.Module))
-    away = [t for t in away if t in paths.by_object and (selection is None or t in selection)]
-    if away:
+    modules = (entry for entry in paths.objects if isinstance(entry, nn.Module))
+    offloaded = [tensor for tensor in offloaded_in(modules) if tensor in paths.by_object]
+    if selection is not None:
+        offloaded = [tensor for tensor in offloaded if tensor in selection]
+    if offloaded:
+        names = listing(map(paths.name_of, offloaded))
         raise FreezableError(
-            f"{listing(map(paths.name_of, away))} are offloaded by Accelerate, which keeps their "
+            f"{names} are offloaded by Accelerate, which keeps their "
             "values elsewhere. Make this call before offloading, or after "
             "accelerate.hooks.remove_hook_from_module(model, recurse=True)."
         )

@@ -1,4 +1,9 @@
-"""bitsandbytes: weights that hold codes, with scales that are neither parameters nor buffers."""
+"""bitsandbytes: weights that hold codes, with scales that are neither parameters nor buffers.
+
+A quantised layer's `weight` has integer codes. The scales that give those their meaning are
+attributes of the weight: `quant_state` for 4 bits, and `SCB` for 8. A state dict has them under
+keys of their own, and loading has to replace the codes and the scales together.
+"""
 
 import math
 import re
@@ -22,6 +27,7 @@ from .._torch.questions import is_a
 from .._torch.tensors import is_quantised, tensors_in, whole_size
 from .._torch.tree import own_parameters
 
+#: The keys of the scales in a layer's state dict.
 _SCALES = re.compile(r"weight\..*|SCB|weight_format")
 
 ROUND_TO_NEAREST.add("bitsandbytes")
@@ -34,25 +40,36 @@ FORMULAS["bitsandbytes::int8_scaled_mm"] = matrix_product
 
 @is_quantised.answer
 def _holds_codes(tensor: object) -> bool | None:
-    return hasattr(tensor, "quant_state") or hasattr(tensor, "SCB") or None
+    if hasattr(tensor, "quant_state") or hasattr(tensor, "SCB"):
+        return True
+    return None  # another library may know it
 
 
 @whole_size.answer
 def _unpacked_size(param: Tensor) -> int | None:
-    packed = getattr(param, "quant_state", None)  # two codes to a byte
-    return math.prod(packed.shape) if packed else None
+    """How many weights a 4-bit parameter stands for. It packs two codes into each byte."""
+    state = getattr(param, "quant_state", None)
+    return math.prod(state.shape) if state else None
 
 
 @scales_of.answer
 def _scales(param: Tensor) -> list[Tensor]:
     state = getattr(param, "quant_state", None)
-    parts = (state, getattr(state, "state2", None))  # the scales may be quantised in turn
-    return tensors_in([getattr(param, "SCB", None), *(getattr(p, "absmax", None) for p in parts)])
+    nested_state = getattr(state, "state2", None)  # the scales may be quantised in turn
+    candidates = [
+        getattr(param, "SCB", None),
+        getattr(state, "absmax", None),
+        getattr(nested_state, "absmax", None),
+    ]
+    return tensors_in(candidates)
 
 
 @scratch_of.answer
 def _outlier_columns(module: Any) -> list[Tensor] | None:
-    columns = getattr(module.state, "idx", None) if is_a(module, "Linear8bitLt") else None
+    """The indices of the input's outlier columns, which an 8-bit layer keeps from its last call."""
+    if not is_a(module, "Linear8bitLt"):
+        return None
+    columns = getattr(module.state, "idx", None)
     return None if columns is None else [columns]
 
 
@@ -69,10 +86,12 @@ def _paged_state(optimizer: Optimizer) -> str | None:
 
 @plan_other_keys.answer
 def _plan_scales(plan: Plan, module: nn.Module, prefix: str, state: dict[str, Any]) -> None:
+    """Take a quantised layer's scales out of `state`, and plan to load them after its codes."""
     weight: Any = dict(own_parameters(module).items()).get("weight")
     if not _holds_codes(weight):
         return
-    name, scales = prefix + "weight", _take_scales(state, prefix)
+    name = prefix + "weight"
+    scales = _take_scales(state, prefix)
     if weight not in plan.selection:
         return
     if name not in state:
@@ -105,15 +124,28 @@ def _prepare_scales(module: Any, codes: Any, saved: dict[str, Any]) -> Callable[
             "float weights before quantising, or quantise both in the same way."
         )
     if "SCB" in own:
-        if saved.get("weight_format", 0) != 0 or saved["SCB"].shape != own["SCB"].shape:
-            return "has scales in another layout in the source. Quantise it again."
-        return partial(own["SCB"].copy_, saved["SCB"])
+        return _prepare_8bit_scales(own, saved)
     if not own:  # not quantised yet
         return lambda: None
+    return _prepare_4bit_scales(module, codes, saved)
+
+
+def _prepare_8bit_scales(own: dict[str, Any], saved: dict[str, Any]) -> Callable[[], object] | str:
+    """As `_prepare_scales`, for a layer that has one scale for each row."""
+    if saved.get("weight_format", 0) != 0 or saved["SCB"].shape != own["SCB"].shape:
+        return "has scales in another layout in the source. Quantise it again."
+    return partial(own["SCB"].copy_, saved["SCB"])
+
+
+def _prepare_4bit_scales(
+    module: Any, codes: Any, saved: dict[str, Any]
+) -> Callable[[], object] | str:
+    """As `_prepare_scales`, for a layer that has a `quant_state`."""
     weight = module.weight
     if codes.dtype != weight.dtype:
         return f"is packed as {codes.dtype} in the source. Give the model that quant_storage."
-    new = weight.quant_state.from_dict({k: v.clone() for k, v in saved.items()}, weight.device)
+    copies = {key: value.clone() for key, value in saved.items()}
+    new = weight.quant_state.from_dict(copies, weight.device)
     if new.shape != weight.quant_state.shape:
         return (
             f"has shape {tuple(new.shape)} in the source and {tuple(weight.quant_state.shape)} in "
@@ -121,7 +153,8 @@ def _prepare_scales(module: Any, codes: Any, saved: dict[str, Any]) -> Callable[
         )
 
     def assign() -> None:
-        weight.quant_state = module.quant_state = new
+        weight.quant_state = new
+        module.quant_state = new
         weight.blocksize = new.blocksize
 
     return assign

@@ -1,4 +1,8 @@
-"""DeepSpeed: its wrapper, and the marks that it leaves on the parameters that it takes over."""
+"""DeepSpeed: its wrapper, and how to recognise the parameters that it has taken over.
+
+A model has no reference to the engine around it. But the engine leaves attributes on the
+parameters, which also say whether ZeRO 3 has partitioned one, and how large it really is.
+"""
 
 import sys
 
@@ -9,9 +13,11 @@ from .._torch.tensors import Engine, partitioned_by, whole_size, wrapped_by
 
 _ENGINE = Engine(
     "DeepSpeed",
-    "deepspeed.zero.GatheredParameters(list(model.parameters()))",
-    'Set "bf16": {"enabled": true} in its config, or "fp16", and it keeps float32 master weights '
-    "itself.",
+    to_gather="deepspeed.zero.GatheredParameters(list(model.parameters()))",
+    to_keep_float32=(
+        'Set "bf16": {"enabled": true} in its config, or "fp16", and it keeps float32 master '
+        "weights itself."
+    ),
     has_master_weights=True,
 )
 
@@ -20,15 +26,18 @@ add_wrapper("deepspeed", "DeepSpeedEngine", "module")
 
 @wrapped_by.answer
 def _wrapped_by(param: Tensor) -> Engine | None:
-    marks = vars(param)
-    # ZeRO 1 and 2 mark only what they train, and the names are those of the latest engine.
+    attributes = vars(param)
+    if "_hp_mapping" in attributes or attributes.get("_z3_optimizer") is not None:
+        return _ENGINE
+    # ZeRO 1 and 2 leave an attribute only on what they train. This table for debugging has all the
+    # parameters, but only of the latest engine.
     named = getattr(sys.modules.get("deepspeed.utils.debug"), "param_names", ())
-    is_taken = "_hp_mapping" in marks or marks.get("_z3_optimizer") is not None or param in named
-    return _ENGINE if is_taken else None
+    return _ENGINE if param in named else None
 
 
 @partitioned_by.answer
 def _partitioned_by(param: Tensor) -> Engine | None:
+    """The engine, if ZeRO 3 has spread this parameter over the ranks and not gathered it."""
     status = vars(param).get("ds_status")
     return _ENGINE if status is not None and status.name != "AVAILABLE" else None
 

@@ -1,4 +1,7 @@
-"""The libraries for which we have nothing but rows in the table of known classes."""
+"""The libraries that need nothing but an `EvalModePolicy` for some of their classes.
+
+Each comment says what the classes below it do in eval mode, besides stopping noise and statistics.
+"""
 
 from .._core.eval_mode.policies import (
     FOLLOWS_PARENT,

@@ -25,7 +25,10 @@ SKIP_MISSING_GRADIENTS.add("torchao")
 
 @wrapped_by.answer
 def _steps_a_copy(param: Tensor) -> Engine | None:
-    """Only frozen entries mind the copy. A whole parameter can be frozen and released as usual."""
+    """The offloading optimizer, if it steps a copy of this parameter and some entries are frozen.
+
+    A whole parameter can be frozen and unfrozen as usual under that optimizer.
+    """
     hooks = gradient_hooks(param)
     if not hooks or not cells_of(param):
         return None
@@ -38,6 +41,7 @@ def _steps_a_copy(param: Tensor) -> Engine | None:
 
 @originals_in.answer
 def _parameters_on_device(optimizer: Optimizer) -> Mapping[Tensor, Tensor] | None:
+    """For each copy on the host that the optimizer steps, the model's parameter."""
     if not is_a(optimizer, "CPUOffloadOptimizer"):
         return None
     return {copy: param for param, copy in vars(optimizer)["param_d2h_map"].items()}

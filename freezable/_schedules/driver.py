@@ -1,26 +1,31 @@
-"""What the callbacks for Lightning and for Hugging Face's `Trainer` have in common."""
+"""What the callbacks for Lightning and for Hugging Face's `Trainer` have in common.
+
+A trainer builds its optimizers and its DDP wrapper once, from the parameters that require a
+gradient at that moment. A later stage would thus never train. So a callback tells its `Driver` of
+three moments::
+
+    driver.before_optimizers(model)  # unfreeze all that any stage trains
+    driver.start(model, optimizers)  # check that the optimizers have it all
+    driver.advance(model, optimizers, epoch, step)  # before each step: apply the current stage
+"""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from .._core.counts import num_frozen, num_trainable
-from .._errors import FreezableError, check_type, listing, warn_once
+from .._errors import FreezableError, check_type, listing
 from .._memory.precision.rounding import warn_of_rounding
-from .._memory.precision.upcast import is_upcast, prepare_upcast, upcast_trainable
+from .._memory.precision.upcast import is_upcast
 from .._selectors import Selector, parse, select
-from .._torch.hooks import Handle, on_remove
-from .._torch.overrides import Override, stack_of
 from .._torch.tree import unwrap
 from .._training.optim.elsewhere import stepped_elsewhere
 from .._training.optim.groups import trained_by
 from .._training.optim.keep_still import keep_frozen_still
 from .rotation import Rotation, as_one_stage, warn_of_long_round
-from .stages import FreezeSchedule, Stages, is_known_ahead, release
+from .stages import FreezeSchedule, Stages, is_known_ahead, release_stages
 
 
 def make_schedule(
@@ -32,7 +37,8 @@ def make_schedule(
     """The schedule that a callback's arguments describe."""
     if not isinstance(stages, FreezeSchedule | Rotation):
         return FreezeSchedule(stages, exclude=exclude, eval=eval, partial=partial)
-    if given := options_given(exclude, eval, partial):
+    given = options_given(exclude, eval, partial)
+    if given:
         name = type(stages).__name__
         raise FreezableError(
             f"This {name} has its own options, so the callback cannot apply {listing(given)}. "
@@ -45,31 +51,36 @@ def options_given(
     exclude: Selector | None, eval: bool | Selector | None, partial: bool
 ) -> list[str]:
     """The names of those options for a schedule that do not have their default values."""
-    is_given = {
-        "exclude": exclude is not None and bool(parse(exclude)),
-        "eval": eval is not None,
-        "partial": partial is not True,
-    }
-    return [name for name in is_given if is_given[name]]
+    given = []
+    if exclude is not None and parse(exclude):
+        given.append("exclude")
+    if eval is not None:
+        given.append("eval")
+    if partial is not True:
+        given.append("partial")
+    return given
 
 
 class Driver:
     """Takes a model through a schedule, inside a training loop that is somebody else's."""
 
+    #: If this is set, `schedule` is the one through which the rotation freezes.
     _rotation: Rotation | None = None
 
     def __init__(
         self, schedule: FreezeSchedule | Rotation, unit: str | None, log: Callable[[str], object]
     ) -> None:
         if isinstance(schedule, Rotation):
-            self._rotation, schedule = schedule, as_one_stage(schedule)
+            self._rotation = schedule
+            schedule = as_one_stage(schedule)
         self.schedule = schedule
         check_type("unit", unit, str, type(None))
         if unit not in ("epoch", "step"):
             raise FreezableError(
                 f"Say what the stages count with unit='epoch' or unit='step', not unit={unit!r}."
             )
-        self._unit, self._log = unit, log
+        self._unit = unit
+        self._log = log
 
     @property
     def counts_epochs(self) -> bool:
@@ -82,22 +93,26 @@ class Driver:
         """Release every stage, since optimizers and DDP take in only what trains."""
         # The model may not have built its layers yet. If a selector is wrong, `start` refuses it.
         with contextlib.suppress(FreezableError):
-            release(self.schedule, module)
+            release_stages(self.schedule, module)
 
     def start(self, module: nn.Module, optimizers: Iterable[Optimizer]) -> None:
         """Check every stage, before the first step of a new or resumed run."""
-        release(self.schedule, module)
+        release_stages(self.schedule, module)
         keep_frozen_still(module.modules())
         if is_known_ahead(self.schedule):
-            check_optimized(module, optimizers)
+            _check_optimizers_have_trainable(module, optimizers)
 
     def check_length(self, module: nn.Module, epochs: float, steps: float) -> None:
-        """Call this after the first `advance`, with the length of the whole run or infinity."""
+        """Warn if the run is too short for a rotation. Call this after the first `advance`.
+
+        `epochs` and `steps` are those of the whole run, or infinity if they are not known.
+        """
         if self._rotation:
             length = epochs if self.counts_epochs else steps
             warn_of_long_round(self._rotation, unwrap(module), length, self._unit)
 
     def apply(self, module: nn.Module, optimizers: Iterable[Optimizer], position: int) -> bool:
+        """Apply the stage or the turn at this position, and say if that is a change."""
         if self._rotation:
             return self._rotation.apply(module, position, optimizers)
         return self.schedule.apply(module, position)
@@ -105,18 +120,21 @@ class Driver:
     def advance(
         self, module: nn.Module, optimizers: Iterable[Optimizer], epoch: int, step: int
     ) -> None:
+        """Apply the current stage. If it is a new one, check it and log it."""
         position = self.position(epoch, step)
-        if self.apply(module, optimizers, position):
-            check_optimized(module, optimizers)
-            if not is_upcast(module):
-                warn_of_rounding(module, optimizers)
-            trains, frozen = num_trainable(module), num_frozen(module)
-            counts = f"{trains:,} parameters train, {frozen:,} are frozen"
-            self._log(f"From {self._unit} {position}: {counts}")
+        has_changed = self.apply(module, optimizers, position)
+        if not has_changed:
+            return
+        _check_optimizers_have_trainable(module, optimizers)
+        if not is_upcast(module):
+            warn_of_rounding(module, optimizers)
+        counts = f"{num_trainable(module):,} parameters train, {num_frozen(module):,} are frozen"
+        self._log(f"From {self._unit} {position}: {counts}")
 
 
 @contextlib.contextmanager
 def needs_extra(name: str) -> Iterator[None]:
+    """If an import inside the `with` statement fails, say which extra to install."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -127,8 +145,9 @@ def needs_extra(name: str) -> Iterator[None]:
         ) from error
 
 
-def check_optimized(module: nn.Module, optimizers: Iterable[Optimizer]) -> None:
-    optimizers, params = list(optimizers), select(module)
+def _check_optimizers_have_trainable(module: nn.Module, optimizers: Iterable[Optimizer]) -> None:
+    optimizers = list(optimizers)
+    params = select(module)
     optimized = trained_by(*optimizers)
     missing = {name: p for name, p in params.items() if p.requires_grad and p not in optimized}
     if missing:
@@ -140,46 +159,3 @@ def check_optimized(module: nn.Module, optimizers: Iterable[Optimizer]) -> None:
             "move. Build the optimizer from freezable.param_groups(model), which includes what is "
             "frozen for now, or leave them out with exclude=."
         )
-
-
-def expect_upcast(module: nn.Module, is_resumed: bool) -> None:
-    """Call this before the first stage, for a model that the trainer may have only just made."""
-    if is_resumed and not is_upcast(module):
-        raise FreezableError(
-            "The trainer made this model and loaded the checkpoint before the callback saw it, so "
-            "float32 weights were rounded. Pass the trainer a model in place of model_init, or "
-            "call upcast_trainable(model) inside model_init."
-        )
-    prepare_upcast(module)
-
-
-def begin_upcast(module: nn.Module, missing_setting: str | None) -> Handle:
-    """`missing_setting` is how to switch the trainer's autocast on, or None if it is on."""
-    handle = upcast_trainable(module)
-    dtypes = {param.dtype for param in module.parameters()}
-    if missing_setting and torch.float32 in dtypes and dtypes & {torch.float16, torch.bfloat16}:
-        warn_once(
-            [module],
-            "upcast without autocast",
-            "With upcast=True this model mixes float32 and half precision, so its forward pass "
-            f"needs autocast, which the trainer has off. Pass it {missing_setting}.",
-        )
-    return handle
-
-
-def generate_under_autocast(
-    module: nn.Module, upcast: Handle, device: str, dtype: torch.dtype
-) -> None:
-    """Run the module's `generate` under autocast until the upcast is removed.
-
-    `Trainer` puts autocast only around `forward`, but `generate` calls an encoder directly.
-    """
-
-    def generate(module: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with torch.autocast(device, dtype):
-            return original(*args, **kwargs)
-
-    if not stack_of(vars(module).get("generate")):
-        override = Override(module, "generate", generate)
-        on_remove(upcast, override.remove_if_alive)
-        override.install(module)

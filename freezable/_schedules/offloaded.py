@@ -14,6 +14,7 @@ from .._torch.tree import Tree
 
 
 def check_can_train(module: nn.Module) -> None:
+    """Raise if an offloaded parameter is trainable now."""
     tree = Tree(module)
     offloaded = set(offloaded_in(tree.modules))
     stuck = [param for param in tree.params if param in offloaded and lasting_flag(param)]

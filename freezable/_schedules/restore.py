@@ -1,4 +1,9 @@
-"""Restoring the freeze state of a checkpoint over the freezes that the program has made."""
+"""Restoring the freeze state of a checkpoint over the freezes that the program has made.
+
+A resumed program first freezes what it always does, and may have changed since the checkpoint was
+saved. The saved state wins wherever the model still has the same parts. Since that can overrule the
+program, the differences are logged.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,7 +17,7 @@ from .._errors import listing, warn
 from .._torch.paths import Paths
 from .._torch.tree import Tree
 from .._training.entries.cells import cells_of
-from .stages import FreezeSchedule, release
+from .stages import FreezeSchedule, release_stages
 
 
 def restore(
@@ -21,25 +26,34 @@ def restore(
     schedule: FreezeSchedule | None,
     log: Callable[[str], object],
 ) -> None:
-    """Load as much of a state as fits the model, and report how that changes what trains.
+    """Load as much of a saved state as applies to the model, and report what that changes.
 
-    With a schedule, which must be released now, it compares what the stages are able to train.
+    With a schedule, call this while all its stages are unfrozen. The report then compares what the
+    stages are able to train, before and after.
     """
-    state, before = _fitted(module, checked_state(saved), log), _Frozen(module)
+    state = _adapted_to_model(module, checked_state(saved), log)
+    before = _Frozen(module)
     load_freeze_state(module, state)
     if schedule is None:
         after = _Frozen(module)
     else:
-        release(schedule, module)
+        release_stages(schedule, module)
         after = _Frozen(module)
         load_freeze_state(module, state)
-    released = before.beyond(after)
-    changes = {"releases": released, "freezes": after.beyond(before)}
-    if found := [f"{verb} {listing(names)}" for verb, names in changes.items() if names]:
-        log(f"The checkpoint's freeze state {', and '.join(found)}")
+
+    released = before.frozen_only_here(after)
+    newly_frozen = after.frozen_only_here(before)
+    changes = []
+    if released:
+        changes.append(f"releases {listing(released)}")
+    if newly_frozen:
+        changes.append(f"freezes {listing(newly_frozen)}")
+    if changes:
+        log(f"The checkpoint's freeze state {', and '.join(changes)}")
+
     if released and schedule is not None:
         remedy = "To keep them frozen, pass them as exclude= along with the stages."
-        if before.stats - after.stats:
+        if before.with_frozen_stats - after.with_frozen_stats:
             remedy += " Call freeze_stats in on_train_batch_start."
         warn(
             f"This program has frozen {listing(released)}, and no stage would release them. But "
@@ -53,68 +67,98 @@ class _Frozen:
 
     def __init__(self, module: nn.Module) -> None:
         self.tree = Tree(module)
-        params = self.tree.params
-        self.off = {param for param in params if not lasting_flag(param)}
-        self.entries = {param: cells.frozen for param in params if (cells := cells_of(param))}
-        holds = {part: hold for part in self.tree.modules if (hold := hold_of(part))}
-        self.held = {part for part, hold in holds.items() if hold.is_lasting}
-        self.stats = {part for part, hold in holds.items() if hold.keeps_statistics}
+        self.params = {param for param in self.tree.params if not lasting_flag(param)}
 
-    def beyond(self, other: "_Frozen") -> list[str]:
-        """The names of what is frozen here, wholly or in some entries, and free in `other`."""
-        params = self.off | {
-            param
-            for param, entries in self.entries.items()
-            if param not in other.entries or entries - other.entries[param]
-        }
-        params -= other.off
+        #: For each parameter of which only some entries are frozen, those entries.
+        self.entries = {}
+        for param in self.tree.params:
+            cells = cells_of(param)
+            if cells:
+                self.entries[param] = cells.frozen
+
+        self.held: set[nn.Module] = set()
+        self.with_frozen_stats: set[nn.Module] = set()
+        for part in self.tree.modules:
+            hold = hold_of(part)
+            if hold and hold.is_lasting:
+                self.held.add(part)
+            if hold and hold.keeps_statistics:
+                self.with_frozen_stats.add(part)
+
+    def frozen_only_here(self, other: "_Frozen") -> list[str]:
+        """The names of what is frozen here, wholly or in some entries, and not in `other`."""
+        params = set(self.params)
+        for param, entries in self.entries.items():
+            if param not in other.entries or entries - other.entries[param]:
+                params.add(param)
+        params -= other.params
+
         # A module that is held because of those parameters needs no mention of its own.
-        tree, held = self.tree, self.held - other.held
-        explained = held & tree.above(owner for owner, _, param in tree.slots if param in params)
-        modules = held - tree.below(explained)
+        tree = self.tree
+        held = self.held - other.held
+        around_params = tree.above(owner for owner, _, param in tree.slots if param in params)
+        modules = held - tree.below(held & around_params)
+
         paths = Paths.of_tree(tree)
         named = [*paths.tensors().items(), *paths.modules().items()]
         return [name for name, part in named if part in params or part in modules]
 
 
-def _fitted(
+def _adapted_to_model(
     module: nn.Module, saved: Mapping[str, Any], log: Callable[[str], object]
 ) -> dict[str, Any]:
     """The saved state where the model has the same parts, and the model's own state elsewhere.
 
     The trainer has loaded the weights by now, so it has accepted whatever differs.
     """
-    tree, own = Tree(module), freeze_state(module)
+    tree = Tree(module)
+    own = freeze_state(module)
     paths = Paths.of_tree(tree)
-    parts, known = paths.modules(), {}
+
+    param_states = dict(own["parameters"])
+    new_params = {}
     for name, param in paths.tensors().items():
+        if not can_train(param):
+            continue
         # torch's pruning renames a parameter, and makes that permanent by renaming it back.
         aliases = [*paths.names_of(param), f"{name}_orig", name.removesuffix("_orig")]
-        entries = [saved["parameters"][a] for a in aliases if a in saved["parameters"]]
-        if entries and can_train(param):
-            known[name] = entries[0]
-    new = [name for name, p in paths.tensors().items() if name not in known and can_train(p)]
-    if new:
-        log(f"The checkpoint's freeze state lacks {listing(new)}, so they stay as they are")
-    lacking = set(map(paths.tensors().get, new))
-    old_modules = tree.above(owner for owner, _, param in tree.slots if param not in lacking)
-    new_modules = tree.below(tree.above(owner for owner, _, _ in tree.slots) - old_modules)
-    modules = {
-        name: source[name]
-        for name, part in parts.items()
-        if name in (source := (own if part in new_modules else saved)["modules"])
-    }
-    state = {**saved, "parameters": own["parameters"] | known, "modules": modules}
-    return dict(_with_owners_among(parts, state))
+        saved_names = [alias for alias in aliases if alias in saved["parameters"]]
+        if saved_names:
+            param_states[name] = saved["parameters"][saved_names[0]]
+        else:
+            new_params[name] = param
+    if new_params:
+        log(f"The checkpoint's freeze state lacks {listing(new_params)}, so they stay as they are")
+
+    parts = paths.modules()
+    new_modules = _modules_with_only(tree, set(new_params.values()))
+    module_states = {}
+    for name, part in parts.items():
+        source = own if part in new_modules else saved
+        if name in source["modules"]:
+            module_states[name] = source["modules"][name]
+
+    state = {**saved, "parameters": param_states, "modules": module_states}
+    return dict(_without_unknown_callers(state, parts))
 
 
-def _with_owners_among(parts: Mapping[str, nn.Module], data: Any) -> Any:
-    """A copy in which a freeze counts as made from outside if the model lacks its maker."""
+def _modules_with_only(tree: Tree, params: set[nn.Parameter]) -> set[nn.Module]:
+    """The modules that have some of these parameters and no others, and all below them."""
+    with_any = tree.above(owner for owner, _, _ in tree.slots)
+    with_others = tree.above(owner for owner, _, param in tree.slots if param not in params)
+    return tree.below(with_any - with_others)
+
+
+def _without_unknown_callers(data: Any, parts: Mapping[str, nn.Module]) -> Any:
+    """Copy a freeze state, with None for each "by" that names no module among `parts`.
+
+    "by" is the module that a freeze was called on. None stands for one outside the model.
+    """
     if isinstance(data, list):
-        return [_with_owners_among(parts, item) for item in data]
+        return [_without_unknown_callers(item, parts) for item in data]
     if not isinstance(data, Mapping):
         return data
-    copy = {key: _with_owners_among(parts, item) for key, item in data.items()}
+    copy = {key: _without_unknown_callers(item, parts) for key, item in data.items()}
     if isinstance(copy.get("by"), str) and copy["by"] not in parts:
         copy["by"] = None
     return copy

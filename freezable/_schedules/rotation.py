@@ -1,4 +1,9 @@
-"""`Rotation`: layers that take turns to train, and keep nothing between their turns."""
+"""`Rotation`: layers that take turns to train, and keep nothing between their turns.
+
+Gradients and optimizer state take several times the memory of the weights. Freezing a layer drops
+only its gradient, so a rotation also drops the layer's optimizer state and its float32 weights. It
+refuses optimizers and engines under which that would free nothing.
+"""
 
 import math
 import random
@@ -23,7 +28,7 @@ from .._training.flat.parameter import flattened
 from .._training.optim.elsewhere import stepped_elsewhere
 from .._training.optim.groups import trained_by, with_inner
 from .._training.optim.keep_still import keep_frozen_still
-from .stages import FreezeSchedule, checked_position, release, stage_in_force, switch
+from .stages import FreezeSchedule, checked_position, release_stages, stage_in_force, train_turn
 
 #: The layers that take turns, each with those of its parameters that train in its turn.
 Layers: TypeAlias = dict[nn.Module, list[nn.Parameter]]
@@ -53,14 +58,17 @@ class Rotation:
         layers: One module, whose children are the layers, or several, which are the layers
             themselves. A `ModuleList` among them stands for its children. Those with nothing to
             train get no turn.
-        every: How many epochs or steps a turn lasts.
+        every: How many epochs or steps a turn lasts. A run needs at least one whole round, or some
+            layers never train. A round takes `every * ceil(number of layers / count)`.
         count: How many layers train at a time. The last turn of a round takes those that are left.
+            Raise it, or lower `every`, if the run is too short for one whole round.
         order: The order of the turns. A random one is drawn anew for each round.
         seed: Decides the random orders. No other random state is read or changed.
         always: What trains in every turn.
         exclude: What stays frozen in every turn.
-        eval: What to hold in eval mode while it is frozen, as in `train_only`.
-        partial: With False, each turn trains whatever had stopped it, as in `train_only`.
+        eval: Which frozen modules to keep in eval mode. `freeze` explains the default, None.
+        partial: With False, what a turn selects trains even if it was switched off by hand or
+            frozen by another call. See `train_only`.
     """
 
     def __init__(
@@ -83,12 +91,17 @@ class Rotation:
                 raise FreezableError(f"`{name}` must be at least 1, but it is {value}.")
         if order not in _ORDERS:
             raise FreezableError(f"`order` must be one of {listing(_ORDERS)}, not {order!r}.")
-        self._every, self._count, self._order, self._seed = every, count, order, seed
-        self._layers, self._always = parse(layers), [] if always is None else parse(always)
+        self._every = every
+        self._count = count
+        self._order = order
+        self._seed = seed
+        self._layers = parse(layers)
+        self._always = [] if always is None else parse(always)
         #: Its one stage is all that trains in any turn.
         self._schedule = FreezeSchedule(
             {0: self._layers + self._always}, exclude=exclude, eval=eval, partial=partial
         )
+        #: For each model, its layers, which the first `apply` finds.
         self._found: WeakKeyDictionary[nn.Module, Layers] = WeakKeyDictionary()
 
     def apply(
@@ -101,18 +114,28 @@ class Rotation:
         >>> [rotation.apply(model, step, optimizer) for step in range(4)]
         [True, False, True, False]
 
-        Call it before the forward pass. The optimizer must have the parameters of every layer. If
-        several share them, pass a list.
+        Call it before the forward pass.
+
+        Args:
+            module: The model.
+            position: The number of the current epoch or step, counted from 0.
+            optimizer: It must have the parameters of every layer. If several optimizers share
+                them, pass a list.
+
+        Returns:
+            True on the first call for this model, and whenever what is frozen has changed.
         """
         check_module(module)
-        module, turn = unwrap(module), checked_position(position) // self._every
+        module = unwrap(module)
+        turn = checked_position(position) // self._every
         optimizers = list(optimizer) if isinstance(optimizer, Iterable) else [optimizer]
         for one in optimizers:
             check_type("optimizer", one, Optimizer)
-        return self._begin(module, turn, optimizers)
+        return self._begin_turn(module, turn, optimizers)
 
     @transaction
-    def _begin(self, module: nn.Module, turn: int, optimizers: list[Optimizer]) -> bool:
+    def _begin_turn(self, module: nn.Module, turn: int, optimizers: list[Optimizer]) -> bool:
+        """Train this turn's layers and free the others, unless these layers train already."""
         latest = stage_in_force(self._schedule, module)
         if latest is None:
             self._found[module] = self._find_layers(module, optimizers)
@@ -120,48 +143,66 @@ class Rotation:
         stage = [*self._layers_in(turn, list(layers)), *self._always]
         if latest is not None and list(map(id, stage)) == list(map(id, latest)):
             return False
+
         params = [param for own in layers.values() for param in own]
         _check_can_free(params, optimizers)  # again, as the model may have been sharded since
-        has_changed = switch(self._schedule, module, stage)
-        # This cannot be undone, so it comes last. It goes by the flags and not by the turn before,
-        # which a resumed run has not seen.
-        resting = {param for param in params if not lasting_flag(param)}
-        for optimizer in with_inner(optimizers):
-            for param in resting:
-                optimizer.state.pop(param, None)
-        round_back(module, resting, turn - 1)
-        give_up_buckets([param for param in module.parameters() if not lasting_flag(param)])
+        has_changed = train_turn(self._schedule, module, stage)
+        _free_frozen(module, params, optimizers, turn)  # last, since it cannot be rolled back
         return has_changed
 
     def _find_layers(self, module: nn.Module, optimizers: list[Optimizer]) -> Layers:
+        """Unfreeze all that any turn trains, check it, and return the layers that get a turn."""
         paths = Paths.of_tree(Tree(module))
         layers = [paths.objects[i] for i in find_layers(paths, self._layers, "Rotation")]
         _check_can_free([param for layer in layers for param in layer.parameters()], optimizers)
-        release(self._schedule, module)
+        release_stages(self._schedule, module)
         _check_optimizers_have(paths.tensors(), optimizers)
         keep_frozen_still(module.modules())
-        own = {layer: list(filter(lasting_flag, layer.parameters())) for layer in layers}
-        if not any(own.values()):
+
+        trainable = {layer: list(filter(lasting_flag, layer.parameters())) for layer in layers}
+        if not any(trainable.values()):
             raise FreezableError(
                 "The Rotation would leave nothing trainable in its layers. Check `exclude`, or "
                 "pass partial=False to train them whatever has stopped them."
             )
-        return {layer: params for layer, params in own.items() if params}
+        return {layer: params for layer, params in trainable.items() if params}
 
     def _layers_in(self, turn: int, layers: list[nn.Module]) -> list[nn.Module]:
-        rounds, place = divmod(turn, math.ceil(len(layers) / self._count))
-        order = layers[::-1] if self._order == "descending" else layers
-        if self._order == "random":
-            # Unlike `shuffle`, `random` gives the same numbers in every version of Python.
-            draw = random.Random(f"{self._seed} {rounds}").random
-            order = sorted(layers, key=lambda _: draw())
-        return sorted(order[place * self._count :][: self._count], key=layers.index)
+        """The layers that train in this turn, in the order of `layers`."""
+        turns_per_round = math.ceil(len(layers) / self._count)
+        round_number, turn_in_round = divmod(turn, turns_per_round)
+        first = turn_in_round * self._count
+        chosen = self._order_in(round_number, layers)[first : first + self._count]
+        return sorted(chosen, key=layers.index)
+
+    def _order_in(self, round_number: int, layers: list[nn.Module]) -> list[nn.Module]:
+        """The layers in the order in which they get their turns in this round."""
+        if self._order == "ascending":
+            return layers
+        if self._order == "descending":
+            return layers[::-1]
+        # Unlike `shuffle`, `random` gives the same numbers in every version of Python.
+        generator = random.Random(f"{self._seed} {round_number}")
+        return sorted(layers, key=lambda _: generator.random())
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_found": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _found=WeakKeyDictionary())
+
+
+def _free_frozen(
+    module: nn.Module, params: list[nn.Parameter], optimizers: list[Optimizer], turn: int
+) -> None:
+    """Drop the optimizer state, float32 values and DDP buckets of the layers that do not train."""
+    # Go by the flags and not by the previous turn, which a resumed run has not seen.
+    frozen = {param for param in params if not lasting_flag(param)}
+    for optimizer in with_inner(optimizers):
+        for param in frozen:
+            optimizer.state.pop(param, None)
+    round_back(module, frozen, turn - 1)
+    give_up_buckets([param for param in module.parameters() if not lasting_flag(param)])
 
 
 def as_one_stage(rotation: Rotation) -> FreezeSchedule:
@@ -190,6 +231,7 @@ def warn_of_long_round(rotation: Rotation, module: nn.Module, length: float, uni
 
 
 def _check_optimizers_have(params: dict[str, nn.Parameter], optimizers: list[Optimizer]) -> None:
+    """Raise unless the optimizers themselves step every parameter that is trainable now."""
     optimized = trained_by(*optimizers)
     missing = {name: p for name, p in params.items() if lasting_flag(p) and p not in optimized}
     if not missing:
@@ -218,7 +260,9 @@ def why_state_stays(optimizer: Optimizer) -> str | None:
 
 
 def _check_can_free(params: list[nn.Parameter], optimizers: list[Optimizer]) -> None:
-    if engine := next(filter(None, map(engine_of, params)), None):
+    """Raise if the memory that these parameters take for training cannot be freed by layer."""
+    engine = next(filter(None, map(engine_of, params)), None)
+    if engine:
         raise FreezableError(
             f"A Rotation cannot free what {engine.name} keeps for a layer. Use "
             "DistributedDataParallel, or a FreezeSchedule."
@@ -229,5 +273,6 @@ def _check_can_free(params: list[nn.Parameter], optimizers: list[Optimizer]) -> 
             "Do without flatten_params(), or use a FreezeSchedule."
         )
     for optimizer in with_inner(optimizers):
-        if why := why_state_stays(optimizer):
+        why = why_state_stays(optimizer)
+        if why:
             raise FreezableError(f"A Rotation cannot use {type(optimizer).__name__}, which {why}")

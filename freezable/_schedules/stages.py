@@ -1,4 +1,9 @@
-"""`FreezeSchedule`: what trains, as a function of how far the run has come."""
+"""`FreezeSchedule`: what trains, as a function of how far the run has come.
+
+A loop that unfreezes a layer `if epoch == 2` never does so when it resumes at epoch 3. A schedule
+says all that trains at each position, so a resumed run gets the same flags and modes as one that
+was never stopped.
+"""
 
 import bisect
 import operator
@@ -31,7 +36,7 @@ Stage: TypeAlias = list[Any]
 
 
 class FreezeSchedule:
-    """What trains at each epoch or step of a run.
+    """Train in stages, by saying what trains from which epoch or step on.
 
     >>> schedule = freezable.FreezeSchedule({0: "head", 2: ["head", "encoder.1"], 3: "*"})
     >>> for epoch in range(4):
@@ -41,15 +46,17 @@ class FreezeSchedule:
     2 34
     3 74
 
-    For a model that is built and frozen in the same way, the result depends only on the position.
-    So there is nothing to save for a resumed run.
+    A position is the number of an epoch or a step, whichever you pass to `apply`. For a model that
+    is built and frozen in the same way, the result depends only on the position. So there is
+    nothing to save for a resumed run.
 
     Args:
         stages: Maps each position to a selector of all that trains from there on. One position must
             be 0, and they may be strings, as in JSON. Or a function from position to selector.
         exclude: What stays frozen in every stage.
-        eval: What to hold in eval mode while it is frozen, as in `train_only`.
-        partial: With False, each stage trains whatever had stopped it, as in `train_only`.
+        eval: Which frozen modules to keep in eval mode. `freeze` explains the default, None.
+        partial: With False, what a stage selects trains even if it was switched off by hand or
+            frozen by another call. See `train_only`.
     """
 
     _partial = True  # for the pickles of version 0.2, which lack it
@@ -63,12 +70,17 @@ class FreezeSchedule:
         partial: bool = True,
     ) -> None:
         check_type("partial", partial, bool)
-        is_function = callable(stages) and not isinstance(stages, Mapping | nn.Module | type)
-        self._function: Any = stages if is_function else None
-        self._stages = {} if is_function else _by_position(stages)
+        self._function: Any = None
+        self._stages: dict[int, Stage] = {}
+        if callable(stages) and not isinstance(stages, Mapping | nn.Module | type):
+            self._function = stages
+        else:
+            self._stages = _by_position(stages)
         self._starts = sorted(self._stages)
         self._exclude = [] if exclude is None else parse(exclude)
-        self._eval, self._partial = parse_eval(eval), partial
+        self._eval = parse_eval(eval)
+        self._partial = partial
+        #: For each model, the stage that is in force.
         self._applied: WeakKeyDictionary[nn.Module, Stage] = WeakKeyDictionary()
 
     def apply(self, module: nn.Module, position: int) -> bool:
@@ -79,39 +91,62 @@ class FreezeSchedule:
         [True, False, True]
 
         A change puts the stage in training mode. Until the next one, calls leave the model alone.
-        The first call checks every stage, and takes over the submodules' own freezes that any
-        stage names.
+        The first call checks every stage. If a stage names a submodule that was frozen by a call
+        of its own, the schedule takes that freeze over.
+
+        Args:
+            module: The model.
+            position: The number of the current epoch or step, counted from 0.
+
+        Returns:
+            True on the first call for this model, and whenever what is frozen has changed.
         """
         check_module(module)
-        module, position = unwrap(module), checked_position(position)
-        stage, latest = self._stage_at(position), self._applied.get(module)
-        if latest is not None and (stage is latest or _key(stage) == _key(latest)):
+        module = unwrap(module)
+        position = checked_position(position)
+        stage = self._stage_at(position)
+        latest = self._applied.get(module)
+        if latest is not None and _is_same_stage(stage, latest):
             return False
         return self._change(module, position, stage, latest)
 
     @transaction
     def _change(self, module: nn.Module, position: int, stage: Stage, latest: Stage | None) -> bool:
+        """Go from `latest`, which is None at first, to `stage`. Say if that changes anything."""
         is_first = latest is None
         before = None if is_first else freeze_state(module)
-        if self._function is not None:
-            watch_steps()  # a resumed optimizer may have state by rows, from any stage
-        if is_first and (self._function is None or not self._partial):
-            # Set the modes that the earlier stages would have left, had the run not been resumed.
-            release(self, module)
-            if self._function is None:
-                check_can_train(module)
-            in_order = {start: self._stages[start] for start in self._starts}
-            self._warn_of_idle_stages(module, in_order)
-            self._set_training(module, [self._stages[i] for i in self._starts if i < position])
-        self._train_only(module, stage)
-        if self._function is not None:
-            check_can_train(module)
-        if self._function is not None and latest is not None:
-            self._warn_of_idle_stages(module, {-1: latest, position: stage})
+
+        if is_known_ahead(self):
+            if is_first:
+                self._catch_up(module, position)
+            self._train_only(module, stage)
+        else:
+            self._begin_computed_stage(module, position, stage, latest)
         self._set_training(module, [stage])
-        has_changed = before is None or before != freeze_state(module)
+
+        has_changed = is_first or before != freeze_state(module)
         self._applied[module] = stage
         return has_changed
+
+    def _catch_up(self, module: nn.Module, position: int) -> None:
+        """Check every stage, and set the modes that the stages before `position` would leave."""
+        release_stages(self, module)
+        check_can_train(module)
+        self._warn_of_idle_stages(module, {start: self._stages[start] for start in self._starts})
+        earlier = [self._stages[start] for start in self._starts if start < position]
+        self._set_training(module, earlier)
+
+    def _begin_computed_stage(
+        self, module: nn.Module, position: int, stage: Stage, latest: Stage | None
+    ) -> None:
+        """Train a stage from the user's function, which could not be checked ahead of time."""
+        watch_steps()  # a resumed optimizer may have state by rows, from any stage
+        if latest is None and not self._partial:
+            release_stages(self, module)
+        self._train_only(module, stage)
+        check_can_train(module)
+        if latest is not None:
+            self._warn_of_idle_stages(module, {-1: latest, position: stage})
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_applied": None, "_version": PICKLE_VERSION}
@@ -126,7 +161,8 @@ class FreezeSchedule:
     def _stage_at(self, position: int) -> Stage:
         if self._function is not None:
             return parse(self._function(position))
-        return self._stages[self._starts[bisect.bisect(self._starts, position) - 1]]
+        stages_begun = bisect.bisect(self._starts, position)
+        return self._stages[self._starts[stages_begun - 1]]
 
     def _train_only(self, module: nn.Module, *stages: Stage) -> None:
         set_trainable(
@@ -134,11 +170,17 @@ class FreezeSchedule:
         )
 
     def _warn_of_idle_stages(self, module: nn.Module, stages: dict[int, Stage]) -> None:
-        """Warn of a stage that adds only what stays frozen. All but the first are released now."""
-        paths, before = Paths.of_tree(Tree(module)), None
+        """Warn of a stage that adds only parameters which stay frozen.
+
+        It goes by the current flags, so call it while the later stages are unfrozen.
+        """
+        paths = Paths.of_tree(Tree(module))
+        previous = None
         for position, stage in stages.items():
-            picks = Selection(paths, [stage], self._exclude, entries=True, quiet=True).tensors()
-            added = {n: p for n, p in picks.items() if before is not None and n not in before}
+            selected = Selection(paths, [stage], self._exclude, entries=True, quiet=True).tensors()
+            added: dict[str, nn.Parameter] = {}
+            if previous is not None:
+                added = {name: param for name, param in selected.items() if name not in previous}
             if added and not any(map(lasting_flag, added.values())):
                 warn_once(
                     [self, module],
@@ -147,20 +189,21 @@ class FreezeSchedule:
                     f"adds {listing(added, 4)}, which were switched off by hand, or frozen by a "
                     "call on a submodule that no stage names. To train them, pass partial=False.",
                 )
-            before = picks
+            previous = selected
 
     def _set_training(self, module: nn.Module, stages: list[Stage]) -> None:
         """Put the stages in training mode, except for parts that stay frozen, such as a teacher."""
         tree = Tree(module)
-        training = tree.above(owner for owner, _, param in tree.slots if lasting_flag(param))
-        frozen = tree.below(tree.above(owner for owner, _, _ in tree.slots) - training)
+        with_params = tree.above(owner for owner, _, _ in tree.slots)
+        with_trainable = tree.above(owner for owner, _, param in tree.slots if lasting_flag(param))
+        frozen = tree.below(with_params - with_trainable)
         selection = Selection(tree, [stages], self._exclude, entries=True, quiet=True)
         for part in selection.among(tree.modules):
             if part not in frozen:
                 change_mode(part, True)
 
 
-def release(schedule: FreezeSchedule, module: nn.Module) -> None:
+def release_stages(schedule: FreezeSchedule, module: nn.Module) -> None:
     """Unfreeze everything that any stage trains. The next `apply` counts as a first one."""
     stages = list(schedule._stages.values()) or [["*"]]  # a function may pick anything
     with on_trial():
@@ -168,20 +211,24 @@ def release(schedule: FreezeSchedule, module: nn.Module) -> None:
     schedule._applied.pop(unwrap(module), None)
 
 
-def switch(schedule: FreezeSchedule, module: nn.Module, stage: Stage) -> bool:
-    """Put in force a part of what the schedule trains, as if all its stages had come before."""
-    return schedule._change(module, schedule._starts[-1] + 1, stage, schedule._applied.get(module))
+def train_turn(schedule: FreezeSchedule, module: nn.Module, stage: Stage) -> bool:
+    """Train only `stage`, and say if that is a change. A `Rotation` uses this for each turn."""
+    after_all_stages = schedule._starts[-1] + 1
+    return schedule._change(module, after_all_stages, stage, schedule._applied.get(module))
 
 
 def stage_in_force(schedule: FreezeSchedule, module: nn.Module) -> Stage | None:
+    """The stage that was last applied to the module, unless `release_stages` came after it."""
     return schedule._applied.get(unwrap(module))
 
 
 def is_known_ahead(schedule: FreezeSchedule) -> bool:
+    """Whether the stages were given as a mapping, and not as a function of the position."""
     return schedule._function is None
 
 
 def _by_position(stages: object) -> dict[int, Stage]:
+    """Check the user's mapping, and parse its positions and selectors."""
     if not isinstance(stages, Mapping):
         raise TypeError(
             "`stages` must map positions to selectors, as in {0: 'head', 2: '*'}, or be a function "
@@ -207,23 +254,32 @@ def _by_position(stages: object) -> dict[int, Stage]:
 
 
 def checked_position(value: Any) -> int:
+    """The value as an `int`, if it is a whole number that is not negative."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"A position is a whole number of epochs or steps, not {value!r}.")
-    if (position := operator.index(value)) < 0:
+    position = operator.index(value)
+    if position < 0:
         raise FreezableError(f"Positions count from 0, so there is no position {position}.")
     return position
 
 
-def _key(selector: Any) -> object:
-    """Equal for stages that pick the same, as far as that shows without a walk of the model."""
+def _is_same_stage(stage: Stage, other: Stage) -> bool:
+    """Whether two stages select the same, as far as that shows without a walk of the model."""
+    return stage is other or _comparable(stage) == _comparable(other)
+
+
+def _comparable(selector: Any) -> object:
+    """A value that is equal for two selectors that are written in the same way."""
     if isinstance(selector, list):
-        return list(map(_key, selector))
+        return list(map(_comparable, selector))
     if isinstance(selector, nn.Sequential | nn.ModuleList):  # a slice is new each time
         return list(own_modules(selector).values())
     if isinstance(selector, MayBeAbsent):
-        return "optional", _key(selector.singles)
+        return "optional", _comparable(selector.singles)
     if isinstance(selector, Difference):
-        return "difference", _key(selector.include), _key(selector.exclude)
+        return "difference", _comparable(selector.include), _comparable(selector.exclude)
     if isinstance(selector, Indexed):
-        return "entries", _key(selector.singles), digest(selector.index)
-    return selector if isinstance(selector, str | re.Pattern) else id(selector)
+        return "entries", _comparable(selector.singles), digest(selector.index)
+    if isinstance(selector, str | re.Pattern):
+        return selector
+    return id(selector)

@@ -28,6 +28,7 @@ from ..._torch.overrides import AfterNextCall, Override, override_once
 from ..._torch.paths import Paths
 from ..._torch.tensors import is_blank
 from ..._torch.tree import Tree
+from ..omit_request import OmitRequest
 
 #: The precisions under which Lightning converts the module, which it does after a restore.
 _CONVERTED = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
@@ -35,8 +36,8 @@ _CONVERTED = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": 
 _STATES = ("state_dict", "current_model_state")
 #: Lightning's tuners delete these files after one use, and would leave a shared file behind.
 _TUNERS_FILES = (".lr_find_", ".scale_batch_size_")
-#: For each module, the callback that asks for omissions, and what it leaves out.
-_asked: WeakKeyDictionary[nn.Module, tuple[ref[Any], Omission]] = WeakKeyDictionary()
+#: For each module, the callback that has `omit=`, and what its checkpoints leave out.
+_requests: WeakKeyDictionary[nn.Module, OmitRequest] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class _RemoteFolder:
         return self.url
 
     def _locate(self, name: str) -> tuple[Any, str]:
+        """The fsspec file system, and the path in it of the file with this name."""
         from fsspec.core import url_to_fs  # type: ignore[import-untyped]
 
         file_system, folder = url_to_fs(self.url)
@@ -80,15 +82,16 @@ def _is_url(path: str | Path) -> bool:
 
 
 def _folder_at(path: str | Path) -> Folder:
-    return (
-        _RemoteFolder(str(path))
-        if _is_url(path)
-        else LocalFolder(Path(path).expanduser().resolve())
-    )
+    if _is_url(path):
+        return _RemoteFolder(str(path))
+    return LocalFolder(Path(path).expanduser().resolve())
 
 
 def _folder_of(file: str | Path) -> Folder:
-    return _folder_at(posixpath.dirname(file) if _is_url(file) else Path(file).parent)
+    """The folder that contains this file."""
+    if _is_url(file):
+        return _folder_at(posixpath.dirname(file))
+    return _folder_at(Path(file).parent)
 
 
 def refuse_if_incomplete(checkpoint: dict[str, Any]) -> None:
@@ -103,7 +106,10 @@ def refuse_if_incomplete(checkpoint: dict[str, Any]) -> None:
 def set_up_omission(
     callback: object, selector: Selector, base: str | None, trainer: Any, module: Any
 ) -> None:
-    """Call this from a callback's `setup`, which comes before that of the module."""
+    """Have the trainer's checkpoints leave out what is selected and has not changed.
+
+    Call this from a callback's `setup`, which comes before that of the module.
+    """
     if trainer.strategy.restore_checkpoint_after_setup:
         raise FreezableError(
             f"omit= does not work under {type(trainer.strategy).__name__}, which saves and loads "
@@ -111,32 +117,36 @@ def set_up_omission(
         )
     override_once(trainer, "save_checkpoint", _save_checkpoint)
     override_once(module, "on_load_checkpoint", _load)
+    dtype = _CONVERTED.get(trainer.precision)
     # A teacher may be built only for training, so only then must each selector match.
-    dtype, strict = _CONVERTED.get(trainer.precision), trainer.state.fn == "fit"
+    strict = trainer.state.fn == "fit"
     lasting = [Path(base)] if base else []
 
     def after_building(module: nn.Module) -> None:
         omission = Omission(
             module, selector, strict=strict, base=base, lasting=lasting, dtype=dtype
         )
-        _asked[module] = ref(callback), omission
+        _requests[module] = OmitRequest(ref(callback), omission)
 
     # Lightning calls `configure_model` after `setup`, but only if the module has its own.
     has_own = type(module).configure_model.__qualname__ != "ModelHooks.configure_model"
-    override = AfterNextCall(module, "configure_model" if has_own else "setup", after_building)
+    last_hook = "configure_model" if has_own else "setup"
+    override = AfterNextCall(module, last_hook, after_building)
     vars(override)["__wrapped__"] = getattr(type(module), override.name)  # Lightning checks it
     override.install(module)
 
 
 def begin_run(module: nn.Module) -> None:
-    _asked[module][1].begin(module.state_dict())
+    """Note the values with which a run begins."""
+    _requests[module].omission.begin(module.state_dict())
 
 
 def _save_checkpoint(
     trainer: Any, original: Callable[..., None], /, filepath: str | Path, *args: Any, **kwargs: Any
 ) -> None:
+    """Override the module's `on_save_checkpoint` for this one save, since it gets no path."""
     module = trainer.lightning_module
-    is_asked = module in _asked and _asked[module][0]() in trainer.callbacks
+    is_asked = module in _requests and _requests[module].callback() in trainer.callbacks
     # Every rank gets here, but Lightning writes only the checkpoint of the first.
     if not is_asked or not trainer.is_global_zero or Path(filepath).name.startswith(_TUNERS_FILES):
         return original(filepath, *args, **kwargs)
@@ -149,15 +159,21 @@ def _save_checkpoint(
 
 
 def _save(path: str | Path, module: Any, original: Any, checkpoint: dict[str, Any]) -> None:
+    """Run the module's `on_save_checkpoint`, and then take the omitted weights out."""
+    # The user's hook may rename keys. This list also keeps the values alive, and their ids valid.
     given = [item for name in _STATES for item in checkpoint.get(name, {}).items()]
     original(checkpoint)
-    omission = _asked[module][1]
+    old_key_by_id = {id(value): key for key, value in given}
+
+    omission = _requests[module].omission
     use_base = omission.base is None or not _may_be_replaced(omission.base, path)
-    by_value = {id(value): key for key, value in given}  # the user's hook may rename keys
-    for name in filter(checkpoint.get, _STATES):
-        old_keys = {key: by_value.get(id(value), key) for key, value in checkpoint[name].items()}
+    for name in _STATES:
+        state = checkpoint.get(name)
+        if not state:
+            continue
+        old_keys = {key: old_key_by_id.get(id(value), key) for key, value in state.items()}
         checkpoint[name] = omission.compact(
-            checkpoint[name], _folder_of(path), old_keys=old_keys, use_base=use_base
+            state, _folder_of(path), old_keys=old_keys, use_base=use_base
         )
 
 
@@ -168,40 +184,57 @@ def _may_be_replaced(base: Path, checkpoint: str | Path) -> bool:
 
 
 def _load(module: Any, original: Callable[[Any], None], checkpoint: dict[str, Any]) -> None:
+    """Put the omitted weights back in, and then run the module's `on_load_checkpoint`."""
     path = module.trainer.ckpt_path
     label = f"'{path}'" if path else "The checkpoint"
     # For each omitted key that the module lacks, the tensor on the meta device that stands for it.
     blanks: dict[Tensor, Omitted] = {}
     for name in _STATES:
-        if MANIFEST in (state := checkpoint.get(name, {})):
-            values = unpack(state, label)
-            checkpoint[name] = state = with_versions(state, _completed(values, module, label))
-            omitted = {key: value for key, value in values.items() if isinstance(value, Omitted)}
-            blanks.update({state[k]: v for k, v in omitted.items() if is_blank(state[k])})
+        compact = checkpoint.get(name, {})
+        if MANIFEST not in compact:
+            continue
+        values = unpack(compact, label)
+        state = with_versions(compact, _completed(values, module, label))
+        checkpoint[name] = state
+        for key, value in values.items():
+            if isinstance(value, Omitted) and is_blank(state[key]):
+                blanks[state[key]] = value
+
     original(checkpoint)
+    if not blanks:
+        return
+
     # The user's hook may have renamed those keys, or built the layers for them.
-    for state in [checkpoint.get(name, {}) for name in _STATES] if blanks else ():
-        left = {key: blanks[v] for key, v in state.items() if is_blank(v) and v in blanks}
-        state.update(_completed(left, module, label))
+    for name in _STATES:
+        state = checkpoint.get(name, {})
+        still_omitted = {
+            key: blanks[value]
+            for key, value in state.items()
+            if is_blank(value) and value in blanks
+        }
+        state.update(_completed(still_omitted, module, label))
 
 
 def _completed(values: dict[str, Any], module: Any, label: str) -> dict[str, Any]:
+    """`values` with a tensor for each `Omitted`, from the module itself or from a file."""
     paths = Paths.of_tree(Tree(module), buffers=True)
     fetcher = fetcher_for(module, paths, _folders_to_search(module.trainer))
     own = module.state_dict()
     base = BaseCheck(paths, values, own, fetcher)
-    if problems := list(base.problems()):
+    problems = list(base.problems())
+    if problems:
         heading = f"{label} was saved with omit=, and does not fit; nothing was loaded."
         raise FreezableError("\n- ".join([heading, *problems]))
     completed = base.completed(in_place=False)
-    if omission := omission_of(module):
+    omission = omission_of(module)
+    if omission:
         replaced = {key: completed[key] for key in [*base.fetched, *base.patched]}
         omission.note_loaded(values, {**own, **replaced})
     return completed
 
 
 def _folders_to_search(trainer: Any) -> list[Folder]:
-    """Those beside the checkpoint that is being loaded, and those that this run saves to."""
+    """Where shared files may be: beside the checkpoint being loaded, and where this run saves."""
     folders: list[Folder] = []
     path = trainer.ckpt_path
     if path and _is_url(path):

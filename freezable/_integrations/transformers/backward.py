@@ -32,7 +32,7 @@ from .eval_mode import is_reentrant
 _MARKING_HOOKS = ("make_inputs_require_grads", "make_inputs_require_grad")
 #: The ids of the input embeddings of the models that this thread is running, and of its layers that
 #: run without their mark. What a Ctrl-C leaves here is taken out by the module's next call.
-_open: ContextVar[frozenset[int]] = ContextVar("open", default=frozenset())
+_running: ContextVar[frozenset[int]] = ContextVar("running", default=frozenset())
 
 
 @transaction
@@ -50,77 +50,100 @@ def trim_backward(model: nn.Module) -> Handle:
     for module in model.modules():
         if is_a(module, "GradientCheckpointingLayer"):
             _add_first(module, handle, _before_layer, _after_layer)
-        elif embeddings := _embeddings(module):
+            continue
+        embeddings = _embeddings(module)
+        if embeddings:
             _add_first(module, handle, partial(_before_model, key_of(handle)), _after_model)
             add_hooks(embeddings, handle, None, _after_embeddings)
     return handle
 
 
 def can_trim_backward(model: nn.Module) -> bool:
+    """Whether the module is, or contains, a model of transformers."""
     return any(hasattr(type(module), "get_input_embeddings") for module in model.modules())
 
 
 def _add_first(module: nn.Module, handle: Handle, before: Hook, after: Hook) -> None:
-    """The output has to be marked before any other hook reads it."""
+    """Add hooks ahead of all others, so that the output is marked before another hook reads it."""
     add_hooks(module, handle, before, after, with_kwargs=True)
     for hooks in (pre_hooks(module), post_hooks(module)):
         cast(Any, hooks).move_to_end(key_of(handle), last=False)
 
 
 def _embeddings(model: Any) -> nn.Module | None:
+    """The input embeddings of a model of transformers, or None for any other module."""
     with contextlib.suppress(NotImplementedError, AttributeError):
-        if isinstance(embeddings := model.get_input_embeddings(), nn.Module):
+        embeddings = model.get_input_embeddings()
+        if isinstance(embeddings, nn.Module):
             return embeddings
     return None
 
 
 def _before_model(key: int, model: nn.Module, args: Any, kwargs: Any) -> None:
-    if not torch.compiler.is_compiling() and (embeddings := _embeddings(model)):
-        _open.set(_open.get() | {id(embeddings)})
-        if key in (hooks := post_hooks(embeddings)):  # a marking hook may have come after ours
-            cast(Any, hooks).move_to_end(key)
+    """Note that the model itself calls its embeddings, and have our hook on those run last."""
+    if torch.compiler.is_compiling():
+        return
+    embeddings = _embeddings(model)
+    if not embeddings:
+        return
+    _running.set(_running.get() | {id(embeddings)})
+    hooks = post_hooks(embeddings)
+    if key in hooks:  # a marking hook may have been added after ours
+        cast(Any, hooks).move_to_end(key)
 
 
 def _after_model(model: nn.Module, args: Any, output: Any) -> None:
     if not torch.compiler.is_compiling():
-        _open.set(_open.get() - {id(_embeddings(model))})
+        _running.set(_running.get() - {id(_embeddings(model))})
 
 
 def _after_embeddings(embeddings: nn.Module, args: Any, output: Any) -> Tensor | None:
-    """Put our mark in the place of theirs. A caller who embeds by hand may want that gradient."""
-    if torch.compiler.is_compiling() or not (id(embeddings) in _open.get() or marks_are_late()):
+    """Replace the `requires_grad_()` of a marking hook with a mark that layers can recognise."""
+    if torch.compiler.is_compiling():
         return None
-    if not (torch.is_grad_enabled() and any(map(_is_marking, post_hooks(embeddings).values()))):
+    # A caller who runs the embeddings by hand may want the gradient of their output.
+    if id(embeddings) not in _running.get() and not marks_are_late():
         return None
-    if not (isinstance(output, Tensor) and output.is_leaf and _can_run_unmarked(embeddings)):
+    if not torch.is_grad_enabled() or not any(map(_is_marking, post_hooks(embeddings).values())):
+        return None
+    is_leaf = isinstance(output, Tensor) and output.is_leaf
+    if not is_leaf or not _can_run_unmarked(embeddings):
         return None
     return mark_for_backward(output.requires_grad_(False))
 
 
 def _before_layer(layer: nn.Module, args: Any, kwargs: Any) -> Arguments | None:
+    """Detach the hidden states of a frozen layer, if only a mark makes them require a gradient."""
     if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return None
     if not (args and isinstance(args[0], Tensor)):
         return None
+    hidden_states = args[0]
+    other_args = args[1:]
     # No other input is detached, since an attention bias that requires a gradient picks a kernel.
-    if not is_marked(args[0]) or gradients_pass(args[1:], kwargs) or not _can_run_unmarked(layer):
+    if not is_marked(hidden_states) or gradients_pass(other_args, kwargs):
+        return None
+    if not _can_run_unmarked(layer):
         return None
     if _will_reenter(layer):  # which would warn that no input requires a gradient
         replace_for_call(layer, {"gradient_checkpointing": False})
-    _open.set(_open.get() | {id(layer)})
-    return (args[0].detach(), *args[1:]), kwargs
+    _running.set(_running.get() | {id(layer)})
+    return (hidden_states.detach(), *other_args), kwargs
 
 
 def _after_layer(layer: nn.Module, args: Any, output: Any) -> Any:
+    """Mark the output of a layer whose input `_before_layer` has detached."""
     if torch.compiler.is_compiling():
         return None
-    if id(layer) not in _open.get():
+    if id(layer) not in _running.get():
         return with_marks(output, [])  # its graph may still show that it needs no backward pass
-    _open.set(_open.get() - {id(layer)})
+    _running.set(_running.get() - {id(layer)})
     put_back(layer)
-    # The first output holds the hidden states. A reentrant checkpoint would have marked them all.
+
+    # The first output has the hidden states. A reentrant checkpoint would have marked them all.
     tensors = tensors_in(output)
-    marked = with_marks(output, tensors if _will_reenter(layer) else tensors[:1])
+    to_mark = tensors if _will_reenter(layer) else tensors[:1]
+    marked = with_marks(output, to_mark)
     for tensor in (args[0], *tensors[:1]):  # `output_hidden_states=True` may have kept these two
         tensor.requires_grad_(tensor.is_floating_point())
     return marked
@@ -128,6 +151,7 @@ def _after_layer(layer: nn.Module, args: Any, output: Any) -> Any:
 
 def _will_reenter(layer: nn.Module) -> bool:
     """Whether a reentrant checkpoint comes after the pre-hooks."""
+    # Before transformers 5.23, a layer has its own `__call__`, which checkpoints the hooks too.
     return is_reentrant(layer) and type(layer).__call__ is nn.Module.__call__
 
 
@@ -144,4 +168,5 @@ def _can_run_unmarked(module: nn.Module) -> bool:
 
 
 def _is_marking(hook: Hook) -> bool:
+    """Whether this hook makes the output of the embeddings require a gradient."""
     return getattr(hook, "__name__", None) in _MARKING_HOOKS

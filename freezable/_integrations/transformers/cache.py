@@ -15,13 +15,17 @@ IGNORED_ATTRIBUTES.add("_output_capturing_hooks_installed")
 
 
 @may_skip.answer
-def _is_idle(hook: Any) -> bool | None:
-    """The hooks that collect hidden states stay for good, and those that mark need no rerun."""
+def _may_skip(hook: Any) -> bool | None:
+    """True for a hook of transformers or peft that need not run when an output is cached."""
     home = getattr(hook, "__module__", None) or ""
     if home == _CAPTURING:
+        # The hooks that collect hidden states stay for good, but act only while a call asks.
         collector = getattr(sys.modules[_CAPTURING], "_active_collector", None)
         if collector is not None and collector.get():
             raise Bypass("a model around it is collecting its hidden states")
         return True
-    is_mark = getattr(hook, "__name__", "").startswith("make_inputs_require_grad")
-    return (is_mark and home.startswith(("transformers.", "peft."))) or None
+    # These only make the output require a gradient, and change no value.
+    is_marking = getattr(hook, "__name__", "").startswith("make_inputs_require_grad")
+    if is_marking and home.startswith(("transformers.", "peft.")):
+        return True
+    return None

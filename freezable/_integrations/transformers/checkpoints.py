@@ -6,7 +6,7 @@ and `load_state_dict` are what is replaced here.
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
 
 from torch import Tensor, nn
@@ -26,18 +26,28 @@ from ..._torch.overrides import override_once
 from ..._torch.paths import Paths
 from ..._torch.questions import is_a
 from ..._torch.tree import Tree, unwrap
-from ..accelerate import sharding_engine
+from ..accelerate import is_sharding
+from ..omit_request import OmitRequest
 from .files import SAFE_FILE, SAFE_INDEX, STOPPING_INDEX, TORCH_FILE
 
-#: For each model, the callback that asks for omissions, and what it leaves out.
-_asked: WeakKeyDictionary[nn.Module, tuple[ref[Any], Omission]] = WeakKeyDictionary()
-#: For each model that is training under that callback: the run's arguments, state and control.
-_runs: WeakKeyDictionary[nn.Module, tuple[Any, Any, Any]] = WeakKeyDictionary()
+
+class _Run(NamedTuple):
+    """The objects that `Trainer` passes to its callbacks, and updates as it trains."""
+
+    args: Any
+    state: Any
+    control: Any
+
+
+#: For each model, the callback that has `omit=`, and what its checkpoints leave out.
+_requests: WeakKeyDictionary[nn.Module, OmitRequest] = WeakKeyDictionary()
+#: The run of each model that is training under that callback.
+_runs: WeakKeyDictionary[nn.Module, _Run] = WeakKeyDictionary()
 
 
 def is_sharded(model: nn.Module, args: Any) -> bool:
     """Whether an engine saves and loads the weights in its own way."""
-    is_asked = args.fsdp or args.deepspeed or sharding_engine()
+    is_asked = args.fsdp or args.deepspeed or is_sharding()
     return bool(is_asked) or any(map(engine_of, model.parameters()))
 
 
@@ -69,17 +79,21 @@ def _may_be_replaced(path: Path, output: Path) -> bool:
 
 
 def is_checkpoint_of(folder: Path, output: Path) -> bool:
+    """Whether `folder` is one of the checkpoints that `Trainer` makes in its output folder."""
     return folder.match("checkpoint-*") and folder.parent == output
 
 
 def set_up_omission(
     callback: object, selector: Selector, base: str | None, model: nn.Module, args: Any
 ) -> None:
-    """Call this before `Trainer` can load a checkpoint, and while every stage is released."""
+    """Have the model's checkpoints leave out what is selected and has not changed.
+
+    Call this before `Trainer` can load a checkpoint, and while every stage is unfrozen.
+    """
     inner = unwrap(model)
     _check_can_omit(inner, args)
     omission = omission_for(inner, selector, base, args)
-    _asked[inner] = ref(callback), omission
+    _requests[inner] = OmitRequest(ref(callback), omission)
     override_once(model, "load_state_dict", _load_state_dict)
     if is_a(inner, "PreTrainedModel"):
         override_once(inner, "save_pretrained", _save_pretrained)
@@ -98,44 +112,54 @@ def _check_can_omit(model: nn.Module, args: Any) -> None:
 
 
 def begin_run(callback: object, model: nn.Module, args: Any, state: Any, control: Any) -> None:
-    if (inner := unwrap(model)) not in _asked or _asked[inner][0]() is not callback:
+    """Note the values with which a run begins, and the objects that say when it saves."""
+    inner = unwrap(model)
+    request = _requests.get(inner)
+    if request is None or request.callback() is not callback:
         raise FreezableError(
             "omit= has to see the model before a checkpoint can be loaded into it, and it does not "
             "with add_callback or model_init. Write Trainer(model, callbacks=[...]), or drop omit=."
         )
-    _asked[inner][1].begin(inner.state_dict())
-    _runs[inner] = args, state, control
+    request.omission.begin(inner.state_dict())
+    _runs[inner] = _Run(args, state, control)
 
 
 def after_save(model: nn.Module) -> None:
     """`Trainer` writes a plain module's weights itself, so they can only be replaced afterwards."""
-    if (inner := unwrap(model)) in _runs and not is_a(inner, "PreTrainedModel"):
-        _write(inner)
+    inner = unwrap(model)
+    if inner in _runs and not is_a(inner, "PreTrainedModel"):
+        _write_changes(inner)
 
 
 def _save_pretrained(
     model: Any, original: Callable[..., Any], /, save_directory: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    is_saving = model in _runs and _runs[model][2].should_save
-    if not is_saving or Path(save_directory) != _folder(model):
+    """Write compact changes if `Trainer` is saving a checkpoint, and the whole model otherwise."""
+    is_saving = model in _runs and _runs[model].control.should_save
+    if not is_saving or Path(save_directory) != _checkpoint_folder(model):
         return original(save_directory, *args, **kwargs)
-    _write(model)
+    _write_changes(model)
     model.config.save_pretrained(save_directory)
 
 
-def _folder(model: nn.Module) -> Path:
-    args, state, _ = _runs[model]
-    return Path(args.output_dir, f"checkpoint-{state.global_step}")
+def _checkpoint_folder(model: nn.Module) -> Path:
+    """The folder of the checkpoint for the current step."""
+    run = _runs[model]
+    return Path(run.args.output_dir, f"checkpoint-{run.state.global_step}")
 
 
-def _write(model: nn.Module) -> None:
-    if not _runs[model][0].should_save:  # which is for one rank to do
+def _write_changes(model: nn.Module) -> None:
+    """Write the current step's weights as compact changes, which other loaders will refuse."""
+    if not _runs[model].args.should_save:  # which is for one rank to do
         return
-    folder, state = _folder(model), model.state_dict()
-    changes = _asked[model][1].compact(state, LocalFolder(folder.parent.resolve()))
+    folder = _checkpoint_folder(model)
+    state = model.state_dict()
+    changes = _requests[model].omission.compact(state, LocalFolder(folder.parent.resolve()))
+
     # `Trainer` does not mind missing keys. Without our callback, this string makes it raise.
-    for key in [k for k, v in state.items() if k not in changes and isinstance(v, Tensor)][:1]:
-        changes[key] = "Resume with FreezeCallback(omit=...), or use freezable.load_weights."
+    omitted = [key for key in state if key not in changes and isinstance(state[key], Tensor)]
+    if omitted:
+        changes[omitted[0]] = "Resume with FreezeCallback(omit=...), or use freezable.load_weights."
     (folder / SAFE_INDEX).write_bytes(STOPPING_INDEX)
     write(changes, folder / TORCH_FILE)
     (folder / SAFE_FILE).unlink(missing_ok=True)  # it would be read in place of the changes
@@ -144,6 +168,7 @@ def _write(model: nn.Module) -> None:
 def _load_state_dict(
     model: nn.Module, original: Callable[..., Any], /, state_dict: Any, *args: Any, **kwargs: Any
 ) -> Any:
+    """Load compact changes with `load_weights`, and anything else as usual."""
     if MANIFEST in state_dict:
         return load_weights(model, state_dict)  # its report has the two lists that torch's has
     return original(state_dict, *args, **kwargs)

@@ -1,6 +1,8 @@
 """transformers: the classes in which eval mode does more, and the ties of a model that is loading.
 
-`_transformers_files` reads its checkpoints, and `_transformers_backward` is `trim_backward`.
+transformers checkpoints its layers, switches its cache off and picks kernels with a backward pass
+only in training mode. A held model that gradients pass through still needs all that, so the hooks
+here give it back for each call. The policies at the end say which class gets which.
 """
 
 import inspect
@@ -42,7 +44,10 @@ def is_reentrant(module: nn.Module) -> bool:
 def mark_audio(
     encoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Arguments | None:
-    """In training mode, wav2vec 2.0 marks its input, which later reentrant checkpoints rely on."""
+    """Make the input of a held feature encoder require a gradient, as training mode does.
+
+    wav2vec 2.0 and its relatives do that for the sake of the reentrant checkpoints that follow.
+    """
     if not (args and torch.is_grad_enabled()) or gradients_pass(args, kwargs):
         return None
     if getattr(encoder, "_requires_grad", False) and is_reentrant(encoder):
@@ -51,7 +56,11 @@ def mark_audio(
 
 
 def keep_checkpointing(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """A layer checkpoints only in training mode, so it is in it until then."""
+    """Have a held layer checkpoint its call, if gradients pass through it.
+
+    A layer checkpoints only in training mode. So its `training` flag is set until it has called
+    its checkpoint function, and is put back before anything is computed.
+    """
     if layer.training or not layer.gradient_checkpointing or not gradients_pass(args, kwargs):
         return
     # Older releases of transformers decide in `__call__`, before any hook runs. With a cache, the
@@ -80,7 +89,7 @@ def prepare_for_backward(
 
 
 def _choose_kernels(model: Any, has_backward: bool) -> None:
-    """Eval mode picks kernels for inference, which may have no backward pass.
+    """Switch to the kernels for training, since those of eval mode may have no backward pass.
 
     A change is slow, and a checkpointed layer must be recomputed with the kernels that it first ran
     with. So those for training stay until a call without gradients that comes after `eval()`.
@@ -106,7 +115,8 @@ def keep_cache_off(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         return None
     signs = [was_asked_for(model, True), gradients_pass(args, kwargs)]
     trains = all(signs) if kwargs.get("use_cache") else any(signs)
-    checkpoints = [getattr(m, "gradient_checkpointing", False) for m in [model, *model.children()]]
+    parts = [model, *model.children()]
+    checkpoints = [getattr(part, "gradient_checkpointing", False) for part in parts]
     if trains and any(checkpoints) and not _has_cache(args, kwargs):
         return args, {**kwargs, "use_cache": False}
     return None
@@ -114,28 +124,40 @@ def keep_cache_off(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 @constant_when_compiled
 def _takes_use_cache(cls: type[nn.Module], positional: int) -> bool:
-    return "use_cache" in list(inspect.signature(cls.forward).parameters)[1 + positional :]
+    """Whether `forward` has a `use_cache` that so many positional arguments leave unfilled."""
+    names = list(inspect.signature(cls.forward).parameters)
+    return "use_cache" in names[1 + positional :]  # the first is `self`
 
 
 def _has_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether any argument is one of transformers' caches of keys and values."""
     return any(hasattr(value, "get_seq_length") for value in [*args, *kwargs.values()])
 
 
 @future_ties.answer
 def _declared_ties(tree: Tree) -> list[set[Tensor]] | None:
     """The parameters that `from_pretrained` will tie once it has built the model."""
+    if not tree.slots:
+        return None
+    _, _, last_param = tree.slots[-1]
+    if not last_param.is_meta:  # `from_pretrained` builds the model on the meta device
+        return None
+
     ties: dict[Tensor, set[Tensor]] = {}
-    for module in tree.modules if tree.slots and tree.slots[-1][2].is_meta else ():
-        if declared := vars(module).get("all_tied_weights_keys"):
-            params = dict(module.named_parameters(remove_duplicate=False))
-            for target, source in declared.items():
-                if target in params and source in params:
-                    ties.setdefault(params[source], {params[source]}).add(params[target])
+    for module in tree.modules:
+        declared = vars(module).get("all_tied_weights_keys")
+        if not declared:
+            continue
+        params = dict(module.named_parameters(remove_duplicate=False))
+        for target, source in declared.items():
+            if target in params and source in params:
+                tied = ties.setdefault(params[source], {params[source]})
+                tied.add(params[target])
     return list(ties.values()) or None
 
 
-def _add(names: str, row: EvalModePolicy) -> None:
-    register_policy("transformers", names, row)
+def _register(names: str, policy: EvalModePolicy) -> None:
+    register_policy("transformers", names, policy)
 
 
 ROUND_TO_NEAREST.add("transformers")
@@ -146,28 +168,28 @@ CHECKPOINT_ATTRIBUTES.append(_CHECKPOINT)
 MODE_KEEPING_ATTRIBUTES.append("neftune_noise_alpha")
 _DETR_PART = EvalModePolicy(keeps_mode=True, network="*ForObjectDetection")
 
-_add("GradientCheckpointingLayer", EvalModePolicy(hook=keep_checkpointing))
-_add("PreTrainedModel", EvalModePolicy(hook=prepare_for_backward))
-_add("*FeatureEncoder", EvalModePolicy(hook=mark_audio))
+_register("GradientCheckpointingLayer", EvalModePolicy(hook=keep_checkpointing))
+_register("PreTrainedModel", EvalModePolicy(hook=prepare_for_backward))
+_register("*FeatureEncoder", EvalModePolicy(hook=mark_audio))
 # In training mode these add queries and outputs, which their detector's loss expects.
-_add("RTDetrModel RTDetrV2Model DFineModel Deimv2Model", _DETR_PART)
-_add("LwDetrModel LwDetrAttention RfDetrModel RfDetrAttention", _DETR_PART)
-_add("DFineDecoder Deimv2Decoder OmDetTurboDecoder", _DETR_PART)
+_register("RTDetrModel RTDetrV2Model DFineModel Deimv2Model", _DETR_PART)
+_register("LwDetrModel LwDetrAttention RfDetrModel RfDetrAttention", _DETR_PART)
+_register("DFineDecoder Deimv2Decoder OmDetTurboDecoder", _DETR_PART)
 # In eval mode these drop their position embedding, if the config has an `eval_size`.
-_add("*AIFILayer OmDetTurboHybridEncoder", _DETR_PART)
+_register("*AIFILayer OmDetTurboHybridEncoder", _DETR_PART)
 # In eval mode these may pick another mask.
-_add("Sam2*MaskDecoder Sam3Tracker*MaskDecoder EdgeTam*MaskDecoder", FOLLOWS_PARENT)
+_register("Sam2*MaskDecoder Sam3Tracker*MaskDecoder EdgeTam*MaskDecoder", FOLLOWS_PARENT)
 # In eval mode these round their output, and pass no gradient or lose a loss.
-_add("*GumbelVectorQuantizer FastSpeech2ConformerDurationPredictor", FOLLOWS_PARENT)
+_register("*GumbelVectorQuantizer FastSpeech2ConformerDurationPredictor", FOLLOWS_PARENT)
 # In eval mode it scales its output, to make up for its dropout, which a hold switches off.
-_add("NllbMoeExperts", ORDINARY)
+_register("NllbMoeExperts", ORDINARY)
 # In eval mode these pick other delays, route more tokens, and skip a normalisation.
-_add("AutoformerAttention", EvalModePolicy(keeps_mode=True, network="*ForPrediction"))
-_add("NllbMoeTop2Router", EvalModePolicy(keeps_mode=True, network="*ForConditionalGeneration"))
-_add("YosoSelfAttention", EvalModePolicy(keeps_mode=True, network="YosoFor*"))
+_register("AutoformerAttention", EvalModePolicy(keeps_mode=True, network="*ForPrediction"))
+_register("NllbMoeTop2Router", EvalModePolicy(keeps_mode=True, network="*ForConditionalGeneration"))
+_register("YosoSelfAttention", EvalModePolicy(keeps_mode=True, network="YosoFor*"))
 # In eval mode these cache their attention biases, and miss a later change of the weights.
-_add("LevitAttention*", KEEPS_MODE)
+_register("LevitAttention*", KEEPS_MODE)
 # In eval mode these refuse a backward pass, or compute some of their output without gradients.
-_add("ReformerLayer xLSTMModel xLSTMForCausalLM", KEEPS_MODE)
+_register("ReformerLayer xLSTMModel xLSTMForCausalLM", KEEPS_MODE)
 # In eval mode it rescales its weights.
-_add("RwkvModel", KEEPS_MODE)
+_register("RwkvModel", KEEPS_MODE)

@@ -1,29 +1,26 @@
-"""The files of transformers, which leave out some tables and may have other names and layouts."""
+"""Finding the files in which transformers keeps a model, and the tensors that those leave out.
+
+A user names a folder, or has only called `from_pretrained`. The weights are then in one of four
+files, in that folder or in the Hub's local cache. Some models never save their fixed tables, such
+as sinusoidal position embeddings, and compute them again when they load.
+"""
 
 import copy
 import functools
 import json
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
-from ..._checkpoints.base_files import converted_tensors, name_before_adapters, pretrained_files
+from ..._checkpoints.base_files import pretrained_files
 from ..._checkpoints.files import how_to_find, usual_file
-from ..._checkpoints.names import both_load_as
-from ..._checkpoints.source import in_todays_layout, never_saved, state_of
-from ..._checkpoints.values import is_misshapen
-from ..._errors import FreezableError
-from ..._memory.precision.casts import has_upcasts
-from ..._memory.precision.upcast import methods_while_upcast
-from ..._torch.overrides import Override
+from ..._checkpoints.source import never_saved
 from ..._torch.paths import Paths, join
-from ..._torch.questions import is_a
 from ..._torch.tensors import is_wrapper
 
 #: The names of the weights, in the order in which `from_pretrained` looks for them.
@@ -41,15 +38,22 @@ STOPPING_INDEX = json.dumps({"metadata": {}, "weight_map": {"changes": _NO_SHARD
 
 @usual_file.answer
 def _usual_file(folder: Path) -> Path | None:
-    files = [folder / name for name in _NAMES if (folder / name).is_file()]
-    return next(
-        (f for f in files if f.name != SAFE_INDEX or f.read_bytes() != STOPPING_INDEX), None
-    )
+    """The file of weights in a folder that `save_pretrained` or our callback has written."""
+    for name in _NAMES:
+        file = folder / name
+        if not file.is_file():
+            continue
+        is_stopping_index = name == SAFE_INDEX and file.read_bytes() == STOPPING_INDEX
+        if not is_stopping_index:
+            return file
+    return None
 
 
 @how_to_find.answer
 def _how_to_download(path: Path) -> str | None:
-    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name := path.as_posix()):
+    """Advice for a missing path that looks like "owner/model"."""
+    name = path.as_posix()
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         return None
     return (
         "Check the path. If it is the id of a model on the Hugging Face Hub, pass the folder that "
@@ -57,20 +61,23 @@ def _how_to_download(path: Path) -> str | None:
     )
 
 
-def _pretrained_parts(paths: Paths) -> Iterator[tuple[str, Any]]:
+def pretrained_parts(paths: Paths) -> Iterator[tuple[str, Any]]:
     """The outermost models of transformers, with their paths."""
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
-    end = 0
-    for i, entry in enumerate(paths.objects) if base else ():
-        if i >= end and base in type(entry).__mro__:
-            end = paths.ends[i]
-            yield paths.names[i], entry
+    if base is None:
+        return
+    end_of_latest = 0  # the entries before this index lie inside a model that has been yielded
+    for index, entry in enumerate(paths.objects):
+        if index >= end_of_latest and base in type(entry).__mro__:
+            end_of_latest = paths.ends[index]
+            yield paths.names[index], entry
 
 
 @pretrained_files.answer
 def _pretrained_files(paths: Paths) -> list[Path]:
+    """The places from which `from_pretrained` may have read the model's parts."""
     found = []
-    for _, model in _pretrained_parts(paths):
+    for _, model in pretrained_parts(paths):
         name = getattr(model, "name_or_path", None)
         if name and Path(name).exists():
             found.append(Path(name).absolute())
@@ -93,145 +100,25 @@ def _downloads_of(repository: str, commit: str | None) -> list[Path]:
 
 
 @never_saved.answer
-def _tables(paths: Paths) -> dict[str, Callable[[], object]] | None:
-    return {
-        join(path, name): functools.partial(_rebuilt, model, paths, join(path, name))
-        for path, model in _pretrained_parts(paths)
-        for name in getattr(model, "_keys_to_ignore_on_save", None) or ()
-        if join(path, name) in paths.by_name
-    } or None
+def _unsaved_tables(paths: Paths) -> dict[str, Callable[[], object]] | None:
+    """By name, a function that computes each tensor which `save_pretrained` leaves out."""
+    tables: dict[str, Callable[[], object]] = {}
+    for path, model in pretrained_parts(paths):
+        for key in getattr(model, "_keys_to_ignore_on_save", None) or ():
+            name = join(path, key)
+            if name in paths.by_name:
+                tables[name] = functools.partial(_rebuild_table, model, paths, name)
+    return tables or None
 
 
-def _rebuilt(model: Any, paths: Paths, name: str) -> object:
-    """What `from_pretrained` would fill such a table with."""
-    i = paths.by_name[name]
-    if is_wrapper(paths.objects[i]):
+def _rebuild_table(model: Any, paths: Paths, name: str) -> object:
+    """What `from_pretrained` would fill an unsaved tensor with. The model is left as it is."""
+    index = paths.by_name[name]
+    if is_wrapper(paths.objects[index]):
         return None
-    owner = copy.deepcopy(paths.objects[paths.parents[i]]).cpu()
-    getattr(owner, key := name.rpartition(".")[2]).detach().zero_()
+    owner = copy.deepcopy(paths.objects[paths.parents[index]]).cpu()
+    attribute = name.rpartition(".")[2]
+    getattr(owner, attribute).detach().zero_()
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         model._init_weights(owner)
-    return getattr(owner, key).detach()  # transformers 4 assigns a new tensor
-
-
-def _converted(
-    model: Any, own: dict[str, Any], saved: Mapping[str, Any]
-) -> Iterator[tuple[str, Any]]:
-    """`saved` as `from_pretrained` would rename, fuse and split it to fit the state dict `own`.
-
-    Each fused tensor is made only when it is asked for.
-    """
-    if pieces := [key for key in saved if key.endswith("._weight_qdata") and key not in own]:
-        raise FreezableError(
-            f"The source has torchao's weights in pieces, such as {pieces[0]!r}, which only "
-            "from_pretrained puts together. Pass the model that it returns."
-        )
-    if "transformers.core_model_loading" not in sys.modules:  # new in version 5
-        yield from saved.items()
-        return
-    loading = import_module("transformers.core_model_loading")
-    tables = import_module("transformers.conversion_mapping")
-
-    # A model saves with the conversions that loaded it, which may include a user's `key_mapping`.
-    rules = tables.get_model_conversion_mapping(model)
-    known = set(map(repr, rules))
-    used = getattr(model, "_weight_conversions", None) or []
-    rules = [
-        r for r in used if isinstance(r, loading.WeightRenaming) and repr(r) not in known
-    ] + rules
-    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-    by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
-
-    origins: dict[str, str] = {}
-    groups: dict[str, Any] = {}
-    prefix = model.base_model_prefix
-    for key in sorted(saved, key=loading.dot_natural_key):
-        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, own)
-        if name not in own or not isinstance(saved[key], Tensor):
-            name, pattern = key, None
-        if pattern is None:
-            if origins.setdefault(name, key) != key:
-                raise both_load_as(origins[name], key, name)
-            yield name, saved[key]
-        else:
-            if name not in groups:
-                groups[name] = copy.deepcopy(by_pattern[pattern])
-            groups[name].add_tensor(name, key, pattern, saved[key])
-    for name, group in groups.items():
-        try:
-            made = group.convert(name, model=model, config=model.config)
-        except Exception as error:  # its operations take the shapes for granted
-            raise FreezableError(
-                f"transformers cannot make {name!r} from the source's tensors ({error}). Check "
-                "that the checkpoint is whole, and was saved with the same configuration."
-            ) from error
-        for target in list(made):
-            tensor = made.pop(target)
-            yield target, tensor[0] if isinstance(tensor, list) else tensor
-            del tensor  # before the next one is made
-
-
-@converted_tensors.answer
-def _converted_tensors(values: Mapping[str, Any], paths: Paths) -> Iterator[tuple[str, Any]]:
-    for path, model in _pretrained_parts(paths):
-        own = {name_before_adapters(key): value for key, value in state_of(model).values.items()}
-        for name, value in _converted(model, own, values):
-            if values.get(name) is not value:
-                yield join(path, name), value
-            del value
-
-
-@in_todays_layout.answer
-def _in_todays_layout(values: dict[str, Any], paths: Paths) -> dict[str, Any]:
-    """transformers saves in each model's original layout, which its modules may have left."""
-    for path, model in _pretrained_parts(paths):
-        prefix = path and path + "."
-        saved = {key[len(prefix) :]: v for key, v in values.items() if key.startswith(prefix)}
-        own = state_of(model).values
-        # Names alone do not tell: Qwen3-VL-MoE's experts keep theirs, but are saved transposed.
-        before = _matches(saved, own)
-        if before == (len(saved), len(saved)):
-            continue
-        new = dict(_converted(model, own, saved))
-        if _matches(new, own) > before:
-            values = {key: v for key, v in values.items() if not key.startswith(prefix)}
-            values.update({prefix + name: v for name, v in new.items()})
-    return values
-
-
-def _matches(saved: Mapping[str, Any], own: Mapping[str, Any]) -> tuple[int, int]:
-    """How many saved values have a name of the model's, and how many have its shape as well."""
-    names = saved.keys() & own.keys()
-    misshapen = [n for n in names if isinstance(own[n], Tensor) and is_misshapen(own[n], saved[n])]
-    return len(names), len(names) - len(misshapen)
-
-
-@methods_while_upcast.answer
-def _saving(module: nn.Module) -> dict[str, Callable[..., Any]] | None:
-    return {"save_pretrained": _save_as_float32} if is_a(module, "PreTrainedModel") else None
-
-
-def _save_as_float32(model: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Have the saved config say float32, or else `from_pretrained` would round what has trained.
-
-    `save_pretrained` writes the dtype of the first parameter there, and leaves that of each tower.
-    """
-    if not has_upcasts(model):
-        return original(*args, **kwargs)
-    parts = (getattr(model.config, name, None) for name in model.config.sub_configs)
-    before = [(config, config.dtype) for config in (model.config, *filter(None, parts))]
-    reordering = Override(model, "parameters", _float32_first)
-    try:
-        reordering.install(model)
-        for config, _ in before:
-            config.dtype = torch.float32
-        return original(*args, **kwargs)
-    finally:
-        reordering.remove(model)
-        for config, dtype in before:
-            config.dtype = dtype
-
-
-def _float32_first(model: Any, original: Any, /, *args: Any, **kwargs: Any) -> Iterator[Tensor]:
-    return iter(sorted(original(*args, **kwargs), key=lambda param: param.dtype != torch.float32))
+    return getattr(owner, attribute).detach()  # transformers 4 assigns a new tensor

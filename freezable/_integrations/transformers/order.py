@@ -1,7 +1,7 @@
 """The models of transformers that register their parts in another order than they run them.
 
 `layer_decay` would give OPT's final norm the rate of the embeddings, and BART's first norm that of
-the head. These rows are for transformers 5.27, from each class's `__init__` and `forward`.
+the head. These tables are for transformers 5.27, from each class's `__init__` and `forward`.
 """
 
 from collections.abc import Mapping
@@ -51,11 +51,13 @@ _LAST = {
 
 @out_of_order.answer
 def _places(module: nn.Module) -> Mapping[str, Literal["first", "last"]] | None:
+    """By name, the children that run before or after the module's layers, wherever registered."""
     # A subclass of the user's, or the one that `fully_shard` makes, has the same children.
     names = [cls.__name__ for cls in type(module).__mro__ if package_of(cls) == "transformers"]
     if not names:
         return None
-    first, last = _ALWAYS_FIRST.split(), _ALWAYS_LAST.split()
+    first = _ALWAYS_FIRST.split()
+    last = _ALWAYS_LAST.split()
     for name in names:
         first += _FIRST.get(name, "").split()
         last += _LAST.get(name, "").split()

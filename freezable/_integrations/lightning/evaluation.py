@@ -1,0 +1,86 @@
+"""After an evaluation, Lightning assigns each module the mode that it had, without `train()`.
+
+A held module would never hear that its model trains again. And the assignment would undo the modes
+that a freeze or an unfreeze has set in one of the evaluation's hooks.
+
+Lightning keeps the modes in a `_ModuleMode`, whose `mode` maps each module's name to its `training`
+flag, and whose `restore` assigns them. We override that method, for one evaluation at a time.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from torch import nn
+
+from ..._core.eval_mode.guard import before_eval
+from ..._core.eval_mode.hold import hold_of
+from ..._core.eval_mode.switch import change_mode
+from ..._core.listeners import Change, listener
+from ..._torch.overrides import set_override
+from ..._torch.private.stack import running_frame
+from .trainer import is_imported
+
+
+class _HeldMode(NamedTuple):
+    """What a held module's `Hold` said before an evaluation."""
+
+    resume_mode: bool
+    requested_mode: bool
+
+
+#: For the `_ModuleMode` of each running evaluation, the modules that were held before it.
+_holds_before: WeakKeyDictionary[object, dict[nn.Module, _HeldMode]] = WeakKeyDictionary()
+
+
+@before_eval.answer
+def _watch_evaluation() -> None:
+    """If Lightning is evaluating or predicting now, take over how it will restore the modes."""
+    if not is_imported():
+        return
+    for name in ("evaluation_loop", "prediction_loop"):
+        frame = running_frame(f".loops.{name}", "run")
+        if frame is None:
+            continue
+        loop = frame.f_locals["self"]
+        modes = getattr(loop, "_module_mode", None)  # older prediction loops restore nothing
+        if modes is not None and modes not in _holds_before:
+            _holds_before[modes] = _held_modes(loop.trainer.lightning_module)
+            set_override(modes, "restore", _restore_modes, on=True)
+
+
+@listener
+def _watch_evaluation_after_change(change: Change) -> None:
+    """A model's first freeze may be called in a hook of an evaluation that has already begun."""
+    if change.before:
+        _watch_evaluation()
+
+
+def _held_modes(module: nn.Module) -> dict[nn.Module, _HeldMode]:
+    found = {}
+    for part in module.modules():
+        hold = hold_of(part)
+        if hold is not None and hold.resume_mode is not None:
+            found[part] = _HeldMode(hold.resume_mode, hold.requested_mode)
+    return found
+
+
+def _restore_modes(modes: Any, restore: Callable[[nn.Module], None], module: nn.Module) -> None:
+    """Bring the holds and Lightning's saved modes up to date, and then let it assign those."""
+    set_override(modes, "restore", _restore_modes, on=False)
+    held_before = _holds_before.pop(modes)
+    for name, part in module.named_modules():
+        hold = hold_of(part)
+        before = held_before.get(part)
+        if hold is not None and hold.resume_mode is not None:
+            # Lightning must not assign a mode to a module that is held now.
+            was_training = modes.mode.pop(name, False)
+            if was_training:  # so it was frozen during the evaluation
+                hold.requested_mode = True
+                change_mode(part, True)
+            elif before is not None:
+                hold.requested_mode = before.requested_mode
+        elif part.training or (before is not None and before.resume_mode):
+            modes.mode[name] = True  # it was unfrozen during the evaluation
+            change_mode(part, True)
+    restore(module)

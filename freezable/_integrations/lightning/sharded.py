@@ -1,0 +1,69 @@
+"""Resuming a staged run under Lightning's `ModelParallelStrategy`.
+
+The strategy loads optimizer state for exactly the parameters that require a gradient. But a frozen
+one may have state from an earlier stage, and one that was just unfrozen has none. So just those
+that have state are switched on while it loads.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..._core.record import set_flag
+from ..._torch.overrides import set_override
+from ..._torch.paths import Paths
+from ..._torch.tree import Tree
+
+
+def load_all_optimizer_state(strategy: Any, on: bool) -> None:
+    """Add or remove the override with which the strategy loads all saved optimizer state."""
+    set_override(strategy, "load_checkpoint", _load_checkpoint, on)
+
+
+def _load_checkpoint(
+    strategy: Any, original: Callable[..., object], checkpoint_path: str | Path, **options: Any
+) -> object:
+    """Load a checkpoint while exactly the parameters with saved state require a gradient."""
+    module = strategy.lightning_module
+    path = Path(strategy.broadcast(checkpoint_path))
+    keys = _keys_with_state(path, options.get("weights_only"))
+    if keys is None:
+        return original(checkpoint_path, **options)
+
+    with_state = _params_for(module, keys)
+    flags = {param: param.requires_grad for param in module.parameters()}
+    try:
+        for param in flags:
+            set_flag(param, param in with_state)
+        return original(checkpoint_path, **options)
+    finally:
+        for param, flag in flags.items():
+            set_flag(param, flag)
+
+
+def _keys_with_state(path: Path, weights_only: bool | None) -> list[int | str] | None:
+    """The keys of the parameters that have optimizer state, or None if this is no checkpoint."""
+    from torch.distributed.checkpoint.filesystem import FileSystemReader
+
+    if path.is_file():
+        saved = torch.load(path, mmap=True, map_location="cpu", weights_only=weights_only)
+        return [key for state in saved.get("optimizer_states", ()) for key in state["state"]]
+    if (path / ".metadata").is_file():
+        # Each place is a path in the nested checkpoint, such as
+        # ("optimizer_0", "state", "head.weight", "exp_avg").
+        places = FileSystemReader(path).read_metadata().planner_data.values()
+        of_optimizers = [place for place in places if place[0].startswith("optimizer_")]
+        return [place[2] for place in of_optimizers if place[1] == "state"]
+    return None
+
+
+def _params_for(module: nn.Module, keys: list[int | str]) -> set[Any]:
+    """The module's parameters that a checkpoint means by these keys."""
+    paths = Paths.of_tree(Tree(module))
+    # A single file numbers the parameters in the model's order, and a folder names them.
+    by_key: dict[object, Any] = dict(enumerate(module.parameters()))
+    by_key.update(zip(paths.names, paths.objects))
+    return {by_key[key] for key in keys if key in by_key}

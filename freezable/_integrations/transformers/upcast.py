@@ -1,0 +1,51 @@
+"""`save_pretrained` for a model that `upcast_trainable` has left in two precisions.
+
+The saved config names one dtype, and `from_pretrained` loads every weight in it. If that were the
+half precision of the frozen weights, it would round what has trained.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._memory.precision.casts import has_upcasts
+from ..._memory.precision.upcast import methods_while_upcast
+from ..._torch.overrides import Override
+from ..._torch.questions import is_a
+
+
+@methods_while_upcast.answer
+def _methods_to_override(module: nn.Module) -> dict[str, Callable[..., Any]] | None:
+    if is_a(module, "PreTrainedModel"):
+        return {"save_pretrained": _save_as_float32}
+    return None
+
+
+def _save_as_float32(model: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Save the model with a config that says float32.
+
+    `save_pretrained` writes the dtype of the first parameter there, and leaves the dtype in each
+    sub-config, such as that of a vision tower, as it is.
+    """
+    if not has_upcasts(model):
+        return original(*args, **kwargs)
+    sub_configs = [getattr(model.config, name, None) for name in model.config.sub_configs]
+    configs = [model.config, *filter(None, sub_configs)]
+    old_dtypes = [config.dtype for config in configs]
+    reordering = Override(model, "parameters", _float32_first)
+    try:
+        reordering.install(model)
+        for config in configs:
+            config.dtype = torch.float32
+        return original(*args, **kwargs)
+    finally:
+        reordering.remove(model)
+        for config, dtype in zip(configs, old_dtypes):
+            config.dtype = dtype
+
+
+def _float32_first(model: Any, original: Any, /, *args: Any, **kwargs: Any) -> Iterator[Tensor]:
+    """The model's `parameters()`, with those in float32 ahead of the others."""
+    return iter(sorted(original(*args, **kwargs), key=lambda param: param.dtype != torch.float32))
