@@ -1,4 +1,4 @@
-"""Tune all 30 layers of a pretrained language model in turn, in the memory of one, under Trainer.
+"""Tune all 30 layers of a pretrained language model under Trainer, five at a time.
 
 Needs the `transformers` extra, and downloads HuggingFaceTB/SmolLM2-135M (270 MB).
 """
@@ -14,23 +14,22 @@ from freezable.transformers import FreezeCallback
 
 NAME = "HuggingFaceTB/SmolLM2-135M"
 model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.bfloat16)
-text = topics["types"][:8000]  # from Python's manual
-tokens = AutoTokenizer.from_pretrained(NAME)(text).input_ids
-pieces = torch.tensor(tokens).unfold(0, 32, 32)
+text = topics["types"]  # from Python's manual
+tokens = AutoTokenizer.from_pretrained(NAME)(text, truncation=True, max_length=4096).input_ids
+pieces = torch.tensor(tokens).unfold(0, 64, 64)
 data = [{"input_ids": ids, "labels": ids} for ids in pieces]
 
-# Turns of one step keep this example short. In a real run, let them last 50 steps or so.
-rotation = freezable.Rotation("model.layers", every=1)
+# Take as large a count as memory allows. Six turns make a round, which the run must complete.
+rotation = freezable.Rotation("model.layers", count=5, every=5)
 
 with tempfile.TemporaryDirectory() as folder:
     args = TrainingArguments(
         folder,
-        bf16=True,  # autocast, since the layer whose turn it is trains in float32
+        bf16=True,  # autocast, since the layers whose turn it is train in float32
         use_cpu=not torch.cuda.is_available(),
-        learning_rate=1e-4,
-        lr_scheduler_type="constant",  # so that the last layer of the round learns too
+        learning_rate=1e-3,  # several times the rate of full fine-tuning
         max_steps=30,  # one round
-        per_device_train_batch_size=1,
+        per_device_train_batch_size=2,
     )
     callbacks = [FreezeCallback(rotation, unit="step", upcast=True)]
     trainer = Trainer(model, args, train_dataset=data[:-4], callbacks=callbacks)
@@ -38,6 +37,6 @@ with tempfile.TemporaryDirectory() as folder:
     trainer.train()
     print(f"tensors with optimizer state: {len(trainer.optimizer.state)}")
 
-    freezable.upcast_trainable(model).remove()  # the last turn's layer returns to bfloat16
+    freezable.upcast_trainable(model).remove()  # the last turn's layers return to bfloat16
     print(f"the held-out loss fell by {before - trainer.evaluate(data[-4:])['eval_loss']:.2f}")
     trainer.save_model()

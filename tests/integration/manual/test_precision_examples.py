@@ -25,8 +25,8 @@ def test_benchmark_runs(monkeypatch, capsys):
 @pytest.mark.download
 def test_rotation_example():
     output = run_example("rotation.py")
-    assert "tensors with optimizer state: 9\n" in output
-    assert float(re.search(r"held-out loss fell by (\S+)", output)[1]) > 0.01
+    assert "tensors with optimizer state: 45\n" in output  # five layers
+    assert float(re.search(r"held-out loss fell by (\S+)", output)[1]) > 0.15
 
 
 @pytest.mark.slow
