@@ -22,13 +22,16 @@ from ..._torch.private.heap import instances_of
 from ..._torch.private.modules import post_hooks, pre_hooks
 from ..._torch.tree import Tree
 from . import reducer
-from .follower import Follower, average
+from .agreement import average
+from .follower import Follower
 
 
 class _Untouched(NamedTuple):
-    """The `id` of a wrapper's parameters, and of those it averages if we saw it being built."""
+    """What we know of a wrapper that none of our calls has reached yet."""
 
+    #: The `id` of each of its parameters.
     params: set[int]
+    #: The `id` of those that it averages, or None if we did not see it being built.
     reduced: set[int] | None
 
 
@@ -40,6 +43,7 @@ _touched: WeakSet[nn.Module] = WeakSet()
 
 @on_first_use
 def _look_for_wrappers() -> None:
+    """Note the wrappers that exist already, and watch for new ones."""
     watch_submodules(_on_registration)
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         for wrapper in instances_of(DistributedDataParallel):
@@ -48,36 +52,50 @@ def _look_for_wrappers() -> None:
 
 
 def _on_registration(parent: nn.Module, name: str, child: nn.Module) -> None:
-    if name == "module" and isinstance(parent, DistributedDataParallel):
-        params = list(child.parameters())
-        ids = set(map(id, params))
-        if (
-            any(map(_has_freezes, params))
-            or any(is_gated(type(module)) for module in child.modules())
-            or any(_shares(ids, Tree(module)) for module in list(_touched))
-        ):
-            _follow(parent, child, _trainable(child), False)
-        else:
-            _untouched[parent] = _Untouched(ids, set(map(id, _trainable(child))))
+    """Notice a wrapper that is being built, by the `self.module = module` in its `__init__`."""
+    if name != "module" or not isinstance(parent, DistributedDataParallel):
+        return
+    params = list(child.parameters())
+    ids = set(map(id, params))
+    if (
+        any(map(_has_freezes, params))
+        or any(is_gated(type(module)) for module in child.modules())
+        or any(_has_any_of(ids, Tree(module)) for module in list(_touched))
+    ):
+        _follow(parent, child, _trainable(child), unsynchronised=False)
+    else:
+        _untouched[parent] = _Untouched(ids, set(map(id, _trainable(child))))
 
 
 @listener
 def _on_change(change: Change) -> None:
-    """A follower compares the flags itself, at each pass, so it only has to be there."""
+    """Give a follower to each wrapper that this change is the first to reach.
+
+    A follower compares the flags itself, at each pass, so it need not hear of later changes.
+    """
     _touched.add(change.tree.root)
-    for wrapper, (params, reduced) in list(_untouched.items()) if _untouched else ():
-        if _shares(params, change.tree):
-            del _untouched[wrapper]
-            if reduced is None:
-                known = reducer.reduced_parameters(wrapper)
-                reduced = set(
-                    map(id, _trainable_before(wrapper, change) if known is None else known)
-                )
-            averaged = [param for param in wrapper.parameters() if id(param) in reduced]
-            _follow(wrapper, wrapper.module, averaged, not wrapper.require_forward_param_sync)
+    if not _untouched:
+        return
+    for wrapper, (params, reduced) in list(_untouched.items()):
+        if not _has_any_of(params, change.tree):
+            continue
+        del _untouched[wrapper]
+        if reduced is None:
+            known = reducer.reduced_parameters(wrapper)
+            if known is None:
+                known = _trainable_before(wrapper, change)
+            reduced = set(map(id, known))
+        averaged = [param for param in wrapper.parameters() if id(param) in reduced]
+        _follow(wrapper, wrapper.module, averaged, _last_pass_was_unsynchronised(wrapper))
 
 
-def _shares(ids: set[int], tree: Tree) -> bool:
+def _last_pass_was_unsynchronised(wrapper: DistributedDataParallel) -> bool:
+    """DDP clears `require_forward_param_sync` in a pass that does not synchronise."""
+    return not wrapper.require_forward_param_sync
+
+
+def _has_any_of(ids: set[int], tree: Tree) -> bool:
+    """Whether the tree has a parameter with one of these `id`s."""
     return not ids.isdisjoint([id(param) for _, _, param in tree.slots])
 
 
@@ -91,6 +109,7 @@ def _trainable(module: nn.Module) -> list[nn.Parameter]:
 
 
 def _trainable_before(module: nn.Module, change: Change) -> list[nn.Parameter]:
+    """The parameters that were trainable before this change."""
     switched = change.switched()
     return [param for param in module.parameters() if lasting_flag(param) != (param in switched)]
 
@@ -101,11 +120,16 @@ def _follow(
     reduced: list[nn.Parameter],
     unsynchronised: bool,
 ) -> Follower:
+    """Give a wrapper our hooks and a new follower. `reduced` is what its reducer averages now.
+
+    `module` is the model, which a wrapper that is still being built does not have as an attribute.
+    """
     if not _has_hooks(wrapper):
         add_hooks(wrapper, DDP_HOOKS, PassHook(), PassHook())
     ignored = wrapper.parameters_to_ignore
-    params = {name: p for name, p in module.named_parameters() if name not in ignored}
-    follower = _followers[wrapper] = Follower(params, reduced, unsynchronised)
+    params = {name: param for name, param in module.named_parameters() if name not in ignored}
+    follower = Follower(params, reduced, unsynchronised)
+    _followers[wrapper] = follower
     finalize(wrapper, follower.missed.stop)
     return follower
 
@@ -115,7 +139,7 @@ def _has_hooks(wrapper: nn.Module) -> bool:
 
 
 def note_new_dtypes(params: Collection[Tensor]) -> None:
-    """Have their reducers rebuilt. That is needed even if the dtypes change back before a pass."""
+    """Have these parameters' reducers rebuilt, even if the dtypes change back before a pass."""
     for follower in list(_followers.values()):
         if not follower.reduced.isdisjoint(params):
             follower.has_new_dtypes = True
@@ -129,7 +153,9 @@ def give_up_buckets(params: Collection[Tensor]) -> None:
 
 def average_like(params: list[nn.Parameter], gradient: Tensor) -> Tensor:
     """Average a gradient that has bypassed DDP, if DDP has just averaged those of `params`."""
-    reached = {param for param in params if param.grad is not None} if _followers else set()
+    if not _followers:
+        return gradient
+    reached = {param for param in params if param.grad is not None}
     for wrapper, follower in reversed(list(_followers.items())):
         if not reached.isdisjoint(follower.reduced):
             if wrapper.require_backward_grad_sync:
@@ -152,19 +178,21 @@ class PassHook:
 
 
 def _run_hook(wrapper: DistributedDataParallel, *output: object) -> None:
+    """Pass a hook's call on to the follower. Only the hook after the pass has an `output`."""
     if not torch.is_grad_enabled():
         return
     if not output:
-        (_followers.get(wrapper) or _follow_copy(wrapper)).before_forward(wrapper)
+        follower = _followers.get(wrapper) or _follow_copy(wrapper)
+        follower.before_forward(wrapper)
     elif wrapper in _followers:
         _followers[wrapper].after_forward(wrapper, *output)
 
 
 def _follow_copy(wrapper: DistributedDataParallel) -> Follower:
-    """A copy or a pickle of a wrapper brings our hooks along, but no follower."""
+    """Make a follower for a copy or a pickle of a wrapper, which brings only our hooks along."""
     if not any(isinstance(hook, PassHook) for hook in post_hooks(wrapper).values()):
         add_hooks(wrapper, DDP_HOOKS, None, PassHook())  # pickles of 0.1 have only the pre-hook
     reduced = reducer.reduced_parameters(wrapper)
     if reduced is None:  # an empty list makes the follower build a new reducer, where it can
         reduced = _trainable(wrapper) if reducer.obstacle(wrapper) else []
-    return _follow(wrapper, wrapper.module, reduced, not wrapper.require_forward_param_sync)
+    return _follow(wrapper, wrapper.module, reduced, _last_pass_was_unsynchronised(wrapper))

@@ -11,21 +11,17 @@ whose first step is always a change, would not match the original.
 """
 
 import contextlib
-import functools
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
-import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..._core.record import can_train, lasting_flag, record_of
+from ..._core.record import lasting_flag
 from ..._errors import FreezableError, listing
-from ..._torch.hooks import Handle, add_gradient_hook
-from ..._torch.private.autograd import after_backward
 from ..._torch.private.compiler import MISSES_FLAGS, touch_parameters
 from . import reducer
-from .reducer import outputs_of, some_rank_has_joined, store_of
+from .agreement import agree, what_trains
+from .missed import BETWEEN_STEPS, MissedGradients
 
 
 class Follower:
@@ -37,35 +33,47 @@ class Follower:
         self._params = params
         #: What the reducer averages. Nothing, while it is stopped.
         self.reduced = set(reduced)
+        #: What any reducer of this wrapper has averaged.
         self.ever_reduced = set(self.reduced)
-        #: The flags of the latest pass, and those that the reducer is right for, by `what_trains`.
+        #: The flags of the latest pass. A flag here is a parameter's number from `what_trains`.
         self._latest = [int(param in self.reduced) for param in params.values()]
+        #: The flags that the reducer is right for, or None if the ranks have to agree anew.
         self._agreed: list[int] | None = self._latest
+        #: The wrapper's `delayed_parameters`, from the first pass on.
         self._delayed: dict[str, nn.Parameter] | None = None
         #: Whether there may be gradients that differ from rank to rank.
         self._unsynchronised = unsynchronised
         self.missed = MissedGradients(params)
         #: Whether a parameter in the reducer has changed its dtype, which disconnects it.
         self.has_new_dtypes = False
-        self._started = self._in_forward = False
+        self._started = False
+        self._in_forward = False
 
     def before_forward(self, wrapper: DistributedDataParallel) -> None:
-        flags, syncs = self._flags(), wrapper.require_backward_grad_sync
+        """Compare the flags with those of the last pass, and follow a change or refuse it."""
+        flags = self._flags()
+        syncs = wrapper.require_backward_grad_sync  # False inside `no_sync()`
         self._refuse_frozen_delayed(wrapper, flags)
         if self.has_new_dtypes:
             self._stop_for_new_dtypes(wrapper)
         if self.missed.found:
-            self._agreed, self._unsynchronised, self.missed.found = None, True, False
+            self._agreed = None
+            self._unsynchronised = True
+            self.missed.found = False
         if not self._started or flags != self._agreed or flags != self._latest:
-            if obstacle := reducer.obstacle(wrapper):
-                return self._refuse_change(wrapper, obstacle)
+            obstacle = reducer.obstacle(wrapper)
+            if obstacle:
+                self._refuse_change(wrapper, obstacle)
+                return
             self._follow(wrapper, flags, syncs)
             if MISSES_FLAGS:  # for flags that were set by hand
                 touch_parameters(wrapper.modules())
-        self._latest, self._in_forward = flags, True
+        self._latest = flags
+        self._in_forward = True
         self.missed.begin_forward(syncs)
 
     def after_forward(self, wrapper: DistributedDataParallel, output: object) -> None:
+        """Note whether this pass will synchronise, and refuse a freeze that came during it."""
         if not self._in_forward:
             return
         self._in_forward = False
@@ -80,6 +88,7 @@ class Follower:
         return list(map(what_trains, self._params.values()))
 
     def _follow(self, wrapper: DistributedDataParallel, flags: list[int], syncs: bool) -> None:
+        """Make the reducer right for these flags, or stop it until a pass that synchronises."""
         if not self._started:
             self._started = True
             self.missed.watch_all_but(self.reduced)
@@ -94,15 +103,23 @@ class Follower:
         if not syncs and flags != self._latest:
             self._stop(wrapper)
         must_wait = not syncs and (self._unsynchronised or wrapper.static_graph)
-        if flags != self._agreed and not must_wait:
-            wanted = {param for param in self._params.values() if param.requires_grad}
-            if _finds_unused(wrapper):  # DDP skips frozen ones, and `forward` may unfreeze them
-                wanted |= self.ever_reduced - reducer.sparse_parameters(wrapper)
-            if self._agree(wrapper, flags) or wanted != self.reduced:
-                self._restart(wrapper, wanted)
-            self._agreed = flags
+        if must_wait or flags == self._agreed:
+            return
+        wanted = self._to_reduce(wrapper)
+        has_averaged = self._agree(wrapper, flags)
+        if has_averaged or wanted != self.reduced:
+            self._restart(wrapper, wanted)
+        self._agreed = flags
+
+    def _to_reduce(self, wrapper: DistributedDataParallel) -> set[nn.Parameter]:
+        """The parameters that a reducer should average now."""
+        wanted = {param for param in self._params.values() if param.requires_grad}
+        if _finds_unused(wrapper):  # DDP skips frozen ones, and `forward` may unfreeze them
+            wanted |= self.ever_reduced - reducer.sparse_parameters(wrapper)
+        return wanted
 
     def _agree(self, wrapper: DistributedDataParallel, flags: list[int]) -> bool:
+        """Compare with the other ranks. Returns whether accumulated gradients were averaged."""
         before = self._agreed or self._latest
         changed = [name for name, old, new in zip(self._params, before, flags) if old != new]
         averaged = agree(wrapper, self._params, changed, self._unsynchronised)
@@ -110,12 +127,15 @@ class Follower:
         return averaged
 
     def _stop(self, wrapper: DistributedDataParallel) -> None:
+        """Stop the reducer. Until there is a new one, every gradient counts as missed."""
         reducer.stop_reducer(wrapper)
-        self._agreed, self.reduced = None, set()
+        self._agreed = None
+        self.reduced = set()
         self.missed.watch_all_but(self.reduced)
 
     def _stop_for_new_dtypes(self, wrapper: DistributedDataParallel) -> None:
-        if obstacle := reducer.obstacle(wrapper):
+        obstacle = reducer.obstacle(wrapper)
+        if obstacle:
             raise FreezableError(
                 "Parameters changed their dtype after DistributedDataParallel wrapped the model, "
                 f"and it cannot follow, because {obstacle}. Wrap the model again, or the ranks "
@@ -125,6 +145,7 @@ class Follower:
         self.has_new_dtypes = False
 
     def _restart(self, wrapper: DistributedDataParallel, wanted: set[nn.Parameter]) -> None:
+        """Replace the reducer by one that averages `wanted`."""
         if not reducer.is_finished(wrapper):
             raise FreezableError(
                 "The last backward pass gave some trainable parameters no gradient, so "
@@ -132,7 +153,8 @@ class Follower:
                 "parameters, or has an as_frozen() block, wrap with find_unused_parameters=True."
             )
         reducer.stop_reducer(wrapper)
-        self._agreed, self.reduced = None, set()
+        self._agreed = None
+        self.reduced = set()
         with _switched_on(wanted):
             reducer.start_reducer(wrapper)
         self.reduced = wanted
@@ -144,19 +166,25 @@ class Follower:
         if flags == self._latest:
             return
         changes = zip(self._params, self._latest, flags)
-        if frozen := [name for name, old, new in changes if old and not new]:
+        frozen = [name for name, old, new in changes if old and not new]
+        if frozen:
             raise FreezableError(
                 f"{listing(frozen)} were frozen during the forward pass, so "
                 f"DistributedDataParallel would never get their gradients. {BETWEEN_STEPS}"
             )
 
     def _refuse_frozen_delayed(self, wrapper: DistributedDataParallel, flags: list[int]) -> None:
-        """DDP gives these a gradient whatever their flags are, and no new reducer changes that."""
+        """Refuse a freeze of a parameter whose all-reduce is delayed.
+
+        DDP gives those a gradient whatever their flags are, and no new reducer changes that.
+        """
         if self._delayed is None:
             self._delayed = reducer.delayed_parameters(wrapper)
-        if not (frozen := [name for name, p in self._delayed.items() if what_trains(p) != 1]):
+        frozen = [name for name, param in self._delayed.items() if what_trains(param) != 1]
+        if not frozen:
             return
-        in_block = all(lasting_flag(p) and not p.requires_grad for p in self._delayed.values())
+        delayed = self._delayed.values()
+        in_block = all(lasting_flag(param) and not param.requires_grad for param in delayed)
         if any(flags) or not in_block:  # a block over the whole model does no harm
             raise FreezableError(
                 f"{listing(frozen)} are frozen, wholly or in part, and DistributedDataParallel "
@@ -166,7 +194,12 @@ class Follower:
             )
 
     def _refuse_change(self, wrapper: DistributedDataParallel, obstacle: str) -> None:
-        changed = [n for n, p in self._params.items() if p.requires_grad != (p in self.reduced)]
+        """For a wrapper that cannot get a new reducer, refuse the changes that would need one."""
+        changed = [
+            name
+            for name, param in self._params.items()
+            if param.requires_grad != (param in self.reduced)
+        ]
         waits_for_all = wrapper.require_backward_grad_sync and not _finds_unused(wrapper)
         if not (waits_for_all and any(self._flags())):  # then a freeze does no harm
             changed = [name for name in changed if self._params[name].requires_grad]
@@ -179,11 +212,13 @@ class Follower:
 
 
 def _finds_unused(wrapper: DistributedDataParallel) -> bool:
+    """Whether DDP looks, in each pass, for the parameters that will get no gradient."""
     return wrapper.find_unused_parameters and not wrapper.static_graph
 
 
 @contextlib.contextmanager
 def _switched_on(params: Iterable[nn.Parameter]) -> Iterator[None]:
+    """Turn `requires_grad` on for a moment, since DDP builds a reducer for what has it on."""
     off = [param for param in params if not param.requires_grad]
     try:
         for param in off:
@@ -192,151 +227,3 @@ def _switched_on(params: Iterable[nn.Parameter]) -> Iterator[None]:
     finally:
         for param in off:
             param.requires_grad = False
-
-
-BETWEEN_STEPS = "Freeze and unfreeze between steps, as in a trainer's on_train_batch_start."
-
-
-class MissedGradients:
-    """Watches for gradients of the parameters that the reducer does not average.
-
-    They are refused in a pass that synchronises, and noted in `found` in any other.
-    Gradients from a call of the model without its wrapper are ignored.
-    """
-
-    def __init__(self, params: dict[str, nn.Parameter]) -> None:
-        self.found = False
-        self._params = params
-        self._hooks, self._is_watching = Handle(), False
-        self._names: set[str] = set()
-        #: While the wrapper's forward or backward pass runs, whether it synchronises.
-        self._syncs: bool | None = None
-
-    def watch_all_but(self, reduced: Container[nn.Parameter]) -> None:
-        self.stop()
-        for name, param in self._params.items():
-            if param not in reduced and can_train(param) and not param.is_inference():
-                add_gradient_hook(param, self._hooks, functools.partial(self._on_gradient, name))
-                self._is_watching = True
-
-    def stop(self) -> None:
-        self._hooks.remove()
-        self._is_watching = False
-
-    def begin_forward(self, syncs: bool) -> None:
-        self._syncs, self._names = syncs, set()
-
-    def end_forward(self, output: object) -> None:
-        syncs, self._syncs = self._syncs, None
-        for tensor in outputs_of(output) if self._is_watching else ():
-            if tensor.grad_fn:
-                tensor.grad_fn.register_prehook(functools.partial(self._begin_backward, syncs))
-
-    def _begin_backward(self, syncs: bool | None, _: object) -> None:
-        if self._syncs is None:
-            after_backward(self._end_backward)
-        self._syncs = self._syncs or syncs
-
-    def _end_backward(self) -> None:
-        self._judge()
-        self._syncs = None
-
-    def _on_gradient(self, name: str, _: object) -> None:
-        if not self._names:  # only its end shows whether this pass goes through the wrapper
-            after_backward(self._judge)
-        self._names.add(name)
-
-    def _judge(self) -> None:
-        names, self._names = self._names, set()
-        if names and self._syncs is not None:
-            self.found = True
-        if names and self._syncs:
-            self._syncs = None
-            raise FreezableError(
-                f"{listing(name for name in self._params if name in names)} got gradients, but "
-                "were frozen when DistributedDataParallel began its forward pass, so the ranks "
-                f"would drift apart. {BETWEEN_STEPS}"
-            )
-
-
-_SAME_CALLS = "Make the same change on every rank, before the same step."
-
-
-def what_trains(param: nn.Parameter) -> int:
-    """0 for nothing, 1 for all of it, and otherwise a number that stands for its frozen entries."""
-    if not param.requires_grad:
-        return 0
-    record = record_of(param)
-    return 1 + record.entries.digest if record and record.entries else 1
-
-
-def agree(
-    wrapper: DistributedDataParallel,
-    params: dict[str, nn.Parameter],
-    changed: list[str],
-    unsynchronised: bool,
-) -> bool:
-    """Check that all ranks train the same entries, and average the gradients gathered so far.
-
-    Returns whether any rank had `unsynchronised` gradients.
-    """
-    group = wrapper.process_group
-    if some_rank_has_joined(wrapper):
-        raise FreezableError(
-            f"Rank {dist.get_rank()} froze or unfroze {listing(changed) or 'parameters'} inside "
-            "join(), after another rank had run out of batches, and that rank cannot follow. "
-            "Make changes between two join() blocks, and give every rank at least one batch."
-        )
-    if not _all_arrive(group):
-        raise FreezableError(
-            f"Rank {dist.get_rank()} froze or unfroze {listing(changed) or 'parameters'} and "
-            f"waited for the other ranks to do the same, but not all of them did. {_SAME_CALLS}"
-        )
-    mine = [
-        (trains, trains**2, p.grad is not None, p.grad is not None and p.grad.is_sparse)
-        for p in params.values()
-        for trains in [what_trains(p)]
-    ]
-    counts = torch.tensor([*mine, (unsynchronised,) * 4], dtype=torch.int64, device=wrapper.device)
-    dist.all_reduce(counts, group=group)
-    *totals, (any_unsynchronised, *_) = counts.tolist()
-
-    # The ranks' numbers are all equal if and only if their variance is zero.
-    if split := [name for name, row in zip(params, totals) if row[0] ** 2 != row[1] * group.size()]:
-        raise FreezableError(
-            f"{listing(split)} are trainable on some ranks and frozen on others, wholly or in some "
-            f"entries, so the ranks would drift apart. {_SAME_CALLS}"
-        )
-    if any_unsynchronised:
-        for param, (_, _, has_gradient, is_sparse) in zip(params.values(), totals):
-            if has_gradient:
-                if param.grad is None:
-                    zeros = torch.zeros_like(param)
-                    param.grad = zeros.to_sparse(1) if is_sparse else zeros
-                param.grad = average(param.grad, group)
-    return bool(any_unsynchronised)
-
-
-def average(gradient: torch.Tensor, group: "dist.ProcessGroup") -> torch.Tensor:
-    share = gradient.detach() / group.size()
-    dist.all_reduce(share, group=group)
-    return share
-
-
-def _all_arrive(group: "dist.ProcessGroup") -> bool:
-    """A barrier that gives up just before the group's own timeout would end the job.
-
-    It goes through the store: a collective would pair up with the gradients of a rank that has
-    changed nothing.
-    """
-    store = store_of(group)
-    meeting, place = divmod(store.add("freezable/arrivals", 1) - 1, group.size())
-    if place == group.size() - 1:
-        store.delete_key(f"freezable/met/{meeting - 1}")
-        store.set(f"freezable/met/{meeting}", "")
-    try:
-        store.wait([f"freezable/met/{meeting}"], store.timeout * 0.9)
-    except RuntimeError:
-        store.add("freezable/arrivals", -1)
-        return False
-    return True

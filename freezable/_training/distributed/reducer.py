@@ -1,4 +1,8 @@
-"""DDP's reducer, which averages the gradients of a fixed list of parameters."""
+"""DDP's reducer, which averages the gradients of a fixed list of parameters.
+
+torch has no public way to change that list. So this file builds a new reducer from the private
+parts that DDP's own `__init__` uses, and `obstacle` says beforehand whether that can work.
+"""
 
 import sys
 from collections.abc import Iterable
@@ -26,13 +30,7 @@ def obstacle(wrapper: Any) -> str | None:
     """Why this wrapper cannot get a new reducer, if it cannot."""
     if getattr(wrapper, "_delay_all_reduce_all_params", False):
         return "it delays every all-reduce"
-    if not (
-        all(hasattr(wrapper, name) for name in _IN_WRAPPER)
-        and all(hasattr(wrapper.reducer, name) for name in _IN_REDUCER)
-        and (not wrapper.static_graph or hasattr(wrapper, "_static_graph_delay_allreduce_enqueued"))
-        and hasattr(torch.nn.parallel.distributed, "_find_tensors")
-        and hasattr(torch.distributed.distributed_c10d, "_get_process_group_store")
-    ):
+    if not _has_known_insides(wrapper):
         return f"freezable does not know the insides of torch {torch.__version__}"
     if wrapper._use_python_reducer:
         return "it uses the compiler's Python reducer"
@@ -41,6 +39,17 @@ def obstacle(wrapper: Any) -> str | None:
     if any(hasattr(param, "_in_backward_optimizers") for param in wrapper.parameters()):
         return "it steps optimizers in the backward pass"
     return None
+
+
+def _has_known_insides(wrapper: Any) -> bool:
+    """Whether this version of torch has the private names that a new reducer needs."""
+    return (
+        all(hasattr(wrapper, name) for name in _IN_WRAPPER)
+        and all(hasattr(wrapper.reducer, name) for name in _IN_REDUCER)
+        and (not wrapper.static_graph or hasattr(wrapper, "_static_graph_delay_allreduce_enqueued"))
+        and hasattr(torch.nn.parallel.distributed, "_find_tensors")
+        and hasattr(torch.distributed.distributed_c10d, "_get_process_group_store")
+    )
 
 
 def reduced_parameters(wrapper: Any) -> list[nn.Parameter] | None:
@@ -53,21 +62,30 @@ def reduced_parameters(wrapper: Any) -> list[nn.Parameter] | None:
 
 
 def sparse_parameters(wrapper: Any) -> set[nn.Parameter]:
-    """Those of which a reducer expects a sparse gradient, in every pass."""
-    tables = [m for m in wrapper.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
-    return {param for m in tables if m.sparse for param in m.parameters(recurse=False)}
+    """The parameters of which a reducer expects a sparse gradient, in every pass."""
+    params: set[nn.Parameter] = set()
+    for module in wrapper.modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
+            params.update(module.parameters(recurse=False))
+    return params
 
 
 def delayed_parameters(wrapper: Any) -> dict[str, nn.Parameter]:
-    """Those whose all-reduce is delayed, and the one whose gradient starts that all-reduce."""
-    if not (delayed := set(getattr(wrapper, "_delay_all_reduce_params", ()))):
+    """The parameters whose all-reduce is delayed, and the one whose gradient starts it."""
+    delayed = set(getattr(wrapper, "_delay_all_reduce_params", ()))
+    if not delayed:
         return {}
     return {
         name: param
         for name, param in wrapper.module.named_parameters()
-        for hooks in [(param._backward_hooks or {}).values()]
-        if param in delayed or any(getattr(hook, "__self__", None) is wrapper for hook in hooks)
+        if param in delayed or _has_hook_of(wrapper, param)
     }
+
+
+def _has_hook_of(wrapper: Any, param: Tensor) -> bool:
+    """Whether one of the parameter's backward hooks is a method of the wrapper."""
+    hooks = param._backward_hooks or {}
+    return any(getattr(hook, "__self__", None) is wrapper for hook in hooks.values())
 
 
 def some_rank_has_joined(wrapper: Any) -> bool:
@@ -101,6 +119,7 @@ def awaits_its_graph(wrapper: Any) -> bool:
 
 
 def stop_reducer(wrapper: Any) -> None:
+    """Disconnect the reducer from autograd, so that backward passes average nothing."""
     wrapper.reducer._remove_autograd_hooks()
     if wrapper.static_graph:
         wrapper._static_graph_delay_allreduce_enqueued = True
@@ -114,12 +133,24 @@ def start_reducer(wrapper: Any) -> None:
     wrapper._ddp_init_helper(params, sparse, names, wrapper.static_graph)
     wrapper._has_rebuilt_buckets = False
     if wrapper.static_graph:
-        # With either option set, torch would repeat a warning that the user has had already.
-        find_unused = wrapper.find_unused_parameters
-        wrapper.static_graph = wrapper.find_unused_parameters = False
-        wrapper._set_static_graph()
-        wrapper.find_unused_parameters = find_unused
-    hooks, wrapper._comm_hooks = wrapper._comm_hooks, []
+        _set_static_graph(wrapper)
+    _register_comm_hooks_again(wrapper, hook_name)
+
+
+def _set_static_graph(wrapper: Any) -> None:
+    """Tell the new reducer that the graph is static. That sets `static_graph` again."""
+    # With either option set, torch would repeat a warning that the user has had already.
+    find_unused = wrapper.find_unused_parameters
+    wrapper.static_graph = False
+    wrapper.find_unused_parameters = False
+    wrapper._set_static_graph()
+    wrapper.find_unused_parameters = find_unused
+
+
+def _register_comm_hooks_again(wrapper: Any, hook_name: str) -> None:
+    """Give the new reducer the old one's communication hooks. `hook_name` is from DDP's log."""
+    hooks = wrapper._comm_hooks
+    wrapper._comm_hooks = []
     for hook, state in hooks:
         _forget_buckets(state)
         wrapper.register_comm_hook(state, hook)
@@ -129,7 +160,7 @@ def start_reducer(wrapper: Any) -> None:
 
 
 def _forget_buckets(state: Any) -> None:
-    """PowerSGD keeps tensors for each bucket, and new buckets take two steps to settle."""
+    """Reset PowerSGD, which keeps tensors for each bucket. New buckets take two steps to settle."""
     module = sys.modules.get("torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook")
     if module and isinstance(state, module.PowerSGDState):
         for tensors in (state.error_dict, state.p_memory_dict, state.q_memory_dict):
@@ -144,4 +175,5 @@ def outputs_of(output: object) -> Iterable[Tensor]:
 
 
 def store_of(group: Any) -> Any:
+    """The key-value store that the ranks of a process group share."""
     return torch.distributed.distributed_c10d._get_process_group_store(group)

@@ -1,4 +1,8 @@
-"""Sharded models: FSDP2 is told of each change, and engines that cannot follow get a warning."""
+"""Sharded models: FSDP2 is told of each change, and engines that cannot follow get a warning.
+
+FSDP2 computes with temporary, gathered copies of the sharded parameters, and those have flags of
+their own. Other engines go for good by what was trainable when they wrapped the model.
+"""
 
 import functools
 import weakref
@@ -23,28 +27,40 @@ _LATE_CHANGE = "change after wrapping"
 def check_whole(module: nn.Module) -> None:
     """Refuse a call that would read or write this rank's pieces as if they were the weights."""
     tree = Tree(module)
-    if pieces := {param: engine for param in tree.params if (engine := partitioned_by(param))}:
+    pieces = {}
+    for param in tree.params:
+        engine = partitioned_by(param)
+        if engine:
+            pieces[param] = engine
+    if pieces:
+        engine = list(pieces.values())[-1]
         raise FreezableError(
             f"{listing(map(Paths.of_tree(tree).name_of, pieces))} are partitioned over the ranks, "
             "and this call needs whole tensors. Make it before wrapping the model, or gather "
-            f"them: with {pieces.popitem()[1].to_gather}."
+            f"them: with {engine.to_gather}."
         )
 
 
 @listener
 def _warn_of_late_change(change: Change) -> None:
-    if not (
-        change.before and torch.distributed.is_available() and torch.distributed.is_initialized()
-    ):
+    """Warn, once, if a call has changed flags under an engine that has read them for good."""
+    if not change.before:
         return
-    late = {param: engine for param in change.switched() if (engine := wrapped_by(param))}
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return
+    late = {}
+    for param in change.switched():
+        engine = wrapped_by(param)
+        if engine:
+            late[param] = engine
     owners = [owner for owner, param, _ in change.recorded if param in late]
     if not all(was_warned(owner, _LATE_CHANGE) for owner in owners):
         names = [name for name, param in change.tree.root.named_parameters() if param in late]
+        engine = list(late.values())[-1]
         warn_once(
             change.tree.modules,
             _LATE_CHANGE,
-            f"{listing(names)} were frozen or unfrozen after {late.popitem()[1].name} wrapped "
+            f"{listing(names)} were frozen or unfrozen after {engine.name} wrapped "
             "the model, and it goes by what was trainable then. Make the change on a new model, "
             "with these weights, and wrap that. DistributedDataParallel and fully_shard follow "
             "such changes.",
@@ -53,7 +69,9 @@ def _warn_of_late_change(change: Change) -> None:
 
 @listener
 def _update_groups(change: Change) -> None:
-    if not (groups := fsdp.fsdp_groups()):
+    """Bring FSDP2's gathered parameters and its parameter groups into line with the flags."""
+    groups = fsdp.fsdp_groups()
+    if not groups:
         return
     for temporary, sharded in fsdp.gathered_parameters().items():
         temporary.requires_grad = sharded.requires_grad
@@ -68,6 +86,7 @@ def _update_groups(change: Change) -> None:
 
 
 def _convert_gradient(group: Callable[[], Any], i: int, _: object) -> None:
+    """The gradient hook of parameter number `i` in an FSDP2 group, given by a weak reference."""
     fsdp.convert_late_gradient(group(), i)
 
 

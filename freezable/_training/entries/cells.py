@@ -1,4 +1,13 @@
-"""The freezes of a parameter whose entries do not all have the same ones."""
+"""The freezes of a parameter whose entries do not all have the same ones.
+
+Freezes of entries nest as those of parameters do, so each entry needs a stack of them. Entries with
+the same stack form a *cell*. After `freeze(model, "w[:6]")` and `freeze(model, "w[4:8]")`, a
+parameter of ten rows has three::
+
+    rows 8 and 9             no freeze, so they train
+    rows 0 to 3, 6 and 7     one freeze
+    rows 4 and 5             two freezes
+"""
 
 import functools
 import hashlib
@@ -13,7 +22,6 @@ from ..._errors import FreezableError
 from ..._torch.hooks import MASK_GRADIENT, add_gradient_hook
 from ..._torch.private.autograd import has_other_users
 from ..._torch.private.fsdp import is_sharded
-from ..optim.step import watch_steps
 from .region import Region
 
 #: The first freeze of entries whose `requires_grad` the user had switched off. The parameter's flag
@@ -39,26 +47,35 @@ class Cells:
     unless the flag was switched on by hand.
     """
 
-    #: Whether this process has ever had any. Until then, counting need not look for them.
+    #: Whether this process has ever had any. Until then, a step need not look for them.
     in_use = False
 
     def __init__(self, cells: Iterable[Cell]) -> None:
-        Cells.in_use = True
+        # A freeze, a loaded state and a pickle all come through here.
+        if not Cells.in_use:
+            from .watch import watch_entries  # here, because that file imports this one
+
+            watch_entries()
+            Cells.in_use = True
         self.cells = sorted(cells, key=lambda cell: len(cell.freezes))
         self.shape = self.cells[0].region.shape
+        #: How many freezes the least frozen entries have.
         self.fewest = len(self.cells[0].freezes)
         still = [cell.region for cell in self.cells if len(cell.freezes) > self.fewest]
         #: What stays still while the flag is on.
         self.frozen = Region.union(self.shape, still)
+        #: What is frozen in each shard that was asked about, by its offsets and sizes.
         self._shards: dict[object, Region] = {}
         self._last_rows: tuple[Region, Region] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        plain = [(cell.region.to_data(), [f[:2] for f in cell.freezes]) for cell in self.cells]
+        plain = []
+        for region, freezes in self.cells:
+            plain.append((region.to_data(), [(freeze.by, freeze.eval) for freeze in freezes]))
         return restore_cells, (self.shape, plain, PICKLE_VERSION)
 
     def protect(self, param: Tensor) -> None:
-        watch_steps()
+        """Zero the gradient of the parameter's frozen entries, now and after each backward pass."""
         # This hook comes first, since the user's own may clip the gradient or take a step.
         add_gradient_hook(param, MASK_GRADIENT, _mask_new_gradient, first=True)
         if self.shape == param.shape:  # otherwise the next backward pass refuses the parameter
@@ -66,6 +83,7 @@ class Cells:
 
     @functools.cached_property
     def digest(self) -> int:
+        """A 24-bit hash of what is frozen, for ranks to compare. It is 0 only if nothing is."""
         data = repr(self.frozen.to_data()).encode()
         number = int.from_bytes(hashlib.sha256(data).digest()[:3], "big")
         return max(number, 1) if self.frozen else 0
@@ -82,20 +100,29 @@ class Cells:
         the device, which each step would otherwise send again, and wait for.
         """
         if self._last_rows is None or self._last_rows[0] != rows:
-            self._last_rows = rows, self.frozen & rows if ~rows else self.frozen
+            frozen_in_rows = self.frozen if rows.is_everything() else self.frozen & rows
+            self._last_rows = (rows, frozen_in_rows)
         return self._last_rows
 
     def shared_freezes(self) -> tuple[Freeze, ...]:
         """The freezes of the parameter as a whole, which are as many as every entry has."""
-        answers = [{freeze.eval for freeze in cell.freezes} - {False} for cell in self.cells]
-        eval: bool | None = None
-        if not all(answers):
-            eval = False
-        elif all(True in answer for answer in answers):
-            eval = True
+        eval = self._shared_eval()
         return tuple(freeze._replace(eval=eval) for freeze in self.cells[0].freezes)
 
+    def _shared_eval(self) -> bool | None:
+        """Each cell has the strongest `eval` of its freezes, and the whole has the weakest cell's.
+
+        True is stronger than None, and None than False.
+        """
+        evals_by_cell = [{freeze.eval for freeze in cell.freezes} for cell in self.cells]
+        if any(evals <= {False} for evals in evals_by_cell):
+            return False
+        if all(True in evals for evals in evals_by_cell):
+            return True
+        return None
+
     def check_shape(self, param: Tensor, name: str = "a parameter") -> None:
+        """Refuse a parameter that has been resized since its entries were frozen."""
         if param.shape != self.shape:
             raise FreezableError(
                 f"Entries of {name} were frozen when its shape was {self.shape}, and now it is "
@@ -104,7 +131,7 @@ class Cells:
             )
 
     def frozen_here(self, tensor: Any) -> tuple[Region, Tensor]:
-        """This rank's part of the parameter or its gradient, with what is frozen in that part."""
+        """What is frozen in this rank's part of the parameter or its gradient, and that part."""
         self.check_shape(tensor)
         if not is_sharded(tensor):
             return self.frozen, tensor
@@ -121,6 +148,7 @@ class Cells:
 
 
 def restore_cells(shape: tuple[int, ...], plain: list[Any], version: int = 2) -> Cells:
+    """Unpickle what `Cells.__reduce__` has stored."""
     cells = []
     for data, freezes in plain:
         stack = tuple(Freeze(by, stored_eval(eval, version), False) for by, eval in freezes)
@@ -129,25 +157,32 @@ def restore_cells(shape: tuple[int, ...], plain: list[Any], version: int = 2) ->
 
 
 def cells_of(param: Tensor) -> Cells | None:
+    """The parameter's cells, or None if it is frozen whole or not at all."""
     record = record_of(param)
     return record.entries if record else None  # type: ignore[return-value]
 
 
 def frozen_entries(param: Tensor) -> int:
     """How many entries of a parameter are frozen though its flag is on."""
-    if not (param.requires_grad and (cells := cells_of(param))):
+    if not param.requires_grad:
+        return 0
+    cells = cells_of(param)
+    if not cells:
         return 0
     cells.check_shape(param)
     return cells.frozen.size
 
 
 def real_freezes(freezes: tuple[Freeze, ...]) -> tuple[Freeze, ...]:
-    """Those that a call of this package has made."""
+    """These freezes without `BY_HAND`, which no call of this package has made."""
     return tuple(freeze for freeze in freezes if freeze != BY_HAND)
 
 
 def set_cells(param: Tensor, record: Record, cells: Cells | None) -> None:
-    """Call this inside an `Edit`, and set the flags too. The edit's listeners add the hooks."""
+    """Give a parameter's record new cells, or none.
+
+    Call this inside an `Edit`, and set the flags too. The edit's listeners add the hooks.
+    """
     if cells:
         record.freezes = cells.shared_freezes()
         old = cells_of(param)
@@ -158,46 +193,60 @@ def set_cells(param: Tensor, record: Record, cells: Cells | None) -> None:
 
 def mask_gradient(param: Tensor) -> None:
     """Zero the gradient of frozen entries, so that clipping does not count it."""
-    cells, grad = cells_of(param), param.grad
+    cells = cells_of(param)
+    grad = param.grad
     if cells is None or grad is None:
         return
     cells.check_shape(param)
     if grad.is_sparse:
-        grad = grad.coalesce()
-        mask = cells.frozen.mask(grad.device)
-        mask = mask.expand(*grad.shape[: grad.sparse_dim()], *mask.shape[grad.sparse_dim() :])
-        grad.values().masked_fill_(mask[tuple(grad.indices())], 0)
-        param.grad = grad
-        return
-    frozen, local = cells.frozen_here(grad)
-    frozen.zero(local)
+        param.grad = _masked_sparse(grad, cells.frozen)
+    else:
+        frozen, local = cells.frozen_here(grad)
+        frozen.zero(local)
+
+
+def _masked_sparse(grad: Tensor, frozen: Region) -> Tensor:
+    """A sparse gradient, coalesced, with zeros for the values that it has of frozen entries."""
+    grad = grad.coalesce()
+    sparse_dims = grad.sparse_dim()
+    mask = frozen.mask(grad.device)
+    mask = mask.expand(*grad.shape[:sparse_dims], *mask.shape[sparse_dims:])
+    is_frozen_value = mask[tuple(grad.indices())]
+    grad.values().masked_fill_(is_frozen_value, 0)
+    return grad
 
 
 def _mask_new_gradient(param: Tensor) -> None:
-    """Autograd may have kept as `.grad` a view of a tensor that other nodes have yet to read."""
+    """The gradient hook of a parameter with frozen entries."""
     grad = param.grad
-    if grad is not None and (grad.is_sparse or (not is_sharded(grad) and has_other_users(grad))):
+    if grad is None:
+        return
+    # Autograd may have kept as `.grad` a view of a tensor that other nodes have yet to read.
+    may_be_shared = grad.is_sparse or (not is_sharded(grad) and has_other_users(grad))
+    if may_be_shared:
         param.grad = grad.clone()
     mask_gradient(param)
 
 
 def cells_to_data(cells: Cells, names: Mapping[object, str]) -> dict[str, Any]:
-    """`names` has the path of each freeze's owner."""
-    return {
-        "shape": list(cells.shape),
-        "parts": [
-            {
-                **region.to_data(),
-                "freezes": [{"by": names.get(f.by), "eval": f.eval} for f in real_freezes(freezes)],
-                **({"off_by_hand": True} if BY_HAND in freezes else {}),
-            }
-            for region, freezes in cells.cells
-        ],
-    }
+    """The cells as a freeze state stores them. `names` has the path of each freeze's owner."""
+    parts = []
+    for region, freezes in cells.cells:
+        part = region.to_data()
+        part["freezes"] = [
+            {"by": names.get(freeze.by), "eval": freeze.eval} for freeze in real_freezes(freezes)
+        ]
+        if BY_HAND in freezes:
+            part["off_by_hand"] = True
+        parts.append(part)
+    return {"shape": list(cells.shape), "parts": parts}
 
 
 def cells_from_data(data: Mapping[str, Any], owner: Callable[[Any], object]) -> Cells | None:
-    """None unless the parts make up the shape exactly."""
+    """Read what `cells_to_data` wrote. Returns None unless the parts make up the shape exactly.
+
+    `owner` gives the `by` of each stored freeze.
+    """
     try:
         regions = [Region.from_data(data["shape"], part) for part in data["parts"]]
     except (ValueError, LookupError):
@@ -205,10 +254,14 @@ def cells_from_data(data: Mapping[str, Any], owner: Callable[[Any], object]) -> 
     if not regions or not all(regions):
         return None
     union = Region.union(data["shape"], regions)
-    if ~union or sum(region.size for region in regions) != union.size:
+    if not union.is_everything():
+        return None
+    if sum(region.size for region in regions) != union.size:  # some of them overlap
         return None
     cells = []
     for region, part in zip(regions, data["parts"]):
-        freezes = tuple(Freeze(owner(f), f["eval"], False) for f in part["freezes"])
-        cells.append(Cell(region, (BY_HAND, *freezes) if part.get("off_by_hand") else freezes))
+        freezes = tuple(Freeze(owner(stored), stored["eval"], False) for stored in part["freezes"])
+        if part.get("off_by_hand"):
+            freezes = (BY_HAND, *freezes)
+        cells.append(Cell(region, freezes))
     return Cells(cells)

@@ -1,4 +1,8 @@
-"""`entries`, and what an index picks of a parameter."""
+"""`entries`, and what an index picks of a parameter.
+
+An index means what it means in `parameter[index]`. It is checked twice: for its type when `entries`
+is called, and against each parameter's shape when a freeze uses it.
+"""
 
 import reprlib
 from typing import Any
@@ -25,15 +29,21 @@ def entries(selector: Selector, index: Any) -> Selector:
     string does the same: `"head.weight[1:]"`.
 
     Args:
-        selector: The parameters. The index has to fit each of them.
+        selector: The parameters. The index has to be valid for each of them.
         index: What `parameter[index]` takes: a slice or a list of rows, a tuple of slices, or a
             boolean mask.
+
+    Returns:
+        A selector of those entries.
+
+    Raises:
+        TypeError: If `index` is none of these.
     """
     parts = index if isinstance(index, tuple) else (index,)
-    return Indexed(parse(selector), tuple(map(_checked, parts)))
+    return Indexed(parse(selector), tuple(map(_checked_part, parts)))
 
 
-def _checked(part: Any) -> Any:
+def _checked_part(part: Any) -> Any:
     """One part of an index. A list or a tensor is copied, so that later writes do not reach it."""
     if part is ... or type(part) is int:
         return part
@@ -43,9 +53,11 @@ def _checked(part: Any) -> Any:
     )
     try:
         if isinstance(part, slice):
-            slice(part.start, part.stop).indices(0)
+            slice(part.start, part.stop).indices(0)  # raises unless both are whole numbers or None
             return part
-        tensor = torch.as_tensor(part.full_tensor() if is_sharded(part) else part, device="cpu")
+        if is_sharded(part):
+            part = part.full_tensor()
+        tensor = torch.as_tensor(part, device="cpu")
     except (TypeError, ValueError, RuntimeError):
         raise wrong from None
     if tensor.dtype == torch.bool and tensor.dim():
@@ -57,9 +69,11 @@ def _checked(part: Any) -> Any:
 
 def region_of(param: nn.Parameter, index: Any, name: str) -> Region:
     """What `param[index]` picks. The name is for messages."""
-    if problem := _problem(param):
+    problem = _problem(param)
+    if problem:
         raise FreezableError(f"Cannot pick entries of {name!r}: {problem}")
-    shape, parts = tuple(param.shape), index if isinstance(index, tuple) else (index,)
+    shape = tuple(param.shape)
+    parts = index if isinstance(index, tuple) else (index,)
     try:
         region = _pick(shape, parts)
     except (IndexError, ValueError, TypeError) as error:
@@ -75,32 +89,63 @@ def region_of(param: nn.Parameter, index: Any, name: str) -> Region:
 
 
 def _pick(shape: tuple[int, ...], parts: tuple[Any, ...]) -> Region:
-    first = parts[0] if len(parts) == 1 else None
-    if isinstance(first, slice) and first.step in (None, 1):
-        rows = range(shape[0])[first]
-        return Region(shape, (rows.start, rows.stop) if rows else ())
-    listed = [first] if type(first) is int else first
-    if isinstance(listed, list) and all(-shape[0] <= row < shape[0] for row in listed):
-        return Region.of_ranges(shape, [(row % shape[0], row % shape[0] + 1) for row in listed])
-    if isinstance(first, Tensor) and first.shape == shape and first.dtype != torch.bool:  # noqa: SIM102
-        if first.numel() > 2 and torch.equal(first, first.bool().long()):
+    """What the index `parts` picks of a tensor of this shape."""
+    if len(parts) == 1:
+        rows = _pick_rows(shape, parts[0])
+        if rows is not None:
+            return rows
+        if _looks_like_integer_mask(shape, parts[0]):
             raise IndexError("these zeros and ones would be read as rows. For a mask, use .bool()")
-    indexed = sum(p.dim() if isinstance(p, Tensor) and p.dtype == torch.bool else 1 for p in parts)
-    leading = shape if any(part is ... for part in parts) else shape[: max(indexed, 1)]
     with torch.device("cpu"):  # for the tensors that indexing makes of lists, too
-        mask = torch.zeros(leading, dtype=torch.bool)
+        mask = torch.zeros(_indexed_shape(shape, parts), dtype=torch.bool)
         mask[parts] = True
     return Region.of_mask(shape, mask)
 
 
+def _pick_rows(shape: tuple[int, ...], index: Any) -> Region | None:
+    """What a plain slice, a number or a list of numbers picks, with no mask. None for others."""
+    height = shape[0]
+    if isinstance(index, slice) and index.step in (None, 1):
+        rows = range(height)[index]
+        if not rows:
+            return Region(shape)
+        return Region(shape, (rows.start, rows.stop))
+    if type(index) is int:
+        index = [index]
+    if isinstance(index, list) and all(-height <= row < height for row in index):
+        starts = [row % height for row in index]
+        return Region.of_ranges(shape, [(start, start + 1) for start in starts])
+    return None
+
+
+def _looks_like_integer_mask(shape: tuple[int, ...], index: Any) -> bool:
+    """Whether it has the parameter's shape and only zeros and ones, but is not boolean."""
+    if not isinstance(index, Tensor) or index.shape != shape or index.dtype == torch.bool:
+        return False
+    return index.numel() > 2 and torch.equal(index, index.bool().long())
+
+
+def _indexed_shape(shape: tuple[int, ...], parts: tuple[Any, ...]) -> tuple[int, ...]:
+    """The leading dimensions that an index reaches. Its mask is constant along the others."""
+    if any(part is ... for part in parts):
+        return shape
+    dims = 0
+    for part in parts:
+        is_mask = isinstance(part, Tensor) and part.dtype == torch.bool
+        dims += part.dim() if is_mask else 1
+    return shape[: max(dims, 1)]
+
+
 def _problem(param: nn.Parameter) -> str | None:
+    """Why no entries of this parameter can be picked, and what to do about it. None if they can."""
     if nn.parameter.is_lazy(param):
         return "it is lazy, and has no shape yet. Run one forward pass first."
-    if wrapper := wrapped_by(param):
+    wrapper = wrapped_by(param)
+    if wrapper:
         return f"{wrapper.name} steps a copy of it. Freeze it whole, or use DDP or FSDP2."
     stored_apart = is_wrapper(param) and not is_sharded(param)
     if stored_apart or param.layout is not torch.strided or size(param) != param.numel():
         return "it is sparse, quantised or partitioned. Freeze it whole."
-    if not (param.dim() and param.numel()):
+    if param.dim() == 0 or param.numel() == 0:
         return "it is a scalar, or empty. Select it whole."
     return None

@@ -1,4 +1,12 @@
-"""A set of entries of a tensor, and reading and writing just those."""
+"""A set of entries of a tensor, and reading and writing just those.
+
+A mask would do for any set, but most are a few ranges of rows in a large embedding. Those are kept
+as their *edges*, which take no memory to speak of and can be read as slices::
+
+    Region((10, 4), edges=[0, 2, 7, 10])  # rows 0, 1, 7, 8 and 9
+
+Regions combine as sets do, with `&`, `|`, `-` and `~`. An empty one is false.
+"""
 
 import base64
 import math
@@ -19,7 +27,7 @@ _FEW_RANGES = 8
 
 
 class Region:
-    """Whole rows are kept as ranges, whatever the tensor's size. Anything else is a mask.
+    """Some entries of a tensor. Whole rows are kept as ranges, and anything else as a mask.
 
     It never changes, so it is safe to share.
     """
@@ -41,7 +49,7 @@ class Region:
 
     @staticmethod
     def of_ranges(shape: Sequence[int], ranges: Iterable[tuple[int, int]]) -> "Region":
-        """The ranges of rows may come in any order, and overlap."""
+        """The rows in these `(start, stop)` ranges, which may come in any order, and overlap."""
         edges: list[int] = []
         for start, stop in sorted(ranges):
             if edges and start <= edges[-1]:
@@ -52,17 +60,25 @@ class Region:
 
     @staticmethod
     def of_mask(shape: Sequence[int], mask: Tensor) -> "Region":
-        """`mask` covers the leading dimensions, or has size 1 in them."""
-        mask = mask.reshape(*mask.shape, *[1] * (len(shape) - mask.dim()))
+        """The entries where `mask` is true. It covers the leading dimensions, or has size 1 there.
+
+        A mask that picks only whole rows becomes ranges.
+        """
+        missing_dims = len(shape) - mask.dim()
+        mask = mask.reshape(*mask.shape, *[1] * missing_dims)
         for dim in range(1, mask.dim()):
             mask = _squeezed(mask, dim)
-        if mask.numel() > len(mask):
+        varies_within_rows = mask.numel() > len(mask)
+        if varies_within_rows:
             return Region(shape, mask=_squeezed(mask, 0).clone())
-        rows, none = mask.flatten().expand(shape[0]), mask.new_zeros(1)
-        return Region(shape, rows.diff(prepend=none, append=none).nonzero().flatten().tolist())
+        is_picked = mask.flatten().expand(shape[0])
+        outside = mask.new_zeros(1)
+        is_edge = is_picked.diff(prepend=outside, append=outside)
+        return Region(shape, is_edge.nonzero().flatten().tolist())
 
     @staticmethod
     def union(shape: Sequence[int], regions: Sequence["Region"]) -> "Region":
+        """As `|` over all of them, but with one pass for all their ranges."""
         ranges = (pair for one in regions for pair in zip(one.edges[::2], one.edges[1::2]))
         masks = (one for one in regions if one._mask is not None)
         return reduce(operator.or_, masks, Region.of_ranges(shape, ranges))
@@ -74,17 +90,25 @@ class Region:
         return self._combine(other, operator.or_)
 
     def __sub__(self, other: "Region") -> "Region":
-        return self._combine(other, operator.gt)
+        return self._combine(other, operator.gt)  # of two booleans, `a > b` is `a and not b`
 
     def __invert__(self) -> "Region":
         return Region.everything(self.shape) - self
 
+    def is_everything(self) -> bool:
+        return not ~self
+
     def _combine(self, other: "Region", keep: Callable[[Any, Any], Any]) -> "Region":
+        """The entries for which `keep(is in self, is in other)` is true."""
         if self._mask is not None or other._mask is not None:
             return Region.of_mask(self.shape, keep(self.mask(), other.mask()))
         edges: list[int] = []
         for row in sorted({*self.edges, *other.edges}):
-            if keep(bisect(self.edges, row) % 2, bisect(other.edges, row) % 2) != len(edges) % 2:
+            # A row is inside a range if an odd number of edges lie at or before it.
+            in_self = bisect(self.edges, row) % 2
+            in_other = bisect(other.edges, row) % 2
+            was_inside = len(edges) % 2
+            if keep(in_self, in_other) != was_inside:
                 edges.append(row)
         return Region(self.shape, edges)
 
@@ -105,6 +129,7 @@ class Region:
 
     @cached_property
     def size(self) -> int:
+        """How many entries it has."""
         if self._mask is None:
             return self.height * math.prod(self.shape[1:])
         return int(self._mask.count_nonzero()) * math.prod(self.shape) // self._mask.numel()
@@ -116,7 +141,7 @@ class Region:
         return Region.of_mask(self.shape, self._mask.flatten(1).any(1))
 
     def within(self, offsets: Sequence[int], shape: Sequence[int]) -> "Region":
-        """What lies in one block of the tensor, as a region of that block."""
+        """What lies in the shard with these offsets and this shape, as a region of that shard."""
         if 0 in shape:
             return Region(shape)
         if self._mask is None:
@@ -124,7 +149,8 @@ class Region:
             return Region(shape, [row - offsets[0] for row in inside.edges])
         mask = self._mask
         for dim, (start, length) in enumerate(zip(offsets, shape)):
-            mask = mask.narrow(dim, start, length) if mask.shape[dim] > 1 else mask
+            if mask.shape[dim] > 1:
+                mask = mask.narrow(dim, start, length)
         return Region.of_mask(shape, mask)
 
     def mask(self, device: torch.device | None = None) -> Tensor:
@@ -135,9 +161,11 @@ class Region:
             return self._on_device[device]
         if self._mask is not None:
             return self._mask
-        flips = torch.zeros(self.shape[0] + 1, dtype=torch.int8, device="cpu")
-        flips[self.edges] = 1
-        return (flips.cumsum(0)[:-1] % 2 == 1).view(-1, *[1] * (len(self.shape) - 1))
+        is_edge = torch.zeros(self.shape[0] + 1, dtype=torch.int8, device="cpu")
+        is_edge[self.edges] = 1
+        edges_so_far = is_edge.cumsum(0)[:-1]
+        is_inside = edges_so_far % 2 == 1
+        return is_inside.view(-1, *[1] * (len(self.shape) - 1))
 
     def row_numbers(self, device: torch.device) -> Tensor:
         """An index of the rows in the ranges. It is kept, since making it waits for the device."""
@@ -153,10 +181,11 @@ class Region:
         return list(map(slice, self.edges[::2], self.edges[1::2]))
 
     def zero(self, tensor: Tensor) -> None:
-        """By assignment, since a product with zero would leave a NaN for an infinity."""
+        """Set these entries to zero. A product with zero would leave a NaN for an infinity."""
         if self.slices is None:
             tensor.masked_fill_(self.mask(tensor.device), 0)
-        for rows in self.slices or ():
+            return
+        for rows in self.slices:
             tensor[rows].zero_()
 
     def read(self, tensor: Tensor) -> list[Tensor]:
@@ -167,13 +196,16 @@ class Region:
 
     def copy(self, tensor: Tensor) -> list[Tensor]:
         """Copies of these entries. Under a mask, it is quickest to copy the others too."""
-        return [part.clone() for part in ([tensor] if self.slices is None else self.read(tensor))]
+        if self.slices is None:
+            return [tensor.clone()]
+        return [part.clone() for part in self.read(tensor)]
 
     def write(self, tensor: Tensor, values: list[Tensor]) -> None:
         """Put back what `read` or `copy` gave."""
         if self.slices is None:
             torch.where(self.mask(tensor.device), values[0], tensor, out=tensor)
-        for rows, value in zip(self.slices or (), values):
+            return
+        for rows, value in zip(self.slices, values):
             tensor[rows] = value
 
     def to_data(self) -> dict[str, Any]:
@@ -188,20 +220,28 @@ class Region:
 
     @staticmethod
     def from_data(shape: Sequence[int], data: Any) -> "Region":
-        """Raises a ValueError if `data` is no region of this shape."""
+        """Read what `to_data` wrote. Raises a ValueError if it is no region of this shape."""
         if "rows" in data:
             edges = data["rows"]
-            if len(edges) % 2 or not all(map(operator.lt, [-1, *edges], [*edges, shape[0] + 1])):
+            with_bounds = [-1, *edges, shape[0] + 1]
+            if len(edges) % 2 or not all(low < high for low, high in pairwise(with_bounds)):
                 raise ValueError(edges)
             return Region(shape, edges)
-        if any(n not in (1, whole) for n, whole in zip(data["shape"], shape, strict=True)):
-            raise ValueError(data["shape"])
-        packed, count = bytearray(base64.b64decode(data["mask"])), math.prod(data["shape"])
-        if len(packed) != -(-count // 8):
-            raise ValueError(data["mask"])
-        places = torch.arange(8, dtype=torch.uint8, device="cpu")
-        flags = torch.frombuffer(packed, dtype=torch.uint8)[:, None] >> places & 1
-        return Region.of_mask(shape, flags.flatten()[:count].bool().view(data["shape"]))
+        for length, whole in zip(data["shape"], shape, strict=True):
+            if length not in (1, whole):
+                raise ValueError(data["shape"])
+        return Region.of_mask(shape, _decode_mask(data["mask"], data["shape"]))
+
+
+def _decode_mask(text: str, shape: Sequence[int]) -> Tensor:
+    """The mask of this shape whose bits `text` has in base64."""
+    packed = bytearray(base64.b64decode(text))
+    count = math.prod(shape)
+    if len(packed) != (count + 7) // 8:
+        raise ValueError(text)
+    shifts = torch.arange(8, dtype=torch.uint8, device="cpu")
+    bits = (torch.frombuffer(packed, dtype=torch.uint8)[:, None] >> shifts) & 1
+    return bits.flatten()[:count].bool().view(shape)
 
 
 #: Some entries, and the positions of the regions that they lie in.
@@ -210,40 +250,54 @@ Overlap: TypeAlias = tuple[Region, tuple[int, ...]]
 
 def overlay(shape: Sequence[int], regions: Sequence[Region]) -> list[Overlap]:
     """Cut a tensor into the fewest parts that each lie wholly inside or outside each region."""
+    # The parts that lie in none of the masks so far, and those that lie in one or more.
     unmasked = _overlay_rows(shape, regions)
     masked: list[Overlap] = []
-    seen = Region(shape)
+    masks_so_far = Region(shape)
     for i, region in enumerate(regions):
-        if region and not region.edges:
-            if masked and region & seen:  # most masks do not overlap, and skip this
-                inside, outside = _split(masked, region, i)
-                masked = inside + outside
-            inside, unmasked = _split(unmasked, region, i)
-            masked += inside
-            seen |= region
+        is_mask = bool(region) and not region.edges
+        if not is_mask:
+            continue
+        if masked and region & masks_so_far:  # most masks do not overlap, and skip this
+            inside, outside = _split(masked, region, i)
+            masked = inside + outside
+        inside, unmasked = _split(unmasked, region, i)
+        masked += inside
+        masks_so_far |= region
     return masked + unmasked
 
 
 def _overlay_rows(shape: Sequence[int], regions: Sequence[Region]) -> list[Overlap]:
-    """One pass down the rows, which leaves out the regions that are masks."""
+    """`overlay` for the regions that are ranges, in one pass down the rows. Masks are left out."""
+    # For each row that is an edge, the positions of the regions that start or stop there.
     crossed: dict[int, set[int]] = {0: set(), shape[0]: set()}
     for i, region in enumerate(regions):
         for row in region.edges:
             crossed.setdefault(row, set()).add(i)
-    parts: dict[tuple[int, ...], list[int]] = {}
+    edges_by_positions: dict[tuple[int, ...], list[int]] = {}
     within: set[int] = set()
     for start, stop in pairwise(sorted(crossed)):
-        within ^= crossed[start]
-        parts.setdefault(tuple(sorted(within)), []).extend((start, stop))
-    return [(Region(shape, edges), positions) for positions, edges in parts.items()]
+        within ^= crossed[start]  # enter the regions that start here, and leave those that stop
+        positions = tuple(sorted(within))
+        edges_by_positions.setdefault(positions, []).extend((start, stop))
+    return [(Region(shape, edges), positions) for positions, edges in edges_by_positions.items()]
 
 
 def _split(parts: list[Overlap], region: Region, i: int) -> tuple[list[Overlap], list[Overlap]]:
-    inside = [(cut, (*positions, i)) for part, positions in parts if (cut := part & region)]
-    outside = [(cut, positions) for part, positions in parts if (cut := part - region)]
+    """Cut the parts into what lies inside the region, whose position is `i`, and what outside."""
+    inside: list[Overlap] = []
+    outside: list[Overlap] = []
+    for part, positions in parts:
+        common = part & region
+        if common:
+            inside.append((common, (*positions, i)))
+        rest = part - region
+        if rest:
+            outside.append((rest, positions))
     return inside, outside
 
 
 def _squeezed(mask: Tensor, dim: int) -> Tensor:
+    """The mask with size 1 in this dimension if it is constant along it, and otherwise as it is."""
     first = mask.narrow(dim, 0, 1)
     return first if torch.equal(mask, first.expand_as(mask)) else mask

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from ..._torch.private.fsdp import is_sharded, local_part
 from ..optim.groups import params_with_groups, parts_of
-from ..optim.step import Planner, Step, add_planner, steps_like
+from ..optim.step import Planner, State, Step, steps_like
 from .cells import Cells, cells_of, mask_gradient
 from .region import Region
 from .row_state import KEY, extend_state, prepare_saving, store_rows
@@ -27,7 +27,10 @@ SLOW_WEIGHTS: list[str] = []
 
 
 def _concerns(optimizer: Optimizer) -> bool:
-    """This is asked of every optimizer, so its time must not depend on other models."""
+    """Whether the optimizer has a parameter with frozen entries, or state for only some rows.
+
+    This is asked of every optimizer, so its time must not depend on other models.
+    """
     params = [param for param, _ in params_with_groups(optimizer)]
     record_replacements_in(optimizer, params)
     for state in optimizer.state.values():
@@ -40,9 +43,9 @@ def _plan_step(step: Step) -> None:
     if not _affected(step.optimizer):
         return
     if step.is_elementwise():
-        step.when_ready.append(functools.partial(_prepare, step, True))
+        step.when_ready.append(functools.partial(_prepare, step, gradients_are_final=True))
     else:
-        _prepare(step, False)
+        _prepare(step, gradients_are_final=False)
 
 
 def _affected(optimizer: Optimizer) -> list[tuple[Tensor, Tensor]]:
@@ -55,31 +58,44 @@ def _affected(optimizer: Optimizer) -> list[tuple[Tensor, Tensor]]:
     if not (Cells.in_use or any(KEY in state for state in states.values())):
         return []  # which saves a walk over the parts of a flat vector
     return [
-        (param, held)
-        for held, _ in params_with_groups(optimizer)
-        for param in parts_of(held)
+        (param, given)
+        for given, _ in params_with_groups(optimizer)
+        for param in parts_of(given)
         if cells_of(param) or KEY in states.get(param, ())
     ]
 
 
 @torch.no_grad()
 def _prepare(step: Step, gradients_are_final: bool) -> None:
+    """See to it that this step moves no frozen entry.
+
+    Unless `gradients_are_final`, a closure may yet give any trainable parameter a gradient.
+    """
     by_rows = gradients_are_final and steps_like(step.optimizer, *_BY_ROWS)
-    for param, held in _affected(step.optimizer):
-        cells, state = cells_of(param), step.optimizer.state.get(param)
+    for param, given in _affected(step.optimizer):
+        cells = cells_of(param)
+        state = step.optimizer.state.get(param)
         if by_rows and state and KEY in state:  # it may have been loaded or copied
             prepare_saving(step.optimizer, param)
-        if param.grad is None and (gradients_are_final or not param.requires_grad):
+        may_get_gradient = param.requires_grad and not gradients_are_final
+        if param.grad is None and not may_get_gradient:
             continue
-        if by_rows and held is param and not is_sharded(param):
+        if by_rows and given is param and not is_sharded(param):
             _step_by_rows(step, param)
         elif cells:
             mask_gradient(param)  # a gradient that the user assigned has not been through our hook
-            _keep_still(step, cells.frozen_here(param.detach())[0], param)
-        for key in SLOW_WEIGHTS:
-            if cells and isinstance(state, dict) and key in state:
-                region, local = cells.frozen_here(state[key])
-                region.write(local, cells.frozen_values(param))
+            frozen, _ = cells.frozen_here(param.detach())
+            _keep_still(step, frozen, param)
+        if cells and isinstance(state, dict):
+            _pin_slow_weights(state, cells, param)
+
+
+def _pin_slow_weights(state: State, cells: Cells, param: Tensor) -> None:
+    """Write the frozen entries into a wrapper's copies, so that its pull does not move them."""
+    for key in SLOW_WEIGHTS:
+        if key in state:
+            region, local = cells.frozen_here(state[key])
+            region.write(local, cells.frozen_values(param))
 
 
 def _keep_still(step: Step, region: Region, param: Tensor) -> None:
@@ -90,29 +106,36 @@ def _keep_still(step: Step, region: Region, param: Tensor) -> None:
 
 
 def _step_by_rows(step: Step, param: Tensor) -> None:
+    """Step only the rows that train or have state, and keep still what is frozen in those."""
     assert param.grad is not None
-    cells, wanted = cells_of(param), Region.everything(param.shape)
+    cells = cells_of(param)
+    wanted = Region.everything(param.shape)
     if cells:
         cells.check_shape(param)
-        wanted = wanted if param.grad.is_sparse else cells.trainable_rows
+        if not param.grad.is_sparse:
+            wanted = cells.trainable_rows
     rows = extend_state(step.optimizer.state[param], param, wanted)
     frozen = Region(param.shape)
     if cells:
         rows, frozen = cells.stepped_rows(rows)
     if frozen:
         mask_gradient(param)
-    if ~rows:
+    if not rows.is_everything():
         _step_only(step, param, rows)
     _keep_still(step, frozen, param)
 
 
 def _step_only(step: Step, param: Tensor, rows: Region) -> None:
     """Give the optimizer these rows in place of the parameter, as a view where that is possible."""
-    data, grad, state = param.detach(), param.grad, prepare_saving(step.optimizer, param)
+    data = param.detach()
+    grad = param.grad
     assert grad is not None
-    if len(rows.edges) == 2 and data.is_contiguous() and grad.is_contiguous():
-        piece = data[slice(*rows.edges)]
-        piece.grad = grad[slice(*rows.edges)]
+    state = prepare_saving(step.optimizer, param)
+    is_one_range = len(rows.edges) == 2
+    if is_one_range and data.is_contiguous() and grad.is_contiguous():
+        start, stop = rows.edges
+        piece = data[start:stop]
+        piece.grad = grad[start:stop]
     else:
         index = rows.row_numbers(data.device)
         piece = data[index].contiguous()
@@ -122,4 +145,6 @@ def _step_only(step: Step, param: Tensor, rows: Region) -> None:
     step.when_done.append(functools.partial(store_rows, state, rows))
 
 
-add_planner(Planner(_concerns, _plan_step))
+#: `watch_steps` adds it. It comes last, so that it finds the gradients of a flat parameter gathered
+#: and the state of an upcast one converted.
+PLANNER = Planner(_concerns, _plan_step, order=1)

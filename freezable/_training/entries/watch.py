@@ -5,6 +5,7 @@ and calls none. So each module that owns a parameter with frozen entries is chec
 replacement before its forward pass, and all of them are checked before a step.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, ref
@@ -30,7 +31,8 @@ from ..._torch.hooks import (
 )
 from ..._torch.tensors import wrapped_by
 from ..._torch.tree import Tree, own_modules, own_parameters, present
-from .cells import Cells, cells_of, frozen_entries
+from ..optim.step import watch_steps
+from .cells import cells_of, frozen_entries
 
 #: The modules that own a parameter with frozen entries.
 _owners: WeakSet[nn.Module] = WeakSet()
@@ -38,15 +40,26 @@ _owners: WeakSet[nn.Module] = WeakSet()
 _seen: WeakKeyDictionary[Optimizer, list[int]] = WeakKeyDictionary()
 
 
+@functools.cache
+def watch_entries() -> None:
+    """Start to follow freezes, counts and steps. The first `Cells` of a process calls this."""
+    listener(_sync_entry_hooks)
+    count_frozen_entries.answer(_count_frozen_entries)
+    watch_steps()
+
+
 class Watcher:
-    """The forward pre-hook of such a module. Copying or unpickling it registers the new module."""
+    """The forward pre-hook of a module that owns a parameter with frozen entries.
+
+    Copying or unpickling it registers the new module.
+    """
 
     def __init__(self, owner: nn.Module | None) -> None:
         """`owner` is None if the module has been freed, and a shallow copy of it kept the hook."""
-        self._owner: Callable[[], nn.Module | None] = (
-            (lambda: None) if owner is None else ref(owner)
-        )
-        _owners.update([] if owner is None else [owner])
+        self._owner: Callable[[], nn.Module | None] = lambda: None
+        if owner is not None:
+            self._owner = ref(owner)
+            _owners.add(owner)
         _seen.clear()
         watch_submodules(_warn_of_new_layer)
 
@@ -60,17 +73,19 @@ class Watcher:
                 _check_parameters(owner)
 
 
-@listener
 def _sync_entry_hooks(change: Change) -> None:
-    if not Cells.in_use:
-        return
+    """Give hooks to the parameters with frozen entries and their owners, and to no others."""
     wanted = {owner for owner, _, record in change.recorded if record.entries}
-    watched = {owner for owner, _, _ in change.recorded if owner in _owners} if _owners else set()
+    watched = set()
+    if _owners:
+        watched = {owner for owner, _, _ in change.recorded if owner in _owners}
+    if not wanted and not watched:
+        return
     with LOCK:
         for owner in wanted:
             if not has_hooks(owner, ENTRIES_HOOKS):
                 add_hooks(owner, ENTRIES_HOOKS, Watcher(owner))
-        for owner, param, record in change.recorded if wanted or watched else ():
+        for owner, param, record in change.recorded:
             if record.entries:
                 record.entries.protect(param)
             elif owner in watched:
@@ -80,10 +95,7 @@ def _sync_entry_hooks(change: Change) -> None:
             _owners.discard(owner)
 
 
-@count_frozen_entries.answer
-def _count_frozen_entries(params: list[nn.Parameter]) -> int | None:
-    if not Cells.in_use:
-        return None
+def _count_frozen_entries(params: list[nn.Parameter]) -> int:
     record_replacements()
     return sum(map(frozen_entries, params))
 
@@ -97,17 +109,23 @@ def record_replacements() -> None:
 
 def record_replacements_in(optimizer: Optimizer, params: list[Tensor]) -> None:
     """`record_replacements`, unless this optimizer had the same parameters last time."""
-    if _owners and _seen.get(optimizer) != (ids := list(map(id, params))):
+    if not _owners:
+        return
+    ids = list(map(id, params))
+    if _seen.get(optimizer) != ids:
         record_replacements()
         _seen[optimizer] = ids
 
 
 def _check_parameters(owner: nn.Module) -> None:
+    """Refuse a parameter with frozen entries that has been resized, or whose copy is stepped."""
     for name, param in present(own_parameters(owner)).items():
-        if not (cells := cells_of(param)):
+        cells = cells_of(param)
+        if not cells:
             continue
         label = f"{type(owner).__name__}.{name}"
-        if not (wrapper := wrapped_by(param)):
+        wrapper = wrapped_by(param)
+        if not wrapper:
             cells.check_shape(param, label)  # the gradient hook does not run while it is frozen
         elif len(cells.cells) > 1:
             raise FreezableError(
@@ -117,15 +135,21 @@ def _check_parameters(owner: nn.Module) -> None:
 
 
 def _warn_of_new_layer(parent: nn.Module, name: str, new: nn.Module) -> None:
-    """A layer that is replaced takes its frozen entries with it, since it keeps the records."""
+    """Warn if `new` is replacing a layer with frozen entries, as their records stay in that one."""
     if not _owners or name not in own_modules(parent):
         return
     old = own_modules(parent)[name]  # that of a scripted module has no `get`
     if old is None or old is new:
         return
-    in_part = {path for path, param in old.named_parameters() if cells_of(param)}
-    successors = new.named_parameters() if in_part else ()
-    if lost := [f"{name}.{path}" for path, p in successors if path in in_part and not cells_of(p)]:
+    partly_frozen = {path for path, param in old.named_parameters() if cells_of(param)}
+    if not partly_frozen:
+        return
+    lost = [
+        f"{name}.{path}"
+        for path, param in new.named_parameters()
+        if path in partly_frozen and not cells_of(param)
+    ]
+    if lost:
         warn(
             f"Entries of {listing(lost)} were frozen, but {name!r} of {type(parent).__name__} is "
             "being replaced by a new layer, which knows nothing of that. Resize or replace layers "
@@ -134,6 +158,7 @@ def _warn_of_new_layer(parent: nn.Module, name: str, new: nn.Module) -> None:
 
 
 def _record_if_replaced(owner: nn.Module) -> None:
+    """Give each parameter of this module that has no record that of the one it has replaced."""
     params = list(own_parameters(owner).values())
     if "parametrizations" in own_modules(owner):
         params += own_modules(owner)["parametrizations"].parameters()

@@ -1,4 +1,8 @@
-"""`flatten_params`: choosing and checking the parameters, and remembering the result."""
+"""`flatten_params`: choosing and checking the parameters, and remembering the result.
+
+Moving parameters into a new vector unlinks them from an older one. So a module remembers its flat
+parameters, and a second call with the same arguments returns the first one's result.
+"""
 
 from typing import Any
 
@@ -11,7 +15,7 @@ from ..._core.record import can_train, lasting_flag
 from ..._core.transaction import LOCK
 from ..._errors import FreezableError, check_type, listing, warn
 from ..._selectors import Selection, Selector
-from ..._torch.overrides import Override, stack_of
+from ..._torch.overrides import override_once
 from ..._torch.paths import Paths
 from ..._torch.private.autograd import has_plain_memory
 from ..._torch.private.fsdp import is_sharded
@@ -23,6 +27,7 @@ from ..optim.step import watch_steps
 from .layout import Layout, Place, lay_out
 from .parameter import FlatParameter, broken_link, make_flat
 
+#: The attribute of a module that has its `_Flats`.
 _FLATS = "_freezable_flats"
 
 
@@ -58,10 +63,17 @@ def flatten_params(
         trainable_only: With False, take frozen parameters too, so that they can train later.
         align: Start each parameter on a multiple of this many bytes. With 64, unfused optimizers
             match the unflattened model to the last bit. Half precision on a GPU wants 256.
+
+    Returns:
+        A one-dimensional parameter that shares its memory with the selected ones.
+
+    Raises:
+        FreezableError: If there is nothing to flatten, or the parameters cannot share one vector,
+            for example because they differ in dtype or device.
     """
     check_type("trainable_only", trainable_only, bool)
     check_type("align", align, int, type(None))
-    if align is not None and (align < 1 or align & (align - 1)):
+    if align is not None and (align < 1 or align.bit_count() != 1):
         raise FreezableError(f"align must be a power of two, in bytes, such as 64; not {align}.")
     tree = Tree(module)
     check_whole(module)
@@ -73,32 +85,46 @@ def flatten_params(
     if key in flats and not broken_link(flats[key]):
         return flats[key]  # type: ignore[no-any-return]
 
-    left_out = {n: p for n, p in selected.items() if trainable_only and not lasting_flag(p)}
-    params = {name: param for name, param in selected.items() if name not in left_out}
-    if not params:
-        raise FreezableError(
-            "There is nothing to flatten: every selected parameter is frozen. Unfreeze some, "
-            "or pass trainable_only=False."
-            if selected
-            else "There is nothing to flatten: the selection has no parameters. Widen it."
-        )
-    _check_kinds(params)
-    _check_separate(tree, params)
-    if next(iter(params.values())).is_cuda:
-        warn_of_slow_kernels(tree, list(params.values()), lay_out(params, align))
-    watch_steps()
-    torch.serialization.add_safe_globals([FlatParameter])
-    notify(Change(tree))  # DDP has to average the gradient of a loss that uses the vector
-    with LOCK, torch.inference_mode(False):
-        flat = make_flat(Layout(tree, params, left_out, align))
-    if not stack_of(vars(tree.root).get("register_parameter")):
-        Override(tree.root, "register_parameter", _check_registration).install(tree.root)
+    flat = _flatten(tree, selected, trainable_only, align)
     intact = {arguments: old for arguments, old in flats.items() if not broken_link(old)}
     vars(tree.root)[_FLATS] = _Flats({**intact, key: flat})
     return flat
 
 
+def _flatten(
+    tree: Tree, selected: dict[str, nn.Parameter], trainable_only: bool, align: int | None
+) -> FlatParameter:
+    """Check the selected parameters, and move them into a new vector."""
+    if not selected:
+        raise FreezableError(
+            "There is nothing to flatten: the selection has no parameters. Widen it."
+        )
+    left_out = {}
+    if trainable_only:
+        left_out = {name: param for name, param in selected.items() if not lasting_flag(param)}
+    params = {name: param for name, param in selected.items() if name not in left_out}
+    if not params:
+        raise FreezableError(
+            "There is nothing to flatten: every selected parameter is frozen. Unfreeze some, "
+            "or pass trainable_only=False."
+        )
+    _check_kinds(params)
+    _check_separate(tree, params)
+    first = next(iter(params.values()))
+    if first.is_cuda:
+        warn_of_slow_kernels(tree, list(params.values()), lay_out(params, align))
+
+    watch_steps()
+    torch.serialization.add_safe_globals([FlatParameter])
+    notify(Change(tree))  # DDP has to average the gradient of a loss that uses the vector
+    with LOCK, torch.inference_mode(False):
+        flat = make_flat(Layout(tree, params, left_out, align))
+    override_once(tree.root, "register_parameter", _check_registration)
+    return flat
+
+
 def _check_registration(module: nn.Module, original: Any, name: str, param: nn.Parameter) -> None:
+    """Overrides `register_parameter`, to refuse `self.flat = flatten_params(self)`."""
     if type(param) is FlatParameter and set(parts_of(param)) & set(Tree(module).params):
         raise FreezableError(
             f"As the attribute {name!r}, the flat parameter would be registered beside its own "
@@ -109,9 +135,11 @@ def _check_registration(module: nn.Module, original: Any, name: str, param: nn.P
 
 
 def _check_kinds(params: dict[str, nn.Parameter]) -> None:
+    """Refuse parameters that no vector can take, and a mix of dtypes or devices."""
     kinds: dict[str, list[str]] = {}
     for name, param in params.items():
-        if problem := _problem(param):
+        problem = _problem(param)
+        if problem:
             names = [other for other, p in params.items() if _problem(p) == problem]
             raise FreezableError(f"Cannot flatten {listing(names)}: {problem}")
         kinds.setdefault(f"{param.dtype} on {param.device}", []).append(name)
@@ -124,6 +152,7 @@ def _check_kinds(params: dict[str, nn.Parameter]) -> None:
 
 
 def _problem(param: nn.Parameter) -> str | None:
+    """Why this parameter cannot be flattened, and what to do about it. None if it can."""
     if nn.parameter.is_lazy(param):
         return "lazy parameters have no size yet. Run one forward pass first."
     if is_sharded(param):
@@ -150,8 +179,8 @@ def _check_separate(tree: Tree, params: dict[str, nn.Parameter]) -> None:
     moved = set(params.values())
     for pair in sharing_memory([*tree.params, *buffers]):
         if not moved.isdisjoint(pair):
-            names = {t: name for name, t in tree.root.named_buffers()}
-            names.update({p: name for name, p in Paths.of_tree(tree).tensors().items()})
+            names = {buffer: name for name, buffer in tree.root.named_buffers()}
+            names.update({param: name for name, param in Paths.of_tree(tree).tensors().items()})
             kind = "parameters" if all(isinstance(t, nn.Parameter) for t in pair) else "tensors"
             raise FreezableError(
                 f"{names[pair[0]]!r} and {names[pair[1]]!r} are different {kind} over the same "
@@ -164,17 +193,21 @@ _TENSOR_CORE_BYTES = 16
 
 
 def warn_of_slow_kernels(tree: Tree, params: list[nn.Parameter], places: list[Place]) -> None:
-    if off := [
-        place.name
-        for param, place in zip(params, places)
-        if param.element_size() == 2 and param.dim() > 1 and 2 * place.start % _TENSOR_CORE_BYTES
-    ]:
+    """Warn if these places in the vector would slow a GPU down."""
+    unaligned = []
+    for param, place in zip(params, places):
+        is_half_matrix = param.element_size() == 2 and param.dim() > 1
+        first_byte = place.start * param.element_size()
+        if is_half_matrix and first_byte % _TENSOR_CORE_BYTES != 0:
+            unaligned.append(place.name)
+    if unaligned:
         warn(
-            f"{listing(off)} would lie off a {_TENSOR_CORE_BYTES}-byte boundary, where a GPU runs "
-            "half-precision layers several times slower. Pass align=256."
+            f"{listing(unaligned)} would lie off a {_TENSOR_CORE_BYTES}-byte boundary, where a GPU "
+            "runs half-precision layers several times slower. Pass align=256."
         )
     in_rnns = {param for owner, _, param in tree.slots if isinstance(owner, nn.RNNBase)}
-    if moved := [place.name for param, place in zip(params, places) if param in in_rnns]:
+    moved = [place.name for param, place in zip(params, places) if param in in_rnns]
+    if moved:
         warn(
             f"{listing(moved)} would leave the buffer in which cuDNN wants an RNN's weights, so "
             "each call would copy them. Pass exclude=nn.RNNBase, and give the optimizer the RNN's "

@@ -7,7 +7,7 @@ the vector, at the latest when it is asked for, and each `p.grad` is pointed at 
 import functools
 import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import compress
 
 import torch
@@ -28,12 +28,16 @@ class _Buffer:
 
     def __init__(self, layout: Layout) -> None:
         with torch.inference_mode(False):
-            self._memory = memory = layout.vector.new_zeros(layout.size)
-            self._parts = [memory.as_strided(p.shape, p.stride, p.start) for p in layout.places]
+            self._memory = layout.vector.new_zeros(layout.size)
+            self._parts = [
+                self._memory.as_strided(place.shape, place.stride, place.start)
+                for place in layout.places
+            ]
         self._pointers = list(map(Tensor.data_ptr, self._parts))
         self._make_views()
 
     def _make_views(self) -> None:
+        """Make the tensors that users get: `vector` for the whole, and `views` for the parts."""
         with torch.inference_mode(False):
             self.vector, *self.views = map(Tensor.detach, [self._memory, *self._parts])
         #: Which views have been a parameter's gradient.
@@ -59,6 +63,8 @@ class _Buffer:
 
 
 class Gradients:
+    """The gradient of one flat parameter."""
+
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._buffer: _Buffer | None = None
@@ -79,46 +85,46 @@ class Gradients:
         return self._adopt(range(len(params))).vector
 
     def copy_early(self, i: int, param: Tensor) -> None:
+        """Move the new gradient of parameter number `i` into the vector, during backward."""
         grad = param.grad
         if grad is not None and not grad.requires_grad and self._layout.is_in_place(i):
             self._adopt(range(i, i + 1))
 
     def _adopt(self, parts: range) -> _Buffer:
+        """Copy the gradients of these parameters into the vector, and point each `grad` at it.
+
+        Each step calls this for all parameters, so the comparisons use `map` for speed.
+        """
         span = slice(parts.start, parts.stop)
         params = self._layout.params[span]
         grads = [param.grad for param in params]
-        buffer = self._buffer = self._buffer or _Buffer(self._layout)
+        if self._buffer is None:
+            self._buffer = _Buffer(self._layout)
+        buffer = self._buffer
         buffer.repair(parts)
         if all(map(operator.is_, grads, buffer.views[span])):
             self.active[span] = [True] * len(parts)
             return buffer
 
-        # Whoever keeps a gradient across a `zero_grad()` expects it to keep its values.
-        replaced = any(
+        # Whoever keeps a gradient across a `zero_grad()` expects it to keep its values. So a part
+        # that was given out is overwritten only if nobody has it any more.
+        would_overwrite = any(
             compress(map(operator.is_not, grads, buffer.views[span]), buffer.given[span])
         )
-        if replaced and not buffer.reclaim():
-            buffer = self._buffer = _Buffer(self._layout)
-        self.active[span] = buffer.given[span] = [grad is not None for grad in grads]
-        targets, sources, unused = [], [], []
-        for param, grad, view in zip(params, grads, buffer.views[span]):
-            if grad is None:
-                unused.append(view)
-            elif grad is not view:
-                param.grad = view
-                targets.append(view)
-                sources.append(grad.to_dense() if grad.is_sparse else grad)
-        with torch.no_grad():
-            if targets:
-                torch._foreach_copy_(targets, sources)
-            if unused:
-                torch._foreach_zero_(unused)
+        if would_overwrite and not buffer.reclaim():
+            buffer = _Buffer(self._layout)
+            self._buffer = buffer
+        has_gradient = [grad is not None for grad in grads]
+        self.active[span] = has_gradient
+        buffer.given[span] = has_gradient
+        _move_into_views(params, grads, buffer.views[span])
         return buffer
 
     def assign(self, vector: Tensor | None) -> None:
         """Give each trainable parameter its part of `vector`, or clear all gradients."""
-        if vector is not None and self._buffer and vector is self._buffer.vector is self.gather():
-            return  # `flat.grad *= 2`
+        is_ours = self._buffer is not None and vector is self._buffer.vector
+        if is_ours and vector is self.gather():
+            return  # `flat.grad *= 2` has worked in place, and assigns the same tensor
         for param in self._layout.params:
             param.grad = None
         if vector is None:
@@ -138,10 +144,34 @@ class Gradients:
             if param.requires_grad:
                 part = place.view(vector)
                 param.grad = part.clone() if param.grad is None else part + param.grad
-                if (record := record_of(param)) and record.entries:
-                    record.entries.protect(param)
+                record = record_of(param)
+                if record and record.entries:
+                    record.entries.protect(param)  # which zeroes the gradient of frozen entries
+
+
+def _move_into_views(
+    params: Sequence[Tensor], grads: list[Tensor | None], views: list[Tensor]
+) -> None:
+    """Make each view its parameter's gradient, with the same values. Zero it if there is none."""
+    targets = []
+    sources = []
+    unused = []
+    for param, grad, view in zip(params, grads, views):
+        if grad is None:
+            unused.append(view)
+        elif grad is not view:
+            param.grad = view
+            targets.append(view)
+            sources.append(grad.to_dense() if grad.is_sparse else grad)
+    with torch.no_grad():
+        if targets:
+            torch._foreach_copy_(targets, sources)
+        if unused:
+            torch._foreach_zero_(unused)
 
 
 def _copy_early(reference: Callable[[], Gradients | None], i: int, param: Tensor) -> None:
-    if gradients := reference():
+    """A gradient hook. Its reference is weak, so that the model does not keep the vector alive."""
+    gradients = reference()
+    if gradients:
         gradients.copy_early(i, param)

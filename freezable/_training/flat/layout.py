@@ -1,7 +1,13 @@
-"""The shared buffer: where each parameter lies in it, and whether it still does."""
+"""The shared buffer: where each parameter lies in it, and whether it still does.
+
+Nothing tells us when `model.to(...)` gives a parameter new memory, or when a layer is replaced. The
+vector would then go on training values that the model no longer uses. So a `Layout` remembers the
+address of each parameter and its way from the root, and each step compares them.
+"""
 
 import operator
 import weakref
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -25,24 +31,27 @@ class Place(NamedTuple):
         return self.shaped(vector[self.start : self.stop])
 
     def shaped(self, part: Tensor) -> Tensor:
-        order = sorted(range(len(self.shape)), key=lambda dim: -self.stride[dim])
-        dense = part.view([self.shape[dim] for dim in order])
-        return dense.permute([order.index(dim) for dim in range(len(order))])
+        """A view of the parameter's elements, given in memory order, with its shape and strides."""
+        outermost_first = sorted(range(len(self.shape)), key=lambda dim: -self.stride[dim])
+        dense = part.view([self.shape[dim] for dim in outermost_first])
+        return dense.permute([outermost_first.index(dim) for dim in range(len(self.shape))])
 
 
 def lay_out(params: dict[str, nn.Parameter], align: int | None) -> list[Place]:
-    places, size = [], 0
+    """Place the parameters one after another, each padded to a multiple of `align` bytes."""
+    places = []
+    start = 0
     for name, param in params.items():
         # Strides that leave gaps or overlap become dense; all others stay.
         stride = torch.empty_like(param, device="meta").stride()
-        step = _elements_in(align, param)
-        end = size - (-param.numel() // step) * step
-        places.append(Place(name, size, size + param.numel(), end, param.shape, stride))
-        size = end
+        stop = start + param.numel()
+        padding = -param.numel() % _alignment_in_elements(align, param)
+        places.append(Place(name, start, stop, stop + padding, param.shape, stride))
+        start = stop + padding
     return places
 
 
-def _elements_in(align: int | None, param: Tensor) -> int:
+def _alignment_in_elements(align: int | None, param: Tensor) -> int:
     return max((align or 1) // param.element_size(), 1)
 
 
@@ -64,13 +73,9 @@ class Layout:
             if id(param) in names
         ]
         self.places = lay_out(params, align)
-        self.size = size = self.places[-1].end
-        step = _elements_in(align, self.params[0])
-
-        # Users never get this tensor, as resizing or sharing it would free its slices' memory.
-        buffer = self.params[0].new_empty(size + step - 1)
-        skip = -buffer.data_ptr() // buffer.element_size() % step
-        self.vector = _alias(buffer, skip, (size,), (1,))
+        self.size = self.places[-1].end
+        #: Users never get this tensor, as resizing or sharing it would free its slices' memory.
+        self.vector = _aligned_vector(self.params[0], self.size, align)
         with torch.no_grad():
             for param, place in zip(self.params, self.places):  # one by one, to free as we go
                 moved = _alias(self.vector, place.start, place.shape, place.stride)
@@ -84,9 +89,9 @@ class Layout:
     def _remember_holders(self, tree: Tree) -> None:
         """Note each dict entry on the way from the root to a parameter, for a quick check."""
         ours = set(map(id, self.params))
-        slots = [(owner, name, p) for owner, name, p in tree.slots if id(p) in ours]
+        slots = [(owner, name, param) for owner, name, param in tree.slots if id(param) in ours]
         entries: list[tuple[dict[str, Any], str, object]]
-        entries = [(own_parameters(owner), name, p) for owner, name, p in slots]
+        entries = [(own_parameters(owner), name, param) for owner, name, param in slots]
         on_the_way = tree.above(owner for owner, _, _ in slots)
         for module in on_the_way:
             children = own_modules(module)
@@ -95,33 +100,52 @@ class Layout:
                     entries.append((children, name, child))
         self._dicts, self._keys, self._values = zip(*entries)
 
+    def _holders_are_unchanged(self) -> bool:
+        """Each step asks this, so it has no Python loop."""
+        values_now = map(operator.getitem, self._dicts, self._keys)
+        try:
+            return all(map(operator.is_, values_now, self._values))
+        except KeyError:
+            return False
+
+    def named_params(self) -> Iterator[tuple[str, nn.Parameter]]:
+        return zip([place.name for place in self.places], self.params)
+
     def left_out(self) -> list[tuple[str, nn.Parameter]]:
-        """What was selected but frozen, or whatever has replaced it."""
-        now = ((name, own.get(key), param) for name, own, key, param in self._left_out)
-        return [(name, param if current is None else current) for name, current, param in now]
+        """By name, each parameter that was selected but frozen, or the one that has replaced it."""
+        found = []
+        for name, owners_params, key, original in self._left_out:
+            current = owners_params.get(key)
+            found.append((name, original if current is None else current))
+        return found
 
     def is_in_place(self, i: int) -> bool:
+        """Whether parameter number `i` still lies in the buffer."""
         return self.params[i].data_ptr() == self._pointers[i]
 
     def unlinked(self) -> list[str]:
-        """The parameters that have left the buffer or the model."""
-        pointers = list(map(Tensor.data_ptr, self.params))
-        if pointers != self._pointers:
-            return [p.name for p, a, b in zip(self.places, pointers, self._pointers) if a != b]
-        try:
-            if all(map(operator.is_, map(operator.getitem, self._dicts, self._keys), self._values)):
-                return []
-        except KeyError:
-            pass
+        """The names of the parameters that have left the buffer or the model."""
+        if list(map(Tensor.data_ptr, self.params)) != self._pointers:
+            return [place.name for i, place in enumerate(self.places) if not self.is_in_place(i)]
+        if self._holders_are_unchanged():
+            return []
         root = self._root()
         if root is None:
             return []
         tree = Tree(root)  # `prune`, `parametrize` and wrappers move a parameter and keep it
         kept = set(map(id, tree.params))
-        gone = [place.name for place, p in zip(self.places, self.params) if id(p) not in kept]
+        gone = [name for name, param in self.named_params() if id(param) not in kept]
         if not gone:
             self._remember_holders(tree)
         return gone
+
+
+def _aligned_vector(like: Tensor, size: int, align: int | None) -> Tensor:
+    """An uninitialised vector whose address is a multiple of `align` bytes."""
+    alignment = _alignment_in_elements(align, like)
+    buffer = like.new_empty(size + alignment - 1)
+    elements_to_skip = (-buffer.data_ptr() // buffer.element_size()) % alignment
+    return _alias(buffer, elements_to_skip, (size,), (1,))
 
 
 def _alias(buffer: Tensor, start: int, shape: tuple[int, ...], stride: tuple[int, ...]) -> Tensor:
@@ -137,4 +161,5 @@ def _alias(buffer: Tensor, start: int, shape: tuple[int, ...], stride: tuple[int
 
 
 def public_alias(layout: Layout) -> Tensor:
+    """The whole vector with a storage object of its own, which is safe to give to users."""
     return _alias(layout.vector, 0, (layout.size,), (1,))

@@ -1,4 +1,9 @@
-"""`FlatParameter`, the tensor that users see."""
+"""`FlatParameter`, the tensor that users see.
+
+It has to pass for an ordinary parameter, though its values, gradient and flag are really those of
+the model's parameters. So it overrides `data`, `grad` and `requires_grad`, and goes through a
+`Link` to reach them.
+"""
 
 import weakref
 from collections.abc import Sequence
@@ -14,11 +19,13 @@ from ..._errors import FreezableError, check_type, listing
 from ..._torch.hooks import FLAT_GRADIENT, add_gradient_hook
 from ..._torch.private.autograd import after_backward
 from ..distributed.ddp import average_like
+from ..optim.step import add_planner
 from .gradients import Gradients
 from .layout import Layout, public_alias
 
-_NORM_BLOCK = 4096
-#: The gradient slot that autograd writes to, which the `grad` property hides.
+#: The most numbers that one sum in a norm may take.
+_NORM_CHUNK = 4096
+#: torch's own `grad`, `data` and `requires_grad`, which the properties of a `FlatParameter` hide.
 _OWN_GRAD: Any = vars(Tensor.__base__)["grad"]
 _OWN_DATA: Any = vars(Tensor.__base__)["data"]
 _OWN_FLAG: Any = vars(Tensor.__base__)["requires_grad"]
@@ -29,24 +36,41 @@ class Link:
     """What connects a `FlatParameter` to its model's parameters."""
 
     def __init__(self, layout: Layout, pointer: int) -> None:
-        self.layout, self.gradients, self.pointer = layout, Gradients(layout), pointer
+        self.layout = layout
+        self.gradients = Gradients(layout)
+        #: The address of the flat parameter's memory, by which to notice that it was replaced.
+        self.pointer = pointer
         #: Open over the parameters while the vector's own flag is off. As a block, it ends
         #: without disturbing their freezes.
         self.block = Block(eval=False)
-        weakref.finalize(self, _switch, layout.params, self.block, True).atexit = False
+        end_block = weakref.finalize(self, _switch, layout.params, self.block, True)
+        end_block.atexit = False
         _links.add(self)
 
 
 def flattened() -> list[nn.Parameter]:
     """The parameters that now lie in the memory of any flat vector."""
     layouts = [link.layout for link in _links]
-    return [p for layout in layouts for i, p in enumerate(layout.params) if layout.is_in_place(i)]
+    return [
+        param
+        for layout in layouts
+        for i, param in enumerate(layout.params)
+        if layout.is_in_place(i)
+    ]
 
 
 def _switch(params: list[nn.Parameter], block: Block, flag: bool) -> None:
+    """Follow the vector's `requires_grad`: the block is open over its parts while that is off."""
     with LOCK:
-        recorded = [(None, param, record) for param in params if (record := record_of(param))]
-        (leave_block if flag else enter_block)(recorded, block)
+        recorded = []
+        for param in params:
+            record = record_of(param)
+            if record:
+                recorded.append((None, param, record))
+        if flag:
+            leave_block(recorded, block)
+        else:
+            enter_block(recorded, block)
 
 
 class FlatParameter(nn.Parameter):
@@ -63,6 +87,12 @@ class FlatParameter(nn.Parameter):
 
     _flat_link: Link | None = None
 
+    def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
+        # `nn.Parameter.__new__` has used the arguments. Copies and pickles come through here too.
+        from .step import PLANNER  # here, because that file imports this one
+
+        add_planner(PLANNER)
+
     @property
     def grad(self) -> Tensor | None:
         """The parameters' gradients as one vector, or None if they have none.
@@ -72,7 +102,9 @@ class FlatParameter(nn.Parameter):
         >>> flat.grad[-2:].tolist()
         [3.0, 3.0]
         """
-        return self._flat_link.gradients.gather() if self._flat_link else _OWN_GRAD.__get__(self)
+        if self._flat_link:
+            return self._flat_link.gradients.gather()
+        return _OWN_GRAD.__get__(self)  # type: ignore[no-any-return]
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
@@ -110,7 +142,7 @@ class FlatParameter(nn.Parameter):
 
     @property
     def requires_grad(self) -> bool:
-        """While this is off, so are the flags of all its parameters.
+        """Whether the vector trains. While this is False, all its parameters are frozen.
 
         >>> flat = freezable.flatten_params(model)
         >>> flat.requires_grad = False
@@ -122,7 +154,8 @@ class FlatParameter(nn.Parameter):
     @requires_grad.setter
     def requires_grad(self, flag: bool) -> None:
         _OWN_FLAG.__set__(self, flag)
-        if link := self._flat_link:
+        link = self._flat_link
+        if link:
             _switch(link.layout.params, link.block, flag)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
@@ -145,6 +178,12 @@ class FlatParameter(nn.Parameter):
 
         Args:
             vector: What to cut. By default, this tensor.
+
+        Returns:
+            For each parameter's name, its part of the vector, in its shape.
+
+        Raises:
+            FreezableError: If the vector has another shape than this tensor.
         """
         check_type("vector", vector, Tensor, type(None))
         layout = link_of(self).layout
@@ -155,8 +194,10 @@ class FlatParameter(nn.Parameter):
                 f"{tuple(vector.shape)}. Make it with torch.zeros_like(flat) or the like."
             )
         # One split has one backward node, where a slice for each part would be quadratic.
-        sizes = [n for p in layout.places for n in (p.stop - p.start, p.end - p.stop)]
-        parts = vector.split_with_sizes(sizes)[::2]
+        sizes: list[int] = []
+        for place in layout.places:
+            sizes += (place.stop - place.start, place.end - place.stop)
+        parts = vector.split_with_sizes(sizes)[::2]  # every second one is padding
         return {place.name: place.shaped(part) for place, part in zip(layout.places, parts)}
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
@@ -167,38 +208,57 @@ class FlatParameter(nn.Parameter):
         >>> round(flat.clip_grad_norm_(1.0).item() ** 2), round(flat.grad.norm().item(), 4)
         (74, 1.0)
 
-        It takes a norm of block norms, since one float32 sum over a long vector loses digits.
+        The norm is summed in chunks, since one float32 sum over a long vector loses digits.
+
+        Args:
+            max_norm: The largest norm that the gradient may keep.
+
+        Returns:
+            The norm before clipping, which is zero if there is no gradient.
         """
         if not float(max_norm) >= 0:
             raise FreezableError(f"max_norm must be zero or more, not {max_norm}.")
         grad = self.grad
         if grad is None:
             return torch.zeros((), device=self.device)
-        dtype = torch.promote_types(grad.dtype, torch.float32)
-        norms = grad
-        while len(norms) > _NORM_BLOCK:
-            whole = len(norms) - len(norms) % _NORM_BLOCK
-            blocks = [norms[:whole].view(-1, _NORM_BLOCK), norms[whole:][None]]
-            norms = torch.cat([torch.linalg.vector_norm(b, dim=1, dtype=dtype) for b in blocks])
-            dtype = norms.dtype
-        norm: Tensor = torch.linalg.vector_norm(norms, dtype=dtype)
+        norm = _accurate_norm(grad)
         scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-        if not grad.is_cpu or scale != 1:  # on an accelerator, looking would cost more
+        if not grad.is_cpu or scale != 1:  # on an accelerator, the comparison would wait for it
             grad.mul_(scale)
         return norm
 
     def _linked_parameters(self) -> Sequence[Tensor]:
-        """What an optimizer trains through this tensor. `_optim._groups.parts_of` asks for it."""
+        """What an optimizer trains through this tensor. `optim.groups.parts_of` asks for it."""
         if self._flat_link is None:
             return [self]
-        return [] if broken_link(self) else self._flat_link.layout.params
+        if broken_link(self):
+            return []
+        return self._flat_link.layout.params
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # A plain parameter would let a pickled optimizer go on stepping it, with no effect.
         return FlatParameter, (self.detach(), self.requires_grad)
 
 
+def _accurate_norm(vector: Tensor) -> Tensor:
+    """The 2-norm, in float32 or better, taken as the norm of the norms of short chunks."""
+    dtype = torch.promote_types(vector.dtype, torch.float32)
+    while len(vector) > _NORM_CHUNK:
+        in_full_chunks = len(vector) - len(vector) % _NORM_CHUNK
+        full_chunks = vector[:in_full_chunks].view(-1, _NORM_CHUNK)
+        last_chunk = vector[in_full_chunks:][None]
+        norms = [
+            torch.linalg.vector_norm(chunks, dim=1, dtype=dtype)
+            for chunks in (full_chunks, last_chunk)
+        ]
+        vector = torch.cat(norms)
+        dtype = vector.dtype  # the norms of complex numbers are real
+    norm: Tensor = torch.linalg.vector_norm(vector, dtype=dtype)
+    return norm
+
+
 def make_flat(layout: Layout) -> FlatParameter:
+    """A flat parameter that is linked to the parameters in this layout."""
     flat = FlatParameter(public_alias(layout))
     flat._flat_link = Link(layout, flat.data_ptr())
     add_gradient_hook(flat, FLAT_GRADIENT, _pass_gradient_on)
@@ -207,13 +267,15 @@ def make_flat(layout: Layout) -> FlatParameter:
 
 def _pass_gradient_on(flat: FlatParameter) -> None:
     """Hand the gradient of a loss that uses `flat` itself to the parameters."""
-    link, vector = link_of(flat), _OWN_GRAD.__get__(flat)
+    link = link_of(flat)
+    vector = _OWN_GRAD.__get__(flat)
     _OWN_GRAD.__set__(flat, None)
     if vector is not None:
         after_backward(lambda: link.gradients.add(average_like(link.layout.params, vector)))
 
 
 def link_of(flat: FlatParameter) -> Link:
+    """The flat parameter's link. A copy has none, and is refused."""
     if flat._flat_link is None:
         raise FreezableError(
             "This FlatParameter is a copy, and is linked to no model. Call flatten_params() on the "
@@ -227,7 +289,8 @@ def broken_link(flat: FlatParameter) -> str | None:
     link = link_of(flat)
     if flat.data_ptr() != link.pointer or flat.shape != (link.layout.size,):
         return "its own memory was replaced, as by share_memory_() or set_()"
-    if names := link.layout.unlinked():
+    names = link.layout.unlinked()
+    if names:
         return (
             f"{listing(names)} were moved or replaced, as by .to(), .double(), "
             "load_state_dict(assign=True), a new submodule or a later flatten_params()"

@@ -12,7 +12,6 @@ Elements outside all runs have taken no step yet.
 """
 
 import copy
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -21,18 +20,27 @@ from torch import Tensor
 from ..._errors import FreezableError, check_version
 from .layout import Place
 
-_KEY, _VERSION = "freezable", 1
+_KEY = "freezable"
+_VERSION = 1
 
 
 class Run(NamedTuple):
+    """A stretch of the vector whose elements have taken the same steps."""
+
     start: int
     stop: int
     #: None until the first step.
     scalars: dict[str, Any] | None
+    #: Whether it takes the step that is under way.
     active: bool
+
+    def is_whole(self, size: int) -> bool:
+        """Whether it covers all of a vector of this size."""
+        return self.start == 0 and self.stop == size
 
 
 def is_vector(value: object) -> bool:
+    """Whether a value in an optimizer's state has a number for each element, as `exp_avg` does."""
     return isinstance(value, Tensor) and value.dim() > 0
 
 
@@ -46,19 +54,20 @@ def read_runs(state: dict[str, Any], places: list[Place]) -> list[Run]:
                 f"has {size} elements. Flatten as the run that saved this state did: with the same "
                 "arguments, and the same parameters frozen."
             )
+    if not state:
+        return []
     if _KEY not in state:
         scalars = {name: value for name, value in state.items() if not is_vector(value)}
-        return [Run(0, size, scalars, False)] if state else []
+        return [Run(0, size, scalars, active=False)]
+
     check_version("This optimizer state was saved", state[_KEY]["version"], _VERSION)
     stored = [dict(run) for run in state[_KEY].get("runs", ())]
-    runs = [Run(run.pop("start", -1), run.pop("stop", -1), run, False) for run in stored]
-    edges = [edge for run in runs for edge in run[:2]]
-    if (
-        not runs
-        or not {0, *(place.end for place in places)}.issuperset(edges)
-        or edges != sorted(edges)
-        or any(run.start == run.stop for run in runs)
-    ):
+    runs = []
+    for scalars in stored:
+        start = scalars.pop("start", -1)
+        stop = scalars.pop("stop", -1)
+        runs.append(Run(start, stop, scalars, active=False))
+    if not _are_valid(runs, places):
         raise FreezableError(
             "The optimizer's state has step counts for stretches of a flat parameter, and they do "
             "not fit this one's parameters. Flatten as the run that saved this state did. If you "
@@ -68,6 +77,15 @@ def read_runs(state: dict[str, Any], places: list[Place]) -> list[Run]:
         _follow_device(stored, name, state[name])
         _follow_reset(stored, name, state[name])
     return runs
+
+
+def _are_valid(runs: list[Run], places: list[Place]) -> bool:
+    """Whether there are runs, in order, each of which covers one or more whole parameters."""
+    edges = [edge for run in runs for edge in (run.start, run.stop)]
+    boundaries = {0, *(place.end for place in places)}
+    if not runs or not boundaries.issuperset(edges):
+        return False
+    return edges == sorted(edges) and all(run.start != run.stop for run in runs)
 
 
 def _follow_device(stored: list[dict[str, Any]], name: str, top: Any) -> None:
@@ -84,9 +102,12 @@ def _follow_device(stored: list[dict[str, Any]], name: str, top: Any) -> None:
 
 
 def _follow_reset(stored: list[dict[str, Any]], name: str, top: Any) -> None:
-    """Code that resets an optimizer writes to the scalars at the top, and means all runs."""
+    """If a scalar at the top of the state no longer equals the first run's, give it to all runs.
+
+    Code that resets an optimizer knows nothing of runs, and writes only to the top.
+    """
     was_reset = top != stored[0][name]
-    if isinstance(was_reset, Tensor) and not was_reset.is_cpu:  # to look would be to wait
+    if isinstance(was_reset, Tensor) and not was_reset.is_cpu:  # an `if` would wait for the device
         for scalars in stored:
             scalars[name] = torch.where(was_reset, top, scalars[name])
     elif was_reset:
@@ -95,28 +116,39 @@ def _follow_reset(stored: list[dict[str, Any]], name: str, top: Any) -> None:
 
 
 def write_runs(state: dict[str, Any], runs: list[Run], size: int) -> None:
-    begun = [(run.start, run.stop, run.scalars) for run in runs if run.scalars is not None]
+    """Store the runs' scalars in an optimizer's state, in the form that `read_runs` reads."""
+    begun = [(run, run.scalars) for run in runs if run.scalars is not None]
     state.pop(_KEY, None)
-    if begun:
-        state.update(begun[0][2] if begun[0][:2] == (0, size) else copy.deepcopy(begun[0][2]))
-        if begun[0][:2] != (0, size):
-            listed = [{"start": start, "stop": stop, **scalars} for start, stop, scalars in begun]
-            state[_KEY] = {"version": _VERSION, "runs": listed}
+    if not begun:
+        return
+    first_run, first_scalars = begun[0]
+    if first_run.is_whole(size):
+        state.update(first_scalars)
+        return
+    state.update(copy.deepcopy(first_scalars))
+    listed = [{"start": run.start, "stop": run.stop, **scalars} for run, scalars in begun]
+    state[_KEY] = {"version": _VERSION, "runs": listed}
 
 
 def split_runs(runs: list[Run], places: list[Place], active: list[bool]) -> list[Run]:
-    """Cover the vector with runs, each of which either takes this step or sits it out."""
-    if len(runs) == 1 and runs[0][:2] == (0, places[-1].end) and all(active):
+    """Cover the vector with runs, each of which either takes this step or sits it out.
+
+    `active` says for each place whether its parameter has a gradient.
+    """
+    if len(runs) == 1 and runs[0].is_whole(places[-1].end) and all(active):
         return [runs[0]._replace(active=True)]
     result: list[Run] = []
-    remaining: Iterator[Run] = iter(runs)
+    remaining = iter(runs)
     run = next(remaining, None)
     for place, takes_step in zip(places, active):
         if place.start == place.end:
             continue
         while run and run.stop <= place.start:
             run = next(remaining, None)
-        scalars = run.scalars if run and run.start <= place.start else None
+        scalars = None
+        if run and run.start <= place.start:
+            scalars = run.scalars
+        # Neighbours stay in one run if they have the same past and both do the same now.
         if result and result[-1].scalars is scalars and result[-1].active is takes_step:
             result[-1] = result[-1]._replace(stop=place.end)
         else:

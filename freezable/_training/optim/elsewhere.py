@@ -1,4 +1,8 @@
-"""Finding the parameters that an optimizer trains although they are not in its groups."""
+"""Finding the parameters that an optimizer trains although they are not in its groups.
+
+A schedule has to know that some optimizer will train what it unfreezes. Most optimizers show that
+in their groups, but some step from gradient hooks, or step copies of the parameters.
+"""
 
 from collections.abc import Mapping
 
@@ -19,20 +23,28 @@ def stepped_elsewhere(params: set[nn.Parameter], optimizers: list[Optimizer]) ->
     stand_ins = [optimizer for optimizer in optimizers if params.isdisjoint(trained_by(optimizer))]
     if optimizers and not stand_ins:
         return set()
-    hooked: set[Tensor] = {p for p in params if not all(map(is_ours, gradient_hooks(p) or ()))}
+    hooked: set[Tensor] = {param for param in params if _has_foreign_gradient_hook(param)}
     return hooked or _tensors_in(stand_ins)
 
 
+def _has_foreign_gradient_hook(param: nn.Parameter) -> bool:
+    hooks = gradient_hooks(param) or ()
+    return not all(map(is_ours, hooks))
+
+
 def _tensors_in(optimizers: list[Optimizer]) -> set[Tensor]:
+    """Every tensor in the optimizers' attributes, however deep in containers it lies."""
     pending: list[object] = list(optimizers)
     seen: dict[int, object] = {}
     while pending:
-        if id(value := pending.pop()) not in seen:
-            seen[id(value)] = value
-            if isinstance(value, Optimizer):
-                pending += vars(value).values()
-            elif isinstance(value, Mapping):
-                pending += [*value, *value.values()]
-            elif isinstance(value, list | tuple | set):
-                pending += value
+        value = pending.pop()
+        if id(value) in seen:
+            continue
+        seen[id(value)] = value
+        if isinstance(value, Optimizer):
+            pending += vars(value).values()
+        elif isinstance(value, Mapping):
+            pending += [*value.keys(), *value.values()]
+        elif isinstance(value, list | tuple | set):
+            pending += value
     return {value for value in seen.values() if isinstance(value, Tensor)}

@@ -34,23 +34,30 @@ _cleared: WeakKeyDictionary[Optimizer, set[int]] = WeakKeyDictionary()
 #: The optimizers that are in a watched step. A call of `super().step()` is a part of that step.
 _in_step: WeakSet[Optimizer] = WeakSet()
 
-_ASSIGN_DATA, _READ_DATA = Tensor.data.__set__, Tensor.data.__get__  # type: ignore[attr-defined]
+#: How `tensor.data = ...` and `tensor.data` arrive in `__torch_function__`.
+_ASSIGN_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_READ_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 
 
 def keep_frozen_still(modules: Iterable[nn.Module]) -> None:
     """From now on, no optimizer moves a frozen parameter of these modules that has no gradient."""
     _owners.update(modules)
     _cleared.clear()
+    add_planner(Planner(_needs_watching, _plan))
     watch_unknown_steps()
 
 
 def _frozen_in(optimizer: Optimizer) -> list[Tensor]:
-    """One that was switched off by hand may have kept its gradient, and is stepped as in torch."""
+    """The optimizer's parameters that neither train nor have a gradient.
+
+    One that was switched off by hand may have kept its gradient, and is stepped as in plain torch.
+    """
     params = (param for group in optimizer.param_groups for param in group["params"])
     return [param for param in params if not param.requires_grad and param.grad is None]
 
 
 def _needs_watching(optimizer: Optimizer) -> bool:
+    """Whether the optimizer has a frozen parameter that it has not been seen to leave alone."""
     if not _owners or not is_unknown(optimizer) or optimizer in _in_step:
         return False
     cleared = _cleared.get(optimizer, set())
@@ -74,17 +81,18 @@ class _DiscardWrites(TorchFunctionMode):
             return func(*args, **kwargs)
         first, *rest = args
         if _writes_to_first_argument(func):
-            first = self._spared(first)
+            first = self._copy_if_protected(first)
         if "out" in kwargs:
-            kwargs["out"] = self._spared(kwargs["out"])
+            kwargs["out"] = self._copy_if_protected(kwargs["out"])
         result = func(first, *rest, **kwargs)
         if id(first) in self._protected and _is_view(result, func):
             self._protected[id(result)] = result
         return result
 
-    def _spared(self, target: Any) -> Any:
+    def _copy_if_protected(self, target: Any) -> Any:
+        """What an operation may write to in place of `target`."""
         if type(target) in (list, tuple):  # as the `_foreach` functions and `out=` take
-            return type(target)(self._spared(tensor) for tensor in target)
+            return type(target)(self._copy_if_protected(tensor) for tensor in target)
         if id(target) not in self._protected:
             return target
         self.has_discarded = True
@@ -99,8 +107,10 @@ def _writes_to_first_argument(func: Any) -> bool:
 
 
 def _is_view(result: object, func: Any) -> bool:
+    """Whether the result of `func` shares memory with its input."""
     if not isinstance(result, Tensor):
         return False
+    # `data` and `detach()` share memory, but their results have no `_base`.
     return func in (_READ_DATA, Tensor.detach) or result._base is not None
 
 
@@ -112,6 +122,7 @@ def _plan(step: Step) -> None:
 def _run_watched(
     real_step: Callable[..., Any], optimizer: Optimizer, /, *args: Any, **kwargs: Any
 ) -> Any:
+    """Take a step that cannot write to frozen parameters. If it did not try to, stop watching."""
     watch = _Watch(optimizer)
     if args and callable(args[0]):
         args = (functools.partial(watch.run_closure, args[0]), *args[1:])
@@ -144,9 +155,11 @@ class _Watch:
         self.frozen = _frozen_in(self._optimizer)
         protected = [param for param in self.frozen if id(param) in self._ours]
         for param in protected:
-            self._exits.callback(self._drop_gradient, param, param in self._optimizer.state)
-        self._modes.append(_DiscardWrites(protected))
-        self._exits.enter_context(self._modes[-1])
+            had_state = param in self._optimizer.state
+            self._exits.callback(self._drop_gradient, param, had_state)
+        mode = _DiscardWrites(protected)
+        self._modes.append(mode)
+        self._exits.enter_context(mode)
 
     def stop(self) -> None:
         self._exits.close()
@@ -155,7 +168,7 @@ class _Watch:
         return any(mode.has_discarded for mode in self._modes)
 
     def run_closure(self, closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """The closure is the user's code, which may write to any parameter, or release it."""
+        """Pause for the user's closure, which may write to any parameter, or unfreeze it."""
         self.stop()
         try:
             return closure(*args, **kwargs)
@@ -168,6 +181,3 @@ class _Watch:
             param.grad = None
             if not had_state:
                 self._optimizer.state.pop(param, None)
-
-
-add_planner(Planner(_needs_watching, _plan))

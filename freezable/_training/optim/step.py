@@ -1,11 +1,20 @@
-"""The one way around an optimizer's step, which all features share.
+"""The one way to run code around an optimizer's step, which all features share.
 
-A `Planner` says whether an optimizer concerns it. If one does, each step of that optimizer becomes
-a `Step`, to which the planners add what has to happen before and after it. They can also replace a
-parameter by pieces of it. The step then runs on a stand-in for the optimizer, which holds those
-pieces, so the real optimizer is never rearranged.
+Users bring their own optimizers, and we do not wrap them. So before each step, one global hook asks
+each `Planner` whether that optimizer concerns it. If one says so, the optimizer is *planned*: each
+of its steps becomes a `Step`, to which the planners add what has to happen before and after it.
+
+A planner can also replace a parameter by pieces of it, such as the rows that train. The step then
+runs on a *stand-in*, a shallow copy of the optimizer whose groups have those pieces. So the real
+optimizer is never rearranged.
+
+On its first use, a feature calls::
+
+    add_planner(Planner(concerns, plan))
+    watch_steps()
 """
 
+import bisect
 import functools
 import inspect
 from collections import defaultdict
@@ -24,6 +33,7 @@ from ..._torch.questions import package_of
 
 State: TypeAlias = dict[str, Any]
 
+#: These update each entry of a tensor by itself, so they treat a piece as they do the whole.
 _ELEMENTWISE = (
     optim.SGD,
     optim.Adam,
@@ -59,6 +69,7 @@ class Step:
         self.when_done: list[Callable[[], object]] = []
 
     def is_elementwise(self) -> bool:
+        """Whether the optimizer can be given `pieces`."""
         optimizer = self.optimizer
         return steps_like(optimizer, *_ELEMENTWISE) and not optimizer.defaults.get("differentiable")
 
@@ -70,10 +81,15 @@ def steps_like(optimizer: Optimizer, *classes: type[Optimizer]) -> bool:
 
 
 class Planner(NamedTuple):
-    #: Its result counts as true or false. It is asked before each step of every other optimizer in
-    #: the process, so it has to be quick.
+    """A feature's part in the steps of optimizers."""
+
+    #: Whether the feature has work to do for an optimizer. It is asked before each step of every
+    #: optimizer that is not planned, so it has to be quick. Its result counts as true or false.
     concerns: Callable[[Optimizer], object]
+    #: Adds that work to a step. It is also called if the optimizer concerns only another planner.
     plan: Callable[[Step], None]
+    #: Lower numbers plan first, whichever feature the program happened to use first.
+    order: int = 0
 
 
 _planners: list[Planner] = []
@@ -85,22 +101,32 @@ class _Watched:
 
 
 def add_planner(planner: Planner) -> None:
-    _planners.append(planner)
+    """Add a planner, unless it is there already."""
+    if planner not in _planners:
+        bisect.insort(_planners, planner, key=lambda one: one.order)
 
 
+@functools.cache
 def watch_steps() -> None:
-    """Start to ask the planners. A feature calls this when it is first used."""
+    """Start to ask the planners about every optimizer. A feature calls this when it is first used.
+
+    That always includes the planner of frozen entries. A resumed optimizer may have loaded state
+    for only some rows of a parameter, though no entry is frozen any more.
+    """
+    from ..entries.step import PLANNER  # here, because that file imports this one
+
+    add_planner(PLANNER)
     _Watched.is_everything = True
     _add_step_hook()
 
 
 def watch_unknown_steps() -> None:
-    """As `watch_steps`, but the optimizers that `is_unknown` rules out pay next to nothing."""
+    """As `watch_steps`, but only for the optimizers for which `is_unknown` is true."""
     _add_step_hook()
 
 
 def is_unknown(optimizer: Optimizer) -> bool:
-    """Whether it might move a parameter that has no gradient."""
+    """Whether, for all we know, the optimizer might move a parameter that has no gradient."""
     return _is_unknown_class(type(optimizer))
 
 
@@ -111,11 +137,16 @@ def _is_unknown_class(cls: type) -> bool:
 
 @functools.cache
 def _add_step_hook() -> None:
+    """Add the global hook that asks the planners, once."""
     ask_untraced = untraced(_ask_planners)
 
     def before_step(optimizer: Optimizer, *_: object) -> None:
-        if _Watched.is_everything or is_unknown(optimizer):
-            (ask_untraced if torch.compiler.is_compiling() else _ask_planners)(optimizer)
+        if not (_Watched.is_everything or is_unknown(optimizer)):
+            return
+        if torch.compiler.is_compiling():
+            ask_untraced(optimizer)
+        else:
+            _ask_planners(optimizer)
 
     add_global_hook("before step", Handle(), before_step)
 
@@ -126,7 +157,10 @@ def unplan(optimizer: Optimizer) -> None:
 
 
 def _ask_planners(optimizer: Optimizer) -> None:
-    for planner in () if _PLANNED in optimizer.__dict__ else _planners:
+    """Mark the optimizer as planned if it concerns a planner. That counts for this step already."""
+    if _PLANNED in optimizer.__dict__:
+        return
+    for planner in _planners:
         if planner.concerns(optimizer):
             if not surround_step(type(optimizer), _with_plans):
                 raise FreezableError(
@@ -138,6 +172,7 @@ def _ask_planners(optimizer: Optimizer) -> None:
 
 
 def _with_plans(real_step: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorate the `step` of an optimizer class. Instances that are not planned step as before."""
     run_planned = untraced(_run_planned)
 
     def step(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
@@ -151,6 +186,7 @@ def _with_plans(real_step: Callable[..., Any]) -> Callable[..., Any]:
 def _run_planned(
     real_step: Callable[..., Any], optimizer: Optimizer, args: tuple[Any, ...], kwargs: Any
 ) -> Any:
+    """Have the planners fill in a `Step`, and carry it out."""
     step = Step(optimizer, real_step)
     try:
         for planner in _planners:
@@ -159,16 +195,22 @@ def _run_planned(
             _check_not_captured()
         if not step.when_ready:
             return step.run(optimizer, *args, **kwargs)
-        stand_in, closure = optimizer, args[0] if args else kwargs.pop("closure", None)
-        if step.is_elementwise():
-            stand_in = object.__new__(type(optimizer))
-            vars(stand_in).update(vars(optimizer))
-        closure = functools.partial(_run_closure, closure, step, stand_in)
+        # torch's optimizers call the closure before they read their groups, so ours can set those.
+        users_closure = args[0] if args else kwargs.pop("closure", None)
+        stand_in = _shallow_copy(optimizer) if step.is_elementwise() else optimizer
+        closure = functools.partial(_run_closure, users_closure, step, stand_in)
         return step.run(stand_in, closure, *args[1:], **kwargs)
     finally:
         for callback in step.when_done:
             callback()
         vars(step).clear()  # callbacks that refer to it would keep gradients from being freed
+
+
+def _shallow_copy(optimizer: Optimizer) -> Optimizer:
+    """`copy.copy` would keep only the attributes that `Optimizer.__getstate__` lists."""
+    copy = object.__new__(type(optimizer))
+    vars(copy).update(vars(optimizer))
+    return copy
 
 
 def _check_not_captured() -> None:
@@ -181,25 +223,35 @@ def _check_not_captured() -> None:
 
 
 def _run_closure(closure: Callable[[], Any] | None, step: Step, stand_in: Optimizer) -> Any:
+    """Run the user's closure, and then all that has waited for the gradients."""
     loss = closure() if closure else None
     for callback in step.when_ready:
         callback()
     if step.pieces:
-        _fill(stand_in, step)
+        _fill_stand_in(stand_in, step)
     return loss
 
 
-def _fill(stand_in: Optimizer, step: Step) -> None:
-    stand_in.param_groups, stand_in.state = [], defaultdict(dict)
+def _fill_stand_in(stand_in: Optimizer, step: Step) -> None:
+    """Give the stand-in the optimizer's groups and state, with pieces in place of parameters."""
+    stand_in.param_groups = []
+    stand_in.state = defaultdict(dict)
     for group in step.optimizer.param_groups:
         # Tensors on their first step get a group of their own, as fused SGD fails on a mix.
-        old: list[Tensor] = []
-        new: list[Tensor] = []
+        with_state: list[Tensor] = []
+        without_state: list[Tensor] = []
         for param in group["params"]:
             pieces = step.pieces.get(param)
             if pieces is None:
-                pieces = {} if param.grad is None else {param: step.optimizer.state[param]}
+                if param.grad is None:
+                    continue
+                pieces = {param: step.optimizer.state[param]}
             for piece, state in pieces.items():
-                (old if state else new).append(piece)
                 stand_in.state[piece] = state
-        stand_in.param_groups += [{**group, "params": params} for params in (old, new) if params]
+                if state:
+                    with_state.append(piece)
+                else:
+                    without_state.append(piece)
+        for params in (with_state, without_state):
+            if params:
+                stand_in.param_groups.append({**group, "params": params})

@@ -1,0 +1,69 @@
+"""Catching slips in the options of a parameter group.
+
+torch accepts any key in a group and ignores those that it does not know, so `learning_rate` in
+place of `lr` goes unnoticed. And PyYAML reads `1e-3` as a string, which fails only at a step.
+"""
+
+import difflib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ..._errors import FreezableError, warn
+
+#: The options of torch's optimizers that are floats, or tuples of them.
+_NUMERIC = (
+    *("lr", "weight_decay", "momentum", "betas", "eps", "dampening", "alpha", "rho", "lr_decay"),
+    *("initial_accumulator_value", "lambd", "t0", "momentum_decay", "etas", "step_sizes", "d"),
+    *("beta2_decay", "ns_coefficients", "tolerance_grad", "tolerance_change", "initial_lr"),
+)
+#: What a user may write, with torch's name for it.
+_SPELLINGS = {name: name for name in _NUMERIC} | {
+    "learning_rate": "lr",
+    "wd": "weight_decay",
+    "epsilon": "eps",
+}
+
+
+def with_numbers(option: str, value: Any) -> Any:
+    """The value of an option, with floats for the strings that YAML makes of `1e-3`."""
+    if option not in _NUMERIC:
+        return value
+    if isinstance(value, str):
+        return parse_number(option, value)
+    if isinstance(value, Sequence) and any(isinstance(item, str) for item in value):
+        return tuple(with_numbers(option, item) for item in value)
+    return value
+
+
+def parse_number(option: str, text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise FreezableError(
+            f"`{option}` is {text!r}, which is not a number. Write one such as 1e-3, or several as "
+            "a list, [0.9, 0.99]."
+        ) from None
+
+
+def warn_of_near_misses(options: Iterable[str]) -> None:
+    """Warn of each option that looks like a misspelling of one of torch's."""
+    for option in options:
+        meant = _option_meant_by(option)
+        if meant:
+            warn(
+                f"A rule sets {option!r}, which torch's optimizers ignore. Did you mean {meant!r}? "
+                "If your own code reads it, set it on the groups that param_groups() returns."
+            )
+
+
+def _option_meant_by(option: str) -> str | None:
+    """The option of torch's that this one misspells, if there is one."""
+    # Other libraries' optimizers number their options: `beta1`, `momentum2`.
+    if option in _NUMERIC or option[-1:].isdigit():
+        return None
+    name = option.lower()
+    anagrams = [spelling for spelling in _SPELLINGS if sorted(spelling) == sorted(name)]
+    near = anagrams or difflib.get_close_matches(name, _SPELLINGS, n=1, cutoff=0.87)
+    if not near:
+        return None
+    return _SPELLINGS[near[0]]
