@@ -41,3 +41,23 @@ def test_planners_run_once_and_in_their_order_whichever_is_added_first(monkeypat
     for planner in (last, first, middle, first, last):
         step.add_planner(planner)
     assert step._planners == [first, middle, last]
+
+
+STEP_OF_A_PICKLED_FLAT = """
+import sys, torch
+
+model, optimizer = torch.load(sys.argv[1], weights_only=False)
+model(torch.ones(2)).sum().backward()
+try:
+    optimizer.step()
+except Exception as error:
+    print(type(error).__name__, error)
+"""
+
+
+def test_a_new_process_refuses_to_step_an_unpickled_flat_parameter(tmp_path):
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.SGD([freezable.flatten_params(model)], lr=0.1)
+    torch.save((model, optimizer), tmp_path / "run.pt")
+    output = run_python("-c", STEP_OF_A_PICKLED_FLAT, str(tmp_path / "run.pt"))
+    assert output.startswith("FreezableError This FlatParameter is a copy")

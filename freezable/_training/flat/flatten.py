@@ -23,7 +23,6 @@ from ..._torch.tensors import sharing_memory
 from ..._torch.tree import Tree
 from ..distributed.sharded import check_whole
 from ..optim.groups import parts_of
-from ..optim.step import watch_steps
 from .layout import Layout, Place, lay_out
 from .parameter import FlatParameter, broken_link, make_flat
 
@@ -114,7 +113,6 @@ def _flatten(
     if first.is_cuda:
         warn_of_slow_kernels(tree, list(params.values()), lay_out(params, align))
 
-    watch_steps()
     torch.serialization.add_safe_globals([FlatParameter])
     notify(Change(tree))  # DDP has to average the gradient of a loss that uses the vector
     with LOCK, torch.inference_mode(False):

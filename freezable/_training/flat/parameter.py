@@ -19,7 +19,7 @@ from ..._errors import FreezableError, check_type, listing
 from ..._torch.hooks import FLAT_GRADIENT, add_gradient_hook
 from ..._torch.private.autograd import after_backward
 from ..distributed.ddp import average_like
-from ..optim.step import add_planner
+from ..optim.step import add_planner, watch_steps
 from .gradients import Gradients
 from .layout import Layout, public_alias
 
@@ -92,6 +92,7 @@ class FlatParameter(nn.Parameter):
         from .step import PLANNER  # here, because that file imports this one
 
         add_planner(PLANNER)
+        watch_steps()
 
     @property
     def grad(self) -> Tensor | None:
