@@ -127,7 +127,8 @@ def watch_unknown_steps() -> None:
 
 def is_unknown(optimizer: Optimizer) -> bool:
     """Whether, for all we know, the optimizer might move a parameter that has no gradient."""
-    return _is_unknown_class(type(optimizer))
+    cls: type = type(optimizer)  # mypy does not take `type[Optimizer]` for hashable
+    return _is_unknown_class(cls)
 
 
 @functools.lru_cache(64)  # every step of every optimizer asks this
