@@ -127,7 +127,6 @@ def _warn_of_slice(first: Callable[[], nn.Module | None]) -> None:
         AfterNextCall(layer, "forward", lambda _: warn(message)).install(layer)
 
 
-@listener
 def _notice_releases(change: Change) -> None:
     for cache, ref in list(CACHES.items()):
         if (module := ref()) is not None:
@@ -153,6 +152,7 @@ class OutputCache(Handle):
         self._arguments = list(inspect.signature(module.forward).parameters) if mask else []
         #: How many calls have passed the cache by, for each reason.
         self._bypasses: collections.Counter[str] = collections.Counter()
+        listener(_notice_releases)
         CACHES[self] = weakref.ref(module)
         on_remove(self, CACHES.pop, self)
         on_remove(self, lambda: lookup.store.close())

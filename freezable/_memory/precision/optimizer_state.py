@@ -4,6 +4,7 @@ The state takes the parameter's dtype, as loading it would make it do. That goes
 parameter too, since a run that is not interrupted has to match one that is.
 """
 
+import functools
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -14,7 +15,7 @@ from torch.optim import Optimizer
 from ..._torch.questions import package_of
 from ..._torch.tree import own_parameters
 from ..._training.optim.groups import params_with_groups
-from ..._training.optim.step import Planner, State, Step, add_planner
+from ..._training.optim.step import Planner, State, Step, add_planner, watch_steps
 from .casts import History
 
 
@@ -90,4 +91,8 @@ def _forget_underflows(state: State, value: Tensor) -> None:
                 other.masked_fill_(lost, 0)
 
 
-add_planner(Planner(_outdated, _convert))
+@functools.cache
+def follow_optimizers() -> None:
+    """From now on, convert outdated state before each optimizer's step."""
+    add_planner(Planner(_outdated, _convert))
+    watch_steps()

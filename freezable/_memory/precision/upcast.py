@@ -24,7 +24,6 @@ from ..._torch.private.modules import CONVERT_METHOD, LOAD_METHOD, has_custom_lo
 from ..._torch.questions import Question
 from ..._torch.tensors import HALF, is_quantised
 from ..._torch.tree import Tree, own_buffers, own_modules, own_parameters, present, unwrap
-from ..._training.optim.step import watch_steps
 from ..trial import is_on_trial
 from .casts import (
     Place,
@@ -42,6 +41,7 @@ from .casts import (
     upcast_among,
 )
 from .norms import with_norms
+from .optimizer_state import follow_optimizers
 
 #: For each module of a model that is upcast.
 _upcasters: WeakKeyDictionary[nn.Module, "_Upcaster"] = WeakKeyDictionary()
@@ -121,7 +121,6 @@ def round_back(module: nn.Module, params: Collection[Tensor], turn: int) -> None
             upcaster.follow_flags(tree)  # which decides anew about the norms
 
 
-@listener
 def _on_change(change: Change) -> None:
     for upcaster in _upcasters_in(change.tree) if change.before else ():
         if is_on_trial():
@@ -164,7 +163,8 @@ class _Upcaster:
         self._overrides: WeakKeyDictionary[nn.Module, list[Override]] = WeakKeyDictionary()
         on_remove(self.handle, self.detach)
         on_remove(self.handle, self._round_back)
-        watch_steps()
+        listener(_on_change)
+        follow_optimizers()
 
     def attach(self, tree: Tree) -> None:
         """Take in the model's modules, of which some may be new."""
