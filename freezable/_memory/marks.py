@@ -16,6 +16,7 @@ from .._torch.tensors import tensors_in
 
 #: Under this key, a node's metadata says whether nothing but our own marks lies behind it.
 _ONLY_MARKS = "freezable.only_marks"
+#: The `LateMarks` that this thread has begun and not yet ended.
 _late: ContextVar["LateMarks | None"] = ContextVar("late", default=None)
 
 
@@ -33,7 +34,8 @@ class _Mark(torch.autograd.Function):
 
 def mark_for_backward(tensor: Tensor) -> Tensor:
     """An alias of the tensor that requires a gradient, and at which the backward pass ends."""
-    if late := _late.get():
+    late = _late.get()
+    if late is not None:
         late.are_due = True
         return tensor
     marked: Tensor = _Mark.apply(tensor.detach(), torch.empty(0, requires_grad=True))
@@ -42,19 +44,25 @@ def mark_for_backward(tensor: Tensor) -> Tensor:
 
 
 def is_marked(tensor: Tensor) -> bool:
-    """Whether it requires a gradient only because it comes from `mark_for_backward`."""
-    node = tensor.grad_fn if tensor.requires_grad else None
-    return node is not None and _leads_only_to_marks(node)
+    """Whether a tensor requires a gradient only because it comes from `mark_for_backward`."""
+    if not tensor.requires_grad or tensor.grad_fn is None:
+        return False
+    return _leads_only_to_marks(tensor.grad_fn)
 
 
 def with_marks(value: Any, missing: list[Tensor]) -> Any:
-    """Mark the tensors that are `missing` a mark, and cut off those that lead to nothing else."""
-    lacking = [t for t in missing if t.is_floating_point() and not t.requires_grad]
-    needless = filter(is_marked, tensors_in(value))
-    marks = (
-        {t: mark_for_backward(t) for t in (*lacking, *needless)} if torch.is_grad_enabled() else {}
-    )
-    return tree_map_only(Tensor, lambda t: marks.get(t, t), value) if marks else value
+    """A nested value in which the tensors listed in `missing` are marked.
+
+    A tensor that only has earlier marks behind it is marked anew, so the backward pass ends there.
+    """
+    if not torch.is_grad_enabled():
+        return value
+    to_mark = [one for one in missing if one.is_floating_point() and not one.requires_grad]
+    to_mark += filter(is_marked, tensors_in(value))
+    if not to_mark:
+        return value
+    marked = {tensor: mark_for_backward(tensor) for tensor in to_mark}
+    return tree_map_only(Tensor, lambda tensor: marked.get(tensor, tensor), value)
 
 
 class LateMarks:
@@ -63,7 +71,7 @@ class LateMarks:
     That is safe only where nothing trains and nothing else is read later, as in a cached module.
     """
 
-    #: This stays set, since a cache's hit skips the code that would set it.
+    #: Whether a mark was ever asked for. It stays set, since a cache hit skips the code that asks.
     are_due = False
 
     def begin(self) -> None:
@@ -72,25 +80,32 @@ class LateMarks:
     def end(self, result: Any = None, count: int | None = None) -> Any:
         """Returns `result`, with marks on its first `count` tensors or on all."""
         _late.set(None)
-        return with_marks(result, tensors_in(result)[:count]) if self.are_due else result
+        if not self.are_due:
+            return result
+        return with_marks(result, tensors_in(result)[:count])
 
 
 def marks_are_late() -> bool:
+    """Whether this thread is between the `begin` and the `end` of a `LateMarks`."""
     return _late.get() is not None
 
 
 def _leads_only_to_marks(last: Any) -> bool:
-    """Whether every path back from a node ends at a mark. The node remembers the answer."""
-    queue, seen = [last], {last}
+    """Whether every path back from an autograd node ends at a mark. The node keeps the answer."""
+    queue = [last]
+    seen = {last}
     for node in queue:  # breadth first, since a parameter that trains is seldom far
-        # A custom function, such as a reentrant checkpoint, may train what the graph does not show.
+        known = node.metadata.get(_ONLY_MARKS)
+        if known:
+            continue
+        # A node with a `variable` accumulates a leaf's gradient. A custom function, such as a
+        # reentrant checkpoint, may train what the graph does not show.
         may_train = hasattr(node, "variable") or isinstance(node, BackwardCFunction)
-        if not node.metadata.get(_ONLY_MARKS, not may_train):
+        if known is False or may_train:
             last.metadata[_ONLY_MARKS] = False
             return False
-        if _ONLY_MARKS not in node.metadata:
-            earlier = {one for one, _ in node.next_functions if one is not None} - seen
-            seen |= earlier
-            queue += earlier
+        earlier = {one for one, _ in node.next_functions if one is not None} - seen
+        seen |= earlier
+        queue += earlier
     last.metadata[_ONLY_MARKS] = True
     return True

@@ -8,16 +8,16 @@ from torch import Tensor
 
 
 def to_host(tensors: list[Tensor]) -> list[Tensor]:
-    """The values of dense tensors on the CPU, for one wait on each device."""
+    """The values of dense tensors on the CPU. Those of one device are fetched in a single copy."""
     results = list(tensors)
     for device in {tensor.device for tensor in tensors if not tensor.is_cpu}:
-        places = [i for i, tensor in enumerate(tensors) if tensor.device == device]
+        indices = [i for i, tensor in enumerate(tensors) if tensor.device == device]
         # With the widest type first, each tensor starts at a multiple of its own element size.
-        places.sort(key=lambda i: tensors[i].element_size(), reverse=True)
-        parts = [_as_bytes(tensors[i]) for i in places]
+        indices.sort(key=lambda i: tensors[i].element_size(), reverse=True)
+        parts = [_as_bytes(tensors[i]) for i in indices]
         joined = torch.cat(parts) if len(parts) > 1 else parts[0]
         fetched = torch.split(joined.cpu(), [len(part) for part in parts])
-        for i, data in zip(places, fetched):
+        for i, data in zip(indices, fetched):
             results[i] = data.view(tensors[i].dtype).view(tensors[i].shape)
     return results
 

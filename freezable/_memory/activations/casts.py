@@ -43,8 +43,7 @@ class FrozenWeights:
             return None
         if not torch.is_autocast_enabled(saved.device.type):
             return None
-        size = saved.untyped_storage().nbytes() // 2
-        weights = self._by_size.get((saved.device, size), [])
+        weights = self._by_size.get((saved.device, _storage_length(saved)), [])
         is_plain = _is_plain(self.module)
         for i, weight in enumerate(weights):
             if is_plain:
@@ -58,6 +57,7 @@ class FrozenWeights:
 
     @cached_property
     def _by_size(self) -> dict[tuple[torch.device, int], list[Tensor]]:
+        """The module's frozen float32 parameters, by device and number of elements."""
         found: dict[tuple[torch.device, int], list[Tensor]] = {}
         for param in self.module.parameters():
             is_frozen = type(param) is nn.Parameter and not param.requires_grad
@@ -70,10 +70,13 @@ class _Cast:
     """Stands in for a copy of `weight`, and makes it again when the backward pass needs it."""
 
     def __init__(self, saved: Tensor, weight: Tensor) -> None:
-        self.weight, self.version = weight.detach(), version(weight)
-        self.dtype, self.layout = saved.dtype, (saved.shape, saved.stride(), saved.storage_offset())
+        self.weight = weight.detach()
+        self.version = version(weight)
+        self.dtype = saved.dtype
+        self.layout = (saved.shape, saved.stride(), saved.storage_offset())
         #: Unlike the version, this shows a write through `.data`. On a GPU, the host would wait.
         self.checksum = _checksum(saved) if saved.is_cpu else None
+        #: The copy, if an optimizer's step has made it necessary to keep one after all.
         self.kept: Tensor | None = None
         _watch_steps()
         with _lock:
@@ -96,8 +99,10 @@ class _Cast:
             return None
         copy = self.weight.to(self.dtype)
         if self.checksum is None:
-            return copy if version(self.weight) == self.version else None
-        return copy if _checksum(copy) == self.checksum else None
+            is_unchanged = version(self.weight) == self.version
+        else:
+            is_unchanged = _checksum(copy) == self.checksum
+        return copy if is_unchanged else None
 
 
 #: The stand-ins that hold no copy. Each goes when its backward pass has run.
@@ -111,7 +116,7 @@ def _watch_steps() -> None:
 
 
 def _keep_copies(*_: object) -> None:
-    """An optimizer may be about to change weights that were frozen in an unfinished pass."""
+    """Make the dropped copies again, since an optimizer may be about to change their weights."""
     if torch.compiler.is_compiling() or not _dropped or in_backward():
         return
     with _lock:
@@ -133,16 +138,22 @@ def _has_memory(weight: Tensor) -> bool:
 
 
 def _is_copy(saved: Tensor, weight: Tensor) -> bool:
+    """Whether casting the weight gives the very bits that are in the storage of `saved`."""
     return _has_memory(weight) and torch.equal(_memory(saved), _memory(weight.to(saved.dtype)))
 
 
+def _storage_length(half: Tensor) -> int:
+    """The number of elements in the storage of a half-precision tensor."""
+    return half.untyped_storage().nbytes() // 2
+
+
 def _memory(half: Tensor) -> Tensor:
-    size = half.untyped_storage().nbytes() // 2
-    return half.as_strided([size], [1], 0).view(torch.int16)
+    """The whole storage of a half-precision tensor, as a vector of integers."""
+    return half.as_strided([_storage_length(half)], [1], 0).view(torch.int16)
 
 
 def _checksum(half: Tensor) -> int:
     """A plain sum of its memory. This runs twice a step, for which `checksums` is too slow."""
     memory = _memory(half)
-    whole = len(memory) // 4 * 4
+    whole = len(memory) // 4 * 4  # four elements make one 64-bit word
     return int(memory[:whole].view(torch.int64).sum()) + sum(memory[whole:].tolist())

@@ -1,4 +1,12 @@
-"""What each operation's backward pass needs of the tensors that it saved."""
+"""What each operation's backward pass needs of the tensors that it saved.
+
+`RULES` has an entry for each kind of autograd node. For example::
+
+    "ConvolutionBackward0": {"input": if_frozen(shape), "weight": cast}
+
+says that only the shape of a convolution's input counts if its weight is frozen, and that
+autocast's copy of the weight can be made again. The functions above the table are its vocabulary.
+"""
 
 import math
 from collections.abc import Callable
@@ -21,41 +29,66 @@ Rule: TypeAlias = Callable[[Node, Tensor, FrozenWeights], Restore | None]
 
 
 def shape(node: Node, saved: Tensor, weights: FrozenWeights) -> Restore:
+    """The rule for a tensor whose values the backward pass does not read."""
     return ShapeOnly(node, saved)
 
 
 def cast(node: Node, saved: Tensor, weights: FrozenWeights) -> Restore | None:
+    """The rule for what may be autocast's copy of a frozen weight."""
     return weights.recast(saved)
 
 
 def if_frozen(rule: Rule) -> Rule:
-    """For an input whose values only the gradient of the weight needs."""
-    return lambda node, *rest: rule(node, *rest) if node.next_functions[1][0] is None else None
+    """Apply a rule only if the weight, which is the node's second input, needs no gradient."""
+
+    def guarded(node: Node, saved: Tensor, weights: FrozenWeights) -> Restore | None:
+        weight_node, _ = node.next_functions[1]
+        if weight_node is not None:
+            return None
+        return rule(node, saved, weights)
+
+    return guarded
 
 
 def if_eval(rule: Rule) -> Rule:
-    return lambda node, *rest: None if saved_setting(node, "training") else rule(node, *rest)
+    """Apply a rule only if the operation ran with `training=False`."""
+
+    def guarded(node: Node, saved: Tensor, weights: FrozenWeights) -> Restore | None:
+        if saved_setting(node, "training"):
+            return None
+        return rule(node, saved, weights)
+
+    return guarded
 
 
 def bits(shrink: Callable[[Tensor], Restore | None]) -> Rule:
-    return lambda node, saved, _: ShrinkLater(saved, shrink) if _is_dense(saved) else None
+    """A rule that has `shrink` pack a dense tensor into bits, once nothing else uses the tensor."""
+
+    def rule(node: Node, saved: Tensor, weights: FrozenWeights) -> Restore | None:
+        if not _is_dense(saved):
+            return None
+        return ShrinkLater(saved, shrink)
+
+    return rule
 
 
 def slope(function: Callable[..., Tensor], *names: str) -> Rule:
-    """For a function that is flat in places. `names` are its settings, as the node has them."""
+    """A rule for a function that is flat in places. `names` are its settings on the node."""
 
     def rule(node: Node, saved: Tensor, weights: FrozenWeights) -> Restore | None:
         settings = [saved_setting(node, name) for name in names]
-        return bits(partial(stand_ins.sloped, function=(function, *settings)))(node, saved, weights)
+        shrink = partial(stand_ins.sloped, function=(function, *settings))
+        return bits(shrink)(node, saved, weights)
 
     return rule
 
 
 def indices(dimensions: int) -> Rule:
-    """For positions in the last dimensions of the input."""
+    """A rule for max pooling's indices, which point into this many last dimensions of the input."""
 
     def rule(node: Node, saved: Tensor, weights: FrozenWeights) -> Restore | None:
-        if (source := saved_tensor(node, "self")) is None:
+        source = saved_tensor(node, "self")
+        if source is None:
             return None
         limit = math.prod(source.shape[-dimensions:])
         return ShrinkLater(saved, partial(stand_ins.indices, limit=limit))
@@ -111,9 +144,13 @@ RULES: dict[str, dict[str, Rule]] = {
 
 
 def trim(node: Node, weights: FrozenWeights) -> None:
+    """Replace each tensor that a node has saved by a stand-in, where a rule gives one."""
     for name, rule in RULES.get(type(node).__name__, {}).items():
         saved = saved_tensor(node, name)
-        if saved is not None and _can_trim(saved) and (restore := rule(node, saved, weights)):
+        if saved is None or not _can_trim(saved):
+            continue
+        restore = rule(node, saved, weights)
+        if restore is not None:
             replace_saved(node, name, restore)
 
 

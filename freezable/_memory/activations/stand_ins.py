@@ -17,6 +17,7 @@ from torch.autograd.graph import Node
 from ..._torch.private.autograd import has_other_users, has_storage, version
 from ..._torch.tensors import extent, pack_bits
 
+#: A stand-in. The backward pass calls it, and uses the result in place of the saved tensor.
 Restore: TypeAlias = Callable[[], Tensor]
 #: A hashable elementwise function, as `(function, *settings)`.
 Elementwise: TypeAlias = tuple[Any, ...]
@@ -24,8 +25,10 @@ Elementwise: TypeAlias = tuple[Any, ...]
 
 def indices(tensor: Tensor, limit: int) -> Restore:
     """For indices below `limit`: the narrowest type that holds them."""
-    types = (torch.uint8, torch.uint16, torch.int32, torch.int64)
-    return tensor.to(next(t for t in types if limit - 1 <= torch.iinfo(t).max)).long
+    dtypes = (torch.uint8, torch.uint16, torch.int32, torch.int64)
+    narrowest = next(dtype for dtype in dtypes if limit - 1 <= torch.iinfo(dtype).max)
+    short_indices = tensor.to(narrowest)
+    return short_indices.long  # the method itself, which the backward pass calls
 
 
 def nonzero(tensor: Tensor) -> Restore:
@@ -59,30 +62,40 @@ def sloped(tensor: Tensor, function: Elementwise) -> Restore | None:
 
 
 def _has_slope(function: Elementwise, x: Tensor) -> Tensor:
+    """For each element of `x`, whether the function's derivative is nonzero there."""
+    operation, *settings = function
     with torch.enable_grad():
         x = x.detach().requires_grad_()
-        y = function[0](x, *function[1:])
-    return torch.autograd.grad(y, x, y.detach().fill_(1))[0].bool()
+        y = operation(x, *settings)
+    ones = y.detach().fill_(1)  # in the memory of `y`, whose values are not needed
+    (derivative,) = torch.autograd.grad(y, x, ones)
+    return derivative.bool()
 
 
 @functools.lru_cache
 def _flat_and_sloped(function: Elementwise, dtype: torch.dtype) -> tuple[float, float] | None:
-    """An input of each kind, if there is one."""
+    """One input at which the function is flat and one at which it is not, if both are found."""
     edges = [edge or 0.0 for edge in function[1:]]
-    tries = [0.0, -1.0, 1.0, -math.inf, math.inf, sum(edges) / 2]
-    x = torch.tensor([t for t in tries if not math.isnan(t)], dtype=torch.float64, device="cpu")
-    x = x.to(dtype)
-    found = dict(zip(_has_slope(function, x).tolist(), x.tolist()))
-    return (found[False], found[True]) if len(found) == 2 else None
+    candidates = [0.0, -1.0, 1.0, -math.inf, math.inf, sum(edges) / 2]
+    candidates = [value for value in candidates if not math.isnan(value)]
+    x = torch.tensor(candidates, dtype=torch.float64, device="cpu").to(dtype)
+    by_slope = dict(zip(_has_slope(function, x).tolist(), x.tolist()))
+    if len(by_slope) < 2:
+        return None
+    return by_slope[False], by_slope[True]
 
 
 def _sum(first: Restore, second: Restore) -> Restore:
+    """A stand-in that gives the sum of what two others give."""
     return lambda: first().add_(second())
 
 
 def _bits(tensor: Tensor, test: Callable[[Tensor], Tensor], no: float, yes: float) -> Restore:
     """One bit for each element of a dense tensor, which comes back as `no` or `yes`."""
-    shape, strides, dtype = tensor.shape, tensor.stride(), tensor.dtype
+    # `restore` must not refer to the tensor, or its memory would not be freed.
+    shape = tensor.shape
+    strides = tensor.stride()
+    dtype = tensor.dtype
     packed = pack_bits(test(tensor.as_strided([tensor.numel()], [1])))
 
     def restore() -> Tensor:
@@ -127,8 +140,11 @@ class ShapeOnly:
     __slots__ = ("device", "dtype", "scratch", "shape", "size", "strides")
 
     def __init__(self, node: Node, tensor: Tensor) -> None:
-        self.shape, self.strides = tensor.shape, tensor.stride()
-        self.dtype, self.device, self.size = tensor.dtype, tensor.device, extent(tensor)
+        self.shape = tensor.shape
+        self.strides = tensor.stride()
+        self.dtype = tensor.dtype
+        self.device = tensor.device
+        self.size = extent(tensor)  # in bytes
         self.scratch = _SCRATCH.get(self.device) or _SCRATCH.setdefault(self.device, _Scratch())
         self.scratch.size = max(self.scratch.size, self.size)
         if self.size >= _LARGE:
@@ -139,8 +155,10 @@ class ShapeOnly:
         return empty.set_(self._memory().untyped_storage(), 0, self.shape, self.strides)
 
     def _memory(self) -> Tensor:
-        scratch, gradient = self.scratch, vars(_ARRIVED).pop("gradient", None)
-        if torch.is_grad_enabled():
+        """A tensor with enough storage: the scratch memory, the gradient, or a new one."""
+        scratch = self.scratch
+        gradient = vars(_ARRIVED).pop("gradient", None)
+        if torch.is_grad_enabled():  # a backward pass with `create_graph=True`
             if scratch.memory is None or len(scratch.memory) < self.size:
                 scratch.memory = torch.empty(scratch.size, dtype=torch.uint8, device=self.device)
             return scratch.memory
@@ -168,11 +186,15 @@ class ShrinkLater:
 
     def __init__(self, tensor: Tensor, shrink: Callable[[Tensor], Restore | None]) -> None:
         self.kept: Tensor | Restore = tensor.detach()
-        self.version, self.stream, self.shrink = version(tensor), _stream(tensor), shrink
+        self.version = version(tensor)
+        self.stream = _stream(tensor)
+        self.shrink = shrink
         queue = _THREAD.queue
-        queue.setdefault(tensor.untyped_storage().data_ptr(), []).append(weakref.ref(self))
+        address = tensor.untyped_storage().data_ptr()
+        queue.setdefault(address, []).append(weakref.ref(self))
         if len(queue) > _MOST_WAITING:
-            del queue[next(iter(queue))]
+            oldest = next(iter(queue))
+            del queue[oldest]
 
     def __call__(self) -> Tensor:
         kept = self.kept
@@ -188,6 +210,8 @@ class ShrinkLater:
 
 
 class _Thread(threading.local):
+    """The stand-ins that this thread has made, and that wait to be shrunk."""
+
     def __init__(self) -> None:
         #: By the address of their memory, oldest first. Weak, so as to keep no graph's tensors.
         self.queue: dict[int, list[weakref.ref[ShrinkLater]]] = {}
@@ -200,21 +224,31 @@ def shrink_unshared() -> None:
     """Shrink the saved tensors whose memory nothing else uses any more."""
     queue = _THREAD.queue
     for address, refs in list(queue.items()):
-        group = [(one, one.kept) for ref in refs if (one := ref()) and isinstance(one.kept, Tensor)]
-        if group:
-            first = group[0][1]
-            if has_other_users(first, len(group)):
+        waiting: dict[ShrinkLater, Tensor] = {}
+        for ref in refs:
+            stand_in = ref()
+            if stand_in is not None and isinstance(stand_in.kept, Tensor):
+                waiting[stand_in] = stand_in.kept
+        if waiting:
+            first = next(iter(waiting.values()))
+            if has_other_users(first, len(waiting)):
                 continue
-            # Shrinking at least halves a tensor. Many overlapping views could still end up larger.
-            if sum(tensor.nbytes for _, tensor in group) <= 2 * first.untyped_storage().nbytes():
-                for one, tensor in group:
-                    if version(tensor) == one.version and _stream(tensor) == one.stream:
-                        one.kept = one.shrink(tensor) or tensor
+            _shrink_views(waiting, first.untyped_storage().nbytes())
         del queue[address]
 
 
+def _shrink_views(views: dict[ShrinkLater, Tensor], storage_bytes: int) -> None:
+    """Shrink the saved views of one storage, unless that could take more memory than it frees."""
+    # Shrinking at least halves a tensor. Many overlapping views could still end up larger.
+    if sum(tensor.nbytes for tensor in views.values()) > 2 * storage_bytes:
+        return
+    for stand_in, tensor in views.items():
+        if version(tensor) == stand_in.version and _stream(tensor) == stand_in.stream:
+            stand_in.kept = stand_in.shrink(tensor) or tensor
+
+
 def _stream(tensor: Tensor) -> object:
-    """Work on another stream might read the tensor before it has been written."""
+    """The current stream of the tensor's device. Another might read it before it is written."""
     if tensor.is_cpu:
         return None
     return torch.get_device_module(tensor.device).current_stream(tensor.device)

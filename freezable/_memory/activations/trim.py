@@ -1,4 +1,8 @@
-"""`trim_activations`: forward hooks that find the autograd nodes which each module has made."""
+"""`trim_activations`: forward hooks that find the autograd nodes which each module has made.
+
+A module's `forward` may call any function, such as `F.relu`, so its class does not say what it
+saves. The graph does. After each call, a hook walks back from the output over the new nodes.
+"""
 
 import bisect
 import threading
@@ -31,7 +35,7 @@ from .stand_ins import shrink_unshared
 def trim_activations(
     module: nn.Module, *include: Selector, exclude: Selector | None = ()
 ) -> Handle:
-    """Make frozen layers keep only what the gradient of their input needs.
+    """Save activation memory in frozen layers that a gradient has to pass through.
 
     >>> critic = freezable.freeze(nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.MaxPool2d(2)))
     >>> image = torch.rand(1, 3, 32, 32, requires_grad=True)
@@ -41,9 +45,11 @@ def trim_activations(
     >>> image.grad.shape
     torch.Size([1, 3, 32, 32])
 
-    Each forward pass goes by the flags that it finds, so this follows every freeze and block.
-    Outputs and gradients are bit-identical. Copies and pickles of the model are not trimmed.
-    On MPS and XLA, it trims nothing and warns.
+    The layers then keep only what the gradient of their input needs. Outputs and gradients stay the
+    same, bit for bit. Each forward pass looks at what is frozen at that time, so you can go on
+    freezing and unfreezing.
+
+    Copies and pickles of the model are not trimmed. On MPS and XLA, this trims nothing and warns.
 
     Args:
         module: Any module.
@@ -51,15 +57,20 @@ def trim_activations(
         exclude: The submodules to leave as they are.
 
     Returns:
-        A handle. Its `remove()`, or the end of its `with` block, restores the model. Forward
+        A handle. Its `remove()`, or the end of its `with` statement, restores the model. Forward
         passes that have already run can still be differentiated.
+
+    Raises:
+        FreezableError: If the selection contains no module that can be trimmed.
     """
     tree = Tree(module)
     selection = Selection(tree, include, exclude)
     # What these modules compute counts as the work of the module that calls them.
-    unhooked = {
-        part for m in tree.modules if policy_for(type(m)).takes_no_hooks for part in m.modules()
-    }
+    unhooked: set[nn.Module] = set()
+    for part in tree.modules:
+        if policy_for(type(part)).takes_no_hooks:
+            unhooked.update(part.modules())
+    # Modules that are not selected get hooks too, so that their nodes can be told apart.
     selected = {
         part: all(entry in selection for entry in (part, *part.parameters(recurse=False)))
         for part in tree.modules
@@ -72,7 +83,8 @@ def trim_activations(
             "nn.Sequential."
         )
     # All modules share these hooks, so that like layers can share compiled code.
-    forward, handle = ForwardPass(), Handle()
+    forward = ForwardPass()
+    handle = Handle()
     on_rollback(handle.remove)
     before = {flag: partial(_before, forward, flag) for flag in (False, True)}
     after = partial(_after, forward)
@@ -82,6 +94,8 @@ def trim_activations(
 
 
 class OpenCall(NamedTuple):
+    """A call of a module that has begun and not yet returned."""
+
     module: nn.Module
     #: None if the module is not selected.
     weights: FrozenWeights | None
@@ -99,9 +113,11 @@ class ForwardPass(threading.local):
         #: The first number of each range, and the weights of its module if it is to be trimmed.
         self.starts: list[int] = []
         self.owners: list[FrozenWeights | None] = []
+        #: The numbers of the nodes that have been visited.
         self.seen: set[int] = set()
 
     def enter(self, module: nn.Module, selected: bool) -> None:
+        """A module's call begins, so the nodes that are made from now on are its own."""
         self._end(module)  # Ctrl-C skips the hook that would have ended its last call
         self.calls.append(OpenCall(module, FrozenWeights(module) if selected else None))
         is_plain = graph_is_plain()
@@ -110,6 +126,7 @@ class ForwardPass(threading.local):
             shrink_unshared()
 
     def leave(self, module: nn.Module, output: object) -> None:
+        """A module's call has returned. Trim its nodes, and give the next ones to its caller."""
         is_plain = graph_is_plain()
         if is_plain and self.calls[-1].weights:
             outputs = tensors_in(output)
@@ -122,15 +139,21 @@ class ForwardPass(threading.local):
             shrink_unshared()
 
     def _end(self, module: nn.Module) -> None:
+        """Close this module's call and those inside it. After the outermost, forget the pass."""
         for depth, call in enumerate(self.calls):
             if call.module is module:
                 del self.calls[depth:]
                 break
         if not self.calls:
-            self.starts, self.owners, self.seen = [], [], set()
+            self.starts = []
+            self.owners = []
+            self.seen = set()
 
     def _start_range(self, is_plain: bool) -> None:
-        """Nodes next to a call under saved-tensor hooks are skipped, so as not to run those."""
+        """Give the nodes that are made from now on to the innermost open call.
+
+        Nodes next to a call under saved-tensor hooks get no owner, so as not to run those hooks.
+        """
         if self.owners and not is_plain:
             self.owners[-1] = None
         self.starts.append(next_node_number())
@@ -149,17 +172,21 @@ class ForwardPass(threading.local):
 
     def _trim_behind(self, outputs: list[Tensor]) -> None:
         """Trim the new nodes that lead to these outputs, in the order in which they were made."""
-        first, seen = self.starts[0], self.seen
         found: dict[int, Node] = {}
         stack = [tensor.grad_fn for tensor in outputs]
         while stack:
             node = stack.pop()
-            if node is not None and (number := node_number(node)) >= first and number not in seen:
-                seen.add(number)
+            if node is None:
+                continue
+            number = node_number(node)
+            if number >= self.starts[0] and number not in self.seen:
+                self.seen.add(number)
                 found[number] = node
                 stack += [earlier for earlier, _ in node.next_functions]
         for number in sorted(found):
-            if weights := self.owners[bisect.bisect_right(self.starts, number) - 1]:
+            its_range = bisect.bisect_right(self.starts, number) - 1
+            weights = self.owners[its_range]
+            if weights is not None:
                 trim(found[number], weights)
 
 

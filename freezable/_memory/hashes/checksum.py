@@ -21,7 +21,8 @@ from .digest import pieces
 
 _ROW = 1 << 13  # words
 #: How many words to sum at a time: on a CPU, where they stay in its cache, and on other devices.
-_CPU_BATCH, _BATCH = 16 * _ROW, 1024 * _ROW
+_CPU_BATCH = 16 * _ROW
+_BATCH = 1024 * _ROW
 
 
 def checksums(named: Iterable[tuple[str, Tensor]]) -> dict[str, list[object]]:
@@ -55,11 +56,14 @@ class Checksums:
     """`add` gives a tensor's checksum, which is complete once `finish` has been called."""
 
     def __init__(self) -> None:
+        #: By device and row width.
         self._batches: dict[tuple[torch.device, int], _Batch] = {}
+        #: The sums that have yet to be fetched, with the places that they fill.
         self._on_devices: list[tuple[list[_Place], Tensor]] = []
         self._waiting = 0  # words, in all batches
 
     def add(self, tensor: Tensor) -> list[object]:
+        """A list that will hold the tensor's description, and one sum for each row of its words."""
         checksum: list[object] = []
         for piece in pieces(tensor):
             if isinstance(piece, bytes):
@@ -78,17 +82,22 @@ class Checksums:
         return fetched[: len(along)]
 
     def _queue(self, words: Tensor, checksum: list[object]) -> None:
-        count, device = words.numel(), words.device
+        """Reserve room in the checksum for these words, and sum them now or with a later batch."""
+        count = words.numel()
+        device = words.device
         if words.is_cpu:
-            width, limit = min(count, _ROW), _CPU_BATCH
+            width = min(count, _ROW)
+            limit = _CPU_BATCH
         else:  # a kernel costs more than the zeros that fill up a row, which add nothing to its sum
-            width, limit = _ROW, _BATCH
+            width = _ROW
+            limit = _BATCH
         padding = -count % width
-        place = _Place(checksum, len(checksum), (count + padding) // width)
+        place = _Place(checksum, start=len(checksum), rows=(count + padding) // width)
         checksum += [None] * place.rows
         if count >= limit // 4 and not padding:  # it is large enough by itself, so save the copy
             self._sum(words, width, [place])
             return
+
         # What waits may be a temporary copy, so there is a limit for all batches together.
         if self._waiting + count + padding > limit:
             self._sum_all()
@@ -103,11 +112,14 @@ class Checksums:
         for (_, width), batch in self._batches.items():
             words = torch.cat(batch.parts) if len(batch.parts) > 1 else batch.parts[0]
             self._sum(words, width, batch.places)
-        self._batches, self._waiting = {}, 0
+        self._batches = {}
+        self._waiting = 0
 
     def _sum(self, words: Tensor, width: int, places: list[_Place]) -> None:
+        """Sum each row of `width` words. Sums on a device stay there until `finish`."""
         rows = words.view(-1, width)
-        sums = (rows >> 29).add_(rows).mul_(_factors(words.device)[:width]).sum(1)
+        mixed = (rows >> 29).add_(rows)
+        sums = mixed.mul_(_factors(words.device)[:width]).sum(1)
         if sums.is_cpu:  # sums that are kept between temporaries would fragment the heap
             _fill(places, sums)
         else:
@@ -115,6 +127,7 @@ class Checksums:
 
 
 def _words(slab: Tensor) -> Tensor:
+    """The bytes of a contiguous tensor as 64-bit words, with zeros to fill up the last one."""
     data = slab.as_strided((slab.numel(),), (1,)).view(torch.uint8)
     # A parameter in a flat vector starts anywhere, and a word cannot be read off its boundary.
     if slab.nbytes % 8 or data.data_ptr() % 8 or data.storage_offset() % 8:
@@ -124,7 +137,7 @@ def _words(slab: Tensor) -> Tensor:
 
 
 def _parts(words: Tensor) -> list[Tensor]:
-    """Runs of whole rows that each fit in a batch, and then the last row if it is short."""
+    """Runs of whole rows that are each at most a batch, and then the last row if it is short."""
     count = words.numel()
     if count <= _ROW:
         return [words]
@@ -135,6 +148,7 @@ def _parts(words: Tensor) -> list[Tensor]:
 
 
 def _fill(places: list[_Place], sums: Tensor) -> None:
+    """Write the sums of a batch's rows into the checksums that they belong to."""
     numbers = iter(sums.tolist())
     for checksum, start, rows in places:
         checksum[start : start + rows] = islice(numbers, rows)
@@ -147,6 +161,7 @@ def _zeros(device: torch.device) -> Tensor:
 
 @cache
 def _factors(device: torch.device) -> Tensor:
+    """An odd number for each position in a row, the same in every process."""
     generator = torch.Generator().manual_seed(0)
     halves = torch.randint(1 << 62, (_ROW,), generator=generator, device="cpu")
     return (2 * halves + 1).to(device)

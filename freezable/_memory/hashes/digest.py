@@ -59,6 +59,7 @@ def pieces(value: Any) -> Iterator[bytes | Tensor]:
 
 
 def _pieces_of_object(value: object) -> Iterator[bytes | Tensor]:
+    """As `pieces`, for anything but a tensor. What is no container or plain value is pickled."""
     if isinstance(value, Mapping):  # a module's extra state
         value = ["mapping", *value.items()]
     if isinstance(value, list | tuple):
@@ -69,7 +70,7 @@ def _pieces_of_object(value: object) -> Iterator[bytes | Tensor]:
         yield repr(value).encode()
     else:
         file = io.BytesIO()
-        _Pickler(file, 4).dump(value)
+        _Pickler(file, protocol=4).dump(value)
         yield file.getvalue()
 
 
@@ -83,15 +84,19 @@ class _Pickler(pickle.Pickler):
 
 
 def _is_numeric(value: object) -> bool:
+    """Whether it consists of numbers alone, whose hashes are the same in every process."""
     if isinstance(value, set | frozenset | tuple):
         return all(map(_is_numeric, value))
     return isinstance(value, int | float)
 
 
 def _slabs(tensor: Tensor) -> Iterator[Tensor]:
+    """Views that cover a tensor in order, each with at most `_SLAB` elements and at least one."""
     if tensor.numel() > _SLAB:
-        rows = _SLAB * len(tensor) // tensor.numel()
-        for part in tensor.split(rows) if rows else tensor.unbind():  # type: ignore[no-untyped-call]
+        rows_per_slab = _SLAB * len(tensor) // tensor.numel()
+        # If even one row is too large, each row is split in its turn.
+        parts = torch.split(tensor, rows_per_slab) if rows_per_slab else tensor.unbind()
+        for part in parts:
             yield from _slabs(part)
     elif tensor.numel():
         yield tensor

@@ -1,4 +1,8 @@
-"""Changing a tensor's dtype in place, where it is ours to change, and remembering the old one."""
+"""Changing a tensor's dtype in place, and remembering the old one.
+
+`module.float()` converts a whole module and forgets what it was. Here single tensors are converted,
+and stay the same objects, so optimizers keep them. `obstacles` finds those that must be left alone.
+"""
 
 import inspect
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -35,7 +39,12 @@ class History:
 
 
 def places_in(tree: Tree) -> list[Place]:
-    statistics = [(m, name, b) for m in tree.modules for name, b in statistics_of(m).items()]
+    """All the tensors that an upcast may convert: parameters, statistics and singular vectors."""
+    statistics = [
+        (module, name, buffer)
+        for module in tree.modules
+        for name, buffer in statistics_of(module).items()
+    ]
     vectors = [place for owner, name, _ in tree.slots for place in singular_vectors(owner, name)]
     return [*tree.slots, *statistics, *vectors]
 
@@ -43,9 +52,11 @@ def places_in(tree: Tree) -> list[Place]:
 def singular_vectors(owner: nn.Module, name: str) -> list[Place]:
     """The buffers that either kind of `spectral_norm` keeps for this weight, in its dtype."""
     if isinstance(owner, ParametrizationList):
-        holders, stem = list(owner), ""
-    elif name.endswith("_orig"):
-        holders, stem = [owner], name.removesuffix("_orig")
+        holders = list(owner)
+        stem = ""
+    elif name.endswith("_orig"):  # the older kind has `weight_orig`, `weight_u` and `weight_v`
+        holders = [owner]
+        stem = name.removesuffix("_orig")
     else:
         return []
     return [
@@ -65,6 +76,7 @@ def is_exact_in(tensor: Tensor, dtype: torch.dtype) -> bool:
 
 
 def is_narrow(dtype: torch.dtype) -> bool:
+    """Whether it is half precision or float8."""
     return dtype.is_floating_point and dtype.itemsize < torch.float32.itemsize
 
 
@@ -80,11 +92,12 @@ def narrow_among(places: Iterable[Place]) -> set[Tensor]:
 
 def upcast_among(places: Iterable[Place]) -> dict[Tensor, torch.dtype]:
     """The tensors that are float32 because of an upcast, each with the dtype that it had."""
-    return {
-        tensor: old
-        for owner, name, tensor in places
-        if tensor.dtype == torch.float32 and (old := vars(owner).get(_OLD_DTYPES, {}).get(name))
-    }
+    found = {}
+    for owner, name, tensor in places:
+        old_dtypes = vars(owner).get(_OLD_DTYPES, {})
+        if tensor.dtype == torch.float32 and name in old_dtypes:
+            found[tensor] = old_dtypes[name]
+    return found
 
 
 def has_upcasts(module: nn.Module) -> bool:
@@ -92,6 +105,7 @@ def has_upcasts(module: nn.Module) -> bool:
 
 
 def forget_old_dtypes(owner: nn.Module) -> dict[str, torch.dtype]:
+    """Take the old dtypes off a module, and return a copy of them."""
     return dict(vars(owner).pop(_OLD_DTYPES, {}))
 
 
@@ -100,39 +114,57 @@ def cast(
 ) -> None:
     """Convert tensors and their gradients, one by one, so that memory is freed as it goes.
 
-    With a `turn`, values that half precision cannot hold are rounded without bias.
+    With a `turn`, values that half precision cannot hold are rounded without bias: see `rounded`.
     """
     History.changes += 1
     note_new_dtypes(dtypes)
     changing = [(owner, name, tensor) for owner, name, tensor in places if tensor in dtypes]
     for owner, name, tensor in changing:
         History.owners.add(owner)
-        old = forget_old_dtypes(owner)
-        if is_narrow(dtypes[tensor]):
-            old.pop(name, None)
-        elif is_narrow(tensor.dtype):
-            old[name] = tensor.dtype
-        if old:
-            vars(owner)[_OLD_DTYPES] = old
+        _update_old_dtype(owner, name, tensor.dtype, dtypes[tensor])
     for tensor, dtype in dtypes.items():
-        # A call from a validation hook must not leave inference tensors in a model that trains.
-        with torch.inference_mode(not nn.parameter.is_lazy(tensor) and tensor.is_inference()):
-            if turn is not None and dtype in HALF and is_ordinary(tensor):
-                data = rounded(tensor, dtype, turn)
-            else:
-                data = tensor.data.to(dtype)
-            grad = None if tensor.grad is None else tensor.grad.detach().to(dtype)
-            tensor.data = data
-            tensor.grad = grad
+        _cast_in_place(tensor, dtype, turn)
     with torch.inference_mode(False):
         for rnn in {owner for owner, _, _ in changing if isinstance(owner, nn.RNNBase)}:
             rnn.flatten_parameters()  # cuDNN wants them in one block of memory
 
 
+def _update_old_dtype(owner: nn.Module, name: str, old: torch.dtype, new: torch.dtype) -> None:
+    """Remember the dtype of a tensor that is being upcast, or forget it if the tensor goes back."""
+    old_dtypes = forget_old_dtypes(owner)
+    if is_narrow(new):
+        old_dtypes.pop(name, None)
+    elif is_narrow(old):
+        old_dtypes[name] = old
+    if old_dtypes:
+        vars(owner)[_OLD_DTYPES] = old_dtypes
+
+
+def _cast_in_place(tensor: Tensor, dtype: torch.dtype, turn: int | None) -> None:
+    # A call from a validation hook must not leave inference tensors in a model that trains.
+    is_inference = not nn.parameter.is_lazy(tensor) and tensor.is_inference()
+    with torch.inference_mode(is_inference):
+        if turn is not None and dtype in HALF and is_ordinary(tensor):
+            data = rounded(tensor, dtype, turn)
+        else:
+            data = tensor.data.to(dtype)
+        grad = None if tensor.grad is None else tensor.grad.detach().to(dtype)
+        tensor.data = data
+        tensor.grad = grad
+
+
 def round_upcasts(places: Sequence[Place], chosen: Container[Tensor], turn: int) -> None:
-    """Give them their old dtypes. What has outgrown float8 stays, as that would keep too little."""
-    upcast = upcast_among(place for place in places if place[2] in chosen)
-    cast(places, {t: old for t, old in upcast.items() if old in HALF or is_exact_in(t, old)}, turn)
+    """Give the chosen tensors their old dtypes again.
+
+    One that came from float8 and has moved stays float32, since float8 would keep too little of it.
+    """
+    upcast = upcast_among(
+        (owner, name, tensor) for owner, name, tensor in places if tensor in chosen
+    )
+    dtypes = {
+        tensor: old for tensor, old in upcast.items() if old in HALF or is_exact_in(tensor, old)
+    }
+    cast(places, dtypes, turn)
 
 
 _FSDP2 = Engine(
@@ -152,6 +184,7 @@ _SHARED = (
 
 
 def engine_of(tensor: Tensor) -> Engine | None:
+    """The engine that has taken this tensor over, such as FSDP or DeepSpeed, if any has."""
     return _FSDP2 if is_sharded(tensor) else wrapped_by(tensor)
 
 
@@ -170,7 +203,11 @@ def obstacles(tensors: Iterable[Tensor]) -> dict[Tensor, str]:
 
 
 def refuse_upcast(tree: Tree, tensors: Iterable[Tensor], causes: Mapping[Tensor, str]) -> None:
-    if stuck := [tensor for tensor in tensors if tensor in causes]:
-        paths, cause = Paths.of_tree(tree), causes[stuck[0]]
-        names = [paths.name_of(tensor) for tensor in stuck if causes[tensor] == cause]
-        raise FreezableError(f"Cannot upcast {listing(names)} to float32: {cause}")
+    """Raise if any of these tensors must keep its dtype. `causes` comes from `obstacles`."""
+    stuck = [tensor for tensor in tensors if tensor in causes]
+    if not stuck:
+        return
+    paths = Paths.of_tree(tree)
+    first_cause = causes[stuck[0]]
+    names = [paths.name_of(tensor) for tensor in stuck if causes[tensor] == first_cause]
+    raise FreezableError(f"Cannot upcast {listing(names)} to float32: {first_cause}")

@@ -30,11 +30,14 @@ _AUTOCAST = (
 def with_norms(places: Sequence[Place], in_float32: set[Tensor]) -> set[Tensor]:
     """These tensors, and those that could not run beside them in half precision."""
     in_float32 = set(in_float32)
+    # `spectral_norm` multiplies a weight by its singular vectors, so they share a dtype.
     for owner, name, weight in places:
         together = {weight, *(vector for _, _, vector in singular_vectors(owner, name))}
         if len(together) > 1 and not together.isdisjoint(in_float32):
             in_float32 |= together
+
     owners = {owner for owner, _, tensor in places if tensor in in_float32}
+    # The modules that have to be float32 throughout.
     whole = {owner for owner in owners if _is_norm(owner) or isinstance(owner, nn.RNNBase)}
     # An embedding or a learnt scale passes float32 on, and any norm may come to see that.
     if not all(_is_norm(owner) or _is_autocast(type(owner)) for owner in owners):
@@ -47,17 +50,20 @@ def _is_norm(module: nn.Module) -> bool:
 
 
 def _may_be_norm(module: nn.Module) -> bool:
-    """Whether it has only vectors, with room for the weight and the bias that those kernels take.
+    """Whether a module looks like a hand-written norm: a leaf with a 1-D weight and a bias.
 
     A needless upcast of such a module costs little. A lone scale, as in an RMS norm, needs none.
     """
+    if own_modules(module):
+        return False
     params = own_parameters(module)
-    return (
-        not own_modules(module)
-        and (len(params) > 1 or hasattr(module, "bias"))
-        and all(not nn.parameter.is_lazy(p) and p.dim() == 1 for p in present(params).values())
+    if len(params) <= 1 and not hasattr(module, "bias"):
+        return False
+    return all(
+        not nn.parameter.is_lazy(param) and param.dim() == 1 for param in present(params).values()
     )
 
 
 def _is_autocast(cls: type[nn.Module]) -> bool:
+    """Whether the class runs the `forward` of one of the layers in `_AUTOCAST`."""
     return any(inspect.getattr_static(cls, "forward") is known.forward for known in _AUTOCAST)

@@ -30,28 +30,45 @@ _seen: WeakKeyDictionary[Optimizer, _Seen] = WeakKeyDictionary()
 _NEVER = _Seen(0, {})
 
 
-def _outdated(optimizer: Optimizer) -> list[tuple[State, str, torch.dtype]]:
-    seen = _seen.get(optimizer, _NEVER) if History.changes else _NEVER
+class _Outdated(NamedTuple):
+    """The tensor `state[name]`, and the dtype that it should have."""
+
+    state: State
+    name: str
+    dtype: torch.dtype
+
+
+def _outdated(optimizer: Optimizer) -> list[_Outdated]:
+    """The state that has to be converted. Returns at once if nothing was cast since last time."""
+    if not History.changes:
+        return []
+    seen = _seen.get(optimizer, _NEVER)
     if seen.changes == History.changes:
         return []
-    ours = {id(param) for owner in History.owners for param in own_parameters(owner).values()}
-    found = [
-        (state, name, param.dtype)
-        for param, _ in params_with_groups(optimizer)
-        if id(param) in ours and seen.dtypes.get(id(param)) != param.dtype
-        for state in [optimizer.state.get(param, {})]
-        for name, value in state.items()
-        if name != "step" and _is_outdated(value, param) and not _chooses(optimizer, value.dtype)
-    ]
+
+    maybe_cast = {id(param) for owner in History.owners for param in own_parameters(owner).values()}
+    found = []
+    for param, _ in params_with_groups(optimizer):
+        if id(param) not in maybe_cast or seen.dtypes.get(id(param)) == param.dtype:
+            continue
+        state = optimizer.state.get(param, {})
+        for name, value in state.items():
+            if (
+                name != "step"
+                and _is_outdated(value, param)
+                and not _chooses(optimizer, value.dtype)
+            ):
+                found.append(_Outdated(state, name, param.dtype))
     if not found:
         _note_dtypes(optimizer)
     return found
 
 
 def _is_outdated(value: object, param: Tensor) -> bool:
+    """Whether a value in a parameter's state should have that parameter's dtype, and does not."""
     if type(value) is not Tensor or not value.is_floating_point():
         return False
-    is_counter = value.dim() == 0 < param.dim() and value.dtype == torch.float32
+    is_counter = value.dim() == 0 and param.dim() > 0 and value.dtype == torch.float32
     return value.dtype not in (param.dtype, torch.float64) and not is_counter
 
 
@@ -64,19 +81,22 @@ def _chooses(optimizer: Optimizer, dtype: torch.dtype) -> bool:
 
 
 def _note_dtypes(optimizer: Optimizer) -> None:
-    _seen[optimizer] = _Seen(
-        History.changes, {id(p): p.dtype for p, _ in params_with_groups(optimizer)}
-    )
+    """Remember that this optimizer's state is right for the present dtypes."""
+    dtypes = {id(param): param.dtype for param, _ in params_with_groups(optimizer)}
+    _seen[optimizer] = _Seen(History.changes, dtypes)
 
 
 def _convert(step: Step) -> None:
-    if outdated := _outdated(step.optimizer):
-        for state, name, dtype in outdated:
-            if dtype == torch.float16:
-                _forget_underflows(state, state[name])
-        for state, name, dtype in outdated:
-            state[name] = state[name].to(dtype)
-        _note_dtypes(step.optimizer)
+    """Convert the outdated state of an optimizer that is about to step."""
+    outdated = _outdated(step.optimizer)
+    if not outdated:
+        return
+    for state, name, dtype in outdated:
+        if dtype == torch.float16:
+            _forget_underflows(state, state[name])
+    for state, name, dtype in outdated:
+        state[name] = state[name].to(dtype)
+    _note_dtypes(step.optimizer)
 
 
 def _forget_underflows(state: State, value: Tensor) -> None:

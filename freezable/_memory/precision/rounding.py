@@ -1,4 +1,8 @@
-"""Rounding to half precision without bias, and optimizers that let small updates round away."""
+"""Rounding to half precision without bias, and optimizers that let small updates round away.
+
+In bfloat16, the next number after 1.0 is 1.0078. A weight that has moved from 1.0 to 1.002 would go
+back to 1.0 with an ordinary cast. `rounded` sends about a quarter of such weights to 1.0078.
+"""
 
 from collections.abc import Iterable
 
@@ -15,7 +19,8 @@ from ..._training.optim.groups import trained_by, with_inner
 ROUND_TO_NEAREST = {"torch"}
 _ROUNDING = "bfloat16 without master weights"
 #: Elements to round at a time, on a CPU and on any other device.
-_CPU_CHUNK, _CHUNK = 1 << 16, 1 << 20
+_CPU_CHUNK = 1 << 16
+_CHUNK = 1 << 20
 
 
 def rounded(values: Tensor, dtype: torch.dtype, turn: int = 0) -> Tensor:
@@ -24,31 +29,56 @@ def rounded(values: Tensor, dtype: torch.dtype, turn: int = 0) -> Tensor:
     Each goes to one of its two neighbours, with odds by its distance from them. The choice is a
     hash of the value, its index and `turn`, so it needs no random state, and ranks agree.
     """
-    flat, step = values.detach().reshape(-1), _CPU_CHUNK if values.is_cpu else _CHUNK
+    flat = values.detach().reshape(-1)
+    chunk_size = _CPU_CHUNK if values.is_cpu else _CHUNK
     result = torch.empty_like(flat, dtype=dtype)
-    index = torch.arange(min(step, len(flat)), dtype=torch.int32, device=flat.device)
-    for start in range(0, len(flat), step):
-        exact, near = flat[start : start + step], result[start : start + step]
-        mixed = index[: len(exact)] + (start + turn * 0x9E3779B1) % (1 << 30)
-        for factor, more in (
-            (0x2C1B3C6D, exact.view(torch.int32)),
-            (0x297A2D39, 0),
-            (0x7FEB352D, 0),
-        ):
-            mixed.mul_(factor).bitwise_xor_(mixed >> 15).add_(more)
-        draw = (mixed & 0xFFFF).float().add_(0.5).div_(1 << 16)
-        size, bits = near.copy_(exact).float().abs_(), near.view(torch.int16)
-        error = exact.abs().sub_(size)
-        outwards = error.sign().short()  # one step in the bits is one step in size
-        gap = (bits + outwards).view(dtype).float().abs_().sub_(size)
-        bits += outwards * (draw < error.div_(gap))
+    index = torch.arange(min(chunk_size, len(flat)), dtype=torch.int32, device=flat.device)
+    for start in range(0, len(flat), chunk_size):
+        exact = flat[start : start + chunk_size]
+        offset = (start + turn * 0x9E3779B1) % (1 << 30)
+        draws = _draws(exact, seeds=index[: len(exact)] + offset)
+        _round_into(result[start : start + chunk_size], exact, draws)
     result = result.view(values.shape)
-    return result if values.is_contiguous() else torch.empty_like(values, dtype=dtype).copy_(result)
+    if values.is_contiguous():
+        return result
+    return torch.empty_like(values, dtype=dtype).copy_(result)
+
+
+def _draws(values: Tensor, seeds: Tensor) -> Tensor:
+    """For each value, a number between 0 and 1 that is a hash of its bits and its int32 seed."""
+
+    def scramble(bits: Tensor, factor: int) -> Tensor:
+        bits.mul_(factor)
+        return bits.bitwise_xor_(bits >> 15)
+
+    mixed = scramble(seeds, 0x2C1B3C6D).add_(values.view(torch.int32))
+    mixed = scramble(mixed, 0x297A2D39)
+    mixed = scramble(mixed, 0x7FEB352D)
+    return (mixed & 0xFFFF).float().add_(0.5).div_(1 << 16)
+
+
+def _round_into(result: Tensor, exact: Tensor, draws: Tensor) -> None:
+    """Round to nearest, and then move to the other neighbour where the draw is low enough."""
+    result.copy_(exact)
+    magnitude = result.float().abs_()
+    error = exact.abs().sub_(magnitude)
+    # Adding one to a float's bits gives the next float away from zero.
+    bits = result.view(torch.int16)
+    direction = error.sign().short()
+    other_neighbour = (bits + direction).view(result.dtype)
+    gap = other_neighbour.float().abs_().sub_(magnitude)
+    bits += direction * (draws < error.div_(gap))
 
 
 def rounds_to_nearest(optimizer: Optimizer) -> bool:
     """Whether it is known to lose small updates. Others may carry them over, or round at random."""
     return package_of(type(optimizer).step) in ROUND_TO_NEAREST
+
+
+def _has_master_weights(param: Tensor) -> bool:
+    """Whether an engine such as DeepSpeed steps a float32 copy of this parameter."""
+    engine = wrapped_by(param)
+    return engine is not None and engine.has_master_weights
 
 
 def warn_of_rounding(module: nn.Module, optimizers: Iterable[Optimizer]) -> None:
@@ -59,10 +89,13 @@ def warn_of_rounding(module: nn.Module, optimizers: Iterable[Optimizer]) -> None
         name: param
         for name, param in module.named_parameters()
         if param.requires_grad and param.dtype == torch.bfloat16
-        if not ((engine := wrapped_by(param)) and engine.has_master_weights)
+        if not _has_master_weights(param)
     }
-    stepped = trained_by(*filter(rounds_to_nearest, with_inner(optimizers))) if half else {}
-    if names := [name for name, param in half.items() if param in stepped]:
+    if not half:
+        return
+    stepped = trained_by(*filter(rounds_to_nearest, with_inner(optimizers)))
+    names = [name for name, param in half.items() if param in stepped]
+    if names:
         warn_once(
             [module],
             _ROUNDING,

@@ -43,7 +43,7 @@ from .casts import (
 from .norms import with_norms
 from .optimizer_state import follow_optimizers
 
-#: For each module of a model that is upcast.
+#: For each module of a model that is upcast, the object that follows that model.
 _upcasters: WeakKeyDictionary[nn.Module, "_Upcaster"] = WeakKeyDictionary()
 
 
@@ -67,23 +67,30 @@ def upcast_trainable(module: nn.Module) -> Handle:
     >>> model.head.weight.dtype
     torch.bfloat16
 
-    In float16 and bfloat16, a small update rounds away and the weight never moves. This converts
-    each such parameter that may train, in place, with its gradient, its optimizer state and its
-    module's running statistics. Frozen norms go along where their kernels need it. The forward
-    pass then needs autocast.
+    In float16 and bfloat16, a small update rounds away and the weight never moves. So this converts
+    each trainable parameter to float32 in place, with its gradient, its optimizer state and its
+    module's running statistics. Frozen normalisation layers are converted too where their kernels
+    need it. Run the forward pass under autocast afterwards.
 
-    It follows later calls. What is released is upcast then, and what is frozen before it has moved
-    goes back. Loading float32 values that half precision cannot hold upcasts their parameter, so
-    to resume a run, make this call, load the model, and then load the optimizer.
+    A parameter that you unfreeze later is converted then. One that you freeze before it has changed
+    goes back to half precision.
+
+    To resume a run, make this call, then load the model, and then load the optimizer. Loading
+    converts each parameter whose saved values need float32.
 
     Args:
-        module: Any module.
+        module: The model, or a part of it that contains all that trains.
 
     Returns:
-        A handle, and the same one for a second call. Its `remove()`, or the end of its `with`
-        block, returns each tensor to the half precision that it had. That rounds without bias, and
-        so keeps what was learned. A cast such as `module.bfloat16()` would not, and is refused
+        A handle. A second call returns the same one. Its `remove()`, or the end of its `with`
+        statement, returns each tensor to the dtype that it had. That rounds without bias, and so
+        keeps what was learned. A cast such as `module.bfloat16()` would not, and is refused
         until then.
+
+    Raises:
+        FreezableError: If a trainable parameter cannot change its dtype, because it is sharded, is
+            part of a flat parameter or shares memory with another tensor. Also if a different
+            module that overlaps this one is upcast already.
     """
     tree = Tree(module)
     with LOCK:
@@ -101,6 +108,7 @@ def prepare_upcast(module: nn.Module) -> None:
 
 
 def is_upcast(module: nn.Module) -> bool:
+    """Whether the module is part of a model that `upcast_trainable` or `prepare_upcast` follows."""
     return unwrap(module) in _upcasters
 
 
@@ -114,15 +122,25 @@ def prepare_to_load(tree: Tree, copies: Iterable[tuple[Tensor, Tensor]]) -> None
 def round_back(module: nn.Module, params: Collection[Tensor], turn: int) -> None:
     """Return these frozen parameters to half precision, where they are upcast."""
     for upcaster in _upcasters_in(Tree(module)):
-        places = places_in(tree := Tree(upcaster.root()))
-        vectors = (singular_vectors(owner, name) for owner, name, t in places if t in params)
-        round_upcasts(places, {*params, *(t for own in vectors for _, _, t in own)}, turn)
+        tree = Tree(upcaster.root())
+        places = places_in(tree)
+        chosen = set(params)
+        for owner, name, tensor in places:
+            if tensor in params:
+                chosen.update(vector for _, _, vector in singular_vectors(owner, name))
+        round_upcasts(places, chosen, turn)
         if not upcaster.is_waiting:
             upcaster.follow_flags(tree)  # which decides anew about the norms
 
 
 def _on_change(change: Change) -> None:
-    for upcaster in _upcasters_in(change.tree) if change.before else ():
+    """After a lasting call, convert what it has released or frozen.
+
+    The listener of `storage` has run by now, so released weights have their memory back.
+    """
+    if not change.before:
+        return
+    for upcaster in _upcasters_in(change.tree):
         if is_on_trial():
             upcaster.is_on_trial = True
         elif not upcaster.is_waiting:
@@ -130,11 +148,15 @@ def _on_change(change: Change) -> None:
 
 
 def _upcasters_in(tree: Tree) -> list["_Upcaster"]:
-    found = dict.fromkeys(map(_upcasters.get, tree.modules)) if _upcasters else ()
-    return [upcaster for upcaster in found if upcaster and upcaster.root() is not None]
+    """The upcasters that follow any module of this tree, and whose model still exists."""
+    if not _upcasters:
+        return []
+    distinct = dict.fromkeys(map(_upcasters.get, tree.modules))
+    return [upcaster for upcaster in distinct if upcaster and upcaster.root() is not None]
 
 
 def _upcaster_for(tree: Tree) -> "_Upcaster":
+    """The upcaster of this very model, which is made if there is none."""
     found = _upcasters_in(tree)
     for other in found:
         if other.root() is not tree.root:
@@ -143,15 +165,17 @@ def _upcaster_for(tree: Tree) -> "_Upcaster":
                 f"{type(other.root()).__name__} that is upcast already. Upcast only one module, "
                 "which contains all that trains."
             )
-    upcaster = found[0] if found else _Upcaster(tree.root)
-    if not found:
+    if found:
+        upcaster = found[0]
+    else:
+        upcaster = _Upcaster(tree.root)
         on_rollback(upcaster.detach)
     upcaster.attach(tree)
     return upcaster
 
 
 class _Upcaster:
-    """Follows one model. It has no strong reference to it, nor to any of its parts."""
+    """Keeps the dtypes of one model right. It has no strong reference to the model or its parts."""
 
     def __init__(self, root: nn.Module) -> None:
         self.root: Callable[[], Any] = weakref.ref(root)
@@ -167,17 +191,21 @@ class _Upcaster:
         follow_optimizers()
 
     def attach(self, tree: Tree) -> None:
-        """Take in the model's modules, of which some may be new."""
+        """Override loading and casting on each module of the model that is new to us."""
         for module in tree.modules:
-            if module not in self._overrides:
-                _upcasters[module] = self
-                methods = dict(methods_while_upcast(module))
-                methods[LOAD_METHOD], methods[CONVERT_METHOD] = self._load, _check_conversion
-                self._overrides[module] = [Override(module, *pair) for pair in methods.items()]
-                for override in self._overrides[module]:
-                    override.install(module)
+            if module in self._overrides:
+                continue
+            _upcasters[module] = self
+            methods = dict(methods_while_upcast(module))
+            methods[LOAD_METHOD] = self._load
+            methods[CONVERT_METHOD] = _check_conversion
+            overrides = [Override(module, name, method) for name, method in methods.items()]
+            self._overrides[module] = overrides
+            for override in overrides:
+                override.install(module)
 
     def detach(self) -> None:
+        """Undo `attach`. The dtypes stay as they are."""
         for module, overrides in list(self._overrides.items()):
             for override in overrides:
                 override.remove(module)
@@ -186,24 +214,30 @@ class _Upcaster:
         self._overrides.clear()
 
     def follow_flags(self, tree: Tree) -> None:
+        """Upcast what trains, and take back the upcast of what is frozen and has not moved."""
         self.attach(tree)
         self.is_on_trial = False
         places = places_in(tree)
-        upcast = upcast_among(places)
+        old_dtypes = upcast_among(places)
         tensors = dict.fromkeys(tensor for _, _, tensor in places)
-        causes, narrow = obstacles(tensors), narrow_among(places)
-        released = [t for t in tensors if t in narrow and lasting_flag(t) and _holds_values(t)]
+        causes = obstacles(tensors)
+        narrow = narrow_among(places)
+        released = [
+            one for one in tensors if one in narrow and lasting_flag(one) and _holds_values(one)
+        ]
         refuse_upcast(tree, released, causes)
-        staying = {
-            t
-            for t in tensors
-            if t.dtype == torch.float32
-            and (t not in upcast or t in causes or lasting_flag(t) or not is_exact_in(t, upcast[t]))
-        }
+
+        def can_go_back(tensor: Tensor) -> bool:
+            if tensor not in old_dtypes or tensor in causes or lasting_flag(tensor):
+                return False
+            return is_exact_in(tensor, old_dtypes[tensor])
+
+        staying = {one for one in tensors if one.dtype == torch.float32 and not can_go_back(one)}
         _convert(tree, places, staying.union(released), causes)
 
     @transaction
     def make_room(self, copies: Iterable[tuple[Tensor, object]]) -> None:
+        """For pairs of a target and a value to be loaded, upcast the targets that need float32."""
         # Until a stage is applied, any parameter that was saved in float32 may be one that trains.
         # If it has not moved yet, its optimizer state would still be rounded on loading.
         takes_any = self.is_waiting or self.is_on_trial
@@ -216,16 +250,23 @@ class _Upcaster:
             and not is_quantised(value)
             and (takes_any or not is_exact_in(value, target.dtype))
         }
-        if targets and (root := self.root()) is not None:
-            places = places_in(tree := Tree(root))
-            tensors = {tensor for _, _, tensor in places}
-            causes = obstacles(tensors)
-            stuck = [
-                t for t, value in targets.items() if t in causes and not is_exact_in(value, t.dtype)
-            ]
-            refuse_upcast(tree, stuck, causes)
-            staying = {tensor for tensor in tensors if tensor.dtype == torch.float32}
-            _convert(tree, places, staying | ((tensors & targets.keys()) - causes.keys()), causes)
+        root = self.root()
+        if not targets or root is None:
+            return
+
+        tree = Tree(root)
+        places = places_in(tree)
+        tensors = {tensor for _, _, tensor in places}
+        causes = obstacles(tensors)
+        would_round = [
+            target
+            for target, value in targets.items()
+            if target in causes and not is_exact_in(value, target.dtype)
+        ]
+        refuse_upcast(tree, would_round, causes)
+        staying = {tensor for tensor in tensors if tensor.dtype == torch.float32}
+        to_upcast = (tensors & targets.keys()) - causes.keys()
+        _convert(tree, places, staying | to_upcast, causes)
 
     def _load(
         self,
@@ -240,21 +281,24 @@ class _Upcaster:
         """Runs as `load_state_dict` comes to each module, a parent before its children."""
         if module is self.root():
             self.attach(Tree(module))
-        targets = {key: t for key, t in _by_key(module, prefix) if key in state}
+        targets = {key: tensor for key, tensor in _by_key(module, prefix) if key in state}
         self.make_room([(target, state[key]) for key, target in targets.items()])
-        for key, target in targets.items() if is_assigning(metadata) else ():
-            if target.dtype == torch.float32 and getattr(state[key], "dtype", None) in HALF:
-                state[key] = state[key].float()
+        if is_assigning(metadata):  # with `assign=True`, a target takes the dtype of its value
+            for key, target in targets.items():
+                if target.dtype == torch.float32 and getattr(state[key], "dtype", None) in HALF:
+                    state[key] = state[key].float()
         original(state, prefix, metadata, *args, **kwargs)
 
     def _round_back(self) -> None:
+        """Return all upcast tensors to their old dtypes, as the handle is removed."""
         root = self.root()  # its parts may have outlived it, as when adapters are merged
         tree = Tree(nn.ModuleList(self._overrides) if root is None else root)
         places = places_in(tree)
         upcast = upcast_among(places)
         notify(Change(tree))
-        round_upcasts(places, {t for t in upcast if not engine_of(t)}, 0)
-        if engine := next(filter(None, map(engine_of, upcast)), None):
+        round_upcasts(places, {tensor for tensor in upcast if not engine_of(tensor)}, turn=0)
+        engine = next(filter(None, map(engine_of, upcast)), None)
+        if engine:
             warn(
                 f"The upcast parameters stay float32, since {engine.name} has taken them over and "
                 "keeps their dtypes. Gather the weights, and round those."
@@ -264,29 +308,42 @@ class _Upcaster:
 def _check_conversion(
     module: nn.Module, original: Callable[..., Any], convert: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Runs as `to()`, `half()` and the like come to each module, a parent before its children."""
+    """Refuse a cast to half precision of what has to stay float32.
+
+    This runs as `to()`, `half()` and the like come to each module, a parent before its children.
+    They pass only the function `convert`, so an empty tensor has to show what that does.
+    """
 
     def result_for(dtype: torch.dtype) -> Any:
         return convert(torch.empty(0, dtype=dtype, device="cpu")).dtype
 
     dtype = result_for(torch.float32)
-    if is_narrow(dtype) and (upcast := upcast_among(places_in(tree := Tree(module)))):
+    if is_narrow(dtype):
+        _refuse_narrowing(module, dtype)
+    if not is_narrow(result_for(torch.bfloat16)):  # after `float()`, there is nothing to go back to
+        forget_old_dtypes(module)
+    return original(convert, *args, **kwargs)
+
+
+def _refuse_narrowing(module: nn.Module, dtype: torch.dtype) -> None:
+    """Raise if anything under the module is upcast, or trains in full precision."""
+    tree = Tree(module)
+    upcast = upcast_among(places_in(tree))
+    if upcast:
         raise FreezableError(
             f"Cannot cast {listing(map(Paths.of_tree(tree).name_of, upcast), 4)} to {dtype} while "
             "they are upcast, since what they learn would round away. To validate, run the model "
             "as it is under autocast. When training is over, call "
             "freezable.upcast_trainable(model).remove()."
         )
-    if is_narrow(dtype) and (trainable := _wide_and_trainable(module)):
+    trainable = _wide_and_trainable(module)
+    if trainable:
         raise FreezableError(
             f"Cannot cast {listing(trainable, 4)} to {dtype}, since upcast_trainable keeps what "
             "trains in float32. To have the frozen rest in half precision, cast the model first "
             "and upcast it afterwards. When training is over, call "
             "freezable.upcast_trainable(model).remove() before the cast."
         )
-    if not is_narrow(result_for(torch.bfloat16)):  # after `float()`, there is nothing to go back to
-        forget_old_dtypes(module)
-    return original(convert, *args, **kwargs)
 
 
 def _wide_and_trainable(module: nn.Module) -> list[str]:
@@ -302,14 +359,17 @@ def _wide_and_trainable(module: nn.Module) -> list[str]:
 
 
 def _holds_values(tensor: Tensor) -> bool:
+    """Whether it stands for ordinary numbers, and not for the codes of a quantised weight."""
     return bool(engine_of(tensor)) or not is_quantised(tensor)
 
 
 def _by_key(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
-    """The tensors under a module. One with loading code of its own may rename its children's."""
+    """The tensors under a module, each with its key in a state dict."""
     for name, tensor in present({**own_parameters(module), **own_buffers(module)}).items():
         yield prefix + name, tensor
-    for name, child in () if has_custom_loading(module) else present(own_modules(module)).items():
+    if has_custom_loading(module):  # it may rename the keys of its children
+        return
+    for name, child in present(own_modules(module)).items():
         yield from _by_key(child, f"{prefix}{name}.")
 
 
@@ -318,11 +378,12 @@ def _convert(
 ) -> None:
     """Make these float32, with the norms that need it, and take all other upcasts back."""
     in_float32 = with_norms(places, in_float32)
-    dtypes = {t: half for t, half in upcast_among(places).items() if t not in in_float32}
-    narrow = narrow_among(places) & in_float32
-    for _, _, t in places:
-        if t in narrow and t not in stuck and not is_quantised(t):
-            dtypes[t] = torch.float32
+    old_dtypes = upcast_among(places)
+    dtypes = {tensor: old for tensor, old in old_dtypes.items() if tensor not in in_float32}
+    to_upcast = narrow_among(places) & in_float32
+    for _, _, tensor in places:
+        if tensor in to_upcast and tensor not in stuck and not is_quantised(tensor):
+            dtypes[tensor] = torch.float32
     if dtypes:
         notify(Change(tree))  # so that DDP is followed, and compiled code looks again
         on_rollback(cast, places, {tensor: tensor.dtype for tensor in dtypes})
