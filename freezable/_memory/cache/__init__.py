@@ -1,15 +1,24 @@
-"""Answering a frozen module's calls from what it has computed before.
+"""`cache_outputs`: answering a frozen module's calls from what it has computed before.
 
-- `_cache`: the public call, and its handle, which counts and warns.
-- `_lookup`: finding the samples of a call, and deciding what to compute and to check.
-- `_call`: one call, with the runs that identify the module, compute samples and check them.
-- `_trace`: watching the operations of a run.
-- `_products`: reusing the kept sample's convolutions and matrix products on the CPU.
-- `_rounding`: how far two right results may differ.
-- `_padding`: finding out whether anything reads the outputs at masked positions.
-- `_identity`: the tensors, attributes and hooks that the cached modules have.
-- `_layers`: running a module as far as its last cached layer, or without its cached layers.
-- `_batches`: taking arguments and outputs apart into samples, and putting outputs together.
-- `_store`: the entries, in memory or in a file.
-- `_reasons`: why a call is not cached.
+A *sample* is one index of a batch. Its output is stored as bytes, under a hash of the sample and of
+the module's *identity*, which is all else that the output depends on. To learn the identity, each
+call checksums the weights and runs one stored input, the *kept sample*, while a trace records its
+operations. Now and then a *check* computes a few samples again in other batches, which shows
+whether the module mixes the samples of a batch.
+
+Read in this order. The first four files follow one call.
+
+1. `cache`: the public call, and its handle, which counts and warns.
+2. `lookup`: identifying the module, and deciding what to look up, to compute and to check.
+3. `call`: one call, with the runs that compute its samples and check them.
+4. `batches` and `outputs`: taking values apart into samples, and putting outputs together again.
+5. `store`: the entries, in memory or in a file.
+6. `identity` and `trace`: what the cached modules have, and what a run of them does.
+7. `layers` and `padding`: the options `layers=` and `mask=`.
+
+The rest are small. `reasons` says why a call is not cached, `products` makes the kept sample cheap
+on a CPU, `rounding` says how far two right results may differ, and `random` notices random draws.
+
+Keys are hashes of the `repr` of values. So a change to a hashed value, even from a tuple to a list
+or a named tuple, makes users' cache files miss.
 """

@@ -1,4 +1,8 @@
-"""The public call, and its handle, which decides between serving and computing."""
+"""`cache_outputs`, and its handle, which stands in front of the module's `forward`.
+
+The handle offers each call to a `Lookup`. If that raises a `Bypass`, the call is computed as if
+there were no cache, and the handle counts the reason.
+"""
 
 import collections
 import inspect
@@ -41,7 +45,7 @@ def cache_outputs(
     max_bytes: int = 2**32,
     path: str | os.PathLike[str] | None = None,
 ) -> "OutputCache":
-    """Let a frozen module, or the frozen lower layers of one, compute each sample once.
+    """Let a frozen module, or the frozen lower layers of one, compute each sample only once.
 
     >>> _ = freezable.freeze(model, "encoder")
     >>> cache = freezable.cache_outputs(model.encoder)
@@ -52,9 +56,11 @@ def cache_outputs(
     >>> cache.hits, cache.misses
     (24, 12)
 
-    A sample is one index of the first dimension of the tensor arguments. Each call also runs one
-    kept sample. If the operations that this runs, the tensors that they read or the module's plain
-    attributes have changed, the call misses. A change in a Python branch that the kept sample does
+    A sample is one index of the first dimension of the tensor arguments.
+
+    To notice changes, the cache keeps one of your samples and runs it in each call. If the
+    operations of that run, the tensors that they read or the module's plain attributes have
+    changed, the outputs are computed anew. A change in a Python branch that the kept sample does
     not take may go unnoticed.
 
     While the cached part trains or is in training mode, or an input requires a gradient, calls just
@@ -70,9 +76,9 @@ def cache_outputs(
             then hits whatever padding follows it, with zeros at the masked positions. Batches with
             padding are computed until a backward pass has shown that the loss does not read those.
             For a frozen module that only runs under `no_grad`, you promise that nothing does.
-        check: False promises that nothing changes until the part is unfrozen. Hits then run no
-            sample. After the first call they need no weights, which may move to the CPU or the meta
-            device.
+        check: Pass False to promise that nothing changes until the part is unfrozen. Hits then do
+            not run the kept sample. After the first call they need no weights, so you may move
+            those to the CPU or the meta device.
         max_bytes: The most that the cache holds, in the CPU's memory or in the file. Once it is
             full, only entries from other weights or attributes make room.
         path: A file to keep the cache in, which later runs and the ranks of one machine share. It
@@ -80,8 +86,13 @@ def cache_outputs(
 
     Returns:
         A handle, whose `hits` and `misses` count samples. Printing it shows why calls were not
-        cached. Its `remove()`, or the end of its `with` block, restores the module and frees the
-        memory. A file stays.
+        cached. Its `remove()`, or the end of its `with` statement, restores the module and frees
+        the memory. A file stays.
+
+    Raises:
+        FreezableError: If the module or a layer has no `forward` in Python, `mask` is none of the
+            arguments of `forward`, `max_bytes` is too small for an empty cache, or `path` cannot be
+            opened as a cache.
     """
     module = Tree(module).root
     check_type("check", check, bool)
@@ -90,32 +101,52 @@ def cache_outputs(
     if max_bytes < MIN_BYTES:
         raise FreezableError(f"max_bytes counts bytes, not samples. Pass at least {MIN_BYTES}.")
     named = [] if layers is None else _layers_in(Paths.of_tree(Tree(module)), layers)
-    for one in (module, *named):
-        is_scripted = isinstance(one, torch.jit.ScriptModule)
-        if is_scripted or vars(one).get("forward", type(one).forward) is nn.Module.forward:
-            raise FreezableError(
-                f"A {type(one).__name__} has no forward() in Python to answer. Cache the module "
-                "that it was scripted from, or name a list in layers= of the module that runs it."
-            )
-    if mask is not None and mask not in (names := inspect.signature(module.forward).parameters):
-        raise FreezableError(f"mask={mask!r} is none of forward()'s arguments, {listing(names)}.")
-    lookup = Lookup(Store(None if path is None else os.path.abspath(path), max_bytes), check)
-    cache = OutputCache(module, named, mask, lookup)
+    for part in (module, *named):
+        _check_has_forward(part)
+    if mask is not None:
+        _check_is_argument(mask, module)
+
+    store = Store(None if path is None else os.path.abspath(path), max_bytes)
+    cache = OutputCache(module, named, mask, Lookup(store, check))
     on_rollback(cache.remove)
-    forwards: list[Any] = [partial(cache._layers.forward, i) for i in range(len(named))]
-    for one, forward in zip([module, *named], [cache._forward, *forwards]):
-        for name, function in [("forward", forward), (REPLICATE, cache._replicate)]:
-            on_remove(cache, (override := Override(one, name, function)).remove_if_alive)
-            override.install(one)
+    _override_forward(cache, module, cache._forward)
+    for number, layer in enumerate(named):
+        _override_forward(cache, layer, partial(cache._layers.forward, number))
     if isinstance(module, nn.Sequential) and len(module):
-        on_remove(cache, weakref.finalize(module, _warn_of_slice, weakref.ref(module[0])).detach)
+        finalizer = weakref.finalize(module, _warn_of_slice, weakref.ref(module[0]))
+        on_remove(cache, finalizer.detach)
     return cache
+
+
+def _check_has_forward(module: nn.Module) -> None:
+    is_scripted = isinstance(module, torch.jit.ScriptModule)
+    if is_scripted or vars(module).get("forward", type(module).forward) is nn.Module.forward:
+        raise FreezableError(
+            f"A {type(module).__name__} has no forward() in Python to answer. Cache the module "
+            "that it was scripted from, or name a list in layers= of the module that runs it."
+        )
+
+
+def _check_is_argument(mask: str, module: nn.Module) -> None:
+    names = inspect.signature(module.forward).parameters
+    if mask not in names:
+        raise FreezableError(f"mask={mask!r} is none of forward()'s arguments, {listing(names)}.")
+
+
+def _override_forward(cache: "OutputCache", module: nn.Module, forward: Callable[..., Any]) -> None:
+    """Until the cache is removed, send the module's calls to `forward`, but not its replicas'."""
+    methods: dict[str, Callable[..., Any]] = {"forward": forward, REPLICATE: cache._replicate}
+    for name, method in methods.items():
+        override = Override(module, name, method)
+        on_remove(cache, override.remove_if_alive)
+        override.install(module)
 
 
 def _layers_in(paths: Paths, layers: Selector) -> list[nn.Module]:
     """The named layers, and the activations and the like that a `Sequential` runs between them."""
     found = find_layers(paths, layers, "cache_outputs()")
-    if isinstance(paths.objects[parent := paths.parents[found[0]]], nn.Sequential):
+    parent = paths.parents[found[0]]
+    if isinstance(paths.objects[parent], nn.Sequential):
         found += [i for i in paths.children(parent) if found[0] < i < found[-1]]
     return list(dict.fromkeys(paths.objects[i] for i in sorted(found)))
 
@@ -123,39 +154,51 @@ def _layers_in(paths: Paths, layers: Selector) -> list[nn.Module]:
 def _warn_of_slice(first: Callable[[], nn.Module | None]) -> None:
     """A `Sequential` is being freed. If its first layer still runs, it was a slice of another."""
     message = "cache_outputs was given a slice such as model[:2], which is gone. Use layers=."
-    if (layer := first()) is not None:
+    layer = first()
+    if layer is not None:
         AfterNextCall(layer, "forward", lambda _: warn(message)).install(layer)
 
 
 def _notice_releases(change: Change) -> None:
+    """Tell each cache of a change, since weights may train and be frozen between two calls."""
     for cache, ref in list(CACHES.items()):
-        if (module := ref()) is not None:
+        module = ref()
+        if module is not None:
             cache._lookup.notice_release(module)
 
 
 class OutputCache(Handle):
-    """The handle of `cache_outputs`. `hits` and `misses` count samples.
+    """The handle that `cache_outputs` returns. Print it to see why calls were not cached.
 
     >>> cache = freezable.cache_outputs(freezable.freeze(model.encoder))
     >>> x = torch.randn(3, 4)
     >>> outputs = model(x), model(x)
     >>> cache.misses, cache.hits
     (3, 3)
+
+    Attributes:
+        hits: The number of samples that came from the cache.
+        misses: The number of samples that were looked up, but had to be computed.
     """
 
     def __init__(self, module: Any, layers: list[Any], mask: str | None, lookup: Lookup) -> None:
         super().__init__()
-        self.hits = self.misses = self._calls = 0
-        self._name, self._lookup = type(module).__name__, lookup
+        self.hits = 0
+        self.misses = 0
+        self._calls = 0
+        self._name = type(module).__name__
+        self._lookup = lookup
         self._layers = Layers(weakref.ref(module), [weakref.ref(layer) for layer in layers])
-        self._mask, self._padding = mask or "", Padding()
+        self._padding = Padding()
+        #: The name of the mask, and those of all arguments, to find it among the positional ones.
+        self._mask = mask or ""
         self._arguments = list(inspect.signature(module.forward).parameters) if mask else []
         #: How many calls have passed the cache by, for each reason.
         self._bypasses: collections.Counter[str] = collections.Counter()
         listener(_notice_releases)
         CACHES[self] = weakref.ref(module)
         on_remove(self, CACHES.pop, self)
-        on_remove(self, lambda: lookup.store.close())
+        on_remove(self, lambda: lookup.store.close())  # a forked process gets a new `close`
         on_remove(self, lookup.products.clear)
 
     def __repr__(self) -> str:
@@ -169,39 +212,48 @@ class OutputCache(Handle):
         return *super().__reduce__(), {"hits": 0, "misses": 0}
 
     def _forward(self, module: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs in place of the module's `forward`."""
         # Another library may wrap our `forward`, and go on calling it after `remove()`.
         if torch.compiler.is_compiling() or self not in CACHES:
             return original(*args, **kwargs)
         self._calls += 1
         self._lookup.notice_release(module)
-        # Given another `partial`, this one would count that one's arguments as its own.
-        forward, call = partial(original.__call__, *args, **kwargs), None
-        mask = (dict(zip(self._arguments, args)) | kwargs).get(self._mask)
+        # A `partial` of a `partial` merges their arguments, which `__call__` prevents.
+        forward = partial(original.__call__, *args, **kwargs)
+        arguments = dict(zip(self._arguments, args)) | kwargs
+
+        call = None
         try:
-            call = Call(forward, self._layers, mask, self._padding)
-            layout, output, hits = self._lookup.answer(call)
+            call = Call(forward, self._layers, arguments.get(self._mask), self._padding)
+            answer = self._lookup.answer(call)
         except Bypass as reason:
             self._note(reason)
         else:
-            self.hits, self.misses = self.hits + hits, self.misses + call.inputs.size - hits
+            self.hits += answer.hits
+            self.misses += call.inputs.size - answer.hits
             if not call.returned:
-                return self._layers.serve(forward, layout, output)
-        return call.returned[0] if call and call.returned else forward()
+                return self._layers.serve(forward, answer.form, answer.output)
+        if call is not None and call.returned:  # the real call has been made already
+            return call.returned[0]
+        return forward()
 
     def _replicate(self, module: nn.Module, original: Callable[[], nn.Module]) -> nn.Module:
         """A replica on another device must run its own weights, so it gets no cache."""
         replica = original()
         for name in ("forward", REPLICATE):
-            if (method := without_overrides(vars(replica).pop(name, None))) is not None:
+            method = without_overrides(vars(replica).pop(name, None))
+            if method is not None:
                 vars(replica)[name] = method
         if module is self._layers.module():
             self._note(Obstacle("DataParallel runs replicas of it. Use DistributedDataParallel"))
         return replica
 
     def _note(self, reason: Bypass) -> None:
-        self._bypasses[cause := str(reason).partition(". ")[0]] += 1
+        """Count a call that passed the cache by, and warn if the user should know."""
+        cause, _, _ = str(reason).partition(". ")
+        self._bypasses[cause] += 1
         message = f"cache_outputs does not cache this {self._name}, because {reason}."
         if isinstance(reason, Obstacle):
             warn_once([self], cause, message)
-        elif self._calls == PATIENCE and not self.hits + self.misses:
+        elif self._calls == PATIENCE and self.hits + self.misses == 0:
             warn(f"{message} Freeze it, or name its frozen lower layers in layers=.")

@@ -1,4 +1,8 @@
-"""What the cached modules have: tensors, plain attributes and hooks."""
+"""What the cached modules have: tensors, plain attributes and hooks.
+
+A stored output is stale once a weight is loaded or an attribute such as `eps` is set. `State`
+collects all such values, so that they can be part of each key.
+"""
 
 from typing import Any
 
@@ -18,7 +22,8 @@ IGNORED_ATTRIBUTES = {*BOOKKEEPING, "_buffers"}
 @Question
 def may_skip(hook: Any) -> bool:
     """Whether a forward hook has no effect but on the output, so that a hit need not run it."""
-    home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+    function = getattr(hook, "func", hook)  # it may be a `partial`
+    home = getattr(function, "__module__", None) or ""
     return home.startswith(("freezable.", "torch.nn.utils."))
 
 
@@ -29,7 +34,10 @@ def stand_in_for(tensor: Tensor) -> str | None:
 
 
 def check_hooks(modules: list[nn.Module]) -> None:
-    """A hit would leave these hooks out, and a check would show them samples of its own."""
+    """Raise if one of these modules has a forward hook that may have a side effect.
+
+    A hit would leave that hook out, and a check would show it samples that the user never passed.
+    """
     if not all(map(may_skip, global_forward_hooks())):
         raise Obstacle(HOOKED.format("all modules"))
     for module in modules:
@@ -43,24 +51,34 @@ class State:
 
     def __init__(self, modules: list[nn.Module]) -> None:
         self.tensors: list[Tensor] = []
-        self.words: list[object] = []
+        #: For each attribute that counts: the module's class, the name and a description.
+        self.described: list[object] = []
         for module in modules:
             named = {**vars(module), **own_parameters(module), **own_buffers(module)}
             for name, value in named.items():
-                if name not in IGNORED_ATTRIBUTES and (words := self._describe(value)):
-                    self.words.append((type(module).__name__, name, words))
+                if name in IGNORED_ATTRIBUTES:
+                    continue
+                described = self._describe(value)
+                if described:
+                    self.described.append((type(module).__name__, name, described))
 
     def _describe(self, value: Any) -> list[object]:
+        """The plain values in a value, or an empty list. Its tensors are added to `tensors`."""
         if type(value) in COMMON:
             return [value]
         if isinstance(value, Tensor):
             self.tensors.append(value)
             return [stand_in_for(value) or "tensor"]
-        if isinstance(value, dict | list | tuple):
-            return list(map(self._describe, value.items() if isinstance(value, dict) else value))
+        if isinstance(value, dict):
+            return list(map(self._describe, value.items()))
+        if isinstance(value, list | tuple):
+            return list(map(self._describe, value))
         return [value] if isinstance(value, PLAIN) else []
 
     def equals(self, other: "State") -> bool:
         """Whether nothing was assigned in between, other than an equal value."""
-        new = [hash_tensors([a, b]) for a, b in zip(self.tensors, other.tensors) if a is not b]
-        return repr(self.words) == repr(other.words) and all(a == b for a, b in new)
+        replaced = [[old, new] for old, new in zip(self.tensors, other.tensors) if old is not new]
+        hashes = [hash_tensors(pair) for pair in replaced]
+        return repr(self.described) == repr(other.described) and all(
+            old == new for old, new in hashes
+        )

@@ -1,5 +1,9 @@
 """Running a module with something else in place of its cached layers.
 
+With `layers=`, the module's own `forward` still runs, and calls each layer in turn. On a hit, the
+last cached layer returns the stored output. The earlier ones return placeholders, which are only
+computed if something other than the next layer uses them, such as a skip connection.
+
 A module that is cached whole counts as its own only layer.
 """
 
@@ -16,7 +20,8 @@ from ..._core.eval_mode.policies import policy_for
 from ..._torch.tensors import tensors_in
 from ..._torch.tree import Tree
 from ..marks import LateMarks
-from .batches import Batch, OutputForm
+from .batches import Batch
+from .outputs import OutputForm
 from .reasons import Bypass
 
 #: A `forward` with its arguments.
@@ -31,17 +36,31 @@ class Layers(threading.local):
     """A module and its named layers, the first `depth` of which this thread's call caches."""
 
     def __init__(self, module: weakref.ref[Any], refs: list[weakref.ref[Any]]) -> None:
-        self.module, self.refs, self.depth = module, refs, 0
+        self.module = module
+        self.refs = refs
+        self.depth = 0
+        #: While `run` is in progress, what runs in place of the cached layers.
         self._around: Callable[[int, Bound], Any] | None = None
         self._marks = LateMarks()
 
     def find_frozen(self) -> list[nn.Module]:
-        """The modules in the frozen layers. This look is all that a module pays while it trains."""
-        self.depth, modules, reason = 0, list[nn.Module](), "a layer was replaced"
-        for layer in [ref() for ref in self.refs or [self.module]]:
-            if layer is None or (reason := _why_live(tree := Tree(layer), not self.refs)):
+        """Set `depth` to the number of frozen layers at the start, and return their modules.
+
+        Raises a `Bypass` if there are none. This is all that a module pays while it trains.
+        """
+        self.depth = 0
+        modules: list[nn.Module] = []
+        reason = "a layer was replaced"
+        for ref in self.refs or [self.module]:
+            layer = ref()
+            if layer is None:
                 break
-            self.depth, modules = self.depth + 1, modules + tree.modules
+            tree = Tree(layer)
+            reason = _why_not_frozen(tree, is_whole=not self.refs)
+            if reason:
+                break
+            self.depth += 1
+            modules += tree.modules
         if not modules:
             raise Bypass(reason)
         return modules
@@ -51,20 +70,24 @@ class Layers(threading.local):
         self._around = around
         try:
             self._marks.begin()
-            return self._marks.end(forward() if self.refs else around(0, forward))
+            result = forward() if self.refs else around(0, forward)
+            return self._marks.end(result)
         finally:
             self._marks.end()
             self._around = None
 
     def forward(self, number: int, _: object, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not (around := self._around) or number >= self.depth:
+        """Runs in place of the `forward` of the named layer with this number."""
+        if torch.compiler.is_compiling() or self._around is None or number >= self.depth:
             return original(*args, **kwargs)
-        if number == self.depth - 1:  # a second pass through the layers has other inputs
-            self._around = None
-            return self._marks.end(around(number, partial(original, *args, **kwargs)), count=1)
-        return around(number, partial(original, *args, **kwargs))
+        around = self._around
+        layer = partial(original, *args, **kwargs)
+        if number < self.depth - 1:
+            return around(number, layer)
+        self._around = None  # a second pass through the layers has other inputs
+        return self._marks.end(around(number, layer), count=1)
 
-    def serve(self, forward: Bound, layout: OutputForm, output: Any) -> Any:
+    def serve(self, forward: Bound, form: OutputForm, output: Any) -> Any:
         """Call the module without its cached layers, the last of which gives `output`."""
         skipped: weakref.WeakSet[_Skipped] = weakref.WeakSet()
 
@@ -72,10 +95,11 @@ class Layers(threading.local):
             # With check=False, no run has looked at what comes before the layers.
             if any(tensor.requires_grad for tensor in inputs_of(layer)):
                 return layer()
-            if number not in layout.skipped:
+            if number not in form.skipped:
                 return output if number == self.depth - 1 else layer()
-            skipped.add(call := _Skipped(layer))
-            return call.output(layout.skipped[number])
+            call = _Skipped(layer)
+            skipped.add(call)
+            return call.output(form.skipped[number])
 
         result = self.run(forward, around)
         for call in list(skipped):  # the weights may have changed by the time that they are read
@@ -83,45 +107,54 @@ class Layers(threading.local):
         return result
 
 
-def _why_live(tree: Tree, is_whole: bool) -> str:
-    """No freeze holds an activation between two layers, so the mode of one does not count."""
+def _why_not_frozen(tree: Tree, is_whole: bool) -> str:
+    """Why a layer cannot be cached just now, or "" if it can."""
     if any(param.requires_grad for _, _, param in tree.slots):
         return "a parameter requires a gradient"
-    modules = tree.modules if is_whole or tree.slots else []
-    training = [one for one in modules if one.training and not policy_for(type(one)).keeps_mode]
-    return f"a {type(training[0]).__name__} is in training mode" if training else ""
+    if not is_whole and not tree.slots:
+        return ""  # no freeze holds an activation between two layers, so its mode does not count
+    for module in tree.modules:
+        if module.training and not policy_for(type(module)).keeps_mode:
+            return f"a {type(module).__name__} is in training mode"
+    return ""
 
 
 class _Skipped:
     """The call of a skipped layer. It lives only as long as a placeholder for its output does."""
 
     def __init__(self, forward: Bound) -> None:
-        kind = next((tensor.device.type for tensor in inputs_of(forward)), "cpu")
-        autocast = torch.autocast(kind, enabled=torch.is_autocast_enabled(kind))
-        self._forward, self._autocast = forward, autocast
+        self._forward = forward
+        device_type = next((tensor.device.type for tensor in inputs_of(forward)), "cpu")
+        self._autocast = torch.autocast(device_type, enabled=torch.is_autocast_enabled(device_type))
 
-    def output(self, layout: OutputForm) -> Any:
-        tensors = [torch.empty(0, dtype=dtype, device=on) for _, dtype, on, _, _ in layout.kinds]
+    def output(self, form: OutputForm) -> Any:
+        """An output of this form, with a placeholder for each tensor."""
+        tensors = [torch.empty(0, dtype=one.dtype, device=one.device) for one in form.tensors]
         for tensor in tensors:
-            tensor.__class__, vars(tensor)["call"] = _Placeholder, self
+            tensor.__class__ = _Placeholder
+            vars(tensor)["call"] = self
         self._placeholders: list[Any] = [weakref.ref(tensor) for tensor in tensors]
-        return layout.outline.fill(tensors)
+        return form.outline.fill(tensors)
 
     def run(self) -> None:
         """Turn the placeholders that still exist into ordinary tensors, with the right values."""
-        refs, self._placeholders = self._placeholders, []
-        if refs:
-            _resolve(inputs_of(self._forward))
-            with self._autocast:
-                values = Batch(self._forward()).tensors
-            for ref, value in zip(refs, values, strict=True):
-                if (tensor := ref()) is not None:
-                    tensor.__class__, tensor.__dict__ = Tensor, {}
-                    tensor.data = value
+        refs = self._placeholders
+        if not refs:
+            return
+        self._placeholders = []
+        _resolve(inputs_of(self._forward))
+        with self._autocast:
+            values = Batch(self._forward()).tensors
+        for ref, value in zip(refs, values, strict=True):
+            tensor = ref()
+            if tensor is not None:
+                tensor.__class__ = Tensor
+                tensor.__dict__ = {}
+                tensor.data = value
 
 
 class _Placeholder(Tensor):
-    """Stands for an output of a skipped layer. Any use but these few has it computed."""
+    """Stands for an output of a skipped layer. Any use but reading `_KNOWN` has it computed."""
 
     _KNOWN = tuple(getattr(Tensor, name).__get__ for name in ("dtype", "device", "requires_grad"))
 
@@ -134,6 +167,7 @@ class _Placeholder(Tensor):
 
 
 def _resolve(tensors: list[Tensor]) -> None:
+    """Compute those of these tensors that are placeholders."""
     for tensor in tensors:
         if isinstance(tensor, _Placeholder):
             vars(tensor)["call"].run()

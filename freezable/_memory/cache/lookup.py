@@ -1,4 +1,15 @@
-"""Finding a call's samples: identifying the module, looking up, and computing what is missing."""
+"""Finding a call's samples: identifying the module, looking up, and computing what is missing.
+
+A stored output is right only for the weights and the code that computed it. So its key is built up
+from hashes, each of which covers more::
+
+    input_key      the arguments apart from their samples, and autocast's dtypes
+    owner          the module's own tensors and plain attributes, and torch's version
+    Identity.key   both of those, with the operations and the output of the kept sample
+    a sample's key that, with the sample's own values
+
+After any change the old entries are simply not found, and they make room when the store is full.
+"""
 
 import collections
 import dataclasses
@@ -17,9 +28,10 @@ from ..._torch.tensors import tensors_in, wrapped_by
 from ..hashes.checksum import Checksums
 from ..transfers import to_device
 from . import reasons as why
-from .batches import OutputForm, hash_of, order_of
-from .call import Call, Rows
+from .batches import hash_of, order_of
+from .call import Call, Encoded
 from .identity import State, check_hooks
+from .outputs import OutputForm
 from .products import Hashes, Products
 from .reasons import Bypass, Obstacle, Uncacheable
 from .rounding import epsilon_of
@@ -35,30 +47,52 @@ _MAX_CHANGES = 8
 class Identity(NamedTuple):
     """What a module computes for one kind of input."""
 
-    #: A hash of its own tensors and attributes, and one of all that its outputs depend on.
+    #: A hash of its own tensors and attributes.
     owner: bytes
+    #: A hash of all that its outputs depend on, apart from the samples.
     key: bytes
-    layout: OutputForm
+    form: OutputForm
     #: The precision that it computes in.
     epsilon: float
+
+
+class Answer(NamedTuple):
+    """What the last cached layer gives for a call."""
+
+    form: OutputForm
+    #: None if the caller's own call has been made, and nothing remains to be served.
+    output: Any
+    hits: int
+
+
+class _Samples(NamedTuple):
+    """The outputs of all the samples of a call, of which `hits` came from the store."""
+
+    form: OutputForm
+    outputs: Encoded
+    hits: int
 
 
 @dataclasses.dataclass
 class Kind:
     """What is known of the calls that differ only in their samples and their padded length."""
 
-    #: The first is the module's own, in which it may fill tables.
+    #: The first call runs the real forward pass, so that lazy buffers get built.
     calls: int = 0
-    #: What the checked batches had, since a check shows only the faults that its batch can have.
+    #: The `_traits` of the batches that were checked.
     checked: frozenset[str] = frozenset()
     #: Kept only with `check=False`.
     identity: Identity | None = None
 
 
 class Lookup:
+    """One cache's store, with what it has learned about the module."""
+
     def __init__(self, store: Store, check: bool) -> None:
-        self.store, self._check = store, check
+        self.store = store
+        self._check = check
         self._kinds: dict[bytes, Kind] = collections.defaultdict(Kind)
+        #: The reason for each arrangement of arguments that has proved `Uncacheable`.
         self._refusals: dict[bytes, str] = {}
         #: The latest owners since the last hit, each with the number of its calls.
         self._owners: collections.Counter[bytes] = collections.Counter()
@@ -70,93 +104,107 @@ class Lookup:
 
     def notice_release(self, module: nn.Module) -> None:
         """End the promise of `check=False` if a parameter that it covers may train."""
-        parameters = module.parameters() if self._trusted else ()
-        if any(param.requires_grad and id(param) in self._trusted for param in parameters):
+        if not self._trusted:
+            return
+        if any(param.requires_grad and id(param) in self._trusted for param in module.parameters()):
             self._trusted.clear()
             for kind in self._kinds.values():
                 kind.identity = None
 
-    def answer(self, call: Call) -> tuple[OutputForm, Any, int]:
-        """The layout and the output of the last cached layer, and the number of hits."""
-        inputs, depth = call.inputs, call.layers.depth
-        family = hash_of(depth, inputs.outline, inputs.is_batched, inputs.is_padded)
-        if family in self._refusals:
-            raise Obstacle(self._refusals[family])
+    def answer(self, call: Call) -> Answer:
+        """Look up or compute each sample of a call. Raises a `Bypass` if that cannot be done."""
+        inputs = call.inputs
+        depth = call.layers.depth
+        arrangement = hash_of(depth, inputs.outline, inputs.is_batched, inputs.is_padded)
+        if arrangement in self._refusals:
+            raise Obstacle(self._refusals[arrangement])
         if call.has_padding and call.padding.is_read:
             raise Obstacle(why.PADDING_IS_READ)
-        before = itertools.takewhile(lambda one: one is not call.modules[0], call.module.modules())
-        check_hooks([*before, *call.modules][1:])  # the module's own hooks run in any case
-        types = sorted({"cpu", *(device.type for device in call.accelerators)})
-        autocast = [torch.get_autocast_dtype(t) for t in types if torch.is_autocast_enabled(t)]
-        name = hash_of(inputs.form(), [order_of(tensor) for tensor in inputs.tensors], autocast)
+        check_hooks(_modules_inside(call))
+
+        input_key = _input_key(call)
         # What comes before the layers may depend on the mode, and only a check would see that.
-        kind = self._kinds[hash_of(name, depth, self._check or call.module.training)]
+        kind = self._kinds[hash_of(input_key, depth, self._check or call.module.training)]
         try:
-            layout, rows, hits = self._rows(call, name, kind)
+            form, outputs, hits = self._find_samples(call, input_key, kind)
         except Uncacheable as reason:
-            self._refusals[family] = str(reason)
+            self._refusals[arrangement] = str(reason)
             raise
+
         if call.returned:
-            return layout, None, hits
+            return Answer(form, None, hits)
         if call.unabridged:
             output = call.unabridged[0]
         else:
-            output = layout.output([rows[i] for i in range(len(rows))], call.mask)
-        return layout, call.padding.watch(output, call.mask, has_zeros=not call.unabridged), hits
+            output = form.output([outputs[i] for i in range(len(outputs))], call.mask)
+        output = call.padding.watch(output, call.mask, has_zeros=not call.unabridged)
+        return Answer(form, output, hits)
 
-    def _rows(self, call: Call, name: bytes, kind: Kind) -> tuple[OutputForm, Rows, int]:
+    def _find_samples(self, call: Call, input_key: bytes, kind: Kind) -> _Samples:
+        """The output of each sample of a call, from the store where possible.
+
+        With `check=False`, a batch that is all in the store needs no run. Any other call identifies
+        the module, computes what is missing, checks it if a check is due, and stores it.
+        """
         samples = call.inputs.keys(call.keyed, call.padding.fillers)
-        facts = {"one": True, "several": len(samples) > 1, "distinct": len(set(samples)) > 1}
-        new = {k for k, is_so in {**facts, "padded": not call.keyed.all()}.items() if is_so}
-        new -= kind.checked
-        if identity := kind.identity:
+        unchecked = _traits(call, samples) - kind.checked
+        identity = kind.identity
+        if identity is not None:
             found = self.store.read([hash_of(identity.key, sample) for sample in samples])
-            should_run = new or _needs_true_padding(call, identity.layout)
+            should_run = unchecked or _needs_true_padding(call, identity.form)
             if len(found) == len(samples) and (not should_run or self._lacks_weights(call)):
-                return identity.layout, found, len(found)
+                return _Samples(identity.form, found, hits=len(found))
         if self._trusted and self._lacks_weights(call):
             raise FreezableError(
                 f"A sample is not in the cache of this {type(call.module).__name__}, whose weights "
                 "have left the device. Bring them back, or run every sample before you move them."
             )
+
         if not kind.calls:
             self._make_first_call(call)
         kind.calls += 1
         state = State(call.modules)
-        with call.in_private():
-            identity = identity or self._identify(call, name, state)
+        with call.isolated():
+            if identity is None:
+                identity = self._identify(call, input_key, state)
             keys = [hash_of(identity.key, sample) for sample in samples]
             found = self.store.read(keys)
-            missing = [i for i in range(len(keys)) if i not in found]
-            # The first batch that could show mixing has to be computed as a whole.
-            if new & facts.keys():
-                missing = list(range(len(keys)))
-            elif _needs_true_padding(call, identity.layout):
-                if not missing:
-                    call.padding.note_lost_hit()
-                missing = list(range(len(keys)))
-            fresh = call.compute(missing, identity.layout)
-            rows = found | fresh
-            if new or (kind.calls >= _SECOND_CHECK and kind.calls.bit_count() == 1):
-                call.check(keys, rows, identity.layout, identity.epsilon)
+            to_compute = _samples_to_compute(call, identity.form, found, unchecked)
+            computed = call.compute(to_compute, identity.form)
+            outputs = found | computed
+            is_power_of_two = kind.calls.bit_count() == 1
+            if unchecked or (kind.calls >= _SECOND_CHECK and is_power_of_two):
+                call.check(keys, outputs, identity.form, identity.epsilon)
             if not state.equals(State(call.modules)):
-                kind.calls = 0  # it may just have to fill a table for a new input
-                raise (Uncacheable if call.returned else Bypass)(why.CHANGES_ITSELF)
-        kind.checked, kind.identity = kind.checked | new, None if self._check else identity
-        if len(fresh) < len(rows):
+                kind.calls = 0  # it may only have to build a lazy buffer for a new input
+                fault = Uncacheable if call.returned else Bypass
+                raise fault(why.CHANGES_ITSELF)
+
+        kind.checked |= unchecked
+        if not self._check:
+            kind.identity = identity
+        hits = len(outputs) - len(computed)
+        if hits:
             self._owners.clear()
+        self._write(identity.owner, {keys[i]: computed[i] for i in computed if i not in found})
+        return _Samples(identity.form, outputs, hits)
+
+    def _write(self, owner: bytes, entries: dict[bytes, bytes]) -> None:
         try:
-            self.store.write(identity.owner, {keys[i]: fresh[i] for i in fresh if i not in found})
+            self.store.write(owner, entries)
         except Obstacle as reason:  # the samples are computed, so the call can still be served
             warn_once([self], "write", f"cache_outputs cannot store samples, because {reason}.")
-        return identity.layout, rows, len(rows) - len(fresh)
 
     def _make_first_call(self, call: Call) -> None:
-        """Weights on the meta device are a fault only if it fails, since hooks may fetch them."""
+        """Make the caller's own call, and explain a failure that comes from the meta device.
+
+        Weights on that device are no fault in themselves, since hooks may fetch them.
+        """
         try:
             call.run_watched()
         except Bypass as reason:
-            gave_values = call.returned and not any(t.is_meta for t in tensors_in(call.returned))
+            results = tensors_in(call.returned)
+            gave_values = call.returned and not any(tensor.is_meta for tensor in results)
             if gave_values or "meta" not in _device_types(call):
                 raise
             if self._check:
@@ -167,62 +215,77 @@ class Lookup:
             ) from reason.__cause__
 
     def _lacks_weights(self, call: Call) -> bool:
-        """A part that has been on the CPU all along may well take its inputs from a device."""
+        """Whether the weights have been moved away, as `check=False` allows.
+
+        A part that has been on the CPU all along may well take its inputs from a device.
+        """
         types = _device_types(call)
         has_moved_to_cpu = types == {"cpu"} and self._home != types
         return "meta" in types or (has_moved_to_cpu and bool(call.accelerators))
 
-    def _identify(self, call: Call, name: bytes, state: State) -> Identity:
+    def _identify(self, call: Call, input_key: bytes, state: State) -> Identity:
         """Read all the module's tensors, and run the kept sample under a trace."""
-        if any(t.is_meta or is_sharded(t) or wrapped_by(t) for t in state.tensors):
+        if any(one.is_meta or is_sharded(one) or wrapped_by(one) for one in state.tensors):
             raise Obstacle(why.NOT_WHOLE)
         # A device's checksums are fetched later, together with the kept sample's output.
-        hashes = _hashes([tensor for tensor in state.tensors if tensor.is_cpu])[0]
+        hashes, _ = _hashes([tensor for tensor in state.tensors if tensor.is_cpu])
         keeps_changing = len(self._owners) >= _MAX_CHANGES
         if keeps_changing:  # the run would probably be in vain
             self._check_lasts(_owner(state, hashes))
 
-        sample = self._kept_sample(call, name, state, hashes)
+        sample = self._kept_sample(call, input_key, state, hashes)
         mask = call.mask_in(sample)
         sample = [to_device(kept, given.device) for kept, given in zip(sample, call.inputs.tensors)]
         trace = Trace(sample, execute=partial(self.products.run, hashes))
-        layout, output = call.run(sample, mask, trace)
+        form, output = call.run(sample, mask, trace)
 
-        unread = [t for t in (*state.tensors, *trace.read.values()) if id(t) not in hashes]
-        more_hashes, fetched = _hashes(unread, along=output.tensors)
+        unhashed = [one for one in (*state.tensors, *trace.read.values()) if id(one) not in hashes]
+        more_hashes, fetched = _hashes(unhashed, along=output.tensors)
         hashes.update(more_hashes)
         owner = _owner(state, hashes)
         if not keeps_changing:
             self._check_lasts(owner)
         self.products.keep_for(owner)
-        key = hash_of(owner, name, layout.form, trace.operations, *map(hashes.get, trace.read))
+        run_key = hash_of(
+            owner, input_key, form.hash, trace.operations, *map(hashes.get, trace.read)
+        )
         if not self._check:
             self._trusted.update(hashes)
             self._home = _device_types(call)
 
         # A kernel from outside torch shows only in the output, which is therefore in the key too.
+        # The stored output counts for as long as the new one differs from it only by rounding.
         epsilon = epsilon_of(trace, on_accelerator=bool(call.accelerators))
-        rows = output.rows(mask, fetched)
-        expected = list(self.store.read([key]).values())
-        if not expected or not layout.agree(rows, expected, mask, epsilon):
-            expected = rows
-            self.store.write(owner, {key: rows[0]})
-        return Identity(owner, hash_of(key, *expected), layout, epsilon)
+        computed = output.encode(mask, fetched)
+        expected = list(self.store.read([run_key]).values())
+        if not expected or not form.agree(computed, expected, mask, epsilon):
+            expected = computed
+            self.store.write(owner, {run_key: computed[0]})
+        return Identity(owner, hash_of(run_key, *expected), form, epsilon)
 
-    def _kept_sample(self, call: Call, name: bytes, state: State, hashes: Hashes) -> list[Tensor]:
-        """The shortest of the first batch, with one padded position so that the mask is used."""
-        found = self.store.read([name])
+    def _kept_sample(
+        self, call: Call, input_key: bytes, state: State, hashes: Hashes
+    ) -> list[Tensor]:
+        """The stored sample for this kind of input. If there is none, this call provides it.
+
+        It is the shortest of its batch, with one padded position so that the mask is used.
+        """
+        found = self.store.read([input_key])
         if not found:
             file = io.BytesIO()
-            torch.save(call.inputs.take([call.shortest], call.length + 1), file)
-            self.store.write(_owner(state, hashes), {name: file.getvalue()}, keep=True)
-            found = self.store.read([name])  # another rank may have been first
+            torch.save(call.inputs.take([call.shortest], call.shortest_length + 1), file)
+            self.store.write(_owner(state, hashes), {input_key: file.getvalue()}, keep=True)
+            found = self.store.read([input_key])  # another rank may have been first
         if not found:
             raise Bypass("it is full")
         tensors: list[Tensor] = torch.load(io.BytesIO(found[0]), "cpu", weights_only=True)
         return tensors
 
     def _check_lasts(self, owner: bytes) -> None:
+        """Count a call with these weights, and raise if weights change too often to be worth it.
+
+        After `_MAX_CHANGES` other sets without a hit, a set has to last longer than the newest one.
+        """
         self._owners[owner] += 1
         others = [one for one in self._owners if one != owner]
         if len(others) > _MAX_CHANGES:
@@ -231,13 +294,57 @@ class Lookup:
             raise Bypass("its weights or attributes keep changing")
 
 
+def _modules_inside(call: Call) -> list[nn.Module]:
+    """The cached modules and those before them, without the outermost, whose hooks always run."""
+    first_cached = call.modules[0]
+    before = itertools.takewhile(lambda one: one is not first_cached, call.module.modules())
+    return [*before, *call.modules][1:]
+
+
+def _input_key(call: Call) -> bytes:
+    """A hash of the arguments apart from their samples, and of autocast's dtypes."""
+    types = sorted({"cpu", *(device.type for device in call.accelerators)})
+    autocast = [torch.get_autocast_dtype(one) for one in types if torch.is_autocast_enabled(one)]
+    orders = [order_of(tensor) for tensor in call.inputs.tensors]
+    return hash_of(call.inputs.form(), orders, autocast)
+
+
+def _traits(call: Call, samples: list[bytes]) -> set[str]:
+    """What a check of this batch could show. One sample alone, for example, shows no mixing."""
+    traits = {"one"}
+    if len(samples) > 1:
+        traits.add("several")
+    if len(set(samples)) > 1:
+        traits.add("distinct")
+    if not call.keyed.all():
+        traits.add("padded")
+    return traits
+
+
+def _samples_to_compute(
+    call: Call, form: OutputForm, found: Encoded, unchecked: set[str]
+) -> list[int]:
+    """The indices of the samples that were not found, or of all if stored ones will not do."""
+    everything = list(range(call.inputs.size))
+    # The first batch that could show mixing has to be computed as a whole.
+    if unchecked - {"padded"}:
+        return everything
+    missing = [i for i in everything if i not in found]
+    if _needs_true_padding(call, form):
+        if not missing:
+            call.padding.note_lost_hit()
+        return everything
+    return missing
+
+
 def _device_types(call: Call) -> set[str]:
+    """The types of the devices that the cached modules' parameters are on."""
     return {param.device.type for one in call.modules for param in one.parameters(recurse=False)}
 
 
-def _needs_true_padding(call: Call, layout: OutputForm) -> bool:
+def _needs_true_padding(call: Call, form: OutputForm) -> bool:
     """Whether the zeros that a hit has at masked positions might be read, as far as is known."""
-    can_show = any(padded and dtype.is_floating_point for _, dtype, _, _, padded in layout.kinds)
+    can_show = any(tensor.is_padded and tensor.dtype.is_floating_point for tensor in form.tensors)
     return call.has_padding and can_show and call.padding.awaits_backward(call.module)
 
 
@@ -252,5 +359,6 @@ def _hashes(tensors: list[Tensor], along: Sequence[Tensor] = ()) -> tuple[Hashes
 def _owner(state: State, hashes: Hashes) -> bytes:
     """A hash of the module's own tensors and attributes. It adds the missing ones to `hashes`."""
     distinct = {id(tensor): tensor for tensor in state.tensors}
-    hashes.update(_hashes([tensor for key, tensor in distinct.items() if key not in hashes])[0])
-    return hash_of(torch.__version__, state.words, *(hashes[key] for key in distinct))
+    missing, _ = _hashes([tensor for key, tensor in distinct.items() if key not in hashes])
+    hashes.update(missing)
+    return hash_of(torch.__version__, state.described, *(hashes[key] for key in distinct))

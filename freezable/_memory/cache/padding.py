@@ -27,7 +27,7 @@ class Padding:
     """What one cache has learned about the padding of its inputs and outputs."""
 
     def __init__(self) -> None:
-        #: `Batch.follow` and `Batch.keys` explain these two.
+        #: `Batch.find_padded` and `Batch.keys` explain these two.
         self.unpadded: set[bytes] = set()
         self.fillers: dict[bytes, bytes] = {}
         #: What backward passes have shown. None until one has shown anything.
@@ -59,17 +59,18 @@ class Padding:
             return value
         output = Batch(value)
         # A pooled output is included, since it may be the only one that a gradient reaches.
-        places = [i for i, tensor in enumerate(output.tensors) if tensor.is_floating_point()]
-        if not any(output.tensors[i].shape[:2] == mask.shape for i in places):
+        floating = [i for i, tensor in enumerate(output.tensors) if tensor.is_floating_point()]
+        if not any(output.tensors[i].shape[:2] == mask.shape for i in floating):
             return value
-        judge = partial(self._judge, [output.name_of(i) for i in places], mask, has_zeros)
+        judge = partial(self._judge, [output.name_of(i) for i in floating], mask, has_zeros)
         leaf = torch.empty(0, device="cpu", requires_grad=True)
-        aliases = _Watch.apply(judge, leaf, *(output.tensors[i] for i in places))
-        for i, alias in zip(places, aliases):
+        aliases = _Watch.apply(judge, leaf, *(output.tensors[i] for i in floating))
+        for i, alias in zip(floating, aliases):
             output.tensors[i] = alias
         return output.outline.fill(output.tensors)
 
     def _judge(self, names: list[bytes], mask: Mask, has_zeros: bool, grads: _Gradients) -> None:
+        """Learn from an output's gradients whether the loss reads its masked positions."""
         peaks = []
         for name, grad in zip(names, grads):
             if grad is not None and grad.numel():
@@ -94,7 +95,7 @@ def _peaks(grad: Tensor, mask: Mask | None) -> Tensor:
     sizes = grad.detach().to_dense().abs()
     if mask is None:
         return torch.stack([sizes.max(), sizes.new_zeros(())]).float()
-    sizes = sizes.reshape(*mask.shape, -1).amax(2)
+    sizes = sizes.reshape(*mask.shape, -1).amax(2)  # one for each sample and position
     at_padding = sizes.masked_fill(to_device(mask, sizes.device), 0)
     return torch.stack([sizes.max(), at_padding.max()]).float()
 

@@ -24,10 +24,13 @@ _WEIGHT_AT = {_aten.convolution.default: 1, _aten.mm.default: 1, _aten.addmm.def
 #: With fewer weights than this, computing takes hardly longer than reading the input.
 _MIN_WEIGHTS = 2**15
 #: The results take at most this many bytes, and at most this share of the cache's own limit.
-_MAX_BYTES, _MAX_SHARE = 2**26, 1 / 16
+_MAX_BYTES = 2**26
+_MAX_SHARE = 1 / 16
 
 
 class Products:
+    """The kept results of one cache, by a hash of the operator and its operands."""
+
     def __init__(self, cache_bytes: int) -> None:
         self._limit = min(_MAX_BYTES, int(cache_bytes * _MAX_SHARE))
         self._results: dict[bytes, Tensor] = {}
@@ -35,7 +38,8 @@ class Products:
         self._owner: bytes | None = None
 
     def clear(self) -> None:
-        self._results, self._bytes = {}, 0
+        self._results = {}
+        self._bytes = 0
 
     def keep_for(self, owner: bytes) -> None:
         """Make room if the module's weights or attributes have changed."""
@@ -60,6 +64,7 @@ class Products:
 
 
 def _is_worth_keeping(weights: Hashes, func: Any, args: Any) -> bool:
+    """Whether this is a product on the CPU with one of the module's large weights."""
     if func not in _WEIGHT_AT:
         return False
     weight = args[_WEIGHT_AT[func]]
@@ -74,6 +79,7 @@ def _source(weights: Hashes, tensor: Tensor) -> Tensor | None:
 
 
 def _describe(weights: Hashes, value: object) -> object:
+    """An operand's part of the key. A weight, or a view of one, need not be hashed again."""
     if not isinstance(value, Tensor):
         return value
     source = _source(weights, value)

@@ -6,6 +6,7 @@ import torch
 
 from .trace import Trace
 
+#: The names of the operators that follow cuDNN's TF32 setting, and that of matrix products.
 _CUDNN = re.compile(r"convolution|rnn|lstm")
 _PRODUCT = re.compile(r"convolution|rnn|lstm|mm|mv|matmul|linear|attention")
 
@@ -30,13 +31,15 @@ def cpu_settings() -> list[object]:
 
 
 def _may_use_tf32(trace: Trace) -> bool:
-    """By default cuDNN's convolutions and RNNs use TF32, and matrix products do not."""
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    """Whether a run may have used TF32. By default cuDNN does, and matrix products do not."""
+    matmul = torch.backends.cuda.matmul
+    cudnn = torch.backends.cudnn
     if _has_precision_per_operator():
         in_products = matmul.fp32_precision == "tf32"
         in_cudnn = any(getattr(cudnn, name).fp32_precision == "tf32" for name in ("conv", "rnn"))
     else:
-        in_products, in_cudnn = matmul.allow_tf32, cudnn.allow_tf32
+        in_products = matmul.allow_tf32
+        in_cudnn = cudnn.allow_tf32
     names = " ".join({name for name, _ in trace.operations})
     return bool((in_products and _PRODUCT.search(names)) or (in_cudnn and _CUDNN.search(names)))
 

@@ -19,7 +19,8 @@ from ..._errors import FreezableError, check_version
 from .reasons import STORE_FAILS, Bypass, Obstacle
 
 VERSION = 1
-_APPLICATION, _PAGE = b"frzc", 4096
+_APPLICATION = b"frzc"
+_PAGE = 4096
 _SCHEMA = f"""BEGIN IMMEDIATE; PRAGMA application_id = {int.from_bytes(_APPLICATION, "big")};
 CREATE TABLE IF NOT EXISTS
     entries (key BLOB UNIQUE, owner INTEGER, writer INTEGER, crc INTEGER, data BLOB);
@@ -31,13 +32,19 @@ _LOCK = threading.RLock()
 
 
 class Store:
+    """A map from keys to bytes that takes at most `max_bytes`. With no `path`, it is in memory."""
+
     def __init__(self, path: str | None, max_bytes: int) -> None:
         import sqlite3  # some builds of Python lack it
 
-        self._sqlite, self._path, self._process = sqlite3, path, 0
+        self._sqlite = sqlite3
+        self._path = path
+        #: The id of the process that opened the connection.
+        self._process = 0
         self.max_bytes = max_bytes
         # In memory, SQLite keeps some bytes of its own beside each page.
-        self._pages = min(max_bytes // (_PAGE if path else _PAGE * 9 // 8), 2**31 - 1)
+        bytes_per_page = _PAGE if path else _PAGE * 9 // 8
+        self._pages = min(max_bytes // bytes_per_page, 2**31 - 1)
         try:
             with _LOCK:
                 self._connect()
@@ -48,12 +55,15 @@ class Store:
             ) from error
 
     def _connect(self) -> None:
+        """Open the database, and create its table if it is new."""
         if self._path:
             _check_header(self._path)
-        self._db = db = self._sqlite.connect(
+        db = self._sqlite.connect(
             self._path or ":memory:", timeout=5, isolation_level=None, check_same_thread=False
         )
-        self.close, self._process = weakref.finalize(self, db.close), os.getpid()
+        self._db = db
+        self.close = weakref.finalize(self, db.close)
+        self._process = os.getpid()
         # The journal undoes what a killed writer leaves. After a power cut, the CRCs tell.
         for setting in (f"page_size = {_PAGE}", "synchronous = OFF", "secure_delete = OFF"):
             db.execute(f"PRAGMA {setting}")
@@ -64,6 +74,7 @@ class Store:
 
     @contextlib.contextmanager
     def _transaction(self, kind: str) -> Iterator[Any]:
+        """An SQLite transaction of this kind. Any failure becomes a reason to bypass the cache."""
         try:
             with _LOCK:
                 if self._path and self._process != os.getpid():  # this is a forked process
@@ -79,12 +90,13 @@ class Store:
             raise Obstacle(STORE_FAILS.format(str(error), self._path or "memory")) from error
 
     def size(self) -> int:
+        """The bytes that the database takes, or 0 if it cannot be read."""
         with contextlib.suppress(Bypass), self._transaction("DEFERRED") as db:
             return _PAGE * int(db.execute("PRAGMA page_count").fetchone()[0])
         return 0
 
     def read(self, keys: list[bytes]) -> dict[int, bytes]:
-        """The sound entries, by the position of their key."""
+        """The entries that exist and are not damaged, by the position of their key."""
         with self._transaction("DEFERRED") as db:
             return _read(db, keys)
 
@@ -93,8 +105,11 @@ class Store:
 
         With `keep`, an entry never makes room, and does not replace one that is there.
         """
-        rows = [(k, 0 if keep else _number(owner), _crc(k, v), v) for k, v in entries.items()]
-        while rows:
+        if not entries:
+            return
+        number = 0 if keep else _number(owner)
+        rows = [(key, number, _crc(key, data), data) for key, data in entries.items()]
+        while True:
             with contextlib.suppress(_Full), self._transaction("IMMEDIATE") as db:
                 if not (keep and _read(db, list(entries))):
                     db.executemany("REPLACE INTO entries VALUES (?, ?, 0, ?, ?)", rows)
@@ -103,7 +118,10 @@ class Store:
                 return
 
     def _make_room(self, owner: bytes, limit: int) -> int:
-        """Delete a few entries at a time, since a transaction keeps a copy of what it changes."""
+        """Delete up to `limit` entries of other owners, and return how many there were.
+
+        Only a few go at a time, since a transaction keeps a copy of what it changes.
+        """
         others = "owner > 0 AND owner < :own OR owner > :own"  # `!=` would read the whole index
         chosen = f"SELECT rowid FROM entries WHERE {others} LIMIT {limit}"
         with self._transaction("IMMEDIATE") as db:
@@ -116,22 +134,36 @@ class _Full(Bypass):
 
 
 def _read(db: Any, keys: list[bytes]) -> dict[int, bytes]:
-    rows = [db.execute("SELECT crc, data FROM entries WHERE key = ?", [k]).fetchone() for k in keys]
-    return {i: row[1] for i, row in enumerate(rows) if row and row[0] == _crc(keys[i], row[1])}
+    """As `Store.read`, inside a transaction."""
+    found = {}
+    for i, key in enumerate(keys):
+        row = db.execute("SELECT crc, data FROM entries WHERE key = ?", [key]).fetchone()
+        if row is not None:
+            crc, data = row
+            if crc == _crc(key, data):
+                found[i] = data
+    return found
 
 
 def _check_header(path: str) -> None:
-    """SQLite might write to another program's database as it opens it, so it is not asked."""
+    """Raise unless the file is missing, empty, or a cache of a version that we can read.
+
+    SQLite might write to another program's database as it opens it, so we read the header by hand.
+    """
     with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
         header = file.read(100)
-        if header and (header[:16], header[68:72]) != (b"SQLite format 3\0", _APPLICATION):
+        is_cache = header.startswith(b"SQLite format 3\0") and header[68:72] == _APPLICATION
+        if header and not is_cache:
             raise FreezableError(f"{path!r} is not a cache, and is left alone. Give another path.")
-        check_version(f"{path!r} was written", int.from_bytes(header[60:64], "big"), VERSION)
+        user_version = int.from_bytes(header[60:64], "big")
+        check_version(f"{path!r} was written", user_version, VERSION)
 
 
 def _number(owner: bytes) -> int:
+    """The start of an owner's hash, short enough for SQLite's signed 64-bit integers."""
     return int.from_bytes(owner[:7], "big")
 
 
 def _crc(key: bytes, data: object) -> int:
+    """The CRC-32 of an entry, or -1 if damage has left something other than bytes in it."""
     return zlib.crc32(data, zlib.crc32(key)) if isinstance(data, bytes) else -1
