@@ -181,7 +181,7 @@ class ShrinkLater:
     """Stands in for a saved tensor: first with the tensor, later with what `shrink` makes of it.
 
     It shrinks once nothing else holds it. Otherwise a ReLU's output that a trainable layer or the
-    caller keeps anyway would be held twice, whole and as bits.
+    caller keeps anyway would be kept twice, whole and as bits.
     """
 
     def __init__(self, tensor: Tensor, shrink: Callable[[Tensor], Restore | None]) -> None:
