@@ -118,6 +118,21 @@ def an_upcast_is_refused_and_its_master_weights_get_no_warning(stage):
     warn_of_rounding(model, [torch.optim.AdamW(model.parameters())])
 
 
+@scenario(1, 2, 3)
+def it_has_the_private_names_that_we_read(stage):
+    """We read each with a default, so we would not notice that it has been renamed."""
+    model = small()
+    engine = wrap(model, stage)
+    assert type(engine).__name__ == "DeepSpeedEngine"
+    assert engine.module is model
+    names = ["_z3_optimizer", "ds_numel", "ds_status"] if stage == 3 else ["_hp_mapping"]
+    for param in model.parameters():
+        assert [name for name in names if name not in vars(param)] == []
+        assert param in sys.modules["deepspeed.utils.debug"].param_names
+        if stage == 3:
+            assert "AVAILABLE" in type(param.ds_status).__members__
+
+
 @pytest.mark.parametrize("name", scenario.names)
 def test_on_two_ranks(name):
     scenario.check(name)
