@@ -298,7 +298,7 @@ def test_a_layer_that_another_model_has_frozen_stays_frozen(call):
     assert freezable.num_frozen(freezable.unfreeze(reference)) == 0
 
 
-def test_such_a_layer_trains_if_it_is_named_or_the_other_model_is_gone():
+def test_a_layer_that_another_model_froze_trains_if_it_is_named_or_that_model_is_gone():
     reference, policy = sharing_a_layer()
     with refused(policy, "another model has frozen it too"):
         freezable.train_only(policy, nn.BatchNorm1d)

@@ -145,7 +145,7 @@ def hidream():
 
 BUILDERS["hidream"] = hidream
 
-#: A row of the table, as its package and name; then a model, and its part that needs the row.
+#: A policy, as its package and pattern; then a model, and its part that needs the policy.
 HARMED = [
     ("vector_quantize_pytorch", "VectorQuantize", "vq", "vq"),
     ("vector_quantize_pytorch", "VectorQuantize", "residual vq", "vq"),

@@ -201,7 +201,7 @@ def repvit():
 
 BUILDERS["timm repvit"] = repvit
 
-#: A row of the table, as its package and name; then a model, and its part that needs the row.
+#: A policy, as its package and pattern; then a model, and its part that needs the policy.
 HARMED = [
     ("torchvision", "RegionProposalNetwork", "faster r-cnn", "rpn"),
     ("torchvision", "RoIHeads", "faster r-cnn", "roi_heads"),

@@ -2,12 +2,14 @@
 
 A hold is meant to silence noise and statistics. So that all else can be compared, the noise is
 taken out of both models, and the layers with statistics that the loop freezes are put in eval mode.
+`check_that_noise_is_off` turns the noise on again, to see that a hold does silence it.
 """
 
 import contextlib
 import copy
 import functools
 import importlib
+import random
 import re
 import warnings
 from fnmatch import fnmatchcase
@@ -16,6 +18,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import freezable
 from freezable._core.eval_mode import policies as _table
@@ -24,19 +27,21 @@ from support import census
 from support.models import assert_equal, container, observe, weights
 
 RATES = ("p", "prob", "jitter_noise", "mask_time_prob")
+#: These draw random numbers in either mode, so no hold can silence them.
+RANDOM_IN_EVAL_MODE = ("ViTMAEEmbeddings",)
 
 
-def silence(model):
+def set_noise(model, rate):
     for holder in (*model.modules(), *[m.config for m in model.modules() if hasattr(m, "config")]):
         for name, value in list(vars(holder).items()):
             if isinstance(value, float) and (name in RATES or "drop" in name):
-                setattr(holder, name, 0.0)
+                setattr(holder, name, rate)
 
 
 def prepared(builder):
     """A model in training mode without noise, and its step."""
     model, step = builder()
-    silence(model.train())
+    set_noise(model.train(), 0.0)
     for parameter in model.parameters():  # Small initial weights would hide a difference.
         if parameter.dim() > 1 and parameter.numel():
             nn.init.normal_(parameter, std=parameter[0].numel() ** -0.5)
@@ -103,10 +108,62 @@ def compare(original, step, part, freeze=from_the_root):
     assert observe(ours) == before
 
 
+def seed_all(seed):
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+
+
+def outputs_under(seed, model, step, part):
+    """The name and the tensors of each call inside the part, in the order in which they end.
+
+    Only the part's modules draw from this seed. The rest of the model draws from a fixed one, as do
+    the modules whose policy keeps them in training mode, though not their children.
+    """
+    outputs, seeds = [], [0]
+
+    def enter(keeps_noise, module, inputs):
+        seeds.append(0 if keeps_noise else seed)
+        seed_all(seeds[-1])
+
+    def leave(name, module, inputs, output):
+        tensors = [leaf.detach().clone() for leaf in tree_leaves(output) if torch.is_tensor(leaf)]
+        outputs.append((name, tensors))
+        seeds.pop()
+        seed_all(seeds[-1])
+
+    with contextlib.ExitStack() as hooks:
+        for name, module in model.get_submodule(part).named_modules(prefix=part):
+            keeps_noise = module.training and _table.policy_for(type(module)).keeps_mode
+            keeps_noise = keeps_noise or type(module).__name__ in RANDOM_IN_EVAL_MODE
+            before = functools.partial(enter, keeps_noise)
+            after = functools.partial(leave, f"{name} ({type(module).__name__})")
+            hooks.enter_context(module.register_forward_pre_hook(before))
+            hooks.enter_context(module.register_forward_hook(after))
+        seed_all(0)
+        step(model)
+    return outputs
+
+
+def check_that_noise_is_off(original, step, part, freeze=from_the_root):
+    """With its noise turned on, each module of the frozen part gives one output under two seeds."""
+    runs = []
+    for seed in (1, 3):  # torch's first draws are 0.76 and 0.004, so that even one draw shows.
+        model = copy.deepcopy(original)  # A pass may change statistics, or fill a cache.
+        frozen = model.get_submodule(part)
+        set_noise(frozen, 0.25)
+        with freeze(model, frozen):
+            runs.append(outputs_under(seed, model, step, part))
+    for (name, tensors), (other_name, others) in zip(*runs, strict=True):
+        assert name == other_name, f"The seed decides whether {name} or {other_name} runs."
+        message = f"{name} is frozen, but its output depends on the seed."
+        torch.testing.assert_close(tensors, others, equal_nan=True, msg=message)
+
+
 @contextlib.contextmanager
 def without_policies(*keys):
-    """Take rows out of the table. That affects only modules that have never been frozen."""
-    rows = dict(POLICIES)
+    """Unregister these policies. That affects only modules that have never been frozen."""
+    registered = dict(POLICIES)
     try:
         for key in keys:
             del POLICIES[key]
@@ -114,15 +171,16 @@ def without_policies(*keys):
         yield
     finally:
         POLICIES.clear()
-        POLICIES.update(rows)
+        POLICIES.update(registered)
         _table._policy_cache.clear()
 
 
 def check_policy(key, builder, part):
-    """With the row, each way to freeze the part gives the loop's results. Without it, not."""
+    """With the policy, each way to freeze the part gives the loop's results. Without it, not."""
     model, step = prepared(builder)
     for freeze in (from_the_root, on_the_part, for_a_block):
         compare(model, step, part, freeze)
+        check_that_noise_is_off(model, step, part, freeze)
     harm = (AssertionError, RuntimeError, TypeError, ValueError)
     with without_policies(key), warnings.catch_warnings():
         warnings.simplefilter("ignore", freezable.FreezableWarning)
@@ -188,8 +246,12 @@ def check_census(package):
     for name, statements in found.items():
         module, cls = module_of(statements[-1][0], folder), name.rpartition(".")[2]
         if judged[name][0] == "row":
-            row = _table.policy_for(getattr(importlib.import_module(module), cls))
-            assert row.keeps_mode or row.hook or row is ORDINARY, name
+            policy = _table.policy_for(getattr(importlib.import_module(module), cls))
+            assert policy.keeps_mode or policy.hook or policy is ORDINARY, name
         else:
-            kept = [key[1] for key, row in POLICIES.items() if key[0] == package and row.keeps_mode]
+            kept = [
+                key[1]
+                for key, policy in POLICIES.items()
+                if key[0] == package and policy.keeps_mode
+            ]
             assert not any(fnmatchcase(f"{module}.{cls}", f"*.{glob}") for glob in kept), name

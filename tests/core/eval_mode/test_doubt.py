@@ -300,7 +300,7 @@ def test_true_in_a_state_of_version_2_is_no_answer():
     assert asks(model)
 
 
-def test_what_release_0_4_pickled_with_a_training_branch_asks():
+def test_a_mode_reader_that_release_0_4_pickled_asks():
     stored = torch.load(FIXTURES / "mode-readers-0.4.pt", weights_only=False)
     stored["schedule"].apply(scheduled := around(Rounding()), 0)
     assert asks(scheduled)

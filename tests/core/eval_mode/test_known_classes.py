@@ -76,7 +76,7 @@ def test_a_held_rnn_runs_as_cudnn_needs(kind, training):
     assert hooks(rnn) == 0
 
 
-def test_a_block_under_functional_call_does_so_too():
+def test_an_rnn_in_a_block_under_functional_call_runs_as_cudnn_needs():
     class Model(nn.LSTM):
         def run(self, x):
             with as_frozen(self):

@@ -160,7 +160,7 @@ class InCall(nn.Module):
 
 
 class Layer(nn.TransformerEncoderLayer):
-    """Its base has a row in the table, which says nothing of this code."""
+    """Its base has an `EvalModePolicy`, which says nothing of this code."""
 
     def forward(self, x):
         return super().forward(x if self.training else x.round())
@@ -193,7 +193,7 @@ def test_each_method_that_comes_to_the_read_asks():
     assert mode_readers(Codebook) == ("commitment", "forward")
 
 
-def test_a_subclass_of_a_class_with_a_row_asks():
+def test_a_subclass_of_a_class_with_a_policy_asks():
     model = freeze(nn.Sequential(Layer(4, 1, 4)))
     with pytest.raises(FreezableError, match="frozen Layer"):
         model(torch.randn(3, 4, requires_grad=True))

@@ -1,11 +1,15 @@
 """Each part of many real architectures, frozen in turn, against the `requires_grad` loop."""
 
+import contextlib
+
 import pytest
 import timm
 import torch
 from support import the_loop
 from support.particular_architectures import BUILDERS, HARMED
+from torch import nn
 
+import freezable
 from freezable._core.eval_mode.policies import KEEPS_MODE, POLICIES
 
 pytestmark = pytest.mark.filterwarnings("ignore:::transformers", "ignore:::timm")
@@ -18,21 +22,39 @@ def test_each_part_frozen(name, subtests):
     for part in the_loop.parts_of(model):
         with subtests.test(part):
             the_loop.compare(model, step, part)
+            the_loop.check_that_noise_is_off(model, step, part)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("package", "row", "name", "part"), HARMED)
-def test_each_row_is_needed(package, row, name, part):
-    the_loop.check_policy((package, row), BUILDERS[name], part)
+@pytest.mark.parametrize(("package", "pattern", "name", "part"), HARMED)
+def test_each_policy_is_needed(package, pattern, name, part):
+    the_loop.check_policy((package, pattern), BUILDERS[name], part)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
-    sorted({name for package, row, name, _ in HARMED if POLICIES[package, row] != KEEPS_MODE}),
+    sorted(
+        {name for package, pattern, name, _ in HARMED if POLICIES[package, pattern] != KEEPS_MODE}
+    ),
 )
 def test_a_frozen_network_predicts(name):
     the_loop.check_that_it_predicts(BUILDERS[name])
+
+
+def test_the_check_for_noise_notices_dropout_that_is_left_on():
+    def without_a_hold(model, part):
+        freezable.freeze(model, part, eval=False)
+        return contextlib.nullcontext()
+
+    def step(model):
+        return model(torch.ones(8, 4))
+
+    part = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.0))
+    model = nn.Sequential(nn.Dropout(0.0), part, nn.Linear(4, 4))
+    the_loop.check_that_noise_is_off(model, step, "1")
+    with pytest.raises(AssertionError, match=r"1.1 \(Dropout\) is frozen, but"):
+        the_loop.check_that_noise_is_off(model, step, "1", without_a_hold)
 
 
 def hf_levit():

@@ -169,7 +169,7 @@ def test_checkpointing_in_a_held_part_and_after_a_validation_pass(build, part):
     assert saved_bytes_and_gradient(model, prompt)[0] <= expected
 
 
-def test_a_compiled_model_keeps_it_too():
+def test_a_compiled_frozen_model_has_the_same_gradient_under_checkpointing():
     model, prompt = opt(), torch.randn(2, 32, 16)
     model.config.num_hidden_layers, model.model.decoder.layers = 1, model.model.decoder.layers[:1]
     _, expected = saved_bytes_and_gradient(freeze(model), prompt)

@@ -19,7 +19,7 @@ def test_each_known_class_exists():
     the_loop.check_that_policies_name_classes(["gpytorch", "torch_geometric"])
 
 
-def test_a_codec_with_no_row_asks_and_then_gets_the_loops_gradients():
+def test_a_codec_with_no_policy_asks_and_then_gets_the_loops_gradients():
     images = torch.rand(2, 3, 32, 32)
 
     def step(model):
@@ -92,14 +92,14 @@ def attention():
 
 
 @pytest.mark.parametrize(
-    ("build", "row"),
+    ("build", "key"),
     [
         (variational, ("gpytorch", "_VariationalStrategy")),
         (sparse, ("gpytorch", "InducingPointKernel")),
         (attention, ("torch_geometric", "SuperGATConv")),
     ],
 )
-def test_two_steps_are_the_loops_with_the_row_and_not_without(build, row):
+def test_two_steps_are_the_loops_with_the_policy_and_not_without(build, key):
     original, step, part = build()
 
     def compare():
@@ -111,7 +111,7 @@ def test_two_steps_are_the_loops_with_the_row_and_not_without(build, row):
 
     compare()
     harm = (AssertionError, RuntimeError, freezable.FreezableError)
-    with the_loop.without_policies(row), pytest.raises(harm):
+    with the_loop.without_policies(key), pytest.raises(harm):
         compare()
 
 

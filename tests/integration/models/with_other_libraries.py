@@ -34,11 +34,12 @@ def test_each_part_frozen(name, subtests):
     for part in the_loop.parts_of(model):
         with subtests.test(part):
             the_loop.compare(model, step, part)
+            the_loop.check_that_noise_is_off(model, step, part)
 
 
-@pytest.mark.parametrize(("package", "row", "name", "part"), HARMED)
-def test_each_row_is_needed(package, row, name, part):
-    the_loop.check_policy((package, row), BUILDERS[name], part)
+@pytest.mark.parametrize(("package", "pattern", "name", "part"), HARMED)
+def test_each_policy_is_needed(package, pattern, name, part):
+    the_loop.check_policy((package, pattern), BUILDERS[name], part)
 
 
 @pytest.mark.parametrize("name", BUILDERS)
@@ -101,8 +102,8 @@ def test_cached_attention_biases_do_not_go_stale():
         the_loop.check_that_biases_are_fresh(model, torch.randn(1, 4, 8))
 
     check()
-    row = ("ultralytics", "tiny_encoder.Attention")
-    with the_loop.without_policies(row), pytest.raises(AssertionError, match="not close"):
+    key = ("ultralytics", "tiny_encoder.Attention")
+    with the_loop.without_policies(key), pytest.raises(AssertionError, match="not close"):
         check()
 
 

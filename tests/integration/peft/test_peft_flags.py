@@ -65,7 +65,7 @@ def test_what_peft_switches_off_under_a_freeze_stays_off(config, eval):
     assert b"freezable." not in pickle.dumps(model)
 
 
-def test_so_it_does_in_a_block_and_through_transformers():
+def test_what_add_adapter_switches_off_in_a_block_stays_off():
     base, twin = llama(), llama()
     with as_frozen(base, "model.layers.0"):
         base.add_adapter(lora())

@@ -71,7 +71,7 @@ def test_neftune_adds_its_noise_to_a_frozen_embedding(build, stages, tmp_path):
     assert not embedding.weight.requires_grad
 
 
-def test_neftune_goes_on_in_a_block_and_spares_nothing_else():
+def test_only_the_embedding_with_neftune_keeps_its_mode_in_a_block():
     model = llama()
     embedding, hook = model.get_input_embeddings(), activate_neftune(model, 5)
     with as_frozen(model):

@@ -116,7 +116,7 @@ def test_t5_keeps_its_attention_kernels(padded, by, reentrant):
 
 
 @either_kind
-def test_it_follows_flags_and_later_calls_to_checkpoint(reentrant):
+def test_trimming_follows_flags_and_later_calls_to_checkpoint(reentrant):
     model, stock = llama(), checkpointed(llama(), reentrant)
     with trim_backward(model):
         for count, stage in enumerate(["lm_head", LAST, "model.layers[1:]", "*"]):
@@ -141,7 +141,7 @@ def test_a_caller_who_embeds_by_hand_gets_that_gradient(reentrant):
         assert torch.equal(gradient(), stock)
 
 
-def test_so_does_a_hook_on_the_embeddings():
+def test_a_hook_on_the_embeddings_gets_the_gradient_that_it_asks_for():
     model, outputs = checkpointed(train_only(llama(), LAST)), []
     model.model.embed_tokens.register_forward_hook(
         lambda m, x, y: outputs.append(y.requires_grad_())
@@ -222,7 +222,7 @@ def test_a_batch_that_uses_nothing_that_trains_can_still_run_backward():
         assert step(model) == (stock, set())
 
 
-def test_so_can_a_loss_from_its_logits_in_a_container_that_is_not_called():
+def test_unused_trainable_weights_leave_the_logits_a_graph_in_an_uncalled_container():
     model = checkpointed(train_only(build("llava")[0], "model.multi_modal_projector"))
     ids = torch.tensor([[3, 4, 5]])
     with trim_backward(nn.ModuleList([model])):
@@ -239,14 +239,14 @@ def test_so_can_a_loss_from_its_logits_in_a_container_that_is_not_called():
         lambda m, ids: m(input_ids=ids, labels=ids, return_dict=False)[1],
     ],
 )
-def test_so_can_a_loss_from_the_inner_model(output):
+def test_unused_trainable_weights_leave_the_inner_models_output_a_graph(output):
     model = checkpointed(train_only(build("llava")[0], "model.multi_modal_projector"))
     with trim_backward(model):
         assert output(model, torch.tensor([[3, 4, 5]])).requires_grad
 
 
 @pytest.mark.parametrize("encoder_drop", [0.0, 1.0])
-def test_so_can_a_loss_whose_decoder_layers_were_all_dropped(encoder_drop):
+def test_a_loss_whose_decoder_layers_were_all_dropped_can_run_backward(encoder_drop):
     model, losses = build("bart")
     checkpointed(train_only(model, "model.encoder.layers.0", eval=False))
     model.model.encoder.layerdrop, model.model.decoder.layerdrop = encoder_drop, 1.0
@@ -297,7 +297,7 @@ def test_a_checkpoint_of_another_kind_gets_its_gradients(wrap):
     assert layers_run(model) == {LAST}
 
 
-def test_so_does_one_that_is_added_after_the_call():
+def test_a_foreign_checkpoint_that_is_added_after_the_call_gets_its_gradients():
     def gradients(prepare):
         prepare(model := train_only(llama(), f"{LAST}.mlp"))
         model.model.layers[2].mlp = Direct(model.model.layers[2].mlp)
@@ -308,7 +308,7 @@ def test_so_does_one_that_is_added_after_the_call():
 
 
 @pytest.mark.parametrize("index", [0, 1, -1])
-def test_so_does_one_on_any_of_the_hidden_states(index):
+def test_a_foreign_checkpoint_on_any_hidden_state_gets_its_gradients(index):
     model = checkpointed(freeze(llama()))
     model.probe = nn.Linear(16, 1)
 
@@ -321,7 +321,7 @@ def test_so_does_one_on_any_of_the_hidden_states(index):
 
 @pytest.mark.parametrize("where", ["model.layers.1", "model.layers.1.mlp"])
 @pytest.mark.parametrize("before", [False, True])
-def test_so_does_one_in_a_hook(where, before):
+def test_a_foreign_checkpoint_in_a_hook_gets_its_gradients(where, before):
     model = freeze(llama())
     model.enable_input_require_grads()
     model.adapter = adapter = Direct(nn.Linear(16, 16))
@@ -544,7 +544,7 @@ def test_under_the_callback_an_adapter_behind_a_reentrant_checkpoint_trains(buil
 
 @either_kind
 @pytest.mark.parametrize("trained", ["model.layers.0", "*.o_proj", "model.embed_tokens"])
-def test_verify_is_quiet_when_the_first_layer_trains(trained, reentrant):
+def test_verify_is_quiet_on_a_checkpointed_model_that_is_frozen_in_part(trained, reentrant):
     model = checkpointed(train_only(llama(), trained), reentrant)
     with verify(model):
         step(model)
@@ -573,7 +573,7 @@ def test_benchmark_runs():
     assert run_example("benchmarks/backward.py", "1", "quick").count("bit-identical") == 4
 
 
-def test_verify_does_not_take_the_marks_of_t5_for_a_harmful_hold():
+def test_verify_is_quiet_on_a_trimmed_t5_whose_last_encoder_block_trains():
     sizes = {"vocab_size": 20, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 2, "num_heads": 2}
     config = hf.T5Config(dropout_rate=0.0, decoder_start_token_id=0, **sizes)
     model, ids = checkpointed(hf.T5ForConditionalGeneration(config)), torch.tensor([[3, 4, 1]])

@@ -192,7 +192,7 @@ def test_it_computes_while_anything_trains_or_needs_a_gradient():
     assert cache.hits == 24
 
 
-def test_a_flag_that_the_hold_spares_does_not_count():
+def test_a_frozen_layer_whose_policy_keeps_its_mode_is_cached():
     layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
     freeze(nn.Sequential(layer, nn.Linear(4, 4)), "0")
     cache = cache_outputs(layer)

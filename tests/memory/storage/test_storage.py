@@ -140,7 +140,7 @@ def test_int8_is_close_in_blocks_of_any_size_of_value(dtype):
 
 
 @each_way
-def test_they_follow_freezes_and_releases(way):
+def test_stored_weights_follow_freezes_and_releases(way):
     model, twin = twins()
     identities = list(map(id, model.parameters()))
     handle = WAYS[way](model, "layers")
