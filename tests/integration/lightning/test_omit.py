@@ -113,6 +113,30 @@ def killed_again_and_again(ranks):
         assert keys == [HEAD] * 2 + [HEAD | {"backbone.2.weight", "backbone.2.bias"}] * 3
 
 
+@scenario()
+def killed_and_resumed_through_fsspec():
+    """The second process has another seed, so it has to fetch the shared file through the URL."""
+
+    def train(folder):
+        url, files = folder.as_uri(), sorted(folder.glob("*.ckpt"))
+        latest = f"{url}/{files[-1].name}" if files else None
+        model = Student(seed=len(files))
+        run = trainer(folder, 3)
+        # Lightning 2.6's `ModelCheckpoint` would take a `file://` argument for a relative path.
+        run.checkpoint_callback.dirpath = url
+        run.fit(model, ckpt_path=latest)
+        assert run.checkpoint_callback.best_model_path == f"{url}/epoch=2.ckpt"
+        assert len(shared_files(folder)) == 1
+        return weights(model), latest, stored(folder / "epoch=1.ckpt")
+
+    expected, _, _ = run_killed(train)[0]
+    result, resumed_from, keys = run_killed(train, kills=[3])[0]
+    assert resumed_from.startswith("file://")
+    assert resumed_from.endswith("/epoch=0.ckpt")
+    assert_equal(result, expected)
+    assert keys == HEAD
+
+
 @pytest.mark.parametrize("weights_only", [False, True])
 def test_who_reads_the_file(tmp_path, weights_only):
     trainer(tmp_path, weights_only=weights_only).fit(model := Student())
