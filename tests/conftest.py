@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -20,6 +21,13 @@ settings.register_profile(
     "long", settings.get_profile("seeded"), derandomize=False, max_examples=3000
 )
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
+
+
+def pytest_collection_finish():
+    # Trainers and many tests collect garbage. Each time, that would walk all the objects of the
+    # libraries that the test files have imported, which takes longer than most tests do.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,6 @@
 """peft saves adapters alone. Our callback saves base weights too, and elsewhere we warn."""
 
 import copy
-import gc
 
 import pytest
 import torch
@@ -17,13 +16,6 @@ from freezable.transformers import FreezeCallback  # noqa: E402
 # transformers 4 warns of these on a CPU, and of checkpoints that follow each other quickly.
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.cpu.amp.autocast", "ignore:mtime may not be")
 NORM = "base_model.model.model.norm.weight"
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _quick_collections():
-    gc.freeze()  # each run collects garbage, which is slow with these libraries loaded
-    yield
-    gc.unfreeze()
 
 
 def llama():

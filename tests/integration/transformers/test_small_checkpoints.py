@@ -1,6 +1,5 @@
 """`Trainer` checkpoints that leave out what a file holds."""
 
-import gc
 import json
 import os
 import pickle
@@ -63,13 +62,6 @@ def with_fixed_values():
     for i, param in enumerate((model := llama()).parameters()):
         param.data = (torch.arange(param.numel()).view_as(param) * (i + 3) % 17 - 8) / 16
     return model
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _quick_collections():
-    gc.freeze()  # each run collects garbage, which is slow with these libraries loaded
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture(scope="module")
