@@ -27,7 +27,7 @@ with tempfile.TemporaryDirectory() as folder:
         folder,
         bf16=True,  # autocast, since the layers whose turn it is train in float32
         use_cpu=not torch.cuda.is_available(),
-        learning_rate=1e-3,  # several times the rate of full fine-tuning
+        learning_rate=3e-4,  # several times the rate of full fine-tuning
         max_steps=30,  # one round
         per_device_train_batch_size=2,
     )

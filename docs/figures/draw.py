@@ -56,7 +56,7 @@ def memory_chart():
     names = sorted(sizes, key=sizes.get)
     figure, axes = new_chart(
         "Memory to fine-tune SmolLM2-135M",
-        "The embedding is frozen. A rotation trains one layer at a time, and LoRA has rank 16.\n"
+        "The embedding is frozen. A rotation has count=1 unless stated, and LoRA has rank 16.\n"
         "Activations, and weights that are offloaded to a file, are not counted.",
         height=1.7 + 0.3 * len(names),
     )

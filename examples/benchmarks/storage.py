@@ -42,6 +42,7 @@ CASTING = ["LoRA, layer-wise casting"] if importlib.util.find_spec("diffusers") 
 ROTATIONS = ["Rotation", "Rotation, int8", "Rotation, offloaded", *BADAM]
 ADAPTERS = ["LoRA", "LoRA, int8", "LoRA, offloaded", "LoRA, QLoRA", *CASTING]
 TOP_LAYERS = ["top two layers", "top two layers, int8"]
+FIVE_LAYERS = "Rotation, count=5"
 
 
 def quantise(model):
@@ -61,7 +62,7 @@ def start(name, model, every=2, rate=2e-5):
     kind, _, storage = name.partition(", ")
     if storage == "QLoRA":
         quantise(model)
-    run = Run(kind, model, every, rate)
+    run = Run(kind, model, every, rate, count=5 if name == FIVE_LAYERS else 1)
     if name in TOP_LAYERS:
         freezable.train_only(model, "model.layers[-2:]")
         run.upcast = freezable.upcast_trainable(model)
@@ -80,14 +81,14 @@ def held():
     The embedding is frozen in every recipe. `docs/figures/draw.py` reads what this prints.
     """
     base, pieces = load()
-    for name in ["full in float32", *TOP_LAYERS, *ROTATIONS, *ADAPTERS]:
+    for name in ["full in float32", *TOP_LAYERS, FIVE_LAYERS, *ROTATIONS, *ADAPTERS]:
         (run, _), sizes = start(name, copy.deepcopy(base), every=1), []
 
         def count(optimizer, *_, run=run, sizes=sizes):
             if type(optimizer) is torch.optim.AdamW:
                 sizes.append(mebibytes_held(run.model, optimizer))
 
-        steps = len(base.model.layers) + 1 if name in ROTATIONS else 1
+        steps = len(base.model.layers) + 1 if name in (FIVE_LAYERS, *ROTATIONS) else 1
         with register_optimizer_step_post_hook(count):
             for ids in pieces[:steps, :, :8]:
                 run.step(input_ids=ids, labels=ids)
@@ -216,7 +217,7 @@ def autocast():
 
 
 def learning():
-    """The top four layers, for 80 steps, at the best rate of `rotation.py rates` for each kind."""
+    """The top four layers, for 80 steps at 1e-3. Each kind is compared with its own plain run."""
     base, data = top_layers()
     first = held_out_loss(copy.deepcopy(base), data)
     for names in (["Rotation", "Rotation, int8"], ["LoRA", "LoRA, int8", *ADAPTERS[3:]]):

@@ -35,20 +35,23 @@ from .values import copy_into
 class LoadReport:
     """What `load_weights` has loaded and skipped. The keys are the model's names.
 
+    Attributes:
+        loaded_keys: What was copied.
+        missing_keys: What the source lacked, and has kept its value.
+        unexpected_keys: What `allow_unexpected` dropped.
+        mismatched_keys: What has another shape in the source, and has kept its value by
+            `allow_mismatched`.
+        key: The nested entry of the checkpoint that was read, or None for the top level.
+
     >>> report = freezable.load_weights(model, {"head.bias": torch.ones(2)}, allow_missing="*")
     >>> report.loaded_keys, report.missing_keys[:1], report.unexpected_keys
     (['head.bias'], ['encoder.0.weight'], [])
     """
 
-    #: What was copied.
     loaded_keys: list[str]
-    #: What the source lacked, and has kept its value.
     missing_keys: list[str]
-    #: What `allow_unexpected` dropped.
     unexpected_keys: list[str]
-    #: What has another shape in the source, and has kept its value by `allow_mismatched`.
     mismatched_keys: list[str] = field(default_factory=list)
-    #: The nested entry of the checkpoint that was read, or None for the top level.
     key: str | None = None
 
 
