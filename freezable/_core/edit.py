@@ -71,7 +71,7 @@ class Edit:
             self.holds[module].claims += claim
 
     def keep_claims(self, module: nn.Module, kept: tuple[Claim, ...]) -> None:
-        """Take a module's other claims off."""
+        """Leave only the claims `kept` on a module, and note which were removed."""
         hold = self.holds[module]
         if len(kept) == len(hold.claims):
             return
@@ -81,7 +81,7 @@ class Edit:
         self._removed_claims[module] = removed
         hold.claims = kept
 
-    def model_is_in_eval_mode(self) -> bool:
+    def user_chose_eval_mode(self) -> bool:
         """Whether the module of this call is in eval mode because the user has put it there."""
         root = self.tree.root
         # A wrapper such as ultralytics' YOLO has no mode, and reports that of the model inside it.

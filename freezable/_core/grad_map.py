@@ -76,7 +76,7 @@ class GradMap:
         for name, record in {**self.records, **present(live)}.items():
             if record.freezes or record.blocks or record.entries:
                 freezes = [(freeze.by, freeze.eval, freeze.flag) for freeze in record.freezes]
-                flag_after_blocks = record.flag if record.blocks else None
+                flag_after_blocks = record.flag_after_blocks if record.blocks else None
                 saved.append((name, freezes, flag_after_blocks, record.on_meta, record.entries))
         if not saved:
             return NOTHING

@@ -80,7 +80,7 @@ class Record:
     It has no reference to its parameter, which torch must be free to replace.
     """
 
-    __slots__ = ("blocks", "entries", "flag", "freezes", "on_meta", "undone")
+    __slots__ = ("blocks", "entries", "flag_after_blocks", "freezes", "on_meta", "undone")
 
     def __init__(self, freezes: tuple[Freeze, ...] = (), on_meta: bool = False) -> None:
         self.freezes = freezes
@@ -93,16 +93,16 @@ class Record:
         self.undone: tuple[Freeze, ...] = ()
         self.blocks: tuple[Block, ...] = ()
         #: While there are blocks, the `requires_grad` that applies after them.
-        self.flag = False
+        self.flag_after_blocks = False
 
     def lasting_flag(self, param: Tensor) -> bool:
         """The `requires_grad` that applies once all blocks have ended."""
-        return self.flag if self.blocks else param.requires_grad
+        return self.flag_after_blocks if self.blocks else param.requires_grad
 
     def set_lasting_flag(self, param: Tensor, flag: bool) -> None:
         """Set `requires_grad`: now, or when the last block ends if any is open."""
         if self.blocks:
-            self.flag = flag
+            self.flag_after_blocks = flag
         else:
             set_flag(param, flag)
 
@@ -130,7 +130,7 @@ class Record:
     def push(self, param: Tensor, freeze: Freeze) -> None:
         self.freezes += (freeze,)
         self.on_meta = param.is_meta
-        self.flag = False
+        self.flag_after_blocks = False
         param.requires_grad = False
         param.grad = None  # or momentum and weight decay would go on moving it
 
@@ -178,7 +178,7 @@ def enter_block(recorded: Iterable[tuple[object, Tensor, Record]], block: Block)
     alone = (block,)
     for _, param, record in recorded:
         if not record.blocks:
-            record.flag = param.requires_grad
+            record.flag_after_blocks = param.requires_grad
             record.blocks = alone
         elif block not in record.blocks:  # a tied parameter comes up once for each owner
             record.blocks += alone
@@ -190,7 +190,7 @@ def leave_block(recorded: Iterable[tuple[object, Tensor, Record]], block: Block)
     alone = (block,)
     for _, param, record in recorded:
         if record.blocks == alone:
-            set_flag(param, record.flag)
+            set_flag(param, record.flag_after_blocks)
             record.blocks = ()
         elif record.blocks:
             record.blocks = tuple(other for other in record.blocks if other is not block)

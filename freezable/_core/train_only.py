@@ -93,7 +93,7 @@ def set_trainable(
         other_modules = [part for part in tree.modules if part not in selection]
         for target in split_by_eval(tree, other_params, other_modules, set(), in_eval):
             edit.push(target, None)
-        edit.finish(release_into_eval=keeps_eval_mode and edit.model_is_in_eval_mode())
+        edit.finish(release_into_eval=keeps_eval_mode and edit.user_chose_eval_mode())
 
 
 def _release(selection: Selection, edit: Edit, reach: Reach) -> None:

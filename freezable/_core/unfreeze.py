@@ -31,9 +31,9 @@ def unfreeze(
     >>> list(freezable.select(model, trainable=True))
     ['head.weight', 'head.bias']
 
-    It is the latest freeze that was called on this module, or else the latest other one. A freeze
-    that was called on a submodule is undone only if a selector names that submodule or something
-    in it. A call with nothing to undo is refused.
+    It undoes the latest freeze that was called on this module. If there is none, it undoes the
+    latest that was called on another. But a freeze that was called on a submodule is undone only
+    if a selector names that submodule or something in it. A call with nothing to undo is refused.
 
     What is released returns to the mode that it would have without the freeze. In a model that is
     in eval mode and is not frozen whole, it stays in eval mode until the next `train()`.
@@ -93,7 +93,7 @@ def _undo_one(selection: Selection, edit: Edit) -> None:
     for module, position in claims:
         stack = edit.holds[module].claims
         edit.keep_claims(module, stack[:position] + stack[position + 1 :])
-    edit.finish(release_into_eval=edit.model_is_in_eval_mode())
+    edit.finish(release_into_eval=edit.user_chose_eval_mode())
 
 
 def _undo_all(selection: Selection, edit: Edit) -> None:

@@ -201,7 +201,7 @@ def _free_frozen(
     for optimizer in with_inner(optimizers):
         for param in frozen:
             optimizer.state.pop(param, None)
-    round_back(module, frozen, turn - 1)
+    round_back(module, frozen, seed=turn - 1)
     give_up_buckets([param for param in module.parameters() if not lasting_flag(param)])
 
 

@@ -1,7 +1,8 @@
 """What a copy or a pickle of a module gets of its hold.
 
-It gets the state that applies once all blocks have ended, since no `with` statement will ever end
-a block on the copy. So a best model that is copied during a validation can still train.
+A `Hold` is the object that keeps a frozen module in eval mode. The copy's hold gets the state that
+applies once all `as_frozen()` blocks have ended, since no `with` statement will ever end a block on
+the copy. So a best model that is copied during a validation can still train.
 """
 
 import copy
@@ -99,18 +100,23 @@ class CopyableHold(Hold):
         when_filled(module, self._finish_copy)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> object:
+        """As pickling would do it, but this also works for modules that copy themselves."""
         reduced = self.__reduce_ex__(None)
-        twin = reduced[0]()
+        if reduced is NOTHING:  # the hold is not in use, so the copy gets an empty placeholder
+            make_placeholder, _ = NOTHING
+            return make_placeholder()
+        cls, _, original_state = reduced
+        twin = cls()
         memo[id(self)] = twin
-        if reduced is NOTHING:
-            return twin
-        # Parametrized and fx modules copy their `__dict__` themselves, and never call
-        # `__setstate__`. We know them by finding that dict among what is being copied.
+        # Parametrized and fx modules copy their `__dict__` themselves. We know them by finding
+        # that dict among what is being copied.
         copied_attributes = memo.get(id(vars(self.ref())))
-        state = copy.deepcopy(reduced[2], memo)
+        state = copy.deepcopy(original_state, memo)
         if copied_attributes is None:
             twin.__setstate__(state)
             return twin
+        # Such a module's `__setstate__` is never called, and `_finish_copy` would wait for it
+        # in vain. So end the hold of a block here, by putting the mode back in the copied dict.
         twin._read_state(state)
         if twin.resume_mode is not None and not twin.is_lasting:
             copied_attributes["training"] = twin.resume_mode

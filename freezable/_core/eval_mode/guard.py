@@ -3,7 +3,8 @@
 No hook of torch's sees that call, so we replace the method, in one of two ways:
 
 - A class derived from `FreezableModule` gets a *gate* as its `train`, when the class is defined.
-- Any other module gets its `Guard` as `train`, on the instance and only while it is held.
+- Any other module gets its `Guard` as `train`, on the instance. It has that only while it is held,
+  or while its hold `is_watching`.
 
 Both lead to `_train`. So in a plain model with a frozen encoder, `model.train()` is torch's own
 method until its recursion reaches the encoder.

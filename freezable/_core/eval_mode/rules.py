@@ -38,8 +38,8 @@ def find_held(
         removed: The claims that the caller has just taken off.
     """
     owners = [owner for owner, _, _ in tree.slots]
-    training = tree.above(may_train)
-    after_lapses: Claims = {module: () for module in claims if module in training}
+    contain_trainable = tree.above(may_train)
+    after_lapses: Claims = {module: () for module in claims if module in contain_trainable}
 
     # A bare module's claim ends only when its parent's does. It is not enough that the parent has
     # none: that may be a new `Sequential` of a frozen model's layers.
@@ -52,7 +52,7 @@ def find_held(
             if module in claims and module not in with_parameters:
                 _lapse_if_bare(module, tree.parents[module], claims, after_lapses, ended)
 
-    held = {module for module in owners if module not in training}
+    held = {module for module in owners if module not in contain_trainable}
     for module, stack in claims.items():
         if module not in held and holds_eval(after_lapses.get(module, stack)):
             held.add(module)

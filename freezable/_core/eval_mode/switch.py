@@ -27,7 +27,7 @@ from .statistics import notice_reset
 
 
 def switch(tree: Tree, holds: Holds, held: set[nn.Module]) -> None:
-    """Begin and end holds, so that exactly the modules in `held` have one.
+    """Begin and end holds, so that exactly the modules in `held` are held.
 
     This runs under the lock. A module's own `train` is called later in the transaction. Each step
     is one that the next `switch` can complete or reverse, should a Ctrl-C come in between.

@@ -105,7 +105,10 @@ def _networks(holds: Holds) -> dict[nn.Module, str]:
 
 
 def _mark_lasting(tree: Tree, recorded: Recorded, holds: Holds, lasting: set[nn.Module]) -> None:
-    """Note which holds are lasting, and which modules must stay alive for their `train`."""
+    """Bring each hold's `is_lasting`, `is_watching` and `keep_alive` up to date.
+
+    A hold that begins or stops watching also has its `train` put on its module or taken off.
+    """
     watching: set[nn.Module] = set()
     if len(lasting) < len(holds):
         watching = _find_watching(recorded) - lasting

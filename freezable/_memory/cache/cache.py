@@ -122,8 +122,9 @@ def _check_has_forward(module: nn.Module) -> None:
     is_scripted = isinstance(module, torch.jit.ScriptModule)
     if is_scripted or vars(module).get("forward", type(module).forward) is nn.Module.forward:
         raise FreezableError(
-            f"A {type(module).__name__} has no forward() in Python to answer. Cache the module "
-            "that it was scripted from, or name a list in layers= of the module that runs it."
+            f"A {type(module).__name__} has no forward() in Python. For a list of layers, cache "
+            "the module that runs it, and pass the list as layers=. For a scripted module, cache "
+            "the one that it was scripted from."
         )
 
 

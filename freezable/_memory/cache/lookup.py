@@ -240,7 +240,7 @@ class Lookup:
         form, output = call.run(sample, mask, trace)
 
         unhashed = [one for one in (*state.tensors, *trace.read.values()) if id(one) not in hashes]
-        more_hashes, fetched = _hashes(unhashed, along=output.tensors)
+        more_hashes, fetched = _hashes(unhashed, also_fetch=output.tensors)
         hashes.update(more_hashes)
         owner = _owner(state, hashes)
         if not keeps_changing:
@@ -348,11 +348,16 @@ def _needs_true_padding(call: Call, form: OutputForm) -> bool:
     return call.has_padding and can_show and call.padding.awaits_backward(call.module)
 
 
-def _hashes(tensors: list[Tensor], along: Sequence[Tensor] = ()) -> tuple[Hashes, list[Tensor]]:
-    """The hashes of some tensors, and the values of others on the CPU, for one wait."""
+def _hashes(
+    tensors: list[Tensor], also_fetch: Sequence[Tensor] = ()
+) -> tuple[Hashes, list[Tensor]]:
+    """The hashes of `tensors` by their ids, and copies of `also_fetch` on the CPU.
+
+    Both come from the device in one transfer, so that the host has to wait for it only once.
+    """
     checksums = Checksums()
     sums = {id(tensor): checksums.add(tensor) for tensor in tensors}
-    fetched = checksums.finish(along)
+    fetched = checksums.finish(also_fetch)
     return {key: hash_of(checksum) for key, checksum in sums.items()}, fetched
 
 

@@ -73,13 +73,13 @@ class Checksums:
                     self._queue(part, checksum)
         return checksum
 
-    def finish(self, along: Sequence[Tensor] = ()) -> list[Tensor]:
-        """Fetch the sums. The tensors `along` share that transfer, and are returned on the CPU."""
+    def finish(self, also_fetch: Sequence[Tensor] = ()) -> list[Tensor]:
+        """Fetch the sums, and in the same transfer `also_fetch`, which is returned on the CPU."""
         self._sum_all()
-        fetched = to_host([*along, *(sums for _, sums in self._on_devices)])
-        for (places, _), sums in zip(self._on_devices, fetched[len(along) :]):
+        fetched = to_host([*also_fetch, *(sums for _, sums in self._on_devices)])
+        for (places, _), sums in zip(self._on_devices, fetched[len(also_fetch) :]):
             _fill(places, sums)
-        return fetched[: len(along)]
+        return fetched[: len(also_fetch)]
 
     def _queue(self, words: Tensor, checksum: list[object]) -> None:
         """Reserve room in the checksum for these words, and sum them now or with a later batch."""

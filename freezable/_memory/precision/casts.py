@@ -110,11 +110,11 @@ def forget_old_dtypes(owner: nn.Module) -> dict[str, torch.dtype]:
 
 
 def cast(
-    places: Sequence[Place], dtypes: Mapping[Tensor, torch.dtype], turn: int | None = None
+    places: Sequence[Place], dtypes: Mapping[Tensor, torch.dtype], seed: int | None = None
 ) -> None:
     """Convert tensors and their gradients, one by one, so that memory is freed as it goes.
 
-    With a `turn`, values that half precision cannot hold are rounded without bias: see `rounded`.
+    With a `seed`, values that half precision cannot hold are rounded without bias: see `rounded`.
     """
     History.changes += 1
     note_new_dtypes(dtypes)
@@ -123,7 +123,7 @@ def cast(
         History.owners.add(owner)
         _update_old_dtype(owner, name, tensor.dtype, dtypes[tensor])
     for tensor, dtype in dtypes.items():
-        _cast_in_place(tensor, dtype, turn)
+        _cast_in_place(tensor, dtype, seed)
     with torch.inference_mode(False):
         for rnn in {owner for owner, _, _ in changing if isinstance(owner, nn.RNNBase)}:
             rnn.flatten_parameters()  # cuDNN wants them in one block of memory
@@ -140,12 +140,12 @@ def _update_old_dtype(owner: nn.Module, name: str, old: torch.dtype, new: torch.
         vars(owner)[_OLD_DTYPES] = old_dtypes
 
 
-def _cast_in_place(tensor: Tensor, dtype: torch.dtype, turn: int | None) -> None:
+def _cast_in_place(tensor: Tensor, dtype: torch.dtype, seed: int | None) -> None:
     # A call from a validation hook must not leave inference tensors in a model that trains.
     is_inference = not nn.parameter.is_lazy(tensor) and tensor.is_inference()
     with torch.inference_mode(is_inference):
-        if turn is not None and dtype in HALF and is_ordinary(tensor):
-            data = rounded(tensor, dtype, turn)
+        if seed is not None and dtype in HALF and is_ordinary(tensor):
+            data = rounded(tensor, dtype, seed)
         else:
             data = tensor.data.to(dtype)
         grad = None if tensor.grad is None else tensor.grad.detach().to(dtype)
@@ -153,10 +153,10 @@ def _cast_in_place(tensor: Tensor, dtype: torch.dtype, turn: int | None) -> None
         tensor.grad = grad
 
 
-def round_upcasts(places: Sequence[Place], chosen: Container[Tensor], turn: int) -> None:
-    """Give the chosen tensors their old dtypes again.
+def round_upcasts(places: Sequence[Place], chosen: Container[Tensor], seed: int) -> None:
+    """Give the chosen tensors their old dtypes again. `seed` is for the rounding, which is random.
 
-    One that came from float8 and has moved stays float32, since float8 would keep too little of it.
+    One that came from float8 stays float32, unless float8 still holds its values exactly.
     """
     upcast = upcast_among(
         (owner, name, tensor) for owner, name, tensor in places if tensor in chosen
@@ -164,7 +164,7 @@ def round_upcasts(places: Sequence[Place], chosen: Container[Tensor], turn: int)
     dtypes = {
         tensor: old for tensor, old in upcast.items() if old in HALF or is_exact_in(tensor, old)
     }
-    cast(places, dtypes, turn)
+    cast(places, dtypes, seed)
 
 
 _FSDP2 = Engine(

@@ -23,11 +23,11 @@ _CPU_CHUNK = 1 << 16
 _CHUNK = 1 << 20
 
 
-def rounded(values: Tensor, dtype: torch.dtype, turn: int = 0) -> Tensor:
+def rounded(values: Tensor, dtype: torch.dtype, seed: int = 0) -> Tensor:
     """Round float32 values to half precision, so that an update survives on average.
 
     Each goes to one of its two neighbours, with odds by its distance from them. The choice is a
-    hash of the value, its index and `turn`, so it needs no random state, and ranks agree.
+    hash of the value, its index and `seed`, so it needs no random state, and ranks agree.
     """
     flat = values.detach().reshape(-1)
     chunk_size = _CPU_CHUNK if values.is_cpu else _CHUNK
@@ -35,7 +35,7 @@ def rounded(values: Tensor, dtype: torch.dtype, turn: int = 0) -> Tensor:
     index = torch.arange(min(chunk_size, len(flat)), dtype=torch.int32, device=flat.device)
     for start in range(0, len(flat), chunk_size):
         exact = flat[start : start + chunk_size]
-        offset = (start + turn * 0x9E3779B1) % (1 << 30)
+        offset = (start + seed * 0x9E3779B1) % (1 << 30)
         draws = _draws(exact, seeds=index[: len(exact)] + offset)
         _round_into(result[start : start + chunk_size], exact, draws)
     result = result.view(values.shape)

@@ -119,7 +119,7 @@ def prepare_to_load(tree: Tree, copies: Iterable[tuple[Tensor, Tensor]]) -> None
 
 
 @transaction
-def round_back(module: nn.Module, params: Collection[Tensor], turn: int) -> None:
+def round_back(module: nn.Module, params: Collection[Tensor], seed: int) -> None:
     """Return these frozen parameters to half precision, where they are upcast."""
     for upcaster in _upcasters_in(Tree(module)):
         tree = Tree(upcaster.root())
@@ -128,7 +128,7 @@ def round_back(module: nn.Module, params: Collection[Tensor], turn: int) -> None
         for owner, name, tensor in places:
             if tensor in params:
                 chosen.update(vector for _, _, vector in singular_vectors(owner, name))
-        round_upcasts(places, chosen, turn)
+        round_upcasts(places, chosen, seed)
         if not upcaster.is_waiting:
             upcaster.follow_flags(tree)  # which decides anew about the norms
 
@@ -296,7 +296,7 @@ class _Upcaster:
         places = places_in(tree)
         upcast = upcast_among(places)
         notify(Change(tree))
-        round_upcasts(places, {tensor for tensor in upcast if not engine_of(tensor)}, turn=0)
+        round_upcasts(places, {tensor for tensor in upcast if not engine_of(tensor)}, seed=0)
         engine = next(filter(None, map(engine_of, upcast)), None)
         if engine:
             warn(

@@ -48,7 +48,7 @@ def make_wrapper(cls: type[T], layout: Layout, device: torch.device) -> T:
 
 
 def swap_contents(first: Tensor, second: Tensor) -> None:
-    """Exchange the classes and the data of two tensors. `first` keeps its hooks and its flag.
+    """Swap the classes and the data of two tensors. `first` keeps its hooks and `requires_grad`.
 
     `torch.utils.swap_tensors` refuses while a graph refers to either, as the last step's loss does
     in any training loop. Here such a graph goes on with the old data, which `second` now has.

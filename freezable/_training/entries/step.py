@@ -31,7 +31,7 @@ def _concerns(optimizer: Optimizer) -> bool:
 
     This is asked of every optimizer, so its time must not depend on other models.
     """
-    params = [param for param, _ in params_with_groups(optimizer)]
+    params = [param for group in optimizer.param_groups for param in group["params"]]
     record_replacements_in(optimizer, params)
     for state in optimizer.state.values():
         if isinstance(state, dict) and KEY in state:

@@ -25,7 +25,7 @@ def test_each_value_goes_to_one_of_its_neighbours(half):
 
 def test_every_value_that_fits_stays(half):
     values = torch.arange(-(2**15), 2**15).short().view(half)
-    result = rounded(values.float(), half, turn=7)
+    result = rounded(values.float(), half, seed=7)
     assert_equal(result, values)
     assert_equal(result.signbit()[~values.isnan()], values.signbit()[~values.isnan()])
 
