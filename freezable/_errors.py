@@ -78,7 +78,10 @@ def warn(message: str) -> None:
 
 
 def warn_once(subjects: Sequence[object], cause: str, message: str) -> None:
-    """Warn, unless the user has been warned of this cause for all these objects before."""
+    """Warn, unless the user has been warned of this cause for all these objects before.
+
+    `cause` is any string that tells this warning from others about the same `subjects`.
+    """
     if not all(was_warned(subject, cause) for subject in subjects):
         warn(message)
         silence(subjects, cause)
@@ -89,7 +92,7 @@ def was_warned(subject: object, cause: str) -> bool:
 
 
 def silence(subjects: Iterable[object], cause: str) -> None:
-    """Count these objects as warned of, because the user evidently knows the cause."""
+    """Count these objects as already warned of `cause`, so that `warn_once` skips them."""
     for subject in subjects:
         _warned.setdefault(subject, set()).add(cause)
 

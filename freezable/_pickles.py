@@ -75,8 +75,8 @@ STORED: dict[str, Any] = {
 }
 
 #: Releases 0.1 to 0.4 did name the real modules. These are those modules, each with its names. Each
-#: name is public or a key of `STORED`, and "old:new" is one that was another then. This is history,
-#: so it never changes.
+#: name is public or a key of `STORED`. "old:new" means that today's `new` was called `old` then.
+#: This is history, so it never changes.
 _OLD_MODULES = {
     "_activations._trim": "trim_activations",
     "_block": "FrozenBlock as_frozen",
@@ -147,7 +147,10 @@ _OLD_MODULES = {
 
 
 def fix_names(public: dict[str, Any]) -> None:
-    """Give each object the name that pickles use for it, and make the old names importable."""
+    """Give each object the name that pickles use for it, and make the old names importable.
+
+    `public` has the package's public objects by name.
+    """
     for value in public.values():
         if isinstance(value, type | FunctionType):
             value.__module__ = "freezable"

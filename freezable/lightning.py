@@ -2,6 +2,9 @@
 
 Lightning saves no `requires_grad` flags, and builds its optimizers only once. `FreezeCallback`
 stores the freezes in each checkpoint, and sees to it that the optimizers serve every stage.
+
+A *finder* is Lightning's `LearningRateFinder` or `BatchSizeFinder`, and its *sweep* is the trial
+run in which it tries out values.
 """
 
 from pathlib import Path
@@ -63,8 +66,8 @@ class FreezeCallback(Callback):
 
     _omit: Selector | None = None  # pickles of version 0.2 lack it
     _base: str | None = None
-    #: How many of Lightning's finders (of the learning rate or the batch size) have begun their
-    #: sweep. They run before `on_fit_start`, and it is None after that hook.
+    #: How many finders have begun their sweep. They all run before `on_fit_start`, which sets this
+    #: to None.
     _sweeps: int | None = None
     #: Whether this run has saved since it last loaded. Only a finder loads then, to undo its sweep.
     _has_saved = False
@@ -168,7 +171,7 @@ class FreezeCallback(Callback):
         """Prepare the model for the next of Lightning's finders, if one is still to run.
 
         A finder runs before `on_fit_start` and with no callbacks. The checkpoint that it saves
-        first is the only sign of it that a callback gets.
+        first is the only sign of it that a callback gets. `sweeps` is how many have run so far.
         """
         finders = callbacks_of(trainer, "LearningRateFinder", "BatchSizeFinder")
         if self._driver and sweeps < len(finders):
@@ -188,7 +191,10 @@ class FreezeCallback(Callback):
             restore(module, self._saved, schedule, rank_zero_info)
 
     def _restore_again(self, module: LightningModule) -> None:
-        """Replace what `on_train_start` has frozen, before any callback acts on the first batch."""
+        """Restore the checkpoint's freezes over any that the module's `on_train_start` made.
+
+        This runs straight after that hook, so before any callback acts on the first batch.
+        """
         if self._saved and self in module.trainer.callbacks:  # type: ignore[attr-defined]
             self._start(module.trainer, module)
 

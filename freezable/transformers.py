@@ -191,7 +191,10 @@ class FreezeCallback(TrainerCallback):
             _transformers_checkpoints.begin_run(self, model, args, state, control)
 
     def _correct_epoch(self, args: Any, state: TrainerState, batches: Any) -> None:
-        """On a resume, `Trainer` ignores the saved epoch and works one out from the step."""
+        """On a resume, work out the epoch from the step, as `Trainer` itself does.
+
+        `Trainer` ignores the saved epoch. `batches` is the training dataloader.
+        """
         if not has_length(batches):
             raise FreezableError(
                 "Trainer loses count of the epochs when it resumes on data that has no length, so "

@@ -3,6 +3,9 @@
 `eval=` may be a selector, as in `freeze(model, "encoder", eval="class:*Norm*")`. Such a call acts
 as two: one with `eval=True` for what that selector covers, and one with `eval=False` for the rest.
 Each of the two is a `Target`.
+
+A *lasting* call is `freeze`, `unfreeze` or `train_only`, as opposed to `as_frozen`. A *claim*
+records that a call has selected a module, so that the module may be kept in eval mode.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,7 +18,7 @@ from .._selectors import Selection, parse
 from .._torch.tree import Tree, future_ties
 from .record import Claim
 
-#: An `eval=` that has been checked. A list is that of a selector's parts.
+#: An `eval=` that has been checked. A selector has become a list of single selectors.
 ParsedEval: TypeAlias = bool | list[Any] | None
 
 
@@ -29,7 +32,7 @@ class Target(NamedTuple):
     eval: bool | None
 
     def claims(self, by: object) -> Iterator[tuple[nn.Module, tuple[Claim]]]:
-        """Each module, with the claim to add to its stack."""
+        """Each module, with the claim to add to its stack. `by` says who makes the claims."""
         # All modules share these two, which is faster than making one for each.
         claim_for = {is_direct: (Claim(by, self.eval, is_direct),) for is_direct in (False, True)}
         return zip(self.modules, [claim_for[module in self.direct] for module in self.modules])
@@ -67,6 +70,10 @@ def split_by_eval(
     direct: set[Any],
     eval: bool | Selection | None,
 ) -> list[Target]:
+    """Make one target of what a call freezes, or two if `eval` is a selection.
+
+    `direct` is what the call's selectors picked themselves, and not as part of a subtree.
+    """
     if not isinstance(eval, Selection):
         return [Target(params, modules, direct, eval)]
     picked_by_either = {*direct, *eval.direct(tree.root)}

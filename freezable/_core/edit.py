@@ -1,5 +1,9 @@
 """The steps that every lasting call shares.
 
+A call is *lasting* if its effect stays until a later call, unlike `with as_frozen()`. Each
+parameter has a *record*, with a stack of freezes. Each module has a *hold*, which can keep it in
+eval mode, with a stack of *claims*: one for each call that has selected the module.
+
 `freeze`, `unfreeze` and `train_only` differ only in what they push on the stacks or take off them.
 An `Edit` does the rest: it finds the records and holds, notes how to roll them back, and at the end
 brings the modes and the listeners into line. Inside a function with `@transaction`::
@@ -38,8 +42,9 @@ class Edit:
     def __init__(
         self, tree: Tree, selection: Selection | None = None, eval: bool | Selection | None = None
     ) -> None:
+        """`selection` and `eval` are the call's. They are needed only for `cut_into_pieces`."""
         self.tree = tree
-        #: What this call's freezes and claims have as their `by`.
+        #: Stands for the module of this call. The call's freezes and claims have it as their `by`.
         self.token = token(tree.root)
         self.recorded = require_records(tree)
         self.records = {param: record for _, param, record in self.recorded}
@@ -60,7 +65,10 @@ class Edit:
         return bool(selection.indexed) or any(record.entries for _, _, record in self.recorded)
 
     def push(self, target: Target, site: tuple[str, int] | None) -> None:
-        """Put a freeze on each of the target's parameters, and a claim on each of its modules."""
+        """Put a freeze on each of the target's parameters, and a claim on each of its modules.
+
+        `site` is the file and line of the user's call, for the warning about repeated freezes.
+        """
         watch_replacements()
         # All parameters share these two, which is faster than making one for each.
         freeze_for = {flag: Freeze(self.token, target.eval, flag, site) for flag in (False, True)}
@@ -106,8 +114,9 @@ class Edit:
 def cut_into_pieces(edit: Edit, selections: Sequence[Selection]) -> Callable[[], None] | None:
     """Let a call treat a parameter of which only some entries are frozen as several parameters.
 
-    `_training.entries` answers this. The pieces take the parameter's place in `edit.records` and
-    in the selections. The function that is returned joins them again.
+    Each of those is a *piece*: a group of entries that the call treats alike. `_training.entries`
+    answers this. The pieces take the parameter's place in `edit.records` and in the selections. The
+    function that is returned joins them again.
     """
     return None
 

@@ -1,4 +1,8 @@
-"""`freeze`: push one freeze on each selected parameter, and one claim on each selected module."""
+"""`freeze`: push one freeze on each selected parameter, and one claim on each selected module.
+
+A *claim* records that the call has selected a module. It lets the module be *held*, that is, kept
+in eval mode whatever `train()` asks for.
+"""
 
 from typing import TypeVar
 

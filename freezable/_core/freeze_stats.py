@@ -1,4 +1,7 @@
-"""`freeze_stats`: keep running statistics still, in modules whose parameters go on training."""
+"""`freeze_stats`: keep running statistics still, in modules whose parameters go on training.
+
+To *hold* a module is to keep it in eval mode, whatever `train()` asks for.
+"""
 
 from collections.abc import Sequence
 from typing import TypeVar

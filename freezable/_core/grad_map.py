@@ -1,6 +1,8 @@
 """The per-module maps that keep records through copies, pickles and new parameters.
 
-A `Record` can be reached in two ways, because neither survives everything:
+A `Record` lists what keeps one parameter frozen: its freezes, and the open `as_frozen()` blocks. A
+parameter's *owner* is a module in which it is registered. A record can be reached in two ways,
+because neither survives everything:
 
 - From its parameter. This is the truth. It finds ties between modules that know nothing of each
   other, and stays with a parameter that `prune` or `parametrize` moves.
@@ -145,6 +147,7 @@ def find_records(tree: Tree) -> Recorded | None:
 
 
 def require_records(tree: Tree) -> Recorded:
+    """As `find_records`, but raise where that returns None."""
     recorded = find_records(tree)
     if recorded is None:
         raise FreezableError(
@@ -175,6 +178,7 @@ def store_maps(tree: Tree, recorded: Recorded) -> None:
 
 
 def _make_idle(module: nn.Module) -> None:
+    """Take the module's map off it and keep it in `_idle_maps`, unless the map is permanent."""
     grad_map = module.__dict__[_MAP]
     came_with_a_copy = type(grad_map) is not GradMap or grad_map.ref() is not module
     if came_with_a_copy:
@@ -229,7 +233,7 @@ def _make_records(tree: Tree) -> Recorded | None:
 
 
 def _record_in_place(tree: Tree, owner: nn.Module, name: str) -> Record | None:
-    """The record of whichever parameter last stood in this place."""
+    """The record of whichever parameter `owner` last had under this name."""
     for module, local_name in _places(tree, owner, name):
         grad_map = _map_of(module)
         if grad_map is not None and local_name in grad_map.records:
@@ -250,7 +254,10 @@ def _own_map(module: nn.Module, is_permanent: bool) -> GradMap:
 
 
 def _places(tree: Tree, owner: nn.Module, name: str) -> list[tuple[nn.Module, str]]:
-    """Where a parameter stands, and where it did before `parametrize`, `prune` or the like."""
+    """The module and name under which a parameter is registered, followed by any earlier ones.
+
+    It has earlier ones if `parametrize`, `prune` or the like has moved it.
+    """
     places = [(owner, name)]
     if name.endswith(("_orig", "_g", "_v")):
         # `prune` and `weight_norm` rename "weight" so, and leave a plain tensor under the old name.
@@ -269,7 +276,10 @@ def _places(tree: Tree, owner: nn.Module, name: str) -> list[tuple[nn.Module, st
 
 
 def _inherit(param: Tensor, predecessors: list[Record]) -> Record:
-    """The record of a new parameter. It is a copy, as parameters that were tied may not be now."""
+    """Make the record of a new parameter from `predecessors`, the records of those it replaces.
+
+    The result is a copy, since parameters that shared a record while tied may no longer be tied.
+    """
     if not predecessors:
         return Record()
     # If several parameters are now one, the one with the most freezes counts. A freeze that was

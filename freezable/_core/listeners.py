@@ -1,7 +1,10 @@
 """Telling the rest of the package that flags have changed.
 
 Some features have to follow a freeze: DDP must rebuild its buckets, and an upcast must convert what
-is released. The core knows none of them. Each registers a listener, which gets a `Change`.
+is unfrozen. The core knows none of them. Each registers a listener, which gets a `Change`.
+
+A *lasting* freeze comes from `freeze` or `train_only`, and a *block* from `with as_frozen()`. A
+parameter's *lasting flag* is its `requires_grad` once all blocks have ended.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,7 +21,8 @@ class Change(NamedTuple):
     """One change of the flags under a module. Listeners also hear of it when it is rolled back."""
 
     tree: Tree
-    #: Empty for a block, and set for a lasting call and for its rollback.
+    #: Each parameter, with its owner and its record of freezes. It is empty for a block, and set
+    #: for a lasting call and for its rollback.
     recorded: Recorded = ()
     #: For each of those parameters, the lasting flag before the call. Empty for a rollback.
     before: Sequence[bool] = ()
@@ -64,12 +68,14 @@ def on_first_use(function: Callable[[], None]) -> Callable[[], None]:
 
 
 def note_use() -> None:
+    """Run the functions that were given to `on_first_use` and have not run yet."""
     while _waiting_for_first_use:
         function = _waiting_for_first_use.pop()
         function()
 
 
 def notify(change: Change) -> None:
+    """Tell every listener of a change, and make compiled code check the flags again."""
     note_use()
     if MISSES_FLAGS:
         touch_parameters(change.tree.modules)

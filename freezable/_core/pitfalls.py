@@ -1,4 +1,8 @@
-"""Warnings for calls that work, but probably not as their author meant. None changes a result."""
+"""Warnings for calls that work, but probably not as their author meant. None changes a result.
+
+A parameter's *lasting flag* is its `requires_grad` once all `as_frozen()` blocks have ended. It is
+*off by hand* if something other than a freeze has switched it off.
+"""
 
 from weakref import WeakSet
 
@@ -19,7 +23,11 @@ _replacements: WeakSet[nn.Module] = WeakSet()
 
 
 def warn_of_repeat(records: list[Record], by: object, site: tuple[str, int]) -> None:
-    """Warn the second time that one line freezes all of these, as in a loop, and not again."""
+    """Warn the second time that one line freezes the same parameters, and not again.
+
+    `records` have the earlier freezes of those parameters. `by` is the token that stands for the
+    module of this call, and `site` is the call's file and line.
+    """
     if not records or not all(record.freezes for record in records):
         return
     earlier_calls = []
@@ -109,6 +117,7 @@ def watch_replacements() -> None:
 
 
 def _note_replacement(parent: nn.Module, name: str, new: nn.Module) -> None:
+    """Note `new` if it replaces a frozen child of `parent`, and comes with a flag switched off."""
     siblings = own_modules(parent)
     if name not in siblings or siblings[name] is None:
         return

@@ -12,6 +12,10 @@ without releasing its teacher::
 From above, such a freeze is within reach only if a selector spells out the path of that submodule,
 or the call has `partial=False`. For `train_only`, the same goes for the freeze of another model
 that shares a layer with this one.
+
+A *claim* is to a module what a freeze is to a parameter. The `by` of either is a *token*, which
+stands for the module that the call was made on. A *piece* is a group of entries that stands in for
+a parameter of which only some entries are frozen.
 """
 
 import gc
@@ -47,7 +51,7 @@ class Reach:
         self._token = token(tree.root)
 
     def may_undo(self, entry: Freeze | Claim, target: object) -> bool:
-        """`entry` is in the stack of `target`, which is a parameter or a module."""
+        """Whether the call may undo this freeze or claim on `target`, a parameter or a module."""
         if not self.is_partial:
             return True
         if entry.by in self._others:
@@ -57,7 +61,10 @@ class Reach:
         return True  # it was called on this module, or on one above it
 
     def next_undo(self, stack: Sequence[Freeze | Claim], target: object) -> int | None:
-        """The position of this module's own latest entry, or else of the latest within reach."""
+        """The position in `target`'s stack of the entry that `unfreeze` should undo, or None.
+
+        That is the latest one that was called on this module, or else the latest within reach.
+        """
         latest_other = None
         position = len(stack)
         while position:  # this is faster than a `range`, and runs for each parameter
@@ -142,7 +149,7 @@ class Reach:
 
 
 def other_models(tree: Tree) -> set[object]:
-    """The tokens of the models that have frozen a part of this one, and lie beside it."""
+    """The tokens of the other models that have frozen a part of this one and do not contain it."""
     callers: set[object] = set()
     for param in tree.params:
         record = record_of(param)

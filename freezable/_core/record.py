@@ -12,6 +12,10 @@ So a parameter has three flags, which differ only while something freezes it:
 - `param.requires_grad`, which autograd sees now;
 - the *lasting* flag, which it has once all `as_frozen()` blocks have ended;
 - the *unfrozen* flag, which it has once all freezes are undone too.
+
+A `Freeze` is *lasting*: it comes from `freeze` or `train_only`, and only a later call ends it. To
+*hold* a module is to keep it in eval mode, whatever `train()` asks for. A *token* is a small object
+that stands for a module, so that a freeze need not refer to the module itself.
 """
 
 from collections import OrderedDict
@@ -47,6 +51,7 @@ class Claim(NamedTuple):
     #: Whether a selector picked this very module, and not only one of its ancestors.
     direct: bool
     #: Whether `eval` is False because the claim has lapsed, and not because the user said so.
+    #: The claim on a dropout layer, say, lapses when that on its parent ends.
     has_lapsed: bool = False
 
 
@@ -128,6 +133,7 @@ class Record:
         return False
 
     def push(self, param: Tensor, freeze: Freeze) -> None:
+        """Add a freeze to the stack, switch the parameter off and drop its gradient."""
         self.freezes += (freeze,)
         self.on_meta = param.is_meta
         self.flag_after_blocks = False
@@ -151,12 +157,15 @@ class Record:
             self.undone += (undone,)
 
 
-#: For each slot of a tree: the owner, the parameter and its record.
+#: For each place where a parameter is registered: the owning module, the parameter and its record.
 Recorded: TypeAlias = Sequence[tuple[nn.Module, nn.Parameter, Record]]
 
 
 def stored_eval(eval: bool | None, version: int) -> bool | None:
-    """An `eval` from a freeze state or a pickle. Before version 3, True was also the default."""
+    """What an `eval` that was saved in format `version` means today.
+
+    Before version 3 the default was True, so a True from then is read as today's default, None.
+    """
     if eval is True and version < 3:
         return None
     return eval
@@ -170,7 +179,8 @@ def holds_eval(stack: Sequence[Claim | Block]) -> bool:
     return False
 
 
-# The steps of these two functions are ordered so that `leave_block` repairs either after a Ctrl-C.
+# The steps of the next two functions are ordered so that, if a Ctrl-C interrupts either of them,
+# a call of `leave_block` still restores the flags.
 
 
 def enter_block(recorded: Iterable[tuple[object, Tensor, Record]], block: Block) -> None:
@@ -186,7 +196,7 @@ def enter_block(recorded: Iterable[tuple[object, Tensor, Record]], block: Block)
 
 
 def leave_block(recorded: Iterable[tuple[object, Tensor, Record]], block: Block) -> None:
-    """The last block to leave a parameter restores its flag."""
+    """Take the block off these parameters. One that is under no other block gets its flag back."""
     alone = (block,)
     for _, param, record in recorded:
         if record.blocks == alone:
@@ -264,6 +274,9 @@ def attach(param: Tensor, record: Record) -> Record:
 
 
 def lasting_flag(param: Tensor) -> bool:
-    """The `requires_grad` that applies once all blocks have ended. Call `find_records` first."""
+    """The `requires_grad` that applies once all blocks have ended.
+
+    Call `find_records` first, since a parameter that has replaced another has no record until then.
+    """
     record = record_of(param)
     return record.lasting_flag(param) if record else param.requires_grad

@@ -3,8 +3,8 @@
 A freeze cannot refer to that module itself: a copy or a pickle of one frozen layer would then take
 the whole model along. So it refers to the module's `Token`, a small object that stands for it.
 
-Only freezes and claims keep a token alive, so a module loses its token with its last freeze. A copy
-of a model has new tokens, so that its freezes are its own.
+Only freezes and claims (their counterparts on modules) keep a token alive, so a module loses its
+token with its last freeze. A copy of a model has new tokens, so that its freezes are its own.
 """
 
 import functools
@@ -21,7 +21,7 @@ _TOKEN = "_freezable_token"
 
 class Token:
     __slots__ = ("__weakref__", "module")
-    #: A weak reference. A copy lacks it until a copy of that module has taken the token.
+    #: A weak reference to the module. A copied token lacks it until the module's copy links to it.
     module: Callable[[], Any]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -83,7 +83,7 @@ def module_of(token: object) -> nn.Module | None:
 
 
 def share_token(module: nn.Module, heir: nn.Module) -> None:
-    """Make the freezes that were called on a module those of the module that replaces it."""
+    """Give `heir` the token of `module`, so that freezes called on `module` count as its own."""
     found = _existing_token(module)
     if type(found) is Token:
         vars(heir)[_TOKEN] = TokenLink(heir, found)

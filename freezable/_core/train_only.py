@@ -2,6 +2,9 @@
 
 It is an `unfreeze` of the selection and a `freeze` of the rest, in one edit. The freeze replaces
 this module's earlier ones, so that a schedule can repeat the call without growing the stacks.
+
+To *release* is to end a freeze. A *claim* is to a module what a freeze is to a parameter, and can
+keep it in eval mode. A freeze or claim is *within reach* if this call may undo it.
 """
 
 from collections.abc import Iterator, Sequence
@@ -64,7 +67,11 @@ def set_trainable(
     *,
     keeps_eval_mode: bool,
 ) -> None:
-    """`train_only`. With `keeps_eval_mode`, a model in eval mode keeps what is released in it."""
+    """Do the work of `train_only`.
+
+    With `keeps_eval_mode`, if the user has put the model in eval mode, the modules that this call
+    releases stay in eval mode too.
+    """
     check_type("partial", partial, bool)
     parsed_eval = parse_eval(eval)
     tree = Tree(module)
@@ -106,8 +113,8 @@ def _release(selection: Selection, edit: Edit, reach: Reach) -> None:
             if freeze.by is edit.token or (is_selected and reach.may_undo(freeze, param)):
                 record.undo(param, position)
     for module, hold in edit.holds.items():
-        # This bypasses `keep_claims`. A claim that is reported as removed ends those of the dropout
-        # layers under it, and would so end the new claims that are about to replace these.
+        # This bypasses `keep_claims`, which would report our old claims as removed. That would also
+        # end our claims on the dropout layers below, including the new ones that we add next.
         hold.claims = tuple(claim for claim in hold.claims if claim.by is not edit.token)
         if module in selection:
             kept = tuple(claim for claim in hold.claims if not reach.may_undo(claim, module))
@@ -115,7 +122,10 @@ def _release(selection: Selection, edit: Edit, reach: Reach) -> None:
 
 
 def _warn_of_shared(selection: Selection, edit: Edit, others: set[object]) -> None:
-    """Warn of selected parameters that stay frozen because another model has frozen them."""
+    """Warn of selected parameters that stay frozen because another model has frozen them.
+
+    `others` are the tokens that stand for those models, as a freeze has them in `by`.
+    """
     names = []
     for param, record in selection.items_of(edit.records):
         if any(freeze.by in others for freeze in record.freezes):

@@ -77,7 +77,10 @@ def on_rollback(function: Callable[..., object], *args: object) -> None:
 
 
 def afterwards(function: Callable[..., object], *args: object) -> None:
-    """Call a function when the body of the running transaction has returned, in this order."""
+    """Call a function when the body of the running transaction has returned.
+
+    Such functions are called in the order in which they were registered.
+    """
     _running().later.append(functools.partial(function, *args))
 
 
@@ -92,7 +95,7 @@ def _running() -> _Transaction:
     return running
 
 
-#: Guards all records and holds, of all models.
+#: Guards the freeze state of all parameters and the eval-mode state of all modules, in all models.
 #: A user's code never runs under it: no selector, no `train()`, and no handler of warnings.
 LOCK = threading.RLock()
 

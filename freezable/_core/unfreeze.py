@@ -1,4 +1,9 @@
-"""`unfreeze`: take one freeze off each selected parameter, or with `partial=False` all of them."""
+"""`unfreeze`: take one freeze off each selected parameter, or with `partial=False` all of them.
+
+To *release* is to end a freeze. A module is *held* while it is kept in eval mode, whatever
+`train()` asks for. A *claim* is to a module what a freeze is to a parameter, and is undone in the
+same way.
+"""
 
 from typing import TypeVar
 

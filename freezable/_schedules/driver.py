@@ -7,6 +7,9 @@ three moments::
     driver.before_optimizers(model)  # unfreeze all that any stage trains
     driver.start(model, optimizers)  # check that the optimizers have it all
     driver.advance(model, optimizers, epoch, step)  # before each step: apply the current stage
+
+A *stage* is all that trains from one epoch or step on, and to *release* it is to unfreeze it. In a
+`Rotation` the layers train one after another, each for one *turn*.
 """
 
 import contextlib
@@ -64,12 +67,13 @@ def options_given(
 class Driver:
     """Takes a model through a schedule, inside a training loop that is somebody else's."""
 
-    #: If this is set, `schedule` is the one through which the rotation freezes.
+    #: The rotation, if one was given. `schedule` then has one stage, with all that any turn trains.
     _rotation: Rotation | None = None
 
     def __init__(
         self, schedule: FreezeSchedule | Rotation, unit: str | None, log: Callable[[str], object]
     ) -> None:
+        """`unit` is "epoch" or "step". `log` is called with one line for each change of stage."""
         if isinstance(schedule, Rotation):
             self._rotation = schedule
             schedule = as_one_stage(schedule)

@@ -1,4 +1,4 @@
-"""Refusing a stage that releases offloaded weights, which would never train.
+"""Refusing a stage that unfreezes offloaded weights, which would never train.
 
 A library that offloads a layer makes new parameters from its own copy for each forward pass. So
 the ones that an optimizer has get no gradient.

@@ -3,6 +3,9 @@
 A resumed program first freezes what it always does, and may have changed since the checkpoint was
 saved. The saved state wins wherever the model still has the same parts. Since that can overrule the
 program, the differences are logged.
+
+A *held* module is one that is kept in eval mode, whatever `train()` asks for. To *release* is to
+unfreeze.
 """
 
 from collections.abc import Callable, Mapping

@@ -3,6 +3,9 @@
 Gradients and optimizer state take several times the memory of the weights. Freezing a layer drops
 only its gradient, so a rotation also drops the layer's optimizer state and its float32 weights. It
 refuses optimizers and engines under which that would free nothing.
+
+A *turn* is the run of epochs or steps for which some layers train. In a *round*, each layer has one
+turn.
 """
 
 import math
@@ -195,7 +198,11 @@ class Rotation:
 def _free_frozen(
     module: nn.Module, params: list[nn.Parameter], optimizers: list[Optimizer], turn: int
 ) -> None:
-    """Drop the optimizer state, float32 values and DDP buckets of the layers that do not train."""
+    """Drop the optimizer state, float32 values and DDP buckets of the layers that do not train.
+
+    `params` are those of all the layers. `turn` is the number of the turn that begins, and seeds
+    the rounding back to half precision.
+    """
     # Go by the flags and not by the previous turn, which a resumed run has not seen.
     frozen = {param for param in params if not lasting_flag(param)}
     for optimizer in with_inner(optimizers):
@@ -206,12 +213,12 @@ def _free_frozen(
 
 
 def as_one_stage(rotation: Rotation) -> FreezeSchedule:
-    """The schedule through which a rotation freezes. Releasing it releases every layer."""
+    """The rotation's inner schedule, whose only stage is all that trains in any turn."""
     return rotation._schedule
 
 
 def warn_of_long_round(rotation: Rotation, module: nn.Module, length: float, unit: str) -> None:
-    """Warn if a run of this length ends before each layer has had a turn."""
+    """Warn if a run of `length` epochs or steps ends before each layer has had a turn."""
     layers = len(rotation._found[module])
     turns = math.ceil(layers / rotation._count)
     last_turn_begins = (turns - 1) * rotation._every
@@ -253,7 +260,10 @@ def _check_optimizers_have(params: dict[str, nn.Parameter], optimizers: list[Opt
 
 @Question
 def why_state_stays(optimizer: Optimizer) -> str | None:
-    """Why dropping one parameter's state would not free it, as a clause and then a remedy."""
+    """Why dropping one parameter's state from this optimizer would not free it, or None.
+
+    The text goes on from "..., which" in an error message, and ends with a remedy.
+    """
     if isinstance(optimizer, optim.Adagrad | optim.LBFGS):
         return "makes its state for all parameters at once. Use an optimizer such as AdamW or SGD."
     return None

@@ -3,6 +3,9 @@
 A loop that unfreezes a layer `if epoch == 2` never does so when it resumes at epoch 3. A schedule
 says all that trains at each position, so a resumed run gets the same flags and modes as one that
 was never stopped.
+
+A *position* is the number of an epoch or a step, and a *stage* is all that trains from one position
+on. To *release* is to unfreeze.
 """
 
 import bisect
@@ -92,7 +95,7 @@ class FreezeSchedule:
 
         A change puts the stage in training mode. Until the next one, calls leave the model alone.
         The first call checks every stage. If a stage names a submodule that was frozen by a call
-        of its own, the schedule takes that freeze over.
+        of its own, the schedule undoes that freeze, and from then on decides when it trains.
 
         Args:
             module: The model.
@@ -212,7 +215,11 @@ def release_stages(schedule: FreezeSchedule, module: nn.Module) -> None:
 
 
 def train_turn(schedule: FreezeSchedule, module: nn.Module, stage: Stage) -> bool:
-    """Train only `stage`, and say if that is a change. A `Rotation` uses this for each turn."""
+    """Train only `stage`, and say if that is a change.
+
+    A `Rotation` calls this whenever the next of its layers are to train. `stage` need not be one of
+    the schedule's own.
+    """
     after_all_stages = schedule._starts[-1] + 1
     return schedule._change(module, after_all_stages, stage, schedule._applied.get(module))
 

@@ -47,7 +47,7 @@ def begin_upcast(module: nn.Module, missing_setting: str | None) -> Handle:
 def generate_under_autocast(
     module: nn.Module, upcast: Handle, device: str, dtype: torch.dtype
 ) -> None:
-    """Run the module's `generate` under autocast until the upcast is removed.
+    """Run the module's `generate` under autocast until the handle `upcast` is removed.
 
     `Trainer` puts autocast only around `forward`, but `generate` calls an encoder directly.
     """

@@ -2,6 +2,10 @@
 
 A block does not go on the stack of lasting freezes, since blocks may overlap and end in any order.
 Each record and hold just lists the blocks that are open over it, and the last to end restores it.
+
+*Lasting* freezes are those of `freeze` and `train_only`. A *record* has the freeze state of one
+parameter. A *hold* can keep one module in eval mode, and a *claim* on it says that a call has
+selected that module.
 """
 
 import functools
@@ -62,7 +66,7 @@ def as_frozen(
         check_module(root)
     exclude = () if exclude is None else exclude
     parsed_eval = parse_eval(eval)
-    if parsed_eval is None:  # a block asks no question, so None has nothing to leave open
+    if parsed_eval is None:  # unlike `freeze`, a block never asks the user to choose a mode
         parsed_eval = True
     return FrozenBlock(module, roots, [parse(one) for one in include], parse(exclude), parsed_eval)
 
@@ -154,7 +158,10 @@ class FrozenBlock(Generic[T]):
         return selected
 
     def _flag_blocks(self, selected: list[tuple[Tree, Target]]) -> list["_FlagBlock"] | None:
-        """None inside `functional_call`, whose tensors have no flags that we could switch."""
+        """One unopened block for each target, or None inside `functional_call`.
+
+        The tensors that `functional_call` puts in have no flags that we could switch.
+        """
         blocks = []
         with LOCK:
             for tree, target in selected:
@@ -232,8 +239,8 @@ class _FlagBlock(Block):
     def _covered_since(self) -> list[tuple[Tree, Recorded, Holds]]:
         """What the block has come to cover since it was opened.
 
-        That is any parameter which has replaced one of ours, and the modules above ours or tied to
-        it whose `train()` has seen the block.
+        That is any parameter which has replaced one of ours. It is also any module above ours, or
+        tied to it, whose modes were updated while the block was open, as by a call of `train()`.
         """
         roots = [root for root in self.roots if root is not self._tree.root]
         if self._tree.has_lost_parameters():

@@ -1,8 +1,8 @@
 """Activation checkpointing that recomputes in the state of its forward pass.
 
-A backward pass that comes after a block would recompute with other flags and modes. torch's
-`checkpoint_wrapper` and some libraries' layers keep their checkpoint function in an attribute, so
-that attribute is overridden for as long as a block is open.
+A backward pass that comes after a `with as_frozen()` block would recompute with other flags and
+modes. torch's `checkpoint_wrapper` and some libraries' layers keep their checkpoint function in an
+attribute, so that attribute is overridden for as long as a block is open.
 """
 
 import weakref
@@ -17,8 +17,9 @@ from ..._torch.tree import Tree
 from ..listeners import Change, notify
 from ..record import set_flag
 
-#: The attributes in which wrappers keep that function, and those in which layers do.
+#: The attribute in which torch's `checkpoint_wrapper` keeps its checkpoint function.
 WRAPPERS_CHECKPOINT = "checkpoint_fn"
+#: The attributes in which other libraries' layers keep theirs. `_integrations` fills this list.
 CHECKPOINT_ATTRIBUTES: list[str] = []
 
 

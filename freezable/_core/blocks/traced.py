@@ -2,6 +2,10 @@
 
 This block puts detached tensors in the parameters' places. `torch.compile` traces it, with the
 walk, the selectors and the mode rules that it shares with the eager block.
+
+A module is *held* while it is kept in eval mode, whatever `train()` asks for. A *claim* records
+that one call has selected one module, so that it may be held. A *lasting* hold comes from a call
+such as `freeze`, and not from a `with` block.
 """
 
 from torch import nn
@@ -33,7 +37,7 @@ class TracedBlock:
         #: For each module that this block holds, its earlier mode and its earlier dicts of hooks.
         self._modes: dict[nn.Module, bool] = {}
         self._hooks: dict[nn.Module, dict[str, object]] = {}
-        #: The holds of the modules that would ask about eval mode, with their earlier claims.
+        #: The holds of the modules that may ask the user for an `eval=`, with their earlier claims.
         self._holds: list[tuple[Hold, tuple[Claim, ...]]] = []
 
     def open(self) -> None:
@@ -67,7 +71,8 @@ class TracedBlock:
         self._set_modes(dict.fromkeys(self._modes, False))
         for module, mode in self._modes.items():
             self._hooks[module] = hook_while_traced(module, mode)
-            # A claim tells a module with a lasting hold that it is in a block, and must not ask.
+            # A module with a lasting hold may raise, to ask the user for an `eval=` (see `doubt`).
+            # A block's claim tells it not to, since the block has chosen eval mode.
             hold = hold_of(module)
             if hold is not None and hold.policy.mode_readers:
                 self._holds.append((hold, hold.block_claims))
@@ -111,7 +116,10 @@ class TracedBlock:
         return claims
 
     def _set_modes(self, modes: dict[nn.Module, bool]) -> None:
-        """Go from the top down, to put right what an override of `train` does to its children."""
+        """Give these modules these modes, and leave all others in the mode that they have.
+
+        It goes from the top down, to put right what an override of `train` does to its children.
+        """
         wanted = [(module, modes.get(module, module.training)) for module in self._tree.modules]
         for module, mode in wanted:
             if module.training != mode:

@@ -3,6 +3,9 @@
 A `Hold` is the object that keeps a frozen module in eval mode. The copy's hold gets the state that
 applies once all `as_frozen()` blocks have ended, since no `with` statement will ever end a block on
 the copy. So a best model that is copied during a validation can still train.
+
+A hold is *lasting* if it outlives those blocks. It is *watching* if it intercepts `train()`
+although its module is not being kept in eval mode.
 """
 
 import copy
@@ -164,7 +167,10 @@ class CopyableHold(Hold):
 
 
 def _drop_reference_cycles(root: nn.Module) -> None:
-    """A held `FreezableModule` keeps its parts alive, so their holds need not."""
+    """Clear `keep_alive` in the holds under a held `FreezableModule`.
+
+    That module keeps its parts alive, so their holds need not.
+    """
     with LOCK:
         for module in Tree(root, skip=lambda part: is_gated(type(part))).modules:
             hold = hold_of(module)

@@ -4,6 +4,10 @@ Some classes keep a loss, a straight-through gradient or checkpointing under `if
 and lose it when they are held. Others should predict, as a critic should. Only the user knows
 which, and says so with `eval=`. Until then, the methods that read `training` are overridden on
 the instance, and raise when a gradient is about to pass through them.
+
+A module is *held* while it is kept in eval mode, whatever `train()` asks for, and its `Hold` has
+that state. To *ask* is to raise that error, which is the *question*. A *claim* is to a module what
+a freeze is to a parameter.
 """
 
 import json
@@ -44,13 +48,14 @@ def sync_question(module: nn.Module, hold: Hold) -> None:
 
 
 def _is_open(module: nn.Module, hold: Hold) -> bool:
-    """Whether the module is held by freezes alone, none of which was given an `eval=`."""
+    """Whether the question is still open: only freezes hold the module, none with `eval=True`."""
     if not hold.is_lasting or hold.keeps_statistics:
         return False
     return all(entry.eval is None for entry in _holding_entries(module, hold))
 
 
 def _holding_entries(module: nn.Module, hold: Hold) -> list[Claim | Freeze]:
+    """The module's claims and its own parameters' freezes, except those with `eval=False`."""
     entries: list[Claim | Freeze] = list(hold.claims)
     for name in own_parameters(module):  # a selector may have named only the parameters
         record = mapped_record(module, name)
@@ -74,6 +79,10 @@ def stop_asking(module: nn.Module) -> None:
 
 
 def ask_first(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Raise the question if a gradient would pass while only a freeze keeps eval mode on.
+
+    Otherwise call `method`, which this overrides.
+    """
     hold = getattr(module, HOLD)
     only_the_hold_keeps_eval = hold.requested_mode and not hold.block_claims and not module.training
     if only_the_hold_keeps_eval and gradients_pass(args, kwargs):
@@ -82,7 +91,10 @@ def ask_first(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kw
 
 
 def ask_in_replica(module: nn.Module, replicate: Callable[[], nn.Module]) -> nn.Module:
-    """`DataParallel` copies our overrides to a replica, where they would call the original."""
+    """Make a `DataParallel` replica, and give it overrides of its own.
+
+    Those that it copies from `module` would call `module`, and not the replica.
+    """
     replica = replicate()
     methods = getattr(module, HOLD).policy.mode_readers
     for name in (*methods, REPLICATE, "__prepare_scriptable__"):
@@ -92,7 +104,10 @@ def ask_in_replica(module: nn.Module, replicate: Callable[[], nn.Module]) -> nn.
 
 
 def script_without_asking(module: nn.Module, prepare: Callable[[], Any] | None) -> Any:
-    """TorchScript cannot compile an override. The next `train()` restores ours."""
+    """Take our overrides off, as TorchScript cannot compile them. `train()` restores them.
+
+    `prepare` is the module's own `__prepare_scriptable__`, if it has one.
+    """
     stop_asking(module)
     return prepare() if prepare else module
 
@@ -168,7 +183,10 @@ def _frozen_from(module: nn.Module) -> nn.Module:
 
 
 def _to_exclude(in_doubt: dict[str, nn.Module], parts: dict[str, nn.Module]) -> list[str]:
-    """Selectors for these modules, and for those of their classes that a later stage may freeze."""
+    """Selectors for these modules, and for those of their classes that a later stage may freeze.
+
+    `in_doubt` has the modules that ask, and `parts` all modules of the model, both by path.
+    """
     classes = dict.fromkeys(type(part) for part in in_doubt.values())
     paths = [
         path

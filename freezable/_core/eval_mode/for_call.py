@@ -50,7 +50,10 @@ def is_in_call(module: nn.Module) -> bool:
 
 
 def put_back(module: nn.Module, *_: object, for_all: bool = False) -> None:
-    """End `replace_for_call`. This serves as a forward hook, which a Ctrl-C would skip."""
+    """End this thread's `replace_for_call`, or with `for_all` that of every thread.
+
+    This serves as a forward hook. A Ctrl-C skips such hooks, so other code calls it too.
+    """
     if module.__dict__.get(_REPLACED) is None and not torch.compiler.is_compiling():
         return
     lock, thread = _lock_and_thread()
@@ -70,7 +73,10 @@ def put_back(module: nn.Module, *_: object, for_all: bool = False) -> None:
 
 
 def _assign(module: nn.Module, name: str, value: object) -> None:
-    """A compiler needs `setattr`, which takes ten times as long."""
+    """Set an attribute, through `__dict__` where possible. `setattr` takes ten times as long.
+
+    A compiler needs `setattr`, and so does an attribute that is kept outside `__dict__`.
+    """
     if torch.compiler.is_compiling() or (name not in module.__dict__ and name != _REPLACED):
         setattr(module, name, value)
     else:

@@ -1,6 +1,9 @@
 """Keeping held modules in eval mode when somebody calls `train()`.
 
-No hook of torch's sees that call, so we replace the method, in one of two ways:
+A *held* module is one that a freeze keeps in eval mode, and its `Hold` has that state. A hold
+`is_watching` if its module is not held now, but may need to be by the next `train()`.
+
+No hook of torch's sees `train()`, so we replace the method, in one of two ways:
 
 - A class derived from `FreezableModule` gets a *gate* as its `train`, when the class is defined.
 - Any other module gets its `Guard` as `train`, on the instance. It has that only while it is held,
@@ -186,7 +189,10 @@ def _own_hold(module: nn.Module) -> Hold:
 
 
 def _pass_hold_on(parent: nn.Module, name: str, new: nn.Module) -> None:
-    """A module that takes over a BatchNorm's tensors, as `SyncBatchNorm` does, gets its hold."""
+    """A module that takes over a BatchNorm's tensors, as `SyncBatchNorm` does, gets its hold.
+
+    This runs whenever `new` is about to become the child `name` of `parent`.
+    """
     if name not in own_modules(parent):
         return
     old = own_modules(parent)[name]

@@ -3,6 +3,10 @@
 Every module that a call has reached has a `Hold`, whether or not it is held right now. The module
 is held exactly while `resume_mode` is not None. A hold with nothing to remember is *idle*: it is
 kept outside its module, so that the module copies and pickles as if this package were not there.
+
+A *lasting* freeze comes from `freeze` or `train_only`, and a *block* from `with as_frozen()`. A
+*claim* records that one of those has selected the module. A class's *policy* says what special care
+it needs in eval mode.
 """
 
 from typing import Any, TypeAlias
@@ -46,14 +50,16 @@ class Hold(Override):
         self.resume_mode: bool | None = None
         #: Whether the module stays held once all blocks have ended.
         self.is_lasting = False
-        #: Whether `train()` is intercepted while the module is not held, since it may be by then.
+        #: Whether `train()` is intercepted although the module is not held. That is so if the
+        #: module may need holding by the next `train()`, as after a freeze of its child.
         self.is_watching = False
         #: A strong reference to the module, so that `make_model().train()` finds it alive. It is a
         #: reference cycle, so it is not set inside a held `FreezableModule`, for `del` to work.
         self.keep_alive: nn.Module | None = None
 
         # The rest matters only for special kinds of modules.
-        #: If the policy has hooks or a question: what the latest `train()` or `eval()` asked for.
+        #: The mode that the latest `train()` or `eval()` asked for. It is kept up to date only if
+        #: the policy has a hook or `mode_readers`.
         self.requested_mode = True
         #: For a BatchNorm with a lasting hold, the version of its statistics when we last looked.
         self.statistics_version: int | None = None

@@ -8,6 +8,9 @@ change of the module's mode. That takes care, for three reasons:
 - It usually calls `super().train(mode)`, which would change the children too. They may need other
   modes, so they ignore that one call.
 - It may call `freeze()` itself, which must not lead to another call of it.
+
+A module is *held* while it is kept in eval mode, whatever `train()` asks for, and its `Hold` has
+that state. A mode is *pending* while the module's own `train` is yet to be called with it.
 """
 
 import functools
@@ -73,7 +76,12 @@ def write_flag(module: nn.Module, mode: bool) -> None:
 
 
 def schedule_own_train(module: nn.Module, hold: Hold, mode: bool, *, is_change: bool) -> None:
-    """Have the module's own `train` called, or cancel the opposite call if that is yet to come."""
+    """Note that the module's own `train` is to be called with `mode`.
+
+    `is_change` says whether `mode` differs from the mode that the module has or is about to get. If
+    it does not, or if the opposite call is still pending, no call is needed: this writes the flag
+    and cancels what is pending.
+    """
     if is_change and hold.pending_mode in (None, mode):
         hold.pending_mode = mode
     else:
@@ -114,7 +122,7 @@ def call_pending_train(module: nn.Module, hold: Hold) -> None:
 
 @contextmanager
 def inside_train(module: nn.Module) -> Iterator[None]:
-    """A block in which a module's own `train` runs. If it is held, it ends in eval mode."""
+    """Mark that the module's own `train` is running. A held module ends up in eval mode."""
     outer = modules_in_train.get()
     try:
         modules_in_train.set(outer | {module})
@@ -159,6 +167,10 @@ def call_own_train(module: nn.Module, hold: Hold, mode: bool) -> None:
 def _after_own_train(
     module: nn.Module, hold: Hold, mode: bool, muted: dict[nn.Module, Override]
 ) -> None:
+    """Switch `training` back on if it was we who switched it off, and unmute the children.
+
+    `muted` has the override by which each child ignores its parent's call of `train`.
+    """
     with LOCK:
         if hold.wrote_flag and mode and not is_held(module):
             module.training = True

@@ -1,5 +1,7 @@
 """Known classes in which eval mode does more than stop noise and statistics.
 
+To *hold* a frozen module is to keep it in eval mode, whatever `train()` asks for.
+
 A detector's head computes its losses only in training mode, and cuDNN refuses the backward pass of
 an RNN in eval mode. An `EvalModePolicy` says how to hold such a class without that harm.
 
@@ -36,11 +38,15 @@ class EvalModePolicy(NamedTuple):
     hook_in_eval: bool = False
     #: Whether it can take no forward hook, or would lose a fast path to one and give other outputs.
     takes_no_hooks: bool = False
-    #: The methods at which `doubt` asks. This is never registered: it comes from the class's code.
+    #: The methods that may use `training` for more than dropout, at which `doubt` asks the user to
+    #: choose an `eval=`. This is never registered: it comes from the class's code.
     mode_readers: tuple[str, ...] = ()
 
     def hook_for(self, resume_mode: bool | None) -> Callable[..., Any] | None:
-        """The pre-hook for a module with this `Hold.resume_mode`."""
+        """The pre-hook that a module needs now, if any.
+
+        `resume_mode` is the mode that it returns to when its hold ends, or None if it is not held.
+        """
         if resume_mode is None:
             return None
         if resume_mode or self.hook_in_eval:
@@ -66,7 +72,11 @@ _policy_cache: weakref.WeakKeyDictionary[type[nn.Module], EvalModePolicy] = (
 
 
 def register_policy(package: str, names: str, policy: EvalModePolicy) -> None:
-    """`names` are separated by spaces. Each may be a glob, and may begin with the class's file."""
+    """Use `policy` for the classes of the top-level `package` that have these names.
+
+    `names` are separated by spaces. Each may be a glob, and may begin with the class's file, as in
+    "file.Class".
+    """
     for name in names.split():
         POLICIES[package, name] = policy
     if policy.hook:
@@ -74,7 +84,10 @@ def register_policy(package: str, names: str, policy: EvalModePolicy) -> None:
 
 
 def register_surveyed(*packages: str) -> None:
-    """Say that these packages have all the policies that they need, so that we never ask."""
+    """Say that these packages have all the policies that they need.
+
+    We then never ask the user to choose an `eval=` because of their code.
+    """
     SURVEYED.update(packages)
 
 

@@ -1,4 +1,10 @@
-"""Giving a held module the hooks that its policy asks for, and taking them off again."""
+"""Giving a held module the hooks that its policy asks for, and taking them off again.
+
+A module is *held* while it is kept in eval mode, whatever `train()` asks for, and its `Hold` has
+that state. The *policy* of its class names the hooks that make up for unwanted effects of eval
+mode. The *question* is an error that asks the user to choose an `eval=`, for a class whose code
+reads `training`.
+"""
 
 from typing import Any
 
@@ -26,7 +32,10 @@ def sync_eval_hooks(module: nn.Module, hold: Hold) -> None:
 
 
 def hook_while_traced(module: nn.Module, mode: bool) -> dict[str, Any]:
-    """`sync_eval_hooks` for a compiled block. Returns the attributes to restore when it ends."""
+    """`sync_eval_hooks` for an `as_frozen()` block under a compiler.
+
+    `mode` is the module's mode before the block. Returns the attributes to restore when it ends.
+    """
     name = _hook_name(type(module), mode)
     if not name or has_hooks(module, HOLD_HOOKS):
         return {}

@@ -1,5 +1,7 @@
 """Forward pre-hooks that restore what eval mode takes from a held module, other than its noise.
 
+A *held* module is one that a freeze keeps in eval mode, whatever `train()` asks for.
+
 torch's quantisation moves hooks to its own layers, and then calls them without keyword arguments.
 """
 
@@ -30,9 +32,10 @@ def let_cudnn_run_backward(rnn: nn.Module, args: tuple[Any, ...], kwargs: Any = 
 def keep_attention_finite(
     attention: nn.Module, args: tuple[Any, ...], kwargs: Any = None
 ) -> Arguments | None:
-    """The inference kernel gives NaN where all keys are masked. It is not used with float masks.
+    """Turn boolean masks into float ones, so that attention avoids torch's inference kernel.
 
-    The mere presence of a hook keeps a `TransformerEncoderLayer` from its own such kernel.
+    That kernel gives NaN where all keys are masked. The mere presence of a hook also keeps a
+    `TransformerEncoderLayer` from its own such kernel.
     """
     if attention.training or type(attention).forward is not nn.MultiheadAttention.forward:
         return None
@@ -49,7 +52,10 @@ def keep_attention_finite(
 
 
 def let_gradients_pass(module: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> None:
-    """A quantiser passes gradients only in training mode, which a frozen network may need too."""
+    """Run the module in training mode for this call, if a backward pass may go through it.
+
+    This is for quantisers, which pass gradients to their inputs only in training mode.
+    """
     if (not module.training or is_in_call(module)) and gradients_pass(args, kwargs):
         replace_for_call(module, {"training": True})
 
@@ -60,6 +66,7 @@ def was_asked_for(module: nn.Module, mode: bool) -> bool:
 
 
 def _is_held_for_good(module: nn.Module) -> bool:
+    """Whether the module stays held once all `as_frozen()` blocks have ended."""
     # Compiled code would not notice a new key in `__dict__`, where `hold_of` looks.
     return getattr(getattr(module, HOLD, None), "is_lasting", False)
 

@@ -1,13 +1,16 @@
 """Which modules are held in eval mode. These functions change nothing.
 
+A *held* module stays in eval mode, whatever `train()` asks for. A *block* is the freeze of a `with
+as_frozen()` statement. A parameter's *owner* is a module in which it is registered.
+
 1. A module that owns parameters is held while every parameter under it is frozen.
 2. Any other module, such as a `Sequential`, is held by a `Claim`, which a call leaves on each
    module that it selects. A claim *lapses* as soon as a parameter under its module may train.
 3. A *bare* module, such as a dropout layer, has no buffers and no parameters under it. Its claim
    lapses together with its parent's, unless a selector picked it directly.
 
-So after `freeze(model)` and `unfreeze(model, "*.bias")`, a block of a linear layer and its dropout
-is in training mode again, although the second call selected no module.
+So after `freeze(model)` and `unfreeze(model, "*.bias")`, a `Sequential` of a linear layer and its
+dropout is in training mode again, although the second call selected no module.
 
 `torch.compile` traces this file for `as_frozen`, so it keeps to what torch 2.6 can trace.
 """
@@ -62,7 +65,11 @@ def find_held(
 def _lapse_if_bare(
     module: nn.Module, parents: list[nn.Module], claims: Claims, after_lapses: Claims, ended: Claims
 ) -> None:
-    """Apply the third rule to one module, and add the outcome to `after_lapses` and `ended`."""
+    """Apply the third rule to one module, and add the outcome to `after_lapses` and `ended`.
+
+    `after_lapses` has the new stack of each module on which a claim has lapsed so far. `ended` has
+    the claims that count as ended on each module, for its children to follow.
+    """
     ended_above = [claim.by for parent in parents for claim in ended.get(parent, ())]
     if not ended_above or present(own_buffers(module)):
         return
@@ -112,9 +119,13 @@ def without_those_that_keep_mode(
 ) -> set[nn.Module]:
     """Leave out the modules whose policy exempts them, unless their whole network is held.
 
+    A *policy* says how to hold one class. Its `network` is a glob for the class of an ancestor,
+    such as the detector around a detection head.
+
     Args:
         networks: Each module with such a policy, and the `network` that the policy names.
-        was_held: Decides for a module whose network is not in the tree, and so may lie above it.
+        was_held: Whether a module was held before. That decides for a module whose network is not
+            in the tree, and so may lie above it.
     """
     if not held:
         return set()
@@ -141,7 +152,7 @@ def _network_around(tree: Tree, module: nn.Module, glob: str) -> nn.Module | Non
 
 
 def _ancestor(tree: Tree, module: nn.Module, glob: str | None) -> nn.Module | None:
-    """The nearest one whose class matches the glob or, given None, is one of the user's own."""
+    """The nearest ancestor whose class matches the glob or, given None, is the user's own."""
     ancestor = tree.parent(module)
     while ancestor is not None and not _matches(type(ancestor), glob):
         ancestor = tree.parent(ancestor)

@@ -1,7 +1,10 @@
 """Whether a class does more with `training` than dropout, as far as its code shows.
 
-This is a guess, so it decides only whether `doubt` asks the user. Where it cannot tell, as in a
-method whose source is missing, it says that the class does more.
+This is a guess, so it decides only whether `doubt` asks the user to choose an `eval=`. Where it
+cannot tell, as in a method whose source is missing, it says that the class does more.
+
+A *read* is a place where code reads `training`. It is *harmless* if it only switches dropout or
+running statistics, and *doubtful* otherwise.
 """
 
 import ast
@@ -15,7 +18,7 @@ from typing import Any, NamedTuple
 from ..._torch.private.compiler import constant_when_compiled
 from ..._torch.questions import package_of
 
-#: The packages whose classes have been gone through, and have a policy if they need one.
+#: The packages whose classes have been checked beforehand, so that their code is not read here.
 SURVEYED = {"torch", "freezable"}
 _DROP_PATH_CLASSES = {"DropPath", "StochasticDepth"}
 _DROPOUT = re.compile(
@@ -31,12 +34,12 @@ class ModeRead(NamedTuple):
     line: int
     #: Empty if the source is missing.
     text: str
-    #: Whether it only switches dropout or running statistics, which a hold is meant to stop.
+    #: Whether it only switches dropout or running statistics, which a freeze is meant to stop.
     is_harmless: bool
 
 
 def mode_readers(cls: type) -> tuple[str, ...]:
-    """The methods that come to a doubtful read, by themselves or through other methods."""
+    """The names of the methods that reach a doubtful read, directly or through other methods."""
     methods = methods_of(cls)
     readers = {name for name in methods if _doubtful_reads_in(methods[name])}
     while readers:
@@ -182,6 +185,7 @@ def _is_harmless(read: ast.AST, parents: dict[ast.AST, ast.AST]) -> bool:
 
 
 def _picks_dropout(test: ast.AST, branches: list[Any]) -> bool:
+    """Whether an `if` with this test and these branches only switches dropout."""
     if _mentions(test, _DROPOUT):
         return True
     # A branch that only passes on a variable or a constant computes nothing.

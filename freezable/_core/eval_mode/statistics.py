@@ -3,6 +3,8 @@
 That function resets the statistics, calls `train()`, sets `momentum` to None, and runs the model.
 The held statistics are gone by the time that we hear of it, so the module gathers new ones, as it
 would under a freeze by hand. The function's last `train()` holds it again.
+
+*Held* means kept in eval mode by a freeze, whatever `train()` asks for.
 """
 
 from collections.abc import Callable
@@ -49,7 +51,7 @@ def _is_reset(module: Any) -> bool:
 
 
 def _gather_if_asked(module: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Serves for one forward pass, and lifts the hold if that pass comes from `update_bn`."""
+    """Override `forward` for one pass, and switch to training mode if `update_bn` is calling."""
     for override in stack_of(vars(module).get("forward")):
         if override.function is _gather_if_asked:
             override.remove(module)

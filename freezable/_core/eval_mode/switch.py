@@ -2,6 +2,10 @@
 
 For most modules, a change of mode is one write of `training`. Those that override `train()` take
 the slower way through `own_train`.
+
+A module is *held* while it is kept in eval mode, whatever `train()` asks for, and its `Hold` has
+that state. A hold is *lasting* if it does not depend on a *block*, which is a `with as_frozen()`
+statement.
 """
 
 from typing import Any
@@ -99,7 +103,11 @@ def train_subtree(root: nn.Module, mode: bool) -> None:
 
 
 def _write_modes(stack: list[nn.Module], seen: set[Any], mode: bool) -> nn.Module | None:
-    """Go on with the walk as far as the next module that has its own `train`, and return that."""
+    """Go on with `train_subtree`'s walk, giving `mode` to each module that is not held.
+
+    It stops at the next such module that has its own `train`, and returns it, or None at the end.
+    `stack` has the modules yet to visit, and `seen` all that were ever put on it.
+    """
     while stack:
         module = stack.pop()
         hold = hold_of(module)

@@ -3,6 +3,11 @@
 Each function here works out which modules `rules` wants held, and passes that set to `switch`. The
 lasting holds are worked out first and by themselves, since those are what a copy gets and what is
 left when the blocks end. The holds of the open blocks come on top.
+
+A module is *held* while it is kept in eval mode, whatever `train()` asks for, and its `Hold` has
+that state. A parameter's *record* has its stack of freezes. A *claim* records that one call has
+selected one module, so that it may be held. A *block* is a `with as_frozen()` statement, and a hold
+is *lasting* if it depends on no block.
 """
 
 from typing import NamedTuple
@@ -22,7 +27,11 @@ from .switch import change_mode, switch
 def update_after_call(
     tree: Tree, recorded: Recorded, holds: Holds, removed: Claims, release_into_eval: bool
 ) -> None:
-    """After a lasting call, which has taken off the claims in `removed`."""
+    """Update the holds after a call such as `freeze` or `unfreeze`.
+
+    `removed` has the claims that the call took off. With `release_into_eval`, a module whose hold
+    ends stays in eval mode.
+    """
     lasting = _find_lasting(tree, recorded, holds, removed)
     if release_into_eval:
         for module in _lasting_now(holds) - lasting:
@@ -100,7 +109,10 @@ def _with_blocks(
 
 
 def _networks(holds: Holds) -> dict[nn.Module, str]:
-    """Each module whose policy exempts it from holds, with the network that overrules that."""
+    """The modules that are not held by themselves, each with a glob for the class of its network.
+
+    Such a module is held only if that network around it is held too. An empty glob names none.
+    """
     return {module: hold.policy.network for module, hold in holds.items() if hold.policy.keeps_mode}
 
 
