@@ -33,7 +33,10 @@ class _Mark(torch.autograd.Function):
 
 
 def mark_for_backward(tensor: Tensor) -> Tensor:
-    """An alias of the tensor that requires a gradient, and at which the backward pass ends."""
+    """An alias of the tensor that requires a gradient, and at which the backward pass ends.
+
+    While a `LateMarks` is open, this only notes the request there, and returns the tensor as it is.
+    """
     late = _late.get()
     if late is not None:
         late.are_due = True

@@ -23,7 +23,10 @@ def to_host(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Move a tensor from the CPU without a wait. Nothing may write to it afterwards."""
+    """Move a tensor from the CPU without waiting for the device.
+
+    Nothing may write to `tensor` afterwards, since the copy may still be under way.
+    """
     # CUDA stages pageable memory before the call returns. MPS may read it after it was freed.
     return tensor.to(device, non_blocking=device.type != "mps")
 

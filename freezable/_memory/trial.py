@@ -1,7 +1,8 @@
-"""Releases under which nothing will train.
+"""Trial releases: unfreezing that is not meant for training.
 
-A schedule releases all its stages at the start of a run, to check them and so that a trainer puts
-them in its optimizer. Features that follow a release by taking memory must ignore that one.
+To *release* a parameter is to unfreeze it. A schedule releases all its stages at the start of a
+run, to check them and so that a trainer puts them in its optimizer. Features that take memory for
+what is released, such as an upcast, must ignore that release.
 """
 
 import contextlib
@@ -22,5 +23,5 @@ def on_trial() -> Iterator[None]:
 
 
 def is_on_trial() -> bool:
-    """For a listener: whether the change that it hears of is such a release."""
+    """Whether the change of flags that is being reported to listeners is a trial release."""
     return _on_trial.get()

@@ -2,6 +2,8 @@
 
 torch's own copy keeps the values of the forward pass whatever then happens to the weight. To come
 close to that, the copies are made again before any optimizer steps, and other changes are refused.
+
+A *stand-in* is a callable that autograd keeps in place of such a copy, and that returns it.
 """
 
 import threading
@@ -127,13 +129,13 @@ def _keep_copies(*_: object) -> None:
 
 
 def _is_plain(module: nn.Module) -> bool:
-    """Whether nothing but torch's own `forward` has run."""
+    """Whether it is one of `_PLAIN_LAYERS`, with torch's own `forward` and no hooks but ours."""
     has_hooks = not all(map(is_ours, (*pre_hooks(module), *post_hooks(module))))
     return type(module) in _PLAIN_LAYERS and "forward" not in vars(module) and not has_hooks
 
 
 def _has_memory(weight: Tensor) -> bool:
-    """FSDP2 frees a weight's storage between its uses."""
+    """Whether the weight's storage is allocated. FSDP2 frees it between its uses."""
     return weight.untyped_storage().nbytes() > 0
 
 

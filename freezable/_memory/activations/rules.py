@@ -6,6 +6,9 @@
 
 says that only the shape of a convolution's input counts if its weight is frozen, and that
 autocast's copy of the weight can be made again. The functions above the table are its vocabulary.
+
+A rule returns a *stand-in*: a callable that takes less memory than the saved tensor, and that gives
+the backward pass a tensor which serves as well.
 """
 
 import math
@@ -144,7 +147,10 @@ RULES: dict[str, dict[str, Rule]] = {
 
 
 def trim(node: Node, weights: FrozenWeights) -> None:
-    """Replace each tensor that a node has saved by a stand-in, where a rule gives one."""
+    """Replace each tensor that a node has saved by a stand-in, where a rule gives one.
+
+    `weights` has the frozen weights of the module that made the node.
+    """
     for name, rule in RULES.get(type(node).__name__, {}).items():
         saved = saved_tensor(node, name)
         if saved is None or not _can_trim(saved):

@@ -1,6 +1,7 @@
 """Small stand-ins for saved tensors, from which the backward pass computes the same gradients.
 
-Each has the strides of the original, since they decide which kernel runs.
+A *stand-in* is a callable that autograd keeps in place of a saved tensor. The tensor that it
+returns has the strides of the original, since they decide which kernel runs.
 """
 
 import functools
@@ -24,7 +25,7 @@ Elementwise: TypeAlias = tuple[Any, ...]
 
 
 def indices(tensor: Tensor, limit: int) -> Restore:
-    """For indices below `limit`: the narrowest type that holds them."""
+    """A stand-in that keeps indices below `limit` in the narrowest type that holds them."""
     dtypes = (torch.uint8, torch.uint16, torch.int32, torch.int64)
     narrowest = next(dtype for dtype in dtypes if limit - 1 <= torch.iinfo(dtype).max)
     short_indices = tensor.to(narrowest)
@@ -32,24 +33,30 @@ def indices(tensor: Tensor, limit: int) -> Restore:
 
 
 def nonzero(tensor: Tensor) -> Restore:
-    """For a ReLU's output."""
+    """A stand-in for a ReLU's output, which keeps only whether each element is nonzero."""
     return _bits(tensor, Tensor.bool, 0.0, 1.0)
 
 
 def positive(tensor: Tensor) -> Restore:
-    """For what has one slope above zero and another elsewhere."""
+    """A stand-in that keeps only whether each element is above zero, as a leaky ReLU needs."""
     return _bits(tensor, lambda x: x > 0, -1.0, 1.0)
 
 
 def sign(tensor: Tensor) -> Restore:
-    """For PReLU, whose first derivative puts zero below, and its second above."""
+    """A stand-in for PReLU's input, which keeps only the sign of each element: -1, 0 or 1.
+
+    Zero needs its own value. PReLU's first derivative treats it as negative, and its second as
+    positive.
+    """
     return _sum(positive(tensor), _bits(tensor, lambda x: x == 0, 0.0, 1.0))
 
 
 def sloped(tensor: Tensor, function: Elementwise) -> Restore | None:
-    """For the input of a function that is flat in some places and has one slope in the others.
+    """A stand-in for the input of a function that is flat in places and has one slope elsewhere.
 
-    torch is asked which is which, since the answer at an edge depends on its version and the dtype.
+    It keeps only which elements have the slope. torch is asked which do, since the answer at an
+    edge depends on its version and the dtype. Returns None if no flat input or no sloped one is
+    found.
     """
     values = _flat_and_sloped(function, tensor.dtype)
     if values is None:
@@ -91,7 +98,10 @@ def _sum(first: Restore, second: Restore) -> Restore:
 
 
 def _bits(tensor: Tensor, test: Callable[[Tensor], Tensor], no: float, yes: float) -> Restore:
-    """One bit for each element of a dense tensor, which comes back as `no` or `yes`."""
+    """A stand-in that keeps one bit for each element of a dense tensor.
+
+    An element comes back as `yes` if `test` was true for it, and otherwise as `no`.
+    """
     # `restore` must not refer to the tensor, or its memory would not be freed.
     shape = tensor.shape
     strides = tensor.stride()
@@ -238,7 +248,11 @@ def shrink_unshared() -> None:
 
 
 def _shrink_views(views: dict[ShrinkLater, Tensor], storage_bytes: int) -> None:
-    """Shrink the saved views of one storage, unless that could take more memory than it frees."""
+    """Shrink the saved views of one storage, unless that could take more memory than it frees.
+
+    `storage_bytes` is the size of that storage. A view that has been written to since it was saved,
+    or that was saved on another stream, is left as it is.
+    """
     # Shrinking at least halves a tensor. Many overlapping views could still end up larger.
     if sum(tensor.nbytes for tensor in views.values()) > 2 * storage_bytes:
         return
@@ -248,7 +262,10 @@ def _shrink_views(views: dict[ShrinkLater, Tensor], storage_bytes: int) -> None:
 
 
 def _stream(tensor: Tensor) -> object:
-    """The current stream of the tensor's device. Another might read it before it is written."""
+    """The current stream of the tensor's device, or None on a CPU.
+
+    A tensor is shrunk only on the stream that saved it. Another might read it before it is written.
+    """
     if tensor.is_cpu:
         return None
     return torch.get_device_module(tensor.device).current_stream(tensor.device)

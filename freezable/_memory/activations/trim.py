@@ -2,6 +2,8 @@
 
 A module's `forward` may call any function, such as `F.relu`, so its class does not say what it
 saves. The graph does. After each call, a hook walks back from the output over the new nodes.
+
+To *trim* a node is to replace the tensors that it has saved by smaller ones that serve as well.
 """
 
 import bisect
@@ -152,7 +154,8 @@ class ForwardPass(threading.local):
     def _start_range(self, is_plain: bool) -> None:
         """Give the nodes that are made from now on to the innermost open call.
 
-        Nodes next to a call under saved-tensor hooks get no owner, so as not to run those hooks.
+        `is_plain` is false under saved-tensor hooks, `torch.func` or a tracer. Then neither this
+        range nor the one before it gets an owner, since trimming their nodes could run those hooks.
         """
         if self.owners and not is_plain:
             self.owners[-1] = None
@@ -160,7 +163,10 @@ class ForwardPass(threading.local):
         self.owners.append(self.calls[-1].weights if is_plain else None)
 
     def _warn_of_other_devices(self, outputs: list[Tensor]) -> None:
-        """Only a forward pass can tell, since a trainer may move the model at any time."""
+        """Warn if an output is on a device where nothing can be trimmed.
+
+        Only a forward pass can tell, since a trainer may move the model at any time.
+        """
         for tensor in outputs:
             if not has_plain_memory(tensor.device) and not tensor.is_meta:
                 warn_once(

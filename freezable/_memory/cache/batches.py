@@ -46,13 +46,13 @@ def hash_tensors(tensors: list[Tensor]) -> list[bytes]:
 
 
 class Outline(NamedTuple):
-    """A nested value without its tensors. A list with the tensor's number stands for each."""
+    """A nested value without its tensors. Among the leaves, `[i]` stands for tensor number i."""
 
     spec: TreeSpec
     leaves: list[Any]
 
     def fill(self, tensors: list[Tensor]) -> Any:
-        """The nested value, with these tensors in their wanted."""
+        """The nested value, with these tensors in place of their numbers."""
         leaves = [tensors[leaf[0]] if type(leaf) is list else leaf for leaf in self.leaves]
         return tree_unflatten(leaves, self.spec)
 
@@ -79,7 +79,7 @@ class Batch:
         self._on_host: dict[int, Tensor] = {}
 
     def name_of(self, i: int) -> bytes:
-        """What a tensor is known by from call to call."""
+        """A name for tensor number `i`, which is the same in every call that has this outline."""
         return hash_of(self.outline, i)
 
     def find_padded(self, mask: Tensor, unpadded: set[bytes]) -> None:
@@ -99,7 +99,10 @@ class Batch:
                 self.is_padded[i] = True
 
     def on_host(self, i: int) -> Tensor:
-        """An input's values on the CPU. All the small inputs are fetched with the first."""
+        """The values of tensor number `i` on the CPU.
+
+        The first call also fetches all the small tensors, so that they share one transfer.
+        """
         if i not in self._on_host:
             wanted = [j for j in range(len(self.tensors)) if j == i or not self._is_large(j)]
             self._on_host.update(zip(wanted, to_host([self.tensors[j] for j in wanted])))
@@ -151,7 +154,11 @@ class Batch:
     def _unusual_tails(
         self, i: int, lengths: list[int], fillers: dict[bytes, bytes]
     ) -> dict[int, bytes]:
-        """What follows each sample in one input, unless it is padding or counts the positions."""
+        """The bytes that follow each sample's length in tensor number `i`, by the sample's index.
+
+        A tail is left out if it only repeats the tensor's usual padding, which `fillers` remembers.
+        A tensor that just counts the positions has no unusual tails.
+        """
         tensor = self.on_host(i)
         padded_length = tensor.shape[1]
         if tensor.dim() == 2 and (tensor == torch.arange(padded_length, device="cpu")).all():
@@ -166,7 +173,10 @@ class Batch:
         return tails
 
     def encode(self, mask: Mask, fetched: list[Tensor] | None = None) -> list[bytes]:
-        """The bytes of each sample of an output. `fetched` may have its tensors on the CPU."""
+        """The bytes of each sample of an output, without its masked positions.
+
+        `fetched` has copies of the tensors on the CPU, if the caller has fetched them already.
+        """
         tensors = fetched or to_host(self.tensors)
         by_tensor = [
             _samples(tensor, mask if is_padded else None)

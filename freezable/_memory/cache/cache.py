@@ -153,7 +153,10 @@ def _layers_in(paths: Paths, layers: Selector) -> list[nn.Module]:
 
 
 def _warn_of_slice(first: Callable[[], nn.Module | None]) -> None:
-    """A `Sequential` is being freed. If its first layer still runs, it was a slice of another."""
+    """Runs as a cached `Sequential` is freed. `first` is a weak reference to its first layer.
+
+    If that layer is called again, the `Sequential` was a slice of another, and the user is warned.
+    """
     message = "cache_outputs was given a slice such as model[:2], which is gone. Use layers=."
     layer = first()
     if layer is not None:
@@ -161,7 +164,10 @@ def _warn_of_slice(first: Callable[[], nn.Module | None]) -> None:
 
 
 def _notice_releases(change: Change) -> None:
-    """Tell each cache of a change, since weights may train and be frozen between two calls."""
+    """Have each cache look for weights that were unfrozen, after any change of flags.
+
+    Looking in each call is not enough, since weights may train and be frozen again between two.
+    """
     for cache, ref in list(CACHES.items()):
         module = ref()
         if module is not None:
@@ -209,7 +215,7 @@ class OutputCache(Handle):
         return f"<cache of {self._name}: {counts}{''.join(notes)}{never}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The idle handle of a copied model has these counts too."""
+        """A copy of the handle caches nothing, but it still has `hits` and `misses`."""
         return *super().__reduce__(), {"hits": 0, "misses": 0}
 
     def _forward(self, module: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -3,6 +3,9 @@
 There are two kinds of run. `run_watched` makes the caller's own call, with all its effects. `run`
 is the cache's own: it takes some of the samples, stops at the last cached layer, and should leave
 no trace, for which `isolated` is there.
+
+A *sample* is one index of the batch. A *check* computes a few samples again in other batches, to
+see whether their outputs depend on the rest of the batch or on padding.
 """
 
 import contextlib
@@ -42,7 +45,10 @@ class Call:
     """The arguments of one call, taken apart. Raises a `Bypass` if the cache cannot serve it."""
 
     def __init__(self, forward: Bound, layers: Layers, mask: object, padding: Padding) -> None:
-        """`mask` is the value of the argument that `mask=` names, if any."""
+        """`forward` is the module's own `forward`, bound to the arguments of this call.
+
+        `mask` is the value of the argument that `mask=` names, if any.
+        """
         if is_transformed():
             raise Bypass("a tracer, a dispatch mode or torch.func is watching")
         self.forward = forward
@@ -151,7 +157,11 @@ class Call:
     def run(
         self, tensors: list[Tensor], mask: Mask, trace: Trace | None = None
     ) -> tuple[OutputForm, Batch]:
-        """Compute the cached layers with these tensors as the inputs. This empties the list."""
+        """Compute the cached layers, and return the form of their output and the output itself.
+
+        `tensors` take the place of the call's own, and `mask` is their mask. This empties that
+        list, so that `trace` can see whether the module has kept an input.
+        """
         outputs = []
         skipped: dict[int, OutputForm] = {}
         random_before = random_state(self.accelerators)
@@ -191,7 +201,10 @@ class Call:
     def _split(
         self, value: Any, mask: Mask, skipped: dict[int, OutputForm]
     ) -> tuple[OutputForm, Batch]:
-        """Take the last cached layer's output apart, and check that it has each sample's part."""
+        """Take the last cached layer's output apart, and check that it has each sample's part.
+
+        `skipped` has the forms of the earlier layers' outputs, by the numbers of those layers.
+        """
         output = Batch(value)
         if any(tensor.requires_grad for tensor in output.tensors):
             raise Bypass("its output requires a gradient")
@@ -227,7 +240,11 @@ class Call:
         return dict(zip(samples, output.encode(mask)))
 
     def check(self, keys: list[bytes], outputs: Encoded, like: OutputForm, epsilon: float) -> None:
-        """Raise unless samples give these outputs in other batches too, and without padding."""
+        """Raise unless samples give these outputs in other batches too, and without padding.
+
+        `keys` has the key of each sample, and `like` is the form of `outputs`. `epsilon` is the
+        machine epsilon of the computation, which says how far rounding may change a result.
+        """
         chosen = self._samples_to_check(keys)
         in_halves = self.compute(chosen[::2], like) | self.compute(chosen[1::2], like)
         trials = [(why.MIXES, in_halves)]

@@ -47,7 +47,10 @@ def check_hooks(modules: list[nn.Module]) -> None:
 
 
 class State:
-    """The tensors and plain attributes of some modules. All else counts through what it does."""
+    """The tensors and plain attributes of some modules.
+
+    Other attributes are left out. They affect a key only through the operations of a traced run.
+    """
 
     def __init__(self, modules: list[nn.Module]) -> None:
         self.tensors: list[Tensor] = []

@@ -66,7 +66,10 @@ class Layers(threading.local):
         return modules
 
     def run(self, forward: Bound, around: Callable[[int, Bound], Any]) -> Any:
-        """Call the module. `around` gets each cached layer's number and its bound `forward`."""
+        """Call the module, with `around` in place of each cached layer.
+
+        `around` gets the layer's number and its bound `forward`, and returns the layer's output.
+        """
         self._around = around
         try:
             self._marks.begin()
@@ -88,7 +91,10 @@ class Layers(threading.local):
         return self._marks.end(around(number, layer), count=1)
 
     def serve(self, forward: Bound, form: OutputForm, output: Any) -> Any:
-        """Call the module without its cached layers, the last of which gives `output`."""
+        """Call the module without its cached layers, the last of which gives `output`.
+
+        `form` describes the outputs of the earlier ones, for which placeholders are made.
+        """
         skipped: weakref.WeakSet[_Skipped] = weakref.WeakSet()
 
         def around(number: int, layer: Bound) -> Any:
@@ -112,7 +118,7 @@ def _why_not_frozen(tree: Tree, is_whole: bool) -> str:
     if any(param.requires_grad for _, _, param in tree.slots):
         return "a parameter requires a gradient"
     if not is_whole and not tree.slots:
-        return ""  # no freeze holds an activation between two layers, so its mode does not count
+        return ""  # an activation between layers is not frozen with them, so ignore its mode
     for module in tree.modules:
         if module.training and not policy_for(type(module)).keeps_mode:
             return f"a {type(module).__name__} is in training mode"

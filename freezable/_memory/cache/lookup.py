@@ -8,7 +8,11 @@ from hashes, each of which covers more::
     Identity.key   both of those, with the operations and the output of the kept sample
     a sample's key that, with the sample's own values
 
-After any change the old entries are simply not found, and they make room when the store is full.
+After any change the old entries are simply not found, and they are deleted when the store is full.
+
+A *sample* is one index of a batch. The *kept sample* is one stored input, which is run under a
+trace to see what the module does. A *check* computes a few samples again in other batches, to see
+whether the module mixes them. A *form* is an output's nesting, shapes and dtypes, without values.
 """
 
 import collections
@@ -103,7 +107,10 @@ class Lookup:
         self.products = Products(store.max_bytes if check else 0)
 
     def notice_release(self, module: nn.Module) -> None:
-        """End the promise of `check=False` if a parameter that it covers may train."""
+        """With `check=False`, forget the identities if a parameter that they rest on may train.
+
+        That option promises that nothing changes, but only until something is unfrozen.
+        """
         if not self._trusted:
             return
         if any(param.requires_grad and id(param) in self._trusted for param in module.parameters()):
@@ -284,7 +291,8 @@ class Lookup:
     def _check_lasts(self, owner: bytes) -> None:
         """Count a call with these weights, and raise if weights change too often to be worth it.
 
-        After `_MAX_CHANGES` other sets without a hit, a set has to last longer than the newest one.
+        `owner` is the hash of the weights. Once `_MAX_CHANGES` other sets of weights have gone by
+        without a hit, this set is cached only after it has had more calls than the newest of those.
         """
         self._owners[owner] += 1
         others = [one for one in self._owners if one != owner]
@@ -324,7 +332,10 @@ def _traits(call: Call, samples: list[bytes]) -> set[str]:
 def _samples_to_compute(
     call: Call, form: OutputForm, found: Encoded, unchecked: set[str]
 ) -> list[int]:
-    """The indices of the samples that were not found, or of all if stored ones will not do."""
+    """The indices of the samples that were not found, or of all if stored ones will not do.
+
+    `unchecked` has those of this batch's `_traits` that no check has covered yet.
+    """
     everything = list(range(call.inputs.size))
     # The first batch that could show mixing has to be computed as a whole.
     if unchecked - {"padded"}:
@@ -343,7 +354,10 @@ def _device_types(call: Call) -> set[str]:
 
 
 def _needs_true_padding(call: Call, form: OutputForm) -> bool:
-    """Whether the zeros that a hit has at masked positions might be read, as far as is known."""
+    """Whether the batch must be computed, since the loss may yet prove to read masked positions.
+
+    A hit would have zeros there, in place of the true values.
+    """
     can_show = any(tensor.is_padded and tensor.dtype.is_floating_point for tensor in form.tensors)
     return call.has_padding and can_show and call.padding.awaits_backward(call.module)
 

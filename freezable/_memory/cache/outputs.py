@@ -62,7 +62,10 @@ class OutputForm:
         return self.outline.fill(tensors)
 
     def agree(self, first: list[bytes], second: list[bytes], mask: Mask, epsilon: float) -> bool:
-        """Whether these samples differ by no more than rounding to this precision explains."""
+        """Whether two lists of samples differ by no more than rounding explains.
+
+        `epsilon` is the machine epsilon of the arithmetic that computed them.
+        """
         if first == second:
             return True
         pairs = zip(self._decode(first, mask), self._decode(second, mask))

@@ -27,10 +27,11 @@ class Padding:
     """What one cache has learned about the padding of its inputs and outputs."""
 
     def __init__(self) -> None:
-        #: `Batch.find_padded` and `Batch.keys` explain these two.
+        #: The names of the tensors whose second dimension has ever differed from the mask's.
         self.unpadded: set[bytes] = set()
+        #: For each padded input by its name, the bytes of one position of its usual padding.
         self.fillers: dict[bytes, bytes] = {}
-        #: What backward passes have shown. None until one has shown anything.
+        #: Whether the loss reads masked positions. None until a backward pass has shown it.
         self.is_read: bool | None = None
         self._lost_hits = 0
 
@@ -54,7 +55,10 @@ class Padding:
             )
 
     def watch(self, value: Any, mask: Mask, *, has_zeros: bool) -> Any:
-        """An alias of an output, whose gradient is looked at in the backward pass."""
+        """An alias of an output, whose gradient is looked at in the backward pass.
+
+        `has_zeros` says that the output has zeros at its masked positions, and not the true values.
+        """
         if not torch.is_grad_enabled() or mask.all():
             return value
         output = Batch(value)

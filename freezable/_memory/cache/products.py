@@ -1,9 +1,10 @@
 """Reusing the results of the kept sample's convolutions and matrix products on the CPU.
 
-Each call runs the kept sample, to see what the module does. On a CPU most of that time goes into
-multiplying the same values by the same weights as in the call before. So those results are kept,
-under the checksums of all their operands. The module's code still runs in full and sees the true
-values, so this hides no change. On a device, each such look-up would be a wait.
+Each call runs one stored input, the *kept sample*, to see what the module does. On a CPU most of
+that time goes into multiplying the same values by the same weights as in the call before. So those
+results are kept, under the checksums of all their operands. The module's code still runs in full
+and sees the true values, so this hides no change. On a device, each such look-up would make the
+host wait for a checksum.
 """
 
 from typing import Any, TypeAlias
@@ -42,7 +43,7 @@ class Products:
         self._bytes = 0
 
     def keep_for(self, owner: bytes) -> None:
-        """Make room if the module's weights or attributes have changed."""
+        """Drop the results if `owner`, the hash of the weights and attributes, has changed."""
         if self._owner not in (None, owner):
             self.clear()
         self._owner = owner

@@ -101,9 +101,11 @@ class Store:
             return _read(db, keys)
 
     def write(self, owner: bytes, entries: dict[bytes, bytes], *, keep: bool = False) -> None:
-        """Store all, or none if there is no room. The entries of other owners make room.
+        """Store all the entries, or none if they cannot be made to fit.
 
-        With `keep`, an entry never makes room, and does not replace one that is there.
+        `owner` is the hash of the module's weights and attributes. Entries of other owners are
+        deleted to make room. With `keep`, the new entries are never deleted, and nothing is stored
+        if one of their keys is there already.
         """
         if not entries:
             return

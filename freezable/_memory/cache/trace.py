@@ -3,6 +3,8 @@
 A module's output may depend on a global, a closure or a patched function, which no look at its
 attributes would find. The operators that it runs, with their constants, show all of those. They
 also show what a hit would leave out: a write to an outside tensor, or a result kept on the side.
+
+A *hit* is a call that the cache answers from stored outputs, without running the cached layers.
 """
 
 from collections.abc import Callable

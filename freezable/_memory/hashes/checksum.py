@@ -1,8 +1,8 @@
 """Checksums that are worked out where a tensor lives, for telling whether it has changed.
 
 The data is read as 64-bit words, in rows. Each word is added to a shifted copy of itself, so that
-its high bits count in the low ones too, and is multiplied by a random odd factor for its place. A
-row's checksum is the sum of these, modulo 2**64. The keys in cache files rest on these values, so
+its high bits count in the low ones too, and is multiplied by a random odd factor for its position.
+A row's checksum is the sum of these, modulo 2**64. The keys in cache files rest on these values, so
 they must not change.
 
 A model has hundreds of tensors, and most are small. So the rows of many are summed in one batch.
@@ -74,7 +74,10 @@ class Checksums:
         return checksum
 
     def finish(self, also_fetch: Sequence[Tensor] = ()) -> list[Tensor]:
-        """Fetch the sums, and in the same transfer `also_fetch`, which is returned on the CPU."""
+        """Complete all the checksums, and return copies of `also_fetch` on the CPU.
+
+        Those come in the same transfer as the sums, so that the host waits for a device only once.
+        """
         self._sum_all()
         fetched = to_host([*also_fetch, *(sums for _, sums in self._on_devices)])
         for (places, _), sums in zip(self._on_devices, fetched[len(also_fetch) :]):
@@ -98,7 +101,7 @@ class Checksums:
             self._sum(words, width, [place])
             return
 
-        # What waits may be a temporary copy, so there is a limit for all batches together.
+        # Queued words may be temporary copies that take memory, so all batches share one limit.
         if self._waiting + count + padding > limit:
             self._sum_all()
         batch = self._batches.setdefault((device, width), _Batch())
@@ -116,7 +119,10 @@ class Checksums:
         self._waiting = 0
 
     def _sum(self, words: Tensor, width: int, places: list[_Place]) -> None:
-        """Sum each row of `width` words. Sums on a device stay there until `finish`."""
+        """Sum each row of `width` words, for the parts of checksums that `places` lists.
+
+        Sums on a device stay there until `finish`.
+        """
         rows = words.view(-1, width)
         mixed = (rows >> 29).add_(rows)
         sums = mixed.mul_(_factors(words.device)[:width]).sum(1)

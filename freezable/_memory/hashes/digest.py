@@ -30,9 +30,10 @@ def digest(value: object) -> str:
 
 
 def pieces(value: Any) -> Iterator[bytes | Tensor]:
-    """All that a value consists of: descriptions, and contiguous slabs on their own device.
+    """Take a value apart into the pieces to hash.
 
-    Users store fingerprints, so what this yields for a given value must not change.
+    A piece is either bytes that describe something, or a contiguous part of a tensor (a *slab*) on
+    its own device. Users store fingerprints, so what this yields for a given value must not change.
     """
     if not isinstance(value, Tensor):
         yield from _pieces_of_object(value)

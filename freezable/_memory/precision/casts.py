@@ -2,6 +2,9 @@
 
 `module.float()` converts a whole module and forgets what it was. Here single tensors are converted,
 and stay the same objects, so optimizers keep them. `obstacles` finds those that must be left alone.
+
+To *upcast* a tensor is to convert it to float32 in this way. A dtype is *narrow* if it is a
+floating-point type of fewer bits than float32. A tensor's *owner* is the module that has it.
 """
 
 import inspect
@@ -31,7 +34,7 @@ _CHUNK = 2**20
 
 
 class History:
-    """What has been cast. It goes by owners, since torch may replace their tensors."""
+    """Which modules have had tensors cast. It lists no tensors, since torch may replace them."""
 
     owners: ClassVar[WeakSet[nn.Module]] = WeakSet()
     #: How often any dtype has changed.
@@ -81,7 +84,10 @@ def is_narrow(dtype: torch.dtype) -> bool:
 
 
 def narrow_among(places: Iterable[Place]) -> set[Tensor]:
-    """The tensors in half precision or float8. Outside torch's own layers, float8 may be a code."""
+    """The tensors in half precision or float8.
+
+    float8 counts only in torch's own layers. Elsewhere it may hold the codes of a quantised weight.
+    """
     return {
         tensor
         for owner, _, tensor in places
@@ -114,6 +120,7 @@ def cast(
 ) -> None:
     """Convert tensors and their gradients, one by one, so that memory is freed as it goes.
 
+    `dtypes` has the tensors to convert, each with its new dtype. `places` must include them all.
     With a `seed`, values that half precision cannot hold are rounded without bias: see `rounded`.
     """
     History.changes += 1

@@ -28,7 +28,10 @@ _AUTOCAST = (
 
 
 def with_norms(places: Sequence[Place], in_float32: set[Tensor]) -> set[Tensor]:
-    """These tensors, and those that could not run beside them in half precision."""
+    """The tensors of `in_float32`, and those that could not run beside them in half precision.
+
+    `places` lists the model's tensors, each with its module and its name there.
+    """
     in_float32 = set(in_float32)
     # `spectral_norm` multiplies a weight by its singular vectors, so they share a dtype.
     for owner, name, weight in places:

@@ -1,7 +1,7 @@
 """Converting the state that an optimizer made before its parameter's dtype changed.
 
 The state takes the parameter's dtype, as loading it would make it do. That goes for a frozen
-parameter too, since a run that is not interrupted has to match one that is.
+parameter too, so that a run gives the same results whether or not it is resumed from a checkpoint.
 """
 
 import functools

@@ -82,7 +82,10 @@ def _has_master_weights(param: Tensor) -> bool:
 
 
 def warn_of_rounding(module: nn.Module, optimizers: Iterable[Optimizer]) -> None:
-    """A callback's warning, once for each model, of a stage that trains in bfloat16."""
+    """Warn, once for each model, if these optimizers would round its bfloat16 updates away.
+
+    The callbacks call this for the stages of a schedule.
+    """
     if was_warned(module, _ROUNDING):
         return
     half = {

@@ -2,6 +2,12 @@
 
 Which tensors are float32 depends only on the flags and on the values: a frozen one is float32 if
 half precision cannot hold it. So a resumed run needs no saved state to arrive at the same dtypes.
+
+To *upcast* a tensor is to convert it to float32 in place, and remember its old dtype. A dtype is
+*narrow* if it is half precision or float8. A *flag* is `requires_grad`, and the *lasting* flag is
+its value outside any `as_frozen()` block. To *release* is to unfreeze. A *trial* release is one
+that a schedule makes only to check its stages and to fill the optimizer. A *place* is a tensor with
+its module and its name there.
 """
 
 import weakref
@@ -113,14 +119,20 @@ def is_upcast(module: nn.Module) -> bool:
 
 
 def prepare_to_load(tree: Tree, copies: Iterable[tuple[Tensor, Tensor]]) -> None:
-    """Upcast the targets that could not hold the values which are about to be copied to them."""
+    """Upcast the targets that could not hold the values which are about to be copied to them.
+
+    `copies` has pairs of a target and its value.
+    """
     for upcaster in _upcasters_in(tree):
         upcaster.make_room(copies)
 
 
 @transaction
 def round_back(module: nn.Module, params: Collection[Tensor], seed: int) -> None:
-    """Return these frozen parameters to half precision, where they are upcast."""
+    """Return these frozen parameters to half precision, where they are upcast.
+
+    The rounding is random, so that it has no bias, and `seed` decides it.
+    """
     for upcaster in _upcasters_in(Tree(module)):
         tree = Tree(upcaster.root())
         places = places_in(tree)
@@ -134,9 +146,10 @@ def round_back(module: nn.Module, params: Collection[Tensor], seed: int) -> None
 
 
 def _on_change(change: Change) -> None:
-    """After a lasting call, convert what it has released or frozen.
+    """Convert what a call such as `freeze` or `unfreeze` has released or frozen.
 
-    The listener of `storage` has run by now, so released weights have their memory back.
+    Blocks and rollbacks, whose `change.before` is empty, are ignored. The listener of `storage` has
+    run by now, so released weights have their memory back.
     """
     if not change.before:
         return
@@ -180,7 +193,7 @@ class _Upcaster:
     def __init__(self, root: nn.Module) -> None:
         self.root: Callable[[], Any] = weakref.ref(root)
         self.handle = Handle()
-        #: Whether a callback has yet to begin its run.
+        #: Whether flags are ignored for now: from `prepare_upcast` until `upcast_trainable`.
         self.is_waiting = False
         #: Whether the flags are those of a trial release, and no stage has followed it yet.
         self.is_on_trial = False
@@ -376,7 +389,10 @@ def _by_key(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
 def _convert(
     tree: Tree, places: list[Place], in_float32: set[Tensor], stuck: Mapping[Tensor, str]
 ) -> None:
-    """Make these float32, with the norms that need it, and take all other upcasts back."""
+    """Make `in_float32` float32, with the norms that need it, and take all other upcasts back.
+
+    The tensors in `stuck` cannot change their dtype, and are not upcast.
+    """
     in_float32 = with_norms(places, in_float32)
     old_dtypes = upcast_among(places)
     dtypes = {tensor: old for tensor, old in old_dtypes.items() if tensor not in in_float32}

@@ -1,4 +1,8 @@
-"""`compress_frozen` and `offload_frozen`: checking their arguments, and their handle."""
+"""`compress_frozen` and `offload_frozen`: checking their arguments, and their handle.
+
+A parameter is *stored* while its exact values are off the device. Each handle has a `Keeper`, which
+stores the selected parameters while they are frozen, and brings them back when they are unfrozen.
+"""
 
 import os
 import weakref
@@ -22,7 +26,7 @@ from .keeper import Keeper
 from .tensor import weight_of
 from .weight import Policy
 
-#: Each keeper is kept alive by its model, and each handle by this, for a second call to return.
+#: The handle of each keeper, which a repeated call returns. A keeper is kept alive by its model.
 _handles: weakref.WeakKeyDictionary[Keeper, "FrozenStorage"] = weakref.WeakKeyDictionary()
 
 
@@ -47,14 +51,14 @@ def compress_frozen(
     Every other read gives the exact values, and every write goes to them. So saving, loading,
     copying and merging an adapter lose nothing.
 
-    It follows later calls. What is released comes back bit for bit, and what is frozen gives up its
+    It follows later calls. What is unfrozen comes back bit for bit, and what is frozen gives up its
     memory by the next forward pass. Vectors and other small tensors stay as they are.
 
     Args:
         module: Any module that is not sharded.
         include: What to compress whenever it is frozen. With none, everything.
         exclude: What to leave alone.
-        dtype: That of the small copies. `torch.int8` has a scale for each block of about 64 values.
+        dtype: The small copies' dtype. `torch.int8` has a scale for each block of about 64 values.
             `torch.bfloat16` and `torch.float16` are for a float32 model that runs under autocast in
             that dtype. They leave embeddings alone, and results stay bit-identical.
         path: A folder on a disk, for the exact values. Without one they go to host memory, or for
@@ -158,6 +162,7 @@ def _store_frozen(
     dtype: torch.dtype | None,
     path: str | os.PathLike[str] | None,
 ) -> FrozenStorage:
+    """The work of both public calls. `dtype` is that of the small copies, or None to offload."""
     tree = Tree(module)
     check_type("path", path, str, os.PathLike, type(None))
     policy = Policy(dtype, None if path is None else os.path.abspath(path))
@@ -187,6 +192,7 @@ def _store_frozen(
 
 
 def _check_whole(params: dict[str, nn.Parameter]) -> None:
+    """Raise if any of these is sharded, wrapped by an engine, or part of a flat vector."""
     if sharded := [name for name, p in params.items() if is_sharded(p) or wrapped_by(p)]:
         raise FreezableError(
             f"Cannot compress or offload {listing(sharded, 4)}: they are sharded or wrapped by an "
@@ -203,7 +209,7 @@ def _check_whole(params: dict[str, nn.Parameter]) -> None:
 def _candidates(
     tree: Tree, selected: dict[str, nn.Parameter], dtype: torch.dtype | None
 ) -> dict[str, nn.Parameter]:
-    """The selected parameters that may leave, now or once they are frozen or loaded."""
+    """The selected parameters that may be stored, now or once they are frozen or loaded."""
     # cuDNN wants all the weights of an RNN in one buffer, and autocast does not cast a look-up.
     kinds: Any = (nn.RNNBase, nn.Embedding, nn.EmbeddingBag) if dtype in HALF else nn.RNNBase
     left_alone = {param for owner, _, param in tree.slots if isinstance(owner, kinds)}
@@ -221,6 +227,7 @@ def _candidates(
 
 
 def _is_repeat(keeper: Keeper, tree: Tree, params: dict[str, nn.Parameter], new: Policy) -> bool:
+    """Whether this keeper was made for the same model, parameters and settings."""
     old = keeper.policy
     if keeper.root() is not tree.root or (old.dtype, old.folder) != (new.dtype, new.folder):
         return False
@@ -228,6 +235,7 @@ def _is_repeat(keeper: Keeper, tree: Tree, params: dict[str, nn.Parameter], new:
 
 
 def _check_apart(keeper: Keeper, params: dict[str, nn.Parameter]) -> None:
+    """Raise if this keeper already follows any of these parameters."""
     followed = keeper.followed()
     if taken := [name for name, param in params.items() if param in followed]:
         raise FreezableError(

@@ -23,7 +23,11 @@ _MADV_PAGEOUT = 21  # since Linux 5.4
 
 
 class HostCopy:
-    """A copy of a flat tensor. It is a file if there is a folder, or if the tensor is on a CPU."""
+    """A copy of a flat tensor, in host memory or in a mapped file.
+
+    It is a file if `folder` is given, or if the tensor is on a CPU. `pin` asks for pinned memory,
+    and has no effect on a file.
+    """
 
     def __init__(self, flat: Tensor, folder: str | None, *, pin: bool) -> None:
         self._address: int | None = None

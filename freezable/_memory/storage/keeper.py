@@ -1,8 +1,12 @@
 """Following the freeze: when a parameter leaves the device, and when it comes back.
 
-It comes back as soon as it is released, before an upcast or anything else looks at it. It leaves
-at the next forward pass, and not at the freeze: a rotation has yet to round it then, and what is
-frozen and released again in between need not be written out at all.
+A parameter that has left is *stored*. It comes back as soon as it is unfrozen (*released*), before
+an upcast or anything else looks at it. It leaves at the next forward pass, and not at the freeze.
+That is because a rotating schedule may have yet to round it to half precision, and because what is
+released again before that pass need not be written out at all.
+
+The *lasting* flag is a parameter's `requires_grad` outside any `as_frozen()` block. A *trial*
+release is one that a schedule makes only to check its stages and to fill the optimizer.
 """
 
 import dataclasses
@@ -66,6 +70,7 @@ class Keeper:
         _keepers.add(self)
 
     def attach(self, tree: Tree) -> None:
+        """Install the overrides that tell this keeper of forward passes, saves, loads and casts."""
         # A parent may multiply by a child's weight, so each module above one marks a forward pass.
         # Hooks would not do: they miss a direct call of `forward`, and the end after a Ctrl-C.
         for module in tree.above(self._by_owner):
@@ -94,22 +99,29 @@ class Keeper:
                 self._overrides.pop().remove_if_alive()
 
     def followed(self) -> set[Tensor]:
+        """The selected parameters, whether or not they are stored just now."""
         found = (place.find() for places in self._by_owner.values() for place in places)
         return {param for param in found if param is not None}
 
     def stored(self) -> list[StoredTensor]:
-        """This looks at all the parameters, since `parametrize` and `prune` move them."""
+        """The parameters that this keeper has stored.
+
+        This looks at all the model's parameters, since `parametrize` and `prune` move them.
+        """
         params = (param for _, _, param in self._tree().slots)
         stored = dict.fromkeys(param for param in params if isinstance(param, StoredTensor))
         return [param for param in stored if _policy_of(param) is self.policy]
 
     def _tree(self) -> Tree:
-        """The parts may have outlived the model, as when adapters are merged."""
+        """The modules to search: the model if it still exists, and the parameters' owners.
+
+        Those may have outlived the model, as when adapters are merged.
+        """
         root = self.root()
         return Tree(nn.ModuleList([*self._by_owner, *([] if root is None else [root])]))
 
     def store_frozen(self) -> None:
-        """Have each frozen parameter leave that has not yet."""
+        """Store each selected parameter that is frozen and is still on the device."""
         with self._lock:
             leaving = dict.fromkeys(self._due_to_leave())
             if not leaving:
@@ -139,6 +151,7 @@ class Keeper:
         return staying
 
     def _forward(self, module: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs in place of `forward`. It counts the depth of calls, and prepares the outermost."""
         if not self._overrides:  # another library may have wrapped this, and call it after the end
             return original(*args, **kwargs)
         is_tracing = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
@@ -155,20 +168,24 @@ class Keeper:
             calls.depth = depth
 
     def _before_pass(self) -> None:
+        """Store what is frozen. If gradients are on, bring back what requires one."""
         self.store_frozen()
-        if torch.is_grad_enabled():  # the flags of a trial release may be trained under after all
+        if torch.is_grad_enabled():  # a trial release left these stored, but they may now train
             for place in self._places:
                 param = place.find()
                 if isinstance(param, StoredTensor) and param.requires_grad:
                     bring_back(param)
 
     def _convert(self, module: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """What has been frozen since the last pass must not go along to another device."""
+        """Store what is frozen before `to()` runs, so that it is not moved to a device whole."""
         self.store_frozen()
         return original(*args, **kwargs)
 
     def _replacing(self, owner: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """`to_empty` and a load with `assign=True` put new parameters in the old ones' places."""
+        """Run a load or a conversion, and then follow the parameters that the module has now.
+
+        `to_empty` and a load with `assign=True` put new parameters in the old ones' places.
+        """
         result = original(*args, **kwargs)
         for place in self._by_owner.get(owner, ()):
             place.param_id = id(place.find())
@@ -183,6 +200,7 @@ def _policy_of(param: Tensor) -> Policy | None:
 def _save(
     owner: nn.Module, original: Any, /, destination: dict[str, Any], prefix: str, keep_vars: bool
 ) -> None:
+    """Put plain tensors over the exact values in a state dict, in place of stored ones."""
     original(destination, prefix, keep_vars)
     if keep_vars:
         return
@@ -215,16 +233,22 @@ def _set_up() -> None:
 
 
 def _int8_copy(tensor: Tensor) -> str | None:
-    """Outputs that were cached from it must not be served for the exact weight, nor the reverse."""
+    """Tells `cache_outputs` that a forward pass reads an int8 copy of this tensor, if it does.
+
+    Outputs that were cached from that copy must not be served for the exact weight, nor the
+    reverse.
+    """
     policy = _policy_of(tensor)
     return "int8" if policy is not None and policy.dtype == torch.int8 else None
 
 
 def _holds_no_codes(tensor: Tensor) -> bool | None:
+    """Tells `is_quantised` that a stored tensor is not quantised. None leaves the rest to it."""
     return False if isinstance(tensor, StoredTensor) else None
 
 
 def _on_change(change: Change) -> None:
+    """Bring back the stored parameters that a call has released, unless that is a trial."""
     if is_on_trial() or not change.before:
         return
     # This goes by the flags and not by what has switched, since a trial may have come before.

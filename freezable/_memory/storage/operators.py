@@ -1,6 +1,10 @@
 """What each operator does with a stored tensor.
 
-It is answered in one of four ways:
+A *stored* tensor is a frozen parameter whose exact values are off the device, or a view of one.
+Its *small copy*, if it has one, is an int8 or half-precision version that stays on the device.
+To *expand* that copy is to turn it back into ordinary values.
+
+An operator is answered in one of four ways:
 
 - A view, such as `t()`, is another stored tensor, and so is a cast in a forward pass. So that is
   what autograd saves for the backward pass, and no expanded weight outlives its operator.
@@ -51,6 +55,7 @@ Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 @functools.cache
 def handler_for(func: Any) -> Handler:
+    """The function that runs this aten operator when one of its arguments is a stored tensor."""
     if composite_kernel(func):
         return _decompose
     if torch.Tag.inplace_view in func.tags:
@@ -73,7 +78,10 @@ def handler_for(func: Any) -> Handler:
 
 
 def _decompose(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Under inference mode, operators such as `linear` and `reshape` arrive in one piece."""
+    """Run a composite operator as the simpler ones that it consists of.
+
+    Under inference mode, operators such as `linear` and `reshape` arrive in one piece.
+    """
     kernel: Any = composite_kernel(func)
     return kernel(*args, **kwargs)
 
@@ -110,6 +118,7 @@ def _transpose(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _convert(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Handle `to()`. A mere cast in a forward pass gives a stored tensor, and copies nothing."""
     tensor = args[0]
     source, dtype = tensor._freezable_source, kwargs.get("dtype") or tensor.dtype
     changes_only_dtype = (
@@ -129,6 +138,7 @@ def _convert(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _small_copy(tensor: StoredView) -> Int8Copy | HalfCopy | None:
+    """The small copy that a product may read for this tensor, or None for the exact values."""
     source = tensor._freezable_source
     if source.is_exact or tensor.dtype != source.values.dtype:
         return None
@@ -138,6 +148,7 @@ def _small_copy(tensor: StoredView) -> Int8Copy | HalfCopy | None:
 
 
 def _multiply(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run a product, with small copies where they may be read and exact values elsewhere."""
     operands, fetched = list(args), []
     for i, operand in enumerate(args):
         if not isinstance(operand, StoredView):
@@ -184,6 +195,7 @@ def _multiply_matrices(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 
 def _look_up(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run an embedding. Where possible, only the chosen rows are expanded or fetched."""
     table, indices = args[:2]
     if not isinstance(table, StoredView) or table._freezable_source.cast:
         return _run_exactly(func, args, kwargs)
@@ -209,6 +221,7 @@ def _copy(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _run_exactly(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run any operator on the exact values, and store what it writes to them."""
     #: By its `id`, each stored argument with the plain tensor that the operator gets for it.
     given: dict[int, tuple[StoredView, Tensor]] = {}
 

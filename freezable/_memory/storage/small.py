@@ -14,7 +14,10 @@ _CPU_CHUNK, _CHUNK = 1 << 16, 1 << 22
 
 
 class Int8Copy:
-    """Each value is a code from -127 to 127, times the scale of its block."""
+    """Each value is a code from -127 to 127, times the scale of its block of adjacent values.
+
+    `row` is the number of values in one row of the weight. The codes are not set until `fill`.
+    """
 
     def __init__(self, flat: Tensor, row: int) -> None:
         #: No block crosses from one row into the next, so an embedding can expand single rows.
@@ -47,6 +50,7 @@ class Int8Copy:
         return values.view(-1)[skipped : skipped + stop - start]
 
     def has_rows_of(self, width: int) -> bool:
+        """Whether a row of this width is a whole number of blocks, as `look_up` needs."""
         return width % self._block == 0
 
     def look_up(self, rows: Tensor, width: int, dtype: torch.dtype) -> Tensor:

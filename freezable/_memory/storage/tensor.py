@@ -1,6 +1,9 @@
 """A stored parameter: a tensor with a shape, a dtype and a device, but no memory of its own.
 
 A parameter becomes one in place, and goes back in place, so optimizers and ties never notice.
+
+Its exact values lie in host memory or in a file. A `Policy` says where, and whether a small copy in
+int8 or half precision stays on the device.
 """
 
 from collections import OrderedDict
@@ -36,7 +39,8 @@ _SOURCE = "_freezable_source"
 class StoredTensor(StoredView):
     """A frozen parameter whose values are off the device, or a view of one.
 
-    Its methods are those that torch runs without an operator, and so on memory that is not there.
+    It overrides the methods that bypass `__torch_dispatch__`, since those would use its own memory,
+    and it has none.
     """
 
     __torch_function__ = NO_TORCH_FUNCTION
@@ -64,7 +68,8 @@ class StoredTensor(StoredView):
 
     @requires_grad.setter
     def requires_grad(self, flag: bool) -> None:
-        # This is for flags that are set by hand. Our own calls may be trials, and tell a listener.
+        # A flag that is set by hand brings the weight back here. Our own calls leave that to the
+        # keeper's listener, since a schedule may unfreeze a weight only to check its stages.
         if flag is True and isinstance(self, nn.Parameter) and not in_transaction():
             bring_back(self)
         set_flag_directly(self, flag)
@@ -147,10 +152,10 @@ def store(param: Tensor, values: Tensor, policy: Policy) -> None:
 
 
 def _pass_gradients_on(old: Tensor, param: Tensor) -> None:
-    """A graph from before a freeze leads to the old data, which lives as long as that graph.
+    """Have a gradient that reaches `old`, which has the former data of `param`, go to `param`.
 
-    If the parameter is released again before the backward pass, as a GAN's critic may be, the
-    gradient is due to it.
+    A graph from before the freeze still leads to `old`. If the parameter is unfrozen again before
+    that graph's backward pass, as a GAN's critic may be, it has to get the gradient.
     """
 
     def pass_on(old: Tensor) -> None:
@@ -232,6 +237,7 @@ def _without_ours(attributes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _like_original(tensor: StoredTensor, plain: Tensor) -> Tensor:
+    """`plain`, made a parameter if the stored tensor is one."""
     if isinstance(tensor, nn.Parameter):
         return nn.Parameter(plain, tensor.requires_grad)
     return plain

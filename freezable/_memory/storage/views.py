@@ -1,4 +1,8 @@
-"""From a view of a stored weight to its values: a range of them, with a shape and strides."""
+"""From a view of a stored weight to its values: a range of them, with a shape and strides.
+
+A *stored* weight is a frozen parameter with no memory of its own. Its *exact values* lie off the
+device, as one flat vector.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -15,6 +19,7 @@ class Source(NamedTuple):
     """What a stored tensor is a view of."""
 
     weight: Weight
+    #: Set if it is a view of the weight's copy in another dtype.
     cast: Cast | None = None
     #: Whether even a forward pass reads the exact values through it.
     is_exact: bool = False
@@ -34,6 +39,7 @@ V = TypeVar("V", bound=StoredView)
 
 
 def make_view(base: V, layout: Layout, source: Source) -> V:
+    """A stored tensor over `source` with this layout, and the class and device of `base`."""
     if base.is_inference() != torch.is_inference_mode_enabled():
         with torch.inference_mode(base.is_inference()):  # a view is of the same kind as its base
             return make_view(base, layout, source)
@@ -43,7 +49,11 @@ def make_view(base: V, layout: Layout, source: Source) -> V:
 
 
 def from_range(tensor: StoredView, read: Callable[[int, int], Tensor]) -> Tensor:
-    """Read only the range that a view covers, such as one of several fused experts."""
+    """A plain tensor with the view's shape and strides, whose values come from `read`.
+
+    `read(start, stop)` gives that range of the flat weight. It is asked only for the range that the
+    view covers, such as one of several fused experts.
+    """
     unit = tensor._freezable_source.values.dtype.itemsize  # not the view's, after `view(dtype)`
     first_byte = int(tensor.storage_offset()) * tensor.itemsize
     start, skipped = divmod(first_byte, unit)
@@ -54,6 +64,7 @@ def from_range(tensor: StoredView, read: Callable[[int, int], Tensor]) -> Tensor
 
 
 def on_host(tensor: StoredView) -> Tensor:
+    """A plain tensor over the exact values, on the CPU. It is no copy."""
     exact = tensor._freezable_source.weight.exact
     return from_range(tensor, lambda start, stop: exact[start:stop])
 
@@ -64,7 +75,10 @@ def read_exactly(tensor: StoredView) -> Tensor:
 
 
 def lend(tensor: StoredView) -> Tensor:
-    """A plain tensor over the exact values where they lie. A write through it takes effect."""
+    """A plain tensor over the exact values where they lie. A write through it takes effect.
+
+    Unlike `on_host`, it tells the weight to expect a write, so that its copies stay right.
+    """
     source = tensor._freezable_source
     if source.cast:
         source.cast.before_write()

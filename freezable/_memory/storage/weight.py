@@ -1,4 +1,4 @@
-"""The values of one stored parameter: the exact ones off the device, and a small copy on it.
+"""The values of one frozen parameter: the exact ones off the device, and a small copy on it.
 
 The exact values are the truth. The small copy is made from them, and never the other way round, so
 nothing that goes wrong with it can lose a value. Both are flat, in the order of the parameter's
@@ -22,16 +22,18 @@ class _Calls(threading.local):
 
 
 class Policy:
-    """What the weights of one handle share."""
+    """The settings that all weights of one `compress_frozen` or `offload_frozen` call share."""
 
     def __init__(self, dtype: torch.dtype | None, folder: str | None) -> None:
-        #: That of the small copies, or None if there are none.
+        #: The dtype of the small copies, or None if there are none.
         self.dtype = dtype
         self.folder = folder
         self.calls = _Calls()
 
 
 class Weight:
+    """One parameter's exact values, and its small copy if the policy asks for one."""
+
     def __init__(self, values: Tensor, policy: Policy) -> None:
         """Copy the values, which must fill their range of memory without gaps."""
         self.policy, self.dtype, self.device = policy, values.dtype, values.device
@@ -65,6 +67,7 @@ class Weight:
         return self.small.tensors if self.small else []
 
     def before_write(self) -> None:
+        """Prepare for a write to the exact values, after which the small copy is out of date."""
         for cast in list(self.casts):
             cast.before_write()
         if self._is_pinned:  # a fetch may still be under way
@@ -78,7 +81,10 @@ class Weight:
         return self.to_device(self.exact[start:stop])
 
     def to_device(self, values: Tensor) -> Tensor:
-        """Fetch on the current stream. Only MPS would read unpinned memory after the call."""
+        """Copy values to the weight's device, on the current stream.
+
+        The copy blocks only on MPS, which would otherwise read unpinned memory after the call.
+        """
         return values.to(self.device, non_blocking=self.device.type != "mps")
 
     def small_for_product(self, dtype: torch.dtype) -> Int8Copy | HalfCopy | None:
@@ -99,7 +105,9 @@ class Weight:
         return self.small if self._served_small else None
 
     def _refresh(self, small: Int8Copy | HalfCopy) -> None:
-        # A write through `.data` or numpy leaves no trace, so a borrower may write at any time.
+        """Make the small copy again from the exact values."""
+        # Whoever still has a tensor over the exact values, as from `state_dict()` or `numpy()`, may
+        # write to them unseen. So the small copy counts as stale until no such tensor is left.
         is_still_lent = has_other_users(self.exact)
         small.fill(self.exact)
         self._is_stale = is_still_lent
@@ -118,6 +126,7 @@ class Cast:
 
     def __init__(self, weight: Weight, dtype: torch.dtype) -> None:
         self.weight, self.dtype = weight, dtype
+        #: The real copy, once a write has made one necessary.
         self.own: Tensor | None = None
         weight.casts.add(self)
 
