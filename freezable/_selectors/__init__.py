@@ -1,9 +1,9 @@
 """The selector language: from what a user writes to the modules and parameters that it picks.
 
 In `freeze(model, "encoder, head.bias", exclude=nn.LayerNorm)`, each argument is parsed into
-*singles*, which are selectors that are no lists. Each single is matched against the model's `Paths`
-and gives a `Match`, or for a string one for each part between commas. A `Selection` puts all the
-matches of the call together.
+*singles*, which are selectors other than lists. Each single is matched against the model's `Paths`,
+the dotted names of its modules and parameters. It gives a `Match`, or for a string one for each
+part between commas. A `Selection` puts all the matches of the call together.
 
 Read in this order:
 

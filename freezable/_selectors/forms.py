@@ -23,7 +23,7 @@ from .._errors import FreezableError, listing, warn
 
 
 class MayBeAbsent:
-    """What `optional` returns."""
+    """Selectors that are allowed to match nothing. `optional` returns this."""
 
     def __init__(self, singles: list[Any]) -> None:
         self.singles = singles
@@ -33,7 +33,7 @@ class MayBeAbsent:
 
 
 class Indexed:
-    """What `entries` returns."""
+    """Selectors with an index into each parameter that they pick. `entries` returns this."""
 
     def __init__(self, singles: list[Any], index: tuple[Any, ...]) -> None:
         self.singles = singles
@@ -99,7 +99,7 @@ def optional(selector: Selector) -> Selector:
 
 
 def parse_exclude(selector: object) -> list[Any]:
-    """As `parse`, but None, which is what a config file has for an empty value, is nothing."""
+    """As `parse`, but None gives an empty list, since a config file has None for an empty value."""
     return [] if selector is None else parse(selector)
 
 

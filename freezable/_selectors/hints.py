@@ -1,6 +1,6 @@
 """The errors for a selector that is refused, each with a hint at what to write instead.
 
-The selector 'Head' matches nothing. Did you mean 'head'?
+For example: "The selector 'Head' matches nothing. Did you mean 'head'?"
 """
 
 import re

@@ -2,6 +2,9 @@
 
 A user may name the module that lists them, as in "blocks", or the layers themselves, as in
 ["layer1", "layer2"].
+
+A path is given by its position in `Paths.names`. A shared module has several paths, and the
+earliest is its *first name*.
 """
 
 from torch import Tensor, nn
@@ -13,9 +16,11 @@ from .selection import Selection
 
 
 def find_layers(paths: Paths, layers: Selector, caller: str) -> list[int]:
-    """The children of the one module that is selected, or else the selected modules themselves.
+    """The paths of the layers that the selector `layers` means.
 
-    A `ModuleList` among several stands for its children too. What has no parameters is no layer.
+    If it picks one module, the layers are that module's children. If it picks several, they are
+    the layers themselves, but a `ModuleList` among them stands for its children. Modules with no
+    parameters do not count. `caller` names the public function in the error.
     """
     picked = _outermost(paths, Selection(paths, [layers]))
     candidates: list[int] = []
@@ -49,7 +54,10 @@ def _is_first_name(paths: Paths, i: int) -> bool:
 
 
 def _is_list_of_layers(paths: Paths, i: int) -> bool:
-    """A list inside a list is one layer: some models write each as `[attention, feed_forward]`."""
+    """Whether this is a `ModuleList` whose parent is not one.
+
+    A list inside a list is one layer: some models write each as `[attention, feed_forward]`.
+    """
     parent = paths.objects[paths.parents[i]]
     return isinstance(paths.objects[i], nn.ModuleList) and not isinstance(parent, nn.ModuleList)
 

@@ -19,6 +19,7 @@ class Match:
     selector: Any
     hits: list[int]
     #: How many leading characters of a hit's path the selector gives literally, before any `*`.
+    #: `unfreeze` uses it to tell which of the hit's ancestors the user has named.
     literal_length: int = 0
     #: False if it matches nothing. An empty slice of a model has no hits, and yet is found.
     found: bool = True

@@ -2,6 +2,9 @@
 
 `match_single` knows the simple forms. `Matcher` adds those that contain other selectors, and
 collects what is missing, so that its caller can decide whether that is an error.
+
+A *single* is a parsed selector other than a list. Its *hits* are the paths that it matches itself,
+as positions in `Paths.names`. It *covers* those and all that lies under them.
 """
 
 import re
@@ -75,7 +78,11 @@ def _match_text_in_trace(paths: Paths, selector: Any) -> list[Match]:
 
 @constant_when_compiled
 def _match_untraced(selector: Any, *entries: tuple[str, Any, int]) -> tuple[Any, ...]:
-    """Runs once, while a block is compiled. It returns literals, which can enter the trace."""
+    """Match text once, while `torch.compile` traces an `as_frozen()` statement.
+
+    `entries` is the `outline` of the model's paths. Each match is returned as a tuple of literals,
+    since those can enter the trace.
+    """
     literals = []
     for match in match_text(Paths(list(entries)), selector):
         if match.index is not None:
@@ -111,7 +118,10 @@ def _match_object(paths: Paths, selector: nn.Module | Tensor, may_be_outside: bo
 
 
 class Matcher:
-    """Matches the selectors of one call in one model, and notes what the call must be told."""
+    """Matches the selectors of one call in one model, and collects warnings and what is missing.
+
+    `entries` says whether the call accepts selectors that pick entries of a parameter.
+    """
 
     def __init__(self, entries: bool) -> None:
         self._takes_entries = entries
@@ -126,7 +136,11 @@ class Matcher:
     def match(
         self, paths: Paths, singles: list[Any], excluding: bool, optional: bool = False
     ) -> list[Match]:
-        """Match parsed selectors. `excluding` and `optional` say what they stand inside of."""
+        """Match parsed selectors.
+
+        `excluding` says that they are part of an `exclude`, where an object need not be in the
+        model. `optional` says that they are inside `optional()`, and so may match nothing.
+        """
         matches: list[Match] = []
         for single in singles:
             if isinstance(single, MayBeAbsent):

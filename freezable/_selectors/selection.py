@@ -5,6 +5,10 @@
 
 It answers for objects and not for names, so a tied parameter is selected under all its names or
 under none.
+
+A selector's *hits* are the paths that it matches itself. It *covers* those and all that lies under
+them. When only some entries of a parameter are frozen or picked, a call cuts it into *pieces*:
+empty parameters that each stand for some of its entries.
 """
 
 import re
@@ -25,7 +29,7 @@ from .matching import Matcher
 
 K = TypeVar("K")
 T = TypeVar("T")
-#: For each parameter, the stand-ins for its parts. See `_training.entries.pieces`.
+#: For each parameter, the pieces into which it is cut. See `_training.entries.pieces`.
 Pieces: TypeAlias = dict[Any, list[Any]]
 _MAX_TIES_SHOWN = 8
 
@@ -35,7 +39,7 @@ class Selection:
 
     Names are built only if a selector needs them. Unless `strict` is off, a selector that matches
     nothing is refused. Unless `entries` is on, so is one that picks entries of a parameter. With
-    `quiet`, the warnings are left to the caller.
+    `quiet`, the warnings are left to the caller, in `matcher.warnings`.
     """
 
     def __init__(
@@ -59,7 +63,7 @@ class Selection:
             for warning in matcher.warnings:
                 warn(warning)
 
-        #: For each argument in `include` that is not wholly optional, the matches that are not.
+        #: The required matches of each argument in `include`. A wholly optional one is skipped.
         self.arguments: list[list[Match]] = []
         for matches in by_argument:
             required = [match for match in matches if not match.optional]
@@ -122,7 +126,7 @@ class Selection:
                     side.update(tied)
 
     def add_pieces(self, pieces: Pieces, picked: Mapping[Match, Pieces]) -> None:
-        """Answer from now on for the pieces into which an edit has cut some parameters.
+        """Answer from now on for the pieces into which a call has cut some parameters.
 
         A piece is included or excluded if its parameter is, or if a match with an index picks it.
         `picked` says which pieces each of those matches picks.
@@ -140,7 +144,10 @@ class Selection:
                 side.update(*picked.get(match, {}).values())
 
     def pieces_of(self, entry: Any, match: Match) -> list[Any]:
-        """The pieces that a match picks of something that it covers, or `[entry]` if not cut."""
+        """The pieces of `entry` that `match` picks, or `[entry]` if it has not been cut.
+
+        `entry` is a module or a parameter that the match covers.
+        """
         pieces = self._picked_pieces.get(match) or self._pieces
         return list(pieces.get(entry, [entry]))
 
@@ -182,7 +189,10 @@ class Selection:
         )
 
     def _tie_notes(self, matches: list[Match], verb: str) -> list[str]:
-        """A note for each tied parameter that has names which these matches do not cover."""
+        """A note for each tied parameter that has names which these matches do not cover.
+
+        `verb` is "selects" or "excludes", whichever the matches do.
+        """
         whole = [match for match in matches if match.index is None]
         by_name = [match for match in whole if isinstance(match.selector, (str, re.Pattern, type))]
         if not by_name:
@@ -203,7 +213,7 @@ class Selection:
 
 
 def _counts(match: Match) -> bool:
-    """An optional selector that matches nothing is as good as not written."""
+    """Whether to keep a match. An optional selector that matches nothing counts as not written."""
     return len(match.hits) > 0 or not match.optional
 
 
@@ -220,7 +230,7 @@ def select_in_each(
             _refuse(first.paths, selector)
     for selection in selections:
         for warning in selection.matcher.warnings:
-            # Only once, since a block selects anew each time that it is entered.
+            # Only once, since `as_frozen` selects anew each time that it is entered.
             warn_once([trees[0].root], warning, warning)
     return selections
 
@@ -236,5 +246,8 @@ def _refuse(paths: Paths, selector: Any) -> None:
 
 @constant_when_compiled
 def _refuse_untraced(selector: str, *entries: tuple[str, Any, int]) -> None:
-    """Runs outside the trace, since a compiler cannot follow the search for a hint."""
+    """Raise that error outside the trace, since a compiler cannot follow the search for a hint.
+
+    `entries` is the `outline` of the model's paths.
+    """
     raise no_match(Paths(list(entries)), selector)

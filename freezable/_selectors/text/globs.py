@@ -2,6 +2,10 @@
 
 A glob follows `fnmatch`, so `*` crosses dots. A leading `*.` also matches at the top level, so that
 "*.bias" picks the root's own bias.
+
+A path is given by its position in `Paths.names`. A *base* is a path that the earlier part of a
+selector has led to. A *set* is a glob's brackets, as in "layer[34]". The characters of a path that
+the selector matches before its first `*` are *spelled out*.
 """
 
 import fnmatch
@@ -54,7 +58,10 @@ def length_before_star(pattern: str) -> int | None:
 
 
 def _matches_under(paths: Paths, base: int, pattern: str, *, is_whole_path: bool) -> list[int]:
-    """The paths that consist of the base's path and something that `pattern` matches."""
+    """The paths that consist of the base's path and something that `pattern` matches.
+
+    `is_whole_path` says that no text came before `pattern`, so the base is the root.
+    """
     prefix = paths.names[base]
     if prefix + pattern in paths.by_name:
         return [paths.by_name[prefix + pattern]]
@@ -105,7 +112,7 @@ def _candidates(paths: Paths, glob: str) -> Sequence[int]:
 
 
 def _namesakes_for(paths: Paths, part: str) -> list[_Namesakes]:
-    """The paths whose last component matches `part`, which has sets at most."""
+    """The paths whose last component matches `part`, which may have sets but no `*` or `?`."""
     length = len(_GLOB_SET.sub("?", part))
     by_name = _namesakes_by_length(paths).get(length, {})
     if "[" in part:

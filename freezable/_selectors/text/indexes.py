@@ -1,6 +1,8 @@
 """An index in a string: "layers[-1]", "layers[2:8:2]" or "layers[0,3]".
 
 After a module it counts the children, and after a parameter the rows.
+
+A path is given by its position in `Paths.names`.
 """
 
 import itertools
@@ -62,7 +64,7 @@ def index_in_range(index: Index, length: int) -> bool:
 
 
 def pick_children(paths: Paths, parents: list[int], index: Index) -> list[int]:
-    """The children at these positions. None at all if the index is in range for no parent."""
+    """The children at these positions. Empty if the index is in range for no parent."""
     families = [items(paths, parent) for parent in parents]
     if not any(index_in_range(index, len(family)) for family in families):
         return []

@@ -6,6 +6,8 @@ A set matches one character, and so picks the wrong layers without any error:
     "layers.*[-1]"     picks the names that end in "-" or "1"
 
 Where the set cannot have been meant, the checks here raise. Where it might, they return a warning.
+
+A path is given by its position in `Paths.names`.
 """
 
 import fnmatch
@@ -38,7 +40,11 @@ def check_sets(paths: Paths, text: str) -> str:
 
 
 def _check_component(paths: Paths, text: str, bracket: re.Match[str]) -> str:
-    """Compare what one pair of brackets picks as a set with what it would pick as numbers."""
+    """Compare what one pair of brackets picks as a set with what it would pick as numbers.
+
+    If the two differ, raise, or return a warning if the brackets have just one number. Returns ''
+    if there is nothing to report.
+    """
     before = text[: bracket.start()]
     inside = bracket[1]
     after = text[bracket.end() :]
@@ -76,12 +82,15 @@ def _check_component(paths: Paths, text: str, bracket: re.Match[str]) -> str:
 
 
 def _follow(paths: Paths, bases: list[int], rest: str) -> list[int]:
-    """Where the rest of a path leads from these bases."""
+    """The paths that the text `rest` leads to, starting from the paths `bases`."""
     return sorted(resolve(paths, rest, dict.fromkeys(bases, 0)).hits)
 
 
 def _read_ranges(text: str, children: dict[int, str]) -> tuple[list[int], str]:
-    """The children with the numbers in text such as `0-3,10`, and an index that says the same."""
+    """The children with the numbers in text such as `0-3,10`, and an index that says the same.
+
+    `children` has the last component of each child's path, by its position.
+    """
     ranges = []
     for part in text.split(","):
         bounds = part.split("-")
@@ -95,7 +104,10 @@ def _read_ranges(text: str, children: dict[int, str]) -> tuple[list[int], str]:
 
 
 def check_index_after_wildcard(paths: Paths, text: str, hits: Hits) -> str:
-    """Refuse a slice or a negative index after `*` or `?`, and return a warning or ''."""
+    """Refuse a slice or a negative index after `*` or `?`, and return a warning or ''.
+
+    `hits` are the paths that `text` has matched, which the message lists.
+    """
     warning = ""
     for bracket in INDEX_AFTER_WILDCARD.finditer(text):
         wildcard = bracket.start()  # the pattern includes that character

@@ -2,6 +2,9 @@
 
 Brackets are a glob's set wherever that matches, and otherwise an index on what precedes them. So
 "layer[3]" is `layer3` in a ResNet, and the fourth child of `layer` in a BERT encoder.
+
+`Hits` maps the position of each matched path in `Paths.names` to the number of its leading
+characters that the text gives before any `*`.
 """
 
 from typing import NamedTuple
@@ -28,7 +31,7 @@ class Reached(NamedTuple):
 
 
 def resolve(paths: Paths, text: str, bases: Hits | None = None) -> Reached:
-    """Where the text leads from the root, or from `bases`."""
+    """The paths that the text leads to from the root, or from the paths in `bases` if given."""
     start = 0  # the text before this has been followed, and has led to `bases`
     is_literal = True  # that text has no `*`
     for bracket in INDEX_IN_PATH.finditer(text):
@@ -74,7 +77,7 @@ def resolve(paths: Paths, text: str, bases: Hits | None = None) -> Reached:
 def _descend_unless_ambiguous(
     paths: Paths, pattern: str, bases: Hits | None, is_literal: bool
 ) -> Hits:
-    """Refuse a slice or a negative index that happens to match as a glob's set.
+    """As `descend`, but refuse a slice or a negative index that happens to match as a glob's set.
 
     In a ResNet, `layer[-1]` would pick `layer1`, and `layer[1:3]` would leave out `layer2`.
     """

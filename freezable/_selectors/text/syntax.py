@@ -2,6 +2,9 @@
 
 A module's name may itself have a comma, a colon or a bracket. So text is first tried as a name or a
 glob, and is read as anything else only if that matches nothing.
+
+A selector's *hits* are the paths that it matches, as positions in `Paths.names`. The characters of
+a path that it matches before its first `*` are *spelled out*.
 """
 
 import fnmatch
@@ -154,7 +157,7 @@ def _compile(source: str) -> re.Pattern[str]:
 
 
 def _match_regex(paths: Paths, selector: object, regex: re.Pattern[str]) -> Match:
-    """Match a regular expression against whole paths."""
+    """Match `regex` against whole paths. `selector` is what the user wrote, for messages."""
     hits = [i for i, name in enumerate(paths.names) if regex.fullmatch(name)]
 
     # `(?!head).*` matches the root, and a hit covers its subtree, which has the head in it. So we

@@ -1,4 +1,4 @@
-"""Keeping DDP and FSDP2 in step with the flags, and warning of the engines that cannot be.
+"""Keeping DDP and FSDP2 in step with `requires_grad`, and warning of the engines that cannot be.
 
 These wrappers read `requires_grad` once, when they wrap a model. Left alone, DDP never averages the
 gradient of a parameter that is unfrozen later, and the ranks drift apart with no error.

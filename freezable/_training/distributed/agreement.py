@@ -3,6 +3,9 @@
 Each rank freezes by itself. If one made another change than the rest, or none, their reducers would
 differ, and the job would hang or average the wrong gradients. So after a change the ranks meet and
 compare what they train, and any difference is an error that names the parameters.
+
+A *reducer* is the part of DDP that averages gradients. Gradients are *unsynchronised* if they have
+not been averaged over the ranks, as after a pass under `no_sync()`.
 """
 
 from typing import NamedTuple
@@ -20,7 +23,11 @@ _SAME_CALLS = "Make the same change on every rank, before the same step."
 
 
 def what_trains(param: nn.Parameter) -> int:
-    """0 for nothing, 1 for all of it, and otherwise a number that stands for its frozen entries."""
+    """A number by which the ranks compare how much of a parameter trains.
+
+    It is 0 if none of it does, 1 if all of it does, and otherwise 1 plus a hash of which entries
+    are frozen.
+    """
     if not param.requires_grad:
         return 0
     record = record_of(param)
@@ -50,7 +57,9 @@ def agree(
 ) -> bool:
     """Check that all ranks train the same entries, and average the gradients gathered so far.
 
-    `changed` has the names for an error. Returns whether any rank had `unsynchronised` gradients.
+    `changed` names the parameters that this rank froze or unfroze, for an error message.
+    `unsynchronised` says whether this rank may have gradients that were not averaged. Returns
+    whether that was so on any rank, since only then are they averaged here.
     """
     group = wrapper.process_group
     _meet(wrapper, changed)
@@ -113,8 +122,8 @@ def average(gradient: torch.Tensor, group: "dist.ProcessGroup") -> torch.Tensor:
 def _all_arrive(group: "dist.ProcessGroup") -> bool:
     """A barrier that gives up just before the group's own timeout would end the job.
 
-    It goes through the store: a collective would pair up with the gradients of a rank that has
-    changed nothing.
+    Returns whether all ranks arrived. It goes through the group's key-value store, because a
+    collective would pair up with the all-reduce of gradients on a rank that has changed nothing.
     """
     store = store_of(group)
     earlier_arrivals = store.add("freezable/arrivals", 1) - 1

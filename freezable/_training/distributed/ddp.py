@@ -3,6 +3,9 @@
 A model has no reference to its wrapper. So wrappers are noted as they are built, and one search of
 the heap finds those that are older than our first use. A wrapper gets hooks only once one of our
 calls has reached its parameters, or if it has a `FreezableModule` in it.
+
+A wrapper's *reducer* averages the gradients of a fixed list of parameters. Its *follower* gives it
+a new reducer when that list has to change. A *flag* is a parameter's `requires_grad`.
 """
 
 from collections.abc import Collection
@@ -122,6 +125,7 @@ def _follow(
 ) -> Follower:
     """Give a wrapper our hooks and a new follower. `reduced` is what its reducer averages now.
 
+    `unsynchronised` says whether there may be gradients that have not been averaged yet.
     `module` is the model, which a wrapper that is still being built does not have as an attribute.
     """
     if not _has_hooks(wrapper):
@@ -146,7 +150,10 @@ def note_new_dtypes(params: Collection[Tensor]) -> None:
 
 
 def give_up_buckets(params: Collection[Tensor]) -> None:
-    """Have the next reducers leave out these frozen ones, even with `find_unused_parameters`."""
+    """Leave these frozen parameters out of later reducers, which then need no memory for them.
+
+    With `find_unused_parameters`, a new reducer would otherwise keep what earlier ones averaged.
+    """
     for follower in list(_followers.values()):
         follower.ever_reduced.difference_update(params)
 

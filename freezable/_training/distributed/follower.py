@@ -8,6 +8,10 @@ If the change comes in the middle of a gradient accumulation, the new reducer is
 pass that synchronises, and the gradients so far are averaged first. If it comes before one, the
 reducer is built at once. Waiting would add an average, which rounds differently, so a resumed run,
 whose first step is always a change, would not match the original.
+
+A *flag* is a parameter's `requires_grad`, and the *reducer* is the part of DDP that averages. A
+pass *synchronises* (`syncs`) unless it is under `no_sync()`. A *block* is a `with as_frozen()`
+statement.
 """
 
 import contextlib
@@ -25,7 +29,11 @@ from .missed import BETWEEN_STEPS, MissedGradients
 
 
 class Follower:
-    """Follows one wrapper. It has no reference to it, which would keep the wrapper alive."""
+    """Follows one wrapper. It has no reference to it, which would keep the wrapper alive.
+
+    `params` are the wrapper's parameters by name, and `reduced` those that its reducer averages
+    now. `unsynchronised` says whether there may be gradients that have not been averaged yet.
+    """
 
     def __init__(
         self, params: dict[str, nn.Parameter], reduced: Iterable[nn.Parameter], unsynchronised: bool
@@ -43,6 +51,7 @@ class Follower:
         self._delayed: dict[str, nn.Parameter] | None = None
         #: Whether there may be gradients that differ from rank to rank.
         self._unsynchronised = unsynchronised
+        #: Watches for gradients of the parameters that the reducer does not average.
         self.missed = MissedGradients(params)
         #: Whether a parameter in the reducer has changed its dtype, which disconnects it.
         self.has_new_dtypes = False
@@ -66,7 +75,7 @@ class Follower:
                 self._refuse_change(wrapper, obstacle)
                 return
             self._follow(wrapper, flags, syncs)
-            if MISSES_FLAGS:  # for flags that were set by hand
+            if MISSES_FLAGS:  # this torch's compiler would miss flags that were set by hand
                 touch_parameters(wrapper.modules())
         self._latest = flags
         self._in_forward = True
@@ -94,10 +103,10 @@ class Follower:
             self.missed.watch_all_but(self.reduced)
             if reducer.awaits_its_graph(wrapper) and not (syncs and any(flags)):
                 self._stop(wrapper)  # a static graph cannot be learnt from this pass
-        if not any(flags):  # nothing trains, as under a GAN's block, so the reducer has no work
+        if not any(flags):  # nothing trains, as in a GAN's frozen critic, so the reducer is idle
             if syncs and self._unsynchronised:
                 self._agree(wrapper, flags)
-                if self.reduced and _finds_unused(wrapper):  # it has marked parameters as used
+                if self.reduced and _finds_unused(wrapper):  # to clear DDP's marks of used ones
                     self._restart(wrapper, self.reduced)
             return
         if not syncs and flags != self._latest:
@@ -194,7 +203,10 @@ class Follower:
             )
 
     def _refuse_change(self, wrapper: DistributedDataParallel, obstacle: str) -> None:
-        """For a wrapper that cannot get a new reducer, refuse the changes that would need one."""
+        """For a wrapper that cannot get a new reducer, refuse the changes that would need one.
+
+        `obstacle` is the reason why it cannot, in words for the error.
+        """
         changed = [
             name
             for name, param in self._params.items()

@@ -1,7 +1,10 @@
 """Noticing gradients that DDP does not average.
 
-A follower reads the flags as a forward pass begins. A parameter that is unfrozen after that, inside
-`forward`, gets a gradient that the reducer knows nothing of, and each rank would step by its own.
+DDP's *reducer* averages the gradients of a fixed list of parameters, which we update as a forward
+pass begins. A parameter that is unfrozen after that, inside `forward`, gets a gradient that the
+reducer knows nothing of, and each rank would step by its own.
+
+A pass *synchronises* (`syncs`) unless it is under `no_sync()`.
 """
 
 import functools
@@ -72,7 +75,7 @@ class MissedGradients:
         self._syncs = None
 
     def _on_gradient(self, name: str, _: object) -> None:
-        if not self._names:  # only its end shows whether this pass goes through the wrapper
+        if not self._names:  # only the end of a pass shows whether it goes through the wrapper
             after_backward(self._judge)
         self._names.add(name)
 

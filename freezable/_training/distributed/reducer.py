@@ -2,6 +2,8 @@
 
 torch has no public way to change that list. So this file builds a new reducer from the private
 parts that DDP's own `__init__` uses, and `obstacle` says beforehand whether that can work.
+
+A *wrapper* is a `DistributedDataParallel`.
 """
 
 import sys

@@ -1,7 +1,8 @@
 """Sharded models: FSDP2 is told of each change, and engines that cannot follow get a warning.
 
-FSDP2 computes with temporary, gathered copies of the sharded parameters, and those have flags of
-their own. Other engines go for good by what was trainable when they wrapped the model.
+FSDP2 computes with temporary, gathered copies of the sharded parameters, and those have
+`requires_grad` *flags* of their own. Other *engines*, such as FSDP1, read the flags only once, when
+they wrap the model.
 """
 
 import functools
@@ -25,7 +26,7 @@ _LATE_CHANGE = "change after wrapping"
 
 
 def check_whole(module: nn.Module) -> None:
-    """Refuse a call that would read or write this rank's pieces as if they were the weights."""
+    """Refuse a call that would read or write this rank's shards as if they were the weights."""
     tree = Tree(module)
     pieces = {}
     for param in tree.params:
@@ -43,8 +44,8 @@ def check_whole(module: nn.Module) -> None:
 
 @listener
 def _warn_of_late_change(change: Change) -> None:
-    """Warn, once, if a call has changed flags under an engine that has read them for good."""
-    if not change.before:
+    """Warn, once, if a call has changed flags under an engine that will not read them again."""
+    if not change.before:  # only a call such as `freeze` or `unfreeze` records the earlier flags
         return
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return
@@ -86,11 +87,18 @@ def _update_groups(change: Change) -> None:
 
 
 def _convert_gradient(group: Callable[[], Any], i: int, _: object) -> None:
-    """The gradient hook of parameter number `i` in an FSDP2 group, given by a weak reference."""
+    """The gradient hook of a parameter that was unfrozen in the middle of an accumulation.
+
+    It gives the gradient the dtype of those accumulated so far. `group` is a weak reference to an
+    FSDP2 group, and `i` is the parameter's position in it.
+    """
     fsdp.convert_late_gradient(group(), i)
 
 
 def _is_frozen(param: nn.Parameter) -> bool:
-    """Whether a lasting freeze has it off. A block, or a flag set by hand, keeps its gradient."""
+    """Whether `freeze` or `train_only` has switched it off, so that its gradient is to be dropped.
+
+    One that is off only under `as_frozen`, or was switched off by hand, keeps its gradient.
+    """
     record = record_of(param)
     return record is not None and bool(record.freezes) and not record.lasting_flag(param)

@@ -7,6 +7,10 @@ parameter of ten rows has three::
     rows 8 and 9             no freeze, so they train
     rows 0 to 3, 6 and 7     one freeze
     rows 4 and 5             two freezes
+
+A *freeze* is one call's effect on a parameter. Its `by` identifies the module that the call was
+made on, and its `eval` is the call's `eval=`. A parameter's *record* keeps its freezes and its
+cells. Its *flag* is its `requires_grad`, which stays on while any entry trains.
 """
 
 import functools
@@ -24,8 +28,9 @@ from ..._torch.private.autograd import has_other_users
 from ..._torch.private.fsdp import is_sharded
 from .region import Region
 
-#: The first freeze of entries whose `requires_grad` the user had switched off. The parameter's flag
-#: cannot record that, because it may be on for other entries. Stored pickles have the string.
+#: A marker at the bottom of a cell's stack: the user had switched `requires_grad` off for these
+#: entries. The parameter's flag cannot record that, because it may be on for other entries. Stored
+#: pickles contain the string "hand", so it must not change.
 BY_HAND = Freeze("hand", False, False)
 
 
@@ -94,10 +99,10 @@ class Cells:
         return (~self.frozen).rows()
 
     def stepped_rows(self, rows: Region) -> tuple[Region, Region]:
-        """These rows, and what is frozen in them.
+        """`rows`, which an optimizer is about to step, and the frozen entries in them.
 
-        Equal rows give the same two objects as last time. Those have their masks and indices on
-        the device, which each step would otherwise send again, and wait for.
+        Equal rows give the same two objects as last time. Those already have their masks and
+        indices on the device, so the step need not send them again and wait for the transfer.
         """
         if self._last_rows is None or self._last_rows[0] != rows:
             frozen_in_rows = self.frozen if rows.is_everything() else self.frozen & rows
@@ -110,9 +115,10 @@ class Cells:
         return tuple(freeze._replace(eval=eval) for freeze in self.cells[0].freezes)
 
     def _shared_eval(self) -> bool | None:
-        """Each cell has the strongest `eval` of its freezes, and the whole has the weakest cell's.
+        """The `eval` of the parameter as a whole.
 
-        True is stronger than None, and None than False.
+        Each cell takes the strongest `eval` of its freezes, and the whole takes that of the weakest
+        cell. True is stronger than None, and None than False.
         """
         evals_by_cell = [{freeze.eval for freeze in cell.freezes} for cell in self.cells]
         if any(evals <= {False} for evals in evals_by_cell):
@@ -131,7 +137,11 @@ class Cells:
             )
 
     def frozen_here(self, tensor: Any) -> tuple[Region, Tensor]:
-        """What is frozen in this rank's part of the parameter or its gradient, and that part."""
+        """The frozen region of this rank's part of `tensor`, and that part.
+
+        `tensor` has the parameter's shape, as its gradient does. Unless it is sharded, the part is
+        all of it.
+        """
         self.check_shape(tensor)
         if not is_sharded(tensor):
             return self.frozen, tensor
@@ -229,7 +239,10 @@ def _mask_new_gradient(param: Tensor) -> None:
 
 
 def cells_to_data(cells: Cells, names: Mapping[object, str]) -> dict[str, Any]:
-    """The cells as a freeze state stores them. `names` has the path of each freeze's owner."""
+    """The cells as plain data, for a saved freeze state.
+
+    `names` maps each freeze's `by` to the path of that module.
+    """
     parts = []
     for region, freezes in cells.cells:
         part = region.to_data()
@@ -245,7 +258,7 @@ def cells_to_data(cells: Cells, names: Mapping[object, str]) -> dict[str, Any]:
 def cells_from_data(data: Mapping[str, Any], owner: Callable[[Any], object]) -> Cells | None:
     """Read what `cells_to_data` wrote. Returns None unless the parts make up the shape exactly.
 
-    `owner` gives the `by` of each stored freeze.
+    `owner` is called with the dict of each stored freeze, and returns its `by`.
     """
     try:
         regions = [Region.from_data(data["shape"], part) for part in data["parts"]]

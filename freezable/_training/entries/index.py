@@ -2,6 +2,8 @@
 
 An index means what it means in `parameter[index]`. It is checked twice: for its type when `entries`
 is called, and against each parameter's shape when a freeze uses it.
+
+An *entry* is one element of a tensor, and a `Region` is a set of entries.
 """
 
 import reprlib
@@ -103,7 +105,10 @@ def _pick(shape: tuple[int, ...], parts: tuple[Any, ...]) -> Region:
 
 
 def _pick_rows(shape: tuple[int, ...], index: Any) -> Region | None:
-    """What a plain slice, a number or a list of numbers picks, with no mask. None for others."""
+    """The rows that a plain slice, a number or a list of numbers picks, without building a mask.
+
+    Returns None for any other index, and for numbers that are out of range.
+    """
     height = shape[0]
     if isinstance(index, slice) and index.step in (None, 1):
         rows = range(height)[index]

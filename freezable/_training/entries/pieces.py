@@ -6,6 +6,10 @@ selector picks a piece whole or not at all. If rows 0 to 5 of ten are frozen, th
 
 A piece is an empty parameter with a record of its own, so every rule for parameters applies to
 entries too. Afterwards, the pieces that have equal freezes are joined into one `Cell`.
+
+A parameter's *record* has its stack of *freezes*, one for each call that froze it. A *cell* is a
+set of entries with the same stack. A *flag* is a `requires_grad`: the *lasting* one applies once
+every `as_frozen()` has ended, and the *unfrozen* one once all freezes are undone too.
 """
 
 import functools
@@ -36,7 +40,7 @@ class _Piece(NamedTuple):
     """Entries that one call treats alike."""
 
     region: Region
-    #: The empty parameter that the core sees in their place.
+    #: The empty parameter that `freeze` and `unfreeze` work on in their place.
     stand_in: nn.Parameter
     record: Record
     picked_by: list[Match]
@@ -54,9 +58,12 @@ class _CutParameter(NamedTuple):
 
 @cut_into_pieces.answer
 def _cut_into_pieces(edit: Edit, selections: Sequence[Selection]) -> Callable[[], None]:
-    """Put pieces in the place of parameters, and return the function that joins them again."""
+    """Put pieces in the place of parameters, and return the function that joins them again.
+
+    `edit` is the call in progress. Both its records and its `selections` are given the pieces.
+    """
     watch_steps()
-    picks = _find_picks(edit, selections[0])  # the other is that of `eval=`, which takes no index
+    picks = _find_picks(edit, selections[0])  # a second one, for `eval=`, can have no index
     cuts = {}
     for param, record in edit.records.items():
         if record.entries or param in picks:
@@ -161,7 +168,12 @@ def _merge_into_cells(pieces: list[_Piece], unfrozen_flag: bool) -> list[Cell]:
 
 
 def _is_frozen_by_index(whole: Cell, before: Cells | None, was_picked: bool) -> bool:
-    """Whether an index has frozen all of a parameter. It would not cover rows added later."""
+    """Whether an index has frozen all of a parameter.
+
+    Such a parameter keeps its one cell, `whole`, so that a resize is refused: the index would not
+    cover added rows. `before` has its cells before this call, and `was_picked` says whether this
+    call has an index on it.
+    """
     if not whole.freezes:
         return False
     if was_picked:

@@ -1,7 +1,7 @@
 """A set of entries of a tensor, and reading and writing just those.
 
 A mask would do for any set, but most are a few ranges of rows in a large embedding. Those are kept
-as their *edges*, which take no memory to speak of and can be read as slices::
+as their *edges*, the rows at which they start and stop, and can be read as slices::
 
     Region((10, 4), edges=[0, 2, 7, 10])  # rows 0, 1, 7, 8 and 9
 
@@ -60,8 +60,9 @@ class Region:
 
     @staticmethod
     def of_mask(shape: Sequence[int], mask: Tensor) -> "Region":
-        """The entries where `mask` is true. It covers the leading dimensions, or has size 1 there.
+        """The entries where `mask` is true.
 
+        Its dimensions line up with the leading ones of `shape`, and any of them may have size 1.
         A mask that picks only whole rows becomes ranges.
         """
         missing_dims = len(shape) - mask.dim()
@@ -181,7 +182,7 @@ class Region:
         return list(map(slice, self.edges[::2], self.edges[1::2]))
 
     def zero(self, tensor: Tensor) -> None:
-        """Set these entries to zero. A product with zero would leave a NaN for an infinity."""
+        """Set these entries of `tensor` to zero. Multiplying by zero would turn an inf into NaN."""
         if self.slices is None:
             tensor.masked_fill_(self.mask(tensor.device), 0)
             return
@@ -189,13 +190,17 @@ class Region:
             tensor[rows].zero_()
 
     def read(self, tensor: Tensor) -> list[Tensor]:
-        """Tensors that depend on these entries alone. They may be views."""
+        """The values of these entries in `tensor`.
+
+        A few ranges give one view each. Any other region gives one tensor of the full shape, with
+        zeros for the other entries.
+        """
         if self.slices is None:
             return [torch.where(self.mask(tensor.device), tensor, 0)]
         return [tensor[rows] for rows in self.slices]
 
     def copy(self, tensor: Tensor) -> list[Tensor]:
-        """Copies of these entries. Under a mask, it is quickest to copy the others too."""
+        """Copies of these entries, for `write`. With no `slices`, it is quickest to copy all."""
         if self.slices is None:
             return [tensor.clone()]
         return [part.clone() for part in self.read(tensor)]
@@ -209,7 +214,7 @@ class Region:
             tensor[rows] = value
 
     def to_data(self) -> dict[str, Any]:
-        """As freeze states and pickles store it. A mask takes a bit an entry, lowest first."""
+        """The region as plain data, for saving. A mask takes one bit an entry, lowest bit first."""
         if self._mask is None:
             return {"rows": list(self.edges)}
         packed = pack_bits(self._mask.flatten().clone())
@@ -244,7 +249,7 @@ def _decode_mask(text: str, shape: Sequence[int]) -> Tensor:
     return bits.flatten()[:count].bool().view(shape)
 
 
-#: Some entries, and the positions of the regions that they lie in.
+#: Some entries, and the positions in `overlay`'s `regions` of the regions that contain them.
 Overlap: TypeAlias = tuple[Region, tuple[int, ...]]
 
 

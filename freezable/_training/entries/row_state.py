@@ -46,7 +46,7 @@ class _StateByRows(State):
         self.param = param
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        # `torch.load` accepts this class by default, but no call of `dict`.
+        # By default `torch.load` accepts `OrderedDict`, but not a call of `dict`.
         saved = _as_saved(self, self.param)
         return OrderedDict, (), None, None, iter(saved.items())
 
@@ -63,7 +63,10 @@ def prepare_saving(optimizer: Optimizer, param: Tensor) -> State:
 
 
 def extend_state(state: State, param: Tensor, wanted: Region) -> Region:
-    """Give the state these rows too, starting from zeros. Returns all the rows that it is for."""
+    """Add the rows `wanted` to a parameter's optimizer state, in place, starting from zeros.
+
+    Returns all the rows that the state is then for.
+    """
     tensors = _tensors(state)
     if not tensors:
         return wanted
@@ -140,7 +143,10 @@ def _have_rows(tensors: dict[str, Tensor], rows: Region) -> bool:
 
 
 def _with_rows(tensor: Tensor, old: Region, new: Region, param: Tensor) -> Tensor:
-    """A tensor that has the rows `old`, as one that has the rows `new`. Added rows are zeros."""
+    """A new state tensor for the rows `new` of `param`, from one that is for the rows `old`.
+
+    Rows in both keep their values, and added rows are zeros.
+    """
     if new.is_everything():  # a fused optimizer needs the parameter's own strides
         result = torch.zeros_like(param, dtype=tensor.dtype, device=tensor.device)
     else:

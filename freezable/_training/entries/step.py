@@ -3,6 +3,9 @@
 A zero gradient does not stop weight decay or momentum, so frozen entries are saved before the step
 and put back after it. SGD, Adam and AdamW need little of that: they are given only the rows
 that have ever trained, and so keep state for those alone.
+
+A parameter's *cells* say which of its entries are frozen, and a `Region` is a set of entries. A
+`Step` is one call of an optimizer's `step`, to which each feature's `Planner` adds its work.
 """
 
 import functools
@@ -40,6 +43,7 @@ def _concerns(optimizer: Optimizer) -> bool:
 
 
 def _plan_step(step: Step) -> None:
+    """Have `_prepare` run for this step: after the closure if that is possible, or else now."""
     if not _affected(step.optimizer):
         return
     if step.is_elementwise():
@@ -91,7 +95,10 @@ def _prepare(step: Step, gradients_are_final: bool) -> None:
 
 
 def _pin_slow_weights(state: State, cells: Cells, param: Tensor) -> None:
-    """Write the frozen entries into a wrapper's copies, so that its pull does not move them."""
+    """Write the frozen entries into the slow weights that a wrapper such as Lookahead keeps.
+
+    The wrapper pulls the parameter towards those, which would otherwise move frozen entries.
+    """
     for key in SLOW_WEIGHTS:
         if key in state:
             region, local = cells.frozen_here(state[key])
@@ -99,7 +106,10 @@ def _pin_slow_weights(state: State, cells: Cells, param: Tensor) -> None:
 
 
 def _keep_still(step: Step, region: Region, param: Tensor) -> None:
-    """Put these entries back after the step. If it is sharded, they are of this rank's part."""
+    """Save the entries in `region` now, and put them back after the step.
+
+    If the parameter is sharded, `region` refers to this rank's shard.
+    """
     saved = region.copy(local_part(param))
     # The step may give the parameter new memory, by assigning its `data`.
     step.when_done.append(lambda: region.write(local_part(param), saved))

@@ -1,8 +1,11 @@
 """Adding and removing the hooks that frozen entries need.
 
-When FSDP2, `to_empty` or `assign=True` replaces a parameter, it carries the flag over but no hook,
-and calls none. So each module that owns a parameter with frozen entries is checked for a
-replacement before its forward pass, and all of them are checked before a step.
+When FSDP2, `to_empty` or `assign=True` replaces a parameter, it carries over `requires_grad` but
+not our hooks, and nothing tells us. So each *owner*, a module that has a parameter with frozen
+entries, is checked for a replacement before its forward pass, and all are checked before a step.
+
+A parameter's *record* has its freezes. Its *cells*, in `record.entries`, say which entries are
+frozen.
 """
 
 import functools
@@ -51,7 +54,7 @@ def watch_entries() -> None:
 class Watcher:
     """The forward pre-hook of a module that owns a parameter with frozen entries.
 
-    Copying or unpickling it registers the new module.
+    Copying or unpickling it adds the new module to `_owners`.
     """
 
     def __init__(self, owner: nn.Module | None) -> None:
@@ -108,7 +111,7 @@ def record_replacements() -> None:
 
 
 def record_replacements_in(optimizer: Optimizer, params: list[Tensor]) -> None:
-    """`record_replacements`, unless this optimizer had the same parameters last time."""
+    """Call `record_replacements`, unless `params`, the optimizer's parameters, are as last time."""
     if not _owners:
         return
     ids = list(map(id, params))
@@ -158,7 +161,7 @@ def _warn_of_new_layer(parent: nn.Module, name: str, new: nn.Module) -> None:
 
 
 def _record_if_replaced(owner: nn.Module) -> None:
-    """Give each parameter of this module that has no record that of the one it has replaced."""
+    """If a parameter of this module has no record, give it the record of the one it replaced."""
     params = list(own_parameters(owner).values())
     if "parametrizations" in own_modules(owner):
         params += own_modules(owner)["parametrizations"].parameters()

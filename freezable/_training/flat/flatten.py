@@ -2,6 +2,8 @@
 
 Moving parameters into a new vector unlinks them from an older one. So a module remembers its flat
 parameters, and a second call with the same arguments returns the first one's result.
+
+A flat parameter's *link* is intact while the model's parameters still lie in its memory.
 """
 
 from typing import Any
@@ -172,7 +174,7 @@ def _problem(param: nn.Parameter) -> str | None:
 
 
 def _check_separate(tree: Tree, params: dict[str, nn.Parameter]) -> None:
-    """Moving a parameter would silently separate it from any other tensor over its memory."""
+    """Refuse a parameter that shares memory with another tensor, as a move would separate them."""
     buffers = [buffer for module in tree.modules for buffer in module.buffers(recurse=False)]
     moved = set(params.values())
     for pair in sharing_memory([*tree.params, *buffers]):
@@ -191,7 +193,7 @@ _TENSOR_CORE_BYTES = 16
 
 
 def warn_of_slow_kernels(tree: Tree, params: list[nn.Parameter], places: list[Place]) -> None:
-    """Warn if these places in the vector would slow a GPU down."""
+    """Warn if `places`, where the `params` would lie in the vector, would slow a GPU down."""
     unaligned = []
     for param, place in zip(params, places):
         is_half_matrix = param.element_size() == 2 and param.dim() > 1

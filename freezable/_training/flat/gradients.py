@@ -2,6 +2,8 @@
 
 Autograd, DDP and `zero_grad` all work on `p.grad` as usual. Those gradients are then copied into
 the vector, at the latest when it is asked for, and each `p.grad` is pointed at its part.
+
+The `Layout` lists the parameters, and each one's *place*: where its part lies in the vector.
 """
 
 import functools
@@ -51,7 +53,10 @@ class _Buffer:
         return is_free
 
     def repair(self, parts: range) -> None:
-        """Catch up with `grad.data = ...`, which moves a view off the memory."""
+        """Catch up with `grad.data = ...`, which moves a view off the memory.
+
+        This checks the whole vector, and the views of the parameters whose numbers are in `parts`.
+        """
         if self.vector.data_ptr() != self._memory.data_ptr():
             self._memory.copy_(self.vector)
             self.vector.data = self._memory
@@ -91,9 +96,10 @@ class Gradients:
             self._adopt(range(i, i + 1))
 
     def _adopt(self, parts: range) -> _Buffer:
-        """Copy the gradients of these parameters into the vector, and point each `grad` at it.
+        """Copy gradients into the vector, and point each `grad` at its part.
 
-        Each step calls this for all parameters, so the comparisons use `map` for speed.
+        `parts` has the numbers of the parameters. Each step calls this for all of them, so the
+        comparisons use `map` for speed.
         """
         span = slice(parts.start, parts.stop)
         params = self._layout.params[span]

@@ -17,7 +17,10 @@ from ..._torch.tree import Tree, own_modules, own_parameters
 
 
 class Place(NamedTuple):
-    """Where one parameter lies in a vector, in elements. The padding runs up to `end`."""
+    """Where one parameter lies in a vector, in elements.
+
+    Its values run from `start` to `stop`, and its padding from `stop` to `end`.
+    """
 
     name: str
     start: int
@@ -31,7 +34,7 @@ class Place(NamedTuple):
         return self.shaped(vector[self.start : self.stop])
 
     def shaped(self, part: Tensor) -> Tensor:
-        """A view of the parameter's elements, given in memory order, with its shape and strides."""
+        """Give the parameter's shape and strides to `part`, its elements in memory order."""
         outermost_first = sorted(range(len(self.shape)), key=lambda dim: -self.stride[dim])
         dense = part.view([self.shape[dim] for dim in outermost_first])
         return dense.permute([outermost_first.index(dim) for dim in range(len(self.shape))])
@@ -56,7 +59,11 @@ def _alignment_in_elements(align: int | None, param: Tensor) -> int:
 
 
 class Layout:
-    """Moves parameters into one buffer, and keeps track of the link."""
+    """Moves `params` into one buffer, and can tell later whether they are still there.
+
+    `left_out` has the parameters that were selected but are not moved, because they are frozen.
+    Each parameter starts on a multiple of `align` bytes, if that is given.
+    """
 
     def __init__(
         self,
@@ -101,7 +108,10 @@ class Layout:
         self._dicts, self._keys, self._values = zip(*entries)
 
     def _holders_are_unchanged(self) -> bool:
-        """Each step asks this, so it has no Python loop."""
+        """Whether the dict entries noted by `_remember_holders` still have the same objects.
+
+        Each step asks this, so it has no Python loop.
+        """
         values_now = map(operator.getitem, self._dicts, self._keys)
         try:
             return all(map(operator.is_, values_now, self._values))

@@ -3,6 +3,9 @@
 It has to pass for an ordinary parameter, though its values, gradient and flag are really those of
 the model's parameters. So it overrides `data`, `grad` and `requires_grad`, and goes through a
 `Link` to reach them.
+
+A *flag* is a `requires_grad`. A *block* is a temporary freeze, such as `as_frozen()` makes, which
+restores the flags when it ends. A *place* is where one parameter lies in the vector.
 """
 
 import weakref
@@ -40,8 +43,8 @@ class Link:
         self.gradients = Gradients(layout)
         #: The address of the flat parameter's memory, by which to notice that it was replaced.
         self.pointer = pointer
-        #: Open over the parameters while the vector's own flag is off. As a block, it ends
-        #: without disturbing their freezes.
+        #: Keeps the parameters frozen while the vector's own flag is off. As a block, it ends
+        #: without disturbing their other freezes.
         self.block = Block(eval=False)
         end_block = weakref.finalize(self, _switch, layout.params, self.block, True)
         end_block.atexit = False
@@ -60,7 +63,10 @@ def flattened() -> list[nn.Parameter]:
 
 
 def _switch(params: list[nn.Parameter], block: Block, flag: bool) -> None:
-    """Follow the vector's `requires_grad`: the block is open over its parts while that is off."""
+    """Follow the vector's `requires_grad`, which is now `flag`.
+
+    If it is off, freeze `params` under `block`. If it is on, end that block.
+    """
     with LOCK:
         recorded = []
         for param in params:

@@ -8,7 +8,8 @@ and also
 
     "freezable": {"version": 1, "runs": [{"start": 0, "stop": 96, "step": tensor(3.)}, ...]}
 
-Elements outside all runs have taken no step yet.
+Elements outside all runs have taken no step yet. The *top* of the state is its own keys, outside
+"freezable". A *place* is where one parameter lies in the vector.
 """
 
 import copy
@@ -89,10 +90,10 @@ def _are_valid(runs: list[Run], places: list[Place]) -> bool:
 
 
 def _follow_device(stored: list[dict[str, Any]], name: str, top: Any) -> None:
-    """Keep each run's scalar on the device of the one at the top.
+    """Move each run's scalar `name` to the device of `top`, which is `state[name]`.
 
-    Unfused optimizers read `step` on the host. When Lightning 2.5 and later move a state to the
-    device, they leave that key behind at the top level only.
+    `stored` has the scalars of each run. Unfused optimizers read `step` on the host. When Lightning
+    2.5 and later move a state to the device, they spare the top `step`, but not those of the runs.
     """
     if not isinstance(top, Tensor):
         return
@@ -102,9 +103,10 @@ def _follow_device(stored: list[dict[str, Any]], name: str, top: Any) -> None:
 
 
 def _follow_reset(stored: list[dict[str, Any]], name: str, top: Any) -> None:
-    """If a scalar at the top of the state no longer equals the first run's, give it to all runs.
+    """If `top`, which is `state[name]`, no longer equals the first run's, give it to all runs.
 
-    Code that resets an optimizer knows nothing of runs, and writes only to the top.
+    `stored` has the scalars of each run. Code that resets an optimizer knows nothing of runs, and
+    writes only to the top.
     """
     was_reset = top != stored[0][name]
     if isinstance(was_reset, Tensor) and not was_reset.is_cpu:  # an `if` would wait for the device

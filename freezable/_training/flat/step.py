@@ -2,7 +2,11 @@
 
 An optimizer skips a parameter with no gradient, but it cannot skip a part of a vector: weight decay
 and momentum would move a frozen part. So for one step, each flat parameter is replaced by the runs
-of it that have gradients. `runs` says what a run is, and how its state is stored.
+of it that have gradients.
+
+A *run* is a stretch of the vector whose elements have taken the same steps, and `runs` says how its
+state is stored. A *piece* is a view of all or some of a run, which the optimizer steps as if it
+were a parameter. A flat parameter's *link* connects it to the model's parameters, its *parts*.
 """
 
 import functools
@@ -110,7 +114,11 @@ class _Origin(NamedTuple):
 
 
 class _FlatStep:
-    """One step of one flat parameter: the pieces that the optimizer sees, and their way back."""
+    """One step of one flat parameter: it cuts the pieces, and joins their states afterwards.
+
+    `state` is the flat parameter's optimizer state. With `chunked`, no piece has more than `_CHUNK`
+    elements.
+    """
 
     def __init__(self, flat: FlatParameter, state: State, chunked: bool) -> None:
         link = link_of(flat)
@@ -160,7 +168,11 @@ class _FlatStep:
 
 
 def _state_of_piece(run: Run, vectors: dict[str, Tensor], part: slice) -> State:
-    """Views of the state's vectors, and copies of the run's scalars. Empty on its first step."""
+    """The optimizer state for the slice `part` of the vector, which lies in `run`.
+
+    It has views of `vectors`, the state's tensors with a value for each element, and copies of the
+    run's scalars. It is empty on the run's first step.
+    """
     if run.scalars is None:
         return {}
     state: State = {name: vector[part] for name, vector in vectors.items()}

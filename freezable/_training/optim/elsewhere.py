@@ -15,7 +15,7 @@ from .groups import trained_by
 
 
 def stepped_elsewhere(params: set[nn.Parameter], optimizers: list[Optimizer]) -> set[Tensor]:
-    """What is trained by optimizers whose groups have none of the model's parameters.
+    """What is trained by optimizers whose groups have none of `params`, the model's parameters.
 
     Such an optimizer either stands in for others that step during the backward pass, from a hook
     on each parameter, or it steps copies and keeps the model's parameters in an attribute.

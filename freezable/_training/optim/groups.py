@@ -27,7 +27,10 @@ Rules = Mapping[Any, Mapping[str, Any]] | Iterable[tuple[Selector, Mapping[str, 
 
 
 class Fallback(dict[str, Any]):
-    """Options that `layer_decay` adds unasked. It is no error if earlier rules set them all."""
+    """The options of a rule that may have no effect, because earlier rules set them all.
+
+    `layer_decay` uses it for the parameters before and after the layers.
+    """
 
 
 def param_groups(
@@ -136,7 +139,7 @@ def _checked_rule(rule: object) -> tuple[object, Mapping[str, Any]]:
 
 
 def _key(value: object) -> Hashable:
-    """Equal for equal options. Tensors and other unhashable values go by identity."""
+    """A dict key that is equal for equal options. Tensors and unhashable values go by identity."""
     if isinstance(value, Mapping):
         return frozenset((name, _key(item)) for name, item in value.items())
     if isinstance(value, list | tuple):
@@ -170,7 +173,10 @@ def parts_of(tensor: Tensor) -> list[Tensor]:
 
 @Question
 def originals_in(optimizer: Optimizer) -> Mapping[Tensor, Tensor]:
-    """If an optimizer has copies in its groups, the parameter that each of them stands for."""
+    """If an optimizer has copies in its groups, the parameter that each of them stands for.
+
+    This is the default. `_integrations` registers answers for other libraries' optimizers.
+    """
     return {}
 
 

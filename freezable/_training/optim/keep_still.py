@@ -26,8 +26,9 @@ from torch.overrides import TorchFunctionMode
 from ..._torch.tree import own_parameters
 from .step import Planner, Step, add_planner, is_unknown, unplan, watch_unknown_steps
 
-#: The modules whose frozen parameters we have had an optimizer take. In other modules, a write
-#: without a gradient may be on purpose, as it is in an optimizer that averages into a teacher.
+#: The modules whose frozen parameters we have put in an optimizer's groups. In other modules, a
+#: write without a gradient may be on purpose, as it is in an optimizer that averages into a
+#: teacher.
 _owners: WeakSet[nn.Module] = WeakSet()
 #: For each optimizer, the `id` of the frozen parameters that need no more watching under it.
 _cleared: WeakKeyDictionary[Optimizer, set[int]] = WeakKeyDictionary()
@@ -115,6 +116,7 @@ def _is_view(result: object, func: Any) -> bool:
 
 
 def _plan(step: Step) -> None:
+    """Before an optimizer's step, have it run through `_run_watched` if it needs watching."""
     if _needs_watching(step.optimizer):
         step.run = functools.partial(_run_watched, step.run)
 
@@ -176,7 +178,10 @@ class _Watch:
             self.start()
 
     def _drop_gradient(self, param: Tensor, had_state: bool) -> None:
-        """Drop zeros that the step has made up, and the state that it began because of them."""
+        """Drop a zero gradient that the step has made up, and the state that it began for that.
+
+        `had_state` says whether the optimizer had state for the parameter before, which is kept.
+        """
         if param.grad is not None:
             param.grad = None
             if not had_state:

@@ -2,6 +2,8 @@
 
 Each parameter gets a *level*: 0 before the first layer, 1 to n for the n layers, and n + 1 after
 the last. Each level has `decay` times the rate of the next.
+
+A path is given by its position in `Paths.names`.
 """
 
 import bisect
@@ -22,7 +24,11 @@ from .options import parse_number
 
 @Question
 def out_of_order(module: nn.Module) -> Mapping[str, Literal["first", "last"]]:
-    """By name, the children that run before or after its layers but are registered otherwise."""
+    """The children of a module that run before or after its layers, but are registered otherwise.
+
+    Each one's name maps to "first" or "last". By default there are none, and `_integrations`
+    registers answers for other libraries' models.
+    """
     return {}
 
 
@@ -76,7 +82,10 @@ def layer_decay(
 
 
 def _running_order(paths: Paths, layers: list[int]) -> list[int]:
-    """For each path, the index at which it would stand if the model registered it as it runs."""
+    """For each path, the position that it would have if modules were registered in running order.
+
+    `layers` are the positions of the layers.
+    """
     around_layers = _ancestors(paths, layers)
     with_layers = around_layers.union(layers)
 

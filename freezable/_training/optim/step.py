@@ -60,8 +60,8 @@ class Step:
         self.optimizer = optimizer
         #: The `step` of the optimizer's class. A planner may put a function around it.
         self.run = run
-        #: Called after the closure, as only then is it known what has gradients. This is only for
-        #: torch's own optimizers, because the `step` of another may take no closure.
+        #: Called before the update but after the closure, when it is known what has gradients. This
+        #: is only for torch's own optimizers, because the `step` of another may take no closure.
         self.when_ready: list[Callable[[], None]] = []
         #: What an elementwise optimizer steps in place of a parameter, with each piece's state.
         self.pieces: dict[Tensor, dict[Tensor, State]] = {}
@@ -208,7 +208,7 @@ def _run_planned(
 
 
 def _shallow_copy(optimizer: Optimizer) -> Optimizer:
-    """`copy.copy` would keep only the attributes that `Optimizer.__getstate__` lists."""
+    """A copy with all attributes. `copy.copy` keeps only those that `__getstate__` lists."""
     copy = object.__new__(type(optimizer))
     vars(copy).update(vars(optimizer))
     return copy
@@ -224,7 +224,7 @@ def _check_not_captured() -> None:
 
 
 def _run_closure(closure: Callable[[], Any] | None, step: Step, stand_in: Optimizer) -> Any:
-    """Run the user's closure, and then all that has waited for the gradients."""
+    """Run the user's closure and the `when_ready` callbacks, and give the stand-in its pieces."""
     loss = closure() if closure else None
     for callback in step.when_ready:
         callback()
