@@ -1,8 +1,12 @@
 """Turning compact changes back into a whole state dict.
 
-They have only a hash of each tensor that they leave out. Usually the model has that tensor already.
-If its own has another hash, the right one may be in a file. If it is nowhere, the load is refused,
-since the result would be a model that nobody has trained.
+*Compact changes* are a checkpoint that stores only what differs from the *base*, which is the model
+before it trained. For each tensor that they leave out, wholly or but for some rows, they have an
+`Omitted` with a hash. Usually the model has that tensor already. If its own has another hash, the
+right one may be in a file. If it is nowhere, the load is refused, since the result would be a model
+that nobody has trained.
+
+A *part* is a tensor or a module of the model.
 """
 
 from collections.abc import Container, Iterator, Mapping
@@ -34,8 +38,8 @@ class BaseCheck:
         own: The model's `state_dict`.
         fetcher: Looks in files for what the model does not have.
         selection: The parts of the model to check. By default, all of them.
-        may_lack: The parts that may have other values than the base.
-        may_differ: The parts that may have another shape.
+        may_lack: The parts that may have other values than the base, by `allow_missing=`.
+        may_differ: The parts that may have another shape, by `allow_mismatched=`.
     """
 
     def __init__(
@@ -82,7 +86,7 @@ class BaseCheck:
                 self._refused[name] = omitted
 
     def _differing(self, selected: dict[str, Omitted]) -> dict[str, Omitted]:
-        """Those for which the model does not have what was left out."""
+        """The entries of `selected` for which the model does not have the omitted values."""
         differing = {}
         matches: dict[tuple[Omitted, int], bool] = {}  # so that a tied tensor is hashed once
         for name, omitted in selected.items():
@@ -104,7 +108,7 @@ class BaseCheck:
         return {name: found[omitted] for name, omitted in wanted.items() if omitted in found}
 
     def problems(self) -> Iterator[str]:
-        """What is wrong, by cause."""
+        """Sentences for the error message, one for each group of names that share a remedy."""
         by_remedy: dict[str, list[str]] = {}
         for name, omitted in self._refused.items():
             value = self._own[name]
@@ -120,10 +124,10 @@ class BaseCheck:
             )
 
     def completed(self, *, in_place: bool) -> dict[str, Any]:
-        """A whole state dict.
+        """A whole state dict, in which a value has replaced each `Omitted`.
 
-        With `in_place`, stored rows may go straight into the model, which saves a copy of their
-        tensor. That needs a transaction.
+        With `in_place`, stored rows may be written straight into the model's tensor, which avoids
+        copying it. The caller must then be in a transaction, so that an error undoes the write.
         """
         made: dict[tuple[Omitted, int], Tensor] = {}  # so that a tied tensor is patched once
         overlapping: set[Tensor] = set()
@@ -154,7 +158,12 @@ class BaseCheck:
         return result
 
     def _with_rows(self, name: str, omitted: Omitted, part: Any, may_write: bool) -> Tensor:
-        """The tensor with its stored rows. If nothing else is affected, it is the model's own."""
+        """The base's tensor for `name`, with the stored rows written into it.
+
+        `part` is the model's tensor or module for that name. The rows go into the model's own
+        tensor if `may_write` is true, the dtypes agree, and its tied names have no other values.
+        Otherwise they go into a copy.
+        """
         assert omitted.rows is not None
         assert omitted.values is not None
         value = self.fetched.get(name, self._own[name])
@@ -203,7 +212,7 @@ def _shape(value: object) -> tuple[int, ...] | None:
 
 
 def _has_room(value: object, omitted: Omitted) -> bool:
-    """Whether the model's value could take what was left out."""
+    """Whether the model's value has data, and has the shape of what was left out."""
     return not is_blank(value) and _shape(value) == omitted.shape
 
 

@@ -3,6 +3,10 @@
 A pretrained file seldom has the names of the model that trains: that may have it as `backbone`, or
 have adapters around its layers. So names only suggest where to look. A tensor counts as found once
 its values have been compared, and a wrong suggestion costs nothing but time.
+
+Here a *base* is such a file, or its folder. `paths` lists the model's modules and tensors by name.
+A `@Question` is a function that `_integrations` may answer for another library. Its body is the
+default.
 """
 
 import contextlib
@@ -43,9 +47,10 @@ def converted_tensors(values: Mapping[str, Any], paths: Paths) -> Iterable[tuple
 
 
 def candidates_in(base: Path, paths: Paths, keys: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
-    """Pair each key with the tensors in `base` that have its name, but for a prefix on one side.
+    """Pair each of the model's `keys` with the tensors in `base` that may be the same one.
 
-    A base that cannot be read has none.
+    Their names must be equal, apart from a prefix that only one of them has. A base that cannot be
+    read gives no pairs.
     """
     by_name: dict[str, list[str]] = {}
     by_ending: dict[str, list[str]] = {}
@@ -94,7 +99,7 @@ class Unchanged:
 
     @property
     def identity(self) -> tuple[str, str]:
-        """Equal values under another name do not count, since a load looks for them by name."""
+        """The first key and the hash. The key matters, since a load looks for values by name."""
         return self.keys[0], self.hash
 
 
@@ -113,7 +118,7 @@ class BaseFiles:
     def __init__(self, bases: Iterable[Path]) -> None:
         self._bases = list(bases)
         self._stamps: list[object] = []
-        #: Both of these go by `Unchanged.identity`.
+        #: The tensors that were looked for, and those that were found, by `Unchanged.identity`.
         self._compared: set[tuple[str, str]] = set()
         self._found: dict[tuple[str, str], _Found] = {}
 
@@ -122,7 +127,10 @@ class BaseFiles:
         return any(base.exists() for base in self._bases)
 
     def compare(self, tensors: Iterable[Unchanged], paths: Paths) -> None:
-        """Look for the tensors that are new, or for all of them if the files have changed."""
+        """Search the files for these tensors, and keep the results for `lookup`.
+
+        A tensor that was looked for before is skipped, unless the files have changed since.
+        """
         stamps = [_stamp(base) for base in self._bases]
         if stamps != self._stamps:
             self._stamps = stamps
@@ -151,7 +159,10 @@ class BaseFiles:
                 self._found[tensor.identity] = _Found(file_name, part.rows, part.hash)
 
     def lookup(self, tensor: Unchanged) -> tuple[str, Unchanged] | None:
-        """After `compare`: the name of the file that has it, and the part that it has."""
+        """The name of the file in which `compare` found `tensor`, or None if it found none.
+
+        With the name comes a copy of `tensor`, whose `rows` include those that the file lacks.
+        """
         if tensor.identity not in self._found:
             return None
         found = self._found[tensor.identity]

@@ -3,6 +3,8 @@
 Saving the parameters that have `requires_grad` is not enough. It misses BatchNorm's statistics, and
 layers that trained and were frozen again. So we compare values with those of the base, or with
 their hashes, which take no memory to keep.
+
+The *base* is the model before it trained. `paths` lists the model's modules and tensors by name.
 """
 
 import copy
@@ -124,6 +126,7 @@ def changed_state_dict(
         if not before or not all(same):
             changed.update(tied)
 
+    # A quantised weight is stored as codes, small numbers that mean nothing without their scales.
     quantised: set[str] = set()
     for codes, scales in scales_by_codes(state).items():
         quantised.update([codes, *scales])
@@ -147,7 +150,13 @@ def _compact_changes(
 ) -> dict[str, Tensor]:
     """Leave out each entry of `state`, or store some of its rows, or store all of it.
 
-    What is `quantised` is never stored by rows. `digests` has the hashes that are known already.
+    Args:
+        state: The model's `state_dict`.
+        old: The base's values, or its hashes if it is a fingerprint.
+        ties: The first key of each distinct entry, with all the keys that it has.
+        changed: The keys that have to be stored.
+        quantised: The keys of quantised weights and their scales, which are never stored by rows.
+        digests: The hashes of the model's values that are known already.
     """
     writer = Writer()
     for name, tied in ties.items():
@@ -206,7 +215,10 @@ def _ties(state: Mapping[str, Any], paths: Paths) -> dict[str, list[str]]:
 
 
 def _check_apart(paths: Paths, old: Mapping[str, Any]) -> None:
-    """Refuse a base that has moved with the model. What is frozen now may have trained before."""
+    """Refuse a base, `old`, that shares memory with the model and so changes with it.
+
+    Frozen tensors are checked too, since they may have trained before they were frozen.
+    """
     shared = [
         name
         for name, tensor in paths.tensors().items()

@@ -1,5 +1,7 @@
 """The stored format of compact changes: a flat dict of tensors, one of which lists the others.
 
+*Compact changes* store only what differs from the *base*, which is the model before it trained.
+
 The tensor under `MANIFEST` holds bytes. The first is the format's version, and the rest is JSON,
 compressed with zlib. That is a list with an object for each distinct entry of the `state_dict`:
 
@@ -12,7 +14,8 @@ compressed with zlib. That is a list with an object for each distinct entry of t
 
 Version 2, which the trainers' callbacks write, also says which file holds what was left out:
 
-- `shared`: the name of a shared file, which has it under the hash in `omitted`.
+- `shared`: the name of a file that the run's checkpoints share. It has the tensor under the hash
+  in `omitted`.
 - `base`: the name that the base's file had. It is only quoted in messages.
 
 A string may stand under the name of a tensor that is left out, to stop a loader that does not mind
@@ -53,9 +56,10 @@ def hash_of(value: Any, dtype: torch.dtype | None = None, rows: Sequence[int] | 
 
 
 class Writer:
-    """Collects the entries of a `state_dict`, each with all its names.
+    """Builds compact changes from the entries of a `state_dict`, each with all its names.
 
-    A `source` is the manifest's field `shared` or `base`.
+    A method's `**source` is `shared=` or `base=`, with the name of the file that holds what is left
+    out. It becomes that field of the manifest.
     """
 
     def __init__(self, version: int = WITHOUT_FILES) -> None:

@@ -2,6 +2,10 @@
 
 A checkpoint has hashes and bare file names, but no paths. So a folder can move, and a checkpoint
 cannot make us open a file of its choice. No value is used before its hash has been checked.
+
+There are two kinds of file. A *base* has the weights that the model started from, as a pretrained
+file does. A *shared file* is written by the run beside its checkpoints, for unchanged tensors that
+no base has. An `Omitted` is a checkpoint's note of a tensor that it left out.
 """
 
 import os
@@ -29,17 +33,24 @@ def folders_beside(checkpoint: str | os.PathLike[str]) -> list[Folder]:
 
 
 class Fetcher:
-    """Looks for shared files in `folders`, and for the base in `bases` and the model's source."""
+    """Finds omitted tensors in files, for the model that `paths` describes.
+
+    It looks for shared files in `folders`. It looks for the base in `bases`, and then in the
+    pretrained files that a library may have built the model from.
+    """
 
     def __init__(self, paths: Paths, folders: Iterable[Folder], bases: Iterable[Path]) -> None:
         self._paths = paths
         self._folders = list(dict.fromkeys(folders))
         self._bases = list(dict.fromkeys([*bases, *pretrained_files(paths)]))
-        #: For each shared file that was found, why it may not have served.
+        #: For each shared file that was found, what `remedy` says if a tensor was not in it.
         self._faults: dict[str, str] = {}
 
     def fetch(self, wanted: Mapping[str, Omitted]) -> dict[Omitted, Tensor]:
-        """What the files have of these, by the model's keys. Stored rows are not filled in."""
+        """The tensors that the files have for `wanted`, whose keys are the model's.
+
+        If the checkpoint stores some rows of a tensor itself, the caller must still write those in.
+        """
         found: dict[Omitted, Tensor] = {}
         by_file: dict[str, set[Omitted]] = {}
         for omitted in wanted.values():

@@ -3,6 +3,9 @@
 Weights come as a `torch.save` file, a safetensors file, or shards with a JSON index, and users may
 name the file or its folder. A file's first bytes decide its format, whatever its name. Reading runs
 no code from the file, and maps the tensors into memory where the format allows.
+
+A `@Question` is a function that `_integrations` may answer for another library. Its body is the
+default.
 """
 
 import json
@@ -128,7 +131,8 @@ def _read_shards(index: Path) -> dict[str, Any]:
             f"'{index}' is not a shard index: JSON with a 'weight_map' from keys to file names "
             f"({type(error).__name__}: {error}). Pass the folder or the weights file."
         ) from error
-    # The check goes by name, because a cache of downloads may link its files to another folder.
+    # Shards must lie in the index's folder. We check their names and do not resolve links, because
+    # a cache of downloads may link its files to another folder.
     for name, parsed in names.items():
         if parsed.anchor or ".." in parsed.parts or "\0" in name:
             raise FreezableError(

@@ -1,8 +1,15 @@
 """Saving and restoring which parts of a model are frozen.
 
 A `state_dict` has only values, so a run that resumes from one would forget its freezes. A freeze
-state has each parameter's record and each module's hold as data that JSON can store. Where a freeze
-has the token of the module that it was called on, the state has that module's path.
+state has each parameter's record and each module's hold as data that JSON can store.
+
+- A *record* is a parameter's stack of freezes, one for each call that froze it.
+- A *hold* is what keeps a module in eval mode. It has a stack of *claims*, one for each call that
+  selected the module.
+- A *token* is the object by which a freeze or a claim knows the module that it was called on. The
+  state has that module's path instead.
+- *Lasting* means from `freeze` or `train_only`, and not from a `with as_frozen()` statement.
+- *Cells* are the groups of a parameter's entries (its elements) that have the same freezes.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -144,7 +151,11 @@ def _load_param(
     cells: Cells | None,
     owner: Callable[[Any], object],
 ) -> None:
-    """Replace a parameter's freezes and flag with the saved ones."""
+    """Replace a parameter's freezes and `requires_grad` with the saved ones.
+
+    `saved` is its item in the state. `cells` has the saved freezes of its entries, if any. `owner`
+    gives the token for a saved freeze.
+    """
     freezes = _with_present_eval(saved["freezes"], record.freezes)
     set_cells(param, record, cells)
     record.freezes = tuple(
@@ -157,7 +168,11 @@ def _load_param(
 
 
 def _load_hold(hold: Hold, saved: Mapping[str, Any], owner: Callable[[Any], object]) -> None:
-    """Replace a module's claims with the saved ones. `saved` is empty if it had none."""
+    """Replace a module's claims with the saved ones.
+
+    `saved` is its item in the state, and is empty if it had none. `owner` gives the token for a
+    saved claim.
+    """
     claims = _with_present_eval(saved.get("freezes", ()), hold.claims)
     hold.claims = tuple(Claim(owner(claim), claim["eval"], claim["direct"]) for claim in claims)
     hold.keeps_statistics = saved.get("stats", False)
@@ -168,7 +183,9 @@ def _with_present_eval(
 ) -> list[Mapping[str, Any]]:
     """Where a saved freeze has no `eval`, take that of the model's freeze at the same position.
 
-    A program that is asked about eval mode adds `eval=`, and then resumes from an older checkpoint.
+    A user may add `eval=` to a call after an error has asked for it, and then resume from a
+    checkpoint that was saved without it. That choice must survive the load. A claim that has lapsed
+    is skipped, because its `eval=False` was not the user's choice.
     """
     answered = list(saved)
     for position, (entry, own) in enumerate(zip(saved, present)):

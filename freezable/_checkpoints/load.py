@@ -3,6 +3,9 @@
 `load_state_dict` copies as it goes, so an error leaves a model half loaded, and `strict=False`
 excuses every missing key at once. Here all is checked first, in a transaction, and the user names
 each exception. Only then are the values copied.
+
+A *transaction* undoes its writes to the model if an exception ends it. *Compact changes* are a
+checkpoint that stores only what differs from the *base*, which is the model before it trained.
 """
 
 from dataclasses import dataclass, field
@@ -152,6 +155,7 @@ def load_weights(
         for finish in plan.finishes:
             finish()
 
+    # If a callback saves this model with `omit=`, it should go on leaving out the same tensors.
     omission = omission_of(module)
     if base and omission:
         omission.note_loaded(weights.values, state_of(module).values)
@@ -167,7 +171,8 @@ def _checked_plan(
 ) -> tuple[Plan, list[str]]:
     """A plan without problems, and the keys that `allow_unexpected` drops.
 
-    Planning may write to the model. If the weights are refused, the transaction undoes that.
+    `base` is None unless the weights are compact changes. Planning may write to the model. If the
+    weights are refused, the transaction undoes that.
     """
     paths = selection.paths
     completed = weights
@@ -276,7 +281,10 @@ def _selected_keys(values: dict[str, Any], selectors: list[Any]) -> list[str]:
 def _problems_with_keys(
     missing: list[str], unexpected: list[str], unused: dict[str, Any], paths: Paths
 ) -> list[str]:
-    """Describe missing and unexpected keys. `unused` has the values that found no place."""
+    """Describe missing and unexpected keys.
+
+    `unused` has the source's values whose keys the model lacks, from which a `rename` is guessed.
+    """
     problems = []
     if missing:
         hint = _hint_for_rename(missing, unused, paths)

@@ -6,6 +6,8 @@ each key, and we drop that unasked. Any other difference takes the user's `renam
     "module.backbone.0.weight", with rename={"backbone": "encoder"}  ->  "encoder.0.weight"
 
 `guess_prefix` finds a `rename` to suggest in a message. Its guess is never applied.
+
+A *source* is whatever is being loaded. `paths` lists the model's modules and tensors by name.
 """
 
 import re
@@ -44,7 +46,10 @@ def parent(key: str) -> str:
 
 
 def owner_of(key: str, paths: Paths) -> Any:
-    """The tensor that a key of the model's `state_dict` names, or else the nearest part above."""
+    """The tensor that a key of the model's `state_dict` names.
+
+    For any other key, such as that of extra state, it is the nearest tensor or module above.
+    """
     key = without_wrappers(key, paths)
     while key not in paths.by_name:
         key = parent(key)
@@ -92,7 +97,10 @@ class Names:
     def translate(
         self, state: Mapping[str, Any], metadata: Mapping[str, Any]
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The values, and the modules' versions, under the model's names."""
+        """The source's `state` and its `metadata`, both under the model's names.
+
+        `metadata` has the version that `state_dict` notes for each module.
+        """
         skip = self._best_skip(state)
         key_by_name: dict[str, str] = {}
         used: set[object] = {""}  # the empty prefix matches every key
@@ -145,7 +153,10 @@ class Names:
         return without_wrappers(name, self.paths)
 
     def _split_at_prefix(self, key: str, skip: int) -> tuple[str, list[str]]:
-        """The longest prefix in `rename` that a key has, or else "", and the parts after it."""
+        """The longest prefix in `rename` that a key has, or else "", and the parts after it.
+
+        If no prefix matches, the first `skip` parts, which are wrappers' names, are dropped.
+        """
         if self._prefixes and key:
             for parts in (key.split("."), bare(key).split(".")):
                 for length in range(len(parts), 0, -1):
@@ -181,7 +192,10 @@ class Names:
         return name in self.paths.by_name
 
     def _refuse_unused_rules(self, used: set[object], state: Mapping[str, Any]) -> None:
-        """An item of `rename` that matches no key is most likely misspelt, or back to front."""
+        """Refuse an item of `rename` that is not in `used`, and so has matched no key.
+
+        It is most likely misspelt, or back to front.
+        """
         for pattern in self._patterns:
             if pattern not in used:
                 raise FreezableError(

@@ -25,7 +25,8 @@ def find_weights(
 ) -> tuple[str, Any]:
     """The dotted key of the weights, which is "" for the top level, and the dict under that key.
 
-    `key` is the user's choice, if any. `label` names the checkpoint in messages.
+    `key` is the user's choice, if any. `label` names the checkpoint in messages. `names` translates
+    its keys into the model's names.
     """
     entries = {
         path: entry
@@ -59,7 +60,10 @@ def find_weights(
 def _dicts_in(
     entry: Mapping[Any, Any], path: str = "", depth: int = 3
 ) -> Iterator[tuple[str, Any]]:
-    """This dict and those up to `depth` levels inside it, by dotted key, but for an optimizer's."""
+    """This dict and those up to `depth` levels inside it, each with its dotted key.
+
+    An optimizer's state dict is skipped, and so is a module's extra state.
+    """
     if "param_groups" in entry:
         return
     yield path, entry

@@ -2,7 +2,10 @@
 
 A selected tensor is left out for as long as it keeps the values that it started with. Those are
 either in the base, such as the pretrained files, or else go into a shared file beside the
-checkpoints. Both callbacks save and load through `Omission`.
+checkpoints. The callbacks for Lightning and transformers both save and load through `Omission`.
+
+Such a checkpoint is in the format of *compact changes*. It has a *manifest*, which lists each
+tensor, with a hash of what was left out and the name of the file that holds it.
 """
 
 import os
@@ -54,6 +57,7 @@ def check_base(base: str | os.PathLike[str] | None, omit: Selector | None) -> st
 
 
 def omission_of(module: nn.Module) -> "Omission | None":
+    """The latest `Omission` that was made for this model, if any."""
     return _latest.get(unwrap(module))
 
 
@@ -78,8 +82,9 @@ class Omission:
         selector: What may be left out.
         exclude: What may not.
         strict: Whether each selector must match.
-        base: The user's `base=`.
-        lasting: The bases that checkpoints may rely on, since the run will not delete them.
+        base: The user's `base=`: the path of the weights that the model started from.
+        lasting: The files or folders of weights that checkpoints may rely on, since the run will
+            not delete them.
         folders: Where the run's shared files may be. Each save adds its own folder.
         dtype: The dtype to which the trainer is going to convert the model.
         skip_quantised: Whether quantised weights are left out even if no file holds them.
@@ -104,7 +109,8 @@ class Omission:
         self._base_files = BaseFiles(lasting)
         self._shared_files = SharedFiles()
         self._has_loaded = False
-        #: For each selected key: the checksums under which it is unchanged, each with its hash.
+        #: For each selected key, the values that count as unchanged. Each is a quick checksum that
+        #: recognises the value, mapped to the hash that the manifest stores for it.
         self._whole: dict[str, dict[object, str]] = {}
         #: For a parameter with frozen rows: its other rows, and the hashes of the frozen ones.
         self._rows: dict[str, tuple[list[int], set[str]]] = {}
@@ -158,9 +164,11 @@ class Omission:
                 self._whole[key][checksum] = hash_of(value)
 
     def note_loaded(self, saved: Mapping[str, Any], loaded: Mapping[str, Any]) -> None:
-        """Go on leaving out what a checkpoint left out, though this process started otherwise.
+        """After a load, count as unchanged the values that the checkpoint had left out.
 
-        `saved` has the checkpoint's entries, and `loaded` the values that the model gets for them.
+        Later checkpoints then leave them out too, even if this process built the model with other
+        values. `saved` has the checkpoint's entries, and `loaded` the values that the model gets
+        for them.
         """
         self._has_loaded = True
         for key, omitted in saved.items():
@@ -173,7 +181,7 @@ class Omission:
     def begin(self, state: Mapping[str, Any]) -> None:
         """Compare with the base as training begins, so that the first save is as quick as any."""
         paths = self._paths()
-        # A new run reports a wrong path. One that has resumed can do without the file.
+        # Read the base only to raise if its path is wrong. A resumed run can do without the file.
         if self.base is not None and not self._has_loaded:
             read_weights(self.base, paths, convert=False)
         if self._base_files.exist:
@@ -192,7 +200,7 @@ class Omission:
         Args:
             state: The model's `state_dict`.
             folder: The folder of the checkpoints.
-            old_keys: The model's own key for each one that was renamed.
+            old_keys: For each key of `state` that was renamed, the key that the model has.
             use_base: False if the base may be replaced by a checkpoint in that folder.
         """
         unchanged = self._unchanged(state, old_keys or {})
@@ -234,7 +242,10 @@ class Omission:
     def _unchanged(
         self, state: Mapping[str, Any], old_keys: Mapping[str, str]
     ) -> dict[str, Unchanged]:
-        """What may be left out of `state`, by the first name of each tensor."""
+        """What may be left out of `state`, by the first name of each tensor.
+
+        `old_keys` is as in `compact`.
+        """
         found = {}
         for names in _ties(state):
             value = state[names[0]]
@@ -260,7 +271,7 @@ def _checksum(value: Tensor) -> object:
 
 
 def _rows_that_train(part: object) -> list[int]:
-    """Empty, unless this is a parameter of which some rows are frozen and some are not."""
+    """The trainable rows of a parameter that also has frozen rows. Otherwise an empty list."""
     if not is_ordinary(part) or not part.requires_grad:
         return []
     cells = cells_of(part)

@@ -22,10 +22,11 @@ from .values import copy_into, is_misshapen, is_same_view
 
 
 class OverlappingTensors:
-    """The model's tensors that share memory. Make this in a transaction, before any is written.
+    """The model's tensors that share memory.
 
-    To see whether their new values agree, we write them all and read them back. A rollback restores
-    the old ones.
+    To see whether their new values agree, we write them all and read them back. Make this before
+    any is written, and inside a `@transaction`, which restores the old values if the load is
+    refused.
     """
 
     def __init__(self, paths: Paths) -> None:
@@ -77,15 +78,19 @@ class OverlappingTensors:
 
 
 def apart_from(paths: Paths, values: dict[str, Any]) -> dict[str, Any]:
-    """Copy the values that lie in the model's memory, since loading may overwrite them first."""
+    """`values`, with a clone of each one that lies in the memory of the model's tensors.
+
+    Loading could otherwise overwrite such a value before it is read. `paths` lists the model's
+    tensors by name.
+    """
     own = named_tensors(paths)
     incoming = {}
     for name, value in values.items():
         if not isinstance(value, Tensor) or nn.parameter.is_lazy(value):
             continue
-        if is_same_view(value, own.get(name)):  # it is in its place already
+        if is_same_view(value, own.get(name)):  # it is its own target, so needs no clone
             continue
-        # One of the model's own tensors needs a second object, to form a group with the first.
+        # A group needs two distinct objects, so a value that is the model's own tensor is detached.
         incoming[name] = value.detach() if value in paths.by_object else value
 
     in_model: set[int] = set()

@@ -4,6 +4,11 @@ Most modules load by copying tensors, and theirs are copied only once everything
 A module with load hooks, extra state or loading code of its own can be judged only by running
 that code, which may also rename its children's keys. It loads during the check, and is rolled
 back if the check fails.
+
+The *source* is what is being loaded, and a *target* is the model's tensor that a value goes into.
+An `index` is a position in `paths`, which lists the model's modules and tensors by name. `own` has
+one module's own parameters and buffers by their full keys, and `state` has the source's values for
+that module and all below it.
 """
 
 import copy
@@ -46,8 +51,9 @@ def is_optional(name: str) -> bool:
 class Plan:
     """Goes through the model once, and finds what to copy and what is wrong.
 
-    Make it in a transaction. `selection` is what to load, and `may_differ` is what may have another
-    shape in the source. The results are in the public attributes.
+    Make it inside a `@transaction`, which undoes its writes if the load is refused. `selection` is
+    what to load, and `may_differ` is what may have another shape in the source. The results are in
+    the public attributes.
     """
 
     def __init__(
@@ -175,7 +181,11 @@ class Plan:
     def _accept(
         self, name: str, target: Tensor, value: Any, *, any_shape: bool = False
     ) -> Tensor | None:
-        """The value as it can be copied into `target`; or None, with the problem noted."""
+        """The value as it can be copied into `target`; or None, with the problem noted.
+
+        With `any_shape`, a wrong shape is left for the module's own loading code to judge, unless
+        the target is a subclass that wraps other tensors.
+        """
         if isinstance(value, float):
             value = torch.tensor(value, dtype=torch.float64)
         elif isinstance(value, int):
@@ -270,7 +280,11 @@ class Plan:
     def _note_absent_keys(
         self, module: nn.Module, own: dict[str, Tensor], missing: Iterable[str], added: set[str]
     ) -> None:
-        """Note the keys that the source lacked: those a module has missed, and those it `added`."""
+        """Note the keys that the source lacked, after a module's own code has loaded it.
+
+        `missing` has those that the code reported. `added` has those that it put into the state
+        itself. These count as loaded, unless they are optional.
+        """
         for name in missing:
             part = own.get(name, module)
             if part in self.selection:
@@ -286,11 +300,18 @@ class Plan:
 
 @Question
 def plan_other_keys(plan: Plan, module: nn.Module, prefix: str, state: dict[str, Any]) -> None:
-    """Take out of `state` what a layer saves, but has no parameter, buffer or loading code for."""
+    """Take out of `state` what a layer saves, but has no parameter, buffer or loading code for.
+
+    By default this does nothing. `_integrations` answers it for other libraries' layers.
+    """
 
 
 def _needs_rounding(target: Tensor, value: Tensor, owner: nn.Module) -> bool:
-    """Whether a float32 value goes into half precision. An upcast makes room for it instead."""
+    """Whether a float32 value has to be rounded to fit a target in half precision.
+
+    It need not be if `owner`, the target's module, is under `upcast_trainable`. That converts the
+    target to float32 instead.
+    """
     is_narrower = target.dtype in HALF and value.dtype == torch.float32
     return is_narrower and is_ordinary(value) and not is_upcast(owner)
 

@@ -48,7 +48,8 @@ def parted_from_scales(
 ) -> Iterator[str]:
     """Report each quantised weight that would end up with scales from another checkpoint.
 
-    `loaded` has the keys that get new values, and `kept` those that `allow_mismatched` skips.
+    `state` has the entries of both the model and the source. `loaded` has the keys that get new
+    values, and `kept` those that `allow_mismatched` skips.
     """
     for codes, scales in scales_by_codes(state).items():
         apart = [name for name in scales if (name in loaded) != (codes in loaded)]

@@ -19,7 +19,7 @@ from .values import writing_to
 #: stored, so it must not change.
 _CHUNK_SIZE = 1 << 20
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-#: What we reckon that it costs to list one row in the manifest.
+#: What we reckon that it costs to list one row's number in a checkpoint.
 _BYTES_PER_ROW_NUMBER = 8
 
 
@@ -81,8 +81,9 @@ def differing_rows(old: Tensor, new: Tensor, limit: int) -> list[int] | None:
 def few_changed_rows(old: Any, new: Tensor) -> list[int] | None:
     """The rows that changed or were added, or None if the tensor is better stored whole.
 
-    Rows that are left out must be rebuilt to load the others. A new layer usually cannot be, so
-    one that has trained is stored whole even if some of its rows have never moved.
+    It is stored whole if more than half of the rows that both have differ. To load only some rows,
+    the model must already have the others. A new layer starts at random and usually does not, so
+    one that has trained should be stored whole even if a few of its rows have never moved.
     """
     if not are_comparable(old, new):
         return None

@@ -1,10 +1,10 @@
-"""The shared file: what a run's checkpoints leave out, and no base holds.
+"""The shared file: what a run's checkpoints leave out, and no pretrained file holds.
 
 A new pad token or a layer that started at random is in no pretrained file. If it never trains, one
 copy serves all the checkpoints in a folder.
 
 The file is a flat dict from `torch.save`. `_VERSION_KEY` has the format's version. Every other key
-is a hash from a checkpoint's manifest, and has the tensor that it stands for. The file's name is
+is the hash by which a checkpoint refers to a tensor, and has that tensor. The file's name is
 `freezable-<hash of those tensors>.shared`, so runs that use one folder cannot spoil each other's
 files, and no trainer takes one for a checkpoint.
 """
@@ -56,12 +56,15 @@ class LocalFolder:
 
 
 def is_shared_name(name: object) -> bool:
-    """A name from a checkpoint is opened only in this form, so that it cannot lead elsewhere."""
+    """Whether this has the form of a shared file's name.
+
+    Only such names are opened, so that a checkpoint cannot lead us to any other file.
+    """
     return isinstance(name, str) and bool(re.fullmatch(r"freezable-[0-9a-f]{16}\.shared", name))
 
 
 def read_shared(folder: Folder, name: str) -> dict[str, Tensor]:
-    """The tensors by hash. The caller has to check those that it uses."""
+    """A shared file's tensors by hash. The caller must check the hashes of those that it uses."""
     state = folder.read(name)
     if not isinstance(state, dict) or not isinstance(state.get(_VERSION_KEY), int):
         raise FreezableError(f"{name!r} in '{folder}' is some other file.")
@@ -88,7 +91,10 @@ class SharedFiles:
             self._names.append(name)
 
     def provide(self, folder: Folder, tensors: dict[str, Tensor]) -> dict[str, str]:
-        """See to it that the folder holds these tensors. Returns the file's name for each hash."""
+        """See to it that the folder's shared files hold `tensors`, which are given by hash.
+
+        Those that no known file has go into a new one. Returns the file's name for each hash.
+        """
         files: dict[str, str] = {}
         for name in self._names:
             wanted = tensors.keys() - files.keys()

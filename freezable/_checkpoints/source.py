@@ -3,6 +3,10 @@
 A source may be a module, a state dict, a training checkpoint with a state dict inside, compact
 changes, or the path of any of these but the first. The code that loads and compares sees only
 `Weights`.
+
+*Compact changes* are a checkpoint that has only a hash of each tensor that training left unchanged.
+`paths` lists the model's modules and tensors by name. A `@Question` is a function that
+`_integrations` may answer for another library. Its body is the default.
 """
 
 import os
@@ -87,9 +91,10 @@ def read_weights(
     *,
     convert: bool = True,
 ) -> Weights:
-    """Read a source for the model that has these paths. `key` and `rename` are the user's.
+    """Read a source for the model that has these paths.
 
-    With `convert=False`, tensors keep a library's saved layout, and so take no memory.
+    `key` picks a nested entry of a checkpoint, and `rename` maps its names to the model's. With
+    `convert=False`, tensors keep a library's saved layout, so those of a file stay memory-mapped.
     """
     check_type("key", key, str, type(None))
     names = Names(paths, rename)
@@ -116,7 +121,7 @@ def read_weights(
         )
 
     key, state = find_weights(checkpoint, key, label, names)
-    if MANIFEST in state:  # these have the names of a model, never those of an older layout
+    if MANIFEST in state:  # compact changes have a model's own layout, so are never converted
         values, versions = names.translate(unpack(state, label), _metadata(state))
         return Weights(values, versions, key or None, path, is_compact=True)
     values, versions = names.translate(state, _metadata(state))

@@ -1,7 +1,8 @@
 """The stored format of a freeze state, and how the formats of older releases are read.
 
-A state usually comes from a file, which may be old, damaged or edited. It is converted and checked
-in full before any of it is applied to a model.
+A *freeze state* is the plain data in which `freeze_state` describes what is frozen. It usually
+comes from a file, which may be old, damaged or edited. It is converted and checked in full before
+any of it is applied to a model.
 """
 
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ VERSION = 3
 #: Lightning Fabric's wrapper keeps the model under this name, which releases up to 0.2 saved as the
 #: start of each path.
 _OLD_PREFIX = "_forward_module"
+#: The path of the module that a freeze was called on, or None if that is outside the saved model.
 _OWNER = (str, type(None))
 _EVAL = (bool, type(None))
 #: A part of a parameter, all of whose entries have the same freezes.

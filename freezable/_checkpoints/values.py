@@ -78,7 +78,10 @@ def _is_expanded(tensor: Tensor) -> bool:
 
 
 def _try_copy(target: Tensor, value: Tensor) -> str | None:
-    """Only a subclass knows what it can take, so try it on a copy."""
+    """Why `value` cannot be copied into `target`, or None if it can.
+
+    Only a subclass or a sparse tensor knows what it can take, so we try the copy on a clone.
+    """
     try:
         copy_into(target.detach().clone(), value)
     except Exception:  # each subclass raises what it likes
@@ -100,12 +103,16 @@ def _kind(tensor: Tensor) -> str:
 
 
 def _converts(value: Tensor, dtype: torch.dtype) -> bool:
-    """Rounding between floats is fine. Overflow, truncation and quantised codes are not."""
+    """Whether `value` keeps its meaning in `dtype`.
+
+    Rounding between floats is fine. Overflow and truncation are not. Nor is turning 8-bit integers
+    into floats, since they are probably quantised weights that need their scales.
+    """
     if value.is_quantized or (value.is_complex() and not dtype.is_complex):
         return False
     if not (dtype.is_floating_point or dtype.is_complex):  # the values must survive exactly
         return torch.equal(value.to(dtype).to(value.dtype), value)
-    if not (value.is_floating_point() or value.is_complex()):  # bytes are taken for codes
+    if not (value.is_floating_point() or value.is_complex()):  # integers or booleans
         return value.dtype not in (torch.int8, torch.uint8)
     if torch.finfo(dtype).max >= torch.finfo(value.dtype).max:
         return True

@@ -23,8 +23,8 @@ class Cost:
         peak: The largest total of weights, gradients, state and all that the step allocates.
         forward_flops: The operations outside backward passes.
         backward_flops: The operations in backward passes, with what checkpointing recomputes.
-        uncounted: The names of operators that may be products and have no formula. The two
-            counts above leave them out.
+        uncounted: The names of operators that may multiply matrices, but for which we have no
+            formula. The two counts above leave them out.
     """
 
     def __init__(self) -> None:
@@ -35,6 +35,7 @@ class Cost:
         self.peak = 0
         self.forward_flops = 0
         self.backward_flops = 0
+        #: The part of `backward_flops` that is spent in frozen layers.
         self._frozen_flops = 0
         self.uncounted: tuple[str, ...] = ()
 

@@ -29,7 +29,7 @@ Arguments = dict[str, Any]
 Formula = Callable[[Arguments, Any], int]
 F = TypeVar("F", bound=Formula)
 
-#: By the operator's name. A row does no harm in a release of torch that lacks its operator.
+#: The formula for each operator's name. It does no harm if a release of torch lacks the operator.
 FORMULAS: dict[str, Formula] = {}
 
 #: The words by which the name of an operator shows a product.
@@ -137,7 +137,10 @@ def grouped_product(arguments: Arguments, result: Any) -> int:
 
 
 def _input_and_weight(mask: list[bool]) -> int:
-    """How many of these two gradients are computed. Each costs as much as the forward pass."""
+    """How many of the input's and the weight's gradients a backward operator computes.
+
+    `mask` says so in its first two items. Each gradient costs as much as the forward pass.
+    """
     return sum(mask[:2])
 
 

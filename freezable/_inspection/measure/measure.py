@@ -44,7 +44,7 @@ def measure(module: nn.Module, optimizer: Optimizer | None = None) -> AbstractCo
     >>> cost.weights, cost.gradients, cost.optimizer
     (368, 72, 152)
 
-    Most optimizers make their state in the first step, so the second step has the lasting peak.
+    Most optimizers make their state in the first step, so measure the second for the usual peak.
     Under `FakeTensorMode`, this measures a model that does not fit on the machine. Compiled code
     runs eagerly inside the block.
 
@@ -97,7 +97,8 @@ def _measure(module: nn.Module, optimizer: Optimizer | None) -> Iterator[Cost]:
 class _Meter(ThreadSafeMode):
     """Shows each operator to the counters.
 
-    Saved-tensor hooks could not find the activations: they would displace those of checkpointing.
+    We do not find the activations with saved-tensor hooks, because ours would displace the hooks
+    that activation checkpointing relies on.
     """
 
     #: Tells `cache_outputs` that this mode changes no result.
@@ -113,13 +114,16 @@ class _Meter(ThreadSafeMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         inputs = tensors_in((args, kwargs))
+        # A `StoredTensor` is a frozen weight that is compressed or offloaded.
         if any(isinstance(tensor, StoredTensor) for tensor in inputs):
             self._work.note_frozen_layer()
             return NotImplemented
         if any(map(is_wrapper, inputs)):
             return NotImplemented  # the subclass runs first, and this mode sees what it computes
 
-        # An operator with a formula stays whole: on MPS, `linear` has a kernel of its own.
+        # In inference mode, an operator that only calls others reaches us whole, so we run its
+        # kernel under this mode to see those calls. One with a formula stays whole: on MPS,
+        # `linear` has a kernel of its own.
         if torch.is_inference_mode_enabled() and operator_name(func) not in FORMULAS:
             kernel = composite_kernel(func)
             if kernel is not None:

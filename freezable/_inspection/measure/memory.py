@@ -1,6 +1,9 @@
 """The bytes of a step, found by following each storage from its allocation until it is freed.
 
 The allocator's own statistics would not do: the CPU has none, and fake tensors allocate nothing.
+
+To *follow* a storage is to count its bytes in a running total for as long as it lives. The
+*lasting* storages are those of the weights, the gradients and the optimizer's state.
 """
 
 import weakref
@@ -35,19 +38,25 @@ class MemoryCounter:
         self._gradients: dict[Tensor, int] = {}
 
     def count_allocations(self, read: Storages, written: Storages) -> None:
-        """Follow what an operator has returned."""
+        """Follow what an operator has allocated or resized.
+
+        `read` has the storages of its arguments, and `written` those of its results.
+        """
         for key, storage in written.items():
             # A view of a tensor from outside, such as a slice of the data set, allocates nothing.
             if key in self._sizes or key not in read:
                 self._follow(storage)
 
     def count_activations(self) -> None:
-        """Runs as a backward pass starts."""
+        """As a backward pass starts, count all but the lasting storages as activations."""
         lasting = self.count_lasting()
         self._cost.activations = max(self._cost.activations, self._total - lasting)
 
     def count_gradient(self, param: Tensor) -> None:
-        """Runs as each gradient arrives, since a hook of the user's may step and free it."""
+        """Update the largest total of the gradients with that of `param`.
+
+        This runs as each gradient arrives, since a hook of the user's may step and free it at once.
+        """
         self._gradients = {p: size for p, size in self._gradients.items() if p.grad is not None}
         if param.grad is not None:
             self._gradients[param] = sum(part.nbytes for part in _parts([param.grad]))
@@ -91,7 +100,10 @@ class MemoryCounter:
 
 @Question
 def scales_of(param: Tensor) -> list[Tensor]:
-    """The tensors that a quantised parameter keeps beside its codes, where no module lists them."""
+    """The scales that a quantised parameter keeps beside its data, where no module lists them.
+
+    By default there are none. `_integrations` answers this for other libraries.
+    """
     return []
 
 
@@ -106,7 +118,7 @@ def _parts(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             continue
         stored = weight_of(tensor)
-        if stored is not None:  # its exact values are not on the device
+        if stored is not None:  # a compressed or offloaded weight: count what is on the device
             yield from stored.on_device
         elif is_wrapper(tensor):
             inner, _ = unwrapped(tensor)

@@ -25,10 +25,15 @@ class WorkCounter:
         #: The storages of parameters, and of what is computed from them alone, such as casts.
         self._weights = weakref.WeakValueDictionary(storages_of(module.parameters()))
         self._in_frozen_layer = False
+        #: By the number of each autograd node, whether it was made in a frozen layer.
         self._node_is_frozen: dict[int, bool] = {}
 
     def note_weights(self, inputs: list[Tensor], written: Storages) -> None:
-        """If an operator reads weights, move on to their layer."""
+        """If an operator's `inputs` include weights, note whether their layer is frozen.
+
+        `written` has the storages of its results. If it read only weights, they count as weights
+        too.
+        """
         weights = [tensor for tensor in inputs if self._is_weight(tensor)]
         if not weights:
             return
@@ -52,6 +57,11 @@ class WorkCounter:
         return any(key in self._weights for key in storages_of([tensor]))
 
     def _add(self, flops: int) -> None:
+        """Add an operator's FLOPs to the forward or the backward count.
+
+        A forward operator notes for its autograd node, which is the latest one, whether its layer
+        is frozen. A backward operator looks that up for the node that is running.
+        """
         is_frozen = self._in_frozen_layer
         node = running_node()
         if not in_backward() or torch.is_grad_enabled():  # a forward pass, or its recomputation

@@ -1,4 +1,4 @@
-"""The activations of a fake LSTM on the CPU.
+"""The activations of an LSTM on the CPU, when it runs under `FakeTensorMode`.
 
 oneDNN keeps all that an LSTM's backward pass needs in one tensor, the workspace. With fake tensors,
 torch 2.6 to 2.14 return an empty one, which would hide nine tenths of the activations.

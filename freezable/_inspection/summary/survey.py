@@ -4,7 +4,8 @@ A model may have thousands of modules, so one line can stand for a run of siblin
 
     layers.0..layers.23 (x24)
 
-In this file, a module or a parameter is known by its index in a `Paths`.
+In this file, a module or a parameter is known by its index in a `Paths`, which lists them depth
+first. A line's *members* are the siblings that it stands for.
 """
 
 from collections.abc import Iterable, Iterator
@@ -280,7 +281,11 @@ class _Survey:
 
 
 def _reason(param: Tensor, record: Record) -> str:
-    """Why a parameter is frozen; empty if it trains."""
+    """Why a parameter is frozen; empty if it trains.
+
+    `record` lists the `freeze` calls and the open `as_frozen()` blocks that cover it. The cause
+    "hand" means that `requires_grad` would be off even without them.
+    """
     if param.requires_grad:
         return "freeze() of entries" if frozen_entries(param) else ""
     causes = []

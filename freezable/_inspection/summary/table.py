@@ -9,7 +9,7 @@ from typing import NamedTuple
 NUMERIC_COLUMNS = ("Params", "Trainable")
 _WIDTH = 100
 _GAP = "  "
-#: Classes give way until the names have this many characters.
+#: The column of classes is narrowed to leave up to this many characters for that of names.
 _ROOM_FOR_NAMES = 32
 _NARROWEST_COLUMN = 12
 # Translucent colours suit both light and dark notebooks.

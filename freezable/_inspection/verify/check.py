@@ -1,4 +1,8 @@
-"""The base classes of the checks. To add one, subclass `Check` and list it in `step.CHECKS`."""
+"""The base classes of the checks. To add one, subclass `Check` and list it in `step.CHECKS`.
+
+`verify` runs the checks around one training step. A `Snapshot` notes the model's state before or
+after that step. A *path* is the dotted name of a module or a tensor.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import ClassVar
@@ -25,7 +29,10 @@ class Check:
         self.optimizers = optimizers
 
     def watch(self, handle: Handle) -> None:
-        """Add hooks for the length of the step, if the two snapshots do not show enough."""
+        """Add hooks for the length of the step, if the two snapshots do not show enough.
+
+        Register them with `handle`, which removes them when the step ends.
+        """
 
     def find(self, after: Snapshot) -> Iterable[str]:
         """The paths of what is wrong."""

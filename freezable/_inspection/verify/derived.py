@@ -16,7 +16,10 @@ from ..._torch.questions import package_of
 
 
 def derives(cls: type, name: str) -> bool:
-    """Whether each method that uses this attribute assigns it first, so that it has no memory."""
+    """Whether each method of `cls` that uses the attribute `name` assigns it first.
+
+    If so, its value does not depend on earlier calls.
+    """
     first_uses = [_first_statement_with(tree, name) for tree in _methods(cls) if _uses(tree, name)]
     return bool(first_uses) and all(_only_assigns(statement, name) for statement in first_uses)
 

@@ -2,6 +2,9 @@
 
 `requires_grad=False` only stops new gradients. It does not stop an optimizer that finds an old one,
 a write in place, or BatchNorm's statistics. Each cause has its own remedy, and so its own check.
+
+A value has *moved* if its checksum differs between the snapshots from before and after the step. A
+gradient is *stale* if a frozen parameter still has it as the step begins.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -54,6 +57,8 @@ class Moved(Check):
 
 
 class MovedWithoutGradient(Moved):
+    """Frozen parameters that changed, and had no stale gradient to explain it."""
+
     message = (
         "Frozen parameters moved: {}. They had no gradient. Some optimizers, such as LBFGS and "
         "the reference Muon, take that for zeros: give those only what trains. Otherwise look for "
@@ -64,6 +69,8 @@ class MovedWithoutGradient(Moved):
 
 
 class EntriesMoved(Check):
+    """Frozen elements, such as some rows, that changed in a parameter that otherwise trains."""
+
     message = (
         "Frozen entries moved: {}. Only an optimizer's step() keeps them still. Look for a "
         "hand-written update, a copy from master weights, or Embedding(max_norm=...)."
@@ -71,6 +78,7 @@ class EntriesMoved(Check):
 
     def find(self, after: Snapshot) -> Iterable[str]:
         changed = _changed(self.before.entries, after.entries)
+        # The checksums can be compared only if the same elements are still frozen.
         return [name for name in changed if self.before.regions[name] == after.regions[name]]
 
 

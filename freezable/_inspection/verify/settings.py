@@ -2,6 +2,10 @@
 
 Other code may overrule a freeze by assigning `requires_grad` or `training`, and a model may be left
 in eval mode by the library that loaded it. torch objects to neither.
+
+A parameter's *flag* is its `requires_grad`. Its *record* lists the `freeze` calls and the open
+`as_frozen()` *blocks* that cover it. A module is *held* if we keep it in eval mode, whatever
+`train()` asks for.
 """
 
 import re
@@ -75,6 +79,7 @@ class LeftInEval(StateCheck):
             add_global_hook("forward", handle, self._on_forward)
 
     def _on_forward(self, module: nn.Module, _: object) -> None:
+        """Stop suspecting a module that is in training mode when it or its parent is called."""
         if not torch.compiler.is_compiling():
             self._always_in_eval -= {part for part in (module, *module.children()) if part.training}
 

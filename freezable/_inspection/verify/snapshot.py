@@ -1,6 +1,10 @@
 """What `verify` notes of a model before a step, and again after it.
 
 Copies of the frozen weights would double their memory, so a snapshot keeps checksums.
+
+A parameter's *flag* is its `requires_grad`. Its *record* lists the `freeze` calls and the open
+`as_frozen()` *blocks* that cover it. A module is *held* if we keep it in eval mode, whatever
+`train()` asks for.
 """
 
 from collections.abc import Container, Iterator
@@ -24,6 +28,7 @@ class Snapshot:
     def __init__(self, module: nn.Module) -> None:
         self.tree = Tree(module)
         with LOCK:
+            #: Each parameter as a tuple of its module, itself and its record.
             self.recorded = require_records(self.tree)
         self.paths = Paths.of_tree(self.tree, buffers=True)
         self.params = {self.paths.name_of(param): param for param in self.tree.params}
@@ -45,7 +50,7 @@ class Snapshot:
             cells = cells_of(param)
             if cells:
                 partly_frozen[name] = cells
-        #: Which entries of the trainable parameters are frozen, and the checksums of those.
+        #: Which elements of the trainable parameters are frozen, and the checksums of those.
         self.regions = {name: cells.frozen for name, cells in partly_frozen.items()}
         self.entries = checksums(
             (name, cells.frozen_values(self.params[name])) for name, cells in partly_frozen.items()
@@ -69,6 +74,11 @@ class Snapshot:
         return self.tree.above(owner for owner, _, _ in self.recorded)
 
     def _modules_with_frozen_buffers(self) -> Iterator[nn.Module]:
+        """The modules whose buffers should not change: those that are held or wholly frozen.
+
+        A freeze with `eval=False` lets buffers change, so it exempts the modules above its
+        parameters, unless they are held.
+        """
         tree = self.tree
         with_params = self.modules_with_params()
         exempt = tree.above(

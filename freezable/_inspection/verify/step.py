@@ -73,7 +73,10 @@ def verify(
 
 @contextmanager
 def _verify(module: nn.Module, optimizers: Sequence[Optimizer], ignore: Selector) -> Iterator[None]:
-    """Apart from `verify`, so that bad arguments are refused at the call, not at `with`."""
+    """The context manager that `verify` returns.
+
+    It is a separate function so that bad arguments are refused at the call, and not at `with`.
+    """
     before = Snapshot(module)
     ignored = Selection(before.paths, [ignore])
     checks = [cls(before, optimizers) for cls in CHECKS]

@@ -1,6 +1,9 @@
 """The checks for trainable parameters that learn nothing, or learn from wrong gradients.
 
 The loss still falls as long as any other parameter learns, so these mistakes are easy to miss.
+
+A parameter's *flag* is its `requires_grad`. A *block* is a `with as_frozen()` statement, which
+switches flags off until it ends.
 """
 
 import functools
@@ -42,6 +45,7 @@ class NoGradient(Check):
     )
 
     def watch(self, handle: Handle) -> None:
+        #: The trainable parameters that have got no gradient so far.
         self._waiting = dict(self.before.trainable)
         for name, param in self._waiting.items():
             if not nn.parameter.is_lazy(param):
@@ -96,6 +100,8 @@ class DroppedByBlock(Check):
 
 
 class Recomputed(Check):
+    """Modules that activation checkpointing runs again in another mode, or under other blocks."""
+
     message = (
         "Activation checkpointing ran {} again with other flags or modes than in the forward pass, "
         "so the gradients may be wrong. Call backward() inside the as_frozen() block, or put the "
