@@ -37,7 +37,10 @@ def _offloaded_in(modules: Iterable[nn.Module]) -> list[Tensor]:
 
 @check_not_offloaded.answer
 def _refuse_offloaded(paths: Paths, selection: Container[object] | None = None) -> None:
-    """Refuse tensors that Accelerate overwrites from its own copy at each forward pass."""
+    """Refuse tensors that Accelerate overwrites from its own copy at each forward pass.
+
+    All the tensors in `paths` are checked, or only those that are also in `selection`.
+    """
     modules = (entry for entry in paths.objects if isinstance(entry, nn.Module))
     offloaded = [tensor for tensor in offloaded_in(modules) if tensor in paths.by_object]
     if selection is not None:

@@ -75,6 +75,7 @@ def _outlier_columns(module: Any) -> list[Tensor] | None:
 
 @why_state_stays.answer
 def _paged_state(optimizer: Optimizer) -> str | None:
+    """Why a `Rotation`, which trains layers in turns, cannot free this optimizer's state."""
     # bitsandbytes (0.51) allocates paged state outside torch, and has no call that frees it.
     if is_a(optimizer, "Optimizer8bit") and getattr(optimizer, "is_paged", False):
         return (
@@ -86,7 +87,10 @@ def _paged_state(optimizer: Optimizer) -> str | None:
 
 @plan_other_keys.answer
 def _plan_scales(plan: Plan, module: nn.Module, prefix: str, state: dict[str, Any]) -> None:
-    """Take a quantised layer's scales out of `state`, and plan to load them after its codes."""
+    """Take a quantised layer's scales out of `state`, and plan to load them after its codes.
+
+    `state` has the saved values under this layer, and `prefix` is what their keys begin with.
+    """
     weight: Any = dict(own_parameters(module).items()).get("weight")
     if not _holds_codes(weight):
         return
@@ -110,13 +114,16 @@ def _plan_scales(plan: Plan, module: nn.Module, prefix: str, state: dict[str, An
 
 
 def _take_scales(state: dict[str, Any], prefix: str) -> dict[str, Any]:
-    """Move a layer's scales out of `state`."""
+    """Remove a layer's scales from `state`, and return them by their keys without `prefix`."""
     keys = [key for key in state if _SCALES.fullmatch(key[len(prefix) :])]
     return {key[len(prefix) :]: state.pop(key) for key in keys}
 
 
 def _prepare_scales(module: Any, codes: Any, saved: dict[str, Any]) -> Callable[[], object] | str:
-    """A function that gives a layer the saved scales, or why it cannot take them."""
+    """A function that gives a layer the saved scales, or why it cannot take them.
+
+    `codes` is the saved weight, and `saved` has the scales that were saved with it.
+    """
     own = _take_scales(module.state_dict(), "")
     if own.keys() - {"weight_format"} != saved.keys() - {"weight_format"}:
         return (
@@ -131,7 +138,7 @@ def _prepare_scales(module: Any, codes: Any, saved: dict[str, Any]) -> Callable[
 
 
 def _prepare_8bit_scales(own: dict[str, Any], saved: dict[str, Any]) -> Callable[[], object] | str:
-    """As `_prepare_scales`, for a layer that has one scale for each row."""
+    """As `_prepare_scales`, for a layer that has one scale for each row. `own` has its scales."""
     if saved.get("weight_format", 0) != 0 or saved["SCB"].shape != own["SCB"].shape:
         return "has scales in another layout in the source. Quantise it again."
     return partial(own["SCB"].copy_, saved["SCB"])

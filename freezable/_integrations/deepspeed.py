@@ -29,8 +29,8 @@ def _wrapped_by(param: Tensor) -> Engine | None:
     attributes = vars(param)
     if "_hp_mapping" in attributes or attributes.get("_z3_optimizer") is not None:
         return _ENGINE
-    # ZeRO 1 and 2 leave an attribute only on what they train. This table for debugging has all the
-    # parameters, but only of the latest engine.
+    # ZeRO 1 and 2 leave an attribute only on what they train. DeepSpeed's table of names for
+    # debugging has the frozen parameters too, but only those of the latest engine.
     named = getattr(sys.modules.get("deepspeed.utils.debug"), "param_names", ())
     return _ENGINE if param in named else None
 

@@ -1,4 +1,7 @@
-"""What the two trainers' `omit=` remember of each model, outside the callback that must pickle."""
+"""What our callbacks for Lightning and transformers remember of each model under `omit=`.
+
+It is kept outside the callback, because that has to be picklable.
+"""
 
 from typing import Any, NamedTuple
 from weakref import ref

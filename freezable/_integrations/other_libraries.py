@@ -1,6 +1,11 @@
 """The libraries that need nothing but an `EvalModePolicy` for some of their classes.
 
 Each comment says what the classes below it do in eval mode, besides stopping noise and statistics.
+
+A freeze *holds* a module by keeping it in eval mode. Of the policies that change this, `KEEPS_MODE`
+never holds a class, and `FOLLOWS_PARENT` holds it only together with the module that calls it.
+`ORDINARY` holds it like any other. With `network=`, it is held only if the network of that class
+around it is held too.
 """
 
 from .._core.eval_mode.policies import (

@@ -1,4 +1,8 @@
-"""timm: the classes in which eval mode does more, and its `Lookahead`."""
+"""timm: the classes in which eval mode does more, and its `Lookahead`.
+
+A freeze *holds* a module by keeping it in eval mode. Of the policies that change this, `KEEPS_MODE`
+never holds a class, and `FOLLOWS_PARENT` holds it only together with the module that calls it.
+"""
 
 from .._core.eval_mode.policies import (
     FOLLOWS_PARENT,

@@ -19,7 +19,8 @@ _OFFLOADER = Engine(
     to_keep_float32="Or call upcast_trainable() before you build that optimizer.",
 )
 
-# Its optimizers compile their steps, and would do so once more if they were watched.
+# Its optimizers leave a parameter with no gradient alone, so we need not watch their steps. They
+# compile those steps, and would compile them once more if we did.
 SKIP_MISSING_GRADIENTS.add("torchao")
 
 
@@ -27,7 +28,8 @@ SKIP_MISSING_GRADIENTS.add("torchao")
 def _steps_a_copy(param: Tensor) -> Engine | None:
     """The offloading optimizer, if it steps a copy of this parameter and some entries are frozen.
 
-    A whole parameter can be frozen and unfrozen as usual under that optimizer.
+    Entries are single elements of the tensor. A whole parameter can be frozen and unfrozen as usual
+    under that optimizer.
     """
     hooks = gradient_hooks(param)
     if not hooks or not cells_of(param):
@@ -49,6 +51,7 @@ def _parameters_on_device(optimizer: Optimizer) -> Mapping[Tensor, Tensor] | Non
 
 @why_state_stays.answer
 def _copies_on_host(optimizer: Optimizer) -> str | None:
+    """Why a `Rotation`, which trains layers in turns, cannot free this optimizer's state."""
     if not is_a(optimizer, "CPUOffloadOptimizer"):
         return None
     return "keeps every layer on the host too. Use an ordinary optimizer, or a FreezeSchedule."

@@ -94,8 +94,9 @@ def is_ours(key: int) -> bool:
     return key < 0
 
 
-#: Stored pickles have these keys. If a module with a new one can be scripted, add that to
-#: `_sync_script_override` and `without_hooks` too.
+#: The constant keys. They are for the hooks on a module that a freeze holds in eval mode, on one
+#: with a partly frozen parameter, and on a DDP wrapper. Stored pickles have these numbers. If a
+#: module with a new key can be scripted, add it to `_sync_script_override` and `without_hooks` too.
 HOLD_HOOKS = -1
 ENTRIES_HOOKS = -2
 DDP_HOOKS = -3
@@ -119,7 +120,8 @@ def add_hooks(
 ) -> None:
     """Add a pre-hook, and a hook that runs after `forward` has returned or raised an `Exception`.
 
-    With a handle as the key, its `remove()` takes them off. `with_kwargs` applies to `before`.
+    Those are `before` and `after`, and either may be None. `with_kwargs` applies to `before`. With
+    a handle as the key, its `remove()` takes them off.
     """
     if isinstance(key, Handle):
         on_remove(key, _remove_if_alive, weakref.ref(module), key_of(key))
@@ -177,7 +179,7 @@ def _sync_script_override(module: nn.Module) -> None:
 def without_hooks(module: nn.Module, original: Callable[[], Any] | None) -> Any:
     """Take off the hooks that TorchScript cannot compile, as a module's `__prepare_scriptable__`.
 
-    A held module gets its hooks back at the next `train()`.
+    A module that a freeze holds in eval mode gets its hooks back at the next `train()`.
     """
     remove_hooks(module, HOLD_HOOKS)
     remove_hooks(module, ENTRIES_HOOKS)
@@ -193,9 +195,10 @@ FSDP2_GRADIENT = -3
 def add_gradient_hook(
     param: Tensor, key: int | Handle, hook: Callable[[Any], object], *, first: bool = False
 ) -> None:
-    """Call `hook(param)` once a gradient has been accumulated, after the other hooks or `first`.
+    """Call `hook(param)` once a gradient has been accumulated.
 
-    It replaces any hook with this key. With a handle as the key, its `remove()` takes the hook off.
+    It runs after the parameter's other hooks, or before them if `first` is set. It replaces any
+    hook with this key. With a handle as the key, its `remove()` takes the hook off.
     """
     if isinstance(key, Handle):
         on_remove(key, remove_gradient_hook, param, key_of(key))
@@ -242,7 +245,10 @@ def _tell_of_submodule(parent: nn.Module, name: str, child: nn.Module | None) ->
 
 
 def add_global_hook(event: str, handle: Handle, hook: Hook) -> None:
-    """Register one of torch's hooks that see every module or optimizer, until `handle.remove()`."""
+    """Register one of torch's hooks that see every module or optimizer, until `handle.remove()`.
+
+    `event` is "forward", "buffer", "before step" or "after step".
+    """
     torch_handle = _REGISTER[event](hook)
     on_remove(handle, torch_handle.remove)
     if event == "forward":  # torch warns of global hooks, but ours do nothing in compiled code

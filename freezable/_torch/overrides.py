@@ -22,7 +22,7 @@ from torch import fx, nn
 from .._errors import FreezableError
 
 _REDUCE = "__reduce_ex__"
-#: Every name that an override has had.
+#: The name of every method that has had an override, on any module.
 _names = {"train"}
 
 
@@ -124,7 +124,10 @@ class Override:
             attributes[_REDUCE].is_shared = True
 
     def _new_copier(self, module: nn.Module) -> "Copier | None":
-        """Make the module's `Copier`, unless its class has a `__copy__` that may hand that on."""
+        """Make the module's `Copier`, unless its class has a `__copy__` of its own.
+
+        Such a method may put the same `Copier` into the copy, where it would act on the original.
+        """
         may_hand_on = hasattr(type(module), "__copy__") and not isinstance(module, fx.GraphModule)
         self._copier = None if may_hand_on else Copier(module)
         return self._copier
@@ -178,7 +181,7 @@ class Override:
         self.watch_copies(module)
 
     def watch_copies(self, module: nn.Module) -> None:
-        """Do the part of `install` that is left when a copy or a pickle brings this override."""
+        """Give the module its `Copier`, when a copy or a pickle has brought this override along."""
         if type(module).__reduce__ is not object.__reduce__:
             return
         copier = self._new_copier(module)
@@ -216,7 +219,7 @@ def without_overrides(method: object) -> Any:
 
 
 def set_override(module: nn.Module, name: str, function: Callable[..., Any], on: bool) -> None:
-    """Add or remove a stored override. If the module is as wanted already, do nothing."""
+    """Add an override that copies and pickles keep, or remove it, unless that is done already."""
     for override in stack_of(module.__dict__.get(name)):
         if override.function is function:
             if not on:
@@ -252,7 +255,7 @@ def _has_overrides(attributes: dict[str, Any]) -> bool:
 class Copier:
     """A module's `__reduce_ex__` while it has overrides. Copy and pickle look for it there.
 
-    It leaves out the overrides that are not stored. It also gives a shallow copy overrides of its
+    It leaves out the overrides without `stored`. It also gives a shallow copy overrides of its
     own, since the ones in the copied `__dict__` would act on the original module.
     """
 

@@ -80,7 +80,10 @@ class Paths:
 
     @staticmethod
     def of_names(named: Mapping[str, Any]) -> "Paths":
-        """The tree that dotted names imply. Placeholders stand for all but its tensors."""
+        """The paths that the dotted keys of a mapping, such as a state dict, imply.
+
+        A path whose value is no tensor, or that is only a prefix of keys, gets a bare `object()`.
+        """
 
         def entry(path: str) -> object:
             return named[path] if isinstance(named.get(path), Tensor) else object()
@@ -186,7 +189,7 @@ def outline(paths: Paths) -> list[Entry]:
 
 
 def _item_names(entry: object) -> tuple[str, ...]:
-    """The names of what an index on this object counts."""
+    """The names of the children that an index in a selector, as in "layers[2]", chooses from."""
     if isinstance(entry, (nn.ParameterList, nn.ParameterDict)):
         return tuple(own_parameters(entry).keys())
     if isinstance(entry, nn.Module):
@@ -205,12 +208,15 @@ def is_tensor(paths: Paths, i: int) -> bool:
 
 
 def has_model(paths: Paths) -> bool:
-    """False for the paths of a mapping, which are names and no more."""
+    """Whether these are the paths of a module, and not those that `Paths.of_names` makes."""
     return issubclass(class_of(paths, 0), nn.Module)
 
 
 def items(paths: Paths, i: int) -> list[int | None]:
-    """The children that an index counts. As in a `Sequential`, a None takes up a position."""
+    """The children of path `i` that an index in a selector, as in "layers[2]", chooses from.
+
+    As in a `Sequential`, a child that is None takes up a position.
+    """
     if not has_model(paths):
         return list(paths.children(i))
     if i not in paths.memo:

@@ -34,6 +34,7 @@ class Engine(NamedTuple):
     to_gather: str
     #: What to tell a user who needs float32 for what trains.
     to_keep_float32: str
+    #: Whether it keeps float32 copies of half-precision weights, and steps those.
     has_master_weights: bool = False
 
 
@@ -53,7 +54,7 @@ def wrapped_by(param: Tensor) -> Engine | None:
 
 @Question
 def partitioned_by(param: Tensor) -> Engine | None:
-    """The engine, if any, because of which this rank now has the parameter in part or flattened."""
+    """The engine, if any, that has left this rank with only a shard or a flat form of `param`."""
     if is_in_fsdp1(param) and param.shape != shape_before_fsdp1(param):
         return _FSDP1
     return None
@@ -131,7 +132,7 @@ def _has_memory(tensor: Tensor) -> bool:
     try:
         storage = tensor.untyped_storage()
         return storage.device.type != "meta" and bool(storage.data_ptr())
-    except RuntimeError:  # a wrapper, a sparse tensor, or a stand-in under torch.func
+    except RuntimeError:  # a wrapper, a sparse tensor, or one that torch.func has wrapped
         return False
 
 
@@ -149,9 +150,10 @@ def unwrapped(wrapper: Any) -> tuple[dict[str, Tensor], object]:
 
 
 def sharing_memory(tensors: Iterable[T]) -> list[tuple[T, T]]:
-    """Pairs of distinct tensors with an element in common, enough to connect all that have one.
+    """Pairs of distinct tensors that have an element of memory in common.
 
-    A tensor that is given twice is a tie, and no pair. Nor are disjoint views of one buffer.
+    Not every such pair is listed, but a chain of pairs connects any two tensors that overlap. A
+    tensor that is given twice makes no pair. Nor do disjoint views of one buffer.
     """
     tensors = list(tensors)
     if _are_plainly_apart(tensors):
@@ -252,7 +254,7 @@ def _has_gaps(span: _Span) -> bool:
 
 
 def _sharing_elements(run: list[_Span]) -> Iterator[tuple[_Span, _Span]]:
-    """Pairs of spans in a run that really have an element in common."""
+    """Of these spans, whose address ranges overlap, pairs that really have an element in common."""
     if any(map(_has_gaps, run)):  # columns of one matrix interleave, and may or may not meet
         length, views = _as_views_of_one_buffer(run)
         for i, j in _overlapping_views(length, views):
@@ -294,7 +296,10 @@ def _as_views_of_one_buffer(run: list[_Span]) -> tuple[int, tuple[_View, ...]]:
 
 @lru_cache(maxsize=64)  # layers repeat, and so do calls
 def _overlapping_views(length: int, views: tuple[_View, ...]) -> list[tuple[int, int]]:
-    """Write each view's number into a scratch buffer, and note which numbers it overwrites."""
+    """Pairs of indices of the views that overlap in a buffer of `length` elements.
+
+    Each view writes its index into a scratch buffer, and notes which indices it overwrites.
+    """
     scratch = torch.full((length,), -1, dtype=torch.int32, device="cpu")
     pairs = []
     for j, view in enumerate(views):

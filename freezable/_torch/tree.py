@@ -104,7 +104,8 @@ class Tree:
                         next_level.append((child, grandchildren))
             level = next_level
 
-        #: The parents of each module. Only a shared one has several, and comes after the first.
+        #: The parents of each module. Only a shared module has several. Each module is listed after
+        #: its first parent.
         self.parents = parents
         self.modules = list(parents)
         #: FSDP2's temporary parameters, with the real ones that `slots` has in their place.

@@ -3,6 +3,8 @@
 They copy the model before training, in whatever precision it has then. `StochasticWeightAveraging`
 also adds a last epoch, in which it resets every BatchNorm and gathers the statistics again. A held
 BatchNorm gathers nothing, so it would be left with a mean of 0 and a variance of 1.
+
+A *held* module is one that a freeze keeps in eval mode, whatever `train()` asks for.
 """
 
 from typing import Any
@@ -43,7 +45,10 @@ def check_can_upcast(trainer: Any, module: nn.Module) -> None:
 
 
 def progress(trainer: Any) -> tuple[int, int]:
-    """The epoch and the step. No stage begins in the epoch that weight averaging adds."""
+    """The epoch and the step by which a schedule picks its stage.
+
+    In the epoch that weight averaging adds, both are one less, so that no new stage begins there.
+    """
     averagers = callbacks_of(trainer, "StochasticWeightAveraging")
     epoch = trainer.current_epoch
     step = trainer.global_step
@@ -54,7 +59,10 @@ def progress(trainer: Any) -> tuple[int, int]:
 
 
 def keep_held_statistics(change: Change | None = None) -> None:
-    """From now on, undo the reset of any held BatchNorm, if the program uses Lightning."""
+    """From now on, undo the reset of any held BatchNorm, if the program uses Lightning.
+
+    `change` is ignored. It is there so that this function can be a listener.
+    """
     global _is_watching_buffers
     if not _is_watching_buffers and is_imported():
         _is_watching_buffers = True

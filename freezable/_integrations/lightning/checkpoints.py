@@ -3,6 +3,10 @@
 Lightning loads the weights before it tells any callback, and does not tell them of a checkpoint
 that has only weights. It always calls the module's own hooks, so those are what is replaced here.
 The user's hooks and other callbacks thus see a whole `state_dict`, when saving and when loading.
+
+`omit=` leaves the selected weights out of a checkpoint while they are unchanged. They come back
+from the model, from the *base*, or from a *shared file*. The base is the saved weights that the
+user names with `base=`. A shared file lies beside the checkpoints, and has what the base lacks.
 """
 
 import functools
@@ -95,7 +99,10 @@ def _folder_of(file: str | Path) -> Folder:
 
 
 def refuse_if_incomplete(checkpoint: dict[str, Any]) -> None:
-    """Refuse a checkpoint with unchecked omissions, which `strict_loading = False` lets pass."""
+    """Refuse a checkpoint that was saved with `omit=`, if its weights have not been put back.
+
+    With `strict_loading = False`, Lightning would load it without a word.
+    """
     if MANIFEST in checkpoint.get("state_dict", {}):
         raise FreezableError(
             "This checkpoint was saved with omit=, so it lacks some weights, and nothing has "
@@ -108,7 +115,8 @@ def set_up_omission(
 ) -> None:
     """Have the trainer's checkpoints leave out what is selected and has not changed.
 
-    Call this from a callback's `setup`, which comes before that of the module.
+    `selector` and `base` are the callback's `omit=` and `base=`. Call this from the callback's
+    `setup`, which comes before that of the module.
     """
     if trainer.strategy.restore_checkpoint_after_setup:
         raise FreezableError(
@@ -118,7 +126,8 @@ def set_up_omission(
     override_once(trainer, "save_checkpoint", _save_checkpoint)
     override_once(module, "on_load_checkpoint", _load)
     dtype = _CONVERTED.get(trainer.precision)
-    # A teacher may be built only for training, so only then must each selector match.
+    # A part such as a teacher model may be built only for training. So each selector has to match
+    # something only in `fit`.
     strict = trainer.state.fn == "fit"
     lasting = [Path(base)] if base else []
 
@@ -144,7 +153,10 @@ def begin_run(module: nn.Module) -> None:
 def _save_checkpoint(
     trainer: Any, original: Callable[..., None], /, filepath: str | Path, *args: Any, **kwargs: Any
 ) -> None:
-    """Override the module's `on_save_checkpoint` for this one save, since it gets no path."""
+    """Override the module's `on_save_checkpoint` for this one save, since it gets no path.
+
+    This replaces the trainer's `save_checkpoint`, which is `original`.
+    """
     module = trainer.lightning_module
     is_asked = module in _requests and _requests[module].callback() in trainer.callbacks
     # Every rank gets here, but Lightning writes only the checkpoint of the first.
@@ -178,7 +190,7 @@ def _save(path: str | Path, module: Any, original: Any, checkpoint: dict[str, An
 
 
 def _may_be_replaced(base: Path, checkpoint: str | Path) -> bool:
-    """A base that is itself a checkpoint in this folder may be overwritten, or be deleted."""
+    """Whether `base` looks like a checkpoint beside this one, which may be replaced or deleted."""
     base = base.resolve()
     return _folder_of(base) == _folder_of(checkpoint) and base.suffix == Path(checkpoint).suffix
 
@@ -216,7 +228,10 @@ def _load(module: Any, original: Callable[[Any], None], checkpoint: dict[str, An
 
 
 def _completed(values: dict[str, Any], module: Any, label: str) -> dict[str, Any]:
-    """`values` with a tensor for each `Omitted`, from the module itself or from a file."""
+    """`values` with a tensor for each `Omitted`, from the module itself or from a file.
+
+    `label` names the checkpoint in an error message.
+    """
     paths = Paths.of_tree(Tree(module), buffers=True)
     fetcher = fetcher_for(module, paths, _folders_to_search(module.trainer))
     own = module.state_dict()

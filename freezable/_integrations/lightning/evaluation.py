@@ -5,6 +5,10 @@ that a freeze or an unfreeze has set in one of the evaluation's hooks.
 
 Lightning keeps the modes in a `_ModuleMode`, whose `mode` maps each module's name to its `training`
 flag, and whose `restore` assigns them. We override that method, for one evaluation at a time.
+
+A *held* module is one that a freeze keeps in eval mode, whatever `train()` asks for.
+Its `Hold` has `resume_mode`, the mode to return to afterwards, which is None if it is not held. It
+also has `requested_mode`, which is what the latest `train()` or `eval()` asked for.
 """
 
 from collections.abc import Callable
@@ -52,7 +56,7 @@ def _watch_evaluation() -> None:
 @listener
 def _watch_evaluation_after_change(change: Change) -> None:
     """A model's first freeze may be called in a hook of an evaluation that has already begun."""
-    if change.before:
+    if change.before:  # it is empty for `as_frozen`, and for a call that is being rolled back
         _watch_evaluation()
 
 
@@ -66,7 +70,10 @@ def _held_modes(module: nn.Module) -> dict[nn.Module, _HeldMode]:
 
 
 def _restore_modes(modes: Any, restore: Callable[[nn.Module], None], module: nn.Module) -> None:
-    """Bring the holds and Lightning's saved modes up to date, and then let it assign those."""
+    """Bring the holds and Lightning's saved modes up to date, and then let it assign those.
+
+    `modes` is Lightning's `_ModuleMode`, and `restore` is the method of it that this overrides.
+    """
     set_override(modes, "restore", _restore_modes, on=False)
     held_before = _holds_before.pop(modes)
     for name, part in module.named_modules():

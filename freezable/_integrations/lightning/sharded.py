@@ -1,4 +1,4 @@
-"""Resuming a staged run under Lightning's `ModelParallelStrategy`.
+"""Resuming a run that unfreezes in stages, under Lightning's `ModelParallelStrategy`.
 
 The strategy loads optimizer state for exactly the parameters that require a gradient. But a frozen
 one may have state from an earlier stage, and one that was just unfrozen has none. So just those

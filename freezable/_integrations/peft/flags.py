@@ -8,6 +8,9 @@ Under a freeze, what peft writes has to apply only once the freeze has ended::
 
 So peft's *setters*, the methods that write flags, are overridden wherever something is frozen. So
 is the method with which peft wraps a model, since that switches off the flags of the base weights.
+
+A *flag* is a parameter's `requires_grad`. A parameter's `Record` lists the freezes on it, and keeps
+the flag that it gets back when they have ended.
 """
 
 import functools
@@ -121,7 +124,8 @@ def _activates_active_adapters(
 def _without_freezes(module: nn.Module, call: Callable[[], Any], keep: bool) -> Any:
     """Run `call` with the flags as they would be without the freezes, and then put them back.
 
-    With `keep`, the flags that it writes are those that return when the freezes end.
+    With `keep`, the frozen parameters get the flags that `call` wrote once their freezes end.
+    Without it, what `call` wrote to them is forgotten.
     """
     tree = Tree(module)
     was_in_setter = _in_setter.get()
@@ -149,8 +153,8 @@ def _reclaim_from_layer_above(module: nn.Module) -> None:
     """Switch off the frozen parameters that a setter of a layer above has just switched on.
 
     A freeze that was called on a part of an adapter cannot override the layer's setters. But those
-    call the part's `train()` once they have written its flags, which brings us here. Only the stack
-    tells that from a user who has switched a flag on by hand, which overrules a freeze.
+    call the part's `train()` once they have written its flags, which brings us here. A flag that a
+    user has switched on by hand overrules a freeze, and only the call stack tells the two apart.
     """
     if "peft" not in sys.modules or _in_setter.get() or not _is_setter_on_stack():
         return
@@ -188,7 +192,7 @@ def _before_wrapping(parent: nn.Module, name: str, child: nn.Module) -> None:
 
 
 def _wrap(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Let peft wrap a model that has a freeze, so that its flags apply once that has ended."""
+    """Let peft wrap a model that has a freeze, and apply peft's flags once the freeze ends."""
     # The override serves for one call, since `unfreeze` on the inner model could not remove it.
     method_name = _wrapping_method(type(module)) or ""
     for override in stack_of(vars(module).get(method_name)):

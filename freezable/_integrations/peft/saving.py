@@ -2,6 +2,9 @@
 
 Under our callback, those base weights are saved beside the adapters, as compact changes. That file
 has the adapters too, so that `load_weights` gives the whole result. Elsewhere we only warn.
+
+*Base weights* are the parameters that belong to no adapter. *Compact changes* are our format for a
+state dict that leaves out the tensors which have not changed.
 """
 
 import functools
@@ -41,6 +44,7 @@ class Run(NamedTuple):
     """`Trainer`'s arguments, and the callback's options for checkpoints."""
 
     args: Any
+    #: The callback's `base=`, which is the path of saved weights that the user keeps.
     base: str | None
     has_omit: bool
 
@@ -127,7 +131,11 @@ def _notice_released_base_weights(change: Change) -> None:
 def keep_base_weights(
     model: nn.Module, release: Callable[[], None], run: Run, *, is_resumed: bool
 ) -> None:
-    """Save and resume the base weights that train. `release` releases every stage."""
+    """Have the model save the base weights that train, and load them when a run resumes.
+
+    `release` unfreezes all that any stage of the schedule trains, which shows what has to be saved.
+    `is_resumed` says that `Trainer` has already loaded a checkpoint, without those weights.
+    """
     silence([model], _NOT_SAVED)
     release()
     _runs[model] = run
@@ -161,7 +169,8 @@ def _track_base_weights(model: nn.Module) -> None:
     base = set(base_weights(model).values())
     others = [param for param in model.parameters() if param not in base]  # most start at random
     run = _runs[model]
-    # No file holds QLoRA's codes, and a user who has not asked for omit= expects no copy of them.
+    # QLoRA quantises its weights as it loads them, so no file has them in that form. A user who has
+    # not asked for omit= expects no copy of them.
     _omissions[model] = omission_for(
         model, "*", run.base, run.args, exclude=others, skip_quantised=not run.has_omit
     )
@@ -178,7 +187,8 @@ def _save_pretrained(
     """Write the file of changes, and then let peft save the adapters."""
     file = Path(save_directory, _CHANGES)
     if kwargs.get("is_main_process", True):
-        # This comes first, so that a kill cannot leave adapters that pass for the whole result.
+        # This comes first. If the process were killed after saving only the adapters, those would
+        # pass for the whole result.
         if model in _omissions:
             _write_changes(model, file)
         else:
@@ -217,7 +227,7 @@ def _load_adapter(
     if names_its_files(read(file)):
         load_weights(model, file)  # first, so that a refusal leaves the adapters as they were
         return load_adapter()
-    # The changes of freezable 0.4 count on peft to restore a resized embedding.
+    # A file that freezable 0.4 wrote needs peft to restore a resized embedding first.
     result = load_adapter()
     load_weights(model, file)
     return result

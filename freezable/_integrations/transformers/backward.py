@@ -1,11 +1,12 @@
 """`trim_backward`: a Hugging Face model's backward pass ends at the first thing that trains.
 
-transformers marks the output of the embeddings as requiring a gradient, for the sake of reentrant
-checkpoints. Nobody can tell where those are, so the mark is never taken away. It is moved forward:
-a frozen layer runs on a detached input, and then its output is marked.
+transformers *marks* the output of the embeddings: it makes that require a gradient, since a
+reentrant checkpoint needs such an input. We cannot tell where those checkpoints are, so we never
+take the mark away. We move it forward: a frozen layer runs on a detached input, and then its output
+is marked.
 
-Before transformers 5.23, a layer's hooks run inside its checkpoint. A reentrant one shows them no
-mark, so that the layer runs as it would without them.
+Before transformers 5.23, a layer's hooks run inside its checkpoint. In a reentrant one our hooks
+see no mark, so the layer runs as it would without them.
 """
 
 import contextlib
@@ -80,7 +81,10 @@ def _embeddings(model: Any) -> nn.Module | None:
 
 
 def _before_model(key: int, model: nn.Module, args: Any, kwargs: Any) -> None:
-    """Note that the model itself calls its embeddings, and have our hook on those run last."""
+    """Note that the model itself calls its embeddings, and have our hook on those run last.
+
+    `key` is the key of that hook in the embeddings' dict of forward hooks.
+    """
     if torch.compiler.is_compiling():
         return
     embeddings = _embeddings(model)
@@ -120,7 +124,8 @@ def _before_layer(layer: nn.Module, args: Any, kwargs: Any) -> Arguments | None:
         return None
     hidden_states = args[0]
     other_args = args[1:]
-    # No other input is detached, since an attention bias that requires a gradient picks a kernel.
+    # No other input is detached, since attention picks its kernel by whether its bias requires a
+    # gradient.
     if not is_marked(hidden_states) or gradients_pass(other_args, kwargs):
         return None
     if not _can_run_unmarked(layer):

@@ -2,6 +2,10 @@
 
 `Trainer` gives a callback no say in what it saves or loads, so the model's own `save_pretrained`
 and `load_state_dict` are what is replaced here.
+
+`omit=` leaves the selected weights out of a checkpoint while they are unchanged. What is written
+instead of the whole `state_dict` is called *compact changes*. The *base* is the saved weights that
+the user names with `base=`, from which the rest can be read again.
 """
 
 from collections.abc import Callable
@@ -46,7 +50,7 @@ _runs: WeakKeyDictionary[nn.Module, _Run] = WeakKeyDictionary()
 
 
 def is_sharded(model: nn.Module, args: Any) -> bool:
-    """Whether an engine saves and loads the weights in its own way."""
+    """Whether an engine, such as FSDP or DeepSpeed, saves and loads the weights in its own way."""
     is_asked = args.fsdp or args.deepspeed or is_sharding()
     return bool(is_asked) or any(map(engine_of, model.parameters()))
 
@@ -54,7 +58,11 @@ def is_sharded(model: nn.Module, args: Any) -> bool:
 def omission_for(
     model: nn.Module, selector: Selector, base: str | None, args: Any, **options: Any
 ) -> Omission:
-    """An `Omission` that knows the folders of this run, and the files that will outlast it."""
+    """An `Omission` that knows the folders of this run, and the files that will outlast it.
+
+    `selector` says what may be left out. `args` is the run's `TrainingArguments`, and `options` go
+    to `Omission`.
+    """
     output = Path(args.output_dir).resolve()
     if base is None:
         sources = pretrained_files(Paths.of_tree(Tree(model)))
@@ -72,7 +80,10 @@ def omission_for(
 
 
 def _may_be_replaced(path: Path, output: Path) -> bool:
-    """`Trainer` deletes old checkpoints, and `save_model()` writes into the output folder."""
+    """Whether a run whose output folder is `output` may overwrite or delete `path`.
+
+    `Trainer` deletes old checkpoints, and `save_model()` writes into the output folder.
+    """
     if path == output or path in (output / SAFE_FILE, output / SAFE_INDEX, output / TORCH_FILE):
         return True
     return any(is_checkpoint_of(place, output) for place in (path, *path.parents))
@@ -88,7 +99,8 @@ def set_up_omission(
 ) -> None:
     """Have the model's checkpoints leave out what is selected and has not changed.
 
-    Call this before `Trainer` can load a checkpoint, and while every stage is unfrozen.
+    `selector` and `base` are the callback's `omit=` and `base=`. Call this before `Trainer` can
+    load a checkpoint, and while all that any stage of the schedule trains is unfrozen.
     """
     inner = unwrap(model)
     _check_can_omit(inner, args)
@@ -125,7 +137,10 @@ def begin_run(callback: object, model: nn.Module, args: Any, state: Any, control
 
 
 def after_save(model: nn.Module) -> None:
-    """`Trainer` writes a plain module's weights itself, so they can only be replaced afterwards."""
+    """Replace the weights that `Trainer` has just saved for a plain module with compact changes.
+
+    Such a module has no `save_pretrained` to override, so this can only be done afterwards.
+    """
     inner = unwrap(model)
     if inner in _runs and not is_a(inner, "PreTrainedModel"):
         _write_changes(inner)
@@ -156,7 +171,8 @@ def _write_changes(model: nn.Module) -> None:
     state = model.state_dict()
     changes = _requests[model].omission.compact(state, LocalFolder(folder.parent.resolve()))
 
-    # `Trainer` does not mind missing keys. Without our callback, this string makes it raise.
+    # `Trainer` does not mind missing keys. So one omitted key gets a string in place of its tensor,
+    # which makes a load without our callback raise.
     omitted = [key for key in state if key not in changes and isinstance(state[key], Tensor)]
     if omitted:
         changes[omitted[0]] = "Resume with FreezeCallback(omit=...), or use freezable.load_weights."
@@ -170,5 +186,5 @@ def _load_state_dict(
 ) -> Any:
     """Load compact changes with `load_weights`, and anything else as usual."""
     if MANIFEST in state_dict:
-        return load_weights(model, state_dict)  # its report has the two lists that torch's has
+        return load_weights(model, state_dict)  # it too reports missing and unexpected keys
     return original(state_dict, *args, **kwargs)

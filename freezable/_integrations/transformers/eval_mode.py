@@ -3,6 +3,9 @@
 transformers checkpoints its layers, switches its cache off and picks kernels with a backward pass
 only in training mode. A held model that gradients pass through still needs all that, so the hooks
 here give it back for each call. The policies at the end say which class gets which.
+
+A freeze *holds* a module by keeping it in eval mode. Of the policies that change this, `KEEPS_MODE`
+never holds a class, and `FOLLOWS_PARENT` holds it only together with the module that calls it.
 """
 
 import inspect
@@ -124,7 +127,7 @@ def keep_cache_off(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 @constant_when_compiled
 def _takes_use_cache(cls: type[nn.Module], positional: int) -> bool:
-    """Whether `forward` has a `use_cache` that so many positional arguments leave unfilled."""
+    """Whether `forward` has a `use_cache` that comes after its first `positional` arguments."""
     names = list(inspect.signature(cls.forward).parameters)
     return "use_cache" in names[1 + positional :]  # the first is `self`
 

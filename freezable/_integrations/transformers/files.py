@@ -30,8 +30,9 @@ SAFE_FILE, SAFE_INDEX, TORCH_FILE, _TORCH_INDEX = _NAMES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-#: The index beside compact changes. Its one shard does not exist, so `from_pretrained` raises and
-#: quotes this name. `Trainer` looks for a single file before an index, and so it finds the changes.
+#: Under `omit=`, a checkpoint has only the changed weights. `STOPPING_INDEX` is written beside them
+#: and names one shard that does not exist, so `from_pretrained` raises and quotes this name.
+#: `Trainer` looks for a single file before an index, and so it finds the changes.
 _NO_SHARD = "only changes are saved here, so use freezable.load_weights.safetensors"
 STOPPING_INDEX = json.dumps({"metadata": {}, "weight_map": {"changes": _NO_SHARD}}).encode()
 
@@ -112,7 +113,10 @@ def _unsaved_tables(paths: Paths) -> dict[str, Callable[[], object]] | None:
 
 
 def _rebuild_table(model: Any, paths: Paths, name: str) -> object:
-    """What `from_pretrained` would fill an unsaved tensor with. The model is left as it is."""
+    """What `from_pretrained` would fill the unsaved tensor `name` with. The model is not changed.
+
+    The result is None for a tensor subclass that keeps its data in other tensors.
+    """
     index = paths.by_name[name]
     if is_wrapper(paths.objects[index]):
         return None

@@ -1,4 +1,4 @@
-"""transformers saves a model in its original layout, which today's modules may have left.
+"""transformers saves a model in its original layout, which may differ from that of its modules.
 
 For example, a file has one weight for each expert, where the module has one tensor for them all.
 `from_pretrained` renames, fuses and splits tensors as it loads. We apply the same rules, so that
@@ -76,7 +76,10 @@ def _conversion_rules(model: Any, loading: Any) -> list[Any]:
 
 
 def _run_converter(converter: Any, name: str, model: Any) -> Iterator[tuple[str, Any]]:
-    """Fuse or split the tensors that a converter has collected, and keep none that was yielded."""
+    """Fuse or split the tensors that a converter has collected for the model's key `name`.
+
+    To save memory, this keeps no reference to a tensor that it has yielded.
+    """
     try:
         made = converter.convert(name, model=model, config=model.config)
     except Exception as error:  # its operations take the shapes for granted
@@ -94,7 +97,10 @@ def _run_converter(converter: Any, name: str, model: Any) -> Iterator[tuple[str,
 
 @converted_tensors.answer
 def _converted_tensors(values: Mapping[str, Any], paths: Paths) -> Iterator[tuple[str, Any]]:
-    """The tensors that conversion makes or renames, one at a time, under the model's names."""
+    """The tensors that conversion makes or renames, one at a time, under the model's names.
+
+    `values` is the saved state dict, and `paths` has the parts of the model.
+    """
     for path, model in pretrained_parts(paths):
         own = {name_before_adapters(key): value for key, value in state_of(model).values.items()}
         for name, value in _converted(model, own, values):
@@ -105,7 +111,7 @@ def _converted_tensors(values: Mapping[str, Any], paths: Paths) -> Iterator[tupl
 
 @in_todays_layout.answer
 def _in_todays_layout(values: dict[str, Any], paths: Paths) -> dict[str, Any]:
-    """`values`, with those of each pretrained part converted if they then match it better."""
+    """The saved `values`, converted for each pretrained part that they then match better."""
     for path, model in pretrained_parts(paths):
         prefix = f"{path}." if path else ""
         saved = {

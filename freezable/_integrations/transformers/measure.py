@@ -46,7 +46,7 @@ def _one_sequence_in_each_row() -> Iterator[None]:
 
 
 def _grouped_product_backward(arguments: Arguments, result: Any) -> int:
-    """It computes the gradients of both the input and the weights."""
+    """Twice the forward FLOPs, as it computes the gradients of both the input and the weights."""
     return 2 * grouped_product(arguments, result)
 
 

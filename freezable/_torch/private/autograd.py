@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 
 def has_other_users(tensor: Tensor, known: int = 1) -> bool:
-    """Whether its storage has more users than `known` tensors."""
+    """Whether more than `known` tensors, counting this one, use its storage."""
     # Asking adds to the count, so compare with a tensor that is its storage's only user.
     count_when_alone = _users(torch.empty(1, device="cpu"))
     return _users(tensor) - count_when_alone >= known
@@ -100,7 +100,10 @@ def is_traced() -> bool:
 
 
 def graph_is_plain() -> bool:
-    """False under saved-tensor hooks, as in checkpointing, `torch.func` and any tracer."""
+    """Whether autograd now builds its graph and saves tensors in the ordinary way.
+
+    It does not under `torch.func`, a tracer, or saved-tensor hooks such as those of checkpointing.
+    """
     if torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state() or is_traced():
         return False
     if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]

@@ -10,7 +10,7 @@ from torch import nn
 F = TypeVar("F", bound=Callable[..., Any])
 
 #: Torch 2.6 does not look at a parameter again while its module's dict is untouched, and so
-#: runs the graph of the old flags. Torch 2.13 does look.
+#: runs the graph that it made for the old `requires_grad` flags. Torch 2.13 does look.
 MISSES_FLAGS = torch.__version__ < "2.13"
 
 

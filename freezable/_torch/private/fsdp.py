@@ -95,7 +95,10 @@ def drop_waiting_gradients(group: Any, is_frozen: Callable[[nn.Parameter], bool]
 
 
 def late_parameters(group: Any) -> dict[int, nn.Parameter]:
-    """By position, the temporary parameters that began to train in mid-accumulation."""
+    """The temporary parameters that began to train while the group was accumulating gradients.
+
+    The keys are their positions in `group.fsdp_params`.
+    """
     if not _has_waiting_gradients(group):
         return {}
     return {
@@ -111,9 +114,10 @@ def _has_waiting_gradients(group: Any) -> bool:
 
 
 def convert_late_gradient(group: Any, i: int) -> None:
-    """Give the first gradient of one of the `late_parameters` the dtype of the waiting ones.
+    """Give the first gradient of one of the `late_parameters` the dtype of the accumulated ones.
 
     Those are in `reduce_dtype`, and FSDP2 refuses to reduce gradients of several dtypes together.
+    `i` is the parameter's position in the group.
     """
     part = group.fsdp_params[i]
     if part.unsharded_accumulated_grad is None and _has_waiting_gradients(group):

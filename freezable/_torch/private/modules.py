@@ -20,7 +20,8 @@ COMPILER_KEEPS_HOOK_DICTS = torch.__version__ >= "2.14"
 def hook_entries(before: object, after: object, with_kwargs: bool) -> dict[str, Any]:
     """What to put in each of a module's dicts of hooks, by the dict's name.
 
-    `after` also runs if `forward` raises.
+    `before` is a forward pre-hook and `after` a forward hook, and either may be None. `after` also
+    runs if `forward` raises. `with_kwargs` says whether `before` gets the keyword arguments.
     """
     entries: dict[str, Any] = {}
     if after is not None:

@@ -37,7 +37,7 @@ def nested_lengths(tensor: Tensor) -> list[int]:
 
 
 def real_tensors() -> AbstractContextManager[object]:
-    """A block in which new tensors are real, also under `FakeTensorMode`."""
+    """A `with` block in which new tensors are real, also under `FakeTensorMode`."""
     return torch._subclasses.fake_tensor.unset_fake_temporarily()
 
 
@@ -67,7 +67,7 @@ def sparse_parts(tensor: Tensor) -> list[Tensor]:
 
 
 class ThreadSafeMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    """A dispatch mode of which several threads may each be inside one.
+    """A dispatch mode whose instances may be active in several threads at once.
 
     torch has process-wide flags for "inside a mode", which each mode saves and restores. Modes that
     overlap would leave them on, and so switch the compiler off. Ours share their saved values.
@@ -92,9 +92,10 @@ class ThreadSafeMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
 def shared_by_threads(
     change: Callable[[], AbstractContextManager[object]],
 ) -> Callable[[], AbstractContextManager[None]]:
-    """Make a process-wide change last from the first block's start to the last block's end.
+    """Decorate a context manager that changes the whole process, so that threads can share it.
 
-    If each block saved and restored the state, two that overlap would leave the change in force.
+    The change lasts from the start of the first `with` block to the end of the last. If each block
+    saved and restored the state, two that overlap would leave the change in force.
     """
     lock = threading.Lock()
     undo = ExitStack()

@@ -32,7 +32,7 @@ def surround_step(cls: type, decorate: Callable[[Any], Any]) -> bool:
 
 
 def _step_variables(function: Any) -> Iterator[CellType]:
-    """The variable with the real `step`, of each wrapper of torch's in a chain of decorators."""
+    """For each of torch's wrappers among a function's decorators, the cell that holds `step`."""
     while function is not None:
         if getattr(function, "__code__", None) is _WRAPPER_CODE:
             for name, cell in zip(_WRAPPER_CODE.co_freevars, function.__closure__):
