@@ -204,7 +204,7 @@ class FreezeCallback(TrainerCallback):
         self._epoch = state.global_step // max(steps_per_epoch, 1)
 
     def _keep_base_weights(self, model: nn.Module, args: Any, state: TrainerState) -> None:
-        """Unfreeze every stage of a peft model, and have it save the base weights that train."""
+        """Unfreeze all that any stage trains, and have peft's model save its base weights too."""
         _peft.keep_base_weights(
             model,
             lambda: self._driver.before_optimizers(model),

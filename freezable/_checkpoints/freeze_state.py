@@ -156,7 +156,7 @@ def _load_param(
     `saved` is its item in the state. `cells` has the saved freezes of its entries, if any. `owner`
     gives the token for a saved freeze.
     """
-    freezes = _with_present_eval(saved["freezes"], record.freezes)
+    freezes = _with_current_eval(saved["freezes"], record.freezes)
     set_cells(param, record, cells)
     record.freezes = tuple(
         Freeze(owner(freeze), freeze["eval"], freeze["requires_grad"]) for freeze in freezes
@@ -173,22 +173,24 @@ def _load_hold(hold: Hold, saved: Mapping[str, Any], owner: Callable[[Any], obje
     `saved` is its item in the state, and is empty if it had none. `owner` gives the token for a
     saved claim.
     """
-    claims = _with_present_eval(saved.get("freezes", ()), hold.claims)
+    claims = _with_current_eval(saved.get("freezes", ()), hold.claims)
     hold.claims = tuple(Claim(owner(claim), claim["eval"], claim["direct"]) for claim in claims)
     hold.keeps_statistics = saved.get("stats", False)
 
 
-def _with_present_eval(
-    saved: Sequence[Mapping[str, Any]], present: Sequence[Freeze | Claim]
+def _with_current_eval(
+    saved: Sequence[Mapping[str, Any]], current: Sequence[Freeze | Claim]
 ) -> list[Mapping[str, Any]]:
     """Where a saved freeze has no `eval`, take that of the model's freeze at the same position.
 
     A user may add `eval=` to a call after an error has asked for it, and then resume from a
-    checkpoint that was saved without it. That choice must survive the load. A claim that has lapsed
-    is skipped, because its `eval=False` was not the user's choice.
+    checkpoint that was saved without it. That choice must survive the load.
+
+    A claim *lapses* when its module no longer needs holding, as when the layer around a dropout
+    is unfrozen. We then set its `eval` to False. That was not the user's choice, so it is skipped.
     """
     answered = list(saved)
-    for position, (entry, own) in enumerate(zip(saved, present)):
+    for position, (entry, own) in enumerate(zip(saved, current)):
         has_lapsed = isinstance(own, Claim) and own.has_lapsed
         if entry["eval"] is None and not has_lapsed:
             answered[position] = {**entry, "eval": own.eval}

@@ -148,7 +148,9 @@ def _update_old_dtype(owner: nn.Module, name: str, old: torch.dtype, new: torch.
 
 
 def _cast_in_place(tensor: Tensor, dtype: torch.dtype, seed: int | None) -> None:
-    # A call from a validation hook must not leave inference tensors in a model that trains.
+    """Convert one tensor and its gradient. With a `seed`, rounding is random and has no bias."""
+    # Use the tensor's own mode, and not the caller's. Otherwise a call from a validation hook,
+    # under `inference_mode()`, would turn a parameter into an inference tensor, which cannot train.
     is_inference = not nn.parameter.is_lazy(tensor) and tensor.is_inference()
     with torch.inference_mode(is_inference):
         if seed is not None and dtype in HALF and is_ordinary(tensor):
