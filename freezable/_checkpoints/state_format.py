@@ -125,6 +125,7 @@ def _check_format(value: Any, form: Any, where: str) -> None:
 
 
 def _check_dict(value: Any, form: dict[Any, Any], where: str) -> None:
+    """Check a dict against its form, in which a key that ends in `?` may be absent."""
     if str in form:  # a dict by path, which may have any keys
         if not isinstance(value, Mapping):
             raise damaged(where, "a dict")

@@ -60,6 +60,7 @@ def grad_map(module: nn.Module) -> dict[str, dict[str, bool]]:
 
 
 def _count(module: nn.Module, include: Sequence[object], exclude: object, trainable: bool) -> int:
+    """The number of selected values that train, or with `trainable=False` of the others."""
     tree = Tree(module)
     selected = Selection(tree, include, exclude).among(tree.params)
     frozen_entries = count_frozen_entries(selected)

@@ -50,6 +50,7 @@ def unfreeze_stats(module: M, *include: Selector, exclude: Selector | None = ())
 
 @transaction
 def _set_stats(module: nn.Module, include: Sequence[object], exclude: object, held: bool) -> None:
+    """Say for each selected module with running statistics whether those are kept still."""
     tree = Tree(module)
     selected = Selection(tree, include, exclude).among(tree.modules)
     parts = [part for part in selected if statistics_of(part)]

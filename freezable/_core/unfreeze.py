@@ -68,6 +68,7 @@ def unfreeze(
 
 
 def _undo_one(selection: Selection, edit: Edit) -> None:
+    """`partial=True`: take one freeze off each parameter, and one claim off each module."""
     reach = Reach(edit.tree, selection)
     records = selection.items_of(edit.records)
     modules = selection.among(edit.tree.modules)
@@ -102,6 +103,7 @@ def _undo_one(selection: Selection, edit: Edit) -> None:
 
 
 def _undo_all(selection: Selection, edit: Edit) -> None:
+    """`partial=False`: make the selection trainable, and put it in training mode."""
     afterwards(selection.warn_of_ties)
     afterwards(warn_of_quantised, selection, edit.tree)
     for param, record in selection.items_of(edit.records):

@@ -150,6 +150,7 @@ def needs_extra(name: str) -> Iterator[None]:
 
 
 def _check_optimizers_have_trainable(module: nn.Module, optimizers: Iterable[Optimizer]) -> None:
+    """Refuse a stage that trains a parameter which none of these optimizers would step."""
     optimizers = list(optimizers)
     params = select(module)
     optimized = trained_by(*optimizers)

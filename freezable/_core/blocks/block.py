@@ -138,6 +138,7 @@ class FrozenBlock(Generic[T]):
         return frozen
 
     def _select(self) -> list[tuple[Tree, Target]]:
+        """For each module that `as_frozen` was given, its tree and what to freeze in it."""
         trees = [Tree(root) for root in self._roots]
         if any(is_replica(tree.root) for tree in trees):
             raise FreezableError(
@@ -209,6 +210,7 @@ class _FlagBlock(Block):
 
     @transaction
     def open(self) -> None:
+        """Switch the target's parameters off and, with `eval`, hold its modules in eval mode."""
         covered = self._recorded
         if len(self._target.params) < len(covered):
             chosen = set(map(id, self._target.params))
@@ -223,6 +225,7 @@ class _FlagBlock(Block):
 
     @transaction
     def close(self) -> None:
+        """Take this block off all that it covers. Other blocks and lasting freezes stay."""
         with LOCK:
             self._checkpoints.leave()
             covered = [(self._tree, self._recorded, self._holds), *self._covered_since()]

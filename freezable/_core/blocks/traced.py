@@ -41,6 +41,7 @@ class TracedBlock:
         self._holds: list[tuple[Hold, tuple[Claim, ...]]] = []
 
     def open(self) -> None:
+        """Put detached tensors in the parameters' places, since a trace cannot change flags."""
         if self._target.eval:
             self._hold_modules()
         detached = {param: param.detach() for _, _, param in self._slots}
@@ -54,6 +55,7 @@ class TracedBlock:
             )
 
     def close(self) -> None:
+        """Put back the parameters, hooks, claims and modes that `open` has changed."""
         for owner, name, param in self._slots:
             own_parameters(owner)[name] = param
         _open[:] = [block for block in _open if block is not self]
@@ -65,6 +67,7 @@ class TracedBlock:
         self._set_modes(self._modes)
 
     def _hold_modules(self) -> None:
+        """Put the modules that this block holds in eval mode, and note what to restore."""
         held = self._find_held()
         _open.append(self)
         self._modes = {module: module.training for module in self._tree.modules if module in held}

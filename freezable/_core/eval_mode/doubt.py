@@ -120,6 +120,7 @@ def _question(key: int) -> str:
 
 
 def _compose_question(module: nn.Module) -> str:
+    """The error's text: what is in doubt, and each `eval=` that would answer it."""
     root = _frozen_from(module)
     parts = Paths.of_tree(Tree(root)).modules()
     in_doubt = {
@@ -147,6 +148,7 @@ def _compose_question(module: nn.Module) -> str:
 
 
 def _describe(module: nn.Module, root: nn.Module, in_doubt: dict[str, nn.Module]) -> list[str]:
+    """The question's first lines, which name the module and quote its doubtful code."""
     subject = f"a frozen {type(module).__name__}"
     others = []
     for path, part in in_doubt.items():

@@ -145,6 +145,7 @@ def parse(function: FunctionType) -> ast.AST | None:
 
 @functools.lru_cache(4096)
 def _reads(function: FunctionType) -> list[ModeRead]:
+    """Each place where this function reads `training`, and whether that is harmless."""
     code = function.__code__
     if "training" not in _names_in([function]):
         return []

@@ -194,6 +194,7 @@ def _restore_modes(
     fields: list[tuple[object, ...]],
     wrapper_modes: dict[nn.Module, bool],
 ) -> None:
+    """Roll a failed call back: `fields` has each hold's state from before it, as `_Saved`."""
     saved = dict(zip(holds, map(_Saved._make, fields)))
     lasting = {module for module, state in saved.items() if state.is_lasting}
     #: The mode that each module would have had without a hold.

@@ -72,6 +72,7 @@ def flops_of(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> i
 
 
 def _may_be_product(name: str, inputs: list[Tensor]) -> bool:
+    """Whether an operator that we have no formula for might multiply matrices."""
     if "::" not in name:  # a higher-order operator, such as `cond`, hides what it runs
         return True
     if _NO_PRODUCT.search(name):

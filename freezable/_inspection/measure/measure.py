@@ -74,6 +74,7 @@ def measure(module: nn.Module, optimizer: Optimizer | None = None) -> AbstractCo
 
 @contextmanager
 def _measure(module: nn.Module, optimizer: Optimizer | None) -> Iterator[Cost]:
+    """Count the memory and the FLOPs of all that runs inside the `with` statement."""
     cost = Cost()
     memory = MemoryCounter(cost, module, optimizer)
     with ExitStack() as stack:

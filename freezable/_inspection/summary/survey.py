@@ -108,6 +108,7 @@ class _Survey:
             stack += reversed(self._lines_under(line))
 
     def _lines_under(self, line: _Line) -> list[_Line]:
+        """The lines one level below this one, or none if it is not to be expanded."""
         if len(line.members) > 1 or line.depth == 0:
             return []
         here = line.members[0]
@@ -193,6 +194,7 @@ class _Survey:
         return "eval (held)" if is_held(part) else "eval"
 
     def _describe(self, line: _Line) -> Row:
+        """The table's row for this line."""
         params = self._params_under(line.members)
         any_trains = any(param.requires_grad for param in params)
         why = self._why_frozen(line.members, params)

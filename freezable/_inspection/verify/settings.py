@@ -88,6 +88,7 @@ class LeftInEval(StateCheck):
         return [name for name in self.find_in(after) if name in names]
 
     def find_in(self, snapshot: Snapshot) -> Iterator[str]:
+        """The paths of the modules that should train, but whose eval mode stops a part of that."""
         tree = snapshot.tree
         with_params = snapshot.modules_with_params()
         trains = set(snapshot.may_train)

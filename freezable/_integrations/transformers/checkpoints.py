@@ -112,6 +112,7 @@ def set_up_omission(
 
 
 def _check_can_omit(model: nn.Module, args: Any) -> None:
+    """Refuse `omit=` if this model or these `TrainingArguments` need whole checkpoints."""
     if is_sharded(model, args):
         cause = "under FSDP or DeepSpeed, which save the weights themselves. Train with DDP"
     elif args.push_to_hub:

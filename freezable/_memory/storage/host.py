@@ -52,6 +52,7 @@ class HostCopy:
 
 
 def _in_file(flat: Tensor, folder: str | None) -> Tensor:
+    """A copy of a flat tensor in a mapped file, which has no name and goes with the copy."""
     try:
         with tempfile.TemporaryFile(dir=folder) as file:
             # A full disk makes `write` raise. A write through the mapping would kill the process.

@@ -96,6 +96,7 @@ def _reshape_in_place(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 
 def _take_view(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run a view operator, such as `t` or `split`. The results are stored tensors too."""
     base, *rest = args
     source = base._freezable_source
     # The same operator on the meta device works out the shape and the strides.

@@ -27,6 +27,7 @@ class Int8Copy:
         self.tensors = [self._codes, self._scales]
 
     def fill(self, flat: Tensor) -> None:
+        """Work out the scales and the codes from the exact values, a chunk at a time."""
         if is_fake(flat):
             return
         blocks = flat.view(-1, self._block)

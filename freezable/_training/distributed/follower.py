@@ -143,6 +143,7 @@ class Follower:
         self.missed.watch_all_but(self.reduced)
 
     def _stop_for_new_dtypes(self, wrapper: DistributedDataParallel) -> None:
+        """Stop the reducer, whose buckets have the old dtypes, so that a new one is built."""
         obstacle = reducer.obstacle(wrapper)
         if obstacle:
             raise FreezableError(
@@ -171,6 +172,7 @@ class Follower:
         self.missed.watch_all_but(wanted)
 
     def _refuse_freeze_in_forward(self) -> None:
+        """Raise if a parameter that trained when the forward pass began is frozen now."""
         flags = self._flags()
         if flags == self._latest:
             return

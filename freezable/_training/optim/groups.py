@@ -122,6 +122,7 @@ def _checked_rules(rules: Rules) -> list[tuple[object, Mapping[str, Any]]]:
 
 
 def _checked_rule(rule: object) -> tuple[object, Mapping[str, Any]]:
+    """One rule as a pair of a selector and its options."""
     match rule:
         case (selector, Mapping() as options) if all(isinstance(key, str) for key in options):
             reserved = sorted(options.keys() & {"params", "param_names"})
