@@ -39,6 +39,7 @@ class Target(NamedTuple):
 
 
 def parse_eval(eval: object) -> ParsedEval:
+    """Check an `eval=`. A selector becomes a list, and a number such as 1 is refused."""
     if eval is None:
         return None
     if isinstance(eval, (int, float)):
@@ -48,7 +49,10 @@ def parse_eval(eval: object) -> ParsedEval:
 
 
 def select_for_edit(tree: Tree, include: Sequence[object], exclude: object) -> Selection:
-    """What a lasting call selects. It may pick some entries of a parameter."""
+    """What a lasting call selects. It may pick some entries of a parameter.
+
+    Parameters that a loader such as `from_pretrained` is about to tie count as tied already.
+    """
     selection = Selection(tree, include, exclude, entries=True)
     selection.treat_as_tied(future_ties(tree))
     return selection

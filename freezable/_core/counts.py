@@ -63,10 +63,11 @@ def _count(module: nn.Module, include: Sequence[object], exclude: object, traina
     """The number of selected values that train, or with `trainable=False` of the others."""
     tree = Tree(module)
     selected = Selection(tree, include, exclude).among(tree.params)
+    # A partly frozen parameter has `requires_grad` on, so its frozen entries change sides below.
     frozen_entries = count_frozen_entries(selected)
     params = [param for param in selected if param.requires_grad is trainable]
     sizes = list(map(size, params))
-    if 0 in sizes:
+    if 0 in sizes:  # a lazy parameter has size 0
         _warn_of_lazy(tree, params)
     if trainable:
         return sum(sizes) - frozen_entries

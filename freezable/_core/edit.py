@@ -62,6 +62,7 @@ class Edit:
             self._join_pieces = cut_into_pieces(self, selections)
 
     def _concerns_entries(self, selection: Selection) -> bool:
+        """Whether the call picks only some entries of a parameter, or one is partly frozen."""
         return bool(selection.indexed) or any(record.entries for _, _, record in self.recorded)
 
     def push(self, target: Target, site: tuple[str, int] | None) -> None:
@@ -69,7 +70,7 @@ class Edit:
 
         `site` is the file and line of the user's call, for the warning about repeated freezes.
         """
-        watch_replacements()
+        watch_replacements()  # to warn later of a layer that has replaced a frozen one
         # All parameters share these two, which is faster than making one for each.
         freeze_for = {flag: Freeze(self.token, target.eval, flag, site) for flag in (False, True)}
         for param in target.params:
@@ -103,7 +104,7 @@ class Edit:
         """
         if self._join_pieces is not None:
             self._join_pieces()
-        store_maps(self.tree, self.recorded)
+        store_maps(self.tree, self.recorded)  # so that copies and pickles get the new freezes
         update_after_call(
             self.tree, self.recorded, self.holds, self._removed_claims, release_into_eval
         )
@@ -122,6 +123,7 @@ def cut_into_pieces(edit: Edit, selections: Sequence[Selection]) -> Callable[[],
 
 
 def _after_rollback(tree: Tree, recorded: Recorded) -> None:
+    """Bring the modules' maps of records and the listeners into line with the restored state."""
     with LOCK:
         store_maps(tree, recorded)
     afterwards(notify, Change(tree, recorded))

@@ -40,9 +40,11 @@ def freeze(
         include: What to freeze. With none, everything.
         exclude: What to leave alone, even if it is included.
         eval: Whether to hold wholly frozen modules in eval mode, which `train()` cannot undo.
-            A selector stands for True in what it covers, and for False in the rest. None holds
-            them too, but raises if a gradient passes through a module that does more than dropout
-            in training mode, so that you can choose.
+            True holds them. False leaves their modes alone. A selector stands for True in what it
+            covers, and for False in the rest. None holds them as True does, but asks you to choose
+            where that may do harm. Say that a module of yours adds a loss under
+            `if self.training`: its forward pass then raises in training, if an input needs a
+            gradient.
     """
     parsed_eval = parse_eval(eval)
     site = call_site()
@@ -54,7 +56,10 @@ def freeze(
         params = selection.among(list(edit.records))
         modules = selection.among(tree.modules)
         afterwards(selection.warn_of_ties)
+        # `edit.token` stands for `module`, as the one that these freezes were called on.
         warn_of_repeat([edit.records[param] for param in params], edit.token, site)
+        # A target is what gets one value of `eval`, so there are two if `eval` is a selector.
+        # `direct` gives what the selectors picked themselves, and not as part of a subtree.
         for target in split_by_eval(tree, params, modules, selection.direct(tree.root), in_eval):
             edit.push(target, site)
         edit.finish()

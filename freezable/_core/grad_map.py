@@ -78,6 +78,7 @@ class GradMap:
         for name, record in {**self.records, **present(live)}.items():
             if record.freezes or record.blocks or record.entries:
                 freezes = [(freeze.by, freeze.eval, freeze.flag) for freeze in record.freezes]
+                # The parameter is copied with its flag off, so save what the blocks would restore.
                 flag_after_blocks = record.flag_after_blocks if record.blocks else None
                 saved.append((name, freezes, flag_after_blocks, record.on_meta, record.entries))
         if not saved:
@@ -92,7 +93,7 @@ def check_pickle_version(version: int) -> None:
 def restore_grad_map(version: int, params: dict[str, Any], saved: list[Any]) -> GradMap:
     """Rebuild what `GradMap.__reduce_ex__` has stored, and give the parameters their records."""
     check_pickle_version(version)
-    note_use()
+    note_use()  # this may be the first freeze in the process, which sets up some features
     grad_map = GradMap(params)
     for name, freezes, flag_after_blocks, on_meta, *since_version_2 in saved:
         stack = tuple(Freeze(by, stored_eval(eval, version), flag) for by, eval, flag in freezes)
@@ -159,7 +160,7 @@ def require_records(tree: Tree) -> Recorded:
 
 def store_maps(tree: Tree, recorded: Recorded) -> None:
     """Put the maps that are in use on their modules, and take the others off."""
-    if id(tree.root) in _permanent:
+    if id(tree.root) in _permanent:  # a `FreezableModule` keeps its maps on for good
         return
     in_use = {
         owner
@@ -180,6 +181,7 @@ def store_maps(tree: Tree, recorded: Recorded) -> None:
 def _make_idle(module: nn.Module) -> None:
     """Take the module's map off it and keep it in `_idle_maps`, unless the map is permanent."""
     grad_map = module.__dict__[_MAP]
+    # A copy has a placeholder, a map that knows no module yet, or the map of its original.
     came_with_a_copy = type(grad_map) is not GradMap or grad_map.ref() is not module
     if came_with_a_copy:
         _new_idle_map(module).records.update(getattr(grad_map, "records", {}))
@@ -200,6 +202,7 @@ def _map_of(module: nn.Module) -> GradMap | None:
 
 
 def _new_idle_map(module: nn.Module) -> GradMap:
+    """Give the module an empty idle map, and drop any map that it has as an attribute."""
     vars(module).pop(_MAP, None)
     grad_map = GradMap({})
     grad_map.ref = _idle_maps.reference(module)
@@ -208,7 +211,10 @@ def _new_idle_map(module: nn.Module) -> GradMap:
 
 
 def _make_records(tree: Tree) -> Recorded | None:
-    """Give each parameter a record, and enter it in the maps of all its owners."""
+    """Give each parameter a record, and enter it in the maps of all its owners.
+
+    Returns None while `functional_call` has put plain tensors in the parameters' places.
+    """
     # Find what each new parameter has replaced first, since the second pass overwrites the maps.
     predecessors: dict[Tensor, list[Record]] = {}
     for owner, name, param in tree.slots:

@@ -77,7 +77,7 @@ def note_use() -> None:
 def notify(change: Change) -> None:
     """Tell every listener of a change, and make compiled code check the flags again."""
     note_use()
-    if MISSES_FLAGS:
+    if MISSES_FLAGS:  # older versions of torch would reuse the graph for the old flags
         touch_parameters(change.tree.modules)
     for function in _listeners:
         function(change)

@@ -31,6 +31,7 @@ def warn_of_repeat(records: list[Record], by: object, site: tuple[str, int]) -> 
     if not records or not all(record.freezes for record in records):
         return
     earlier_calls = []
+    # Most parameters have equal stacks, so each distinct one is counted once.
     for stack in {record.freezes for record in records}:
         earlier_calls.append(sum(freeze.by is by and freeze.site == site for freeze in stack))
     if min(earlier_calls) == 1:
@@ -46,6 +47,7 @@ def warn_of_quantised(selection: Selection, tree: Tree) -> None:
     """Warn if the weights that a call was meant to train are all quantised, with no adapter."""
     initialised = [param for _, _, param in tree.slots if not nn.parameter.is_lazy(param)]
     params = selection.among(initialised)
+    # A weight or an adapter trains. Biases and norms have one dimension, and do not count.
     if any(lasting_flag(param) and param.dim() > 1 for param in params):
         return
     stuck = [param for param in params if not lasting_flag(param) and is_quantised(param)]
@@ -62,15 +64,16 @@ def warn_of_quantised(selection: Selection, tree: Tree) -> None:
 @listener
 def _warn_of_overlaps(change: Change) -> None:
     """Warn when a call leaves a frozen parameter in the memory of one that trains."""
-    if not change.before:
+    if not change.before:  # the change is a block or a rollback
         return
     flags = lasting_flags(change.recorded)
+    # The call has switched nothing, or has left no mix of frozen and trainable parameters.
     if flags == change.before or all(flags) or not any(flags):
         return
     trains = {param: flag for (_, param, _), flag in zip(change.recorded, flags)}
     switched = change.switched()
     for pair in sharing_memory(trains):
-        frozen, other = sorted(pair, key=trains.__getitem__)
+        frozen, other = sorted(pair, key=trains.__getitem__)  # False sorts first
         if trains[frozen] != trains[other] and (frozen in switched or other in switched):
             paths = Paths.of_tree(change.tree)
             warn(
@@ -102,6 +105,7 @@ def warn_of_replacements(selection: Selection, tree: Tree) -> None:
             "resize_token_embeddings(), and came with requires_grad off. To train them, call "
             f"unfreeze({layers!r}, partial=False), or replace the layer before you freeze."
         )
+        # Warn only once of each layer.
         _replacements.difference_update(owner for owner, _ in left_off)
 
 
@@ -127,5 +131,6 @@ def _note_replacement(parent: nn.Module, name: str, new: nn.Module) -> None:
             continue
         old = old_params[param_name]
         record = record_of(old)
+        # The old parameter was off only because of a freeze.
         if record and record.freezes and record.unfrozen_flag(old):
             _replacements.add(new)

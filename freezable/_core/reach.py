@@ -54,7 +54,7 @@ class Reach:
         """Whether the call may undo this freeze or claim on `target`, a parameter or a module."""
         if not self.is_partial:
             return True
-        if entry.by in self._others:
+        if entry.by in self._others:  # it was called on another model that shares `target`
             return target in self._picked_by_name
         if entry.by in self._submodules:
             return entry.by in self._named_on_the_way.get(target, ())
@@ -87,12 +87,14 @@ class Reach:
         named: dict[object, set[object]] = {}
         for match in self._matches_by_name():
             for hit in match.hits:
+                # `hit` is the position of a matched path, and `lineage` adds its ancestors. One is
+                # spelled out if its name ends before the first wildcard, as "a" does in "a.*".
                 lineage = paths.lineage(hit)
                 spelled_out = [i for i in lineage if len(paths.names[i]) <= match.literal_length]
                 owners = tokens(paths.objects[i] for i in spelled_out)
                 if not owners:
                     continue
-                for target in paths.objects[hit : paths.ends[hit]]:
+                for target in paths.objects[hit : paths.ends[hit]]:  # the hit and all under it
                     for piece in self._selection.pieces_of(target, match):
                         named.setdefault(piece, set()).update(owners)
         return named
@@ -108,6 +110,7 @@ class Reach:
     def why_not(self, records: dict[nn.Parameter, Record], function: str) -> str:
         """Why a call of `function` cannot make these parameters train, and what would."""
         params = [self._selection.whole_of(piece) for piece in records]
+        # With `partial=False` every freeze is within reach, so only the tensors can be the cause.
         if not self.is_partial or (params and all(map(is_quantised, params))):
             return (
                 f"{listing(self._names(records))} cannot take a gradient, because they are "

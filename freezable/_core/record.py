@@ -136,7 +136,7 @@ class Record:
         """Add a freeze to the stack, switch the parameter off and drop its gradient."""
         self.freezes += (freeze,)
         self.on_meta = param.is_meta
-        self.flag_after_blocks = False
+        self.flag_after_blocks = False  # so that it stays off when any open blocks end
         param.requires_grad = False
         param.grad = None  # or momentum and weight decay would go on moving it
 
@@ -153,7 +153,7 @@ class Record:
         elif undone.flag:
             self.set_lasting_flag(param, True)
         self.freezes = self.freezes[:position] + above
-        if self.on_meta:
+        if self.on_meta:  # a loader may yet tie it to a parameter that still has this freeze
             self.undone += (undone,)
 
 

@@ -36,14 +36,14 @@ class TokenLink:
         self.module: Callable[[], object] = lambda: None
         if module is not None:
             self.module = weakref.ref(module)
-            if not hasattr(token, "module"):
+            if not hasattr(token, "module"):  # a shared token stays with its first module
                 token.module = self.module
         self.token = weakref.ref(token, functools.partial(_remove_link, self.module))
 
     def __reduce__(self) -> tuple[Any, ...]:
         token = self.token()
         if token is None:
-            return NOTHING
+            return NOTHING  # an empty placeholder, which loads without this package
         return object.__new__, (TokenLink,), (self.module(), token)
 
     def __setstate__(self, state: tuple[nn.Module | None, Token]) -> None:
@@ -87,7 +87,7 @@ def share_token(module: nn.Module, heir: nn.Module) -> None:
     found = _existing_token(module)
     if type(found) is Token:
         vars(heir)[_TOKEN] = TokenLink(heir, found)
-    elif found is not None:
+    elif found is not None:  # a bare object, from a pickle of version 0.1 or 0.2
         vars(heir)[_TOKEN] = found
 
 

@@ -4,7 +4,8 @@ It is an `unfreeze` of the selection and a `freeze` of the rest, in one edit. Th
 this module's earlier ones, so that a schedule can repeat the call without growing the stacks.
 
 To *release* is to end a freeze. A *claim* is to a module what a freeze is to a parameter, and can
-keep it in eval mode. A freeze or claim is *within reach* if this call may undo it.
+keep it in eval mode. A freeze or claim is *within reach* if this call may undo it. Its `by` is a
+*token*, which stands for the module that it was called on. This module's is `edit.token`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -49,8 +50,8 @@ def train_only(
         include: What trains. Each selector must leave something trainable.
         exclude: What to freeze even if it is included.
         eval: Whether to hold wholly frozen modules in eval mode, as in `freeze`.
-        partial: With True, a flag that was switched off by hand stays off, and so does the
-            freeze of a submodule or of another model, unless a selector names what it covers.
+        partial: With True, a flag that was switched off by hand stays off. The freeze of a
+            submodule or of another model stays too, unless a selector names what it covers.
             With False, the selection trains whatever had stopped it.
     """
     set_trainable(module, include, exclude, eval, partial, keeps_eval_mode=partial)
@@ -84,7 +85,7 @@ def set_trainable(
         )
     if not partial:
         end_abandoned_blocks(tree)
-    others = other_models(tree)
+    others = other_models(tree)  # those that share a layer with this one, and have frozen it
     with LOCK:
         edit = Edit(tree, selection, in_eval)
         reach = Reach(tree, selection, partial, others)
@@ -98,6 +99,8 @@ def set_trainable(
 
         other_params = [param for param in edit.records if param not in selection]
         other_modules = [part for part in tree.modules if part not in selection]
+        # Freeze the rest: one target for each value of `eval`. No selector picked these modules,
+        # hence the empty set. Repeating this call is harmless, so no call site is noted.
         for target in split_by_eval(tree, other_params, other_modules, set(), in_eval):
             edit.push(target, None)
         edit.finish(release_into_eval=keeps_eval_mode and edit.user_chose_eval_mode())
@@ -142,6 +145,7 @@ def _check_something_trains(selection: Selection, edit: Edit, reach: Reach) -> N
     """Refuse a selector under which nothing would train, since it is probably a mistake."""
     for label, matches in _each_selector(selection):
         reached = selection.among(selection.reached_by(matches))
+        # `reached` has modules too, and only parameters have records.
         records = {entry: edit.records[entry] for entry in reached if entry in edit.records}
         if any(_will_train(param, record, reach) for param, record in records.items()):
             continue
@@ -149,6 +153,7 @@ def _check_something_trains(selection: Selection, edit: Edit, reach: Reach) -> N
         if records:
             why = reach.why_not(records, "train_only")
         raise FreezableError(f"train_only() would leave nothing trainable in {label}: {why}")
+    # `arguments` leaves out the optional selectors, so the loop has not checked those.
     if not selection.arguments and not selection.among(list(edit.records)):
         raise FreezableError(
             "train_only() would leave nothing trainable: its optional selectors pick no parameter. "
@@ -157,6 +162,7 @@ def _check_something_trains(selection: Selection, edit: Edit, reach: Reach) -> N
 
 
 def _will_train(param: Tensor, record: Record, reach: Reach) -> bool:
+    """Whether a selected parameter will train after this call, once all blocks have ended."""
     if record.lasting_flag(param):
         return True
     all_within_reach = all(reach.may_undo(freeze, param) for freeze in record.freezes)
@@ -172,7 +178,7 @@ def _each_selector(selection: Selection) -> Iterator[tuple[str, list[Match]]]:
     `model.layers[-2:]` may well have an activation in it.
     """
     for matches in selection.arguments:
-        if not matches:
+        if not matches:  # the argument was an empty list
             yield "[]", []
         objects = [match for match in matches if _is_object(match)]
         if objects:

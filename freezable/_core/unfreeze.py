@@ -84,6 +84,7 @@ def _undo_one(selection: Selection, edit: Edit) -> None:
         position = reach.next_undo(edit.holds[module].claims, module)
         if position is not None:
             claims.append((module, position))
+    # An empty selection, as from an optional selector, is no mistake.
     if not freezes and not claims and (records or modules):
         why = reach.why_not(dict(records), "unfreeze")
         raise FreezableError(f"unfreeze() has nothing to undo: {why}")
@@ -112,8 +113,8 @@ def _undo_all(selection: Selection, edit: Edit) -> None:
     for module in modules:
         edit.keep_claims(module, ())
         hold = edit.holds[module]
-        hold.keeps_statistics = False
-        if hold.resume_mode is not None:
+        hold.keeps_statistics = False  # this ends `freeze_stats`
+        if hold.resume_mode is not None:  # it is held, and this is the mode that it returns to
             hold.resume_mode = True
     edit.finish()
     # The modules that were in eval mode without being held go to training mode too.

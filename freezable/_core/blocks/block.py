@@ -5,7 +5,7 @@ Each record and hold just lists the blocks that are open over it, and the last t
 
 *Lasting* freezes are those of `freeze` and `train_only`. A *record* has the freeze state of one
 parameter. A *hold* can keep one module in eval mode, and a *claim* on it says that a call has
-selected that module.
+selected that module. A *target* is the parameters and modules to freeze with one value of `eval`.
 """
 
 import functools
@@ -60,6 +60,7 @@ def as_frozen(
             False, which stops gradients only. A selector stands for True in what it covers.
     """
     roots: list[Any] = [module]
+    # A `Sequential` is iterable, but is one root. A tensor is kept whole, to be refused below.
     if not isinstance(module, (nn.Module, torch.Tensor)) and isinstance(module, Iterable):
         roots = list(module)
     for root in roots:
@@ -108,6 +109,7 @@ class FrozenBlock(Generic[T]):
             blocks = self._flag_blocks(selected)
             if blocks is not None:
                 return self._open(blocks)
+        # Flags cannot change under a compiler or in `functional_call`, so swap in detached tensors.
         return self._open([TracedBlock(tree, target) for tree, target in selected])
 
     def __exit__(self, *exception: object) -> None:
@@ -132,13 +134,18 @@ class FrozenBlock(Generic[T]):
 
         @functools.wraps(function)
         def frozen(*args: P.args, **kwargs: P.kwargs) -> R:
+            # Each call gets its own object, so that overlapping calls share no `_entered`.
             with FrozenBlock(self._given, self._roots, self._include, self._exclude, self._eval):
                 return function(*args, **kwargs)
 
         return frozen
 
     def _select(self) -> list[tuple[Tree, Target]]:
-        """For each module that `as_frozen` was given, its tree and what to freeze in it."""
+        """What to freeze in each module that `as_frozen` was given, as pairs of tree and target.
+
+        A module gives one pair, or two if `eval` is a selector: one target with `eval=True` for
+        what that selector covers, and one with `eval=False` for the rest.
+        """
         trees = [Tree(root) for root in self._roots]
         if any(is_replica(tree.root) for tree in trees):
             raise FreezableError(
@@ -154,6 +161,7 @@ class FrozenBlock(Generic[T]):
         for tree, selection, eval in zip(trees, selections, evals):
             params = selection.among([param for _, _, param in tree.slots])
             modules = selection.among(tree.modules)
+            # `direct` gives what the selectors picked themselves, and not as part of a subtree.
             for target in split_by_eval(tree, params, modules, selection.direct(tree.root), eval):
                 selected.append((tree, target))
         return selected
@@ -212,12 +220,13 @@ class _FlagBlock(Block):
     def open(self) -> None:
         """Switch the target's parameters off and, with `eval`, hold its modules in eval mode."""
         covered = self._recorded
+        # `_recorded` is for the whole tree, of which the target may be only a part.
         if len(self._target.params) < len(covered):
             chosen = set(map(id, self._target.params))
             covered = [(owner, p, record) for owner, p, record in covered if id(p) in chosen]
         with LOCK:
             enter_block(covered, self)
-            self._checkpoints.enter()
+            self._checkpoints.enter()  # so that a later recomputation sees the block's state
             if self.eval:
                 for module, claim in self._target.claims(self):
                     self._holds[module].block_claims += claim
@@ -251,6 +260,7 @@ class _FlagBlock(Block):
         return [(tree, find_records(tree) or [], holds_of(tree)) for tree in map(Tree, roots)]
 
     def _finish(self, tree: Tree, recorded: Recorded, holds: Holds) -> None:
+        """Bring the modules' maps of records, the modes and the listeners up to date."""
         store_maps(tree, recorded)
         if self.eval:
             update_after_block(tree, recorded, holds)
@@ -270,5 +280,6 @@ def end_abandoned_blocks(tree: Tree) -> None:
         for hold in holds_of(tree).values():
             blocks.update(claim.by for claim in hold.block_claims)
     for block in blocks:
+        # `manager` is a weak reference to the object that `as_frozen` returned.
         if isinstance(block, _FlagBlock) and block.manager() is None:
             block.close()

@@ -36,6 +36,7 @@ class Checkpoints:
                 self._places.append((wrapper, WRAPPERS_CHECKPOINT))
 
     def enter(self) -> None:
+        """Override each checkpoint function. Blocks over the same module share one override."""
         for module, name in self._places:
             if module not in _overrides:
                 _overrides[module] = _Checkpoint(module, name)
@@ -43,6 +44,7 @@ class Checkpoints:
             _overrides[module].install(module)
 
     def leave(self) -> None:
+        """Take off each override that no other open block needs."""
         for module, _ in self._places:
             override = _overrides.get(module)
             if override is not None:
@@ -85,7 +87,7 @@ def _in_its_first_state(function: Callable[..., Any], tree: Tree) -> Callable[..
             set_flag(param, flag)
         for module, mode in zip(tree.modules, state.modes):
             module.training = mode
-        notify(Change(tree))
+        notify(Change(tree))  # compiled code and the listeners must hear of the new flags
 
     def run(*args: Any, **kwargs: Any) -> Any:
         nonlocal first_state

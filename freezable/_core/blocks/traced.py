@@ -85,6 +85,8 @@ class TracedBlock:
         """The modules that an eager block would hold."""
         tree = self._tree
         swapped = {(owner, name) for block in [*_open, self] for owner, name, _ in block._slots}
+        # The owners of the parameters under a block with `eval=True`, and of the parameters that
+        # no freeze keeps in eval mode either.
         blocked, may_train = [], []
         for owner, name, param in tree.slots:
             record = mapped_record(owner, name)  # a compiler cannot reach the parameter's own
@@ -95,8 +97,11 @@ class TracedBlock:
 
         claims = self._all_claims()
         held, after_lapses = find_held_by_blocks(tree, blocked, may_train, claims)
+        # A claim lapses if a parameter under its module may train. Inner blocks read the result.
         self._claims = {**claims, **after_lapses}
 
+        # Some classes keep their mode, unless a whole network around them is held. `network` is
+        # a glob for the class of that network, such as the detector around a detection head.
         networks = {}
         for module in tree.modules:
             is_exempt, network = keeps_mode(type(module))
@@ -110,6 +115,7 @@ class TracedBlock:
         claims: Claims = {}
         for module in self._tree.modules:
             stack = []
+            # The fields are who claims, `eval`, and whether a selector picked this very module.
             if module in selected:
                 stack.append(Claim("this block", True, module in self._target.direct))
             if _is_claimed(module):

@@ -5,7 +5,8 @@ applies once all `as_frozen()` blocks have ended, since no `with` statement will
 the copy. So a best model that is copied during a validation can still train.
 
 A hold is *lasting* if it outlives those blocks. It is *watching* if it intercepts `train()`
-although its module is not being kept in eval mode.
+although its module is not being kept in eval mode. Its `resume_mode` is the mode to return to, or
+None if the module is not being kept so. `NOTHING` pickles as an empty placeholder.
 """
 
 import copy
@@ -39,7 +40,7 @@ class CopyableHold(Hold):
 
     def _bind(self, module: nn.Module) -> None:
         Hold.__init__(self, module, policy_for(type(module)), is_gated(type(module)))
-        if self.policy.mode_readers:
+        if self.policy.mode_readers:  # it may come to ask the user for an `eval=`
             doubtful_modules[self.key] = module
 
     @classmethod
@@ -58,6 +59,7 @@ class CopyableHold(Hold):
             hold.is_watching = original.is_watching
             hold.requested_mode = original.requested_mode
             hold.statistics_version = original.statistics_version
+            # A shallow copy came with the original's hold as its `train`, which this one replaces.
             if "train" in attributes and attributes["train"] is original:
                 attributes["train"] = hold
                 hold.shadowed = original.shadowed
@@ -68,12 +70,12 @@ class CopyableHold(Hold):
 
     def copy_to(self, twin: nn.Module) -> None:
         """Give a shallow copy of the module a hold of its own."""
-        share_token(self.ref(), twin)
+        share_token(self.ref(), twin)  # freezes called on the module count as the twin's own
         hold = self.attach_to(twin, self)
         hold.keep_alive = twin if hold.is_lasting or hold.is_watching else None
         hold.install(twin)
         if not hold.is_lasting:
-            # The twin shares the original's dicts of hooks, so the block's hooks have to stay.
+            # End a block's hold on the twin, but leave the hooks: the original shares their dicts.
             hold._end_block(twin)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
@@ -81,6 +83,7 @@ class CopyableHold(Hold):
         if module is None:
             return NOTHING
         is_in_use = self.claims or self.is_watching or self.resume_mode is not None
+        # A hold that is still installed as `train` is stored even if it is not in use.
         if not is_in_use and self not in stack_of(vars(module).get("train")):
             return NOTHING
         # Stored pickles rely on this order.
@@ -145,12 +148,14 @@ class CopyableHold(Hold):
     def _finish_copy(self, module: nn.Module) -> None:
         """Runs once the new module has its attributes."""
         self.statistics_version = statistics_version(module)
-        stop_asking(module)  # other methods of its class may read `training` by now
+        # Drop the stored overrides that ask for an `eval=`, as the class may have changed.
+        # `sync_eval_hooks` puts them on the methods that read `training` now.
+        stop_asking(module)
         if self in stack_of(vars(module).get("train")):
-            self.watch_copies(module)
+            self.watch_copies(module)  # so that the copy can be copied in turn
         if not self.is_lasting:
             self._end_block(module)
-        elif self.is_gated:
+        elif self.is_gated:  # it is a `FreezableModule`
             _drop_reference_cycles(module)
         sync_eval_hooks(module, self)
 

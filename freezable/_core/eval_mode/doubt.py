@@ -41,6 +41,7 @@ doubtful_modules: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
 
 def sync_question(module: nn.Module, hold: Hold) -> None:
     """Add the overrides that ask, or take them off once there is nothing to ask."""
+    # Without the hold it would be in training mode, now or once a validation is over.
     may_be_asked_to_train = bool(hold.resume_mode) or hold.requested_mode
     _set_overrides(
         module, hold.policy.mode_readers, may_be_asked_to_train and _is_open(module, hold)
@@ -65,6 +66,7 @@ def _holding_entries(module: nn.Module, hold: Hold) -> list[Claim | Freeze]:
 
 
 def _set_overrides(module: nn.Module, methods: tuple[str, ...], on: bool) -> None:
+    """Add or remove the overrides of `methods`, and those for `DataParallel` and TorchScript."""
     for name in methods:
         set_override(module, name, ask_first, on)
     set_override(module, REPLICATE, ask_in_replica, on)
@@ -83,6 +85,7 @@ def ask_first(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kw
 
     Otherwise call `method`, which this overrides.
     """
+    # `requested_mode` is that of the latest `train()` or `eval()`. A block has chosen eval mode.
     hold = getattr(module, HOLD)
     only_the_hold_keeps_eval = hold.requested_mode and not hold.block_claims and not module.training
     if only_the_hold_keeps_eval and gradients_pass(args, kwargs):
@@ -138,7 +141,7 @@ def _compose_question(module: nn.Module) -> str:
         "  To act as under a requires_grad loop, where dropout stays on and BatchNorm moves:",
         "    eval=False",
     ]
-    if root not in in_doubt.values():
+    if root not in in_doubt.values():  # excluding the root would be the same as `eval=False`
         selector = {"include": "*", "exclude": _to_exclude(in_doubt, parts)}
         lines += [
             "  To act so only in what `exclude` names, and to keep the rest in eval mode:",
@@ -171,6 +174,7 @@ def _describe(module: nn.Module, root: nn.Module, in_doubt: dict[str, nn.Module]
 
 
 def _asks(module: nn.Module) -> bool:
+    """Whether the module has our overrides. The one on `REPLICATE` is always among them."""
     overrides = stack_of(vars(module).get(REPLICATE))
     return any(override.function is ask_in_replica for override in overrides)
 

@@ -27,6 +27,7 @@ def gradients_pass(args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> bool
     """Whether a backward pass may go through a call that has these arguments."""
     if not torch.is_grad_enabled():
         return False
+    # The first argument usually decides, which saves the search through all of them.
     if args and isinstance(args[0], Tensor) and args[0].requires_grad:
         return True
     return any(tensor.requires_grad for tensor in tensors_in([args, kwargs]))
@@ -54,6 +55,7 @@ def put_back(module: nn.Module, *_: object, for_all: bool = False) -> None:
 
     This serves as a forward hook. A Ctrl-C skips such hooks, so other code calls it too.
     """
+    # Usually nothing is replaced. Compiled code would not notice a new key in `__dict__`.
     if module.__dict__.get(_REPLACED) is None and not torch.compiler.is_compiling():
         return
     lock, thread = _lock_and_thread()
@@ -62,7 +64,7 @@ def put_back(module: nn.Module, *_: object, for_all: bool = False) -> None:
         if replaced is None:
             return
         others = [other for other in replaced.threads if other != thread]
-        if others and not for_all:
+        if others and not for_all:  # other threads still need the replacements
             _assign(module, _REPLACED, _Replaced(replaced.originals, others))
             return
         for name, value in replaced.originals[::-1]:
@@ -84,6 +86,7 @@ def _assign(module: nn.Module, name: str, value: object) -> None:
 
 
 def _lock_and_thread() -> tuple[Any, int]:
+    """The lock and this thread's id, or stand-ins that a compiler can trace."""
     if torch.compiler.is_compiling():
         return nullcontext(), 0
     return LOCK, threading.get_ident()

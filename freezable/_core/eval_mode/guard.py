@@ -1,7 +1,8 @@
 """Keeping held modules in eval mode when somebody calls `train()`.
 
 A *held* module is one that a freeze keeps in eval mode, and its `Hold` has that state. A hold
-`is_watching` if its module is not held now, but may need to be by the next `train()`.
+`is_watching` if its module is not held now, but may need to be by the next `train()`. It
+`is_lasting` if its module stays held once all `as_frozen()` blocks have ended.
 
 No hook of torch's sees `train()`, so we replace the method, in one of two ways:
 
@@ -104,6 +105,8 @@ def _train(
         reclaim_flags(module)
         _update_holds(module, mode)
 
+    # `train_subtree` stands in for torch's `train` only. A module's own method gets the call if the
+    # module is not held, or if there are arguments that only that method knows.
     has_other_arguments = len(args) > 1 or any(name != "mode" for name in kwargs)
     if has_other_arguments or (not is_held(module) and has_own_train(type(module), vars(module))):
         with inside_train(module):
@@ -140,6 +143,7 @@ def _is_still_frozen(root: nn.Module) -> bool:
         hold = hold_of(module)
         if hold is None or not hold.is_lasting:
             return False
+        # Such an attribute, as NEFTune's, may be set after the freeze, and then ends the hold.
         for name in MODE_KEEPING_ATTRIBUTES:
             if name in module.__dict__:
                 return False
@@ -181,6 +185,7 @@ def holds_of(tree: Tree) -> Holds:
 
 
 def _own_hold(module: nn.Module) -> Hold:
+    # A copy may have an empty dict here as a placeholder, so test for truth and not for None.
     hold: Hold | None = module.__dict__.get(HOLD)
     if hold and hold.ref() is module:
         return hold
@@ -201,8 +206,8 @@ def _pass_hold_on(parent: nn.Module, name: str, new: nn.Module) -> None:
     if "running_mean" not in own_buffers(old) or _tensors_of(old).isdisjoint(_tensors_of(new)):
         return
     with LOCK:
-        find_records(Tree(new))
-        share_token(old, new)
+        find_records(Tree(new))  # so that `new` has a map of its parameters' freezes
+        share_token(old, new)  # freezes called on `old` count as called on `new`
         original = hold_of(old)
         hold = Guard.attach_to(new, original)
         new.training = False

@@ -28,6 +28,7 @@ class Hold(Override):
     stored = True
 
     def __init__(self, module: nn.Module, policy: Any, is_gated: bool) -> None:
+        # `ref`, `shadowed` and `_copier` are `Override`'s, whose `__init__` is not called.
         self.ref = idle_holds.reference(module)
         self.shadowed = self._copier = None
         self.key = id(module)

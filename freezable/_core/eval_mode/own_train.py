@@ -45,6 +45,7 @@ def defines_train(cls: type[nn.Module]) -> bool:
     """Whether a class has a `train` that is neither torch's nor ours."""
     for base in cls.__mro__:
         method = vars(base).get("train")
+        # Where `train` is ours, look at the method that it replaced, if there was one.
         if base is not nn.Module and getattr(method, GATE, method):
             return True
     return False
@@ -105,7 +106,7 @@ def call_pending_train(module: nn.Module, hold: Hold) -> None:
                     hold.pending_mode = None
                     write_flag(module, mode)
                     return
-                if not is_our_turn and hold.running_mode is not None:
+                if not is_our_turn and hold.running_mode is not None:  # another thread is at it
                     return
                 is_our_turn = mode is not None
                 hold.running_mode = mode
@@ -117,7 +118,7 @@ def call_pending_train(module: nn.Module, hold: Hold) -> None:
         with LOCK:
             if is_our_turn:
                 hold.running_mode = None
-            store_holds({module: hold})
+            store_holds({module: hold})  # with no mode pending, the hold may leave its module
 
 
 @contextmanager

@@ -27,7 +27,7 @@ def sync_eval_hooks(module: nn.Module, hold: Hold) -> None:
             add_hooks(module, HOLD_HOOKS, hook, policy.after_hook, with_kwargs=True)
     elif policy.hook and has_hooks(module, HOLD_HOOKS):
         remove_hooks(module, HOLD_HOOKS)
-    if policy.mode_readers:
+    if policy.mode_readers:  # the class has methods that may use `training` for more than dropout
         sync_question(module, hold)
 
 

@@ -22,7 +22,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 def let_cudnn_run_backward(rnn: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> None:
     """cuDNN has no backward pass in eval mode. Training mode without dropout computes the same."""
-    in_eval = not rnn.training or is_in_call(rnn)
+    in_eval = not rnn.training or is_in_call(rnn)  # an open call has switched `training` on
     # A subclass may draw noise of its own, and a quantised layer may have got our hook.
     is_plain = isinstance(rnn, nn.RNNBase) and not reads_mode(type(rnn))
     if in_eval and is_plain and gradients_pass(args, kwargs):
@@ -37,6 +37,7 @@ def keep_attention_finite(
     That kernel gives NaN where all keys are masked. The mere presence of a hook also keeps a
     `TransformerEncoderLayer` from its own such kernel.
     """
+    # Training mode avoids that kernel anyway, and we know only the arguments of torch's `forward`.
     if attention.training or type(attention).forward is not nn.MultiheadAttention.forward:
         return None
     query = args[0] if args else kwargs["query"]
@@ -56,6 +57,7 @@ def let_gradients_pass(module: nn.Module, args: tuple[Any, ...], kwargs: Any = N
 
     This is for quantisers, which pass gradients to their inputs only in training mode.
     """
+    # If another call is open, `training` is on only until that one ends.
     if (not module.training or is_in_call(module)) and gradients_pass(args, kwargs):
         replace_for_call(module, {"training": True})
 
@@ -84,6 +86,7 @@ def open_fused_kernel(encoder: nn.Module, args: tuple[Any, ...], kwargs: Any = N
     if torch.compiler.is_compiling():
         return
     close_fused_kernel(encoder)  # a Ctrl-C may have left it open
+    # It is not being evaluated. The hooks stay on, and nested tensors, which zero padding, go off.
     if torch.is_grad_enabled() or not was_asked_for(encoder, False):
         if _is_held_for_good(encoder):
             replace_for_call(encoder, {"use_nested_tensor": False})

@@ -71,8 +71,10 @@ def _lapse_if_bare(
     the claims that count as ended on each module, for its children to follow.
     """
     ended_above = [claim.by for parent in parents for claim in ended.get(parent, ())]
+    # No claim has ended on a parent, or the module has buffers and so is not bare.
     if not ended_above or present(own_buffers(module)):
         return
+    # A parent that another claim still holds keeps its bare children held too.
     if any(holds_eval(after_lapses.get(parent, claims.get(parent, ()))) for parent in parents):
         return
     stack = claims[module]
@@ -99,8 +101,10 @@ def find_held_by_blocks(
 
     Args:
         blocked: The owners of the parameters under a block with `eval=True`.
+        claims: The claims of blocks alone.
     """
     held, after_lapses = find_held(tree, may_train, claims, {})
+    # Unless blocks cover every parameter, `held` may have modules that only a `freeze` holds.
     if len(blocked) < len(tree.slots):
         touched = tree.above(blocked)
         held = {
@@ -130,6 +134,7 @@ def without_those_that_keep_mode(
     if not held:
         return set()
     kept = set(held)
+    # Such an attribute asks for training mode in any class, as NEFTune's does for its noise.
     for name in MODE_KEEPING_ATTRIBUTES:
         for module in tree.modules:
             if name in module.__dict__:
@@ -143,6 +148,7 @@ def without_those_that_keep_mode(
 
 
 def _network_around(tree: Tree, module: nn.Module, glob: str) -> nn.Module | None:
+    """The ancestor together with which the module is held. An empty glob names none."""
     if not glob:
         return None
     network = _ancestor(tree, module, glob)
@@ -164,5 +170,6 @@ def _matches(cls: type[nn.Module], glob: str | None) -> bool:
     if cls in (nn.ModuleList, nn.ModuleDict):  # these call nothing, so they are no network
         return False
     if glob is None:
+        # A class counts as the user's own if it is from no package that has policies.
         return cls is nn.Module or all(package_of(cls) != package for package, _ in POLICIES)
     return any(fnmatchcase(base.__name__, glob) for base in cls.__mro__)

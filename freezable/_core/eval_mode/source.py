@@ -42,13 +42,14 @@ def mode_readers(cls: type) -> tuple[str, ...]:
     """The names of the methods that reach a doubtful read, directly or through other methods."""
     methods = methods_of(cls)
     readers = {name for name in methods if _doubtful_reads_in(methods[name])}
-    while readers:
+    while readers:  # add their callers, until there are no new ones
         callers = {name for name in methods if readers & _names_in(methods[name])}
         if callers <= readers:
             break
         readers |= callers
     if "__call__" in readers:  # it cannot be overridden on an instance, but it leads to `forward`
         readers = (readers - {"__call__"}) | {"forward"}
+    # `doubt` overrides these on the instance, so properties and static methods are left out.
     return tuple(name for name in sorted(readers) if _is_method(cls, name))
 
 
@@ -101,7 +102,7 @@ def is_in_a_call(name: str) -> bool:
 def _with_helpers(method: FunctionType) -> list[FunctionType]:
     """A method, what its decorators wrap, and the global functions that any of these names."""
     found = [method]
-    for function in found:
+    for function in found:  # the list grows, so helpers of helpers are found too
         candidates = [getattr(function, "__wrapped__", None)]
         if package_of(function) not in SURVEYED:
             candidates += [function.__globals__.get(name) for name in _names_in([function])]
@@ -168,6 +169,7 @@ def _reads(function: FunctionType) -> list[ModeRead]:
 
 def _is_harmless(read: ast.AST, parents: dict[ast.AST, ast.AST]) -> bool:
     """Judge a read by the call that it is passed to, or by the branches that it chooses between."""
+    # `user` is the node that uses the read, past any `and`, `or`, `not` and keyword argument.
     user = parents[read]
     while isinstance(user, ast.BoolOp | ast.UnaryOp | ast.keyword):
         if isinstance(user, ast.keyword) and _DROPOUT.search(user.arg or ""):

@@ -44,6 +44,7 @@ def notice_reset(module: nn.Module, hold: Hold) -> None:
 
 
 def _is_reset(module: Any) -> bool:
+    """Whether the batch count and the running mean are all zero. Meta tensors have no values."""
     count = own_buffers(module)[_COUNT]
     if count.is_meta:
         return False

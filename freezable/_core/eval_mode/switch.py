@@ -5,7 +5,8 @@ the slower way through `own_train`.
 
 A module is *held* while it is kept in eval mode, whatever `train()` asks for, and its `Hold` has
 that state. A hold is *lasting* if it does not depend on a *block*, which is a `with as_frozen()`
-statement.
+statement. A hold's `resume_mode` is the mode to return to, or None if the module is not held. Its
+`policy` may give the module hooks while it is held, which `sync_eval_hooks` adds and removes.
 """
 
 from typing import Any
@@ -43,6 +44,7 @@ def switch(tree: Tree, holds: Holds, held: set[nn.Module]) -> None:
                 _end_hold(module, hold, hold.resume_mode)
         elif hold.resume_mode is None:
             _begin_hold(module, hold)
+        # It stays held. A pending `train`, or a hook during a call, may leave `training` on.
         elif module.training and hold.pending_mode is None and not is_in_call(module):
             write_flag(module, False)  # somebody has assigned `training` by hand
         policy = hold.policy
@@ -73,11 +75,11 @@ def _end_hold(module: nn.Module, hold: Hold, mode: bool) -> None:
     """Give the module its `train` back, and put it in `mode`."""
     if hold.policy.hook:
         put_back(module, for_all=True)  # a Ctrl-C may have skipped the hook that does this
-    if not hold.is_watching:
+    if not hold.is_watching:  # a watching hold goes on intercepting `train()`
         hold.remove(module)
     attributes = module.__dict__
     if has_own_train(type(module), attributes):
-        schedule_own_train(module, hold, mode, is_change=mode)
+        schedule_own_train(module, hold, mode, is_change=mode)  # it is in eval mode now
     else:
         attributes["training"] = mode
     hold.resume_mode = None
@@ -117,7 +119,7 @@ def _write_modes(stack: list[nn.Module], seen: set[Any], mode: bool) -> nn.Modul
             if mode and hold.is_lasting:
                 hold.resume_mode = True
             if mode and hold.statistics_version is not None:
-                notice_reset(module, hold)
+                notice_reset(module, hold)  # `update_bn` may have just reset this BatchNorm
             if hold.policy.hook or hold.policy.mode_readers:
                 hold.requested_mode = mode
                 sync_eval_hooks(module, hold)
@@ -146,8 +148,10 @@ def change_mode(module: nn.Module, mode: bool) -> None:
             sync_eval_hooks(module, hold)
             return
         is_plain = not has_own_train(type(module), module.__dict__)
+        # Its own `train` is called only for a real change, and never from inside itself.
         if is_plain or module.training == mode or module in modules_in_train.get():
             write_flag(module, mode)
             return
+    # `call_own_train` keeps a note in the hold, so a module without one gets a throwaway one.
     hold = hold or idle_holds.get(id(module)) or Hold(module, None, is_gated=False)
     call_own_train(module, hold, mode)

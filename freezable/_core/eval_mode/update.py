@@ -7,7 +7,8 @@ left when the blocks end. The holds of the open blocks come on top.
 A module is *held* while it is kept in eval mode, whatever `train()` asks for, and its `Hold` has
 that state. A parameter's *record* has its stack of freezes. A *claim* records that one call has
 selected one module, so that it may be held. A *block* is a `with as_frozen()` statement, and a hold
-is *lasting* if it depends on no block.
+is *lasting* if it depends on no block. A hold's `resume_mode` is the mode to return to, or None if
+the module is not held. A claim *lapses* when a parameter under its module may train.
 """
 
 from typing import NamedTuple
@@ -70,6 +71,7 @@ def _find_lasting(tree: Tree, recorded: Recorded, holds: Holds, removed: Claims)
     """The modules that lasting calls hold. This also takes off the claims that have lapsed."""
     may_train = [owner for owner, param, record in recorded if not record.freeze_holds_eval(param)]
     claims = {module: hold.claims for module, hold in holds.items() if hold.claims}
+    # `freeze_stats` holds these, whatever their parameters do.
     for_statistics = {module for module, hold in holds.items() if hold.keeps_statistics}
     if not claims and len(may_train) == len(recorded):  # nothing is frozen
         return for_statistics
@@ -122,8 +124,10 @@ def _mark_lasting(tree: Tree, recorded: Recorded, holds: Holds, lasting: set[nn.
     A hold that begins or stops watching also has its `train` put on its module or taken off.
     """
     watching: set[nn.Module] = set()
-    if len(lasting) < len(holds):
+    if len(lasting) < len(holds):  # otherwise all are held, and none needs watching
         watching = _find_watching(recorded) - lasting
+    # `keep_alive` is a hold's strong reference to its module. Under a held `FreezableModule`, which
+    # is what `is_gated` marks, it is left unset, so that `del` frees the model.
     in_held_freezable = tree.below([module for module in lasting if holds[module].is_gated])
     root_is_held = tree.root in lasting
 
