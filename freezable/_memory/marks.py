@@ -41,6 +41,7 @@ def mark_for_backward(tensor: Tensor) -> Tensor:
     if late is not None:
         late.are_due = True
         return tensor
+    # The empty leaf is what makes the result require a gradient.
     marked: Tensor = _Mark.apply(tensor.detach(), torch.empty(0, requires_grad=True))
     cast(Any, marked.grad_fn).metadata[_ONLY_MARKS] = True
     return marked

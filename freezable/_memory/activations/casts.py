@@ -100,7 +100,7 @@ class _Cast:
         if not _has_memory(self.weight):
             return None
         copy = self.weight.to(self.dtype)
-        if self.checksum is None:
+        if self.checksum is None:  # only a copy on a CPU has one
             is_unchanged = version(self.weight) == self.version
         else:
             is_unchanged = _checksum(copy) == self.checksum

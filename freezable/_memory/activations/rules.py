@@ -91,7 +91,7 @@ def indices(dimensions: int) -> Rule:
 
     def rule(node: Node, saved: Tensor, weights: FrozenWeights) -> Restore | None:
         source = saved_tensor(node, "self")
-        if source is None:
+        if source is None:  # without the input's shape, the largest index is unknown
             return None
         limit = math.prod(source.shape[-dimensions:])
         return ShrinkLater(saved, partial(stand_ins.indices, limit=limit))

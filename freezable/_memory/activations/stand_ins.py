@@ -82,6 +82,7 @@ def _has_slope(function: Elementwise, x: Tensor) -> Tensor:
 @functools.lru_cache
 def _flat_and_sloped(function: Elementwise, dtype: torch.dtype) -> tuple[float, float] | None:
     """One input at which the function is flat and one at which it is not, if both are found."""
+    # The settings, such as a clamp's bounds, say where the slope changes. One may be None.
     edges = [edge or 0.0 for edge in function[1:]]
     candidates = [0.0, -1.0, 1.0, -math.inf, math.inf, sum(edges) / 2]
     candidates = [value for value in candidates if not math.isnan(value)]
@@ -157,7 +158,7 @@ class ShapeOnly:
         self.size = extent(tensor)  # in bytes
         self.scratch = _SCRATCH.get(self.device) or _SCRATCH.setdefault(self.device, _Scratch())
         self.scratch.size = max(self.scratch.size, self.size)
-        if self.size >= _LARGE:
+        if self.size >= _LARGE:  # worth a hook, so that `_memory` can borrow the gradient's memory
             node.register_prehook(_remember_gradient)
 
     def __call__(self) -> Tensor:
@@ -199,6 +200,7 @@ class ShrinkLater:
         self.version = version(tensor)
         self.stream = _stream(tensor)
         self.shrink = shrink
+        # Wait for `shrink_unshared`. One that drops out of the queue just keeps its whole tensor.
         queue = _THREAD.queue
         address = tensor.untyped_storage().data_ptr()
         queue.setdefault(address, []).append(weakref.ref(self))

@@ -122,22 +122,22 @@ class ForwardPass(threading.local):
         """A module's call begins, so the nodes that are made from now on are its own."""
         self._end(module)  # Ctrl-C skips the hook that would have ended its last call
         self.calls.append(OpenCall(module, FrozenWeights(module) if selected else None))
-        is_plain = graph_is_plain()
+        is_plain = graph_is_plain()  # false under saved-tensor hooks, `torch.func` or a tracer
         self._start_range(is_plain)
         if is_plain:
-            shrink_unshared()
+            shrink_unshared()  # earlier layers' saved tensors may have no other user by now
 
     def leave(self, module: nn.Module, output: object) -> None:
         """A module's call has returned. Trim its nodes, and give the next ones to its caller."""
-        is_plain = graph_is_plain()
-        if is_plain and self.calls[-1].weights:
+        is_plain = graph_is_plain()  # false under saved-tensor hooks, `torch.func` or a tracer
+        if is_plain and self.calls[-1].weights:  # only a selected module has `weights`
             outputs = tensors_in(output)
             self._warn_of_other_devices(outputs)
             self._trim_behind(outputs)
         self._end(module)
         if self.calls:
             self._start_range(is_plain)
-        elif is_plain:
+        elif is_plain:  # the pass is over, so no later `enter` would shrink the last saved tensors
             shrink_unshared()
 
     def _end(self, module: nn.Module) -> None:

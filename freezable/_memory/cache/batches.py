@@ -62,6 +62,7 @@ class Batch:
 
     def __init__(self, value: Any) -> None:
         leaves, spec = tree_flatten(value, lambda node: isinstance(node, torch.Size))
+        # The cache stores only bytes, so it would lose a subclass or the attributes of a tensor.
         for leaf in leaves:
             is_dense = type(leaf) in (Tensor, nn.Parameter) and is_ordinary(leaf) and not vars(leaf)
             if not (is_dense or isinstance(leaf, (*PLAIN, torch.device))):
@@ -83,7 +84,7 @@ class Batch:
         return hash_of(self.outline, i)
 
     def find_padded(self, mask: Tensor, unpadded: set[bytes]) -> None:
-        """Find the tensors whose second dimension is the mask's.
+        """Set `is_padded` for the tensors whose second dimension is the mask's.
 
         One may have that length by chance, so `unpadded` remembers those that have had another.
         """
@@ -94,6 +95,7 @@ class Batch:
             if tensor.shape[1:2] != mask.shape[1:]:
                 unpadded.add(name)
             elif name not in unpadded and len(tensor) in (1, self.size):
+                # A single row that all samples share, such as position ids, is repeated for each.
                 self.tensors[i] = tensor.expand(self.size, *tensor.shape[1:])
                 self.is_batched[i] = True
                 self.is_padded[i] = True

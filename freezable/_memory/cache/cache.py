@@ -112,6 +112,7 @@ def cache_outputs(
     _override_forward(cache, module, cache._forward)
     for number, layer in enumerate(named):
         _override_forward(cache, layer, partial(cache._layers.forward, number))
+    # A slice such as `model[:2]` is a new `Sequential`, which the model itself never calls.
     if isinstance(module, nn.Sequential) and len(module):
         finalizer = weakref.finalize(module, _warn_of_slice, weakref.ref(module[0]))
         on_remove(cache, finalizer.detach)
@@ -238,6 +239,7 @@ class OutputCache(Handle):
         else:
             self.hits += answer.hits
             self.misses += call.inputs.size - answer.hits
+            # Run `forward` with the answer in place of the cached layers, unless it has run.
             if not call.returned:
                 return self._layers.serve(forward, answer.form, answer.output)
         if call is not None and call.returned:  # the real call has been made already
@@ -257,9 +259,11 @@ class OutputCache(Handle):
 
     def _note(self, reason: Bypass) -> None:
         """Count a call that passed the cache by, and warn if the user should know."""
+        # A reason's first sentence is the cause, and the rest is a remedy.
         cause, _, _ = str(reason).partition(". ")
         self._bypasses[cause] += 1
         message = f"cache_outputs does not cache this {self._name}, because {reason}."
+        # Any other reason is an ordinary one, such as training. It matters only if it persists.
         if isinstance(reason, Obstacle):
             warn_once([self], cause, message)
         elif self._calls == PATIENCE and self.hits + self.misses == 0:

@@ -70,6 +70,7 @@ class Call:
                 raise Bypass("the batch is empty")
             raise Obstacle(why.NO_BATCH)
 
+        # Without a mask, `self.mask` has no positions, so every length below is 0.
         self._mask_index = next((i for i, one in enumerate(inputs.tensors) if one is mask), None)
         self.mask = self._read_mask()
         self.has_padding = not self.mask.all()
@@ -107,21 +108,24 @@ class Call:
         return mask
 
     def mask_in(self, tensors: list[Tensor]) -> Mask:
-        """The mask among tensors that are arranged like this call's inputs."""
+        """The mask among tensors arranged like this call's inputs, or one with no positions."""
         if self._mask_index is not None:
             return tensors[self._mask_index].cpu() != 0
         first_batched = tensors[self.inputs.is_batched.index(True)]
         return torch.empty(len(first_batched), 0, dtype=torch.bool, device="cpu")
 
     def run_watched(self) -> None:
-        """Make the caller's own call, which may set things up, and keep what the layers give."""
+        """Make the caller's own call, which may set things up, and keep what the layers give.
+
+        Raises `Uncacheable` if a layer holds on to a tensor that it computed from its input.
+        """
         left_behind: list[bool] = []
 
         def around(number: int, forward: Bound) -> Any:
             with Trace(inputs_of(forward), is_passive=True) as trace:
                 output = forward()
             if any(tensor.requires_grad for tensor in tensors_in(output)):
-                return output
+                return output  # it cannot be cached, and its graph would count as left behind
             left_behind.append(trace.has_left_behind(output, self.modules, since=1))
             if number == self.layers.depth - 1 and not any(left_behind):
                 self._watched.append(copy.deepcopy(output))  # the caller may write to it
@@ -181,7 +185,8 @@ class Call:
                 self.layers.run(forward, around)
         except Bypass:
             raise
-        except Exception as error:  # unless the whole batch has run, it may well raise too
+        except Exception as error:
+            # The error counts against the module only if the caller's own call has succeeded.
             fault = Uncacheable if self.returned else Bypass
             raise fault(why.RAISES.format(type(error).__name__)) from error
 
@@ -216,7 +221,8 @@ class Call:
     def compute(self, samples: list[int], like: OutputForm, length: int | None = None) -> Encoded:
         """The outputs of these samples, or of all if the caller's own call has just given them.
 
-        They must have the form `like`. Padded inputs are cut to `length`.
+        Raises a `Bypass` unless they have the shapes, dtypes and nesting that `like` describes.
+        Padded inputs are cut to `length`.
         """
         unpadded_before = len(self.padding.unpadded)
         everything = list(range(self.inputs.size))
@@ -249,6 +255,7 @@ class Call:
         in_halves = self.compute(chosen[::2], like) | self.compute(chosen[1::2], like)
         trials = [(why.MIXES, in_halves)]
         is_padded = self.shortest_length < self.mask.shape[1]
+        # Run the shortest sample alone and unpadded, unless the halves have done just that.
         if is_padded or len(keys) > 2:
             alone = self.compute([self.shortest], like, self.shortest_length)
             # The others stay in the comparison, to show how large the values usually are.

@@ -5,6 +5,9 @@ last cached layer returns the stored output. The earlier ones return placeholder
 computed if something other than the next layer uses them, such as a skip connection.
 
 A module that is cached whole counts as its own only layer.
+
+To *mark* a tensor is to make it require a gradient, for the sake of gradient checkpointing. Such a
+tensor cannot be cached, so `LateMarks` puts marking off until after the cached layers.
 """
 
 import threading
@@ -76,7 +79,7 @@ class Layers(threading.local):
             result = forward() if self.refs else around(0, forward)
             return self._marks.end(result)
         finally:
-            self._marks.end()
+            self._marks.end()  # in case `forward` has raised
             self._around = None
 
     def forward(self, number: int, _: object, original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -88,6 +91,7 @@ class Layers(threading.local):
         if number < self.depth - 1:
             return around(number, layer)
         self._around = None  # a second pass through the layers has other inputs
+        # Only the first output, which has the hidden states, gets a mark.
         return self._marks.end(around(number, layer), count=1)
 
     def serve(self, forward: Bound, form: OutputForm, output: Any) -> Any:
@@ -98,7 +102,7 @@ class Layers(threading.local):
         skipped: weakref.WeakSet[_Skipped] = weakref.WeakSet()
 
         def around(number: int, layer: Bound) -> Any:
-            # With check=False, no run has looked at what comes before the layers.
+            # Something before the layers may train, which goes unnoticed with `check=False`.
             if any(tensor.requires_grad for tensor in inputs_of(layer)):
                 return layer()
             if number not in form.skipped:
@@ -108,7 +112,8 @@ class Layers(threading.local):
             return call.output(form.skipped[number])
 
         result = self.run(forward, around)
-        for call in list(skipped):  # the weights may have changed by the time that they are read
+        # Compute the placeholders that outlive this call, before the weights can change.
+        for call in list(skipped):
             call.run()
         return result
 
@@ -120,6 +125,7 @@ def _why_not_frozen(tree: Tree, is_whole: bool) -> str:
     if not is_whole and not tree.slots:
         return ""  # an activation between layers is not frozen with them, so ignore its mode
     for module in tree.modules:
+        # `keeps_mode` is set for the classes that `freeze` itself leaves in training mode.
         if module.training and not policy_for(type(module)).keeps_mode:
             return f"a {type(module).__name__} is in training mode"
     return ""
@@ -145,7 +151,7 @@ class _Skipped:
     def run(self) -> None:
         """Turn the placeholders that still exist into ordinary tensors, with the right values."""
         refs = self._placeholders
-        if not refs:
+        if not refs:  # it has run already
             return
         self._placeholders = []
         _resolve(inputs_of(self._forward))

@@ -111,7 +111,7 @@ class Lookup:
 
         That option promises that nothing changes, but only until something is unfrozen.
         """
-        if not self._trusted:
+        if not self._trusted:  # it has ids only with `check=False`
             return
         if any(param.requires_grad and id(param) in self._trusted for param in module.parameters()):
             self._trusted.clear()
@@ -122,6 +122,7 @@ class Lookup:
         """Look up or compute each sample of a call. Raises a `Bypass` if that cannot be done."""
         inputs = call.inputs
         depth = call.layers.depth
+        # An `Uncacheable` holds for all later calls whose arguments are arranged like these.
         arrangement = hash_of(depth, inputs.outline, inputs.is_batched, inputs.is_padded)
         if arrangement in self._refusals:
             raise Obstacle(self._refusals[arrangement])
@@ -130,7 +131,8 @@ class Lookup:
         check_hooks(_modules_inside(call))
 
         input_key = _input_key(call)
-        # What comes before the layers may depend on the mode, and only a check would see that.
+        # What comes before the layers may depend on the mode. The kept sample would show that, but
+        # with `check=False` it runs only once for each kind, so each mode is a kind of its own.
         kind = self._kinds[hash_of(input_key, depth, self._check or call.module.training)]
         try:
             form, outputs, hits = self._find_samples(call, input_key, kind)
@@ -140,7 +142,7 @@ class Lookup:
 
         if call.returned:
             return Answer(form, None, hits)
-        if call.unabridged:
+        if call.unabridged:  # the whole batch was computed, so masked positions have true values
             output = call.unabridged[0]
         else:
             output = form.output([outputs[i] for i in range(len(outputs))], call.mask)
@@ -154,8 +156,9 @@ class Lookup:
         the module, computes what is missing, checks it if a check is due, and stores it.
         """
         samples = call.inputs.keys(call.keyed, call.padding.fillers)
+        # The traits of this batch, such as having padding, that no check has covered yet.
         unchecked = _traits(call, samples) - kind.checked
-        identity = kind.identity
+        identity = kind.identity  # it is remembered only with `check=False`
         if identity is not None:
             found = self.store.read([hash_of(identity.key, sample) for sample in samples])
             should_run = unchecked or _needs_true_padding(call, identity.form)
@@ -191,7 +194,7 @@ class Lookup:
         if not self._check:
             kind.identity = identity
         hits = len(outputs) - len(computed)
-        if hits:
+        if hits:  # the weights last long enough to be worth caching
             self._owners.clear()
         self._write(identity.owner, {keys[i]: computed[i] for i in computed if i not in found})
         return _Samples(identity.form, outputs, hits)
@@ -213,7 +216,7 @@ class Lookup:
             results = tensors_in(call.returned)
             gave_values = call.returned and not any(tensor.is_meta for tensor in results)
             if gave_values or "meta" not in _device_types(call):
-                raise
+                raise  # the meta device is not the cause
             if self._check:
                 raise Obstacle(why.ON_META) from reason
             raise FreezableError(
@@ -237,7 +240,7 @@ class Lookup:
         # A device's checksums are fetched later, together with the kept sample's output.
         hashes, _ = _hashes([tensor for tensor in state.tensors if tensor.is_cpu])
         keeps_changing = len(self._owners) >= _MAX_CHANGES
-        if keeps_changing:  # the run would probably be in vain
+        if keeps_changing:  # the run would probably be in vain, so decide before it and not after
             self._check_lasts(_owner(state, hashes))
 
         sample = self._kept_sample(call, input_key, state, hashes)
@@ -256,7 +259,7 @@ class Lookup:
         run_key = hash_of(
             owner, input_key, form.hash, trace.operations, *map(hashes.get, trace.read)
         )
-        if not self._check:
+        if not self._check:  # later calls reuse this identity, so note what it rests on
             self._trusted.update(hashes)
             self._home = _device_types(call)
 
@@ -337,13 +340,13 @@ def _samples_to_compute(
     `unchecked` has those of this batch's `_traits` that no check has covered yet.
     """
     everything = list(range(call.inputs.size))
-    # The first batch that could show mixing has to be computed as a whole.
+    # A check for mixing needs outputs from this very batch. One for padding can use stored ones.
     if unchecked - {"padded"}:
         return everything
     missing = [i for i in everything if i not in found]
     if _needs_true_padding(call, form):
         if not missing:
-            call.padding.note_lost_hit()
+            call.padding.note_lost_hit()  # it warns if this happens often
         return everything
     return missing
 
@@ -358,6 +361,7 @@ def _needs_true_padding(call: Call, form: OutputForm) -> bool:
 
     A hit would have zeros there, in place of the true values.
     """
+    # Only a gradient shows what the loss reads, so a padded output must be able to have one.
     can_show = any(tensor.is_padded and tensor.dtype.is_floating_point for tensor in form.tensors)
     return call.has_padding and can_show and call.padding.awaits_backward(call.module)
 

@@ -55,7 +55,7 @@ class OutputForm:
                 tensor[mask] = torch.cat(parts)
             else:
                 tensor = torch.stack(parts)
-            if form.order:
+            if form.order:  # restore an unusual memory layout, such as channels last
                 permuted = torch.empty_permuted(tensor.shape, form.order, dtype=tensor.dtype)
                 tensor = permuted.copy_(tensor)
             tensors.append(to_device(tensor, form.device))
@@ -94,6 +94,7 @@ def _agree(first: list[Tensor], second: list[Tensor], epsilon: float) -> bool:
     tolerance = max(epsilon, torch.finfo(actual.dtype).eps) ** 0.5
     errors = _relative_errors(actual, expected)
     by_sample = torch.split(errors, [sample.numel() for sample in first])
+    # This compares the root mean square of each sample's errors with half the tolerance.
     is_close = all(one.norm() <= tolerance / 2 * len(one) ** 0.5 for one in by_sample)
     return is_close and bool(errors.max() <= 10 * tolerance)
 

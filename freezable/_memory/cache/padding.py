@@ -65,8 +65,9 @@ class Padding:
         # A pooled output is included, since it may be the only one that a gradient reaches.
         floating = [i for i, tensor in enumerate(output.tensors) if tensor.is_floating_point()]
         if not any(output.tensors[i].shape[:2] == mask.shape for i in floating):
-            return value
+            return value  # no tensor that can have a gradient has masked positions
         judge = partial(self._judge, [output.name_of(i) for i in floating], mask, has_zeros)
+        # The empty leaf is what makes the aliases require a gradient.
         leaf = torch.empty(0, device="cpu", requires_grad=True)
         aliases = _Watch.apply(judge, leaf, *(output.tensors[i] for i in floating))
         for i, alias in zip(floating, aliases):

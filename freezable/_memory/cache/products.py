@@ -49,7 +49,7 @@ class Products:
         self._owner = owner
 
     def run(self, weights: Hashes, func: Any, args: Any, kwargs: Any) -> Any:
-        """The result of an operation. `weights` has the hashes of the module's tensors."""
+        """Run an operation, or copy its kept result. `weights` has the module's tensors' hashes."""
         if not _is_worth_keeping(weights, func, args):
             return func(*args, **kwargs)
         operands = [_describe(weights, argument) for argument in args]

@@ -17,7 +17,8 @@ def epsilon_of(trace: Trace, *, on_accelerator: bool) -> float:
     if on_accelerator and torch.float32 in dtypes and _may_use_tf32(trace):
         dtypes.add(torch.float16)  # which has as many digits as TF32
     coarsest = max(torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point)
-    return min(coarsest, torch.finfo(torch.bfloat16).eps)  # 8 bits are widened before any sum
+    # float8 is widened before any sum, so no arithmetic is coarser than bfloat16.
+    return min(coarsest, torch.finfo(torch.bfloat16).eps)
 
 
 def cpu_settings() -> list[object]:

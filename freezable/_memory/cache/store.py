@@ -67,7 +67,7 @@ class Store:
         # The journal undoes what a killed writer leaves. After a power cut, the CRCs tell.
         for setting in (f"page_size = {_PAGE}", "synchronous = OFF", "secure_delete = OFF"):
             db.execute(f"PRAGMA {setting}")
-        if not db.execute("PRAGMA user_version").fetchone()[0]:
+        if not db.execute("PRAGMA user_version").fetchone()[0]:  # a new database has version 0
             db.executescript(_SCHEMA)
         db.execute(f"PRAGMA max_page_count = {self._pages}")
         db.execute("PRAGMA busy_timeout = 1000")  # from now on, computing is better than waiting
@@ -111,7 +111,7 @@ class Store:
             return
         number = 0 if keep else _number(owner)
         rows = [(key, number, _crc(key, data), data) for key, data in entries.items()]
-        while True:
+        while True:  # `_Full` skips the first `return`, so make room and try again
             with contextlib.suppress(_Full), self._transaction("IMMEDIATE") as db:
                 if not (keep and _read(db, list(entries))):
                     db.executemany("REPLACE INTO entries VALUES (?, ?, 0, ?, ?)", rows)
@@ -124,6 +124,7 @@ class Store:
 
         Only a few go at a time, since a transaction keeps a copy of what it changes.
         """
+        # Owner 0 has the entries written with `keep`, which are never deleted.
         others = "owner > 0 AND owner < :own OR owner > :own"  # `!=` would read the whole index
         chosen = f"SELECT rowid FROM entries WHERE {others} LIMIT {limit}"
         with self._transaction("IMMEDIATE") as db:

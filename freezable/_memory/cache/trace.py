@@ -128,7 +128,7 @@ class Trace(ThreadSafeMode):  # type: ignore[no-untyped-call]
             self.dtypes.add(output.dtype)
             storage = _storage(output)
             known = self._storages.get(storage)
-            if known:
+            if known:  # a view or an in-place result, whose storage keeps its age
                 made_at, _ = known
                 self._storages.set(storage, (made_at, is_from_input))
             elif all(storage is not one for one in storages):  # no view of an outside tensor
@@ -152,6 +152,7 @@ class Trace(ThreadSafeMode):  # type: ignore[no-untyped-call]
         storage = _storage(tensor)
         storages.append(storage)
         is_own = self._storages.get(storage) is not None
+        # A tensor from outside that trains will change, so it counts even under `no_grad`.
         if self._is_strict and tensor.requires_grad and (self._has_grad or not is_own):
             raise Bypass("it reads a tensor that requires a gradient")
         number = self._numbers.get(tensor)
@@ -163,7 +164,7 @@ class Trace(ThreadSafeMode):  # type: ignore[no-untyped-call]
 
     def run_layer(self, forward: Any, modules: list[nn.Module]) -> Any:
         """Run one cached layer. As a hit skips it, it must have no effect but its output."""
-        self._start = len(self.operations) + 1
+        self._start = len(self.operations) + 1  # the layer may write only to what it makes itself
         output = forward()
         if self.has_left_behind(output, modules, since=self._start):
             raise Uncacheable(LEAVES)

@@ -126,7 +126,7 @@ class Checksums:
         rows = words.view(-1, width)
         mixed = (rows >> 29).add_(rows)
         sums = mixed.mul_(_factors(words.device)[:width]).sum(1)
-        if sums.is_cpu:  # sums that are kept between temporaries would fragment the heap
+        if sums.is_cpu:  # use them at once, since keeping these small tensors fragments the heap
             _fill(places, sums)
         else:
             self._on_devices.append((places, sums))

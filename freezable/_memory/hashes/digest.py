@@ -37,11 +37,11 @@ def pieces(value: Any) -> Iterator[bytes | Tensor]:
     """
     if not isinstance(value, Tensor):
         yield from _pieces_of_object(value)
-    elif nn.parameter.is_lazy(value) or value.is_meta:
+    elif nn.parameter.is_lazy(value) or value.is_meta:  # it has no values
         yield repr(value).encode()
     elif is_sharded(value):
         yield from pieces(value.to_local())  # type: ignore[attr-defined]
-    elif is_wrapper(value):
+    elif is_wrapper(value):  # a subclass that keeps its data in other tensors
         parts, settings = unwrapped(value)
         if not parts:
             raise _unreadable(value)

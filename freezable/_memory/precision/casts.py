@@ -72,7 +72,7 @@ def singular_vectors(owner: nn.Module, name: str) -> list[Place]:
 
 def is_exact_in(tensor: Tensor, dtype: torch.dtype) -> bool:
     """Whether this dtype holds all its values exactly."""
-    if is_blank(tensor):
+    if is_blank(tensor):  # a lazy, fake or meta tensor has no values to lose
         return True
     chunks = tensor.detach().to_dense().flatten().split(_CHUNK)  # type: ignore[no-untyped-call]
     return all(torch.equal(chunk.to(dtype).to(chunk.dtype), chunk) for chunk in chunks)
@@ -123,8 +123,8 @@ def cast(
     `dtypes` has the tensors to convert, each with its new dtype. `places` must include them all.
     With a `seed`, values that half precision cannot hold are rounded without bias: see `rounded`.
     """
-    History.changes += 1
-    note_new_dtypes(dtypes)
+    History.changes += 1  # so that optimizers convert their state before the next step
+    note_new_dtypes(dtypes)  # so that DDP rebuilds its reducer
     changing = [(owner, name, tensor) for owner, name, tensor in places if tensor in dtypes]
     for owner, name, tensor in changing:
         History.owners.add(owner)
@@ -138,7 +138,7 @@ def cast(
 
 def _update_old_dtype(owner: nn.Module, name: str, old: torch.dtype, new: torch.dtype) -> None:
     """Remember the dtype of a tensor that is being upcast, or forget it if the tensor goes back."""
-    old_dtypes = forget_old_dtypes(owner)
+    old_dtypes = forget_old_dtypes(owner)  # a copy, which is put back below unless it is empty
     if is_narrow(new):
         old_dtypes.pop(name, None)
     elif is_narrow(old):

@@ -53,13 +53,14 @@ def _is_norm(module: nn.Module) -> bool:
 
 
 def _may_be_norm(module: nn.Module) -> bool:
-    """Whether a module looks like a hand-written norm: a leaf with a 1-D weight and a bias.
+    """Whether a module looks like a hand-written norm: a leaf with only 1-D parameters.
 
     A needless upcast of such a module costs little. A lone scale, as in an RMS norm, needs none.
     """
     if own_modules(module):
         return False
     params = own_parameters(module)
+    # One parameter and no `bias`, not even one that is None, is such a lone scale.
     if len(params) <= 1 and not hasattr(module, "bias"):
         return False
     return all(

@@ -59,7 +59,7 @@ def _outdated(optimizer: Optimizer) -> list[_Outdated]:
                 and not _chooses(optimizer, value.dtype)
             ):
                 found.append(_Outdated(state, name, param.dtype))
-    if not found:
+    if not found:  # otherwise `_convert` notes them, once it has converted the state
         _note_dtypes(optimizer)
     return found
 
@@ -76,6 +76,7 @@ def _chooses(optimizer: Optimizer, dtype: torch.dtype) -> bool:
     """Whether it keeps state in this dtype on purpose, by an option or its own way of loading."""
     cls = type(optimizer)
     options = (value for group in optimizer.param_groups for value in group.values())
+    # Loading casts the state to the parameter's dtype, unless another library overrides it.
     is_usual = package_of(cls.step) == "torch" or cls.load_state_dict is Optimizer.load_state_dict
     return not is_usual or any(option is dtype for option in options)
 

@@ -35,11 +35,12 @@ def rounded(values: Tensor, dtype: torch.dtype, seed: int = 0) -> Tensor:
     index = torch.arange(min(chunk_size, len(flat)), dtype=torch.int32, device=flat.device)
     for start in range(0, len(flat), chunk_size):
         exact = flat[start : start + chunk_size]
+        # The large odd factor sets the offsets of neighbouring seeds far apart.
         offset = (start + seed * 0x9E3779B1) % (1 << 30)
         draws = _draws(exact, seeds=index[: len(exact)] + offset)
         _round_into(result[start : start + chunk_size], exact, draws)
     result = result.view(values.shape)
-    if values.is_contiguous():
+    if values.is_contiguous():  # otherwise the copy below restores the strides
         return result
     return torch.empty_like(values, dtype=dtype).copy_(result)
 
@@ -67,6 +68,7 @@ def _round_into(result: Tensor, exact: Tensor, draws: Tensor) -> None:
     direction = error.sign().short()
     other_neighbour = (bits + direction).view(result.dtype)
     gap = other_neighbour.float().abs_().sub_(magnitude)
+    # The odds of moving are the share of the gap that the error covers.
     bits += direction * (draws < error.div_(gap))
 
 

@@ -100,10 +100,10 @@ def upcast_trainable(module: nn.Module) -> Handle:
     """
     tree = Tree(module)
     with LOCK:
-        require_records(tree)
+        require_records(tree)  # raises inside `functional_call`
     upcaster = _upcaster_for(tree)
     upcaster.follow_flags(tree)
-    upcaster.is_waiting = False
+    upcaster.is_waiting = False  # ends the wait that `prepare_upcast` may have begun
     return upcaster.handle
 
 
@@ -137,6 +137,7 @@ def round_back(module: nn.Module, params: Collection[Tensor], seed: int) -> None
         tree = Tree(upcaster.root())
         places = places_in(tree)
         chosen = set(params)
+        # The vectors of `spectral_norm` must keep the same dtype as their weight.
         for owner, name, tensor in places:
             if tensor in params:
                 chosen.update(vector for _, _, vector in singular_vectors(owner, name))
@@ -155,7 +156,7 @@ def _on_change(change: Change) -> None:
         return
     for upcaster in _upcasters_in(change.tree):
         if is_on_trial():
-            upcaster.is_on_trial = True
+            upcaster.is_on_trial = True  # nothing will train yet, so convert nothing
         elif not upcaster.is_waiting:
             upcaster.follow_flags(Tree(upcaster.root()))
 
@@ -233,7 +234,7 @@ class _Upcaster:
         places = places_in(tree)
         old_dtypes = upcast_among(places)
         tensors = dict.fromkeys(tensor for _, _, tensor in places)
-        causes = obstacles(tensors)
+        causes = obstacles(tensors)  # the tensors that cannot change their dtype, each with why
         narrow = narrow_among(places)
         released = [
             one for one in tensors if one in narrow and lasting_flag(one) and _holds_values(one)
@@ -251,8 +252,8 @@ class _Upcaster:
     @transaction
     def make_room(self, copies: Iterable[tuple[Tensor, object]]) -> None:
         """For pairs of a target and a value to be loaded, upcast the targets that need float32."""
-        # Until a stage is applied, any parameter that was saved in float32 may be one that trains.
-        # If it has not moved yet, its optimizer state would still be rounded on loading.
+        # Until a schedule applies a stage, any parameter that was saved in float32 may train. So it
+        # is upcast even if half precision holds it, or loading would round its optimizer state.
         takes_any = self.is_waiting or self.is_on_trial
         targets = {
             target: value
@@ -270,7 +271,7 @@ class _Upcaster:
         tree = Tree(root)
         places = places_in(tree)
         tensors = {tensor for _, _, tensor in places}
-        causes = obstacles(tensors)
+        causes = obstacles(tensors)  # the tensors that cannot change their dtype, each with why
         would_round = [
             target
             for target, value in targets.items()
@@ -291,12 +292,16 @@ class _Upcaster:
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        """Runs as `load_state_dict` comes to each module, a parent before its children."""
-        if module is self.root():
+        """Upcast the tensors whose saved values need float32, and then load them.
+
+        This runs as `load_state_dict` comes to each module, a parent before its children.
+        """
+        if module is self.root():  # it may have gained modules
             self.attach(Tree(module))
         targets = {key: tensor for key, tensor in _by_key(module, prefix) if key in state}
         self.make_room([(target, state[key]) for key, target in targets.items()])
-        if is_assigning(metadata):  # with `assign=True`, a target takes the dtype of its value
+        # With `assign=True` a target takes the dtype of its value, so widen that to keep float32.
+        if is_assigning(metadata):
             for key, target in targets.items():
                 if target.dtype == torch.float32 and getattr(state[key], "dtype", None) in HALF:
                     state[key] = state[key].float()
@@ -308,7 +313,7 @@ class _Upcaster:
         tree = Tree(nn.ModuleList(self._overrides) if root is None else root)
         places = places_in(tree)
         upcast = upcast_among(places)
-        notify(Change(tree))
+        notify(Change(tree))  # so that DDP is followed, and compiled code looks again
         round_upcasts(places, {tensor for tensor in upcast if not engine_of(tensor)}, seed=0)
         engine = next(filter(None, map(engine_of, upcast)), None)
         if engine:
@@ -333,7 +338,8 @@ def _check_conversion(
     dtype = result_for(torch.float32)
     if is_narrow(dtype):
         _refuse_narrowing(module, dtype)
-    if not is_narrow(result_for(torch.bfloat16)):  # after `float()`, there is nothing to go back to
+    # A cast such as `float()` widens half precision too, so there is no old dtype to go back to.
+    if not is_narrow(result_for(torch.bfloat16)):
         forget_old_dtypes(module)
     return original(convert, *args, **kwargs)
 
@@ -362,7 +368,8 @@ def _refuse_narrowing(module: nn.Module, dtype: torch.dtype) -> None:
 def _wide_and_trainable(module: nn.Module) -> list[str]:
     """The names of the parameters that train, and that needed no upcast."""
     upcaster = _upcasters.get(module)
-    if upcaster is None or upcaster.is_waiting:  # a callback will upcast them when its run begins
+    # While it waits, a cast is harmless: a callback will upcast what trains when its run begins.
+    if upcaster is None or upcaster.is_waiting:
         return []
     return [
         name
@@ -380,7 +387,7 @@ def _by_key(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
     """The tensors under a module, each with its key in a state dict."""
     for name, tensor in present({**own_parameters(module), **own_buffers(module)}).items():
         yield prefix + name, tensor
-    if has_custom_loading(module):  # it may rename the keys of its children
+    if has_custom_loading(module):  # it may rename its children's keys, so those are left out
         return
     for name, child in present(own_modules(module)).items():
         yield from _by_key(child, f"{prefix}{name}.")

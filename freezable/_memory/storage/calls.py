@@ -168,7 +168,7 @@ def _store_frozen(
     policy = Policy(dtype, None if path is None else os.path.abspath(path))
     selection = Selection(tree, include, exclude)
     with LOCK:
-        require_records(tree)
+        require_records(tree)  # raises inside `functional_call`
     selected = selection.tensors()
     _check_whole(selected)
     params = _candidates(tree, selected, dtype)

@@ -32,7 +32,7 @@ class HostCopy:
     def __init__(self, flat: Tensor, folder: str | None, *, pin: bool) -> None:
         self._address: int | None = None
         with unobserved():  # this is no memory that a step allocates on its device
-            if is_fake(flat):
+            if is_fake(flat):  # it has no values to pin or to write
                 self.values = flat.to("cpu", copy=True)
             elif folder is None and not flat.is_cpu:
                 empty = torch.empty(len(flat), dtype=flat.dtype, device="cpu", pin_memory=pin)
@@ -40,7 +40,8 @@ class HostCopy:
             else:
                 self.values = _in_file(flat, folder)
                 self._address = self.values.data_ptr()
-                # `share_memory_()` would move the tensor, and unmap the address under us.
+                # A user's `share_memory_()` would move the tensor and unmap that address. So keep
+                # the mapped tensor to ourselves, and hand out another over the same memory.
                 self._mapping = _bytes_of(self.values)
                 self.values = torch.frombuffer(self._mapping, dtype=flat.dtype)
 
@@ -70,9 +71,11 @@ def _in_file(flat: Tensor, folder: str | None) -> Tensor:
 
 
 def _map(file: IO[bytes], size: int) -> Tensor:
+    """The file as a tensor of bytes, through a shared mapping that outlives `file`."""
     if os.name != "posix":
         return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)
-    # Before Python 3.13, `mmap` keeps a descriptor open, and a process may have only 1,024.
+    # torch maps it here, since before Python 3.13 `mmap` keeps a descriptor open for each file, and
+    # a process may have only 1,024.
     name = f"/dev/fd/{file.fileno()}"
     return torch.from_file(name, shared=True, size=size, dtype=torch.uint8, device="cpu")
 
@@ -92,7 +95,7 @@ def page_out(tensor: Tensor) -> None:
     """
     if sys.platform != "linux" or not tensor.is_cpu or is_fake(tensor):
         return
-    if not tensor.untyped_storage().resizable():  # so torch has not allocated it
+    if not tensor.untyped_storage().resizable():  # torch did not allocate it, so it may be mapped
         before = tensor.data_ptr() % mmap.PAGESIZE
         _madvise()(tensor.data_ptr() - before, before + tensor.nbytes, _MADV_PAGEOUT)
 

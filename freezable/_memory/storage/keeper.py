@@ -127,12 +127,14 @@ class Keeper:
             if not leaving:
                 return
             staying = self._must_stay(leaving)
+            # Those that must stay are not considered again.
             self._places = [place for place in self._places if place.find() not in staying]
             for param in leaving:
                 if param not in staying:
                     store(param, param, self.policy)
 
     def _due_to_leave(self) -> Iterable[Tensor]:
+        """The selected parameters that are frozen and could be stored, but are not yet."""
         for place in self._places:
             param = place.find()
             if param is None or isinstance(param, StoredTensor) or id(param) != place.param_id:
@@ -152,14 +154,15 @@ class Keeper:
 
     def _forward(self, module: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Runs in place of `forward`. It counts the depth of calls, and prepares the outermost."""
-        if not self._overrides:  # another library may have wrapped this, and call it after the end
+        if not self._overrides:  # `end` has run, but another library's wrapper still calls this
             return original(*args, **kwargs)
         is_tracing = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
         if torch.compiler.is_compiling() or is_tracing:
             torch.compiler.disable(_refuse_compiling)()  # type: ignore[no-untyped-call]
         calls = self.policy.calls
         depth = calls.depth
-        if not depth and not in_backward():  # where checkpointing calls one layer after another
+        # In a backward pass, checkpointing calls single layers again. Those begin no new pass.
+        if not depth and not in_backward():
             self._before_pass()
         try:
             calls.depth = depth + 1
@@ -226,6 +229,7 @@ def _refuse_replicas(module: nn.Module, original: Any) -> NoReturn:
 
 @functools.cache
 def _set_up() -> None:
+    """Connect stored tensors to torch and to the rest of the package, once for each process."""
     listen_first(_on_change)
     check_data_assignments(check_assignment)
     is_quantised.answer(_holds_no_codes)
@@ -249,12 +253,13 @@ def _holds_no_codes(tensor: Tensor) -> bool | None:
 
 def _on_change(change: Change) -> None:
     """Bring back the stored parameters that a call has released, unless that is a trial."""
-    if is_on_trial() or not change.before:
+    if is_on_trial() or not change.before:  # `before` is empty for a block or a rollback
         return
     # This goes by the flags and not by what has switched, since a trial may have come before.
     for _, param, record in change.recorded:
         if isinstance(param, StoredTensor) and record.lasting_flag(param):
             bring_back(param)
-    # DDP's ranks must agree on their buckets, even if only one runs the next forward pass.
+    # Take what is frozen out of DDP's gradient buckets now, and not only when it is stored. The
+    # ranks must agree on their buckets, even if only one runs the next forward pass.
     for keeper in list(_keepers):
         give_up_buckets([param for param in keeper.followed() if not lasting_flag(param)])

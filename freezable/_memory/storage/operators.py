@@ -87,6 +87,7 @@ def _decompose(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _reshape_in_place(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Refuse an in-place view operator such as `t_`. Only `detach_` leaves the layout alone."""
     if func is aten.detach_.default:
         return args[0]
     raise FreezableError(
@@ -130,6 +131,7 @@ def _convert(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         and not kwargs.get("pin_memory")
     )
     is_simple_view = not source.cast and tensor.dtype == source.weight.dtype and is_dense(tensor)
+    # `calls.depth` is nonzero only in a forward pass.
     if not (source.weight.policy.calls.depth and changes_only_dtype and is_simple_view):
         return _run_exactly(func, args, kwargs)
     layout = Layout(dtype, tensor.shape, tensor.stride(), tensor.storage_offset())
@@ -141,9 +143,10 @@ def _convert(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def _small_copy(tensor: StoredView) -> Int8Copy | HalfCopy | None:
     """The small copy that a product may read for this tensor, or None for the exact values."""
     source = tensor._freezable_source
+    # A view from `.data` is exact, and one from `view(dtype)` needs the very bits.
     if source.is_exact or tensor.dtype != source.values.dtype:
         return None
-    if source.cast and source.cast.own is not None:
+    if source.cast and source.cast.own is not None:  # a write has parted this cast from its weight
         return None
     return source.weight.small_for_product(tensor.dtype)
 
@@ -162,12 +165,12 @@ def _multiply(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             operands[i] = from_range(operand, functools.partial(small.expand, dtype=operand.dtype))
     result = func(*operands, **kwargs)
     for weight in fetched:
-        weight.drop_pages()
+        weight.drop_pages()  # free the host memory that reading its file has taken
     return result
 
 
 def _multiply_matrices(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A large int8 matrix, such as a language model's head, is expanded a slice at a time."""
+    """Run `mm`. A large int8 matrix on the right, such as a head, is expanded slice by slice."""
     left, right = args
     limit = _CPU_SLICE if right.is_cpu else _SLICE
     if right.numel() <= limit or not isinstance(right, StoredView):
@@ -181,12 +184,13 @@ def _multiply_matrices(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
 
     # Each slice has to be one range of memory.
     inner, columns = right.shape
-    if right.stride(1) > right.stride(0):
+    if right.stride(1) > right.stride(0):  # slices of columns each give a part of the result
         step = max(limit // inner, 1)
         result = torch.empty(len(left), columns, dtype=right.dtype, device=right.device)
         for target, part in zip(torch.split(result, step, dim=1), torch.split(right, step, dim=1)):
             target.copy_(left @ expand(part))
         return result
+    # Slices of rows each give a term of a sum, which half precision would round too much.
     step = max(limit // columns, 1)
     precise = torch.promote_types(right.dtype, torch.float32)
     total = torch.zeros(len(left), columns, dtype=precise, device=right.device)
@@ -206,6 +210,7 @@ def _look_up(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if isinstance(small, Int8Copy) and is_whole and small.has_rows_of(width):
         rows = small.look_up(indices.reshape(-1), width, table.dtype)
         return rows.view(*indices.shape, width)
+    # Otherwise look the rows up in the exact values on the host, and move only those.
     rows = func(on_host(table), indices.cpu())
     weight.drop_pages()
     return weight.to_device(rows)
@@ -231,6 +236,7 @@ def _run_exactly(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
             given[id(tensor)] = tensor, read_exactly(tensor)
         return given[id(tensor)][1]
 
+    # A collective of `torch.distributed` does not declare its writes, so all its tensors count.
     written = _stored_among(args if is_collective(func) else written_by(func, args, kwargs))
     for tensor in written:
         tensor._freezable_source.values.before_write()

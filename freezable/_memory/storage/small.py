@@ -28,7 +28,7 @@ class Int8Copy:
 
     def fill(self, flat: Tensor) -> None:
         """Work out the scales and the codes from the exact values, a chunk at a time."""
-        if is_fake(flat):
+        if is_fake(flat):  # it has no values
             return
         blocks = flat.view(-1, self._block)
         step = max((_CPU_CHUNK if self._codes.is_cpu else _CHUNK) // self._block, 1)
@@ -43,9 +43,10 @@ class Int8Copy:
 
     def expand(self, start: int, stop: int, dtype: torch.dtype) -> Tensor:
         """A contiguous tensor of the values in this range."""
-        if stop - start == self._codes.numel():
+        if stop - start == self._codes.numel():  # the whole weight
             return _scaled(self._codes, self._scales, dtype)
         first, skipped = divmod(start, self._block)
+        # Expand the whole blocks that cover the range, and then cut off the rest.
         blocks = slice(first, -(-stop // self._block))
         values = _scaled(self._codes[blocks], self._scales[blocks], dtype)
         return values.view(-1)[skipped : skipped + stop - start]

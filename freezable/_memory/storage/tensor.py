@@ -4,6 +4,9 @@ A parameter becomes one in place, and goes back in place, so optimizers and ties
 
 Its exact values lie in host memory or in a file. A `Policy` says where, and whether a small copy in
 int8 or half precision stays on the device.
+
+A stored tensor's `_freezable_source` says which `weight` it views. If the source has a `cast`, the
+tensor stands for that weight's copy in another dtype, which is worked out at each use.
 """
 
 from collections import OrderedDict
@@ -88,7 +91,7 @@ class StoredTensor(StoredView):
     def data_ptr(self) -> int:
         """Where the exact values lie. Libraries compare these addresses to find ties."""
         source = self._freezable_source
-        if source.cast:
+        if source.cast:  # a copy in another dtype does not lie in the weight's memory
             return 0
         return source.weight.exact.data_ptr() + int(self.storage_offset()) * self.itemsize
 
@@ -132,6 +135,7 @@ def can_store(values: Tensor, policy: Policy) -> bool:
         return False
     if values.layout is not torch.strided or values.is_nested or values.is_meta:
         return False
+    # A small copy in half precision stands for what autocast makes of a float32 weight.
     dtypes = (torch.float32,) if policy.dtype in HALF else (*HALF, torch.float32, torch.float64)
     is_large = values.dim() > 1 and values.numel() >= MIN_SIZE
     return values.dtype in dtypes and is_large and is_dense(values)
@@ -144,11 +148,11 @@ def store(param: Tensor, values: Tensor, policy: Policy) -> None:
     with torch.inference_mode(values.is_inference()):
         stored = make_wrapper(StoredTensor, layout, values.device)
     stored._freezable_source = source
-    page_out(values)
+    page_out(values)  # they may lie in a mapped checkpoint, which would stay in memory
     was_plain = type(param) is nn.Parameter and not param.is_inference()
-    _become(param, stored)
+    _become(param, stored)  # a swap, after which `stored` has the old data
     if was_plain:
-        _pass_gradients_on(stored, param)  # which has the old data now
+        _pass_gradients_on(stored, param)
 
 
 def _pass_gradients_on(old: Tensor, param: Tensor) -> None:
@@ -165,7 +169,7 @@ def _pass_gradients_on(old: Tensor, param: Tensor) -> None:
 
     old.grad = None
     old.requires_grad = True
-    drop_hooks(old)  # they run for the parameter
+    drop_hooks(old)  # the user's hooks run for `param`, and must not run twice
     set_gradient_hooks(old, OrderedDict({0: pass_on}))
 
 
@@ -178,7 +182,7 @@ def bring_back(param: StoredTensor) -> None:
         else:
             values = on_host(param).to(param.device, copy=True)
         plain = nn.Parameter(values, requires_grad=False)
-    weight.drop_pages()
+    weight.drop_pages()  # free the host memory that reading its file has taken
     _become(param, plain)
 
 
@@ -186,7 +190,7 @@ def _become(tensor: Tensor, new: Tensor) -> None:
     """Give a tensor the class and the data of a new one. It keeps its identity and attributes."""
     old_attributes, new_attributes = dict(vars(tensor)), dict(vars(new))
     if isinstance(tensor, nn.Parameter) and type(new) is not nn.Parameter:
-        new_attributes[IS_PARAMETER] = True
+        new_attributes[IS_PARAMETER] = True  # keeps `isinstance(tensor, nn.Parameter)` true
     # In this order, a Ctrl-C at any point leaves a tensor that has its values.
     vars(tensor).update(new_attributes)
     swap_contents(tensor, new)
@@ -196,12 +200,15 @@ def _become(tensor: Tensor, new: Tensor) -> None:
         vars(tensor).pop(name, None)
     # As after a change of dtype, DDP's reducer has the old data, and would miss the new gradient.
     note_new_dtypes([tensor])
-    if not tensor.requires_grad:
+    if not tensor.requires_grad:  # DDP's buckets would keep memory for its gradient
         give_up_buckets([tensor])
 
 
 def _assign(tensor: StoredTensor, value: Tensor) -> None:
-    """`tensor.data = value`, which is also how `Module.to()` converts each parameter."""
+    """`tensor.data = value`, which is also how `Module.to()` converts each parameter.
+
+    A parameter stays stored if the new values allow it. Otherwise it becomes an ordinary one.
+    """
     policy = tensor._freezable_source.weight.policy
     is_parameter = isinstance(tensor, nn.Parameter)
     if isinstance(value, StoredTensor):
@@ -214,7 +221,7 @@ def _assign(tensor: StoredTensor, value: Tensor) -> None:
             _become(tensor, make_view(value, layout_of(value), source))
             return
         value = value.clone()
-    # A slice of a larger buffer is meant to stay a part of it.
+    # A slice of a larger buffer is meant to stay a part of it, so it is not stored.
     is_whole = can_store(value, policy) and value.untyped_storage().nbytes() == value.nbytes
     if is_parameter and is_whole:
         store(tensor, value, policy)
@@ -225,6 +232,7 @@ def _assign(tensor: StoredTensor, value: Tensor) -> None:
 
 
 def check_assignment(target: Tensor, value: Tensor) -> None:
+    """Refuse `target.data = value` if only `value` is stored. torch would crash later."""
     if isinstance(value, StoredTensor) and not isinstance(target, StoredTensor):
         raise FreezableError(
             "Cannot assign a compressed or offloaded weight to the .data of another tensor, since "

@@ -54,7 +54,8 @@ def from_range(tensor: StoredView, read: Callable[[int, int], Tensor]) -> Tensor
     `read(start, stop)` gives that range of the flat weight. It is asked only for the range that the
     view covers, such as one of several fused experts.
     """
-    unit = tensor._freezable_source.values.dtype.itemsize  # not the view's, after `view(dtype)`
+    # `start` and `stop` count elements of the flat weight, and are rounded outwards.
+    unit = tensor._freezable_source.values.dtype.itemsize  # `view(dtype)` may have another size
     first_byte = int(tensor.storage_offset()) * tensor.itemsize
     start, skipped = divmod(first_byte, unit)
     flat = read(start, -(-(first_byte + extent(tensor)) // unit))
@@ -80,7 +81,7 @@ def lend(tensor: StoredView) -> Tensor:
     Unlike `on_host`, it tells the weight to expect a write, so that its copies stay right.
     """
     source = tensor._freezable_source
-    if source.cast:
+    if source.cast:  # it becomes a real copy, so that a write leaves the weight alone
         source.cast.before_write()
         return read_exactly(tensor)
     source.weight.before_write()

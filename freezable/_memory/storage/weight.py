@@ -88,18 +88,23 @@ class Weight:
         return values.to(self.device, non_blocking=self.device.type != "mps")
 
     def small_for_product(self, dtype: torch.dtype) -> Int8Copy | HalfCopy | None:
-        """The small copy, if the product or look-up that is about to run may read it."""
+        """The small copy, if the product or look-up that is about to run may read it.
+
+        A forward pass may. A backward pass may if its forward product did. Anything else may be
+        merging an adapter, which would keep the error, and so has to read the exact values.
+        """
         if self.small is None:
             return None
         # Autocast leaves some products in float32, such as those of grouped experts.
         if isinstance(self.small, HalfCopy) and dtype != self.policy.dtype:
             return None
-        if self.policy.calls.depth:
+        if self.policy.calls.depth:  # in a forward pass
             self._served_small = True
         elif not in_backward():
-            if torch.is_grad_enabled():
+            if torch.is_grad_enabled():  # its backward pass must read the exact values too
                 self._served_small = False
             return None
+        # A backward pass needs the copy as its forward pass read it, so it does not refresh it.
         if self._is_stale and not in_backward():
             self._refresh(self.small)
         return self.small if self._served_small else None
@@ -136,6 +141,7 @@ class Cast:
         return self.own[start:stop]
 
     def before_write(self) -> None:
+        """Become a real copy, since this cast or its weight is about to be written to."""
         with torch.inference_mode(False):
             self.own = self.read(0, len(self.weight.exact))
         self.weight.casts.discard(self)
