@@ -105,7 +105,7 @@ def _sum_over_ranks(
         trains = what_trains(param)
         is_sparse = param.grad is not None and param.grad.is_sparse
         rows.append(_Tally(trains, trains**2, param.grad is not None, is_sparse))
-    rows.append((unsynchronised,) * len(_Tally._fields))
+    rows.append((unsynchronised,) * len(_Tally._fields))  # one more row carries this flag
     counts = torch.tensor(rows, dtype=torch.int64, device=wrapper.device)
     dist.all_reduce(counts, group=wrapper.process_group)
     *totals, last_row = counts.tolist()
@@ -135,6 +135,6 @@ def _all_arrive(group: "dist.ProcessGroup") -> bool:
     try:
         store.wait([f"freezable/met/{meeting}"], store.timeout * 0.9)
     except RuntimeError:
-        store.add("freezable/arrivals", -1)
+        store.add("freezable/arrivals", -1)  # this rank leaves, so it must not count next time
         return False
     return True

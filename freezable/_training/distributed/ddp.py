@@ -50,6 +50,7 @@ def _look_for_wrappers() -> None:
     watch_submodules(_on_registration)
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         for wrapper in instances_of(DistributedDataParallel):
+            # One with no `module` is not built yet, and one with our hooks needs no noting.
             if hasattr(wrapper, "module") and not _has_hooks(wrapper):
                 _untouched[wrapper] = _Untouched(set(map(id, wrapper.parameters())), None)
 
@@ -60,6 +61,8 @@ def _on_registration(parent: nn.Module, name: str, child: nn.Module) -> None:
         return
     params = list(child.parameters())
     ids = set(map(id, params))
+    # Follow it at once if the model has freezes, has a `FreezableModule` (a gated class) in it, or
+    # shares a parameter with a module that our calls have been made on.
     if (
         any(map(_has_freezes, params))
         or any(is_gated(type(module)) for module in child.modules())
@@ -84,6 +87,7 @@ def _on_change(change: Change) -> None:
             continue
         del _untouched[wrapper]
         if reduced is None:
+            # We did not see it being built, so ask its reducer, or else go by the earlier flags.
             known = reducer.reduced_parameters(wrapper)
             if known is None:
                 known = _trainable_before(wrapper, change)
@@ -114,6 +118,7 @@ def _trainable(module: nn.Module) -> list[nn.Parameter]:
 def _trainable_before(module: nn.Module, change: Change) -> list[nn.Parameter]:
     """The parameters that were trainable before this change."""
     switched = change.switched()
+    # That is, those that are on and were not switched, and those that were switched off.
     return [param for param in module.parameters() if lasting_flag(param) != (param in switched)]
 
 
@@ -163,6 +168,7 @@ def average_like(params: list[nn.Parameter], gradient: Tensor) -> Tensor:
     if not _followers:
         return gradient
     reached = {param for param in params if param.grad is not None}
+    # If several wrappers have these parameters, the one that we followed last decides.
     for wrapper, follower in reversed(list(_followers.items())):
         if not reached.isdisjoint(follower.reduced):
             if wrapper.require_backward_grad_sync:
@@ -186,7 +192,7 @@ class PassHook:
 
 def _run_hook(wrapper: DistributedDataParallel, *output: object) -> None:
     """Pass a hook's call on to the follower. Only the hook after the pass has an `output`."""
-    if not torch.is_grad_enabled():
+    if not torch.is_grad_enabled():  # no backward pass will follow
         return
     if not output:
         follower = _followers.get(wrapper) or _follow_copy(wrapper)

@@ -55,7 +55,9 @@ class Follower:
         self.missed = MissedGradients(params)
         #: Whether a parameter in the reducer has changed its dtype, which disconnects it.
         self.has_new_dtypes = False
+        #: Whether `_follow` has run yet.
         self._started = False
+        #: Whether `before_forward` has run to its end, and `after_forward` has yet to follow.
         self._in_forward = False
 
     def before_forward(self, wrapper: DistributedDataParallel) -> None:
@@ -65,12 +67,12 @@ class Follower:
         self._refuse_frozen_delayed(wrapper, flags)
         if self.has_new_dtypes:
             self._stop_for_new_dtypes(wrapper)
-        if self.missed.found:
+        if self.missed.found:  # a pass under `no_sync()` left gradients that the reducer lacks
             self._agreed = None
             self._unsynchronised = True
             self.missed.found = False
         if not self._started or flags != self._agreed or flags != self._latest:
-            obstacle = reducer.obstacle(wrapper)
+            obstacle = reducer.obstacle(wrapper)  # why it cannot get a new reducer, or None
             if obstacle:
                 self._refuse_change(wrapper, obstacle)
                 return
@@ -87,7 +89,7 @@ class Follower:
             return
         self._in_forward = False
         self.missed.end_forward(output)
-        if any(self._latest):
+        if any(self._latest):  # a pass in which nothing trains leaves the gradients as they are
             # A trainer may run the backward pass inside `forward`, and then clear this.
             self._unsynchronised = not wrapper.require_backward_grad_sync
             if wrapper.require_backward_grad_sync and not _finds_unused(wrapper):
@@ -111,6 +113,8 @@ class Follower:
             return
         if not syncs and flags != self._latest:
             self._stop(wrapper)
+        # In the middle of an accumulation, or with a static graph to learn, the new reducer is
+        # built in the next pass that synchronises.
         must_wait = not syncs and (self._unsynchronised or wrapper.static_graph)
         if must_wait or flags == self._agreed:
             return
@@ -163,6 +167,7 @@ class Follower:
                 "parameters, or has an as_frozen() block, wrap with find_unused_parameters=True."
             )
         reducer.stop_reducer(wrapper)
+        # If building the new one raises, these two lines leave it on record that there is none.
         self._agreed = None
         self.reduced = set()
         with _switched_on(wanted):
@@ -195,6 +200,7 @@ class Follower:
         if not frozen:
             return
         delayed = self._delayed.values()
+        # They are off only because of a block if their flags will be on again when it ends.
         in_block = all(lasting_flag(param) and not param.requires_grad for param in delayed)
         if any(flags) or not in_block:  # a block over the whole model does no harm
             raise FreezableError(
@@ -214,8 +220,9 @@ class Follower:
             for name, param in self._params.items()
             if param.requires_grad != (param in self.reduced)
         ]
+        # An unfreeze always needs one. A freeze does only if DDP would wait for that gradient.
         waits_for_all = wrapper.require_backward_grad_sync and not _finds_unused(wrapper)
-        if not (waits_for_all and any(self._flags())):  # then a freeze does no harm
+        if not (waits_for_all and any(self._flags())):
             changed = [name for name in changed if self._params[name].requires_grad]
         if changed:
             raise FreezableError(

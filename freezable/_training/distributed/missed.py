@@ -83,11 +83,11 @@ class MissedGradients:
         """At the end of a backward pass, ignore, note or refuse the gradients that were missed."""
         names = self._names
         self._names = set()
-        if not names or self._syncs is None:
+        if not names or self._syncs is None:  # None if the pass did not go through the wrapper
             return
         self.found = True
         if self._syncs:
-            self._syncs = None
+            self._syncs = None  # the error keeps `_end_backward` from doing this
             raise FreezableError(
                 f"{listing(name for name in self._params if name in names)} got gradients, but "
                 "were frozen when DistributedDataParallel began its forward pass, so the ranks "

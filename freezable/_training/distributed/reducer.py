@@ -55,7 +55,10 @@ def _has_known_insides(wrapper: Any) -> bool:
 
 
 def reduced_parameters(wrapper: Any) -> list[nn.Parameter] | None:
-    """The parameters that the reducer was built for, or None if some have sparse gradients."""
+    """The parameters that the reducer was built for, or None if it cannot say.
+
+    It cannot if some have sparse gradients, or if this torch lacks the private method.
+    """
     try:
         buckets = wrapper.reducer._get_zeros_like_grad_buckets()
     except (AttributeError, RuntimeError):
@@ -96,6 +99,7 @@ def some_rank_has_joined(wrapper: Any) -> bool:
     Such a rank waits in an all-reduce that counts the others, so this takes part in that count.
     """
     config = getattr(wrapper, "_join_config", None)
+    # Under `join()`, only the first of the joined objects counts the ranks.
     if not (config and config.enable and config.is_first_joinable):
         return False
     if config.throw_on_early_termination:  # then torch raises its own error, on every rank
@@ -123,7 +127,7 @@ def awaits_its_graph(wrapper: Any) -> bool:
 def stop_reducer(wrapper: Any) -> None:
     """Disconnect the reducer from autograd, so that backward passes average nothing."""
     wrapper.reducer._remove_autograd_hooks()
-    if wrapper.static_graph:
+    if wrapper.static_graph:  # or DDP would average everything at the end of its first pass
         wrapper._static_graph_delay_allreduce_enqueued = True
 
 

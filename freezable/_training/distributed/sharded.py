@@ -51,7 +51,7 @@ def _warn_of_late_change(change: Change) -> None:
         return
     late = {}
     for param in change.switched():
-        engine = wrapped_by(param)
+        engine = wrapped_by(param)  # FSDP1, if it has taken the parameter over
         if engine:
             late[param] = engine
     owners = [owner for owner, param, _ in change.recorded if param in late]
@@ -80,6 +80,8 @@ def _update_groups(change: Change) -> None:
     for group in groups:
         if not modules.isdisjoint(fsdp.owners(group)):
             fsdp.update_gradient_dtype(group)
+            # While gradient sync is off, FSDP2 keeps gradients aside. Drop those of what is now
+            # frozen, and convert those of what has just begun to train.
             fsdp.drop_waiting_gradients(group, _is_frozen)
             for i, temporary in fsdp.late_parameters(group).items():
                 convert = functools.partial(_convert_gradient, weakref.ref(group), i)

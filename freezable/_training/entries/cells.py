@@ -145,6 +145,7 @@ class Cells:
         self.check_shape(tensor)
         if not is_sharded(tensor):
             return self.frozen, tensor
+        # A `DTensor` describes the one shard that this rank has.
         (chunk,) = tensor.__create_chunk_list__()
         place = (chunk.offsets, chunk.sizes)
         if place not in self._shards:
@@ -158,7 +159,7 @@ class Cells:
 
 
 def restore_cells(shape: tuple[int, ...], plain: list[Any], version: int = 2) -> Cells:
-    """Unpickle what `Cells.__reduce__` has stored."""
+    """Unpickle what `Cells.__reduce__` has stored. `version` says how to read each `eval`."""
     cells = []
     for data, freezes in plain:
         stack = tuple(Freeze(by, stored_eval(eval, version), False) for by, eval in freezes)
@@ -167,7 +168,7 @@ def restore_cells(shape: tuple[int, ...], plain: list[Any], version: int = 2) ->
 
 
 def cells_of(param: Tensor) -> Cells | None:
-    """The parameter's cells, or None if it is frozen whole or not at all."""
+    """The parameter's cells, or None if it is frozen whole, with no index, or not at all."""
     record = record_of(param)
     return record.entries if record else None  # type: ignore[return-value]
 
@@ -220,6 +221,7 @@ def _masked_sparse(grad: Tensor, frozen: Region) -> Tensor:
     grad = grad.coalesce()
     sparse_dims = grad.sparse_dim()
     mask = frozen.mask(grad.device)
+    # The indices reach into the sparse dimensions, so the mask needs their full sizes.
     mask = mask.expand(*grad.shape[:sparse_dims], *mask.shape[sparse_dims:])
     is_frozen_value = mask[tuple(grad.indices())]
     grad.values().masked_fill_(is_frozen_value, 0)

@@ -64,7 +64,7 @@ def _checked_part(part: Any) -> Any:
         raise wrong from None
     if tensor.dtype == torch.bool and tensor.dim():
         return tensor.clone()
-    if tensor.dtype in (torch.int32, torch.int64) or not tensor.numel():
+    if tensor.dtype in (torch.int32, torch.int64) or not tensor.numel():  # `[]` becomes floats
         return tensor.to(torch.int64, copy=True)
     raise wrong
 
@@ -127,6 +127,7 @@ def _looks_like_integer_mask(shape: tuple[int, ...], index: Any) -> bool:
     """Whether it has the parameter's shape and only zeros and ones, but is not boolean."""
     if not isinstance(index, Tensor) or index.shape != shape or index.dtype == torch.bool:
         return False
+    # `[0, 1]` may well mean two rows. A longer one would have to name a row twice.
     return index.numel() > 2 and torch.equal(index, index.bool().long())
 
 
@@ -145,9 +146,11 @@ def _problem(param: nn.Parameter) -> str | None:
     """Why no entries of this parameter can be picked, and what to do about it. None if they can."""
     if nn.parameter.is_lazy(param):
         return "it is lazy, and has no shape yet. Run one forward pass first."
-    wrapper = wrapped_by(param)
+    wrapper = wrapped_by(param)  # FSDP1, if it has taken the parameter over
     if wrapper:
         return f"{wrapper.name} steps a copy of it. Freeze it whole, or use DDP or FSDP2."
+    # A quantised subclass keeps its data in other tensors. `size` counts the values that a
+    # parameter stands for, which differs from `numel` if it is packed or partitioned.
     stored_apart = is_wrapper(param) and not is_sharded(param)
     if stored_apart or param.layout is not torch.strided or size(param) != param.numel():
         return "it is sparse, quantised or partitioned. Freeze it whole."

@@ -70,6 +70,7 @@ def _cut_into_pieces(edit: Edit, selections: Sequence[Selection]) -> Callable[[]
             pieces = _cut(param, record, picks.get(param, []))
             cuts[param] = _CutParameter(param, record, pieces, was_picked=param in picks)
 
+    # Each parameter's pieces, and for each selector with an index, the pieces that it picks.
     stand_ins: Pieces = {}
     picked: dict[Match, Pieces] = {}
     for param, cut in cuts.items():
@@ -88,6 +89,7 @@ def _cut_into_pieces(edit: Edit, selections: Sequence[Selection]) -> Callable[[]
 
 def _find_picks(edit: Edit, selection: Selection) -> dict[Tensor, list[_Pick]]:
     """For each parameter, what the selectors with an index pick of it."""
+    # Parameters that a loader has yet to tie are picked together.
     ties = {param: tied for tied in future_ties(edit.tree) for param in tied}
     picks: dict[Tensor, list[_Pick]] = {}
     for match in selection.indexed:
@@ -145,6 +147,7 @@ def _join(cut: _CutParameter) -> None:
     cells = _merge_into_cells(pieces, unfrozen_flag)
 
     record.freezes = cells[0].freezes
+    # With only one cell, the freezes in the record usually say it all.
     needs_cells = len(cells) > 1 or _is_frozen_by_index(cells[0], cells_of(param), was_picked)
     set_cells(param, record, Cells(cells) if needs_cells else None)
     record.on_meta = param.is_meta
@@ -160,6 +163,7 @@ def _merge_into_cells(pieces: list[_Piece], unfrozen_flag: bool) -> list[Cell]:
     for piece in pieces:
         # A cell does not use the flags of its freezes, so they must not tell two stacks apart.
         freezes = tuple(freeze._replace(flag=False) for freeze in piece.record.freezes)
+        # This piece would stay off with no freezes, which the parameter's one flag cannot say.
         if unfrozen_flag and not piece.record.unfrozen_flag(piece.stand_in):
             freezes = (BY_HAND, *freezes)
         regions.setdefault(freezes, []).append(piece.region)

@@ -72,6 +72,7 @@ class Region:
         varies_within_rows = mask.numel() > len(mask)
         if varies_within_rows:
             return Region(shape, mask=_squeezed(mask, 0).clone())
+        # An edge is a row that differs from the one before, with unpicked rows around the tensor.
         is_picked = mask.flatten().expand(shape[0])
         outside = mask.new_zeros(1)
         is_edge = is_picked.diff(prepend=outside, append=outside)
@@ -133,6 +134,7 @@ class Region:
         """How many entries it has."""
         if self._mask is None:
             return self.height * math.prod(self.shape[1:])
+        # Each element of the mask stands for all the entries that it broadcasts to.
         return int(self._mask.count_nonzero()) * math.prod(self.shape) // self._mask.numel()
 
     def rows(self) -> "Region":
@@ -162,6 +164,7 @@ class Region:
             return self._on_device[device]
         if self._mask is not None:
             return self._mask
+        # A row is inside a range if an odd number of edges lie at or before it.
         is_edge = torch.zeros(self.shape[0] + 1, dtype=torch.int8, device="cpu")
         is_edge[self.edges] = 1
         edges_so_far = is_edge.cumsum(0)[:-1]
@@ -228,6 +231,7 @@ class Region:
         """Read what `to_data` wrote. Raises a ValueError if it is no region of this shape."""
         if "rows" in data:
             edges = data["rows"]
+            # Edges come in pairs, and rise strictly within 0 to `shape[0]`.
             with_bounds = [-1, *edges, shape[0] + 1]
             if len(edges) % 2 or not all(low < high for low, high in pairwise(with_bounds)):
                 raise ValueError(edges)

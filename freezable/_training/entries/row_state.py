@@ -68,9 +68,9 @@ def extend_state(state: State, param: Tensor, wanted: Region) -> Region:
     Returns all the rows that the state is then for.
     """
     tensors = _tensors(state)
-    if not tensors:
+    if not tensors:  # a first step, or plain SGD
         return wanted
-    if KEY not in state:
+    if KEY not in state:  # plain torch's state, which is for all rows
         return Region.everything(param.shape)
     check_version("This optimizer state was saved", state[KEY]["version"], _VERSION)
     present, rows = _present_and_trained_rows(state, tensors, param)
@@ -79,7 +79,7 @@ def extend_state(state: State, param: Tensor, wanted: Region) -> Region:
     if rows != present:
         tensors = {name: _with_rows(old, present, rows, param) for name, old in tensors.items()}
     state.update(tensors, **{KEY: _describe(rows)})  # in one call, in case of a Ctrl-C
-    for name in tensors:
+    for name in tensors:  # a loaded state still has them under their saved names
         state.pop(name + _SUFFIX, None)
     store_rows(state, rows)
     return rows
@@ -178,6 +178,7 @@ def _as_saved(state: State, param: Tensor) -> State:
         return dict(state)
     saved = {name: value for name, value in state.items() if name not in tensors}
     rows = _stored_rows(state, param)
+    # Tensors that do not fit their rows cannot be made whole, so they too are saved by rows.
     if cells_of(param) or not _have_rows(tensors, rows):
         if "momentum_buffer" in tensors:
             saved["momentum_buffer"] = False  # without it, plain SGD would silently start anew

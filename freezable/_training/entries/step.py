@@ -6,6 +6,7 @@ that have ever trained, and so keep state for those alone.
 
 A parameter's *cells* say which of its entries are frozen, and a `Region` is a set of entries. A
 `Step` is one call of an optimizer's `step`, to which each feature's `Planner` adds its work.
+A parameter's optimizer state has `KEY` in it if it is for only some rows.
 """
 
 import functools
@@ -35,7 +36,7 @@ def _concerns(optimizer: Optimizer) -> bool:
     This is asked of every optimizer, so its time must not depend on other models.
     """
     params = [param for group in optimizer.param_groups for param in group["params"]]
-    record_replacements_in(optimizer, params)
+    record_replacements_in(optimizer, params)  # a new parameter inherits the old one's cells
     for state in optimizer.state.values():
         if isinstance(state, dict) and KEY in state:
             return True
@@ -57,7 +58,7 @@ def _affected(optimizer: Optimizer) -> list[tuple[Tensor, Tensor]]:
 
     With it comes the tensor in the optimizer's groups: the parameter itself, or its flat vector.
     """
-    record_replacements()
+    record_replacements()  # a new parameter inherits the old one's cells
     states = optimizer.state if steps_like(optimizer, *_BY_ROWS) else {}
     if not (Cells.in_use or any(KEY in state for state in states.values())):
         return []  # which saves a walk over the parts of a flat vector
@@ -84,6 +85,7 @@ def _prepare(step: Step, gradients_are_final: bool) -> None:
         may_get_gradient = param.requires_grad and not gradients_are_final
         if param.grad is None and not may_get_gradient:
             continue
+        # A part of a flat vector, or a sharded parameter, keeps state for all its rows.
         if by_rows and given is param and not is_sharded(param):
             _step_by_rows(step, param)
         elif cells:
@@ -122,11 +124,13 @@ def _step_by_rows(step: Step, param: Tensor) -> None:
     wanted = Region.everything(param.shape)
     if cells:
         cells.check_shape(param)
+        # A sparse gradient cannot be sliced, so then all rows are stepped.
         if not param.grad.is_sparse:
             wanted = cells.trainable_rows
     rows = extend_state(step.optimizer.state[param], param, wanted)
     frozen = Region(param.shape)
     if cells:
+        # `frozen` is what the step would move but must not, such as rows that trained earlier.
         rows, frozen = cells.stepped_rows(rows)
     if frozen:
         mask_gradient(param)
@@ -147,6 +151,7 @@ def _step_only(step: Step, param: Tensor, rows: Region) -> None:
         piece = data[start:stop]
         piece.grad = grad[start:stop]
     else:
+        # This piece is a copy, so it is written back after the step.
         index = rows.row_numbers(data.device)
         piece = data[index].contiguous()
         step.when_done.append(lambda: data.index_put_((index,), piece))

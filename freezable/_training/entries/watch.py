@@ -63,13 +63,14 @@ class Watcher:
         if owner is not None:
             self._owner = ref(owner)
             _owners.add(owner)
-        _seen.clear()
+        _seen.clear()  # so that the next step of each optimizer checks this owner too
         watch_submodules(_warn_of_new_layer)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Watcher, (self._owner(),)
 
     def __call__(self, owner: nn.Module, _: object) -> None:
+        """Notice replaced parameters, and check them if this pass may lead to a step."""
         if not torch.compiler.is_compiling():
             _record_if_replaced(owner)
             if torch.is_grad_enabled() and not torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
@@ -78,6 +79,7 @@ class Watcher:
 
 def _sync_entry_hooks(change: Change) -> None:
     """Give hooks to the parameters with frozen entries and their owners, and to no others."""
+    # Of the modules in this change, `wanted` need our hooks, and `watched` have them already.
     wanted = {owner for owner, _, record in change.recorded if record.entries}
     watched = set()
     if _owners:
@@ -127,10 +129,10 @@ def _check_parameters(owner: nn.Module) -> None:
         if not cells:
             continue
         label = f"{type(owner).__name__}.{name}"
-        wrapper = wrapped_by(param)
+        wrapper = wrapped_by(param)  # FSDP1, if it has taken the parameter over
         if not wrapper:
             cells.check_shape(param, label)  # the gradient hook does not run while it is frozen
-        elif len(cells.cells) > 1:
+        elif len(cells.cells) > 1:  # with one cell, the parameter is frozen whole
             raise FreezableError(
                 f"{label} has frozen entries, but {wrapper.name} steps a copy of it, in which "
                 "they would move. Freeze it whole, or train under DDP or FSDP2."
@@ -168,5 +170,6 @@ def _record_if_replaced(owner: nn.Module) -> None:
     for param in params:
         if isinstance(param, nn.Parameter) and not record_of(param):
             with LOCK:
+                # `find_records` does the handing over. It returns None under `functional_call`.
                 if find_records(Tree(owner)) and not record_of(param):
                     attach(param, Record())  # FSDP2's temporary one, which needs no second look

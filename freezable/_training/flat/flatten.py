@@ -77,10 +77,10 @@ def flatten_params(
     if align is not None and (align < 1 or align.bit_count() != 1):
         raise FreezableError(f"align must be a power of two, in bytes, such as 64; not {align}.")
     tree = Tree(module)
-    check_whole(module)
+    check_whole(module)  # refuses parameters that FSDP1 has partitioned
     selected = Selection(tree, include, exclude).tensors()
     with LOCK:
-        require_records(tree)
+        require_records(tree)  # `lasting_flag` reads the records of freezes that this finds
     key = (tuple(map(id, selected.values())), trainable_only, align)
     flats = vars(tree.root).get(_FLATS, {})
     if key in flats and not broken_link(flats[key]):
@@ -102,6 +102,7 @@ def _flatten(
         )
     left_out = {}
     if trainable_only:
+        # A parameter that is off only for the length of an `as_frozen()` stays in.
         left_out = {name: param for name, param in selected.items() if not lasting_flag(param)}
     params = {name: param for name, param in selected.items() if name not in left_out}
     if not params:
@@ -115,8 +116,10 @@ def _flatten(
     if first.is_cuda:
         warn_of_slow_kernels(tree, list(params.values()), lay_out(params, align))
 
-    torch.serialization.add_safe_globals([FlatParameter])
-    notify(Change(tree))  # DDP has to average the gradient of a loss that uses the vector
+    torch.serialization.add_safe_globals([FlatParameter])  # so that `torch.load` accepts one
+    # No flag has changed, but this makes us follow the model's DDP wrapper, so that we can average
+    # the gradient of a loss that uses the vector.
+    notify(Change(tree))
     with LOCK, torch.inference_mode(False):
         flat = make_flat(Layout(tree, params, left_out, align))
     override_once(tree.root, "register_parameter", _check_registration)

@@ -47,6 +47,7 @@ class _Buffer:
 
     def reclaim(self) -> bool:
         """Replace the views by new ones, and say whether nobody else still has the memory."""
+        # With our views gone, any user besides `_memory` and `_parts` is a view that someone kept.
         del self.vector, self.views
         is_free = not has_other_users(self._memory, 1 + len(self._parts))
         self._make_views()
@@ -92,6 +93,7 @@ class Gradients:
     def copy_early(self, i: int, param: Tensor) -> None:
         """Move the new gradient of parameter number `i` into the vector, during backward."""
         grad = param.grad
+        # A gradient from `create_graph=True` is left alone, as the copy would lose its graph.
         if grad is not None and not grad.requires_grad and self._layout.is_in_place(i):
             self._adopt(range(i, i + 1))
 
@@ -108,7 +110,7 @@ class Gradients:
             self._buffer = _Buffer(self._layout)
         buffer = self._buffer
         buffer.repair(parts)
-        if all(map(operator.is_, grads, buffer.views[span])):
+        if all(map(operator.is_, grads, buffer.views[span])):  # all are in the vector already
             self.active[span] = [True] * len(parts)
             return buffer
 

@@ -74,6 +74,7 @@ class Layout:
     ) -> None:
         self.params = list(params.values())
         names = {id(param): name for name, param in left_out.items()}
+        #: With each goes its owner's dict and its key there, by which to find a replacement.
         self._left_out = [
             (names[id(param)], own_parameters(owner), key, param)
             for owner, key, param in tree.slots
@@ -103,6 +104,7 @@ class Layout:
         for module in on_the_way:
             children = own_modules(module)
             for name, child in children.items():
+                # A wrapper, such as that of `torch.compile`, counts as the module inside it.
                 if tree.wrappers.get(child, child) in on_the_way:
                     entries.append((children, name, child))
         self._dicts, self._keys, self._values = zip(*entries)
@@ -140,7 +142,7 @@ class Layout:
         if self._holders_are_unchanged():
             return []
         root = self._root()
-        if root is None:
+        if root is None:  # the model has been freed, so there is nothing to compare with
             return []
         tree = Tree(root)  # `prune`, `parametrize` and wrappers move a parameter and keep it
         kept = set(map(id, tree.params))

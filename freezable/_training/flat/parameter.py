@@ -46,6 +46,7 @@ class Link:
         #: Keeps the parameters frozen while the vector's own flag is off. As a block, it ends
         #: without disturbing their other freezes.
         self.block = Block(eval=False)
+        # A vector that is freed while its flag is off must not leave the parameters frozen.
         end_block = weakref.finalize(self, _switch, layout.params, self.block, True)
         end_block.atexit = False
         _links.add(self)
@@ -72,7 +73,7 @@ def _switch(params: list[nn.Parameter], block: Block, flag: bool) -> None:
         for param in params:
             record = record_of(param)
             if record:
-                recorded.append((None, param, record))
+                recorded.append((None, param, record))  # None in place of the owning module
         if flag:
             leave_block(recorded, block)
         else:
@@ -117,7 +118,7 @@ class FlatParameter(nn.Parameter):
     def grad(self, value: Tensor | None) -> None:
         _OWN_GRAD.__set__(self, value)  # torch checks the size, dtype and device
         if self._flat_link:
-            _OWN_GRAD.__set__(self, None)
+            _OWN_GRAD.__set__(self, None)  # the parameters keep the gradient instead
             self._flat_link.gradients.assign(value)
 
     @grad.deleter
@@ -278,6 +279,7 @@ def _pass_gradient_on(flat: FlatParameter) -> None:
     vector = _OWN_GRAD.__get__(flat)
     _OWN_GRAD.__set__(flat, None)
     if vector is not None:
+        # DDP does not see this gradient. Wait until it has averaged its own, and do likewise.
         after_backward(lambda: link.gradients.add(average_like(link.layout.params, vector)))
 
 

@@ -65,6 +65,7 @@ def read_runs(state: dict[str, Any], places: list[Place]) -> list[Run]:
     stored = [dict(run) for run in state[_KEY].get("runs", ())]
     runs = []
     for scalars in stored:
+        # A missing edge becomes -1, which `_are_valid` refuses.
         start = scalars.pop("start", -1)
         stop = scalars.pop("stop", -1)
         runs.append(Run(start, stop, scalars, active=False))
@@ -74,6 +75,7 @@ def read_runs(state: dict[str, Any], places: list[Place]) -> list[Run]:
             "not fit this one's parameters. Flatten as the run that saved this state did. If you "
             "did, the state is damaged."
         )
+    # Other code may have moved or reset the scalars at the top, and the runs have to follow.
     for name in stored[0].keys() & state.keys():
         _follow_device(stored, name, state[name])
         _follow_reset(stored, name, state[name])
@@ -127,6 +129,7 @@ def write_runs(state: dict[str, Any], runs: list[Run], size: int) -> None:
     if first_run.is_whole(size):
         state.update(first_scalars)
         return
+    # The top gets copies, so that `_follow_reset` can tell if they are written to.
     state.update(copy.deepcopy(first_scalars))
     listed = [{"start": run.start, "stop": run.stop, **scalars} for run, scalars in begun]
     state[_KEY] = {"version": _VERSION, "runs": listed}
@@ -145,6 +148,7 @@ def split_runs(runs: list[Run], places: list[Place], active: list[bool]) -> list
     for place, takes_step in zip(places, active):
         if place.start == place.end:
             continue
+        # Find the old run that has this place. If none has, it has taken no step yet.
         while run and run.stop <= place.start:
             run = next(remaining, None)
         scalars = None

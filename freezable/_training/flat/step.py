@@ -32,7 +32,7 @@ def _plan_step(step: Step) -> None:
         return
     _check_links(optimizer)
     step.when_ready.append(functools.partial(_check_left_out, optimizer))
-    if steps_like(optimizer, optim.LBFGS):
+    if steps_like(optimizer, optim.LBFGS):  # it treats its parameters as one vector anyway
         _check_nothing_frozen(optimizer)
     elif step.is_elementwise():
         step.when_ready.append(functools.partial(_cut_into_runs, step))
@@ -126,6 +126,7 @@ class _FlatStep:
         self.size = link.layout.size
         self.runs = read_runs(state, link.layout.places)
         self.pieces: dict[Tensor, _Origin] = {}
+        # This also updates `active`, which says for each part whether it has a gradient.
         grad = link.gradients.gather()
         if grad is not None:
             self.runs = split_runs(self.runs, link.layout.places, link.gradients.active)
@@ -156,6 +157,7 @@ class _FlatStep:
             self.runs[number] = Run(run.start, run.stop, scalars, active=True)
             for name in piece_state.keys() - scalars.keys():
                 value = piece_state.pop(name)
+                # The first step to make this vector. A piece that covers it all can serve as it is.
                 if name not in state:
                     is_whole = len(value) == self.size
                     state[name] = value if is_whole else value.new_zeros(self.size)

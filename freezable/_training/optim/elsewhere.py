@@ -19,6 +19,7 @@ def stepped_elsewhere(params: set[nn.Parameter], optimizers: list[Optimizer]) ->
 
     Such an optimizer either stands in for others that step during the backward pass, from a hook
     on each parameter, or it steps copies and keeps the model's parameters in an attribute.
+    With no optimizers at all, only such hooks are looked for.
     """
     stand_ins = [optimizer for optimizer in optimizers if params.isdisjoint(trained_by(optimizer))]
     if optimizers and not stand_ins:

@@ -61,10 +61,11 @@ def param_groups(
     check_type("trainable_only", trainable_only, bool)
     tree = Tree(module)
     with LOCK:
-        require_records(tree)
+        require_records(tree)  # `lasting_flag` reads the records of freezes that this finds
         paths = Paths.of_tree(tree)
         params = paths.tensors()
         if trainable_only:
+            # A parameter that is off only for the length of an `as_frozen()` stays in.
             params = {name: param for name, param in params.items() if lasting_flag(param)}
 
     chosen: dict[int, dict[str, Any]] = {id(param): {} for param in tree.params}
@@ -80,7 +81,7 @@ def param_groups(
         group["params"].append(param)
         group["param_names"].append(name)
     if not trainable_only:
-        keep_frozen_still(tree.modules)
+        keep_frozen_still(tree.modules)  # some optimizers move even what has no gradient
     return list(groups.values())
 
 
@@ -88,6 +89,7 @@ def _apply_rule(
     paths: Paths, selector: object, options: Mapping[str, Any], chosen: dict[int, dict[str, Any]]
 ) -> None:
     """Add a rule's options to `chosen`, which has those of each parameter so far, by its `id`."""
+    # `targets` gets the options so far of each parameter that the selector picks.
     matches = Selection(paths, [selector]).included
     reached = (paths.objects[i] for i in covered(paths, matches))
     targets = [chosen[id(entry)] for entry in reached if isinstance(entry, Tensor)]
@@ -166,6 +168,7 @@ def with_inner(optimizers: Iterable[Optimizer]) -> list[Optimizer]:
 
 def parts_of(tensor: Tensor) -> list[Tensor]:
     """The model's parameters that a tensor stands for: itself, or the parts of a flat vector."""
+    # Only a `FlatParameter` has this method.
     linked_parameters = getattr(tensor, "_linked_parameters", None)
     if linked_parameters is None:
         return [tensor]

@@ -43,7 +43,7 @@ _READ_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 def keep_frozen_still(modules: Iterable[nn.Module]) -> None:
     """From now on, no optimizer moves a frozen parameter of these modules that has no gradient."""
     _owners.update(modules)
-    _cleared.clear()
+    _cleared.clear()  # earlier watches did not look for writes to these modules' parameters
     add_planner(Planner(_needs_watching, _plan))
     watch_unknown_steps()
 
@@ -154,6 +154,7 @@ class _Watch:
         self.frozen: list[Tensor] = []
 
     def start(self) -> None:
+        """Discard writes to the frozen parameters of `_owners`, and arrange what `stop` undoes."""
         self.frozen = _frozen_in(self._optimizer)
         protected = [param for param in self.frozen if id(param) in self._ours]
         for param in protected:

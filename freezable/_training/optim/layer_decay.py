@@ -69,6 +69,7 @@ def layer_decay(
     levels: dict[int, list[nn.Parameter]] = {}
     positions = _running_order(paths, found)
     for param in paths.tensors().values():
+        # A tied parameter has several paths, and goes by the first.
         position = positions[paths.by_object[param][0]]
         levels.setdefault(bisect.bisect(ends, position), []).append(param)
 
@@ -77,6 +78,7 @@ def layer_decay(
     for level, params in levels.items():
         rate = lr * decay ** (top - level)
         is_layer = 0 < level < top
+        # A `Fallback` is not refused if earlier rules have set the rate of all its parameters.
         rules.append((params, {"lr": rate} if is_layer else Fallback(lr=rate)))
     return rules
 
@@ -96,6 +98,7 @@ def _running_order(paths: Paths, layers: list[int]) -> list[int]:
             own_name = paths.names[child].rpartition(".")[2]
             place = places.get(own_name)
             if place and child not in with_layers:
+                # Move the child, with all below it, to the start or the end of its parent.
                 position = parent if place == "first" else paths.ends[parent]
                 for i in range(child, paths.ends[child]):
                     positions[i] = position

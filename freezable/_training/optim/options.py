@@ -62,6 +62,7 @@ def _option_meant_by(option: str) -> str | None:
     if option in _NUMERIC or option[-1:].isdigit():
         return None
     name = option.lower()
+    # Swapped letters, as in `rl`, make a short name too unlike for difflib to match.
     anagrams = [spelling for spelling in _SPELLINGS if sorted(spelling) == sorted(name)]
     near = anagrams or difflib.get_close_matches(name, _SPELLINGS, n=1, cutoff=0.87)
     if not near:

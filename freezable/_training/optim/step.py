@@ -144,6 +144,7 @@ def _add_step_hook() -> None:
     def before_step(optimizer: Optimizer, *_: object) -> None:
         if not (_Watched.is_everything or is_unknown(optimizer)):
             return
+        # In a compiled step, the planners still have to run as plain Python.
         if torch.compiler.is_compiling():
             ask_untraced(optimizer)
         else:
@@ -163,6 +164,7 @@ def _ask_planners(optimizer: Optimizer) -> None:
         return
     for planner in _planners:
         if planner.concerns(optimizer):
+            # This decorates the `step` of the whole class, once, and is false if it cannot.
             if not surround_step(type(optimizer), _with_plans):
                 raise FreezableError(
                     f"freezable cannot run around {type(optimizer).__name__}.step() in torch "
@@ -215,6 +217,7 @@ def _shallow_copy(optimizer: Optimizer) -> Optimizer:
 
 
 def _check_not_captured() -> None:
+    """Refuse a step that a CUDA graph is capturing."""
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
         raise FreezableError(
             "A CUDA graph cannot capture a step over a flat parameter or frozen entries, since its "
