@@ -75,12 +75,12 @@ class BaseCheck:
         self.fetched = self._fetch(differing)
         for name, omitted in selected.items():
             part = owner_of(name, paths)
-            if name not in differing or name in self.fetched:
+            if name not in differing or name in self.fetched:  # the base's values are at hand
                 if omitted.rows is not None:
                     self.patched.add(name)
             elif part in may_differ and _shape(own[name]) != omitted.shape:
                 self.mismatched.append(name)
-            elif part in may_lack and omitted.rows is None:
+            elif part in may_lack and omitted.rows is None:  # stored rows need their own base
                 self.excused.append(name)
             else:
                 self._refused[name] = omitted
@@ -149,10 +149,13 @@ class BaseCheck:
                     made[key] = self._with_rows(name, omitted, part, may_write)
                 result[name] = made[key]
             elif name in self.fetched:
-                # A base is cast as torch does. Only what has trained is rounded without bias.
+                # Cast it now, as torch would. The loader rounds without bias, which is meant only
+                # for values that have trained.
                 result[name] = as_dtype(self.fetched[name], self._own[name].dtype)
             elif isinstance(part, Tensor) and is_wrapper(part):
-                result[name] = part  # given as the very same object, a subclass is not copied
+                # A subclass, such as a quantised weight. The loader skips it if given the very
+                # same object, but cannot tell that the one in `state_dict` is a view of it.
+                result[name] = part
             else:
                 result[name] = self._own[name]
         return result
@@ -175,6 +178,7 @@ class BaseCheck:
             and is_same_view(value, part)
             and all(self._values.get(other, omitted) is omitted for other in names)
         ):
+            # Keep the old rows, so that a failed load can put them back.
             on_rollback(put_rows, value, omitted.rows, take_rows(value, omitted.rows))
         else:
             if value.dtype != dtype:

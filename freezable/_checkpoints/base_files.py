@@ -64,6 +64,7 @@ def candidates_in(base: Path, paths: Paths, keys: Iterable[str]) -> Iterator[tup
         if not isinstance(value, Tensor) or is_blank(value):
             continue
         name = name_before_adapters(bare(name))
+        # First the model's names that end in the file's, then those that the file's ends in.
         matches = list(by_ending.get(name, ()))
         for ending in _endings(name)[1:]:
             matches += by_name.get(ending, ())
@@ -73,7 +74,10 @@ def candidates_in(base: Path, paths: Paths, keys: Iterable[str]) -> Iterator[tup
 
 
 def _tensors_in(base: Path, paths: Paths) -> Iterator[tuple[str, Any]]:
-    """A base's values as they are saved, and then as a library would convert them."""
+    """A base's values as they are saved, and then as a library would convert them.
+
+    An error in reading just ends them, and the tensors that are left count as not found.
+    """
     with contextlib.suppress(FreezableError):
         values = read_weights(base, paths, convert=False).values
         yield from values.items()
@@ -175,10 +179,11 @@ def _part_in(candidate: Tensor, tensor: Unchanged) -> Unchanged | None:
     If a table has grown since the file was saved, its new rows join those that have to be stored.
     """
     value = tensor.value
-    if not are_comparable(candidate, value):
+    if not are_comparable(candidate, value):  # not row by row, as for a scalar
         is_same = candidate.shape == value.shape and hash_of(candidate, value.dtype) == tensor.hash
         return tensor if is_same else None
 
+    # The file may differ only in the rows that the checkpoint stores anyway.
     stored = set(tensor.rows or ())
     differing = differing_rows(candidate, value, len(stored))
     if differing is None or not stored.issuperset(differing):

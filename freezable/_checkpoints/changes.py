@@ -105,9 +105,10 @@ def changed_state_dict(
         old = base
     else:
         old = _values_of(base, paths)
-    _check_apart(paths, old)
+    _check_apart(paths, old)  # the base must not share memory with the model
     _warn_if_unrelated(old, state, paths)
     if old and not is_fingerprint:
+        # A library may leave tables out of its files. Rebuild them, or they would count as new.
         tables = {name: build() for name, build in never_saved(paths).items() if name not in old}
         old = {**tables, **old}
 
@@ -209,6 +210,7 @@ def _ties(state: Mapping[str, Any], paths: Paths) -> dict[str, list[str]]:
     """The first key of each distinct entry, with all the keys that it has."""
     ties: dict[object, list[str]] = {}
     for name in state:
+        # A key that names no parameter or buffer, such as that of extra state, is never tied.
         entry = paths.objects[paths.by_name[name]] if name in paths.by_name else name
         ties.setdefault(entry, []).append(name)
     return {names[0]: names for names in ties.values()}
@@ -249,7 +251,7 @@ def _copy(value: Any) -> Any:
 def _is_same(old: Any, new: Any) -> bool:
     """Whether `old` has the bits of `new`, once `load_weights` has converted it."""
     old = whole(old)
-    if are_comparable(old, new):
+    if are_comparable(old, new):  # row by row, which avoids converting a large table at once
         return len(old) == len(new) and differing_rows(old, new, 0) == []
     if isinstance(old, Tensor) and isinstance(new, Tensor) and not is_wrapper(old):
         are_floats = old.is_floating_point() and new.is_floating_point()

@@ -139,7 +139,7 @@ def unpack(state: Mapping[str, Any], label: str) -> dict[str, Any]:
             if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
                 raise ValueError(f"{names!r} is not a list of names")
             values.update(dict.fromkeys(names, _read_entry(entry, rest)))
-    except FreezableError:
+    except FreezableError:  # it is a ValueError too, but has its own message
         raise
     except (ValueError, TypeError, LookupError, RecursionError, zlib.error) as error:
         raise FreezableError(
@@ -172,7 +172,7 @@ def _read_manifest(manifest: object, label: str) -> Any:
     check_version(f"{label} holds compact changes that were written", version, WITH_FILES)
     stream = zlib.decompressobj()
     text = stream.decompress(data[1:], _LARGEST_MANIFEST)
-    if version == 0 or not stream.eof:
+    if version == 0 or not stream.eof:  # versions start at 1
         raise ValueError(f"{MANIFEST!r} is incomplete")
     return json.loads(text)
 
@@ -181,6 +181,7 @@ def _read_entry(entry: dict[str, Any], rest: dict[str, Any]) -> object:
     """What one entry of the manifest stands for. Its tensor is taken out of `rest`."""
     name = entry["names"][0]
     rows = entry.get("rows")
+    # An entry is stored whole, or in some rows with the rest omitted, or is omitted whole.
     value = None
     if rows is not None:
         value = _take_stored(name + _ROWS, entry, rest)

@@ -81,6 +81,7 @@ class Fetcher:
         except FreezableError as error:
             self._faults[name] = str(error)
             return {}
+        # Noted in advance. It is shown only if a tensor turns out not to be there.
         self._faults[name] = f"The one in '{folder}' has other values."
         found: dict[Omitted, Tensor] = {}
         for omitted in entries:
@@ -124,6 +125,7 @@ def _checked(omitted: Omitted, candidate: Tensor) -> dict[Omitted, Tensor]:
     if value.shape != omitted.shape:  # a table that was resized
         if not has_rows(value) or value.shape[1:] != omitted.shape[1:]:
             return {}
+        # Cut it, or pad it with zeros. The hash skips any rows that the checkpoint stores.
         kept = value[: omitted.shape[0]]
         value = kept.new_zeros(omitted.shape)
         value[: len(kept)] = kept

@@ -110,11 +110,13 @@ def _read_file(path: Path, *, may_be_index: bool) -> object:
 def _read_tensors(path: Path, head: bytes) -> object:
     """Read a safetensors or `torch.save` file, of which `head` is the first bytes."""
     # safetensors starts with its header's length in 8 little-endian bytes, then the header in JSON.
+    # No header is so long that the last 3 of those bytes are needed, so they are zero.
     if head[8:9] == b"{" and head[5:8] == bytes(3):
         from safetensors.torch import load_file
 
         return load_file(path)
-    # Only a zip file can be mapped. Given a path with this suffix, torch would take it at its word.
+    # Only a zip file, which starts with "PK", can be mapped, and only by its path. But torch takes
+    # any path that ends in ".safetensors" for that format, so such a file is opened first.
     if head.startswith(b"PK") and path.suffix != ".safetensors":
         return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     with path.open("rb") as file:

@@ -64,6 +64,7 @@ def freeze_state(module: nn.Module) -> dict[str, Any]:
         modules = {}
         for name, part in paths.modules().items():
             hold = holds[part]
+            # A module that is neither held nor claimed has nothing to save.
             if hold.is_lasting or hold.claims:
                 modules[name] = _describe_hold(hold, owners)
     return {"version": VERSION, "parameters": parameters, "modules": modules}
@@ -124,7 +125,7 @@ def load_freeze_state(module: nn.Module, state: Mapping[str, Any]) -> None:
         params = paths.tensors()
         parts = paths.modules()
         _check_matches_model(state, params, parts)
-        edit = Edit(tree)
+        edit = Edit(tree)  # has the records and holds, and restores them after an error
         outsider = object()  # for freezes that were called above the saved module
 
         def owner(freeze: Mapping[str, Any]) -> object:
@@ -138,7 +139,9 @@ def load_freeze_state(module: nn.Module, state: Mapping[str, Any]) -> None:
             _load_param(param, edit.records[param], state["parameters"][name], cells[name], owner)
         for name, part in parts.items():
             _load_hold(edit.holds[part], state["modules"].get(name, {}), owner)
-        edit.finish()
+        edit.finish()  # begins and ends holds, as the new freezes require
+        # Restore the mode to which each held module returns when it is unfrozen. That may call
+        # a user's `train()`, so it waits until the lock is released.
         for name, saved in state["modules"].items():
             if edit.holds[parts[name]].is_lasting and saved["resumes_training"] is not None:
                 afterwards(change_mode, parts[name], saved["resumes_training"])
@@ -164,7 +167,7 @@ def _load_param(
     record.on_meta = param.is_meta
     record.set_lasting_flag(param, saved["requires_grad"])
     if not saved["requires_grad"]:
-        param.grad = None
+        param.grad = None  # or momentum and weight decay would go on moving it
 
 
 def _load_hold(hold: Hold, saved: Mapping[str, Any], owner: Callable[[Any], object]) -> None:
@@ -205,6 +208,7 @@ def _read_cells(
     if "entries" not in saved:
         return None
     cells = cells_from_data(saved["entries"], owner)
+    # The parameter's own freezes must be as many as those of its least frozen entries.
     if cells is None or cells.fewest != len(saved["freezes"]):
         raise damaged(f"state['parameters'][{name!r}]['entries']", "the parts of that parameter")
     return cells

@@ -5,7 +5,8 @@ excuses every missing key at once. Here all is checked first, in a transaction, 
 each exception. Only then are the values copied.
 
 A *transaction* undoes its writes to the model if an exception ends it. *Compact changes* are a
-checkpoint that stores only what differs from the *base*, which is the model before it trained.
+checkpoint that stores only what differs from the *base*, which is the model before it trained. A
+*target* is the model's tensor that a value goes into.
 """
 
 from dataclasses import dataclass, field
@@ -106,7 +107,8 @@ def load_weights(
         rename: From the source's path prefixes to the model's, or from compiled patterns to
             their replacements, as in `re.sub`.
         allow_missing: What the source may lack. It keeps its values. Where compact changes leave
-            out such a tensor, and the model's differs from their base, that is only a warning.
+            out the whole of such a tensor, and the model's differs from their base, that is only
+            a warning.
         allow_unexpected: Which keys of the source to drop, after renaming.
         allow_mismatched: What may have another shape in the source. It then keeps its values.
 
@@ -118,7 +120,7 @@ def load_weights(
             lists all that does not match.
     """
     tree = Tree(module)
-    check_whole(module)
+    check_whole(module)  # refuses a model of which this rank has only pieces
     paths = Paths.of_tree(tree, buffers=True)
     selection = Selection(paths, include, exclude)
     allowed = _Allowed(
@@ -143,6 +145,7 @@ def load_weights(
             allowed.missing,
             allowed.mismatched,
         )
+        # If the changes lack the modules' versions, assume that they have the model's.
         weights = weights._replace(metadata=weights.metadata or own.metadata)
         _refuse_if_any(list(base.problems()), weights)
 
@@ -159,7 +162,7 @@ def load_weights(
     omission = omission_of(module)
     if base and omission:
         omission.note_loaded(weights.values, state_of(module).values)
-    for part in reversed(tree.modules):
+    for part in reversed(tree.modules):  # children first, as in `load_state_dict`
         if part in plan.touched:
             run_load_post_hooks(part, list(plan.missing), list(dropped))
     return LoadReport(plan.loaded, list(plan.missing), dropped, list(plan.mismatched), weights.key)
@@ -180,7 +183,7 @@ def _checked_plan(
         completed = weights._replace(values=base.completed(in_place=True))
     plan = Plan(paths, selection, allowed.mismatched, completed)
 
-    rebuilt = never_saved(paths)
+    rebuilt = never_saved(paths)  # tables that a library leaves out of its files
     missing = [
         name
         for name, part in plan.missing.items()
@@ -205,8 +208,9 @@ def _checked_plan(
 
     if base:
         _report_omitted(plan, base, weights)
+    # Under `upcast_trainable`, convert to float32 the targets that would otherwise lose precision.
     prepare_to_load(tree, plan.copies)
-    if not base:
+    if not base:  # compact changes are rounded without bias, so need no warning
         _warn_of_rounding(plan, paths, weights)
     return plan, dropped
 

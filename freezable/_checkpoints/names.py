@@ -139,6 +139,7 @@ class Names:
         if used is None:
             used = set()
         for pattern, new in self._patterns.items():
+            # A pattern that fails on the key gets a second try without the wrappers' names.
             if not pattern.search(key):
                 if not pattern.search(bare(key)):
                     continue
@@ -158,6 +159,7 @@ class Names:
         If no prefix matches, the first `skip` parts, which are wrappers' names, are dropped.
         """
         if self._prefixes and key:
+            # A prefix may be written with the wrappers' names or without them.
             for parts in (key.split("."), bare(key).split(".")):
                 for length in range(len(parts), 0, -1):
                     prefix = ".".join(parts[:length])
@@ -186,6 +188,7 @@ class Names:
         return sum(map(self._is_known, names))
 
     def _is_known(self, name: str) -> bool:
+        """Whether the model has this name or, for extra state, the module that it belongs to."""
         owner, _, last = name.rpartition(".")
         if last == EXTRA_STATE:
             return owner in self.paths.by_name
@@ -243,6 +246,7 @@ def guess_prefix(state: Mapping[str, Any], paths: Paths) -> Guess:
     """The prefix to drop or to add by which most of `state` matches the model."""
     theirs = {bare(key): value for key, value in state.items() if isinstance(value, Tensor)}
     ours = named_tensors(paths)
+    # Each tensor votes for the pairs of an old and a new prefix under which it would fit.
     votes = Counter((prefix, "") for prefix in _extra_prefixes(theirs, ours))
     votes.update(("", prefix) for prefix in _extra_prefixes(ours, theirs))
     if not votes:

@@ -17,6 +17,7 @@ from .._torch.paths import join
 from .compact import MANIFEST, unpack
 from .names import EXTRA_STATE, Guess, Names, guess_prefix
 
+#: Where trainers usually put the weights. Such an entry is read without a warning about others.
 _USUAL_KEYS = ("state_dict", "model", "model_state_dict")
 
 
@@ -75,7 +76,10 @@ def _dicts_in(
 
 
 def _choose(entries: dict[str, Any], label: str, names: Names) -> str:
-    """The one entry that has the model's names, or else the one that has them under a prefix."""
+    """The one entry that has the model's names, or else the one that has them under a prefix.
+
+    If several qualify, or none does, the user is asked to choose.
+    """
     states = {
         path: unpack(entry, label) if MANIFEST in entry else entry
         for path, entry in entries.items()
@@ -92,12 +96,14 @@ def _choose(entries: dict[str, Any], label: str, names: Names) -> str:
     under_a_prefix = [path for path, guess in guesses.items() if guess.hits]
     best = list(matches) or under_a_prefix or list(states)
     if len(best) > 1:
+        # The message suggests the largest, and of equally large ones the last.
         likely = max(reversed(best), key=lambda path: len(states[path]))
         raise FreezableError(
             f"{label} has several entries that could be the weights: {listing(best, 20)}. "
             f"Pass one of them, or choose with load_weights(..., key={likely!r})."
         )
     chosen = best[0]
+    # The match may be an average such as "ema", with the real weights beside it under a prefix.
     if matches and chosen not in _USUAL_KEYS:
         rivals = [path for path, guess in guesses.items() if guess.hits >= matches[chosen]]
         if rivals:

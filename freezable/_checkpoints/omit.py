@@ -38,7 +38,7 @@ _latest: WeakKeyDictionary[nn.Module, "Omission"] = WeakKeyDictionary()
 
 
 def check_omit(selector: Selector | None) -> Selector | None:
-    """The selector in a form that can be used again, or None if it is empty."""
+    """The selector as a list, since a generator can be used only once, or None if it is empty."""
     if selector is None:
         return None
     return parse(selector) or None
@@ -117,7 +117,8 @@ class Omission:
         #: The quantised weights that `skip_quantised` covers.
         self._needs_no_file: set[str] = set()
 
-        # What has trained in an earlier `fit` stays in the checkpoints, where the user expects it.
+        # Go on comparing with the values from before an earlier `fit`, if there was one. What has
+        # trained there then stays in the checkpoints, where the user expects it.
         earlier = omission_of(module)
         started_as = earlier._whole if earlier else {}
         if earlier:
@@ -127,7 +128,7 @@ class Omission:
         paths = self._paths()
         selection = Selection(paths, [selector], exclude, strict=strict)
         for full_key, value in module.state_dict().items():
-            key = bare(full_key)
+            key = bare(full_key)  # without the names of wrappers such as DDP
             part = owner_of(full_key, paths)
             # What is lazy or on the meta device gets its values later, so it is always saved.
             if part not in selection or not isinstance(value, Tensor) or is_blank(value):
@@ -213,7 +214,7 @@ class Omission:
         for name, tensor in unchanged.items():
             in_base = self._base_files.lookup(tensor) if use_base else None
             if in_base:
-                file_name, unchanged[name] = in_base
+                file_name, unchanged[name] = in_base  # it may now have more rows to store
                 sources[name] = {"base": file_name}
             elif tensor.keys[0] in self._needs_no_file:
                 sources[name] = {}
@@ -274,7 +275,7 @@ def _rows_that_train(part: object) -> list[int]:
     """The trainable rows of a parameter that also has frozen rows. Otherwise an empty list."""
     if not is_ordinary(part) or not part.requires_grad:
         return []
-    cells = cells_of(part)
+    cells = cells_of(part)  # which of its elements are frozen, or None if all are alike
     if not cells:
         return []
     trainable = ~cells.frozen

@@ -54,12 +54,14 @@ class OverlappingTensors:
             for tensor, old in self._before.items()
             if tensor not in selection or id(tensor) in kept
         }
+        # Copy each value into a clone first. That gives what its tensor should hold afterwards,
+        # in the tensor's own dtype and on its device.
         converted = {}
         for tensor, old in self._before.items():
             value = values.get(id(tensor))
             if value is None or is_misshapen(tensor, value):
                 continue
-            if tensor.dim() == 0:
+            if tensor.dim() == 0:  # a source may have a scalar in shape (1,)
                 value = value.reshape(())
             converted[tensor] = old.clone()
             copy_into(converted[tensor], value)

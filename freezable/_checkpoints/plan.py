@@ -86,7 +86,9 @@ class Plan:
         #: Sentences for the error message. The caller judges missing and unexpected keys.
         self.problems: list[str] = []
 
+        # Keep the old values of the tensors that share memory, before a module writes to any.
         overlapping = OverlappingTensors(paths)
+        # `apart_from` clones the values that lie in the model's own memory.
         self._visit_all(apart_from(paths, weights.values))
         self.loaded = [name for name in self.loaded if name not in self._refused]
         kept = set(map(id, self.mismatched.values()))
@@ -94,6 +96,7 @@ class Plan:
 
         values = {target_id: value for target_id, (_, value) in self._sources.items()}
         self.problems += overlapping.conflicts(values, selection, kept)
+        # A quantised weight and its scales must not come from different checkpoints.
         everything = dict(zip(paths.names, paths.objects))
         everything.update(weights.values)
         self.problems += parted_from_scales(everything, set(self.loaded), self.mismatched)
@@ -102,7 +105,7 @@ class Plan:
         """Visit each module that is selected or has something selected in it, parents first."""
         paths = self._paths
         wanted = [part in self.selection for part in paths.objects]
-        for index in reversed(range(1, len(wanted))):
+        for index in reversed(range(1, len(wanted))):  # children come before their parents
             wanted[paths.parents[index]] |= wanted[index]
 
         stack = [(0, values)]
@@ -186,11 +189,12 @@ class Plan:
         With `any_shape`, a wrong shape is left for the module's own loading code to judge, unless
         the target is a subclass that wraps other tensors.
         """
+        # A source may have a Python number in place of a scalar tensor.
         if isinstance(value, float):
             value = torch.tensor(value, dtype=torch.float64)
         elif isinstance(value, int):
             value = torch.tensor(value)
-        value = whole(value)
+        value = whole(value)  # gathers a sharded tensor
         if is_misshapen(target, value) and (not any_shape or is_wrapper(target)):
             self._note_shape(name, target, value)
             return None
@@ -198,6 +202,7 @@ class Plan:
         if problem:
             self.problems.append(f"{name!r} {problem}")
             return None
+        # Round trained values without bias, or a small update would be lost altogether.
         if self._is_compact and _needs_rounding(target, value, place_of(name, self._paths)[0]):
             value = rounded(value, target.dtype)
         self._note_source(name, target, value)
@@ -220,12 +225,12 @@ class Plan:
         before = _ModuleSnapshot(module)
         on_rollback(before.restore_all)
         misshapen = self._prepare_own_values(own, state)
-        others = list(state.keys() - own.keys())
+        others = list(state.keys() - own.keys())  # such as extra state, and the children's keys
         for name in others:
             if _is_directly_under(prefix, name):  # extra state must not keep a mapped file open
                 state[name] = copy.deepcopy(state[name])
-        # Left by `load_state_dict(assign=True)`, this would make torch replace the parameters.
         metadata = dict(self._metadata.get(prefix.removesuffix("."), {}))
+        # Left by `load_state_dict(assign=True)`, this would make torch replace the parameters.
         metadata.pop("assign_to_params_buffers", None)
 
         given = set(state)
@@ -241,7 +246,8 @@ class Plan:
         self._note_absent_keys(module, own, missing, added)
         if module in self.selection:
             for name in others:
-                # A key that the module has consumed counts too, unless it was only renamed.
+                # A key that the module has taken out of `state` counts as loaded too. But if the
+                # module has also added keys, we assume that it has only renamed this one.
                 was_renamed = name not in state and bool(added)
                 if _is_directly_under(prefix, name) and not was_renamed and name not in unexpected:
                     self.loaded.append(name)
@@ -286,13 +292,13 @@ class Plan:
         itself. These count as loaded, unless they are optional.
         """
         for name in missing:
-            part = own.get(name, module)
+            part = own.get(name, module)  # extra state is selected with its module
             if part in self.selection:
                 self.missing[name] = part
         for name in added:
             if name not in own or own[name] not in self.selection:
                 continue
-            if is_optional(name):
+            if is_optional(name):  # BatchNorm has only filled in its own counter
                 self.missing[name] = own[name]
             else:
                 self.loaded.append(name)

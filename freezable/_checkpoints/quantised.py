@@ -35,6 +35,7 @@ def _codes_of(key: str, state: Mapping[str, Any]) -> Iterator[str]:
     if _SCALE.fullmatch(last) or last in SCALE_NAMES:
         for name in (f"{module}{dot}weight", f"{module}{dot}qweight"):
             codes = state.get(name)
+            # Codes take one byte, or are packed into int32. Any other weight is not quantised.
             if isinstance(codes, Tensor) and (codes.itemsize == 1 or codes.dtype is torch.int32):
                 yield name
     else:  # below the weight's own name, as in `weight.absmax`
@@ -53,6 +54,8 @@ def parted_from_scales(
     """
     for codes, scales in scales_by_codes(state).items():
         apart = [name for name in scales if (name in loaded) != (codes in loaded)]
+        # Scales may load alone, as when only they have trained, unless the source's codes have
+        # another shape.
         if apart and (codes in loaded or codes in kept):
             yield (
                 f"{codes!r} is quantised, and would not match {listing(apart)}. Load all of "

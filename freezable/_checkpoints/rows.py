@@ -122,7 +122,7 @@ def hash_of_other_rows(tensor: Tensor, rows: Sequence[int], dtype: torch.dtype |
     hashes = []
     for chunk in _chunks(tensor, len(tensor)):
         part = bits(as_dtype(tensor.detach()[chunk], dtype))
-        if not kept[chunk].all():  # indexing would copy the chunk
+        if not kept[chunk].all():  # indexing copies the chunk, so do it only where needed
             part = part[kept[chunk]]
         hashes.append(digest(part))
     return digest(hashes)

@@ -104,7 +104,7 @@ class SharedFiles:
         lacking = {key: value for key, value in tensors.items() if key not in files}
         if lacking:
             name = _name_for(lacking)
-            if not self._hashes_in(folder, name):
+            if not self._hashes_in(folder, name):  # another run may have written it already
                 folder.write(name, {_VERSION_KEY: _VERSION, **lacking})
                 self._contents[str(folder), name] = set(lacking)
             self.remember(name)
@@ -121,5 +121,6 @@ class SharedFiles:
                 tensors = read_shared(folder, name)
             except FreezableError:
                 return set()
+            # The name is a hash of the contents, so a damaged file no longer matches it.
             self._contents[place] = set(tensors) if _name_for(tensors) == name else set()
         return self._contents[place]

@@ -69,7 +69,7 @@ def whole(value: Any) -> Any:
 def state_of(module: nn.Module) -> Weights:
     """A module's `state_dict`, without the names of wrappers."""
     paths = Paths.of_tree(Tree(module))
-    check_whole(module)
+    check_whole(module)  # refuses a model of which this rank has only pieces
     state = unwrap(module).state_dict()
     values = {without_wrappers(key, paths): value for key, value in state.items()}
     versions = {

@@ -92,7 +92,7 @@ def _with_todays_eval(data: Any) -> Any:
         return data
     copy = {key: _with_todays_eval(item) for key, item in data.items()}
     if isinstance(copy.get("eval"), bool):
-        copy["eval"] = stored_eval(copy["eval"], 2)
+        copy["eval"] = stored_eval(copy["eval"], 2)  # True was the default, which is now None
     return copy
 
 

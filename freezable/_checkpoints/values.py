@@ -54,6 +54,8 @@ def why_not_copyable(target: Tensor, value: object) -> str | None:
         )
     if target.is_meta:
         return "is on the meta device in the model. Call model.to_empty(device=...) first."
+    # A wrapper is a subclass that keeps its data in other tensors, as quantised ones do. A sharded
+    # target is one too, but the loader shards the value to match it.
     if is_wrapper(value) or (is_wrapper(target) and not is_sharded(target)):
         return _try_copy(target, value)
     if value.dtype != target.dtype and not _converts(value, target.dtype):
@@ -61,7 +63,7 @@ def why_not_copyable(target: Tensor, value: object) -> str | None:
             f"is {value.dtype} in the source, and its values do not fit the model's "
             f"{target.dtype}. Convert it yourself, or skip it with exclude=."
         )
-    if nn.parameter.is_lazy(target):
+    if nn.parameter.is_lazy(target):  # it has no memory yet, so the checks below do not apply
         return None
     if target.layout is not torch.strided:
         return _try_copy(target, value)
