@@ -56,7 +56,7 @@ class FreezableMeta(ABCMeta):
     def __init__(cls, /, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         _check_base_order(cls)
-        gate(cls)
+        gate(cls)  # so that its `train()` leaves alone what a freeze keeps in eval mode
 
     if not TYPE_CHECKING:  # type checkers stop checking constructors when they see this method
 
@@ -70,7 +70,7 @@ class FreezableMeta(ABCMeta):
                 raise TypeError(f"{cls.__name__}.__init__() must call super().__init__().")
             if not _constructing.get():  # an outer constructor may still change the flags
                 with LOCK:
-                    keep_maps(module)
+                    keep_maps(module)  # records each parameter's `requires_grad`
             return module
 
     @property
@@ -89,7 +89,7 @@ def _check_base_order(cls: type) -> None:
     A `LightningModule` has a `freeze` of its own, for example, so it has to come after ours.
     """
     our_bases = [base for base in cls.__bases__ if isinstance(base, FreezableMeta)]
-    if not our_bases:
+    if not our_bases:  # as for `FreezableModule` itself
         return
     for name in _METHODS:
         provider = next((base for base in cls.__mro__ if name in vars(base)), cls)

@@ -33,7 +33,7 @@ from ._training.optim import groups
 def _override_of_0_2(function: Any, module: nn.Module, name: str) -> overrides.Override:
     """Version 0.2 stored a call of this in place of an `Override`."""
     override = overrides.Override(module, name, function, stored=True)
-    override.watch_copies(module)
+    override.watch_copies(module)  # so that a copy of the module gets overrides of its own
     return override
 
 
@@ -152,12 +152,12 @@ def fix_names(public: dict[str, Any]) -> None:
     `public` has the package's public objects by name.
     """
     for value in public.values():
-        if isinstance(value, type | FunctionType):
+        if isinstance(value, type | FunctionType):  # `Selector` is only a type alias
             value.__module__ = "freezable"
     for key, value in STORED.items():
         value.__module__ = __name__
         value.__qualname__ = key
-    globals().update(STORED)
+    globals().update(STORED)  # so that pickle finds each key in this module
 
     current = public | STORED
     for path, names in _OLD_MODULES.items():

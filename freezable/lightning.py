@@ -107,34 +107,38 @@ class FreezeCallback(Callback):
         self._is_starting = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Prepare the model before its optimizers are built and a checkpoint is loaded."""
         if self._omit is not None:
             set_up_omission(self, self._omit, self._base, trainer, pl_module)
         self._saved = None
         self._is_starting = stage == "fit"
         self._sweeps = 0
         self._has_saved = False
-        keep_held_statistics()
+        keep_held_statistics()  # or weight averaging would reset frozen BatchNorms
         if self._upcast and self._is_starting:
             check_can_upcast(trainer, pl_module)
-            prepare_upcast(pl_module)
+            prepare_upcast(pl_module)  # so that a resume does not round float32 weights
         elif self._upcast and trainer.precision.endswith("mixed") and not is_upcast(pl_module):
             prepare_upcast(pl_module)  # so that a checkpoint is evaluated as it was saved
         if self._driver and self._is_starting:
-            self._driver.before_optimizers(pl_module)
+            self._driver.before_optimizers(pl_module)  # unfreezes all that any stage trains
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        # A save before `on_fit_start` may be the first act of a finder.
         if self._is_starting and self._sweeps is not None:
             self._before_sweep(trainer, pl_module, self._sweeps)
         self._has_saved = True
+        # Until a resumed run begins to train, the state that it loaded is the one that counts.
         checkpoint[_KEY] = self._saved or freeze_state(pl_module)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        """Restore the checkpoint's freezes, or keep them for later if `fit` is resuming."""
         refuse_if_incomplete(checkpoint)
-        ends_sweep = self._has_saved
+        ends_sweep = self._has_saved  # only a finder loads after a save, to undo its sweep
         self._has_saved = False
         if self._is_starting and not ends_sweep:
             self._saved = checkpoint.get(_KEY)  # the optimizers must first be built as they were
@@ -145,7 +149,7 @@ class FreezeCallback(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._sweeps = None
         if self._omit is not None:
-            begin_run(pl_module)
+            begin_run(pl_module)  # compares the weights with `base` ahead of the first save
         self._start(trainer, pl_module)
         if not self._saved:  # for the model summary, which comes next
             self._apply(trainer, pl_module)
@@ -153,7 +157,8 @@ class FreezeCallback(Callback):
             load_all_optimizer_state(trainer.strategy, on=True)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        load_all_optimizer_state(trainer.strategy, on=False)
+        load_all_optimizer_state(trainer.strategy, on=False)  # any resume has loaded it by now
+        # The module's own `on_train_start` comes next, and must not change a resumed run's freezes.
         if self._saved:
             AfterNextCall(pl_module, "on_train_start", self._restore_again).install(pl_module)
 
@@ -176,7 +181,7 @@ class FreezeCallback(Callback):
         finders = callbacks_of(trainer, "LearningRateFinder", "BatchSizeFinder")
         if self._driver and sweeps < len(finders):
             self._sweeps = sweeps + 1
-            self._driver.start(module, trainer.optimizers)
+            self._driver.start(module, trainer.optimizers)  # unfreezes every stage
             # The rate is for the first stage. The batch size has to suit every stage.
             if is_a(finders[sweeps], "LearningRateFinder"):
                 self._apply(trainer, module)
@@ -195,6 +200,7 @@ class FreezeCallback(Callback):
 
         This runs straight after that hook, so before any callback acts on the first batch.
         """
+        # The override that calls this may have outlived the run that installed it.
         if self._saved and self in module.trainer.callbacks:  # type: ignore[attr-defined]
             self._start(module.trainer, module)
 
@@ -221,10 +227,11 @@ class FreezeCallback(Callback):
         self._is_starting = False
         if self._driver:
             self._driver.advance(module, trainer.optimizers, *progress(trainer))
-            self._driver.check_length(module, *length_of_run(trainer))
+            self._driver.check_length(module, *length_of_run(trainer))  # may warn of a short run
         self._begin_upcast(trainer, module)
 
     def _begin_upcast(self, trainer: Trainer, module: LightningModule) -> None:
+        """Under `upcast=True`, put what trains in float32, and warn if autocast is missing."""
         if self._upcast:
             is_mixed = trainer.precision.endswith("mixed")
             missing_setting = None if is_mixed else "precision='bf16-mixed' or '16-mixed'"

@@ -134,17 +134,20 @@ class FreezeCallback(TrainerCallback):
         self._epoch = 0  # `state.epoch` lags after an epoch that has ended early
 
     def on_init_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        """Prepare the model before the optimizer is built and a checkpoint is loaded."""
         model = kwargs["model"]
         if self._upcast:
-            prepare_upcast(model)
+            prepare_upcast(model)  # so that a resume does not round float32 weights
         if _has_adapters_to_save(model, args):
             self._keep_base_weights(unwrap(model), args, state)
         else:
-            self._driver.before_optimizers(model)
+            self._driver.before_optimizers(model)  # unfreezes all that any stage trains
+        # For a peft model, `_keep_base_weights` decides what checkpoints leave out.
         if self._omit is not None and not _peft.saves_only_adapters(unwrap(model)):
             _transformers_checkpoints.set_up_omission(self, self._omit, self._base, model, args)
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        """Check the stages, and apply the one in which this run starts or resumes."""
         model = kwargs["model"]
         is_resumed = state.global_step > 0
         self._prepare_checkpoints(unwrap(model), args, state, control)
@@ -154,9 +157,10 @@ class FreezeCallback(TrainerCallback):
             self._correct_epoch(args, state, kwargs["train_dataloader"])
 
         if self._upcast:
-            expect_upcast(model, is_resumed)
-        self._driver.start(model, [kwargs["optimizer"]])
-        self.on_step_begin(args, state, control, **kwargs)
+            expect_upcast(model, is_resumed)  # raises if a resume has rounded the weights already
+        self._driver.start(model, [kwargs["optimizer"]])  # unfreezes and checks every stage
+        self.on_step_begin(args, state, control, **kwargs)  # applies the current one
+        # This warns if the run is too short for a `Rotation`.
         self._driver.check_length(model, state.num_train_epochs, state.max_steps)
         if self._upcast:
             _begin_upcast(model, args)

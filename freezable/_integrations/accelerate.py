@@ -29,6 +29,7 @@ def _offloaded_in(modules: Iterable[nn.Module]) -> list[Tensor]:
         outer = vars(module).get("_hf_hook")
         for hook in getattr(outer, "hooks", [outer]):  # a `SequentialHook` has several
             if getattr(hook, "offload", False):
+                # `place_submodules` says whether the hook also covers the module's children.
                 offloaded += module.parameters(hook.place_submodules)
                 if hook.offload_buffers:
                     offloaded += module.buffers(hook.place_submodules)

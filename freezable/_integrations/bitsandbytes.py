@@ -97,11 +97,12 @@ def _plan_scales(plan: Plan, module: nn.Module, prefix: str, state: dict[str, An
     name = prefix + "weight"
     scales = _take_scales(state, prefix)
     if weight not in plan.selection:
-        return
+        return  # its scales are out of `state`, so they do not count as unexpected keys
     if name not in state:
         if scales:
             plan.problems.append(f"The source has the scales of {name!r}, but not its codes.")
         return
+    # This is a function that loads the scales, or a string that says why they do not fit.
     finish = _prepare_scales(module, state[name], scales)
     if scales and is_misshapen(weight, state[name]):
         return  # the shape of the codes is reported
@@ -125,6 +126,7 @@ def _prepare_scales(module: Any, codes: Any, saved: dict[str, Any]) -> Callable[
     `codes` is the saved weight, and `saved` has the scales that were saved with it.
     """
     own = _take_scales(module.state_dict(), "")
+    # `weight_format` only names the layout of 8-bit codes, so either side may lack it.
     if own.keys() - {"weight_format"} != saved.keys() - {"weight_format"}:
         return (
             f"has the scales {sorted(saved)} in the source, and {sorted(own)} in the model. Load "
@@ -151,6 +153,7 @@ def _prepare_4bit_scales(
     weight = module.weight
     if codes.dtype != weight.dtype:
         return f"is packed as {codes.dtype} in the source. Give the model that quant_storage."
+    # The layer must not share memory with the source.
     copies = {key: value.clone() for key, value in saved.items()}
     new = weight.quant_state.from_dict(copies, weight.device)
     if new.shape != weight.quant_state.shape:

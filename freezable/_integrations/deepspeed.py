@@ -26,6 +26,7 @@ add_wrapper("deepspeed", "DeepSpeedEngine", "module")
 
 @wrapped_by.answer
 def _wrapped_by(param: Tensor) -> Engine | None:
+    """The engine, if DeepSpeed has taken this parameter over."""
     attributes = vars(param)
     if "_hp_mapping" in attributes or attributes.get("_z3_optimizer") is not None:
         return _ENGINE

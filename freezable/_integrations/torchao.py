@@ -32,7 +32,7 @@ def _steps_a_copy(param: Tensor) -> Engine | None:
     under that optimizer.
     """
     hooks = gradient_hooks(param)
-    if not hooks or not cells_of(param):
+    if not hooks or not cells_of(param):  # it has cells only while its entries' freezes differ
         return None
     # The hook that sends its gradient to the host is the only trace that it leaves on a parameter.
     for hook in hooks.values():

@@ -91,6 +91,7 @@ def _undo_reset(module: nn.Module, name: str, new: Tensor | None) -> Tensor | No
     before = _statistics.pop(module, None)
     if not before:
         return None
+    # `*= 0` assigns the same tensor again.
     is_reset = new is buffers[name] and vars(module).get("momentum", 0) is None
     if not is_reset:
         return None

@@ -129,8 +129,9 @@ def set_up_omission(
     # A part such as a teacher model may be built only for training. So each selector has to match
     # something only in `fit`.
     strict = trainer.state.fn == "fit"
-    lasting = [Path(base)] if base else []
+    lasting = [Path(base)] if base else []  # the files that checkpoints may rely on
 
+    # The weights count as unchanged from here on, so the layers have to exist by then.
     def after_building(module: nn.Module) -> None:
         omission = Omission(
             module, selector, strict=strict, base=base, lasting=lasting, dtype=dtype
@@ -203,9 +204,9 @@ def _load(module: Any, original: Callable[[Any], None], checkpoint: dict[str, An
     blanks: dict[Tensor, Omitted] = {}
     for name in _STATES:
         compact = checkpoint.get(name, {})
-        if MANIFEST not in compact:
+        if MANIFEST not in compact:  # it was saved without `omit=`
             continue
-        values = unpack(compact, label)
+        values = unpack(compact, label)  # has an `Omitted` in place of each weight left out
         state = with_versions(compact, _completed(values, module, label))
         checkpoint[name] = state
         for key, value in values.items():
@@ -235,6 +236,7 @@ def _completed(values: dict[str, Any], module: Any, label: str) -> dict[str, Any
     paths = Paths.of_tree(Tree(module), buffers=True)
     fetcher = fetcher_for(module, paths, _folders_to_search(module.trainer))
     own = module.state_dict()
+    # Compare what was omitted with the module's own values, and look in files for what differs.
     base = BaseCheck(paths, values, own, fetcher)
     problems = list(base.problems())
     if problems:
@@ -243,6 +245,7 @@ def _completed(values: dict[str, Any], module: Any, label: str) -> dict[str, Any
     completed = base.completed(in_place=False)
     omission = omission_of(module)
     if omission:
+        # Have later checkpoints leave out the same values, even those that came from a file.
         replaced = {key: completed[key] for key in [*base.fetched, *base.patched]}
         omission.note_loaded(values, {**own, **replaced})
     return completed

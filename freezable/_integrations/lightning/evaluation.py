@@ -84,8 +84,8 @@ def _restore_modes(modes: Any, restore: Callable[[nn.Module], None], module: nn.
             was_training = modes.mode.pop(name, False)
             if was_training:  # so it was frozen during the evaluation
                 hold.requested_mode = True
-                change_mode(part, True)
-            elif before is not None:
+                change_mode(part, True)  # only sets `resume_mode`, as it is held
+            elif before is not None:  # forget the `eval()` with which the evaluation began
                 hold.requested_mode = before.requested_mode
         elif part.training or (before is not None and before.resume_mode):
             modes.mode[name] = True  # it was unfrozen during the evaluation

@@ -26,11 +26,11 @@ def callbacks_of(trainer: Any, *class_names: str) -> list[Any]:
 def length_of_run(trainer: Any) -> tuple[float, float]:
     """How many epochs and how many steps the run will take. Each is infinite if it is unknown."""
     if trainer.fast_dev_run:
-        return math.inf, math.inf
+        return math.inf, math.inf  # it is short on purpose, and deserves no warning of that
     epochs = _limit(trainer.max_epochs)
     steps = _limit(trainer.max_steps)
     batches = trainer.num_training_batches
-    if not 0 < batches < math.inf:
+    if not 0 < batches < math.inf:  # the length of an epoch is unknown
         return epochs, steps
     if not trainer.lightning_module.automatic_optimization:
         return epochs, steps  # `global_step` counts each `step()`, and a batch may have many

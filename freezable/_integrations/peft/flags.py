@@ -67,6 +67,7 @@ def _wrapping_method(cls: type) -> str | None:
 
 
 def _is_frozen(param: nn.Parameter) -> bool:
+    """Whether a freeze or an `as_frozen` block covers it, whatever its flag says."""
     record = record_of(param)
     return bool(record and (record.freezes or record.blocks))
 
@@ -89,6 +90,7 @@ def _override_setters(change: Change) -> None:
     if not layer_classes:
         return
     with LOCK:
+        # These are the modules that have a frozen parameter, at any depth.
         with_frozen = tree.above(owner for owner, _, param in tree.slots if _is_frozen(param))
         for module in tree.modules:
             if type(module) in layer_classes:
@@ -100,7 +102,7 @@ def under_the_freeze(
     module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """Call a method so that the flags that it writes apply only once the freezes have ended."""
-    if _in_setter.get():
+    if _in_setter.get():  # the outer call has lifted the freezes already
         return method(*args, **kwargs)
     # While peft adds a further adapter, it activates the active ones again, and then puts back the
     # flags that it found. It does that from a module above, which we may not be able to override.
@@ -125,7 +127,7 @@ def _without_freezes(module: nn.Module, call: Callable[[], Any], keep: bool) -> 
     """Run `call` with the flags as they would be without the freezes, and then put them back.
 
     With `keep`, the frozen parameters get the flags that `call` wrote once their freezes end.
-    Without it, what `call` wrote to them is forgotten.
+    Without it, or for one that the user has switched on by hand, what `call` wrote is forgotten.
     """
     tree = Tree(module)
     was_in_setter = _in_setter.get()
@@ -145,7 +147,7 @@ def _without_freezes(module: nn.Module, call: Callable[[], Any], keep: bool) -> 
                 param.requires_grad = on_by_hand[param]
                 if keep and not on_by_hand[param]:
                     record.set_unfrozen_flag(param, written)
-        notify(Change(tree))
+        notify(Change(tree))  # `call` may have changed the flags of the other parameters
 
 
 @reclaim_flags.answer
@@ -180,7 +182,10 @@ def _watch_for_wrapping() -> None:
 
 
 def _before_wrapping(parent: nn.Module, name: str, child: nn.Module) -> None:
-    """Catch the moment at which peft begins to build its model around one that has a freeze."""
+    """Catch the moment at which peft begins to build its model around one that has a freeze.
+
+    torch calls this whenever any module is given a submodule.
+    """
     if "peft" not in sys.modules:
         return
     method_name = _wrapping_method(type(parent))

@@ -105,16 +105,17 @@ def _is_replaced(paths: Paths, index: int) -> bool:
 @listener
 def _notice_released_base_weights(change: Change) -> None:
     """When a call unfreezes base weights, arrange to save them, or else warn that peft will not."""
+    # `before` is empty for `as_frozen`, and for a call that is being rolled back.
     if not change.before or "peft" not in sys.modules:
         return
     model = next(filter(saves_only_adapters, change.tree.modules), None)
-    if model is None or model in _omissions:
+    if model is None or model in _omissions:  # the latter saves its base weights already
         return
     new_flags = change.switched()
     if not any(new_flags.values()):
         return
     lost = [name for name, param in base_weights(model).items() if new_flags.get(param)]
-    if lost and model in _runs:
+    if lost and model in _runs:  # it is under our callback
         _track_base_weights(model)
     elif lost:
         warn_once(
@@ -136,7 +137,7 @@ def keep_base_weights(
     `release` unfreezes all that any stage of the schedule trains, which shows what has to be saved.
     `is_resumed` says that `Trainer` has already loaded a checkpoint, without those weights.
     """
-    silence([model], _NOT_SAVED)
+    silence([model], _NOT_SAVED)  # or `release` would warn that they are lost
     release()
     _runs[model] = run
     if model in _omissions or any(param.requires_grad for param in base_weights(model).values()):
@@ -222,9 +223,9 @@ def _load_adapter(
     if file is None or adapter_name not in model.peft_config:
         return load_adapter()
 
-    if model not in _omissions:
+    if model not in _omissions:  # later checkpoints have to keep the base weights that this loads
         _track_base_weights(model)
-    if names_its_files(read(file)):
+    if names_its_files(read(file)):  # as every file does since freezable 0.5
         load_weights(model, file)  # first, so that a refusal leaves the adapters as they were
         return load_adapter()
     # A file that freezable 0.4 wrote needs peft to restore a resized embedding first.

@@ -38,7 +38,7 @@ _running: ContextVar[frozenset[int]] = ContextVar("running", default=frozenset()
 
 @transaction
 def trim_backward(model: nn.Module) -> Handle:
-    """The work of `freezable.transformers.trim_backward`."""
+    """Add the hooks that move the mark, for `freezable.transformers.trim_backward`."""
     check_module(model)
     if not can_trim_backward(model):
         raise FreezableError(
@@ -105,12 +105,13 @@ def _after_embeddings(embeddings: nn.Module, args: Any, output: Any) -> Tensor |
     """Replace the `requires_grad_()` of a marking hook with a mark that layers can recognise."""
     if torch.compiler.is_compiling():
         return None
-    # A caller who runs the embeddings by hand may want the gradient of their output.
+    # A caller who runs the embeddings by hand may want the gradient of their output. Marks are late
+    # inside a module under `cache_outputs`, where nobody can ask for that gradient.
     if id(embeddings) not in _running.get() and not marks_are_late():
         return None
     if not torch.is_grad_enabled() or not any(map(_is_marking, post_hooks(embeddings).values())):
         return None
-    is_leaf = isinstance(output, Tensor) and output.is_leaf
+    is_leaf = isinstance(output, Tensor) and output.is_leaf  # otherwise it has a real graph
     if not is_leaf or not _can_run_unmarked(embeddings):
         return None
     return mark_for_backward(output.requires_grad_(False))
@@ -143,7 +144,7 @@ def _after_layer(layer: nn.Module, args: Any, output: Any) -> Any:
     if id(layer) not in _running.get():
         return with_marks(output, [])  # its graph may still show that it needs no backward pass
     _running.set(_running.get() - {id(layer)})
-    put_back(layer)
+    put_back(layer)  # switches its checkpointing on again, if `_before_layer` switched it off
 
     # The first output has the hidden states. A reentrant checkpoint would have marked them all.
     tensors = tensors_in(output)

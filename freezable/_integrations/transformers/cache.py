@@ -16,7 +16,10 @@ IGNORED_ATTRIBUTES.add("_output_capturing_hooks_installed")
 
 @may_skip.answer
 def _may_skip(hook: Any) -> bool | None:
-    """True for a hook of transformers or peft that need not run when an output is cached."""
+    """True for a hook of transformers or peft that need not run when an output is cached.
+
+    Raises `Bypass` if the hook has work to do in this call, so that the cache is not used.
+    """
     home = getattr(hook, "__module__", None) or ""
     if home == _CAPTURING:
         # The hooks that collect hidden states stay for good, but act only while a call asks.

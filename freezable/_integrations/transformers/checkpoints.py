@@ -64,6 +64,7 @@ def omission_for(
     to `Omission`.
     """
     output = Path(args.output_dir).resolve()
+    # `lasting` has the saved weights that checkpoints may rely on, as the run leaves them alone.
     if base is None:
         sources = pretrained_files(Paths.of_tree(Tree(model)))
         lasting = [path for path in sources if not path.resolve().is_relative_to(output)]
@@ -119,7 +120,7 @@ def _check_can_omit(model: nn.Module, args: Any) -> None:
         cause = "with push_to_hub, which would publish changes as a model. Push after training"
     elif hasattr(model, "save_pretrained") and not is_a(model, "PreTrainedModel"):
         cause = f"on a {type(model).__name__}, which has its own format. Use changed_state_dict"
-    else:
+    else:  # the last check raises an error of its own
         return check_not_offloaded(Paths.of_tree(Tree(model), buffers=True))
     raise FreezableError(f"omit= does not work {cause}, or drop omit=.")
 
@@ -177,7 +178,7 @@ def _write_changes(model: nn.Module) -> None:
     omitted = [key for key in state if key not in changes and isinstance(state[key], Tensor)]
     if omitted:
         changes[omitted[0]] = "Resume with FreezeCallback(omit=...), or use freezable.load_weights."
-    (folder / SAFE_INDEX).write_bytes(STOPPING_INDEX)
+    (folder / SAFE_INDEX).write_bytes(STOPPING_INDEX)  # makes `from_pretrained` raise
     write(changes, folder / TORCH_FILE)
     (folder / SAFE_FILE).unlink(missing_ok=True)  # it would be read in place of the changes
 

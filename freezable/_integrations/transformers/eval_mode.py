@@ -53,6 +53,7 @@ def mark_audio(
     """
     if not (args and torch.is_grad_enabled()) or gradients_pass(args, kwargs):
         return None
+    # `_requires_grad` is transformers' own flag, which `freeze_feature_encoder()` switches off.
     if getattr(encoder, "_requires_grad", False) and is_reentrant(encoder):
         return (mark_for_backward(args[0]), *args[1:]), kwargs
     return None

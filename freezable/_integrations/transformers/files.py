@@ -65,7 +65,7 @@ def _how_to_download(path: Path) -> str | None:
 def pretrained_parts(paths: Paths) -> Iterator[tuple[str, Any]]:
     """The outermost models of transformers, with their paths."""
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
-    if base is None:
+    if base is None:  # transformers has not been imported, so there are none
         return
     end_of_latest = 0  # the entries before this index lie inside a model that has been yielded
     for index, entry in enumerate(paths.objects):
@@ -122,7 +122,7 @@ def _rebuild_table(model: Any, paths: Paths, name: str) -> object:
         return None
     owner = copy.deepcopy(paths.objects[paths.parents[index]]).cpu()
     attribute = name.rpartition(".")[2]
-    getattr(owner, attribute).detach().zero_()
+    getattr(owner, attribute).detach().zero_()  # so that none of the present values survives
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         model._init_weights(owner)
     return getattr(owner, attribute).detach()  # transformers 4 assigns a new tensor

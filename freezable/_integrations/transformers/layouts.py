@@ -51,13 +51,13 @@ def _converted(
     for key in sorted(saved, key=loading.dot_natural_key):
         name, pattern = loading.rename_source_key(key, renamings, converters, prefix, own)
         if name not in own or not isinstance(saved[key], Tensor):
-            name, pattern = key, None
-        if pattern is None:
+            name, pattern = key, None  # pass it on as it is
+        if pattern is None:  # no converter wants it, so at most its name changes
             if origins.setdefault(name, key) != key:
                 raise both_load_as(origins[name], key, name)
             yield name, saved[key]
         else:
-            if name not in groups:
+            if name not in groups:  # a converter collects its tensors, so each name needs its own
                 groups[name] = copy.deepcopy(by_pattern[pattern])
             groups[name].add_tensor(name, key, pattern, saved[key])
     for name, group in groups.items():
@@ -102,6 +102,7 @@ def _converted_tensors(values: Mapping[str, Any], paths: Paths) -> Iterator[tupl
     `values` is the saved state dict, and `paths` has the parts of the model.
     """
     for path, model in pretrained_parts(paths):
+        # The saved keys lack the parts, such as `.base_layer`, that peft adds to the model's.
         own = {name_before_adapters(key): value for key, value in state_of(model).values.items()}
         for name, value in _converted(model, own, values):
             if values.get(name) is not value:

@@ -29,7 +29,7 @@ def _save_as_float32(model: Any, original: Callable[..., Any], /, *args: Any, **
     `save_pretrained` writes the dtype of the first parameter there, and leaves the dtype in each
     sub-config, such as that of a vision tower, as it is.
     """
-    if not has_upcasts(model):
+    if not has_upcasts(model):  # no weight is upcast at present
         return original(*args, **kwargs)
     sub_configs = [getattr(model.config, name, None) for name in model.config.sub_configs]
     configs = [model.config, *filter(None, sub_configs)]
