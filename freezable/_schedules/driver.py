@@ -37,7 +37,7 @@ def make_schedule(
     eval: bool | Selector | None,
     partial: bool,
 ) -> FreezeSchedule | Rotation:
-    """The schedule that a callback's arguments describe."""
+    """The schedule that a callback's arguments describe. A ready-made one takes no options."""
     if not isinstance(stages, FreezeSchedule | Rotation):
         return FreezeSchedule(stages, exclude=exclude, eval=eval, partial=partial)
     given = options_given(exclude, eval, partial)
@@ -100,10 +100,10 @@ class Driver:
             release_stages(self.schedule, module)
 
     def start(self, module: nn.Module, optimizers: Iterable[Optimizer]) -> None:
-        """Check every stage, before the first step of a new or resumed run."""
+        """Unfreeze and check every stage, before the first step of a new or resumed run."""
         release_stages(self.schedule, module)
-        keep_frozen_still(module.modules())
-        if is_known_ahead(self.schedule):
+        keep_frozen_still(module.modules())  # some optimizers move what has no gradient
+        if is_known_ahead(self.schedule):  # a function's stages are checked as each begins
             _check_optimizers_have_trainable(module, optimizers)
 
     def check_length(self, module: nn.Module, epochs: float, steps: float) -> None:
@@ -130,6 +130,7 @@ class Driver:
         if not has_changed:
             return
         _check_optimizers_have_trainable(module, optimizers)
+        # Without float32 copies, small updates to bfloat16 weights round away.
         if not is_upcast(module):
             warn_of_rounding(module, optimizers)
         counts = f"{num_trainable(module):,} parameters train, {num_frozen(module):,} are frozen"
@@ -156,6 +157,7 @@ def _check_optimizers_have_trainable(module: nn.Module, optimizers: Iterable[Opt
     optimized = trained_by(*optimizers)
     missing = {name: p for name, p in params.items() if p.requires_grad and p not in optimized}
     if missing:
+        # Some optimizers step parameters that are not in their groups, as during the backward pass.
         elsewhere = stepped_elsewhere(set(params.values()), optimizers)
         missing = {name: param for name, param in missing.items() if param not in elsewhere}
     if missing:

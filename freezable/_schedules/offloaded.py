@@ -17,6 +17,7 @@ def check_can_train(module: nn.Module) -> None:
     """Raise if an offloaded parameter is trainable now."""
     tree = Tree(module)
     offloaded = set(offloaded_in(tree.modules))
+    # `lasting_flag` is the `requires_grad` that applies outside any temporary freeze.
     stuck = [param for param in tree.params if param in offloaded and lasting_flag(param)]
     if stuck:
         names = listing(map(Paths.of_tree(tree).name_of, stuck))

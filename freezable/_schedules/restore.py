@@ -40,6 +40,7 @@ def restore(
     if schedule is None:
         after = _Frozen(module)
     else:
+        # `before` has all stages unfrozen, so measure `after` likewise, and then undo that.
         release_stages(schedule, module)
         after = _Frozen(module)
         load_freeze_state(module, state)
@@ -56,7 +57,7 @@ def restore(
 
     if released and schedule is not None:
         remedy = "To keep them frozen, pass them as exclude= along with the stages."
-        if before.with_frozen_stats - after.with_frozen_stats:
+        if before.with_frozen_stats - after.with_frozen_stats:  # a `freeze_stats` was undone
             remedy += " Call freeze_stats in on_train_batch_start."
         warn(
             f"This program has frozen {listing(released)}, and no stage would release them. But "
@@ -66,7 +67,7 @@ def restore(
 
 
 class _Frozen:
-    """What is frozen in a model at one moment."""
+    """What is frozen in a model at one moment, leaving aside temporary freezes."""
 
     def __init__(self, module: nn.Module) -> None:
         self.tree = Tree(module)
@@ -75,14 +76,14 @@ class _Frozen:
         #: For each parameter of which only some entries are frozen, those entries.
         self.entries = {}
         for param in self.tree.params:
-            cells = cells_of(param)
+            cells = cells_of(param)  # None if it is frozen whole or not at all
             if cells:
                 self.entries[param] = cells.frozen
 
         self.held: set[nn.Module] = set()
         self.with_frozen_stats: set[nn.Module] = set()
         for part in self.tree.modules:
-            hold = hold_of(part)
+            hold = hold_of(part)  # our record of why it is kept in eval mode, if any
             if hold and hold.is_lasting:
                 self.held.add(part)
             if hold and hold.keeps_statistics:
@@ -92,7 +93,7 @@ class _Frozen:
         """The names of what is frozen here, wholly or in some entries, and not in `other`."""
         params = set(self.params)
         for param, entries in self.entries.items():
-            if param not in other.entries or entries - other.entries[param]:
+            if param not in other.entries or entries - other.entries[param]:  # more are frozen here
                 params.add(param)
         params -= other.params
 
@@ -121,7 +122,7 @@ def _adapted_to_model(
     param_states = dict(own["parameters"])
     new_params = {}
     for name, param in paths.tensors().items():
-        if not can_train(param):
+        if not can_train(param):  # its dtype allows no gradient
             continue
         # torch's pruning renames a parameter, and makes that permanent by renaming it back.
         aliases = [*paths.names_of(param), f"{name}_orig", name.removesuffix("_orig")]
@@ -137,7 +138,7 @@ def _adapted_to_model(
     new_modules = _modules_with_only(tree, set(new_params.values()))
     module_states = {}
     for name, part in parts.items():
-        source = own if part in new_modules else saved
+        source = own if part in new_modules else saved  # the checkpoint knows nothing of new ones
         if name in source["modules"]:
             module_states[name] = source["modules"][name]
 

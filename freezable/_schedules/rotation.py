@@ -140,7 +140,7 @@ class Rotation:
     def _begin_turn(self, module: nn.Module, turn: int, optimizers: list[Optimizer]) -> bool:
         """Train this turn's layers and free the others, unless these layers train already."""
         latest = stage_in_force(self._schedule, module)
-        if latest is None:
+        if latest is None:  # the first call, or the first since all layers were unfrozen
             self._found[module] = self._find_layers(module, optimizers)
         layers = self._found[module]
         stage = [*self._layers_in(turn, list(layers)), *self._always]
@@ -160,8 +160,9 @@ class Rotation:
         _check_can_free([param for layer in layers for param in layer.parameters()], optimizers)
         release_stages(self._schedule, module)
         _check_optimizers_have(paths.tensors(), optimizers)
-        keep_frozen_still(module.modules())
+        keep_frozen_still(module.modules())  # some optimizers move what has no gradient
 
+        # What is still frozen now, as by `exclude`, trains in no turn.
         trainable = {layer: list(filter(lasting_flag, layer.parameters())) for layer in layers}
         if not any(trainable.values()):
             raise FreezableError(
@@ -200,15 +201,15 @@ def _free_frozen(
 ) -> None:
     """Drop the optimizer state, float32 values and DDP buckets of the layers that do not train.
 
-    `params` are those of all the layers. `turn` is the number of the turn that begins, and seeds
-    the rounding back to half precision.
+    `params` are those of all the layers. `turn` is the number of the turn that begins, and decides
+    the random rounding back to half precision.
     """
     # Go by the flags and not by the previous turn, which a resumed run has not seen.
     frozen = {param for param in params if not lasting_flag(param)}
-    for optimizer in with_inner(optimizers):
+    for optimizer in with_inner(optimizers):  # also those that they wrap
         for param in frozen:
             optimizer.state.pop(param, None)
-    round_back(module, frozen, seed=turn - 1)
+    round_back(module, frozen, seed=turn - 1)  # the number of the turn that has ended
     give_up_buckets([param for param in module.parameters() if not lasting_flag(param)])
 
 
@@ -222,11 +223,11 @@ def warn_of_long_round(rotation: Rotation, module: nn.Module, length: float, uni
     layers = len(rotation._found[module])
     turns = math.ceil(layers / rotation._count)
     last_turn_begins = (turns - 1) * rotation._every
-    if length > last_turn_begins or length < 1:
+    if length > last_turn_begins or length < 1:  # long enough, or it trains nothing anyway
         return
     length = int(length)
     reached = math.ceil(length / rotation._every) * rotation._count
-    if length >= turns:
+    if length >= turns:  # shorter turns are enough
         remedy = f"every={length // turns}"
     else:
         remedy = f"every=1 and count={math.ceil(layers / length)}"
@@ -243,6 +244,7 @@ def _check_optimizers_have(params: dict[str, nn.Parameter], optimizers: list[Opt
     missing = {name: p for name, p in params.items() if lasting_flag(p) and p not in optimized}
     if not missing:
         return
+    # This is an error either way. Find out which message fits.
     elsewhere = stepped_elsewhere(set(params.values()), optimizers)
     if not elsewhere.isdisjoint(missing.values()):
         raise FreezableError(
@@ -271,7 +273,7 @@ def why_state_stays(optimizer: Optimizer) -> str | None:
 
 def _check_can_free(params: list[nn.Parameter], optimizers: list[Optimizer]) -> None:
     """Raise if the memory that these parameters take for training cannot be freed by layer."""
-    engine = next(filter(None, map(engine_of, params)), None)
+    engine = next(filter(None, map(engine_of, params)), None)  # such as FSDP or DeepSpeed
     if engine:
         raise FreezableError(
             f"A Rotation cannot free what {engine.name} keeps for a layer. Use "
@@ -282,7 +284,7 @@ def _check_can_free(params: list[nn.Parameter], optimizers: list[Optimizer]) -> 
             "A Rotation cannot free one layer's part of a flat vector and of its optimizer state. "
             "Do without flatten_params(), or use a FreezeSchedule."
         )
-    for optimizer in with_inner(optimizers):
+    for optimizer in with_inner(optimizers):  # also those that they wrap
         why = why_state_stays(optimizer)
         if why:
             raise FreezableError(f"A Rotation cannot use {type(optimizer).__name__}, which {why}")

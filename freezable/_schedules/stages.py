@@ -75,6 +75,7 @@ class FreezeSchedule:
         check_type("partial", partial, bool)
         self._function: Any = None
         self._stages: dict[int, Stage] = {}
+        # A module or a class is callable too, but is a mistake, which `_by_position` refuses.
         if callable(stages) and not isinstance(stages, Mapping | nn.Module | type):
             self._function = stages
         else:
@@ -119,7 +120,7 @@ class FreezeSchedule:
         is_first = latest is None
         before = None if is_first else freeze_state(module)
 
-        if is_known_ahead(self):
+        if is_known_ahead(self):  # the stages are a mapping
             if is_first:
                 self._catch_up(module, position)
             self._train_only(module, stage)
@@ -133,8 +134,8 @@ class FreezeSchedule:
 
     def _catch_up(self, module: nn.Module, position: int) -> None:
         """Check every stage, and set the modes that the stages before `position` would leave."""
-        release_stages(self, module)
-        check_can_train(module)
+        release_stages(self, module)  # the two checks go by the flags
+        check_can_train(module)  # refuses offloaded weights
         self._warn_of_idle_stages(module, {start: self._stages[start] for start in self._starts})
         earlier = [self._stages[start] for start in self._starts if start < position]
         self._set_training(module, earlier)
@@ -143,12 +144,14 @@ class FreezeSchedule:
         self, module: nn.Module, position: int, stage: Stage, latest: Stage | None
     ) -> None:
         """Train a stage from the user's function, which could not be checked ahead of time."""
-        watch_steps()  # a resumed optimizer may have state by rows, from any stage
-        if latest is None and not self._partial:
+        # An earlier stage may have trained only some rows of a parameter. A resumed optimizer then
+        # has state for only those rows, which our hook on its steps must deal with.
+        watch_steps()
+        if latest is None and not self._partial:  # any earlier stage may have undone other freezes
             release_stages(self, module)
         self._train_only(module, stage)
-        check_can_train(module)
-        if latest is not None:
+        check_can_train(module)  # refuses offloaded weights
+        if latest is not None:  # the first stage given is only compared with, so -1 is never shown
             self._warn_of_idle_stages(module, {-1: latest, position: stage})
 
     def __getstate__(self) -> dict[str, Any]:
@@ -158,7 +161,7 @@ class FreezeSchedule:
         vars(self).update(state, _applied=WeakKeyDictionary())
         version = vars(self).pop("_version", 2)
         check_pickle_version(version)
-        if not isinstance(self._eval, list):
+        if not isinstance(self._eval, list):  # not a selector; older versions had another default
             self._eval = stored_eval(self._eval, version)
 
     def _stage_at(self, position: int) -> Stage:
@@ -168,6 +171,7 @@ class FreezeSchedule:
         return self._stages[self._starts[stages_begun - 1]]
 
     def _train_only(self, module: nn.Module, *stages: Stage) -> None:
+        """Call `train_only` on all these stages together, with this schedule's options."""
         set_trainable(
             module, stages, self._exclude, self._eval, self._partial, keeps_eval_mode=False
         )
@@ -184,6 +188,7 @@ class FreezeSchedule:
             added: dict[str, nn.Parameter] = {}
             if previous is not None:
                 added = {name: param for name, param in selected.items() if name not in previous}
+            # `lasting_flag` is the `requires_grad` that applies outside any temporary freeze.
             if added and not any(map(lasting_flag, added.values())):
                 warn_once(
                     [self, module],
@@ -197,19 +202,21 @@ class FreezeSchedule:
     def _set_training(self, module: nn.Module, stages: list[Stage]) -> None:
         """Put the stages in training mode, except for parts that stay frozen, such as a teacher."""
         tree = Tree(module)
+        # `above` adds all ancestors, and `below` all descendants. So `frozen` is each module whose
+        # parameters are all frozen, with everything inside it.
         with_params = tree.above(owner for owner, _, _ in tree.slots)
         with_trainable = tree.above(owner for owner, _, param in tree.slots if lasting_flag(param))
         frozen = tree.below(with_params - with_trainable)
         selection = Selection(tree, [stages], self._exclude, entries=True, quiet=True)
         for part in selection.among(tree.modules):
             if part not in frozen:
-                change_mode(part, True)
+                change_mode(part, True)  # this module alone, and not its children
 
 
 def release_stages(schedule: FreezeSchedule, module: nn.Module) -> None:
     """Unfreeze everything that any stage trains. The next `apply` counts as a first one."""
     stages = list(schedule._stages.values()) or [["*"]]  # a function may pick anything
-    with on_trial():
+    with on_trial():  # so that features such as an upcast take no memory for this release
         schedule._train_only(module, *stages)
     schedule._applied.pop(unwrap(module), None)
 
@@ -220,6 +227,7 @@ def train_turn(schedule: FreezeSchedule, module: nn.Module, stage: Stage) -> boo
     A `Rotation` calls this whenever the next of its layers are to train. `stage` need not be one of
     the schedule's own.
     """
+    # A turn has no position in the schedule. With this one, every stage counts as an earlier one.
     after_all_stages = schedule._starts[-1] + 1
     return schedule._change(module, after_all_stages, stage, schedule._applied.get(module))
 
@@ -286,7 +294,7 @@ def _comparable(selector: Any) -> object:
     if isinstance(selector, Difference):
         return "difference", _comparable(selector.include), _comparable(selector.exclude)
     if isinstance(selector, Indexed):
-        return "entries", _comparable(selector.singles), digest(selector.index)
+        return "entries", _comparable(selector.singles), digest(selector.index)  # a hash of it
     if isinstance(selector, str | re.Pattern):
         return selector
     return id(selector)

@@ -16,7 +16,10 @@ from .._torch.overrides import Override, stack_of
 
 
 def expect_upcast(module: nn.Module, is_resumed: bool) -> None:
-    """Prepare a model that the trainer may have only just made, unless it is too late for that."""
+    """Prepare a model for an upcast. The trainer may have only just made it, from `model_init`.
+
+    Raise if the run is resumed and the model was not prepared before its checkpoint was loaded.
+    """
     if is_resumed and not is_upcast(module):
         raise FreezableError(
             "The trainer made this model and loaded the checkpoint before the callback saw it, so "
@@ -56,7 +59,7 @@ def generate_under_autocast(
         with torch.autocast(device, dtype):
             return original(*args, **kwargs)
 
-    if not stack_of(vars(module).get("generate")):
+    if not stack_of(vars(module).get("generate")):  # no earlier call has overridden it
         override = Override(module, "generate", generate)
         on_remove(upcast, override.remove_if_alive)
         override.install(module)

@@ -129,7 +129,8 @@ def add_hooks(
     for name, value in hook_entries(before, after, with_kwargs).items():
         hooks = module.__dict__[name]
         hooks[key] = value
-        if _is_handle_key(key):  # copy and pickle look this method up on the instance
+        if _is_handle_key(key):
+            # Keep the hook out of copies and pickles, which look this method up on the instance.
             vars(hooks)["__reduce_ex__"] = functools.partial(_without_handles, weakref.ref(hooks))
     _sync_script_override(module)
 
@@ -140,6 +141,7 @@ def remove_hooks(module: nn.Module, key: int) -> None:
         hooks = module.__dict__[name]
         removed = hooks.pop(key, None)
         if removed and _is_handle_key(key) and not any(map(_is_handle_key, hooks)):
+            # No handle's hook is left, so copies of this dict need no filter any more.
             vars(hooks).pop("__reduce_ex__", None)
     _sync_script_override(module)
 
@@ -147,7 +149,8 @@ def remove_hooks(module: nn.Module, key: int) -> None:
 def swap_in_hooks(module: nn.Module, key: int, before: Hook, after: Hook) -> dict[str, Any]:
     """`add_hooks` for traced code, which cannot write to the dicts of hooks, and so replaces them.
 
-    Returns the old dicts by name, for the caller to put back.
+    Returns the old dicts by name, for the caller to put back. Before torch 2.14 the compiler would
+    spoil the dicts, so under it no hook is added.
     """
     if torch.compiler.is_dynamo_compiling() and not COMPILER_KEEPS_HOOK_DICTS:
         return {}
@@ -167,6 +170,7 @@ def _remove_if_alive(reference: Callable[[], nn.Module | None], key: int) -> Non
 def _without_handles(reference: Callable[[], Any], protocol: object) -> tuple[Any, ...]:
     """The `__reduce_ex__` of a dict of hooks. It leaves out the hooks of handles."""
     kept = [(key, hook) for key, hook in reference().items() if not _is_handle_key(key)]
+    # To pickle, this means an empty `OrderedDict` that is then filled with these items.
     return OrderedDict, (), None, None, iter(kept)
 
 
@@ -179,7 +183,8 @@ def _sync_script_override(module: nn.Module) -> None:
 def without_hooks(module: nn.Module, original: Callable[[], Any] | None) -> Any:
     """Take off the hooks that TorchScript cannot compile, as a module's `__prepare_scriptable__`.
 
-    A module that a freeze holds in eval mode gets its hooks back at the next `train()`.
+    `original` is the module's own method of that name, if it has one. A module that a freeze holds
+    in eval mode gets its hooks back at the next `train()`.
     """
     remove_hooks(module, HOLD_HOOKS)
     remove_hooks(module, ENTRIES_HOOKS)
@@ -232,7 +237,7 @@ _on_submodule: list[Hook] = []
 
 def watch_submodules(function: Callable[[nn.Module, str, Any], None]) -> None:
     """From now on, call `function(parent, name, child)` before any module gets a submodule."""
-    if not _on_submodule:
+    if not _on_submodule:  # one hook of torch's serves all these functions
         register_module_module_registration_hook(_tell_of_submodule)
     if function not in _on_submodule:
         _on_submodule.append(function)

@@ -90,7 +90,7 @@ class Override:
         def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if module is self.ref():
                 return self(*args, **kwargs)
-            return inner(module, *args, **kwargs)
+            return inner(module, *args, **kwargs)  # a copy, which this override does not serve
 
         return method
 
@@ -104,7 +104,10 @@ class Override:
         return functools.partial(method, module)
 
     def install(self, module: nn.Module) -> None:
-        """Put this on top of whatever the module has under its name, unless it is there already."""
+        """Put this on top of whatever the module has under its name, unless it is there already.
+
+        The module also gets a `Copier`, which keeps its copies from acting on the original.
+        """
         # A freeze runs this and `remove` for each module, so neither is split into further calls.
         attributes = module.__dict__
         name = self.name
@@ -112,7 +115,7 @@ class Override:
             if self in stack_of(attributes[name]):
                 return
             self.shadowed = attributes[name]
-        elif self.is_gated:
+        elif self.is_gated:  # the class's method calls us already
             return
         attributes[name] = self
 
@@ -121,13 +124,14 @@ class Override:
             if copier is not None:
                 attributes[_REDUCE] = copier
         elif type(attributes[_REDUCE]) is Copier:
-            attributes[_REDUCE].is_shared = True
+            attributes[_REDUCE].is_shared = True  # it now serves several overrides
 
     def _new_copier(self, module: nn.Module) -> "Copier | None":
         """Make the module's `Copier`, unless its class has a `__copy__` of its own.
 
         Such a method may put the same `Copier` into the copy, where it would act on the original.
         """
+        # The `__copy__` of an fx module is safe, as it builds a new module from the graph.
         may_hand_on = hasattr(type(module), "__copy__") and not isinstance(module, fx.GraphModule)
         self._copier = None if may_hand_on else Copier(module)
         return self._copier
@@ -152,6 +156,7 @@ class Override:
 
         copier = attributes.get(_REDUCE)
         if type(copier) is Copier:
+            # A `Copier` that is not shared served only this override, so no search is needed.
             is_needed = copier.is_shared and _has_overrides(attributes)
             if not is_needed:
                 del attributes[_REDUCE]
@@ -167,10 +172,11 @@ class Override:
         Override(twin, self.name, self.function, stored=True).install(twin)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        """Copy or pickle this as a new override if it is `stored`, or else as the original."""
         if not self.stored:  # only a module that copies its own `__dict__` gets here
             original = self.original(self.ref())
             if original:
-                return functools.partial, (original,)
+                return functools.partial, (original,)  # which loads as a call of `original`
             return type(None), ()  # which loads as None
         state = (self.ref(), self.name, self.function, self.shadowed)
         return object.__new__, (Override,), state
@@ -182,12 +188,13 @@ class Override:
 
     def watch_copies(self, module: nn.Module) -> None:
         """Give the module its `Copier`, when a copy or a pickle has brought this override along."""
+        # A class with its own `__reduce__`, as in fx, builds a new module that may lack overrides.
         if type(module).__reduce__ is not object.__reduce__:
             return
         copier = self._new_copier(module)
         if copier is not None:
             installed = vars(module).setdefault(_REDUCE, copier)
-            installed.is_shared = True
+            installed.is_shared = True  # other overrides may have come along too
 
 
 class AfterNextCall(Override):
@@ -219,7 +226,7 @@ def without_overrides(method: object) -> Any:
 
 
 def set_override(module: nn.Module, name: str, function: Callable[..., Any], on: bool) -> None:
-    """Add an override that copies and pickles keep, or remove it, unless that is done already."""
+    """Have `function` override the method if `on`, and not otherwise. Copies keep the override."""
     for override in stack_of(module.__dict__.get(name)):
         if override.function is function:
             if not on:
@@ -238,7 +245,7 @@ def override_once(module: nn.Module, name: str, function: Callable[..., Any]) ->
 
 def when_filled(module: nn.Module, callback: Callable[[nn.Module], None]) -> None:
     """Call back once copy or pickle has given a new module its attributes."""
-    if "_modules" in vars(module):
+    if "_modules" in vars(module):  # it has them already
         callback(module)
         return
     # Both copy and pickle look this method up on the instance.
@@ -246,6 +253,7 @@ def when_filled(module: nn.Module, callback: Callable[[nn.Module], None]) -> Non
 
 
 def _has_overrides(attributes: dict[str, Any]) -> bool:
+    """Whether a module's `__dict__` has any override in it."""
     for name in attributes.keys() & _names:  # noqa: SIM110, as `any` would take longer
         if isinstance(attributes[name], Override):
             return True
@@ -275,6 +283,7 @@ class Copier:
         if args and isinstance(args[0], dict):  # an fx module passes its attributes here
             args = (_stored_attributes(args[0]), *args[1:])
         if make is vars(copyreg)["__newobj__"]:
+            # Ours also gives a shallow copy overrides of its own.
             make = __newobj__
         return make, args, *rest
 
@@ -287,14 +296,14 @@ class Copier:
 
 
 def _stored_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
-    """A module's attributes, without its `Copier` and the outer overrides that are not stored."""
+    """A module's attributes, without its `Copier` and the outer overrides that are not `stored`."""
     kept = {name: value for name, value in attributes.items() if name != _REDUCE}
     for name in _names & kept.keys():
         method = kept[name]
         while isinstance(method, Override) and not method.stored:
             method = method.shadowed
             if method is None:
-                del kept[name]
+                del kept[name]  # the class's own method applies again
             else:
                 kept[name] = method
     return kept
@@ -320,6 +329,6 @@ def _take_over_overrides(twin: nn.Module) -> None:
         original = without_overrides(attributes.pop(name))
         if original is not None:
             attributes[name] = original
-        for override in reversed(stack):
+        for override in reversed(stack):  # innermost first, to keep their order
             if override.stored:
                 override.copy_to(twin)

@@ -69,12 +69,13 @@ class Paths:
             prefix = path + "." if path else ""
             entries.append((path, module, parent))
             for name, param in present(own_parameters(module)).items():
+                # FSDP2 may have put a temporary parameter in the place of the real one.
                 real = tree.gathered.get(param, param) if tree.gathered else param
                 entries.append((prefix + name, real, here))
             if buffers:
                 for name, buffer in saved_buffers(module).items():
                     entries.append((prefix + name, buffer, here))
-            for name, child in _children(module)[::-1]:
+            for name, child in _children(module)[::-1]:  # reversed, so the first is popped first
                 stack.append((prefix + name, child, here))
         return Paths(entries)
 
@@ -147,7 +148,7 @@ def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
 
 
 def _check_finite(tree: Tree) -> None:
-    """Count the paths before building them, since shared modules can multiply their number."""
+    """Raise if a cycle or shared modules give the model too many paths to build."""
     # A module has as many paths as its parents have together. So it can be counted once they all
     # are, and a module in a cycle never is.
     counts: dict[nn.Module, int] = {}
@@ -217,10 +218,11 @@ def items(paths: Paths, i: int) -> list[int | None]:
 
     As in a `Sequential`, a child that is None takes up a position.
     """
-    if not has_model(paths):
+    if not has_model(paths):  # the keys of a mapping have no modules to ask
         return list(paths.children(i))
     if i not in paths.memo:
         entry = paths.objects[i]
+        # In an `outline`, the tuple (class, names of items) stands for the object.
         names = entry[1] if isinstance(entry, tuple) else _item_names(entry)
         paths.memo[i] = [paths.by_name.get(join(paths.names[i], name)) for name in names]
     found: list[int | None] = paths.memo[i]

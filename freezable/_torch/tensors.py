@@ -114,7 +114,7 @@ def size(param: Tensor) -> int:
     """How many scalars a parameter stands for, however it is stored. A lazy one has none yet."""
     if type(param) is not nn.Parameter and nn.parameter.is_lazy(param):
         return 0
-    if not param.__dict__:  # the quick way: a library that changes the size leaves attributes
+    if not param.__dict__:  # a library that shards or packs a parameter leaves attributes on it
         return param.numel()
     return whole_size(param)
 
@@ -125,10 +125,12 @@ def is_wrapper(tensor: Tensor) -> bool:
         return False
     if hasattr(tensor, "__tensor_flatten__"):  # torch's protocol for such classes
         return True
+    # Without that protocol, a wrapper shows by having elements but no memory for them.
     return tensor.layout is torch.strided and tensor.numel() > 0 and not _has_memory(tensor)
 
 
 def _has_memory(tensor: Tensor) -> bool:
+    """Whether the tensor has a storage with real data in it."""
     try:
         storage = tensor.untyped_storage()
         return storage.device.type != "meta" and bool(storage.data_ptr())
@@ -137,7 +139,7 @@ def _has_memory(tensor: Tensor) -> bool:
 
 
 def unwrapped(wrapper: Any) -> tuple[dict[str, Tensor], object]:
-    """The tensors in a wrapper by name, and the settings that it declares."""
+    """The tensors in a wrapper by name, and its settings from `__tensor_flatten__`, or None."""
     flatten = getattr(wrapper, "__tensor_flatten__", None)
     if flatten:
         names, settings = flatten()
@@ -216,7 +218,7 @@ def _span(tensor: Tensor) -> _Span | None:
     if nn.parameter.is_lazy(data) or data.is_nested or data.numel() == 0 or not _has_memory(data):
         return None
     space = str(data.device)
-    if data.device.type not in _HAVE_ADDRESSES:
+    if data.device.type not in _HAVE_ADDRESSES:  # there, pointers compare only within one storage
         space += f" {data.untyped_storage().data_ptr()}"
     start = data.data_ptr()
     return _Span(tensor, data, space, start, start + extent(data))
@@ -260,6 +262,7 @@ def _sharing_elements(run: list[_Span]) -> Iterator[tuple[_Span, _Span]]:
         for i, j in _overlapping_views(length, views):
             yield run[i], run[j]
         return
+    # With no gaps, each span meets the earlier one that reaches furthest.
     furthest = run[0]
     for span in run[1:]:
         yield furthest, span
@@ -312,8 +315,8 @@ def _overlapping_views(length: int, views: tuple[_View, ...]) -> list[tuple[int,
 
 def pack_bits(mask: Tensor) -> Tensor:
     """Eight flags to a byte, the first in its lowest bit. This overwrites the flat `mask`."""
-    if len(mask) % 8:
+    if len(mask) % 8:  # pad it to whole bytes
         mask = torch.cat([mask, mask.new_zeros(-len(mask) % 8)])
-    # The product gathers the lowest bits of a word's eight bytes in its top byte.
+    # Read eight bools as one int64. The product gathers their lowest bits in its top byte.
     words = mask.view(torch.int64).mul_(0x0102040810204080)
     return words.bitwise_right_shift_(56).to(torch.uint8)

@@ -65,8 +65,8 @@ def unwrap(module: nn.Module) -> nn.Module:
 class Tree:
     """The distinct modules under a root, and the parameters that they own.
 
-    Wrappers are left out, and so are the children for which `skip` is true. The walk builds no
-    names, which is what makes freezing cheap.
+    A wrapper, such as DDP, is replaced by the module inside it. The children for which `skip` is
+    true are left out. The walk builds no names, which is what makes freezing cheap.
     """
 
     def __init__(self, root: nn.Module, skip: Callable[[nn.Module], bool] | None = None) -> None:
@@ -97,7 +97,7 @@ class Tree:
                             self.wrappers[child] = inner
                             child = inner
                             grandchildren = inner._modules
-                    if child in parents:
+                    if child in parents:  # a shared module, which is walked only once
                         parents[child].append(module)
                     elif skip is None or not skip(child):
                         parents[child] = [module]
@@ -113,7 +113,7 @@ class Tree:
         if not torch.compiler.is_compiling():
             self.gathered = gathered_parameters()
             for wrapper in self.wrappers:
-                note_fsdp1_shapes(wrapper)
+                note_fsdp1_shapes(wrapper)  # only FSDP1's wrapper knows the unflattened shapes
         if self.gathered:
             slots = [(owner, name, self.gathered.get(param, param)) for owner, name, param in slots]
         #: Each place where a parameter is registered. A tied parameter has several.

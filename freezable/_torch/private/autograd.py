@@ -67,7 +67,7 @@ def saved_setting(node: Node, name: str) -> Any:
 def saved_tensor(node: Node, name: str) -> Tensor | None:
     """What the node saved under this name, or None if it is packed, freed or overwritten."""
     saved = getattr(node, f"_raw_saved_{name}")
-    if getattr(saved, "unpack_hook", None):  # from torch 2.8
+    if getattr(saved, "unpack_hook", None):  # a hook has packed it, which torch shows from 2.8
         return None
     try:
         tensor: Tensor | None = getattr(node, f"_saved_{name}")
@@ -79,6 +79,7 @@ def saved_tensor(node: Node, name: str) -> Tensor | None:
 def replace_saved(node: Node, name: str, restore: Callable[[], Tensor]) -> None:
     """Make the node let go of a saved tensor, and call `restore` when it needs one."""
     try:
+        # The first hook packs the tensor as `restore`, and the second unpacks it by calling that.
         getattr(node, f"_raw_saved_{name}").register_hooks(lambda _: restore, _call)
     except RuntimeError:  # it has hooks already, which torch before 2.8 shows in no other way
         return
@@ -92,7 +93,7 @@ def is_traced() -> bool:
     """Whether `make_fx` or one of its relatives is recording operations, or faking them."""
     if torch._ops._len_torch_dispatch_stack_pre_dispatch():  # type: ignore[no-untyped-call]
         return True
-    if not torch._C._len_torch_dispatch_stack():
+    if not torch._C._len_torch_dispatch_stack():  # no dispatch mode is active
         return False
     keys = torch._C._TorchDispatchModeKey
     tracing_keys = (keys.PROXY, keys.FAKE, keys.FUNCTIONAL)

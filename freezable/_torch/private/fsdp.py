@@ -35,6 +35,7 @@ def local_part(tensor: Any) -> Tensor:
 
 def fsdp_groups() -> list[Any]:
     """The groups of all sharded models in this process."""
+    # This maps modules to weak references to their states. FSDP2's states have the groups.
     states = _loaded("torch.distributed._composable_state", "_module_state_mapping")
     if not states:
         return []
@@ -79,6 +80,7 @@ def update_gradient_dtype(group: Any) -> None:
     params = [part.sharded_param for part in group.fsdp_params]
     dtypes = {param.dtype for param in params if param.requires_grad}
     has_run = hasattr(group, "_orig_dtype")
+    # FSDP2 refuses a group whose trainable parameters have several dtypes.
     if has_run and len(dtypes) == 1 and group._orig_dtype not in dtypes:
         group._init_mp_dtypes()
 
@@ -87,9 +89,10 @@ def drop_waiting_gradients(group: Any, is_frozen: Callable[[nn.Parameter], bool]
     """Drop the gradients of frozen parameters that FSDP2 keeps aside while gradient sync is off."""
     frozen = [part for part in group.fsdp_params if is_frozen(part.sharded_param)]
     for part in frozen:
-        if hasattr(part, "_unsharded_param"):
+        if hasattr(part, "_unsharded_param"):  # it has been gathered at least once
             part.unsharded_accumulated_grad = None
             part.unsharded_param.grad = None
+    # Hybrid sharding keeps one more partial sum, which is for the whole group.
     if len(frozen) == len(group.fsdp_params):
         group._partial_reduce_output = None
 
@@ -139,7 +142,9 @@ def note_fsdp1_shapes(wrapper: nn.Module) -> None:
 def shape_before_fsdp1(param: Tensor) -> tuple[int, ...]:
     """The shape that a parameter had before FSDP1 flattened it."""
     marks = vars(param)
-    if "_is_flat_param" in marks:  # it stands for several, and has no padding in this count
+    if "_is_flat_param" in marks:
+        # This is FSDP1's own vector, which stands for several parameters. Give their total size
+        # without padding, in a shape that the vector itself never has.
         return (1, sum(marks["_numels"]))
     if _SHAPE not in marks:
         raise FreezableError(

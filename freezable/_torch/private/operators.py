@@ -43,7 +43,7 @@ def real_tensors() -> AbstractContextManager[object]:
 
 @functools.cache
 def composite_kernel(operator: Any) -> Callable[..., Any] | None:
-    """The kernel of an operator that only calls others, as `linear` does.
+    """The kernel of an operator that only calls others, as `linear` does, or else None.
 
     Autograd runs it before a mode sees the operator, except under `inference_mode`.
     """
@@ -51,6 +51,7 @@ def composite_kernel(operator: Any) -> Callable[..., Any] | None:
     if operator.namespace != "aten":
         return None
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    # If it also has a CPU kernel, it does work of its own there.
     if not has_kernel(keys.CompositeImplicitAutograd) or has_kernel(keys.CPU):
         return None
     return functools.partial(operator._op_dk, keys.CompositeImplicitAutograd)
@@ -78,7 +79,8 @@ class ThreadSafeMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
     def __enter__(self) -> Any:
         with self._lock:
-            # torch keeps the saved values in attributes such as `old_dispatch_mode_flags`.
+            # torch keeps the saved values in attributes such as `old_dispatch_mode_flags`. Replace
+            # each by the one that all our modes share.
             for name, value in list(vars(self).items()):
                 if name.startswith("old_") and name.endswith("_flags"):
                     vars(self)[name] = self._saved.setdefault(name, value)

@@ -19,7 +19,10 @@ _SURROUNDS = "_freezable_surrounds"
 
 
 def surround_step(cls: type, decorate: Callable[[Any], Any]) -> bool:
-    """Apply a decorator to the real `step` of a class, once. Returns whether that was possible."""
+    """Apply a decorator to the real `step` of an optimizer class and of its bases, once.
+
+    Returns False if none of them has torch's wrapper, whose closure is where `step` is replaced.
+    """
     cells: list[CellType] = []
     for base in cls.__mro__:
         cells += _step_variables(vars(base).get("step"))
@@ -36,6 +39,6 @@ def _step_variables(function: Any) -> Iterator[CellType]:
     while function is not None:
         if getattr(function, "__code__", None) is _WRAPPER_CODE:
             for name, cell in zip(_WRAPPER_CODE.co_freevars, function.__closure__):
-                if name == "func":
+                if name == "func":  # the wrapper's name for the real `step`
                     yield cell
         function = getattr(function, "__wrapped__", None)

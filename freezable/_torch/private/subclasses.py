@@ -59,9 +59,11 @@ def swap_contents(first: Tensor, second: Tensor) -> None:
     first.__class__, second.__class__ = second.__class__, first.__class__
     try:
         torch._C._swap_tensor_impl(first, second)
-    except RuntimeError:
+    except RuntimeError:  # the data was not swapped, so swap the classes back
         first.__class__, second.__class__ = second.__class__, first.__class__
         raise
+    # The flag and the gradient went with the data, so give them back to `first`.
+    # An inference tensor can be made to require a gradient only in inference mode.
     with torch.inference_mode(first.is_inference()):
         can_train = first.is_floating_point() or first.is_complex()
         set_flag_directly(first, flag and can_train)
@@ -98,12 +100,13 @@ def check_data_assignments(check: Callable[[Tensor, Tensor], None]) -> None:
 
     def is_compatible(target: Tensor, value: Tensor) -> bool:
         check(target, value)
-        with torch._C._DisableTorchDispatch():
+        with torch._C._DisableTorchDispatch():  # get torch's own answer
             return bool(torch.ops.aten._has_compatible_shallow_copy_type(target, value))
 
     library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    # This dispatch key is on only for calls that involve a subclass or a dispatch mode.
     library.impl("_has_compatible_shallow_copy_type", is_compatible, "PythonTLSSnapshot")
-    _libraries.append(library)
+    _libraries.append(library)  # the kernel lasts only as long as the library
 
 
 def unobserved() -> contextlib.AbstractContextManager[object]:
@@ -119,5 +122,5 @@ def is_collective(operator: Any) -> bool:
 def finish_collective(result: object) -> None:
     """Wait until the collective that returned this has written its tensors."""
     for leaf in tree_leaves(result):
-        if isinstance(leaf, torch.ScriptObject):
+        if isinstance(leaf, torch.ScriptObject):  # the collective's `Work`, in boxed form
             torch.distributed.Work.unbox(leaf).wait()
