@@ -105,6 +105,7 @@ def parse_exclude(selector: object) -> list[Any]:
 
 def parse(selector: object) -> list[Any]:
     """Check the types in a selector and list its single selectors. This spends its generators."""
+    # Under `torch.compile` we skip what it cannot trace: the use of `id`, and checking a function.
     can_inspect = not torch.compiler.is_dynamo_compiling()
     singles: list[Any] = []
     stack = [selector]
@@ -121,7 +122,7 @@ def parse(selector: object) -> list[Any]:
         elif isinstance(item, Mapping) and _is_difference(item):
             singles.append(Difference(item))
         elif isinstance(item, Iterable) and not isinstance(item, bytes):
-            stack += members(item)[::-1]
+            stack += members(item)[::-1]  # reversed, so that they are popped in order
         elif callable(item) and not isinstance(item, type):
             if can_inspect:
                 _check_predicate(item)
@@ -143,7 +144,11 @@ def _is_single(item: object) -> bool:
 
 
 def _is_difference(mapping: Mapping[Any, object]) -> bool:
-    """Whether the keys are `exclude` and perhaps `include`. Any other mapping is a union."""
+    """Whether the keys are `exclude` and perhaps `include`.
+
+    Any other mapping picks the union of its values. This warns or raises if its keys suggest that
+    the user meant to leave something out.
+    """
     known_keys = [key for key in ("include", "exclude") if key in mapping]
     if len(known_keys) == len(mapping):
         return "exclude" in known_keys
@@ -166,6 +171,7 @@ def _check_keys(mapping: Mapping[Any, object]) -> None:
         if isinstance(value, (nn.Module, Tensor)) and word not in ("exclude", "excludes", "except"):
             continue  # the keys are probably the names of a model's parts
         meant = _key_meant_by(word)
+        # A misspelt "include" does harm only beside "exclude". Alone, it picks the same.
         if meant == "exclude" or (meant and "exclude" in mapping):
             raise FreezableError(
                 f"A mapping with the key {key!r} would pick the union of all its values. Did you "

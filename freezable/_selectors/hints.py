@@ -45,7 +45,7 @@ def no_match(paths: Paths, selector: Any) -> FreezableError:
         hint = _list_classes(paths)
     elif isinstance(selector, str) and not selector.startswith("re:"):
         hint = _bad_index(paths, selector) or _suggest_path(paths, selector)
-    else:
+    else:  # a regular expression or a function
         hint = f"It is tried on whole paths, such as {listing(paths.names[1:], 4)}."
     return FreezableError(f"The selector {describe(selector)} matches nothing. {hint}")
 
@@ -71,6 +71,7 @@ def _bad_index(paths: Paths, text: str) -> str:
         parents = resolve(paths, head).hits
         if not parents:
             continue
+        # A glob may match several parents. Report on the one with the most children to index.
         longest = max(parents, key=lambda i: len(items(paths, i)))
         name = paths.names[longest]
         if is_tensor(paths, longest):

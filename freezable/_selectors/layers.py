@@ -43,6 +43,7 @@ def _outermost(paths: Paths, selection: Selection) -> list[int]:
     """The selected paths that lie under no other, each object under its first name."""
     picked: list[int] = []
     for i, entry in enumerate(paths.objects):
+        # The paths under a module follow it directly, up to its position in `ends`.
         is_inside = picked and i < paths.ends[picked[-1]]
         if not is_inside and entry in selection and _is_first_name(paths, i):
             picked.append(i)

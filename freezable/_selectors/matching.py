@@ -56,7 +56,7 @@ def match_single(paths: Paths, selector: Any, *, may_be_outside: bool = False) -
 
 
 def _drop_hits_without_the_rows(paths: Paths, match: Match) -> None:
-    """Keep only the parameters for which the match's index is in range."""
+    """Keep only the parameters that have the rows which the match's index asks for."""
     kept = []
     for i in match.hits:
         param = paths.objects[i]
@@ -68,7 +68,10 @@ def _drop_hits_without_the_rows(paths: Paths, match: Match) -> None:
 
 
 def _match_text_in_trace(paths: Paths, selector: Any) -> list[Match]:
-    """A compiler cannot trace the matching of text, so that is done outside the trace."""
+    """A compiler cannot trace the matching of text, so that is done outside the trace.
+
+    `outline` gives the paths as constants, which can leave the trace.
+    """
     matches = []
     for part, hits, length, optional, left_out in _match_untraced(selector, *outline(paths)):
         found = len(hits) > 0
@@ -89,6 +92,7 @@ def _match_untraced(selector: Any, *entries: tuple[str, Any, int]) -> tuple[Any,
             raise takes_no_entries(match.selector)
         if match.warning:
             warn(match.warning)
+        # A compiled regular expression is no literal, so the caller puts it back.
         part = match.selector if isinstance(match.selector, str) else ""
         literals.append(
             (part, tuple(match.hits), match.literal_length, match.optional, tuple(match.left_out))
@@ -97,7 +101,11 @@ def _match_untraced(selector: Any, *entries: tuple[str, Any, int]) -> tuple[Any,
 
 
 def _match_object(paths: Paths, selector: nn.Module | Tensor, may_be_outside: bool) -> Match:
-    """Match a tensor or a module by identity. A module that has no path may match by its parts."""
+    """Match a tensor or a module by identity. A module that has no path may match by its parts.
+
+    It counts as found if all those parts are in the model, or in any case with `may_be_outside`.
+    """
+    # Wrappers, such as DDP and that of `torch.compile`, have no path of their own.
     target = unwrap(selector) if isinstance(selector, nn.Module) else selector
     parts: list[object] = [target]
     if isinstance(target, nn.Module) and target not in paths.by_object:
@@ -106,8 +114,9 @@ def _match_object(paths: Paths, selector: nn.Module | Tensor, may_be_outside: bo
             parts = [*tree.modules, *tree.params]
         elif not isinstance(paths.objects[0], nn.Module):  # only named parameters to go by
             parts = [*tree.params]
+            # The given parameters may be a subset, so one of the module's is enough.
             may_be_outside = any(param in paths.by_object for param in tree.params)
-        elif isinstance(target, _SLICES):
+        elif isinstance(target, _SLICES):  # perhaps a slice, such as `model.layers[-2:]`
             parts = [unwrap(child) for child in present(own_modules(target)).values()]
             parts += list(present(own_parameters(target)).values())
     inside = [part for part in parts if part in paths.by_object]
@@ -144,6 +153,7 @@ class Matcher:
         matches: list[Match] = []
         for single in singles:
             if isinstance(single, MayBeAbsent):
+                # `optional([])` needs a match too, or it would look like a plain `[]`.
                 nothing = Match(single, [], found=False, optional=True)
                 matches += self.match(paths, single.singles, excluding, optional=True) or [nothing]
             elif isinstance(single, Difference):
@@ -155,7 +165,7 @@ class Matcher:
         return matches
 
     def _single(self, paths: Paths, single: Any, excluding: bool, optional: bool) -> list[Match]:
-        """Match a selector that contains no others."""
+        """Match a selector that contains no others, and note its warnings and what is missing."""
         self._singles_seen += 1
         matches = match_single(paths, single, may_be_outside=excluding)
         for match in matches:
@@ -183,7 +193,7 @@ class Matcher:
             if match.hits and not inside and not match.optional:
                 raise FreezableError(f"{single} picks no parameter. Select one that has entries.")
             match.hits = inside
-            match.left_out = ()
+            match.left_out = ()  # `covered` has applied it already
             match.index = single.index
         return matches
 

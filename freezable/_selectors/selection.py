@@ -37,9 +37,13 @@ _MAX_TIES_SHOWN = 8
 class Selection:
     """The modules and parameters that a call picks. Ask with `in`.
 
-    Names are built only if a selector needs them. Unless `strict` is off, a selector that matches
-    nothing is refused. Unless `entries` is on, so is one that picks entries of a parameter. With
-    `quiet`, the warnings are left to the caller, in `matcher.warnings`.
+    Args:
+        source: The model. A `Tree` has no names, and they are built only if a selector needs them.
+        include: The call's selectors, one for each argument. With none, everything is included.
+        exclude: A selector for what to leave out, even if it is included.
+        strict: Whether to refuse a selector that matches nothing.
+        entries: Whether to accept a selector that picks entries of a parameter.
+        quiet: Whether to leave the warnings to the caller, in `matcher.warnings`.
     """
 
     def __init__(
@@ -63,7 +67,8 @@ class Selection:
             for warning in matcher.warnings:
                 warn(warning)
 
-        #: The required matches of each argument in `include`. A wholly optional one is skipped.
+        #: The required matches of each argument in `include`, for `train_only` to check. A wholly
+        #: optional argument is skipped, but an empty list is kept.
         self.arguments: list[list[Match]] = []
         for matches in by_argument:
             required = [match for match in matches if not match.optional]
@@ -135,7 +140,7 @@ class Selection:
         self._picked_pieces = picked
         self._wholes = {piece: param for param in pieces for piece in pieces[param]}
         for side, matches in ((self._inside, self.included), (self._outside, self.excluded)):
-            if side is None:
+            if side is None:  # everything is included, and so is every piece
                 continue
             for param in pieces:
                 if param in side:
@@ -148,6 +153,7 @@ class Selection:
 
         `entry` is a module or a parameter that the match covers.
         """
+        # A match with no index picks all the pieces.
         pieces = self._picked_pieces.get(match) or self._pieces
         return list(pieces.get(entry, [entry]))
 
@@ -194,11 +200,13 @@ class Selection:
         `verb` is "selects" or "excludes", whichever the matches do.
         """
         whole = [match for match in matches if match.index is None]
+        # A user who passes the object itself means it under all its names, and needs no note.
         by_name = [match for match in whole if isinstance(match.selector, (str, re.Pattern, type))]
         if not by_name:
             return []
         paths = self.paths
         reached = set(covered(paths, matches))
+        # One selected path for each object, to name it by in the note.
         last_paths = {paths.objects[i]: i for i in covered(paths, by_name)}
         notes = []
         for param, i in last_paths.items():
@@ -225,6 +233,7 @@ def select_in_each(
     if not selections:
         return selections
     first = selections[0]
+    # A selector that is missing from every model is among those missing from the first.
     for key, selector in first.matcher.missing.items():
         if all(key in selection.matcher.missing for selection in selections):
             _refuse(first.paths, selector)
@@ -239,6 +248,7 @@ def _refuse(paths: Paths, selector: Any) -> None:
     """Raise the error for a selector that matches nothing."""
     if not torch.compiler.is_dynamo_compiling():
         raise no_match(paths, selector)
+    # Under `torch.compile`, only a string gets the error with a hint.
     if isinstance(selector, str):
         _refuse_untraced(selector, *outline(paths))
     raise FreezableError("A selector of as_frozen() matches nothing in the model.")

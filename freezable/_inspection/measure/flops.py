@@ -109,6 +109,7 @@ def matrix_product(arguments: Arguments, result: Tensor) -> int:
 @_formula_for("addmm", "addmm_", "_addmm_activation", "addmv", "addmv_")
 @_formula_for("baddbmm", "baddbmm_", "addbmm", "addbmm_")
 def _added_product(arguments: Arguments, result: Tensor) -> int:
+    """A product that is added to the first argument. The addition does not count."""
     left, right = tensors_in(arguments)[1:3]
     if right.dim() == 1:
         return 2 * left.numel()
@@ -124,6 +125,7 @@ def _linear_backward(arguments: Arguments, result: Any) -> int:
 
 @_formula_for("matmul_backward")
 def _matmul_backward(arguments: Arguments, result: Any) -> int:
+    """Each gradient that `mask` asks for costs as much as the forward product."""
     forward: int = 2 * arguments["grad"].numel() * arguments["self"].size(-1)
     return forward * _input_and_weight(arguments["mask"])
 
@@ -132,7 +134,7 @@ def _matmul_backward(arguments: Arguments, result: Any) -> int:
 def grouped_product(arguments: Arguments, result: Any) -> int:
     """One product for each expert. An operand of two dimensions is divided among the experts."""
     left, right = tensors_in(arguments)[:2]
-    if left.dim() == 3 and right.dim() == 2:
+    if left.dim() == 3 and right.dim() == 2:  # each expert has some of the columns of `right`
         return 2 * left.size(-2) * right.numel()
     return 2 * left.numel() * right.size(-1)
 
@@ -153,7 +155,7 @@ def _convolution(arguments: Arguments, result: Tensor) -> int:
     """Each weight is used once at each position. Its shape already allows for the groups."""
     weight: Tensor = arguments["weight"]
     image: Tensor = result
-    if arguments["transposed"]:
+    if arguments["transposed"]:  # then the kernel slides over the input, not the output
         image = arguments["input"]
     positions = image.numel() // max(image.size(1), 1)
     return 2 * positions * weight.numel()
@@ -222,6 +224,7 @@ def _encoder_layer(arguments: Arguments, result: Any) -> int:
 
 
 def _self_attention(sequences: Tensor, arguments: Arguments) -> int:
+    """The projections, and two products for each pair of positions: with keys and with values."""
     if sequences.is_nested:  # `TransformerEncoder` drops the padding in this way
         pairs = sum(length**2 for length in nested_lengths(sequences))
     else:

@@ -86,8 +86,9 @@ def _measure(module: nn.Module, optimizer: Optimizer | None) -> Iterator[Cost]:
 
         hooks = stack.enter_context(Handle())
         for param in module.parameters():
+            # Ours runs first, since a hook of the user's may free the gradient.
             add_gradient_hook(param, hooks, memory.count_gradient, first=True)
-            memory.count_gradient(param)
+            memory.count_gradient(param)  # it may have one from an earlier step
         memory.count_lasting()
         stack.callback(memory.finish)
 
@@ -118,7 +119,7 @@ class _Meter(ThreadSafeMode):
         # A `StoredTensor` is a frozen weight that is compressed or offloaded.
         if any(isinstance(tensor, StoredTensor) for tensor in inputs):
             self._work.note_frozen_layer()
-            return NotImplemented
+            return NotImplemented  # as for the other subclasses, below
         if any(map(is_wrapper, inputs)):
             return NotImplemented  # the subclass runs first, and this mode sees what it computes
 
@@ -131,7 +132,7 @@ class _Meter(ThreadSafeMode):
                 with self:
                     return kernel(*args, **kwargs)
 
-        if in_backward() and not self._was_in_backward:
+        if in_backward() and not self._was_in_backward:  # a backward pass starts
             self._memory.count_activations()
         self._was_in_backward = in_backward()
 

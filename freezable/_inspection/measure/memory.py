@@ -116,7 +116,7 @@ def _parts(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
     """The plain tensors in which these keep their data."""
     for tensor in tensors:
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
-            continue
+            continue  # these take no memory
         stored = weight_of(tensor)
         if stored is not None:  # a compressed or offloaded weight: count what is on the device
             yield from stored.on_device

@@ -46,6 +46,7 @@ class WorkCounter:
         self._in_frozen_layer = True
 
     def count(self, operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        """Add one call's FLOPs, or list the operator as uncounted if they are unknown."""
         flops = flops_of(operator, args, kwargs, result)
         if flops is None:
             names = {*self._cost.uncounted, operator_name(operator)}

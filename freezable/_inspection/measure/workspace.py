@@ -19,7 +19,7 @@ def with_real_workspace(operator: Any, args: Any, result: Any) -> Any:
         return result
     *outputs, workspace = result
     if not (is_fake(workspace) and torch.is_grad_enabled()):
-        return result
+        return result  # a real one is right already, and with gradients off none is needed
     arguments = named_arguments(operator, args, {})
     sequence = arguments["input"]
     steps, batch, features = sequence.shape

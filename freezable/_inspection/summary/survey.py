@@ -113,7 +113,7 @@ class _Survey:
             return []
         here = line.members[0]
         if line.level > 0 and not self._has_submodules(here):
-            return []
+            return []  # a layer's parameters get no lines, unless that layer is the whole model
 
         # A chain of lone children, as in nested wrappers, is one line and uses up no depth.
         innermost = here
@@ -141,7 +141,10 @@ class _Survey:
         return runs
 
     def _runs_of_like_layers(self, siblings: list[int]) -> list[list[int]]:
-        """Join neighbours that differ only in the number at the end of their names."""
+        """Join neighbours that differ only in the number at the end of their names.
+
+        They must agree in class, in mode and in why they are frozen. A short run is not joined.
+        """
 
         def likeness(index: int) -> object:
             stem = self._paths.names[index].rstrip("0123456789")
@@ -176,8 +179,9 @@ class _Survey:
             yield from self._paths.objects[index : self._paths.ends[index]]
 
     def _params_under(self, members: Iterable[int]) -> list[Tensor]:
-        """A tied parameter is listed once."""
+        """The parameters among and inside these members. A tied one is listed once."""
         parts = self._everything_under(members)
+        # `_reasons` has an entry for every parameter, and for no module.
         by_id = {id(part): part for part in parts if id(part) in self._reasons}
         return list(by_id.values())
 
@@ -185,7 +189,7 @@ class _Survey:
         return frozenset(self._reasons[id(param)] for param in self._params_under([index]))
 
     def _mode(self, index: int) -> str:
-        """Empty for a parameter."""
+        """A module's mode, as the table shows it. Empty for a parameter."""
         part = self._paths.objects[index]
         if not isinstance(part, nn.Module):
             return ""
@@ -289,6 +293,7 @@ def _reason(param: Tensor, record: Record) -> str:
     "hand" means that `requires_grad` would be off even without them.
     """
     if param.requires_grad:
+        # A parameter with only some entries frozen, such as rows, keeps `requires_grad` on.
         return "freeze() of entries" if frozen_entries(param) else ""
     causes = []
     if not record.unfrozen_flag(param):

@@ -55,7 +55,7 @@ class Summary:
     def _text_line(self, cells: tuple[str, ...], widths: list[int]) -> str:
         padded = []
         for title, cell, width in zip(self._header, cells, widths):
-            if width == 0:
+            if width == 0:  # there is no room for this column
                 continue
             if title in NUMERIC_COLUMNS:
                 padded.append(cell.rjust(width))

@@ -47,7 +47,7 @@ def _first_statement_with(tree: ast.AST, name: str) -> ast.AST:
         if _uses(child, name):
             if isinstance(child, ast.stmt):
                 return _first_statement_with(child, name)
-            break
+            break  # the use is in one of this statement's own expressions
     return tree
 
 

@@ -35,6 +35,7 @@ class Moved(Check):
     def watch(self, handle: Handle) -> None:
         frozen = (self.before.params[name] for name in self.before.frozen)
         self._stale = {param for param in frozen if param.grad is not None}
+        # Those that no optimizer has stepped yet. Each is looked at again before its first step.
         self._unstepped = set(self._stale)
         if self._stale:
             add_global_hook("before step", handle, self._before_step)
@@ -50,6 +51,7 @@ class Moved(Check):
 
     def find(self, after: Snapshot) -> Iterator[str]:
         for name in _changed(self.before.frozen, after.frozen):
+            # A cast to another dtype changes the checksum too, but does not count as moving.
             was_cast = self.before.dtypes[name] != after.dtypes[name]
             is_stale = self.before.params[name] in self._stale
             if not was_cast and is_stale == self.by_stale_gradient:
@@ -83,6 +85,8 @@ class EntriesMoved(Check):
 
 
 class BuffersMoved(Check):
+    """Buffers, such as BatchNorm's statistics, that changed in a frozen module in training mode."""
+
     message = (
         "Buffers of frozen modules moved: {}. requires_grad does not stop statistics: use "
         "freeze(), which holds eval mode. If they should move, pass eval=False or name them in "
@@ -92,7 +96,10 @@ class BuffersMoved(Check):
     in_training_mode: ClassVar[bool] = True
 
     def watch(self, handle: Handle) -> None:
-        """A trainer may switch to training mode for its steps, and back before it returns."""
+        """Note which modules are in training mode at any time in the step.
+
+        A trainer may switch to that mode, and back before the second snapshot.
+        """
         self._training = {module for module in self.before.tree.modules if module.training}
         if self.before.buffers:
             add_global_hook("forward", handle, self._on_forward)
@@ -122,6 +129,8 @@ class BuffersMoved(Check):
 
 
 class BuffersMovedInEval(BuffersMoved):
+    """Buffers that changed in a frozen module although it stayed in eval mode."""
+
     message = (
         "Buffers of frozen modules moved: {}. Their modules were in eval mode, so no freeze stops "
         "these writes. Switch off what makes them, such as a quantisation observer. If they "

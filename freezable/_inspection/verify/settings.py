@@ -73,7 +73,10 @@ class LeftInEval(StateCheck):
     )
 
     def watch(self, handle: Handle) -> None:
-        """A trainer may switch to training mode for its steps, and back before it returns."""
+        """Note which of the modules found before the step stay in eval mode all through it.
+
+        A trainer may switch to training mode, and back before the second snapshot.
+        """
         self._always_in_eval = {self.before.module_at(path) for path in self.found_before}
         if self._always_in_eval:
             add_global_hook("forward", handle, self._on_forward)
@@ -112,6 +115,8 @@ def _has_dropout(module: nn.Module) -> bool:
 
 
 class UnusedCache(Check):
+    """Caches from `cache_outputs` that counted neither a hit nor a miss during the step."""
+
     warns = True
     message = (
         "The step never used the cache of {}. Print the handle that cache_outputs() returned to "
@@ -125,7 +130,7 @@ class UnusedCache(Check):
     def find(self, after: Snapshot) -> Iterator[str]:
         for cache, calls in self._calls_before.items():
             if cache not in CACHES or cache.hits + cache.misses != calls:
-                continue
-            module = CACHES[cache]()
-            if module in after.tree.parents:
+                continue  # it has been removed, or it was used
+            module = CACHES[cache]()  # a weak reference
+            if module in after.tree.parents:  # `CACHES` has those of other models too
                 yield after.paths.name_of(module)

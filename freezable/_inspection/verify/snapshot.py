@@ -45,6 +45,7 @@ class Snapshot:
             if not param.requires_grad and not nn.parameter.is_lazy(param)
         )
 
+        # A parameter has `cells` only if some of its elements, such as rows, are frozen.
         partly_frozen = {}
         for name, param in self.trainable.items():
             cells = cells_of(param)
@@ -89,10 +90,11 @@ class Snapshot:
             if module in with_params:
                 is_frozen = module not in self.may_train and module not in exempt
             elif module is tree.root:
-                is_frozen = False
+                is_frozen = False  # it has neither parameters nor a parent to go by
             else:
                 # A module without parameters goes by its parent. But if the parent is held and the
-                # module is not, then a freeze has left it out on purpose.
+                # module is not, then a freeze has left it out on purpose. A `ParametrizationList`
+                # is the exception: it owns the weight, so freezing just that is enough to hold it.
                 parent = tree.parents[module][0]
                 follows_parent = not is_held(parent) or type(parent) is ParametrizationList
                 is_frozen = parent in found and follows_parent

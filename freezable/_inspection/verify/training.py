@@ -31,6 +31,7 @@ class InNoOptimizer(Check):
     )
 
     def find(self, after: Snapshot) -> Iterable[str]:
+        # A user who passes no optimizer has not asked for this check.
         if not self.optimizers:
             return []
         trained = trained_by(*self.optimizers)
@@ -65,6 +66,7 @@ class NoGradient(Check):
         for name, param in list(self._waiting.items()):
             grad = param.grad
             # Zeros are what `zero_grad(set_to_none=False)` leaves of an earlier step.
+            # A sharded or a sparse gradient counts without a look at its values.
             if grad is not None and (is_sharded(grad) or grad.is_sparse or grad.any()):
                 del self._waiting[name]
 
@@ -117,9 +119,10 @@ class Recomputed(Check):
 
     def _on_forward(self, module: nn.Module, _: object) -> None:
         if torch.compiler.is_compiling() or module not in self.before.tree.parents:
-            return
+            return  # the hook is global, so it sees the modules of other models too
         params = present(own_parameters(module)).values()
         state = (module.training, *map(is_in_block, params))
+        # A forward call during a backward pass is checkpointing's recomputation.
         if not in_backward():
             self._states.setdefault(module, set()).add(state)
         elif module in self._states and state not in self._states[module]:
@@ -142,6 +145,7 @@ class UpdatesVanish(Check):
         add_global_hook("after step", handle, self._after_step)
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+        """Note the half-precision parameters of an optimizer that is known to lose updates."""
         if not torch.compiler.is_compiling() and rounds_to_nearest(optimizer):
             self._stepped.update(param for param in trained_by(optimizer) if param.dtype in HALF)
 

@@ -27,12 +27,12 @@ def descend(paths: Paths, pattern: str, bases: Hits | None = None, is_literal: b
     """What a name or a glob matches, as a whole path or as the rest of one after a base.
 
     `is_literal` says that the text before `pattern` has no `*`. Only then does `pattern` add to the
-    characters that are spelled out.
+    characters that are spelled out. Each hit is returned with the number of those.
     """
     if bases is None and (pattern, is_literal) in paths.memo:
         return dict(paths.memo[pattern, is_literal])
 
-    starts = {0: 0} if bases is None else bases
+    starts = {0: 0} if bases is None else bases  # the root, with nothing spelled out
     before_star = length_before_star(pattern)
     hits: Hits = {}
     for base, spelled_in_base in starts.items():
@@ -63,12 +63,14 @@ def _matches_under(paths: Paths, base: int, pattern: str, *, is_whole_path: bool
     `is_whole_path` says that no text came before `pattern`, so the base is the root.
     """
     prefix = paths.names[base]
+    # An exact name wins, even if it has characters that are special in a glob.
     if prefix + pattern in paths.by_name:
         return [paths.by_name[prefix + pattern]]
     if not any(special in pattern for special in "*?["):
         return []
 
     candidates = _candidates(paths, pattern) if is_whole_path else range(base, paths.ends[base])
+    # With a dot before each path, "*.bias" matches the root's own "bias" too.
     leading_dot = "." if is_whole_path and pattern.startswith("*.") else ""
     literal_end = re.split(r"[*?\]]", pattern)[-1]
     found = []
@@ -99,6 +101,7 @@ def _candidates(paths: Paths, glob: str) -> Sequence[int]:
     if may_match_a_dot:  # then the parts of the glob are not those of the path
         return range(len(paths.names))
 
+    # Start from the whole model, and take the part that leaves the fewest paths to try.
     best_roots = [0]
     best_size = len(paths.names)
     for part in glob.split("."):
@@ -113,7 +116,7 @@ def _candidates(paths: Paths, glob: str) -> Sequence[int]:
 
 def _namesakes_for(paths: Paths, part: str) -> list[_Namesakes]:
     """The paths whose last component matches `part`, which may have sets but no `*` or `?`."""
-    length = len(_GLOB_SET.sub("?", part))
+    length = len(_GLOB_SET.sub("?", part))  # each set matches one character
     by_name = _namesakes_by_length(paths).get(length, {})
     if "[" in part:
         return [group for name, group in by_name.items() if fnmatch.fnmatchcase(name, part)]

@@ -65,6 +65,7 @@ def index_in_range(index: Index, length: int) -> bool:
 
 def pick_children(paths: Paths, parents: list[int], index: Index) -> list[int]:
     """The children at these positions. Empty if the index is in range for no parent."""
+    # `items` lists a parent's children, with None where a child is registered as None.
     families = [items(paths, parent) for parent in parents]
     if not any(index_in_range(index, len(family)) for family in families):
         return []
@@ -81,9 +82,10 @@ def suggest_rows(paths: Paths, parents: Iterable[int], head: str, brackets: str)
     """
     for parent in parents:
         if issubclass(class_of(paths, parent), (Tensor, *_CONTAINERS)):
-            continue
+            continue  # an index on these means what the user expects
         own = _tensors_if_all_own(paths, parent)
         if own:
+            # After an earlier index, `head` is only the rest of a path, so use the full name.
             prefix = paths.names[parent] if head[:1] in ("", ".") else head
             rows = ", ".join(f"{prefix}.{paths.own_name(i)}{brackets}" for i in own)
             return (

@@ -42,8 +42,8 @@ def check_sets(paths: Paths, text: str) -> str:
 def _check_component(paths: Paths, text: str, bracket: re.Match[str]) -> str:
     """Compare what one pair of brackets picks as a set with what it would pick as numbers.
 
-    If the two differ, raise, or return a warning if the brackets have just one number. Returns ''
-    if there is nothing to report.
+    If the two agree, this returns ''. If they differ, it raises, as for "[0-11]". But for a single
+    number, such as "[12]", it returns a warning, and only if that number leads to a path.
     """
     before = text[: bracket.start()]
     inside = bracket[1]
@@ -52,6 +52,7 @@ def _check_component(paths: Paths, text: str, bracket: re.Match[str]) -> str:
     parents = list(resolve(paths, before).hits)
     children = {i: paths.own_name(i) for parent in parents for i in paths.children(parent)}
 
+    # `as_numbers` has the children that were probably meant, and `index` is how to write that.
     if re.fullmatch(_RANGES, inside):
         as_numbers, index = _read_ranges(inside, children)
     elif re.fullmatch(INDEX, inside) and not is_one_number:
@@ -117,6 +118,7 @@ def check_index_after_wildcard(paths: Paths, text: str, hits: Hits) -> str:
             f"In {text!r}, [{inside}] follows a wildcard, so it is a glob's set of single "
             f"characters and picks {listing((paths.names[i] for i in hits), 4)}."
         )
+        # As in "layers.*[-1]", where the wildcard stands for each child of "layers".
         is_each_child = before.endswith(".") and "*" not in before[-2:]
         if is_each_child:
             with_slice = f"{before[:-1]}[:]{text[wildcard + 1 :]}"

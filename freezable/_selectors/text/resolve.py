@@ -35,10 +35,12 @@ def resolve(paths: Paths, text: str, bases: Hits | None = None) -> Reached:
     start = 0  # the text before this has been followed, and has led to `bases`
     is_literal = True  # that text has no `*`
     for bracket in INDEX_IN_PATH.finditer(text):
+        # First try all the remaining text as a glob, with its brackets as sets.
         as_glob = _descend_unless_ambiguous(paths, text[start:], bases, is_literal)
         if as_glob:
             return Reached(as_glob)
 
+        # That matches nothing, so try these brackets as an index on what precedes them.
         head = text[start : bracket.start()]
         parents = _descend_unless_ambiguous(paths, head, bases, is_literal)
         if not has_model(paths) and (parents or is_slice_or_negative(bracket[1])):
@@ -52,10 +54,12 @@ def resolve(paths: Paths, text: str, bases: Hits | None = None) -> Reached:
         index = read_index(bracket[1])
         children = pick_children(paths, list(parents), index)
         if children:
+            # There is a hint only if a parent has all its weights itself, and none in a child.
             hint = suggest_rows(paths, parents, head, bracket[0])
             if hint:
                 raise FreezableError(f"In {text!r}, {bracket[0]} picks no parameter. {hint}")
 
+        # On a parameter an index picks rows, and so it has to end the text.
         tensors = {i: spelled for i, spelled in parents.items() if is_tensor(paths, i)}
         if tensors and bracket.end() == len(text):
             if children:
@@ -65,11 +69,12 @@ def resolve(paths: Paths, text: str, bases: Hits | None = None) -> Reached:
                 )
             return Reached(tensors, index)
 
+        # Go on from the children that the index has picked.
         start = bracket.end()
         is_literal = is_literal and length_before_star(head) is None
         if is_literal:  # an index names a child as surely as its name does
             bases = {i: len(paths.names[i]) for i in children}
-        else:
+        else:  # nothing after a `*` adds to the count, so each child keeps its parent's
             bases = {i: parents[paths.parents[i]] for i in children}
     return Reached(descend(paths, text[start:], bases, is_literal))
 
@@ -85,6 +90,7 @@ def _descend_unless_ambiguous(
     for bracket in INDEX_IN_PATH.finditer(pattern):
         if not is_slice_or_negative(bracket[1]):
             continue
+        # A name that has these very brackets in it was matched literally, which is fine.
         misread = [paths.names[i] for i in hits if bracket[0] not in paths.names[i]]
         if misread:
             raise FreezableError(

@@ -41,6 +41,7 @@ def match_text(paths: Paths, selector: str | re.Pattern[str]) -> list[Match]:
             "drop it; for the whole model, write '*'."
         )
         return [Match(selector, [0], warning=warning)]
+    # A name may have a comma, so try the whole string as a name and as a glob before splitting.
     if selector in paths.by_name:
         return [Match(selector, [paths.by_name[selector]], len(selector))]
     if descend(paths, selector):
@@ -63,6 +64,7 @@ def _split(text: str) -> Iterator[str]:
 
 def _match_part(paths: Paths, part: str, whole: str) -> list[Match]:
     """The matches of one comma-separated part of the string `whole`."""
+    # What matches as a name or a glob is one, even if it seems to have a prefix.
     if part and descend(paths, part):
         return _match_path(paths, part)
     if part in ("", "class:", "re:"):
@@ -87,6 +89,7 @@ def _match_part(paths: Paths, part: str, whole: str) -> list[Match]:
 
 def _check_brackets(part: str, whole: str) -> None:
     """Refuse a bracket that has no partner, and too many brackets."""
+    # Blank out the pairs with as many spaces, so that a stray bracket keeps its position.
     pairs_blanked = re.sub(_BRACKETS, lambda pair: " " * len(pair[0]), part)
     stray = re.search(r"[][]", pairs_blanked)
     if stray:
