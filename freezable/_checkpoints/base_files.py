@@ -194,7 +194,7 @@ def _part_in(candidate: Tensor, tensor: Unchanged) -> Unchanged | None:
     if len(added) > len(candidate):  # too many to repeat in each checkpoint
         return None
     rows = sorted(stored | added)
-    return replace(tensor, rows=rows, hash=hash_of(value, rows=rows))
+    return replace(tensor, rows=rows, hash=hash_of(value, except_rows=rows))
 
 
 def _stamp(base: Path) -> object:

@@ -48,11 +48,13 @@ _HASH_LENGTH = 16
 _LARGEST_MANIFEST = 1 << 30
 
 
-def hash_of(value: Any, dtype: torch.dtype | None = None, rows: Sequence[int] | None = None) -> str:
-    """The manifest's hash of a value as it would be in `dtype`, apart from these rows."""
-    if rows is None:
+def hash_of(
+    value: Any, dtype: torch.dtype | None = None, except_rows: Sequence[int] | None = None
+) -> str:
+    """The manifest's hash of a value as it would be in `dtype`, without `except_rows`."""
+    if except_rows is None:
         return digest(as_dtype(value, dtype))[:_HASH_LENGTH]
-    return hash_of_other_rows(value, rows, dtype)[:_HASH_LENGTH]
+    return hash_of_other_rows(value, except_rows, dtype)[:_HASH_LENGTH]
 
 
 class Writer:

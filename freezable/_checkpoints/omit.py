@@ -252,12 +252,12 @@ class Omission:
             value = state[names[0]]
             keys = [bare(old_keys.get(name, name)) for name in names]
             if keys[0] in self._rows:
-                rows, hashes = self._rows[keys[0]]
-                if rows[-1] >= len(value):  # the tensor has shrunk
+                trainable_rows, hashes = self._rows[keys[0]]
+                if trainable_rows[-1] >= len(value):  # the tensor has shrunk
                     continue
-                rest = hash_of(value, rows=rows)
-                if rest in hashes:
-                    found[names[0]] = Unchanged(keys, value, rows, rest)
+                frozen_hash = hash_of(value, except_rows=trainable_rows)
+                if frozen_hash in hashes:
+                    found[names[0]] = Unchanged(keys, value, trainable_rows, frozen_hash)
             elif keys[0] in self._whole:
                 known = self._whole[keys[0]].get(_checksum(value))
                 if known is not None:

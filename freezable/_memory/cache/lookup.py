@@ -321,13 +321,17 @@ def _input_key(call: Call) -> bytes:
 
 
 def _traits(call: Call, samples: list[bytes]) -> set[str]:
-    """What a check of this batch could show. One sample alone, for example, shows no mixing."""
-    traits = {"one"}
+    """The properties of this batch, each of which has to be checked once.
+
+    A check of one sample cannot show that the module mixes samples, nor one without padding that
+    it reads padding. So the first batch that has a new property is checked too.
+    """
+    traits = {"any batch"}
     if len(samples) > 1:
         traits.add("several")
     if len(set(samples)) > 1:
         traits.add("distinct")
-    if not call.keyed.all():
+    if not call.keyed.all():  # it is false for the padding after a sample
         traits.add("padded")
     return traits
 

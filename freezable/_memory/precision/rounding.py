@@ -46,7 +46,10 @@ def rounded(values: Tensor, dtype: torch.dtype, seed: int = 0) -> Tensor:
 
 
 def _draws(values: Tensor, seeds: Tensor) -> Tensor:
-    """For each value, a number between 0 and 1 that is a hash of its bits and its int32 seed."""
+    """For each value, a number between 0 and 1 that is a hash of its bits and its int32 seed.
+
+    This overwrites `seeds`.
+    """
 
     def scramble(bits: Tensor, factor: int) -> Tensor:
         bits.mul_(factor)

@@ -9,9 +9,9 @@ pass that synchronises, and the gradients so far are averaged first. If it comes
 reducer is built at once. Waiting would add an average, which rounds differently, so a resumed run,
 whose first step is always a change, would not match the original.
 
-A *flag* is a parameter's `requires_grad`, and the *reducer* is the part of DDP that averages. A
-pass *synchronises* (`syncs`) unless it is under `no_sync()`. A *block* is a `with as_frozen()`
-statement.
+A parameter's *flag* is 0 if it is frozen, 1 if it trains, and a larger number that stands for its
+frozen entries if it has some. The *reducer* is the part of DDP that averages. A pass *synchronises*
+(`syncs`) unless it is under `no_sync()`. A *block* is a `with as_frozen()` statement.
 """
 
 import contextlib
@@ -43,7 +43,7 @@ class Follower:
         self.reduced = set(reduced)
         #: What any reducer of this wrapper has averaged.
         self.ever_reduced = set(self.reduced)
-        #: The flags of the latest pass. A flag here is a parameter's number from `what_trains`.
+        #: The flags of the latest pass, and at first those that DDP found.
         self._latest = [int(param in self.reduced) for param in params.values()]
         #: The flags that the reducer is right for, or None if the ranks have to agree anew.
         self._agreed: list[int] | None = self._latest

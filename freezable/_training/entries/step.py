@@ -44,7 +44,11 @@ def _concerns(optimizer: Optimizer) -> bool:
 
 
 def _plan_step(step: Step) -> None:
-    """Have `_prepare` run for this step: after the closure if that is possible, or else now."""
+    """Have `_prepare` run for this step, if possible once the gradients are final.
+
+    torch's elementwise optimizers run the closure once and then update, so we can go in between.
+    With any other, such as LBFGS, we have to prepare now.
+    """
     if not _affected(step.optimizer):
         return
     if step.is_elementwise():
