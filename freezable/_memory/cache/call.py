@@ -147,12 +147,20 @@ class Call:
 
         New attributes stay, since one may say that something has been set up.
         """
-        stack = contextlib.ExitStack()
-        has_grad = torch.is_grad_enabled()
+        dicts = []
         for module in self.module.modules():
             for attributes in (vars(module), own_buffers(module)):
-                if isinstance(attributes, dict):  # a scripted module's buffers are not
-                    stack.callback(attributes.update, attributes.copy())
+                if isinstance(attributes, dict) and attributes:  # scripted buffers are no dict
+                    dicts.append(attributes)
+        copies = [attributes.copy() for attributes in dicts]
+
+        def undo_assignments() -> None:
+            for attributes, before in zip(dicts, copies):
+                attributes.update(before)
+
+        has_grad = torch.is_grad_enabled()
+        stack = contextlib.ExitStack()
+        stack.callback(undo_assignments)
         stack.enter_context(keeping_random_states(*self.accelerators))
         stack.enter_context(torch.inference_mode(False))  # it changes the names of operations
         stack.enter_context(torch.set_grad_enabled(has_grad))

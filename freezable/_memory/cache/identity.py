@@ -54,8 +54,8 @@ class State:
 
     def __init__(self, modules: list[nn.Module]) -> None:
         self.tensors: list[Tensor] = []
-        #: For each attribute that counts: the module's class, the name and a description.
-        self.described: list[object] = []
+        # Each becomes text at once. Thousands of small lists would set off the garbage collector.
+        attributes = []
         for module in modules:
             named = {**vars(module), **own_parameters(module), **own_buffers(module)}
             for name, value in named.items():
@@ -63,7 +63,9 @@ class State:
                     continue
                 described = self._describe(value)
                 if described:
-                    self.described.append((type(module).__name__, name, described))
+                    attributes.append(repr((type(module).__name__, name, described)))
+        #: For each attribute that counts: the module's class, the name and a description.
+        self.described = f"[{', '.join(attributes)}]".encode()
 
     def _describe(self, value: Any) -> list[object]:
         """The plain values in a value, or an empty list. Its tensors are added to `tensors`."""
@@ -82,6 +84,4 @@ class State:
         """Whether nothing was assigned in between, other than an equal value."""
         replaced = [[old, new] for old, new in zip(self.tensors, other.tensors) if old is not new]
         hashes = [hash_tensors(pair) for pair in replaced]
-        return repr(self.described) == repr(other.described) and all(
-            old == new for old, new in hashes
-        )
+        return self.described == other.described and all(old == new for old, new in hashes)
