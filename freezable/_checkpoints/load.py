@@ -39,6 +39,10 @@ from .values import copy_into
 class LoadReport:
     """What `load_weights` has loaded and skipped. The keys are the model's names.
 
+    >>> report = freezable.load_weights(model, {"head.bias": torch.ones(2)}, allow_missing="*")
+    >>> report.loaded_keys, report.missing_keys[:1], report.unexpected_keys
+    (['head.bias'], ['encoder.0.weight'], [])
+
     Attributes:
         loaded_keys: What was copied.
         missing_keys: What the source lacked, and has kept its value.
@@ -46,10 +50,6 @@ class LoadReport:
         mismatched_keys: What has another shape in the source, and has kept its value by
             `allow_mismatched`.
         key: The nested entry of the checkpoint that was read, or None for the top level.
-
-    >>> report = freezable.load_weights(model, {"head.bias": torch.ones(2)}, allow_missing="*")
-    >>> report.loaded_keys, report.missing_keys[:1], report.unexpected_keys
-    (['head.bias'], ['encoder.0.weight'], [])
     """
 
     loaded_keys: list[str]

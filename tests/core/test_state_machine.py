@@ -195,12 +195,19 @@ class Machine(RuleBasedStateMachine):
 
         return root, include, exclude, selected, direct, may_undo
 
-    def done(self, lost=None, lasting=True):
+    def done(self, lost=None, lasting=True, released_from=None):
+        """If the user has put `released_from` in eval mode, what its call releases stays so."""
+        root, stay_in_eval = released_from, []
+        if root and not root.mode and not root.held:
+            stay_in_eval = [node for node in root.nodes() if node.lasting]
         if lasting:
             self.modes_before_blocks = None
         if self.eager:
-            freezable.unfreeze(self.real[self.top], [])  # selects nothing, and visits everything
+            freezable.freeze(self.real[self.top], [])  # selects nothing, and visits everything
         settle(self.top, lost)
+        for node in stay_in_eval:
+            if not node.lasting:
+                node.mode = False
 
     @staticmethod
     def push(root, targets, direct, eval):
@@ -260,7 +267,7 @@ class Machine(RuleBasedStateMachine):
         lost = {}
         for target, entry in undos.items():
             self.take_off(target, entry, lost)
-        self.done(lost)
+        self.done(lost, released_from=root)
 
     @rule(data=st.data())
     def unfreeze_fully(self, data):
@@ -305,7 +312,7 @@ class Machine(RuleBasedStateMachine):
         self.push(
             root, [target for target in root.everything() if target not in selected], [], eval
         )
-        self.done(lost)
+        self.done(lost, released_from=root)
 
     @rule(data=st.data(), eval=st.sampled_from([True, True, False]))
     def enter_block(self, data, eval):
