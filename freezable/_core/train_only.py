@@ -99,9 +99,15 @@ def set_trainable(
 
         other_params = [param for param in edit.records if param not in selection]
         other_modules = [part for part in tree.modules if part not in selection]
-        # Freeze the rest: one target for each value of `eval`. No selector picked these modules,
-        # hence the empty set. Repeating this call is harmless, so no call site is noted.
-        for target in split_by_eval(tree, other_params, other_modules, set(), in_eval):
+        # A module whose parent is selected was picked by `exclude`. So its claim counts as direct,
+        # and does not lapse when a later freeze of that parent is undone.
+        excluded: set[object] = set()
+        for part in other_modules:
+            if any(parent in selection for parent in tree.parents[part]):
+                excluded.add(part)
+        # Freeze the rest: one target for each value of `eval`. Repeating this call is harmless, so
+        # no call site is noted.
+        for target in split_by_eval(tree, other_params, other_modules, excluded, in_eval):
             edit.push(target, None)
         edit.finish(release_into_eval=keeps_eval_mode and edit.user_chose_eval_mode())
 

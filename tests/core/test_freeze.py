@@ -311,3 +311,10 @@ def test_a_layer_that_another_model_froze_trains_if_it_is_named_or_that_model_is
 def test_entries_of_a_tied_weight_get_no_warning():
     model = freezable.train_only(Net(tied=True), "encoder.fc.weight[2:]")
     assert model.num_trainable == 8
+
+
+def test_dropout_that_train_only_excluded_stays_off_through_a_freeze_and_its_undoing():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Sequential(nn.Linear(2, 2), nn.Dropout()))
+    freezable.train_only(model, "*", exclude=nn.Dropout)
+    freezable.unfreeze(freezable.freeze(model))
+    assert [module.training for module in model.train().modules()] == [True] * 4 + [False]

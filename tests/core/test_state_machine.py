@@ -242,12 +242,21 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: self.eager)
     @rule(data=st.data(), eval=st.booleans())
     def freeze_and_unfreeze_change_nothing(self, data, eval):
-        root, include, exclude, selected, *_ = self.draw_call(data)
+        root, include, exclude, selected, direct, _ = self.draw_call(data)
         if any(isinstance(target, Weight) for target in selected):
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "This line has frozen")
                 freezable.freeze(self.real[root], *include, exclude=exclude, eval=eval)
             freezable.unfreeze(self.real[root], *include, exclude=exclude)
+            # The one exception: in a model in eval mode, what they held stays in eval mode.
+            blocks = {id(block): block for block in self.blocks}
+            top, twin, *call = copy.deepcopy((self.top, root, selected, direct), blocks)
+            self.push(twin, *call, eval)
+            settle(top)
+            if not twin.mode and not twin.held:
+                for node, frozen in zip(root.nodes(), twin.nodes()):
+                    if frozen.lasting and not node.lasting:
+                        node.mode = False
 
     @rule(data=st.data())
     def unfreeze(self, data):
@@ -309,9 +318,9 @@ class Machine(RuleBasedStateMachine):
             for entry in self.stack(target):
                 if entry[0] is root or (target in selected and may_undo(entry)):
                     self.take_off(target, entry, lost)
-        self.push(
-            root, [target for target in root.everything() if target not in selected], [], eval
-        )
+        rest = [target for target in root.everything() if target not in selected]
+        excluded = [child for node in root.nodes() if node in selected for child in node.children]
+        self.push(root, rest, excluded, eval)
         self.done(lost, released_from=root)
 
     @rule(data=st.data(), eval=st.sampled_from([True, True, False]))
