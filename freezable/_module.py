@@ -16,9 +16,9 @@ from typing_extensions import Self
 
 from ._core.blocks.block import FrozenBlock, as_frozen
 from ._core.counts import grad_map, num_frozen, num_trainable
-from ._core.eval_mode.guard import gate
+from ._core.eval_mode.guard import intercept_train_of_class
 from ._core.freeze import freeze
-from ._core.grad_map import keep_maps
+from ._core.grad_map import record_grad_maps
 from ._core.train_only import train_only
 from ._core.transaction import LOCK
 from ._core.unfreeze import unfreeze
@@ -56,7 +56,9 @@ class FreezableMeta(ABCMeta):
     def __init__(cls, /, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         _check_base_order(cls)
-        gate(cls)  # so that its `train()` leaves alone what a freeze keeps in eval mode
+        intercept_train_of_class(
+            cls
+        )  # so that its `train()` leaves alone what a freeze keeps in eval mode
 
     if not TYPE_CHECKING:  # type checkers stop checking constructors when they see this method
 
@@ -70,7 +72,7 @@ class FreezableMeta(ABCMeta):
                 raise TypeError(f"{cls.__name__}.__init__() must call super().__init__().")
             if not _constructing.get():  # an outer constructor may still change the flags
                 with LOCK:
-                    keep_maps(module)  # records each parameter's `requires_grad`
+                    record_grad_maps(module)  # records each parameter's `requires_grad`
             return module
 
     @property

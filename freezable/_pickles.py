@@ -32,8 +32,8 @@ from ._training.optim import groups
 
 def _override_of_0_2(function: Any, module: nn.Module, name: str) -> overrides.Override:
     """Version 0.2 stored a call of this in place of an `Override`."""
-    override = overrides.Override(module, name, function, stored=True)
-    override.watch_copies(module)  # so that a copy of the module gets overrides of its own
+    override = overrides.Override(module, name, function, survives_copy=True)
+    override.add_copier_after_load(module)  # so that a copy of the module gets overrides of its own
     return override
 
 
@@ -47,7 +47,7 @@ STORED: dict[str, Any] = {
     "_Copier": overrides.Copier,
     "without_hooks": hooks.without_hooks,
     # The hooks and overrides of held modules
-    "put_back": for_call.put_back,
+    "put_back": for_call.restore_attributes,
     "let_cudnn_run_backward": repairs.let_cudnn_run_backward,
     "keep_attention_finite": repairs.keep_attention_finite,
     "let_gradients_pass": repairs.let_gradients_pass,

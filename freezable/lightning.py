@@ -24,8 +24,8 @@ from ._schedules.rotation import Rotation
 from ._schedules.stages import FreezeSchedule, Stages
 from ._schedules.upcast import begin_upcast
 from ._selectors import Selector
+from ._torch.extension_points import is_a
 from ._torch.overrides import AfterNextCall
-from ._torch.questions import is_a
 
 with needs_extra("lightning"):
     from lightning import Callback, LightningModule, Trainer

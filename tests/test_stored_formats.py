@@ -304,5 +304,5 @@ def test_a_pickle_names_only_public_names_and_one_private_module(name):
 
 
 def test_every_hook_of_a_policy_has_a_lasting_name():
-    hooks = {hook for policy in POLICIES.values() for hook in (policy.hook, policy.after_hook)}
+    hooks = {hook for policy in POLICIES.values() for hook in (policy.pre_hook, policy.post_hook)}
     assert {hook.__module__ for hook in hooks - {None}} == {"freezable._pickles"}

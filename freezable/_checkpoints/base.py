@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from .._core.transaction import on_rollback
 from .._errors import listing
 from .._torch.paths import Paths
-from .._torch.tensors import is_blank, is_wrapper, memory_groups
+from .._torch.tensors import groups_sharing_memory, has_no_values, is_wrapper_subclass
 from .compact import Omitted
 from .fetch import Fetcher
 from .names import owner_of
@@ -132,7 +132,7 @@ class BaseCheck:
         made: dict[tuple[Omitted, int], Tensor] = {}  # so that a tied tensor is patched once
         overlapping: set[Tensor] = set()
         if self.patched:
-            for group in memory_groups(self._paths.tensors().values()):
+            for group in groups_sharing_memory(self._paths.tensors().values()):
                 overlapping.update(group)
 
         result = dict(self._values)
@@ -152,7 +152,7 @@ class BaseCheck:
                 # Cast it now, as torch would. The loader rounds without bias, which is meant only
                 # for values that have trained.
                 result[name] = as_dtype(self.fetched[name], self._own[name].dtype)
-            elif isinstance(part, Tensor) and is_wrapper(part):
+            elif isinstance(part, Tensor) and is_wrapper_subclass(part):
                 # A subclass, such as a quantised weight. The loader skips it if given the very
                 # same object, but cannot tell that the one in `state_dict` is a view of it.
                 result[name] = part
@@ -191,7 +191,7 @@ class BaseCheck:
 
 def _remedy(value: object, omitted: Omitted) -> str:
     """What to tell a user whose model has `value` in place of what was left out."""
-    if is_blank(value):
+    if has_no_values(value):
         return "The model has none, being lazy or on the meta device. Load the base first."
     if _shape(value) != omitted.shape:
         return (
@@ -217,7 +217,7 @@ def _shape(value: object) -> tuple[int, ...] | None:
 
 def _has_room(value: object, omitted: Omitted) -> bool:
     """Whether the model's value has data, and has the shape of what was left out."""
-    return not is_blank(value) and _shape(value) == omitted.shape
+    return not has_no_values(value) and _shape(value) == omitted.shape
 
 
 def _has_omitted_values(value: object, omitted: Omitted) -> bool:

@@ -5,8 +5,8 @@ have adapters around its layers. So names only suggest where to look. A tensor c
 its values have been compared, and a wrong suggestion costs nothing but time.
 
 Here a *base* is such a file, or its folder. `paths` lists the model's modules and tensors by name.
-A `@Question` is a function that `_integrations` may answer for another library. Its body is the
-default.
+A `@extension_point` is a function that `_integrations` may answer for another library. Its body is
+the default.
 """
 
 import contextlib
@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._errors import FreezableError
+from .._torch.extension_points import extension_point
 from .._torch.paths import Paths
-from .._torch.questions import Question
-from .._torch.tensors import is_blank
+from .._torch.tensors import has_no_values
 from .compact import hash_of
 from .files import file_at
 from .names import bare
@@ -28,19 +28,19 @@ from .rows import are_comparable, differing_rows
 from .source import read_weights
 
 
-@Question
+@extension_point
 def pretrained_files(paths: Paths) -> list[Path]:
     """The files or folders on this machine that a library may have built the model from."""
     return []
 
 
-@Question
+@extension_point
 def name_before_adapters(key: str) -> str:
     """A key of the model's `state_dict`, as it was before a library wrapped its layer."""
     return key
 
 
-@Question
+@extension_point
 def converted_tensors(values: Mapping[str, Any], paths: Paths) -> Iterable[tuple[str, Any]]:
     """What a library would rename, fuse or split these saved values into, one at a time."""
     return ()
@@ -61,7 +61,7 @@ def candidates_in(base: Path, paths: Paths, keys: Iterable[str]) -> Iterator[tup
             by_ending.setdefault(ending, []).append(key)
 
     for name, value in _tensors_in(base, paths):
-        if not isinstance(value, Tensor) or is_blank(value):
+        if not isinstance(value, Tensor) or has_no_values(value):
             continue
         name = name_before_adapters(bare(name))
         # First the model's names that end in the file's, then those that the file's ends in.

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from .._errors import FreezableError, check_type, listing, warn
 from .._memory.hashes.digest import digest
 from .._torch.paths import Paths
-from .._torch.tensors import is_blank, is_ordinary, is_wrapper, sharing_memory
+from .._torch.tensors import has_no_values, is_ordinary, is_wrapper_subclass, pairs_sharing_memory
 from .._torch.tree import Tree
 from .compact import Writer
 from .names import guess_prefix
@@ -31,7 +31,7 @@ def _comparable_state(module: nn.Module) -> tuple[dict[str, Any], Paths]:
     paths = Paths.of_tree(Tree(module), buffers=True)
     check_not_offloaded(paths)
     state = state_of(module).values
-    empty = [name for name, value in state.items() if is_blank(value)]
+    empty = [name for name, value in state.items() if has_no_values(value)]
     if empty:
         raise FreezableError(
             f"{listing(empty)} have no values to compare, being lazy or on the meta device. Run a "
@@ -236,7 +236,7 @@ def _check_apart(paths: Paths, old: Mapping[str, Any]) -> None:
 def _share_memory(tensor: Tensor, other: object) -> bool:
     if other is tensor:
         return True
-    return isinstance(other, Tensor) and bool(sharing_memory([tensor, other]))
+    return isinstance(other, Tensor) and bool(pairs_sharing_memory([tensor, other]))
 
 
 def _copy(value: Any) -> Any:
@@ -253,7 +253,7 @@ def _is_same(old: Any, new: Any) -> bool:
     old = whole(old)
     if are_comparable(old, new):  # row by row, which avoids converting a large table at once
         return len(old) == len(new) and differing_rows(old, new, 0) == []
-    if isinstance(old, Tensor) and isinstance(new, Tensor) and not is_wrapper(old):
+    if isinstance(old, Tensor) and isinstance(new, Tensor) and not is_wrapper_subclass(old):
         are_floats = old.is_floating_point() and new.is_floating_point()
         if are_floats:
             old = old.to(new.dtype)

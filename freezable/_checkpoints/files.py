@@ -4,8 +4,8 @@ Weights come as a `torch.save` file, a safetensors file, or shards with a JSON i
 name the file or its folder. A file's first bytes decide its format, whatever its name. Reading runs
 no code from the file, and maps the tensors into memory where the format allows.
 
-A `@Question` is a function that `_integrations` may answer for another library. Its body is the
-default.
+A `@extension_point` is a function that `_integrations` may answer for another library. Its body is
+the default.
 """
 
 import json
@@ -16,19 +16,19 @@ from typing import Any
 import torch
 
 from .._errors import FreezableError, listing
-from .._torch.questions import Question
+from .._torch.extension_points import extension_point
 from .._torch.tensors import is_ordinary
 
 _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.pt*.tar")
 
 
-@Question
+@extension_point
 def usual_file(folder: Path) -> Path | None:
     """The weights in a folder that a library has saved, which may also hold training state."""
     return None
 
 
-@Question
+@extension_point
 def how_to_find(path: Path) -> str:
     """What to tell a user whose path does not exist."""
     return "Check the path."

@@ -18,13 +18,13 @@ from typing import Any
 from torch import nn
 
 from .._core.edit import Edit
-from .._core.eval_mode.guard import holds_of
+from .._core.eval_mode.guard import ensure_holds
 from .._core.eval_mode.hold import Hold
-from .._core.eval_mode.switch import change_mode
+from .._core.eval_mode.switch import set_mode_now_or_after_hold
 from .._core.grad_map import require_records
 from .._core.record import Claim, Freeze, Record, can_train
-from .._core.tokens import token, tokens
-from .._core.transaction import LOCK, afterwards, transaction
+from .._core.tokens import modules_by_token, token_of
+from .._core.transaction import LOCK, defer, transaction
 from .._errors import FreezableError, listing
 from .._torch.paths import Paths
 from .._torch.tree import Tree
@@ -55,12 +55,14 @@ def freeze_state(module: nn.Module) -> dict[str, Any]:
         tree = Tree(module)
         paths = Paths.of_tree(tree)
         records = {param: record for _, param, record in require_records(tree)}
-        owners = {owner: paths.name_of(part) for owner, part in tokens(tree.modules).items()}
+        owners = {
+            owner: paths.name_of(part) for owner, part in modules_by_token(tree.modules).items()
+        }
         parameters = {
             name: _describe_param(param, records[param], owners)
             for name, param in paths.tensors().items()
         }
-        holds = holds_of(tree)
+        holds = ensure_holds(tree)
         modules = {}
         for name, part in paths.modules().items():
             hold = holds[part]
@@ -73,9 +75,13 @@ def freeze_state(module: nn.Module) -> dict[str, Any]:
 def _describe_param(param: nn.Parameter, record: Record, owners: dict[Any, str]) -> dict[str, Any]:
     """A parameter's item in a freeze state. `owners` has the path for each module's token."""
     saved: dict[str, Any] = {
-        "requires_grad": record.lasting_flag(param),
+        "requires_grad": record.trains_outside_blocks(param),
         "freezes": [
-            {"by": owners.get(freeze.by), "eval": freeze.eval, "requires_grad": freeze.flag}
+            {
+                "by": owners.get(freeze.by),
+                "eval": freeze.eval,
+                "requires_grad": freeze.was_trainable,
+            }
             for freeze in record.freezes
         ],
     }
@@ -88,10 +94,10 @@ def _describe_param(param: nn.Parameter, record: Record, owners: dict[Any, str])
 def _describe_hold(hold: Hold, owners: dict[Any, str]) -> dict[str, Any]:
     """A module's item in a freeze state. `owners` has the path for each module's token."""
     return {
-        "resumes_training": hold.resume_mode if hold.is_lasting else None,
-        "stats": hold.keeps_statistics,
+        "resumes_training": hold.mode_after_hold if hold.is_lasting else None,
+        "stats": hold.has_frozen_stats,
         "freezes": [
-            {"by": owners.get(claim.by), "eval": claim.eval, "direct": claim.direct}
+            {"by": owners.get(claim.by), "eval": claim.eval, "direct": claim.picked_directly}
             for claim in hold.claims
         ],
     }
@@ -132,7 +138,7 @@ def load_freeze_state(module: nn.Module, state: Mapping[str, Any]) -> None:
             """The token of the module that a saved freeze was called on."""
             if freeze["by"] is None:
                 return outsider
-            return token(parts[freeze["by"]])
+            return token_of(parts[freeze["by"]])
 
         cells = {name: _read_cells(state, name, owner) for name in params}
         for name, param in params.items():
@@ -144,7 +150,7 @@ def load_freeze_state(module: nn.Module, state: Mapping[str, Any]) -> None:
         # a user's `train()`, so it waits until the lock is released.
         for name, saved in state["modules"].items():
             if edit.holds[parts[name]].is_lasting and saved["resumes_training"] is not None:
-                afterwards(change_mode, parts[name], saved["resumes_training"])
+                defer(set_mode_now_or_after_hold, parts[name], saved["resumes_training"])
 
 
 def _load_param(
@@ -164,8 +170,8 @@ def _load_param(
     record.freezes = tuple(
         Freeze(owner(freeze), freeze["eval"], freeze["requires_grad"]) for freeze in freezes
     )
-    record.on_meta = param.is_meta
-    record.set_lasting_flag(param, saved["requires_grad"])
+    record.frozen_on_meta = param.is_meta
+    record.set_trains_outside_blocks(param, saved["requires_grad"])
     if not saved["requires_grad"]:
         param.grad = None  # or momentum and weight decay would go on moving it
 
@@ -178,7 +184,7 @@ def _load_hold(hold: Hold, saved: Mapping[str, Any], owner: Callable[[Any], obje
     """
     claims = _with_current_eval(saved.get("freezes", ()), hold.claims)
     hold.claims = tuple(Claim(owner(claim), claim["eval"], claim["direct"]) for claim in claims)
-    hold.keeps_statistics = saved.get("stats", False)
+    hold.has_frozen_stats = saved.get("stats", False)
 
 
 def _with_current_eval(

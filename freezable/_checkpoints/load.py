@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._core.transaction import afterwards, transaction
+from .._core.transaction import defer, transaction
 from .._errors import FreezableError, closest, listing, warn
 from .._memory.precision.casts import is_exact_in
 from .._memory.precision.upcast import prepare_to_load
@@ -240,7 +240,7 @@ def _report_omitted(plan: Plan, base: BaseCheck, weights: Weights) -> None:
     plan.missing.update(dict.fromkeys(base.excused))
     plan.mismatched.update(dict.fromkeys(base.mismatched))
     if base.excused:
-        afterwards(
+        defer(
             warn,
             f"The changes were saved on a base with other values in {listing(base.excused)}. "
             "They keep the model's values, as allow_missing= permits, so this is not the model "

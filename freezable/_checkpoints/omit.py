@@ -22,7 +22,7 @@ from .._errors import FreezableError, check_type
 from .._memory.hashes.checksum import checksums
 from .._selectors import Selection, Selector, parse
 from .._torch.paths import Paths
-from .._torch.tensors import is_blank, is_ordinary, is_quantised
+from .._torch.tensors import has_no_values, is_ordinary, is_quantised
 from .._torch.tree import Tree, unwrap
 from .._training.entries.cells import cells_of
 from .base_files import BaseFiles, Unchanged
@@ -131,7 +131,7 @@ class Omission:
             key = bare(full_key)  # without the names of wrappers such as DDP
             part = owner_of(full_key, paths)
             # What is lazy or on the meta device gets its values later, so it is always saved.
-            if part not in selection or not isinstance(value, Tensor) or is_blank(value):
+            if part not in selection or not isinstance(value, Tensor) or has_no_values(value):
                 continue
             if skip_quantised and isinstance(part, Tensor) and is_quantised(part):
                 self._needs_no_file.add(key)
@@ -174,7 +174,11 @@ class Omission:
         self._has_loaded = True
         for key, omitted in saved.items():
             value = loaded.get(key)
-            if isinstance(omitted, Omitted) and isinstance(value, Tensor) and not is_blank(value):
+            if (
+                isinstance(omitted, Omitted)
+                and isinstance(value, Tensor)
+                and not has_no_values(value)
+            ):
                 self._note(bare(key), as_dtype(value, omitted.dtype))
                 if omitted.shared is not None:
                     self._shared_files.remember(omitted.shared)

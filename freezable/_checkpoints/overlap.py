@@ -16,7 +16,7 @@ from .._errors import listing
 from .._memory.hashes.digest import digest
 from .._torch.paths import Paths
 from .._torch.private.fsdp import is_sharded
-from .._torch.tensors import memory_groups
+from .._torch.tensors import groups_sharing_memory
 from .names import named_tensors
 from .values import copy_into, is_misshapen, is_same_view
 
@@ -32,7 +32,7 @@ class OverlappingTensors:
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
         unsharded = [tensor for tensor in paths.tensors().values() if not is_sharded(tensor)]
-        self._groups = memory_groups(unsharded)
+        self._groups = groups_sharing_memory(unsharded)
         self._before = {
             tensor: tensor.detach().clone() for group in self._groups for tensor in group
         }
@@ -96,7 +96,7 @@ def apart_from(paths: Paths, values: dict[str, Any]) -> dict[str, Any]:
         incoming[name] = value.detach() if value in paths.by_object else value
 
     in_model: set[int] = set()
-    for group in memory_groups([*own.values(), *incoming.values()]):
+    for group in groups_sharing_memory([*own.values(), *incoming.values()]):
         if any(tensor in paths.by_object for tensor in group):
             in_model.update(map(id, group))
     copies = {name: value.clone() for name, value in incoming.items() if id(value) in in_model}

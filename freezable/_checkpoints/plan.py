@@ -23,12 +23,12 @@ from .._memory.hashes.digest import digest
 from .._memory.precision.rounding import rounded
 from .._memory.precision.upcast import is_upcast
 from .._selectors import Selection
+from .._torch.extension_points import extension_point
 from .._torch.paths import Paths
 from .._torch.private.fsdp import is_sharded
 from .._torch.private.modules import has_custom_loading, has_extra_state, load_own_state
-from .._torch.questions import Question
-from .._torch.tensors import HALF, is_ordinary, is_wrapper
-from .._torch.tree import own_buffers, own_parameters, present
+from .._torch.tensors import HALF, is_ordinary, is_wrapper_subclass
+from .._torch.tree import own_buffers, own_parameters, without_none
 from .names import place_of
 from .overlap import OverlappingTensors, apart_from
 from .quantised import parted_from_scales
@@ -195,7 +195,7 @@ class Plan:
         elif isinstance(value, int):
             value = torch.tensor(value)
         value = whole(value)  # gathers a sharded tensor
-        if is_misshapen(target, value) and (not any_shape or is_wrapper(target)):
+        if is_misshapen(target, value) and (not any_shape or is_wrapper_subclass(target)):
             self._note_shape(name, target, value)
             return None
         problem = why_not_copyable(target, value)
@@ -304,7 +304,7 @@ class Plan:
                 self.loaded.append(name)
 
 
-@Question
+@extension_point
 def plan_other_keys(plan: Plan, module: nn.Module, prefix: str, state: dict[str, Any]) -> None:
     """Take out of `state` what a layer saves, but has no parameter, buffer or loading code for.
 
@@ -363,7 +363,7 @@ class _ModuleSnapshot:
         self._tensors = [
             _SavedTensor(registry, name, tensor, tensor.detach().clone())
             for registry in (own_parameters(module), own_buffers(module))
-            for name, tensor in present(registry).items()
+            for name, tensor in without_none(registry).items()
         ]
         self._extra_state = None
         if has_extra_state(module):

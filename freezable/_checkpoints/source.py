@@ -5,7 +5,7 @@ changes, or the path of any of these but the first. The code that loads and comp
 `Weights`.
 
 *Compact changes* are a checkpoint that has only a hash of each tensor that training left unchanged.
-`paths` lists the model's modules and tensors by name. A `@Question` is a function that
+`paths` lists the model's modules and tensors by name. A `@extension_point` is a function that
 `_integrations` may answer for another library. Its body is the default.
 """
 
@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from .._errors import FreezableError, check_type
+from .._torch.extension_points import extension_point
 from .._torch.paths import Paths
 from .._torch.private.fsdp import is_sharded
-from .._torch.questions import Question
 from .._torch.tree import Tree, unwrap
 from .._training.distributed.sharded import check_whole
 from .compact import MANIFEST, unpack
@@ -44,19 +44,19 @@ class Weights(NamedTuple):
     is_compact: bool = False
 
 
-@Question
+@extension_point
 def in_todays_layout(values: dict[str, Any], paths: Paths) -> dict[str, Any]:
     """Saved values, converted if a library saves in another layout than its modules have."""
     return values
 
 
-@Question
+@extension_point
 def never_saved(paths: Paths) -> dict[str, Callable[[], object]]:
     """The tables that a library leaves out of its files, each with a function that builds it."""
     return {}
 
 
-@Question
+@extension_point
 def check_not_offloaded(paths: Paths, selection: Container[object] | None = None) -> None:
     """Refuse tensors whose values a library keeps elsewhere."""
 

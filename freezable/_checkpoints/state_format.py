@@ -8,7 +8,7 @@ any of it is applied to a model.
 from collections.abc import Mapping
 from typing import Any
 
-from .._core.record import stored_eval
+from .._core.record import upgrade_saved_eval
 from .._errors import FreezableError, check_type, check_version, listing
 
 VERSION = 3
@@ -92,7 +92,9 @@ def _with_todays_eval(data: Any) -> Any:
         return data
     copy = {key: _with_todays_eval(item) for key, item in data.items()}
     if isinstance(copy.get("eval"), bool):
-        copy["eval"] = stored_eval(copy["eval"], 2)  # True was the default, which is now None
+        copy["eval"] = upgrade_saved_eval(
+            copy["eval"], 2
+        )  # True was the default, which is now None
     return copy
 
 

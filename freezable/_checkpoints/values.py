@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .._torch.private.fsdp import is_sharded
-from .._torch.tensors import is_blank, is_ordinary, is_wrapper
+from .._torch.tensors import has_no_values, is_ordinary, is_wrapper_subclass
 
 
 def writing_to(*targets: Tensor) -> AbstractContextManager[object]:
@@ -47,7 +47,7 @@ def why_not_copyable(target: Tensor, value: object) -> str | None:
     """Why `value` cannot be copied into `target`, their shapes aside, or None if it can."""
     if not isinstance(value, Tensor):
         return f"is a {type(value).__name__} in the source. Make it a tensor."
-    if is_blank(value):
+    if has_no_values(value):
         return (
             "has no data in the source, being lazy, offloaded or on the meta device. Initialise "
             "the source, or read it before it is offloaded."
@@ -56,7 +56,7 @@ def why_not_copyable(target: Tensor, value: object) -> str | None:
         return "is on the meta device in the model. Call model.to_empty(device=...) first."
     # A wrapper is a subclass that keeps its data in other tensors, as quantised ones do. A sharded
     # target is one too, but the loader shards the value to match it.
-    if is_wrapper(value) or (is_wrapper(target) and not is_sharded(target)):
+    if is_wrapper_subclass(value) or (is_wrapper_subclass(target) and not is_sharded(target)):
         return _try_copy(target, value)
     if value.dtype != target.dtype and not _converts(value, target.dtype):
         return (
@@ -97,7 +97,7 @@ def _try_copy(target: Tensor, value: Tensor) -> str | None:
 
 def _kind(tensor: Tensor) -> str:
     """What to call a tensor in a message, such as "sparse_coo tensor"."""
-    if is_wrapper(tensor):
+    if is_wrapper_subclass(tensor):
         return type(tensor).__name__
     if tensor.layout is torch.strided:
         return "plain tensor"

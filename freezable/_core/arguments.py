@@ -15,7 +15,7 @@ from torch import nn
 
 from .._errors import check_type
 from .._selectors import Selection, parse
-from .._torch.tree import Tree, future_ties
+from .._torch.tree import Tree, ties_pending_from_loader
 from .record import Claim
 
 #: An `eval=` that has been checked. A selector has become a list of single selectors.
@@ -28,14 +28,16 @@ class Target(NamedTuple):
     params: list[nn.Parameter]
     modules: list[nn.Module]
     #: The modules that a selector picked themselves, and not as part of a subtree.
-    direct: set[Any]
+    picked_directly: set[Any]
     eval: bool | None
 
     def claims(self, by: object) -> Iterator[tuple[nn.Module, tuple[Claim]]]:
         """Each module, with the claim to add to its stack. `by` says who makes the claims."""
         # All modules share these two, which is faster than making one for each.
         claim_for = {is_direct: (Claim(by, self.eval, is_direct),) for is_direct in (False, True)}
-        return zip(self.modules, [claim_for[module in self.direct] for module in self.modules])
+        return zip(
+            self.modules, [claim_for[module in self.picked_directly] for module in self.modules]
+        )
 
 
 def parse_eval(eval: object) -> ParsedEval:
@@ -53,8 +55,8 @@ def select_for_edit(tree: Tree, include: Sequence[object], exclude: object) -> S
 
     Parameters that a loader such as `from_pretrained` is about to tie count as tied already.
     """
-    selection = Selection(tree, include, exclude, entries=True)
-    selection.treat_as_tied(future_ties(tree))
+    selection = Selection(tree, include, exclude, allow_entries=True)
+    selection.treat_as_tied(ties_pending_from_loader(tree))
     return selection
 
 
@@ -63,7 +65,7 @@ def select_eval(tree: Tree, eval: ParsedEval) -> bool | Selection | None:
     if not isinstance(eval, list):
         return eval
     selection = Selection(tree, [eval])
-    selection.treat_as_tied(future_ties(tree))
+    selection.treat_as_tied(ties_pending_from_loader(tree))
     return selection
 
 
@@ -80,8 +82,8 @@ def split_by_eval(
     """
     if not isinstance(eval, Selection):
         return [Target(params, modules, direct, eval)]
-    picked_by_either = {*direct, *eval.direct(tree.root)}
-    in_eval_mode = Target(eval.among(params), eval.among(modules), picked_by_either, True)
+    picked_by_either = {*direct, *eval.picked_directly(tree.root)}
+    in_eval_mode = Target(eval.filter(params), eval.filter(modules), picked_by_either, True)
     other_params = [param for param in params if param not in eval]
     other_modules = [module for module in modules if module not in eval]
     return [in_eval_mode, Target(other_params, other_modules, direct, False)]

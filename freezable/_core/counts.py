@@ -6,8 +6,8 @@ from torch import nn
 
 from .._errors import listing, warn
 from .._selectors import Selection, Selector
+from .._torch.extension_points import extension_point
 from .._torch.paths import Paths
-from .._torch.questions import Question
 from .._torch.tensors import size
 from .._torch.tree import Tree
 from .grad_map import require_records
@@ -50,7 +50,7 @@ def grad_map(module: nn.Module) -> dict[str, dict[str, bool]]:
         flags: dict[nn.Module, dict[str, bool]] = {}
         records = {param: record for _, param, record in require_records(tree)}
         for owner, name, param in tree.slots:
-            flags.setdefault(owner, {})[name] = records[param].unfrozen_flag(param)
+            flags.setdefault(owner, {})[name] = records[param].trains_once_unfrozen(param)
     paths = Paths.of_tree(tree)
     return {
         path: dict(flags[part])
@@ -62,7 +62,7 @@ def grad_map(module: nn.Module) -> dict[str, dict[str, bool]]:
 def _count(module: nn.Module, include: Sequence[object], exclude: object, trainable: bool) -> int:
     """The number of selected values that train, or with `trainable=False` of the others."""
     tree = Tree(module)
-    selected = Selection(tree, include, exclude).among(tree.params)
+    selected = Selection(tree, include, exclude).filter(tree.params)
     # A partly frozen parameter has `requires_grad` on, so its frozen entries change sides below.
     frozen_entries = count_frozen_entries(selected)
     params = [param for param in selected if param.requires_grad is trainable]
@@ -74,7 +74,7 @@ def _count(module: nn.Module, include: Sequence[object], exclude: object, traina
     return sum(sizes) + frozen_entries
 
 
-@Question
+@extension_point
 def count_frozen_entries(params: list[nn.Parameter]) -> int:
     """How many scalars are frozen in parameters that train in part. `_training.entries` knows."""
     return 0

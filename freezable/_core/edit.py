@@ -21,19 +21,19 @@ import torch
 from torch import nn
 
 from .._selectors import Selection
-from .._torch.questions import Question
+from .._torch.extension_points import extension_point
 from .._torch.tree import Tree
 from .arguments import Target
-from .eval_mode.guard import holds_of
+from .eval_mode.guard import ensure_holds
 from .eval_mode.hold import is_held
 from .eval_mode.rules import Claims
 from .eval_mode.update import save_modes, update_after_call
-from .grad_map import require_records, store_maps
+from .grad_map import attach_or_detach_maps, require_records
 from .listeners import Change, notify
 from .pitfalls import watch_replacements
 from .record import Claim, Freeze, Recorded, save_records
-from .tokens import token
-from .transaction import LOCK, afterwards, on_rollback
+from .tokens import token_of
+from .transaction import LOCK, defer, on_rollback
 
 
 class Edit:
@@ -45,10 +45,10 @@ class Edit:
         """`selection` and `eval` are the call's. They are needed only for `cut_into_pieces`."""
         self.tree = tree
         #: Stands for the module of this call. The call's freezes and claims have it as their `by`.
-        self.token = token(tree.root)
+        self.root_token = token_of(tree.root)
         self.recorded = require_records(tree)
         self.records = {param: record for _, param, record in self.recorded}
-        self.holds = holds_of(tree)
+        self.holds = ensure_holds(tree)
         #: The claims that this call has taken off each module.
         self._removed_claims: Claims = {}
 
@@ -63,7 +63,9 @@ class Edit:
 
     def _concerns_entries(self, selection: Selection) -> bool:
         """Whether the call picks only some entries of a parameter, or one is partly frozen."""
-        return bool(selection.indexed) or any(record.entries for _, _, record in self.recorded)
+        return bool(selection.indexed) or any(
+            record.entry_freezes for _, _, record in self.recorded
+        )
 
     def push(self, target: Target, site: tuple[str, int] | None) -> None:
         """Put a freeze on each of the target's parameters, and a claim on each of its modules.
@@ -72,11 +74,13 @@ class Edit:
         """
         watch_replacements()  # to warn later of a layer that has replaced a frozen one
         # All parameters share these two, which is faster than making one for each.
-        freeze_for = {flag: Freeze(self.token, target.eval, flag, site) for flag in (False, True)}
+        freeze_for = {
+            flag: Freeze(self.root_token, target.eval, flag, site) for flag in (False, True)
+        }
         for param in target.params:
             record = self.records[param]
-            record.push(param, freeze_for[record.lasting_flag(param)])
-        for module, claim in target.claims(self.token):
+            record.push(param, freeze_for[record.trains_outside_blocks(param)])
+        for module, claim in target.claims(self.root_token):
             self.holds[module].claims += claim
 
     def keep_claims(self, module: nn.Module, kept: tuple[Claim, ...]) -> None:
@@ -104,14 +108,16 @@ class Edit:
         """
         if self._join_pieces is not None:
             self._join_pieces()
-        store_maps(self.tree, self.recorded)  # so that copies and pickles get the new freezes
+        attach_or_detach_maps(
+            self.tree, self.recorded
+        )  # so that copies and pickles get the new freezes
         update_after_call(
             self.tree, self.recorded, self.holds, self._removed_claims, release_into_eval
         )
-        afterwards(notify, Change(self.tree, self.recorded, self._flags_before))
+        defer(notify, Change(self.tree, self.recorded, self._flags_before))
 
 
-@Question
+@extension_point
 def cut_into_pieces(edit: Edit, selections: Sequence[Selection]) -> Callable[[], None] | None:
     """Let a call treat a parameter of which only some entries are frozen as several parameters.
 
@@ -125,5 +131,5 @@ def cut_into_pieces(edit: Edit, selections: Sequence[Selection]) -> Callable[[],
 def _after_rollback(tree: Tree, recorded: Recorded) -> None:
     """Bring the modules' maps of records and the listeners into line with the restored state."""
     with LOCK:
-        store_maps(tree, recorded)
-    afterwards(notify, Change(tree, recorded))
+        attach_or_detach_maps(tree, recorded)
+    defer(notify, Change(tree, recorded))

@@ -14,7 +14,7 @@ from .._torch.tree import Tree
 from .arguments import parse_eval, select_eval, select_for_edit, split_by_eval
 from .edit import Edit
 from .pitfalls import warn_of_repeat
-from .transaction import LOCK, afterwards, transaction
+from .transaction import LOCK, defer, transaction
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -53,14 +53,16 @@ def freeze(
     in_eval = select_eval(tree, parsed_eval)
     with LOCK:
         edit = Edit(tree, selection, in_eval)
-        params = selection.among(list(edit.records))
-        modules = selection.among(tree.modules)
-        afterwards(selection.warn_of_ties)
-        # `edit.token` stands for `module`, as the one that these freezes were called on.
-        warn_of_repeat([edit.records[param] for param in params], edit.token, site)
+        params = selection.filter(list(edit.records))
+        modules = selection.filter(tree.modules)
+        defer(selection.warn_of_ties)
+        # `edit.root_token` stands for `module`, as the one that these freezes were called on.
+        warn_of_repeat([edit.records[param] for param in params], edit.root_token, site)
         # A target is what gets one value of `eval`, so there are two if `eval` is a selector.
         # `direct` gives what the selectors picked themselves, and not as part of a subtree.
-        for target in split_by_eval(tree, params, modules, selection.direct(tree.root), in_eval):
+        for target in split_by_eval(
+            tree, params, modules, selection.picked_directly(tree.root), in_eval
+        ):
             edit.push(target, site)
         edit.finish()
     return module

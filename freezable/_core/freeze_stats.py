@@ -52,7 +52,7 @@ def unfreeze_stats(module: M, *include: Selector, exclude: Selector | None = ())
 def _set_stats(module: nn.Module, include: Sequence[object], exclude: object, held: bool) -> None:
     """Say for each selected module with running statistics whether those are kept still."""
     tree = Tree(module)
-    selected = Selection(tree, include, exclude).among(tree.modules)
+    selected = Selection(tree, include, exclude).filter(tree.modules)
     parts = [part for part in selected if statistics_of(part)]
     if not parts:
         raise FreezableError(
@@ -62,5 +62,5 @@ def _set_stats(module: nn.Module, include: Sequence[object], exclude: object, he
     with LOCK:
         edit = Edit(tree)
         for part in parts:
-            edit.holds[part].keeps_statistics = held
+            edit.holds[part].has_frozen_stats = held
         edit.finish()

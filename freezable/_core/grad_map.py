@@ -26,13 +26,13 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from .._errors import FreezableError, check_version
 from .._torch.tensors import is_quantised
-from .._torch.tree import Tree, own_modules, own_parameters, present
+from .._torch.tree import Tree, own_modules, own_parameters, without_none
 from .listeners import note_use
-from .record import Freeze, Record, Recorded, attach, record_of, stored_eval
+from .record import Freeze, Record, Recorded, attach, record_of, upgrade_saved_eval
 
 PICKLE_VERSION = 3
 #: State that need not be stored pickles as this, which loads without this package.
-NOTHING = (OrderedDict, ())
+PICKLE_AS_PLACEHOLDER = (OrderedDict, ())
 
 _MAP = "_freezable_grad_map"
 T = TypeVar("T")
@@ -73,16 +73,20 @@ class GradMap:
         module = self.ref()
         params = self.params if module is None else own_parameters(module)
         # A parameter's own record is newer than the one that the map has under its name.
-        live = {name: record_of(param) for name, param in present(params).items()}
+        live = {name: record_of(param) for name, param in without_none(params).items()}
         saved = []
-        for name, record in {**self.records, **present(live)}.items():
-            if record.freezes or record.blocks or record.entries:
-                freezes = [(freeze.by, freeze.eval, freeze.flag) for freeze in record.freezes]
+        for name, record in {**self.records, **without_none(live)}.items():
+            if record.freezes or record.blocks or record.entry_freezes:
+                freezes = [
+                    (freeze.by, freeze.eval, freeze.was_trainable) for freeze in record.freezes
+                ]
                 # The parameter is copied with its flag off, so save what the blocks would restore.
                 flag_after_blocks = record.flag_after_blocks if record.blocks else None
-                saved.append((name, freezes, flag_after_blocks, record.on_meta, record.entries))
+                saved.append(
+                    (name, freezes, flag_after_blocks, record.frozen_on_meta, record.entry_freezes)
+                )
         if not saved:
-            return NOTHING
+            return PICKLE_AS_PLACEHOLDER
         return restore_grad_map, (PICKLE_VERSION, params, saved)
 
 
@@ -96,16 +100,18 @@ def restore_grad_map(version: int, params: dict[str, Any], saved: list[Any]) -> 
     note_use()  # this may be the first freeze in the process, which sets up some features
     grad_map = GradMap(params)
     for name, freezes, flag_after_blocks, on_meta, *since_version_2 in saved:
-        stack = tuple(Freeze(by, stored_eval(eval, version), flag) for by, eval, flag in freezes)
+        stack = tuple(
+            Freeze(by, upgrade_saved_eval(eval, version), flag) for by, eval, flag in freezes
+        )
         record = Record(stack, on_meta)
         if since_version_2:
-            record.entries = since_version_2[0]
+            record.entry_freezes = since_version_2[0]
         param = params.get(name)
         if param is not None:
             if flag_after_blocks is not None:
-                record.set_lasting_flag(param, flag_after_blocks)
+                record.set_trains_outside_blocks(param, flag_after_blocks)
             # A parameter that a loader has put in the place of a meta one must have no record yet,
-            # so that `find_records` sees it as new and switches it off.
+            # so that `ensure_records` sees it as new and switches it off.
             was_loaded = on_meta and not param.is_meta
             if not was_loaded:
                 record = record_of(param) or attach(param, record)
@@ -119,7 +125,7 @@ def mapped_record(owner: nn.Module, name: str) -> Record | None:
     return grad_map.records.get(name) if type(grad_map) is GradMap else None
 
 
-def find_records(tree: Tree) -> Recorded | None:
+def ensure_records(tree: Tree) -> Recorded | None:
     """Find the record of each parameter, and make those that are missing.
 
     Returns None while `functional_call` has put other tensors in the parameters' places.
@@ -148,8 +154,8 @@ def find_records(tree: Tree) -> Recorded | None:
 
 
 def require_records(tree: Tree) -> Recorded:
-    """As `find_records`, but raise where that returns None."""
-    recorded = find_records(tree)
+    """As `ensure_records`, but raise where that returns None."""
+    recorded = ensure_records(tree)
     if recorded is None:
         raise FreezableError(
             "The model holds plain tensors in place of its parameters, as it does during "
@@ -158,14 +164,14 @@ def require_records(tree: Tree) -> Recorded:
     return recorded
 
 
-def store_maps(tree: Tree, recorded: Recorded) -> None:
+def attach_or_detach_maps(tree: Tree, recorded: Recorded) -> None:
     """Put the maps that are in use on their modules, and take the others off."""
     if id(tree.root) in _permanent:  # a `FreezableModule` keeps its maps on for good
         return
     in_use = {
         owner
         for owner, _, record in recorded
-        if record.blocks or record.freezes or record.entries or record.undone
+        if record.blocks or record.freezes or record.entry_freezes or record.undone_on_meta
     }
     if ParametrizationList in map(type, in_use):  # the layer above such a list has a map too
         in_use.update([layer for owner in in_use for layer, _ in _places(tree, owner, "")])
@@ -189,7 +195,7 @@ def _make_idle(module: nn.Module) -> None:
         _idle_maps[id(module)] = module.__dict__.pop(_MAP)
 
 
-def keep_maps(root: nn.Module) -> None:
+def record_grad_maps(root: nn.Module) -> None:
     """Record the maps of a new `FreezableModule`, which stay on their modules for good."""
     _permanent[id(root)] = _permanent.reference(root)
     # Parts that were finished earlier are skipped, or nesting would take quadratic time.
@@ -234,7 +240,7 @@ def _make_records(tree: Tree) -> Recorded | None:
         for module, local_name in _places(tree, owner, name):
             _own_map(module, is_permanent).records[local_name] = record
         recorded.append((owner, param, record))
-    store_maps(tree, recorded)
+    attach_or_detach_maps(tree, recorded)
     return recorded
 
 
@@ -290,17 +296,17 @@ def _inherit(param: Tensor, predecessors: list[Record]) -> Record:
         return Record()
     # If several parameters are now one, the one with the most freezes counts. A freeze that was
     # undone on any of them is left out.
-    undone = {id(freeze) for old in predecessors for freeze in old.undone}
+    undone = {id(freeze) for old in predecessors for freeze in old.undone_on_meta}
     heirs = [copy.copy(old) for old in reversed(predecessors)]
     for heir in heirs:
         heir.freezes = tuple(freeze for freeze in heir.freezes if id(freeze) not in undone)
-        heir.undone = ()
-    record = max(heirs, key=lambda heir: (len(heir.freezes), bool(heir.entries)))
-    if record.on_meta and record.freezes:
+        heir.undone_on_meta = ()
+    record = max(heirs, key=lambda heir: (len(heir.freezes), bool(heir.entry_freezes)))
+    if record.frozen_on_meta and record.freezes:
         # A loader replaces meta parameters by trainable ones, which no user asked for.
         param.requires_grad = False
     if record.freezes and is_quantised(param) and not param.requires_grad:
         # It was quantised while it was frozen, and would take no gradient once it is released.
-        record.set_unfrozen_flag(param, False)
-    record.on_meta = record.on_meta and param.is_meta
+        record.set_trains_once_unfrozen(param, False)
+    record.frozen_on_meta = record.frozen_on_meta and param.is_meta
     return record

@@ -3,8 +3,7 @@
 Some features have to follow a freeze: DDP must rebuild its buckets, and an upcast must convert what
 is unfrozen. The core knows none of them. Each registers a listener, which gets a `Change`.
 
-A *lasting* freeze comes from `freeze` or `train_only`, and a *block* from `with as_frozen()`. A
-parameter's *lasting flag* is its `requires_grad` once all blocks have ended.
+A *lasting* freeze comes from `freeze` or `train_only`, and a *block* from `with as_frozen()`.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,16 +23,23 @@ class Change(NamedTuple):
     #: Each parameter, with its owner and its record of freezes. It is empty for a block, and set
     #: for a lasting call and for its rollback.
     recorded: Recorded = ()
-    #: For each of those parameters, the lasting flag before the call. Empty for a rollback.
-    before: Sequence[bool] = ()
+    #: For each of those parameters, whether it trained outside blocks before the call. Empty for a
+    #: rollback.
+    flags_before: Sequence[bool] = ()
 
-    def switched(self) -> dict[nn.Parameter, bool]:
-        """The parameters whose lasting flag has changed, each with its new flag."""
-        return {
-            param: not old_flag
-            for (_, param, record), old_flag in zip(self.recorded, self.before)
-            if record.lasting_flag(param) is not old_flag
-        }
+    @property
+    def is_freeze_or_unfreeze(self) -> bool:
+        """Whether a call such as `freeze` made this change, and not a block or a rollback."""
+        return bool(self.flags_before)
+
+    def new_flags(self) -> dict[nn.Parameter, bool]:
+        """The parameters that the call has switched, each with whether it now trains."""
+        switched = {}
+        for (_, param, record), trained_before in zip(self.recorded, self.flags_before):
+            trains_now = record.trains_outside_blocks(param)
+            if trains_now != trained_before:
+                switched[param] = trains_now
+        return switched
 
 
 Listener: TypeAlias = Callable[[Change], None]
@@ -47,8 +53,8 @@ def listener(function: Listener) -> Listener:
     A feature registers its listener when it is first used, and may do so again and again. From then
     on the listener hears of every model, so it has to return at once for those of no concern to it.
 
-    It runs without the lock. It can use `on_rollback` only if `change.before` is set, since other
-    changes may be in no transaction.
+    It runs without the lock. It can use `on_rollback` only if `change.flags_before` is set, since
+    other changes may be in no transaction.
     """
     if function not in _listeners:
         _listeners.append(function)
@@ -81,3 +87,11 @@ def notify(change: Change) -> None:
         touch_parameters(change.tree.modules)
     for function in _listeners:
         function(change)
+
+
+def refresh_listeners(tree: Tree) -> None:
+    """Have the listeners and compiled code look at a model again, as they do after a freeze.
+
+    A feature that may be the first to touch a model calls this, so that its DDP wrapper is found.
+    """
+    notify(Change(tree))

@@ -10,13 +10,13 @@ from torch import nn
 
 from .._errors import listing, warn, warn_once
 from .._selectors import Selection
-from .._torch.hooks import watch_submodules
+from .._torch.hooks import on_any_submodule_assigned
 from .._torch.paths import Paths
-from .._torch.tensors import is_quantised, sharing_memory
-from .._torch.tree import Tree, own_modules, own_parameters, present
+from .._torch.tensors import is_quantised, pairs_sharing_memory
+from .._torch.tree import Tree, own_modules, own_parameters, without_none
 from .listeners import Change, listener
-from .record import Record, lasting_flag, lasting_flags, record_of
-from .transaction import afterwards
+from .record import Record, flags_outside_blocks, record_of, trains_outside_blocks
+from .transaction import defer
 
 #: The layers that took the place of a frozen one, and came with their flags off.
 _replacements: WeakSet[nn.Module] = WeakSet()
@@ -35,7 +35,7 @@ def warn_of_repeat(records: list[Record], by: object, site: tuple[str, int]) -> 
     for stack in {record.freezes for record in records}:
         earlier_calls.append(sum(freeze.by is by and freeze.site == site for freeze in stack))
     if min(earlier_calls) == 1:
-        afterwards(
+        defer(
             warn,
             "This line has frozen the same parameters before, and that freeze is still open. "
             "Freezes stack, so each needs its own unfreeze(). Use train_only() to state what "
@@ -46,11 +46,11 @@ def warn_of_repeat(records: list[Record], by: object, site: tuple[str, int]) -> 
 def warn_of_quantised(selection: Selection, tree: Tree) -> None:
     """Warn if the weights that a call was meant to train are all quantised, with no adapter."""
     initialised = [param for _, _, param in tree.slots if not nn.parameter.is_lazy(param)]
-    params = selection.among(initialised)
+    params = selection.filter(initialised)
     # A weight or an adapter trains. Biases and norms have one dimension, and do not count.
-    if any(lasting_flag(param) and param.dim() > 1 for param in params):
+    if any(trains_outside_blocks(param) and param.dim() > 1 for param in params):
         return
-    stuck = [param for param in params if not lasting_flag(param) and is_quantised(param)]
+    stuck = [param for param in params if not trains_outside_blocks(param) and is_quantised(param)]
     if stuck:
         names = listing(map(selection.paths.name_of, stuck))
         warn_once(
@@ -64,15 +64,15 @@ def warn_of_quantised(selection: Selection, tree: Tree) -> None:
 @listener
 def _warn_of_overlaps(change: Change) -> None:
     """Warn when a call leaves a frozen parameter in the memory of one that trains."""
-    if not change.before:  # the change is a block or a rollback
+    if not change.is_freeze_or_unfreeze:  # the change is a block or a rollback
         return
-    flags = lasting_flags(change.recorded)
+    flags = flags_outside_blocks(change.recorded)
     # The call has switched nothing, or has left no mix of frozen and trainable parameters.
-    if flags == change.before or all(flags) or not any(flags):
+    if flags == change.flags_before or all(flags) or not any(flags):
         return
     trains = {param: flag for (_, param, _), flag in zip(change.recorded, flags)}
-    switched = change.switched()
-    for pair in sharing_memory(trains):
+    switched = change.new_flags()
+    for pair in pairs_sharing_memory(trains):
         frozen, other = sorted(pair, key=trains.__getitem__)  # False sorts first
         if trains[frozen] != trains[other] and (frozen in switched or other in switched):
             paths = Paths.of_tree(change.tree)
@@ -112,12 +112,12 @@ def warn_of_replacements(selection: Selection, tree: Tree) -> None:
 def _is_off_by_hand(param: nn.Parameter) -> bool:
     record = record_of(param)
     is_frozen = record is not None and bool(record.freezes)
-    return not (is_frozen or lasting_flag(param) or is_quantised(param))
+    return not (is_frozen or trains_outside_blocks(param) or is_quantised(param))
 
 
 def watch_replacements() -> None:
     """From now on, note the layers that `warn_of_replacements` speaks of."""
-    watch_submodules(_note_replacement)
+    on_any_submodule_assigned(_note_replacement)
 
 
 def _note_replacement(parent: nn.Module, name: str, new: nn.Module) -> None:
@@ -125,12 +125,12 @@ def _note_replacement(parent: nn.Module, name: str, new: nn.Module) -> None:
     siblings = own_modules(parent)
     if name not in siblings or siblings[name] is None:
         return
-    old_params = present(own_parameters(siblings[name]))
-    for param_name, param in present(own_parameters(new)).items():
+    old_params = without_none(own_parameters(siblings[name]))
+    for param_name, param in without_none(own_parameters(new)).items():
         if param_name not in old_params or param.requires_grad or record_of(param):
             continue
         old = old_params[param_name]
         record = record_of(old)
         # The old parameter was off only because of a freeze.
-        if record and record.freezes and record.unfrozen_flag(old):
+        if record and record.freezes and record.trains_once_unfrozen(old):
             _replacements.add(new)

@@ -30,10 +30,10 @@ from .._selectors import Match, Selection
 from .._torch.tensors import is_quantised
 from .._torch.tree import Tree
 from .record import Claim, Freeze, Record, record_of
-from .tokens import module_of, token, tokens
+from .tokens import module_of, modules_by_token, token_of
 
 
-class Reach:
+class UndoScope:
     """Answers, for one call, whether it may undo a given freeze or claim."""
 
     def __init__(
@@ -48,7 +48,7 @@ class Reach:
         self._tree = tree
         self._selection = selection
         self._others = others
-        self._token = token(tree.root)
+        self._token = token_of(tree.root)
 
     def may_undo(self, entry: Freeze | Claim, target: object) -> bool:
         """Whether the call may undo this freeze or claim on `target`, a parameter or a module."""
@@ -60,7 +60,7 @@ class Reach:
             return entry.by in self._named_on_the_way.get(target, ())
         return True  # it was called on this module, or on one above it
 
-    def next_undo(self, stack: Sequence[Freeze | Claim], target: object) -> int | None:
+    def position_to_undo(self, stack: Sequence[Freeze | Claim], target: object) -> int | None:
         """The position in `target`'s stack of the entry that `unfreeze` should undo, or None.
 
         That is the latest one that was called on this module, or else the latest within reach.
@@ -78,7 +78,7 @@ class Reach:
     @cached_property
     def _submodules(self) -> dict[object, nn.Module]:
         """The submodules on which a freeze was called, by token."""
-        return tokens(self._tree.modules[1:])
+        return modules_by_token(self._tree.modules[1:])
 
     @cached_property
     def _named_on_the_way(self) -> dict[object, set[object]]:
@@ -89,9 +89,9 @@ class Reach:
             for hit in match.hits:
                 # `hit` is the position of a matched path, and `lineage` adds its ancestors. One is
                 # spelled out if its name ends before the first wildcard, as "a" does in "a.*".
-                lineage = paths.lineage(hit)
+                lineage = paths.up_to_root(hit)
                 spelled_out = [i for i in lineage if len(paths.names[i]) <= match.literal_length]
-                owners = tokens(paths.objects[i] for i in spelled_out)
+                owners = modules_by_token(paths.objects[i] for i in spelled_out)
                 if not owners:
                     continue
                 for target in paths.objects[hit : paths.ends[hit]]:  # the hit and all under it
@@ -131,7 +131,7 @@ class Reach:
         if any(by in self._others for by in out_of_reach):
             return "another model has frozen it too. Name it, or pass partial=False."
 
-        off = [param for param, record in records.items() if not record.unfrozen_flag(param)]
+        off = [param for param, record in records.items() if not record.trains_once_unfrozen(param)]
         if off:
             return (
                 f"{listing(self._names(off))} had requires_grad switched off by hand, not by "
@@ -158,7 +158,7 @@ def other_models(tree: Tree) -> set[object]:
         record = record_of(param)
         if record is not None:
             callers.update(freeze.by for freeze in record.freezes)
-    outside = callers - tokens(tree.modules).keys()
+    outside = callers - modules_by_token(tree.modules).keys()
     others = {by for by in outside if _lies_beside(by, tree)}
     if others:
         # A model that was only taken apart for its layers is garbage, but a held module is a

@@ -3,9 +3,10 @@
 `requires_grad` alone cannot say what to restore, so each freeze remembers the flag that it found.
 For a parameter of `model.encoder` that trains at first::
 
-    freeze(model.encoder)   freezes = [Freeze(by=encoder, flag=True)]
-    freeze(model)           freezes = [Freeze(by=encoder, flag=True), Freeze(by=model, flag=False)]
-    unfreeze(model)         freezes = [Freeze(by=encoder, flag=True)], and it stays off
+    freeze(model.encoder)   freezes = [Freeze(by=encoder, was_trainable=True)]
+    freeze(model)           freezes = [Freeze(by=encoder, was_trainable=True), Freeze(by=model,
+    was_trainable=False)] unfreeze(model)         freezes = [Freeze(by=encoder,
+    was_trainable=True)], and it stays off
 
 So a parameter has three flags, which differ only while something freezes it:
 
@@ -36,7 +37,7 @@ class Freeze(NamedTuple):
     #: The call's `eval=`. None holds eval mode as True does, but the user has not said so.
     eval: bool | None
     #: The `requires_grad` that this freeze found.
-    flag: bool
+    was_trainable: bool
     #: The file and line of the call.
     site: tuple[str, int] | None = None
 
@@ -49,7 +50,7 @@ class Claim(NamedTuple):
     #: As in `Freeze`. If False, the claim holds nothing, but is there for `unfreeze` to take off.
     eval: bool | None
     #: Whether a selector picked this very module, and not only one of its ancestors.
-    direct: bool
+    picked_directly: bool
     #: Whether `eval` is False because the claim has lapsed, and not because the user said so.
     #: The claim on a dropout layer, say, lapses when that on its parent ends.
     has_lapsed: bool = False
@@ -64,7 +65,7 @@ class Block:
         self.roots: dict[nn.Module, None] = {}
 
 
-class Entries(Protocol):
+class EntryFreezes(Protocol):
     """The freezes of a parameter of which only some entries are frozen, such as some rows.
 
     `_training.entries` implements this. The core only stores it, and copies and pickles it with
@@ -85,57 +86,69 @@ class Record:
     It has no reference to its parameter, which torch must be free to replace.
     """
 
-    __slots__ = ("blocks", "entries", "flag_after_blocks", "freezes", "on_meta", "undone")
+    __slots__ = (
+        "blocks",
+        "entry_freezes",
+        "flag_after_blocks",
+        "freezes",
+        "frozen_on_meta",
+        "undone_on_meta",
+    )
 
     def __init__(self, freezes: tuple[Freeze, ...] = (), on_meta: bool = False) -> None:
         self.freezes = freezes
         #: Set while its entries have different freezes. `freezes` is then what all of them have.
-        self.entries: Entries | None = None
+        self.entry_freezes: EntryFreezes | None = None
         #: Whether the parameter was on the meta device when it was last frozen.
-        self.on_meta = on_meta
+        self.frozen_on_meta = on_meta
         #: The freezes that were undone on that device. If the parameter is tied to another when it
         #: is loaded, they count as undone for both.
-        self.undone: tuple[Freeze, ...] = ()
+        self.undone_on_meta: tuple[Freeze, ...] = ()
         self.blocks: tuple[Block, ...] = ()
         #: While there are blocks, the `requires_grad` that applies after them.
         self.flag_after_blocks = False
 
-    def lasting_flag(self, param: Tensor) -> bool:
+    def trains_outside_blocks(self, param: Tensor) -> bool:
         """The `requires_grad` that applies once all blocks have ended."""
         return self.flag_after_blocks if self.blocks else param.requires_grad
 
-    def set_lasting_flag(self, param: Tensor, flag: bool) -> None:
+    def set_trains_outside_blocks(self, param: Tensor, flag: bool) -> None:
         """Set `requires_grad`: now, or when the last block ends if any is open."""
         if self.blocks:
             self.flag_after_blocks = flag
         else:
-            set_flag(param, flag)
+            set_requires_grad(param, flag)
 
-    def unfrozen_flag(self, param: Tensor) -> bool:
+    def trains_once_unfrozen(self, param: Tensor) -> bool:
         """The `requires_grad` that applies once all freezes are undone too."""
-        return self.lasting_flag(param) or any(freeze.flag for freeze in self.freezes)
+        return self.trains_outside_blocks(param) or any(
+            freeze.was_trainable for freeze in self.freezes
+        )
 
-    def set_unfrozen_flag(self, param: Tensor, flag: bool) -> None:
+    def set_trains_once_unfrozen(self, param: Tensor, flag: bool) -> None:
         """Set the flag that a frozen parameter gets once all its freezes and blocks have ended."""
         if not self.freezes:
-            self.set_lasting_flag(param, flag)
+            self.set_trains_outside_blocks(param, flag)
             return
         # Only the first freeze found the parameter unfrozen. Each later one found it off.
         first, *later = self.freezes
-        self.freezes = (first._replace(flag=flag), *[one._replace(flag=False) for one in later])
-        self.set_lasting_flag(param, False)
+        self.freezes = (
+            first._replace(was_trainable=flag),
+            *[one._replace(was_trainable=False) for one in later],
+        )
+        self.set_trains_outside_blocks(param, False)
 
-    def freeze_holds_eval(self, param: Tensor) -> bool:
+    def is_frozen_with_eval(self, param: Tensor) -> bool:
         """Whether the parameter is off under a lasting freeze that holds eval mode."""
         for freeze in self.freezes:
             if freeze.eval is not False:
-                return not self.lasting_flag(param)
+                return not self.trains_outside_blocks(param)
         return False
 
     def push(self, param: Tensor, freeze: Freeze) -> None:
         """Add a freeze to the stack, switch the parameter off and drop its gradient."""
         self.freezes += (freeze,)
-        self.on_meta = param.is_meta
+        self.frozen_on_meta = param.is_meta
         self.flag_after_blocks = False  # so that it stays off when any open blocks end
         param.requires_grad = False
         param.grad = None  # or momentum and weight decay would go on moving it
@@ -148,20 +161,20 @@ class Record:
         """
         undone = self.freezes[position]
         above = self.freezes[position + 1 :]
-        if undone.flag and above:
-            above = (above[0]._replace(flag=True), *above[1:])
-        elif undone.flag:
-            self.set_lasting_flag(param, True)
+        if undone.was_trainable and above:
+            above = (above[0]._replace(was_trainable=True), *above[1:])
+        elif undone.was_trainable:
+            self.set_trains_outside_blocks(param, True)
         self.freezes = self.freezes[:position] + above
-        if self.on_meta:  # a loader may yet tie it to a parameter that still has this freeze
-            self.undone += (undone,)
+        if self.frozen_on_meta:  # a loader may yet tie it to a parameter that still has this freeze
+            self.undone_on_meta += (undone,)
 
 
 #: For each place where a parameter is registered: the owning module, the parameter and its record.
 Recorded: TypeAlias = Sequence[tuple[nn.Module, nn.Parameter, Record]]
 
 
-def stored_eval(eval: bool | None, version: int) -> bool | None:
+def upgrade_saved_eval(eval: bool | None, version: int) -> bool | None:
     """What an `eval` that was saved in format `version` means today.
 
     Before version 3 the default was True, so a True from then is read as today's default, None.
@@ -171,7 +184,7 @@ def stored_eval(eval: bool | None, version: int) -> bool | None:
     return eval
 
 
-def holds_eval(stack: Sequence[Claim | Block]) -> bool:
+def any_with_eval(stack: Sequence[Claim | Block]) -> bool:
     """Whether any of these claims or blocks keeps its module in eval mode."""
     for entry in stack:  # noqa: SIM110, as `any` would take three times as long
         if entry.eval is not False:
@@ -200,21 +213,27 @@ def leave_block(recorded: Iterable[tuple[object, Tensor, Record]], block: Block)
     alone = (block,)
     for _, param, record in recorded:
         if record.blocks == alone:
-            set_flag(param, record.flag_after_blocks)
+            set_requires_grad(param, record.flag_after_blocks)
             record.blocks = ()
         elif record.blocks:
             record.blocks = tuple(other for other in record.blocks if other is not block)
 
 
-def lasting_flags(recorded: Recorded) -> list[bool]:
-    return [record.lasting_flag(param) for _, param, record in recorded]
+def flags_outside_blocks(recorded: Recorded) -> list[bool]:
+    return [record.trains_outside_blocks(param) for _, param, record in recorded]
 
 
 def save_records(recorded: Recorded) -> list[bool]:
     """Have a rollback restore these records, flags and gradients. Returns the lasting flags."""
-    flags = lasting_flags(recorded)
+    flags = flags_outside_blocks(recorded)
     saved = [
-        (record.freezes, record.entries, record.on_meta, record.undone, param.grad)
+        (
+            record.freezes,
+            record.entry_freezes,
+            record.frozen_on_meta,
+            record.undone_on_meta,
+            param.grad,
+        )
         for _, param, record in recorded
     ]
     on_rollback(_restore_records, recorded, flags, saved)
@@ -224,8 +243,14 @@ def save_records(recorded: Recorded) -> list[bool]:
 def _restore_records(recorded: Recorded, flags: list[bool], saved: list[Any]) -> None:
     with LOCK:
         for (_, param, record), flag, state in zip(recorded, flags, saved):
-            record.freezes, record.entries, record.on_meta, record.undone, grad = state
-            record.set_lasting_flag(param, flag)
+            (
+                record.freezes,
+                record.entry_freezes,
+                record.frozen_on_meta,
+                record.undone_on_meta,
+                grad,
+            ) = state
+            record.set_trains_outside_blocks(param, flag)
             if param.grad is not grad:
                 param.grad = grad
 
@@ -235,7 +260,7 @@ def can_train(param: Tensor) -> bool:
     return param.dtype.is_floating_point or param.dtype.is_complex
 
 
-def set_flag(param: Tensor, flag: bool) -> None:
+def set_requires_grad(param: Tensor, flag: bool) -> None:
     """Assign `requires_grad`, also where torch would refuse the flag that the parameter had."""
     try:
         param.requires_grad = flag
@@ -268,15 +293,16 @@ def attach(param: Tensor, record: Record) -> Record:
     attributes = _Attributes(param.__dict__)
     attributes.record = record
     param.__dict__ = attributes
-    if record.entries:
-        record.entries.protect(param)
+    if record.entry_freezes:
+        record.entry_freezes.protect(param)
     return record
 
 
-def lasting_flag(param: Tensor) -> bool:
+def trains_outside_blocks(param: Tensor) -> bool:
     """The `requires_grad` that applies once all blocks have ended.
 
-    Call `find_records` first, since a parameter that has replaced another has no record until then.
+    Call `ensure_records` first, since a parameter that has replaced another has no record until
+    then.
     """
     record = record_of(param)
-    return record.lasting_flag(param) if record else param.requires_grad
+    return record.trains_outside_blocks(param) if record else param.requires_grad

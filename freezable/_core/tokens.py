@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import nn
 
-from .grad_map import NOTHING
+from .grad_map import PICKLE_AS_PLACEHOLDER
 
 _TOKEN = "_freezable_token"
 
@@ -43,7 +43,7 @@ class TokenLink:
     def __reduce__(self) -> tuple[Any, ...]:
         token = self.token()
         if token is None:
-            return NOTHING  # an empty placeholder, which loads without this package
+            return PICKLE_AS_PLACEHOLDER  # an empty placeholder, which loads without this package
         return object.__new__, (TokenLink,), (self.module(), token)
 
     def __setstate__(self, state: tuple[nn.Module | None, Token]) -> None:
@@ -66,7 +66,7 @@ def _existing_token(module: nn.Module) -> object:
     return None
 
 
-def token(module: nn.Module) -> object:
+def token_of(module: nn.Module) -> object:
     """The module's token, which is made if it has none."""
     found = _existing_token(module)
     if found is None:
@@ -91,7 +91,7 @@ def share_token(module: nn.Module, heir: nn.Module) -> None:
         vars(heir)[_TOKEN] = found
 
 
-def tokens(modules: Iterable[nn.Module]) -> dict[object, nn.Module]:
+def modules_by_token(modules: Iterable[nn.Module]) -> dict[object, nn.Module]:
     """Those of the modules on which an open freeze was called, by token."""
     by_token = {_existing_token(module): module for module in modules if _TOKEN in module.__dict__}
     by_token.pop(None, None)

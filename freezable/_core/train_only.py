@@ -5,7 +5,7 @@ this module's earlier ones, so that a schedule can repeat the call without growi
 
 To *release* is to end a freeze. A *claim* is to a module what a freeze is to a parameter, and can
 keep it in eval mode. A freeze or claim is *within reach* if this call may undo it. Its `by` is a
-*token*, which stands for the module that it was called on. This module's is `edit.token`.
+*token*, which stands for the module that it was called on. This module's is `edit.root_token`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,9 +20,9 @@ from .arguments import parse_eval, select_eval, select_for_edit, split_by_eval
 from .blocks.block import end_abandoned_blocks
 from .edit import Edit
 from .pitfalls import warn_of_quantised
-from .reach import Reach, other_models
+from .reach import UndoScope, other_models
 from .record import Record
-from .transaction import LOCK, afterwards, transaction
+from .transaction import LOCK, defer, transaction
 from .unfreeze import make_trainable, takes_gradient
 
 M = TypeVar("M", bound=nn.Module)
@@ -88,10 +88,10 @@ def set_trainable(
     others = other_models(tree)  # those that share a layer with this one, and have frozen it
     with LOCK:
         edit = Edit(tree, selection, in_eval)
-        reach = Reach(tree, selection, partial, others)
+        reach = UndoScope(tree, selection, partial, others)
         _check_something_trains(selection, edit, reach)
-        afterwards(selection.warn_of_ties)
-        afterwards(warn_of_quantised, selection, tree)
+        defer(selection.warn_of_ties)
+        defer(warn_of_quantised, selection, tree)
 
         _release(selection, edit, reach)
         if others:
@@ -112,19 +112,19 @@ def set_trainable(
         edit.finish(release_into_eval=keeps_eval_mode and edit.user_chose_eval_mode())
 
 
-def _release(selection: Selection, edit: Edit, reach: Reach) -> None:
+def _release(selection: Selection, edit: Edit, reach: UndoScope) -> None:
     """Drop this module's own freezes everywhere, and in the selection all others within reach."""
     for param, record in edit.records.items():
         is_selected = param in selection
         if is_selected and not reach.is_partial:
             make_trainable(param, record)
         for position, freeze in reversed(list(enumerate(record.freezes))):
-            if freeze.by is edit.token or (is_selected and reach.may_undo(freeze, param)):
+            if freeze.by is edit.root_token or (is_selected and reach.may_undo(freeze, param)):
                 record.undo(param, position)
     for module, hold in edit.holds.items():
         # This bypasses `keep_claims`, which would report our old claims as removed. That would also
         # end our claims on the dropout layers below, including the new ones that we add next.
-        hold.claims = tuple(claim for claim in hold.claims if claim.by is not edit.token)
+        hold.claims = tuple(claim for claim in hold.claims if claim.by is not edit.root_token)
         if module in selection:
             kept = tuple(claim for claim in hold.claims if not reach.may_undo(claim, module))
             edit.keep_claims(module, kept)
@@ -136,7 +136,7 @@ def _warn_of_shared(selection: Selection, edit: Edit, others: set[object]) -> No
     `others` are the tokens that stand for those models, as a freeze has them in `by`.
     """
     names = []
-    for param, record in selection.items_of(edit.records):
+    for param, record in selection.filter_items(edit.records):
         if any(freeze.by in others for freeze in record.freezes):
             names.append(selection.paths.name_of(selection.whole_of(param)))
     if names:
@@ -144,13 +144,13 @@ def _warn_of_shared(selection: Selection, edit: Edit, others: set[object]) -> No
             f"Tied parameters are one parameter: {listing(names)} stay frozen, because another "
             "model that has them is frozen. To train them in both, name them or pass partial=False."
         )
-        afterwards(warn_once, [edit.tree.root], message, message)
+        defer(warn_once, [edit.tree.root], message, message)
 
 
-def _check_something_trains(selection: Selection, edit: Edit, reach: Reach) -> None:
+def _check_something_trains(selection: Selection, edit: Edit, reach: UndoScope) -> None:
     """Refuse a selector under which nothing would train, since it is probably a mistake."""
     for label, matches in _each_selector(selection):
-        reached = selection.among(selection.reached_by(matches))
+        reached = selection.filter(selection.reached_by(matches))
         # `reached` has modules too, and only parameters have records.
         records = {entry: edit.records[entry] for entry in reached if entry in edit.records}
         if any(_will_train(param, record, reach) for param, record in records.items()):
@@ -160,19 +160,19 @@ def _check_something_trains(selection: Selection, edit: Edit, reach: Reach) -> N
             why = reach.why_not(records, "train_only")
         raise FreezableError(f"train_only() would leave nothing trainable in {label}: {why}")
     # `arguments` leaves out the optional selectors, so the loop has not checked those.
-    if not selection.arguments and not selection.among(list(edit.records)):
+    if not selection.required_by_argument and not selection.filter(list(edit.records)):
         raise FreezableError(
             "train_only() would leave nothing trainable: its optional selectors pick no parameter. "
             "Add one that does, or call freeze()."
         )
 
 
-def _will_train(param: Tensor, record: Record, reach: Reach) -> bool:
+def _will_train(param: Tensor, record: Record, reach: UndoScope) -> bool:
     """Whether a selected parameter will train after this call, once all blocks have ended."""
-    if record.lasting_flag(param):
+    if record.trains_outside_blocks(param):
         return True
     all_within_reach = all(reach.may_undo(freeze, param) for freeze in record.freezes)
-    if all_within_reach and record.unfrozen_flag(param):
+    if all_within_reach and record.trains_once_unfrozen(param):
         return True
     return not reach.is_partial and takes_gradient(param)
 
@@ -183,7 +183,7 @@ def _each_selector(selection: Selection) -> Iterator[tuple[str, list[Match]]]:
     The modules and tensors in one list count as one selector, since a list such as
     `model.layers[-2:]` may well have an activation in it.
     """
-    for matches in selection.arguments:
+    for matches in selection.required_by_argument:
         if not matches:  # the argument was an empty list
             yield "[]", []
         objects = [match for match in matches if _is_object(match)]

@@ -4,7 +4,7 @@ A call that changes something is decorated with `transaction`, and takes three s
 
 1. It checks its arguments and runs its selectors, without the lock.
 2. Under the lock, it notes how to undo its edit with `on_rollback`, and makes the edit.
-3. What may run a user's code, it leaves for later with `afterwards`: calls of `train()`,
+3. What may run a user's code, it leaves for later with `defer`: calls of `train()`,
    listeners and warnings.
 
 An exception in any step undoes them all. A transaction inside another is undone with it.
@@ -24,14 +24,14 @@ R = TypeVar("R")
 
 
 class _Transaction:
-    """What one running call has registered with `on_rollback` and with `afterwards`."""
+    """What one running call has registered with `on_rollback` and with `defer`."""
 
     def __init__(self) -> None:
         self.undo: list[Callable[[], object]] = []
         self.later: deque[Callable[[], object]] = deque()
 
     def roll_back(self) -> None:
-        """An undo may use `afterwards` too. Errors from that must not hide the first error."""
+        """An undo may use `defer` too. Errors from that must not hide the first error."""
         self.later.clear()
         while self.undo:
             undo = self.undo.pop()
@@ -76,7 +76,7 @@ def on_rollback(function: Callable[..., object], *args: object) -> None:
     _running().undo.append(functools.partial(function, *args))
 
 
-def afterwards(function: Callable[..., object], *args: object) -> None:
+def defer(function: Callable[..., object], *args: object) -> None:
     """Call a function when the body of the running transaction has returned.
 
     Such functions are called in the order in which they were registered.

@@ -16,11 +16,11 @@ from .._torch.tree import Tree
 from .arguments import select_for_edit
 from .blocks.block import end_abandoned_blocks
 from .edit import Edit
-from .eval_mode.switch import change_mode
+from .eval_mode.switch import set_mode_now_or_after_hold
 from .pitfalls import warn_of_quantised, warn_of_replacements
-from .reach import Reach
+from .reach import UndoScope
 from .record import Record, can_train
-from .transaction import LOCK, afterwards, transaction
+from .transaction import LOCK, defer, transaction
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -69,19 +69,19 @@ def unfreeze(
 
 def _undo_one(selection: Selection, edit: Edit) -> None:
     """`partial=True`: take one freeze off each parameter, and one claim off each module."""
-    reach = Reach(edit.tree, selection)
-    records = selection.items_of(edit.records)
-    modules = selection.among(edit.tree.modules)
+    reach = UndoScope(edit.tree, selection)
+    records = selection.filter_items(edit.records)
+    modules = selection.filter(edit.tree.modules)
 
     # Find the position to undo in each stack first, since a call that finds none is refused.
     freezes = []
     for param, record in records:
-        position = reach.next_undo(record.freezes, param)
+        position = reach.position_to_undo(record.freezes, param)
         if position is not None:
             freezes.append((param, record, position))
     claims = []
     for module in modules:
-        position = reach.next_undo(edit.holds[module].claims, module)
+        position = reach.position_to_undo(edit.holds[module].claims, module)
         if position is not None:
             claims.append((module, position))
     # An empty selection, as from an optional selector, is no mistake.
@@ -89,11 +89,11 @@ def _undo_one(selection: Selection, edit: Edit) -> None:
         why = reach.why_not(dict(records), "unfreeze")
         raise FreezableError(f"unfreeze() has nothing to undo: {why}")
 
-    afterwards(selection.warn_of_ties)
-    afterwards(warn_of_replacements, selection, edit.tree)
+    defer(selection.warn_of_ties)
+    defer(warn_of_replacements, selection, edit.tree)
     # Only a subclass of `Parameter` can be quantised, and this test is quicker than the warning's.
     if any(type(param) is not nn.Parameter for param, _, _ in freezes):
-        afterwards(warn_of_quantised, selection, edit.tree)
+        defer(warn_of_quantised, selection, edit.tree)
 
     for param, record, position in freezes:
         record.undo(param, position)
@@ -105,29 +105,29 @@ def _undo_one(selection: Selection, edit: Edit) -> None:
 
 def _undo_all(selection: Selection, edit: Edit) -> None:
     """`partial=False`: make the selection trainable, and put it in training mode."""
-    afterwards(selection.warn_of_ties)
-    afterwards(warn_of_quantised, selection, edit.tree)
-    for param, record in selection.items_of(edit.records):
+    defer(selection.warn_of_ties)
+    defer(warn_of_quantised, selection, edit.tree)
+    for param, record in selection.filter_items(edit.records):
         make_trainable(param, record)
-    modules = selection.among(edit.tree.modules)
+    modules = selection.filter(edit.tree.modules)
     for module in modules:
         edit.keep_claims(module, ())
         hold = edit.holds[module]
-        hold.keeps_statistics = False  # this ends `freeze_stats`
-        if hold.resume_mode is not None:  # it is held, and this is the mode that it returns to
-            hold.resume_mode = True
+        hold.has_frozen_stats = False  # this ends `freeze_stats`
+        if hold.mode_after_hold is not None:  # it is held, and this is the mode that it returns to
+            hold.mode_after_hold = True
     edit.finish()
     # The modules that were in eval mode without being held go to training mode too.
     for module in modules:
-        afterwards(change_mode, module, True)
+        defer(set_mode_now_or_after_hold, module, True)
 
 
 def make_trainable(param: Tensor, record: Record) -> None:
     """Drop all the freezes of a parameter, and switch it on if it can take a gradient."""
-    flag = record.unfrozen_flag(param) or takes_gradient(param)
+    flag = record.trains_once_unfrozen(param) or takes_gradient(param)
     while record.freezes:
         record.undo(param, len(record.freezes) - 1)
-    record.set_lasting_flag(param, flag)
+    record.set_trains_outside_blocks(param, flag)
 
 
 def takes_gradient(param: Tensor) -> bool:

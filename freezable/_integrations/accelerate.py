@@ -21,7 +21,7 @@ def is_sharding() -> bool:
     return AcceleratorState().distributed_type in ("DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA")
 
 
-@offloaded_in.answer
+@offloaded_in.register
 def _offloaded_in(modules: Iterable[nn.Module]) -> list[Tensor]:
     """The parameters and buffers that the hooks of these modules offload."""
     offloaded: list[Tensor] = []
@@ -36,7 +36,7 @@ def _offloaded_in(modules: Iterable[nn.Module]) -> list[Tensor]:
     return offloaded
 
 
-@check_not_offloaded.answer
+@check_not_offloaded.register
 def _refuse_offloaded(paths: Paths, selection: Container[object] | None = None) -> None:
     """Refuse tensors that Accelerate overwrites from its own copy at each forward pass.
 

@@ -17,13 +17,13 @@ from torch.optim import Optimizer
 from .._checkpoints.plan import Plan, plan_other_keys
 from .._checkpoints.quantised import SCALE_NAMES
 from .._checkpoints.values import is_misshapen
-from .._core.eval_mode.policies import KEEPS_MODE, register_policy
+from .._core.eval_mode.policies import NEVER_HELD, register_policy
 from .._inspection.measure.flops import FORMULAS, matrix_product
 from .._inspection.measure.measure import scales_of
 from .._memory.cache.trace import scratch_of
 from .._memory.precision.rounding import ROUND_TO_NEAREST
 from .._schedules.rotation import why_state_stays
-from .._torch.questions import is_a
+from .._torch.extension_points import is_a
 from .._torch.tensors import is_quantised, tensors_in, whole_size
 from .._torch.tree import own_parameters
 
@@ -33,26 +33,26 @@ _SCALES = re.compile(r"weight\..*|SCB|weight_format")
 ROUND_TO_NEAREST.add("bitsandbytes")
 SCALE_NAMES.extend(["SCB", "weight_format"])
 # On some CPUs, it repacks its weight in eval mode for a kernel that has no backward pass.
-register_policy("bitsandbytes", "Linear4bit", KEEPS_MODE)
+register_policy("bitsandbytes", "Linear4bit", NEVER_HELD)
 FORMULAS["bitsandbytes::gemm_4bit"] = matrix_product
 FORMULAS["bitsandbytes::int8_scaled_mm"] = matrix_product
 
 
-@is_quantised.answer
+@is_quantised.register
 def _holds_codes(tensor: object) -> bool | None:
     if hasattr(tensor, "quant_state") or hasattr(tensor, "SCB"):
         return True
     return None  # another library may know it
 
 
-@whole_size.answer
+@whole_size.register
 def _unpacked_size(param: Tensor) -> int | None:
     """How many weights a 4-bit parameter stands for. It packs two codes into each byte."""
     state = getattr(param, "quant_state", None)
     return math.prod(state.shape) if state else None
 
 
-@scales_of.answer
+@scales_of.register
 def _scales(param: Tensor) -> list[Tensor]:
     state = getattr(param, "quant_state", None)
     nested_state = getattr(state, "state2", None)  # the scales may be quantised in turn
@@ -64,7 +64,7 @@ def _scales(param: Tensor) -> list[Tensor]:
     return tensors_in(candidates)
 
 
-@scratch_of.answer
+@scratch_of.register
 def _outlier_columns(module: Any) -> list[Tensor] | None:
     """The indices of the input's outlier columns, which an 8-bit layer keeps from its last call."""
     if not is_a(module, "Linear8bitLt"):
@@ -73,7 +73,7 @@ def _outlier_columns(module: Any) -> list[Tensor] | None:
     return None if columns is None else [columns]
 
 
-@why_state_stays.answer
+@why_state_stays.register
 def _paged_state(optimizer: Optimizer) -> str | None:
     """Why a `Rotation`, which trains layers in turns, cannot free this optimizer's state."""
     # bitsandbytes (0.51) allocates paged state outside torch, and has no call that frees it.
@@ -85,7 +85,7 @@ def _paged_state(optimizer: Optimizer) -> str | None:
     return None
 
 
-@plan_other_keys.answer
+@plan_other_keys.register
 def _plan_scales(plan: Plan, module: nn.Module, prefix: str, state: dict[str, Any]) -> None:
     """Take a quantised layer's scales out of `state`, and plan to load them after its codes.
 

@@ -9,7 +9,7 @@ import sys
 from torch import Tensor
 
 from .._torch.private.modules import add_wrapper
-from .._torch.tensors import Engine, partitioned_by, whole_size, wrapped_by
+from .._torch.tensors import Engine, partitioned_by, taken_over_by, whole_size
 
 _ENGINE = Engine(
     "DeepSpeed",
@@ -24,7 +24,7 @@ _ENGINE = Engine(
 add_wrapper("deepspeed", "DeepSpeedEngine", "module")
 
 
-@wrapped_by.answer
+@taken_over_by.register
 def _wrapped_by(param: Tensor) -> Engine | None:
     """The engine, if DeepSpeed has taken this parameter over."""
     attributes = vars(param)
@@ -36,13 +36,13 @@ def _wrapped_by(param: Tensor) -> Engine | None:
     return _ENGINE if param in named else None
 
 
-@partitioned_by.answer
+@partitioned_by.register
 def _partitioned_by(param: Tensor) -> Engine | None:
     """The engine, if ZeRO 3 has spread this parameter over the ranks and not gathered it."""
     status = vars(param).get("ds_status")
     return _ENGINE if status is not None and status.name != "AVAILABLE" else None
 
 
-@whole_size.answer
+@whole_size.register
 def _whole_size(param: Tensor) -> int | None:
     return vars(param).get("ds_numel")

@@ -1,12 +1,12 @@
 """timm: the classes in which eval mode does more, and its `Lookahead`.
 
-A freeze *holds* a module by keeping it in eval mode. Of the policies that change this, `KEEPS_MODE`
+A freeze *holds* a module by keeping it in eval mode. Of the policies that change this, `NEVER_HELD`
 never holds a class, and `FOLLOWS_PARENT` holds it only together with the module that calls it.
 """
 
 from .._core.eval_mode.policies import (
     FOLLOWS_PARENT,
-    KEEPS_MODE,
+    NEVER_HELD,
     register_policy,
     register_surveyed,
 )
@@ -17,8 +17,8 @@ register_surveyed("timm")
 # In training mode it returns the outputs of two heads, which a loss for distillation expects.
 register_policy("timm", "RepVitClassifier", FOLLOWS_PARENT)
 # In eval mode these cache their attention biases, and miss a later change of the weights.
-register_policy("timm", "levit.Attention* tiny_vit.Attention CascadedGroupAttention", KEEPS_MODE)
-register_policy("timm", "efficientformer.Attention efficientformer_v2.Attention2d*", KEEPS_MODE)
+register_policy("timm", "levit.Attention* tiny_vit.Attention CascadedGroupAttention", NEVER_HELD)
+register_policy("timm", "efficientformer.Attention efficientformer_v2.Attention2d*", NEVER_HELD)
 
 # `Lookahead` keeps these in the state of the optimizer that it wraps.
 SLOW_WEIGHTS.append("lookahead_slow_buff")

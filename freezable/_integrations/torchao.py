@@ -6,9 +6,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._schedules.rotation import why_state_stays
+from .._torch.extension_points import is_a
 from .._torch.private.autograd import gradient_hooks
-from .._torch.questions import is_a
-from .._torch.tensors import Engine, wrapped_by
+from .._torch.tensors import Engine, taken_over_by
 from .._training.entries.cells import cells_of
 from .._training.optim.groups import originals_in
 from .._training.optim.step import SKIP_MISSING_GRADIENTS
@@ -24,7 +24,7 @@ _OFFLOADER = Engine(
 SKIP_MISSING_GRADIENTS.add("torchao")
 
 
-@wrapped_by.answer
+@taken_over_by.register
 def _steps_a_copy(param: Tensor) -> Engine | None:
     """The offloading optimizer, if it steps a copy of this parameter and some entries are frozen.
 
@@ -41,7 +41,7 @@ def _steps_a_copy(param: Tensor) -> Engine | None:
     return None
 
 
-@originals_in.answer
+@originals_in.register
 def _parameters_on_device(optimizer: Optimizer) -> Mapping[Tensor, Tensor] | None:
     """For each copy on the host that the optimizer steps, the model's parameter."""
     if not is_a(optimizer, "CPUOffloadOptimizer"):
@@ -49,7 +49,7 @@ def _parameters_on_device(optimizer: Optimizer) -> Mapping[Tensor, Tensor] | Non
     return {copy: param for param, copy in vars(optimizer)["param_d2h_map"].items()}
 
 
-@why_state_stays.answer
+@why_state_stays.register
 def _copies_on_host(optimizer: Optimizer) -> str | None:
     """Why a `Rotation`, which trains layers in turns, cannot free this optimizer's state."""
     if not is_a(optimizer, "CPUOffloadOptimizer"):

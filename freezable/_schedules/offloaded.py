@@ -6,7 +6,7 @@ the ones that an optimizer has get no gradient.
 
 from torch import nn
 
-from .._core.record import lasting_flag
+from .._core.record import trains_outside_blocks
 from .._errors import FreezableError, listing
 from .._torch.paths import Paths
 from .._torch.tensors import offloaded_in
@@ -17,8 +17,8 @@ def check_can_train(module: nn.Module) -> None:
     """Raise if an offloaded parameter is trainable now."""
     tree = Tree(module)
     offloaded = set(offloaded_in(tree.modules))
-    # `lasting_flag` is the `requires_grad` that applies outside any temporary freeze.
-    stuck = [param for param in tree.params if param in offloaded and lasting_flag(param)]
+    # `trains_outside_blocks` is the `requires_grad` that applies outside any temporary freeze.
+    stuck = [param for param in tree.params if param in offloaded and trains_outside_blocks(param)]
     if stuck:
         names = listing(map(Paths.of_tree(tree).name_of, stuck))
         raise FreezableError(

@@ -15,7 +15,7 @@ from torch import nn
 
 from .._checkpoints.freeze_state import checked_state, freeze_state, load_freeze_state
 from .._core.eval_mode.hold import hold_of
-from .._core.record import can_train, lasting_flag
+from .._core.record import can_train, trains_outside_blocks
 from .._errors import listing, warn
 from .._torch.paths import Paths
 from .._torch.tree import Tree
@@ -71,7 +71,7 @@ class _Frozen:
 
     def __init__(self, module: nn.Module) -> None:
         self.tree = Tree(module)
-        self.params = {param for param in self.tree.params if not lasting_flag(param)}
+        self.params = {param for param in self.tree.params if not trains_outside_blocks(param)}
 
         #: For each parameter of which only some entries are frozen, those entries.
         self.entries = {}
@@ -86,7 +86,7 @@ class _Frozen:
             hold = hold_of(part)  # our record of why it is kept in eval mode, if any
             if hold and hold.is_lasting:
                 self.held.add(part)
-            if hold and hold.keeps_statistics:
+            if hold and hold.has_frozen_stats:
                 self.with_frozen_stats.add(part)
 
     def frozen_only_here(self, other: "_Frozen") -> list[str]:
@@ -100,8 +100,10 @@ class _Frozen:
         # A module that is held because of those parameters needs no mention of its own.
         tree = self.tree
         held = self.held - other.held
-        around_params = tree.above(owner for owner, _, param in tree.slots if param in params)
-        modules = held - tree.below(held & around_params)
+        around_params = tree.with_ancestors(
+            owner for owner, _, param in tree.slots if param in params
+        )
+        modules = held - tree.with_descendants(held & around_params)
 
         paths = Paths.of_tree(tree)
         named = [*paths.tensors().items(), *paths.modules().items()]
@@ -148,9 +150,11 @@ def _adapted_to_model(
 
 def _modules_with_only(tree: Tree, params: set[nn.Parameter]) -> set[nn.Module]:
     """The modules that have some of these parameters and no others, and all below them."""
-    with_any = tree.above(owner for owner, _, _ in tree.slots)
-    with_others = tree.above(owner for owner, _, param in tree.slots if param not in params)
-    return tree.below(with_any - with_others)
+    with_any = tree.with_ancestors(owner for owner, _, _ in tree.slots)
+    with_others = tree.with_ancestors(
+        owner for owner, _, param in tree.slots if param not in params
+    )
+    return tree.with_descendants(with_any - with_others)
 
 
 def _without_unknown_callers(data: Any, parts: Mapping[str, nn.Module]) -> Any:

@@ -17,14 +17,14 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn, optim
 from torch.optim import Optimizer
 
-from .._core.record import lasting_flag
+from .._core.record import trains_outside_blocks
 from .._core.transaction import transaction
 from .._errors import FreezableError, check_type, listing, warn
 from .._memory.precision.casts import engine_of
 from .._memory.precision.upcast import round_back
 from .._selectors import Selector, find_layers, parse
+from .._torch.extension_points import extension_point
 from .._torch.paths import Paths
-from .._torch.questions import Question
 from .._torch.tree import Tree, check_module, unwrap
 from .._training.distributed.ddp import give_up_buckets
 from .._training.flat.parameter import flattened
@@ -163,7 +163,9 @@ class Rotation:
         keep_frozen_still(module.modules())  # some optimizers move what has no gradient
 
         # What is still frozen now, as by `exclude`, trains in no turn.
-        trainable = {layer: list(filter(lasting_flag, layer.parameters())) for layer in layers}
+        trainable = {
+            layer: list(filter(trains_outside_blocks, layer.parameters())) for layer in layers
+        }
         if not any(trainable.values()):
             raise FreezableError(
                 "The Rotation would leave nothing trainable in its layers. Check `exclude`, or "
@@ -205,12 +207,12 @@ def _free_frozen(
     the random rounding back to half precision.
     """
     # Go by the flags and not by the previous turn, which a resumed run has not seen.
-    frozen = {param for param in params if not lasting_flag(param)}
+    frozen = {param for param in params if not trains_outside_blocks(param)}
     for optimizer in with_inner(optimizers):  # also those that they wrap
         for param in frozen:
             optimizer.state.pop(param, None)
     round_back(module, frozen, seed=turn - 1)  # the number of the turn that has ended
-    give_up_buckets([param for param in module.parameters() if not lasting_flag(param)])
+    give_up_buckets([param for param in module.parameters() if not trains_outside_blocks(param)])
 
 
 def as_one_stage(rotation: Rotation) -> FreezeSchedule:
@@ -241,7 +243,9 @@ def warn_of_long_round(rotation: Rotation, module: nn.Module, length: float, uni
 def _check_optimizers_have(params: dict[str, nn.Parameter], optimizers: list[Optimizer]) -> None:
     """Raise unless the optimizers themselves step every parameter that is trainable now."""
     optimized = trained_by(*optimizers)
-    missing = {name: p for name, p in params.items() if lasting_flag(p) and p not in optimized}
+    missing = {
+        name: p for name, p in params.items() if trains_outside_blocks(p) and p not in optimized
+    }
     if not missing:
         return
     # This is an error either way. Find out which message fits.
@@ -260,7 +264,7 @@ def _check_optimizers_have(params: dict[str, nn.Parameter], optimizers: list[Opt
     )
 
 
-@Question
+@extension_point
 def why_state_stays(optimizer: Optimizer) -> str | None:
     """Why dropping one parameter's state from this optimizer would not free it, or None.
 

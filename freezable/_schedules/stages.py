@@ -19,9 +19,9 @@ from torch import nn
 
 from .._checkpoints.freeze_state import freeze_state
 from .._core.arguments import parse_eval
-from .._core.eval_mode.switch import change_mode
+from .._core.eval_mode.switch import set_mode_now_or_after_hold
 from .._core.grad_map import PICKLE_VERSION, check_pickle_version
-from .._core.record import lasting_flag, stored_eval
+from .._core.record import trains_outside_blocks, upgrade_saved_eval
 from .._core.train_only import set_trainable
 from .._core.transaction import transaction
 from .._errors import FreezableError, check_type, listing, warn_once
@@ -162,7 +162,7 @@ class FreezeSchedule:
         version = vars(self).pop("_version", 2)
         check_pickle_version(version)
         if not isinstance(self._eval, list):  # not a selector; older versions had another default
-            self._eval = stored_eval(self._eval, version)
+            self._eval = upgrade_saved_eval(self._eval, version)
 
     def _stage_at(self, position: int) -> Stage:
         if self._function is not None:
@@ -184,12 +184,15 @@ class FreezeSchedule:
         paths = Paths.of_tree(Tree(module))
         previous = None
         for position, stage in stages.items():
-            selected = Selection(paths, [stage], self._exclude, entries=True, quiet=True).tensors()
+            selected = Selection(
+                paths, [stage], self._exclude, allow_entries=True, quiet=True
+            ).tensors()
             added: dict[str, nn.Parameter] = {}
             if previous is not None:
                 added = {name: param for name, param in selected.items() if name not in previous}
-            # `lasting_flag` is the `requires_grad` that applies outside any temporary freeze.
-            if added and not any(map(lasting_flag, added.values())):
+            # `trains_outside_blocks` is the `requires_grad` that applies outside any temporary
+            # freeze.
+            if added and not any(map(trains_outside_blocks, added.values())):
                 warn_once(
                     [self, module],
                     "idle stage",
@@ -204,13 +207,15 @@ class FreezeSchedule:
         tree = Tree(module)
         # `above` adds all ancestors, and `below` all descendants. So `frozen` is each module whose
         # parameters are all frozen, with everything inside it.
-        with_params = tree.above(owner for owner, _, _ in tree.slots)
-        with_trainable = tree.above(owner for owner, _, param in tree.slots if lasting_flag(param))
-        frozen = tree.below(with_params - with_trainable)
-        selection = Selection(tree, [stages], self._exclude, entries=True, quiet=True)
-        for part in selection.among(tree.modules):
+        with_params = tree.with_ancestors(owner for owner, _, _ in tree.slots)
+        with_trainable = tree.with_ancestors(
+            owner for owner, _, param in tree.slots if trains_outside_blocks(param)
+        )
+        frozen = tree.with_descendants(with_params - with_trainable)
+        selection = Selection(tree, [stages], self._exclude, allow_entries=True, quiet=True)
+        for part in selection.filter(tree.modules):
             if part not in frozen:
-                change_mode(part, True)  # this module alone, and not its children
+                set_mode_now_or_after_hold(part, True)  # this module alone, and not its children
 
 
 def release_stages(schedule: FreezeSchedule, module: nn.Module) -> None:

@@ -12,7 +12,7 @@ from torch import nn
 from .._errors import FreezableError, warn_once
 from .._memory.precision.upcast import is_upcast, prepare_upcast, upcast_trainable
 from .._torch.hooks import Handle, on_remove
-from .._torch.overrides import Override, stack_of
+from .._torch.overrides import Override, overrides_of
 
 
 def expect_upcast(module: nn.Module, is_resumed: bool) -> None:
@@ -59,7 +59,7 @@ def generate_under_autocast(
         with torch.autocast(device, dtype):
             return original(*args, **kwargs)
 
-    if not stack_of(vars(module).get("generate")):  # no earlier call has overridden it
+    if not overrides_of(module, "generate"):  # no earlier call has overridden it
         override = Override(module, "generate", generate)
         on_remove(upcast, override.remove_if_alive)
         override.install(module)

@@ -20,7 +20,7 @@ torch 2.6 can trace, which docs/design.md describes.
 
 from .forms import Difference, Indexed, MayBeAbsent, Selector, describe, optional, parse
 from .layers import find_layers
-from .match import Match, covered
+from .match import Match, covered_positions
 from .select import select
 from .selection import Pieces, Selection, select_in_each
 
@@ -32,7 +32,7 @@ __all__ = [
     "Pieces",
     "Selection",
     "Selector",
-    "covered",
+    "covered_positions",
     "describe",
     "find_layers",
     "optional",

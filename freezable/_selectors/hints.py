@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._errors import FreezableError, closest, listing
-from .._torch.paths import Paths, class_of, has_model, is_tensor, items
+from .._torch.paths import Paths, class_of, has_model, indexable_children, is_tensor
 from .forms import describe
 from .text.indexes import (
     INDEX_AFTER_WILDCARD,
@@ -72,13 +72,13 @@ def _bad_index(paths: Paths, text: str) -> str:
         if not parents:
             continue
         # A glob may match several parents. Report on the one with the most children to index.
-        longest = max(parents, key=lambda i: len(items(paths, i)))
+        longest = max(parents, key=lambda i: len(indexable_children(paths, i)))
         name = paths.names[longest]
         if is_tensor(paths, longest):
             if bracket.end() < len(text):
                 return f"{name!r} is a parameter, so nothing can follow its {bracket[0]}."
             return f"{bracket[0]} is empty or out of range for the rows of {name!r}."
-        count = len(items(paths, longest))
+        count = len(indexable_children(paths, longest))
         if not index_in_range(read_index(bracket[1]), count):
             children = "1 child" if count == 1 else f"{count} children"
             fault = f"{bracket[0]} is empty or out of range: {name!r} has {children}."

@@ -33,7 +33,7 @@ class Match:
     warning: str = ""
 
 
-def covered(paths: Paths, matches: list[Match]) -> list[int]:
+def covered_positions(paths: Paths, matches: list[Match]) -> list[int]:
     """The paths that the matches pick, each once, in model order."""
     # A match's `left_out` holds for it alone, so another match may still pick those paths.
     complete_hits = [hit for match in matches if not match.left_out for hit in match.hits]

@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from .._errors import FreezableError, warn
 from .._torch.paths import Paths, outline
 from .._torch.private.compiler import constant_when_compiled
-from .._torch.tree import Tree, own_modules, own_parameters, present, unwrap
+from .._torch.tree import Tree, own_modules, own_parameters, unwrap, without_none
 from .forms import Difference, Indexed, MayBeAbsent
 from .hints import takes_no_entries
-from .match import Match, covered
+from .match import Match, covered_positions
 from .text.indexes import index_in_range
 from .text.syntax import match_text
 
@@ -117,8 +117,8 @@ def _match_object(paths: Paths, selector: nn.Module | Tensor, may_be_outside: bo
             # The given parameters may be a subset, so one of the module's is enough.
             may_be_outside = any(param in paths.by_object for param in tree.params)
         elif isinstance(target, _SLICES):  # perhaps a slice, such as `model.layers[-2:]`
-            parts = [unwrap(child) for child in present(own_modules(target)).values()]
-            parts += list(present(own_parameters(target)).values())
+            parts = [unwrap(child) for child in without_none(own_modules(target)).values()]
+            parts += list(without_none(own_parameters(target)).values())
     inside = [part for part in parts if part in paths.by_object]
     hits = sorted([i for part in inside for i in paths.by_object[part]])
     found = may_be_outside or len(inside) == len(parts)
@@ -189,7 +189,9 @@ class Matcher:
         for match in matches:
             if match.index is not None:
                 raise FreezableError(f"{single} has two indexes. Write them as one.")
-            inside = [i for i in covered(paths, [match]) if isinstance(paths.objects[i], Tensor)]
+            inside = [
+                i for i in covered_positions(paths, [match]) if isinstance(paths.objects[i], Tensor)
+            ]
             if match.hits and not inside and not match.optional:
                 raise FreezableError(f"{single} picks no parameter. Select one that has entries.")
             match.hits = inside
@@ -213,7 +215,9 @@ class Matcher:
                 )
         self.excluded += excluded
         # As with `exclude=`, a tied parameter is left out under all its names.
-        left_out = [j for i in covered(paths, excluded) for j in paths.by_object[paths.objects[i]]]
+        left_out = [
+            j for i in covered_positions(paths, excluded) for j in paths.by_object[paths.objects[i]]
+        ]
         is_left_out = set(left_out)
         for match in included:
             match.hits = [hit for hit in match.hits if hit not in is_left_out]

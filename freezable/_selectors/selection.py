@@ -24,7 +24,7 @@ from .._torch.private.compiler import constant_when_compiled
 from .._torch.tree import Tree
 from .forms import parse, parse_exclude
 from .hints import no_match
-from .match import Match, covered
+from .match import Match, covered_positions
 from .matching import Matcher
 
 K = TypeVar("K")
@@ -42,7 +42,7 @@ class Selection:
         include: The call's selectors, one for each argument. With none, everything is included.
         exclude: A selector for what to leave out, even if it is included.
         strict: Whether to refuse a selector that matches nothing.
-        entries: Whether to accept a selector that picks entries of a parameter.
+        allow_entries: Whether to accept a selector that picks entries of a parameter.
         quiet: Whether to leave the warnings to the caller, in `matcher.warnings`.
     """
 
@@ -53,11 +53,11 @@ class Selection:
         exclude: object = (),
         *,
         strict: bool = True,
-        entries: bool = False,
+        allow_entries: bool = False,
         quiet: bool = False,
     ) -> None:
         self._source = source
-        matcher = Matcher(entries)
+        matcher = Matcher(allow_entries)
         self.matcher = matcher
         by_argument = [self._match(parse(argument), excluding=False) for argument in include]
         excluded = self._match(parse_exclude(exclude), excluding=True)
@@ -69,11 +69,11 @@ class Selection:
 
         #: The required matches of each argument in `include`, for `train_only` to check. A wholly
         #: optional argument is skipped, but an empty list is kept.
-        self.arguments: list[list[Match]] = []
+        self.required_by_argument: list[list[Match]] = []
         for matches in by_argument:
             required = [match for match in matches if not match.optional]
             if required or not matches:
-                self.arguments.append(required)
+                self.required_by_argument.append(required)
         self.included = [match for matches in by_argument for match in matches if _counts(match)]
         self.excluded = [match for match in excluded if _counts(match)]
         #: The matches that pick entries. They count only through `add_pieces`.
@@ -107,18 +107,18 @@ class Selection:
         if not whole:
             return set()
         paths = self.paths
-        return {paths.objects[i] for i in covered(paths, whole)}
+        return {paths.objects[i] for i in covered_positions(paths, whole)}
 
     def __contains__(self, entry: object) -> bool:
         return entry not in self._outside and (self._inside is None or entry in self._inside)
 
-    def among(self, entries: list[T]) -> list[T]:
+    def filter(self, entries: list[T]) -> list[T]:
         """Those of these modules or parameters that are selected."""
         if self.is_everything:
             return entries
         return [entry for entry in entries if self.__contains__(entry)]
 
-    def items_of(self, entries: Mapping[K, T]) -> list[tuple[K, T]]:
+    def filter_items(self, entries: Mapping[K, T]) -> list[tuple[K, T]]:
         """The items whose keys are selected."""
         items = list(entries.items())
         return items if self.is_everything else [item for item in items if item[0] in self]
@@ -161,12 +161,16 @@ class Selection:
         """The parameter from which a piece was cut. Anything else is returned as it is."""
         return self._wholes.get(piece, piece)
 
+    def name_of(self, part: object) -> str:
+        """The first name of a module or a parameter. A piece has that of its parameter."""
+        return self.paths.name_of(self.whole_of(part))
+
     def reached_by(self, matches: list[Match]) -> list[Any]:
         """The modules, parameters and pieces that these matches cover, even if excluded."""
         reached = []
         for match in matches:
             paths = self.paths
-            for i in covered(paths, [match]):
+            for i in covered_positions(paths, [match]):
                 reached += self.pieces_of(paths.objects[i], match)
         return reached
 
@@ -174,7 +178,7 @@ class Selection:
         """The selected tensors, each under its first name."""
         return {name: tensor for name, tensor in self.paths.tensors().items() if tensor in self}
 
-    def direct(self, root: nn.Module) -> set[Any]:
+    def picked_directly(self, root: nn.Module) -> set[Any]:
         """What a selector hit itself, not as part of a subtree. With no selector, the root."""
         if self._inside is None:
             return {root}
@@ -205,14 +209,14 @@ class Selection:
         if not by_name:
             return []
         paths = self.paths
-        reached = set(covered(paths, matches))
+        reached = set(covered_positions(paths, matches))
         # One selected path for each object, to name it by in the note.
-        last_paths = {paths.objects[i]: i for i in covered(paths, by_name)}
+        last_paths = {paths.objects[i]: i for i in covered_positions(paths, by_name)}
         notes = []
         for param, i in last_paths.items():
             if not isinstance(param, Tensor):
                 continue
-            if verb == "selects" and not self.among(self._pieces.get(param, [param])):
+            if verb == "selects" and not self.filter(self._pieces.get(param, [param])):
                 continue  # it is excluded after all
             other_names = [paths.names[j] for j in paths.by_object[param] if j not in reached]
             if other_names:

@@ -1,12 +1,14 @@
-"""How the core asks about other libraries, which it does not name. `_integrations` answers.
+"""How the core allows for other libraries, which it does not name. `_integrations` plugs them in.
 
-@Question
-def whole_size(param):  # in the core
-    return param.numel()
+An *extension point* is a function whose own body is only the default::
 
-@whole_size.answer
-def _size_before_sharding(param):  # in `_integrations`
-    return getattr(param, "size_in_that_library", None)
+    @extension_point
+    def whole_size(param):  # in the core
+        return param.numel()
+
+    @whole_size.register
+    def _size_before_sharding(param):  # in `_integrations`
+        return getattr(param, "size_in_that_library", None)
 """
 
 from collections.abc import Callable
@@ -16,25 +18,26 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class Question(Generic[P, R]):
-    """Decorates a function whose result another library may change.
+class extension_point(Generic[P, R]):
+    """Decorates a function for which other files may register implementations.
 
-    The first answer that is not None counts. If there is none, the function itself does.
+    A call tries those in turn, and returns the first result that is not None. If there is none, the
+    decorated function runs.
     """
 
     def __init__(self, default: Callable[P, R]) -> None:
         self._default = default
         self.__doc__ = default.__doc__
-        self._answers: list[Callable[P, R | None]] = []
+        self._implementations: list[Callable[P, R | None]] = []
 
-    def answer(self, function: Callable[P, R | None]) -> Callable[P, R | None]:
-        """Register a function with the same arguments. It returns None if it has no answer."""
-        self._answers.append(function)
+    def register(self, function: Callable[P, R | None]) -> Callable[P, R | None]:
+        """Add a function with the same arguments. It returns None where it does not apply."""
+        self._implementations.append(function)
         return function
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        for answer in self._answers:
-            result = answer(*args, **kwargs)
+        for implementation in self._implementations:
+            result = implementation(*args, **kwargs)
             if result is not None:
                 return result
         return self._default(*args, **kwargs)

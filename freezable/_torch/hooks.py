@@ -28,9 +28,9 @@ from torch.optim.optimizer import (
 )
 from typing_extensions import Self
 
-from .overrides import set_override
+from .overrides import toggle_override
 from .private.autograd import gradient_hooks, set_gradient_hooks
-from .private.modules import COMPILER_KEEPS_HOOK_DICTS, hook_entries, pre_hooks
+from .private.modules import COMPILER_KEEPS_HOOK_DICTS, pre_hooks, values_by_hook_dict
 
 #: torch numbers its own hooks upwards from 0, so negative keys are ours. Those from here down
 #: belong to handles, and the ones above are constants.
@@ -101,7 +101,7 @@ HOLD_HOOKS = -1
 ENTRIES_HOOKS = -2
 DDP_HOOKS = -3
 #: The names of all the dicts in which `add_hooks` may put something.
-_ALL_DICTS = tuple(hook_entries(before=True, after=True, with_kwargs=True))
+_ALL_DICTS = tuple(values_by_hook_dict(before=True, after=True, with_kwargs=True))
 
 Hook: TypeAlias = Callable[..., Any]
 
@@ -126,7 +126,7 @@ def add_hooks(
     if isinstance(key, Handle):
         on_remove(key, _remove_if_alive, weakref.ref(module), key_of(key))
         key = key_of(key)
-    for name, value in hook_entries(before, after, with_kwargs).items():
+    for name, value in values_by_hook_dict(before, after, with_kwargs).items():
         hooks = module.__dict__[name]
         hooks[key] = value
         if _is_handle_key(key):
@@ -154,7 +154,7 @@ def swap_in_hooks(module: nn.Module, key: int, before: Hook, after: Hook) -> dic
     """
     if torch.compiler.is_dynamo_compiling() and not COMPILER_KEEPS_HOOK_DICTS:
         return {}
-    entries = hook_entries(before, after, with_kwargs=True)
+    entries = values_by_hook_dict(before, after, with_kwargs=True)
     originals = {name: getattr(module, name) for name in entries}
     for name, value in entries.items():
         setattr(module, name, OrderedDict([*originals[name].items(), (key, value)]))
@@ -177,7 +177,7 @@ def _without_handles(reference: Callable[[], Any], protocol: object) -> tuple[An
 def _sync_script_override(module: nn.Module) -> None:
     """Have `torch.jit.script` call `without_hooks`, while the module has hooks that need it."""
     has_any = has_hooks(module, HOLD_HOOKS) or has_hooks(module, ENTRIES_HOOKS)
-    set_override(module, "__prepare_scriptable__", without_hooks, has_any)
+    toggle_override(module, "__prepare_scriptable__", without_hooks, has_any)
 
 
 def without_hooks(module: nn.Module, original: Callable[[], Any] | None) -> Any:
@@ -235,7 +235,7 @@ _REGISTER: dict[str, Callable[[Any], Any]] = {
 _on_submodule: list[Hook] = []
 
 
-def watch_submodules(function: Callable[[nn.Module, str, Any], None]) -> None:
+def on_any_submodule_assigned(function: Callable[[nn.Module, str, Any], None]) -> None:
     """From now on, call `function(parent, name, child)` before any module gets a submodule."""
     if not _on_submodule:  # one hook of torch's serves all these functions
         register_module_module_registration_hook(_tell_of_submodule)

@@ -33,30 +33,34 @@ class Override:
     that the module would have without this override. Overrides of one name stack, and can be
     removed in any order. The reference to the module is weak, so there is no reference cycle.
 
-    Copies and pickles of the module get an override of their own if `stored` is set, in which
-    case `function` must be one that pickle can name. Otherwise they get the original method.
+    Copies and pickles of the module get an override of their own if `survives_copy` is set, in
+    which case `function` must be one that pickle can name. Otherwise they get the original method.
     """
 
     function: Callable[..., Any]
     #: What the instance had under this name before, if anything.
-    shadowed: Any = None
-    stored = False
+    previous_method: Any = None
+    survives_copy = False
     #: Whether the module's class already sends the call to us. `install` then does nothing, unless
     #: the instance has a method of its own.
-    is_gated = False
+    is_freezable_module = False
     _copier: "Copier | None" = None
 
     def __init__(
-        self, module: nn.Module, name: str, function: Callable[..., Any], stored: bool = False
+        self,
+        module: nn.Module,
+        name: str,
+        function: Callable[..., Any],
+        survives_copy: bool = False,
     ) -> None:
-        self.ref: Callable[[], Any] = weakref.ref(module)
+        self.module_ref: Callable[[], Any] = weakref.ref(module)
         self.name = name
         self.function = function
-        self.stored = stored
+        self.survives_copy = survives_copy
         _names.add(name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module = self.ref()
+        module = self.module_ref()
         if module is None:
             raise FreezableError(
                 f"The module was freed before its {self.name}() could run. Keep it in a variable."
@@ -66,12 +70,12 @@ class Override:
     @property
     def __signature__(self) -> inspect.Signature:
         """Trainers look up which arguments a `forward` takes."""
-        return inspect.signature(self.original(self.ref()))
+        return inspect.signature(self.original(self.module_ref()))
 
     @property
     def __code__(self) -> object:
         """`torch.export` asks a `forward` for this, to tell the model's frames from its own."""
-        method = self.shadowed or getattr(type(self.ref()), self.name)
+        method = self.previous_method or getattr(type(self.module_ref()), self.name)
         return method.__code__
 
     @property
@@ -81,14 +85,14 @@ class Override:
         Without it, accelerate wraps the override itself, and a copy of the model then runs the
         original's `forward`.
         """
-        if self.shadowed is None:
-            inner = getattr(type(self.ref()), self.name)
+        if self.previous_method is None:
+            inner = getattr(type(self.module_ref()), self.name)
         else:
-            inner = self.shadowed.__func__
+            inner = self.previous_method.__func__
 
         @functools.wraps(inner)
         def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if module is self.ref():
+            if module is self.module_ref():
                 return self(*args, **kwargs)
             return inner(module, *args, **kwargs)  # a copy, which this override does not serve
 
@@ -96,8 +100,8 @@ class Override:
 
     def original(self, module: nn.Module) -> Any:
         """The bound method that the module would have without this override, or None."""
-        if self.shadowed is not None:
-            return self.shadowed
+        if self.previous_method is not None:
+            return self.previous_method
         method = getattr(type(module), self.name, None)
         if method is None:
             return None
@@ -114,8 +118,8 @@ class Override:
         if name in attributes:
             if self in stack_of(attributes[name]):
                 return
-            self.shadowed = attributes[name]
-        elif self.is_gated:  # the class's method calls us already
+            self.previous_method = attributes[name]
+        elif self.is_freezable_module:  # the class's method calls us already
             return
         attributes[name] = self
 
@@ -124,7 +128,7 @@ class Override:
             if copier is not None:
                 attributes[_REDUCE] = copier
         elif type(attributes[_REDUCE]) is Copier:
-            attributes[_REDUCE].is_shared = True  # it now serves several overrides
+            attributes[_REDUCE].may_serve_several = True  # it now serves several overrides
 
     def _new_copier(self, module: nn.Module) -> "Copier | None":
         """Make the module's `Copier`, unless its class has a `__copy__` of its own.
@@ -143,50 +147,50 @@ class Override:
         current = attributes.get(name)
         if current is not self:  # it lies under other overrides, or is not installed
             for above in stack_of(current):
-                if above.shadowed is self:
-                    above.shadowed = self.shadowed
-                    self.shadowed = None
+                if above.previous_method is self:
+                    above.previous_method = self.previous_method
+                    self.previous_method = None
             if type(attributes.get(_REDUCE)) is Copier:
-                attributes[_REDUCE].is_shared = True  # forces the search below
-        elif self.shadowed is None:
+                attributes[_REDUCE].may_serve_several = True  # forces the search below
+        elif self.previous_method is None:
             del attributes[name]
         else:
-            attributes[name] = self.shadowed
-            self.shadowed = None
+            attributes[name] = self.previous_method
+            self.previous_method = None
 
         copier = attributes.get(_REDUCE)
         if type(copier) is Copier:
             # A `Copier` that is not shared served only this override, so no search is needed.
-            is_needed = copier.is_shared and _has_overrides(attributes)
+            is_needed = copier.may_serve_several and _has_overrides(attributes)
             if not is_needed:
                 del attributes[_REDUCE]
 
     def remove_if_alive(self) -> None:
         """Remove this from its module, if that still exists. The caller needs no reference."""
-        module = self.ref()
+        module = self.module_ref()
         if module is not None:
             self.remove(module)
 
     def copy_to(self, twin: nn.Module) -> None:
         """Give a shallow copy of the module an override of its own in place of this one."""
-        Override(twin, self.name, self.function, stored=True).install(twin)
+        Override(twin, self.name, self.function, survives_copy=True).install(twin)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        """Copy or pickle this as a new override if it is `stored`, or else as the original."""
-        if not self.stored:  # only a module that copies its own `__dict__` gets here
-            original = self.original(self.ref())
+        """Copy or pickle this as a new override with `survives_copy`, or else as the original."""
+        if not self.survives_copy:  # only a module that copies its own `__dict__` gets here
+            original = self.original(self.module_ref())
             if original:
                 return functools.partial, (original,)  # which loads as a call of `original`
             return type(None), ()  # which loads as None
-        state = (self.ref(), self.name, self.function, self.shadowed)
+        state = (self.module_ref(), self.name, self.function, self.previous_method)
         return object.__new__, (Override,), state
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        module, name, function, self.shadowed = state
-        Override.__init__(self, module, name, function, stored=True)
-        self.watch_copies(module)
+        module, name, function, self.previous_method = state
+        Override.__init__(self, module, name, function, survives_copy=True)
+        self.add_copier_after_load(module)
 
-    def watch_copies(self, module: nn.Module) -> None:
+    def add_copier_after_load(self, module: nn.Module) -> None:
         """Give the module its `Copier`, when a copy or a pickle has brought this override along."""
         # A class with its own `__reduce__`, as in fx, builds a new module that may lack overrides.
         if type(module).__reduce__ is not object.__reduce__:
@@ -194,14 +198,14 @@ class Override:
         copier = self._new_copier(module)
         if copier is not None:
             installed = vars(module).setdefault(_REDUCE, copier)
-            installed.is_shared = True  # other overrides may have come along too
+            installed.may_serve_several = True  # other overrides may have come along too
 
 
 class AfterNextCall(Override):
     """Lets one call of the method through, removes itself, and then calls `function(module)`."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module = self.ref()
+        module = self.module_ref()
         original = self.original(module)
         self.remove(module)
         result = original(*args, **kwargs)
@@ -214,33 +218,49 @@ def stack_of(method: object) -> list[Override]:
     stack = []
     while isinstance(method, Override):
         stack.append(method)
-        method = method.shadowed
+        method = method.previous_method
     return stack
 
 
 def without_overrides(method: object) -> Any:
     """What an entry of a module's `__dict__` was before our overrides, or None."""
     while isinstance(method, Override):
-        method = method.shadowed
+        method = method.previous_method
     return method
 
 
-def set_override(module: nn.Module, name: str, function: Callable[..., Any], on: bool) -> None:
-    """Have `function` override the method if `on`, and not otherwise. Copies keep the override."""
-    for override in stack_of(module.__dict__.get(name)):
+def overrides_of(module: nn.Module, name: str) -> list[Override]:
+    """Our overrides of one of the module's methods, from the outermost inwards."""
+    return stack_of(module.__dict__.get(name))
+
+
+def find_override(module: nn.Module, name: str, function: Callable[..., Any]) -> Override | None:
+    """The override of this method that calls `function`, if the module has one."""
+    for override in overrides_of(module, name):
         if override.function is function:
-            if not on:
-                override.remove(module)
-            return
-    if on:
-        Override(module, name, function, stored=True).install(module)
+            return override
+    return None
 
 
-def override_once(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
+def ensure_override(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
     """Add an override that copies do not get, unless the module has it already."""
-    stack = stack_of(module.__dict__.get(name))
-    if not any(override.function is function for override in stack):
+    if find_override(module, name, function) is None:
         Override(module, name, function).install(module)
+
+
+def remove_override(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
+    """Take off the override of this method that calls `function`, if the module has one."""
+    override = find_override(module, name, function)
+    if override is not None:
+        override.remove(module)
+
+
+def toggle_override(module: nn.Module, name: str, function: Callable[..., Any], on: bool) -> None:
+    """Have `function` override the method if `on`, and not otherwise. Copies keep the override."""
+    if not on:
+        remove_override(module, name, function)
+    elif find_override(module, name, function) is None:
+        Override(module, name, function, survives_copy=True).install(module)
 
 
 def when_filled(module: nn.Module, callback: Callable[[nn.Module], None]) -> None:
@@ -263,20 +283,20 @@ def _has_overrides(attributes: dict[str, Any]) -> bool:
 class Copier:
     """A module's `__reduce_ex__` while it has overrides. Copy and pickle look for it there.
 
-    It leaves out the overrides without `stored`. It also gives a shallow copy overrides of its
-    own, since the ones in the copied `__dict__` would act on the original module.
+    It leaves out the overrides without `survives_copy`. It also gives a shallow copy overrides of
+    its own, since the ones in the copied `__dict__` would act on the original module.
     """
 
-    __slots__ = ("is_shared", "ref")
+    __slots__ = ("may_serve_several", "module_ref")
 
     def __init__(self, module: nn.Module) -> None:
-        self.ref: Callable[[], Any] = weakref.ref(module)
+        self.module_ref: Callable[[], Any] = weakref.ref(module)
         #: Whether the module may have several overrides. If not, removing one needs no search.
-        self.is_shared = False
+        self.may_serve_several = False
 
     def __call__(self, protocol: int) -> Any:
         """What the module's class would tell pickle, without the overrides that are not stored."""
-        module: Any = self.ref()
+        module: Any = self.module_ref()
         make, args, *rest = module.__class__.__reduce_ex__(module, protocol)
         if rest and isinstance(rest[0], dict):  # the state, which is usually the `__dict__`
             rest[0] = _stored_attributes(rest[0])
@@ -288,20 +308,20 @@ class Copier:
         return make, args, *rest
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return object.__new__, (Copier,), [self.ref()]
+        return object.__new__, (Copier,), [self.module_ref()]
 
     def __setstate__(self, state: list[nn.Module]) -> None:
-        self.ref = weakref.ref(state[0])
-        self.is_shared = True
+        self.module_ref = weakref.ref(state[0])
+        self.may_serve_several = True
 
 
 def _stored_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
-    """A module's attributes, without its `Copier` and the outer overrides that are not `stored`."""
+    """A module's attributes, without its `Copier` and the outer overrides that copies lack."""
     kept = {name: value for name, value in attributes.items() if name != _REDUCE}
     for name in _names & kept.keys():
         method = kept[name]
-        while isinstance(method, Override) and not method.stored:
-            method = method.shadowed
+        while isinstance(method, Override) and not method.survives_copy:
+            method = method.previous_method
             if method is None:
                 del kept[name]  # the class's own method applies again
             else:
@@ -324,11 +344,11 @@ def _take_over_overrides(twin: nn.Module) -> None:
     attributes = vars(twin)
     for name in _names & attributes.keys():
         stack = stack_of(attributes[name])
-        if not stack or stack[0].ref() is twin:  # a deep copy has its own already
+        if not stack or stack[0].module_ref() is twin:  # a deep copy has its own already
             continue
         original = without_overrides(attributes.pop(name))
         if original is not None:
             attributes[name] = original
         for override in reversed(stack):  # innermost first, to keep their order
-            if override.stored:
+            if override.survives_copy:
                 override.copy_to(twin)

@@ -18,9 +18,11 @@ from typing import Any, TypeAlias
 from torch import Tensor, nn
 
 from .._errors import FreezableError, listing
-from .tree import Tree, own_modules, own_parameters, present, saved_buffers, unwrap
+from .tree import Tree, own_modules, own_parameters, saved_buffers, unwrap, without_none
 
 MAX_PATHS = 1_000_000
+#: The position of the model itself, whose path is "".
+ROOT = 0
 #: One path: its name, its object, and the position of its parent.
 Entry: TypeAlias = tuple[str, Any, int]
 
@@ -68,7 +70,7 @@ class Paths:
             here = len(entries)
             prefix = path + "." if path else ""
             entries.append((path, module, parent))
-            for name, param in present(own_parameters(module)).items():
+            for name, param in without_none(own_parameters(module)).items():
                 # FSDP2 may have put a temporary parameter in the place of the real one.
                 real = tree.gathered.get(param, param) if tree.gathered else param
                 entries.append((prefix + name, real, here))
@@ -112,11 +114,15 @@ class Paths:
         """The last component of a path."""
         return self.names[i].rpartition(".")[2]
 
-    def lineage(self, i: int) -> Iterator[int]:
+    def up_to_root(self, i: int) -> Iterator[int]:
         """A path and its ancestors, without the root."""
         while i > 0:
             yield i
             i = self.parents[i]
+
+    def subtree(self, i: int) -> range:
+        """A path and all that lie under it."""
+        return range(i, self.ends[i])
 
     def children(self, i: int) -> Iterator[int]:
         """The paths directly under this one: its own tensors, and then its submodules."""
@@ -213,7 +219,7 @@ def has_model(paths: Paths) -> bool:
     return issubclass(class_of(paths, 0), nn.Module)
 
 
-def items(paths: Paths, i: int) -> list[int | None]:
+def indexable_children(paths: Paths, i: int) -> list[int | None]:
     """The children of path `i` that an index in a selector, as in "layers[2]", chooses from.
 
     As in a `Sequential`, a child that is None takes up a position.

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from .extension_points import extension_point
 from .private.autograd import is_fake
 from .private.fsdp import is_in_fsdp1, is_sharded, shape_before_fsdp1
-from .questions import Question
 
 T = TypeVar("T", bound=Tensor)
 HALF = (torch.float16, torch.bfloat16)
@@ -46,13 +46,13 @@ _FSDP1 = Engine(
 )
 
 
-@Question
-def wrapped_by(param: Tensor) -> Engine | None:
+@extension_point
+def taken_over_by(param: Tensor) -> Engine | None:
     """The engine that has taken over this parameter, if any."""
     return _FSDP1 if is_in_fsdp1(param) else None
 
 
-@Question
+@extension_point
 def partitioned_by(param: Tensor) -> Engine | None:
     """The engine, if any, that has left this rank with only a shard or a flat form of `param`."""
     if is_in_fsdp1(param) and param.shape != shape_before_fsdp1(param):
@@ -60,35 +60,35 @@ def partitioned_by(param: Tensor) -> Engine | None:
     return None
 
 
-@Question
+@extension_point
 def offloaded_in(modules: Iterable[nn.Module]) -> list[Tensor]:
     """The tensors of these modules that another library makes anew at each forward pass."""
     return []
 
 
-@Question
+@extension_point
 def whole_size(param: Tensor) -> int:
     """`numel()` over all ranks, and before any packing."""
     return math.prod(shape_before_fsdp1(param)) if is_in_fsdp1(param) else param.numel()
 
 
-@Question
+@extension_point
 def is_quantised(tensor: Tensor) -> bool:
     """Whether it stores quantised codes, though it may report a float dtype."""
-    return tensor.is_quantized or (is_wrapper(tensor) and not is_sharded(tensor))
+    return tensor.is_quantized or (is_wrapper_subclass(tensor) and not is_sharded(tensor))
 
 
 def is_ordinary(tensor: Any) -> TypeGuard[Tensor]:
     """Whether this is a tensor whose values lie in its own memory, in the usual layout."""
     return (
         isinstance(tensor, Tensor)
-        and not is_blank(tensor)
+        and not has_no_values(tensor)
         and tensor.layout is torch.strided
-        and not (tensor.is_quantized or tensor.is_nested or is_wrapper(tensor))
+        and not (tensor.is_quantized or tensor.is_nested or is_wrapper_subclass(tensor))
     )
 
 
-def is_blank(tensor: object) -> bool:
+def has_no_values(tensor: object) -> bool:
     """Whether this is a tensor that has no values, being lazy, fake or on the meta device."""
     return isinstance(tensor, Tensor) and (
         nn.parameter.is_lazy(tensor) or tensor.is_meta or is_fake(tensor)
@@ -119,9 +119,9 @@ def size(param: Tensor) -> int:
     return whole_size(param)
 
 
-def is_wrapper(tensor: Tensor) -> bool:
+def is_wrapper_subclass(tensor: Tensor) -> bool:
     """Whether this is a subclass that keeps its data in other tensors, as quantised ones do."""
-    if type(tensor) in _PLAIN or is_blank(tensor):
+    if type(tensor) in _PLAIN or has_no_values(tensor):
         return False
     if hasattr(tensor, "__tensor_flatten__"):  # torch's protocol for such classes
         return True
@@ -151,7 +151,7 @@ def unwrapped(wrapper: Any) -> tuple[dict[str, Tensor], object]:
     return tensors, settings
 
 
-def sharing_memory(tensors: Iterable[T]) -> list[tuple[T, T]]:
+def pairs_sharing_memory(tensors: Iterable[T]) -> list[tuple[T, T]]:
     """Pairs of distinct tensors that have an element of memory in common.
 
     Not every such pair is listed, but a chain of pairs connects any two tensors that overlap. A
@@ -169,10 +169,10 @@ def sharing_memory(tensors: Iterable[T]) -> list[tuple[T, T]]:
     return pairs
 
 
-def memory_groups(tensors: Iterable[T]) -> list[list[T]]:
+def groups_sharing_memory(tensors: Iterable[T]) -> list[list[T]]:
     """The sets of tensors that are connected by shared memory."""
     group_of: dict[int, list[T]] = {}
-    for first, second in sharing_memory(tensors):
+    for first, second in pairs_sharing_memory(tensors):
         group = group_of.setdefault(id(first), [first])
         other_group = group_of.setdefault(id(second), [second])
         if group is not other_group:
@@ -210,7 +210,7 @@ def _span(tensor: Tensor) -> _Span | None:
     """Where a tensor's data lies, or None if it has none that we can locate."""
     data = tensor
     # Of a wrapper, only the largest inner tensor counts, as small tables may be shared on purpose.
-    while is_wrapper(data):
+    while is_wrapper_subclass(data):
         parts, _ = unwrapped(data)
         if not parts:
             break
@@ -313,7 +313,7 @@ def _overlapping_views(length: int, views: tuple[_View, ...]) -> list[tuple[int,
     return pairs
 
 
-def pack_bits(mask: Tensor) -> Tensor:
+def pack_bits_(mask: Tensor) -> Tensor:
     """Eight flags to a byte, the first in its lowest bit. This overwrites the flat `mask`."""
     if len(mask) % 8:  # pad it to whole bytes
         mask = torch.cat([mask, mask.new_zeros(-len(mask) % 8)])

@@ -12,9 +12,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from .extension_points import extension_point
 from .private.fsdp import gathered_parameters, note_fsdp1_shapes
 from .private.modules import WRAPPER_NAMES, wrapped_name
-from .questions import Question
 
 #: Where a parameter is registered: the owner, the name in it, and the parameter. It is a plain
 #: tuple, because the walk makes one for each parameter.
@@ -36,11 +36,11 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
 def saved_buffers(module: nn.Module) -> dict[str, Tensor]:
     """The module's own buffers that go into its `state_dict`."""
     skipped = module._non_persistent_buffers_set
-    buffers = present(module._buffers)
+    buffers = without_none(module._buffers)
     return {name: buffer for name, buffer in buffers.items() if name not in skipped}
 
 
-def present(entries: Mapping[str, Any]) -> dict[str, Any]:
+def without_none(entries: Mapping[str, Any]) -> dict[str, Any]:
     """The entries that are not None. `bias=False` and the like register None."""
     return {name: entry for name, entry in entries.items() if entry is not None}
 
@@ -124,7 +124,7 @@ class Tree:
         """Each parameter once."""
         return list({id(param): param for _, _, param in self.slots}.values())
 
-    def has_lost_parameters(self) -> bool:
+    def has_replaced_parameters(self) -> bool:
         """Whether a slot no longer has the parameter that the walk found there."""
         for owner, name, param in self.slots:
             own = owner._parameters
@@ -136,7 +136,7 @@ class Tree:
         """The parent through which a module was first reached."""
         return None if module is self.root else self.parents[module][0]
 
-    def above(self, modules: Iterable[nn.Module]) -> set[nn.Module]:
+    def with_ancestors(self, modules: Iterable[nn.Module]) -> set[nn.Module]:
         """These modules and all their ancestors."""
         found = set(modules)
         pending = list(found)
@@ -147,7 +147,7 @@ class Tree:
                     pending.append(parent)
         return found
 
-    def below(self, modules: Iterable[nn.Module]) -> set[nn.Module]:
+    def with_descendants(self, modules: Iterable[nn.Module]) -> set[nn.Module]:
         """These modules and all that were first reached through them."""
         found = set(modules)
         if not found:
@@ -160,11 +160,11 @@ class Tree:
 
 def statistics_of(module: nn.Module) -> dict[str, Tensor]:
     """The running statistics of BatchNorm, and of the layers that name theirs as it does."""
-    buffers = present(own_buffers(module))
+    buffers = without_none(own_buffers(module))
     return {name: buffer for name, buffer in buffers.items() if name.startswith("running_")}
 
 
-@Question
-def future_ties(tree: Tree) -> list[set[Tensor]]:
+@extension_point
+def ties_pending_from_loader(tree: Tree) -> list[set[Tensor]]:
     """The parameters that a loader will tie once it has built the model."""
     return []

@@ -411,7 +411,7 @@ def test_the_other_forms_work_on_names():
 )
 def test_an_index_on_a_parameter_picks_rows(text, index):
     model = stack()
-    selection = Selection(Tree(model), [f"head, embed.weight{text}"], entries=True)
+    selection = Selection(Tree(model), [f"head, embed.weight{text}"], allow_entries=True)
     assert [found.index for found in selection.included] == [None, index]
     rows = model.embed.weight[index]
     assert (
@@ -435,7 +435,7 @@ def test_rows_that_are_refused(selector, message):
     a = container(x=nn.Parameter(torch.ones(3)), scalar=nn.Parameter(torch.ones(())))
     model = container(a=a, x=nn.Sequential(nn.PReLU()))
     with pytest.raises(FreezableError, match=message):
-        Selection(Tree(model), [selector], entries=True)
+        Selection(Tree(model), [selector], allow_entries=True)
 
 
 @pytest.mark.parametrize("keys", [("include", "extra"), ("other", "exclude")])

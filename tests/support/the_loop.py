@@ -134,7 +134,7 @@ def outputs_under(seed, model, step, part):
 
     with contextlib.ExitStack() as hooks:
         for name, module in model.get_submodule(part).named_modules(prefix=part):
-            keeps_noise = module.training and _table.policy_for(type(module)).keeps_mode
+            keeps_noise = module.training and _table.policy_for(type(module)).is_exempt
             keeps_noise = keeps_noise or type(module).__name__ in RANDOM_IN_EVAL_MODE
             before = functools.partial(enter, keeps_noise)
             after = functools.partial(leave, f"{name} ({type(module).__name__})")
@@ -247,11 +247,9 @@ def check_census(package):
         module, cls = module_of(statements[-1][0], folder), name.rpartition(".")[2]
         if judged[name][0] == "row":
             policy = _table.policy_for(getattr(importlib.import_module(module), cls))
-            assert policy.keeps_mode or policy.hook or policy is ORDINARY, name
+            assert policy.is_exempt or policy.pre_hook or policy is ORDINARY, name
         else:
             kept = [
-                key[1]
-                for key, policy in POLICIES.items()
-                if key[0] == package and policy.keeps_mode
+                key[1] for key, policy in POLICIES.items() if key[0] == package and policy.is_exempt
             ]
             assert not any(fnmatchcase(f"{module}.{cls}", f"*.{glob}") for glob in kept), name

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from freezable import upcast_trainable
-from freezable._torch.tensors import sharing_memory
+from freezable._torch.tensors import pairs_sharing_memory
 
 
 class Tagged(nn.Parameter):
@@ -24,15 +24,15 @@ def with_close_pointers(device):
 
 
 def test_close_pointers_mean_shared_memory_only_where_they_are_addresses(simulated):
-    assert sharing_memory([*with_close_pointers("cpu"), Tagged(torch.ones(2))])
-    assert not sharing_memory([*with_close_pointers(simulated), Tagged(torch.ones(2))])
+    assert pairs_sharing_memory([*with_close_pointers("cpu"), Tagged(torch.ones(2))])
+    assert not pairs_sharing_memory([*with_close_pointers(simulated), Tagged(torch.ones(2))])
 
 
 def test_views_of_one_storage_are_still_compared(accelerator):
     matrix = torch.ones(4, 4, device=accelerator)
-    assert sharing_memory([matrix[:2], matrix[1:]])
-    assert not sharing_memory([matrix[:2], matrix[2:]])
-    assert not sharing_memory([matrix[:, :2], matrix[:, 2:]])
+    assert pairs_sharing_memory([matrix[:2], matrix[1:]])
+    assert not pairs_sharing_memory([matrix[:2], matrix[2:]])
+    assert not pairs_sharing_memory([matrix[:, :2], matrix[:, 2:]])
 
 
 def test_an_upcast_beside_a_subclass_of_parameter(simulated):

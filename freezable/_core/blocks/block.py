@@ -22,14 +22,14 @@ from ..._selectors import Selector, parse, select_in_each
 from ..._torch.private.modules import is_replica
 from ..._torch.tree import Tree, check_module
 from ..arguments import Target, parse_eval, split_by_eval
-from ..eval_mode.guard import holds_of
+from ..eval_mode.guard import ensure_holds
 from ..eval_mode.hold import Holds
 from ..eval_mode.update import update_after_block
-from ..grad_map import find_records, require_records, store_maps
+from ..grad_map import attach_or_detach_maps, ensure_records, require_records
 from ..listeners import Change, notify
 from ..record import Block, Recorded, enter_block, leave_block
-from ..transaction import LOCK, afterwards, transaction
-from .recompute import Checkpoints
+from ..transaction import LOCK, defer, transaction
+from .recompute import ActivationCheckpoints
 from .traced import TracedBlock
 
 P = ParamSpec("P")
@@ -159,10 +159,12 @@ class FrozenBlock(Generic[T]):
             evals = select_in_each(trees, [self._eval], ())
         selected = []
         for tree, selection, eval in zip(trees, selections, evals):
-            params = selection.among([param for _, _, param in tree.slots])
-            modules = selection.among(tree.modules)
+            params = selection.filter([param for _, _, param in tree.slots])
+            modules = selection.filter(tree.modules)
             # `direct` gives what the selectors picked themselves, and not as part of a subtree.
-            for target in split_by_eval(tree, params, modules, selection.direct(tree.root), eval):
+            for target in split_by_eval(
+                tree, params, modules, selection.picked_directly(tree.root), eval
+            ):
                 selected.append((tree, target))
         return selected
 
@@ -174,7 +176,7 @@ class FrozenBlock(Generic[T]):
         blocks = []
         with LOCK:
             for tree, target in selected:
-                recorded = find_records(tree)
+                recorded = ensure_records(tree)
                 if recorded is None:
                     return None
                 blocks.append(_FlagBlock(tree, target, recorded, self))
@@ -213,8 +215,8 @@ class _FlagBlock(Block):
         self._tree = tree
         self._target = target
         self._recorded = recorded
-        self._holds = holds_of(tree) if target.eval else {}
-        self._checkpoints = Checkpoints(tree)
+        self._holds = ensure_holds(tree) if target.eval else {}
+        self._checkpoints = ActivationCheckpoints(tree)
 
     @transaction
     def open(self) -> None:
@@ -255,16 +257,16 @@ class _FlagBlock(Block):
         tied to it, whose modes were updated while the block was open, as by a call of `train()`.
         """
         roots = [root for root in self.roots if root is not self._tree.root]
-        if self._tree.has_lost_parameters():
+        if self._tree.has_replaced_parameters():
             roots.append(self._tree.root)
-        return [(tree, find_records(tree) or [], holds_of(tree)) for tree in map(Tree, roots)]
+        return [(tree, ensure_records(tree) or [], ensure_holds(tree)) for tree in map(Tree, roots)]
 
     def _finish(self, tree: Tree, recorded: Recorded, holds: Holds) -> None:
         """Bring the modules' maps of records, the modes and the listeners up to date."""
-        store_maps(tree, recorded)
+        attach_or_detach_maps(tree, recorded)
         if self.eval:
             update_after_block(tree, recorded, holds)
-        afterwards(notify, Change(tree))
+        defer(notify, Change(tree))
 
 
 def end_abandoned_blocks(tree: Tree) -> None:
@@ -277,7 +279,7 @@ def end_abandoned_blocks(tree: Tree) -> None:
     with LOCK:
         for _, _, record in require_records(tree):
             blocks.update(record.blocks)
-        for hold in holds_of(tree).values():
+        for hold in ensure_holds(tree).values():
             blocks.update(claim.by for claim in hold.block_claims)
     for block in blocks:
         # `manager` is a weak reference to the object that `as_frozen` returned.

@@ -14,8 +14,8 @@ from torch import nn
 
 from ..._torch.overrides import Override
 from ..._torch.tree import Tree
-from ..listeners import Change, notify
-from ..record import set_flag
+from ..listeners import refresh_listeners
+from ..record import set_requires_grad
 
 #: The attribute in which torch's `checkpoint_wrapper` keeps its checkpoint function.
 WRAPPERS_CHECKPOINT = "checkpoint_fn"
@@ -23,7 +23,7 @@ WRAPPERS_CHECKPOINT = "checkpoint_fn"
 CHECKPOINT_ATTRIBUTES: list[str] = []
 
 
-class Checkpoints:
+class ActivationCheckpoints:
     """The checkpoint functions under one block."""
 
     def __init__(self, tree: Tree) -> None:
@@ -58,7 +58,7 @@ class _Checkpoint(Override):
 
     def __init__(self, module: nn.Module, name: str) -> None:
         super().__init__(module, name, _checkpoint)
-        self.blocks: set[Checkpoints] = set()
+        self.blocks: set[ActivationCheckpoints] = set()
 
 
 def _checkpoint(
@@ -84,10 +84,10 @@ def _in_its_first_state(function: Callable[..., Any], tree: Tree) -> Callable[..
 
     def assign(state: _State) -> None:
         for param, flag in zip(params, state.flags):
-            set_flag(param, flag)
+            set_requires_grad(param, flag)
         for module, mode in zip(tree.modules, state.modes):
             module.training = mode
-        notify(Change(tree))  # compiled code and the listeners must hear of the new flags
+        refresh_listeners(tree)  # compiled code and the listeners must hear of the new flags
 
     def run(*args: Any, **kwargs: Any) -> Any:
         nonlocal first_state
@@ -96,7 +96,7 @@ def _in_its_first_state(function: Callable[..., Any], tree: Tree) -> Callable[..
             first_state = state
         if state == first_state:
             return function(*args, **kwargs)
-        nested = Checkpoints(tree)  # checkpoints inside this one recompute even later
+        nested = ActivationCheckpoints(tree)  # checkpoints inside this one recompute even later
         try:
             assign(first_state)
             nested.enter()

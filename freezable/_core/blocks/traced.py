@@ -15,11 +15,11 @@ from ..._torch.tree import Tree, own_parameters
 from ..arguments import Target
 from ..eval_mode.hold import Hold, hold_of, is_held
 from ..eval_mode.own_train import defines_train
-from ..eval_mode.policies import keeps_mode
+from ..eval_mode.policies import exemption_of
 from ..eval_mode.policy_hooks import hook_while_traced
-from ..eval_mode.rules import Claims, find_held_by_blocks, without_those_that_keep_mode
+from ..eval_mode.rules import Claims, find_held_by_blocks, without_exempt
 from ..grad_map import mapped_record
-from ..record import Claim, holds_eval
+from ..record import Claim, any_with_eval
 
 #: The open blocks with `eval=True`. Records and holds do not know of them.
 _open: list["TracedBlock"] = []
@@ -77,7 +77,7 @@ class TracedBlock:
             # A module with a lasting hold may raise, to ask the user for an `eval=` (see `doubt`).
             # A block's claim tells it not to, since the block has chosen eval mode.
             hold = hold_of(module)
-            if hold is not None and hold.policy.mode_readers:
+            if hold is not None and hold.policy.methods_in_doubt:
                 self._holds.append((hold, hold.block_claims))
                 hold.block_claims = (*hold.block_claims, Claim("this block", True, True))
 
@@ -90,9 +90,9 @@ class TracedBlock:
         blocked, may_train = [], []
         for owner, name, param in tree.slots:
             record = mapped_record(owner, name)  # a compiler cannot reach the parameter's own
-            if (owner, name) in swapped or (record and holds_eval(record.blocks)):
+            if (owner, name) in swapped or (record and any_with_eval(record.blocks)):
                 blocked.append(owner)
-            elif not (record and record.freeze_holds_eval(param)):
+            elif not (record and record.is_frozen_with_eval(param)):
                 may_train.append(owner)
 
         claims = self._all_claims()
@@ -104,10 +104,10 @@ class TracedBlock:
         # a glob for the class of that network, such as the detector around a detection head.
         networks = {}
         for module in tree.modules:
-            is_exempt, network = keeps_mode(type(module))
+            is_exempt, network = exemption_of(type(module))
             if is_exempt:
                 networks[module] = network
-        return without_those_that_keep_mode(tree, held, networks, is_held)
+        return without_exempt(tree, held, networks, is_held)
 
     def _all_claims(self) -> Claims:
         """The claims of this block, and one that stands for those of any blocks around it."""
@@ -117,7 +117,7 @@ class TracedBlock:
             stack = []
             # The fields are who claims, `eval`, and whether a selector picked this very module.
             if module in selected:
-                stack.append(Claim("this block", True, module in self._target.direct))
+                stack.append(Claim("this block", True, module in self._target.picked_directly))
             if _is_claimed(module):
                 stack.append(Claim("an outer block", True, True))
             if stack:

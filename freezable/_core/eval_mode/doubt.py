@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from ..._errors import FreezableError, listing
-from ..._torch.overrides import Override, set_override, stack_of
+from ..._torch.overrides import Override, overrides_of, toggle_override
 from ..._torch.paths import Paths
 from ..._torch.private.compiler import constant_when_compiled
 from ..._torch.private.modules import REPLICATE
@@ -27,7 +27,7 @@ from ..._torch.tree import Tree, own_parameters
 from ..grad_map import mapped_record
 from ..record import Claim, Freeze
 from ..tokens import module_of
-from .for_call import gradients_pass
+from .for_call import any_input_needs_grad
 from .hold import HOLD, Hold, is_held
 from .source import doubtful_reads
 
@@ -42,15 +42,15 @@ doubtful_modules: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
 def sync_question(module: nn.Module, hold: Hold) -> None:
     """Add the overrides that ask, or take them off once there is nothing to ask."""
     # Without the hold it would be in training mode, now or once a validation is over.
-    may_be_asked_to_train = bool(hold.resume_mode) or hold.requested_mode
+    may_be_asked_to_train = bool(hold.mode_after_hold) or hold.requested_mode
     _set_overrides(
-        module, hold.policy.mode_readers, may_be_asked_to_train and _is_open(module, hold)
+        module, hold.policy.methods_in_doubt, may_be_asked_to_train and _is_open(module, hold)
     )
 
 
 def _is_open(module: nn.Module, hold: Hold) -> bool:
     """Whether the question is still open: only freezes hold the module, none with `eval=True`."""
-    if not hold.is_lasting or hold.keeps_statistics:
+    if not hold.is_lasting or hold.has_frozen_stats:
         return False
     return all(entry.eval is None for entry in _holding_entries(module, hold))
 
@@ -68,9 +68,9 @@ def _holding_entries(module: nn.Module, hold: Hold) -> list[Claim | Freeze]:
 def _set_overrides(module: nn.Module, methods: tuple[str, ...], on: bool) -> None:
     """Add or remove the overrides of `methods`, and those for `DataParallel` and TorchScript."""
     for name in methods:
-        set_override(module, name, ask_first, on)
-    set_override(module, REPLICATE, ask_in_replica, on)
-    set_override(module, "__prepare_scriptable__", script_without_asking, on)
+        toggle_override(module, name, ask_first, on)
+    toggle_override(module, REPLICATE, ask_in_replica, on)
+    toggle_override(module, "__prepare_scriptable__", script_without_asking, on)
 
 
 def stop_asking(module: nn.Module) -> None:
@@ -88,7 +88,7 @@ def ask_first(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kw
     # `requested_mode` is that of the latest `train()` or `eval()`. A block has chosen eval mode.
     hold = getattr(module, HOLD)
     only_the_hold_keeps_eval = hold.requested_mode and not hold.block_claims and not module.training
-    if only_the_hold_keeps_eval and gradients_pass(args, kwargs):
+    if only_the_hold_keeps_eval and any_input_needs_grad(args, kwargs):
         raise FreezableError(_question(hold.key))
     return method(*args, **kwargs)
 
@@ -99,7 +99,7 @@ def ask_in_replica(module: nn.Module, replicate: Callable[[], nn.Module]) -> nn.
     Those that it copies from `module` would call `module`, and not the replica.
     """
     replica = replicate()
-    methods = getattr(module, HOLD).policy.mode_readers
+    methods = getattr(module, HOLD).policy.methods_in_doubt
     for name in (*methods, REPLICATE, "__prepare_scriptable__"):
         vars(replica).pop(name, None)
     _set_overrides(replica, methods, True)
@@ -175,7 +175,7 @@ def _describe(module: nn.Module, root: nn.Module, in_doubt: dict[str, nn.Module]
 
 def _asks(module: nn.Module) -> bool:
     """Whether the module has our overrides. The one on `REPLICATE` is always among them."""
-    overrides = stack_of(vars(module).get(REPLICATE))
+    overrides = overrides_of(module, REPLICATE)
     return any(override.function is ask_in_replica for override in overrides)
 
 

@@ -1,6 +1,6 @@
 """Changing a module's attributes for the length of one call, from any number of threads.
 
-A pre-hook calls `replace_for_call`, and `put_back` runs as the hook after the call.
+A pre-hook calls `replace_for_call`, and `restore_attributes` runs as the hook after the call.
 """
 
 import threading
@@ -23,7 +23,7 @@ class _Replaced(NamedTuple):
     threads: list[int]
 
 
-def gradients_pass(args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> bool:
+def any_input_needs_grad(args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> bool:
     """Whether a backward pass may go through a call that has these arguments."""
     if not torch.is_grad_enabled():
         return False
@@ -34,7 +34,7 @@ def gradients_pass(args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> bool
 
 
 def replace_for_call(module: nn.Module, attributes: dict[str, Any]) -> None:
-    """Set attributes until `put_back`. The originals return when no thread has a call open."""
+    """Set attributes, which `restore_attributes` undoes once no thread has a call open."""
     lock, thread = _lock_and_thread()
     with lock:
         old = getattr(module, _REPLACED, None) or _Replaced([], [])
@@ -45,12 +45,12 @@ def replace_for_call(module: nn.Module, attributes: dict[str, Any]) -> None:
             _assign(module, name, value)
 
 
-def is_in_call(module: nn.Module) -> bool:
+def has_replaced_attributes(module: nn.Module) -> bool:
     """Whether `replace_for_call` is in force, for any thread."""
     return getattr(module, _REPLACED, None) is not None
 
 
-def put_back(module: nn.Module, *_: object, for_all: bool = False) -> None:
+def restore_attributes(module: nn.Module, *_: object, for_all: bool = False) -> None:
     """End this thread's `replace_for_call`, or with `for_all` that of every thread.
 
     This serves as a forward hook. A Ctrl-C skips such hooks, so other code calls it too.

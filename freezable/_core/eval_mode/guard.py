@@ -22,26 +22,26 @@ import torch
 from torch import nn
 
 from ..._errors import FreezableError
-from ..._torch.hooks import watch_submodules
+from ..._torch.extension_points import extension_point
+from ..._torch.hooks import on_any_submodule_assigned
 from ..._torch.overrides import Override
-from ..._torch.questions import Question
 from ..._torch.tree import Tree, own_buffers, own_modules, own_parameters
-from ..grad_map import find_records
+from ..grad_map import ensure_records
 from ..record import record_of
 from ..tokens import share_token
 from ..transaction import LOCK, transaction
 from .copies import CopyableHold
 from .hold import HOLD, Hold, Holds, hold_of, idle_holds, is_held
 from .own_train import (
-    GATE,
+    REPLACED_TRAIN,
     has_own_train,
     inside_train,
-    is_gated,
+    is_freezable_class,
     mode_argument,
-    modules_in_train,
+    modules_running_train,
     original_train,
 )
-from .policies import MODE_KEEPING_ATTRIBUTES
+from .policies import EXEMPTING_ATTRIBUTES
 from .switch import train_subtree
 from .update import update_before_train
 
@@ -51,10 +51,10 @@ class Guard(CopyableHold):
 
     def _bind(self, module: nn.Module) -> None:
         super()._bind(module)
-        watch_submodules(_pass_hold_on)
+        on_any_submodule_assigned(_pass_hold_on)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module = self.ref()
+        module = self.module_ref()
         if module is None:
             raise FreezableError(
                 "This part of a frozen model was freed before its train() could run. Assign the "
@@ -66,9 +66,9 @@ class Guard(CopyableHold):
         return _train(module, self.original(module), args, kwargs)
 
 
-def gate(cls: Any) -> None:
+def intercept_train_of_class(cls: Any) -> None:
     """Make a class's `train` respect holds, so that its instances need no override."""
-    if is_gated(cls):
+    if is_freezable_class(cls):
         return
     own_method = vars(cls).get("train")
 
@@ -77,7 +77,7 @@ def gate(cls: Any) -> None:
         next_train = own_method.__get__(self) if own_method else super(cls, self).train
         return _train(self, next_train, args, kwargs)
 
-    vars(train)[GATE] = own_method
+    vars(train)[REPLACED_TRAIN] = own_method
     cls.train = train
 
 
@@ -95,13 +95,13 @@ def _train(
         return _train_traced(module, mode)
     # torch's own method refuses a mode that is no bool. And if we are inside this module's own
     # `train` already, this is its call of `super().train()`.
-    if is_traced or not isinstance(mode, bool) or module in modules_in_train.get():
+    if is_traced or not isinstance(mode, bool) or module in modules_running_train.get():
         return _pass_on(module, next_train, args, kwargs)
 
     if not mode:
         before_eval()
     # Inside another `train`, the outermost call has already brought the whole tree up to date.
-    if not modules_in_train.get() and not _is_still_frozen(module):
+    if not modules_running_train.get() and not _is_still_frozen(module):
         reclaim_flags(module)
         _update_holds(module, mode)
 
@@ -144,14 +144,14 @@ def _is_still_frozen(root: nn.Module) -> bool:
         if hold is None or not hold.is_lasting:
             return False
         # Such an attribute, as NEFTune's, may be set after the freeze, and then ends the hold.
-        for name in MODE_KEEPING_ATTRIBUTES:
+        for name in EXEMPTING_ATTRIBUTES:
             if name in module.__dict__:
                 return False
         for param in own_parameters(module).values():
             if param is None:
                 continue
             record = record_of(param)
-            if record is None or not record.freeze_holds_eval(param):
+            if record is None or not record.is_frozen_with_eval(param):
                 return False
         for child in own_modules(module).values():
             if child not in seen:
@@ -164,22 +164,22 @@ def _is_still_frozen(root: nn.Module) -> bool:
 def _update_holds(module: nn.Module, mode: bool) -> None:
     tree = Tree(module)
     with LOCK:
-        recorded = find_records(tree)
+        recorded = ensure_records(tree)
         if recorded is not None:  # it is None inside `functional_call`
-            update_before_train(tree, recorded, holds_of(tree), mode)
+            update_before_train(tree, recorded, ensure_holds(tree), mode)
 
 
-@Question
+@extension_point
 def reclaim_flags(module: nn.Module) -> None:
     """Switch off frozen flags that a library has switched on just before it calls `train()`."""
 
 
-@Question
+@extension_point
 def before_eval() -> None:
     """Hear of an `eval()`, which a trainer may later take back without a call of `train()`."""
 
 
-def holds_of(tree: Tree) -> Holds:
+def ensure_holds(tree: Tree) -> Holds:
     """The hold of each module, made where it is missing. Call this under the lock."""
     return {module: idle_holds.get(id(module)) or _own_hold(module) for module in tree.modules}
 
@@ -187,7 +187,7 @@ def holds_of(tree: Tree) -> Holds:
 def _own_hold(module: nn.Module) -> Hold:
     # A copy may have an empty dict here as a placeholder, so test for truth and not for None.
     hold: Hold | None = module.__dict__.get(HOLD)
-    if hold and hold.ref() is module:
+    if hold and hold.module_ref() is module:
         return hold
     # It has no hold, or it is a shallow copy that came with the hold of its original.
     return Guard.attach_to(module, hold or None)
@@ -206,13 +206,13 @@ def _pass_hold_on(parent: nn.Module, name: str, new: nn.Module) -> None:
     if "running_mean" not in own_buffers(old) or _tensors_of(old).isdisjoint(_tensors_of(new)):
         return
     with LOCK:
-        find_records(Tree(new))  # so that `new` has a map of its parameters' freezes
+        ensure_records(Tree(new))  # so that `new` has a map of its parameters' freezes
         share_token(old, new)  # freezes called on `old` count as called on `new`
         original = hold_of(old)
         hold = Guard.attach_to(new, original)
         new.training = False
-        needs_reference = original is not None and original.keep_alive is not None
-        hold.keep_alive = new if needs_reference else None
+        needs_reference = original is not None and original.strong_ref is not None
+        hold.strong_ref = new if needs_reference else None
         hold.install(new)
 
 

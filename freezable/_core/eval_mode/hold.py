@@ -1,8 +1,8 @@
 """Whether and why one module is held in eval mode.
 
 Every module that a call has reached has a `Hold`, whether or not it is held right now. The module
-is held exactly while `resume_mode` is not None. A hold with nothing to remember is *idle*: it is
-kept outside its module, so that the module copies and pickles as if this package were not there.
+is held exactly while `mode_after_hold` is not None. A hold with nothing to remember is *idle*: it
+is kept outside its module, so that the module copies and pickles as if this package were not there.
 
 A *lasting* freeze comes from `freeze` or `train_only`, and a *block* from `with as_frozen()`. A
 *claim* records that one of those has selected the module. A class's *policy* says what special care
@@ -25,30 +25,30 @@ class Hold(Override):
     """The mode state of one module. While the module is held, it also overrides its `train`."""
 
     name = "train"
-    stored = True
+    survives_copy = True
 
-    def __init__(self, module: nn.Module, policy: Any, is_gated: bool) -> None:
-        # `ref`, `shadowed` and `_copier` are `Override`'s, whose `__init__` is not called.
-        self.ref = idle_holds.reference(module)
-        self.shadowed = self._copier = None
+    def __init__(self, module: nn.Module, policy: Any, is_freezable_module: bool) -> None:
+        # `ref`, `previous_method` and `_copier` are `Override`'s, whose `__init__` is not called.
+        self.module_ref = idle_holds.reference(module)
+        self.previous_method = self._copier = None
         self.key = id(module)
         #: The `EvalModePolicy` of the module's class.
         self.policy = policy
         #: Whether the class is a `FreezableModule`, whose `train` needs no override.
-        self.is_gated = is_gated
+        self.is_freezable_module = is_freezable_module
 
         # Why it may be held, besides having only frozen parameters.
         #: One claim for each lasting call, and for each open block, that has selected the module.
         self.claims: tuple[Claim, ...] = ()
         self.block_claims: tuple[Claim, ...] = ()
         #: Whether `freeze_stats` holds the module, whatever its parameters do.
-        self.keeps_statistics = False
+        self.has_frozen_stats = False
 
         # Whether it is held.
         #: The mode to return to when the hold ends, or None if the module is not held. `train()`
         #: sets it to True. `eval()` leaves it alone, since Lightning calls that for a validation
         #: and never calls `train()` afterwards.
-        self.resume_mode: bool | None = None
+        self.mode_after_hold: bool | None = None
         #: Whether the module stays held once all blocks have ended.
         self.is_lasting = False
         #: Whether `train()` is intercepted although the module is not held. That is so if the
@@ -56,11 +56,11 @@ class Hold(Override):
         self.is_watching = False
         #: A strong reference to the module, so that `make_model().train()` finds it alive. It is a
         #: reference cycle, so it is not set inside a held `FreezableModule`, for `del` to work.
-        self.keep_alive: nn.Module | None = None
+        self.strong_ref: nn.Module | None = None
 
         # The rest matters only for special kinds of modules.
         #: The mode that the latest `train()` or `eval()` asked for. It is kept up to date only if
-        #: the policy has a hook or `mode_readers`.
+        #: the policy has a hook or `methods_in_doubt`.
         self.requested_mode = True
         #: For a BatchNorm with a lasting hold, the version of its statistics when we last looked.
         self.statistics_version: int | None = None
@@ -70,6 +70,10 @@ class Hold(Override):
         self.running_mode: bool | None = None
         #: Whether we wrote `training = False`, because that override did not.
         self.wrote_flag = False
+
+    @property
+    def is_held(self) -> bool:
+        return self.mode_after_hold is not None
 
 
 Holds: TypeAlias = dict[nn.Module, Hold]
@@ -84,15 +88,15 @@ def hold_of(module: nn.Module) -> Hold | None:
 
 def is_held(module: nn.Module) -> bool:
     hold = hold_of(module)
-    return hold is not None and hold.resume_mode is not None
+    return hold is not None and hold.mode_after_hold is not None
 
 
-def store_holds(holds: Holds) -> None:
+def attach_or_detach_holds(holds: Holds) -> None:
     """Put the holds that are in use on their modules, and make the others idle."""
     for module, hold in holds.items():
         attributes = module.__dict__
         if (
-            hold.resume_mode is not None
+            hold.mode_after_hold is not None
             or hold.claims
             or hold.block_claims
             or hold.is_watching

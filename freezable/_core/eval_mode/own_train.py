@@ -23,21 +23,23 @@ from torch import nn
 
 from ..._torch.overrides import Override, without_overrides
 from ..._torch.private.compiler import constant_when_compiled
-from ..._torch.tree import own_modules, present
+from ..._torch.tree import own_modules, without_none
 from ..transaction import LOCK
-from .hold import Hold, is_held, store_holds
+from .hold import Hold, attach_or_detach_holds, is_held
 
 #: Marks the `train` that we give to a `FreezableModule` class. Its value is the `train` that the
 #: class itself defined, or None.
-GATE = "_freezable_gated"
+REPLACED_TRAIN = "_freezable_gated"
 #: The modules whose own `train` this thread is inside of.
-modules_in_train: ContextVar[frozenset[nn.Module]] = ContextVar("in_train", default=frozenset())
+modules_running_train: ContextVar[frozenset[nn.Module]] = ContextVar(
+    "in_train", default=frozenset()
+)
 _TORCH_TRAIN = nn.Module.train
 
 
-def is_gated(cls: type[nn.Module]) -> bool:
+def is_freezable_class(cls: type[nn.Module]) -> bool:
     """Whether the class sends `train()` to us, so that its instances need no override."""
-    return cls.train is not _TORCH_TRAIN and hasattr(cls.train, GATE)
+    return cls.train is not _TORCH_TRAIN and hasattr(cls.train, REPLACED_TRAIN)
 
 
 @constant_when_compiled
@@ -46,7 +48,7 @@ def defines_train(cls: type[nn.Module]) -> bool:
     for base in cls.__mro__:
         method = vars(base).get("train")
         # Where `train` is ours, look at the method that it replaced, if there was one.
-        if base is not nn.Module and getattr(method, GATE, method):
+        if base is not nn.Module and getattr(method, REPLACED_TRAIN, method):
             return True
     return False
 
@@ -68,7 +70,7 @@ def original_train(module: nn.Module) -> Callable[..., Any]:
     return functools.partial(type(module).train, module)
 
 
-def write_flag(module: nn.Module, mode: bool) -> None:
+def set_training_attribute(module: nn.Module, mode: bool) -> None:
     """Set `module.training`, and call nothing."""
     if "training" in module.__dict__:
         module.__dict__["training"] = mode  # ten times as fast as `nn.Module.__setattr__`
@@ -86,7 +88,7 @@ def schedule_own_train(module: nn.Module, hold: Hold, mode: bool, *, is_change: 
     if is_change and hold.pending_mode in (None, mode):
         hold.pending_mode = mode
     else:
-        write_flag(module, mode)
+        set_training_attribute(module, mode)
         hold.pending_mode = None
 
 
@@ -101,10 +103,10 @@ def call_pending_train(module: nn.Module, hold: Hold) -> None:
         while True:
             with LOCK:
                 mode = hold.pending_mode
-                if mode is not None and module in modules_in_train.get():
+                if mode is not None and module in modules_running_train.get():
                     # A `train` that freezes its own module is not called again.
                     hold.pending_mode = None
-                    write_flag(module, mode)
+                    set_training_attribute(module, mode)
                     return
                 if not is_our_turn and hold.running_mode is not None:  # another thread is at it
                     return
@@ -118,18 +120,20 @@ def call_pending_train(module: nn.Module, hold: Hold) -> None:
         with LOCK:
             if is_our_turn:
                 hold.running_mode = None
-            store_holds({module: hold})  # with no mode pending, the hold may leave its module
+            attach_or_detach_holds(
+                {module: hold}
+            )  # with no mode pending, the hold may leave its module
 
 
 @contextmanager
 def inside_train(module: nn.Module) -> Iterator[None]:
     """Mark that the module's own `train` is running. A held module ends up in eval mode."""
-    outer = modules_in_train.get()
+    outer = modules_running_train.get()
     try:
-        modules_in_train.set(outer | {module})
+        modules_running_train.set(outer | {module})
         yield
     finally:
-        modules_in_train.set(outer)
+        modules_running_train.set(outer)
         with LOCK:
             if is_held(module):
                 module.training = False
@@ -139,13 +143,13 @@ def call_own_train(module: nn.Module, hold: Hold, mode: bool) -> None:
     """Change a mode through the module's own `train`, without passing it on to the children."""
 
     def ignore_parent(child: nn.Module, train: Any, *args: Any, **kwargs: Any) -> Any:
-        if mode_argument(args, kwargs) is mode and module in modules_in_train.get():
+        if mode_argument(args, kwargs) is mode and module in modules_running_train.get():
             return child
         return train(*args, **kwargs)
 
-    children = set(present(own_modules(module)).values())
+    children = set(without_none(own_modules(module)).values())
     muted = {child: Override(child, "train", ignore_parent) for child in children}
-    outer = modules_in_train.get()
+    outer = modules_running_train.get()
     try:
         with LOCK:
             for child, override in muted.items():
@@ -160,7 +164,7 @@ def call_own_train(module: nn.Module, hold: Hold, mode: bool) -> None:
                 hold.wrote_flag = False
         _after_own_train(module, hold, mode, muted)
     except BaseException:  # not `finally`, since a Ctrl-C may interrupt the clean-up itself
-        modules_in_train.set(outer)
+        modules_running_train.set(outer)
         _after_own_train(module, hold, mode, muted)
         raise
 

@@ -16,56 +16,57 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from ..._torch.extension_points import package_of
 from ..._torch.private.compiler import constant_when_compiled
-from ..._torch.questions import package_of
 from . import repairs
-from .for_call import put_back
-from .source import SURVEYED, mode_readers
+from .for_call import restore_attributes
+from .source import SURVEYED, methods_in_doubt
 
 
 class EvalModePolicy(NamedTuple):
     """How to hold the modules of one class. A subclass goes by the nearest base that has one."""
 
     #: Whether a hold leaves the module's own mode alone. Its children are held all the same.
-    keeps_mode: bool = False
-    #: With `keeps_mode`, a glob for the class of the whole network around the module. If that is
+    is_exempt: bool = False
+    #: With `is_exempt`, a glob for the class of the whole network around the module. If that is
     #: held, the module is too, so that a frozen network predicts.
-    network: str = ""
+    unless_inside: str = ""
     #: Forward hooks for while it is held, in a model that would otherwise train.
-    hook: Callable[..., Any] | None = None
-    after_hook: Callable[..., Any] = put_back
+    pre_hook: Callable[..., Any] | None = None
+    post_hook: Callable[..., Any] = restore_attributes
     #: Whether the hooks are there in a model in eval mode too.
     hook_in_eval: bool = False
     #: Whether it can take no forward hook, or would lose a fast path to one and give other outputs.
     takes_no_hooks: bool = False
     #: The methods that may use `training` for more than dropout, at which `doubt` asks the user to
     #: choose an `eval=`. This is never registered: it comes from the class's code.
-    mode_readers: tuple[str, ...] = ()
+    methods_in_doubt: tuple[str, ...] = ()
 
-    def hook_for(self, resume_mode: bool | None) -> Callable[..., Any] | None:
+    def pre_hook_for(self, mode_after_hold: bool | None) -> Callable[..., Any] | None:
         """The pre-hook that a module needs now, if any.
 
-        `resume_mode` is the mode that it returns to when its hold ends, or None if it is not held.
+        `mode_after_hold` is the mode that it returns to when its hold ends, or None if it is not
+        held.
         """
-        if resume_mode is None:
+        if mode_after_hold is None:
             return None
-        if resume_mode or self.hook_in_eval:
-            return self.hook
+        if mode_after_hold or self.hook_in_eval:
+            return self.pre_hook
         return None
 
 
 #: It is held like any other module.
 ORDINARY = EvalModePolicy()
 #: It is never held.
-KEEPS_MODE = EvalModePolicy(keeps_mode=True)
+NEVER_HELD = EvalModePolicy(is_exempt=True)
 #: It is held only together with the module that calls it.
-FOLLOWS_PARENT = EvalModePolicy(keeps_mode=True, network="*")
+FOLLOWS_PARENT = EvalModePolicy(is_exempt=True, unless_inside="*")
 
 #: By the package, and the pattern for the name of the class.
 POLICIES: dict[tuple[str, str], EvalModePolicy] = {}
 HOOKS_BY_NAME: dict[str, Callable[..., Any]] = {}
 #: A module of any class that has one of these attributes is never held.
-MODE_KEEPING_ATTRIBUTES: list[str] = []
+EXEMPTING_ATTRIBUTES: list[str] = []
 _policy_cache: weakref.WeakKeyDictionary[type[nn.Module], EvalModePolicy] = (
     weakref.WeakKeyDictionary()
 )
@@ -79,8 +80,8 @@ def register_policy(package: str, names: str, policy: EvalModePolicy) -> None:
     """
     for name in names.split():
         POLICIES[package, name] = policy
-    if policy.hook:
-        HOOKS_BY_NAME[policy.hook.__name__] = policy.hook
+    if policy.pre_hook:
+        HOOKS_BY_NAME[policy.pre_hook.__name__] = policy.pre_hook
 
 
 def register_surveyed(*packages: str) -> None:
@@ -95,18 +96,18 @@ def policy_for(cls: type[nn.Module]) -> EvalModePolicy:
     policy = _policy_cache.get(cls)
     if policy is None:
         policy = _registered_for(cls)
-        readers = mode_readers(cls)
+        readers = methods_in_doubt(cls)
         if readers:
-            policy = policy._replace(mode_readers=readers)
+            policy = policy._replace(methods_in_doubt=readers)
         _policy_cache[cls] = policy
     return policy
 
 
 @constant_when_compiled
-def keeps_mode(cls: type[nn.Module]) -> tuple[bool, str]:
-    """The policy's `keeps_mode` and `network`, as literals that a compiler can take."""
+def exemption_of(cls: type[nn.Module]) -> tuple[bool, str]:
+    """The policy's `is_exempt` and `network`, as literals that a compiler can take."""
     policy = policy_for(cls)
-    return policy.keeps_mode, policy.network
+    return policy.is_exempt, policy.unless_inside
 
 
 def _registered_for(cls: type) -> EvalModePolicy:
@@ -123,11 +124,13 @@ def _registered_for(cls: type) -> EvalModePolicy:
 register_policy(
     "torch",
     "TransformerEncoder",
-    EvalModePolicy(hook=repairs.open_fused_kernel, after_hook=repairs.close_fused_kernel),
+    EvalModePolicy(pre_hook=repairs.open_fused_kernel, post_hook=repairs.close_fused_kernel),
 )
 register_policy("torch", "TransformerEncoderLayer", FOLLOWS_PARENT._replace(takes_no_hooks=True))
 register_policy("torch", "ScriptModule", EvalModePolicy(takes_no_hooks=True))
-register_policy("torch", "MultiheadAttention", EvalModePolicy(hook=repairs.keep_attention_finite))
 register_policy(
-    "torch", "RNNBase", EvalModePolicy(hook=repairs.let_cudnn_run_backward, hook_in_eval=True)
+    "torch", "MultiheadAttention", EvalModePolicy(pre_hook=repairs.keep_attention_finite)
+)
+register_policy(
+    "torch", "RNNBase", EvalModePolicy(pre_hook=repairs.let_cudnn_run_backward, hook_in_eval=True)
 )

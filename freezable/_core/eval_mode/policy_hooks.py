@@ -13,7 +13,7 @@ from torch import nn
 from ..._torch.hooks import HOLD_HOOKS, add_hooks, has_hooks, remove_hooks, swap_in_hooks
 from ..._torch.private.compiler import constant_when_compiled
 from .doubt import sync_question
-from .for_call import put_back
+from .for_call import restore_attributes
 from .hold import Hold
 from .policies import HOOKS_BY_NAME, policy_for
 
@@ -21,13 +21,15 @@ from .policies import HOOKS_BY_NAME, policy_for
 def sync_eval_hooks(module: nn.Module, hold: Hold) -> None:
     """Add or remove the hooks, and the question about eval mode, as the hold now requires."""
     policy = hold.policy
-    hook = policy.hook_for(hold.resume_mode)
+    hook = policy.pre_hook_for(hold.mode_after_hold)
     if hook:
         if not has_hooks(module, HOLD_HOOKS):
-            add_hooks(module, HOLD_HOOKS, hook, policy.after_hook, with_kwargs=True)
-    elif policy.hook and has_hooks(module, HOLD_HOOKS):
+            add_hooks(module, HOLD_HOOKS, hook, policy.post_hook, with_kwargs=True)
+    elif policy.pre_hook and has_hooks(module, HOLD_HOOKS):
         remove_hooks(module, HOLD_HOOKS)
-    if policy.mode_readers:  # the class has methods that may use `training` for more than dropout
+    if (
+        policy.methods_in_doubt
+    ):  # the class has methods that may use `training` for more than dropout
         sync_question(module, hold)
 
 
@@ -39,15 +41,15 @@ def hook_while_traced(module: nn.Module, mode: bool) -> dict[str, Any]:
     name = _hook_name(type(module), mode)
     if not name or has_hooks(module, HOLD_HOOKS):
         return {}
-    return swap_in_hooks(module, HOLD_HOOKS, HOOKS_BY_NAME[name], put_back)
+    return swap_in_hooks(module, HOLD_HOOKS, HOOKS_BY_NAME[name], restore_attributes)
 
 
 @constant_when_compiled
 def _hook_name(cls: type[nn.Module], mode: bool) -> str:
     """The name of the hook, since a compiler takes only literals as constants. "" means none."""
     policy = policy_for(cls)
-    hook = policy.hook_for(mode)
+    hook = policy.pre_hook_for(mode)
     # Hooks with a custom post-hook cannot be traced, so compiled blocks skip them.
-    if hook is None or policy.after_hook is not put_back:
+    if hook is None or policy.post_hook is not restore_attributes:
         return ""
     return hook.__name__

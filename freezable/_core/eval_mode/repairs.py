@@ -12,20 +12,27 @@ import torch
 from torch import Tensor, nn
 
 from ..._torch.hooks import HOLD_HOOKS, has_hooks
-from ..._torch.private.modules import hook_entries
-from .for_call import gradients_pass, is_in_call, put_back, replace_for_call
+from ..._torch.private.modules import values_by_hook_dict
+from .for_call import (
+    any_input_needs_grad,
+    has_replaced_attributes,
+    replace_for_call,
+    restore_attributes,
+)
 from .hold import HOLD
-from .source import reads_mode
+from .source import reads_training_flag
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def let_cudnn_run_backward(rnn: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> None:
     """cuDNN has no backward pass in eval mode. Training mode without dropout computes the same."""
-    in_eval = not rnn.training or is_in_call(rnn)  # an open call has switched `training` on
+    in_eval = not rnn.training or has_replaced_attributes(
+        rnn
+    )  # an open call has switched `training` on
     # A subclass may draw noise of its own, and a quantised layer may have got our hook.
-    is_plain = isinstance(rnn, nn.RNNBase) and not reads_mode(type(rnn))
-    if in_eval and is_plain and gradients_pass(args, kwargs):
+    is_plain = isinstance(rnn, nn.RNNBase) and not reads_training_flag(type(rnn))
+    if in_eval and is_plain and any_input_needs_grad(args, kwargs):
         replace_for_call(rnn, {"dropout": 0.0, "training": True})
 
 
@@ -58,13 +65,20 @@ def let_gradients_pass(module: nn.Module, args: tuple[Any, ...], kwargs: Any = N
     This is for quantisers, which pass gradients to their inputs only in training mode.
     """
     # If another call is open, `training` is on only until that one ends.
-    if (not module.training or is_in_call(module)) and gradients_pass(args, kwargs):
+    if (not module.training or has_replaced_attributes(module)) and any_input_needs_grad(
+        args, kwargs
+    ):
         replace_for_call(module, {"training": True})
 
 
-def was_asked_for(module: nn.Module, mode: bool) -> bool:
-    """Whether a freeze holds this module, and the latest `train()` or `eval()` was for `mode`."""
-    return _is_held_for_good(module) and getattr(module, HOLD).requested_mode is mode
+def is_held_in_training(module: nn.Module) -> bool:
+    """Whether a freeze holds this module, though the user's latest call was `train()`."""
+    return _is_held_for_good(module) and getattr(module, HOLD).requested_mode is True
+
+
+def is_held_in_evaluation(module: nn.Module) -> bool:
+    """Whether a freeze holds this module, and the user's latest call was `eval()` anyway."""
+    return _is_held_for_good(module) and getattr(module, HOLD).requested_mode is False
 
 
 def _is_held_for_good(module: nn.Module) -> bool:
@@ -73,7 +87,7 @@ def _is_held_for_good(module: nn.Module) -> bool:
     return getattr(getattr(module, HOLD, None), "is_lasting", False)
 
 
-_HOOK_DICTS = tuple(hook_entries(before=True, after=True, with_kwargs=False))
+_HOOK_DICTS = tuple(values_by_hook_dict(before=True, after=True, with_kwargs=False))
 
 
 def open_fused_kernel(encoder: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> None:
@@ -87,7 +101,7 @@ def open_fused_kernel(encoder: nn.Module, args: tuple[Any, ...], kwargs: Any = N
         return
     close_fused_kernel(encoder)  # a Ctrl-C may have left it open
     # It is not being evaluated. The hooks stay on, and nested tensors, which zero padding, go off.
-    if torch.is_grad_enabled() or not was_asked_for(encoder, False):
+    if torch.is_grad_enabled() or not is_held_in_evaluation(encoder):
         if _is_held_for_good(encoder):
             replace_for_call(encoder, {"use_nested_tensor": False})
         return
@@ -108,9 +122,9 @@ def close_fused_kernel(encoder: nn.Module, *_: object) -> None:
     """Undo `open_fused_kernel` after the call."""
     if torch.compiler.is_compiling():
         return
-    put_back(encoder)
+    restore_attributes(encoder)
     for attention in _attention_in(encoder):
-        put_back(attention)
+        restore_attributes(attention)
 
 
 def _attention_in(encoder: nn.Module) -> list[nn.Module]:

@@ -21,11 +21,11 @@ from typing import TypeAlias
 
 from torch import nn
 
+from ..._torch.extension_points import package_of
 from ..._torch.private.compiler import constant_when_compiled
-from ..._torch.questions import package_of
-from ..._torch.tree import Tree, own_buffers, present
-from ..record import Claim, holds_eval
-from .policies import MODE_KEEPING_ATTRIBUTES, POLICIES
+from ..._torch.tree import Tree, own_buffers, without_none
+from ..record import Claim, any_with_eval
+from .policies import EXEMPTING_ATTRIBUTES, POLICIES
 
 Claims: TypeAlias = dict[nn.Module, tuple[Claim, ...]]
 
@@ -41,7 +41,7 @@ def find_held(
         removed: The claims that the caller has just taken off.
     """
     owners = [owner for owner, _, _ in tree.slots]
-    contain_trainable = tree.above(may_train)
+    contain_trainable = tree.with_ancestors(may_train)
     after_lapses: Claims = {module: () for module in claims if module in contain_trainable}
 
     # A bare module's claim ends only when its parent's does. It is not enough that the parent has
@@ -50,14 +50,14 @@ def find_held(
         ended = {**removed}
         for module in after_lapses:
             ended[module] = removed.get(module, ()) + claims[module]
-        with_parameters = tree.above(owners)
+        with_parameters = tree.with_ancestors(owners)
         for module in tree.modules:  # parents come first, so a lapse passes all the way down
             if module in claims and module not in with_parameters:
                 _lapse_if_bare(module, tree.parents[module], claims, after_lapses, ended)
 
     held = {module for module in owners if module not in contain_trainable}
     for module, stack in claims.items():
-        if module not in held and holds_eval(after_lapses.get(module, stack)):
+        if module not in held and any_with_eval(after_lapses.get(module, stack)):
             held.add(module)
     return held, after_lapses
 
@@ -72,13 +72,13 @@ def _lapse_if_bare(
     """
     ended_above = [claim.by for parent in parents for claim in ended.get(parent, ())]
     # No claim has ended on a parent, or the module has buffers and so is not bare.
-    if not ended_above or present(own_buffers(module)):
+    if not ended_above or without_none(own_buffers(module)):
         return
     # A parent that another claim still holds keeps its bare children held too.
-    if any(holds_eval(after_lapses.get(parent, claims.get(parent, ()))) for parent in parents):
+    if any(any_with_eval(after_lapses.get(parent, claims.get(parent, ()))) for parent in parents):
         return
     stack = claims[module]
-    lapses = [not claim.direct and claim.by in ended_above for claim in stack]
+    lapses = [not claim.picked_directly and claim.by in ended_above for claim in stack]
     if not any(lapses):
         return
     ended[module] = ended.get(module, ()) + stack
@@ -91,7 +91,7 @@ def _lapse_if_bare(
 
 
 def _lapsed(claim: Claim) -> Claim:
-    return Claim(claim.by, False, claim.direct, has_lapsed=claim.eval is not False)
+    return Claim(claim.by, False, claim.picked_directly, has_lapsed=claim.eval is not False)
 
 
 def find_held_by_blocks(
@@ -106,7 +106,7 @@ def find_held_by_blocks(
     held, after_lapses = find_held(tree, may_train, claims, {})
     # Unless blocks cover every parameter, `held` may have modules that only a `freeze` holds.
     if len(blocked) < len(tree.slots):
-        touched = tree.above(blocked)
+        touched = tree.with_ancestors(blocked)
         held = {
             module
             for module in held
@@ -115,7 +115,7 @@ def find_held_by_blocks(
     return held, after_lapses
 
 
-def without_those_that_keep_mode(
+def without_exempt(
     tree: Tree,
     held: set[nn.Module],
     networks: dict[nn.Module, str],
@@ -135,7 +135,7 @@ def without_those_that_keep_mode(
         return set()
     kept = set(held)
     # Such an attribute asks for training mode in any class, as NEFTune's does for its noise.
-    for name in MODE_KEEPING_ATTRIBUTES:
+    for name in EXEMPTING_ATTRIBUTES:
         for module in tree.modules:
             if name in module.__dict__:
                 kept.discard(module)

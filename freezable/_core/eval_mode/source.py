@@ -15,8 +15,8 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
+from ..._torch.extension_points import package_of
 from ..._torch.private.compiler import constant_when_compiled
-from ..._torch.questions import package_of
 
 #: The packages whose classes have been checked beforehand, so that their code is not read here.
 SURVEYED = {"torch", "freezable"}
@@ -38,7 +38,7 @@ class ModeRead(NamedTuple):
     is_harmless: bool
 
 
-def mode_readers(cls: type) -> tuple[str, ...]:
+def methods_in_doubt(cls: type) -> tuple[str, ...]:
     """The names of the methods that reach a doubtful read, directly or through other methods."""
     methods = methods_of(cls)
     readers = {name for name in methods if _doubtful_reads_in(methods[name])}
@@ -58,7 +58,7 @@ def doubtful_reads(cls: type) -> list[ModeRead]:
 
 
 @constant_when_compiled
-def reads_mode(cls: type) -> bool:
+def reads_training_flag(cls: type) -> bool:
     """Whether the class reads `training` at all, even if only for dropout."""
     return any(_reads(function) for method in methods_of(cls).values() for function in method)
 
@@ -79,7 +79,7 @@ def methods_of(cls: type) -> dict[str, list[FunctionType]]:
         if package_of(base) in SURVEYED or base.__name__ in _DROP_PATH_CLASSES:
             continue
         for name, member in vars(base).items():
-            if not is_in_a_call(name):
+            if not may_run_in_forward(name):
                 continue
             if name in methods and name not in _names_in(methods[name]):
                 continue  # a subclass overrides it, and does not call it through `super()`
@@ -92,7 +92,7 @@ def methods_of(cls: type) -> dict[str, list[FunctionType]]:
     return methods
 
 
-def is_in_a_call(name: str) -> bool:
+def may_run_in_forward(name: str) -> bool:
     """Whether a method of this name may run in a forward pass."""
     if name.startswith("__"):
         return name == "__call__"

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from ..._torch.overrides import Override, stack_of
+from ..._torch.overrides import Override, overrides_of
 from ..._torch.private.autograd import version
 from ..._torch.private.stack import running_frame
 from ..._torch.tree import own_buffers
@@ -53,7 +53,7 @@ def _is_reset(module: Any) -> bool:
 
 def _gather_if_asked(module: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Override `forward` for one pass, and switch to training mode if `update_bn` is calling."""
-    for override in stack_of(vars(module).get("forward")):
+    for override in overrides_of(module, "forward"):
         if override.function is _gather_if_asked:
             override.remove(module)
     if module.momentum is None and _is_reset(module):

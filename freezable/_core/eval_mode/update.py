@@ -7,8 +7,8 @@ left when the blocks end. The holds of the open blocks come on top.
 A module is *held* while it is kept in eval mode, whatever `train()` asks for, and its `Hold` has
 that state. A parameter's *record* has its stack of freezes. A *claim* records that one call has
 selected one module, so that it may be held. A *block* is a `with as_frozen()` statement, and a hold
-is *lasting* if it depends on no block. A hold's `resume_mode` is the mode to return to, or None if
-the module is not held. A claim *lapses* when a parameter under its module may train.
+is *lasting* if it depends on no block. A hold's `mode_after_hold` is the mode to return to, or None
+if the module is not held. A claim *lapses* when a parameter under its module may train.
 """
 
 from typing import NamedTuple
@@ -16,13 +16,13 @@ from typing import NamedTuple
 from torch import nn
 
 from ..._torch.tree import Tree, own_modules
-from ..record import Claim, Recorded, holds_eval
-from ..transaction import LOCK, afterwards, on_rollback
-from .hold import Holds, is_held, store_holds
-from .own_train import write_flag
-from .rules import Claims, find_held, find_held_by_blocks, without_those_that_keep_mode
+from ..record import Claim, Recorded, any_with_eval
+from ..transaction import LOCK, defer, on_rollback
+from .hold import Holds, attach_or_detach_holds, is_held
+from .own_train import set_training_attribute
+from .rules import Claims, find_held, find_held_by_blocks, without_exempt
 from .statistics import statistics_version
-from .switch import change_mode, switch
+from .switch import set_mode_now_or_after_hold, switch
 
 
 def update_after_call(
@@ -36,7 +36,7 @@ def update_after_call(
     lasting = _find_lasting(tree, recorded, holds, removed)
     if release_into_eval:
         for module in _lasting_now(holds) - lasting:
-            holds[module].resume_mode = False
+            holds[module].mode_after_hold = False
     _mark_lasting(tree, recorded, holds, lasting)
     switch(tree, holds, _with_blocks(tree, recorded, holds, lasting))
 
@@ -54,12 +54,12 @@ def update_before_train(tree: Tree, recorded: Recorded, holds: Holds, mode: bool
     lasting = _find_lasting(tree, recorded, holds, {})
     if lasting != _lasting_now(holds):
         _mark_lasting(tree, recorded, holds, lasting)
-        store_holds(holds)
+        attach_or_detach_holds(holds)
     held = _with_blocks(tree, recorded, holds, lasting)
-    were_held = {module for module, hold in holds.items() if hold.resume_mode is not None}
+    were_held = {module for module, hold in holds.items() if hold.mode_after_hold is not None}
     if held != were_held:
         for module in were_held - held:
-            holds[module].resume_mode = mode
+            holds[module].mode_after_hold = mode
         switch(tree, holds, held)
 
 
@@ -69,16 +69,18 @@ def _lasting_now(holds: Holds) -> set[nn.Module]:
 
 def _find_lasting(tree: Tree, recorded: Recorded, holds: Holds, removed: Claims) -> set[nn.Module]:
     """The modules that lasting calls hold. This also takes off the claims that have lapsed."""
-    may_train = [owner for owner, param, record in recorded if not record.freeze_holds_eval(param)]
+    may_train = [
+        owner for owner, param, record in recorded if not record.is_frozen_with_eval(param)
+    ]
     claims = {module: hold.claims for module, hold in holds.items() if hold.claims}
     # `freeze_stats` holds these, whatever their parameters do.
-    for_statistics = {module for module, hold in holds.items() if hold.keeps_statistics}
+    for_statistics = {module for module, hold in holds.items() if hold.has_frozen_stats}
     if not claims and len(may_train) == len(recorded):  # nothing is frozen
         return for_statistics
     held, after_lapses = find_held(tree, may_train, claims, removed)
     for module, stack in after_lapses.items():
         holds[module].claims = stack
-    held = without_those_that_keep_mode(
+    held = without_exempt(
         tree, held, _networks(holds), was_held=lambda module: holds[module].is_lasting
     )
     return held | for_statistics
@@ -97,17 +99,17 @@ def _with_blocks(
         for block in stack:
             block.roots[tree.root] = None  # so that this tree is updated when the block ends
 
-    holding_stacks = {stack for stack in stacks if holds_eval(stack)}
+    holding_stacks = {stack for stack in stacks if any_with_eval(stack)}
     blocked, may_train = [], []
     for owner, param, record in recorded:
         if record.blocks in holding_stacks:
             blocked.append(owner)
-        elif not record.freeze_holds_eval(param):
+        elif not record.is_frozen_with_eval(param):
             may_train.append(owner)
     held, after_lapses = find_held_by_blocks(tree, blocked, may_train, claims)
     for module, remaining in after_lapses.items():
         holds[module].block_claims = remaining
-    return without_those_that_keep_mode(tree, held | lasting, _networks(holds), was_held=is_held)
+    return without_exempt(tree, held | lasting, _networks(holds), was_held=is_held)
 
 
 def _networks(holds: Holds) -> dict[nn.Module, str]:
@@ -115,40 +117,44 @@ def _networks(holds: Holds) -> dict[nn.Module, str]:
 
     Such a module is held only if that network around it is held too. An empty glob names none.
     """
-    return {module: hold.policy.network for module, hold in holds.items() if hold.policy.keeps_mode}
+    return {
+        module: hold.policy.unless_inside for module, hold in holds.items() if hold.policy.is_exempt
+    }
 
 
 def _mark_lasting(tree: Tree, recorded: Recorded, holds: Holds, lasting: set[nn.Module]) -> None:
-    """Bring each hold's `is_lasting`, `is_watching` and `keep_alive` up to date.
+    """Bring each hold's `is_lasting`, `is_watching` and `strong_ref` up to date.
 
     A hold that begins or stops watching also has its `train` put on its module or taken off.
     """
     watching: set[nn.Module] = set()
     if len(lasting) < len(holds):  # otherwise all are held, and none needs watching
         watching = _find_watching(recorded) - lasting
-    # `keep_alive` is a hold's strong reference to its module. Under a held `FreezableModule`, which
-    # is what `is_gated` marks, it is left unset, so that `del` frees the model.
-    in_held_freezable = tree.below([module for module in lasting if holds[module].is_gated])
+    # `strong_ref` is a hold's strong reference to its module. Under a held `FreezableModule`, which
+    # is what `is_freezable_module` marks, it is left unset, so that `del` frees the model.
+    in_held_freezable = tree.with_descendants(
+        [module for module in lasting if holds[module].is_freezable_module]
+    )
     root_is_held = tree.root in lasting
 
     for module, hold in holds.items():
         was_lasting, was_watching = hold.is_lasting, hold.is_watching
         hold.is_lasting = module in lasting
-        hold.is_watching = module in watching and not hold.is_gated
+        hold.is_watching = module in watching and not hold.is_freezable_module
         if hold.is_lasting and not was_lasting:
             hold.statistics_version = statistics_version(module)
 
         if hold.is_watching:
-            hold.keep_alive = module
+            hold.strong_ref = module
             hold.install(module)
             continue
         if not hold.is_lasting or module in in_held_freezable:
-            hold.keep_alive = None
+            hold.strong_ref = None
         elif not (was_lasting and root_is_held):
             # A tree that was wholly held before this call keeps the references that it has. It may
             # be a part of a held `FreezableModule`, and a new cycle would keep `del` from working.
-            hold.keep_alive = module
-        if was_watching and not hold.is_lasting and hold.resume_mode is None:
+            hold.strong_ref = module
+        if was_watching and not hold.is_lasting and hold.mode_after_hold is None:
             hold.remove(module)
 
 
@@ -156,12 +162,12 @@ def _find_watching(recorded: Recorded) -> set[nn.Module]:
     """The modules whose `train()` must be intercepted even when they are not held."""
     frozen = [(owner, record) for owner, _, record in recorded if record.freezes]
     # `train()` is the only sign that a loader has replaced their parameters.
-    on_meta = {owner for owner, record in frozen if record.on_meta}
+    on_meta = {owner for owner, record in frozen if record.frozen_on_meta}
     # If a parent's own parameters are all frozen, a call on its child can make it wholly frozen.
     parents = {owner for owner, _ in frozen if own_modules(owner)}
     if parents:
         for owner, param, record in recorded:
-            if owner in parents and not record.freeze_holds_eval(param):
+            if owner in parents and not record.is_frozen_with_eval(param):
                 parents.remove(owner)
     return on_meta | parents
 
@@ -173,9 +179,9 @@ class _Saved(NamedTuple):
     """The state of one hold and its module before a call."""
 
     claims: tuple[Claim, ...]
-    keeps_statistics: bool
+    has_frozen_stats: bool
     is_lasting: bool
-    resume_mode: bool | None
+    mode_after_hold: bool | None
     requested_mode: bool
     training: bool
 
@@ -184,7 +190,14 @@ def save_modes(tree: Tree, recorded: Recorded, holds: Holds) -> None:
     """Have a rollback restore these holds and the modes of their modules."""
     # These are the fields of `_Saved`. Every call pays for this, and a plain tuple is much faster.
     saved = [
-        (h.claims, h.keeps_statistics, h.is_lasting, h.resume_mode, h.requested_mode, m.training)
+        (
+            h.claims,
+            h.has_frozen_stats,
+            h.is_lasting,
+            h.mode_after_hold,
+            h.requested_mode,
+            m.training,
+        )
         for m, h in holds.items()
     ]
     wrapper_modes = {wrapper: wrapper.training for wrapper in tree.wrappers}
@@ -207,32 +220,35 @@ def _restore_modes(
         for module, state in saved.items():
             hold = holds[module]
             hold.claims = state.claims
-            hold.keeps_statistics = state.keeps_statistics
-            modes[module] = state.training if state.resume_mode is None else state.resume_mode
-            if hold.resume_mode is not None:
-                hold.resume_mode = modes[module]
+            hold.has_frozen_stats = state.has_frozen_stats
+            modes[module] = (
+                state.training if state.mode_after_hold is None else state.mode_after_hold
+            )
+            if hold.mode_after_hold is not None:
+                hold.mode_after_hold = modes[module]
         _mark_lasting(tree, recorded, holds, lasting)
 
         # Another thread's block may have begun or ended meanwhile. Nothing else is held anew.
         held = {
             module
             for module in _with_blocks(tree, recorded, holds, lasting)
-            if saved[module].resume_mode is not None or holds[module].resume_mode is not None
+            if saved[module].mode_after_hold is not None
+            or holds[module].mode_after_hold is not None
         }
         switch(tree, holds, held)
 
         for module, hold in holds.items():
             hold.requested_mode = saved[module].requested_mode
-            if hold.resume_mode is not None or hold.is_watching:
+            if hold.mode_after_hold is not None or hold.is_watching:
                 hold.install(module)
             else:
                 hold.remove(module)
     for module, mode in modes.items():
-        afterwards(_force_mode, module, mode)
+        defer(_force_mode, module, mode)
 
 
 def _force_mode(module: nn.Module, mode: bool) -> None:
     try:
-        change_mode(module, mode)
+        set_mode_now_or_after_hold(module, mode)
     finally:  # the module's own `train` may refuse this too
-        write_flag(module, mode and not is_held(module))
+        set_training_attribute(module, mode and not is_held(module))

@@ -19,7 +19,7 @@ from ..._torch.hooks import Handle, add_gradient_hook
 from ..._torch.private.autograd import in_backward, is_fake
 from ..._torch.private.fsdp import is_sharded
 from ..._torch.private.operators import ThreadSafeMode, composite_kernel, force_eager, operator_name
-from ..._torch.tensors import is_wrapper, tensors_in, wrapped_by
+from ..._torch.tensors import is_wrapper_subclass, taken_over_by, tensors_in
 from ..._torch.tree import check_module
 from .cost import Cost
 from .flops import FORMULAS
@@ -58,7 +58,7 @@ def measure(module: nn.Module, optimizer: Optimizer | None = None) -> AbstractCo
     check_module(module)
     check_type("optimizer", optimizer, Optimizer, type(None))
     params = list(module.parameters())
-    if any(is_sharded(param) or wrapped_by(param) for param in params):
+    if any(is_sharded(param) or taken_over_by(param) for param in params):
         raise FreezableError(
             "Cannot measure a model that is sharded or wrapped by an engine, which allocates "
             "memory where no operator shows it. Measure the plain model, under FakeTensorMode if "
@@ -120,7 +120,7 @@ class _Meter(ThreadSafeMode):
         if any(isinstance(tensor, StoredTensor) for tensor in inputs):
             self._work.note_frozen_layer()
             return NotImplemented  # as for the other subclasses, below
-        if any(map(is_wrapper, inputs)):
+        if any(map(is_wrapper_subclass, inputs)):
             return NotImplemented  # the subclass runs first, and this mode sees what it computes
 
         # In inference mode, an operator that only calls others reaches us whole, so we run its

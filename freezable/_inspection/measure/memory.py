@@ -14,10 +14,10 @@ from torch import Tensor, UntypedStorage, nn
 from torch.optim import Optimizer
 
 from ..._memory.storage.tensor import weight_of
+from ..._torch.extension_points import extension_point
 from ..._torch.private.autograd import has_storage
 from ..._torch.private.operators import sparse_parts
-from ..._torch.questions import Question
-from ..._torch.tensors import is_wrapper, tensors_in, unwrapped
+from ..._torch.tensors import is_wrapper_subclass, tensors_in, unwrapped
 from .cost import Cost
 
 #: By `id`, as fake storages have no address. torch keeps one Python object for each storage.
@@ -98,7 +98,7 @@ class MemoryCounter:
         del self._references[key]
 
 
-@Question
+@extension_point
 def scales_of(param: Tensor) -> list[Tensor]:
     """The scales that a quantised parameter keeps beside its data, where no module lists them.
 
@@ -120,7 +120,7 @@ def _parts(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
         stored = weight_of(tensor)
         if stored is not None:  # a compressed or offloaded weight: count what is on the device
             yield from stored.on_device
-        elif is_wrapper(tensor):
+        elif is_wrapper_subclass(tensor):
             inner, _ = unwrapped(tensor)
             yield from _parts(inner.values())
         elif tensor.is_sparse:

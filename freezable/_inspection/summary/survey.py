@@ -296,7 +296,7 @@ def _reason(param: Tensor, record: Record) -> str:
         # A parameter with only some entries frozen, such as rows, keeps `requires_grad` on.
         return "freeze() of entries" if frozen_entries(param) else ""
     causes = []
-    if not record.unfrozen_flag(param):
+    if not record.trains_once_unfrozen(param):
         causes.append("hand")
     if len(record.freezes) == 1:
         causes.append("freeze()")
@@ -312,7 +312,7 @@ def _has_frozen_statistics(part: object) -> bool:
     if not isinstance(part, nn.Module):
         return False
     hold = hold_of(part)
-    return hold is not None and hold.keeps_statistics
+    return hold is not None and hold.has_frozen_stats
 
 
 def _count_trainable(params: Iterable[Tensor]) -> int:

@@ -11,8 +11,8 @@ Their values cannot tell them apart, so this reads the source of the module's cl
 import ast
 import inspect
 
-from ..._core.eval_mode.source import is_in_a_call, parse
-from ..._torch.questions import package_of
+from ..._core.eval_mode.source import may_run_in_forward, parse
+from ..._torch.extension_points import package_of
 
 
 def derives(cls: type, name: str) -> bool:
@@ -31,7 +31,7 @@ def _methods(cls: type) -> list[ast.AST]:
         if package_of(base) == "torch":
             continue
         for name, member in vars(base).items():
-            if inspect.isfunction(member) and is_in_a_call(name):
+            if inspect.isfunction(member) and may_run_in_forward(name):
                 trees.append(parse(inspect.unwrap(member)))
     return [tree for tree in trees if tree is not None]
 

@@ -18,7 +18,7 @@ from ..._core.record import Record
 from ..._core.transaction import LOCK
 from ..._memory.hashes.checksum import checksums
 from ..._torch.paths import Paths, join
-from ..._torch.tree import Tree, own_buffers, present
+from ..._torch.tree import Tree, own_buffers, without_none
 from ..._training.entries.cells import cells_of
 
 
@@ -35,7 +35,7 @@ class Snapshot:
         self.dtypes = {name: param.dtype for name, param in self.params.items()}
         self.trainable = {name: param for name, param in self.params.items() if param.requires_grad}
         #: The modules with a trainable parameter under them.
-        self.may_train = self.tree.above(
+        self.may_train = self.tree.with_ancestors(
             owner for owner, param, _ in self.recorded if param.requires_grad
         )
         #: The checksums of the frozen parameters.
@@ -61,7 +61,7 @@ class Snapshot:
         self.buffer_objects = {
             join(self.paths.name_of(part), name): buffer
             for part in self._modules_with_frozen_buffers()
-            for name, buffer in present(own_buffers(part)).items()
+            for name, buffer in without_none(own_buffers(part)).items()
             if not nn.parameter.is_lazy(buffer)
         }
         self.buffers = checksums(self.buffer_objects.items())
@@ -72,7 +72,7 @@ class Snapshot:
 
     def modules_with_params(self) -> Container[nn.Module]:
         """The modules with any parameter under them."""
-        return self.tree.above(owner for owner, _, _ in self.recorded)
+        return self.tree.with_ancestors(owner for owner, _, _ in self.recorded)
 
     def _modules_with_frozen_buffers(self) -> Iterator[nn.Module]:
         """The modules whose buffers should not change: those that are held or wholly frozen.
@@ -82,7 +82,7 @@ class Snapshot:
         """
         tree = self.tree
         with_params = self.modules_with_params()
-        exempt = tree.above(
+        exempt = tree.with_ancestors(
             owner for owner, _, record in self.recorded if _lets_buffers_move(record)
         )
         found = set()
@@ -105,6 +105,6 @@ class Snapshot:
 
 def _lets_buffers_move(record: Record) -> bool:
     """Whether a parameter is under freezes or blocks, and all of them have `eval=False`."""
-    holds_eval = [freeze.eval is not False for freeze in record.freezes]
-    holds_eval += [block.eval for block in record.blocks]
-    return bool(holds_eval) and not any(holds_eval)
+    any_with_eval = [freeze.eval is not False for freeze in record.freezes]
+    any_with_eval += [block.eval for block in record.blocks]
+    return bool(any_with_eval) and not any(any_with_eval)

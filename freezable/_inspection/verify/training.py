@@ -18,7 +18,7 @@ from ..._torch.hooks import Handle, add_global_hook, add_gradient_hook
 from ..._torch.private.autograd import in_backward
 from ..._torch.private.fsdp import is_sharded
 from ..._torch.tensors import HALF
-from ..._torch.tree import own_parameters, present
+from ..._torch.tree import own_parameters, without_none
 from ..._training.optim.groups import trained_by
 from .check import Check, is_in_block
 from .snapshot import Snapshot
@@ -120,7 +120,7 @@ class Recomputed(Check):
     def _on_forward(self, module: nn.Module, _: object) -> None:
         if torch.compiler.is_compiling() or module not in self.before.tree.parents:
             return  # the hook is global, so it sees the modules of other models too
-        params = present(own_parameters(module)).values()
+        params = without_none(own_parameters(module)).values()
         state = (module.training, *map(is_in_block, params))
         # A forward call during a backward pass is checkpointing's recomputation.
         if not in_backward():

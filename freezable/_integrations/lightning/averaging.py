@@ -18,7 +18,7 @@ from ..._core.listeners import Change, listener, on_first_use
 from ..._errors import FreezableError
 from ..._torch.hooks import Handle, add_global_hook
 from ..._torch.tensors import HALF
-from ..._torch.tree import own_buffers, present
+from ..._torch.tree import own_buffers, without_none
 from .trainer import callbacks_of, is_imported
 
 #: Whether `_undo_reset` is registered. It then stays for the life of the process.
@@ -84,7 +84,7 @@ def _undo_reset(module: nn.Module, name: str, new: Tensor | None) -> Tensor | No
         return None
     buffers = own_buffers(module)
     if name == "running_mean":
-        _statistics[module] = {key: old.clone() for key, old in present(buffers).items()}
+        _statistics[module] = {key: old.clone() for key, old in without_none(buffers).items()}
     if name != "num_batches_tracked":
         return None
 

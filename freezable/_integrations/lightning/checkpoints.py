@@ -28,9 +28,9 @@ from ..._checkpoints.omit import Omission, fetcher_for, omission_of, with_versio
 from ..._checkpoints.shared import Folder, LocalFolder
 from ..._errors import FreezableError
 from ..._selectors import Selector
-from ..._torch.overrides import AfterNextCall, Override, override_once
+from ..._torch.overrides import AfterNextCall, Override, ensure_override
 from ..._torch.paths import Paths
-from ..._torch.tensors import is_blank
+from ..._torch.tensors import has_no_values
 from ..._torch.tree import Tree
 from ..omit_request import OmitRequest
 
@@ -123,8 +123,8 @@ def set_up_omission(
             f"omit= does not work under {type(trainer.strategy).__name__}, which saves and loads "
             "the weights in its own way. Drop omit=, or train on one device or with DDP."
         )
-    override_once(trainer, "save_checkpoint", _save_checkpoint)
-    override_once(module, "on_load_checkpoint", _load)
+    ensure_override(trainer, "save_checkpoint", _save_checkpoint)
+    ensure_override(module, "on_load_checkpoint", _load)
     dtype = _CONVERTED.get(trainer.precision)
     # A part such as a teacher model may be built only for training. So each selector has to match
     # something only in `fit`.
@@ -210,7 +210,7 @@ def _load(module: Any, original: Callable[[Any], None], checkpoint: dict[str, An
         state = with_versions(compact, _completed(values, module, label))
         checkpoint[name] = state
         for key, value in values.items():
-            if isinstance(value, Omitted) and is_blank(state[key]):
+            if isinstance(value, Omitted) and has_no_values(state[key]):
                 blanks[state[key]] = value
 
     original(checkpoint)
@@ -223,7 +223,7 @@ def _load(module: Any, original: Callable[[Any], None], checkpoint: dict[str, An
         still_omitted = {
             key: blanks[value]
             for key, value in state.items()
-            if is_blank(value) and value in blanks
+            if has_no_values(value) and value in blanks
         }
         state.update(_completed(still_omitted, module, label))
 

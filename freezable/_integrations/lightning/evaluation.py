@@ -7,8 +7,8 @@ Lightning keeps the modes in a `_ModuleMode`, whose `mode` maps each module's na
 flag, and whose `restore` assigns them. We override that method, for one evaluation at a time.
 
 A *held* module is one that a freeze keeps in eval mode, whatever `train()` asks for.
-Its `Hold` has `resume_mode`, the mode to return to afterwards, which is None if it is not held. It
-also has `requested_mode`, which is what the latest `train()` or `eval()` asked for.
+Its `Hold` has `mode_after_hold`, the mode to return to afterwards, which is None if it is not held.
+It also has `requested_mode`, which is what the latest `train()` or `eval()` asked for.
 """
 
 from collections.abc import Callable
@@ -19,9 +19,9 @@ from torch import nn
 
 from ..._core.eval_mode.guard import before_eval
 from ..._core.eval_mode.hold import hold_of
-from ..._core.eval_mode.switch import change_mode
+from ..._core.eval_mode.switch import set_mode_now_or_after_hold
 from ..._core.listeners import Change, listener
-from ..._torch.overrides import set_override
+from ..._torch.overrides import toggle_override
 from ..._torch.private.stack import running_frame
 from .trainer import is_imported
 
@@ -29,7 +29,7 @@ from .trainer import is_imported
 class _HeldMode(NamedTuple):
     """What a held module's `Hold` said before an evaluation."""
 
-    resume_mode: bool
+    mode_after_hold: bool
     requested_mode: bool
 
 
@@ -37,7 +37,7 @@ class _HeldMode(NamedTuple):
 _holds_before: WeakKeyDictionary[object, dict[nn.Module, _HeldMode]] = WeakKeyDictionary()
 
 
-@before_eval.answer
+@before_eval.register
 def _watch_evaluation() -> None:
     """If Lightning is evaluating or predicting now, take over how it will restore the modes."""
     if not is_imported():
@@ -50,13 +50,15 @@ def _watch_evaluation() -> None:
         modes = getattr(loop, "_module_mode", None)  # older prediction loops restore nothing
         if modes is not None and modes not in _holds_before:
             _holds_before[modes] = _held_modes(loop.trainer.lightning_module)
-            set_override(modes, "restore", _restore_modes, on=True)
+            toggle_override(modes, "restore", _restore_modes, on=True)
 
 
 @listener
 def _watch_evaluation_after_change(change: Change) -> None:
     """A model's first freeze may be called in a hook of an evaluation that has already begun."""
-    if change.before:  # it is empty for `as_frozen`, and for a call that is being rolled back
+    if (
+        change.is_freeze_or_unfreeze
+    ):  # it is empty for `as_frozen`, and for a call that is being rolled back
         _watch_evaluation()
 
 
@@ -64,8 +66,8 @@ def _held_modes(module: nn.Module) -> dict[nn.Module, _HeldMode]:
     found = {}
     for part in module.modules():
         hold = hold_of(part)
-        if hold is not None and hold.resume_mode is not None:
-            found[part] = _HeldMode(hold.resume_mode, hold.requested_mode)
+        if hold is not None and hold.mode_after_hold is not None:
+            found[part] = _HeldMode(hold.mode_after_hold, hold.requested_mode)
     return found
 
 
@@ -74,20 +76,20 @@ def _restore_modes(modes: Any, restore: Callable[[nn.Module], None], module: nn.
 
     `modes` is Lightning's `_ModuleMode`, and `restore` is the method of it that this overrides.
     """
-    set_override(modes, "restore", _restore_modes, on=False)
+    toggle_override(modes, "restore", _restore_modes, on=False)
     held_before = _holds_before.pop(modes)
     for name, part in module.named_modules():
         hold = hold_of(part)
         before = held_before.get(part)
-        if hold is not None and hold.resume_mode is not None:
+        if hold is not None and hold.mode_after_hold is not None:
             # Lightning must not assign a mode to a module that is held now.
             was_training = modes.mode.pop(name, False)
             if was_training:  # so it was frozen during the evaluation
                 hold.requested_mode = True
-                change_mode(part, True)  # only sets `resume_mode`, as it is held
+                set_mode_now_or_after_hold(part, True)  # only sets `mode_after_hold`, as it is held
             elif before is not None:  # forget the `eval()` with which the evaluation began
                 hold.requested_mode = before.requested_mode
-        elif part.training or (before is not None and before.resume_mode):
+        elif part.training or (before is not None and before.mode_after_hold):
             modes.mode[name] = True  # it was unfrozen during the evaluation
-            change_mode(part, True)
+            set_mode_now_or_after_hold(part, True)
     restore(module)

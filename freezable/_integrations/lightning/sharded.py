@@ -12,15 +12,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._core.record import set_flag
-from ..._torch.overrides import set_override
+from ..._core.record import set_requires_grad
+from ..._torch.overrides import toggle_override
 from ..._torch.paths import Paths
 from ..._torch.tree import Tree
 
 
 def load_all_optimizer_state(strategy: Any, on: bool) -> None:
     """Add or remove the override with which the strategy loads all saved optimizer state."""
-    set_override(strategy, "load_checkpoint", _load_checkpoint, on)
+    toggle_override(strategy, "load_checkpoint", _load_checkpoint, on)
 
 
 def _load_checkpoint(
@@ -37,11 +37,11 @@ def _load_checkpoint(
     flags = {param: param.requires_grad for param in module.parameters()}
     try:
         for param in flags:
-            set_flag(param, param in with_state)
+            set_requires_grad(param, param in with_state)
         return original(checkpoint_path, **options)
     finally:
         for param, flag in flags.items():
-            set_flag(param, flag)
+            set_requires_grad(param, flag)
 
 
 def _keys_with_state(path: Path, weights_only: bool | None) -> list[int | str] | None:

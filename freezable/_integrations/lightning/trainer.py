@@ -5,8 +5,8 @@ import sys
 from typing import Any
 
 from ..._core.eval_mode.policies import register_surveyed
+from ..._torch.extension_points import is_a
 from ..._torch.private.modules import add_wrapper
-from ..._torch.questions import is_a
 
 register_surveyed("lightning", "pytorch_lightning")
 add_wrapper("lightning", "_FabricModule", "_forward_module")

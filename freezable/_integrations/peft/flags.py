@@ -24,13 +24,13 @@ from torch import nn
 
 from ..._core.eval_mode.guard import reclaim_flags
 from ..._core.eval_mode.policies import register_surveyed
-from ..._core.grad_map import find_records
+from ..._core.grad_map import ensure_records
 from ..._core.listeners import Change, listener, notify, on_first_use
-from ..._core.record import Record, record_of, set_flag
+from ..._core.record import Record, record_of, set_requires_grad
 from ..._core.transaction import LOCK
-from ..._torch.hooks import watch_submodules
-from ..._torch.overrides import Override, set_override, stack_of
-from ..._torch.questions import package_of
+from ..._torch.extension_points import package_of
+from ..._torch.hooks import on_any_submodule_assigned
+from ..._torch.overrides import Override, overrides_of, toggle_override
 from ..._torch.tree import Tree
 
 #: The classes of the layers that hold adapters, and their methods that write flags.
@@ -75,7 +75,7 @@ def _is_frozen(param: nn.Parameter) -> bool:
 def _frozen_in(tree: Tree) -> dict[nn.Parameter, Record]:
     """The tree's frozen parameters, each with its record."""
     with LOCK:
-        recorded = find_records(tree) or ()
+        recorded = ensure_records(tree) or ()
         return {param: record for _, param, record in recorded if _is_frozen(param)}
 
 
@@ -91,11 +91,13 @@ def _override_setters(change: Change) -> None:
         return
     with LOCK:
         # These are the modules that have a frozen parameter, at any depth.
-        with_frozen = tree.above(owner for owner, _, param in tree.slots if _is_frozen(param))
+        with_frozen = tree.with_ancestors(
+            owner for owner, _, param in tree.slots if _is_frozen(param)
+        )
         for module in tree.modules:
             if type(module) in layer_classes:
                 for name in _SETTERS:
-                    set_override(module, name, under_the_freeze, module in with_frozen)
+                    toggle_override(module, name, under_the_freeze, module in with_frozen)
 
 
 def under_the_freeze(
@@ -137,7 +139,7 @@ def _without_freezes(module: nn.Module, call: Callable[[], Any], keep: bool) -> 
     try:
         _in_setter.set(True)
         for param, record in frozen.items():
-            set_flag(param, record.unfrozen_flag(param))
+            set_requires_grad(param, record.trains_once_unfrozen(param))
         return call()
     finally:
         _in_setter.set(was_in_setter)
@@ -146,11 +148,11 @@ def _without_freezes(module: nn.Module, call: Callable[[], Any], keep: bool) -> 
                 written = param.requires_grad
                 param.requires_grad = on_by_hand[param]
                 if keep and not on_by_hand[param]:
-                    record.set_unfrozen_flag(param, written)
+                    record.set_trains_once_unfrozen(param, written)
         notify(Change(tree))  # `call` may have changed the flags of the other parameters
 
 
-@reclaim_flags.answer
+@reclaim_flags.register
 def _reclaim_from_layer_above(module: nn.Module) -> None:
     """Switch off the frozen parameters that a setter of a layer above has just switched on.
 
@@ -164,7 +166,7 @@ def _reclaim_from_layer_above(module: nn.Module) -> None:
         for param, record in _frozen_in(Tree(module)).items():
             if param.requires_grad:
                 param.requires_grad = False
-                record.set_unfrozen_flag(param, True)
+                record.set_trains_once_unfrozen(param, True)
 
 
 def _is_setter_on_stack() -> bool:
@@ -178,7 +180,7 @@ def _is_setter_on_stack() -> bool:
 
 @on_first_use
 def _watch_for_wrapping() -> None:
-    watch_submodules(_before_wrapping)
+    on_any_submodule_assigned(_before_wrapping)
 
 
 def _before_wrapping(parent: nn.Module, name: str, child: nn.Module) -> None:
@@ -191,7 +193,7 @@ def _before_wrapping(parent: nn.Module, name: str, child: nn.Module) -> None:
     method_name = _wrapping_method(type(parent))
     if method_name is None:
         return
-    is_overridden = bool(stack_of(vars(parent).get(method_name)))
+    is_overridden = bool(overrides_of(parent, method_name))
     if not is_overridden and any(map(_is_frozen, child.parameters())):
         Override(parent, method_name, _wrap).install(parent)
 
@@ -200,6 +202,6 @@ def _wrap(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs
     """Let peft wrap a model that has a freeze, and apply peft's flags once the freeze ends."""
     # The override serves for one call, since `unfreeze` on the inner model could not remove it.
     method_name = _wrapping_method(type(module)) or ""
-    for override in stack_of(vars(module).get(method_name)):
+    for override in overrides_of(module, method_name):
         override.remove(module)
     return _without_freezes(module, lambda: method(*args, **kwargs), keep=True)

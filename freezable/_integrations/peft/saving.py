@@ -26,9 +26,9 @@ from ..._checkpoints.shared import LocalFolder
 from ..._checkpoints.source import check_not_offloaded
 from ..._core.listeners import Change, listener
 from ..._errors import FreezableError, listing, silence, warn_once
-from ..._torch.overrides import override_once
+from ..._torch.extension_points import is_a
+from ..._torch.overrides import ensure_override
 from ..._torch.paths import Paths
-from ..._torch.questions import is_a
 from ..._torch.tree import Tree, own_modules
 from ..transformers.checkpoints import is_checkpoint_of, omission_for
 
@@ -66,7 +66,7 @@ def base_weights(model: Any) -> dict[str, nn.Parameter]:
     left_out = {}
     for name, param in paths.tensors().items():
         # A tied parameter has several paths. Each lineage is one of those, with the modules on it.
-        lineages = [list(paths.lineage(place)) for place in paths.by_object[param]]
+        lineages = [list(paths.up_to_root(place)) for place in paths.by_object[param]]
         is_unused = all(any(_is_replaced(paths, i) for i in lineage) for lineage in lineages)
         in_adapter = any(_is_adapter(model, paths, i) for lineage in lineages for i in lineage)
         if not (is_unused or in_adapter or _is_saved_bias(model, name)):
@@ -106,12 +106,12 @@ def _is_replaced(paths: Paths, index: int) -> bool:
 def _notice_released_base_weights(change: Change) -> None:
     """When a call unfreezes base weights, arrange to save them, or else warn that peft will not."""
     # `before` is empty for `as_frozen`, and for a call that is being rolled back.
-    if not change.before or "peft" not in sys.modules:
+    if not change.is_freeze_or_unfreeze or "peft" not in sys.modules:
         return
     model = next(filter(saves_only_adapters, change.tree.modules), None)
     if model is None or model in _omissions:  # the latter saves its base weights already
         return
-    new_flags = change.switched()
+    new_flags = change.new_flags()
     if not any(new_flags.values()):
         return
     lost = [name for name, param in base_weights(model).items() if new_flags.get(param)]
@@ -148,9 +148,9 @@ def keep_base_weights(
                 "without add_callback or model_init."
             )
         _track_base_weights(model)
-    override_once(model, "save_pretrained", _save_pretrained)
+    ensure_override(model, "save_pretrained", _save_pretrained)
     if is_a(model, "PeftModel"):
-        override_once(model, "load_adapter", _load_adapter)
+        ensure_override(model, "load_adapter", _load_adapter)
 
 
 def keeps_base_weights(model: nn.Module) -> bool:
@@ -234,12 +234,12 @@ def _load_adapter(
     return result
 
 
-@name_before_adapters.answer
+@name_before_adapters.register
 def _name_before_adapters(key: str) -> str:
     return _WRAPPED.sub("", key)
 
 
-@usual_file.answer
+@usual_file.register
 def _changes_in(folder: Path) -> Path | None:
     file = folder / _CHANGES
     return file if file.is_file() else None

@@ -17,14 +17,14 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from ..._core.eval_mode.for_call import gradients_pass, put_back, replace_for_call
+from ..._core.eval_mode.for_call import any_input_needs_grad, replace_for_call, restore_attributes
 from ..._core.eval_mode.repairs import Arguments
 from ..._core.transaction import on_rollback, transaction
 from ..._errors import FreezableError
 from ..._memory.marks import is_marked, mark_for_backward, marks_are_late, with_marks
+from ..._torch.extension_points import is_a, package_of
 from ..._torch.hooks import Handle, Hook, add_hooks, is_ours, key_of
 from ..._torch.private.modules import is_replica, post_hooks, pre_hooks
-from ..._torch.questions import is_a, package_of
 from ..._torch.tensors import tensors_in
 from ..._torch.tree import check_module
 from .eval_mode import is_reentrant
@@ -127,7 +127,7 @@ def _before_layer(layer: nn.Module, args: Any, kwargs: Any) -> Arguments | None:
     other_args = args[1:]
     # No other input is detached, since attention picks its kernel by whether its bias requires a
     # gradient.
-    if not is_marked(hidden_states) or gradients_pass(other_args, kwargs):
+    if not is_marked(hidden_states) or any_input_needs_grad(other_args, kwargs):
         return None
     if not _can_run_unmarked(layer):
         return None
@@ -144,7 +144,9 @@ def _after_layer(layer: nn.Module, args: Any, output: Any) -> Any:
     if id(layer) not in _running.get():
         return with_marks(output, [])  # its graph may still show that it needs no backward pass
     _running.set(_running.get() - {id(layer)})
-    put_back(layer)  # switches its checkpointing on again, if `_before_layer` switched it off
+    restore_attributes(
+        layer
+    )  # switches its checkpointing on again, if `_before_layer` switched it off
 
     # The first output has the hidden states. A reentrant checkpoint would have marked them all.
     tensors = tensors_in(output)

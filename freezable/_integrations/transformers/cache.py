@@ -14,7 +14,7 @@ PASSED_THROUGH.add("num_items_in_batch")
 IGNORED_ATTRIBUTES.add("_output_capturing_hooks_installed")
 
 
-@may_skip.answer
+@may_skip.register
 def _may_skip(hook: Any) -> bool | None:
     """True for a hook of transformers or peft that need not run when an output is cached.
 

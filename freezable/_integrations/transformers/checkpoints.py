@@ -26,9 +26,9 @@ from ..._checkpoints.source import check_not_offloaded
 from ..._errors import FreezableError
 from ..._memory.precision.casts import engine_of
 from ..._selectors import Selector
-from ..._torch.overrides import override_once
+from ..._torch.extension_points import is_a
+from ..._torch.overrides import ensure_override
 from ..._torch.paths import Paths
-from ..._torch.questions import is_a
 from ..._torch.tree import Tree, unwrap
 from ..accelerate import is_sharding
 from ..omit_request import OmitRequest
@@ -107,9 +107,9 @@ def set_up_omission(
     _check_can_omit(inner, args)
     omission = omission_for(inner, selector, base, args)
     _requests[inner] = OmitRequest(ref(callback), omission)
-    override_once(model, "load_state_dict", _load_state_dict)
+    ensure_override(model, "load_state_dict", _load_state_dict)
     if is_a(inner, "PreTrainedModel"):
-        override_once(inner, "save_pretrained", _save_pretrained)
+        ensure_override(inner, "save_pretrained", _save_pretrained)
 
 
 def _check_can_omit(model: nn.Module, args: Any) -> None:

@@ -4,7 +4,7 @@ transformers checkpoints its layers, switches its cache off and picks kernels wi
 only in training mode. A held model that gradients pass through still needs all that, so the hooks
 here give it back for each call. The policies at the end say which class gets which.
 
-A freeze *holds* a module by keeping it in eval mode. Of the policies that change this, `KEEPS_MODE`
+A freeze *holds* a module by keeping it in eval mode. Of the policies that change this, `NEVER_HELD`
 never holds a class, and `FOLLOWS_PARENT` holds it only together with the module that calls it.
 """
 
@@ -15,22 +15,22 @@ import torch
 from torch import Tensor, nn
 
 from ..._core.blocks.recompute import CHECKPOINT_ATTRIBUTES
-from ..._core.eval_mode.for_call import gradients_pass, put_back, replace_for_call
+from ..._core.eval_mode.for_call import any_input_needs_grad, replace_for_call, restore_attributes
 from ..._core.eval_mode.policies import (
+    EXEMPTING_ATTRIBUTES,
     FOLLOWS_PARENT,
-    KEEPS_MODE,
-    MODE_KEEPING_ATTRIBUTES,
+    NEVER_HELD,
     ORDINARY,
     EvalModePolicy,
     register_policy,
     register_surveyed,
 )
-from ..._core.eval_mode.repairs import Arguments, was_asked_for
+from ..._core.eval_mode.repairs import Arguments, is_held_in_evaluation, is_held_in_training
 from ..._memory.marks import mark_for_backward
 from ..._memory.precision.rounding import ROUND_TO_NEAREST
 from ..._torch.overrides import without_overrides
 from ..._torch.private.compiler import constant_when_compiled
-from ..._torch.tree import Tree, future_ties
+from ..._torch.tree import Tree, ties_pending_from_loader
 
 #: The attribute in which a layer keeps the function that checkpoints it.
 _CHECKPOINT = "_gradient_checkpointing_func"
@@ -51,7 +51,7 @@ def mark_audio(
 
     wav2vec 2.0 and its relatives do that for the sake of the reentrant checkpoints that follow.
     """
-    if not (args and torch.is_grad_enabled()) or gradients_pass(args, kwargs):
+    if not (args and torch.is_grad_enabled()) or any_input_needs_grad(args, kwargs):
         return None
     # `_requires_grad` is transformers' own flag, which `freeze_feature_encoder()` switches off.
     if getattr(encoder, "_requires_grad", False) and is_reentrant(encoder):
@@ -65,18 +65,18 @@ def keep_checkpointing(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     A layer checkpoints only in training mode. So its `training` flag is set until it has called
     its checkpoint function, and is put back before anything is computed.
     """
-    if layer.training or not layer.gradient_checkpointing or not gradients_pass(args, kwargs):
+    if layer.training or not layer.gradient_checkpointing or not any_input_needs_grad(args, kwargs):
         return
     # Older releases of transformers decide in `__call__`, before any hook runs. With a cache, the
     # recomputation would add each token to it a second time.
     if type(layer).__call__ is not nn.Module.__call__ or _has_cache(args, kwargs):
         return
     options = getattr(layer._gradient_checkpointing_func, "keywords", {})
-    if was_asked_for(layer, False) and options.get("use_reentrant"):
+    if is_held_in_evaluation(layer) and options.get("use_reentrant"):
         return  # after `eval()` the caller may use `autograd.grad`, which this kind forbids
 
     def checkpoint(*args: Any, **kwargs: Any) -> Any:
-        put_back(layer)
+        restore_attributes(layer)
         return layer._gradient_checkpointing_func(*args, **kwargs)
 
     replace_for_call(layer, {"_gradient_checkpointing_func": checkpoint, "training": True})
@@ -88,7 +88,7 @@ def prepare_for_backward(
     """Give a held model the kernels and the cache setting of training mode."""
     # A compiler cannot trace a change of kernels.
     if not torch.compiler.is_compiling() and getattr(model, "use_kernels", False):
-        _choose_kernels(model, gradients_pass(args, kwargs))
+        _choose_kernels(model, any_input_needs_grad(args, kwargs))
     return keep_cache_off(model, args, kwargs)
 
 
@@ -104,7 +104,7 @@ def _choose_kernels(model: Any, has_backward: bool) -> None:
     for_training = type(mode).TRAINING in mode
     if has_backward and not for_training:
         model.kernels_mode = type(mode).TRAINING
-    elif for_training and not torch.is_grad_enabled() and was_asked_for(model, False):
+    elif for_training and not torch.is_grad_enabled() and is_held_in_evaluation(model):
         model.kernels_mode = type(mode).INFERENCE
 
 
@@ -117,7 +117,7 @@ def keep_cache_off(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     """
     if not torch.is_grad_enabled() or not _takes_use_cache(type(model), len(args)):
         return None
-    signs = [was_asked_for(model, True), gradients_pass(args, kwargs)]
+    signs = [is_held_in_training(model), any_input_needs_grad(args, kwargs)]
     trains = all(signs) if kwargs.get("use_cache") else any(signs)
     parts = [model, *model.children()]
     checkpoints = [getattr(part, "gradient_checkpointing", False) for part in parts]
@@ -138,7 +138,7 @@ def _has_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return any(hasattr(value, "get_seq_length") for value in [*args, *kwargs.values()])
 
 
-@future_ties.answer
+@ties_pending_from_loader.register
 def _declared_ties(tree: Tree) -> list[set[Tensor]] | None:
     """The parameters that `from_pretrained` will tie once it has built the model."""
     if not tree.slots:
@@ -169,12 +169,12 @@ register_surveyed("transformers")
 CHECKPOINT_ATTRIBUTES.append(_CHECKPOINT)
 # NEFTune sets this on an embedding of any class, and then adds noise only while that module is in
 # training mode. The user has asked for that noise.
-MODE_KEEPING_ATTRIBUTES.append("neftune_noise_alpha")
-_DETR_PART = EvalModePolicy(keeps_mode=True, network="*ForObjectDetection")
+EXEMPTING_ATTRIBUTES.append("neftune_noise_alpha")
+_DETR_PART = EvalModePolicy(is_exempt=True, unless_inside="*ForObjectDetection")
 
-_register("GradientCheckpointingLayer", EvalModePolicy(hook=keep_checkpointing))
-_register("PreTrainedModel", EvalModePolicy(hook=prepare_for_backward))
-_register("*FeatureEncoder", EvalModePolicy(hook=mark_audio))
+_register("GradientCheckpointingLayer", EvalModePolicy(pre_hook=keep_checkpointing))
+_register("PreTrainedModel", EvalModePolicy(pre_hook=prepare_for_backward))
+_register("*FeatureEncoder", EvalModePolicy(pre_hook=mark_audio))
 # In training mode these add queries and outputs, which their detector's loss expects.
 _register("RTDetrModel RTDetrV2Model DFineModel Deimv2Model", _DETR_PART)
 _register("LwDetrModel LwDetrAttention RfDetrModel RfDetrAttention", _DETR_PART)
@@ -188,12 +188,14 @@ _register("*GumbelVectorQuantizer FastSpeech2ConformerDurationPredictor", FOLLOW
 # In eval mode it scales its output, to make up for its dropout, which a hold switches off.
 _register("NllbMoeExperts", ORDINARY)
 # In eval mode these pick other delays, route more tokens, and skip a normalisation.
-_register("AutoformerAttention", EvalModePolicy(keeps_mode=True, network="*ForPrediction"))
-_register("NllbMoeTop2Router", EvalModePolicy(keeps_mode=True, network="*ForConditionalGeneration"))
-_register("YosoSelfAttention", EvalModePolicy(keeps_mode=True, network="YosoFor*"))
+_register("AutoformerAttention", EvalModePolicy(is_exempt=True, unless_inside="*ForPrediction"))
+_register(
+    "NllbMoeTop2Router", EvalModePolicy(is_exempt=True, unless_inside="*ForConditionalGeneration")
+)
+_register("YosoSelfAttention", EvalModePolicy(is_exempt=True, unless_inside="YosoFor*"))
 # In eval mode these cache their attention biases, and miss a later change of the weights.
-_register("LevitAttention*", KEEPS_MODE)
+_register("LevitAttention*", NEVER_HELD)
 # In eval mode these refuse a backward pass, or compute some of their output without gradients.
-_register("ReformerLayer xLSTMModel xLSTMForCausalLM", KEEPS_MODE)
+_register("ReformerLayer xLSTMModel xLSTMForCausalLM", NEVER_HELD)
 # In eval mode it rescales its weights.
-_register("RwkvModel", KEEPS_MODE)
+_register("RwkvModel", NEVER_HELD)

@@ -21,7 +21,7 @@ from ..._checkpoints.base_files import pretrained_files
 from ..._checkpoints.files import how_to_find, usual_file
 from ..._checkpoints.source import never_saved
 from ..._torch.paths import Paths, join
-from ..._torch.tensors import is_wrapper
+from ..._torch.tensors import is_wrapper_subclass
 
 #: The names of the weights, in the order in which `from_pretrained` looks for them.
 SAFE_FILE, SAFE_INDEX, TORCH_FILE, _TORCH_INDEX = _NAMES = (
@@ -37,7 +37,7 @@ _NO_SHARD = "only changes are saved here, so use freezable.load_weights.safetens
 STOPPING_INDEX = json.dumps({"metadata": {}, "weight_map": {"changes": _NO_SHARD}}).encode()
 
 
-@usual_file.answer
+@usual_file.register
 def _usual_file(folder: Path) -> Path | None:
     """The file of weights in a folder that `save_pretrained` or our callback has written."""
     for name in _NAMES:
@@ -50,7 +50,7 @@ def _usual_file(folder: Path) -> Path | None:
     return None
 
 
-@how_to_find.answer
+@how_to_find.register
 def _how_to_download(path: Path) -> str | None:
     """Advice for a missing path that looks like "owner/model"."""
     name = path.as_posix()
@@ -74,7 +74,7 @@ def pretrained_parts(paths: Paths) -> Iterator[tuple[str, Any]]:
             yield paths.names[index], entry
 
 
-@pretrained_files.answer
+@pretrained_files.register
 def _pretrained_files(paths: Paths) -> list[Path]:
     """The places from which `from_pretrained` may have read the model's parts."""
     found = []
@@ -100,7 +100,7 @@ def _downloads_of(repository: str, commit: str | None) -> list[Path]:
     return sorted(folder.glob("snapshots/*"), key=lambda path: (path.name != commit, path))
 
 
-@never_saved.answer
+@never_saved.register
 def _unsaved_tables(paths: Paths) -> dict[str, Callable[[], object]] | None:
     """By name, a function that computes each tensor which `save_pretrained` leaves out."""
     tables: dict[str, Callable[[], object]] = {}
@@ -118,7 +118,7 @@ def _rebuild_table(model: Any, paths: Paths, name: str) -> object:
     The result is None for a tensor subclass that keeps its data in other tensors.
     """
     index = paths.by_name[name]
-    if is_wrapper(paths.objects[index]):
+    if is_wrapper_subclass(paths.objects[index]):
         return None
     owner = copy.deepcopy(paths.objects[paths.parents[index]]).cpu()
     attribute = name.rpartition(".")[2]

@@ -95,7 +95,7 @@ def _run_converter(converter: Any, name: str, model: Any) -> Iterator[tuple[str,
         del tensor  # before the next one is made
 
 
-@converted_tensors.answer
+@converted_tensors.register
 def _converted_tensors(values: Mapping[str, Any], paths: Paths) -> Iterator[tuple[str, Any]]:
     """The tensors that conversion makes or renames, one at a time, under the model's names.
 
@@ -110,7 +110,7 @@ def _converted_tensors(values: Mapping[str, Any], paths: Paths) -> Iterator[tupl
             del value  # before the next one is made
 
 
-@in_todays_layout.answer
+@in_todays_layout.register
 def _in_todays_layout(values: dict[str, Any], paths: Paths) -> dict[str, Any]:
     """The saved `values`, converted for each pretrained part that they then match better."""
     for path, model in pretrained_parts(paths):

@@ -9,7 +9,7 @@ from typing import Literal
 
 from torch import nn
 
-from ..._torch.questions import package_of
+from ..._torch.extension_points import package_of
 from ..._training.optim.layer_decay import out_of_order
 
 #: Names that mean the same in every class: these prepare the layers' input.
@@ -49,7 +49,7 @@ _LAST = {
 }
 
 
-@out_of_order.answer
+@out_of_order.register
 def _places(module: nn.Module) -> Mapping[str, Literal["first", "last"]] | None:
     """By name, the children that run before or after the module's layers, wherever registered."""
     # A subclass of the user's, or the one that `fully_shard` makes, has the same children.

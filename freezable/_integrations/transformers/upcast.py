@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from ..._memory.precision.casts import has_upcasts
 from ..._memory.precision.upcast import methods_while_upcast
+from ..._torch.extension_points import is_a
 from ..._torch.overrides import Override
-from ..._torch.questions import is_a
 
 
-@methods_while_upcast.answer
+@methods_while_upcast.register
 def _methods_to_override(module: nn.Module) -> dict[str, Callable[..., Any]] | None:
     if is_a(module, "PreTrainedModel"):
         return {"save_pretrained": _save_as_float32}

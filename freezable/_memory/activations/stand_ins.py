@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from ..._torch.private.autograd import has_other_users, has_storage, version
-from ..._torch.tensors import extent, pack_bits
+from ..._torch.tensors import extent, pack_bits_
 
 #: A stand-in. The backward pass calls it, and uses the result in place of the saved tensor.
 Restore: TypeAlias = Callable[[], Tensor]
@@ -107,7 +107,7 @@ def _bits(tensor: Tensor, test: Callable[[Tensor], Tensor], no: float, yes: floa
     shape = tensor.shape
     strides = tensor.stride()
     dtype = tensor.dtype
-    packed = pack_bits(test(tensor.as_strided([tensor.numel()], [1])))
+    packed = pack_bits_(test(tensor.as_strided([tensor.numel()], [1])))
 
     def restore() -> Tensor:
         table = _unpacked(no, yes, dtype, packed.device)

@@ -21,7 +21,7 @@ from ..._errors import FreezableError, warn_once
 from ..._selectors import Selection, Selector
 from ..._torch.hooks import Handle, add_hooks
 from ..._torch.private.autograd import (
-    graph_is_plain,
+    autograd_is_ordinary,
     has_plain_memory,
     next_node_number,
     node_number,
@@ -122,14 +122,18 @@ class ForwardPass(threading.local):
         """A module's call begins, so the nodes that are made from now on are its own."""
         self._end(module)  # Ctrl-C skips the hook that would have ended its last call
         self.calls.append(OpenCall(module, FrozenWeights(module) if selected else None))
-        is_plain = graph_is_plain()  # false under saved-tensor hooks, `torch.func` or a tracer
+        is_plain = (
+            autograd_is_ordinary()
+        )  # false under saved-tensor hooks, `torch.func` or a tracer
         self._start_range(is_plain)
         if is_plain:
             shrink_unshared()  # earlier layers' saved tensors may have no other user by now
 
     def leave(self, module: nn.Module, output: object) -> None:
         """A module's call has returned. Trim its nodes, and give the next ones to its caller."""
-        is_plain = graph_is_plain()  # false under saved-tensor hooks, `torch.func` or a tracer
+        is_plain = (
+            autograd_is_ordinary()
+        )  # false under saved-tensor hooks, `torch.func` or a tracer
         if is_plain and self.calls[-1].weights:  # only a selected module has `weights`
             outputs = tensors_in(output)
             self._warn_of_other_devices(outputs)

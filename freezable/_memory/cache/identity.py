@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..._torch.extension_points import extension_point
 from ..._torch.hooks import is_ours
 from ..._torch.private.modules import BOOKKEEPING, global_forward_hooks, post_hooks, pre_hooks
-from ..._torch.questions import Question
 from ..._torch.tree import own_buffers, own_parameters
 from .batches import COMMON, PLAIN, hash_tensors
 from .reasons import HOOKED, Obstacle
@@ -19,7 +19,7 @@ from .reasons import HOOKED, Obstacle
 IGNORED_ATTRIBUTES = {*BOOKKEEPING, "_buffers"}
 
 
-@Question
+@extension_point
 def may_skip(hook: Any) -> bool:
     """Whether a forward hook has no effect but on the output, so that a hit need not run it."""
     function = getattr(hook, "func", hook)  # it may be a `partial`
@@ -27,7 +27,7 @@ def may_skip(hook: Any) -> bool:
     return home.startswith(("freezable.", "torch.nn.utils."))
 
 
-@Question
+@extension_point
 def stand_in_for(tensor: Tensor) -> str | None:
     """The name of an approximation that a forward pass reads in place of the tensor's values."""
     return None

@@ -125,8 +125,8 @@ def _why_not_frozen(tree: Tree, is_whole: bool) -> str:
     if not is_whole and not tree.slots:
         return ""  # an activation between layers is not frozen with them, so ignore its mode
     for module in tree.modules:
-        # `keeps_mode` is set for the classes that `freeze` itself leaves in training mode.
-        if module.training and not policy_for(type(module)).keeps_mode:
+        # `is_exempt` is set for the classes that `freeze` itself leaves in training mode.
+        if module.training and not policy_for(type(module)).is_exempt:
             return f"a {type(module).__name__} is in training mode"
     return ""
 

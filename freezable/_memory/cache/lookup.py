@@ -28,7 +28,7 @@ from torch import Tensor, nn
 
 from ..._errors import FreezableError, warn_once
 from ..._torch.private.fsdp import is_sharded
-from ..._torch.tensors import tensors_in, wrapped_by
+from ..._torch.tensors import taken_over_by, tensors_in
 from ..hashes.checksum import Checksums
 from ..transfers import to_device
 from . import reasons as why
@@ -235,7 +235,7 @@ class Lookup:
 
     def _identify(self, call: Call, input_key: bytes, state: State) -> Identity:
         """Read all the module's tensors, and run the kept sample under a trace."""
-        if any(one.is_meta or is_sharded(one) or wrapped_by(one) for one in state.tensors):
+        if any(one.is_meta or is_sharded(one) or taken_over_by(one) for one in state.tensors):
             raise Obstacle(why.NOT_WHOLE)
         # A device's checksums are fetched later, together with the kept sample's output.
         hashes, _ = _hashes([tensor for tensor in state.tensors if tensor.is_cpu])

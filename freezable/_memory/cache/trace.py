@@ -14,16 +14,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdRef
 
+from ..._torch.extension_points import extension_point
 from ..._torch.private.autograd import has_storage, written_by
 from ..._torch.private.operators import ThreadSafeMode
-from ..._torch.questions import Question
 from ..._torch.tensors import tensors_in
 from ..hashes.digest import digest
 from .batches import COMMON, PLAIN
 from .reasons import LEAVES, RANDOM, WRITES, Bypass, Uncacheable
 
 
-@Question
+@extension_point
 def scratch_of(module: nn.Module) -> list[Tensor]:
     """The tensors from its last call that a module still holds, but that nothing reads again."""
     return []

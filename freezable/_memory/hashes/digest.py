@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..._errors import FreezableError
 from ..._torch.private.fsdp import is_sharded
-from ..._torch.tensors import is_wrapper, unwrapped
+from ..._torch.tensors import is_wrapper_subclass, unwrapped
 
 _SLAB = 1 << 24  # elements; the most that is copied at once to make it contiguous or fetch it
 
@@ -41,7 +41,7 @@ def pieces(value: Any) -> Iterator[bytes | Tensor]:
         yield repr(value).encode()
     elif is_sharded(value):
         yield from pieces(value.to_local())  # type: ignore[attr-defined]
-    elif is_wrapper(value):  # a subclass that keeps its data in other tensors
+    elif is_wrapper_subclass(value):  # a subclass that keeps its data in other tensors
         parts, settings = unwrapped(value)
         if not parts:
             raise _unreadable(value)

@@ -17,11 +17,18 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from ..._errors import FreezableError, listing
+from ..._torch.extension_points import package_of
 from ..._torch.paths import Paths
 from ..._torch.private.fsdp import is_sharded
-from ..._torch.questions import package_of
-from ..._torch.tensors import HALF, Engine, is_blank, is_ordinary, sharing_memory, wrapped_by
-from ..._torch.tree import Tree, own_buffers, present, statistics_of
+from ..._torch.tensors import (
+    HALF,
+    Engine,
+    has_no_values,
+    is_ordinary,
+    pairs_sharing_memory,
+    taken_over_by,
+)
+from ..._torch.tree import Tree, own_buffers, statistics_of, without_none
 from ..._training.distributed.ddp import note_new_dtypes
 from ..._training.flat.parameter import flattened
 from .rounding import rounded
@@ -65,14 +72,14 @@ def singular_vectors(owner: nn.Module, name: str) -> list[Place]:
     return [
         (holder, key, buffer)
         for holder in holders
-        for key, buffer in present(own_buffers(holder)).items()
+        for key, buffer in without_none(own_buffers(holder)).items()
         if key in (f"{stem}_u", f"{stem}_v")
     ]
 
 
 def is_exact_in(tensor: Tensor, dtype: torch.dtype) -> bool:
     """Whether this dtype holds all its values exactly."""
-    if is_blank(tensor):  # a lazy, fake or meta tensor has no values to lose
+    if has_no_values(tensor):  # a lazy, fake or meta tensor has no values to lose
         return True
     chunks = tensor.detach().to_dense().flatten().split(_CHUNK)  # type: ignore[no-untyped-call]
     return all(torch.equal(chunk.to(dtype).to(chunk.dtype), chunk) for chunk in chunks)
@@ -194,14 +201,14 @@ _SHARED = (
 
 def engine_of(tensor: Tensor) -> Engine | None:
     """The engine that has taken this tensor over, such as FSDP or DeepSpeed, if any has."""
-    return _FSDP2 if is_sharded(tensor) else wrapped_by(tensor)
+    return _FSDP2 if is_sharded(tensor) else taken_over_by(tensor)
 
 
 def obstacles(tensors: Iterable[Tensor]) -> dict[Tensor, str]:
     """Those of a model's tensors that must keep their dtype, each with the cause and a remedy."""
     engines = {tensor: engine_of(tensor) for tensor in tensors}
     ordinary = [tensor for tensor, engine in engines.items() if not engine]
-    found = {tensor: _SHARED for pair in sharing_memory(ordinary) for tensor in pair}
+    found = {tensor: _SHARED for pair in pairs_sharing_memory(ordinary) for tensor in pair}
     found.update(dict.fromkeys(flattened(), _FLAT))
     for tensor, engine in engines.items():
         if engine:

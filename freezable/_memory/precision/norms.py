@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from ..._torch.tree import own_modules, own_parameters, present, statistics_of
+from ..._torch.tree import own_modules, own_parameters, statistics_of, without_none
 from .casts import Place, singular_vectors
 
 _NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
@@ -64,7 +64,8 @@ def _may_be_norm(module: nn.Module) -> bool:
     if len(params) <= 1 and not hasattr(module, "bias"):
         return False
     return all(
-        not nn.parameter.is_lazy(param) and param.dim() == 1 for param in present(params).values()
+        not nn.parameter.is_lazy(param) and param.dim() == 1
+        for param in without_none(params).values()
     )
 
 

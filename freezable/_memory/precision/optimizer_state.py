@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..._torch.questions import package_of
+from ..._torch.extension_points import package_of
 from ..._torch.tree import own_parameters
 from ..._training.optim.groups import params_with_groups
 from ..._training.optim.step import Planner, State, Step, add_planner, watch_steps

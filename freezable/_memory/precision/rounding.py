@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..._errors import listing, warn_once, was_warned
-from ..._torch.questions import package_of
-from ..._torch.tensors import wrapped_by
+from ..._torch.extension_points import package_of
+from ..._torch.tensors import taken_over_by
 from ..._training.optim.groups import trained_by, with_inner
 
 #: The packages whose optimizers all add an update straight to a half-precision weight.
@@ -82,7 +82,7 @@ def rounds_to_nearest(optimizer: Optimizer) -> bool:
 
 def _has_master_weights(param: Tensor) -> bool:
     """Whether an engine such as DeepSpeed steps a float32 copy of this parameter."""
-    engine = wrapped_by(param)
+    engine = taken_over_by(param)
     return engine is not None and engine.has_master_weights
 
 

@@ -20,16 +20,16 @@ from torch import Tensor, nn
 
 from ..._core.grad_map import require_records
 from ..._core.listeners import Change, listener, notify
-from ..._core.record import lasting_flag
+from ..._core.record import trains_outside_blocks
 from ..._core.transaction import LOCK, on_rollback, transaction
 from ..._errors import FreezableError, listing, warn
+from ..._torch.extension_points import extension_point
 from ..._torch.hooks import Handle, on_remove
 from ..._torch.overrides import Override
 from ..._torch.paths import Paths
 from ..._torch.private.modules import CONVERT_METHOD, LOAD_METHOD, has_custom_loading, is_assigning
-from ..._torch.questions import Question
 from ..._torch.tensors import HALF, is_quantised
-from ..._torch.tree import Tree, own_buffers, own_modules, own_parameters, present, unwrap
+from ..._torch.tree import Tree, own_buffers, own_modules, own_parameters, unwrap, without_none
 from ..trial import is_on_trial
 from .casts import (
     Place,
@@ -53,7 +53,7 @@ from .optimizer_state import follow_optimizers
 _upcasters: WeakKeyDictionary[nn.Module, "_Upcaster"] = WeakKeyDictionary()
 
 
-@Question
+@extension_point
 def methods_while_upcast(module: nn.Module) -> Mapping[str, Callable[..., Any]]:
     """By name, the overrides that another library's module needs while it mixes dtypes."""
     return {}
@@ -149,10 +149,10 @@ def round_back(module: nn.Module, params: Collection[Tensor], seed: int) -> None
 def _on_change(change: Change) -> None:
     """Convert what a call such as `freeze` or `unfreeze` has released or frozen.
 
-    Blocks and rollbacks, whose `change.before` is empty, are ignored. The listener of `storage` has
-    run by now, so released weights have their memory back.
+    Blocks and rollbacks, whose `change.flags_before` is empty, are ignored. The listener of
+    `storage` has run by now, so released weights have their memory back.
     """
-    if not change.before:
+    if not change.is_freeze_or_unfreeze:
         return
     for upcaster in _upcasters_in(change.tree):
         if is_on_trial():
@@ -237,12 +237,14 @@ class _Upcaster:
         causes = obstacles(tensors)  # the tensors that cannot change their dtype, each with why
         narrow = narrow_among(places)
         released = [
-            one for one in tensors if one in narrow and lasting_flag(one) and _holds_values(one)
+            one
+            for one in tensors
+            if one in narrow and trains_outside_blocks(one) and _holds_values(one)
         ]
         refuse_upcast(tree, released, causes)
 
         def can_go_back(tensor: Tensor) -> bool:
-            if tensor not in old_dtypes or tensor in causes or lasting_flag(tensor):
+            if tensor not in old_dtypes or tensor in causes or trains_outside_blocks(tensor):
                 return False
             return is_exact_in(tensor, old_dtypes[tensor])
 
@@ -374,7 +376,7 @@ def _wide_and_trainable(module: nn.Module) -> list[str]:
     return [
         name
         for name, param in module.named_parameters()
-        if lasting_flag(param) and param.is_floating_point() and not is_narrow(param.dtype)
+        if trains_outside_blocks(param) and param.is_floating_point() and not is_narrow(param.dtype)
     ]
 
 
@@ -385,11 +387,11 @@ def _holds_values(tensor: Tensor) -> bool:
 
 def _by_key(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
     """The tensors under a module, each with its key in a state dict."""
-    for name, tensor in present({**own_parameters(module), **own_buffers(module)}).items():
+    for name, tensor in without_none({**own_parameters(module), **own_buffers(module)}).items():
         yield prefix + name, tensor
     if has_custom_loading(module):  # it may rename its children's keys, so those are left out
         return
-    for name, child in present(own_modules(module)).items():
+    for name, child in without_none(own_modules(module)).items():
         yield from _by_key(child, f"{prefix}{name}.")
 
 

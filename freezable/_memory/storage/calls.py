@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from ..._core.grad_map import require_records
-from ..._core.listeners import Change, notify
+from ..._core.listeners import refresh_listeners
 from ..._core.transaction import LOCK, on_rollback, transaction
 from ..._errors import FreezableError, check_type, listing
 from ..._selectors import Selection, Selector
 from ..._torch.hooks import Handle
 from ..._torch.private.fsdp import is_sharded
-from ..._torch.tensors import HALF, wrapped_by
+from ..._torch.tensors import HALF, taken_over_by
 from ..._torch.tree import Tree
 from ..._training.flat.parameter import flattened
 from .keeper import Keeper
@@ -185,7 +185,7 @@ def _store_frozen(
     keeper = Keeper(tree, [slot for slot in tree.slots if slot[2] in chosen], policy)
     handle = _handles[keeper] = FrozenStorage(keeper)
     on_rollback(handle.remove)
-    notify(Change(tree))  # so that DDP is followed, and compiled code looks again
+    refresh_listeners(tree)  # so that DDP is followed, and compiled code looks again
     keeper.attach(tree)
     keeper.store_frozen()
     return handle
@@ -193,7 +193,7 @@ def _store_frozen(
 
 def _check_whole(params: dict[str, nn.Parameter]) -> None:
     """Raise if any of these is sharded, wrapped by an engine, or part of a flat vector."""
-    if sharded := [name for name, p in params.items() if is_sharded(p) or wrapped_by(p)]:
+    if sharded := [name for name, p in params.items() if is_sharded(p) or taken_over_by(p)]:
         raise FreezableError(
             f"Cannot compress or offload {listing(sharded, 4)}: they are sharded or wrapped by an "
             "engine, which manages their memory. Use that engine's own offloading."

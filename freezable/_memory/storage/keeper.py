@@ -20,14 +20,14 @@ import torch
 from torch import Tensor, nn
 
 from ..._core.listeners import Change, listen_first
-from ..._core.record import lasting_flag
+from ..._core.record import trains_outside_blocks
 from ..._errors import FreezableError
 from ..._torch.overrides import Override
 from ..._torch.private.autograd import in_backward
 from ..._torch.private.modules import CONVERT_METHOD, LOAD_METHOD, REPLICATE
 from ..._torch.private.subclasses import SAVE_METHOD, check_data_assignments
-from ..._torch.tensors import is_quantised, sharing_memory, wrapped_by
-from ..._torch.tree import Slot, Tree, own_buffers, own_parameters, present
+from ..._torch.tensors import is_quantised, pairs_sharing_memory, taken_over_by
+from ..._torch.tree import Slot, Tree, own_buffers, own_parameters, without_none
 from ..._training.distributed.ddp import give_up_buckets
 from ..._training.flat.parameter import flattened
 from ..cache.identity import stand_in_for
@@ -73,7 +73,7 @@ class Keeper:
         """Install the overrides that tell this keeper of forward passes, saves, loads and casts."""
         # A parent may multiply by a child's weight, so each module above one marks a forward pass.
         # Hooks would not do: they miss a direct call of `forward`, and the end after a Ctrl-C.
-        for module in tree.above(self._by_owner):
+        for module in tree.with_ancestors(self._by_owner):
             if vars(module).get("forward", type(module).forward) is not nn.Module.forward:
                 self._install(Override(module, "forward", self._forward))
         for owner in self._by_owner:
@@ -86,7 +86,7 @@ class Keeper:
 
     def _install(self, override: Override) -> None:
         self._overrides.append(override)
-        override.install(override.ref())
+        override.install(override.module_ref())
 
     def end(self) -> None:
         """Bring everything back, and leave the model. If memory runs out, this can be repeated."""
@@ -139,17 +139,17 @@ class Keeper:
             param = place.find()
             if param is None or isinstance(param, StoredTensor) or id(param) != place.param_id:
                 continue
-            if not lasting_flag(param) and can_store(param, self.policy):
+            if not trains_outside_blocks(param) and can_store(param, self.policy):
                 yield param
 
     def _must_stay(self, params: Iterable[Tensor]) -> set[Tensor]:
         """Those whose memory is not theirs alone, and those that another library has taken over."""
         tree = self._tree()
-        buffers = [b for module in tree.modules for b in present(own_buffers(module)).values()]
+        buffers = [b for module in tree.modules for b in without_none(own_buffers(module)).values()]
         plain = [t for t in (*tree.params, *buffers) if not isinstance(t, StoredTensor)]
-        staying = {tensor for pair in sharing_memory(plain) for tensor in pair}
+        staying = {tensor for pair in pairs_sharing_memory(plain) for tensor in pair}
         staying.update(flattened())
-        staying.update(param for param in params if wrapped_by(param) or is_quantised(param))
+        staying.update(param for param in params if taken_over_by(param) or is_quantised(param))
         return staying
 
     def _forward(self, module: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -232,8 +232,8 @@ def _set_up() -> None:
     """Connect stored tensors to torch and to the rest of the package, once for each process."""
     listen_first(_on_change)
     check_data_assignments(check_assignment)
-    is_quantised.answer(_holds_no_codes)
-    stand_in_for.answer(_int8_copy)
+    is_quantised.register(_holds_no_codes)
+    stand_in_for.register(_int8_copy)
 
 
 def _int8_copy(tensor: Tensor) -> str | None:
@@ -253,13 +253,15 @@ def _holds_no_codes(tensor: Tensor) -> bool | None:
 
 def _on_change(change: Change) -> None:
     """Bring back the stored parameters that a call has released, unless that is a trial."""
-    if is_on_trial() or not change.before:  # `before` is empty for a block or a rollback
+    if (
+        is_on_trial() or not change.is_freeze_or_unfreeze
+    ):  # `before` is empty for a block or a rollback
         return
     # This goes by the flags and not by what has switched, since a trial may have come before.
     for _, param, record in change.recorded:
-        if isinstance(param, StoredTensor) and record.lasting_flag(param):
+        if isinstance(param, StoredTensor) and record.trains_outside_blocks(param):
             bring_back(param)
     # Take what is frozen out of DDP's gradient buckets now, and not only when it is stored. The
     # ranks must agree on their buckets, even if only one runs the next forward pass.
     for keeper in list(_keepers):
-        give_up_buckets([param for param in keeper.followed() if not lasting_flag(param)])
+        give_up_buckets([param for param in keeper.followed() if not trains_outside_blocks(param)])

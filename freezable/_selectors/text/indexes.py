@@ -13,7 +13,7 @@ from typing import TypeAlias
 from torch import Tensor, nn
 
 from ..._errors import FreezableError
-from ..._torch.paths import Paths, class_of, is_tensor, items
+from ..._torch.paths import Paths, class_of, indexable_children, is_tensor
 
 Index: TypeAlias = slice | list[int]
 
@@ -66,7 +66,7 @@ def index_in_range(index: Index, length: int) -> bool:
 def pick_children(paths: Paths, parents: list[int], index: Index) -> list[int]:
     """The children at these positions. Empty if the index is in range for no parent."""
     # `items` lists a parent's children, with None where a child is registered as None.
-    families = [items(paths, parent) for parent in parents]
+    families = [indexable_children(paths, parent) for parent in parents]
     if not any(index_in_range(index, len(family)) for family in families):
         return []
     picked = []

@@ -100,7 +100,7 @@ def is_traced() -> bool:
     return any(torch._C._get_dispatch_mode(key) is not None for key in tracing_keys)
 
 
-def graph_is_plain() -> bool:
+def autograd_is_ordinary() -> bool:
     """Whether autograd now builds its graph and saves tensors in the ordinary way.
 
     It does not under `torch.func`, a tracer, or saved-tensor hooks such as those of checkpointing.

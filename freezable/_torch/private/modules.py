@@ -17,7 +17,7 @@ REPLICATE = "_replicate_for_data_parallel"
 COMPILER_KEEPS_HOOK_DICTS = torch.__version__ >= "2.14"
 
 
-def hook_entries(before: object, after: object, with_kwargs: bool) -> dict[str, Any]:
+def values_by_hook_dict(before: object, after: object, with_kwargs: bool) -> dict[str, Any]:
     """What to put in each of a module's dicts of hooks, by the dict's name.
 
     `before` is a forward pre-hook and `after` a forward hook, and either may be None. `after` also

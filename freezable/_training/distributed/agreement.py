@@ -31,8 +31,8 @@ def what_trains(param: nn.Parameter) -> int:
     if not param.requires_grad:
         return 0
     record = record_of(param)
-    if record and record.entries:
-        return 1 + record.entries.digest
+    if record and record.entry_freezes:
+        return 1 + record.entry_freezes.digest
     return 1
 
 

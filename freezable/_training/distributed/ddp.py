@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..._core.eval_mode.own_train import is_gated
+from ..._core.eval_mode.own_train import is_freezable_class
 from ..._core.listeners import Change, listener, on_first_use
-from ..._core.record import lasting_flag, record_of
-from ..._torch.hooks import DDP_HOOKS, add_hooks, watch_submodules
+from ..._core.record import record_of, trains_outside_blocks
+from ..._torch.hooks import DDP_HOOKS, add_hooks, on_any_submodule_assigned
 from ..._torch.private.compiler import untraced
 from ..._torch.private.heap import instances_of
 from ..._torch.private.modules import post_hooks, pre_hooks
@@ -47,7 +47,7 @@ _touched: WeakSet[nn.Module] = WeakSet()
 @on_first_use
 def _look_for_wrappers() -> None:
     """Note the wrappers that exist already, and watch for new ones."""
-    watch_submodules(_on_registration)
+    on_any_submodule_assigned(_on_registration)
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         for wrapper in instances_of(DistributedDataParallel):
             # One with no `module` is not built yet, and one with our hooks needs no noting.
@@ -65,7 +65,7 @@ def _on_registration(parent: nn.Module, name: str, child: nn.Module) -> None:
     # shares a parameter with a module that our calls have been made on.
     if (
         any(map(_has_freezes, params))
-        or any(is_gated(type(module)) for module in child.modules())
+        or any(is_freezable_class(type(module)) for module in child.modules())
         or any(_has_any_of(ids, Tree(module)) for module in list(_touched))
     ):
         _follow(parent, child, _trainable(child), unsynchronised=False)
@@ -108,7 +108,7 @@ def _has_any_of(ids: set[int], tree: Tree) -> bool:
 
 def _has_freezes(param: nn.Parameter) -> bool:
     record = record_of(param)
-    return record is not None and bool(record.freezes or record.blocks or record.entries)
+    return record is not None and bool(record.freezes or record.blocks or record.entry_freezes)
 
 
 def _trainable(module: nn.Module) -> list[nn.Parameter]:
@@ -117,9 +117,13 @@ def _trainable(module: nn.Module) -> list[nn.Parameter]:
 
 def _trainable_before(module: nn.Module, change: Change) -> list[nn.Parameter]:
     """The parameters that were trainable before this change."""
-    switched = change.switched()
+    switched = change.new_flags()
     # That is, those that are on and were not switched, and those that were switched off.
-    return [param for param in module.parameters() if lasting_flag(param) != (param in switched)]
+    return [
+        param
+        for param in module.parameters()
+        if trains_outside_blocks(param) != (param in switched)
+    ]
 
 
 def _follow(

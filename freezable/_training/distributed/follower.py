@@ -20,7 +20,7 @@ from collections.abc import Iterable, Iterator
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..._core.record import lasting_flag
+from ..._core.record import trains_outside_blocks
 from ..._errors import FreezableError, listing
 from ..._torch.private.compiler import MISSES_FLAGS, touch_parameters
 from . import reducer
@@ -201,7 +201,9 @@ class Follower:
             return
         delayed = self._delayed.values()
         # They are off only because of a block if their flags will be on again when it ends.
-        in_block = all(lasting_flag(param) and not param.requires_grad for param in delayed)
+        in_block = all(
+            trains_outside_blocks(param) and not param.requires_grad for param in delayed
+        )
         if any(flags) or not in_block:  # a block over the whole model does no harm
             raise FreezableError(
                 f"{listing(frozen)} are frozen, wholly or in part, and DistributedDataParallel "

@@ -19,7 +19,7 @@ from ..._errors import FreezableError, listing, warn_once, was_warned
 from ..._torch.hooks import FSDP2_GRADIENT, add_gradient_hook
 from ..._torch.paths import Paths
 from ..._torch.private import fsdp
-from ..._torch.tensors import partitioned_by, wrapped_by
+from ..._torch.tensors import partitioned_by, taken_over_by
 from ..._torch.tree import Tree
 
 _LATE_CHANGE = "change after wrapping"
@@ -45,13 +45,15 @@ def check_whole(module: nn.Module) -> None:
 @listener
 def _warn_of_late_change(change: Change) -> None:
     """Warn, once, if a call has changed flags under an engine that will not read them again."""
-    if not change.before:  # only a call such as `freeze` or `unfreeze` records the earlier flags
+    if (
+        not change.is_freeze_or_unfreeze
+    ):  # only a call such as `freeze` or `unfreeze` records the earlier flags
         return
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return
     late = {}
-    for param in change.switched():
-        engine = wrapped_by(param)  # FSDP1, if it has taken the parameter over
+    for param in change.new_flags():
+        engine = taken_over_by(param)  # FSDP1, if it has taken the parameter over
         if engine:
             late[param] = engine
     owners = [owner for owner, param, _ in change.recorded if param in late]
@@ -103,4 +105,4 @@ def _is_frozen(param: nn.Parameter) -> bool:
     One that is off only under `as_frozen`, or was switched off by hand, keeps its gradient.
     """
     record = record_of(param)
-    return record is not None and bool(record.freezes) and not record.lasting_flag(param)
+    return record is not None and bool(record.freezes) and not record.trains_outside_blocks(param)

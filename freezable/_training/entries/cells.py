@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..._core.grad_map import PICKLE_VERSION
-from ..._core.record import Freeze, Record, record_of, stored_eval
+from ..._core.record import Freeze, Record, record_of, upgrade_saved_eval
 from ..._errors import FreezableError
 from ..._torch.hooks import MASK_GRADIENT, add_gradient_hook
 from ..._torch.private.autograd import has_other_users
@@ -162,7 +162,7 @@ def restore_cells(shape: tuple[int, ...], plain: list[Any], version: int = 2) ->
     """Unpickle what `Cells.__reduce__` has stored. `version` says how to read each `eval`."""
     cells = []
     for data, freezes in plain:
-        stack = tuple(Freeze(by, stored_eval(eval, version), False) for by, eval in freezes)
+        stack = tuple(Freeze(by, upgrade_saved_eval(eval, version), False) for by, eval in freezes)
         cells.append(Cell(Region.from_data(shape, data), stack))
     return Cells(cells)
 
@@ -170,7 +170,7 @@ def restore_cells(shape: tuple[int, ...], plain: list[Any], version: int = 2) ->
 def cells_of(param: Tensor) -> Cells | None:
     """The parameter's cells, or None if it is frozen whole, with no index, or not at all."""
     record = record_of(param)
-    return record.entries if record else None  # type: ignore[return-value]
+    return record.entry_freezes if record else None  # type: ignore[return-value]
 
 
 def frozen_entries(param: Tensor) -> int:
@@ -199,7 +199,7 @@ def set_cells(param: Tensor, record: Record, cells: Cells | None) -> None:
         old = cells_of(param)
         if param.grad is not None and not (old and old.frozen == cells.frozen):
             param.grad = param.grad.clone()  # entries will be zeroed, and a rollback needs them
-    record.entries = cells
+    record.entry_freezes = cells
 
 
 def mask_gradient(param: Tensor) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..._errors import FreezableError
 from ..._selectors import Indexed, Selector, parse
 from ..._torch.private.fsdp import is_sharded
-from ..._torch.tensors import is_wrapper, size, wrapped_by
+from ..._torch.tensors import is_wrapper_subclass, size, taken_over_by
 from .region import Region
 
 
@@ -146,12 +146,12 @@ def _problem(param: nn.Parameter) -> str | None:
     """Why no entries of this parameter can be picked, and what to do about it. None if they can."""
     if nn.parameter.is_lazy(param):
         return "it is lazy, and has no shape yet. Run one forward pass first."
-    wrapper = wrapped_by(param)  # FSDP1, if it has taken the parameter over
+    wrapper = taken_over_by(param)  # FSDP1, if it has taken the parameter over
     if wrapper:
         return f"{wrapper.name} steps a copy of it. Freeze it whole, or use DDP or FSDP2."
     # A quantised subclass keeps its data in other tensors. `size` counts the values that a
     # parameter stands for, which differs from `numel` if it is packed or partitioned.
-    stored_apart = is_wrapper(param) and not is_sharded(param)
+    stored_apart = is_wrapper_subclass(param) and not is_sharded(param)
     if stored_apart or param.layout is not torch.strided or size(param) != param.numel():
         return "it is sparse, quantised or partitioned. Freeze it whole."
     if param.dim() == 0 or param.numel() == 0:

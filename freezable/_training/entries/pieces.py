@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from ..._core.edit import Edit, cut_into_pieces
 from ..._core.record import Freeze, Record
 from ..._selectors import Match, Pieces, Selection
-from ..._torch.tree import future_ties
+from ..._torch.tree import ties_pending_from_loader
 from ..optim.step import watch_steps
 from .cells import BY_HAND, Cell, Cells, cells_of, real_freezes, set_cells
 from .index import region_of
@@ -56,7 +56,7 @@ class _CutParameter(NamedTuple):
     was_picked: bool
 
 
-@cut_into_pieces.answer
+@cut_into_pieces.register
 def _cut_into_pieces(edit: Edit, selections: Sequence[Selection]) -> Callable[[], None]:
     """Put pieces in the place of parameters, and return the function that joins them again.
 
@@ -66,7 +66,7 @@ def _cut_into_pieces(edit: Edit, selections: Sequence[Selection]) -> Callable[[]
     picks = _find_picks(edit, selections[0])  # a second one, for `eval=`, can have no index
     cuts = {}
     for param, record in edit.records.items():
-        if record.entries or param in picks:
+        if record.entry_freezes or param in picks:
             pieces = _cut(param, record, picks.get(param, []))
             cuts[param] = _CutParameter(param, record, pieces, was_picked=param in picks)
 
@@ -90,7 +90,7 @@ def _cut_into_pieces(edit: Edit, selections: Sequence[Selection]) -> Callable[[]
 def _find_picks(edit: Edit, selection: Selection) -> dict[Tensor, list[_Pick]]:
     """For each parameter, what the selectors with an index pick of it."""
     # Parameters that a loader has yet to tie are picked together.
-    ties = {param: tied for tied in future_ties(edit.tree) for param in tied}
+    ties = {param: tied for tied in ties_pending_from_loader(edit.tree) for param in tied}
     picks: dict[Tensor, list[_Pick]] = {}
     for match in selection.indexed:
         for hit in match.hits:
@@ -121,10 +121,12 @@ def _cut(param: Tensor, record: Record, picks: list[_Pick]) -> list[_Piece]:
 
         stand_in = _empty_parameter(param.dtype)
         own_record = Record(real_freezes(freezes))
-        unfrozen_flag = record.unfrozen_flag(param) and BY_HAND not in freezes
-        own_record.set_unfrozen_flag(stand_in, unfrozen_flag)
+        trains_once_unfrozen = record.trains_once_unfrozen(param) and BY_HAND not in freezes
+        own_record.set_trains_once_unfrozen(stand_in, trains_once_unfrozen)
         # While a parameter's flag is on, its cells with the fewest freezes train.
-        stand_in.requires_grad = record.lasting_flag(param) and len(freezes) == fewest_freezes
+        stand_in.requires_grad = (
+            record.trains_outside_blocks(param) and len(freezes) == fewest_freezes
+        )
         pieces.append(_Piece(region, stand_in, own_record, picked_by))
     return pieces
 
@@ -143,28 +145,30 @@ def _join(cut: _CutParameter) -> None:
     """Write what the call has done to the pieces into the parameter and its record."""
     param, record, pieces, was_picked = cut
     flag = any(piece.stand_in.requires_grad for piece in pieces)
-    unfrozen_flag = any(piece.record.unfrozen_flag(piece.stand_in) for piece in pieces)
-    cells = _merge_into_cells(pieces, unfrozen_flag)
+    trains_once_unfrozen = any(
+        piece.record.trains_once_unfrozen(piece.stand_in) for piece in pieces
+    )
+    cells = _merge_into_cells(pieces, trains_once_unfrozen)
 
     record.freezes = cells[0].freezes
     # With only one cell, the freezes in the record usually say it all.
     needs_cells = len(cells) > 1 or _is_frozen_by_index(cells[0], cells_of(param), was_picked)
     set_cells(param, record, Cells(cells) if needs_cells else None)
-    record.on_meta = param.is_meta
-    record.set_unfrozen_flag(param, unfrozen_flag)
-    record.set_lasting_flag(param, flag)
+    record.frozen_on_meta = param.is_meta
+    record.set_trains_once_unfrozen(param, trains_once_unfrozen)
+    record.set_trains_outside_blocks(param, flag)
     if record.freezes and not flag:
         param.grad = None
 
 
-def _merge_into_cells(pieces: list[_Piece], unfrozen_flag: bool) -> list[Cell]:
-    """One cell for each stack of freezes. `unfrozen_flag` is that of the whole parameter."""
+def _merge_into_cells(pieces: list[_Piece], trains_once_unfrozen: bool) -> list[Cell]:
+    """One cell for each stack of freezes. `trains_once_unfrozen` is that of the whole parameter."""
     regions: dict[tuple[Freeze, ...], list[Region]] = {}
     for piece in pieces:
         # A cell does not use the flags of its freezes, so they must not tell two stacks apart.
-        freezes = tuple(freeze._replace(flag=False) for freeze in piece.record.freezes)
+        freezes = tuple(freeze._replace(was_trainable=False) for freeze in piece.record.freezes)
         # This piece would stay off with no freezes, which the parameter's one flag cannot say.
-        if unfrozen_flag and not piece.record.unfrozen_flag(piece.stand_in):
+        if trains_once_unfrozen and not piece.record.trains_once_unfrozen(piece.stand_in):
             freezes = (BY_HAND, *freezes)
         regions.setdefault(freezes, []).append(piece.region)
     shape = pieces[0].region.shape

@@ -20,7 +20,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ..._torch.tensors import pack_bits
+from ..._torch.tensors import pack_bits_
 
 #: Up to this many ranges of rows go slice by slice. More are quicker through one mask.
 _FEW_RANGES = 8
@@ -220,7 +220,7 @@ class Region:
         """The region as plain data, for saving. A mask takes one bit an entry, lowest bit first."""
         if self._mask is None:
             return {"rows": list(self.edges)}
-        packed = pack_bits(self._mask.flatten().clone())
+        packed = pack_bits_(self._mask.flatten().clone())
         return {
             "mask": base64.b64encode(bytes(packed.tolist())).decode(),
             "shape": list(self._mask.shape),

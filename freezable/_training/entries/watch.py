@@ -4,8 +4,8 @@ When FSDP2, `to_empty` or `assign=True` replaces a parameter, it carries over `r
 not our hooks, and nothing tells us. So each *owner*, a module that has a parameter with frozen
 entries, is checked for a replacement before its forward pass, and all are checked before a step.
 
-A parameter's *record* has its freezes. Its *cells*, in `record.entries`, say which entries are
-frozen.
+A parameter's *record* has its freezes. Its *cells*, in `record.entry_freezes`, say which entries
+are frozen.
 """
 
 import functools
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..._core.counts import count_frozen_entries
-from ..._core.grad_map import find_records
+from ..._core.grad_map import ensure_records
 from ..._core.listeners import Change, listener
 from ..._core.record import Record, attach, record_of
 from ..._core.transaction import LOCK
@@ -28,12 +28,12 @@ from ..._torch.hooks import (
     MASK_GRADIENT,
     add_hooks,
     has_hooks,
+    on_any_submodule_assigned,
     remove_gradient_hook,
     remove_hooks,
-    watch_submodules,
 )
-from ..._torch.tensors import wrapped_by
-from ..._torch.tree import Tree, own_modules, own_parameters, present
+from ..._torch.tensors import taken_over_by
+from ..._torch.tree import Tree, own_modules, own_parameters, without_none
 from ..optim.step import watch_steps
 from .cells import cells_of, frozen_entries
 
@@ -47,7 +47,7 @@ _seen: WeakKeyDictionary[Optimizer, list[int]] = WeakKeyDictionary()
 def watch_entries() -> None:
     """Start to follow freezes, counts and steps. The first `Cells` of a process calls this."""
     listener(_sync_entry_hooks)
-    count_frozen_entries.answer(_count_frozen_entries)
+    count_frozen_entries.register(_count_frozen_entries)
     watch_steps()
 
 
@@ -64,7 +64,7 @@ class Watcher:
             self._owner = ref(owner)
             _owners.add(owner)
         _seen.clear()  # so that the next step of each optimizer checks this owner too
-        watch_submodules(_warn_of_new_layer)
+        on_any_submodule_assigned(_warn_of_new_layer)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Watcher, (self._owner(),)
@@ -80,7 +80,7 @@ class Watcher:
 def _sync_entry_hooks(change: Change) -> None:
     """Give hooks to the parameters with frozen entries and their owners, and to no others."""
     # Of the modules in this change, `wanted` need our hooks, and `watched` have them already.
-    wanted = {owner for owner, _, record in change.recorded if record.entries}
+    wanted = {owner for owner, _, record in change.recorded if record.entry_freezes}
     watched = set()
     if _owners:
         watched = {owner for owner, _, _ in change.recorded if owner in _owners}
@@ -91,8 +91,8 @@ def _sync_entry_hooks(change: Change) -> None:
             if not has_hooks(owner, ENTRIES_HOOKS):
                 add_hooks(owner, ENTRIES_HOOKS, Watcher(owner))
         for owner, param, record in change.recorded:
-            if record.entries:
-                record.entries.protect(param)
+            if record.entry_freezes:
+                record.entry_freezes.protect(param)
             elif owner in watched:
                 remove_gradient_hook(param, MASK_GRADIENT)
         for owner in watched - wanted:
@@ -124,12 +124,12 @@ def record_replacements_in(optimizer: Optimizer, params: list[Tensor]) -> None:
 
 def _check_parameters(owner: nn.Module) -> None:
     """Refuse a parameter with frozen entries that has been resized, or whose copy is stepped."""
-    for name, param in present(own_parameters(owner)).items():
+    for name, param in without_none(own_parameters(owner)).items():
         cells = cells_of(param)
         if not cells:
             continue
         label = f"{type(owner).__name__}.{name}"
-        wrapper = wrapped_by(param)  # FSDP1, if it has taken the parameter over
+        wrapper = taken_over_by(param)  # FSDP1, if it has taken the parameter over
         if not wrapper:
             cells.check_shape(param, label)  # the gradient hook does not run while it is frozen
         elif len(cells.cells) > 1:  # with one cell, the parameter is frozen whole
@@ -170,6 +170,6 @@ def _record_if_replaced(owner: nn.Module) -> None:
     for param in params:
         if isinstance(param, nn.Parameter) and not record_of(param):
             with LOCK:
-                # `find_records` does the handing over. It returns None under `functional_call`.
-                if find_records(Tree(owner)) and not record_of(param):
+                # `ensure_records` does the handing over. It returns None under `functional_call`.
+                if ensure_records(Tree(owner)) and not record_of(param):
                     attach(param, Record())  # FSDP2's temporary one, which needs no second look

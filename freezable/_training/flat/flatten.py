@@ -11,17 +11,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._core.grad_map import NOTHING, require_records
-from ..._core.listeners import Change, notify
-from ..._core.record import can_train, lasting_flag
+from ..._core.grad_map import PICKLE_AS_PLACEHOLDER, require_records
+from ..._core.listeners import refresh_listeners
+from ..._core.record import can_train, trains_outside_blocks
 from ..._core.transaction import LOCK
 from ..._errors import FreezableError, check_type, listing, warn
 from ..._selectors import Selection, Selector
-from ..._torch.overrides import override_once
+from ..._torch.overrides import ensure_override
 from ..._torch.paths import Paths
 from ..._torch.private.autograd import has_plain_memory
 from ..._torch.private.fsdp import is_sharded
-from ..._torch.tensors import sharing_memory
+from ..._torch.tensors import pairs_sharing_memory
 from ..._torch.tree import Tree
 from ..distributed.sharded import check_whole
 from ..optim.groups import parts_of
@@ -36,7 +36,7 @@ class _Flats(dict[object, FlatParameter]):
     """A module's flat parameters, by the arguments that made them. A copy starts with none."""
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return NOTHING
+        return PICKLE_AS_PLACEHOLDER
 
 
 def flatten_params(
@@ -80,7 +80,9 @@ def flatten_params(
     check_whole(module)  # refuses parameters that FSDP1 has partitioned
     selected = Selection(tree, include, exclude).tensors()
     with LOCK:
-        require_records(tree)  # `lasting_flag` reads the records of freezes that this finds
+        require_records(
+            tree
+        )  # `trains_outside_blocks` reads the records of freezes that this finds
     key = (tuple(map(id, selected.values())), trainable_only, align)
     flats = vars(tree.root).get(_FLATS, {})
     if key in flats and not broken_link(flats[key]):
@@ -103,7 +105,9 @@ def _flatten(
     left_out = {}
     if trainable_only:
         # A parameter that is off only for the length of an `as_frozen()` stays in.
-        left_out = {name: param for name, param in selected.items() if not lasting_flag(param)}
+        left_out = {
+            name: param for name, param in selected.items() if not trains_outside_blocks(param)
+        }
     params = {name: param for name, param in selected.items() if name not in left_out}
     if not params:
         raise FreezableError(
@@ -119,10 +123,10 @@ def _flatten(
     torch.serialization.add_safe_globals([FlatParameter])  # so that `torch.load` accepts one
     # No flag has changed, but this makes us follow the model's DDP wrapper, so that we can average
     # the gradient of a loss that uses the vector.
-    notify(Change(tree))
+    refresh_listeners(tree)
     with LOCK, torch.inference_mode(False):
         flat = make_flat(Layout(tree, params, left_out, align))
-    override_once(tree.root, "register_parameter", _check_registration)
+    ensure_override(tree.root, "register_parameter", _check_registration)
     return flat
 
 
@@ -180,7 +184,7 @@ def _check_separate(tree: Tree, params: dict[str, nn.Parameter]) -> None:
     """Refuse a parameter that shares memory with another tensor, as a move would separate them."""
     buffers = [buffer for module in tree.modules for buffer in module.buffers(recurse=False)]
     moved = set(params.values())
-    for pair in sharing_memory([*tree.params, *buffers]):
+    for pair in pairs_sharing_memory([*tree.params, *buffers]):
         if not moved.isdisjoint(pair):
             names = {buffer: name for name, buffer in tree.root.named_buffers()}
             names.update({param: name for name, param in Paths.of_tree(tree).tensors().items()})

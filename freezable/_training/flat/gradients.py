@@ -153,8 +153,10 @@ class Gradients:
                 part = place.view(vector)
                 param.grad = part.clone() if param.grad is None else part + param.grad
                 record = record_of(param)
-                if record and record.entries:
-                    record.entries.protect(param)  # which zeroes the gradient of frozen entries
+                if record and record.entry_freezes:
+                    record.entry_freezes.protect(
+                        param
+                    )  # which zeroes the gradient of frozen entries
 
 
 def _move_into_views(

@@ -100,7 +100,7 @@ class Layout:
         slots = [(owner, name, param) for owner, name, param in tree.slots if id(param) in ours]
         entries: list[tuple[dict[str, Any], str, object]]
         entries = [(own_parameters(owner), name, param) for owner, name, param in slots]
-        on_the_way = tree.above(owner for owner, _, _ in slots)
+        on_the_way = tree.with_ancestors(owner for owner, _, _ in slots)
         for module in on_the_way:
             children = own_modules(module)
             for name, child in children.items():

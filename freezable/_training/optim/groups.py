@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..._core.grad_map import require_records
-from ..._core.record import lasting_flag
+from ..._core.record import trains_outside_blocks
 from ..._core.transaction import LOCK
 from ..._errors import FreezableError, check_type, listing
-from ..._selectors import Selection, Selector, covered, describe
+from ..._selectors import Selection, Selector, covered_positions, describe
+from ..._torch.extension_points import extension_point
 from ..._torch.paths import Paths
-from ..._torch.questions import Question
 from ..._torch.tree import Tree
 from .keep_still import keep_frozen_still
 from .options import warn_of_near_misses, with_numbers
@@ -61,12 +61,14 @@ def param_groups(
     check_type("trainable_only", trainable_only, bool)
     tree = Tree(module)
     with LOCK:
-        require_records(tree)  # `lasting_flag` reads the records of freezes that this finds
+        require_records(
+            tree
+        )  # `trains_outside_blocks` reads the records of freezes that this finds
         paths = Paths.of_tree(tree)
         params = paths.tensors()
         if trainable_only:
             # A parameter that is off only for the length of an `as_frozen()` stays in.
-            params = {name: param for name, param in params.items() if lasting_flag(param)}
+            params = {name: param for name, param in params.items() if trains_outside_blocks(param)}
 
     chosen: dict[int, dict[str, Any]] = {id(param): {} for param in tree.params}
     pairs = _checked_rules(rules)
@@ -91,7 +93,7 @@ def _apply_rule(
     """Add a rule's options to `chosen`, which has those of each parameter so far, by its `id`."""
     # `targets` gets the options so far of each parameter that the selector picks.
     matches = Selection(paths, [selector]).included
-    reached = (paths.objects[i] for i in covered(paths, matches))
+    reached = (paths.objects[i] for i in covered_positions(paths, matches))
     targets = [chosen[id(entry)] for entry in reached if isinstance(entry, Tensor)]
 
     sets_nothing = all(options.keys() <= target.keys() for target in targets)
@@ -175,7 +177,7 @@ def parts_of(tensor: Tensor) -> list[Tensor]:
     return list(linked_parameters())
 
 
-@Question
+@extension_point
 def originals_in(optimizer: Optimizer) -> Mapping[Tensor, Tensor]:
     """If an optimizer has copies in its groups, the parameter that each of them stands for.
 

@@ -15,14 +15,14 @@ from torch import nn
 
 from ..._errors import FreezableError, check_type
 from ..._selectors import Selector, find_layers
+from ..._torch.extension_points import extension_point
 from ..._torch.paths import Paths
-from ..._torch.questions import Question
 from ..._torch.tree import Tree
 from .groups import Fallback
 from .options import parse_number
 
 
-@Question
+@extension_point
 def out_of_order(module: nn.Module) -> Mapping[str, Literal["first", "last"]]:
     """The children of a module that run before or after its layers, but are registered otherwise.
 

@@ -26,10 +26,10 @@ from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from ..._errors import FreezableError
+from ..._torch.extension_points import package_of
 from ..._torch.hooks import Handle, add_global_hook
 from ..._torch.private.compiler import untraced
 from ..._torch.private.steps import surround_step
-from ..._torch.questions import package_of
 
 State: TypeAlias = dict[str, Any]
 

@@ -10,7 +10,7 @@ from support.particular_architectures import BUILDERS, HARMED
 from torch import nn
 
 import freezable
-from freezable._core.eval_mode.policies import KEEPS_MODE, POLICIES
+from freezable._core.eval_mode.policies import NEVER_HELD, POLICIES
 
 pytestmark = pytest.mark.filterwarnings("ignore:::transformers", "ignore:::timm")
 
@@ -35,7 +35,7 @@ def test_each_policy_is_needed(package, pattern, name, part):
 @pytest.mark.parametrize(
     "name",
     sorted(
-        {name for package, pattern, name, _ in HARMED if POLICIES[package, pattern] != KEEPS_MODE}
+        {name for package, pattern, name, _ in HARMED if POLICIES[package, pattern] != NEVER_HELD}
     ),
 )
 def test_a_frozen_network_predicts(name):
