@@ -56,18 +56,16 @@ class FreezableMeta(ABCMeta):
     def __init__(cls, /, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         _check_base_order(cls)
-        intercept_train_of_class(
-            cls
-        )  # so that its `train()` leaves alone what a freeze keeps in eval mode
+        intercept_train_of_class(cls)  # so that frozen parts stay in eval mode
 
     if not TYPE_CHECKING:  # type checkers stop checking constructors when they see this method
 
         def __call__(cls, /, *args, **kwargs):
-            previous = _constructing.set(True)
+            reset_token = _constructing.set(True)
             try:
                 module = super().__call__(*args, **kwargs)
             finally:
-                _constructing.reset(previous)
+                _constructing.reset(reset_token)
             if "_modules" not in vars(module):
                 raise TypeError(f"{cls.__name__}.__init__() must call super().__init__().")
             if not _constructing.get():  # an outer constructor may still change the flags

@@ -19,7 +19,7 @@ Read in this order. The first six steps follow one call from start to end.
 4. `eval_mode.hold`, then `eval_mode.rules`: the state of one module, and which modules are held.
 5. `eval_mode.update` and `eval_mode.switch`: making the modes agree with those rules.
 6. `eval_mode.guard`: what happens when somebody calls `train()`.
-7. `unfreeze` and `train_only`, with `reach`, which says which freezes a call may undo.
+7. `unfreeze` and `train_only`, with `undo_scope`, which says which freezes a call may undo.
 8. `blocks.block`: `as_frozen`.
 
 The rest can wait until you need it. `grad_map` keeps records through copies and through the

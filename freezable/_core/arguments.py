@@ -27,17 +27,18 @@ class Target(NamedTuple):
 
     params: list[nn.Parameter]
     modules: list[nn.Module]
-    #: The modules that a selector picked themselves, and not as part of a subtree.
+    #: The modules that a selector picked themselves, and not as part of a subtree. A dropout layer
+    #: among these stays in eval mode even when its parent trains again.
     picked_directly: set[Any]
     eval: bool | None
 
-    def claims(self, by: object) -> Iterator[tuple[nn.Module, tuple[Claim]]]:
-        """Each module, with the claim to add to its stack. `by` says who makes the claims."""
+    def claims(self, by: object) -> Iterator[tuple[nn.Module, Claim]]:
+        """Each module, with its claim. `by` stands for the call or the block that makes these."""
         # All modules share these two, which is faster than making one for each.
-        claim_for = {is_direct: (Claim(by, self.eval, is_direct),) for is_direct in (False, True)}
-        return zip(
-            self.modules, [claim_for[module in self.picked_directly] for module in self.modules]
-        )
+        direct = Claim(by, self.eval, picked_directly=True)
+        indirect = Claim(by, self.eval, picked_directly=False)
+        claims = [direct if module in self.picked_directly else indirect for module in self.modules]
+        return zip(self.modules, claims)
 
 
 def parse_eval(eval: object) -> ParsedEval:
@@ -69,21 +70,29 @@ def select_eval(tree: Tree, eval: ParsedEval) -> bool | Selection | None:
     return selection
 
 
+def selected_targets(
+    tree: Tree, selection: Selection, params: list[nn.Parameter], eval: bool | Selection | None
+) -> list[Target]:
+    """The targets of a call that freezes `selection`, whose parameters are `params`."""
+    modules = selection.filter(tree.modules)
+    return split_by_eval(tree, params, modules, selection.picked_directly(tree.root), eval)
+
+
 def split_by_eval(
     tree: Tree,
     params: list[nn.Parameter],
     modules: list[nn.Module],
-    direct: set[Any],
+    picked_directly: set[Any],
     eval: bool | Selection | None,
 ) -> list[Target]:
-    """Make one target of what a call freezes, or two if `eval` is a selection.
-
-    `direct` is what the call's selectors picked themselves, and not as part of a subtree.
-    """
+    """Make one target of what a call freezes, or two if `eval` is a selection."""
     if not isinstance(eval, Selection):
-        return [Target(params, modules, direct, eval)]
-    picked_by_either = {*direct, *eval.picked_directly(tree.root)}
-    in_eval_mode = Target(eval.filter(params), eval.filter(modules), picked_by_either, True)
+        return [Target(params, modules, picked_directly, eval)]
+    # Naming a dropout layer in `eval=` picks it just as naming it in `include` does.
+    picked_by_either = {*picked_directly, *eval.picked_directly(tree.root)}
+    with_eval = Target(eval.filter(params), eval.filter(modules), picked_by_either, eval=True)
+
     other_params = [param for param in params if param not in eval]
     other_modules = [module for module in modules if module not in eval]
-    return [in_eval_mode, Target(other_params, other_modules, direct, False)]
+    without_eval = Target(other_params, other_modules, picked_directly, eval=False)
+    return [with_eval, without_eval]

@@ -24,7 +24,7 @@ def num_trainable(module: nn.Module, *include: Selector, exclude: Selector | Non
 
     A tied parameter counts once, and a sharded one in full. Frozen entries are left out.
     """
-    return _count(module, include, exclude, True)
+    return _count(module, include, exclude, trainable=True)
 
 
 def num_frozen(module: nn.Module, *include: Selector, exclude: Selector | None = ()) -> int:
@@ -33,7 +33,7 @@ def num_frozen(module: nn.Module, *include: Selector, exclude: Selector | None =
     >>> freezable.num_frozen(freezable.freeze(model, "encoder"))
     56
     """
-    return _count(module, include, exclude, False)
+    return _count(module, include, exclude, trainable=False)
 
 
 def grad_map(module: nn.Module) -> dict[str, dict[str, bool]]:
@@ -76,7 +76,10 @@ def _count(module: nn.Module, include: Sequence[object], exclude: object, traina
 
 @extension_point
 def count_frozen_entries(params: list[nn.Parameter]) -> int:
-    """How many scalars are frozen in parameters that train in part. `_training.entries` knows."""
+    """How many scalars are frozen in those of `params` that train in part, such as some rows.
+
+    `_training.entries` registers the real count when a call first freezes a part of a parameter.
+    """
     return 0
 
 

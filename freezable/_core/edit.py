@@ -14,7 +14,6 @@ brings the modes and the listeners into line. Inside a function with `@transacti
         edit.finish()
 """
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 
 import torch
@@ -26,12 +25,18 @@ from .._torch.tree import Tree
 from .arguments import Target
 from .eval_mode.guard import ensure_holds
 from .eval_mode.hold import is_held
+from .eval_mode.rollback import restore_modes_on_rollback
 from .eval_mode.rules import Claims
-from .eval_mode.update import save_modes, update_after_call
+from .eval_mode.update import update_after_lasting_call
 from .grad_map import attach_or_detach_maps, require_records
 from .listeners import Change, notify
 from .pitfalls import watch_replacements
-from .record import Claim, Freeze, Recorded, save_records
+from .record import (
+    Freeze,
+    Recorded,
+    flags_outside_blocks,
+    restore_records_on_rollback,
+)
 from .tokens import token_of
 from .transaction import LOCK, defer, on_rollback
 
@@ -42,57 +47,62 @@ class Edit:
     def __init__(
         self, tree: Tree, selection: Selection | None = None, eval: bool | Selection | None = None
     ) -> None:
-        """`selection` and `eval` are the call's. They are needed only for `cut_into_pieces`."""
+        """Pass the call's `selection` and `eval` if it may freeze parts of parameters."""
         self.tree = tree
         #: Stands for the module of this call. The call's freezes and claims have it as their `by`.
         self.root_token = token_of(tree.root)
-        self.recorded = require_records(tree)
-        self.records = {param: record for _, param, record in self.recorded}
+        #: For each place where a parameter is registered: the owner, the parameter and its record.
+        self._recorded = require_records(tree)
+        self.records = {param: record for _, param, record in self._recorded}
         self.holds = ensure_holds(tree)
         #: The claims that this call has taken off each module.
-        self._removed_claims: Claims = {}
+        self._ended_claims: Claims = {}
+        self._flags_before = flags_outside_blocks(self._recorded)
+        self._prepare_rollback()
 
-        on_rollback(_after_rollback, tree, self.recorded)
-        save_modes(tree, self.recorded, self.holds)
-        self._flags_before = save_records(self.recorded)
-
+        #: Set if `records` has pieces in place of some parameters. It puts those together again.
         self._join_pieces: Callable[[], None] | None = None
-        if selection is not None and self._concerns_entries(selection):
+        if selection is not None and self._involves_parts_of_parameters(selection):
             selections = [one for one in (selection, eval) if isinstance(one, Selection)]
             self._join_pieces = cut_into_pieces(self, selections)
 
-    def _concerns_entries(self, selection: Selection) -> bool:
-        """Whether the call picks only some entries of a parameter, or one is partly frozen."""
-        return bool(selection.indexed) or any(
-            record.entry_freezes for _, _, record in self.recorded
-        )
+    def _prepare_rollback(self) -> None:
+        """Note the present state, for if the call fails. A rollback takes the last step first."""
+        on_rollback(_after_rollback, self.tree, self._recorded)
+        restore_modes_on_rollback(self.tree, self._recorded, self.holds)
+        restore_records_on_rollback(self._recorded, self._flags_before)
 
-    def push(self, target: Target, site: tuple[str, int] | None) -> None:
+    def _involves_parts_of_parameters(self, selection: Selection) -> bool:
+        """Whether the call picks only some entries of a parameter, or one is partly frozen."""
+        if selection.indexed:
+            return True
+        return any(record.entry_freezes for _, _, record in self._recorded)
+
+    def add_freezes(self, target: Target, call_site: tuple[str, int] | None) -> None:
         """Put a freeze on each of the target's parameters, and a claim on each of its modules.
 
-        `site` is the file and line of the user's call, for the warning about repeated freezes.
+        `call_site` is the user's file and line, for the warning about repeated freezes.
         """
         watch_replacements()  # to warn later of a layer that has replaced a frozen one
         # All parameters share these two, which is faster than making one for each.
-        freeze_for = {
-            flag: Freeze(self.root_token, target.eval, flag, site) for flag in (False, True)
-        }
+        of_trainable = Freeze(self.root_token, target.eval, was_trainable=True, site=call_site)
+        of_frozen = Freeze(self.root_token, target.eval, was_trainable=False, site=call_site)
         for param in target.params:
             record = self.records[param]
-            record.push(param, freeze_for[record.trains_outside_blocks(param)])
+            record.push(param, of_trainable if record.trains_outside_blocks(param) else of_frozen)
         for module, claim in target.claims(self.root_token):
-            self.holds[module].claims += claim
+            self.holds[module].claims += (claim,)
 
-    def keep_claims(self, module: nn.Module, kept: tuple[Claim, ...]) -> None:
-        """Leave only the claims `kept` on a module, and note which were removed."""
+    def end_claim(self, module: nn.Module, position: int) -> None:
+        """Take one claim out of a module's stack.
+
+        `finish` then also ends the same call's claims on its dropout layers and the like.
+        """
         hold = self.holds[module]
-        if len(kept) == len(hold.claims):
-            return
-        removed = hold.claims
-        if kept:
-            removed = tuple(Counter(hold.claims) - Counter(kept))
-        self._removed_claims[module] = removed
-        hold.claims = kept
+        claims = list(hold.claims)
+        ended = claims.pop(position)
+        self._ended_claims[module] = (*self._ended_claims.get(module, ()), ended)
+        hold.claims = tuple(claims)
 
     def user_chose_eval_mode(self) -> bool:
         """Whether the module of this call is in eval mode because the user has put it there."""
@@ -108,22 +118,19 @@ class Edit:
         """
         if self._join_pieces is not None:
             self._join_pieces()
-        attach_or_detach_maps(
-            self.tree, self.recorded
-        )  # so that copies and pickles get the new freezes
-        update_after_call(
-            self.tree, self.recorded, self.holds, self._removed_claims, release_into_eval
-        )
-        defer(notify, Change(self.tree, self.recorded, self._flags_before))
+        tree, recorded = self.tree, self._recorded
+        attach_or_detach_maps(tree, recorded)  # so that copies and pickles get the new freezes
+        update_after_lasting_call(tree, recorded, self.holds, self._ended_claims, release_into_eval)
+        defer(notify, Change(tree, recorded, self._flags_before))
 
 
 @extension_point
 def cut_into_pieces(edit: Edit, selections: Sequence[Selection]) -> Callable[[], None] | None:
     """Let a call treat a parameter of which only some entries are frozen as several parameters.
 
-    Each of those is a *piece*: a group of entries that the call treats alike. `_training.entries`
-    answers this. The pieces take the parameter's place in `edit.records` and in the selections. The
-    function that is returned joins them again.
+    Each of those is a *piece*: a group of entries that the call treats alike. The implementation is
+    in `_training.entries.pieces`. It puts the pieces in the parameter's place in `edit.records` and
+    in the selections, and returns a function that joins them again.
     """
     return None
 

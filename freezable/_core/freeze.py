@@ -2,6 +2,10 @@
 
 A *claim* records that the call has selected a module. It lets the module be *held*, that is, kept
 in eval mode whatever `train()` asks for.
+
+A *target* is what gets one value of `eval`, so a call has two if its `eval` is a selector. An
+`Edit` has the *record* of each parameter, which is its stack of freezes. `Edit.finish` puts the
+modules in the modes that the new freezes call for.
 """
 
 from typing import TypeVar
@@ -11,7 +15,7 @@ from torch import nn
 from .._errors import call_site
 from .._selectors import Selector
 from .._torch.tree import Tree
-from .arguments import parse_eval, select_eval, select_for_edit, split_by_eval
+from .arguments import parse_eval, select_eval, select_for_edit, selected_targets
 from .edit import Edit
 from .pitfalls import warn_of_repeat
 from .transaction import LOCK, defer, transaction
@@ -50,19 +54,13 @@ def freeze(
     site = call_site()
     tree = Tree(module)
     selection = select_for_edit(tree, include, exclude)
-    in_eval = select_eval(tree, parsed_eval)
+    eval_choice = select_eval(tree, parsed_eval)
     with LOCK:
-        edit = Edit(tree, selection, in_eval)
+        edit = Edit(tree, selection, eval_choice)
         params = selection.filter(list(edit.records))
-        modules = selection.filter(tree.modules)
         defer(selection.warn_of_ties)
-        # `edit.root_token` stands for `module`, as the one that these freezes were called on.
         warn_of_repeat([edit.records[param] for param in params], edit.root_token, site)
-        # A target is what gets one value of `eval`, so there are two if `eval` is a selector.
-        # `direct` gives what the selectors picked themselves, and not as part of a subtree.
-        for target in split_by_eval(
-            tree, params, modules, selection.picked_directly(tree.root), in_eval
-        ):
-            edit.push(target, site)
+        for target in selected_targets(tree, selection, params, eval_choice):
+            edit.add_freezes(target, site)
         edit.finish()
     return module

@@ -32,7 +32,7 @@ def freeze_stats(module: M, *include: Selector, exclude: Selector | None = ()) -
         include: Where to look for statistics. With none, everywhere.
         exclude: What to leave alone, even if it is included.
     """
-    _set_stats(module, include, exclude, True)
+    _set_stats(module, include, exclude, frozen=True)
     return module
 
 
@@ -44,12 +44,12 @@ def unfreeze_stats(module: M, *include: Selector, exclude: Selector | None = ())
 
     A module whose parameters are frozen stays held for that reason.
     """
-    _set_stats(module, include, exclude, False)
+    _set_stats(module, include, exclude, frozen=False)
     return module
 
 
 @transaction
-def _set_stats(module: nn.Module, include: Sequence[object], exclude: object, held: bool) -> None:
+def _set_stats(module: nn.Module, include: Sequence[object], exclude: object, frozen: bool) -> None:
     """Say for each selected module with running statistics whether those are kept still."""
     tree = Tree(module)
     selected = Selection(tree, include, exclude).filter(tree.modules)
@@ -62,5 +62,5 @@ def _set_stats(module: nn.Module, include: Sequence[object], exclude: object, he
     with LOCK:
         edit = Edit(tree)
         for part in parts:
-            edit.holds[part].has_frozen_stats = held
+            edit.holds[part].has_frozen_stats = frozen
         edit.finish()

@@ -1,8 +1,8 @@
 """The per-module maps that keep records through copies, pickles and new parameters.
 
-A `Record` lists what keeps one parameter frozen: its freezes, and the open `as_frozen()` blocks. A
-parameter's *owner* is a module in which it is registered. A record can be reached in two ways,
-because neither survives everything:
+A `Record` lists what keeps one parameter frozen: its freezes, those of only some of its entries,
+and the open `as_frozen()` blocks. A parameter's *owner* is a module in which it is registered. A
+record can be reached in two ways, because neither survives everything:
 
 - From its parameter. This is the truth. It finds ties between modules that know nothing of each
   other, and stays with a parameter that `prune` or `parametrize` moves.
@@ -18,7 +18,7 @@ import functools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -28,10 +28,11 @@ from .._errors import FreezableError, check_version
 from .._torch.tensors import is_quantised
 from .._torch.tree import Tree, own_modules, own_parameters, without_none
 from .listeners import note_use
-from .record import Freeze, Record, Recorded, attach, record_of, upgrade_saved_eval
+from .record import EntryFreezes, Freeze, Record, Recorded, attach, record_of, upgrade_saved_eval
 
 PICKLE_VERSION = 3
-#: State that need not be stored pickles as this, which loads without this package.
+#: What `__reduce__` returns for state that need not be stored. It loads as a *placeholder*: an
+#: empty dict, which needs nothing of this package.
 PICKLE_AS_PLACEHOLDER = (OrderedDict, ())
 
 _MAP = "_freezable_grad_map"
@@ -57,37 +58,60 @@ _permanent: ByModule[object] = ByModule()
 class GradMap:
     """The records of the parameters that one module owns, by local name."""
 
-    __slots__ = ("is_permanent", "params", "records", "ref")
+    __slots__ = ("is_permanent", "module_ref", "params", "records")
 
     def __init__(self, params: dict[str, Any]) -> None:
-        #: In a map that has just been unpickled, the module's dict of parameters. Other maps reach
-        #: that dict through the weak `ref`, so that an idle map keeps nothing alive.
+        #: A map that has just been copied or unpickled does not know its module yet. Until `bind`,
+        #: it has the module's dict of parameters instead.
         self.params = params
+        self.module_ref: Callable[[], nn.Module | None] = lambda: None
         #: Whether the map stays on its module when nothing is frozen, as in a `FreezableModule`.
         self.is_permanent = False
-        self.ref: Callable[[], nn.Module | None] = lambda: None
         self.records: dict[str, Record] = {}
+
+    def bind(self, module: nn.Module) -> None:
+        """Reach the module's parameters through a weak reference, and keep none of them alive."""
+        self.module_ref = _idle_maps.reference(module)
+        self.params = {}
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         """Copies and pickles get the state that applies once all blocks have ended."""
-        module = self.ref()
+        module = self.module_ref()
         params = self.params if module is None else own_parameters(module)
         # A parameter's own record is newer than the one that the map has under its name.
-        live = {name: record_of(param) for name, param in without_none(params).items()}
-        saved = []
-        for name, record in {**self.records, **without_none(live)}.items():
-            if record.freezes or record.blocks or record.entry_freezes:
-                freezes = [
-                    (freeze.by, freeze.eval, freeze.was_trainable) for freeze in record.freezes
-                ]
-                # The parameter is copied with its flag off, so save what the blocks would restore.
-                flag_after_blocks = record.flag_after_blocks if record.blocks else None
-                saved.append(
-                    (name, freezes, flag_after_blocks, record.frozen_on_meta, record.entry_freezes)
-                )
+        own_records = {name: record_of(param) for name, param in without_none(params).items()}
+        records = {**self.records, **without_none(own_records)}
+        saved = [
+            tuple(_save(name, record))
+            for name, record in records.items()
+            if record.freezes or record.blocks or record.entry_freezes
+        ]
         if not saved:
             return PICKLE_AS_PLACEHOLDER
         return restore_grad_map, (PICKLE_VERSION, params, saved)
+
+
+class _SavedRecord(NamedTuple):
+    """One record in a pickle, where it is a plain tuple. Stored pickles rely on this order."""
+
+    name: str
+    #: The `by`, `eval` and `was_trainable` of each freeze.
+    freezes: list[tuple[object, bool | None, bool]]
+    #: If blocks were open, the flag to give the parameter, which is pickled with its flag off.
+    flag_after_blocks: bool | None
+    frozen_on_meta: bool
+    #: Version 1 lacks this.
+    entry_freezes: EntryFreezes | None = None
+
+
+def _save(name: str, record: Record) -> _SavedRecord:
+    return _SavedRecord(
+        name=name,
+        freezes=[(freeze.by, freeze.eval, freeze.was_trainable) for freeze in record.freezes],
+        flag_after_blocks=record.flag_after_blocks if record.blocks else None,
+        frozen_on_meta=record.frozen_on_meta,
+        entry_freezes=record.entry_freezes,
+    )
 
 
 def check_pickle_version(version: int) -> None:
@@ -99,24 +123,30 @@ def restore_grad_map(version: int, params: dict[str, Any], saved: list[Any]) -> 
     check_pickle_version(version)
     note_use()  # this may be the first freeze in the process, which sets up some features
     grad_map = GradMap(params)
-    for name, freezes, flag_after_blocks, on_meta, *since_version_2 in saved:
-        stack = tuple(
-            Freeze(by, upgrade_saved_eval(eval, version), flag) for by, eval, flag in freezes
-        )
-        record = Record(stack, on_meta)
-        if since_version_2:
-            record.entry_freezes = since_version_2[0]
-        param = params.get(name)
-        if param is not None:
-            if flag_after_blocks is not None:
-                record.set_trains_outside_blocks(param, flag_after_blocks)
-            # A parameter that a loader has put in the place of a meta one must have no record yet,
-            # so that `ensure_records` sees it as new and switches it off.
-            was_loaded = on_meta and not param.is_meta
-            if not was_loaded:
-                record = record_of(param) or attach(param, record)
-        grad_map.records[name] = record
+    for fields in saved:
+        one = _SavedRecord(*fields)
+        grad_map.records[one.name] = _restore_record(one, version, params.get(one.name))
     return grad_map
+
+
+def _restore_record(saved: _SavedRecord, version: int, param: Tensor | None) -> Record:
+    """Rebuild one record, and give it to `param` if the module still has that parameter."""
+    freezes = tuple(
+        Freeze(by, upgrade_saved_eval(eval, version), was_trainable)
+        for by, eval, was_trainable in saved.freezes
+    )
+    record = Record(freezes, saved.frozen_on_meta)
+    record.entry_freezes = saved.entry_freezes
+    if param is None:
+        return record
+    if saved.flag_after_blocks is not None:
+        record.set_trains_outside_blocks(param, saved.flag_after_blocks)
+    if saved.frozen_on_meta and not param.is_meta:
+        # A loader has put this parameter in the place of the frozen one. Leave it without a record,
+        # so that `ensure_records` sees it as new and switches it off.
+        return record
+    # A tied parameter may have got its record from another owner already.
+    return record_of(param) or attach(param, record)
 
 
 def mapped_record(owner: nn.Module, name: str) -> Record | None:
@@ -143,7 +173,7 @@ def ensure_records(tree: Tree) -> Recorded | None:
             previous_owner = owner
             grad_map = idle_maps.get(id(owner)) or owner.__dict__.get(_MAP)
             # A map that has just been copied or unpickled does not know its module yet.
-            if type(grad_map) is not GradMap or grad_map.ref() is None:
+            if type(grad_map) is not GradMap or grad_map.module_ref() is None:
                 return _make_records(tree)
             mapped = grad_map.records
         record = record_of(param)
@@ -165,16 +195,17 @@ def require_records(tree: Tree) -> Recorded:
 
 
 def attach_or_detach_maps(tree: Tree, recorded: Recorded) -> None:
-    """Put the maps that are in use on their modules, and take the others off."""
+    """Put the maps that have something to remember on their modules, and make the others idle."""
     if id(tree.root) in _permanent:  # a `FreezableModule` keeps its maps on for good
         return
     in_use = {
         owner
         for owner, _, record in recorded
+        # An unfreeze on the meta device is remembered until a loader has replaced the parameter.
         if record.blocks or record.freezes or record.entry_freezes or record.undone_on_meta
     }
-    if ParametrizationList in map(type, in_use):  # the layer above such a list has a map too
-        in_use.update([layer for owner in in_use for layer, _ in _places(tree, owner, "")])
+    if ParametrizationList in map(type, in_use):  # the layer that had such a weight has a map too
+        in_use.update([layer for owner in in_use for layer, _ in _before_parametrize(tree, owner)])
     for module in in_use:
         grad_map = _idle_maps.pop(id(module), None)
         if grad_map is not None:
@@ -187,10 +218,10 @@ def attach_or_detach_maps(tree: Tree, recorded: Recorded) -> None:
 def _make_idle(module: nn.Module) -> None:
     """Take the module's map off it and keep it in `_idle_maps`, unless the map is permanent."""
     grad_map = module.__dict__[_MAP]
-    # A copy has a placeholder, a map that knows no module yet, or the map of its original.
-    came_with_a_copy = type(grad_map) is not GradMap or grad_map.ref() is not module
-    if came_with_a_copy:
-        _new_idle_map(module).records.update(getattr(grad_map, "records", {}))
+    if type(grad_map) is not GradMap:  # a placeholder, which came with a copy
+        _new_idle_map(module)
+    elif grad_map.module_ref() is not module:  # the module is a copy, and needs a map of its own
+        _new_idle_map(module).records.update(grad_map.records)
     elif not grad_map.is_permanent:
         _idle_maps[id(module)] = module.__dict__.pop(_MAP)
 
@@ -211,7 +242,7 @@ def _new_idle_map(module: nn.Module) -> GradMap:
     """Give the module an empty idle map, and drop any map that it has as an attribute."""
     vars(module).pop(_MAP, None)
     grad_map = GradMap({})
-    grad_map.ref = _idle_maps.reference(module)
+    grad_map.bind(module)
     _idle_maps[id(module)] = grad_map
     return grad_map
 
@@ -236,9 +267,9 @@ def _make_records(tree: Tree) -> Recorded | None:
     is_permanent = id(tree.root) in _permanent
     recorded = []
     for owner, name, param in tree.slots:
-        record = record_of(param) or attach(param, _inherit(param, predecessors[param]))
+        record = record_of(param) or attach(param, _take_over(param, predecessors[param]))
         for module, local_name in _places(tree, owner, name):
-            _own_map(module, is_permanent).records[local_name] = record
+            _ensure_map(module, is_permanent).records[local_name] = record
         recorded.append((owner, param, record))
     attach_or_detach_maps(tree, recorded)
     return recorded
@@ -253,15 +284,15 @@ def _record_in_place(tree: Tree, owner: nn.Module, name: str) -> Record | None:
     return None
 
 
-def _own_map(module: nn.Module, is_permanent: bool) -> GradMap:
+def _ensure_map(module: nn.Module, is_permanent: bool) -> GradMap:
     """The module's map, which is made if it has none."""
     grad_map = _map_of(module) or _new_idle_map(module)
-    if grad_map.ref() is None:  # it has just been copied or unpickled
-        grad_map.ref = _idle_maps.reference(module)
-        grad_map.params = {}
+    if grad_map.module_ref() is None:  # it has just been copied or unpickled
+        grad_map.bind(module)
     if is_permanent:
         grad_map.is_permanent = True
-        vars(module)[_MAP] = _idle_maps.pop(id(module), grad_map)
+        _idle_maps.pop(id(module), None)
+        vars(module)[_MAP] = grad_map
     return grad_map
 
 
@@ -277,31 +308,30 @@ def _places(tree: Tree, owner: nn.Module, name: str) -> list[tuple[nn.Module, st
         if isinstance(vars(owner).get(old_name), Tensor):
             places.append((owner, old_name))
     elif type(owner) is ParametrizationList:
-        # `parametrize` moves `layer.weight` to `layer.parametrizations.weight.original`.
-        parametrizations = tree.parent(owner)
-        layer = None if parametrizations is None else tree.parent(parametrizations)
-        if parametrizations is not None and layer is not None:
-            for old_name, child in own_modules(parametrizations).items():
-                if child is owner:
-                    places.append((layer, old_name))
+        places += _before_parametrize(tree, owner)
     return places
 
 
-def _inherit(param: Tensor, predecessors: list[Record]) -> Record:
-    """Make the record of a new parameter from `predecessors`, the records of those it replaces.
+def _before_parametrize(tree: Tree, owner: nn.Module) -> list[tuple[nn.Module, str]]:
+    """The layer and name from which `parametrize` has moved a parameter into `owner`, if it has.
 
-    The result is a copy, since parameters that shared a record while tied may no longer be tied.
+    It moves `layer.weight` to `layer.parametrizations.weight.original`.
     """
+    parametrizations = tree.parent(owner)
+    if type(owner) is not ParametrizationList or parametrizations is None:
+        return []
+    layer = tree.parent(parametrizations)
+    if layer is None:
+        return []
+    siblings = own_modules(parametrizations)
+    return [(layer, name) for name, sibling in siblings.items() if sibling is owner]
+
+
+def _take_over(param: Tensor, predecessors: list[Record]) -> Record:
+    """Freeze a new parameter as those that it replaces were, and return its record."""
     if not predecessors:
         return Record()
-    # If several parameters are now one, the one with the most freezes counts. A freeze that was
-    # undone on any of them is left out.
-    undone = {id(freeze) for old in predecessors for freeze in old.undone_on_meta}
-    heirs = [copy.copy(old) for old in reversed(predecessors)]
-    for heir in heirs:
-        heir.freezes = tuple(freeze for freeze in heir.freezes if id(freeze) not in undone)
-        heir.undone_on_meta = ()
-    record = max(heirs, key=lambda heir: (len(heir.freezes), bool(heir.entry_freezes)))
+    record = _merged(predecessors)
     if record.frozen_on_meta and record.freezes:
         # A loader replaces meta parameters by trainable ones, which no user asked for.
         param.requires_grad = False
@@ -310,3 +340,18 @@ def _inherit(param: Tensor, predecessors: list[Record]) -> Record:
         record.set_trains_once_unfrozen(param, False)
     record.frozen_on_meta = record.frozen_on_meta and param.is_meta
     return record
+
+
+def _merged(records: list[Record]) -> Record:
+    """One record for a parameter that replaces several, as when a loader ties weights.
+
+    A freeze that was undone on any of them is left out, and then the most frozen one counts. The
+    result is a copy, since parameters that shared a record while tied may no longer be tied.
+    """
+    undone = {id(freeze) for record in records for freeze in record.undone_on_meta}
+    copies = [copy.copy(record) for record in records]
+    for record in copies:
+        record.freezes = tuple(freeze for freeze in record.freezes if id(freeze) not in undone)
+        record.undone_on_meta = ()
+    copies.sort(key=lambda record: (len(record.freezes), bool(record.entry_freezes)))
+    return copies[-1]

@@ -1,7 +1,6 @@
 """Warnings for calls that work, but probably not as their author meant. None changes a result.
 
-A parameter's *lasting flag* is its `requires_grad` once all `as_frozen()` blocks have ended. It is
-*off by hand* if something other than a freeze has switched it off.
+A parameter is *off by hand* if something other than a freeze has switched `requires_grad` off.
 """
 
 from weakref import WeakSet
@@ -64,22 +63,23 @@ def warn_of_quantised(selection: Selection, tree: Tree) -> None:
 @listener
 def _warn_of_overlaps(change: Change) -> None:
     """Warn when a call leaves a frozen parameter in the memory of one that trains."""
-    if not change.is_freeze_or_unfreeze:  # the change is a block or a rollback
+    if not change.is_freeze_or_unfreeze:
         return
     flags = flags_outside_blocks(change.recorded)
-    # The call has switched nothing, or has left no mix of frozen and trainable parameters.
-    if flags == change.flags_before or all(flags) or not any(flags):
+    is_mixed = any(flags) and not all(flags)
+    if flags == change.flags_before or not is_mixed:
         return
-    trains = {param: flag for (_, param, _), flag in zip(change.recorded, flags)}
+    params = [param for _, param, _ in change.recorded]
+    trains = dict(zip(params, flags))
     switched = change.new_flags()
-    for pair in pairs_sharing_memory(trains):
-        frozen, other = sorted(pair, key=trains.__getitem__)  # False sorts first
-        if trains[frozen] != trains[other] and (frozen in switched or other in switched):
+    for first, second in pairs_sharing_memory(trains):
+        if trains[first] != trains[second] and (first in switched or second in switched):
+            trainable, frozen = (first, second) if trains[first] else (second, first)
             paths = Paths.of_tree(change.tree)
             warn(
                 f"{paths.name_of(frozen)!r} is frozen, but shares memory with "
-                f"{paths.name_of(other)!r}, which trains and will move it. Freeze both, or give it "
-                "memory of its own with p.data = p.data.clone()."
+                f"{paths.name_of(trainable)!r}, which trains and will move it. Freeze both, or "
+                "give it memory of its own with p.data = p.data.clone()."
             )
             return
 

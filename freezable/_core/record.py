@@ -8,11 +8,11 @@ For a parameter of `model.encoder` that trains at first::
     was_trainable=False)] unfreeze(model)         freezes = [Freeze(by=encoder,
     was_trainable=True)], and it stays off
 
-So a parameter has three flags, which differ only while something freezes it:
+So there are three answers to whether a parameter trains, which differ only while it is frozen:
 
 - `param.requires_grad`, which autograd sees now;
-- the *lasting* flag, which it has once all `as_frozen()` blocks have ended;
-- the *unfrozen* flag, which it has once all freezes are undone too.
+- `trains_outside_blocks`, once all `with as_frozen()` *blocks* have ended;
+- `trains_once_unfrozen`, once all freezes are undone too.
 
 A `Freeze` is *lasting*: it comes from `freeze` or `train_only`, and only a later call ends it. To
 *hold* a module is to keep it in eval mode, whatever `train()` asks for. A *token* is a small object
@@ -61,8 +61,12 @@ class Block:
 
     def __init__(self, eval: bool) -> None:
         self.eval = eval
-        #: The modules whose modes have come to depend on this block.
-        self.roots: dict[nn.Module, None] = {}
+        #: The modules whose modes were worked out while this block was open, and so have to be
+        #: worked out again when it ends. The dict serves as an ordered set.
+        self._dependents: dict[nn.Module, None] = {}
+
+    def update_when_it_ends(self, module: nn.Module) -> None:
+        self._dependents[module] = None
 
 
 class EntryFreezes(Protocol):
@@ -140,10 +144,7 @@ class Record:
 
     def is_frozen_with_eval(self, param: Tensor) -> bool:
         """Whether the parameter is off under a lasting freeze that holds eval mode."""
-        for freeze in self.freezes:
-            if freeze.eval is not False:
-                return not self.trains_outside_blocks(param)
-        return False
+        return any_with_eval(self.freezes) and not self.trains_outside_blocks(param)
 
     def push(self, param: Tensor, freeze: Freeze) -> None:
         """Add a freeze to the stack, switch the parameter off and drop its gradient."""
@@ -184,8 +185,8 @@ def upgrade_saved_eval(eval: bool | None, version: int) -> bool | None:
     return eval
 
 
-def any_with_eval(stack: Sequence[Claim | Block]) -> bool:
-    """Whether any of these claims or blocks keeps its module in eval mode."""
+def any_with_eval(stack: Sequence[Freeze | Claim | Block]) -> bool:
+    """Whether any of these keeps its module in eval mode, as `eval=True` and `eval=None` do."""
     for entry in stack:  # noqa: SIM110, as `any` would take three times as long
         if entry.eval is not False:
             return True
@@ -223,21 +224,16 @@ def flags_outside_blocks(recorded: Recorded) -> list[bool]:
     return [record.trains_outside_blocks(param) for _, param, record in recorded]
 
 
-def save_records(recorded: Recorded) -> list[bool]:
-    """Have a rollback restore these records, flags and gradients. Returns the lasting flags."""
-    flags = flags_outside_blocks(recorded)
+def restore_records_on_rollback(recorded: Recorded, flags: list[bool]) -> None:
+    """Have a rollback restore these records and their parameters' gradients to what they are now.
+
+    `flags` says for each parameter whether it trains outside blocks, which is restored too.
+    """
     saved = [
-        (
-            record.freezes,
-            record.entry_freezes,
-            record.frozen_on_meta,
-            record.undone_on_meta,
-            param.grad,
-        )
-        for _, param, record in recorded
+        (record.freezes, record.entry_freezes, record.frozen_on_meta, record.undone_on_meta, p.grad)
+        for _, p, record in recorded
     ]
     on_rollback(_restore_records, recorded, flags, saved)
-    return flags
 
 
 def _restore_records(recorded: Recorded, flags: list[bool], saved: list[Any]) -> None:

@@ -20,9 +20,9 @@ _TOKEN = "_freezable_token"
 
 
 class Token:
-    __slots__ = ("__weakref__", "module")
+    __slots__ = ("__weakref__", "module_ref")
     #: A weak reference to the module. A copied token lacks it until the module's copy links to it.
-    module: Callable[[], Any]
+    module_ref: Callable[[], Any]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Token, ()
@@ -31,36 +31,41 @@ class Token:
 class TokenLink:
     """The attribute by which a module knows its token. It removes itself when that is freed."""
 
-    def __init__(self, module: nn.Module | None, token: Token) -> None:
-        """The module is None in a copy of a shallow copy whose original has been freed."""
-        self.module: Callable[[], object] = lambda: None
-        if module is not None:
-            self.module = weakref.ref(module)
-            if not hasattr(token, "module"):  # a shared token stays with its first module
-                token.module = self.module
-        self.token = weakref.ref(token, functools.partial(_remove_link, self.module))
+    def __init__(self, module: nn.Module, token: Token) -> None:
+        self.module_ref: Callable[[], object] = weakref.ref(module)
+        self.token_ref = weakref.ref(token, functools.partial(_remove_link, self.module_ref))
+        if not hasattr(token, "module_ref"):  # a shared token stays with its first module
+            token.module_ref = self.module_ref
 
     def __reduce__(self) -> tuple[Any, ...]:
-        token = self.token()
+        token = self.token_ref()
         if token is None:
-            return PICKLE_AS_PLACEHOLDER  # an empty placeholder, which loads without this package
-        return object.__new__, (TokenLink,), (self.module(), token)
+            return PICKLE_AS_PLACEHOLDER
+        return object.__new__, (TokenLink,), (self.module_ref(), token)
 
     def __setstate__(self, state: tuple[nn.Module | None, Token]) -> None:
-        TokenLink.__init__(self, *state)
+        module, token = state
+        if module is not None:
+            TokenLink.__init__(self, module, token)
+            return
+        # A shallow copy shares its original's link. That original had been freed by the time that
+        # the link was pickled.
+        self.module_ref = lambda: None
+        self.token_ref = weakref.ref(token)
 
 
-def _remove_link(module_reference: Callable[[], object], token_reference: object) -> None:
+def _remove_link(module_ref: Callable[[], object], token_ref: object) -> None:
     """Runs when a token is freed. The module may have a newer token by then, which must stay."""
-    attributes = getattr(module_reference(), "__dict__", {})
-    if getattr(attributes.get(_TOKEN), "token", None) is token_reference:
+    attributes = getattr(module_ref(), "__dict__", {})
+    link = attributes.get(_TOKEN)
+    if type(link) is TokenLink and link.token_ref is token_ref:
         del attributes[_TOKEN]
 
 
 def _existing_token(module: nn.Module) -> object:
     link = module.__dict__.get(_TOKEN)
     if type(link) is TokenLink:
-        return link.token()
+        return link.token_ref()
     if type(link) is object:  # versions 0.1 and 0.2 pickled a bare object as the token
         return link
     return None
@@ -77,7 +82,7 @@ def token_of(module: nn.Module) -> object:
 
 def module_of(token: object) -> nn.Module | None:
     """The module that a token stands for, or None if that is gone or was not copied along."""
-    reference = getattr(token, "module", None)
+    reference = getattr(token, "module_ref", None)
     module: nn.Module | None = reference() if reference else None
     return module
 

@@ -4,8 +4,8 @@ It is an `unfreeze` of the selection and a `freeze` of the rest, in one edit. Th
 this module's earlier ones, so that a schedule can repeat the call without growing the stacks.
 
 To *release* is to end a freeze. A *claim* is to a module what a freeze is to a parameter, and can
-keep it in eval mode. A freeze or claim is *within reach* if this call may undo it. Its `by` is a
-*token*, which stands for the module that it was called on. This module's is `edit.root_token`.
+keep it in eval mode. The `by` of either is a *token*, which stands for the module that it was
+called on. An `UndoScope` says which of them this call may undo.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,9 +20,9 @@ from .arguments import parse_eval, select_eval, select_for_edit, split_by_eval
 from .blocks.block import end_abandoned_blocks
 from .edit import Edit
 from .pitfalls import warn_of_quantised
-from .reach import UndoScope, other_models
 from .record import Record
 from .transaction import LOCK, defer, transaction
+from .undo_scope import UndoScope, tokens_of_other_models
 from .unfreeze import make_trainable, takes_gradient
 
 M = TypeVar("M", bound=nn.Module)
@@ -77,7 +77,7 @@ def set_trainable(
     parsed_eval = parse_eval(eval)
     tree = Tree(module)
     selection = select_for_edit(tree, include, exclude)
-    in_eval = select_eval(tree, parsed_eval)
+    eval_choice = select_eval(tree, parsed_eval)
     if not include:
         raise FreezableError(
             "train_only() needs a selector for what trains, as in train_only('head'). For "
@@ -85,100 +85,109 @@ def set_trainable(
         )
     if not partial:
         end_abandoned_blocks(tree)
-    others = other_models(tree)  # those that share a layer with this one, and have frozen it
+    other_models = tokens_of_other_models(tree)  # those that have frozen a layer of this one
     with LOCK:
-        edit = Edit(tree, selection, in_eval)
-        reach = UndoScope(tree, selection, partial, others)
-        _check_something_trains(selection, edit, reach)
+        edit = Edit(tree, selection, eval_choice)
+        scope = UndoScope(tree, selection, undoes_everything=not partial, other_models=other_models)
+        _check_something_trains(selection, edit, scope)
         defer(selection.warn_of_ties)
         defer(warn_of_quantised, selection, tree)
 
-        _release(selection, edit, reach)
-        if others:
-            _warn_of_shared(selection, edit, others)
-
-        other_params = [param for param in edit.records if param not in selection]
-        other_modules = [part for part in tree.modules if part not in selection]
-        # A module whose parent is selected was picked by `exclude`. So its claim counts as direct,
-        # and does not lapse when a later freeze of that parent is undone.
-        excluded: set[object] = set()
-        for part in other_modules:
-            if any(parent in selection for parent in tree.parents[part]):
-                excluded.add(part)
-        # Freeze the rest: one target for each value of `eval`. Repeating this call is harmless, so
-        # no call site is noted.
-        for target in split_by_eval(tree, other_params, other_modules, excluded, in_eval):
-            edit.push(target, None)
+        _release_params(selection, edit, scope)
+        _release_modules(selection, edit, scope)
+        if other_models:
+            _warn_of_shared(selection, edit, other_models)
+        _freeze_the_rest(selection, edit, eval_choice)
         edit.finish(release_into_eval=keeps_eval_mode and edit.user_chose_eval_mode())
 
 
-def _release(selection: Selection, edit: Edit, reach: UndoScope) -> None:
-    """Drop this module's own freezes everywhere, and in the selection all others within reach."""
+def _release_params(selection: Selection, edit: Edit, scope: UndoScope) -> None:
+    """Undo this module's own freezes everywhere, and in the selection all that the call may."""
     for param, record in edit.records.items():
         is_selected = param in selection
-        if is_selected and not reach.is_partial:
+        if is_selected and scope.undoes_everything:
             make_trainable(param, record)
         for position, freeze in reversed(list(enumerate(record.freezes))):
-            if freeze.by is edit.root_token or (is_selected and reach.may_undo(freeze, param)):
+            if freeze.by is edit.root_token or (is_selected and scope.may_undo(freeze, param)):
                 record.undo(param, position)
+
+
+def _release_modules(selection: Selection, edit: Edit, scope: UndoScope) -> None:
+    """Take off this module's own claims everywhere, and in the selection all that the call may."""
     for module, hold in edit.holds.items():
-        # This bypasses `keep_claims`, which would report our old claims as removed. That would also
-        # end our claims on the dropout layers below, including the new ones that we add next.
+        # These are replaced, and not ended. `end_claim` would also end all our claims on the
+        # module's dropout layers, even the new ones that `_freeze_the_rest` is about to add.
         hold.claims = tuple(claim for claim in hold.claims if claim.by is not edit.root_token)
-        if module in selection:
-            kept = tuple(claim for claim in hold.claims if not reach.may_undo(claim, module))
-            edit.keep_claims(module, kept)
+        if hold.claims and module in selection:
+            for position, claim in reversed(list(enumerate(hold.claims))):
+                if scope.may_undo(claim, module):
+                    edit.end_claim(module, position)
 
 
-def _warn_of_shared(selection: Selection, edit: Edit, others: set[object]) -> None:
+def _freeze_the_rest(selection: Selection, edit: Edit, eval: bool | Selection | None) -> None:
+    """Freeze the parameters and claim the modules that are not selected."""
+    tree = edit.tree
+    params = [param for param in edit.records if param not in selection]
+    modules = [module for module in tree.modules if module not in selection]
+    # If a module's parent is selected, only `exclude` can have left the module out. So it counts as
+    # picked directly, which keeps an excluded dropout layer in eval mode while its parent trains.
+    picked_directly = set()
+    for module in modules:
+        if any(parent in selection for parent in tree.parents[module]):
+            picked_directly.add(module)
+    for target in split_by_eval(tree, params, modules, picked_directly, eval):
+        edit.add_freezes(target, call_site=None)  # repeating this call needs no warning
+
+
+def _warn_of_shared(selection: Selection, edit: Edit, other_models: set[object]) -> None:
     """Warn of selected parameters that stay frozen because another model has frozen them.
 
-    `others` are the tokens that stand for those models, as a freeze has them in `by`.
+    `other_models` are the tokens that stand for those models, as a freeze has them in `by`.
     """
     names = []
     for param, record in selection.filter_items(edit.records):
-        if any(freeze.by in others for freeze in record.freezes):
-            names.append(selection.paths.name_of(selection.whole_of(param)))
+        if any(freeze.by in other_models for freeze in record.freezes):
+            names.append(selection.name_of(param))
     if names:
         message = (
             f"Tied parameters are one parameter: {listing(names)} stay frozen, because another "
             "model that has them is frozen. To train them in both, name them or pass partial=False."
         )
-        defer(warn_once, [edit.tree.root], message, message)
+        defer(lambda: warn_once([edit.tree.root], cause=message, message=message))
 
 
-def _check_something_trains(selection: Selection, edit: Edit, reach: UndoScope) -> None:
+def _check_something_trains(selection: Selection, edit: Edit, scope: UndoScope) -> None:
     """Refuse a selector under which nothing would train, since it is probably a mistake."""
     for label, matches in _each_selector(selection):
-        reached = selection.filter(selection.reached_by(matches))
-        # `reached` has modules too, and only parameters have records.
-        records = {entry: edit.records[entry] for entry in reached if entry in edit.records}
-        if any(_will_train(param, record, reach) for param, record in records.items()):
+        selected = selection.filter(selection.reached_by(matches))  # modules and parameters
+        records = {param: edit.records[param] for param in selected if param in edit.records}
+        if any(_will_train(param, record, scope) for param, record in records.items()):
             continue
         why = "it picks no parameter. Remove it, or check `exclude`."
         if records:
-            why = reach.why_not(records, "train_only")
+            why = scope.why_cannot_train(records, "train_only")
         raise FreezableError(f"train_only() would leave nothing trainable in {label}: {why}")
-    # `arguments` leaves out the optional selectors, so the loop has not checked those.
-    if not selection.required_by_argument and not selection.filter(list(edit.records)):
+
+    all_are_optional = not selection.required_by_argument  # then the loop has checked nothing
+    if all_are_optional and not any(param in selection for param in edit.records):
         raise FreezableError(
             "train_only() would leave nothing trainable: its optional selectors pick no parameter. "
             "Add one that does, or call freeze()."
         )
 
 
-def _will_train(param: Tensor, record: Record, reach: UndoScope) -> bool:
+def _will_train(param: Tensor, record: Record, scope: UndoScope) -> bool:
     """Whether a selected parameter will train after this call, once all blocks have ended."""
     if record.trains_outside_blocks(param):
         return True
-    all_within_reach = all(reach.may_undo(freeze, param) for freeze in record.freezes)
-    if all_within_reach and record.trains_once_unfrozen(param):
+    undoes_all_freezes = all(scope.may_undo(freeze, param) for freeze in record.freezes)
+    if undoes_all_freezes and record.trains_once_unfrozen(param):
         return True
-    return not reach.is_partial and takes_gradient(param)
+    return scope.undoes_everything and takes_gradient(param)
 
 
 def _each_selector(selection: Selection) -> Iterator[tuple[str, list[Match]]]:
-    """The matches of each selector, with its name for a message.
+    """The matches of each selector that is not optional, with its name for a message.
 
     The modules and tensors in one list count as one selector, since a list such as
     `model.layers[-2:]` may well have an activation in it.

@@ -2,7 +2,8 @@
 
 To *release* is to end a freeze. A module is *held* while it is kept in eval mode, whatever
 `train()` asks for. A *claim* is to a module what a freeze is to a parameter, and is undone in the
-same way.
+same way. An `UndoScope` says which of them a call may undo: not those of a submodule that it does
+not name, for example.
 """
 
 from typing import TypeVar
@@ -18,9 +19,9 @@ from .blocks.block import end_abandoned_blocks
 from .edit import Edit
 from .eval_mode.switch import set_mode_now_or_after_hold
 from .pitfalls import warn_of_quantised, warn_of_replacements
-from .reach import UndoScope
 from .record import Record, can_train
 from .transaction import LOCK, defer, transaction
+from .undo_scope import UndoScope
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -69,24 +70,15 @@ def unfreeze(
 
 def _undo_one(selection: Selection, edit: Edit) -> None:
     """`partial=True`: take one freeze off each parameter, and one claim off each module."""
-    reach = UndoScope(edit.tree, selection)
+    scope = UndoScope(edit.tree, selection)
     records = selection.filter_items(edit.records)
     modules = selection.filter(edit.tree.modules)
+    freezes = _freezes_to_undo(records, scope)
+    claims = _claims_to_undo(modules, edit, scope)
 
-    # Find the position to undo in each stack first, since a call that finds none is refused.
-    freezes = []
-    for param, record in records:
-        position = reach.position_to_undo(record.freezes, param)
-        if position is not None:
-            freezes.append((param, record, position))
-    claims = []
-    for module in modules:
-        position = reach.position_to_undo(edit.holds[module].claims, module)
-        if position is not None:
-            claims.append((module, position))
-    # An empty selection, as from an optional selector, is no mistake.
-    if not freezes and not claims and (records or modules):
-        why = reach.why_not(dict(records), "unfreeze")
+    is_empty_selection = not records and not modules  # as from an optional selector
+    if not freezes and not claims and not is_empty_selection:
+        why = scope.why_cannot_train(dict(records), "unfreeze")
         raise FreezableError(f"unfreeze() has nothing to undo: {why}")
 
     defer(selection.warn_of_ties)
@@ -98,9 +90,32 @@ def _undo_one(selection: Selection, edit: Edit) -> None:
     for param, record, position in freezes:
         record.undo(param, position)
     for module, position in claims:
-        stack = edit.holds[module].claims
-        edit.keep_claims(module, stack[:position] + stack[position + 1 :])
+        edit.end_claim(module, position)
     edit.finish(release_into_eval=edit.user_chose_eval_mode())
+
+
+def _freezes_to_undo(
+    records: list[tuple[nn.Parameter, Record]], scope: UndoScope
+) -> list[tuple[nn.Parameter, Record, int]]:
+    """Each parameter with a freeze that this call may undo, its record, and that position."""
+    found = []
+    for param, record in records:
+        position = scope.position_to_undo(record.freezes, param)
+        if position is not None:
+            found.append((param, record, position))
+    return found
+
+
+def _claims_to_undo(
+    modules: list[nn.Module], edit: Edit, scope: UndoScope
+) -> list[tuple[nn.Module, int]]:
+    """Each module with a claim that this call may undo, and where that claim is in its stack."""
+    found = []
+    for module in modules:
+        position = scope.position_to_undo(edit.holds[module].claims, module)
+        if position is not None:
+            found.append((module, position))
+    return found
 
 
 def _undo_all(selection: Selection, edit: Edit) -> None:
@@ -111,11 +126,12 @@ def _undo_all(selection: Selection, edit: Edit) -> None:
         make_trainable(param, record)
     modules = selection.filter(edit.tree.modules)
     for module in modules:
-        edit.keep_claims(module, ())
         hold = edit.holds[module]
-        hold.has_frozen_stats = False  # this ends `freeze_stats`
-        if hold.mode_after_hold is not None:  # it is held, and this is the mode that it returns to
-            hold.mode_after_hold = True
+        while hold.claims:
+            edit.end_claim(module, position=0)
+        hold.has_frozen_stats = False
+        if hold.is_held:
+            hold.mode_after_hold = True  # training mode
     edit.finish()
     # The modules that were in eval mode without being held go to training mode too.
     for module in modules:
@@ -124,10 +140,11 @@ def _undo_all(selection: Selection, edit: Edit) -> None:
 
 def make_trainable(param: Tensor, record: Record) -> None:
     """Drop all the freezes of a parameter, and switch it on if it can take a gradient."""
-    flag = record.trains_once_unfrozen(param) or takes_gradient(param)
+    # One that trained before it was frozen does so again, even if it looks quantised to us.
+    will_train = record.trains_once_unfrozen(param) or takes_gradient(param)
     while record.freezes:
         record.undo(param, len(record.freezes) - 1)
-    record.set_trains_outside_blocks(param, flag)
+    record.set_trains_outside_blocks(param, will_train)
 
 
 def takes_gradient(param: Tensor) -> bool:

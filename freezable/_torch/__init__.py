@@ -6,7 +6,7 @@ Nothing here knows what a freeze is. Read in this order:
 2. `paths`: their dotted names, for selectors and messages.
 3. `overrides`: replacing a method on one module.
 4. `hooks`: hooks on modules, gradients and optimizers, and the `Handle` that removes them.
-5. `extension_points`: how `_integrations` changes a result for the models of another library.
+5. `extension_points`: how `_integrations` changes a result for another library's models.
 6. `tensors`: sizes, kinds of tensors, and which of them share memory.
 
 `private` wraps torch's private names. Look there first if a new torch breaks something.

@@ -96,7 +96,8 @@ def is_ours(key: int) -> bool:
 
 #: The constant keys. They are for the hooks on a module that a freeze holds in eval mode, on one
 #: with a partly frozen parameter, and on a DDP wrapper. Stored pickles have these numbers. If a
-#: module with a new key can be scripted, add it to `_sync_script_override` and `without_hooks` too.
+#: module with a new key can be scripted, add it to `_sync_script_override` and
+#: `strip_hooks_for_script` too.
 HOLD_HOOKS = -1
 ENTRIES_HOOKS = -2
 DDP_HOOKS = -3
@@ -126,13 +127,17 @@ def add_hooks(
     if isinstance(key, Handle):
         on_remove(key, _remove_if_alive, weakref.ref(module), key_of(key))
         key = key_of(key)
-    for name, value in values_by_hook_dict(before, after, with_kwargs).items():
-        hooks = module.__dict__[name]
+    for dict_name, value in values_by_hook_dict(before, after, with_kwargs).items():
+        hooks = module.__dict__[dict_name]
         hooks[key] = value
         if _is_handle_key(key):
-            # Keep the hook out of copies and pickles, which look this method up on the instance.
-            vars(hooks)["__reduce_ex__"] = functools.partial(_without_handles, weakref.ref(hooks))
+            _hide_hooks_of_handles_from_copies(hooks)
     _sync_script_override(module)
+
+
+def _hide_hooks_of_handles_from_copies(hooks: dict[int, Any]) -> None:
+    """Give this dict its own `__reduce_ex__`, which copy and pickle look up on the instance."""
+    vars(hooks)["__reduce_ex__"] = functools.partial(_without_handles, weakref.ref(hooks))
 
 
 def remove_hooks(module: nn.Module, key: int) -> None:
@@ -175,12 +180,12 @@ def _without_handles(reference: Callable[[], Any], protocol: object) -> tuple[An
 
 
 def _sync_script_override(module: nn.Module) -> None:
-    """Have `torch.jit.script` call `without_hooks`, while the module has hooks that need it."""
+    """Have `torch.jit.script` strip our hooks first, for as long as the module has any."""
     has_any = has_hooks(module, HOLD_HOOKS) or has_hooks(module, ENTRIES_HOOKS)
-    toggle_override(module, "__prepare_scriptable__", without_hooks, has_any)
+    toggle_override(module, "__prepare_scriptable__", strip_hooks_for_script, on=has_any)
 
 
-def without_hooks(module: nn.Module, original: Callable[[], Any] | None) -> Any:
+def strip_hooks_for_script(module: nn.Module, original: Callable[[], Any] | None) -> Any:
     """Take off the hooks that TorchScript cannot compile, as a module's `__prepare_scriptable__`.
 
     `original` is the module's own method of that name, if it has one. A module that a freeze holds

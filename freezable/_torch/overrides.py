@@ -22,6 +22,8 @@ from torch import fx, nn
 from .._errors import FreezableError
 
 _REDUCE = "__reduce_ex__"
+#: The function by which `copy` and `pickle` usually make the object that they then fill.
+_MAKE_EMPTY_OBJECT = vars(copyreg)["__newobj__"]
 #: The name of every method that has had an override, on any module.
 _names = {"train"}
 
@@ -41,9 +43,6 @@ class Override:
     #: What the instance had under this name before, if anything.
     previous_method: Any = None
     survives_copy = False
-    #: Whether the module's class already sends the call to us. `install` then does nothing, unless
-    #: the instance has a method of its own.
-    is_freezable_module = False
     _copier: "Copier | None" = None
 
     def __init__(
@@ -119,8 +118,6 @@ class Override:
             if self in stack_of(attributes[name]):
                 return
             self.previous_method = attributes[name]
-        elif self.is_freezable_module:  # the class's method calls us already
-            return
         attributes[name] = self
 
         if _REDUCE not in attributes:
@@ -128,7 +125,7 @@ class Override:
             if copier is not None:
                 attributes[_REDUCE] = copier
         elif type(attributes[_REDUCE]) is Copier:
-            attributes[_REDUCE].may_serve_several = True  # it now serves several overrides
+            attributes[_REDUCE].may_serve_several = True
 
     def _new_copier(self, module: nn.Module) -> "Copier | None":
         """Make the module's `Copier`, unless its class has a `__copy__` of its own.
@@ -143,27 +140,27 @@ class Override:
     def remove(self, module: nn.Module) -> None:
         """Take this out of the module's stack, and the `Copier` too if no override is left."""
         attributes = module.__dict__
-        name = self.name
-        current = attributes.get(name)
-        if current is not self:  # it lies under other overrides, or is not installed
-            for above in stack_of(current):
-                if above.previous_method is self:
-                    above.previous_method = self.previous_method
-                    self.previous_method = None
-            if type(attributes.get(_REDUCE)) is Copier:
-                attributes[_REDUCE].may_serve_several = True  # forces the search below
+        was_on_top = attributes.get(self.name) is self
+        if not was_on_top:  # it lies under other overrides, or is not installed
+            self._unlink_from(overrides_of(module, self.name))
         elif self.previous_method is None:
-            del attributes[name]
+            del attributes[self.name]
         else:
-            attributes[name] = self.previous_method
+            attributes[self.name] = self.previous_method
             self.previous_method = None
 
         copier = attributes.get(_REDUCE)
         if type(copier) is Copier:
-            # A `Copier` that is not shared served only this override, so no search is needed.
-            is_needed = copier.may_serve_several and _has_overrides(attributes)
-            if not is_needed:
+            was_the_only_one = was_on_top and not copier.may_serve_several  # this saves a search
+            if was_the_only_one or not _has_overrides(attributes):
                 del attributes[_REDUCE]
+
+    def _unlink_from(self, stack: list["Override"]) -> None:
+        """Have the override above this one call what lies under this one."""
+        for above in stack:
+            if above.previous_method is self:
+                above.previous_method = self.previous_method
+                self.previous_method = None
 
     def remove_if_alive(self) -> None:
         """Remove this from its module, if that still exists. The caller needs no reference."""
@@ -297,15 +294,15 @@ class Copier:
     def __call__(self, protocol: int) -> Any:
         """What the module's class would tell pickle, without the overrides that are not stored."""
         module: Any = self.module_ref()
-        make, args, *rest = module.__class__.__reduce_ex__(module, protocol)
-        if rest and isinstance(rest[0], dict):  # the state, which is usually the `__dict__`
-            rest[0] = _stored_attributes(rest[0])
+        # Pickle's protocol: a function that makes the object, its arguments, and then the state.
+        make, args, *state_and_rest = module.__class__.__reduce_ex__(module, protocol)
+        if state_and_rest and isinstance(state_and_rest[0], dict):  # usually the `__dict__`
+            state_and_rest[0] = _stored_attributes(state_and_rest[0])
         if args and isinstance(args[0], dict):  # an fx module passes its attributes here
             args = (_stored_attributes(args[0]), *args[1:])
-        if make is vars(copyreg)["__newobj__"]:
-            # Ours also gives a shallow copy overrides of its own.
-            make = __newobj__
-        return make, args, *rest
+        if make is _MAKE_EMPTY_OBJECT:
+            make = _make_empty_module_with_own_overrides
+        return make, args, *state_and_rest
 
     def __reduce__(self) -> tuple[Any, ...]:
         return object.__new__, (Copier,), [self.module_ref()]
@@ -330,13 +327,16 @@ def _stored_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
 
 
 def __newobj__(cls: Any, *args: object) -> Any:
-    """Make the empty module that `copy` then fills.
+    """Make the empty module that `copy` then fills, and give it overrides of its own later.
 
     Pickle writes its NEWOBJ instruction for any function of this name, so no pickle refers to it.
     """
     twin = cls.__new__(cls, *args)
     when_filled(twin, _take_over_overrides)
     return twin
+
+
+_make_empty_module_with_own_overrides = __newobj__
 
 
 def _take_over_overrides(twin: nn.Module) -> None:

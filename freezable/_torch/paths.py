@@ -186,28 +186,32 @@ def _check_finite(tree: Tree) -> None:
 
 
 def outline(paths: Paths) -> list[Entry]:
-    """The paths, with a class and the names of its items in place of each object.
+    """The paths as plain constants, for use under a compiler.
 
-    A compiler cannot trace the matching of text, but it can hand these facts out of a trace as
-    constants. So the functions below take the paths of a model, or `Paths(outline(paths))`.
+    A compiler cannot trace the matching of text, and lets only constants out of a trace. So each
+    module or tensor is replaced by a *stand-in*: a tuple of its class and its `_indexable_names`.
+    The functions below work on the paths of a model and on `Paths(outline(paths))` alike.
     """
-    stand_ins = [(type(entry), _item_names(entry)) for entry in paths.objects]
+    stand_ins = [(type(part), _indexable_names(part)) for part in paths.objects]
     return list(zip(paths.names, stand_ins, paths.parents))
 
 
-def _item_names(entry: object) -> tuple[str, ...]:
+def _indexable_names(part: object) -> tuple[str, ...]:
     """The names of the children that an index in a selector, as in "layers[2]", chooses from."""
-    if isinstance(entry, (nn.ParameterList, nn.ParameterDict)):
-        return tuple(own_parameters(entry).keys())
-    if isinstance(entry, nn.Module):
-        return tuple(own_modules(entry).keys())
+    if isinstance(part, tuple):  # a stand-in from `outline`
+        names: tuple[str, ...] = part[1]
+        return names
+    if isinstance(part, (nn.ParameterList, nn.ParameterDict)):
+        return tuple(own_parameters(part).keys())
+    if isinstance(part, nn.Module):
+        return tuple(own_modules(part).keys())
     return ()
 
 
 def class_of(paths: Paths, i: int) -> type:
-    """The class of a path's object. In an `outline`, a tuple stands for that object."""
-    entry = paths.objects[i]
-    return entry[0] if isinstance(entry, tuple) else type(entry)
+    """The class of a path's object, also if a stand-in from `outline` has taken its place."""
+    part = paths.objects[i]
+    return part[0] if isinstance(part, tuple) else type(part)
 
 
 def is_tensor(paths: Paths, i: int) -> bool:
@@ -216,20 +220,20 @@ def is_tensor(paths: Paths, i: int) -> bool:
 
 def has_model(paths: Paths) -> bool:
     """Whether these are the paths of a module, and not those that `Paths.of_names` makes."""
-    return issubclass(class_of(paths, 0), nn.Module)
+    return issubclass(class_of(paths, ROOT), nn.Module)
 
 
 def indexable_children(paths: Paths, i: int) -> list[int | None]:
     """The children of path `i` that an index in a selector, as in "layers[2]", chooses from.
 
-    As in a `Sequential`, a child that is None takes up a position.
+    As in a `Sequential`, a child that is None takes up a position. It has no path, so it is None
+    in the result too.
     """
     if not has_model(paths):  # the keys of a mapping have no modules to ask
         return list(paths.children(i))
-    if i not in paths.memo:
-        entry = paths.objects[i]
-        # In an `outline`, the tuple (class, names of items) stands for the object.
-        names = entry[1] if isinstance(entry, tuple) else _item_names(entry)
-        paths.memo[i] = [paths.by_name.get(join(paths.names[i], name)) for name in names]
-    found: list[int | None] = paths.memo[i]
-    return found
+    key = ("indexable children", i)
+    if key not in paths.memo:
+        names = _indexable_names(paths.objects[i])
+        paths.memo[key] = [paths.by_name.get(join(paths.names[i], name)) for name in names]
+    children: list[int | None] = paths.memo[key]
+    return children

@@ -16,7 +16,12 @@ from torch.utils._pytree import tree_leaves
 
 from .extension_points import extension_point
 from .private.autograd import is_fake
-from .private.fsdp import is_in_fsdp1, is_sharded, shape_before_fsdp1
+from .private.fsdp import (
+    is_in_fsdp1,
+    is_partitioned_by_fsdp1,
+    is_sharded,
+    size_before_fsdp1,
+)
 
 T = TypeVar("T", bound=Tensor)
 HALF = (torch.float16, torch.bfloat16)
@@ -48,33 +53,46 @@ _FSDP1 = Engine(
 
 @extension_point
 def taken_over_by(param: Tensor) -> Engine | None:
-    """The engine that has taken over this parameter, if any."""
+    """The engine that keeps or steps its own copy of this parameter, if any.
+
+    The integrations of DeepSpeed and torchao add their engines.
+    """
     return _FSDP1 if is_in_fsdp1(param) else None
 
 
 @extension_point
 def partitioned_by(param: Tensor) -> Engine | None:
-    """The engine, if any, that has left this rank with only a shard or a flat form of `param`."""
-    if is_in_fsdp1(param) and param.shape != shape_before_fsdp1(param):
-        return _FSDP1
-    return None
+    """The engine, if any, that has left this rank with only a shard or a flat form of `param`.
+
+    DeepSpeed's integration adds ZeRO-3.
+    """
+    return _FSDP1 if is_partitioned_by_fsdp1(param) else None
 
 
 @extension_point
 def offloaded_in(modules: Iterable[nn.Module]) -> list[Tensor]:
-    """The tensors of these modules that another library makes anew at each forward pass."""
+    """The tensors of these modules that another library makes anew at each forward pass.
+
+    accelerate's integration lists those that its hooks offload.
+    """
     return []
 
 
 @extension_point
 def whole_size(param: Tensor) -> int:
-    """`numel()` over all ranks, and before any packing."""
-    return math.prod(shape_before_fsdp1(param)) if is_in_fsdp1(param) else param.numel()
+    """`numel()` over all ranks, and before any packing.
+
+    The integrations add the sizes of DeepSpeed's shards, and of bitsandbytes' packed 4-bit weights.
+    """
+    return size_before_fsdp1(param) if is_in_fsdp1(param) else param.numel()
 
 
 @extension_point
 def is_quantised(tensor: Tensor) -> bool:
-    """Whether it stores quantised codes, though it may report a float dtype."""
+    """Whether it stores quantised codes, though it may report a float dtype.
+
+    bitsandbytes' integration adds its own classes, and `_memory.storage` takes ours out.
+    """
     return tensor.is_quantized or (is_wrapper_subclass(tensor) and not is_sharded(tensor))
 
 
@@ -313,10 +331,14 @@ def _overlapping_views(length: int, views: tuple[_View, ...]) -> list[tuple[int,
     return pairs
 
 
+_GATHER_IN_TOP_BYTE = sum(2 ** (56 - 7 * k) for k in range(8))
+
+
 def pack_bits_(mask: Tensor) -> Tensor:
     """Eight flags to a byte, the first in its lowest bit. This overwrites the flat `mask`."""
     if len(mask) % 8:  # pad it to whole bytes
         mask = torch.cat([mask, mask.new_zeros(-len(mask) % 8)])
-    # Read eight bools as one int64. The product gathers their lowest bits in its top byte.
-    words = mask.view(torch.int64).mul_(0x0102040810204080)
+    # Read eight bools as one little-endian int64, so that flag k is bit 8k. A product with
+    # 2**(56 - 7k) moves that to bit 56 + k. So one product gathers all eight in the top byte.
+    words = mask.view(torch.int64).mul_(_GATHER_IN_TOP_BYTE)
     return words.bitwise_right_shift_(56).to(torch.uint8)

@@ -74,10 +74,24 @@ class Tree:
         self.root = unwrap(root)
         #: Each wrapper, with the module inside it.
         self.wrappers = {} if self.root is root else {root: self.root}
-        parents: dict[nn.Module, list[nn.Module]] = {self.root: []}
-        slots: list[Slot] = []
+        #: The parents of each module. Only a shared module has several. Each module is listed after
+        #: its first parent.
+        self.parents: dict[nn.Module, list[nn.Module]] = {self.root: []}
+        #: Each place where a parameter is registered. A tied parameter has several.
+        self.slots: list[Slot] = []
+        self._walk(skip)
+        self.modules = list(self.parents)
+
+        #: FSDP2's temporary parameters, with the real ones that `slots` has in their place.
+        self.gathered: dict[nn.Parameter, nn.Parameter] = {}
+        if not torch.compiler.is_compiling():
+            self._see_through_fsdp()
+
+    def _walk(self, skip: Callable[[nn.Module], bool] | None) -> None:
+        """Fill `parents`, `slots` and `wrappers`, one level of the model after another."""
         # Every call runs this loop, so it is written for speed: it calls nothing for a leaf module,
         # and reads each `_modules` once.
+        parents, slots = self.parents, self.slots
         level = [(self.root, self.root._modules)]
         while level:
             next_level = []
@@ -92,11 +106,8 @@ class Tree:
                         continue
                     grandchildren = child._modules
                     if grandchildren:  # a leaf cannot be a wrapper
-                        inner = unwrap(child)
-                        if inner is not child:
-                            self.wrappers[child] = inner
-                            child = inner
-                            grandchildren = inner._modules
+                        child = self._look_through_wrapper(child)
+                        grandchildren = child._modules
                     if child in parents:  # a shared module, which is walked only once
                         parents[child].append(module)
                     elif skip is None or not skip(child):
@@ -104,20 +115,24 @@ class Tree:
                         next_level.append((child, grandchildren))
             level = next_level
 
-        #: The parents of each module. Only a shared module has several. Each module is listed after
-        #: its first parent.
-        self.parents = parents
-        self.modules = list(parents)
-        #: FSDP2's temporary parameters, with the real ones that `slots` has in their place.
-        self.gathered: dict[nn.Parameter, nn.Parameter] = {}
-        if not torch.compiler.is_compiling():
-            self.gathered = gathered_parameters()
-            for wrapper in self.wrappers:
-                note_fsdp1_shapes(wrapper)  # only FSDP1's wrapper knows the unflattened shapes
+    def _look_through_wrapper(self, module: nn.Module) -> nn.Module:
+        """The module itself or, if it is a wrapper, the one inside it. Wrappers are noted."""
+        inner = unwrap(module)
+        if inner is not module:
+            self.wrappers[module] = inner
+        return inner
+
+    def _see_through_fsdp(self) -> None:
+        """Make the parameters in `slots` tell the truth about a model that FSDP has sharded."""
+        # FSDP1 flattens each parameter, and only its wrapper knows the shapes. Note them on each.
+        for wrapper in self.wrappers:
+            note_fsdp1_shapes(wrapper)
+        # FSDP2 puts temporary, whole parameters in the modules. List the real ones in their place.
+        self.gathered = gathered_parameters()
         if self.gathered:
-            slots = [(owner, name, self.gathered.get(param, param)) for owner, name, param in slots]
-        #: Each place where a parameter is registered. A tied parameter has several.
-        self.slots = slots
+            self.slots = [
+                (owner, name, self.gathered.get(param, param)) for owner, name, param in self.slots
+            ]
 
     @property
     def params(self) -> list[nn.Parameter]:
@@ -166,5 +181,8 @@ def statistics_of(module: nn.Module) -> dict[str, Tensor]:
 
 @extension_point
 def ties_pending_from_loader(tree: Tree) -> list[set[Tensor]]:
-    """The parameters that a loader will tie once it has built the model."""
+    """The sets of parameters that a loader will tie once it has built the model.
+
+    transformers' integration gives those of a model that `from_pretrained` is building.
+    """
     return []

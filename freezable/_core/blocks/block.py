@@ -18,10 +18,10 @@ import torch
 from torch import nn
 
 from ..._errors import FreezableError
-from ..._selectors import Selector, parse, select_in_each
+from ..._selectors import Selection, Selector, parse, select_in_each
 from ..._torch.private.modules import is_replica
 from ..._torch.tree import Tree, check_module
-from ..arguments import Target, parse_eval, split_by_eval
+from ..arguments import Target, parse_eval, selected_targets
 from ..eval_mode.guard import ensure_holds
 from ..eval_mode.hold import Holds
 from ..eval_mode.update import update_after_block
@@ -104,20 +104,22 @@ class FrozenBlock(Generic[T]):
         vars(self).update(state, _entered=[])  # a copy is inside no `with`
 
     def __enter__(self) -> T:
-        selected = self._select()
+        targets = self._find_targets()
         if not torch.compiler.is_compiling():
-            blocks = self._flag_blocks(selected)
+            blocks = self._make_flag_blocks(targets)
             if blocks is not None:
                 return self._open(blocks)
         # Flags cannot change under a compiler or in `functional_call`, so swap in detached tensors.
-        return self._open([TracedBlock(tree, target) for tree, target in selected])
+        return self._open([TracedBlock(tree, target) for tree, target in targets])
 
     def __exit__(self, *exception: object) -> None:
         blocks = self._entered[-1]
         try:
             self._entered.pop()
             _close(blocks)
-        except BaseException:  # Ctrl-C, or a module's own `train`. Closing twice does no harm.
+        except BaseException:
+            # A Ctrl-C may come at any line above, and leave a block half closed. Closing a block
+            # again finishes that, and otherwise does no harm.
             _close(blocks)
             raise
 
@@ -140,46 +142,37 @@ class FrozenBlock(Generic[T]):
 
         return frozen
 
-    def _select(self) -> list[tuple[Tree, Target]]:
-        """What to freeze in each module that `as_frozen` was given, as pairs of tree and target.
+    def _find_targets(self) -> list[tuple[Tree, Target]]:
+        """What to freeze in each module that `as_frozen` was given.
 
-        A module gives one pair, or two if `eval` is a selector: one target with `eval=True` for
-        what that selector covers, and one with `eval=False` for the rest.
+        A module has one target, or two if `eval` is a selector: one with `eval=True` for what that
+        selector covers, and one with `eval=False` for the rest.
         """
         trees = [Tree(root) for root in self._roots]
-        if any(is_replica(tree.root) for tree in trees):
-            raise FreezableError(
-                "as_frozen() cannot run inside a DataParallel replica, which has no parameters of "
-                "its own. Put the block around the call of the wrapper, or use "
-                "DistributedDataParallel."
-            )
+        _refuse_replicas(trees)
         selections = select_in_each(trees, self._include, self._exclude)
-        evals: list[Any] = [self._eval for _ in trees]
-        if not isinstance(self._eval, bool):
-            evals = select_in_each(trees, [self._eval], ())
-        selected = []
-        for tree, selection, eval in zip(trees, selections, evals):
+        targets = []
+        for tree, selection, eval in zip(trees, selections, self._eval_for_each(trees)):
             params = selection.filter([param for _, _, param in tree.slots])
-            modules = selection.filter(tree.modules)
-            # `direct` gives what the selectors picked themselves, and not as part of a subtree.
-            for target in split_by_eval(
-                tree, params, modules, selection.picked_directly(tree.root), eval
-            ):
-                selected.append((tree, target))
-        return selected
+            for target in selected_targets(tree, selection, params, eval):
+                targets.append((tree, target))
+        return targets
 
-    def _flag_blocks(self, selected: list[tuple[Tree, Target]]) -> list["_FlagBlock"] | None:
-        """One unopened block for each target, or None inside `functional_call`.
+    def _eval_for_each(self, trees: list[Tree]) -> Sequence[bool | Selection]:
+        """For each tree, `eval` if that is a bool, or else what it selects there."""
+        if isinstance(self._eval, bool):
+            return [self._eval for _ in trees]
+        return select_in_each(trees, include=[self._eval], exclude=())
 
-        The tensors that `functional_call` puts in have no flags that we could switch.
-        """
+    def _make_flag_blocks(self, targets: list[tuple[Tree, Target]]) -> list["_FlagBlock"] | None:
+        """One unopened block for each target, or None inside `functional_call`."""
         blocks = []
         with LOCK:
-            for tree, target in selected:
+            for tree, target in targets:
                 recorded = ensure_records(tree)
-                if recorded is None:
+                if recorded is None:  # `functional_call` has put in tensors that take no record
                     return None
-                blocks.append(_FlagBlock(tree, target, recorded, self))
+                blocks.append(_FlagBlock(tree, target, recorded, manager=self))
         return blocks
 
     def _open(self, blocks: Sequence["_FlagBlock | TracedBlock"]) -> T:
@@ -191,6 +184,14 @@ class FrozenBlock(Generic[T]):
             _close(blocks)
             raise
         return self._given
+
+
+def _refuse_replicas(trees: list[Tree]) -> None:
+    if any(is_replica(tree.root) for tree in trees):
+        raise FreezableError(
+            "as_frozen() cannot run inside a DataParallel replica, which has no parameters of its "
+            "own. Put the block around the call of the wrapper, or use DistributedDataParallel."
+        )
 
 
 def _close(blocks: Sequence["_FlagBlock | TracedBlock"]) -> None:
@@ -221,49 +222,57 @@ class _FlagBlock(Block):
     @transaction
     def open(self) -> None:
         """Switch the target's parameters off and, with `eval`, hold its modules in eval mode."""
-        covered = self._recorded
-        # `_recorded` is for the whole tree, of which the target may be only a part.
-        if len(self._target.params) < len(covered):
-            chosen = set(map(id, self._target.params))
-            covered = [(owner, p, record) for owner, p, record in covered if id(p) in chosen]
+        covered = self._records_of_target()
         with LOCK:
             enter_block(covered, self)
             self._checkpoints.enter()  # so that a later recomputation sees the block's state
             if self.eval:
                 for module, claim in self._target.claims(self):
-                    self._holds[module].block_claims += claim
-            self._finish(self._tree, self._recorded, self._holds)
+                    self._holds[module].block_claims += (claim,)
+            self._update_modes_and_notify(self._tree, self._recorded, self._holds)
+
+    def _records_of_target(self) -> Recorded:
+        """The part of the tree's records that is for the parameters of the target."""
+        if len(self._target.params) == len(self._recorded):  # the target is the whole tree
+            return self._recorded
+        chosen = set(map(id, self._target.params))
+        return [(owner, p, record) for owner, p, record in self._recorded if id(p) in chosen]
 
     @transaction
     def close(self) -> None:
         """Take this block off all that it covers. Other blocks and lasting freezes stay."""
         with LOCK:
             self._checkpoints.leave()
-            covered = [(self._tree, self._recorded, self._holds), *self._covered_since()]
-            for hold in self._holds.values():
-                claims = hold.block_claims
-                if len(claims) == 1 and claims[0].by is self:  # the usual case, kept quick
-                    hold.block_claims = ()
-                elif claims:
-                    hold.block_claims = tuple(claim for claim in claims if claim.by is not self)
-            for tree, recorded, holds in covered:
+            affected = [(self._tree, self._recorded, self._holds)]
+            for tree in self._trees_affected_since_opening():
+                affected.append((tree, ensure_records(tree) or [], ensure_holds(tree)))
+            self._remove_claims()
+            for tree, recorded, holds in affected:
                 leave_block(recorded, self)
-                self._finish(tree, recorded, holds)
+                self._update_modes_and_notify(tree, recorded, holds)
 
-    def _covered_since(self) -> list[tuple[Tree, Recorded, Holds]]:
-        """What the block has come to cover since it was opened.
+    def _trees_affected_since_opening(self) -> list[Tree]:
+        """New walks of the modules that need an update besides the tree that the block began with.
 
-        That is any parameter which has replaced one of ours. It is also any module above ours, or
-        tied to it, whose modes were updated while the block was open, as by a call of `train()`.
+        A call such as `model.train()` may have put a parent in eval mode because of this block. And
+        a parameter that has replaced one of ours has inherited the block.
         """
-        roots = [root for root in self.roots if root is not self._tree.root]
+        roots = [module for module in self._dependents if module is not self._tree.root]
         if self._tree.has_replaced_parameters():
             roots.append(self._tree.root)
-        return [(tree, ensure_records(tree) or [], ensure_holds(tree)) for tree in map(Tree, roots)]
+        return [Tree(root) for root in roots]
 
-    def _finish(self, tree: Tree, recorded: Recorded, holds: Holds) -> None:
-        """Bring the modules' maps of records, the modes and the listeners up to date."""
-        attach_or_detach_maps(tree, recorded)
+    def _remove_claims(self) -> None:
+        """Take off the claims that `open` has added."""
+        for hold in self._holds.values():
+            claims = hold.block_claims
+            if len(claims) == 1 and claims[0].by is self:  # the usual case, kept quick
+                hold.block_claims = ()
+            elif claims:
+                hold.block_claims = tuple(claim for claim in claims if claim.by is not self)
+
+    def _update_modes_and_notify(self, tree: Tree, recorded: Recorded, holds: Holds) -> None:
+        attach_or_detach_maps(tree, recorded)  # by which a copy of a module learns of open blocks
         if self.eval:
             update_after_block(tree, recorded, holds)
         defer(notify, Change(tree))

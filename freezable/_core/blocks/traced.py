@@ -16,7 +16,7 @@ from ..arguments import Target
 from ..eval_mode.hold import Hold, hold_of, is_held
 from ..eval_mode.own_train import defines_train
 from ..eval_mode.policies import exemption_of
-from ..eval_mode.policy_hooks import hook_while_traced
+from ..eval_mode.policy_hooks import add_eval_hooks_while_traced
 from ..eval_mode.rules import Claims, find_held_by_blocks, without_exempt
 from ..grad_map import mapped_record
 from ..record import Claim, any_with_eval
@@ -46,9 +46,11 @@ class TracedBlock:
             self._hold_modules()
         detached = {param: param.detach() for _, _, param in self._slots}
         for owner, name, param in self._slots:
-            owner.training = owner.training  # or torch 2.6's strict export would miss the swap
+            _make_tracer_notice_changes_to(owner)
             own_parameters(owner)[name] = detached[param]
-        if any(getattr(owner, name).requires_grad for owner, name, _ in self._slots):
+        # Reading a parameter back shows whether the tracer has followed the swap.
+        swap_was_missed = any(getattr(owner, name).requires_grad for owner, name, _ in self._slots)
+        if swap_was_missed:
             raise FreezableError(
                 "as_frozen() cannot detach these parameters, because their modules do not look "
                 "them up afresh. Export with strict=False, or freeze() them before tracing."
@@ -67,47 +69,36 @@ class TracedBlock:
         self._set_modes(self._modes)
 
     def _hold_modules(self) -> None:
-        """Put the modules that this block holds in eval mode, and note what to restore."""
-        held = self._find_held()
+        """Put the modules that an eager block would hold in eval mode, and note what to restore."""
+        tree = self._tree
+        under_blocks, may_train = self._owners_by_state()
+        claims = self._all_claims()
+        held, new_stacks = find_held_by_blocks(tree, under_blocks, may_train, claims)
+        held = without_exempt(tree, held, _exemptions(tree), was_held=is_held)
+        self._claims = {**claims, **new_stacks}  # for the blocks inside this one to read
         _open.append(self)
-        self._modes = {module: module.training for module in self._tree.modules if module in held}
+
+        self._modes = {module: module.training for module in tree.modules if module in held}
         self._set_modes(dict.fromkeys(self._modes, False))
         for module, mode in self._modes.items():
-            self._hooks[module] = hook_while_traced(module, mode)
-            # A module with a lasting hold may raise, to ask the user for an `eval=` (see `doubt`).
-            # A block's claim tells it not to, since the block has chosen eval mode.
-            hold = hold_of(module)
-            if hold is not None and hold.policy.methods_in_doubt:
-                self._holds.append((hold, hold.block_claims))
-                hold.block_claims = (*hold.block_claims, Claim("this block", True, True))
+            self._hooks[module] = add_eval_hooks_while_traced(module, mode)
+            self._stop_asking_for_eval(module)
 
-    def _find_held(self) -> set[nn.Module]:
-        """The modules that an eager block would hold."""
-        tree = self._tree
+    def _owners_by_state(self) -> tuple[list[nn.Module], list[nn.Module]]:
+        """Two lists of the modules that own parameters, with one entry for each parameter.
+
+        The first is for the parameters under a block with `eval=True`, traced or not. The second is
+        for those that neither a block nor a freeze keeps in eval mode.
+        """
         swapped = {(owner, name) for block in [*_open, self] for owner, name, _ in block._slots}
-        # The owners of the parameters under a block with `eval=True`, and of the parameters that
-        # no freeze keeps in eval mode either.
-        blocked, may_train = [], []
-        for owner, name, param in tree.slots:
+        under_blocks, may_train = [], []
+        for owner, name, param in self._tree.slots:
             record = mapped_record(owner, name)  # a compiler cannot reach the parameter's own
             if (owner, name) in swapped or (record and any_with_eval(record.blocks)):
-                blocked.append(owner)
+                under_blocks.append(owner)
             elif not (record and record.is_frozen_with_eval(param)):
                 may_train.append(owner)
-
-        claims = self._all_claims()
-        held, after_lapses = find_held_by_blocks(tree, blocked, may_train, claims)
-        # A claim lapses if a parameter under its module may train. Inner blocks read the result.
-        self._claims = {**claims, **after_lapses}
-
-        # Some classes keep their mode, unless a whole network around them is held. `network` is
-        # a glob for the class of that network, such as the detector around a detection head.
-        networks = {}
-        for module in tree.modules:
-            is_exempt, network = exemption_of(type(module))
-            if is_exempt:
-                networks[module] = network
-        return without_exempt(tree, held, networks, is_held)
+        return under_blocks, may_train
 
     def _all_claims(self) -> Claims:
         """The claims of this block, and one that stands for those of any blocks around it."""
@@ -115,14 +106,25 @@ class TracedBlock:
         claims: Claims = {}
         for module in self._tree.modules:
             stack = []
-            # The fields are who claims, `eval`, and whether a selector picked this very module.
             if module in selected:
-                stack.append(Claim("this block", True, module in self._target.picked_directly))
+                is_direct = module in self._target.picked_directly
+                stack.append(Claim(by="this block", eval=True, picked_directly=is_direct))
             if _is_claimed(module):
-                stack.append(Claim("an outer block", True, True))
+                stack.append(Claim(by="an outer block", eval=True, picked_directly=True))
             if stack:
                 claims[module] = tuple(stack)
         return claims
+
+    def _stop_asking_for_eval(self, module: nn.Module) -> None:
+        """Keep a frozen module from raising the error that asks the user to choose an `eval=`.
+
+        The block has chosen eval mode. The module can tell so from a block's claim on its hold.
+        """
+        hold = hold_of(module)
+        if hold is not None and hold.policy.methods_in_doubt:
+            self._holds.append((hold, hold.block_claims))
+            claim = Claim(by="this block", eval=True, picked_directly=True)
+            hold.block_claims = (*hold.block_claims, claim)
 
     def _set_modes(self, modes: dict[nn.Module, bool]) -> None:
         """Give these modules these modes, and leave all others in the mode that they have.
@@ -135,6 +137,24 @@ class TracedBlock:
                 if defines_train(type(module)):
                     module.train(mode)
                 module.training = mode
+
+
+def _make_tracer_notice_changes_to(module: nn.Module) -> None:
+    """Assign an attribute of the module, which changes nothing.
+
+    Without that, torch 2.6's strict export would miss a write to the module's dict of parameters.
+    """
+    module.training = module.training
+
+
+def _exemptions(tree: Tree) -> dict[nn.Module, str]:
+    """Each module whose class is exempt from eval mode, with its policy's `unless_inside`."""
+    exemptions = {}
+    for module in tree.modules:
+        is_exempt, unless_inside = exemption_of(type(module))
+        if is_exempt:
+            exemptions[module] = unless_inside
+    return exemptions
 
 
 def _is_claimed(module: nn.Module) -> bool:

@@ -9,6 +9,8 @@ The main path:
 
 Special cases, which the main path calls but which can be read later:
 
+- `lasting`: what a hold needs in order to outlast the call that began it.
+- `rollback`: putting the modes back when a call fails.
 - `own_train`: modules that override `train()`, and must hear of each change of their mode.
 - `copies`: what a copy or a pickle of a held module gets.
 - `policies`, `policy_hooks`, `repairs` and `for_call`: known classes in which eval mode does more

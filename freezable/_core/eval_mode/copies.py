@@ -5,12 +5,13 @@ applies once all `as_frozen()` blocks have ended, since no `with` statement will
 the copy. So a best model that is copied during a validation can still train.
 
 A hold is *lasting* if it outlives those blocks. It is *watching* if it intercepts `train()`
-although its module is not being kept in eval mode. Its `mode_after_hold` is the mode to return to,
-or None if the module is not being kept so. `PICKLE_AS_PLACEHOLDER` pickles as an empty placeholder.
+although its module is not being kept in eval mode. Either kind stands in the module's `__dict__` as
+its `train`, and has a `strong_ref` to the module so that `copy.copy(model).train()` finds it alive.
 """
 
 import copy
-from typing import Any
+from collections import OrderedDict
+from typing import Any, NamedTuple
 
 from torch import nn
 from typing_extensions import Self
@@ -21,13 +22,30 @@ from ..grad_map import PICKLE_AS_PLACEHOLDER, PICKLE_VERSION, check_pickle_versi
 from ..record import Claim, upgrade_saved_eval
 from ..tokens import share_token
 from ..transaction import LOCK
-from .doubt import doubtful_modules, stop_asking
+from .doubt import doubtful_modules, remove_question
 from .hold import HOLD, Hold, attach_or_detach_holds, hold_of
 from .own_train import is_freezable_class
 from .policies import policy_for
 from .policy_hooks import sync_eval_hooks
 from .statistics import statistics_version
 from .switch import set_mode_now_or_after_hold
+
+
+class _SavedHold(NamedTuple):
+    """A hold in a pickle, where it is a plain tuple. Stored pickles rely on this order."""
+
+    version: int
+    module: nn.Module
+    #: The fields of each `Claim`.
+    claims: list[tuple[Any, ...]]
+    mode_after_hold: bool | None
+    is_lasting: bool
+    is_watching: bool
+    previous_method: Any
+    #: Version 1 lacks this.
+    has_frozen_stats: bool = False
+    #: Before version 3, this place was empty or had something else in it.
+    requested_mode: bool = False
 
 
 class CopyableHold(Hold):
@@ -39,130 +57,151 @@ class CopyableHold(Hold):
             self._bind(module)
 
     def _bind(self, module: nn.Module) -> None:
-        Hold.__init__(self, module, policy_for(type(module)), is_freezable_class(type(module)))
-        if self.policy.methods_in_doubt:  # it may come to ask the user for an `eval=`
-            doubtful_modules[self.key] = module
+        """Become a new hold for this module, which may have no attributes yet."""
+        cls = type(module)
+        Hold.__init__(self, module, policy_for(cls), is_freezable_class(cls))
+        if self.policy.methods_in_doubt:
+            # They may raise an error that asks for an `eval=`, and its wording needs the module.
+            doubtful_modules[self.module_id] = module
 
     @classmethod
     def attach_to(cls, module: nn.Module, original: Hold | None) -> Self:
         """Give a module a new hold, in the state of `original` if there is one.
 
-        That is the hold of the module of which this one is a shallow copy, or which it replaces.
+        `original` belongs to another module. This one is a shallow copy of that, or replaces it.
         """
         hold = cls(module)
-        attributes = vars(module)
         if original is not None:
-            hold.claims = original.claims
-            hold.has_frozen_stats = original.has_frozen_stats
-            hold.mode_after_hold = original.mode_after_hold
-            hold.is_lasting = original.is_lasting
-            hold.is_watching = original.is_watching
-            hold.requested_mode = original.requested_mode
-            hold.statistics_version = original.statistics_version
-            # A shallow copy came with the original's hold as its `train`, which this one replaces.
-            if "train" in attributes and attributes["train"] is original:
-                attributes["train"] = hold
-                hold.previous_method = original.previous_method
-                hold.strong_ref = module
-        attributes[HOLD] = hold
+            hold._take_state_of(original)
+            if (
+                "train" in vars(module) and vars(module)["train"] is original
+            ):  # as in a shallow copy
+                hold._replace_as_train(module, original)
+        vars(module)[HOLD] = hold
         attach_or_detach_holds({module: hold})
         return hold
 
+    def _take_state_of(self, original: Hold) -> None:
+        """Take on everything but the claims of blocks."""
+        self.claims = original.claims
+        self.has_frozen_stats = original.has_frozen_stats
+        self.mode_after_hold = original.mode_after_hold
+        self.is_lasting = original.is_lasting
+        self.is_watching = original.is_watching
+        self.requested_mode = original.requested_mode
+        self.statistics_version = original.statistics_version
+
+    def _replace_as_train(self, module: nn.Module, original: Hold) -> None:
+        """Stand in for the module's `train` where `original` did, which acts on another module."""
+        vars(module)["train"] = self
+        self.previous_method = original.previous_method
+        self.strong_ref = module
+
+    def _keep_alive_if_needed(self, module: nn.Module) -> None:
+        self.strong_ref = module if self.is_lasting or self.is_watching else None
+
+    def _is_installed_on(self, module: nn.Module) -> bool:
+        return self in overrides_of(module, "train")
+
     def copy_to(self, twin: nn.Module) -> None:
-        """Give a shallow copy of the module a hold of its own."""
+        """Give `twin`, a shallow copy of the module, a hold of its own."""
         share_token(self.module_ref(), twin)  # freezes called on the module count as the twin's own
-        hold = self.attach_to(twin, self)
-        hold.strong_ref = twin if hold.is_lasting or hold.is_watching else None
+        hold = self.attach_to(twin, original=self)
+        hold._keep_alive_if_needed(twin)
         hold.install(twin)
         if not hold.is_lasting:
-            # End a block's hold on the twin, but leave the hooks: the original shares their dicts.
-            hold._end_block(twin)
+            # The twin keeps any hooks of ours, since it shares its dicts of hooks with the
+            # original.
+            hold._end_hold_of_block(twin)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        state = self._state_to_save()
+        if state is None:
+            return PICKLE_AS_PLACEHOLDER
+        return type(self), (), state
+
+    def _state_to_save(self) -> tuple[Any, ...] | None:
+        """The fields of a `_SavedHold`, or None if a copy of the module needs no hold."""
         module = self.module_ref()
         if module is None:
-            return PICKLE_AS_PLACEHOLDER
-        is_in_use = self.claims or self.is_watching or self.mode_after_hold is not None
-        # A hold that is still installed as `train` is stored even if it is not in use.
-        if not is_in_use and self not in overrides_of(module, "train"):
-            return PICKLE_AS_PLACEHOLDER
-        # Stored pickles rely on this order.
-        state = (
-            PICKLE_VERSION,
-            module,
-            [tuple(claim) for claim in self.claims],
-            self.mode_after_hold,
-            self.is_lasting,
-            self.is_watching,
-            self.previous_method,
-            self.has_frozen_stats,
-            self.requested_mode,
+            return None
+        if not (self.claims or self.is_watching or self.is_held or self._is_installed_on(module)):
+            return None
+        saved = _SavedHold(
+            version=PICKLE_VERSION,
+            module=module,
+            claims=[tuple(claim) for claim in self.claims],
+            mode_after_hold=self.mode_after_hold,
+            is_lasting=self.is_lasting,
+            is_watching=self.is_watching,
+            previous_method=self.previous_method,
+            has_frozen_stats=self.has_frozen_stats,
+            requested_mode=self.requested_mode,
         )
-        return type(self), (), state
+        return tuple(saved)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         check_pickle_version(state[0])
-        module = self._read_state(state)
-        when_filled(module, self._finish_copy)
+        saved = _SavedHold(*state)
+        self._restore(saved)
+        when_filled(saved.module, self._finish_copy)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> object:
-        """As pickling would do it, but this also works for modules that copy themselves."""
-        reduced = self.__reduce_ex__(None)
-        if (
-            reduced is PICKLE_AS_PLACEHOLDER
-        ):  # the hold is not in use, so the copy gets an empty placeholder
-            make_placeholder, _ = PICKLE_AS_PLACEHOLDER
-            return make_placeholder()
-        cls, _, original_state = reduced
-        twin = cls()
-        memo[id(self)] = twin
-        # Parametrized and fx modules copy their `__dict__` themselves. We know them by finding
-        # that dict among what is being copied.
-        copied_attributes = memo.get(id(vars(self.module_ref())))
-        state = copy.deepcopy(original_state, memo)
-        if copied_attributes is None:
-            twin.__setstate__(state)
-            return twin
-        # Such a module's `__setstate__` is never called, and `_finish_copy` would wait for it
-        # in vain. So end the hold of a block here, by putting the mode back in the copied dict.
-        twin._read_state(state)
-        if twin.mode_after_hold is not None and not twin.is_lasting:
-            copied_attributes["training"] = twin.mode_after_hold
-            twin.mode_after_hold = None
-        return twin
+        """Copy this as pickling would, also for a module that copies its `__dict__` itself.
 
-    def _read_state(self, state: tuple[Any, ...]) -> nn.Module:
-        """Take on what `__reduce_ex__` has stored. The module may have no attributes yet."""
-        version = state[0]
-        module: nn.Module = state[1]
-        claims = state[2]
-        self._bind(module)
+        Parametrized and fx modules do that. Their `__setstate__` is then never called, so
+        `_finish_copy` would wait for it in vain.
+        """
+        state = self._state_to_save()
+        if state is None:
+            return OrderedDict()  # the same placeholder as in a pickle
+        new_hold = type(self)()
+        memo[id(self)] = new_hold
+        # `memo` has a dict's copy from the moment that `deepcopy` starts to fill it.
+        dict_being_filled = memo.get(id(vars(self.module_ref())))
+        new_state = copy.deepcopy(state, memo)
+        if dict_being_filled is None:  # the usual case
+            new_hold.__setstate__(new_state)
+        else:
+            new_hold._restore(_SavedHold(*new_state))
+            new_hold._end_hold_of_block_in(dict_being_filled)
+        return new_hold
+
+    def _restore(self, saved: _SavedHold) -> None:
+        """Take on the saved state. The module may have no attributes yet."""
+        self._bind(saved.module)
+        claims = [Claim(*fields) for fields in saved.claims]
         self.claims = tuple(
-            Claim(by, upgrade_saved_eval(eval, version), *rest) for by, eval, *rest in claims
+            claim._replace(eval=upgrade_saved_eval(claim.eval, saved.version)) for claim in claims
         )
-        self.mode_after_hold, self.is_lasting, self.is_watching, self.previous_method = state[3:7]
-        self.has_frozen_stats = state[7] if version >= 2 else False
-        self.requested_mode = state[8] if version >= 3 else bool(self.mode_after_hold)
-        if self.is_lasting or self.is_watching:
-            self.strong_ref = module
-        return module
+        self.mode_after_hold = saved.mode_after_hold
+        self.is_lasting = saved.is_lasting
+        self.is_watching = saved.is_watching
+        self.previous_method = saved.previous_method
+        self.has_frozen_stats = saved.has_frozen_stats
+        if saved.version >= 3:
+            self.requested_mode = saved.requested_mode
+        else:
+            self.requested_mode = bool(saved.mode_after_hold)
+        self._keep_alive_if_needed(saved.module)
 
     def _finish_copy(self, module: nn.Module) -> None:
-        """Runs once the new module has its attributes."""
+        """Do what has had to wait until the new module has its attributes."""
         self.statistics_version = statistics_version(module)
-        # Drop the stored overrides that ask for an `eval=`, as the class may have changed.
-        # `sync_eval_hooks` puts them on the methods that read `training` now.
-        stop_asking(module)
-        if self in overrides_of(module, "train"):
+        # The pickle may have overrides on the methods that read `training`. The class may have
+        # other such methods by now, so take them off, and let `sync_eval_hooks` put on the right
+        # ones.
+        remove_question(module)
+        if self._is_installed_on(module):
             self.add_copier_after_load(module)  # so that the copy can be copied in turn
         if not self.is_lasting:
-            self._end_block(module)
-        elif self.is_freezable_module:  # it is a `FreezableModule`
+            self._end_hold_of_block(module)
+        elif self.is_freezable_module:
             _drop_reference_cycles(module)
         sync_eval_hooks(module, self)
 
-    def _end_block(self, module: nn.Module) -> None:
-        """End the hold that a block had on the original."""
+    def _end_hold_of_block(self, module: nn.Module) -> None:
+        """Release a copy whose original only a block was holding."""
         with LOCK:
             mode = self.mode_after_hold
             self.mode_after_hold = None
@@ -172,11 +211,18 @@ class CopyableHold(Hold):
         if mode:
             set_mode_now_or_after_hold(module, mode)
 
+    def _end_hold_of_block_in(self, attributes: dict[str, Any]) -> None:
+        """The same, for a copy of which only the `__dict__` exists so far."""
+        if self.is_held and not self.is_lasting:
+            attributes["training"] = self.mode_after_hold
+            self.mode_after_hold = None
+
 
 def _drop_reference_cycles(root: nn.Module) -> None:
-    """Clear `strong_ref` in the holds under a held `FreezableModule`.
+    """Drop the strong references of the holds in a held `FreezableModule`, so that `del` frees it.
 
-    That module keeps its parts alive, so their holds need not.
+    It needs none, since its `train` is a bound method and keeps it alive. A `FreezableModule`
+    inside it is skipped, as that has done this for itself.
     """
     with LOCK:
         for module in Tree(root, skip=lambda part: is_freezable_class(type(part))).modules:

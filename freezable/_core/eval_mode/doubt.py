@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from ..._errors import FreezableError, listing
-from ..._torch.overrides import Override, overrides_of, toggle_override
+from ..._torch.overrides import Override, find_override, toggle_override
 from ..._torch.paths import Paths
 from ..._torch.private.compiler import constant_when_compiled
 from ..._torch.private.modules import REPLICATE
@@ -35,22 +35,24 @@ from .source import doubtful_reads
 _MOST_PATHS = 4
 #: How many of the lines that read `training` the question quotes.
 _MOST_LINES = 3
-#: The modules that may ask, by `Hold.key`. Compiled code can hand us a number, but not a module.
+#: The modules that may ask, by their `id`. Compiled code can hand us a number, but not a module.
 doubtful_modules: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
 
 
 def sync_question(module: nn.Module, hold: Hold) -> None:
     """Add the overrides that ask, or take them off once there is nothing to ask."""
-    # Without the hold it would be in training mode, now or once a validation is over.
-    may_be_asked_to_train = bool(hold.mode_after_hold) or hold.requested_mode
-    _set_overrides(
-        module, hold.policy.methods_in_doubt, may_be_asked_to_train and _is_open(module, hold)
-    )
+    # Both modes are True for training. The first is still so during a validation, and the second is
+    # that of the latest `train()` or `eval()`.
+    would_train_without_hold = bool(hold.mode_after_hold) or hold.requested_mode
+    should_ask = would_train_without_hold and _eval_is_undecided(module, hold)
+    _set_overrides(module, hold.policy.methods_in_doubt, on=should_ask)
 
 
-def _is_open(module: nn.Module, hold: Hold) -> bool:
-    """Whether the question is still open: only freezes hold the module, none with `eval=True`."""
-    if not hold.is_lasting or hold.has_frozen_stats:
+def _eval_is_undecided(module: nn.Module, hold: Hold) -> bool:
+    """Whether only freezes hold the module, and none of them has chosen an `eval=`."""
+    if not hold.is_lasting:  # it is not held, or only by `as_frozen`, whose default is True
+        return False
+    if hold.has_frozen_stats:  # `freeze_stats` asks for eval mode in so many words
         return False
     return all(entry.eval is None for entry in _holding_entries(module, hold))
 
@@ -73,11 +75,11 @@ def _set_overrides(module: nn.Module, methods: tuple[str, ...], on: bool) -> Non
     toggle_override(module, "__prepare_scriptable__", script_without_asking, on)
 
 
-def stop_asking(module: nn.Module) -> None:
+def remove_question(module: nn.Module) -> None:
     """Take the overrides off, whichever methods have them."""
     if _asks(module):
         overridden = [name for name, value in vars(module).items() if type(value) is Override]
-        _set_overrides(module, tuple(overridden), False)
+        _set_overrides(module, tuple(overridden), on=False)
 
 
 def ask_first(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -89,7 +91,7 @@ def ask_first(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kw
     hold = getattr(module, HOLD)
     only_the_hold_keeps_eval = hold.requested_mode and not hold.block_claims and not module.training
     if only_the_hold_keeps_eval and any_input_needs_grad(args, kwargs):
-        raise FreezableError(_question(hold.key))
+        raise FreezableError(_question(hold.module_id))
     return method(*args, **kwargs)
 
 
@@ -102,7 +104,7 @@ def ask_in_replica(module: nn.Module, replicate: Callable[[], nn.Module]) -> nn.
     methods = getattr(module, HOLD).policy.methods_in_doubt
     for name in (*methods, REPLICATE, "__prepare_scriptable__"):
         vars(replica).pop(name, None)
-    _set_overrides(replica, methods, True)
+    _set_overrides(replica, methods, on=True)
     return replica
 
 
@@ -111,15 +113,16 @@ def script_without_asking(module: nn.Module, prepare: Callable[[], Any] | None) 
 
     `prepare` is the module's own `__prepare_scriptable__`, if it has one.
     """
-    stop_asking(module)
+    remove_question(module)
     return prepare() if prepare else module
 
 
 @constant_when_compiled
-def _question(key: int) -> str:
+def _question(module_id: int) -> str:
+    """The error's text, in a way that also works under a compiler."""
     # After the graph break at our `raise`, `torch.compile` would try to trace the wording too.
     compose = torch.compiler.disable(_compose_question)  # type: ignore[no-untyped-call]
-    return str(compose(doubtful_modules[key]))
+    return str(compose(doubtful_modules[module_id]))
 
 
 def _compose_question(module: nn.Module) -> str:
@@ -175,8 +178,7 @@ def _describe(module: nn.Module, root: nn.Module, in_doubt: dict[str, nn.Module]
 
 def _asks(module: nn.Module) -> bool:
     """Whether the module has our overrides. The one on `REPLICATE` is always among them."""
-    overrides = overrides_of(module, REPLICATE)
-    return any(override.function is ask_in_replica for override in overrides)
+    return find_override(module, REPLICATE, ask_in_replica) is not None
 
 
 def _frozen_from(module: nn.Module) -> nn.Module:
@@ -194,11 +196,12 @@ def _to_exclude(in_doubt: dict[str, nn.Module], parts: dict[str, nn.Module]) -> 
     `in_doubt` has the modules that ask, and `parts` all modules of the model, both by path.
     """
     classes = dict.fromkeys(type(part) for part in in_doubt.values())
-    paths = [
-        path
-        for path, part in parts.items()
-        if path in in_doubt or (path and type(part) in classes and not is_held(part))
-    ]
+    paths = []
+    for path, part in parts.items():
+        is_root = not path
+        may_be_frozen_later = type(part) in classes and not is_held(part) and not is_root
+        if path in in_doubt or may_be_frozen_later:
+            paths.append(path)
     if len(paths) <= _MOST_PATHS:
         return paths
     return [f"class:{cls.__name__}" for cls in classes]

@@ -50,28 +50,38 @@ def has_replaced_attributes(module: nn.Module) -> bool:
     return getattr(module, _REPLACED, None) is not None
 
 
-def restore_attributes(module: nn.Module, *_: object, for_all: bool = False) -> None:
-    """End this thread's `replace_for_call`, or with `for_all` that of every thread.
+def restore_attributes(module: nn.Module, *_: object, for_all_threads: bool = False) -> None:
+    """End this thread's `replace_for_call`. The last thread to do so puts the originals back.
 
     This serves as a forward hook. A Ctrl-C skips such hooks, so other code calls it too.
     """
-    # Usually nothing is replaced. Compiled code would not notice a new key in `__dict__`.
-    if module.__dict__.get(_REPLACED) is None and not torch.compiler.is_compiling():
+    if not _may_have_replaced_attributes(module):
         return
     lock, thread = _lock_and_thread()
     with lock:
         replaced = getattr(module, _REPLACED, None)
         if replaced is None:
             return
-        others = [other for other in replaced.threads if other != thread]
-        if others and not for_all:  # other threads still need the replacements
-            _assign(module, _REPLACED, _Replaced(replaced.originals, others))
+        other_threads = [other for other in replaced.threads if other != thread]
+        if other_threads and not for_all_threads:
+            _assign(module, _REPLACED, _Replaced(replaced.originals, other_threads))
             return
         for name, value in replaced.originals[::-1]:
             _assign(module, name, value)
-        _assign(module, _REPLACED, None)
-        if not torch.compiler.is_compiling():
-            del module.__dict__[_REPLACED]
+        _forget_originals(module)
+
+
+def _may_have_replaced_attributes(module: nn.Module) -> bool:
+    """A quick test that needs no lock, since usually nothing is replaced."""
+    # Traced code does not see in `__dict__` what it has set with `setattr`, so it cannot tell.
+    return module.__dict__.get(_REPLACED) is not None or torch.compiler.is_compiling()
+
+
+def _forget_originals(module: nn.Module) -> None:
+    if torch.compiler.is_compiling():
+        setattr(module, _REPLACED, None)  # traced code cannot delete it
+    else:
+        del module.__dict__[_REPLACED]
 
 
 def _assign(module: nn.Module, name: str, value: object) -> None:

@@ -6,7 +6,7 @@ A *held* module is one that a freeze keeps in eval mode, and its `Hold` has that
 
 No hook of torch's sees `train()`, so we replace the method, in one of two ways:
 
-- A class derived from `FreezableModule` gets a *gate* as its `train`, when the class is defined.
+- A class derived from `FreezableModule` gets a `train` of ours, when the class is defined.
 - Any other module gets its `Guard` as `train`, on the instance. It has that only while it is held,
   or while its hold `is_watching`.
 
@@ -47,7 +47,10 @@ from .update import update_before_train
 
 
 class Guard(CopyableHold):
-    """A hold that can be called in place of `module.train`. Every hold of a module is one."""
+    """A hold that can be called in place of `module.train`, as an `Override` of that method.
+
+    Every hold that is attached to a module is one.
+    """
 
     def _bind(self, module: nn.Module) -> None:
         super()._bind(module)
@@ -60,15 +63,18 @@ class Guard(CopyableHold):
                 "This part of a frozen model was freed before its train() could run. Assign the "
                 "part to a variable first."
             )
-        if isinstance(module.__dict__.get("train"), Override):
-            return _train(module, None, args, kwargs)
-        # The user has wrapped us, so the instance's `train` would only lead back here.
-        return _train(module, self.original(module), args, kwargs)
+        if isinstance(module.__dict__.get("train"), Override):  # this guard, or another of ours
+            next_train = original_train(module)
+        else:
+            # The user has put a function around this guard. That function is the instance's `train`
+            # now, and would only lead back here. So go on with what lies under the guard.
+            next_train = self.original(module)
+        return _train(module, next_train, args, kwargs)
 
 
 def intercept_train_of_class(cls: Any) -> None:
     """Make a class's `train` respect holds, so that its instances need no override."""
-    if is_freezable_class(cls):
+    if is_freezable_class(cls):  # it has inherited our `train`, and defines none of its own
         return
     own_method = vars(cls).get("train")
 
@@ -77,50 +83,48 @@ def intercept_train_of_class(cls: Any) -> None:
         next_train = own_method.__get__(self) if own_method else super(cls, self).train
         return _train(self, next_train, args, kwargs)
 
-    vars(train)[REPLACED_TRAIN] = own_method
+    # This marks the method as ours, and lets `defines_train` see whether the class had its own.
+    setattr(train, REPLACED_TRAIN, own_method)
     cls.train = train
 
 
 def _train(
-    module: nn.Module, next_train: Callable[..., Any] | None, args: tuple[Any, ...], kwargs: Any
+    module: nn.Module, next_train: Callable[..., Any], args: tuple[Any, ...], kwargs: Any
 ) -> Any:
-    """Answer a call of `module.train`.
-
-    `next_train` is the method that the call would have reached without us, or None if that is
-    `original_train(module)`.
-    """
+    """Answer a call of `module.train`, which without us would have reached `next_train`."""
     mode = mode_argument(args, kwargs)
-    is_traced = torch.compiler.is_compiling()
-    if is_traced and is_held(module):
-        return _train_traced(module, mode)
-    # torch's own method refuses a mode that is no bool. And if we are inside this module's own
-    # `train` already, this is its call of `super().train()`.
-    if is_traced or not isinstance(mode, bool) or module in modules_running_train.get():
-        return _pass_on(module, next_train, args, kwargs)
+    if torch.compiler.is_compiling():
+        return _train_traced(module, mode) if is_held(module) else next_train(*args, **kwargs)
+    if not isinstance(mode, bool):
+        return next_train(*args, **kwargs)  # torch's own method words the error
+    if module in modules_running_train.get():
+        return next_train(*args, **kwargs)  # the module's own `train` is calling `super().train()`
 
-    if not mode:
-        before_eval()
-    # Inside another `train`, the outermost call has already brought the whole tree up to date.
-    if not modules_running_train.get() and not _is_still_frozen(module):
-        reclaim_flags(module)
-        _update_holds(module, mode)
-
-    # `train_subtree` stands in for torch's `train` only. A module's own method gets the call if the
-    # module is not held, or if there are arguments that only that method knows.
-    has_other_arguments = len(args) > 1 or any(name != "mode" for name in kwargs)
-    if has_other_arguments or (not is_held(module) and has_own_train(type(module), vars(module))):
+    _catch_up(module, mode)
+    if _needs_own_train(module, args, kwargs):
         with inside_train(module):
-            return _pass_on(module, next_train, args, kwargs)
+            return next_train(*args, **kwargs)
     train_subtree(module, mode)
     return module
 
 
-def _pass_on(
-    module: nn.Module, next_train: Callable[..., Any] | None, args: tuple[Any, ...], kwargs: Any
-) -> Any:
-    if next_train is None:
-        next_train = original_train(module)
-    return next_train(*args, **kwargs)
+def _catch_up(module: nn.Module, mode: bool) -> None:
+    """Before a `train(mode)`, bring the holds into line with all that has happened unseen."""
+    if not mode:
+        on_eval_call()
+    if modules_running_train.get():
+        return  # this is inside another `train`, which has brought the whole tree up to date
+    if not _is_still_wholly_frozen(module):
+        reclaim_flags(module)
+        _update_holds(module, mode)
+
+
+def _needs_own_train(module: nn.Module, args: tuple[Any, ...], kwargs: Any) -> bool:
+    """Whether a `train` that the user wrote has to get this call, in place of `train_subtree`."""
+    has_unknown_arguments = len(args) > 1 or any(name != "mode" for name in kwargs)
+    if has_unknown_arguments:
+        return True
+    return not is_held(module) and has_own_train(type(module), vars(module))
 
 
 def _train_traced(module: nn.Module, mode: bool) -> nn.Module:
@@ -131,7 +135,7 @@ def _train_traced(module: nn.Module, mode: bool) -> nn.Module:
     return module
 
 
-def _is_still_frozen(root: nn.Module) -> bool:
+def _is_still_wholly_frozen(root: nn.Module) -> bool:
     """Whether every module is held and every parameter frozen, so that no update is needed.
 
     Trainers call `train()` in every step, and this test is much quicker than the update.
@@ -171,49 +175,65 @@ def _update_holds(module: nn.Module, mode: bool) -> None:
 
 @extension_point
 def reclaim_flags(module: nn.Module) -> None:
-    """Switch off frozen flags that a library has switched on just before it calls `train()`."""
+    """Switch off frozen flags that a library has switched on just before it calls `train()`.
+
+    peft does that when it activates an adapter, so its integration registers a function here.
+    """
 
 
 @extension_point
-def before_eval() -> None:
-    """Hear of an `eval()`, which a trainer may later take back without a call of `train()`."""
+def on_eval_call() -> None:
+    """Runs at each `eval()` that we intercept.
+
+    Lightning's integration registers a function here. After a validation, Lightning restores the
+    modes with no call of `train()`, so the integration has to tell the holds.
+    """
 
 
 def ensure_holds(tree: Tree) -> Holds:
-    """The hold of each module, made where it is missing. Call this under the lock."""
-    return {module: idle_holds.get(id(module)) or _own_hold(module) for module in tree.modules}
+    """The hold of each module, made where it is missing. Call this under the lock.
+
+    A hold is an attribute of its module, or lies in `idle_holds` while it has nothing to remember.
+    """
+    return {
+        module: idle_holds.get(id(module)) or _ensure_attached_hold(module)
+        for module in tree.modules
+    }
 
 
-def _own_hold(module: nn.Module) -> Hold:
-    # A copy may have an empty dict here as a placeholder, so test for truth and not for None.
-    hold: Hold | None = module.__dict__.get(HOLD)
-    if hold and hold.module_ref() is module:
+def _ensure_attached_hold(module: nn.Module) -> Hold:
+    hold = hold_of(module)
+    if hold is not None and hold.module_ref() is module:
         return hold
     # It has no hold, or it is a shallow copy that came with the hold of its original.
-    return Guard.attach_to(module, hold or None)
+    return Guard.attach_to(module, original=hold)
 
 
 def _pass_hold_on(parent: nn.Module, name: str, new: nn.Module) -> None:
-    """A module that takes over a BatchNorm's tensors, as `SyncBatchNorm` does, gets its hold.
+    """A module that takes over a held BatchNorm's tensors, as `SyncBatchNorm` does, is held too.
 
     This runs whenever `new` is about to become the child `name` of `parent`.
     """
     if name not in own_modules(parent):
         return
     old = own_modules(parent)[name]
-    if old is None or not is_held(old) or hold_of(new) is not None:
-        return
-    if "running_mean" not in own_buffers(old) or _tensors_of(old).isdisjoint(_tensors_of(new)):
+    if old is None or not _takes_over_held_batch_norm(old, new):
         return
     with LOCK:
-        ensure_records(Tree(new))  # so that `new` has a map of its parameters' freezes
-        share_token(old, new)  # freezes called on `old` count as called on `new`
-        original = hold_of(old)
-        hold = Guard.attach_to(new, original)
+        ensure_records(Tree(new))  # so that copies of `new` get its parameters' freezes
+        share_token(old, new)  # so that freezes that were called on `old` count as called on `new`
+        old_hold = getattr(old, HOLD)
+        hold = Guard.attach_to(new, original=old_hold)
         new.training = False
-        needs_reference = original is not None and original.strong_ref is not None
-        hold.strong_ref = new if needs_reference else None
+        hold.strong_ref = None if old_hold.strong_ref is None else new
         hold.install(new)
+
+
+def _takes_over_held_batch_norm(old: nn.Module, new: nn.Module) -> bool:
+    """Whether `old` is a held BatchNorm, and `new` has some of its tensors but no hold yet."""
+    if not is_held(old) or "running_mean" not in own_buffers(old):
+        return False
+    return hold_of(new) is None and not _tensors_of(old).isdisjoint(_tensors_of(new))
 
 
 def _tensors_of(module: nn.Module) -> set[object]:

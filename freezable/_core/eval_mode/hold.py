@@ -28,13 +28,13 @@ class Hold(Override):
     survives_copy = True
 
     def __init__(self, module: nn.Module, policy: Any, is_freezable_module: bool) -> None:
-        # `ref`, `previous_method` and `_copier` are `Override`'s, whose `__init__` is not called.
+        # This is in place of `Override.__init__`, as this weak reference also tidies `idle_holds`.
         self.module_ref = idle_holds.reference(module)
-        self.previous_method = self._copier = None
-        self.key = id(module)
+        self.module_id = id(module)
         #: The `EvalModePolicy` of the module's class.
         self.policy = policy
-        #: Whether the class is a `FreezableModule`, whose `train` needs no override.
+        #: Whether that policy gives the module hooks or overrides while it is held.
+        self.has_eval_hooks = bool(policy.pre_hook or policy.methods_in_doubt)
         self.is_freezable_module = is_freezable_module
 
         # Why it may be held, besides having only frozen parameters.
@@ -54,29 +54,38 @@ class Hold(Override):
         #: Whether `train()` is intercepted although the module is not held. That is so if the
         #: module may need holding by the next `train()`, as after a freeze of its child.
         self.is_watching = False
-        #: A strong reference to the module, so that `make_model().train()` finds it alive. It is a
-        #: reference cycle, so it is not set inside a held `FreezableModule`, for `del` to work.
+        #: In `make_model().train()`, Python lets go of the model once it has looked up `train` and
+        #: found this hold. So the hold needs a strong reference, though that makes a cycle. The
+        #: `train` of a `FreezableModule` is an ordinary method, so a held one does without cycles.
         self.strong_ref: nn.Module | None = None
 
         # The rest matters only for special kinds of modules.
         #: The mode that the latest `train()` or `eval()` asked for. It is kept up to date only if
-        #: the policy has a hook or `methods_in_doubt`.
+        #: the hold `has_eval_hooks`.
         self.requested_mode = True
         #: For a BatchNorm with a lasting hold, the version of its statistics when we last looked.
         self.statistics_version: int | None = None
-        #: If the module overrides `train`: the mode with which that is yet to be called, and the
-        #: mode with which it is running now.
+        #: If the module overrides `train`: the mode with which that is yet to be called, the mode
+        #: with which it is running now, and a marker of the `call_pending_train` that runs it.
         self.pending_mode: bool | None = None
         self.running_mode: bool | None = None
-        #: Whether we wrote `training = False`, because that override did not.
-        self.wrote_flag = False
+        self.running_call: object = None
+        #: Whether that override ignores its argument, so that we have switched `training` off.
+        self.must_restore_training = False
 
     @property
     def is_held(self) -> bool:
         return self.mode_after_hold is not None
 
+    def install(self, module: nn.Module) -> None:
+        """Intercept the module's `train`, unless its class does that already."""
+        class_intercepts = self.is_freezable_module and "train" not in module.__dict__
+        if not class_intercepts:
+            Override.install(self, module)
+
 
 Holds: TypeAlias = dict[nn.Module, Hold]
+#: The holds that have nothing to remember, by the `id` of their modules.
 idle_holds: ByModule[Hold] = ByModule()
 
 
@@ -103,8 +112,13 @@ def attach_or_detach_holds(holds: Holds) -> None:
             or hold.pending_mode is not None
         ):
             if HOLD not in attributes:
-                idle_holds.pop(hold.key, None)
+                idle_holds.pop(hold.module_id, None)
                 attributes[HOLD] = hold
         elif HOLD in attributes and attributes[HOLD] is hold:
-            idle_holds[hold.key] = hold
+            idle_holds[hold.module_id] = hold
             del attributes[HOLD]
+
+
+def any_hold_of(module: nn.Module) -> Hold | None:
+    """The module's hold, even if that is idle."""
+    return hold_of(module) or idle_holds.get(id(module))

@@ -45,12 +45,15 @@ def is_freezable_class(cls: type[nn.Module]) -> bool:
 @constant_when_compiled
 def defines_train(cls: type[nn.Module]) -> bool:
     """Whether a class has a `train` that is neither torch's nor ours."""
-    for base in cls.__mro__:
-        method = vars(base).get("train")
-        # Where `train` is ours, look at the method that it replaced, if there was one.
-        if base is not nn.Module and getattr(method, REPLACED_TRAIN, method):
-            return True
-    return False
+    return any(_own_train_of(base) is not None for base in cls.__mro__ if base is not nn.Module)
+
+
+def _own_train_of(cls: type) -> object:
+    """The `train` that was written in this very class, even if ours has replaced it, or None."""
+    method = vars(cls).get("train")
+    if hasattr(method, REPLACED_TRAIN):
+        return getattr(method, REPLACED_TRAIN)
+    return method
 
 
 def has_own_train(cls: type[nn.Module], attributes: dict[str, Any]) -> bool:
@@ -79,13 +82,13 @@ def set_training_attribute(module: nn.Module, mode: bool) -> None:
 
 
 def schedule_own_train(module: nn.Module, hold: Hold, mode: bool, *, is_change: bool) -> None:
-    """Note that the module's own `train` is to be called with `mode`.
+    """Note that the module's own `train` is to be called with `mode`, if that is needed.
 
-    `is_change` says whether `mode` differs from the mode that the module has or is about to get. If
-    it does not, or if the opposite call is still pending, no call is needed: this writes the flag
-    and cancels what is pending.
+    `is_change` says whether `mode` differs from the mode that the module has or is about to get.
     """
-    if is_change and hold.pending_mode in (None, mode):
+    # Two opposite changes cancel out, as long as the first has not been made yet.
+    opposite_is_pending = hold.pending_mode is not None and hold.pending_mode != mode
+    if is_change and not opposite_is_pending:
         hold.pending_mode = mode
     else:
         set_training_attribute(module, mode)
@@ -98,31 +101,34 @@ def call_pending_train(module: nn.Module, hold: Hold) -> None:
     Only one thread at a time does that for a module. If another is at it, that one will find our
     mode when its call returns.
     """
-    is_our_turn = False
+    this_call = object()
     try:
-        while True:
-            with LOCK:
-                mode = hold.pending_mode
-                if mode is not None and module in modules_running_train.get():
-                    # A `train` that freezes its own module is not called again.
-                    hold.pending_mode = None
-                    set_training_attribute(module, mode)
-                    return
-                if not is_our_turn and hold.running_mode is not None:  # another thread is at it
-                    return
-                is_our_turn = mode is not None
-                hold.running_mode = mode
-                hold.pending_mode = None
-            if mode is None:
-                return
+        mode = _take_pending_mode(module, hold, this_call)
+        while mode is not None:
             call_own_train(module, hold, mode)
+            mode = _take_pending_mode(module, hold, this_call)
     finally:
         with LOCK:
-            if is_our_turn:
+            if hold.running_call is this_call:
                 hold.running_mode = None
-            attach_or_detach_holds(
-                {module: hold}
-            )  # with no mode pending, the hold may leave its module
+            attach_or_detach_holds({module: hold})  # a pending mode may be all that it remembered
+
+
+def _take_pending_mode(module: nn.Module, hold: Hold, this_call: object) -> bool | None:
+    """Mark the pending mode as running in `this_call`, and return it. None means to stop."""
+    with LOCK:
+        mode = hold.pending_mode
+        if mode is not None and module in modules_running_train.get():
+            # The module's `train` has frozen its own module, and is not called again.
+            hold.pending_mode = None
+            set_training_attribute(module, mode)
+            return None
+        if hold.running_mode is not None and hold.running_call is not this_call:
+            return None  # another thread is at it
+        hold.running_call = this_call
+        hold.running_mode = mode
+        hold.pending_mode = None
+        return mode
 
 
 @contextmanager
@@ -140,48 +146,53 @@ def inside_train(module: nn.Module) -> Iterator[None]:
 
 
 def call_own_train(module: nn.Module, hold: Hold, mode: bool) -> None:
-    """Change a mode through the module's own `train`, without passing it on to the children."""
+    """Change a mode through the module's own `train`, without passing it on to the children.
 
-    def ignore_parent(child: nn.Module, train: Any, *args: Any, **kwargs: Any) -> Any:
-        if mode_argument(args, kwargs) is mode and module in modules_running_train.get():
-            return child
-        return train(*args, **kwargs)
-
-    children = set(without_none(own_modules(module)).values())
-    muted = {child: Override(child, "train", ignore_parent) for child in children}
-    outer = modules_running_train.get()
+    Some such methods ignore `mode`. A held module is then put in eval mode by us, so it is also up
+    to us to switch `training` back on. `hold.must_restore_training` remembers that.
+    """
+    mutes = _make_mutes(module, mode)
+    running_before = modules_running_train.get()
     try:
         with LOCK:
-            for child, override in muted.items():
-                override.install(child)
-        # The method may leave `training` on, and `inside_train` then writes it. Such a method will
-        # not switch it back on either, so that is up to us. Assume the worst until it has returned.
+            for child, mute in mutes.items():
+                mute.install(child)
         if not mode:
-            hold.wrote_flag = True
+            hold.must_restore_training = True  # set in advance, in case the method raises
         with inside_train(module):
             original_train(module)(mode)
-            if not mode and not module.training:
-                hold.wrote_flag = False
-        _after_own_train(module, hold, mode, muted)
-    except BaseException:  # not `finally`, since a Ctrl-C may interrupt the clean-up itself
-        modules_running_train.set(outer)
-        _after_own_train(module, hold, mode, muted)
+            if not mode and not module.training:  # the method has obeyed
+                hold.must_restore_training = False
+        _after_own_train(module, hold, mode, mutes)
+    except BaseException:
+        # A Ctrl-C may interrupt the clean-up above, or that of `inside_train`. So do both again.
+        modules_running_train.set(running_before)
+        _after_own_train(module, hold, mode, mutes)
         raise
 
 
-def _after_own_train(
-    module: nn.Module, hold: Hold, mode: bool, muted: dict[nn.Module, Override]
-) -> None:
-    """Switch `training` back on if it was we who switched it off, and unmute the children.
+def _make_mutes(parent: nn.Module, mode: bool) -> dict[nn.Module, Override]:
+    """For each child, an override by which it ignores its parent's call of `train(mode)`."""
 
-    `muted` has the override by which each child ignores its parent's call of `train`.
-    """
+    def ignore_parent(child: nn.Module, train: Any, *args: Any, **kwargs: Any) -> Any:
+        if mode_argument(args, kwargs) is mode and parent in modules_running_train.get():
+            return child
+        return train(*args, **kwargs)
+
+    children = without_none(own_modules(parent)).values()
+    return {child: Override(child, "train", ignore_parent) for child in children}
+
+
+def _after_own_train(
+    module: nn.Module, hold: Hold, mode: bool, mutes: dict[nn.Module, Override]
+) -> None:
+    """Switch `training` back on if it was we who switched it off, and unmute the children."""
     with LOCK:
-        if hold.wrote_flag and mode and not is_held(module):
+        if hold.must_restore_training and mode and not is_held(module):
             module.training = True
-            hold.wrote_flag = False
-        for child, override in muted.items():
-            override.remove(child)
+            hold.must_restore_training = False
+        for child, mute in mutes.items():
+            mute.remove(child)
 
 
 def mode_argument(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

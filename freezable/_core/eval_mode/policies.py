@@ -29,7 +29,7 @@ class EvalModePolicy(NamedTuple):
     #: Whether a hold leaves the module's own mode alone. Its children are held all the same.
     is_exempt: bool = False
     #: With `is_exempt`, a glob for the class of the whole network around the module. If that is
-    #: held, the module is too, so that a frozen network predicts.
+    #: held, the module is too, so that a frozen network predicts. An empty glob names none.
     unless_inside: str = ""
     #: Forward hooks for while it is held, in a model that would otherwise train.
     pre_hook: Callable[..., Any] | None = None
@@ -42,15 +42,9 @@ class EvalModePolicy(NamedTuple):
     #: choose an `eval=`. This is never registered: it comes from the class's code.
     methods_in_doubt: tuple[str, ...] = ()
 
-    def pre_hook_for(self, mode_after_hold: bool | None) -> Callable[..., Any] | None:
-        """The pre-hook that a module needs now, if any.
-
-        `mode_after_hold` is the mode that it returns to when its hold ends, or None if it is not
-        held.
-        """
-        if mode_after_hold is None:
-            return None
-        if mode_after_hold or self.hook_in_eval:
+    def pre_hook_while_held(self, would_train: bool) -> Callable[..., Any] | None:
+        """The pre-hook for a held module, if any. `would_train` is its mode without the hold."""
+        if would_train or self.hook_in_eval:
             return self.pre_hook
         return None
 
@@ -124,7 +118,9 @@ def _registered_for(cls: type) -> EvalModePolicy:
 register_policy(
     "torch",
     "TransformerEncoder",
-    EvalModePolicy(pre_hook=repairs.open_fused_kernel, post_hook=repairs.close_fused_kernel),
+    EvalModePolicy(
+        pre_hook=repairs.choose_inference_paths, post_hook=repairs.restore_inference_paths
+    ),
 )
 register_policy("torch", "TransformerEncoderLayer", FOLLOWS_PARENT._replace(takes_no_hooks=True))
 register_policy("torch", "ScriptModule", EvalModePolicy(takes_no_hooks=True))

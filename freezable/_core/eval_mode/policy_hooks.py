@@ -21,34 +21,35 @@ from .policies import HOOKS_BY_NAME, policy_for
 def sync_eval_hooks(module: nn.Module, hold: Hold) -> None:
     """Add or remove the hooks, and the question about eval mode, as the hold now requires."""
     policy = hold.policy
-    hook = policy.pre_hook_for(hold.mode_after_hold)
-    if hook:
+    pre_hook = None
+    if hold.mode_after_hold is not None:  # the module is held
+        pre_hook = policy.pre_hook_while_held(would_train=hold.mode_after_hold)
+    if pre_hook:
         if not has_hooks(module, HOLD_HOOKS):
-            add_hooks(module, HOLD_HOOKS, hook, policy.post_hook, with_kwargs=True)
+            add_hooks(module, HOLD_HOOKS, pre_hook, policy.post_hook, with_kwargs=True)
     elif policy.pre_hook and has_hooks(module, HOLD_HOOKS):
         remove_hooks(module, HOLD_HOOKS)
-    if (
-        policy.methods_in_doubt
-    ):  # the class has methods that may use `training` for more than dropout
+    if policy.methods_in_doubt:  # the class may use `training` for more than dropout
         sync_question(module, hold)
 
 
-def hook_while_traced(module: nn.Module, mode: bool) -> dict[str, Any]:
-    """`sync_eval_hooks` for an `as_frozen()` block under a compiler.
+def add_eval_hooks_while_traced(module: nn.Module, mode: bool) -> dict[str, Any]:
+    """Give a module its policy's hooks for an `as_frozen()` block under a compiler.
 
-    `mode` is the module's mode before the block. Returns the attributes to restore when it ends.
+    `mode` is the module's mode before the block. Traced code has to replace the module's dicts of
+    hooks, so this returns the old ones by name, for the block to put back when it ends.
     """
-    name = _hook_name(type(module), mode)
+    name = _pre_hook_name(type(module), mode)
     if not name or has_hooks(module, HOLD_HOOKS):
         return {}
-    return swap_in_hooks(module, HOLD_HOOKS, HOOKS_BY_NAME[name], restore_attributes)
+    return swap_in_hooks(module, HOLD_HOOKS, before=HOOKS_BY_NAME[name], after=restore_attributes)
 
 
 @constant_when_compiled
-def _hook_name(cls: type[nn.Module], mode: bool) -> str:
+def _pre_hook_name(cls: type[nn.Module], mode: bool) -> str:
     """The name of the hook, since a compiler takes only literals as constants. "" means none."""
     policy = policy_for(cls)
-    hook = policy.pre_hook_for(mode)
+    hook = policy.pre_hook_while_held(would_train=mode)
     # Hooks with a custom post-hook cannot be traced, so compiled blocks skip them.
     if hook is None or policy.post_hook is not restore_attributes:
         return ""

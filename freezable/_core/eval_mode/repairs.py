@@ -27,13 +27,16 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 def let_cudnn_run_backward(rnn: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> None:
     """cuDNN has no backward pass in eval mode. Training mode without dropout computes the same."""
-    in_eval = not rnn.training or has_replaced_attributes(
-        rnn
-    )  # an open call has switched `training` on
-    # A subclass may draw noise of its own, and a quantised layer may have got our hook.
-    is_plain = isinstance(rnn, nn.RNNBase) and not reads_training_flag(type(rnn))
-    if in_eval and is_plain and any_input_needs_grad(args, kwargs):
+    # torch's quantisation may have moved our hook to another class, and a subclass that reads
+    # `training` may draw noise of its own.
+    is_plain_rnn = isinstance(rnn, nn.RNNBase) and not reads_training_flag(type(rnn))
+    if is_plain_rnn and _is_in_eval_between_calls(rnn) and any_input_needs_grad(args, kwargs):
         replace_for_call(rnn, {"dropout": 0.0, "training": True})
+
+
+def _is_in_eval_between_calls(module: nn.Module) -> bool:
+    """Whether it is in eval mode, or our hook has switched `training` on for another open call."""
+    return not module.training or has_replaced_attributes(module)
 
 
 def keep_attention_finite(
@@ -64,10 +67,7 @@ def let_gradients_pass(module: nn.Module, args: tuple[Any, ...], kwargs: Any = N
 
     This is for quantisers, which pass gradients to their inputs only in training mode.
     """
-    # If another call is open, `training` is on only until that one ends.
-    if (not module.training or has_replaced_attributes(module)) and any_input_needs_grad(
-        args, kwargs
-    ):
+    if _is_in_eval_between_calls(module) and any_input_needs_grad(args, kwargs):
         replace_for_call(module, {"training": True})
 
 
@@ -90,36 +90,44 @@ def _is_held_for_good(module: nn.Module) -> bool:
 _HOOK_DICTS = tuple(values_by_hook_dict(before=True, after=True, with_kwargs=False))
 
 
-def open_fused_kernel(encoder: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> None:
-    """Give a frozen `TransformerEncoder` torch's inference paths only when it is evaluated.
+def choose_inference_paths(encoder: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> None:
+    """Give a frozen `TransformerEncoder` torch's two inference paths only when it is evaluated.
 
-    One path turns padded positions into zeros. The other is a fused kernel, which the layers avoid
-    while their attention has our hook. So that hook is taken off for one call at a time, where the
-    kernel computes what training mode would.
+    One path uses nested tensors, which turn padded positions into zeros. The other is a fused
+    kernel, which the layers avoid while their attention has our hook.
     """
     if torch.compiler.is_compiling():
         return
-    close_fused_kernel(encoder)  # a Ctrl-C may have left it open
-    # It is not being evaluated. The hooks stay on, and nested tensors, which zero padding, go off.
-    if torch.is_grad_enabled() or not is_held_in_evaluation(encoder):
-        if _is_held_for_good(encoder):
-            replace_for_call(encoder, {"use_nested_tensor": False})
-        return
-    arguments = dict(zip(("src", "mask", "src_key_padding_mask"), args)) | (kwargs or {})
+    restore_inference_paths(encoder)  # a Ctrl-C may have skipped that after the last call
+    is_being_evaluated = not torch.is_grad_enabled() and is_held_in_evaluation(encoder)
+    if is_being_evaluated:
+        if _fused_kernel_computes_the_same(encoder, args, kwargs or {}):
+            _lift_attention_hooks_for_call(encoder)
+    elif _is_held_for_good(encoder):
+        replace_for_call(encoder, {"use_nested_tensor": False})
+
+
+def _fused_kernel_computes_the_same(
+    encoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> bool:
+    """Whether, for this call, the kernel gives what the layers' own code would."""
+    arguments = dict(zip(("src", "mask", "src_key_padding_mask"), args)) | kwargs
     padding = arguments.get("src_key_padding_mask")
     if arguments.get("mask") is not None or not _kernel_can_take(padding):
-        return
+        return False
     # The kernel reads the weights directly, so it would skip an adapter or a subclass's code.
-    if not all(type(part).__module__.startswith("torch.nn.modules.") for part in encoder.modules()):
-        return
+    return all(type(part).__module__.startswith("torch.nn.modules.") for part in encoder.modules())
+
+
+def _lift_attention_hooks_for_call(encoder: nn.Module) -> None:
     for attention in _attention_in(encoder):
         if has_hooks(attention, HOLD_HOOKS):
             dicts = {name: _without_our_hook(getattr(attention, name)) for name in _HOOK_DICTS}
             replace_for_call(attention, dicts)
 
 
-def close_fused_kernel(encoder: nn.Module, *_: object) -> None:
-    """Undo `open_fused_kernel` after the call."""
+def restore_inference_paths(encoder: nn.Module, *_: object) -> None:
+    """Undo `choose_inference_paths` after the call."""
     if torch.compiler.is_compiling():
         return
     restore_attributes(encoder)

@@ -31,120 +31,141 @@ Claims: TypeAlias = dict[nn.Module, tuple[Claim, ...]]
 
 
 def find_held(
-    tree: Tree, may_train: list[nn.Module], claims: Claims, removed: Claims
+    tree: Tree, may_train: list[nn.Module], claims: Claims, ended: Claims
 ) -> tuple[set[nn.Module], Claims]:
     """Return the held modules, and the new stack of each module on which a claim has lapsed.
 
     Args:
         may_train: The owners of the parameters that train, or are frozen with `eval=False`.
         claims: The claims on each module that has any.
-        removed: The claims that the caller has just taken off.
+        ended: The claims that the caller has just taken off.
     """
     owners = [owner for owner, _, _ in tree.slots]
     contain_trainable = tree.with_ancestors(may_train)
-    after_lapses: Claims = {module: () for module in claims if module in contain_trainable}
 
-    # A bare module's claim ends only when its parent's does. It is not enough that the parent has
-    # none: that may be a new `Sequential` of a frozen model's layers.
-    if removed or after_lapses:
-        ended = {**removed}
-        for module in after_lapses:
-            ended[module] = removed.get(module, ()) + claims[module]
-        with_parameters = tree.with_ancestors(owners)
-        for module in tree.modules:  # parents come first, so a lapse passes all the way down
-            if module in claims and module not in with_parameters:
-                _lapse_if_bare(module, tree.parents[module], claims, after_lapses, ended)
+    lapses = _Lapses(claims, ended)
+    for module in claims:  # rule 2
+        if module in contain_trainable:
+            lapses.lapse(module, remaining=())
+    if ended or lapses.new_stacks:  # rule 3
+        lapses.pass_down_to_bare_modules(tree, with_parameters=tree.with_ancestors(owners))
 
-    held = {module for module in owners if module not in contain_trainable}
-    for module, stack in claims.items():
-        if module not in held and any_with_eval(after_lapses.get(module, stack)):
+    held = {module for module in owners if module not in contain_trainable}  # rule 1
+    for module in claims:
+        if module not in held and any_with_eval(lapses.claims_on(module)):
             held.add(module)
-    return held, after_lapses
+    return held, lapses.new_stacks
 
 
-def _lapse_if_bare(
-    module: nn.Module, parents: list[nn.Module], claims: Claims, after_lapses: Claims, ended: Claims
-) -> None:
-    """Apply the third rule to one module, and add the outcome to `after_lapses` and `ended`.
+class _Lapses:
+    """The claims that lapse in one run of `find_held`. This changes none of the given stacks."""
 
-    `after_lapses` has the new stack of each module on which a claim has lapsed so far. `ended` has
-    the claims that count as ended on each module, for its children to follow.
-    """
-    ended_above = [claim.by for parent in parents for claim in ended.get(parent, ())]
-    # No claim has ended on a parent, or the module has buffers and so is not bare.
-    if not ended_above or without_none(own_buffers(module)):
-        return
-    # A parent that another claim still holds keeps its bare children held too.
-    if any(any_with_eval(after_lapses.get(parent, claims.get(parent, ()))) for parent in parents):
-        return
-    stack = claims[module]
-    lapses = [not claim.picked_directly and claim.by in ended_above for claim in stack]
-    if not any(lapses):
-        return
-    ended[module] = ended.get(module, ()) + stack
-    if all(lapses):
-        after_lapses[module] = ()
-    else:
-        # A lapsed claim keeps its place in the stack, or `unfreeze` would take off another instead.
-        kept = [_lapsed(claim) if lapse else claim for claim, lapse in zip(stack, lapses)]
-        after_lapses[module] = tuple(kept)
+    def __init__(self, claims: Claims, ended: Claims) -> None:
+        self._claims = claims
+        #: For each module, the claims that its bare children are to follow into lapsing.
+        self._ended = {**ended}
+        #: The new stack of each module on which a claim has lapsed.
+        self.new_stacks: Claims = {}
+
+    def claims_on(self, module: nn.Module) -> tuple[Claim, ...]:
+        """The module's claims, after the lapses so far."""
+        if module in self.new_stacks:
+            return self.new_stacks[module]
+        return self._claims.get(module, ())
+
+    def lapse(self, module: nn.Module, remaining: tuple[Claim, ...]) -> None:
+        """Give the module `remaining` as its new stack."""
+        self.new_stacks[module] = remaining
+        # All of the old stack counts as ended. Children go by that only if nothing holds the
+        # module.
+        self._ended[module] = self._ended.get(module, ()) + self._claims[module]
+
+    def pass_down_to_bare_modules(self, tree: Tree, with_parameters: set[nn.Module]) -> None:
+        """Apply the third rule. `with_parameters` has the modules with any parameter under them."""
+        for module in tree.modules:  # parents come first, so a lapse passes all the way down
+            if module in with_parameters or module not in self._claims:
+                continue
+            if not without_none(own_buffers(module)):
+                self._follow_parents(module, tree.parents[module])
+
+    def _follow_parents(self, module: nn.Module, parents: list[nn.Module]) -> None:
+        """Let those claims on a bare module lapse whose call's claim on a parent has ended.
+
+        It is not enough that the parent has no claim: it may be a new `Sequential` of frozen
+        layers.
+        """
+        ended_calls = [claim.by for parent in parents for claim in self._ended.get(parent, ())]
+        if not ended_calls:
+            return
+        if any(any_with_eval(self.claims_on(parent)) for parent in parents):
+            return  # another claim still holds the parent, and so its bare children too
+        stack = self._claims[module]
+        lapses = [claim.by in ended_calls and not claim.picked_directly for claim in stack]
+        if all(lapses):
+            self.lapse(module, remaining=())
+        elif any(lapses):
+            # A lapsed claim keeps its place, or `unfreeze` would take off another instead.
+            remaining = [_lapsed(claim) if lapse else claim for claim, lapse in zip(stack, lapses)]
+            self.lapse(module, tuple(remaining))
 
 
 def _lapsed(claim: Claim) -> Claim:
-    return Claim(claim.by, False, claim.picked_directly, has_lapsed=claim.eval is not False)
+    """The claim with `eval=False`, so that it holds nothing."""
+    if claim.eval is False:
+        return claim
+    return Claim(claim.by, eval=False, picked_directly=claim.picked_directly, has_lapsed=True)
 
 
 def find_held_by_blocks(
-    tree: Tree, blocked: list[nn.Module], may_train: list[nn.Module], claims: Claims
+    tree: Tree, under_blocks: list[nn.Module], may_train: list[nn.Module], claims: Claims
 ) -> tuple[set[nn.Module], Claims]:
-    """`find_held`, for only those modules that a block has a part in.
+    """As `find_held`, but leave out the modules that no `as_frozen()` block helps to hold.
 
     Args:
-        blocked: The owners of the parameters under a block with `eval=True`.
+        under_blocks: For each parameter under a block with `eval=True`, its owner.
+        may_train: As in `find_held`.
         claims: The claims of blocks alone.
     """
-    held, after_lapses = find_held(tree, may_train, claims, {})
-    # Unless blocks cover every parameter, `held` may have modules that only a `freeze` holds.
-    if len(blocked) < len(tree.slots):
-        touched = tree.with_ancestors(blocked)
-        held = {
-            module
-            for module in held
-            if module in touched or after_lapses.get(module, claims.get(module, ()))
-        }
-    return held, after_lapses
+    held, new_stacks = find_held(tree, may_train, claims, ended={})
+    blocks_cover_every_parameter = len(under_blocks) >= len(tree.slots)
+    if blocks_cover_every_parameter:
+        return held, new_stacks
+    # Other parameters may be under a `freeze`, and then `held` has their owners too.
+    above_blocks = tree.with_ancestors(under_blocks)
+    stacks = {**claims, **new_stacks}
+    return {module for module in held if module in above_blocks or stacks.get(module)}, new_stacks
 
 
 def without_exempt(
     tree: Tree,
     held: set[nn.Module],
-    networks: dict[nn.Module, str],
+    exemptions: dict[nn.Module, str],
     was_held: Callable[[nn.Module], bool],
 ) -> set[nn.Module]:
-    """Leave out the modules whose policy exempts them, unless their whole network is held.
+    """The modules in `held`, less those that have to stay in training mode though they are frozen.
 
-    A *policy* says how to hold one class. Its `network` is a glob for the class of an ancestor,
-    such as the detector around a detection head.
+    A detection head, for example, computes its losses only in training mode. So it is exempt,
+    unless its *network*, the whole detector around it, is held too.
 
     Args:
-        networks: Each module with such a policy, and the `network` that the policy names.
+        exemptions: Each module of such a class, with a glob for the class of its network.
         was_held: Whether a module was held before. That decides for a module whose network is not
             in the tree, and so may lie above it.
     """
     if not held:
         return set()
-    kept = set(held)
-    # Such an attribute asks for training mode in any class, as NEFTune's does for its noise.
+    still_held = set(held)
+    for module, network_glob in exemptions.items():
+        network = _network_around(tree, module, network_glob)
+        network_is_held = was_held(module) if network is None else network in held
+        if not network_is_held:
+            still_held.discard(module)
+    # Some attributes exempt a module of any class, as NEFTune's does for the sake of its noise.
     for name in EXEMPTING_ATTRIBUTES:
         for module in tree.modules:
             if name in module.__dict__:
-                kept.discard(module)
-    for module, glob in networks.items():
-        network = _network_around(tree, module, glob)
-        network_is_held = was_held(module) if network is None else network in held
-        if not network_is_held:
-            kept.discard(module)
-    return kept
+                still_held.discard(module)
+    return still_held
 
 
 def _network_around(tree: Tree, module: nn.Module, glob: str) -> nn.Module | None:

@@ -169,22 +169,27 @@ def _reads(function: FunctionType) -> list[ModeRead]:
 
 def _is_harmless(read: ast.AST, parents: dict[ast.AST, ast.AST]) -> bool:
     """Judge a read by the call that it is passed to, or by the branches that it chooses between."""
-    # `user` is the node that uses the read, past any `and`, `or`, `not` and keyword argument.
-    user = parents[read]
-    while isinstance(user, ast.BoolOp | ast.UnaryOp | ast.keyword):
-        if isinstance(user, ast.keyword) and _DROPOUT.search(user.arg or ""):
+    # Climb to the node that consumes the value, past any `and`, `or`, `not` and keyword argument.
+    consumer = parents[read]
+    while isinstance(consumer, ast.BoolOp | ast.UnaryOp | ast.keyword):
+        if _is_dropout_keyword(consumer):  # f(use_dropout=self.training)
             return True
-        user = parents[user]
-    if isinstance(user, ast.Attribute):  # `config.training.steps` is no mode
+        consumer = parents[consumer]
+
+    if isinstance(consumer, ast.Attribute):  # config.training.steps, which is no mode
         return True
-    if _mentions(user, _STATISTICS):
+    if _mentions(consumer, _STATISTICS):  # F.batch_norm(x, self.running_mean, ..., self.training)
         return True
-    if isinstance(user, ast.IfExp):
-        keyword = getattr(parents[user], "arg", None) or ""
-        return bool(_DROPOUT.search(keyword)) or _picks_dropout(user.test, [user.body, user.orelse])
-    if isinstance(user, ast.If):
-        return _picks_dropout(user.test, [*user.body, *user.orelse])
-    return _mentions(user, _DROPOUT)
+    if isinstance(consumer, ast.IfExp):  # f(dropout_p=p if self.training else 0)
+        branches = [consumer.body, consumer.orelse]
+        return _is_dropout_keyword(parents[consumer]) or _picks_dropout(consumer.test, branches)
+    if isinstance(consumer, ast.If):  # if self.training: x = self.dropout(x)
+        return _picks_dropout(consumer.test, [*consumer.body, *consumer.orelse])
+    return _mentions(consumer, _DROPOUT)  # F.dropout(x, p, self.training)
+
+
+def _is_dropout_keyword(node: ast.AST) -> bool:
+    return isinstance(node, ast.keyword) and bool(_DROPOUT.search(node.arg or ""))
 
 
 def _picks_dropout(test: ast.AST, branches: list[Any]) -> bool:

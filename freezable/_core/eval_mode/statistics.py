@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from ..._torch.overrides import Override, overrides_of
+from ..._torch.overrides import ensure_override, remove_override
 from ..._torch.private.autograd import version
 from ..._torch.private.stack import running_frame
 from ..._torch.tree import own_buffers
@@ -29,18 +29,24 @@ def statistics_version(module: nn.Module) -> int | None:
     return version(buffers[_COUNT])
 
 
-def notice_reset(module: nn.Module, hold: Hold) -> None:
+def watch_for_update_bn(module: nn.Module, hold: Hold) -> None:
     """Runs in `train()`. If the statistics have just been reset, watch the next forward pass."""
-    before = hold.statistics_version
-    hold.statistics_version = statistics_version(module)
-    was_written = hold.statistics_version not in (before, None)
-    if not (hold.is_lasting and was_written and _is_reset(module)):
-        return
-    # Programs copy `update_bn` to pass it other inputs, so we know it by its change of `momentum`.
-    # Where that is None already, a fresh `state_dict` that was just loaded looks the same.
-    has_momentum = getattr(module, "momentum", None) is not None
-    if has_momentum or running_frame("torch.optim.swa_utils", "update_bn"):
-        Override(module, "forward", _gather_if_asked).install(module)
+    version_before = hold.statistics_version
+    version_now = statistics_version(module)
+    hold.statistics_version = version_now
+    was_written = version_now is not None and version_now != version_before
+    # `is_lasting` is False for a module that only `as_frozen()` holds.
+    if hold.is_lasting and was_written and _is_reset(module) and _may_be_update_bn(module):
+        ensure_override(module, "forward", _gather_if_asked)
+
+
+def _may_be_update_bn(module: nn.Module) -> bool:
+    """Whether the reset may be that of `update_bn`, and not the loading of a fresh `state_dict`."""
+    if getattr(module, "momentum", None) is not None:
+        # The forward pass can tell, since `update_bn` will have set `momentum` to None by then. So
+        # we also recognise the programs that have copied its code.
+        return True
+    return running_frame("torch.optim.swa_utils", "update_bn") is not None
 
 
 def _is_reset(module: Any) -> bool:
@@ -53,9 +59,7 @@ def _is_reset(module: Any) -> bool:
 
 def _gather_if_asked(module: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Override `forward` for one pass, and switch to training mode if `update_bn` is calling."""
-    for override in overrides_of(module, "forward"):
-        if override.function is _gather_if_asked:
-            override.remove(module)
+    remove_override(module, "forward", _gather_if_asked)
     if module.momentum is None and _is_reset(module):
         module.training = True
     return forward(*args, **kwargs)

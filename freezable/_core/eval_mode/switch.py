@@ -16,7 +16,7 @@ from torch import nn
 from ..._torch.tree import Tree, own_modules
 from ..transaction import LOCK, defer
 from .for_call import has_replaced_attributes, restore_attributes
-from .hold import Hold, Holds, attach_or_detach_holds, hold_of, idle_holds
+from .hold import Hold, Holds, any_hold_of, attach_or_detach_holds, hold_of
 from .own_train import (
     call_own_train,
     call_pending_train,
@@ -27,8 +27,9 @@ from .own_train import (
     schedule_own_train,
     set_training_attribute,
 )
+from .policies import ORDINARY
 from .policy_hooks import sync_eval_hooks
-from .statistics import notice_reset
+from .statistics import watch_for_update_bn
 
 
 def switch(tree: Tree, holds: Holds, held: set[nn.Module]) -> None:
@@ -39,32 +40,41 @@ def switch(tree: Tree, holds: Holds, held: set[nn.Module]) -> None:
     """
     wrapped_modes = {wrapper: inner.training for wrapper, inner in tree.wrappers.items()}
     for module, hold in holds.items():
+        mode_after_hold = hold.mode_after_hold  # None if the module is not held so far
         if module not in held:
-            if hold.mode_after_hold is not None:
-                _end_hold(module, hold, hold.mode_after_hold)
-        elif hold.mode_after_hold is None:
+            if mode_after_hold is not None:
+                _end_hold(module, hold, mode_after_hold)
+        elif mode_after_hold is None:
             _begin_hold(module, hold)
-        # It stays held. A pending `train`, or a hook during a call, may leave `training` on.
-        elif module.training and hold.pending_mode is None and not has_replaced_attributes(module):
-            set_training_attribute(module, False)  # somebody has assigned `training` by hand
-        policy = hold.policy
-        if policy.pre_hook or policy.methods_in_doubt:
+        elif module.training and _was_switched_on_by_hand(module, hold):
+            set_training_attribute(module, False)
+
+        if hold.has_eval_hooks:
             sync_eval_hooks(module, hold)
-        if hold.pending_mode is not None:
+        if hold.pending_mode is not None:  # the module's own `train` is yet to be called
             defer(call_pending_train, module, hold)
     attach_or_detach_holds(holds)
     if wrapped_modes:
         defer(_switch_wrappers, tree, wrapped_modes)
 
 
+def _was_switched_on_by_hand(module: nn.Module, hold: Hold) -> bool:
+    """Of a held module that is in training mode, whether somebody has assigned `training`.
+
+    Otherwise its own `train(False)` is yet to be called, or our hook has switched it on for a call.
+    """
+    return hold.pending_mode is None and not has_replaced_attributes(module)
+
+
 def _begin_hold(module: nn.Module, hold: Hold) -> None:
     """Remember the module's mode, put it in eval mode, and intercept its `train`."""
     attributes = module.__dict__
     if has_own_train(type(module), attributes):
-        # Another call may be about to put it in training mode.
-        mode = module.training or bool(hold.pending_mode or hold.running_mode)
-        hold.mode_after_hold = hold.requested_mode = mode
-        schedule_own_train(module, hold, False, is_change=mode)
+        # Another call of ours may be about to run its `train(True)`, or be running it now.
+        is_about_to_train = bool(hold.pending_mode or hold.running_mode)
+        was_training = module.training or is_about_to_train
+        hold.mode_after_hold = hold.requested_mode = was_training
+        schedule_own_train(module, hold, mode=False, is_change=was_training)
     else:
         hold.mode_after_hold = hold.requested_mode = attributes["training"]
         attributes["training"] = False
@@ -74,14 +84,14 @@ def _begin_hold(module: nn.Module, hold: Hold) -> None:
 def _end_hold(module: nn.Module, hold: Hold, mode: bool) -> None:
     """Give the module its `train` back, and put it in `mode`."""
     if hold.policy.pre_hook:
-        restore_attributes(
-            module, for_all=True
-        )  # a Ctrl-C may have skipped the hook that does this
+        # That hook changes attributes for one call. A Ctrl-C may have skipped putting them back.
+        restore_attributes(module, for_all_threads=True)
     if not hold.is_watching:  # a watching hold goes on intercepting `train()`
         hold.remove(module)
     attributes = module.__dict__
     if has_own_train(type(module), attributes):
-        schedule_own_train(module, hold, mode, is_change=mode)  # it is in eval mode now
+        leaves_eval_mode = mode
+        schedule_own_train(module, hold, mode, is_change=leaves_eval_mode)
     else:
         attributes["training"] = mode
     hold.mode_after_hold = None
@@ -100,31 +110,23 @@ def train_subtree(root: nn.Module, mode: bool) -> None:
     seen: set[Any] = {root, None}  # None stands in `_modules` for a child that was left out
     while stack:
         with LOCK:
-            overriding = _write_modes(stack, seen, mode)
+            overriding = _walk_until_own_train(stack, seen, mode)
         if overriding is not None:  # its `train` is the user's code, which must not hold the lock
             with inside_train(overriding):
                 original_train(overriding)(mode)
 
 
-def _write_modes(stack: list[nn.Module], seen: set[Any], mode: bool) -> nn.Module | None:
-    """Go on with `train_subtree`'s walk, giving `mode` to each module that is not held.
+def _walk_until_own_train(stack: list[nn.Module], seen: set[Any], mode: bool) -> nn.Module | None:
+    """Go on with `train_subtree`'s walk, until a module that is not held has a `train` of its own.
 
-    It stops at the next such module that has its own `train`, and returns it, or None at the end.
-    `stack` has the modules yet to visit, and `seen` all that were ever put on it.
+    Returns that module, or None at the end. `stack` has the modules yet to visit, and `seen` all
+    that were ever put on it. Both are updated, so that the next call goes on from there.
     """
     while stack:
         module = stack.pop()
         hold = hold_of(module)
         if hold is not None and hold.mode_after_hold is not None:
-            set_training_attribute(module, False)
-            # A block restores the modes that it found, so only a lasting hold notes a `train()`.
-            if mode and hold.is_lasting:
-                hold.mode_after_hold = True
-            if mode and hold.statistics_version is not None:
-                notice_reset(module, hold)  # `update_bn` may have just reset this BatchNorm
-            if hold.policy.pre_hook or hold.policy.methods_in_doubt:
-                hold.requested_mode = mode
-                sync_eval_hooks(module, hold)
+            _train_held(module, hold, mode)
         elif has_own_train(type(module), module.__dict__):
             return module
         else:
@@ -138,14 +140,27 @@ def _write_modes(stack: list[nn.Module], seen: set[Any], mode: bool) -> nn.Modul
     return None
 
 
+def _train_held(module: nn.Module, hold: Hold, mode: bool) -> None:
+    """What `train(mode)` does to a held module: it stays in eval mode, and notes the request."""
+    set_training_attribute(module, False)
+    # A block restores the modes that it found, so only a lasting hold notes a `train()`.
+    if mode and hold.is_lasting:
+        hold.mode_after_hold = True
+    if mode and hold.statistics_version is not None:  # it is a BatchNorm
+        watch_for_update_bn(module, hold)
+    if hold.has_eval_hooks:  # only those read `requested_mode`
+        hold.requested_mode = mode
+        sync_eval_hooks(module, hold)
+
+
 def set_mode_now_or_after_hold(module: nn.Module, mode: bool) -> None:
     """Set the mode of this one module or, if it is held, the mode that it returns to.
 
     Call this without the lock.
     """
     with LOCK:
-        hold = hold_of(module)
-        if hold is not None and hold.mode_after_hold is not None:
+        hold = any_hold_of(module)
+        if hold is not None and hold.is_held:
             hold.mode_after_hold = mode
             sync_eval_hooks(module, hold)
             return
@@ -154,6 +169,6 @@ def set_mode_now_or_after_hold(module: nn.Module, mode: bool) -> None:
         if is_plain or module.training == mode or module in modules_running_train.get():
             set_training_attribute(module, mode)
             return
-    # `call_own_train` keeps a note in the hold, so a module without one gets a throwaway one.
-    hold = hold or idle_holds.get(id(module)) or Hold(module, None, is_freezable_module=False)
+    if hold is None:  # `call_own_train` needs one to keep a note in, so give it a throwaway one
+        hold = Hold(module, policy=ORDINARY, is_freezable_module=False)
     call_own_train(module, hold, mode)

@@ -17,7 +17,7 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
-from ..._core.eval_mode.guard import before_eval
+from ..._core.eval_mode.guard import on_eval_call
 from ..._core.eval_mode.hold import hold_of
 from ..._core.eval_mode.switch import set_mode_now_or_after_hold
 from ..._core.listeners import Change, listener
@@ -37,7 +37,7 @@ class _HeldMode(NamedTuple):
 _holds_before: WeakKeyDictionary[object, dict[nn.Module, _HeldMode]] = WeakKeyDictionary()
 
 
-@before_eval.register
+@on_eval_call.register
 def _watch_evaluation() -> None:
     """If Lightning is evaluating or predicting now, take over how it will restore the modes."""
     if not is_imported():

@@ -107,15 +107,23 @@ def autograd_is_ordinary() -> bool:
     """
     if torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state() or is_traced():
         return False
-    if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
-        return False
-    try:  # this raises if such hooks are active, and torch 2.6 has no other way to ask
+    return not _saved_tensor_hooks_are_forbidden() and not _saved_tensor_hooks_are_active()
+
+
+def _saved_tensor_hooks_are_forbidden() -> bool:
+    """Whether this runs inside `torch.autograd.graph.disable_saved_tensors_hooks`."""
+    return not torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+
+
+def _saved_tensor_hooks_are_active() -> bool:
+    """torch 2.6 has no way to ask. But it refuses to forbid such hooks while any are active."""
+    try:
         torch._C._autograd._saved_tensors_hooks_disable("")
     except RuntimeError:
-        return False
+        return True
     finally:
         torch._C._autograd._saved_tensors_hooks_enable()
-    return True
+    return False
 
 
 def is_fake(tensor: Tensor) -> bool:

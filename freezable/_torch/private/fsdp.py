@@ -5,6 +5,7 @@ has an `FSDPParam`, here called a *part*. That has the real, sharded parameter, 
 whole one that stands in the module during a pass.
 """
 
+import math
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -139,16 +140,29 @@ def note_fsdp1_shapes(wrapper: nn.Module) -> None:
             vars(part)[_SHAPE] = tuple(shape)
 
 
-def shape_before_fsdp1(param: Tensor) -> tuple[int, ...]:
-    """The shape that a parameter had before FSDP1 flattened it."""
-    marks = vars(param)
-    if "_is_flat_param" in marks:
-        # This is FSDP1's own vector, which stands for several parameters. Give their total size
-        # without padding, in a shape that the vector itself never has.
-        return (1, sum(marks["_numels"]))
-    if _SHAPE not in marks:
+def is_partitioned_by_fsdp1(param: Tensor) -> bool:
+    """Whether FSDP1 has left this rank with only a shard or a flat form of the parameter."""
+    if not is_in_fsdp1(param):
+        return False
+    return _is_fsdp1_vector(param) or param.shape != _shape_before_fsdp1(param)
+
+
+def size_before_fsdp1(param: Tensor) -> int:
+    """The number of scalars that one of FSDP1's parameters stands for, over all ranks."""
+    if _is_fsdp1_vector(param):
+        return int(sum(vars(param)["_numels"]))  # the sizes of its parts, without padding
+    return math.prod(_shape_before_fsdp1(param))
+
+
+def _is_fsdp1_vector(param: Tensor) -> bool:
+    """Whether this is FSDP1's own flat vector, which stands for several parameters."""
+    return "_is_flat_param" in vars(param)
+
+
+def _shape_before_fsdp1(param: Tensor) -> tuple[int, ...]:
+    if _SHAPE not in vars(param):
         raise FreezableError(
             "FullyShardedDataParallel has flattened these parameters, and only its wrapper knows "
             "their sizes. Make this call on the wrapped model."
         )
-    return tuple(marks[_SHAPE])
+    return tuple(vars(param)[_SHAPE])

@@ -18,20 +18,21 @@ COMPILER_KEEPS_HOOK_DICTS = torch.__version__ >= "2.14"
 
 
 def values_by_hook_dict(before: object, after: object, with_kwargs: bool) -> dict[str, Any]:
-    """What to put in each of a module's dicts of hooks, by the dict's name.
+    """What registering these hooks puts in each of a module's dicts, by the dict's name.
 
+    torch keeps the hooks in two dicts, and their options in others, all under the same key.
     `before` is a forward pre-hook and `after` a forward hook, and either may be None. `after` also
     runs if `forward` raises. `with_kwargs` says whether `before` gets the keyword arguments.
     """
-    entries: dict[str, Any] = {}
+    values: dict[str, Any] = {}
     if after is not None:
-        entries["_forward_hooks"] = after
-        entries["_forward_hooks_always_called"] = True
-    if with_kwargs:
-        entries["_forward_pre_hooks_with_kwargs"] = True
+        values["_forward_hooks"] = after
+        values["_forward_hooks_always_called"] = True
     if before is not None:
-        entries["_forward_pre_hooks"] = before
-    return entries
+        if with_kwargs:  # first, so that no other thread calls the hook without them
+            values["_forward_pre_hooks_with_kwargs"] = True
+        values["_forward_pre_hooks"] = before
+    return values
 
 
 def pre_hooks(module: nn.Module) -> dict[int, Any]:

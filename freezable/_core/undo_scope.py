@@ -9,7 +9,7 @@ without releasing its teacher::
     unfreeze(model, "*")        # refused: "*" does not name the teacher
     unfreeze(model, "teacher")  # this does
 
-From above, such a freeze is within reach only if a selector spells out the path of that submodule,
+A call from above may undo such a freeze only if a selector spells out the path of that submodule,
 or the call has `partial=False`. For `train_only`, the same goes for the freeze of another model
 that shares a layer with this one.
 
@@ -19,7 +19,7 @@ a parameter of which only some entries are frozen.
 """
 
 import gc
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -40,36 +40,38 @@ class UndoScope:
         self,
         tree: Tree,
         selection: Selection,
-        is_partial: bool = True,
-        others: Container[object] = (),
+        *,
+        undoes_everything: bool = False,
+        other_models: Container[object] = (),
     ) -> None:
-        """`others` are the tokens of the other models whose freezes are to be left alone."""
-        self.is_partial = is_partial
+        #: Whether the call has `partial=False`.
+        self.undoes_everything = undoes_everything
         self._tree = tree
         self._selection = selection
-        self._others = others
-        self._token = token_of(tree.root)
+        #: The tokens of the other models whose freezes are to be left alone.
+        self._other_models = other_models
+        self._root_token = token_of(tree.root)
 
-    def may_undo(self, entry: Freeze | Claim, target: object) -> bool:
+    def may_undo(self, freeze: Freeze | Claim, target: object) -> bool:
         """Whether the call may undo this freeze or claim on `target`, a parameter or a module."""
-        if not self.is_partial:
+        if self.undoes_everything:
             return True
-        if entry.by in self._others:  # it was called on another model that shares `target`
-            return target in self._picked_by_name
-        if entry.by in self._submodules:
-            return entry.by in self._named_on_the_way.get(target, ())
+        if freeze.by in self._other_models:  # it was called on a model that shares `target`
+            return target in self._selected_by_name
+        if freeze.by in self._submodules:  # a selector has to spell out that submodule
+            return freeze.by in self._spelled_out_for.get(target, ())
         return True  # it was called on this module, or on one above it
 
     def position_to_undo(self, stack: Sequence[Freeze | Claim], target: object) -> int | None:
-        """The position in `target`'s stack of the entry that `unfreeze` should undo, or None.
+        """The position in `target`'s stack of the freeze or claim that `unfreeze` undoes, or None.
 
-        That is the latest one that was called on this module, or else the latest within reach.
+        That is the latest one that was called on this module, or else the latest that it may undo.
         """
         latest_other = None
         position = len(stack)
         while position:  # this is faster than a `range`, and runs for each parameter
             position -= 1
-            if stack[position].by is self._token:
+            if stack[position].by is self._root_token:
                 return position
             if latest_other is None and self.may_undo(stack[position], target):
                 latest_other = position
@@ -81,54 +83,59 @@ class UndoScope:
         return modules_by_token(self._tree.modules[1:])
 
     @cached_property
-    def _named_on_the_way(self) -> dict[object, set[object]]:
+    def _spelled_out_for(self) -> dict[object, set[object]]:
         """For each selected object, the tokens of the submodules that its selector spells out."""
         paths = self._selection.paths
-        named: dict[object, set[object]] = {}
+        spelled_out_for: dict[object, set[object]] = {}
         for match in self._matches_by_name():
-            for hit in match.hits:
-                # `hit` is the position of a matched path, and `lineage` adds its ancestors. One is
-                # spelled out if its name ends before the first wildcard, as "a" does in "a.*".
-                lineage = paths.up_to_root(hit)
-                spelled_out = [i for i in lineage if len(paths.names[i]) <= match.literal_length]
-                owners = modules_by_token(paths.objects[i] for i in spelled_out)
-                if not owners:
+            for hit in match.hits:  # the position of each path that the selector matches
+                tokens = self._spelled_out_tokens(match, hit)
+                if not tokens:
                     continue
-                for target in paths.objects[hit : paths.ends[hit]]:  # the hit and all under it
-                    for piece in self._selection.pieces_of(target, match):
-                        named.setdefault(piece, set()).update(owners)
-        return named
+                for i in paths.subtree(hit):
+                    for target in self._selection.pieces_of(paths.objects[i], match):
+                        spelled_out_for.setdefault(target, set()).update(tokens)
+        return spelled_out_for
+
+    def _spelled_out_tokens(self, match: Match, hit: int) -> set[object]:
+        """The tokens of those modules on the way to a matched path that the selector spells out.
+
+        Their names end before its first wildcard. So "a.b.*" spells out "a" and "a.b".
+        """
+        paths = self._selection.paths
+        spelled_out = [
+            paths.objects[i]
+            for i in paths.up_to_root(hit)
+            if len(paths.names[i]) <= match.literal_length
+        ]
+        return set(modules_by_token(spelled_out))
 
     @cached_property
-    def _picked_by_name(self) -> set[object]:
+    def _selected_by_name(self) -> set[object]:
         return set(self._selection.reached_by(self._matches_by_name()))
 
     def _matches_by_name(self) -> list[Match]:
         """Those of the selectors that begin with a name, and not with a wildcard or a class."""
         return [match for match in self._selection.included if match.literal_length]
 
-    def why_not(self, records: dict[nn.Parameter, Record], function: str) -> str:
+    def why_cannot_train(self, records: dict[nn.Parameter, Record], function: str) -> str:
         """Why a call of `function` cannot make these parameters train, and what would."""
-        params = [self._selection.whole_of(piece) for piece in records]
-        # With `partial=False` every freeze is within reach, so only the tensors can be the cause.
-        if not self.is_partial or (params and all(map(is_quantised, params))):
+        if self._cannot_take_gradients(records):
             return (
                 f"{listing(self._names(records))} cannot take a gradient, because they are "
                 "quantised, hold integers or were made under inference mode. Select other "
                 "parameters."
             )
 
-        out_of_reach = set()
-        for param, record in records.items():
-            out_of_reach |= {f.by for f in record.freezes if not self.may_undo(f, param)}
-        names = self._names(part for by, part in self._submodules.items() if by in out_of_reach)
+        tokens = self._tokens_of_freezes_that_stay(records)
+        names = self._names(part for token, part in self._submodules.items() if token in tokens)
         if names:
             return (
                 f"freeze() was called on {listing(names)} directly, and such a freeze is left "
                 f"alone unless it is named. Write {function}({names[0]!r}), or "
                 f"{function}(..., partial=False)."
             )
-        if any(by in self._others for by in out_of_reach):
+        if any(token in self._other_models for token in tokens):
             return "another model has frozen it too. Name it, or pass partial=False."
 
         off = [param for param, record in records.items() if not record.trains_once_unfrozen(param)]
@@ -144,30 +151,49 @@ class UndoScope:
             "partial=False. To end freeze_stats(), call unfreeze_stats()."
         )
 
+    def _cannot_take_gradients(self, params: Collection[nn.Parameter]) -> bool:
+        """Of parameters that the call cannot make train, whether the tensors are the cause."""
+        if self.undoes_everything:  # then no freeze can be the cause
+            return True
+        wholes = [self._selection.whole_of(param) for param in params]  # some may be pieces
+        return bool(wholes) and all(map(is_quantised, wholes))
+
+    def _tokens_of_freezes_that_stay(self, records: dict[nn.Parameter, Record]) -> set[object]:
+        return {
+            freeze.by
+            for param, record in records.items()
+            for freeze in record.freezes
+            if not self.may_undo(freeze, param)
+        }
+
     def _names(self, parts: Iterable[Any]) -> list[str]:
         """Their paths. Several pieces of one parameter give its path once."""
-        selection = self._selection
-        names = [selection.paths.name_of(selection.whole_of(part)) for part in parts]
-        return list(dict.fromkeys(names))
+        return list(dict.fromkeys(map(self._selection.name_of, parts)))
 
 
-def other_models(tree: Tree) -> set[object]:
+def tokens_of_other_models(tree: Tree) -> set[object]:
     """The tokens of the other models that have frozen a part of this one and do not contain it."""
-    callers: set[object] = set()
+    tokens: set[object] = set()
     for param in tree.params:
         record = record_of(param)
         if record is not None:
-            callers.update(freeze.by for freeze in record.freezes)
-    outside = callers - modules_by_token(tree.modules).keys()
-    others = {by for by in outside if _lies_beside(by, tree)}
-    if others:
-        # A model that was only taken apart for its layers is garbage, but a held module is a
-        # reference cycle, so it may still be waiting for the collector.
-        gc.collect()
-    return {by for by in others if module_of(by) is not None}
+            tokens.update(freeze.by for freeze in record.freezes)
+    outside = tokens - modules_by_token(tree.modules).keys()
+    return _without_garbage({token for token in outside if _lies_beside(token, tree)})
 
 
-def _lies_beside(by: object, tree: Tree) -> bool:
+def _lies_beside(token: object, tree: Tree) -> bool:
     """Whether the module of this token still exists, and does not contain the tree."""
-    module = module_of(by)
+    module = module_of(token)
     return module is not None and tree.root not in Tree(module).parents
+
+
+def _without_garbage(tokens: set[object]) -> set[object]:
+    """Those of the tokens whose modules the program can still reach.
+
+    A user may freeze a model, take some of its layers, and drop it. It then lingers until the
+    garbage collector runs, because a frozen module refers to itself.
+    """
+    if tokens:
+        gc.collect()
+    return {token for token in tokens if module_of(token) is not None}

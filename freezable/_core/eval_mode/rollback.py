@@ -1,0 +1,118 @@
+"""Putting holds and modes back when a call such as `freeze` fails half way.
+
+A module is *held* while it is kept in eval mode, whatever `train()` asks for, and its `Hold` has
+that state. A hold is *lasting* if it depends on no `with as_frozen()` *block*.
+"""
+
+from typing import NamedTuple
+
+from torch import nn
+
+from ..._torch.tree import Tree
+from ..record import Claim, Recorded
+from ..transaction import LOCK, defer, on_rollback
+from .hold import Holds, is_held
+from .lasting import mark_as_lasting
+from .own_train import set_training_attribute
+from .switch import set_mode_now_or_after_hold, switch
+from .update import apply_rules_to_blocks
+
+
+class _Saved(NamedTuple):
+    """The attributes of one hold before a call, and its module's `training`."""
+
+    claims: tuple[Claim, ...]
+    has_frozen_stats: bool
+    is_lasting: bool
+    mode_after_hold: bool | None
+    requested_mode: bool
+    training: bool
+
+    @property
+    def was_held(self) -> bool:
+        return self.mode_after_hold is not None
+
+    @property
+    def mode_without_hold(self) -> bool:
+        return self.training if self.mode_after_hold is None else self.mode_after_hold
+
+
+def restore_modes_on_rollback(tree: Tree, recorded: Recorded, holds: Holds) -> None:
+    """Have a rollback restore these holds and the modes of their modules to what they are now."""
+    # These are the fields of `_Saved`. Every call pays for this, and a plain tuple is much faster.
+    fields = [
+        (
+            h.claims,
+            h.has_frozen_stats,
+            h.is_lasting,
+            h.mode_after_hold,
+            h.requested_mode,
+            m.training,
+        )
+        for m, h in holds.items()
+    ]
+    wrapper_modes = {wrapper: wrapper.training for wrapper in tree.wrappers}
+    on_rollback(_restore, tree, recorded, holds, fields, wrapper_modes)
+
+
+def _restore(
+    tree: Tree,
+    recorded: Recorded,
+    holds: Holds,
+    fields: list[tuple[object, ...]],
+    wrapper_modes: dict[nn.Module, bool],
+) -> None:
+    """Restore the holds at once, and the modes later, since those may run a user's `train`.
+
+    `fields` has a `_Saved`, as a plain tuple, for each hold.
+    """
+    saved = dict(zip(holds, map(_Saved._make, fields)))
+    with LOCK:
+        _restore_attributes(holds, saved)
+        _restore_which_are_held(tree, recorded, holds, saved)
+        _restore_overrides(holds, saved)
+    for wrapper, mode in wrapper_modes.items():
+        defer(_force_mode, wrapper, mode)
+    for module, state in saved.items():
+        defer(_force_mode, module, state.mode_without_hold)
+
+
+def _restore_attributes(holds: Holds, saved: dict[nn.Module, _Saved]) -> None:
+    """Put back why each module is held, and the mode that it gets if its hold ends."""
+    for module, state in saved.items():
+        hold = holds[module]
+        hold.claims = state.claims
+        hold.has_frozen_stats = state.has_frozen_stats
+        if hold.is_held:
+            hold.mode_after_hold = state.mode_without_hold
+
+
+def _restore_which_are_held(
+    tree: Tree, recorded: Recorded, holds: Holds, saved: dict[nn.Module, _Saved]
+) -> None:
+    """End the holds that the call has begun, and begin again those that it has ended."""
+    lasting = {module for module, state in saved.items() if state.is_lasting}
+    mark_as_lasting(tree, recorded, holds, lasting)
+    # Another thread's block may have begun or ended meanwhile, so work those out afresh. But hold
+    # nothing that was held neither before the call nor now.
+    wanted = apply_rules_to_blocks(tree, recorded, holds, lasting)
+    held = {module for module in wanted if saved[module].was_held or holds[module].is_held}
+    switch(tree, holds, held)
+
+
+def _restore_overrides(holds: Holds, saved: dict[nn.Module, _Saved]) -> None:
+    """Intercept `train` exactly where it is needed. A Ctrl-C may have left that half done."""
+    for module, hold in holds.items():
+        hold.requested_mode = saved[module].requested_mode  # beginning a hold overwrites this
+        if hold.is_held or hold.is_watching:
+            hold.install(module)
+        else:
+            hold.remove(module)
+
+
+def _force_mode(module: nn.Module, mode: bool) -> None:
+    """Give a module this mode, even if its own `train` raises, as it may have done in the call."""
+    try:
+        set_mode_now_or_after_hold(module, mode)
+    finally:
+        set_training_attribute(module, mode and not is_held(module))
