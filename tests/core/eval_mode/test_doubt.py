@@ -293,6 +293,14 @@ def test_a_lapsed_claim_is_no_answer():
     assert in_eval(model) == {"", "0", "1"}
 
 
+def test_a_claim_that_has_lapsed_twice_is_no_answer():
+    model = nn.Sequential(nn.Linear(1, 1), nn.Dropout())
+    state = freezable.freeze_state(freeze(freeze(model, nn.Dropout)))
+    unfreeze(freeze(unfreeze(model, "0")), "0")
+    freezable.load_freeze_state(model, state)
+    assert freezable.freeze_state(model) == state
+
+
 def test_true_in_a_state_of_version_2_is_no_answer():
     state = freezable.freeze_state(freeze(around(Rounding()), "1", eval=True))
     model = around(Rounding())
