@@ -12,7 +12,8 @@ Read in this order:
 3. `matching`: from singles to matches. Strings have a folder of their own, `text`.
 4. `selection`: what the rest of the package uses.
 
-`hints` words the errors. `select` is the public function, and `layers` finds a model's layers.
+`hints` words the errors, and `ties` finds the tied parameters to warn of. `select` is the public
+function, and `layers` finds a model's layers.
 
 `torch.compile` traces 1 to 4 for `as_frozen`, apart from `text`. So they keep to the Python that
 torch 2.6 can trace, which docs/design.md describes.

@@ -21,6 +21,10 @@ from typing_extensions import TypeAliasType
 
 from .._errors import FreezableError, listing, warn
 
+_DIFFERENCE_KEYS = ("include", "exclude")
+#: A longer key, such as "excluded_from_weight_decay", is taken for a label that the user chose.
+_LONGEST_MISTAKEN_KEY = 20
+
 
 class MayBeAbsent:
     """Selectors that are allowed to match nothing. `optional` returns this."""
@@ -50,7 +54,7 @@ class Indexed:
 
 
 class Difference:
-    """A mapping with the keys `include` and `exclude`, parsed. With no `include`, everything."""
+    """A parsed `{"include": ..., "exclude": ...}`. With no `include`, it includes everything."""
 
     def __init__(self, mapping: Mapping[Any, object]) -> None:
         self.include = parse(mapping["include"]) if "include" in mapping else None
@@ -105,15 +109,14 @@ def parse_exclude(selector: object) -> list[Any]:
 
 def parse(selector: object) -> list[Any]:
     """Check the types in a selector and list its single selectors. This spends its generators."""
-    # Under `torch.compile` we skip what it cannot trace: the use of `id`, and checking a function.
-    can_inspect = not torch.compiler.is_dynamo_compiling()
+    is_eager = not torch.compiler.is_dynamo_compiling()
     singles: list[Any] = []
     stack = [selector]
     # A list may contain itself. Keeping each item alive keeps its `id` from being used again.
     seen: dict[int, object] = {}
     while stack:
         item = stack.pop()
-        if can_inspect:
+        if is_eager:  # torch 2.6 cannot trace `id` here
             if id(item) in seen:
                 continue
             seen[id(item)] = item
@@ -121,18 +124,14 @@ def parse(selector: object) -> list[Any]:
             singles.append(item)
         elif isinstance(item, Mapping) and _is_difference(item):
             singles.append(Difference(item))
+        elif isinstance(item, Mapping):  # any other mapping picks the union of its values
+            _check_union_was_meant(item)
+            stack += list(item.values())[::-1]  # reversed, so that they are popped in order
         elif isinstance(item, Iterable) and not isinstance(item, bytes):
-            stack += members(item)[::-1]  # reversed, so that they are popped in order
-        elif callable(item) and not isinstance(item, type):
-            if can_inspect:
-                _check_predicate(item)
-            singles.append(item)
+            stack += list_unless_spent(item)[::-1]
         else:
-            raise TypeError(
-                f"{reprlib.repr(item)} is not a selector. Pass a path, a glob, a compiled regular "
-                "expression, a module class, a module, a parameter, a function of (name, "
-                "parameter), or a list of these."
-            )
+            _check_is_predicate(item)
+            singles.append(item)
     return singles
 
 
@@ -144,44 +143,63 @@ def _is_single(item: object) -> bool:
 
 
 def _is_difference(mapping: Mapping[Any, object]) -> bool:
-    """Whether the keys are `exclude` and perhaps `include`.
+    """Whether the keys are `exclude` and perhaps `include`."""
+    return "exclude" in mapping and not _has_other_keys(mapping)
 
-    Any other mapping picks the union of its values. This warns or raises if its keys suggest that
-    the user meant to leave something out.
-    """
-    known_keys = [key for key in ("include", "exclude") if key in mapping]
-    if len(known_keys) == len(mapping):
-        return "exclude" in known_keys
+
+def _has_other_keys(mapping: Mapping[Any, object]) -> bool:
+    """Whether the mapping has a key besides `include` and `exclude`."""
+    known_keys = [key for key in _DIFFERENCE_KEYS if key in mapping]
+    return len(mapping) > len(known_keys)
+
+
+def _check_union_was_meant(mapping: Mapping[Any, object]) -> None:
+    """Warn or raise if a mapping's keys suggest that the user meant to leave something out."""
+    if not _has_other_keys(mapping):
+        return
     if not torch.compiler.is_dynamo_compiling():
-        _check_keys(mapping)
-    if known_keys:
+        for key, value in mapping.items():
+            if _may_be_mistaken(key, value):
+                _check_key(key, beside_exclude="exclude" in mapping)
+    if "include" in mapping or "exclude" in mapping:
         warn(
             f"A mapping with the keys {listing(mapping)} picks the union of all its values. To "
             "leave something out, use the keys 'include' and 'exclude' alone."
         )
-    return False
 
 
-def _check_keys(mapping: Mapping[Any, object]) -> None:
-    """Catch a wrong word for `exclude`, whose value would be picked instead of left out."""
-    for key, value in mapping.items():
-        if not isinstance(key, str) or key in ("include", "exclude") or len(key) > 20:
-            continue
-        word = key.strip().lower()
-        if isinstance(value, (nn.Module, Tensor)) and word not in ("exclude", "excludes", "except"):
-            continue  # the keys are probably the names of a model's parts
-        meant = _key_meant_by(word)
-        # A misspelt "include" does harm only beside "exclude". Alone, it picks the same.
-        if meant == "exclude" or (meant and "exclude" in mapping):
-            raise FreezableError(
-                f"A mapping with the key {key!r} would pick the union of all its values. Did you "
-                f"mean the key {meant!r}?"
-            )
-        if word in ("ignore", "not", "omit", "skip", "without"):
-            warn(
-                f"A mapping picks the union of all its values, also of the one under {key!r}. To "
-                "leave that out, use the key 'exclude'. To pick it, use another key or a list."
-            )
+def _may_be_mistaken(key: object, value: object) -> bool:
+    """Whether a mapping's key is worth checking as a wrong word for `include` or `exclude`."""
+    if not isinstance(key, str) or key in _DIFFERENCE_KEYS:
+        return False
+    if len(key) > _LONGEST_MISTAKEN_KEY:
+        return False
+    if isinstance(value, (nn.Module, Tensor)):
+        # The key is probably the part's own name, as in {"skip": model.skip}, so only the plainest
+        # words are suspect.
+        return key.strip().lower() in ("exclude", "excludes", "except")
+    return True
+
+
+def _check_key(key: str, *, beside_exclude: bool) -> None:
+    """Refuse a misspelt key, such as "exlude", and warn of a synonym, such as "skip".
+
+    The value under either would be picked instead of left out. `beside_exclude` says that the
+    mapping also has the real key `exclude`.
+    """
+    word = key.strip().lower()
+    meant = _key_meant_by(word)
+    # A misspelt "include" does harm only beside "exclude". Alone, it picks the same.
+    if meant == "exclude" or (meant == "include" and beside_exclude):
+        raise FreezableError(
+            f"A mapping with the key {key!r} would pick the union of all its values. Did you "
+            f"mean the key {meant!r}?"
+        )
+    if word in ("ignore", "not", "omit", "skip", "without"):
+        warn(
+            f"A mapping picks the union of all its values, also of the one under {key!r}. To "
+            "leave that out, use the key 'exclude'. To pick it, use another key or a list."
+        )
 
 
 def _key_meant_by(word: str) -> str | None:
@@ -192,10 +210,10 @@ def _key_meant_by(word: str) -> str | None:
     return near[0] if near else None
 
 
-def members(items: Iterable[object]) -> list[object]:
-    """List an iterable, or the values of a mapping. Refuse an iterator that may be spent."""
+def list_unless_spent(items: Iterable[object]) -> list[object]:
+    """As `list(items)`, but refuse an iterator that is empty and may have been used before."""
     if torch.compiler.is_dynamo_compiling() or not isinstance(items, Iterator):
-        return list(items.values() if isinstance(items, Mapping) else items)
+        return list(items)
     # Only a generator can show that it was empty from the start; a `filter` or a `chain` cannot.
     is_fresh = inspect.isgenerator(items) and inspect.getgeneratorstate(items) != inspect.GEN_CLOSED
     found = list(items)
@@ -207,18 +225,33 @@ def members(items: Iterable[object]) -> list[object]:
     return found
 
 
-def _check_predicate(function: Callable[..., object]) -> None:
-    """Catch `lambda p: ...`, and `model.parameters` without its parentheses."""
-    try:
-        inspect.signature(function).bind("name", "parameter")
-        is_predicate = not inspect.isgeneratorfunction(function)
-    except (TypeError, ValueError):
-        is_predicate = False
-    if not is_predicate:
+def _check_is_predicate(item: object) -> None:
+    """Refuse anything but a function of a name and a parameter, the last form of selector left."""
+    if not callable(item) or isinstance(item, type):
         raise TypeError(
-            f"{describe(function)} cannot select: a function must take (name, parameter) and "
+            f"{reprlib.repr(item)} is not a selector. Pass a path, a glob, a compiled regular "
+            "expression, a module class, a module, a parameter, a function of (name, "
+            "parameter), or a list of these."
+        )
+    if torch.compiler.is_dynamo_compiling():
+        return  # the compiler cannot trace the check of a signature
+    if not _has_signature_of_predicate(item):
+        raise TypeError(
+            f"{describe(item)} cannot select: a function must take (name, parameter) and "
             "return a bool. If it returns the parameters to pick, call it."
         )
+
+
+def _has_signature_of_predicate(function: Callable[..., object]) -> bool:
+    """Whether it takes two arguments and is no generator function.
+
+    This catches `lambda p: ...`, and `model.parameters` without its parentheses.
+    """
+    try:
+        inspect.signature(function).bind("name", "parameter")
+    except (TypeError, ValueError):
+        return False
+    return not inspect.isgeneratorfunction(function)
 
 
 def describe(selector: object) -> str:

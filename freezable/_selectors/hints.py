@@ -9,8 +9,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._errors import FreezableError, closest, listing
-from .._torch.paths import Paths, class_of, has_model, indexable_children, is_tensor
+from .._torch.paths import ROOT, Paths, class_of, has_model, indexable_children, is_tensor
 from .forms import describe
+from .text.globs import Hits
 from .text.indexes import (
     INDEX_AFTER_WILDCARD,
     INDEX_IN_PATH,
@@ -24,7 +25,7 @@ from .text.resolve import resolve
 _SEVERAL_DIMENSIONS = re.compile(r"\[[^]]*(:[^]]*,|,[^]]*:)")
 
 
-def takes_no_entries(selector: object) -> FreezableError:
+def entries_not_allowed_error(selector: object) -> FreezableError:
     """The error for an index on a parameter, in a call that takes only whole parameters."""
     return FreezableError(
         f"The selector {describe(selector)} picks entries of a parameter, which only freeze(), "
@@ -33,32 +34,37 @@ def takes_no_entries(selector: object) -> FreezableError:
     )
 
 
-def no_match(paths: Paths, selector: Any) -> FreezableError:
+def no_match_error(paths: Paths, selector: Any) -> FreezableError:
     """The error for a selector that matches nothing, with the hint that suits its form."""
+    hint = _hint_for(paths, selector)
+    return FreezableError(f"The selector {describe(selector)} matches nothing. {hint}")
+
+
+def _hint_for(paths: Paths, selector: Any) -> str:
     if isinstance(selector, nn.Module | Tensor):
         hint = "It is not part of this model: pass the model's own object, or its path."
         if isinstance(selector, nn.Module):
             hint += " To hold several models in one block, write as_frozen([first, second])."
-    elif isinstance(selector, type) or (
-        isinstance(selector, str) and selector.startswith("class:")
-    ):
-        hint = _list_classes(paths)
-    elif isinstance(selector, str) and not selector.startswith("re:"):
-        hint = _bad_index(paths, selector) or _suggest_path(paths, selector)
-    else:  # a regular expression or a function
-        hint = f"It is tried on whole paths, such as {listing(paths.names[1:], 4)}."
-    return FreezableError(f"The selector {describe(selector)} matches nothing. {hint}")
+        return hint
+    is_class_by_name = isinstance(selector, str) and selector.startswith("class:")
+    if isinstance(selector, type) or is_class_by_name:
+        return _hint_for_class(paths)
+    if isinstance(selector, str) and not selector.startswith("re:"):
+        return _hint_for_indexes(paths, selector) or _hint_for_path(paths, selector)
+    # What remains is a regular expression or a function.
+    names_below_root = paths.names[1:]
+    return f"It is tried on whole paths, such as {listing(names_below_root, limit=4)}."
 
 
-def _list_classes(paths: Paths) -> str:
+def _hint_for_class(paths: Paths) -> str:
     if not has_model(paths):
         return "Names and parameters carry no classes: select from the model itself."
     classes = {class_of(paths, i) for i in range(len(paths.names))}
     names = sorted({cls.__name__ for cls in classes if issubclass(cls, nn.Module)})
-    return f"The classes in this model are {listing(names, 20)}."
+    return f"The classes in this model are {listing(names, limit=20)}."
 
 
-def _bad_index(paths: Paths, text: str) -> str:
+def _hint_for_indexes(paths: Paths, text: str) -> str:
     """What is wrong with the first faulty index in the text, or '' if there is none."""
     after_wildcard = INDEX_AFTER_WILDCARD.search(text)
     if after_wildcard:
@@ -67,46 +73,65 @@ def _bad_index(paths: Paths, text: str) -> str:
             "glob's set."
         )
     for bracket in INDEX_IN_PATH.finditer(text):
-        head = text[: bracket.start()]
-        parents = resolve(paths, head).hits
-        if not parents:
-            continue
-        # A glob may match several parents. Report on the one with the most children to index.
-        longest = max(parents, key=lambda i: len(indexable_children(paths, i)))
-        name = paths.names[longest]
-        if is_tensor(paths, longest):
-            if bracket.end() < len(text):
-                return f"{name!r} is a parameter, so nothing can follow its {bracket[0]}."
-            return f"{bracket[0]} is empty or out of range for the rows of {name!r}."
-        count = len(indexable_children(paths, longest))
-        if not index_in_range(read_index(bracket[1]), count):
-            children = "1 child" if count == 1 else f"{count} children"
-            fault = f"{bracket[0]} is empty or out of range: {name!r} has {children}."
-            advice = suggest_rows(paths, parents, head, bracket[0])
-            return f"{fault} {advice}".strip()
+        parents = resolve(paths, text[: bracket.start()]).hits
+        hint = _hint_for_index(paths, bracket, parents) if parents else ""
+        if hint:
+            return hint
     return ""
 
 
-def _suggest_path(paths: Paths, wanted: str) -> str:
+def _hint_for_index(paths: Paths, bracket: re.Match[str], parents: Hits) -> str:
+    """What is wrong with one index, or '' if nothing is.
+
+    For "layers[9].fc", `bracket` has found "[9]", and `parents` is what "layers" matches.
+    """
+    text = bracket.string
+    written = bracket.group()
+    # A glob may match several parents. Report on the one with the most children to index.
+    parent = max(parents, key=lambda i: len(indexable_children(paths, i)))
+    name = paths.names[parent]
+    if is_tensor(paths, parent):
+        if bracket.end() < len(text):
+            return f"{name!r} is a parameter, so nothing can follow its {written}."
+        return f"{written} is empty or out of range for the rows of {name!r}."
+
+    count = len(indexable_children(paths, parent))
+    if index_in_range(read_index(bracket["index"]), count):
+        return ""
+    children = "1 child" if count == 1 else f"{count} children"
+    fault = f"{written} is empty or out of range: {name!r} has {children}."
+    advice = suggest_rows(paths, parents, text[: bracket.start()], written)
+    return f"{fault} {advice}".strip()
+
+
+def _hint_for_path(paths: Paths, wanted: str) -> str:
     """A hint for a path or a glob that matches nothing."""
     if _SEVERAL_DIMENSIONS.search(wanted):
         return "A string indexes one dimension. For more, write entries(selector, (rows, columns))."
     guesses = _guess_paths(paths, wanted)
     if guesses:
         return f"Did you mean {' or '.join(map(repr, guesses))}?"
+    return _describe_children(paths, _deepest_existing_ancestor(paths, wanted))
 
-    # Say what lies under the longest beginning of the path that exists.
-    deepest = max(
-        i for i, name in enumerate(paths.names) if i == 0 or wanted.startswith(name + ".")
-    )
-    children = listing(paths.own_name(i) for i in paths.children(deepest))
-    if deepest == 0:
+
+def _deepest_existing_ancestor(paths: Paths, wanted: str) -> int:
+    """For "encoder.0.wieght", the position of "encoder.0", or else of "encoder" or the root."""
+    deepest = ROOT
+    for i, name in enumerate(paths.names):  # each path comes after its ancestors
+        if wanted.startswith(name + "."):
+            deepest = i
+    return deepest
+
+
+def _describe_children(paths: Paths, parent: int) -> str:
+    children = listing(paths.own_name(i) for i in paths.children(parent))
+    if parent == ROOT:
         if children:
             return f"The top-level names are {children}."
         return "There is nothing in it to select."
     if children:
-        return f"{paths.names[deepest]!r} has {children}."
-    return f"Nothing lies under {paths.names[deepest]!r}."
+        return f"{paths.names[parent]!r} has {children}."
+    return f"Nothing lies under {paths.names[parent]!r}."
 
 
 def _guess_paths(paths: Paths, wanted: str) -> list[str]:

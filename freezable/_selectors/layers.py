@@ -25,11 +25,12 @@ def find_layers(paths: Paths, layers: Selector, caller: str) -> list[int]:
     picked = _outermost(paths, Selection(paths, [layers]))
     candidates: list[int] = []
     for i in picked:
-        if len(picked) == 1 or _is_list_of_layers(paths, i):
+        stands_for_children = len(picked) == 1 or _is_list_of_layers(paths, i)
+        if stands_for_children:
             candidates += [child for child in paths.children(i) if _is_first_name(paths, child)]
         else:
             candidates.append(i)
-    found = [i for i in candidates if _has_parameters(paths, i)]
+    found = [i for i in candidates if _has_parameters_under(paths, i)]
     if not found:
         names = listing(paths.names[i] for i in picked) or "nothing"
         raise FreezableError(
@@ -42,16 +43,18 @@ def find_layers(paths: Paths, layers: Selector, caller: str) -> list[int]:
 def _outermost(paths: Paths, selection: Selection) -> list[int]:
     """The selected paths that lie under no other, each object under its first name."""
     picked: list[int] = []
-    for i, entry in enumerate(paths.objects):
-        # The paths under a module follow it directly, up to its position in `ends`.
-        is_inside = picked and i < paths.ends[picked[-1]]
-        if not is_inside and entry in selection and _is_first_name(paths, i):
+    for i, part in enumerate(paths.objects):
+        # The paths under a module follow it directly, so only the latest pick can contain this one.
+        if picked and i in paths.subtree(picked[-1]):
+            continue
+        if part in selection and _is_first_name(paths, i):
             picked.append(i)
     return picked
 
 
 def _is_first_name(paths: Paths, i: int) -> bool:
-    return paths.by_object[paths.objects[i]][0] == i
+    positions_of_object = paths.by_object[paths.objects[i]]
+    return i == positions_of_object[0]
 
 
 def _is_list_of_layers(paths: Paths, i: int) -> bool:
@@ -63,5 +66,5 @@ def _is_list_of_layers(paths: Paths, i: int) -> bool:
     return isinstance(paths.objects[i], nn.ModuleList) and not isinstance(parent, nn.ModuleList)
 
 
-def _has_parameters(paths: Paths, i: int) -> bool:
-    return any(isinstance(entry, Tensor) for entry in paths.objects[i + 1 : paths.ends[i]])
+def _has_parameters_under(paths: Paths, i: int) -> bool:
+    return any(isinstance(paths.objects[j], Tensor) for j in paths.subtree(i) if j != i)

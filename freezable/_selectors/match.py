@@ -18,8 +18,8 @@ class Match:
 
     selector: Any
     hits: list[int]
-    #: How many leading characters of a hit's path the selector gives literally, before any `*`.
-    #: `unfreeze` uses it to tell which of the hit's ancestors the user has named.
+    #: How many leading characters of a hit's path the selector gives before any `*`. It is 8 for
+    #: "encoder.*.bias". To `unfreeze`, the user has named each ancestor whose path is no longer.
     literal_length: int = 0
     #: False if it matches nothing. An empty slice of a model has no hits, and yet is found.
     found: bool = True
@@ -35,9 +35,9 @@ class Match:
 
 def covered_positions(paths: Paths, matches: list[Match]) -> list[int]:
     """The paths that the matches pick, each once, in model order."""
-    # A match's `left_out` holds for it alone, so another match may still pick those paths.
     complete_hits = [hit for match in matches if not match.left_out for hit in match.hits]
     picked = subtrees(paths, complete_hits)
+    # A match's `left_out` holds for it alone, so another match may still pick those paths.
     for match in matches:
         if match.left_out:
             left_out = set(match.left_out)
@@ -50,6 +50,7 @@ def subtrees(paths: Paths, roots: list[int]) -> list[int]:
     """These paths and all that lie under them, each once, in model order."""
     found: list[int] = []
     for root in sorted(roots):
-        if not found or root > found[-1]:  # otherwise it lies under an earlier root
-            found += list(range(root, paths.ends[root]))
+        is_under_earlier_root = len(found) > 0 and root <= found[-1]
+        if not is_under_earlier_root:
+            found += list(paths.subtree(root))
     return found

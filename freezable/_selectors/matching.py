@@ -4,28 +4,29 @@
 collects what is missing, so that its caller can decide whether that is an error.
 
 A *single* is a parsed selector other than a list. Its *hits* are the paths that it matches itself,
-as positions in `Paths.names`. It *covers* those and all that lies under them.
+as positions in `Paths.names`. It *covers* those and all that lies under them. A parameter's
+*entries* are its elements, of which an index picks some.
 """
 
 import re
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .._errors import FreezableError, warn
-from .._torch.paths import Paths, outline
+from .._torch.paths import ROOT, Paths, has_model, outline
 from .._torch.private.compiler import constant_when_compiled
 from .._torch.tree import Tree, own_modules, own_parameters, unwrap, without_none
 from .forms import Difference, Indexed, MayBeAbsent
-from .hints import takes_no_entries
+from .hints import entries_not_allowed_error
 from .match import Match, covered_positions
-from .text.indexes import index_in_range
+from .text.indexes import Index, index_in_range
 from .text.syntax import match_text
 
 #: Slicing one of these makes a new module, which is not in the model though its children are.
-_SLICES = (nn.Sequential, nn.ModuleList, nn.ParameterList)
+_SLICEABLE = (nn.Sequential, nn.ModuleList, nn.ParameterList)
 
 
 def match_single(paths: Paths, selector: Any, *, may_be_outside: bool = False) -> list[Match]:
@@ -34,118 +35,142 @@ def match_single(paths: Paths, selector: Any, *, may_be_outside: bool = False) -
     With `may_be_outside`, a module or a tensor that is not in the model still counts as found.
     """
     if isinstance(selector, (nn.Module, Tensor)):
-        return [_match_object(paths, selector, may_be_outside)]
+        return [_match_object(paths, selector, may_be_outside=may_be_outside)]
     if isinstance(selector, (str, re.Pattern)):
         if torch.compiler.is_dynamo_compiling():
             return _match_text_in_trace(paths, selector)
-        matches = match_text(paths, selector)
-        for match in matches:
-            if match.index is not None:
-                _drop_hits_without_the_rows(paths, match)
-        return matches
+        return _match_text_eagerly(paths, selector)
 
     if isinstance(selector, type):
-        hits = [i for i, entry in enumerate(paths.objects) if isinstance(entry, selector)]
+        hits = [i for i, part in enumerate(paths.objects) if isinstance(part, selector)]
     else:  # a function of a name and a parameter
         hits = [
             i
-            for i, entry in enumerate(paths.objects)
-            if isinstance(entry, Tensor) and selector(paths.names[i], entry)
+            for i, part in enumerate(paths.objects)
+            if isinstance(part, Tensor) and selector(paths.names[i], part)
         ]
     return [Match(selector, hits, found=len(hits) > 0)]
 
 
-def _drop_hits_without_the_rows(paths: Paths, match: Match) -> None:
-    """Keep only the parameters that have the rows which the match's index asks for."""
-    kept = []
-    for i in match.hits:
-        param = paths.objects[i]
-        is_lazy = nn.parameter.is_lazy(param)  # then it has no rows yet to go by
-        if is_lazy or (param.dim() > 0 and index_in_range(match.index, len(param))):
-            kept.append(i)
-    match.hits = kept
-    match.found = len(kept) > 0
+def _match_text_eagerly(paths: Paths, selector: str | re.Pattern[str]) -> list[Match]:
+    """Match text. An index, as in "*.weight[5]", keeps only the parameters that have those rows."""
+    matches = match_text(paths, selector)
+    for match in matches:
+        if match.index is not None:
+            match.hits = [i for i in match.hits if _may_have_rows(paths.objects[i], match.index)]
+            match.found = len(match.hits) > 0
+    return matches
 
 
-def _match_text_in_trace(paths: Paths, selector: Any) -> list[Match]:
-    """A compiler cannot trace the matching of text, so that is done outside the trace.
+def _may_have_rows(param: Tensor, rows: Index) -> bool:
+    if nn.parameter.is_lazy(param):
+        return True  # it has no shape yet to go by
+    return param.dim() > 0 and index_in_range(rows, len(param))
 
-    `outline` gives the paths as constants, which can leave the trace.
+
+def _match_text_in_trace(paths: Paths, selector: str | re.Pattern[str]) -> list[Match]:
+    """Match text outside the trace, since a compiler cannot follow that, and rebuild the matches.
+
+    Only constants can leave or enter a trace. `outline` gives the paths as constants.
     """
     matches = []
-    for part, hits, length, optional, left_out in _match_untraced(selector, *outline(paths)):
-        found = len(hits) > 0
-        matches.append(Match(part or selector, list(hits), length, found, optional, left_out))
+    for fields in _match_text_outside_trace(selector, *outline(paths)):
+        text, hits, literal_length, optional, left_out = fields
+        written = selector if text is None else text  # the text is None for a compiled regex
+        match = Match(
+            written,
+            list(hits),
+            literal_length=literal_length,
+            found=len(hits) > 0,
+            optional=optional,
+            left_out=left_out,
+        )
+        matches.append(match)
     return matches
 
 
 @constant_when_compiled
-def _match_untraced(selector: Any, *entries: tuple[str, Any, int]) -> tuple[Any, ...]:
+def _match_text_outside_trace(selector: Any, *outlined: tuple[str, Any, int]) -> tuple[Any, ...]:
     """Match text once, while `torch.compile` traces an `as_frozen()` statement.
 
-    `entries` is the `outline` of the model's paths. Each match is returned as a tuple of literals,
-    since those can enter the trace.
+    `outlined` is the `outline` of the model's paths. Each match is returned as a plain tuple of its
+    fields, since only constants can enter the trace.
     """
-    literals = []
-    for match in match_text(Paths(list(entries)), selector):
+    all_fields = []
+    for match in match_text(Paths(list(outlined)), selector):
         if match.index is not None:
-            raise takes_no_entries(match.selector)
+            raise entries_not_allowed_error(match.selector)
         if match.warning:
             warn(match.warning)
-        # A compiled regular expression is no literal, so the caller puts it back.
-        part = match.selector if isinstance(match.selector, str) else ""
-        literals.append(
-            (part, tuple(match.hits), match.literal_length, match.optional, tuple(match.left_out))
-        )
-    return tuple(literals)
+        text = match.selector if isinstance(match.selector, str) else None  # a regex is no constant
+        hits = tuple(match.hits)
+        all_fields.append((text, hits, match.literal_length, match.optional, tuple(match.left_out)))
+    return tuple(all_fields)
 
 
-def _match_object(paths: Paths, selector: nn.Module | Tensor, may_be_outside: bool) -> Match:
-    """Match a tensor or a module by identity. A module that has no path may match by its parts.
-
-    It counts as found if all those parts are in the model, or in any case with `may_be_outside`.
-    """
+def _match_object(paths: Paths, selector: nn.Module | Tensor, *, may_be_outside: bool) -> Match:
+    """Match a tensor or a module by identity. A module that has no path may match by its parts."""
     # Wrappers, such as DDP and that of `torch.compile`, have no path of their own.
     target = unwrap(selector) if isinstance(selector, nn.Module) else selector
-    parts: list[object] = [target]
+    wanted: list[object] = [target]
     if isinstance(target, nn.Module) and target not in paths.by_object:
-        tree = Tree(target)
-        if may_be_outside:  # as in `exclude=other_model`, which stands for what the two share
-            parts = [*tree.modules, *tree.params]
-        elif not isinstance(paths.objects[0], nn.Module):  # only named parameters to go by
-            parts = [*tree.params]
-            # The given parameters may be a subset, so one of the module's is enough.
-            may_be_outside = any(param in paths.by_object for param in tree.params)
-        elif isinstance(target, _SLICES):  # perhaps a slice, such as `model.layers[-2:]`
-            parts = [unwrap(child) for child in without_none(own_modules(target)).values()]
-            parts += list(without_none(own_parameters(target)).values())
-    inside = [part for part in parts if part in paths.by_object]
-    hits = sorted([i for part in inside for i in paths.by_object[part]])
-    found = may_be_outside or len(inside) == len(parts)
+        wanted = _parts_standing_for(paths, target, may_be_outside=may_be_outside)
+    present = [part for part in wanted if part in paths.by_object]
+    hits = sorted([i for part in present for i in paths.by_object[part]])
+
+    if may_be_outside or len(present) == len(wanted):
+        found = True
+    else:  # named parameters may be a subset of a model's, so among those one is enough
+        found = len(present) > 0 and not has_model(paths)
     # Passing the object is as explicit as writing out its whole path.
     return Match(selector, hits, literal_length=sys.maxsize, found=found)
+
+
+def _parts_standing_for(paths: Paths, module: nn.Module, *, may_be_outside: bool) -> list[object]:
+    """What to look for in place of a module that has no path. Failing all else, that is itself."""
+    tree = Tree(module)
+    if may_be_outside:  # as in `exclude=other_model`, which stands for what the two share
+        return [*tree.modules, *tree.params]
+    if not has_model(paths):  # there are only named parameters to go by
+        return [*tree.params]
+    if isinstance(module, _SLICEABLE):  # perhaps a slice, such as `model.layers[-2:]`
+        children = [unwrap(child) for child in without_none(own_modules(module)).values()]
+        params = list(without_none(own_parameters(module)).values())
+        return [*children, *params]
+    return [module]
+
+
+class PlaceInCall(NamedTuple):
+    """Where a selector stands among those of a call, which does not depend on the model.
+
+    `select_in_each` matches the same call in several models, and compares by this what they lack.
+    """
+
+    #: Which single it is, counted from 1.
+    single_number: int
+    #: Which comma-separated part, such as "head" of "encoder, head". Empty if it is no string.
+    text: str
 
 
 class Matcher:
     """Matches the selectors of one call in one model, and collects warnings and what is missing.
 
-    `entries` says whether the call accepts selectors that pick entries of a parameter.
+    `allow_entries` says whether the call accepts selectors that pick entries of a parameter.
     """
 
-    def __init__(self, entries: bool) -> None:
-        self._takes_entries = entries
+    def __init__(self, *, allow_entries: bool) -> None:
+        self._allow_entries = allow_entries
         self._singles_seen = 0
-        #: What had to match and did not, by the number of its single and the part of the string.
-        #: That key is the same in every model that lacks it.
-        self.missing: dict[tuple[int, str], Any] = {}
+        #: The selectors that had to match and did not.
+        self.missing: dict[PlaceInCall, Any] = {}
         self.warnings: list[str] = []
-        #: The matches of each mapping's `exclude`.
-        self.excluded: list[Match] = []
+        #: The matches of the `exclude` in each `{"include": ..., "exclude": ...}`.
+        self.excluded_in_mappings: list[Match] = []
 
     def match(
         self, paths: Paths, singles: list[Any], excluding: bool, optional: bool = False
     ) -> list[Match]:
-        """Match parsed selectors.
+        """Match parsed selectors, and add to `missing` and `warnings`.
 
         `excluding` says that they are part of an `exclude`, where an object need not be in the
         model. `optional` says that they are inside `optional()`, and so may match nothing.
@@ -153,58 +178,66 @@ class Matcher:
         matches: list[Match] = []
         for single in singles:
             if isinstance(single, MayBeAbsent):
-                # `optional([])` needs a match too, or it would look like a plain `[]`.
-                nothing = Match(single, [], found=False, optional=True)
-                matches += self.match(paths, single.singles, excluding, optional=True) or [nothing]
+                matches += self._match_optional(paths, single, excluding)
             elif isinstance(single, Difference):
-                matches += self._difference(paths, single, excluding, optional)
+                matches += self._match_difference(paths, single, excluding, optional)
             elif isinstance(single, Indexed):
-                matches += self._indexed(paths, single, excluding, optional)
+                matches += self._match_indexed(paths, single, excluding, optional)
             else:
-                matches += self._single(paths, single, excluding, optional)
+                matches += self._match_simple(paths, single, excluding, optional)
         return matches
 
-    def _single(self, paths: Paths, single: Any, excluding: bool, optional: bool) -> list[Match]:
+    def _match_simple(
+        self, paths: Paths, single: Any, excluding: bool, optional: bool
+    ) -> list[Match]:
         """Match a selector that contains no others, and note its warnings and what is missing."""
         self._singles_seen += 1
         matches = match_single(paths, single, may_be_outside=excluding)
         for match in matches:
-            if match.index is not None and not self._takes_entries:
-                raise takes_no_entries(match.selector)
+            if match.index is not None and not self._allow_entries:
+                raise entries_not_allowed_error(match.selector)
             match.optional = match.optional or optional
             if not match.found and not match.optional:
-                part = match.selector if isinstance(single, str) else ""
-                self.missing[self._singles_seen, part] = match.selector
+                text = match.selector if isinstance(single, str) else ""
+                self.missing[PlaceInCall(self._singles_seen, text)] = match.selector
             if match.warning and match.warning not in self.warnings:
                 self.warnings.append(match.warning)
         return matches
 
-    def _indexed(
+    def _match_optional(self, paths: Paths, single: MayBeAbsent, excluding: bool) -> list[Match]:
+        """Match `optional(selector)`."""
+        matches = self.match(paths, single.singles, excluding, optional=True)
+        if matches:
+            return matches
+        # `train_only` refuses an argument with no matches, such as `[]`, but not `optional([])`.
+        return [Match(single, hits=[], found=False, optional=True)]
+
+    def _match_indexed(
         self, paths: Paths, single: Indexed, excluding: bool, optional: bool
     ) -> list[Match]:
         """Match `entries(selector, index)`: the parameters that it covers, with the index."""
-        if not self._takes_entries:
-            raise takes_no_entries(single)
+        if not self._allow_entries:
+            raise entries_not_allowed_error(single)
         matches = self.match(paths, single.singles, excluding, optional)
         for match in matches:
             if match.index is not None:
                 raise FreezableError(f"{single} has two indexes. Write them as one.")
-            inside = [
-                i for i in covered_positions(paths, [match]) if isinstance(paths.objects[i], Tensor)
-            ]
-            if match.hits and not inside and not match.optional:
+            covered = covered_positions(paths, [match])
+            params = [i for i in covered if isinstance(paths.objects[i], Tensor)]
+            if match.hits and not params and not match.optional:
                 raise FreezableError(f"{single} picks no parameter. Select one that has entries.")
-            match.hits = inside
-            match.left_out = ()  # `covered` has applied it already
+            match.hits = params
+            match.left_out = ()  # `covered_positions` has applied it already
             match.index = single.index
         return matches
 
-    def _difference(
+    def _match_difference(
         self, paths: Paths, mapping: Difference, excluding: bool, optional: bool
     ) -> list[Match]:
         """Match `{"include": ..., "exclude": ...}`, whose exclusion holds for itself alone."""
-        included = [Match("*", [0], optional=optional)]  # the root, which covers everything
-        if mapping.include is not None:
+        if mapping.include is None:
+            included = [Match("*", hits=[ROOT], optional=optional)]
+        else:
             included = self.match(paths, mapping.include, excluding, optional)
         excluded = self.match(paths, mapping.exclude, excluding=True, optional=optional)
         for match in excluded:
@@ -213,13 +246,21 @@ class Matcher:
                     f"A mapping's 'exclude' takes whole parameters, and {match.selector!r} picks "
                     "entries. Include the other entries instead, or pass it as exclude=."
                 )
-        self.excluded += excluded
+        self.excluded_in_mappings += excluded
         # As with `exclude=`, a tied parameter is left out under all its names.
-        left_out = [
-            j for i in covered_positions(paths, excluded) for j in paths.by_object[paths.objects[i]]
-        ]
-        is_left_out = set(left_out)
-        for match in included:
-            match.hits = [hit for hit in match.hits if hit not in is_left_out]
-            match.left_out = list(match.left_out) + left_out
+        _leave_out(included, _with_tied_paths(paths, covered_positions(paths, excluded)))
         return included
+
+
+def _with_tied_paths(paths: Paths, positions: list[int]) -> list[int]:
+    """These paths, and every other path that leads to one of the same objects."""
+    objects = [paths.objects[i] for i in positions]
+    return [i for part in objects for i in paths.by_object[part]]
+
+
+def _leave_out(matches: list[Match], positions: list[int]) -> None:
+    """Keep the matches from picking these paths, which may be hits or may lie under hits."""
+    unwanted = set(positions)
+    for match in matches:
+        match.hits = [hit for hit in match.hits if hit not in unwanted]
+        match.left_out = list(match.left_out) + positions  # for those under the remaining hits

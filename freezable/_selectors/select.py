@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from .._errors import FreezableError, check_type
 from .._torch.paths import Paths
 from .._torch.tree import Tree
-from .forms import Selector, members
+from .forms import Selector, list_unless_spent
 from .selection import Selection
 
 
@@ -44,13 +44,15 @@ def select(
     else:
         named = _named_parameters(source)
         selection = Selection(Paths.of_names(named), include, exclude)
-        chosen = _selected_once(named, selection)
+        chosen = _selected_by_first_name(named, selection)
     if trainable is None:
         return chosen
     return {name: param for name, param in chosen.items() if param.requires_grad == trainable}
 
 
-def _selected_once(named: dict[str, nn.Parameter], selection: Selection) -> dict[str, nn.Parameter]:
+def _selected_by_first_name(
+    named: dict[str, nn.Parameter], selection: Selection
+) -> dict[str, nn.Parameter]:
     """The selected parameters in the order given, each under its first name."""
     chosen = {}
     seen = set()
@@ -64,9 +66,9 @@ def _selected_once(named: dict[str, nn.Parameter], selection: Selection) -> dict
 def _named_parameters(source: object) -> dict[str, nn.Parameter]:
     """Check a mapping or pairs of names and parameters, and return them as a dict."""
     if isinstance(source, Mapping):
-        pairs = members(source.items())
+        pairs = list_unless_spent(source.items())
     elif isinstance(source, Iterable):
-        pairs = members(source)
+        pairs = list_unless_spent(source)
     else:
         pairs = [source]  # refused below
     named: dict[str, Any] = {}

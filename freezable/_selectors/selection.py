@@ -7,31 +7,30 @@ It answers for objects and not for names, so a tied parameter is selected under 
 under none.
 
 A selector's *hits* are the paths that it matches itself. It *covers* those and all that lies under
-them. When only some entries of a parameter are frozen or picked, a call cuts it into *pieces*:
-empty parameters that each stand for some of its entries.
+them. A *part* is a module or a parameter. When only some entries (elements) of a parameter are
+frozen or picked, a call cuts it into *pieces*: empty parameters that each stand for some of them.
 """
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from .._errors import FreezableError, listing, warn, warn_once
+from .._errors import FreezableError, warn, warn_once
 from .._torch.paths import Paths, outline
 from .._torch.private.compiler import constant_when_compiled
 from .._torch.tree import Tree
 from .forms import parse, parse_exclude
-from .hints import no_match
+from .hints import no_match_error
 from .match import Match, covered_positions
 from .matching import Matcher
+from .ties import find_partly_named_ties, warn_of_partly_named_ties
 
 K = TypeVar("K")
 T = TypeVar("T")
 #: For each parameter, the pieces into which it is cut. See `_training.entries.pieces`.
 Pieces: TypeAlias = dict[Any, list[Any]]
-_MAX_TIES_SHOWN = 8
 
 
 class Selection:
@@ -57,37 +56,25 @@ class Selection:
         quiet: bool = False,
     ) -> None:
         self._source = source
-        matcher = Matcher(allow_entries)
-        self.matcher = matcher
-        by_argument = [self._match(parse(argument), excluding=False) for argument in include]
+        self.matcher = Matcher(allow_entries=allow_entries)
+        self._by_argument = [self._match(parse(argument), excluding=False) for argument in include]
         excluded = self._match(parse_exclude(exclude), excluding=True)
-        if strict and matcher.missing:
-            _refuse(self.paths, next(iter(matcher.missing.values())))
-        if not quiet:
-            for warning in matcher.warnings:
-                warn(warning)
+        self._report_what_matcher_found(strict=strict, quiet=quiet)
 
-        #: The required matches of each argument in `include`, for `train_only` to check. A wholly
-        #: optional argument is skipped, but an empty list is kept.
-        self.required_by_argument: list[list[Match]] = []
-        for matches in by_argument:
-            required = [match for match in matches if not match.optional]
-            if required or not matches:
-                self.required_by_argument.append(required)
-        self.included = [match for matches in by_argument for match in matches if _counts(match)]
-        self.excluded = [match for match in excluded if _counts(match)]
-        #: The matches that pick entries. They count only through `add_pieces`.
-        self.indexed = [match for match in self.included + self.excluded if match.index is not None]
+        included = [match for matches in self._by_argument for match in matches]
+        self.included = _without_absent_optionals(included)
+        self.excluded = _without_absent_optionals(excluded)
         self.is_everything = not include and not excluded
 
-        #: The objects that are included, or None for all. Those that are excluded win over them.
-        self._inside = self._whole_objects(self.included) if include else None
-        self._outside = self._whole_objects(self.excluded)
+        # What `in` goes by. Exclusion wins over inclusion.
+        self._includes_all = not include
+        self._included_parts = self._parts_covered_whole(self.included)
+        self._excluded_parts = self._parts_covered_whole(self.excluded)
 
         # These stay empty unless `add_pieces` is called.
-        self._pieces: Pieces = {}
-        self._picked_pieces: Mapping[Match, Pieces] = {}
-        self._wholes: dict[Any, Any] = {}
+        self._all_pieces: Pieces = {}
+        self._pieces_picked_by: Mapping[Match, Pieces] = {}
+        self._param_of_piece: dict[Any, Any] = {}
 
     @property
     def paths(self) -> Paths:
@@ -96,12 +83,42 @@ class Selection:
             self._source = Paths.of_tree(self._source)
         return self._source
 
-    def _match(self, singles: list[Any], excluding: bool) -> list[Match]:
+    @property
+    def indexed(self) -> list[Match]:
+        """The matches that pick entries. They affect `in` only through `add_pieces`."""
+        return [match for match in self.included + self.excluded if match.index is not None]
+
+    @property
+    def required_by_argument(self) -> list[list[Match]]:
+        """For each argument in `include` that is not wholly optional, its required matches.
+
+        `train_only` checks that each leaves something to train. An argument `[]` gives an empty
+        list here, so that it is refused.
+        """
+        by_argument = []
+        for matches in self._by_argument:
+            required = [match for match in matches if not match.optional]
+            is_wholly_optional = len(matches) > 0 and not required
+            if not is_wholly_optional:
+                by_argument.append(required)
+        return by_argument
+
+    def _match(self, singles: list[Any], *, excluding: bool) -> list[Match]:
+        """Match parsed selectors. The matcher notes which are missing, and any warnings."""
         if not singles:
             return []  # and so the paths are not built
         return self.matcher.match(self.paths, singles, excluding)
 
-    def _whole_objects(self, matches: list[Match]) -> set[Any]:
+    def _report_what_matcher_found(self, *, strict: bool, quiet: bool) -> None:
+        """Refuse the first selector that matched nothing if `strict`, and warn unless `quiet`."""
+        if strict and self.matcher.missing:
+            first_missing = next(iter(self.matcher.missing.values()))
+            _refuse_missing(self.paths, first_missing)
+        if not quiet:
+            for warning in self.matcher.warnings:
+                warn(warning)
+
+    def _parts_covered_whole(self, matches: list[Match]) -> set[Any]:
         """The modules and parameters that are covered by a match with no index."""
         whole = [match for match in matches if match.index is None]
         if not whole:
@@ -109,26 +126,29 @@ class Selection:
         paths = self.paths
         return {paths.objects[i] for i in covered_positions(paths, whole)}
 
-    def __contains__(self, entry: object) -> bool:
-        return entry not in self._outside and (self._inside is None or entry in self._inside)
+    def __contains__(self, part: object) -> bool:
+        if part in self._excluded_parts:
+            return False
+        return self._includes_all or part in self._included_parts
 
-    def filter(self, entries: list[T]) -> list[T]:
+    def filter(self, parts: list[T]) -> list[T]:
         """Those of these modules or parameters that are selected."""
         if self.is_everything:
-            return entries
-        return [entry for entry in entries if self.__contains__(entry)]
+            return parts
+        return [part for part in parts if self.__contains__(part)]  # torch 2.6 cannot trace `in`
 
-    def filter_items(self, entries: Mapping[K, T]) -> list[tuple[K, T]]:
+    def filter_items(self, by_part: Mapping[K, T]) -> list[tuple[K, T]]:
         """The items whose keys are selected."""
-        items = list(entries.items())
-        return items if self.is_everything else [item for item in items if item[0] in self]
+        if self.is_everything:
+            return list(by_part.items())
+        return [(part, value) for part, value in by_part.items() if part in self]
 
     def treat_as_tied(self, ties: list[set[Tensor]]) -> None:
         """Include or exclude all the parameters of each set, if any of them is."""
         for tied in ties:
-            for side in (self._inside, self._outside):
-                if side and not side.isdisjoint(tied):
-                    side.update(tied)
+            for parts in (self._included_parts, self._excluded_parts):
+                if not parts.isdisjoint(tied):
+                    parts.update(tied)
 
     def add_pieces(self, pieces: Pieces, picked: Mapping[Match, Pieces]) -> None:
         """Answer from now on for the pieces into which a call has cut some parameters.
@@ -136,30 +156,34 @@ class Selection:
         A piece is included or excluded if its parameter is, or if a match with an index picks it.
         `picked` says which pieces each of those matches picks.
         """
-        self._pieces = pieces
-        self._picked_pieces = picked
-        self._wholes = {piece: param for param in pieces for piece in pieces[param]}
-        for side, matches in ((self._inside, self.included), (self._outside, self.excluded)):
-            if side is None:  # everything is included, and so is every piece
-                continue
-            for param in pieces:
-                if param in side:
-                    side.update(pieces[param])
-            for match in matches:
-                side.update(*picked.get(match, {}).values())
+        self._all_pieces = pieces
+        self._pieces_picked_by = picked
+        self._param_of_piece = {piece: param for param in pieces for piece in pieces[param]}
+        self._included_parts.update(self._pieces_covered(self._included_parts, self.included))
+        self._excluded_parts.update(self._pieces_covered(self._excluded_parts, self.excluded))
 
-    def pieces_of(self, entry: Any, match: Match) -> list[Any]:
-        """The pieces of `entry` that `match` picks, or `[entry]` if it has not been cut.
+    def _pieces_covered(self, whole_parts: set[Any], matches: list[Match]) -> list[Any]:
+        """All the pieces of `whole_parts`, and those that `matches` pick by an index."""
+        covered = []
+        for param, pieces in self._all_pieces.items():
+            if param in whole_parts:
+                covered += pieces
+        for match in matches:
+            for pieces in self._pieces_picked_by.get(match, {}).values():
+                covered += pieces
+        return covered
 
-        `entry` is a module or a parameter that the match covers.
+    def pieces_of(self, part: Any, match: Match) -> list[Any]:
+        """The pieces of a part that `match` covers, or `[part]` if it has not been cut.
+
+        If the match has picked pieces by an index, only those count. Otherwise all do.
         """
-        # A match with no index picks all the pieces.
-        pieces = self._picked_pieces.get(match) or self._pieces
-        return list(pieces.get(entry, [entry]))
+        pieces_by_param = self._pieces_picked_by.get(match, self._all_pieces)
+        return list(pieces_by_param.get(part, [part]))
 
     def whole_of(self, piece: object) -> Any:
         """The parameter from which a piece was cut. Anything else is returned as it is."""
-        return self._wholes.get(piece, piece)
+        return self._param_of_piece.get(piece, piece)
 
     def name_of(self, part: object) -> str:
         """The first name of a module or a parameter. A piece has that of its parameter."""
@@ -169,7 +193,7 @@ class Selection:
         """The modules, parameters and pieces that these matches cover, even if excluded."""
         reached = []
         for match in matches:
-            paths = self.paths
+            paths = self.paths  # inside the loop, so that no paths are built for no matches
             for i in covered_positions(paths, [match]):
                 reached += self.pieces_of(paths.objects[i], match)
         return reached
@@ -180,53 +204,29 @@ class Selection:
 
     def picked_directly(self, root: nn.Module) -> set[Any]:
         """What a selector hit itself, not as part of a subtree. With no selector, the root."""
-        if self._inside is None:
+        if self._includes_all:
             return {root}
         return {self.paths.objects[i] for match in self.included for i in match.hits}
 
     def warn_of_ties(self) -> None:
         """Warn where names or classes reach a tied parameter by only some of its names."""
-        notes = self._tie_notes(self.included, "selects")
-        notes += self._tie_notes(self.excluded + self.matcher.excluded, "excludes")
-        if not notes:
-            return
-        shown = notes[:_MAX_TIES_SHOWN]
-        if len(notes) > len(shown):
-            shown.append(f"and {len(notes) - len(shown)} more")
-        warn(
-            f"Tied parameters are one parameter: {'; '.join(shown)}. "
-            "If you mean that, give all the names, or pass the module or parameter itself."
+        exclusions = self.excluded + self.matcher.excluded_in_mappings
+        if not self.included and not exclusions:
+            return  # and so the paths are not built
+        included_ties = find_partly_named_ties(self.paths, self.included)
+        warn_of_partly_named_ties(
+            selected=[tie for tie in included_ties if self._selects_any_of(tie.param)],
+            excluded=find_partly_named_ties(self.paths, exclusions),
         )
 
-    def _tie_notes(self, matches: list[Match], verb: str) -> list[str]:
-        """A note for each tied parameter that has names which these matches do not cover.
-
-        `verb` is "selects" or "excludes", whichever the matches do.
-        """
-        whole = [match for match in matches if match.index is None]
-        # A user who passes the object itself means it under all its names, and needs no note.
-        by_name = [match for match in whole if isinstance(match.selector, (str, re.Pattern, type))]
-        if not by_name:
-            return []
-        paths = self.paths
-        reached = set(covered_positions(paths, matches))
-        # One selected path for each object, to name it by in the note.
-        last_paths = {paths.objects[i]: i for i in covered_positions(paths, by_name)}
-        notes = []
-        for param, i in last_paths.items():
-            if not isinstance(param, Tensor):
-                continue
-            if verb == "selects" and not self.filter(self._pieces.get(param, [param])):
-                continue  # it is excluded after all
-            other_names = [paths.names[j] for j in paths.by_object[param] if j not in reached]
-            if other_names:
-                notes.append(f"{paths.names[i]!r} also {verb} {listing(other_names)}")
-        return notes
+    def _selects_any_of(self, param: Tensor) -> bool:
+        """Whether the parameter is selected, or if it has been cut, any of its pieces."""
+        return any(piece in self for piece in self._all_pieces.get(param, [param]))
 
 
-def _counts(match: Match) -> bool:
-    """Whether to keep a match. An optional selector that matches nothing counts as not written."""
-    return len(match.hits) > 0 or not match.optional
+def _without_absent_optionals(matches: list[Match]) -> list[Match]:
+    """An optional selector that matches nothing counts as not written."""
+    return [match for match in matches if match.hits or not match.optional]
 
 
 def select_in_each(
@@ -238,9 +238,9 @@ def select_in_each(
         return selections
     first = selections[0]
     # A selector that is missing from every model is among those missing from the first.
-    for key, selector in first.matcher.missing.items():
-        if all(key in selection.matcher.missing for selection in selections):
-            _refuse(first.paths, selector)
+    for place, selector in first.matcher.missing.items():
+        if all(place in selection.matcher.missing for selection in selections):
+            _refuse_missing(first.paths, selector)
     for selection in selections:
         for warning in selection.matcher.warnings:
             # Only once, since `as_frozen` selects anew each time that it is entered.
@@ -248,20 +248,20 @@ def select_in_each(
     return selections
 
 
-def _refuse(paths: Paths, selector: Any) -> None:
+def _refuse_missing(paths: Paths, selector: Any) -> None:
     """Raise the error for a selector that matches nothing."""
     if not torch.compiler.is_dynamo_compiling():
-        raise no_match(paths, selector)
+        raise no_match_error(paths, selector)
     # Under `torch.compile`, only a string gets the error with a hint.
     if isinstance(selector, str):
-        _refuse_untraced(selector, *outline(paths))
+        _refuse_outside_trace(selector, *outline(paths))
     raise FreezableError("A selector of as_frozen() matches nothing in the model.")
 
 
 @constant_when_compiled
-def _refuse_untraced(selector: str, *entries: tuple[str, Any, int]) -> None:
-    """Raise that error outside the trace, since a compiler cannot follow the search for a hint.
+def _refuse_outside_trace(selector: str, *outlined: tuple[str, Any, int]) -> None:
+    """Raise the error with its hint outside the trace, since a compiler cannot follow that search.
 
-    `entries` is the `outline` of the model's paths.
+    `outlined` is the `outline` of the model's paths.
     """
-    raise no_match(Paths(list(entries)), selector)
+    raise no_match_error(Paths(list(outlined)), selector)

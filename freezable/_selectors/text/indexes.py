@@ -5,7 +5,6 @@ After a module it counts the children, and after a parameter the rows.
 A path is given by its position in `Paths.names`.
 """
 
-import itertools
 import re
 from collections.abc import Iterable
 from typing import TypeAlias
@@ -22,14 +21,15 @@ _BOUND = rf"(?:{_NUMBER}| *)"
 #: What stands between the brackets: a slice, or numbers with commas.
 INDEX = rf"{_BOUND}:{_BOUND}(?::{_BOUND})?|{_NUMBER}(?:,{_NUMBER})*"
 #: An index follows a name or another bracket, and nothing but an index follows it in its component.
-INDEX_IN_PATH = re.compile(rf"(?<=[^*?.])\[({INDEX})](?=[.\[]|\Z)")
-INDEX_AFTER_WILDCARD = re.compile(rf"[*?]\[({INDEX})]")
+INDEX_IN_PATH = re.compile(rf"(?<=[^*?.])\[(?P<index>{INDEX})](?=[.\[]|\Z)")
+INDEX_AFTER_WILDCARD = re.compile(rf"(?P<wildcard>[*?])\[(?P<index>{INDEX})]")
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 
 def read_index(text: str) -> Index:
     """Parse text that matches `INDEX`."""
-    if re.search("-0+(?![0-9])", text):
+    has_minus_zero = re.search("-0+(?![0-9])", text)
+    if has_minus_zero:
         raise FreezableError(
             f"The index [{text}] counts 0 from the end, but -0 is the start, so [-0:] would pick "
             "everything. To pick nothing, leave this piece out. To start at 0, drop the minus."
@@ -48,7 +48,7 @@ def is_slice_or_negative(text: str) -> bool:
     return ":" in text or "-" in text
 
 
-def positions(index: Index, length: int) -> range | list[int]:
+def _picked_positions(index: Index, length: int) -> range | list[int]:
     """The positions that the index picks of `length` items, without those that are out of range."""
     if isinstance(index, slice):
         return range(length)[index]
@@ -57,7 +57,7 @@ def positions(index: Index, length: int) -> range | list[int]:
 
 def index_in_range(index: Index, length: int) -> bool:
     """Whether a slice picks something, or all the numbers of a list are in range."""
-    picked = positions(index, length)
+    picked = _picked_positions(index, length)
     if isinstance(index, slice):
         return len(picked) > 0
     return len(picked) == len(index)
@@ -65,42 +65,45 @@ def index_in_range(index: Index, length: int) -> bool:
 
 def pick_children(paths: Paths, parents: list[int], index: Index) -> list[int]:
     """The children at these positions. Empty if the index is in range for no parent."""
-    # `items` lists a parent's children, with None where a child is registered as None.
+    # Each family has a parent's children, with None where a child is registered as None.
     families = [indexable_children(paths, parent) for parent in parents]
     if not any(index_in_range(index, len(family)) for family in families):
         return []
     picked = []
     for family in families:
-        picked += [family[position] for position in positions(index, len(family))]
+        picked += [family[position] for position in _picked_positions(index, len(family))]
     return [child for child in picked if child is not None]
 
 
-def suggest_rows(paths: Paths, parents: Iterable[int], head: str, brackets: str) -> str:
+def suggest_rows(paths: Paths, parents: Iterable[int], before_index: str, brackets: str) -> str:
     """A hint if an index follows a module whose weights are all its own, as fused experts' are.
 
-    The user wrote `head`, which matched `parents`, and then `brackets`. Returns '' for no hint.
+    For "*.experts[0]", `before_index` is "*.experts", `parents` are the paths that it matches, and
+    `brackets` is "[0]". The hint might suggest "*.experts.weight[0]". Returns '' for no hint.
     """
+    # In "blocks[2].experts[0]", `before_index` may be only ".experts", which is no selector alone.
+    is_fragment = before_index == "" or before_index.startswith(".")
     for parent in parents:
         if issubclass(class_of(paths, parent), (Tensor, *_CONTAINERS)):
             continue  # an index on these means what the user expects
-        own = _tensors_if_all_own(paths, parent)
-        if own:
-            # After an earlier index, `head` is only the rest of a path, so use the full name.
-            prefix = paths.names[parent] if head[:1] in ("", ".") else head
-            rows = ", ".join(f"{prefix}.{paths.own_name(i)}{brackets}" for i in own)
+        tensors = _own_tensors_if_no_child_has_any(paths, parent)
+        if tensors:
+            module = paths.names[parent] if is_fragment else before_index
+            suggestion = ", ".join(f"{module}.{paths.own_name(i)}{brackets}" for i in tensors)
             return (
                 f"An index counts a module's children, and {paths.names[parent]!r} has its weights "
-                f"in parameters of its own. For their rows, write {rows!r}."
+                f"in parameters of its own. For their rows, write {suggestion!r}."
             )
     return ""
 
 
-def _tensors_if_all_own(paths: Paths, module: int) -> list[int]:
+def _own_tensors_if_no_child_has_any(paths: Paths, module: int) -> list[int]:
     """The module's own tensors, or nothing if a submodule has any."""
-    below = range(module + 1, paths.ends[module])
-    tensors = (i for i in below if is_tensor(paths, i))
-    own = list(itertools.takewhile(lambda i: paths.parents[i] == module, tensors))
-    in_submodules = below[len(own) :]  # a module's own tensors come first in model order
-    if not own or any(is_tensor(paths, i) for i in in_submodules):
-        return []
+    own = []
+    for i in paths.subtree(module):
+        if not is_tensor(paths, i):
+            continue
+        if paths.parents[i] != module:
+            return []
+        own.append(i)
     return own

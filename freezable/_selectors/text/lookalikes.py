@@ -5,132 +5,199 @@ A set matches one character, and so picks the wrong layers without any error:
     "layers.[0-11]"    picks layers 0 and 1
     "layers.*[-1]"     picks the names that end in "-" or "1"
 
-Where the set cannot have been meant, the checks here raise. Where it might, they return a warning.
+Where the set cannot have been meant, the functions here raise. Where it might, they return the text
+of a warning, which is '' if there is nothing to warn of.
 
 A path is given by its position in `Paths.names`.
 """
 
 import fnmatch
 import re
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from ..._errors import FreezableError, listing
 from ..._torch.paths import Paths, has_model
 from .globs import Hits
 from .indexes import INDEX, INDEX_AFTER_WILDCARD, is_slice_or_negative, pick_children, read_index
-from .resolve import resolve
+from .resolve import follow_from, resolve
 
 #: Brackets with numbers that are a whole component of a path.
-_COMPONENT = re.compile(r"(?:\A|\.)\[([-0-9,: ]+)](?=\.|\Z)")
+_NUMERIC_COMPONENT = re.compile(r"(?:\A|\.)\[(?P<inside>[-0-9,: ]+)](?=\.|\Z)")
 _CHILD_NUMBER = "(?:0|[1-9][0-9]{0,17})"
 _RANGE = rf" *{_CHILD_NUMBER} *(?:- *{_CHILD_NUMBER} *)?"
 _RANGES = rf"{_RANGE}(?:,{_RANGE})*"
 
 
-def check_sets(paths: Paths, text: str) -> str:
-    """Refuse a glob's set that was probably meant as numbers, and return a warning or ''."""
+class _Numbers(NamedTuple):
+    """What brackets would say if they were read as numbers, and not as a set."""
+
+    #: The children that they would pick.
+    children: list[int]
+    #: How to write that as an index, such as "0:12" for "0-11".
+    index: str
+
+
+def warning_for_sets(paths: Paths, text: str) -> str:
+    """A warning for a set that may have been meant as a number. A set that is a mistake raises."""
     if "[^" in text:
         raise FreezableError(
             f"In {text!r}, the ^ does not negate the set, as it would in a regular expression. "
             f"Did you mean {text.replace('[^', '[!')!r}?"
         )
-    warning = ""
-    for bracket in _COMPONENT.finditer(text):
-        warning = _check_component(paths, text, bracket) or warning
-    return warning
+    last_warning = ""
+    for bracket in _NUMERIC_COMPONENT.finditer(text):
+        last_warning = _NumericSet(paths, bracket).warning_if_misread() or last_warning
+    return last_warning
 
 
-def _check_component(paths: Paths, text: str, bracket: re.Match[str]) -> str:
-    """Compare what one pair of brackets picks as a set with what it would pick as numbers.
+class _NumericSet:
+    """Brackets with numbers that are a whole component of a path.
 
-    If the two agree, this returns ''. If they differ, it raises, as for "[0-11]". But for a single
-    number, such as "[12]", it returns a warning, and only if that number leads to a path.
+    In "layers.[0-11].fc", `before` is "layers", `inside` is "0-11" and `after` is ".fc".
     """
-    before = text[: bracket.start()]
-    inside = bracket[1]
-    after = text[bracket.end() :]
-    is_one_number = inside.isdecimal()
-    parents = list(resolve(paths, before).hits)
-    children = {i: paths.own_name(i) for parent in parents for i in paths.children(parent)}
 
-    # `as_numbers` has the children that were probably meant, and `index` is how to write that.
-    if re.fullmatch(_RANGES, inside):
-        as_numbers, index = _read_ranges(inside, children)
-    elif re.fullmatch(INDEX, inside) and not is_one_number:
-        as_numbers = pick_children(paths, parents, read_index(inside))
-        index = inside
-    else:
-        return ""
-    as_set = [i for i, name in children.items() if fnmatch.fnmatchcase(name, f"[{inside}]")]
+    def __init__(self, paths: Paths, bracket: re.Match[str]) -> None:
+        self._paths = paths
+        self._bracket = bracket
+        self._text = bracket.string
+        self._before = self._text[: bracket.start()]
+        self._inside = bracket["inside"]
+        self._after = self._text[bracket.end() :]
+        self._is_one_number = self._inside.isdecimal()
+        self._parents = list(resolve(paths, self._before).hits)
+        #: The last component of each path among which the brackets choose, by its position.
+        self._child_names = {
+            child: paths.own_name(child)
+            for parent in self._parents
+            for child in paths.children(parent)
+        }
 
-    picked = _follow(paths, as_set, after)
-    meant = _follow(paths, as_numbers, after)
-    if picked == meant or (is_one_number and not meant):
-        return ""
-    fault = (
-        f"In {text!r}, [{inside}] is a glob's set of single characters, so it picks "
-        f"{listing((paths.names[i] for i in picked), 4) or 'nothing'}."
-    )
-    if is_one_number:  # "[12]" may well mean children 1 and 2
-        number = f"{before}.{inside}{after}".lstrip(".")
-        digits = f"{text[: bracket.start(1)]}{','.join(inside)}]{after}"
-        return f"{fault} Write {number!r} for that child, or {digits!r} to keep the set."
+    def warning_if_misread(self) -> str:
+        """Compare what the brackets pick as a set with what they would pick as numbers.
 
-    spelling = f"{before}[{index}]{after}"
-    # An index counts positions, which need not be the numbers in the children's names.
-    if meant and not (has_model(paths) and sorted(resolve(paths, spelling).hits) == meant):
-        spelling = ", ".join(paths.names[i] for i in meant)
-    raise FreezableError(f"{fault} Did you mean {spelling!r}?")
+        If the two differ, this raises. But a single number, such as "[12]", gets at most a warning,
+        since it may well be meant as the set of children 1 and 2.
+        """
+        numbers = self._read_as_numbers()
+        if numbers is None:
+            return ""
+        picked = follow_from(self._paths, self._children_in_set(), self._after)
+        meant = follow_from(self._paths, numbers.children, self._after)
+        if picked == meant:
+            return ""
+        fault = (
+            f"In {self._text!r}, [{self._inside}] is a glob's set of single characters, so it "
+            f"picks {_list_paths(self._paths, picked) or 'nothing'}."
+        )
+        if not self._is_one_number:
+            raise FreezableError(f"{fault} Did you mean {self._spelling(meant, numbers.index)!r}?")
+        if not meant:
+            return ""  # the number leads to no path, so the set is the only reading
+        return f"{fault} {self._advice_for_one_number()}"
+
+    def _children_in_set(self) -> list[int]:
+        glob = f"[{self._inside}]"
+        return [i for i, name in self._child_names.items() if fnmatch.fnmatchcase(name, glob)]
+
+    def _read_as_numbers(self) -> _Numbers | None:
+        """Read the brackets as ranges, such as "0-11", or else as an index. None if neither."""
+        if re.fullmatch(_RANGES, self._inside):
+            return _read_ranges(self._inside, self._child_names)
+        if re.fullmatch(INDEX, self._inside) and not self._is_one_number:
+            children = pick_children(self._paths, self._parents, read_index(self._inside))
+            return _Numbers(children, index=self._inside)
+        return None
+
+    def _spelling(self, meant: list[int], index: str) -> str:
+        """A selector for the paths `meant`: with this index if that works, or else by name."""
+        paths = self._paths
+        with_index = f"{self._before}[{index}]{self._after}"
+        if not meant:
+            return with_index
+        # An index counts positions, which need not be the numbers in the children's names.
+        index_picks_the_same = has_model(paths) and sorted(resolve(paths, with_index).hits) == meant
+        if index_picks_the_same:
+            return with_index
+        return ", ".join(paths.names[i] for i in meant)
+
+    def _advice_for_one_number(self) -> str:
+        """For "layers.[12]", offer "layers.12" and "layers.[1,2]"."""
+        as_child = f"{self._before}.{self._inside}{self._after}".lstrip(".")
+        start, end = self._bracket.span("inside")
+        with_commas = self._text[:start] + ",".join(self._inside) + self._text[end:]
+        return f"Write {as_child!r} for that child, or {with_commas!r} to keep the set."
 
 
-def _follow(paths: Paths, bases: list[int], rest: str) -> list[int]:
-    """The paths that the text `rest` leads to, starting from the paths `bases`."""
-    return sorted(resolve(paths, rest, dict.fromkeys(bases, 0)).hits)
+def _read_ranges(text: str, child_names: dict[int, str]) -> _Numbers:
+    """Read text such as "0-3,10" as the numbers that children have for names.
 
-
-def _read_ranges(text: str, children: dict[int, str]) -> tuple[list[int], str]:
-    """The children with the numbers in text such as `0-3,10`, and an index that says the same.
-
-    `children` has the last component of each child's path, by its position.
+    `child_names` has the last component of each child's path, by its position.
     """
     ranges = []
     for part in text.split(","):
         bounds = part.split("-")
         ranges.append(range(int(bounds[0]), int(bounds[-1]) + 1))
-    numbers = {i: int(name) for i, name in children.items() if re.fullmatch(_CHILD_NUMBER, name)}
-    meant = [i for i, number in numbers.items() if any(number in span for span in ranges)]
+    numbers = {i: int(name) for i, name in child_names.items() if re.fullmatch(_CHILD_NUMBER, name)}
+    children = [i for i, number in numbers.items() if any(number in span for span in ranges)]
     if len(ranges) == 1:
-        return meant, f"{ranges[0].start}:{ranges[0].stop}"
-    distinct = sorted({numbers[i] for i in meant})
-    return meant, ",".join(map(str, distinct)) or text
+        return _Numbers(children, index=f"{ranges[0].start}:{ranges[0].stop}")
+    if not children:
+        return _Numbers(children, index=text)
+    distinct = sorted({numbers[i] for i in children})
+    return _Numbers(children, index=",".join(map(str, distinct)))
 
 
-def check_index_after_wildcard(paths: Paths, text: str, hits: Hits) -> str:
-    """Refuse a slice or a negative index after `*` or `?`, and return a warning or ''.
+def warning_for_index_after_wildcard(paths: Paths, text: str, hits: Hits) -> str:
+    """A warning for "layers.*[0]", whose brackets are a set. A slice or a negative index raises.
 
     `hits` are the paths that `text` has matched, which the message lists.
     """
-    warning = ""
+    last_warning = ""
     for bracket in INDEX_AFTER_WILDCARD.finditer(text):
-        wildcard = bracket.start()  # the pattern includes that character
-        before = text[:wildcard]
-        inside = bracket[1]
+        inside = bracket["index"]
         fault = (
             f"In {text!r}, [{inside}] follows a wildcard, so it is a glob's set of single "
-            f"characters and picks {listing((paths.names[i] for i in hits), 4)}."
+            f"characters and picks {_list_paths(paths, hits)}."
         )
-        # As in "layers.*[-1]", where the wildcard stands for each child of "layers".
-        is_each_child = before.endswith(".") and "*" not in before[-2:]
-        if is_each_child:
-            with_slice = f"{before[:-1]}[:]{text[wildcard + 1 :]}"
-            advice = f"For a position in each child, write {with_slice!r}."
+        can_use_slice = _wildcard_can_become_slice(bracket)
+        if can_use_slice:
+            advice = f"For a position in each child, write {_spelled_with_slice(bracket)!r}."
         else:
             advice = "Write a name before the index."
 
         if is_slice_or_negative(inside):
             raise FreezableError(f"{fault} {advice}")
-        if is_each_child and re.fullmatch(r"\d(, ?\d)*", inside):  # `[02468]` is plainly a set
-            digits = "".join(filter(str.isdigit, inside))
-            ending = f"[{digits}]" if len(digits) > 1 else digits
-            with_set = f"{text[: wildcard + 1]}{ending}{text[bracket.end() :]}"
-            warning = f"{fault} {advice} To keep the set, write {with_set!r}."
-    return warning
+        looks_like_positions = re.fullmatch(r"\d(, ?\d)*", inside)  # `[02468]` is plainly a set
+        if can_use_slice and looks_like_positions:
+            last_warning = f"{fault} {advice} To keep the set, write {_spelled_as_set(bracket)!r}."
+    return last_warning
+
+
+def _wildcard_can_become_slice(bracket: re.Match[str]) -> bool:
+    """Whether the wildcard at the start of `bracket` stands for each child of a named module.
+
+    It does in "layers.*[-1]". In "*.*[-1]" the slice would itself follow a `*`, and be a set.
+    """
+    before_wildcard = bracket.string[: bracket.start()]
+    return before_wildcard.endswith(".") and not before_wildcard.endswith("*.")
+
+
+def _spelled_with_slice(bracket: re.Match[str]) -> str:
+    """Turn "layers.*[-1].fc", in which `bracket` has found "*[-1]", into "layers[:][-1].fc"."""
+    parent = bracket.string[: bracket.start()].removesuffix(".")
+    rest = bracket.string[bracket.end() :]
+    return f"{parent}[:][{bracket['index']}]{rest}"
+
+
+def _spelled_as_set(bracket: re.Match[str]) -> str:
+    """Turn "layers.*[0,2]" into "layers.*[02]", and "layers.*[0]" into "layers.*0"."""
+    digits = "".join(filter(str.isdigit, bracket["index"]))
+    glob_set = f"[{digits}]" if len(digits) > 1 else digits
+    up_to_wildcard = bracket.string[: bracket.end("wildcard")]
+    rest = bracket.string[bracket.end() :]
+    return f"{up_to_wildcard}{glob_set}{rest}"
+
+
+def _list_paths(paths: Paths, positions: Iterable[int]) -> str:
+    return listing((paths.names[i] for i in positions), limit=4)

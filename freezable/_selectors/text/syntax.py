@@ -3,8 +3,9 @@
 A module's name may itself have a comma, a colon or a bracket. So text is first tried as a name or a
 glob, and is read as anything else only if that matches nothing.
 
-A selector's *hits* are the paths that it matches, as positions in `Paths.names`. The characters of
-a path that it matches before its first `*` are *spelled out*.
+A selector's *hits* are the paths that it matches, as positions in `Paths.names`. A hit's *literal
+length* is the number of its characters that come before the selector's first `*`. To `unfreeze`,
+the user has named each ancestor of the hit whose path is no longer than that.
 """
 
 import fnmatch
@@ -15,10 +16,10 @@ from collections.abc import Iterator
 from torch import nn
 
 from ..._errors import FreezableError
-from ..._torch.paths import Paths, class_of, has_model
+from ..._torch.paths import ROOT, Paths, class_of, has_model
 from ..match import Match
-from .globs import Hits, descend
-from .lookalikes import check_index_after_wildcard, check_sets
+from .globs import Hits, match_glob
+from .lookalikes import warning_for_index_after_wildcard, warning_for_sets
 from .resolve import resolve
 
 #: Each pair of brackets is tried both as a set and as an index, so many would be slow.
@@ -27,32 +28,32 @@ _BRACKETS = r"\[[^][]*]"
 #: A regular expression takes the rest of the string. Any other part ends at a comma.
 _PART = re.compile(rf"\s*(?:optional:\s*)*re:.*|(?:{_BRACKETS}|[^,])*", re.DOTALL)
 _OPTIONAL = re.compile(r"(?:optional:\s*)+")
-#: Escapes and sets come first, since a `(?!` in them is no lookaround.
-_NEGATIVE_LOOKAROUND = re.compile(r"(\\.|\[\^?]?(?:\\.|[^]\\])*])|\(\?<?!", re.DOTALL)
+#: The start of a negative lookaround, or else an escape or a set, in which a `(?!` is only text.
+_LOOKAROUND_OR_TEXT = re.compile(r"(?P<text>\\.|\[\^?]?(?:\\.|[^]\\])*])|\(\?<?!", re.DOTALL)
 
 
 def match_text(paths: Paths, selector: str | re.Pattern[str]) -> list[Match]:
     """The matches of a regular expression, or of the comma-separated parts of a string."""
     if not isinstance(selector, str):
-        return [_match_regex(paths, selector, selector)]
+        return [_match_regex(paths, selector, written=selector)]
     if selector == "":
         warning = (
             "The selector '' picks the whole model. If it is left over from splitting a string, "
             "drop it; for the whole model, write '*'."
         )
-        return [Match(selector, [0], warning=warning)]
+        return [Match(selector, hits=[ROOT], warning=warning)]
     # A name may have a comma, so try the whole string as a name and as a glob before splitting.
     if selector in paths.by_name:
-        return [Match(selector, [paths.by_name[selector]], len(selector))]
-    if descend(paths, selector):
+        return [Match(selector, hits=[paths.by_name[selector]], literal_length=len(selector))]
+    if match_glob(paths, selector):
         return _match_path(paths, selector)
     matches = []
-    for part in _split(selector):
+    for part in _split_at_commas(selector):
         matches += _match_part(paths, part, selector)
     return matches
 
 
-def _split(text: str) -> Iterator[str]:
+def _split_at_commas(text: str) -> Iterator[str]:
     """Split at the commas that are neither in brackets nor in a regular expression."""
     start = 0
     while start <= len(text):
@@ -65,7 +66,7 @@ def _split(text: str) -> Iterator[str]:
 def _match_part(paths: Paths, part: str, whole: str) -> list[Match]:
     """The matches of one comma-separated part of the string `whole`."""
     # What matches as a name or a glob is one, even if it seems to have a prefix.
-    if part and descend(paths, part):
+    if part and match_glob(paths, part):
         return _match_path(paths, part)
     if part in ("", "class:", "re:"):
         raise FreezableError(
@@ -81,8 +82,8 @@ def _match_part(paths: Paths, part: str, whole: str) -> list[Match]:
     if part.startswith("class:"):
         return [_match_class(paths, part)]
     if part.startswith("re:"):
-        regex = _compile(part.removeprefix("re:").strip())
-        return [_match_regex(paths, part, regex)]
+        regex = _compile_regex(part.removeprefix("re:").strip())
+        return [_match_regex(paths, regex, written=part)]
     _check_brackets(part, whole)
     return _match_path(paths, part)
 
@@ -107,25 +108,33 @@ def _check_brackets(part: str, whole: str) -> None:
 def _match_path(paths: Paths, text: str) -> list[Match]:
     """The matches of a path, which may have globs and indexes. The first one has all the hits."""
     is_exact_name = text in paths.by_name
-    warning = "" if is_exact_name else check_sets(paths, text)
+    # The `warning_for_` functions raise instead where the brackets are surely a mistake.
+    warning = "" if is_exact_name else warning_for_sets(paths, text)
     hits, rows = resolve(paths, text)
     if hits and not is_exact_name:
-        warning = check_index_after_wildcard(paths, text, hits) or warning
+        warning = warning_for_index_after_wildcard(paths, text, hits) or warning
+    if not hits:
+        return [Match(text, hits=[], found=False, index=rows, warning=warning)]
 
-    # A match has one `literal_length`, but after an index some hits may have more of their path
-    # spelled out than others. Those get further matches, which pick nothing new.
-    by_length = _by_literal_length(paths, hits)
-    shortest, *longer = sorted(by_length) or [0]
-    matches = [Match(text, sorted(hits), shortest, found=bool(hits), index=rows, warning=warning)]
+    # A match has one literal length, but "layers[9:11].*" gives its hits two: those of "layers.9."
+    # and of "layers.10.". The first match takes the shortest, which is true of all the hits.
+    by_length = _group_by_literal_length(paths, hits)
+    shortest, *longer = sorted(by_length)
+    matches = [Match(text, sorted(hits), literal_length=shortest, index=rows, warning=warning)]
+    # The others only tell `unfreeze` that the user has also named "layers.10". They are optional,
+    # so that `train_only` does not require each of them to pick something that trains.
     for length in longer:
-        matches.append(Match(text, by_length[length], length, optional=True, index=rows))
+        group = by_length[length]
+        matches.append(Match(text, group, literal_length=length, optional=True, index=rows))
     return matches
 
 
-def _by_literal_length(paths: Paths, hits: Hits) -> dict[int, list[int]]:
-    """Group the hits by how many characters of their paths are spelled out."""
-    if hits and all(length == len(paths.names[i]) for i, length in hits.items()):
-        return {max(hits.values()): sorted(hits)}  # for whole paths, the longest length serves all
+def _group_by_literal_length(paths: Paths, hits: Hits) -> dict[int, list[int]]:
+    """Group the hits by a literal length that is true of each hit in the group."""
+    all_are_named_in_full = all(length == len(paths.names[i]) for i, length in hits.items())
+    if all_are_named_in_full:
+        # A length beyond the end of a path also means "in full", so one group is enough.
+        return {max(hits.values()): sorted(hits)}
     by_length: dict[int, list[int]] = {}
     for i, length in sorted(hits.items()):
         by_length.setdefault(length, []).append(i)
@@ -141,17 +150,19 @@ def _match_class(paths: Paths, part: str) -> Match:
         )
     pattern = part.removeprefix("class:").strip()
     classes = [class_of(paths, i) for i in range(len(paths.names))]
-    wanted = {
-        cls
-        for cls in set(classes)
-        if issubclass(cls, nn.Module)
-        and any(fnmatch.fnmatchcase(base.__name__, pattern) for base in cls.__mro__)
-    }
+    wanted = {cls for cls in set(classes) if _is_module_class_named(cls, pattern)}
     hits = [i for i, cls in enumerate(classes) if cls in wanted]
     return Match(part, hits, found=bool(hits))
 
 
-def _compile(source: str) -> re.Pattern[str]:
+def _is_module_class_named(cls: type, glob: str) -> bool:
+    """Whether this is a module's class, and its name or that of a base matches the glob."""
+    if not issubclass(cls, nn.Module):
+        return False
+    return any(fnmatch.fnmatchcase(base.__name__, glob) for base in cls.__mro__)
+
+
+def _compile_regex(source: str) -> re.Pattern[str]:
     try:
         return re.compile(source)
     except (re.error, OverflowError) as error:
@@ -159,19 +170,32 @@ def _compile(source: str) -> re.Pattern[str]:
         raise FreezableError(f"{source!r} is not a regular expression: {error}.{hint}") from None
 
 
-def _match_regex(paths: Paths, selector: object, regex: re.Pattern[str]) -> Match:
-    """Match `regex` against whole paths. `selector` is what the user wrote, for messages."""
+def _match_regex(paths: Paths, regex: re.Pattern[str], *, written: object) -> Match:
+    """Match `regex` against whole paths. `written` is the user's selector, for messages."""
     hits = [i for i, name in enumerate(paths.names) if regex.fullmatch(name)]
+    # `(?!head).*` matches the root, and a hit covers its subtree, which has the head in it. So the
+    # head has to be left out explicitly.
+    left_out = _rejected_only_by_lookarounds(paths, regex, hits)
+    return Match(written, hits, found=bool(hits), left_out=left_out)
 
-    # `(?!head).*` matches the root, and a hit covers its subtree, which has the head in it. So we
-    # leave out the paths that fail only because of a negative lookaround. To find them, each
-    # `(?!x)` becomes `(?=|x)`, which always holds.
-    left_out = []
-    lenient_source = _NEGATIVE_LOOKAROUND.sub(lambda token: token[1] or "(?=|", regex.pattern)
-    if lenient_source != regex.pattern:
-        lenient = re.compile(lenient_source, regex.flags)
-        matched = set(hits)
-        for i, name in enumerate(paths.names):
-            if i not in matched and lenient.fullmatch(name):
-                left_out.append(i)
-    return Match(selector, hits, found=bool(hits), left_out=left_out)
+
+def _rejected_only_by_lookarounds(
+    paths: Paths, regex: re.Pattern[str], hits: list[int]
+) -> list[int]:
+    """The paths besides its `hits` that `regex` would match without its negative lookarounds."""
+    lenient_source = _without_negative_lookarounds(regex.pattern)
+    if lenient_source == regex.pattern:
+        return []
+    lenient = re.compile(lenient_source, regex.flags)
+    matched = set(hits)
+    return [i for i, name in enumerate(paths.names) if i not in matched and lenient.fullmatch(name)]
+
+
+def _without_negative_lookarounds(source: str) -> str:
+    """Turn each `(?!x)` and `(?<!x)` of a regular expression into `(?=|x)`, which always holds."""
+
+    def replacement(token: re.Match[str]) -> str:
+        is_only_text = token["text"] is not None
+        return token.group() if is_only_text else "(?=|"
+
+    return _LOOKAROUND_OR_TEXT.sub(replacement, source)

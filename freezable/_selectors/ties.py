@@ -1,0 +1,62 @@
+"""Warning of a tied parameter that selectors reach by only some of its names.
+
+If a language model's head shares its weight with the embedding, then `freeze(model, "embed")`
+freezes the head too, which the user may not expect.
+"""
+
+import re
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .._errors import listing, warn
+from .._torch.paths import Paths
+from .match import Match, covered_positions
+
+_MAX_TIES_SHOWN = 8
+
+
+class PartlyNamedTie(NamedTuple):
+    """A tied parameter that selectors cover under some of its names, and not under others."""
+
+    param: Tensor
+    covered_name: str
+    other_names: list[str]
+
+
+def find_partly_named_ties(paths: Paths, matches: list[Match]) -> list[PartlyNamedTie]:
+    """The parameters that a name or a class reaches, and that have names which no match covers."""
+    by_name_or_class = [match for match in matches if _picks_whole_by_name_or_class(match)]
+    if not by_name_or_class:
+        return []
+    covered = set(covered_positions(paths, matches))
+    name_of = {paths.objects[i]: paths.names[i] for i in covered_positions(paths, by_name_or_class)}
+    ties = []
+    for part, name in name_of.items():
+        if isinstance(part, Tensor):
+            other_names = [paths.names[i] for i in paths.by_object[part] if i not in covered]
+            if other_names:
+                ties.append(PartlyNamedTie(part, name, other_names))
+    return ties
+
+
+def _picks_whole_by_name_or_class(match: Match) -> bool:
+    # A user who passes the object itself means it under all its names, and needs no warning.
+    return match.index is None and isinstance(match.selector, (str, re.Pattern, type))
+
+
+def warn_of_partly_named_ties(
+    selected: list[PartlyNamedTie], excluded: list[PartlyNamedTie]
+) -> None:
+    """Give one warning for all these ties, if there are any."""
+    notes = [f"{tie.covered_name!r} also selects {listing(tie.other_names)}" for tie in selected]
+    notes += [f"{tie.covered_name!r} also excludes {listing(tie.other_names)}" for tie in excluded]
+    if not notes:
+        return
+    shown = notes[:_MAX_TIES_SHOWN]
+    if len(notes) > len(shown):
+        shown.append(f"and {len(notes) - len(shown)} more")
+    warn(
+        f"Tied parameters are one parameter: {'; '.join(shown)}. "
+        "If you mean that, give all the names, or pass the module or parameter itself."
+    )
