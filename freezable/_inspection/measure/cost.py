@@ -35,7 +35,7 @@ class Cost:
         self.peak = 0
         self.forward_flops = 0
         self.backward_flops = 0
-        #: The part of `backward_flops` that is spent in frozen layers.
+        #: The part of `backward_flops` that is spent in frozen layers. Pickles have this name.
         self._frozen_flops = 0
         self.uncounted: tuple[str, ...] = ()
 
@@ -46,9 +46,9 @@ class Cost:
     def __repr__(self) -> str:
         rows = {}
         for name in ("weights", "gradients", "optimizer", "activations", "peak"):
-            rows[name] = _with_unit(getattr(self, name), 1024, _BYTES)
-        rows["forward"] = _with_unit(self.forward_flops, 1000, _FLOPS)
-        rows["backward"] = _with_unit(self.backward_flops, 1000, _FLOPS)
+            rows[name] = _with_unit(getattr(self, name), _BYTES, base=1024)
+        rows["forward"] = _with_unit(self.forward_flops, _FLOPS, base=1000)
+        rows["backward"] = _with_unit(self.backward_flops, _FLOPS, base=1000)
         if self.backward_flops:
             share = self._frozen_flops / self.backward_flops
             rows["backward"] += f", {share:.0%} through frozen layers"
@@ -57,7 +57,10 @@ class Cost:
         return "\n".join(f"{name:<12}{text}" for name, text in rows.items())
 
 
-def _with_unit(number: float, base: int, units: tuple[str, ...]) -> str:
-    if number >= base and len(units) > 1:
-        return _with_unit(number / base, base, units[1:])
-    return f"{number:6.1f} {units[0]}"
+def _with_unit(number: float, units: tuple[str, ...], *, base: int) -> str:
+    """As in "   1.5 KiB" for 1536 bytes. Each of the `units` is `base` times the one before."""
+    unit, *larger_units = units
+    while number >= base and larger_units:
+        number /= base
+        unit = larger_units.pop(0)
+    return f"{number:6.1f} {unit}"

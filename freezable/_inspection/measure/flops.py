@@ -10,7 +10,7 @@ gradient, and lack RNNs, grouped products, the fused transformer layers and the 
 
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -86,6 +86,8 @@ def _may_be_product(name: str, inputs: list[Tensor]) -> bool:
 
 
 def _formula_for(*names: str) -> Callable[[F], F]:
+    """A decorator that lists a formula in `FORMULAS` for each of these ATen operators."""
+
     def register(formula: F) -> F:
         for name in names:
             FORMULAS[f"aten::{name}"] = formula
@@ -120,14 +122,14 @@ def _added_product(arguments: Arguments, result: Tensor) -> int:
 def _linear_backward(arguments: Arguments, result: Any) -> int:
     """MPS and nested tensors have this. Elsewhere `linear` becomes `addmm` before we see it."""
     forward = matrix_product(arguments, arguments["grad_output"])
-    return forward * _input_and_weight(arguments["output_mask"])
+    return forward * _count_costly_gradients(arguments["output_mask"])
 
 
 @_formula_for("matmul_backward")
 def _matmul_backward(arguments: Arguments, result: Any) -> int:
     """Each gradient that `mask` asks for costs as much as the forward product."""
     forward: int = 2 * arguments["grad"].numel() * arguments["self"].size(-1)
-    return forward * _input_and_weight(arguments["mask"])
+    return forward * _count_costly_gradients(arguments["mask"])
 
 
 @_formula_for("_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")
@@ -139,7 +141,7 @@ def grouped_product(arguments: Arguments, result: Any) -> int:
     return 2 * left.numel() * right.size(-1)
 
 
-def _input_and_weight(mask: list[bool]) -> int:
+def _count_costly_gradients(mask: list[bool]) -> int:
     """How many of the input's and the weight's gradients a backward operator computes.
 
     `mask` says so in its first two items. Each gradient costs as much as the forward pass.
@@ -164,7 +166,7 @@ def _convolution(arguments: Arguments, result: Tensor) -> int:
 @_formula_for("convolution_backward", "convolution_backward_overrideable")
 def _convolution_backward(arguments: Arguments, result: Any) -> int:
     forward = _convolution(arguments, arguments["grad_output"])
-    return forward * _input_and_weight(arguments["output_mask"])
+    return forward * _count_costly_gradients(arguments["output_mask"])
 
 
 # Attention. Every query meets every key, whatever the mask is.
@@ -178,14 +180,16 @@ _ATTENTION_KERNELS = (
 )
 
 
-def _attention_products(arguments: Arguments) -> tuple[int, int]:
-    """The FLOPs of queries times keys, and of scores times values.
+class _AttentionFlops(NamedTuple):
+    queries_times_keys: int
+    scores_times_values: int
 
-    The number of heads is that of the queries, which may share keys and values.
-    """
+
+def _attention_products(arguments: Arguments) -> _AttentionFlops:
+    """The number of heads is that of the queries, which may share keys and values."""
     query, key, value = arguments["query"], arguments["key"], arguments["value"]
     scores = query.shape[:-1].numel() * key.size(-2)
-    return 2 * scores * query.size(-1), 2 * scores * value.size(-1)
+    return _AttentionFlops(2 * scores * query.size(-1), 2 * scores * value.size(-1))
 
 
 @_formula_for(*_ATTENTION_KERNELS, "_scaled_dot_product_attention_math_for_mps")
@@ -196,8 +200,9 @@ def _attention(arguments: Arguments, result: Any) -> int:
 @_formula_for(*(f"{name}_backward" for name in _ATTENTION_KERNELS))
 def _attention_backward(arguments: Arguments, result: Any) -> int:
     """Two gradients for each product. A fused kernel keeps no scores, and computes them again."""
-    with_keys, with_values = _attention_products(arguments)
-    return 3 * with_keys + 2 * with_values
+    forward = _attention_products(arguments)
+    recomputed_scores = forward.queries_times_keys
+    return 2 * sum(forward) + recomputed_scores
 
 
 # Fused layers
@@ -230,7 +235,8 @@ def _self_attention(sequences: Tensor, arguments: Arguments) -> int:
     else:
         pairs = sequences.size(0) * sequences.size(1) ** 2
     projections = [arguments["qkv_weight"], arguments["proj_weight"]]
-    return 4 * pairs * sequences.size(-1) + _rows_times_weights(sequences, projections)
+    one_product = 2 * pairs * sequences.size(-1)
+    return 2 * one_product + _rows_times_weights(sequences, projections)
 
 
 @_formula_for("mkldnn_rnn_layer")

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..._errors import FreezableError, check_type
@@ -25,7 +25,7 @@ from .cost import Cost
 from .flops import FORMULAS
 from .memory import MemoryCounter, scales_of, storages_of
 from .work import WorkCounter
-from .workspace import with_real_workspace
+from .workspace import resize_fake_lstm_workspace
 
 __all__ = ["FAKE_TENSOR_REPAIRS", "Cost", "measure", "scales_of"]
 
@@ -57,6 +57,11 @@ def measure(module: nn.Module, optimizer: Optimizer | None = None) -> AbstractCo
     """
     check_module(module)
     check_type("optimizer", optimizer, Optimizer, type(None))
+    _check_measurable(module)
+    return _measure(module, optimizer)
+
+
+def _check_measurable(module: nn.Module) -> None:
     params = list(module.parameters())
     if any(is_sharded(param) or taken_over_by(param) for param in params):
         raise FreezableError(
@@ -69,7 +74,6 @@ def measure(module: nn.Module, optimizer: Optimizer | None = None) -> AbstractCo
             "This model is on the meta device, where tensors take no memory. Build it and measure "
             "it under FakeTensorMode."
         )
-    return _measure(module, optimizer)
 
 
 @contextmanager
@@ -84,16 +88,23 @@ def _measure(module: nn.Module, optimizer: Optimizer | None) -> Iterator[Cost]:
             for repair in FAKE_TENSOR_REPAIRS:
                 stack.enter_context(repair())
 
-        hooks = stack.enter_context(Handle())
-        for param in module.parameters():
-            # Ours runs first, since a hook of the user's may free the gradient.
-            add_gradient_hook(param, hooks, memory.count_gradient, first=True)
-            memory.count_gradient(param)  # it may have one from an earlier step
-        memory.count_lasting()
+        stack.enter_context(_counting_gradients(module, memory))
+        memory.count_weights_gradients_and_state()
         stack.callback(memory.finish)
 
         with _Meter(memory, WorkCounter(cost, module)):
             yield cost
+
+
+@contextmanager
+def _counting_gradients(module: nn.Module, memory: MemoryCounter) -> Iterator[None]:
+    """Count the gradients that exist, and each that arrives inside the `with` statement."""
+    with Handle() as handle:  # on exit, it removes the hooks that were added with it
+        for param in module.parameters():
+            # Ours runs first, since a hook of the user's may free the gradient.
+            add_gradient_hook(param, handle, memory.count_gradient, first=True)
+            memory.count_gradient(param)  # it may have one from an earlier step
+        yield
 
 
 class _Meter(ThreadSafeMode):
@@ -103,7 +114,7 @@ class _Meter(ThreadSafeMode):
     that activation checkpointing relies on.
     """
 
-    #: Tells `cache_outputs` that this mode changes no result.
+    #: Tells `cache_outputs` that this mode changes no value that the model computes.
     only_observes = True
     supports_higher_order_operators = True
 
@@ -116,12 +127,13 @@ class _Meter(ThreadSafeMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         inputs = tensors_in((args, kwargs))
-        # A `StoredTensor` is a frozen weight that is compressed or offloaded.
+        # Given `NotImplemented`, torch lets a tensor subclass run the operator, and this mode then
+        # sees the plain operators that the subclass calls.
         if any(isinstance(tensor, StoredTensor) for tensor in inputs):
-            self._work.note_frozen_layer()
-            return NotImplemented  # as for the other subclasses, below
+            self._work.mark_current_layer_frozen()  # it is a compressed or offloaded weight
+            return NotImplemented
         if any(map(is_wrapper_subclass, inputs)):
-            return NotImplemented  # the subclass runs first, and this mode sees what it computes
+            return NotImplemented
 
         # In inference mode, an operator that only calls others reaches us whole, so we run its
         # kernel under this mode to see those calls. One with a formula stays whole: on MPS,
@@ -131,17 +143,23 @@ class _Meter(ThreadSafeMode):
             if kernel is not None:
                 with self:
                     return kernel(*args, **kwargs)
+        return self._run_and_count(func, args, kwargs, inputs)
 
-        if in_backward() and not self._was_in_backward:  # a backward pass starts
+    def _run_and_count(
+        self, operator: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]
+    ) -> Any:
+        """Run one operator on plain tensors. `inputs` are the tensors among its arguments."""
+        backward_pass_starts = in_backward() and not self._was_in_backward
+        if backward_pass_starts:
             self._memory.count_activations()
         self._was_in_backward = in_backward()
 
         read = storages_of(inputs)
-        result = func(*args, **kwargs)
-        result = with_real_workspace(func, args, result)
+        result = operator(*args, **kwargs)
+        result = resize_fake_lstm_workspace(operator, args, result)
         written = storages_of(tensors_in(result))
 
         self._memory.count_allocations(read, written)
-        self._work.note_weights(inputs, written)
-        self._work.count(func, args, kwargs, result)
+        self._work.update_current_layer(inputs, written)
+        self._work.count(operator, args, kwargs, result)
         return result

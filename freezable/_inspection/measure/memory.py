@@ -2,8 +2,7 @@
 
 The allocator's own statistics would not do: the CPU has none, and fake tensors allocate nothing.
 
-To *follow* a storage is to count its bytes in a running total for as long as it lives. The
-*lasting* storages are those of the weights, the gradients and the optimizer's state.
+To *follow* a storage is to count its bytes in a running total for as long as it lives.
 """
 
 import weakref
@@ -34,8 +33,8 @@ class MemoryCounter:
         #: For each live storage, its size and the weak reference that reports its end.
         self._sizes: dict[int, int] = {}
         self._references: dict[int, object] = {}
-        self._total = 0
-        self._gradients: dict[Tensor, int] = {}
+        self._live_bytes = 0
+        self._gradient_bytes: dict[Tensor, int] = {}
 
     def count_allocations(self, read: Storages, written: Storages) -> None:
         """Follow what an operator has allocated or resized.
@@ -44,26 +43,32 @@ class MemoryCounter:
         """
         for key, storage in written.items():
             # A view of a tensor from outside, such as a slice of the data set, allocates nothing.
-            if key in self._sizes or key not in read:
+            is_view_of_outside_tensor = key in read and key not in self._sizes
+            if not is_view_of_outside_tensor:
                 self._follow(storage)
 
     def count_activations(self) -> None:
-        """As a backward pass starts, count all but the lasting storages as activations."""
-        lasting = self.count_lasting()
-        self._cost.activations = max(self._cost.activations, self._total - lasting)
+        """Count what is alive as a backward pass starts, but for weights, gradients and state."""
+        other_bytes = self.count_weights_gradients_and_state()
+        self._cost.activations = max(self._cost.activations, self._live_bytes - other_bytes)
 
     def count_gradient(self, param: Tensor) -> None:
         """Update the largest total of the gradients with that of `param`.
 
         This runs as each gradient arrives, since a hook of the user's may step and free it at once.
         """
-        self._gradients = {p: size for p, size in self._gradients.items() if p.grad is not None}
+        self._gradient_bytes = {
+            p: size for p, size in self._gradient_bytes.items() if p.grad is not None
+        }
         if param.grad is not None:
-            self._gradients[param] = sum(part.nbytes for part in _parts([param.grad]))
-        self._cost.gradients = max(self._cost.gradients, sum(self._gradients.values()))
+            self._gradient_bytes[param] = sum(part.nbytes for part in _plain_tensors([param.grad]))
+        self._cost.gradients = max(self._cost.gradients, sum(self._gradient_bytes.values()))
 
-    def count_lasting(self) -> int:
-        """Follow the weights, the gradients and the optimizer's state, and return their size."""
+    def count_weights_gradients_and_state(self) -> int:
+        """Follow the weights, the gradients and the optimizer's state, and return their bytes.
+
+        This also updates the cost's figures for the weights and the optimizer.
+        """
         params = list(self._module.parameters())
         scales = [scale for param in params for scale in scales_of(param)]
         weights = storages_of([*params, *scales, *self._module.buffers()])
@@ -72,29 +77,30 @@ class MemoryCounter:
         if self._optimizer is not None:
             state = storages_of(tensors_in(list(self._optimizer.state.values())))
 
-        self._cost.weights = _size(weights)
-        self._cost.optimizer = _size(state)
-        lasting = weights | gradients | state
-        for storage in lasting.values():
+        self._cost.weights = _total_bytes(weights)
+        self._cost.optimizer = _total_bytes(state)
+        storages = weights | gradients | state
+        for storage in storages.values():
             self._follow(storage)
-        return _size(lasting)
+        return _total_bytes(storages)
 
     def finish(self) -> None:
         """Take the final sizes, and stop following storages."""
-        self.count_lasting()
+        self.count_weights_gradients_and_state()
         self._references.clear()
 
     def _follow(self, storage: UntypedStorage) -> None:
+        """Count the storage at its present size until it is freed, and update the peak."""
         key = id(storage)
         if key not in self._references:
-            self._references[key] = weakref.ref(storage, partial(self._forget, key))
+            self._references[key] = weakref.ref(storage, partial(self._on_storage_freed, key))
         size = storage.nbytes()  # an operator may have resized it
-        self._total += size - self._sizes.get(key, 0)
+        self._live_bytes += size - self._sizes.get(key, 0)
         self._sizes[key] = size
-        self._cost.peak = max(self._cost.peak, self._total)
+        self._cost.peak = max(self._cost.peak, self._live_bytes)
 
-    def _forget(self, key: int, _: object) -> None:
-        self._total -= self._sizes.pop(key)
+    def _on_storage_freed(self, key: int, _: object) -> None:
+        self._live_bytes -= self._sizes.pop(key)
         del self._references[key]
 
 
@@ -102,17 +108,18 @@ class MemoryCounter:
 def scales_of(param: Tensor) -> list[Tensor]:
     """The scales that a quantised parameter keeps beside its data, where no module lists them.
 
-    By default there are none. `_integrations` answers this for other libraries.
+    By default there are none. bitsandbytes' integration lists those of its 4- and 8-bit weights.
     """
     return []
 
 
 def storages_of(tensors: Iterable[Tensor]) -> Storages:
-    storages = map(Tensor.untyped_storage, _parts(tensors))
+    """The storages in which these tensors keep their data, each once."""
+    storages = map(Tensor.untyped_storage, _plain_tensors(tensors))
     return {id(storage): storage for storage in storages}
 
 
-def _parts(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+def _plain_tensors(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
     """The plain tensors in which these keep their data."""
     for tensor in tensors:
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
@@ -122,12 +129,12 @@ def _parts(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
             yield from stored.on_device
         elif is_wrapper_subclass(tensor):
             inner, _ = unwrapped(tensor)
-            yield from _parts(inner.values())
+            yield from _plain_tensors(inner.values())
         elif tensor.is_sparse:
             yield from sparse_parts(tensor)
         elif has_storage(tensor):
             yield tensor
 
 
-def _size(storages: Storages) -> int:
+def _total_bytes(storages: Storages) -> int:
     return sum(storage.nbytes() for storage in storages.values())

@@ -1,7 +1,8 @@
 """The FLOPs of a step, divided into forward and backward, and into frozen and trainable layers.
 
 An operator does not know its layer. We take it to belong to the layer whose weights were read last,
-so attention goes with the projections before it. Its node in autograd's graph belongs there too.
+the *current layer*, so attention goes with the projections before it. Its node in autograd's graph
+belongs there too.
 """
 
 import weakref
@@ -28,11 +29,11 @@ class WorkCounter:
         #: By the number of each autograd node, whether it was made in a frozen layer.
         self._node_is_frozen: dict[int, bool] = {}
 
-    def note_weights(self, inputs: list[Tensor], written: Storages) -> None:
-        """If an operator's `inputs` include weights, note whether their layer is frozen.
+    def update_current_layer(self, inputs: list[Tensor], written: Storages) -> None:
+        """If an operator's `inputs` include weights, take their layer for the current one.
 
-        `written` has the storages of its results. If it read only weights, they count as weights
-        too.
+        `written` has the storages of its results. If it read only weights, as a cast or a transpose
+        does, those count as weights from now on.
         """
         weights = [tensor for tensor in inputs if self._is_weight(tensor)]
         if not weights:
@@ -41,8 +42,8 @@ class WorkCounter:
         if len(weights) == len(inputs):
             self._weights.update(written)
 
-    def note_frozen_layer(self) -> None:
-        """An operator reads a compressed or offloaded weight, which has no storage to go by."""
+    def mark_current_layer_frozen(self) -> None:
+        """Call this for a compressed or offloaded weight, which has no storage to be known by."""
         self._in_frozen_layer = True
 
     def count(self, operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
@@ -51,28 +52,41 @@ class WorkCounter:
         if flops is None:
             names = {*self._cost.uncounted, operator_name(operator)}
             self._cost.uncounted = tuple(sorted(names))
-        elif flops > 0:
-            self._add(flops)
+        elif flops == 0:
+            return
+        elif in_backward():
+            self._add_backward(flops)
+        else:
+            self._remember_layer_of_latest_node()
+            self._cost.forward_flops += flops
 
     def _is_weight(self, tensor: Tensor) -> bool:
         return any(key in self._weights for key in storages_of([tensor]))
 
-    def _add(self, flops: int) -> None:
-        """Add an operator's FLOPs to the forward or the backward count.
-
-        A forward operator notes for its autograd node, which is the latest one, whether its layer
-        is frozen. A backward operator looks that up for the node that is running.
-        """
-        is_frozen = self._in_frozen_layer
-        node = running_node()
-        if not in_backward() or torch.is_grad_enabled():  # a forward pass, or its recomputation
-            self._node_is_frozen.setdefault(next_node_number() - 1, is_frozen)
-        elif node is not None:
-            is_frozen = self._node_is_frozen.get(node_number(node), is_frozen)
-
-        if not in_backward():
-            self._cost.forward_flops += flops
-            return
+    def _add_backward(self, flops: int) -> None:
+        """Count an operator that runs during a backward pass."""
+        # Gradients are on if checkpointing is running a forward pass again, or with `create_graph`.
+        if torch.is_grad_enabled():
+            self._remember_layer_of_latest_node()
+            is_frozen = self._in_frozen_layer
+        else:
+            is_frozen = self._is_running_node_frozen()
         self._cost.backward_flops += flops
         if is_frozen:
             self._cost._frozen_flops += flops
+
+    def _remember_layer_of_latest_node(self) -> None:
+        """Note for the current operator's autograd node, the latest made, whether it is frozen."""
+        latest_node_number = next_node_number() - 1
+        # An operator that makes no node must not overwrite the note on an earlier operator's.
+        self._node_is_frozen.setdefault(latest_node_number, self._in_frozen_layer)
+
+    def _is_running_node_frozen(self) -> bool:
+        """Whether the node that autograd runs was made in a frozen layer.
+
+        If that is not known, the current layer decides.
+        """
+        node = running_node()
+        if node is None:
+            return self._in_frozen_layer
+        return self._node_is_frozen.get(node_number(node), self._in_frozen_layer)

@@ -12,9 +12,13 @@ import torch
 from ..._torch.private.autograd import is_fake
 from ..._torch.private.operators import named_arguments, operator_name
 
+_LSTM_GATES = 4
+_FLOAT32_BYTES = 4
+_CACHE_LINE_BYTES = 64
 
-def with_real_workspace(operator: Any, args: Any, result: Any) -> Any:
-    """An operator's result, in which a fake workspace has the size of the real one."""
+
+def resize_fake_lstm_workspace(operator: Any, args: Any, result: Any) -> Any:
+    """Give a fake LSTM workspace the size of the real one. Any other result is left as it is."""
     if operator_name(operator) != "aten::mkldnn_rnn_layer":
         return result
     *outputs, workspace = result
@@ -28,17 +32,29 @@ def with_real_workspace(operator: Any, args: Any, result: Any) -> Any:
 
 
 def _workspace_bytes(steps: int, batch: int, features: int, hidden: int, itemsize: int) -> int:
-    """Fitted to the workspaces of torch 2.14, in float32 and in bfloat16."""
+    """The size of one layer's workspace, by a formula that is fitted and not derived.
+
+    It follows the real sizes in torch 2.14, in float32 and in bfloat16. Each term is the number of
+    bytes for one sample at one step.
+    """
+    gates = _padded_bytes(_LSTM_GATES * hidden, itemsize)
+    output = _padded_bytes(hidden, itemsize)
+
     widest = max(features, hidden)
-    gates = _row_bytes(4 * hidden, itemsize) + _row_bytes(hidden, itemsize)
-    states = _row_bytes(widest, itemsize) + hidden * itemsize
-    gradients = 2 * _row_bytes(widest, 4) + hidden * 4  # float32, whatever the input is
-    return steps * batch * gates + 2 * (steps + 1) * batch * (states + gradients)
+    hidden_state = _padded_bytes(widest, itemsize)
+    cell_state = hidden * itemsize
+    # The gradients are in float32, whatever the input is.
+    input_and_hidden_gradients = 2 * _padded_bytes(widest, _FLOAT32_BYTES)
+    cell_gradient = hidden * _FLOAT32_BYTES
+    state = hidden_state + cell_state + input_and_hidden_gradients + cell_gradient
+
+    states_kept = 2 * (steps + 1)  # the fit has two for each step, and two for the initial state
+    return batch * (steps * (gates + output) + states_kept * state)
 
 
-def _row_bytes(length: int, itemsize: int) -> int:
+def _padded_bytes(length: int, itemsize: int) -> int:
     """oneDNN pads a row to whole cache lines, and avoids multiples of 256 elements."""
-    size = 64 * math.ceil(length * itemsize / 64)
+    size = _CACHE_LINE_BYTES * math.ceil(length * itemsize / _CACHE_LINE_BYTES)
     if size % (256 * itemsize) == 0:
-        size += 64
+        size += _CACHE_LINE_BYTES
     return size

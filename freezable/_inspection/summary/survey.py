@@ -21,7 +21,7 @@ from ..._core.record import Record
 from ..._core.transaction import LOCK
 from ..._errors import FreezableError, check_type
 from ..._memory.storage.calls import describe_storage
-from ..._torch.paths import Paths
+from ..._torch.paths import ROOT, Paths
 from ..._torch.tensors import size
 from ..._torch.tree import Tree
 from ..._training.entries.cells import frozen_entries
@@ -80,7 +80,7 @@ class _Line(NamedTuple):
 
     level: int
     #: How many more levels may be shown below it.
-    depth: int
+    levels_left: int
     #: The module of the line that it is indented under. Names are shown relative to that module.
     parent: int
     #: The siblings that share the line.
@@ -94,36 +94,42 @@ class _Survey:
         self._paths = Paths.of_tree(tree)
         #: By the id of each parameter, why it is frozen.
         self._reasons = {
-            id(param): _reason(param, record) for _, param, record in require_records(tree)
+            id(param): _why_param_is_frozen(param, record)
+            for _, param, record in require_records(tree)
         }
-        #: The optimizer's group for each parameter.
-        self._groups = None if optimizer is None else trained_by(optimizer)
+        #: The optimizer's group for each parameter, or None if there is no optimizer.
+        self._group_of = None if optimizer is None else trained_by(optimizer)
 
     def rows(self, depth: int) -> Iterator[Row]:
         """The lines of the table, from top to bottom."""
-        stack = [_Line(level=0, depth=depth, parent=0, members=[0])]
+        stack = [_Line(level=0, levels_left=depth, parent=ROOT, members=[ROOT])]
         while stack:
             line = stack.pop()
-            yield self._describe(line)
+            yield self._row_for(line)
             stack += reversed(self._lines_under(line))
 
     def _lines_under(self, line: _Line) -> list[_Line]:
         """The lines one level below this one, or none if it is not to be expanded."""
-        if len(line.members) > 1 or line.depth == 0:
+        if len(line.members) > 1 or line.levels_left == 0:
             return []
         here = line.members[0]
-        if line.level > 0 and not self._has_submodules(here):
+        if here != ROOT and not self._has_submodules(here):
             return []  # a layer's parameters get no lines, unless that layer is the whole model
 
         # A chain of lone children, as in nested wrappers, is one line and uses up no depth.
-        innermost = here
-        children = list(self._paths.children(here))
-        while len(children) == 1 and self._has_submodules(children[0]):
-            innermost = children[0]
-            children = list(self._paths.children(innermost))
+        innermost = self._end_of_lone_children(here)
         if innermost != here:
-            return [_Line(line.level + 1, line.depth, here, [innermost])]
-        return [_Line(line.level + 1, line.depth - 1, here, run) for run in self._fold(children)]
+            return [_Line(line.level + 1, line.levels_left, parent=here, members=[innermost])]
+        runs = self._fold(list(self._paths.children(here)))
+        return [_Line(line.level + 1, line.levels_left - 1, here, members=run) for run in runs]
+
+    def _end_of_lone_children(self, index: int) -> int:
+        """Go down from a module for as long as it has one child, and that child has submodules."""
+        children = list(self._paths.children(index))
+        while len(children) == 1 and self._has_submodules(children[0]):
+            index = children[0]
+            children = list(self._paths.children(index))
+        return index
 
     def _has_submodules(self, index: int) -> bool:
         paths = self._paths
@@ -163,14 +169,15 @@ class _Survey:
     def _runs_frozen_alike(self, siblings: list[int]) -> list[list[int]]:
         """Join neighbours that all train, or are frozen for the same reasons."""
         runs: list[list[int]] = []
-        current = None
+        reasons_of_run: frozenset[str] = frozenset()
         for index in siblings:
-            # A layer without parameters goes with the one before it.
-            reasons = self._reasons_under(index) or current
-            if not runs or reasons != current:
-                runs.append([])
-            current = reasons
-            runs[-1].append(index)
+            reasons = self._reasons_under(index)
+            has_no_params = not reasons  # then it goes with the layer before it
+            if runs and (has_no_params or reasons == reasons_of_run):
+                runs[-1].append(index)
+            else:
+                runs.append([index])
+                reasons_of_run = reasons
         return runs
 
     def _everything_under(self, members: Iterable[int]) -> Iterator[Any]:
@@ -186,6 +193,7 @@ class _Survey:
         return list(by_id.values())
 
     def _reasons_under(self, index: int) -> frozenset[str]:
+        """Why the parameters under this path are frozen. One that trains contributes ''."""
         return frozenset(self._reasons[id(param)] for param in self._params_under([index]))
 
     def _mode(self, index: int) -> str:
@@ -197,7 +205,7 @@ class _Survey:
             return "train"
         return "eval (held)" if is_held(part) else "eval"
 
-    def _describe(self, line: _Line) -> Row:
+    def _row_for(self, line: _Line) -> Row:
         """The table's row for this line."""
         params = self._params_under(line.members)
         any_trains = any(param.requires_grad for param in params)
@@ -212,15 +220,15 @@ class _Survey:
             self._mode_cell(line.members),
             why,
         ]
-        if self._groups is not None:
-            groups = [self._groups[param] for param in params if param in self._groups]
+        if self._group_of is not None:
+            groups = [self._group_of[param] for param in params if param in self._group_of]
             for option in ("lr", "weight_decay"):
                 cells.append(_range_of(option, groups) if params else "")
         return Row(line.level, tuple(cells), frozen=bool(params) and not any_trains)
 
     def _name_cell(self, line: _Line) -> str:
         names = self._paths.names
-        prefix = names[line.parent] + "." if line.parent else ""
+        prefix = "" if line.parent == ROOT else names[line.parent] + "."
         first = names[line.members[0]].removeprefix(prefix)
         last = names[line.members[-1]].removeprefix(prefix)
         if len(line.members) == 1:
@@ -259,24 +267,20 @@ class _Survey:
         lazy = [name for name, param in named.items() if nn.parameter.is_lazy(param)]
         if lazy:
             yield f"Lazy, counted as 0: {_first_few(lazy, ', ')}"
-        if self._groups is not None:
-            lacking = [
-                name
-                for name, param in named.items()
-                if param.requires_grad and param not in self._groups
-            ]
-            if lacking:
-                yield f"Trainable, but not in the optimizer: {_first_few(lacking, ', ')}"
+        lacking = self._trainable_but_not_in_optimizer(named)
+        if lacking:
+            yield f"Trainable, but not in the optimizer: {_first_few(lacking, ', ')}"
         stored = describe_storage(params)
         if stored:
             yield f"Stored: {stored}"
+        yield _note_on_totals(params)
 
-        total = sum(map(size, params))
-        trainable = _count_trainable(params)
-        yield (
-            f"{total:,} parameters: {trainable:,} trainable ({_trainable_share(params)}), "
-            f"{total - trainable:,} frozen"
-        )
+    def _trainable_but_not_in_optimizer(self, named: dict[str, nn.Parameter]) -> list[str]:
+        """The names of such parameters, or none if no optimizer was given."""
+        if self._group_of is None:
+            return []
+        trainable = {name: param for name, param in named.items() if param.requires_grad}
+        return [name for name, param in trainable.items() if param not in self._group_of]
 
     def _notes_on_ties(self, params: list[Tensor]) -> Iterator[str]:
         ties = [names for names in map(self._paths.names_of, params) if len(names) > 1]
@@ -286,7 +290,16 @@ class _Survey:
             yield f"Tied: {len(ties) - _MOST_TIES} more parameters"
 
 
-def _reason(param: Tensor, record: Record) -> str:
+def _note_on_totals(params: list[Tensor]) -> str:
+    total = sum(map(size, params))
+    trainable = _count_trainable(params)
+    return (
+        f"{total:,} parameters: {trainable:,} trainable ({_trainable_share(params)}), "
+        f"{total - trainable:,} frozen"
+    )
+
+
+def _why_param_is_frozen(param: Tensor, record: Record) -> str:
     """Why a parameter is frozen; empty if it trains.
 
     `record` lists the `freeze` calls and the open `as_frozen()` blocks that cover it. The cause

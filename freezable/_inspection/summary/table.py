@@ -10,7 +10,7 @@ NUMERIC_COLUMNS = ("Params", "Trainable")
 _WIDTH = 100
 _GAP = "  "
 #: The column of classes is narrowed to leave up to this many characters for that of names.
-_ROOM_FOR_NAMES = 32
+_RESERVED_FOR_NAMES = 32
 _NARROWEST_COLUMN = 12
 # Translucent colours suit both light and dark notebooks.
 _BORDER = "1px solid #8888"
@@ -48,9 +48,10 @@ class Summary:
         widths = _narrowed(full_widths)
 
         lines = [self._text_line(cells, widths) for cells in table]
+        header, *body = lines
         rule = "-" * max(map(len, lines))
         notes = [textwrap.fill(note, _WIDTH, subsequent_indent="  ") for note in self._notes]
-        return "\n".join([lines[0], rule, *lines[1:], rule, *notes])
+        return "\n".join([header, rule, *body, rule, *notes])
 
     def _text_line(self, cells: tuple[str, ...], widths: list[int]) -> str:
         padded = []
@@ -64,7 +65,7 @@ class Summary:
         return _GAP.join(padded).rstrip()
 
     def _repr_html_(self) -> str:
-        head = self._html_line("th", self._header, 0, f"border-bottom:{_BORDER}")
+        head = self._html_line("th", self._header, level=0, style=f"border-bottom:{_BORDER}")
         body = ""
         for row in self._rows:
             style = _FROZEN_STYLE if row.frozen else ""
@@ -95,22 +96,27 @@ def _narrowed(widths: list[int]) -> list[int]:
 
     The classes give way first. If too little is left of them, they get width 0 and are not shown.
     """
-    names, classes, *rest = widths
+    name_width, class_width, *other_widths = widths
     gap = len(_GAP)
-    room = _WIDTH - sum(width + gap for width in rest)
-    room_for_classes = max(room - min(names, _ROOM_FOR_NAMES) - gap, 0)
-    if room_for_classes < min(classes, _NARROWEST_COLUMN):
-        names = min(names, max(room, _NARROWEST_COLUMN))
-        return [names, 0, *rest]
-    classes = min(classes, room_for_classes)
-    names = min(names, room - classes - gap)
-    return [names, classes, *rest]
+    room_for_both = _WIDTH - sum(width + gap for width in other_widths)
+    reserved_for_names = min(name_width, _RESERVED_FOR_NAMES)
+    room_for_classes = max(room_for_both - reserved_for_names - gap, 0)
+    classes_fit = room_for_classes >= class_width or room_for_classes >= _NARROWEST_COLUMN
+
+    if classes_fit:
+        shown_class_width = min(class_width, room_for_classes)
+        room_for_names = room_for_both - shown_class_width - gap
+    else:
+        shown_class_width = 0
+        room_for_names = max(room_for_both, _NARROWEST_COLUMN)  # even if the table is then too wide
+    return [min(name_width, room_for_names), shown_class_width, *other_widths]
 
 
 def _shorten(text: str, width: int) -> str:
     """Replace the middle of a text that is too long with two dots."""
     if len(text) <= width:
         return text
-    tail = (width - 2) // 3
-    head = width - 2 - tail
-    return f"{text[:head]}..{text[-tail:]}"
+    kept = width - len("..")
+    tail_length = kept // 3
+    head_length = kept - tail_length
+    return f"{text[:head_length]}..{text[-tail_length:]}"

@@ -17,7 +17,10 @@ from .snapshot import Snapshot
 
 
 class Check:
-    """One thing that can go wrong in a step. An instance is made before the step."""
+    """One thing that can go wrong in a step.
+
+    `verify` makes an instance and calls `watch` before the step, and `faulty_paths` after it.
+    """
 
     #: What is wrong and what to do about it, with `{}` where the paths go.
     message: ClassVar[str]
@@ -34,11 +37,12 @@ class Check:
         Register them with `handle`, which removes them when the step ends.
         """
 
-    def find(self, after: Snapshot) -> Iterable[str]:
-        """The paths of what is wrong."""
+    def faulty_paths(self, after: Snapshot) -> Iterable[str]:
+        """The paths of what was wrong in the step. `verify` calls this once, after the step."""
         raise NotImplementedError
 
     def describe(self, paths: list[str]) -> str:
+        """The message for these faulty paths."""
         limit = 8 if self.warns else 20
         return self.message.format(listing(paths, limit))
 
@@ -48,12 +52,12 @@ class StateCheck(Check):
 
     def __init__(self, before: Snapshot, optimizers: Sequence[Optimizer]) -> None:
         super().__init__(before, optimizers)
-        self.found_before = list(self.find_in(before))
+        self._faulty_before = list(self.faulty_paths_in(before))
 
-    def find(self, after: Snapshot) -> Iterable[str]:
-        return [*self.found_before, *self.find_in(after)]
+    def faulty_paths(self, after: Snapshot) -> Iterable[str]:
+        return [*self._faulty_before, *self.faulty_paths_in(after)]
 
-    def find_in(self, snapshot: Snapshot) -> Iterable[str]:
+    def faulty_paths_in(self, snapshot: Snapshot) -> Iterable[str]:
         """The paths of what is wrong in one snapshot."""
         raise NotImplementedError
 

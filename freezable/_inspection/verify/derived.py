@@ -15,16 +15,18 @@ from ..._core.eval_mode.source import may_run_in_forward, parse
 from ..._torch.extension_points import package_of
 
 
-def derives(cls: type, name: str) -> bool:
+def is_assigned_before_it_is_read(cls: type, name: str) -> bool:
     """Whether each method of `cls` that uses the attribute `name` assigns it first.
 
     If so, its value does not depend on earlier calls.
     """
-    first_uses = [_first_statement_with(tree, name) for tree in _methods(cls) if _uses(tree, name)]
+    first_uses = [
+        _first_statement_with(tree, name) for tree in _parsed_methods(cls) if _uses(tree, name)
+    ]
     return bool(first_uses) and all(_only_assigns(statement, name) for statement in first_uses)
 
 
-def _methods(cls: type) -> list[ast.AST]:
+def _parsed_methods(cls: type) -> list[ast.AST]:
     """The methods that a forward pass may call, as far as they have source and are not torch's."""
     trees = []
     for base in cls.__mro__:

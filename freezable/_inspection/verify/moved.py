@@ -8,7 +8,6 @@ gradient is *stale* if a frozen parameter still has it as the step begins.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import ClassVar
 
 import torch
 from torch import nn
@@ -18,22 +17,15 @@ from ..._torch.hooks import Handle, add_global_hook
 from ..._torch.tree import saved_buffers
 from ..._training.optim.groups import trained_by
 from .check import Check
-from .derived import derives
+from .derived import is_assigned_before_it_is_read
 from .snapshot import Snapshot
 
 
-class Moved(Check):
-    """Frozen parameters that changed, and had a gradient left from before the freeze."""
-
-    message = (
-        "Frozen parameters moved: {}. A stale .grad lets an optimizer step them: call zero_grad() "
-        "first, or freeze with freeze(), which drops it."
-    )
-    #: Whether this check is for the parameters with a stale gradient, or for all others.
-    by_stale_gradient: ClassVar[bool] = True
+class _FrozenParamsCheck(Check):
+    """The base of the checks for frozen parameters that moved. It notes stale gradients."""
 
     def watch(self, handle: Handle) -> None:
-        frozen = (self.before.params[name] for name in self.before.frozen)
+        frozen = (self.before.params[name] for name in self.before.frozen_param_checksums)
         self._stale = {param for param in frozen if param.grad is not None}
         # Those that no optimizer has stepped yet. Each is looked at again before its first step.
         self._unstepped = set(self._stale)
@@ -49,16 +41,28 @@ class Moved(Check):
             if param.grad is None:
                 self._stale.remove(param)
 
-    def find(self, after: Snapshot) -> Iterator[str]:
-        for name in _changed(self.before.frozen, after.frozen):
-            # A cast to another dtype changes the checksum too, but does not count as moving.
-            was_cast = self.before.dtypes[name] != after.dtypes[name]
-            is_stale = self.before.params[name] in self._stale
-            if not was_cast and is_stale == self.by_stale_gradient:
-                yield name
+    def _moved_params(self, after: Snapshot) -> list[str]:
+        changed = _changed(self.before.frozen_param_checksums, after.frozen_param_checksums)
+        # A cast to another dtype changes the checksum too, but does not count as moving.
+        return [name for name in changed if self.before.dtypes[name] == after.dtypes[name]]
+
+    def _had_stale_gradient(self, name: str) -> bool:
+        return self.before.params[name] in self._stale
 
 
-class MovedWithoutGradient(Moved):
+class MovedByStaleGradient(_FrozenParamsCheck):
+    """Frozen parameters that changed, and had a gradient left from before the freeze."""
+
+    message = (
+        "Frozen parameters moved: {}. A stale .grad lets an optimizer step them: call zero_grad() "
+        "first, or freeze with freeze(), which drops it."
+    )
+
+    def faulty_paths(self, after: Snapshot) -> Iterable[str]:
+        return [name for name in self._moved_params(after) if self._had_stale_gradient(name)]
+
+
+class MovedWithoutGradient(_FrozenParamsCheck):
     """Frozen parameters that changed, and had no stale gradient to explain it."""
 
     message = (
@@ -67,7 +71,9 @@ class MovedWithoutGradient(Moved):
         "memory that they share with a parameter that trains, or an in-place write, such as "
         "Embedding(max_norm=...)."
     )
-    by_stale_gradient = False
+
+    def faulty_paths(self, after: Snapshot) -> Iterable[str]:
+        return [name for name in self._moved_params(after) if not self._had_stale_gradient(name)]
 
 
 class EntriesMoved(Check):
@@ -78,13 +84,59 @@ class EntriesMoved(Check):
         "hand-written update, a copy from master weights, or Embedding(max_norm=...)."
     )
 
-    def find(self, after: Snapshot) -> Iterable[str]:
-        changed = _changed(self.before.entries, after.entries)
+    def faulty_paths(self, after: Snapshot) -> Iterable[str]:
+        before = self.before
+        changed = _changed(before.frozen_entry_checksums, after.frozen_entry_checksums)
         # The checksums can be compared only if the same elements are still frozen.
-        return [name for name in changed if self.before.regions[name] == after.regions[name]]
+        return [
+            name for name in changed if before.frozen_regions[name] == after.frozen_regions[name]
+        ]
 
 
-class BuffersMoved(Check):
+class _FrozenBuffersCheck(Check):
+    """The base of the checks for buffers that moved. It notes the modes of their modules."""
+
+    def watch(self, handle: Handle) -> None:
+        """Note which modules are in training mode at any time in the step.
+
+        A trainer may switch to that mode, and back before the second snapshot.
+        """
+        self._seen_in_training = {module for module in self.before.tree.modules if module.training}
+        if self.before.frozen_buffers:
+            add_global_hook("forward", handle, self._on_forward)
+
+    def _on_forward(self, module: nn.Module, _: object) -> None:
+        if not torch.compiler.is_compiling() and module.training:
+            self._seen_in_training.add(module)
+
+    def _moved_buffers(self, after: Snapshot) -> Iterator[str]:
+        """The buffers that changed, apart from those that a forward pass merely computes anew."""
+        for name in _changed(self.before.frozen_buffer_checksums, after.frozen_buffer_checksums):
+            if not self._is_computed_anew(name, after):
+                yield name
+
+    def _owner_was_training(self, name: str) -> bool:
+        """Whether this buffer's module was in training mode at any time in the step."""
+        owner_path, _, _ = name.rpartition(".")
+        owner = self.before.module_at(owner_path)
+        return owner.training or owner in self._seen_in_training
+
+    def _is_computed_anew(self, name: str, after: Snapshot) -> bool:
+        """Whether a forward pass computes this buffer anew in eval mode, so it is no statistic."""
+        owner_path, _, attribute = name.rpartition(".")
+        owner = self.before.module_at(owner_path)
+        if owner.training:
+            return False
+        # Some models replace a table of positions when an input is longer than the table. Unlike a
+        # statistic, such a table is not in their `state_dict`.
+        was_replaced = after.frozen_buffers[name] is not self.before.frozen_buffers[name]
+        if was_replaced and attribute not in saved_buffers(owner):
+            return True
+        # I-BERT overwrites some buffers in every call, which only the source of its classes shows.
+        return is_assigned_before_it_is_read(type(owner), attribute)
+
+
+class BuffersMovedInTraining(_FrozenBuffersCheck):
     """Buffers, such as BatchNorm's statistics, that changed in a frozen module in training mode."""
 
     message = (
@@ -92,43 +144,12 @@ class BuffersMoved(Check):
         "freeze(), which holds eval mode. If they should move, pass eval=False or name them in "
         "ignore=."
     )
-    #: Whether this check is for the modules that were in training mode, or for all others.
-    in_training_mode: ClassVar[bool] = True
 
-    def watch(self, handle: Handle) -> None:
-        """Note which modules are in training mode at any time in the step.
-
-        A trainer may switch to that mode, and back before the second snapshot.
-        """
-        self._training = {module for module in self.before.tree.modules if module.training}
-        if self.before.buffers:
-            add_global_hook("forward", handle, self._on_forward)
-
-    def _on_forward(self, module: nn.Module, _: object) -> None:
-        if not torch.compiler.is_compiling() and module.training:
-            self._training.add(module)
-
-    def find(self, after: Snapshot) -> Iterator[str]:
-        for name in _changed(self.before.buffers, after.buffers):
-            owner = self.before.module_at(name.rpartition(".")[0])
-            was_training = owner.training or owner in self._training
-            if was_training == self.in_training_mode and not self._is_derived(name, after):
-                yield name
-
-    def _is_derived(self, name: str, after: Snapshot) -> bool:
-        """Whether a forward pass computes this buffer anew in eval mode, and it is no statistic.
-
-        I-BERT does that in every call. Other models replace a table of positions, which is not in
-        their `state_dict`, when an input is longer than the table.
-        """
-        path, _, own_name = name.rpartition(".")
-        owner = self.before.module_at(path)
-        is_new = after.buffer_objects[name] is not self.before.buffer_objects[name]
-        is_table = is_new and own_name not in saved_buffers(owner)
-        return not owner.training and (is_table or derives(type(owner), own_name))
+    def faulty_paths(self, after: Snapshot) -> Iterable[str]:
+        return [name for name in self._moved_buffers(after) if self._owner_was_training(name)]
 
 
-class BuffersMovedInEval(BuffersMoved):
+class BuffersMovedInEval(_FrozenBuffersCheck):
     """Buffers that changed in a frozen module although it stayed in eval mode."""
 
     message = (
@@ -136,9 +157,11 @@ class BuffersMovedInEval(BuffersMoved):
         "these writes. Switch off what makes them, such as a quantisation observer. If they "
         "should move, name them in ignore=."
     )
-    in_training_mode = False
+
+    def faulty_paths(self, after: Snapshot) -> Iterable[str]:
+        return [name for name in self._moved_buffers(after) if not self._owner_was_training(name)]
 
 
 def _changed(before: Mapping[str, object], after: Mapping[str, object]) -> list[str]:
     """The names that both have, with different checksums."""
-    return [name for name, value in before.items() if after.get(name, value) != value]
+    return [name for name in before if name in after and after[name] != before[name]]

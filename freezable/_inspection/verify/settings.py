@@ -33,7 +33,7 @@ class FlagOverruled(StateCheck):
         "them, or remove the code that switches them on."
     )
 
-    def find_in(self, snapshot: Snapshot) -> Iterator[str]:
+    def faulty_paths_in(self, snapshot: Snapshot) -> Iterator[str]:
         for _, param, record in snapshot.recorded:
             if param.requires_grad and (record.freezes or record.blocks):
                 yield snapshot.paths.name_of(param)
@@ -45,7 +45,7 @@ class ModeOverruled(StateCheck):
         "leave them out of the freeze with exclude=."
     )
 
-    def find_in(self, snapshot: Snapshot) -> Iterator[str]:
+    def faulty_paths_in(self, snapshot: Snapshot) -> Iterator[str]:
         for module in snapshot.tree.modules:
             if is_held(module) and module.training:
                 yield snapshot.paths.name_of(module)
@@ -56,15 +56,19 @@ class FreezesNothing(StateCheck):
 
     message = "These attributes freeze nothing: {}. Delete them, and call freeze()."
 
-    def find_in(self, snapshot: Snapshot) -> Iterator[str]:
-        modules = [module for module in snapshot.tree.modules if module in snapshot.may_train]
-        for entry in [*snapshot.trainable.values(), *modules]:
-            for name, value in vars(entry).items():
+    def faulty_paths_in(self, snapshot: Snapshot) -> Iterator[str]:
+        modules = [
+            module for module in snapshot.tree.modules if module in snapshot.modules_that_train
+        ]
+        for part in [*snapshot.trainable_params.values(), *modules]:
+            for name, value in vars(part).items():
                 if value is False and _LIKE_THE_FLAG.fullmatch(name):
-                    yield join(snapshot.paths.name_of(entry), name)
+                    yield join(snapshot.paths.name_of(part), name)
 
 
-class LeftInEval(StateCheck):
+class LeftInEval(Check):
+    """Modules that should be in training mode, and are in eval mode all through the step."""
+
     warns = True
     message = (
         "{} have dropout or statistics and lie in a part that trains, but are in eval mode, as "
@@ -73,37 +77,44 @@ class LeftInEval(StateCheck):
     )
 
     def watch(self, handle: Handle) -> None:
-        """Note which of the modules found before the step stay in eval mode all through it.
+        """Suspect the modules that are in eval mode now, until one is seen in training mode.
 
         A trainer may switch to training mode, and back before the second snapshot.
         """
-        self._always_in_eval = {self.before.module_at(path) for path in self.found_before}
-        if self._always_in_eval:
+        self._stayed_in_eval = set(_modules_wrongly_in_eval(self.before))
+        if self._stayed_in_eval:
             add_global_hook("forward", handle, self._on_forward)
 
     def _on_forward(self, module: nn.Module, _: object) -> None:
         """Stop suspecting a module that is in training mode when it or its parent is called."""
         if not torch.compiler.is_compiling():
-            self._always_in_eval -= {part for part in (module, *module.children()) if part.training}
+            self._stayed_in_eval -= {part for part in (module, *module.children()) if part.training}
 
-    def find(self, after: Snapshot) -> Iterable[str]:
-        names = set(map(self.before.paths.name_of, self._always_in_eval))
-        return [name for name in self.find_in(after) if name in names]
+    def faulty_paths(self, after: Snapshot) -> Iterable[str]:
+        stayed_in_eval = set(map(self.before.paths.name_of, self._stayed_in_eval))
+        in_eval_now = map(after.paths.name_of, _modules_wrongly_in_eval(after))
+        return [path for path in in_eval_now if path in stayed_in_eval]
 
-    def find_in(self, snapshot: Snapshot) -> Iterator[str]:
-        """The paths of the modules that should train, but whose eval mode stops a part of that."""
-        tree = snapshot.tree
-        with_params = snapshot.modules_with_params()
-        trains = set(snapshot.may_train)
-        for module in tree.modules:
-            if module not in with_params and tree.parent(module) in trains:
-                trains.add(module)  # a module without parameters goes by its parent
 
-        for module in tree.modules:
-            if module not in trains or module.training or is_held(module):
-                continue
-            if statistics_of(module) or _has_dropout(module):
-                yield snapshot.paths.name_of(module)
+def _modules_wrongly_in_eval(snapshot: Snapshot) -> Iterator[nn.Module]:
+    """The modules in a part that trains whose eval mode stops dropout or statistics, unasked."""
+    in_training_part = _modules_in_training_parts(snapshot)
+    for module in snapshot.tree.modules:
+        if module not in in_training_part or module.training or is_held(module):
+            continue
+        if statistics_of(module) or _has_dropout(module):
+            yield module
+
+
+def _modules_in_training_parts(snapshot: Snapshot) -> set[nn.Module]:
+    """The modules above a trainable parameter. One with no parameters goes by its parent."""
+    tree = snapshot.tree
+    with_params = snapshot.modules_with_params()
+    found = set(snapshot.modules_that_train)
+    for module in tree.modules:  # each comes after its parent
+        if module not in with_params and tree.parent(module) in found:
+            found.add(module)
+    return found
 
 
 def _has_dropout(module: nn.Module) -> bool:
@@ -127,10 +138,12 @@ class UnusedCache(Check):
         super().__init__(before, optimizers)
         self._calls_before = {cache: cache.hits + cache.misses for cache in CACHES}
 
-    def find(self, after: Snapshot) -> Iterator[str]:
+    def faulty_paths(self, after: Snapshot) -> Iterator[str]:
         for cache, calls in self._calls_before.items():
-            if cache not in CACHES or cache.hits + cache.misses != calls:
-                continue  # it has been removed, or it was used
+            was_removed = cache not in CACHES
+            was_used = cache.hits + cache.misses != calls
+            if was_removed or was_used:
+                continue
             module = CACHES[cache]()  # a weak reference
-            if module in after.tree.parents:  # `CACHES` has those of other models too
+            if after.has_module(module):  # `CACHES` has those of other models too
                 yield after.paths.name_of(module)

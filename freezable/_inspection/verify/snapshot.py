@@ -7,9 +7,9 @@ A parameter's *flag* is its `requires_grad`. Its *record* lists the `freeze` cal
 `train()` asks for.
 """
 
-from collections.abc import Container, Iterator
+from collections.abc import Container
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from ..._core.eval_mode.hold import is_held
@@ -19,7 +19,7 @@ from ..._core.transaction import LOCK
 from ..._memory.hashes.checksum import checksums
 from ..._torch.paths import Paths, join
 from ..._torch.tree import Tree, own_buffers, without_none
-from ..._training.entries.cells import cells_of
+from ..._training.entries.cells import Cells, cells_of
 
 
 class Snapshot:
@@ -28,43 +28,33 @@ class Snapshot:
     def __init__(self, module: nn.Module) -> None:
         self.tree = Tree(module)
         with LOCK:
-            #: Each parameter as a tuple of its module, itself and its record.
+            #: For each parameter, the tuple `(owner, param, record)`. The owner is its module.
             self.recorded = require_records(self.tree)
         self.paths = Paths.of_tree(self.tree, buffers=True)
+
         self.params = {self.paths.name_of(param): param for param in self.tree.params}
         self.dtypes = {name: param.dtype for name, param in self.params.items()}
-        self.trainable = {name: param for name, param in self.params.items() if param.requires_grad}
-        #: The modules with a trainable parameter under them.
-        self.may_train = self.tree.with_ancestors(
+        self.trainable_params = {
+            name: param for name, param in self.params.items() if param.requires_grad
+        }
+        #: The modules with a trainable parameter anywhere under them.
+        self.modules_that_train = self.tree.with_ancestors(
             owner for owner, param, _ in self.recorded if param.requires_grad
         )
-        #: The checksums of the frozen parameters.
-        self.frozen = checksums(
-            (name, param)
-            for name, param in self.params.items()
-            if not param.requires_grad and not nn.parameter.is_lazy(param)
-        )
+        self.frozen_param_checksums = checksums(self._frozen_params().items())
 
-        # A parameter has `cells` only if some of its elements, such as rows, are frozen.
-        partly_frozen = {}
-        for name, param in self.trainable.items():
-            cells = cells_of(param)
-            if cells:
-                partly_frozen[name] = cells
-        #: Which elements of the trainable parameters are frozen, and the checksums of those.
-        self.regions = {name: cells.frozen for name, cells in partly_frozen.items()}
-        self.entries = checksums(
+        partly_frozen = self._cells_of_partly_frozen_params()
+        #: Which entries of those parameters, such as which rows, are frozen.
+        self.frozen_regions = {name: cells.frozen for name, cells in partly_frozen.items()}
+        self.frozen_entry_checksums = checksums(
             (name, cells.frozen_values(self.params[name])) for name, cells in partly_frozen.items()
         )
 
-        #: The buffers that should not change, and their checksums.
-        self.buffer_objects = {
-            join(self.paths.name_of(part), name): buffer
-            for part in self._modules_with_frozen_buffers()
-            for name, buffer in without_none(own_buffers(part)).items()
-            if not nn.parameter.is_lazy(buffer)
-        }
-        self.buffers = checksums(self.buffer_objects.items())
+        self.frozen_buffers = self._buffers_of(self._modules_with_frozen_buffers())
+        self.frozen_buffer_checksums = checksums(self.frozen_buffers.items())
+
+    def has_module(self, module: nn.Module | None) -> bool:
+        return module in self.tree.parents
 
     def module_at(self, path: str) -> nn.Module:
         module: nn.Module = self.paths.objects[self.paths.by_name[path]]
@@ -74,7 +64,29 @@ class Snapshot:
         """The modules with any parameter under them."""
         return self.tree.with_ancestors(owner for owner, _, _ in self.recorded)
 
-    def _modules_with_frozen_buffers(self) -> Iterator[nn.Module]:
+    def _frozen_params(self) -> dict[str, Tensor]:
+        """The parameters whose flag is off, apart from lazy ones, which have no values yet."""
+        return {
+            name: param
+            for name, param in self.params.items()
+            if not param.requires_grad and not nn.parameter.is_lazy(param)
+        }
+
+    def _cells_of_partly_frozen_params(self) -> dict[str, Cells]:
+        """For each trainable parameter with some entries frozen, the `Cells` that say which."""
+        all_cells = {name: cells_of(param) for name, param in self.trainable_params.items()}
+        return {name: cells for name, cells in all_cells.items() if cells}
+
+    def _buffers_of(self, modules: list[nn.Module]) -> dict[str, Tensor]:
+        """The modules' own buffers by path, apart from lazy ones."""
+        return {
+            join(self.paths.name_of(module), name): buffer
+            for module in modules
+            for name, buffer in without_none(own_buffers(module)).items()
+            if not nn.parameter.is_lazy(buffer)
+        }
+
+    def _modules_with_frozen_buffers(self) -> list[nn.Module]:
         """The modules whose buffers should not change: those that are held or wholly frozen.
 
         A freeze with `eval=False` lets buffers change, so it exempts the modules above its
@@ -85,26 +97,34 @@ class Snapshot:
         exempt = tree.with_ancestors(
             owner for owner, _, record in self.recorded if _lets_buffers_move(record)
         )
-        found = set()
-        for module in tree.modules:
-            if module in with_params:
-                is_frozen = module not in self.may_train and module not in exempt
-            elif module is tree.root:
-                is_frozen = False  # it has neither parameters nor a parent to go by
-            else:
-                # A module without parameters goes by its parent. But if the parent is held and the
-                # module is not, then a freeze has left it out on purpose. A `ParametrizationList`
-                # is the exception: it owns the weight, so freezing just that is enough to hold it.
-                parent = tree.parents[module][0]
-                follows_parent = not is_held(parent) or type(parent) is ParametrizationList
-                is_frozen = parent in found and follows_parent
-            if is_frozen or is_held(module):
-                found.add(module)
-                yield module
+        frozen: set[nn.Module] = set()
+        for module in tree.modules:  # each comes after its parent
+            if is_held(module):
+                is_frozen = True
+            elif module in with_params:
+                is_frozen = module not in self.modules_that_train and module not in exempt
+            else:  # a module without parameters goes by its parent
+                parent = tree.parent(module)
+                is_frozen = parent is not None and _child_is_frozen_with(parent, frozen)
+            if is_frozen:
+                frozen.add(module)
+        return [module for module in tree.modules if module in frozen]
+
+
+def _child_is_frozen_with(parent: nn.Module, frozen: set[nn.Module]) -> bool:
+    """Whether a child that has no parameters, and is not held, counts as frozen with `parent`."""
+    if parent not in frozen:
+        return False
+    if type(parent) is ParametrizationList:
+        return True  # such a list owns the weight, so freezing the weight holds the list alone
+    # If the parent is held and the child is not, a freeze has left the child out on purpose.
+    return not is_held(parent)
 
 
 def _lets_buffers_move(record: Record) -> bool:
     """Whether a parameter is under freezes or blocks, and all of them have `eval=False`."""
-    any_with_eval = [freeze.eval is not False for freeze in record.freezes]
-    any_with_eval += [block.eval for block in record.blocks]
-    return bool(any_with_eval) and not any(any_with_eval)
+    if not record.freezes and not record.blocks:
+        return False
+    freezes_allow_it = all(freeze.eval is False for freeze in record.freezes)
+    blocks_allow_it = not any(block.eval for block in record.blocks)
+    return freezes_allow_it and blocks_allow_it

@@ -18,10 +18,10 @@ from .snapshot import Snapshot
 
 #: In the order of their findings in the message.
 CHECKS: list[type[Check]] = [
-    moved.Moved,
+    moved.MovedByStaleGradient,
     moved.MovedWithoutGradient,
     moved.EntriesMoved,
-    moved.BuffersMoved,
+    moved.BuffersMovedInTraining,
     moved.BuffersMovedInEval,
     training.InNoOptimizer,
     training.NoGradient,
@@ -84,11 +84,14 @@ def _verify(module: nn.Module, optimizers: Sequence[Optimizer], ignore: Selector
         for check in checks:
             check.watch(handles.enter_context(Handle()))
         yield
+    _report(checks, after=Snapshot(module), ignored=ignored)
 
-    after = Snapshot(module)
+
+def _report(checks: list[Check], after: Snapshot, ignored: Selection) -> None:
+    """Give each check's warning, and raise one error with all the faults."""
     faults = []
     for check in checks:
-        paths = _reportable(check.find(after), ignored)
+        paths = _reportable(check.faulty_paths(after), ignored)
         if not paths:
             continue
         if check.warns:
@@ -106,6 +109,6 @@ def _reportable(paths: Iterable[str], ignored: Selection) -> list[str]:
 
 def _is_ignored(name: str, ignored: Selection) -> bool:
     paths = ignored.paths
-    while name not in paths.by_name:  # an attribute goes with what it is set on
+    while name not in paths.by_name:  # an attribute, as in "head.require_grad", goes with its owner
         name = name.rpartition(".")[0]
     return paths.objects[paths.by_name[name]] in ignored

@@ -8,6 +8,7 @@ switches flags off until it ends.
 
 import functools
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -30,12 +31,12 @@ class InNoOptimizer(Check):
         "param_groups(model), which includes frozen parameters, or freeze these."
     )
 
-    def find(self, after: Snapshot) -> Iterable[str]:
+    def faulty_paths(self, after: Snapshot) -> Iterable[str]:
         # A user who passes no optimizer has not asked for this check.
         if not self.optimizers:
             return []
         trained = trained_by(*self.optimizers)
-        return [name for name, param in after.trainable.items() if param not in trained]
+        return [name for name, param in after.trainable_params.items() if param not in trained]
 
 
 class NoGradient(Check):
@@ -47,32 +48,41 @@ class NoGradient(Check):
 
     def watch(self, handle: Handle) -> None:
         #: The trainable parameters that have got no gradient so far.
-        self._waiting = dict(self.before.trainable)
+        self._waiting = dict(self.before.trainable_params)
         for name, param in self._waiting.items():
             if not nn.parameter.is_lazy(param):
-                add_gradient_hook(param, handle, functools.partial(self._got_gradient, name))
+                add_gradient_hook(param, handle, functools.partial(self._on_gradient, name))
         # Gradients that come another way (FSDP2, `flat.grad = ...`) may be gone by the end.
-        add_global_hook("after step", handle, self._look_at_gradients)
+        add_global_hook("after step", handle, self._tick_off_existing_gradients)
 
-    def _got_gradient(self, name: str, param: Tensor) -> None:
-        # With the flag off torch drops the gradient. `DroppedByBlock` reports that for blocks.
-        if param.requires_grad or is_in_block(param):
+    def _on_gradient(self, name: str, param: Tensor) -> None:
+        """Stop waiting for a parameter that the backward pass has reached."""
+        gradient_is_kept = param.requires_grad  # with the flag off, torch drops it
+        left_to_other_check = is_in_block(param)  # `DroppedByBlock` has a better message for it
+        if gradient_is_kept or left_to_other_check:
             self._waiting.pop(name, None)
 
-    def _look_at_gradients(self, *_: object) -> None:
+    def _tick_off_existing_gradients(self, *_: object) -> None:
         """Stop waiting for the parameters that have a gradient by now."""
         if torch.compiler.is_compiling():
             return
         for name, param in list(self._waiting.items()):
-            grad = param.grad
-            # Zeros are what `zero_grad(set_to_none=False)` leaves of an earlier step.
-            # A sharded or a sparse gradient counts without a look at its values.
-            if grad is not None and (is_sharded(grad) or grad.is_sparse or grad.any()):
+            if _has_new_gradient(param):
                 del self._waiting[name]
 
-    def find(self, after: Snapshot) -> Iterable[str]:
-        self._look_at_gradients()
-        return [name for name in self._waiting if name in after.trainable]
+    def faulty_paths(self, after: Snapshot) -> Iterable[str]:
+        self._tick_off_existing_gradients()
+        return [name for name in self._waiting if name in after.trainable_params]
+
+
+def _has_new_gradient(param: Tensor) -> bool:
+    """Whether `.grad` is more than the zeros that `zero_grad(set_to_none=False)` leaves."""
+    grad = param.grad
+    if grad is None:
+        return False
+    if is_sharded(grad) or grad.is_sparse:
+        return True  # these count without a look at their values
+    return bool(grad.any())
 
 
 class DroppedByBlock(Check):
@@ -88,17 +98,25 @@ class DroppedByBlock(Check):
     )
 
     def watch(self, handle: Handle) -> None:
-        self._found: list[str] = []
-        for name, param in self.before.trainable.items():
+        self._faulty: list[str] = []
+        for name, param in self.before.trainable_params.items():
             if not nn.parameter.is_lazy(param):
                 add_gradient_hook(param, handle, functools.partial(self._on_gradient, name))
 
     def _on_gradient(self, name: str, param: Tensor) -> None:
         if not param.requires_grad and is_in_block(param):
-            self._found.append(name)
+            self._faulty.append(name)
 
-    def find(self, after: Snapshot) -> Iterable[str]:
-        return [name for name in after.trainable if name in self._found]
+    def faulty_paths(self, after: Snapshot) -> Iterable[str]:
+        return [name for name in after.trainable_params if name in self._faulty]
+
+
+class _RunState(NamedTuple):
+    """How a module was set when it was called."""
+
+    training: bool
+    #: For each of its own parameters, whether a block covered it.
+    in_block: tuple[bool, ...]
 
 
 class Recomputed(Check):
@@ -112,24 +130,24 @@ class Recomputed(Check):
 
     def watch(self, handle: Handle) -> None:
         #: For each module, every combination of mode and flags in which a forward pass has run it.
-        self._states: dict[nn.Module, set[tuple[bool, ...]]] = {}
-        self._found: list[str] = []
+        self._states: dict[nn.Module, set[_RunState]] = {}
+        self._faulty: list[str] = []
         # This hook is global, because one on a module would close that module's fast paths.
         add_global_hook("forward", handle, self._on_forward)
 
     def _on_forward(self, module: nn.Module, _: object) -> None:
-        if torch.compiler.is_compiling() or module not in self.before.tree.parents:
+        if torch.compiler.is_compiling() or not self.before.has_module(module):
             return  # the hook is global, so it sees the modules of other models too
         params = without_none(own_parameters(module)).values()
-        state = (module.training, *map(is_in_block, params))
+        state = _RunState(module.training, in_block=tuple(map(is_in_block, params)))
         # A forward call during a backward pass is checkpointing's recomputation.
         if not in_backward():
             self._states.setdefault(module, set()).add(state)
         elif module in self._states and state not in self._states[module]:
-            self._found.append(self.before.paths.name_of(module))
+            self._faulty.append(self.before.paths.name_of(module))
 
-    def find(self, after: Snapshot) -> Iterable[str]:
-        return self._found
+    def faulty_paths(self, after: Snapshot) -> Iterable[str]:
+        return self._faulty
 
 
 class UpdatesVanish(Check):
@@ -141,13 +159,17 @@ class UpdatesVanish(Check):
     )
 
     def watch(self, handle: Handle) -> None:
-        self._stepped: set[Tensor] = set()
+        self._stepped_in_half: set[Tensor] = set()
         add_global_hook("after step", handle, self._after_step)
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         """Note the half-precision parameters of an optimizer that is known to lose updates."""
         if not torch.compiler.is_compiling() and rounds_to_nearest(optimizer):
-            self._stepped.update(param for param in trained_by(optimizer) if param.dtype in HALF)
+            self._stepped_in_half.update(
+                param for param in trained_by(optimizer) if param.dtype in HALF
+            )
 
-    def find(self, after: Snapshot) -> Iterable[str]:
-        return [name for name, param in after.trainable.items() if param in self._stepped]
+    def faulty_paths(self, after: Snapshot) -> Iterable[str]:
+        return [
+            name for name, param in after.trainable_params.items() if param in self._stepped_in_half
+        ]
