@@ -135,7 +135,7 @@ class Selection:
         """Those of these modules or parameters that are selected."""
         if self.is_everything:
             return parts
-        return [part for part in parts if self.__contains__(part)]  # torch 2.6 cannot trace `in`
+        return [part for part in parts if part in self]
 
     def filter_items(self, by_part: Mapping[K, T]) -> list[tuple[K, T]]:
         """The items whose keys are selected."""

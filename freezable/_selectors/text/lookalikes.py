@@ -35,7 +35,7 @@ class _Numbers(NamedTuple):
     #: The children that they would pick.
     children: list[int]
     #: How to write that as an index, such as "0:12" for "0-11".
-    index: str
+    as_index: str
 
 
 def warning_for_sets(paths: Paths, text: str) -> str:
@@ -91,7 +91,8 @@ class _NumericSet:
             f"picks {_list_paths(self._paths, picked) or 'nothing'}."
         )
         if not self._is_one_number:
-            raise FreezableError(f"{fault} Did you mean {self._spelling(meant, numbers.index)!r}?")
+            spelling = self._spelling(meant, numbers.as_index)
+            raise FreezableError(f"{fault} Did you mean {spelling!r}?")
         if not meant:
             return ""  # the number leads to no path, so the set is the only reading
         return f"{fault} {self._advice_for_one_number()}"
@@ -106,7 +107,7 @@ class _NumericSet:
             return _read_ranges(self._inside, self._child_names)
         if re.fullmatch(INDEX, self._inside) and not self._is_one_number:
             children = pick_children(self._paths, self._parents, read_index(self._inside))
-            return _Numbers(children, index=self._inside)
+            return _Numbers(children, as_index=self._inside)
         return None
 
     def _spelling(self, meant: list[int], index: str) -> str:
@@ -141,11 +142,11 @@ def _read_ranges(text: str, child_names: dict[int, str]) -> _Numbers:
     numbers = {i: int(name) for i, name in child_names.items() if re.fullmatch(_CHILD_NUMBER, name)}
     children = [i for i, number in numbers.items() if any(number in span for span in ranges)]
     if len(ranges) == 1:
-        return _Numbers(children, index=f"{ranges[0].start}:{ranges[0].stop}")
+        return _Numbers(children, as_index=f"{ranges[0].start}:{ranges[0].stop}")
     if not children:
-        return _Numbers(children, index=text)
+        return _Numbers(children, as_index=text)
     distinct = sorted({numbers[i] for i in children})
-    return _Numbers(children, index=",".join(map(str, distinct)))
+    return _Numbers(children, as_index=",".join(map(str, distinct)))
 
 
 def warning_for_index_after_wildcard(paths: Paths, text: str, hits: Hits) -> str:

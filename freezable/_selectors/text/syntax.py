@@ -116,12 +116,12 @@ def _match_path(paths: Paths, text: str) -> list[Match]:
     if not hits:
         return [Match(text, hits=[], found=False, index=rows, warning=warning)]
 
-    # A match has one literal length, but "layers[9:11].*" gives its hits two: those of "layers.9."
-    # and of "layers.10.". The first match takes the shortest, which is true of all the hits.
+    # A match has one literal length, but "layers[9,100].*" gives two: that of "layers.9." and that
+    # of "layers.100.". The first match takes the shortest, which is true of all the hits.
     by_length = _group_by_literal_length(paths, hits)
     shortest, *longer = sorted(by_length)
     matches = [Match(text, sorted(hits), literal_length=shortest, index=rows, warning=warning)]
-    # The others only tell `unfreeze` that the user has also named "layers.10". They are optional,
+    # The others only tell `unfreeze` that the user has also named "layers.100". They are optional,
     # so that `train_only` does not require each of them to pick something that trains.
     for length in longer:
         group = by_length[length]
