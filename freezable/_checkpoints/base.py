@@ -10,7 +10,7 @@ A *part* is a tensor or a module of the model.
 """
 
 from collections.abc import Container, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,175 +21,237 @@ from .._torch.paths import Paths
 from .._torch.tensors import groups_sharing_memory, has_no_values, is_wrapper_subclass
 from .compact import Omitted
 from .fetch import Fetcher
-from .names import owner_of
-from .rows import as_dtype, has_rows, put_rows, take_rows
-from .source import whole
+from .names import tensor_or_module_for
+from .rows import can_index_rows, cast_if_float, put_rows, take_rows
+from .source import gather_if_sharded
 from .values import is_same_view
 
 
-class BaseCheck:
-    """Compares what `values` leave out with `own`, the model's `state_dict`.
+class _Verdicts(NamedTuple):
+    """The names whose omitted values are nowhere to be found, by what becomes of them."""
 
-    What differs is asked of `fetcher`. Nothing is written until `completed` is called.
+    other_values_allowed: list[str]
+    other_shape_allowed: list[str]
+    refused: dict[str, Omitted]
+
+
+class BaseCheck:
+    """Compares a model with the base on which some compact changes were saved.
+
+    Making one hashes the model's tensors, and reads from files those that differ from the base.
+    Nothing is written to the model until `completed` is called.
 
     Args:
         paths: The model's paths, with its buffers.
-        values: The unpacked changes, under the model's names.
-        own: The model's `state_dict`.
+        changes: The unpacked changes, under the model's names.
+        model_state: The model's `state_dict`.
         fetcher: Looks in files for what the model does not have.
         selection: The parts of the model to check. By default, all of them.
-        may_lack: The parts that may have other values than the base, by `allow_missing=`.
-        may_differ: The parts that may have another shape, by `allow_mismatched=`.
+        allow_missing: The parts that may keep other values than the base had.
+        allow_mismatched: The parts that may keep another shape than the base had.
     """
 
     def __init__(
         self,
         paths: Paths,
-        values: Mapping[str, Any],
-        own: Mapping[str, Any],
+        changes: Mapping[str, Any],
+        model_state: Mapping[str, Any],
         fetcher: Fetcher,
+        *,
         selection: Container[object] | None = None,
-        may_lack: Container[object] = (),
-        may_differ: Container[object] = (),
+        allow_missing: Container[object] = (),
+        allow_mismatched: Container[object] = (),
     ) -> None:
         self._paths = paths
-        self._values = values
-        self._own = own
+        self._changes = changes
+        self._model_state = model_state
         self._fetcher = fetcher
-        #: The names that differ from the base, and that `may_lack` excuses.
-        self.excused: list[str] = []
-        #: The names that have another shape, and that `may_differ` excuses.
-        self.mismatched: list[str] = []
-        #: The names into which stored rows are to be written.
-        self.patched: set[str] = set()
-        self._refused: dict[str, Omitted] = {}
 
-        selected = {
-            name: omitted
-            for name, omitted in values.items()
-            if isinstance(omitted, Omitted) and name in own
-            if selection is None or owner_of(name, paths) in selection
-        }
-        differing = self._differing(selected)
-        #: The values from files, for the names in which the model differs.
+        selected = self._omitted_within(selection)
+        differing = self._find_differing(selected)
+        #: The base's values that were read from files, since the model has others.
         self.fetched = self._fetch(differing)
-        for name, omitted in selected.items():
-            part = owner_of(name, paths)
-            if name not in differing or name in self.fetched:  # the base's values are at hand
-                if omitted.rows is not None:
-                    self.patched.add(name)
-            elif part in may_differ and _shape(own[name]) != omitted.shape:
-                self.mismatched.append(name)
-            elif part in may_lack and omitted.rows is None:  # stored rows need their own base
-                self.excused.append(name)
-            else:
-                self._refused[name] = omitted
+        unavailable = {name: differing[name] for name in differing if name not in self.fetched}
+        #: The names whose stored rows are to be written into the base's values.
+        self.patched = {
+            name
+            for name, omitted in selected.items()
+            if omitted.stored_rows is not None and name not in unavailable
+        }
+        self._verdicts = self._judge(unavailable, allow_missing, allow_mismatched)
 
-    def _differing(self, selected: dict[str, Omitted]) -> dict[str, Omitted]:
+    @property
+    def names_allowed_other_values(self) -> list[str]:
+        """The names that keep other values than the base had, as `allow_missing` permits."""
+        return self._verdicts.other_values_allowed
+
+    @property
+    def names_allowed_other_shape(self) -> list[str]:
+        """The names that keep another shape than the base had, as `allow_mismatched` permits."""
+        return self._verdicts.other_shape_allowed
+
+    def keeps_model_value(self, name: str) -> bool:
+        """Whether the changes leave this name out, and no rows or file give it a new value."""
+        is_omitted = isinstance(self._changes.get(name), Omitted)
+        return is_omitted and name not in self.patched and name not in self.fetched
+
+    def _part_for(self, name: str) -> Any:
+        return tensor_or_module_for(name, self._paths)
+
+    def _omitted_within(self, selection: Container[object] | None) -> dict[str, Omitted]:
+        """What the changes leave out of the selected parts, or of the whole model for None."""
+        return {
+            name: omitted
+            for name, omitted in self._changes.items()
+            if isinstance(omitted, Omitted) and name in self._model_state
+            if selection is None or self._part_for(name) in selection
+        }
+
+    def _find_differing(self, selected: dict[str, Omitted]) -> dict[str, Omitted]:
         """The entries of `selected` for which the model does not have the omitted values."""
         differing = {}
         matches: dict[tuple[Omitted, int], bool] = {}  # so that a tied tensor is hashed once
         for name, omitted in selected.items():
-            key = omitted, id(owner_of(name, self._paths))
+            key = omitted, id(self._part_for(name))
             if key not in matches:
-                matches[key] = _has_omitted_values(self._own[name], omitted)
+                matches[key] = _has_omitted_values(self._model_state[name], omitted)
             if not matches[key]:
                 differing[name] = omitted
         return differing
 
     def _fetch(self, differing: dict[str, Omitted]) -> dict[str, Tensor]:
-        """The values that files have for these names."""
+        """The base's values for these names, where a file has them and they fit the model."""
         wanted = {
             name: omitted
             for name, omitted in differing.items()
-            if _has_room(self._own[name], omitted)
+            if _has_data_of_saved_shape(self._model_state[name], omitted)
         }
         found = self._fetcher.fetch(wanted)
         return {name: found[omitted] for name, omitted in wanted.items() if omitted in found}
 
+    def _judge(
+        self,
+        unavailable: dict[str, Omitted],
+        allow_missing: Container[object],
+        allow_mismatched: Container[object],
+    ) -> _Verdicts:
+        """Allow or refuse each name whose omitted values neither the model nor a file has."""
+        verdicts = _Verdicts(other_values_allowed=[], other_shape_allowed=[], refused={})
+        for name, omitted in unavailable.items():
+            part = self._part_for(name)
+            # Stored rows on top of other values would mix two models in one tensor.
+            is_omitted_whole = omitted.stored_rows is None
+            if part in allow_mismatched and _shape(self._model_state[name]) != omitted.shape:
+                verdicts.other_shape_allowed.append(name)
+            elif part in allow_missing and is_omitted_whole:
+                verdicts.other_values_allowed.append(name)
+            else:
+                verdicts.refused[name] = omitted
+        return verdicts
+
     def problems(self) -> Iterator[str]:
         """Sentences for the error message, one for each group of names that share a remedy."""
         by_remedy: dict[str, list[str]] = {}
-        for name, omitted in self._refused.items():
-            value = self._own[name]
-            remedy = None
-            if _has_room(value, omitted):  # otherwise no file would have helped
-                remedy = self._fetcher.remedy(omitted)
-            if remedy is None:
-                remedy = _remedy(value, omitted)
-            by_remedy.setdefault(remedy, []).append(name)
+        for name, omitted in self._verdicts.refused.items():
+            by_remedy.setdefault(self._remedy(name, omitted), []).append(name)
         for remedy, names in by_remedy.items():
             yield (
                 f"The changes were saved on a base with other values in {listing(names)}. {remedy}"
             )
 
+    def _remedy(self, name: str, omitted: Omitted) -> str:
+        """What the user should mend: the file that ought to hold the values, or else the model."""
+        value = self._model_state[name]
+        if not _has_data_of_saved_shape(value, omitted):  # no file would have helped
+            return _remedy_for_model(value, omitted)
+        return self._fetcher.remedy_for_file(omitted) or _remedy_for_model(value, omitted)
+
     def completed(self, *, in_place: bool) -> dict[str, Any]:
-        """A whole state dict, in which a value has replaced each `Omitted`.
+        """The changes as a whole state dict, in which a value has replaced each `Omitted`.
 
         With `in_place`, stored rows may be written straight into the model's tensor, which avoids
         copying it. The caller must then be in a transaction, so that an error undoes the write.
         """
-        made: dict[tuple[Omitted, int], Tensor] = {}  # so that a tied tensor is patched once
-        overlapping: set[Tensor] = set()
-        if self.patched:
-            for group in groups_sharing_memory(self._paths.tensors().values()):
-                overlapping.update(group)
+        with_rows = self._patch_all(in_place=in_place)
+        state = dict(self._changes)
+        for name, omitted in self._changes.items():
+            if name in with_rows:
+                state[name] = with_rows[name]
+            elif isinstance(omitted, Omitted):
+                state[name] = self._value_to_load(name, omitted)
+        return state
 
-        result = dict(self._values)
-        for name, omitted in self._values.items():
-            if not isinstance(omitted, Omitted):
+    def _value_to_load(self, name: str, omitted: Omitted) -> Any:
+        """What to load for an omitted name that has no rows to be written into it."""
+        if name not in self._model_state:  # the key will be reported as unexpected
+            return torch.empty(omitted.shape or (), dtype=omitted.dtype, device="meta")
+        if name in self.fetched:
+            # Left in float32, it would be taken for a trained value and rounded stochastically.
+            # The base's values should round to the nearest, as in an ordinary load.
+            return cast_if_float(self.fetched[name], self._model_state[name].dtype)
+        part = self._part_for(name)
+        if isinstance(part, Tensor) and is_wrapper_subclass(part):
+            # `load_weights` skips a copy where `is_same_view(target, value)`. For a subclass, such
+            # as a quantised weight, that is true only of the very same object.
+            return part
+        return self._model_state[name]
+
+    def _patch_all(self, *, in_place: bool) -> dict[str, Tensor]:
+        """For each name in `patched`, the base's tensor with the stored rows written into it."""
+        if not self.patched:
+            return {}
+        groups = groups_sharing_memory(self._paths.tensors().values())
+        sharing_memory = {tensor for group in groups for tensor in group}
+        by_name = {}
+        done: dict[tuple[Omitted, int], Tensor] = {}  # so that a tied tensor is patched once
+        for name, omitted in self._changes.items():
+            if name not in self.patched:
                 continue
-            part = owner_of(name, self._paths)
-            if name not in self._own:  # the loader reports it as unexpected
-                result[name] = torch.empty(omitted.shape or (), dtype=omitted.dtype, device="meta")
-            elif name in self.patched:
-                key = omitted, id(part)
-                if key not in made:
-                    may_write = in_place and part not in overlapping
-                    made[key] = self._with_rows(name, omitted, part, may_write)
-                result[name] = made[key]
-            elif name in self.fetched:
-                # Cast it now, as torch would. The loader rounds without bias, which is meant only
-                # for values that have trained.
-                result[name] = as_dtype(self.fetched[name], self._own[name].dtype)
-            elif isinstance(part, Tensor) and is_wrapper_subclass(part):
-                # A subclass, such as a quantised weight. The loader skips it if given the very
-                # same object, but cannot tell that the one in `state_dict` is a view of it.
-                result[name] = part
-            else:
-                result[name] = self._own[name]
-        return result
+            part = self._part_for(name)
+            key = omitted, id(part)
+            if key not in done:
+                may_overwrite = in_place and part not in sharing_memory
+                done[key] = self._patch(name, omitted, may_overwrite=may_overwrite)
+            by_name[name] = done[key]
+        return by_name
 
-    def _with_rows(self, name: str, omitted: Omitted, part: Any, may_write: bool) -> Tensor:
-        """The base's tensor for `name`, with the stored rows written into it.
-
-        `part` is the model's tensor or module for that name. The rows go into the model's own
-        tensor if `may_write` is true, the dtypes agree, and its tied names have no other values.
-        Otherwise they go into a copy.
-        """
-        assert omitted.rows is not None
-        assert omitted.values is not None
-        value = self.fetched.get(name, self._own[name])
-        dtype = omitted.values.dtype
-        names = self._paths.names_of(part)
+    def _patch(self, name: str, omitted: Omitted, *, may_overwrite: bool) -> Tensor:
+        """Write the stored rows into the base's tensor for `name` or into a copy. Returns that."""
+        rows, row_values = omitted.stored_rows, omitted.stored_values
+        assert rows is not None
+        assert row_values is not None
+        base_value: Tensor = self.fetched.get(name, self._model_state[name])
         if (
-            may_write
-            and value.dtype == dtype
-            and is_same_view(value, part)
-            and all(self._values.get(other, omitted) is omitted for other in names)
+            may_overwrite
+            and base_value.dtype == row_values.dtype
+            and is_same_view(base_value, self._part_for(name))
+            and self._tied_names_agree(name, omitted)
         ):
-            # Keep the old rows, so that a failed load can put them back.
-            on_rollback(put_rows, value, omitted.rows, take_rows(value, omitted.rows))
-        else:
-            if value.dtype != dtype:
-                # Take a dtype in which both the old rows and the new ones are exact.
-                dtype = torch.float64 if torch.float64 in (value.dtype, dtype) else torch.float32
-            value = whole(value).to(dtype, copy=True)
-        put_rows(value, omitted.rows, omitted.values)
-        return value
+            old_row_values = take_rows(base_value, rows)
+            on_rollback(put_rows, base_value, rows, old_row_values)
+            put_rows(base_value, rows, row_values)
+            return base_value
+
+        dtype = _exact_common_dtype(base_value.dtype, row_values.dtype)
+        copy: Tensor = gather_if_sharded(base_value).to(dtype, copy=True)
+        put_rows(copy, rows, row_values)
+        return copy
+
+    def _tied_names_agree(self, name: str, omitted: Omitted) -> bool:
+        """Whether the changes have no other entry for any name that the model ties to this one."""
+        tied_names = self._paths.names_of(self._part_for(name))
+        entries = [self._changes[tied] for tied in tied_names if tied in self._changes]
+        return all(entry is omitted for entry in entries)
 
 
-def _remedy(value: object, omitted: Omitted) -> str:
+def _exact_common_dtype(first: torch.dtype, second: torch.dtype) -> torch.dtype:
+    """The dtype that both have, or else a float dtype that holds floats of either exactly."""
+    if first == second:
+        return first
+    return torch.float64 if torch.float64 in (first, second) else torch.float32
+
+
+def _remedy_for_model(value: object, omitted: Omitted) -> str:
     """What to tell a user whose model has `value` in place of what was left out."""
     if has_no_values(value):
         return "The model has none, being lazy or on the meta device. Load the base first."
@@ -215,16 +277,16 @@ def _shape(value: object) -> tuple[int, ...] | None:
     return tuple(value.shape)
 
 
-def _has_room(value: object, omitted: Omitted) -> bool:
+def _has_data_of_saved_shape(value: object, omitted: Omitted) -> bool:
     """Whether the model's value has data, and has the shape of what was left out."""
     return not has_no_values(value) and _shape(value) == omitted.shape
 
 
 def _has_omitted_values(value: object, omitted: Omitted) -> bool:
     """Whether the model's value is what was left out, apart from any stored rows."""
-    if not _has_room(value, omitted):
+    if not _has_data_of_saved_shape(value, omitted):
         return False
-    value = whole(value)
-    if omitted.rows is not None and not has_rows(value):
+    value = gather_if_sharded(value)
+    if omitted.stored_rows is not None and not can_index_rows(value):
         return False
-    return omitted.is_in(value)
+    return omitted.hash_matches(value)

@@ -9,7 +9,7 @@ The *base* is the model before it trained. `paths` lists the model's modules and
 
 import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,11 +19,18 @@ from .._memory.hashes.digest import digest
 from .._torch.paths import Paths
 from .._torch.tensors import has_no_values, is_ordinary, is_wrapper_subclass, pairs_sharing_memory
 from .._torch.tree import Tree
-from .compact import Writer
+from .compact import CompactWriter
 from .names import guess_prefix
 from .quantised import scales_by_codes
-from .rows import are_comparable, differing_rows, few_changed_rows
-from .source import Source, check_not_offloaded, never_saved, read_weights, state_of, whole
+from .rows import can_compare_by_rows, have_equal_rows, rows_worth_storing_alone
+from .source import (
+    Source,
+    check_not_offloaded,
+    gather_if_sharded,
+    never_saved,
+    read_weights,
+    state_of,
+)
 
 
 def _comparable_state(module: nn.Module) -> tuple[dict[str, Any], Paths]:
@@ -60,7 +67,7 @@ def fingerprint(module: nn.Module) -> dict[str, str]:
         FreezableError: If a tensor is lazy, offloaded or on the meta device.
     """
     state, _ = _comparable_state(module)
-    return {name: digest(whole(value)) for name, value in state.items()}
+    return {name: digest(gather_if_sharded(value)) for name, value in state.items()}
 
 
 def changed_state_dict(
@@ -98,81 +105,111 @@ def changed_state_dict(
     """
     check_type("compact", compact, bool)
     state, paths = _comparable_state(module)
+    entries = _entries_beside_base(state, paths, base)
+    changed = {key for entry in entries if _has_changed(entry) for key in entry.keys}
+    scales_of = scales_by_codes(state)
+    changed = _with_codes_and_scales(changed, scales_of, paths)
+    if compact:
+        return _compact_changes(entries, changed, scales_of)
+    return {
+        key: _copy_for_saving(gather_if_sharded(value))
+        for key, value in state.items()
+        if key in changed
+    }
+
+
+class _Entry(NamedTuple):
+    """One distinct value of the model's `state_dict`, and what the base has for it."""
+
+    #: A tied tensor has several keys.
+    keys: list[str]
+    value: Any
+    #: What the base has under those keys: values, or digests if it is a fingerprint.
+    in_base: list[Any]
+    #: The digest of `value` if the base is a fingerprint, and otherwise None.
+    digest: str | None
+
+
+def _entries_beside_base(state: Mapping[str, Any], paths: Paths, base: Source) -> list[_Entry]:
+    """Read and check the base, and pair each distinct value in `state` with its counterparts."""
     is_fingerprint = _is_fingerprint(base)
-    old: Mapping[str, Any]
+    base_state: Mapping[str, Any]
     if is_fingerprint:
         assert isinstance(base, Mapping)
-        old = base
+        base_state = base
     else:
-        old = _values_of(base, paths)
-    _check_apart(paths, old)  # the base must not share memory with the model
-    _warn_if_unrelated(old, state, paths)
-    if old and not is_fingerprint:
-        # A library may leave tables out of its files. Rebuild them, or they would count as new.
-        tables = {name: build() for name, build in never_saved(paths).items() if name not in old}
-        old = {**tables, **old}
+        base_state = _read_base_values(base, paths)
+    _refuse_shared_memory(base_state, paths)
+    _warn_if_unrelated(base_state, state, paths)
+    if base_state and not is_fingerprint:
+        base_state = _with_unsaved_tensors(base_state, paths)
 
-    ties = _ties(state, paths)
-    changed: set[str] = set()
-    digests: dict[str, str] = {}
-    for name, tied in ties.items():
-        # Tied names change together. The base needs only one of them.
-        value = whole(state[name])
-        before = [old[alias] for alias in tied if alias in old]
-        if is_fingerprint:
-            digests[name] = digest(value)
-            same = [old_digest == digests[name] for old_digest in before]
-        else:
-            same = [_is_same(old_value, value) for old_value in before]
-        if not before or not all(same):
-            changed.update(tied)
+    entries = []
+    for keys in _group_tied_keys(state, paths):
+        value = state[keys[0]]
+        in_base = [base_state[key] for key in keys if key in base_state]
+        value_digest = digest(gather_if_sharded(value)) if is_fingerprint else None
+        entries.append(_Entry(keys, value, in_base, value_digest))
+    return entries
 
-    # A quantised weight is stored as codes, small numbers that mean nothing without their scales.
-    quantised: set[str] = set()
-    for codes, scales in scales_by_codes(state).items():
-        quantised.update([codes, *scales])
-        # A scale that is a parameter or a buffer can be loaded alone. Any other needs its codes.
-        attached = [name for name in scales if name not in paths.by_name]
-        if not changed.isdisjoint([codes, *attached]):
-            changed.update([codes, *scales])
 
-    if compact:
-        return _compact_changes(state, old, ties, changed, quantised, digests)
-    return {name: _copy(whole(value)) for name, value in state.items() if name in changed}
+def _with_unsaved_tensors(base_state: Mapping[str, Any], paths: Paths) -> dict[str, Any]:
+    """The base's values, and those that a library computes anew in place of saving them.
+
+    A table of sinusoidal positions may be in no pretrained file. It must not count as new.
+    """
+    builders = never_saved(paths)
+    rebuilt = {name: build() for name, build in builders.items() if name not in base_state}
+    return {**rebuilt, **base_state}
+
+
+def _has_changed(entry: _Entry) -> bool:
+    """Whether the base has none of the entry's keys, or has another value under any of them."""
+    if entry.digest is not None:
+        matches = [old_digest == entry.digest for old_digest in entry.in_base]
+    else:
+        value = gather_if_sharded(entry.value)
+        matches = [_is_same_once_loaded(old_value, value) for old_value in entry.in_base]
+    return not matches or not all(matches)
+
+
+def _with_codes_and_scales(
+    changed: set[str], scales_of: Mapping[str, list[str]], paths: Paths
+) -> set[str]:
+    """The changed keys, and the keys of quantised weights that have to be saved with them.
+
+    A quantised weight is stored as *codes*, small numbers that mean nothing without their scales.
+    `scales_of` has the keys of those scales for each key of codes. Changed codes need all their
+    scales. A changed scale can be loaded alone only if it is a parameter or a buffer.
+    """
+    to_save = set(changed)
+    for codes, scales in scales_of.items():
+        scales_needing_codes = [scale for scale in scales if scale not in paths.by_name]
+        if codes in to_save or any(scale in to_save for scale in scales_needing_codes):
+            to_save.update([codes, *scales])
+    return to_save
 
 
 def _compact_changes(
-    state: Mapping[str, Any],
-    old: Mapping[str, Any],
-    ties: dict[str, list[str]],
-    changed: set[str],
-    quantised: set[str],
-    digests: dict[str, str],
+    entries: list[_Entry], changed: set[str], scales_of: Mapping[str, list[str]]
 ) -> dict[str, Tensor]:
-    """Leave out each entry of `state`, or store some of its rows, or store all of it.
+    """Leave out each entry that has no `changed` key. Store the others, by rows where that pays.
 
-    Args:
-        state: The model's `state_dict`.
-        old: The base's values, or its hashes if it is a fingerprint.
-        ties: The first key of each distinct entry, with all the keys that it has.
-        changed: The keys that have to be stored.
-        quantised: The keys of quantised weights and their scales, which are never stored by rows.
-        digests: The hashes of the model's values that are known already.
+    `scales_of` has the keys of quantised weights and of their scales, which are stored only whole.
     """
-    writer = Writer()
-    for name, tied in ties.items():
-        value = whole(state[name])
-        old_value = next((whole(old[alias]) for alias in tied if alias in old), None)
-        if changed.isdisjoint(tied):
-            writer.omit(tied, value, digests.get(name))
+    quantised = {key for codes, scales in scales_of.items() for key in (codes, *scales)}
+    writer = CompactWriter()
+    for entry in entries:
+        value = gather_if_sharded(entry.value)
+        old_value = gather_if_sharded(entry.in_base[0]) if entry.in_base else None
+        if changed.isdisjoint(entry.keys):
+            writer.omit(entry.keys, value, known_hash=entry.digest)
             continue
-        rows = None
-        if name not in quantised:
-            rows = few_changed_rows(old_value, value)
+        rows = None if entry.keys[0] in quantised else rows_worth_storing_alone(old_value, value)
         if rows is None:
-            writer.store(tied, _copy(value))
+            writer.store(entry.keys, _copy_for_saving(value))
         else:
-            writer.store_rows(tied, value, rows)
+            writer.store_rows(entry.keys, value, rows)
     return writer.result()
 
 
@@ -180,11 +217,13 @@ def _is_fingerprint(base: Source) -> bool:
     return isinstance(base, Mapping) and all(isinstance(value, str) for value in base.values())
 
 
-def _warn_if_unrelated(old: Mapping[str, Any], state: Mapping[str, Any], paths: Paths) -> None:
+def _warn_if_unrelated(
+    base_state: Mapping[str, Any], state: Mapping[str, Any], paths: Paths
+) -> None:
     """Warn if the base and the model have no name in common."""
-    if not old or not state or not old.keys().isdisjoint(state):
+    if not base_state or not state or not base_state.keys().isdisjoint(state):
         return
-    guess = guess_prefix(old, paths)
+    guess = guess_prefix(base_state, paths)
     hint = ""
     if guess.hits:
         hint = f" load_weights may read this base with rename={guess.rename!r}."
@@ -195,7 +234,7 @@ def _warn_if_unrelated(old: Mapping[str, Any], state: Mapping[str, Any], paths: 
     )
 
 
-def _values_of(base: Source, paths: Paths) -> dict[str, Any]:
+def _read_base_values(base: Source, paths: Paths) -> dict[str, Any]:
     """The weights of a base that is no fingerprint, under the model's names."""
     weights = read_weights(base, paths)
     if weights.is_compact:
@@ -206,25 +245,25 @@ def _values_of(base: Source, paths: Paths) -> dict[str, Any]:
     return weights.values
 
 
-def _ties(state: Mapping[str, Any], paths: Paths) -> dict[str, list[str]]:
-    """The first key of each distinct entry, with all the keys that it has."""
-    ties: dict[object, list[str]] = {}
-    for name in state:
+def _group_tied_keys(state: Mapping[str, Any], paths: Paths) -> list[list[str]]:
+    """The keys, grouped by the parameter or buffer that they name."""
+    groups: dict[object, list[str]] = {}
+    for key in state:
         # A key that names no parameter or buffer, such as that of extra state, is never tied.
-        entry = paths.objects[paths.by_name[name]] if name in paths.by_name else name
-        ties.setdefault(entry, []).append(name)
-    return {names[0]: names for names in ties.values()}
+        identity = paths.objects[paths.by_name[key]] if key in paths.by_name else key
+        groups.setdefault(identity, []).append(key)
+    return list(groups.values())
 
 
-def _check_apart(paths: Paths, old: Mapping[str, Any]) -> None:
-    """Refuse a base, `old`, that shares memory with the model and so changes with it.
+def _refuse_shared_memory(base_state: Mapping[str, Any], paths: Paths) -> None:
+    """Refuse a base that shares memory with the model and so changes with it.
 
     Frozen tensors are checked too, since they may have trained before they were frozen.
     """
     shared = [
         name
         for name, tensor in paths.tensors().items()
-        if any(_share_memory(tensor, old.get(alias)) for alias in paths.names_of(tensor))
+        if any(_share_memory(tensor, base_state.get(alias)) for alias in paths.names_of(tensor))
     ]
     if shared:
         raise FreezableError(
@@ -239,7 +278,7 @@ def _share_memory(tensor: Tensor, other: object) -> bool:
     return isinstance(other, Tensor) and bool(pairs_sharing_memory([tensor, other]))
 
 
-def _copy(value: Any) -> Any:
+def _copy_for_saving(value: Any) -> Any:
     """A copy that safetensors takes: contiguous, and in memory of its own."""
     if not isinstance(value, Tensor):
         return copy.deepcopy(value)
@@ -248,13 +287,16 @@ def _copy(value: Any) -> Any:
     return value.detach().clone()
 
 
-def _is_same(old: Any, new: Any) -> bool:
+def _is_same_once_loaded(old: Any, new: Any) -> bool:
     """Whether `old` has the bits of `new`, once `load_weights` has converted it."""
-    old = whole(old)
-    if are_comparable(old, new):  # row by row, which avoids converting a large table at once
-        return len(old) == len(new) and differing_rows(old, new, 0) == []
-    if isinstance(old, Tensor) and isinstance(new, Tensor) and not is_wrapper_subclass(old):
-        are_floats = old.is_floating_point() and new.is_floating_point()
-        if are_floats:
-            old = old.to(new.dtype)
+    old = gather_if_sharded(old)
+    if can_compare_by_rows(old, new):  # which avoids converting a large table at once
+        return have_equal_rows(old, new)
+    # The rest, such as scalars, quantised weights and extra state, are compared by digest.
+    if _is_float_tensor(old) and _is_float_tensor(new) and not is_wrapper_subclass(old):
+        old = old.to(new.dtype)
     return digest(old) == digest(new)
+
+
+def _is_float_tensor(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()

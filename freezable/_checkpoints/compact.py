@@ -26,7 +26,7 @@ import json
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,81 +34,105 @@ from torch import Tensor
 from .._errors import FreezableError, check_version
 from .._memory.hashes.digest import digest
 from .._torch.tensors import is_ordinary
-from .rows import as_dtype, hash_of_other_rows, take_rows
+from .rows import cast_if_float, hash_of_other_rows, take_rows
 from .shared import is_shared_name
 
 #: `load_state_dict` reports this key as unexpected, so the key itself says what to do.
 MANIFEST = "freezable:read_with_load_weights"
 #: The versions of the format. The first is written where it suffices, for older releases to read.
-WITHOUT_FILES = 1
-WITH_FILES = 2
-_ROWS = ":rows"
+VERSION_WITHOUT_FILE_NAMES = 1
+VERSION_WITH_FILE_NAMES = 2
+_ROWS_SUFFIX = ":rows"
 _HASH_LENGTH = 16
 #: In bytes, once decompressed. A damaged file must not be able to fill the memory.
 _LARGEST_MANIFEST = 1 << 30
 
 
-def hash_of(
-    value: Any, dtype: torch.dtype | None = None, except_rows: Sequence[int] | None = None
+def manifest_hash(
+    value: Any, *, dtype: torch.dtype | None = None, except_rows: Sequence[int] | None = None
 ) -> str:
     """The manifest's hash of a value as it would be in `dtype`, without `except_rows`."""
     if except_rows is None:
-        return digest(as_dtype(value, dtype))[:_HASH_LENGTH]
+        return digest(cast_if_float(value, dtype))[:_HASH_LENGTH]
     return hash_of_other_rows(value, except_rows, dtype)[:_HASH_LENGTH]
 
 
-class Writer:
-    """Builds compact changes from the entries of a `state_dict`, each with all its names.
+class Location(NamedTuple):
+    """The name of the file that holds what is left out. At most one of the two is set."""
 
-    A method's `**source` is `shared=` or `base=`, with the name of the file that holds what is left
-    out. It becomes that field of the manifest.
-    """
+    shared_file: str | None = None
+    base_file: str | None = None
 
-    def __init__(self, version: int = WITHOUT_FILES) -> None:
+    def manifest_fields(self) -> dict[str, str]:
+        fields = {"shared": self.shared_file, "base": self.base_file}
+        return {field: name for field, name in fields.items() if name is not None}
+
+
+#: For values that only the model which loads the changes can supply.
+IN_NO_FILE = Location()
+
+
+class CompactWriter:
+    """Builds compact changes from the entries of a `state_dict`, each with all its names."""
+
+    def __init__(self, version: int = VERSION_WITHOUT_FILE_NAMES) -> None:
         self._version = version
-        self._entries: list[dict[str, Any]] = []
+        self._manifest_entries: list[dict[str, Any]] = []
         self._stored: dict[str, Any] = {}
 
     def omit(
-        self, names: list[str], value: object, known_digest: str | None = None, **source: str
+        self,
+        names: list[str],
+        value: object,
+        *,
+        known_hash: str | None = None,
+        location: Location = IN_NO_FILE,
     ) -> None:
         """Leave a value out. Pass its hash if that is known, to save computing it again."""
-        omitted = known_digest or hash_of(value)
-        self._add(names, value, omitted=omitted[:_HASH_LENGTH], **source)
+        omitted_hash = (known_hash or manifest_hash(value))[:_HASH_LENGTH]
+        self._add_to_manifest(names, value, omitted=omitted_hash, **location.manifest_fields())
 
     def store(self, names: list[str], value: object) -> None:
         """Store a value whole."""
         self._stored[names[0]] = value
         if is_ordinary(value):
-            self._add(names, value, stored=hash_of(value))
+            self._add_to_manifest(names, value, stored=manifest_hash(value))
         else:  # no hash, as it may come back from a file in another form that means the same
-            self._add(names, value)
+            self._add_to_manifest(names, value)
 
     def store_rows(
         self,
         names: list[str],
         value: Tensor,
         rows: list[int],
+        *,
         known_hash: str | None = None,
-        **source: str,
+        location: Location = IN_NO_FILE,
     ) -> None:
         """Store these rows, and leave out the others. `known_hash` is the hash of the others."""
-        taken = take_rows(value, rows)
-        self._stored[names[0] + _ROWS] = taken
-        omitted = (known_hash or hash_of(value, None, rows))[:_HASH_LENGTH]
-        self._add(names, value, omitted=omitted, rows=rows, stored=hash_of(taken), **source)
+        row_values = take_rows(value, rows)
+        self._stored[names[0] + _ROWS_SUFFIX] = row_values
+        omitted_hash = (known_hash or manifest_hash(value, except_rows=rows))[:_HASH_LENGTH]
+        self._add_to_manifest(
+            names,
+            value,
+            omitted=omitted_hash,
+            rows=rows,
+            stored=manifest_hash(row_values),
+            **location.manifest_fields(),
+        )
 
-    def _add(self, names: list[str], value: object, **fields: object) -> None:
-        """Add an entry to the manifest."""
+    def _add_to_manifest(self, names: list[str], value: object, **fields: object) -> None:
+        """Add an entry with these fields, and with the dtype and shape if the value has them."""
         if isinstance(value, Tensor) and not torch.nn.parameter.is_lazy(value):
             dtype = str(value.dtype).removeprefix("torch.")
             fields = {"dtype": dtype, "shape": list(value.shape), **fields}
-        self._entries.append({"names": names, **fields})
+        self._manifest_entries.append({"names": names, **fields})
 
     def result(self) -> dict[str, Any]:
         """The compact changes: the manifest, and all that is stored."""
-        text = json.dumps(self._entries, separators=(",", ":"))
-        data = bytearray([self._version]) + zlib.compress(text.encode(), 9)
+        text = json.dumps(self._manifest_entries, separators=(",", ":"))
+        data = bytearray([self._version]) + zlib.compress(text.encode(), level=9)
         return {MANIFEST: torch.frombuffer(data, dtype=torch.uint8).clone(), **self._stored}
 
 
@@ -116,31 +140,31 @@ class Writer:
 class Omitted:
     """Stands for a value of which compact changes hold nothing, or only some rows."""
 
+    #: The hash of what was left out.
     hash: str
+    #: Those of the whole tensor. They are None for extra state that is no tensor.
     dtype: torch.dtype | None
     shape: tuple[int, ...] | None
-    #: The rows that are stored, and their values.
-    rows: list[int] | None = None
-    values: Tensor | None = None
+    #: The numbers of the rows that are stored, if any, and their values.
+    stored_rows: list[int] | None = None
+    stored_values: Tensor | None = None
     #: The name of the shared file or of the base that holds the rest, if the manifest has one.
-    shared: str | None = None
-    base: str | None = None
+    shared_file: str | None = None
+    base_file: str | None = None
 
-    def is_in(self, value: object) -> bool:
-        """Whether a value of the right shape has what was left out."""
-        return hash_of(value, self.dtype, self.rows) == self.hash
+    def hash_matches(self, value: object) -> bool:
+        """Whether a value of the right shape has what was left out. Stored rows do not count."""
+        return manifest_hash(value, dtype=self.dtype, except_rows=self.stored_rows) == self.hash
 
 
 def unpack(state: Mapping[str, Any], label: str) -> dict[str, Any]:
     """Each name with its value, or with an `Omitted`. `label` names the source in errors."""
-    rest = dict(state)
+    unread = dict(state)
     values: dict[str, Any] = {}
     try:
-        for entry in _read_manifest(rest.pop(MANIFEST), label):
-            names = entry["names"]
-            if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
-                raise ValueError(f"{names!r} is not a list of names")
-            values.update(dict.fromkeys(names, _read_entry(entry, rest)))
+        for entry in _read_manifest(unread.pop(MANIFEST), label):
+            names = _checked_names(entry)
+            values.update(dict.fromkeys(names, _take_entry(entry, unread)))
     except FreezableError:  # it is a ValueError too, but has its own message
         raise
     except (ValueError, TypeError, LookupError, RecursionError, zlib.error) as error:
@@ -148,7 +172,7 @@ def unpack(state: Mapping[str, Any], label: str) -> dict[str, Any]:
             f"{label} holds compact changes that are damaged, or were edited ({error}). Save or "
             "download them again, and store the dict as it is, without casting or filtering it."
         ) from error
-    for key, value in rest.items():  # what the manifest does not account for
+    for key, value in unread.items():  # what the manifest does not account for
         is_placeholder = key in values and isinstance(value, str)
         if not is_placeholder:
             values[key] = value
@@ -162,7 +186,9 @@ def names_its_files(state: Any) -> bool:
     manifest = state.get(MANIFEST)
     if not isinstance(manifest, Tensor):
         return False
-    return manifest.flatten()[:1].tolist() == [WITH_FILES]  # the first byte is the version
+    return manifest.flatten()[:1].tolist() == [
+        VERSION_WITH_FILE_NAMES
+    ]  # the first byte is the version
 
 
 def _read_manifest(manifest: object, label: str) -> Any:
@@ -171,7 +197,9 @@ def _read_manifest(manifest: object, label: str) -> Any:
         raise ValueError(f"{MANIFEST!r} is not a tensor of bytes")
     data = bytes(manifest.tolist())
     version = data[0]
-    check_version(f"{label} holds compact changes that were written", version, WITH_FILES)
+    check_version(
+        f"{label} holds compact changes that were written", version, VERSION_WITH_FILE_NAMES
+    )
     stream = zlib.decompressobj()
     text = stream.decompress(data[1:], _LARGEST_MANIFEST)
     if version == 0 or not stream.eof:  # versions start at 1
@@ -179,42 +207,57 @@ def _read_manifest(manifest: object, label: str) -> Any:
     return json.loads(text)
 
 
-def _read_entry(entry: dict[str, Any], rest: dict[str, Any]) -> object:
-    """What one entry of the manifest stands for. Its tensor is taken out of `rest`."""
-    name = entry["names"][0]
-    rows = entry.get("rows")
-    # An entry is stored whole, or in some rows with the rest omitted, or is omitted whole.
-    value = None
-    if rows is not None:
-        value = _take_stored(name + _ROWS, entry, rest)
-    elif "omitted" not in entry:
-        value = _take_stored(name, entry, rest)
-    if "omitted" not in entry:
-        return value
-    if rows is None and "dtype" not in entry:  # a module's extra state
-        return Omitted(entry["omitted"], None, None)
+def _checked_names(entry: dict[str, Any]) -> list[str]:
+    names = entry["names"]
+    if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+        raise ValueError(f"{names!r} is not a list of names")
+    return names
 
+
+def _take_entry(entry: dict[str, Any], unread: dict[str, Any]) -> object:
+    """The value or the `Omitted` that an entry stands for. What it stores leaves `unread`."""
+    name = entry["names"][0]
+    has_stored_rows = entry.get("rows") is not None
+    stored_key = name + _ROWS_SUFFIX if has_stored_rows else name
+    if "omitted" not in entry:
+        return _take_stored(stored_key, entry, unread)
+    if has_stored_rows:
+        return _omitted_tensor(entry, stored_values=_take_stored(stored_key, entry, unread))
+    if "dtype" in entry:
+        return _omitted_tensor(entry, stored_values=None)
+    return Omitted(entry["omitted"], dtype=None, shape=None)  # a module's extra state
+
+
+def _omitted_tensor(entry: dict[str, Any], stored_values: Tensor | None) -> Omitted:
+    """The `Omitted` for a tensor's entry. Raises `ValueError` if its fields make no sense."""
     dtype = vars(torch).get(entry["dtype"])
     shape = tuple(entry["shape"])
+    rows = entry.get("rows")
+    shared_file = entry.get("shared")
     if not isinstance(dtype, torch.dtype):
         raise ValueError(f"this version of torch has no dtype {entry['dtype']!r}")
-    is_valid = all(type(length) is int and length >= 0 for length in shape)
-    if is_valid and rows is not None:
-        is_valid = _are_rows_of(shape, dtype, rows, value)
-    if not is_valid:
-        raise ValueError(f"the shape or the rows of {name!r} make no sense")
-    shared = entry.get("shared")
-    if shared is not None and not is_shared_name(shared):
-        raise ValueError(f"{shared!r} is not the name of a shared file")
-    return Omitted(entry["omitted"], dtype, shape, rows, value, shared, entry.get("base"))
+    is_shape = all(type(length) is int and length >= 0 for length in shape)
+    if not is_shape or (rows is not None and not _are_rows_of(shape, dtype, rows, stored_values)):
+        raise ValueError(f"the shape or the rows of {entry['names'][0]!r} make no sense")
+    if shared_file is not None and not is_shared_name(shared_file):
+        raise ValueError(f"{shared_file!r} is not the name of a shared file")
+    return Omitted(
+        entry["omitted"],
+        dtype,
+        shape,
+        stored_rows=rows,
+        stored_values=stored_values,
+        shared_file=shared_file,
+        base_file=entry.get("base"),
+    )
 
 
-def _take_stored(key: str, entry: dict[str, Any], rest: dict[str, Any]) -> Any:
-    """Take a value out of `rest`, and check it against the hash in its entry."""
-    if key not in rest:
+def _take_stored(key: str, entry: dict[str, Any], unread: dict[str, Any]) -> Any:
+    """Take a value out of `unread`, and check it against the hash in its entry."""
+    if key not in unread:
         raise ValueError(f"{key!r} is missing")
-    value = rest.pop(key)
-    if "stored" in entry and hash_of(value) != entry["stored"]:
+    value = unread.pop(key)
+    if "stored" in entry and manifest_hash(value) != entry["stored"]:
         raise ValueError(f"{key!r} has other values than were saved")
     return value
 

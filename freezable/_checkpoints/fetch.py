@@ -18,7 +18,7 @@ from .._errors import FreezableError, listing
 from .._torch.paths import Paths
 from .base_files import candidates_in, pretrained_files
 from .compact import Omitted
-from .rows import as_dtype, has_rows
+from .rows import can_index_rows, cast_if_float
 from .shared import Folder, LocalFolder, read_shared
 
 
@@ -43,7 +43,7 @@ class Fetcher:
         self._paths = paths
         self._folders = list(dict.fromkeys(folders))
         self._bases = list(dict.fromkeys([*bases, *pretrained_files(paths)]))
-        #: For each shared file that was found, what `remedy` says if a tensor was not in it.
+        #: For each shared file that was found, what to say of it if it lacks a tensor.
         self._faults: dict[str, str] = {}
 
     def fetch(self, wanted: Mapping[str, Omitted]) -> dict[Omitted, Tensor]:
@@ -51,26 +51,46 @@ class Fetcher:
 
         If the checkpoint stores some rows of a tensor itself, the caller must still write those in.
         """
-        found: dict[Omitted, Tensor] = {}
-        by_file: dict[str, set[Omitted]] = {}
-        for omitted in wanted.values():
-            if omitted.shared is not None:
-                by_file.setdefault(omitted.shared, set()).add(omitted)
-        for name, entries in by_file.items():
-            for folder in self._folders:
-                if entries - found.keys():
-                    found.update(self._from_shared(folder, name, entries))
+        found = self._fetch_from_shared_files(wanted.values())
+        left_to_base = {
+            key: omitted
+            for key, omitted in wanted.items()
+            if omitted.base_file and omitted not in found
+        }
+        return {**found, **self._fetch_from_bases(left_to_base)}
 
+    def _fetch_from_shared_files(self, wanted: Iterable[Omitted]) -> dict[Omitted, Tensor]:
+        """Try each shared file that is named, in one folder after another, until all are found."""
+        by_file_name: dict[str, set[Omitted]] = {}
+        for omitted in wanted:
+            if omitted.shared_file is not None:
+                by_file_name.setdefault(omitted.shared_file, set()).add(omitted)
+
+        found: dict[Omitted, Tensor] = {}
+        for file_name, entries in by_file_name.items():
+            for folder in self._folders:
+                if entries.issubset(found):
+                    break
+                found.update(self._fetch_from_shared_file(folder, file_name, entries))
+        return found
+
+    def _fetch_from_bases(self, wanted: Mapping[str, Omitted]) -> dict[Omitted, Tensor]:
+        """Try one base after another, until all that is wanted has been found."""
+        found: dict[Omitted, Tensor] = {}
         for base in self._bases:
-            keys = [key for key, omitted in wanted.items() if omitted.base and omitted not in found]
+            keys = [key for key, omitted in wanted.items() if omitted not in found]
             if not keys:
                 break
             for key, candidate in candidates_in(base, self._paths, keys):
-                if wanted[key] not in found:
-                    found.update(_checked(wanted[key], candidate))
+                omitted = wanted[key]
+                if omitted in found:
+                    continue
+                value = _verified(candidate, omitted)
+                if value is not None:
+                    found[omitted] = value
         return found
 
-    def _from_shared(
+    def _fetch_from_shared_file(
         self, folder: Folder, name: str, entries: set[Omitted]
     ) -> dict[Omitted, Tensor]:
         """Those of the entries that the shared file of this name in this folder has."""
@@ -85,48 +105,61 @@ class Fetcher:
         self._faults[name] = f"The one in '{folder}' has other values."
         found: dict[Omitted, Tensor] = {}
         for omitted in entries:
-            if omitted.hash in tensors:
-                found.update(_checked(omitted, tensors[omitted.hash]))
+            if omitted.hash not in tensors:
+                continue
+            value = _verified(tensors[omitted.hash], omitted)
+            if value is not None:
+                found[omitted] = value
         return found
 
-    def remedy(self, omitted: Omitted) -> str | None:
+    def remedy_for_file(self, omitted: Omitted) -> str | None:
         """What to tell the user if `fetch` has not found this, or None if no file ever held it."""
-        if omitted.shared in self._faults:
-            return (
-                f"They were left to the file {omitted.shared!r}. {self._faults[omitted.shared]} "
-                "Copy it again from the folder of the run."
-            )
-        if omitted.shared is not None:
-            places = listing(map(str, self._folders))
-            if places:
-                where = f"is in none of {places}. Copy it there from the folder of the run."
-            else:
-                where = "lies in the folder of the run. Pass the checkpoint's path, not its dict."
-            return f"They were left to the file {omitted.shared!r}, which {where}"
-        if omitted.base is not None:
-            looked = f" They are not in {listing(map(str, self._bases))}." if self._bases else ""
-            return (
-                f"They were left to the base {omitted.base!r}, which is missing or has changed."
-                f"{looked} Load the original into the model first, or pass it to the callback as "
-                "base=."
-            )
+        if omitted.shared_file is not None:
+            return self._remedy_for_shared_file(omitted.shared_file)
+        if omitted.base_file is not None:
+            return self._remedy_for_base(omitted.base_file)
         return None
 
+    def _remedy_for_shared_file(self, name: str) -> str:
+        if name in self._faults:
+            return (
+                f"They were left to the file {name!r}. {self._faults[name]} "
+                "Copy it again from the folder of the run."
+            )
+        places = listing(map(str, self._folders))
+        if places:
+            where = f"is in none of {places}. Copy it there from the folder of the run."
+        else:
+            where = "lies in the folder of the run. Pass the checkpoint's path, not its dict."
+        return f"They were left to the file {name!r}, which {where}"
 
-def _checked(omitted: Omitted, candidate: Tensor) -> dict[Omitted, Tensor]:
-    """`{omitted: candidate}` if the candidate has the right hash, and otherwise an empty dict.
+    def _remedy_for_base(self, name: str) -> str:
+        searched = f" They are not in {listing(map(str, self._bases))}." if self._bases else ""
+        return (
+            f"They were left to the base {name!r}, which is missing or has changed."
+            f"{searched} Load the original into the model first, or pass it to the callback as "
+            "base=."
+        )
 
-    The candidate is first given the dtype and the number of rows that were saved.
-    """
+
+def _verified(candidate: Tensor, omitted: Omitted) -> Tensor | None:
+    """The candidate in the dtype and shape that were saved, or None if it lacks the saved hash."""
     assert omitted.shape is not None
-    value = as_dtype(candidate, omitted.dtype)
+    value: Tensor = cast_if_float(candidate, omitted.dtype)
     if value.dtype != omitted.dtype or value.dim() != len(omitted.shape):
-        return {}
-    if value.shape != omitted.shape:  # a table that was resized
-        if not has_rows(value) or value.shape[1:] != omitted.shape[1:]:
-            return {}
-        # Cut it, or pad it with zeros. The hash skips any rows that the checkpoint stores.
-        kept = value[: omitted.shape[0]]
-        value = kept.new_zeros(omitted.shape)
-        value[: len(kept)] = kept
-    return {omitted: value} if omitted.is_in(value) else {}
+        return None
+    if value.shape != omitted.shape:
+        is_resized_table = can_index_rows(value) and value.shape[1:] == omitted.shape[1:]
+        if not is_resized_table:
+            return None
+        # The checkpoint stores any new rows itself, and the hash skips them, so zeros will do.
+        value = _cut_or_padded(value, omitted.shape)
+    return value if omitted.hash_matches(value) else None
+
+
+def _cut_or_padded(table: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A copy with as many rows as `shape` has. Those that the table lacks are zero."""
+    kept_rows = table[: shape[0]]
+    result = kept_rows.new_zeros(shape)
+    result[: len(kept_rows)] = kept_rows
+    return result

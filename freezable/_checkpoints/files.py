@@ -3,9 +3,6 @@
 Weights come as a `torch.save` file, a safetensors file, or shards with a JSON index, and users may
 name the file or its folder. A file's first bytes decide its format, whatever its name. Reading runs
 no code from the file, and maps the tensors into memory where the format allows.
-
-A `@extension_point` is a function that `_integrations` may answer for another library. Its body is
-the default.
 """
 
 import json
@@ -24,17 +21,23 @@ _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.pt*.tar
 
 @extension_point
 def usual_file(folder: Path) -> Path | None:
-    """The weights in a folder that a library has saved, which may also hold training state."""
+    """The weights in a folder that a library has saved, which may also hold training state.
+
+    The integrations for transformers and peft each look for the names under which they save.
+    """
     return None
 
 
 @extension_point
 def how_to_find(path: Path) -> str:
-    """What to tell a user whose path does not exist."""
+    """What to tell a user whose path does not exist.
+
+    transformers' integration says how to download a path that looks like a model's id on the Hub.
+    """
     return "Check the path."
 
 
-def file_at(path: Path) -> Path:
+def weights_file_at(path: Path) -> Path:
     """The path itself, or for a folder, its weights or their index."""
     if not path.is_dir():
         return path
@@ -44,7 +47,7 @@ def file_at(path: Path) -> Path:
 def read(path: Path) -> object:
     """Load a file, a shard index, or a folder with one of these. Tensors are memory-mapped."""
     try:
-        return _read_file(file_at(path), may_be_index=True)
+        return _read_file(weights_file_at(path), may_be_index=True)
     except OSError as error:
         remedy = "Check the file." if path.exists() else how_to_find(path)
         raise FreezableError(
@@ -109,9 +112,7 @@ def _read_file(path: Path, *, may_be_index: bool) -> object:
 
 def _read_tensors(path: Path, head: bytes) -> object:
     """Read a safetensors or `torch.save` file, of which `head` is the first bytes."""
-    # safetensors starts with its header's length in 8 little-endian bytes, then the header in JSON.
-    # No header is so long that the last 3 of those bytes are needed, so they are zero.
-    if head[8:9] == b"{" and head[5:8] == bytes(3):
+    if _starts_like_safetensors(head):
         from safetensors.torch import load_file
 
         return load_file(path)
@@ -123,26 +124,23 @@ def _read_tensors(path: Path, head: bytes) -> object:
         return torch.load(file, map_location="cpu", weights_only=True)
 
 
+def _starts_like_safetensors(head: bytes) -> bool:
+    """That format starts with its header's length in 8 little-endian bytes, and then has JSON.
+
+    No header is so long that the last 3 of those bytes are needed, so they are zero.
+    """
+    return head[5:8] == bytes(3) and head[8:9] == b"{"
+
+
 def _read_shards(index: Path) -> dict[str, Any]:
     """One state dict from all the files that an index lists."""
-    try:
-        weight_map = json.loads(index.read_bytes())["weight_map"]
-        names = {name: PureWindowsPath(name) for name in weight_map.values()}  # knows both slashes
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise FreezableError(
-            f"'{index}' is not a shard index: JSON with a 'weight_map' from keys to file names "
-            f"({type(error).__name__}: {error}). Pass the folder or the weights file."
-        ) from error
-    # Shards must lie in the index's folder. We check their names and do not resolve links, because
-    # a cache of downloads may link its files to another folder.
-    for name, parsed in names.items():
-        if parsed.anchor or ".." in parsed.parts or "\0" in name:
-            raise FreezableError(
-                f"'{index}' points outside its folder, to {name!r}. Keep shards beside their index."
-            )
-    shards = {name: _read_file(index.parent / name, may_be_index=False) for name in names}
+    file_by_key = _read_index(index)
+    shards = {
+        name: _read_file(index.parent / name, may_be_index=False)
+        for name in dict.fromkeys(file_by_key.values())
+    }
     weights = {}
-    for key, name in weight_map.items():
+    for key, name in file_by_key.items():
         shard = shards[name]
         if not isinstance(shard, dict) or key not in shard:
             raise FreezableError(
@@ -151,3 +149,23 @@ def _read_shards(index: Path) -> dict[str, Any]:
             )
         weights[key] = shard[key]
     return weights
+
+
+def _read_index(index: Path) -> dict[str, str]:
+    """The name of the shard for each key. An index that points outside its folder is refused."""
+    try:
+        file_by_key: dict[str, str] = json.loads(index.read_bytes())["weight_map"]
+        # A Windows path splits at both kinds of slash, so it shows an escape on any system.
+        parsed_names = {name: PureWindowsPath(name) for name in file_by_key.values()}
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise FreezableError(
+            f"'{index}' is not a shard index: JSON with a 'weight_map' from keys to file names "
+            f"({type(error).__name__}: {error}). Pass the folder or the weights file."
+        ) from error
+    # Links are not resolved, because a cache of downloads may link its files to another folder.
+    for name, parsed in parsed_names.items():
+        if parsed.anchor or ".." in parsed.parts or "\0" in name:
+            raise FreezableError(
+                f"'{index}' points outside its folder, to {name!r}. Keep shards beside their index."
+            )
+    return file_by_key

@@ -29,9 +29,12 @@ from .._errors import FreezableError, listing
 from .._torch.paths import Paths
 from .._torch.tree import Tree
 from .._training.entries.cells import Cells, cells_from_data, cells_of, cells_to_data, set_cells
-from .state_format import VERSION, checked_state, damaged
+from .state_format import VERSION, checked_state, damaged_state_error
 
 __all__ = ["checked_state", "freeze_state", "load_freeze_state"]
+
+#: Gives the token of the module that a saved freeze or claim was called on.
+_TokenFor = Callable[[Mapping[str, Any]], object]
 
 
 def freeze_state(module: nn.Module) -> dict[str, Any]:
@@ -55,11 +58,11 @@ def freeze_state(module: nn.Module) -> dict[str, Any]:
         tree = Tree(module)
         paths = Paths.of_tree(tree)
         records = {param: record for _, param, record in require_records(tree)}
-        owners = {
-            owner: paths.name_of(part) for owner, part in modules_by_token(tree.modules).items()
+        path_by_token = {
+            token: paths.name_of(part) for token, part in modules_by_token(tree.modules).items()
         }
         parameters = {
-            name: _describe_param(param, records[param], owners)
+            name: _describe_param(param, records[param], path_by_token)
             for name, param in paths.tensors().items()
         }
         holds = ensure_holds(tree)
@@ -68,17 +71,22 @@ def freeze_state(module: nn.Module) -> dict[str, Any]:
             hold = holds[part]
             # A module that is neither held nor claimed has nothing to save.
             if hold.is_lasting or hold.claims:
-                modules[name] = _describe_hold(hold, owners)
+                modules[name] = _describe_hold(hold, path_by_token)
     return {"version": VERSION, "parameters": parameters, "modules": modules}
 
 
-def _describe_param(param: nn.Parameter, record: Record, owners: dict[Any, str]) -> dict[str, Any]:
-    """A parameter's item in a freeze state. `owners` has the path for each module's token."""
+def _describe_param(
+    param: nn.Parameter, record: Record, path_by_token: dict[Any, str]
+) -> dict[str, Any]:
+    """A parameter's item in a freeze state.
+
+    A freeze's "by" is None if it was called on a module outside the one that is being saved.
+    """
     saved: dict[str, Any] = {
         "requires_grad": record.trains_outside_blocks(param),
         "freezes": [
             {
-                "by": owners.get(freeze.by),
+                "by": path_by_token.get(freeze.by),
                 "eval": freeze.eval,
                 "requires_grad": freeze.was_trainable,
             }
@@ -87,17 +95,20 @@ def _describe_param(param: nn.Parameter, record: Record, owners: dict[Any, str])
     }
     cells = cells_of(param)
     if cells:
-        saved["entries"] = cells_to_data(cells, owners)
+        saved["entries"] = cells_to_data(cells, path_by_token)
     return saved
 
 
-def _describe_hold(hold: Hold, owners: dict[Any, str]) -> dict[str, Any]:
-    """A module's item in a freeze state. `owners` has the path for each module's token."""
+def _describe_hold(hold: Hold, path_by_token: dict[Any, str]) -> dict[str, Any]:
+    """A module's item in a freeze state.
+
+    A claim's "by" is None if it was called on a module outside the one that is being saved.
+    """
     return {
         "resumes_training": hold.mode_after_hold if hold.is_lasting else None,
         "stats": hold.has_frozen_stats,
         "freezes": [
-            {"by": owners.get(claim.by), "eval": claim.eval, "direct": claim.picked_directly}
+            {"by": path_by_token.get(claim.by), "eval": claim.eval, "direct": claim.picked_directly}
             for claim in hold.claims
         ],
     }
@@ -129,28 +140,47 @@ def load_freeze_state(module: nn.Module, state: Mapping[str, Any]) -> None:
         tree = Tree(module)
         paths = Paths.of_tree(tree)
         params = paths.tensors()
-        parts = paths.modules()
-        _check_matches_model(state, params, parts)
+        modules = paths.modules()
+        _check_matches_model(state, params, modules)
         edit = Edit(tree)  # has the records and holds, and restores them after an error
-        outsider = object()  # for freezes that were called above the saved module
+        token_for = _token_lookup(modules)
 
-        def owner(freeze: Mapping[str, Any]) -> object:
-            """The token of the module that a saved freeze was called on."""
-            if freeze["by"] is None:
-                return outsider
-            return token_of(parts[freeze["by"]])
-
-        cells = {name: _read_cells(state, name, owner) for name in params}
+        cells = {name: _read_cells(state, name, token_for) for name in params}
         for name, param in params.items():
-            _load_param(param, edit.records[param], state["parameters"][name], cells[name], owner)
-        for name, part in parts.items():
-            _load_hold(edit.holds[part], state["modules"].get(name, {}), owner)
+            saved = state["parameters"][name]
+            _load_param(param, edit.records[param], saved, cells[name], token_for)
+        for name, part in modules.items():
+            _load_hold(edit.holds[part], state["modules"].get(name, {}), token_for)
         edit.finish()  # begins and ends holds, as the new freezes require
-        # Restore the mode to which each held module returns when it is unfrozen. That may call
-        # a user's `train()`, so it waits until the lock is released.
-        for name, saved in state["modules"].items():
-            if edit.holds[parts[name]].is_lasting and saved["resumes_training"] is not None:
-                defer(set_mode_now_or_after_hold, parts[name], saved["resumes_training"])
+        _defer_modes_after_holds(state, modules, edit)
+
+
+def _token_lookup(modules: dict[str, nn.Module]) -> _TokenFor:
+    """A function from a saved freeze to the token of the module that it was called on.
+
+    The freezes that were called outside the saved module all get one token, which no module has.
+    """
+    outside_token = object()
+
+    def token_for(freeze: Mapping[str, Any]) -> object:
+        if freeze["by"] is None:
+            return outside_token
+        return token_of(modules[freeze["by"]])
+
+    return token_for
+
+
+def _defer_modes_after_holds(
+    state: Mapping[str, Any], modules: dict[str, nn.Module], edit: Edit
+) -> None:
+    """Restore the mode to which each held module returns when it is unfrozen.
+
+    That may call a user's `train()`, so it waits until the lock is released.
+    """
+    for name, saved in state["modules"].items():
+        module = modules[name]
+        if edit.holds[module].is_lasting and saved["resumes_training"] is not None:
+            defer(set_mode_now_or_after_hold, module, saved["resumes_training"])
 
 
 def _load_param(
@@ -158,32 +188,34 @@ def _load_param(
     record: Record,
     saved: Mapping[str, Any],
     cells: Cells | None,
-    owner: Callable[[Any], object],
+    token_for: _TokenFor,
 ) -> None:
     """Replace a parameter's freezes and `requires_grad` with the saved ones.
 
-    `saved` is its item in the state. `cells` has the saved freezes of its entries, if any. `owner`
-    gives the token for a saved freeze.
+    `saved` is its item in the state. `cells` has the saved freezes of its entries, if any.
     """
     freezes = _with_current_eval(saved["freezes"], record.freezes)
     set_cells(param, record, cells)
     record.freezes = tuple(
-        Freeze(owner(freeze), freeze["eval"], freeze["requires_grad"]) for freeze in freezes
+        Freeze(by=token_for(freeze), eval=freeze["eval"], was_trainable=freeze["requires_grad"])
+        for freeze in freezes
     )
-    record.frozen_on_meta = param.is_meta
+    record.frozen_on_meta = param.is_meta  # these freezes count as made now, on this device
     record.set_trains_outside_blocks(param, saved["requires_grad"])
     if not saved["requires_grad"]:
         param.grad = None  # or momentum and weight decay would go on moving it
 
 
-def _load_hold(hold: Hold, saved: Mapping[str, Any], owner: Callable[[Any], object]) -> None:
+def _load_hold(hold: Hold, saved: Mapping[str, Any], token_for: _TokenFor) -> None:
     """Replace a module's claims with the saved ones.
 
-    `saved` is its item in the state, and is empty if it had none. `owner` gives the token for a
-    saved claim.
+    `saved` is its item in the state, and is empty if it had none.
     """
     claims = _with_current_eval(saved.get("freezes", ()), hold.claims)
-    hold.claims = tuple(Claim(owner(claim), claim["eval"], claim["direct"]) for claim in claims)
+    hold.claims = tuple(
+        Claim(by=token_for(claim), eval=claim["eval"], picked_directly=claim["direct"])
+        for claim in claims
+    )
     hold.has_frozen_stats = saved.get("stats", False)
 
 
@@ -198,61 +230,67 @@ def _with_current_eval(
     A claim *lapses* when its module no longer needs holding, as when the layer around a dropout
     is unfrozen. We then set its `eval` to False. That was not the user's choice, so it is skipped.
     """
-    answered = list(saved)
+    merged = list(saved)
     for position, (entry, own) in enumerate(zip(saved, current)):
         has_lapsed = isinstance(own, Claim) and own.has_lapsed
         if entry["eval"] is None and not has_lapsed:
-            answered[position] = {**entry, "eval": own.eval}
-    return answered
+            merged[position] = {**entry, "eval": own.eval}
+    return merged
 
 
-def _read_cells(
-    state: Mapping[str, Any], name: str, owner: Callable[[Any], object]
-) -> Cells | None:
+def _read_cells(state: Mapping[str, Any], name: str, token_for: _TokenFor) -> Cells | None:
     """The saved freezes of a parameter's entries, or None if they all have the same ones."""
     saved = state["parameters"][name]
     if "entries" not in saved:
         return None
-    cells = cells_from_data(saved["entries"], owner)
+    cells = cells_from_data(saved["entries"], token_for)
     # The parameter's own freezes must be as many as those of its least frozen entries.
     if cells is None or cells.fewest != len(saved["freezes"]):
-        raise damaged(f"state['parameters'][{name!r}]['entries']", "the parts of that parameter")
+        raise damaged_state_error(
+            f"state['parameters'][{name!r}]['entries']", "the parts of that parameter"
+        )
     return cells
 
 
 def _check_matches_model(
-    state: Mapping[str, Any], params: dict[str, nn.Parameter], parts: dict[str, nn.Module]
+    state: Mapping[str, Any], params: dict[str, nn.Parameter], modules: dict[str, nn.Module]
 ) -> None:
     """Refuse a state that was saved for another model, and name all that differs."""
-    saved = state["parameters"]
-    lacking = [name for name in params if name not in saved]
-    unknown = [name for name in saved if name not in params]
-    unknown += [name for name in _modules_named_in(state) if name not in parts]
-    integers = []
-    for name, param in params.items():
-        if name in saved and not can_train(param):
-            items = [saved[name], *saved[name]["freezes"]]
-            if any(item["requires_grad"] for item in items):
-                integers.append(name)
-    reshaped = []
-    for name, item in saved.items():
-        if name in params and "entries" in item:
-            param = params[name]
-            if nn.parameter.is_lazy(param) or list(param.shape) != item["entries"]["shape"]:
-                reshaped.append(name)
-
-    problems = {
-        "it lacks {}": lacking,
-        "the model lacks {}": unknown,
-        "it has {} trainable, but they are integers": integers,
-        "its frozen entries are for another shape of {}": reshaped,
+    saved_params = state["parameters"]
+    unknown_params = [name for name in saved_params if name not in params]
+    unknown_modules = [name for name in _modules_named_in(state) if name not in modules]
+    names_by_problem = {
+        "it lacks {}": [name for name in params if name not in saved_params],
+        "the model lacks {}": unknown_params + unknown_modules,
+        "it has {} trainable, but they are integers": [
+            name
+            for name, param in params.items()
+            if name in saved_params and not can_train(param) and _may_train(saved_params[name])
+        ],
+        "its frozen entries are for another shape of {}": [
+            name
+            for name, saved in saved_params.items()
+            if name in params and _has_entries_of_other_shape(saved, params[name])
+        ],
     }
-    found = [text.format(listing(names)) for text, names in problems.items() if names]
-    if found:
+    problems = [text.format(listing(names)) for text, names in names_by_problem.items() if names]
+    if problems:
         raise FreezableError(
-            f"This freeze state does not fit the model: {'; '.join(found)}. Build the model as it "
-            "was when the state was saved, ties included, and change it after loading."
+            f"This freeze state does not fit the model: {'; '.join(problems)}. Build the model as "
+            "it was when the state was saved, ties included, and change it after loading."
         )
+
+
+def _may_train(saved: Mapping[str, Any]) -> bool:
+    """Whether a saved parameter trains, or would if one of its freezes were undone."""
+    return saved["requires_grad"] or any(freeze["requires_grad"] for freeze in saved["freezes"])
+
+
+def _has_entries_of_other_shape(saved: Mapping[str, Any], param: nn.Parameter) -> bool:
+    """Whether a saved parameter has freezes of single entries, for a shape that `param` lacks."""
+    if "entries" not in saved:
+        return False
+    return nn.parameter.is_lazy(param) or list(param.shape) != saved["entries"]["shape"]
 
 
 def _modules_named_in(state: Mapping[str, Any]) -> list[str]:

@@ -9,7 +9,7 @@ checkpoint that stores only what differs from the *base*, which is the model bef
 *target* is the model's tensor that a value goes into.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -26,11 +26,10 @@ from .._torch.tensors import HALF
 from .._torch.tree import Tree
 from .._training.distributed.sharded import check_whole
 from .base import BaseCheck
-from .compact import Omitted
 from .fetch import folders_beside
 from .names import Rename, guess_prefix
 from .omit import fetcher_for, omission_of
-from .plan import Plan, is_optional
+from .plan import Plan, is_optional_key
 from .source import Source, Weights, check_not_offloaded, never_saved, read_weights, state_of
 from .values import copy_into
 
@@ -106,9 +105,9 @@ def load_weights(
         key: Which entry of a checkpoint holds the weights, dotted if it lies deeper.
         rename: From the source's path prefixes to the model's, or from compiled patterns to
             their replacements, as in `re.sub`.
-        allow_missing: What the source may lack. It keeps its values. Where compact changes leave
-            out the whole of such a tensor, and the model's differs from their base, that is only
-            a warning.
+        allow_missing: What the source may lack. It keeps its values. Compact changes usually
+            refuse a model whose tensors differ from their base. For a tensor that is named here,
+            they only warn, unless they store some of its rows.
         allow_unexpected: Which keys of the source to drop, after renaming.
         allow_mismatched: What may have another shape in the source. It then keeps its values.
 
@@ -131,88 +130,101 @@ def load_weights(
     check_not_offloaded(paths, selection)
     weights = read_weights(source, paths, key, rename)
 
-    base = None
+    comparison = None
     if weights.is_compact:
-        own = state_of(module)
-        beside = folders_beside(weights.path) if weights.path else []
-        fetcher = fetcher_for(module, paths, beside)
-        base = BaseCheck(
-            paths,
-            weights.values,
-            own.values,
-            fetcher,
-            selection,
-            allowed.missing,
-            allowed.mismatched,
-        )
-        # If the changes lack the modules' versions, assume that they have the model's.
-        weights = weights._replace(metadata=weights.metadata or own.metadata)
-        _refuse_if_any(list(base.problems()), weights)
-
+        weights, comparison = _compare_model_with_base(module, weights, selection, allowed)
     with torch.no_grad():
-        plan, dropped = _checked_plan(tree, selection, allowed, weights, base)
-        for target, value in plan.copies:
-            if nn.parameter.is_lazy(target):
-                target.materialize(value.shape)
-            copy_into(target, value)
-        for finish in plan.finishes:
-            finish()
+        plan, report = _plan_or_refuse(tree, selection, allowed, weights, comparison)
+        _carry_out(plan)
 
-    # If a callback saves this model with `omit=`, it should go on leaving out the same tensors.
-    omission = omission_of(module)
-    if base and omission:
-        omission.note_loaded(weights.values, state_of(module).values)
+    if weights.is_compact:
+        _keep_omitting(module, weights)
     for part in reversed(tree.modules):  # children first, as in `load_state_dict`
-        if part in plan.touched:
-            run_load_post_hooks(part, list(plan.missing), list(dropped))
-    return LoadReport(plan.loaded, list(plan.missing), dropped, list(plan.mismatched), weights.key)
+        if part in plan.visited_modules:
+            run_load_post_hooks(part, list(report.missing_keys), list(report.unexpected_keys))
+    return report
+
+
+def _compare_model_with_base(
+    module: nn.Module, changes: Weights, selection: Selection, allowed: _Allowed
+) -> tuple[Weights, BaseCheck]:
+    """Refuse compact changes unless the model or a file has the values that they leave out.
+
+    Returns the changes and the comparison. Changes that lack the modules' versions get the model's.
+    """
+    model_state = state_of(module)
+    folders = folders_beside(changes.path) if changes.path else []
+    comparison = BaseCheck(
+        selection.paths,
+        changes.values,
+        model_state.values,
+        fetcher_for(module, selection.paths, folders),
+        selection=selection,
+        allow_missing=allowed.missing,
+        allow_mismatched=allowed.mismatched,
+    )
+    _refuse_if_any(list(comparison.problems()), changes)
+    return changes._replace(metadata=changes.metadata or model_state.metadata), comparison
 
 
 @transaction
-def _checked_plan(
-    tree: Tree, selection: Selection, allowed: _Allowed, weights: Weights, base: BaseCheck | None
-) -> tuple[Plan, list[str]]:
-    """A plan without problems, and the keys that `allow_unexpected` drops.
+def _plan_or_refuse(
+    tree: Tree,
+    selection: Selection,
+    allowed: _Allowed,
+    weights: Weights,
+    comparison: BaseCheck | None,
+) -> tuple[Plan, LoadReport]:
+    """A plan without problems, and the report of what carrying it out will have loaded.
 
-    `base` is None unless the weights are compact changes. Planning may write to the model. If the
-    weights are refused, the transaction undoes that.
+    `comparison` is None unless the weights are compact changes. Planning may write to the model. If
+    the weights are refused, the transaction undoes that.
     """
-    paths = selection.paths
-    completed = weights
-    if base:
-        completed = weights._replace(values=base.completed(in_place=True))
-    plan = Plan(paths, selection, allowed.mismatched, completed)
-
-    rebuilt = never_saved(paths)  # tables that a library leaves out of its files
-    missing = [
-        name
-        for name, part in plan.missing.items()
-        if part not in allowed.missing and not is_optional(name) and name not in rebuilt
+    if comparison is not None:
+        # Put the base's values in place of those that were left out.
+        weights = weights._replace(values=comparison.completed(in_place=True))
+    plan = Plan(weights, selection, allowed.mismatched)
+    plan.build()
+    not_in_model = {name: weights.values.get(name) for name in plan.unexpected}
+    report = LoadReport(
+        loaded_keys=plan.loaded,
+        missing_keys=list(plan.missing),
+        unexpected_keys=_selected_keys(not_in_model, allowed.unexpected),
+        mismatched_keys=list(plan.mismatched),
+        key=weights.key,
+    )
+    problems = [
+        *_problems_with_missing(plan, allowed.missing, not_in_model),
+        *_problems_with_unexpected(plan, allowed_keys=set(report.unexpected_keys)),
+        *plan.problems,
     ]
-    unused = {name: completed.values.get(name) for name in plan.unexpected}
-    dropped = _selected_keys(unused, allowed.unexpected)
-    unexpected = []
-    if selection.is_everything:  # with selectors, the source's other keys are ignored
-        droppable = set(dropped)
-        unexpected = [name for name in plan.unexpected if name not in droppable]
+    _refuse_if_any(problems or _problems_if_nothing_loads(plan, weights), weights)
 
-    problems = _problems_with_keys(missing, unexpected, unused, paths)
-    problems += plan.problems
-    if not problems and not plan.loaded and weights.values:
-        problems.append(
-            f"Nothing would be loaded: the source has {listing(weights.values, 4)}, and the "
-            f"selection has {listing(plan.missing, 4) or 'no weights that fit'}. Check the "
-            "selectors, or map the names with rename=."
-        )
-    _refuse_if_any(problems, weights)
-
-    if base:
-        _report_omitted(plan, base, weights)
+    if comparison is not None:
+        report = _corrected_for_omitted(report, comparison)
+        _defer_warning_of_other_base(comparison.names_allowed_other_values)
     # Under `upcast_trainable`, convert to float32 the targets that would otherwise lose precision.
     prepare_to_load(tree, plan.copies)
-    if not base:  # compact changes are rounded without bias, so need no warning
-        _warn_of_rounding(plan, paths, weights)
-    return plan, dropped
+    if comparison is None:  # compact changes are rounded without bias, so need no warning
+        _warn_of_rounding(plan, selection.paths, weights)
+    return plan, report
+
+
+def _carry_out(plan: Plan) -> None:
+    """Copy the planned values into the model, and then run the plan's last steps."""
+    for target, value in plan.copies:
+        if nn.parameter.is_lazy(target):
+            target.materialize(value.shape)
+        copy_into(target, value)
+    for finish in plan.finishes:
+        finish()
+
+
+def _keep_omitting(module: nn.Module, changes: Weights) -> None:
+    """If a callback saves this model with `omit=`, let it leave out what `changes` left out."""
+    omission = omission_of(module)
+    if omission is not None:
+        omission.note_loaded(saved=changes.values, loaded=state_of(module).values)
 
 
 def _refuse_if_any(problems: list[str], weights: Weights) -> None:
@@ -225,24 +237,27 @@ def _refuse_if_any(problems: list[str], weights: Weights) -> None:
     raise FreezableError("\n- ".join([heading, *problems]))
 
 
-def _report_omitted(plan: Plan, base: BaseCheck, weights: Weights) -> None:
-    """Correct the plan's lists of keys for what compact changes leave out.
+def _corrected_for_omitted(report: LoadReport, comparison: BaseCheck) -> LoadReport:
+    """The report of a plan for compact changes, corrected for what they leave out.
 
-    The plan was given the model's own values for those, and so it counts them as loaded.
+    The plan was given the model's own values for those keys, and so it counts them as loaded.
     """
-    plan.loaded = [
-        name
-        for name in plan.loaded
-        if name in base.patched
-        or name in base.fetched
-        or not isinstance(weights.values.get(name), Omitted)
-    ]
-    plan.missing.update(dict.fromkeys(base.excused))
-    plan.mismatched.update(dict.fromkeys(base.mismatched))
-    if base.excused:
+    missing = [*report.missing_keys, *comparison.names_allowed_other_values]
+    mismatched = [*report.mismatched_keys, *comparison.names_allowed_other_shape]
+    return replace(
+        report,
+        loaded_keys=[key for key in report.loaded_keys if not comparison.keeps_model_value(key)],
+        missing_keys=list(dict.fromkeys(missing)),
+        mismatched_keys=list(dict.fromkeys(mismatched)),
+    )
+
+
+def _defer_warning_of_other_base(names: list[str]) -> None:
+    """Warn at the end of the transaction if any names keep other values than the base had."""
+    if names:
         defer(
             warn,
-            f"The changes were saved on a base with other values in {listing(base.excused)}. "
+            f"The changes were saved on a base with other values in {listing(names)}. "
             "They keep the model's values, as allow_missing= permits, so this is not the model "
             "that was saved. Load that base first, or skip them with exclude=.",
         )
@@ -282,34 +297,59 @@ def _selected_keys(values: dict[str, Any], selectors: list[Any]) -> list[str]:
     return [name for name, stand_in in stand_ins.items() if stand_in in selection]
 
 
-def _problems_with_keys(
-    missing: list[str], unexpected: list[str], unused: dict[str, Any], paths: Paths
+def _problems_with_missing(
+    plan: Plan, allow_missing: Selection, not_in_model: dict[str, Any]
 ) -> list[str]:
-    """Describe missing and unexpected keys.
+    """One message for the keys that the source lacks and must have, or none.
 
-    `unused` has the source's values whose keys the model lacks, from which a `rename` is guessed.
+    `not_in_model` has the source's values whose keys the model lacks, for guessing a `rename`.
     """
-    problems = []
-    if missing:
-        hint = _hint_for_rename(missing, unused, paths)
-        problems.append(
-            f"Missing from the source: {listing(missing, None)}.{hint} If they are new, name them "
-            "in allow_missing=."
-        )
-    if unexpected:
-        problems.append(
-            f"Not in the model: {listing(unexpected, None)}. Map them with rename=, or drop them "
-            "with allow_unexpected=."
-        )
-    return problems
+    paths = plan.selection.paths
+    unsaved_by_library = never_saved(paths)
+    missing = [
+        name
+        for name, part in plan.missing.items()
+        if not (part in allow_missing or is_optional_key(name) or name in unsaved_by_library)
+    ]
+    if not missing:
+        return []
+    hint = _hint_for_rename(missing, not_in_model, paths)
+    return [
+        f"Missing from the source: {listing(missing, limit=None)}.{hint} If they are new, name "
+        "them in allow_missing=."
+    ]
 
 
-def _hint_for_rename(missing: list[str], unused: dict[str, Any], paths: Paths) -> str:
+def _problems_with_unexpected(plan: Plan, allowed_keys: set[str]) -> list[str]:
+    """One message for the source's keys that the model lacks and that are not allowed, or none."""
+    if not plan.selection.is_everything:  # with selectors, the source's other keys are ignored
+        return []
+    unexpected = [name for name in plan.unexpected if name not in allowed_keys]
+    if not unexpected:
+        return []
+    return [
+        f"Not in the model: {listing(unexpected, limit=None)}. Map them with rename=, or drop them "
+        "with allow_unexpected=."
+    ]
+
+
+def _problems_if_nothing_loads(plan: Plan, weights: Weights) -> list[str]:
+    """One message if the source has values and none of them would be loaded, or else none."""
+    if plan.loaded or not weights.values:
+        return []
+    return [
+        f"Nothing would be loaded: the source has {listing(weights.values, limit=4)}, and the "
+        f"selection has {listing(plan.missing, limit=4) or 'no weights that fit'}. Check the "
+        "selectors, or map the names with rename=."
+    ]
+
+
+def _hint_for_rename(missing: list[str], not_in_model: dict[str, Any], paths: Paths) -> str:
     """A sentence for the message, if the source seems to have missing keys under other names."""
-    guess = guess_prefix(unused, paths)
+    guess = guess_prefix(not_in_model, paths)
     if guess.hits > len(missing) / 2:
         return f" They fit under another prefix: pass rename={guess.rename!r}."
-    near = closest(missing[0], unused)
+    near = closest(missing[0], not_in_model)
     if near:
         return f" The source has {near[0]!r}: map such names with rename=."
     return ""

@@ -29,8 +29,11 @@ EXTRA_STATE = "_extra_state"
 _LONGEST_PREFIX = 4
 
 
-def without_wrappers(key: str, paths: Paths) -> str:
-    """Drop the parts of a key that are wrappers' names, unless the model has such a part."""
+def strip_wrappers_not_in_model(key: str, paths: Paths) -> str:
+    """Drop the parts of a key that are wrappers' names, unless the model has such a part.
+
+    DDP's "module.head.bias" becomes "head.bias", but not if the model has a child called "module".
+    """
     if key in paths.by_name:
         return key
     path = ""
@@ -40,45 +43,57 @@ def without_wrappers(key: str, paths: Paths) -> str:
     return path
 
 
-def parent(key: str) -> str:
+def parent_path(key: str) -> str:
     """For "a.b.c", that is "a.b"."""
     return key.rpartition(".")[0]
 
 
-def owner_of(key: str, paths: Paths) -> Any:
+def tensor_or_module_for(key: str, paths: Paths) -> Any:
     """The tensor that a key of the model's `state_dict` names.
 
     For any other key, such as that of extra state, it is the nearest tensor or module above.
     """
-    key = without_wrappers(key, paths)
+    key = strip_wrappers_not_in_model(key, paths)
     while key not in paths.by_name:
-        key = parent(key)
+        key = parent_path(key)
     return paths.objects[paths.by_name[key]]
 
 
-def place_of(key: str, paths: Paths) -> tuple[nn.Module, str]:
-    """The module that saves a key of the model's `state_dict`, and the rest of the key."""
-    key = without_wrappers(key, paths)
-    path = parent(key)
-    while path not in paths.by_name or not isinstance(owner_of(path, paths), nn.Module):
-        path = parent(path)
-    return owner_of(path, paths), key[len(path) :].lstrip(".")
+def module_that_saves(key: str, paths: Paths) -> nn.Module:
+    """The nearest module above a key of the model's `state_dict`."""
+    path = strip_wrappers_not_in_model(key, paths)
+    while True:
+        path = parent_path(path)
+        if path in paths.by_name:
+            found = paths.objects[paths.by_name[path]]
+            if isinstance(found, nn.Module):  # and not a tensor, as above "weight.absmax"
+                return found
 
 
-def named_tensors(paths: Paths) -> dict[str, Tensor]:
+def tensors_by_every_name(paths: Paths) -> dict[str, Tensor]:
     """The model's tensors by name. Unlike in `paths.tensors()`, a tied one has all its names."""
     return {
         name: part for name, part in zip(paths.names, paths.objects) if isinstance(part, Tensor)
     }
 
 
-def bare(key: str) -> str:
+def strip_all_wrappers(key: str) -> str:
     """A key without any part that could be a wrapper's name."""
     return ".".join(part for part in key.split(".") if part not in WRAPPER_NAMES)
 
 
-class Names:
-    """Applies `rename`, and sees through wrappers."""
+class _Renamed(NamedTuple):
+    """A key after renaming, and the items of `rename` that applied to it."""
+
+    name: str
+    rules: list[str | re.Pattern[str]]
+
+
+class KeyTranslator:
+    """Turns a source's keys into the model's names: applies `rename`, and drops wrappers' names.
+
+    A *wrapper depth* is how many leading parts of every key of a source are taken for wrappers.
+    """
 
     def __init__(self, paths: Paths, rename: Rename | None) -> None:
         check_type("rename", rename, Mapping, type(None))
@@ -101,23 +116,40 @@ class Names:
 
         `metadata` has the version that `state_dict` notes for each module.
         """
-        skip = self._best_skip(state)
+        wrapper_depth = self._best_wrapper_depth(state)
         key_by_name: dict[str, str] = {}
-        used: set[object] = {""}  # the empty prefix matches every key
+        used_rules: set[str | re.Pattern[str]] = set()
         for key in state:
-            name = self._convert(key, skip, used)
+            name, rules = self._rename(key, wrapper_depth)
             if name in key_by_name:
                 raise both_load_as(key_by_name[name], key, name)
             key_by_name[name] = key
-        self._refuse_unused_rules(used, state)
+            used_rules.update(rules)
+        self._refuse_unused_rules(used_rules, state)
 
-        versions = {self._convert(path, skip): value for path, value in metadata.items()}
-        if self._patterns:  # a pattern may match a module's keys, but not its path
-            for name, key in key_by_name.items():
-                if parent(key) in metadata:
-                    versions.setdefault(parent(name), metadata[parent(key)])
+        versions = self._translate_metadata(metadata, key_by_name, wrapper_depth)
         values = {name: state[key] for name, key in key_by_name.items()}
         return values, versions
+
+    def _translate_metadata(
+        self, metadata: Mapping[str, Any], key_by_name: dict[str, str], wrapper_depth: int
+    ) -> dict[str, Any]:
+        """Each module's version, under the path that the module has in the model.
+
+        `key_by_name` has the source's key for each of the model's names.
+        """
+        versions = {
+            self._rename(path, wrapper_depth).name: version for path, version in metadata.items()
+        }
+        if not self._patterns:
+            return versions
+        # The pattern "bn[.]" renames the key "bn.weight", but not the path "bn". So a version also
+        # follows its module's keys to wherever they have gone.
+        for name, key in key_by_name.items():
+            source_module, model_module = parent_path(key), parent_path(name)
+            if source_module in metadata:
+                versions.setdefault(model_module, metadata[source_module])
+        return versions
 
     def count_matches(self, state: Mapping[str, Any]) -> int:
         """How many of the model's names a dict has, apart from those of dicts nested in it."""
@@ -126,65 +158,55 @@ class Names:
             for key, value in state.items()
             if not isinstance(value, Mapping) or key.endswith(EXTRA_STATE)
         }
-        return self._count_known(flat, self._best_skip(flat))
+        return self._count_known(flat, self._best_wrapper_depth(flat))
 
-    def _convert(self, key: str, skip: int, used: set[object] | None = None) -> str:
-        """The model's name for a key. The patterns apply first, and then one prefix.
+    def _rename(self, key: str, wrapper_depth: int) -> _Renamed:
+        """The model's name for a key. The patterns apply first, and then one prefix."""
+        applied: list[str | re.Pattern[str]] = []
+        for pattern, replacement in self._patterns.items():
+            if _matches_only_without_wrappers(pattern, key):
+                key = strip_all_wrappers(key)
+                wrapper_depth = 0
+            if pattern.search(key):
+                key = pattern.sub(replacement, key)
+                applied.append(pattern)
 
-        Args:
-            key: A key of the source.
-            skip: How many leading parts are wrappers' names, from `_best_skip`.
-            used: Gains the patterns and the prefix that have applied.
-        """
-        if used is None:
-            used = set()
-        for pattern, new in self._patterns.items():
-            # A pattern that fails on the key gets a second try without the wrappers' names.
-            if not pattern.search(key):
-                if not pattern.search(bare(key)):
-                    continue
-                key = bare(key)
-                skip = 0  # the wrappers' names are gone already
-            key = pattern.sub(new, key)
-            used.add(pattern)
+        prefix, rest = self._split_at_prefix(key, wrapper_depth)
+        name = join(self._prefixes.get(prefix, ""), ".".join(rest))
+        return _Renamed(strip_wrappers_not_in_model(name, self.paths), rules=[*applied, prefix])
 
-        old, rest = self._split_at_prefix(key, skip)
-        used.add(old)
-        name = join(self._prefixes.get(old, ""), ".".join(rest))
-        return without_wrappers(name, self.paths)
+    def _split_at_prefix(self, key: str, wrapper_depth: int) -> tuple[str, list[str]]:
+        """The longest prefix in `rename` that a key has, and the parts of the key after it.
 
-    def _split_at_prefix(self, key: str, skip: int) -> tuple[str, list[str]]:
-        """The longest prefix in `rename` that a key has, or else "", and the parts after it.
-
-        If no prefix matches, the first `skip` parts, which are wrappers' names, are dropped.
+        If it has none, the prefix is "", and the parts are those after the leading wrappers.
         """
         if self._prefixes and key:
             # A prefix may be written with the wrappers' names or without them.
-            for parts in (key.split("."), bare(key).split(".")):
+            for parts in (key.split("."), strip_all_wrappers(key).split(".")):
                 for length in range(len(parts), 0, -1):
                     prefix = ".".join(parts[:length])
                     if prefix in self._prefixes:
                         return prefix, parts[length:]
-        return "", key.split(".")[skip:]
+        return "", key.split(".")[wrapper_depth:]
 
-    def _best_skip(self, state: Mapping[str, Any]) -> int:
+    def _best_wrapper_depth(self, state: Mapping[str, Any]) -> int:
         """How many leading parts to drop from every key.
 
         A leading `module.` may be DDP's, or the name of the model's own child. We take the reading
-        under which more keys match. Without such a child, `without_wrappers` is enough.
+        under which more keys match. Without such a child, `strip_wrappers_not_in_model` is enough.
         """
         if "module" not in self.paths.by_name:
             return 0
-        leading = 0
+        deepest = 0
         for parts_at_this_depth in zip(*(key.split(".") for key in state)):
             if not set(parts_at_this_depth).issubset(WRAPPER_NAMES):
                 break
-            leading += 1
-        return max(range(leading + 1), key=lambda skip: self._count_known(state, skip))
+            deepest += 1
+        return max(range(deepest + 1), key=lambda depth: self._count_known(state, depth))
 
-    def _count_known(self, state: Mapping[str, Any], skip: int) -> int:
-        """How many of the model's names the keys become, if `skip` leading parts are dropped."""
-        names = {self._convert(key, skip) for key in state}
+    def _count_known(self, state: Mapping[str, Any], wrapper_depth: int) -> int:
+        """How many of the model's names the keys become, at this wrapper depth."""
+        names = {self._rename(key, wrapper_depth).name for key in state}
         return sum(map(self._is_known, names))
 
     def _is_known(self, name: str) -> bool:
@@ -194,7 +216,9 @@ class Names:
             return owner in self.paths.by_name
         return name in self.paths.by_name
 
-    def _refuse_unused_rules(self, used: set[object], state: Mapping[str, Any]) -> None:
+    def _refuse_unused_rules(
+        self, used: set[str | re.Pattern[str]], state: Mapping[str, Any]
+    ) -> None:
         """Refuse an item of `rename` that is not in `used`, and so has matched no key.
 
         It is most likely misspelt, or back to front.
@@ -203,17 +227,23 @@ class Names:
             if pattern not in used:
                 raise FreezableError(
                     f"rename has {pattern!r}, but it matches no key of the source. The keys are "
-                    f"{listing(state, 4)}."
+                    f"{listing(state, limit=4)}."
                 )
-        unused = self._prefixes.keys() - used
+        # The empty prefix matches every key, so it is never a mistake.
+        unused = [prefix for prefix in self._prefixes if prefix and prefix not in used]
         if unused:
             old = min(unused)
-            prefixes = Paths.of_names(state).names[1:]
+            prefixes = Paths.of_names(state).names[1:]  # all but the root's, which is ""
             raise FreezableError(
                 f"rename has {old!r}, but no key of the source starts with that path. It maps the "
                 f"source's names to the model's, and the source has "
                 f"{listing(closest(old, prefixes) or prefixes)}."
             )
+
+
+def _matches_only_without_wrappers(pattern: re.Pattern[str], key: str) -> bool:
+    """Whether wrappers' names are in the pattern's way, as for "^head" and "module.head.bias"."""
+    return not pattern.search(key) and bool(pattern.search(strip_all_wrappers(key)))
 
 
 def both_load_as(first: str, second: str, name: str) -> FreezableError:
@@ -235,24 +265,26 @@ def _check_pattern(pattern: re.Pattern[str], new: str) -> None:
         ) from error
 
 
-class Guess(NamedTuple):
+class PrefixGuess(NamedTuple):
     """A `rename`, and how many tensors it would bring to the right name and shape."""
 
     rename: dict[str, str]
     hits: int
 
 
-def guess_prefix(state: Mapping[str, Any], paths: Paths) -> Guess:
+def guess_prefix(state: Mapping[str, Any], paths: Paths) -> PrefixGuess:
     """The prefix to drop or to add by which most of `state` matches the model."""
-    theirs = {bare(key): value for key, value in state.items() if isinstance(value, Tensor)}
-    ours = named_tensors(paths)
+    in_source = {
+        strip_all_wrappers(key): value for key, value in state.items() if isinstance(value, Tensor)
+    }
+    in_model = tensors_by_every_name(paths)
     # Each tensor votes for the pairs of an old and a new prefix under which it would fit.
-    votes = Counter((prefix, "") for prefix in _extra_prefixes(theirs, ours))
-    votes.update(("", prefix) for prefix in _extra_prefixes(ours, theirs))
+    votes = Counter((prefix, "") for prefix in _extra_prefixes(in_source, in_model))
+    votes.update(("", prefix) for prefix in _extra_prefixes(in_model, in_source))
     if not votes:
-        return Guess({"": ""}, hits=0)
+        return PrefixGuess({"": ""}, hits=0)
     (old, new), hits = votes.most_common(1)[0]
-    return Guess({old: new}, hits)
+    return PrefixGuess({old: new}, hits)
 
 
 def _extra_prefixes(longer: Mapping[str, Tensor], shorter: Mapping[str, Tensor]) -> Iterator[str]:

@@ -11,27 +11,34 @@ tensor, with a hash of what was left out and the name of the file that holds it.
 import os
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor, nn
 
 from .._errors import FreezableError, check_type
-from .._memory.hashes.checksum import checksums
 from .._selectors import Selection, Selector, parse
 from .._torch.paths import Paths
 from .._torch.tensors import has_no_values, is_ordinary, is_quantised
 from .._torch.tree import Tree, unwrap
 from .._training.entries.cells import cells_of
-from .base_files import BaseFiles, Unchanged
-from .compact import WITH_FILES, Omitted, Writer, hash_of
+from .base_files import BaseFiles, Omittable
+from .compact import (
+    IN_NO_FILE,
+    VERSION_WITH_FILE_NAMES,
+    CompactWriter,
+    Location,
+    Omitted,
+)
 from .fetch import Fetcher, folders_beside
-from .names import bare, owner_of
-from .rows import as_dtype
+from .names import strip_all_wrappers, tensor_or_module_for
+from .rows import cast_if_float
 from .shared import Folder, SharedFiles
-from .source import read_weights
+from .source import check_readable
+from .starting_values import StartingValues
 
 #: The latest `Omission` of each model. Any load into that model can use its files.
 _latest: WeakKeyDictionary[nn.Module, "Omission"] = WeakKeyDictionary()
@@ -72,6 +79,13 @@ def fetcher_for(module: nn.Module, paths: Paths, folders: Iterable[Folder]) -> F
     return Fetcher(paths, [*folders, *folders_beside(omission.base)], [omission.base])
 
 
+class _LeftOut(NamedTuple):
+    """A tensor that a checkpoint leaves out, and the file that holds it instead."""
+
+    omittable: Omittable
+    location: Location
+
+
 class Omission:
     """Leaves the selected tensors out of a model's checkpoints, for as long as they are unchanged.
 
@@ -106,63 +120,39 @@ class Omission:
         self._module = ref(module)
         self.base = Path(base) if base else None
         self.folders = list(folders)
-        self._base_files = BaseFiles(lasting)
+        self._reliable_bases = BaseFiles(lasting)
         self._shared_files = SharedFiles()
-        self._has_loaded = False
-        #: For each selected key, the values that count as unchanged. Each is a quick checksum that
-        #: recognises the value, mapped to the hash that the manifest stores for it.
-        self._whole: dict[str, dict[object, str]] = {}
-        #: For a parameter with frozen rows: its other rows, and the hashes of the frozen ones.
-        self._rows: dict[str, tuple[list[int], set[str]]] = {}
-        #: The quantised weights that `skip_quantised` covers.
-        self._needs_no_file: set[str] = set()
-
-        # Go on comparing with the values from before an earlier `fit`, if there was one. What has
-        # trained there then stays in the checkpoints, where the user expects it.
+        self._starting_values = StartingValues()
+        self._has_loaded_checkpoint = False
         earlier = omission_of(module)
-        started_as = earlier._whole if earlier else {}
         if earlier:
-            self._shared_files = earlier._shared_files
-            self.folders = list(dict.fromkeys([*self.folders, *earlier.folders]))
+            self._carry_on_from(earlier)
 
-        paths = self._paths()
-        selection = Selection(paths, [selector], exclude, strict=strict)
-        for full_key, value in module.state_dict().items():
-            key = bare(full_key)  # without the names of wrappers such as DDP
-            part = owner_of(full_key, paths)
-            # What is lazy or on the meta device gets its values later, so it is always saved.
-            if part not in selection or not isinstance(value, Tensor) or has_no_values(value):
-                continue
-            if skip_quantised and isinstance(part, Tensor) and is_quantised(part):
-                self._needs_no_file.add(key)
-            rows = _rows_that_train(part)
-            if rows:
-                self._rows[key] = rows, set()
-            elif key in started_as:
-                self._whole[key] = started_as[key]
-                continue
-            else:
-                self._whole[key] = {}
-            self._note(key, value)
-            if dtype is not None:
-                self._note(key, as_dtype(value, dtype))
+        selection = Selection(self._paths(), [selector], exclude, strict=strict)
+        selected = _selected_tensors(module, selection)
+        for key, value, part in selected:
+            self._starting_values.watch(key, value, _rows_that_train(part), future_dtype=dtype)
+        #: The keys that are left out even if no file holds their values.
+        self._keys_needing_no_file: set[str] = set()
+        if skip_quantised:
+            self._keys_needing_no_file = {
+                key for key, _, part in selected if isinstance(part, Tensor) and is_quantised(part)
+            }
         _latest[unwrap(module)] = self
+
+    def _carry_on_from(self, earlier: "Omission") -> None:
+        """Go on comparing with the values from before an earlier `fit`, and use its shared files.
+
+        What has trained in that run then stays in the checkpoints, where the user expects it.
+        """
+        self._starting_values = StartingValues(earlier._starting_values)
+        self._shared_files = earlier._shared_files
+        self.folders = list(dict.fromkeys([*self.folders, *earlier.folders]))
 
     def _paths(self) -> Paths:
         module = self._module()
         assert module is not None
         return Paths.of_tree(Tree(module), buffers=True)
-
-    def _note(self, key: str, value: Tensor) -> None:
-        """From now on, count this value of a key as unchanged."""
-        if key in self._rows:
-            rows, hashes = self._rows[key]
-            for dtype in {value.dtype, torch.float32}:  # it may be upcast later
-                hashes.add(hash_of(value, dtype, rows))
-        elif key in self._whole:
-            checksum = _checksum(value)
-            if checksum not in self._whole[key]:
-                self._whole[key][checksum] = hash_of(value)
 
     def note_loaded(self, saved: Mapping[str, Any], loaded: Mapping[str, Any]) -> None:
         """After a load, count as unchanged the values that the checkpoint had left out.
@@ -171,26 +161,25 @@ class Omission:
         values. `saved` has the checkpoint's entries, and `loaded` the values that the model gets
         for them.
         """
-        self._has_loaded = True
+        self._has_loaded_checkpoint = True
         for key, omitted in saved.items():
             value = loaded.get(key)
-            if (
-                isinstance(omitted, Omitted)
-                and isinstance(value, Tensor)
-                and not has_no_values(value)
-            ):
-                self._note(bare(key), as_dtype(value, omitted.dtype))
-                if omitted.shared is not None:
-                    self._shared_files.remember(omitted.shared)
+            if not isinstance(omitted, Omitted) or not _is_tensor_with_values(value):
+                continue
+            as_saved = cast_if_float(value, omitted.dtype)
+            self._starting_values.count_as_unchanged(strip_all_wrappers(key), as_saved)
+            if omitted.shared_file is not None:
+                self._shared_files.remember(omitted.shared_file)
 
     def begin(self, state: Mapping[str, Any]) -> None:
         """Compare with the base as training begins, so that the first save is as quick as any."""
         paths = self._paths()
-        # Read the base only to raise if its path is wrong. A resumed run can do without the file.
-        if self.base is not None and not self._has_loaded:
-            read_weights(self.base, paths, convert=False)
-        if self._base_files.exist:
-            self._base_files.compare(self._unchanged(state, {}).values(), paths)
+        # A resumed run can do without the user's `base=`. For any other, a wrong path is an error.
+        if self.base is not None and not self._has_loaded_checkpoint:
+            check_readable(self.base, paths)
+        if self._reliable_bases.any_exists():
+            omittables = self._find_omittable(state, old_keys={})
+            self._reliable_bases.search_and_remember(omittables.values(), paths)
 
     def compact(
         self,
@@ -208,71 +197,99 @@ class Omission:
             old_keys: For each key of `state` that was renamed, the key that the model has.
             use_base: False if the base may be replaced by a checkpoint in that folder.
         """
-        unchanged = self._unchanged(state, old_keys or {})
-        if use_base:
-            self._base_files.compare(unchanged.values(), self._paths())
-
-        # For each tensor, the manifest's field that says where it is. The rest get a shared file.
-        sources: dict[str, dict[str, str]] = {}
-        to_share: dict[str, Tensor] = {}
-        for name, tensor in unchanged.items():
-            in_base = self._base_files.lookup(tensor) if use_base else None
-            if in_base:
-                file_name, unchanged[name] = in_base  # it may now have more rows to store
-                sources[name] = {"base": file_name}
-            elif tensor.keys[0] in self._needs_no_file:
-                sources[name] = {}
-            else:
-                to_share[tensor.hash] = tensor.value
-        shared_files = self._shared_files.provide(folder, to_share)
+        omittables = self._find_omittable(state, old_keys or {})
+        in_base = self._leave_to_bases(omittables) if use_base else {}
+        others = {name: omittables[name] for name in omittables if name not in in_base}
+        left_out = {**in_base, **self._leave_to_shared_files(others, folder)}
         if folder not in self.folders:
             self.folders.append(folder)
+        return with_versions(state, _as_compact_changes(state, left_out))
 
-        writer = Writer(WITH_FILES)
-        for names in _ties(state):
-            name = names[0]
-            if name not in unchanged:
-                writer.store(names, state[name])
-                continue
-            tensor = unchanged[name]
-            source = sources.get(name)
-            if source is None:
-                source = {"shared": shared_files[tensor.hash]}
-            if tensor.rows is None:
-                writer.omit(names, tensor.value, tensor.hash, **source)
-            else:
-                writer.store_rows(names, tensor.value, tensor.rows, tensor.hash, **source)
-        return with_versions(state, writer.result())
-
-    def _unchanged(
+    def _find_omittable(
         self, state: Mapping[str, Any], old_keys: Mapping[str, str]
-    ) -> dict[str, Unchanged]:
+    ) -> dict[str, Omittable]:
         """What may be left out of `state`, by the first name of each tensor.
 
-        `old_keys` is as in `compact`.
+        For each key of `state` that was renamed, `old_keys` has the key that the model has.
         """
         found = {}
-        for names in _ties(state):
-            value = state[names[0]]
-            keys = [bare(old_keys.get(name, name)) for name in names]
-            if keys[0] in self._rows:
-                trainable_rows, hashes = self._rows[keys[0]]
-                if trainable_rows[-1] >= len(value):  # the tensor has shrunk
-                    continue
-                frozen_hash = hash_of(value, except_rows=trainable_rows)
-                if frozen_hash in hashes:
-                    found[names[0]] = Unchanged(keys, value, trainable_rows, frozen_hash)
-            elif keys[0] in self._whole:
-                known = self._whole[keys[0]].get(_checksum(value))
-                if known is not None:
-                    found[names[0]] = Unchanged(keys, value, None, known)
+        for names in _group_keys_by_memory(state):
+            model_keys = [strip_all_wrappers(old_keys.get(name, name)) for name in names]
+            omittable = self._starting_values.omittable_if_unchanged(model_keys, state[names[0]])
+            if omittable is not None:
+                found[names[0]] = omittable
         return found
 
+    def _leave_to_bases(self, omittables: dict[str, Omittable]) -> dict[str, _LeftOut]:
+        """Those of the tensors that a base has. Any rows that it lacks are to be stored."""
+        self._reliable_bases.search_and_remember(omittables.values(), self._paths())
+        left_out = {}
+        for name, omittable in omittables.items():
+            match = self._reliable_bases.remembered_match(omittable)
+            if match is not None:
+                narrowed = replace(omittable, rows_to_store=match.rows_to_store, hash=match.hash)
+                left_out[name] = _LeftOut(narrowed, Location(base_file=match.file_name))
+        return left_out
 
-def _checksum(value: Tensor) -> object:
-    """A quick way to recognise a value. Hashing at every save would take longer than writing."""
-    by_name = checksums([("value", value)])
-    return tuple(by_name["value"])
+    def _leave_to_shared_files(
+        self, omittables: dict[str, Omittable], folder: Folder
+    ) -> dict[str, _LeftOut]:
+        """Write to a shared file those of the tensors that need a file and are in none yet."""
+        to_share = {
+            name: omittable
+            for name, omittable in omittables.items()
+            if omittable.keys[0] not in self._keys_needing_no_file
+        }
+        values_by_hash = {omittable.hash: omittable.value for omittable in to_share.values()}
+        file_by_hash = self._shared_files.ensure_written(folder, values_by_hash)
+        left_out = {}
+        for name, omittable in omittables.items():
+            location = IN_NO_FILE
+            if name in to_share:
+                location = Location(shared_file=file_by_hash[omittable.hash])
+            left_out[name] = _LeftOut(omittable, location)
+        return left_out
+
+
+class _SelectedTensor(NamedTuple):
+    #: Its key in the `state_dict`, without the names of wrappers such as DDP.
+    key: str
+    value: Tensor
+    #: The parameter or buffer itself, or for extra state, its module.
+    part: object
+
+
+def _selected_tensors(module: nn.Module, selection: Selection) -> list[_SelectedTensor]:
+    """The selected tensors of the model's `state_dict`.
+
+    One that is lazy or on the meta device gets its values later. It is skipped, so is always saved.
+    """
+    selected = []
+    for key, value in module.state_dict().items():
+        part = tensor_or_module_for(key, selection.paths)
+        if part in selection and _is_tensor_with_values(value):
+            selected.append(_SelectedTensor(strip_all_wrappers(key), value, part))
+    return selected
+
+
+def _is_tensor_with_values(value: object) -> bool:
+    return isinstance(value, Tensor) and not has_no_values(value)
+
+
+def _as_compact_changes(state: Mapping[str, Any], left_out: dict[str, _LeftOut]) -> dict[str, Any]:
+    """Store all of `state` but `left_out`, which is keyed by the first name of each tensor."""
+    writer = CompactWriter(version=VERSION_WITH_FILE_NAMES)
+    for names in _group_keys_by_memory(state):
+        if names[0] not in left_out:
+            writer.store(names, state[names[0]])
+            continue
+        omittable, location = left_out[names[0]]
+        value, rows = omittable.value, omittable.rows_to_store
+        if rows is None:
+            writer.omit(names, value, known_hash=omittable.hash, location=location)
+        else:
+            writer.store_rows(names, value, rows, known_hash=omittable.hash, location=location)
+    return writer.result()
 
 
 def _rows_that_train(part: object) -> list[int]:
@@ -288,8 +305,8 @@ def _rows_that_train(part: object) -> list[int]:
     return rows if len(rows) < len(part) else []
 
 
-def _ties(state: Mapping[str, Any]) -> Iterable[list[str]]:
-    """The keys, grouped by the memory that they stand for."""
+def _group_keys_by_memory(state: Mapping[str, Any]) -> Iterable[list[str]]:
+    """The keys, with those of a tied tensor in one group. A `state_dict` has views of it."""
     groups: dict[object, list[str]] = {}
     for key, value in state.items():
         identity: object = key

@@ -6,7 +6,7 @@ disagree. Or the source may be views of the model itself, as when two layers are
     load_weights(model, {"a.weight": model.b.weight, "b.weight": model.a.weight})
 """
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from .._memory.hashes.digest import digest
 from .._torch.paths import Paths
 from .._torch.private.fsdp import is_sharded
 from .._torch.tensors import groups_sharing_memory
-from .names import named_tensors
+from .names import tensors_by_every_name
 from .values import copy_into, is_misshapen, is_same_view
 
 
@@ -33,71 +33,92 @@ class OverlappingTensors:
         self._paths = paths
         unsharded = [tensor for tensor in paths.tensors().values() if not is_sharded(tensor)]
         self._groups = groups_sharing_memory(unsharded)
-        self._before = {
+        self._old_values = {
             tensor: tensor.detach().clone() for group in self._groups for tensor in group
         }
-        for tensor, saved in self._before.items():
+        for tensor, saved in self._old_values.items():
             on_rollback(copy_into, tensor, saved)
 
-    def conflicts(
-        self, values: Mapping[int, Tensor], selection: Container[object], kept: set[int]
-    ) -> Iterator[str]:
-        """Write the new values, and report each group in which one tensor has spoiled another.
+    def write_and_report_conflicts(
+        self,
+        new_values: Mapping[int, Tensor],
+        selection: Container[object],
+        mismatched_ids: set[int],
+    ) -> list[str]:
+        """Write the new values. Returns a message for each group in which one has spoiled another.
 
         Args:
-            values: The new values, by the ids of their targets.
+            new_values: The values to write, by the ids of the model's tensors.
             selection: What is being loaded. All else must keep its values.
-            kept: The ids of selected tensors that must keep their values too.
+            mismatched_ids: The ids of the tensors that `allow_mismatched` skips. These must keep
+                their values too.
         """
-        expected = {
-            tensor: old
-            for tensor, old in self._before.items()
-            if tensor not in selection or id(tensor) in kept
+        must_keep = {
+            tensor: old_value
+            for tensor, old_value in self._old_values.items()
+            if tensor not in selection or id(tensor) in mismatched_ids
         }
-        # Copy each value into a clone first. That gives what its tensor should hold afterwards,
-        # in the tensor's own dtype and on its device.
+        must_get = self._converted_for_tensors(new_values)
+        for tensor, value in must_get.items():
+            copy_into(tensor, value)
+
+        expected = {**must_keep, **must_get}
+        return [
+            f"{listing(map(self._paths.name_of, group))} share memory in the model, but "
+            "would get different values. Give each its own with p.data = p.data.clone(), "
+            "or load them all from a source in which they agree."
+            for group in self._groups
+            if _any_differs(group, expected)
+        ]
+
+    def _converted_for_tensors(self, new_values: Mapping[int, Tensor]) -> dict[Tensor, Tensor]:
+        """Each overlapping tensor that has a new value, with that value in its dtype and device."""
         converted = {}
-        for tensor, old in self._before.items():
-            value = values.get(id(tensor))
+        for tensor, old_value in self._old_values.items():
+            value = new_values.get(id(tensor))
             if value is None or is_misshapen(tensor, value):
                 continue
             if tensor.dim() == 0:  # a source may have a scalar in shape (1,)
                 value = value.reshape(())
-            converted[tensor] = old.clone()
+            converted[tensor] = old_value.clone()
             copy_into(converted[tensor], value)
-        for tensor, value in converted.items():
-            copy_into(tensor, value)
-        expected.update(converted)
-
-        for group in self._groups:
-            checked = [tensor for tensor in group if tensor in expected]
-            if any(digest(tensor.detach()) != digest(expected[tensor]) for tensor in checked):
-                yield (
-                    f"{listing(map(self._paths.name_of, group))} share memory in the model, but "
-                    "would get different values. Give each its own with p.data = p.data.clone(), "
-                    "or load them all from a source in which they agree."
-                )
+        return converted
 
 
-def apart_from(paths: Paths, values: dict[str, Any]) -> dict[str, Any]:
+def _any_differs(tensors: Iterable[Tensor], expected: Mapping[Tensor, Tensor]) -> bool:
+    """Whether any of the tensors has other values than `expected` has for it, if that has some."""
+    checked = [tensor for tensor in tensors if tensor in expected]
+    return any(digest(tensor.detach()) != digest(expected[tensor]) for tensor in checked)
+
+
+def clone_values_aliasing_model(values: dict[str, Any], paths: Paths) -> dict[str, Any]:
     """`values`, with a clone of each one that lies in the memory of the model's tensors.
 
-    Loading could otherwise overwrite such a value before it is read. `paths` lists the model's
-    tensors by name.
+    Loading could otherwise overwrite such a value before it is read. A value that is the very
+    tensor that it is meant for is not loaded at all, so it needs no clone.
     """
-    own = named_tensors(paths)
-    incoming = {}
-    for name, value in values.items():
-        if not isinstance(value, Tensor) or nn.parameter.is_lazy(value):
-            continue
-        if is_same_view(value, own.get(name)):  # it is its own target, so needs no clone
-            continue
-        # A group needs two distinct objects, so a value that is the model's own tensor is detached.
-        incoming[name] = value.detach() if value in paths.by_object else value
+    model_tensors = tensors_by_every_name(paths)
+    to_be_copied = {
+        name: value
+        for name, value in values.items()
+        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
+        if not is_same_view(value, model_tensors.get(name))
+    }
+    aliasing = _find_aliasing(to_be_copied, paths)
+    return {**values, **{name: value.clone() for name, value in aliasing.items()}}
 
-    in_model: set[int] = set()
-    for group in groups_sharing_memory([*own.values(), *incoming.values()]):
+
+def _find_aliasing(values: dict[str, Tensor], paths: Paths) -> dict[str, Tensor]:
+    """Those of the values that share memory with the model's tensors."""
+    # `groups_sharing_memory` ignores an object that it is given twice. So a value that is one of
+    # the model's own tensors is replaced by another object for the same memory.
+    values = {
+        name: value.detach() if value in paths.by_object else value
+        for name, value in values.items()
+    }
+    aliasing_ids: set[int] = set()
+    model_tensors = tensors_by_every_name(paths).values()
+    for group in groups_sharing_memory([*model_tensors, *values.values()]):
         if any(tensor in paths.by_object for tensor in group):
-            in_model.update(map(id, group))
-    copies = {name: value.clone() for name, value in incoming.items() if id(value) in in_model}
-    return {**values, **copies}
+            aliasing_ids.update(map(id, group))
+    return {name: value for name, value in values.items() if id(value) in aliasing_ids}

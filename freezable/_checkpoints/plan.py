@@ -6,13 +6,12 @@ that code, which may also rename its children's keys. It loads during the check,
 back if the check fails.
 
 The *source* is what is being loaded, and a *target* is the model's tensor that a value goes into.
-An `index` is a position in `paths`, which lists the model's modules and tensors by name. `own` has
-one module's own parameters and buffers by their full keys, and `state` has the source's values for
-that module and all below it.
+An `index` is a position in `paths`, which lists the model's modules and tensors by name. While a
+module is visited, `state` has the source's values for that module and all below it.
 """
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -24,60 +23,99 @@ from .._memory.precision.rounding import rounded
 from .._memory.precision.upcast import is_upcast
 from .._selectors import Selection
 from .._torch.extension_points import extension_point
-from .._torch.paths import Paths
+from .._torch.paths import ROOT, Paths
 from .._torch.private.fsdp import is_sharded
-from .._torch.private.modules import has_custom_loading, has_extra_state, load_own_state
+from .._torch.private.modules import has_custom_loading
 from .._torch.tensors import HALF, is_ordinary, is_wrapper_subclass
-from .._torch.tree import own_buffers, own_parameters, without_none
-from .names import place_of
-from .overlap import OverlappingTensors, apart_from
-from .quantised import parted_from_scales
-from .source import Weights, whole
+from .names import module_that_saves
+from .overlap import OverlappingTensors, clone_values_aliasing_model
+from .own_loading import LoadOutcome, ModuleSnapshot, run_loading_code
+from .quantised import problems_with_scales
+from .source import Weights, gather_if_sharded
 from .values import (
-    copy_into,
     is_misshapen,
     is_same_view,
     sharded_like,
     why_not_copyable,
-    writing_to,
 )
 
 
-def is_optional(name: str) -> bool:
+def is_optional_key(name: str) -> bool:
     """Whether a source may lack this key. Old checkpoints predate BatchNorm's counter."""
     return name.rpartition(".")[2] == "num_batches_tracked"
 
 
-class Plan:
-    """Goes through the model once, and finds what to copy and what is wrong.
+class _Node(NamedTuple):
+    """A module at one path of the model."""
 
-    Make it inside a `@transaction`, which undoes its writes if the load is refused. `selection` is
-    what to load, and `may_differ` is what may have another shape in the source. The results are in
-    the public attributes.
+    module: nn.Module
+    #: What its keys start with, such as "encoder.0.".
+    prefix: str
+    #: Its own parameters and buffers, by their full keys.
+    tensors: dict[str, Tensor]
+    #: The index of each submodule, by the name that it has in this module.
+    children: dict[str, int]
+
+    @staticmethod
+    def at(index: int, paths: Paths) -> "_Node":
+        path = paths.names[index]
+        prefix = f"{path}." if path else ""
+        node = _Node(paths.objects[index], prefix, tensors={}, children={})
+        for child in paths.children(index):
+            if isinstance(paths.objects[child], Tensor):
+                node.tensors[paths.names[child]] = paths.objects[child]
+            else:
+                node.children[paths.names[child].removeprefix(prefix)] = child
+        return node
+
+    def loads_itself(self) -> bool:
+        """Whether the module has loading code of its own, which has to run.
+
+        A lazy module's hook only sizes its parameters, which could not be rolled back.
+        """
+        if not has_custom_loading(self.module):
+            return False
+        return not any(map(nn.parameter.is_lazy, self.tensors.values()))
+
+    def child_index_for(self, key: str) -> int | None:
+        """The index of the submodule that a key lies under, or None if it lies under none."""
+        child_name, dot, _ = key[len(self.prefix) :].partition(".")
+        return self.children.get(child_name) if dot else None
+
+    def extra_keys_in(self, state: dict[str, Any]) -> list[str]:
+        """The keys directly under this module that name none of its tensors, as for extra state."""
+        other_keys = state.keys() - self.tensors.keys()
+        return [key for key in other_keys if "." not in key[len(self.prefix) :]]
+
+
+class _Accepted(NamedTuple):
+    """A value that the source has for a target, and the key under which it has it."""
+
+    key: str
+    value: Tensor
+
+
+class Plan:
+    """What to copy into a model, and what is wrong. `build` fills in the public attributes.
+
+    `selection` is what to load. `allow_mismatched` is what may have another shape in the source.
     """
 
-    def __init__(
-        self,
-        paths: Paths,
-        selection: Selection,
-        may_differ: Selection,
-        weights: Weights,
-    ) -> None:
-        self._paths = paths
+    def __init__(self, weights: Weights, selection: Selection, allow_mismatched: Selection) -> None:
+        self._weights = weights
+        self._paths = selection.paths
         self.selection = selection
-        self._may_differ = may_differ
-        self._metadata = weights.metadata
-        self._is_compact = weights.is_compact
+        self._allow_mismatched = allow_mismatched
         #: The keys whose shape a module with loading code of its own has refused.
-        self._refused: set[str] = set()
-        #: For each tensor of the model that the source covers: the first key and its value.
-        self._sources: dict[int, tuple[str, Tensor]] = {}
+        self._refused_by_module: set[str] = set()
+        #: By the id of each target, the first value that the source has for it.
+        self._accepted: dict[int, _Accepted] = {}
         #: Each target with its value, to be copied if there are no problems.
         self.copies: list[tuple[Tensor, Tensor]] = []
         #: What is left to do once the copies are made.
         self.finishes: list[Callable[[], object]] = []
-        #: The modules that were visited, and whose hooks for after a load have to run.
-        self.touched: set[nn.Module] = set()
+        #: The modules whose hooks for after a load have to run.
+        self.visited_modules: set[nn.Module] = set()
         self.loaded: list[str] = []
         #: These two give the model's tensor or module for each key.
         self.missing: dict[str, object] = {}
@@ -86,94 +124,91 @@ class Plan:
         #: Sentences for the error message. The caller judges missing and unexpected keys.
         self.problems: list[str] = []
 
-        # Keep the old values of the tensors that share memory, before a module writes to any.
-        overlapping = OverlappingTensors(paths)
-        # `apart_from` clones the values that lie in the model's own memory.
-        self._visit_all(apart_from(paths, weights.values))
-        self.loaded = [name for name in self.loaded if name not in self._refused]
-        kept = set(map(id, self.mismatched.values()))
-        self._settle_ties(kept)
+    def build(self) -> None:
+        """Go through the model once, and check the weights against it.
 
-        values = {target_id: value for target_id, (_, value) in self._sources.items()}
-        self.problems += overlapping.conflicts(values, selection, kept)
-        # A quantised weight and its scales must not come from different checkpoints.
-        everything = dict(zip(paths.names, paths.objects))
-        everything.update(weights.values)
-        self.problems += parted_from_scales(everything, set(self.loaded), self.mismatched)
+        This writes to modules that load themselves, and to tensors that share memory. So call it
+        inside a `@transaction`, which undoes those writes if the load is refused.
+        """
+        # Keep the old values of the tensors that share memory, before a module writes to any.
+        overlapping = OverlappingTensors(self._paths)
+        self._visit_all(clone_values_aliasing_model(self._weights.values, self._paths))
+        self.loaded = [name for name in self.loaded if name not in self._refused_by_module]
+        self._settle_tied_keys()
+        self._write_and_check_overlapping(overlapping)
+        self._check_scales()
 
     def _visit_all(self, values: dict[str, Any]) -> None:
         """Visit each module that is selected or has something selected in it, parents first."""
         paths = self._paths
-        wanted = [part in self.selection for part in paths.objects]
-        for index in reversed(range(1, len(wanted))):  # children come before their parents
-            wanted[paths.parents[index]] |= wanted[index]
+        has_selected = [part in self.selection for part in paths.objects]
+        for index in reversed(range(ROOT + 1, len(has_selected))):  # children before their parents
+            has_selected[paths.parents[index]] |= has_selected[index]
 
-        stack = [(0, values)]
+        stack = [(ROOT, values)]
         while stack:
             index, state = stack.pop()
-            if wanted[index]:
-                stack += reversed(self._visit(index, state))
+            if has_selected[index]:
+                state_by_child = self._visit(_Node.at(index, paths), state)
+                stack += reversed(state_by_child.items())
 
-    def _settle_ties(self, kept: set[int]) -> None:
-        """A key is not missing if the source has the same tensor under another of its names.
-
-        `kept` has the ids of the tensors that keep their values because of their shape.
-        """
+    def _settle_tied_keys(self) -> None:
+        """Let a missing key share the fate of another name that its tensor has in the source."""
+        mismatched_ids = self._mismatched_ids()
         for name, part in list(self.missing.items()):
-            if id(part) in self._sources:
+            if id(part) in self._accepted:
                 del self.missing[name]
                 self.loaded.append(name)
-            elif id(part) in kept:
+            elif id(part) in mismatched_ids:
                 self.mismatched[name] = self.missing.pop(name)
 
-    def _visit(self, index: int, state: dict[str, Any]) -> list[tuple[int, dict[str, Any]]]:
-        """Deal with one module's own keys in `state`. Returns each child's index and its keys."""
-        paths = self._paths
-        module = paths.objects[index]
-        path = paths.names[index]
-        prefix = f"{path}." if path else ""
-        self.touched.add(module)
-        own: dict[str, Tensor] = {}
-        children: dict[str, int] = {}
-        for child in paths.children(index):
-            if isinstance(paths.objects[child], Tensor):
-                own[paths.names[child]] = paths.objects[child]
-            else:
-                children[paths.names[child].removeprefix(prefix)] = child
+    def _mismatched_ids(self) -> set[int]:
+        """The ids of the targets that keep their values, since the source has another shape."""
+        return set(map(id, self.mismatched.values()))
 
-        plan_other_keys(self, module, prefix, state)
-        # A lazy module's hook only sizes its parameters, which could not be rolled back.
-        is_custom = has_custom_loading(module) and not any(map(nn.parameter.is_lazy, own.values()))
-        if is_custom:
-            self._run_custom(module, prefix, own, state)
+    def _write_and_check_overlapping(self, overlapping: OverlappingTensors) -> None:
+        """Note a problem where tensors that share memory would get values that disagree."""
+        new_values = {target_id: accepted.value for target_id, accepted in self._accepted.items()}
+        self.problems += overlapping.write_and_report_conflicts(
+            new_values, self.selection, self._mismatched_ids()
+        )
+
+    def _check_scales(self) -> None:
+        """Note a problem where a quantised weight and its scales come from two checkpoints."""
+        # A scale that only the model has, or only the source, has to be found too.
+        in_model = dict(zip(self._paths.names, self._paths.objects))
+        in_either = {**in_model, **self._weights.values}
+        self.problems += problems_with_scales(in_either, set(self.loaded), self.mismatched)
+
+    def _visit(self, node: _Node, state: dict[str, Any]) -> dict[int, dict[str, Any]]:
+        """Deal with one module's own keys in `state`. Returns the others, by each child's index."""
+        self.visited_modules.add(node.module)
+        plan_other_keys(self, node.module, node.prefix, state)  # takes out a library's own keys
+        if node.loads_itself():
+            self._let_module_load_itself(node, state)  # its code reports the unexpected keys
+            state_by_child, _ = _split_among_children(node, state)
         else:
-            self._plan_copies(own, state)
+            self._take_values_to_copy(node, state)
+            state_by_child, unclaimed_keys = _split_among_children(node, state)
+            self.unexpected += unclaimed_keys
+        return state_by_child
 
-        shares: dict[str, dict[str, Any]] = {name: {} for name in children}
-        for name, value in state.items():
-            child_name, dot, _ = name[len(prefix) :].partition(".")
-            if dot and child_name in shares:
-                shares[child_name][name] = value
-            elif not is_custom:  # a module's own code has reported its unexpected keys
-                self.unexpected.append(name)
-        return [(children[name], share) for name, share in shares.items()]
-
-    def _plan_copies(self, own: dict[str, Tensor], state: dict[str, Any]) -> None:
+    def _take_values_to_copy(self, node: _Node, state: dict[str, Any]) -> None:
         """Take the values for a module's own tensors out of `state`, and note what to copy."""
-        for name, target in own.items():
+        for name, target in node.tensors.items():
             value = state.pop(name, None)
             if target not in self.selection:
                 continue
             if value is None:
                 self.missing[name] = target
                 continue
-            value = self._accept(name, target, value)
+            value = self._accept_or_note_problem(name, target, value, check_shape=True)
             if value is not None and not is_same_view(target, value):
                 self.copies.append((target, value))
 
-    def _note_shape(self, name: str, target: Tensor, value: Tensor) -> None:
+    def _note_wrong_shape(self, name: str, target: Tensor, value: Tensor) -> None:
         """Note that a value has the wrong shape, which is a problem unless the user allows it."""
-        if target in self._may_differ:
+        if target in self._allow_mismatched:
             self.mismatched[name] = target
         else:
             self.problems.append(
@@ -181,145 +216,160 @@ class Plan:
                 "in the model. Skip it with exclude= or allow_mismatched=."
             )
 
-    def _accept(
-        self, name: str, target: Tensor, value: Any, *, any_shape: bool = False
+    def _accept_or_note_problem(
+        self, name: str, target: Tensor, value: Any, *, check_shape: bool
     ) -> Tensor | None:
-        """The value as it can be copied into `target`; or None, with the problem noted.
+        """Count the key as loaded, and return its value in a form that `target` can take.
 
-        With `any_shape`, a wrong shape is left for the module's own loading code to judge, unless
-        the target is a subclass that wraps other tensors.
+        If the value does not fit, note why and return None.
         """
-        # A source may have a Python number in place of a scalar tensor.
-        if isinstance(value, float):
-            value = torch.tensor(value, dtype=torch.float64)
-        elif isinstance(value, int):
-            value = torch.tensor(value)
-        value = whole(value)  # gathers a sharded tensor
-        if is_misshapen(target, value) and (not any_shape or is_wrapper_subclass(target)):
-            self._note_shape(name, target, value)
+        value = gather_if_sharded(_number_as_tensor(value))
+        if check_shape and is_misshapen(target, value):
+            self._note_wrong_shape(name, target, value)
             return None
         problem = why_not_copyable(target, value)
         if problem:
             self.problems.append(f"{name!r} {problem}")
             return None
-        # Round trained values without bias, or a small update would be lost altogether.
-        if self._is_compact and _needs_rounding(target, value, place_of(name, self._paths)[0]):
+        if self._needs_stochastic_rounding(name, target, value):
             value = rounded(value, target.dtype)
-        self._note_source(name, target, value)
-        self.loaded.append(name)
+        self._record_accepted(name, target, value)
         return _in_form_of(target, value)
 
-    def _note_source(self, name: str, target: Tensor, value: Tensor) -> None:
-        """Remember a target's value, and check that all the names of a tied one agree."""
-        first, earlier = self._sources.setdefault(id(target), (name, value))
-        if not is_same_view(earlier, value) and digest(earlier) != digest(value):
+    def _needs_stochastic_rounding(self, name: str, target: Tensor, value: Tensor) -> bool:
+        """Whether a trained float32 value has to be rounded to fit a target in half precision.
+
+        Rounding to the nearest would lose a small update altogether. We take values for trained
+        ones only if they come from compact changes, the format that leaves out what is unchanged.
+        Under `upcast_trainable` the target will be converted to float32, so nothing is rounded.
+        """
+        loses_precision = target.dtype in HALF and value.dtype == torch.float32
+        if not (self._weights.is_compact and loses_precision and is_ordinary(value)):
+            return False
+        return not is_upcast(module_that_saves(name, self._paths))
+
+    def _record_accepted(self, name: str, target: Tensor, value: Tensor) -> None:
+        """Count a key as loaded, and check that all the names of a tied target agree."""
+        first = self._accepted.setdefault(id(target), _Accepted(name, value))
+        if not is_same_view(first.value, value) and digest(first.value) != digest(value):
             self.problems.append(
-                f"{first!r} and {name!r} are tied in the model, but differ in the source. Untie "
-                "them, or remove one from the source."
+                f"{first.key!r} and {name!r} are tied in the model, but differ in the source. "
+                "Untie them, or remove one from the source."
             )
+        self.loaded.append(name)
 
-    def _run_custom(
-        self, module: nn.Module, prefix: str, own: dict[str, Tensor], state: dict[str, Any]
-    ) -> None:
+    def _let_module_load_itself(self, node: _Node, state: dict[str, Any]) -> None:
         """Load a module by its own code, now, and note what that did. It may edit `state`."""
-        before = _ModuleSnapshot(module)
-        on_rollback(before.restore_all)
-        misshapen = self._prepare_own_values(own, state)
-        others = list(state.keys() - own.keys())  # such as extra state, and the children's keys
-        for name in others:
-            if _is_directly_under(prefix, name):  # extra state must not keep a mapped file open
-                state[name] = copy.deepcopy(state[name])
-        metadata = dict(self._metadata.get(prefix.removesuffix("."), {}))
-        # Left by `load_state_dict(assign=True)`, this would make torch replace the parameters.
-        metadata.pop("assign_to_params_buffers", None)
-
-        given = set(state)
+        snapshot = ModuleSnapshot(node.module)
+        on_rollback(snapshot.restore_all)
+        misshapen_keys = self._prepare_values_for_module(node, state)
+        extra_keys = node.extra_keys_in(state)
+        for key in extra_keys:  # the module may keep such a value, and with it a mapped file open
+            state[key] = copy.deepcopy(state[key])
         try:
-            with writing_to(*own.values()):
-                missing, unexpected, errors = load_own_state(module, state, prefix, metadata)
+            outcome = run_loading_code(
+                node.module, node.prefix, node.tensors.values(), state, self._weights.metadata
+            )
         except KeyError as error:  # quantised modules take their keys for granted
             self.problems.append(f"Missing from the source: {error}, which its module needs.")
             return
-        before.restore_unselected(self.selection)
+        snapshot.restore_unselected(self.selection)
 
-        added = state.keys() - given  # made by a hook, or filled in by the module
-        self._note_absent_keys(module, own, missing, added)
-        if module in self.selection:
-            for name in others:
-                # A key that the module has taken out of `state` counts as loaded too. But if the
-                # module has also added keys, we assume that it has only renamed this one.
-                was_renamed = name not in state and bool(added)
-                if _is_directly_under(prefix, name) and not was_renamed and name not in unexpected:
-                    self.loaded.append(name)
-        self.unexpected += unexpected
+        self._note_keys_not_in_source(node, outcome)
+        if node.module in self.selection:
+            self.loaded += [key for key in extra_keys if outcome.has_loaded(key)]
+        self.unexpected += outcome.unexpected_keys
+        self._note_errors(node, outcome.errors, misshapen_keys, state)
 
-        # Where the module has refused a shape, our own message replaces torch's.
-        for name in misshapen:
-            if any(name in error for error in errors):
-                errors = [error for error in errors if name not in error]
-                self._refused.add(name)
-                self._sources.pop(id(own[name]), None)
-                self._note_shape(name, own[name], state[name])
-        self.problems += errors
-
-    def _prepare_own_values(self, own: dict[str, Tensor], state: dict[str, Any]) -> list[str]:
-        """Check the values in `state` for a module that loads itself.
+    def _prepare_values_for_module(self, node: _Node, state: dict[str, Any]) -> list[str]:
+        """Check and convert the values in `state` for a module that loads itself.
 
         A tensor that must not be loaded is given its present value. Returns the keys whose values
         have another shape. The module judges those, as it may resize its tensor or convert them.
         """
-        misshapen = []
-        for name, target in own.items():
+        misshapen_keys = []
+        for name, target in node.tensors.items():
             if name not in state:
                 continue
             value = None
             if target in self.selection:
-                value = self._accept(name, target, state[name], any_shape=True)
+                # The shape of a subclass, such as a quantised weight, is never left to the module.
+                value = self._accept_or_note_problem(
+                    name, target, state[name], check_shape=is_wrapper_subclass(target)
+                )
             if value is None:
                 state[name] = target.detach()
                 continue
             state[name] = value
             if value.shape != target.shape:
-                misshapen.append(name)
-        return misshapen
+                misshapen_keys.append(name)
+        return misshapen_keys
 
-    def _note_absent_keys(
-        self, module: nn.Module, own: dict[str, Tensor], missing: Iterable[str], added: set[str]
-    ) -> None:
+    def _note_keys_not_in_source(self, node: _Node, outcome: LoadOutcome) -> None:
         """Note the keys that the source lacked, after a module's own code has loaded it.
 
-        `missing` has those that the code reported. `added` has those that it put into the state
-        itself. These count as loaded, unless they are optional.
+        Those that the code has put into the state itself count as loaded, unless they are optional.
         """
-        for name in missing:
-            part = own.get(name, module)  # extra state is selected with its module
+        for name in outcome.missing_keys:
+            part = node.tensors.get(name, node.module)  # extra state is selected with its module
             if part in self.selection:
                 self.missing[name] = part
-        for name in added:
-            if name not in own or own[name] not in self.selection:
+        for name in outcome.added_keys:
+            target = node.tensors.get(name)
+            if target is None or target not in self.selection:
                 continue
-            if is_optional(name):  # BatchNorm has only filled in its own counter
-                self.missing[name] = own[name]
+            if is_optional_key(name):  # BatchNorm has only filled in its own counter
+                self.missing[name] = target
             else:
                 self.loaded.append(name)
+
+    def _note_errors(
+        self, node: _Node, errors: list[str], misshapen_keys: list[str], state: dict[str, Any]
+    ) -> None:
+        """Note the errors from a module's own code. One about a misshapen key gets our wording."""
+        remaining = errors
+        for name in misshapen_keys:
+            about_other_keys = [error for error in remaining if name not in error]
+            if len(about_other_keys) == len(remaining):  # the module has accepted this shape
+                continue
+            remaining = about_other_keys
+            target = node.tensors[name]
+            self._refused_by_module.add(name)
+            self._accepted.pop(id(target), None)
+            self._note_wrong_shape(name, target, state[name])
+        self.problems += remaining
 
 
 @extension_point
 def plan_other_keys(plan: Plan, module: nn.Module, prefix: str, state: dict[str, Any]) -> None:
     """Take out of `state` what a layer saves, but has no parameter, buffer or loading code for.
 
-    By default this does nothing. `_integrations` answers it for other libraries' layers.
+    bitsandbytes' integration takes the scales of a quantised layer, and adds their load to `plan`.
     """
 
 
-def _needs_rounding(target: Tensor, value: Tensor, owner: nn.Module) -> bool:
-    """Whether a float32 value has to be rounded to fit a target in half precision.
+def _split_among_children(
+    node: _Node, state: dict[str, Any]
+) -> tuple[dict[int, dict[str, Any]], list[str]]:
+    """The part of `state` under each submodule, by its index, and the keys that lie under none."""
+    state_by_child: dict[int, dict[str, Any]] = {index: {} for index in node.children.values()}
+    unclaimed_keys = []
+    for key, value in state.items():
+        index = node.child_index_for(key)
+        if index is None:
+            unclaimed_keys.append(key)
+        else:
+            state_by_child[index][key] = value
+    return state_by_child, unclaimed_keys
 
-    It need not be if `owner`, the target's module, is under `upcast_trainable`. That converts the
-    target to float32 instead.
-    """
-    is_narrower = target.dtype in HALF and value.dtype == torch.float32
-    return is_narrower and is_ordinary(value) and not is_upcast(owner)
+
+def _number_as_tensor(value: Any) -> Any:
+    """A Python number as the scalar tensor that it stands for, and anything else as it is."""
+    if isinstance(value, float):
+        return torch.tensor(value, dtype=torch.float64)
+    if isinstance(value, int):
+        return torch.tensor(value)
+    return value
 
 
 def _in_form_of(target: Tensor, value: Tensor) -> Tensor:
@@ -331,56 +381,3 @@ def _in_form_of(target: Tensor, value: Tensor) -> Tensor:
     if is_sharded(target):
         return sharded_like(target, value)
     return value
-
-
-def _is_directly_under(prefix: str, key: str) -> bool:
-    """Whether a key belongs to the module with this prefix, and not to one of its children."""
-    return "." not in key[len(prefix) :]
-
-
-class _SavedTensor(NamedTuple):
-    #: The module's dict of parameters, or that of its buffers.
-    registry: Any
-    name: str
-    tensor: Tensor
-    values: Tensor
-
-    def restore(self) -> None:
-        """Undo a write to the tensor, and also its replacement or resizing."""
-        if self.registry.get(self.name) is not self.tensor:
-            self.registry[self.name] = self.tensor
-        if self.tensor.shape != self.values.shape:
-            self.tensor.data = self.values
-        else:
-            copy_into(self.tensor, self.values)
-
-
-class _ModuleSnapshot:
-    """A copy of one module's own state, from before its loading code runs."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
-        self._tensors = [
-            _SavedTensor(registry, name, tensor, tensor.detach().clone())
-            for registry in (own_parameters(module), own_buffers(module))
-            for name, tensor in without_none(registry).items()
-        ]
-        self._extra_state = None
-        if has_extra_state(module):
-            self._extra_state = copy.deepcopy(module.get_extra_state())
-        self._attributes = dict(vars(module))
-
-    def restore_all(self) -> None:
-        for saved in self._tensors:
-            saved.restore()
-        vars(self._module).update(self._attributes)
-        if has_extra_state(self._module):
-            self._module.set_extra_state(self._extra_state)
-
-    def restore_unselected(self, selection: Selection) -> None:
-        """Put back what the module's code may have changed although the user left it out."""
-        for saved in self._tensors:
-            if saved.tensor not in selection:
-                saved.restore()
-        if has_extra_state(self._module) and self._module not in selection:
-            self._module.set_extra_state(self._extra_state)

@@ -13,51 +13,73 @@ import torch
 from torch import Tensor
 
 from .._errors import listing
-from .names import parent
+from .names import parent_path
 
 _SCALE = re.compile(r"[^.]*(scale|zero)[^.]*")
-#: What libraries call the other keys that belong to the codes beside them.
+#: Further names of keys that belong to the codes beside them. bitsandbytes' integration adds "SCB".
 SCALE_NAMES: list[str] = []
 
 
 def scales_by_codes(state: Mapping[str, Any]) -> dict[str, list[str]]:
-    """For each key that holds codes, the keys beside it that give them their meaning."""
+    """For each key that holds codes, the keys that give them their meaning.
+
+    For example, {"fc.weight": ["fc.weight_scale"]} or {"fc.weight": ["fc.weight.absmax"]}.
+    """
     found: dict[str, list[str]] = {}
     for key in state:
-        for codes in _codes_of(key, state):
+        if _is_named_like_scale(key):
+            codes_keys = _codes_beside(key, state)
+        else:
+            codes_keys = _codes_above(key, state)
+        for codes in codes_keys:
             found.setdefault(codes, []).append(key)
     return found
 
 
-def _codes_of(key: str, state: Mapping[str, Any]) -> Iterator[str]:
-    """The keys of the codes for which this key is a scale, if it is one."""
-    module, dot, last = key.rpartition(".")
-    if _SCALE.fullmatch(last) or last in SCALE_NAMES:
-        for name in (f"{module}{dot}weight", f"{module}{dot}qweight"):
-            codes = state.get(name)
-            # Codes take one byte, or are packed into int32. Any other weight is not quantised.
-            if isinstance(codes, Tensor) and (codes.itemsize == 1 or codes.dtype is torch.int32):
-                yield name
-    else:  # below the weight's own name, as in `weight.absmax`
-        for name in (module, parent(module)):
-            if isinstance(state.get(name), Tensor):
-                yield name
+def _is_named_like_scale(key: str) -> bool:
+    last_part = key.rpartition(".")[2]
+    return bool(_SCALE.fullmatch(last_part)) or last_part in SCALE_NAMES
 
 
-def parted_from_scales(
-    state: Mapping[str, Any], loaded: set[str], kept: Container[str]
+def _codes_beside(key: str, state: Mapping[str, Any]) -> list[str]:
+    """The keys of the quantised weights in the same module: "fc.weight" for "fc.weight_scale"."""
+    module_path, dot, _ = key.rpartition(".")
+    weight_keys = [f"{module_path}{dot}{name}" for name in ("weight", "qweight")]
+    return [weight_key for weight_key in weight_keys if _can_be_codes(state.get(weight_key))]
+
+
+def _can_be_codes(value: object) -> bool:
+    """Codes take one byte, or are packed into int32. Any other weight is not quantised."""
+    return isinstance(value, Tensor) and (value.itemsize == 1 or value.dtype is torch.int32)
+
+
+def _codes_above(key: str, state: Mapping[str, Any]) -> list[str]:
+    """The keys of the tensors one or two levels above: "fc.weight" for "fc.weight.absmax".
+
+    bitsandbytes saves 4-bit scales in this way. Above an ordinary key there are only modules, which
+    `state` has no tensor for, so the result is then empty.
+    """
+    parent = parent_path(key)
+    return [path for path in (parent, parent_path(parent)) if isinstance(state.get(path), Tensor)]
+
+
+def problems_with_scales(
+    state: Mapping[str, Any], loaded: Container[str], mismatched: Container[str]
 ) -> Iterator[str]:
-    """Report each quantised weight that would end up with scales from another checkpoint.
+    """A message for each quantised weight that would end up with scales from another checkpoint.
 
     `state` has the entries of both the model and the source. `loaded` has the keys that get new
-    values, and `kept` those that `allow_mismatched` skips.
+    values, and `mismatched` those that `allow_mismatched` skips for their shape.
     """
     for codes, scales in scales_by_codes(state).items():
-        apart = [name for name in scales if (name in loaded) != (codes in loaded)]
-        # Scales may load alone, as when only they have trained, unless the source's codes have
-        # another shape.
-        if apart and (codes in loaded or codes in kept):
+        if codes in loaded:  # new codes need all their new scales
+            wrong_scales = [scale for scale in scales if scale not in loaded]
+        elif codes in mismatched:  # the source's scales are for codes of another shape
+            wrong_scales = [scale for scale in scales if scale in loaded]
+        else:  # scales may load alone, as when only they have trained
+            wrong_scales = []
+        if wrong_scales:
             yield (
-                f"{codes!r} is quantised, and would not match {listing(apart)}. Load all of "
+                f"{codes!r} is quantised, and would not match {listing(wrong_scales)}. Load all of "
                 "them into a model that is quantised in the same way, or exclude the layer."
             )

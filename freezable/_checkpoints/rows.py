@@ -5,7 +5,7 @@ may take gigabytes, so it is gone through in chunks, and never converted as a wh
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._memory.hashes.digest import digest
 from .._torch.tensors import is_ordinary
-from .values import writing_to
+from .values import allow_writes_to
 
 #: How many elements are handled at once. It decides what `hash_of_other_rows` returns, which is
 #: stored, so it must not change.
@@ -23,17 +23,20 @@ _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int
 _BYTES_PER_ROW_NUMBER = 8
 
 
-def has_rows(value: object) -> bool:
-    """Whether this is a tensor with at least one dimension, which `bits` can view."""
+def can_index_rows(value: object) -> bool:
+    """Whether this is an ordinary tensor, not a scalar, that can be viewed as integers.
+
+    A complex tensor may be too wide for that, and torch refuses it for a lazily negated view.
+    """
     return is_ordinary(value) and value.dim() > 0 and not (value.is_complex() or value.is_neg())
 
 
-def bits(tensor: Tensor) -> Tensor:
+def _as_integers(tensor: Tensor) -> Tensor:
     """A view as integers, in which NaN equals itself, and which torch can index in every dtype."""
     return tensor.detach().view(_INTEGER_OF_SIZE[tensor.itemsize])
 
 
-def as_dtype(value: Any, dtype: torch.dtype | None) -> Any:
+def cast_if_float(value: Any, dtype: torch.dtype | None) -> Any:
     """A float tensor as loading would round it to this dtype, and anything else as it is."""
     if dtype is None or not dtype.is_floating_point:
         return value
@@ -50,45 +53,56 @@ def _chunks(tensor: Tensor, length: int) -> Iterator[slice]:
         yield slice(start, min(start + step, length))
 
 
-def are_comparable(old: object, new: object) -> bool:
+def can_compare_by_rows(old: object, new: object) -> bool:
     """Whether two tensors have rows of one shape, in dtypes that loading converts."""
     return (
         isinstance(old, Tensor)
         and isinstance(new, Tensor)
-        and has_rows(old)
-        and has_rows(new)
+        and can_index_rows(old)
+        and can_index_rows(new)
         and old.shape[1:] == new.shape[1:]
         and (old.dtype == new.dtype or (old.is_floating_point() and new.is_floating_point()))
     )
 
 
-def differing_rows(old: Tensor, new: Tensor, limit: int) -> list[int] | None:
-    """Which of the rows that both tensors have differ, or None if more than `limit` do."""
+def differ_only_in_rows(old: Tensor, new: Tensor, rows: Set[int]) -> bool:
+    """Whether the two are equal outside `rows`. Rows that only the longer one has are ignored."""
+    differing = _differing_rows(old, new, give_up_above=len(rows))
+    return differing is not None and all(row in rows for row in differing)
+
+
+def have_equal_rows(old: Tensor, new: Tensor) -> bool:
+    """Whether `old` has exactly the rows of `new`, once it is converted to that one's dtype."""
+    return len(old) == len(new) and differ_only_in_rows(old, new, rows=set())
+
+
+def _differing_rows(old: Tensor, new: Tensor, *, give_up_above: int) -> list[int] | None:
+    """Which of the rows that both tensors have differ, or None if more than `give_up_above` do."""
     rows: list[int] = []
     for chunk in _chunks(new, min(len(old), len(new))):
-        before = bits(old.detach()[chunk].to(new.device, new.dtype))
-        after = bits(new[chunk])
+        before = _as_integers(old.detach()[chunk].to(new.device, new.dtype))
+        after = _as_integers(new[chunk])
         if torch.equal(before, after):
             continue
-        row_differs = (before != after).reshape(len(after), -1).any(1)
-        in_chunk = row_differs.nonzero()[:, 0]
-        if len(rows) + len(in_chunk) > limit:
+        row_differs = (before != after).reshape(len(after), -1).any(dim=1)
+        rows_in_chunk = row_differs.nonzero()[:, 0]
+        if len(rows) + len(rows_in_chunk) > give_up_above:
             return None
-        rows += (in_chunk + chunk.start).tolist()
+        rows += (rows_in_chunk + chunk.start).tolist()
     return rows
 
 
-def few_changed_rows(old: Any, new: Tensor) -> list[int] | None:
+def rows_worth_storing_alone(old: Any, new: Tensor) -> list[int] | None:
     """The rows that changed or were added, or None if the tensor is better stored whole.
 
     It is stored whole if more than half of the rows that both have differ. To load only some rows,
     the model must already have the others. A new layer starts at random and usually does not, so
     one that has trained should be stored whole even if a few of its rows have never moved.
     """
-    if not are_comparable(old, new):
+    if not can_compare_by_rows(old, new):
         return None
     in_both = min(len(old), len(new))
-    rows = differing_rows(old, new, limit=in_both // 2)
+    rows = _differing_rows(old, new, give_up_above=in_both // 2)
     if rows is None:
         return None
     rows += range(in_both, len(new))
@@ -106,13 +120,15 @@ def _index_of(rows: Sequence[int], tensor: Tensor) -> Tensor:
 
 def take_rows(tensor: Tensor, rows: Sequence[int]) -> Tensor:
     """A copy of these rows."""
-    return bits(tensor)[_index_of(rows, tensor)].contiguous().view(tensor.dtype)
+    return _as_integers(tensor)[_index_of(rows, tensor)].contiguous().view(tensor.dtype)
 
 
 def put_rows(tensor: Tensor, rows: Sequence[int], values: Tensor) -> None:
     """Overwrite these rows in place."""
-    with writing_to(tensor), torch.no_grad():
-        bits(tensor)[_index_of(rows, tensor)] = bits(values.to(tensor.device, tensor.dtype))
+    with allow_writes_to(tensor), torch.no_grad():
+        _as_integers(tensor)[_index_of(rows, tensor)] = _as_integers(
+            values.to(tensor.device, tensor.dtype)
+        )
 
 
 def hash_of_other_rows(tensor: Tensor, rows: Sequence[int], dtype: torch.dtype | None) -> str:
@@ -121,7 +137,7 @@ def hash_of_other_rows(tensor: Tensor, rows: Sequence[int], dtype: torch.dtype |
     kept[_index_of(rows, tensor)] = False
     hashes = []
     for chunk in _chunks(tensor, len(tensor)):
-        part = bits(as_dtype(tensor.detach()[chunk], dtype))
+        part = _as_integers(cast_if_float(tensor.detach()[chunk], dtype))
         if not kept[chunk].all():  # indexing copies the chunk, so do it only where needed
             part = part[kept[chunk]]
         hashes.append(digest(part))

@@ -90,26 +90,32 @@ class SharedFiles:
         if name not in self._names:
             self._names.append(name)
 
-    def provide(self, folder: Folder, tensors: dict[str, Tensor]) -> dict[str, str]:
+    def ensure_written(self, folder: Folder, tensors: dict[str, Tensor]) -> dict[str, str]:
         """See to it that the folder's shared files hold `tensors`, which are given by hash.
 
         Those that no known file has go into a new one. Returns the file's name for each hash.
         """
-        files: dict[str, str] = {}
+        file_by_hash: dict[str, str] = {}
+        lacking = dict(tensors)
         for name in self._names:
-            wanted = tensors.keys() - files.keys()
-            if wanted:
-                files.update(dict.fromkeys(wanted & self._hashes_in(folder, name), name))
-
-        lacking = {key: value for key, value in tensors.items() if key not in files}
+            if not lacking:
+                break
+            for tensor_hash in lacking.keys() & self._hashes_in(folder, name):
+                file_by_hash[tensor_hash] = name
+                del lacking[tensor_hash]
         if lacking:
-            name = _name_for(lacking)
-            if not self._hashes_in(folder, name):  # another run may have written it already
-                folder.write(name, {_VERSION_KEY: _VERSION, **lacking})
-                self._contents[str(folder), name] = set(lacking)
-            self.remember(name)
-            files.update(dict.fromkeys(lacking, name))
-        return files
+            new_name = self._write_file(folder, lacking)
+            file_by_hash.update(dict.fromkeys(lacking, new_name))
+        return file_by_hash
+
+    def _write_file(self, folder: Folder, tensors: dict[str, Tensor]) -> str:
+        """Put these tensors in a shared file of their own, and return its name."""
+        name = _name_for(tensors)
+        if not self._hashes_in(folder, name):  # another run may have written it already
+            folder.write(name, {_VERSION_KEY: _VERSION, **tensors})
+            self._contents[str(folder), name] = set(tensors)
+        self.remember(name)
+        return name
 
     def _hashes_in(self, folder: Folder, name: str) -> set[str]:
         """The hashes in a file. There are none if it is absent or damaged, as by a broken copy."""

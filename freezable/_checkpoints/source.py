@@ -5,8 +5,7 @@ changes, or the path of any of these but the first. The code that loads and comp
 `Weights`.
 
 *Compact changes* are a checkpoint that has only a hash of each tensor that training left unchanged.
-`paths` lists the model's modules and tensors by name. A `@extension_point` is a function that
-`_integrations` may answer for another library. Its body is the default.
+`paths` lists the model's modules and tensors by name.
 """
 
 import os
@@ -24,7 +23,7 @@ from .._torch.tree import Tree, unwrap
 from .._training.distributed.sharded import check_whole
 from .compact import MANIFEST, unpack
 from .files import read
-from .names import Names, Rename, without_wrappers
+from .names import KeyTranslator, Rename, strip_wrappers_not_in_model
 from .nested import find_weights
 
 Source = nn.Module | Mapping[str, Any] | str | os.PathLike[str]
@@ -46,23 +45,32 @@ class Weights(NamedTuple):
 
 @extension_point
 def in_todays_layout(values: dict[str, Any], paths: Paths) -> dict[str, Any]:
-    """Saved values, converted if a library saves in another layout than its modules have."""
+    """Saved values, converted if a library saves in another layout than its modules have.
+
+    transformers' integration renames, fuses and splits them as `from_pretrained` would.
+    """
     return values
 
 
 @extension_point
 def never_saved(paths: Paths) -> dict[str, Callable[[], object]]:
-    """The tables that a library leaves out of its files, each with a function that builds it."""
+    """By key, a function that builds each tensor which a library leaves out of its files.
+
+    transformers' integration lists those that `save_pretrained` skips, such as position tables.
+    """
     return {}
 
 
 @extension_point
 def check_not_offloaded(paths: Paths, selection: Container[object] | None = None) -> None:
-    """Refuse tensors whose values a library keeps elsewhere."""
+    """Refuse tensors whose values a library keeps elsewhere, among the selected or else all.
+
+    accelerate's integration refuses those that it has offloaded.
+    """
 
 
-def whole(value: Any) -> Any:
-    """A sharded tensor in full. Every rank has to ask for it."""
+def gather_if_sharded(value: Any) -> Any:
+    """A sharded tensor in full, and any other value as it is. Every rank has to make this call."""
     return value.full_tensor() if is_sharded(value) else value
 
 
@@ -71,9 +79,10 @@ def state_of(module: nn.Module) -> Weights:
     paths = Paths.of_tree(Tree(module))
     check_whole(module)  # refuses a model of which this rank has only pieces
     state = unwrap(module).state_dict()
-    values = {without_wrappers(key, paths): value for key, value in state.items()}
+    values = {strip_wrappers_not_in_model(key, paths): value for key, value in state.items()}
     versions = {
-        without_wrappers(path, paths): version for path, version in _metadata(state).items()
+        strip_wrappers_not_in_model(path, paths): version
+        for path, version in _metadata(state).items()
     }
     return Weights(values, versions)
 
@@ -97,40 +106,56 @@ def read_weights(
     `convert=False`, tensors keep a library's saved layout, so those of a file stay memory-mapped.
     """
     check_type("key", key, str, type(None))
-    names = Names(paths, rename)
+    translator = KeyTranslator(paths, rename)
     if isinstance(source, nn.Module):
-        if key is not None:
-            raise FreezableError(
-                "key= picks an entry of a checkpoint. For a part of a module, pass that part."
-            )
-        own = state_of(source)
-        values, versions = names.translate(own.values, own.metadata)
-        return Weights(values, versions)
+        return _weights_of_module(source, key, translator)
 
+    checkpoint = _open_checkpoint(source)
+    key, state = find_weights(checkpoint.contents, key, checkpoint.label, translator)
+    is_compact = MANIFEST in state
+    saved_values = unpack(state, checkpoint.label) if is_compact else state
+    values, versions = translator.translate(saved_values, _metadata(state))
+    if convert and not is_compact:  # compact changes have a model's own layout already
+        values = in_todays_layout(values, paths)
+    return Weights(values, versions, key=key or None, path=checkpoint.path, is_compact=is_compact)
+
+
+def check_readable(path: Path, paths: Paths) -> None:
+    """Raise a `FreezableError` unless weights can be read from this file or folder."""
+    read_weights(path, paths, convert=False)
+
+
+def _weights_of_module(module: nn.Module, key: str | None, translator: KeyTranslator) -> Weights:
+    if key is not None:
+        raise FreezableError(
+            "key= picks an entry of a checkpoint. For a part of a module, pass that part."
+        )
+    state = state_of(module)
+    values, versions = translator.translate(state.values, state.metadata)
+    return Weights(values, versions)
+
+
+class _Checkpoint(NamedTuple):
+    contents: Mapping[Any, Any]
+    #: What to call it in messages.
+    label: str
+    #: The file that it comes from, if any.
+    path: str | None
+
+
+def _open_checkpoint(source: object) -> _Checkpoint:
+    """The checkpoint that a path or a dict stands for."""
     if isinstance(source, str | os.PathLike):
         path = os.fspath(source)
-        label = f"'{path}'"
-        checkpoint = _read_checkpoint(path)
-    elif isinstance(source, Mapping):
-        path = None
-        label = "The source"
-        checkpoint = source
-    else:
-        raise TypeError(
-            f"The source must be a module, a state dict or a path, not {type(source).__name__}."
-        )
-
-    key, state = find_weights(checkpoint, key, label, names)
-    if MANIFEST in state:  # compact changes have a model's own layout, so are never converted
-        values, versions = names.translate(unpack(state, label), _metadata(state))
-        return Weights(values, versions, key or None, path, is_compact=True)
-    values, versions = names.translate(state, _metadata(state))
-    if convert:
-        values = in_todays_layout(values, paths)
-    return Weights(values, versions, key or None, path)
+        return _Checkpoint(_read_dict(path), label=f"'{path}'", path=path)
+    if isinstance(source, Mapping):
+        return _Checkpoint(source, label="The source", path=None)
+    raise TypeError(
+        f"The source must be a module, a state dict or a path, not {type(source).__name__}."
+    )
 
 
-def _read_checkpoint(path: str) -> Mapping[Any, Any]:
+def _read_dict(path: str) -> Mapping[Any, Any]:
     """The dict in a file or a folder."""
     if not path:
         raise FreezableError("The path is empty. Name a file, or '.' for the current folder.")

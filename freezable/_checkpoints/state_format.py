@@ -59,7 +59,7 @@ def checked_state(state: Mapping[str, Any]) -> Mapping[str, Any]:
     if state["version"] == 2:
         state = {**_with_todays_eval(state), "version": 3}
     if state["version"] != VERSION:
-        raise damaged("state['version']", f"1 to {VERSION}")
+        raise damaged_state_error("state['version']", f"1 to {VERSION}")
 
     names = state["parameters"]
     if names and all(name.startswith(f"{_OLD_PREFIX}.") for name in names):
@@ -67,7 +67,7 @@ def checked_state(state: Mapping[str, Any]) -> Mapping[str, Any]:
     return state
 
 
-def damaged(where: str, expected: str) -> FreezableError:
+def damaged_state_error(where: str, expected: str) -> FreezableError:
     return FreezableError(
         f"This freeze state is damaged: {where} should be {expected}. Pass what freeze_state() "
         "returned, unchanged."
@@ -79,7 +79,7 @@ def _from_version_1(state: Mapping[str, Any]) -> Mapping[str, Any]:
     modules: Any = state.get("modules")
     is_dict = isinstance(modules, Mapping)
     if not is_dict or not all(isinstance(saved, Mapping) for saved in modules.values()):
-        raise damaged("state['modules']", "a dict of dicts")
+        raise damaged_state_error("state['modules']", "a dict of dicts")
     with_stats = {name: {**saved, "stats": False} for name, saved in modules.items()}
     return {**state, "version": 2, "modules": with_stats}
 
@@ -92,9 +92,8 @@ def _with_todays_eval(data: Any) -> Any:
         return data
     copy = {key: _with_todays_eval(item) for key, item in data.items()}
     if isinstance(copy.get("eval"), bool):
-        copy["eval"] = upgrade_saved_eval(
-            copy["eval"], 2
-        )  # True was the default, which is now None
+        # In version 2, True was the default. That is now None.
+        copy["eval"] = upgrade_saved_eval(copy["eval"], 2)
     return copy
 
 
@@ -115,7 +114,7 @@ def _check_format(value: Any, form: Any, where: str) -> None:
     """Refuse a value that lacks this form, a part of `_FORMAT`. `where` names it in the error."""
     if isinstance(form, list):
         if not isinstance(value, list):
-            raise damaged(where, "a list")
+            raise damaged_state_error(where, "a list")
         for index, item in enumerate(value):
             _check_format(item, form[0], f"{where}[{index}]")
     elif isinstance(form, dict):
@@ -123,19 +122,19 @@ def _check_format(value: Any, form: Any, where: str) -> None:
     else:
         kinds = form if isinstance(form, tuple) else (form,)
         if type(value) not in kinds:
-            raise damaged(where, " or ".join(kind.__name__ for kind in kinds))
+            raise damaged_state_error(where, " or ".join(kind.__name__ for kind in kinds))
 
 
 def _check_dict(value: Any, form: dict[Any, Any], where: str) -> None:
     """Check a dict against its form, in which a key that ends in `?` may be absent."""
     if str in form:  # a dict by path, which may have any keys
         if not isinstance(value, Mapping):
-            raise damaged(where, "a dict")
+            raise damaged_state_error(where, "a dict")
         forms = dict.fromkeys(value, form[str])
     else:
         forms = {key.removesuffix("?"): item for key, item in form.items()}
         required = [key for key in form if not key.endswith("?")]
         if not isinstance(value, Mapping) or not set(required) <= set(value) <= set(forms):
-            raise damaged(where, f"a dict of {listing(required)}")
+            raise damaged_state_error(where, f"a dict of {listing(required)}")
     for key, item in value.items():
         _check_format(item, forms[key], f"{where}[{key!r}]")

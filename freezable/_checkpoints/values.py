@@ -15,7 +15,7 @@ from .._torch.private.fsdp import is_sharded
 from .._torch.tensors import has_no_values, is_ordinary, is_wrapper_subclass
 
 
-def writing_to(*targets: Tensor) -> AbstractContextManager[object]:
+def allow_writes_to(*targets: Tensor) -> AbstractContextManager[object]:
     """A context in which these may be written to. Inference tensors need inference mode."""
     if any(target.is_inference() for target in targets):
         return torch.inference_mode()
@@ -23,7 +23,7 @@ def writing_to(*targets: Tensor) -> AbstractContextManager[object]:
 
 
 def copy_into(target: Tensor, value: Tensor) -> None:
-    with writing_to(target), torch.no_grad():
+    with allow_writes_to(target), torch.no_grad():
         target.copy_(value)
 
 
@@ -55,10 +55,16 @@ def why_not_copyable(target: Tensor, value: object) -> str | None:
     if target.is_meta:
         return "is on the meta device in the model. Call model.to_empty(device=...) first."
     # A wrapper is a subclass that keeps its data in other tensors, as quantised ones do. A sharded
-    # target is one too, but the loader shards the value to match it.
-    if is_wrapper_subclass(value) or (is_wrapper_subclass(target) and not is_sharded(target)):
-        return _try_copy(target, value)
-    if value.dtype != target.dtype and not _converts(value, target.dtype):
+    # target is one too, but it counts as plain, since its value will be sharded to match it.
+    is_target_wrapped = is_wrapper_subclass(target) and not is_sharded(target)
+    if is_target_wrapped or is_wrapper_subclass(value):
+        return _why_trial_copy_fails(target, value)
+    return _why_plain_copy_fails(target, value)
+
+
+def _why_plain_copy_fails(target: Tensor, value: Tensor) -> str | None:
+    """Why the dtype of `value` or the layout of `target` rules out a copy, or None."""
+    if value.dtype != target.dtype and not _survives_conversion(value, target.dtype):
         return (
             f"is {value.dtype} in the source, and its values do not fit the model's "
             f"{target.dtype}. Convert it yourself, or skip it with exclude=."
@@ -66,7 +72,7 @@ def why_not_copyable(target: Tensor, value: object) -> str | None:
     if nn.parameter.is_lazy(target):  # it has no memory yet, so the checks below do not apply
         return None
     if target.layout is not torch.strided:
-        return _try_copy(target, value)
+        return _why_trial_copy_fails(target, value)
     if _is_expanded(target):
         return "is an expanded view in the model, which cannot be written to. Clone it there."
     return None
@@ -79,7 +85,7 @@ def _is_expanded(tensor: Tensor) -> bool:
     return any(length > 1 and stride == 0 for length, stride in zip(tensor.shape, tensor.stride()))
 
 
-def _try_copy(target: Tensor, value: Tensor) -> str | None:
+def _why_trial_copy_fails(target: Tensor, value: Tensor) -> str | None:
     """Why `value` cannot be copied into `target`, or None if it can.
 
     Only a subclass or a sparse tensor knows what it can take, so we try the copy on a clone.
@@ -88,14 +94,15 @@ def _try_copy(target: Tensor, value: Tensor) -> str | None:
         copy_into(target.detach().clone(), value)
     except Exception:  # each subclass raises what it likes
         return (
-            f"is a {_kind(value)} in the source, which the model's {_kind(target)} cannot take. "
+            f"is a {_kind_for_message(value)} in the source, which the model's "
+            f"{_kind_for_message(target)} cannot take. "
             "Load before quantising or converting the model, or do that to both with the same "
             "settings and dtype."
         )
     return None
 
 
-def _kind(tensor: Tensor) -> str:
+def _kind_for_message(tensor: Tensor) -> str:
     """What to call a tensor in a message, such as "sparse_coo tensor"."""
     if is_wrapper_subclass(tensor):
         return type(tensor).__name__
@@ -104,7 +111,7 @@ def _kind(tensor: Tensor) -> str:
     return str(tensor.layout).removeprefix("torch.") + " tensor"
 
 
-def _converts(value: Tensor, dtype: torch.dtype) -> bool:
+def _survives_conversion(value: Tensor, dtype: torch.dtype) -> bool:
     """Whether `value` keeps its meaning in `dtype`.
 
     Rounding between floats is fine. Overflow and truncation are not. Nor is turning 8-bit integers

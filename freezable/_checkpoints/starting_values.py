@@ -1,0 +1,113 @@
+"""Telling whether a tensor still has the values that it started with, without keeping a copy.
+
+Under `omit=`, every save has to know this of each selected tensor. Hashing them all each time would
+take longer than writing them, so a whole tensor is recognised by a quick checksum. The hash that a
+checkpoint's manifest needs is computed only once.
+
+A tensor may have several starting values: as it was built, as the trainer converts it, and as a
+checkpoint has restored it.
+"""
+
+import torch
+from torch import Tensor
+
+from .._memory.hashes.checksum import checksums
+from .base_files import Omittable
+from .compact import manifest_hash
+from .rows import cast_if_float
+
+
+class _WholeTensor:
+    """The starting values of a tensor that is compared as a whole."""
+
+    def __init__(self) -> None:
+        self._hash_by_checksum: dict[object, str] = {}
+
+    def add(self, value: Tensor) -> None:
+        checksum = _checksum(value)
+        if checksum not in self._hash_by_checksum:
+            self._hash_by_checksum[checksum] = manifest_hash(value)
+
+    def omittable_if_unchanged(self, keys: list[str], value: Tensor) -> Omittable | None:
+        known_hash = self._hash_by_checksum.get(_checksum(value))
+        if known_hash is None:
+            return None
+        return Omittable(keys, value, rows_to_store=None, hash=known_hash)
+
+
+class _FrozenRows:
+    """The starting values of the frozen rows of a parameter whose other rows train."""
+
+    def __init__(self, trainable_rows: list[int]) -> None:
+        #: In ascending order.
+        self._trainable_rows = trainable_rows
+        self._hashes: set[str] = set()
+
+    def add(self, value: Tensor) -> None:
+        for dtype in {value.dtype, torch.float32}:  # `upcast_trainable` may convert it later
+            self._hashes.add(manifest_hash(value, dtype=dtype, except_rows=self._trainable_rows))
+
+    def omittable_if_unchanged(self, keys: list[str], value: Tensor) -> Omittable | None:
+        has_shrunk = self._trainable_rows[-1] >= len(value)
+        if has_shrunk:
+            return None
+        frozen_hash = manifest_hash(value, except_rows=self._trainable_rows)
+        if frozen_hash not in self._hashes:
+            return None
+        return Omittable(keys, value, rows_to_store=self._trainable_rows, hash=frozen_hash)
+
+
+class StartingValues:
+    """For each watched key of a model's `state_dict`, the values that count as unchanged.
+
+    `earlier` is that of an earlier run of the same model, if there was one.
+    """
+
+    def __init__(self, earlier: "StartingValues | None" = None) -> None:
+        self._whole: dict[str, _WholeTensor] = {}
+        self._by_rows: dict[str, _FrozenRows] = {}
+        self._whole_in_earlier_run: dict[str, _WholeTensor] = earlier._whole if earlier else {}
+
+    def watch(
+        self, key: str, value: Tensor, trainable_rows: list[int], future_dtype: torch.dtype | None
+    ) -> None:
+        """Take `value` as the key's starting value, unless it has one from the earlier run.
+
+        Args:
+            key: A key of the `state_dict`.
+            value: Its present value.
+            trainable_rows: The rows to ignore. It is empty if the tensor is compared as a whole.
+            future_dtype: The dtype to which the trainer is going to convert the model, if any.
+        """
+        if trainable_rows:
+            self._by_rows[key] = _FrozenRows(trainable_rows)
+        elif key in self._whole_in_earlier_run:
+            self._whole[key] = self._whole_in_earlier_run[key]
+            return
+        else:
+            self._whole[key] = _WholeTensor()
+        self.count_as_unchanged(key, value)
+        if future_dtype is not None:
+            self.count_as_unchanged(key, cast_if_float(value, future_dtype))
+
+    def count_as_unchanged(self, key: str, value: Tensor) -> None:
+        """Add a starting value for a key. This does nothing if the key is not watched."""
+        watched = self._find(key)
+        if watched is not None:
+            watched.add(value)
+
+    def omittable_if_unchanged(self, keys: list[str], value: Tensor) -> Omittable | None:
+        """What may be left out of the tensor with these keys. None if changed or not watched."""
+        watched = self._find(keys[0])
+        if watched is None:
+            return None
+        return watched.omittable_if_unchanged(keys, value)
+
+    def _find(self, key: str) -> _FrozenRows | _WholeTensor | None:
+        return self._by_rows.get(key) or self._whole.get(key)
+
+
+def _checksum(value: Tensor) -> object:
+    """The checksum of one tensor, in a form that can be the key of a dict."""
+    by_name = checksums([("value", value)])
+    return tuple(by_name["value"])
