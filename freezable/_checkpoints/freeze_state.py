@@ -290,7 +290,8 @@ def _has_entries_of_other_shape(saved: Mapping[str, Any], param: nn.Parameter) -
     """Whether a saved parameter has freezes of single entries, for a shape that `param` lacks."""
     if "entries" not in saved:
         return False
-    return nn.parameter.is_lazy(param) or list(param.shape) != saved["entries"]["shape"]
+    saved_shape: list[int] = saved["entries"]["shape"]
+    return nn.parameter.is_lazy(param) or list(param.shape) != saved_shape
 
 
 def _modules_named_in(state: Mapping[str, Any]) -> list[str]:

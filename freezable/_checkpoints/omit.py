@@ -26,13 +26,7 @@ from .._torch.tensors import has_no_values, is_ordinary, is_quantised
 from .._torch.tree import Tree, unwrap
 from .._training.entries.cells import cells_of
 from .base_files import BaseFiles, Omittable
-from .compact import (
-    IN_NO_FILE,
-    VERSION_WITH_FILE_NAMES,
-    CompactWriter,
-    Location,
-    Omitted,
-)
+from .compact import IN_NO_FILE, VERSION_WITH_FILE_NAMES, CompactWriter, Location, Omitted
 from .fetch import Fetcher, folders_beside
 from .names import strip_all_wrappers, tensor_or_module_for
 from .rows import cast_if_float

@@ -33,7 +33,7 @@ class OverlappingTensors:
         self._paths = paths
         unsharded = [tensor for tensor in paths.tensors().values() if not is_sharded(tensor)]
         self._groups = groups_sharing_memory(unsharded)
-        self._old_values = {
+        self._old_values: dict[Tensor, Tensor] = {
             tensor: tensor.detach().clone() for group in self._groups for tensor in group
         }
         for tensor, saved in self._old_values.items():
@@ -73,7 +73,7 @@ class OverlappingTensors:
 
     def _converted_for_tensors(self, new_values: Mapping[int, Tensor]) -> dict[Tensor, Tensor]:
         """Each overlapping tensor that has a new value, with that value in its dtype and device."""
-        converted = {}
+        converted: dict[Tensor, Tensor] = {}
         for tensor, old_value in self._old_values.items():
             value = new_values.get(id(tensor))
             if value is None or is_misshapen(tensor, value):

@@ -93,7 +93,7 @@ def _with_todays_eval(data: Any) -> Any:
     copy = {key: _with_todays_eval(item) for key, item in data.items()}
     if isinstance(copy.get("eval"), bool):
         # In version 2, True was the default. That is now None.
-        copy["eval"] = upgrade_saved_eval(copy["eval"], 2)
+        copy["eval"] = upgrade_saved_eval(copy["eval"], version=2)
     return copy
 
 
