@@ -13,9 +13,17 @@ from typing import Any, Literal
 from ._checkpoints.freeze_state import freeze_state
 from ._checkpoints.omit import check_base, check_omit
 from ._errors import FreezableError, check_type, listing
-from ._integrations.lightning.averaging import check_can_upcast, keep_held_statistics, progress
-from ._integrations.lightning.checkpoints import begin_run, refuse_if_incomplete, set_up_omission
-from ._integrations.lightning.sharded import load_all_optimizer_state
+from ._integrations.lightning.averaging import (
+    check_can_upcast,
+    epoch_and_step_for_schedule,
+    protect_held_statistics_globally,
+)
+from ._integrations.lightning.checkpoints import (
+    compare_weights_with_base,
+    refuse_if_incomplete,
+    set_up_omission,
+)
+from ._integrations.lightning.sharded import patch_optimizer_loading, unpatch_optimizer_loading
 from ._integrations.lightning.trainer import callbacks_of, length_of_run
 from ._memory.precision.upcast import is_upcast, prepare_upcast
 from ._schedules.driver import Driver, make_schedule, needs_extra, options_given
@@ -34,7 +42,7 @@ with needs_extra("lightning"):
 __all__ = ["FreezeCallback"]
 
 #: The entry of a checkpoint that has the freeze state.
-_KEY = "freezable"
+_FREEZE_STATE_KEY = "freezable"
 
 
 class FreezeCallback(Callback):
@@ -106,32 +114,39 @@ class FreezeCallback(Callback):
         #: True from the `setup` of a `fit` until its first epoch or batch begins.
         self._is_starting = False
 
+    @property
+    def _is_resuming(self) -> bool:
+        """Whether `fit` has loaded a checkpoint with a freeze state, and has yet to train."""
+        return bool(self._saved)
+
+    @property
+    def _is_before_fit_start(self) -> bool:
+        """Whether a `fit` is past `setup` but not `on_fit_start`, which is when finders run."""
+        return self._is_starting and self._sweeps is not None
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Prepare the model before its optimizers are built and a checkpoint is loaded."""
+        is_fit = stage == "fit"
         if self._omit is not None:
             set_up_omission(self, self._omit, self._base, trainer, pl_module)
-        self._saved = None
-        self._is_starting = stage == "fit"
-        self._sweeps = 0
-        self._has_saved = False
-        keep_held_statistics()  # or weight averaging would reset frozen BatchNorms
-        if self._upcast and self._is_starting:
-            check_can_upcast(trainer, pl_module)
-            prepare_upcast(pl_module)  # so that a resume does not round float32 weights
-        elif self._upcast and trainer.precision.endswith("mixed") and not is_upcast(pl_module):
-            prepare_upcast(pl_module)  # so that a checkpoint is evaluated as it was saved
-        if self._driver and self._is_starting:
+        self._reset_for_new_run(is_fit=is_fit)
+        protect_held_statistics_globally()  # or weight averaging would reset frozen BatchNorms
+        if self._upcast:
+            _prepare_to_load_float32(trainer, pl_module, is_fit=is_fit)
+        if self._driver and is_fit:
             self._driver.before_optimizers(pl_module)  # unfreezes all that any stage trains
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        # A save before `on_fit_start` may be the first act of a finder.
-        if self._is_starting and self._sweeps is not None:
-            self._before_sweep(trainer, pl_module, self._sweeps)
+        """Store the freezes in the checkpoint. If a finder is saving, first prepare its sweep."""
+        if self._is_before_fit_start:
+            self._prepare_for_next_finder(trainer, pl_module)
         self._has_saved = True
-        # Until a resumed run begins to train, the state that it loaded is the one that counts.
-        checkpoint[_KEY] = self._saved or freeze_state(pl_module)
+        if self._is_resuming:  # the model may not have the loaded freezes yet, so pass those on
+            checkpoint[_FREEZE_STATE_KEY] = self._saved
+        else:
+            checkpoint[_FREEZE_STATE_KEY] = freeze_state(pl_module)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -140,103 +155,146 @@ class FreezeCallback(Callback):
         refuse_if_incomplete(checkpoint)
         ends_sweep = self._has_saved  # only a finder loads after a save, to undo its sweep
         self._has_saved = False
-        if self._is_starting and not ends_sweep:
-            self._saved = checkpoint.get(_KEY)  # the optimizers must first be built as they were
-        elif _KEY in checkpoint:
-            log = _ignore if ends_sweep else rank_zero_info
-            restore(pl_module, checkpoint[_KEY], None, log)
+        resumes_fit = self._is_starting and not ends_sweep
+        if resumes_fit:  # the freezes have to wait until the optimizers are built as they were
+            self._saved = checkpoint.get(_FREEZE_STATE_KEY)
+        elif _FREEZE_STATE_KEY in checkpoint:
+            log = _log_nothing if ends_sweep else rank_zero_info
+            restore(pl_module, checkpoint[_FREEZE_STATE_KEY], schedule=None, log=log)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._sweeps = None
+        """Check the stages, and give the model the freezes that its summary should show."""
+        self._sweeps = None  # no finder runs from here on
         if self._omit is not None:
-            begin_run(pl_module)  # compares the weights with `base` ahead of the first save
-        self._start(trainer, pl_module)
-        if not self._saved:  # for the model summary, which comes next
-            self._apply(trainer, pl_module)
-        if is_a(trainer.strategy, "ModelParallelStrategy"):  # which restores after this hook
-            load_all_optimizer_state(trainer.strategy, on=True)
+            compare_weights_with_base(pl_module)
+        self._unfreeze_and_check_stages(trainer, pl_module)
+        if self._is_resuming:
+            self._restore_resumed_freezes(pl_module)
+        else:
+            self._apply_stage_quietly(trainer, pl_module)
+        # Unlike the usual strategies, this one loads its checkpoint after this hook.
+        if is_a(trainer.strategy, "ModelParallelStrategy"):
+            patch_optimizer_loading(trainer.strategy)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        load_all_optimizer_state(trainer.strategy, on=False)  # any resume has loaded it by now
+        unpatch_optimizer_loading(trainer.strategy)  # if it was patched, any load is over by now
         # The module's own `on_train_start` comes next, and must not change a resumed run's freezes.
-        if self._saved:
-            AfterNextCall(pl_module, "on_train_start", self._restore_again).install(pl_module)
+        if self._is_resuming:
+            override = AfterNextCall(pl_module, "on_train_start", self._overrule_module_freezes)
+            override.install(pl_module)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._advance(trainer, pl_module)
+        self._before_epoch_or_batch(trainer, pl_module)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        self._advance(trainer, pl_module)
+        self._before_epoch_or_batch(trainer, pl_module)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._is_starting:  # resumed after the epoch's last batch
-            self._advance(trainer, pl_module)
+        if self._is_starting:  # the run has resumed after the epoch's last batch
+            self._begin_training(trainer, pl_module)
 
-    def _before_sweep(self, trainer: Trainer, module: LightningModule, sweeps: int) -> None:
+    def _reset_for_new_run(self, *, is_fit: bool) -> None:
+        """Forget what an earlier `fit`, evaluation or prediction has left in this callback."""
+        self._saved = None
+        self._is_starting = is_fit
+        self._sweeps = 0
+        self._has_saved = False
+
+    def _prepare_for_next_finder(self, trainer: Trainer, module: LightningModule) -> None:
         """Prepare the model for the next of Lightning's finders, if one is still to run.
 
         A finder runs before `on_fit_start` and with no callbacks. The checkpoint that it saves
-        first is the only sign of it that a callback gets. `sweeps` is how many have run so far.
+        first is the only sign of it that a callback gets.
         """
+        assert self._sweeps is not None
         finders = callbacks_of(trainer, "LearningRateFinder", "BatchSizeFinder")
-        if self._driver and sweeps < len(finders):
-            self._sweeps = sweeps + 1
-            self._driver.start(module, trainer.optimizers)  # unfreezes every stage
-            # The rate is for the first stage. The batch size has to suit every stage.
-            if is_a(finders[sweeps], "LearningRateFinder"):
-                self._apply(trainer, module)
-            self._begin_upcast(trainer, module)
+        if not self._driver or self._sweeps >= len(finders):
+            return
+        next_finder = finders[self._sweeps]
+        self._sweeps += 1
+        self._unfreeze_and_check_stages(trainer, module)
+        # The rate is for the first stage. The batch size has to suit every stage.
+        if is_a(next_finder, "LearningRateFinder"):
+            self._apply_stage_quietly(trainer, module)
+        if self._upcast:
+            _upcast_what_trains(trainer, module)
 
-    def _start(self, trainer: Trainer, module: LightningModule) -> None:
-        """Unfreeze and check every stage. In a resumed run, then restore the saved freezes."""
+    def _unfreeze_and_check_stages(self, trainer: Trainer, module: LightningModule) -> None:
+        """Unfreeze all that any stage trains, and raise if the optimizers lack some of it."""
         if self._driver:
             self._driver.start(module, trainer.optimizers)
-        if self._saved:
-            schedule = self._driver.schedule if self._driver else None
-            restore(module, self._saved, schedule, rank_zero_info)
 
-    def _restore_again(self, module: LightningModule) -> None:
+    def _restore_resumed_freezes(self, module: LightningModule) -> None:
+        """Give the model the freezes of the checkpoint that `fit` resumes from."""
+        assert self._saved is not None
+        schedule = self._driver.schedule if self._driver else None
+        restore(module, self._saved, schedule, rank_zero_info)
+
+    def _overrule_module_freezes(self, module: LightningModule) -> None:
         """Restore the checkpoint's freezes over any that the module's `on_train_start` made.
 
         This runs straight after that hook, so before any callback acts on the first batch.
         """
         # The override that calls this may have outlived the run that installed it.
-        if self._saved and self in module.trainer.callbacks:  # type: ignore[attr-defined]
-            self._start(module.trainer, module)
+        if self._is_resuming and self in module.trainer.callbacks:  # type: ignore[attr-defined]
+            self._unfreeze_and_check_stages(module.trainer, module)
+            self._restore_resumed_freezes(module)
 
-    def _apply(self, trainer: Trainer, module: LightningModule) -> None:
-        """Apply the current stage, without the checks and the log line of `_advance`."""
+    def _apply_stage_quietly(self, trainer: Trainer, module: LightningModule) -> None:
+        """Apply the current stage, without checking or logging it."""
         if self._driver:
             position = self._driver.position(trainer.current_epoch, trainer.global_step)
             self._driver.apply(module, trainer.optimizers, position)
 
-    def _advance(self, trainer: Trainer, module: LightningModule) -> None:
-        """Apply the current stage before an epoch or a batch."""
+    def _apply_stage(self, trainer: Trainer, module: LightningModule) -> None:
+        """Apply the current stage. If it is a new one, check it and log it."""
+        if self._driver:
+            epoch, step = epoch_and_step_for_schedule(trainer)
+            self._driver.advance(module, trainer.optimizers, epoch, step)
+
+    def _before_epoch_or_batch(self, trainer: Trainer, module: LightningModule) -> None:
         if self._is_starting:
             self._begin_training(trainer, module)
-        elif self._driver:
-            self._driver.advance(module, trainer.optimizers, *progress(trainer))
+        else:
+            self._apply_stage(trainer, module)
 
     def _begin_training(self, trainer: Trainer, module: LightningModule) -> None:
         """Apply the run's first stage, now that every hook which prepares the model has run."""
-        # The module may have frozen something in `on_train_start`. In a resumed run,
-        # `_restore_again` has already dealt with that.
-        if not self._saved:
-            self._start(trainer, module)
-        self._saved = None
+        # `on_fit_start` has done this too, but the module's `on_train_start` may have frozen
+        # something since. A resumed run has repeated it already, straight after that hook.
+        if not self._is_resuming:
+            self._unfreeze_and_check_stages(trainer, module)
+        self._saved = None  # any resume is complete
         self._is_starting = False
+        self._apply_stage(trainer, module)
         if self._driver:
-            self._driver.advance(module, trainer.optimizers, *progress(trainer))
-            self._driver.check_length(module, *length_of_run(trainer))  # may warn of a short run
-        self._begin_upcast(trainer, module)
-
-    def _begin_upcast(self, trainer: Trainer, module: LightningModule) -> None:
-        """Under `upcast=True`, put what trains in float32, and warn if autocast is missing."""
+            epochs, steps = length_of_run(trainer)
+            self._driver.check_length(module, epochs, steps)  # warns if a `Rotation` needs longer
         if self._upcast:
-            is_mixed = trainer.precision.endswith("mixed")
-            missing_setting = None if is_mixed else "precision='bf16-mixed' or '16-mixed'"
-            begin_upcast(module, missing_setting)
+            _upcast_what_trains(trainer, module)
 
 
-def _ignore(line: str) -> None:
-    """Log nothing."""
+def _prepare_to_load_float32(trainer: Trainer, module: LightningModule, *, is_fit: bool) -> None:
+    """Under `upcast=True`, keep a checkpoint's float32 weights from being rounded as they load."""
+    if is_fit:
+        check_can_upcast(trainer, module)
+        prepare_upcast(module)
+    # An evaluation can run a model that has two precisions only under autocast.
+    elif _has_autocast(trainer) and not is_upcast(module):
+        prepare_upcast(module)
+
+
+def _upcast_what_trains(trainer: Trainer, module: LightningModule) -> None:
+    """Put what trains in float32, and warn if that needs an autocast which the trainer has off."""
+    if _has_autocast(trainer):
+        begin_upcast(module, missing_setting=None)
+    else:
+        begin_upcast(module, missing_setting="precision='bf16-mixed' or '16-mixed'")
+
+
+def _has_autocast(trainer: Trainer) -> bool:
+    return trainer.precision.endswith("mixed")
+
+
+def _log_nothing(line: str) -> None:
+    pass

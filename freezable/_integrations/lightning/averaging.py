@@ -19,12 +19,12 @@ from ..._errors import FreezableError
 from ..._torch.hooks import Handle, add_global_hook
 from ..._torch.tensors import HALF
 from ..._torch.tree import own_buffers, without_none
-from .trainer import callbacks_of, is_imported
+from .trainer import callbacks_of, is_lightning_imported
 
-#: Whether `_undo_reset` is registered. It then stays for the life of the process.
+#: Whether `_on_buffer_assigned` is registered. It then stays for the life of the process.
 _is_watching_buffers = False
 #: For each held module that may be in the middle of a reset, its buffers from before.
-_statistics: WeakKeyDictionary[nn.Module, dict[str, Tensor]] = WeakKeyDictionary()
+_buffers_before_reset: WeakKeyDictionary[nn.Module, dict[str, Tensor]] = WeakKeyDictionary()
 
 
 def check_can_upcast(trainer: Any, module: nn.Module) -> None:
@@ -44,7 +44,7 @@ def check_can_upcast(trainer: Any, module: nn.Module) -> None:
         )
 
 
-def progress(trainer: Any) -> tuple[int, int]:
+def epoch_and_step_for_schedule(trainer: Any) -> tuple[int, int]:
     """The epoch and the step by which a schedule picks its stage.
 
     In the epoch that weight averaging adds, both are one less, so that no new stage begins there.
@@ -58,42 +58,53 @@ def progress(trainer: Any) -> tuple[int, int]:
     return epoch, step
 
 
-def keep_held_statistics(change: Change | None = None) -> None:
-    """From now on, undo the reset of any held BatchNorm, if the program uses Lightning.
-
-    `change` is ignored. It is there so that this function can be a listener.
-    """
+@on_first_use  # a spawned process calls no `freeze`, but unpickles its freezes
+def protect_held_statistics_globally() -> None:
+    """From now on, undo the reset of any held BatchNorm, if the program uses Lightning."""
     global _is_watching_buffers
-    if not _is_watching_buffers and is_imported():
-        _is_watching_buffers = True
-        add_global_hook("buffer", Handle(), _undo_reset)
+    if _is_watching_buffers or not is_lightning_imported():
+        return
+    _is_watching_buffers = True
+    never_removed = Handle()
+    add_global_hook("buffer", never_removed, _on_buffer_assigned)
 
 
-listener(keep_held_statistics)
-on_first_use(keep_held_statistics)  # a spawned process only unpickles its freezes
+@listener
+def _protect_after_change(change: Change) -> None:
+    """Try again after each freeze, since the program may import Lightning after its first one."""
+    protect_held_statistics_globally()
 
 
-def _undo_reset(module: nn.Module, name: str, new: Tensor | None) -> Tensor | None:
-    """See each assignment of a buffer, and put back a held module's statistics after a reset.
+def _on_buffer_assigned(module: nn.Module, name: str, new: Tensor | None) -> Tensor | None:
+    """Put back a held module's statistics when `StochasticWeightAveraging` has reset them.
 
-    `StochasticWeightAveraging` assigns a mean and a variance, sets `momentum` to None, and then
-    runs `num_batches_tracked *= 0`. So the buffers are copied at the first of those steps, and put
-    back at the last. A tensor that this hook returns is assigned in place of `new`.
+    That callback assigns `running_mean` and `running_var`, sets `momentum` to None, and then runs
+    `num_batches_tracked *= 0`. torch calls this hook before each assignment of a buffer. If the
+    hook returns a tensor, torch assigns that in place of `new`.
     """
     if torch.compiler.is_compiling() or not is_held(module):
         return None
-    buffers = own_buffers(module)
-    if name == "running_mean":
-        _statistics[module] = {key: old.clone() for key, old in without_none(buffers).items()}
-    if name != "num_batches_tracked":
-        return None
+    if name == "running_mean":  # this may be the first step of a reset
+        _remember_buffers(module)
+    elif name == "num_batches_tracked":  # and this may be the last
+        return _restore_buffers_if_reset(module, new)
+    return None
 
-    before = _statistics.pop(module, None)
-    if not before:
+
+def _remember_buffers(module: nn.Module) -> None:
+    buffers = without_none(own_buffers(module))
+    _buffers_before_reset[module] = {name: buffer.clone() for name, buffer in buffers.items()}
+
+
+def _restore_buffers_if_reset(module: nn.Module, new_count: Tensor | None) -> Tensor | None:
+    """If assigning `new_count` ends a reset, put the old buffers back and return the old count."""
+    old_buffers = _buffers_before_reset.pop(module, None)
+    if not old_buffers:
         return None
-    # `*= 0` assigns the same tensor again.
-    is_reset = new is buffers[name] and vars(module).get("momentum", 0) is None
-    if not is_reset:
+    live_buffers = own_buffers(module)  # the dict in which torch keeps them, and not a copy
+    count_changed_in_place = new_count is live_buffers["num_batches_tracked"]  # as by `*= 0`
+    momentum_is_none = "momentum" in vars(module) and vars(module)["momentum"] is None
+    if not (count_changed_in_place and momentum_is_none):
         return None
-    buffers.update(before)
-    return before[name]
+    live_buffers.update(old_buffers)
+    return old_buffers["num_batches_tracked"]

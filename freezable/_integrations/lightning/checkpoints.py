@@ -10,9 +10,7 @@ user names with `base=`. A shared file lies beside the checkpoints, and has what
 """
 
 import functools
-import posixpath
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary, ref
@@ -22,10 +20,7 @@ from torch import Tensor, nn
 
 from ..._checkpoints.base import BaseCheck
 from ..._checkpoints.compact import MANIFEST, Omitted, unpack
-from ..._checkpoints.fetch import folders_beside
-from ..._checkpoints.files import on_the_host, partial_name
 from ..._checkpoints.omit import Omission, fetcher_for, omission_of, with_versions
-from ..._checkpoints.shared import Folder, LocalFolder
 from ..._errors import FreezableError
 from ..._selectors import Selector
 from ..._torch.overrides import AfterNextCall, Override, ensure_override
@@ -33,69 +28,20 @@ from ..._torch.paths import Paths
 from ..._torch.tensors import has_no_values
 from ..._torch.tree import Tree
 from ..omit_request import OmitRequest
+from .folders import folder_of, folders_with_shared_files
 
 #: The precisions under which Lightning converts the module, which it does after a restore.
-_CONVERTED = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
+_DTYPE_BY_PRECISION = {
+    "16-true": torch.float16,
+    "bf16-true": torch.bfloat16,
+    "64-true": torch.float64,
+}
 #: The entries of a checkpoint that hold the module's weights. `WeightAveraging` adds the second.
-_STATES = ("state_dict", "current_model_state")
+_WEIGHT_ENTRIES = ("state_dict", "current_model_state")
 #: Lightning's tuners delete these files after one use, and would leave a shared file behind.
 _TUNERS_FILES = (".lr_find_", ".scale_batch_size_")
 #: For each module, the callback that has `omit=`, and what its checkpoints leave out.
 _requests: WeakKeyDictionary[nn.Module, OmitRequest] = WeakKeyDictionary()
-
-
-@dataclass(frozen=True)
-class _RemoteFolder:
-    """A folder at a URL, which Lightning reaches through fsspec."""
-
-    url: str
-
-    def __str__(self) -> str:
-        return self.url
-
-    def _locate(self, name: str) -> tuple[Any, str]:
-        """The fsspec file system, and the path in it of the file with this name."""
-        from fsspec.core import url_to_fs  # type: ignore[import-untyped]
-
-        file_system, folder = url_to_fs(self.url)
-        return file_system, posixpath.join(folder, name)
-
-    def has(self, name: str) -> bool:
-        file_system, path = self._locate(name)
-        return bool(file_system.exists(path))
-
-    def read(self, name: str) -> object:
-        file_system, path = self._locate(name)
-        try:
-            with file_system.open(path, "rb") as file:
-                return torch.load(file, map_location="cpu", weights_only=True)
-        except Exception as error:  # a damaged pickle can raise anything
-            raise FreezableError(f"Cannot read {name!r} in '{self}': {error}.") from error
-
-    def write(self, name: str, state: dict[str, Any]) -> None:
-        file_system, path = self._locate(name)
-        _, partial = self._locate(partial_name(name))
-        file_system.makedirs(posixpath.dirname(path), exist_ok=True)
-        with file_system.open(partial, "wb") as file:
-            torch.save(on_the_host(state), file)
-        file_system.mv(partial, path)
-
-
-def _is_url(path: str | Path) -> bool:
-    return "://" in str(path)
-
-
-def _folder_at(path: str | Path) -> Folder:
-    if _is_url(path):
-        return _RemoteFolder(str(path))
-    return LocalFolder(Path(path).expanduser().resolve())
-
-
-def _folder_of(file: str | Path) -> Folder:
-    """The folder that contains this file."""
-    if _is_url(file):
-        return _folder_at(posixpath.dirname(file))
-    return _folder_at(Path(file).parent)
 
 
 def refuse_if_incomplete(checkpoint: dict[str, Any]) -> None:
@@ -124,30 +70,36 @@ def set_up_omission(
             "the weights in its own way. Drop omit=, or train on one device or with DDP."
         )
     ensure_override(trainer, "save_checkpoint", _save_checkpoint)
-    ensure_override(module, "on_load_checkpoint", _load)
-    dtype = _CONVERTED.get(trainer.precision)
+    ensure_override(module, "on_load_checkpoint", _complete_before_loading)
+    dtype = _DTYPE_BY_PRECISION.get(trainer.precision)
     # A part such as a teacher model may be built only for training. So each selector has to match
     # something only in `fit`.
-    strict = trainer.state.fn == "fit"
-    lasting = [Path(base)] if base else []  # the files that checkpoints may rely on
+    is_fit = trainer.state.fn == "fit"
+    reliable_files = [Path(base)] if base else []  # from which omitted weights can be read again
 
-    # The weights count as unchanged from here on, so the layers have to exist by then.
-    def after_building(module: nn.Module) -> None:
+    def note_unchanged_weights(module: nn.Module) -> None:
         omission = Omission(
-            module, selector, strict=strict, base=base, lasting=lasting, dtype=dtype
+            module, selector, strict=is_fit, base=base, lasting=reliable_files, dtype=dtype
         )
         _requests[module] = OmitRequest(ref(callback), omission)
 
+    _call_once_built(module, note_unchanged_weights)
+
+
+def _call_once_built(module: Any, function: Callable[[nn.Module], None]) -> None:
+    """Call `function(module)` after the last hook in which the module may build its layers."""
     # Lightning calls `configure_model` after `setup`, but only if the module has its own.
-    has_own = type(module).configure_model.__qualname__ != "ModelHooks.configure_model"
-    last_hook = "configure_model" if has_own else "setup"
-    override = AfterNextCall(module, last_hook, after_building)
-    vars(override)["__wrapped__"] = getattr(type(module), override.name)  # Lightning checks it
+    has_configure_model = type(module).configure_model.__qualname__ != "ModelHooks.configure_model"
+    last_hook = "configure_model" if has_configure_model else "setup"
+    override = AfterNextCall(module, last_hook, function)
+    # To tell whether the module has a hook of its own, Lightning's `is_overridden` compares the
+    # hook's `__wrapped__` with the method of `LightningModule`.
+    vars(override)["__wrapped__"] = getattr(type(module), last_hook)
     override.install(module)
 
 
-def begin_run(module: nn.Module) -> None:
-    """Note the values with which a run begins."""
+def compare_weights_with_base(module: nn.Module) -> None:
+    """Find out now which unchanged weights the base has, so that the first save need not."""
     _requests[module].omission.begin(module.state_dict())
 
 
@@ -158,12 +110,11 @@ def _save_checkpoint(
 
     This replaces the trainer's `save_checkpoint`, which is `original`.
     """
-    module = trainer.lightning_module
-    is_asked = module in _requests and _requests[module].callback() in trainer.callbacks
-    # Every rank gets here, but Lightning writes only the checkpoint of the first.
-    if not is_asked or not trainer.is_global_zero or Path(filepath).name.startswith(_TUNERS_FILES):
+    if not _should_omit(trainer, filepath):
         return original(filepath, *args, **kwargs)
-    override = Override(module, "on_save_checkpoint", functools.partial(_save, filepath))
+    module = trainer.lightning_module
+    hook = functools.partial(_omit_after_saving, filepath)
+    override = Override(module, "on_save_checkpoint", hook)
     try:
         override.install(module)
         return original(filepath, *args, **kwargs)
@@ -171,95 +122,125 @@ def _save_checkpoint(
         override.remove(module)
 
 
-def _save(path: str | Path, module: Any, original: Any, checkpoint: dict[str, Any]) -> None:
+def _should_omit(trainer: Any, filepath: str | Path) -> bool:
+    """Whether this process has to leave weights out of the checkpoint that goes to `filepath`."""
+    module = trainer.lightning_module
+    has_our_callback = module in _requests and _requests[module].callback() in trainer.callbacks
+    if not has_our_callback:
+        return False
+    if not trainer.is_global_zero:  # every rank builds a checkpoint, but only the first writes it
+        return False
+    return not Path(filepath).name.startswith(_TUNERS_FILES)
+
+
+def _omit_after_saving(
+    path: str | Path, module: Any, original: Any, checkpoint: dict[str, Any]
+) -> None:
     """Run the module's `on_save_checkpoint`, and then take the omitted weights out."""
-    # The user's hook may rename keys. This list also keeps the values alive, and their ids valid.
-    given = [item for name in _STATES for item in checkpoint.get(name, {}).items()]
+    items_before_hook = _weight_items(checkpoint)
     original(checkpoint)
-    old_key_by_id = {id(value): key for key, value in given}
 
     omission = _requests[module].omission
-    use_base = omission.base is None or not _may_be_replaced(omission.base, path)
-    for name in _STATES:
-        state = checkpoint.get(name)
+    base_is_at_risk = omission.base is not None and _may_be_replaced(omission.base, path)
+    for entry in _WEIGHT_ENTRIES:
+        state = checkpoint.get(entry)
         if not state:
             continue
-        old_keys = {key: old_key_by_id.get(id(value), key) for key, value in state.items()}
-        checkpoint[name] = omission.compact(
-            state, _folder_of(path), old_keys=old_keys, use_base=use_base
+        old_keys = _keys_before_hook(state, items_before_hook)
+        checkpoint[entry] = omission.compact(
+            state, folder_of(path), old_keys=old_keys, use_base=not base_is_at_risk
         )
+
+
+def _weight_items(checkpoint: dict[str, Any]) -> list[tuple[str, Any]]:
+    """The key and the value of each weight in the checkpoint."""
+    return [item for entry in _WEIGHT_ENTRIES for item in checkpoint.get(entry, {}).items()]
+
+
+def _keys_before_hook(
+    state: dict[str, Any], items_before_hook: list[tuple[str, Any]]
+) -> dict[str, str]:
+    """For each key of `state`, the key that its value had before the user's hook could rename it.
+
+    A value is recognised by its identity. One that the hook has added keeps its present key.
+    """
+    old_key_by_id = {id(value): key for key, value in items_before_hook}
+    return {key: old_key_by_id.get(id(value), key) for key, value in state.items()}
 
 
 def _may_be_replaced(base: Path, checkpoint: str | Path) -> bool:
     """Whether `base` looks like a checkpoint beside this one, which may be replaced or deleted."""
     base = base.resolve()
-    return _folder_of(base) == _folder_of(checkpoint) and base.suffix == Path(checkpoint).suffix
+    return folder_of(base) == folder_of(checkpoint) and base.suffix == Path(checkpoint).suffix
 
 
-def _load(module: Any, original: Callable[[Any], None], checkpoint: dict[str, Any]) -> None:
+def _complete_before_loading(
+    module: Any, original: Callable[[Any], None], checkpoint: dict[str, Any]
+) -> None:
     """Put the omitted weights back in, and then run the module's `on_load_checkpoint`."""
     path = module.trainer.ckpt_path
     label = f"'{path}'" if path else "The checkpoint"
-    # For each omitted key that the module lacks, the tensor on the meta device that stands for it.
-    blanks: dict[Tensor, Omitted] = {}
-    for name in _STATES:
-        compact = checkpoint.get(name, {})
+    placeholders = _put_back_omitted(module, checkpoint, label)
+    original(checkpoint)
+    if placeholders:  # the user's hook may have renamed their keys, or built the layers for them
+        _replace_placeholders(module, checkpoint, placeholders, label)
+
+
+def _put_back_omitted(module: Any, checkpoint: dict[str, Any], label: str) -> dict[Tensor, Omitted]:
+    """Give the checkpoint a tensor for each omitted weight. `label` names it in error messages.
+
+    A key that the module lacks gets only a placeholder on the meta device. This returns those
+    placeholders, each with the `Omitted` that it stands for.
+    """
+    placeholders = {}
+    for entry in _WEIGHT_ENTRIES:
+        compact = checkpoint.get(entry, {})
         if MANIFEST not in compact:  # it was saved without `omit=`
             continue
         values = unpack(compact, label)  # has an `Omitted` in place of each weight left out
-        state = with_versions(compact, _completed(values, module, label))
-        checkpoint[name] = state
+        completed = _recover_omitted(values, module, label)
+        checkpoint[entry] = with_versions(compact, completed)  # keeps the `_metadata` of `compact`
         for key, value in values.items():
-            if isinstance(value, Omitted) and has_no_values(state[key]):
-                blanks[state[key]] = value
+            if isinstance(value, Omitted) and has_no_values(completed[key]):
+                placeholders[completed[key]] = value
+    return placeholders
 
-    original(checkpoint)
-    if not blanks:
-        return
 
-    # The user's hook may have renamed those keys, or built the layers for them.
-    for name in _STATES:
-        state = checkpoint.get(name, {})
+def _replace_placeholders(
+    module: Any, checkpoint: dict[str, Any], placeholders: dict[Tensor, Omitted], label: str
+) -> None:
+    """Try again to recover the omitted weights that these tensors in the checkpoint stand for."""
+    for entry in _WEIGHT_ENTRIES:
+        state = checkpoint.get(entry, {})
         still_omitted = {
-            key: blanks[value]
+            key: placeholders[value]
             for key, value in state.items()
-            if has_no_values(value) and value in blanks
+            if has_no_values(value) and value in placeholders
         }
-        state.update(_completed(still_omitted, module, label))
+        state.update(_recover_omitted(still_omitted, module, label))
 
 
-def _completed(values: dict[str, Any], module: Any, label: str) -> dict[str, Any]:
-    """`values` with a tensor for each `Omitted`, from the module itself or from a file.
+def _recover_omitted(values: dict[str, Any], module: Any, label: str) -> dict[str, Any]:
+    """Return `values` with a tensor for each `Omitted`, and have later saves omit those again.
 
-    `label` names the checkpoint in an error message.
+    Each tensor is the module's own if that has the omitted values, and otherwise comes from a file.
+    For a key that the module lacks, it is a placeholder on the meta device. `label` names the
+    checkpoint in the error that is raised if some values are nowhere to be found.
     """
     paths = Paths.of_tree(Tree(module), buffers=True)
-    fetcher = fetcher_for(module, paths, _folders_to_search(module.trainer))
-    own = module.state_dict()
-    # Compare what was omitted with the module's own values, and look in files for what differs.
-    base = BaseCheck(paths, values, own, fetcher)
-    problems = list(base.problems())
+    fetcher = fetcher_for(module, paths, folders_with_shared_files(module.trainer))
+    module_state = module.state_dict()
+    check = BaseCheck(paths, values, module_state, fetcher)
+    problems = list(check.problems())
     if problems:
         heading = f"{label} was saved with omit=, and does not fit; nothing was loaded."
         raise FreezableError("\n- ".join([heading, *problems]))
-    completed = base.completed(in_place=False)
+    completed = check.completed(in_place=False)
+
     omission = omission_of(module)
     if omission:
-        # Have later checkpoints leave out the same values, even those that came from a file.
-        replaced = {key: completed[key] for key in [*base.fetched, *base.patched]}
-        omission.note_loaded(values, {**own, **replaced})
+        # The load will replace what came from a file, and what had saved rows written into it.
+        replaced = {key: completed[key] for key in [*check.fetched, *check.patched]}
+        state_after_load = {**module_state, **replaced}
+        omission.note_loaded(values, state_after_load)
     return completed
-
-
-def _folders_to_search(trainer: Any) -> list[Folder]:
-    """Where shared files may be: beside the checkpoint being loaded, and where this run saves."""
-    folders: list[Folder] = []
-    path = trainer.ckpt_path
-    if path and _is_url(path):
-        folders.append(_folder_of(path))
-    elif path:
-        folders += folders_beside(path)
-    for callback in trainer.checkpoint_callbacks:
-        if getattr(callback, "dirpath", None):
-            folders.append(_folder_at(callback.dirpath))
-    return folders

@@ -18,12 +18,12 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from ..._core.eval_mode.guard import before_eval
-from ..._core.eval_mode.hold import hold_of
+from ..._core.eval_mode.hold import Hold, hold_of
 from ..._core.eval_mode.switch import set_mode_now_or_after_hold
 from ..._core.listeners import Change, listener
 from ..._torch.overrides import toggle_override
 from ..._torch.private.stack import running_frame
-from .trainer import is_imported
+from .trainer import is_lightning_imported
 
 
 class _HeldMode(NamedTuple):
@@ -40,29 +40,35 @@ _holds_before: WeakKeyDictionary[object, dict[nn.Module, _HeldMode]] = WeakKeyDi
 @before_eval.register
 def _watch_evaluation() -> None:
     """If Lightning is evaluating or predicting now, take over how it will restore the modes."""
-    if not is_imported():
+    if not is_lightning_imported():
         return
-    for name in ("evaluation_loop", "prediction_loop"):
-        frame = running_frame(f".loops.{name}", "run")
-        if frame is None:
-            continue
-        loop = frame.f_locals["self"]
+    for loop in _running_loops():
         modes = getattr(loop, "_module_mode", None)  # older prediction loops restore nothing
-        if modes is not None and modes not in _holds_before:
-            _holds_before[modes] = _held_modes(loop.trainer.lightning_module)
-            toggle_override(modes, "restore", _restore_modes, on=True)
+        if modes is None or modes in _holds_before:
+            continue
+        _holds_before[modes] = _held_modes(loop.trainer.lightning_module)
+        toggle_override(modes, "restore", _restore_modes, on=True)
+
+
+def _running_loops() -> list[Any]:
+    """Lightning's loops for evaluation and prediction whose `run` is on this thread's stack."""
+    loops = []
+    for module_name in (".loops.evaluation_loop", ".loops.prediction_loop"):
+        frame = running_frame(module_name, "run")
+        if frame is not None:
+            loops.append(frame.f_locals["self"])
+    return loops
 
 
 @listener
 def _watch_evaluation_after_change(change: Change) -> None:
     """A model's first freeze may be called in a hook of an evaluation that has already begun."""
-    if (
-        change.is_freeze_or_unfreeze
-    ):  # it is empty for `as_frozen`, and for a call that is being rolled back
+    if change.is_freeze_or_unfreeze:
         _watch_evaluation()
 
 
 def _held_modes(module: nn.Module) -> dict[nn.Module, _HeldMode]:
+    """The held modules at any depth, each with the modes that its `Hold` has now."""
     found = {}
     for part in module.modules():
         hold = hold_of(part)
@@ -81,15 +87,36 @@ def _restore_modes(modes: Any, restore: Callable[[nn.Module], None], module: nn.
     for name, part in module.named_modules():
         hold = hold_of(part)
         before = held_before.get(part)
-        if hold is not None and hold.mode_after_hold is not None:
-            # Lightning must not assign a mode to a module that is held now.
-            was_training = modes.mode.pop(name, False)
-            if was_training:  # so it was frozen during the evaluation
-                hold.requested_mode = True
-                set_mode_now_or_after_hold(part, True)  # only sets `mode_after_hold`, as it is held
-            elif before is not None:  # forget the `eval()` with which the evaluation began
-                hold.requested_mode = before.requested_mode
-        elif part.training or (before is not None and before.mode_after_hold):
-            modes.mode[name] = True  # it was unfrozen during the evaluation
-            set_mode_now_or_after_hold(part, True)
+        if hold is not None and hold.is_held:
+            was_training = modes.mode.pop(name, False)  # so that Lightning assigns it no mode
+            _update_hold(part, hold, before, was_training=was_training)
+        elif _should_resume_training(part, before):
+            modes.mode[name] = True
+            set_mode_now_or_after_hold(part, mode=True)
     restore(module)
+
+
+def _update_hold(
+    part: nn.Module, hold: Hold, before: _HeldMode | None, *, was_training: bool
+) -> None:
+    """Have a module that is held now forget the `eval()` with which the evaluation began.
+
+    `before` is None if it was not held then, and `was_training` is the mode that it had.
+    """
+    if was_training:  # so it was frozen during the evaluation
+        hold.requested_mode = True
+        set_mode_now_or_after_hold(part, mode=True)  # it will train once it is unfrozen
+    elif before is not None:
+        hold.requested_mode = before.requested_mode
+
+
+def _should_resume_training(part: nn.Module, before: _HeldMode | None) -> bool:
+    """Whether a module that is not held has to train, even if Lightning has saved eval mode for it.
+
+    `before` is None if it was not held when the evaluation began.
+    """
+    # The evaluation began with `eval()`, so a later call, such as `unfreeze`, has set this flag.
+    if part.training:
+        return True
+    # It was unfrozen during the evaluation, and only its hold had kept it out of training mode.
+    return before is not None and before.mode_after_hold

@@ -18,9 +18,14 @@ from ..._torch.paths import Paths
 from ..._torch.tree import Tree
 
 
-def load_all_optimizer_state(strategy: Any, on: bool) -> None:
-    """Add or remove the override with which the strategy loads all saved optimizer state."""
-    toggle_override(strategy, "load_checkpoint", _load_checkpoint, on)
+def patch_optimizer_loading(strategy: Any) -> None:
+    """Have the strategy's later loads restore all the optimizer state that was saved."""
+    toggle_override(strategy, "load_checkpoint", _load_checkpoint, on=True)
+
+
+def unpatch_optimizer_loading(strategy: Any) -> None:
+    """Undo `patch_optimizer_loading`. This does nothing to a strategy that is not patched."""
+    toggle_override(strategy, "load_checkpoint", _load_checkpoint, on=False)
 
 
 def _load_checkpoint(
@@ -34,30 +39,36 @@ def _load_checkpoint(
         return original(checkpoint_path, **options)
 
     with_state = _params_for(module, keys)
-    flags = {param: param.requires_grad for param in module.parameters()}
+    flags_before = {param: param.requires_grad for param in module.parameters()}
     try:
-        for param in flags:
+        for param in flags_before:
             set_requires_grad(param, param in with_state)
         return original(checkpoint_path, **options)
     finally:
-        for param, flag in flags.items():
+        for param, flag in flags_before.items():
             set_requires_grad(param, flag)
 
 
 def _keys_with_state(path: Path, weights_only: bool | None) -> list[int | str] | None:
     """The keys of the parameters that have optimizer state, or None if this is no checkpoint."""
-    from torch.distributed.checkpoint.filesystem import FileSystemReader
-
     if path.is_file():
         saved = torch.load(path, mmap=True, map_location="cpu", weights_only=weights_only)
-        return [key for state in saved.get("optimizer_states", ()) for key in state["state"]]
+        optimizers = saved.get("optimizer_states", ())
+        return [key for optimizer in optimizers for key in optimizer["state"]]
     if (path / ".metadata").is_file():
-        # Each place is a path in the nested checkpoint, such as
-        # ("optimizer_0", "state", "head.weight", "exp_avg").
-        places = FileSystemReader(path).read_metadata().planner_data.values()
-        of_optimizers = [place for place in places if place[0].startswith("optimizer_")]
-        return [place[2] for place in of_optimizers if place[1] == "state"]
+        return _keys_with_state_in_shards(path)
     return None
+
+
+def _keys_with_state_in_shards(folder: Path) -> list[int | str]:
+    """The names of the parameters that have optimizer state in a distributed checkpoint."""
+    from torch.distributed.checkpoint.filesystem import FileSystemReader
+
+    # Each place is a path in the nested checkpoint, such as
+    # ("optimizer_0", "state", "head.weight", "exp_avg").
+    places = FileSystemReader(folder).read_metadata().planner_data.values()
+    in_optimizers = [place for place in places if place[0].startswith("optimizer_")]
+    return [place[2] for place in in_optimizers if place[1] == "state"]
 
 
 def _params_for(module: nn.Module, keys: list[int | str]) -> set[Any]:

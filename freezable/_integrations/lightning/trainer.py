@@ -13,7 +13,7 @@ add_wrapper("lightning", "_FabricModule", "_forward_module")
 add_wrapper("lightning_fabric", "_FabricModule", "_forward_module")
 
 
-def is_imported() -> bool:
+def is_lightning_imported() -> bool:
     """Whether the program has imported Lightning, under either of its names."""
     return "lightning" in sys.modules or "pytorch_lightning" in sys.modules
 
@@ -27,8 +27,8 @@ def length_of_run(trainer: Any) -> tuple[float, float]:
     """How many epochs and how many steps the run will take. Each is infinite if it is unknown."""
     if trainer.fast_dev_run:
         return math.inf, math.inf  # it is short on purpose, and deserves no warning of that
-    epochs = _limit(trainer.max_epochs)
-    steps = _limit(trainer.max_steps)
+    epochs = _limit_or_infinity(trainer.max_epochs)
+    steps = _limit_or_infinity(trainer.max_steps)
     batches = trainer.num_training_batches
     if not 0 < batches < math.inf:  # the length of an epoch is unknown
         return epochs, steps
@@ -41,6 +41,6 @@ def length_of_run(trainer: Any) -> tuple[float, float]:
     return epochs, steps
 
 
-def _limit(value: int | None) -> float:
+def _limit_or_infinity(value: int | None) -> float:
     """Lightning writes "no limit" as None or -1."""
     return math.inf if value is None or value < 0 else value
