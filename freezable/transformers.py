@@ -138,12 +138,13 @@ class FreezeCallback(TrainerCallback):
         model = kwargs["model"]
         if self._upcast:
             prepare_upcast(model)  # so that a resume does not round float32 weights
-        if _has_adapters_to_save(model, args):
-            self._keep_base_weights(unwrap(model), args, state)
+        if _can_save_peft_base_weights(model, args):
+            self._unfreeze_stages_of_peft_model(unwrap(model), args, state)
         else:
             self._driver.before_optimizers(model)  # unfreezes all that any stage trains
-        # For a peft model, `_keep_base_weights` decides what checkpoints leave out.
-        if self._omit is not None and not _peft.saves_only_adapters(unwrap(model)):
+        # peft leaves out the base weights by itself, whether or not the model is sharded.
+        is_peft = _peft.saves_only_adapters(unwrap(model))
+        if self._omit is not None and not is_peft:
             _transformers_checkpoints.set_up_omission(self, self._omit, self._base, model, args)
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
@@ -154,20 +155,14 @@ class FreezeCallback(TrainerCallback):
 
         self._epoch = int(state.epoch or 0)
         if is_resumed and self._driver.counts_epochs:
-            self._correct_epoch(args, state, kwargs["train_dataloader"])
+            self._epoch = _epoch_on_resume(args, state, kwargs["train_dataloader"])
 
         if self._upcast:
             expect_upcast(model, is_resumed)  # raises if a resume has rounded the weights already
-        self._driver.start(model, [kwargs["optimizer"]])  # unfreezes and checks every stage
-        self.on_step_begin(args, state, control, **kwargs)  # applies the current one
-        # This warns if the run is too short for a `Rotation`.
-        self._driver.check_length(model, state.num_train_epochs, state.max_steps)
+        self._apply_first_stage(args, state, control, **kwargs)
         if self._upcast:
-            _begin_upcast(model, args)
-
-        self._stop_trimming()  # no callback hears of a run that ends with an exception
-        if self._trim_backward and _transformers_backward.can_trim_backward(model):
-            _trims[self] = trim_backward(model)
+            _upcast_what_trains(model, args)
+        self._restart_trimming(model)
 
     def on_step_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         self._driver.advance(kwargs["model"], [kwargs["optimizer"]], self._epoch, state.global_step)
@@ -177,7 +172,7 @@ class FreezeCallback(TrainerCallback):
 
     def on_save(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         if self._omit is not None:
-            _transformers_checkpoints.after_save(kwargs["model"])
+            _transformers_checkpoints.compact_plain_module_checkpoint(kwargs["model"])
 
     def on_train_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         self._stop_trimming()
@@ -185,36 +180,41 @@ class FreezeCallback(TrainerCallback):
     def _prepare_checkpoints(
         self, model: nn.Module, args: Any, state: TrainerState, control: Any
     ) -> None:
-        """Note the weights that a run begins with, if its checkpoints are to leave some out."""
+        """If the run's checkpoints are to leave out weights, find out which files have those."""
         # With `add_callback` or `model_init`, `on_init_end` has not seen this model.
-        if _has_adapters_to_save(model, args) and not _peft.keeps_base_weights(model):
-            self._keep_base_weights(model, args, state)
+        if _can_save_peft_base_weights(model, args) and not _peft.is_under_callback(model):
+            self._unfreeze_stages_of_peft_model(model, args, state)
         if _peft.saves_only_adapters(model):
-            _peft.begin_run(model)
+            _peft.compare_with_pretrained_weights(model)
         elif self._omit is not None:
-            _transformers_checkpoints.begin_run(self, model, args, state, control)
+            _transformers_checkpoints.begin_omitting(self, model, args, state, control)
 
-    def _correct_epoch(self, args: Any, state: TrainerState, batches: Any) -> None:
-        """On a resume, work out the epoch from the step, as `Trainer` itself does.
+    def _unfreeze_stages_of_peft_model(
+        self, model: nn.Module, args: Any, state: TrainerState
+    ) -> None:
+        """Unfreeze all that any stage trains, and have it saved even if it is in no adapter."""
+        options = _peft.SaveOptions(args, base=self._base, has_omit=self._omit is not None)
+        _peft.silence_warning_of_unsaved_weights(model)
+        self._driver.before_optimizers(model)
+        _peft.save_base_weights_with_adapters(model, options, is_resumed=state.global_step > 0)
 
-        `Trainer` ignores the saved epoch. `batches` is the training dataloader.
+    def _apply_first_stage(
+        self, args: Any, state: TrainerState, control: Any, **kwargs: Any
+    ) -> None:
+        """Check that the optimizer serves every stage, and then apply one as before any step.
+
+        This also warns if the run is too short for a `Rotation`.
         """
-        if not has_length(batches):
-            raise FreezableError(
-                "Trainer loses count of the epochs when it resumes on data that has no length, so "
-                "this run would be in another stage than the one that was saved. Use unit='step'."
-            )
-        steps_per_epoch = math.ceil(len(batches) / args.gradient_accumulation_steps)
-        self._epoch = state.global_step // max(steps_per_epoch, 1)
+        model = kwargs["model"]
+        self._driver.start(model, [kwargs["optimizer"]])
+        self.on_step_begin(args, state, control, **kwargs)
+        self._driver.check_length(model, state.num_train_epochs, state.max_steps)
 
-    def _keep_base_weights(self, model: nn.Module, args: Any, state: TrainerState) -> None:
-        """Unfreeze all that any stage trains, and have peft's model save its base weights too."""
-        _peft.keep_base_weights(
-            model,
-            lambda: self._driver.before_optimizers(model),
-            _peft.Run(args, self._base, has_omit=self._omit is not None),
-            is_resumed=state.global_step > 0,
-        )
+    def _restart_trimming(self, model: nn.Module) -> None:
+        """Apply `trim_backward` for this run, if it is asked for and suits the model."""
+        self._stop_trimming()  # an earlier run that ended with an exception had no `on_train_end`
+        if self._trim_backward and _transformers_backward.can_trim_backward(model):
+            _trims[self] = trim_backward(model)
 
     def _stop_trimming(self) -> None:
         handle = _trims.pop(self, None)
@@ -222,19 +222,32 @@ class FreezeCallback(TrainerCallback):
             handle.remove()
 
 
-def _has_adapters_to_save(model: nn.Module, args: Any) -> bool:
+def _can_save_peft_base_weights(model: nn.Module, args: Any) -> bool:
     """Whether `Trainer` saves this model through peft, and not through a sharded engine."""
     is_peft = _peft.saves_only_adapters(unwrap(model))
     return is_peft and not _transformers_checkpoints.is_sharded(model, args)
 
 
-def _begin_upcast(model: nn.Module, args: Any) -> None:
-    """Upcast what trains, and extend `Trainer`'s autocast to `generate` if it will call that."""
-    dtype = _autocast_dtype(args)
-    missing_setting = None if dtype else "bf16=True or fp16=True"
-    upcast = begin_upcast(model, missing_setting)
-    if dtype and getattr(args, "predict_with_generate", False):
-        generate_under_autocast(model, upcast, args.device.type, dtype)
+def _epoch_on_resume(args: Any, state: TrainerState, dataloader: Any) -> int:
+    """Work out the epoch from the step, as `Trainer` itself does. It ignores the saved epoch."""
+    if not has_length(dataloader):
+        raise FreezableError(
+            "Trainer loses count of the epochs when it resumes on data that has no length, so "
+            "this run would be in another stage than the one that was saved. Use unit='step'."
+        )
+    steps_per_epoch: int = math.ceil(len(dataloader) / args.gradient_accumulation_steps)
+    return state.global_step // max(steps_per_epoch, 1)
+
+
+def _upcast_what_trains(model: nn.Module, args: Any) -> None:
+    """Put what trains in float32, and see that the model then runs under autocast, or else warn."""
+    autocast_dtype = _autocast_dtype(args)
+    if autocast_dtype is None:
+        begin_upcast(model, missing_setting="bf16=True or fp16=True")  # the warning quotes this
+        return
+    upcast_handle = begin_upcast(model, missing_setting=None)
+    if getattr(args, "predict_with_generate", False):  # `Trainer`'s autocast covers only `forward`
+        generate_under_autocast(model, upcast_handle, args.device.type, autocast_dtype)
 
 
 def _autocast_dtype(args: Any) -> torch.dtype | None:

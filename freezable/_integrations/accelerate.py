@@ -14,7 +14,7 @@ from .._torch.paths import Paths
 from .._torch.tensors import offloaded_in
 
 
-def is_sharding() -> bool:
+def accelerator_shards_model() -> bool:
     """Whether the `Accelerator` that a trainer has made spreads the model over several ranks."""
     from accelerate.state import AcceleratorState  # type: ignore[import-untyped]
 
@@ -29,10 +29,10 @@ def _offloaded_in(modules: Iterable[nn.Module]) -> list[Tensor]:
         outer = vars(module).get("_hf_hook")
         for hook in getattr(outer, "hooks", [outer]):  # a `SequentialHook` has several
             if getattr(hook, "offload", False):
-                # `place_submodules` says whether the hook also covers the module's children.
-                offloaded += module.parameters(hook.place_submodules)
+                covers_children = hook.place_submodules
+                offloaded += module.parameters(covers_children)
                 if hook.offload_buffers:
-                    offloaded += module.buffers(hook.place_submodules)
+                    offloaded += module.buffers(covers_children)
     return offloaded
 
 

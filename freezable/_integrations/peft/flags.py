@@ -25,16 +25,16 @@ from torch import nn
 from ..._core.eval_mode.guard import reclaim_flags
 from ..._core.eval_mode.policies import register_surveyed
 from ..._core.grad_map import ensure_records
-from ..._core.listeners import Change, listener, notify, on_first_use
+from ..._core.listeners import Change, listener, on_first_use, refresh_listeners
 from ..._core.record import Record, record_of, set_requires_grad
 from ..._core.transaction import LOCK
 from ..._torch.extension_points import package_of
 from ..._torch.hooks import on_any_submodule_assigned
-from ..._torch.overrides import Override, overrides_of, toggle_override
+from ..._torch.overrides import ensure_override, find_override, remove_override, toggle_override
 from ..._torch.tree import Tree
 
 #: The classes of the layers that hold adapters, and their methods that write flags.
-_LAYERS = ("BaseTunerLayer", "AuxiliaryTrainingWrapper")
+_LAYER_CLASSES = ("BaseTunerLayer", "AuxiliaryTrainingWrapper")
 _SETTERS = ("set_adapter", "enable_adapters", "set_requires_grad")
 #: By class, the method that switches off the flags of the model which it is built around.
 _WRAPPING_METHODS = {
@@ -55,10 +55,10 @@ def _bases_in_peft(cls: type) -> list[str]:
 
 
 def _is_adapter_layer(cls: type) -> bool:
-    return any(name in _LAYERS for name in _bases_in_peft(cls))
+    return any(name in _LAYER_CLASSES for name in _bases_in_peft(cls))
 
 
-def _wrapping_method(cls: type) -> str | None:
+def _wrapping_method_name(cls: type) -> str | None:
     """The name of the method with which this class wraps a model, if it is one of peft's."""
     for name in _bases_in_peft(cls):
         if name in _WRAPPING_METHODS:
@@ -80,7 +80,7 @@ def _frozen_in(tree: Tree) -> dict[nn.Parameter, Record]:
 
 
 @listener
-def _override_setters(change: Change) -> None:
+def _sync_setter_overrides(change: Change) -> None:
     """Override the setters of the layers that have something frozen, and restore the others'."""
     if "peft" not in sys.modules:
         return
@@ -90,26 +90,27 @@ def _override_setters(change: Change) -> None:
     if not layer_classes:
         return
     with LOCK:
-        # These are the modules that have a frozen parameter, at any depth.
-        with_frozen = tree.with_ancestors(
-            owner for owner, _, param in tree.slots if _is_frozen(param)
-        )
+        owners = (owner for owner, _, param in tree.slots if _is_frozen(param))
+        contain_frozen = tree.with_ancestors(owners)
         for module in tree.modules:
             if type(module) in layer_classes:
                 for name in _SETTERS:
-                    toggle_override(module, name, under_the_freeze, module in with_frozen)
+                    toggle_override(module, name, under_the_freeze, on=module in contain_frozen)
 
 
 def under_the_freeze(
     module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Call a method so that the flags that it writes apply only once the freezes have ended."""
-    if _in_setter.get():  # the outer call has lifted the freezes already
+    """Call a setter so that the flags that it writes apply only once the freezes have ended."""
+    if _in_setter.get():  # an outer setter is being treated in this way already
         return method(*args, **kwargs)
-    # While peft adds a further adapter, it activates the active ones again, and then puts back the
-    # flags that it found. It does that from a module above, which we may not be able to override.
-    is_repeat = _activates_active_adapters(module, method, args, kwargs)
-    return _without_freezes(module, lambda: method(*args, **kwargs), keep=not is_repeat)
+    # While peft adds a further adapter, it calls `set_adapter` with the active ones. It then undoes
+    # that call's writes by assigning the old flags directly, which we may not see. So we must not
+    # remember those writes either.
+    is_reactivation = _activates_active_adapters(module, method, args, kwargs)
+    return _call_as_if_unfrozen(
+        module, lambda: method(*args, **kwargs), apply_after_unfreeze=not is_reactivation
+    )
 
 
 def _activates_active_adapters(
@@ -125,17 +126,18 @@ def _activates_active_adapters(
     return bool(names == layer.active_adapters)
 
 
-def _without_freezes(module: nn.Module, call: Callable[[], Any], keep: bool) -> Any:
+def _call_as_if_unfrozen(
+    module: nn.Module, call: Callable[[], Any], *, apply_after_unfreeze: bool
+) -> Any:
     """Run `call` with the flags as they would be without the freezes, and then put them back.
 
-    With `keep`, the frozen parameters get the flags that `call` wrote once their freezes end.
-    Without it, or for one that the user has switched on by hand, what `call` wrote is forgotten.
+    With `apply_after_unfreeze`, the frozen parameters get the flags that `call` wrote once their
+    freezes end. Without it, what `call` wrote to them is forgotten.
     """
     tree = Tree(module)
     was_in_setter = _in_setter.get()
     frozen = _frozen_in(tree)
-    # A frozen parameter has its flag on only if the user has switched it on by hand.
-    on_by_hand = {param: param.requires_grad for param in frozen}
+    flags_before = {param: param.requires_grad for param in frozen}
     try:
         _in_setter.set(True)
         for param, record in frozen.items():
@@ -143,13 +145,27 @@ def _without_freezes(module: nn.Module, call: Callable[[], Any], keep: bool) -> 
         return call()
     finally:
         _in_setter.set(was_in_setter)
-        with LOCK:
-            for param, record in frozen.items():
-                written = param.requires_grad
-                param.requires_grad = on_by_hand[param]
-                if keep and not on_by_hand[param]:
-                    record.set_trains_once_unfrozen(param, written)
-        notify(Change(tree))  # `call` may have changed the flags of the other parameters
+        _restore_flags(frozen, flags_before, apply_after_unfreeze=apply_after_unfreeze)
+        refresh_listeners(tree)  # `call` may have changed the flags of the other parameters
+
+
+def _restore_flags(
+    frozen: dict[nn.Parameter, Record],
+    flags_before: dict[nn.Parameter, bool],
+    *,
+    apply_after_unfreeze: bool,
+) -> None:
+    """Give the frozen parameters the flags that they had before peft wrote to them.
+
+    With `apply_after_unfreeze`, each record keeps what peft wrote, for when the freezes end.
+    """
+    with LOCK:
+        for param, record in frozen.items():
+            written_by_peft = param.requires_grad
+            param.requires_grad = flags_before[param]
+            was_switched_on_by_hand = flags_before[param]  # as its freeze had switched it off
+            if apply_after_unfreeze and not was_switched_on_by_hand:
+                record.set_trains_once_unfrozen(param, written_by_peft)
 
 
 @reclaim_flags.register
@@ -160,7 +176,11 @@ def _reclaim_from_layer_above(module: nn.Module) -> None:
     call the part's `train()` once they have written its flags, which brings us here. A flag that a
     user has switched on by hand overrules a freeze, and only the call stack tells the two apart.
     """
-    if "peft" not in sys.modules or _in_setter.get() or not _is_setter_on_stack():
+    if "peft" not in sys.modules:
+        return
+    if _in_setter.get():  # the setter is overridden, so its override will put the flags back
+        return
+    if not _is_setter_on_stack():
         return
     with LOCK:
         for param, record in _frozen_in(Tree(module)).items():
@@ -170,6 +190,7 @@ def _reclaim_from_layer_above(module: nn.Module) -> None:
 
 
 def _is_setter_on_stack() -> bool:
+    """Whether this thread is inside a setter of one of peft's layers, such as `set_adapter`."""
     frame = inspect.currentframe()
     while frame:
         if frame.f_code.co_name in _SETTERS and _is_adapter_layer(type(frame.f_locals.get("self"))):
@@ -180,28 +201,31 @@ def _is_setter_on_stack() -> bool:
 
 @on_first_use
 def _watch_for_wrapping() -> None:
-    on_any_submodule_assigned(_before_wrapping)
+    on_any_submodule_assigned(_override_wrapping_method)
 
 
-def _before_wrapping(parent: nn.Module, name: str, child: nn.Module) -> None:
-    """Catch the moment at which peft begins to build its model around one that has a freeze.
+def _override_wrapping_method(parent: nn.Module, name: str, child: nn.Module) -> None:
+    """If peft is building `parent` around a model with a freeze, defer the flags that it writes.
 
     torch calls this whenever any module is given a submodule.
     """
     if "peft" not in sys.modules:
         return
-    method_name = _wrapping_method(type(parent))
+    method_name = _wrapping_method_name(type(parent))
     if method_name is None:
         return
-    is_overridden = bool(overrides_of(parent, method_name))
-    if not is_overridden and any(map(_is_frozen, child.parameters())):
-        Override(parent, method_name, _wrap).install(parent)
+    if find_override(parent, method_name, _wrap_with_deferred_flags):  # for an earlier child
+        return
+    if any(map(_is_frozen, child.parameters())):
+        ensure_override(parent, method_name, _wrap_with_deferred_flags)
 
 
-def _wrap(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _wrap_with_deferred_flags(
+    module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     """Let peft wrap a model that has a freeze, and apply peft's flags once the freeze ends."""
-    # The override serves for one call, since `unfreeze` on the inner model could not remove it.
-    method_name = _wrapping_method(type(module)) or ""
-    for override in overrides_of(module, method_name):
-        override.remove(module)
-    return _without_freezes(module, lambda: method(*args, **kwargs), keep=True)
+    method_name = _wrapping_method_name(type(module))
+    assert method_name is not None
+    # This override serves for one call, since `unfreeze` on the inner model could not remove it.
+    remove_override(module, method_name, _wrap_with_deferred_flags)
+    return _call_as_if_unfrozen(module, lambda: method(*args, **kwargs), apply_after_unfreeze=True)

@@ -30,27 +30,28 @@ from ..._torch.extension_points import is_a
 from ..._torch.overrides import ensure_override
 from ..._torch.paths import Paths
 from ..._torch.tree import Tree, own_modules
-from ..transformers.checkpoints import is_checkpoint_of, omission_for
+from ..transformers.checkpoints import is_checkpoint_of, omission_for_trainer
 
 #: The cause of the warning that base weights are not saved.
-_NOT_SAVED = "peft leaves out base weights"
+_NOT_SAVED_WARNING = "peft leaves out base weights"
 #: The file, beside the adapters, that has the base weights which have changed.
-_CHANGES = "freezable_changes.pt"
+_CHANGES_FILE = "freezable_changes.pt"
 #: The parts of a key under which peft keeps the layer that it has wrapped.
-_WRAPPED = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
+_WRAPPER_PARTS = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
 
 
-class Run(NamedTuple):
+class SaveOptions(NamedTuple):
     """`Trainer`'s arguments, and the callback's options for checkpoints."""
 
-    args: Any
+    training_args: Any
     #: The callback's `base=`, which is the path of saved weights that the user keeps.
     base: str | None
+    #: Whether the user has passed `omit=`.
     has_omit: bool
 
 
-#: The run of each model that is under our callback.
-_runs: WeakKeyDictionary[nn.Module, Run] = WeakKeyDictionary()
+#: The options for each model that is under our callback.
+_options: WeakKeyDictionary[nn.Module, SaveOptions] = WeakKeyDictionary()
 #: For each of those models whose base weights may train, what its file of changes leaves out.
 _omissions: WeakKeyDictionary[nn.Module, Omission] = WeakKeyDictionary()
 
@@ -60,18 +61,33 @@ def saves_only_adapters(module: nn.Module) -> bool:
     return is_a(module, "PeftModel") or bool(vars(module).get("_hf_peft_config_loaded"))
 
 
-def base_weights(model: Any) -> dict[str, nn.Parameter]:
+def _base_weights(model: Any) -> dict[str, nn.Parameter]:
     """The parameters in use that `save_pretrained` leaves out, by name."""
     paths = Paths.of_tree(Tree(model))
     left_out = {}
     for name, param in paths.tensors().items():
-        # A tied parameter has several paths. Each lineage is one of those, with the modules on it.
-        lineages = [list(paths.up_to_root(place)) for place in paths.by_object[param]]
-        is_unused = all(any(_is_replaced(paths, i) for i in lineage) for lineage in lineages)
-        in_adapter = any(_is_adapter(model, paths, i) for lineage in lineages for i in lineage)
-        if not (is_unused or in_adapter or _is_saved_bias(model, name)):
+        if _is_unused(paths, param):
+            continue
+        is_saved_by_peft = _belongs_to_adapter(model, paths, param) or _is_saved_bias(model, name)
+        if not is_saved_by_peft:
             left_out[name] = param
     return left_out
+
+
+def _is_unused(paths: Paths, param: nn.Parameter) -> bool:
+    """Whether the parameter lies only in modules that `modules_to_save` has replaced by copies."""
+    for index in paths.by_object[param]:  # a tied parameter has an index for each of its names
+        if not any(_is_replaced(paths, ancestor) for ancestor in paths.up_to_root(index)):
+            return False
+    return True
+
+
+def _belongs_to_adapter(model: Any, paths: Paths, param: nn.Parameter) -> bool:
+    """Whether any of the parameter's names leads through an adapter."""
+    for index in paths.by_object[param]:
+        if any(_is_adapter(model, paths, ancestor) for ancestor in paths.up_to_root(index)):
+            return True
+    return False
 
 
 def _is_saved_bias(model: Any, name: str) -> bool:
@@ -84,7 +100,7 @@ def _is_saved_bias(model: Any, name: str) -> bool:
 
 
 def _is_adapter(model: Any, paths: Paths, index: int) -> bool:
-    """Whether the object at this index is an adapter's. peft keeps those in dicts, by adapter."""
+    """Whether the object at this index is kept under an adapter's name, as `lora_A.default` is."""
     container = paths.objects[paths.parents[index]]
     if not isinstance(container, nn.ModuleDict | nn.ParameterDict):
         return False
@@ -103,77 +119,105 @@ def _is_replaced(paths: Paths, index: int) -> bool:
 
 
 @listener
-def _notice_released_base_weights(change: Change) -> None:
+def _save_or_warn_of_unfrozen_base_weights(change: Change) -> None:
     """When a call unfreezes base weights, arrange to save them, or else warn that peft will not."""
-    # `before` is empty for `as_frozen`, and for a call that is being rolled back.
     if not change.is_freeze_or_unfreeze or "peft" not in sys.modules:
         return
     model = next(filter(saves_only_adapters, change.tree.modules), None)
-    if model is None or model in _omissions:  # the latter saves its base weights already
+    if model is None or _saves_base_weights(model):
         return
-    new_flags = change.new_flags()
-    if not any(new_flags.values()):
+    unfrozen = {param for param, trains_now in change.new_flags().items() if trains_now}
+    if not unfrozen:
         return
-    lost = [name for name, param in base_weights(model).items() if new_flags.get(param)]
-    if lost and model in _runs:  # it is under our callback
-        _track_base_weights(model)
-    elif lost:
-        warn_once(
-            [model],
-            _NOT_SAVED,
-            f"This call releases {listing(lost)}, which belong to no adapter, so save_pretrained() "
-            "will leave out what they learn. Release them in a stage of "
-            "freezable.transformers.FreezeCallback, which saves them. Or name their modules in "
-            "peft's modules_to_save=, or new tokens in its trainable_token_indices=. Or also save "
-            "freezable.changed_state_dict(model, base, compact=True).",
-        )
+    unsaved_names = [name for name, param in _base_weights(model).items() if param in unfrozen]
+    if not unsaved_names:
+        return
+    if is_under_callback(model):
+        _start_saving_base_weights(model)
+    else:
+        _warn_of_unsaved_weights(model, unsaved_names)
 
 
-def keep_base_weights(
-    model: nn.Module, release: Callable[[], None], run: Run, *, is_resumed: bool
+def _warn_of_unsaved_weights(model: nn.Module, names: list[str]) -> None:
+    warn_once(
+        [model],
+        _NOT_SAVED_WARNING,
+        f"This call releases {listing(names)}, which belong to no adapter, so save_pretrained() "
+        "will leave out what they learn. Release them in a stage of "
+        "freezable.transformers.FreezeCallback, which saves them. Or name their modules in "
+        "peft's modules_to_save=, or new tokens in its trainable_token_indices=. Or also save "
+        "freezable.changed_state_dict(model, base, compact=True).",
+    )
+
+
+def silence_warning_of_unsaved_weights(model: nn.Module) -> None:
+    """Let the model's base weights be unfrozen without a warning that peft will not save them."""
+    silence([model], _NOT_SAVED_WARNING)
+
+
+def save_base_weights_with_adapters(
+    model: nn.Module, options: SaveOptions, *, is_resumed: bool
 ) -> None:
     """Have the model save the base weights that train, and load them when a run resumes.
 
-    `release` unfreezes all that any stage of the schedule trains, which shows what has to be saved.
-    `is_resumed` says that `Trainer` has already loaded a checkpoint, without those weights.
+    Call this while all that any stage of the schedule trains is unfrozen, which shows what has to
+    be saved. `is_resumed` says that `Trainer` has already loaded a checkpoint, without those
+    weights.
     """
-    silence([model], _NOT_SAVED)  # or `release` would warn that they are lost
-    release()
-    _runs[model] = run
-    if model in _omissions or any(param.requires_grad for param in base_weights(model).values()):
+    _options[model] = options
+    # Base weights that an earlier run has trained still have to be saved, even if frozen by now.
+    if _saves_base_weights(model) or _has_trainable_base_weights(model):
         if is_resumed:
             raise FreezableError(
                 "A stage trains base weights of this peft model, but the checkpoint was loaded "
                 "before the callback could restore them. Write Trainer(model, callbacks=[...]), "
                 "without add_callback or model_init."
             )
-        _track_base_weights(model)
+        _start_saving_base_weights(model)
     ensure_override(model, "save_pretrained", _save_pretrained)
     if is_a(model, "PeftModel"):
         ensure_override(model, "load_adapter", _load_adapter)
 
 
-def keeps_base_weights(model: nn.Module) -> bool:
-    """Whether `keep_base_weights` has been called for this model."""
-    return model in _runs
+def is_under_callback(model: nn.Module) -> bool:
+    """Whether our callback has called `save_base_weights_with_adapters` for this model."""
+    return model in _options
 
 
-def begin_run(model: nn.Module) -> None:
-    """Note the values with which a run begins, if the model's base weights are being saved."""
-    if model in _omissions:
+def _saves_base_weights(model: nn.Module) -> bool:
+    """Whether the model's `save_pretrained` writes a file of changes beside the adapters."""
+    return model in _omissions
+
+
+def _has_trainable_base_weights(model: nn.Module) -> bool:
+    return any(param.requires_grad for param in _base_weights(model).values())
+
+
+def compare_with_pretrained_weights(model: nn.Module) -> None:
+    """If base weights are being saved, find out now which of them the pretrained files have.
+
+    The first save would otherwise have to do that.
+    """
+    if _saves_base_weights(model):
         _omissions[model].begin(model.state_dict())
 
 
-def _track_base_weights(model: nn.Module) -> None:
+def _start_saving_base_weights(model: nn.Module) -> None:
     """From now on, have `save_pretrained` also write the base weights that have changed."""
     check_not_offloaded(Paths.of_tree(Tree(model), buffers=True))
-    base = set(base_weights(model).values())
-    others = [param for param in model.parameters() if param not in base]  # most start at random
-    run = _runs[model]
-    # QLoRA quantises its weights as it loads them, so no file has them in that form. A user who has
-    # not asked for omit= expects no copy of them.
-    _omissions[model] = omission_for(
-        model, "*", run.base, run.args, exclude=others, skip_quantised=not run.has_omit
+    base_params = set(_base_weights(model).values())
+    # Most adapters start at random, so they are saved even while they are unchanged.
+    always_saved = [param for param in model.parameters() if param not in base_params]
+    options = _options[model]
+    _omissions[model] = omission_for_trainer(
+        model,
+        options.training_args,
+        omit="*",
+        base=options.base,
+        exclude=always_saved,
+        # QLoRA quantises its weights as it loads them, so no file has them in that form. A user who
+        # has not asked for omit= expects no copy of them.
+        skip_quantised=not options.has_omit,
     )
 
 
@@ -186,22 +230,23 @@ def _save_pretrained(
     **kwargs: Any,
 ) -> Any:
     """Write the file of changes, and then let peft save the adapters."""
-    file = Path(save_directory, _CHANGES)
+    file = Path(save_directory, _CHANGES_FILE)
     if kwargs.get("is_main_process", True):
         # This comes first. If the process were killed after saving only the adapters, those would
         # pass for the whole result.
-        if model in _omissions:
+        if _saves_base_weights(model):
             _write_changes(model, file)
         else:
-            file.unlink(missing_ok=True)  # an earlier run's
+            file.unlink(missing_ok=True)  # an earlier run may have left one
     return original(save_directory, *args, **kwargs)
 
 
 def _write_changes(model: nn.Module, file: Path) -> None:
+    """Write the adapters, and the base weights that have changed, to this file."""
     file.parent.mkdir(parents=True, exist_ok=True)
     # The checkpoints of a run keep what they share in the output folder above them.
     shared_folder = file.parent.resolve()
-    output_folder = Path(_runs[model].args.output_dir).resolve()
+    output_folder = Path(_options[model].training_args.output_dir).resolve()
     if is_checkpoint_of(shared_folder, output_folder):
         shared_folder = output_folder
     changes = _omissions[model].compact(model.state_dict(), LocalFolder(shared_folder))
@@ -219,27 +264,33 @@ def _load_adapter(
     folder = Path(model_id)
     if folder.name == adapter_name:  # peft saves each adapter but "default" in a subfolder
         folder = folder.parent
-    file = _changes_in(folder)
+    file = _changes_file_in(folder)
     if file is None or adapter_name not in model.peft_config:
         return load_adapter()
 
-    if model not in _omissions:  # later checkpoints have to keep the base weights that this loads
-        _track_base_weights(model)
-    if names_its_files(read(file)):  # as every file does since freezable 0.5
-        load_weights(model, file)  # first, so that a refusal leaves the adapters as they were
-        return load_adapter()
-    # A file that freezable 0.4 wrote needs peft to restore a resized embedding first.
-    result = load_adapter()
-    load_weights(model, file)
-    return result
+    if not _saves_base_weights(model):  # later checkpoints have to keep those that this loads
+        _start_saving_base_weights(model)
+    if _is_from_version_0_4(file):  # which needs peft to restore a resized embedding first
+        result = load_adapter()
+        load_weights(model, file)
+        return result
+    load_weights(model, file)  # first, so that a refusal leaves the adapters as they were
+    return load_adapter()
+
+
+def _is_from_version_0_4(file: Path) -> bool:
+    """Whether freezable 0.4 wrote these changes. Later ones name the files that have the rest."""
+    return not names_its_files(read(file))
 
 
 @name_before_adapters.register
-def _name_before_adapters(key: str) -> str:
-    return _WRAPPED.sub("", key)
+def _key_without_peft_wrappers(key: str) -> str:
+    """The key as it was before peft wrapped its layer: "q.base_layer.weight" gives "q.weight"."""
+    return _WRAPPER_PARTS.sub("", key)
 
 
 @usual_file.register
-def _changes_in(folder: Path) -> Path | None:
-    file = folder / _CHANGES
+def _changes_file_in(folder: Path) -> Path | None:
+    """The file of changes that lies beside the adapters in this folder, if there is one."""
+    file = folder / _CHANGES_FILE
     return file if file.is_file() else None

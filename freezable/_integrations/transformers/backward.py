@@ -27,13 +27,15 @@ from ..._torch.hooks import Handle, Hook, add_hooks, is_ours, key_of
 from ..._torch.private.modules import is_replica, post_hooks, pre_hooks
 from ..._torch.tensors import tensors_in
 from ..._torch.tree import check_module
-from .eval_mode import is_reentrant
+from .eval_mode import checkpoints_after_hooks, is_reentrant
 
 #: What transformers, peft and the scripts that copy them call the hook that marks an embedding.
 _MARKING_HOOKS = ("make_inputs_require_grads", "make_inputs_require_grad")
-#: The ids of the input embeddings of the models that this thread is running, and of its layers that
-#: run without their mark. What a Ctrl-C leaves here is taken out by the module's next call.
-_running: ContextVar[frozenset[int]] = ContextVar("running", default=frozenset())
+#: The ids of the input embeddings of the models that this thread is running. What a Ctrl-C leaves
+#: in this set, or in the next, is taken out by the module's next call.
+_active_embeddings: ContextVar[frozenset[int]] = ContextVar("embeddings", default=frozenset())
+#: The ids of the layers that this thread is running on an input which we have detached.
+_detached_layers: ContextVar[frozenset[int]] = ContextVar("detached", default=frozenset())
 
 
 @transaction
@@ -50,12 +52,13 @@ def trim_backward(model: nn.Module) -> Handle:
     on_rollback(handle.remove)
     for module in model.modules():
         if is_a(module, "GradientCheckpointingLayer"):
-            _add_first(module, handle, _before_layer, _after_layer)
+            _add_hooks_first(module, handle, _before_layer, _after_layer)
             continue
-        embeddings = _embeddings(module)
+        embeddings = _input_embeddings(module)
         if embeddings:
-            _add_first(module, handle, partial(_before_model, key_of(handle)), _after_model)
-            add_hooks(embeddings, handle, None, _after_embeddings)
+            before_model = partial(_before_model, key_of(handle))
+            _add_hooks_first(module, handle, before_model, _after_model)
+            add_hooks(embeddings, handle, before=None, after=_after_embeddings)
     return handle
 
 
@@ -64,14 +67,14 @@ def can_trim_backward(model: nn.Module) -> bool:
     return any(hasattr(type(module), "get_input_embeddings") for module in model.modules())
 
 
-def _add_first(module: nn.Module, handle: Handle, before: Hook, after: Hook) -> None:
+def _add_hooks_first(module: nn.Module, handle: Handle, before: Hook, after: Hook) -> None:
     """Add hooks ahead of all others, so that the output is marked before another hook reads it."""
     add_hooks(module, handle, before, after, with_kwargs=True)
     for hooks in (pre_hooks(module), post_hooks(module)):
         cast(Any, hooks).move_to_end(key_of(handle), last=False)
 
 
-def _embeddings(model: Any) -> nn.Module | None:
+def _input_embeddings(model: Any) -> nn.Module | None:
     """The input embeddings of a model of transformers, or None for any other module."""
     with contextlib.suppress(NotImplementedError, AttributeError):
         embeddings = model.get_input_embeddings()
@@ -87,34 +90,46 @@ def _before_model(key: int, model: nn.Module, args: Any, kwargs: Any) -> None:
     """
     if torch.compiler.is_compiling():
         return
-    embeddings = _embeddings(model)
+    embeddings = _input_embeddings(model)
     if not embeddings:
         return
-    _running.set(_running.get() | {id(embeddings)})
+    _active_embeddings.set(_active_embeddings.get() | {id(embeddings)})
     hooks = post_hooks(embeddings)
     if key in hooks:  # a marking hook may have been added after ours
         cast(Any, hooks).move_to_end(key)
 
 
 def _after_model(model: nn.Module, args: Any, output: Any) -> None:
+    """Note that any later call of the model's embeddings does not come from the model."""
     if not torch.compiler.is_compiling():
-        _running.set(_running.get() - {id(_embeddings(model))})
+        _active_embeddings.set(_active_embeddings.get() - {id(_input_embeddings(model))})
 
 
 def _after_embeddings(embeddings: nn.Module, args: Any, output: Any) -> Tensor | None:
     """Replace the `requires_grad_()` of a marking hook with a mark that layers can recognise."""
     if torch.compiler.is_compiling():
         return None
-    # A caller who runs the embeddings by hand may want the gradient of their output. Marks are late
-    # inside a module under `cache_outputs`, where nobody can ask for that gradient.
-    if id(embeddings) not in _running.get() and not marks_are_late():
+    if _user_may_want_gradient_of(embeddings):
         return None
-    if not torch.is_grad_enabled() or not any(map(_is_marking, post_hooks(embeddings).values())):
+    if not torch.is_grad_enabled() or not _has_marking_hook(embeddings):
         return None
     is_leaf = isinstance(output, Tensor) and output.is_leaf  # otherwise it has a real graph
     if not is_leaf or not _can_run_unmarked(embeddings):
         return None
     return mark_for_backward(output.requires_grad_(False))
+
+
+def _user_may_want_gradient_of(embeddings: nn.Module) -> bool:
+    """Whether the user is calling the embeddings by hand, and so can get at their output."""
+    is_called_by_model = id(embeddings) in _active_embeddings.get()
+    if is_called_by_model:
+        return False
+    is_inside_cached_module = marks_are_late()  # under `cache_outputs`, which hides the output
+    return not is_inside_cached_module
+
+
+def _has_marking_hook(embeddings: nn.Module) -> bool:
+    return any(map(_is_marking_hook, post_hooks(embeddings).values()))
 
 
 def _before_layer(layer: nn.Module, args: Any, kwargs: Any) -> Arguments | None:
@@ -125,56 +140,76 @@ def _before_layer(layer: nn.Module, args: Any, kwargs: Any) -> Arguments | None:
         return None
     hidden_states = args[0]
     other_args = args[1:]
-    # No other input is detached, since attention picks its kernel by whether its bias requires a
-    # gradient.
-    if not is_marked(hidden_states) or any_input_needs_grad(other_args, kwargs):
+    if not is_marked(hidden_states):
         return None
-    if not _can_run_unmarked(layer):
+    # No other input can be detached, since attention picks its kernel by whether its bias requires
+    # a gradient.
+    if any_input_needs_grad(other_args, kwargs) or not _can_run_unmarked(layer):
         return None
-    if _will_reenter(layer):  # which would warn that no input requires a gradient
+    if _has_reentrant_checkpoint_after_hooks(layer):  # it would warn that no input needs a gradient
         replace_for_call(layer, {"gradient_checkpointing": False})
-    _running.set(_running.get() | {id(layer)})
+    _detached_layers.set(_detached_layers.get() | {id(layer)})
     return (hidden_states.detach(), *other_args), kwargs
 
 
 def _after_layer(layer: nn.Module, args: Any, output: Any) -> Any:
-    """Mark the output of a layer whose input `_before_layer` has detached."""
+    """Move the mark to the layer's output, if the backward pass has no need to enter the layer."""
     if torch.compiler.is_compiling():
         return None
-    if id(layer) not in _running.get():
-        return with_marks(output, [])  # its graph may still show that it needs no backward pass
-    _running.set(_running.get() - {id(layer)})
-    restore_attributes(
-        layer
-    )  # switches its checkpointing on again, if `_before_layer` switched it off
+    if id(layer) not in _detached_layers.get():
+        return _with_marks_moved_forward(output)
+    _detached_layers.set(_detached_layers.get() - {id(layer)})
+    restore_attributes(layer)  # `_before_layer` may have switched its checkpointing off
 
-    # The first output has the hidden states. A reentrant checkpoint would have marked them all.
-    tensors = tensors_in(output)
-    to_mark = tensors if _will_reenter(layer) else tensors[:1]
-    marked = with_marks(output, to_mark)
-    for tensor in (args[0], *tensors[:1]):  # `output_hidden_states=True` may have kept these two
+    outputs = tensors_in(output)
+    hidden_states = outputs[:1]
+    # A reentrant checkpoint would have made every output require a gradient.
+    to_mark = outputs if _has_reentrant_checkpoint_after_hooks(layer) else hidden_states
+    marked_output = with_marks(output, to_mark)
+    detached_input = args[0]
+    _require_grad_on_recorded_states([detached_input, *hidden_states])
+    return marked_output
+
+
+def _with_marks_moved_forward(output: Any) -> Any:
+    """`output`, with a new mark on each tensor whose graph leads back to nothing but marks."""
+    no_further_tensors: list[Tensor] = []
+    return with_marks(output, no_further_tensors)
+
+
+def _require_grad_on_recorded_states(states: list[Tensor]) -> None:
+    """Make a layer's detached input and unmarked output require a gradient, as without trimming.
+
+    `output_hidden_states=True` may have recorded these very tensors, to return them to the user.
+    """
+    for tensor in states:
         tensor.requires_grad_(tensor.is_floating_point())
-    return marked
 
 
-def _will_reenter(layer: nn.Module) -> bool:
-    """Whether a reentrant checkpoint comes after the pre-hooks."""
-    # Before transformers 5.23, a layer has its own `__call__`, which checkpoints the hooks too.
-    return is_reentrant(layer) and type(layer).__call__ is nn.Module.__call__
+def _has_reentrant_checkpoint_after_hooks(layer: nn.Module) -> bool:
+    return is_reentrant(layer) and checkpoints_after_hooks(layer)
 
 
 def _can_run_unmarked(module: nn.Module) -> bool:
     """Whether it is frozen, and no hook of the user's runs in it, which could need the mark."""
-    # A replica that `DataParallel` has made does not list its parameters.
-    if is_replica(module) or any(param.requires_grad for param in module.parameters()):
+    if is_replica(module):  # `DataParallel` has made it, and it does not list its parameters
         return False
-    return all(
-        is_ours(key) or _is_marking(hook) or package_of(hook) in ("torch", "transformers")
-        for part in module.modules()
-        for key, hook in (*pre_hooks(part).items(), *post_hooks(part).items())
-    )
+    if any(param.requires_grad for param in module.parameters()):
+        return False
+    return not _has_user_hooks(module)
 
 
-def _is_marking(hook: Hook) -> bool:
+def _has_user_hooks(module: nn.Module) -> bool:
+    """Whether a forward hook or pre-hook at any depth may be the user's, and not a library's."""
+    for part in module.modules():
+        for key, hook in (*pre_hooks(part).items(), *post_hooks(part).items()):
+            if is_ours(key) or _is_marking_hook(hook):
+                continue
+            if package_of(hook) not in ("torch", "transformers"):
+                return True
+    return False
+
+
+def _is_marking_hook(hook: Hook) -> bool:
     """Whether this hook makes the output of the embeddings require a gradient."""
     return getattr(hook, "__name__", None) in _MARKING_HOOKS

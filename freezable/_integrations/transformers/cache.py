@@ -20,15 +20,15 @@ def _may_skip(hook: Any) -> bool | None:
 
     Raises `Bypass` if the hook has work to do in this call, so that the cache is not used.
     """
-    home = getattr(hook, "__module__", None) or ""
-    if home == _CAPTURING:
+    defined_in = getattr(hook, "__module__", None) or ""
+    if defined_in == _CAPTURING:
         # The hooks that collect hidden states stay for good, but act only while a call asks.
         collector = getattr(sys.modules[_CAPTURING], "_active_collector", None)
         if collector is not None and collector.get():
             raise Bypass("a model around it is collecting its hidden states")
         return True
     # These only make the output require a gradient, and change no value.
-    is_marking = getattr(hook, "__name__", "").startswith("make_inputs_require_grad")
-    if is_marking and home.startswith(("transformers.", "peft.")):
+    only_requires_grad = getattr(hook, "__name__", "").startswith("make_inputs_require_grad")
+    if only_requires_grad and defined_in.startswith(("transformers.", "peft.")):
         return True
     return None

@@ -30,9 +30,9 @@ from ..._torch.extension_points import is_a
 from ..._torch.overrides import ensure_override
 from ..._torch.paths import Paths
 from ..._torch.tree import Tree, unwrap
-from ..accelerate import is_sharding
+from ..accelerate import accelerator_shards_model
 from ..omit_request import OmitRequest
-from .files import SAFE_FILE, SAFE_INDEX, STOPPING_INDEX, TORCH_FILE
+from .files import SAFETENSORS_FILE, SAFETENSORS_INDEX, TORCH_FILE, UNLOADABLE_INDEX
 
 
 class _Run(NamedTuple):
@@ -51,33 +51,38 @@ _runs: WeakKeyDictionary[nn.Module, _Run] = WeakKeyDictionary()
 
 def is_sharded(model: nn.Module, args: Any) -> bool:
     """Whether an engine, such as FSDP or DeepSpeed, saves and loads the weights in its own way."""
-    is_asked = args.fsdp or args.deepspeed or is_sharding()
-    return bool(is_asked) or any(map(engine_of, model.parameters()))
+    is_configured = args.fsdp or args.deepspeed or accelerator_shards_model()
+    return bool(is_configured) or any(map(engine_of, model.parameters()))
 
 
-def omission_for(
-    model: nn.Module, selector: Selector, base: str | None, args: Any, **options: Any
+def omission_for_trainer(
+    model: nn.Module, args: Any, *, omit: Selector, base: str | None, **options: Any
 ) -> Omission:
     """An `Omission` that knows the folders of this run, and the files that will outlast it.
 
-    `selector` says what may be left out. `args` is the run's `TrainingArguments`, and `options` go
+    `args` is the run's `TrainingArguments`, `omit` selects what may be left out, and `options` go
     to `Omission`.
     """
     output = Path(args.output_dir).resolve()
-    # `lasting` has the saved weights that checkpoints may rely on, as the run leaves them alone.
-    if base is None:
-        sources = pretrained_files(Paths.of_tree(Tree(model)))
-        lasting = [path for path in sources if not path.resolve().is_relative_to(output)]
-    elif _may_be_replaced(Path(base).resolve(), output):
-        lasting = []
-    else:
-        lasting = [Path(base)]
-
+    reliable_files = _files_that_outlast_run(model, base, output)
     # `Trainer` does not say which checkpoint it loads, unless its arguments happen to.
     folders: list[Folder] = [LocalFolder(output)]
     if isinstance(args.resume_from_checkpoint, str):
         folders += folders_beside(args.resume_from_checkpoint)
-    return Omission(model, selector, base=base, lasting=lasting, folders=folders, **options)
+    return Omission(model, omit, base=base, lasting=reliable_files, folders=folders, **options)
+
+
+def _files_that_outlast_run(model: nn.Module, base: str | None, output: Path) -> list[Path]:
+    """The saved weights that checkpoints may rely on, as a run into `output` leaves them alone.
+
+    The candidate is `base` or, without one, what `from_pretrained` has read.
+    """
+    if base is None:
+        sources = pretrained_files(Paths.of_tree(Tree(model)))
+        return [path for path in sources if not path.resolve().is_relative_to(output)]
+    if _may_be_replaced(Path(base).resolve(), output):
+        return []
+    return [Path(base)]
 
 
 def _may_be_replaced(path: Path, output: Path) -> bool:
@@ -85,7 +90,8 @@ def _may_be_replaced(path: Path, output: Path) -> bool:
 
     `Trainer` deletes old checkpoints, and `save_model()` writes into the output folder.
     """
-    if path == output or path in (output / SAFE_FILE, output / SAFE_INDEX, output / TORCH_FILE):
+    model_files = [output / name for name in (SAFETENSORS_FILE, SAFETENSORS_INDEX, TORCH_FILE)]
+    if path == output or path in model_files:
         return True
     return any(is_checkpoint_of(place, output) for place in (path, *path.parents))
 
@@ -105,7 +111,7 @@ def set_up_omission(
     """
     inner = unwrap(model)
     _check_can_omit(inner, args)
-    omission = omission_for(inner, selector, base, args)
+    omission = omission_for_trainer(inner, args, omit=selector, base=base)
     _requests[inner] = OmitRequest(ref(callback), omission)
     ensure_override(model, "load_state_dict", _load_state_dict)
     if is_a(inner, "PreTrainedModel"):
@@ -114,19 +120,25 @@ def set_up_omission(
 
 def _check_can_omit(model: nn.Module, args: Any) -> None:
     """Refuse `omit=` if this model or these `TrainingArguments` need whole checkpoints."""
+    obstacle = _obstacle_to_omitting(model, args)
+    if obstacle is not None:
+        raise FreezableError(f"omit= does not work {obstacle}, or drop omit=.")
+    check_not_offloaded(Paths.of_tree(Tree(model), buffers=True))
+
+
+def _obstacle_to_omitting(model: nn.Module, args: Any) -> str | None:
+    """The words that follow "omit= does not work" in the error, or None if it does work."""
     if is_sharded(model, args):
-        cause = "under FSDP or DeepSpeed, which save the weights themselves. Train with DDP"
-    elif args.push_to_hub:
-        cause = "with push_to_hub, which would publish changes as a model. Push after training"
-    elif hasattr(model, "save_pretrained") and not is_a(model, "PreTrainedModel"):
-        cause = f"on a {type(model).__name__}, which has its own format. Use changed_state_dict"
-    else:  # the last check raises an error of its own
-        return check_not_offloaded(Paths.of_tree(Tree(model), buffers=True))
-    raise FreezableError(f"omit= does not work {cause}, or drop omit=.")
+        return "under FSDP or DeepSpeed, which save the weights themselves. Train with DDP"
+    if args.push_to_hub:
+        return "with push_to_hub, which would publish changes as a model. Push after training"
+    if hasattr(model, "save_pretrained") and not is_a(model, "PreTrainedModel"):
+        return f"on a {type(model).__name__}, which has its own format. Use changed_state_dict"
+    return None
 
 
-def begin_run(callback: object, model: nn.Module, args: Any, state: Any, control: Any) -> None:
-    """Note the values with which a run begins, and the objects that say when it saves."""
+def begin_omitting(callback: object, model: nn.Module, args: Any, state: Any, control: Any) -> None:
+    """As training begins, compare the weights with the base, and note how to tell of a save."""
     inner = unwrap(model)
     request = _requests.get(inner)
     if request is None or request.callback() is not callback:
@@ -138,7 +150,7 @@ def begin_run(callback: object, model: nn.Module, args: Any, state: Any, control
     _runs[inner] = _Run(args, state, control)
 
 
-def after_save(model: nn.Module) -> None:
+def compact_plain_module_checkpoint(model: nn.Module) -> None:
     """Replace the weights that `Trainer` has just saved for a plain module with compact changes.
 
     Such a module has no `save_pretrained` to override, so this can only be done afterwards.
@@ -167,20 +179,27 @@ def _checkpoint_folder(model: nn.Module) -> Path:
 
 def _write_changes(model: nn.Module) -> None:
     """Write the current step's weights as compact changes, which other loaders will refuse."""
-    if not _runs[model].args.should_save:  # which is for one rank to do
+    if not _runs[model].args.should_save:  # it is False on the ranks that write no files
         return
     folder = _checkpoint_folder(model)
     state = model.state_dict()
-    changes = _requests[model].omission.compact(state, LocalFolder(folder.parent.resolve()))
-
-    # `Trainer` does not mind missing keys. So one omitted key gets a string in place of its tensor,
-    # which makes a load without our callback raise.
-    omitted = [key for key in state if key not in changes and isinstance(state[key], Tensor)]
-    if omitted:
-        changes[omitted[0]] = "Resume with FreezeCallback(omit=...), or use freezable.load_weights."
-    (folder / SAFE_INDEX).write_bytes(STOPPING_INDEX)  # makes `from_pretrained` raise
+    output_folder = LocalFolder(folder.parent.resolve())  # for the file that checkpoints share
+    changes = _requests[model].omission.compact(state, output_folder)
+    _make_plain_load_fail(changes, state)
+    (folder / SAFETENSORS_INDEX).write_bytes(UNLOADABLE_INDEX)  # makes `from_pretrained` raise
     write(changes, folder / TORCH_FILE)
-    (folder / SAFE_FILE).unlink(missing_ok=True)  # it would be read in place of the changes
+    (folder / SAFETENSORS_FILE).unlink(missing_ok=True)  # it would be read in place of the changes
+
+
+def _make_plain_load_fail(changes: dict[str, Any], whole_state: dict[str, Any]) -> None:
+    """Put a string into `changes` under the key of one omitted tensor.
+
+    `Trainer` does not mind missing keys, but the string makes a load without our callback raise.
+    """
+    for key, value in whole_state.items():
+        if key not in changes and isinstance(value, Tensor):
+            changes[key] = "Resume with FreezeCallback(omit=...), or use freezable.load_weights."
+            return
 
 
 def _load_state_dict(

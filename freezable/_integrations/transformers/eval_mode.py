@@ -44,6 +44,14 @@ def is_reentrant(module: nn.Module) -> bool:
     return getattr(function, "keywords", {}).get("use_reentrant") is not False
 
 
+def checkpoints_after_hooks(layer: nn.Module) -> bool:
+    """Whether a layer's checkpoint begins only after its pre-hooks have run.
+
+    Before transformers 5.23, a layer has its own `__call__`, which checkpoints the hooks too.
+    """
+    return type(layer).__call__ is nn.Module.__call__
+
+
 def mark_audio(
     encoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Arguments | None:
@@ -51,11 +59,14 @@ def mark_audio(
 
     wav2vec 2.0 and its relatives do that for the sake of the reentrant checkpoints that follow.
     """
-    if not (args and torch.is_grad_enabled()) or any_input_needs_grad(args, kwargs):
+    if not args or not torch.is_grad_enabled():
+        return None
+    if any_input_needs_grad(args, kwargs):  # the checkpoints have what they need already
         return None
     # `_requires_grad` is transformers' own flag, which `freeze_feature_encoder()` switches off.
     if getattr(encoder, "_requires_grad", False) and is_reentrant(encoder):
-        return (mark_for_backward(args[0]), *args[1:]), kwargs
+        audio_with_grad = mark_for_backward(args[0])
+        return (audio_with_grad, *args[1:]), kwargs
     return None
 
 
@@ -65,21 +76,31 @@ def keep_checkpointing(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     A layer checkpoints only in training mode. So its `training` flag is set until it has called
     its checkpoint function, and is put back before anything is computed.
     """
-    if layer.training or not layer.gradient_checkpointing or not any_input_needs_grad(args, kwargs):
+    if layer.training or not layer.gradient_checkpointing:
         return
-    # Older releases of transformers decide in `__call__`, before any hook runs. With a cache, the
-    # recomputation would add each token to it a second time.
-    if type(layer).__call__ is not nn.Module.__call__ or _has_cache(args, kwargs):
+    if not any_input_needs_grad(args, kwargs) or not _can_checkpoint(layer, args, kwargs):
         return
+
+    def restore_then_checkpoint(*args: Any, **kwargs: Any) -> Any:
+        restore_attributes(layer)  # puts back eval mode, and the layer's own checkpoint function
+        own_checkpoint = layer._gradient_checkpointing_func
+        return own_checkpoint(*args, **kwargs)
+
+    replace_for_call(
+        layer, {"_gradient_checkpointing_func": restore_then_checkpoint, "training": True}
+    )
+
+
+def _can_checkpoint(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a pre-hook can make a held layer checkpoint this call, and it is safe to do so."""
+    if not checkpoints_after_hooks(layer):  # the layer has made its decision already
+        return False
+    if _has_cache(args, kwargs):  # the recomputation would add each token to it a second time
+        return False
     options = getattr(layer._gradient_checkpointing_func, "keywords", {})
-    if is_held_in_evaluation(layer) and options.get("use_reentrant"):
-        return  # after `eval()` the caller may use `autograd.grad`, which this kind forbids
-
-    def checkpoint(*args: Any, **kwargs: Any) -> Any:
-        restore_attributes(layer)
-        return layer._gradient_checkpointing_func(*args, **kwargs)
-
-    replace_for_call(layer, {"_gradient_checkpointing_func": checkpoint, "training": True})
+    # After `eval()` the caller may use `autograd.grad`, which a reentrant checkpoint forbids.
+    may_break_caller = is_held_in_evaluation(layer) and options.get("use_reentrant")
+    return not may_break_caller
 
 
 def prepare_for_backward(
@@ -88,11 +109,11 @@ def prepare_for_backward(
     """Give a held model the kernels and the cache setting of training mode."""
     # A compiler cannot trace a change of kernels.
     if not torch.compiler.is_compiling() and getattr(model, "use_kernels", False):
-        _choose_kernels(model, any_input_needs_grad(args, kwargs))
+        _choose_kernels(model, has_backward=any_input_needs_grad(args, kwargs))
     return keep_cache_off(model, args, kwargs)
 
 
-def _choose_kernels(model: Any, has_backward: bool) -> None:
+def _choose_kernels(model: Any, *, has_backward: bool) -> None:
     """Switch to the kernels for training, since those of eval mode may have no backward pass.
 
     A change is slow, and a checkpointed layer must be recomputed with the kernels that it first ran
@@ -101,36 +122,48 @@ def _choose_kernels(model: Any, has_backward: bool) -> None:
     mode: Any = getattr(model, "kernels_mode", None)
     if mode is None:
         return
-    for_training = type(mode).TRAINING in mode
-    if has_backward and not for_training:
-        model.kernels_mode = type(mode).TRAINING
-    elif for_training and not torch.is_grad_enabled() and is_held_in_evaluation(model):
-        model.kernels_mode = type(mode).INFERENCE
+    Mode = type(mode)  # an `enum.Flag` of the `kernels` library
+    uses_training_kernels = Mode.TRAINING in mode
+    if not uses_training_kernels:
+        if has_backward:
+            model.kernels_mode = Mode.TRAINING
+    elif not torch.is_grad_enabled() and is_held_in_evaluation(model):
+        model.kernels_mode = Mode.INFERENCE
 
 
 def keep_cache_off(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
-    """Switch off the cache of a held model that checkpoints, as training mode does.
-
-    The model may also be generating text, which needs the cache. A call of `train()` is one sign
-    that it is not, and inputs that need gradients are another. It takes both signs to overrule
-    `use_cache=True`, which some models pass to their own parts.
-    """
-    if not torch.is_grad_enabled() or not _takes_use_cache(type(model), len(args)):
+    """Switch off the cache of a held model that checkpoints, as training mode does."""
+    if not torch.is_grad_enabled() or not _can_pass_use_cache_by_keyword(type(model), len(args)):
         return None
-    signs = [is_held_in_training(model), any_input_needs_grad(args, kwargs)]
-    trains = all(signs) if kwargs.get("use_cache") else any(signs)
+    if not _is_training_call(model, args, kwargs) or not _has_checkpointing_on(model):
+        return None
+    if _has_cache(args, kwargs):  # the caller has passed one, and expects it to be used
+        return None
+    return args, {**kwargs, "use_cache": False}
+
+
+def _is_training_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a held model seems to be training, and not generating text, which needs the cache."""
+    user_called_train = is_held_in_training(model)
+    inputs_need_grad = any_input_needs_grad(args, kwargs)
+    # Some models pass `use_cache=True` to their own parts. It takes both signs to overrule that.
+    if kwargs.get("use_cache"):
+        return user_called_train and inputs_need_grad
+    return user_called_train or inputs_need_grad
+
+
+def _has_checkpointing_on(model: nn.Module) -> bool:
+    """Whether the model, or one of its direct children, has `gradient_checkpointing` set."""
     parts = [model, *model.children()]
-    checkpoints = [getattr(part, "gradient_checkpointing", False) for part in parts]
-    if trains and any(checkpoints) and not _has_cache(args, kwargs):
-        return args, {**kwargs, "use_cache": False}
-    return None
+    switches = [getattr(part, "gradient_checkpointing", False) for part in parts]
+    return any(switches)
 
 
 @constant_when_compiled
-def _takes_use_cache(cls: type[nn.Module], positional: int) -> bool:
-    """Whether `forward` has a `use_cache` that comes after its first `positional` arguments."""
+def _can_pass_use_cache_by_keyword(cls: type[nn.Module], num_positional: int) -> bool:
+    """Whether `forward` has a `use_cache` that so many positional arguments do not yet fill."""
     names = list(inspect.signature(cls.forward).parameters)
-    return "use_cache" in names[1 + positional :]  # the first is `self`
+    return "use_cache" in names[1 + num_positional :]  # the first is `self`
 
 
 def _has_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -23,29 +23,29 @@ from ..._checkpoints.source import never_saved
 from ..._torch.paths import Paths, join
 from ..._torch.tensors import is_wrapper_subclass
 
-#: The names of the weights, in the order in which `from_pretrained` looks for them.
-SAFE_FILE, SAFE_INDEX, TORCH_FILE, _TORCH_INDEX = _NAMES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
-#: Under `omit=`, a checkpoint has only the changed weights. `STOPPING_INDEX` is written beside them
-#: and names one shard that does not exist, so `from_pretrained` raises and quotes this name.
+SAFETENSORS_FILE = "model.safetensors"
+SAFETENSORS_INDEX = "model.safetensors.index.json"
+TORCH_FILE = "pytorch_model.bin"
+_TORCH_INDEX = "pytorch_model.bin.index.json"
+#: The order in which `from_pretrained` looks for the weights.
+_SEARCH_ORDER = (SAFETENSORS_FILE, SAFETENSORS_INDEX, TORCH_FILE, _TORCH_INDEX)
+
+#: Under `omit=`, a checkpoint has only the changed weights. `UNLOADABLE_INDEX` is written beside
+#: them and names one shard that does not exist, so `from_pretrained` raises and quotes this name.
 #: `Trainer` looks for a single file before an index, and so it finds the changes.
 _NO_SHARD = "only changes are saved here, so use freezable.load_weights.safetensors"
-STOPPING_INDEX = json.dumps({"metadata": {}, "weight_map": {"changes": _NO_SHARD}}).encode()
+UNLOADABLE_INDEX = json.dumps({"metadata": {}, "weight_map": {"changes": _NO_SHARD}}).encode()
 
 
 @usual_file.register
 def _usual_file(folder: Path) -> Path | None:
     """The file of weights in a folder that `save_pretrained` or our callback has written."""
-    for name in _NAMES:
+    for name in _SEARCH_ORDER:
         file = folder / name
         if not file.is_file():
             continue
-        is_stopping_index = name == SAFE_INDEX and file.read_bytes() == STOPPING_INDEX
-        if not is_stopping_index:
+        is_unloadable = name == SAFETENSORS_INDEX and file.read_bytes() == UNLOADABLE_INDEX
+        if not is_unloadable:
             return file
     return None
 
@@ -64,12 +64,12 @@ def _how_to_download(path: Path) -> str | None:
 
 def pretrained_parts(paths: Paths) -> Iterator[tuple[str, Any]]:
     """The outermost models of transformers, with their paths."""
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
-    if base is None:  # transformers has not been imported, so there are none
+    model_class = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+    if model_class is None:  # transformers has not been imported, so there are none
         return
     end_of_latest = 0  # the entries before this index lie inside a model that has been yielded
     for index, entry in enumerate(paths.objects):
-        if index >= end_of_latest and base in type(entry).__mro__:
+        if index >= end_of_latest and model_class in type(entry).__mro__:
             end_of_latest = paths.ends[index]
             yield paths.names[index], entry
 

@@ -22,46 +22,73 @@ from ..._torch.paths import Paths, join
 from .files import pretrained_parts
 
 
-def _converted(
-    model: Any, own: dict[str, Any], saved: Mapping[str, Any]
+class _Route(NamedTuple):
+    """How `from_pretrained` would take one saved value into the model."""
+
+    saved_key: str
+    model_key: str
+    #: The rule that fuses or splits the value, or None if at most its name changes.
+    converter: Any = None
+    #: The one among the converter's patterns that `saved_key` matches.
+    pattern: str | None = None
+
+
+def _apply_loading_rules(
+    model: Any, model_state: dict[str, Any], saved: Mapping[str, Any]
 ) -> Iterator[tuple[str, Any]]:
-    """`saved` as `from_pretrained` would rename, fuse and split it for the state dict `own`.
+    """The items of `saved`, as `from_pretrained` would rename, fuse and split them for the model.
 
     Each fused tensor is made only when it is asked for.
     """
-    pieces = [key for key in saved if key.endswith("._weight_qdata") and key not in own]
+    _refuse_torchao_pieces(saved, model_state)
+    if "transformers.core_model_loading" not in sys.modules:  # the rules are new in version 5
+        yield from saved.items()
+        return
+
+    saved_key_of: dict[str, str] = {}
+    converter_of: dict[str, Any] = {}
+    for saved_key, model_key, converter, pattern in _routes(model, model_state, saved):
+        if converter is None:
+            if model_key in saved_key_of:
+                raise both_load_as(saved_key_of[model_key], saved_key, model_key)
+            saved_key_of[model_key] = saved_key
+            yield model_key, saved[saved_key]
+        else:
+            if model_key not in converter_of:  # it collects its tensors, so each key needs a copy
+                converter_of[model_key] = copy.deepcopy(converter)
+            converter_of[model_key].add_tensor(model_key, saved_key, pattern, saved[saved_key])
+    for model_key, converter in converter_of.items():
+        yield from _run_converter(converter, model_key, model)
+
+
+def _refuse_torchao_pieces(saved: Mapping[str, Any], model_state: dict[str, Any]) -> None:
+    """Raise if a quantised weight was saved as several plain tensors, as safetensors requires."""
+    pieces = [key for key in saved if key.endswith("._weight_qdata") and key not in model_state]
     if pieces:
         raise FreezableError(
             f"The source has torchao's weights in pieces, such as {pieces[0]!r}, which only "
             "from_pretrained puts together. Pass the model that it returns."
         )
-    if "transformers.core_model_loading" not in sys.modules:  # new in version 5
-        yield from saved.items()
-        return
+
+
+def _routes(model: Any, model_state: dict[str, Any], saved: Mapping[str, Any]) -> Iterator[_Route]:
+    """The route of each saved value. One that leads to no tensor of the model keeps its key."""
     loading = import_module("transformers.core_model_loading")
     rules = _conversion_rules(model, loading)
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
 
-    # For each name in the model: the key that is renamed to it, or the converter that makes it.
-    origins: dict[str, str] = {}
-    groups: dict[str, Any] = {}
-    prefix = model.base_model_prefix
-    for key in sorted(saved, key=loading.dot_natural_key):
-        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, own)
-        if name not in own or not isinstance(saved[key], Tensor):
-            name, pattern = key, None  # pass it on as it is
-        if pattern is None:  # no converter wants it, so at most its name changes
-            if origins.setdefault(name, key) != key:
-                raise both_load_as(origins[name], key, name)
-            yield name, saved[key]
+    for saved_key in sorted(saved, key=loading.dot_natural_key):
+        model_key, pattern = loading.rename_source_key(
+            saved_key, renamings, converters, model.base_model_prefix, model_state
+        )
+        if model_key not in model_state or not isinstance(saved[saved_key], Tensor):
+            yield _Route(saved_key, model_key=saved_key)
+        elif pattern is None:
+            yield _Route(saved_key, model_key)
         else:
-            if name not in groups:  # a converter collects its tensors, so each name needs its own
-                groups[name] = copy.deepcopy(by_pattern[pattern])
-            groups[name].add_tensor(name, key, pattern, saved[key])
-    for name, group in groups.items():
-        yield from _run_converter(group, name, model)
+            yield _Route(saved_key, model_key, by_pattern[pattern], pattern)
 
 
 def _conversion_rules(model: Any, loading: Any) -> list[Any]:
@@ -99,20 +126,27 @@ def _run_converter(converter: Any, name: str, model: Any) -> Iterator[tuple[str,
 def _converted_tensors(values: Mapping[str, Any], paths: Paths) -> Iterator[tuple[str, Any]]:
     """The tensors that conversion makes or renames, one at a time, under the model's names.
 
-    `values` is the saved state dict, and `paths` has the parts of the model.
+    `paths` has the parts of the model. `values` is taken for the file that `from_pretrained` read
+    for one of those. So its keys lack the path of that part, which the resulting names have.
     """
-    for path, model in pretrained_parts(paths):
-        # The saved keys lack the parts, such as `.base_layer`, that peft adds to the model's.
-        own = {name_before_adapters(key): value for key, value in state_of(model).values.items()}
-        for name, value in _converted(model, own, values):
-            if values.get(name) is not value:
+    for path, part in pretrained_parts(paths):
+        # The saved keys lack the words, such as `.base_layer`, that peft adds to the model's.
+        part_state = {
+            name_before_adapters(key): value for key, value in state_of(part).values.items()
+        }
+        for name, value in _apply_loading_rules(part, part_state, values):
+            is_as_saved = values.get(name) is value
+            if not is_as_saved:
                 yield join(path, name), value
             del value  # before the next one is made
 
 
 @in_todays_layout.register
 def _in_todays_layout(values: dict[str, Any], paths: Paths) -> dict[str, Any]:
-    """The saved `values`, converted for each pretrained part that they then match better."""
+    """The saved `values`, converted for each pretrained part that they then match better.
+
+    Their keys are those of the whole model, so each begins with the path of its part.
+    """
     for path, model in pretrained_parts(paths):
         prefix = f"{path}." if path else ""
         saved = {
@@ -120,27 +154,35 @@ def _in_todays_layout(values: dict[str, Any], paths: Paths) -> dict[str, Any]:
             for key, value in values.items()
             if key.startswith(prefix)
         }
-        own = state_of(model).values
-        # Names alone do not tell: Qwen3-VL-MoE's experts keep theirs, but are saved transposed.
-        before = _count_matches(saved, own)
-        if before.by_name_and_shape == len(saved):
-            continue
-        converted = dict(_converted(model, own, saved))
-        if _count_matches(converted, own) > before:
+        converted = _converted_if_better(model, saved)
+        if converted is not None:
             values = {key: value for key, value in values.items() if not key.startswith(prefix)}
             values.update({prefix + name: value for name, value in converted.items()})
     return values
 
 
+def _converted_if_better(model: Any, saved: dict[str, Any]) -> dict[str, Any] | None:
+    """`saved` as `from_pretrained` would convert it, or None if that fits the model no better."""
+    model_state = state_of(model).values
+    matches_as_saved = _count_matches(saved, model_state)
+    # Names alone do not tell: Qwen3-VL-MoE's experts keep theirs, but are saved transposed.
+    if matches_as_saved.by_name_and_shape == len(saved):
+        return None
+    converted = dict(_apply_loading_rules(model, model_state, saved))
+    if _count_matches(converted, model_state) > matches_as_saved:
+        return converted
+    return None
+
+
 class _Matches(NamedTuple):
-    """How many saved values have a counterpart in the model. Greater is better."""
+    """How many saved values have a counterpart in the model. It compares as a tuple does."""
 
     by_name: int
     by_name_and_shape: int
 
 
-def _count_matches(saved: Mapping[str, Any], own: Mapping[str, Any]) -> _Matches:
-    names = saved.keys() & own.keys()
-    of_tensors = [name for name in names if isinstance(own[name], Tensor)]
-    misshapen = [name for name in of_tensors if is_misshapen(own[name], saved[name])]
+def _count_matches(saved: Mapping[str, Any], model_state: Mapping[str, Any]) -> _Matches:
+    names = saved.keys() & model_state.keys()
+    of_tensors = [name for name in names if isinstance(model_state[name], Tensor)]
+    misshapen = [name for name in of_tensors if is_misshapen(model_state[name], saved[name])]
     return _Matches(len(names), len(names) - len(misshapen))

@@ -7,7 +7,7 @@ The copies grow with the square of the length, and can outweigh a small model's 
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -31,11 +31,8 @@ def _one_sequence_in_each_row() -> Iterator[None]:
         return
 
     def find_packed_unless_fake(position_ids: Tensor) -> Any:
-        if is_fake(position_ids):
-            # Ask with real ids, since a release may build the mask for those too.
-            with real_tensors():
-                if find_packed(torch.tensor([[0, 1]], device="cpu")) is None:
-                    return None
+        if is_fake(position_ids) and _returns_none_if_unpacked(find_packed):
+            return None
         return find_packed(position_ids)
 
     masking.find_packed_sequence_indices = find_packed_unless_fake
@@ -43,6 +40,16 @@ def _one_sequence_in_each_row() -> Iterator[None]:
         yield
     finally:
         masking.find_packed_sequence_indices = find_packed
+
+
+def _returns_none_if_unpacked(find_packed: Callable[[Tensor], Any]) -> bool:
+    """Whether this release of transformers does without a mask when real ids show no packing.
+
+    If it builds the mask for those too, then the mask is a true cost, and has to be measured.
+    """
+    with real_tensors():
+        one_sequence = torch.tensor([[0, 1]], device="cpu")
+        return find_packed(one_sequence) is None
 
 
 def _grouped_product_backward(arguments: Arguments, result: Any) -> int:

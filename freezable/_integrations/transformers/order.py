@@ -22,7 +22,7 @@ _ALWAYS_FIRST = (
 _ALWAYS_LAST = "final_layer_norm final_norm project_out pooler"
 
 #: By class, the children whose names alone do not tell.
-_FIRST = {
+_FIRST_BY_CLASS = {
     "DebertaV2Encoder": "LayerNorm conv",  # the norm is that of the relative embeddings
     "MvpEncoder": "self_attn_prompt",
     "MvpDecoder": "self_attn_prompt cross_attn_prompt",
@@ -30,7 +30,7 @@ _FIRST = {
     "Qwen3ASREncoder": "conv2d1 conv2d2 conv2d3 conv_out",
     "Qwen3OmniMoeAudioEncoder": "conv2d1 conv2d2 conv2d3 conv_out",
 }
-_LAST = {
+_LAST_BY_CLASS = {
     "HubertEncoderStableLayerNorm": "layer_norm",
     "UniSpeechEncoderStableLayerNorm": "layer_norm",
     "UniSpeechSatEncoderStableLayerNorm": "layer_norm",
@@ -50,17 +50,20 @@ _LAST = {
 
 
 @out_of_order.register
-def _places(module: nn.Module) -> Mapping[str, Literal["first", "last"]] | None:
-    """By name, the children that run before or after the module's layers, wherever registered."""
+def _children_run_first_or_last(module: nn.Module) -> Mapping[str, Literal["first", "last"]] | None:
+    """For `layer_decay`, the names of the children that run before or after the module's layers.
+
+    The result is None for a module that is not of transformers.
+    """
     # A subclass of the user's, or the one that `fully_shard` makes, has the same children.
-    names = [cls.__name__ for cls in type(module).__mro__ if package_of(cls) == "transformers"]
-    if not names:
+    classes = [cls for cls in type(module).__mro__ if package_of(cls) == "transformers"]
+    if not classes:
         return None
     first = _ALWAYS_FIRST.split()
     last = _ALWAYS_LAST.split()
-    for name in names:
-        first += _FIRST.get(name, "").split()
-        last += _LAST.get(name, "").split()
+    for cls in classes:
+        first += _FIRST_BY_CLASS.get(cls.__name__, "").split()
+        last += _LAST_BY_CLASS.get(cls.__name__, "").split()
     places: dict[str, Literal["first", "last"]] = dict.fromkeys(first, "first")
     places.update(dict.fromkeys(last, "last"))
     return places

@@ -18,6 +18,7 @@ from ..._torch.overrides import Override
 
 @methods_while_upcast.register
 def _methods_to_override(module: nn.Module) -> dict[str, Callable[..., Any]] | None:
+    """By the name of a method, the function that overrides it while the module is upcast."""
     if is_a(module, "PreTrainedModel"):
         return {"save_pretrained": _save_as_float32}
     return None
@@ -34,6 +35,7 @@ def _save_as_float32(model: Any, original: Callable[..., Any], /, *args: Any, **
     sub_configs = [getattr(model.config, name, None) for name in model.config.sub_configs]
     configs = [model.config, *filter(None, sub_configs)]
     old_dtypes = [config.dtype for config in configs]
+    # This puts a float32 parameter first, for `save_pretrained` to find.
     reordering = Override(model, "parameters", _float32_first)
     try:
         reordering.install(model)
