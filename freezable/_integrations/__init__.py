@@ -1,8 +1,8 @@
 """All that we know of other libraries, each in the file or folder that has its name.
 
 Importing these files imports none of those libraries. Each file registers its `EvalModePolicy`s,
-fills the tables of our other folders, and answers their `Question`s. So each library can be read
-by itself. `timm` and `deepspeed` are short examples to start with.
+fills the tables of our other folders, and plugs into their extension points. So each library can be
+read by itself. `timm` and `deepspeed` are short examples to start with.
 """
 
 from . import accelerate, bitsandbytes, deepspeed, other_libraries, timm, torchao  # noqa: F401

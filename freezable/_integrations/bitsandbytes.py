@@ -28,7 +28,7 @@ from .._torch.tensors import is_quantised, tensors_in, whole_size
 from .._torch.tree import own_parameters
 
 #: The keys of the scales in a layer's state dict.
-_SCALES = re.compile(r"weight\..*|SCB|weight_format")
+_SCALE_KEY = re.compile(r"weight\..*|SCB|weight_format")
 
 ROUND_TO_NEAREST.add("bitsandbytes")
 SCALE_NAMES.extend(["SCB", "weight_format"])
@@ -40,6 +40,7 @@ FORMULAS["bitsandbytes::int8_scaled_mm"] = matrix_product
 
 @is_quantised.register
 def _holds_codes(tensor: object) -> bool | None:
+    """True for a 4-bit or 8-bit weight of bitsandbytes, and None for anything else."""
     if hasattr(tensor, "quant_state") or hasattr(tensor, "SCB"):
         return True
     return None  # another library may know it
@@ -53,7 +54,8 @@ def _unpacked_size(param: Tensor) -> int | None:
 
 
 @scales_of.register
-def _scales(param: Tensor) -> list[Tensor]:
+def _scale_tensors(param: Tensor) -> list[Tensor]:
+    """The tensors in which an 8-bit or 4-bit weight keeps its scales. Other weights have none."""
     state = getattr(param, "quant_state", None)
     nested_state = getattr(state, "state2", None)  # the scales may be quantised in turn
     candidates = [
@@ -74,7 +76,7 @@ def _outlier_columns(module: Any) -> list[Tensor] | None:
 
 
 @why_state_stays.register
-def _paged_state(optimizer: Optimizer) -> str | None:
+def _why_paged_state_stays(optimizer: Optimizer) -> str | None:
     """Why a `Rotation`, which trains layers in turns, cannot free this optimizer's state."""
     # bitsandbytes (0.51) allocates paged state outside torch, and has no call that frees it.
     if is_a(optimizer, "Optimizer8bit") and getattr(optimizer, "is_paged", False):
@@ -83,6 +85,10 @@ def _paged_state(optimizer: Optimizer) -> str | None:
             "without paging, since a rotation keeps state for only one turn."
         )
     return None
+
+
+class _ScalesDoNotFit(Exception):
+    """A layer cannot take the saved scales. The message is a sentence that lacks its subject."""
 
 
 @plan_other_keys.register
@@ -95,69 +101,69 @@ def _plan_scales(plan: Plan, module: nn.Module, prefix: str, state: dict[str, An
     if not _holds_codes(weight):
         return
     name = prefix + "weight"
-    scales = _take_scales(state, prefix)
+    scales = _pop_scales(state, prefix)
     if weight not in plan.selection:
         return  # its scales are out of `state`, so they do not count as unexpected keys
     if name not in state:
         if scales:
             plan.problems.append(f"The source has the scales of {name!r}, but not its codes.")
         return
-    # This is a function that loads the scales, or a string that says why they do not fit.
-    finish = _prepare_scales(module, state[name], scales)
     if scales and is_misshapen(weight, state[name]):
-        return  # the shape of the codes is reported
-    if isinstance(finish, str):
-        plan.problems.append(f"{name!r} {finish}")
-        state[name] = weight.detach()  # so that the codes are not reported too
-    else:
-        plan.finishes.append(finish)
-    plan.loaded += [prefix + key for key in scales]
+        return  # `plan` goes on to load the codes, and reports their shape then
+    try:
+        plan.finishes.append(_scale_loader(module, state[name], scales))
+    except _ScalesDoNotFit as reason:
+        plan.problems.append(f"{name!r} {reason}")
+        # Hand `plan` the layer's own codes, so that it finds no second fault with the saved ones.
+        state[name] = weight.detach()
+    plan.loaded += [prefix + key for key in scales]  # these keys are dealt with, either way
 
 
-def _take_scales(state: dict[str, Any], prefix: str) -> dict[str, Any]:
+def _pop_scales(state: dict[str, Any], prefix: str) -> dict[str, Any]:
     """Remove a layer's scales from `state`, and return them by their keys without `prefix`."""
-    keys = [key for key in state if _SCALES.fullmatch(key[len(prefix) :])]
+    keys = [key for key in state if _SCALE_KEY.fullmatch(key[len(prefix) :])]
     return {key[len(prefix) :]: state.pop(key) for key in keys}
 
 
-def _prepare_scales(module: Any, codes: Any, saved: dict[str, Any]) -> Callable[[], object] | str:
-    """A function that gives a layer the saved scales, or why it cannot take them.
+def _scale_loader(module: Any, codes: Any, saved: dict[str, Any]) -> Callable[[], object]:
+    """A function that gives a layer the saved scales. Raises `_ScalesDoNotFit` if it cannot.
 
     `codes` is the saved weight, and `saved` has the scales that were saved with it.
     """
-    own = _take_scales(module.state_dict(), "")
+    own = _pop_scales(module.state_dict(), prefix="")
     # `weight_format` only names the layout of 8-bit codes, so either side may lack it.
     if own.keys() - {"weight_format"} != saved.keys() - {"weight_format"}:
-        return (
+        raise _ScalesDoNotFit(
             f"has the scales {sorted(saved)} in the source, and {sorted(own)} in the model. Load "
             "float weights before quantising, or quantise both in the same way."
         )
-    if "SCB" in own:
-        return _prepare_8bit_scales(own, saved)
-    if not own:  # not quantised yet
+    if not own:  # the layer is not quantised yet, so there is nothing to load
         return lambda: None
-    return _prepare_4bit_scales(module, codes, saved)
+    if "SCB" in own:
+        return _8bit_scale_loader(own["SCB"], saved)
+    return _4bit_scale_loader(module, codes, saved)
 
 
-def _prepare_8bit_scales(own: dict[str, Any], saved: dict[str, Any]) -> Callable[[], object] | str:
-    """As `_prepare_scales`, for a layer that has one scale for each row. `own` has its scales."""
-    if saved.get("weight_format", 0) != 0 or saved["SCB"].shape != own["SCB"].shape:
-        return "has scales in another layout in the source. Quantise it again."
-    return partial(own["SCB"].copy_, saved["SCB"])
+def _8bit_scale_loader(row_scales: Tensor, saved: dict[str, Any]) -> Callable[[], object]:
+    """A function that copies the saved scales into `row_scales`, which is an 8-bit layer's SCB."""
+    is_row_major = saved.get("weight_format", 0) == 0
+    if not is_row_major or saved["SCB"].shape != row_scales.shape:
+        raise _ScalesDoNotFit("has scales in another layout in the source. Quantise it again.")
+    return partial(row_scales.copy_, saved["SCB"])
 
 
-def _prepare_4bit_scales(
-    module: Any, codes: Any, saved: dict[str, Any]
-) -> Callable[[], object] | str:
-    """As `_prepare_scales`, for a layer that has a `quant_state`."""
+def _4bit_scale_loader(module: Any, codes: Any, saved: dict[str, Any]) -> Callable[[], object]:
+    """A function that gives a 4-bit layer a new `quant_state`, made from the saved scales."""
     weight = module.weight
     if codes.dtype != weight.dtype:
-        return f"is packed as {codes.dtype} in the source. Give the model that quant_storage."
+        raise _ScalesDoNotFit(
+            f"is packed as {codes.dtype} in the source. Give the model that quant_storage."
+        )
     # The layer must not share memory with the source.
     copies = {key: value.clone() for key, value in saved.items()}
     new = weight.quant_state.from_dict(copies, weight.device)
     if new.shape != weight.quant_state.shape:
-        return (
+        raise _ScalesDoNotFit(
             f"has shape {tuple(new.shape)} in the source and {tuple(weight.quant_state.shape)} in "
             "the model. Skip it with exclude=."
         )

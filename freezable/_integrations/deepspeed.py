@@ -25,24 +25,25 @@ add_wrapper("deepspeed", "DeepSpeedEngine", "module")
 
 
 @taken_over_by.register
-def _wrapped_by(param: Tensor) -> Engine | None:
+def _engine_if_taken_over(param: Tensor) -> Engine | None:
     """The engine, if DeepSpeed has taken this parameter over."""
     attributes = vars(param)
     if "_hp_mapping" in attributes or attributes.get("_z3_optimizer") is not None:
         return _ENGINE
     # ZeRO 1 and 2 leave an attribute only on what they train. DeepSpeed's table of names for
     # debugging has the frozen parameters too, but only those of the latest engine.
-    named = getattr(sys.modules.get("deepspeed.utils.debug"), "param_names", ())
-    return _ENGINE if param in named else None
+    params_of_latest_engine = getattr(sys.modules.get("deepspeed.utils.debug"), "param_names", ())
+    return _ENGINE if param in params_of_latest_engine else None
 
 
 @partitioned_by.register
-def _partitioned_by(param: Tensor) -> Engine | None:
+def _engine_if_partitioned(param: Tensor) -> Engine | None:
     """The engine, if ZeRO 3 has spread this parameter over the ranks and not gathered it."""
     status = vars(param).get("ds_status")
     return _ENGINE if status is not None and status.name != "AVAILABLE" else None
 
 
 @whole_size.register
-def _whole_size(param: Tensor) -> int | None:
+def _size_before_partitioning(param: Tensor) -> int | None:
+    """How many elements the parameter has over all ranks, if it is under ZeRO 3."""
     return vars(param).get("ds_numel")

@@ -25,14 +25,17 @@ SKIP_MISSING_GRADIENTS.add("torchao")
 
 
 @taken_over_by.register
-def _steps_a_copy(param: Tensor) -> Engine | None:
-    """The offloading optimizer, if it steps a copy of this parameter and some entries are frozen.
+def _offloader_if_partly_frozen(param: Tensor) -> Engine | None:
+    """The offloading optimizer, if it steps a copy of this parameter and only a part is frozen.
 
-    Entries are single elements of the tensor. A whole parameter can be frozen and unfrozen as usual
-    under that optimizer.
+    Only then does that optimizer count as having taken the parameter over, since a whole parameter
+    can be frozen and unfrozen as usual under it.
     """
     hooks = gradient_hooks(param)
-    if not hooks or not cells_of(param):  # it has cells only while its entries' freezes differ
+    if not hooks:
+        return None
+    has_frozen_entries = bool(cells_of(param))  # as when only some rows of an embedding are frozen
+    if not has_frozen_entries:
         return None
     # The hook that sends its gradient to the host is the only trace that it leaves on a parameter.
     for hook in hooks.values():
@@ -50,7 +53,7 @@ def _parameters_on_device(optimizer: Optimizer) -> Mapping[Tensor, Tensor] | Non
 
 
 @why_state_stays.register
-def _copies_on_host(optimizer: Optimizer) -> str | None:
+def _why_host_copies_stay(optimizer: Optimizer) -> str | None:
     """Why a `Rotation`, which trains layers in turns, cannot free this optimizer's state."""
     if not is_a(optimizer, "CPUOffloadOptimizer"):
         return None
