@@ -25,13 +25,13 @@ from ..._torch.paths import Paths
 from ..._torch.private.modules import REPLICATE
 from ..._torch.tree import Tree
 from .call import Call
-from .layers import Layers
-from .lookup import Lookup
+from .layers import BoundForward, Layers
+from .lookup import Answer, Lookup
 from .padding import Padding
-from .reasons import PATIENCE, Bypass, Obstacle
+from .reasons import CALLS_BEFORE_WARNING, Bypass, BypassWithWarning
 from .store import MIN_BYTES, Store
 
-#: Each cache that is on, with its module.
+#: Each cache that is on, with a weak reference to its module.
 CACHES: "weakref.WeakKeyDictionary[OutputCache, Any]" = weakref.WeakKeyDictionary()
 
 
@@ -73,9 +73,10 @@ def cache_outputs(
         layers: A module that lists layers, or several layers that run one after another. The frozen
             ones at the start are cached as one. All that runs before them must be frozen too.
         mask: The name of an argument of shape (batch, length) that is zero for padding. A sample
-            then hits whatever padding follows it, with zeros at the masked positions. Batches with
-            padding are computed until a backward pass has shown that the loss does not read those.
-            For a frozen module that only runs under `no_grad`, you promise that nothing does.
+            is then found in the cache however much padding follows it, and its output has zeros at
+            the masked positions. Batches with padding are computed until a backward pass has shown
+            that the loss does not read those positions. A frozen module that only runs under
+            `no_grad` has no backward pass, so there you promise that nothing reads them.
         check: Pass False to promise that nothing changes until the part is unfrozen. Hits then do
             not run the kept sample. After the first call they need no weights, so you may move
             those to the CPU or the meta device.
@@ -100,33 +101,35 @@ def cache_outputs(
     check_type("path", path, str, os.PathLike, type(None))
     if max_bytes < MIN_BYTES:
         raise FreezableError(f"max_bytes counts bytes, not samples. Pass at least {MIN_BYTES}.")
-    named = [] if layers is None else _layers_in(Paths.of_tree(Tree(module)), layers)
-    for part in (module, *named):
+    named_layers = [] if layers is None else _layers_in(Paths.of_tree(Tree(module)), layers)
+    for part in (module, *named_layers):
         _check_has_forward(part)
     if mask is not None:
         _check_is_argument(mask, module)
 
     store = Store(None if path is None else os.path.abspath(path), max_bytes)
-    cache = OutputCache(module, named, mask, Lookup(store, check))
+    cache = OutputCache(module, named_layers, mask, Lookup(store, check=check))
     on_rollback(cache.remove)
     _override_forward(cache, module, cache._forward)
-    for number, layer in enumerate(named):
-        _override_forward(cache, layer, partial(cache._layers.forward, number))
-    # A slice such as `model[:2]` is a new `Sequential`, which the model itself never calls.
-    if isinstance(module, nn.Sequential) and len(module):
-        finalizer = weakref.finalize(module, _warn_of_slice, weakref.ref(module[0]))
-        on_remove(cache, finalizer.detach)
+    for number, layer in enumerate(named_layers):
+        _override_forward(cache, layer, partial(cache._layers.forward_of_layer, number))
+    _warn_later_if_slice(cache, module)
     return cache
 
 
 def _check_has_forward(module: nn.Module) -> None:
     is_scripted = isinstance(module, torch.jit.ScriptModule)
-    if is_scripted or vars(module).get("forward", type(module).forward) is nn.Module.forward:
+    if is_scripted or _inherits_default_forward(module):
         raise FreezableError(
             f"A {type(module).__name__} has no forward() in Python. For a list of layers, cache "
             "the module that runs it, and pass the list as layers=. For a scripted module, cache "
             "the one that it was scripted from."
         )
+
+
+def _inherits_default_forward(module: nn.Module) -> bool:
+    """Whether it has only torch's `forward`, which raises an error, as a `ModuleList` does."""
+    return vars(module).get("forward", type(module).forward) is nn.Module.forward
 
 
 def _check_is_argument(mask: str, module: nn.Module) -> None:
@@ -136,7 +139,10 @@ def _check_is_argument(mask: str, module: nn.Module) -> None:
 
 
 def _override_forward(cache: "OutputCache", module: nn.Module, forward: Callable[..., Any]) -> None:
-    """Until the cache is removed, send the module's calls to `forward`, but not its replicas'."""
+    """Send the module's calls to `forward`, until the cache is removed.
+
+    `DataParallel` copies a module with the method `REPLICATE`, and would copy this override too.
+    """
     methods: dict[str, Callable[..., Any]] = {"forward": forward, REPLICATE: cache._replicate}
     for name, method in methods.items():
         override = Override(module, name, method)
@@ -146,33 +152,43 @@ def _override_forward(cache: "OutputCache", module: nn.Module, forward: Callable
 
 def _layers_in(paths: Paths, layers: Selector) -> list[nn.Module]:
     """The named layers, and the activations and the like that a `Sequential` runs between them."""
-    found = find_layers(paths, layers, "cache_outputs()")
-    parent = paths.parents[found[0]]
+    indices = find_layers(paths, layers, "cache_outputs()")  # into the lists of `paths`
+    first, last = indices[0], indices[-1]
+    parent = paths.parents[first]
     if isinstance(paths.objects[parent], nn.Sequential):
-        found += [i for i in paths.children(parent) if found[0] < i < found[-1]]
-    return list(dict.fromkeys(paths.objects[i] for i in sorted(found)))
+        indices += [i for i in paths.children(parent) if first < i < last]
+    modules = [paths.objects[i] for i in sorted(indices)]
+    return list(dict.fromkeys(modules))  # each only once
 
 
-def _warn_of_slice(first: Callable[[], nn.Module | None]) -> None:
-    """Runs as a cached `Sequential` is freed. `first` is a weak reference to its first layer.
+def _warn_later_if_slice(cache: "OutputCache", module: nn.Module) -> None:
+    """Arrange a warning for `cache_outputs(model[:2])`, which would cache nothing.
 
-    If that layer is called again, the `Sequential` was a slice of another, and the user is warned.
+    A slice is a new `Sequential`, which the model never calls. It gives itself away by being freed
+    while its layers go on running.
     """
+    if isinstance(module, nn.Sequential) and len(module):
+        finalizer = weakref.finalize(module, _warn_if_called_again, weakref.ref(module[0]))
+        on_remove(cache, finalizer.detach)
+
+
+def _warn_if_called_again(first_layer_ref: Callable[[], nn.Module | None]) -> None:
+    """Runs as a cached `Sequential` is freed. If its first layer still runs, it was a slice."""
     message = "cache_outputs was given a slice such as model[:2], which is gone. Use layers=."
-    layer = first()
+    layer = first_layer_ref()
     if layer is not None:
         AfterNextCall(layer, "forward", lambda _: warn(message)).install(layer)
 
 
-def _notice_releases(change: Change) -> None:
-    """Have each cache look for weights that were unfrozen, after any change of flags.
+def _distrust_unfrozen_weights(change: Change) -> None:
+    """After any change of flags, have `check=False` caches stop trusting weights that may train.
 
-    Looking in each call is not enough, since weights may train and be frozen again between two.
+    Doing so in each call is not enough, since weights may train and be frozen again between two.
     """
-    for cache, ref in list(CACHES.items()):
-        module = ref()
+    for cache, module_ref in list(CACHES.items()):
+        module = module_ref()
         if module is not None:
-            cache._lookup.notice_release(module)
+            cache._lookup.distrust_if_unfrozen(module)
 
 
 class OutputCache(Handle):
@@ -198,22 +214,23 @@ class OutputCache(Handle):
         self._lookup = lookup
         self._layers = Layers(weakref.ref(module), [weakref.ref(layer) for layer in layers])
         self._padding = Padding()
-        #: The name of the mask, and those of all arguments, to find it among the positional ones.
-        self._mask = mask or ""
-        self._arguments = list(inspect.signature(module.forward).parameters) if mask else []
-        #: How many calls have passed the cache by, for each reason.
+        self._mask_name = mask
+        #: The names of `forward`'s parameters, to find a mask that is passed by position.
+        self._parameter_names = list(inspect.signature(module.forward).parameters) if mask else []
+        #: How many calls have passed the cache by, for each cause.
         self._bypasses: collections.Counter[str] = collections.Counter()
-        listener(_notice_releases)
+        listener(_distrust_unfrozen_weights)
         CACHES[self] = weakref.ref(module)
         on_remove(self, CACHES.pop, self)
-        on_remove(self, lambda: lookup.store.close())  # a forked process gets a new `close`
-        on_remove(self, lookup.products.clear)
+        on_remove(self, lookup.close)
 
     def __repr__(self) -> str:
-        counts = f"{self.hits:,} hits, {self.misses:,} misses, {self._lookup.store.size():,} bytes"
-        notes = [f"; {n:,} calls passed it by because {why}" for why, n in self._bypasses.items()]
-        never = "" if self._calls else "; no call of forward() has reached it"
-        return f"<cache of {self._name}: {counts}{''.join(notes)}{never}>"
+        notes = [f"{self.hits:,} hits, {self.misses:,} misses, {self._lookup.store.size():,} bytes"]
+        for cause, count in self._bypasses.items():
+            notes.append(f"{count:,} calls passed it by because {cause}")
+        if not self._calls:
+            notes.append("no call of forward() has reached it")
+        return f"<cache of {self._name}: {'; '.join(notes)}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the handle caches nothing, but it still has `hits` and `misses`."""
@@ -225,46 +242,68 @@ class OutputCache(Handle):
         if torch.compiler.is_compiling() or self not in CACHES:
             return original(*args, **kwargs)
         self._calls += 1
-        self._lookup.notice_release(module)
+        self._lookup.distrust_if_unfrozen(module)
         # A `partial` of a `partial` merges their arguments, which `__call__` prevents.
         forward = partial(original.__call__, *args, **kwargs)
-        arguments = dict(zip(self._arguments, args)) | kwargs
 
-        call = None
+        call = self._try_to_take_apart(forward)
+        if call is None:
+            return forward()
+        answer = self._try_to_answer(call)
+        if call.has_real_result:  # the lookup has called `forward()` itself, to watch it
+            return call.real_result
+        if answer is None:
+            return forward()
+        return self._layers.serve(forward, answer.form, answer.output)
+
+    def _try_to_take_apart(self, forward: BoundForward) -> Call | None:
+        """The call with its arguments taken apart, or None if it has to pass the cache by."""
         try:
-            call = Call(forward, self._layers, arguments.get(self._mask), self._padding)
+            return Call(forward, self._layers, self._mask_argument(forward), self._padding)
+        except Bypass as reason:
+            self._count_bypass(reason)
+            return None
+
+    def _mask_argument(self, forward: BoundForward) -> object:
+        """The value of the argument that `mask=` names, or None."""
+        if self._mask_name is None:
+            return None
+        arguments = dict(zip(self._parameter_names, forward.args)) | forward.keywords
+        return arguments.get(self._mask_name)
+
+    def _try_to_answer(self, call: Call) -> Answer | None:
+        """Look a call up and count its samples, or return None if it has to pass the cache by."""
+        try:
             answer = self._lookup.answer(call)
         except Bypass as reason:
-            self._note(reason)
-        else:
-            self.hits += answer.hits
-            self.misses += call.inputs.size - answer.hits
-            # Run `forward` with the answer in place of the cached layers, unless it has run.
-            if not call.returned:
-                return self._layers.serve(forward, answer.form, answer.output)
-        if call is not None and call.returned:  # the real call has been made already
-            return call.returned[0]
-        return forward()
+            self._count_bypass(reason)
+            return None
+        self.hits += answer.hits
+        self.misses += call.inputs.size - answer.hits
+        return answer
 
     def _replicate(self, module: nn.Module, original: Callable[[], nn.Module]) -> nn.Module:
-        """A replica on another device must run its own weights, so it gets no cache."""
+        """Make `DataParallel`'s replica without the cache, since it must run its own weights."""
         replica = original()
         for name in ("forward", REPLICATE):
-            method = without_overrides(vars(replica).pop(name, None))
-            if method is not None:
-                vars(replica)[name] = method
-        if module is self._layers.module():
-            self._note(Obstacle("DataParallel runs replicas of it. Use DistributedDataParallel"))
+            copied_override = vars(replica).pop(name, None)
+            foreign_method = without_overrides(copied_override)
+            if foreign_method is not None:  # something else had set one on the instance too
+                vars(replica)[name] = foreign_method
+        if module is self._layers.root_ref():  # and not once more for each named layer
+            reason = "DataParallel runs replicas of it. Use DistributedDataParallel"
+            self._count_bypass(BypassWithWarning(reason))
         return replica
 
-    def _note(self, reason: Bypass) -> None:
+    def _count_bypass(self, reason: Bypass) -> None:
         """Count a call that passed the cache by, and warn if the user should know."""
-        # A reason's first sentence is the cause, and the rest is a remedy.
-        cause, _, _ = str(reason).partition(". ")
+        cause, _, _remedy = str(reason).partition(". ")
         self._bypasses[cause] += 1
         message = f"cache_outputs does not cache this {self._name}, because {reason}."
-        # Any other reason is an ordinary one, such as training. It matters only if it persists.
-        if isinstance(reason, Obstacle):
+        if isinstance(reason, BypassWithWarning):
             warn_once([self], cause, message)
-        elif self._calls == PATIENCE and self.hits + self.misses == 0:
+            return
+        # An ordinary reason, such as training, matters only if the cache never gets to work.
+        has_never_answered = self.hits + self.misses == 0
+        if has_never_answered and self._calls == CALLS_BEFORE_WARNING:
             warn(f"{message} Freeze it, or name its frozen lower layers in layers=.")

@@ -2,18 +2,21 @@
 
 A stored output is stale once a weight is loaded or an attribute such as `eps` is set. `State`
 collects all such values, so that they can be part of each key.
+
+A *hit* is a call that the cache answers from stored outputs, without running the cached modules.
 """
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..._torch.extension_points import extension_point
 from ..._torch.hooks import is_ours
 from ..._torch.private.modules import BOOKKEEPING, global_forward_hooks, post_hooks, pre_hooks
 from ..._torch.tree import own_buffers, own_parameters
-from .batches import COMMON, PLAIN, hash_tensors
-from .reasons import HOOKED, Obstacle
+from .hashing import COMMON_PLAIN_TYPES, PLAIN_TYPES, TensorHashes, hash_each, hash_of
+from .reasons import HAS_A_HOOK, BypassWithWarning
 
 #: The attributes that say nothing about what a module computes.
 IGNORED_ATTRIBUTES = {*BOOKKEEPING, "_buffers"}
@@ -21,29 +24,38 @@ IGNORED_ATTRIBUTES = {*BOOKKEEPING, "_buffers"}
 
 @extension_point
 def may_skip(hook: Any) -> bool:
-    """Whether a forward hook has no effect but on the output, so that a hit need not run it."""
+    """Whether a forward hook has no effect but on the output, so that a hit need not run it.
+
+    By default those are ours and those of `torch.nn.utils`, such as pruning's. The integration of
+    transformers adds the hooks that collect hidden states or make an output require a gradient.
+    """
     function = getattr(hook, "func", hook)  # it may be a `partial`
-    home = getattr(function, "__module__", None) or ""
-    return home.startswith(("freezable.", "torch.nn.utils."))
+    defined_in = getattr(function, "__module__", None) or ""
+    return defined_in.startswith(("freezable.", "torch.nn.utils."))
 
 
 @extension_point
 def stand_in_for(tensor: Tensor) -> str | None:
-    """The name of an approximation that a forward pass reads in place of the tensor's values."""
+    """The name of a lossy copy that a forward pass reads in place of this tensor, if there is one.
+
+    The keeper of stored weights plugs in, and returns "int8" for a weight that `compress_frozen`
+    keeps in int8. Outputs from that copy then have other keys than those from the exact weight.
+    """
     return None
 
 
-def check_hooks(modules: list[nn.Module]) -> None:
+def require_skippable_hooks(modules: list[nn.Module]) -> None:
     """Raise if one of these modules has a forward hook that may have a side effect.
 
-    A hit would leave that hook out, and a check would show it samples that the user never passed.
+    A hit would leave that hook out, and the cache's own runs would show it batches that the user
+    never passed.
     """
     if not all(map(may_skip, global_forward_hooks())):
-        raise Obstacle(HOOKED.format("all modules"))
+        raise BypassWithWarning(HAS_A_HOOK.format("all modules"))
     for module in modules:
         for key, hook in [*pre_hooks(module).items(), *post_hooks(module).items()]:
             if not (is_ours(key) or may_skip(hook)):
-                raise Obstacle(HOOKED.format(f"a {type(module).__name__}"))
+                raise BypassWithWarning(HAS_A_HOOK.format(f"a {type(module).__name__}"))
 
 
 class State:
@@ -55,33 +67,53 @@ class State:
     def __init__(self, modules: list[nn.Module]) -> None:
         self.tensors: list[Tensor] = []
         # Each becomes text at once. Thousands of small lists would set off the garbage collector.
-        attributes = []
+        texts = []
         for module in modules:
-            named = {**vars(module), **own_parameters(module), **own_buffers(module)}
-            for name, value in named.items():
+            attributes = {**vars(module), **own_parameters(module), **own_buffers(module)}
+            for name, value in attributes.items():
                 if name in IGNORED_ATTRIBUTES:
                     continue
-                described = self._describe(value)
-                if described:
-                    attributes.append(repr((type(module).__name__, name, described)))
-        #: For each attribute that counts: the module's class, the name and a description.
-        self.described = f"[{', '.join(attributes)}]".encode()
+                description = self._collect(value)
+                if description:
+                    texts.append(repr((type(module).__name__, name, description)))
+        #: The attributes that count, as in b"[('Linear', 'in_features', [4]), ...]". This imitates
+        #: the `repr` of a list of those tuples, byte for byte. The keys in users' cache files are
+        #: hashes of that `repr`, so with other brackets or separators they would all miss.
+        self.described = f"[{', '.join(texts)}]".encode()
 
-    def _describe(self, value: Any) -> list[object]:
-        """The plain values in a value, or an empty list. Its tensors are added to `tensors`."""
-        if type(value) in COMMON:
+    def _collect(self, value: Any) -> list[object]:
+        """Add the tensors in a value to `tensors`, and return a description of the value.
+
+        `(3, weight)` gives `[[3], ["tensor"]]`. An object that is not plain, a tensor or a
+        container gives `[]`.
+        """
+        if type(value) in COMMON_PLAIN_TYPES:  # only a shortcut for the last test
             return [value]
         if isinstance(value, Tensor):
             self.tensors.append(value)
             return [stand_in_for(value) or "tensor"]
         if isinstance(value, dict):
-            return list(map(self._describe, value.items()))
+            return list(map(self._collect, value.items()))
         if isinstance(value, list | tuple):
-            return list(map(self._describe, value))
-        return [value] if isinstance(value, PLAIN) else []
+            return list(map(self._collect, value))
+        return [value] if isinstance(value, PLAIN_TYPES) else []
 
-    def equals(self, other: "State") -> bool:
-        """Whether nothing was assigned in between, other than an equal value."""
-        replaced = [[old, new] for old, new in zip(self.tensors, other.tensors) if old is not new]
-        hashes = [hash_tensors(pair) for pair in replaced]
-        return self.described == other.described and all(old == new for old, new in hashes)
+    def compute_hash(self, hashes: TensorHashes) -> bytes:
+        """A hash of the attributes, the tensors' values and torch's version.
+
+        `hashes` saves reading a tensor twice in one call, and gains those that it lacks.
+        """
+        distinct = {id(tensor): tensor for tensor in self.tensors}.values()
+        hashes.add(distinct)
+        return hash_of(torch.__version__, self.described, *(hashes[one] for one in distinct))
+
+    def equals(self, later: "State") -> bool:
+        """Whether a later state of the same modules has had nothing assigned but equal values."""
+        replaced = [(old, new) for old, new in zip(self.tensors, later.tensors) if old is not new]
+        are_equal = [_have_equal_values(old, new) for old, new in replaced]
+        return self.described == later.described and all(are_equal)
+
+
+def _have_equal_values(first: Tensor, second: Tensor) -> bool:
+    first_hash, second_hash = hash_each([first, second])
+    return first_hash == second_hash

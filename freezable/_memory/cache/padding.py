@@ -1,16 +1,21 @@
-"""Finding out whether anything reads the outputs at masked positions, which are not stored.
+"""Which tensors have padding, and whether anything reads it in the outputs, where it is not stored.
 
-A hit has zeros there. A classifier never notices, but the loss of question answering takes a
-softmax over all positions, and a left-padded language model predicts its first token from a pad.
+A *hit*, an output that comes from the cache, has zeros at the masked positions. A classifier never
+notices, but the loss of question answering takes a softmax over all positions, and a left-padded
+language model predicts its first token from a pad.
 
 The gradient tells these apart, since it is exactly zero at a position that the loss does not read.
 So batches with padding are computed until a backward pass has shown that. Later backward passes
 are watched too, and one that does read the zeros raises an error.
+
+A mask is true at tokens, and false at padding. A *slot* is a tensor's place among a call's
+arguments or in its output, by which it is recognised in later calls.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +23,8 @@ from torch import Tensor, nn
 from ..._errors import FreezableError, warn
 from ..transfers import to_device, to_host
 from .batches import Batch, Mask
-from .reasons import PATIENCE
+from .nested import Flattened
+from .reasons import CALLS_BEFORE_WARNING
 
 _Gradients = tuple[Tensor | None, ...]
 
@@ -27,96 +33,140 @@ class Padding:
     """What one cache has learned about the padding of its inputs and outputs."""
 
     def __init__(self) -> None:
-        #: The names of the tensors whose second dimension has ever differed from the mask's.
-        self.unpadded: set[bytes] = set()
-        #: For each padded input by its name, the bytes of one position of its usual padding.
-        self.fillers: dict[bytes, bytes] = {}
-        #: Whether the loss reads masked positions. None until a backward pass has shown it.
-        self.is_read: bool | None = None
+        #: The slots that have ever had a tensor whose second dimension was not the mask's.
+        self.unpadded_slots: set[bytes] = set()
+        #: For the slot of each padded input, the bytes of one position of its usual padding.
+        self.pad_values: dict[bytes, bytes] = {}
+        #: Whether any backward pass has shown that the loss reads masked positions.
+        self.is_read_by_loss = False
+        #: Whether any backward pass has shown what the loss reads, one way or the other.
+        self._has_seen_gradient = False
         self._lost_hits = 0
 
-    def awaits_backward(self, module: nn.Module) -> bool:
-        """Whether a backward pass is likely to come, and to show who reads the padding.
+    def mark_padded_tensors(self, batch: Batch, mask: Tensor) -> None:
+        """Mark the tensors of a batch whose second dimension is the mask's, and note the others.
 
-        None comes for a frozen module that only runs under `no_grad`. There the user's word counts.
+        A tensor may have the mask's length by chance. So one is not marked if its slot has had
+        another length in any earlier call.
         """
-        if self.is_read is not None:
+        if not mask.numel():  # the call has no mask
+            return
+        for i, tensor in enumerate(batch.tensors):
+            slot = batch.slot_key(i)
+            has_length_of_mask = tensor.shape[1:2] == mask.shape[1:]
+            if not has_length_of_mask:
+                self.unpadded_slots.add(slot)
+            elif slot not in self.unpadded_slots and len(tensor) in (1, batch.size):
+                batch.mark_padded(i)
+
+    def awaits_first_gradient(self, module: nn.Module) -> bool:
+        """Whether no backward pass has shown yet what the loss reads, but one may still come.
+
+        None comes for a frozen module that only runs under `no_grad`. A user who passes `mask=`
+        for such a module promises that nothing reads the padding, so there is nothing to wait for.
+        """
+        if self._has_seen_gradient:
             return False
         return torch.is_grad_enabled() or any(param.requires_grad for param in module.parameters())
 
-    def note_lost_hit(self) -> None:
-        """A batch was in the cache, but had to be computed. Warns if that goes on for long."""
+    def count_lost_hit(self) -> None:
+        """Count a batch that was in the cache but had to be computed, and warn if many were."""
         self._lost_hits += 1
-        if self._lost_hits == PATIENCE:
+        if self._lost_hits == CALLS_BEFORE_WARNING:
             warn(
                 "cache_outputs still computes each batch that has padding, because no backward "
                 "pass has shown that nothing reads the masked positions. If none will come, "
                 "freeze the whole module and call it under torch.no_grad(), or leave out mask=."
             )
 
-    def watch(self, value: Any, mask: Mask, *, has_zeros: bool) -> Any:
-        """An alias of an output, whose gradient is looked at in the backward pass.
+    def with_gradient_watch(self, output: Any, mask: Mask, *, is_zero_padded: bool) -> Any:
+        """An alias of an output, whose gradients will go to `_learn_from_gradients`.
 
-        `has_zeros` says that the output has zeros at its masked positions, and not the true values.
+        The output requires no gradient, so it has no graph that the alias could cut off.
+        `is_zero_padded` says that it has zeros at its masked positions, and not the true values.
         """
-        if not torch.is_grad_enabled() or mask.all():
-            return value
-        output = Batch(value)
+        has_padding = not mask.all()
+        if not (torch.is_grad_enabled() and has_padding):
+            return output
+        flat = Flattened(output)
         # A pooled output is included, since it may be the only one that a gradient reaches.
-        floating = [i for i, tensor in enumerate(output.tensors) if tensor.is_floating_point()]
-        if not any(output.tensors[i].shape[:2] == mask.shape for i in floating):
-            return value  # no tensor that can have a gradient has masked positions
-        judge = partial(self._judge, [output.name_of(i) for i in floating], mask, has_zeros)
+        floating = {i: one for i, one in enumerate(flat.tensors) if one.is_floating_point()}
+        if not any(tensor.shape[:2] == mask.shape for tensor in floating.values()):
+            return output  # no tensor that can have a gradient has masked positions
+
+        slots = [flat.slot_key(i) for i in floating]
+        on_backward = partial(self._learn_from_gradients, slots, mask, is_zero_padded)
         # The empty leaf is what makes the aliases require a gradient.
         leaf = torch.empty(0, device="cpu", requires_grad=True)
-        aliases = _Watch.apply(judge, leaf, *(output.tensors[i] for i in floating))
+        aliases = _Watch.apply(on_backward, leaf, *floating.values())
         for i, alias in zip(floating, aliases):
-            output.tensors[i] = alias
-        return output.outline.fill(output.tensors)
+            flat.tensors[i] = alias
+        return flat.unflatten()
 
-    def _judge(self, names: list[bytes], mask: Mask, has_zeros: bool, grads: _Gradients) -> None:
-        """Learn from an output's gradients whether the loss reads its masked positions."""
-        peaks = []
-        for name, grad in zip(names, grads):
-            if grad is not None and grad.numel():
-                is_padded = grad.shape[:2] == mask.shape and name not in self.unpadded
-                peaks.append(_peaks(grad, mask if is_padded else None))
-        if not peaks:
-            return
-        overall, at_padding = torch.stack(to_host(peaks)).amax(0)
+    def _learn_from_gradients(
+        self, slots: list[bytes], mask: Mask, is_zero_padded: bool, grads: _Gradients
+    ) -> None:
+        """Note whether the loss reads an output's padding, and raise if it has read our zeros."""
+        peak, peak_at_padding = self._peaks_of_all(slots, mask, grads)
         # A head that starts at zero shows nothing yet, nor does an overflow under a loss scaler.
-        if overall == 0 or not overall.isfinite():
+        if peak == 0 or not math.isfinite(peak):
             return
-        self.is_read = bool(self.is_read or at_padding > 0)
-        if at_padding > 0 and has_zeros:
+        reads_padding = peak_at_padding > 0
+        if reads_padding:
+            self.is_read_by_loss = True
+        self._has_seen_gradient = True
+        if reads_padding and is_zero_padded:
             raise FreezableError(
                 "This loss reads outputs at masked positions, for which cache_outputs has given "
                 "zeros, so its gradients are wrong. Leave out mask=."
             )
 
+    def _peaks_of_all(self, slots: list[bytes], mask: Mask, grads: _Gradients) -> "_Peaks":
+        """The largest magnitudes among the gradients of the tensors in these slots."""
+        pairs = []
+        for slot, grad in zip(slots, grads):
+            if grad is None or not grad.numel():
+                continue
+            is_padded = grad.shape[:2] == mask.shape and slot not in self.unpadded_slots
+            pairs.append(_peaks_of_one(grad, is_token=mask if is_padded else None))
+        if not pairs:
+            return _Peaks(anywhere=0, at_padding=0)
+        anywhere, at_padding = torch.stack(to_host(pairs)).amax(0).tolist()
+        return _Peaks(anywhere, at_padding)
 
-def _peaks(grad: Tensor, mask: Mask | None) -> Tensor:
-    """The largest magnitude in a gradient, and the largest at a masked position."""
-    sizes = grad.detach().to_dense().abs()
-    if mask is None:
-        return torch.stack([sizes.max(), sizes.new_zeros(())]).float()
-    sizes = sizes.reshape(*mask.shape, -1).amax(2)  # one for each sample and position
-    at_padding = sizes.masked_fill(to_device(mask, sizes.device), 0)
-    return torch.stack([sizes.max(), at_padding.max()]).float()
+
+class _Peaks(NamedTuple):
+    """The largest magnitudes in some gradients."""
+
+    anywhere: float
+    at_padding: float
+
+
+def _peaks_of_one(grad: Tensor, is_token: Mask | None) -> Tensor:
+    """A tensor of two values: the largest magnitude in a gradient, and the largest at padding.
+
+    `is_token` is None for the gradient of a tensor that has no padding.
+    """
+    magnitudes = grad.detach().to_dense().abs()
+    if is_token is None:
+        return torch.stack([magnitudes.max(), magnitudes.new_zeros(())]).float()
+    by_position = magnitudes.reshape(*is_token.shape, -1).amax(2)
+    at_padding = by_position.masked_fill(to_device(is_token, by_position.device), 0)
+    return torch.stack([by_position.max(), at_padding.max()]).float()
 
 
 class _Watch(torch.autograd.Function):
-    """Gives aliases that require a gradient, and hands their gradients to `judge`."""
+    """Gives aliases that require a gradient, and hands their gradients to `on_backward`."""
 
     @staticmethod
     def forward(
-        ctx: Any, judge: Callable[[_Gradients], None], leaf: Tensor, *tensors: Tensor
+        ctx: Any, on_backward: Callable[[_Gradients], None], leaf: Tensor, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.judge = judge
+        ctx.on_backward = on_backward
         ctx.set_materialize_grads(False)
         return tuple(tensor.detach() for tensor in tensors)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, ...]:
-        ctx.judge(grads)
-        return (None,) * (2 + len(grads))
+        ctx.on_backward(grads)
+        return None, None, *(None for _ in grads)  # one for each argument of `forward`

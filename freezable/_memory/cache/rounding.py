@@ -3,17 +3,79 @@
 import re
 
 import torch
+from torch import Tensor
 
 from .trace import Trace
 
-#: The names of the operators that follow cuDNN's TF32 setting, and that of matrix products.
-_CUDNN = re.compile(r"convolution|rnn|lstm")
-_PRODUCT = re.compile(r"convolution|rnn|lstm|mm|mv|matmul|linear|attention")
+#: The names of the operators that cuDNN may run, under its own TF32 setting.
+_FOLLOWS_CUDNN_TF32 = re.compile(r"convolution|rnn|lstm")
+#: The names of those that follow the setting for matrix products. They include the ones above,
+#: which may run without cuDNN. An LSTM, for one, then computes with `addmm`.
+_FOLLOWS_MATMUL_TF32 = re.compile(rf"{_FOLLOWS_CUDNN_TF32.pattern}|mm|mv|matmul|linear|attention")
+
+# The limits on relative errors are multiples of the square root of the machine epsilon, at which
+# half of the digits agree. In float32 they come to 0.017% and 0.35%.
+#: For the root mean square of one sample's errors.
+_RMS_LIMIT = 0.5
+#: For any single value.
+_OUTLIER_LIMIT = 10
 
 
-def epsilon_of(trace: Trace, *, on_accelerator: bool) -> float:
+def differ_only_by_rounding(
+    actual_samples: list[Tensor], expected_samples: list[Tensor], epsilon: float
+) -> bool:
+    """Whether each sample is close on average, and no value is far off. Integers must be equal.
+
+    `epsilon` is the machine epsilon of the arithmetic that computed them.
+    """
+    actual = torch.cat([sample.flatten() for sample in actual_samples])
+    expected = torch.cat([sample.flatten() for sample in expected_samples])
+    is_rounded = actual.is_floating_point() or actual.is_complex()
+    if not is_rounded or not actual.numel():
+        return torch.equal(actual, expected)
+
+    half_of_the_digits = max(epsilon, torch.finfo(actual.dtype).eps) ** 0.5
+    errors = _relative_errors(actual, expected)
+    errors_by_sample = torch.split(errors, [sample.numel() for sample in actual_samples])
+    if not all(_is_rms_within(one, _RMS_LIMIT * half_of_the_digits) for one in errors_by_sample):
+        return False
+    return bool(errors.max() <= _OUTLIER_LIMIT * half_of_the_digits)
+
+
+def _is_rms_within(errors: Tensor, limit: float) -> bool:
+    """Whether the root mean square is at most `limit`. That is true of an empty tensor."""
+    # It is `norm / sqrt(count)`, rearranged so that nothing is divided by zero.
+    return bool(errors.norm() <= limit * len(errors) ** 0.5)
+
+
+def _relative_errors(actual: Tensor, expected: Tensor) -> Tensor:
+    """Each difference, divided by the magnitude of the expected value plus a typical magnitude.
+
+    Without the typical one, a value that happens to be near zero would have a huge error.
+    """
+    widest_dtype = torch.cdouble if actual.is_complex() else torch.double
+    actual = actual.to(widest_dtype)
+    expected = expected.to(widest_dtype)
+    magnitudes = expected.abs()
+    errors = (actual - expected).abs() / (magnitudes + _typical_magnitude(magnitudes))
+    # Two infinities or two NaNs would have NaN for their error.
+    is_same = (actual == expected) | (actual.isnan() & expected.isnan())
+    return errors.masked_fill(is_same, 0)
+
+
+def _typical_magnitude(magnitudes: Tensor) -> float:
+    """The median of those that are finite and not zero, which a few huge ones do not throw off."""
+    usable = magnitudes[(magnitudes > 0) & magnitudes.isfinite()]
+    if not usable.numel():
+        return 0.0
+    # Of just two values, the lower may be near zero, and torch's median would choose that one.
+    upper_median = -torch.median(-usable)
+    return float(upper_median)
+
+
+def coarsest_epsilon(trace: Trace, *, on_accelerator: bool) -> float:
     """The machine epsilon of the coarsest arithmetic in a run."""
-    dtypes = {torch.float64, *trace.dtypes}
+    dtypes = {torch.float64, *trace.dtypes}  # float64 stands in if the run had only integers
     if on_accelerator and torch.float32 in dtypes and _may_use_tf32(trace):
         dtypes.add(torch.float16)  # which has as many digits as TF32
     coarsest = max(torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point)
@@ -21,8 +83,8 @@ def epsilon_of(trace: Trace, *, on_accelerator: bool) -> float:
     return min(coarsest, torch.finfo(torch.bfloat16).eps)
 
 
-def cpu_settings() -> list[object]:
-    """The switches that change what a product or a convolution gives on the CPU."""
+def cpu_precision_settings() -> list[object]:
+    """The switches that change what a matrix product or a convolution gives on the CPU."""
     mkldnn = torch.backends.mkldnn
     if _has_precision_per_operator():
         precisions = [getattr(mkldnn, name).fp32_precision for name in ("matmul", "conv")]
@@ -36,15 +98,20 @@ def _may_use_tf32(trace: Trace) -> bool:
     matmul = torch.backends.cuda.matmul
     cudnn = torch.backends.cudnn
     if _has_precision_per_operator():
-        in_products = matmul.fp32_precision == "tf32"
-        in_cudnn = any(getattr(cudnn, name).fp32_precision == "tf32" for name in ("conv", "rnn"))
+        matmul_may = matmul.fp32_precision == "tf32"
+        cudnn_may = any(getattr(cudnn, name).fp32_precision == "tf32" for name in ("conv", "rnn"))
     else:
-        in_products = matmul.allow_tf32
-        in_cudnn = cudnn.allow_tf32
-    names = " ".join({name for name, _ in trace.operations})
-    return bool((in_products and _PRODUCT.search(names)) or (in_cudnn and _CUDNN.search(names)))
+        matmul_may = matmul.allow_tf32
+        cudnn_may = cudnn.allow_tf32
+    operator_names = " ".join({name for name, _ in trace.operations})
+    if matmul_may and _FOLLOWS_MATMUL_TF32.search(operator_names):
+        return True
+    return bool(cudnn_may and _FOLLOWS_CUDNN_TF32.search(operator_names))
 
 
 def _has_precision_per_operator() -> bool:
-    """From torch 2.9, where reading the older flags raises once a program has set the newer."""
+    """Whether torch has the `fp32_precision` settings, as it does from 2.9.
+
+    There, reading an older flag such as `allow_tf32` raises once a program has set a newer one.
+    """
     return hasattr(torch.backends.cudnn, "conv")

@@ -3,8 +3,8 @@
 The format: `application_id` is the bytes "frzc", `user_version` is `VERSION`, and the one table has
 a row for each sample. `key` is a SHA-256 hash. `owner` comes from the hash of the module that made
 the entry, and `writer` is not used. `data` is the bytes of the sample's output tensors, one after
-another, and `crc` is the CRC-32 of `key` and `data`. A row whose owner is 0 is a kept input, as
-`torch.save` writes a list of tensors.
+another, and `crc` is the CRC-32 of `key` and `data`. A row whose owner is 0 is a *kept sample*:
+one input, as `torch.save` writes a list of tensors, which the cache runs to identify the module.
 """
 
 import contextlib
@@ -13,22 +13,37 @@ import threading
 import weakref
 import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..._errors import FreezableError, check_version
-from .reasons import STORE_FAILS, Bypass, Obstacle
+from .reasons import STORE_FAILS, Bypass, BypassWithWarning
 
 VERSION = 1
 _APPLICATION = b"frzc"
-_PAGE = 4096
+_PAGE_BYTES = 4096
 _SCHEMA = f"""BEGIN IMMEDIATE; PRAGMA application_id = {int.from_bytes(_APPLICATION, "big")};
 CREATE TABLE IF NOT EXISTS
     entries (key BLOB UNIQUE, owner INTEGER, writer INTEGER, crc INTEGER, data BLOB);
 CREATE INDEX IF NOT EXISTS by_owner ON entries (owner); PRAGMA user_version = {VERSION}; COMMIT"""
-#: The pages that an empty cache takes.
-MIN_BYTES = 4 * _PAGE
+#: An empty cache takes four pages.
+MIN_BYTES = 4 * _PAGE_BYTES
+#: The most pages that a database is allowed, which is the largest signed 32-bit integer.
+_MAX_PAGES = 2**31 - 1
+#: The owner of the kept samples, which are never deleted.
+_KEPT_SAMPLE_OWNER = 0
+# Where SQLite's file header has these fields.
+_HEADER_BYTES = 100
+_USER_VERSION_FIELD = slice(60, 64)
+_APPLICATION_FIELD = slice(68, 72)
 #: One for all stores, because closing a file ends all the locks that the process has on it.
 _LOCK = threading.RLock()
+
+
+class _Row(NamedTuple):
+    key: bytes
+    owner: int
+    crc: int
+    data: bytes
 
 
 class Store:
@@ -40,11 +55,11 @@ class Store:
         self._sqlite = sqlite3
         self._path = path
         #: The id of the process that opened the connection.
-        self._process = 0
+        self._connected_pid = 0
         self.max_bytes = max_bytes
         # In memory, SQLite keeps some bytes of its own beside each page.
-        bytes_per_page = _PAGE if path else _PAGE * 9 // 8
-        self._pages = min(max_bytes // bytes_per_page, 2**31 - 1)
+        bytes_per_page = _PAGE_BYTES if path else _PAGE_BYTES * 9 // 8
+        self._max_pages = min(max_bytes // bytes_per_page, _MAX_PAGES)
         try:
             with _LOCK:
                 self._connect()
@@ -62,37 +77,42 @@ class Store:
             self._path or ":memory:", timeout=5, isolation_level=None, check_same_thread=False
         )
         self._db = db
-        self.close = weakref.finalize(self, db.close)
-        self._process = os.getpid()
+        self._close_connection = weakref.finalize(self, db.close)
+        self._connected_pid = os.getpid()
         # The journal undoes what a killed writer leaves. After a power cut, the CRCs tell.
-        for setting in (f"page_size = {_PAGE}", "synchronous = OFF", "secure_delete = OFF"):
+        for setting in (f"page_size = {_PAGE_BYTES}", "synchronous = OFF", "secure_delete = OFF"):
             db.execute(f"PRAGMA {setting}")
         if not db.execute("PRAGMA user_version").fetchone()[0]:  # a new database has version 0
             db.executescript(_SCHEMA)
-        db.execute(f"PRAGMA max_page_count = {self._pages}")
+        db.execute(f"PRAGMA max_page_count = {self._max_pages}")
         db.execute("PRAGMA busy_timeout = 1000")  # from now on, computing is better than waiting
+
+    def close(self) -> None:
+        self._close_connection()
 
     @contextlib.contextmanager
     def _transaction(self, kind: str) -> Iterator[Any]:
         """An SQLite transaction of this kind. Any failure becomes a reason to bypass the cache."""
         try:
             with _LOCK:
-                if self._path and self._process != os.getpid():  # this is a forked process
+                if self._path and self._connected_pid != os.getpid():  # this is a forked process
                     self._connect()
                 with self._db:
                     self._db.execute(f"BEGIN {kind}")
                     yield self._db
         except (OSError, OverflowError, FreezableError, self._sqlite.Error) as error:
             if "is full" in str(error):
-                raise _Full("it is full") from error
+                raise _StoreIsFull("it is full") from error
             if "is locked" in str(error):
                 raise Bypass("its file is busy") from error
-            raise Obstacle(STORE_FAILS.format(str(error), self._path or "memory")) from error
+            raise BypassWithWarning(
+                STORE_FAILS.format(str(error), self._path or "memory")
+            ) from error
 
     def size(self) -> int:
         """The bytes that the database takes, or 0 if it cannot be read."""
         with contextlib.suppress(Bypass), self._transaction("DEFERRED") as db:
-            return _PAGE * int(db.execute("PRAGMA page_count").fetchone()[0])
+            return _PAGE_BYTES * int(db.execute("PRAGMA page_count").fetchone()[0])
         return 0
 
     def read(self, keys: list[bytes]) -> dict[int, bytes]:
@@ -100,39 +120,62 @@ class Store:
         with self._transaction("DEFERRED") as db:
             return _read(db, keys)
 
-    def write(self, owner: bytes, entries: dict[bytes, bytes], *, keep: bool = False) -> None:
+    def read_one(self, key: bytes) -> bytes | None:
+        """The entry with this key, or None if it is missing or damaged."""
+        return self.read([key]).get(0)
+
+    def write(self, module_hash: bytes, entries: dict[bytes, bytes]) -> None:
         """Store all the entries, or none if they cannot be made to fit.
 
-        `owner` is the hash of the module's weights and attributes. Entries of other owners are
-        deleted to make room. With `keep`, the new entries are never deleted, and nothing is stored
-        if one of their keys is there already.
+        `module_hash` is the hash of the weights and attributes that computed them. Entries with
+        another such hash are deleted to make room.
         """
         if not entries:
             return
-        number = 0 if keep else _number(owner)
-        rows = [(key, number, _crc(key, data), data) for key, data in entries.items()]
-        while True:  # `_Full` skips the first `return`, so make room and try again
-            with contextlib.suppress(_Full), self._transaction("IMMEDIATE") as db:
-                if not (keep and _read(db, list(entries))):
-                    db.executemany("REPLACE INTO entries VALUES (?, ?, 0, ?, ?)", rows)
-                return
-            if not self._make_room(owner, 2 * len(rows)):
+        owner = _owner_for(module_hash)
+        rows = [_Row(key, owner, _crc(key, data), data) for key, data in entries.items()]
+        self._insert_making_room(module_hash, rows, overwrite=True)
+
+    def write_kept_sample(self, module_hash: bytes, key: bytes, data: bytes) -> None:
+        """As `write`, for one entry that is never deleted. One that is there already stays."""
+        row = _Row(key, _KEPT_SAMPLE_OWNER, _crc(key, data), data)
+        self._insert_making_room(module_hash, [row], overwrite=False)
+
+    def _insert_making_room(self, module_hash: bytes, rows: list[_Row], *, overwrite: bool) -> None:
+        """Delete other modules' entries until the rows fit, and give up if none are left."""
+        while not self._try_insert(rows, overwrite=overwrite):
+            deleted_count = self._make_room(module_hash, limit=2 * len(rows))
+            if deleted_count == 0:
                 return
 
-    def _make_room(self, owner: bytes, limit: int) -> int:
-        """Delete up to `limit` entries of other owners, and return how many there were.
+    def _try_insert(self, rows: list[_Row], *, overwrite: bool) -> bool:
+        """Insert all the rows or none, and return False if there was no room.
+
+        Without `overwrite`, none is inserted if one of their keys has an undamaged entry.
+        """
+        try:
+            with self._transaction("IMMEDIATE") as db:
+                if overwrite or not _read(db, [row.key for row in rows]):
+                    # The 0 is for the unused column `writer`.
+                    db.executemany("REPLACE INTO entries VALUES (?, ?, 0, ?, ?)", rows)
+        except _StoreIsFull:
+            return False
+        return True
+
+    def _make_room(self, module_hash: bytes, limit: int) -> int:
+        """Delete up to `limit` entries that other weights computed, and return how many went.
 
         Only a few go at a time, since a transaction keeps a copy of what it changes.
         """
-        # Owner 0 has the entries written with `keep`, which are never deleted.
-        others = "owner > 0 AND owner < :own OR owner > :own"  # `!=` would read the whole index
-        chosen = f"SELECT rowid FROM entries WHERE {others} LIMIT {limit}"
+        # Any owner but the kept samples' and this one. `!=` would read the whole index.
+        is_other = f"owner > {_KEPT_SAMPLE_OWNER} AND owner < :own OR owner > :own"
+        chosen = f"SELECT rowid FROM entries WHERE {is_other} LIMIT {limit}"
         with self._transaction("IMMEDIATE") as db:
             query = f"DELETE FROM entries WHERE rowid IN ({chosen})"
-            return int(db.execute(query, {"own": _number(owner)}).rowcount)
+            return int(db.execute(query, {"own": _owner_for(module_hash)}).rowcount)
 
 
-class _Full(Bypass):
+class _StoreIsFull(Bypass):
     """The limit is reached, or the disk is full."""
 
 
@@ -154,17 +197,18 @@ def _check_header(path: str) -> None:
     SQLite might write to another program's database as it opens it, so we read the header by hand.
     """
     with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
-        header = file.read(100)
-        is_cache = header.startswith(b"SQLite format 3\0") and header[68:72] == _APPLICATION
+        header = file.read(_HEADER_BYTES)
+        is_sqlite = header.startswith(b"SQLite format 3\0")
+        is_cache = is_sqlite and header[_APPLICATION_FIELD] == _APPLICATION
         if header and not is_cache:
             raise FreezableError(f"{path!r} is not a cache, and is left alone. Give another path.")
-        user_version = int.from_bytes(header[60:64], "big")
+        user_version = int.from_bytes(header[_USER_VERSION_FIELD], "big")
         check_version(f"{path!r} was written", user_version, VERSION)
 
 
-def _number(owner: bytes) -> int:
-    """The start of an owner's hash, short enough for SQLite's signed 64-bit integers."""
-    return int.from_bytes(owner[:7], "big")
+def _owner_for(module_hash: bytes) -> int:
+    """The column `owner`: the start of the hash, short enough for a signed 64-bit integer."""
+    return int.from_bytes(module_hash[:7], "big")
 
 
 def _crc(key: bytes, data: object) -> int:

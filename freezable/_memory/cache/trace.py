@@ -5,10 +5,15 @@ attributes would find. The operators that it runs, with their constants, show al
 also show what a hit would leave out: a write to an outside tensor, or a result kept on the side.
 
 A *hit* is a call that the cache answers from stored outputs, without running the cached layers.
+An *outside* tensor, such as a weight, has memory that is neither an input's nor made by the run.
+
+Operations are numbered from 1. Each tensor has a *label* that is the same in every run: `(n, i)`
+for output i of operation n, `(0, i)` for input i, and `(-1, i)` for outside tensor i. Stored keys
+are hashes of the `repr` of operations and labels, so both have to stay plain tuples.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,167 +24,219 @@ from ..._torch.private.autograd import has_storage, written_by
 from ..._torch.private.operators import ThreadSafeMode
 from ..._torch.tensors import tensors_in
 from ..hashes.digest import digest
-from .batches import COMMON, PLAIN
-from .reasons import LEAVES, RANDOM, WRITES, Bypass, Uncacheable
+from . import reasons as why
+from .hashing import COMMON_PLAIN_TYPES, PLAIN_TYPES
+from .reasons import Bypass, PermanentBypass
+
+V = TypeVar("V")
+_Label = tuple[int, int]
+
+# The numbers of operations. Outside tensors and inputs count as made before the first one.
+_OUTSIDE = -1
+_INPUT = 0
+_FIRST_OPERATION = 1
 
 
 @extension_point
 def scratch_of(module: nn.Module) -> list[Tensor]:
-    """The tensors from its last call that a module still holds, but that nothing reads again."""
+    """The tensors from its last call that a module still holds, but that nothing reads again.
+
+    The integration of bitsandbytes lists the outlier columns that an 8-bit layer keeps.
+    """
     return []
 
 
-class _Notes:
-    """A value for each of some objects, which it does not keep alive.
+class _WeakMap(Generic[V]):
+    """A map from objects, by identity, that does not keep them alive.
 
     torch's `WeakIdKeyDictionary` makes a new reference for each look-up, which doubles the time
     that a trace takes.
     """
 
     def __init__(self) -> None:
-        self._entries: dict[int, tuple[Any, Any]] = {}
+        self._entries: dict[int, tuple[Any, V]] = {}
 
-    def get(self, subject: object, default: Any = None) -> Any:
-        entry = self._entries.get(id(subject))
+    def get(self, key: object) -> V | None:
+        entry = self._entries.get(id(key))
         if entry is None:
-            return default
+            return None
         ref, value = entry
-        if ref() is not subject:  # it may have the id of one that is gone
-            return default
+        if ref() is not key:  # it may have the id of one that is gone
+            return None
         return value
 
-    def set(self, subject: object, value: object) -> None:
-        self._entries[id(subject)] = WeakIdRef(subject), value
+    def set(self, key: object, value: V) -> None:
+        self._entries[id(key)] = WeakIdRef(key), value
 
-    def of_the_living(self) -> dict[int, Any]:
-        """The values of the objects that still exist, by their ids."""
+    def living_by_id(self) -> dict[int, V]:
+        """The values of the objects that still exist, by the ids of those objects."""
         return {key: value for key, (ref, value) in self._entries.items() if ref() is not None}
 
 
-#: The note for a storage from outside the run.
-_OUTSIDE = (0, False)
+class _Origin(NamedTuple):
+    """Where a storage comes from."""
+
+    #: The number of the operation that made it, or `_INPUT`.
+    made_at: int
+    #: Whether its values were computed from the run's inputs.
+    is_from_input: bool
 
 
-def _call(func: Any, args: Any, kwargs: Any) -> Any:
+def _run_operator(func: Any, args: Any, kwargs: Any) -> Any:
     return func(*args, **kwargs)
 
 
 class Trace(ThreadSafeMode):  # type: ignore[no-untyped-call]
-    """Records each operation, and stops the run before one that a hit could not leave out.
+    """Records each operation. A strict trace stops the run before one that a hit could not omit.
 
-    A passive trace lets everything run, and serves only for `has_left_behind`. `execute` gives
-    the result of an operation for its arguments.
+    Any other lets everything run, and serves only for `has_left_behind`.
     """
 
     def __init__(
         self,
         inputs: list[Tensor],
         *,
-        is_passive: bool = False,
-        execute: Callable[[Any, Any, Any], Any] = _call,
+        is_strict: bool = True,
+        run_operator: Callable[[Any, Any, Any], Any] = _run_operator,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._execute = execute
-        self._is_strict = not is_passive
-        self._has_grad = torch.is_grad_enabled()
-        #: Each operation with its constants, and with the numbers of its tensors.
+        self._run_operator = run_operator
+        self._is_strict = is_strict
+        self._began_with_grad_enabled = torch.is_grad_enabled()
+        #: The name of each operator that has run, with its constants and its tensors' labels.
         self.operations: list[tuple[str, object]] = []
-        #: The tensors from outside that the run has read, by their ids.
-        self.read: dict[int, Tensor] = {}
+        #: The outside tensors that the run has read, by their ids.
+        self.outside_tensors: dict[int, Tensor] = {}
         self.dtypes: set[torch.dtype] = set()
-        #: A write to a storage that is older than this stops the run.
-        self._start = 1
-        #: Each tensor's number, which is the same in every run: `(n, i)` for output i of the nth
-        #: operation, `(0, i)` for an input, and `(-1, i)` for a tensor from outside.
-        self._numbers = _Notes()
-        #: For each storage that the run was given or has made, how many operations had begun by
-        #: then, and whether its values come from the input. These are plain tuples, for speed.
-        self._storages = _Notes()
+        #: The run may write only to storages that this operation or a later one has made.
+        self._first_writable_operation = _FIRST_OPERATION
+        self._labels: _WeakMap[_Label] = _WeakMap()
+        #: By storage. That of an outside tensor has no entry.
+        self._origins: _WeakMap[_Origin] = _WeakMap()
         for i, tensor in enumerate(inputs):
-            self._numbers.set(tensor, (0, i))
-            self._storages.set(_storage(tensor), (0, True))
+            self._labels.set(tensor, (_INPUT, i))
+            self._origins.set(_storage(tensor), _Origin(made_at=_INPUT, is_from_input=True))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # This runs for each operator of each hit, so it is not split into further calls.
         kwargs = kwargs or {}
-        storages: list[object] = []  # those of the arguments, which `_describe` collects
-        arguments: object
-        # `torch.tensor` hands its new tensor to this operation, and the run may then write to it.
-        if func is torch.ops.aten.lift_fresh.default:
-            arguments = digest(args[0])
-        else:
-            arguments = self._describe([args, *kwargs.items()], storages)
-        self.operations.append((str(func), arguments))
-
+        argument_storages = self._record_operation(func, args, kwargs)
         if self._is_strict:
             for tensor in written_by(func, args, kwargs):
-                made_at, _ = self._storages.get(_storage(tensor), _OUTSIDE)
-                if made_at < self._start:
-                    raise Uncacheable(WRITES)
-        result = self._execute(func, args, kwargs)
-
-        now = len(self.operations)
-        is_from_input = any(self._storages.get(one, _OUTSIDE)[1] for one in storages)
-        outputs = result if isinstance(result, list | tuple) else [result]
-        for i, output in enumerate(outputs):
-            if not isinstance(output, Tensor):
-                continue
-            self._numbers.set(output, (now, i))
-            self.dtypes.add(output.dtype)
-            storage = _storage(output)
-            known = self._storages.get(storage)
-            if known:  # a view or an in-place result, whose storage keeps its age
-                made_at, _ = known
-                self._storages.set(storage, (made_at, is_from_input))
-            elif all(storage is not one for one in storages):  # no view of an outside tensor
-                self._storages.set(storage, (now, is_from_input))
+                self._require_writable(tensor)
+        result = self._run_operator(func, args, kwargs)
+        self._record_outputs(result, argument_storages)
         return result
 
+    def _record_operation(self, func: Any, args: Any, kwargs: Any) -> list[object]:
+        """Add an operation to `operations`, and return the storages of its tensor arguments."""
+        if func is torch.ops.aten.lift_fresh.default:
+            # `torch.tensor([1, 2])` passes its new tensor through this operator. That is a constant
+            # and no outside tensor, so it counts by its values, and its storage as made here.
+            self.operations.append((str(func), digest(args[0])))
+            return []
+        storages: list[object] = []
+        self.operations.append((str(func), self._describe([args, *kwargs.items()], storages)))
+        return storages
+
     def _describe(self, value: Any, storages: list[object]) -> object:
-        """An argument, with a number for each tensor. Their storages are added to `storages`."""
-        if type(value) in COMMON:
+        """An argument with a label in place of each tensor, whose storage is added to `storages`.
+
+        One walk does both, since this runs for each argument of each operator of each hit.
+        """
+        if type(value) in COMMON_PLAIN_TYPES:  # only a shortcut for the last test
             return value
         if isinstance(value, list | tuple):
             return [self._describe(item, storages) for item in value]
         if isinstance(value, Tensor):
-            return self._number(value, storages)
+            storage = _storage(value)
+            storages.append(storage)
+            is_outside = self._origins.get(storage) is None
+            if self._is_strict and value.requires_grad:
+                self._refuse_trainable(is_outside=is_outside)
+            # An alias of the run's own memory that no operator has returned has no label.
+            return self._label_outside_tensor(value) if is_outside else self._labels.get(value)
         if self._is_strict and isinstance(value, torch.Generator):
-            raise Uncacheable(RANDOM)
-        return value if isinstance(value, PLAIN) else type(value).__name__
+            raise PermanentBypass(why.DRAWS_RANDOM_NUMBERS)
+        return value if isinstance(value, PLAIN_TYPES) else type(value).__name__
 
-    def _number(self, tensor: Tensor, storages: list[object]) -> object:
-        """A tensor's number. One from outside gets it, and joins `read`, when it is first used."""
-        storage = _storage(tensor)
-        storages.append(storage)
-        is_own = self._storages.get(storage) is not None
-        # A tensor from outside that trains will change, so it counts even under `no_grad`.
-        if self._is_strict and tensor.requires_grad and (self._has_grad or not is_own):
+    def _refuse_trainable(self, *, is_outside: bool) -> None:
+        """Raise for a tensor that requires a gradient, unless it is the run's own under `no_grad`.
+
+        An outside tensor that trains will change, so it counts even there.
+        """
+        if is_outside or self._began_with_grad_enabled:
             raise Bypass("it reads a tensor that requires a gradient")
-        number = self._numbers.get(tensor)
-        if number is None and not is_own:
-            number = (-1, len(self.read))
-            self._numbers.set(tensor, number)
-            self.read[id(tensor)] = tensor
-        return number
+
+    def _label_outside_tensor(self, tensor: Tensor) -> _Label:
+        """The tensor's label. If it has none yet, it gets one and joins `outside_tensors`."""
+        label = self._labels.get(tensor)
+        if label is None:
+            label = (_OUTSIDE, len(self.outside_tensors))
+            self._labels.set(tensor, label)
+            self.outside_tensors[id(tensor)] = tensor
+        return label
+
+    def _require_writable(self, tensor: Tensor) -> None:
+        origin = self._origins.get(_storage(tensor))
+        made_at = _OUTSIDE if origin is None else origin.made_at
+        if made_at < self._first_writable_operation:
+            raise PermanentBypass(why.WRITES_IN_PLACE)
+
+    def _record_outputs(self, result: Any, argument_storages: list[object]) -> None:
+        """Label the tensors that the latest operation gave, and note their storages' origins."""
+        operation = len(self.operations)
+        is_from_input = self._is_any_from_input(argument_storages)
+        outputs = result if isinstance(result, list | tuple) else [result]
+        for i, output in enumerate(outputs):
+            if not isinstance(output, Tensor):
+                continue
+            self._labels.set(output, (operation, i))
+            self.dtypes.add(output.dtype)
+            storage = _storage(output)
+            origin = self._origins.get(storage)
+            if origin is not None:  # a view or an in-place result, whose storage keeps its age
+                self._origins.set(storage, _Origin(origin.made_at, is_from_input))
+                continue
+            is_view_of_outside_tensor = any(storage is one for one in argument_storages)
+            if not is_view_of_outside_tensor:
+                self._origins.set(storage, _Origin(operation, is_from_input))
+
+    def _is_any_from_input(self, storages: list[object]) -> bool:
+        for storage in storages:
+            origin = self._origins.get(storage)
+            if origin is not None and origin.is_from_input:
+                return True
+        return False
 
     def run_layer(self, forward: Any, modules: list[nn.Module]) -> Any:
         """Run one cached layer. As a hit skips it, it must have no effect but its output."""
-        self._start = len(self.operations) + 1  # the layer may write only to what it makes itself
+        first_of_layer = len(self.operations) + 1
+        self._first_writable_operation = first_of_layer  # it may write only to what it makes
         output = forward()
-        if self.has_left_behind(output, modules, since=self._start):
-            raise Uncacheable(LEAVES)
-        self._start = 1
+        if self._has_survivors(output, modules, made_since=first_of_layer):
+            raise PermanentBypass(why.LEAVES_A_TENSOR_BEHIND)
+        self._first_writable_operation = _FIRST_OPERATION
         return output
 
-    def has_left_behind(self, output: object, modules: list[nn.Module], *, since: int) -> bool:
-        """Whether a tensor that was computed from the input still exists, other than `output`.
+    def has_left_behind(
+        self, output: object, modules: list[nn.Module], *, include_inputs: bool
+    ) -> bool:
+        """Whether a tensor that the run computed from its inputs still exists, beside `output`.
 
-        Only those count that were made by operation number `since` or later. 0 includes the inputs.
+        With `include_inputs`, an input that still exists counts too.
+        """
+        made_since = _INPUT if include_inputs else _FIRST_OPERATION
+        return self._has_survivors(output, modules, made_since=made_since)
+
+    def _has_survivors(self, output: object, modules: list[nn.Module], *, made_since: int) -> bool:
+        """Whether a storage with values from the inputs is alive, made by that operation or later.
+
+        Those of `output`, and of the scratch tensors of `modules`, do not count.
         """
         alive = {
-            key
-            for key, (made_at, is_from_input) in self._storages.of_the_living().items()
-            if is_from_input and made_at >= since
+            storage_id
+            for storage_id, origin in self._origins.living_by_id().items()
+            if origin.is_from_input and origin.made_at >= made_since
         }
         alive -= {id(_storage(tensor)) for tensor in tensors_in(output)}
         if not alive:

@@ -67,6 +67,6 @@ def test_views_of_one_weight_do_not_share_a_result():
 
     module, cache = cached(Function(forward, weight=nn.Parameter(torch.randn(512, 256))))
     module(torch.ones(2, 256))
-    assert len(cache._lookup.products._results) == 3
+    assert len(cache._lookup._identifier.matmul_memo._results) == 3
     cache.remove()
-    assert not cache._lookup.products._results
+    assert not cache._lookup._identifier.matmul_memo._results
