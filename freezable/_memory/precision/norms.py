@@ -3,6 +3,8 @@
 Autocast leaves the kernels of normalisation layers alone, at least on a CPU. Those take an input in
 half precision with float32 weights, but not the reverse, and no mix among their own tensors. cuDNN
 takes no mix among an RNN's weights either.
+
+A *place* is a tuple of a tensor's module, its name there, and the tensor.
 """
 
 import inspect
@@ -11,11 +13,11 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from ..._torch.tree import own_modules, own_parameters, statistics_of, without_none
-from .casts import Place, singular_vectors
+from .casts import Place, spectral_norm_vectors
 
 _NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 #: Autocast gives these a half-precision output, whatever their weights are.
-_AUTOCAST = (
+_AUTOCAST_LAYERS = (
     nn.Linear,
     nn.Conv1d,
     nn.Conv2d,
@@ -27,48 +29,77 @@ _AUTOCAST = (
 )
 
 
-def with_norms(places: Sequence[Place], in_float32: set[Tensor]) -> set[Tensor]:
+def with_those_that_must_match(places: Sequence[Place], in_float32: set[Tensor]) -> set[Tensor]:
     """The tensors of `in_float32`, and those that could not run beside them in half precision.
 
-    `places` lists the model's tensors, each with its module and its name there.
+    `places` lists all the model's tensors.
     """
-    in_float32 = set(in_float32)
-    # `spectral_norm` multiplies a weight by its singular vectors, so they share a dtype.
-    for owner, name, weight in places:
-        together = {weight, *(vector for _, _, vector in singular_vectors(owner, name))}
-        if len(together) > 1 and not together.isdisjoint(in_float32):
-            in_float32 |= together
+    in_float32 = _with_spectral_norm_partners(places, in_float32)
+    float32_modules = _modules_wholly_in_float32(places, in_float32)
+    return in_float32 | {tensor for module, _, tensor in places if module in float32_modules}
 
-    owners = {owner for owner, _, tensor in places if tensor in in_float32}
-    # The modules that have to be float32 throughout.
-    whole = {owner for owner in owners if _is_norm(owner) or isinstance(owner, nn.RNNBase)}
-    # An embedding or a learnt scale passes float32 on, and any norm may come to see that.
-    if not all(_is_norm(owner) or _is_autocast(type(owner)) for owner in owners):
-        whole |= {owner for owner, _, _ in places if _is_norm(owner) or _may_be_norm(owner)}
-    return in_float32 | {tensor for owner, _, tensor in places if owner in whole}
+
+def _with_spectral_norm_partners(places: Sequence[Place], tensors: set[Tensor]) -> set[Tensor]:
+    """`spectral_norm` multiplies a weight by its singular vectors, so each brings in the others."""
+    result = set(tensors)
+    for module, name, weight in places:
+        vectors = [vector for _, _, vector in spectral_norm_vectors(module, name)]
+        partners = {weight, *vectors}
+        if vectors and partners & result:
+            result |= partners
+    return result
+
+
+def _modules_wholly_in_float32(places: Sequence[Place], in_float32: set[Tensor]) -> set[nn.Module]:
+    """The norms and RNNs that have a float32 tensor, and the norms that may get a float32 input."""
+    with_float32 = {module for module, _, tensor in places if tensor in in_float32}
+    found = {module for module in with_float32 if _takes_one_dtype(module)}
+    # We cannot tell where such an output goes, so any norm may be given it.
+    if any(map(_may_output_float32, with_float32)):
+        found |= {
+            module for module, _, _ in places if _is_norm(module) or _looks_like_layer_norm(module)
+        }
+    return found
+
+
+def _takes_one_dtype(module: nn.Module) -> bool:
+    """Whether the module's kernels need all its tensors in the same dtype."""
+    return _is_norm(module) or isinstance(module, nn.RNNBase)
+
+
+def _may_output_float32(module: nn.Module) -> bool:
+    """Whether float32 weights may give it a float32 output under autocast, as in an embedding."""
+    return not _is_norm(module) and not _is_autocast_layer(type(module))
 
 
 def _is_norm(module: nn.Module) -> bool:
+    """Whether it is one of `_NORMS`, or has running statistics as BatchNorm does."""
     return isinstance(module, _NORMS) or bool(statistics_of(module))
 
 
-def _may_be_norm(module: nn.Module) -> bool:
-    """Whether a module looks like a hand-written norm: a leaf with only 1-D parameters.
+def _looks_like_layer_norm(module: nn.Module) -> bool:
+    """Whether a module may be a hand-written layer norm: a leaf with only 1-D parameters.
 
-    A needless upcast of such a module costs little. A lone scale, as in an RMS norm, needs none.
+    A needless upcast of such a module costs little.
     """
-    if own_modules(module):
-        return False
-    params = own_parameters(module)
-    # One parameter and no `bias`, not even one that is None, is such a lone scale.
-    if len(params) <= 1 and not hasattr(module, "bias"):
+    if own_modules(module) or _is_lone_scale(module):
         return False
     return all(
         not nn.parameter.is_lazy(param) and param.dim() == 1
-        for param in without_none(params).values()
+        for param in without_none(own_parameters(module)).values()
     )
 
 
-def _is_autocast(cls: type[nn.Module]) -> bool:
-    """Whether the class runs the `forward` of one of the layers in `_AUTOCAST`."""
-    return any(inspect.getattr_static(cls, "forward") is known.forward for known in _AUTOCAST)
+def _is_lone_scale(module: nn.Module) -> bool:
+    """Whether it has at most one parameter and no `bias`, as a hand-written RMS norm has.
+
+    That only multiplies by its scale, which works in any mix of dtypes. A layer norm without a bias
+    differs in that it has `bias = None`.
+    """
+    return len(own_parameters(module)) <= 1 and not hasattr(module, "bias")
+
+
+def _is_autocast_layer(cls: type[nn.Module]) -> bool:
+    """Whether the class runs the `forward` of one of `_AUTOCAST_LAYERS`."""
+    forward = inspect.getattr_static(cls, "forward")
+    return any(forward is layer.forward for layer in _AUTOCAST_LAYERS)

@@ -16,18 +16,20 @@ from ..._torch.extension_points import package_of
 from ..._torch.tree import own_parameters
 from ..._training.optim.groups import params_with_groups
 from ..._training.optim.step import Planner, State, Step, add_planner, watch_steps
-from .casts import History
+from .casts import CastLog
 
 
-class _Seen(NamedTuple):
-    """When an optimizer's state was last right, and its parameters' dtypes then, by `id`."""
+class _UpToDate(NamedTuple):
+    """A moment at which an optimizer's state had the right dtypes."""
 
-    changes: int
+    #: How many casts there had been in this process.
+    cast_count: int
+    #: The dtype that each of its parameters had, by the parameter's `id`.
     dtypes: dict[int, torch.dtype]
 
 
-_seen: WeakKeyDictionary[Optimizer, _Seen] = WeakKeyDictionary()
-_NEVER = _Seen(0, {})
+_last_up_to_date: WeakKeyDictionary[Optimizer, _UpToDate] = WeakKeyDictionary()
+_BEFORE_ANY_CAST = _UpToDate(cast_count=0, dtypes={})
 
 
 class _Outdated(NamedTuple):
@@ -38,82 +40,106 @@ class _Outdated(NamedTuple):
     dtype: torch.dtype
 
 
-def _outdated(optimizer: Optimizer) -> list[_Outdated]:
-    """The state that has to be converted. Returns at once if nothing was cast since last time."""
-    if not History.changes:
-        return []
-    seen = _seen.get(optimizer, _NEVER)
-    if seen.changes == History.changes:
-        return []
+def _scan_once_per_cast(optimizer: Optimizer) -> list[_Outdated]:
+    """Return the state that has to be converted, or note that there is none until the next cast.
 
-    maybe_cast = {id(param) for owner in History.owners for param in own_parameters(owner).values()}
+    This runs before each step of every optimizer, and that note lets it return at once.
+    """
+    if not CastLog.count:
+        return []
+    last = _last_up_to_date.get(optimizer, _BEFORE_ANY_CAST)
+    if last.cast_count == CastLog.count:
+        return []
+    outdated = _find_outdated(optimizer, _params_maybe_cast(optimizer, since=last))
+    if not outdated:
+        _note_up_to_date(optimizer)
+    return outdated
+
+
+def _params_maybe_cast(optimizer: Optimizer, since: _UpToDate) -> list[Tensor]:
+    """Its parameters whose module has had a cast, except those known to have the dtype they had."""
+    ids_in_cast_modules = {
+        id(param) for module in CastLog.modules for param in own_parameters(module).values()
+    }
+    return [
+        param
+        for param, _ in params_with_groups(optimizer)
+        if id(param) in ids_in_cast_modules and since.dtypes.get(id(param)) != param.dtype
+    ]
+
+
+def _find_outdated(optimizer: Optimizer, params: list[Tensor]) -> list[_Outdated]:
+    """The tensors in the state of these parameters that should take their parameter's dtype."""
     found = []
-    for param, _ in params_with_groups(optimizer):
-        if id(param) not in maybe_cast or seen.dtypes.get(id(param)) == param.dtype:
-            continue
+    for param in params:
         state = optimizer.state.get(param, {})
         for name, value in state.items():
-            if (
-                name != "step"
-                and _is_outdated(value, param)
-                and not _chooses(optimizer, value.dtype)
-            ):
+            if not _follows_param_dtype(name, value, param) or value.dtype == param.dtype:
+                continue
+            if not _keeps_dtype_on_purpose(optimizer, value.dtype):
                 found.append(_Outdated(state, name, param.dtype))
-    if not found:  # otherwise `_convert` notes them, once it has converted the state
-        _note_dtypes(optimizer)
     return found
 
 
-def _is_outdated(value: object, param: Tensor) -> bool:
-    """Whether a value in a parameter's state should have that parameter's dtype, and does not."""
+def _follows_param_dtype(name: str, value: object, param: Tensor) -> bool:
+    """Whether this is the kind of state that has its parameter's dtype, such as a moment."""
     if type(value) is not Tensor or not value.is_floating_point():
         return False
-    is_counter = value.dim() == 0 and param.dim() > 0 and value.dtype == torch.float32
-    return value.dtype not in (param.dtype, torch.float64) and not is_counter
+    if name == "step" or value.dtype == torch.float64:
+        return False
+    is_float32_scalar = value.dim() == 0 and value.dtype == torch.float32  # NAdam's `mu_product`
+    return not is_float32_scalar or param.dim() == 0  # a scalar's moments are scalars too
 
 
-def _chooses(optimizer: Optimizer, dtype: torch.dtype) -> bool:
-    """Whether it keeps state in this dtype on purpose, by an option or its own way of loading."""
-    cls = type(optimizer)
+def _keeps_dtype_on_purpose(optimizer: Optimizer, dtype: torch.dtype) -> bool:
+    """Whether it seems to want its state in this dtype, whatever that of its parameters is."""
     options = (value for group in optimizer.param_groups for value in group.values())
-    # Loading casts the state to the parameter's dtype, unless another library overrides it.
-    is_usual = package_of(cls.step) == "torch" or cls.load_state_dict is Optimizer.load_state_dict
-    return not is_usual or any(option is dtype for option in options)
+    has_dtype_as_option = any(option is dtype for option in options)
+    return has_dtype_as_option or _manages_own_state_dtypes(type(optimizer))
 
 
-def _note_dtypes(optimizer: Optimizer) -> None:
+def _manages_own_state_dtypes(cls: type[Optimizer]) -> bool:
+    """Whether it avoids torch's `load_state_dict`, which casts state to its parameter's dtype."""
+    if package_of(cls.step) == "torch":  # the state is torch's own, however a subclass loads it
+        return False
+    return cls.load_state_dict is not Optimizer.load_state_dict
+
+
+def _note_up_to_date(optimizer: Optimizer) -> None:
     """Remember that this optimizer's state is right for the present dtypes."""
     dtypes = {id(param): param.dtype for param, _ in params_with_groups(optimizer)}
-    _seen[optimizer] = _Seen(History.changes, dtypes)
+    _last_up_to_date[optimizer] = _UpToDate(CastLog.count, dtypes)
 
 
-def _convert(step: Step) -> None:
+def _convert_state(step: Step) -> None:
     """Convert the outdated state of an optimizer that is about to step."""
-    outdated = _outdated(step.optimizer)
+    outdated = _scan_once_per_cast(step.optimizer)
     if not outdated:
         return
     for state, name, dtype in outdated:
         if dtype == torch.float16:
-            _forget_underflows(state, state[name])
+            _zero_underflows(state, state[name])
     for state, name, dtype in outdated:
         state[name] = state[name].to(dtype)
-    _note_dtypes(step.optimizer)
+    _note_up_to_date(step.optimizer)
 
 
-def _forget_underflows(state: State, value: Tensor) -> None:
-    """Zero all the state of the entries in which float16 would turn this value into zero.
+def _zero_underflows(state: State, value: Tensor) -> None:
+    """Where float16 would turn an element of `value` into zero, zero it throughout `state`.
 
     Otherwise Adam would keep a first moment with no second one, and later divide it by `eps`.
     """
-    if value.layout is torch.strided:
-        lost = (value != 0) & (value.half() == 0)
-        for name, other in state.items():
-            if name != "step" and type(other) is Tensor and other.shape == value.shape:
-                other.masked_fill_(lost, 0)
+    if value.layout is not torch.strided:
+        return
+    underflows = (value != 0) & (value.half() == 0)
+    for name, other in state.items():
+        is_per_element = name != "step" and type(other) is Tensor and other.shape == value.shape
+        if is_per_element:
+            other.masked_fill_(underflows, 0)
 
 
 @functools.cache
-def follow_optimizers() -> None:
+def convert_state_before_steps() -> None:
     """From now on, convert outdated state before each optimizer's step."""
-    add_planner(Planner(_outdated, _convert))
+    add_planner(Planner(_scan_once_per_cast, _convert_state))
     watch_steps()

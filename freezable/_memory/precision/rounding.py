@@ -17,10 +17,10 @@ from ..._training.optim.groups import trained_by, with_inner
 
 #: The packages whose optimizers all add an update straight to a half-precision weight.
 ROUND_TO_NEAREST = {"torch"}
-_ROUNDING = "bfloat16 without master weights"
+_WARNING_KEY = "bfloat16 without master weights"
 #: Elements to round at a time, on a CPU and on any other device.
 _CPU_CHUNK = 1 << 16
-_CHUNK = 1 << 20
+_DEVICE_CHUNK = 1 << 20
 
 
 def rounded(values: Tensor, dtype: torch.dtype, seed: int = 0) -> Tensor:
@@ -30,25 +30,26 @@ def rounded(values: Tensor, dtype: torch.dtype, seed: int = 0) -> Tensor:
     hash of the value, its index and `seed`, so it needs no random state, and ranks agree.
     """
     flat = values.detach().reshape(-1)
-    chunk_size = _CPU_CHUNK if values.is_cpu else _CHUNK
+    chunk_size = _CPU_CHUNK if values.is_cpu else _DEVICE_CHUNK
     result = torch.empty_like(flat, dtype=dtype)
-    index = torch.arange(min(chunk_size, len(flat)), dtype=torch.int32, device=flat.device)
+    indices = torch.arange(min(chunk_size, len(flat)), dtype=torch.int32, device=flat.device)
     for start in range(0, len(flat), chunk_size):
         exact = flat[start : start + chunk_size]
-        # The large odd factor sets the offsets of neighbouring seeds far apart.
+        # The large odd factor sets neighbouring seeds far apart. The modulus keeps within int32.
         offset = (start + seed * 0x9E3779B1) % (1 << 30)
-        draws = _draws(exact, seeds=index[: len(exact)] + offset)
+        draws = _hash_to_unit_interval(exact, seeds=indices[: len(exact)] + offset)
         _round_into(result[start : start + chunk_size], exact, draws)
     result = result.view(values.shape)
-    if values.is_contiguous():  # otherwise the copy below restores the strides
+    if values.is_contiguous():
         return result
-    return torch.empty_like(values, dtype=dtype).copy_(result)
+    with_same_strides = torch.empty_like(values, dtype=dtype)
+    return with_same_strides.copy_(result)
 
 
-def _draws(values: Tensor, seeds: Tensor) -> Tensor:
+def _hash_to_unit_interval(values: Tensor, seeds: Tensor) -> Tensor:
     """For each value, a number between 0 and 1 that is a hash of its bits and its int32 seed.
 
-    This overwrites `seeds`.
+    The factors are odd constants that spread each bit over the others. This overwrites `seeds`.
     """
 
     def scramble(bits: Tensor, factor: int) -> Tensor:
@@ -62,17 +63,20 @@ def _draws(values: Tensor, seeds: Tensor) -> Tensor:
 
 
 def _round_into(result: Tensor, exact: Tensor, draws: Tensor) -> None:
-    """Round to nearest, and then move to the other neighbour where the draw is low enough."""
+    """Fill the half-precision `result` with one of the two neighbours of each `exact` value.
+
+    That is the nearest, unless the value's draw, from 0 to 1, is below the odds of the other.
+    """
     result.copy_(exact)
-    magnitude = result.float().abs_()
-    error = exact.abs().sub_(magnitude)
-    # Adding one to a float's bits gives the next float away from zero.
+    nearest_magnitude = result.float().abs_()
+    error = exact.abs().sub_(nearest_magnitude)
+    # Adding 1 to a float's bits gives the next float away from zero, and -1 the next towards it.
     bits = result.view(torch.int16)
-    direction = error.sign().short()
-    other_neighbour = (bits + direction).view(result.dtype)
-    gap = other_neighbour.float().abs_().sub_(magnitude)
-    # The odds of moving are the share of the gap that the error covers.
-    bits += direction * (draws < error.div_(gap))
+    step_to_other = error.sign().short()
+    other_neighbour = (bits + step_to_other).view(result.dtype)
+    gap = other_neighbour.float().abs_().sub_(nearest_magnitude)
+    odds_of_other = error.div_(gap)
+    bits += step_to_other * (draws < odds_of_other)
 
 
 def rounds_to_nearest(optimizer: Optimizer) -> bool:
@@ -91,22 +95,23 @@ def warn_of_rounding(module: nn.Module, optimizers: Iterable[Optimizer]) -> None
 
     The callbacks call this for the stages of a schedule.
     """
-    if was_warned(module, _ROUNDING):
+    if was_warned(module, _WARNING_KEY):
         return
-    half = {
+    at_risk = {
         name: param
         for name, param in module.named_parameters()
         if param.requires_grad and param.dtype == torch.bfloat16
         if not _has_master_weights(param)
     }
-    if not half:
+    if not at_risk:
         return
-    stepped = trained_by(*filter(rounds_to_nearest, with_inner(optimizers)))
-    names = [name for name, param in half.items() if param in stepped]
+    rounding_optimizers = filter(rounds_to_nearest, with_inner(optimizers))
+    stepped = trained_by(*rounding_optimizers)
+    names = [name for name, param in at_risk.items() if param in stepped]
     if names:
         warn_once(
             [module],
-            _ROUNDING,
+            _WARNING_KEY,
             f"This stage trains {listing(names, 4)} in bfloat16 with no master weights, so small "
             "updates will round away. Pass upcast=True to FreezeCallback, and train with autocast: "
             "bf16=True for Hugging Face, precision='bf16-mixed' for Lightning. Under FSDP, load "

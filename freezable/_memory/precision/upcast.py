@@ -1,13 +1,11 @@
 """`upcast_trainable`: keeping in float32 what trains or has trained.
 
-Which tensors are float32 depends only on the flags and on the values: a frozen one is float32 if
-half precision cannot hold it. So a resumed run needs no saved state to arrive at the same dtypes.
+Each model gets an `_Upcaster`, which follows it through freezes, loads and casts.
 
 To *upcast* a tensor is to convert it to float32 in place, and remember its old dtype. A dtype is
-*narrow* if it is half precision or float8. A *flag* is `requires_grad`, and the *lasting* flag is
-its value outside any `as_frozen()` block. To *release* is to unfreeze. A *trial* release is one
-that a schedule makes only to check its stages and to fill the optimizer. A *place* is a tensor with
-its module and its name there.
+*narrow* if it is half precision or float8. A *flag* is `requires_grad`. A *trial* is the unfreezing
+that a schedule does at the start of a run, only to check its stages and to fill the optimizer. A
+*place* is a tuple of a tensor's module, its name there, and the tensor.
 """
 
 import weakref
@@ -19,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._core.grad_map import require_records
-from ..._core.listeners import Change, listener, notify
+from ..._core.listeners import Change, listener, refresh_listeners
 from ..._core.record import trains_outside_blocks
 from ..._core.transaction import LOCK, on_rollback, transaction
 from ..._errors import FreezableError, listing, warn
@@ -32,22 +30,17 @@ from ..._torch.tensors import HALF, is_quantised
 from ..._torch.tree import Tree, own_buffers, own_modules, own_parameters, unwrap, without_none
 from ..trial import is_on_trial
 from .casts import (
-    Place,
-    cast,
+    convertible_places,
     engine_of,
     forget_old_dtypes,
     is_exact_in,
     is_narrow,
-    narrow_among,
-    obstacles,
-    places_in,
-    refuse_upcast,
-    round_upcasts,
-    singular_vectors,
-    upcast_among,
+    old_dtypes_of_upcasts,
+    round_to_old_dtypes,
+    spectral_norm_vectors,
 )
-from .norms import with_norms
-from .optimizer_state import follow_optimizers
+from .choice import ModelTensors
+from .optimizer_state import convert_state_before_steps
 
 #: For each module of a model that is upcast, the object that follows that model.
 _upcasters: WeakKeyDictionary[nn.Module, "_Upcaster"] = WeakKeyDictionary()
@@ -55,7 +48,10 @@ _upcasters: WeakKeyDictionary[nn.Module, "_Upcaster"] = WeakKeyDictionary()
 
 @extension_point
 def methods_while_upcast(module: nn.Module) -> Mapping[str, Callable[..., Any]]:
-    """By name, the overrides that another library's module needs while it mixes dtypes."""
+    """By name, the overrides that another library's module needs while it mixes dtypes.
+
+    The integration of transformers gives a `save_pretrained` that saves the model as float32.
+    """
     return {}
 
 
@@ -101,16 +97,16 @@ def upcast_trainable(module: nn.Module) -> Handle:
     tree = Tree(module)
     with LOCK:
         require_records(tree)  # raises inside `functional_call`
-    upcaster = _upcaster_for(tree)
+    upcaster = _ensure_upcaster(tree)
     upcaster.follow_flags(tree)
-    upcaster.is_waiting = False  # ends the wait that `prepare_upcast` may have begun
+    upcaster.is_waiting = False
     return upcaster.handle
 
 
 @transaction
 def prepare_upcast(module: nn.Module) -> None:
     """Be ready for a checkpoint to be loaded, but ignore the flags until `upcast_trainable`."""
-    _upcaster_for(Tree(module)).is_waiting = True
+    _ensure_upcaster(Tree(module)).is_waiting = True
 
 
 def is_upcast(module: nn.Module) -> bool:
@@ -124,7 +120,7 @@ def prepare_to_load(tree: Tree, copies: Iterable[tuple[Tensor, Tensor]]) -> None
     `copies` has pairs of a target and its value.
     """
     for upcaster in _upcasters_in(tree):
-        upcaster.make_room(copies)
+        upcaster.upcast_for_load(copies)
 
 
 @transaction
@@ -135,28 +131,27 @@ def round_back(module: nn.Module, params: Collection[Tensor], seed: int) -> None
     """
     for upcaster in _upcasters_in(Tree(module)):
         tree = Tree(upcaster.root())
-        places = places_in(tree)
+        places = convertible_places(tree)
         chosen = set(params)
-        # The vectors of `spectral_norm` must keep the same dtype as their weight.
         for owner, name, tensor in places:
-            if tensor in params:
-                chosen.update(vector for _, _, vector in singular_vectors(owner, name))
-        round_upcasts(places, chosen, seed)
+            if tensor in params:  # the vectors of `spectral_norm` must keep their weight's dtype
+                chosen.update(vector for _, _, vector in spectral_norm_vectors(owner, name))
+        round_to_old_dtypes(places, chosen, seed)
         if not upcaster.is_waiting:
-            upcaster.follow_flags(tree)  # which decides anew about the norms
+            upcaster.follow_flags(tree)  # norms that were float32 only for their sake go back too
 
 
 def _on_change(change: Change) -> None:
-    """Convert what a call such as `freeze` or `unfreeze` has released or frozen.
+    """Convert what a call such as `freeze` or `unfreeze` has frozen or unfrozen.
 
-    Blocks and rollbacks, whose `change.flags_before` is empty, are ignored. The listener of
-    `storage` has run by now, so released weights have their memory back.
+    Weights that `offload_frozen` or `compress_frozen` had stored are back by now, since the
+    listener of those features runs first.
     """
     if not change.is_freeze_or_unfreeze:
         return
     for upcaster in _upcasters_in(change.tree):
         if is_on_trial():
-            upcaster.is_on_trial = True  # nothing will train yet, so convert nothing
+            upcaster.has_trial_flags = True  # nothing will train yet, so convert nothing
         elif not upcaster.is_waiting:
             upcaster.follow_flags(Tree(upcaster.root()))
 
@@ -169,8 +164,8 @@ def _upcasters_in(tree: Tree) -> list["_Upcaster"]:
     return [upcaster for upcaster in distinct if upcaster and upcaster.root() is not None]
 
 
-def _upcaster_for(tree: Tree) -> "_Upcaster":
-    """The upcaster of this very model, which is made if there is none."""
+def _ensure_upcaster(tree: Tree) -> "_Upcaster":
+    """Find or make the upcaster of this very model, and attach it to all the model's modules."""
     found = _upcasters_in(tree)
     for other in found:
         if other.root() is not tree.root:
@@ -192,17 +187,19 @@ class _Upcaster:
     """Keeps the dtypes of one model right. It has no strong reference to the model or its parts."""
 
     def __init__(self, root: nn.Module) -> None:
+        #: Returns the model, or None once that has been freed.
         self.root: Callable[[], Any] = weakref.ref(root)
         self.handle = Handle()
         #: Whether flags are ignored for now: from `prepare_upcast` until `upcast_trainable`.
         self.is_waiting = False
-        #: Whether the flags are those of a trial release, and no stage has followed it yet.
-        self.is_on_trial = False
+        #: Whether the flags are those that a trial has left, since no stage has been applied yet.
+        self.has_trial_flags = False
         self._overrides: WeakKeyDictionary[nn.Module, list[Override]] = WeakKeyDictionary()
+        # `handle.remove()` calls these in reverse order.
         on_remove(self.handle, self.detach)
-        on_remove(self.handle, self._round_back)
+        on_remove(self.handle, self._restore_all_dtypes)
         listener(_on_change)
-        follow_optimizers()
+        convert_state_before_steps()
 
     def attach(self, tree: Tree) -> None:
         """Override loading and casting on each module of the model that is new to us."""
@@ -211,8 +208,8 @@ class _Upcaster:
                 continue
             _upcasters[module] = self
             methods = dict(methods_while_upcast(module))
-            methods[LOAD_METHOD] = self._load
-            methods[CONVERT_METHOD] = _check_conversion
+            methods[LOAD_METHOD] = self._upcast_and_load
+            methods[CONVERT_METHOD] = _check_and_convert
             overrides = [Override(module, name, method) for name, method in methods.items()]
             self._overrides[module] = overrides
             for override in overrides:
@@ -230,61 +227,31 @@ class _Upcaster:
     def follow_flags(self, tree: Tree) -> None:
         """Upcast what trains, and take back the upcast of what is frozen and has not moved."""
         self.attach(tree)
-        self.is_on_trial = False
-        places = places_in(tree)
-        old_dtypes = upcast_among(places)
-        tensors = dict.fromkeys(tensor for _, _, tensor in places)
-        causes = obstacles(tensors)  # the tensors that cannot change their dtype, each with why
-        narrow = narrow_among(places)
-        released = [
-            one
-            for one in tensors
-            if one in narrow and trains_outside_blocks(one) and _holds_values(one)
-        ]
-        refuse_upcast(tree, released, causes)
-
-        def can_go_back(tensor: Tensor) -> bool:
-            if tensor not in old_dtypes or tensor in causes or trains_outside_blocks(tensor):
-                return False
-            return is_exact_in(tensor, old_dtypes[tensor])
-
-        staying = {one for one in tensors if one.dtype == torch.float32 and not can_go_back(one)}
-        _convert(tree, places, staying.union(released), causes)
+        self.has_trial_flags = False
+        ModelTensors(tree).convert_for_training()
 
     @transaction
-    def make_room(self, copies: Iterable[tuple[Tensor, object]]) -> None:
+    def upcast_for_load(self, copies: Iterable[tuple[Tensor, Any]]) -> None:
         """For pairs of a target and a value to be loaded, upcast the targets that need float32."""
-        # Until a schedule applies a stage, any parameter that was saved in float32 may train. So it
-        # is upcast even if half precision holds it, or loading would round its optimizer state.
-        takes_any = self.is_waiting or self.is_on_trial
-        targets = {
-            target: value
-            for target, value in copies
-            if is_narrow(target.dtype)
-            and isinstance(value, Tensor)
-            and value.dtype == torch.float32
-            and not is_quantised(value)
-            and (takes_any or not is_exact_in(value, target.dtype))
+        value_by_target = {
+            target: value for target, value in copies if self._needs_upcast(target, value)
         }
         root = self.root()
-        if not targets or root is None:
-            return
+        if value_by_target and root is not None:
+            ModelTensors(Tree(root)).upcast_targets(value_by_target)
 
-        tree = Tree(root)
-        places = places_in(tree)
-        tensors = {tensor for _, _, tensor in places}
-        causes = obstacles(tensors)  # the tensors that cannot change their dtype, each with why
-        would_round = [
-            target
-            for target, value in targets.items()
-            if target in causes and not is_exact_in(value, target.dtype)
-        ]
-        refuse_upcast(tree, would_round, causes)
-        staying = {tensor for tensor in tensors if tensor.dtype == torch.float32}
-        to_upcast = (tensors & targets.keys()) - causes.keys()
-        _convert(tree, places, staying | to_upcast, causes)
+    def _needs_upcast(self, target: Tensor, value: object) -> bool:
+        """Whether `target` has to become float32 before `value` is loaded into it."""
+        if not is_narrow(target.dtype) or not isinstance(value, Tensor):
+            return False
+        if value.dtype != torch.float32 or is_quantised(value):
+            return False
+        # Until a schedule applies a stage, the flags do not say what will train. The optimizer is
+        # loaded next, and torch rounds its state to the dtype that each parameter has then.
+        anything_may_train = self.is_waiting or self.has_trial_flags
+        return anything_may_train or not is_exact_in(value, target.dtype)
 
-    def _load(
+    def _upcast_and_load(
         self,
         module: nn.Module,
         original: Callable[..., None],
@@ -300,64 +267,81 @@ class _Upcaster:
         """
         if module is self.root():  # it may have gained modules
             self.attach(Tree(module))
-        targets = {key: tensor for key, tensor in _by_key(module, prefix) if key in state}
-        self.make_room([(target, state[key]) for key, target in targets.items()])
+        targets = {key: tensor for key, tensor in _keyed_tensors(module, prefix) if key in state}
+        self.upcast_for_load([(target, state[key]) for key, target in targets.items()])
         # With `assign=True` a target takes the dtype of its value, so widen that to keep float32.
         if is_assigning(metadata):
             for key, target in targets.items():
-                if target.dtype == torch.float32 and getattr(state[key], "dtype", None) in HALF:
+                value_is_half = getattr(state[key], "dtype", None) in HALF
+                if target.dtype == torch.float32 and value_is_half:
                     state[key] = state[key].float()
         original(state, prefix, metadata, *args, **kwargs)
 
-    def _round_back(self) -> None:
-        """Return all upcast tensors to their old dtypes, as the handle is removed."""
-        root = self.root()  # its parts may have outlived it, as when adapters are merged
-        tree = Tree(nn.ModuleList(self._overrides) if root is None else root)
-        places = places_in(tree)
-        upcast = upcast_among(places)
-        notify(Change(tree))  # so that DDP is followed, and compiled code looks again
-        round_upcasts(places, {tensor for tensor in upcast if not engine_of(tensor)}, seed=0)
-        engine = next(filter(None, map(engine_of, upcast)), None)
-        if engine:
+    def _restore_all_dtypes(self) -> None:
+        """Return upcast tensors to their old dtypes, and warn of those that cannot go back."""
+        tree = self._surviving_tree()
+        places = convertible_places(tree)
+        old_dtypes = old_dtypes_of_upcasts(places)
+        refresh_listeners(tree)  # so that DDP is followed, and compiled code looks again
+        # An engine is a wrapper such as FSDP or DeepSpeed, applied since the upcast.
+        engine_by_tensor = {tensor: engine_of(tensor) for tensor in old_dtypes}
+        without_engine = {tensor for tensor, engine in engine_by_tensor.items() if not engine}
+        round_to_old_dtypes(places, without_engine, seed=0)
+        engines = [engine for engine in engine_by_tensor.values() if engine]
+        if engines:
             warn(
-                f"The upcast parameters stay float32, since {engine.name} has taken them over and "
-                "keeps their dtypes. Gather the weights, and round those."
+                f"The upcast parameters stay float32, since {engines[0].name} has taken them over "
+                "and keeps their dtypes. Gather the weights, and round those."
             )
 
+    def _surviving_tree(self) -> Tree:
+        """The model, or else the modules that have outlived it, as when adapters are merged."""
+        root = self.root()
+        if root is not None:
+            return Tree(root)
+        surviving_modules = list(self._overrides.keys())
+        return Tree(nn.ModuleList(surviving_modules))
 
-def _check_conversion(
+
+def _check_and_convert(
     module: nn.Module, original: Callable[..., Any], convert: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Refuse a cast to half precision of what has to stay float32.
+    """Run a conversion, unless it casts to half precision what has to stay float32.
 
     This runs as `to()`, `half()` and the like come to each module, a parent before its children.
     They pass only the function `convert`, so an empty tensor has to show what that does.
     """
 
-    def result_for(dtype: torch.dtype) -> Any:
+    def dtype_after(dtype: torch.dtype) -> Any:
         return convert(torch.empty(0, dtype=dtype, device="cpu")).dtype
 
-    dtype = result_for(torch.float32)
-    if is_narrow(dtype):
-        _refuse_narrowing(module, dtype)
-    # A cast such as `float()` widens half precision too, so there is no old dtype to go back to.
-    if not is_narrow(result_for(torch.bfloat16)):
+    float32_becomes = dtype_after(torch.float32)
+    if is_narrow(float32_becomes):
+        _raise_if_any_needs_float32(module, float32_becomes)
+    widens_half_precision = not is_narrow(dtype_after(torch.bfloat16))
+    if widens_half_precision:  # after a cast such as `float()`, nothing should go back
         forget_old_dtypes(module)
     return original(convert, *args, **kwargs)
 
 
-def _refuse_narrowing(module: nn.Module, dtype: torch.dtype) -> None:
-    """Raise if anything under the module is upcast, or trains in full precision."""
+def _raise_if_any_needs_float32(module: nn.Module, dtype: torch.dtype) -> None:
+    """Refuse a cast to `dtype` if anything under the module is upcast, or trains in float32."""
     tree = Tree(module)
-    upcast = upcast_among(places_in(tree))
-    if upcast:
+    old_dtypes = old_dtypes_of_upcasts(convertible_places(tree))
+    if old_dtypes:
+        paths = Paths.of_tree(tree)
+        names = [paths.name_of(tensor) for tensor in old_dtypes]
         raise FreezableError(
-            f"Cannot cast {listing(map(Paths.of_tree(tree).name_of, upcast), 4)} to {dtype} while "
+            f"Cannot cast {listing(names, 4)} to {dtype} while "
             "they are upcast, since what they learn would round away. To validate, run the model "
             "as it is under autocast. When training is over, call "
             "freezable.upcast_trainable(model).remove()."
         )
-    trainable = _wide_and_trainable(module)
+    upcaster = _upcasters.get(module)
+    # While it waits, a cast is harmless: a callback will upcast what trains when its run begins.
+    if upcaster is None or upcaster.is_waiting:
+        return
+    trainable = _names_training_in_full_precision(module)
     if trainable:
         raise FreezableError(
             f"Cannot cast {listing(trainable, 4)} to {dtype}, since upcast_trainable keeps what "
@@ -367,12 +351,7 @@ def _refuse_narrowing(module: nn.Module, dtype: torch.dtype) -> None:
         )
 
 
-def _wide_and_trainable(module: nn.Module) -> list[str]:
-    """The names of the parameters that train, and that needed no upcast."""
-    upcaster = _upcasters.get(module)
-    # While it waits, a cast is harmless: a callback will upcast what trains when its run begins.
-    if upcaster is None or upcaster.is_waiting:
-        return []
+def _names_training_in_full_precision(module: nn.Module) -> list[str]:
     return [
         name
         for name, param in module.named_parameters()
@@ -380,36 +359,11 @@ def _wide_and_trainable(module: nn.Module) -> list[str]:
     ]
 
 
-def _holds_values(tensor: Tensor) -> bool:
-    """Whether it stands for ordinary numbers, and not for the codes of a quantised weight."""
-    return bool(engine_of(tensor)) or not is_quantised(tensor)
-
-
-def _by_key(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
+def _keyed_tensors(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
     """The tensors under a module, each with its key in a state dict."""
     for name, tensor in without_none({**own_parameters(module), **own_buffers(module)}).items():
         yield prefix + name, tensor
     if has_custom_loading(module):  # it may rename its children's keys, so those are left out
         return
     for name, child in without_none(own_modules(module)).items():
-        yield from _by_key(child, f"{prefix}{name}.")
-
-
-def _convert(
-    tree: Tree, places: list[Place], in_float32: set[Tensor], stuck: Mapping[Tensor, str]
-) -> None:
-    """Make `in_float32` float32, with the norms that need it, and take all other upcasts back.
-
-    The tensors in `stuck` cannot change their dtype, and are not upcast.
-    """
-    in_float32 = with_norms(places, in_float32)
-    old_dtypes = upcast_among(places)
-    dtypes = {tensor: old for tensor, old in old_dtypes.items() if tensor not in in_float32}
-    to_upcast = narrow_among(places) & in_float32
-    for _, _, tensor in places:
-        if tensor in to_upcast and tensor not in stuck and not is_quantised(tensor):
-            dtypes[tensor] = torch.float32
-    if dtypes:
-        notify(Change(tree))  # so that DDP is followed, and compiled code looks again
-        on_rollback(cast, places, {tensor: tensor.dtype for tensor in dtypes})
-        cast(places, dtypes)
+        yield from _keyed_tensors(child, f"{prefix}{name}.")

@@ -207,7 +207,8 @@ def test_state_from_before_the_first_upcast_of_a_process_is_converted():
 
     optimizer = Loading((model := train_only(Net(), "head")).parameters())
     step(model, optimizer)
-    _optimizer_state._seen.pop(optimizer, None)  # earlier tests have made us watch all steps
+    # Earlier tests have made us watch all steps.
+    _optimizer_state._last_up_to_date.pop(optimizer, None)
     upcast_trainable(model)
     step(model, optimizer)
     assert {state["exp_avg"].dtype for state in optimizer.state.values()} == {torch.float32}

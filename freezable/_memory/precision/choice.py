@@ -1,0 +1,119 @@
+"""Choosing which of a model's tensors are float32, and converting those that differ.
+
+The choice depends only on what trains and on the values: a frozen tensor is float32 if half
+precision cannot hold it. So a resumed run needs no saved state to arrive at the same dtypes.
+
+To *upcast* a tensor is to convert it to float32 in place, and remember its old dtype. A dtype is
+*narrow* if it is half precision or float8. A tensor is *stuck* if it cannot change its dtype, for
+example because FSDP has sharded it.
+"""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+from ..._core.listeners import refresh_listeners
+from ..._core.record import trains_outside_blocks
+from ..._core.transaction import on_rollback
+from ..._errors import FreezableError, listing
+from ..._torch.paths import Paths
+from ..._torch.tensors import is_quantised
+from ..._torch.tree import Tree
+from .casts import (
+    cast_tensors,
+    convertible_places,
+    engine_of,
+    find_narrow,
+    is_exact_in,
+    old_dtypes_of_upcasts,
+    reasons_not_to_cast,
+)
+from .norms import with_those_that_must_match
+
+
+class ModelTensors:
+    """The tensors of one model that an upcast may convert. A conversion makes this stale."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        #: Each tensor with the module that has it, and its name there.
+        self._places = convertible_places(tree)
+        self._tensors = list(dict.fromkeys(tensor for _, _, tensor in self._places))
+        self._narrow = find_narrow(self._places)
+        #: The tensors that are upcast at present, each with the dtype that it had.
+        self._old_dtypes = old_dtypes_of_upcasts(self._places)
+        #: The stuck tensors, each with the end of an error message.
+        self._why_stuck = reasons_not_to_cast(self._tensors)
+
+    def convert_for_training(self) -> None:
+        """Upcast what trains, and take back the upcast of what is frozen and has not moved."""
+        to_upcast = [tensor for tensor in self._tensors if self._trains_in_narrow_dtype(tensor)]
+        self._raise_if_any_stuck(to_upcast)
+        staying = {tensor for tensor in self._in_float32() if not self._can_go_back(tensor)}
+        self._convert(in_float32=staying.union(to_upcast))
+
+    def upcast_targets(self, value_by_target: Mapping[Tensor, Tensor]) -> None:
+        """Upcast the targets into which these float32 values are about to be loaded.
+
+        A stuck target is an error only if its present dtype would round its value.
+        """
+        self._raise_if_any_stuck(
+            target
+            for target, value in value_by_target.items()
+            if target in self._why_stuck and not is_exact_in(value, target.dtype)
+        )
+        to_upcast = {
+            tensor
+            for tensor in self._tensors
+            if tensor in value_by_target and tensor not in self._why_stuck
+        }
+        self._convert(in_float32=self._in_float32() | to_upcast)
+
+    def _in_float32(self) -> set[Tensor]:
+        return {tensor for tensor in self._tensors if tensor.dtype == torch.float32}
+
+    def _trains_in_narrow_dtype(self, tensor: Tensor) -> bool:
+        """Whether a tensor trains in a narrow dtype, so that it has to be upcast or refused."""
+        if tensor not in self._narrow or not trains_outside_blocks(tensor):
+            return False
+        if engine_of(tensor):  # FSDP or DeepSpeed has it, so it is refused, quantised or not
+            return True
+        return not is_quantised(tensor)  # a quantised weight's dtype is only that of its codes
+
+    def _can_go_back(self, tensor: Tensor) -> bool:
+        """Whether a tensor is upcast and frozen, and can return to its old dtype with no loss."""
+        if tensor not in self._old_dtypes:
+            return False
+        if tensor in self._why_stuck or trains_outside_blocks(tensor):
+            return False
+        return is_exact_in(tensor, self._old_dtypes[tensor])
+
+    def _raise_if_any_stuck(self, tensors: Iterable[Tensor]) -> None:
+        """The error names the first stuck tensor, and the others that have the same reason."""
+        stuck = [tensor for tensor in tensors if tensor in self._why_stuck]
+        if not stuck:
+            return
+        paths = Paths.of_tree(self._tree)
+        reason = self._why_stuck[stuck[0]]
+        names = [paths.name_of(tensor) for tensor in stuck if self._why_stuck[tensor] == reason]
+        raise FreezableError(f"Cannot upcast {listing(names)} to float32: {reason}")
+
+    def _convert(self, in_float32: set[Tensor]) -> None:
+        """Make these tensors float32, with the norms that need it, and take other upcasts back."""
+        in_float32 = with_those_that_must_match(self._places, in_float32)
+        new_dtypes = {
+            tensor: old for tensor, old in self._old_dtypes.items() if tensor not in in_float32
+        }
+        for tensor in self._tensors:
+            if tensor in in_float32 and self._can_upcast(tensor):
+                new_dtypes[tensor] = torch.float32
+        if not new_dtypes:
+            return
+        refresh_listeners(self._tree)  # so that DDP is followed, and compiled code looks again
+        present_dtypes = {tensor: tensor.dtype for tensor in new_dtypes}
+        on_rollback(cast_tensors, self._places, present_dtypes)
+        cast_tensors(self._places, new_dtypes)
+
+    def _can_upcast(self, tensor: Tensor) -> bool:
+        return tensor in self._narrow and tensor not in self._why_stuck and not is_quantised(tensor)
