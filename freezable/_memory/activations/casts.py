@@ -1,7 +1,8 @@
 """Autocast's low-precision copies of frozen weights, which the backward pass can make again.
 
 torch's own copy keeps the values of the forward pass whatever then happens to the weight. To come
-close to that, the copies are made again before any optimizer steps, and other changes are refused.
+close to that, the copies are made again before an optimizer steps between the two passes. Any
+other change to such a weight makes the backward pass raise.
 
 A *stand-in* is a callable that autograd keeps in place of such a copy, and that returns it.
 """
@@ -19,7 +20,7 @@ from ..._torch.private.autograd import in_backward, version
 from ..._torch.private.modules import post_hooks, pre_hooks
 from ..._torch.tensors import HALF
 from ..._torch.tree import own_parameters
-from .stand_ins import Restore
+from .stand_ins import StandIn
 
 #: The layers of which we know that they multiply by their weight as it is.
 _PLAIN_LAYERS = (
@@ -34,31 +35,40 @@ class FrozenWeights:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
 
-    def recast(self, saved: Tensor) -> Restore | None:
-        """A stand-in for `saved`, if that is a copy of one of these weights or a view of one.
-
-        Autograd does not record where such a copy came from, and a layer may instead multiply by a
-        masked or quantised weight. So unless the layer is a plain one, the values are compared.
-        That is done only on a CPU, since the host would have to wait for any other device.
-        """
+    def stand_in_for(self, saved: Tensor) -> StandIn | None:
+        """A stand-in for `saved`, if that is a copy of one of these weights or a view of one."""
         if saved.requires_grad or saved.dtype not in HALF:
             return None
         if not torch.is_autocast_enabled(saved.device.type):
             return None
-        weights = self._by_size.get((saved.device, _storage_length(saved)), [])
-        is_plain = _is_plain(self.module)
-        for i, weight in enumerate(weights):
-            if is_plain:
-                is_source = weight is own_parameters(self.module).get("weight")
-            else:
-                is_source = saved.is_cpu and _is_copy(saved, weight)
-            if is_source and _has_memory(weight):
-                weights.append(weights.pop(i))  # the next copy is most likely of the next weight
-                return _Cast(saved, weight)
+        candidates = self._by_device_and_size.get((saved.device, _storage_length(saved)), [])
+        index = self._find_source(saved, candidates)
+        if index is None:
+            return None
+        # Weights are mostly used in order. With this one last, the next search succeeds at once.
+        source = candidates.pop(index)
+        candidates.append(source)
+        return _DroppedCopy(saved, source)
+
+    def _find_source(self, saved: Tensor, candidates: list[Tensor]) -> int | None:
+        """The index of the candidate of which `saved` is a copy, if that can be told.
+
+        Autograd does not record where such a copy came from, and a layer may instead multiply by a
+        masked or quantised weight. So unless the layer is a plain one, the values are compared.
+        """
+        if _is_plain_layer(self.module):
+            own_weight = own_parameters(self.module).get("weight")
+            for index, weight in enumerate(candidates):
+                if weight is own_weight and _has_memory(weight):
+                    return index
+        elif saved.is_cpu:  # the host would have to wait for a comparison on any other device
+            for index, weight in enumerate(candidates):
+                if _has_memory(weight) and _is_copy(saved, weight):
+                    return index
         return None
 
     @cached_property
-    def _by_size(self) -> dict[tuple[torch.device, int], list[Tensor]]:
+    def _by_device_and_size(self) -> dict[tuple[torch.device, int], list[Tensor]]:
         """The module's frozen float32 parameters, by device and number of elements."""
         found: dict[tuple[torch.device, int], list[Tensor]] = {}
         for param in self.module.parameters():
@@ -68,24 +78,27 @@ class FrozenWeights:
         return found
 
 
-class _Cast:
+class _DroppedCopy:
     """Stands in for a copy of `weight`, and makes it again when the backward pass needs it."""
 
     def __init__(self, saved: Tensor, weight: Tensor) -> None:
         self.weight = weight.detach()
         self.version = version(weight)
         self.dtype = saved.dtype
-        self.layout = (saved.shape, saved.stride(), saved.storage_offset())
+        #: `saved` may be a view of the copy, such as its transpose.
+        self.shape = saved.shape
+        self.strides = saved.stride()
+        self.offset = saved.storage_offset()
         #: Unlike the version, this shows a write through `.data`. On a GPU, the host would wait.
-        self.checksum = _checksum(saved) if saved.is_cpu else None
+        self.cpu_checksum = _sum_of_storage(saved) if saved.is_cpu else None
         #: The copy, if an optimizer's step has made it necessary to keep one after all.
         self.kept: Tensor | None = None
-        _watch_steps()
+        _keep_copies_before_steps()
         with _lock:
-            _dropped.add(self)
+            _without_copy.add(self)
 
     def __call__(self) -> Tensor:
-        copy = self.copy() if self.kept is None else self.kept
+        copy = self.cast_if_unchanged() if self.kept is None else self.kept
         if copy is None:
             raise FreezableError(
                 f"A weight of shape {list(self.weight.shape)} was changed between a forward pass "
@@ -93,45 +106,51 @@ class _Cast:
                 "no copy of it. Call backward() before the change, or leave its layer out with "
                 "exclude=."
             )
-        return copy.as_strided(*self.layout)
+        return copy.as_strided(self.shape, self.strides, self.offset)
 
-    def copy(self) -> Tensor | None:
+    def cast_if_unchanged(self) -> Tensor | None:
         """The copy as the forward pass had it, or None if the weight has changed since."""
         if not _has_memory(self.weight):
             return None
         copy = self.weight.to(self.dtype)
-        if self.checksum is None:  # only a copy on a CPU has one
+        if self.cpu_checksum is None:
             is_unchanged = version(self.weight) == self.version
         else:
-            is_unchanged = _checksum(copy) == self.checksum
+            is_unchanged = _sum_of_storage(copy) == self.cpu_checksum
         return copy if is_unchanged else None
 
 
 #: The stand-ins that hold no copy. Each goes when its backward pass has run.
-_dropped: weakref.WeakSet[_Cast] = weakref.WeakSet()
+_without_copy: weakref.WeakSet[_DroppedCopy] = weakref.WeakSet()
 _lock = threading.Lock()
 
 
 @cache
-def _watch_steps() -> None:
+def _keep_copies_before_steps() -> None:
     add_global_hook("before step", Handle(), _keep_copies)
 
 
 def _keep_copies(*_: object) -> None:
     """Make the dropped copies again, since an optimizer may be about to change their weights."""
-    if torch.compiler.is_compiling() or not _dropped or in_backward():
+    if torch.compiler.is_compiling() or not _without_copy:
+        return
+    # An optimizer may step inside the backward pass, from a hook on each parameter. Making all the
+    # copies there would undo the saving. If it does change one of these weights, the pass raises.
+    if in_backward():
         return
     with _lock:
-        casts = list(_dropped)
-        _dropped.clear()
-    for cast in casts:
-        cast.kept = cast.copy()
+        stand_ins = list(_without_copy)
+        _without_copy.clear()
+    for stand_in in stand_ins:
+        stand_in.kept = stand_in.cast_if_unchanged()
 
 
-def _is_plain(module: nn.Module) -> bool:
+def _is_plain_layer(module: nn.Module) -> bool:
     """Whether it is one of `_PLAIN_LAYERS`, with torch's own `forward` and no hooks but ours."""
-    has_hooks = not all(map(is_ours, (*pre_hooks(module), *post_hooks(module))))
-    return type(module) in _PLAIN_LAYERS and "forward" not in vars(module) and not has_hooks
+    if type(module) not in _PLAIN_LAYERS or "forward" in vars(module):
+        return False
+    hook_keys = (*pre_hooks(module), *post_hooks(module))
+    return all(map(is_ours, hook_keys))
 
 
 def _has_memory(weight: Tensor) -> bool:
@@ -141,7 +160,7 @@ def _has_memory(weight: Tensor) -> bool:
 
 def _is_copy(saved: Tensor, weight: Tensor) -> bool:
     """Whether casting the weight gives the very bits that are in the storage of `saved`."""
-    return _has_memory(weight) and torch.equal(_memory(saved), _memory(weight.to(saved.dtype)))
+    return torch.equal(_storage_as_ints(saved), _storage_as_ints(weight.to(saved.dtype)))
 
 
 def _storage_length(half: Tensor) -> int:
@@ -149,13 +168,15 @@ def _storage_length(half: Tensor) -> int:
     return half.untyped_storage().nbytes() // 2
 
 
-def _memory(half: Tensor) -> Tensor:
+def _storage_as_ints(half: Tensor) -> Tensor:
     """The whole storage of a half-precision tensor, as a vector of integers."""
     return half.as_strided([_storage_length(half)], [1], 0).view(torch.int16)
 
 
-def _checksum(half: Tensor) -> int:
-    """A plain sum of its memory. This runs twice a step, for which `checksums` is too slow."""
-    memory = _memory(half)
-    whole = len(memory) // 4 * 4  # four elements make one 64-bit word
-    return int(memory[:whole].view(torch.int64).sum()) + sum(memory[whole:].tolist())
+def _sum_of_storage(half: Tensor) -> int:
+    """A checksum of a half-precision storage. It is a plain sum, since it runs twice a step."""
+    elements = _storage_as_ints(half)
+    end_of_words = len(elements) // 4 * 4  # four elements make one 64-bit word
+    words = elements[:end_of_words].view(torch.int64)
+    leftover = elements[end_of_words:]
+    return int(words.sum()) + sum(leftover.tolist())

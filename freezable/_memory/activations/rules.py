@@ -2,7 +2,7 @@
 
 `RULES` has an entry for each kind of autograd node. For example::
 
-    "ConvolutionBackward0": {"input": if_frozen(shape), "weight": cast}
+    "ConvolutionBackward0": {"input": if_weight_frozen(shape_only), "weight": cast_again}
 
 says that only the shape of a convolution's input counts if its weight is frozen, and that
 autocast's copy of the weight can be made again. The functions above the table are its vocabulary.
@@ -25,26 +25,26 @@ from ..._torch.private.autograd import has_plain_memory, replace_saved, saved_se
 from ..._torch.tensors import is_ordinary
 from . import stand_ins
 from .casts import FrozenWeights
-from .stand_ins import Restore, ShapeOnly, ShrinkLater
+from .stand_ins import Elementwise, ShapeOnly, ShrinkLater, StandIn
 
 #: Returns what stands in for a node's saved tensor, or None to leave it.
-Rule: TypeAlias = Callable[[Node, Tensor, FrozenWeights], Restore | None]
+Rule: TypeAlias = Callable[[Node, Tensor, FrozenWeights], StandIn | None]
 
 
-def shape(node: Node, saved: Tensor, weights: FrozenWeights) -> Restore:
+def shape_only(node: Node, saved: Tensor, weights: FrozenWeights) -> StandIn:
     """The rule for a tensor whose values the backward pass does not read."""
     return ShapeOnly(node, saved)
 
 
-def cast(node: Node, saved: Tensor, weights: FrozenWeights) -> Restore | None:
+def cast_again(node: Node, saved: Tensor, weights: FrozenWeights) -> StandIn | None:
     """The rule for what may be autocast's copy of a frozen weight."""
-    return weights.recast(saved)
+    return weights.stand_in_for(saved)
 
 
-def if_frozen(rule: Rule) -> Rule:
+def if_weight_frozen(rule: Rule) -> Rule:
     """Apply a rule only if the weight, which is the node's second input, needs no gradient."""
 
-    def guarded(node: Node, saved: Tensor, weights: FrozenWeights) -> Restore | None:
+    def guarded(node: Node, saved: Tensor, weights: FrozenWeights) -> StandIn | None:
         weight_node, _ = node.next_functions[1]
         if weight_node is not None:
             return None
@@ -56,7 +56,7 @@ def if_frozen(rule: Rule) -> Rule:
 def if_eval(rule: Rule) -> Rule:
     """Apply a rule only if the operation ran with `training=False`."""
 
-    def guarded(node: Node, saved: Tensor, weights: FrozenWeights) -> Restore | None:
+    def guarded(node: Node, saved: Tensor, weights: FrozenWeights) -> StandIn | None:
         if saved_setting(node, "training"):
             return None
         return rule(node, saved, weights)
@@ -64,10 +64,10 @@ def if_eval(rule: Rule) -> Rule:
     return guarded
 
 
-def bits(shrink: Callable[[Tensor], Restore | None]) -> Rule:
+def shrunk_to(shrink: Callable[[Tensor], StandIn | None]) -> Rule:
     """A rule that has `shrink` pack a dense tensor into bits, once nothing else uses the tensor."""
 
-    def rule(node: Node, saved: Tensor, weights: FrozenWeights) -> Restore | None:
+    def rule(node: Node, saved: Tensor, weights: FrozenWeights) -> StandIn | None:
         if not _is_dense(saved):
             return None
         return ShrinkLater(saved, shrink)
@@ -75,78 +75,85 @@ def bits(shrink: Callable[[Tensor], Restore | None]) -> Rule:
     return rule
 
 
-def slope(function: Callable[..., Tensor], *names: str) -> Rule:
-    """A rule for a function that is flat in places. `names` are its settings on the node."""
+def slope_only(function: Callable[..., Tensor], *setting_names: str) -> Rule:
+    """A rule that keeps one bit for each input of `function`: whether its slope there is zero.
 
-    def rule(node: Node, saved: Tensor, weights: FrozenWeights) -> Restore | None:
-        settings = [saved_setting(node, name) for name in names]
-        shrink = partial(stand_ins.sloped, function=(function, *settings))
-        return bits(shrink)(node, saved, weights)
+    That is enough if the slope has only one other value, as a clamp's has. `setting_names` are the
+    names under which the node has saved the function's other arguments, such as "min" and "max".
+    """
+
+    def rule(node: Node, saved: Tensor, weights: FrozenWeights) -> StandIn | None:
+        if not _is_dense(saved):
+            return None
+        settings = tuple(saved_setting(node, name) for name in setting_names)
+        operation = Elementwise(function, settings)
+        return ShrinkLater(saved, partial(stand_ins.slope_bits, operation=operation))
 
     return rule
 
 
-def indices(dimensions: int) -> Rule:
+def pool_indices(dimensions: int) -> Rule:
     """A rule for max pooling's indices, which point into this many last dimensions of the input."""
 
-    def rule(node: Node, saved: Tensor, weights: FrozenWeights) -> Restore | None:
-        source = saved_tensor(node, "self")
-        if source is None:  # without the input's shape, the largest index is unknown
+    def rule(node: Node, saved: Tensor, weights: FrozenWeights) -> StandIn | None:
+        pooled_input = saved_tensor(node, "self")  # torch's name for an operator's first argument
+        if pooled_input is None:  # without the input's shape, the largest index is unknown
             return None
-        limit = math.prod(source.shape[-dimensions:])
-        return ShrinkLater(saved, partial(stand_ins.indices, limit=limit))
+        limit = math.prod(pooled_input.shape[-dimensions:])
+        return ShrinkLater(saved, partial(stand_ins.short_indices, limit=limit))
 
     return rule
 
 
 def _threshold(x: Tensor, threshold: float) -> Tensor:
-    return F.threshold(x, threshold, 0)
+    """`F.threshold` without its `value`, which does not affect the slope."""
+    return F.threshold(x, threshold, value=0)
 
 
 #: The name of a node, and a rule for each of the tensors that it saves.
 RULES: dict[str, dict[str, Rule]] = {
-    "ConvolutionBackward0": {"input": if_frozen(shape), "weight": cast},
-    "MmBackward0": {"self": cast, "mat2": cast},
-    "BmmBackward0": {"self": cast, "mat2": cast},
-    "AddmmBackward0": {"mat1": cast, "mat2": cast},
-    "NativeBatchNormBackward0": {"input": if_eval(if_frozen(shape))},
-    "CudnnBatchNormBackward0": {"input": if_eval(if_frozen(shape))},
-    "MiopenBatchNormBackward0": {"input": if_eval(if_frozen(shape))},
-    "ReluBackward0": {"result": bits(stand_ins.nonzero)},
-    "LeakyReluBackward0": {"self": bits(stand_ins.positive)},
-    "LeakyReluBackward1": {"result": bits(stand_ins.positive)},
-    "RreluWithNoiseBackward0": {"self": bits(stand_ins.positive)},
-    "RreluWithNoiseBackward1": {"result": bits(stand_ins.positive)},
-    "PreluKernelBackward0": {"self": if_frozen(bits(stand_ins.sign))},
-    "HardtanhBackward0": {"self": slope(F.hardtanh, "min_val", "max_val")},
-    "HardsigmoidBackward0": {"self": slope(F.hardsigmoid)},
-    "HardshrinkBackward0": {"self": slope(F.hardshrink, "lambd")},
-    "SoftshrinkBackward0": {"self": slope(F.softshrink, "lambd")},
-    "ThresholdBackward0": {"self": slope(_threshold, "threshold")},
-    "ThresholdBackward1": {"self": slope(_threshold, "threshold")},
-    "ClampBackward1": {"self": slope(torch.clamp, "min", "max")},
-    "ClampMinBackward0": {"self": slope(torch.clamp_min, "min")},
-    "ClampMaxBackward0": {"self": slope(torch.clamp_max, "max")},
-    "MaxPool2DWithIndicesBackward0": {"result1": indices(2), "self": shape},
-    "MaxPool3DWithIndicesBackward0": {"result1": indices(3), "self": shape},
-    "AdaptiveMaxPool2DBackward0": {"result1": indices(2), "self": shape},
-    "AdaptiveMaxPool3DBackward0": {"result1": indices(3), "self": shape},
-    "FractionalMaxPool2DBackward0": {"result1": indices(2), "self": shape},
-    "FractionalMaxPool3DBackward0": {"result1": indices(3), "self": shape},
-    "AvgPool2DBackward0": {"self": shape},
-    "AvgPool3DBackward0": {"self": shape},
-    "AdaptiveAvgPool2DBackward0": {"self": shape},
-    "AdaptiveAvgPool3DBackward0": {"self": shape},
-    "ReflectionPad1DBackward0": {"self": shape},
-    "ReflectionPad2DBackward0": {"self": shape},
-    "ReflectionPad3DBackward0": {"self": shape},
-    "ReplicationPad1DBackward0": {"self": shape},
-    "ReplicationPad2DBackward0": {"self": shape},
-    "ReplicationPad3DBackward0": {"self": shape},
+    "ConvolutionBackward0": {"input": if_weight_frozen(shape_only), "weight": cast_again},
+    "MmBackward0": {"self": cast_again, "mat2": cast_again},
+    "BmmBackward0": {"self": cast_again, "mat2": cast_again},
+    "AddmmBackward0": {"mat1": cast_again, "mat2": cast_again},
+    "NativeBatchNormBackward0": {"input": if_eval(if_weight_frozen(shape_only))},
+    "CudnnBatchNormBackward0": {"input": if_eval(if_weight_frozen(shape_only))},
+    "MiopenBatchNormBackward0": {"input": if_eval(if_weight_frozen(shape_only))},
+    "ReluBackward0": {"result": shrunk_to(stand_ins.nonzero_bits)},
+    "LeakyReluBackward0": {"self": shrunk_to(stand_ins.positive_bits)},
+    "LeakyReluBackward1": {"result": shrunk_to(stand_ins.positive_bits)},
+    "RreluWithNoiseBackward0": {"self": shrunk_to(stand_ins.positive_bits)},
+    "RreluWithNoiseBackward1": {"result": shrunk_to(stand_ins.positive_bits)},
+    "PreluKernelBackward0": {"self": if_weight_frozen(shrunk_to(stand_ins.sign_bits))},
+    "HardtanhBackward0": {"self": slope_only(F.hardtanh, "min_val", "max_val")},
+    "HardsigmoidBackward0": {"self": slope_only(F.hardsigmoid)},
+    "HardshrinkBackward0": {"self": slope_only(F.hardshrink, "lambd")},
+    "SoftshrinkBackward0": {"self": slope_only(F.softshrink, "lambd")},
+    "ThresholdBackward0": {"self": slope_only(_threshold, "threshold")},
+    "ThresholdBackward1": {"self": slope_only(_threshold, "threshold")},
+    "ClampBackward1": {"self": slope_only(torch.clamp, "min", "max")},
+    "ClampMinBackward0": {"self": slope_only(torch.clamp_min, "min")},
+    "ClampMaxBackward0": {"self": slope_only(torch.clamp_max, "max")},
+    "MaxPool2DWithIndicesBackward0": {"result1": pool_indices(dimensions=2), "self": shape_only},
+    "MaxPool3DWithIndicesBackward0": {"result1": pool_indices(dimensions=3), "self": shape_only},
+    "AdaptiveMaxPool2DBackward0": {"result1": pool_indices(dimensions=2), "self": shape_only},
+    "AdaptiveMaxPool3DBackward0": {"result1": pool_indices(dimensions=3), "self": shape_only},
+    "FractionalMaxPool2DBackward0": {"result1": pool_indices(dimensions=2), "self": shape_only},
+    "FractionalMaxPool3DBackward0": {"result1": pool_indices(dimensions=3), "self": shape_only},
+    "AvgPool2DBackward0": {"self": shape_only},
+    "AvgPool3DBackward0": {"self": shape_only},
+    "AdaptiveAvgPool2DBackward0": {"self": shape_only},
+    "AdaptiveAvgPool3DBackward0": {"self": shape_only},
+    "ReflectionPad1DBackward0": {"self": shape_only},
+    "ReflectionPad2DBackward0": {"self": shape_only},
+    "ReflectionPad3DBackward0": {"self": shape_only},
+    "ReplicationPad1DBackward0": {"self": shape_only},
+    "ReplicationPad2DBackward0": {"self": shape_only},
+    "ReplicationPad3DBackward0": {"self": shape_only},
 }
 
 
-def trim(node: Node, weights: FrozenWeights) -> None:
+def trim_node(node: Node, weights: FrozenWeights) -> None:
     """Replace each tensor that a node has saved by a stand-in, where a rule gives one.
 
     `weights` has the frozen weights of the module that made the node.
@@ -155,12 +162,13 @@ def trim(node: Node, weights: FrozenWeights) -> None:
         saved = saved_tensor(node, name)
         if saved is None or not _can_trim(saved):
             continue
-        restore = rule(node, saved, weights)
-        if restore is not None:
-            replace_saved(node, name, restore)
+        stand_in = rule(node, saved, weights)
+        if stand_in is not None:
+            replace_saved(node, name, stand_in)
 
 
 def _can_trim(tensor: Tensor) -> bool:
+    """Whether it is no subclass, and has elements that lie in ordinary memory at an address."""
     is_plain = type(tensor) in (Tensor, nn.Parameter) and is_ordinary(tensor)
     return is_plain and has_plain_memory(tensor.device) and tensor.numel() > 0
 

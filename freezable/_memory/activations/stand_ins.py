@@ -9,7 +9,7 @@ import math
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -18,108 +18,134 @@ from torch.autograd.graph import Node
 from ..._torch.private.autograd import has_other_users, has_storage, version
 from ..._torch.tensors import extent, pack_bits_
 
-#: A stand-in. The backward pass calls it, and uses the result in place of the saved tensor.
-Restore: TypeAlias = Callable[[], Tensor]
-#: A hashable elementwise function, as `(function, *settings)`.
-Elementwise: TypeAlias = tuple[Any, ...]
+#: The backward pass calls it, and uses the result in place of the saved tensor.
+StandIn: TypeAlias = Callable[[], Tensor]
 
 
-def indices(tensor: Tensor, limit: int) -> Restore:
+class Elementwise(NamedTuple):
+    """An elementwise function with its other arguments, such as `torch.clamp` with `(0, 6)`."""
+
+    function: Callable[..., Tensor]
+    settings: tuple[Any, ...]
+
+
+def short_indices(tensor: Tensor, limit: int) -> StandIn:
     """A stand-in that keeps indices below `limit` in the narrowest type that holds them."""
     dtypes = (torch.uint8, torch.uint16, torch.int32, torch.int64)
     narrowest = next(dtype for dtype in dtypes if limit - 1 <= torch.iinfo(dtype).max)
-    short_indices = tensor.to(narrowest)
-    return short_indices.long  # the method itself, which the backward pass calls
+    narrowed = tensor.to(narrowest)
+    return lambda: narrowed.long()
 
 
-def nonzero(tensor: Tensor) -> Restore:
+def nonzero_bits(tensor: Tensor) -> StandIn:
     """A stand-in for a ReLU's output, which keeps only whether each element is nonzero."""
-    return _bits(tensor, Tensor.bool, 0.0, 1.0)
+    return _one_bit_each(tensor, Tensor.bool, if_true=1.0, if_false=0.0)
 
 
-def positive(tensor: Tensor) -> Restore:
+def positive_bits(tensor: Tensor) -> StandIn:
     """A stand-in that keeps only whether each element is above zero, as a leaky ReLU needs."""
-    return _bits(tensor, lambda x: x > 0, -1.0, 1.0)
+    return _one_bit_each(tensor, lambda x: x > 0, if_true=1.0, if_false=-1.0)
 
 
-def sign(tensor: Tensor) -> Restore:
+def sign_bits(tensor: Tensor) -> StandIn:
     """A stand-in for PReLU's input, which keeps only the sign of each element: -1, 0 or 1.
 
     Zero needs its own value. PReLU's first derivative treats it as negative, and its second as
     positive.
     """
-    return _sum(positive(tensor), _bits(tensor, lambda x: x == 0, 0.0, 1.0))
+    plus_or_minus_one = _one_bit_each(tensor, lambda x: x > 0, if_true=1.0, if_false=-1.0)
+    one_where_zero = _one_bit_each(tensor, lambda x: x == 0, if_true=1.0, if_false=0.0)
+    return _sum_of(plus_or_minus_one, one_where_zero)  # a zero comes back as -1 + 1
 
 
-def sloped(tensor: Tensor, function: Elementwise) -> Restore | None:
-    """A stand-in for the input of a function that is flat in places and has one slope elsewhere.
+def slope_bits(tensor: Tensor, operation: Elementwise) -> StandIn | None:
+    """A stand-in for the input of an operation whose slope is either zero or one other value.
 
-    It keeps only which elements have the slope. torch is asked which do, since the answer at an
-    edge depends on its version and the dtype. Returns None if no flat input or no sloped one is
-    found.
+    A clamp is one. A bit says whether an element has the slope, and the element comes back as an
+    example input of its kind. Returns None if there is no example of both kinds.
     """
-    values = _flat_and_sloped(function, tensor.dtype)
-    if values is None:
+    examples = _find_example_inputs(operation, tensor.dtype)
+    if examples is None:
         return None
-    restore = _bits(tensor, lambda x: _has_slope(function, x), *values)
+    has_slope = functools.partial(_has_slope, operation)
+    stand_in = _one_bit_each(tensor, has_slope, if_true=examples.sloped, if_false=examples.flat)
     # On a CPU, a NaN's slope depends on whether it falls in a kernel's vectorised part.
     if tensor.is_cpu and tensor.max().isnan():
-        return _sum(restore, _bits(tensor, Tensor.isnan, 0.0, math.nan))
-    return restore
+        nan_where_nan = _one_bit_each(tensor, Tensor.isnan, if_true=math.nan, if_false=0.0)
+        return _sum_of(stand_in, nan_where_nan)
+    return stand_in
 
 
-def _has_slope(function: Elementwise, x: Tensor) -> Tensor:
-    """For each element of `x`, whether the function's derivative is nonzero there."""
-    operation, *settings = function
+def _has_slope(operation: Elementwise, x: Tensor) -> Tensor:
+    """For each element of `x`, whether the operation's derivative is nonzero there.
+
+    This asks autograd, since the answer at a kink depends on torch's version and on the dtype.
+    """
     with torch.enable_grad():
         x = x.detach().requires_grad_()
-        y = operation(x, *settings)
+        y = operation.function(x, *operation.settings)
     ones = y.detach().fill_(1)  # in the memory of `y`, whose values are not needed
     (derivative,) = torch.autograd.grad(y, x, ones)
     return derivative.bool()
 
 
+class _ExampleInputs(NamedTuple):
+    """One input at which an operation's derivative is zero, and one at which it is not."""
+
+    flat: float
+    sloped: float
+
+
 @functools.lru_cache
-def _flat_and_sloped(function: Elementwise, dtype: torch.dtype) -> tuple[float, float] | None:
-    """One input at which the function is flat and one at which it is not, if both are found."""
-    # The settings, such as a clamp's bounds, say where the slope changes. One may be None.
-    edges = [edge or 0.0 for edge in function[1:]]
-    candidates = [0.0, -1.0, 1.0, -math.inf, math.inf, sum(edges) / 2]
-    candidates = [value for value in candidates if not math.isnan(value)]
-    x = torch.tensor(candidates, dtype=torch.float64, device="cpu").to(dtype)
-    by_slope = dict(zip(_has_slope(function, x).tolist(), x.tolist()))
-    if len(by_slope) < 2:
+def _find_example_inputs(operation: Elementwise, dtype: torch.dtype) -> _ExampleInputs | None:
+    """Try a few inputs. Returns None if the operation is flat at all of them, or at none."""
+    # A clamp to (2, 3) has a slope only between its bounds. Either bound may be None. With fewer
+    # than two settings this is no midpoint, but any number will do as a candidate.
+    between_bounds = sum(bound or 0.0 for bound in operation.settings) / 2
+    candidates = [0.0, -1.0, 1.0, -math.inf, math.inf]
+    if not math.isnan(between_bounds):  # as it is between -inf and inf
+        candidates.append(between_bounds)
+    inputs = torch.tensor(candidates, dtype=torch.float64, device="cpu").to(dtype)
+    results = list(zip(inputs.tolist(), _has_slope(operation, inputs).tolist()))
+    flat = [value for value, has_slope in results if not has_slope]
+    sloped = [value for value, has_slope in results if has_slope]
+    if not flat or not sloped:
         return None
-    return by_slope[False], by_slope[True]
+    return _ExampleInputs(flat=flat[-1], sloped=sloped[-1])
 
 
-def _sum(first: Restore, second: Restore) -> Restore:
+def _sum_of(first: StandIn, second: StandIn) -> StandIn:
     """A stand-in that gives the sum of what two others give."""
     return lambda: first().add_(second())
 
 
-def _bits(tensor: Tensor, test: Callable[[Tensor], Tensor], no: float, yes: float) -> Restore:
-    """A stand-in that keeps one bit for each element of a dense tensor.
+def _one_bit_each(
+    tensor: Tensor, test: Callable[[Tensor], Tensor], *, if_true: float, if_false: float
+) -> StandIn:
+    """A stand-in that keeps only the result of `test` for each element of a dense tensor.
 
-    An element comes back as `yes` if `test` was true for it, and otherwise as `no`.
+    Each element comes back as `if_true` or as `if_false`.
     """
-    # `restore` must not refer to the tensor, or its memory would not be freed.
+    # `unpack` must not refer to the tensor, or its memory would not be freed.
     shape = tensor.shape
     strides = tensor.stride()
     dtype = tensor.dtype
-    packed = pack_bits_(test(tensor.as_strided([tensor.numel()], [1])))
+    in_memory_order = tensor.as_strided([tensor.numel()], [1])
+    packed = pack_bits_(test(in_memory_order))
 
-    def restore() -> Tensor:
-        table = _unpacked(no, yes, dtype, packed.device)
+    def unpack() -> Tensor:
+        table = _unpacking_table(if_true, if_false, dtype, packed.device)
         return table.index_select(0, packed.int()).as_strided(shape, strides)
 
-    return restore
+    return unpack
 
 
 @functools.lru_cache
-def _unpacked(no: float, yes: float, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """The eight values that each byte stands for."""
-    rows = [[yes if byte >> bit & 1 else no for bit in range(8)] for byte in range(256)]
+def _unpacking_table(
+    if_true: float, if_false: float, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """Row `byte` has the eight values that this byte's bits stand for, the lowest bit first."""
+    rows = [[if_true if byte >> bit & 1 else if_false for bit in range(8)] for byte in range(256)]
     return torch.tensor(rows, dtype=dtype, device=device)
 
 
@@ -129,16 +155,30 @@ class _Scratch:
     Such a pass saves each of them again, and would hold more than torch does if each had its own.
     """
 
-    size = 0
-    memory: Tensor | None = None
+    #: The most that any of those stand-ins needs.
+    largest_nbytes = 0
+    _memory: Tensor | None = None
+
+    def reserve(self, nbytes: int) -> None:
+        """Note that a stand-in may need this much. Nothing is allocated yet."""
+        self.largest_nbytes = max(self.largest_nbytes, nbytes)
+
+    def ensure_memory(self, nbytes: int, device: torch.device) -> Tensor:
+        """The shared memory, which is allocated anew if it has fewer than `nbytes`."""
+        if self._memory is None or len(self._memory) < nbytes:
+            self._memory = torch.empty(self.largest_nbytes, dtype=torch.uint8, device=device)
+        return self._memory
 
 
 #: From this many bytes on, a `ShapeOnly` views the memory of the gradient, which takes a hook.
-_LARGE = 2**20
+_BYTES_WORTH_A_HOOK = 2**20
 
-_SCRATCH: weakref.WeakValueDictionary[torch.device, _Scratch] = weakref.WeakValueDictionary()
+#: Weak, so that the memory goes with the last stand-in that may need it.
+_scratch_by_device: weakref.WeakValueDictionary[torch.device, _Scratch] = (
+    weakref.WeakValueDictionary()
+)
 #: Has the `gradient` that has just arrived at the node which this thread is about to run.
-_ARRIVED = threading.local()
+_arrived = threading.local()
 
 
 class ShapeOnly:
@@ -148,40 +188,56 @@ class ShapeOnly:
     So where possible, it gets a view of memory that is allocated anyway.
     """
 
-    __slots__ = ("device", "dtype", "scratch", "shape", "size", "strides")
+    __slots__ = ("device", "dtype", "nbytes", "scratch", "shape", "strides")
 
     def __init__(self, node: Node, tensor: Tensor) -> None:
         self.shape = tensor.shape
         self.strides = tensor.stride()
         self.dtype = tensor.dtype
         self.device = tensor.device
-        self.size = extent(tensor)  # in bytes
-        self.scratch = _SCRATCH.get(self.device) or _SCRATCH.setdefault(self.device, _Scratch())
-        self.scratch.size = max(self.scratch.size, self.size)
-        if self.size >= _LARGE:  # worth a hook, so that `_memory` can borrow the gradient's memory
+        self.nbytes = extent(tensor)
+        self.scratch = _ensure_scratch(self.device)
+        self.scratch.reserve(self.nbytes)
+        if self.nbytes >= _BYTES_WORTH_A_HOOK:
             node.register_prehook(_remember_gradient)
 
     def __call__(self) -> Tensor:
         empty = torch.empty(0, dtype=self.dtype, device=self.device)
-        return empty.set_(self._memory().untyped_storage(), 0, self.shape, self.strides)
+        storage = self._borrow_or_allocate().untyped_storage()
+        return empty.set_(storage, 0, self.shape, self.strides)
 
-    def _memory(self) -> Tensor:
-        """A tensor with enough storage: the scratch memory, the gradient, or a new one."""
-        scratch = self.scratch
-        gradient = vars(_ARRIVED).pop("gradient", None)
+    def _borrow_or_allocate(self) -> Tensor:
+        """A tensor with enough storage: the scratch memory, the node's gradient, or a new one."""
+        gradient = _take_gradient()
         if torch.is_grad_enabled():  # a backward pass with `create_graph=True`
-            if scratch.memory is None or len(scratch.memory) < self.size:
-                scratch.memory = torch.empty(scratch.size, dtype=torch.uint8, device=self.device)
-            return scratch.memory
-        if type(gradient) is Tensor and has_storage(gradient):
-            storage = gradient.untyped_storage()
-            if storage.device == self.device and storage.nbytes() >= self.size:
-                return gradient
-        return torch.empty(self.size, dtype=torch.uint8, device=self.device)
+            return self.scratch.ensure_memory(self.nbytes, self.device)
+        if gradient is not None and self._fits_in(gradient):
+            return gradient
+        return torch.empty(self.nbytes, dtype=torch.uint8, device=self.device)
+
+    def _fits_in(self, gradient: Tensor) -> bool:
+        if type(gradient) is not Tensor or not has_storage(gradient):
+            return False
+        storage = gradient.untyped_storage()
+        return storage.device == self.device and storage.nbytes() >= self.nbytes
+
+
+def _ensure_scratch(device: torch.device) -> _Scratch:
+    scratch = _scratch_by_device.get(device)
+    if scratch is None:
+        scratch = _scratch_by_device.setdefault(device, _Scratch())
+    return scratch
 
 
 def _remember_gradient(gradients: tuple[Tensor | None, ...]) -> None:
-    _ARRIVED.gradient = gradients[0]
+    """A node's pre-hook, which lets its `ShapeOnly` borrow the memory of its gradient."""
+    _arrived.gradient = gradients[0]
+
+
+def _take_gradient() -> Tensor | None:
+    """Return what `_remember_gradient` has left, if anything, and keep it alive no longer."""
+    gradient: Tensor | None = vars(_arrived).pop("gradient", None)
+    return gradient
 
 
 #: How many storages may wait to be shrunk. Beyond that, the oldest is left as it is.
@@ -195,18 +251,13 @@ class ShrinkLater:
     caller keeps anyway would be kept twice, whole and as bits.
     """
 
-    def __init__(self, tensor: Tensor, shrink: Callable[[Tensor], Restore | None]) -> None:
-        self.kept: Tensor | Restore = tensor.detach()
+    def __init__(self, tensor: Tensor, shrink: Callable[[Tensor], StandIn | None]) -> None:
+        #: The whole tensor, until `shrink_unshared` puts a smaller stand-in in its place.
+        self.kept: Tensor | StandIn = tensor.detach()
         self.version = version(tensor)
-        self.stream = _stream(tensor)
+        self.stream = _current_stream(tensor)
         self.shrink = shrink
-        # Wait for `shrink_unshared`. One that drops out of the queue just keeps its whole tensor.
-        queue = _THREAD.queue
-        address = tensor.untyped_storage().data_ptr()
-        queue.setdefault(address, []).append(weakref.ref(self))
-        if len(queue) > _MOST_WAITING:
-            oldest = next(iter(queue))
-            del queue[oldest]
+        _waiting.add(self, address=tensor.untyped_storage().data_ptr())
 
     def __call__(self) -> Tensor:
         kept = self.kept
@@ -221,32 +272,46 @@ class ShrinkLater:
         return kept
 
 
-class _Thread(threading.local):
-    """The stand-ins that this thread has made, and that wait to be shrunk."""
+class _Waiting(threading.local):
+    """The stand-ins that this thread has made, and that wait for `shrink_unshared`."""
 
     def __init__(self) -> None:
-        #: By the address of their memory, oldest first. Weak, so as to keep no graph's tensors.
-        self.queue: dict[int, list[weakref.ref[ShrinkLater]]] = {}
+        #: By the address of their storage, oldest first. Weak, so as to keep no graph's tensors.
+        self.by_address: dict[int, list[weakref.ref[ShrinkLater]]] = {}
+
+    def add(self, stand_in: ShrinkLater, address: int) -> None:
+        self.by_address.setdefault(address, []).append(weakref.ref(stand_in))
+        if len(self.by_address) > _MOST_WAITING:
+            oldest = next(iter(self.by_address))
+            del self.by_address[oldest]  # its stand-ins just keep their whole tensors
 
 
-_THREAD = _Thread()
+_waiting = _Waiting()
 
 
 def shrink_unshared() -> None:
-    """Shrink the saved tensors whose memory nothing else uses any more."""
-    queue = _THREAD.queue
-    for address, refs in list(queue.items()):
-        waiting: dict[ShrinkLater, Tensor] = {}
-        for ref in refs:
-            stand_in = ref()
-            if stand_in is not None and isinstance(stand_in.kept, Tensor):
-                waiting[stand_in] = stand_in.kept
-        if waiting:
-            first = next(iter(waiting.values()))
-            if has_other_users(first, len(waiting)):
-                continue
-            _shrink_views(waiting, first.untyped_storage().nbytes())
-        del queue[address]
+    """Shrink the saved tensors whose memory nothing else uses any more. The others wait on."""
+    for address, refs in list(_waiting.by_address.items()):
+        views = _whole_tensors(refs)
+        if not views:  # their graph has been freed
+            del _waiting.by_address[address]
+            continue
+        any_view = next(iter(views.values()))  # they all have the same storage
+        known_users = len(views)
+        is_used_elsewhere = has_other_users(any_view, known_users)
+        if not is_used_elsewhere:
+            _shrink_views(views, storage_bytes=any_view.untyped_storage().nbytes())
+            del _waiting.by_address[address]
+
+
+def _whole_tensors(refs: list[weakref.ref[ShrinkLater]]) -> dict[ShrinkLater, Tensor]:
+    """The stand-ins that still exist and have not shrunk, each with the tensor that it keeps."""
+    found = {}
+    for ref in refs:
+        stand_in = ref()
+        if stand_in is not None and isinstance(stand_in.kept, Tensor):
+            found[stand_in] = stand_in.kept
+    return found
 
 
 def _shrink_views(views: dict[ShrinkLater, Tensor], storage_bytes: int) -> None:
@@ -259,11 +324,14 @@ def _shrink_views(views: dict[ShrinkLater, Tensor], storage_bytes: int) -> None:
     if sum(tensor.nbytes for tensor in views.values()) > 2 * storage_bytes:
         return
     for stand_in, tensor in views.items():
-        if version(tensor) == stand_in.version and _stream(tensor) == stand_in.stream:
-            stand_in.kept = stand_in.shrink(tensor) or tensor
+        if version(tensor) != stand_in.version or _current_stream(tensor) != stand_in.stream:
+            continue
+        smaller = stand_in.shrink(tensor)
+        if smaller is not None:
+            stand_in.kept = smaller
 
 
-def _stream(tensor: Tensor) -> object:
+def _current_stream(tensor: Tensor) -> object:
     """The current stream of the tensor's device, or None on a CPU.
 
     A tensor is shrunk only on the stream that saved it. Another might read it before it is written.

@@ -4,6 +4,8 @@ A module's `forward` may call any function, such as `F.relu`, so its class does 
 saves. The graph does. After each call, a hook walks back from the output over the new nodes.
 
 To *trim* a node is to replace the tensors that it has saved by smaller ones that serve as well.
+Autograd is *ordinary* except under `torch.func`, a tracer, or saved-tensor hooks such as those of
+checkpointing. Nothing is trimmed there.
 """
 
 import bisect
@@ -29,7 +31,7 @@ from ..._torch.private.autograd import (
 from ..._torch.tensors import tensors_in
 from ..._torch.tree import Tree
 from .casts import FrozenWeights
-from .rules import trim
+from .rules import trim_node
 from .stand_ins import shrink_unshared
 
 
@@ -67,104 +69,132 @@ def trim_activations(
     """
     tree = Tree(module)
     selection = Selection(tree, include, exclude)
-    # What these modules compute counts as the work of the module that calls them.
-    unhooked: set[nn.Module] = set()
-    for part in tree.modules:
-        if policy_for(type(part)).takes_no_hooks:
-            unhooked.update(part.modules())
     # Modules that are not selected get hooks too, so that their nodes can be told apart.
-    selected = {
-        part: all(entry in selection for entry in (part, *part.parameters(recurse=False)))
-        for part in tree.modules
-        if part not in unhooked and type(part).forward is not nn.Module.forward
+    is_selected_by_module = {
+        part: _is_wholly_selected(part, selection) for part in _modules_to_hook(tree)
     }
-    if not any(selected.values()):
+    if not any(is_selected_by_module.values()):
         raise FreezableError(
             "There is no module to trim. Select modules, not parameters. For a scripted module or "
             "a TransformerEncoderLayer, select the module that calls it, or wrap it in "
             "nn.Sequential."
         )
-    # All modules share these hooks, so that like layers can share compiled code.
-    forward = ForwardPass()
     handle = Handle()
     on_rollback(handle.remove)
-    before = {flag: partial(_before, forward, flag) for flag in (False, True)}
-    after = partial(_after, forward)
-    for part, is_selected in selected.items():
-        add_hooks(part, handle, before[is_selected], after)
+    _add_trimming_hooks(is_selected_by_module, handle)
     return handle
+
+
+def _modules_to_hook(tree: Tree) -> list[nn.Module]:
+    """The modules that can have hooks. What any other computes counts as its caller's work."""
+    unhookable: set[nn.Module] = set()
+    for module in tree.modules:
+        if policy_for(type(module)).takes_no_hooks:  # such as a scripted module
+            unhookable.update(module.modules())
+    return [module for module in tree.modules if module not in unhookable and _has_forward(module)]
+
+
+def _has_forward(module: nn.Module) -> bool:
+    """False for a container such as `ModuleList`, which is never called."""
+    return type(module).forward is not nn.Module.forward
+
+
+def _is_wholly_selected(module: nn.Module, selection: Selection) -> bool:
+    """Whether the selection has the module, and leaves none of its own parameters out."""
+    own_params = module.parameters(recurse=False)
+    return module in selection and all(param in selection for param in own_params)
+
+
+def _add_trimming_hooks(is_selected_by_module: dict[nn.Module, bool], handle: Handle) -> None:
+    """Hook these modules. They share the hook objects, so like layers can share compiled code."""
+    tracker = PassTracker()
+    pre_hooks = {
+        is_selected: partial(_before_forward, tracker, is_selected) for is_selected in (False, True)
+    }
+    post_hook = partial(_after_forward, tracker)
+    for module, is_selected in is_selected_by_module.items():
+        add_hooks(module, handle, pre_hooks[is_selected], post_hook)
 
 
 class OpenCall(NamedTuple):
     """A call of a module that has begun and not yet returned."""
 
     module: nn.Module
-    #: None if the module is not selected.
+    #: The module's frozen weights, which trimming needs. None if the module is not selected.
     weights: FrozenWeights | None
 
 
-class ForwardPass(threading.local):
+class PassTracker(threading.local):
     """What a thread knows of the forward pass that it is in.
 
     Nodes are numbered as they are made, so each range of numbers between two hooks belongs to
-    the innermost module that was running. Nodes from before the outermost call are never entered.
+    the innermost module that was running. Nodes from before the outermost call are left alone.
     """
 
     def __init__(self) -> None:
         self.calls: list[OpenCall] = []
-        #: The first number of each range, and the weights of its module if it is to be trimmed.
-        self.starts: list[int] = []
-        self.owners: list[FrozenWeights | None] = []
+        #: The first node number of each range.
+        self.range_starts: list[int] = []
+        #: For each range, the frozen weights of its module, or None if it is not to be trimmed.
+        self.range_weights: list[FrozenWeights | None] = []
         #: The numbers of the nodes that have been visited.
-        self.seen: set[int] = set()
+        self.visited: set[int] = set()
 
-    def enter(self, module: nn.Module, selected: bool) -> None:
+    def enter(self, module: nn.Module, is_selected: bool) -> None:
         """A module's call begins, so the nodes that are made from now on are its own."""
-        self._end(module)  # Ctrl-C skips the hook that would have ended its last call
-        self.calls.append(OpenCall(module, FrozenWeights(module) if selected else None))
-        is_plain = (
-            autograd_is_ordinary()
-        )  # false under saved-tensor hooks, `torch.func` or a tracer
-        self._start_range(is_plain)
-        if is_plain:
+        self._close_call(module)  # Ctrl-C skips the hook that would have closed its last call
+        weights = FrozenWeights(module) if is_selected else None
+        self.calls.append(OpenCall(module, weights))
+        if autograd_is_ordinary():
+            self._start_range(weights)
             shrink_unshared()  # earlier layers' saved tensors may have no other user by now
+        else:
+            self._skip_last_and_next_range()
 
     def leave(self, module: nn.Module, output: object) -> None:
         """A module's call has returned. Trim its nodes, and give the next ones to its caller."""
-        is_plain = (
-            autograd_is_ordinary()
-        )  # false under saved-tensor hooks, `torch.func` or a tracer
-        if is_plain and self.calls[-1].weights:  # only a selected module has `weights`
+        if not autograd_is_ordinary():
+            self._close_call(module)
+            if self.calls:
+                self._skip_last_and_next_range()
+            return
+        is_selected = self.calls[-1].weights is not None
+        if is_selected:
             outputs = tensors_in(output)
             self._warn_of_other_devices(outputs)
             self._trim_behind(outputs)
-        self._end(module)
+        self._close_call(module)
         if self.calls:
-            self._start_range(is_plain)
-        elif is_plain:  # the pass is over, so no later `enter` would shrink the last saved tensors
+            caller = self.calls[-1]
+            self._start_range(caller.weights)
+        else:  # the pass is over, so no later `enter` would shrink the last saved tensors
             shrink_unshared()
 
-    def _end(self, module: nn.Module) -> None:
+    def _close_call(self, module: nn.Module) -> None:
         """Close this module's call and those inside it. After the outermost, forget the pass."""
         for depth, call in enumerate(self.calls):
             if call.module is module:
                 del self.calls[depth:]
                 break
         if not self.calls:
-            self.starts = []
-            self.owners = []
-            self.seen = set()
+            self.range_starts = []
+            self.range_weights = []
+            self.visited = set()
 
-    def _start_range(self, is_plain: bool) -> None:
-        """Give the nodes that are made from now on to the innermost open call.
+    def _start_range(self, weights: FrozenWeights | None) -> None:
+        """Have the nodes that are made from now on trimmed with these weights, or not if None."""
+        self.range_starts.append(next_node_number())
+        self.range_weights.append(weights)
 
-        `is_plain` is false under saved-tensor hooks, `torch.func` or a tracer. Then neither this
-        range nor the one before it gets an owner, since trimming their nodes could run those hooks.
+    def _skip_last_and_next_range(self) -> None:
+        """Autograd is not ordinary now, so trim neither the range that ends here nor the next.
+
+        It may have stopped being ordinary anywhere in the last range, as when a `forward` calls
+        `checkpoint`. To read what those nodes have saved could run the checkpoint's hooks.
         """
-        if self.owners and not is_plain:
-            self.owners[-1] = None
-        self.starts.append(next_node_number())
-        self.owners.append(self.calls[-1].weights if is_plain else None)
+        if self.range_weights:
+            self.range_weights[-1] = None
+        self._start_range(weights=None)
 
     def _warn_of_other_devices(self, outputs: list[Tensor]) -> None:
         """Warn if an output is on a device where nothing can be trimmed.
@@ -182,6 +212,16 @@ class ForwardPass(threading.local):
 
     def _trim_behind(self, outputs: list[Tensor]) -> None:
         """Trim the new nodes that lead to these outputs, in the order in which they were made."""
+        nodes = self._visit_new_nodes(outputs)
+        for number in sorted(nodes):
+            range_index = bisect.bisect_right(self.range_starts, number) - 1
+            weights = self.range_weights[range_index]
+            if weights is not None:
+                trim_node(nodes[number], weights)
+
+    def _visit_new_nodes(self, outputs: list[Tensor]) -> dict[int, Node]:
+        """Walk back from the outputs over this pass's unvisited nodes. Returns them by number."""
+        first_of_pass = self.range_starts[0]
         found: dict[int, Node] = {}
         stack = [tensor.grad_fn for tensor in outputs]
         while stack:
@@ -189,22 +229,20 @@ class ForwardPass(threading.local):
             if node is None:
                 continue
             number = node_number(node)
-            if number >= self.starts[0] and number not in self.seen:
-                self.seen.add(number)
+            if number >= first_of_pass and number not in self.visited:
+                self.visited.add(number)
                 found[number] = node
                 stack += [earlier for earlier, _ in node.next_functions]
-        for number in sorted(found):
-            its_range = bisect.bisect_right(self.starts, number) - 1
-            weights = self.owners[its_range]
-            if weights is not None:
-                trim(found[number], weights)
+        return found
 
 
-def _before(forward: ForwardPass, selected: bool, module: nn.Module, args: object) -> None:
+def _before_forward(
+    tracker: PassTracker, is_selected: bool, module: nn.Module, args: object
+) -> None:
     if not torch.compiler.is_compiling() and torch.is_grad_enabled():
-        forward.enter(module, selected)
+        tracker.enter(module, is_selected)
 
 
-def _after(forward: ForwardPass, module: nn.Module, args: object, output: object) -> None:
-    if not torch.compiler.is_compiling() and forward.calls:
-        forward.leave(module, output)
+def _after_forward(tracker: PassTracker, module: nn.Module, args: object, output: object) -> None:
+    if not torch.compiler.is_compiling() and tracker.calls:
+        tracker.leave(module, output)
