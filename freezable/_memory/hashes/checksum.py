@@ -8,6 +8,7 @@ they must not change.
 A model has hundreds of tensors, and most are small. So the rows of many are summed in one batch.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import islice, pairwise
@@ -17,12 +18,12 @@ import torch
 from torch import Tensor
 
 from ..transfers import to_host
-from .digest import pieces
+from .digest import headers_and_slabs
 
-_ROW = 1 << 13  # words
+_ROW_WORDS = 1 << 13
 #: How many words to sum at a time: on a CPU, where they stay in its cache, and on other devices.
-_CPU_BATCH = 16 * _ROW
-_BATCH = 1024 * _ROW
+_CPU_BATCH_WORDS = 16 * _ROW_WORDS
+_DEVICE_BATCH_WORDS = 1024 * _ROW_WORDS
 
 
 def checksums(named: Iterable[tuple[str, Tensor]]) -> dict[str, list[object]]:
@@ -36,8 +37,8 @@ def checksums(named: Iterable[tuple[str, Tensor]]) -> dict[str, list[object]]:
     return found
 
 
-class _Place(NamedTuple):
-    """The part of a checksum that the sums of some rows will fill."""
+class _Reservation(NamedTuple):
+    """Room for the sums of some rows: `checksum[start : start + rows]`."""
 
     checksum: list[object]
     start: int
@@ -48,8 +49,9 @@ class _Batch:
     """Rows of one width on one device, which wait to be summed together."""
 
     def __init__(self) -> None:
-        self.parts: list[Tensor] = []
-        self.places: list[_Place] = []
+        #: Vectors of words, which make whole rows once they are joined.
+        self.vectors: list[Tensor] = []
+        self.reservations: list[_Reservation] = []
 
 
 class Checksums:
@@ -58,19 +60,19 @@ class Checksums:
     def __init__(self) -> None:
         #: By device and row width.
         self._batches: dict[tuple[torch.device, int], _Batch] = {}
-        #: The sums that have yet to be fetched, with the places that they fill.
-        self._on_devices: list[tuple[list[_Place], Tensor]] = []
-        self._waiting = 0  # words, in all batches
+        #: The sums that are still on a device, with the reservations that they fill.
+        self._unfetched: list[tuple[list[_Reservation], Tensor]] = []
+        self._queued_words = 0  # words, in all batches
 
     def add(self, tensor: Tensor) -> list[object]:
         """A list that will hold the tensor's description, and one sum for each row of its words."""
         checksum: list[object] = []
-        for piece in pieces(tensor):
-            if isinstance(piece, bytes):
-                checksum.append(piece)
-            else:
-                for part in _parts(_words(piece)):
-                    self._queue(part, checksum)
+        for header_or_slab in headers_and_slabs(tensor):
+            if isinstance(header_or_slab, bytes):  # a header, with the dtype and shape for example
+                checksum.append(header_or_slab)
+                continue
+            for words in _split_to_fit_batches(_as_words(header_or_slab)):
+                self._sum_now_or_later(words, checksum)
         return checksum
 
     def finish(self, also_fetch: Sequence[Tensor] = ()) -> list[Tensor]:
@@ -78,96 +80,120 @@ class Checksums:
 
         Those come in the same transfer as the sums, so that the host waits for a device only once.
         """
-        self._sum_all()
-        fetched = to_host([*also_fetch, *(sums for _, sums in self._on_devices)])
-        for (places, _), sums in zip(self._on_devices, fetched[len(also_fetch) :]):
-            _fill(places, sums)
+        self._sum_batches()
+        device_sums = [sums for _, sums in self._unfetched]
+        fetched = to_host([*also_fetch, *device_sums])
+        host_sums = fetched[len(also_fetch) :]
+        for (reservations, _), sums in zip(self._unfetched, host_sums):
+            _fill(reservations, sums)
         return fetched[: len(also_fetch)]
 
-    def _queue(self, words: Tensor, checksum: list[object]) -> None:
-        """Reserve room in the checksum for these words, and sum them now or with a later batch."""
+    def _sum_now_or_later(self, words: Tensor, checksum: list[object]) -> None:
+        """Reserve room in the checksum for these words, and sum them alone or with a batch."""
         count = words.numel()
-        device = words.device
-        if words.is_cpu:
-            width = min(count, _ROW)
-            limit = _CPU_BATCH
-        else:  # a kernel costs more than the zeros that fill up a row, which add nothing to its sum
-            width = _ROW
-            limit = _BATCH
-        padding = -count % width
-        place = _Place(checksum, start=len(checksum), rows=(count + padding) // width)
-        checksum += [None] * place.rows
-        if count >= limit // 4 and not padding:  # it is large enough by itself, so save the copy
-            self._sum(words, width, [place])
-            return
+        width = _row_width(words)
+        reservation = _reserve(checksum, rows=math.ceil(count / width))
+        # Joining a batch copies the words, which pays only for few of them or to pad a row.
+        is_worth_summing_alone = count % width == 0 and count >= _batch_limit(words) // 4
+        if is_worth_summing_alone:
+            self._sum_rows(words, width, [reservation])
+        else:
+            self._add_to_batch(words, width, reservation)
 
+    def _add_to_batch(self, words: Tensor, width: int, reservation: _Reservation) -> None:
+        """Queue the words, with zeros to fill up their last row. Zeros add nothing to its sum."""
+        padded_count = reservation.rows * width
         # Queued words may be temporary copies that take memory, so all batches share one limit.
-        if self._waiting + count + padding > limit:
-            self._sum_all()
-        batch = self._batches.setdefault((device, width), _Batch())
-        batch.parts.append(words)
+        if self._queued_words + padded_count > _batch_limit(words):
+            self._sum_batches()
+        batch = self._batches.setdefault((words.device, width), _Batch())
+        batch.vectors.append(words)
+        padding = padded_count - words.numel()
         if padding:
-            batch.parts.append(_zeros(device)[:padding])
-        batch.places.append(place)
-        self._waiting += count + padding
+            batch.vectors.append(_row_of_zeros(words.device)[:padding])
+        batch.reservations.append(reservation)
+        self._queued_words += padded_count
 
-    def _sum_all(self) -> None:
+    def _sum_batches(self) -> None:
+        """Sum all the queued words, and start with no batches again."""
         for (_, width), batch in self._batches.items():
-            words = torch.cat(batch.parts) if len(batch.parts) > 1 else batch.parts[0]
-            self._sum(words, width, batch.places)
+            words = torch.cat(batch.vectors) if len(batch.vectors) > 1 else batch.vectors[0]
+            self._sum_rows(words, width, batch.reservations)
         self._batches = {}
-        self._waiting = 0
+        self._queued_words = 0
 
-    def _sum(self, words: Tensor, width: int, places: list[_Place]) -> None:
-        """Sum each row of `width` words, for the parts of checksums that `places` lists.
+    def _sum_rows(self, words: Tensor, width: int, reservations: list[_Reservation]) -> None:
+        """Sum each row of `width` words, and fill the reservations with the sums.
 
         Sums on a device stay there until `finish`.
         """
         rows = words.view(-1, width)
-        mixed = (rows >> 29).add_(rows)
+        mixed = (rows >> 29).add_(rows)  # so that a word's high bits count in the low ones too
         sums = mixed.mul_(_factors(words.device)[:width]).sum(1)
         if sums.is_cpu:  # use them at once, since keeping these small tensors fragments the heap
-            _fill(places, sums)
+            _fill(reservations, sums)
         else:
-            self._on_devices.append((places, sums))
+            self._unfetched.append((reservations, sums))
 
 
-def _words(slab: Tensor) -> Tensor:
+def _batch_limit(words: Tensor) -> int:
+    """How many words to sum at a time on the device that these are on."""
+    return _CPU_BATCH_WORDS if words.is_cpu else _DEVICE_BATCH_WORDS
+
+
+def _row_width(words: Tensor) -> int:
+    """The width of the rows in which to sum these words. It does not affect the sums."""
+    if words.is_cpu:
+        return min(words.numel(), _ROW_WORDS)
+    # Each width needs a batch and kernels of its own, which on a GPU cost more than padding does.
+    return _ROW_WORDS
+
+
+def _reserve(checksum: list[object], rows: int) -> _Reservation:
+    """Append a placeholder to the checksum for the sum of each row."""
+    reservation = _Reservation(checksum, start=len(checksum), rows=rows)
+    checksum.extend([None] * rows)
+    return reservation
+
+
+def _as_words(slab: Tensor) -> Tensor:
     """The bytes of a contiguous tensor as 64-bit words, with zeros to fill up the last one."""
+    # `view(-1)` may leave a single element with any stride, and a view as bytes needs stride 1.
     data = slab.as_strided((slab.numel(),), (1,)).view(torch.uint8)
+    missing_bytes = -slab.nbytes % 8
     # A parameter in a flat vector starts anywhere, and a word cannot be read off its boundary.
-    if slab.nbytes % 8 or data.data_ptr() % 8 or data.storage_offset() % 8:
-        zeros = _zeros(slab.device).view(torch.uint8)
-        data = torch.cat([data, zeros[: -slab.nbytes % 8]])
+    is_aligned = data.data_ptr() % 8 == 0 and data.storage_offset() % 8 == 0
+    if missing_bytes or not is_aligned:
+        zeros = _row_of_zeros(slab.device).view(torch.uint8)
+        data = torch.cat([data, zeros[:missing_bytes]])  # a copy, and so aligned
     return data.view(torch.int64)
 
 
-def _parts(words: Tensor) -> list[Tensor]:
+def _split_to_fit_batches(words: Tensor) -> list[Tensor]:
     """Runs of whole rows that are each at most a batch, and then the last row if it is short."""
     count = words.numel()
-    if count <= _ROW:
+    if count <= _ROW_WORDS:
         return [words]
-    limit = _CPU_BATCH if words.is_cpu else _BATCH
-    end = count - count % _ROW
-    edges = [*range(0, end, limit), end, count]
+    end_of_whole_rows = count - count % _ROW_WORDS
+    edges = [*range(0, end_of_whole_rows, _batch_limit(words)), end_of_whole_rows, count]
     return [words[start:stop] for start, stop in pairwise(edges) if start < stop]
 
 
-def _fill(places: list[_Place], sums: Tensor) -> None:
+def _fill(reservations: list[_Reservation], sums: Tensor) -> None:
     """Write the sums of a batch's rows into the checksums that they belong to."""
     numbers = iter(sums.tolist())
-    for checksum, start, rows in places:
+    for checksum, start, rows in reservations:
         checksum[start : start + rows] = islice(numbers, rows)
 
 
 @cache
-def _zeros(device: torch.device) -> Tensor:
-    return torch.zeros(_ROW, dtype=torch.int64, device=device)
+def _row_of_zeros(device: torch.device) -> Tensor:
+    return torch.zeros(_ROW_WORDS, dtype=torch.int64, device=device)
 
 
 @cache
 def _factors(device: torch.device) -> Tensor:
     """An odd number for each position in a row, the same in every process."""
     generator = torch.Generator().manual_seed(0)
-    halves = torch.randint(1 << 62, (_ROW,), generator=generator, device="cpu")
+    halves = torch.randint(1 << 62, (_ROW_WORDS,), generator=generator, device="cpu")
     return (2 * halves + 1).to(device)

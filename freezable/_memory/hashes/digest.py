@@ -1,4 +1,8 @@
-"""Short hashes of tensors, for telling whether one has changed without keeping a copy."""
+"""Short hashes of tensors, for telling whether one has changed without keeping a copy.
+
+A value is hashed as a series of headers and slabs. A *header* is bytes that describe something,
+such as `b"torch.float32(2, 3)"`. A *slab* is a contiguous part of a tensor, on its own device.
+"""
 
 import ctypes
 import hashlib
@@ -14,74 +18,87 @@ from ..._errors import FreezableError
 from ..._torch.private.fsdp import is_sharded
 from ..._torch.tensors import is_wrapper_subclass, unwrapped
 
-_SLAB = 1 << 24  # elements; the most that is copied at once to make it contiguous or fetch it
+#: The most that is copied at once, to make it contiguous or to fetch it from a device.
+_SLAB_ELEMENTS = 1 << 24
 
 
 def digest(value: object) -> str:
     """A hash of dtype, shape and bits. It does not depend on strides, device or process."""
     hasher = hashlib.sha256()
-    for piece in pieces(value):
-        if isinstance(piece, bytes):
-            hasher.update(piece)
+    for header_or_slab in headers_and_slabs(value):
+        if isinstance(header_or_slab, bytes):
+            hasher.update(header_or_slab)
         else:
-            slab = piece.cpu()
-            hasher.update((ctypes.c_char * slab.nbytes).from_address(slab.data_ptr()))
+            slab = header_or_slab.cpu()
+            memory = (ctypes.c_char * slab.nbytes).from_address(slab.data_ptr())  # with no copy
+            hasher.update(memory)
     return hasher.hexdigest()[:32]
 
 
-def pieces(value: Any) -> Iterator[bytes | Tensor]:
-    """Take a value apart into the pieces to hash.
+def headers_and_slabs(value: Any) -> Iterator[bytes | Tensor]:
+    """Take a value apart into what is hashed: bytes that describe it, and contiguous tensors.
 
-    A piece is either bytes that describe something, or a contiguous part of a tensor (a *slab*) on
-    its own device. Users store fingerprints, so what this yields for a given value must not change.
+    Users store fingerprints, so what this yields for a given value must not change.
     """
     if not isinstance(value, Tensor):
-        yield from _pieces_of_object(value)
+        yield from _take_apart_object(value)
     elif nn.parameter.is_lazy(value) or value.is_meta:  # it has no values
         yield repr(value).encode()
     elif is_sharded(value):
-        yield from pieces(value.to_local())  # type: ignore[attr-defined]
-    elif is_wrapper_subclass(value):  # a subclass that keeps its data in other tensors
-        parts, settings = unwrapped(value)
-        if not parts:
-            raise _unreadable(value)
-        yield from pieces([type(value).__name__, value.dtype, tuple(value.shape), settings, parts])
+        yield from headers_and_slabs(value.to_local())  # type: ignore[attr-defined]
+    elif is_wrapper_subclass(value):
+        yield from _take_apart_wrapper(value)
     elif value.is_quantized:
-        yield from pieces(value.dequantize())
+        yield from headers_and_slabs(value.dequantize())
     elif value.layout is not torch.strided:
         sparse = value.detach().to_sparse().coalesce()
-        yield from pieces([tuple(sparse.shape), sparse.indices(), sparse.values()])
+        yield from headers_and_slabs([tuple(sparse.shape), sparse.indices(), sparse.values()])
     else:
         yield f"{value.dtype}{tuple(value.shape)}".encode()
-        for slab in _slabs(value.detach()):
-            if not slab.untyped_storage().nbytes():
-                raise _unreadable(value)
-            yield slab.resolve_conj().resolve_neg().contiguous()
+        for view in _slab_sized_views(value.detach()):
+            if not view.untyped_storage().nbytes():
+                raise _no_data_error(value)
+            yield view.resolve_conj().resolve_neg().contiguous()
 
 
-def _pieces_of_object(value: object) -> Iterator[bytes | Tensor]:
-    """As `pieces`, for anything but a tensor. What is no container or plain value is pickled."""
+def _take_apart_wrapper(wrapper: Tensor) -> Iterator[bytes | Tensor]:
+    """As `headers_and_slabs`, for a subclass that keeps its data in other tensors."""
+    inner_tensors, settings = unwrapped(wrapper)
+    if not inner_tensors:
+        raise _no_data_error(wrapper)
+    class_name = type(wrapper).__name__
+    yield from headers_and_slabs(
+        [class_name, wrapper.dtype, tuple(wrapper.shape), settings, inner_tensors]
+    )
+
+
+def _take_apart_object(value: object) -> Iterator[bytes | Tensor]:
+    """As `headers_and_slabs`, for anything but a tensor. An unknown kind of object is pickled."""
     if isinstance(value, Mapping):  # a module's extra state
         value = ["mapping", *value.items()]
     if isinstance(value, list | tuple):
         yield f"[{len(value)}]".encode()
         for item in value:
-            yield from pieces(item)
+            yield from headers_and_slabs(item)
     elif isinstance(value, str | int | float | None | torch.dtype):
         yield repr(value).encode()
     else:
         file = io.BytesIO()
-        _Pickler(file, protocol=4).dump(value)
+        _SetSortingPickler(file, protocol=4).dump(value)
         yield file.getvalue()
 
 
-class _Pickler(pickle.Pickler):
+class _SetSortingPickler(pickle.Pickler):
     """Sorts each set whose order would differ from process to process, as that of strings does."""
 
     def persistent_id(self, value: object) -> list[str] | None:
-        if isinstance(value, set | frozenset) and len(value) > 1 and not _is_numeric(value):
-            return sorted(map(digest, value))
-        return None
+        """Pickle asks this about each object. A result other than None is stored in its place."""
+        if not isinstance(value, set | frozenset):
+            return None
+        has_fixed_order = len(value) <= 1 or _is_numeric(value)
+        if has_fixed_order:
+            return None
+        return sorted(map(digest, value))
 
 
 def _is_numeric(value: object) -> bool:
@@ -91,19 +108,22 @@ def _is_numeric(value: object) -> bool:
     return isinstance(value, int | float)
 
 
-def _slabs(tensor: Tensor) -> Iterator[Tensor]:
-    """Views that cover a tensor in order, each with at most `_SLAB` elements and at least one."""
-    if tensor.numel() > _SLAB:
-        rows_per_slab = _SLAB * len(tensor) // tensor.numel()
-        # If even one row is too large, each row is split in its turn.
-        parts = torch.split(tensor, rows_per_slab) if rows_per_slab else tensor.unbind()
-        for part in parts:
-            yield from _slabs(part)
-    elif tensor.numel():
+def _slab_sized_views(tensor: Tensor) -> Iterator[Tensor]:
+    """Views that cover a tensor in order, none of them empty or above `_SLAB_ELEMENTS`."""
+    if tensor.numel() == 0:
+        return
+    if tensor.numel() <= _SLAB_ELEMENTS:
         yield tensor
+        return
+    row_elements = tensor.numel() // len(tensor)
+    if row_elements <= _SLAB_ELEMENTS:
+        yield from torch.split(tensor, _SLAB_ELEMENTS // row_elements)
+    else:
+        for row in tensor.unbind():
+            yield from _slab_sized_views(row)
 
 
-def _unreadable(tensor: Tensor) -> FreezableError:
+def _no_data_error(tensor: Tensor) -> FreezableError:
     return FreezableError(
         f"A {type(tensor).__name__} of shape {tuple(tensor.shape)} has no data to read: its memory "
         "was freed, or lies outside torch. Make this call while the model's tensors are in memory."

@@ -85,8 +85,8 @@ def test_layout_company_and_device_do_not_count(shape, device):
 def test_large_tensors_are_read_in_slabs(monkeypatch):
     tensor = torch.randn(50, 2, 30).permute(1, 0, 2)
     whole = _digest.digest(tensor)
-    monkeypatch.setattr(_digest, "_SLAB", 100)
-    assert max(piece.numel() for piece in list(_digest.pieces(tensor))[1:]) <= 100
+    monkeypatch.setattr(_digest, "_SLAB_ELEMENTS", 100)
+    assert max(piece.numel() for piece in list(_digest.headers_and_slabs(tensor))[1:]) <= 100
     assert _digest.digest(tensor) == whole
     assert all_differ([tensor, tensor.flip(0), tensor.flip(1)])
 
@@ -128,7 +128,7 @@ def test_many_tensors_on_a_device_take_a_few_kernels_and_one_wait(simulated):
 @pytest.mark.parametrize("length", [1, 8, ROW - 8, ROW, ROW + 3, 5 * ROW, 17 * ROW + 8])
 def test_the_values_that_cache_files_rest_on(length, device, monkeypatch):
     """The formula, one row at a time. The batches are small, so that a tensor takes several."""
-    monkeypatch.setattr(_checksum, "_BATCH", 3 * ROW // 8)
+    monkeypatch.setattr(_checksum, "_DEVICE_BATCH_WORDS", 3 * ROW // 8)
     data = torch.randint(256, (length,), dtype=torch.uint8)
     rows = torch.cat([data, data.new_zeros(-length % ROW)]).view(torch.long).view(-1, ROW // 8)
     factors = 2 * torch.randint(1 << 62, (ROW // 8,), generator=torch.Generator().manual_seed(0))
