@@ -15,9 +15,10 @@ from torch.utils._pytree import tree_map_only
 from .._torch.tensors import tensors_in
 
 #: Under this key, a node's metadata says whether nothing but our own marks lies behind it.
+#: A mark has it from the start, and any other node once `is_marked` has worked it out.
 _ONLY_MARKS = "freezable.only_marks"
 #: The `LateMarks` that this thread has begun and not yet ended.
-_late: ContextVar["LateMarks | None"] = ContextVar("late", default=None)
+_open_late_marks: ContextVar["LateMarks | None"] = ContextVar("late", default=None)
 
 
 class _Mark(torch.autograd.Function):
@@ -37,9 +38,9 @@ def mark_for_backward(tensor: Tensor) -> Tensor:
 
     While a `LateMarks` is open, this only notes the request there, and returns the tensor as it is.
     """
-    late = _late.get()
+    late = _open_late_marks.get()
     if late is not None:
-        late.are_due = True
+        late.was_mark_requested = True
         return tensor
     # The empty leaf is what makes the result require a gradient.
     marked: Tensor = _Mark.apply(tensor.detach(), torch.empty(0, requires_grad=True))
@@ -51,18 +52,23 @@ def is_marked(tensor: Tensor) -> bool:
     """Whether a tensor requires a gradient only because it comes from `mark_for_backward`."""
     if not tensor.requires_grad or tensor.grad_fn is None:
         return False
-    return _leads_only_to_marks(tensor.grad_fn)
+    node: Any = tensor.grad_fn
+    only_marks = _leads_only_to_marks(node)
+    node.metadata[_ONLY_MARKS] = only_marks  # so that searches from later layers stop here
+    return only_marks
 
 
 def with_marks(value: Any, missing: list[Tensor]) -> Any:
-    """A nested value in which the tensors listed in `missing` are marked.
+    """Return `value`, a tensor or nested containers, with marks on some of its tensors.
 
-    A tensor that only has earlier marks behind it is marked anew, so the backward pass ends there.
+    Those in `missing` get one unless they require a gradient already, or cannot. Any tensor that
+    has only earlier marks behind it gets a new one, so the backward pass skips what lies between.
     """
     if not torch.is_grad_enabled():
         return value
-    to_mark = [one for one in missing if one.is_floating_point() and not one.requires_grad]
-    to_mark += filter(is_marked, tensors_in(value))
+    unmarked = [one for one in missing if one.is_floating_point() and not one.requires_grad]
+    to_cut_off = [one for one in tensors_in(value) if is_marked(one)]
+    to_mark = unmarked + to_cut_off
     if not to_mark:
         return value
     marked = {tensor: mark_for_backward(tensor) for tensor in to_mark}
@@ -76,40 +82,47 @@ class LateMarks:
     """
 
     #: Whether a mark was ever asked for. It stays set, since a cache hit skips the code that asks.
-    are_due = False
+    was_mark_requested = False
 
     def begin(self) -> None:
-        _late.set(self)
+        """From now on, `mark_for_backward` in this thread only notes that it was called."""
+        _open_late_marks.set(self)
 
     def end(self, result: Any = None, count: int | None = None) -> Any:
-        """Returns `result`, with marks on its first `count` tensors or on all."""
-        _late.set(None)
-        if not self.are_due:
+        """Let marks be made again, and return `result`, marked if a mark was ever asked for.
+
+        The marks go on its first `count` tensors, or on all if that is None.
+        """
+        _open_late_marks.set(None)
+        if not self.was_mark_requested:
             return result
         return with_marks(result, tensors_in(result)[:count])
 
 
 def marks_are_late() -> bool:
     """Whether this thread is between the `begin` and the `end` of a `LateMarks`."""
-    return _late.get() is not None
+    return _open_late_marks.get() is not None
 
 
 def _leads_only_to_marks(last: Any) -> bool:
-    """Whether every path back from an autograd node ends at a mark. The node keeps the answer."""
+    """Whether every path back from an autograd node ends at a mark."""
     queue = [last]
     seen = {last}
     for node in queue:  # breadth first, since a parameter that trains is seldom far
-        known = node.metadata.get(_ONLY_MARKS)
-        if known:
-            continue
-        # A node with a `variable` accumulates a leaf's gradient. A custom function, such as a
-        # reentrant checkpoint, may train what the graph does not show.
-        may_train = hasattr(node, "variable") or isinstance(node, BackwardCFunction)
-        if known is False or may_train:
-            last.metadata[_ONLY_MARKS] = False
+        if _ONLY_MARKS in node.metadata:
+            if not node.metadata[_ONLY_MARKS]:
+                return False
+        elif _may_train_something(node):
             return False
-        earlier = {one for one, _ in node.next_functions if one is not None} - seen
-        seen |= earlier
-        queue += earlier
-    last.metadata[_ONLY_MARKS] = True
+        else:
+            earlier = {one for one, _ in node.next_functions if one is not None} - seen
+            seen |= earlier
+            queue += earlier
     return True
+
+
+def _may_train_something(node: Any) -> bool:
+    accumulates_leaf_gradient = hasattr(node, "variable")
+    # A custom function, such as a reentrant checkpoint, may train what the graph does not show.
+    is_custom_function = isinstance(node, BackwardCFunction)
+    return accumulates_leaf_gradient or is_custom_function

@@ -12,25 +12,36 @@ def to_host(tensors: list[Tensor]) -> list[Tensor]:
     results = list(tensors)
     for device in {tensor.device for tensor in tensors if not tensor.is_cpu}:
         indices = [i for i, tensor in enumerate(tensors) if tensor.device == device]
-        # With the widest type first, each tensor starts at a multiple of its own element size.
         indices.sort(key=lambda i: tensors[i].element_size(), reverse=True)
-        parts = [_as_bytes(tensors[i]) for i in indices]
-        joined = torch.cat(parts) if len(parts) > 1 else parts[0]
-        fetched = torch.split(joined.cpu(), [len(part) for part in parts])
-        for i, data in zip(indices, fetched):
-            results[i] = data.view(tensors[i].dtype).view(tensors[i].shape)
+        fetched = _fetch_in_one_copy([tensors[i] for i in indices])
+        for i, tensor in zip(indices, fetched):
+            results[i] = tensor
     return results
 
 
-def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Move a tensor from the CPU without waiting for the device.
+def _fetch_in_one_copy(tensors: list[Tensor]) -> list[Tensor]:
+    """Join the bytes of tensors on one device, copy them to the CPU, and take them apart again.
 
-    Nothing may write to `tensor` afterwards, since the copy may still be under way.
+    The widest dtype must come first, so that each tensor starts at a multiple of its element size.
     """
-    # CUDA stages pageable memory before the call returns. MPS may read it after it was freed.
-    return tensor.to(device, non_blocking=device.type != "mps")
+    parts = [_as_bytes(tensor) for tensor in tensors]
+    joined = torch.cat(parts) if len(parts) > 1 else parts[0]
+    fetched = torch.split(joined.cpu(), [len(part) for part in parts])
+    return [data.view(tensor.dtype).view(tensor.shape) for tensor, data in zip(tensors, fetched)]
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Move a tensor from the CPU, without waiting for the device where that is safe.
+
+    Nothing may write to `tensor` afterwards: if its memory is pinned, the device reads it later.
+    """
+    # The caller may free the tensor at once. CUDA allows that, but MPS may read the freed memory.
+    is_safe_without_waiting = device.type != "mps"
+    return tensor.to(device, non_blocking=is_safe_without_waiting)
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:
+    """A tensor's values as a vector of bytes, on its own device."""
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    # `view(-1)` may leave a single element with any stride, and a view as bytes needs stride 1.
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)

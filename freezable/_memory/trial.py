@@ -14,7 +14,7 @@ _on_trial = ContextVar("on_trial", default=False)
 
 @contextlib.contextmanager
 def on_trial() -> Iterator[None]:
-    """A block in which `is_on_trial` is true."""
+    """Within this block, any unfreezing is a trial release, and `is_on_trial` says so."""
     token = _on_trial.set(True)
     try:
         yield
