@@ -7,7 +7,6 @@ stores the selected parameters while they are frozen, and brings them back when 
 import os
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -72,7 +71,7 @@ def compress_frozen(
         raise FreezableError(
             f"dtype must be torch.int8, torch.bfloat16 or torch.float16, not {dtype}."
         )
-    return _store_frozen(module, include, exclude, dtype, path)
+    return _store_frozen(module, include, exclude, small_dtype=dtype, path=path)
 
 
 def offload_frozen(
@@ -102,7 +101,7 @@ def offload_frozen(
     Returns:
         A handle. Its `remove()`, or the end of its `with` block, brings every weight back.
     """
-    return _store_frozen(module, include, exclude, None, path)
+    return _store_frozen(module, include, exclude, small_dtype=None, path=path)
 
 
 class FrozenStorage(Handle):
@@ -134,24 +133,24 @@ class FrozenStorage(Handle):
 
     def __repr__(self) -> str:
         keeper = self._keeper()
-        stored = [] if keeper is None else keeper.stored()
+        stored = [] if keeper is None else keeper.stored_params()
         return f"<frozen storage: {describe_storage(stored) or 'no weights'}>"
 
 
 def describe_storage(params: Iterable[Tensor]) -> str:
-    """How many of these are stored, how, and with what gain. Empty if none is."""
+    """A text such as "2 weights offloaded, 32,768 bytes saved", or "" if none is stored."""
     weights = {weight for weight in map(weight_of, params) if weight is not None}
     if not weights:
         return ""
     parts = []
     for dtype in (torch.int8, *HALF, None):
-        count = sum(weight.policy.dtype == dtype for weight in weights)
+        count = sum(weight.policy.small_dtype == dtype for weight in weights)
         if count:
             how = f"compressed to {str(dtype).removeprefix('torch.')}" if dtype else "offloaded"
             parts.append(f"{count:,} {'weight' if count == 1 else 'weights'} {how}")
-    whole = sum(weight.exact.nbytes for weight in weights)
-    kept = sum(tensor.nbytes for weight in weights for tensor in weight.on_device)
-    return f"{', '.join(parts)}, {whole - kept:,} bytes saved"
+    full_bytes = sum(weight.exact_values.nbytes for weight in weights)
+    bytes_on_device = sum(tensor.nbytes for weight in weights for tensor in weight.on_device)
+    return f"{', '.join(parts)}, {full_bytes - bytes_on_device:,} bytes saved"
 
 
 @transaction
@@ -159,85 +158,113 @@ def _store_frozen(
     module: nn.Module,
     include: Sequence[Selector],
     exclude: Selector | None,
-    dtype: torch.dtype | None,
+    *,
+    small_dtype: torch.dtype | None,
     path: str | os.PathLike[str] | None,
 ) -> FrozenStorage:
-    """The work of both public calls. `dtype` is that of the small copies, or None to offload."""
+    """The work of both public calls. `small_dtype` is None to offload, with no small copies."""
     tree = Tree(module)
     check_type("path", path, str, os.PathLike, type(None))
-    policy = Policy(dtype, None if path is None else os.path.abspath(path))
+    policy = Policy(small_dtype, folder=None if path is None else os.path.abspath(path))
     selection = Selection(tree, include, exclude)
-    with LOCK:
-        require_records(tree)  # raises inside `functional_call`
+    _refuse_inside_functional_call(tree)
     selected = selection.tensors()
-    _check_whole(selected)
-    params = _candidates(tree, selected, dtype)
+    _check_own_their_memory(selected)
+    params = _storable_among(selected, tree, small_dtype)
+    if small_dtype in HALF:
+        _check_some_are_float32(params, small_dtype)
 
     for keeper, handle in list(_handles.items()):
         if _is_repeat(keeper, tree, params, policy):
             keeper.store_frozen()
             return handle
-        _check_apart(keeper, params)
+        _check_no_overlap(keeper, params)
+    return _start_keeper(tree, set(params.values()), policy)
 
+
+def _start_keeper(tree: Tree, params: set[nn.Parameter], policy: Policy) -> FrozenStorage:
+    """Attach a new keeper for these parameters, store those that are frozen, and give a handle."""
     if policy.folder is not None:
         os.makedirs(policy.folder, mode=0o700, exist_ok=True)
-    chosen = set(params.values())
-    keeper = Keeper(tree, [slot for slot in tree.slots if slot[2] in chosen], policy)
+    slots = [(owner, name, param) for owner, name, param in tree.slots if param in params]
+    keeper = Keeper(tree, slots, policy)
     handle = _handles[keeper] = FrozenStorage(keeper)
     on_rollback(handle.remove)
-    refresh_listeners(tree)  # so that DDP is followed, and compiled code looks again
+    # This may be our first call on the model. Its DDP wrapper has to be found before any parameter
+    # changes under it, and code that was compiled for it has to check the parameters again.
+    refresh_listeners(tree)
     keeper.attach(tree)
     keeper.store_frozen()
     return handle
 
 
-def _check_whole(params: dict[str, nn.Parameter]) -> None:
+def _refuse_inside_functional_call(tree: Tree) -> None:
+    """Give each parameter its record of freezes, or raise if a plain tensor stands in for it."""
+    with LOCK:
+        require_records(tree)
+
+
+def _check_own_their_memory(params: dict[str, nn.Parameter]) -> None:
     """Raise if any of these is sharded, wrapped by an engine, or part of a flat vector."""
-    if sharded := [name for name, p in params.items() if is_sharded(p) or taken_over_by(p)]:
+    sharded = [name for name, param in params.items() if is_sharded(param) or taken_over_by(param)]
+    if sharded:
         raise FreezableError(
             f"Cannot compress or offload {listing(sharded, 4)}: they are sharded or wrapped by an "
             "engine, which manages their memory. Use that engine's own offloading."
         )
     in_vectors = set(flattened())
-    if flat := [name for name, param in params.items() if param in in_vectors]:
+    flat = [name for name, param in params.items() if param in in_vectors]
+    if flat:
         raise FreezableError(
             f"Cannot compress or offload {listing(flat, 4)}: they are part of a flat vector. Leave "
             "them out with exclude=."
         )
 
 
-def _candidates(
-    tree: Tree, selected: dict[str, nn.Parameter], dtype: torch.dtype | None
+def _storable_among(
+    selected: dict[str, nn.Parameter], tree: Tree, small_dtype: torch.dtype | None
 ) -> dict[str, nn.Parameter]:
     """The selected parameters that may be stored, now or once they are frozen or loaded."""
-    # cuDNN wants all the weights of an RNN in one buffer, and autocast does not cast a look-up.
-    kinds: Any = (nn.RNNBase, nn.Embedding, nn.EmbeddingBag) if dtype in HALF else nn.RNNBase
-    left_alone = {param for owner, _, param in tree.slots if isinstance(owner, kinds)}
-    params = {
+    skipped_owners: tuple[type, ...] = (nn.RNNBase,)  # cuDNN wants an RNN's weights in one buffer
+    if small_dtype in HALF:  # such a copy stands for autocast's, but autocast casts no look-up
+        skipped_owners += (nn.Embedding, nn.EmbeddingBag)
+    skipped = {param for owner, _, param in tree.slots if isinstance(owner, skipped_owners)}
+    return {
         name: param
         for name, param in selected.items()
-        if param not in left_alone and (nn.parameter.is_lazy(param) or param.dim() > 1)
+        if param not in skipped and _may_be_matrix(param)
     }
-    if dtype in HALF and params and all(p.dtype != torch.float32 for p in params.values()):
+
+
+def _may_be_matrix(param: nn.Parameter) -> bool:
+    """Whether it has two or more dimensions, or is lazy and has no shape yet."""
+    return nn.parameter.is_lazy(param) or param.dim() > 1
+
+
+def _check_some_are_float32(params: dict[str, nn.Parameter], half_dtype: torch.dtype) -> None:
+    """Raise if copies in half precision would serve none of these parameters."""
+    dtypes = [param.dtype for param in params.values()]
+    if dtypes and torch.float32 not in dtypes:
         raise FreezableError(
-            f"dtype={dtype} is for a float32 model, but these weights are "
-            f"{next(iter(params.values())).dtype}. Use dtype=torch.int8, or offload_frozen."
+            f"dtype={half_dtype} is for a float32 model, but these weights are {dtypes[0]}. Use "
+            "dtype=torch.int8, or offload_frozen."
         )
-    return params
 
 
 def _is_repeat(keeper: Keeper, tree: Tree, params: dict[str, nn.Parameter], new: Policy) -> bool:
     """Whether this keeper was made for the same model, parameters and settings."""
     old = keeper.policy
-    if keeper.root() is not tree.root or (old.dtype, old.folder) != (new.dtype, new.folder):
+    has_same_settings = old.small_dtype == new.small_dtype and old.folder == new.folder
+    if keeper.root() is not tree.root or not has_same_settings:
         return False
-    return keeper.followed() == set(params.values())
+    return keeper.selected_params() == set(params.values())
 
 
-def _check_apart(keeper: Keeper, params: dict[str, nn.Parameter]) -> None:
+def _check_no_overlap(keeper: Keeper, params: dict[str, nn.Parameter]) -> None:
     """Raise if this keeper already follows any of these parameters."""
-    followed = keeper.followed()
-    if taken := [name for name, param in params.items() if param in followed]:
+    earlier = keeper.selected_params()
+    taken = [name for name, param in params.items() if param in earlier]
+    if taken:
         raise FreezableError(
             f"An earlier call of compress_frozen or offload_frozen covers {listing(taken, 4)}. "
             "Leave them out with exclude=, or call that handle's remove() first."

@@ -30,37 +30,39 @@ class HostCopy:
     """
 
     def __init__(self, flat: Tensor, folder: str | None, *, pin: bool) -> None:
-        self._address: int | None = None
-        with unobserved():  # this is no memory that a step allocates on its device
+        #: The bytes of the mapped file, or None if the values are not in a file.
+        self._mapped_bytes: ctypes.Array[ctypes.c_char] | None = None
+        # `measure` counts allocations through a dispatch mode, and this is not one of the device's.
+        with unobserved():
             if is_fake(flat):  # it has no values to pin or to write
                 self.values = flat.to("cpu", copy=True)
             elif folder is None and not flat.is_cpu:
                 empty = torch.empty(len(flat), dtype=flat.dtype, device="cpu", pin_memory=pin)
                 self.values = empty.copy_(flat)
             else:
-                self.values = _in_file(flat, folder)
-                self._address = self.values.data_ptr()
-                # A user's `share_memory_()` would move the tensor and unmap that address. So keep
-                # the mapped tensor to ourselves, and hand out another over the same memory.
-                self._mapping = _bytes_of(self.values)
-                self.values = torch.frombuffer(self._mapping, dtype=flat.dtype)
+                mapped = _copy_to_mapped_file(flat, folder)
+                self._mapped_bytes = _buffer_over(mapped)  # this keeps `mapped` alive
+                # `values` is a second tensor over that memory. If users could reach `mapped`
+                # itself, their `share_memory_()` would move it and unmap the file.
+                self.values = torch.frombuffer(self._mapped_bytes, dtype=flat.dtype)
 
-    def drop_pages(self) -> None:
-        """Take what was read out of the process's memory. The system's file cache may keep it."""
-        if self._address is not None and os.name == "posix":
+    def free_file_pages(self) -> None:
+        """Take what was read of the file out of the process's memory. The file keeps the values."""
+        if self._mapped_bytes is not None and os.name == "posix":
+            address = ctypes.addressof(self._mapped_bytes)
             # This loses nothing only because the mapping is a shared one.
-            _madvise()(self._address, len(self._mapping), mmap.MADV_DONTNEED)
+            _madvise()(address, len(self._mapped_bytes), mmap.MADV_DONTNEED)
 
 
-def _in_file(flat: Tensor, folder: str | None) -> Tensor:
+def _copy_to_mapped_file(flat: Tensor, folder: str | None) -> Tensor:
     """A copy of a flat tensor in a mapped file, which has no name and goes with the copy."""
     try:
         with tempfile.TemporaryFile(dir=folder) as file:
             # A full disk makes `write` raise. A write through the mapping would kill the process.
             for start in range(0, len(flat), _CHUNK):
-                file.write(_bytes_of(flat[start : start + _CHUNK].cpu()))
+                file.write(_buffer_over(flat[start : start + _CHUNK].cpu()))
             file.flush()
-            return _map(file, flat.nbytes).view(flat.dtype)
+            return _map_file(file, flat.nbytes).view(flat.dtype)
     except OSError as error:
         raise OSError(
             error.errno,
@@ -70,7 +72,7 @@ def _in_file(flat: Tensor, folder: str | None) -> Tensor:
         ) from error
 
 
-def _map(file: IO[bytes], size: int) -> Tensor:
+def _map_file(file: IO[bytes], size: int) -> Tensor:
     """The file as a tensor of bytes, through a shared mapping that outlives `file`."""
     if os.name != "posix":
         return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)
@@ -80,14 +82,14 @@ def _map(file: IO[bytes], size: int) -> Tensor:
     return torch.from_file(name, shared=True, size=size, dtype=torch.uint8, device="cpu")
 
 
-def _bytes_of(tensor: Tensor) -> Any:
+def _buffer_over(tensor: Tensor) -> Any:
     """The memory of a contiguous tensor, as a buffer that keeps it alive."""
     array: Any = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
     array.owner = tensor
     return array
 
 
-def page_out(tensor: Tensor) -> None:
+def page_out_if_mapped(tensor: Tensor) -> None:
     """Ask Linux to take a mapped tensor out of memory. Its values stay as they are.
 
     Loaders such as `from_pretrained` map one file for all the weights, and what has been read of it
@@ -96,12 +98,14 @@ def page_out(tensor: Tensor) -> None:
     if sys.platform != "linux" or not tensor.is_cpu or is_fake(tensor):
         return
     if not tensor.untyped_storage().resizable():  # torch did not allocate it, so it may be mapped
-        before = tensor.data_ptr() % mmap.PAGESIZE
-        _madvise()(tensor.data_ptr() - before, before + tensor.nbytes, _MADV_PAGEOUT)
+        offset_in_page = tensor.data_ptr() % mmap.PAGESIZE
+        page_start = tensor.data_ptr() - offset_in_page  # `madvise` takes only aligned addresses
+        _madvise()(page_start, offset_in_page + tensor.nbytes, _MADV_PAGEOUT)
 
 
 @functools.cache
 def _madvise() -> Any:
+    """The C library's `madvise(address, length, advice)`."""
     function = ctypes.CDLL(None).madvise
     function.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
     return function

@@ -1,12 +1,12 @@
 """Following the freeze: when a parameter leaves the device, and when it comes back.
 
-A parameter that has left is *stored*. It comes back as soon as it is unfrozen (*released*), before
-an upcast or anything else looks at it. It leaves at the next forward pass, and not at the freeze.
-That is because a rotating schedule may have yet to round it to half precision, and because what is
-released again before that pass need not be written out at all.
+A parameter that has left is *stored*. It comes back as soon as it is unfrozen, before an upcast or
+anything else looks at it. It leaves at the next forward pass, and not at the freeze. That is
+because a rotating schedule may have yet to round it to half precision, and because what is unfrozen
+again before that pass need not be written out at all.
 
-The *lasting* flag is a parameter's `requires_grad` outside any `as_frozen()` block. A *trial*
-release is one that a schedule makes only to check its stages and to fill the optimizer.
+A schedule unfreezes its stages *on trial*, only to check them and to fill the optimizer. That
+brings nothing back.
 """
 
 import dataclasses
@@ -32,8 +32,15 @@ from ..._training.distributed.ddp import give_up_buckets
 from ..._training.flat.parameter import flattened
 from ..cache.identity import stand_in_for
 from ..trial import is_on_trial
-from .tensor import StoredTensor, bring_back, can_store, check_assignment, store, weight_of
-from .views import lend
+from .tensor import (
+    StoredTensor,
+    bring_back_to_device,
+    can_store,
+    check_assignment,
+    store_off_device,
+    weight_of,
+)
+from .views import open_for_writing
 from .weight import Policy
 
 _keepers: weakref.WeakSet["Keeper"] = weakref.WeakSet()
@@ -57,13 +64,17 @@ class Keeper:
     """Follows some parameters of one model. It has no strong reference to any part of it."""
 
     def __init__(self, tree: Tree, slots: list[Slot], policy: Policy) -> None:
-        _set_up()
+        _set_up_once()
         self.policy = policy
         self.root = weakref.ref(tree.root)
-        self._places = [_Place(weakref.ref(owner), name, id(p)) for owner, name, p in slots]
+        #: The places whose parameters may be stored.
+        self._places: list[_Place] = []
+        #: All the selected places, including those whose parameters have proved unfit to store.
         self._by_owner: weakref.WeakKeyDictionary[nn.Module, list[_Place]]
         self._by_owner = weakref.WeakKeyDictionary()
-        for (owner, _, _), place in zip(slots, self._places):
+        for owner, name, param in slots:
+            place = _Place(weakref.ref(owner), name, id(param))
+            self._places.append(place)
             self._by_owner.setdefault(owner, []).append(place)
         self._lock = threading.RLock()
         self._overrides: list[Override] = []
@@ -74,14 +85,14 @@ class Keeper:
         # A parent may multiply by a child's weight, so each module above one marks a forward pass.
         # Hooks would not do: they miss a direct call of `forward`, and the end after a Ctrl-C.
         for module in tree.with_ancestors(self._by_owner):
-            if vars(module).get("forward", type(module).forward) is not nn.Module.forward:
+            if _has_forward(module):
                 self._install(Override(module, "forward", self._forward))
         for owner in self._by_owner:
-            self._install(Override(owner, SAVE_METHOD, _save))
+            self._install(Override(owner, SAVE_METHOD, _save_to_state_dict))
             self._install(Override(owner, "__prepare_scriptable__", _refuse_compiling))
-            self._install(Override(owner, LOAD_METHOD, self._replacing))
-            self._install(Override(owner, CONVERT_METHOD, self._replacing))
-        self._install(Override(tree.root, CONVERT_METHOD, self._convert))
+            self._install(Override(owner, LOAD_METHOD, self._run_and_follow_replacements))
+            self._install(Override(owner, CONVERT_METHOD, self._run_and_follow_replacements))
+        self._install(Override(tree.root, CONVERT_METHOD, self._store_then_convert))
         self._install(Override(tree.root, REPLICATE, _refuse_replicas))
 
     def _install(self, override: Override) -> None:
@@ -91,19 +102,19 @@ class Keeper:
     def end(self) -> None:
         """Bring everything back, and leave the model. If memory runs out, this can be repeated."""
         with self._lock:
-            for param in self.stored():
-                bring_back(param)
+            for param in self.stored_params():
+                bring_back_to_device(param)
             self._places.clear()
             self._by_owner.clear()
             while self._overrides:
                 self._overrides.pop().remove_if_alive()
 
-    def followed(self) -> set[Tensor]:
+    def selected_params(self) -> set[Tensor]:
         """The selected parameters, whether or not they are stored just now."""
         found = (place.find() for places in self._by_owner.values() for place in places)
         return {param for param in found if param is not None}
 
-    def stored(self) -> list[StoredTensor]:
+    def stored_params(self) -> list[StoredTensor]:
         """The parameters that this keeper has stored.
 
         This looks at all the model's parameters, since `parametrize` and `prune` move them.
@@ -117,40 +128,45 @@ class Keeper:
 
         Those may have outlived the model, as when adapters are merged.
         """
+        modules = list(self._by_owner)
         root = self.root()
-        return Tree(nn.ModuleList([*self._by_owner, *([] if root is None else [root])]))
+        if root is not None:
+            modules.append(root)
+        return Tree(nn.ModuleList(modules))
 
     def store_frozen(self) -> None:
         """Store each selected parameter that is frozen and is still on the device."""
         with self._lock:
-            leaving = dict.fromkeys(self._due_to_leave())
+            leaving = dict.fromkeys(self._frozen_but_on_device())
             if not leaving:
                 return
-            staying = self._must_stay(leaving)
-            # Those that must stay are not considered again.
-            self._places = [place for place in self._places if place.find() not in staying]
+            unfit = self._unfit_to_store(leaving)
+            # Forget their places, or each forward pass would search the model again.
+            self._places = [place for place in self._places if place.find() not in unfit]
             for param in leaving:
-                if param not in staying:
-                    store(param, param, self.policy)
+                if param not in unfit:
+                    store_off_device(param, self.policy)
 
-    def _due_to_leave(self) -> Iterable[Tensor]:
+    def _frozen_but_on_device(self) -> Iterable[Tensor]:
         """The selected parameters that are frozen and could be stored, but are not yet."""
         for place in self._places:
             param = place.find()
-            if param is None or isinstance(param, StoredTensor) or id(param) != place.param_id:
+            if param is None or isinstance(param, StoredTensor):
+                continue
+            if id(param) != place.param_id:  # `functional_call` or FSDP2 has put another one here
                 continue
             if not trains_outside_blocks(param) and can_store(param, self.policy):
                 yield param
 
-    def _must_stay(self, params: Iterable[Tensor]) -> set[Tensor]:
-        """Those whose memory is not theirs alone, and those that another library has taken over."""
-        tree = self._tree()
-        buffers = [b for module in tree.modules for b in without_none(own_buffers(module)).values()]
-        plain = [t for t in (*tree.params, *buffers) if not isinstance(t, StoredTensor)]
-        staying = {tensor for pair in pairs_sharing_memory(plain) for tensor in pair}
-        staying.update(flattened())
-        staying.update(param for param in params if taken_over_by(param) or is_quantised(param))
-        return staying
+    def _unfit_to_store(self, params: Iterable[Tensor]) -> set[Tensor]:
+        """A set with those of `params` that share memory, or that another library has taken over.
+
+        It may have other tensors too, since it has all in the model that share memory.
+        """
+        unfit = _tensors_sharing_memory(self._tree())
+        unfit.update(flattened())  # these are views of one flat vector
+        unfit.update(param for param in params if taken_over_by(param) or is_quantised(param))
+        return unfit
 
     def _forward(self, module: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Runs in place of `forward`. It counts the depth of calls, and prepares the outermost."""
@@ -158,33 +174,37 @@ class Keeper:
             return original(*args, **kwargs)
         is_tracing = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
         if torch.compiler.is_compiling() or is_tracing:
-            torch.compiler.disable(_refuse_compiling)()  # type: ignore[no-untyped-call]
-        calls = self.policy.calls
-        depth = calls.depth
+            _refuse_from_outside_the_compiler()
+        this_thread = self.policy.this_thread
+        depth = this_thread.forward_depth
         # In a backward pass, checkpointing calls single layers again. Those begin no new pass.
-        if not depth and not in_backward():
-            self._before_pass()
+        if depth == 0 and not in_backward():
+            self.store_frozen()
+            if torch.is_grad_enabled():
+                self._bring_back_trainable()
         try:
-            calls.depth = depth + 1
+            this_thread.forward_depth = depth + 1
             return original(*args, **kwargs)
         finally:
-            calls.depth = depth
+            this_thread.forward_depth = depth
 
-    def _before_pass(self) -> None:
-        """Store what is frozen. If gradients are on, bring back what requires one."""
-        self.store_frozen()
-        if torch.is_grad_enabled():  # a trial release left these stored, but they may now train
-            for place in self._places:
-                param = place.find()
-                if isinstance(param, StoredTensor) and param.requires_grad:
-                    bring_back(param)
+    def _bring_back_trainable(self) -> None:
+        """Bring back what is stored though it requires a gradient, as after a schedule's trial."""
+        for place in self._places:
+            param = place.find()
+            if isinstance(param, StoredTensor) and param.requires_grad:
+                bring_back_to_device(param)
 
-    def _convert(self, module: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _store_then_convert(
+        self, module: nn.Module, original: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
         """Store what is frozen before `to()` runs, so that it is not moved to a device whole."""
         self.store_frozen()
         return original(*args, **kwargs)
 
-    def _replacing(self, owner: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _run_and_follow_replacements(
+        self, owner: nn.Module, original: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
         """Run a load or a conversion, and then follow the parameters that the module has now.
 
         `to_empty` and a load with `assign=True` put new parameters in the old ones' places.
@@ -195,22 +215,40 @@ class Keeper:
         return result
 
 
+def _has_forward(module: nn.Module) -> bool:
+    """Whether it or its class defines `forward`, as a container such as `ModuleList` does not."""
+    return vars(module).get("forward", type(module).forward) is not nn.Module.forward
+
+
+def _tensors_sharing_memory(tree: Tree) -> set[Tensor]:
+    """The parameters and buffers whose memory overlaps another's, leaving aside stored ones."""
+    tensors: list[Tensor] = list(tree.params)
+    for module in tree.modules:
+        tensors.extend(without_none(own_buffers(module)).values())
+    plain = [tensor for tensor in tensors if not isinstance(tensor, StoredTensor)]
+    return {tensor for pair in pairs_sharing_memory(plain) for tensor in pair}
+
+
 def _policy_of(param: Tensor) -> Policy | None:
     weight = weight_of(param)
     return None if weight is None else weight.policy
 
 
-def _save(
+def _save_to_state_dict(
     owner: nn.Module, original: Any, /, destination: dict[str, Any], prefix: str, keep_vars: bool
 ) -> None:
-    """Put plain tensors over the exact values in a state dict, in place of stored ones."""
+    """Save as usual, but with a plain tensor in place of each stored one.
+
+    It shares the memory of the exact values. So it takes none on the device, and a write to the
+    state dict changes the weight, as it does in any other model.
+    """
     original(destination, prefix, keep_vars)
     if keep_vars:
         return
     for name in own_parameters(owner):
         saved = destination.get(prefix + name)
         if isinstance(saved, StoredTensor):
-            destination[prefix + name] = lend(saved)
+            destination[prefix + name] = open_for_writing(saved)
 
 
 def _refuse_compiling(*_: object) -> NoReturn:
@@ -218,6 +256,15 @@ def _refuse_compiling(*_: object) -> NoReturn:
         "A module cannot be compiled or exported under compress_frozen or offload_frozen. Run it "
         "eagerly, leave the part that you compile out with exclude=, or call the handle's remove()."
     )
+
+
+def _refuse_from_outside_the_compiler() -> None:
+    """Raise the error of `_refuse_compiling` from code that `torch.compile` is tracing.
+
+    If traced code raises, the compiler swallows the error and runs that code eagerly, where
+    `is_compiling()` is false. A function that it may not trace is really called, and does raise.
+    """
+    torch.compiler.disable(_refuse_compiling)()  # type: ignore[no-untyped-call]
 
 
 def _refuse_replicas(module: nn.Module, original: Any) -> NoReturn:
@@ -228,40 +275,49 @@ def _refuse_replicas(module: nn.Module, original: Any) -> NoReturn:
 
 
 @functools.cache
-def _set_up() -> None:
+def _set_up_once() -> None:
     """Connect stored tensors to torch and to the rest of the package, once for each process."""
-    listen_first(_on_change)
+    listen_first(_follow_freeze_or_unfreeze)
     check_data_assignments(check_assignment)
-    is_quantised.register(_holds_no_codes)
-    stand_in_for.register(_int8_copy)
+    is_quantised.register(_stored_is_not_quantised)
+    stand_in_for.register(_cache_tag_for_int8)
 
 
-def _int8_copy(tensor: Tensor) -> str | None:
+def _cache_tag_for_int8(tensor: Tensor) -> str | None:
     """Tells `cache_outputs` that a forward pass reads an int8 copy of this tensor, if it does.
 
     Outputs that were cached from that copy must not be served for the exact weight, nor the
     reverse.
     """
     policy = _policy_of(tensor)
-    return "int8" if policy is not None and policy.dtype == torch.int8 else None
+    return "int8" if policy is not None and policy.small_dtype == torch.int8 else None
 
 
-def _holds_no_codes(tensor: Tensor) -> bool | None:
+def _stored_is_not_quantised(tensor: Tensor) -> bool | None:
     """Tells `is_quantised` that a stored tensor is not quantised. None leaves the rest to it."""
     return False if isinstance(tensor, StoredTensor) else None
 
 
-def _on_change(change: Change) -> None:
-    """Bring back the stored parameters that a call has released, unless that is a trial."""
-    if (
-        is_on_trial() or not change.is_freeze_or_unfreeze
-    ):  # `before` is empty for a block or a rollback
-        return
-    # This goes by the flags and not by what has switched, since a trial may have come before.
+def _follow_freeze_or_unfreeze(change: Change) -> None:
+    """The listener that runs after each change of flags, in any model."""
+    if change.is_freeze_or_unfreeze and not is_on_trial():
+        _bring_back_unfrozen(change)
+        _take_frozen_out_of_ddp_buckets()
+
+
+def _bring_back_unfrozen(change: Change) -> None:
+    # `change.new_flags()` would miss a parameter that a trial had unfrozen before this call.
     for _, param, record in change.recorded:
         if isinstance(param, StoredTensor) and record.trains_outside_blocks(param):
-            bring_back(param)
-    # Take what is frozen out of DDP's gradient buckets now, and not only when it is stored. The
-    # ranks must agree on their buckets, even if only one runs the next forward pass.
+            bring_back_to_device(param)
+
+
+def _take_frozen_out_of_ddp_buckets() -> None:
+    """Have DDP drop the gradient buckets of all frozen parameters that any keeper has selected.
+
+    Storing a parameter does that too, but only at the next forward pass. One rank may run that pass
+    alone, and the ranks must agree on their buckets.
+    """
     for keeper in list(_keepers):
-        give_up_buckets([param for param in keeper.followed() if not trains_outside_blocks(param)])
+        frozen = [param for param in keeper.selected_params() if not trains_outside_blocks(param)]
+        give_up_buckets(frozen)

@@ -15,8 +15,9 @@ An operator is answered in one of four ways:
 """
 
 import functools
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,9 +33,17 @@ from ..._torch.private.subclasses import (
     make_wrapper,
 )
 from ..._torch.tensors import HALF
-from .small import HalfCopy, Int8Copy
-from .views import Source, StoredView, from_range, lend, make_view, on_host, read_exactly
-from .weight import Cast, is_dense
+from .small import Int8Copy, SmallCopy
+from .views import (
+    Source,
+    StoredView,
+    make_stored_view,
+    open_for_writing,
+    read_exact_on_device,
+    read_from_small_copy,
+    view_on_host,
+)
+from .weight import LazyCast, is_dense
 
 aten = torch.ops.aten
 _PRODUCTS = {
@@ -48,7 +57,7 @@ _PRODUCTS = {
     "aten::_transformer_encoder_layer_fwd",
 }
 #: The most elements of a matrix to expand at a time, on a CPU and on any other device.
-_CPU_SLICE, _SLICE = 1 << 21, 1 << 26
+_CPU_SLICE, _DEVICE_SLICE = 1 << 21, 1 << 26
 #: It takes the operator, its arguments and its keyword arguments.
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -59,7 +68,7 @@ def handler_for(func: Any) -> Handler:
     if composite_kernel(func):
         return _decompose
     if torch.Tag.inplace_view in func.tags:
-        return _reshape_in_place
+        return _refuse_in_place_view
     if func is aten.t.default:
         return _transpose
     if func.is_view:
@@ -74,7 +83,7 @@ def handler_for(func: Any) -> Handler:
         return _multiply_matrices
     if func.name() in _PRODUCTS:
         return _multiply
-    return _run_exactly
+    return _run_on_exact_values
 
 
 def _decompose(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -86,7 +95,7 @@ def _decompose(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return kernel(*args, **kwargs)
 
 
-def _reshape_in_place(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _refuse_in_place_view(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Refuse an in-place view operator such as `t_`. Only `detach_` leaves the layout alone."""
     if func is aten.detach_.default:
         return args[0]
@@ -101,22 +110,28 @@ def _take_view(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     base, *rest = args
     source = base._freezable_source
     # The same operator on the meta device works out the shape and the strides.
-    length = -(-source.weight.exact.numel() * source.values.dtype.itemsize // base.itemsize)
-    blank = torch.empty(length, dtype=base.dtype, device="meta")
-    blank = blank.as_strided(base.shape, base.stride(), base.storage_offset())
-    result = func(blank, *rest, **kwargs)
+    result = func(_meta_twin(base), *rest, **kwargs)
     if isinstance(result, Tensor):
-        return make_view(base, layout_of(result), source)
-    return [make_view(base, layout_of(part), source) for part in result]
+        return make_stored_view(base, layout_of(result), source)
+    return [make_stored_view(base, layout_of(part), source) for part in result]
+
+
+def _meta_twin(tensor: StoredView) -> Tensor:
+    """A meta tensor with the same layout, in a storage that is as large as the whole weight."""
+    source = tensor._freezable_source
+    storage_bytes = source.weight.exact_values.numel() * source.dtype.itemsize
+    length = math.ceil(storage_bytes / tensor.itemsize)
+    flat = torch.empty(length, dtype=tensor.dtype, device="meta")
+    return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def _transpose(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A linear layer makes this view twice in each step, so it goes a quicker way."""
+    """Run `t` without a meta tensor, for speed: a linear layer calls it twice in each step."""
     base = args[0]
     if base.dim() != 2:
         return _take_view(func, args, kwargs)
     layout = Layout(base.dtype, base.shape[::-1], base.stride()[::-1], base.storage_offset())
-    return make_view(base, layout, base._freezable_source)
+    return make_stored_view(base, layout, base._freezable_source)
 
 
 def _convert(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -130,72 +145,98 @@ def _convert(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         and kwargs.get("memory_format") in (None, torch.preserve_format)
         and not kwargs.get("pin_memory")
     )
-    is_simple_view = not source.cast and tensor.dtype == source.weight.dtype and is_dense(tensor)
-    # `calls.depth` is nonzero only in a forward pass.
-    if not (source.weight.policy.calls.depth and changes_only_dtype and is_simple_view):
-        return _run_exactly(func, args, kwargs)
-    layout = Layout(dtype, tensor.shape, tensor.stride(), tensor.storage_offset())
-    cast = make_wrapper(type(tensor), layout, tensor.device)
-    cast._freezable_source = Source(source.weight, Cast(source.weight, dtype), source.is_exact)
-    return cast
+    has_weights_dtype = not source.cast and tensor.dtype == source.weight.dtype
+    can_cast_lazily = changes_only_dtype and has_weights_dtype and is_dense(tensor)
+    if source.weight.in_forward_pass and can_cast_lazily:
+        return _cast_lazily(tensor, dtype)
+    return _run_on_exact_values(func, args, kwargs)
 
 
-def _small_copy(tensor: StoredView) -> Int8Copy | HalfCopy | None:
+def _cast_lazily(tensor: StoredView, dtype: torch.dtype) -> StoredView:
+    """A stored tensor that stands for `tensor.to(dtype)`, and converts the values at each use."""
+    source = tensor._freezable_source
+    layout = Layout(dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+    result = make_wrapper(type(tensor), layout, tensor.device)
+    result._freezable_source = Source(
+        source.weight,
+        cast=LazyCast(source.weight, dtype),
+        bypasses_small_copy=source.bypasses_small_copy,
+    )
+    return result
+
+
+def _choose_small_copy(tensor: StoredView) -> SmallCopy | None:
     """The small copy that a product may read for this tensor, or None for the exact values."""
     source = tensor._freezable_source
-    # A view from `.data` is exact, and one from `view(dtype)` needs the very bits.
-    if source.is_exact or tensor.dtype != source.values.dtype:
+    if source.bypasses_small_copy:  # as a view from `.data` does
         return None
-    if source.cast and source.cast.own is not None:  # a write has parted this cast from its weight
+    if tensor.dtype != source.dtype:  # `view(dtype)` reinterprets bits, so they must be exact
         return None
-    return source.weight.small_for_product(tensor.dtype)
+    if source.cast and source.cast.is_materialised:  # a write may have made it unlike the weight
+        return None
+    return source.weight.choose_small_copy(tensor.dtype)
 
 
 def _multiply(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run a product, with small copies where they may be read and exact values elsewhere."""
-    operands, fetched = list(args), []
+    operands = list(args)
+    fetched_weights = []
     for i, operand in enumerate(args):
         if not isinstance(operand, StoredView):
             continue
-        small = _small_copy(operand)
+        small = _choose_small_copy(operand)
         if small is None:
-            operands[i] = read_exactly(operand)
-            fetched.append(operand._freezable_source.weight)
+            operands[i] = read_exact_on_device(operand)
+            fetched_weights.append(operand._freezable_source.weight)
         else:
-            operands[i] = from_range(operand, functools.partial(small.expand, dtype=operand.dtype))
+            operands[i] = read_from_small_copy(operand, small)
     result = func(*operands, **kwargs)
-    for weight in fetched:
-        weight.drop_pages()  # free the host memory that reading its file has taken
+    for weight in fetched_weights:
+        weight.free_file_pages()
     return result
 
 
 def _multiply_matrices(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run `mm`. A large int8 matrix on the right, such as a head, is expanded slice by slice."""
     left, right = args
-    limit = _CPU_SLICE if right.is_cpu else _SLICE
-    if right.numel() <= limit or not isinstance(right, StoredView):
+    slice_size = _CPU_SLICE if right.is_cpu else _DEVICE_SLICE
+    if right.numel() <= slice_size or not isinstance(right, StoredView):
         return _multiply(func, args, kwargs)
-    small = _small_copy(right)
-    if not isinstance(small, Int8Copy) or left.dim() != 2 or left.shape[1] != right.shape[0]:
+    small = _choose_small_copy(right)
+    if not isinstance(small, Int8Copy):
+        return _multiply(func, args, kwargs)
+    if left.dim() != 2 or left.shape[1] != right.shape[0]:  # let torch raise its own error
         return _multiply(func, args, kwargs)
 
-    def expand(part: Any) -> Tensor:
-        return from_range(part, functools.partial(small.expand, dtype=right.dtype))
+    # Expanding a slice expands all from its first element to its last, so slice in memory's order.
+    is_column_major = right.stride(1) > right.stride(0)
+    if is_column_major:
+        return _mm_by_columns(left, right, small, slice_size)
+    return _mm_by_rows(left, right, small, slice_size)
 
-    # Each slice has to be one range of memory.
-    inner, columns = right.shape
-    if right.stride(1) > right.stride(0):  # slices of columns each give a part of the result
-        step = max(limit // inner, 1)
-        result = torch.empty(len(left), columns, dtype=right.dtype, device=right.device)
-        for target, part in zip(torch.split(result, step, dim=1), torch.split(right, step, dim=1)):
-            target.copy_(left @ expand(part))
-        return result
-    # Slices of rows each give a term of a sum, which half precision would round too much.
-    step = max(limit // columns, 1)
-    precise = torch.promote_types(right.dtype, torch.float32)
-    total = torch.zeros(len(left), columns, dtype=precise, device=right.device)
-    for factor, part in zip(torch.split(left, step, dim=1), torch.split(right, step)):
-        total += factor @ expand(part)
+
+def _mm_by_columns(left: Tensor, right: StoredView, small: Int8Copy, slice_size: int) -> Tensor:
+    """`left @ right`, where each slice of `right`'s columns gives those columns of the result."""
+    rows, columns = right.shape
+    columns_per_slice = max(slice_size // rows, 1)
+    result = torch.empty(len(left), columns, dtype=right.dtype, device=right.device)
+    result_slices = torch.split(result, columns_per_slice, dim=1)
+    right_slices: Any = torch.split(right, columns_per_slice, dim=1)
+    for result_slice, right_slice in zip(result_slices, right_slices):
+        result_slice.copy_(left @ read_from_small_copy(right_slice, small))
+    return result
+
+
+def _mm_by_rows(left: Tensor, right: StoredView, small: Int8Copy, slice_size: int) -> Tensor:
+    """`left @ right`, where each slice of `right`'s rows gives one term of a sum."""
+    columns = right.shape[1]
+    rows_per_slice = max(slice_size // columns, 1)
+    sum_dtype = torch.promote_types(right.dtype, torch.float32)  # half precision rounds too much
+    total = torch.zeros(len(left), columns, dtype=sum_dtype, device=right.device)
+    left_slices = torch.split(left, rows_per_slice, dim=1)
+    right_slices: Any = torch.split(right, rows_per_slice)
+    for left_slice, right_slice in zip(left_slices, right_slices):
+        total += left_slice @ read_from_small_copy(right_slice, small)
     return total.to(right.dtype)
 
 
@@ -203,72 +244,83 @@ def _look_up(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run an embedding. Where possible, only the chosen rows are expanded or fetched."""
     table, indices = args[:2]
     if not isinstance(table, StoredView) or table._freezable_source.cast:
-        return _run_exactly(func, args, kwargs)
+        return _run_on_exact_values(func, args, kwargs)
     weight, width = table._freezable_source.weight, table.shape[-1]
-    small = _small_copy(table)
-    is_whole = table.is_contiguous() and table.numel() == weight.exact.numel()
-    if isinstance(small, Int8Copy) and is_whole and small.has_rows_of(width):
+    small = _choose_small_copy(table)
+    is_whole_weight = table.is_contiguous() and table.numel() == weight.exact_values.numel()
+    if isinstance(small, Int8Copy) and is_whole_weight and small.can_look_up(width):
         rows = small.look_up(indices.reshape(-1), width, table.dtype)
         return rows.view(*indices.shape, width)
     # Otherwise look the rows up in the exact values on the host, and move only those.
-    rows = func(on_host(table), indices.cpu())
-    weight.drop_pages()
+    rows = func(view_on_host(table), indices.cpu())
+    weight.free_file_pages()
     return weight.to_device(rows)
 
 
 def _copy(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A load writes straight to the exact values, and needs no memory on the device."""
+    """Run `copy_`. A load writes straight to the exact values, and takes no device memory."""
     target, value = args[:2]
     if not isinstance(target, StoredView) or isinstance(value, StoredView):
-        return _run_exactly(func, args, kwargs)
-    lend(target).copy_(value)
-    target._freezable_source.weight.drop_pages()
+        return _run_on_exact_values(func, args, kwargs)
+    open_for_writing(target).copy_(value)
+    target._freezable_source.weight.free_file_pages()
     return target
 
 
-def _run_exactly(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Run any operator on the exact values, and store what it writes to them."""
-    #: By its `id`, each stored argument with the plain tensor that the operator gets for it.
-    given: dict[int, tuple[StoredView, Tensor]] = {}
+class _Fetched(NamedTuple):
+    """A stored argument of an operator, and the plain tensor that the operator gets for it."""
 
-    def fetch(tensor: StoredView) -> Tensor:
-        if id(tensor) not in given:
-            given[id(tensor)] = tensor, read_exactly(tensor)
-        return given[id(tensor)][1]
+    stored: StoredView
+    plain: Tensor
+
+
+def _run_on_exact_values(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run any operator on the exact values, and store what it writes to them."""
+    fetched_by_id: dict[int, _Fetched] = {}
+
+    def fetch_once(tensor: StoredView) -> Tensor:
+        if id(tensor) not in fetched_by_id:
+            fetched_by_id[id(tensor)] = _Fetched(tensor, read_exact_on_device(tensor))
+        return fetched_by_id[id(tensor)].plain
 
     # A collective of `torch.distributed` does not declare its writes, so all its tensors count.
     written = _stored_among(args if is_collective(func) else written_by(func, args, kwargs))
     for tensor in written:
-        tensor._freezable_source.values.before_write()
-    result = func(*_replaced(args, fetch), **_replaced(kwargs, fetch))
+        tensor._freezable_source.prepare_for_write()
+    result = func(*_replace_stored(args, fetch_once), **_replace_stored(kwargs, fetch_once))
     if is_collective(func):
         finish_collective(result)
     for tensor in written:
-        _write_back(tensor, fetch(tensor))
-    for tensor, plain in given.values():
-        tensor._freezable_source.weight.drop_pages()
+        _write_back(tensor, fetch_once(tensor))
+    for stored, plain in fetched_by_id.values():
+        stored._freezable_source.weight.free_file_pages()
         if result is plain:  # an operator that works in place returns its argument
-            result = tensor
+            result = stored
     return result
 
 
-def _write_back(tensor: StoredView, plain: Tensor) -> None:
-    if not (tensor.is_cpu or tensor._freezable_source.cast):  # those were written where they lie
-        on_host(tensor).copy_(plain)
+def _write_back(stored: StoredView, plain: Tensor) -> None:
+    """Bring the exact values up to date with `plain`, which an operator wrote to in their place."""
+    if stored.is_cpu:  # on a CPU, `plain` is the exact values and not a copy
+        return
+    if stored._freezable_source.cast:  # `plain` is the cast's own copy; the weight must not change
+        return
+    view_on_host(stored).copy_(plain)
 
 
-def _replaced(value: Any, replace: Callable[[StoredView], Tensor]) -> Any:
+def _replace_stored(value: Any, replace: Callable[[StoredView], Tensor]) -> Any:
     """An operator's arguments, with another tensor for each stored one."""
     if isinstance(value, StoredView):
         return replace(value)
     if isinstance(value, list | tuple):
-        return [_replaced(item, replace) for item in value]
+        return [_replace_stored(item, replace) for item in value]
     if isinstance(value, dict):
-        return {name: _replaced(item, replace) for name, item in value.items()}
+        return {name: _replace_stored(item, replace) for name, item in value.items()}
     return value
 
 
 def _stored_among(value: Any) -> list[StoredView]:
+    """The stored tensors in an operator's arguments, which may be nested lists."""
     if isinstance(value, list | tuple):
         return [tensor for item in value for tensor in _stored_among(item)]
     return [value] if isinstance(value, StoredView) else []

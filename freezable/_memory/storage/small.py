@@ -3,64 +3,78 @@
 Both kinds see a weight as a flat vector, in the order of its memory.
 """
 
+import math
+from typing import TypeAlias
+
 import torch
 from torch import Tensor
 
 from ..._torch.private.autograd import is_fake
 
-_BLOCK = 64
+_MIN_BLOCK_SIZE = 64
+_MAX_CODE = 127
 #: Elements to convert at a time, on a CPU and on any other device.
-_CPU_CHUNK, _CHUNK = 1 << 16, 1 << 22
+_CPU_CHUNK, _DEVICE_CHUNK = 1 << 16, 1 << 22
 
 
 class Int8Copy:
-    """Each value is a code from -127 to 127, times the scale of its block of adjacent values.
+    """Each value is a code from -127 to 127, times the scale of its block of adjacent values."""
 
-    `row` is the number of values in one row of the weight. The codes are not set until `fill`.
-    """
-
-    def __init__(self, flat: Tensor, row: int) -> None:
-        #: No block crosses from one row into the next, so an embedding can expand single rows.
-        self._block = next((n for n in range(_BLOCK, row) if row % n == 0), row)
-        self._codes = flat.new_empty((len(flat) // self._block, self._block), dtype=torch.int8)
-        self._scales = flat.new_empty((len(self._codes), 1))
+    def __init__(self, flat: Tensor, row_length: int) -> None:
+        """Allocate the codes and the scales. They have no values until `fill`."""
+        self._block_size = _block_size_for(row_length)
+        block_count = len(flat) // self._block_size
+        self._codes = flat.new_empty((block_count, self._block_size), dtype=torch.int8)
+        self._scales = flat.new_empty((block_count, 1))
         self.tensors = [self._codes, self._scales]
 
     def fill(self, flat: Tensor) -> None:
         """Work out the scales and the codes from the exact values, a chunk at a time."""
         if is_fake(flat):  # it has no values
             return
-        blocks = flat.view(-1, self._block)
-        step = max((_CPU_CHUNK if self._codes.is_cpu else _CHUNK) // self._block, 1)
+        blocks = flat.view(-1, self._block_size)
+        chunk = _CPU_CHUNK if self._codes.is_cpu else _DEVICE_CHUNK
+        blocks_per_chunk = max(chunk // self._block_size, 1)
         precise = torch.promote_types(flat.dtype, torch.float32)
-        for start in range(0, len(blocks), step):
-            part = slice(start, start + step)
+        for start in range(0, len(blocks), blocks_per_chunk):
+            part = slice(start, start + blocks_per_chunk)
             values = blocks[part].to(self._codes.device).to(precise)
-            self._scales[part] = values.abs().amax(1, keepdim=True) / 127
+            self._scales[part] = values.abs().amax(1, keepdim=True) / _MAX_CODE
             # The scale has been rounded to the weight's dtype, and is zero for a block of zeros.
             codes = (values / self._scales[part]).nan_to_num_(0)
-            self._codes[part] = codes.round_().clamp_(-127, 127)
+            self._codes[part] = codes.round_().clamp_(-_MAX_CODE, _MAX_CODE)
 
     def expand(self, start: int, stop: int, dtype: torch.dtype) -> Tensor:
         """A contiguous tensor of the values in this range."""
         if stop - start == self._codes.numel():  # the whole weight
             return _scaled(self._codes, self._scales, dtype)
-        first, skipped = divmod(start, self._block)
         # Expand the whole blocks that cover the range, and then cut off the rest.
-        blocks = slice(first, -(-stop // self._block))
+        first_block, skipped = divmod(start, self._block_size)
+        blocks = slice(first_block, math.ceil(stop / self._block_size))
         values = _scaled(self._codes[blocks], self._scales[blocks], dtype)
         return values.view(-1)[skipped : skipped + stop - start]
 
-    def has_rows_of(self, width: int) -> bool:
+    def can_look_up(self, width: int) -> bool:
         """Whether a row of this width is a whole number of blocks, as `look_up` needs."""
-        return width % self._block == 0
+        return width % self._block_size == 0
 
     def look_up(self, rows: Tensor, width: int, dtype: torch.dtype) -> Tensor:
         """Expand only these rows, of a table that is `width` wide."""
-        per_row = width // self._block
-        codes = self._codes.view(-1, per_row, self._block).index_select(0, rows)
-        scales = self._scales.view(-1, per_row, 1).index_select(0, rows)
+        blocks_per_row = width // self._block_size
+        codes = self._codes.view(-1, blocks_per_row, self._block_size).index_select(0, rows)
+        scales = self._scales.view(-1, blocks_per_row, 1).index_select(0, rows)
         return _scaled(codes, scales, dtype)
+
+
+def _block_size_for(row_length: int) -> int:
+    """The smallest divisor of the length that is at least 64, or else the length itself.
+
+    Thus no block crosses from one row into the next, and an embedding can expand single rows.
+    """
+    for size in range(_MIN_BLOCK_SIZE, row_length):
+        if row_length % size == 0:
+            return size
+    return row_length
 
 
 def _scaled(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
@@ -77,10 +91,15 @@ class HalfCopy:
         self.tensors = [self._values]
 
     def fill(self, flat: Tensor) -> None:
-        for start in range(0, len(flat), _CHUNK):
-            part = slice(start, start + _CHUNK)
+        for start in range(0, len(flat), _DEVICE_CHUNK):
+            part = slice(start, start + _DEVICE_CHUNK)
             self._values[part] = flat[part].to(self._values.device)
 
     def expand(self, start: int, stop: int, dtype: torch.dtype) -> Tensor:
-        """As `Int8Copy.expand`, but only for its own dtype."""
-        return self._values if stop - start == self._values.numel() else self._values[start:stop]
+        """The values in this range, with no copy. The caller has checked that `dtype` is theirs."""
+        if stop - start == self._values.numel():  # the whole weight
+            return self._values
+        return self._values[start:stop]
+
+
+SmallCopy: TypeAlias = Int8Copy | HalfCopy

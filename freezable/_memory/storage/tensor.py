@@ -29,14 +29,22 @@ from ..._torch.private.subclasses import (
 )
 from ..._torch.tensors import HALF
 from ..._training.distributed.ddp import give_up_buckets, note_new_dtypes
-from .host import page_out
+from .host import page_out_if_mapped
 from .operators import handler_for
-from .views import Source, StoredView, lend, make_view, on_host, read_exactly
+from .views import (
+    Source,
+    StoredView,
+    copy_exact_to_device,
+    make_stored_view,
+    open_for_writing,
+    read_exact_on_device,
+)
 from .weight import Policy, Weight, is_dense
 
 #: Smaller parameters stay, since a file takes whole pages and each use of one takes some time.
 MIN_SIZE = 4096
-_SOURCE = "_freezable_source"
+#: The attributes that we set on a stored tensor.
+_OUR_ATTRIBUTES = ("_freezable_source", IS_PARAMETER)
 
 
 class StoredTensor(StoredView):
@@ -58,12 +66,14 @@ class StoredTensor(StoredView):
 
     @property
     def data(self) -> Tensor:
-        # peft merges and unmerges through `.data`, and may do so inside `forward`.
-        return make_view(self, layout_of(self), self._freezable_source._replace(is_exact=True))
+        # A forward pass reads the small copy by default. But peft merges and unmerges adapters
+        # through `.data`, even inside `forward`, and would keep that copy's error for good.
+        source = self._freezable_source._replace(bypasses_small_copy=True)
+        return make_stored_view(self, layout_of(self), source)
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        _assign(self, value)
+        _assign_data(self, value)
 
     @property
     def requires_grad(self) -> bool:
@@ -71,10 +81,11 @@ class StoredTensor(StoredView):
 
     @requires_grad.setter
     def requires_grad(self, flag: bool) -> None:
-        # A flag that is set by hand brings the weight back here. Our own calls leave that to the
-        # keeper's listener, since a schedule may unfreeze a weight only to check its stages.
-        if flag is True and isinstance(self, nn.Parameter) and not in_transaction():
-            bring_back(self)
+        # A weight needs its memory to train. After one of our own calls, `keeper.py` brings it
+        # back instead, since a schedule may have unfrozen it only to check its stages.
+        is_unfrozen_by_hand = flag is True and not in_transaction()
+        if is_unfrozen_by_hand and isinstance(self, nn.Parameter):
+            bring_back_to_device(self)
         set_flag_directly(self, flag)
 
     def requires_grad_(self, requires_grad: bool = True) -> Tensor:
@@ -84,7 +95,7 @@ class StoredTensor(StoredView):
     def set_(self, *args: Any, **kwargs: Any) -> Tensor:
         """`parametrize` replaces a weight's values with `set_(tensor)`."""
         if len(args) == 1 and isinstance(args[0], Tensor) and not kwargs:
-            _assign(self, args[0])
+            _assign_data(self, args[0])
             return self
         return super().set_(*args, **kwargs)
 
@@ -93,39 +104,41 @@ class StoredTensor(StoredView):
         source = self._freezable_source
         if source.cast:  # a copy in another dtype does not lie in the weight's memory
             return 0
-        return source.weight.exact.data_ptr() + int(self.storage_offset()) * self.itemsize
+        return source.weight.exact_values.data_ptr() + int(self.storage_offset()) * self.itemsize
 
     def untyped_storage(self) -> Any:
+        """The storage of the exact values, except for a cast, which does not lie in it."""
         if self._freezable_source.cast:
             return super().untyped_storage()
-        return self._freezable_source.weight.exact.untyped_storage()
+        return self._freezable_source.weight.exact_values.untyped_storage()
 
     def tolist(self) -> Any:
-        return read_exactly(self).tolist()
+        return read_exact_on_device(self).tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return _as_plain(self).numpy(force=force)
+        return _share_or_copy_exact(self).numpy(force=force)
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
-        return _as_plain(self).__dlpack__(*args, **kwargs)
+        return _share_or_copy_exact(self).__dlpack__(*args, **kwargs)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return repr(_like_original(self, read_exactly(self)))
+        return repr(_wrap_like(self, read_exact_on_device(self)))
 
     def __format__(self, specification: str) -> str:
-        return format(_like_original(self, read_exactly(self)), specification)
+        return format(_wrap_like(self, read_exact_on_device(self)), specification)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return _like_original(self, self.clone().detach())
+        return _wrap_like(self, self.clone().detach())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        plain = _like_original(self, _as_plain(self))
+        plain = _wrap_like(self, _share_or_copy_exact(self))
         if not is_fake(plain):
-            vars(plain).update(_without_ours(vars(self)))
+            vars(plain).update(_without_our_attributes(vars(self)))
         return plain.__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
 
 def weight_of(tensor: object) -> Weight | None:
+    """The values that a compressed or offloaded tensor views, or None for anything else."""
     return tensor._freezable_source.weight if isinstance(tensor, StoredTensor) else None
 
 
@@ -135,24 +148,30 @@ def can_store(values: Tensor, policy: Policy) -> bool:
         return False
     if values.layout is not torch.strided or values.is_nested or values.is_meta:
         return False
-    # A small copy in half precision stands for what autocast makes of a float32 weight.
-    dtypes = (torch.float32,) if policy.dtype in HALF else (*HALF, torch.float32, torch.float64)
+    dtypes: tuple[torch.dtype, ...] = (*HALF, torch.float32, torch.float64)
+    if policy.small_dtype in HALF:  # such a copy stands for what autocast makes of a float32 weight
+        dtypes = (torch.float32,)
     is_large = values.dim() > 1 and values.numel() >= MIN_SIZE
     return values.dtype in dtypes and is_large and is_dense(values)
 
 
-def store(param: Tensor, values: Tensor, policy: Policy) -> None:
+def store_off_device(param: Tensor, policy: Policy) -> None:
+    """Make an ordinary parameter a stored one, in place. A failure changes nothing."""
+    _store_values(param, policy, values=param)
+
+
+def _store_values(param: Tensor, policy: Policy, *, values: Tensor) -> None:
     """Make a parameter a stored one, with a copy of these values. A failure changes nothing."""
     source = Source(Weight(values, policy))
     layout = layout_of(values)._replace(offset=0)
     with torch.inference_mode(values.is_inference()):
         stored = make_wrapper(StoredTensor, layout, values.device)
     stored._freezable_source = source
-    page_out(values)  # they may lie in a mapped checkpoint, which would stay in memory
-    was_plain = type(param) is nn.Parameter and not param.is_inference()
-    _become(param, stored)  # a swap, after which `stored` has the old data
-    if was_plain:
-        _pass_gradients_on(stored, param)
+    page_out_if_mapped(values)  # they may lie in a mapped checkpoint, which would stay in memory
+    may_be_in_a_graph = type(param) is nn.Parameter and not param.is_inference()
+    _swap_in(param, stored)
+    if may_be_in_a_graph:
+        _pass_gradients_on(old=stored, param=param)  # after the swap, `stored` has the old data
 
 
 def _pass_gradients_on(old: Tensor, param: Tensor) -> None:
@@ -173,62 +192,84 @@ def _pass_gradients_on(old: Tensor, param: Tensor) -> None:
     set_gradient_hooks(old, OrderedDict({0: pass_on}))
 
 
-def bring_back(param: StoredTensor) -> None:
+def bring_back_to_device(param: StoredTensor) -> None:
     """Make a stored parameter an ordinary one again, with its exact values."""
     weight = param._freezable_source.weight
     with torch.inference_mode(param.is_inference()):
-        if param._freezable_source.cast:
-            values = read_exactly(param).clone()
-        else:
-            values = on_host(param).to(param.device, copy=True)
-        plain = nn.Parameter(values, requires_grad=False)
-    weight.drop_pages()  # free the host memory that reading its file has taken
-    _become(param, plain)
+        plain = nn.Parameter(copy_exact_to_device(param), requires_grad=False)
+    weight.free_file_pages()
+    _swap_in(param, plain)
 
 
-def _become(tensor: Tensor, new: Tensor) -> None:
-    """Give a tensor the class and the data of a new one. It keeps its identity and attributes."""
-    old_attributes, new_attributes = dict(vars(tensor)), dict(vars(new))
-    if isinstance(tensor, nn.Parameter) and type(new) is not nn.Parameter:
-        new_attributes[IS_PARAMETER] = True  # keeps `isinstance(tensor, nn.Parameter)` true
-    # In this order, a Ctrl-C at any point leaves a tensor that has its values.
-    vars(tensor).update(new_attributes)
-    swap_contents(tensor, new)
-    vars(new).clear()
-    vars(new).update(old_attributes)  # a graph may still read the old data through `new`
-    for name in {_SOURCE, IS_PARAMETER} - new_attributes.keys():
-        vars(tensor).pop(name, None)
-    # As after a change of dtype, DDP's reducer has the old data, and would miss the new gradient.
+def _swap_in(tensor: Tensor, new: Tensor) -> None:
+    """Give `tensor` the class and the data of `new`, which gets the old ones in return."""
+    _swap_keeping_attributes(tensor, new)
+    # DDP's reducer is bound to the old data, and would miss the new data's gradient. A change of
+    # dtype has the same effect, so the same call has the reducer rebuilt.
     note_new_dtypes([tensor])
     if not tensor.requires_grad:  # DDP's buckets would keep memory for its gradient
         give_up_buckets([tensor])
 
 
-def _assign(tensor: StoredTensor, value: Tensor) -> None:
-    """`tensor.data = value`, which is also how `Module.to()` converts each parameter.
+def _swap_keeping_attributes(tensor: Tensor, new: Tensor) -> None:
+    """Swap two tensors' classes and data. `tensor` keeps the attributes that others have set on it.
 
-    A parameter stays stored if the new values allow it. Otherwise it becomes an ordinary one.
+    Our own attributes belong to the data, and so go with it.
     """
-    policy = tensor._freezable_source.weight.policy
-    is_parameter = isinstance(tensor, nn.Parameter)
+    outgoing = dict(vars(tensor))
+    incoming = dict(vars(new))
+    if isinstance(tensor, nn.Parameter) and type(new) is not nn.Parameter:
+        incoming[IS_PARAMETER] = True  # keeps `isinstance(tensor, nn.Parameter)` true
+    # Add attributes before the swap and remove them after it, so that a Ctrl-C at any point leaves
+    # a tensor that has its values.
+    vars(tensor).update(incoming)
+    swap_contents(tensor, new)
+    vars(new).clear()
+    vars(new).update(outgoing)  # a graph may still read the old data through `new`
+    for name in _OUR_ATTRIBUTES:
+        if name not in incoming:
+            vars(tensor).pop(name, None)
+
+
+def _assign_data(tensor: StoredTensor, value: Tensor) -> None:
+    """Do `tensor.data = value`, which is also how `Module.to()` converts each parameter."""
     if isinstance(value, StoredTensor):
-        source = value._freezable_source
-        if source.weight is weight_of(tensor) and layout_of(value) == layout_of(tensor):
-            if source.cast is tensor._freezable_source.cast:
-                return  # as in `weight.data += delta`
-        elif source.weight.policy is policy and not source.cast:  # as when a backup is put back
-            source = source._replace(is_exact=not is_parameter)
-            _become(tensor, make_view(value, layout_of(value), source))
-            return
-        value = value.clone()
-    # A slice of a larger buffer is meant to stay a part of it, so it is not stored.
-    is_whole = can_store(value, policy) and value.untyped_storage().nbytes() == value.nbytes
-    if is_parameter and is_whole:
-        store(tensor, value, policy)
-    elif is_parameter:
-        _become(tensor, nn.Parameter(value.data, requires_grad=False))
+        _assign_stored(tensor, value)
     else:
-        _become(tensor, value.data)
+        _assign_plain(tensor, value)
+
+
+def _assign_stored(tensor: StoredTensor, value: StoredTensor) -> None:
+    """Have `tensor` view the same weight as `value` if it can, and otherwise give it a copy."""
+    old, new = tensor._freezable_source, value._freezable_source
+    views_same_elements = new.weight is old.weight and layout_of(value) == layout_of(tensor)
+    if views_same_elements and new.cast is old.cast:  # as in `weight.data += delta`
+        return
+    can_share_weight = new.weight.policy is old.weight.policy and not new.cast
+    if views_same_elements or not can_share_weight:
+        _assign_plain(tensor, value.clone())
+        return
+    # This is how a backup from `.data` is put back. Such a backup bypasses the small copy, but a
+    # parameter must read it again.
+    is_parameter = isinstance(tensor, nn.Parameter)
+    source = Source(new.weight, bypasses_small_copy=not is_parameter)
+    _swap_in(tensor, make_stored_view(value, layout_of(value), source))
+
+
+def _assign_plain(tensor: StoredTensor, value: Tensor) -> None:
+    """A parameter stays stored if the new values allow it. Anything else becomes ordinary."""
+    policy = tensor._freezable_source.weight.policy
+    if not isinstance(tensor, nn.Parameter):
+        _swap_in(tensor, value.data)
+    elif can_store(value, policy) and not _is_part_of_larger_buffer(value):
+        _store_values(tensor, policy, values=value)
+    else:
+        _swap_in(tensor, nn.Parameter(value.data, requires_grad=False))
+
+
+def _is_part_of_larger_buffer(value: Tensor) -> bool:
+    """Whoever assigns such a slice means the parameter to share that buffer's memory."""
+    return value.untyped_storage().nbytes() != value.nbytes
 
 
 def check_assignment(target: Tensor, value: Tensor) -> None:
@@ -240,17 +281,23 @@ def check_assignment(target: Tensor, value: Tensor) -> None:
         )
 
 
-def _without_ours(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in attributes.items() if key not in (_SOURCE, IS_PARAMETER)}
+def _without_our_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in attributes.items() if key not in _OUR_ATTRIBUTES}
 
 
-def _like_original(tensor: StoredTensor, plain: Tensor) -> Tensor:
+def _wrap_like(tensor: StoredTensor, plain: Tensor) -> Tensor:
     """`plain`, made a parameter if the stored tensor is one."""
     if isinstance(tensor, nn.Parameter):
         return nn.Parameter(plain, tensor.requires_grad)
     return plain
 
 
-def _as_plain(tensor: StoredTensor) -> Tensor:
-    """The exact values on the tensor's device. On a CPU these are the stored ones themselves."""
-    return lend(tensor) if tensor.is_cpu else read_exactly(tensor)
+def _share_or_copy_exact(tensor: StoredTensor) -> Tensor:
+    """The exact values as a plain tensor on the same device, for NumPy, DLPack or a pickle.
+
+    On a CPU it shares their memory, so that a write to the result of `numpy()` changes the weight,
+    as it would for an ordinary tensor. On any other device they are fetched from the host.
+    """
+    if tensor.is_cpu:
+        return open_for_writing(tensor)
+    return read_exact_on_device(tensor)

@@ -1,9 +1,12 @@
 """From a view of a stored weight to its values: a range of them, with a shape and strides.
 
 A *stored* weight is a frozen parameter with no memory of its own. Its *exact values* lie off the
-device, as one flat vector.
+device, as one flat vector. Its *small copy*, if it has one, is an int8 or half-precision version
+that stays on the device.
 """
 
+import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -12,7 +15,8 @@ from torch import Tensor
 
 from ..._torch.private.subclasses import Layout, make_wrapper
 from ..._torch.tensors import extent
-from .weight import Cast, Weight
+from .small import SmallCopy
+from .weight import LazyCast, Weight
 
 
 class Source(NamedTuple):
@@ -20,13 +24,21 @@ class Source(NamedTuple):
 
     weight: Weight
     #: Set if it is a view of the weight's copy in another dtype.
-    cast: Cast | None = None
+    cast: LazyCast | None = None
     #: Whether even a forward pass reads the exact values through it.
-    is_exact: bool = False
+    bypasses_small_copy: bool = False
 
     @property
-    def values(self) -> Weight | Cast:
-        return self.cast or self.weight
+    def dtype(self) -> torch.dtype:
+        """The dtype of the flat values. A tensor from `view(dtype)` reads their bits as another."""
+        return (self.cast or self.weight).dtype
+
+    def prepare_for_write(self) -> None:
+        """Call this before a write through any view of this source."""
+        if self.cast:
+            self.cast.materialise()  # so that the write leaves the weight alone
+        else:
+            self.weight.prepare_for_write()
 
 
 class StoredView(Tensor):
@@ -38,51 +50,68 @@ class StoredView(Tensor):
 V = TypeVar("V", bound=StoredView)
 
 
-def make_view(base: V, layout: Layout, source: Source) -> V:
+def make_stored_view(base: V, layout: Layout, source: Source) -> V:
     """A stored tensor over `source` with this layout, and the class and device of `base`."""
     if base.is_inference() != torch.is_inference_mode_enabled():
         with torch.inference_mode(base.is_inference()):  # a view is of the same kind as its base
-            return make_view(base, layout, source)
+            return make_stored_view(base, layout, source)
     view = make_wrapper(type(base), layout, base.device)
     view._freezable_source = source
     return view
 
 
-def from_range(tensor: StoredView, read: Callable[[int, int], Tensor]) -> Tensor:
-    """A plain tensor with the view's shape and strides, whose values come from `read`.
-
-    `read(start, stop)` gives that range of the flat weight. It is asked only for the range that the
-    view covers, such as one of several fused experts.
-    """
-    # `start` and `stop` count elements of the flat weight, and are rounded outwards.
-    unit = tensor._freezable_source.values.dtype.itemsize  # `view(dtype)` may have another size
-    first_byte = int(tensor.storage_offset()) * tensor.itemsize
-    start, skipped = divmod(first_byte, unit)
-    flat = read(start, -(-(first_byte + extent(tensor)) // unit))
-    if flat.dtype != tensor.dtype:
-        flat = flat.view(tensor.dtype)[skipped // tensor.itemsize :]
-    return flat.as_strided(tensor.shape, tensor.stride())
+def view_on_host(tensor: StoredView) -> Tensor:
+    """A plain CPU tensor that shares the memory of the weight's exact values. It ignores a cast."""
+    exact_values = tensor._freezable_source.weight.exact_values
+    return _read_view(tensor, lambda start, stop: exact_values[start:stop])
 
 
-def on_host(tensor: StoredView) -> Tensor:
-    """A plain tensor over the exact values, on the CPU. It is no copy."""
-    exact = tensor._freezable_source.weight.exact
-    return from_range(tensor, lambda start, stop: exact[start:stop])
+def read_exact_on_device(tensor: StoredView) -> Tensor:
+    """The tensor's exact values, on its device. On a CPU these may be the stored ones, no copy."""
+    source = tensor._freezable_source
+    return _read_view(tensor, (source.cast or source.weight).read)
 
 
-def read_exactly(tensor: StoredView) -> Tensor:
-    """The exact values, on the device."""
-    return from_range(tensor, tensor._freezable_source.values.read)
+def read_from_small_copy(tensor: StoredView, small: SmallCopy) -> Tensor:
+    """The tensor's approximate values, on its device, from its weight's small copy."""
+    return _read_view(tensor, functools.partial(small.expand, dtype=tensor.dtype))
 
 
-def lend(tensor: StoredView) -> Tensor:
-    """A plain tensor over the exact values where they lie. A write through it takes effect.
+def copy_exact_to_device(tensor: StoredView) -> Tensor:
+    """The tensor's exact values, in new memory on its device."""
+    if tensor._freezable_source.cast:  # the host has the values only in the weight's own dtype
+        return read_exact_on_device(tensor).clone()
+    return view_on_host(tensor).to(tensor.device, copy=True)
 
-    Unlike `on_host`, it tells the weight to expect a write, so that its copies stay right.
+
+def open_for_writing(tensor: StoredView) -> Tensor:
+    """Prepare for a write, and return a plain tensor through which one changes the stored tensor.
+
+    The result shares the memory of the exact values on the host. For a cast, it shares that of the
+    cast's own copy on the device.
     """
     source = tensor._freezable_source
-    if source.cast:  # it becomes a real copy, so that a write leaves the weight alone
-        source.cast.before_write()
-        return read_exactly(tensor)
-    source.weight.before_write()
-    return on_host(tensor)
+    source.prepare_for_write()
+    if source.cast:
+        return read_exact_on_device(tensor)
+    return view_on_host(tensor)
+
+
+def _read_view(tensor: StoredView, read_range: Callable[[int, int], Tensor]) -> Tensor:
+    """A plain tensor with the view's shape and strides, whose values come from `read_range`.
+
+    `read_range(start, stop)` gives those elements of the flat weight. It is asked only for the
+    range that the view covers, such as one of several fused experts.
+    """
+    # Go through bytes, since after `view(dtype)` the view's elements may have another size.
+    start_byte = int(tensor.storage_offset()) * tensor.itemsize
+    stop_byte = start_byte + extent(tensor)
+    flat_itemsize = tensor._freezable_source.dtype.itemsize
+    start, surplus_bytes = divmod(start_byte, flat_itemsize)
+    stop = math.ceil(stop_byte / flat_itemsize)
+
+    flat = read_range(start, stop)
+    if flat.dtype != tensor.dtype:  # the view may then begin inside an element of the weight
+        surplus_elements = surplus_bytes // tensor.itemsize
+        flat = flat.view(tensor.dtype)[surplus_elements:]
+    return flat.as_strided(tensor.shape, tensor.stride())

@@ -13,22 +13,28 @@ from torch import Tensor
 
 from ..._torch.private.autograd import has_other_users, in_backward, is_fake
 from .host import HostCopy
-from .small import HalfCopy, Int8Copy
+from .small import HalfCopy, Int8Copy, SmallCopy
 
 
-class _Calls(threading.local):
+class _ThreadState(threading.local):
     #: How many of the model's `forward` methods this thread is in.
-    depth = 0
+    forward_depth = 0
 
 
 class Policy:
-    """The settings that all weights of one `compress_frozen` or `offload_frozen` call share."""
+    """What all weights of one `compress_frozen` or `offload_frozen` call share."""
 
-    def __init__(self, dtype: torch.dtype | None, folder: str | None) -> None:
-        #: The dtype of the small copies, or None if there are none.
-        self.dtype = dtype
+    def __init__(self, small_dtype: torch.dtype | None, folder: str | None) -> None:
+        #: The dtype of the small copies. It is None for `offload_frozen`, which makes none.
+        self.small_dtype = small_dtype
+        #: The folder that the user gave for files of exact values, if any.
         self.folder = folder
-        self.calls = _Calls()
+        self.this_thread = _ThreadState()
+
+    @property
+    def offloads_to_host_memory(self) -> bool:
+        """Whether each use fetches the weight, and no folder was given for it."""
+        return self.small_dtype is None and self.folder is None
 
 
 class Weight:
@@ -37,48 +43,50 @@ class Weight:
     def __init__(self, values: Tensor, policy: Policy) -> None:
         """Copy the values, which must fill their range of memory without gaps."""
         self.policy, self.dtype, self.device = policy, values.dtype, values.device
-        self.small: Int8Copy | HalfCopy | None = None
         #: The casts that have yet to copy these values, and so must do that before a write.
-        self.casts: weakref.WeakSet[Cast] = weakref.WeakSet()
+        self.lazy_casts: weakref.WeakSet[LazyCast] = weakref.WeakSet()
         #: Whether the exact values may have changed since the small copy was made.
-        self._is_stale = False
+        self._is_small_stale = False
         #: Whether the latest forward product read the small copy. Its backward pass does the same.
-        self._served_small = False
+        self._forward_read_small = False
         with torch.inference_mode(False):  # they may be written to in any mode
             flat = values.detach().as_strided((values.numel(),), (1,))
-            is_fetched_from_memory = policy.dtype is None and policy.folder is None
             can_pin = not (flat.is_cpu or flat.is_mps or is_fake(flat))
-            self._is_pinned = is_fetched_from_memory and can_pin
+            self._is_pinned = policy.offloads_to_host_memory and can_pin
             self._host = HostCopy(flat, policy.folder, pin=self._is_pinned)
-            if policy.dtype == torch.int8:
-                self.small = Int8Copy(flat, _row_length(values))
-            elif policy.dtype is not None:
-                self.small = HalfCopy(flat, policy.dtype)
-            if self.small:
-                self.small.fill(flat)
+            self.small: SmallCopy | None = None
+            if policy.small_dtype is not None:
+                self.small = _make_small_copy(flat, policy.small_dtype, _row_length(values))
 
     @property
-    def exact(self) -> Tensor:
-        """The values where they lie. Call `before_write` if anyone may write to them."""
+    def exact_values(self) -> Tensor:
+        """The flat values on the host. Call `prepare_for_write` if anyone may write to them."""
         return self._host.values
 
     @property
     def on_device(self) -> list[Tensor]:
+        """The tensors that still take memory on the device."""
         return self.small.tensors if self.small else []
 
-    def before_write(self) -> None:
+    @property
+    def in_forward_pass(self) -> bool:
+        """Whether this thread is inside a `forward` of the weight's model."""
+        return self.policy.this_thread.forward_depth > 0
+
+    def prepare_for_write(self) -> None:
         """Prepare for a write to the exact values, after which the small copy is out of date."""
-        for cast in list(self.casts):
-            cast.before_write()
-        if self._is_pinned:  # a fetch may still be under way
+        for cast in list(self.lazy_casts):
+            cast.materialise()
+        if self._is_pinned:  # a copy to the device may still be reading them
             torch.accelerator.synchronize(self.device)
-        self._is_stale = True
+        self._is_small_stale = True
 
     def read(self, start: int, stop: int) -> Tensor:
         """The exact values of a range, on the device. On a CPU that needs no copy."""
-        if is_fake(self.exact):  # copy all the same, so that `measure` counts what a GPU would hold
-            return self.exact[start:stop].to(self.device, copy=True)
-        return self.to_device(self.exact[start:stop])
+        values = self.exact_values[start:stop]
+        if is_fake(self.exact_values):  # copy, so that `measure` counts what a GPU would hold
+            return values.to(self.device, copy=True)
+        return self.to_device(values)
 
     def to_device(self, values: Tensor) -> Tensor:
         """Copy values to the weight's device, on the current stream.
@@ -87,42 +95,45 @@ class Weight:
         """
         return values.to(self.device, non_blocking=self.device.type != "mps")
 
-    def small_for_product(self, dtype: torch.dtype) -> Int8Copy | HalfCopy | None:
-        """The small copy, if the product or look-up that is about to run may read it.
+    def choose_small_copy(self, dtype: torch.dtype) -> SmallCopy | None:
+        """The small copy, if the product or look-up that is about to run in `dtype` may read it.
 
-        A forward pass may. A backward pass may if its forward product did. Anything else may be
-        merging an adapter, which would keep the error, and so has to read the exact values.
+        A forward pass may, and the choice is noted so that its backward pass makes the same one.
         """
         if self.small is None:
             return None
         # Autocast leaves some products in float32, such as those of grouped experts.
-        if isinstance(self.small, HalfCopy) and dtype != self.policy.dtype:
+        if isinstance(self.small, HalfCopy) and dtype != self.policy.small_dtype:
             return None
-        if self.policy.calls.depth:  # in a forward pass
-            self._served_small = True
-        elif not in_backward():
-            if torch.is_grad_enabled():  # its backward pass must read the exact values too
-                self._served_small = False
-            return None
-        # A backward pass needs the copy as its forward pass read it, so it does not refresh it.
-        if self._is_stale and not in_backward():
-            self._refresh(self.small)
-        return self.small if self._served_small else None
 
-    def _refresh(self, small: Int8Copy | HalfCopy) -> None:
+        if self.in_forward_pass:
+            self._forward_read_small = True
+            # A forward pass that checkpointing repeats needs the copy as the first one read it.
+            if self._is_small_stale and not in_backward():
+                self._refill(self.small)
+            return self.small
+        if in_backward():
+            return self.small if self._forward_read_small else None
+        # Any other product may be merging an adapter, which would keep the small copy's error.
+        if torch.is_grad_enabled():  # its backward pass must read the exact values too
+            self._forward_read_small = False
+        return None
+
+    def _refill(self, small: SmallCopy) -> None:
         """Make the small copy again from the exact values."""
         # Whoever still has a tensor over the exact values, as from `state_dict()` or `numpy()`, may
         # write to them unseen. So the small copy counts as stale until no such tensor is left.
-        is_still_lent = has_other_users(self.exact)
-        small.fill(self.exact)
-        self._is_stale = is_still_lent
-        self.drop_pages()
+        may_change_unseen = has_other_users(self.exact_values)
+        small.fill(self.exact_values)
+        self._is_small_stale = may_change_unseen
+        self.free_file_pages()
 
-    def drop_pages(self) -> None:
-        self._host.drop_pages()
+    def free_file_pages(self) -> None:
+        """Free the host memory that reading the weight's file has taken, if it has a file."""
+        self._host.free_file_pages()
 
 
-class Cast:
+class LazyCast:
     """A copy of a weight in another dtype, such as autocast makes, that is worked out at each use.
 
     Autograd saves it for the backward pass, so a real copy would keep every weight expanded. It
@@ -131,32 +142,46 @@ class Cast:
 
     def __init__(self, weight: Weight, dtype: torch.dtype) -> None:
         self.weight, self.dtype = weight, dtype
-        #: The real copy, once a write has made one necessary.
-        self.own: Tensor | None = None
-        weight.casts.add(self)
+        self._real_copy: Tensor | None = None
+        weight.lazy_casts.add(self)
+
+    @property
+    def is_materialised(self) -> bool:
+        """Whether it has become a real copy, whose values may differ from the weight's."""
+        return self._real_copy is not None
 
     def read(self, start: int, stop: int) -> Tensor:
-        if self.own is None:
+        """The values of a range, on the device."""
+        if self._real_copy is None:
             return self.weight.read(start, stop).to(self.dtype)
-        return self.own[start:stop]
+        return self._real_copy[start:stop]
 
-    def before_write(self) -> None:
-        """Become a real copy, since this cast or its weight is about to be written to."""
+    def materialise(self) -> None:
+        """Become a real copy on the device, so that writes to it and to the weight stay apart."""
         with torch.inference_mode(False):
-            self.own = self.read(0, len(self.weight.exact))
-        self.weight.casts.discard(self)
+            self._real_copy = self.read(0, len(self.weight.exact_values))
+        self.weight.lazy_casts.discard(self)
+
+
+def _make_small_copy(flat: Tensor, dtype: torch.dtype, row_length: int) -> SmallCopy:
+    small = Int8Copy(flat, row_length) if dtype == torch.int8 else HalfCopy(flat, dtype)
+    small.fill(flat)
+    return small
 
 
 def _row_length(values: Tensor) -> int:
-    """The elements under one index of the dimension that is outermost in memory."""
+    """The number of elements under one index of the dimension that is outermost in memory.
+
+    That is 8 for a contiguous tensor of shape (3, 2, 4).
+    """
     return max(stride for stride, size in zip(values.stride(), values.shape) if size > 1)
 
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether its elements fill a range of memory, in any order, with no gap and no repeat."""
-    expected = 1
+    stride_without_gap = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape)):
-        if size > 1 and stride != expected:
+        if size > 1 and stride != stride_without_gap:
             return False
-        expected *= size
+        stride_without_gap *= size
     return True
