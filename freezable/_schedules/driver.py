@@ -8,8 +8,8 @@ three moments::
     driver.start(model, optimizers)  # check that the optimizers have it all
     driver.advance(model, optimizers, epoch, step)  # before each step: apply the current stage
 
-A *stage* is all that trains from one epoch or step on, and to *release* it is to unfreeze it. In a
-`Rotation` the layers train one after another, each for one *turn*.
+A *stage* is all that trains from one epoch or step on. In a `Rotation` the layers train one after
+another, each for one *turn*.
 """
 
 import contextlib
@@ -27,8 +27,8 @@ from .._torch.tree import unwrap
 from .._training.optim.elsewhere import stepped_elsewhere
 from .._training.optim.groups import trained_by
 from .._training.optim.keep_still import keep_frozen_still
-from .rotation import Rotation, as_one_stage, warn_of_long_round
-from .stages import FreezeSchedule, Stages, is_known_ahead, release_stages
+from .rotation import Rotation, schedule_of_all_turns, warn_if_round_outlasts_run
+from .stages import FreezeSchedule, Stages, has_listed_stages, unfreeze_all_stages
 
 
 def make_schedule(
@@ -76,7 +76,7 @@ class Driver:
         """`unit` is "epoch" or "step". `log` is called with one line for each change of stage."""
         if isinstance(schedule, Rotation):
             self._rotation = schedule
-            schedule = as_one_stage(schedule)
+            schedule = schedule_of_all_turns(schedule)
         self.schedule = schedule
         check_type("unit", unit, str, type(None))
         if unit not in ("epoch", "step"):
@@ -94,16 +94,16 @@ class Driver:
         return epoch if self.counts_epochs else step
 
     def before_optimizers(self, module: nn.Module) -> None:
-        """Release every stage, since optimizers and DDP take in only what trains."""
+        """Unfreeze every stage, since optimizers and DDP take in only what trains."""
         # The model may not have built its layers yet. If a selector is wrong, `start` refuses it.
         with contextlib.suppress(FreezableError):
-            release_stages(self.schedule, module)
+            unfreeze_all_stages(self.schedule, module)
 
     def start(self, module: nn.Module, optimizers: Iterable[Optimizer]) -> None:
         """Unfreeze and check every stage, before the first step of a new or resumed run."""
-        release_stages(self.schedule, module)
+        unfreeze_all_stages(self.schedule, module)
         keep_frozen_still(module.modules())  # some optimizers move what has no gradient
-        if is_known_ahead(self.schedule):  # a function's stages are checked as each begins
+        if has_listed_stages(self.schedule):  # a function's stages are checked as each begins
             _check_optimizers_have_trainable(module, optimizers)
 
     def check_length(self, module: nn.Module, epochs: float, steps: float) -> None:
@@ -113,7 +113,7 @@ class Driver:
         """
         if self._rotation:
             length = epochs if self.counts_epochs else steps
-            warn_of_long_round(self._rotation, unwrap(module), length, self._unit)
+            warn_if_round_outlasts_run(self._rotation, unwrap(module), length, self._unit)
 
     def apply(self, module: nn.Module, optimizers: Iterable[Optimizer], position: int) -> bool:
         """Apply the stage or the turn at this position, and say if that is a change."""

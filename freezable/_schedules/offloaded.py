@@ -13,11 +13,10 @@ from .._torch.tensors import offloaded_in
 from .._torch.tree import Tree
 
 
-def check_can_train(module: nn.Module) -> None:
+def refuse_trainable_offloaded(module: nn.Module) -> None:
     """Raise if an offloaded parameter is trainable now."""
     tree = Tree(module)
     offloaded = set(offloaded_in(tree.modules))
-    # `trains_outside_blocks` is the `requires_grad` that applies outside any temporary freeze.
     stuck = [param for param in tree.params if param in offloaded and trains_outside_blocks(param)]
     if stuck:
         names = listing(map(Paths.of_tree(tree).name_of, stuck))

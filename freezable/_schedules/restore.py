@@ -4,8 +4,7 @@ A resumed program first freezes what it always does, and may have changed since 
 saved. The saved state wins wherever the model still has the same parts. Since that can overrule the
 program, the differences are logged.
 
-A *held* module is one that is kept in eval mode, whatever `train()` asks for. To *release* is to
-unfreeze.
+A *held* module is one that is kept in eval mode, whatever `train()` asks for.
 """
 
 from collections.abc import Callable, Mapping
@@ -20,7 +19,7 @@ from .._errors import listing, warn
 from .._torch.paths import Paths
 from .._torch.tree import Tree
 from .._training.entries.cells import cells_of
-from .stages import FreezeSchedule, release_stages
+from .stages import FreezeSchedule, subtrees_with_only, unfreeze_all_stages
 
 
 def restore(
@@ -35,38 +34,17 @@ def restore(
     stages are able to train, before and after.
     """
     state = _adapted_to_model(module, checked_state(saved), log)
-    before = _Frozen(module)
+    before = _Snapshot(module)
     load_freeze_state(module, state)
     if schedule is None:
-        after = _Frozen(module)
-    else:
-        # `before` has all stages unfrozen, so measure `after` likewise, and then undo that.
-        release_stages(schedule, module)
-        after = _Frozen(module)
-        load_freeze_state(module, state)
-
-    released = before.frozen_only_here(after)
-    newly_frozen = after.frozen_only_here(before)
-    changes = []
-    if released:
-        changes.append(f"releases {listing(released)}")
-    if newly_frozen:
-        changes.append(f"freezes {listing(newly_frozen)}")
-    if changes:
-        log(f"The checkpoint's freeze state {', and '.join(changes)}")
-
-    if released and schedule is not None:
-        remedy = "To keep them frozen, pass them as exclude= along with the stages."
-        if before.with_frozen_stats - after.with_frozen_stats:  # a `freeze_stats` was undone
-            remedy += " Call freeze_stats in on_train_batch_start."
-        warn(
-            f"This program has frozen {listing(released)}, and no stage would release them. But "
-            "the checkpoint's freeze state replaces the program's, so the stages can now train "
-            f"them. {remedy}"
-        )
+        _log_changes(before, _Snapshot(module), log)
+        return
+    after = _snapshot_with_stages_unfrozen(module, schedule, state)
+    _log_changes(before, after, log)
+    _warn_of_lost_freezes(before, after)
 
 
-class _Frozen:
+class _Snapshot:
     """What is frozen in a model at one moment, leaving aside temporary freezes."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -89,25 +67,73 @@ class _Frozen:
             if hold and hold.has_frozen_stats:
                 self.with_frozen_stats.add(part)
 
-    def frozen_only_here(self, other: "_Frozen") -> list[str]:
-        """The names of what is frozen here, wholly or in some entries, and not in `other`."""
+    def names_frozen_here_but_not_in(self, other: "_Snapshot") -> list[str]:
+        """The names of the parameters that are more frozen here, and of the modules held only here.
+
+        A module that is held because of those parameters gets no mention of its own.
+        """
+        params = self._params_more_frozen_than_in(other)
+        held_only_here = self.held - other.held
+        modules = _not_explained_by(params, held_only_here, self.tree)
+        paths = Paths.of_tree(self.tree)
+        param_names = [name for name, param in paths.tensors().items() if param in params]
+        module_names = [name for name, part in paths.modules().items() if part in modules]
+        return param_names + module_names
+
+    def _params_more_frozen_than_in(self, other: "_Snapshot") -> set[nn.Parameter]:
+        """The parameters that are frozen here, wholly or in some entries that train in `other`."""
         params = set(self.params)
         for param, entries in self.entries.items():
-            if param not in other.entries or entries - other.entries[param]:  # more are frozen here
+            if param not in other.entries or entries - other.entries[param]:
                 params.add(param)
-        params -= other.params
+        return params - other.params
 
-        # A module that is held because of those parameters needs no mention of its own.
-        tree = self.tree
-        held = self.held - other.held
-        around_params = tree.with_ancestors(
-            owner for owner, _, param in tree.slots if param in params
-        )
-        modules = held - tree.with_descendants(held & around_params)
 
-        paths = Paths.of_tree(tree)
-        named = [*paths.tensors().items(), *paths.modules().items()]
-        return [name for name, part in named if part in params or part in modules]
+def _not_explained_by(
+    frozen_params: set[nn.Parameter], held: set[nn.Module], tree: Tree
+) -> set[nn.Module]:
+    """The held modules, without those that contain one of these parameters and all inside those."""
+    owners = [owner for owner, _, param in tree.slots if param in frozen_params]
+    held_around_params = held & tree.with_ancestors(owners)
+    return held - tree.with_descendants(held_around_params)
+
+
+def _snapshot_with_stages_unfrozen(
+    module: nn.Module, schedule: FreezeSchedule, loaded_state: Mapping[str, Any]
+) -> _Snapshot:
+    """What no stage can unfreeze, in a model that has `loaded_state` and is left with it."""
+    unfreeze_all_stages(schedule, module)
+    snapshot = _Snapshot(module)
+    load_freeze_state(module, loaded_state)  # undoes the unfreezing
+    return snapshot
+
+
+def _log_changes(before: _Snapshot, after: _Snapshot, log: Callable[[str], object]) -> None:
+    unfrozen = before.names_frozen_here_but_not_in(after)
+    newly_frozen = after.names_frozen_here_but_not_in(before)
+    changes = []
+    if unfrozen:
+        changes.append(f"releases {listing(unfrozen)}")
+    if newly_frozen:
+        changes.append(f"freezes {listing(newly_frozen)}")
+    if changes:
+        log(f"The checkpoint's freeze state {', and '.join(changes)}")
+
+
+def _warn_of_lost_freezes(before: _Snapshot, after: _Snapshot) -> None:
+    """Warn if the checkpoint lets the stages train something that the program had kept frozen."""
+    unfrozen = before.names_frozen_here_but_not_in(after)
+    if not unfrozen:
+        return
+    remedy = "To keep them frozen, pass them as exclude= along with the stages."
+    has_undone_freeze_stats = bool(before.with_frozen_stats - after.with_frozen_stats)
+    if has_undone_freeze_stats:  # the Lightning callback restores before that hook runs
+        remedy += " Call freeze_stats in on_train_batch_start."
+    warn(
+        f"This program has frozen {listing(unfrozen)}, and no stage would release them. But "
+        "the checkpoint's freeze state replaces the program's, so the stages can now train "
+        f"them. {remedy}"
+    )
 
 
 def _adapted_to_model(
@@ -121,40 +147,36 @@ def _adapted_to_model(
     own = freeze_state(module)
     paths = Paths.of_tree(tree)
 
-    param_states = dict(own["parameters"])
-    new_params = {}
-    for name, param in paths.tensors().items():
-        if not can_train(param):  # its dtype allows no gradient
-            continue
-        # torch's pruning renames a parameter, and makes that permanent by renaming it back.
-        aliases = [*paths.names_of(param), f"{name}_orig", name.removesuffix("_orig")]
-        saved_names = [alias for alias in aliases if alias in saved["parameters"]]
-        if saved_names:
-            param_states[name] = saved["parameters"][saved_names[0]]
-        else:
-            new_params[name] = param
+    params = {name: param for name, param in paths.tensors().items() if can_train(param)}
+    saved_params = _saved_states_of(params, paths, saved["parameters"])
+    new_params = {name: param for name, param in params.items() if name not in saved_params}
     if new_params:
         log(f"The checkpoint's freeze state lacks {listing(new_params)}, so they stay as they are")
 
     parts = paths.modules()
-    new_modules = _modules_with_only(tree, set(new_params.values()))
+    new_modules = subtrees_with_only(tree, set(new_params.values()))
     module_states = {}
     for name, part in parts.items():
         source = own if part in new_modules else saved  # the checkpoint knows nothing of new ones
         if name in source["modules"]:
             module_states[name] = source["modules"][name]
 
-    state = {**saved, "parameters": param_states, "modules": module_states}
+    state = {**saved, "parameters": own["parameters"] | saved_params, "modules": module_states}
     return dict(_without_unknown_callers(state, parts))
 
 
-def _modules_with_only(tree: Tree, params: set[nn.Parameter]) -> set[nn.Module]:
-    """The modules that have some of these parameters and no others, and all below them."""
-    with_any = tree.with_ancestors(owner for owner, _, _ in tree.slots)
-    with_others = tree.with_ancestors(
-        owner for owner, _, param in tree.slots if param not in params
-    )
-    return tree.with_descendants(with_any - with_others)
+def _saved_states_of(
+    params: dict[str, nn.Parameter], paths: Paths, saved_states: Mapping[str, Any]
+) -> dict[str, Any]:
+    """By its present name, the state of each parameter that was saved under any of its names."""
+    states = {}
+    for name, param in params.items():
+        # torch's pruning renames a parameter, and makes that permanent by renaming it back.
+        aliases = [*paths.names_of(param), f"{name}_orig", name.removesuffix("_orig")]
+        saved_names = [alias for alias in aliases if alias in saved_states]
+        if saved_names:
+            states[name] = saved_states[saved_names[0]]
+    return states
 
 
 def _without_unknown_callers(data: Any, parts: Mapping[str, nn.Module]) -> Any:

@@ -31,7 +31,13 @@ from .._training.flat.parameter import flattened
 from .._training.optim.elsewhere import stepped_elsewhere
 from .._training.optim.groups import trained_by, with_inner
 from .._training.optim.keep_still import keep_frozen_still
-from .stages import FreezeSchedule, checked_position, release_stages, stage_in_force, train_turn
+from .stages import (
+    FreezeSchedule,
+    checked_position,
+    last_applied_selectors,
+    unfreeze_all_stages,
+    unfreeze_only,
+)
 
 #: The layers that take turns, each with those of its parameters that train in its turn.
 Layers: TypeAlias = dict[nn.Module, list[nn.Parameter]]
@@ -100,7 +106,7 @@ class Rotation:
         self._seed = seed
         self._layers = parse(layers)
         self._always = [] if always is None else parse(always)
-        #: Its one stage is all that trains in any turn.
+        #: Its one stage is all that trains in any turn. Each turn unfreezes only a part of that.
         self._schedule = FreezeSchedule(
             {0: self._layers + self._always}, exclude=exclude, eval=eval, partial=partial
         )
@@ -139,39 +145,37 @@ class Rotation:
     @transaction
     def _begin_turn(self, module: nn.Module, turn: int, optimizers: list[Optimizer]) -> bool:
         """Train this turn's layers and free the others, unless these layers train already."""
-        latest = stage_in_force(self._schedule, module)
-        if latest is None:  # the first call, or the first since all layers were unfrozen
-            self._found[module] = self._find_layers(module, optimizers)
+        previous_selectors = last_applied_selectors(self._schedule, module)
+        if previous_selectors is None:  # the first call, or the first since all were unfrozen
+            self._found[module] = self._prepare_model(module, optimizers)
         layers = self._found[module]
-        stage = [*self._layers_in(turn, list(layers)), *self._always]
-        if latest is not None and list(map(id, stage)) == list(map(id, latest)):
+        selectors = [*self._layers_in(turn, list(layers)), *self._always]  # a module selects itself
+        if previous_selectors is not None and _are_same_objects(selectors, previous_selectors):
             return False
 
-        params = [param for own in layers.values() for param in own]
+        params = [param for layer_params in layers.values() for param in layer_params]
         _check_can_free(params, optimizers)  # again, as the model may have been sharded since
-        has_changed = train_turn(self._schedule, module, stage)
+        has_changed = unfreeze_only(self._schedule, module, selectors)
         _free_frozen(module, params, optimizers, turn)  # last, since it cannot be rolled back
         return has_changed
 
-    def _find_layers(self, module: nn.Module, optimizers: list[Optimizer]) -> Layers:
+    def _prepare_model(self, module: nn.Module, optimizers: list[Optimizer]) -> Layers:
         """Unfreeze all that any turn trains, check it, and return the layers that get a turn."""
         paths = Paths.of_tree(Tree(module))
-        layers = [paths.objects[i] for i in find_layers(paths, self._layers, "Rotation")]
+        layers = [paths.objects[i] for i in find_layers(paths, self._layers, caller="Rotation")]
         _check_can_free([param for layer in layers for param in layer.parameters()], optimizers)
-        release_stages(self._schedule, module)
+        unfreeze_all_stages(self._schedule, module)
         _check_optimizers_have(paths.tensors(), optimizers)
         keep_frozen_still(module.modules())  # some optimizers move what has no gradient
 
         # What is still frozen now, as by `exclude`, trains in no turn.
-        trainable = {
-            layer: list(filter(trains_outside_blocks, layer.parameters())) for layer in layers
-        }
-        if not any(trainable.values()):
+        trainable_layers = _with_trainable_params(layers)
+        if not trainable_layers:
             raise FreezableError(
                 "The Rotation would leave nothing trainable in its layers. Check `exclude`, or "
                 "pass partial=False to train them whatever has stopped them."
             )
-        return {layer: params for layer, params in trainable.items() if params}
+        return trainable_layers
 
     def _layers_in(self, turn: int, layers: list[nn.Module]) -> list[nn.Module]:
         """The layers that train in this turn, in the order of `layers`."""
@@ -198,45 +202,68 @@ class Rotation:
         vars(self).update(state, _found=WeakKeyDictionary())
 
 
+def _are_same_objects(first: list[Any], second: list[Any]) -> bool:
+    """Compare two lists by identity, since a selector may be a tensor, whose `==` gives no bool."""
+    return list(map(id, first)) == list(map(id, second))
+
+
+def _with_trainable_params(layers: list[nn.Module]) -> Layers:
+    """Those of the layers that have trainable parameters, each with those parameters."""
+    trainable: Layers = {}
+    for layer in layers:
+        params = [param for param in layer.parameters() if trains_outside_blocks(param)]
+        if params:
+            trainable[layer] = params
+    return trainable
+
+
 def _free_frozen(
-    module: nn.Module, params: list[nn.Parameter], optimizers: list[Optimizer], turn: int
+    module: nn.Module, layer_params: list[nn.Parameter], optimizers: list[Optimizer], new_turn: int
 ) -> None:
     """Drop the optimizer state, float32 values and DDP buckets of the layers that do not train.
 
-    `params` are those of all the layers. `turn` is the number of the turn that begins, and decides
-    the random rounding back to half precision.
+    `layer_params` are the parameters of all the layers that take turns.
     """
     # Go by the flags and not by the previous turn, which a resumed run has not seen.
-    frozen = {param for param in params if not trains_outside_blocks(param)}
+    waiting = {param for param in layer_params if not trains_outside_blocks(param)}
     for optimizer in with_inner(optimizers):  # also those that they wrap
-        for param in frozen:
+        for param in waiting:
             optimizer.state.pop(param, None)
-    round_back(module, frozen, seed=turn - 1)  # the number of the turn that has ended
-    give_up_buckets([param for param in module.parameters() if not trains_outside_blocks(param)])
+    ended_turn = new_turn - 1
+    round_back(module, waiting, seed=ended_turn)  # at random, from float32 to half precision
+
+    # DDP may keep a gradient bucket for all that it has ever averaged, inside the layers or not.
+    frozen_in_model = [param for param in module.parameters() if not trains_outside_blocks(param)]
+    give_up_buckets(frozen_in_model)
 
 
-def as_one_stage(rotation: Rotation) -> FreezeSchedule:
+def schedule_of_all_turns(rotation: Rotation) -> FreezeSchedule:
     """The rotation's inner schedule, whose only stage is all that trains in any turn."""
     return rotation._schedule
 
 
-def warn_of_long_round(rotation: Rotation, module: nn.Module, length: float, unit: str) -> None:
-    """Warn if a run of `length` epochs or steps ends before each layer has had a turn."""
-    layers = len(rotation._found[module])
-    turns = math.ceil(layers / rotation._count)
-    last_turn_begins = (turns - 1) * rotation._every
-    if length > last_turn_begins or length < 1:  # long enough, or it trains nothing anyway
+def warn_if_round_outlasts_run(
+    rotation: Rotation, module: nn.Module, run_length: float, unit: str
+) -> None:
+    """Warn if a run of this many epochs or steps ends before each layer has had a turn."""
+    layer_count = len(rotation._found[module])
+    turn_length, layers_per_turn = rotation._every, rotation._count
+    turns_per_round = math.ceil(layer_count / layers_per_turn)
+    last_turn_begins = (turns_per_round - 1) * turn_length
+    if run_length > last_turn_begins:
         return
-    length = int(length)
-    reached = math.ceil(length / rotation._every) * rotation._count
-    if length >= turns:  # shorter turns are enough
-        remedy = f"every={length // turns}"
+    if run_length < 1:  # such a run trains nothing anyway
+        return
+    run_length = int(run_length)
+    layers_reached = math.ceil(run_length / turn_length) * layers_per_turn
+    if run_length >= turns_per_round:  # shorter turns are enough
+        remedy = f"every={run_length // turns_per_round}"
     else:
-        remedy = f"every=1 and count={math.ceil(layers / length)}"
+        remedy = f"every=1 and count={math.ceil(layer_count / run_length)}"
     warn(
-        f"A round of this Rotation takes {turns * rotation._every} {unit}s, but the run has "
-        f"{length}, so only {reached} of its {layers} layers will train. For a whole round, pass "
-        f"{remedy}."
+        f"A round of this Rotation takes {turns_per_round * turn_length} {unit}s, but the run has "
+        f"{run_length}, so only {layers_reached} of its {layer_count} layers will train. For a "
+        f"whole round, pass {remedy}."
     )
 
 
@@ -268,7 +295,8 @@ def _check_optimizers_have(params: dict[str, nn.Parameter], optimizers: list[Opt
 def why_state_stays(optimizer: Optimizer) -> str | None:
     """Why dropping one parameter's state from this optimizer would not free it, or None.
 
-    The text goes on from "..., which" in an error message, and ends with a remedy.
+    The text goes on from "..., which" in an error message, and ends with a remedy. The integrations
+    of bitsandbytes and torchao add their paged and offloading optimizers.
     """
     if isinstance(optimizer, optim.Adagrad | optim.LBFGS):
         return "makes its state for all parameters at once. Use an optimizer such as AdamW or SGD."
@@ -277,13 +305,15 @@ def why_state_stays(optimizer: Optimizer) -> str | None:
 
 def _check_can_free(params: list[nn.Parameter], optimizers: list[Optimizer]) -> None:
     """Raise if the memory that these parameters take for training cannot be freed by layer."""
-    engine = next(filter(None, map(engine_of, params)), None)  # such as FSDP or DeepSpeed
-    if engine:
-        raise FreezableError(
-            f"A Rotation cannot free what {engine.name} keeps for a layer. Use "
-            "DistributedDataParallel, or a FreezeSchedule."
-        )
-    if not set[Tensor](flattened()).isdisjoint(params):
+    for param in params:
+        engine = engine_of(param)  # such as FSDP or DeepSpeed
+        if engine:
+            raise FreezableError(
+                f"A Rotation cannot free what {engine.name} keeps for a layer. Use "
+                "DistributedDataParallel, or a FreezeSchedule."
+            )
+    in_flat_vectors: set[Tensor] = set(flattened())
+    if not in_flat_vectors.isdisjoint(params):
         raise FreezableError(
             "A Rotation cannot free one layer's part of a flat vector and of its optimizer state. "
             "Do without flatten_params(), or use a FreezeSchedule."

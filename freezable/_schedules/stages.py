@@ -5,7 +5,7 @@ says all that trains at each position, so a resumed run gets the same flags and 
 was never stopped.
 
 A *position* is the number of an epoch or a step, and a *stage* is all that trains from one position
-on. To *release* is to unfreeze.
+on. The stages are *listed* if the user gave a mapping, and *computed* if the user gave a function.
 """
 
 import bisect
@@ -31,7 +31,7 @@ from .._selectors import Difference, Indexed, MayBeAbsent, Selection, Selector, 
 from .._torch.paths import Paths
 from .._torch.tree import Tree, check_module, own_modules, unwrap
 from .._training.optim.step import watch_steps
-from .offloaded import check_can_train
+from .offloaded import refuse_trainable_offloaded
 
 Stages: TypeAlias = Mapping[Any, Any] | Callable[[int], Any]
 #: The single selectors of one stage. Unlike a generator, they can be used again.
@@ -75,11 +75,12 @@ class FreezeSchedule:
         check_type("partial", partial, bool)
         self._function: Any = None
         self._stages: dict[int, Stage] = {}
-        # A module or a class is callable too, but is a mistake, which `_by_position` refuses.
-        if callable(stages) and not isinstance(stages, Mapping | nn.Module | type):
+        # A module or a class is callable too, but is a mistake, which `_parse_stages` refuses.
+        is_function = callable(stages) and not isinstance(stages, Mapping | nn.Module | type)
+        if is_function:
             self._function = stages
         else:
-            self._stages = _by_position(stages)
+            self._stages = _parse_stages(stages)
         self._starts = sorted(self._stages)
         self._exclude = [] if exclude is None else parse(exclude)
         self._eval = parse_eval(eval)
@@ -109,50 +110,53 @@ class FreezeSchedule:
         module = unwrap(module)
         position = checked_position(position)
         stage = self._stage_at(position)
-        latest = self._applied.get(module)
-        if latest is not None and _is_same_stage(stage, latest):
+        previous = self._applied.get(module)
+        if previous is not None and _is_same_stage(stage, previous):
             return False
-        return self._change(module, position, stage, latest)
+        if not has_listed_stages(self):
+            return self._begin_computed_stage(module, stage, position)
+        earlier_stages = [self._stages[start] for start in self._starts if start < position]
+        return self._begin_listed_stage(module, stage, earlier_stages)
 
     @transaction
-    def _change(self, module: nn.Module, position: int, stage: Stage, latest: Stage | None) -> bool:
-        """Go from `latest`, which is None at first, to `stage`. Say if that changes anything."""
-        is_first = latest is None
-        before = None if is_first else freeze_state(module)
+    def _begin_listed_stage(
+        self, module: nn.Module, stage: Stage, earlier_stages: list[Stage]
+    ) -> bool:
+        """Train only `stage`, and say if that is a change. The first call checks every stage."""
+        is_first = module not in self._applied
+        state_before = None if is_first else freeze_state(module)
+        if is_first:
+            self._unfreeze_and_check_all_stages(module)
+            # A run that was never stopped has put these in training mode, so a resumed one must.
+            self._put_in_training_mode(module, earlier_stages)
+        self._train_only(module, [stage])
+        self._put_in_training_mode(module, [stage])
 
-        if is_known_ahead(self):  # the stages are a mapping
-            if is_first:
-                self._catch_up(module, position)
-            self._train_only(module, stage)
-        else:
-            self._begin_computed_stage(module, position, stage, latest)
-        self._set_training(module, [stage])
-
-        has_changed = is_first or before != freeze_state(module)
+        has_changed = is_first or state_before != freeze_state(module)
         self._applied[module] = stage
         return has_changed
 
-    def _catch_up(self, module: nn.Module, position: int) -> None:
-        """Check every stage, and set the modes that the stages before `position` would leave."""
-        release_stages(self, module)  # the two checks go by the flags
-        check_can_train(module)  # refuses offloaded weights
-        self._warn_of_idle_stages(module, {start: self._stages[start] for start in self._starts})
-        earlier = [self._stages[start] for start in self._starts if start < position]
-        self._set_training(module, earlier)
-
-    def _begin_computed_stage(
-        self, module: nn.Module, position: int, stage: Stage, latest: Stage | None
-    ) -> None:
-        """Train a stage from the user's function, which could not be checked ahead of time."""
-        # An earlier stage may have trained only some rows of a parameter. A resumed optimizer then
-        # has state for only those rows, which our hook on its steps must deal with.
+    @transaction
+    def _begin_computed_stage(self, module: nn.Module, stage: Stage, position: int) -> bool:
+        """Train only a stage from the user's function, check it, and say if that is a change."""
+        previous = self._applied.get(module)
+        is_first = previous is None
+        state_before = None if is_first else freeze_state(module)
+        # A resumed run cannot see the stages before this one, so it allows for what they may have
+        # done. If one trained only some rows of a parameter, the optimizer has loaded state for
+        # only those rows, and its steps need our hook.
         watch_steps()
-        if latest is None and not self._partial:  # any earlier stage may have undone other freezes
-            release_stages(self, module)
-        self._train_only(module, stage)
-        check_can_train(module)  # refuses offloaded weights
-        if latest is not None:  # the first stage given is only compared with, so -1 is never shown
-            self._warn_of_idle_stages(module, {-1: latest, position: stage})
+        if is_first and not self._partial:  # they may also have undone the freezes of other calls
+            unfreeze_all_stages(self, module)
+        self._train_only(module, [stage])
+        refuse_trainable_offloaded(module)
+        if previous is not None:
+            self._warn_of_idle_stages(module, first=previous, later={position: stage})
+        self._put_in_training_mode(module, [stage])
+
+        has_changed = is_first or state_before != freeze_state(module)
+        self._applied[module] = stage
+        return has_changed
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_applied": None, "_version": PICKLE_VERSION}
@@ -170,28 +174,44 @@ class FreezeSchedule:
         stages_begun = bisect.bisect(self._starts, position)
         return self._stages[self._starts[stages_begun - 1]]
 
-    def _train_only(self, module: nn.Module, *stages: Stage) -> None:
-        """Call `train_only` on all these stages together, with this schedule's options."""
+    def _train_only(self, module: nn.Module, stages: list[Stage]) -> None:
+        """Freeze all but these stages, as the public `train_only` does with our options.
+
+        Unlike that, it does not keep what it unfreezes in eval mode after a `model.eval()`.
+        """
         set_trainable(
-            module, stages, self._exclude, self._eval, self._partial, keeps_eval_mode=False
+            module,
+            include=stages,
+            exclude=self._exclude,
+            eval=self._eval,
+            partial=self._partial,
+            keeps_eval_mode=False,
         )
 
-    def _warn_of_idle_stages(self, module: nn.Module, stages: dict[int, Stage]) -> None:
-        """Warn of a stage that adds only parameters which stay frozen.
+    def _select(self, model: Tree | Paths, selectors: list[Any]) -> Selection:
+        """What these selectors pick, less `exclude`. Warnings are left to `_train_only`."""
+        # As one argument, an empty list picks nothing. A `Selection` with no arguments picks all.
+        return Selection(model, [selectors], self._exclude, allow_entries=True, quiet=True)
 
-        It goes by the current flags, so call it while the later stages are unfrozen.
+    def _unfreeze_and_check_all_stages(self, module: nn.Module) -> None:
+        """Unfreeze every listed stage, since only then do the flags show what each would train."""
+        unfreeze_all_stages(self, module)
+        refuse_trainable_offloaded(module)
+        later = {start: self._stages[start] for start in self._starts[1:]}
+        self._warn_of_idle_stages(module, first=self._stages[0], later=later)
+
+    def _warn_of_idle_stages(
+        self, module: nn.Module, first: Stage, later: dict[int, Stage]
+    ) -> None:
+        """Warn of a stage in `later` that adds to the one before it only what stays frozen.
+
+        `later` has the stages by position. They must be unfrozen now, as far as they can be.
         """
         paths = Paths.of_tree(Tree(module))
-        previous = None
-        for position, stage in stages.items():
-            selected = Selection(
-                paths, [stage], self._exclude, allow_entries=True, quiet=True
-            ).tensors()
-            added: dict[str, nn.Parameter] = {}
-            if previous is not None:
-                added = {name: param for name, param in selected.items() if name not in previous}
-            # `trains_outside_blocks` is the `requires_grad` that applies outside any temporary
-            # freeze.
+        previous = self._select(paths, first).tensors()
+        for position, stage in later.items():
+            selected = self._select(paths, stage).tensors()
+            added = {name: param for name, param in selected.items() if name not in previous}
             if added and not any(map(trains_outside_blocks, added.values())):
                 warn_once(
                     [self, module],
@@ -202,59 +222,67 @@ class FreezeSchedule:
                 )
             previous = selected
 
-    def _set_training(self, module: nn.Module, stages: list[Stage]) -> None:
+    def _put_in_training_mode(self, module: nn.Module, stages: list[Stage]) -> None:
         """Put the stages in training mode, except for parts that stay frozen, such as a teacher."""
         tree = Tree(module)
-        # `above` adds all ancestors, and `below` all descendants. So `frozen` is each module whose
-        # parameters are all frozen, with everything inside it.
-        with_params = tree.with_ancestors(owner for owner, _, _ in tree.slots)
-        with_trainable = tree.with_ancestors(
-            owner for owner, _, param in tree.slots if trains_outside_blocks(param)
-        )
-        frozen = tree.with_descendants(with_params - with_trainable)
-        selection = Selection(tree, [stages], self._exclude, allow_entries=True, quiet=True)
+        frozen_params = {param for param in tree.params if not trains_outside_blocks(param)}
+        wholly_frozen = subtrees_with_only(tree, frozen_params)
+        selection = self._select(tree, stages)
         for part in selection.filter(tree.modules):
-            if part not in frozen:
-                set_mode_now_or_after_hold(part, True)  # this module alone, and not its children
+            if part not in wholly_frozen:
+                set_mode_now_or_after_hold(part, mode=True)  # not for its children
 
 
-def release_stages(schedule: FreezeSchedule, module: nn.Module) -> None:
+def subtrees_with_only(tree: Tree, params: set[nn.Parameter]) -> set[nn.Module]:
+    """The modules that contain some of these parameters and no others, and all modules in those."""
+    with_any = tree.with_ancestors(owner for owner, _, _ in tree.slots)
+    with_others = tree.with_ancestors(
+        owner for owner, _, param in tree.slots if param not in params
+    )
+    return tree.with_descendants(with_any - with_others)
+
+
+def unfreeze_all_stages(schedule: FreezeSchedule, module: nn.Module) -> None:
     """Unfreeze everything that any stage trains. The next `apply` counts as a first one."""
-    stages = list(schedule._stages.values()) or [["*"]]  # a function may pick anything
-    with on_trial():  # so that features such as an upcast take no memory for this release
-        schedule._train_only(module, *stages)
+    everything = ["*"]  # the user's function may pick anything
+    stages = list(schedule._stages.values()) if has_listed_stages(schedule) else [everything]
+    # The flags really change. `on_trial` only tells the features that spend memory on what is
+    # unfrozen, such as an upcast, to ignore this change.
+    with on_trial():
+        schedule._train_only(module, stages)
     schedule._applied.pop(unwrap(module), None)
 
 
-def train_turn(schedule: FreezeSchedule, module: nn.Module, stage: Stage) -> bool:
-    """Train only `stage`, and say if that is a change.
+def unfreeze_only(schedule: FreezeSchedule, module: nn.Module, selectors: list[Any]) -> bool:
+    """Apply these selectors as if they were a last, extra stage, and say if that is a change.
 
-    A `Rotation` calls this whenever the next of its layers are to train. `stage` need not be one of
-    the schedule's own.
+    A `Rotation` has a schedule whose one stage is all its layers, and calls this for each turn.
     """
-    # A turn has no position in the schedule. With this one, every stage counts as an earlier one.
-    after_all_stages = schedule._starts[-1] + 1
-    return schedule._change(module, after_all_stages, stage, schedule._applied.get(module))
+    own_stages = list(schedule._stages.values())
+    return schedule._begin_listed_stage(module, selectors, earlier_stages=own_stages)
 
 
-def stage_in_force(schedule: FreezeSchedule, module: nn.Module) -> Stage | None:
-    """The stage that was last applied to the module, unless `release_stages` came after it."""
+def last_applied_selectors(schedule: FreezeSchedule, module: nn.Module) -> Stage | None:
+    """The stage from the latest `apply` or `unfreeze_only` on this module.
+
+    It is None before the first of those, and after `unfreeze_all_stages`.
+    """
     return schedule._applied.get(unwrap(module))
 
 
-def is_known_ahead(schedule: FreezeSchedule) -> bool:
+def has_listed_stages(schedule: FreezeSchedule) -> bool:
     """Whether the stages were given as a mapping, and not as a function of the position."""
     return schedule._function is None
 
 
-def _by_position(stages: object) -> dict[int, Stage]:
+def _parse_stages(stages: object) -> dict[int, Stage]:
     """Check the user's mapping, and parse its positions and selectors."""
     if not isinstance(stages, Mapping):
         raise TypeError(
             "`stages` must map positions to selectors, as in {0: 'head', 2: '*'}, or be a function "
             f"of the position, not {type(stages).__name__}."
         )
-    found: dict[int, Stage] = {}
+    parsed: dict[int, Stage] = {}
     for key, selector in stages.items():
         if isinstance(key, str) and not key.isdecimal():
             raise FreezableError(
@@ -262,15 +290,15 @@ def _by_position(stages: object) -> dict[int, Stage]:
                 "begins, then what trains from there on, as in {0: 'head', 2: '*'}."
             )
         position = int(key) if isinstance(key, str) else checked_position(key)
-        if position in found:
+        if position in parsed:
             raise FreezableError(f"Two stages begin at {position}. Merge them, or move one.")
-        found[position] = parse(selector)
-    if 0 not in found:
+        parsed[position] = parse(selector)
+    if 0 not in parsed:
         raise FreezableError(
             f"No stage begins at 0, among [{listing(stages)}]. Add one that says what trains "
             "first, as in {0: 'head', 2: '*'}."
         )
-    return found
+    return parsed
 
 
 def checked_position(value: Any) -> int:

@@ -16,11 +16,12 @@ from .._torch.overrides import Override, overrides_of
 
 
 def expect_upcast(module: nn.Module, is_resumed: bool) -> None:
-    """Prepare a model for an upcast. The trainer may have only just made it, from `model_init`.
+    """Prepare a model for an upcast, or raise if a checkpoint was loaded into it unprepared.
 
-    Raise if the run is resumed and the model was not prepared before its checkpoint was loaded.
+    That happens to a resumed run whose trainer has only just made the model, from `model_init`.
     """
-    if is_resumed and not is_upcast(module):
+    was_prepared = is_upcast(module)  # true after either `prepare_upcast` or `upcast_trainable`
+    if is_resumed and not was_prepared:
         raise FreezableError(
             "The trainer made this model and loaded the checkpoint before the callback saw it, so "
             "float32 weights were rounded. Pass the trainer a model in place of model_init, or "
