@@ -228,7 +228,7 @@ SOURCES = {
 }
 
 #: Pieces from which we build names. The tables have the whole names.
-AFFIXES = {"_backward", "_g", "_orig", "_raw_saved_", "_saved_", "_u", "_v"}
+AFFIXES = {"_backward", "_flags", "_g", "_orig", "_raw_saved_", "_saved_", "_u", "_v"}
 #: These have tests of their own below.
 TESTED_APART = {"_module_mode", "_weight_qdata"}
 #: We put these on the objects of others, as we do those that have "freezable" in them.

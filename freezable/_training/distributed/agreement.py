@@ -4,8 +4,8 @@ Each rank freezes by itself. If one made another change than the rest, or none, 
 differ, and the job would hang or average the wrong gradients. So after a change the ranks meet and
 compare what they train, and any difference is an error that names the parameters.
 
-A *reducer* is the part of DDP that averages gradients. Gradients are *unsynchronised* if they have
-not been averaged over the ranks, as after a pass under `no_sync()`.
+A *reducer* is the part of DDP that averages gradients. A pass under `no_sync()` leaves them
+unaveraged.
 """
 
 from typing import NamedTuple
@@ -17,113 +17,148 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..._core.record import record_of
 from ..._errors import FreezableError, listing
-from .reducer import some_rank_has_joined, store_of
+from .reducer import count_joined_ranks, store_of
 
-_SAME_CALLS = "Make the same change on every rank, before the same step."
+_SAME_CHANGE_ADVICE = "Make the same change on every rank, before the same step."
+
+#: The two usual results of `freeze_code`.
+FROZEN = 0
+TRAINS_WHOLE = 1
 
 
-def what_trains(param: nn.Parameter) -> int:
+def freeze_code(param: nn.Parameter) -> int:
     """A number by which the ranks compare how much of a parameter trains.
 
-    It is 0 if none of it does, 1 if all of it does, and otherwise 1 plus a hash of which entries
-    are frozen.
+    It is `FROZEN`, `TRAINS_WHOLE`, or a larger number that is a hash of which entries are frozen.
     """
     if not param.requires_grad:
-        return 0
+        return FROZEN
     record = record_of(param)
     if record and record.entry_freezes:
-        return 1 + record.entry_freezes.digest
-    return 1
+        return TRAINS_WHOLE + record.entry_freezes.digest
+    return TRAINS_WHOLE
 
 
 class _Tally(NamedTuple):
     """What one rank says of a parameter, or the sum of that over all ranks."""
 
-    trains: int
-    trains_squared: int
-    has_gradient: int
-    has_sparse_gradient: int
+    code: int
+    code_squared: int
+    ranks_with_gradient: int
+    ranks_with_sparse_gradient: int
 
     def is_unanimous(self, ranks: int) -> bool:
-        """The ranks' numbers from `what_trains` are all equal just if their variance is zero."""
-        return self.trains**2 == self.trains_squared * ranks
+        """Whether all ranks gave the same `freeze_code`, which is so just if its variance is zero.
+
+        For codes 1 and 1, the sums give 2**2 == 2 * 2. For codes 0 and 1, they give 1**2 != 1 * 2.
+        """
+        return self.code**2 == self.code_squared * ranks
 
 
-def agree(
+class _Totals(NamedTuple):
+    """What all the ranks say together."""
+
+    tallies: list[_Tally]
+    some_rank_is_accumulating: bool
+
+
+def compare_ranks_and_average(
     wrapper: DistributedDataParallel,
     params: dict[str, nn.Parameter],
-    changed: list[str],
-    unsynchronised: bool,
+    changed_names: list[str],
+    *,
+    may_have_unaveraged_gradients: bool,
 ) -> bool:
     """Check that all ranks train the same entries, and average the gradients gathered so far.
 
-    `changed` names the parameters that this rank froze or unfroze, for an error message.
-    `unsynchronised` says whether this rank may have gradients that were not averaged. Returns
-    whether that was so on any rank, since only then are they averaged here.
+    `changed_names` are the parameters that this rank froze or unfroze, for an error message.
+    Returns whether any rank may have had unaveraged gradients. Only then are they averaged here.
     """
     group = wrapper.process_group
-    _meet(wrapper, changed)
-    totals, any_unsynchronised = _sum_over_ranks(wrapper, params, unsynchronised)
-    split = [name for name, total in zip(params, totals) if not total.is_unanimous(group.size())]
-    if split:
+    _wait_for_all_ranks(wrapper, changed_names)
+    totals = _sum_over_ranks(wrapper, params, is_accumulating=may_have_unaveraged_gradients)
+    disputed = [
+        name for name, tally in zip(params, totals.tallies) if not tally.is_unanimous(group.size())
+    ]
+    if disputed:
         raise FreezableError(
-            f"{listing(split)} are trainable on some ranks and frozen on others, wholly or in some "
-            f"entries, so the ranks would drift apart. {_SAME_CALLS}"
+            f"{listing(disputed)} are trainable on some ranks and frozen on others, wholly or in "
+            f"some entries, so the ranks would drift apart. {_SAME_CHANGE_ADVICE}"
         )
-    if any_unsynchronised:
-        for param, total in zip(params.values(), totals):
-            if not total.has_gradient:
-                continue
-            if param.grad is None:  # another rank has one, and waits for ours
-                zeros = torch.zeros_like(param)
-                param.grad = zeros.to_sparse(1) if total.has_sparse_gradient else zeros
-            param.grad = average(param.grad, group)
-    return any_unsynchronised
+    if totals.some_rank_is_accumulating:
+        for param, tally in zip(params.values(), totals.tallies):
+            _average_gradient_of(param, tally, group)
+    return totals.some_rank_is_accumulating
 
 
-def _meet(wrapper: DistributedDataParallel, changed: list[str]) -> None:
+def _wait_for_all_ranks(wrapper: DistributedDataParallel, changed_names: list[str]) -> None:
     """Wait until every rank has come to compare, and raise if one never will."""
-    if some_rank_has_joined(wrapper):
+    changed = listing(changed_names) or "parameters"
+    if count_joined_ranks(wrapper) > 0:
         raise FreezableError(
-            f"Rank {dist.get_rank()} froze or unfroze {listing(changed) or 'parameters'} inside "
+            f"Rank {dist.get_rank()} froze or unfroze {changed} inside "
             "join(), after another rank had run out of batches, and that rank cannot follow. "
             "Make changes between two join() blocks, and give every rank at least one batch."
         )
-    if not _all_arrive(wrapper.process_group):
+    all_arrived = _wait_at_barrier(wrapper.process_group)
+    if not all_arrived:
         raise FreezableError(
-            f"Rank {dist.get_rank()} froze or unfroze {listing(changed) or 'parameters'} and "
-            f"waited for the other ranks to do the same, but not all of them did. {_SAME_CALLS}"
+            f"Rank {dist.get_rank()} froze or unfroze {changed} and waited for the other ranks to "
+            f"do the same, but not all of them did. {_SAME_CHANGE_ADVICE}"
         )
 
 
 def _sum_over_ranks(
-    wrapper: DistributedDataParallel, params: dict[str, nn.Parameter], unsynchronised: bool
-) -> tuple[list[_Tally], bool]:
-    """In one all-reduce: each parameter's summed tally, and whether any rank is unsynchronised."""
-    rows: list[tuple[int, ...]] = []
-    for param in params.values():
-        trains = what_trains(param)
-        is_sparse = param.grad is not None and param.grad.is_sparse
-        rows.append(_Tally(trains, trains**2, param.grad is not None, is_sparse))
-    rows.append((unsynchronised,) * len(_Tally._fields))  # one more row carries this flag
-    counts = torch.tensor(rows, dtype=torch.int64, device=wrapper.device)
-    dist.all_reduce(counts, group=wrapper.process_group)
-    *totals, last_row = counts.tolist()
-    return [_Tally(*total) for total in totals], bool(last_row[0])
+    wrapper: DistributedDataParallel, params: dict[str, nn.Parameter], *, is_accumulating: bool
+) -> _Totals:
+    """Add up what the ranks say, in one all-reduce of a table.
+
+    The table has a row for each parameter's tally, and a last row filled with `is_accumulating`.
+    """
+    rows: list[tuple[int, ...]] = [_own_tally(param) for param in params.values()]
+    rows.append((is_accumulating,) * len(_Tally._fields))
+    table = torch.tensor(rows, dtype=torch.int64, device=wrapper.device)
+    dist.all_reduce(table, group=wrapper.process_group)
+    *param_rows, last_row = table.tolist()
+    tallies = [_Tally(*row) for row in param_rows]
+    return _Totals(tallies, some_rank_is_accumulating=last_row[0] > 0)
 
 
-def average(gradient: torch.Tensor, group: "dist.ProcessGroup") -> torch.Tensor:
+def _own_tally(param: nn.Parameter) -> _Tally:
+    code = freeze_code(param)
+    return _Tally(
+        code=code,
+        code_squared=code**2,
+        ranks_with_gradient=int(param.grad is not None),
+        ranks_with_sparse_gradient=int(param.grad is not None and param.grad.is_sparse),
+    )
+
+
+def _average_gradient_of(param: nn.Parameter, tally: _Tally, group: "dist.ProcessGroup") -> None:
+    """Replace `param.grad` by its mean over the ranks, if any rank has one."""
+    if tally.ranks_with_gradient == 0:
+        return
+    if param.grad is None:  # another rank has one, and waits for ours
+        zeros = torch.zeros_like(param)
+        param.grad = zeros.to_sparse(1) if tally.ranks_with_sparse_gradient else zeros
+    param.grad = mean_over_ranks(param.grad, group)
+
+
+def mean_over_ranks(gradient: torch.Tensor, group: "dist.ProcessGroup") -> torch.Tensor:
     """The mean of a gradient over the ranks, as a new tensor."""
     share = gradient.detach() / group.size()
     dist.all_reduce(share, group=group)
     return share
 
 
-def _all_arrive(group: "dist.ProcessGroup") -> bool:
+def _wait_at_barrier(group: "dist.ProcessGroup") -> bool:
     """A barrier that gives up just before the group's own timeout would end the job.
 
     Returns whether all ranks arrived. It goes through the group's key-value store, because a
     collective would pair up with the all-reduce of gradients on a rank that has changed nothing.
+
+    One counter counts the arrivals at all meetings. With 4 ranks, arrivals 0 to 3 belong to
+    meeting 0, and 4 to 7 to meeting 1. The last to arrive sets the key for which they all wait.
     """
     store = store_of(group)
     earlier_arrivals = store.add("freezable/arrivals", 1) - 1

@@ -5,10 +5,10 @@ the heap finds those that are older than our first use. A wrapper gets hooks onl
 calls has reached its parameters, or if it has a `FreezableModule` in it.
 
 A wrapper's *reducer* averages the gradients of a fixed list of parameters. Its *follower* gives it
-a new reducer when that list has to change. A *flag* is a parameter's `requires_grad`.
+a new reducer when that list has to change.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 from weakref import WeakKeyDictionary, WeakSet, finalize
 
@@ -25,85 +25,103 @@ from ..._torch.private.heap import instances_of
 from ..._torch.private.modules import post_hooks, pre_hooks
 from ..._torch.tree import Tree
 from . import reducer
-from .agreement import average
+from .agreement import mean_over_ranks
 from .follower import Follower
 
 
 class _Untouched(NamedTuple):
     """What we know of a wrapper that none of our calls has reached yet."""
 
-    #: The `id` of each of its parameters.
-    params: set[int]
-    #: The `id` of those that it averages, or None if we did not see it being built.
-    reduced: set[int] | None
+    param_ids: set[int]
+    #: The `id` of each parameter that it averages, or None if we did not see it being built.
+    reduced_ids: set[int] | None
 
 
 _followers: WeakKeyDictionary[DistributedDataParallel, Follower] = WeakKeyDictionary()
-_untouched: WeakKeyDictionary[DistributedDataParallel, _Untouched] = WeakKeyDictionary()
+_untouched_wrappers: WeakKeyDictionary[DistributedDataParallel, _Untouched] = WeakKeyDictionary()
 #: The modules that our calls have been made on.
-_touched: WeakSet[nn.Module] = WeakSet()
+_touched_modules: WeakSet[nn.Module] = WeakSet()
 
 
 @on_first_use
 def _look_for_wrappers() -> None:
     """Note the wrappers that exist already, and watch for new ones."""
-    on_any_submodule_assigned(_on_registration)
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        for wrapper in instances_of(DistributedDataParallel):
-            # One with no `module` is not built yet, and one with our hooks needs no noting.
-            if hasattr(wrapper, "module") and not _has_hooks(wrapper):
-                _untouched[wrapper] = _Untouched(set(map(id, wrapper.parameters())), None)
+    on_any_submodule_assigned(_notice_new_wrapper)
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return
+    for wrapper in instances_of(DistributedDataParallel):
+        is_built = hasattr(wrapper, "module")
+        if is_built and not _has_our_pre_hook(wrapper):
+            _untouched_wrappers[wrapper] = _Untouched(_ids(wrapper.parameters()), reduced_ids=None)
 
 
-def _on_registration(parent: nn.Module, name: str, child: nn.Module) -> None:
+def _notice_new_wrapper(parent: nn.Module, name: str, child: nn.Module) -> None:
     """Notice a wrapper that is being built, by the `self.module = module` in its `__init__`."""
     if name != "module" or not isinstance(parent, DistributedDataParallel):
         return
-    params = list(child.parameters())
-    ids = set(map(id, params))
-    # Follow it at once if the model has freezes, has a `FreezableModule` (a gated class) in it, or
-    # shares a parameter with a module that our calls have been made on.
-    if (
-        any(map(_has_freezes, params))
-        or any(is_freezable_class(type(module)) for module in child.modules())
-        or any(_has_any_of(ids, Tree(module)) for module in list(_touched))
-    ):
-        _follow(parent, child, _trainable(child), unsynchronised=False)
+    reduced = _trainable(child)
+    if _uses_freezable(child):
+        _attach_follower(parent, child, reduced, may_have_unaveraged_gradients=False)
     else:
-        _untouched[parent] = _Untouched(ids, set(map(id, _trainable(child))))
+        _untouched_wrappers[parent] = _Untouched(_ids(child.parameters()), _ids(reduced))
+
+
+def _uses_freezable(model: nn.Module) -> bool:
+    """Whether a model has freezes, a `FreezableModule`, or parameters that our calls reached."""
+    params = list(model.parameters())
+    if any(map(_has_freezes, params)):
+        return True
+    if any(is_freezable_class(type(module)) for module in model.modules()):
+        return True
+    param_ids = _ids(params)
+    return any(_has_any_parameter(Tree(module), param_ids) for module in list(_touched_modules))
 
 
 @listener
-def _on_change(change: Change) -> None:
+def _follow_newly_reached_wrappers(change: Change) -> None:
     """Give a follower to each wrapper that this change is the first to reach.
 
-    A follower compares the flags itself, at each pass, so it need not hear of later changes.
+    A follower looks at the parameters itself, at each pass, so it need not hear of later changes.
     """
-    _touched.add(change.tree.root)
-    if not _untouched:
+    _touched_modules.add(change.tree.root)
+    if not _untouched_wrappers:
         return
-    for wrapper, (params, reduced) in list(_untouched.items()):
-        if not _has_any_of(params, change.tree):
+    for wrapper, untouched in list(_untouched_wrappers.items()):
+        if not _has_any_parameter(change.tree, untouched.param_ids):
             continue
-        del _untouched[wrapper]
-        if reduced is None:
-            # We did not see it being built, so ask its reducer, or else go by the earlier flags.
-            known = reducer.reduced_parameters(wrapper)
-            if known is None:
-                known = _trainable_before(wrapper, change)
-            reduced = set(map(id, known))
-        averaged = [param for param in wrapper.parameters() if id(param) in reduced]
-        _follow(wrapper, wrapper.module, averaged, _last_pass_was_unsynchronised(wrapper))
+        del _untouched_wrappers[wrapper]
+        reduced_ids = untouched.reduced_ids
+        if reduced_ids is None:
+            reduced_ids = _ids(_reduced_by_older_wrapper(wrapper, change))
+        reduced = [param for param in wrapper.parameters() if id(param) in reduced_ids]
+        _attach_follower_to_built_wrapper(wrapper, reduced)
 
 
-def _last_pass_was_unsynchronised(wrapper: DistributedDataParallel) -> bool:
-    """DDP clears `require_forward_param_sync` in a pass that does not synchronise."""
-    return not wrapper.require_forward_param_sync
+def _reduced_by_older_wrapper(
+    wrapper: DistributedDataParallel, first_change: Change
+) -> list[nn.Parameter]:
+    """The parameters that a wrapper averages, if we did not see it being built.
+
+    If its reducer cannot say, they are taken to be those that trained before our first change.
+    """
+    reduced = reducer.reduced_parameters(wrapper)
+    if reduced is not None:
+        return reduced
+    switched = first_change.new_flags()
+
+    def was_trainable(param: nn.Parameter) -> bool:
+        trains_now = trains_outside_blocks(param)
+        return not trains_now if param in switched else trains_now
+
+    return [param for param in wrapper.parameters() if was_trainable(param)]
 
 
-def _has_any_of(ids: set[int], tree: Tree) -> bool:
-    """Whether the tree has a parameter with one of these `id`s."""
-    return not ids.isdisjoint([id(param) for _, _, param in tree.slots])
+def _ids(params: Iterable[nn.Parameter]) -> set[int]:
+    return set(map(id, params))
+
+
+def _has_any_parameter(tree: Tree, param_ids: set[int]) -> bool:
+    return not param_ids.isdisjoint([id(param) for _, _, param in tree.slots])
 
 
 def _has_freezes(param: nn.Parameter) -> bool:
@@ -115,40 +133,46 @@ def _trainable(module: nn.Module) -> list[nn.Parameter]:
     return [param for param in module.parameters() if param.requires_grad]
 
 
-def _trainable_before(module: nn.Module, change: Change) -> list[nn.Parameter]:
-    """The parameters that were trainable before this change."""
-    switched = change.new_flags()
-    # That is, those that are on and were not switched, and those that were switched off.
-    return [
-        param
-        for param in module.parameters()
-        if trains_outside_blocks(param) != (param in switched)
-    ]
+def _attach_follower_to_built_wrapper(
+    wrapper: DistributedDataParallel, reduced: list[nn.Parameter]
+) -> Follower:
+    """As `_attach_follower`, for a wrapper that may have run passes already."""
+    # DDP clears `require_forward_param_sync` in a pass under `no_sync()`.
+    is_accumulating = not wrapper.require_forward_param_sync
+    return _attach_follower(
+        wrapper, wrapper.module, reduced, may_have_unaveraged_gradients=is_accumulating
+    )
 
 
-def _follow(
+def _attach_follower(
     wrapper: DistributedDataParallel,
-    module: nn.Module,
+    model: nn.Module,
     reduced: list[nn.Parameter],
-    unsynchronised: bool,
+    *,
+    may_have_unaveraged_gradients: bool,
 ) -> Follower:
     """Give a wrapper our hooks and a new follower. `reduced` is what its reducer averages now.
 
-    `unsynchronised` says whether there may be gradients that have not been averaged yet.
-    `module` is the model, which a wrapper that is still being built does not have as an attribute.
+    `model` is passed because a wrapper that is still being built has no `module` yet.
     """
-    if not _has_hooks(wrapper):
+    if not _has_our_pre_hook(wrapper):
         add_hooks(wrapper, DDP_HOOKS, PassHook(), PassHook())
     ignored = wrapper.parameters_to_ignore
-    params = {name: param for name, param in module.named_parameters() if name not in ignored}
-    follower = Follower(params, reduced, unsynchronised)
+    params = {name: param for name, param in model.named_parameters() if name not in ignored}
+    follower = Follower(
+        params, reduced, may_have_unaveraged_gradients=may_have_unaveraged_gradients
+    )
     _followers[wrapper] = follower
-    finalize(wrapper, follower.missed.stop)
+    finalize(wrapper, follower.remove_gradient_hooks)
     return follower
 
 
-def _has_hooks(wrapper: nn.Module) -> bool:
+def _has_our_pre_hook(wrapper: nn.Module) -> bool:
     return any(isinstance(hook, PassHook) for hook in pre_hooks(wrapper).values())
+
+
+def _has_our_post_hook(wrapper: nn.Module) -> bool:
+    return any(isinstance(hook, PassHook) for hook in post_hooks(wrapper).values())
 
 
 def note_new_dtypes(params: Collection[Tensor]) -> None:
@@ -171,26 +195,29 @@ def average_like(params: list[nn.Parameter], gradient: Tensor) -> Tensor:
     """Average a gradient that has bypassed DDP, if DDP has just averaged those of `params`."""
     if not _followers:
         return gradient
-    reached = {param for param in params if param.grad is not None}
+    with_gradients = {param for param in params if param.grad is not None}
     # If several wrappers have these parameters, the one that we followed last decides.
     for wrapper, follower in reversed(list(_followers.items())):
-        if not reached.isdisjoint(follower.reduced):
-            if wrapper.require_backward_grad_sync:
-                gradient = average(gradient, wrapper.process_group)
-            break
+        if with_gradients.isdisjoint(follower.reduced):
+            continue
+        if not wrapper.require_backward_grad_sync:  # under `no_sync()`
+            return gradient
+        return mean_over_ranks(gradient, wrapper.process_group)
     return gradient
 
 
 class PassHook:
     """The hook before and after a wrapper's forward pass. It has no state, so it can be copied."""
 
-    def __init__(self, named: object = None) -> None:  # pickles of 0.1 pass their parameters
+    def __init__(self, _legacy_parameters: object = None) -> None:
+        """The argument is ignored. Pickles that freezable 0.1 wrote still pass it."""
         self._run = untraced(_run_hook)
 
     def __reduce__(self) -> tuple[object, ...]:
         return PassHook, ()
 
-    def __call__(self, wrapper: DistributedDataParallel, _: object, *output: object) -> None:
+    def __call__(self, wrapper: DistributedDataParallel, _inputs: object, *output: object) -> None:
+        """torch calls a pre-hook with no `output`, and a post-hook with one."""
         self._run(wrapper, *output)
 
 
@@ -198,18 +225,29 @@ def _run_hook(wrapper: DistributedDataParallel, *output: object) -> None:
     """Pass a hook's call on to the follower. Only the hook after the pass has an `output`."""
     if not torch.is_grad_enabled():  # no backward pass will follow
         return
-    if not output:
-        follower = _followers.get(wrapper) or _follow_copy(wrapper)
+    follower = _followers.get(wrapper)
+    is_before_forward = not output
+    if is_before_forward:
+        if follower is None:
+            follower = _attach_follower_to_copy(wrapper)
         follower.before_forward(wrapper)
-    elif wrapper in _followers:
-        _followers[wrapper].after_forward(wrapper, *output)
+    elif follower is not None:
+        follower.after_forward(wrapper, *output)
 
 
-def _follow_copy(wrapper: DistributedDataParallel) -> Follower:
+def _attach_follower_to_copy(wrapper: DistributedDataParallel) -> Follower:
     """Make a follower for a copy or a pickle of a wrapper, which brings only our hooks along."""
-    if not any(isinstance(hook, PassHook) for hook in post_hooks(wrapper).values()):
-        add_hooks(wrapper, DDP_HOOKS, None, PassHook())  # pickles of 0.1 have only the pre-hook
+    if not _has_our_post_hook(wrapper):  # freezable 0.1 added only the pre-hook
+        add_hooks(wrapper, DDP_HOOKS, None, PassHook())
+    return _attach_follower_to_built_wrapper(wrapper, _reduced_by_copy(wrapper))
+
+
+def _reduced_by_copy(wrapper: DistributedDataParallel) -> list[nn.Parameter]:
+    """The parameters that we can count on a copied wrapper's reducer to average."""
     reduced = reducer.reduced_parameters(wrapper)
-    if reduced is None:  # an empty list makes the follower build a new reducer, where it can
-        reduced = _trainable(wrapper) if reducer.obstacle(wrapper) else []
-    return _follow(wrapper, wrapper.module, reduced, _last_pass_was_unsynchronised(wrapper))
+    if reduced is not None:
+        return reduced
+    can_rebuild = reducer.why_cannot_rebuild(wrapper) is None
+    if can_rebuild:
+        return []  # whatever trains then counts as unfrozen, and so gets a new reducer
+    return _trainable(wrapper)  # the best guess for a reducer that we can neither ask nor replace

@@ -16,80 +16,103 @@ from ..._core.record import can_train
 from ..._errors import FreezableError, listing
 from ..._torch.hooks import Handle, add_gradient_hook
 from ..._torch.private.autograd import after_backward
-from .reducer import outputs_of
+from .reducer import tensors_in_output
 
-BETWEEN_STEPS = "Freeze and unfreeze between steps, as in a trainer's on_train_batch_start."
+BETWEEN_STEPS_ADVICE = "Freeze and unfreeze between steps, as in a trainer's on_train_batch_start."
 
 
 class MissedGradients:
     """Watches for gradients of the parameters that the reducer does not average.
 
-    They are refused in a pass that synchronises, and noted in `found` in any other.
+    They are refused in a pass that synchronises, and noted in `has_missed_some` in any other.
     Gradients from a call of the model without its wrapper are ignored.
     """
 
     def __init__(self, params: dict[str, nn.Parameter]) -> None:
-        self.found = False
+        #: Whether a pass through the wrapper has left such gradients. The owner resets it.
+        self.has_missed_some = False
         self._params = params
         self._hooks = Handle()
         self._is_watching = False
-        #: The watched parameters that have got a gradient in this backward pass.
-        self._names: set[str] = set()
-        #: While the wrapper's forward or backward pass runs, whether it synchronises. Else None.
-        self._syncs: bool | None = None
+        #: The watched parameters that have got a gradient since the last check.
+        self._unchecked_names: set[str] = set()
+        #: Whether a forward or backward pass through the wrapper is running. The forward pass
+        #: counts because a trainer may call `backward()` inside it.
+        self._is_in_pass = False
+        self._pass_syncs = False
 
     def watch_all_but(self, reduced: Container[nn.Parameter]) -> None:
         """Move the gradient hooks to the parameters that could train and are not in `reduced`."""
-        self.stop()
+        self.stop_watching()
         for name, param in self._params.items():
             if param not in reduced and can_train(param) and not param.is_inference():
                 add_gradient_hook(param, self._hooks, functools.partial(self._on_gradient, name))
                 self._is_watching = True
 
-    def stop(self) -> None:
+    def stop_watching(self) -> None:
         self._hooks.remove()
         self._is_watching = False
 
-    def begin_forward(self, syncs: bool) -> None:
-        self._syncs = syncs
-        self._names = set()
+    def begin_forward(self, *, syncs: bool) -> None:
+        self._is_in_pass = True
+        self._pass_syncs = syncs
+        self._unchecked_names = set()
 
     def end_forward(self, output: object) -> None:
         """Put hooks on the outputs, to learn when a backward pass goes through the wrapper."""
-        syncs = self._syncs
-        self._syncs = None
+        if not self._is_in_pass:  # `forward` has caught the error of `_check_gradients`
+            return
+        on_backward = functools.partial(self._begin_backward, forward_synced=self._pass_syncs)
+        self._leave_pass()
         if not self._is_watching:
             return
-        for tensor in outputs_of(output):
+        for tensor in tensors_in_output(output):
             if tensor.grad_fn:
-                tensor.grad_fn.register_prehook(functools.partial(self._begin_backward, syncs))
+                tensor.grad_fn.register_prehook(on_backward)
 
-    def _begin_backward(self, syncs: bool | None, _: object) -> None:
-        """The hook on each output. The backward pass synchronises if any output's pass did."""
-        if self._syncs is None:
+    def _begin_backward(self, _gradients: object, *, forward_synced: bool) -> None:
+        """Note that a backward pass has reached one of the wrapper's outputs.
+
+        It may reach those of several forward passes, and it synchronises if any of them did.
+        """
+        if not self._is_in_pass:
             after_backward(self._end_backward)
-        self._syncs = self._syncs or syncs
+            self._is_in_pass = True
+        if forward_synced:
+            self._pass_syncs = True
 
     def _end_backward(self) -> None:
-        self._judge()
-        self._syncs = None
+        """Check the gradients now, since a check that is still queued would find the pass over."""
+        self._check_gradients()
+        self._leave_pass()
 
-    def _on_gradient(self, name: str, _: object) -> None:
-        if not self._names:  # only the end of a pass shows whether it goes through the wrapper
-            after_backward(self._judge)
-        self._names.add(name)
+    def _leave_pass(self) -> None:
+        self._is_in_pass = False
+        self._pass_syncs = False
 
-    def _judge(self) -> None:
-        """At the end of a backward pass, ignore, note or refuse the gradients that were missed."""
-        names = self._names
-        self._names = set()
-        if not names or self._syncs is None:  # None if the pass did not go through the wrapper
+    def _on_gradient(self, name: str, _param: object) -> None:
+        """Note a watched parameter's gradient, to be checked when this backward pass ends.
+
+        Only then is it known whether the pass has gone through the wrapper.
+        """
+        is_check_queued = bool(self._unchecked_names)
+        if not is_check_queued:
+            after_backward(self._check_gradients)
+        self._unchecked_names.add(name)
+
+    def _check_gradients(self) -> None:
+        """Ignore, note or refuse the gradients that have been missed since the last check."""
+        names = self._unchecked_names
+        self._unchecked_names = set()
+        if not names:
             return
-        self.found = True
-        if self._syncs:
-            self._syncs = None  # the error keeps `_end_backward` from doing this
+        if not self._is_in_pass:  # the model was called without its wrapper
+            return
+        self.has_missed_some = True
+        if self._pass_syncs:
+            self._leave_pass()  # after an error, autograd runs no more of its queued callbacks
             raise FreezableError(
                 f"{listing(name for name in self._params if name in names)} got gradients, but "
                 "were frozen when DistributedDataParallel began its forward pass, so the ranks "
-                f"would drift apart. {BETWEEN_STEPS}"
+                f"would drift apart. {BETWEEN_STEPS_ADVICE}"
             )

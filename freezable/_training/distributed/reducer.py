@@ -1,7 +1,7 @@
 """DDP's reducer, which averages the gradients of a fixed list of parameters.
 
 torch has no public way to change that list. So this file builds a new reducer from the private
-parts that DDP's own `__init__` uses, and `obstacle` says beforehand whether that can work.
+parts that DDP's own `__init__` uses, and `why_cannot_rebuild` says beforehand if that cannot work.
 
 A *wrapper* is a `DistributedDataParallel`.
 """
@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.algorithms.join import Join
 
 #: What the functions here need of a wrapper, and of its reducer.
-_IN_WRAPPER = (
+_NEEDED_IN_WRAPPER = (
     "_build_debug_param_to_name_mapping",
     "_build_params_for_reducer",
     "_comm_hooks",
@@ -25,14 +26,14 @@ _IN_WRAPPER = (
     "_use_python_reducer",
     "reducer",
 )
-_IN_REDUCER = ("_check_reducer_finalized", "_remove_autograd_hooks")
+_NEEDED_IN_REDUCER = ("_check_reducer_finalized", "_remove_autograd_hooks")
 
 
-def obstacle(wrapper: Any) -> str | None:
-    """Why this wrapper cannot get a new reducer, if it cannot."""
+def why_cannot_rebuild(wrapper: Any) -> str | None:
+    """Why this wrapper cannot get a new reducer, in words for an error, or None if it can."""
     if getattr(wrapper, "_delay_all_reduce_all_params", False):
         return "it delays every all-reduce"
-    if not _has_known_insides(wrapper):
+    if not _has_needed_private_names(wrapper):
         return f"freezable does not know the insides of torch {torch.__version__}"
     if wrapper._use_python_reducer:
         return "it uses the compiler's Python reducer"
@@ -43,11 +44,11 @@ def obstacle(wrapper: Any) -> str | None:
     return None
 
 
-def _has_known_insides(wrapper: Any) -> bool:
+def _has_needed_private_names(wrapper: Any) -> bool:
     """Whether this version of torch has the private names that a new reducer needs."""
     return (
-        all(hasattr(wrapper, name) for name in _IN_WRAPPER)
-        and all(hasattr(wrapper.reducer, name) for name in _IN_REDUCER)
+        all(hasattr(wrapper, name) for name in _NEEDED_IN_WRAPPER)
+        and all(hasattr(wrapper.reducer, name) for name in _NEEDED_IN_REDUCER)
         and (not wrapper.static_graph or hasattr(wrapper, "_static_graph_delay_allreduce_enqueued"))
         and hasattr(torch.nn.parallel.distributed, "_find_tensors")
         and hasattr(torch.distributed.distributed_c10d, "_get_process_group_store")
@@ -93,24 +94,27 @@ def _has_hook_of(wrapper: Any, param: Tensor) -> bool:
     return any(getattr(hook, "__self__", None) is wrapper for hook in hooks.values())
 
 
-def some_rank_has_joined(wrapper: Any) -> bool:
-    """Whether a rank has run out of batches under `join()`.
+def count_joined_ranks(wrapper: Any) -> int:
+    """Count, by an all-reduce, the ranks that have run out of batches under `join()`.
 
-    Such a rank waits in an all-reduce that counts the others, so this takes part in that count.
+    Such a rank waits in an all-reduce to which each running rank adds 1, and this takes part in it.
+    Outside `join()`, and wherever the ranks cannot be counted, the result is 0.
     """
     config = getattr(wrapper, "_join_config", None)
-    # Under `join()`, only the first of the joined objects counts the ranks.
-    if not (config and config.enable and config.is_first_joinable):
-        return False
-    if config.throw_on_early_termination:  # then torch raises its own error, on every rank
-        sys.modules["torch.distributed.algorithms.join"].Join.notify_join_context(wrapper).wait()
-        return False
+    if config is None or not config.enable:
+        return 0
+    if not config.is_first_joinable:  # torch counts only through the first object given to `Join`
+        return 0
+    if config.throw_on_early_termination:
+        # This raises torch's own error, on every rank, if any has joined.
+        Join.notify_join_context(wrapper).wait()
+        return 0
     running = torch.ones(1, device=wrapper.device)
     torch.distributed.all_reduce(running, group=wrapper.process_group)
-    return bool(running.item() < wrapper.process_group.size())
+    return int(wrapper.process_group.size() - running.item())
 
 
-def is_finished(wrapper: Any) -> bool:
+def has_finished_last_backward(wrapper: Any) -> bool:
     """False if the last backward pass brought only some of the gradients that were awaited."""
     try:
         wrapper.reducer._check_reducer_finalized()
@@ -119,7 +123,7 @@ def is_finished(wrapper: Any) -> bool:
     return True
 
 
-def awaits_its_graph(wrapper: Any) -> bool:
+def will_record_static_graph(wrapper: Any) -> bool:
     """Whether the next backward pass will be recorded as the static graph."""
     return bool(wrapper.static_graph and not wrapper._static_graph_delay_allreduce_enqueued)
 
@@ -127,54 +131,60 @@ def awaits_its_graph(wrapper: Any) -> bool:
 def stop_reducer(wrapper: Any) -> None:
     """Disconnect the reducer from autograd, so that backward passes average nothing."""
     wrapper.reducer._remove_autograd_hooks()
-    if wrapper.static_graph:  # or DDP would average everything at the end of its first pass
+    if wrapper.static_graph:
+        # While this is False, DDP averages everything at the end of the next backward pass.
         wrapper._static_graph_delay_allreduce_enqueued = True
 
 
-def start_reducer(wrapper: Any) -> None:
+def build_reducer(wrapper: Any) -> None:
     """Build a reducer for what is trainable now, with the settings of the stopped one."""
-    hook_name = wrapper._get_ddp_logging_data().get("comm_hook", "")
-    params, sparse = wrapper._build_params_for_reducer()
+    logged_hook_name = wrapper._get_ddp_logging_data().get("comm_hook", "")
+    params, expects_sparse = wrapper._build_params_for_reducer()
     names = wrapper._build_debug_param_to_name_mapping(params)
-    wrapper._ddp_init_helper(params, sparse, names, wrapper.static_graph)
+    wrapper._ddp_init_helper(params, expects_sparse, names, wrapper.static_graph)
     wrapper._has_rebuilt_buckets = False
     if wrapper.static_graph:
-        _set_static_graph(wrapper)
-    _register_comm_hooks_again(wrapper, hook_name)
+        _set_static_graph_without_warnings(wrapper)
+    _register_comm_hooks_again(wrapper, logged_hook_name)
 
 
-def _set_static_graph(wrapper: Any) -> None:
-    """Tell the new reducer that the graph is static. That sets `static_graph` again."""
-    # With either option set, torch would repeat a warning that the user has had already.
+def _set_static_graph_without_warnings(wrapper: Any) -> None:
+    """Tell the new reducer that the graph is static, and leave the wrapper's options unchanged."""
     find_unused = wrapper.find_unused_parameters
-    wrapper.static_graph = False
-    wrapper.find_unused_parameters = False
-    wrapper._set_static_graph()
+    wrapper.find_unused_parameters = False  # or torch repeats its warning that this is needless
+    wrapper.static_graph = False  # or torch only warns that it is set already, and returns
+    wrapper._set_static_graph()  # this sets `static_graph` back to True
     wrapper.find_unused_parameters = find_unused
 
 
-def _register_comm_hooks_again(wrapper: Any, hook_name: str) -> None:
-    """Give the new reducer the old one's communication hooks. `hook_name` is from DDP's log."""
-    hooks = wrapper._comm_hooks
-    wrapper._comm_hooks = []
-    for hook, state in hooks:
-        _forget_buckets(state)
+def _register_comm_hooks_again(wrapper: Any, logged_hook_name: str) -> None:
+    """Give the new reducer the old one's communication hooks.
+
+    The wrapper lists its Python hooks. A built-in one is known only by the name in DDP's log.
+    """
+    python_hooks = wrapper._comm_hooks
+    wrapper._comm_hooks = []  # `register_comm_hook` lists each again
+    for hook, state in python_hooks:
+        _reset_power_sgd(state)
         wrapper.register_comm_hook(state, hook)
     for builtin in torch._C._distributed_c10d.BuiltinCommHookType.__members__.values():
-        if str(builtin) == hook_name:  # only the log remembers these
+        if str(builtin) == logged_hook_name:
             wrapper._register_builtin_comm_hook(builtin)
 
 
-def _forget_buckets(state: Any) -> None:
-    """Reset PowerSGD, which keeps tensors for each bucket. New buckets take two steps to settle."""
+def _reset_power_sgd(state: Any) -> None:
+    """If a hook's state is PowerSGD's, drop the tensors that it keeps for each old bucket."""
+    # If nobody has imported that module, the state cannot be of its class.
     module = sys.modules.get("torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook")
-    if module and isinstance(state, module.PowerSGDState):
-        for tensors in (state.error_dict, state.p_memory_dict, state.q_memory_dict):
-            tensors.clear()
-        state.start_powerSGD_iter = max(state.start_powerSGD_iter, state.iter + 2)
+    if module is None or not isinstance(state, module.PowerSGDState):
+        return
+    for tensors in (state.error_dict, state.p_memory_dict, state.q_memory_dict):
+        tensors.clear()
+    # A new reducer's buckets take two steps to settle, so compression pauses for that long.
+    state.start_powerSGD_iter = max(state.start_powerSGD_iter, state.iter + 2)
 
 
-def outputs_of(output: object) -> Iterable[Tensor]:
+def tensors_in_output(output: object) -> Iterable[Tensor]:
     """The tensors that DDP sees in the result of a forward pass."""
     find: Any = torch.nn.parallel.distributed._find_tensors
     return list(find(output))

@@ -7,7 +7,7 @@ they wrap the model.
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -19,87 +19,97 @@ from ..._errors import FreezableError, listing, warn_once, was_warned
 from ..._torch.hooks import FSDP2_GRADIENT, add_gradient_hook
 from ..._torch.paths import Paths
 from ..._torch.private import fsdp
-from ..._torch.tensors import partitioned_by, taken_over_by
+from ..._torch.tensors import Engine, partitioned_by, taken_over_by
 from ..._torch.tree import Tree
 
-_LATE_CHANGE = "change after wrapping"
+_CHANGE_AFTER_WRAPPING = "change after wrapping"
 
 
 def check_whole(module: nn.Module) -> None:
     """Refuse a call that would read or write this rank's shards as if they were the weights."""
     tree = Tree(module)
-    pieces = {}
-    for param in tree.params:
-        engine = partitioned_by(param)
-        if engine:
-            pieces[param] = engine
-    if pieces:
-        engine = list(pieces.values())[-1]
+    engines = _engines_of(tree.params, partitioned_by)
+    if engines:
+        engine = list(engines.values())[-1]
         raise FreezableError(
-            f"{listing(map(Paths.of_tree(tree).name_of, pieces))} are partitioned over the ranks, "
+            f"{listing(map(Paths.of_tree(tree).name_of, engines))} are partitioned over the ranks, "
             "and this call needs whole tensors. Make it before wrapping the model, or gather "
             f"them: with {engine.to_gather}."
         )
 
 
+def _engines_of(
+    params: Iterable[nn.Parameter], find_engine: Callable[[nn.Parameter], Engine | None]
+) -> dict[nn.Parameter, Engine]:
+    """The parameters for which `find_engine` finds an engine, each with that engine."""
+    engines = {}
+    for param in params:
+        engine = find_engine(param)
+        if engine:
+            engines[param] = engine
+    return engines
+
+
 @listener
-def _warn_of_late_change(change: Change) -> None:
+def _warn_of_change_after_wrapping(change: Change) -> None:
     """Warn, once, if a call has changed flags under an engine that will not read them again."""
-    if (
-        not change.is_freeze_or_unfreeze
-    ):  # only a call such as `freeze` or `unfreeze` records the earlier flags
+    if not change.is_freeze_or_unfreeze:
         return
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return
-    late = {}
-    for param in change.new_flags():
-        engine = taken_over_by(param)  # FSDP1, if it has taken the parameter over
-        if engine:
-            late[param] = engine
-    owners = [owner for owner, param, _ in change.recorded if param in late]
-    if not all(was_warned(owner, _LATE_CHANGE) for owner in owners):
-        names = [name for name, param in change.tree.root.named_parameters() if param in late]
-        engine = list(late.values())[-1]
-        warn_once(
-            change.tree.modules,
-            _LATE_CHANGE,
-            f"{listing(names)} were frozen or unfrozen after {engine.name} wrapped "
-            "the model, and it goes by what was trainable then. Make the change on a new model, "
-            "with these weights, and wrap that. DistributedDataParallel and fully_shard follow "
-            "such changes.",
-        )
+    engines = _engines_of(change.new_flags(), taken_over_by)
+    if not engines:
+        return
+    # `warn_once` alone would warn of the same layers again, for a call on a module around them.
+    owners = [owner for owner, param, _ in change.recorded if param in engines]
+    if all(was_warned(owner, _CHANGE_AFTER_WRAPPING) for owner in owners):
+        return
+    names = [name for name, param in change.tree.root.named_parameters() if param in engines]
+    engine = list(engines.values())[-1]
+    warn_once(
+        change.tree.modules,
+        _CHANGE_AFTER_WRAPPING,
+        f"{listing(names)} were frozen or unfrozen after {engine.name} wrapped "
+        "the model, and it goes by what was trainable then. Make the change on a new model, "
+        "with these weights, and wrap that. DistributedDataParallel and fully_shard follow "
+        "such changes.",
+    )
 
 
 @listener
-def _update_groups(change: Change) -> None:
+def _update_fsdp2(change: Change) -> None:
     """Bring FSDP2's gathered parameters and its parameter groups into line with the flags."""
     groups = fsdp.fsdp_groups()
     if not groups:
         return
     for temporary, sharded in fsdp.gathered_parameters().items():
         temporary.requires_grad = sharded.requires_grad
-    modules = set(change.tree.modules)
+    changed_modules = set(change.tree.modules)
     for group in groups:
-        if not modules.isdisjoint(fsdp.owners(group)):
+        if not changed_modules.isdisjoint(fsdp.owners(group)):
             fsdp.update_gradient_dtype(group)
-            # While gradient sync is off, FSDP2 keeps gradients aside. Drop those of what is now
-            # frozen, and convert those of what has just begun to train.
-            fsdp.drop_waiting_gradients(group, _is_frozen)
-            for i, temporary in fsdp.late_parameters(group).items():
-                convert = functools.partial(_convert_gradient, weakref.ref(group), i)
-                add_gradient_hook(temporary, FSDP2_GRADIENT, convert)
+            _update_accumulated_gradients(group)
 
 
-def _convert_gradient(group: Callable[[], Any], i: int, _: object) -> None:
-    """The gradient hook of a parameter that was unfrozen in the middle of an accumulation.
+def _update_accumulated_gradients(group: Any) -> None:
+    """Adjust the gradients that an FSDP2 group keeps aside while its gradient sync is off.
 
-    It gives the gradient the dtype of those accumulated so far. `group` is a weak reference to an
-    FSDP2 group, and `i` is the parameter's position in it.
+    Those of frozen parameters are dropped. A parameter that was unfrozen in the middle of the
+    accumulation gets a hook, which gives its first gradient the dtype of the accumulated ones.
     """
-    fsdp.convert_late_gradient(group(), i)
+    fsdp.drop_waiting_gradients(group, _is_frozen_by_lasting_call)
+    unfrozen_during_accumulation = fsdp.late_parameters(group)
+    for position, temporary in unfrozen_during_accumulation.items():
+        convert = functools.partial(_convert_gradient, weakref.ref(group), position)
+        add_gradient_hook(temporary, key=FSDP2_GRADIENT, hook=convert)
 
 
-def _is_frozen(param: nn.Parameter) -> bool:
+def _convert_gradient(group_ref: Callable[[], Any], position: int, _param: object) -> None:
+    """Give the gradient at this position in an FSDP2 group the dtype of the accumulated ones."""
+    fsdp.convert_late_gradient(group_ref(), position)
+
+
+def _is_frozen_by_lasting_call(param: nn.Parameter) -> bool:
     """Whether `freeze` or `train_only` has switched it off, so that its gradient is to be dropped.
 
     One that is off only under `as_frozen`, or was switched off by hand, keeps its gradient.

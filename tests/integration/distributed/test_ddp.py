@@ -598,7 +598,7 @@ def held_statistics_stay_and_released_ones_move():
 
 @scenario()
 def a_torch_whose_private_names_have_moved():
-    with mock.patch.object(_reducer, "_IN_WRAPPER", ["_renamed"]):
+    with mock.patch.object(_reducer, "_NEEDED_IN_WRAPPER", ["_renamed"]):
         pair = wrapped(frozen="first")
         for change, path in ((unfreeze, "first"), (freeze, "head")):
             pair.train()
