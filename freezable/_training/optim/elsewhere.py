@@ -15,17 +15,26 @@ from .groups import trained_by
 
 
 def stepped_elsewhere(params: set[nn.Parameter], optimizers: list[Optimizer]) -> set[Tensor]:
-    """What is trained by optimizers whose groups have none of `params`, the model's parameters.
+    """The tensors that may be trained although no optimizer has them in its groups.
 
-    Such an optimizer either stands in for others that step during the backward pass, from a hook
-    on each parameter, or it steps copies and keeps the model's parameters in an attribute.
-    With no optimizers at all, only such hooks are looked for.
+    `params` are the model's parameters. The result is for tests of membership, since it may also
+    have tensors that are not among them. There are two signs of such training:
+
+    - A parameter has a gradient hook, from which it may be stepped during the backward pass. The
+      trainer then has no optimizer, or a dummy with none of `params` in its groups.
+    - Failing that, an optimizer with none of `params` in its groups has one in an attribute, as it
+      does if it steps copies.
     """
-    stand_ins = [optimizer for optimizer in optimizers if params.isdisjoint(trained_by(optimizer))]
-    if optimizers and not stand_ins:
+    without_model_params = [
+        optimizer for optimizer in optimizers if params.isdisjoint(trained_by(optimizer))
+    ]
+    all_are_ordinary = bool(optimizers) and not without_model_params
+    if all_are_ordinary:
         return set()
     hooked: set[Tensor] = {param for param in params if _has_foreign_gradient_hook(param)}
-    return hooked or _tensors_in(stand_ins)
+    if hooked:
+        return hooked
+    return _tensors_in(without_model_params)
 
 
 def _has_foreign_gradient_hook(param: nn.Parameter) -> bool:

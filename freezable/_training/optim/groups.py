@@ -6,7 +6,7 @@ the first. `trained_by` goes the other way, from any optimizer to the parameters
 """
 
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -15,19 +15,25 @@ from ..._core.grad_map import require_records
 from ..._core.record import trains_outside_blocks
 from ..._core.transaction import LOCK
 from ..._errors import FreezableError, check_type, listing
-from ..._selectors import Selection, Selector, covered_positions, describe
+from ..._selectors import Match, Selection, Selector, covered_positions, describe
 from ..._torch.extension_points import extension_point
 from ..._torch.paths import Paths
 from ..._torch.tree import Tree
 from .keep_still import keep_frozen_still
-from .options import warn_of_near_misses, with_numbers
+from .options import parse_numeric_option, warn_of_near_misses
 
 Group: TypeAlias = dict[str, Any]
+Options: TypeAlias = dict[str, Any]
 Rules = Mapping[Any, Mapping[str, Any]] | Iterable[tuple[Selector, Mapping[str, Any]]]
 
 
+class _Rule(NamedTuple):
+    selector: object
+    options: Mapping[str, Any]
+
+
 class Fallback(dict[str, Any]):
-    """The options of a rule that may have no effect, because earlier rules set them all.
+    """The options of a rule that `param_groups` accepts even if earlier rules set them all.
 
     `layer_decay` uses it for the parameters before and after the layers.
     """
@@ -61,72 +67,94 @@ def param_groups(
     check_type("trainable_only", trainable_only, bool)
     tree = Tree(module)
     with LOCK:
-        require_records(
-            tree
-        )  # `trains_outside_blocks` reads the records of freezes that this finds
+        require_records(tree)  # `trains_outside_blocks` reads the records that this makes
         paths = Paths.of_tree(tree)
         params = paths.tensors()
         if trainable_only:
             # A parameter that is off only for the length of an `as_frozen()` stays in.
             params = {name: param for name, param in params.items() if trains_outside_blocks(param)}
 
-    chosen: dict[int, dict[str, Any]] = {id(param): {} for param in tree.params}
-    pairs = _checked_rules(rules)
-    for selector, options in pairs:
-        _apply_rule(paths, selector, options, chosen)
-    warn_of_near_misses(dict.fromkeys(option for _, options in pairs for option in options))
-
-    groups: dict[Hashable, Group] = {}
-    for name, param in params.items():
-        options = chosen[id(param)]
-        group = groups.setdefault(_key(options), {"params": [], "param_names": [], **options})
-        group["params"].append(param)
-        group["param_names"].append(name)
+    checked_rules = _checked_rules(rules)
+    options_by_id = _options_from_rules(tree, paths, checked_rules)
+    option_names = dict.fromkeys(name for rule in checked_rules for name in rule.options)
+    warn_of_near_misses(option_names)
+    groups = _group_by_options(params, options_by_id)
     if not trainable_only:
         keep_frozen_still(tree.modules)  # some optimizers move even what has no gradient
+    return groups
+
+
+def _options_from_rules(tree: Tree, paths: Paths, rules: list[_Rule]) -> dict[int, Options]:
+    """The options of each parameter, by its `id`. The first rule that sets an option wins."""
+    options_by_id: dict[int, Options] = {id(param): {} for param in tree.params}
+    for rule in rules:
+        matches = Selection(paths, [rule.selector]).included
+        options_so_far = [options_by_id[id(param)] for param in _params_picked_by(matches, paths)]
+        _refuse_rule_with_no_effect(rule, matches, options_so_far)
+        for name, written in rule.options.items():
+            value = parse_numeric_option(name, written)
+            for options in options_so_far:
+                options.setdefault(name, value)
+    return options_by_id
+
+
+def _params_picked_by(matches: list[Match], paths: Paths) -> list[Tensor]:
+    """The parameters that a selector has matched, with those in the modules that it has matched."""
+    picked = (paths.objects[i] for i in covered_positions(paths, matches))
+    return [part for part in picked if isinstance(part, Tensor)]
+
+
+def _refuse_rule_with_no_effect(
+    rule: _Rule, matches: list[Match], options_so_far: list[Options]
+) -> None:
+    """Raise if a rule would set nothing new.
+
+    `options_so_far` has what earlier rules have set, for each parameter that this one picks.
+    """
+    if not matches:  # the selector may match nothing, as `optional(...)` does
+        return
+    if isinstance(rule.options, Fallback):
+        return
+    is_all_set_already = all(rule.options.keys() <= options.keys() for options in options_so_far)
+    if not is_all_set_already:
+        return
+    if not options_so_far:
+        why = "it has no parameters. Give it some"
+    elif not rule.options:
+        why = "it has no options. Give it some"
+    else:
+        why = f"earlier rules set {listing(rule.options)} for all that it picks. Put it before them"
+    label = ", ".join(describe(match.selector) for match in matches[:3])
+    raise FreezableError(f"The rule for {label} has no effect: {why}, or remove it.")
+
+
+def _group_by_options(
+    params: Mapping[str, Tensor], options_by_id: dict[int, Options]
+) -> list[Group]:
+    """One group for each distinct set of options, in the order of their first parameters."""
+    groups: dict[Hashable, Group] = {}
+    for name, param in params.items():
+        options = options_by_id[id(param)]
+        group = groups.setdefault(_as_key(options), {"params": [], "param_names": [], **options})
+        group["params"].append(param)
+        group["param_names"].append(name)
     return list(groups.values())
 
 
-def _apply_rule(
-    paths: Paths, selector: object, options: Mapping[str, Any], chosen: dict[int, dict[str, Any]]
-) -> None:
-    """Add a rule's options to `chosen`, which has those of each parameter so far, by its `id`."""
-    # `targets` gets the options so far of each parameter that the selector picks.
-    matches = Selection(paths, [selector]).included
-    reached = (paths.objects[i] for i in covered_positions(paths, matches))
-    targets = [chosen[id(entry)] for entry in reached if isinstance(entry, Tensor)]
-
-    sets_nothing = all(options.keys() <= target.keys() for target in targets)
-    if matches and sets_nothing and not isinstance(options, Fallback):
-        if not targets:
-            why = "it has no parameters. Give it some"
-        elif not options:
-            why = "it has no options. Give it some"
-        else:
-            why = f"earlier rules set {listing(options)} for all that it picks. Put it before them"
-        label = ", ".join(describe(found.selector) for found in matches[:3])
-        raise FreezableError(f"The rule for {label} has no effect: {why}, or remove it.")
-
-    for option, written in options.items():
-        value = with_numbers(option, written)
-        for target in targets:
-            target.setdefault(option, value)
-
-
-def _checked_rules(rules: Rules) -> list[tuple[object, Mapping[str, Any]]]:
-    """The rules as pairs of a selector and its options. Any other form is refused."""
+def _checked_rules(rules: Rules) -> list[_Rule]:
+    """The user's rules as a list. Anything but a mapping or an iterable of pairs is refused."""
     pairs: Iterable[object]
     if isinstance(rules, Mapping):
         pairs = rules.items()
     elif isinstance(rules, Iterable):
         pairs = rules
     else:
-        pairs = [rules]
+        pairs = [rules]  # `_checked_rule` refuses it, and says what rules look like
     return [_checked_rule(rule) for rule in pairs]
 
 
-def _checked_rule(rule: object) -> tuple[object, Mapping[str, Any]]:
-    """One rule as a pair of a selector and its options."""
+def _checked_rule(rule: object) -> _Rule:
+    """Refuse anything but a pair of a selector and its options."""
     match rule:
         case (selector, Mapping() as options) if all(isinstance(key, str) for key in options):
             reserved = sorted(options.keys() & {"params", "param_names"})
@@ -135,7 +163,7 @@ def _checked_rule(rule: object) -> tuple[object, Mapping[str, Any]]:
                     f"A rule cannot set {listing(reserved)}: its selector decides that. Write "
                     "rules as {'head': {'lr': 1e-3}}."
                 )
-            return selector, options
+            return _Rule(selector, options)
         case _:
             raise TypeError(
                 "Each rule is a selector with a dict of options, as in {'head': {'lr': 1e-3}} "
@@ -143,15 +171,16 @@ def _checked_rule(rule: object) -> tuple[object, Mapping[str, Any]]:
             )
 
 
-def _key(value: object) -> Hashable:
+def _as_key(value: object) -> Hashable:
     """A dict key that is equal for equal options. Tensors and unhashable values go by identity."""
     if isinstance(value, Mapping):
-        return frozenset((name, _key(item)) for name, item in value.items())
+        return frozenset((name, _as_key(item)) for name, item in value.items())
     if isinstance(value, list | tuple):
-        return tuple(map(_key, value))
+        return tuple(map(_as_key, value))
     if isinstance(value, Hashable) and not isinstance(value, Tensor):
         return value
-    return id, id(value)  # a pair, so that it cannot equal an option that is a number
+    # The function `id` is only a tag here, which keeps the key from equalling a numeric option.
+    return id, id(value)
 
 
 def params_with_groups(optimizer: Optimizer) -> list[tuple[Tensor, Group]]:
@@ -181,7 +210,7 @@ def parts_of(tensor: Tensor) -> list[Tensor]:
 def originals_in(optimizer: Optimizer) -> Mapping[Tensor, Tensor]:
     """If an optimizer has copies in its groups, the parameter that each of them stands for.
 
-    This is the default. `_integrations` registers answers for other libraries' optimizers.
+    torchao's integration lists the copies that `CPUOffloadOptimizer` keeps on the host.
     """
     return {}
 

@@ -24,16 +24,23 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from ..._torch.tree import own_parameters
-from .step import Planner, Step, add_planner, is_unknown, unplan, watch_unknown_steps
+from .step import (
+    Planner,
+    Step,
+    add_planner,
+    ask_planners_again_at_next_step,
+    enable_planners_for_unknown_optimizers,
+    is_known_to_skip_frozen,
+)
 
 #: The modules whose frozen parameters we have put in an optimizer's groups. In other modules, a
 #: write without a gradient may be on purpose, as it is in an optimizer that averages into a
 #: teacher.
-_owners: WeakSet[nn.Module] = WeakSet()
-#: For each optimizer, the `id` of the frozen parameters that need no more watching under it.
-_cleared: WeakKeyDictionary[Optimizer, set[int]] = WeakKeyDictionary()
+_protected_modules: WeakSet[nn.Module] = WeakSet()
+#: For each optimizer, the `id` of the frozen parameters that a watched step did not write to.
+_seen_left_alone: WeakKeyDictionary[Optimizer, set[int]] = WeakKeyDictionary()
 #: The optimizers that are in a watched step. A call of `super().step()` is a part of that step.
-_in_step: WeakSet[Optimizer] = WeakSet()
+_in_watched_step: WeakSet[Optimizer] = WeakSet()
 
 #: How `tensor.data = ...` and `tensor.data` arrive in `__torch_function__`.
 _ASSIGN_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
@@ -42,10 +49,11 @@ _READ_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 
 def keep_frozen_still(modules: Iterable[nn.Module]) -> None:
     """From now on, no optimizer moves a frozen parameter of these modules that has no gradient."""
-    _owners.update(modules)
-    _cleared.clear()  # earlier watches did not look for writes to these modules' parameters
-    add_planner(Planner(_needs_watching, _plan))
-    watch_unknown_steps()
+    _protected_modules.update(modules)
+    _seen_left_alone.clear()  # earlier watches did not look for writes to these modules' parameters
+    # Neither of these does anything more when it is called again.
+    add_planner(Planner(concerns=_needs_watching, plan=_watch_step_if_needed))
+    enable_planners_for_unknown_optimizers()
 
 
 def _frozen_in(optimizer: Optimizer) -> list[Tensor]:
@@ -59,10 +67,12 @@ def _frozen_in(optimizer: Optimizer) -> list[Tensor]:
 
 def _needs_watching(optimizer: Optimizer) -> bool:
     """Whether the optimizer has a frozen parameter that it has not been seen to leave alone."""
-    if not _owners or not is_unknown(optimizer) or optimizer in _in_step:
+    if not _protected_modules or is_known_to_skip_frozen(optimizer):
         return False
-    cleared = _cleared.get(optimizer, set())
-    return not cleared.issuperset(map(id, _frozen_in(optimizer)))
+    if optimizer in _in_watched_step:
+        return False
+    left_alone = _seen_left_alone.get(optimizer, set())
+    return not left_alone.issuperset(map(id, _frozen_in(optimizer)))
 
 
 class _DiscardWrites(TorchFunctionMode):
@@ -77,6 +87,7 @@ class _DiscardWrites(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
+        """Call `func` with copies of what it would write to, and protect any view that it makes."""
         kwargs = dict(kwargs or {})
         if torch.compiler.is_compiling() or not args:
             return func(*args, **kwargs)
@@ -101,6 +112,7 @@ class _DiscardWrites(TorchFunctionMode):
 
 
 def _writes_to_first_argument(func: Any) -> bool:
+    """Whether `func` works in place, as `mul_`, `tensor[i] = ...` and `tensor.data = ...` do."""
     name: str = getattr(func, "__name__", "")
     if func == _ASSIGN_DATA or name == "__setitem__":
         return True
@@ -115,7 +127,7 @@ def _is_view(result: object, func: Any) -> bool:
     return func in (_READ_DATA, Tensor.detach) or result._base is not None
 
 
-def _plan(step: Step) -> None:
+def _watch_step_if_needed(step: Step) -> None:
     """Before an optimizer's step, have it run through `_run_watched` if it needs watching."""
     if _needs_watching(step.optimizer):
         step.run = functools.partial(_run_watched, step.run)
@@ -126,51 +138,55 @@ def _run_watched(
 ) -> Any:
     """Take a step that cannot write to frozen parameters. If it did not try to, stop watching."""
     watch = _Watch(optimizer)
-    if args and callable(args[0]):
-        args = (functools.partial(watch.run_closure, args[0]), *args[1:])
-    elif kwargs.get("closure"):
-        kwargs["closure"] = functools.partial(watch.run_closure, kwargs["closure"])
+    args, kwargs = _with_closure_unwatched(watch, args, kwargs)
     try:
-        _in_step.add(optimizer)
+        _in_watched_step.add(optimizer)
         watch.start()
         result = real_step(optimizer, *args, **kwargs)
     finally:
-        _in_step.discard(optimizer)
+        _in_watched_step.discard(optimizer)
         watch.stop()
     if not watch.saw_writes():
-        _cleared.setdefault(optimizer, set()).update(map(id, watch.frozen))
-        unplan(optimizer)
+        _seen_left_alone.setdefault(optimizer, set()).update(map(id, watch.frozen))
+        ask_planners_again_at_next_step(optimizer)
     return result
 
 
 class _Watch:
-    """Protects the frozen parameters of an optimizer between `start` and `stop`."""
+    """Protects the frozen parameters of an optimizer between `start` and `stop`.
+
+    It may be started several times in one step, because it pauses for the user's closure.
+    """
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        self._ours = {id(param) for owner in _owners for param in own_parameters(owner).values()}
-        self._exits = contextlib.ExitStack()
+        self._protectable_ids = {
+            id(param) for module in _protected_modules for param in own_parameters(module).values()
+        }
+        self._undo_start = contextlib.ExitStack()
+        #: One for each time that it was started.
         self._modes: list[_DiscardWrites] = []
+        #: The optimizer's frozen parameters at the latest start, whether protected or not.
         self.frozen: list[Tensor] = []
 
     def start(self) -> None:
-        """Discard writes to the frozen parameters of `_owners`, and arrange what `stop` undoes."""
+        """Until `stop`, discard writes to the frozen parameters of the `_protected_modules`."""
         self.frozen = _frozen_in(self._optimizer)
-        protected = [param for param in self.frozen if id(param) in self._ours]
+        protected = [param for param in self.frozen if id(param) in self._protectable_ids]
         for param in protected:
             had_state = param in self._optimizer.state
-            self._exits.callback(self._drop_gradient, param, had_state)
+            self._undo_start.callback(self._drop_made_up_gradient, param, had_state=had_state)
         mode = _DiscardWrites(protected)
         self._modes.append(mode)
-        self._exits.enter_context(mode)
+        self._undo_start.enter_context(mode)
 
     def stop(self) -> None:
-        self._exits.close()
+        self._undo_start.close()
 
     def saw_writes(self) -> bool:
         return any(mode.has_discarded for mode in self._modes)
 
-    def run_closure(self, closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def run_unwatched(self, closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Pause for the user's closure, which may write to any parameter, or unfreeze it."""
         self.stop()
         try:
@@ -178,7 +194,7 @@ class _Watch:
         finally:
             self.start()
 
-    def _drop_gradient(self, param: Tensor, had_state: bool) -> None:
+    def _drop_made_up_gradient(self, param: Tensor, *, had_state: bool) -> None:
         """Drop a zero gradient that the step has made up, and the state that it began for that.
 
         `had_state` says whether the optimizer had state for the parameter before, which is kept.
@@ -187,3 +203,16 @@ class _Watch:
             param.grad = None
             if not had_state:
                 self._optimizer.state.pop(param, None)
+
+
+def _with_closure_unwatched(
+    watch: _Watch, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments of a `step`, with any closure among them wrapped so that the watch pauses."""
+    if args and callable(args[0]):
+        closure = functools.partial(watch.run_unwatched, args[0])
+        return (closure, *args[1:]), kwargs
+    if kwargs.get("closure"):
+        closure = functools.partial(watch.run_unwatched, kwargs["closure"])
+        return args, {**kwargs, "closure": closure}
+    return args, kwargs

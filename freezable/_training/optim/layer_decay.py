@@ -3,7 +3,8 @@
 Each parameter gets a *level*: 0 before the first layer, 1 to n for the n layers, and n + 1 after
 the last. Each level has `decay` times the rate of the next.
 
-A path is given by its position in `Paths.names`.
+`Paths` lists the model's modules and parameters depth first. A *position* is an index in that list,
+and `paths.ends[i]` is the first position after `i` and all that lies under it.
 """
 
 import bisect
@@ -16,7 +17,7 @@ from torch import nn
 from ..._errors import FreezableError, check_type
 from ..._selectors import Selector, find_layers
 from ..._torch.extension_points import extension_point
-from ..._torch.paths import Paths
+from ..._torch.paths import ROOT, Paths
 from ..._torch.tree import Tree
 from .groups import Fallback
 from .options import parse_number
@@ -26,8 +27,8 @@ from .options import parse_number
 def out_of_order(module: nn.Module) -> Mapping[str, Literal["first", "last"]]:
     """The children of a module that run before or after its layers, but are registered otherwise.
 
-    Each one's name maps to "first" or "last". By default there are none, and `_integrations`
-    registers answers for other libraries' models.
+    Each one's name maps to "first" or "last". The integration of transformers lists those of its
+    models, such as OPT's final norm.
     """
     return {}
 
@@ -63,59 +64,68 @@ def layer_decay(
     lr = _checked_factor("lr", lr)
     decay = _checked_factor("decay", decay)
     paths = Paths.of_tree(Tree(module))
-    found = find_layers(paths, layers, "layer_decay()")
-    # Level 0 ends where the first layer begins, and each further one where its layer ends.
-    ends = [found[0], *(paths.ends[i] for i in found)]
-    levels: dict[int, list[nn.Parameter]] = {}
-    positions = _running_order(paths, found)
-    for param in paths.tensors().values():
-        # A tied parameter has several paths, and goes by the first.
-        position = positions[paths.by_object[param][0]]
-        levels.setdefault(bisect.bisect(ends, position), []).append(param)
-
-    top = len(ends)
+    layer_positions = find_layers(paths, layers, "layer_decay()")
+    top_level = len(layer_positions) + 1
     rules: list[tuple[Selector, dict[str, Any]]] = []
-    for level, params in levels.items():
-        rate = lr * decay ** (top - level)
-        is_layer = 0 < level < top
-        # A `Fallback` is not refused if earlier rules have set the rate of all its parameters.
-        rules.append((params, {"lr": rate} if is_layer else Fallback(lr=rate)))
+    for level, params in _params_by_level(paths, layer_positions).items():
+        rate = lr * decay ** (top_level - level)
+        is_layer = 0 < level < top_level
+        if is_layer:
+            rules.append((params, {"lr": rate}))
+        else:
+            # The user's own rules may come first and give, say, the whole head a rate.
+            # `param_groups` would then refuse a plain dict here, as a rule with no effect.
+            rules.append((params, Fallback(lr=rate)))
     return rules
 
 
-def _running_order(paths: Paths, layers: list[int]) -> list[int]:
+def _params_by_level(paths: Paths, layer_positions: list[int]) -> dict[int, list[nn.Parameter]]:
+    """The parameters of each level that has some."""
+    # Level 0 ends where the first layer begins, and each further one where its layer ends.
+    level_ends = [layer_positions[0]] + [paths.ends[layer] for layer in layer_positions]
+    running_positions = _positions_in_running_order(paths, layer_positions)
+    params_by_level: dict[int, list[nn.Parameter]] = {}
+    for param in paths.tensors().values():
+        first_position = paths.by_object[param][0]  # a tied parameter has several
+        level = bisect.bisect(level_ends, running_positions[first_position])
+        params_by_level.setdefault(level, []).append(param)
+    return params_by_level
+
+
+def _positions_in_running_order(paths: Paths, layer_positions: list[int]) -> list[int]:
     """For each path, the position that it would have if modules were registered in running order.
 
-    `layers` are the positions of the layers.
+    A child that runs out of order moves, with all below it, to the start or the end of its parent.
+    The layers, and the modules that contain them, never move.
     """
-    around_layers = _ancestors(paths, layers)
-    with_layers = around_layers.union(layers)
-
-    positions = list(range(len(paths.names)))
-    for parent in around_layers:
-        places = out_of_order(paths.objects[parent])
+    containers = _ancestors(paths, layer_positions)
+    immovable = containers.union(layer_positions)
+    running_positions = list(range(len(paths.names)))
+    for parent in containers:
+        first_or_last_by_name = out_of_order(paths.objects[parent])
         for child in paths.children(parent):
             own_name = paths.names[child].rpartition(".")[2]
-            place = places.get(own_name)
-            if place and child not in with_layers:
-                # Move the child, with all below it, to the start or the end of its parent.
-                position = parent if place == "first" else paths.ends[parent]
-                for i in range(child, paths.ends[child]):
-                    positions[i] = position
-    return positions
+            first_or_last = first_or_last_by_name.get(own_name)
+            if first_or_last is None or child in immovable:
+                continue
+            new_position = parent if first_or_last == "first" else paths.ends[parent]
+            for i in paths.subtree(child):
+                running_positions[i] = new_position
+    return running_positions
 
 
-def _ancestors(paths: Paths, indices: list[int]) -> set[int]:
-    """The indices of all paths above these. The root has index 0."""
+def _ancestors(paths: Paths, positions: list[int]) -> set[int]:
+    """The positions of all paths above these."""
     ancestors: set[int] = set()
-    for i in indices:
-        while i > 0 and paths.parents[i] not in ancestors:
+    for i in positions:
+        while i != ROOT and paths.parents[i] not in ancestors:
             i = paths.parents[i]
             ancestors.add(i)
     return ancestors
 
 
 def _checked_factor(name: str, value: float | str) -> float:
+    """The argument called `name` as a number, which has to be finite and not negative."""
     check_type(name, value, float, int, str)
     if isinstance(value, str):
         value = parse_number(name, value)

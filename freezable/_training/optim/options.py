@@ -24,14 +24,17 @@ _SPELLINGS = {name: name for name in _NUMERIC} | {
 }
 
 
-def with_numbers(option: str, value: Any) -> Any:
-    """The value of an option, with floats for the strings that YAML makes of `1e-3`."""
+def parse_numeric_option(option: str, value: Any) -> Any:
+    """Turn the strings in a numeric option into floats, and return any other value as it is.
+
+    An `lr` of "1e-3" becomes 0.001, and `betas` of ["0.9", 0.99] become (0.9, 0.99).
+    """
     if option not in _NUMERIC:
         return value
     if isinstance(value, str):
         return parse_number(option, value)
     if isinstance(value, Sequence) and any(isinstance(item, str) for item in value):
-        return tuple(with_numbers(option, item) for item in value)
+        return tuple(parse_numeric_option(option, item) for item in value)
     return value
 
 
@@ -58,13 +61,16 @@ def warn_of_near_misses(options: Iterable[str]) -> None:
 
 def _option_meant_by(option: str) -> str | None:
     """The option of torch's that this one misspells, if there is one."""
-    # Other libraries' optimizers number their options: `beta1`, `momentum2`.
-    if option in _NUMERIC or option[-1:].isdigit():
+    if option in _NUMERIC:
+        return None
+    if option[-1:].isdigit():  # other libraries number their options: `beta1`, `momentum2`
         return None
     name = option.lower()
     # Swapped letters, as in `rl`, make a short name too unlike for difflib to match.
     anagrams = [spelling for spelling in _SPELLINGS if sorted(spelling) == sorted(name)]
-    near = anagrams or difflib.get_close_matches(name, _SPELLINGS, n=1, cutoff=0.87)
-    if not near:
-        return None
-    return _SPELLINGS[near[0]]
+    if anagrams:
+        return _SPELLINGS[anagrams[0]]
+    similar = difflib.get_close_matches(name, _SPELLINGS, n=1, cutoff=0.87)
+    if similar:
+        return _SPELLINGS[similar[0]]
+    return None

@@ -10,7 +10,7 @@ optimizer is never rearranged.
 
 On its first use, a feature calls::
 
-    add_planner(Planner(concerns, plan))
+    add_planner(Planner(concerns=..., plan=...))
     watch_steps()
 """
 
@@ -18,7 +18,7 @@ import bisect
 import functools
 import inspect
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -49,7 +49,7 @@ _ELEMENTWISE = (
 )
 #: The packages whose optimizers all leave a parameter with no gradient alone.
 SKIP_MISSING_GRADIENTS = {"torch"}
-#: On an optimizer that has concerned a planner. Copies and pickles of an optimizer drop it.
+#: The attribute that marks a planned optimizer. Copies and pickles of an optimizer drop it.
 _PLANNED = "_freezable_planned"
 
 
@@ -95,15 +95,17 @@ class Planner(NamedTuple):
 _planners: list[Planner] = []
 
 
-class _Watched:
-    #: Whether the planners are asked about every optimizer, and not only about unknown ones.
-    is_everything = False
+class _AskAbout:
+    """Which optimizers the global hook asks the planners about."""
+
+    #: While this is False, it passes over those that are known to skip frozen parameters.
+    every_optimizer = False
 
 
 def add_planner(planner: Planner) -> None:
     """Add a planner, unless it is there already."""
     if planner not in _planners:
-        bisect.insort(_planners, planner, key=lambda one: one.order)
+        bisect.insort(_planners, planner, key=lambda other: other.order)
 
 
 @functools.cache
@@ -116,24 +118,30 @@ def watch_steps() -> None:
     from ..entries.step import PLANNER  # here, because that file imports this one
 
     add_planner(PLANNER)
-    _Watched.is_everything = True
+    _start_asking_planners(about_every_optimizer=True)
+
+
+def enable_planners_for_unknown_optimizers() -> None:
+    """Start to ask the planners about optimizers that are not known to skip frozen parameters."""
+    _start_asking_planners(about_every_optimizer=False)
+
+
+def _start_asking_planners(*, about_every_optimizer: bool) -> None:
+    """Add the global hook if it is missing. A later call can widen its scope, but not narrow it."""
+    if about_every_optimizer:
+        _AskAbout.every_optimizer = True
     _add_step_hook()
 
 
-def watch_unknown_steps() -> None:
-    """As `watch_steps`, but only for the optimizers for which `is_unknown` is true."""
-    _add_step_hook()
-
-
-def is_unknown(optimizer: Optimizer) -> bool:
-    """Whether, for all we know, the optimizer might move a parameter that has no gradient."""
+def is_known_to_skip_frozen(optimizer: Optimizer) -> bool:
+    """Whether the optimizer is from a package that never moves a parameter with no gradient."""
     cls: type = type(optimizer)  # mypy does not take `type[Optimizer]` for hashable
-    return _is_unknown_class(cls)
+    return _class_is_known_to_skip_frozen(cls)
 
 
-@functools.lru_cache(64)  # every step of every optimizer asks this
-def _is_unknown_class(cls: type) -> bool:
-    return package_of(cls) not in SKIP_MISSING_GRADIENTS
+@functools.lru_cache(maxsize=64)  # every step of every optimizer asks this
+def _class_is_known_to_skip_frozen(cls: type) -> bool:
+    return package_of(cls) in SKIP_MISSING_GRADIENTS
 
 
 @functools.cache
@@ -142,7 +150,8 @@ def _add_step_hook() -> None:
     ask_untraced = untraced(_ask_planners)
 
     def before_step(optimizer: Optimizer, *_: object) -> None:
-        if not (_Watched.is_everything or is_unknown(optimizer)):
+        should_ask = _AskAbout.every_optimizer or not is_known_to_skip_frozen(optimizer)
+        if not should_ask:
             return
         # In a compiled step, the planners still have to run as plain Python.
         if torch.compiler.is_compiling():
@@ -153,8 +162,8 @@ def _add_step_hook() -> None:
     add_global_hook("before step", Handle(), before_step)
 
 
-def unplan(optimizer: Optimizer) -> None:
-    """Let the optimizer step by itself again, unless it still concerns a planner."""
+def ask_planners_again_at_next_step(optimizer: Optimizer) -> None:
+    """Forget that the optimizer is planned. It steps by itself until it concerns a planner anew."""
     vars(optimizer).pop(_PLANNED, None)
 
 
@@ -164,14 +173,19 @@ def _ask_planners(optimizer: Optimizer) -> None:
         return
     for planner in _planners:
         if planner.concerns(optimizer):
-            # This decorates the `step` of the whole class, once, and is false if it cannot.
-            if not surround_step(type(optimizer), _with_plans):
-                raise FreezableError(
-                    f"freezable cannot run around {type(optimizer).__name__}.step() in torch "
-                    f"{torch.__version__}, which it needs for frozen or flat parameters. Upgrade "
-                    "torch-freezable, or give the optimizer only ordinary parameters that train."
-                )
-            vars(optimizer)[_PLANNED] = True
+            _mark_as_planned(optimizer)
+
+
+def _mark_as_planned(optimizer: Optimizer) -> None:
+    """Mark the optimizer, and decorate the `step` of its class, once, to look for that mark."""
+    is_decorated = surround_step(type(optimizer), _with_plans)
+    if not is_decorated:
+        raise FreezableError(
+            f"freezable cannot run around {type(optimizer).__name__}.step() in torch "
+            f"{torch.__version__}, which it needs for frozen or flat parameters. Upgrade "
+            "torch-freezable, or give the optimizer only ordinary parameters that train."
+        )
+    vars(optimizer)[_PLANNED] = True
 
 
 def _with_plans(real_step: Callable[..., Any]) -> Callable[..., Any]:
@@ -195,18 +209,44 @@ def _run_planned(
         for planner in _planners:
             planner.plan(step)
         if step.when_ready or step.when_done:
-            _check_not_captured()
-        if not step.when_ready:
-            return step.run(optimizer, *args, **kwargs)
-        # torch's optimizers call the closure before they read their groups, so ours can set those.
-        users_closure = args[0] if args else kwargs.pop("closure", None)
-        stand_in = _shallow_copy(optimizer) if step.is_elementwise() else optimizer
-        closure = functools.partial(_run_closure, users_closure, step, stand_in)
-        return step.run(stand_in, closure, *args[1:], **kwargs)
+            _refuse_cuda_graph_capture()
+        if step.when_ready:
+            return _run_with_ready_callbacks(step, args, kwargs)
+        return step.run(optimizer, *args, **kwargs)
     finally:
         for callback in step.when_done:
             callback()
-        vars(step).clear()  # callbacks that refer to it would keep gradients from being freed
+        # The step and its callbacks refer to each other. That cycle would keep gradients alive.
+        vars(step).clear()
+
+
+def _run_with_ready_callbacks(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Take the step with a closure of ours, which runs the user's closure and then `when_ready`.
+
+    torch's optimizers call the closure before they read their groups. So an elementwise one is
+    stepped through a stand-in, whose groups our closure fills once the pieces are known.
+    """
+    users_closure = args[0] if args else kwargs.pop("closure", None)
+    other_args = args[1:]
+
+    def get_ready() -> Any:
+        loss = users_closure() if users_closure else None
+        for callback in step.when_ready:
+            callback()
+        return loss
+
+    if not step.is_elementwise():
+        return step.run(step.optimizer, get_ready, *other_args, **kwargs)
+
+    stand_in = _shallow_copy(step.optimizer)
+
+    def get_ready_and_fill_stand_in() -> Any:
+        loss = get_ready()
+        if step.pieces:
+            _fill_stand_in(stand_in, step)
+        return loss
+
+    return step.run(stand_in, get_ready_and_fill_stand_in, *other_args, **kwargs)
 
 
 def _shallow_copy(optimizer: Optimizer) -> Optimizer:
@@ -216,24 +256,13 @@ def _shallow_copy(optimizer: Optimizer) -> Optimizer:
     return copy
 
 
-def _check_not_captured() -> None:
-    """Refuse a step that a CUDA graph is capturing."""
+def _refuse_cuda_graph_capture() -> None:
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
         raise FreezableError(
             "A CUDA graph cannot capture a step over a flat parameter or frozen entries, since its "
             "replays would skip the bookkeeping around that step. Train without the graph, or "
             "give the optimizer ordinary parameters that are frozen whole or not at all."
         )
-
-
-def _run_closure(closure: Callable[[], Any] | None, step: Step, stand_in: Optimizer) -> Any:
-    """Run the user's closure and the `when_ready` callbacks, and give the stand-in its pieces."""
-    loss = closure() if closure else None
-    for callback in step.when_ready:
-        callback()
-    if step.pieces:
-        _fill_stand_in(stand_in, step)
-    return loss
 
 
 def _fill_stand_in(stand_in: Optimizer, step: Step) -> None:
@@ -244,18 +273,22 @@ def _fill_stand_in(stand_in: Optimizer, step: Step) -> None:
         # Tensors on their first step get a group of their own, as fused SGD fails on a mix.
         with_state: list[Tensor] = []
         without_state: list[Tensor] = []
-        for param in group["params"]:
-            pieces = step.pieces.get(param)
-            if pieces is None:
-                if param.grad is None:
-                    continue
-                pieces = {param: step.optimizer.state[param]}
-            for piece, state in pieces.items():
-                stand_in.state[piece] = state
-                if state:
-                    with_state.append(piece)
-                else:
-                    without_state.append(piece)
-        for params in (with_state, without_state):
-            if params:
-                stand_in.param_groups.append({**group, "params": params})
+        for tensor, state in _tensors_to_step(step, group["params"]):
+            stand_in.state[tensor] = state
+            if state:
+                with_state.append(tensor)
+            else:
+                without_state.append(tensor)
+        for tensors in (with_state, without_state):
+            if tensors:
+                stand_in.param_groups.append({**group, "params": tensors})
+
+
+def _tensors_to_step(step: Step, params: list[Tensor]) -> Iterator[tuple[Tensor, State]]:
+    """Each parameter's pieces, or else the parameter itself if it has a gradient, with states."""
+    for param in params:
+        pieces = step.pieces.get(param)
+        if pieces is not None:
+            yield from pieces.items()
+        elif param.grad is not None:
+            yield param, step.optimizer.state[param]
