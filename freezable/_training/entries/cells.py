@@ -31,15 +31,49 @@ from .region import Region
 #: A marker at the bottom of a cell's stack: the user had switched `requires_grad` off for these
 #: entries. The parameter's flag cannot record that, because it may be on for other entries. Stored
 #: pickles contain the string "hand", so it must not change.
-BY_HAND = Freeze("hand", False, False)
+OFF_BY_HAND_MARKER = Freeze(by="hand", eval=False, was_trainable=False)
+#: The values of `eval=`, ordered by how firmly they ask for eval mode.
+_EVALS_WEAKEST_FIRST = (False, None, True)
 
 
 class Cell(NamedTuple):
     """Entries that have the same stack of freezes."""
 
     region: Region
-    #: The `flag` of each is unused. The parameter's record has the one that `unfreeze` restores.
+    #: Their `was_trainable` is unused. `unfreeze` restores the one in the parameter's record.
     freezes: tuple[Freeze, ...]
+
+    @property
+    def is_off_by_hand(self) -> bool:
+        """Whether the user had switched these entries off, and they stay so with no freezes."""
+        return OFF_BY_HAND_MARKER in self.freezes
+
+    @property
+    def freezes_without_marker(self) -> tuple[Freeze, ...]:
+        """The freezes that calls have made, which excludes `OFF_BY_HAND_MARKER`."""
+        return tuple(freeze for freeze in self.freezes if freeze != OFF_BY_HAND_MARKER)
+
+    @property
+    def strongest_eval(self) -> bool | None:
+        """The strongest `eval` of its freezes, or False if it has none."""
+        evals = [freeze.eval for freeze in self.freezes]
+        return max(evals, key=_EVALS_WEAKEST_FIRST.index, default=False)
+
+
+class LocalShard(NamedTuple):
+    """The part of a tensor that this rank has. Unless the tensor is sharded, that is all of it."""
+
+    tensor: Tensor
+    #: The frozen entries, as a region of that part.
+    frozen: Region
+
+
+class RowsToStep(NamedTuple):
+    """Whole rows that an optimizer is about to step."""
+
+    rows: Region
+    #: The entries in them that must not move, such as rows that trained earlier.
+    frozen: Region
 
 
 class Cells:
@@ -53,79 +87,76 @@ class Cells:
     """
 
     #: Whether this process has ever had any. Until then, a step need not look for them.
-    in_use = False
+    any_created = False
 
     def __init__(self, cells: Iterable[Cell]) -> None:
-        # A freeze, a loaded state and a pickle all come through here.
-        if not Cells.in_use:
-            from .watch import watch_entries  # here, because that file imports this one
-
-            watch_entries()
-            Cells.in_use = True
-        self.cells = sorted(cells, key=lambda cell: len(cell.freezes))
-        self.shape = self.cells[0].region.shape
+        _start_watching_once()  # a freeze, a loaded state and a pickle all come through here
+        self.as_list = sorted(cells, key=lambda cell: len(cell.freezes))
+        self.least_frozen = self.as_list[0]
+        self.shape = self.least_frozen.region.shape
         #: How many freezes the least frozen entries have.
-        self.fewest = len(self.cells[0].freezes)
-        still = [cell.region for cell in self.cells if len(cell.freezes) > self.fewest]
+        self.fewest = len(self.least_frozen.freezes)
+        more_frozen = [cell.region for cell in self.as_list if len(cell.freezes) > self.fewest]
         #: What stays still while the flag is on.
-        self.frozen = Region.union(self.shape, still)
+        self.frozen = Region.union(self.shape, more_frozen)
         #: What is frozen in each shard that was asked about, by its offsets and sizes.
-        self._shards: dict[object, Region] = {}
-        self._last_rows: tuple[Region, Region] | None = None
+        self._frozen_by_shard: dict[object, Region] = {}
+        self._last_rows_to_step: RowsToStep | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         plain = []
-        for region, freezes in self.cells:
+        for region, freezes in self.as_list:
             plain.append((region.to_data(), [(freeze.by, freeze.eval) for freeze in freezes]))
         return restore_cells, (self.shape, plain, PICKLE_VERSION)
+
+    @property
+    def is_frozen_whole_by_index(self) -> bool:
+        """Whether an index has frozen all entries alike, which is the only way to have one cell."""
+        return len(self.as_list) == 1
 
     def protect(self, param: Tensor) -> None:
         """Zero the gradient of the parameter's frozen entries, now and after each backward pass."""
         # This hook comes first, since the user's own may clip the gradient or take a step.
-        add_gradient_hook(param, MASK_GRADIENT, _mask_new_gradient, first=True)
+        add_gradient_hook(param, MASK_GRADIENT, _after_gradient_accumulated, first=True)
         if self.shape == param.shape:  # otherwise the next backward pass refuses the parameter
-            mask_gradient(param)
+            zero_frozen_gradient(param)
 
     @functools.cached_property
     def digest(self) -> int:
         """A 24-bit hash of what is frozen, for ranks to compare. It is 0 only if nothing is."""
+        if not self.frozen:
+            return 0
         data = repr(self.frozen.to_data()).encode()
-        number = int.from_bytes(hashlib.sha256(data).digest()[:3], "big")
-        return max(number, 1) if self.frozen else 0
+        first_24_bits = int.from_bytes(hashlib.sha256(data).digest()[:3], "big")
+        return max(first_24_bits, 1)
 
     @functools.cached_property
     def trainable_rows(self) -> Region:
         """The rows in which some entry trains."""
         return (~self.frozen).rows()
 
-    def stepped_rows(self, rows: Region) -> tuple[Region, Region]:
-        """`rows`, which an optimizer is about to step, and the frozen entries in them.
+    def rows_to_step(self, rows: Region) -> RowsToStep:
+        """These rows, together with the frozen entries in them.
 
-        Equal rows give the same two objects as last time. Those already have their masks and
-        indices on the device, so the step need not send them again and wait for the transfer.
+        The last result is cached. Its regions already have their masks and indices on the device,
+        so the next step need not send them again and wait for the transfer.
         """
-        if self._last_rows is None or self._last_rows[0] != rows:
-            frozen_in_rows = self.frozen if rows.is_everything() else self.frozen & rows
-            self._last_rows = (rows, frozen_in_rows)
-        return self._last_rows
+        last = self._last_rows_to_step
+        if last is not None and last.rows == rows:
+            return last
+        frozen_in_rows = self.frozen if rows.is_everything() else self.frozen & rows
+        self._last_rows_to_step = RowsToStep(rows, frozen_in_rows)
+        return self._last_rows_to_step
 
-    def shared_freezes(self) -> tuple[Freeze, ...]:
-        """The freezes of the parameter as a whole, which are as many as every entry has."""
-        eval = self._shared_eval()
-        return tuple(freeze._replace(eval=eval) for freeze in self.cells[0].freezes)
+    def whole_param_freezes(self) -> tuple[Freeze, ...]:
+        """The freezes that the parameter has as a whole, for code that knows nothing of cells.
 
-    def _shared_eval(self) -> bool | None:
-        """The `eval` of the parameter as a whole.
-
-        Each cell takes the strongest `eval` of its freezes, and the whole takes that of the weakest
-        cell. True is stronger than None, and None than False.
+        A parameter is only as frozen as its least frozen cell, so they are that cell's. Likewise it
+        asks for eval mode only as firmly as every cell does.
         """
-        evals_by_cell = [{freeze.eval for freeze in cell.freezes} for cell in self.cells]
-        if any(evals <= {False} for evals in evals_by_cell):
-            return False
-        if all(True in evals for evals in evals_by_cell):
-            return True
-        return None
+        evals = [cell.strongest_eval for cell in self.as_list]
+        weakest = min(evals, key=_EVALS_WEAKEST_FIRST.index)
+        return tuple(freeze._replace(eval=weakest) for freeze in self.least_frozen.freezes)
 
     def check_shape(self, param: Tensor, name: str = "a parameter") -> None:
         """Refuse a parameter that has been resized since its entries were frozen."""
@@ -136,39 +167,48 @@ class Cells:
                 "its entries again. Resize before you freeze."
             )
 
-    def frozen_here(self, tensor: Any) -> tuple[Region, Tensor]:
-        """The frozen region of this rank's part of `tensor`, and that part.
-
-        `tensor` has the parameter's shape, as its gradient does. Unless it is sharded, the part is
-        all of it.
-        """
+    def local_shard(self, tensor: Any) -> LocalShard:
+        """This rank's part of `tensor`, which has the parameter's shape, as its gradient does."""
         self.check_shape(tensor)
         if not is_sharded(tensor):
-            return self.frozen, tensor
+            return LocalShard(tensor, self.frozen)
         # A `DTensor` describes the one shard that this rank has.
         (chunk,) = tensor.__create_chunk_list__()
-        place = (chunk.offsets, chunk.sizes)
-        if place not in self._shards:
-            self._shards[place] = self.frozen.within(*place)
-        return self._shards[place], tensor.detach().to_local()
+        key = (chunk.offsets, chunk.sizes)
+        if key not in self._frozen_by_shard:
+            self._frozen_by_shard[key] = self.frozen.in_shard(chunk.offsets, chunk.sizes)
+        return LocalShard(tensor.detach().to_local(), self._frozen_by_shard[key])
 
     def frozen_values(self, param: Tensor) -> Any:
-        """A list of tensors that change if and only if a frozen entry does."""
-        region, local = self.frozen_here(param.detach())
-        return region.read(local)
+        """A list of tensors that change if and only if a frozen entry on this rank does."""
+        shard = self.local_shard(param.detach())
+        return shard.frozen.values_in(shard.tensor)
+
+
+def _start_watching_once() -> None:
+    """Install the process-wide hooks that frozen entries need, unless they are there already."""
+    if Cells.any_created:
+        return
+    from .watch import watch_entries  # here, because that file imports this one
+
+    watch_entries()
+    Cells.any_created = True
 
 
 def restore_cells(shape: tuple[int, ...], plain: list[Any], version: int = 2) -> Cells:
     """Unpickle what `Cells.__reduce__` has stored. `version` says how to read each `eval`."""
     cells = []
-    for data, freezes in plain:
-        stack = tuple(Freeze(by, upgrade_saved_eval(eval, version), False) for by, eval in freezes)
-        cells.append(Cell(Region.from_data(shape, data), stack))
+    for region_data, stored_freezes in plain:
+        freezes = tuple(
+            Freeze(by, upgrade_saved_eval(eval, version), was_trainable=False)
+            for by, eval in stored_freezes
+        )
+        cells.append(Cell(Region.from_data(shape, region_data), freezes))
     return Cells(cells)
 
 
 def cells_of(param: Tensor) -> Cells | None:
-    """The parameter's cells, or None if it is frozen whole, with no index, or not at all."""
+    """The parameter's cells. It has none if it is not frozen, or was frozen without an index."""
     record = record_of(param)
     return record.entry_freezes if record else None  # type: ignore[return-value]
 
@@ -181,28 +221,34 @@ def frozen_entries(param: Tensor) -> int:
     if not cells:
         return 0
     cells.check_shape(param)
-    return cells.frozen.size
-
-
-def real_freezes(freezes: tuple[Freeze, ...]) -> tuple[Freeze, ...]:
-    """These freezes without `BY_HAND`, which no call of this package has made."""
-    return tuple(freeze for freeze in freezes if freeze != BY_HAND)
+    return cells.frozen.num_entries
 
 
 def set_cells(param: Tensor, record: Record, cells: Cells | None) -> None:
-    """Give a parameter's record new cells, or none.
+    """Give a parameter's record new cells, and the freezes that follow from them, or no cells.
 
-    Call this inside an `Edit`, and set the flags too. The edit's listeners add the hooks.
+    This is one step of a call such as `freeze`, whose `Edit` can roll it back. The caller sets
+    `requires_grad`. When the edit finishes, a listener calls `Cells.protect`.
     """
     if cells:
-        record.freezes = cells.shared_freezes()
-        old = cells_of(param)
-        if param.grad is not None and not (old and old.frozen == cells.frozen):
-            param.grad = param.grad.clone()  # entries will be zeroed, and a rollback needs them
+        record.freezes = cells.whole_param_freezes()
+        _spare_gradient_for_rollback(param, cells.frozen)
     record.entry_freezes = cells
 
 
-def mask_gradient(param: Tensor) -> None:
+def _spare_gradient_for_rollback(param: Tensor, will_be_frozen: Region) -> None:
+    """Replace the gradient by a copy if the frozen region is about to change.
+
+    `Cells.protect` will zero that region in place, and a rollback puts the original tensor back.
+    """
+    if param.grad is None:
+        return
+    old_cells = cells_of(param)
+    if old_cells is None or old_cells.frozen != will_be_frozen:
+        param.grad = param.grad.clone()
+
+
+def zero_frozen_gradient(param: Tensor) -> None:
     """Zero the gradient of frozen entries, so that clipping does not count it."""
     cells = cells_of(param)
     grad = param.grad
@@ -210,17 +256,17 @@ def mask_gradient(param: Tensor) -> None:
         return
     cells.check_shape(param)
     if grad.is_sparse:
-        param.grad = _masked_sparse(grad, cells.frozen)
+        param.grad = _sparse_with_zeros(grad, cells.frozen)
     else:
-        frozen, local = cells.frozen_here(grad)
-        frozen.zero(local)
+        shard = cells.local_shard(grad)
+        shard.frozen.zero_in(shard.tensor)
 
 
-def _masked_sparse(grad: Tensor, frozen: Region) -> Tensor:
+def _sparse_with_zeros(grad: Tensor, frozen: Region) -> Tensor:
     """A sparse gradient, coalesced, with zeros for the values that it has of frozen entries."""
     grad = grad.coalesce()
     sparse_dims = grad.sparse_dim()
-    mask = frozen.mask(grad.device)
+    mask = frozen.mask_on(grad.device)
     # The indices reach into the sparse dimensions, so the mask needs their full sizes.
     mask = mask.expand(*grad.shape[:sparse_dims], *mask.shape[sparse_dims:])
     is_frozen_value = mask[tuple(grad.indices())]
@@ -228,8 +274,8 @@ def _masked_sparse(grad: Tensor, frozen: Region) -> Tensor:
     return grad
 
 
-def _mask_new_gradient(param: Tensor) -> None:
-    """The gradient hook of a parameter with frozen entries."""
+def _after_gradient_accumulated(param: Tensor) -> None:
+    """Zero the frozen entries of the gradient that autograd has just given to the parameter."""
     grad = param.grad
     if grad is None:
         return
@@ -237,7 +283,7 @@ def _mask_new_gradient(param: Tensor) -> None:
     may_be_shared = grad.is_sparse or (not is_sharded(grad) and has_other_users(grad))
     if may_be_shared:
         param.grad = grad.clone()
-    mask_gradient(param)
+    zero_frozen_gradient(param)
 
 
 def cells_to_data(cells: Cells, names: Mapping[object, str]) -> dict[str, Any]:
@@ -246,12 +292,13 @@ def cells_to_data(cells: Cells, names: Mapping[object, str]) -> dict[str, Any]:
     `names` maps each freeze's `by` to the path of that module.
     """
     parts = []
-    for region, freezes in cells.cells:
-        part = region.to_data()
+    for cell in cells.as_list:
+        part = cell.region.to_data()
         part["freezes"] = [
-            {"by": names.get(freeze.by), "eval": freeze.eval} for freeze in real_freezes(freezes)
+            {"by": names.get(freeze.by), "eval": freeze.eval}
+            for freeze in cell.freezes_without_marker
         ]
-        if BY_HAND in freezes:
+        if cell.is_off_by_hand:
             part["off_by_hand"] = True
         parts.append(part)
     return {"shape": list(cells.shape), "parts": parts}
@@ -266,17 +313,23 @@ def cells_from_data(data: Mapping[str, Any], owner: Callable[[Any], object]) -> 
         regions = [Region.from_data(data["shape"], part) for part in data["parts"]]
     except (ValueError, LookupError):
         return None
-    if not regions or not all(regions):
-        return None
-    union = Region.union(data["shape"], regions)
-    if not union.is_everything():
-        return None
-    if sum(region.size for region in regions) != union.size:  # some of them overlap
+    if not _is_partition(regions):
         return None
     cells = []
     for region, part in zip(regions, data["parts"]):
-        freezes = tuple(Freeze(owner(stored), stored["eval"], False) for stored in part["freezes"])
+        freezes = tuple(
+            Freeze(owner(stored), stored["eval"], was_trainable=False) for stored in part["freezes"]
+        )
         if part.get("off_by_hand"):
-            freezes = (BY_HAND, *freezes)
+            freezes = (OFF_BY_HAND_MARKER, *freezes)
         cells.append(Cell(region, freezes))
     return Cells(cells)
+
+
+def _is_partition(regions: list[Region]) -> bool:
+    """Whether each entry of the tensor is in exactly one of the regions, and none is empty."""
+    if not regions or not all(regions):
+        return False
+    union = Region.union(regions[0].shape, regions)
+    some_overlap = sum(region.num_entries for region in regions) != union.num_entries
+    return union.is_everything() and not some_overlap

@@ -49,35 +49,53 @@ def _checked_part(part: Any) -> Any:
     """One part of an index. A list or a tensor is copied, so that later writes do not reach it."""
     if part is ... or type(part) is int:
         return part
-    wrong = TypeError(
+    if isinstance(part, slice):
+        if not _has_whole_bounds(part):
+            raise _not_an_index(part)
+        return part
+    tensor = _as_cpu_tensor(part)
+    if tensor.dtype == torch.bool and tensor.dim() > 0:
+        return tensor.clone()
+    is_empty = tensor.numel() == 0  # torch makes a tensor of floats of `[]`
+    if tensor.dtype in (torch.int32, torch.int64) or is_empty:
+        return tensor.to(torch.int64, copy=True)
+    raise _not_an_index(part)
+
+
+def _has_whole_bounds(part: slice) -> bool:
+    """Whether its start and its stop are each a whole number or None."""
+    try:
+        slice(part.start, part.stop).indices(0)
+    except (TypeError, ValueError, RuntimeError):
+        return False
+    return True
+
+
+def _as_cpu_tensor(part: Any) -> Tensor:
+    """A part of an index as a tensor. A sharded one is gathered from all ranks."""
+    try:
+        whole = part.full_tensor() if is_sharded(part) else part
+        return torch.as_tensor(whole, device="cpu")
+    except (TypeError, ValueError, RuntimeError):
+        raise _not_an_index(part) from None
+
+
+def _not_an_index(part: Any) -> TypeError:
+    return TypeError(
         f"{reprlib.repr(part)} is not an index. Pass a slice, whole numbers, a boolean mask, or a "
         "tuple of these."
     )
-    try:
-        if isinstance(part, slice):
-            slice(part.start, part.stop).indices(0)  # raises unless both are whole numbers or None
-            return part
-        if is_sharded(part):
-            part = part.full_tensor()
-        tensor = torch.as_tensor(part, device="cpu")
-    except (TypeError, ValueError, RuntimeError):
-        raise wrong from None
-    if tensor.dtype == torch.bool and tensor.dim():
-        return tensor.clone()
-    if tensor.dtype in (torch.int32, torch.int64) or not tensor.numel():  # `[]` becomes floats
-        return tensor.to(torch.int64, copy=True)
-    raise wrong
 
 
-def region_of(param: nn.Parameter, index: Any, name: str) -> Region:
-    """What `param[index]` picks. The name is for messages."""
-    problem = _problem(param)
+def region_picked_by(param: nn.Parameter, index: Any, name: str) -> Region:
+    """The entries that `param[index]` picks. `name` is the parameter's, for messages."""
+    problem = _why_not_indexable(param)
     if problem:
         raise FreezableError(f"Cannot pick entries of {name!r}: {problem}")
     shape = tuple(param.shape)
     parts = index if isinstance(index, tuple) else (index,)
     try:
-        region = _pick(shape, parts)
+        region = _region_of_index(shape, parts)
     except (IndexError, ValueError, TypeError) as error:
         raise FreezableError(
             f"The index does not fit {name!r}, of shape {shape}: {error}."
@@ -90,36 +108,36 @@ def region_of(param: nn.Parameter, index: Any, name: str) -> Region:
     return region
 
 
-def _pick(shape: tuple[int, ...], parts: tuple[Any, ...]) -> Region:
+def _region_of_index(shape: tuple[int, ...], parts: tuple[Any, ...]) -> Region:
     """What the index `parts` picks of a tensor of this shape."""
     if len(parts) == 1:
-        rows = _pick_rows(shape, parts[0])
+        rows = _rows_of_simple_index(shape, parts[0])
         if rows is not None:
             return rows
         if _looks_like_integer_mask(shape, parts[0]):
             raise IndexError("these zeros and ones would be read as rows. For a mask, use .bool()")
     with torch.device("cpu"):  # for the tensors that indexing makes of lists, too
-        mask = torch.zeros(_indexed_shape(shape, parts), dtype=torch.bool)
+        mask = torch.zeros(_mask_shape_for(shape, parts), dtype=torch.bool)
         mask[parts] = True
     return Region.of_mask(shape, mask)
 
 
-def _pick_rows(shape: tuple[int, ...], index: Any) -> Region | None:
+def _rows_of_simple_index(shape: tuple[int, ...], index: Any) -> Region | None:
     """The rows that a plain slice, a number or a list of numbers picks, without building a mask.
 
     Returns None for any other index, and for numbers that are out of range.
     """
-    height = shape[0]
+    num_rows = shape[0]
     if isinstance(index, slice) and index.step in (None, 1):
-        rows = range(height)[index]
+        rows = range(num_rows)[index]
         if not rows:
-            return Region(shape)
-        return Region(shape, (rows.start, rows.stop))
+            return Region.empty(shape)
+        return Region.of_ranges(shape, [(rows.start, rows.stop)])
     if type(index) is int:
         index = [index]
-    if isinstance(index, list) and all(-height <= row < height for row in index):
-        starts = [row % height for row in index]
-        return Region.of_ranges(shape, [(start, start + 1) for start in starts])
+    if isinstance(index, list) and all(-num_rows <= row < num_rows for row in index):
+        non_negative = [row % num_rows for row in index]
+        return Region.of_ranges(shape, [(row, row + 1) for row in non_negative])
     return None
 
 
@@ -127,12 +145,16 @@ def _looks_like_integer_mask(shape: tuple[int, ...], index: Any) -> bool:
     """Whether it has the parameter's shape and only zeros and ones, but is not boolean."""
     if not isinstance(index, Tensor) or index.shape != shape or index.dtype == torch.bool:
         return False
-    # `[0, 1]` may well mean two rows. A longer one would have to name a row twice.
-    return index.numel() > 2 and torch.equal(index, index.bool().long())
+    if index.numel() <= 2:
+        return False  # `[0, 1]` may well mean two rows. A longer one would name a row twice.
+    return torch.equal(index, index.bool().long())
 
 
-def _indexed_shape(shape: tuple[int, ...], parts: tuple[Any, ...]) -> tuple[int, ...]:
-    """The leading dimensions that an index reaches. Its mask is constant along the others."""
+def _mask_shape_for(shape: tuple[int, ...], parts: tuple[Any, ...]) -> tuple[int, ...]:
+    """The leading dimensions that an index reaches. Its mask is constant along the others.
+
+    For the shape `(10, 4, 3)` and the index `[:, 0]`, that is `(10, 4)`.
+    """
     if any(part is ... for part in parts):
         return shape
     dims = 0
@@ -142,18 +164,24 @@ def _indexed_shape(shape: tuple[int, ...], parts: tuple[Any, ...]) -> tuple[int,
     return shape[: max(dims, 1)]
 
 
-def _problem(param: nn.Parameter) -> str | None:
+def _why_not_indexable(param: nn.Parameter) -> str | None:
     """Why no entries of this parameter can be picked, and what to do about it. None if they can."""
     if nn.parameter.is_lazy(param):
         return "it is lazy, and has no shape yet. Run one forward pass first."
-    wrapper = taken_over_by(param)  # FSDP1, if it has taken the parameter over
-    if wrapper:
-        return f"{wrapper.name} steps a copy of it. Freeze it whole, or use DDP or FSDP2."
-    # A quantised subclass keeps its data in other tensors. `size` counts the values that a
-    # parameter stands for, which differs from `numel` if it is packed or partitioned.
-    stored_apart = is_wrapper_subclass(param) and not is_sharded(param)
-    if stored_apart or param.layout is not torch.strided or size(param) != param.numel():
+    engine = taken_over_by(param)  # such as FSDP1 or DeepSpeed
+    if engine:
+        return f"{engine.name} steps a copy of it. Freeze it whole, or use DDP or FSDP2."
+    if not _stores_each_entry(param):
         return "it is sparse, quantised or partitioned. Freeze it whole."
     if param.dim() == 0 or param.numel() == 0:
         return "it is a scalar, or empty. Select it whole."
     return None
+
+
+def _stores_each_entry(param: nn.Parameter) -> bool:
+    """Whether it has one element for each value that it stands for, as a dense tensor does."""
+    if is_wrapper_subclass(param) and not is_sharded(param):
+        return False  # a quantised subclass keeps its data in other tensors
+    if param.layout is not torch.strided:
+        return False
+    return size(param) == param.numel()  # these differ if it is packed or partitioned

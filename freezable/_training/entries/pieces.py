@@ -4,12 +4,11 @@ For one call, a parameter is cut so that all entries of a piece have the same fr
 selector picks a piece whole or not at all. If rows 0 to 5 of ten are frozen, then
 `unfreeze(model, "weight[4:8]")` works on four pieces: rows 0 to 3, 4 and 5, 6 and 7, and 8 and 9.
 
-A piece is an empty parameter with a record of its own, so every rule for parameters applies to
-entries too. Afterwards, the pieces that have equal freezes are joined into one `Cell`.
+Each piece gets a *stand-in*, an empty parameter with a record of its own, so that every rule for
+parameters applies to entries too. Afterwards, pieces with equal freezes are joined into one `Cell`.
 
 A parameter's *record* has its stack of *freezes*, one for each call that froze it. A *cell* is a
-set of entries with the same stack. A *flag* is a `requires_grad`: the *lasting* one applies once
-every `as_frozen()` has ended, and the *unfrozen* one once all freezes are undone too.
+set of entries with the same stack. A *block* is the temporary freeze of a `with as_frozen()`.
 """
 
 import functools
@@ -21,12 +20,13 @@ from torch import Tensor, nn
 
 from ..._core.edit import Edit, cut_into_pieces
 from ..._core.record import Freeze, Record
-from ..._selectors import Match, Pieces, Selection
+from ..._selectors import Match, Selection
 from ..._torch.tree import ties_pending_from_loader
 from ..optim.step import watch_steps
-from .cells import BY_HAND, Cell, Cells, cells_of, real_freezes, set_cells
-from .index import region_of
-from .region import Region, overlay
+from .cells import OFF_BY_HAND_MARKER, Cell, Cells, cells_of, set_cells
+from .index import region_picked_by
+from .overlay import overlay
+from .region import Region
 
 
 class _Pick(NamedTuple):
@@ -42,8 +42,14 @@ class _Piece(NamedTuple):
     region: Region
     #: The empty parameter that `freeze` and `unfreeze` work on in their place.
     stand_in: nn.Parameter
+    #: The record of the stand-in.
     record: Record
+    #: The selectors whose index covers these entries.
     picked_by: list[Match]
+
+    @property
+    def trains_once_unfrozen(self) -> bool:
+        return self.record.trains_once_unfrozen(self.stand_in)
 
 
 class _CutParameter(NamedTuple):
@@ -53,82 +59,109 @@ class _CutParameter(NamedTuple):
     record: Record
     pieces: list[_Piece]
     #: Whether a selector of this call has an index on it.
-    was_picked: bool
+    is_indexed: bool
 
 
 @cut_into_pieces.register
 def _cut_into_pieces(edit: Edit, selections: Sequence[Selection]) -> Callable[[], None]:
     """Put pieces in the place of parameters, and return the function that joins them again.
 
-    `edit` is the call in progress. Both its records and its `selections` are given the pieces.
+    `edit` is the call in progress. The first of its `selections` says what it freezes or unfreezes.
+    A second one is its `eval=`, which can have no index.
     """
-    watch_steps()
-    picks = _find_picks(edit, selections[0])  # a second one, for `eval=`, can have no index
-    cuts = {}
+    watch_steps()  # frozen entries need our hook around each optimizer's step
+    picks_by_param = _find_picks(edit, selections[0])
+    cuts = []
     for param, record in edit.records.items():
-        if record.entry_freezes or param in picks:
-            pieces = _cut(param, record, picks.get(param, []))
-            cuts[param] = _CutParameter(param, record, pieces, was_picked=param in picks)
+        is_indexed = param in picks_by_param
+        if is_indexed or cells_of(param):
+            pieces = _cut(param, record, picks_by_param.get(param, []))
+            cuts.append(_CutParameter(param, record, pieces, is_indexed))
+    _swap_in_stand_ins(edit, cuts)
+    _tell_selections_of_stand_ins(selections, cuts)
+    return functools.partial(_join_all, cuts)
 
-    # Each parameter's pieces, and for each selector with an index, the pieces that it picks.
-    stand_ins: Pieces = {}
-    picked: dict[Match, Pieces] = {}
-    for param, cut in cuts.items():
-        del edit.records[param]
-        stand_ins[param] = [piece.stand_in for piece in cut.pieces]
+
+def _swap_in_stand_ins(edit: Edit, cuts: list[_CutParameter]) -> None:
+    """Have the call work on the stand-ins, and no longer on the parameters that were cut."""
+    for cut in cuts:
+        del edit.records[cut.param]
         for piece in cut.pieces:
             edit.records[piece.stand_in] = piece.record
-            for match in piece.picked_by:
-                by_param = picked.setdefault(match, {})
-                by_param.setdefault(param, []).append(piece.stand_in)
-    for selection in selections:
-        selection.add_pieces(stand_ins, picked)
 
-    return functools.partial(_join_all, list(cuts.values()))
+
+def _tell_selections_of_stand_ins(
+    selections: Sequence[Selection], cuts: list[_CutParameter]
+) -> None:
+    """Give them each parameter's stand-ins, and those that each selector with an index picks."""
+    stand_ins = {cut.param: [piece.stand_in for piece in cut.pieces] for cut in cuts}
+    stand_ins_by_match: dict[Match, dict[Tensor, list[nn.Parameter]]] = {}
+    for cut in cuts:
+        for piece in cut.pieces:
+            for match in piece.picked_by:
+                by_param = stand_ins_by_match.setdefault(match, {})
+                by_param.setdefault(cut.param, []).append(piece.stand_in)
+    for selection in selections:
+        selection.add_pieces(stand_ins, stand_ins_by_match)
 
 
 def _find_picks(edit: Edit, selection: Selection) -> dict[Tensor, list[_Pick]]:
     """For each parameter, what the selectors with an index pick of it."""
     # Parameters that a loader has yet to tie are picked together.
-    ties = {param: tied for tied in ties_pending_from_loader(edit.tree) for param in tied}
+    tied_group_of = {
+        param: group for group in ties_pending_from_loader(edit.tree) for param in group
+    }
     picks: dict[Tensor, list[_Pick]] = {}
     for match in selection.indexed:
         for hit in match.hits:
             param = selection.paths.objects[hit]
             name = selection.paths.names[hit]
-            region = region_of(param, match.index, name)
+            region = region_picked_by(param, match.index, name)
             cells = cells_of(param)
             if cells:
                 cells.check_shape(param, repr(name))
-            for tied in ties.get(param, [param]):
+            for tied in tied_group_of.get(param, [param]):
                 picks.setdefault(tied, []).append(_Pick(match, region))
     return picks
 
 
 def _cut(param: Tensor, record: Record, picks: list[_Pick]) -> list[_Piece]:
     """Cut a parameter along the borders of its cells and of the picks."""
-    known = cells_of(param)
-    cells = known.cells if known else [Cell(Region.everything(param.shape), record.freezes)]
+    cells = _cells_or_whole(param, record)
     fewest_freezes = min(len(cell.freezes) for cell in cells)
     regions = [cell.region for cell in cells] + [pick.region for pick in picks]
 
     pieces = []
-    for region, positions in overlay(regions[0].shape, regions):
+    for part in overlay(regions[0].shape, regions):
         # Each entry lies in exactly one cell, and the cells come first in `regions`.
-        cell_position, *pick_positions = sorted(positions)
-        freezes = cells[cell_position].freezes
-        picked_by = [picks[position - len(cells)].match for position in pick_positions]
-
-        stand_in = _empty_parameter(param.dtype)
-        own_record = Record(real_freezes(freezes))
-        trains_once_unfrozen = record.trains_once_unfrozen(param) and BY_HAND not in freezes
-        own_record.set_trains_once_unfrozen(stand_in, trains_once_unfrozen)
-        # While a parameter's flag is on, its cells with the fewest freezes train.
-        stand_in.requires_grad = (
-            record.trains_outside_blocks(param) and len(freezes) == fewest_freezes
-        )
-        pieces.append(_Piece(region, stand_in, own_record, picked_by))
+        cell_index, *indices_of_picks = sorted(part.inside)
+        cell = cells[cell_index]
+        picked_by = [picks[index - len(cells)].match for index in indices_of_picks]
+        is_least_frozen = len(cell.freezes) == fewest_freezes
+        stand_in, its_record = _make_stand_in(param, record, cell, is_least_frozen=is_least_frozen)
+        pieces.append(_Piece(part.region, stand_in, its_record, picked_by))
     return pieces
+
+
+def _cells_or_whole(param: Tensor, record: Record) -> list[Cell]:
+    """The parameter's cells. If it has none, all its entries count as one."""
+    cells = cells_of(param)
+    if cells:
+        return cells.as_list
+    return [Cell(Region.everything(param.shape), record.freezes)]
+
+
+def _make_stand_in(
+    param: Tensor, param_record: Record, cell: Cell, *, is_least_frozen: bool
+) -> tuple[nn.Parameter, Record]:
+    """An empty parameter and its record, which are frozen just as this cell of `param` is."""
+    stand_in = _empty_parameter(param.dtype)
+    record = Record(cell.freezes_without_marker)
+    trains_once_unfrozen = param_record.trains_once_unfrozen(param) and not cell.is_off_by_hand
+    record.set_trains_once_unfrozen(stand_in, trains_once_unfrozen)
+    # While a parameter's `requires_grad` is on, its cells with the fewest freezes train.
+    stand_in.requires_grad = param_record.trains_outside_blocks(param) and is_least_frozen
+    return stand_in, record
 
 
 def _empty_parameter(dtype: torch.dtype) -> nn.Parameter:
@@ -143,50 +176,63 @@ def _join_all(cuts: list[_CutParameter]) -> None:
 
 def _join(cut: _CutParameter) -> None:
     """Write what the call has done to the pieces into the parameter and its record."""
-    param, record, pieces, was_picked = cut
-    flag = any(piece.stand_in.requires_grad for piece in pieces)
-    trains_once_unfrozen = any(
-        piece.record.trains_once_unfrozen(piece.stand_in) for piece in pieces
-    )
-    cells = _merge_into_cells(pieces, trains_once_unfrozen)
+    param, record = cut.param, cut.record
+    some_piece_trains = any(piece.stand_in.requires_grad for piece in cut.pieces)
+    some_trains_once_unfrozen = any(piece.trains_once_unfrozen for piece in cut.pieces)
 
-    record.freezes = cells[0].freezes
-    # With only one cell, the freezes in the record usually say it all.
-    needs_cells = len(cells) > 1 or _is_frozen_by_index(cells[0], cells_of(param), was_picked)
-    set_cells(param, record, Cells(cells) if needs_cells else None)
-    record.frozen_on_meta = param.is_meta
-    record.set_trains_once_unfrozen(param, trains_once_unfrozen)
-    record.set_trains_outside_blocks(param, flag)
-    if record.freezes and not flag:
-        param.grad = None
+    _store_cells(cut, _merge_into_cells(cut.pieces, some_trains_once_unfrozen))
+    record.frozen_on_meta = param.is_meta  # if so, the tensor that is loaded for it stays frozen
+    record.set_trains_once_unfrozen(param, some_trains_once_unfrozen)
+    record.set_trains_outside_blocks(param, some_piece_trains)
+    if record.freezes and not some_piece_trains:
+        param.grad = None  # or momentum and weight decay would go on moving it
 
 
-def _merge_into_cells(pieces: list[_Piece], trains_once_unfrozen: bool) -> list[Cell]:
-    """One cell for each stack of freezes. `trains_once_unfrozen` is that of the whole parameter."""
-    regions: dict[tuple[Freeze, ...], list[Region]] = {}
+def _merge_into_cells(pieces: list[_Piece], param_trains_once_unfrozen: bool) -> list[Cell]:
+    """One cell for each different stack of freezes that the pieces have."""
+    regions_by_stack: dict[tuple[Freeze, ...], list[Region]] = {}
     for piece in pieces:
-        # A cell does not use the flags of its freezes, so they must not tell two stacks apart.
-        freezes = tuple(freeze._replace(was_trainable=False) for freeze in piece.record.freezes)
-        # This piece would stay off with no freezes, which the parameter's one flag cannot say.
-        if trains_once_unfrozen and not piece.record.trains_once_unfrozen(piece.stand_in):
-            freezes = (BY_HAND, *freezes)
-        regions.setdefault(freezes, []).append(piece.region)
+        stack = _stack_for_cell(piece, param_trains_once_unfrozen)
+        regions_by_stack.setdefault(stack, []).append(piece.region)
     shape = pieces[0].region.shape
-    return [Cell(Region.union(shape, parts), freezes) for freezes, parts in regions.items()]
+    return [
+        Cell(Region.union(shape, regions), stack) for stack, regions in regions_by_stack.items()
+    ]
 
 
-def _is_frozen_by_index(whole: Cell, before: Cells | None, was_picked: bool) -> bool:
-    """Whether an index has frozen all of a parameter.
+def _stack_for_cell(piece: _Piece, param_trains_once_unfrozen: bool) -> tuple[Freeze, ...]:
+    """The piece's freezes, in the form in which a cell keeps them."""
+    # A cell does not use `was_trainable`, so that must not tell two stacks apart.
+    stack = tuple(freeze._replace(was_trainable=False) for freeze in piece.record.freezes)
+    # With all freezes undone, only the marker would keep this piece off while the others train.
+    is_off_by_hand = param_trains_once_unfrozen and not piece.trains_once_unfrozen
+    if is_off_by_hand:
+        return (OFF_BY_HAND_MARKER, *stack)
+    return stack
 
-    Such a parameter keeps its one cell, `whole`, so that a resize is refused: the index would not
-    cover added rows. `before` has its cells before this call, and `was_picked` says whether this
-    call has an index on it.
-    """
-    if not whole.freezes:
+
+def _store_cells(cut: _CutParameter, cells: list[Cell]) -> None:
+    """Put the cells in the parameter's record, or just their freezes if it needs no cells."""
+    if len(cells) > 1:
+        set_cells(cut.param, cut.record, Cells(cells))
+        return
+    (only_cell,) = cells
+    if _is_frozen_by_index(cut, only_cell.freezes):
+        # The cell is kept so that a resize is refused, as the index would not cover added rows.
+        set_cells(cut.param, cut.record, Cells(cells))
+    else:
+        cut.record.freezes = only_cell.freezes
+        set_cells(cut.param, cut.record, None)
+
+
+def _is_frozen_by_index(cut: _CutParameter, freezes: tuple[Freeze, ...]) -> bool:
+    """Whether a parameter whose entries now all have these freezes owes them to an index."""
+    if not freezes:
         return False
-    if was_picked:
+    if cut.is_indexed:
         return True
-    # An earlier index may have done so. Then its freeze is still the first in the only cell.
-    if before is None or len(before.cells) != 1:
+    # The index of an earlier call counts for as long as its freeze is at the bottom of the stack.
+    old_cells = cells_of(cut.param)
+    if old_cells is None or not old_cells.is_frozen_whole_by_index:
         return False
-    return before.cells[0].freezes[:1] == whole.freezes[:1]
+    return old_cells.least_frozen.freezes[:1] == freezes[:1]

@@ -13,17 +13,17 @@ import math
 import operator
 from bisect import bisect
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property, reduce
+from functools import cached_property
 from itertools import pairwise
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._torch.tensors import pack_bits_
 
-#: Up to this many ranges of rows go slice by slice. More are quicker through one mask.
-_FEW_RANGES = 8
+#: Up to this many ranges of rows are read and written as slices. For more, one mask is quicker.
+_MAX_SLICES = 8
 
 
 class Region:
@@ -40,19 +40,24 @@ class Region:
         self.edges = list(edges)
         #: On the CPU, and of size 1 in each dimension along which it is constant.
         self._mask = mask
-        self._on_device: dict[torch.device, Tensor] = {}
-        self._row_numbers: dict[torch.device, Tensor] = {}
+        self._masks_by_device: dict[torch.device, Tensor] = {}
+        self._row_numbers_by_device: dict[torch.device, Tensor] = {}
+
+    @staticmethod
+    def empty(shape: Sequence[int]) -> "Region":
+        return Region(shape, edges=[])
 
     @staticmethod
     def everything(shape: Sequence[int]) -> "Region":
-        return Region(shape, (0, shape[0]))
+        return Region(shape, edges=[0, shape[0]])
 
     @staticmethod
     def of_ranges(shape: Sequence[int], ranges: Iterable[tuple[int, int]]) -> "Region":
         """The rows in these `(start, stop)` ranges, which may come in any order, and overlap."""
         edges: list[int] = []
         for start, stop in sorted(ranges):
-            if edges and start <= edges[-1]:
+            touches_last_range = bool(edges) and start <= edges[-1]
+            if touches_last_range:
                 edges[-1] = max(edges[-1], stop)
             else:
                 edges += (start, stop)
@@ -68,22 +73,22 @@ class Region:
         missing_dims = len(shape) - mask.dim()
         mask = mask.reshape(*mask.shape, *[1] * missing_dims)
         for dim in range(1, mask.dim()):
-            mask = _squeezed(mask, dim)
+            mask = _collapsed_if_constant(mask, dim)
         varies_within_rows = mask.numel() > len(mask)
         if varies_within_rows:
-            return Region(shape, mask=_squeezed(mask, 0).clone())
-        # An edge is a row that differs from the one before, with unpicked rows around the tensor.
-        is_picked = mask.flatten().expand(shape[0])
-        outside = mask.new_zeros(1)
-        is_edge = is_picked.diff(prepend=outside, append=outside)
-        return Region(shape, is_edge.nonzero().flatten().tolist())
+            return Region(shape, mask=_collapsed_if_constant(mask, 0).clone())
+        is_picked_row = mask.flatten().expand(shape[0])
+        return Region(shape, edges=_edges_of(is_picked_row))
 
     @staticmethod
     def union(shape: Sequence[int], regions: Sequence["Region"]) -> "Region":
-        """As `|` over all of them, but with one pass for all their ranges."""
-        ranges = (pair for one in regions for pair in zip(one.edges[::2], one.edges[1::2]))
-        masks = (one for one in regions if one._mask is not None)
-        return reduce(operator.or_, masks, Region.of_ranges(shape, ranges))
+        """The entries that are in any of these regions. All their ranges are merged in one pass."""
+        ranges = [pair for region in regions for pair in region.ranges]
+        result = Region.of_ranges(shape, ranges)
+        for region in regions:
+            if region.is_mask:
+                result |= region
+        return result
 
     def __and__(self, other: "Region") -> "Region":
         return self._combine(other, operator.and_)
@@ -109,8 +114,9 @@ class Region:
             # A row is inside a range if an odd number of edges lie at or before it.
             in_self = bisect(self.edges, row) % 2
             in_other = bisect(other.edges, row) % 2
-            was_inside = len(edges) % 2
-            if keep(in_self, in_other) != was_inside:
+            keeps_this_row = keep(in_self, in_other)
+            kept_previous_row = len(edges) % 2
+            if keeps_this_row != kept_previous_row:
                 edges.append(row)
         return Region(self.shape, edges)
 
@@ -119,21 +125,36 @@ class Region:
             return False
         if self._mask is None and other._mask is None:
             return self.edges == other.edges
-        return not self._combine(other, operator.ne)
+        in_only_one = self._combine(other, operator.ne)
+        return not in_only_one
 
     def __bool__(self) -> bool:
         return bool(self.edges) or self._mask is not None
 
     @property
-    def height(self) -> int:
+    def is_mask(self) -> bool:
+        """Whether it has only a part of some row, and so is kept as a mask and not as ranges."""
+        return self._mask is not None
+
+    @property
+    def ranges(self) -> list[tuple[int, int]]:
+        """The `(start, stop)` of each range of rows. A mask has none."""
+        return list(zip(self.edges[::2], self.edges[1::2]))
+
+    @property
+    def is_one_range(self) -> bool:
+        return len(self.edges) == 2  # its start and its stop
+
+    @property
+    def num_rows(self) -> int:
         """How many rows the ranges have."""
-        return sum(self.edges[1::2]) - sum(self.edges[::2])
+        starts, stops = self.edges[::2], self.edges[1::2]
+        return sum(stops) - sum(starts)
 
     @cached_property
-    def size(self) -> int:
-        """How many entries it has."""
+    def num_entries(self) -> int:
         if self._mask is None:
-            return self.height * math.prod(self.shape[1:])
+            return self.num_rows * math.prod(self.shape[1:])
         # Each element of the mask stands for all the entries that it broadcasts to.
         return int(self._mask.count_nonzero()) * math.prod(self.shape) // self._mask.numel()
 
@@ -141,27 +162,27 @@ class Region:
         """The whole of each row that has an entry here."""
         if self._mask is None:
             return self
-        return Region.of_mask(self.shape, self._mask.flatten(1).any(1))
+        row_has_entry = self._mask.flatten(start_dim=1).any(dim=1)
+        return Region.of_mask(self.shape, row_has_entry)
 
-    def within(self, offsets: Sequence[int], shape: Sequence[int]) -> "Region":
+    def in_shard(self, offsets: Sequence[int], shard_shape: Sequence[int]) -> "Region":
         """What lies in the shard with these offsets and this shape, as a region of that shard."""
-        if 0 in shape:
-            return Region(shape)
+        if 0 in shard_shape:
+            return Region.empty(shard_shape)
         if self._mask is None:
-            inside = self & Region(self.shape, (offsets[0], offsets[0] + shape[0]))
-            return Region(shape, [row - offsets[0] for row in inside.edges])
+            first_row = offsets[0]
+            shard_rows = Region.of_ranges(self.shape, [(first_row, first_row + shard_shape[0])])
+            inside = self & shard_rows
+            return Region(shard_shape, edges=[row - first_row for row in inside.edges])
         mask = self._mask
-        for dim, (start, length) in enumerate(zip(offsets, shape)):
-            if mask.shape[dim] > 1:
+        for dim, (start, length) in enumerate(zip(offsets, shard_shape)):
+            is_broadcast = mask.shape[dim] == 1
+            if not is_broadcast:
                 mask = mask.narrow(dim, start, length)
-        return Region.of_mask(shape, mask)
+        return Region.of_mask(shard_shape, mask)
 
-    def mask(self, device: torch.device | None = None) -> Tensor:
-        """A mask that broadcasts to the tensor. It is kept for each device that is named."""
-        if device is not None:
-            if device not in self._on_device:
-                self._on_device[device] = self.mask().to(device)
-            return self._on_device[device]
+    def mask(self) -> Tensor:
+        """A mask on the CPU that broadcasts to the tensor, also if this is kept as ranges."""
         if self._mask is not None:
             return self._mask
         # A row is inside a range if an odd number of edges lie at or before it.
@@ -169,144 +190,122 @@ class Region:
         is_edge[self.edges] = 1
         edges_so_far = is_edge.cumsum(0)[:-1]
         is_inside = edges_so_far % 2 == 1
-        return is_inside.view(-1, *[1] * (len(self.shape) - 1))
+        ones_for_other_dims = [1] * (len(self.shape) - 1)
+        return is_inside.view(-1, *ones_for_other_dims)
 
-    def row_numbers(self, device: torch.device) -> Tensor:
-        """An index of the rows in the ranges. It is kept, since making it waits for the device."""
-        if device not in self._row_numbers:
-            self._row_numbers[device] = self.mask().flatten().nonzero().flatten().to(device)
-        return self._row_numbers[device]
+    def mask_on(self, device: torch.device) -> Tensor:
+        """`mask()` on this device. It is cached, since sending it waits for the device."""
+        if device not in self._masks_by_device:
+            self._masks_by_device[device] = self.mask().to(device)
+        return self._masks_by_device[device]
+
+    def row_numbers_on(self, device: torch.device) -> Tensor:
+        """The numbers of the rows in the ranges, as a tensor. It is cached, as `mask_on` is."""
+        if device not in self._row_numbers_by_device:
+            row_numbers = self.mask().flatten().nonzero().flatten()
+            self._row_numbers_by_device[device] = row_numbers.to(device)
+        return self._row_numbers_by_device[device]
 
     @cached_property
-    def slices(self) -> list[slice] | None:
-        """The ranges of rows, if this is just a few of those."""
-        if self._mask is not None or len(self.edges) > 2 * _FEW_RANGES:
-            return None
-        return list(map(slice, self.edges[::2], self.edges[1::2]))
+    def _uses_slices(self) -> bool:
+        """Whether tensors are read and written slice by slice, and not through a mask."""
+        return not self.is_mask and len(self.edges) // 2 <= _MAX_SLICES
 
-    def zero(self, tensor: Tensor) -> None:
+    @cached_property
+    def _slices(self) -> list[slice]:
+        return [slice(start, stop) for start, stop in self.ranges]
+
+    def zero_in(self, tensor: Tensor) -> None:
         """Set these entries of `tensor` to zero. Multiplying by zero would turn an inf into NaN."""
-        if self.slices is None:
-            tensor.masked_fill_(self.mask(tensor.device), 0)
-            return
-        for rows in self.slices:
-            tensor[rows].zero_()
+        if self._uses_slices:
+            for rows in self._slices:
+                tensor[rows].zero_()
+        else:
+            tensor.masked_fill_(self.mask_on(tensor.device), 0)
 
-    def read(self, tensor: Tensor) -> list[Tensor]:
+    def values_in(self, tensor: Tensor) -> list[Tensor]:
         """The values of these entries in `tensor`.
 
         A few ranges give one view each. Any other region gives one tensor of the full shape, with
         zeros for the other entries.
         """
-        if self.slices is None:
-            return [torch.where(self.mask(tensor.device), tensor, 0)]
-        return [tensor[rows] for rows in self.slices]
+        if self._uses_slices:
+            return [tensor[rows] for rows in self._slices]
+        return [torch.where(self.mask_on(tensor.device), tensor, 0)]
 
-    def copy(self, tensor: Tensor) -> list[Tensor]:
-        """Copies of these entries, for `write`. With no `slices`, it is quickest to copy all."""
-        if self.slices is None:
-            return [tensor.clone()]
-        return [part.clone() for part in self.read(tensor)]
+    def copy_values_in(self, tensor: Tensor) -> list[Tensor]:
+        """Copies from which `write_into` can restore these entries of `tensor`."""
+        if self._uses_slices:
+            return [tensor[rows].clone() for rows in self._slices]
+        return [tensor.clone()]  # this is quicker than picking the entries out
 
-    def write(self, tensor: Tensor, values: list[Tensor]) -> None:
-        """Put back what `read` or `copy` gave."""
-        if self.slices is None:
-            torch.where(self.mask(tensor.device), values[0], tensor, out=tensor)
-            return
-        for rows, value in zip(self.slices, values):
-            tensor[rows] = value
+    def write_into(self, tensor: Tensor, values: list[Tensor]) -> None:
+        """Set these entries of `tensor` to what `values_in` or `copy_values_in` returned."""
+        if self._uses_slices:
+            for rows, value in zip(self._slices, values):
+                tensor[rows] = value
+        else:
+            (full_tensor,) = values
+            torch.where(self.mask_on(tensor.device), full_tensor, tensor, out=tensor)
 
     def to_data(self) -> dict[str, Any]:
-        """The region as plain data, for saving. A mask takes one bit an entry, lowest bit first."""
+        """The region as plain data, for saving.
+
+        Ranges give their edges, as in `{"rows": [0, 2, 7, 10]}`. A mask gives its own shape, and
+        its bits in base64, lowest bit first. So `{"mask": "BQ==", "shape": [1, 3]}` is the first
+        and the last of three columns.
+        """
         if self._mask is None:
             return {"rows": list(self.edges)}
-        packed = pack_bits_(self._mask.flatten().clone())
-        return {
-            "mask": base64.b64encode(bytes(packed.tolist())).decode(),
-            "shape": list(self._mask.shape),
-        }
+        return {"mask": _encode_mask(self._mask), "shape": list(self._mask.shape)}
 
     @staticmethod
     def from_data(shape: Sequence[int], data: Any) -> "Region":
         """Read what `to_data` wrote. Raises a ValueError if it is no region of this shape."""
         if "rows" in data:
-            edges = data["rows"]
-            # Edges come in pairs, and rise strictly within 0 to `shape[0]`.
-            with_bounds = [-1, *edges, shape[0] + 1]
-            if len(edges) % 2 or not all(low < high for low, high in pairwise(with_bounds)):
-                raise ValueError(edges)
-            return Region(shape, edges)
-        for length, whole in zip(data["shape"], shape, strict=True):
-            if length not in (1, whole):
+            _check_edges(data["rows"], num_rows=shape[0])
+            return Region(shape, edges=data["rows"])
+        for mask_length, tensor_length in zip(data["shape"], shape, strict=True):
+            if mask_length not in (1, tensor_length):  # it would not broadcast
                 raise ValueError(data["shape"])
         return Region.of_mask(shape, _decode_mask(data["mask"], data["shape"]))
 
 
+def _edges_of(is_picked_row: Tensor) -> list[int]:
+    """The rows that differ from the one before. `[False, True, True]` gives `[1, 3]`."""
+    unpicked = is_picked_row.new_zeros(1)
+    is_edge = is_picked_row.diff(prepend=unpicked, append=unpicked)
+    return is_edge.nonzero().flatten().tolist()
+
+
+def _check_edges(edges: list[int], num_rows: int) -> None:
+    """Raise a ValueError unless the edges come in pairs, and rise within 0 to `num_rows`."""
+    between_bounds = [-1, *edges, num_rows + 1]
+    if len(edges) % 2 != 0:
+        raise ValueError(edges)
+    if not all(low < high for low, high in pairwise(between_bounds)):
+        raise ValueError(edges)
+
+
+def _encode_mask(mask: Tensor) -> str:
+    """The mask's bits in base64, eight to a byte with the lowest first."""
+    packed = pack_bits_(mask.flatten().clone())  # it overwrites its argument
+    return base64.b64encode(bytes(packed.tolist())).decode()
+
+
 def _decode_mask(text: str, shape: Sequence[int]) -> Tensor:
-    """The mask of this shape whose bits `text` has in base64."""
+    """The mask of this shape for which `_encode_mask` gave `text`."""
     packed = bytearray(base64.b64decode(text))
-    count = math.prod(shape)
-    if len(packed) != (count + 7) // 8:
+    num_bits = math.prod(shape)
+    num_bytes = (num_bits + 7) // 8
+    if len(packed) != num_bytes:
         raise ValueError(text)
     shifts = torch.arange(8, dtype=torch.uint8, device="cpu")
     bits = (torch.frombuffer(packed, dtype=torch.uint8)[:, None] >> shifts) & 1
-    return bits.flatten()[:count].bool().view(shape)
+    return bits.flatten()[:num_bits].bool().view(shape)
 
 
-#: Some entries, and the positions in `overlay`'s `regions` of the regions that contain them.
-Overlap: TypeAlias = tuple[Region, tuple[int, ...]]
-
-
-def overlay(shape: Sequence[int], regions: Sequence[Region]) -> list[Overlap]:
-    """Cut a tensor into the fewest parts that each lie wholly inside or outside each region."""
-    # The parts that lie in none of the masks so far, and those that lie in one or more.
-    unmasked = _overlay_rows(shape, regions)
-    masked: list[Overlap] = []
-    masks_so_far = Region(shape)
-    for i, region in enumerate(regions):
-        is_mask = bool(region) and not region.edges
-        if not is_mask:
-            continue
-        if masked and region & masks_so_far:  # most masks do not overlap, and skip this
-            inside, outside = _split(masked, region, i)
-            masked = inside + outside
-        inside, unmasked = _split(unmasked, region, i)
-        masked += inside
-        masks_so_far |= region
-    return masked + unmasked
-
-
-def _overlay_rows(shape: Sequence[int], regions: Sequence[Region]) -> list[Overlap]:
-    """`overlay` for the regions that are ranges, in one pass down the rows. Masks are left out."""
-    # For each row that is an edge, the positions of the regions that start or stop there.
-    crossed: dict[int, set[int]] = {0: set(), shape[0]: set()}
-    for i, region in enumerate(regions):
-        for row in region.edges:
-            crossed.setdefault(row, set()).add(i)
-    edges_by_positions: dict[tuple[int, ...], list[int]] = {}
-    within: set[int] = set()
-    for start, stop in pairwise(sorted(crossed)):
-        within ^= crossed[start]  # enter the regions that start here, and leave those that stop
-        positions = tuple(sorted(within))
-        edges_by_positions.setdefault(positions, []).extend((start, stop))
-    return [(Region(shape, edges), positions) for positions, edges in edges_by_positions.items()]
-
-
-def _split(parts: list[Overlap], region: Region, i: int) -> tuple[list[Overlap], list[Overlap]]:
-    """Cut the parts into what lies inside the region, whose position is `i`, and what outside."""
-    inside: list[Overlap] = []
-    outside: list[Overlap] = []
-    for part, positions in parts:
-        common = part & region
-        if common:
-            inside.append((common, (*positions, i)))
-        rest = part - region
-        if rest:
-            outside.append((rest, positions))
-    return inside, outside
-
-
-def _squeezed(mask: Tensor, dim: int) -> Tensor:
+def _collapsed_if_constant(mask: Tensor, dim: int) -> Tensor:
     """The mask with size 1 in this dimension if it is constant along it, and otherwise as it is."""
     first = mask.narrow(dim, 0, 1)
     return first if torch.equal(mask, first.expand_as(mask)) else mask

@@ -4,7 +4,7 @@
 
     "freezable": {"version": 1, "rows": [32000, 32100]}
 
-with the rows at which those ranges start and stop. It is saved in one of two ways:
+This *note* has the rows at which those ranges start and stop. The state has two saved forms:
 
 - While the parameter has frozen entries, its tensors are called `exp_avg_by_rows` and so on, since
   a fused optimizer without our hook would write beyond their end.
@@ -14,7 +14,7 @@ with the rows at which those ranges start and stop. It is saved in one of two wa
 
 import contextlib
 from collections import OrderedDict
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,14 +25,17 @@ from ..optim.step import State
 from .cells import cells_of
 from .region import Region
 
-KEY = "freezable"
+ROW_STATE_KEY = "freezable"
 _VERSION = 1
 #: Added to the name of a tensor that is saved with only some rows.
-_SUFFIX = "_by_rows"
+_BY_ROWS_SUFFIX = "_by_rows"
 #: On an optimizer whose `state_dict` has our hook.
-_HOOKED = "_freezable_saves_rows"
-#: Any other tensor in the state is someone else's, such as a wrapper's, and is left alone.
-_PER_ENTRY = ("momentum_buffer", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+_HAS_SAVE_HOOK = "_freezable_saves_rows"
+#: torch's tensors with a value for each entry. Any other, such as a wrapper's, is left alone.
+_PER_ENTRY_NAMES = ("momentum_buffer", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+#: Saved as `momentum_buffer` while the real one has another name. SGD without our hook fails on
+#: this value, whereas with none it would silently start its momentum anew.
+_FAILS_IN_PLAIN_SGD = False
 
 
 class _StateByRows(State):
@@ -51,98 +54,134 @@ class _StateByRows(State):
         return OrderedDict, (), None, None, iter(saved.items())
 
 
-def prepare_saving(optimizer: Optimizer, param: Tensor) -> State:
-    """Make this parameter's state safe to save and to copy, and return it."""
+def any_row_state(optimizer: Optimizer) -> bool:
+    """Whether any of the optimizer's state has our note, as that for only some rows does."""
+    for state in optimizer.state.values():
+        if isinstance(state, dict) and ROW_STATE_KEY in state:
+            return True
+    return False
+
+
+def has_row_state(optimizer: Optimizer, param: Tensor) -> bool:
+    """Whether the optimizer's state for this parameter is for only some of its rows."""
+    return ROW_STATE_KEY in optimizer.state.get(param, ())
+
+
+def ensure_row_state_can_be_saved(optimizer: Optimizer, param: Tensor) -> None:
+    """Have `state_dict()`, copies and pickles give this parameter's state in its saved form.
+
+    This may replace the dict in `optimizer.state[param]`.
+    """
     if type(optimizer.state[param]) is not _StateByRows:
         optimizer.state[param] = _StateByRows(optimizer.state[param], param)
-    if _HOOKED not in vars(optimizer):
-        optimizer.register_state_dict_post_hook(_save_all, prepend=True)
-        vars(optimizer)[_HOOKED] = True
-    state: State = optimizer.state[param]
-    return state
+    if _HAS_SAVE_HOOK not in vars(optimizer):
+        optimizer.register_state_dict_post_hook(_convert_state_dict, prepend=True)
+        vars(optimizer)[_HAS_SAVE_HOOK] = True
 
 
-def extend_state(state: State, param: Tensor, wanted: Region) -> Region:
+def add_rows_to_state(state: State, param: Tensor, wanted: Region) -> Region:
     """Add the rows `wanted` to a parameter's optimizer state, in place, starting from zeros.
 
     Returns all the rows that the state is then for.
     """
-    tensors = _tensors(state)
-    if not tensors:  # a first step, or plain SGD
+    tensors = _per_entry_tensors(state)
+    if not tensors:  # a first step, or SGD without momentum
         return wanted
-    if KEY not in state:  # plain torch's state, which is for all rows
+    if ROW_STATE_KEY not in state:  # plain torch's state, which is for all rows
         return Region.everything(param.shape)
-    check_version("This optimizer state was saved", state[KEY]["version"], _VERSION)
-    present, rows = _present_and_trained_rows(state, tensors, param)
-    if rows != wanted:
-        rows |= wanted
-    if rows != present:
-        tensors = {name: _with_rows(old, present, rows, param) for name, old in tensors.items()}
-    state.update(tensors, **{KEY: _describe(rows)})  # in one call, in case of a Ctrl-C
+    check_version("This optimizer state was saved", state[ROW_STATE_KEY]["version"], _VERSION)
+
+    allocated, trained = _rows_of_state(state, tensors, param)
+    # On most steps the two are equal, and comparing is far quicker than taking a union.
+    needed = trained if trained == wanted else trained | wanted
+    if needed != allocated:
+        tensors = {
+            name: _with_other_rows(tensor, allocated, needed, param)
+            for name, tensor in tensors.items()
+        }
+    _store_tensors(state, tensors, needed)
+    return needed
+
+
+def _store_tensors(state: State, tensors: dict[str, Tensor], rows: Region) -> None:
+    """Put these tensors in the state under torch's names, and note that they are for `rows`."""
+    # This is one call, so that a Ctrl-C cannot leave new tensors with the old note.
+    state.update({**tensors, ROW_STATE_KEY: _note_of(rows)})
     for name in tensors:  # a loaded state still has them under their saved names
-        state.pop(name + _SUFFIX, None)
-    store_rows(state, rows)
-    return rows
+        state.pop(name + _BY_ROWS_SUFFIX, None)
+    if rows.is_everything():  # then it is plain torch's state, which has no note
+        del state[ROW_STATE_KEY]
 
 
-def _present_and_trained_rows(
-    state: State, tensors: dict[str, Tensor], param: Tensor
-) -> tuple[Region, Region]:
-    """The rows that the state's tensors have, and those of them that have ever trained.
+class _RowsOfState(NamedTuple):
+    """Which rows a state is for. The two differ after loading a state that was saved whole."""
 
-    The two differ after loading a state that was saved whole.
-    """
-    rows = _stored_rows(state, param)
-    if rows and _are_whole(tensors, param):
+    #: The rows that its tensors have.
+    allocated: Region
+    #: Those of them that have ever trained.
+    trained: Region
+
+
+def _rows_of_state(state: State, tensors: dict[str, Tensor], param: Tensor) -> _RowsOfState:
+    """Compare the state's note with its `tensors`, and refuse it if they disagree."""
+    noted = _noted_rows(state, param)
+    if noted and _are_whole(tensors, param):
         everything = Region.everything(param.shape)
-        others = ~rows
-        if any(part.any() for tensor in tensors.values() for part in others.read(tensor)):
-            return everything, everything  # plain torch has trained the other rows since
-        return everything, rows
-    if _have_rows(tensors, rows):
-        return rows, rows
+        if _any_nonzero_in(~noted, tensors):  # plain torch has trained the other rows since
+            return _RowsOfState(allocated=everything, trained=everything)
+        return _RowsOfState(allocated=everything, trained=noted)
+    if _have_just_rows(tensors, noted):
+        return _RowsOfState(allocated=noted, trained=noted)
     raise FreezableError(
         "The optimizer's state is for some rows of a parameter, and does not fit one of shape "
         f"{tuple(param.shape)}. Build the model as the run that saved this state did."
     )
 
 
-def store_rows(state: State, rows: Region) -> None:
+def _any_nonzero_in(region: Region, tensors: dict[str, Tensor]) -> bool:
+    return any(part.any() for tensor in tensors.values() for part in region.values_in(tensor))
+
+
+def note_rows(state: State, rows: Region) -> None:
     """Note in the state which rows it is for. State for all rows is plain torch's, with no note."""
-    if _tensors(state) and not rows.is_everything():  # plain SGD keeps no state
-        state[KEY] = _describe(rows)
+    if _per_entry_tensors(state) and not rows.is_everything():  # SGD may keep no state
+        state[ROW_STATE_KEY] = _note_of(rows)
     else:
-        state.pop(KEY, None)
+        state.pop(ROW_STATE_KEY, None)
 
 
-def _describe(rows: Region) -> dict[str, Any]:
+def _note_of(rows: Region) -> dict[str, Any]:
     return {"version": _VERSION, "rows": list(rows.edges)}
 
 
-def _stored_rows(state: State, param: Tensor) -> Region:
+def _noted_rows(state: State, param: Tensor) -> Region:
     """The rows that the state says it is for. Empty if the parameter does not have those rows."""
     with contextlib.suppress(ValueError, LookupError, TypeError):
-        return Region.from_data(param.shape, state[KEY])
-    return Region(param.shape)
+        return Region.from_data(param.shape, state[ROW_STATE_KEY])
+    return Region.empty(param.shape)
 
 
-def _tensors(state: State) -> dict[str, Tensor]:
+def _per_entry_tensors(state: State) -> dict[str, Tensor]:
     """The state's tensors with a value for each entry, by torch's names however they were saved."""
-    found = {name: state.get(name + _SUFFIX, state.get(name)) for name in _PER_ENTRY}
-    return {name: value for name, value in found.items() if isinstance(value, Tensor)}
+    tensors = {}
+    for name in _PER_ENTRY_NAMES:
+        value = state.get(name + _BY_ROWS_SUFFIX, state.get(name))
+        if isinstance(value, Tensor):
+            tensors[name] = value
+    return tensors
 
 
 def _are_whole(tensors: dict[str, Tensor], param: Tensor) -> bool:
     return all(tensor.shape == param.shape for tensor in tensors.values())
 
 
-def _have_rows(tensors: dict[str, Tensor], rows: Region) -> bool:
+def _have_just_rows(tensors: dict[str, Tensor], rows: Region) -> bool:
     """Whether there are rows, and each tensor has the shape of just those."""
-    shape = (rows.height, *rows.shape[1:])
+    shape = (rows.num_rows, *rows.shape[1:])
     return bool(rows) and all(tensor.shape == shape for tensor in tensors.values())
 
 
-def _with_rows(tensor: Tensor, old: Region, new: Region, param: Tensor) -> Tensor:
+def _with_other_rows(tensor: Tensor, old: Region, new: Region, param: Tensor) -> Tensor:
     """A new state tensor for the rows `new` of `param`, from one that is for the rows `old`.
 
     Rows in both keep their values, and added rows are zeros.
@@ -150,40 +189,57 @@ def _with_rows(tensor: Tensor, old: Region, new: Region, param: Tensor) -> Tenso
     if new.is_everything():  # a fused optimizer needs the parameter's own strides
         result = torch.zeros_like(param, dtype=tensor.dtype, device=tensor.device)
     else:
-        result = tensor.new_zeros(new.height, *param.shape[1:])
-    in_old = old.mask().flatten()
-    in_new = new.mask().flatten()
-    # The rows that both have, as a mask over the rows of each tensor.
-    sources = in_new[in_old].to(tensor.device)
-    targets = in_old[in_new].to(tensor.device)
-    result[targets] = tensor[sources]
+        result = tensor.new_zeros(new.num_rows, *param.shape[1:])
+    # These two are masks over the parameter's rows.
+    is_old = old.mask().flatten()
+    is_new = new.mask().flatten()
+    # The rows that both have, as a mask over the rows of `tensor`, and over those of `result`.
+    shared_in_tensor = is_new[is_old].to(tensor.device)
+    shared_in_result = is_old[is_new].to(tensor.device)
+    result[shared_in_result] = tensor[shared_in_tensor]
     return result
 
 
-def _save_all(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+def _convert_state_dict(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     """The hook after `optimizer.state_dict()`. It puts each state by rows in its saved form."""
     # `saved` has numbers in place of parameters, but the very same dicts of state.
-    params = {id(state): param for param, state in optimizer.state.items()}
-    for key, state in saved["state"].items():
-        if id(state) not in params:
+    param_by_state_id = {id(state): param for param, state in optimizer.state.items()}
+    for number, state in saved["state"].items():
+        param = param_by_state_id.get(id(state))
+        if param is None:
             continue
-        if type(state) is _StateByRows or "rows" in state.get(KEY, ()):
-            saved["state"][key] = _as_saved(state, params[id(state)])
+        # A flat parameter's state has a note under the same key, but with no "rows" in it.
+        if type(state) is _StateByRows or "rows" in state.get(ROW_STATE_KEY, ()):
+            saved["state"][number] = _as_saved(state, param)
 
 
 def _as_saved(state: State, param: Tensor) -> State:
     """A copy of the state in one of the two saved forms that this file's docstring describes."""
-    tensors = _tensors(state)
-    if KEY not in state or _are_whole(tensors, param):
+    tensors = _per_entry_tensors(state)
+    if ROW_STATE_KEY not in state or _are_whole(tensors, param):
         return dict(state)
+    rows = _noted_rows(state, param)
+    has_frozen_entries = cells_of(param) is not None
+    can_be_made_whole = _have_just_rows(tensors, rows)
+    if has_frozen_entries or not can_be_made_whole:
+        return _saved_by_rows(state, tensors)
+    return _saved_whole(state, tensors, rows, param)
+
+
+def _saved_by_rows(state: State, tensors: dict[str, Tensor]) -> State:
+    """A copy of the state in which these tensors have names that plain torch does not know."""
     saved = {name: value for name, value in state.items() if name not in tensors}
-    rows = _stored_rows(state, param)
-    # Tensors that do not fit their rows cannot be made whole, so they too are saved by rows.
-    if cells_of(param) or not _have_rows(tensors, rows):
-        if "momentum_buffer" in tensors:
-            saved["momentum_buffer"] = False  # without it, plain SGD would silently start anew
-        return saved | {name + _SUFFIX: tensor for name, tensor in tensors.items()}
+    if "momentum_buffer" in tensors:
+        saved["momentum_buffer"] = _FAILS_IN_PLAIN_SGD
     for name, tensor in tensors.items():
-        saved.pop(name + _SUFFIX, None)
-        saved[name] = _with_rows(tensor, rows, Region.everything(param.shape), param)
+        saved[name + _BY_ROWS_SUFFIX] = tensor
+    return saved
+
+
+def _saved_whole(state: State, tensors: dict[str, Tensor], rows: Region, param: Tensor) -> State:
+    """A copy of the state in which these tensors, which have only `rows`, are padded with zeros."""
+    saved = {name: value for name, value in state.items() if name not in tensors}
+    for name, tensor in tensors.items():
+        saved.pop(name + _BY_ROWS_SUFFIX, None)
+        saved[name] = _with_other_rows(tensor, rows, Region.everything(param.shape), param)
     return saved

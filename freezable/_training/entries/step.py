@@ -6,10 +6,11 @@ that have ever trained, and so keep state for those alone.
 
 A parameter's *cells* say which of its entries are frozen, and a `Region` is a set of entries. A
 `Step` is one call of an optimizer's `step`, to which each feature's `Planner` adds its work.
-A parameter's optimizer state has `KEY` in it if it is for only some rows.
+*Row state* is optimizer state for only some rows of a parameter, which may outlast its cells.
 """
 
 import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, optim
@@ -17,153 +18,179 @@ from torch.optim import Optimizer
 
 from ..._torch.private.fsdp import is_sharded, local_part
 from ..optim.groups import params_with_groups, parts_of
-from ..optim.step import Planner, State, Step, steps_like
-from .cells import Cells, cells_of, mask_gradient
+from ..optim.step import Planner, Step, steps_like
+from .cells import Cells, cells_of, zero_frozen_gradient
 from .region import Region
-from .row_state import KEY, extend_state, prepare_saving, store_rows
-from .watch import record_replacements, record_replacements_in
+from .row_state import (
+    add_rows_to_state,
+    any_row_state,
+    ensure_row_state_can_be_saved,
+    has_row_state,
+    note_rows,
+)
+from .watch import pass_cells_on_if_params_changed, pass_cells_to_new_params
 
-#: Their state starts from zeros at the first step, so rows can join later.
-_BY_ROWS = (optim.SGD, optim.Adam, optim.AdamW)
+#: These can keep row state. Their state starts from zeros, so rows can join at a later step.
+_ROW_STATE_OPTIMIZERS = (optim.SGD, optim.Adam, optim.AdamW)
 #: The keys of an optimizer's state under which a wrapper keeps copies of the weights. It pulls
 #: the weights towards those after the step, where no hook of torch's runs.
 SLOW_WEIGHTS: list[str] = []
 
 
-def _concerns(optimizer: Optimizer) -> bool:
-    """Whether the optimizer has a parameter with frozen entries, or state for only some rows.
+class _Affected(NamedTuple):
+    """A parameter that has frozen entries or row state."""
 
-    This is asked of every optimizer, so its time must not depend on other models.
+    param: Tensor
+    #: Whether the optimizer has it only as a part of a `FlatParameter`.
+    is_in_flat_vector: bool
+
+
+def _screen_optimizer(optimizer: Optimizer) -> bool:
+    """Catch up with replaced parameters, and return whether this optimizer needs `_plan_step`.
+
+    This runs before each step of every ordinary optimizer, so it is a cheaper test than
+    `_find_affected`. It need not look inside a flat vector, whose steps are planned in any case.
     """
     params = [param for group in optimizer.param_groups for param in group["params"]]
-    record_replacements_in(optimizer, params)  # a new parameter inherits the old one's cells
-    for state in optimizer.state.values():
-        if isinstance(state, dict) and KEY in state:
-            return True
-    return any(map(cells_of, params))
+    pass_cells_on_if_params_changed(optimizer, params)
+    return any_row_state(optimizer) or any(map(cells_of, params))
 
 
 def _plan_step(step: Step) -> None:
-    """Have `_prepare` run for this step, if possible once the gradients are final.
+    """Have `_protect_entries` run for this step, if possible once the gradients are final.
 
     torch's elementwise optimizers run the closure once and then update, so we can go in between.
-    With any other, such as LBFGS, we have to prepare now.
+    With any other, such as LBFGS, it has to run now.
     """
-    if not _affected(step.optimizer):
+    pass_cells_to_new_params()
+    if not _find_affected(step.optimizer):
         return
     if step.is_elementwise():
-        step.when_ready.append(functools.partial(_prepare, step, gradients_are_final=True))
+        step.when_ready.append(functools.partial(_protect_entries, step, gradients_are_final=True))
     else:
-        _prepare(step, gradients_are_final=False)
+        _protect_entries(step, gradients_are_final=False)
 
 
-def _affected(optimizer: Optimizer) -> list[tuple[Tensor, Tensor]]:
-    """Each parameter that has frozen entries or state for only some rows.
-
-    With it comes the tensor in the optimizer's groups: the parameter itself, or its flat vector.
-    """
-    record_replacements()  # a new parameter inherits the old one's cells
-    states = optimizer.state if steps_like(optimizer, *_BY_ROWS) else {}
-    if not (Cells.in_use or any(KEY in state for state in states.values())):
-        return []  # which saves a walk over the parts of a flat vector
-    return [
-        (param, given)
-        for given, _ in params_with_groups(optimizer)
-        for param in parts_of(given)
-        if cells_of(param) or KEY in states.get(param, ())
-    ]
+def _find_affected(optimizer: Optimizer) -> list[_Affected]:
+    """The optimizer's parameters with frozen entries or row state, also those in flat vectors."""
+    uses_row_state = steps_like(optimizer, *_ROW_STATE_OPTIMIZERS) and any_row_state(optimizer)
+    if not Cells.any_created and not uses_row_state:
+        return []  # this saves a walk over the parts of a flat vector
+    affected = []
+    for listed, _ in params_with_groups(optimizer):
+        for param in parts_of(listed):
+            if cells_of(param) or (uses_row_state and has_row_state(optimizer, param)):
+                affected.append(_Affected(param, is_in_flat_vector=param is not listed))
+    return affected
 
 
 @torch.no_grad()
-def _prepare(step: Step, gradients_are_final: bool) -> None:
-    """See to it that this step moves no frozen entry.
-
-    Unless `gradients_are_final`, a closure may yet give any trainable parameter a gradient.
-    """
-    by_rows = gradients_are_final and steps_like(step.optimizer, *_BY_ROWS)
-    for param, given in _affected(step.optimizer):
-        cells = cells_of(param)
-        state = step.optimizer.state.get(param)
-        if by_rows and state and KEY in state:  # it may have been loaded or copied
-            prepare_saving(step.optimizer, param)
-        may_get_gradient = param.requires_grad and not gradients_are_final
-        if param.grad is None and not may_get_gradient:
+def _protect_entries(step: Step, gradients_are_final: bool) -> None:
+    """See to it that this step moves no frozen entry."""
+    optimizer = step.optimizer
+    can_step_by_rows = gradients_are_final and steps_like(optimizer, *_ROW_STATE_OPTIMIZERS)
+    pass_cells_to_new_params()  # the closure may have replaced some
+    for param, is_in_flat_vector in _find_affected(optimizer):
+        if can_step_by_rows and has_row_state(optimizer, param):
+            # Loading or copying an optimizer leaves its row state in a plain dict.
+            ensure_row_state_can_be_saved(optimizer, param)
+        if not _may_be_stepped(param, gradients_are_final):
             continue
-        # A part of a flat vector, or a sharded parameter, keeps state for all its rows.
-        if by_rows and given is param and not is_sharded(param):
+        needs_state_for_all_rows = is_in_flat_vector or is_sharded(param)
+        if can_step_by_rows and not needs_state_for_all_rows:
             _step_by_rows(step, param)
-        elif cells:
-            mask_gradient(param)  # a gradient that the user assigned has not been through our hook
-            frozen, _ = cells.frozen_here(param.detach())
-            _keep_still(step, frozen, param)
-        if cells and isinstance(state, dict):
-            _pin_slow_weights(state, cells, param)
+        else:
+            _step_whole(step, param)
+        _pin_slow_weights(optimizer, param)
 
 
-def _pin_slow_weights(state: State, cells: Cells, param: Tensor) -> None:
-    """Write the frozen entries into the slow weights that a wrapper such as Lookahead keeps.
-
-    The wrapper pulls the parameter towards those, which would otherwise move frozen entries.
-    """
-    for key in SLOW_WEIGHTS:
-        if key in state:
-            region, local = cells.frozen_here(state[key])
-            region.write(local, cells.frozen_values(param))
+def _may_be_stepped(param: Tensor, gradients_are_final: bool) -> bool:
+    """Whether the parameter has a gradient, or may yet get one from the step's closure."""
+    if param.grad is not None:
+        return True
+    return param.requires_grad and not gradients_are_final
 
 
-def _keep_still(step: Step, region: Region, param: Tensor) -> None:
+def _step_whole(step: Step, param: Tensor) -> None:
+    """Let the optimizer step all of the parameter, and put its frozen entries back afterwards."""
+    cells = cells_of(param)
+    if cells is None:
+        return
+    zero_frozen_gradient(param)  # a gradient that the user assigned has not been through our hook
+    _restore_after_step(step, param, cells.local_shard(param.detach()).frozen)
+
+
+def _step_by_rows(step: Step, param: Tensor) -> None:
+    """Step only the rows that train or have state, and put back what is frozen in those."""
+    assert param.grad is not None
+    all_rows = Region.everything(param.shape)
+    cells = cells_of(param)
+    if cells is None:  # nothing is frozen any more, so its row state becomes ordinary state
+        add_rows_to_state(step.optimizer.state[param], param, all_rows)
+        return
+    cells.check_shape(param)
+    # A sparse gradient cannot be sliced, so then all rows are stepped.
+    wanted = all_rows if param.grad.is_sparse else cells.trainable_rows
+    rows_with_state = add_rows_to_state(step.optimizer.state[param], param, wanted)
+    to_step = cells.rows_to_step(rows_with_state)
+    if to_step.frozen:
+        zero_frozen_gradient(param)
+    if not to_step.rows.is_everything():
+        _substitute_rows(step, param, to_step.rows)
+    _restore_after_step(step, param, to_step.frozen)
+
+
+def _substitute_rows(step: Step, param: Tensor, rows: Region) -> None:
+    """Have the optimizer step a tensor of just these rows in place of the parameter."""
+    ensure_row_state_can_be_saved(step.optimizer, param)
+    state = step.optimizer.state[param]
+    piece = _piece_of_rows(step, param, rows)
+    step.pieces[param] = {piece: state}  # the optimizer gets `piece`, with this as its state
+    step.when_done.append(functools.partial(note_rows, state, rows))
+
+
+def _piece_of_rows(step: Step, param: Tensor, rows: Region) -> Tensor:
+    """These rows, with their gradient: as a view, or as a copy that the step then writes back."""
+    data = param.detach()
+    grad = param.grad
+    assert grad is not None
+    if rows.is_one_range and data.is_contiguous() and grad.is_contiguous():
+        start, stop = rows.ranges[0]
+        view = data[start:stop]
+        view.grad = grad[start:stop]
+        return view
+    row_numbers = rows.row_numbers_on(data.device)
+    copy = data[row_numbers].contiguous()
+    step.when_done.append(lambda: data.index_put_((row_numbers,), copy))
+    copy.grad = grad[row_numbers].contiguous()
+    return copy
+
+
+def _restore_after_step(step: Step, param: Tensor, region: Region) -> None:
     """Save the entries in `region` now, and put them back after the step.
 
     If the parameter is sharded, `region` refers to this rank's shard.
     """
-    saved = region.copy(local_part(param))
-    # The step may give the parameter new memory, by assigning its `data`.
-    step.when_done.append(lambda: region.write(local_part(param), saved))
+    saved = region.copy_values_in(local_part(param))
+    # `local_part` is called anew, since the step may assign new memory to the parameter's `data`.
+    step.when_done.append(lambda: region.write_into(local_part(param), saved))
 
 
-def _step_by_rows(step: Step, param: Tensor) -> None:
-    """Step only the rows that train or have state, and keep still what is frozen in those."""
-    assert param.grad is not None
+def _pin_slow_weights(optimizer: Optimizer, param: Tensor) -> None:
+    """Write the frozen entries into the slow weights that a wrapper such as Lookahead keeps.
+
+    The wrapper pulls the parameter towards those, which would otherwise move frozen entries.
+    """
     cells = cells_of(param)
-    wanted = Region.everything(param.shape)
-    if cells:
-        cells.check_shape(param)
-        # A sparse gradient cannot be sliced, so then all rows are stepped.
-        if not param.grad.is_sparse:
-            wanted = cells.trainable_rows
-    rows = extend_state(step.optimizer.state[param], param, wanted)
-    frozen = Region(param.shape)
-    if cells:
-        # `frozen` is what the step would move but must not, such as rows that trained earlier.
-        rows, frozen = cells.stepped_rows(rows)
-    if frozen:
-        mask_gradient(param)
-    if not rows.is_everything():
-        _step_only(step, param, rows)
-    _keep_still(step, frozen, param)
-
-
-def _step_only(step: Step, param: Tensor, rows: Region) -> None:
-    """Give the optimizer these rows in place of the parameter, as a view where that is possible."""
-    data = param.detach()
-    grad = param.grad
-    assert grad is not None
-    state = prepare_saving(step.optimizer, param)
-    is_one_range = len(rows.edges) == 2
-    if is_one_range and data.is_contiguous() and grad.is_contiguous():
-        start, stop = rows.edges
-        piece = data[start:stop]
-        piece.grad = grad[start:stop]
-    else:
-        # This piece is a copy, so it is written back after the step.
-        index = rows.row_numbers(data.device)
-        piece = data[index].contiguous()
-        step.when_done.append(lambda: data.index_put_((index,), piece))
-        piece.grad = grad[index].contiguous()
-    step.pieces[param] = {piece: state}
-    step.when_done.append(functools.partial(store_rows, state, rows))
+    state = optimizer.state.get(param)
+    if cells is None or not isinstance(state, dict):
+        return
+    for key in SLOW_WEIGHTS:
+        if key in state:
+            slow = cells.local_shard(state[key])
+            slow.frozen.write_into(slow.tensor, cells.frozen_values(param))
 
 
 #: `watch_steps` adds it. It comes last, so that it finds the gradients of a flat parameter gathered
 #: and the state of an upcast one converted.
-PLANNER = Planner(_concerns, _plan_step, order=1)
+PLANNER = Planner(_screen_optimizer, _plan_step, order=1)

@@ -40,7 +40,7 @@ from .cells import cells_of, frozen_entries
 #: The modules that own a parameter with frozen entries.
 _owners: WeakSet[nn.Module] = WeakSet()
 #: For each optimizer, the `id` of its parameters when the owners were last checked for it.
-_seen: WeakKeyDictionary[Optimizer, list[int]] = WeakKeyDictionary()
+_param_ids_when_checked: WeakKeyDictionary[Optimizer, list[int]] = WeakKeyDictionary()
 
 
 @functools.cache
@@ -63,87 +63,95 @@ class Watcher:
         if owner is not None:
             self._owner = ref(owner)
             _owners.add(owner)
-        _seen.clear()  # so that the next step of each optimizer checks this owner too
-        on_any_submodule_assigned(_warn_of_new_layer)
+        _param_ids_when_checked.clear()  # so that each optimizer's next step checks this owner too
+        on_any_submodule_assigned(_warn_if_layer_loses_cells)  # process-wide, and added only once
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Watcher, (self._owner(),)
 
     def __call__(self, owner: nn.Module, _: object) -> None:
         """Notice replaced parameters, and check them if this pass may lead to a step."""
-        if not torch.compiler.is_compiling():
-            _record_if_replaced(owner)
-            if torch.is_grad_enabled() and not torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
-                _check_parameters(owner)
+        if torch.compiler.is_compiling():
+            return
+        _pass_records_to_new_params(owner)
+        may_lead_to_step = torch.is_grad_enabled() and not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        if may_lead_to_step:
+            _refuse_resized_or_copied(owner)
 
 
 def _sync_entry_hooks(change: Change) -> None:
     """Give hooks to the parameters with frozen entries and their owners, and to no others."""
-    # Of the modules in this change, `wanted` need our hooks, and `watched` have them already.
-    wanted = {owner for owner, _, record in change.recorded if record.entry_freezes}
-    watched = set()
-    if _owners:
-        watched = {owner for owner, _, _ in change.recorded if owner in _owners}
-    if not wanted and not watched:
+    need_hooks = {owner for owner, _, record in change.recorded if record.entry_freezes}
+    had_hooks = _known_owners_in(change)
+    if not need_hooks and not had_hooks:
         return
     with LOCK:
-        for owner in wanted:
+        for owner in need_hooks:
             if not has_hooks(owner, ENTRIES_HOOKS):
-                add_hooks(owner, ENTRIES_HOOKS, Watcher(owner))
+                add_hooks(owner, ENTRIES_HOOKS, Watcher(owner))  # which adds it to `_owners`
         for owner, param, record in change.recorded:
             if record.entry_freezes:
-                record.entry_freezes.protect(param)
-            elif owner in watched:
+                record.entry_freezes.protect(param)  # which adds the gradient hook
+            elif owner in had_hooks:
                 remove_gradient_hook(param, MASK_GRADIENT)
-        for owner in watched - wanted:
+        for owner in had_hooks - need_hooks:
             remove_hooks(owner, ENTRIES_HOOKS)
             _owners.discard(owner)
 
 
+def _known_owners_in(change: Change) -> set[nn.Module]:
+    """The modules of this change that are in `_owners`."""
+    if not _owners:  # this saves a lookup for each parameter of the model
+        return set()
+    return {owner for owner, _, _ in change.recorded if owner in _owners}
+
+
 def _count_frozen_entries(params: list[nn.Parameter]) -> int:
-    record_replacements()
+    """Count for `num_frozen` and `num_trainable`, after catching up with replaced parameters."""
+    pass_cells_to_new_params()
     return sum(map(frozen_entries, params))
 
 
-def record_replacements() -> None:
+def pass_cells_to_new_params() -> None:
     """Give each new parameter the frozen entries of the one that it has replaced."""
     with LOCK:
         for owner in list(_owners):
-            _record_if_replaced(owner)
+            _pass_records_to_new_params(owner)
 
 
-def record_replacements_in(optimizer: Optimizer, params: list[Tensor]) -> None:
-    """Call `record_replacements`, unless `params`, the optimizer's parameters, are as last time."""
+def pass_cells_on_if_params_changed(optimizer: Optimizer, params: list[Tensor]) -> None:
+    """Call `pass_cells_to_new_params`, unless the optimizer has the same `params` as last time."""
     if not _owners:
         return
     ids = list(map(id, params))
-    if _seen.get(optimizer) != ids:
-        record_replacements()
-        _seen[optimizer] = ids
+    if _param_ids_when_checked.get(optimizer) != ids:
+        pass_cells_to_new_params()
+        _param_ids_when_checked[optimizer] = ids
 
 
-def _check_parameters(owner: nn.Module) -> None:
+def _refuse_resized_or_copied(owner: nn.Module) -> None:
     """Refuse a parameter with frozen entries that has been resized, or whose copy is stepped."""
     for name, param in without_none(own_parameters(owner)).items():
         cells = cells_of(param)
         if not cells:
             continue
         label = f"{type(owner).__name__}.{name}"
-        wrapper = taken_over_by(param)  # FSDP1, if it has taken the parameter over
-        if not wrapper:
-            cells.check_shape(param, label)  # the gradient hook does not run while it is frozen
-        elif len(cells.cells) > 1:  # with one cell, the parameter is frozen whole
+        engine = taken_over_by(param)  # such as FSDP1 or DeepSpeed
+        if engine is None:
+            # Backward checks this too, but only for a parameter that gets a gradient.
+            cells.check_shape(param, label)
+        elif not cells.is_frozen_whole_by_index:
             raise FreezableError(
-                f"{label} has frozen entries, but {wrapper.name} steps a copy of it, in which "
+                f"{label} has frozen entries, but {engine.name} steps a copy of it, in which "
                 "they would move. Freeze it whole, or train under DDP or FSDP2."
             )
 
 
-def _warn_of_new_layer(parent: nn.Module, name: str, new: nn.Module) -> None:
+def _warn_if_layer_loses_cells(parent: nn.Module, name: str, new: nn.Module) -> None:
     """Warn if `new` is replacing a layer with frozen entries, as their records stay in that one."""
     if not _owners or name not in own_modules(parent):
         return
-    old = own_modules(parent)[name]  # that of a scripted module has no `get`
+    old = own_modules(parent)[name]  # the dict of a scripted module has no `get`
     if old is None or old is new:
         return
     partly_frozen = {path for path, param in old.named_parameters() if cells_of(param)}
@@ -162,14 +170,22 @@ def _warn_of_new_layer(parent: nn.Module, name: str, new: nn.Module) -> None:
         )
 
 
-def _record_if_replaced(owner: nn.Module) -> None:
+def _pass_records_to_new_params(owner: nn.Module) -> None:
     """If a parameter of this module has no record, give it the record of the one it replaced."""
     params = list(own_parameters(owner).values())
-    if "parametrizations" in own_modules(owner):
+    if "parametrizations" in own_modules(owner):  # torch's `parametrize` moves parameters there
         params += own_modules(owner)["parametrizations"].parameters()
     for param in params:
         if isinstance(param, nn.Parameter) and not record_of(param):
-            with LOCK:
-                # `ensure_records` does the handing over. It returns None under `functional_call`.
-                if ensure_records(Tree(owner)) and not record_of(param):
-                    attach(param, Record())  # FSDP2's temporary one, which needs no second look
+            _inherit_record(owner, param)
+
+
+def _inherit_record(owner: nn.Module, param: nn.Parameter) -> None:
+    """Give a new parameter of `owner` a copy of its predecessor's record, or else an empty one."""
+    with LOCK:
+        recorded = ensure_records(Tree(owner))  # this gives each new parameter its copy
+        if not recorded:  # `functional_call` has put other tensors in the parameters' places
+            return
+        # `Tree` skips the temporary parameter that FSDP2 gathers. An empty record marks it as seen.
+        if not record_of(param):
+            attach(param, Record())

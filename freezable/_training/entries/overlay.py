@@ -1,0 +1,82 @@
+"""Cutting a tensor along the borders of several regions, as in a Venn diagram.
+
+A `Region` is a set of a tensor's entries, kept as ranges of rows or as a mask. If a tensor has ten
+rows, region 0 is rows 0 to 5 and region 1 is rows 4 to 7, then the parts are::
+
+    rows 0 to 3     inside (0,)
+    rows 4 and 5    inside (0, 1)
+    rows 6 and 7    inside (1,)
+    rows 8 and 9    inside ()
+"""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from .region import Region
+
+
+class Part(NamedTuple):
+    """Entries that all lie inside the same ones of the overlaid regions."""
+
+    region: Region
+    #: The indices of those regions in the list that `overlay` was given, in any order.
+    inside: tuple[int, ...]
+
+
+def overlay(shape: Sequence[int], regions: Sequence[Region]) -> list[Part]:
+    """Cut a tensor into the fewest parts that each lie wholly inside or outside each region."""
+    parts = _cut_by_ranges(shape, regions)
+    return _cut_by_masks(shape, parts, regions)
+
+
+def _cut_by_ranges(shape: Sequence[int], regions: Sequence[Region]) -> list[Part]:
+    """Cut a tensor by those regions that are ranges of rows, in one pass down the rows."""
+    # For each row, the indices of the regions that start or stop there. A mask has no edges.
+    with_edge_at: dict[int, set[int]] = {0: set(), shape[0]: set()}
+    for index, region in enumerate(regions):
+        for row in region.edges:
+            with_edge_at.setdefault(row, set()).add(index)
+
+    edges_of_parts: dict[tuple[int, ...], list[int]] = {}
+    entered: set[int] = set()
+    for start, stop in pairwise(sorted(with_edge_at)):
+        entered ^= with_edge_at[start]  # enter those that start here, and leave those that stop
+        inside = tuple(sorted(entered))
+        edges_of_parts.setdefault(inside, []).extend((start, stop))
+    return [Part(Region(shape, edges), inside) for inside, edges in edges_of_parts.items()]
+
+
+def _cut_by_masks(shape: Sequence[int], parts: list[Part], regions: Sequence[Region]) -> list[Part]:
+    """Cut the parts further, by each of those regions that are masks.
+
+    Cutting every part by every mask would take quadratic time. But a mask that overlaps no earlier
+    one cannot cut the parts inside those, so they are listed apart and usually skipped.
+    """
+    inside_some_mask: list[Part] = []
+    outside_all_masks = parts
+    earlier_masks = Region.empty(shape)
+    for index, region in enumerate(regions):
+        if not region.is_mask:
+            continue
+        if inside_some_mask and region & earlier_masks:
+            inside, outside = _split(inside_some_mask, region, index)
+            inside_some_mask = inside + outside
+        inside, outside_all_masks = _split(outside_all_masks, region, index)
+        inside_some_mask += inside
+        earlier_masks |= region
+    return inside_some_mask + outside_all_masks
+
+
+def _split(parts: list[Part], region: Region, index: int) -> tuple[list[Part], list[Part]]:
+    """Cut the parts into what lies inside `region`, which has this index, and what lies outside."""
+    inside: list[Part] = []
+    outside: list[Part] = []
+    for part in parts:
+        common = part.region & region
+        if common:
+            inside.append(Part(common, (*part.inside, index)))
+        rest = part.region - region
+        if rest:
+            outside.append(Part(rest, part.inside))
+    return inside, outside
