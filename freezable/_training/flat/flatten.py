@@ -26,10 +26,10 @@ from ..._torch.tree import Tree
 from ..distributed.sharded import check_whole
 from ..optim.groups import parts_of
 from .layout import Layout, Place, lay_out
-from .parameter import FlatParameter, broken_link, make_flat
+from .parameter import FlatParameter, make_linked_flat, why_link_is_broken
 
 #: The attribute of a module that has its `_Flats`.
-_FLATS = "_freezable_flats"
+_FLATS_ATTRIBUTE = "_freezable_flats"
 
 
 class _Flats(dict[object, FlatParameter]):
@@ -73,64 +73,102 @@ def flatten_params(
             for example because they differ in dtype or device.
     """
     check_type("trainable_only", trainable_only, bool)
-    check_type("align", align, int, type(None))
-    if align is not None and (align < 1 or align.bit_count() != 1):
-        raise FreezableError(f"align must be a power of two, in bytes, such as 64; not {align}.")
+    _check_align(align)
     tree = Tree(module)
     check_whole(module)  # refuses parameters that FSDP1 has partitioned
     selected = Selection(tree, include, exclude).tensors()
     with LOCK:
-        require_records(
-            tree
-        )  # `trains_outside_blocks` reads the records of freezes that this finds
-    key = (tuple(map(id, selected.values())), trainable_only, align)
-    flats = vars(tree.root).get(_FLATS, {})
-    if key in flats and not broken_link(flats[key]):
-        return flats[key]  # type: ignore[no-any-return]
+        # A parameter that has replaced another gets that one's freezes only now.
+        require_records(tree)
 
+    arguments = (tuple(map(id, selected.values())), trainable_only, align)
+    earlier = _flats_of(tree.root).get(arguments)
+    if earlier is not None and _is_linked(earlier):
+        return earlier
     flat = _flatten(tree, selected, trainable_only, align)
-    intact = {arguments: old for arguments, old in flats.items() if not broken_link(old)}
-    vars(tree.root)[_FLATS] = _Flats({**intact, key: flat})
+    _remember_flat(tree.root, arguments, flat)
     return flat
+
+
+def _check_align(align: int | None) -> None:
+    check_type("align", align, int, type(None))
+    if align is None:
+        return
+    is_power_of_two = align > 0 and align.bit_count() == 1
+    if not is_power_of_two:
+        raise FreezableError(f"align must be a power of two, in bytes, such as 64; not {align}.")
+
+
+def _flats_of(module: nn.Module) -> dict[object, FlatParameter]:
+    """The flat parameters that the module remembers, by the arguments that made them."""
+    flats: dict[object, FlatParameter] = vars(module).get(_FLATS_ATTRIBUTE, {})
+    return flats
+
+
+def _remember_flat(module: nn.Module, arguments: object, flat: FlatParameter) -> None:
+    """Have the module remember a new flat parameter, and forget those whose links are broken."""
+    flats = _Flats({key: old for key, old in _flats_of(module).items() if _is_linked(old)})
+    flats[arguments] = flat
+    vars(module)[_FLATS_ATTRIBUTE] = flats
+
+
+def _is_linked(flat: FlatParameter) -> bool:
+    return why_link_is_broken(flat) is None
 
 
 def _flatten(
     tree: Tree, selected: dict[str, nn.Parameter], trainable_only: bool, align: int | None
 ) -> FlatParameter:
     """Check the selected parameters, and move them into a new vector."""
-    if not selected:
-        raise FreezableError(
-            "There is nothing to flatten: the selection has no parameters. Widen it."
-        )
-    left_out = {}
-    if trainable_only:
-        # A parameter that is off only for the length of an `as_frozen()` stays in.
-        left_out = {
-            name: param for name, param in selected.items() if not trains_outside_blocks(param)
-        }
-    params = {name: param for name, param in selected.items() if name not in left_out}
-    if not params:
-        raise FreezableError(
-            "There is nothing to flatten: every selected parameter is frozen. Unfreeze some, "
-            "or pass trainable_only=False."
-        )
-    _check_kinds(params)
-    _check_separate(tree, params)
+    params = _params_to_move(selected, trainable_only)
+    skipped_as_frozen = {name: param for name, param in selected.items() if name not in params}
+    _check_each_is_flattenable(params)
+    _check_one_dtype_and_device(params)
+    _check_no_shared_memory(tree, params)
     first = next(iter(params.values()))
     if first.is_cuda:
         warn_of_slow_kernels(tree, list(params.values()), lay_out(params, align))
 
     torch.serialization.add_safe_globals([FlatParameter])  # so that `torch.load` accepts one
-    # No flag has changed, but this makes us follow the model's DDP wrapper, so that we can average
-    # the gradient of a loss that uses the vector.
-    refresh_listeners(tree)
+    _follow_ddp_wrapper(tree)
     with LOCK, torch.inference_mode(False):
-        flat = make_flat(Layout(tree, params, left_out, align))
-    ensure_override(tree.root, "register_parameter", _check_registration)
+        flat = make_linked_flat(Layout(tree, params, skipped_as_frozen, align))
+    ensure_override(tree.root, "register_parameter", _register_unless_own_flat)
     return flat
 
 
-def _check_registration(module: nn.Module, original: Any, name: str, param: nn.Parameter) -> None:
+def _params_to_move(
+    selected: dict[str, nn.Parameter], trainable_only: bool
+) -> dict[str, nn.Parameter]:
+    """Those of the selected parameters that go into the vector. It refuses to return none."""
+    if not selected:
+        raise FreezableError(
+            "There is nothing to flatten: the selection has no parameters. Widen it."
+        )
+    if not trainable_only:
+        return selected
+    # A parameter that is off only for the length of an `as_frozen()` counts as trainable.
+    trainable = {name: param for name, param in selected.items() if trains_outside_blocks(param)}
+    if not trainable:
+        raise FreezableError(
+            "There is nothing to flatten: every selected parameter is frozen. Unfreeze some, "
+            "or pass trainable_only=False."
+        )
+    return trainable
+
+
+def _follow_ddp_wrapper(tree: Tree) -> None:
+    """Have the model's DDP wrapper found, so that a gradient of the vector itself can be averaged.
+
+    DDP does not see that gradient. Our DDP support is a listener, which finds a wrapper when it
+    hears of the model inside.
+    """
+    refresh_listeners(tree)
+
+
+def _register_unless_own_flat(
+    module: nn.Module, original: Any, name: str, param: nn.Parameter
+) -> None:
     """Overrides `register_parameter`, to refuse `self.flat = flatten_params(self)`."""
     if type(param) is FlatParameter and set(parts_of(param)) & set(Tree(module).params):
         raise FreezableError(
@@ -141,24 +179,28 @@ def _check_registration(module: nn.Module, original: Any, name: str, param: nn.P
     original(name, param)
 
 
-def _check_kinds(params: dict[str, nn.Parameter]) -> None:
-    """Refuse parameters that no vector can take, and a mix of dtypes or devices."""
-    kinds: dict[str, list[str]] = {}
-    for name, param in params.items():
-        problem = _problem(param)
+def _check_each_is_flattenable(params: dict[str, nn.Parameter]) -> None:
+    """Refuse the first parameter that no vector can take, with all that have the same problem."""
+    for param in params.values():
+        problem = _why_not_flattenable(param)
         if problem:
-            names = [other for other, p in params.items() if _problem(p) == problem]
+            names = [name for name in params if _why_not_flattenable(params[name]) == problem]
             raise FreezableError(f"Cannot flatten {listing(names)}: {problem}")
-        kinds.setdefault(f"{param.dtype} on {param.device}", []).append(name)
-    if len(kinds) > 1:
-        found = "; ".join(f"{kind}: {listing(names, 3)}" for kind, names in kinds.items())
+
+
+def _check_one_dtype_and_device(params: dict[str, nn.Parameter]) -> None:
+    names_by_kind: dict[str, list[str]] = {}
+    for name, param in params.items():
+        names_by_kind.setdefault(f"{param.dtype} on {param.device}", []).append(name)
+    if len(names_by_kind) > 1:
+        found = "; ".join(f"{kind}: {listing(names, 3)}" for kind, names in names_by_kind.items())
         raise FreezableError(
             f"One vector has one dtype and one device, but the selection has {found}. Flatten each "
             "kind by itself, or convert the model first."
         )
 
 
-def _problem(param: nn.Parameter) -> str | None:
+def _why_not_flattenable(param: nn.Parameter) -> str | None:
     """Why this parameter cannot be flattened, and what to do about it. None if it can."""
     if nn.parameter.is_lazy(param):
         return "lazy parameters have no size yet. Run one forward pass first."
@@ -171,6 +213,7 @@ def _problem(param: nn.Parameter) -> str | None:
             f"on {param.device.type}, torch cannot cut one buffer into a storage for each "
             "parameter. Give the optimizer model.parameters(), or flatten on a CPU or with CUDA."
         )
+    # A mere subclass of `Parameter` is fine, and its `data` is a plain tensor.
     if type(param) is not nn.Parameter and type(param.data) is not torch.Tensor:
         return "tensor subclasses keep their data in their own way. Exclude them."
     if param.layout is not torch.strided or not can_train(param) or param.is_inference():
@@ -180,20 +223,29 @@ def _problem(param: nn.Parameter) -> str | None:
     return None
 
 
-def _check_separate(tree: Tree, params: dict[str, nn.Parameter]) -> None:
+def _check_no_shared_memory(tree: Tree, params: dict[str, nn.Parameter]) -> None:
     """Refuse a parameter that shares memory with another tensor, as a move would separate them."""
     buffers = [buffer for module in tree.modules for buffer in module.buffers(recurse=False)]
-    moved = set(params.values())
-    for pair in pairs_sharing_memory([*tree.params, *buffers]):
-        if not moved.isdisjoint(pair):
-            names = {buffer: name for name, buffer in tree.root.named_buffers()}
-            names.update({param: name for name, param in Paths.of_tree(tree).tensors().items()})
-            kind = "parameters" if all(isinstance(t, nn.Parameter) for t in pair) else "tensors"
-            raise FreezableError(
-                f"{names[pair[0]]!r} and {names[pair[1]]!r} are different {kind} over the same "
-                "memory, and flattening would separate them. Tie them by assigning one Parameter "
-                "to both, or exclude both."
-            )
+    to_move = set(params.values())
+    for first, second in pairs_sharing_memory([*tree.params, *buffers]):
+        if first not in to_move and second not in to_move:
+            continue
+        names = _names_of_tensors(tree)
+        both_are_params = isinstance(first, nn.Parameter) and isinstance(second, nn.Parameter)
+        kind = "parameters" if both_are_params else "tensors"
+        raise FreezableError(
+            f"{names[first]!r} and {names[second]!r} are different {kind} over the same "
+            "memory, and flattening would separate them. Tie them by assigning one Parameter "
+            "to both, or exclude both."
+        )
+
+
+def _names_of_tensors(tree: Tree) -> dict[torch.Tensor, str]:
+    """The name of each of the model's buffers and parameters."""
+    names = {buffer: name for name, buffer in tree.root.named_buffers()}
+    for name, param in Paths.of_tree(tree).tensors().items():
+        names[param] = name
+    return names
 
 
 _TENSOR_CORE_BYTES = 16
@@ -201,6 +253,11 @@ _TENSOR_CORE_BYTES = 16
 
 def warn_of_slow_kernels(tree: Tree, params: list[nn.Parameter], places: list[Place]) -> None:
     """Warn if `places`, where the `params` would lie in the vector, would slow a GPU down."""
+    _warn_of_unaligned_matrices(params, places)
+    _warn_of_rnn_weights(tree, params, places)
+
+
+def _warn_of_unaligned_matrices(params: list[nn.Parameter], places: list[Place]) -> None:
     unaligned = []
     for param, place in zip(params, places):
         is_half_matrix = param.element_size() == 2 and param.dim() > 1
@@ -212,6 +269,9 @@ def warn_of_slow_kernels(tree: Tree, params: list[nn.Parameter], places: list[Pl
             f"{listing(unaligned)} would lie off a {_TENSOR_CORE_BYTES}-byte boundary, where a GPU "
             "runs half-precision layers several times slower. Pass align=256."
         )
+
+
+def _warn_of_rnn_weights(tree: Tree, params: list[nn.Parameter], places: list[Place]) -> None:
     in_rnns = {param for owner, _, param in tree.slots if isinstance(owner, nn.RNNBase)}
     moved = [place.name for param, place in zip(params, places) if param in in_rnns]
     if moved:

@@ -10,7 +10,6 @@ import functools
 import operator
 import weakref
 from collections.abc import Callable, Sequence
-from itertools import compress
 
 import torch
 from torch import Tensor
@@ -22,11 +21,14 @@ from .layout import Layout
 
 #: A gradient this large is copied as soon as autograd has made it, while it is still in the cache,
 #: and its memory serves the next one. For smaller ones a hook costs more than it saves.
-_COPY_EARLY_FROM = 1 << 15
+_MIN_SIZE_TO_COPY_EARLY = 1 << 15
 
 
 class _Buffer:
-    """The gradient vector's memory, and the views of it that users get to see."""
+    """The gradient vector's memory, and the views of it that users get to see.
+
+    `_memory` and its `_parts` are never given out, so they stay as they are whatever users do.
+    """
 
     def __init__(self, layout: Layout) -> None:
         with torch.inference_mode(False):
@@ -35,37 +37,49 @@ class _Buffer:
                 self._memory.as_strided(place.shape, place.stride, place.start)
                 for place in layout.places
             ]
-        self._pointers = list(map(Tensor.data_ptr, self._parts))
+        self._addresses = list(map(Tensor.data_ptr, self._parts))
         self._make_views()
 
     def _make_views(self) -> None:
         """Make the tensors that users get: `vector` for the whole, and `views` for the parts."""
         with torch.inference_mode(False):
             self.vector, *self.views = map(Tensor.detach, [self._memory, *self._parts])
-        #: Which views have been a parameter's gradient.
-        self.given = [False] * len(self.views)
+        #: Which views have been a parameter's gradient, so that a user may have kept them.
+        self.was_given_out = [False] * len(self.views)
 
-    def reclaim(self) -> bool:
-        """Replace the views by new ones, and say whether nobody else still has the memory."""
+    def would_overwrite_old_gradient(self, grads: list[Tensor | None], span: slice) -> bool:
+        """Whether a view in `span` was given out as a gradient, and is not the one in `grads`."""
+        for grad, view, was_given_out in zip(grads, self.views[span], self.was_given_out[span]):
+            if was_given_out and grad is not view:
+                return True
+        return False
+
+    def try_to_reclaim(self) -> bool:
+        """Replace the views by new ones, and return whether nobody else still has the memory."""
         # With our views gone, any user besides `_memory` and `_parts` is a view that someone kept.
         del self.vector, self.views
-        is_free = not has_other_users(self._memory, 1 + len(self._parts))
+        own_tensors = 1 + len(self._parts)
+        is_free = not has_other_users(self._memory, own_tensors)
         self._make_views()
         return is_free
 
-    def repair(self, parts: range) -> None:
-        """Catch up with `grad.data = ...`, which moves a view off the memory.
-
-        This checks the whole vector, and the views of the parameters whose numbers are in `parts`.
-        """
+    def reattach_vector(self) -> None:
+        """If `flat.grad.data = ...` has moved the vector off the memory, bring its values back."""
         if self.vector.data_ptr() != self._memory.data_ptr():
             self._memory.copy_(self.vector)
             self.vector.data = self._memory
-        span = slice(parts.start, parts.stop)
-        if list(map(Tensor.data_ptr, self.views[span])) != self._pointers[span]:
-            for i in parts:
-                if self.views[i].data_ptr() != self._pointers[i]:
-                    self.views[i] = self._parts[i].detach()
+
+    def replace_moved_views(self, span: slice) -> None:
+        """Make a new view for each in `span` that `param.grad.data = ...` has moved off the memory.
+
+        The old one stays the parameter's `grad`, and so is copied in as any new gradient is.
+        """
+        addresses_now = list(map(Tensor.data_ptr, self.views[span]))
+        if addresses_now == self._addresses[span]:  # the usual case, which needs no Python loop
+            return
+        for i, address in enumerate(addresses_now, start=span.start):
+            if address != self._addresses[i]:
+                self.views[i] = self._parts[i].detach()
 
 
 class Gradients:
@@ -74,89 +88,112 @@ class Gradients:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._buffer: _Buffer | None = None
-        #: Which parameters had a gradient when they were last looked at.
-        self.active = [False] * len(layout.params)
+        #: For each parameter, whether it had a gradient when its part was last brought up to date.
+        self.had_gradient = [False] * len(layout.params)
         hooks = Handle()
         for i, param in enumerate(layout.params):
-            if param.numel() >= _COPY_EARLY_FROM:
-                copy = functools.partial(_copy_early, weakref.ref(self), i)
-                add_gradient_hook(param, hooks, copy)
+            if param.numel() >= _MIN_SIZE_TO_COPY_EARLY:
+                hook = functools.partial(_copy_early_hook, weakref.ref(self), i)
+                add_gradient_hook(param, hooks, hook)
         weakref.finalize(self, hooks.remove)
 
-    def gather(self) -> Tensor | None:
-        """Bring the vector up to date. Parameters with no gradient read as zeros."""
+    def update_vector(self) -> Tensor | None:
+        """Bring the vector and `had_gradient` up to date, and return the vector.
+
+        A parameter with no gradient reads as zeros. If none has one, this only returns None.
+        """
         params = self._layout.params
         if all(param.grad is None for param in params):
             return None
-        return self._adopt(range(len(params))).vector
+        return self._move_into_buffer(slice(0, len(params))).vector
 
     def copy_early(self, i: int, param: Tensor) -> None:
         """Move the new gradient of parameter number `i` into the vector, during backward."""
         grad = param.grad
-        # A gradient from `create_graph=True` is left alone, as the copy would lose its graph.
-        if grad is not None and not grad.requires_grad and self._layout.is_in_place(i):
-            self._adopt(range(i, i + 1))
+        if grad is None:
+            return
+        if grad.requires_grad:  # it is from `create_graph=True`, and a copy would lose its graph
+            return
+        if self._layout.still_has_param(i):
+            self._move_into_buffer(slice(i, i + 1))
 
-    def _adopt(self, parts: range) -> _Buffer:
-        """Copy gradients into the vector, and point each `grad` at its part.
-
-        `parts` has the numbers of the parameters. Each step calls this for all of them, so the
-        comparisons use `map` for speed.
-        """
-        span = slice(parts.start, parts.stop)
+    def _move_into_buffer(self, span: slice) -> _Buffer:
+        """Copy the gradients of `layout.params[span]` in, and point each `grad` at its part."""
         params = self._layout.params[span]
         grads = [param.grad for param in params]
-        if self._buffer is None:
-            self._buffer = _Buffer(self._layout)
-        buffer = self._buffer
-        buffer.repair(parts)
-        if all(map(operator.is_, grads, buffer.views[span])):  # all are in the vector already
-            self.active[span] = [True] * len(parts)
+        buffer = self._repaired_buffer(span)
+        all_are_in_buffer = all(map(operator.is_, grads, buffer.views[span]))
+        if all_are_in_buffer:
+            self.had_gradient[span] = [True] * len(params)
             return buffer
 
-        # Whoever keeps a gradient across a `zero_grad()` expects it to keep its values. So a part
-        # that was given out is overwritten only if nobody has it any more.
-        would_overwrite = any(
-            compress(map(operator.is_not, grads, buffer.views[span]), buffer.given[span])
-        )
-        if would_overwrite and not buffer.reclaim():
-            buffer = _Buffer(self._layout)
-            self._buffer = buffer
+        if buffer.would_overwrite_old_gradient(grads, span):
+            buffer = self._reclaim_or_replace(buffer)
         has_gradient = [grad is not None for grad in grads]
-        self.active[span] = has_gradient
-        buffer.given[span] = has_gradient
+        self.had_gradient[span] = has_gradient
+        buffer.was_given_out[span] = has_gradient
         _move_into_views(params, grads, buffer.views[span])
         return buffer
 
+    def _repaired_buffer(self, span: slice) -> _Buffer:
+        """Make the buffer if there is none, and catch up with any `grad.data = ...` in `span`."""
+        if self._buffer is None:
+            self._buffer = _Buffer(self._layout)
+        self._buffer.reattach_vector()
+        self._buffer.replace_moved_views(span)
+        return self._buffer
+
+    def _reclaim_or_replace(self, buffer: _Buffer) -> _Buffer:
+        """Return a buffer that is safe to overwrite: this one, unless someone has a view of it.
+
+        Whoever keeps a gradient across a `zero_grad()` expects it to keep its values.
+        """
+        is_free = buffer.try_to_reclaim()
+        if is_free:
+            return buffer
+        self._buffer = _Buffer(self._layout)
+        return self._buffer
+
     def assign(self, vector: Tensor | None) -> None:
         """Give each trainable parameter its part of `vector`, or clear all gradients."""
-        is_ours = self._buffer is not None and vector is self._buffer.vector
-        if is_ours and vector is self.gather():
-            return  # `flat.grad *= 2` has worked in place, and assigns the same tensor
+        # `flat.grad *= 2` works in place and then assigns our own vector, which leaves nothing to
+        # do. But one that was kept from before the gradients changed is assigned as any other is.
+        if self._buffer is not None and vector is self._buffer.vector:
+            current_vector = self.update_vector()
+            if vector is current_vector:
+                return
         for param in self._layout.params:
             param.grad = None
-        if vector is None:
+        if vector is not None:
+            self.add(vector)
+            self._drop_zeros_that_meant_no_gradient()
+
+    def _drop_zeros_that_meant_no_gradient(self) -> None:
+        """After `flat.grad = flat.grad / 2`, leave a parameter that had no gradient with none.
+
+        Its part of the vector read as zeros, and with those for a gradient weight decay would
+        move it.
+        """
+        if not any(self.had_gradient):  # no vector has been read, so any zeros are the user's own
             return
-        self.add(vector)
-        # A parameter with no gradient reads as zeros. If those zeros are assigned back, as in
-        # `flat.grad = flat.grad / 2`, it must still have none, or weight decay would move it.
-        if any(self.active):
-            for param, active in zip(self._layout.params, self.active):
-                if not active and param.grad is not None and not param.grad.any():
-                    param.grad = None
+        for param, had_gradient in zip(self._layout.params, self.had_gradient):
+            if had_gradient or param.grad is None:
+                continue
+            if not param.grad.any():
+                param.grad = None
 
     @torch.no_grad()
     def add(self, vector: Tensor) -> None:
         """Accumulate `vector` into the gradients of the trainable parameters."""
         for param, place in zip(self._layout.params, self._layout.places):
-            if param.requires_grad:
-                part = place.view(vector)
-                param.grad = part.clone() if param.grad is None else part + param.grad
-                record = record_of(param)
-                if record and record.entry_freezes:
-                    record.entry_freezes.protect(
-                        param
-                    )  # which zeroes the gradient of frozen entries
+            if not param.requires_grad:
+                continue
+            part = place.view(vector)
+            param.grad = part.clone() if param.grad is None else part + param.grad
+            record = record_of(param)
+            if record and record.entry_freezes:
+                # Some entries of the parameter are frozen, and this zeroes their gradient.
+                record.entry_freezes.protect(param)
 
 
 def _move_into_views(
@@ -180,7 +217,7 @@ def _move_into_views(
             torch._foreach_zero_(unused)
 
 
-def _copy_early(reference: Callable[[], Gradients | None], i: int, param: Tensor) -> None:
+def _copy_early_hook(reference: Callable[[], Gradients | None], i: int, param: Tensor) -> None:
     """A gradient hook. Its reference is weak, so that the model does not keep the vector alive."""
     gradients = reference()
     if gradients:

@@ -17,27 +17,40 @@ from ..._torch.tree import Tree, own_modules, own_parameters
 
 
 class Place(NamedTuple):
-    """Where one parameter lies in a vector, in elements.
-
-    Its values run from `start` to `stop`, and its padding from `stop` to `end`.
-    """
+    """Where one parameter lies in a vector, in elements."""
 
     name: str
     start: int
+    #: Where its values stop.
     stop: int
-    end: int
+    #: Where the padding after them stops, and the next parameter starts.
+    padded_stop: int
     shape: torch.Size
     stride: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def padding(self) -> int:
+        return self.padded_stop - self.stop
 
     def view(self, vector: Tensor) -> Tensor:
         """This part of `vector`, in the parameter's shape and with its strides."""
         return self.shaped(vector[self.start : self.stop])
 
     def shaped(self, part: Tensor) -> Tensor:
-        """Give the parameter's shape and strides to `part`, its elements in memory order."""
-        outermost_first = sorted(range(len(self.shape)), key=lambda dim: -self.stride[dim])
-        dense = part.view([self.shape[dim] for dim in outermost_first])
-        return dense.permute([outermost_first.index(dim) for dim in range(len(self.shape))])
+        """Give the parameter's shape and strides to `part`, its elements in memory order.
+
+        `as_strided` would misread a `part` that is not contiguous, such as a slice of `x[::2]`.
+        """
+        dims = range(len(self.shape))
+        # For a weight in channels-last format, this is [0, 2, 3, 1].
+        memory_order = sorted(dims, key=lambda dim: -self.stride[dim])
+        as_in_memory = part.view([self.shape[dim] for dim in memory_order])
+        back_to_logical_order = [memory_order.index(dim) for dim in dims]
+        return as_in_memory.permute(back_to_logical_order)
 
 
 def lay_out(params: dict[str, nn.Parameter], align: int | None) -> list[Place]:
@@ -48,7 +61,7 @@ def lay_out(params: dict[str, nn.Parameter], align: int | None) -> list[Place]:
         # Strides that leave gaps or overlap become dense; all others stay.
         stride = torch.empty_like(param, device="meta").stride()
         stop = start + param.numel()
-        padding = -param.numel() % _alignment_in_elements(align, param)
+        padding = _gap_to_multiple(param.numel(), _alignment_in_elements(align, param))
         places.append(Place(name, start, stop, stop + padding, param.shape, stride))
         start = stop + padding
     return places
@@ -58,106 +71,152 @@ def _alignment_in_elements(align: int | None, param: Tensor) -> int:
     return max((align or 1) // param.element_size(), 1)
 
 
-class Layout:
-    """Moves `params` into one buffer, and can tell later whether they are still there.
+def _gap_to_multiple(number: int, unit: int) -> int:
+    """What to add to `number` to reach a multiple of `unit`. For 13 and 8, that is 3."""
+    return -number % unit
 
-    `left_out` has the parameters that were selected but are not moved, because they are frozen.
-    Each parameter starts on a multiple of `align` bytes, if that is given.
+
+class _Skipped(NamedTuple):
+    """A parameter that was selected, but was not moved into the vector because it was frozen."""
+
+    name: str
+    original: nn.Parameter
+    #: The parameters of the module that owns it, and its key among them.
+    owners_params: dict[str, Any]
+    key: str
+
+    def current(self) -> nn.Parameter:
+        """The parameter that has replaced it in its module, or else the original."""
+        param = self.owners_params.get(self.key)
+        return self.original if param is None else param
+
+
+def _locate_skipped(tree: Tree, skipped: dict[str, nn.Parameter]) -> list[_Skipped]:
+    """Find where each of these parameters is registered. A tied one comes once for each owner."""
+    name_by_id = {id(param): name for name, param in skipped.items()}
+    return [
+        _Skipped(name_by_id[id(param)], param, own_parameters(owner), key)
+        for owner, key, param in tree.slots
+        if id(param) in name_by_id
+    ]
+
+
+class _Registrations:
+    """Each entry of `_modules` and `_parameters` on the way from the root to some parameters.
+
+    While all are unchanged the model still has those parameters, which is quicker to check than to
+    walk it.
     """
 
-    def __init__(
-        self,
-        tree: Tree,
-        params: dict[str, nn.Parameter],
-        left_out: dict[str, nn.Parameter],
-        align: int | None,
-    ) -> None:
-        self.params = list(params.values())
-        names = {id(param): name for name, param in left_out.items()}
-        #: With each goes its owner's dict and its key there, by which to find a replacement.
-        self._left_out = [
-            (names[id(param)], own_parameters(owner), key, param)
-            for owner, key, param in tree.slots
-            if id(param) in names
-        ]
-        self.places = lay_out(params, align)
-        self.size = self.places[-1].end
-        #: Users never get this tensor, as resizing or sharing it would free its slices' memory.
-        self.vector = _aligned_vector(self.params[0], self.size, align)
-        with torch.no_grad():
-            for param, place in zip(self.params, self.places):  # one by one, to free as we go
-                moved = _alias(self.vector, place.start, place.shape, place.stride)
-                param.data = moved.copy_(param)
-                if place.stop < place.end:
-                    self.vector[place.stop : place.end] = 0
-        self._pointers = [param.data_ptr() for param in self.params]
-        self._root = weakref.ref(tree.root)
-        self._remember_holders(tree)
-
-    def _remember_holders(self, tree: Tree) -> None:
-        """Note each dict entry on the way from the root to a parameter, for a quick check."""
-        ours = set(map(id, self.params))
-        slots = [(owner, name, param) for owner, name, param in tree.slots if id(param) in ours]
+    def __init__(self, tree: Tree, params: list[nn.Parameter]) -> None:
+        ids = set(map(id, params))
+        slots = [(owner, key, param) for owner, key, param in tree.slots if id(param) in ids]
+        # Each is a dict, a key in it, and the object under that key.
         entries: list[tuple[dict[str, Any], str, object]]
-        entries = [(own_parameters(owner), name, param) for owner, name, param in slots]
+        entries = [(own_parameters(owner), key, param) for owner, key, param in slots]
         on_the_way = tree.with_ancestors(owner for owner, _, _ in slots)
         for module in on_the_way:
             children = own_modules(module)
-            for name, child in children.items():
-                # A wrapper, such as that of `torch.compile`, counts as the module inside it.
-                if tree.wrappers.get(child, child) in on_the_way:
-                    entries.append((children, name, child))
+            for key, child in children.items():
+                unwrapped = tree.wrappers.get(child, child)  # as `torch.compile` wraps a module
+                if unwrapped in on_the_way:
+                    entries.append((children, key, child))
         self._dicts, self._keys, self._values = zip(*entries)
 
-    def _holders_are_unchanged(self) -> bool:
-        """Whether the dict entries noted by `_remember_holders` still have the same objects.
-
-        Each step asks this, so it has no Python loop.
-        """
+    def are_unchanged(self) -> bool:
+        """Whether each dict has the same object under its key. Each step asks, so it uses `map`."""
         values_now = map(operator.getitem, self._dicts, self._keys)
         try:
             return all(map(operator.is_, values_now, self._values))
         except KeyError:
             return False
 
+
+class Layout:
+    """Moves `params` into one buffer, and can tell later whether they are still there.
+
+    Each starts on a multiple of `align` bytes, if that is given. `skipped_as_frozen` are not moved,
+    but are remembered, so that a step can refuse to ignore them once they get gradients.
+    """
+
+    def __init__(
+        self,
+        tree: Tree,
+        params: dict[str, nn.Parameter],
+        skipped_as_frozen: dict[str, nn.Parameter],
+        align: int | None,
+    ) -> None:
+        self.params = list(params.values())
+        self._skipped = _locate_skipped(tree, skipped_as_frozen)
+        self.places = lay_out(params, align)
+        self.size = self.places[-1].padded_stop
+        #: Users never get this tensor, as resizing or sharing it would free its slices' memory.
+        self.vector = _aligned_vector(self.params[0], self.size, align)
+        self._move_params_into_vector()
+        self._addresses = [param.data_ptr() for param in self.params]
+        self._root = weakref.ref(tree.root)
+        self._registrations = _Registrations(tree, self.params)
+
+    @torch.no_grad()
+    def _move_params_into_vector(self) -> None:
+        """Move them one at a time, so that the old memory of each is freed before the next."""
+        for param, place in zip(self.params, self.places):
+            new_data = _alias(self.vector, place.start, place.shape, place.stride)
+            new_data.copy_(param)
+            param.data = new_data
+            if place.padding:
+                self.vector[place.stop : place.padded_stop] = 0
+
+    def new_alias_of_vector(self) -> Tensor:
+        """The whole vector with a storage object of its own, which is safe to give to users."""
+        return _alias(self.vector, start=0, shape=(self.size,), stride=(1,))
+
     def named_params(self) -> Iterator[tuple[str, nn.Parameter]]:
         return zip([place.name for place in self.places], self.params)
 
-    def left_out(self) -> list[tuple[str, nn.Parameter]]:
+    def skipped_as_frozen(self) -> list[tuple[str, nn.Parameter]]:
         """By name, each parameter that was selected but frozen, or the one that has replaced it."""
-        found = []
-        for name, owners_params, key, original in self._left_out:
-            current = owners_params.get(key)
-            found.append((name, original if current is None else current))
-        return found
+        return [(skipped.name, skipped.current()) for skipped in self._skipped]
 
-    def is_in_place(self, i: int) -> bool:
+    def still_has_param(self, i: int) -> bool:
         """Whether parameter number `i` still lies in the buffer."""
-        return self.params[i].data_ptr() == self._pointers[i]
+        return self.params[i].data_ptr() == self._addresses[i]
 
-    def unlinked(self) -> list[str]:
-        """The names of the parameters that have left the buffer or the model."""
-        if list(map(Tensor.data_ptr, self.params)) != self._pointers:
-            return [place.name for i, place in enumerate(self.places) if not self.is_in_place(i)]
-        if self._holders_are_unchanged():
+    def names_of_lost_params(self) -> list[str]:
+        """The names of the parameters that have left the buffer, or else the model."""
+        some_left_buffer = list(map(Tensor.data_ptr, self.params)) != self._addresses
+        if some_left_buffer:
+            return [
+                place.name for i, place in enumerate(self.places) if not self.still_has_param(i)
+            ]
+        if self._registrations.are_unchanged():
             return []
+        return self._search_model_for_params()
+
+    def _search_model_for_params(self) -> list[str]:
+        """Walk the model, and return the names of our parameters that it no longer has.
+
+        `prune`, `parametrize` and wrappers keep a parameter, but register it elsewhere. So if all
+        are found, their new registrations are noted for the next check.
+        """
         root = self._root()
         if root is None:  # the model has been freed, so there is nothing to compare with
             return []
-        tree = Tree(root)  # `prune`, `parametrize` and wrappers move a parameter and keep it
-        kept = set(map(id, tree.params))
-        gone = [name for name, param in self.named_params() if id(param) not in kept]
-        if not gone:
-            self._remember_holders(tree)
-        return gone
+        tree = Tree(root)
+        ids_in_model = set(map(id, tree.params))
+        missing = [name for name, param in self.named_params() if id(param) not in ids_in_model]
+        if not missing:
+            self._registrations = _Registrations(tree, self.params)
+        return missing
 
 
 def _aligned_vector(like: Tensor, size: int, align: int | None) -> Tensor:
     """An uninitialised vector whose address is a multiple of `align` bytes."""
     alignment = _alignment_in_elements(align, like)
     buffer = like.new_empty(size + alignment - 1)
-    elements_to_skip = (-buffer.data_ptr() // buffer.element_size()) % alignment
-    return _alias(buffer, elements_to_skip, (size,), (1,))
+    address_in_elements = buffer.data_ptr() // buffer.element_size()
+    first_aligned = _gap_to_multiple(address_in_elements, alignment)
+    return _alias(buffer, start=first_aligned, shape=(size,), stride=(1,))
 
 
 def _alias(buffer: Tensor, start: int, shape: tuple[int, ...], stride: tuple[int, ...]) -> Tensor:
@@ -166,12 +225,8 @@ def _alias(buffer: Tensor, start: int, shape: tuple[int, ...], stride: tuple[int
     With plain views, savers would take the parameters for ties and drop all but one, or write the
     whole buffer for any of them. A storage slice keeps its base alive.
     """
-    first = start * buffer.element_size()
-    last = first + torch.Size(shape).numel() * buffer.element_size()
+    start_byte = start * buffer.element_size()
+    stop_byte = start_byte + torch.Size(shape).numel() * buffer.element_size()
     storage: Any = buffer.untyped_storage()
-    return buffer.new_empty(0).set_(storage[first:last], 0, shape, stride)
-
-
-def public_alias(layout: Layout) -> Tensor:
-    """The whole vector with a storage object of its own, which is safe to give to users."""
-    return _alias(layout.vector, 0, (layout.size,), (1,))
+    part = storage[start_byte:stop_byte]
+    return buffer.new_empty(0).set_(part, storage_offset=0, size=shape, stride=stride)

@@ -16,38 +16,37 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from ..._core.record import Block, enter_block, leave_block, record_of
+from ..._core.record import Block, Record, enter_block, leave_block, record_of
 from ..._core.transaction import LOCK
 from ..._errors import FreezableError, check_type, listing
 from ..._torch.hooks import FLAT_GRADIENT, add_gradient_hook
 from ..._torch.private.autograd import after_backward
 from ..distributed.ddp import average_like
-from ..optim.step import add_planner, watch_steps
 from .gradients import Gradients
-from .layout import Layout, public_alias
+from .layout import Layout
 
 #: The most numbers that one sum in a norm may take.
 _NORM_CHUNK = 4096
 #: torch's own `grad`, `data` and `requires_grad`, which the properties of a `FlatParameter` hide.
-_OWN_GRAD: Any = vars(Tensor.__base__)["grad"]
-_OWN_DATA: Any = vars(Tensor.__base__)["data"]
-_OWN_FLAG: Any = vars(Tensor.__base__)["requires_grad"]
+_TORCH_GRAD: Any = vars(Tensor.__base__)["grad"]
+_TORCH_DATA: Any = vars(Tensor.__base__)["data"]
+_TORCH_REQUIRES_GRAD: Any = vars(Tensor.__base__)["requires_grad"]
 _links: "weakref.WeakSet[Link]" = weakref.WeakSet()
 
 
 class Link:
     """What connects a `FlatParameter` to its model's parameters."""
 
-    def __init__(self, layout: Layout, pointer: int) -> None:
+    def __init__(self, layout: Layout, address: int) -> None:
         self.layout = layout
         self.gradients = Gradients(layout)
         #: The address of the flat parameter's memory, by which to notice that it was replaced.
-        self.pointer = pointer
+        self.address = address
         #: Keeps the parameters frozen while the vector's own flag is off. As a block, it ends
         #: without disturbing their other freezes.
         self.block = Block(eval=False)
         # A vector that is freed while its flag is off must not leave the parameters frozen.
-        end_block = weakref.finalize(self, _switch, layout.params, self.block, True)
+        end_block = weakref.finalize(self, _release_params, layout.params, self.block)
         end_block.atexit = False
         _links.add(self)
 
@@ -59,25 +58,30 @@ def flattened() -> list[nn.Parameter]:
         param
         for layout in layouts
         for i, param in enumerate(layout.params)
-        if layout.is_in_place(i)
+        if layout.still_has_param(i)
     ]
 
 
-def _switch(params: list[nn.Parameter], block: Block, flag: bool) -> None:
-    """Follow the vector's `requires_grad`, which is now `flag`.
-
-    If it is off, freeze `params` under `block`. If it is on, end that block.
-    """
+def _freeze_params(params: list[nn.Parameter], block: Block) -> None:
+    """Switch the parameters off until `_release_params` is called with the same block."""
     with LOCK:
-        recorded = []
-        for param in params:
-            record = record_of(param)
-            if record:
-                recorded.append((None, param, record))  # None in place of the owning module
-        if flag:
-            leave_block(recorded, block)
-        else:
-            enter_block(recorded, block)
+        enter_block(_with_records(params), block)
+
+
+def _release_params(params: list[nn.Parameter], block: Block) -> None:
+    """End the block, if it is open. A parameter under no other block gets its flag back."""
+    with LOCK:
+        leave_block(_with_records(params), block)
+
+
+def _with_records(params: list[nn.Parameter]) -> list[tuple[None, nn.Parameter, Record]]:
+    """The `(owner, param, record)` that blocks take. They do not use the owner, so it is None."""
+    recorded = []
+    for param in params:
+        record = record_of(param)
+        if record:
+            recorded.append((None, param, record))
+    return recorded
 
 
 class FlatParameter(nn.Parameter):
@@ -95,11 +99,11 @@ class FlatParameter(nn.Parameter):
     _flat_link: Link | None = None
 
     def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
-        # `nn.Parameter.__new__` has used the arguments. Copies and pickles come through here too.
-        from .step import PLANNER  # here, because that file imports this one
+        # `nn.Parameter.__new__` has used the arguments. Copies and pickles come through here too,
+        # and need the hook as well, since it is what refuses to step them.
+        from .step import install_optimizer_hook  # here, because that file imports this one
 
-        add_planner(PLANNER)
-        watch_steps()
+        install_optimizer_hook()
 
     @property
     def grad(self) -> Tensor | None:
@@ -111,14 +115,14 @@ class FlatParameter(nn.Parameter):
         [3.0, 3.0]
         """
         if self._flat_link:
-            return self._flat_link.gradients.gather()
-        return _OWN_GRAD.__get__(self)  # type: ignore[no-any-return]
+            return self._flat_link.gradients.update_vector()
+        return _TORCH_GRAD.__get__(self)  # type: ignore[no-any-return]
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
-        _OWN_GRAD.__set__(self, value)  # torch checks the size, dtype and device
+        _TORCH_GRAD.__set__(self, value)  # torch checks the size, dtype and device
         if self._flat_link:
-            _OWN_GRAD.__set__(self, None)  # the parameters keep the gradient instead
+            _TORCH_GRAD.__set__(self, None)  # the parameters keep the gradient instead
             self._flat_link.gradients.assign(value)
 
     @grad.deleter
@@ -134,12 +138,12 @@ class FlatParameter(nn.Parameter):
         >>> model.head.bias.tolist()
         [1.0, 1.0]
         """
-        return _OWN_DATA.__get__(self)  # type: ignore[no-any-return]
+        return _TORCH_DATA.__get__(self)  # type: ignore[no-any-return]
 
     @data.setter
     def data(self, value: Tensor) -> None:
         if self._flat_link is None:
-            return _OWN_DATA.__set__(self, value)  # type: ignore[no-any-return]
+            return _TORCH_DATA.__set__(self, value)  # type: ignore[no-any-return]
         check_type("data", value, Tensor)
         if value.shape != self.shape:
             raise FreezableError(
@@ -157,14 +161,18 @@ class FlatParameter(nn.Parameter):
         >>> freezable.num_trainable(model)
         0
         """
-        return _OWN_FLAG.__get__(self)  # type: ignore[no-any-return]
+        return _TORCH_REQUIRES_GRAD.__get__(self)  # type: ignore[no-any-return]
 
     @requires_grad.setter
     def requires_grad(self, flag: bool) -> None:
-        _OWN_FLAG.__set__(self, flag)
+        _TORCH_REQUIRES_GRAD.__set__(self, flag)
         link = self._flat_link
-        if link:
-            _switch(link.layout.params, link.block, flag)
+        if link is None:
+            return
+        if flag:
+            _release_params(link.layout.params, link.block)
+        else:
+            _freeze_params(link.layout.params, link.block)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Set `requires_grad`, and return this tensor.
@@ -204,7 +212,7 @@ class FlatParameter(nn.Parameter):
         # One split has one backward node, where a slice for each part would be quadratic.
         sizes: list[int] = []
         for place in layout.places:
-            sizes += (place.stop - place.start, place.end - place.stop)
+            sizes += (place.size, place.padding)
         parts = vector.split_with_sizes(sizes)[::2]  # every second one is padding
         return {place.name: place.shaped(part) for place, part in zip(layout.places, parts)}
 
@@ -224,14 +232,16 @@ class FlatParameter(nn.Parameter):
         Returns:
             The norm before clipping, which is zero if there is no gradient.
         """
-        if not float(max_norm) >= 0:
+        if not float(max_norm) >= 0:  # unlike `< 0`, this refuses NaN too
             raise FreezableError(f"max_norm must be zero or more, not {max_norm}.")
         grad = self.grad
         if grad is None:
             return torch.zeros((), device=self.device)
         norm = _accurate_norm(grad)
         scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-        if not grad.is_cpu or scale != 1:  # on an accelerator, the comparison would wait for it
+        # On an accelerator we always multiply, since the comparison would wait for the device.
+        can_skip = grad.is_cpu and scale == 1
+        if not can_skip:
             grad.mul_(scale)
         return norm
 
@@ -239,12 +249,15 @@ class FlatParameter(nn.Parameter):
         """What an optimizer trains through this tensor. `optim.groups.parts_of` asks for it."""
         if self._flat_link is None:
             return [self]
-        if broken_link(self):
+        if why_link_is_broken(self):
             return []
         return self._flat_link.layout.params
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        # A plain parameter would let a pickled optimizer go on stepping it, with no effect.
+        """Unpickle as a `FlatParameter` with no link, which an optimizer refuses to step.
+
+        If it became a plain parameter, a pickled optimizer would step it and never train the model.
+        """
         return FlatParameter, (self.detach(), self.requires_grad)
 
 
@@ -265,22 +278,33 @@ def _accurate_norm(vector: Tensor) -> Tensor:
     return norm
 
 
-def make_flat(layout: Layout) -> FlatParameter:
+def make_linked_flat(layout: Layout) -> FlatParameter:
     """A flat parameter that is linked to the parameters in this layout."""
-    flat = FlatParameter(public_alias(layout))
+    flat = FlatParameter(layout.new_alias_of_vector())
     flat._flat_link = Link(layout, flat.data_ptr())
     add_gradient_hook(flat, FLAT_GRADIENT, _pass_gradient_on)
     return flat
 
 
 def _pass_gradient_on(flat: FlatParameter) -> None:
-    """Hand the gradient of a loss that uses `flat` itself to the parameters."""
+    """The gradient hook of `flat`, which runs only if a loss uses the vector itself.
+
+    It takes the gradient off `flat`, and has it added to the gradients of the parameters.
+    """
     link = link_of(flat)
-    vector = _OWN_GRAD.__get__(flat)
-    _OWN_GRAD.__set__(flat, None)
+    vector = _TORCH_GRAD.__get__(flat)
+    _TORCH_GRAD.__set__(flat, None)
     if vector is not None:
-        # DDP does not see this gradient. Wait until it has averaged its own, and do likewise.
-        after_backward(lambda: link.gradients.add(average_like(link.layout.params, vector)))
+        after_backward(lambda: _average_and_add(link, vector))
+
+
+def _average_and_add(link: Link, gradient: Tensor) -> None:
+    """Add a gradient of the whole vector to those of the parameters, once backward has ended.
+
+    DDP does not see this gradient. If it has just averaged its own over the ranks, we do likewise.
+    """
+    averaged = average_like(link.layout.params, gradient)
+    link.gradients.add(averaged)
 
 
 def link_of(flat: FlatParameter) -> Link:
@@ -293,12 +317,12 @@ def link_of(flat: FlatParameter) -> Link:
     return flat._flat_link
 
 
-def broken_link(flat: FlatParameter) -> str | None:
-    """What is wrong with the link, if anything."""
+def why_link_is_broken(flat: FlatParameter) -> str | None:
+    """Why the flat parameter no longer trains its model, or None if it still does."""
     link = link_of(flat)
-    if flat.data_ptr() != link.pointer or flat.shape != (link.layout.size,):
+    if flat.data_ptr() != link.address or flat.shape != (link.layout.size,):
         return "its own memory was replaced, as by share_memory_() or set_()"
-    names = link.layout.unlinked()
+    names = link.layout.names_of_lost_params()
     if names:
         return (
             f"{listing(names)} were moved or replaced, as by .to(), .double(), "

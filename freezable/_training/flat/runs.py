@@ -13,6 +13,7 @@ Elements outside all runs have taken no step yet. The *top* of the state is its 
 """
 
 import copy
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -33,130 +34,155 @@ class Run(NamedTuple):
     #: None until the first step.
     scalars: dict[str, Any] | None
     #: Whether it takes the step that is under way.
-    active: bool
+    takes_step: bool
 
-    def is_whole(self, size: int) -> bool:
+    def covers_all(self, size: int) -> bool:
         """Whether it covers all of a vector of this size."""
         return self.start == 0 and self.stop == size
 
 
-def is_vector(value: object) -> bool:
+def is_per_element(value: object) -> bool:
     """Whether a value in an optimizer's state has a number for each element, as `exp_avg` does."""
     return isinstance(value, Tensor) and value.dim() > 0
 
 
 def read_runs(state: dict[str, Any], places: list[Place]) -> list[Run]:
-    """The runs in an optimizer's state, none of them active."""
-    size = places[-1].end
+    """The runs in a flat parameter's optimizer state. None of them has `takes_step` set yet."""
+    size = places[-1].padded_stop
+    _check_shapes(state, size)
+    if not state:
+        return []
+    if _KEY in state:
+        return _read_listed_runs(state, places)
+    return [Run(0, size, scalars_in(state), takes_step=False)]
+
+
+def scalars_in(state: dict[str, Any]) -> dict[str, Any]:
+    """Those values of an optimizer's state that are not per element, such as `step`."""
+    return {name: value for name, value in state.items() if not is_per_element(value)}
+
+
+def _check_shapes(state: dict[str, Any], size: int) -> None:
+    """Refuse a state whose tensors are for a vector of another size."""
     for name, value in state.items():
-        if is_vector(value) and value.shape != (size,):
+        if is_per_element(value) and value.shape != (size,):
             raise FreezableError(
                 f"The optimizer's {name!r} has shape {tuple(value.shape)}, but the flat parameter "
                 f"has {size} elements. Flatten as the run that saved this state did: with the same "
                 "arguments, and the same parameters frozen."
             )
-    if not state:
-        return []
-    if _KEY not in state:
-        scalars = {name: value for name, value in state.items() if not is_vector(value)}
-        return [Run(0, size, scalars, active=False)]
 
+
+def _read_listed_runs(state: dict[str, Any], places: list[Place]) -> list[Run]:
+    """The runs that the state lists under "freezable"."""
     check_version("This optimizer state was saved", state[_KEY]["version"], _VERSION)
-    stored = [dict(run) for run in state[_KEY].get("runs", ())]
-    runs = []
-    for scalars in stored:
-        # A missing edge becomes -1, which `_are_valid` refuses.
-        start = scalars.pop("start", -1)
-        stop = scalars.pop("stop", -1)
-        runs.append(Run(start, stop, scalars, active=False))
-    if not _are_valid(runs, places):
+    listed = [dict(run) for run in state[_KEY].get("runs", ())]
+    spans = [(run.get("start"), run.get("stop")) for run in listed]
+    if not _spans_match_places(spans, places):
         raise FreezableError(
             "The optimizer's state has step counts for stretches of a flat parameter, and they do "
             "not fit this one's parameters. Flatten as the run that saved this state did. If you "
             "did, the state is damaged."
         )
+    scalars_by_run = [_without_span(run) for run in listed]
     # Other code may have moved or reset the scalars at the top, and the runs have to follow.
-    for name in stored[0].keys() & state.keys():
-        _follow_device(stored, name, state[name])
-        _follow_reset(stored, name, state[name])
-    return runs
+    for name in scalars_by_run[0].keys() & state.keys():
+        _move_to_device_of_top(scalars_by_run, name, top=state[name])
+        _reset_if_top_was_reset(scalars_by_run, name, top=state[name])
+    return [
+        Run(run["start"], run["stop"], scalars, takes_step=False)
+        for run, scalars in zip(listed, scalars_by_run)
+    ]
 
 
-def _are_valid(runs: list[Run], places: list[Place]) -> bool:
-    """Whether there are runs, in order, each of which covers one or more whole parameters."""
-    edges = [edge for run in runs for edge in (run.start, run.stop)]
-    boundaries = {0, *(place.end for place in places)}
-    if not runs or not boundaries.issuperset(edges):
+def _without_span(listed_run: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in listed_run.items() if name not in ("start", "stop")}
+
+
+def _spans_match_places(spans: list[tuple[Any, Any]], places: list[Place]) -> bool:
+    """Whether there are `(start, stop)` pairs, in order, that each cover some whole parameters."""
+    if not spans:
         return False
-    return edges == sorted(edges) and all(run.start != run.stop for run in runs)
+    edges = [edge for span in spans for edge in span]
+    boundaries = {0, *(place.padded_stop for place in places)}
+    if not boundaries.issuperset(edges):
+        return False
+    return edges == sorted(edges) and all(start != stop for start, stop in spans)
 
 
-def _follow_device(stored: list[dict[str, Any]], name: str, top: Any) -> None:
+def _move_to_device_of_top(scalars_by_run: list[dict[str, Any]], name: str, top: Any) -> None:
     """Move each run's scalar `name` to the device of `top`, which is `state[name]`.
 
-    `stored` has the scalars of each run. Unfused optimizers read `step` on the host. When Lightning
-    2.5 and later move a state to the device, they spare the top `step`, but not those of the runs.
+    Unfused optimizers read `step` on the host. When Lightning 2.5 and later move a state to the
+    device, they spare the top `step`, but not those of the runs.
     """
     if not isinstance(top, Tensor):
         return
-    for scalars in stored:
+    for scalars in scalars_by_run:
         if isinstance(scalars[name], Tensor):
             scalars[name] = scalars[name].to(top.device)
 
 
-def _follow_reset(stored: list[dict[str, Any]], name: str, top: Any) -> None:
+def _reset_if_top_was_reset(scalars_by_run: list[dict[str, Any]], name: str, top: Any) -> None:
     """If `top`, which is `state[name]`, no longer equals the first run's, give it to all runs.
 
-    `stored` has the scalars of each run. Code that resets an optimizer knows nothing of runs, and
-    writes only to the top.
+    Code that resets an optimizer knows nothing of runs, and writes only to the top.
     """
-    was_reset = top != stored[0][name]
+    was_reset = top != scalars_by_run[0][name]
     if isinstance(was_reset, Tensor) and not was_reset.is_cpu:  # an `if` would wait for the device
-        for scalars in stored:
+        for scalars in scalars_by_run:
             scalars[name] = torch.where(was_reset, top, scalars[name])
     elif was_reset:
-        for scalars in stored:
+        for scalars in scalars_by_run:
             scalars[name] = copy.deepcopy(top)
 
 
 def write_runs(state: dict[str, Any], runs: list[Run], size: int) -> None:
     """Store the runs' scalars in an optimizer's state, in the form that `read_runs` reads."""
-    begun = [(run, run.scalars) for run in runs if run.scalars is not None]
+    with_scalars = [(run, run.scalars) for run in runs if run.scalars is not None]
     state.pop(_KEY, None)
-    if not begun:
+    if not with_scalars:
         return
-    first_run, first_scalars = begun[0]
-    if first_run.is_whole(size):
+    first_run, first_scalars = with_scalars[0]
+    if first_run.covers_all(size):
         state.update(first_scalars)
         return
-    # The top gets copies, so that `_follow_reset` can tell if they are written to.
+    # The top gets copies, so that `_reset_if_top_was_reset` can tell if they are written to.
     state.update(copy.deepcopy(first_scalars))
-    listed = [{"start": run.start, "stop": run.stop, **scalars} for run, scalars in begun]
+    listed = [{"start": run.start, "stop": run.stop, **scalars} for run, scalars in with_scalars]
     state[_KEY] = {"version": _VERSION, "runs": listed}
 
 
-def split_runs(runs: list[Run], places: list[Place], active: list[bool]) -> list[Run]:
+def split_runs(runs: list[Run], places: list[Place], has_gradient: list[bool]) -> list[Run]:
     """Cover the vector with runs, each of which either takes this step or sits it out.
 
-    `active` says for each place whether its parameter has a gradient.
+    `runs` are those of the steps so far. `has_gradient` has an item for each place.
     """
-    if len(runs) == 1 and runs[0].is_whole(places[-1].end) and all(active):
-        return [runs[0]._replace(active=True)]
+    is_one_run = len(runs) == 1 and runs[0].covers_all(places[-1].padded_stop)
+    if is_one_run and all(has_gradient):  # the usual case, which needs no loop
+        return [runs[0]._replace(takes_step=True)]
     result: list[Run] = []
+    for place, scalars, takes_step in zip(places, _scalars_by_place(runs, places), has_gradient):
+        if place.start == place.padded_stop:  # an empty parameter
+            continue
+        last = result[-1] if result else None
+        # Neighbours stay in one run if they were in one so far, and both do the same now.
+        if last and last.scalars is scalars and last.takes_step is takes_step:
+            result[-1] = last._replace(stop=place.padded_stop)
+        else:
+            result.append(Run(place.start, place.padded_stop, scalars, takes_step))
+    return result
+
+
+def _scalars_by_place(runs: list[Run], places: list[Place]) -> Iterator[dict[str, Any] | None]:
+    """For each place, the scalars of the run that it lies in, or None if it has taken no step."""
+    # Both lists are in the order of the vector, so one pass over each is enough.
     remaining = iter(runs)
     run = next(remaining, None)
-    for place, takes_step in zip(places, active):
-        if place.start == place.end:
-            continue
-        # Find the old run that has this place. If none has, it has taken no step yet.
+    for place in places:
         while run and run.stop <= place.start:
             run = next(remaining, None)
-        scalars = None
         if run and run.start <= place.start:
-            scalars = run.scalars
-        # Neighbours stay in one run if they have the same past and both do the same now.
-        if result and result[-1].scalars is scalars and result[-1].active is takes_step:
-            result[-1] = result[-1]._replace(stop=place.end)
+            yield run.scalars
         else:
-            result.append(Run(place.start, place.end, scalars, takes_step))
-    return result
+            yield None

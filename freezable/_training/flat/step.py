@@ -17,55 +17,65 @@ from torch import Tensor, optim
 
 from ..._errors import FreezableError, listing
 from ..optim.groups import params_with_groups, trained_by
-from ..optim.step import Planner, State, Step, steps_like
-from .parameter import FlatParameter, broken_link, link_of
-from .runs import Run, is_vector, read_runs, split_runs, write_runs
+from ..optim.step import Planner, State, Step, add_planner, steps_like, watch_steps
+from .parameter import FlatParameter, link_of, why_link_is_broken
+from .runs import Run, is_per_element, read_runs, scalars_in, split_runs, write_runs
 
 #: Unfused optimizers make a temporary for each operation. At this size they stay in the CPU cache.
-_CHUNK = 1 << 18
+_CPU_PIECE_SIZE = 1 << 18
+
+
+def install_optimizer_hook() -> None:
+    """From now on, call `_plan_step` before each step of an optimizer with a flat parameter."""
+    add_planner(_PLANNER)
+    watch_steps()
 
 
 def _plan_step(step: Step) -> None:
-    """Refuse an optimizer that cannot step its flat parameters rightly, or plan how it will."""
+    """Refuse an optimizer that cannot step its flat parameters rightly, or plan how it will.
+
+    `step.when_ready` runs once the gradients are final, and `step.when_done` after the update.
+    """
     optimizer = step.optimizer
-    if not _flats(optimizer):
+    if not _flats_in(optimizer):
         return
     _check_links(optimizer)
-    step.when_ready.append(functools.partial(_check_left_out, optimizer))
+    step.when_ready.append(functools.partial(_check_no_gradient_is_ignored, optimizer))
     if steps_like(optimizer, optim.LBFGS):  # it treats its parameters as one vector anyway
-        _check_nothing_frozen(optimizer)
+        _check_nothing_frozen_for_lbfgs(optimizer)
     elif step.is_elementwise():
-        step.when_ready.append(functools.partial(_cut_into_runs, step))
+        step.when_ready.append(functools.partial(_substitute_pieces, step))
     else:
         raise FreezableError(
             f"{type(optimizer).__name__} is not one of torch's elementwise optimizers, so it may "
             "treat one vector differently from its parts. Give it model.parameters(), which stay "
             "linked to the flat parameter."
         )
-    step.when_done.append(functools.partial(_tell_autograd, optimizer))
+    step.when_done.append(functools.partial(_mark_parts_as_written, optimizer))
 
 
-def _params(optimizer: optim.Optimizer) -> list[Tensor]:
+def _params_in(optimizer: optim.Optimizer) -> list[Tensor]:
     return [param for param, _ in params_with_groups(optimizer)]
 
 
-def _flats(optimizer: optim.Optimizer) -> list[FlatParameter]:
-    return [param for param in _params(optimizer) if type(param) is FlatParameter]
+def _flats_in(optimizer: optim.Optimizer) -> list[FlatParameter]:
+    return [param for param in _params_in(optimizer) if type(param) is FlatParameter]
 
 
 def _check_links(optimizer: optim.Optimizer) -> None:
     """Refuse a flat parameter that has lost its model, or whose parts the optimizer has too."""
-    params = _params(optimizer)
+    params = _params_in(optimizer)
     ids = set(map(id, params))
-    for flat in _flats(optimizer):
-        problem = broken_link(flat)
+    for flat in _flats_in(optimizer):
+        problem = why_link_is_broken(flat)
         if problem:
             raise FreezableError(
                 f"This flat parameter no longer trains its model: {problem}. Call flatten_params() "
                 "again after such changes, and give the result to a new optimizer."
             )
         layout = link_of(flat).layout
-        if len(params) > 1 and not ids.isdisjoint(map(id, layout.params)):
+        has_other_params = len(params) > 1  # if not, each step is spared a walk over the parts
+        if has_other_params and not ids.isdisjoint(map(id, layout.params)):
             twice = [name for name, param in layout.named_params() if id(param) in ids]
             raise FreezableError(
                 f"The optimizer holds {listing(twice)} both directly and in a flat parameter, so "
@@ -73,8 +83,8 @@ def _check_links(optimizer: optim.Optimizer) -> None:
             )
 
 
-def _check_nothing_frozen(optimizer: optim.Optimizer) -> None:
-    for flat in _flats(optimizer):
+def _check_nothing_frozen_for_lbfgs(optimizer: optim.Optimizer) -> None:
+    for flat in _flats_in(optimizer):
         layout = link_of(flat).layout
         frozen = [name for name, param in layout.named_params() if not param.requires_grad]
         if frozen:
@@ -84,123 +94,146 @@ def _check_nothing_frozen(optimizer: optim.Optimizer) -> None:
             )
 
 
-def _check_left_out(optimizer: optim.Optimizer) -> None:
+def _check_no_gradient_is_ignored(optimizer: optim.Optimizer) -> None:
     """Refuse to ignore the gradient of a parameter that was left out because it was frozen."""
     with_gradients = [
         (name, param)
-        for flat in _flats(optimizer)
-        for name, param in link_of(flat).layout.left_out()
+        for flat in _flats_in(optimizer)
+        for name, param in link_of(flat).layout.skipped_as_frozen()
         if param.requires_grad and param.grad is not None
     ]
     if not with_gradients:
         return
     trained = trained_by(optimizer)
-    lacking = [name for name, param in with_gradients if param not in trained]
-    if lacking:
+    ignored = [name for name, param in with_gradients if param not in trained]
+    if ignored:
         raise FreezableError(
-            f"{listing(lacking)} were frozen when the model was flattened, and now get gradients "
+            f"{listing(ignored)} were frozen when the model was flattened, and now get gradients "
             "that this optimizer would never apply. Add them with optimizer.add_param_group(), or "
             "start from flatten_params(trainable_only=False). If another optimizer trains them, "
             "name them in flatten_params(exclude=...)."
         )
 
 
-class _Origin(NamedTuple):
-    """Where a piece comes from, and the state with which the optimizer steps it."""
+class _Piece(NamedTuple):
+    """A stretch of the vector that the optimizer steps as if it were a parameter."""
 
-    run_number: int
-    start: int
+    #: A view of the vector, whose `grad` is a view of the vector's gradient.
+    tensor: Tensor
+    #: The optimizer's state for it.
     state: State
+    #: Where it starts in the vector.
+    start: int
+    #: The index of the run that it lies in.
+    run_index: int
 
 
 class _FlatStep:
-    """One step of one flat parameter: it cuts the pieces, and joins their states afterwards.
+    """One step of one flat parameter: it cuts the pieces, and joins their states afterwards."""
 
-    `state` is the flat parameter's optimizer state. With `chunked`, no piece has more than `_CHUNK`
-    elements.
-    """
-
-    def __init__(self, flat: FlatParameter, state: State, chunked: bool) -> None:
+    def __init__(self, flat: FlatParameter, flat_state: State, max_piece_size: int) -> None:
         link = link_of(flat)
+        places = link.layout.places  # where each part lies in the vector
         self.flat = flat
         self.size = link.layout.size
-        self.runs = read_runs(state, link.layout.places)
-        self.pieces: dict[Tensor, _Origin] = {}
-        # This also updates `active`, which says for each part whether it has a gradient.
-        grad = link.gradients.gather()
+        self.runs = read_runs(flat_state, places)
+        self.pieces: list[_Piece] = []
+        grad = link.gradients.update_vector()
         if grad is not None:
-            self.runs = split_runs(self.runs, link.layout.places, link.gradients.active)
-            piece_size = _CHUNK if chunked else max(self.size, 1)
-            self._cut(grad, state, piece_size)
+            self.runs = split_runs(self.runs, places, link.gradients.had_gradient)
+            self.pieces = self._cut(grad, flat_state, max_piece_size)
 
-    def _cut(self, grad: Tensor, state: State, piece_size: int) -> None:
-        """Make pieces of the runs that take this step. Each is a view, as is its gradient."""
-        vectors = {name: value for name, value in state.items() if is_vector(value)}
+    def _cut(self, grad: Tensor, flat_state: State, max_piece_size: int) -> list[_Piece]:
+        """Make pieces of the runs that take this step."""
+        per_element = {name: value for name, value in flat_state.items() if is_per_element(value)}
         data = self.flat.detach()
-        for number, run in enumerate(self.runs):
-            if not run.active:
+        pieces = []
+        for run_index, run in enumerate(self.runs):
+            if not run.takes_step:
                 continue
-            for start in range(run.start, run.stop, piece_size):
-                part = slice(start, min(start + piece_size, run.stop))
-                piece = data[part]
-                piece.grad = grad[part]
-                self.pieces[piece] = _Origin(number, start, _state_of_piece(run, vectors, part))
+            for start in range(run.start, run.stop, max_piece_size):
+                span = slice(start, min(start + max_piece_size, run.stop))
+                tensor = data[span]
+                tensor.grad = grad[span]
+                state = _state_of_piece(run, per_element, span)
+                pieces.append(_Piece(tensor, state, start, run_index))
+        return pieces
 
-    def write_back(self, states: dict[Tensor, State]) -> None:
+    def write_back(self, optimizer_state: dict[Tensor, State]) -> None:
         """Join the pieces' states into the flat parameter's entry in `optimizer.state`."""
-        state = states.get(self.flat, {})
-        for number, start, piece_state in self.pieces.values():
-            if not piece_state:  # plain SGD keeps no state
-                continue
-            scalars = {name: value for name, value in piece_state.items() if not is_vector(value)}
-            run = self.runs[number]
-            self.runs[number] = Run(run.start, run.stop, scalars, active=True)
-            for name in piece_state.keys() - scalars.keys():
-                value = piece_state.pop(name)
-                # The first step to make this vector. A piece that covers it all can serve as it is.
-                if name not in state:
-                    is_whole = len(value) == self.size
-                    state[name] = value if is_whole else value.new_zeros(self.size)
-                target = state[name][start : start + len(value)]
-                if target.data_ptr() != value.data_ptr():  # made by this step, not a view of ours
-                    target.copy_(value)
-        write_runs(state, self.runs, self.size)
-        if state:
-            states[self.flat] = state
+        flat_state = optimizer_state.get(self.flat, {})
+        for piece in self.pieces:
+            if piece.state:  # SGD without momentum keeps none
+                self._store_scalars(piece)
+                self._move_per_element_state(piece, flat_state)
+        write_runs(flat_state, self.runs, self.size)
+        if flat_state:
+            optimizer_state[self.flat] = flat_state
+
+    def _store_scalars(self, piece: _Piece) -> None:
+        """Give the piece's run its new scalars, such as `step`. All its pieces have the same."""
+        run = self.runs[piece.run_index]
+        scalars = scalars_in(piece.state)
+        self.runs[piece.run_index] = Run(run.start, run.stop, scalars, takes_step=True)
+
+    def _move_per_element_state(self, piece: _Piece, flat_state: State) -> None:
+        """Move tensors such as `exp_avg` from the piece's state into those for the whole vector.
+
+        After a run's first step they are new tensors, each of which is freed once it is copied.
+        After a later step they are views of those in `flat_state`, and need no copy.
+        """
+        names = [name for name, value in piece.state.items() if is_per_element(value)]
+        for name in names:
+            value = piece.state.pop(name)
+            if name not in flat_state:
+                piece_is_whole_vector = len(value) == self.size
+                flat_state[name] = value if piece_is_whole_vector else value.new_zeros(self.size)
+            target = flat_state[name][piece.start : piece.start + len(value)]
+            if target.data_ptr() != value.data_ptr():
+                target.copy_(value)
 
 
-def _state_of_piece(run: Run, vectors: dict[str, Tensor], part: slice) -> State:
-    """The optimizer state for the slice `part` of the vector, which lies in `run`.
+def _state_of_piece(run: Run, per_element: dict[str, Tensor], span: slice) -> State:
+    """The optimizer state for the slice `span` of the vector, which lies in `run`.
 
-    It has views of `vectors`, the state's tensors with a value for each element, and copies of the
+    It has views of the whole vector's `per_element` tensors, such as `exp_avg`, and copies of the
     run's scalars. It is empty on the run's first step.
     """
     if run.scalars is None:
         return {}
-    state: State = {name: vector[part] for name, vector in vectors.items()}
+    state: State = {name: tensor[span] for name, tensor in per_element.items()}
     for name, value in run.scalars.items():
         # The optimizer adds to `step` in place, once for each piece.
         state[name] = value.clone() if isinstance(value, Tensor) else value
     return state
 
 
-def _cut_into_runs(step: Step) -> None:
+def _substitute_pieces(step: Step) -> None:
     """Replace each flat parameter by pieces for this step, and join their states after it."""
-    states = step.optimizer.state
+    optimizer_state = step.optimizer.state
     for param, group in params_with_groups(step.optimizer):
-        if type(param) is FlatParameter:
-            chunked = param.is_cpu and not group.get("fused")
-            cut = _FlatStep(param, states.get(param, {}), chunked)
-            step.pieces[param] = {piece: origin.state for piece, origin in cut.pieces.items()}
-            step.when_done.append(functools.partial(cut.write_back, states))
+        if type(param) is not FlatParameter:
+            continue
+        max_piece_size = _max_piece_size(param, is_fused=bool(group.get("fused")))
+        flat_step = _FlatStep(param, optimizer_state.get(param, {}), max_piece_size)
+        # The optimizer gets these tensors, each with its state, in place of `param`.
+        step.pieces[param] = {piece.tensor: piece.state for piece in flat_step.pieces}
+        step.when_done.append(functools.partial(flat_step.write_back, optimizer_state))
 
 
-def _tell_autograd(optimizer: optim.Optimizer) -> None:
+def _max_piece_size(flat: FlatParameter, *, is_fused: bool) -> int:
+    """The most elements that a piece may have. Only an unfused step on the CPU has a limit."""
+    if flat.is_cpu and not is_fused:
+        return _CPU_PIECE_SIZE
+    return max(flat.numel(), 1)  # `range` refuses a step of 0
+
+
+def _mark_parts_as_written(optimizer: optim.Optimizer) -> None:
     """Mark the parts as written to, so that autograd refuses a graph that saved their old values.
 
     It does not see the writes that go through the vector.
     """
-    for flat in _flats(optimizer):
+    for flat in _flats_in(optimizer):
         moved = [param for param in link_of(flat).layout.params if param.grad is not None]
         torch.autograd.graph.increment_version(moved)
 
@@ -213,4 +246,4 @@ def _has_flat(optimizer: optim.Optimizer) -> bool:
 
 
 #: It comes first, so that an optimizer is refused before another planner has changed its state.
-PLANNER = Planner(_has_flat, _plan_step, order=-1)
+_PLANNER = Planner(_has_flat, _plan_step, order=-1)
