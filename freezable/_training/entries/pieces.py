@@ -55,7 +55,7 @@ class _Piece(NamedTuple):
 class _CutParameter(NamedTuple):
     """A parameter, for as long as its pieces stand in for it."""
 
-    param: Tensor
+    param: nn.Parameter
     record: Record
     pieces: list[_Piece]
     #: Whether a selector of this call has an index on it.
