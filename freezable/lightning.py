@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ._checkpoints.freeze_state import freeze_state
-from ._checkpoints.omit import check_base, check_omit
+from ._checkpoints.omit import checked_base, checked_omit
 from ._errors import FreezableError, check_type, listing
 from ._integrations.lightning.averaging import (
     check_can_upcast,
@@ -25,9 +25,9 @@ from ._integrations.lightning.checkpoints import (
 )
 from ._integrations.lightning.sharded import patch_optimizer_loading, unpatch_optimizer_loading
 from ._integrations.lightning.trainer import callbacks_of, length_of_run
-from ._memory.precision.upcast import is_upcast, prepare_upcast
+from ._memory.precision.upcast import is_prepared_for_upcast, prepare_for_upcast
 from ._schedules.driver import Driver, make_schedule, needs_extra, options_given
-from ._schedules.restore import restore
+from ._schedules.restore import restore_freeze_state
 from ._schedules.rotation import Rotation
 from ._schedules.stages import FreezeSchedule, Stages
 from ._schedules.upcast import begin_upcast
@@ -95,8 +95,8 @@ class FreezeCallback(Callback):
     ) -> None:
         check_type("upcast", upcast, bool)
         self._upcast = upcast
-        self._omit = check_omit(omit)
-        self._base = check_base(base, self._omit)
+        self._omit = checked_omit(omit)
+        self._base = checked_base(base, self._omit)
         self._driver: Driver | None = None
         if stages is not None:
             schedule = make_schedule(stages, exclude, eval, partial)
@@ -134,7 +134,9 @@ class FreezeCallback(Callback):
         if self._upcast:
             _prepare_to_load_float32(trainer, pl_module, is_fit=is_fit)
         if self._driver and is_fit:
-            self._driver.before_optimizers(pl_module)  # unfreezes all that any stage trains
+            self._driver.unfreeze_all_stages_for_optimizers(
+                pl_module
+            )  # unfreezes all that any stage trains
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -160,7 +162,7 @@ class FreezeCallback(Callback):
             self._saved = checkpoint.get(_FREEZE_STATE_KEY)
         elif _FREEZE_STATE_KEY in checkpoint:
             log = _log_nothing if ends_sweep else rank_zero_info
-            restore(pl_module, checkpoint[_FREEZE_STATE_KEY], schedule=None, log=log)
+            restore_freeze_state(pl_module, checkpoint[_FREEZE_STATE_KEY], schedule=None, log=log)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Check the stages, and give the model the freezes that its summary should show."""
@@ -222,13 +224,13 @@ class FreezeCallback(Callback):
     def _unfreeze_and_check_stages(self, trainer: Trainer, module: LightningModule) -> None:
         """Unfreeze all that any stage trains, and raise if the optimizers lack some of it."""
         if self._driver:
-            self._driver.start(module, trainer.optimizers)
+            self._driver.unfreeze_and_check_stages(module, trainer.optimizers)
 
     def _restore_resumed_freezes(self, module: LightningModule) -> None:
         """Give the model the freezes of the checkpoint that `fit` resumes from."""
         assert self._saved is not None
         schedule = self._driver.schedule if self._driver else None
-        restore(module, self._saved, schedule, rank_zero_info)
+        restore_freeze_state(module, self._saved, schedule, rank_zero_info)
 
     def _overrule_module_freezes(self, module: LightningModule) -> None:
         """Restore the checkpoint's freezes over any that the module's `on_train_start` made.
@@ -269,7 +271,9 @@ class FreezeCallback(Callback):
         self._apply_stage(trainer, module)
         if self._driver:
             epochs, steps = length_of_run(trainer)
-            self._driver.check_length(module, epochs, steps)  # warns if a `Rotation` needs longer
+            self._driver.warn_if_run_is_too_short(
+                module, epochs, steps
+            )  # warns if a `Rotation` needs longer
         if self._upcast:
             _upcast_what_trains(trainer, module)
 
@@ -278,10 +282,10 @@ def _prepare_to_load_float32(trainer: Trainer, module: LightningModule, *, is_fi
     """Under `upcast=True`, keep a checkpoint's float32 weights from being rounded as they load."""
     if is_fit:
         check_can_upcast(trainer, module)
-        prepare_upcast(module)
+        prepare_for_upcast(module)
     # An evaluation can run a model that has two precisions only under autocast.
-    elif _has_autocast(trainer) and not is_upcast(module):
-        prepare_upcast(module)
+    elif _has_autocast(trainer) and not is_prepared_for_upcast(module):
+        prepare_for_upcast(module)
 
 
 def _upcast_what_trains(trainer: Trainer, module: LightningModule) -> None:

@@ -13,16 +13,20 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from ._checkpoints.omit import check_base, check_omit
+from ._checkpoints.omit import checked_base, checked_omit
 from ._errors import FreezableError, check_type
 from ._integrations.peft import saving as _peft
 from ._integrations.transformers import backward as _transformers_backward
 from ._integrations.transformers import checkpoints as _transformers_checkpoints
-from ._memory.precision.upcast import prepare_upcast
+from ._memory.precision.upcast import prepare_for_upcast
 from ._schedules.driver import Driver, make_schedule, needs_extra
 from ._schedules.rotation import Rotation
 from ._schedules.stages import FreezeSchedule, Stages
-from ._schedules.upcast import begin_upcast, expect_upcast, generate_under_autocast
+from ._schedules.upcast import (
+    begin_upcast,
+    generate_under_autocast,
+    prepare_upcast_or_refuse_resume,
+)
 from ._selectors import Selector
 from ._torch.hooks import Handle
 from ._torch.tree import unwrap
@@ -123,8 +127,8 @@ class FreezeCallback(TrainerCallback):
         omit: Selector | None = (),
         base: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._omit = check_omit(omit)
-        self._base = check_base(base, self._omit)
+        self._omit = checked_omit(omit)
+        self._base = checked_base(base, self._omit)
         check_type("upcast", upcast, bool)
         self._upcast = upcast
         check_type("trim_backward", trim_backward, bool)
@@ -137,11 +141,13 @@ class FreezeCallback(TrainerCallback):
         """Prepare the model before the optimizer is built and a checkpoint is loaded."""
         model = kwargs["model"]
         if self._upcast:
-            prepare_upcast(model)  # so that a resume does not round float32 weights
+            prepare_for_upcast(model)  # so that a resume does not round float32 weights
         if _can_save_peft_base_weights(model, args):
             self._unfreeze_stages_of_peft_model(unwrap(model), args, state)
         else:
-            self._driver.before_optimizers(model)  # unfreezes all that any stage trains
+            self._driver.unfreeze_all_stages_for_optimizers(
+                model
+            )  # unfreezes all that any stage trains
         # peft leaves out the base weights by itself, whether or not the model is sharded.
         is_peft = _peft.saves_only_adapters(unwrap(model))
         if self._omit is not None and not is_peft:
@@ -158,7 +164,9 @@ class FreezeCallback(TrainerCallback):
             self._epoch = _epoch_on_resume(args, state, kwargs["train_dataloader"])
 
         if self._upcast:
-            expect_upcast(model, is_resumed)  # raises if a resume has rounded the weights already
+            prepare_upcast_or_refuse_resume(
+                model, is_resumed
+            )  # raises if a resume has rounded the weights already
         self._apply_first_stage(args, state, control, **kwargs)
         if self._upcast:
             _upcast_what_trains(model, args)
@@ -195,7 +203,7 @@ class FreezeCallback(TrainerCallback):
         """Unfreeze all that any stage trains, and have it saved even if it is in no adapter."""
         options = _peft.SaveOptions(args, base=self._base, has_omit=self._omit is not None)
         _peft.silence_warning_of_unsaved_weights(model)
-        self._driver.before_optimizers(model)
+        self._driver.unfreeze_all_stages_for_optimizers(model)
         _peft.save_base_weights_with_adapters(model, options, is_resumed=state.global_step > 0)
 
     def _apply_first_stage(
@@ -206,9 +214,9 @@ class FreezeCallback(TrainerCallback):
         This also warns if the run is too short for a `Rotation`.
         """
         model = kwargs["model"]
-        self._driver.start(model, [kwargs["optimizer"]])
+        self._driver.unfreeze_and_check_stages(model, [kwargs["optimizer"]])
         self.on_step_begin(args, state, control, **kwargs)
-        self._driver.check_length(model, state.num_train_epochs, state.max_steps)
+        self._driver.warn_if_run_is_too_short(model, state.num_train_epochs, state.max_steps)
 
     def _restart_trimming(self, model: nn.Module) -> None:
         """Apply `trim_backward` for this run, if it is asked for and suits the model."""

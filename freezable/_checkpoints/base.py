@@ -35,11 +35,11 @@ class _Verdicts(NamedTuple):
     refused: dict[str, Omitted]
 
 
-class BaseCheck:
+class BaseComparison:
     """Compares a model with the base on which some compact changes were saved.
 
     Making one hashes the model's tensors, and reads from files those that differ from the base.
-    Nothing is written to the model until `completed` is called.
+    Nothing is written to the model until `with_omitted_filled_in` is called.
 
     Args:
         paths: The model's paths, with its buffers.
@@ -73,7 +73,7 @@ class BaseCheck:
         self.fetched = self._fetch(differing)
         unavailable = {name: differing[name] for name in differing if name not in self.fetched}
         #: The names whose stored rows are to be written into the base's values.
-        self.patched = {
+        self.names_with_stored_rows = {
             name
             for name, omitted in selected.items()
             if omitted.stored_rows is not None and name not in unavailable
@@ -93,7 +93,7 @@ class BaseCheck:
     def keeps_model_value(self, name: str) -> bool:
         """Whether the changes leave this name out, and no rows or file give it a new value."""
         is_omitted = isinstance(self._changes.get(name), Omitted)
-        return is_omitted and name not in self.patched and name not in self.fetched
+        return is_omitted and name not in self.names_with_stored_rows and name not in self.fetched
 
     def _part_for(self, name: str) -> Any:
         return tensor_or_module_for(name, self._paths)
@@ -166,7 +166,7 @@ class BaseCheck:
             return _remedy_for_model(value, omitted)
         return self._fetcher.remedy_for_file(omitted) or _remedy_for_model(value, omitted)
 
-    def completed(self, *, in_place: bool) -> dict[str, Any]:
+    def with_omitted_filled_in(self, *, in_place: bool) -> dict[str, Any]:
         """The changes as a whole state dict, in which a value has replaced each `Omitted`.
 
         With `in_place`, stored rows may be written straight into the model's tensor, which avoids
@@ -197,15 +197,15 @@ class BaseCheck:
         return self._model_state[name]
 
     def _patch_all(self, *, in_place: bool) -> dict[str, Tensor]:
-        """For each name in `patched`, the base's tensor with the stored rows written into it."""
-        if not self.patched:
+        """For each name that has stored rows, the base's tensor with those written into it."""
+        if not self.names_with_stored_rows:
             return {}
         groups = groups_sharing_memory(self._paths.tensors().values())
         sharing_memory = {tensor for group in groups for tensor in group}
         by_name = {}
         done: dict[tuple[Omitted, int], Tensor] = {}  # so that a tied tensor is patched once
         for name, omitted in self._changes.items():
-            if name not in self.patched:
+            if name not in self.names_with_stored_rows:
                 continue
             part = self._part_for(name)
             key = omitted, id(part)

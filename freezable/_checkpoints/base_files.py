@@ -36,7 +36,7 @@ def pretrained_files(paths: Paths) -> list[Path]:
 
 
 @extension_point
-def name_before_adapters(key: str) -> str:
+def key_without_adapter_wrappers(key: str) -> str:
     """A key of the model's `state_dict`, as it was before a library wrapped its layer.
 
     peft's integration drops the parts that peft adds, such as `.base_layer`.
@@ -75,14 +75,14 @@ class _KeyIndex:
         self._by_name: dict[str, list[str]] = {}
         self._by_ending: dict[str, list[str]] = {}
         for key in keys:
-            name = name_before_adapters(strip_all_wrappers(key))
+            name = key_without_adapter_wrappers(strip_all_wrappers(key))
             self._by_name.setdefault(name, []).append(key)
             for ending in _endings(name):
                 self._by_ending.setdefault(ending, []).append(key)
 
     def keys_like(self, saved_name: str) -> list[str]:
         """First the keys that end in the saved name, and then those that the saved name ends in."""
-        name = name_before_adapters(strip_all_wrappers(saved_name))
+        name = key_without_adapter_wrappers(strip_all_wrappers(saved_name))
         keys = list(self._by_ending.get(name, ()))
         for shorter_name in _endings(name)[1:]:
             keys += self._by_name.get(shorter_name, ())

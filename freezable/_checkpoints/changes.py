@@ -25,11 +25,11 @@ from .quantised import scales_by_codes
 from .rows import can_compare_by_rows, have_equal_rows, rows_worth_storing_alone
 from .source import (
     Source,
+    builders_of_unsaved_tensors,
     check_not_offloaded,
     gather_if_sharded,
-    never_saved,
     read_weights,
-    state_of,
+    state_without_wrappers,
 )
 
 
@@ -37,7 +37,7 @@ def _comparable_state(module: nn.Module) -> tuple[dict[str, Any], Paths]:
     """The model's `state_dict` and paths. A model that lacks some of its values is refused."""
     paths = Paths.of_tree(Tree(module), buffers=True)
     check_not_offloaded(paths)
-    state = state_of(module).values
+    state = state_without_wrappers(module).values
     empty = [name for name, value in state.items() if has_no_values(value)]
     if empty:
         raise FreezableError(
@@ -158,7 +158,7 @@ def _with_unsaved_tensors(base_state: Mapping[str, Any], paths: Paths) -> dict[s
 
     A table of sinusoidal positions may be in no pretrained file. It must not count as new.
     """
-    builders = never_saved(paths)
+    builders = builders_of_unsaved_tensors(paths)
     rebuilt = {name: build() for name, build in builders.items() if name not in base_state}
     return {**rebuilt, **base_state}
 

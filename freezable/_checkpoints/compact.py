@@ -179,16 +179,15 @@ def unpack(state: Mapping[str, Any], label: str) -> dict[str, Any]:
     return values
 
 
-def names_its_files(state: Any) -> bool:
+def is_compact_with_file_names(state: Any) -> bool:
     """Whether these are compact changes that say where to find what they leave out."""
     if not isinstance(state, Mapping):
         return False
     manifest = state.get(MANIFEST)
     if not isinstance(manifest, Tensor):
         return False
-    return manifest.flatten()[:1].tolist() == [
-        VERSION_WITH_FILE_NAMES
-    ]  # the first byte is the version
+    version_byte = manifest.flatten()[:1].tolist()  # empty if the manifest is
+    return version_byte == [VERSION_WITH_FILE_NAMES]
 
 
 def _read_manifest(manifest: object, label: str) -> Any:

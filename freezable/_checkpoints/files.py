@@ -20,7 +20,7 @@ _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.pt*.tar
 
 
 @extension_point
-def usual_file(folder: Path) -> Path | None:
+def library_weights_file(folder: Path) -> Path | None:
     """The weights in a folder that a library has saved, which may also hold training state.
 
     The integrations for transformers and peft each look for the names under which they save.
@@ -29,7 +29,7 @@ def usual_file(folder: Path) -> Path | None:
 
 
 @extension_point
-def how_to_find(path: Path) -> str:
+def advice_for_missing_path(path: Path) -> str:
     """What to tell a user whose path does not exist.
 
     transformers' integration says how to download a path that looks like a model's id on the Hub.
@@ -41,7 +41,7 @@ def weights_file_at(path: Path) -> Path:
     """The path itself, or for a folder, its weights or their index."""
     if not path.is_dir():
         return path
-    return usual_file(path) or _only_weights_in(path)
+    return library_weights_file(path) or _only_weights_in(path)
 
 
 def read(path: Path) -> object:
@@ -49,7 +49,7 @@ def read(path: Path) -> object:
     try:
         return _read_file(weights_file_at(path), may_be_index=True)
     except OSError as error:
-        remedy = "Check the file." if path.exists() else how_to_find(path)
+        remedy = "Check the file." if path.exists() else advice_for_missing_path(path)
         raise FreezableError(
             f"Cannot read '{error.filename or path}': {error.strerror}. {remedy}"
         ) from error
@@ -59,7 +59,7 @@ def write(state: dict[str, Any], file: Path) -> None:
     """Save a state dict so that the file is whole or absent, even if the process is killed."""
     partial = file.with_name(partial_name(file.name))
     try:
-        torch.save(on_the_host(state), partial)
+        torch.save(move_to_cpu_for_saving(state), partial)
         partial.replace(file)
     finally:
         partial.unlink(missing_ok=True)
@@ -70,7 +70,7 @@ def partial_name(name: str) -> str:
     return f"{name}.{uuid.uuid4().hex[:8]}.partial"
 
 
-def on_the_host(state: dict[str, Any]) -> dict[str, Any]:
+def move_to_cpu_for_saving(state: dict[str, Any]) -> dict[str, Any]:
     """Replace each tensor in `state` with one on the CPU for saving, and return `state`."""
     for key, value in state.items():
         if is_ordinary(value):

@@ -245,7 +245,7 @@ def _read_cells(state: Mapping[str, Any], name: str, token_for: _TokenFor) -> Ce
         return None
     cells = cells_from_data(saved["entries"], token_for)
     # The parameter's own freezes must be as many as those of its least frozen entries.
-    if cells is None or cells.fewest != len(saved["freezes"]):
+    if cells is None or cells.fewest_freezes != len(saved["freezes"]):
         raise damaged_state_error(
             f"state['parameters'][{name!r}]['entries']", "the parts of that parameter"
         )

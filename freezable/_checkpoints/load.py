@@ -18,19 +18,26 @@ from torch import Tensor, nn
 from .._core.transaction import defer, transaction
 from .._errors import FreezableError, closest, listing, warn
 from .._memory.precision.casts import is_exact_in
-from .._memory.precision.upcast import prepare_to_load
+from .._memory.precision.upcast import upcast_targets_before_load
 from .._selectors import Selection, Selector, parse
 from .._torch.paths import Paths
 from .._torch.private.modules import run_load_post_hooks
 from .._torch.tensors import HALF
 from .._torch.tree import Tree
-from .._training.distributed.sharded import check_whole
-from .base import BaseCheck
+from .._training.distributed.sharded import refuse_partitioned_params
+from .base import BaseComparison
 from .fetch import folders_beside
 from .names import Rename, guess_prefix
 from .omit import fetcher_for, omission_of
 from .plan import Plan, is_optional_key
-from .source import Source, Weights, check_not_offloaded, never_saved, read_weights, state_of
+from .source import (
+    Source,
+    Weights,
+    builders_of_unsaved_tensors,
+    check_not_offloaded,
+    read_weights,
+    state_without_wrappers,
+)
 from .values import copy_into
 
 
@@ -119,7 +126,7 @@ def load_weights(
             lists all that does not match.
     """
     tree = Tree(module)
-    check_whole(module)  # refuses a model of which this rank has only pieces
+    refuse_partitioned_params(module)  # refuses a model of which this rank has only pieces
     paths = Paths.of_tree(tree, buffers=True)
     selection = Selection(paths, include, exclude)
     allowed = _Allowed(
@@ -147,14 +154,14 @@ def load_weights(
 
 def _compare_model_with_base(
     module: nn.Module, changes: Weights, selection: Selection, allowed: _Allowed
-) -> tuple[Weights, BaseCheck]:
+) -> tuple[Weights, BaseComparison]:
     """Refuse compact changes unless the model or a file has the values that they leave out.
 
     Returns the changes and the comparison. Changes that lack the modules' versions get the model's.
     """
-    model_state = state_of(module)
+    model_state = state_without_wrappers(module)
     folders = folders_beside(changes.path) if changes.path else []
-    comparison = BaseCheck(
+    comparison = BaseComparison(
         selection.paths,
         changes.values,
         model_state.values,
@@ -173,7 +180,7 @@ def _plan_or_refuse(
     selection: Selection,
     allowed: _Allowed,
     weights: Weights,
-    comparison: BaseCheck | None,
+    comparison: BaseComparison | None,
 ) -> tuple[Plan, LoadReport]:
     """A plan without problems, and the report of what carrying it out will have loaded.
 
@@ -182,7 +189,7 @@ def _plan_or_refuse(
     """
     if comparison is not None:
         # Put the base's values in place of those that were left out.
-        weights = weights._replace(values=comparison.completed(in_place=True))
+        weights = weights._replace(values=comparison.with_omitted_filled_in(in_place=True))
     plan = Plan(weights, selection, allowed.mismatched)
     plan.build()
     not_in_model = {name: weights.values.get(name) for name in plan.unexpected}
@@ -204,7 +211,7 @@ def _plan_or_refuse(
         report = _corrected_for_omitted(report, comparison)
         _defer_warning_of_other_base(comparison.names_allowed_other_values)
     # Under `upcast_trainable`, convert to float32 the targets that would otherwise lose precision.
-    prepare_to_load(tree, plan.copies)
+    upcast_targets_before_load(tree, plan.copies)
     if comparison is None:  # compact changes are rounded without bias, so need no warning
         _warn_of_rounding(plan, selection.paths, weights)
     return plan, report
@@ -216,7 +223,7 @@ def _carry_out(plan: Plan) -> None:
         if nn.parameter.is_lazy(target):
             target.materialize(value.shape)
         copy_into(target, value)
-    for finish in plan.finishes:
+    for finish in plan.after_copies:
         finish()
 
 
@@ -224,7 +231,7 @@ def _keep_omitting(module: nn.Module, changes: Weights) -> None:
     """If a callback saves this model with `omit=`, let it leave out what `changes` left out."""
     omission = omission_of(module)
     if omission is not None:
-        omission.note_loaded(saved=changes.values, loaded=state_of(module).values)
+        omission.note_loaded(saved=changes.values, loaded=state_without_wrappers(module).values)
 
 
 def _refuse_if_any(problems: list[str], weights: Weights) -> None:
@@ -237,7 +244,7 @@ def _refuse_if_any(problems: list[str], weights: Weights) -> None:
     raise FreezableError("\n- ".join([heading, *problems]))
 
 
-def _corrected_for_omitted(report: LoadReport, comparison: BaseCheck) -> LoadReport:
+def _corrected_for_omitted(report: LoadReport, comparison: BaseComparison) -> LoadReport:
     """The report of a plan for compact changes, corrected for what they leave out.
 
     The plan was given the model's own values for those keys, and so it counts them as loaded.
@@ -305,7 +312,7 @@ def _problems_with_missing(
     `not_in_model` has the source's values whose keys the model lacks, for guessing a `rename`.
     """
     paths = plan.selection.paths
-    unsaved_by_library = never_saved(paths)
+    unsaved_by_library = builders_of_unsaved_tensors(paths)
     missing = [
         name
         for name, part in plan.missing.items()

@@ -122,7 +122,7 @@ class KeyTranslator:
         for key in state:
             name, rules = self._rename(key, wrapper_depth)
             if name in key_by_name:
-                raise both_load_as(key_by_name[name], key, name)
+                raise name_clash_error(key_by_name[name], key, name)
             key_by_name[name] = key
             used_rules.update(rules)
         self._refuse_unused_rules(used_rules, state)
@@ -246,7 +246,7 @@ def _matches_only_without_wrappers(pattern: re.Pattern[str], key: str) -> bool:
     return not pattern.search(key) and bool(pattern.search(strip_all_wrappers(key)))
 
 
-def both_load_as(first: str, second: str, name: str) -> FreezableError:
+def name_clash_error(first: str, second: str, name: str) -> FreezableError:
     """The error for two keys that become one name."""
     return FreezableError(
         f"The source's {first!r} and {second!r} would both load as {name!r}. Rename one of them to "

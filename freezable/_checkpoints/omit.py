@@ -38,14 +38,14 @@ from .starting_values import StartingValues
 _latest: WeakKeyDictionary[nn.Module, "Omission"] = WeakKeyDictionary()
 
 
-def check_omit(selector: Selector | None) -> Selector | None:
+def checked_omit(selector: Selector | None) -> Selector | None:
     """The selector as a list, since a generator can be used only once, or None if it is empty."""
     if selector is None:
         return None
     return parse(selector) or None
 
 
-def check_base(base: str | os.PathLike[str] | None, omit: Selector | None) -> str | None:
+def checked_base(base: str | os.PathLike[str] | None, omit: Selector | None) -> str | None:
     """A callback's `base=`, as a path that does not depend on the working directory."""
     check_type("base", base, str, os.PathLike, type(None))
     if base is None:
@@ -91,7 +91,7 @@ class Omission:
         exclude: What may not.
         strict: Whether each selector must match.
         base: The user's `base=`: the path of the weights that the model started from.
-        lasting: The files or folders of weights that checkpoints may rely on, since the run will
+        reliable_bases: Files or folders of weights that checkpoints may rely on, as the run will
             not delete them.
         folders: Where the run's shared files may be. Each save adds its own folder.
         dtype: The dtype to which the trainer is going to convert the model.
@@ -106,7 +106,7 @@ class Omission:
         exclude: Selector = (),
         strict: bool = True,
         base: str | None = None,
-        lasting: Iterable[Path] = (),
+        reliable_bases: Iterable[Path] = (),
         folders: Iterable[Folder] = (),
         dtype: torch.dtype | None = None,
         skip_quantised: bool = False,
@@ -114,7 +114,7 @@ class Omission:
         self._module = ref(module)
         self.base = Path(base) if base else None
         self.folders = list(folders)
-        self._reliable_bases = BaseFiles(lasting)
+        self._reliable_bases = BaseFiles(reliable_bases)
         self._shared_files = SharedFiles()
         self._starting_values = StartingValues()
         self._has_loaded_checkpoint = False
@@ -165,7 +165,7 @@ class Omission:
             if omitted.shared_file is not None:
                 self._shared_files.remember(omitted.shared_file)
 
-    def begin(self, state: Mapping[str, Any]) -> None:
+    def compare_with_base(self, state: Mapping[str, Any]) -> None:
         """Compare with the base as training begins, so that the first save is as quick as any."""
         paths = self._paths()
         # A resumed run can do without the user's `base=`. For any other, a wrong path is an error.
@@ -197,7 +197,7 @@ class Omission:
         left_out = {**in_base, **self._leave_to_shared_files(others, folder)}
         if folder not in self.folders:
             self.folders.append(folder)
-        return with_versions(state, _as_compact_changes(state, left_out))
+        return with_metadata_of(state, _as_compact_changes(state, left_out))
 
     def _find_omittable(
         self, state: Mapping[str, Any], old_keys: Mapping[str, str]
@@ -310,7 +310,7 @@ def _group_keys_by_memory(state: Mapping[str, Any]) -> Iterable[list[str]]:
     return groups.values()
 
 
-def with_versions(state: Any, values: dict[str, Any]) -> dict[str, Any]:
+def with_metadata_of(state: Any, values: dict[str, Any]) -> dict[str, Any]:
     """These values, with the modules' versions that torch keeps as an attribute of `state`."""
     result = OrderedDict(values)
     vars(result).update(getattr(state, "__dict__", {}))

@@ -19,8 +19,8 @@ from torch import Tensor, nn
 
 from .._core.transaction import on_rollback
 from .._memory.hashes.digest import digest
-from .._memory.precision.rounding import rounded
-from .._memory.precision.upcast import is_upcast
+from .._memory.precision.rounding import round_stochastically
+from .._memory.precision.upcast import is_prepared_for_upcast
 from .._selectors import Selection
 from .._torch.extension_points import extension_point
 from .._torch.paths import ROOT, Paths
@@ -113,7 +113,7 @@ class Plan:
         #: Each target with its value, to be copied if there are no problems.
         self.copies: list[tuple[Tensor, Tensor]] = []
         #: What is left to do once the copies are made.
-        self.finishes: list[Callable[[], object]] = []
+        self.after_copies: list[Callable[[], object]] = []
         #: The modules whose hooks for after a load have to run.
         self.visited_modules: set[nn.Module] = set()
         self.loaded: list[str] = []
@@ -183,7 +183,7 @@ class Plan:
     def _visit(self, node: _Node, state: dict[str, Any]) -> dict[int, dict[str, Any]]:
         """Deal with one module's own keys in `state`. Returns the others, by each child's index."""
         self.visited_modules.add(node.module)
-        plan_other_keys(self, node.module, node.prefix, state)  # takes out a library's own keys
+        take_library_keys(self, node.module, node.prefix, state)  # takes out a library's own keys
         if node.loads_itself():
             self._let_module_load_itself(node, state)  # its code reports the unexpected keys
             state_by_child, _ = _split_among_children(node, state)
@@ -232,7 +232,7 @@ class Plan:
             self.problems.append(f"{name!r} {problem}")
             return None
         if self._needs_stochastic_rounding(name, target, value):
-            value = rounded(value, target.dtype)
+            value = round_stochastically(value, target.dtype)
         self._record_accepted(name, target, value)
         return _in_form_of(target, value)
 
@@ -246,7 +246,7 @@ class Plan:
         loses_precision = target.dtype in HALF and value.dtype == torch.float32
         if not (self._weights.is_compact and loses_precision and is_ordinary(value)):
             return False
-        return not is_upcast(module_that_saves(name, self._paths))
+        return not is_prepared_for_upcast(module_that_saves(name, self._paths))
 
     def _record_accepted(self, name: str, target: Tensor, value: Tensor) -> None:
         """Count a key as loaded, and check that all the names of a tied target agree."""
@@ -341,7 +341,7 @@ class Plan:
 
 
 @extension_point
-def plan_other_keys(plan: Plan, module: nn.Module, prefix: str, state: dict[str, Any]) -> None:
+def take_library_keys(plan: Plan, module: nn.Module, prefix: str, state: dict[str, Any]) -> None:
     """Take out of `state` what a layer saves, but has no parameter, buffer or loading code for.
 
     bitsandbytes' integration takes the scales of a quantised layer, and adds their load to `plan`.

@@ -20,7 +20,7 @@ from .._torch.extension_points import extension_point
 from .._torch.paths import Paths
 from .._torch.private.fsdp import is_sharded
 from .._torch.tree import Tree, unwrap
-from .._training.distributed.sharded import check_whole
+from .._training.distributed.sharded import refuse_partitioned_params
 from .compact import MANIFEST, unpack
 from .files import read
 from .names import KeyTranslator, Rename, strip_wrappers_not_in_model
@@ -53,7 +53,7 @@ def in_todays_layout(values: dict[str, Any], paths: Paths) -> dict[str, Any]:
 
 
 @extension_point
-def never_saved(paths: Paths) -> dict[str, Callable[[], object]]:
+def builders_of_unsaved_tensors(paths: Paths) -> dict[str, Callable[[], object]]:
     """By key, a function that builds each tensor which a library leaves out of its files.
 
     transformers' integration lists those that `save_pretrained` skips, such as position tables.
@@ -74,10 +74,10 @@ def gather_if_sharded(value: Any) -> Any:
     return value.full_tensor() if is_sharded(value) else value
 
 
-def state_of(module: nn.Module) -> Weights:
+def state_without_wrappers(module: nn.Module) -> Weights:
     """A module's `state_dict`, without the names of wrappers."""
     paths = Paths.of_tree(Tree(module))
-    check_whole(module)  # refuses a model of which this rank has only pieces
+    refuse_partitioned_params(module)  # refuses a model of which this rank has only pieces
     state = unwrap(module).state_dict()
     values = {strip_wrappers_not_in_model(key, paths): value for key, value in state.items()}
     versions = {
@@ -130,7 +130,7 @@ def _weights_of_module(module: nn.Module, key: str | None, translator: KeyTransl
         raise FreezableError(
             "key= picks an entry of a checkpoint. For a part of a module, pass that part."
         )
-    state = state_of(module)
+    state = state_without_wrappers(module)
     values, versions = translator.translate(state.values, state.metadata)
     return Weights(values, versions)
 

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 from torch import nn
 
-from .._torch.private.compiler import MISSES_FLAGS, touch_parameters
+from .._torch.private.compiler import COMPILER_MISSES_FLAG_CHANGES, touch_parameters
 from .._torch.tree import Tree
 from .record import Recorded
 
@@ -83,7 +83,9 @@ def note_use() -> None:
 def notify(change: Change) -> None:
     """Tell every listener of a change, and make compiled code check the flags again."""
     note_use()
-    if MISSES_FLAGS:  # older versions of torch would reuse the graph for the old flags
+    if (
+        COMPILER_MISSES_FLAG_CHANGES
+    ):  # older versions of torch would reuse the graph for the old flags
         touch_parameters(change.tree.modules)
     for function in _listeners:
         function(change)

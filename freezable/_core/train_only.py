@@ -54,7 +54,7 @@ def train_only(
             submodule or of another model stays too, unless a selector names what it covers.
             With False, the selection trains whatever had stopped it.
     """
-    set_trainable(module, include, exclude, eval, partial, keeps_eval_mode=partial)
+    set_trainable(module, include, exclude, eval, partial, unfrozen_stay_in_eval_mode=partial)
     return module
 
 
@@ -66,12 +66,12 @@ def set_trainable(
     eval: object,
     partial: bool,
     *,
-    keeps_eval_mode: bool,
+    unfrozen_stay_in_eval_mode: bool,
 ) -> None:
     """Do the work of `train_only`.
 
-    With `keeps_eval_mode`, if the user has put the model in eval mode, the modules that this call
-    releases stay in eval mode too.
+    With `unfrozen_stay_in_eval_mode`, if the user has put the model in eval mode, the modules that
+    this call releases stay in eval mode too.
     """
     check_type("partial", partial, bool)
     parsed_eval = parse_eval(eval)
@@ -98,7 +98,7 @@ def set_trainable(
         if other_models:
             _warn_of_shared(selection, edit, other_models)
         _freeze_the_rest(selection, edit, eval_choice)
-        edit.finish(release_into_eval=keeps_eval_mode and edit.user_chose_eval_mode())
+        edit.finish(release_into_eval=unfrozen_stay_in_eval_mode and edit.user_chose_eval_mode())
 
 
 def _release_params(selection: Selection, edit: Edit, scope: UndoScope) -> None:

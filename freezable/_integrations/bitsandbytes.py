@@ -14,15 +14,15 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._checkpoints.plan import Plan, plan_other_keys
+from .._checkpoints.plan import Plan, take_library_keys
 from .._checkpoints.quantised import SCALE_NAMES
 from .._checkpoints.values import is_misshapen
 from .._core.eval_mode.policies import NEVER_HELD, register_policy
 from .._inspection.measure.flops import FORMULAS, matrix_product
-from .._inspection.measure.measure import scales_of
-from .._memory.cache.trace import scratch_of
-from .._memory.precision.rounding import ROUND_TO_NEAREST
-from .._schedules.rotation import why_state_stays
+from .._inspection.measure.measure import quantisation_scales_of
+from .._memory.cache.trace import scratch_tensors_of
+from .._memory.precision.rounding import PACKAGES_ROUNDING_TO_NEAREST
+from .._schedules.rotation import why_state_cannot_be_freed
 from .._torch.extension_points import is_a
 from .._torch.tensors import is_quantised, tensors_in, whole_size
 from .._torch.tree import own_parameters
@@ -30,7 +30,7 @@ from .._torch.tree import own_parameters
 #: The keys of the scales in a layer's state dict.
 _SCALE_KEY = re.compile(r"weight\..*|SCB|weight_format")
 
-ROUND_TO_NEAREST.add("bitsandbytes")
+PACKAGES_ROUNDING_TO_NEAREST.add("bitsandbytes")
 SCALE_NAMES.extend(["SCB", "weight_format"])
 # On some CPUs, it repacks its weight in eval mode for a kernel that has no backward pass.
 register_policy("bitsandbytes", "Linear4bit", NEVER_HELD)
@@ -53,7 +53,7 @@ def _unpacked_size(param: Tensor) -> int | None:
     return math.prod(state.shape) if state else None
 
 
-@scales_of.register
+@quantisation_scales_of.register
 def _scale_tensors(param: Tensor) -> list[Tensor]:
     """The tensors in which an 8-bit or 4-bit weight keeps its scales. Other weights have none."""
     state = getattr(param, "quant_state", None)
@@ -66,7 +66,7 @@ def _scale_tensors(param: Tensor) -> list[Tensor]:
     return tensors_in(candidates)
 
 
-@scratch_of.register
+@scratch_tensors_of.register
 def _outlier_columns(module: Any) -> list[Tensor] | None:
     """The indices of the input's outlier columns, which an 8-bit layer keeps from its last call."""
     if not is_a(module, "Linear8bitLt"):
@@ -75,7 +75,7 @@ def _outlier_columns(module: Any) -> list[Tensor] | None:
     return None if columns is None else [columns]
 
 
-@why_state_stays.register
+@why_state_cannot_be_freed.register
 def _why_paged_state_stays(optimizer: Optimizer) -> str | None:
     """Why a `Rotation`, which trains layers in turns, cannot free this optimizer's state."""
     # bitsandbytes (0.51) allocates paged state outside torch, and has no call that frees it.
@@ -91,7 +91,7 @@ class _ScalesDoNotFit(Exception):
     """A layer cannot take the saved scales. The message is a sentence that lacks its subject."""
 
 
-@plan_other_keys.register
+@take_library_keys.register
 def _plan_scales(plan: Plan, module: nn.Module, prefix: str, state: dict[str, Any]) -> None:
     """Take a quantised layer's scales out of `state`, and plan to load them after its codes.
 
@@ -111,7 +111,7 @@ def _plan_scales(plan: Plan, module: nn.Module, prefix: str, state: dict[str, An
     if scales and is_misshapen(weight, state[name]):
         return  # `plan` goes on to load the codes, and reports their shape then
     try:
-        plan.finishes.append(_scale_loader(module, state[name], scales))
+        plan.after_copies.append(_scale_loader(module, state[name], scales))
     except _ScalesDoNotFit as reason:
         plan.problems.append(f"{name!r} {reason}")
         # Hand `plan` the layer's own codes, so that it finds no second fault with the saved ones.

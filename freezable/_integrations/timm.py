@@ -10,8 +10,8 @@ from .._core.eval_mode.policies import (
     register_policy,
     register_surveyed,
 )
-from .._memory.precision.rounding import ROUND_TO_NEAREST
-from .._training.entries.step import SLOW_WEIGHTS
+from .._memory.precision.rounding import PACKAGES_ROUNDING_TO_NEAREST
+from .._training.entries.step import SLOW_WEIGHT_KEYS
 
 register_surveyed("timm")
 # In training mode it returns the outputs of two heads, which a loss for distillation expects.
@@ -21,5 +21,5 @@ register_policy("timm", "levit.Attention* tiny_vit.Attention CascadedGroupAttent
 register_policy("timm", "efficientformer.Attention efficientformer_v2.Attention2d*", NEVER_HELD)
 
 # `Lookahead` keeps these in the state of the optimizer that it wraps.
-SLOW_WEIGHTS.append("lookahead_slow_buff")
-ROUND_TO_NEAREST.add("timm")
+SLOW_WEIGHT_KEYS.append("lookahead_slow_buff")
+PACKAGES_ROUNDING_TO_NEAREST.add("timm")

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._schedules.rotation import why_state_stays
+from .._schedules.rotation import why_state_cannot_be_freed
 from .._torch.extension_points import is_a
 from .._torch.private.autograd import gradient_hooks
 from .._torch.tensors import Engine, taken_over_by
 from .._training.entries.cells import cells_of
-from .._training.optim.groups import originals_in
-from .._training.optim.step import SKIP_MISSING_GRADIENTS
+from .._training.optim.groups import originals_of_copies_in
+from .._training.optim.step import PACKAGES_KNOWN_TO_SKIP_FROZEN
 
 _OFFLOADER = Engine(
     "CPUOffloadOptimizer",
@@ -21,7 +21,7 @@ _OFFLOADER = Engine(
 
 # Its optimizers leave a parameter with no gradient alone, so we need not watch their steps. They
 # compile those steps, and would compile them once more if we did.
-SKIP_MISSING_GRADIENTS.add("torchao")
+PACKAGES_KNOWN_TO_SKIP_FROZEN.add("torchao")
 
 
 @taken_over_by.register
@@ -44,7 +44,7 @@ def _offloader_if_partly_frozen(param: Tensor) -> Engine | None:
     return None
 
 
-@originals_in.register
+@originals_of_copies_in.register
 def _parameters_on_device(optimizer: Optimizer) -> Mapping[Tensor, Tensor] | None:
     """For each copy on the host that the optimizer steps, the model's parameter."""
     if not is_a(optimizer, "CPUOffloadOptimizer"):
@@ -52,7 +52,7 @@ def _parameters_on_device(optimizer: Optimizer) -> Mapping[Tensor, Tensor] | Non
     return {copy: param for param, copy in vars(optimizer)["param_d2h_map"].items()}
 
 
-@why_state_stays.register
+@why_state_cannot_be_freed.register
 def _why_host_copies_stay(optimizer: Optimizer) -> str | None:
     """Why a `Rotation`, which trains layers in turns, cannot free this optimizer's state."""
     if not is_a(optimizer, "CPUOffloadOptimizer"):

@@ -9,5 +9,5 @@ Each of these folders is one feature, and can be read by itself:
 
 The rest serves them and other folders. `hashes` tells whether a tensor has changed, `transfers`
 moves tensors with few synchronisations, `marks` keeps gradient checkpointing from running frozen
-layers backward, and `trial` tells these features when a schedule only tries its stages out.
+layers backward, and `setup_unfreeze` tells them when an unfreeze is not meant for training.
 """

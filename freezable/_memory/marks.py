@@ -58,15 +58,16 @@ def is_marked(tensor: Tensor) -> bool:
     return only_marks
 
 
-def with_marks(value: Any, missing: list[Tensor]) -> Any:
+def with_marks(value: Any, needing_marks: list[Tensor]) -> Any:
     """Return `value`, a tensor or nested containers, with marks on some of its tensors.
 
-    Those in `missing` get one unless they require a gradient already, or cannot. Any tensor that
-    has only earlier marks behind it gets a new one, so the backward pass skips what lies between.
+    Those in `needing_marks` get one unless they require a gradient already, or cannot. Any tensor
+    that has only earlier marks behind it gets a new one, so the backward pass skips what lies
+    between.
     """
     if not torch.is_grad_enabled():
         return value
-    unmarked = [one for one in missing if one.is_floating_point() and not one.requires_grad]
+    unmarked = [one for one in needing_marks if one.is_floating_point() and not one.requires_grad]
     to_cut_off = [one for one in tensors_in(value) if is_marked(one)]
     to_mark = unmarked + to_cut_off
     if not to_mark:
@@ -88,18 +89,20 @@ class LateMarks:
         """From now on, `mark_for_backward` in this thread only notes that it was called."""
         _open_late_marks.set(self)
 
-    def end(self, result: Any = None, count: int | None = None) -> Any:
-        """Let marks be made again, and return `result`, marked if a mark was ever asked for.
-
-        The marks go on its first `count` tensors, or on all if that is None.
-        """
+    def end(self) -> None:
+        """Let marks be made again."""
         _open_late_marks.set(None)
+
+    def end_and_mark(self, result: Any, *, only_first: bool = False) -> Any:
+        """End this, and return `result` with marks on its tensors if a mark was ever asked for."""
+        self.end()
         if not self.was_mark_requested:
             return result
-        return with_marks(result, tensors_in(result)[:count])
+        tensors = tensors_in(result)
+        return with_marks(result, tensors[:1] if only_first else tensors)
 
 
-def marks_are_late() -> bool:
+def is_marking_put_off() -> bool:
     """Whether this thread is between the `begin` and the `end` of a `LateMarks`."""
     return _open_late_marks.get() is not None
 

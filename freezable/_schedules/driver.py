@@ -4,8 +4,8 @@ A trainer builds its optimizers and its DDP wrapper once, from the parameters th
 gradient at that moment. A later stage would thus never train. So a callback tells its `Driver` of
 three moments::
 
-    driver.before_optimizers(model)  # unfreeze all that any stage trains
-    driver.start(model, optimizers)  # check that the optimizers have it all
+    driver.unfreeze_all_stages_for_optimizers(model)  # unfreeze all that any stage trains
+    driver.unfreeze_and_check_stages(model, optimizers)  # check that the optimizers have it all
     driver.advance(model, optimizers, epoch, step)  # before each step: apply the current stage
 
 A *stage* is all that trains from one epoch or step on. In a `Rotation` the layers train one after
@@ -21,10 +21,10 @@ from torch.optim import Optimizer
 from .._core.counts import num_frozen, num_trainable
 from .._errors import FreezableError, check_type, listing
 from .._memory.precision.rounding import warn_of_rounding
-from .._memory.precision.upcast import is_upcast
+from .._memory.precision.upcast import is_prepared_for_upcast
 from .._selectors import Selector, parse, select
 from .._torch.tree import unwrap
-from .._training.optim.elsewhere import stepped_elsewhere
+from .._training.optim.elsewhere import maybe_trained_outside_groups
 from .._training.optim.groups import trained_by
 from .._training.optim.keep_still import keep_frozen_still
 from .rotation import Rotation, schedule_of_all_turns, warn_if_round_outlasts_run
@@ -93,20 +93,21 @@ class Driver:
     def position(self, epoch: int, step: int) -> int:
         return epoch if self.counts_epochs else step
 
-    def before_optimizers(self, module: nn.Module) -> None:
+    def unfreeze_all_stages_for_optimizers(self, module: nn.Module) -> None:
         """Unfreeze every stage, since optimizers and DDP take in only what trains."""
-        # The model may not have built its layers yet. If a selector is wrong, `start` refuses it.
+        # The model may not have built its layers yet. If a selector is wrong,
+        # `unfreeze_and_check_stages` refuses it.
         with contextlib.suppress(FreezableError):
             unfreeze_all_stages(self.schedule, module)
 
-    def start(self, module: nn.Module, optimizers: Iterable[Optimizer]) -> None:
+    def unfreeze_and_check_stages(self, module: nn.Module, optimizers: Iterable[Optimizer]) -> None:
         """Unfreeze and check every stage, before the first step of a new or resumed run."""
         unfreeze_all_stages(self.schedule, module)
         keep_frozen_still(module.modules())  # some optimizers move what has no gradient
         if has_listed_stages(self.schedule):  # a function's stages are checked as each begins
             _check_optimizers_have_trainable(module, optimizers)
 
-    def check_length(self, module: nn.Module, epochs: float, steps: float) -> None:
+    def warn_if_run_is_too_short(self, module: nn.Module, epochs: float, steps: float) -> None:
         """Warn if the run is too short for a rotation. Call this after the first `advance`.
 
         `epochs` and `steps` are those of the whole run, or infinity if they are not known.
@@ -131,7 +132,7 @@ class Driver:
             return
         _check_optimizers_have_trainable(module, optimizers)
         # Without float32 copies, small updates to bfloat16 weights round away.
-        if not is_upcast(module):
+        if not is_prepared_for_upcast(module):
             warn_of_rounding(module, optimizers)
         counts = f"{num_trainable(module):,} parameters train, {num_frozen(module):,} are frozen"
         self._log(f"From {self._unit} {position}: {counts}")
@@ -158,7 +159,7 @@ def _check_optimizers_have_trainable(module: nn.Module, optimizers: Iterable[Opt
     missing = {name: p for name, p in params.items() if p.requires_grad and p not in optimized}
     if missing:
         # Some optimizers step parameters that are not in their groups, as during the backward pass.
-        elsewhere = stepped_elsewhere(set(params.values()), optimizers)
+        elsewhere = maybe_trained_outside_groups(set(params.values()), optimizers)
         missing = {name: param for name, param in missing.items() if param not in elsewhere}
     if missing:
         raise FreezableError(

@@ -22,7 +22,7 @@ from .._training.entries.cells import cells_of
 from .stages import FreezeSchedule, subtrees_with_only, unfreeze_all_stages
 
 
-def restore(
+def restore_freeze_state(
     module: nn.Module,
     saved: Mapping[str, Any],
     schedule: FreezeSchedule | None,

@@ -20,16 +20,16 @@ from torch.optim import Optimizer
 from .._core.record import trains_outside_blocks
 from .._core.transaction import transaction
 from .._errors import FreezableError, check_type, listing, warn
-from .._memory.precision.casts import engine_of
-from .._memory.precision.upcast import round_back
+from .._memory.precision.casts import fsdp_or_other_engine_of
+from .._memory.precision.upcast import round_frozen_to_half
 from .._selectors import Selector, find_layers, parse
 from .._torch.extension_points import extension_point
 from .._torch.paths import Paths
 from .._torch.tree import Tree, check_module, unwrap
-from .._training.distributed.ddp import give_up_buckets
-from .._training.flat.parameter import flattened
-from .._training.optim.elsewhere import stepped_elsewhere
-from .._training.optim.groups import trained_by, with_inner
+from .._training.distributed.ddp import leave_out_of_next_ddp_reducer
+from .._training.flat.parameter import params_in_flat_vectors
+from .._training.optim.elsewhere import maybe_trained_outside_groups
+from .._training.optim.groups import trained_by, with_wrapped_optimizers
 from .._training.optim.keep_still import keep_frozen_still
 from .stages import (
     FreezeSchedule,
@@ -226,15 +226,17 @@ def _free_frozen(
     """
     # Go by the flags and not by the previous turn, which a resumed run has not seen.
     waiting = {param for param in layer_params if not trains_outside_blocks(param)}
-    for optimizer in with_inner(optimizers):  # also those that they wrap
+    for optimizer in with_wrapped_optimizers(optimizers):  # also those that they wrap
         for param in waiting:
             optimizer.state.pop(param, None)
     ended_turn = new_turn - 1
-    round_back(module, waiting, seed=ended_turn)  # at random, from float32 to half precision
+    round_frozen_to_half(
+        module, waiting, seed=ended_turn
+    )  # at random, from float32 to half precision
 
     # DDP may keep a gradient bucket for all that it has ever averaged, inside the layers or not.
     frozen_in_model = [param for param in module.parameters() if not trains_outside_blocks(param)]
-    give_up_buckets(frozen_in_model)
+    leave_out_of_next_ddp_reducer(frozen_in_model)
 
 
 def schedule_of_all_turns(rotation: Rotation) -> FreezeSchedule:
@@ -276,7 +278,7 @@ def _check_optimizers_have(params: dict[str, nn.Parameter], optimizers: list[Opt
     if not missing:
         return
     # This is an error either way. Find out which message fits.
-    elsewhere = stepped_elsewhere(set(params.values()), optimizers)
+    elsewhere = maybe_trained_outside_groups(set(params.values()), optimizers)
     if not elsewhere.isdisjoint(missing.values()):
         raise FreezableError(
             "A Rotation cannot free the state of an optimizer that steps during the backward pass "
@@ -292,7 +294,7 @@ def _check_optimizers_have(params: dict[str, nn.Parameter], optimizers: list[Opt
 
 
 @extension_point
-def why_state_stays(optimizer: Optimizer) -> str | None:
+def why_state_cannot_be_freed(optimizer: Optimizer) -> str | None:
     """Why dropping one parameter's state from this optimizer would not free it, or None.
 
     The text goes on from "..., which" in an error message, and ends with a remedy. The integrations
@@ -306,19 +308,19 @@ def why_state_stays(optimizer: Optimizer) -> str | None:
 def _check_can_free(params: list[nn.Parameter], optimizers: list[Optimizer]) -> None:
     """Raise if the memory that these parameters take for training cannot be freed by layer."""
     for param in params:
-        engine = engine_of(param)  # such as FSDP or DeepSpeed
+        engine = fsdp_or_other_engine_of(param)  # such as FSDP or DeepSpeed
         if engine:
             raise FreezableError(
                 f"A Rotation cannot free what {engine.name} keeps for a layer. Use "
                 "DistributedDataParallel, or a FreezeSchedule."
             )
-    in_flat_vectors: set[Tensor] = set(flattened())
+    in_flat_vectors: set[Tensor] = set(params_in_flat_vectors())
     if not in_flat_vectors.isdisjoint(params):
         raise FreezableError(
             "A Rotation cannot free one layer's part of a flat vector and of its optimizer state. "
             "Do without flatten_params(), or use a FreezeSchedule."
         )
-    for optimizer in with_inner(optimizers):  # also those that they wrap
-        why = why_state_stays(optimizer)
+    for optimizer in with_wrapped_optimizers(optimizers):  # also those that they wrap
+        why = why_state_cannot_be_freed(optimizer)
         if why:
             raise FreezableError(f"A Rotation cannot use {type(optimizer).__name__}, which {why}")

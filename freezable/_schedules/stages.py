@@ -26,11 +26,11 @@ from .._core.train_only import set_trainable
 from .._core.transaction import transaction
 from .._errors import FreezableError, check_type, listing, warn_once
 from .._memory.hashes.digest import digest
-from .._memory.trial import on_trial
+from .._memory.setup_unfreeze import unfreezing_for_setup
 from .._selectors import Difference, Indexed, MayBeAbsent, Selection, Selector, parse
 from .._torch.paths import Paths
 from .._torch.tree import Tree, check_module, own_modules, unwrap
-from .._training.optim.step import watch_steps
+from .._training.optim.step import install_step_hook
 from .offloaded import refuse_trainable_offloaded
 
 Stages: TypeAlias = Mapping[Any, Any] | Callable[[int], Any]
@@ -145,7 +145,7 @@ class FreezeSchedule:
         # A resumed run cannot see the stages before this one, so it allows for what they may have
         # done. If one trained only some rows of a parameter, the optimizer has loaded state for
         # only those rows, and its steps need our hook.
-        watch_steps()
+        install_step_hook()
         if is_first and not self._partial:  # they may also have undone the freezes of other calls
             unfreeze_all_stages(self, module)
         self._train_only(module, [stage])
@@ -185,7 +185,7 @@ class FreezeSchedule:
             exclude=self._exclude,
             eval=self._eval,
             partial=self._partial,
-            keeps_eval_mode=False,
+            unfrozen_stay_in_eval_mode=False,
         )
 
     def _select(self, model: Tree | Paths, selectors: list[Any]) -> Selection:
@@ -246,9 +246,9 @@ def unfreeze_all_stages(schedule: FreezeSchedule, module: nn.Module) -> None:
     """Unfreeze everything that any stage trains. The next `apply` counts as a first one."""
     everything = ["*"]  # the user's function may pick anything
     stages = list(schedule._stages.values()) if has_listed_stages(schedule) else [everything]
-    # The flags really change. `on_trial` only tells the features that spend memory on what is
-    # unfrozen, such as an upcast, to ignore this change.
-    with on_trial():
+    # The flags really change. `unfreezing_for_setup` only tells the features that spend memory on
+    # what is unfrozen, such as an upcast, to ignore this change.
+    with unfreezing_for_setup():
         schedule._train_only(module, stages)
     schedule._applied.pop(unwrap(module), None)
 

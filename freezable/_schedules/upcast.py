@@ -10,24 +10,26 @@ import torch
 from torch import nn
 
 from .._errors import FreezableError, warn_once
-from .._memory.precision.upcast import is_upcast, prepare_upcast, upcast_trainable
+from .._memory.precision.upcast import is_prepared_for_upcast, prepare_for_upcast, upcast_trainable
 from .._torch.hooks import Handle, on_remove
 from .._torch.overrides import Override, overrides_of
 
 
-def expect_upcast(module: nn.Module, is_resumed: bool) -> None:
+def prepare_upcast_or_refuse_resume(module: nn.Module, is_resumed: bool) -> None:
     """Prepare a model for an upcast, or raise if a checkpoint was loaded into it unprepared.
 
     That happens to a resumed run whose trainer has only just made the model, from `model_init`.
     """
-    was_prepared = is_upcast(module)  # true after either `prepare_upcast` or `upcast_trainable`
+    was_prepared = is_prepared_for_upcast(
+        module
+    )  # true after either `prepare_for_upcast` or `upcast_trainable`
     if is_resumed and not was_prepared:
         raise FreezableError(
             "The trainer made this model and loaded the checkpoint before the callback saw it, so "
             "float32 weights were rounded. Pass the trainer a model in place of model_init, or "
             "call upcast_trainable(model) inside model_init."
         )
-    prepare_upcast(module)
+    prepare_for_upcast(module)
 
 
 def begin_upcast(module: nn.Module, missing_setting: str | None) -> Handle:

@@ -13,7 +13,7 @@ from torch import nn
 
 import freezable
 from freezable import FreezableError, Rotation, upcast_trainable
-from freezable._memory.precision.rounding import rounded
+from freezable._memory.precision.rounding import round_stochastically
 
 BF16 = torch.bfloat16
 
@@ -116,7 +116,7 @@ def test_it_trains_as_a_new_optimizer_for_each_turn_does(dtype):
             assert {param for param in model.parameters() if param.grad is not None} == trains
         for param in layer.requires_grad_(False).parameters():
             param.grad = None
-            param.data = rounded(param, dtype, turn) if dtype == BF16 else param.data
+            param.data = round_stochastically(param, dtype, turn) if dtype == BF16 else param.data
 
 
 def test_what_trains_in_both_turns_keeps_everything():

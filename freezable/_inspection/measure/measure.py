@@ -23,11 +23,11 @@ from ..._torch.tensors import is_wrapper_subclass, taken_over_by, tensors_in
 from ..._torch.tree import check_module
 from .cost import Cost
 from .flops import FORMULAS
-from .memory import MemoryCounter, scales_of, storages_of
+from .memory import MemoryCounter, quantisation_scales_of, storages_of
 from .work import WorkCounter
 from .workspace import resize_fake_lstm_workspace
 
-__all__ = ["FAKE_TENSOR_REPAIRS", "Cost", "measure", "scales_of"]
+__all__ = ["FAKE_TENSOR_REPAIRS", "Cost", "measure", "quantisation_scales_of"]
 
 #: A library may take another path when its tensors are fake. Each of these is entered while a fake
 #: model is measured, and keeps one library on the path that it takes with real tensors.

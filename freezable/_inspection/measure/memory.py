@@ -12,7 +12,7 @@ from functools import partial
 from torch import Tensor, UntypedStorage, nn
 from torch.optim import Optimizer
 
-from ..._memory.storage.tensor import weight_of
+from ..._memory.storage.tensor import stored_weight_of
 from ..._torch.extension_points import extension_point
 from ..._torch.private.autograd import has_storage
 from ..._torch.private.operators import sparse_parts
@@ -70,7 +70,7 @@ class MemoryCounter:
         This also updates the cost's figures for the weights and the optimizer.
         """
         params = list(self._module.parameters())
-        scales = [scale for param in params for scale in scales_of(param)]
+        scales = [scale for param in params for scale in quantisation_scales_of(param)]
         weights = storages_of([*params, *scales, *self._module.buffers()])
         gradients = storages_of(param.grad for param in params if param.grad is not None)
         state: Storages = {}
@@ -105,7 +105,7 @@ class MemoryCounter:
 
 
 @extension_point
-def scales_of(param: Tensor) -> list[Tensor]:
+def quantisation_scales_of(param: Tensor) -> list[Tensor]:
     """The scales that a quantised parameter keeps beside its data, where no module lists them.
 
     By default there are none. bitsandbytes' integration lists those of its 4- and 8-bit weights.
@@ -124,9 +124,9 @@ def _plain_tensors(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
     for tensor in tensors:
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             continue  # these take no memory
-        stored = weight_of(tensor)
+        stored = stored_weight_of(tensor)
         if stored is not None:  # a compressed or offloaded weight: count what is on the device
-            yield from stored.on_device
+            yield from stored.tensors_on_device
         elif is_wrapper_subclass(tensor):
             inner, _ = unwrapped(tensor)
             yield from _plain_tensors(inner.values())

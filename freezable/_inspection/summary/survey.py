@@ -24,7 +24,7 @@ from ..._memory.storage.calls import describe_storage
 from ..._torch.paths import ROOT, Paths
 from ..._torch.tensors import size
 from ..._torch.tree import Tree
-from ..._training.entries.cells import frozen_entries
+from ..._training.entries.cells import num_frozen_entries
 from ..._training.optim.groups import trained_by
 from .table import NUMERIC_COLUMNS, Row, Summary
 
@@ -307,7 +307,7 @@ def _why_param_is_frozen(param: Tensor, record: Record) -> str:
     """
     if param.requires_grad:
         # A parameter with only some entries frozen, such as rows, keeps `requires_grad` on.
-        return "freeze() of entries" if frozen_entries(param) else ""
+        return "freeze() of entries" if num_frozen_entries(param) else ""
     causes = []
     if not record.trains_once_unfrozen(param):
         causes.append("hand")
@@ -329,7 +329,7 @@ def _has_frozen_statistics(part: object) -> bool:
 
 
 def _count_trainable(params: Iterable[Tensor]) -> int:
-    return sum(size(param) - frozen_entries(param) for param in params if param.requires_grad)
+    return sum(size(param) - num_frozen_entries(param) for param in params if param.requires_grad)
 
 
 def _trainable_share(params: list[Tensor]) -> str:

@@ -11,7 +11,7 @@ from ..._errors import VerificationError, check_type, warn
 from ..._selectors import Selection, Selector
 from ..._torch.hooks import Handle
 from ..._torch.tree import check_module
-from ..._training.distributed.sharded import check_whole
+from ..._training.distributed.sharded import refuse_partitioned_params
 from . import moved, settings, training
 from .check import Check
 from .snapshot import Snapshot
@@ -65,7 +65,7 @@ def verify(
             intended, such as dropout that is left in eval mode, gets only a warning.
     """
     check_module(module)
-    check_whole(module)
+    refuse_partitioned_params(module)
     for optimizer in optimizers:
         check_type("optimizers", optimizer, Optimizer)
     return _verify(module, optimizers, ignore)

@@ -18,9 +18,9 @@ from weakref import WeakKeyDictionary, ref
 import torch
 from torch import Tensor, nn
 
-from ..._checkpoints.base import BaseCheck
+from ..._checkpoints.base import BaseComparison
 from ..._checkpoints.compact import MANIFEST, Omitted, unpack
-from ..._checkpoints.omit import Omission, fetcher_for, omission_of, with_versions
+from ..._checkpoints.omit import Omission, fetcher_for, omission_of, with_metadata_of
 from ..._errors import FreezableError
 from ..._selectors import Selector
 from ..._torch.overrides import AfterNextCall, Override, ensure_override
@@ -79,7 +79,7 @@ def set_up_omission(
 
     def note_unchanged_weights(module: nn.Module) -> None:
         omission = Omission(
-            module, selector, strict=is_fit, base=base, lasting=reliable_files, dtype=dtype
+            module, selector, strict=is_fit, base=base, reliable_bases=reliable_files, dtype=dtype
         )
         _requests[module] = OmitRequest(ref(callback), omission)
 
@@ -100,7 +100,7 @@ def _call_once_built(module: Any, function: Callable[[nn.Module], None]) -> None
 
 def compare_weights_with_base(module: nn.Module) -> None:
     """Find out now which unchanged weights the base has, so that the first save need not."""
-    _requests[module].omission.begin(module.state_dict())
+    _requests[module].omission.compare_with_base(module.state_dict())
 
 
 def _save_checkpoint(
@@ -199,7 +199,9 @@ def _put_back_omitted(module: Any, checkpoint: dict[str, Any], label: str) -> di
             continue
         values = unpack(compact, label)  # has an `Omitted` in place of each weight left out
         completed = _recover_omitted(values, module, label)
-        checkpoint[entry] = with_versions(compact, completed)  # keeps the `_metadata` of `compact`
+        checkpoint[entry] = with_metadata_of(
+            compact, completed
+        )  # keeps the `_metadata` of `compact`
         for key, value in values.items():
             if isinstance(value, Omitted) and has_no_values(completed[key]):
                 placeholders[completed[key]] = value
@@ -230,17 +232,17 @@ def _recover_omitted(values: dict[str, Any], module: Any, label: str) -> dict[st
     paths = Paths.of_tree(Tree(module), buffers=True)
     fetcher = fetcher_for(module, paths, folders_with_shared_files(module.trainer))
     module_state = module.state_dict()
-    check = BaseCheck(paths, values, module_state, fetcher)
+    check = BaseComparison(paths, values, module_state, fetcher)
     problems = list(check.problems())
     if problems:
         heading = f"{label} was saved with omit=, and does not fit; nothing was loaded."
         raise FreezableError("\n- ".join([heading, *problems]))
-    completed = check.completed(in_place=False)
+    completed = check.with_omitted_filled_in(in_place=False)
 
     omission = omission_of(module)
     if omission:
         # The load will replace what came from a file, and what had saved rows written into it.
-        replaced = {key: completed[key] for key in [*check.fetched, *check.patched]}
+        replaced = {key: completed[key] for key in [*check.fetched, *check.names_with_stored_rows]}
         state_after_load = {**module_state, **replaced}
         omission.note_loaded(values, state_after_load)
     return completed

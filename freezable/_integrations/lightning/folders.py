@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..._checkpoints.fetch import folders_beside
-from ..._checkpoints.files import on_the_host, partial_name
+from ..._checkpoints.files import move_to_cpu_for_saving, partial_name
 from ..._checkpoints.shared import Folder, LocalFolder
 from ..._errors import FreezableError
 
@@ -51,7 +51,7 @@ class _RemoteFolder:
         _, temporary_path = self._locate(partial_name(name))
         file_system.makedirs(posixpath.dirname(path), exist_ok=True)
         with file_system.open(temporary_path, "wb") as file:
-            torch.save(on_the_host(state), file)
+            torch.save(move_to_cpu_for_saving(state), file)
         file_system.mv(temporary_path, path)
 
 

@@ -95,10 +95,10 @@ def _sync_setter_overrides(change: Change) -> None:
         for module in tree.modules:
             if type(module) in layer_classes:
                 for name in _SETTERS:
-                    toggle_override(module, name, under_the_freeze, on=module in contain_frozen)
+                    toggle_override(module, name, defer_flag_writes, on=module in contain_frozen)
 
 
-def under_the_freeze(
+def defer_flag_writes(
     module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """Call a setter so that the flags that it writes apply only once the freezes have ended."""

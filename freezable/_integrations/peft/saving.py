@@ -17,9 +17,9 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
-from ..._checkpoints.base_files import name_before_adapters
-from ..._checkpoints.compact import names_its_files
-from ..._checkpoints.files import read, usual_file, write
+from ..._checkpoints.base_files import key_without_adapter_wrappers
+from ..._checkpoints.compact import is_compact_with_file_names
+from ..._checkpoints.files import library_weights_file, read, write
 from ..._checkpoints.load import load_weights
 from ..._checkpoints.omit import Omission
 from ..._checkpoints.shared import LocalFolder
@@ -199,7 +199,7 @@ def compare_with_pretrained_weights(model: nn.Module) -> None:
     The first save would otherwise have to do that.
     """
     if _saves_base_weights(model):
-        _omissions[model].begin(model.state_dict())
+        _omissions[model].compare_with_base(model.state_dict())
 
 
 def _start_saving_base_weights(model: nn.Module) -> None:
@@ -280,16 +280,16 @@ def _load_adapter(
 
 def _is_from_version_0_4(file: Path) -> bool:
     """Whether freezable 0.4 wrote these changes. Later ones name the files that have the rest."""
-    return not names_its_files(read(file))
+    return not is_compact_with_file_names(read(file))
 
 
-@name_before_adapters.register
+@key_without_adapter_wrappers.register
 def _key_without_peft_wrappers(key: str) -> str:
     """The key as it was before peft wrapped its layer: "q.base_layer.weight" gives "q.weight"."""
     return _WRAPPER_PARTS.sub("", key)
 
 
-@usual_file.register
+@library_weights_file.register
 def _changes_file_in(folder: Path) -> Path | None:
     """The file of changes that lies beside the adapters in this folder, if there is one."""
     file = folder / _CHANGES_FILE

@@ -21,7 +21,7 @@ from ..._core.eval_mode.for_call import any_input_needs_grad, replace_for_call, 
 from ..._core.eval_mode.repairs import Arguments
 from ..._core.transaction import on_rollback, transaction
 from ..._errors import FreezableError
-from ..._memory.marks import is_marked, mark_for_backward, marks_are_late, with_marks
+from ..._memory.marks import is_marked, is_marking_put_off, mark_for_backward, with_marks
 from ..._torch.extension_points import is_a, package_of
 from ..._torch.hooks import Handle, Hook, add_hooks, is_ours, key_of
 from ..._torch.private.modules import is_replica, post_hooks, pre_hooks
@@ -124,7 +124,7 @@ def _user_may_want_gradient_of(embeddings: nn.Module) -> bool:
     is_called_by_model = id(embeddings) in _active_embeddings.get()
     if is_called_by_model:
         return False
-    is_inside_cached_module = marks_are_late()  # under `cache_outputs`, which hides the output
+    is_inside_cached_module = is_marking_put_off()  # under `cache_outputs`, which hides the output
     return not is_inside_cached_module
 
 

@@ -3,19 +3,19 @@
 import sys
 from typing import Any
 
-from ..._memory.cache.call import PASSED_THROUGH
-from ..._memory.cache.identity import IGNORED_ATTRIBUTES, may_skip
+from ..._memory.cache.call import UNHASHED_KEYWORDS
+from ..._memory.cache.identity import IGNORED_ATTRIBUTES, is_skippable_hook
 from ..._memory.cache.reasons import Bypass
 
 _CAPTURING = "transformers.utils.output_capturing"
 
 # `Trainer` passes its count of labels down to every layer, but only the loss reads it.
-PASSED_THROUGH.add("num_items_in_batch")
+UNHASHED_KEYWORDS.add("num_items_in_batch")
 IGNORED_ATTRIBUTES.add("_output_capturing_hooks_installed")
 
 
-@may_skip.register
-def _may_skip(hook: Any) -> bool | None:
+@is_skippable_hook.register
+def _is_skippable_hook(hook: Any) -> bool | None:
     """True for a hook of transformers or peft that need not run when an output is cached.
 
     Raises `Bypass` if the hook has work to do in this call, so that the cache is not used.

@@ -24,7 +24,7 @@ from ..._checkpoints.omit import Omission
 from ..._checkpoints.shared import Folder, LocalFolder
 from ..._checkpoints.source import check_not_offloaded
 from ..._errors import FreezableError
-from ..._memory.precision.casts import engine_of
+from ..._memory.precision.casts import fsdp_or_other_engine_of
 from ..._selectors import Selector
 from ..._torch.extension_points import is_a
 from ..._torch.overrides import ensure_override
@@ -52,7 +52,7 @@ _runs: WeakKeyDictionary[nn.Module, _Run] = WeakKeyDictionary()
 def is_sharded(model: nn.Module, args: Any) -> bool:
     """Whether an engine, such as FSDP or DeepSpeed, saves and loads the weights in its own way."""
     is_configured = args.fsdp or args.deepspeed or accelerator_shards_model()
-    return bool(is_configured) or any(map(engine_of, model.parameters()))
+    return bool(is_configured) or any(map(fsdp_or_other_engine_of, model.parameters()))
 
 
 def omission_for_trainer(
@@ -69,7 +69,9 @@ def omission_for_trainer(
     folders: list[Folder] = [LocalFolder(output)]
     if isinstance(args.resume_from_checkpoint, str):
         folders += folders_beside(args.resume_from_checkpoint)
-    return Omission(model, omit, base=base, lasting=reliable_files, folders=folders, **options)
+    return Omission(
+        model, omit, base=base, reliable_bases=reliable_files, folders=folders, **options
+    )
 
 
 def _files_that_outlast_run(model: nn.Module, base: str | None, output: Path) -> list[Path]:
@@ -146,7 +148,7 @@ def begin_omitting(callback: object, model: nn.Module, args: Any, state: Any, co
             "omit= has to see the model before a checkpoint can be loaded into it, and it does not "
             "with add_callback or model_init. Write Trainer(model, callbacks=[...]), or drop omit=."
         )
-    request.omission.begin(inner.state_dict())
+    request.omission.compare_with_base(inner.state_dict())
     _runs[inner] = _Run(args, state, control)
 
 

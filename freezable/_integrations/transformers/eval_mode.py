@@ -27,7 +27,7 @@ from ..._core.eval_mode.policies import (
 )
 from ..._core.eval_mode.repairs import Arguments, is_held_in_evaluation, is_held_in_training
 from ..._memory.marks import mark_for_backward
-from ..._memory.precision.rounding import ROUND_TO_NEAREST
+from ..._memory.precision.rounding import PACKAGES_ROUNDING_TO_NEAREST
 from ..._torch.overrides import without_overrides
 from ..._torch.private.compiler import constant_when_compiled
 from ..._torch.tree import Tree, ties_pending_from_loader
@@ -52,7 +52,7 @@ def checkpoints_after_hooks(layer: nn.Module) -> bool:
     return type(layer).__call__ is nn.Module.__call__
 
 
-def mark_audio(
+def require_grad_on_audio_input(
     encoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Arguments | None:
     """Make the input of a held feature encoder require a gradient, as training mode does.
@@ -197,7 +197,7 @@ def _register(names: str, policy: EvalModePolicy) -> None:
     register_policy("transformers", names, policy)
 
 
-ROUND_TO_NEAREST.add("transformers")
+PACKAGES_ROUNDING_TO_NEAREST.add("transformers")
 register_surveyed("transformers")
 CHECKPOINT_ATTRIBUTES.append(_CHECKPOINT)
 # NEFTune sets this on an embedding of any class, and then adds noise only while that module is in
@@ -207,7 +207,7 @@ _DETR_PART = EvalModePolicy(is_exempt=True, unless_inside="*ForObjectDetection")
 
 _register("GradientCheckpointingLayer", EvalModePolicy(pre_hook=keep_checkpointing))
 _register("PreTrainedModel", EvalModePolicy(pre_hook=prepare_for_backward))
-_register("*FeatureEncoder", EvalModePolicy(pre_hook=mark_audio))
+_register("*FeatureEncoder", EvalModePolicy(pre_hook=require_grad_on_audio_input))
 # In training mode these add queries and outputs, which their detector's loss expects.
 _register("RTDetrModel RTDetrV2Model DFineModel Deimv2Model", _DETR_PART)
 _register("LwDetrModel LwDetrAttention RfDetrModel RfDetrAttention", _DETR_PART)

@@ -18,8 +18,8 @@ from typing import Any
 import torch
 
 from ..._checkpoints.base_files import pretrained_files
-from ..._checkpoints.files import how_to_find, usual_file
-from ..._checkpoints.source import never_saved
+from ..._checkpoints.files import advice_for_missing_path, library_weights_file
+from ..._checkpoints.source import builders_of_unsaved_tensors
 from ..._torch.paths import Paths, join
 from ..._torch.tensors import is_wrapper_subclass
 
@@ -37,8 +37,8 @@ _NO_SHARD = "only changes are saved here, so use freezable.load_weights.safetens
 UNLOADABLE_INDEX = json.dumps({"metadata": {}, "weight_map": {"changes": _NO_SHARD}}).encode()
 
 
-@usual_file.register
-def _usual_file(folder: Path) -> Path | None:
+@library_weights_file.register
+def _weights_file_in(folder: Path) -> Path | None:
     """The file of weights in a folder that `save_pretrained` or our callback has written."""
     for name in _SEARCH_ORDER:
         file = folder / name
@@ -50,7 +50,7 @@ def _usual_file(folder: Path) -> Path | None:
     return None
 
 
-@how_to_find.register
+@advice_for_missing_path.register
 def _how_to_download(path: Path) -> str | None:
     """Advice for a missing path that looks like "owner/model"."""
     name = path.as_posix()
@@ -100,7 +100,7 @@ def _downloads_of(repository: str, commit: str | None) -> list[Path]:
     return sorted(folder.glob("snapshots/*"), key=lambda path: (path.name != commit, path))
 
 
-@never_saved.register
+@builders_of_unsaved_tensors.register
 def _unsaved_tables(paths: Paths) -> dict[str, Callable[[], object]] | None:
     """By name, a function that computes each tensor which `save_pretrained` leaves out."""
     tables: dict[str, Callable[[], object]] = {}

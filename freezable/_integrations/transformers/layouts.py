@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..._checkpoints.base_files import converted_tensors, name_before_adapters
-from ..._checkpoints.names import both_load_as
-from ..._checkpoints.source import in_todays_layout, state_of
+from ..._checkpoints.base_files import converted_tensors, key_without_adapter_wrappers
+from ..._checkpoints.names import name_clash_error
+from ..._checkpoints.source import in_todays_layout, state_without_wrappers
 from ..._checkpoints.values import is_misshapen
 from ..._errors import FreezableError
 from ..._torch.paths import Paths, join
@@ -50,7 +50,7 @@ def _apply_loading_rules(
     for saved_key, model_key, converter, pattern in _routes(model, model_state, saved):
         if converter is None:
             if model_key in saved_key_of:
-                raise both_load_as(saved_key_of[model_key], saved_key, model_key)
+                raise name_clash_error(saved_key_of[model_key], saved_key, model_key)
             saved_key_of[model_key] = saved_key
             yield model_key, saved[saved_key]
         else:
@@ -132,7 +132,8 @@ def _converted_tensors(values: Mapping[str, Any], paths: Paths) -> Iterator[tupl
     for path, part in pretrained_parts(paths):
         # The saved keys lack the words, such as `.base_layer`, that peft adds to the model's.
         part_state = {
-            name_before_adapters(key): value for key, value in state_of(part).values.items()
+            key_without_adapter_wrappers(key): value
+            for key, value in state_without_wrappers(part).values.items()
         }
         for name, value in _apply_loading_rules(part, part_state, values):
             is_as_saved = values.get(name) is value
@@ -163,7 +164,7 @@ def _in_todays_layout(values: dict[str, Any], paths: Paths) -> dict[str, Any]:
 
 def _converted_if_better(model: Any, saved: dict[str, Any]) -> dict[str, Any] | None:
     """`saved` as `from_pretrained` would convert it, or None if that fits the model no better."""
-    model_state = state_of(model).values
+    model_state = state_without_wrappers(model).values
     matches_as_saved = _count_matches(saved, model_state)
     # Names alone do not tell: Qwen3-VL-MoE's experts keep theirs, but are saved transposed.
     if matches_as_saved.by_name_and_shape == len(saved):

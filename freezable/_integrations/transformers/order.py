@@ -10,7 +10,7 @@ from typing import Literal
 from torch import nn
 
 from ..._torch.extension_points import package_of
-from ..._training.optim.layer_decay import out_of_order
+from ..._training.optim.layer_decay import children_out_of_running_order
 
 #: Names that mean the same in every class: these prepare the layers' input.
 _ALWAYS_FIRST = (
@@ -49,7 +49,7 @@ _LAST_BY_CLASS = {
 }
 
 
-@out_of_order.register
+@children_out_of_running_order.register
 def _children_run_first_or_last(module: nn.Module) -> Mapping[str, Literal["first", "last"]] | None:
     """For `layer_decay`, the names of the children that run before or after the module's layers.
 

@@ -17,7 +17,7 @@ from .padding import Padding
 from .reasons import Bypass, BypassWithWarning, PermanentBypass
 
 #: Keyword arguments that a trainer passes to every part of a model. They count only if read.
-PASSED_THROUGH: set[str] = set()
+UNHASHED_KEYWORDS: set[str] = set()
 
 
 class Call:
@@ -99,7 +99,9 @@ class Call:
 
 def _batch_of_arguments(forward: BoundForward) -> Batch:
     """The pair `(args, kwargs)` as a batch. Raises a `Bypass` if it has no samples to cache."""
-    kwargs = {name: value for name, value in forward.keywords.items() if name not in PASSED_THROUGH}
+    kwargs = {
+        name: value for name, value in forward.keywords.items() if name not in UNHASHED_KEYWORDS
+    }
     inputs = Batch((forward.args, kwargs))
     if any(tensor.requires_grad for tensor in inputs.tensors):
         raise Bypass("an input requires a gradient")

@@ -59,7 +59,8 @@ class TensorHashes:
         Both come from the device in one transfer, so that the host has to wait for it only once.
         """
         pending = Checksums()
-        checksum_by_id = {id(one): pending.add(one) for one in tensors if id(one) not in self.by_id}
+        new = {id(one): one for one in tensors if id(one) not in self.by_id}  # each only once
+        checksum_by_id = {tensor_id: pending.add(one) for tensor_id, one in new.items()}
         fetched = pending.finish(also_fetch)  # this fills in the checksums
         for tensor_id, checksum in checksum_by_id.items():
             self.by_id[tensor_id] = hash_of(checksum)

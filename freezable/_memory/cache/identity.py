@@ -23,7 +23,7 @@ IGNORED_ATTRIBUTES = {*BOOKKEEPING, "_buffers"}
 
 
 @extension_point
-def may_skip(hook: Any) -> bool:
+def is_skippable_hook(hook: Any) -> bool:
     """Whether a forward hook has no effect but on the output, so that a hit need not run it.
 
     By default those are ours and those of `torch.nn.utils`, such as pruning's. The integration of
@@ -35,7 +35,7 @@ def may_skip(hook: Any) -> bool:
 
 
 @extension_point
-def stand_in_for(tensor: Tensor) -> str | None:
+def lossy_copy_name(tensor: Tensor) -> str | None:
     """The name of a lossy copy that a forward pass reads in place of this tensor, if there is one.
 
     The keeper of stored weights plugs in, and returns "int8" for a weight that `compress_frozen`
@@ -50,11 +50,11 @@ def require_skippable_hooks(modules: list[nn.Module]) -> None:
     A hit would leave that hook out, and the cache's own runs would show it batches that the user
     never passed.
     """
-    if not all(map(may_skip, global_forward_hooks())):
+    if not all(map(is_skippable_hook, global_forward_hooks())):
         raise BypassWithWarning(HAS_A_HOOK.format("all modules"))
     for module in modules:
         for key, hook in [*pre_hooks(module).items(), *post_hooks(module).items()]:
-            if not (is_ours(key) or may_skip(hook)):
+            if not (is_ours(key) or is_skippable_hook(hook)):
                 raise BypassWithWarning(HAS_A_HOOK.format(f"a {type(module).__name__}"))
 
 
@@ -91,7 +91,7 @@ class State:
             return [value]
         if isinstance(value, Tensor):
             self.tensors.append(value)
-            return [stand_in_for(value) or "tensor"]
+            return [lossy_copy_name(value) or "tensor"]
         if isinstance(value, dict):
             return list(map(self._collect, value.items()))
         if isinstance(value, list | tuple):

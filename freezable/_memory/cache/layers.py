@@ -7,8 +7,8 @@ computed if something other than the next layer uses them, such as a skip connec
 A module that is cached whole counts as its own only layer, with the number 0.
 
 To *mark* a tensor is to make it require a gradient, for the sake of gradient checkpointing. Such a
-tensor cannot be cached, so `LateMarks` puts marking off from its `begin()` until its `end(value)`,
-which returns the value with the marks that are due.
+tensor cannot be cached, so `LateMarks` puts marking off from its `begin()` until
+`end_and_mark(value)`, which returns the value with the marks that are due.
 """
 
 import threading
@@ -94,7 +94,7 @@ class Layers(threading.local):
             self._late_marks.begin()
             # Named layers reach the substitute through `forward_of_layer`.
             result = substitute(0, forward) if self._is_cached_whole else forward()
-            return self._late_marks.end(result)
+            return self._late_marks.end_and_mark(result)
         finally:
             self._late_marks.end()  # after an error, marking must not stay put off
             self._substitute = None
@@ -116,7 +116,7 @@ class Layers(threading.local):
         output = substitute(number, forward)
         # The layers after this one may train, so their input needs its mark now. Only the first
         # tensor gets one, since that has the hidden states.
-        return self._late_marks.end(output, count=1)
+        return self._late_marks.end_and_mark(output, only_first=True)
 
     def serve(self, forward: BoundForward, form: OutputForm, output: Any) -> Any:
         """Call the module without its cached layers, the last of which gives `output`."""

@@ -38,7 +38,7 @@ _FIRST_OPERATION = 1
 
 
 @extension_point
-def scratch_of(module: nn.Module) -> list[Tensor]:
+def scratch_tensors_of(module: nn.Module) -> list[Tensor]:
     """The tensors from its last call that a module still holds, but that nothing reads again.
 
     The integration of bitsandbytes lists the outlier columns that an 8-bit layer keeps.
@@ -241,7 +241,9 @@ class Trace(ThreadSafeMode):  # type: ignore[no-untyped-call]
         alive -= {id(_storage(tensor)) for tensor in tensors_in(output)}
         if not alive:
             return False
-        scratch = {id(_storage(tensor)) for module in modules for tensor in scratch_of(module)}
+        scratch = {
+            id(_storage(tensor)) for module in modules for tensor in scratch_tensors_of(module)
+        }
         return bool(alive - scratch)
 
 

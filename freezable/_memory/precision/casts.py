@@ -28,9 +28,9 @@ from ..._torch.tensors import (
     taken_over_by,
 )
 from ..._torch.tree import Tree, own_buffers, statistics_of, without_none
-from ..._training.distributed.ddp import note_new_dtypes
-from ..._training.flat.parameter import flattened
-from .rounding import rounded
+from ..._training.distributed.ddp import mark_ddp_reducers_stale
+from ..._training.flat.parameter import params_in_flat_vectors
+from .rounding import round_stochastically
 
 #: A parameter or a buffer, with its owner and its name there.
 Place: TypeAlias = tuple[nn.Module, str, Tensor]
@@ -141,7 +141,7 @@ def cast_tensors(
     precision cannot hold are rounded at random, which has no bias. Otherwise they go to nearest.
     """
     CastLog.count += 1
-    note_new_dtypes(new_dtypes)  # so that DDP rebuilds its reducer
+    mark_ddp_reducers_stale(new_dtypes)  # so that DDP rebuilds its reducer
     changing = [(owner, name, tensor) for owner, name, tensor in places if tensor in new_dtypes]
     for owner, name, tensor in changing:
         CastLog.modules.add(owner)
@@ -174,7 +174,7 @@ def _cast_in_place(tensor: Tensor, dtype: torch.dtype, rounding_seed: int | None
     is_inference = not nn.parameter.is_lazy(tensor) and tensor.is_inference()
     with torch.inference_mode(is_inference):
         if rounding_seed is not None and dtype in HALF and is_ordinary(tensor):
-            data = rounded(tensor, dtype, rounding_seed)
+            data = round_stochastically(tensor, dtype, rounding_seed)
         else:
             data = tensor.data.to(dtype)
         grad = None if tensor.grad is None else tensor.grad.detach().to(dtype)
@@ -212,7 +212,7 @@ _REASON_SHARED = (
 )
 
 
-def engine_of(tensor: Tensor) -> Engine | None:
+def fsdp_or_other_engine_of(tensor: Tensor) -> Engine | None:
     """The engine that has taken this tensor over, such as FSDP or DeepSpeed, if any has."""
     return _FSDP2 if is_sharded(tensor) else taken_over_by(tensor)
 
@@ -222,13 +222,13 @@ def reasons_not_to_cast(tensors: Iterable[Tensor]) -> dict[Tensor, str]:
 
     Besides those among `tensors`, it has the parameters of every flat vector in this process.
     """
-    engines = {tensor: engine_of(tensor) for tensor in tensors}
+    engines = {tensor: fsdp_or_other_engine_of(tensor) for tensor in tensors}
     without_engine = [tensor for tensor, engine in engines.items() if not engine]
     reasons = {}
     # Where several reasons apply, the later one replaces the earlier.
     for first, second in pairs_sharing_memory(without_engine):
         reasons[first] = reasons[second] = _REASON_SHARED
-    for param in flattened():
+    for param in params_in_flat_vectors():
         reasons[param] = _REASON_FLAT
     for tensor, engine in engines.items():
         if engine:

@@ -23,8 +23,8 @@ from ..._torch.tree import Tree
 from .casts import (
     cast_tensors,
     convertible_places,
-    engine_of,
     find_narrow,
+    fsdp_or_other_engine_of,
     is_exact_in,
     old_dtypes_of_upcasts,
     reasons_not_to_cast,
@@ -77,7 +77,9 @@ class ModelTensors:
         """Whether a tensor trains in a narrow dtype, so that it has to be upcast or refused."""
         if tensor not in self._narrow or not trains_outside_blocks(tensor):
             return False
-        if engine_of(tensor):  # FSDP or DeepSpeed has it, so it is refused, quantised or not
+        if fsdp_or_other_engine_of(
+            tensor
+        ):  # FSDP or DeepSpeed has it, so it is refused, quantised or not
             return True
         return not is_quantised(tensor)  # a quantised weight's dtype is only that of its codes
 

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from ..._torch.extension_points import package_of
 from ..._torch.tree import own_parameters
 from ..._training.optim.groups import params_with_groups
-from ..._training.optim.step import Planner, State, Step, add_planner, watch_steps
+from ..._training.optim.step import Planner, State, Step, add_planner, install_step_hook
 from .casts import CastLog
 
 
@@ -142,4 +142,4 @@ def _zero_underflows(state: State, value: Tensor) -> None:
 def convert_state_before_steps() -> None:
     """From now on, convert outdated state before each optimizer's step."""
     add_planner(Planner(_scan_once_per_cast, _convert_state))
-    watch_steps()
+    install_step_hook()

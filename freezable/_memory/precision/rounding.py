@@ -1,7 +1,8 @@
 """Rounding to half precision without bias, and optimizers that let small updates round away.
 
 In bfloat16, the next number after 1.0 is 1.0078. A weight that has moved from 1.0 to 1.002 would go
-back to 1.0 with an ordinary cast. `rounded` sends about a quarter of such weights to 1.0078.
+back to 1.0 with an ordinary cast. `round_stochastically` sends about a quarter of such weights to
+1.0078.
 """
 
 from collections.abc import Iterable
@@ -13,17 +14,17 @@ from torch.optim import Optimizer
 from ..._errors import listing, warn_once, was_warned
 from ..._torch.extension_points import package_of
 from ..._torch.tensors import taken_over_by
-from ..._training.optim.groups import trained_by, with_inner
+from ..._training.optim.groups import trained_by, with_wrapped_optimizers
 
 #: The packages whose optimizers all add an update straight to a half-precision weight.
-ROUND_TO_NEAREST = {"torch"}
+PACKAGES_ROUNDING_TO_NEAREST = {"torch"}
 _WARNING_KEY = "bfloat16 without master weights"
 #: Elements to round at a time, on a CPU and on any other device.
 _CPU_CHUNK = 1 << 16
 _DEVICE_CHUNK = 1 << 20
 
 
-def rounded(values: Tensor, dtype: torch.dtype, seed: int = 0) -> Tensor:
+def round_stochastically(values: Tensor, dtype: torch.dtype, seed: int = 0) -> Tensor:
     """Round float32 values to half precision, so that an update survives on average.
 
     Each goes to one of its two neighbours, with odds by its distance from them. The choice is a
@@ -81,7 +82,7 @@ def _round_into(result: Tensor, exact: Tensor, draws: Tensor) -> None:
 
 def rounds_to_nearest(optimizer: Optimizer) -> bool:
     """Whether it is known to lose small updates. Others may carry them over, or round at random."""
-    return package_of(type(optimizer).step) in ROUND_TO_NEAREST
+    return package_of(type(optimizer).step) in PACKAGES_ROUNDING_TO_NEAREST
 
 
 def _has_master_weights(param: Tensor) -> bool:
@@ -105,7 +106,7 @@ def warn_of_rounding(module: nn.Module, optimizers: Iterable[Optimizer]) -> None
     }
     if not at_risk:
         return
-    rounding_optimizers = filter(rounds_to_nearest, with_inner(optimizers))
+    rounding_optimizers = filter(rounds_to_nearest, with_wrapped_optimizers(optimizers))
     stepped = trained_by(*rounding_optimizers)
     names = [name for name, param in at_risk.items() if param in stepped]
     if names:

@@ -3,8 +3,8 @@
 Each model gets an `_Upcaster`, which follows it through freezes, loads and casts.
 
 To *upcast* a tensor is to convert it to float32 in place, and remember its old dtype. A dtype is
-*narrow* if it is half precision or float8. A *flag* is `requires_grad`. A *trial* is the unfreezing
-that a schedule does at the start of a run, only to check its stages and to fill the optimizer. A
+*narrow* if it is half precision or float8. A *flag* is `requires_grad`. A schedule unfreezes
+its stages *for setup* at the start of a run, only to check its stages and to fill the optimizer. A
 *place* is a tuple of a tensor's module, its name there, and the tensor.
 """
 
@@ -28,11 +28,11 @@ from ..._torch.paths import Paths
 from ..._torch.private.modules import CONVERT_METHOD, LOAD_METHOD, has_custom_loading, is_assigning
 from ..._torch.tensors import HALF, is_quantised
 from ..._torch.tree import Tree, own_buffers, own_modules, own_parameters, unwrap, without_none
-from ..trial import is_on_trial
+from ..setup_unfreeze import is_unfreeze_for_setup
 from .casts import (
     convertible_places,
-    engine_of,
     forget_old_dtypes,
+    fsdp_or_other_engine_of,
     is_exact_in,
     is_narrow,
     old_dtypes_of_upcasts,
@@ -104,17 +104,17 @@ def upcast_trainable(module: nn.Module) -> Handle:
 
 
 @transaction
-def prepare_upcast(module: nn.Module) -> None:
+def prepare_for_upcast(module: nn.Module) -> None:
     """Be ready for a checkpoint to be loaded, but ignore the flags until `upcast_trainable`."""
     _ensure_upcaster(Tree(module)).is_waiting = True
 
 
-def is_upcast(module: nn.Module) -> bool:
-    """Whether the module is part of a model that `upcast_trainable` or `prepare_upcast` follows."""
+def is_prepared_for_upcast(module: nn.Module) -> bool:
+    """Whether `upcast_trainable` or `prepare_for_upcast` was called on the module's model."""
     return unwrap(module) in _upcasters
 
 
-def prepare_to_load(tree: Tree, copies: Iterable[tuple[Tensor, Tensor]]) -> None:
+def upcast_targets_before_load(tree: Tree, copies: Iterable[tuple[Tensor, Tensor]]) -> None:
     """Upcast the targets that could not hold the values which are about to be copied to them.
 
     `copies` has pairs of a target and its value.
@@ -124,7 +124,7 @@ def prepare_to_load(tree: Tree, copies: Iterable[tuple[Tensor, Tensor]]) -> None
 
 
 @transaction
-def round_back(module: nn.Module, params: Collection[Tensor], seed: int) -> None:
+def round_frozen_to_half(module: nn.Module, params: Collection[Tensor], seed: int) -> None:
     """Return these frozen parameters to half precision, where they are upcast.
 
     The rounding is random, so that it has no bias, and `seed` decides it.
@@ -150,8 +150,8 @@ def _on_change(change: Change) -> None:
     if not change.is_freeze_or_unfreeze:
         return
     for upcaster in _upcasters_in(change.tree):
-        if is_on_trial():
-            upcaster.has_trial_flags = True  # nothing will train yet, so convert nothing
+        if is_unfreeze_for_setup():
+            upcaster.has_setup_flags = True  # nothing will train yet, so convert nothing
         elif not upcaster.is_waiting:
             upcaster.follow_flags(Tree(upcaster.root()))
 
@@ -190,10 +190,10 @@ class _Upcaster:
         #: Returns the model, or None once that has been freed.
         self.root: Callable[[], Any] = weakref.ref(root)
         self.handle = Handle()
-        #: Whether flags are ignored for now: from `prepare_upcast` until `upcast_trainable`.
+        #: Whether flags are ignored for now: from `prepare_for_upcast` until `upcast_trainable`.
         self.is_waiting = False
-        #: Whether the flags are those that a trial has left, since no stage has been applied yet.
-        self.has_trial_flags = False
+        #: Whether the flags are those that setup has left, since no stage has been applied yet.
+        self.has_setup_flags = False
         self._overrides: WeakKeyDictionary[nn.Module, list[Override]] = WeakKeyDictionary()
         # `handle.remove()` calls these in reverse order.
         on_remove(self.handle, self.detach)
@@ -227,7 +227,7 @@ class _Upcaster:
     def follow_flags(self, tree: Tree) -> None:
         """Upcast what trains, and take back the upcast of what is frozen and has not moved."""
         self.attach(tree)
-        self.has_trial_flags = False
+        self.has_setup_flags = False
         ModelTensors(tree).convert_for_training()
 
     @transaction
@@ -248,7 +248,7 @@ class _Upcaster:
             return False
         # Until a schedule applies a stage, the flags do not say what will train. The optimizer is
         # loaded next, and torch rounds its state to the dtype that each parameter has then.
-        anything_may_train = self.is_waiting or self.has_trial_flags
+        anything_may_train = self.is_waiting or self.has_setup_flags
         return anything_may_train or not is_exact_in(value, target.dtype)
 
     def _upcast_and_load(
@@ -284,7 +284,7 @@ class _Upcaster:
         old_dtypes = old_dtypes_of_upcasts(places)
         refresh_listeners(tree)  # so that DDP is followed, and compiled code looks again
         # An engine is a wrapper such as FSDP or DeepSpeed, applied since the upcast.
-        engine_by_tensor = {tensor: engine_of(tensor) for tensor in old_dtypes}
+        engine_by_tensor = {tensor: fsdp_or_other_engine_of(tensor) for tensor in old_dtypes}
         without_engine = {tensor for tensor, engine in engine_by_tensor.items() if not engine}
         round_to_old_dtypes(places, without_engine, seed=0)
         engines = [engine for engine in engine_by_tensor.values() if engine]

@@ -20,9 +20,9 @@ from ..._torch.hooks import Handle
 from ..._torch.private.fsdp import is_sharded
 from ..._torch.tensors import HALF, taken_over_by
 from ..._torch.tree import Tree
-from ..._training.flat.parameter import flattened
+from ..._training.flat.parameter import params_in_flat_vectors
 from .keeper import Keeper
-from .tensor import weight_of
+from .tensor import stored_weight_of
 from .weight import Policy
 
 #: The handle of each keeper, which a repeated call returns. A keeper is kept alive by its model.
@@ -139,7 +139,7 @@ class FrozenStorage(Handle):
 
 def describe_storage(params: Iterable[Tensor]) -> str:
     """A text such as "2 weights offloaded, 32,768 bytes saved", or "" if none is stored."""
-    weights = {weight for weight in map(weight_of, params) if weight is not None}
+    weights = {weight for weight in map(stored_weight_of, params) if weight is not None}
     if not weights:
         return ""
     parts = []
@@ -149,7 +149,9 @@ def describe_storage(params: Iterable[Tensor]) -> str:
             how = f"compressed to {str(dtype).removeprefix('torch.')}" if dtype else "offloaded"
             parts.append(f"{count:,} {'weight' if count == 1 else 'weights'} {how}")
     full_bytes = sum(weight.exact_values.nbytes for weight in weights)
-    bytes_on_device = sum(tensor.nbytes for weight in weights for tensor in weight.on_device)
+    bytes_on_device = sum(
+        tensor.nbytes for weight in weights for tensor in weight.tensors_on_device
+    )
     return f"{', '.join(parts)}, {full_bytes - bytes_on_device:,} bytes saved"
 
 
@@ -212,7 +214,7 @@ def _check_own_their_memory(params: dict[str, nn.Parameter]) -> None:
             f"Cannot compress or offload {listing(sharded, 4)}: they are sharded or wrapped by an "
             "engine, which manages their memory. Use that engine's own offloading."
         )
-    in_vectors = set(flattened())
+    in_vectors = set(params_in_flat_vectors())
     flat = [name for name, param in params.items() if param in in_vectors]
     if flat:
         raise FreezableError(

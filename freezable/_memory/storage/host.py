@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..._torch.private.autograd import is_fake
-from ..._torch.private.subclasses import unobserved
+from ..._torch.private.subclasses import hidden_from_dispatch_modes
 
 _CHUNK = 1 << 22  # elements; the most that passes through host memory on its way to a file
 _MADV_PAGEOUT = 21  # since Linux 5.4
@@ -33,7 +33,7 @@ class HostCopy:
         #: The bytes of the mapped file, or None if the values are not in a file.
         self._mapped_bytes: ctypes.Array[ctypes.c_char] | None = None
         # `measure` counts allocations through a dispatch mode, and this is not one of the device's.
-        with unobserved():
+        with hidden_from_dispatch_modes():
             if is_fake(flat):  # it has no values to pin or to write
                 self.values = flat.to("cpu", copy=True)
             elif folder is None and not flat.is_cpu:

@@ -5,7 +5,7 @@ anything else looks at it. It leaves at the next forward pass, and not at the fr
 because a rotating schedule may have yet to round it to half precision, and because what is unfrozen
 again before that pass need not be written out at all.
 
-A schedule unfreezes its stages *on trial*, only to check them and to fill the optimizer. That
+A schedule unfreezes its stages *for setup*, only to check them and to fill the optimizer. That
 brings nothing back.
 """
 
@@ -28,17 +28,17 @@ from ..._torch.private.modules import CONVERT_METHOD, LOAD_METHOD, REPLICATE
 from ..._torch.private.subclasses import SAVE_METHOD, check_data_assignments
 from ..._torch.tensors import is_quantised, pairs_sharing_memory, taken_over_by
 from ..._torch.tree import Slot, Tree, own_buffers, own_parameters, without_none
-from ..._training.distributed.ddp import give_up_buckets
-from ..._training.flat.parameter import flattened
-from ..cache.identity import stand_in_for
-from ..trial import is_on_trial
+from ..._training.distributed.ddp import leave_out_of_next_ddp_reducer
+from ..._training.flat.parameter import params_in_flat_vectors
+from ..cache.identity import lossy_copy_name
+from ..setup_unfreeze import is_unfreeze_for_setup
 from .tensor import (
     StoredTensor,
     bring_back_to_device,
     can_store,
     check_assignment,
     store_off_device,
-    weight_of,
+    stored_weight_of,
 )
 from .views import open_for_writing
 from .weight import Policy
@@ -164,7 +164,7 @@ class Keeper:
         It may have other tensors too, since it has all in the model that share memory.
         """
         unfit = _tensors_sharing_memory(self._tree())
-        unfit.update(flattened())  # these are views of one flat vector
+        unfit.update(params_in_flat_vectors())  # these are views of one flat vector
         unfit.update(param for param in params if taken_over_by(param) or is_quantised(param))
         return unfit
 
@@ -189,7 +189,7 @@ class Keeper:
             this_thread.forward_depth = depth
 
     def _bring_back_trainable(self) -> None:
-        """Bring back what is stored though it requires a gradient, as after a schedule's trial."""
+        """Bring back what is stored though it requires a gradient, as after a schedule's setup."""
         for place in self._places:
             param = place.find()
             if isinstance(param, StoredTensor) and param.requires_grad:
@@ -230,7 +230,7 @@ def _tensors_sharing_memory(tree: Tree) -> set[Tensor]:
 
 
 def _policy_of(param: Tensor) -> Policy | None:
-    weight = weight_of(param)
+    weight = stored_weight_of(param)
     return None if weight is None else weight.policy
 
 
@@ -280,7 +280,7 @@ def _set_up_once() -> None:
     listen_first(_follow_freeze_or_unfreeze)
     check_data_assignments(check_assignment)
     is_quantised.register(_stored_is_not_quantised)
-    stand_in_for.register(_cache_tag_for_int8)
+    lossy_copy_name.register(_cache_tag_for_int8)
 
 
 def _cache_tag_for_int8(tensor: Tensor) -> str | None:
@@ -300,13 +300,13 @@ def _stored_is_not_quantised(tensor: Tensor) -> bool | None:
 
 def _follow_freeze_or_unfreeze(change: Change) -> None:
     """The listener that runs after each change of flags, in any model."""
-    if change.is_freeze_or_unfreeze and not is_on_trial():
+    if change.is_freeze_or_unfreeze and not is_unfreeze_for_setup():
         _bring_back_unfrozen(change)
         _take_frozen_out_of_ddp_buckets()
 
 
 def _bring_back_unfrozen(change: Change) -> None:
-    # `change.new_flags()` would miss a parameter that a trial had unfrozen before this call.
+    # `change.new_flags()` would miss a parameter that setup had unfrozen before this call.
     for _, param, record in change.recorded:
         if isinstance(param, StoredTensor) and record.trains_outside_blocks(param):
             bring_back_to_device(param)
@@ -320,4 +320,4 @@ def _take_frozen_out_of_ddp_buckets() -> None:
     """
     for keeper in list(_keepers):
         frozen = [param for param in keeper.selected_params() if not trains_outside_blocks(param)]
-        give_up_buckets(frozen)
+        leave_out_of_next_ddp_reducer(frozen)

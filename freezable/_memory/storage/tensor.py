@@ -28,7 +28,7 @@ from ..._torch.private.subclasses import (
     swap_contents,
 )
 from ..._torch.tensors import HALF
-from ..._training.distributed.ddp import give_up_buckets, note_new_dtypes
+from ..._training.distributed.ddp import leave_out_of_next_ddp_reducer, mark_ddp_reducers_stale
 from .host import page_out_if_mapped
 from .operators import handler_for
 from .views import (
@@ -137,7 +137,7 @@ class StoredTensor(StoredView):
         return plain.__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
 
-def weight_of(tensor: object) -> Weight | None:
+def stored_weight_of(tensor: object) -> Weight | None:
     """The values that a compressed or offloaded tensor views, or None for anything else."""
     return tensor._freezable_source.weight if isinstance(tensor, StoredTensor) else None
 
@@ -206,9 +206,9 @@ def _swap_in(tensor: Tensor, new: Tensor) -> None:
     _swap_keeping_attributes(tensor, new)
     # DDP's reducer is bound to the old data, and would miss the new data's gradient. A change of
     # dtype has the same effect, so the same call has the reducer rebuilt.
-    note_new_dtypes([tensor])
+    mark_ddp_reducers_stale([tensor])
     if not tensor.requires_grad:  # DDP's buckets would keep memory for its gradient
-        give_up_buckets([tensor])
+        leave_out_of_next_ddp_reducer([tensor])
 
 
 def _swap_keeping_attributes(tensor: Tensor, new: Tensor) -> None:

@@ -64,7 +64,7 @@ class Weight:
         return self._host.values
 
     @property
-    def on_device(self) -> list[Tensor]:
+    def tensors_on_device(self) -> list[Tensor]:
         """The tensors that still take memory on the device."""
         return self.small.tensors if self.small else []
 

@@ -11,7 +11,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 #: Torch 2.6 does not look at a parameter again while its module's dict is untouched, and so
 #: runs the graph that it made for the old `requires_grad` flags. Torch 2.13 does look.
-MISSES_FLAGS = torch.__version__ < "2.13"
+COMPILER_MISSES_FLAG_CHANGES = torch.__version__ < "2.13"
 
 
 def touch_parameters(modules: Iterable[nn.Module]) -> None:

@@ -98,7 +98,7 @@ def drop_waiting_gradients(group: Any, is_frozen: Callable[[nn.Parameter], bool]
         group._partial_reduce_output = None
 
 
-def late_parameters(group: Any) -> dict[int, nn.Parameter]:
+def unfrozen_during_accumulation(group: Any) -> dict[int, nn.Parameter]:
     """The temporary parameters that began to train while the group was accumulating gradients.
 
     The keys are their positions in `group.fsdp_params`.
@@ -118,7 +118,7 @@ def _has_waiting_gradients(group: Any) -> bool:
 
 
 def convert_late_gradient(group: Any, i: int) -> None:
-    """Give the first gradient of one of the `late_parameters` the dtype of the accumulated ones.
+    """Give the first gradient of a newly unfrozen parameter the dtype of the accumulated ones.
 
     Those are in `reduce_dtype`, and FSDP2 refuses to reduce gradients of several dtypes together.
     `i` is the parameter's position in the group.

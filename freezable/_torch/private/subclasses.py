@@ -109,7 +109,7 @@ def check_data_assignments(check: Callable[[Tensor, Tensor], None]) -> None:
     _libraries.append(library)  # the kernel lasts only as long as the library
 
 
-def unobserved() -> contextlib.AbstractContextManager[object]:
+def hidden_from_dispatch_modes() -> contextlib.AbstractContextManager[object]:
     """A block whose operators no dispatch mode sees."""
     return _disable_current_modes()
 

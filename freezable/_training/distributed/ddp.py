@@ -175,14 +175,14 @@ def _has_our_post_hook(wrapper: nn.Module) -> bool:
     return any(isinstance(hook, PassHook) for hook in post_hooks(wrapper).values())
 
 
-def note_new_dtypes(params: Collection[Tensor]) -> None:
+def mark_ddp_reducers_stale(params: Collection[Tensor]) -> None:
     """Have these parameters' reducers rebuilt, even if the dtypes change back before a pass."""
     for follower in list(_followers.values()):
         if not follower.reduced.isdisjoint(params):
             follower.has_new_dtypes = True
 
 
-def give_up_buckets(params: Collection[Tensor]) -> None:
+def leave_out_of_next_ddp_reducer(params: Collection[Tensor]) -> None:
     """Leave these frozen parameters out of later reducers, which then need no memory for them.
 
     With `find_unused_parameters`, a new reducer would otherwise keep what earlier ones averaged.
@@ -191,7 +191,7 @@ def give_up_buckets(params: Collection[Tensor]) -> None:
         follower.ever_reduced.difference_update(params)
 
 
-def average_like(params: list[nn.Parameter], gradient: Tensor) -> Tensor:
+def average_if_ddp_averaged(params: list[nn.Parameter], gradient: Tensor) -> Tensor:
     """Average a gradient that has bypassed DDP, if DDP has just averaged those of `params`."""
     if not _followers:
         return gradient

@@ -22,7 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..._core.record import trains_outside_blocks
 from ..._errors import FreezableError, listing
-from ..._torch.private.compiler import MISSES_FLAGS, touch_parameters
+from ..._torch.private.compiler import COMPILER_MISSES_FLAG_CHANGES, touch_parameters
 from . import reducer
 from .agreement import FROZEN, TRAINS_WHOLE, compare_ranks_and_average, freeze_code
 from .missed import BETWEEN_STEPS_ADVICE, MissedGradients
@@ -85,7 +85,9 @@ class Follower:
                 self._raise_if_new_reducer_is_needed(wrapper, why_not)
                 return  # the old reducer will do for this pass, and the next is checked afresh
             self._update_reducer(wrapper, codes, syncs=syncs)
-            if MISSES_FLAGS:  # older compilers miss a `requires_grad` that was set by hand
+            if (
+                COMPILER_MISSES_FLAG_CHANGES
+            ):  # older compilers miss a `requires_grad` that was set by hand
                 touch_parameters(wrapper.modules())
         self._latest_codes = codes
         self._is_in_followed_forward = True

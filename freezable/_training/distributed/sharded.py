@@ -25,7 +25,7 @@ from ..._torch.tree import Tree
 _CHANGE_AFTER_WRAPPING = "change after wrapping"
 
 
-def check_whole(module: nn.Module) -> None:
+def refuse_partitioned_params(module: nn.Module) -> None:
     """Refuse a call that would read or write this rank's shards as if they were the weights."""
     tree = Tree(module)
     engines = _engines_of(tree.params, partitioned_by)
@@ -98,8 +98,7 @@ def _update_accumulated_gradients(group: Any) -> None:
     accumulation gets a hook, which gives its first gradient the dtype of the accumulated ones.
     """
     fsdp.drop_waiting_gradients(group, _is_frozen_by_lasting_call)
-    unfrozen_during_accumulation = fsdp.late_parameters(group)
-    for position, temporary in unfrozen_during_accumulation.items():
+    for position, temporary in fsdp.unfrozen_during_accumulation(group).items():
         convert = functools.partial(_convert_gradient, weakref.ref(group), position)
         add_gradient_hook(temporary, key=FSDP2_GRADIENT, hook=convert)
 

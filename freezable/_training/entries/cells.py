@@ -95,8 +95,10 @@ class Cells:
         self.least_frozen = self.as_list[0]
         self.shape = self.least_frozen.region.shape
         #: How many freezes the least frozen entries have.
-        self.fewest = len(self.least_frozen.freezes)
-        more_frozen = [cell.region for cell in self.as_list if len(cell.freezes) > self.fewest]
+        self.fewest_freezes = len(self.least_frozen.freezes)
+        more_frozen = [
+            cell.region for cell in self.as_list if len(cell.freezes) > self.fewest_freezes
+        ]
         #: What stays still while the flag is on.
         self.frozen = Region.union(self.shape, more_frozen)
         #: What is frozen in each shard that was asked about, by its offsets and sizes.
@@ -213,7 +215,7 @@ def cells_of(param: Tensor) -> Cells | None:
     return record.entry_freezes if record else None  # type: ignore[return-value]
 
 
-def frozen_entries(param: Tensor) -> int:
+def num_frozen_entries(param: Tensor) -> int:
     """How many entries of a parameter are frozen though its flag is on."""
     if not param.requires_grad:
         return 0

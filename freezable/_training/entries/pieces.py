@@ -22,7 +22,7 @@ from ..._core.edit import Edit, cut_into_pieces
 from ..._core.record import Freeze, Record
 from ..._selectors import Match, Selection
 from ..._torch.tree import ties_pending_from_loader
-from ..optim.step import watch_steps
+from ..optim.step import install_step_hook
 from .cells import OFF_BY_HAND_MARKER, Cell, Cells, cells_of, set_cells
 from .index import region_picked_by
 from .overlay import overlay
@@ -69,7 +69,7 @@ def _cut_into_pieces(edit: Edit, selections: Sequence[Selection]) -> Callable[[]
     `edit` is the call in progress. The first of its `selections` says what it freezes or unfreezes.
     A second one is its `eval=`, which can have no index.
     """
-    watch_steps()  # frozen entries need our hook around each optimizer's step
+    install_step_hook()  # frozen entries need our hook around each optimizer's step
     picks_by_param = _find_picks(edit, selections[0])
     cuts = []
     for param, record in edit.records.items():

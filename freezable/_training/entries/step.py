@@ -17,8 +17,8 @@ from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from ..._torch.private.fsdp import is_sharded, local_part
-from ..optim.groups import params_with_groups, parts_of
-from ..optim.step import Planner, Step, steps_like
+from ..optim.groups import model_params_behind, params_with_groups
+from ..optim.step import Planner, Step, has_step_method_of
 from .cells import Cells, cells_of, zero_frozen_gradient
 from .region import Region
 from .row_state import (
@@ -34,7 +34,7 @@ from .watch import pass_cells_on_if_params_changed, pass_cells_to_new_params
 _ROW_STATE_OPTIMIZERS = (optim.SGD, optim.Adam, optim.AdamW)
 #: The keys of an optimizer's state under which a wrapper keeps copies of the weights. It pulls
 #: the weights towards those after the step, where no hook of torch's runs.
-SLOW_WEIGHTS: list[str] = []
+SLOW_WEIGHT_KEYS: list[str] = []
 
 
 class _Affected(NamedTuple):
@@ -73,12 +73,14 @@ def _plan_step(step: Step) -> None:
 
 def _find_affected(optimizer: Optimizer) -> list[_Affected]:
     """The optimizer's parameters with frozen entries or row state, also those in flat vectors."""
-    uses_row_state = steps_like(optimizer, *_ROW_STATE_OPTIMIZERS) and any_row_state(optimizer)
+    uses_row_state = has_step_method_of(optimizer, *_ROW_STATE_OPTIMIZERS) and any_row_state(
+        optimizer
+    )
     if not Cells.any_created and not uses_row_state:
         return []  # this saves a walk over the parts of a flat vector
     affected = []
     for listed, _ in params_with_groups(optimizer):
-        for param in parts_of(listed):
+        for param in model_params_behind(listed):
             if cells_of(param) or (uses_row_state and has_row_state(optimizer, param)):
                 affected.append(_Affected(param, is_in_flat_vector=param is not listed))
     return affected
@@ -88,7 +90,7 @@ def _find_affected(optimizer: Optimizer) -> list[_Affected]:
 def _protect_entries(step: Step, gradients_are_final: bool) -> None:
     """See to it that this step moves no frozen entry."""
     optimizer = step.optimizer
-    can_step_by_rows = gradients_are_final and steps_like(optimizer, *_ROW_STATE_OPTIMIZERS)
+    can_step_by_rows = gradients_are_final and has_step_method_of(optimizer, *_ROW_STATE_OPTIMIZERS)
     pass_cells_to_new_params()  # the closure may have replaced some
     for param, is_in_flat_vector in _find_affected(optimizer):
         if can_step_by_rows and has_row_state(optimizer, param):
@@ -145,7 +147,7 @@ def _substitute_rows(step: Step, param: Tensor, rows: Region) -> None:
     ensure_row_state_can_be_saved(step.optimizer, param)
     state = step.optimizer.state[param]
     piece = _piece_of_rows(step, param, rows)
-    step.pieces[param] = {piece: state}  # the optimizer gets `piece`, with this as its state
+    step.substitutes[param] = {piece: state}  # the optimizer gets `piece`, with this as its state
     step.when_done.append(functools.partial(note_rows, state, rows))
 
 
@@ -185,12 +187,12 @@ def _pin_slow_weights(optimizer: Optimizer, param: Tensor) -> None:
     state = optimizer.state.get(param)
     if cells is None or not isinstance(state, dict):
         return
-    for key in SLOW_WEIGHTS:
+    for key in SLOW_WEIGHT_KEYS:
         if key in state:
             slow = cells.local_shard(state[key])
             slow.frozen.write_into(slow.tensor, cells.frozen_values(param))
 
 
-#: `watch_steps` adds it. It comes last, so that it finds the gradients of a flat parameter gathered
-#: and the state of an upcast one converted.
+#: `install_step_hook` adds it. It comes last, so that it finds the gradients of a flat parameter
+#: gathered and the state of an upcast one converted.
 PLANNER = Planner(_screen_optimizer, _plan_step, order=1)

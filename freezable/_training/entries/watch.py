@@ -34,8 +34,8 @@ from ..._torch.hooks import (
 )
 from ..._torch.tensors import taken_over_by
 from ..._torch.tree import Tree, own_modules, own_parameters, without_none
-from ..optim.step import watch_steps
-from .cells import cells_of, frozen_entries
+from ..optim.step import install_step_hook
+from .cells import cells_of, num_frozen_entries
 
 #: The modules that own a parameter with frozen entries.
 _owners: WeakSet[nn.Module] = WeakSet()
@@ -48,7 +48,7 @@ def watch_entries() -> None:
     """Start to follow freezes, counts and steps. The first `Cells` of a process calls this."""
     listener(_sync_entry_hooks)
     count_frozen_entries.register(_count_frozen_entries)
-    watch_steps()
+    install_step_hook()
 
 
 class Watcher:
@@ -109,7 +109,7 @@ def _known_owners_in(change: Change) -> set[nn.Module]:
 def _count_frozen_entries(params: list[nn.Parameter]) -> int:
     """Count for `num_frozen` and `num_trainable`, after catching up with replaced parameters."""
     pass_cells_to_new_params()
-    return sum(map(frozen_entries, params))
+    return sum(map(num_frozen_entries, params))
 
 
 def pass_cells_to_new_params() -> None:

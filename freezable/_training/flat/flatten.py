@@ -23,8 +23,8 @@ from ..._torch.private.autograd import has_plain_memory
 from ..._torch.private.fsdp import is_sharded
 from ..._torch.tensors import pairs_sharing_memory
 from ..._torch.tree import Tree
-from ..distributed.sharded import check_whole
-from ..optim.groups import parts_of
+from ..distributed.sharded import refuse_partitioned_params
+from ..optim.groups import model_params_behind
 from .layout import Layout, Place, lay_out
 from .parameter import FlatParameter, make_linked_flat, why_link_is_broken
 
@@ -75,7 +75,7 @@ def flatten_params(
     check_type("trainable_only", trainable_only, bool)
     _check_align(align)
     tree = Tree(module)
-    check_whole(module)  # refuses parameters that FSDP1 has partitioned
+    refuse_partitioned_params(module)  # refuses parameters that FSDP1 has partitioned
     selected = Selection(tree, include, exclude).tensors()
     with LOCK:
         # A parameter that has replaced another gets that one's freezes only now.
@@ -170,7 +170,7 @@ def _register_unless_own_flat(
     module: nn.Module, original: Any, name: str, param: nn.Parameter
 ) -> None:
     """Overrides `register_parameter`, to refuse `self.flat = flatten_params(self)`."""
-    if type(param) is FlatParameter and set(parts_of(param)) & set(Tree(module).params):
+    if type(param) is FlatParameter and set(model_params_behind(param)) & set(Tree(module).params):
         raise FreezableError(
             f"As the attribute {name!r}, the flat parameter would be registered beside its own "
             "parts, and be counted, clipped and saved twice. Call flatten_params() wherever you "

@@ -21,7 +21,7 @@ from ..._core.transaction import LOCK
 from ..._errors import FreezableError, check_type, listing
 from ..._torch.hooks import FLAT_GRADIENT, add_gradient_hook
 from ..._torch.private.autograd import after_backward
-from ..distributed.ddp import average_like
+from ..distributed.ddp import average_if_ddp_averaged
 from .gradients import Gradients
 from .layout import Layout
 
@@ -51,7 +51,7 @@ class Link:
         _links.add(self)
 
 
-def flattened() -> list[nn.Parameter]:
+def params_in_flat_vectors() -> list[nn.Parameter]:
     """The parameters that now lie in the memory of any flat vector."""
     layouts = [link.layout for link in _links]
     return [
@@ -246,7 +246,7 @@ class FlatParameter(nn.Parameter):
         return norm
 
     def _linked_parameters(self) -> Sequence[Tensor]:
-        """What an optimizer trains through this tensor. `optim.groups.parts_of` asks for it."""
+        """What an optimizer trains through this tensor, for `model_params_behind`."""
         if self._flat_link is None:
             return [self]
         if why_link_is_broken(self):
@@ -303,7 +303,7 @@ def _average_and_add(link: Link, gradient: Tensor) -> None:
 
     DDP does not see this gradient. If it has just averaged its own over the ranks, we do likewise.
     """
-    averaged = average_like(link.layout.params, gradient)
+    averaged = average_if_ddp_averaged(link.layout.params, gradient)
     link.gradients.add(averaged)
 
 

@@ -17,7 +17,7 @@ from torch import Tensor, optim
 
 from ..._errors import FreezableError, listing
 from ..optim.groups import params_with_groups, trained_by
-from ..optim.step import Planner, State, Step, add_planner, steps_like, watch_steps
+from ..optim.step import Planner, State, Step, add_planner, has_step_method_of, install_step_hook
 from .parameter import FlatParameter, link_of, why_link_is_broken
 from .runs import Run, is_per_element, read_runs, scalars_in, split_runs, write_runs
 
@@ -28,7 +28,7 @@ _CPU_PIECE_SIZE = 1 << 18
 def install_optimizer_hook() -> None:
     """From now on, call `_plan_step` before each step of an optimizer with a flat parameter."""
     add_planner(_PLANNER)
-    watch_steps()
+    install_step_hook()
 
 
 def _plan_step(step: Step) -> None:
@@ -41,7 +41,7 @@ def _plan_step(step: Step) -> None:
         return
     _check_links(optimizer)
     step.when_ready.append(functools.partial(_check_no_gradient_is_ignored, optimizer))
-    if steps_like(optimizer, optim.LBFGS):  # it treats its parameters as one vector anyway
+    if has_step_method_of(optimizer, optim.LBFGS):  # it treats its parameters as one vector anyway
         _check_nothing_frozen_for_lbfgs(optimizer)
     elif step.is_elementwise():
         step.when_ready.append(functools.partial(_substitute_pieces, step))
@@ -217,7 +217,7 @@ def _substitute_pieces(step: Step) -> None:
         max_piece_size = _max_piece_size(param, is_fused=bool(group.get("fused")))
         flat_step = _FlatStep(param, optimizer_state.get(param, {}), max_piece_size)
         # The optimizer gets these tensors, each with its state, in place of `param`.
-        step.pieces[param] = {piece.tensor: piece.state for piece in flat_step.pieces}
+        step.substitutes[param] = {piece.tensor: piece.state for piece in flat_step.pieces}
         step.when_done.append(functools.partial(flat_step.write_back, optimizer_state))
 
 

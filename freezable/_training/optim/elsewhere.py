@@ -14,7 +14,9 @@ from ..._torch.private.autograd import gradient_hooks
 from .groups import trained_by
 
 
-def stepped_elsewhere(params: set[nn.Parameter], optimizers: list[Optimizer]) -> set[Tensor]:
+def maybe_trained_outside_groups(
+    params: set[nn.Parameter], optimizers: list[Optimizer]
+) -> set[Tensor]:
     """The tensors that may be trained although no optimizer has them in its groups.
 
     `params` are the model's parameters. The result is for tests of membership, since it may also

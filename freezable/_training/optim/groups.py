@@ -32,7 +32,7 @@ class _Rule(NamedTuple):
     options: Mapping[str, Any]
 
 
-class Fallback(dict[str, Any]):
+class OverridableOptions(dict[str, Any]):
     """The options of a rule that `param_groups` accepts even if earlier rules set them all.
 
     `layer_decay` uses it for the parameters before and after the layers.
@@ -113,7 +113,7 @@ def _refuse_rule_with_no_effect(
     """
     if not matches:  # the selector may match nothing, as `optional(...)` does
         return
-    if isinstance(rule.options, Fallback):
+    if isinstance(rule.options, OverridableOptions):
         return
     is_all_set_already = all(rule.options.keys() <= options.keys() for options in options_so_far)
     if not is_all_set_already:
@@ -188,7 +188,7 @@ def params_with_groups(optimizer: Optimizer) -> list[tuple[Tensor, Group]]:
     return [(param, group) for group in optimizer.param_groups for param in group["params"]]
 
 
-def with_inner(optimizers: Iterable[Optimizer]) -> list[Optimizer]:
+def with_wrapped_optimizers(optimizers: Iterable[Optimizer]) -> list[Optimizer]:
     """These optimizers, and those that they wrap."""
     found = list(optimizers)
     for optimizer in found:  # the list grows, so wrappers of wrappers are opened too
@@ -197,7 +197,7 @@ def with_inner(optimizers: Iterable[Optimizer]) -> list[Optimizer]:
     return found
 
 
-def parts_of(tensor: Tensor) -> list[Tensor]:
+def model_params_behind(tensor: Tensor) -> list[Tensor]:
     """The model's parameters that a tensor stands for: itself, or the parts of a flat vector."""
     # Only a `FlatParameter` has this method.
     linked_parameters = getattr(tensor, "_linked_parameters", None)
@@ -207,7 +207,7 @@ def parts_of(tensor: Tensor) -> list[Tensor]:
 
 
 @extension_point
-def originals_in(optimizer: Optimizer) -> Mapping[Tensor, Tensor]:
+def originals_of_copies_in(optimizer: Optimizer) -> Mapping[Tensor, Tensor]:
     """If an optimizer has copies in its groups, the parameter that each of them stands for.
 
     torchao's integration lists the copies that `CPUOffloadOptimizer` keeps on the host.
@@ -218,11 +218,13 @@ def originals_in(optimizer: Optimizer) -> Mapping[Tensor, Tensor]:
 def trained_by(*optimizers: Optimizer) -> dict[Tensor, Group]:
     """Each parameter of a model that these optimizers step, with its group."""
     originals: dict[Tensor, Tensor] = {}
-    for optimizer in with_inner(optimizers):  # a trainer's wrapper shows the inner one's groups
-        originals.update(originals_in(optimizer))
+    for optimizer in with_wrapped_optimizers(
+        optimizers
+    ):  # a trainer's wrapper shows the inner one's groups
+        originals.update(originals_of_copies_in(optimizer))
     groups: dict[Tensor, Group] = {}
     for optimizer in optimizers:
         for given, group in params_with_groups(optimizer):
-            for part in parts_of(originals.get(given, given)):
+            for part in model_params_behind(originals.get(given, given)):
                 groups[part] = group
     return groups

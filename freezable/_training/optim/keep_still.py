@@ -29,7 +29,7 @@ from .step import (
     Step,
     add_planner,
     ask_planners_again_at_next_step,
-    enable_planners_for_unknown_optimizers,
+    install_step_hook_for_unknown_optimizers,
     is_known_to_skip_frozen,
 )
 
@@ -53,7 +53,7 @@ def keep_frozen_still(modules: Iterable[nn.Module]) -> None:
     _seen_left_alone.clear()  # earlier watches did not look for writes to these modules' parameters
     # Neither of these does anything more when it is called again.
     add_planner(Planner(concerns=_needs_watching, plan=_watch_step_if_needed))
-    enable_planners_for_unknown_optimizers()
+    install_step_hook_for_unknown_optimizers()
 
 
 def _frozen_in(optimizer: Optimizer) -> list[Tensor]:

@@ -19,12 +19,12 @@ from ..._selectors import Selector, find_layers
 from ..._torch.extension_points import extension_point
 from ..._torch.paths import ROOT, Paths
 from ..._torch.tree import Tree
-from .groups import Fallback
+from .groups import OverridableOptions
 from .options import parse_number
 
 
 @extension_point
-def out_of_order(module: nn.Module) -> Mapping[str, Literal["first", "last"]]:
+def children_out_of_running_order(module: nn.Module) -> Mapping[str, Literal["first", "last"]]:
     """The children of a module that run before or after its layers, but are registered otherwise.
 
     Each one's name maps to "first" or "last". The integration of transformers lists those of its
@@ -75,7 +75,7 @@ def layer_decay(
         else:
             # The user's own rules may come first and give, say, the whole head a rate.
             # `param_groups` would then refuse a plain dict here, as a rule with no effect.
-            rules.append((params, Fallback(lr=rate)))
+            rules.append((params, OverridableOptions(lr=rate)))
     return rules
 
 
@@ -102,7 +102,7 @@ def _positions_in_running_order(paths: Paths, layer_positions: list[int]) -> lis
     immovable = containers.union(layer_positions)
     running_positions = list(range(len(paths.names)))
     for parent in containers:
-        first_or_last_by_name = out_of_order(paths.objects[parent])
+        first_or_last_by_name = children_out_of_running_order(paths.objects[parent])
         for child in paths.children(parent):
             own_name = paths.names[child].rpartition(".")[2]
             first_or_last = first_or_last_by_name.get(own_name)

@@ -11,7 +11,7 @@ optimizer is never rearranged.
 On its first use, a feature calls::
 
     add_planner(Planner(concerns=..., plan=...))
-    watch_steps()
+    install_step_hook()
 """
 
 import bisect
@@ -48,7 +48,7 @@ _ELEMENTWISE = (
     optim.Rprop,
 )
 #: The packages whose optimizers all leave a parameter with no gradient alone.
-SKIP_MISSING_GRADIENTS = {"torch"}
+PACKAGES_KNOWN_TO_SKIP_FROZEN = {"torch"}
 #: The attribute that marks a planned optimizer. Copies and pickles of an optimizer drop it.
 _PLANNED = "_freezable_planned"
 
@@ -64,17 +64,19 @@ class Step:
         #: is only for torch's own optimizers, because the `step` of another may take no closure.
         self.when_ready: list[Callable[[], None]] = []
         #: What an elementwise optimizer steps in place of a parameter, with each piece's state.
-        self.pieces: dict[Tensor, dict[Tensor, State]] = {}
+        self.substitutes: dict[Tensor, dict[Tensor, State]] = {}
         #: Called after the step, also if it raises, and before any hook of the user's.
         self.when_done: list[Callable[[], object]] = []
 
     def is_elementwise(self) -> bool:
-        """Whether the optimizer can be given `pieces`."""
+        """Whether the optimizer can be given `substitutes`."""
         optimizer = self.optimizer
-        return steps_like(optimizer, *_ELEMENTWISE) and not optimizer.defaults.get("differentiable")
+        return has_step_method_of(optimizer, *_ELEMENTWISE) and not optimizer.defaults.get(
+            "differentiable"
+        )
 
 
-def steps_like(optimizer: Optimizer, *classes: type[Optimizer]) -> bool:
+def has_step_method_of(optimizer: Optimizer, *classes: type[Optimizer]) -> bool:
     """Whether the optimizer is one of these, or a subclass that leaves `step` alone."""
     step = inspect.unwrap(type(optimizer).step)
     return any(step is inspect.unwrap(cls.step) for cls in classes)
@@ -109,7 +111,7 @@ def add_planner(planner: Planner) -> None:
 
 
 @functools.cache
-def watch_steps() -> None:
+def install_step_hook() -> None:
     """Start to ask the planners about every optimizer. A feature calls this when it is first used.
 
     That always includes the planner of frozen entries. A resumed optimizer may have loaded state
@@ -121,7 +123,7 @@ def watch_steps() -> None:
     _start_asking_planners(about_every_optimizer=True)
 
 
-def enable_planners_for_unknown_optimizers() -> None:
+def install_step_hook_for_unknown_optimizers() -> None:
     """Start to ask the planners about optimizers that are not known to skip frozen parameters."""
     _start_asking_planners(about_every_optimizer=False)
 
@@ -141,7 +143,7 @@ def is_known_to_skip_frozen(optimizer: Optimizer) -> bool:
 
 @functools.lru_cache(maxsize=64)  # every step of every optimizer asks this
 def _class_is_known_to_skip_frozen(cls: type) -> bool:
-    return package_of(cls) in SKIP_MISSING_GRADIENTS
+    return package_of(cls) in PACKAGES_KNOWN_TO_SKIP_FROZEN
 
 
 @functools.cache
@@ -242,7 +244,7 @@ def _run_with_ready_callbacks(step: Step, args: tuple[Any, ...], kwargs: dict[st
 
     def get_ready_and_fill_stand_in() -> Any:
         loss = get_ready()
-        if step.pieces:
+        if step.substitutes:
             _fill_stand_in(stand_in, step)
         return loss
 
@@ -287,7 +289,7 @@ def _fill_stand_in(stand_in: Optimizer, step: Step) -> None:
 def _tensors_to_step(step: Step, params: list[Tensor]) -> Iterator[tuple[Tensor, State]]:
     """Each parameter's pieces, or else the parameter itself if it has a gradient, with states."""
     for param in params:
-        pieces = step.pieces.get(param)
+        pieces = step.substitutes.get(param)
         if pieces is not None:
             yield from pieces.items()
         elif param.grad is not None:

@@ -14,7 +14,7 @@ import freezable
 from freezable import FreezableError, FreezeSchedule, freeze, train_only, unfreeze, upcast_trainable
 from freezable._core.transaction import transaction
 from freezable._memory.precision import optimizer_state as _optimizer_state
-from freezable._memory.precision.rounding import rounded
+from freezable._memory.precision.rounding import round_stochastically
 
 BF16 = torch.bfloat16
 both_halves = pytest.mark.parametrize("half", [BF16, torch.float16])
@@ -111,7 +111,7 @@ def test_what_has_moved_stays_until_the_handle_rounds_it(half):
         unfreeze(model.body)
         freeze(model.head)
         assert in_float32(model) == HEAD | BODY
-        trained = rounded(model.head.weight, half)
+        trained = round_stochastically(model.head.weight, half)
         assert in_float32(freeze(model)) == HEAD
     assert_equal(model.head.weight, trained)
     assert not in_float32(unfreeze(model, partial=False))
