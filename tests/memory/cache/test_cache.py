@@ -655,7 +655,7 @@ def test_a_cache_on_a_slice_warns_and_one_on_a_model_that_ends_does_not():
 
 def test_a_forward_that_outlives_its_module():
     forward = cached(backbone())[0].forward
-    gc.collect(0)
+    gc.collect()
     with pytest.raises(FreezableError, match="Keep it in a variable"):
         forward(X)
 
