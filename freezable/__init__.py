@@ -14,6 +14,9 @@ The examples in this package's docstrings use `torch`, `nn`, `freezable` and thi
     model = Model()
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from . import _integrations, _pickles  # noqa: F401, as the first fills the tables
 from ._checkpoints.changes import changed_state_dict, fingerprint
 from ._checkpoints.freeze_state import freeze_state, load_freeze_state
@@ -25,13 +28,7 @@ from ._core.freeze_stats import freeze_stats, unfreeze_stats
 from ._core.train_only import train_only
 from ._core.unfreeze import unfreeze
 from ._errors import FreezableError, FreezableWarning, VerificationError
-from ._inspection.measure.measure import Cost, measure
-from ._inspection.summary import Summary, summary
-from ._inspection.verify import verify
-from ._memory.activations.trim import trim_activations
-from ._memory.cache.cache import OutputCache, cache_outputs
 from ._memory.precision.upcast import upcast_trainable
-from ._memory.storage.calls import FrozenStorage, compress_frozen, offload_frozen
 from ._module import FreezableMeta, FreezableModule
 from ._schedules.rotation import Rotation
 from ._schedules.stages import FreezeSchedule
@@ -42,6 +39,24 @@ from ._training.flat.flatten import flatten_params
 from ._training.flat.parameter import FlatParameter
 from ._training.optim.groups import param_groups
 from ._training.optim.layer_decay import layer_decay
+
+if TYPE_CHECKING:
+    from ._inspection.measure.measure import Cost, measure
+    from ._inspection.summary.survey import Summary, summary
+    from ._inspection.verify.step import verify
+    from ._memory.activations.trim import trim_activations
+    from ._memory.cache.cache import OutputCache, cache_outputs
+    from ._memory.storage.calls import FrozenStorage, compress_frozen, offload_frozen
+
+#: Nothing else needs these features, so each is imported when one of its names is first used.
+_ON_DEMAND = {
+    "._inspection.measure.measure": ("Cost", "measure"),
+    "._inspection.summary.survey": ("Summary", "summary"),
+    "._inspection.verify.step": ("verify",),
+    "._memory.activations.trim": ("trim_activations",),
+    "._memory.cache.cache": ("OutputCache", "cache_outputs"),
+    "._memory.storage.calls": ("FrozenStorage", "compress_frozen", "offload_frozen"),
+}
 
 __version__ = "0.5.0"
 
@@ -92,4 +107,20 @@ __all__ = [
     "verify",
 ]
 
-_pickles.fix_names({name: globals()[name] for name in __all__})
+_pickles.name_as_public(value for name, value in globals().items() if name in __all__)
+
+if not TYPE_CHECKING:  # with these, type checkers would accept any misspelt name
+
+    def __getattr__(name):
+        """Import the feature that has this public name, and keep all its names here."""
+        for path, names in _ON_DEMAND.items():
+            if name in names:
+                module = importlib.import_module(path, __name__)
+                public = {one: getattr(module, one) for one in names}
+                _pickles.name_as_public(public.values())
+                globals().update(public)
+                return public[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

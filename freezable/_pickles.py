@@ -10,7 +10,9 @@ You may move or rename any of these objects, but never change a key. If a model,
 callback comes to hold a new private class or function when it is pickled, add it to `STORED`.
 """
 
+import functools
 import sys
+from collections.abc import Iterable
 from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
 from typing import Any
@@ -19,7 +21,7 @@ from torch import nn
 
 from ._core import grad_map, tokens
 from ._core.eval_mode import doubt, for_call, guard, repairs
-from ._inspection import summary
+from ._inspection.summary import row
 from ._integrations.peft import flags as peft_flags
 from ._integrations.transformers import eval_mode as transformers_eval_mode
 from ._schedules import driver
@@ -70,7 +72,7 @@ STORED: dict[str, Any] = {
     "PassHook": ddp.PassHook,
     "Fallback": groups.OverridableOptions,
     "Driver": driver.Driver,
-    "_Row": summary.Row,
+    "_Row": row.Row,
     "Method": _override_of_0_2,
 }
 
@@ -146,25 +148,38 @@ _OLD_MODULES = {
 }
 
 
-def fix_names(public: dict[str, Any]) -> None:
-    """Give each object the name that pickles use for it, and make the old names importable.
-
-    `public` has the package's public objects by name.
-    """
-    for value in public.values():
+def name_as_public(objects: Iterable[object]) -> None:
+    """Have pickles refer to each of these as `freezable.<name>`."""
+    for value in objects:
         if isinstance(value, type | FunctionType):  # `Selector` is only a type alias
             value.__module__ = "freezable"
+
+
+def _name_as_stored() -> None:
+    """Have pickles refer to each object in `STORED` by its key, which they find in this module."""
     for key, value in STORED.items():
         value.__module__ = __name__
         value.__qualname__ = key
-    globals().update(STORED)  # so that pickle finds each key in this module
+    globals().update(STORED)
 
-    current = public | STORED
+
+def _make_old_modules_importable() -> None:
     for path, names in _OLD_MODULES.items():
         old_module = _empty_module(f"freezable.{path}")
-        for name in names.split():
-            old_name, _, new_name = name.partition(":")
-            setattr(old_module, old_name, current[new_name or old_name])
+        # Names are looked up only when a pickle asks, since some features are imported on demand.
+        vars(old_module)["__getattr__"] = functools.partial(_find_old_name, names)
+
+
+def _find_old_name(names: str, wanted: str) -> object:
+    """Today's object for a name in an old module, whose text in `_OLD_MODULES` is `names`."""
+    for name in names.split():
+        old_name, _, new_name = name.partition(":")
+        if old_name == wanted:
+            new_name = new_name or old_name
+            if new_name in STORED:
+                return STORED[new_name]
+            return getattr(sys.modules["freezable"], new_name)
+    raise AttributeError(wanted)
 
 
 def _empty_module(path: str) -> ModuleType:
@@ -175,3 +190,7 @@ def _empty_module(path: str) -> ModuleType:
         module.__spec__ = ModuleSpec(path, None)
         sys.modules[path] = module
     return sys.modules[path]
+
+
+_name_as_stored()
+_make_old_modules_importable()

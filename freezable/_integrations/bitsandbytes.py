@@ -18,9 +18,9 @@ from .._checkpoints.plan import Plan, take_library_keys
 from .._checkpoints.quantised import SCALE_NAMES
 from .._checkpoints.values import is_misshapen
 from .._core.eval_mode.policies import NEVER_HELD, register_policy
+from .._inspection.measure.extension_points import quantisation_scales_of
 from .._inspection.measure.flops import FORMULAS, matrix_product
-from .._inspection.measure.measure import quantisation_scales_of
-from .._memory.cache.trace import scratch_tensors_of
+from .._memory.cache.extension_points import scratch_tensors_of
 from .._memory.precision.rounding import PACKAGES_ROUNDING_TO_NEAREST
 from .._schedules.rotation import why_state_cannot_be_freed
 from .._torch.extension_points import is_a

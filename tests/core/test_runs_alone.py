@@ -41,3 +41,26 @@ def test_a_plain_freeze_runs_no_function_of_another_feature():
     functions = sorted(output.split())
     assert any(function.startswith("_core/") for function in functions)
     assert [function for function in functions if function.startswith(FEATURES)] == []
+
+
+def test_features_that_are_imported_on_demand_pickle_by_their_public_names():
+    output = run_script("""
+        import pickle
+        import pickletools
+        import sys
+        from torch import nn
+
+        def imported():
+            return [path for path in freezable._ON_DEMAND if f"freezable{path}" in sys.modules]
+
+        assert imported() == []
+        assert set(freezable.__all__) <= set(dir(freezable))
+        assert not hasattr(freezable, "sumary")
+
+        table = freezable.summary(nn.Linear(2, 2))  # the program never names `Summary`
+        assert "._inspection.summary.survey" in imported()
+        for _, argument, _ in pickletools.genops(pickle.dumps(table)):
+            if str(argument).startswith("freezable"):
+                print(argument)
+    """)
+    assert sorted(output.split()) == ["freezable", "freezable._pickles"]

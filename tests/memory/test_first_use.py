@@ -1,37 +1,19 @@
-"""The features that save memory or time cost a program nothing until it uses them."""
+"""A feature that is first used after a freeze still follows the later calls."""
 
-import subprocess
-import sys
-
-PROGRAM = """
-import sys
-
-import torch
-from torch import nn
-
-import freezable
+from support.scripts import run_script
 
 
-def record(frame, event, argument):
-    called.add(frame.f_globals.get("__name__") or "")
+def test_features_that_are_first_used_after_a_freeze_follow_an_unfreeze():
+    output = run_script("""
+        from torch import nn
 
+        model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)).bfloat16()
+        freezable.freeze(model)
+        freezable.unfreeze(model, "1")
 
-called = set()
-model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)).bfloat16()
-sys.setprofile(record)
-freezable.freeze(model)
-freezable.unfreeze(model, "1")
-sys.setprofile(None)
-assert "freezable._core.freeze" in called
-assert not [name for name in called if name.startswith("freezable._memory")], called
-
-freezable.upcast_trainable(model)
-freezable.offload_frozen(model)
-freezable.unfreeze(model)
-assert type(model[0].weight) is nn.Parameter
-assert model[0].weight.dtype == torch.float32
-"""
-
-
-def test_a_plain_freeze_runs_none_of_their_code_and_a_later_use_is_followed():
-    subprocess.run([sys.executable, "-c", PROGRAM], check=True)
+        freezable.upcast_trainable(model)
+        freezable.offload_frozen(model)
+        freezable.unfreeze(model)
+        print(type(model[0].weight).__name__, model[0].weight.dtype)
+    """)
+    assert output.split() == ["Parameter", "torch.float32"]

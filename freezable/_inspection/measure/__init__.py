@@ -6,4 +6,5 @@ Read in this order:
 2. `measure`: the public function, and the dispatch mode that sees each operator.
 3. `memory`: counts bytes. `workspace` corrects the count for a fake LSTM.
 4. `work`: counts FLOPs, with the formula for each operator in `flops`.
+5. `extension_points`: what other libraries add.
 """

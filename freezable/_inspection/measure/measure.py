@@ -5,7 +5,7 @@ a dispatch mode watches the step's operators. It shows each one to `memory`, whi
 and to `work`, which counts FLOPs by the formulas of `flops`.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -22,16 +22,13 @@ from ..._torch.private.operators import ThreadSafeMode, composite_kernel, force_
 from ..._torch.tensors import is_wrapper_subclass, taken_over_by, tensors_in
 from ..._torch.tree import check_module
 from .cost import Cost
+from .extension_points import FAKE_TENSOR_REPAIRS
 from .flops import FORMULAS
-from .memory import MemoryCounter, quantisation_scales_of, storages_of
+from .memory import MemoryCounter, storages_of
 from .work import WorkCounter
 from .workspace import resize_fake_lstm_workspace
 
-__all__ = ["FAKE_TENSOR_REPAIRS", "Cost", "measure", "quantisation_scales_of"]
-
-#: A library may take another path when its tensors are fake. Each of these is entered while a fake
-#: model is measured, and keeps one library on the path that it takes with real tensors.
-FAKE_TENSOR_REPAIRS: list[Callable[[], AbstractContextManager[None]]] = []
+__all__ = ["Cost", "measure"]
 
 
 def measure(module: nn.Module, optimizer: Optimizer | None = None) -> AbstractContextManager[Cost]:

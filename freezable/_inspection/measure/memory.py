@@ -13,11 +13,11 @@ from torch import Tensor, UntypedStorage, nn
 from torch.optim import Optimizer
 
 from ..._memory.storage.tensor import stored_weight_of
-from ..._torch.extension_points import extension_point
 from ..._torch.private.autograd import has_storage
 from ..._torch.private.operators import sparse_parts
 from ..._torch.tensors import is_wrapper_subclass, tensors_in, unwrapped
 from .cost import Cost
+from .extension_points import quantisation_scales_of
 
 #: By `id`, as fake storages have no address. torch keeps one Python object for each storage.
 Storages = dict[int, UntypedStorage]
@@ -102,15 +102,6 @@ class MemoryCounter:
     def _on_storage_freed(self, key: int, _: object) -> None:
         self._live_bytes -= self._sizes.pop(key)
         del self._references[key]
-
-
-@extension_point
-def quantisation_scales_of(param: Tensor) -> list[Tensor]:
-    """The scales that a quantised parameter keeps beside its data, where no module lists them.
-
-    By default there are none. bitsandbytes' integration lists those of its 4- and 8-bit weights.
-    """
-    return []
 
 
 def storages_of(tensors: Iterable[Tensor]) -> Storages:

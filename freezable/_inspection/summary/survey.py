@@ -26,7 +26,8 @@ from ..._torch.tensors import size
 from ..._torch.tree import Tree
 from ..._training.entries.cells import num_frozen_entries
 from ..._training.optim.groups import trained_by
-from .table import NUMERIC_COLUMNS, Row, Summary
+from .row import Row
+from .table import NUMERIC_COLUMNS, Summary
 
 #: From this many on, neighbouring siblings that are alike share a line.
 _FOLD_FROM = 5
@@ -37,6 +38,8 @@ _LINES_AT_EACH_END = 6
 _MOST_TIES = 4
 _MOST_NAMES = 3
 _LONGEST_REASON = 24
+
+__all__ = ["Summary", "summary"]
 
 
 def summary(module: nn.Module, optimizer: Optimizer | None = None, *, depth: int = 2) -> Summary:

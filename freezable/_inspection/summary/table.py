@@ -3,7 +3,8 @@
 import html
 import textwrap
 from dataclasses import dataclass
-from typing import NamedTuple
+
+from .row import Row
 
 #: The columns that are aligned to the right.
 NUMERIC_COLUMNS = ("Params", "Trainable")
@@ -15,16 +16,6 @@ _NARROWEST_COLUMN = 12
 # Translucent colours suit both light and dark notebooks.
 _BORDER = "1px solid #8888"
 _FROZEN_STYLE = "background:#3b9ae124"
-
-
-class Row(NamedTuple):
-    """One line of the table."""
-
-    #: How far its name is indented.
-    level: int
-    cells: tuple[str, ...]
-    #: Whether it has parameters, and none of them trains.
-    frozen: bool
 
 
 @dataclass(frozen=True, repr=False)

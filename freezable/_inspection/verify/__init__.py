@@ -10,7 +10,3 @@ and may add hooks for what they do not show. Read in this order:
    may. `training` has those for parameters that should learn and do not. `settings` has those for
    flags, modes and caches that do not act as the user meant.
 """
-
-from .step import verify
-
-__all__ = ["verify"]

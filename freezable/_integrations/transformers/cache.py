@@ -3,8 +3,11 @@
 import sys
 from typing import Any
 
-from ..._memory.cache.call import UNHASHED_KEYWORDS
-from ..._memory.cache.identity import IGNORED_ATTRIBUTES, is_skippable_hook
+from ..._memory.cache.extension_points import (
+    IGNORED_ATTRIBUTES,
+    UNHASHED_KEYWORDS,
+    is_skippable_hook,
+)
 from ..._memory.cache.reasons import Bypass
 
 _CAPTURING = "transformers.utils.output_capturing"

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._inspection.measure.extension_points import FAKE_TENSOR_REPAIRS
 from ..._inspection.measure.flops import FORMULAS, Arguments, grouped_product
-from ..._inspection.measure.measure import FAKE_TENSOR_REPAIRS
 from ..._torch.private.autograd import is_fake
 from ..._torch.private.operators import real_tensors, shared_by_threads
 

@@ -21,7 +21,7 @@ Read in this order. The first six files follow one call.
 
 The rest are small. `reasons` says why a call is not cached, `hashing` makes hashes, `products`
 makes the kept sample cheap on a CPU, `rounding` says how far two right results may differ, and
-`random` notices random draws.
+`random` notices random draws. `extension_points` has what other libraries can tell the cache.
 
 Keys are hashes of the `repr` of values. So a change to a hashed value, even from a tuple to a list
 or a named tuple, makes users' cache files miss.

@@ -12,12 +12,10 @@ from torch import Tensor, nn
 from ..._torch.private.autograd import is_transformed
 from . import reasons as why
 from .batches import Batch, Mask
+from .extension_points import UNHASHED_KEYWORDS
 from .layers import BoundForward, Layers
 from .padding import Padding
 from .reasons import Bypass, BypassWithWarning, PermanentBypass
-
-#: Keyword arguments that a trainer passes to every part of a model. They count only if read.
-UNHASHED_KEYWORDS: set[str] = set()
 
 
 class Call:

@@ -11,37 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._torch.extension_points import extension_point
 from ..._torch.hooks import is_ours
-from ..._torch.private.modules import BOOKKEEPING, global_forward_hooks, post_hooks, pre_hooks
+from ..._torch.private.modules import global_forward_hooks, post_hooks, pre_hooks
 from ..._torch.tree import own_buffers, own_parameters
+from .extension_points import IGNORED_ATTRIBUTES, is_skippable_hook, lossy_copy_name
 from .hashing import COMMON_PLAIN_TYPES, PLAIN_TYPES, TensorHashes, hash_each, hash_of
 from .reasons import HAS_A_HOOK, BypassWithWarning
-
-#: The attributes that say nothing about what a module computes.
-IGNORED_ATTRIBUTES = {*BOOKKEEPING, "_buffers"}
-
-
-@extension_point
-def is_skippable_hook(hook: Any) -> bool:
-    """Whether a forward hook has no effect but on the output, so that a hit need not run it.
-
-    By default those are ours and those of `torch.nn.utils`, such as pruning's. The integration of
-    transformers adds the hooks that collect hidden states or make an output require a gradient.
-    """
-    function = getattr(hook, "func", hook)  # it may be a `partial`
-    defined_in = getattr(function, "__module__", None) or ""
-    return defined_in.startswith(("freezable.", "torch.nn.utils."))
-
-
-@extension_point
-def lossy_copy_name(tensor: Tensor) -> str | None:
-    """The name of a lossy copy that a forward pass reads in place of this tensor, if there is one.
-
-    The keeper of stored weights plugs in, and returns "int8" for a weight that `compress_frozen`
-    keeps in int8. Outputs from that copy then have other keys than those from the exact weight.
-    """
-    return None
 
 
 def require_skippable_hooks(modules: list[nn.Module]) -> None:

@@ -19,12 +19,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdRef
 
-from ..._torch.extension_points import extension_point
 from ..._torch.private.autograd import has_storage, written_by
 from ..._torch.private.operators import ThreadSafeMode
 from ..._torch.tensors import tensors_in
 from ..hashes.digest import digest
 from . import reasons as why
+from .extension_points import scratch_tensors_of
 from .hashing import COMMON_PLAIN_TYPES, PLAIN_TYPES
 from .reasons import Bypass, PermanentBypass
 
@@ -35,15 +35,6 @@ _Label = tuple[int, int]
 _OUTSIDE = -1
 _INPUT = 0
 _FIRST_OPERATION = 1
-
-
-@extension_point
-def scratch_tensors_of(module: nn.Module) -> list[Tensor]:
-    """The tensors from its last call that a module still holds, but that nothing reads again.
-
-    The integration of bitsandbytes lists the outlier columns that an 8-bit layer keeps.
-    """
-    return []
 
 
 class _WeakMap(Generic[V]):

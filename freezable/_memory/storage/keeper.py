@@ -30,7 +30,7 @@ from ..._torch.tensors import is_quantised, pairs_sharing_memory, taken_over_by
 from ..._torch.tree import Slot, Tree, own_buffers, own_parameters, without_none
 from ..._training.distributed.ddp import leave_out_of_next_ddp_reducer
 from ..._training.flat.parameter import params_in_flat_vectors
-from ..cache.identity import lossy_copy_name
+from ..cache.extension_points import lossy_copy_name
 from ..setup_unfreeze import is_unfreeze_for_setup
 from .tensor import (
     StoredTensor,

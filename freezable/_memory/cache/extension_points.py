@@ -1,0 +1,44 @@
+"""What other libraries and features tell the cache. They can do so without importing the rest."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..._torch.extension_points import extension_point
+from ..._torch.private.modules import BOOKKEEPING
+
+#: Keyword arguments that a trainer passes to every part of a model. They count only if read.
+UNHASHED_KEYWORDS: set[str] = set()
+#: The attributes that say nothing about what a module computes.
+IGNORED_ATTRIBUTES = {*BOOKKEEPING, "_buffers"}
+
+
+@extension_point
+def is_skippable_hook(hook: Any) -> bool:
+    """Whether a forward hook has no effect but on the output, so that a hit need not run it.
+
+    By default those are ours and those of `torch.nn.utils`, such as pruning's. The integration of
+    transformers adds the hooks that collect hidden states or make an output require a gradient.
+    """
+    function = getattr(hook, "func", hook)  # it may be a `partial`
+    defined_in = getattr(function, "__module__", None) or ""
+    return defined_in.startswith(("freezable.", "torch.nn.utils."))
+
+
+@extension_point
+def lossy_copy_name(tensor: Tensor) -> str | None:
+    """The name of a lossy copy that a forward pass reads in place of this tensor, if there is one.
+
+    The keeper of stored weights plugs in, and returns "int8" for a weight that `compress_frozen`
+    keeps in int8. Outputs from that copy then have other keys than those from the exact weight.
+    """
+    return None
+
+
+@extension_point
+def scratch_tensors_of(module: nn.Module) -> list[Tensor]:
+    """The tensors from its last call that a module still holds, but that nothing reads again.
+
+    The integration of bitsandbytes lists the outlier columns that an 8-bit layer keeps.
+    """
+    return []
