@@ -21,14 +21,20 @@ from .._core.edit import Edit
 from .._core.eval_mode.guard import ensure_holds
 from .._core.eval_mode.hold import Hold
 from .._core.eval_mode.switch import set_mode_now_or_after_hold
-from .._core.grad_map import require_records
+from .._core.grad_map import ensure_records
 from .._core.record import Claim, Freeze, Record, can_train
 from .._core.tokens import modules_by_token, token_of
 from .._core.transaction import LOCK, defer, transaction
 from .._errors import FreezableError, listing
 from .._torch.paths import Paths
 from .._torch.tree import Tree
-from .._training.entries.cells import Cells, cells_from_data, cells_of, cells_to_data, set_cells
+from .._training.entries.cells import (
+    Cells,
+    cells_from_data,
+    cells_to_data,
+    frozen_cells_of,
+    set_cells,
+)
 from .state_format import VERSION, checked_state, damaged_state_error
 
 __all__ = ["checked_state", "freeze_state", "load_freeze_state"]
@@ -57,7 +63,7 @@ def freeze_state(module: nn.Module) -> dict[str, Any]:
     with LOCK:
         tree = Tree(module)
         paths = Paths.of_tree(tree)
-        records = {param: record for _, param, record in require_records(tree)}
+        records = {param: record for _, param, record in ensure_records(tree)}
         path_by_token = {
             token: paths.name_of(part) for token, part in modules_by_token(tree.modules).items()
         }
@@ -93,7 +99,7 @@ def _describe_param(
             for freeze in record.freezes
         ],
     }
-    cells = cells_of(param)
+    cells = frozen_cells_of(param)
     if cells:
         saved["entries"] = cells_to_data(cells, path_by_token)
     return saved
@@ -151,7 +157,7 @@ def load_freeze_state(module: nn.Module, state: Mapping[str, Any]) -> None:
             _load_param(param, edit.records[param], saved, cells[name], token_for)
         for name, part in modules.items():
             _load_hold(edit.holds[part], state["modules"].get(name, {}), token_for)
-        edit.finish()  # begins and ends holds, as the new freezes require
+        edit.update_modes_and_notify()  # begins and ends holds, as the new freezes require
         _defer_modes_after_holds(state, modules, edit)
 
 

@@ -24,7 +24,7 @@ from .._selectors import Selection, Selector, parse
 from .._torch.paths import Paths
 from .._torch.tensors import has_no_values, is_ordinary, is_quantised
 from .._torch.tree import Tree, unwrap
-from .._training.entries.cells import cells_of
+from .._training.entries.cells import frozen_cells_of
 from .base_files import BaseFiles, Omittable
 from .compact import IN_NO_FILE, VERSION_WITH_FILE_NAMES, CompactWriter, Location, Omitted
 from .fetch import Fetcher, folders_beside
@@ -290,7 +290,7 @@ def _rows_that_train(part: object) -> list[int]:
     """The trainable rows of a parameter that also has frozen rows. Otherwise an empty list."""
     if not is_ordinary(part) or not part.requires_grad:
         return []
-    cells = cells_of(part)  # which of its elements are frozen, or None if all are alike
+    cells = frozen_cells_of(part)  # which of its elements are frozen, or None if all are alike
     if not cells:
         return []
     trainable = ~cells.frozen

@@ -10,7 +10,7 @@ from .._torch.extension_points import extension_point
 from .._torch.paths import Paths
 from .._torch.tensors import size
 from .._torch.tree import Tree
-from .grad_map import require_records
+from .grad_map import ensure_records
 from .transaction import LOCK
 
 
@@ -48,7 +48,7 @@ def grad_map(module: nn.Module) -> dict[str, dict[str, bool]]:
     with LOCK:
         tree = Tree(module)
         flags: dict[nn.Module, dict[str, bool]] = {}
-        records = {param: record for _, param, record in require_records(tree)}
+        records = {param: record for _, param, record in ensure_records(tree)}
         for owner, name, param in tree.slots:
             flags.setdefault(owner, {})[name] = records[param].trains_once_unfrozen(param)
     paths = Paths.of_tree(tree)

@@ -11,7 +11,7 @@ brings the modes and the listeners into line. Inside a function with `@transacti
     with LOCK:
         edit = Edit(tree, selection)
         ...  # change edit.records and edit.holds
-        edit.finish()
+        edit.update_modes_and_notify()
 """
 
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ from .eval_mode.hold import is_held
 from .eval_mode.rollback import restore_modes_on_rollback
 from .eval_mode.rules import Claims
 from .eval_mode.update import update_after_lasting_call
-from .grad_map import attach_or_detach_maps, require_records
+from .grad_map import attach_or_detach_maps, ensure_records
 from .listeners import Change, notify
 from .pitfalls import watch_replacements
 from .record import (
@@ -52,7 +52,7 @@ class Edit:
         #: Stands for the module of this call. The call's freezes and claims have it as their `by`.
         self.root_token = token_of(tree.root)
         #: For each place where a parameter is registered: the owner, the parameter and its record.
-        self._recorded = require_records(tree)
+        self._recorded = ensure_records(tree)
         self.records = {param: record for _, param, record in self._recorded}
         self.holds = ensure_holds(tree)
         #: The claims that this call has taken off each module.
@@ -96,7 +96,8 @@ class Edit:
     def end_claim(self, module: nn.Module, position: int) -> None:
         """Take one claim out of a module's stack.
 
-        `finish` then also ends the same call's claims on its dropout layers and the like.
+        `update_modes_and_notify` then also ends the same call's claims on its dropout layers and
+        the like.
         """
         hold = self.holds[module]
         claims = list(hold.claims)
@@ -111,7 +112,7 @@ class Edit:
         has_mode = "training" in vars(root) or isinstance(root, torch.jit.ScriptModule)
         return has_mode and not root.training and not is_held(root)
 
-    def finish(self, *, release_into_eval: bool = False) -> None:
+    def update_modes_and_notify(self, *, release_into_eval: bool = False) -> None:
         """Begin and end holds as the stacks now require, and tell the listeners.
 
         With `release_into_eval`, a module whose hold ends stays in eval mode.

@@ -4,8 +4,8 @@ A *claim* records that the call has selected a module. It lets the module be *he
 in eval mode whatever `train()` asks for.
 
 A *target* is what gets one value of `eval`, so a call has two if its `eval` is a selector. An
-`Edit` has the *record* of each parameter, which is its stack of freezes. `Edit.finish` puts the
-modules in the modes that the new freezes call for.
+`Edit` has the *record* of each parameter, which is its stack of freezes.
+`Edit.update_modes_and_notify` puts the modules in the modes that the new freezes call for.
 """
 
 from typing import TypeVar
@@ -62,5 +62,5 @@ def freeze(
         warn_of_repeat([edit.records[param] for param in params], edit.root_token, site)
         for target in selected_targets(tree, selection, params, eval_choice):
             edit.add_freezes(target, site)
-        edit.finish()
+        edit.update_modes_and_notify()
     return module

@@ -63,4 +63,4 @@ def _set_stats(module: nn.Module, include: Sequence[object], exclude: object, fr
         edit = Edit(tree)
         for part in parts:
             edit.holds[part].has_frozen_stats = frozen
-        edit.finish()
+        edit.update_modes_and_notify()

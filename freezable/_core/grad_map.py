@@ -143,7 +143,7 @@ def _restore_record(saved: _SavedRecord, version: int, param: Tensor | None) -> 
         record.set_trains_outside_blocks(param, saved.flag_after_blocks)
     if saved.frozen_on_meta and not param.is_meta:
         # A loader has put this parameter in the place of the frozen one. Leave it without a record,
-        # so that `ensure_records` sees it as new and switches it off.
+        # so that `ensure_records_outside_functional_call` sees it as new and switches it off.
         return record
     # A tied parameter may have got its record from another owner already.
     return record_of(param) or attach(param, record)
@@ -155,7 +155,7 @@ def mapped_record(owner: nn.Module, name: str) -> Record | None:
     return grad_map.records.get(name) if type(grad_map) is GradMap else None
 
 
-def ensure_records(tree: Tree) -> Recorded | None:
+def ensure_records_outside_functional_call(tree: Tree) -> Recorded | None:
     """Find the record of each parameter, and make those that are missing.
 
     Returns None while `functional_call` has put other tensors in the parameters' places.
@@ -183,9 +183,9 @@ def ensure_records(tree: Tree) -> Recorded | None:
     return recorded
 
 
-def require_records(tree: Tree) -> Recorded:
-    """As `ensure_records`, but raise where that returns None."""
-    recorded = ensure_records(tree)
+def ensure_records(tree: Tree) -> Recorded:
+    """As `ensure_records_outside_functional_call`, but raise where that returns None."""
+    recorded = ensure_records_outside_functional_call(tree)
     if recorded is None:
         raise FreezableError(
             "The model holds plain tensors in place of its parameters, as it does during "

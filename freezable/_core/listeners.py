@@ -32,7 +32,7 @@ class Change(NamedTuple):
         """Whether a call such as `freeze` made this change, and not a block or a rollback."""
         return bool(self.flags_before)
 
-    def new_flags(self) -> dict[nn.Parameter, bool]:
+    def switched_params(self) -> dict[nn.Parameter, bool]:
         """The parameters that the call has switched, each with whether it now trains."""
         switched = {}
         for (_, param, record), trained_before in zip(self.recorded, self.flags_before):

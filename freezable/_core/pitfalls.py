@@ -71,7 +71,7 @@ def _warn_of_overlaps(change: Change) -> None:
         return
     params = [param for _, param, _ in change.recorded]
     trains = dict(zip(params, flags))
-    switched = change.new_flags()
+    switched = change.switched_params()
     for first, second in pairs_sharing_memory(trains):
         if trains[first] != trains[second] and (first in switched or second in switched):
             trainable, frozen = (first, second) if trains[first] else (second, first)

@@ -297,8 +297,8 @@ def attach(param: Tensor, record: Record) -> Record:
 def trains_outside_blocks(param: Tensor) -> bool:
     """The `requires_grad` that applies once all blocks have ended.
 
-    Call `ensure_records` first, since a parameter that has replaced another has no record until
-    then.
+    Call `ensure_records_outside_functional_call` first, since a parameter that has replaced another
+    has no record until then.
     """
     record = record_of(param)
     return record.trains_outside_blocks(param) if record else param.requires_grad

@@ -98,7 +98,9 @@ def set_trainable(
         if other_models:
             _warn_of_shared(selection, edit, other_models)
         _freeze_the_rest(selection, edit, eval_choice)
-        edit.finish(release_into_eval=unfrozen_stay_in_eval_mode and edit.user_chose_eval_mode())
+        edit.update_modes_and_notify(
+            release_into_eval=unfrozen_stay_in_eval_mode and edit.user_chose_eval_mode()
+        )
 
 
 def _release_params(selection: Selection, edit: Edit, scope: UndoScope) -> None:
@@ -168,7 +170,9 @@ def _check_something_trains(selection: Selection, edit: Edit, scope: UndoScope) 
             why = scope.why_cannot_train(records, "train_only")
         raise FreezableError(f"train_only() would leave nothing trainable in {label}: {why}")
 
-    all_are_optional = not selection.required_by_argument  # then the loop has checked nothing
+    all_are_optional = (
+        not selection.required_matches_by_argument
+    )  # then the loop has checked nothing
     if all_are_optional and not any(param in selection for param in edit.records):
         raise FreezableError(
             "train_only() would leave nothing trainable: its optional selectors pick no parameter. "
@@ -192,7 +196,7 @@ def _each_selector(selection: Selection) -> Iterator[tuple[str, list[Match]]]:
     The modules and tensors in one list count as one selector, since a list such as
     `model.layers[-2:]` may well have an activation in it.
     """
-    for matches in selection.required_by_argument:
+    for matches in selection.required_matches_by_argument:
         if not matches:  # the argument was an empty list
             yield "[]", []
         objects = [match for match in matches if _is_object(match)]

@@ -91,7 +91,7 @@ def _undo_one(selection: Selection, edit: Edit) -> None:
         record.undo(param, position)
     for module, position in claims:
         edit.end_claim(module, position)
-    edit.finish(release_into_eval=edit.user_chose_eval_mode())
+    edit.update_modes_and_notify(release_into_eval=edit.user_chose_eval_mode())
 
 
 def _freezes_to_undo(
@@ -132,7 +132,7 @@ def _undo_all(selection: Selection, edit: Edit) -> None:
         hold.has_frozen_stats = False
         if hold.is_held:
             hold.mode_after_hold = True  # training mode
-    edit.finish()
+    edit.update_modes_and_notify()
     # The modules that were in eval mode without being held go to training mode too.
     for module in modules:
         defer(set_mode_now_or_after_hold, module, True)

@@ -9,7 +9,7 @@ import sys
 from torch import Tensor
 
 from .._torch.private.modules import add_wrapper
-from .._torch.tensors import Engine, partitioned_by, taken_over_by, whole_size
+from .._torch.tensors import Engine, engine_that_took_over, partitioned_by, whole_size
 
 _ENGINE = Engine(
     "DeepSpeed",
@@ -24,7 +24,7 @@ _ENGINE = Engine(
 add_wrapper("deepspeed", "DeepSpeedEngine", "module")
 
 
-@taken_over_by.register
+@engine_that_took_over.register
 def _engine_if_taken_over(param: Tensor) -> Engine | None:
     """The engine, if DeepSpeed has taken this parameter over."""
     attributes = vars(param)

@@ -8,8 +8,8 @@ from torch.optim import Optimizer
 from .._schedules.rotation import why_state_cannot_be_freed
 from .._torch.extension_points import is_a
 from .._torch.private.autograd import gradient_hooks
-from .._torch.tensors import Engine, taken_over_by
-from .._training.entries.cells import cells_of
+from .._torch.tensors import Engine, engine_that_took_over
+from .._training.entries.cells import frozen_cells_of
 from .._training.optim.groups import originals_of_copies_in
 from .._training.optim.step import PACKAGES_KNOWN_TO_SKIP_FROZEN
 
@@ -24,7 +24,7 @@ _OFFLOADER = Engine(
 PACKAGES_KNOWN_TO_SKIP_FROZEN.add("torchao")
 
 
-@taken_over_by.register
+@engine_that_took_over.register
 def _offloader_if_partly_frozen(param: Tensor) -> Engine | None:
     """The offloading optimizer, if it steps a copy of this parameter and only a part is frozen.
 
@@ -34,7 +34,9 @@ def _offloader_if_partly_frozen(param: Tensor) -> Engine | None:
     hooks = gradient_hooks(param)
     if not hooks:
         return None
-    has_frozen_entries = bool(cells_of(param))  # as when only some rows of an embedding are frozen
+    has_frozen_entries = bool(
+        frozen_cells_of(param)
+    )  # as when only some rows of an embedding are frozen
     if not has_frozen_entries:
         return None
     # The hook that sends its gradient to the host is the only trace that it leaves on a parameter.

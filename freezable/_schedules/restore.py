@@ -18,7 +18,7 @@ from .._core.record import can_train, trains_outside_blocks
 from .._errors import listing, warn
 from .._torch.paths import Paths
 from .._torch.tree import Tree
-from .._training.entries.cells import cells_of
+from .._training.entries.cells import frozen_cells_of
 from .stages import FreezeSchedule, subtrees_with_only, unfreeze_all_stages
 
 
@@ -54,7 +54,7 @@ class _Snapshot:
         #: For each parameter of which only some entries are frozen, those entries.
         self.entries = {}
         for param in self.tree.params:
-            cells = cells_of(param)  # None if it is frozen whole or not at all
+            cells = frozen_cells_of(param)  # None if it is frozen whole or not at all
             if cells:
                 self.entries[param] = cells.frozen
 

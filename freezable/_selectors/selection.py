@@ -89,7 +89,7 @@ class Selection:
         return [match for match in self.included + self.excluded if match.index is not None]
 
     @property
-    def required_by_argument(self) -> list[list[Match]]:
+    def required_matches_by_argument(self) -> list[list[Match]]:
         """For each argument in `include` that is not wholly optional, its required matches.
 
         `train_only` checks that each leaves something to train. An argument `[]` gives an empty

@@ -3,7 +3,7 @@
 torch's `register_*_hook` picks a new key each time, so a copy of a module could not tell our hooks
 from the user's. We write into torch's dicts of hooks ourselves, under negative keys:
 
-- A constant key, such as `HOLD_HOOKS`, is for hooks that copies and pickles of the module keep.
+- A constant key, such as `HOLD_HOOKS_KEY`, is for hooks that copies and pickles of the module keep.
 - Each `Handle` has a key of its own. Copies and pickles lack those hooks.
 """
 
@@ -98,9 +98,9 @@ def is_ours(key: int) -> bool:
 #: with a partly frozen parameter, and on a DDP wrapper. Stored pickles have these numbers. If a
 #: module with a new key can be scripted, add it to `_sync_script_override` and
 #: `strip_hooks_for_script` too.
-HOLD_HOOKS = -1
-ENTRIES_HOOKS = -2
-DDP_HOOKS = -3
+HOLD_HOOKS_KEY = -1
+ENTRIES_HOOKS_KEY = -2
+DDP_HOOKS_KEY = -3
 #: The names of all the dicts in which `add_hooks` may put something.
 _ALL_DICTS = tuple(values_by_hook_dict(before=True, after=True, with_kwargs=True))
 
@@ -181,7 +181,7 @@ def _without_handles(reference: Callable[[], Any], protocol: object) -> tuple[An
 
 def _sync_script_override(module: nn.Module) -> None:
     """Have `torch.jit.script` strip our hooks first, for as long as the module has any."""
-    has_any = has_hooks(module, HOLD_HOOKS) or has_hooks(module, ENTRIES_HOOKS)
+    has_any = has_hooks(module, HOLD_HOOKS_KEY) or has_hooks(module, ENTRIES_HOOKS_KEY)
     toggle_override(module, "__prepare_scriptable__", strip_hooks_for_script, on=has_any)
 
 
@@ -191,8 +191,8 @@ def strip_hooks_for_script(module: nn.Module, original: Callable[[], Any] | None
     `original` is the module's own method of that name, if it has one. A module that a freeze holds
     in eval mode gets its hooks back at the next `train()`.
     """
-    remove_hooks(module, HOLD_HOOKS)
-    remove_hooks(module, ENTRIES_HOOKS)
+    remove_hooks(module, HOLD_HOOKS_KEY)
+    remove_hooks(module, ENTRIES_HOOKS_KEY)
     return original() if original else module
 
 

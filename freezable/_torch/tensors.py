@@ -52,7 +52,7 @@ _FSDP1 = Engine(
 
 
 @extension_point
-def taken_over_by(param: Tensor) -> Engine | None:
+def engine_that_took_over(param: Tensor) -> Engine | None:
     """The engine that keeps or steps its own copy of this parameter, if any.
 
     The integrations of DeepSpeed and torchao add their engines.

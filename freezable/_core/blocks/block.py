@@ -25,7 +25,7 @@ from ..arguments import Target, parse_eval, selected_targets
 from ..eval_mode.guard import ensure_holds
 from ..eval_mode.hold import Holds
 from ..eval_mode.update import update_after_block
-from ..grad_map import attach_or_detach_maps, ensure_records, require_records
+from ..grad_map import attach_or_detach_maps, ensure_records, ensure_records_outside_functional_call
 from ..listeners import Change, notify
 from ..record import Block, Recorded, enter_block, leave_block
 from ..transaction import LOCK, defer, transaction
@@ -169,7 +169,7 @@ class FrozenBlock(Generic[T]):
         blocks = []
         with LOCK:
             for tree, target in targets:
-                recorded = ensure_records(tree)
+                recorded = ensure_records_outside_functional_call(tree)
                 if recorded is None:  # `functional_call` has put in tensors that take no record
                     return None
                 blocks.append(_FlagBlock(tree, target, recorded, manager=self))
@@ -245,7 +245,9 @@ class _FlagBlock(Block):
             self._checkpoints.leave()
             affected = [(self._tree, self._recorded, self._holds)]
             for tree in self._trees_affected_since_opening():
-                affected.append((tree, ensure_records(tree) or [], ensure_holds(tree)))
+                affected.append(
+                    (tree, ensure_records_outside_functional_call(tree) or [], ensure_holds(tree))
+                )
             self._remove_claims()
             for tree, recorded, holds in affected:
                 leave_block(recorded, self)
@@ -286,7 +288,7 @@ def end_abandoned_blocks(tree: Tree) -> None:
     """
     blocks: set[object] = set()
     with LOCK:
-        for _, _, record in require_records(tree):
+        for _, _, record in ensure_records(tree):
             blocks.update(record.blocks)
         for hold in ensure_holds(tree).values():
             blocks.update(claim.by for claim in hold.block_claims)

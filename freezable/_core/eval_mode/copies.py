@@ -45,7 +45,7 @@ class _SavedHold(NamedTuple):
     #: Version 1 lacks this.
     has_frozen_stats: bool = False
     #: Before version 3, this place was empty or had something else in it.
-    requested_mode: bool = False
+    last_requested_mode: bool = False
 
 
 class CopyableHold(Hold):
@@ -88,7 +88,7 @@ class CopyableHold(Hold):
         self.mode_after_hold = original.mode_after_hold
         self.is_lasting = original.is_lasting
         self.is_watching = original.is_watching
-        self.requested_mode = original.requested_mode
+        self.last_requested_mode = original.last_requested_mode
         self.statistics_version = original.statistics_version
 
     def _replace_as_train(self, module: nn.Module, original: Hold) -> None:
@@ -136,7 +136,7 @@ class CopyableHold(Hold):
             is_watching=self.is_watching,
             previous_method=self.previous_method,
             has_frozen_stats=self.has_frozen_stats,
-            requested_mode=self.requested_mode,
+            last_requested_mode=self.last_requested_mode,
         )
         return tuple(saved)
 
@@ -180,9 +180,9 @@ class CopyableHold(Hold):
         self.previous_method = saved.previous_method
         self.has_frozen_stats = saved.has_frozen_stats
         if saved.version >= 3:
-            self.requested_mode = saved.requested_mode
+            self.last_requested_mode = saved.last_requested_mode
         else:
-            self.requested_mode = bool(saved.mode_after_hold)
+            self.last_requested_mode = bool(saved.mode_after_hold)
         self._keep_alive_if_needed(saved.module)
 
     def _finish_copy(self, module: nn.Module) -> None:

@@ -43,7 +43,7 @@ def sync_question(module: nn.Module, hold: Hold) -> None:
     """Add the overrides that ask, or take them off once there is nothing to ask."""
     # Both modes are True for training. The first is still so during a validation, and the second is
     # that of the latest `train()` or `eval()`.
-    would_train_without_hold = bool(hold.mode_after_hold) or hold.requested_mode
+    would_train_without_hold = bool(hold.mode_after_hold) or hold.last_requested_mode
     should_ask = would_train_without_hold and _eval_is_undecided(module, hold)
     _set_overrides(module, hold.policy.methods_in_doubt, on=should_ask)
 
@@ -87,9 +87,12 @@ def ask_first(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kw
 
     Otherwise call `method`, which this overrides.
     """
-    # `requested_mode` is that of the latest `train()` or `eval()`. A block has chosen eval mode.
+    # `last_requested_mode` is that of the latest `train()` or `eval()`. A block has chosen eval
+    # mode.
     hold = getattr(module, HOLD)
-    only_the_hold_keeps_eval = hold.requested_mode and not hold.block_claims and not module.training
+    only_the_hold_keeps_eval = (
+        hold.last_requested_mode and not hold.block_claims and not module.training
+    )
     if only_the_hold_keeps_eval and any_input_needs_grad(args, kwargs):
         raise FreezableError(_question(hold.module_id))
     return method(*args, **kwargs)

@@ -26,7 +26,7 @@ from ..._torch.extension_points import extension_point
 from ..._torch.hooks import on_any_submodule_assigned
 from ..._torch.overrides import Override
 from ..._torch.tree import Tree, own_buffers, own_modules, own_parameters
-from ..grad_map import ensure_records
+from ..grad_map import ensure_records_outside_functional_call
 from ..record import record_of
 from ..tokens import share_token
 from ..transaction import LOCK, transaction
@@ -34,12 +34,12 @@ from .copies import CopyableHold
 from .hold import HOLD, Hold, Holds, hold_of, idle_holds, is_held
 from .own_train import (
     REPLACED_TRAIN,
-    has_own_train,
     inside_train,
     is_freezable_class,
     mode_argument,
     modules_running_train,
     original_train,
+    overrides_train,
 )
 from .policies import EXEMPTING_ATTRIBUTES
 from .switch import train_subtree
@@ -115,7 +115,7 @@ def _catch_up(module: nn.Module, mode: bool) -> None:
     if modules_running_train.get():
         return  # this is inside another `train`, which has brought the whole tree up to date
     if not _is_still_wholly_frozen(module):
-        reclaim_flags(module)
+        refreeze_flags_set_by_libraries(module)
         _update_holds(module, mode)
 
 
@@ -124,7 +124,7 @@ def _needs_own_train(module: nn.Module, args: tuple[Any, ...], kwargs: Any) -> b
     has_unknown_arguments = len(args) > 1 or any(name != "mode" for name in kwargs)
     if has_unknown_arguments:
         return True
-    return not is_held(module) and has_own_train(type(module), vars(module))
+    return not is_held(module) and overrides_train(type(module), vars(module))
 
 
 def _train_traced(module: nn.Module, mode: bool) -> nn.Module:
@@ -168,13 +168,13 @@ def _is_still_wholly_frozen(root: nn.Module) -> bool:
 def _update_holds(module: nn.Module, mode: bool) -> None:
     tree = Tree(module)
     with LOCK:
-        recorded = ensure_records(tree)
+        recorded = ensure_records_outside_functional_call(tree)
         if recorded is not None:  # it is None inside `functional_call`
             update_before_train(tree, recorded, ensure_holds(tree), mode)
 
 
 @extension_point
-def reclaim_flags(module: nn.Module) -> None:
+def refreeze_flags_set_by_libraries(module: nn.Module) -> None:
     """Switch off frozen flags that a library has switched on just before it calls `train()`.
 
     peft does that when it activates an adapter, so its integration registers a function here.
@@ -220,7 +220,9 @@ def _pass_hold_on(parent: nn.Module, name: str, new: nn.Module) -> None:
     if old is None or not _takes_over_held_batch_norm(old, new):
         return
     with LOCK:
-        ensure_records(Tree(new))  # so that copies of `new` get its parameters' freezes
+        ensure_records_outside_functional_call(
+            Tree(new)
+        )  # so that copies of `new` get its parameters' freezes
         share_token(old, new)  # so that freezes that were called on `old` count as called on `new`
         old_hold = getattr(old, HOLD)
         hold = Guard.attach_to(new, original=old_hold)

@@ -62,7 +62,7 @@ class Hold(Override):
         # The rest matters only for special kinds of modules.
         #: The mode that the latest `train()` or `eval()` asked for. It is kept up to date only if
         #: the hold `has_eval_hooks`.
-        self.requested_mode = True
+        self.last_requested_mode = True
         #: For a BatchNorm with a lasting hold, the version of its statistics when we last looked.
         self.statistics_version: int | None = None
         #: If the module overrides `train`: the mode with which that is yet to be called, the mode

@@ -56,7 +56,7 @@ def _own_train_of(cls: type) -> object:
     return method
 
 
-def has_own_train(cls: type[nn.Module], attributes: dict[str, Any]) -> bool:
+def overrides_train(cls: type[nn.Module], attributes: dict[str, Any]) -> bool:
     """Whether changing a module's mode takes more than writing `training` into its `__dict__`."""
     if "train" in attributes and without_overrides(attributes["train"]) is not None:
         return True  # the user has assigned a method to this instance

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from ..._torch.hooks import HOLD_HOOKS, add_hooks, has_hooks, remove_hooks, swap_in_hooks
+from ..._torch.hooks import HOLD_HOOKS_KEY, add_hooks, has_hooks, remove_hooks, swap_in_hooks
 from ..._torch.private.compiler import constant_when_compiled
 from .doubt import sync_question
 from .for_call import restore_attributes
@@ -25,10 +25,10 @@ def sync_eval_hooks(module: nn.Module, hold: Hold) -> None:
     if hold.mode_after_hold is not None:  # the module is held
         pre_hook = policy.pre_hook_while_held(would_train=hold.mode_after_hold)
     if pre_hook:
-        if not has_hooks(module, HOLD_HOOKS):
-            add_hooks(module, HOLD_HOOKS, pre_hook, policy.post_hook, with_kwargs=True)
-    elif policy.pre_hook and has_hooks(module, HOLD_HOOKS):
-        remove_hooks(module, HOLD_HOOKS)
+        if not has_hooks(module, HOLD_HOOKS_KEY):
+            add_hooks(module, HOLD_HOOKS_KEY, pre_hook, policy.post_hook, with_kwargs=True)
+    elif policy.pre_hook and has_hooks(module, HOLD_HOOKS_KEY):
+        remove_hooks(module, HOLD_HOOKS_KEY)
     if policy.methods_in_doubt:  # the class may use `training` for more than dropout
         sync_question(module, hold)
 
@@ -40,9 +40,11 @@ def add_eval_hooks_while_traced(module: nn.Module, mode: bool) -> dict[str, Any]
     hooks, so this returns the old ones by name, for the block to put back when it ends.
     """
     name = _pre_hook_name(type(module), mode)
-    if not name or has_hooks(module, HOLD_HOOKS):
+    if not name or has_hooks(module, HOLD_HOOKS_KEY):
         return {}
-    return swap_in_hooks(module, HOLD_HOOKS, before=HOOKS_BY_NAME[name], after=restore_attributes)
+    return swap_in_hooks(
+        module, HOLD_HOOKS_KEY, before=HOOKS_BY_NAME[name], after=restore_attributes
+    )
 
 
 @constant_when_compiled

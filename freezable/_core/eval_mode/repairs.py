@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._torch.hooks import HOLD_HOOKS, has_hooks
+from ..._torch.hooks import HOLD_HOOKS_KEY, has_hooks
 from ..._torch.private.modules import values_by_hook_dict
 from .for_call import (
     any_input_needs_grad,
@@ -73,12 +73,12 @@ def let_gradients_pass(module: nn.Module, args: tuple[Any, ...], kwargs: Any = N
 
 def is_held_in_training(module: nn.Module) -> bool:
     """Whether a freeze holds this module, though the user's latest call was `train()`."""
-    return _is_held_for_good(module) and getattr(module, HOLD).requested_mode is True
+    return _is_held_for_good(module) and getattr(module, HOLD).last_requested_mode is True
 
 
 def is_held_in_evaluation(module: nn.Module) -> bool:
     """Whether a freeze holds this module, and the user's latest call was `eval()` anyway."""
-    return _is_held_for_good(module) and getattr(module, HOLD).requested_mode is False
+    return _is_held_for_good(module) and getattr(module, HOLD).last_requested_mode is False
 
 
 def _is_held_for_good(module: nn.Module) -> bool:
@@ -121,7 +121,7 @@ def _fused_kernel_computes_the_same(
 
 def _lift_attention_hooks_for_call(encoder: nn.Module) -> None:
     for attention in _attention_in(encoder):
-        if has_hooks(attention, HOLD_HOOKS):
+        if has_hooks(attention, HOLD_HOOKS_KEY):
             dicts = {name: _without_our_hook(getattr(attention, name)) for name in _HOOK_DICTS}
             replace_for_call(attention, dicts)
 
@@ -140,7 +140,7 @@ def _attention_in(encoder: nn.Module) -> list[nn.Module]:
 
 
 def _without_our_hook(hooks: dict[int, Any]) -> OrderedDict[int, Any]:
-    return OrderedDict((key, hook) for key, hook in hooks.items() if key != HOLD_HOOKS)
+    return OrderedDict((key, hook) for key, hook in hooks.items() if key != HOLD_HOOKS_KEY)
 
 
 def _kernel_can_take(padding: Tensor | None) -> bool:

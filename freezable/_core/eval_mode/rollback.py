@@ -25,7 +25,7 @@ class _Saved(NamedTuple):
     has_frozen_stats: bool
     is_lasting: bool
     mode_after_hold: bool | None
-    requested_mode: bool
+    last_requested_mode: bool
     training: bool
 
     @property
@@ -46,7 +46,7 @@ def restore_modes_on_rollback(tree: Tree, recorded: Recorded, holds: Holds) -> N
             h.has_frozen_stats,
             h.is_lasting,
             h.mode_after_hold,
-            h.requested_mode,
+            h.last_requested_mode,
             m.training,
         )
         for m, h in holds.items()
@@ -103,7 +103,9 @@ def _restore_which_are_held(
 def _restore_overrides(holds: Holds, saved: dict[nn.Module, _Saved]) -> None:
     """Intercept `train` exactly where it is needed. A Ctrl-C may have left that half done."""
     for module, hold in holds.items():
-        hold.requested_mode = saved[module].requested_mode  # beginning a hold overwrites this
+        hold.last_requested_mode = saved[
+            module
+        ].last_requested_mode  # beginning a hold overwrites this
         if hold.is_held or hold.is_watching:
             hold.install(module)
         else:

@@ -20,10 +20,10 @@ from .hold import Hold, Holds, any_hold_of, attach_or_detach_holds, hold_of
 from .own_train import (
     call_own_train,
     call_pending_train,
-    has_own_train,
     inside_train,
     modules_running_train,
     original_train,
+    overrides_train,
     schedule_own_train,
     set_training_attribute,
 )
@@ -69,14 +69,14 @@ def _was_switched_on_by_hand(module: nn.Module, hold: Hold) -> bool:
 def _begin_hold(module: nn.Module, hold: Hold) -> None:
     """Remember the module's mode, put it in eval mode, and intercept its `train`."""
     attributes = module.__dict__
-    if has_own_train(type(module), attributes):
+    if overrides_train(type(module), attributes):
         # Another call of ours may be about to run its `train(True)`, or be running it now.
         is_about_to_train = bool(hold.pending_mode or hold.running_mode)
         was_training = module.training or is_about_to_train
-        hold.mode_after_hold = hold.requested_mode = was_training
+        hold.mode_after_hold = hold.last_requested_mode = was_training
         schedule_own_train(module, hold, mode=False, is_change=was_training)
     else:
-        hold.mode_after_hold = hold.requested_mode = attributes["training"]
+        hold.mode_after_hold = hold.last_requested_mode = attributes["training"]
         attributes["training"] = False
     hold.install(module)
 
@@ -89,7 +89,7 @@ def _end_hold(module: nn.Module, hold: Hold, mode: bool) -> None:
     if not hold.is_watching:  # a watching hold goes on intercepting `train()`
         hold.remove(module)
     attributes = module.__dict__
-    if has_own_train(type(module), attributes):
+    if overrides_train(type(module), attributes):
         leaves_eval_mode = mode
         schedule_own_train(module, hold, mode, is_change=leaves_eval_mode)
     else:
@@ -127,7 +127,7 @@ def _walk_until_own_train(stack: list[nn.Module], seen: set[Any], mode: bool) ->
         hold = hold_of(module)
         if hold is not None and hold.mode_after_hold is not None:
             _train_held(module, hold, mode)
-        elif has_own_train(type(module), module.__dict__):
+        elif overrides_train(type(module), module.__dict__):
             return module
         else:
             set_training_attribute(module, mode)
@@ -148,8 +148,8 @@ def _train_held(module: nn.Module, hold: Hold, mode: bool) -> None:
         hold.mode_after_hold = True
     if mode and hold.statistics_version is not None:  # it is a BatchNorm
         watch_for_update_bn(module, hold)
-    if hold.has_eval_hooks:  # only those read `requested_mode`
-        hold.requested_mode = mode
+    if hold.has_eval_hooks:  # only those read `last_requested_mode`
+        hold.last_requested_mode = mode
         sync_eval_hooks(module, hold)
 
 
@@ -164,7 +164,7 @@ def set_mode_now_or_after_hold(module: nn.Module, mode: bool) -> None:
             hold.mode_after_hold = mode
             sync_eval_hooks(module, hold)
             return
-        is_plain = not has_own_train(type(module), module.__dict__)
+        is_plain = not overrides_train(type(module), module.__dict__)
         # Its own `train` is called only for a real change, and never from inside itself.
         if is_plain or module.training == mode or module in modules_running_train.get():
             set_training_attribute(module, mode)

@@ -19,7 +19,7 @@ from ..._torch.hooks import Handle, add_gradient_hook
 from ..._torch.private.autograd import in_backward, is_fake
 from ..._torch.private.fsdp import is_sharded
 from ..._torch.private.operators import ThreadSafeMode, composite_kernel, force_eager, operator_name
-from ..._torch.tensors import is_wrapper_subclass, taken_over_by, tensors_in
+from ..._torch.tensors import engine_that_took_over, is_wrapper_subclass, tensors_in
 from ..._torch.tree import check_module
 from .cost import Cost
 from .extension_points import FAKE_TENSOR_REPAIRS
@@ -60,7 +60,7 @@ def measure(module: nn.Module, optimizer: Optimizer | None = None) -> AbstractCo
 
 def _check_measurable(module: nn.Module) -> None:
     params = list(module.parameters())
-    if any(is_sharded(param) or taken_over_by(param) for param in params):
+    if any(is_sharded(param) or engine_that_took_over(param) for param in params):
         raise FreezableError(
             "Cannot measure a model that is sharded or wrapped by an engine, which allocates "
             "memory where no operator shows it. Measure the plain model, under FakeTensorMode if "

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..._core.eval_mode.hold import hold_of, is_held
-from ..._core.grad_map import require_records
+from ..._core.grad_map import ensure_records
 from ..._core.record import Record
 from ..._core.transaction import LOCK
 from ..._errors import FreezableError, check_type
@@ -98,7 +98,7 @@ class _Survey:
         #: By the id of each parameter, why it is frozen.
         self._reasons = {
             id(param): _why_param_is_frozen(param, record)
-            for _, param, record in require_records(tree)
+            for _, param, record in ensure_records(tree)
         }
         #: The optimizer's group for each parameter, or None if there is no optimizer.
         self._group_of = None if optimizer is None else trained_by(optimizer)

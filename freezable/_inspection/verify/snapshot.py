@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from ..._core.eval_mode.hold import is_held
-from ..._core.grad_map import require_records
+from ..._core.grad_map import ensure_records
 from ..._core.record import Record
 from ..._core.transaction import LOCK
 from ..._memory.hashes.checksum import checksums
 from ..._torch.paths import Paths, join
 from ..._torch.tree import Tree, own_buffers, without_none
-from ..._training.entries.cells import Cells, cells_of
+from ..._training.entries.cells import Cells, frozen_cells_of
 
 
 class Snapshot:
@@ -29,7 +29,7 @@ class Snapshot:
         self.tree = Tree(module)
         with LOCK:
             #: For each parameter, the tuple `(owner, param, record)`. The owner is its module.
-            self.recorded = require_records(self.tree)
+            self.recorded = ensure_records(self.tree)
         self.paths = Paths.of_tree(self.tree, buffers=True)
 
         self.params = {self.paths.name_of(param): param for param in self.tree.params}
@@ -74,7 +74,7 @@ class Snapshot:
 
     def _cells_of_partly_frozen_params(self) -> dict[str, Cells]:
         """For each trainable parameter with some entries frozen, the `Cells` that say which."""
-        all_cells = {name: cells_of(param) for name, param in self.trainable_params.items()}
+        all_cells = {name: frozen_cells_of(param) for name, param in self.trainable_params.items()}
         return {name: cells for name, cells in all_cells.items() if cells}
 
     def _buffers_of(self, modules: list[nn.Module]) -> dict[str, Tensor]:

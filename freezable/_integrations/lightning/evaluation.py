@@ -8,7 +8,7 @@ flag, and whose `restore` assigns them. We override that method, for one evaluat
 
 A *held* module is one that a freeze keeps in eval mode, whatever `train()` asks for.
 Its `Hold` has `mode_after_hold`, the mode to return to afterwards, which is None if it is not held.
-It also has `requested_mode`, which is what the latest `train()` or `eval()` asked for.
+It also has `last_requested_mode`, which is what the latest `train()` or `eval()` asked for.
 """
 
 from collections.abc import Callable
@@ -30,7 +30,7 @@ class _HeldMode(NamedTuple):
     """What a held module's `Hold` said before an evaluation."""
 
     mode_after_hold: bool
-    requested_mode: bool
+    last_requested_mode: bool
 
 
 #: For the `_ModuleMode` of each running evaluation, the modules that were held before it.
@@ -73,7 +73,7 @@ def _held_modes(module: nn.Module) -> dict[nn.Module, _HeldMode]:
     for part in module.modules():
         hold = hold_of(part)
         if hold is not None and hold.mode_after_hold is not None:
-            found[part] = _HeldMode(hold.mode_after_hold, hold.requested_mode)
+            found[part] = _HeldMode(hold.mode_after_hold, hold.last_requested_mode)
     return found
 
 
@@ -104,10 +104,10 @@ def _update_hold(
     `before` is None if it was not held then, and `was_training` is the mode that it had.
     """
     if was_training:  # so it was frozen during the evaluation
-        hold.requested_mode = True
+        hold.last_requested_mode = True
         set_mode_now_or_after_hold(part, mode=True)  # it will train once it is unfrozen
     elif before is not None:
-        hold.requested_mode = before.requested_mode
+        hold.last_requested_mode = before.last_requested_mode
 
 
 def _should_resume_training(part: nn.Module, before: _HeldMode | None) -> bool:

@@ -22,9 +22,9 @@ from typing import Any
 
 from torch import nn
 
-from ..._core.eval_mode.guard import reclaim_flags
+from ..._core.eval_mode.guard import refreeze_flags_set_by_libraries
 from ..._core.eval_mode.policies import register_surveyed
-from ..._core.grad_map import ensure_records
+from ..._core.grad_map import ensure_records_outside_functional_call
 from ..._core.listeners import Change, listener, on_first_use, refresh_listeners
 from ..._core.record import Record, record_of, set_requires_grad
 from ..._core.transaction import LOCK
@@ -75,7 +75,7 @@ def _is_frozen(param: nn.Parameter) -> bool:
 def _frozen_in(tree: Tree) -> dict[nn.Parameter, Record]:
     """The tree's frozen parameters, each with its record."""
     with LOCK:
-        recorded = ensure_records(tree) or ()
+        recorded = ensure_records_outside_functional_call(tree) or ()
         return {param: record for _, param, record in recorded if _is_frozen(param)}
 
 
@@ -168,7 +168,7 @@ def _restore_flags(
                 record.set_trains_once_unfrozen(param, written_by_peft)
 
 
-@reclaim_flags.register
+@refreeze_flags_set_by_libraries.register
 def _reclaim_from_layer_above(module: nn.Module) -> None:
     """Switch off the frozen parameters that a setter of a layer above has just switched on.
 

@@ -126,7 +126,7 @@ def _save_or_warn_of_unfrozen_base_weights(change: Change) -> None:
     model = next(filter(saves_only_adapters, change.tree.modules), None)
     if model is None or _saves_base_weights(model):
         return
-    unfrozen = {param for param, trains_now in change.new_flags().items() if trains_now}
+    unfrozen = {param for param, trains_now in change.switched_params().items() if trains_now}
     if not unfrozen:
         return
     unsaved_names = [name for name, param in _base_weights(model).items() if param in unfrozen]

@@ -24,7 +24,7 @@ import torch
 from torch import Tensor
 
 from ..._torch.private.fsdp import is_sharded
-from ..._torch.tensors import taken_over_by
+from ..._torch.tensors import engine_that_took_over
 from ..transfers import to_device
 from . import reasons as why
 from .batches import Mask
@@ -155,7 +155,7 @@ class Identifier:
 
 def _require_readable(tensors: list[Tensor]) -> None:
     """Raise if the values of one of these tensors are not all here to be hashed."""
-    if any(one.is_meta or is_sharded(one) or taken_over_by(one) for one in tensors):
+    if any(one.is_meta or is_sharded(one) or engine_that_took_over(one) for one in tensors):
         raise BypassWithWarning(why.SHARDED_OR_OFFLOADED)
 
 

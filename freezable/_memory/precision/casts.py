@@ -22,10 +22,10 @@ from ..._torch.private.fsdp import is_sharded
 from ..._torch.tensors import (
     HALF,
     Engine,
+    engine_that_took_over,
     has_no_values,
     is_ordinary,
     pairs_sharing_memory,
-    taken_over_by,
 )
 from ..._torch.tree import Tree, own_buffers, statistics_of, without_none
 from ..._training.distributed.ddp import mark_ddp_reducers_stale
@@ -214,7 +214,7 @@ _REASON_SHARED = (
 
 def fsdp_or_other_engine_of(tensor: Tensor) -> Engine | None:
     """The engine that has taken this tensor over, such as FSDP or DeepSpeed, if any has."""
-    return _FSDP2 if is_sharded(tensor) else taken_over_by(tensor)
+    return _FSDP2 if is_sharded(tensor) else engine_that_took_over(tensor)
 
 
 def reasons_not_to_cast(tensors: Iterable[Tensor]) -> dict[Tensor, str]:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from ..._errors import listing, warn_once, was_warned
 from ..._torch.extension_points import package_of
-from ..._torch.tensors import taken_over_by
+from ..._torch.tensors import engine_that_took_over
 from ..._training.optim.groups import trained_by, with_wrapped_optimizers
 
 #: The packages whose optimizers all add an update straight to a half-precision weight.
@@ -87,7 +87,7 @@ def rounds_to_nearest(optimizer: Optimizer) -> bool:
 
 def _has_master_weights(param: Tensor) -> bool:
     """Whether an engine such as DeepSpeed steps a float32 copy of this parameter."""
-    engine = taken_over_by(param)
+    engine = engine_that_took_over(param)
     return engine is not None and engine.has_master_weights
 
 

@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from ..._core.grad_map import require_records
+from ..._core.grad_map import ensure_records
 from ..._core.listeners import Change, listener, refresh_listeners
 from ..._core.record import trains_outside_blocks
 from ..._core.transaction import LOCK, on_rollback, transaction
@@ -96,7 +96,7 @@ def upcast_trainable(module: nn.Module) -> Handle:
     """
     tree = Tree(module)
     with LOCK:
-        require_records(tree)  # raises inside `functional_call`
+        ensure_records(tree)  # raises inside `functional_call`
     upcaster = _ensure_upcaster(tree)
     upcaster.follow_flags(tree)
     upcaster.is_waiting = False

@@ -11,14 +11,14 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
-from ..._core.grad_map import require_records
+from ..._core.grad_map import ensure_records
 from ..._core.listeners import refresh_listeners
 from ..._core.transaction import LOCK, on_rollback, transaction
 from ..._errors import FreezableError, check_type, listing
 from ..._selectors import Selection, Selector
 from ..._torch.hooks import Handle
 from ..._torch.private.fsdp import is_sharded
-from ..._torch.tensors import HALF, taken_over_by
+from ..._torch.tensors import HALF, engine_that_took_over
 from ..._torch.tree import Tree
 from ..._training.flat.parameter import params_in_flat_vectors
 from .keeper import Keeper
@@ -203,12 +203,14 @@ def _start_keeper(tree: Tree, params: set[nn.Parameter], policy: Policy) -> Froz
 def _refuse_inside_functional_call(tree: Tree) -> None:
     """Give each parameter its record of freezes, or raise if a plain tensor stands in for it."""
     with LOCK:
-        require_records(tree)
+        ensure_records(tree)
 
 
 def _check_own_their_memory(params: dict[str, nn.Parameter]) -> None:
     """Raise if any of these is sharded, wrapped by an engine, or part of a flat vector."""
-    sharded = [name for name, param in params.items() if is_sharded(param) or taken_over_by(param)]
+    sharded = [
+        name for name, param in params.items() if is_sharded(param) or engine_that_took_over(param)
+    ]
     if sharded:
         raise FreezableError(
             f"Cannot compress or offload {listing(sharded, 4)}: they are sharded or wrapped by an "

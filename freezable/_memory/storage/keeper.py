@@ -25,8 +25,8 @@ from ..._errors import FreezableError
 from ..._torch.overrides import Override
 from ..._torch.private.autograd import in_backward
 from ..._torch.private.modules import CONVERT_METHOD, LOAD_METHOD, REPLICATE
-from ..._torch.private.subclasses import SAVE_METHOD, check_data_assignments
-from ..._torch.tensors import is_quantised, pairs_sharing_memory, taken_over_by
+from ..._torch.private.subclasses import SAVE_METHOD, install_data_assignment_check
+from ..._torch.tensors import engine_that_took_over, is_quantised, pairs_sharing_memory
 from ..._torch.tree import Slot, Tree, own_buffers, own_parameters, without_none
 from ..._training.distributed.ddp import leave_out_of_next_ddp_reducer
 from ..._training.flat.parameter import params_in_flat_vectors
@@ -165,7 +165,9 @@ class Keeper:
         """
         unfit = _tensors_sharing_memory(self._tree())
         unfit.update(params_in_flat_vectors())  # these are views of one flat vector
-        unfit.update(param for param in params if taken_over_by(param) or is_quantised(param))
+        unfit.update(
+            param for param in params if engine_that_took_over(param) or is_quantised(param)
+        )
         return unfit
 
     def _forward(self, module: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -278,7 +280,7 @@ def _refuse_replicas(module: nn.Module, original: Any) -> NoReturn:
 def _set_up_once() -> None:
     """Connect stored tensors to torch and to the rest of the package, once for each process."""
     listen_first(_follow_freeze_or_unfreeze)
-    check_data_assignments(check_assignment)
+    install_data_assignment_check(check_assignment)
     is_quantised.register(_stored_is_not_quantised)
     lossy_copy_name.register(_cache_tag_for_int8)
 
@@ -306,7 +308,7 @@ def _follow_freeze_or_unfreeze(change: Change) -> None:
 
 
 def _bring_back_unfrozen(change: Change) -> None:
-    # `change.new_flags()` would miss a parameter that setup had unfrozen before this call.
+    # `change.switched_params()` would miss a parameter that setup had unfrozen before this call.
     for _, param, record in change.recorded:
         if isinstance(param, StoredTensor) and record.trains_outside_blocks(param):
             bring_back_to_device(param)

@@ -91,7 +91,7 @@ def set_flag_directly(tensor: Tensor, flag: bool) -> None:
     vars(torch._C.TensorBase)["requires_grad"].__set__(tensor, flag)
 
 
-def check_data_assignments(check: Callable[[Tensor, Tensor], None]) -> None:
+def install_data_assignment_check(check: Callable[[Tensor, Tensor], None]) -> None:
     """From now on, call `check(target, value)` when `target.data = value` involves a subclass.
 
     torch 2.6 to 2.14 let a plain tensor take over the null pointer of a wrapper in this way, and

@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..._core.eval_mode.own_train import is_freezable_class
 from ..._core.listeners import Change, listener, on_first_use
 from ..._core.record import record_of, trains_outside_blocks
-from ..._torch.hooks import DDP_HOOKS, add_hooks, on_any_submodule_assigned
+from ..._torch.hooks import DDP_HOOKS_KEY, add_hooks, on_any_submodule_assigned
 from ..._torch.private.compiler import untraced
 from ..._torch.private.heap import instances_of
 from ..._torch.private.modules import post_hooks, pre_hooks
@@ -107,7 +107,7 @@ def _reduced_by_older_wrapper(
     reduced = reducer.reduced_parameters(wrapper)
     if reduced is not None:
         return reduced
-    switched = first_change.new_flags()
+    switched = first_change.switched_params()
 
     def was_trainable(param: nn.Parameter) -> bool:
         trains_now = trains_outside_blocks(param)
@@ -156,7 +156,7 @@ def _attach_follower(
     `model` is passed because a wrapper that is still being built has no `module` yet.
     """
     if not _has_our_pre_hook(wrapper):
-        add_hooks(wrapper, DDP_HOOKS, PassHook(), PassHook())
+        add_hooks(wrapper, DDP_HOOKS_KEY, PassHook(), PassHook())
     ignored = wrapper.parameters_to_ignore
     params = {name: param for name, param in model.named_parameters() if name not in ignored}
     follower = Follower(
@@ -238,7 +238,7 @@ def _run_hook(wrapper: DistributedDataParallel, *output: object) -> None:
 def _attach_follower_to_copy(wrapper: DistributedDataParallel) -> Follower:
     """Make a follower for a copy or a pickle of a wrapper, which brings only our hooks along."""
     if not _has_our_post_hook(wrapper):  # freezable 0.1 added only the pre-hook
-        add_hooks(wrapper, DDP_HOOKS, None, PassHook())
+        add_hooks(wrapper, DDP_HOOKS_KEY, None, PassHook())
     return _attach_follower_to_built_wrapper(wrapper, _reduced_by_copy(wrapper))
 
 

@@ -19,7 +19,7 @@ from ..._errors import FreezableError, listing, warn_once, was_warned
 from ..._torch.hooks import FSDP2_GRADIENT, add_gradient_hook
 from ..._torch.paths import Paths
 from ..._torch.private import fsdp
-from ..._torch.tensors import Engine, partitioned_by, taken_over_by
+from ..._torch.tensors import Engine, engine_that_took_over, partitioned_by
 from ..._torch.tree import Tree
 
 _CHANGE_AFTER_WRAPPING = "change after wrapping"
@@ -57,7 +57,7 @@ def _warn_of_change_after_wrapping(change: Change) -> None:
         return
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return
-    engines = _engines_of(change.new_flags(), taken_over_by)
+    engines = _engines_of(change.switched_params(), engine_that_took_over)
     if not engines:
         return
     # `warn_once` alone would warn of the same layers again, for a call on a module around them.

@@ -209,7 +209,7 @@ def restore_cells(shape: tuple[int, ...], plain: list[Any], version: int = 2) ->
     return Cells(cells)
 
 
-def cells_of(param: Tensor) -> Cells | None:
+def frozen_cells_of(param: Tensor) -> Cells | None:
     """The parameter's cells. It has none if it is not frozen, or was frozen without an index."""
     record = record_of(param)
     return record.entry_freezes if record else None  # type: ignore[return-value]
@@ -219,7 +219,7 @@ def num_frozen_entries(param: Tensor) -> int:
     """How many entries of a parameter are frozen though its flag is on."""
     if not param.requires_grad:
         return 0
-    cells = cells_of(param)
+    cells = frozen_cells_of(param)
     if not cells:
         return 0
     cells.check_shape(param)
@@ -245,14 +245,14 @@ def _spare_gradient_for_rollback(param: Tensor, will_be_frozen: Region) -> None:
     """
     if param.grad is None:
         return
-    old_cells = cells_of(param)
+    old_cells = frozen_cells_of(param)
     if old_cells is None or old_cells.frozen != will_be_frozen:
         param.grad = param.grad.clone()
 
 
 def zero_frozen_gradient(param: Tensor) -> None:
     """Zero the gradient of frozen entries, so that clipping does not count it."""
-    cells = cells_of(param)
+    cells = frozen_cells_of(param)
     grad = param.grad
     if cells is None or grad is None:
         return

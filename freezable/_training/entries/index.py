@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..._errors import FreezableError
 from ..._selectors import Indexed, Selector, parse
 from ..._torch.private.fsdp import is_sharded
-from ..._torch.tensors import is_wrapper_subclass, size, taken_over_by
+from ..._torch.tensors import engine_that_took_over, is_wrapper_subclass, size
 from .region import Region
 
 
@@ -168,7 +168,7 @@ def _why_not_indexable(param: nn.Parameter) -> str | None:
     """Why no entries of this parameter can be picked, and what to do about it. None if they can."""
     if nn.parameter.is_lazy(param):
         return "it is lazy, and has no shape yet. Run one forward pass first."
-    engine = taken_over_by(param)  # such as FSDP1 or DeepSpeed
+    engine = engine_that_took_over(param)  # such as FSDP1 or DeepSpeed
     if engine:
         return f"{engine.name} steps a copy of it. Freeze it whole, or use DDP or FSDP2."
     if not _stores_each_entry(param):

@@ -23,7 +23,7 @@ from ..._core.record import Freeze, Record
 from ..._selectors import Match, Selection
 from ..._torch.tree import ties_pending_from_loader
 from ..optim.step import install_step_hook
-from .cells import OFF_BY_HAND_MARKER, Cell, Cells, cells_of, set_cells
+from .cells import OFF_BY_HAND_MARKER, Cell, Cells, frozen_cells_of, set_cells
 from .index import region_picked_by
 from .overlay import overlay
 from .region import Region
@@ -74,7 +74,7 @@ def _cut_into_pieces(edit: Edit, selections: Sequence[Selection]) -> Callable[[]
     cuts = []
     for param, record in edit.records.items():
         is_indexed = param in picks_by_param
-        if is_indexed or cells_of(param):
+        if is_indexed or frozen_cells_of(param):
             pieces = _cut(param, record, picks_by_param.get(param, []))
             cuts.append(_CutParameter(param, record, pieces, is_indexed))
     _swap_in_stand_ins(edit, cuts)
@@ -117,7 +117,7 @@ def _find_picks(edit: Edit, selection: Selection) -> dict[Tensor, list[_Pick]]:
             param = selection.paths.objects[hit]
             name = selection.paths.names[hit]
             region = region_picked_by(param, match.index, name)
-            cells = cells_of(param)
+            cells = frozen_cells_of(param)
             if cells:
                 cells.check_shape(param, repr(name))
             for tied in tied_group_of.get(param, [param]):
@@ -145,7 +145,7 @@ def _cut(param: Tensor, record: Record, picks: list[_Pick]) -> list[_Piece]:
 
 def _cells_or_whole(param: Tensor, record: Record) -> list[Cell]:
     """The parameter's cells. If it has none, all its entries count as one."""
-    cells = cells_of(param)
+    cells = frozen_cells_of(param)
     if cells:
         return cells.as_list
     return [Cell(Region.everything(param.shape), record.freezes)]
@@ -232,7 +232,7 @@ def _is_frozen_by_index(cut: _CutParameter, freezes: tuple[Freeze, ...]) -> bool
     if cut.is_indexed:
         return True
     # The index of an earlier call counts for as long as its freeze is at the bottom of the stack.
-    old_cells = cells_of(cut.param)
+    old_cells = frozen_cells_of(cut.param)
     if old_cells is None or not old_cells.is_frozen_whole_by_index:
         return False
     return old_cells.least_frozen.freezes[:1] == freezes[:1]

@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 
 from ..._errors import FreezableError, check_version
 from ..optim.step import State
-from .cells import cells_of
+from .cells import frozen_cells_of
 from .region import Region
 
 ROW_STATE_KEY = "freezable"
@@ -219,7 +219,7 @@ def _as_saved(state: State, param: Tensor) -> State:
     if ROW_STATE_KEY not in state or _are_whole(tensors, param):
         return dict(state)
     rows = _noted_rows(state, param)
-    has_frozen_entries = cells_of(param) is not None
+    has_frozen_entries = frozen_cells_of(param) is not None
     can_be_made_whole = _have_just_rows(tensors, rows)
     if has_frozen_entries or not can_be_made_whole:
         return _saved_by_rows(state, tensors)

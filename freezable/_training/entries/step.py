@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 from ..._torch.private.fsdp import is_sharded, local_part
 from ..optim.groups import model_params_behind, params_with_groups
 from ..optim.step import Planner, Step, has_step_method_of
-from .cells import Cells, cells_of, zero_frozen_gradient
+from .cells import Cells, frozen_cells_of, zero_frozen_gradient
 from .region import Region
 from .row_state import (
     add_rows_to_state,
@@ -53,7 +53,7 @@ def _screen_optimizer(optimizer: Optimizer) -> bool:
     """
     params = [param for group in optimizer.param_groups for param in group["params"]]
     pass_cells_on_if_params_changed(optimizer, params)
-    return any_row_state(optimizer) or any(map(cells_of, params))
+    return any_row_state(optimizer) or any(map(frozen_cells_of, params))
 
 
 def _plan_step(step: Step) -> None:
@@ -81,7 +81,7 @@ def _find_affected(optimizer: Optimizer) -> list[_Affected]:
     affected = []
     for listed, _ in params_with_groups(optimizer):
         for param in model_params_behind(listed):
-            if cells_of(param) or (uses_row_state and has_row_state(optimizer, param)):
+            if frozen_cells_of(param) or (uses_row_state and has_row_state(optimizer, param)):
                 affected.append(_Affected(param, is_in_flat_vector=param is not listed))
     return affected
 
@@ -115,7 +115,7 @@ def _may_be_stepped(param: Tensor, gradients_are_final: bool) -> bool:
 
 def _step_whole(step: Step, param: Tensor) -> None:
     """Let the optimizer step all of the parameter, and put its frozen entries back afterwards."""
-    cells = cells_of(param)
+    cells = frozen_cells_of(param)
     if cells is None:
         return
     zero_frozen_gradient(param)  # a gradient that the user assigned has not been through our hook
@@ -126,7 +126,7 @@ def _step_by_rows(step: Step, param: Tensor) -> None:
     """Step only the rows that train or have state, and put back what is frozen in those."""
     assert param.grad is not None
     all_rows = Region.everything(param.shape)
-    cells = cells_of(param)
+    cells = frozen_cells_of(param)
     if cells is None:  # nothing is frozen any more, so its row state becomes ordinary state
         add_rows_to_state(step.optimizer.state[param], param, all_rows)
         return
@@ -183,7 +183,7 @@ def _pin_slow_weights(optimizer: Optimizer, param: Tensor) -> None:
 
     The wrapper pulls the parameter towards those, which would otherwise move frozen entries.
     """
-    cells = cells_of(param)
+    cells = frozen_cells_of(param)
     state = optimizer.state.get(param)
     if cells is None or not isinstance(state, dict):
         return

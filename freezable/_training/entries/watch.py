@@ -18,13 +18,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..._core.counts import count_frozen_entries
-from ..._core.grad_map import ensure_records
+from ..._core.grad_map import ensure_records_outside_functional_call
 from ..._core.listeners import Change, listener
 from ..._core.record import Record, attach, record_of
 from ..._core.transaction import LOCK
 from ..._errors import FreezableError, listing, warn
 from ..._torch.hooks import (
-    ENTRIES_HOOKS,
+    ENTRIES_HOOKS_KEY,
     MASK_GRADIENT,
     add_hooks,
     has_hooks,
@@ -32,10 +32,10 @@ from ..._torch.hooks import (
     remove_gradient_hook,
     remove_hooks,
 )
-from ..._torch.tensors import taken_over_by
+from ..._torch.tensors import engine_that_took_over
 from ..._torch.tree import Tree, own_modules, own_parameters, without_none
 from ..optim.step import install_step_hook
-from .cells import cells_of, num_frozen_entries
+from .cells import frozen_cells_of, num_frozen_entries
 
 #: The modules that own a parameter with frozen entries.
 _owners: WeakSet[nn.Module] = WeakSet()
@@ -87,15 +87,15 @@ def _sync_entry_hooks(change: Change) -> None:
         return
     with LOCK:
         for owner in need_hooks:
-            if not has_hooks(owner, ENTRIES_HOOKS):
-                add_hooks(owner, ENTRIES_HOOKS, Watcher(owner))  # which adds it to `_owners`
+            if not has_hooks(owner, ENTRIES_HOOKS_KEY):
+                add_hooks(owner, ENTRIES_HOOKS_KEY, Watcher(owner))  # which adds it to `_owners`
         for owner, param, record in change.recorded:
             if record.entry_freezes:
                 record.entry_freezes.protect(param)  # which adds the gradient hook
             elif owner in had_hooks:
                 remove_gradient_hook(param, MASK_GRADIENT)
         for owner in had_hooks - need_hooks:
-            remove_hooks(owner, ENTRIES_HOOKS)
+            remove_hooks(owner, ENTRIES_HOOKS_KEY)
             _owners.discard(owner)
 
 
@@ -132,11 +132,11 @@ def pass_cells_on_if_params_changed(optimizer: Optimizer, params: list[Tensor]) 
 def _refuse_resized_or_copied(owner: nn.Module) -> None:
     """Refuse a parameter with frozen entries that has been resized, or whose copy is stepped."""
     for name, param in without_none(own_parameters(owner)).items():
-        cells = cells_of(param)
+        cells = frozen_cells_of(param)
         if not cells:
             continue
         label = f"{type(owner).__name__}.{name}"
-        engine = taken_over_by(param)  # such as FSDP1 or DeepSpeed
+        engine = engine_that_took_over(param)  # such as FSDP1 or DeepSpeed
         if engine is None:
             # Backward checks this too, but only for a parameter that gets a gradient.
             cells.check_shape(param, label)
@@ -154,13 +154,13 @@ def _warn_if_layer_loses_cells(parent: nn.Module, name: str, new: nn.Module) -> 
     old = own_modules(parent)[name]  # the dict of a scripted module has no `get`
     if old is None or old is new:
         return
-    partly_frozen = {path for path, param in old.named_parameters() if cells_of(param)}
+    partly_frozen = {path for path, param in old.named_parameters() if frozen_cells_of(param)}
     if not partly_frozen:
         return
     lost = [
         f"{name}.{path}"
         for path, param in new.named_parameters()
-        if path in partly_frozen and not cells_of(param)
+        if path in partly_frozen and not frozen_cells_of(param)
     ]
     if lost:
         warn(
@@ -183,7 +183,9 @@ def _pass_records_to_new_params(owner: nn.Module) -> None:
 def _inherit_record(owner: nn.Module, param: nn.Parameter) -> None:
     """Give a new parameter of `owner` a copy of its predecessor's record, or else an empty one."""
     with LOCK:
-        recorded = ensure_records(Tree(owner))  # this gives each new parameter its copy
+        recorded = ensure_records_outside_functional_call(
+            Tree(owner)
+        )  # this gives each new parameter its copy
         if not recorded:  # `functional_call` has put other tensors in the parameters' places
             return
         # `Tree` skips the temporary parameter that FSDP2 gathers. An empty record marks it as seen.

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._core.grad_map import PICKLE_AS_PLACEHOLDER, require_records
+from ..._core.grad_map import PICKLE_AS_PLACEHOLDER, ensure_records
 from ..._core.listeners import refresh_listeners
 from ..._core.record import can_train, trains_outside_blocks
 from ..._core.transaction import LOCK
@@ -79,7 +79,7 @@ def flatten_params(
     selected = Selection(tree, include, exclude).tensors()
     with LOCK:
         # A parameter that has replaced another gets that one's freezes only now.
-        require_records(tree)
+        ensure_records(tree)
 
     arguments = (tuple(map(id, selected.values())), trainable_only, align)
     earlier = _flats_of(tree.root).get(arguments)

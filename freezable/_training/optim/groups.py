@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..._core.grad_map import require_records
+from ..._core.grad_map import ensure_records
 from ..._core.record import trains_outside_blocks
 from ..._core.transaction import LOCK
 from ..._errors import FreezableError, check_type, listing
@@ -67,7 +67,7 @@ def param_groups(
     check_type("trainable_only", trainable_only, bool)
     tree = Tree(module)
     with LOCK:
-        require_records(tree)  # `trains_outside_blocks` reads the records that this makes
+        ensure_records(tree)  # `trains_outside_blocks` reads the records that this makes
         paths = Paths.of_tree(tree)
         params = paths.tensors()
         if trainable_only:
