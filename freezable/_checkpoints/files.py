@@ -66,7 +66,10 @@ def write(state: dict[str, Any], file: Path) -> None:
 
 
 def partial_name(name: str) -> str:
-    """What a file is called until it is whole. Several processes may be writing the same one."""
+    """A temporary name for a file that is still being written.
+
+    The name has a random part, since several processes may be writing the same file.
+    """
     return f"{name}.{uuid.uuid4().hex[:8]}.partial"
 
 
@@ -74,7 +77,7 @@ def move_to_cpu_for_saving(state: dict[str, Any]) -> dict[str, Any]:
     """Replace each tensor in `state` with one on the CPU for saving, and return `state`."""
     for key, value in state.items():
         if is_ordinary(value):
-            # For a view, torch would save all the memory that it is part of.
+            # Copy a view of a larger tensor, or torch would save all of the larger tensor.
             is_partial_view = value.nbytes < value.untyped_storage().nbytes()
             state[key] = value.to("cpu", copy=is_partial_view)
     return state
@@ -94,7 +97,10 @@ def _only_weights_in(folder: Path) -> Path:
 
 
 def _read_file(path: Path, *, may_be_index: bool) -> object:
-    """The contents of one file. A shard may not be an index, or indexes could form a loop."""
+    """Read one file. If the file is an index of shards, read all the shards that it lists.
+
+    `may_be_index` is False for a shard, so that indexes which list each other cannot form a loop.
+    """
     with path.open("rb") as file:
         head = file.read(64)
     if head.startswith(b"version https://git-lfs"):
@@ -116,8 +122,9 @@ def _read_tensors(path: Path, head: bytes) -> object:
         from safetensors.torch import load_file
 
         return load_file(path)
-    # Only a zip file, which starts with "PK", can be mapped, and only by its path. But torch takes
-    # any path that ends in ".safetensors" for that format, so such a file is opened first.
+    # torch can map only a zip file, which starts with "PK", and needs the file's path for that. But
+    # torch reads any path that ends in ".safetensors" as safetensors. So a `torch.save` file with
+    # that suffix is passed as an open file, and is not mapped.
     if head.startswith(b"PK") and path.suffix != ".safetensors":
         return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     with path.open("rb") as file:
@@ -125,9 +132,10 @@ def _read_tensors(path: Path, head: bytes) -> object:
 
 
 def _starts_like_safetensors(head: bytes) -> bool:
-    """That format starts with its header's length in 8 little-endian bytes, and then has JSON.
+    """Whether `head` is the first bytes of a safetensors file.
 
-    No header is so long that the last 3 of those bytes are needed, so they are zero.
+    Such a file starts with its header's length in 8 little-endian bytes, and then has JSON. No
+    header is so long that the last 3 bytes of the length are needed, so they are zero.
     """
     return head[5:8] == bytes(3) and head[8:9] == b"{"
 

@@ -2,7 +2,7 @@
 
 `load_state_dict` copies as it goes, so an error leaves a model half loaded, and `strict=False`
 excuses every missing key at once. Here all is checked first, in a transaction, and the user names
-each exception. Only then are the values copied.
+each key that may be skipped. Only then are the values copied.
 
 A *transaction* undoes its writes to the model if an exception ends it. *Compact changes* are a
 checkpoint that stores only what differs from the *base*, which is the model before it trained. A
@@ -29,7 +29,7 @@ from .base import BaseComparison
 from .fetch import folders_beside
 from .names import Rename, guess_prefix
 from .omit import fetcher_for, omission_of
-from .plan import Plan, is_optional_key
+from .plan import Plan, is_batch_norm_counter
 from .source import (
     Source,
     Weights,
@@ -70,7 +70,7 @@ class _Allowed(NamedTuple):
 
     missing: Selection
     mismatched: Selection
-    #: These select among the source's keys, so they are only parsed.
+    #: Parsed selectors. They apply to the source's keys, so they are no `Selection` of the model.
     unexpected: list[Any]
 
 
@@ -137,59 +137,97 @@ def load_weights(
     check_not_offloaded(paths, selection)
     weights = read_weights(source, paths, key, rename)
 
-    comparison = None
     if weights.is_compact:
-        weights, comparison = _compare_model_with_base(module, weights, selection, allowed)
-    with torch.no_grad():
-        plan, report = _plan_or_refuse(tree, selection, allowed, weights, comparison)
-        _carry_out(plan)
+        plan, report = _load_compact_changes(module, tree, selection, allowed, weights)
+    else:
+        with torch.no_grad():
+            plan, report = _plan_or_refuse(tree, selection, allowed, weights)
+            _carry_out(plan)
 
-    if weights.is_compact:
-        _keep_omitting(module, weights)
     for part in reversed(tree.modules):  # children first, as in `load_state_dict`
         if part in plan.visited_modules:
             run_load_post_hooks(part, list(report.missing_keys), list(report.unexpected_keys))
     return report
 
 
-def _compare_model_with_base(
-    module: nn.Module, changes: Weights, selection: Selection, allowed: _Allowed
-) -> tuple[Weights, BaseComparison]:
-    """Refuse compact changes unless the model or a file has the values that they leave out.
+@transaction
+def _plan_or_refuse(
+    tree: Tree, selection: Selection, allowed: _Allowed, weights: Weights
+) -> tuple[Plan, LoadReport]:
+    """Plan the load of ordinary weights, or raise an error if they do not fit the model.
 
-    Returns the changes and the comparison. Changes that lack the modules' versions get the model's.
+    Planning already writes to some tensors, such as those of a module that has its own loading
+    code. If the weights are refused, the transaction undoes those writes.
     """
+    plan, report = _build_and_check_plan(selection, allowed, weights)
+    # Under `upcast_trainable`, convert to float32 the targets that would otherwise lose precision.
+    upcast_targets_before_load(tree, plan.copies)
+    _warn_of_rounding(plan, selection.paths, weights)
+    return plan, report
+
+
+def _load_compact_changes(
+    module: nn.Module, tree: Tree, selection: Selection, allowed: _Allowed, changes: Weights
+) -> tuple[Plan, LoadReport]:
+    """Check that the values which the changes leave out are at hand, and then load the changes."""
     model_state = state_without_wrappers(module)
-    folders = folders_beside(changes.path) if changes.path else []
-    comparison = BaseComparison(
+    comparison = _compare_model_with_base(module, model_state, changes, selection, allowed)
+    _refuse_if_any(list(comparison.problems()), changes)
+    if not changes.metadata:  # the changes note no versions of modules, so assume the model's own
+        changes = changes._replace(metadata=model_state.metadata)
+    with torch.no_grad():
+        plan, report = _plan_compact_or_refuse(tree, selection, allowed, changes, comparison)
+        _carry_out(plan)
+    _keep_omitting(module, changes)
+    return plan, report
+
+
+def _compare_model_with_base(
+    module: nn.Module,
+    model_state: Weights,
+    changes: Weights,
+    selection: Selection,
+    allowed: _Allowed,
+) -> BaseComparison:
+    """Look for each value that the changes leave out, first in the model and then in files."""
+    folders_to_search = folders_beside(changes.path) if changes.path else []
+    return BaseComparison(
         selection.paths,
         changes.values,
         model_state.values,
-        fetcher_for(module, selection.paths, folders),
+        fetcher_for(module, selection.paths, folders_to_search),
         selection=selection,
         allow_missing=allowed.missing,
         allow_mismatched=allowed.mismatched,
     )
-    _refuse_if_any(list(comparison.problems()), changes)
-    return changes._replace(metadata=changes.metadata or model_state.metadata), comparison
 
 
 @transaction
-def _plan_or_refuse(
+def _plan_compact_or_refuse(
     tree: Tree,
     selection: Selection,
     allowed: _Allowed,
-    weights: Weights,
-    comparison: BaseComparison | None,
+    changes: Weights,
+    comparison: BaseComparison,
 ) -> tuple[Plan, LoadReport]:
-    """A plan without problems, and the report of what carrying it out will have loaded.
+    """Plan the load of compact changes, or raise an error if they do not fit the model.
 
-    `comparison` is None unless the weights are compact changes. Planning may write to the model. If
-    the weights are refused, the transaction undoes that.
+    Where the changes store only some rows of a tensor, those rows may be written to the model
+    already. If the changes are refused, the transaction undoes every write.
     """
-    if comparison is not None:
-        # Put the base's values in place of those that were left out.
-        weights = weights._replace(values=comparison.with_omitted_filled_in(in_place=True))
+    whole_state = comparison.with_omitted_filled_in(in_place=True)
+    plan, report = _build_and_check_plan(selection, allowed, changes._replace(values=whole_state))
+    report = _corrected_for_omitted(report, comparison)
+    _defer_warning_of_other_base(comparison.names_allowed_other_values)
+    # Under `upcast_trainable`, convert to float32 the targets that would otherwise lose precision.
+    upcast_targets_before_load(tree, plan.copies)
+    return plan, report
+
+
+def _build_and_check_plan(
+    selection: Selection, allowed: _Allowed, weights: Weights
+) -> tuple[Plan, LoadReport]:
+    """Build the plan and the report of what it loads. Raise one error with all its problems."""
     plan = Plan(weights, selection, allowed.mismatched)
     plan.build()
     not_in_model = {name: weights.values.get(name) for name in plan.unexpected}
@@ -206,14 +244,6 @@ def _plan_or_refuse(
         *plan.problems,
     ]
     _refuse_if_any(problems or _problems_if_nothing_loads(plan, weights), weights)
-
-    if comparison is not None:
-        report = _corrected_for_omitted(report, comparison)
-        _defer_warning_of_other_base(comparison.names_allowed_other_values)
-    # Under `upcast_trainable`, convert to float32 the targets that would otherwise lose precision.
-    upcast_targets_before_load(tree, plan.copies)
-    if comparison is None:  # compact changes are rounded without bias, so need no warning
-        _warn_of_rounding(plan, selection.paths, weights)
     return plan, report
 
 
@@ -228,10 +258,16 @@ def _carry_out(plan: Plan) -> None:
 
 
 def _keep_omitting(module: nn.Module, changes: Weights) -> None:
-    """If a callback saves this model with `omit=`, let it leave out what `changes` left out."""
+    """Let a callback's later checkpoints leave out the tensors that the loaded `changes` left out.
+
+    A callback with `omit=` leaves out only the tensors that still have their starting values. The
+    load may have replaced those values from a file, so the new values must count as unchanged too.
+    """
     omission = omission_of(module)
-    if omission is not None:
-        omission.note_loaded(saved=changes.values, loaded=state_without_wrappers(module).values)
+    if omission is None:  # no callback saves this model with `omit=`
+        return
+    state_after_load = state_without_wrappers(module).values
+    omission.note_loaded(changes.values, state_after_load)
 
 
 def _refuse_if_any(problems: list[str], weights: Weights) -> None:
@@ -245,9 +281,10 @@ def _refuse_if_any(problems: list[str], weights: Weights) -> None:
 
 
 def _corrected_for_omitted(report: LoadReport, comparison: BaseComparison) -> LoadReport:
-    """The report of a plan for compact changes, corrected for what they leave out.
+    """Correct the report of a plan for the keys that compact changes leave out.
 
-    The plan was given the model's own values for those keys, and so it counts them as loaded.
+    The plan was given the model's own value for such a key, and so it lists the key as loaded. If
+    the model's value is not the base's, the key is reported as missing or as mismatched instead.
     """
     missing = [*report.missing_keys, *comparison.names_allowed_other_values]
     mismatched = [*report.mismatched_keys, *comparison.names_allowed_other_shape]
@@ -273,7 +310,8 @@ def _defer_warning_of_other_base(names: list[str]) -> None:
 def _warn_of_rounding(plan: Plan, paths: Paths, weights: Weights) -> None:
     """Warn if float32 values from a source that mixes precisions go into half precision.
 
-    In such a source, the float32 tensors are those that have trained, and often by very little.
+    In such a source, the float32 tensors are the tensors that have trained. They have often moved
+    by so little that rounding would undo the training.
     """
     if not any(getattr(value, "dtype", None) in HALF for value in weights.values.values()):
         return
@@ -294,8 +332,9 @@ def _warn_of_rounding(plan: Plan, paths: Paths, weights: Weights) -> None:
 
 
 def _selected_keys(values: dict[str, Any], selectors: list[Any]) -> list[str]:
-    """Apply selectors to some of the source's keys, as if they were a model's."""
-    # A tensor of its own for each key, so that tied keys stay apart and predicates apply.
+    """The keys of `values` that the selectors match, when the keys are read as a model's paths."""
+    # Give each key a tensor object of its own. Selecting one of two tied keys then does not select
+    # the other, and a selector that is a function always gets a tensor.
     stand_ins = {
         name: value.detach() if isinstance(value, Tensor) else torch.empty(0)
         for name, value in values.items()
@@ -312,11 +351,13 @@ def _problems_with_missing(
     `not_in_model` has the source's values whose keys the model lacks, for guessing a `rename`.
     """
     paths = plan.selection.paths
-    unsaved_by_library = builders_of_unsaved_tensors(paths)
+    keys_that_libraries_never_save = builders_of_unsaved_tensors(paths).keys()
     missing = [
         name
-        for name, part in plan.missing.items()
-        if not (part in allow_missing or is_optional_key(name) or name in unsaved_by_library)
+        for name, tensor_or_module in plan.missing.items()
+        if tensor_or_module not in allow_missing
+        and not is_batch_norm_counter(name)  # old checkpoints predate the counter
+        and name not in keys_that_libraries_never_save
     ]
     if not missing:
         return []

@@ -1,7 +1,8 @@
 """Translating the keys of a source into the model's names.
 
-They differ for two reasons. Wrappers such as DDP and `torch.compile` put a name of their own into
-each key, and we drop that unasked. Any other difference takes the user's `rename`::
+The keys and the names may differ for two reasons. Wrappers such as DDP and `torch.compile` put a
+name of their own into each key, and we drop that name unasked. For any other difference, the user
+has to pass `rename`::
 
     "module.backbone.0.weight", with rename={"backbone": "encoder"}  ->  "encoder.0.weight"
 
@@ -13,6 +14,7 @@ A *source* is whatever is being loaded. `paths` lists the model's modules and te
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -44,14 +46,15 @@ def strip_wrappers_not_in_model(key: str, paths: Paths) -> str:
 
 
 def parent_path(key: str) -> str:
-    """For "a.b.c", that is "a.b"."""
+    """A key without its last part: "a.b" for "a.b.c"."""
     return key.rpartition(".")[0]
 
 
 def tensor_or_module_for(key: str, paths: Paths) -> Any:
     """The tensor that a key of the model's `state_dict` names.
 
-    For any other key, such as that of extra state, it is the nearest tensor or module above.
+    Some keys name no tensor, such as "head._extra_state". For such a key, the result is the nearest
+    tensor or module above the key, which is `head` in this case.
     """
     key = strip_wrappers_not_in_model(key, paths)
     while key not in paths.by_name:
@@ -59,7 +62,7 @@ def tensor_or_module_for(key: str, paths: Paths) -> Any:
     return paths.objects[paths.by_name[key]]
 
 
-def module_that_saves(key: str, paths: Paths) -> nn.Module:
+def module_that_owns(key: str, paths: Paths) -> nn.Module:
     """The nearest module above a key of the model's `state_dict`."""
     path = strip_wrappers_not_in_model(key, paths)
     while True:
@@ -87,6 +90,15 @@ class _Renamed(NamedTuple):
 
     name: str
     rules: list[str | re.Pattern[str]]
+
+
+class _AfterPatterns(NamedTuple):
+    """A key after the patterns in `rename` have been applied, and the patterns that matched."""
+
+    key: str
+    patterns: list[re.Pattern[str]]
+    #: Whether the wrappers' names were dropped from the key so that a pattern could match.
+    wrappers_already_stripped: bool
 
 
 class KeyTranslator:
@@ -151,57 +163,61 @@ class KeyTranslator:
                 versions.setdefault(model_module, metadata[source_module])
         return versions
 
-    def count_matches(self, state: Mapping[str, Any]) -> int:
-        """How many of the model's names a dict has, apart from those of dicts nested in it."""
-        flat = {
-            key: value
-            for key, value in state.items()
-            if not isinstance(value, Mapping) or key.endswith(EXTRA_STATE)
-        }
+    def count_top_level_matches(self, state: Mapping[str, Any]) -> int:
+        """How many of the model's names a dict has as keys, which shows whether it has the weights.
+
+        A key whose value is a further dict does not count. So `{"encoder": {...}}` has no match,
+        even if the model has an `encoder`.
+        """
+        flat = {key: value for key, value in state.items() if not _is_nested_dict(key, value)}
         return self._count_known(flat, self._best_wrapper_depth(flat))
 
     def _rename(self, key: str, wrapper_depth: int) -> _Renamed:
         """The model's name for a key. The patterns apply first, and then one prefix."""
-        applied: list[str | re.Pattern[str]] = []
+        key, patterns, wrappers_already_stripped = self._apply_patterns(key)
+        name, prefixes = self._apply_prefix(key, 0 if wrappers_already_stripped else wrapper_depth)
+        return _Renamed(strip_wrappers_not_in_model(name, self.paths), rules=[*patterns, *prefixes])
+
+    def _apply_patterns(self, key: str) -> _AfterPatterns:
+        """Apply each compiled pattern in `rename` to the key in turn, as `re.sub` does."""
+        matched = []
+        wrappers_already_stripped = False
         for pattern, replacement in self._patterns.items():
             if _matches_only_without_wrappers(pattern, key):
                 key = strip_all_wrappers(key)
-                wrapper_depth = 0
+                wrappers_already_stripped = True
             if pattern.search(key):
                 key = pattern.sub(replacement, key)
-                applied.append(pattern)
+                matched.append(pattern)
+        return _AfterPatterns(key, matched, wrappers_already_stripped)
 
-        prefix, rest = self._split_at_prefix(key, wrapper_depth)
-        name = join(self._prefixes.get(prefix, ""), ".".join(rest))
-        return _Renamed(strip_wrappers_not_in_model(name, self.paths), rules=[*applied, prefix])
+    def _apply_prefix(self, key: str, wrapper_depth: int) -> _Renamed:
+        """Replace the longest prefix in `rename` that the key starts with.
 
-    def _split_at_prefix(self, key: str, wrapper_depth: int) -> tuple[str, list[str]]:
-        """The longest prefix in `rename` that a key has, and the parts of the key after it.
-
-        If it has none, the prefix is "", and the parts are those after the leading wrappers.
+        A key that starts with none of the prefixes loses its first `wrapper_depth` parts instead.
         """
         if self._prefixes and key:
-            # A prefix may be written with the wrappers' names or without them.
+            # The user may have written a prefix with the wrappers' names or without them.
             for parts in (key.split("."), strip_all_wrappers(key).split(".")):
                 for length in range(len(parts), 0, -1):
                     prefix = ".".join(parts[:length])
                     if prefix in self._prefixes:
-                        return prefix, parts[length:]
-        return "", key.split(".")[wrapper_depth:]
+                        rest = ".".join(parts[length:])
+                        return _Renamed(join(self._prefixes[prefix], rest), rules=[prefix])
+        name = ".".join(key.split(".")[wrapper_depth:])
+        if "" in self._prefixes:  # rename={"": "head"} puts "head." in front of all remaining keys
+            return _Renamed(join(self._prefixes[""], name), rules=[""])
+        return _Renamed(name, rules=[])
 
     def _best_wrapper_depth(self, state: Mapping[str, Any]) -> int:
-        """How many leading parts to drop from every key.
+        """How many leading parts to drop from every key, as the names of wrappers.
 
-        A leading `module.` may be DDP's, or the name of the model's own child. We take the reading
-        under which more keys match. Without such a child, `strip_wrappers_not_in_model` is enough.
+        If the model has a child called "module", a leading "module." may be DDP's name or that
+        child's. We try each possible depth, and take the depth at which most keys match the model.
         """
         if "module" not in self.paths.by_name:
-            return 0
-        deepest = 0
-        for parts_at_this_depth in zip(*(key.split(".") for key in state)):
-            if not set(parts_at_this_depth).issubset(WRAPPER_NAMES):
-                break
-            deepest += 1
+            return 0  # there is no doubt, and `strip_wrappers_not_in_model` will drop the wrappers
+        deepest = min(map(_count_leading_wrappers, state), default=0)
         return max(range(deepest + 1), key=lambda depth: self._count_known(state, depth))
 
     def _count_known(self, state: Mapping[str, Any], wrapper_depth: int) -> int:
@@ -221,7 +237,7 @@ class KeyTranslator:
     ) -> None:
         """Refuse an item of `rename` that is not in `used`, and so has matched no key.
 
-        It is most likely misspelt, or back to front.
+        Such an item is most likely misspelt, or maps the model's name to the source's.
         """
         for pattern in self._patterns:
             if pattern not in used:
@@ -241,6 +257,16 @@ class KeyTranslator:
             )
 
 
+def _is_nested_dict(key: str, value: object) -> bool:
+    """Whether a value is a further level of a checkpoint. Extra state is not, even as a dict."""
+    return isinstance(value, Mapping) and not key.endswith(EXTRA_STATE)
+
+
+def _count_leading_wrappers(key: str) -> int:
+    """How many wrappers' names a key starts with: 2 for "module._orig_mod.head.bias"."""
+    return len(list(takewhile(lambda part: part in WRAPPER_NAMES, key.split("."))))
+
+
 def _matches_only_without_wrappers(pattern: re.Pattern[str], key: str) -> bool:
     """Whether wrappers' names are in the pattern's way, as for "^head" and "module.head.bias"."""
     return not pattern.search(key) and bool(pattern.search(strip_all_wrappers(key)))
@@ -255,7 +281,7 @@ def name_clash_error(first: str, second: str, name: str) -> FreezableError:
 
 
 def _check_pattern(pattern: re.Pattern[str], new: str) -> None:
-    """Refuse a replacement that `re.sub` would, such as one that names a group that is absent."""
+    """Refuse a replacement that `re.sub` cannot apply, as when it names a group that is absent."""
     check_type("each pattern in rename", pattern.pattern, str)
     try:
         pattern.sub(new, "")
@@ -273,25 +299,31 @@ class PrefixGuess(NamedTuple):
 
 
 def guess_prefix(state: Mapping[str, Any], paths: Paths) -> PrefixGuess:
-    """The prefix to drop or to add by which most of `state` matches the model."""
+    """Find the prefix to drop or to add so that most tensors of `state` match the model."""
     in_source = {
         strip_all_wrappers(key): value for key, value in state.items() if isinstance(value, Tensor)
     }
     in_model = tensors_by_every_name(paths)
     # Each tensor votes for the pairs of an old and a new prefix under which it would fit.
-    votes = Counter((prefix, "") for prefix in _extra_prefixes(in_source, in_model))
-    votes.update(("", prefix) for prefix in _extra_prefixes(in_model, in_source))
+    votes = Counter((prefix, "") for prefix in _prefixes_to_drop(in_source, in_model))
+    votes.update(("", prefix) for prefix in _prefixes_to_drop(in_model, in_source))
     if not votes:
         return PrefixGuess({"": ""}, hits=0)
     (old, new), hits = votes.most_common(1)[0]
     return PrefixGuess({old: new}, hits)
 
 
-def _extra_prefixes(longer: Mapping[str, Tensor], shorter: Mapping[str, Tensor]) -> Iterator[str]:
-    """For each tensor in `longer`, the prefixes without which `shorter` has its name and shape."""
-    for name, tensor in longer.items():
+def _prefixes_to_drop(
+    prefixed: Mapping[str, Tensor], unprefixed: Mapping[str, Tensor]
+) -> Iterator[str]:
+    """Yield a prefix each time that dropping it turns a name in `prefixed` into a matching name.
+
+    A name matches if `unprefixed` has a tensor of the same shape under it. For example,
+    "net.fc.bias" in `prefixed` and "fc.bias" in `unprefixed` yield "net".
+    """
+    for name, tensor in prefixed.items():
         deepest = min(name.count("."), _LONGEST_PREFIX)
         for depth in range(1, deepest + 1):
             *head, tail = name.split(".", depth)
-            if tail in shorter and shorter[tail].size() == tensor.size():
+            if tail in unprefixed and unprefixed[tail].size() == tensor.size():
                 yield ".".join(head)

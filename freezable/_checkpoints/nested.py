@@ -8,7 +8,7 @@ We take the dict that has the model's names. If several do, the user must choose
 """
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -29,11 +29,13 @@ def find_weights(
     `key` is the user's choice, if any. `label` names the checkpoint in messages.
     """
     entries = {
-        path: entry
-        for path, entry in _dicts_in(checkpoint)
+        dotted_key: entry
+        for dotted_key, entry in _dicts_in(checkpoint)
         if all(isinstance(name, str) for name in entry)
     }
-    with_tensors = {path: entry for path, entry in entries.items() if _has_tensors(entry)}
+    with_tensors = {
+        dotted_key: entry for dotted_key, entry in entries.items() if _has_tensors(entry)
+    }
     if key is not None:
         if key not in entries:
             raise FreezableError(
@@ -45,7 +47,7 @@ def find_weights(
         chosen = _choose_entry(with_tensors, label, translator)
         return chosen, entries[chosen]
     # A model's state dict has no tensors if it is empty, or has only extra state.
-    if "" in entries and (translator.count_matches(checkpoint) or not checkpoint):
+    if "" in entries and (translator.count_top_level_matches(checkpoint) or not checkpoint):
         return "", entries[""]
     raise FreezableError(
         f"{label} holds no weights, only {listing(checkpoint)}. Save model.state_dict()."
@@ -57,73 +59,86 @@ def _has_tensors(entry: Mapping[Any, Any]) -> bool:
 
 
 def _dicts_in(
-    entry: Mapping[Any, Any], path: str = "", depth: int = 3
+    entry: Mapping[Any, Any], dotted_key: str = "", depth: int = 3
 ) -> Iterator[tuple[str, Any]]:
-    """This dict and those up to `depth` levels inside it, each with its dotted key.
+    """Yield `entry` and the dicts up to `depth` levels inside it, each with its dotted key.
 
     An optimizer's state dict is skipped, and so is a module's extra state.
     """
     if "param_groups" in entry:
         return
-    yield path, entry
+    yield dotted_key, entry
     if depth == 0:
         return
     for name, value in entry.items():
         if isinstance(value, Mapping) and not str(name).endswith(EXTRA_STATE):
-            yield from _dicts_in(value, join(path, str(name)), depth - 1)
+            yield from _dicts_in(value, join(dotted_key, str(name)), depth - 1)
+
+
+class _Candidate(NamedTuple):
+    """A dict of tensors inside a checkpoint, and how well its keys match the model."""
+
+    #: Where the dict lies in the checkpoint, as the user would write it for `key=`.
+    key: str
+    size: int
+    #: How many of the model's names the dict has.
+    matches: int
+    #: For a dict without matches, the change of prefix that would give it the most.
+    prefix_guess: PrefixGuess
+
+
+def _as_candidate(key: str, state: Mapping[str, Any], translator: KeyTranslator) -> _Candidate:
+    matches = translator.count_top_level_matches(state)
+    if matches:
+        return _Candidate(key, len(state), matches, PrefixGuess(rename={}, hits=0))
+    return _Candidate(key, len(state), matches, guess_prefix(state, translator.paths))
 
 
 def _choose_entry(entries: dict[str, Any], label: str, translator: KeyTranslator) -> str:
-    """The key of the only entry, or of the one with the model's names, or with them under a prefix.
+    """Decide which of a checkpoint's dicts of tensors has the weights, and return its key.
 
-    If several qualify, or none does, an error asks the user to choose. A close call only warns.
+    A dict that has the model's names is preferred. Next comes a dict that would have those names
+    under another prefix. If several dicts are equally preferred, an error asks the user to choose.
     """
     if len(entries) == 1:
         return next(iter(entries))
     states = {
-        path: unpack(entry, label) if MANIFEST in entry else entry
-        for path, entry in entries.items()
+        key: unpack(entry, label) if MANIFEST in entry else entry for key, entry in entries.items()
     }
-    match_counts = {path: translator.count_matches(state) for path, state in states.items()}
-    with_model_names = [path for path in states if match_counts[path]]
-    guesses = {
-        path: guess_prefix(state, translator.paths)
-        for path, state in states.items()
-        if not match_counts[path]
-    }
-    with_prefixed_names = [path for path, guess in guesses.items() if guess.hits]
+    candidates = [_as_candidate(key, state, translator) for key, state in states.items()]
+    with_model_names = [candidate for candidate in candidates if candidate.matches]
+    with_prefixed_names = [candidate for candidate in candidates if candidate.prefix_guess.hits]
 
-    candidates = with_model_names or with_prefixed_names or list(states)
-    if len(candidates) > 1:
-        raise _ambiguity_error({path: states[path] for path in candidates}, label)
-    chosen = candidates[0]
-    if with_model_names and chosen not in _USUAL_KEYS:
-        _warn_if_rivalled(chosen, match_counts[chosen], guesses, label)
-    return chosen
+    preferred = with_model_names or with_prefixed_names or candidates
+    if len(preferred) > 1:
+        raise _ambiguity_error(preferred, label)
+    chosen = preferred[0]
+    if chosen.matches and chosen.key not in _USUAL_KEYS:
+        _warn_if_rivalled(chosen, with_prefixed_names, label)
+    return chosen.key
 
 
-def _ambiguity_error(candidates: dict[str, Any], label: str) -> FreezableError:
+def _ambiguity_error(candidates: list[_Candidate], label: str) -> FreezableError:
     """The error that asks the user to choose. It suggests the last of the largest entries."""
-    likely = max(reversed(candidates), key=lambda path: len(candidates[path]))
+    keys = [candidate.key for candidate in candidates]
+    likely = max(reversed(candidates), key=lambda candidate: candidate.size)
     return FreezableError(
-        f"{label} has several entries that could be the weights: {listing(candidates, limit=20)}. "
-        f"Pass one of them, or choose with load_weights(..., key={likely!r})."
+        f"{label} has several entries that could be the weights: {listing(keys, limit=20)}. "
+        f"Pass one of them, or choose with load_weights(..., key={likely.key!r})."
     )
 
 
-def _warn_if_rivalled(
-    chosen: str, match_count: int, guesses: dict[str, PrefixGuess], label: str
-) -> None:
-    """Warn if another entry, with its prefix renamed, would match as many names as the chosen one.
+def _warn_if_rivalled(chosen: _Candidate, others: list[_Candidate], label: str) -> None:
+    """Warn if another entry, with its prefix renamed, would match as many names as `chosen` does.
 
     The chosen entry may be an average such as "ema", with the real weights beside it.
     """
-    rivals = [path for path, guess in guesses.items() if guess.hits >= match_count]
+    rivals = [other for other in others if other.prefix_guess.hits >= chosen.matches]
     if not rivals:
         return
     rival = rivals[0]
     warn(
-        f"{label} has the model's names in {chosen!r}, which is read, but {rival!r} could "
-        f"be the weights too. Choose with load_weights(..., key={chosen!r}), or with "
-        f"key={rival!r}, rename={guesses[rival].rename!r}."
+        f"{label} has the model's names in {chosen.key!r}, which is read, but {rival.key!r} could "
+        f"be the weights too. Choose with load_weights(..., key={chosen.key!r}), or with "
+        f"key={rival.key!r}, rename={rival.prefix_guess.rename!r}."
     )

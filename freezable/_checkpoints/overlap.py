@@ -24,9 +24,9 @@ from .values import copy_into, is_misshapen, is_same_view
 class OverlappingTensors:
     """The model's tensors that share memory.
 
-    To see whether their new values agree, we write them all and read them back. Make this before
-    any is written, and inside a `@transaction`, which restores the old values if the load is
-    refused.
+    To see whether their new values agree, we write them all and read them back. Create this object
+    before any of the tensors is written to. Do so inside a `@transaction`, which restores the old
+    values if the load is refused.
     """
 
     def __init__(self, paths: Paths) -> None:
@@ -42,21 +42,24 @@ class OverlappingTensors:
     def write_and_report_conflicts(
         self,
         new_values: Mapping[int, Tensor],
-        selection: Container[object],
-        mismatched_ids: set[int],
+        *,
+        being_loaded: Container[object],
+        skipped_ids: set[int],
     ) -> list[str]:
-        """Write the new values. Returns a message for each group in which one has spoiled another.
+        """Write the new values of the tensors that share memory, and then read the tensors back.
+
+        Returns a message for each group in which writing one tensor has spoiled another tensor.
 
         Args:
             new_values: The values to write, by the ids of the model's tensors.
-            selection: What is being loaded. All else must keep its values.
-            mismatched_ids: The ids of the tensors that `allow_mismatched` skips. These must keep
-                their values too.
+            being_loaded: The user's selection. Every other tensor must keep its values.
+            skipped_ids: The ids of the tensors that `allow_mismatched` skips. These tensors must
+                keep their values too.
         """
         must_keep = {
             tensor: old_value
             for tensor, old_value in self._old_values.items()
-            if tensor not in selection or id(tensor) in mismatched_ids
+            if tensor not in being_loaded or id(tensor) in skipped_ids
         }
         must_get = self._converted_for_tensors(new_values)
         for tensor, value in must_get.items():
@@ -86,39 +89,39 @@ class OverlappingTensors:
 
 
 def _any_differs(tensors: Iterable[Tensor], expected: Mapping[Tensor, Tensor]) -> bool:
-    """Whether any of the tensors has other values than `expected` has for it, if that has some."""
+    """Whether any tensor differs from its `expected` value. A tensor without one is skipped."""
     checked = [tensor for tensor in tensors if tensor in expected]
     return any(digest(tensor.detach()) != digest(expected[tensor]) for tensor in checked)
 
 
 def clone_values_aliasing_model(values: dict[str, Any], paths: Paths) -> dict[str, Any]:
-    """`values`, with a clone of each one that lies in the memory of the model's tensors.
+    """Return `values`, with a clone in place of each value that lies in the model's memory.
 
-    Loading could otherwise overwrite such a value before it is read. A value that is the very
-    tensor that it is meant for is not loaded at all, so it needs no clone.
+    Loading could otherwise overwrite such a value before it is read. The exception is a value such
+    as `model.a.weight` under its own key "a.weight". Loading skips that value, so it is not cloned.
     """
     model_tensors = tensors_by_every_name(paths)
-    to_be_copied = {
+    values_to_load = {
         name: value
         for name, value in values.items()
         if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
         if not is_same_view(value, model_tensors.get(name))
     }
-    aliasing = _find_aliasing(to_be_copied, paths)
+    aliasing = _find_aliasing(values_to_load, paths)
     return {**values, **{name: value.clone() for name, value in aliasing.items()}}
 
 
 def _find_aliasing(values: dict[str, Tensor], paths: Paths) -> dict[str, Tensor]:
-    """Those of the values that share memory with the model's tensors."""
+    """The entries of `values` that share memory with any of the model's tensors."""
+    model_tensors = tensors_by_every_name(paths).values()
+    model_ids = set(map(id, model_tensors))
     # `groups_sharing_memory` ignores an object that it is given twice. So a value that is one of
     # the model's own tensors is replaced by another object for the same memory.
-    values = {
-        name: value.detach() if value in paths.by_object else value
-        for name, value in values.items()
+    distinct_values = {
+        name: value.detach() if id(value) in model_ids else value for name, value in values.items()
     }
     aliasing_ids: set[int] = set()
-    model_tensors = tensors_by_every_name(paths).values()
-    for group in groups_sharing_memory([*model_tensors, *values.values()]):
-        if any(tensor in paths.by_object for tensor in group):
+    for group in groups_sharing_memory([*model_tensors, *distinct_values.values()]):
+        if any(id(tensor) in model_ids for tensor in group):
             aliasing_ids.update(map(id, group))
-    return {name: value for name, value in values.items() if id(value) in aliasing_ids}
+    return {name: value for name, value in distinct_values.items() if id(value) in aliasing_ids}

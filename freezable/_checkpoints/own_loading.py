@@ -28,10 +28,10 @@ class LoadOutcome(NamedTuple):
     removed_keys: set[str]
 
     def has_loaded(self, key: str) -> bool:
-        """Whether the code seems to have loaded a key that it was given for the module itself.
+        """Whether the module's loading code seems to have loaded this key of the module.
 
-        A key that it has taken out counts as loaded, unless it has also added keys. We then assume
-        that it has only renamed this one.
+        The code may take a key out of the state dict, either to load it or to rename it. We assume
+        that the key was only renamed if the code has also added keys.
         """
         was_renamed = key in self.removed_keys and bool(self.added_keys)
         return not was_renamed and key not in self.unexpected_keys
@@ -49,12 +49,13 @@ def run_loading_code(
     Args:
         module: The module.
         prefix: What its keys start with, such as "encoder.0.".
-        tensors: Its own parameters and buffers.
+        tensors: The module's own parameters and buffers.
         state: The values for the module and all below it. The module's code may edit this.
         versions: The metadata that `state_dict` has noted for each module's path.
     """
     metadata = dict(versions.get(prefix.removesuffix("."), {}))
-    # Left by `load_state_dict(assign=True)`, this would make torch replace the parameters.
+    # An earlier `load_state_dict(assign=True)` leaves this flag in the source's metadata. The flag
+    # would make torch replace the parameters, and we have to copy into them.
     metadata.pop("assign_to_params_buffers", None)
     given_keys = set(state)
     with allow_writes_to(*tensors):
@@ -107,8 +108,8 @@ class ModuleSnapshot:
         if has_extra_state(self._module):
             self._module.set_extra_state(self._extra_state)
 
-    def restore_unselected(self, selection: Selection) -> None:
-        """Put back what the module's code may have changed although the user left it out."""
+    def undo_changes_outside(self, selection: Selection) -> None:
+        """Restore the module's tensors and extra state, except those that are in `selection`."""
         for saved in self._tensors:
             if saved.tensor not in selection:
                 saved.restore()

@@ -1,9 +1,9 @@
 """Checking weights against a model, module by module.
 
-Most modules load by copying tensors, and theirs are copied only once everything has been checked.
-A module with load hooks, extra state or loading code of its own can be judged only by running
-that code, which may also rename its children's keys. It loads during the check, and is rolled
-back if the check fails.
+Most modules load by copying tensors. Their tensors are copied only once everything has been
+checked. A module with load hooks, extra state or loading code of its own can be judged only by
+running that code, which may also rename its children's keys. Such a module loads during the check,
+and is rolled back if the check fails.
 
 The *source* is what is being loaded, and a *target* is the model's tensor that a value goes into.
 An `index` is a position in `paths`, which lists the model's modules and tensors by name. While a
@@ -27,7 +27,7 @@ from .._torch.paths import ROOT, Paths
 from .._torch.private.fsdp import is_sharded
 from .._torch.private.modules import has_custom_loading
 from .._torch.tensors import HALF, is_ordinary, is_wrapper_subclass
-from .names import module_that_saves
+from .names import module_that_owns
 from .overlap import OverlappingTensors, clone_values_aliasing_model
 from .own_loading import LoadOutcome, ModuleSnapshot, run_loading_code
 from .quantised import problems_with_scales
@@ -40,8 +40,8 @@ from .values import (
 )
 
 
-def is_optional_key(name: str) -> bool:
-    """Whether a source may lack this key. Old checkpoints predate BatchNorm's counter."""
+def is_batch_norm_counter(name: str) -> bool:
+    """Whether this is the key of BatchNorm's count of batches, which old checkpoints lack."""
     return name.rpartition(".")[2] == "num_batches_tracked"
 
 
@@ -71,7 +71,8 @@ class _Node(NamedTuple):
     def loads_itself(self) -> bool:
         """Whether the module has loading code of its own, which has to run.
 
-        A lazy module's hook only sizes its parameters, which could not be rolled back.
+        A lazy module does not count. Its load hook only gives its parameters their shapes, and that
+        step could not be rolled back.
         """
         if not has_custom_loading(self.module):
             return False
@@ -89,7 +90,7 @@ class _Node(NamedTuple):
 
 
 class _Accepted(NamedTuple):
-    """A value that the source has for a target, and the key under which it has it."""
+    """A value that the source has for a target, and the key of that value."""
 
     key: str
     value: Tensor
@@ -117,8 +118,9 @@ class Plan:
         #: The modules whose hooks for after a load have to run.
         self.visited_modules: set[nn.Module] = set()
         self.loaded: list[str] = []
-        #: These two give the model's tensor or module for each key.
+        #: The model's tensor or module for each key that the source lacks.
         self.missing: dict[str, object] = {}
+        #: The target for each key that `allow_mismatched` skips.
         self.mismatched: dict[str, object] = {}
         self.unexpected: list[str] = []
         #: Sentences for the error message. The caller judges missing and unexpected keys.
@@ -130,12 +132,12 @@ class Plan:
         This writes to modules that load themselves, and to tensors that share memory. So call it
         inside a `@transaction`, which undoes those writes if the load is refused.
         """
-        # Keep the old values of the tensors that share memory, before a module writes to any.
+        # Keep the old values of the tensors that share memory, before a module can write to them.
         overlapping = OverlappingTensors(self._paths)
         self._visit_all(clone_values_aliasing_model(self._weights.values, self._paths))
         self.loaded = [name for name in self.loaded if name not in self._refused_by_module]
         self._settle_tied_keys()
-        self._write_and_check_overlapping(overlapping)
+        self._write_overlapping_to_find_conflicts(overlapping)
         self._check_scales()
 
     def _visit_all(self, values: dict[str, Any]) -> None:
@@ -153,7 +155,10 @@ class Plan:
                 stack += reversed(state_by_child.items())
 
     def _settle_tied_keys(self) -> None:
-        """Let a missing key share the fate of another name that its tensor has in the source."""
+        """Stop counting a key as missing if the source has its tensor under another, tied name.
+
+        The key counts as loaded if the other name is loaded, and as mismatched if that is skipped.
+        """
         mismatched_ids = self._mismatched_ids()
         for name, part in list(self.missing.items()):
             if id(part) in self._accepted:
@@ -166,11 +171,16 @@ class Plan:
         """The ids of the targets that keep their values, since the source has another shape."""
         return set(map(id, self.mismatched.values()))
 
-    def _write_and_check_overlapping(self, overlapping: OverlappingTensors) -> None:
-        """Note a problem where tensors that share memory would get values that disagree."""
+    def _write_overlapping_to_find_conflicts(self, overlapping: OverlappingTensors) -> None:
+        """Write the new values of the model's tensors that share memory, and read them back.
+
+        Say that two parameters are overlapping views of one buffer. Loading the second may then
+        spoil the first, or change a tensor that is not being loaded. Each such conflict is noted as
+        a problem, so the load is refused and the transaction undoes the writes.
+        """
         new_values = {target_id: accepted.value for target_id, accepted in self._accepted.items()}
         self.problems += overlapping.write_and_report_conflicts(
-            new_values, self.selection, self._mismatched_ids()
+            new_values, being_loaded=self.selection, skipped_ids=self._mismatched_ids()
         )
 
     def _check_scales(self) -> None:
@@ -181,7 +191,7 @@ class Plan:
         self.problems += problems_with_scales(in_either, set(self.loaded), self.mismatched)
 
     def _visit(self, node: _Node, state: dict[str, Any]) -> dict[int, dict[str, Any]]:
-        """Deal with one module's own keys in `state`. Returns the others, by each child's index."""
+        """Plan or load a module's own keys in `state`. Returns each child's values by its index."""
         self.visited_modules.add(node.module)
         take_library_keys(self, node.module, node.prefix, state)  # takes out a library's own keys
         if node.loads_itself():
@@ -239,14 +249,16 @@ class Plan:
     def _needs_stochastic_rounding(self, name: str, target: Tensor, value: Tensor) -> bool:
         """Whether a trained float32 value has to be rounded to fit a target in half precision.
 
-        Rounding to the nearest would lose a small update altogether. We take values for trained
-        ones only if they come from compact changes, the format that leaves out what is unchanged.
-        Under `upcast_trainable` the target will be converted to float32, so nothing is rounded.
+        Rounding to the nearest would lose a small update altogether. We assume that a value was
+        trained only if it comes from compact changes, the format that leaves out what is unchanged.
         """
+        is_trained_value = self._weights.is_compact
         loses_precision = target.dtype in HALF and value.dtype == torch.float32
-        if not (self._weights.is_compact and loses_precision and is_ordinary(value)):
+        if not (is_trained_value and loses_precision and is_ordinary(value)):
             return False
-        return not is_prepared_for_upcast(module_that_saves(name, self._paths))
+        # Under `upcast_trainable` the target will be converted to float32, so nothing is rounded.
+        will_be_upcast = is_prepared_for_upcast(module_that_owns(name, self._paths))
+        return not will_be_upcast
 
     def _record_accepted(self, name: str, target: Tensor, value: Tensor) -> None:
         """Count a key as loaded, and check that all the names of a tied target agree."""
@@ -259,11 +271,11 @@ class Plan:
         self.loaded.append(name)
 
     def _let_module_load_itself(self, node: _Node, state: dict[str, Any]) -> None:
-        """Load a module by its own code, now, and note what that did. It may edit `state`."""
+        """Run a module's own loading code now, and note the outcome. The code may edit `state`."""
         snapshot = ModuleSnapshot(node.module)
         on_rollback(snapshot.restore_all)
         misshapen_keys = self._prepare_values_for_module(node, state)
-        extra_keys = node.extra_keys_in(state)
+        extra_keys = node.extra_keys_in(state)  # listed now, as the code may take them out
         for key in extra_keys:  # the module may keep such a value, and with it a mapped file open
             state[key] = copy.deepcopy(state[key])
         try:
@@ -272,20 +284,20 @@ class Plan:
             )
         except KeyError as error:  # quantised modules take their keys for granted
             self.problems.append(f"Missing from the source: {error}, which its module needs.")
-            return
-        snapshot.restore_unselected(self.selection)
+            return  # the problem refuses the load, and the rollback then restores the whole module
+        # The code knows nothing of the selection. It sets the extra state in any case, and a hook
+        # may fill an unselected tensor from a key with another name.
+        snapshot.undo_changes_outside(self.selection)
 
-        self._note_keys_not_in_source(node, outcome)
-        if node.module in self.selection:
-            self.loaded += [key for key in extra_keys if outcome.has_loaded(key)]
-        self.unexpected += outcome.unexpected_keys
-        self._note_errors(node, outcome.errors, misshapen_keys, state)
+        self._note_keys_of_outcome(node, outcome, extra_keys)
+        self._note_errors_of_module(node, outcome.errors, misshapen_keys, state)
 
     def _prepare_values_for_module(self, node: _Node, state: dict[str, Any]) -> list[str]:
         """Check and convert the values in `state` for a module that loads itself.
 
-        A tensor that must not be loaded is given its present value. Returns the keys whose values
-        have another shape. The module judges those, as it may resize its tensor or convert them.
+        For a tensor that must not be loaded, `state` gets the tensor's present value. Returns the
+        keys whose values have another shape than their targets. Such a shape is no problem yet,
+        since the module may resize its tensor or convert the value.
         """
         misshapen_keys = []
         for name, target in node.tensors.items():
@@ -293,7 +305,7 @@ class Plan:
                 continue
             value = None
             if target in self.selection:
-                # The shape of a subclass, such as a quantised weight, is never left to the module.
+                # We check the shape ourselves only for a subclass, such as a quantised weight.
                 value = self._accept_or_note_problem(
                     name, target, state[name], check_shape=is_wrapper_subclass(target)
                 )
@@ -305,10 +317,23 @@ class Plan:
                 misshapen_keys.append(name)
         return misshapen_keys
 
-    def _note_keys_not_in_source(self, node: _Node, outcome: LoadOutcome) -> None:
-        """Note the keys that the source lacked, after a module's own code has loaded it.
+    def _note_keys_of_outcome(
+        self, node: _Node, outcome: LoadOutcome, extra_keys: list[str]
+    ) -> None:
+        """Note which keys are missing, loaded or unexpected after a module has loaded itself.
 
-        Those that the code has put into the state itself count as loaded, unless they are optional.
+        `extra_keys` are the source's keys for the module that name none of its tensors.
+        """
+        self._note_keys_not_in_source(node, outcome)
+        if node.module in self.selection:
+            self.loaded += [key for key in extra_keys if outcome.has_loaded(key)]
+        self.unexpected += outcome.unexpected_keys
+
+    def _note_keys_not_in_source(self, node: _Node, outcome: LoadOutcome) -> None:
+        """Note the keys that the source lacked, after a module's own code has loaded the module.
+
+        The code may have added such a key itself, as by renaming an old key. The key then counts as
+        loaded. Every other key that the source lacked counts as missing.
         """
         for name in outcome.missing_keys:
             part = node.tensors.get(name, node.module)  # extra state is selected with its module
@@ -318,26 +343,31 @@ class Plan:
             target = node.tensors.get(name)
             if target is None or target not in self.selection:
                 continue
-            if is_optional_key(name):  # BatchNorm has only filled in its own counter
+            if is_batch_norm_counter(name):  # BatchNorm has only filled in its own counter
                 self.missing[name] = target
             else:
                 self.loaded.append(name)
 
-    def _note_errors(
+    def _note_errors_of_module(
         self, node: _Node, errors: list[str], misshapen_keys: list[str], state: dict[str, Any]
     ) -> None:
-        """Note the errors from a module's own code. One about a misshapen key gets our wording."""
-        remaining = errors
+        """Turn the errors from a module's own loading code into problems or mismatched keys.
+
+        `misshapen_keys` had values of another shape, which the module was free to take. An error
+        that mentions such a key means that the module has refused the shape.
+        """
+        other_errors = errors
         for name in misshapen_keys:
-            about_other_keys = [error for error in remaining if name not in error]
-            if len(about_other_keys) == len(remaining):  # the module has accepted this shape
-                continue
-            remaining = about_other_keys
-            target = node.tensors[name]
-            self._refused_by_module.add(name)
-            self._accepted.pop(id(target), None)
-            self._note_wrong_shape(name, target, state[name])
-        self.problems += remaining
+            if any(name in error for error in other_errors):
+                self._withdraw_misshapen_key(name, node.tensors[name], state[name])
+                other_errors = [error for error in other_errors if name not in error]
+        self.problems += other_errors
+
+    def _withdraw_misshapen_key(self, name: str, target: Tensor, value: Tensor) -> None:
+        """Stop counting a key as loaded, since its module has refused the value's shape."""
+        self._refused_by_module.add(name)
+        self._accepted.pop(id(target), None)
+        self._note_wrong_shape(name, target, value)
 
 
 @extension_point

@@ -21,7 +21,7 @@ SCALE_NAMES: list[str] = []
 
 
 def scales_by_codes(state: Mapping[str, Any]) -> dict[str, list[str]]:
-    """For each key that holds codes, the keys that give them their meaning.
+    """For the key of each quantised weight in `state`, the keys of that weight's scales.
 
     For example, {"fc.weight": ["fc.weight_scale"]} or {"fc.weight": ["fc.weight.absmax"]}.
     """
@@ -49,7 +49,7 @@ def _codes_beside(key: str, state: Mapping[str, Any]) -> list[str]:
 
 
 def _can_be_codes(value: object) -> bool:
-    """Codes take one byte, or are packed into int32. Any other weight is not quantised."""
+    """Whether a weight has a dtype in which codes are stored: one byte, or packed into int32."""
     return isinstance(value, Tensor) and (value.itemsize == 1 or value.dtype is torch.int32)
 
 
@@ -69,7 +69,7 @@ def problems_with_scales(
     """A message for each quantised weight that would end up with scales from another checkpoint.
 
     `state` has the entries of both the model and the source. `loaded` has the keys that get new
-    values, and `mismatched` those that `allow_mismatched` skips for their shape.
+    values, and `mismatched` has the keys that `allow_mismatched` skips for their shape.
     """
     for codes, scales in scales_by_codes(state).items():
         if codes in loaded:  # new codes need all their new scales

@@ -1,8 +1,8 @@
 """Turning whatever a user has saved into a flat dict of weights under the model's own names.
 
 A source may be a module, a state dict, a training checkpoint with a state dict inside, compact
-changes, or the path of any of these but the first. The code that loads and compares sees only
-`Weights`.
+changes, or the path of a file or folder that holds such a dict. The code that loads and compares
+sees only `Weights`.
 
 *Compact changes* are a checkpoint that has only a hash of each tensor that training left unchanged.
 `paths` lists the model's modules and tensors by name.
@@ -35,11 +35,11 @@ class Weights(NamedTuple):
     values: dict[str, Any]
     #: The versions that `state_dict` notes for each module.
     metadata: dict[str, Any]
-    #: The nested entry of a checkpoint that they come from.
+    #: The nested entry of a checkpoint that the values come from.
     key: str | None = None
-    #: The file that they come from, as the user has named it.
+    #: The file that the values come from, as the user has named it.
     path: str | None = None
-    #: Whether they are compact changes, so that some of the values may be `Omitted`.
+    #: Whether the source is compact changes, so that some of the values may be `Omitted`.
     is_compact: bool = False
 
 
@@ -56,16 +56,17 @@ def in_todays_layout(values: dict[str, Any], paths: Paths) -> dict[str, Any]:
 def builders_of_unsaved_tensors(paths: Paths) -> dict[str, Callable[[], object]]:
     """By key, a function that builds each tensor which a library leaves out of its files.
 
-    transformers' integration lists those that `save_pretrained` skips, such as position tables.
+    transformers' integration lists what `save_pretrained` skips, such as position tables.
     """
     return {}
 
 
 @extension_point
 def check_not_offloaded(paths: Paths, selection: Container[object] | None = None) -> None:
-    """Refuse tensors whose values a library keeps elsewhere, among the selected or else all.
+    """Raise an error if a library keeps the values of any selected tensor outside the model.
 
-    accelerate's integration refuses those that it has offloaded.
+    Without a `selection`, every tensor is checked. accelerate's integration refuses the tensors
+    that accelerate has offloaded.
     """
 
 
@@ -103,7 +104,7 @@ def read_weights(
     """Read a source for the model that has these paths.
 
     `key` picks a nested entry of a checkpoint, and `rename` maps its names to the model's. With
-    `convert=False`, tensors keep a library's saved layout, so those of a file stay memory-mapped.
+    `convert=False`, tensors keep a library's saved layout, so a file's tensors stay memory-mapped.
     """
     check_type("key", key, str, type(None))
     translator = KeyTranslator(paths, rename)
@@ -137,9 +138,9 @@ def _weights_of_module(module: nn.Module, key: str | None, translator: KeyTransl
 
 class _Checkpoint(NamedTuple):
     contents: Mapping[Any, Any]
-    #: What to call it in messages.
+    #: What to call the checkpoint in messages.
     label: str
-    #: The file that it comes from, if any.
+    #: The file that the checkpoint comes from, if any.
     path: str | None
 
 

@@ -16,7 +16,7 @@ from .._torch.tensors import has_no_values, is_ordinary, is_wrapper_subclass
 
 
 def allow_writes_to(*targets: Tensor) -> AbstractContextManager[object]:
-    """A context in which these may be written to. Inference tensors need inference mode."""
+    """A context in which `targets` may be written to. Inference tensors need inference mode."""
     if any(target.is_inference() for target in targets):
         return torch.inference_mode()
     return nullcontext()
@@ -54,8 +54,8 @@ def why_not_copyable(target: Tensor, value: object) -> str | None:
         )
     if target.is_meta:
         return "is on the meta device in the model. Call model.to_empty(device=...) first."
-    # A wrapper is a subclass that keeps its data in other tensors, as quantised ones do. A sharded
-    # target is one too, but it counts as plain, since its value will be sharded to match it.
+    # A wrapper is a subclass that keeps its data in other tensors, as a quantised tensor does. A
+    # sharded target is a wrapper too, but counts as plain, since the value will be sharded for it.
     is_target_wrapped = is_wrapper_subclass(target) and not is_sharded(target)
     if is_target_wrapped or is_wrapper_subclass(value):
         return _why_trial_copy_fails(target, value)
@@ -79,7 +79,7 @@ def _why_plain_copy_fails(target: Tensor, value: Tensor) -> str | None:
 
 
 def _is_expanded(tensor: Tensor) -> bool:
-    """Whether several of its elements are one place in memory, as after `expand`."""
+    """Whether several of the tensor's elements are one place in memory, as after `expand`."""
     if tensor.numel() == 0:
         return False
     return any(length > 1 and stride == 0 for length, stride in zip(tensor.shape, tensor.stride()))
