@@ -181,7 +181,7 @@ def _defer_modes_after_holds(
 ) -> None:
     """Restore the mode to which each held module returns when it is unfrozen.
 
-    That may call a user's `train()`, so it waits until the lock is released.
+    Setting a mode may call a user's `train()`, so this step is deferred until the lock is released.
     """
     for name, saved in state["modules"].items():
         module = modules[name]
@@ -198,15 +198,20 @@ def _load_param(
 ) -> None:
     """Replace a parameter's freezes and `requires_grad` with the saved ones.
 
-    `saved` is its item in the state. `cells` has the saved freezes of its entries, if any.
+    `saved` is the parameter's item in the state. `cells` has the saved freezes of its single
+    entries, or is None if all the entries have the same freezes.
     """
+    # The order of these three steps matters. `set_cells` may overwrite `record.freezes`, so the
+    # model's own freezes are read before that call, and the saved freezes are assigned after it.
     freezes = _with_current_eval(saved["freezes"], record.freezes)
     set_cells(param, record, cells)
     record.freezes = tuple(
         Freeze(by=token_for(freeze), eval=freeze["eval"], was_trainable=freeze["requires_grad"])
         for freeze in freezes
     )
-    record.frozen_on_meta = param.is_meta  # these freezes count as made now, on this device
+    # A loader replaces a parameter on the meta device by a new, trainable parameter. This flag has
+    # the new parameter frozen again.
+    record.frozen_on_meta = param.is_meta
     record.set_trains_outside_blocks(param, saved["requires_grad"])
     if not saved["requires_grad"]:
         param.grad = None  # or momentum and weight decay would go on moving it
@@ -215,7 +220,7 @@ def _load_param(
 def _load_hold(hold: Hold, saved: Mapping[str, Any], token_for: _TokenFor) -> None:
     """Replace a module's claims with the saved ones.
 
-    `saved` is its item in the state, and is empty if it had none.
+    `saved` is the module's item in the state. It is empty if the state has no item for the module.
     """
     claims = _with_current_eval(saved.get("freezes", ()), hold.claims)
     hold.claims = tuple(
@@ -228,29 +233,33 @@ def _load_hold(hold: Hold, saved: Mapping[str, Any], token_for: _TokenFor) -> No
 def _with_current_eval(
     saved: Sequence[Mapping[str, Any]], current: Sequence[Freeze | Claim]
 ) -> list[Mapping[str, Any]]:
-    """Where a saved freeze has no `eval`, take that of the model's freeze at the same position.
+    """Copy the saved freezes, and fill in each missing `eval` from the model's current freezes.
 
     A user may add `eval=` to a call after an error has asked for it, and then resume from a
-    checkpoint that was saved without it. That choice must survive the load.
-
-    A claim *lapses* when its module no longer needs holding, as when the layer around a dropout
-    is unfrozen. We then set its `eval` to False. That was not the user's choice, so it is skipped.
+    checkpoint that was saved without `eval=`. The user's choice must survive the load. A saved
+    freeze is paired with the current freeze at the same position in the stack.
     """
     merged = list(saved)
-    for position, (entry, own) in enumerate(zip(saved, current)):
-        has_lapsed = isinstance(own, Claim) and own.has_lapsed
-        if entry["eval"] is None and not has_lapsed:
-            merged[position] = {**entry, "eval": own.eval}
+    for position, (saved_freeze, current_freeze) in enumerate(zip(saved, current)):
+        if saved_freeze["eval"] is None:
+            merged[position] = {**saved_freeze, "eval": _eval_chosen_by_user(current_freeze)}
     return merged
 
 
+def _eval_chosen_by_user(freeze: Freeze | Claim) -> bool | None:
+    """The `eval=` that the user passed to the call which made this freeze or claim, or None."""
+    if isinstance(freeze, Claim) and freeze.has_lapsed:
+        return None  # its `eval` is False only because the module no longer needs to be held
+    return freeze.eval
+
+
 def _read_cells(state: Mapping[str, Any], name: str, token_for: _TokenFor) -> Cells | None:
-    """The saved freezes of a parameter's entries, or None if they all have the same ones."""
+    """The saved freezes of a parameter's entries, or None if all have the same freezes."""
     saved = state["parameters"][name]
     if "entries" not in saved:
         return None
     cells = cells_from_data(saved["entries"], token_for)
-    # The parameter's own freezes must be as many as those of its least frozen entries.
+    # The parameter as a whole must have as many freezes as its least frozen entries have.
     if cells is None or cells.fewest_freezes != len(saved["freezes"]):
         raise damaged_state_error(
             f"state['parameters'][{name!r}]['entries']", "the parts of that parameter"

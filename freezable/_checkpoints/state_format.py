@@ -12,8 +12,8 @@ from .._core.record import upgrade_saved_eval
 from .._errors import FreezableError, check_type, check_version, listing
 
 VERSION = 3
-#: Lightning Fabric's wrapper keeps the model under this name, which releases up to 0.2 saved as the
-#: start of each path.
+#: Lightning Fabric's wrapper keeps the model under this name. Our releases up to 0.2 saved the name
+#: at the start of each path.
 _OLD_PREFIX = "_forward_module"
 #: The path of the module that a freeze was called on, or None if that is outside the saved model.
 _OWNER = (str, type(None))
@@ -48,7 +48,7 @@ _FORMAT: dict[Any, Any] = {
 
 
 def checked_state(state: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The state in today's format. One that is damaged or too new is refused."""
+    """Convert a freeze state to today's format. Refuse a state that is damaged or too new."""
     check_type("state", state, Mapping)
     version = state.get("version")
     if isinstance(version, int):
@@ -75,7 +75,7 @@ def damaged_state_error(where: str, expected: str) -> FreezableError:
 
 
 def _from_version_1(state: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Version 2 added "stats" to each module."""
+    """Convert a state from version 1 to version 2, which added "stats" to each module."""
     modules: Any = state.get("modules")
     is_dict = isinstance(modules, Mapping)
     if not is_dict or not all(isinstance(saved, Mapping) for saved in modules.values()):
@@ -117,24 +117,34 @@ def _check_format(value: Any, form: Any, where: str) -> None:
             raise damaged_state_error(where, "a list")
         for index, item in enumerate(value):
             _check_format(item, form[0], f"{where}[{index}]")
+    elif isinstance(form, dict) and str in form:
+        _check_dict_by_path(value, form[str], where)
     elif isinstance(form, dict):
-        _check_dict(value, form, where)
+        _check_dict_with_fixed_keys(value, form, where)
     else:
         kinds = form if isinstance(form, tuple) else (form,)
         if type(value) not in kinds:
             raise damaged_state_error(where, " or ".join(kind.__name__ for kind in kinds))
 
 
-def _check_dict(value: Any, form: dict[Any, Any], where: str) -> None:
-    """Check a dict against its form, in which a key that ends in `?` may be absent."""
-    if str in form:  # a dict by path, which may have any keys
-        if not isinstance(value, Mapping):
-            raise damaged_state_error(where, "a dict")
-        forms = dict.fromkeys(value, form[str])
-    else:
-        forms = {key.removesuffix("?"): item for key, item in form.items()}
-        required = [key for key in form if not key.endswith("?")]
-        if not isinstance(value, Mapping) or not set(required) <= set(value) <= set(forms):
-            raise damaged_state_error(where, f"a dict of {listing(required)}")
+def _check_dict_by_path(value: Any, item_form: Any, where: str) -> None:
+    """Check a dict that may have any keys, and each of whose items must have `item_form`."""
+    if not isinstance(value, Mapping):
+        raise damaged_state_error(where, "a dict")
+    for path, item in value.items():
+        _check_format(item, item_form, f"{where}[{path!r}]")
+
+
+def _check_dict_with_fixed_keys(value: Any, form: dict[str, Any], where: str) -> None:
+    """Check a dict against a form such as `{"rows?": [int]}`, where "?" marks an optional key."""
+    form_by_key = {key.removesuffix("?"): item_form for key, item_form in form.items()}
+    required = [key for key in form if not key.endswith("?")]
+    has_right_keys = (
+        isinstance(value, Mapping)
+        and all(key in value for key in required)
+        and all(key in form_by_key for key in value)
+    )
+    if not has_right_keys:
+        raise damaged_state_error(where, f"a dict of {listing(required)}")
     for key, item in value.items():
-        _check_format(item, forms[key], f"{where}[{key!r}]")
+        _check_format(item, form_by_key[key], f"{where}[{key!r}]")
