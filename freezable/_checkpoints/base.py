@@ -1,10 +1,12 @@
 """Turning compact changes back into a whole state dict.
 
 *Compact changes* are a checkpoint that stores only what differs from the *base*, which is the model
-before it trained. For each tensor that they leave out, wholly or but for some rows, they have an
-`Omitted` with a hash. Usually the model has that tensor already. If its own has another hash, the
-right one may be in a file. If it is nowhere, the load is refused, since the result would be a model
-that nobody has trained.
+before it trained. They may leave out a whole tensor, or store only some of its rows. In both cases
+they have an `Omitted` with a hash of the values that were left out.
+
+Usually the model has the omitted values already. If the model's tensor has another hash, a file may
+have the values. If no file has them, the load is refused, since the result would be a model that
+nobody has trained.
 
 A *part* is a tensor or a module of the model.
 """
@@ -28,7 +30,7 @@ from .values import is_same_view
 
 
 class _Verdicts(NamedTuple):
-    """The names whose omitted values are nowhere to be found, by what becomes of them."""
+    """The names whose omitted values neither the model nor a file has, as allowed or refused."""
 
     other_values_allowed: list[str]
     other_shape_allowed: list[str]
@@ -38,8 +40,8 @@ class _Verdicts(NamedTuple):
 class BaseComparison:
     """Compares a model with the base on which some compact changes were saved.
 
-    Making one hashes the model's tensors, and reads from files those that differ from the base.
-    Nothing is written to the model until `with_omitted_filled_in` is called.
+    The constructor hashes the model's tensors. Where a tensor differs from the base, it reads the
+    base's values from a file. Only `with_omitted_filled_in` may write to the model.
 
     Args:
         paths: The model's paths, with its buffers.
@@ -169,35 +171,50 @@ class BaseComparison:
     def with_omitted_filled_in(self, *, in_place: bool) -> dict[str, Any]:
         """The changes as a whole state dict, in which a value has replaced each `Omitted`.
 
-        With `in_place`, stored rows may be written straight into the model's tensor, which avoids
-        copying it. The caller must then be in a transaction, so that an error undoes the write.
+        Args:
+            in_place: Whether stored rows may be written straight into the model's tensor,
+                which avoids copying that tensor. The caller must then be in a transaction, so that
+                an error undoes the write.
         """
-        with_rows = self._patch_all(in_place=in_place)
+        patched = self._patch_all(in_place=in_place)
         state = dict(self._changes)
         for name, omitted in self._changes.items():
-            if name in with_rows:
-                state[name] = with_rows[name]
+            if name in patched:
+                state[name] = patched[name]
             elif isinstance(omitted, Omitted):
                 state[name] = self._value_to_load(name, omitted)
         return state
 
     def _value_to_load(self, name: str, omitted: Omitted) -> Any:
-        """What to load for an omitted name that has no rows to be written into it."""
+        """What to load for an omitted name that has no stored rows to be written."""
         if name not in self._model_state:  # the key will be reported as unexpected
             return torch.empty(omitted.shape or (), dtype=omitted.dtype, device="meta")
         if name in self.fetched:
-            # Left in float32, it would be taken for a trained value and rounded stochastically.
-            # The base's values should round to the nearest, as in an ordinary load.
-            return cast_if_float(self.fetched[name], self._model_state[name].dtype)
+            return self._fetched_rounded_to_nearest(name)
+        return self._value_that_loads_nothing(name)
+
+    def _fetched_rounded_to_nearest(self, name: str) -> Any:
+        """The base's value from a file, in the dtype that the model has for `name`.
+
+        `load_weights` assumes that every float32 value in compact changes has trained, and rounds
+        it stochastically for a model in half precision. The base's values have not trained, so they
+        are rounded to the nearest beforehand, as an ordinary load would round them.
+        """
+        return cast_if_float(self.fetched[name], self._model_state[name].dtype)
+
+    def _value_that_loads_nothing(self, name: str) -> Any:
+        """The model's present value for `name`, so that loading it leaves the model as it is.
+
+        `load_weights` skips the copy of a value that is the target's own memory. For a subclass,
+        such as a quantised weight, it can tell that only if it is given the very same object.
+        """
         part = self._part_for(name)
         if isinstance(part, Tensor) and is_wrapper_subclass(part):
-            # `load_weights` skips a copy where `is_same_view(target, value)`. For a subclass, such
-            # as a quantised weight, that is true only of the very same object.
             return part
         return self._model_state[name]
 
     def _patch_all(self, *, in_place: bool) -> dict[str, Tensor]:
-        """For each name that has stored rows, the base's tensor with those written into it."""
+        """Write the stored rows into the base's tensors or into copies. Returns them by name."""
         if not self.names_with_stored_rows:
             return {}
         groups = groups_sharing_memory(self._paths.tensors().values())
@@ -207,45 +224,68 @@ class BaseComparison:
         for name, omitted in self._changes.items():
             if name not in self.names_with_stored_rows:
                 continue
-            part = self._part_for(name)
-            key = omitted, id(part)
+            key = omitted, id(self._part_for(name))
             if key not in done:
-                may_overwrite = in_place and part not in sharing_memory
-                done[key] = self._patch(name, omitted, may_overwrite=may_overwrite)
+                if in_place and self._can_patch_in_place(name, omitted, sharing_memory):
+                    done[key] = _patch_in_place(self._base_value(name), omitted)
+                else:
+                    done[key] = _patched_copy(self._base_value(name), omitted)
             by_name[name] = done[key]
         return by_name
 
-    def _patch(self, name: str, omitted: Omitted, *, may_overwrite: bool) -> Tensor:
-        """Write the stored rows into the base's tensor for `name` or into a copy. Returns that."""
-        rows, row_values = omitted.stored_rows, omitted.stored_values
-        assert rows is not None
-        assert row_values is not None
-        base_value: Tensor = self.fetched.get(name, self._model_state[name])
-        if (
-            may_overwrite
-            and base_value.dtype == row_values.dtype
-            and is_same_view(base_value, self._part_for(name))
-            and self._tied_names_agree(name, omitted)
-        ):
-            old_row_values = take_rows(base_value, rows)
-            on_rollback(put_rows, base_value, rows, old_row_values)
-            put_rows(base_value, rows, row_values)
-            return base_value
+    def _base_value(self, name: str) -> Tensor:
+        """The tensor that has the omitted values: from a file, or else the model's own."""
+        value: Tensor = self.fetched.get(name, self._model_state[name])
+        return value
 
-        dtype = _exact_common_dtype(base_value.dtype, row_values.dtype)
-        copy: Tensor = gather_if_sharded(base_value).to(dtype, copy=True)
-        put_rows(copy, rows, row_values)
-        return copy
+    def _can_patch_in_place(self, name: str, omitted: Omitted, sharing_memory: set[Any]) -> bool:
+        """Whether the stored rows may be written straight into the model's tensor for `name`.
+
+        `sharing_memory` has the model's tensors that overlap with another of its tensors.
+        """
+        part, base_value = self._part_for(name), self._base_value(name)
+        if part in sharing_memory:  # the write might change the other tensor too
+            return False
+        if base_value.dtype != omitted.dtype:  # the load has to decide how the rows are rounded
+            return False
+        is_models_own_tensor = is_same_view(base_value, part)
+        return is_models_own_tensor and self._tied_names_agree(name, omitted)
 
     def _tied_names_agree(self, name: str, omitted: Omitted) -> bool:
-        """Whether the changes have no other entry for any name that the model ties to this one."""
+        """Whether the changes have no entry but `omitted` for the names that are tied to `name`.
+
+        The model may tie two tensors that were separate when the changes were saved. The load then
+        has to compare their two values, so neither value may be written to the model beforehand.
+        """
         tied_names = self._paths.names_of(self._part_for(name))
         entries = [self._changes[tied] for tied in tied_names if tied in self._changes]
         return all(entry is omitted for entry in entries)
 
 
+def _patch_in_place(tensor: Tensor, omitted: Omitted) -> Tensor:
+    """Write the stored rows into the model's `tensor`, and return it. A rollback undoes this."""
+    rows, row_values = omitted.stored_rows, omitted.stored_values
+    assert rows is not None
+    assert row_values is not None
+    old_row_values = take_rows(tensor, rows)
+    on_rollback(put_rows, tensor, rows, old_row_values)
+    put_rows(tensor, rows, row_values)
+    return tensor
+
+
+def _patched_copy(base_value: Tensor, omitted: Omitted) -> Tensor:
+    """A copy of `base_value` that has the stored rows, in a dtype that rounds no value."""
+    rows, row_values = omitted.stored_rows, omitted.stored_values
+    assert rows is not None
+    assert row_values is not None
+    dtype = _exact_common_dtype(base_value.dtype, row_values.dtype)
+    copy: Tensor = gather_if_sharded(base_value).to(dtype, copy=True)
+    put_rows(copy, rows, row_values)
+    return copy
+
+
 def _exact_common_dtype(first: torch.dtype, second: torch.dtype) -> torch.dtype:
-    """The dtype that both have, or else a float dtype that holds floats of either exactly."""
+    """The dtype itself if the two are equal, or else a float dtype that holds both exactly."""
     if first == second:
         return first
     return torch.float64 if torch.float64 in (first, second) else torch.float32

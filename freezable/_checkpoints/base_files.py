@@ -1,8 +1,8 @@
 """Finding a model's tensors in the files that it came from.
 
-A pretrained file seldom has the names of the model that trains: that may have it as `backbone`, or
-have adapters around its layers. So names only suggest where to look. A tensor counts as found once
-its values have been compared, and a wrong suggestion costs nothing but time.
+A pretrained file seldom has the names of the model that trains. That model may keep the pretrained
+part under `backbone`, or have adapters around its layers. So names only suggest where to look. A
+tensor counts as found once its values have been compared, and a wrong suggestion costs only time.
 
 Here a *base* is such a file, or its folder. `paths` lists the model's modules and tensors by name.
 """
@@ -22,7 +22,7 @@ from .._torch.tensors import has_no_values
 from .compact import manifest_hash
 from .files import weights_file_at
 from .names import strip_all_wrappers
-from .rows import can_compare_by_rows, differ_only_in_rows
+from .rows import can_compare_by_rows, common_rows_match_except
 from .source import read_weights
 
 
@@ -30,7 +30,7 @@ from .source import read_weights
 def pretrained_files(paths: Paths) -> list[Path]:
     """The files or folders on this machine that a library may have built the model from.
 
-    transformers' integration lists those that `from_pretrained` may have read.
+    transformers' integration lists the places that `from_pretrained` may have read.
     """
     return []
 
@@ -54,10 +54,10 @@ def converted_tensors(values: Mapping[str, Any], paths: Paths) -> Iterable[tuple
 
 
 def candidates_in(base: Path, paths: Paths, keys: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
-    """Pair each of the model's `keys` with the tensors in `base` that may be the same one.
+    """Pair each of the model's `keys` with every tensor in `base` that has a similar name.
 
-    Their names must be equal, apart from a prefix that only one of them has. A base that cannot be
-    read gives no pairs.
+    The key and the saved name must be equal, apart from a prefix that only one of them has. A base
+    that cannot be read gives no pairs.
     """
     index = _KeyIndex(keys)
     for saved_name, value in _tensors_in(base, paths):
@@ -81,7 +81,10 @@ class _KeyIndex:
                 self._by_ending.setdefault(ending, []).append(key)
 
     def keys_like(self, saved_name: str) -> list[str]:
-        """First the keys that end in the saved name, and then those that the saved name ends in."""
+        """The model's keys that add a prefix to the saved name or equal it, then the shorter keys.
+
+        For the saved "bert.fc.bias", these may be "backbone.bert.fc.bias" and then "fc.bias".
+        """
         name = key_without_adapter_wrappers(strip_all_wrappers(saved_name))
         keys = list(self._by_ending.get(name, ()))
         for shorter_name in _endings(name)[1:]:
@@ -92,7 +95,7 @@ class _KeyIndex:
 def _tensors_in(base: Path, paths: Paths) -> Iterator[tuple[str, Any]]:
     """A base's values as they are saved, and then as a library would convert them.
 
-    An error in reading just ends them, and the tensors that are left count as not found.
+    An error in reading ends the iteration silently, so the remaining tensors count as not found.
     """
     with contextlib.suppress(FreezableError):
         values = read_weights(base, paths, convert=False).values
@@ -101,36 +104,44 @@ def _tensors_in(base: Path, paths: Paths) -> Iterator[tuple[str, Any]]:
 
 
 def _endings(name: str) -> list[str]:
-    """For "a.b.c", that is "a.b.c", "b.c" and "c"."""
+    """A name with ever more leading parts dropped: "a.b.c", "b.c" and "c" for "a.b.c"."""
     parts = name.split(".")
     return [".".join(parts[start:]) for start in range(len(parts))]
 
 
 @dataclass(frozen=True)
 class Omittable:
-    """An unchanged tensor, which a checkpoint may leave out, whole or but for some rows."""
+    """A tensor that a checkpoint may leave out, apart from any rows that it has to store."""
 
-    #: The model's keys for it. A tied tensor has several.
+    #: The model's keys for the tensor. A tied tensor has several.
     keys: list[str]
     value: Tensor
     #: The rows that the checkpoint has to store, or None if it may leave out the whole tensor.
     rows_to_store: list[int] | None
-    #: The manifest's hash of what may be left out.
-    hash: str
+    #: The hash of the tensor without `rows_to_store`, as the checkpoint's manifest lists it.
+    omitted_hash: str
 
     @property
     def identity(self) -> tuple[str, str]:
-        """The first key and the hash. The key matters, since a load looks for values by name."""
-        return self.keys[0], self.hash
+        """What a search result is remembered by: the tensor's first key and its hash.
+
+        The hash alone is not enough, since a load looks for the values in the base by their name.
+        """
+        return self.keys[0], self.omitted_hash
+
+    def limited_to_rows_in(self, match: "BaseMatch") -> "Omittable":
+        """A copy that leaves out only the rows that a base has, and stores all other rows."""
+        return replace(self, rows_to_store=match.rows_to_store, omitted_hash=match.omitted_hash)
 
 
 class BaseMatch(NamedTuple):
-    """How much of a tensor a base has. It does not keep the tensor alive."""
+    """How much of a tensor a base has. Unlike an `Omittable`, it does not keep the tensor alive."""
 
     file_name: str
-    #: As in `Omittable`, but with any rows that the file lacks among those to store.
+    #: The rows that a checkpoint has to store, which include any rows that the file lacks.
     rows_to_store: list[int] | None
-    hash: str
+    #: The hash of the tensor without `rows_to_store`.
+    omitted_hash: str
 
 
 class BaseFiles:
@@ -146,22 +157,22 @@ class BaseFiles:
     def any_exists(self) -> bool:
         return any(base.exists() for base in self._bases)
 
-    def search_and_remember(self, tensors: Iterable[Omittable], paths: Paths) -> None:
+    def search_and_remember(self, omittables: Iterable[Omittable], paths: Paths) -> None:
         """Search the files for these tensors, and keep the results for `remembered_match`.
 
         A tensor that was searched for before is skipped, unless the files have changed since.
         """
         self._forget_if_files_changed()
-        new = [tensor for tensor in tensors if tensor.identity not in self._searched]
+        new = [omittable for omittable in omittables if omittable.identity not in self._searched]
         for base in self._bases:
-            unmatched = [tensor for tensor in new if tensor.identity not in self._matches]
+            unmatched = [omittable for omittable in new if omittable.identity not in self._matches]
             if unmatched:
                 self._matches.update(_find_matches(base, paths, unmatched))
-        self._searched.update(tensor.identity for tensor in new)
+        self._searched.update(omittable.identity for omittable in new)
 
-    def remembered_match(self, tensor: Omittable) -> BaseMatch | None:
+    def remembered_match(self, omittable: Omittable) -> BaseMatch | None:
         """Where `search_and_remember` has found this tensor, or None if it has not."""
-        return self._matches.get(tensor.identity)
+        return self._matches.get(omittable.identity)
 
     def _forget_if_files_changed(self) -> None:
         stamps = [_modification_stamp(base) for base in self._bases]
@@ -172,50 +183,61 @@ class BaseFiles:
 
 
 def _find_matches(
-    base: Path, paths: Paths, tensors: list[Omittable]
+    base: Path, paths: Paths, omittables: list[Omittable]
 ) -> dict[tuple[str, str], BaseMatch]:
-    """Those of the tensors that this base has, by `Omittable.identity`."""
-    by_key = {key: tensor for tensor in tensors for key in tensor.keys}
+    """Search one base for these tensors. Returns the matches by `Omittable.identity`."""
+    by_key = {key: omittable for omittable in omittables for key in omittable.keys}
     found: dict[tuple[str, str], Omittable] = {}
-    for key, candidate in candidates_in(base, paths, by_key):
-        tensor = by_key[key]
-        if tensor.identity not in found:
-            narrowed = _narrowed_to_file(tensor, candidate)
-            if narrowed is not None:
-                found[tensor.identity] = narrowed
-        del candidate  # it may have been built by conversion, so free it before the next one is
+    for key, saved in candidates_in(base, paths, by_key):
+        omittable = by_key[key]
+        if omittable.identity not in found:
+            in_base = _omittable_given(omittable, saved)
+            if in_base is not None:
+                found[omittable.identity] = in_base
+        del saved  # a conversion may have built this tensor, so free it before the next is built
     if not found:
         return {}
     file_name = weights_file_at(base).name
     return {
-        identity: BaseMatch(file_name, narrowed.rows_to_store, narrowed.hash)
-        for identity, narrowed in found.items()
+        identity: BaseMatch(file_name, in_base.rows_to_store, in_base.omitted_hash)
+        for identity, in_base in found.items()
     }
 
 
-def _narrowed_to_file(tensor: Omittable, in_file: Tensor) -> Omittable | None:
-    """What may be left out of `tensor` because a file has `in_file`, or None if nothing may.
+def _omittable_given(omittable: Omittable, saved: Tensor) -> Omittable | None:
+    """Work out how much of a tensor a checkpoint can leave to `saved`, a tensor in a base.
 
-    If a table has grown since the file was saved, its new rows join those that have to be stored.
+    Returns None if `saved` has other values, or has too few of the tensor's rows.
     """
-    value = tensor.value
-    if not can_compare_by_rows(in_file, value):  # as with scalars, which are compared by hash
-        is_same = (
-            in_file.shape == value.shape
-            and manifest_hash(in_file, dtype=value.dtype) == tensor.hash
-        )
-        return tensor if is_same else None
+    if not can_compare_by_rows(saved, omittable.value):  # as with scalars
+        return omittable if _is_same_by_hash(omittable, saved) else None
+    if not common_rows_match_except(saved, omittable.value, set(omittable.rows_to_store or ())):
+        return None
+    return _with_new_rows_stored(omittable, num_saved_rows=len(saved))
 
-    stored_anyway = set(tensor.rows_to_store or ())
-    if not differ_only_in_rows(in_file, value, stored_anyway):
+
+def _is_same_by_hash(omittable: Omittable, saved: Tensor) -> bool:
+    """Whether `saved` has the tensor's shape and hash, once it is in the tensor's dtype."""
+    if saved.shape != omittable.value.shape:
+        return False
+    return manifest_hash(saved, dtype=omittable.value.dtype) == omittable.omitted_hash
+
+
+def _with_new_rows_stored(omittable: Omittable, num_saved_rows: int) -> Omittable | None:
+    """Add to `rows_to_store` the rows that a table has gained since the base was saved.
+
+    An embedding table gains rows when tokens are added. Returns None if the new rows outnumber the
+    saved rows, as they are then too many to repeat in each checkpoint.
+    """
+    stored_anyway = set(omittable.rows_to_store or ())
+    new_rows = set(range(num_saved_rows, len(omittable.value))) - stored_anyway
+    if not new_rows:
+        return omittable
+    if len(new_rows) > num_saved_rows:
         return None
-    rows_beyond_file = set(range(len(in_file), len(value))) - stored_anyway
-    if not rows_beyond_file:
-        return tensor
-    if len(rows_beyond_file) > len(in_file):  # too many to repeat in each checkpoint
-        return None
-    rows = sorted(stored_anyway | rows_beyond_file)
-    return replace(tensor, rows_to_store=rows, hash=manifest_hash(value, except_rows=rows))
+    rows = sorted(stored_anyway | new_rows)
+    omitted_hash = manifest_hash(omittable.value, except_rows=rows)
+    return replace(omittable, rows_to_store=rows, omitted_hash=omitted_hash)
 
 
 def _modification_stamp(base: Path) -> object:

@@ -124,8 +124,10 @@ class _Entry(NamedTuple):
     #: A tied tensor has several keys.
     keys: list[str]
     value: Any
-    #: What the base has under those keys: values, or digests if it is a fingerprint.
-    in_base: list[Any]
+    #: The values that the base has under `keys`. A fingerprint has none.
+    base_values: list[Any]
+    #: The digests that the base has under `keys`. Only a fingerprint has any.
+    base_digests: list[str]
     #: The digest of `value` if the base is a fingerprint, and otherwise None.
     digest: str | None
 
@@ -148,15 +150,20 @@ def _entries_beside_base(state: Mapping[str, Any], paths: Paths, base: Source) -
     for keys in _group_tied_keys(state, paths):
         value = state[keys[0]]
         in_base = [base_state[key] for key in keys if key in base_state]
-        value_digest = digest(gather_if_sharded(value)) if is_fingerprint else None
-        entries.append(_Entry(keys, value, in_base, value_digest))
+        if is_fingerprint:
+            own_digest = digest(gather_if_sharded(value))
+            entry = _Entry(keys, value, base_values=[], base_digests=in_base, digest=own_digest)
+        else:
+            entry = _Entry(keys, value, base_values=in_base, base_digests=[], digest=None)
+        entries.append(entry)
     return entries
 
 
 def _with_unsaved_tensors(base_state: Mapping[str, Any], paths: Paths) -> dict[str, Any]:
-    """The base's values, and those that a library computes anew in place of saving them.
+    """Add to the base's values the tensors that a library computes anew and never saves.
 
-    A table of sinusoidal positions may be in no pretrained file. It must not count as new.
+    A table of sinusoidal positions, say, may be in no pretrained file. Without its values in the
+    base, the table would count as new and would be saved with every set of changes.
     """
     builders = builders_of_unsaved_tensors(paths)
     rebuilt = {name: build() for name, build in builders.items() if name not in base_state}
@@ -166,10 +173,10 @@ def _with_unsaved_tensors(base_state: Mapping[str, Any], paths: Paths) -> dict[s
 def _has_changed(entry: _Entry) -> bool:
     """Whether the base has none of the entry's keys, or has another value under any of them."""
     if entry.digest is not None:
-        matches = [old_digest == entry.digest for old_digest in entry.in_base]
+        matches = [old_digest == entry.digest for old_digest in entry.base_digests]
     else:
         value = gather_if_sharded(entry.value)
-        matches = [_is_same_once_loaded(old_value, value) for old_value in entry.in_base]
+        matches = [_is_same_once_loaded(old_value, value) for old_value in entry.base_values]
     return not matches or not all(matches)
 
 
@@ -179,21 +186,28 @@ def _with_codes_and_scales(
     """The changed keys, and the keys of quantised weights that have to be saved with them.
 
     A quantised weight is stored as *codes*, small numbers that mean nothing without their scales.
-    `scales_of` has the keys of those scales for each key of codes. Changed codes need all their
-    scales. A changed scale can be loaded alone only if it is a parameter or a buffer.
+    `scales_of` has the keys of those scales for each key of codes. If the codes have changed, all
+    their scales are saved too. The same happens if a scale has changed that cannot load alone.
     """
     to_save = set(changed)
     for codes, scales in scales_of.items():
-        scales_needing_codes = [scale for scale in scales if scale not in paths.by_name]
+        scales_needing_codes = [scale for scale in scales if not _can_load_alone(scale, paths)]
         if codes in to_save or any(scale in to_save for scale in scales_needing_codes):
             to_save.update([codes, *scales])
     return to_save
 
 
+def _can_load_alone(scale_key: str, paths: Paths) -> bool:
+    """Whether a scale can be loaded without its codes, because it is a parameter or a buffer."""
+    return scale_key in paths.by_name
+
+
 def _compact_changes(
     entries: list[_Entry], changed: set[str], scales_of: Mapping[str, list[str]]
 ) -> dict[str, Tensor]:
-    """Leave out each entry that has no `changed` key. Store the others, by rows where that pays.
+    """Store the entries that have a `changed` key, and only a hash of each other entry.
+
+    If few rows of a tensor differ from the base's values, only those rows are stored.
 
     `scales_of` has the keys of quantised weights and of their scales, which are stored only whole.
     """
@@ -201,11 +215,12 @@ def _compact_changes(
     writer = CompactWriter()
     for entry in entries:
         value = gather_if_sharded(entry.value)
-        old_value = gather_if_sharded(entry.in_base[0]) if entry.in_base else None
+        old_value = gather_if_sharded(entry.base_values[0]) if entry.base_values else None
         if changed.isdisjoint(entry.keys):
             writer.omit(entry.keys, value, known_hash=entry.digest)
             continue
-        rows = None if entry.keys[0] in quantised else rows_worth_storing_alone(old_value, value)
+        may_store_rows = old_value is not None and entry.keys[0] not in quantised
+        rows = rows_worth_storing_alone(old_value, value) if may_store_rows else None
         if rows is None:
             writer.store(entry.keys, _copy_for_saving(value))
         else:
@@ -290,7 +305,7 @@ def _copy_for_saving(value: Any) -> Any:
 def _is_same_once_loaded(old: Any, new: Any) -> bool:
     """Whether `old` has the bits of `new`, once `load_weights` has converted it."""
     old = gather_if_sharded(old)
-    if can_compare_by_rows(old, new):  # which avoids converting a large table at once
+    if can_compare_by_rows(old, new):  # going by rows avoids converting a large table at once
         return have_equal_rows(old, new)
     # The rest, such as scalars, quantised weights and extra state, are compared by digest.
     if _is_float_tensor(old) and _is_float_tensor(new) and not is_wrapper_subclass(old):

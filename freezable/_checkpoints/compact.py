@@ -24,7 +24,7 @@ missing keys. It is ignored here.
 
 import json
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -37,14 +37,15 @@ from .._torch.tensors import is_ordinary
 from .rows import cast_if_float, hash_of_other_rows, take_rows
 from .shared import is_shared_name
 
-#: `load_state_dict` reports this key as unexpected, so the key itself says what to do.
+#: The key of the manifest. It is worded as advice, since a user who passes compact changes to
+#: `load_state_dict` sees this key in the error about unexpected keys.
 MANIFEST = "freezable:read_with_load_weights"
-#: The versions of the format. The first is written where it suffices, for older releases to read.
+#: The versions of the format. Version 1 is written where it suffices, for older releases to read.
 VERSION_WITHOUT_FILE_NAMES = 1
 VERSION_WITH_FILE_NAMES = 2
 _ROWS_SUFFIX = ":rows"
 _HASH_LENGTH = 16
-#: In bytes, once decompressed. A damaged file must not be able to fill the memory.
+#: The most bytes that are decompressed, so that a damaged file cannot fill the memory.
 _LARGEST_MANIFEST = 1 << 30
 
 
@@ -68,7 +69,7 @@ class Location(NamedTuple):
         return {field: name for field, name in fields.items() if name is not None}
 
 
-#: For values that only the model which loads the changes can supply.
+#: The location of omitted values that no file holds. The model that loads them must have them.
 IN_NO_FILE = Location()
 
 
@@ -97,7 +98,7 @@ class CompactWriter:
         self._stored[names[0]] = value
         if is_ordinary(value):
             self._add_to_manifest(names, value, stored=manifest_hash(value))
-        else:  # no hash, as it may come back from a file in another form that means the same
+        else:  # store no hash, as a file may give the value back in another, equivalent form
             self._add_to_manifest(names, value)
 
     def store_rows(
@@ -109,7 +110,7 @@ class CompactWriter:
         known_hash: str | None = None,
         location: Location = IN_NO_FILE,
     ) -> None:
-        """Store these rows, and leave out the others. `known_hash` is the hash of the others."""
+        """Store only these rows of a tensor. `known_hash` is the hash of the rows left out."""
         row_values = take_rows(value, rows)
         self._stored[names[0] + _ROWS_SUFFIX] = row_values
         omitted_hash = (known_hash or manifest_hash(value, except_rows=rows))[:_HASH_LENGTH]
@@ -142,7 +143,7 @@ class Omitted:
 
     #: The hash of what was left out.
     hash: str
-    #: Those of the whole tensor. They are None for extra state that is no tensor.
+    #: The dtype and shape of the whole tensor. They are None for extra state that is no tensor.
     dtype: torch.dtype | None
     shape: tuple[int, ...] | None
     #: The numbers of the rows that are stored, if any, and their values.
@@ -158,25 +159,41 @@ class Omitted:
 
 
 def unpack(state: Mapping[str, Any], label: str) -> dict[str, Any]:
-    """Each name with its value, or with an `Omitted`. `label` names the source in errors."""
+    """Decode compact changes into a dict that has each name with its value, or with an `Omitted`.
+
+    `label` names the source in errors.
+    """
     unread = dict(state)
     values: dict[str, Any] = {}
     try:
         for entry in _read_manifest(unread.pop(MANIFEST), label):
             names = _checked_names(entry)
-            values.update(dict.fromkeys(names, _take_entry(entry, unread)))
-    except FreezableError:  # it is a ValueError too, but has its own message
+            value = _pop_entry(entry, unread)
+            values.update(dict.fromkeys(names, value))
+    except FreezableError:  # this error is a ValueError too, but has to keep its own message
         raise
     except (ValueError, TypeError, LookupError, RecursionError, zlib.error) as error:
         raise FreezableError(
             f"{label} holds compact changes that are damaged, or were edited ({error}). Save or "
             "download them again, and store the dict as it is, without casting or filtering it."
         ) from error
-    for key, value in unread.items():  # what the manifest does not account for
-        is_placeholder = key in values and isinstance(value, str)
-        if not is_placeholder:
-            values[key] = value
-    return values
+    return {**values, **_added_after_saving(unread, names_in_manifest=values.keys())}
+
+
+def _added_after_saving(
+    unread: dict[str, Any], names_in_manifest: Container[str]
+) -> dict[str, Any]:
+    """The items that were put into compact changes beside those that the manifest describes.
+
+    Such an item is loaded like any other, even in the place of an omitted value. The exception is a
+    string under a name that the manifest lists. That string is only a placeholder, which makes a
+    loader fail that would otherwise skip the omitted tensor without a word.
+    """
+    return {
+        key: value
+        for key, value in unread.items()
+        if not (key in names_in_manifest and isinstance(value, str))
+    }
 
 
 def is_compact_with_file_names(state: Any) -> bool:
@@ -186,7 +203,7 @@ def is_compact_with_file_names(state: Any) -> bool:
     manifest = state.get(MANIFEST)
     if not isinstance(manifest, Tensor):
         return False
-    version_byte = manifest.flatten()[:1].tolist()  # empty if the manifest is
+    version_byte = manifest.flatten()[:1].tolist()  # a slice, as a damaged manifest may be empty
     return version_byte == [VERSION_WITH_FILE_NAMES]
 
 
@@ -213,15 +230,18 @@ def _checked_names(entry: dict[str, Any]) -> list[str]:
     return names
 
 
-def _take_entry(entry: dict[str, Any], unread: dict[str, Any]) -> object:
-    """The value or the `Omitted` that an entry stands for. What it stores leaves `unread`."""
+def _pop_entry(entry: dict[str, Any], unread: dict[str, Any]) -> object:
+    """Return the value or the `Omitted` that an entry of the manifest stands for.
+
+    If the entry has a stored value or stored rows, they are taken out of `unread`.
+    """
     name = entry["names"][0]
     has_stored_rows = entry.get("rows") is not None
     stored_key = name + _ROWS_SUFFIX if has_stored_rows else name
     if "omitted" not in entry:
-        return _take_stored(stored_key, entry, unread)
+        return _pop_stored(stored_key, entry, unread)
     if has_stored_rows:
-        return _omitted_tensor(entry, stored_values=_take_stored(stored_key, entry, unread))
+        return _omitted_tensor(entry, stored_values=_pop_stored(stored_key, entry, unread))
     if "dtype" in entry:
         return _omitted_tensor(entry, stored_values=None)
     return Omitted(entry["omitted"], dtype=None, shape=None)  # a module's extra state
@@ -251,7 +271,7 @@ def _omitted_tensor(entry: dict[str, Any], stored_values: Tensor | None) -> Omit
     )
 
 
-def _take_stored(key: str, entry: dict[str, Any], unread: dict[str, Any]) -> Any:
+def _pop_stored(key: str, entry: dict[str, Any], unread: dict[str, Any]) -> Any:
     """Take a value out of `unread`, and check it against the hash in its entry."""
     if key not in unread:
         raise ValueError(f"{key!r} is missing")

@@ -23,7 +23,10 @@ from .shared import Folder, LocalFolder, read_shared
 
 
 def folders_beside(checkpoint: str | os.PathLike[str]) -> list[Folder]:
-    """The checkpoint's own folder, and the one above, since a checkpoint may be a folder itself."""
+    """The folders that may hold a checkpoint's shared files: its own folder and the parent folder.
+
+    The parent is needed for a checkpoint that is a folder itself, such as "run/checkpoint-500".
+    """
     path = Path(os.path.abspath(os.path.expanduser(checkpoint)))
     folders: list[Folder] = []
     for place in (path, path.resolve()):  # a link may lead to the run's folder
@@ -43,13 +46,13 @@ class Fetcher:
         self._paths = paths
         self._folders = list(dict.fromkeys(folders))
         self._bases = list(dict.fromkeys([*bases, *pretrained_files(paths)]))
-        #: For each shared file that was found, what to say of it if it lacks a tensor.
+        #: By name, why a shared file that exists has not supplied all the tensors wanted from it.
         self._faults: dict[str, str] = {}
 
     def fetch(self, wanted: Mapping[str, Omitted]) -> dict[Omitted, Tensor]:
         """The tensors that the files have for `wanted`, whose keys are the model's.
 
-        If the checkpoint stores some rows of a tensor itself, the caller must still write those in.
+        If the checkpoint stores some rows of a tensor itself, the caller must still write them in.
         """
         found = self._fetch_from_shared_files(wanted.values())
         left_to_base = {
@@ -93,7 +96,7 @@ class Fetcher:
     def _fetch_from_shared_file(
         self, folder: Folder, name: str, entries: set[Omitted]
     ) -> dict[Omitted, Tensor]:
-        """Those of the entries that the shared file of this name in this folder has."""
+        """Read the tensors for `entries` from one shared file, and note a fault if it lacks any."""
         if not folder.has(name):
             return {}
         try:
@@ -101,8 +104,6 @@ class Fetcher:
         except FreezableError as error:
             self._faults[name] = str(error)
             return {}
-        # Noted in advance. It is shown only if a tensor turns out not to be there.
-        self._faults[name] = f"The one in '{folder}' has other values."
         found: dict[Omitted, Tensor] = {}
         for omitted in entries:
             if omitted.hash not in tensors:
@@ -110,10 +111,12 @@ class Fetcher:
             value = _verified(tensors[omitted.hash], omitted)
             if value is not None:
                 found[omitted] = value
+        if not entries.issubset(found):
+            self._faults[name] = f"The one in '{folder}' has other values."
         return found
 
     def remedy_for_file(self, omitted: Omitted) -> str | None:
-        """What to tell the user if `fetch` has not found this, or None if no file ever held it."""
+        """Advice about a tensor that `fetch` has not found, or None if no file ever held it."""
         if omitted.shared_file is not None:
             return self._remedy_for_shared_file(omitted.shared_file)
         if omitted.base_file is not None:
@@ -158,7 +161,7 @@ def _verified(candidate: Tensor, omitted: Omitted) -> Tensor | None:
 
 
 def _cut_or_padded(table: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """A copy with as many rows as `shape` has. Those that the table lacks are zero."""
+    """A copy of the table with as many rows as `shape` has. Any added rows are zero."""
     kept_rows = table[: shape[0]]
     result = kept_rows.new_zeros(shape)
     result[: len(kept_rows)] = kept_rows

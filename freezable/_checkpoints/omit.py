@@ -1,8 +1,9 @@
 """A trainer's checkpoints under `omit=`, which leave out only what a file holds.
 
-A selected tensor is left out for as long as it keeps the values that it started with. Those are
-either in the base, such as the pretrained files, or else go into a shared file beside the
-checkpoints. The callbacks for Lightning and transformers both save and load through `Omission`.
+A selected tensor is left out for as long as it keeps the values that it started with. The *base*,
+such as the pretrained files, may have those values. Otherwise they go into a *shared file* beside
+the checkpoints. The callbacks for Lightning and transformers both save and load through
+`Omission`.
 
 Such a checkpoint is in the format of *compact changes*. It has a *manifest*, which lists each
 tensor, with a hash of what was left out and the name of the file that holds it.
@@ -11,7 +12,6 @@ tensor, with a hash of what was left out and the name of the file that holds it.
 import os
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
@@ -39,7 +39,10 @@ _latest: WeakKeyDictionary[nn.Module, "Omission"] = WeakKeyDictionary()
 
 
 def checked_omit(selector: Selector | None) -> Selector | None:
-    """The selector as a list, since a generator can be used only once, or None if it is empty."""
+    """A callback's `omit=` as a list of selectors, or None if it has no selector.
+
+    The user may pass a generator, which could otherwise be read only once.
+    """
     if selector is None:
         return None
     return parse(selector) or None
@@ -63,7 +66,11 @@ def omission_of(module: nn.Module) -> "Omission | None":
 
 
 def fetcher_for(module: nn.Module, paths: Paths, folders: Iterable[Folder]) -> Fetcher:
-    """A `Fetcher` that looks in `folders`, and then in the places that the callback knows."""
+    """A `Fetcher`, which finds in files the tensors that a checkpoint of this model leaves out.
+
+    It looks in `folders` first. If a callback saves the model with `omit=`, it also looks in the
+    folders of that run, and in and beside the callback's `base=`.
+    """
     omission = omission_of(module)
     if omission is None:
         return Fetcher(paths, folders, [])
@@ -83,19 +90,22 @@ class _LeftOut(NamedTuple):
 class Omission:
     """Leaves the selected tensors out of a model's checkpoints, for as long as they are unchanged.
 
-    Make it while all that is going to train is unfrozen, and before a checkpoint is loaded.
+    The constructor hashes the selected tensors. Call it while all that is going to train is
+    unfrozen, and before a checkpoint is loaded. The new object takes the place of any earlier
+    `Omission` of the model, so that later loads into the model find it.
 
     Args:
         module: The model, as the program has built it.
         selector: What may be left out.
-        exclude: What may not.
+        exclude: What must always be stored.
         strict: Whether each selector must match.
-        base: The user's `base=`: the path of the weights that the model started from.
-        reliable_bases: Files or folders of weights that checkpoints may rely on, as the run will
-            not delete them.
+        base: The user's `base=`: the path of the weights that the model started from. A load looks
+            there for omitted tensors.
+        reliable_bases: The files or folders of weights to which a save may leave tensors. The
+            caller passes `base` or the pretrained files, unless the run is known to replace them.
         folders: Where the run's shared files may be. Each save adds its own folder.
         dtype: The dtype to which the trainer is going to convert the model.
-        skip_quantised: Whether quantised weights are left out even if no file holds them.
+        skip_quantised: Whether to omit quantised weights even if no file has them.
     """
 
     def __init__(
@@ -114,7 +124,7 @@ class Omission:
         self._module = ref(module)
         self.base = Path(base) if base else None
         self.folders = list(folders)
-        self._reliable_bases = BaseFiles(reliable_bases)
+        self._bases_for_saving = BaseFiles(reliable_bases)
         self._shared_files = SharedFiles()
         self._starting_values = StartingValues()
         self._has_loaded_checkpoint = False
@@ -125,7 +135,8 @@ class Omission:
         selection = Selection(self._paths(), [selector], exclude, strict=strict)
         selected = _selected_tensors(module, selection)
         for key, value, part in selected:
-            self._starting_values.watch(key, value, _rows_that_train(part), future_dtype=dtype)
+            trainable_rows = _trainable_rows_if_partly_frozen(part)
+            self._starting_values.track_by_hash(key, value, trainable_rows, future_dtype=dtype)
         #: The keys that are left out even if no file holds their values.
         self._keys_needing_no_file: set[str] = set()
         if skip_quantised:
@@ -137,7 +148,8 @@ class Omission:
     def _carry_on_from(self, earlier: "Omission") -> None:
         """Go on comparing with the values from before an earlier `fit`, and use its shared files.
 
-        What has trained in that run then stays in the checkpoints, where the user expects it.
+        Say that a layer trains in a first `fit` and is frozen in a second. The layer still counts
+        as changed, so the second run's checkpoints store it, as the user expects.
         """
         self._starting_values = StartingValues(earlier._starting_values)
         self._shared_files = earlier._shared_files
@@ -151,9 +163,13 @@ class Omission:
     def note_loaded(self, saved: Mapping[str, Any], loaded: Mapping[str, Any]) -> None:
         """After a load, count as unchanged the values that the checkpoint had left out.
 
-        Later checkpoints then leave them out too, even if this process built the model with other
-        values. `saved` has the checkpoint's entries, and `loaded` the values that the model gets
-        for them.
+        Later checkpoints then leave those values out too, even if this process built the model with
+        other values.
+
+        Args:
+            saved: The checkpoint's entries, with an `Omitted` for each tensor that it left out. The
+                `Omitted` has only a hash, and no values.
+            loaded: The model's `state_dict` as it is after the load, which has the values.
         """
         self._has_loaded_checkpoint = True
         for key, omitted in saved.items():
@@ -161,19 +177,29 @@ class Omission:
             if not isinstance(omitted, Omitted) or not _is_tensor_with_values(value):
                 continue
             as_saved = cast_if_float(value, omitted.dtype)
-            self._starting_values.count_as_unchanged(strip_all_wrappers(key), as_saved)
+            self._starting_values.add_starting_value(strip_all_wrappers(key), as_saved)
             if omitted.shared_file is not None:
                 self._shared_files.remember(omitted.shared_file)
 
     def compare_with_base(self, state: Mapping[str, Any]) -> None:
-        """Compare with the base as training begins, so that the first save is as quick as any."""
+        """As training begins, check that `base=` can be read, and search for the tensors in files.
+
+        The results of the search are remembered, so that the first save is as quick as later saves.
+        """
         paths = self._paths()
-        # A resumed run can do without the user's `base=`. For any other, a wrong path is an error.
+        self._refuse_unreadable_base(paths)
+        if self._bases_for_saving.any_exists():
+            omittables = self._find_omittable(state, old_keys={})
+            self._bases_for_saving.search_and_remember(omittables.values(), paths)
+
+    def _refuse_unreadable_base(self, paths: Paths) -> None:
+        """Raise an error if the user's `base=` cannot be read, unless the run has been resumed.
+
+        In a new run, such a path is most likely a mistake. A resumed run has loaded its checkpoint
+        already, so it can go on without the base. Its saves then use shared files instead.
+        """
         if self.base is not None and not self._has_loaded_checkpoint:
             check_readable(self.base, paths)
-        if self._reliable_bases.any_exists():
-            omittables = self._find_omittable(state, old_keys={})
-            self._reliable_bases.search_and_remember(omittables.values(), paths)
 
     def compact(
         self,
@@ -183,7 +209,9 @@ class Omission:
         old_keys: Mapping[str, str] | None = None,
         use_base: bool = True,
     ) -> dict[str, Any]:
-        """`state` as compact changes, which share its memory. Writes a shared file if need be.
+        """Turn `state` into compact changes, and write a shared file if the changes need one.
+
+        The tensors that are stored whole are not copied, so they share their memory with `state`.
 
         Args:
             state: The model's `state_dict`.
@@ -215,38 +243,46 @@ class Omission:
         return found
 
     def _leave_to_bases(self, omittables: dict[str, Omittable]) -> dict[str, _LeftOut]:
-        """Those of the tensors that a base has. Any rows that it lacks are to be stored."""
-        self._reliable_bases.search_and_remember(omittables.values(), self._paths())
+        """Find the tensors that a base has, and leave each of them to that base's file.
+
+        A table may have gained rows since the base was saved. The checkpoint stores those rows.
+        """
+        self._bases_for_saving.search_and_remember(omittables.values(), self._paths())
         left_out = {}
         for name, omittable in omittables.items():
-            match = self._reliable_bases.remembered_match(omittable)
+            match = self._bases_for_saving.remembered_match(omittable)
             if match is not None:
-                narrowed = replace(omittable, rows_to_store=match.rows_to_store, hash=match.hash)
-                left_out[name] = _LeftOut(narrowed, Location(base_file=match.file_name))
+                location = Location(base_file=match.file_name)
+                left_out[name] = _LeftOut(omittable.limited_to_rows_in(match), location)
         return left_out
 
     def _leave_to_shared_files(
         self, omittables: dict[str, Omittable], folder: Folder
     ) -> dict[str, _LeftOut]:
-        """Write to a shared file those of the tensors that need a file and are in none yet."""
+        """Leave each tensor to a shared file in `folder`, and write those that no such file has.
+
+        A tensor whose key is in `_keys_needing_no_file` is left out without being written anywhere.
+        """
         to_share = {
             name: omittable
             for name, omittable in omittables.items()
             if omittable.keys[0] not in self._keys_needing_no_file
         }
-        values_by_hash = {omittable.hash: omittable.value for omittable in to_share.values()}
+        values_by_hash = {
+            omittable.omitted_hash: omittable.value for omittable in to_share.values()
+        }
         file_by_hash = self._shared_files.ensure_written(folder, values_by_hash)
         left_out = {}
         for name, omittable in omittables.items():
             location = IN_NO_FILE
             if name in to_share:
-                location = Location(shared_file=file_by_hash[omittable.hash])
+                location = Location(shared_file=file_by_hash[omittable.omitted_hash])
             left_out[name] = _LeftOut(omittable, location)
         return left_out
 
 
 class _SelectedTensor(NamedTuple):
-    #: Its key in the `state_dict`, without the names of wrappers such as DDP.
+    #: The tensor's key in the `state_dict`, without the names of wrappers such as DDP.
     key: str
     value: Tensor
     #: The parameter or buffer itself, or for extra state, its module.
@@ -256,7 +292,8 @@ class _SelectedTensor(NamedTuple):
 def _selected_tensors(module: nn.Module, selection: Selection) -> list[_SelectedTensor]:
     """The selected tensors of the model's `state_dict`.
 
-    One that is lazy or on the meta device gets its values later. It is skipped, so is always saved.
+    A tensor that is lazy or on the meta device is skipped, since it has no starting values yet.
+    Checkpoints therefore always store such a tensor.
     """
     selected = []
     for key, value in module.state_dict().items():
@@ -280,27 +317,37 @@ def _as_compact_changes(state: Mapping[str, Any], left_out: dict[str, _LeftOut])
         omittable, location = left_out[names[0]]
         value, rows = omittable.value, omittable.rows_to_store
         if rows is None:
-            writer.omit(names, value, known_hash=omittable.hash, location=location)
+            writer.omit(names, value, known_hash=omittable.omitted_hash, location=location)
         else:
-            writer.store_rows(names, value, rows, known_hash=omittable.hash, location=location)
+            writer.store_rows(
+                names, value, rows, known_hash=omittable.omitted_hash, location=location
+            )
     return writer.result()
 
 
-def _rows_that_train(part: object) -> list[int]:
-    """The trainable rows of a parameter that also has frozen rows. Otherwise an empty list."""
+def _trainable_rows_if_partly_frozen(part: object) -> list[int]:
+    """The numbers of the trainable rows, for a parameter in which all other rows are frozen.
+
+    An example is an embedding table in which only the new tokens train. The list is empty for a
+    tensor that has to be compared as a whole, because all of its rows train or none of them does.
+    """
     if not is_ordinary(part) or not part.requires_grad:
         return []
-    cells = frozen_cells_of(part)  # which of its elements are frozen, or None if all are alike
+    cells = frozen_cells_of(part)  # None unless single elements were frozen, as by "weight[:10]"
     if not cells:
         return []
-    trainable = ~cells.frozen
-    edges = trainable.rows().edges  # the start and the stop of each run of rows, in turn
-    rows = [row for start, stop in zip(edges[::2], edges[1::2]) for row in range(start, stop)]
-    return rows if len(rows) < len(part) else []
+    trainable_region = ~cells.frozen  # a `Region`, which is a set of the parameter's elements
+    row_ranges = trainable_region.rows().ranges  # the rows that have any trainable element
+    rows = [row for start, stop in row_ranges for row in range(start, stop)]
+    every_row_trains = len(rows) >= len(part)
+    return [] if every_row_trains else rows
 
 
 def _group_keys_by_memory(state: Mapping[str, Any]) -> Iterable[list[str]]:
-    """The keys, with those of a tied tensor in one group. A `state_dict` has views of it."""
+    """Group the keys of a `state_dict`, so that all the keys of a tied tensor are in one group.
+
+    A `state_dict` has a separate tensor object for each key, so ties show only in the memory.
+    """
     groups: dict[object, list[str]] = {}
     for key, value in state.items():
         identity: object = key

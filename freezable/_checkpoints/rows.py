@@ -15,8 +15,8 @@ from .._memory.hashes.digest import digest
 from .._torch.tensors import is_ordinary
 from .values import allow_writes_to
 
-#: How many elements are handled at once. It decides what `hash_of_other_rows` returns, which is
-#: stored, so it must not change.
+#: How many elements are handled at once. This number must not change, since it affects the result
+#: of `hash_of_other_rows`, and checkpoints store that result.
 _CHUNK_SIZE = 1 << 20
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 #: What we reckon that it costs to list one row's number in a checkpoint.
@@ -26,13 +26,17 @@ _BYTES_PER_ROW_NUMBER = 8
 def can_index_rows(value: object) -> bool:
     """Whether this is an ordinary tensor, not a scalar, that can be viewed as integers.
 
-    A complex tensor may be too wide for that, and torch refuses it for a lazily negated view.
+    The elements of a complex tensor may be wider than any integer. torch also refuses to view a
+    lazily negated tensor in another dtype.
     """
     return is_ordinary(value) and value.dim() > 0 and not (value.is_complex() or value.is_neg())
 
 
 def _as_integers(tensor: Tensor) -> Tensor:
-    """A view as integers, in which NaN equals itself, and which torch can index in every dtype."""
+    """View a tensor's bits as integers.
+
+    In this view NaN equals itself, and torch can index the view whatever the tensor's dtype is.
+    """
     return tensor.detach().view(_INTEGER_OF_SIZE[tensor.itemsize])
 
 
@@ -65,15 +69,15 @@ def can_compare_by_rows(old: object, new: object) -> bool:
     )
 
 
-def differ_only_in_rows(old: Tensor, new: Tensor, rows: Set[int]) -> bool:
-    """Whether the two are equal outside `rows`. Rows that only the longer one has are ignored."""
+def common_rows_match_except(old: Tensor, new: Tensor, rows: Set[int]) -> bool:
+    """Whether two tensors are equal outside `rows`. Rows that only one tensor has are ignored."""
     differing = _differing_rows(old, new, give_up_above=len(rows))
     return differing is not None and all(row in rows for row in differing)
 
 
 def have_equal_rows(old: Tensor, new: Tensor) -> bool:
-    """Whether `old` has exactly the rows of `new`, once it is converted to that one's dtype."""
-    return len(old) == len(new) and differ_only_in_rows(old, new, rows=set())
+    """Whether `old` has exactly the rows of `new`, once it is converted to the dtype of `new`."""
+    return len(old) == len(new) and common_rows_match_except(old, new, rows=set())
 
 
 def _differing_rows(old: Tensor, new: Tensor, *, give_up_above: int) -> list[int] | None:
@@ -95,9 +99,9 @@ def _differing_rows(old: Tensor, new: Tensor, *, give_up_above: int) -> list[int
 def rows_worth_storing_alone(old: Any, new: Tensor) -> list[int] | None:
     """The rows that changed or were added, or None if the tensor is better stored whole.
 
-    It is stored whole if more than half of the rows that both have differ. To load only some rows,
-    the model must already have the others. A new layer starts at random and usually does not, so
-    one that has trained should be stored whole even if a few of its rows have never moved.
+    The tensor is stored whole if more than half of the rows that `old` and `new` share differ. The
+    reason is a new layer that started at random and has trained in all but a few rows. A model that
+    loads the layer usually starts from other random values, so it could not supply those few rows.
     """
     if not can_compare_by_rows(old, new):
         return None

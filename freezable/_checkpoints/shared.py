@@ -64,7 +64,7 @@ def is_shared_name(name: object) -> bool:
 
 
 def read_shared(folder: Folder, name: str) -> dict[str, Tensor]:
-    """A shared file's tensors by hash. The caller must check the hashes of those that it uses."""
+    """A shared file's tensors by hash. The caller must check the hash of each tensor it uses."""
     state = folder.read(name)
     if not isinstance(state, dict) or not isinstance(state.get(_VERSION_KEY), int):
         raise FreezableError(f"{name!r} in '{folder}' is some other file.")
@@ -73,7 +73,7 @@ def read_shared(folder: Folder, name: str) -> dict[str, Tensor]:
 
 
 def _name_for(tensors: dict[str, Tensor]) -> str:
-    """A shared file is named after its contents, so the name also shows whether it is intact."""
+    """The name of the shared file for these tensors, which contains a hash of them all."""
     return f"freezable-{digest(sorted(tensors.items()))[:16]}.shared"
 
 
@@ -93,7 +93,7 @@ class SharedFiles:
     def ensure_written(self, folder: Folder, tensors: dict[str, Tensor]) -> dict[str, str]:
         """See to it that the folder's shared files hold `tensors`, which are given by hash.
 
-        Those that no known file has go into a new one. Returns the file's name for each hash.
+        The tensors that no known file has go into a new file. Returns a file's name for each hash.
         """
         file_by_hash: dict[str, str] = {}
         lacking = dict(tensors)

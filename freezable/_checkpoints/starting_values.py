@@ -1,8 +1,8 @@
 """Telling whether a tensor still has the values that it started with, without keeping a copy.
 
-Under `omit=`, every save has to know this of each selected tensor. Hashing them all each time would
-take longer than writing them, so a whole tensor is recognised by a quick checksum. The hash that a
-checkpoint's manifest needs is computed only once.
+Under `omit=`, every save has to know which of the selected tensors are unchanged. Hashing them all
+each time would take longer than writing them, so a whole tensor is recognised by a quick checksum.
+The hash that a checkpoint's manifest needs is computed only once.
 
 A tensor may have several starting values: as it was built, as the trainer converts it, and as a
 checkpoint has restored it.
@@ -32,7 +32,7 @@ class _WholeTensor:
         known_hash = self._hash_by_checksum.get(_checksum(value))
         if known_hash is None:
             return None
-        return Omittable(keys, value, rows_to_store=None, hash=known_hash)
+        return Omittable(keys, value, rows_to_store=None, omitted_hash=known_hash)
 
 
 class _FrozenRows:
@@ -54,13 +54,13 @@ class _FrozenRows:
         frozen_hash = manifest_hash(value, except_rows=self._trainable_rows)
         if frozen_hash not in self._hashes:
             return None
-        return Omittable(keys, value, rows_to_store=self._trainable_rows, hash=frozen_hash)
+        return Omittable(keys, value, rows_to_store=self._trainable_rows, omitted_hash=frozen_hash)
 
 
 class StartingValues:
-    """For each watched key of a model's `state_dict`, the values that count as unchanged.
+    """For each tracked key of a model's `state_dict`, hashes of the values that count as unchanged.
 
-    `earlier` is that of an earlier run of the same model, if there was one.
+    `earlier` has the starting values from an earlier run of the same model, if there was any.
     """
 
     def __init__(self, earlier: "StartingValues | None" = None) -> None:
@@ -68,40 +68,44 @@ class StartingValues:
         self._by_rows: dict[str, _FrozenRows] = {}
         self._whole_in_earlier_run: dict[str, _WholeTensor] = earlier._whole if earlier else {}
 
-    def watch(
+    def track_by_hash(
         self, key: str, value: Tensor, trainable_rows: list[int], future_dtype: torch.dtype | None
     ) -> None:
-        """Take `value` as the key's starting value, unless it has one from the earlier run.
+        """Start to track a key, and remember the hash of `value` as its starting value.
+
+        A tensor that the earlier run compared as a whole, as this run does, keeps the starting
+        values of the earlier run. A tensor that is compared by rows always starts from `value`.
 
         Args:
             key: A key of the `state_dict`.
-            value: Its present value.
+            value: The present value under that key.
             trainable_rows: The rows to ignore. It is empty if the tensor is compared as a whole.
             future_dtype: The dtype to which the trainer is going to convert the model, if any.
         """
-        if trainable_rows:
-            self._by_rows[key] = _FrozenRows(trainable_rows)
-        elif key in self._whole_in_earlier_run:
+        if not trainable_rows and key in self._whole_in_earlier_run:
             self._whole[key] = self._whole_in_earlier_run[key]
             return
+
+        if trainable_rows:
+            self._by_rows[key] = _FrozenRows(trainable_rows)
         else:
             self._whole[key] = _WholeTensor()
-        self.count_as_unchanged(key, value)
+        self.add_starting_value(key, value)
         if future_dtype is not None:
-            self.count_as_unchanged(key, cast_if_float(value, future_dtype))
+            self.add_starting_value(key, cast_if_float(value, future_dtype))
 
-    def count_as_unchanged(self, key: str, value: Tensor) -> None:
-        """Add a starting value for a key. This does nothing if the key is not watched."""
-        watched = self._find(key)
-        if watched is not None:
-            watched.add(value)
+    def add_starting_value(self, key: str, value: Tensor) -> None:
+        """Let `value` count as unchanged too. This does nothing if the key is not tracked."""
+        tracked = self._find(key)
+        if tracked is not None:
+            tracked.add(value)
 
     def omittable_if_unchanged(self, keys: list[str], value: Tensor) -> Omittable | None:
-        """What may be left out of the tensor with these keys. None if changed or not watched."""
-        watched = self._find(keys[0])
-        if watched is None:
+        """What a checkpoint may leave out of a tensor, or None if it is changed or untracked."""
+        tracked = self._find(keys[0])
+        if tracked is None:
             return None
-        return watched.omittable_if_unchanged(keys, value)
+        return tracked.omittable_if_unchanged(keys, value)
 
     def _find(self, key: str) -> _FrozenRows | _WholeTensor | None:
         return self._by_rows.get(key) or self._whole.get(key)
