@@ -14,9 +14,9 @@ Read in this order. The first six files follow one call.
 4. `kept_sample`: identifying the module, and how a key is built up.
 5. `runs` and `checks`: computing samples, and computing them again in other batches.
 6. `nested`, `batches`, `fingerprints` and `outputs`: taking values apart into samples, telling
-   those apart, and putting outputs together again.
+   samples apart, and putting outputs together again.
 7. `store`: the entries, in memory or in a file.
-8. `identity` and `trace`: what the cached modules have, and what a run of them does.
+8. `module_state` and `trace`: what the cached modules have, and what a run of them does.
 9. `layers`, `padding` and `trusted`: the options `layers=`, `mask=` and `check=False`.
 
 The rest are small. `reasons` says why a call is not cached, `hashing` makes hashes, `products`

@@ -32,7 +32,7 @@ class Batch(Flattened):
         super().__init__(value)
         #: The number of samples, which is the length of the first tensor that is not a scalar.
         self.size = next((len(tensor) for tensor in self.tensors if tensor.dim()), 0)
-        #: For each tensor. One that is not batched belongs to all the samples.
+        #: Whether each tensor has a row for each sample. Any other is shared by all the samples.
         self.is_batched = [tensor.shape[:1] == (self.size,) for tensor in self.tensors]
         self.is_padded = [False] * len(self.tensors)
         self._host_copies: dict[int, Tensor] = {}
@@ -40,17 +40,17 @@ class Batch(Flattened):
     def mark_padded(self, i: int) -> None:
         """Treat tensor `i` as batched and padded.
 
-        If it is one row that all the samples share, such as position ids, each gets that row.
+        A single row that all the samples share, such as position ids, is repeated for each sample.
         """
         tensor = self.tensors[i]
         self.tensors[i] = tensor.expand(self.size, *tensor.shape[1:])
         self.is_batched[i] = True
         self.is_padded[i] = True
 
-    def fetch(self, i: int) -> Tensor:
+    def fetch_to_cpu(self, i: int) -> Tensor:
         """The values of tensor `i` on the CPU.
 
-        The others that will be needed there come along, so that they share one transfer.
+        The other tensors that will be hashed on the CPU are copied too, in the same transfer.
         """
         if i not in self._host_copies:
             indices = range(len(self.tensors))
@@ -68,14 +68,17 @@ class Batch(Flattened):
         return self.tensors[i].nbytes >= _MIN_BYTES_FOR_CHECKSUMS * self.size
 
     def hash_without_samples(self) -> bytes:
-        """A hash of all but the values of the samples, their number and their padded length."""
+        """A hash of the outline, the unbatched tensors, and the dtypes and shapes of one sample.
+
+        It does not depend on the values of the samples, on their number or on the padded length.
+        """
         descriptions = []
         for i, (tensor, is_padded) in enumerate(zip(self.tensors, self.is_padded)):
             common_to_all_samples: object
             if self.is_batched[i]:
                 common_to_all_samples = self.sample_shape(i)
             else:
-                common_to_all_samples = digest(self.fetch(i))
+                common_to_all_samples = digest(self.fetch_to_cpu(i))
             device_type = tensor.device.type
             descriptions.append((tensor.dtype, device_type, is_padded, common_to_all_samples))
         return hash_of(self.outline, descriptions)
@@ -113,7 +116,8 @@ class Batch(Flattened):
 def unusual_stride_order(tensor: Tensor) -> tuple[int, ...] | None:
     """The dimensions from the largest stride to the smallest, or None for the usual order.
 
-    For channels last, it is (0, 2, 3, 1). A caller's `view` may depend on it.
+    For channels last, it is (0, 2, 3, 1). The user's code may call `view` in a way that works only
+    for this order, so the cache has to keep the order.
     """
     is_expanded = 0 in tensor.stride()
     if tensor.is_contiguous() or is_expanded:

@@ -27,7 +27,7 @@ from ..._torch.tree import Tree
 from .call import Call
 from .layers import BoundForward, Layers
 from .lookup import Answer, Lookup
-from .padding import Padding
+from .padding import PaddingTracker
 from .reasons import CALLS_BEFORE_WARNING, Bypass, BypassWithWarning
 from .store import MIN_BYTES, Store
 
@@ -128,7 +128,7 @@ def _check_has_forward(module: nn.Module) -> None:
 
 
 def _inherits_default_forward(module: nn.Module) -> bool:
-    """Whether it has only torch's `forward`, which raises an error, as a `ModuleList` does."""
+    """Whether the module has only `nn.Module.forward`, which raises. A `ModuleList` is such."""
     return vars(module).get("forward", type(module).forward) is nn.Module.forward
 
 
@@ -141,7 +141,8 @@ def _check_is_argument(mask: str, module: nn.Module) -> None:
 def _override_forward(cache: "OutputCache", module: nn.Module, forward: Callable[..., Any]) -> None:
     """Send the module's calls to `forward`, until the cache is removed.
 
-    `DataParallel` copies a module with the method `REPLICATE`, and would copy this override too.
+    The method named `REPLICATE` is overridden too. `DataParallel` copies a module with that method,
+    and the copies would otherwise get the cache's `forward`.
     """
     methods: dict[str, Callable[..., Any]] = {"forward": forward, REPLICATE: cache._replicate}
     for name, method in methods.items():
@@ -164,8 +165,8 @@ def _layers_in(paths: Paths, layers: Selector) -> list[nn.Module]:
 def _warn_later_if_slice(cache: "OutputCache", module: nn.Module) -> None:
     """Arrange a warning for `cache_outputs(model[:2])`, which would cache nothing.
 
-    A slice is a new `Sequential`, which the model never calls. It gives itself away by being freed
-    while its layers go on running.
+    A slice is a new `Sequential`, which the model never calls. So the warning comes if the cached
+    `Sequential` is freed, and its first layer is called after that.
     """
     if isinstance(module, nn.Sequential) and len(module):
         finalizer = weakref.finalize(module, _warn_if_called_again, weakref.ref(module[0]))
@@ -173,7 +174,7 @@ def _warn_later_if_slice(cache: "OutputCache", module: nn.Module) -> None:
 
 
 def _warn_if_called_again(first_layer_ref: Callable[[], nn.Module | None]) -> None:
-    """Runs as a cached `Sequential` is freed. If its first layer still runs, it was a slice."""
+    """Have the first layer of a cached `Sequential` that has been freed warn at its next call."""
     message = "cache_outputs was given a slice such as model[:2], which is gone. Use layers=."
     layer = first_layer_ref()
     if layer is not None:
@@ -183,7 +184,8 @@ def _warn_if_called_again(first_layer_ref: Callable[[], nn.Module | None]) -> No
 def _distrust_unfrozen_weights(change: Change) -> None:
     """After any change of flags, have `check=False` caches stop trusting weights that may train.
 
-    Doing so in each call is not enough, since weights may train and be frozen again between two.
+    Each call of a cached module tests the flags too. But that test misses weights that are
+    unfrozen, trained and frozen again between two calls.
     """
     for cache, module_ref in list(CACHES.items()):
         module = module_ref()
@@ -213,7 +215,7 @@ class OutputCache(Handle):
         self._name = type(module).__name__
         self._lookup = lookup
         self._layers = Layers(weakref.ref(module), [weakref.ref(layer) for layer in layers])
-        self._padding = Padding()
+        self._padding = PaddingTracker()
         self._mask_name = mask
         #: The names of `forward`'s parameters, to find a mask that is passed by position.
         self._parameter_names = list(inspect.signature(module.forward).parameters) if mask else []
@@ -233,8 +235,10 @@ class OutputCache(Handle):
         return f"<cache of {self._name}: {'; '.join(notes)}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the handle caches nothing, but it still has `hits` and `misses`."""
-        return *super().__reduce__(), {"hits": 0, "misses": 0}
+        """Copy or pickle this as a plain `Handle`, whose `hits` and `misses` are both 0."""
+        plain_handle_class, args = super().__reduce__()
+        zeroed_counts = {"hits": 0, "misses": 0}
+        return plain_handle_class, args, zeroed_counts
 
     def _forward(self, module: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Runs in place of the module's `forward`."""
@@ -243,18 +247,21 @@ class OutputCache(Handle):
             return original(*args, **kwargs)
         self._calls += 1
         self._lookup.distrust_if_unfrozen(module)
-        # A `partial` of a `partial` merges their arguments, which `__call__` prevents.
+        # `forward.args` must be the caller's arguments alone. `original` is usually a `partial`
+        # that holds the module, and without `__call__` Python would merge the module into them.
         forward = partial(original.__call__, *args, **kwargs)
 
         call = self._try_to_take_apart(forward)
         if call is None:
             return forward()
         answer = self._try_to_answer(call)
-        if call.has_real_result:  # the lookup has called `forward()` itself, to watch it
+        # For a new kind of input, the lookup calls `forward()` itself and puts the result on
+        # `call`, even if it then gives no answer. `forward()` must not run a second time.
+        if call.has_real_result:
             return call.real_result
         if answer is None:
             return forward()
-        return self._layers.serve(forward, answer.form, answer.output)
+        return self._layers.run_skipping_cached_layers(forward, answer.output_form, answer.output)
 
     def _try_to_take_apart(self, forward: BoundForward) -> Call | None:
         """The call with its arguments taken apart, or None if it has to pass the cache by."""
@@ -288,7 +295,7 @@ class OutputCache(Handle):
         for name in ("forward", REPLICATE):
             copied_override = vars(replica).pop(name, None)
             foreign_method = without_overrides(copied_override)
-            if foreign_method is not None:  # something else had set one on the instance too
+            if foreign_method is not None:  # other code had also set this method on the instance
                 vars(replica)[name] = foreign_method
         if module is self._layers.root_ref():  # and not once more for each named layer
             reason = "DataParallel runs replicas of it. Use DistributedDataParallel"

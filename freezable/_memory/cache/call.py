@@ -2,6 +2,9 @@
 
 A *sample* is one index of the batch. The *real call* is the one that the user asked for, with the
 whole batch and all its effects. A mask is true at tokens, and false at padding.
+
+A cache has one `Layers` and one `PaddingTracker` for all its calls. `Layers` lists the layers that
+may be cached, and `PaddingTracker` remembers which arguments and outputs have padding.
 """
 
 from typing import Any, cast
@@ -14,7 +17,7 @@ from . import reasons as why
 from .batches import Batch, Mask
 from .extension_points import UNHASHED_KEYWORDS
 from .layers import BoundForward, Layers
-from .padding import Padding
+from .padding import PaddingTracker
 from .reasons import Bypass, BypassWithWarning, PermanentBypass
 
 
@@ -22,7 +25,7 @@ class Call:
     """The arguments of one call, taken apart. Raises a `Bypass` if the cache cannot serve it."""
 
     def __init__(
-        self, forward: BoundForward, layers: Layers, mask_argument: object, padding: Padding
+        self, forward: BoundForward, layers: Layers, mask_argument: object, padding: PaddingTracker
     ) -> None:
         """`forward` is the module's own `forward`, bound to the arguments of this call.
 
@@ -36,25 +39,28 @@ class Call:
         #: The module that `cache_outputs` was given.
         self.root = cast(nn.Module, layers.root_ref())
         #: All the modules in the layers that this call caches.
-        self.cached_modules = layers.choose_cached_modules()
+        self.cached_modules = layers.select_frozen_layers_for_call()
         self.inputs = _batch_of_arguments(forward)
-        self.accelerators = _accelerators_of(self.inputs, self.cached_modules[0])
+        self.accelerators_in_use = _accelerators_of(self.inputs, self.cached_modules[0])
 
         self._mask_index = _index_of(mask_argument, self.inputs.tensors)
         self.mask = self._read_mask_and_mark_padded()
-        self.has_padding = not self.mask.all()
-        self.up_to_last_token = _up_to_last_token(self.mask)
+        has_mask = self._mask_index is not None
+        self.has_padding = has_mask and not self.mask.all()
+        self.mask_up_to_last_token = _up_to_last_token(self.mask)
         #: Each sample's length up to its last token. Without a mask, they are all 0.
-        self.lengths: list[int] = self.up_to_last_token.sum(1).tolist()
+        self.lengths: list[int] = self.mask_up_to_last_token.sum(1).tolist()
         self.shortest_length = min(self.lengths)
         self.shortest_sample = self.lengths.index(self.shortest_length)
+        #: Whether padding follows the last token of any sample, and so of the shortest.
+        self.has_trailing_padding = self.shortest_length < self.mask.shape[1]
 
-        #: Whether the real call has been made and has returned, and what it has returned.
+        #: `make_real_call` sets these two, once the real call has returned.
         self.has_real_result = False
         self.real_result: Any = None
         #: The last cached layer's output, if the batch has padding and was computed in one piece.
         #: Unlike a stored output, it has the true values at the masked positions.
-        self.output_with_true_padding: Any | None = None
+        self.output_with_computed_padding: Any | None = None
 
     def _read_mask_and_mark_padded(self) -> Mask:
         """Check and return the mask, and mark the inputs that are padded like it."""
@@ -64,8 +70,9 @@ class Call:
         has_a_row_for_each_sample = given.shape[:-1] == (self.inputs.size,)
         if not has_a_row_for_each_sample:
             raise BypassWithWarning(why.BAD_MASK)
+        self.padding.note_unpadded_tensors(self.inputs, given)
         self.padding.mark_padded_tensors(self.inputs, given)
-        mask = self.inputs.fetch(self._mask_index) != 0
+        mask = self.inputs.fetch_to_cpu(self._mask_index) != 0
         has_a_token_in_each_row = mask.any(1).all()
         if not has_a_token_in_each_row:
             raise BypassWithWarning(why.BAD_MASK)
@@ -89,14 +96,19 @@ class Call:
     def permanent_if_real_call_worked(self, reason: str) -> Bypass:
         """The exception for a fault in a run that the cache has made for itself.
 
-        Only if the real call has succeeded does the fault count against the module for good.
-        Otherwise this input may be bad, or be the first to need some setting up.
+        If the real call has just succeeded, the fault lies with the module, and the bypass is
+        permanent. Otherwise this input may be bad, or be the first to need some setting up.
         """
         return PermanentBypass(reason) if self.has_real_result else Bypass(reason)
 
 
 def _batch_of_arguments(forward: BoundForward) -> Batch:
-    """The pair `(args, kwargs)` as a batch. Raises a `Bypass` if it has no samples to cache."""
+    """The pair `(args, kwargs)` as a batch. Raises a `Bypass` if it has no samples to cache.
+
+    Integrations list in `UNHASHED_KEYWORDS` what a trainer passes to every layer for the loss
+    alone, such as transformers' `num_items_in_batch`. Those keywords are left out of the batch,
+    because their values change from call to call and would make every sample miss.
+    """
     kwargs = {
         name: value for name, value in forward.keywords.items() if name not in UNHASHED_KEYWORDS
     }
@@ -125,7 +137,7 @@ def _index_of(value: object, tensors: list[Tensor]) -> int | None:
 
 
 def _mask_without_positions(batch_size: int) -> Mask:
-    """What stands for the mask in a call that has none."""
+    """A mask of shape (samples, 0), for a call that has no mask argument."""
     return torch.empty(batch_size, 0, dtype=torch.bool, device="cpu")
 
 

@@ -3,6 +3,9 @@
 A *sample* is one index of a batch. A *check* computes a few samples again in other batches, and
 compares the outputs. A batch's *traits* say what a check of it can show: one sample cannot show
 that the module mixes samples, nor can a batch without padding show that it reads padding.
+
+A *form* is an output's nesting, shapes and dtypes. A module's `Identity` has the form of its
+output, and the machine epsilon of its arithmetic.
 """
 
 import enum
@@ -11,12 +14,13 @@ import random
 from . import reasons as why
 from .call import Call
 from .kept_sample import Identity
+from .outputs import OutputForm
 from .reasons import PermanentBypass
 from .runs import OutputsBySample, compute_samples
 
 #: How many samples a check computes again, at most.
 _MAX_CHECKED_SAMPLES = 8
-#: A check comes with the first call, with this one, and each time that the count has doubled.
+#: A check comes with the first call, with the call of this number, and whenever the count doubles.
 _SECOND_CHECKED_CALL = 16
 
 
@@ -36,7 +40,7 @@ def traits_of(call: Call, fingerprints: list[bytes]) -> set[Trait]:
         traits.add(Trait.SEVERAL_SAMPLES)
     if len(set(fingerprints)) > 1:
         traits.add(Trait.DISTINCT_SAMPLES)
-    if call.shortest_length < call.mask.shape[1]:
+    if call.has_trailing_padding:
         traits.add(Trait.TRAILING_PADDING)
     return traits
 
@@ -54,21 +58,33 @@ def check_samples(
 
     `keys` has each sample's key in the store.
     """
-    form = identity.form
+    form = identity.output_form
     chosen = _choose_samples(keys, call.shortest_sample)
     in_halves = compute_samples(call, chosen[::2], form) | compute_samples(call, chosen[1::2], form)
-
-    shortest_is_padded = call.shortest_length < call.mask.shape[1]
-    halves_are_single_samples = len(chosen) <= 2
-    alone: OutputsBySample = {}
-    if shortest_is_padded or not halves_are_single_samples:
-        alone = compute_samples(call, [call.shortest_sample], form, max_length=call.shortest_length)
+    shortest_alone = _compute_shortest_alone_if_needed(call, chosen, form)
 
     if not _are_close(call, in_halves, expected, identity):
         raise PermanentBypass(why.MIXES_SAMPLES)
-    # Errors are measured against a typical value of all that is compared, so the others stay in.
-    if alone and not _are_close(call, in_halves | alone, expected, identity):
-        raise PermanentBypass(why.MODULE_READS_PADDING if shortest_is_padded else why.MIXES_SAMPLES)
+    if not shortest_alone:
+        return
+    # The tolerance depends on the median magnitude of all the outputs that are compared. So the
+    # other samples are compared again, although only the shortest sample's output is new.
+    if not _are_close(call, in_halves | shortest_alone, expected, identity):
+        reason = why.MODULE_READS_PADDING if call.has_trailing_padding else why.MIXES_SAMPLES
+        raise PermanentBypass(reason)
+
+
+def _compute_shortest_alone_if_needed(
+    call: Call, chosen: list[int], form: OutputForm
+) -> OutputsBySample:
+    """The output of the shortest sample in a batch of its own, without its trailing padding.
+
+    The result is empty if one half of `chosen`, which has been computed already, was that batch.
+    """
+    halves_are_single_samples = len(chosen) <= 2
+    if halves_are_single_samples and not call.has_trailing_padding:
+        return {}
+    return compute_samples(call, [call.shortest_sample], form, max_length=call.shortest_length)
 
 
 def _are_close(
@@ -76,7 +92,7 @@ def _are_close(
 ) -> bool:
     """Whether the samples in `actual` differ from those in `expected` only by rounding."""
     samples = list(actual)
-    return identity.form.are_close(
+    return identity.output_form.are_close(
         [actual[i] for i in samples],
         [expected[i] for i in samples],
         call.mask[samples],
@@ -85,15 +101,17 @@ def _are_close(
 
 
 def _choose_samples(keys: list[bytes], shortest: int) -> list[int]:
-    """The index of the shortest sample, and those of some others at random.
+    """The indices of the samples to check: the shortest sample, and then others at random.
 
-    Equal samples have equal keys. They come last, since mixing them may change nothing.
+    Samples with the same key are duplicates. Duplicates are chosen last, because a module that
+    mixes a sample with its duplicate may still give the right output.
     """
     # This leaves the program's own generator alone, and makes the same choice for the same batch.
     generator = random.Random(keys[0])
     shuffled = generator.sample(range(len(keys)), len(keys))
-    one_for_each_key = {keys[i]: i for i in shuffled}
-    distinct = [shortest, *(i for key, i in one_for_each_key.items() if key != keys[shortest])]
+    sample_by_key = {keys[i]: i for i in shuffled}  # keeps one sample of each set of duplicates
+    del sample_by_key[keys[shortest]]
+    distinct = [shortest, *sample_by_key.values()]
     taken = set(distinct)
     duplicates = [i for i in shuffled if i not in taken]
     return [*distinct, *duplicates][:_MAX_CHECKED_SAMPLES]

@@ -7,7 +7,10 @@ from torch import Tensor, nn
 from ..._torch.extension_points import extension_point
 from ..._torch.private.modules import BOOKKEEPING
 
-#: Keyword arguments that a trainer passes to every part of a model. They count only if read.
+#: Keyword arguments that a trainer passes to every part of a model, but that only the loss needs.
+#: The integration of transformers adds `num_items_in_batch`. They are not hashed with the other
+#: arguments. If a cached module does compute with one, the trace of its operations puts the value
+#: into the keys.
 UNHASHED_KEYWORDS: set[str] = set()
 #: The attributes that say nothing about what a module computes.
 IGNORED_ATTRIBUTES = {*BOOKKEEPING, "_buffers"}
@@ -15,10 +18,11 @@ IGNORED_ATTRIBUTES = {*BOOKKEEPING, "_buffers"}
 
 @extension_point
 def is_skippable_hook(hook: Any) -> bool:
-    """Whether a forward hook has no effect but on the output, so that a hit need not run it.
+    """Whether a forward hook affects only the output, so that a cache hit need not run it.
 
-    By default those are ours and those of `torch.nn.utils`, such as pruning's. The integration of
-    transformers adds the hooks that collect hidden states or make an output require a gradient.
+    By default this is true of our own hooks and of the hooks of `torch.nn.utils`, such as
+    pruning's. The integration of transformers adds the hooks that collect hidden states or make an
+    output require a gradient.
     """
     function = getattr(hook, "func", hook)  # it may be a `partial`
     defined_in = getattr(function, "__module__", None) or ""

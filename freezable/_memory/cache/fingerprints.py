@@ -2,15 +2,16 @@
 
 A sample's *fingerprint* is its bytes in each batched input, or their hash where they are many. Its
 *tail* is the positions after its last token. The ids `[7, 8, 0, 0]` under the mask `[1, 1, 0, 0]`
-have the tail `[0, 0]`, and the same fingerprint as `[7, 8]` under `[1, 1]`.
+have the tail `[0, 0]`, and the same fingerprint as `[7, 8]` under `[1, 1]`. A tail is
+part of the fingerprint only where it may hold real tokens of a second input.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from .batches import Batch, Mask, bytes_by_sample
+from .batches import bytes_by_sample
 from .call import Call
 from .hashing import bytes_of, hash_each, hash_of
 
@@ -18,38 +19,48 @@ from .hashing import bytes_of, hash_each, hash_of
 def fingerprint_samples(call: Call) -> list[bytes]:
     """The fingerprint of each sample of a call."""
     inputs = call.inputs
-    fingerprints = _fingerprints_without_tails(inputs, call.up_to_last_token)
+    parts_by_input = [_parts_without_tails(call, i) for i in _indices_where(inputs.is_batched)]
+    fingerprints = [b"".join(parts) for parts in zip(*parts_by_input)]
 
-    padded_inputs = [i for i, is_padded in enumerate(inputs.is_padded) if is_padded]
-    count_beside_mask = len(padded_inputs) - 1
-    has_tails = not call.up_to_last_token.all()
-    if count_beside_mask <= 1 or not has_tails:
-        return fingerprints
-
-    # Of several inputs, the mask may describe only one. A translator's source may be padded to the
-    # length of its target, and have tokens where the target's mask shows padding. So a tail counts
-    # unless it looks like padding.
-    for i in padded_inputs:
-        for sample, tail in _tails_unlike_padding(call, i).items():
-            fingerprints[sample] = hash_of(fingerprints[sample], i, tail)
+    # The mask is itself one of the padded inputs.
+    padded_count_besides_mask = sum(inputs.is_padded) - 1
+    if padded_count_besides_mask > 1 and call.has_trailing_padding:
+        return _with_tails_unlike_padding(call, fingerprints)
     return fingerprints
 
 
-def _fingerprints_without_tails(inputs: Batch, up_to_last_token: Mask) -> list[bytes]:
-    parts_by_tensor: list[list[Any]] = []
-    for i, tensor in enumerate(inputs.tensors):
-        if inputs.is_hashed_on_device(i):
-            samples = list(tensor.contiguous())
-            parts_by_tensor.append(hash_each(samples))
-        elif inputs.is_batched[i]:
-            positions = up_to_last_token if inputs.is_padded[i] else None
-            parts_by_tensor.append(bytes_by_sample(inputs.fetch(i), positions))
-    return [b"".join(parts) for parts in zip(*parts_by_tensor)]
+def _indices_where(flags: list[bool]) -> list[int]:
+    return [i for i, flag in enumerate(flags) if flag]
+
+
+def _parts_without_tails(call: Call, i: int) -> Sequence[bytes | memoryview]:
+    """What the batched input `i` contributes to the fingerprint of each sample."""
+    inputs = call.inputs
+    if inputs.is_padded[i]:
+        return bytes_by_sample(inputs.fetch_to_cpu(i), mask=call.mask_up_to_last_token)
+    if inputs.is_hashed_on_device(i):  # its samples are large
+        samples = list(inputs.tensors[i].contiguous())
+        return hash_each(samples)
+    return bytes_by_sample(inputs.fetch_to_cpu(i), mask=None)
+
+
+def _with_tails_unlike_padding(call: Call, fingerprints: list[bytes]) -> list[bytes]:
+    """The fingerprints, with each tail hashed into them that holds anything but padding.
+
+    Of several padded inputs, the mask may describe only one. A translator's source may be padded to
+    the length of its target, and have tokens where the target's mask shows padding. Two samples
+    that differ only in those tokens need different fingerprints.
+    """
+    extended = list(fingerprints)
+    for i in _indices_where(call.inputs.is_padded):
+        for sample, tail in _tails_unlike_padding(call, i).items():
+            extended[sample] = hash_of(extended[sample], i, tail)
+    return extended
 
 
 def _tails_unlike_padding(call: Call, i: int) -> dict[int, bytes]:
     """The tails in input `i` that do not just repeat its pad value, by the index of the sample."""
-    tensor = call.inputs.fetch(i)
+    tensor = call.inputs.fetch_to_cpu(i)
     if _is_position_ids(tensor):
         return {}
     pad_value = _learn_pad_value(call, i)
@@ -65,9 +76,10 @@ def _tails_unlike_padding(call: Call, i: int) -> dict[int, bytes]:
 def _learn_pad_value(call: Call, i: int) -> bytes:
     """The bytes of one position of the padding of input `i`, such as the id of the pad token.
 
-    The first batch with tails settles it for all later calls, by how its shortest sample ends.
+    The first batch with tails gives the value, which is the last position of its shortest sample.
+    The value is remembered, and all later calls get the same one.
     """
-    end_of_shortest = call.inputs.fetch(i)[call.shortest_sample, -1]
+    end_of_shortest = call.inputs.fetch_to_cpu(i)[call.shortest_sample, -1]
     slot = call.inputs.slot_key(i)
     return call.padding.pad_values.setdefault(slot, bytes(bytes_of(end_of_shortest)))
 

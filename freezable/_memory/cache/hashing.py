@@ -24,7 +24,7 @@ PLAIN_TYPES = (
     torch.dtype,
     torch.Size,
 )
-#: The commonest of them. A look-up here is much faster than `isinstance`.
+#: The commonest plain types. A look-up here is much faster than `isinstance`.
 COMMON_PLAIN_TYPES = frozenset({type(None), bool, int, float, str})
 
 
@@ -53,15 +53,20 @@ class TensorHashes:
     def __getitem__(self, tensor: Tensor) -> bytes:
         return self.by_id[id(tensor)]
 
-    def add(self, tensors: Iterable[Tensor], also_fetch: Sequence[Tensor] = ()) -> list[Tensor]:
-        """Hash those of `tensors` that have no hash yet, and return `also_fetch` on the CPU.
+    def add(self, tensors: Iterable[Tensor]) -> None:
+        """Hash the tensors that have no hash yet."""
+        self.add_and_fetch(tensors, to_fetch=())
 
-        Both come from the device in one transfer, so that the host has to wait for it only once.
+    def add_and_fetch(self, tensors: Iterable[Tensor], to_fetch: Sequence[Tensor]) -> list[Tensor]:
+        """Hash the `tensors` that have no hash yet, and return copies of `to_fetch` on the CPU.
+
+        The checksums and the copies come from the device in one transfer, so that the host has to
+        wait for the device only once.
         """
         pending = Checksums()
         new = {id(one): one for one in tensors if id(one) not in self.by_id}  # each only once
         checksum_by_id = {tensor_id: pending.add(one) for tensor_id, one in new.items()}
-        fetched = pending.finish(also_fetch)  # this fills in the checksums
+        fetched = pending.finish(to_fetch)  # this fills in the checksums
         for tensor_id, checksum in checksum_by_id.items():
             self.by_id[tensor_id] = hash_of(checksum)
         return fetched

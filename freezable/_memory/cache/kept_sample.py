@@ -7,9 +7,9 @@ from hashes, each of which covers more::
 
     input_key      the arguments apart from their samples, and autocast's dtypes
     module_hash    the module's own tensors and plain attributes, and torch's version
-    run_key        both of those, with the kept sample's operations and the tensors that they read
-    Identity.key   that, with the kept sample's output
-    a sample's key that, with the sample's own values, which are its *fingerprint*
+    run_key        input_key, module_hash, the kept sample's operations and the tensors they read
+    Identity.key   run_key and the kept sample's output
+    a sample's key Identity.key and the sample's own values, which are its *fingerprint*
 
 After any change the old entries are simply not found, and they are deleted when the store is full.
 A *hit* is a sample that is found.
@@ -30,12 +30,12 @@ from . import reasons as why
 from .batches import Mask
 from .call import Call
 from .hashing import TensorHashes, hash_of
-from .identity import State
+from .module_state import ModuleState
 from .outputs import OutputForm
 from .products import MatmulMemo
 from .reasons import Bypass, BypassWithWarning
 from .rounding import coarsest_epsilon
-from .runs import make_own_run
+from .runs import run_cached_layers_on
 from .store import Store
 from .trace import Trace
 from .trusted import TrustedWeights
@@ -47,13 +47,13 @@ _MAX_VERSIONS = 8
 class Identity(NamedTuple):
     """What a module computes for one kind of input."""
 
-    #: A hash of its own tensors and attributes.
+    #: A hash of the module's own tensors and attributes.
     module_hash: bytes
-    #: A hash of all that its outputs depend on, apart from the samples.
+    #: A hash of all that the outputs depend on, apart from the samples.
     key: bytes
-    #: The nesting, shapes and dtypes of its output.
-    form: OutputForm
-    #: The machine epsilon of the arithmetic that it uses.
+    #: The nesting, shapes and dtypes of the output.
+    output_form: OutputForm
+    #: The machine epsilon of the arithmetic that the module uses.
     epsilon: float
 
     def sample_keys(self, fingerprints: list[bytes]) -> list[bytes]:
@@ -67,8 +67,9 @@ class _TracedRun(NamedTuple):
     trace: Trace
     mask: Mask
     form: OutputForm
-    #: The bytes of its output.
+    #: The bytes of the kept sample's output.
     output: bytes
+    module_hash: bytes
 
 
 class Identifier:
@@ -76,57 +77,67 @@ class Identifier:
 
     def __init__(self, store: Store, *, check: bool) -> None:
         self._store = store
-        self._check = check
+        self._trusts_weights = not check
         #: With `check=False` the kept sample seldom runs, so the memo gets no room.
         self.matmul_memo = MatmulMemo(cache_bytes=store.max_bytes if check else 0)
         self.trusted_weights = TrustedWeights()
-        self.versions = RecentVersions()
+        self._recent_versions = _RecentVersions()
 
-    def identify(self, call: Call, input_key: bytes, state: State) -> Identity:
+    def reset_count_of_weight_changes(self) -> None:
+        """Forget how often the module has changed, so that those changes cause no `Bypass`."""
+        self._recent_versions.clear()
+
+    def identify(self, call: Call, input_key: bytes, state: ModuleState) -> Identity:
         """Hash the tensors and attributes in `state`, and see what the kept sample does."""
         _require_readable(state.tensors)
+        # The steps of this call share `hashes`, and each adds the tensors that it is first to need.
+        # Tensors on a device are left for later, to share a transfer with the kept sample's output.
         hashes = TensorHashes()
-        # A device's checksums are fetched later, together with the kept sample's output.
         hashes.add(tensor for tensor in state.tensors if tensor.is_cpu)
-        # If the run would probably be in vain, it is better to decide before it than after.
-        admit_before_run = self.versions.are_too_many()
-        if admit_before_run:
-            self.versions.admit_or_bypass(state.compute_hash(hashes))
-        run = self._trace_kept_sample(call, input_key, state, hashes)
-        module_hash = state.compute_hash(hashes)
-        if not admit_before_run:
-            self.versions.admit_or_bypass(module_hash)
+        run = self._trace_unless_module_keeps_changing(call, input_key, state, hashes)
 
-        self.matmul_memo.clear_if_changed(module_hash)
-        if not self._check:  # later calls reuse this identity, so note what it rests on
+        self.matmul_memo.clear_if_changed(run.module_hash)
+        if self._trusts_weights:  # later calls reuse this identity until one of these is unfrozen
             self.trusted_weights.add(hashes, call)
-        outside_hashes = [hashes[tensor] for tensor in run.trace.outside_tensors.values()]
-        run_key = hash_of(
-            module_hash, input_key, run.form.hash, run.trace.operations, *outside_hashes
-        )
-        epsilon = coarsest_epsilon(run.trace, on_accelerator=bool(call.accelerators))
-        # A kernel from outside torch shows only in the output, which is therefore in the key too.
-        output = self._settle_reference_output(run, run_key, module_hash, epsilon)
-        return Identity(module_hash, hash_of(run_key, output), run.form, epsilon)
+        run_key = _run_key(run, input_key, hashes)
+        epsilon = coarsest_epsilon(run.trace, on_accelerator=bool(call.accelerators_in_use))
+        # The key includes the output, because the trace does not see kernels from outside torch.
+        output = self._reuse_or_store_output(run, run_key, epsilon)
+        return Identity(run.module_hash, hash_of(run_key, output), run.form, epsilon)
+
+    def _trace_unless_module_keeps_changing(
+        self, call: Call, input_key: bytes, state: ModuleState, hashes: TensorHashes
+    ) -> _TracedRun:
+        """Run the kept sample, or raise a `Bypass` if the module changes too often to be cached."""
+        versions = self._recent_versions
+        if versions.are_too_many():
+            # A bypass is likely, so hash the module first, which may save the run.
+            versions.count_call_or_bypass(state.compute_hash(hashes))
+            return self._trace_kept_sample(call, input_key, state, hashes)
+        # Otherwise the run comes first, since it gives the hash with no further wait for a device.
+        run = self._trace_kept_sample(call, input_key, state, hashes)
+        versions.count_call_or_bypass(run.module_hash)
+        return run
 
     def _trace_kept_sample(
-        self, call: Call, input_key: bytes, state: State, hashes: TensorHashes
+        self, call: Call, input_key: bytes, state: ModuleState, hashes: TensorHashes
     ) -> _TracedRun:
-        """Run the kept sample. After that, `hashes` has all of `state` and all that was read."""
+        """Run the kept sample. Add the tensors of `state`, and all that were read, to `hashes`."""
         sample = self._load_or_keep_sample(call, input_key, state, hashes)
         mask = call.mask_of(sample)
-        # No other list may hold these tensors, or the trace would find that they were left behind.
+        # If an input tensor outlives the run, the trace concludes that the module has kept it, and
+        # the call is refused. So only the list `sample`, which the run empties, may hold them.
         sample = [to_device(kept, given.device) for kept, given in zip(sample, call.inputs.tensors)]
         trace = Trace(sample, run_operator=partial(self.matmul_memo.run_or_reuse, hashes))
-        output = make_own_run(call, sample, mask, trace)
+        output = run_cached_layers_on(call, sample, mask, trace)
 
         all_tensors = [*state.tensors, *trace.outside_tensors.values()]
-        host_copies = hashes.add(all_tensors, also_fetch=output.batch.tensors)
-        (encoded,) = output.batch.encode(mask, host_copies)
-        return _TracedRun(trace, mask, output.form, encoded)
+        output_on_cpu = hashes.add_and_fetch(all_tensors, to_fetch=output.batch.tensors)
+        (encoded,) = output.batch.encode(mask, output_on_cpu)
+        return _TracedRun(trace, mask, output.form, encoded, state.compute_hash(hashes))
 
     def _load_or_keep_sample(
-        self, call: Call, input_key: bytes, state: State, hashes: TensorHashes
+        self, call: Call, input_key: bytes, state: ModuleState, hashes: TensorHashes
     ) -> list[Tensor]:
         """The kept sample for this kind of input. If there is none, this call provides it."""
         saved = self._store.read_one(input_key)
@@ -139,24 +150,33 @@ class Identifier:
         tensors: list[Tensor] = torch.load(io.BytesIO(saved), map_location="cpu", weights_only=True)
         return tensors
 
-    def _settle_reference_output(
-        self, run: _TracedRun, run_key: bytes, module_hash: bytes, epsilon: float
-    ) -> bytes:
-        """The kept sample's output as the key has it, which rounding alone must not change.
+    def _reuse_or_store_output(self, run: _TracedRun, run_key: bytes, epsilon: float) -> bytes:
+        """Return the kept sample's stored output if this run's differs from it only by rounding.
 
-        So the stored one counts while the run's is close to it. Otherwise the run's replaces it.
+        Otherwise store this run's output and return that. The result is hashed into the key of
+        every sample, and a mere rounding error must not change those keys.
         """
         stored = self._store.read_one(run_key)
         if stored is not None and run.form.are_close([run.output], [stored], run.mask, epsilon):
             return stored
-        self._store.write(module_hash, {run_key: run.output})
+        self._store.write(run.module_hash, {run_key: run.output})
         return run.output
+
+
+def _run_key(run: _TracedRun, input_key: bytes, hashes: TensorHashes) -> bytes:
+    """A hash of the module, the kind of input, and all that the kept sample's run did and read."""
+    hashes_of_tensors_read = [hashes[tensor] for tensor in run.trace.outside_tensors.values()]
+    return hash_of(
+        run.module_hash, input_key, run.form.hash, run.trace.operations, *hashes_of_tensors_read
+    )
 
 
 def _require_readable(tensors: list[Tensor]) -> None:
     """Raise if the values of one of these tensors are not all here to be hashed."""
-    if any(one.is_meta or is_sharded(one) or engine_that_took_over(one) for one in tensors):
-        raise BypassWithWarning(why.SHARDED_OR_OFFLOADED)
+    for tensor in tensors:
+        # An engine is a library such as DeepSpeed or FSDP1, which keeps its own copy of a weight.
+        if tensor.is_meta or is_sharded(tensor) or engine_that_took_over(tensor):
+            raise BypassWithWarning(why.SHARDED_OR_OFFLOADED)
 
 
 def _save_shortest_sample(call: Call) -> bytes:
@@ -170,7 +190,7 @@ def _save_shortest_sample(call: Call) -> bytes:
     return file.getvalue()
 
 
-class RecentVersions:
+class _RecentVersions:
     """The latest versions of a module since the last hit, to notice one that keeps changing.
 
     A *version* is one value of the hash of its weights and attributes. A teacher that is averaged
@@ -178,7 +198,7 @@ class RecentVersions:
     """
 
     def __init__(self) -> None:
-        #: The number of calls of each, in the order in which they first came.
+        #: The number of calls of each version, in the order in which the versions first came.
         self._calls: collections.Counter[bytes] = collections.Counter()
 
     def clear(self) -> None:
@@ -187,17 +207,23 @@ class RecentVersions:
     def are_too_many(self) -> bool:
         return len(self._calls) >= _MAX_VERSIONS
 
-    def admit_or_bypass(self, version: bytes) -> None:
-        """Count a call of this version, and raise a `Bypass` if it is not likely to last.
+    def count_call_or_bypass(self, version: bytes) -> None:
+        """Count a call of this version, and raise a `Bypass` if the version is not likely to last.
 
-        Once many others have gone by without a hit, it must outlast the newest of those.
+        Once `_MAX_VERSIONS` other versions have gone by without a hit, this version is cached only
+        after it has had more calls than the newest of the other versions had.
         """
         self._calls[version] += 1
-        others = [one for one in self._calls if one != version]
-        if len(others) < _MAX_VERSIONS:
+        other_versions = [one for one in self._calls if one != version]
+        if len(other_versions) < _MAX_VERSIONS:
             return
-        oldest, newest = others[0], others[-1]
-        if len(others) > _MAX_VERSIONS:  # no more than that need be remembered
-            del self._calls[oldest]
-        if self._calls[version] <= self._calls[newest]:
+        self._forget_oldest_if_surplus(other_versions)
+        newest_other = other_versions[-1]
+        has_had_more_calls = self._calls[version] > self._calls[newest_other]
+        if not has_had_more_calls:
             raise Bypass("its weights or attributes keep changing")
+
+    def _forget_oldest_if_surplus(self, other_versions: list[bytes]) -> None:
+        """Keep the counts of only `_MAX_VERSIONS` versions besides the current version."""
+        if len(other_versions) > _MAX_VERSIONS:
+            del self._calls[other_versions[0]]

@@ -6,9 +6,11 @@ computed if something other than the next layer uses them, such as a skip connec
 
 A module that is cached whole counts as its own only layer, with the number 0.
 
-To *mark* a tensor is to make it require a gradient, for the sake of gradient checkpointing. Such a
-tensor cannot be cached, so `LateMarks` puts marking off from its `begin()` until
-`end_and_mark(value)`, which returns the value with the marks that are due.
+A *hit* is a call that the cache answers. A *form* is an output's nesting, shapes and dtypes.
+
+To *mark* a tensor is to make it require a gradient, which gradient checkpointing needs of a layer's
+input. A hook on the frozen embeddings may ask for a mark, but a marked tensor cannot be cached. So
+`LateMarks` only notes such requests, and the output of the cached layers gets the mark instead.
 """
 
 import threading
@@ -49,14 +51,15 @@ class Layers(threading.local):
         self._layer_refs = layer_refs or [root_ref]
         #: How many layers this call caches, counted from the first.
         self.cached_count = 0
-        #: It is set only during `run_with`, until the last cached layer is reached.
+        #: The substitute is set only during `run_with`, until the last cached layer is reached.
         self._substitute: Substitute | None = None
         self._late_marks = LateMarks()
 
-    def choose_cached_modules(self) -> list[nn.Module]:
-        """Have this call cache the frozen layers at the start, and return all modules in those.
+    def select_frozen_layers_for_call(self) -> list[nn.Module]:
+        """Set `cached_count` to the number of frozen layers at the start, and return their modules.
 
-        Raises a `Bypass` if there are none. This is all that a module pays while it trains.
+        Raises a `Bypass` if the first layer is not frozen. So a module that trains pays only for
+        the test of its first layer.
         """
         self.cached_count = 0
         modules: list[nn.Module] = []
@@ -78,9 +81,10 @@ class Layers(threading.local):
         parameters = (param for _, _, param in tree.slots)
         if any(param.requires_grad for param in parameters):
             raise Bypass("a parameter requires a gradient")
-        # An activation between layers is not frozen with them, so its mode does not count.
-        has_parameters = bool(tree.slots)
-        if has_parameters or self._is_cached_whole:
+        # A ReLU between two named layers has no parameters, so freezing those layers leaves it in
+        # training mode. A module that is cached whole must be in eval mode even with no parameters.
+        is_parameterless_named_layer = not tree.slots and not self._is_cached_whole
+        if not is_parameterless_named_layer:
             _require_eval_mode(tree.modules)
         return tree.modules
 
@@ -88,12 +92,18 @@ class Layers(threading.local):
         return number == self.cached_count - 1
 
     def run_with(self, forward: BoundForward, substitute: Substitute) -> Any:
-        """Call the module's `forward`, with `substitute` in place of each cached layer."""
+        """Call the module's `forward`, with `substitute` in place of each cached layer.
+
+        No tensor is made to require a gradient until the cached layers are done. If a hook has
+        asked for that, the output of the cached layers is made to require a gradient instead.
+        """
         self._substitute = substitute
         try:
             self._late_marks.begin()
             # Named layers reach the substitute through `forward_of_layer`.
             result = substitute(0, forward) if self._is_cached_whole else forward()
+            # If `forward_of_layer` has ended the delay already, ending it again does no harm.
+            # Tensors of the result that have a real gradient are left as they are.
             return self._late_marks.end_and_mark(result)
         finally:
             self._late_marks.end()  # after an error, marking must not stay put off
@@ -115,16 +125,23 @@ class Layers(threading.local):
         self._substitute = None  # a second pass through the layers has other inputs
         output = substitute(number, forward)
         # The layers after this one may train, so their input needs its mark now. Only the first
-        # tensor gets one, since that has the hidden states.
+        # tensor of the output gets a mark, since the first tensor has the hidden states.
         return self._late_marks.end_and_mark(output, only_first=True)
 
-    def serve(self, forward: BoundForward, form: OutputForm, output: Any) -> Any:
-        """Call the module without its cached layers, the last of which gives `output`."""
+    def run_skipping_cached_layers(
+        self, forward: BoundForward, form: OutputForm, output: Any
+    ) -> Any:
+        """Answer a hit: call the module, but have its last cached layer just return `output`.
+
+        The cached layers before the last return placeholders, which `form` describes.
+        """
         deferred_calls: weakref.WeakSet[_DeferredCall] = weakref.WeakSet()
 
         def skip_layer(number: int, layer_forward: BoundForward) -> Any:
-            # Something before the layers may train, which goes unnoticed with `check=False`.
-            if any(tensor.requires_grad for tensor in tensor_arguments(layer_forward)):
+            # With `cache_outputs(check=False)`, the lookup does not notice that a module before
+            # the cached layers has begun to train. Its gradient has to pass through this layer.
+            input_needs_grad = any(one.requires_grad for one in tensor_arguments(layer_forward))
+            if input_needs_grad:
                 return layer_forward()
             if self.is_last_cached(number):
                 return output
@@ -153,7 +170,7 @@ class _DeferredCall:
 
     def __init__(self, forward: BoundForward) -> None:
         self._forward = forward
-        # It may run after the caller's `autocast` block has ended.
+        # Remember whether autocast is on, since the layer may run after that block has ended.
         device_type = next((tensor.device.type for tensor in tensor_arguments(forward)), "cpu")
         self._autocast = torch.autocast(device_type, enabled=torch.is_autocast_enabled(device_type))
         self._unfilled: list[weakref.ref[Tensor]] = []
@@ -170,7 +187,7 @@ class _DeferredCall:
     def fill_placeholders(self) -> None:
         """Run the layer, and turn the placeholders that still exist into its output's tensors."""
         refs = self._unfilled
-        if not refs:  # it has run already
+        if not refs:  # the layer has run already
             return
         self._unfilled = []
         _fill_placeholders_among(tensor_arguments(self._forward))
@@ -187,7 +204,7 @@ class _DeferredCall:
 class _Placeholder(Tensor):
     """Stands for an output of a skipped layer, which runs as soon as the values are needed."""
 
-    #: The getters of the properties that are right even before that.
+    #: The getters of the properties that a placeholder can answer without running the layer.
     _FREE_GETTERS = tuple(
         getattr(Tensor, name).__get__ for name in ("dtype", "device", "requires_grad")
     )

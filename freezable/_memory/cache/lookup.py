@@ -1,13 +1,13 @@
 """Finding a call's samples: identifying the module, looking up, and computing what is missing.
 
-A *sample* is one index of a batch, and its *fingerprint* is bytes that tell it from any other. Its
-output is stored under a hash of that and of the module's *identity*, which is all else that the
-output depends on. A *hit* is a sample that comes from the store. A *form* is an output's nesting,
-shapes and dtypes.
+A *sample* is one index of a batch, and its *fingerprint* is bytes that tell it from any other. A
+sample's output is stored under a hash of the fingerprint and of the module's *identity*, which is
+all else that the output depends on. A *hit* is a sample that comes from the store. A *form* is an
+output's nesting, shapes and dtypes.
 
 The *real call* is the one that the user asked for, unlike the runs that the cache makes for itself.
 A *check* computes a few samples again in other batches, to see whether the module mixes them. The
-first batch with a new *trait*, such as having padding, gets one.
+first batch with a new *trait*, such as having padding, gets a check.
 """
 
 import dataclasses
@@ -25,18 +25,24 @@ from .call import Call
 from .checks import Trait, check_samples, is_routine_check_due, traits_of
 from .fingerprints import fingerprint_samples
 from .hashing import hash_of
-from .identity import State, require_skippable_hooks
 from .kept_sample import Identifier, Identity
+from .module_state import ModuleState, require_skippable_hooks
 from .outputs import OutputForm
 from .reasons import Bypass, BypassWithWarning, PermanentBypass
-from .runs import OutputsBySample, compute_samples, encode_real_output, isolated, make_real_call
+from .runs import (
+    OutputsBySample,
+    compute_samples,
+    encode_real_output,
+    make_real_call,
+    undoing_side_effects,
+)
 from .store import Store
 
 
 class Answer(NamedTuple):
     """What the last cached layer gives for a call."""
 
-    form: OutputForm
+    output_form: OutputForm
     #: None if the real call has been made, and nothing remains to be served.
     output: Any
     hits: int
@@ -56,7 +62,7 @@ class _Kind:
 
     #: A hash of what their arguments have in common.
     input_key: bytes
-    #: How many of them have run the module. While it is 0, the next one makes the real call.
+    #: How many such calls have run the module. While this is 0, the lookup makes the real call.
     call_count: int = 0
     checked_traits: frozenset[Trait] = frozenset()
     #: With `check=False`, the identity is worked out once and kept here. Otherwise it stays None.
@@ -71,8 +77,12 @@ class _Query(NamedTuple):
     fingerprints: list[bytes]
     #: The traits of its batch that no check has covered yet.
     unchecked_traits: set[Trait]
-    #: That of `kind`, as it was when the call began.
+    #: `kind.trusted_identity`, as it was when the call began.
     trusted_identity: Identity | None
+
+    def will_check_mixing(self) -> bool:
+        """Whether the batch has a new trait other than padding, and so may first show mixing."""
+        return bool(self.unchecked_traits - {Trait.TRAILING_PADDING})
 
 
 class Lookup:
@@ -80,7 +90,8 @@ class Lookup:
 
     def __init__(self, store: Store, *, check: bool) -> None:
         self.store = store
-        self._check = check
+        #: With `check=False`, the module is identified once for each kind of call, not every time.
+        self._trusts_weights = not check
         self._identifier = Identifier(store, check=check)
         self._trusted_weights = self._identifier.trusted_weights
         self._kinds: dict[object, _Kind] = {}
@@ -105,27 +116,42 @@ class Lookup:
     def answer(self, call: Call) -> Answer:
         """Look up or compute each sample of a call. Raises a `Bypass` if that cannot be done."""
         arrangement = _arrangement_of(call)
+        self._require_cacheable(call, arrangement)
+        try:
+            samples = self._get_samples(self._make_query(call))
+        except PermanentBypass as reason:
+            self._refusals[arrangement] = str(reason)
+            raise
+        # For a new kind of call, `_get_samples` makes the real call and puts its result on `call`.
+        output = None if call.has_real_result else _output_to_serve(call, samples)
+        return Answer(samples.form, output, samples.hits)
+
+    def _require_cacheable(self, call: Call, arrangement: bytes) -> None:
+        """Raise a `Bypass` for any reason that is known before the module runs.
+
+        Such arguments may have been refused for good. A backward pass may have shown that the loss
+        reads padding, which is not stored. Or a hit would skip a forward hook that has to run.
+        """
         if arrangement in self._refusals:
             raise BypassWithWarning(self._refusals[arrangement])
         if call.has_padding and call.padding.is_read_by_loss:
             raise BypassWithWarning(why.LOSS_READS_PADDING)
         require_skippable_hooks(_inner_modules_of_a_run(call))
 
-        try:
-            samples = self._get_samples(self._make_query(call))
-        except PermanentBypass as reason:
-            self._refusals[arrangement] = str(reason)
-            raise
-        output = None if call.has_real_result else _output_to_serve(call, samples)
-        return Answer(samples.form, output, samples.hits)
+    def _find_or_add_kind(self, call: Call) -> _Kind:
+        """What is known of the calls that are like this call.
+
+        With `layers=`, the root module may do other work before the cached layers in training mode
+        than in eval mode. So each mode needs its own trusted identity, and thus its own kind.
+        Without trust the mode does not matter here, since each call identifies the module anew.
+        """
+        input_key = _input_key(call)
+        mode = call.root.training if self._trusts_weights else None
+        kind_key = (input_key, call.layers.cached_count, mode)
+        return self._kinds.setdefault(kind_key, _Kind(input_key))
 
     def _make_query(self, call: Call) -> _Query:
-        input_key = _input_key(call)
-        # What comes before the layers may depend on the mode. Identifying the module shows that,
-        # but with `check=False` it is done once for each kind, so each mode is a kind of its own.
-        mode = None if self._check else call.root.training
-        kind_key = (input_key, call.layers.cached_count, mode)
-        kind = self._kinds.setdefault(kind_key, _Kind(input_key))
+        kind = self._find_or_add_kind(call)
         fingerprints = fingerprint_samples(call)
         unchecked_traits = traits_of(call, fingerprints) - kind.checked_traits
         return _Query(call, kind, fingerprints, unchecked_traits, kind.trusted_identity)
@@ -143,18 +169,22 @@ class Lookup:
         return self._read_and_compute(query, real_output)
 
     def _read_without_running(self, query: _Query) -> _Samples | None:
-        """With `check=False`, the samples of a batch that is all in the store. Otherwise None."""
-        identity = query.trusted_identity
+        """With `check=False`, the samples of a batch that is all in the store. Otherwise None.
+
+        The result is also None if the module should run, for a check or for the values at padded
+        positions. But once the user has moved the weights away, the stored outputs have to do.
+        """
+        call, identity = query.call, query.trusted_identity
         if identity is None:
             return None
         found = self.store.read(identity.sample_keys(query.fingerprints))
-        should_run = bool(query.unchecked_traits) or _needs_true_padding(query.call, identity.form)
         if len(found) < len(query.fingerprints):
             return None
-        # Once the weights have gone nothing can run, and the stored outputs have to do.
-        if should_run and not self._trusted_weights.have_moved_away(query.call):
+        form = identity.output_form
+        should_run = bool(query.unchecked_traits) or _needs_computed_padding(call, form)
+        if should_run and not self._trusted_weights.have_moved_away(call):
             return None
-        return _Samples(identity.form, found, hits=len(found))
+        return _Samples(form, found, hits=len(found))
 
     def _require_weights(self, call: Call) -> None:
         """Raise if the user has moved the weights away, as `check=False` allows."""
@@ -165,13 +195,18 @@ class Lookup:
             )
 
     def _make_first_call(self, call: Call) -> Any | None:
-        """As `make_real_call`, but this explains a failure that comes from the meta device."""
+        """Make the real call, and return the last cached layer's output, or None if it is unusable.
+
+        `make_real_call` raises a `Bypass` if `forward` raises or its output cannot be stored. If
+        weights on the meta device are the cause, this method tells the user so. With `check=False`
+        that is an error, because the user has probably moved the weights away too early.
+        """
         try:
             return make_real_call(call)
         except Bypass as reason:
             if not _has_failed_for_meta_weights(call):
                 raise
-            if self._check:
+            if not self._trusts_weights:
                 raise BypassWithWarning(why.WEIGHTS_ON_META) from reason
             error_of_forward = reason.__cause__  # None if `forward` has returned meta tensors
             raise FreezableError(
@@ -185,32 +220,34 @@ class Lookup:
         `real_output` is the last cached layer's output, if the real call has just given it.
         """
         call, kind = query.call, query.kind
-        state = State(call.cached_modules)
-        with isolated(call):
+        state_before = ModuleState(call.cached_modules)  # their tensors and plain attributes
+        with undoing_side_effects(call):
             identity = query.trusted_identity
             if identity is None:
-                identity = self._identifier.identify(call, kind.input_key, state)
+                identity = self._identifier.identify(call, kind.input_key, state_before)
             keys = identity.sample_keys(query.fingerprints)
             found = self.store.read(keys)
-            computed = _compute_what_is_needed(query, identity.form, found, real_output)
+            # Samples that were found may be computed too, and then do not count as hits.
+            computed = _compute_what_is_needed(query, identity.output_form, found, real_output)
             outputs = found | computed
             if query.unchecked_traits or is_routine_check_due(kind.call_count):
                 check_samples(call, keys, outputs, identity)
-            _require_unchanged(query, state)
+            _require_unchanged(query, state_before)
 
         hits = len(outputs) - len(computed)
         self._note_success(query, identity, hits)
         new_entries = {keys[i]: output for i, output in computed.items() if i not in found}
         self._write_or_warn(identity.module_hash, new_entries)
-        return _Samples(identity.form, outputs, hits)
+        return _Samples(identity.output_form, outputs, hits)
 
     def _note_success(self, query: _Query, identity: Identity, hits: int) -> None:
-        """Remember what a call has proved, so that later ones need not prove it again."""
+        """Remember what a call has proved, so that later calls need not prove it again."""
         query.kind.checked_traits |= query.unchecked_traits
-        if not self._check:
+        if self._trusts_weights:
             query.kind.trusted_identity = identity
-        if hits:  # the weights last long enough to be worth caching
-            self._identifier.versions.clear()
+        # The cache gives up on weights that change many times with no hit in between.
+        if hits:
+            self._identifier.reset_count_of_weight_changes()
 
     def _write_or_warn(self, module_hash: bytes, entries: dict[bytes, bytes]) -> None:
         try:
@@ -226,7 +263,10 @@ def _arrangement_of(call: Call) -> bytes:
 
 
 def _inner_modules_of_a_run(call: Call) -> list[nn.Module]:
-    """The cached modules and those before them, without the root, whose hooks always run."""
+    """The cached modules, and the modules that come before them in the root module.
+
+    The root itself is left out, because its hooks run even on a hit.
+    """
     first_cached = call.cached_modules[0]
     before = itertools.takewhile(lambda module: module is not first_cached, call.root.modules())
     _root, *inner = [*before, *call.cached_modules]
@@ -234,8 +274,8 @@ def _inner_modules_of_a_run(call: Call) -> list[nn.Module]:
 
 
 def _input_key(call: Call) -> bytes:
-    """A hash of the arguments without their samples, their memory layouts and autocast's dtypes."""
-    device_types = sorted({"cpu", *(device.type for device in call.accelerators)})
+    """A hash of autocast's dtypes, the memory layouts, and all of the arguments but the samples."""
+    device_types = sorted({"cpu", *(device.type for device in call.accelerators_in_use)})
     autocast_dtypes = [
         torch.get_autocast_dtype(one) for one in device_types if torch.is_autocast_enabled(one)
     ]
@@ -246,7 +286,7 @@ def _input_key(call: Call) -> bytes:
 def _has_failed_for_meta_weights(call: Call) -> bool:
     """Whether weights are on the meta device, and the real call has raised or given meta tensors.
 
-    Such weights are no fault in themselves, since hooks may fetch their values.
+    Meta weights alone are no fault, since a hook may load their values for each forward pass.
     """
     if "meta" not in call.weight_device_types():
         return False
@@ -258,50 +298,58 @@ def _has_failed_for_meta_weights(call: Call) -> bool:
 def _compute_what_is_needed(
     query: _Query, form: OutputForm, found: OutputsBySample, real_output: Any | None
 ) -> OutputsBySample:
-    """The outputs of the samples that were not found, or of all if stored ones will not do."""
+    """Compute the samples that were not found, or the whole batch if stored outputs will not do."""
     call = query.call
     all_samples = list(range(call.inputs.size))
     missing = [i for i in all_samples if i not in found]
-    # A check for mixing needs outputs from this very batch. One for padding can use stored ones.
-    will_check_mixing = bool(query.unchecked_traits - {Trait.TRAILING_PADDING})
-    needs_whole_batch = will_check_mixing or _needs_true_padding(call, form)
+    if query.will_check_mixing():  # the check needs the outputs that this very batch gives
+        needed = all_samples
+    elif _needs_computed_padding(call, form):
+        needed = all_samples
+        if not missing:  # the user is warned if this happens often
+            call.padding.count_hit_lost_to_padding()
+    else:
+        needed = missing
 
-    runs_only_for_padding = needs_whole_batch and not will_check_mixing and not missing
-    if runs_only_for_padding:
-        call.padding.count_lost_hit()
-    if real_output is not None:  # the real call has computed them all already
+    if real_output is not None:  # the real call has computed all the samples already
         return encode_real_output(call, real_output, form)
-    return compute_samples(call, all_samples if needs_whole_batch else missing, form)
+    return compute_samples(call, needed, form)
 
 
-def _needs_true_padding(call: Call, form: OutputForm) -> bool:
+def _needs_computed_padding(call: Call, form: OutputForm) -> bool:
     """Whether the batch must be computed, since the loss may yet prove to read masked positions.
 
-    Stored outputs would have zeros there, in place of the true values.
+    Stored outputs have zeros at masked positions, in place of the computed values. So a batch with
+    padding is computed until a gradient has shown whether the loss reads those positions. If no
+    such gradient can ever come, the stored outputs are used at once.
     """
     if not call.has_padding:
         return False
-    # Only a gradient shows what the loss reads, so there is no use in waiting unless one can come.
     padding_can_have_gradient = any(
         tensor.is_padded and tensor.dtype.is_floating_point for tensor in form.tensors
     )
-    return padding_can_have_gradient and call.padding.awaits_first_gradient(call.root)
+    return padding_can_have_gradient and call.padding.may_yet_learn_what_loss_reads(call.root)
 
 
-def _require_unchanged(query: _Query, before: State) -> None:
+def _require_unchanged(query: _Query, before: ModuleState) -> None:
     """Raise a `Bypass` if the cache's own runs have changed an attribute of a cached module."""
-    if before.equals(State(query.call.cached_modules)):
+    if not before.differs_by_assignment(ModuleState(query.call.cached_modules)):
         return
-    # It may only have to build a lazy buffer for a new input. So have the next call be a real one.
+    # The module may only be building a lazy buffer for a new input. What the cache's own runs
+    # assign is undone, so have the next lookup make the real call, whose assignments last.
     query.kind.call_count = 0
     raise query.call.permanent_if_real_call_worked(why.CHANGES_ITSELF)
 
 
 def _output_to_serve(call: Call, samples: _Samples) -> Any:
-    """The last cached layer's output for the whole batch, with a watch on its gradients."""
-    if call.output_with_true_padding is not None:
-        output = call.output_with_true_padding
-        return call.padding.with_gradient_watch(output, call.mask, is_zero_padded=False)
+    """The last cached layer's output for the whole batch.
+
+    If the batch has padding, a backward pass through the output will show whether the loss reads
+    the masked positions.
+    """
+    if call.output_with_computed_padding is not None:
+        output = call.output_with_computed_padding
+        return call.padding.watch_for_reads_of_padding(output, call.mask, is_zero_padded=False)
     in_order = [samples.outputs[i] for i in range(call.inputs.size)]
     output = samples.form.assemble(in_order, call.mask)
-    return call.padding.with_gradient_watch(output, call.mask, is_zero_padded=True)
+    return call.padding.watch_for_reads_of_padding(output, call.mask, is_zero_padded=True)

@@ -67,7 +67,7 @@ class Flattened:
 
 
 def _require_storable(leaf: object) -> None:
-    if _is_plain_tensor(leaf) or isinstance(leaf, (*PLAIN_TYPES, torch.device)):
+    if _survives_saving_as_bytes(leaf) or isinstance(leaf, (*PLAIN_TYPES, torch.device)):
         return
     description = type(leaf).__name__
     if isinstance(leaf, Tensor) and leaf.is_meta:
@@ -75,6 +75,12 @@ def _require_storable(leaf: object) -> None:
     raise PermanentBypass(NOT_PLAIN.format(description))
 
 
-def _is_plain_tensor(leaf: object) -> bool:
-    """Whether this is a tensor that bytes can stand for. They lose a subclass or an attribute."""
-    return type(leaf) in (Tensor, nn.Parameter) and is_ordinary(leaf) and not vars(leaf)
+def _survives_saving_as_bytes(leaf: object) -> bool:
+    """Whether this is a tensor that can be rebuilt from its dtype, its shape and its bytes.
+
+    The bytes would lose a tensor's subclass, and any Python attribute that was set on the tensor.
+    """
+    if type(leaf) not in (Tensor, nn.Parameter):
+        return False
+    is_dense_with_values = is_ordinary(leaf)  # and so not sparse, quantized, nested or meta
+    return is_dense_with_values and not vars(leaf)

@@ -1,7 +1,7 @@
 """Making a module's output from the stored bytes of its samples, and comparing such bytes.
 
 The store has only bytes. An output's *form* is all the rest: its nesting, and the shapes, dtypes
-and devices of its tensors. It comes from a real output for the same kind of input.
+and devices of its tensors. The form is taken from a real output for the same kind of input.
 
 A mask is true at tokens. Only those positions of a padded tensor are stored.
 """
@@ -46,12 +46,15 @@ class OutputForm:
     """All that it takes to make an output from the bytes of its samples."""
 
     def __init__(self, output: Batch, earlier_layers: "dict[int, OutputForm]") -> None:
+        """Take the form of `output`, which is a layer's output that has been taken apart."""
+        #: The output's containers and plain values, with a slot in place of each tensor.
         self.outline = output.outline
         #: With `layers=`, only the last cached layer's output is stored. The layers before it
         #: return placeholders on a hit, which are made from these forms, by the layer's number.
         self.earlier_layers = earlier_layers
         earlier_outlines = [form.outline for form in earlier_layers.values()]
-        #: Two forms are the same if this is.
+        #: A hash of the outlines, dtypes and shapes, by which two forms are compared. It does not
+        #: depend on the values of the samples, on their number or on the padded length.
         self.hash = hash_of(output.hash_without_samples(), earlier_outlines)
         self.tensors = [
             TensorForm(

@@ -4,9 +4,9 @@ A *hit*, an output that comes from the cache, has zeros at the masked positions.
 notices, but the loss of question answering takes a softmax over all positions, and a left-padded
 language model predicts its first token from a pad.
 
-The gradient tells these apart, since it is exactly zero at a position that the loss does not read.
-So batches with padding are computed until a backward pass has shown that. Later backward passes
-are watched too, and one that does read the zeros raises an error.
+The gradient tells these cases apart, since it is exactly zero at a position that the loss does not
+read. So batches with padding are computed until a backward pass has given zeros at all the masked
+positions. Later backward passes are watched too, and raise an error if the loss reads our zeros.
 
 A mask is true at tokens, and false at padding. A *slot* is a tensor's place among a call's
 arguments or in its output, by which it is recognised in later calls.
@@ -29,12 +29,12 @@ from .reasons import CALLS_BEFORE_WARNING
 _Gradients = tuple[Tensor | None, ...]
 
 
-class Padding:
+class PaddingTracker:
     """What one cache has learned about the padding of its inputs and outputs."""
 
     def __init__(self) -> None:
         #: The slots that have ever had a tensor whose second dimension was not the mask's.
-        self.unpadded_slots: set[bytes] = set()
+        self._unpadded_slots: set[bytes] = set()
         #: For the slot of each padded input, the bytes of one position of its usual padding.
         self.pad_values: dict[bytes, bytes] = {}
         #: Whether any backward pass has shown that the loss reads masked positions.
@@ -43,33 +43,49 @@ class Padding:
         self._has_seen_gradient = False
         self._lost_hits = 0
 
-    def mark_padded_tensors(self, batch: Batch, mask: Tensor) -> None:
-        """Mark the tensors of a batch whose second dimension is the mask's, and note the others.
+    def note_unpadded_tensors(self, batch: Batch, mask: Tensor) -> bool:
+        """Remember the slots of the tensors whose second dimension is not the mask's.
 
-        A tensor may have the mask's length by chance. So one is not marked if its slot has had
-        another length in any earlier call.
+        Returns whether any of those slots was not yet known to be unpadded.
         """
-        if not mask.numel():  # the call has no mask
+        if _stands_for_no_mask(mask):
+            return False
+        count_before = len(self._unpadded_slots)
+        for i, tensor in enumerate(batch.tensors):
+            if not _has_length_of_mask(tensor, mask):
+                self._unpadded_slots.add(batch.slot_key(i))
+        return len(self._unpadded_slots) > count_before
+
+    def mark_padded_tensors(self, batch: Batch, mask: Tensor) -> None:
+        """Tell the batch which of its tensors are padded like the mask.
+
+        Such a tensor has the mask's length, and either a row for each sample or one shared row.
+        A tensor may also have the mask's length by chance, as 16 pooled features do under a mask of
+        length 16. So a tensor is not marked if its slot has had another length in an earlier call.
+        """
+        if _stands_for_no_mask(mask):
             return
         for i, tensor in enumerate(batch.tensors):
-            slot = batch.slot_key(i)
-            has_length_of_mask = tensor.shape[1:2] == mask.shape[1:]
-            if not has_length_of_mask:
-                self.unpadded_slots.add(slot)
-            elif slot not in self.unpadded_slots and len(tensor) in (1, batch.size):
+            if not _has_length_of_mask(tensor, mask):
+                continue
+            is_batched_or_shared_row = len(tensor) in (1, batch.size)
+            if is_batched_or_shared_row and batch.slot_key(i) not in self._unpadded_slots:
                 batch.mark_padded(i)
 
-    def awaits_first_gradient(self, module: nn.Module) -> bool:
+    def may_yet_learn_what_loss_reads(self, module: nn.Module) -> bool:
         """Whether no backward pass has shown yet what the loss reads, but one may still come.
 
-        None comes for a frozen module that only runs under `no_grad`. A user who passes `mask=`
-        for such a module promises that nothing reads the padding, so there is nothing to wait for.
+        A frozen module that only runs under `no_grad` never has a backward pass. A user who passes
+        `mask=` for such a module promises that nothing reads the padding.
         """
         if self._has_seen_gradient:
             return False
-        return torch.is_grad_enabled() or any(param.requires_grad for param in module.parameters())
+        if torch.is_grad_enabled():
+            return True
+        # A module that trains in part may be under `no_grad` only for a validation.
+        return any(param.requires_grad for param in module.parameters())
 
-    def count_lost_hit(self) -> None:
+    def count_hit_lost_to_padding(self) -> None:
         """Count a batch that was in the cache but had to be computed, and warn if many were."""
         self._lost_hits += 1
         if self._lost_hits == CALLS_BEFORE_WARNING:
@@ -79,11 +95,12 @@ class Padding:
                 "freeze the whole module and call it under torch.no_grad(), or leave out mask=."
             )
 
-    def with_gradient_watch(self, output: Any, mask: Mask, *, is_zero_padded: bool) -> Any:
-        """An alias of an output, whose gradients will go to `_learn_from_gradients`.
+    def watch_for_reads_of_padding(self, output: Any, mask: Mask, *, is_zero_padded: bool) -> Any:
+        """Return an alias of an output, whose gradients will show whether the loss reads padding.
 
-        The output requires no gradient, so it has no graph that the alias could cut off.
-        `is_zero_padded` says that it has zeros at its masked positions, and not the true values.
+        The alias requires a gradient, and hands its gradients to `_learn_from_gradients`. The
+        output itself requires no gradient, so it has no graph that the alias could cut off.
+        `is_zero_padded` says that the output has zeros at masked positions, not computed values.
         """
         has_padding = not mask.all()
         if not (torch.is_grad_enabled() and has_padding):
@@ -108,7 +125,8 @@ class Padding:
     ) -> None:
         """Note whether the loss reads an output's padding, and raise if it has read our zeros."""
         peak, peak_at_padding = self._peaks_of_all(slots, mask, grads)
-        # A head that starts at zero shows nothing yet, nor does an overflow under a loss scaler.
+        # A gradient shows nothing if it is all zero, as under a head whose weights start at zero,
+        # or if it has overflowed, as under a loss scaler.
         if peak == 0 or not math.isfinite(peak):
             return
         reads_padding = peak_at_padding > 0
@@ -127,12 +145,21 @@ class Padding:
         for slot, grad in zip(slots, grads):
             if grad is None or not grad.numel():
                 continue
-            is_padded = grad.shape[:2] == mask.shape and slot not in self.unpadded_slots
+            is_padded = grad.shape[:2] == mask.shape and slot not in self._unpadded_slots
             pairs.append(_peaks_of_one(grad, is_token=mask if is_padded else None))
         if not pairs:
             return _Peaks(anywhere=0, at_padding=0)
         anywhere, at_padding = torch.stack(to_host(pairs)).amax(0).tolist()
         return _Peaks(anywhere, at_padding)
+
+
+def _stands_for_no_mask(mask: Tensor) -> bool:
+    """Whether this is the empty tensor, of shape (samples, 0), that a call with no mask has."""
+    return mask.numel() == 0
+
+
+def _has_length_of_mask(tensor: Tensor, mask: Tensor) -> bool:
+    return tensor.dim() >= 2 and tensor.shape[1] == mask.shape[1]
 
 
 class _Peaks(NamedTuple):

@@ -3,8 +3,8 @@
 Each call runs one stored input, the *kept sample*, to see what the module does. On a CPU most of
 that time goes into multiplying the same values by the same weights as in the call before. So those
 results are kept, under the checksums of all their operands. The module's code still runs in full
-and sees the true values, so this hides no change. On a device, each such look-up would make the
-host wait for a checksum.
+and sees the true values, so this hides no change. Nothing is kept on an accelerator, where each
+look-up would make the host wait for a checksum.
 
 `weights` is always the hashes of the module's own tensors.
 """
@@ -55,7 +55,7 @@ class MatmulMemo:
         key = hash_of(str(func), operands, kwargs, cpu_precision_settings())
         kept = self._results.get(key)
         if kept is not None:
-            return kept.clone()  # the module may write to it
+            return kept.clone()  # the module may write to the result
         result = func(*args, **kwargs)
         if self._used_bytes + result.nbytes <= self._max_bytes:
             self._results[key] = result.clone()

@@ -1,7 +1,7 @@
 """The global generators of random numbers: torch's, Python's and, if it is imported, NumPy's.
 
 A module that draws numbers cannot be cached, and the cache's own runs must not change what the
-user's program draws next. Both need the state of every generator.
+user's program draws next. Both jobs need the state of every generator.
 """
 
 import contextlib

@@ -9,16 +9,16 @@ from .trace import Trace
 
 #: The names of the operators that cuDNN may run, under its own TF32 setting.
 _FOLLOWS_CUDNN_TF32 = re.compile(r"convolution|rnn|lstm")
-#: The names of those that follow the setting for matrix products. They include the ones above,
-#: which may run without cuDNN. An LSTM, for one, then computes with `addmm`.
+#: The names of the operators that follow the TF32 setting for matrix products. They include cuDNN's
+#: operators, which may also run without cuDNN. An LSTM, for example, then computes with `addmm`.
 _FOLLOWS_MATMUL_TF32 = re.compile(rf"{_FOLLOWS_CUDNN_TF32.pattern}|mm|mv|matmul|linear|attention")
 
-# The limits on relative errors are multiples of the square root of the machine epsilon, at which
-# half of the digits agree. In float32 they come to 0.017% and 0.35%.
-#: For the root mean square of one sample's errors.
-_RMS_LIMIT = 0.5
-#: For any single value.
-_OUTLIER_LIMIT = 10
+# Each limit on relative errors is a factor times the square root of the machine epsilon, which is
+# the error at which half of the digits agree. In float32 the limits come to 0.017% and 0.35%.
+#: The factor for the root mean square of one sample's errors.
+_RMS_FACTOR = 0.5
+#: The factor for the error of any single value.
+_OUTLIER_FACTOR = 10
 
 
 def differ_only_by_rounding(
@@ -30,28 +30,28 @@ def differ_only_by_rounding(
     """
     actual = torch.cat([sample.flatten() for sample in actual_samples])
     expected = torch.cat([sample.flatten() for sample in expected_samples])
-    is_rounded = actual.is_floating_point() or actual.is_complex()
-    if not is_rounded or not actual.numel():
+    has_inexact_dtype = actual.is_floating_point() or actual.is_complex()
+    if not has_inexact_dtype or not actual.numel():
         return torch.equal(actual, expected)
 
-    half_of_the_digits = max(epsilon, torch.finfo(actual.dtype).eps) ** 0.5
+    sqrt_epsilon = max(epsilon, torch.finfo(actual.dtype).eps) ** 0.5
     errors = _relative_errors(actual, expected)
     errors_by_sample = torch.split(errors, [sample.numel() for sample in actual_samples])
-    if not all(_is_rms_within(one, _RMS_LIMIT * half_of_the_digits) for one in errors_by_sample):
+    if not all(_is_rms_within(one, _RMS_FACTOR * sqrt_epsilon) for one in errors_by_sample):
         return False
-    return bool(errors.max() <= _OUTLIER_LIMIT * half_of_the_digits)
+    return bool(errors.max() <= _OUTLIER_FACTOR * sqrt_epsilon)
 
 
 def _is_rms_within(errors: Tensor, limit: float) -> bool:
     """Whether the root mean square is at most `limit`. That is true of an empty tensor."""
-    # It is `norm / sqrt(count)`, rearranged so that nothing is divided by zero.
+    # The root mean square is `norm / sqrt(count)`, rearranged so that nothing is divided by zero.
     return bool(errors.norm() <= limit * len(errors) ** 0.5)
 
 
 def _relative_errors(actual: Tensor, expected: Tensor) -> Tensor:
     """Each difference, divided by the magnitude of the expected value plus a typical magnitude.
 
-    Without the typical one, a value that happens to be near zero would have a huge error.
+    Without the typical magnitude, a value that happens to be near zero would have a huge error.
     """
     widest_dtype = torch.cdouble if actual.is_complex() else torch.double
     actual = actual.to(widest_dtype)
@@ -64,11 +64,12 @@ def _relative_errors(actual: Tensor, expected: Tensor) -> Tensor:
 
 
 def _typical_magnitude(magnitudes: Tensor) -> float:
-    """The median of those that are finite and not zero, which a few huge ones do not throw off."""
+    """The median of the magnitudes that are finite and not zero, or 0 if there are none."""
     usable = magnitudes[(magnitudes > 0) & magnitudes.isfinite()]
     if not usable.numel():
         return 0.0
-    # Of just two values, the lower may be near zero, and torch's median would choose that one.
+    # `torch.median` takes the lower of the two middle values. If there are only two values, the
+    # lower may be near zero. Negating twice gives the upper value.
     upper_median = -torch.median(-usable)
     return float(upper_median)
 
@@ -112,6 +113,7 @@ def _may_use_tf32(trace: Trace) -> bool:
 def _has_precision_per_operator() -> bool:
     """Whether torch has the `fp32_precision` settings, as it does from 2.9.
 
-    There, reading an older flag such as `allow_tf32` raises once a program has set a newer one.
+    In those versions, reading an older flag such as `allow_tf32` raises an error once the program
+    has set an `fp32_precision`.
     """
     return hasattr(torch.backends.cudnn, "conv")

@@ -1,8 +1,12 @@
-"""Running the cached layers for one call, and making sure that a hit would miss nothing of that.
+"""Running the cached layers for one call, and making sure that a hit would skip no side effect.
 
 There are two kinds of run. The *real call* is the one that the user asked for, with the whole batch
-and all its effects. An *own run* is the cache's: it takes some of the samples, stops at the last
-cached layer, and should leave no trace, for which `isolated` is there.
+and all its effects. An *own run* is the cache's: it takes some of the samples, and stops at the
+last cached layer. Own runs are made inside `undoing_side_effects`.
+
+A `Trace` records the operators of a run. A layer *leaves a tensor behind* if a tensor that it has
+computed from its input is still alive afterwards, apart from its output. `mask` is always the
+padding mask, which is true at tokens. `call.padding` remembers which tensors have its length.
 
 A *sample* is one index of the batch. A *form* is an output's nesting, shapes and dtypes. A *hit* is
 a call that the cache answers from stored outputs, without running the cached layers.
@@ -38,27 +42,31 @@ class LayerOutput(NamedTuple):
 
     batch: Batch
     form: OutputForm
-    #: Whether it was the first to show that one of its tensors does not follow the mask's length.
-    has_revealed_unpadded: bool
+    #: Whether this output was the first to show that one of its tensors is not padded. Earlier
+    #: forms may have taken that tensor for padded, if it had the mask's length by chance.
+    makes_earlier_forms_stale: bool
 
 
 def make_real_call(call: Call) -> Any | None:
     """Make the real call, put its result on `call`, and return the last cached layer's output.
 
-    That is a copy, or None if the layer did not run or its output requires a gradient. Raises a
-    `PermanentBypass` if a layer holds on to a tensor that it computed from its input.
+    The returned output is a copy. It is None if the layer did not run or its output requires a
+    gradient. Raises a `Bypass` if `forward` raises, if a layer leaves a tensor behind, or if the
+    output cannot be stored.
     """
     watcher = _RealCallWatcher(call)
     try:
         call.real_result = call.layers.run_with(call.forward, watcher.run_layer)
-    except Exception as error:  # the call is made again, in case that the trace is the cause
+    except Exception as error:
+        # The watcher's trace may have caused the error. After a `Bypass`, the cache calls `forward`
+        # again with no trace, so the user still gets any error that is the module's own.
         raise Bypass("it raised an error") from error
     call.has_real_result = True
     if watcher.has_left_behind:
         raise PermanentBypass(why.LEAVES_A_TENSOR_BEHIND)
     if watcher.has_output:
-        # Refuse a bad output at once, and learn which of its tensors do not follow the mask.
-        _inspect_output(call, watcher.output_copy, call.mask, earlier_layers={})
+        batch = _as_storable_batch(watcher.output_copy, sample_count=len(call.mask))
+        call.padding.note_unpadded_tensors(batch, call.mask)
     return watcher.output_copy
 
 
@@ -72,8 +80,9 @@ class _RealCallWatcher:
         self.output_copy: Any = None
 
     def run_layer(self, number: int, forward: BoundForward) -> Any:
+        """Run one cached layer of the real call, and return its output."""
         call = self._call
-        with Trace(tensor_arguments(forward), is_strict=False) as trace:
+        with Trace(tensor_arguments(forward), raises_if_uncacheable=False) as trace:
             output = forward()
         if any(tensor.requires_grad for tensor in tensors_in(output)):
             return output  # it cannot be cached, and its graph would count as left behind
@@ -81,18 +90,27 @@ class _RealCallWatcher:
             self.has_left_behind = True
         if self.has_left_behind or not call.layers.is_last_cached(number):
             return output
+        return self._keep_and_watch_last_output(output)
 
+    def _keep_and_watch_last_output(self, output: Any) -> Any:
+        """Keep a copy of the last cached layer's output, and return what the module should get.
+
+        For a batch with padding, the module gets an alias that requires a gradient. The backward
+        pass then shows whether the loss reads the masked positions, which the cache does not store.
+        """
+        call = self._call
         self.output_copy = copy.deepcopy(output)  # the caller may write to the original
         self.has_output = True
         try:
-            return call.padding.with_gradient_watch(output, call.mask, is_zero_padded=False)
-        except PermanentBypass:  # `make_real_call` refuses this output, once the call has finished
+            return call.padding.watch_for_reads_of_padding(output, call.mask, is_zero_padded=False)
+        except PermanentBypass:
+            # The output cannot be stored. `make_real_call` raises for that once the call is over.
             return output
 
 
 def encode_real_output(call: Call, real_output: Any, expected: OutputForm) -> OutputsBySample:
     """The output of each sample, from what `make_real_call` has returned."""
-    output = _inspect_output(call, real_output, call.mask, expected.earlier_layers)
+    output = _take_output_apart(call, real_output, call.mask, expected.earlier_layers)
     _require_form(output, expected)
     return dict(enumerate(output.batch.encode(call.mask)))
 
@@ -102,35 +120,43 @@ def compute_samples(
 ) -> OutputsBySample:
     """The outputs of these samples from one own run, with padded inputs cut to `max_length`.
 
-    If that is the whole of a batch with padding, it also sets `call.output_with_true_padding`.
+    The returned bytes leave out the masked positions, but the loss may need the values there. So if
+    the samples are the whole of a batch with padding, the complete output is also put in
+    `call.output_with_computed_padding`, from where the lookup serves it.
     """
     if not samples:
         return {}
     mask = call.mask[samples, :max_length]
-    output = make_own_run(call, call.inputs.copy_samples(samples, max_length), mask)
+    output = run_cached_layers_on(call, call.inputs.copy_samples(samples, max_length), mask)
     _require_form(output, expected)
     is_whole_batch = samples == list(range(call.inputs.size)) and max_length is None
     if is_whole_batch and call.has_padding:
-        call.output_with_true_padding = output.batch.unflatten()
+        call.output_with_computed_padding = output.batch.unflatten()
     return dict(zip(samples, output.batch.encode(mask)))
 
 
 def _require_form(output: LayerOutput, expected: OutputForm) -> None:
-    """Raise a `Bypass` unless an output has the form that those of other batches had."""
+    """Raise a `Bypass` unless an output has the form that the outputs of other batches had.
+
+    An output whose form varies with the batch, such as a matrix of shape (batch, batch), cannot be
+    split into one row for each sample. That is the reason which the user is given.
+    """
     if output.form.hash == expected.hash:
         return
-    if output.has_revealed_unpadded:
-        # In `expected`, a tensor had the mask's length only by chance. The next call knows that.
+    if output.makes_earlier_forms_stale:
+        # `expected` may be the wrong form: say, it took 16 pooled features under a mask of length
+        # 16 for a padded tensor. The next call will not make that mistake, so let it try again.
         raise Bypass(why.OUTPUT_NOT_BATCHED)
     raise PermanentBypass(why.OUTPUT_NOT_BATCHED)
 
 
-def make_own_run(
+def run_cached_layers_on(
     call: Call, inputs: list[Tensor], mask: Mask, trace: Trace | None = None
 ) -> LayerOutput:
-    """Run the module up to the last cached layer, with these inputs in place of the call's.
+    """Make an own run, up to the last cached layer, with these inputs in place of the call's.
 
-    This empties the list `inputs`, so that any of them which lives on was kept by the module.
+    This function empties the list `inputs`. If an input tensor is still alive after that, the
+    module must have kept it, and a run with a trace is refused.
     """
     run = _OwnRun(call, trace)
     run.run_on(inputs)
@@ -139,7 +165,7 @@ def make_own_run(
         raise PermanentBypass(why.LAST_LAYER_NOT_CALLED)
     if trace and trace.has_left_behind(run.output, call.cached_modules, include_inputs=True):
         raise PermanentBypass(why.LEAVES_A_TENSOR_BEHIND)
-    return _inspect_output(call, run.output, mask, run.earlier_layers)
+    return _take_output_apart(call, run.output, mask, run.earlier_layers)
 
 
 class _StopRun(Exception):
@@ -160,12 +186,12 @@ class _OwnRun:
     def run_on(self, inputs: list[Tensor]) -> None:
         """Run the module, and raise if it draws random numbers or changes its arguments."""
         call = self._call
-        random_before = random_state(call.accelerators)
+        random_before = random_state(call.accelerators_in_use)
         args, kwargs = call.inputs.outline.fill(inputs)
         all_kwargs = call.forward.keywords | kwargs  # `kwargs` lacks those in `UNHASHED_KEYWORDS`
         self._run_to_last_layer(partial(call.forward.func, *args, **all_kwargs))
 
-        if random_state(call.accelerators) != random_before:
+        if random_state(call.accelerators_in_use) != random_before:
             raise PermanentBypass(why.DRAWS_RANDOM_NUMBERS)
         has_changed_a_container = Flattened((args, kwargs)).outline != call.inputs.outline
         if has_changed_a_container:  # as by appending to a list that it was given
@@ -193,31 +219,37 @@ class _OwnRun:
         return output
 
 
-def _inspect_output(
+def _take_output_apart(
     call: Call, output: Any, mask: Mask, earlier_layers: dict[int, OutputForm]
 ) -> LayerOutput:
-    """Take the last cached layer's output apart, and let `call.padding` learn from its shapes.
+    """Work out the form of the last cached layer's output. Raises a `Bypass` if it is unstorable.
 
-    Raises a `Bypass` unless each of its tensors has one row for each row of `mask`.
+    `call.padding` remembers for later calls which of the output's tensors are not padded.
     """
+    batch = _as_storable_batch(output, sample_count=len(mask))
+    found_new_unpadded = call.padding.note_unpadded_tensors(batch, mask)
+    call.padding.mark_padded_tensors(batch, mask)
+    form = OutputForm(batch, earlier_layers)
+    return LayerOutput(batch, form, makes_earlier_forms_stale=found_new_unpadded)
+
+
+def _as_storable_batch(output: Any, sample_count: int) -> Batch:
+    """An output as a batch. Raises a `Bypass` unless it can be stored as one row per sample."""
     batch = Batch(output)
     if any(tensor.requires_grad for tensor in batch.tensors):
         raise Bypass("its output requires a gradient")
-    if batch.size != len(mask) or not all(batch.is_batched):
+    if batch.size != sample_count or not all(batch.is_batched):
         raise PermanentBypass(why.OUTPUT_NOT_BATCHED)
-    unpadded_before = len(call.padding.unpadded_slots)
-    call.padding.mark_padded_tensors(batch, mask)
-    has_revealed_unpadded = len(call.padding.unpadded_slots) > unpadded_before
-    return LayerOutput(batch, OutputForm(batch, earlier_layers), has_revealed_unpadded)
+    return batch
 
 
 @contextlib.contextmanager
-def isolated(call: Call) -> Iterator[None]:
+def undoing_side_effects(call: Call) -> Iterator[None]:
     """A context for own runs, which undoes their random draws and their assignments."""
     is_grad_enabled = torch.is_grad_enabled()
     with (
         _undoing_assignments(call.root),
-        keeping_random_states(*call.accelerators),
+        keeping_random_states(*call.accelerators_in_use),
         torch.inference_mode(False),  # inference mode changes the names of operations
         torch.set_grad_enabled(is_grad_enabled),  # leaving inference mode switches gradients on
     ):
@@ -228,7 +260,8 @@ def isolated(call: Call) -> Iterator[None]:
 def _undoing_assignments(root: nn.Module) -> Iterator[None]:
     """A context that puts back the attributes and buffers of all the modules in `root`.
 
-    New attributes stay, since one may say that something has been set up.
+    Attributes that were added in the context stay, since such an attribute may record that the
+    module has set something up.
     """
     dicts = []
     for module in root.modules():

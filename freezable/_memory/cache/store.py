@@ -35,7 +35,8 @@ _KEPT_SAMPLE_OWNER = 0
 _HEADER_BYTES = 100
 _USER_VERSION_FIELD = slice(60, 64)
 _APPLICATION_FIELD = slice(68, 72)
-#: One for all stores, because closing a file ends all the locks that the process has on it.
+#: All stores share this lock, because closing a file ends all the file locks that the process has
+#: on that file.
 _LOCK = threading.RLock()
 
 
@@ -79,7 +80,8 @@ class Store:
         self._db = db
         self._close_connection = weakref.finalize(self, db.close)
         self._connected_pid = os.getpid()
-        # The journal undoes what a killed writer leaves. After a power cut, the CRCs tell.
+        # Writes need not wait for the disk. SQLite's journal undoes the half-done write of a killed
+        # process, and the CRCs reveal any entry that a power cut has damaged.
         for setting in (f"page_size = {_PAGE_BYTES}", "synchronous = OFF", "secure_delete = OFF"):
             db.execute(f"PRAGMA {setting}")
         if not db.execute("PRAGMA user_version").fetchone()[0]:  # a new database has version 0
@@ -127,8 +129,8 @@ class Store:
     def write(self, module_hash: bytes, entries: dict[bytes, bytes]) -> None:
         """Store all the entries, or none if they cannot be made to fit.
 
-        `module_hash` is the hash of the weights and attributes that computed them. Entries with
-        another such hash are deleted to make room.
+        `module_hash` is the hash of the weights and attributes that computed the entries. Entries
+        with another module hash are deleted to make room.
         """
         if not entries:
             return
@@ -137,7 +139,10 @@ class Store:
         self._insert_making_room(module_hash, rows, overwrite=True)
 
     def write_kept_sample(self, module_hash: bytes, key: bytes, data: bytes) -> None:
-        """As `write`, for one entry that is never deleted. One that is there already stays."""
+        """Store a kept sample if it can be made to fit, unless the key has a kept sample already.
+
+        A kept sample is never deleted. Entries with another module hash are deleted to make room.
+        """
         row = _Row(key, _KEPT_SAMPLE_OWNER, _crc(key, data), data)
         self._insert_making_room(module_hash, [row], overwrite=False)
 
@@ -165,9 +170,10 @@ class Store:
     def _make_room(self, module_hash: bytes, limit: int) -> int:
         """Delete up to `limit` entries that other weights computed, and return how many went.
 
-        Only a few go at a time, since a transaction keeps a copy of what it changes.
+        The limit keeps the transaction small, since a transaction keeps a copy of what it changes.
         """
-        # Any owner but the kept samples' and this one. `!=` would read the whole index.
+        # This matches every owner except the kept samples and `module_hash`. It is written as two
+        # ranges, because with `!=` SQLite would read the whole index.
         is_other = f"owner > {_KEPT_SAMPLE_OWNER} AND owner < :own OR owner > :own"
         chosen = f"SELECT rowid FROM entries WHERE {is_other} LIMIT {limit}"
         with self._transaction("IMMEDIATE") as db:
@@ -180,7 +186,7 @@ class _StoreIsFull(Bypass):
 
 
 def _read(db: Any, keys: list[bytes]) -> dict[int, bytes]:
-    """As `Store.read`, inside a transaction."""
+    """The undamaged entries, by the position of their key. The caller has begun a transaction."""
     found = {}
     for i, key in enumerate(keys):
         row = db.execute("SELECT crc, data FROM entries WHERE key = ?", [key]).fetchone()

@@ -1,8 +1,9 @@
 """Watching the operations of one run: what they compute, and what else they do.
 
 A module's output may depend on a global, a closure or a patched function, which no look at its
-attributes would find. The operators that it runs, with their constants, show all of those. They
-also show what a hit would leave out: a write to an outside tensor, or a result kept on the side.
+attributes would find. The operators that the module runs, with their constants, show all of those
+influences. The operators also show the side effects that a hit would leave out: a write to an
+outside tensor, or a result kept on the side.
 
 A *hit* is a call that the cache answers from stored outputs, without running the cached layers.
 An *outside* tensor, such as a weight, has memory that is neither an input's nor made by the run.
@@ -52,7 +53,7 @@ class _WeakMap(Generic[V]):
         if entry is None:
             return None
         ref, value = entry
-        if ref() is not key:  # it may have the id of one that is gone
+        if ref() is not key:  # `key` has reused the id of an object that is gone
             return None
         return value
 
@@ -78,21 +79,23 @@ def _run_operator(func: Any, args: Any, kwargs: Any) -> Any:
 
 
 class Trace(ThreadSafeMode):  # type: ignore[no-untyped-call]
-    """Records each operation. A strict trace stops the run before one that a hit could not omit.
+    """Records each operation of a run.
 
-    Any other lets everything run, and serves only for `has_left_behind`.
+    With `raises_if_uncacheable`, the trace raises a `Bypass` before an operation that a hit could
+    not omit, such as a write to a weight. Without it, the trace lets everything run, and serves
+    only for `has_left_behind`.
     """
 
     def __init__(
         self,
         inputs: list[Tensor],
         *,
-        is_strict: bool = True,
+        raises_if_uncacheable: bool = True,
         run_operator: Callable[[Any, Any, Any], Any] = _run_operator,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._run_operator = run_operator
-        self._is_strict = is_strict
+        self._raises_if_uncacheable = raises_if_uncacheable
         self._began_with_grad_enabled = torch.is_grad_enabled()
         #: The name of each operator that has run, with its constants and its tensors' labels.
         self.operations: list[tuple[str, object]] = []
@@ -102,7 +105,7 @@ class Trace(ThreadSafeMode):  # type: ignore[no-untyped-call]
         #: The run may write only to storages that this operation or a later one has made.
         self._first_writable_operation = _FIRST_OPERATION
         self._labels: _WeakMap[_Label] = _WeakMap()
-        #: By storage. That of an outside tensor has no entry.
+        #: The origin of each storage. The storage of an outside tensor has no entry.
         self._origins: _WeakMap[_Origin] = _WeakMap()
         for i, tensor in enumerate(inputs):
             self._labels.set(tensor, (_INPUT, i))
@@ -111,7 +114,7 @@ class Trace(ThreadSafeMode):  # type: ignore[no-untyped-call]
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         argument_storages = self._record_operation(func, args, kwargs)
-        if self._is_strict:
+        if self._raises_if_uncacheable:
             for tensor in written_by(func, args, kwargs):
                 self._require_writable(tensor)
         result = self._run_operator(func, args, kwargs)
@@ -126,42 +129,44 @@ class Trace(ThreadSafeMode):  # type: ignore[no-untyped-call]
             self.operations.append((str(func), digest(args[0])))
             return []
         storages: list[object] = []
-        self.operations.append((str(func), self._describe([args, *kwargs.items()], storages)))
+        arguments = self._record_argument([args, *kwargs.items()], storages)
+        self.operations.append((str(func), arguments))
         return storages
 
-    def _describe(self, value: Any, storages: list[object]) -> object:
-        """An argument with a label in place of each tensor, whose storage is added to `storages`.
+    def _record_argument(self, value: Any, storages: list[object]) -> object:
+        """Return an argument as `operations` has it, with a label in place of each tensor.
 
-        One walk does both, since this runs for each argument of each operator of each hit.
+        The storage of each tensor is appended to `storages`. One walk does both jobs, since this
+        runs for each argument of each operator of each hit.
         """
-        if type(value) in COMMON_PLAIN_TYPES:  # only a shortcut for the last test
+        if type(value) in COMMON_PLAIN_TYPES:  # a faster form of the test for `PLAIN_TYPES` below
             return value
         if isinstance(value, list | tuple):
-            return [self._describe(item, storages) for item in value]
+            return [self._record_argument(item, storages) for item in value]
         if isinstance(value, Tensor):
             storage = _storage(value)
             storages.append(storage)
-            is_outside = self._origins.get(storage) is None
-            if self._is_strict and value.requires_grad:
-                self._refuse_trainable(is_outside=is_outside)
-            # An alias of the run's own memory that no operator has returned has no label.
-            return self._label_outside_tensor(value) if is_outside else self._labels.get(value)
-        if self._is_strict and isinstance(value, torch.Generator):
+            return self._check_and_label_tensor(value, storage)
+        if self._raises_if_uncacheable and isinstance(value, torch.Generator):
             raise PermanentBypass(why.DRAWS_RANDOM_NUMBERS)
         return value if isinstance(value, PLAIN_TYPES) else type(value).__name__
 
-    def _refuse_trainable(self, *, is_outside: bool) -> None:
-        """Raise for a tensor that requires a gradient, unless it is the run's own under `no_grad`.
+    def _check_and_label_tensor(self, tensor: Tensor, storage: object) -> _Label | None:
+        """Return the label of a tensor argument. Raises a `Bypass` if the tensor may train.
 
-        An outside tensor that trains will change, so it counts even there.
+        An outside tensor gets its label when it is first read. The label is None for an alias of
+        the run's own memory that no operator has returned. The operations that filled that memory
+        are recorded all the same.
         """
-        if is_outside or self._began_with_grad_enabled:
-            raise Bypass("it reads a tensor that requires a gradient")
-
-    def _label_outside_tensor(self, tensor: Tensor) -> _Label:
-        """The tensor's label. If it has none yet, it gets one and joins `outside_tensors`."""
+        is_outside = self._origins.get(storage) is None
+        if self._raises_if_uncacheable and tensor.requires_grad:
+            # Under `no_grad`, no gradient reaches a tensor that the run has made. But an outside
+            # tensor that requires a gradient may be trained elsewhere, and will then change.
+            is_harmless = not is_outside and not self._began_with_grad_enabled
+            if not is_harmless:
+                raise Bypass("it reads a tensor that requires a gradient")
         label = self._labels.get(tensor)
-        if label is None:
+        if label is None and is_outside:
             label = (_OUTSIDE, len(self.outside_tensors))
             self._labels.set(tensor, label)
             self.outside_tensors[id(tensor)] = tensor
@@ -185,11 +190,15 @@ class Trace(ThreadSafeMode):  # type: ignore[no-untyped-call]
             self.dtypes.add(output.dtype)
             storage = _storage(output)
             origin = self._origins.get(storage)
-            if origin is not None:  # a view or an in-place result, whose storage keeps its age
+            if origin is not None:
+                # The output is a view or an in-place result, so its storage keeps `made_at`. But
+                # `buffer.copy_(input)` puts values from the inputs into a storage that had none.
                 self._origins.set(storage, _Origin(origin.made_at, is_from_input))
+            elif any(storage is one for one in argument_storages):
+                # An argument's storage has no origin only if the argument is an outside tensor.
+                # The output is a view of that tensor, such as `weight.t()`, and is outside too.
                 continue
-            is_view_of_outside_tensor = any(storage is one for one in argument_storages)
-            if not is_view_of_outside_tensor:
+            else:  # the operation has made a new storage
                 self._origins.set(storage, _Origin(operation, is_from_input))
 
     def _is_any_from_input(self, storages: list[object]) -> bool:
@@ -200,7 +209,7 @@ class Trace(ThreadSafeMode):  # type: ignore[no-untyped-call]
         return False
 
     def run_layer(self, forward: Any, modules: list[nn.Module]) -> Any:
-        """Run one cached layer. As a hit skips it, it must have no effect but its output."""
+        """Run one cached layer, and raise if it has a side effect, which a hit would skip."""
         first_of_layer = len(self.operations) + 1
         self._first_writable_operation = first_of_layer  # it may write only to what it makes
         output = forward()
@@ -220,9 +229,10 @@ class Trace(ThreadSafeMode):  # type: ignore[no-untyped-call]
         return self._has_survivors(output, modules, made_since=made_since)
 
     def _has_survivors(self, output: object, modules: list[nn.Module], *, made_since: int) -> bool:
-        """Whether a storage with values from the inputs is alive, made by that operation or later.
+        """Whether any storage with values from the inputs is still alive.
 
-        Those of `output`, and of the scratch tensors of `modules`, do not count.
+        Only storages that operation number `made_since` or a later operation has made count. The
+        storages of `output`, and of the scratch tensors of `modules`, do not count.
         """
         alive = {
             storage_id

@@ -11,7 +11,7 @@ from .hashing import TensorHashes
 
 
 class TrustedWeights:
-    """The tensors that the cache has read and does not read again. With `check=True`, none."""
+    """The tensors that the cache has read and does not read again. Empty with `check=True`."""
 
     def __init__(self) -> None:
         self._ids: set[int] = set()
@@ -41,5 +41,6 @@ class TrustedWeights:
             return True
         # A part that has been on the CPU all along may well take its inputs from an accelerator.
         have_moved_to_cpu = device_types == {"cpu"} and self._device_types_when_read != {"cpu"}
-        inputs_are_on_accelerator = bool(call.accelerators)
+        # With all the weights on the CPU, any accelerator in use has to be an input's.
+        inputs_are_on_accelerator = bool(call.accelerators_in_use)
         return have_moved_to_cpu and inputs_are_on_accelerator

@@ -1,6 +1,6 @@
 """What the cached modules have: tensors, plain attributes and hooks.
 
-A stored output is stale once a weight is loaded or an attribute such as `eps` is set. `State`
+A stored output is stale once a weight is loaded or an attribute such as `eps` is set. `ModuleState`
 collects all such values, so that they can be part of each key.
 
 A *hit* is a call that the cache answers from stored outputs, without running the cached modules.
@@ -22,8 +22,8 @@ from .reasons import HAS_A_HOOK, BypassWithWarning
 def require_skippable_hooks(modules: list[nn.Module]) -> None:
     """Raise if one of these modules has a forward hook that may have a side effect.
 
-    A hit would leave that hook out, and the cache's own runs would show it batches that the user
-    never passed.
+    A hit would skip such a hook. The runs that the cache makes for itself would also call the hook
+    with batches that the user never passed.
     """
     if not all(map(is_skippable_hook, global_forward_hooks())):
         raise BypassWithWarning(HAS_A_HOOK.format("all modules"))
@@ -33,7 +33,7 @@ def require_skippable_hooks(modules: list[nn.Module]) -> None:
                 raise BypassWithWarning(HAS_A_HOOK.format(f"a {type(module).__name__}"))
 
 
-class State:
+class ModuleState:
     """The tensors and plain attributes of some modules.
 
     Other attributes are left out. They affect a key only through the operations of a traced run.
@@ -62,7 +62,7 @@ class State:
         `(3, weight)` gives `[[3], ["tensor"]]`. An object that is not plain, a tensor or a
         container gives `[]`.
         """
-        if type(value) in COMMON_PLAIN_TYPES:  # only a shortcut for the last test
+        if type(value) in COMMON_PLAIN_TYPES:  # a faster form of the test for `PLAIN_TYPES` below
             return [value]
         if isinstance(value, Tensor):
             self.tensors.append(value)
@@ -76,17 +76,20 @@ class State:
     def compute_hash(self, hashes: TensorHashes) -> bytes:
         """A hash of the attributes, the tensors' values and torch's version.
 
-        `hashes` saves reading a tensor twice in one call, and gains those that it lacks.
+        Any tensor that `hashes` lacks is read and added to it. The others are not read again.
         """
         distinct = {id(tensor): tensor for tensor in self.tensors}.values()
         hashes.add(distinct)
         return hash_of(torch.__version__, self.described, *(hashes[one] for one in distinct))
 
-    def equals(self, later: "State") -> bool:
-        """Whether a later state of the same modules has had nothing assigned but equal values."""
+    def differs_by_assignment(self, later: "ModuleState") -> bool:
+        """Whether an attribute or a tensor was replaced by another value before `later` was made.
+
+        A write in place is not noticed, since both states then hold the same tensor.
+        """
         replaced = [(old, new) for old, new in zip(self.tensors, later.tensors) if old is not new]
-        are_equal = [_have_equal_values(old, new) for old, new in replaced]
-        return self.described == later.described and all(are_equal)
+        replacements_are_equal = [_have_equal_values(old, new) for old, new in replaced]
+        return self.described != later.described or not all(replacements_are_equal)
 
 
 def _have_equal_values(first: Tensor, second: Tensor) -> bool:
