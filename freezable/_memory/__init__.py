@@ -7,7 +7,10 @@ Each of these folders is one feature, and can be read by itself:
 - `activations`: `trim_activations` makes frozen layers save less for the backward pass.
 - `cache`: `cache_outputs` makes a frozen module compute each sample only once.
 
-The rest serves them and other folders. `hashes` tells whether a tensor has changed, `transfers`
-moves tensors with few synchronisations, `marks` keeps gradient checkpointing from running frozen
-layers backward, and `setup_unfreeze` tells them when an unfreeze is not meant for training.
+The other files serve these features and other rooms:
+
+- `hashes` tells whether a tensor has changed.
+- `transfers` moves tensors with few synchronisations.
+- `marks` keeps gradient checkpointing from running frozen layers backward.
+- `setup_unfreeze` tells a feature when an unfreeze is not meant for training.
 """

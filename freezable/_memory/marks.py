@@ -1,7 +1,7 @@
 """Marks: tensors that require a gradient which nobody will read.
 
 A reentrant checkpoint gives no gradients at all unless one of its inputs requires one. So programs
-mark the output of their frozen embeddings, and every layer after those then runs backward.
+mark the output of their frozen embeddings, and every later layer then runs backward.
 """
 
 from contextvars import ContextVar
@@ -15,14 +15,17 @@ from torch.utils._pytree import tree_map_only
 from .._torch.tensors import tensors_in
 
 #: Under this key, a node's metadata says whether nothing but our own marks lies behind it.
-#: A mark has it from the start, and any other node once `is_marked` has worked it out.
+#: A mark's node has the key from the start. Any other node gets the key from `is_marked`.
 _ONLY_MARKS = "freezable.only_marks"
 #: The `LateMarks` that this thread has begun and not yet ended.
 _open_late_marks: ContextVar["LateMarks | None"] = ContextVar("late", default=None)
 
 
 class _Mark(torch.autograd.Function):
-    """Unlike `requires_grad_()`, this allows in-place operations and stores no gradient."""
+    """Returns an alias that requires a gradient, and discards that gradient in the backward pass.
+
+    Unlike `requires_grad_()`, this allows in-place operations and stores no gradient.
+    """
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, leaf: Tensor) -> Tensor:
@@ -36,7 +39,7 @@ class _Mark(torch.autograd.Function):
 def mark_for_backward(tensor: Tensor) -> Tensor:
     """An alias of the tensor that requires a gradient, and at which the backward pass ends.
 
-    While a `LateMarks` is open, this only notes the request there, and returns the tensor as it is.
+    While a `LateMarks` is open, this tells it of the request, and returns the tensor unmarked.
     """
     late = _open_late_marks.get()
     if late is not None:
@@ -61,9 +64,9 @@ def is_marked(tensor: Tensor) -> bool:
 def with_marks(value: Any, needing_marks: list[Tensor]) -> Any:
     """Return `value`, a tensor or nested containers, with marks on some of its tensors.
 
-    Those in `needing_marks` get one unless they require a gradient already, or cannot. Any tensor
-    that has only earlier marks behind it gets a new one, so the backward pass skips what lies
-    between.
+    Each floating-point tensor in `needing_marks` is marked, unless it requires a gradient already.
+    A tensor that requires a gradient only because of earlier marks is marked anew. The backward
+    pass then ends at the new mark, and skips the layers between the old marks and the new mark.
     """
     if not torch.is_grad_enabled():
         return value
@@ -77,9 +80,10 @@ def with_marks(value: Any, needing_marks: list[Tensor]) -> Any:
 
 
 class LateMarks:
-    """Between `begin` and `end`, nothing is marked. The result of that stretch is marked instead.
+    """Puts off marks from `begin` until `end`, so that only the result of that code is marked.
 
-    That is safe only where nothing trains and nothing else is read later, as in a cached module.
+    This is safe only around code that trains nothing, and of which only the result is read later.
+    A cached module is such code.
     """
 
     #: Whether a mark was ever asked for. It stays set, since a cache hit skips the code that asks.
@@ -94,7 +98,11 @@ class LateMarks:
         _open_late_marks.set(None)
 
     def end_and_mark(self, result: Any, *, only_first: bool = False) -> Any:
-        """End this, and return `result` with marks on its tensors if a mark was ever asked for."""
+        """Call `end`, and return `result` with marks on its tensors if a mark was ever asked for.
+
+        Pass `only_first` if `result` is the output of a transformer layer. Its first tensor is the
+        hidden states, and the next layer needs a mark on those alone.
+        """
         self.end()
         if not self.was_mark_requested:
             return result

@@ -1,8 +1,8 @@
 """Telling an unfreeze that only sets a run up from one that is meant for training.
 
-A schedule unfreezes all its stages at the start of a run, to check them and so that a trainer puts
-them in its optimizer. Features that take memory for what is unfrozen, such as an upcast, must
-ignore that.
+A schedule unfreezes all its stages at the start of a run, to check the stages and so that a trainer
+puts their parameters in its optimizer. Features that take memory for what is unfrozen, such as an
+upcast, must ignore such an unfreeze.
 """
 
 import contextlib

@@ -8,13 +8,14 @@ from torch import Tensor
 
 
 def to_host(tensors: list[Tensor]) -> list[Tensor]:
-    """The values of dense tensors on the CPU. Those of one device are fetched in a single copy."""
+    """The values of dense tensors on the CPU. Each device sends its tensors in a single copy."""
     results = list(tensors)
     for device in {tensor.device for tensor in tensors if not tensor.is_cpu}:
         indices = [i for i, tensor in enumerate(tensors) if tensor.device == device]
-        indices.sort(key=lambda i: tensors[i].element_size(), reverse=True)
-        fetched = _fetch_in_one_copy([tensors[i] for i in indices])
-        for i, tensor in zip(indices, fetched):
+        # In this order, each tensor's bytes start at a multiple of its element size once joined.
+        widest_first = sorted(indices, key=lambda i: tensors[i].element_size(), reverse=True)
+        fetched = _fetch_in_one_copy([tensors[i] for i in widest_first])
+        for i, tensor in zip(widest_first, fetched):
             results[i] = tensor
     return results
 
@@ -22,7 +23,7 @@ def to_host(tensors: list[Tensor]) -> list[Tensor]:
 def _fetch_in_one_copy(tensors: list[Tensor]) -> list[Tensor]:
     """Join the bytes of tensors on one device, copy them to the CPU, and take them apart again.
 
-    The widest dtype must come first, so that each tensor starts at a multiple of its element size.
+    The widest dtype must come first, since `view(dtype)` needs bytes that are aligned for `dtype`.
     """
     parts = [_as_bytes(tensor) for tensor in tensors]
     joined = torch.cat(parts) if len(parts) > 1 else parts[0]
@@ -35,7 +36,7 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
     Nothing may write to `tensor` afterwards: if its memory is pinned, the device reads it later.
     """
-    # The caller may free the tensor at once. CUDA allows that, but MPS may read the freed memory.
+    # The caller may free the tensor at once. CUDA copes, but MPS may then read the freed memory.
     is_safe_without_waiting = device.type != "mps"
     return tensor.to(device, non_blocking=is_safe_without_waiting)
 

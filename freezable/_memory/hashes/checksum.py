@@ -2,8 +2,8 @@
 
 The data is read as 64-bit words, in rows. Each word is added to a shifted copy of itself, so that
 its high bits count in the low ones too, and is multiplied by a random odd factor for its position.
-A row's checksum is the sum of these, modulo 2**64. The keys in cache files rest on these values, so
-they must not change.
+A row's checksum is the sum of these products, modulo 2**64. The keys in cache files are made from
+checksums, so the formula must not change.
 
 A model has hundreds of tensors, and most are small. So the rows of many are summed in one batch.
 """
@@ -21,9 +21,11 @@ from ..transfers import to_host
 from .digest import headers_and_slabs
 
 _ROW_WORDS = 1 << 13
-#: How many words to sum at a time: on a CPU, where they stay in its cache, and on other devices.
+#: How many words to sum at a time, on a CPU and on other devices. A CPU's batch fits in its cache.
 _CPU_BATCH_WORDS = 16 * _ROW_WORDS
 _DEVICE_BATCH_WORDS = 1024 * _ROW_WORDS
+#: Words that would fill at least a quarter of a batch are summed alone, with no copy into a batch.
+_LARGE_RUNS_PER_BATCH = 4
 
 
 def checksums(named: Iterable[tuple[str, Tensor]]) -> dict[str, list[object]]:
@@ -78,7 +80,7 @@ class Checksums:
     def finish(self, also_fetch: Sequence[Tensor] = ()) -> list[Tensor]:
         """Complete all the checksums, and return copies of `also_fetch` on the CPU.
 
-        Those come in the same transfer as the sums, so that the host waits for a device only once.
+        The copies come in the same transfer as the sums, so the host waits for a device only once.
         """
         self._sum_batches()
         device_sums = [sums for _, sums in self._unfetched]
@@ -93,12 +95,12 @@ class Checksums:
         count = words.numel()
         width = _row_width(words)
         reservation = _reserve(checksum, rows=math.ceil(count / width))
-        # Joining a batch copies the words, which pays only for few of them or to pad a row.
-        is_worth_summing_alone = count % width == 0 and count >= _batch_limit(words) // 4
-        if is_worth_summing_alone:
-            self._sum_rows(words, width, [reservation])
-        else:
+        needs_padding = count % width != 0
+        is_cheap_to_copy = count < _batch_limit(words) // _LARGE_RUNS_PER_BATCH
+        if needs_padding or is_cheap_to_copy:  # a batch copies its words into one vector
             self._add_to_batch(words, width, reservation)
+        else:
+            self._sum_rows(words, width, [reservation])
 
     def _add_to_batch(self, words: Tensor, width: int, reservation: _Reservation) -> None:
         """Queue the words, with zeros to fill up their last row. Zeros add nothing to its sum."""
@@ -130,22 +132,26 @@ class Checksums:
         rows = words.view(-1, width)
         mixed = (rows >> 29).add_(rows)  # so that a word's high bits count in the low ones too
         sums = mixed.mul_(_factors(words.device)[:width]).sum(1)
-        if sums.is_cpu:  # use them at once, since keeping these small tensors fragments the heap
+        if sums.is_cpu:  # fill in at once, since keeping many small tensors fragments the heap
             _fill(reservations, sums)
         else:
             self._unfetched.append((reservations, sums))
 
 
 def _batch_limit(words: Tensor) -> int:
-    """How many words to sum at a time on the device that these are on."""
+    """How many words to sum at a time on the device of `words`."""
     return _CPU_BATCH_WORDS if words.is_cpu else _DEVICE_BATCH_WORDS
 
 
 def _row_width(words: Tensor) -> int:
-    """The width of the rows in which to sum these words. It does not affect the sums."""
-    if words.is_cpu:
-        return min(words.numel(), _ROW_WORDS)
-    # Each width needs a batch and kernels of its own, which on a GPU cost more than padding does.
+    """The width of the rows in which to sum these words.
+
+    A single short row has the same sum whether or not it is padded with zeros. A CPU does without
+    the padding. A GPU pads, since each further width would cost a batch and kernels of its own.
+    """
+    is_one_short_row = words.numel() < _ROW_WORDS
+    if is_one_short_row and words.is_cpu:
+        return words.numel()
     return _ROW_WORDS
 
 
@@ -157,11 +163,11 @@ def _reserve(checksum: list[object], rows: int) -> _Reservation:
 
 
 def _as_words(slab: Tensor) -> Tensor:
-    """The bytes of a contiguous tensor as 64-bit words, with zeros to fill up the last one."""
+    """The bytes of a contiguous tensor as 64-bit words, with zeros to fill up the last word."""
     # `view(-1)` may leave a single element with any stride, and a view as bytes needs stride 1.
     data = slab.as_strided((slab.numel(),), (1,)).view(torch.uint8)
     missing_bytes = -slab.nbytes % 8
-    # A parameter in a flat vector starts anywhere, and a word cannot be read off its boundary.
+    # A word must start at a multiple of 8 bytes, but a parameter in a flat vector starts anywhere.
     is_aligned = data.data_ptr() % 8 == 0 and data.storage_offset() % 8 == 0
     if missing_bytes or not is_aligned:
         zeros = _row_of_zeros(slab.device).view(torch.uint8)
@@ -170,7 +176,7 @@ def _as_words(slab: Tensor) -> Tensor:
 
 
 def _split_to_fit_batches(words: Tensor) -> list[Tensor]:
-    """Runs of whole rows that are each at most a batch, and then the last row if it is short."""
+    """Split words into runs of whole rows that each fit in a batch. A short last row is apart."""
     count = words.numel()
     if count <= _ROW_WORDS:
         return [words]

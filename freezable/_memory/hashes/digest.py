@@ -23,7 +23,10 @@ _SLAB_ELEMENTS = 1 << 24
 
 
 def digest(value: object) -> str:
-    """A hash of dtype, shape and bits. It does not depend on strides, device or process."""
+    """A hash of any value, such as a tensor's dtype, shape and bits.
+
+    The hash does not depend on strides, device or process.
+    """
     hasher = hashlib.sha256()
     for header_or_slab in headers_and_slabs(value):
         if isinstance(header_or_slab, bytes):
@@ -89,10 +92,13 @@ def _take_apart_object(value: object) -> Iterator[bytes | Tensor]:
 
 
 class _SetSortingPickler(pickle.Pickler):
-    """Sorts each set whose order would differ from process to process, as that of strings does."""
+    """Pickles a set in sorted order if its own order differs between processes, as with strings."""
 
     def persistent_id(self, value: object) -> list[str] | None:
-        """Pickle asks this about each object. A result other than None is stored in its place."""
+        """The sorted digests of a set's items, which pickle then stores in place of the set.
+
+        Pickle calls this for every object. None tells it to store the object as usual.
+        """
         if not isinstance(value, set | frozenset):
             return None
         has_fixed_order = len(value) <= 1 or _is_numeric(value)
@@ -102,7 +108,7 @@ class _SetSortingPickler(pickle.Pickler):
 
 
 def _is_numeric(value: object) -> bool:
-    """Whether it consists of numbers alone, whose hashes are the same in every process."""
+    """Whether a value consists of numbers alone. A number's hash is the same in every process."""
     if isinstance(value, set | frozenset | tuple):
         return all(map(_is_numeric, value))
     return isinstance(value, int | float)
