@@ -34,7 +34,8 @@ from .rounding import round_stochastically
 
 #: A parameter or a buffer, with its owner and its name there.
 Place: TypeAlias = tuple[nn.Module, str, Tensor]
-#: On the owner of upcast tensors, so that copies and pickles have it: their old dtypes, by name.
+#: An attribute of each module that has upcast tensors: a dict of their old dtypes, by name. It is
+#: on the module so that the module's copies and pickles have it too.
 _OLD_DTYPES = "_freezable_old_dtypes"
 #: How much `is_exact_in` compares at a time, so that its temporary copies stay small.
 _CHUNK_ELEMENTS = 2**20
@@ -43,9 +44,9 @@ _CHUNK_ELEMENTS = 2**20
 class CastLog:
     """What `cast_tensors` has done in this process, so that optimizers can convert their state."""
 
-    #: How often it has been called.
+    #: How often `cast_tensors` has been called.
     count: ClassVar[int] = 0
-    #: The owners of what it has converted. Tensors are not listed, since torch may replace them.
+    #: Every module that has had a tensor cast. We list no tensors, since torch may replace them.
     modules: ClassVar[WeakSet[nn.Module]] = WeakSet()
 
 
@@ -80,7 +81,7 @@ def _buffers_named(owner: nn.Module, names: Container[str]) -> list[Place]:
 
 
 def is_exact_in(tensor: Tensor, dtype: torch.dtype) -> bool:
-    """Whether this dtype holds all its values exactly."""
+    """Whether `dtype` can hold all the tensor's values exactly."""
     if has_no_values(tensor):  # a lazy, fake or meta tensor has no values to lose
         return True
     flat = tensor.detach().to_dense().flatten()
@@ -89,7 +90,7 @@ def is_exact_in(tensor: Tensor, dtype: torch.dtype) -> bool:
 
 
 def is_narrow(dtype: torch.dtype) -> bool:
-    """Whether it is half precision or float8."""
+    """Whether the dtype is half precision or float8."""
     return dtype.is_floating_point and dtype.itemsize < torch.float32.itemsize
 
 
@@ -138,7 +139,8 @@ def cast_tensors(
     """Convert tensors and their gradients, one by one, so that memory is freed as it goes.
 
     `places` must include all the tensors of `new_dtypes`. With a `rounding_seed`, values that half
-    precision cannot hold are rounded at random, which has no bias. Otherwise they go to nearest.
+    precision cannot hold are rounded at random, which has no bias. With no seed, each is rounded to
+    the nearest value.
     """
     CastLog.count += 1
     mark_ddp_reducers_stale(new_dtypes)  # so that DDP rebuilds its reducer
@@ -151,7 +153,7 @@ def cast_tensors(
     rnns = {owner for owner, _, _ in changing if isinstance(owner, nn.RNNBase)}
     with torch.inference_mode(False):  # an inference tensor could not train
         for rnn in rnns:
-            rnn.flatten_parameters()  # cuDNN wants them in one block of memory
+            rnn.flatten_parameters()  # cuDNN wants an RNN's weights in one block of memory
 
 
 def _update_old_dtype(owner: nn.Module, name: str, old: torch.dtype, new: torch.dtype) -> None:
@@ -185,7 +187,7 @@ def _cast_in_place(tensor: Tensor, dtype: torch.dtype, rounding_seed: int | None
 def round_to_old_dtypes(places: Sequence[Place], chosen: Container[Tensor], seed: int) -> None:
     """Give the chosen tensors their old dtypes again. `seed` is for the rounding, which is random.
 
-    One that came from float8 stays float32, unless float8 still holds its values exactly.
+    A tensor that came from float8 stays float32, unless float8 still holds its values exactly.
     """
     new_dtypes = {}
     for tensor, old_dtype in old_dtypes_of_upcasts(places).items():
@@ -220,12 +222,13 @@ def fsdp_or_other_engine_of(tensor: Tensor) -> Engine | None:
 def reasons_not_to_cast(tensors: Iterable[Tensor]) -> dict[Tensor, str]:
     """The tensors that must keep their dtype, each with a text that says why and what to do.
 
-    Besides those among `tensors`, it has the parameters of every flat vector in this process.
+    Use the result to look a tensor up, and do not iterate over it. Flat vectors are listed for the
+    whole process, so the result may include parameters of other models.
     """
     engines = {tensor: fsdp_or_other_engine_of(tensor) for tensor in tensors}
     without_engine = [tensor for tensor, engine in engines.items() if not engine]
     reasons = {}
-    # Where several reasons apply, the later one replaces the earlier.
+    # Where several reasons apply to a tensor, the last reason replaces the others.
     for first, second in pairs_sharing_memory(without_engine):
         reasons[first] = reasons[second] = _REASON_SHARED
     for param in params_in_flat_vectors():

@@ -33,7 +33,10 @@ from .norms import with_those_that_must_match
 
 
 class ModelTensors:
-    """The tensors of one model that an upcast may convert. A conversion makes this stale."""
+    """The tensors of one model that an upcast may convert.
+
+    An instance notes their present dtypes, so it serves for only one conversion.
+    """
 
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
@@ -48,7 +51,7 @@ class ModelTensors:
 
     def convert_for_training(self) -> None:
         """Upcast what trains, and take back the upcast of what is frozen and has not moved."""
-        to_upcast = [tensor for tensor in self._tensors if self._trains_in_narrow_dtype(tensor)]
+        to_upcast = [tensor for tensor in self._tensors if self._needs_float32_to_train(tensor)]
         self._raise_if_any_stuck(to_upcast)
         staying = {tensor for tensor in self._in_float32() if not self._can_go_back(tensor)}
         self._convert(in_float32=staying.union(to_upcast))
@@ -73,15 +76,16 @@ class ModelTensors:
     def _in_float32(self) -> set[Tensor]:
         return {tensor for tensor in self._tensors if tensor.dtype == torch.float32}
 
-    def _trains_in_narrow_dtype(self, tensor: Tensor) -> bool:
-        """Whether a tensor trains in a narrow dtype, so that it has to be upcast or refused."""
+    def _needs_float32_to_train(self, tensor: Tensor) -> bool:
+        """Whether a tensor trains in a narrow dtype, in which small updates would round away.
+
+        A quantised weight does not count, since its dtype describes only its codes. Any tensor that
+        FSDP or DeepSpeed has taken over does count, so that the user gets an error about it.
+        """
         if tensor not in self._narrow or not trains_outside_blocks(tensor):
             return False
-        if fsdp_or_other_engine_of(
-            tensor
-        ):  # FSDP or DeepSpeed has it, so it is refused, quantised or not
-            return True
-        return not is_quantised(tensor)  # a quantised weight's dtype is only that of its codes
+        is_taken_over = fsdp_or_other_engine_of(tensor) is not None
+        return is_taken_over or not is_quantised(tensor)
 
     def _can_go_back(self, tensor: Tensor) -> bool:
         """Whether a tensor is upcast and frozen, and can return to its old dtype with no loss."""
@@ -92,7 +96,7 @@ class ModelTensors:
         return is_exact_in(tensor, self._old_dtypes[tensor])
 
     def _raise_if_any_stuck(self, tensors: Iterable[Tensor]) -> None:
-        """The error names the first stuck tensor, and the others that have the same reason."""
+        """Raise if any tensor is stuck. The error names all that share the first one's reason."""
         stuck = [tensor for tensor in tensors if tensor in self._why_stuck]
         if not stuck:
             return
@@ -102,7 +106,7 @@ class ModelTensors:
         raise FreezableError(f"Cannot upcast {listing(names)} to float32: {reason}")
 
     def _convert(self, in_float32: set[Tensor]) -> None:
-        """Make these tensors float32, with the norms that need it, and take other upcasts back."""
+        """Make these tensors float32, and the norms that must match. Take other upcasts back."""
         in_float32 = with_those_that_must_match(self._places, in_float32)
         new_dtypes = {
             tensor: old for tensor, old in self._old_dtypes.items() if tensor not in in_float32
@@ -112,7 +116,8 @@ class ModelTensors:
                 new_dtypes[tensor] = torch.float32
         if not new_dtypes:
             return
-        refresh_listeners(self._tree)  # so that DDP is followed, and compiled code looks again
+        # Have our DDP support find the model's wrapper, and compiled code check the model again.
+        refresh_listeners(self._tree)
         present_dtypes = {tensor: tensor.dtype for tensor in new_dtypes}
         on_rollback(cast_tensors, self._places, present_dtypes)
         cast_tensors(self._places, new_dtypes)

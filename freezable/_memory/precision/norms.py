@@ -1,8 +1,8 @@
 """The frozen tensors that have to be float32 because others are.
 
-Autocast leaves the kernels of normalisation layers alone, at least on a CPU. Those take an input in
-half precision with float32 weights, but not the reverse, and no mix among their own tensors. cuDNN
-takes no mix among an RNN's weights either.
+Autocast does not cast the arguments of normalisation layers, at least on a CPU. A norm's kernel
+takes a half-precision input with float32 weights, but not a float32 input with half-precision
+weights. All the norm's own tensors must have one dtype. cuDNN asks the same of an RNN's weights.
 
 A *place* is a tuple of a tensor's module, its name there, and the tensor.
 """
@@ -30,17 +30,20 @@ _AUTOCAST_LAYERS = (
 
 
 def with_those_that_must_match(places: Sequence[Place], in_float32: set[Tensor]) -> set[Tensor]:
-    """The tensors of `in_float32`, and those that could not run beside them in half precision.
+    """The tensors of `in_float32`, and all others that must be float32 for the model to run.
 
     `places` lists all the model's tensors.
     """
     in_float32 = _with_spectral_norm_partners(places, in_float32)
-    float32_modules = _modules_wholly_in_float32(places, in_float32)
+    float32_modules = _modules_that_need_float32(places, in_float32)
     return in_float32 | {tensor for module, _, tensor in places if module in float32_modules}
 
 
 def _with_spectral_norm_partners(places: Sequence[Place], tensors: set[Tensor]) -> set[Tensor]:
-    """`spectral_norm` multiplies a weight by its singular vectors, so each brings in the others."""
+    """`tensors`, with a weight and all its `spectral_norm` vectors if any of them is included.
+
+    `spectral_norm` multiplies the weight by the vectors, so they must have the same dtype.
+    """
     result = set(tensors)
     for module, name, weight in places:
         vectors = [vector for _, _, vector in spectral_norm_vectors(module, name)]
@@ -50,12 +53,16 @@ def _with_spectral_norm_partners(places: Sequence[Place], tensors: set[Tensor]) 
     return result
 
 
-def _modules_wholly_in_float32(places: Sequence[Place], in_float32: set[Tensor]) -> set[nn.Module]:
-    """The norms and RNNs that have a float32 tensor, and the norms that may get a float32 input."""
+def _modules_that_need_float32(places: Sequence[Place], in_float32: set[Tensor]) -> set[nn.Module]:
+    """The modules in which every tensor must become float32.
+
+    They are the norms and RNNs that have a tensor in `in_float32`, and the norms that may get a
+    float32 input.
+    """
     with_float32 = {module for module, _, tensor in places if tensor in in_float32}
     found = {module for module in with_float32 if _takes_one_dtype(module)}
-    # We cannot tell where such an output goes, so any norm may be given it.
-    if any(map(_may_output_float32, with_float32)):
+    some_output_may_be_float32 = any(map(_may_output_float32, with_float32))
+    if some_output_may_be_float32:  # we cannot tell which norms receive it, so take them all
         found |= {
             module for module, _, _ in places if _is_norm(module) or _looks_like_layer_norm(module)
         }
@@ -68,12 +75,12 @@ def _takes_one_dtype(module: nn.Module) -> bool:
 
 
 def _may_output_float32(module: nn.Module) -> bool:
-    """Whether float32 weights may give it a float32 output under autocast, as in an embedding."""
+    """Whether a module with float32 weights may output float32 under autocast, as embeddings do."""
     return not _is_norm(module) and not _is_autocast_layer(type(module))
 
 
 def _is_norm(module: nn.Module) -> bool:
-    """Whether it is one of `_NORMS`, or has running statistics as BatchNorm does."""
+    """Whether the module is one of `_NORMS`, or has running statistics as BatchNorm does."""
     return isinstance(module, _NORMS) or bool(statistics_of(module))
 
 
@@ -91,10 +98,10 @@ def _looks_like_layer_norm(module: nn.Module) -> bool:
 
 
 def _is_lone_scale(module: nn.Module) -> bool:
-    """Whether it has at most one parameter and no `bias`, as a hand-written RMS norm has.
+    """Whether the module has at most one parameter and no `bias`, like a hand-written RMS norm.
 
-    That only multiplies by its scale, which works in any mix of dtypes. A layer norm without a bias
-    differs in that it has `bias = None`.
+    Such a norm only multiplies by its scale, which works in any mix of dtypes. A layer norm without
+    a bias does not count, since it has the attribute `bias = None`.
     """
     return len(own_parameters(module)) <= 1 and not hasattr(module, "bias")
 

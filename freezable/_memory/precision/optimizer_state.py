@@ -1,7 +1,8 @@
 """Converting the state that an optimizer made before its parameter's dtype changed.
 
-The state takes the parameter's dtype, as loading it would make it do. That goes for a frozen
-parameter too, so that a run gives the same results whether or not it is resumed from a checkpoint.
+The state takes the parameter's dtype, just as it would in the optimizer's `load_state_dict`. The
+state of a frozen parameter is converted too, so that a run gives the same results whether or not it
+is resumed from a checkpoint.
 """
 
 import functools
@@ -41,9 +42,10 @@ class _Outdated(NamedTuple):
 
 
 def _scan_once_per_cast(optimizer: Optimizer) -> list[_Outdated]:
-    """Return the state that has to be converted, or note that there is none until the next cast.
+    """Return the optimizer's state that has to be converted.
 
-    This runs before each step of every optimizer, and that note lets it return at once.
+    This runs before each step of every optimizer, so it has to be quick. If it finds nothing, it
+    marks the optimizer as up to date, and does not scan that optimizer again until the next cast.
     """
     if not CastLog.count:
         return []
@@ -57,7 +59,11 @@ def _scan_once_per_cast(optimizer: Optimizer) -> list[_Outdated]:
 
 
 def _params_maybe_cast(optimizer: Optimizer, since: _UpToDate) -> list[Tensor]:
-    """Its parameters whose module has had a cast, except those known to have the dtype they had."""
+    """The optimizer's parameters that we may have cast after the moment `since`.
+
+    Such a parameter is in a module of which we have cast a tensor at some time, and `since` has
+    either another dtype for the parameter or none.
+    """
     ids_in_cast_modules = {
         id(param) for module in CastLog.modules for param in own_parameters(module).values()
     }
@@ -85,21 +91,27 @@ def _follows_param_dtype(name: str, value: object, param: Tensor) -> bool:
     """Whether this is the kind of state that has its parameter's dtype, such as a moment."""
     if type(value) is not Tensor or not value.is_floating_point():
         return False
-    if name == "step" or value.dtype == torch.float64:
+    if value.dtype == torch.float64:  # we never cast from float64, so no cast has outdated this
         return False
-    is_float32_scalar = value.dim() == 0 and value.dtype == torch.float32  # NAdam's `mu_product`
-    return not is_float32_scalar or param.dim() == 0  # a scalar's moments are scalars too
+    # torch keeps `step` and NAdam's `mu_product` in float32, whatever the parameter's dtype is. If
+    # the parameter is itself a scalar, its moments are scalars too, so only the name can tell.
+    is_float32_scalar = value.dim() == 0 and value.dtype == torch.float32
+    is_bookkeeping = name == "step" or (is_float32_scalar and param.dim() > 0)
+    return not is_bookkeeping
 
 
 def _keeps_dtype_on_purpose(optimizer: Optimizer, dtype: torch.dtype) -> bool:
-    """Whether it seems to want its state in this dtype, whatever that of its parameters is."""
+    """Whether the optimizer seems to want state in this dtype, whatever its parameters' dtype."""
     options = (value for group in optimizer.param_groups for value in group.values())
     has_dtype_as_option = any(option is dtype for option in options)
     return has_dtype_as_option or _manages_own_state_dtypes(type(optimizer))
 
 
 def _manages_own_state_dtypes(cls: type[Optimizer]) -> bool:
-    """Whether it avoids torch's `load_state_dict`, which casts state to its parameter's dtype."""
+    """Whether the class overrides `load_state_dict`, which is a sign that it picks its own dtypes.
+
+    torch's `load_state_dict` casts all state to its parameter's dtype.
+    """
     if package_of(cls.step) == "torch":  # the state is torch's own, however a subclass loads it
         return False
     return cls.load_state_dict is not Optimizer.load_state_dict
@@ -127,7 +139,8 @@ def _convert_state(step: Step) -> None:
 def _zero_underflows(state: State, value: Tensor) -> None:
     """Where float16 would turn an element of `value` into zero, zero it throughout `state`.
 
-    Otherwise Adam would keep a first moment with no second one, and later divide it by `eps`.
+    Adam's second moment may underflow where its first moment does not. Adam would then divide the
+    first moment by `eps` alone, and take a huge step.
     """
     if value.layout is not torch.strided:
         return
@@ -138,8 +151,9 @@ def _zero_underflows(state: State, value: Tensor) -> None:
             other.masked_fill_(underflows, 0)
 
 
-@functools.cache
+@functools.cache  # so that only the first call does anything
 def convert_state_before_steps() -> None:
     """From now on, convert outdated state before each optimizer's step."""
-    add_planner(Planner(_scan_once_per_cast, _convert_state))
+    # Before a step, `plan` is called if `concerns` returns anything, here a non-empty list.
+    add_planner(Planner(concerns=_scan_once_per_cast, plan=_convert_state))
     install_step_hook()

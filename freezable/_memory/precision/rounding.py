@@ -27,8 +27,9 @@ _DEVICE_CHUNK = 1 << 20
 def round_stochastically(values: Tensor, dtype: torch.dtype, seed: int = 0) -> Tensor:
     """Round float32 values to half precision, so that an update survives on average.
 
-    Each goes to one of its two neighbours, with odds by its distance from them. The choice is a
-    hash of the value, its index and `seed`, so it needs no random state, and ranks agree.
+    Each value goes to one of its two neighbours in `dtype`, and the nearer neighbour is the more
+    likely. The choice is a hash of the value, its index and `seed`. So it needs no random state,
+    and all ranks choose alike.
     """
     flat = values.detach().reshape(-1)
     chunk_size = _CPU_CHUNK if values.is_cpu else _DEVICE_CHUNK
@@ -66,7 +67,8 @@ def _hash_to_unit_interval(values: Tensor, seeds: Tensor) -> Tensor:
 def _round_into(result: Tensor, exact: Tensor, draws: Tensor) -> None:
     """Fill the half-precision `result` with one of the two neighbours of each `exact` value.
 
-    That is the nearest, unless the value's draw, from 0 to 1, is below the odds of the other.
+    Each value has a number from 0 to 1 in `draws`. The value goes to its farther neighbour if that
+    number is below the odds of the farther neighbour, and otherwise to its nearest neighbour.
     """
     result.copy_(exact)
     nearest_magnitude = result.float().abs_()
@@ -81,7 +83,10 @@ def _round_into(result: Tensor, exact: Tensor, draws: Tensor) -> None:
 
 
 def rounds_to_nearest(optimizer: Optimizer) -> bool:
-    """Whether it is known to lose small updates. Others may carry them over, or round at random."""
+    """Whether the optimizer is known to lose small updates to a half-precision weight.
+
+    An optimizer that we do not know may carry such updates over, or round them at random.
+    """
     return package_of(type(optimizer).step) in PACKAGES_ROUNDING_TO_NEAREST
 
 

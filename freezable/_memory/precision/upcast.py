@@ -4,7 +4,7 @@ Each model gets an `_Upcaster`, which follows it through freezes, loads and cast
 
 To *upcast* a tensor is to convert it to float32 in place, and remember its old dtype. A dtype is
 *narrow* if it is half precision or float8. A *flag* is `requires_grad`. A schedule unfreezes
-its stages *for setup* at the start of a run, only to check its stages and to fill the optimizer. A
+its stages *for setup* at the start of a run, only to check them and to fill the optimizer. A
 *place* is a tuple of a tensor's module, its name there, and the tensor.
 """
 
@@ -96,17 +96,23 @@ def upcast_trainable(module: nn.Module) -> Handle:
     """
     tree = Tree(module)
     with LOCK:
-        ensure_records(tree)  # raises inside `functional_call`
+        # Give each parameter its record of freezes. That raises inside `functional_call`, where
+        # plain tensors have replaced the parameters that we would convert.
+        ensure_records(tree)
     upcaster = _ensure_upcaster(tree)
     upcaster.follow_flags(tree)
-    upcaster.is_waiting = False
+    upcaster.ignores_flags = False
     return upcaster.handle
 
 
 @transaction
 def prepare_for_upcast(module: nn.Module) -> None:
-    """Be ready for a checkpoint to be loaded, but ignore the flags until `upcast_trainable`."""
-    _ensure_upcaster(Tree(module)).is_waiting = True
+    """Have each load from now on upcast the tensors whose saved values are float32.
+
+    A trainer may load a checkpoint before a callback calls `upcast_trainable`, and the load must
+    not round. Until that call, nothing is upcast merely because it requires a gradient.
+    """
+    _ensure_upcaster(Tree(module)).ignores_flags = True
 
 
 def is_prepared_for_upcast(module: nn.Module) -> bool:
@@ -137,22 +143,23 @@ def round_frozen_to_half(module: nn.Module, params: Collection[Tensor], seed: in
             if tensor in params:  # the vectors of `spectral_norm` must keep their weight's dtype
                 chosen.update(vector for _, _, vector in spectral_norm_vectors(owner, name))
         round_to_old_dtypes(places, chosen, seed)
-        if not upcaster.is_waiting:
-            upcaster.follow_flags(tree)  # norms that were float32 only for their sake go back too
+        if not upcaster.ignores_flags:
+            # A norm that was float32 only to match these parameters returns to half precision too.
+            upcaster.follow_flags(tree)
 
 
 def _on_change(change: Change) -> None:
     """Convert what a call such as `freeze` or `unfreeze` has frozen or unfrozen.
 
-    Weights that `offload_frozen` or `compress_frozen` had stored are back by now, since the
-    listener of those features runs first.
+    The listener of `offload_frozen` and `compress_frozen` runs before this listener, so unfrozen
+    weights are back on their device by now.
     """
     if not change.is_freeze_or_unfreeze:
         return
     for upcaster in _upcasters_in(change.tree):
         if is_unfreeze_for_setup():
             upcaster.has_setup_flags = True  # nothing will train yet, so convert nothing
-        elif not upcaster.is_waiting:
+        elif not upcaster.ignores_flags:
             upcaster.follow_flags(Tree(upcaster.root()))
 
 
@@ -191,8 +198,8 @@ class _Upcaster:
         self.root: Callable[[], Any] = weakref.ref(root)
         self.handle = Handle()
         #: Whether flags are ignored for now: from `prepare_for_upcast` until `upcast_trainable`.
-        self.is_waiting = False
-        #: Whether the flags are those that setup has left, since no stage has been applied yet.
+        self.ignores_flags = False
+        #: Whether a schedule has unfrozen all its stages for setup, and has yet to apply a stage.
         self.has_setup_flags = False
         self._overrides: WeakKeyDictionary[nn.Module, list[Override]] = WeakKeyDictionary()
         # `handle.remove()` calls these in reverse order.
@@ -246,10 +253,15 @@ class _Upcaster:
             return False
         if value.dtype != torch.float32 or is_quantised(value):
             return False
-        # Until a schedule applies a stage, the flags do not say what will train. The optimizer is
-        # loaded next, and torch rounds its state to the dtype that each parameter has then.
-        anything_may_train = self.is_waiting or self.has_setup_flags
-        return anything_may_train or not is_exact_in(value, target.dtype)
+        if not self._knows_what_trains():
+            # The target may turn out to train, so upcast it even if its value is exact. The
+            # optimizer is loaded next, and torch would round its state to the target's dtype.
+            return True
+        return not is_exact_in(value, target.dtype)
+
+    def _knows_what_trains(self) -> bool:
+        """Whether the flags say what will train. They do not before a schedule's first stage."""
+        return not self.ignores_flags and not self.has_setup_flags
 
     def _upcast_and_load(
         self,
@@ -265,11 +277,12 @@ class _Upcaster:
 
         This runs as `load_state_dict` comes to each module, a parent before its children.
         """
-        if module is self.root():  # it may have gained modules
+        if module is self.root():  # the model may have gained modules since the last `attach`
             self.attach(Tree(module))
         targets = {key: tensor for key, tensor in _keyed_tensors(module, prefix) if key in state}
         self.upcast_for_load([(target, state[key]) for key, target in targets.items()])
-        # With `assign=True` a target takes the dtype of its value, so widen that to keep float32.
+        # With `assign=True` a target takes the dtype of its value. Widen a half-precision value, so
+        # that a float32 target stays float32.
         if is_assigning(metadata):
             for key, target in targets.items():
                 value_is_half = getattr(state[key], "dtype", None) in HALF
@@ -282,8 +295,9 @@ class _Upcaster:
         tree = self._surviving_tree()
         places = convertible_places(tree)
         old_dtypes = old_dtypes_of_upcasts(places)
-        refresh_listeners(tree)  # so that DDP is followed, and compiled code looks again
-        # An engine is a wrapper such as FSDP or DeepSpeed, applied since the upcast.
+        # Have our DDP support find the model's wrapper, and compiled code check the model again.
+        refresh_listeners(tree)
+        # An engine such as FSDP or DeepSpeed may have taken tensors over since they were upcast.
         engine_by_tensor = {tensor: fsdp_or_other_engine_of(tensor) for tensor in old_dtypes}
         without_engine = {tensor for tensor, engine in engine_by_tensor.items() if not engine}
         round_to_old_dtypes(places, without_engine, seed=0)
@@ -309,7 +323,8 @@ def _check_and_convert(
     """Run a conversion, unless it casts to half precision what has to stay float32.
 
     This runs as `to()`, `half()` and the like come to each module, a parent before its children.
-    They pass only the function `convert`, so an empty tensor has to show what that does.
+    Those methods pass no dtype, but only the function `convert`. So we call `convert` on an empty
+    tensor to learn which dtype it gives.
     """
 
     def dtype_after(dtype: torch.dtype) -> Any:
@@ -319,7 +334,7 @@ def _check_and_convert(
     if is_narrow(float32_becomes):
         _raise_if_any_needs_float32(module, float32_becomes)
     widens_half_precision = not is_narrow(dtype_after(torch.bfloat16))
-    if widens_half_precision:  # after a cast such as `float()`, nothing should go back
+    if widens_half_precision:  # after `float()`, no tensor should return to half precision
         forget_old_dtypes(module)
     return original(convert, *args, **kwargs)
 
@@ -338,8 +353,8 @@ def _raise_if_any_needs_float32(module: nn.Module, dtype: torch.dtype) -> None:
             "freezable.upcast_trainable(model).remove()."
         )
     upcaster = _upcasters.get(module)
-    # While it waits, a cast is harmless: a callback will upcast what trains when its run begins.
-    if upcaster is None or upcaster.is_waiting:
+    # A cast is harmless until `upcast_trainable`, which a callback will call when its run begins.
+    if upcaster is None or upcaster.ignores_flags:
         return
     trainable = _names_training_in_full_precision(module)
     if trainable:
@@ -363,7 +378,7 @@ def _keyed_tensors(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor
     """The tensors under a module, each with its key in a state dict."""
     for name, tensor in without_none({**own_parameters(module), **own_buffers(module)}).items():
         yield prefix + name, tensor
-    if has_custom_loading(module):  # it may rename its children's keys, so those are left out
+    if has_custom_loading(module):  # such a module may rename its children's keys
         return
     for name, child in without_none(own_modules(module)).items():
         yield from _keyed_tensors(child, f"{prefix}{name}.")
