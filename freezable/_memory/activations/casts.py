@@ -1,8 +1,9 @@
 """Autocast's low-precision copies of frozen weights, which the backward pass can make again.
 
-torch's own copy keeps the values of the forward pass whatever then happens to the weight. To come
-close to that, the copies are made again before an optimizer steps between the two passes. Any
-other change to such a weight makes the backward pass raise.
+Without trimming, autograd keeps autocast's copy, so the weight may change between the forward pass
+and the backward pass. We drop the copy, and so need the weight unchanged. If an optimizer is about
+to step between the two passes, we make the copies again first. Any other change to such a weight
+makes the backward pass raise.
 
 A *stand-in* is a callable that autograd keeps in place of such a copy, and that returns it.
 """
@@ -36,7 +37,7 @@ class FrozenWeights:
         self.module = module
 
     def stand_in_for(self, saved: Tensor) -> StandIn | None:
-        """A stand-in for `saved`, if that is a copy of one of these weights or a view of one."""
+        """A stand-in for `saved`, if it is autocast's copy of a frozen weight, or views one."""
         if saved.requires_grad or saved.dtype not in HALF:
             return None
         if not torch.is_autocast_enabled(saved.device.type):
@@ -45,7 +46,8 @@ class FrozenWeights:
         index = self._find_source(saved, candidates)
         if index is None:
             return None
-        # Weights are mostly used in order. With this one last, the next search succeeds at once.
+        # Move the source to the end of the list. Weights are mostly used in order, so the next
+        # search then finds its source at the front.
         source = candidates.pop(index)
         candidates.append(source)
         return _DroppedCopy(saved, source)
@@ -53,8 +55,8 @@ class FrozenWeights:
     def _find_source(self, saved: Tensor, candidates: list[Tensor]) -> int | None:
         """The index of the candidate of which `saved` is a copy, if that can be told.
 
-        Autograd does not record where such a copy came from, and a layer may instead multiply by a
-        masked or quantised weight. So unless the layer is a plain one, the values are compared.
+        Autograd does not record where a copy came from, and a layer may multiply by a masked or
+        quantised version of its weight. So we compare values, except in one of `_PLAIN_LAYERS`.
         """
         if _is_plain_layer(self.module):
             own_weight = own_parameters(self.module).get("weight")
@@ -79,7 +81,7 @@ class FrozenWeights:
 
 
 class _DroppedCopy:
-    """Stands in for a copy of `weight`, and makes it again when the backward pass needs it."""
+    """Stands in for autocast's copy of `weight`, and casts the weight again when called."""
 
     def __init__(self, saved: Tensor, weight: Tensor) -> None:
         self.weight = weight.detach()
@@ -89,11 +91,12 @@ class _DroppedCopy:
         self.shape = saved.shape
         self.strides = saved.stride()
         self.offset = saved.storage_offset()
-        #: Unlike the version, this shows a write through `.data`. On a GPU, the host would wait.
+        #: Detects a write through `.data`, which leaves the version as it is. It is None on a GPU,
+        #: where the host would have to wait for the sum.
         self.cpu_checksum = _sum_of_storage(saved) if saved.is_cpu else None
-        #: The copy, if an optimizer's step has made it necessary to keep one after all.
+        #: The copy that `_keep_copies` has made, if an optimizer stepped before the backward pass.
         self.kept: Tensor | None = None
-        _keep_copies_before_steps()
+        _register_step_hook_once()
         with _lock:
             _without_copy.add(self)
 
@@ -125,9 +128,11 @@ _without_copy: weakref.WeakSet[_DroppedCopy] = weakref.WeakSet()
 _lock = threading.Lock()
 
 
-@cache
-def _keep_copies_before_steps() -> None:
-    add_global_hook("before step", Handle(), _keep_copies)
+@cache  # so that only the first call does anything
+def _register_step_hook_once() -> None:
+    """Have `_keep_copies` run before every optimizer's step, for the rest of the process."""
+    never_removed = Handle()
+    add_global_hook("before step", never_removed, _keep_copies)
 
 
 def _keep_copies(*_: object) -> None:
@@ -135,7 +140,7 @@ def _keep_copies(*_: object) -> None:
     if torch.compiler.is_compiling() or not _without_copy:
         return
     # An optimizer may step inside the backward pass, from a hook on each parameter. Making all the
-    # copies there would undo the saving. If it does change one of these weights, the pass raises.
+    # copies there would undo the saving. If that step changes a frozen weight, the pass raises.
     if in_backward():
         return
     with _lock:
@@ -146,7 +151,7 @@ def _keep_copies(*_: object) -> None:
 
 
 def _is_plain_layer(module: nn.Module) -> bool:
-    """Whether it is one of `_PLAIN_LAYERS`, with torch's own `forward` and no hooks but ours."""
+    """Whether a module is one of `_PLAIN_LAYERS`, with torch's `forward` and no hooks but ours."""
     if type(module) not in _PLAIN_LAYERS or "forward" in vars(module):
         return False
     hook_keys = (*pre_hooks(module), *post_hooks(module))

@@ -78,8 +78,8 @@ def shrunk_to(shrink: Callable[[Tensor], StandIn | None]) -> Rule:
 def slope_only(function: Callable[..., Tensor], *setting_names: str) -> Rule:
     """A rule that keeps one bit for each input of `function`: whether its slope there is zero.
 
-    That is enough if the slope has only one other value, as a clamp's has. `setting_names` are the
-    names under which the node has saved the function's other arguments, such as "min" and "max".
+    One bit is enough if the slope has only two values, as a clamp's is 0 or 1. `setting_names` are
+    the names under which the node has saved the function's other arguments, such as "min".
     """
 
     def rule(node: Node, saved: Tensor, weights: FrozenWeights) -> StandIn | None:
@@ -168,7 +168,7 @@ def trim_node(node: Node, weights: FrozenWeights) -> None:
 
 
 def _can_trim(tensor: Tensor) -> bool:
-    """Whether it is no subclass, and has elements that lie in ordinary memory at an address."""
+    """Whether the tensor is no subclass, is not empty, and lies in memory that has an address."""
     is_plain = type(tensor) in (Tensor, nn.Parameter) and is_ordinary(tensor)
     return is_plain and has_plain_memory(tensor.device) and tensor.numel() > 0
 

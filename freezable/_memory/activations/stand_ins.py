@@ -50,8 +50,8 @@ def positive_bits(tensor: Tensor) -> StandIn:
 def sign_bits(tensor: Tensor) -> StandIn:
     """A stand-in for PReLU's input, which keeps only the sign of each element: -1, 0 or 1.
 
-    Zero needs its own value. PReLU's first derivative treats it as negative, and its second as
-    positive.
+    Zero needs its own value. PReLU's first derivative treats zero as negative, and its second
+    derivative treats zero as positive.
     """
     plus_or_minus_one = _one_bit_each(tensor, lambda x: x > 0, if_true=1.0, if_false=-1.0)
     one_where_zero = _one_bit_each(tensor, lambda x: x == 0, if_true=1.0, if_false=0.0)
@@ -59,21 +59,30 @@ def sign_bits(tensor: Tensor) -> StandIn:
 
 
 def slope_bits(tensor: Tensor, operation: Elementwise) -> StandIn | None:
-    """A stand-in for the input of an operation whose slope is either zero or one other value.
+    """A stand-in for the input of an operation that has only two slopes, zero and another.
 
-    A clamp is one. A bit says whether an element has the slope, and the element comes back as an
-    example input of its kind. Returns None if there is no example of both kinds.
+    It keeps a bit for each element, which says whether the slope there is nonzero. Each element
+    comes back as an example input with the same slope. For `clamp(x, 0, 6)`, elements between the
+    bounds come back as 3.0, and those outside as inf. Returns None if either example is missing.
     """
     examples = _find_example_inputs(operation, tensor.dtype)
     if examples is None:
         return None
     has_slope = functools.partial(_has_slope, operation)
     stand_in = _one_bit_each(tensor, has_slope, if_true=examples.sloped, if_false=examples.flat)
-    # On a CPU, a NaN's slope depends on whether it falls in a kernel's vectorised part.
     if tensor.is_cpu and tensor.max().isnan():
-        nan_where_nan = _one_bit_each(tensor, Tensor.isnan, if_true=math.nan, if_false=0.0)
-        return _sum_of(stand_in, nan_where_nan)
+        return _with_nans_restored(stand_in, tensor)
     return stand_in
+
+
+def _with_nans_restored(stand_in: StandIn, tensor: Tensor) -> StandIn:
+    """A stand-in that gives NaN wherever `tensor` has NaN, and otherwise what `stand_in` gives.
+
+    On a CPU, a NaN's slope depends on whether it falls in a kernel's vectorised part. So the
+    backward kernel has to see the NaN itself, at the same position.
+    """
+    nan_or_zero = _one_bit_each(tensor, Tensor.isnan, if_true=math.nan, if_false=0.0)
+    return _sum_of(stand_in, nan_or_zero)
 
 
 def _has_slope(operation: Elementwise, x: Tensor) -> Tensor:
@@ -98,20 +107,29 @@ class _ExampleInputs(NamedTuple):
 
 @functools.lru_cache
 def _find_example_inputs(operation: Elementwise, dtype: torch.dtype) -> _ExampleInputs | None:
-    """Try a few inputs. Returns None if the operation is flat at all of them, or at none."""
-    # A clamp to (2, 3) has a slope only between its bounds. Either bound may be None. With fewer
-    # than two settings this is no midpoint, but any number will do as a candidate.
-    between_bounds = sum(bound or 0.0 for bound in operation.settings) / 2
-    candidates = [0.0, -1.0, 1.0, -math.inf, math.inf]
-    if not math.isnan(between_bounds):  # as it is between -inf and inf
-        candidates.append(between_bounds)
+    """The first candidate input at which the operation is flat, and the first at which it is not.
+
+    Returns None if the operation is flat at all the candidates, or at none.
+    """
+    candidates = _candidate_inputs(operation)
     inputs = torch.tensor(candidates, dtype=torch.float64, device="cpu").to(dtype)
     results = list(zip(inputs.tolist(), _has_slope(operation, inputs).tolist()))
     flat = [value for value, has_slope in results if not has_slope]
     sloped = [value for value, has_slope in results if has_slope]
     if not flat or not sloped:
         return None
-    return _ExampleInputs(flat=flat[-1], sloped=sloped[-1])
+    return _ExampleInputs(flat=flat[0], sloped=sloped[0])
+
+
+def _candidate_inputs(operation: Elementwise) -> list[float]:
+    """Numbers at which to test the operation's slope, in order of preference."""
+    candidates = [math.inf, -math.inf, 1.0, -1.0, 0.0]
+    # A clamp to (2, 3) is flat at all of those, so also try the midpoint of its bounds. A bound may
+    # be None. For an operation whose settings are no bounds, this is just one more number.
+    midpoint = sum(setting or 0.0 for setting in operation.settings) / 2
+    if math.isnan(midpoint):  # the bounds are -inf and inf
+        return candidates
+    return [midpoint, *candidates]
 
 
 def _sum_of(first: StandIn, second: StandIn) -> StandIn:
@@ -152,10 +170,11 @@ def _unpacking_table(
 class _Scratch:
     """Memory that all `ShapeOnly` stand-ins on a device share under `create_graph=True`.
 
-    Such a pass saves each of them again, and would hold more than torch does if each had its own.
+    Such a backward pass saves the tensor of each stand-in again. If each tensor had its own memory,
+    the pass would hold more than it does without trimming.
     """
 
-    #: The most that any of those stand-ins needs.
+    #: The most that any `ShapeOnly` on the device needs.
     largest_nbytes = 0
     _memory: Tensor | None = None
 
@@ -170,22 +189,23 @@ class _Scratch:
         return self._memory
 
 
-#: From this many bytes on, a `ShapeOnly` views the memory of the gradient, which takes a hook.
+#: From this size on, a `ShapeOnly` borrows the memory of its node's gradient. That needs a hook.
 _BYTES_WORTH_A_HOOK = 2**20
 
 #: Weak, so that the memory goes with the last stand-in that may need it.
 _scratch_by_device: weakref.WeakValueDictionary[torch.device, _Scratch] = (
     weakref.WeakValueDictionary()
 )
-#: Has the `gradient` that has just arrived at the node which this thread is about to run.
-_arrived = threading.local()
+#: Its attribute `gradient` is the gradient of the node that this thread is about to run backward.
+_offered = threading.local()
 
 
 class ShapeOnly:
     """Stands in for a tensor of which only the shape counts.
 
     A kernel needs real memory with the original's strides, though no value in it affects a result.
-    So where possible, it gets a view of memory that is allocated anyway.
+    So where possible, the kernel gets a view of memory that is allocated anyway, such as the memory
+    of the gradient that has just arrived at the node.
     """
 
     __slots__ = ("device", "dtype", "nbytes", "scratch", "shape", "strides")
@@ -195,11 +215,11 @@ class ShapeOnly:
         self.strides = tensor.stride()
         self.dtype = tensor.dtype
         self.device = tensor.device
-        self.nbytes = extent(tensor)
+        self.nbytes = extent(tensor)  # from the first element to the last, with any gaps
         self.scratch = _ensure_scratch(self.device)
         self.scratch.reserve(self.nbytes)
         if self.nbytes >= _BYTES_WORTH_A_HOOK:
-            node.register_prehook(_remember_gradient)
+            node.register_prehook(_offer_gradient_for_borrowing)
 
     def __call__(self) -> Tensor:
         empty = torch.empty(0, dtype=self.dtype, device=self.device)
@@ -208,7 +228,7 @@ class ShapeOnly:
 
     def _borrow_or_allocate(self) -> Tensor:
         """A tensor with enough storage: the scratch memory, the node's gradient, or a new one."""
-        gradient = _take_gradient()
+        gradient = _take_offered_gradient()
         if torch.is_grad_enabled():  # a backward pass with `create_graph=True`
             return self.scratch.ensure_memory(self.nbytes, self.device)
         if gradient is not None and self._fits_in(gradient):
@@ -229,35 +249,35 @@ def _ensure_scratch(device: torch.device) -> _Scratch:
     return scratch
 
 
-def _remember_gradient(gradients: tuple[Tensor | None, ...]) -> None:
-    """A node's pre-hook, which lets its `ShapeOnly` borrow the memory of its gradient."""
-    _arrived.gradient = gradients[0]
+def _offer_gradient_for_borrowing(gradients: tuple[Tensor | None, ...]) -> None:
+    """A node's pre-hook. It lets the node's `ShapeOnly` borrow the incoming gradient's memory."""
+    _offered.gradient = gradients[0]
 
 
-def _take_gradient() -> Tensor | None:
-    """Return what `_remember_gradient` has left, if anything, and keep it alive no longer."""
-    gradient: Tensor | None = vars(_arrived).pop("gradient", None)
+def _take_offered_gradient() -> Tensor | None:
+    """Return the gradient that a node's pre-hook has offered, if any, and drop our reference."""
+    gradient: Tensor | None = vars(_offered).pop("gradient", None)
     return gradient
 
 
-#: How many storages may wait to be shrunk. Beyond that, the oldest is left as it is.
-_MOST_WAITING = 16
+#: How many storages may wait to be shrunk. When one more comes, the oldest is left whole for good.
+_MOST_PENDING = 16
 
 
 class ShrinkLater:
     """Stands in for a saved tensor: first with the tensor, later with what `shrink` makes of it.
 
-    It shrinks once nothing else holds it. Otherwise a ReLU's output that a trainable layer or the
-    caller keeps anyway would be kept twice, whole and as bits.
+    The tensor is shrunk only once nothing else holds it. A trainable layer or the caller may keep
+    a ReLU's output anyway, and the output would then be kept twice, whole and as bits.
     """
 
     def __init__(self, tensor: Tensor, shrink: Callable[[Tensor], StandIn | None]) -> None:
-        #: The whole tensor, until `shrink_unshared` puts a smaller stand-in in its place.
+        #: The whole tensor, until `shrink_pending_tensors` puts a smaller stand-in in its place.
         self.kept: Tensor | StandIn = tensor.detach()
         self.version = version(tensor)
         self.stream = _current_stream(tensor)
         self.shrink = shrink
-        _waiting.add(self, address=tensor.untyped_storage().data_ptr())
+        _pending.add(self, address=tensor.untyped_storage().data_ptr())
 
     def __call__(self) -> Tensor:
         kept = self.kept
@@ -272,8 +292,8 @@ class ShrinkLater:
         return kept
 
 
-class _Waiting(threading.local):
-    """The stand-ins that this thread has made, and that wait for `shrink_unshared`."""
+class _Pending(threading.local):
+    """The stand-ins that this thread has made, and that wait for `shrink_pending_tensors`."""
 
     def __init__(self) -> None:
         #: By the address of their storage, oldest first. Weak, so as to keep no graph's tensors.
@@ -281,27 +301,27 @@ class _Waiting(threading.local):
 
     def add(self, stand_in: ShrinkLater, address: int) -> None:
         self.by_address.setdefault(address, []).append(weakref.ref(stand_in))
-        if len(self.by_address) > _MOST_WAITING:
+        if len(self.by_address) > _MOST_PENDING:
             oldest = next(iter(self.by_address))
             del self.by_address[oldest]  # its stand-ins just keep their whole tensors
 
 
-_waiting = _Waiting()
+_pending = _Pending()
 
 
-def shrink_unshared() -> None:
-    """Shrink the saved tensors whose memory nothing else uses any more. The others wait on."""
-    for address, refs in list(_waiting.by_address.items()):
+def shrink_pending_tensors() -> None:
+    """Shrink each of this thread's pending tensors whose memory nothing else uses any more."""
+    for address, refs in list(_pending.by_address.items()):
         views = _whole_tensors(refs)
-        if not views:  # their graph has been freed
-            del _waiting.by_address[address]
+        if not views:  # the graph that held these stand-ins has been freed
+            del _pending.by_address[address]
             continue
         any_view = next(iter(views.values()))  # they all have the same storage
         known_users = len(views)
         is_used_elsewhere = has_other_users(any_view, known_users)
         if not is_used_elsewhere:
             _shrink_views(views, storage_bytes=any_view.untyped_storage().nbytes())
-            del _waiting.by_address[address]
+            del _pending.by_address[address]
 
 
 def _whole_tensors(refs: list[weakref.ref[ShrinkLater]]) -> dict[ShrinkLater, Tensor]:
@@ -334,7 +354,8 @@ def _shrink_views(views: dict[ShrinkLater, Tensor], storage_bytes: int) -> None:
 def _current_stream(tensor: Tensor) -> object:
     """The current stream of the tensor's device, or None on a CPU.
 
-    A tensor is shrunk only on the stream that saved it. Another might read it before it is written.
+    A tensor is shrunk only on the stream that saved it, since another stream might read the tensor
+    before it has been written.
     """
     if tensor.is_cpu:
         return None

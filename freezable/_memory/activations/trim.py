@@ -5,7 +5,10 @@ saves. The graph does. After each call, a hook walks back from the output over t
 
 To *trim* a node is to replace the tensors that it has saved by smaller ones that serve as well.
 Autograd is *ordinary* except under `torch.func`, a tracer, or saved-tensor hooks such as those of
-checkpointing. Nothing is trimmed there.
+checkpointing. Nothing is trimmed or shrunk unless autograd is ordinary.
+
+Some saved tensors are *pending*: trimming has chosen to shrink them, to bits for example, but has
+to wait until nothing else uses their memory.
 """
 
 import bisect
@@ -32,7 +35,7 @@ from ..._torch.tensors import tensors_in
 from ..._torch.tree import Tree
 from .casts import FrozenWeights
 from .rules import trim_node
-from .stand_ins import shrink_unshared
+from .stand_ins import shrink_pending_tensors
 
 
 @transaction
@@ -86,7 +89,7 @@ def trim_activations(
 
 
 def _modules_to_hook(tree: Tree) -> list[nn.Module]:
-    """The modules that can have hooks. What any other computes counts as its caller's work."""
+    """The modules that can have hooks. The nodes of any other module count as its caller's."""
     unhookable: set[nn.Module] = set()
     for module in tree.modules:
         if policy_for(type(module)).takes_no_hooks:  # such as a scripted module
@@ -95,7 +98,7 @@ def _modules_to_hook(tree: Tree) -> list[nn.Module]:
 
 
 def _has_forward(module: nn.Module) -> bool:
-    """False for a container such as `ModuleList`, which is never called."""
+    """Whether the module's class defines `forward`. A container such as `ModuleList` does not."""
     return type(module).forward is not nn.Module.forward
 
 
@@ -106,7 +109,7 @@ def _is_wholly_selected(module: nn.Module, selection: Selection) -> bool:
 
 
 def _add_trimming_hooks(is_selected_by_module: dict[nn.Module, bool], handle: Handle) -> None:
-    """Hook these modules. They share the hook objects, so like layers can share compiled code."""
+    """Hook these modules. They share the hook objects, so equal layers can share compiled code."""
     tracker = PassTracker()
     pre_hooks = {
         is_selected: partial(_before_forward, tracker, is_selected) for is_selected in (False, True)
@@ -122,6 +125,10 @@ class OpenCall(NamedTuple):
     module: nn.Module
     #: The module's frozen weights, which trimming needs. None if the module is not selected.
     weights: FrozenWeights | None
+
+    @property
+    def is_selected(self) -> bool:
+        return self.weights is not None
 
 
 class PassTracker(threading.local):
@@ -141,37 +148,47 @@ class PassTracker(threading.local):
         self.visited: set[int] = set()
 
     def enter(self, module: nn.Module, is_selected: bool) -> None:
-        """A module's call begins, so the nodes that are made from now on are its own."""
-        self._close_call(module)  # Ctrl-C skips the hook that would have closed its last call
+        """Open a call of `module`, so that the nodes which are made from now on belong to it."""
+        # The module's previous call is still open if Ctrl-C ended it, since that skips `leave`.
+        self._close_call(module)
         weights = FrozenWeights(module) if is_selected else None
         self.calls.append(OpenCall(module, weights))
         if autograd_is_ordinary():
             self._start_range(weights)
-            shrink_unshared()  # earlier layers' saved tensors may have no other user by now
+            shrink_pending_tensors()  # earlier layers' tensors may have no other user by now
         else:
             self._skip_last_and_next_range()
 
     def leave(self, module: nn.Module, output: object) -> None:
-        """A module's call has returned. Trim its nodes, and give the next ones to its caller."""
-        if not autograd_is_ordinary():
-            self._close_call(module)
-            if self.calls:
-                self._skip_last_and_next_range()
-            return
-        is_selected = self.calls[-1].weights is not None
-        if is_selected:
+        """Trim the nodes of a call that has returned, close the call, and go on with its caller.
+
+        A child that runs under `no_grad` inside an open call gets here without `enter`. That is
+        harmless: there is no call of the child to close, and its caller gets a new range.
+        """
+        is_ordinary = autograd_is_ordinary()
+        innermost_call = self.calls[-1]
+        if is_ordinary and innermost_call.is_selected:
             outputs = tensors_in(output)
             self._warn_of_other_devices(outputs)
             self._trim_behind(outputs)
         self._close_call(module)
         if self.calls:
-            caller = self.calls[-1]
-            self._start_range(caller.weights)
-        else:  # the pass is over, so no later `enter` would shrink the last saved tensors
-            shrink_unshared()
+            self._resume_caller(is_ordinary=is_ordinary)
+        elif is_ordinary:  # shrinking runs operators, which a tracer or a checkpoint would record
+            shrink_pending_tensors()  # the pass is over, so no later `enter` would do this
+
+    def _resume_caller(self, *, is_ordinary: bool) -> None:
+        """Count the next nodes as the innermost open call's, provided that autograd is ordinary."""
+        if is_ordinary:
+            self._start_range(self.calls[-1].weights)
+        else:
+            self._skip_last_and_next_range()
 
     def _close_call(self, module: nn.Module) -> None:
-        """Close this module's call and those inside it. After the outermost, forget the pass."""
+        """Close this module's call, if it is open, and the calls inside it.
+
+        If no call is left open, the forward pass is over, so forget its ranges and nodes.
+        """
         for depth, call in enumerate(self.calls):
             if call.module is module:
                 del self.calls[depth:]
@@ -187,10 +204,10 @@ class PassTracker(threading.local):
         self.range_weights.append(weights)
 
     def _skip_last_and_next_range(self) -> None:
-        """Autograd is not ordinary now, so trim neither the range that ends here nor the next.
+        """Trim neither the range that ends here nor the next range, as autograd is not ordinary.
 
-        It may have stopped being ordinary anywhere in the last range, as when a `forward` calls
-        `checkpoint`. To read what those nodes have saved could run the checkpoint's hooks.
+        Autograd may have stopped being ordinary anywhere in the last range, as when a `forward`
+        calls `checkpoint`. Reading that range's saved tensors could run the checkpoint's hooks.
         """
         if self.range_weights:
             self.range_weights[-1] = None
@@ -239,10 +256,12 @@ class PassTracker(threading.local):
 def _before_forward(
     tracker: PassTracker, is_selected: bool, module: nn.Module, args: object
 ) -> None:
+    """The pre-hook of each module. A call under `no_grad` makes no nodes, so it is not opened."""
     if not torch.compiler.is_compiling() and torch.is_grad_enabled():
         tracker.enter(module, is_selected)
 
 
 def _after_forward(tracker: PassTracker, module: nn.Module, args: object, output: object) -> None:
+    """The post-hook of each module. `leave` also accepts a call that the pre-hook did not open."""
     if not torch.compiler.is_compiling() and tracker.calls:
         tracker.leave(module, output)
