@@ -169,7 +169,10 @@ def _store_frozen(
     check_type("path", path, str, os.PathLike, type(None))
     policy = Policy(small_dtype, folder=None if path is None else os.path.abspath(path))
     selection = Selection(tree, include, exclude)
-    _refuse_inside_functional_call(tree)
+    with LOCK:
+        # Give each parameter its record of freezes. That raises inside `functional_call`, where
+        # plain tensors have replaced the parameters that we would store.
+        ensure_records(tree)
     selected = selection.tensors()
     _check_own_their_memory(selected)
     params = _storable_among(selected, tree, small_dtype)
@@ -192,22 +195,17 @@ def _start_keeper(tree: Tree, params: set[nn.Parameter], policy: Policy) -> Froz
     keeper = Keeper(tree, slots, policy)
     handle = _handles[keeper] = FrozenStorage(keeper)
     on_rollback(handle.remove)
-    # This may be our first call on the model. Its DDP wrapper has to be found before any parameter
-    # changes under it, and code that was compiled for it has to check the parameters again.
+    # Announce the model as a freeze would, since this may be our first call on it. Our DDP support
+    # then finds the model's wrapper before any parameter changes, and compiled code checks the
+    # parameters again.
     refresh_listeners(tree)
     keeper.attach(tree)
     keeper.store_frozen()
     return handle
 
 
-def _refuse_inside_functional_call(tree: Tree) -> None:
-    """Give each parameter its record of freezes, or raise if a plain tensor stands in for it."""
-    with LOCK:
-        ensure_records(tree)
-
-
 def _check_own_their_memory(params: dict[str, nn.Parameter]) -> None:
-    """Raise if any of these is sharded, wrapped by an engine, or part of a flat vector."""
+    """Raise if any parameter is sharded, wrapped by an engine, or part of a flat vector."""
     sharded = [
         name for name, param in params.items() if is_sharded(param) or engine_that_took_over(param)
     ]
@@ -228,9 +226,13 @@ def _check_own_their_memory(params: dict[str, nn.Parameter]) -> None:
 def _storable_among(
     selected: dict[str, nn.Parameter], tree: Tree, small_dtype: torch.dtype | None
 ) -> dict[str, nn.Parameter]:
-    """The selected parameters that may be stored, now or once they are frozen or loaded."""
+    """The selected parameters that may be stored, now or once they are frozen or loaded.
+
+    Vectors such as biases are left out, since they are too small to be worth storing.
+    """
     skipped_owners: tuple[type, ...] = (nn.RNNBase,)  # cuDNN wants an RNN's weights in one buffer
-    if small_dtype in HALF:  # such a copy stands for autocast's, but autocast casts no look-up
+    if small_dtype in HALF:
+        # Autocast runs embeddings in float32, so a half-precision copy would change the results.
         skipped_owners += (nn.Embedding, nn.EmbeddingBag)
     skipped = {param for owner, _, param in tree.slots if isinstance(owner, skipped_owners)}
     return {
@@ -241,7 +243,7 @@ def _storable_among(
 
 
 def _may_be_matrix(param: nn.Parameter) -> bool:
-    """Whether it has two or more dimensions, or is lazy and has no shape yet."""
+    """Whether the parameter has two or more dimensions, or is lazy and has no shape yet."""
     return nn.parameter.is_lazy(param) or param.dim() > 1
 
 

@@ -1,7 +1,7 @@
 """Where exact values lie while they are off the device: in host memory, or in a mapped file.
 
 Each weight has a file of its own, which has no name. So nobody else can open it, and the system
-frees it with the last tensor that lies in it, even if the process is killed.
+frees the file with the last tensor that lies in it, even if the process is killed.
 """
 
 import ctypes
@@ -25,14 +25,14 @@ _MADV_PAGEOUT = 21  # since Linux 5.4
 class HostCopy:
     """A copy of a flat tensor, in host memory or in a mapped file.
 
-    It is a file if `folder` is given, or if the tensor is on a CPU. `pin` asks for pinned memory,
-    and has no effect on a file.
+    The copy goes to a file if `folder` is given, or if the tensor is on a CPU. `pin` asks for
+    pinned memory, and has no effect on a file.
     """
 
     def __init__(self, flat: Tensor, folder: str | None, *, pin: bool) -> None:
         #: The bytes of the mapped file, or None if the values are not in a file.
         self._mapped_bytes: ctypes.Array[ctypes.c_char] | None = None
-        # `measure` counts allocations through a dispatch mode, and this is not one of the device's.
+        # Hide this copy from `measure`, whose dispatch mode would count it as device memory.
         with hidden_from_dispatch_modes():
             if is_fake(flat):  # it has no values to pin or to write
                 self.values = flat.to("cpu", copy=True)
@@ -50,7 +50,7 @@ class HostCopy:
         """Take what was read of the file out of the process's memory. The file keeps the values."""
         if self._mapped_bytes is not None and os.name == "posix":
             address = ctypes.addressof(self._mapped_bytes)
-            # This loses nothing only because the mapping is a shared one.
+            # The mapping is shared, so all writes are in the file. A private one would lose them.
             _madvise()(address, len(self._mapped_bytes), mmap.MADV_DONTNEED)
 
 
@@ -76,8 +76,8 @@ def _map_file(file: IO[bytes], size: int) -> Tensor:
     """The file as a tensor of bytes, through a shared mapping that outlives `file`."""
     if os.name != "posix":
         return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)
-    # torch maps it here, since before Python 3.13 `mmap` keeps a descriptor open for each file, and
-    # a process may have only 1,024.
+    # Have torch map the file. Before Python 3.13, `mmap` keeps a descriptor open for each file, and
+    # a process may be limited to 1,024 descriptors.
     name = f"/dev/fd/{file.fileno()}"
     return torch.from_file(name, shared=True, size=size, dtype=torch.uint8, device="cpu")
 
@@ -92,8 +92,8 @@ def _buffer_over(tensor: Tensor) -> Any:
 def page_out_if_mapped(tensor: Tensor) -> None:
     """Ask Linux to take a mapped tensor out of memory. Its values stay as they are.
 
-    Loaders such as `from_pretrained` map one file for all the weights, and what has been read of it
-    stays resident for as long as any of them is left, if only a bias.
+    Loaders such as `from_pretrained` map one file for all the weights. Every page that has been
+    read stays in memory for as long as any tensor from that file exists, even a single bias.
     """
     if sys.platform != "linux" or not tensor.is_cpu or is_fake(tensor):
         return

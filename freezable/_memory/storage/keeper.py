@@ -1,12 +1,14 @@
 """Following the freeze: when a parameter leaves the device, and when it comes back.
 
-A parameter that has left is *stored*. It comes back as soon as it is unfrozen, before an upcast or
-anything else looks at it. It leaves at the next forward pass, and not at the freeze. That is
-because a rotating schedule may have yet to round it to half precision, and because what is unfrozen
+A parameter that has left is *stored*: its exact values lie in host memory or in a file. It comes
+back as soon as it is unfrozen, before an upcast or anything else looks at it.
+
+A parameter leaves at the next forward pass, and not at the freeze, for two reasons. A rotating
+schedule may have yet to round the parameter to half precision. And a parameter that is unfrozen
 again before that pass need not be written out at all.
 
-A schedule unfreezes its stages *for setup*, only to check them and to fill the optimizer. That
-brings nothing back.
+A schedule unfreezes its stages *for setup*, only to check them and to fill the optimizer. Such an
+unfreeze brings nothing back.
 """
 
 import dataclasses
@@ -40,7 +42,7 @@ from .tensor import (
     store_off_device,
     stored_weight_of,
 )
-from .views import open_for_writing
+from .views import expose_values_for_writing
 from .weight import Policy
 
 _keepers: weakref.WeakSet["Keeper"] = weakref.WeakSet()
@@ -48,11 +50,14 @@ _keepers: weakref.WeakSet["Keeper"] = weakref.WeakSet()
 
 @dataclasses.dataclass
 class _Place:
-    """Where a selected parameter is. A reference to it would keep a replaced one in memory."""
+    """The module and the name under which to find a selected parameter.
+
+    It has no reference to the parameter, which would keep a replaced parameter in memory.
+    """
 
     owner: Callable[[], nn.Module | None]
     name: str
-    #: Tells it from a tensor that `functional_call` or FSDP2 has put there for a while.
+    #: Tells the parameter from a tensor that `functional_call` or FSDP2 puts here for a while.
     param_id: int
 
     def find(self) -> Tensor | None:
@@ -61,39 +66,57 @@ class _Place:
 
 
 class Keeper:
-    """Follows some parameters of one model. It has no strong reference to any part of it."""
+    """Stores some parameters of one model while they are frozen. It holds the model only weakly."""
 
     def __init__(self, tree: Tree, slots: list[Slot], policy: Policy) -> None:
         _set_up_once()
         self.policy = policy
         self.root = weakref.ref(tree.root)
         #: The places whose parameters may be stored.
-        self._places: list[_Place] = []
+        self._storable_places: list[_Place] = []
         #: All the selected places, including those whose parameters have proved unfit to store.
-        self._by_owner: weakref.WeakKeyDictionary[nn.Module, list[_Place]]
-        self._by_owner = weakref.WeakKeyDictionary()
+        self._places_by_owner: weakref.WeakKeyDictionary[nn.Module, list[_Place]]
+        self._places_by_owner = weakref.WeakKeyDictionary()
         for owner, name, param in slots:
             place = _Place(weakref.ref(owner), name, id(param))
-            self._places.append(place)
-            self._by_owner.setdefault(owner, []).append(place)
+            self._storable_places.append(place)
+            self._places_by_owner.setdefault(owner, []).append(place)
         self._lock = threading.RLock()
         self._overrides: list[Override] = []
         _keepers.add(self)
 
     def attach(self, tree: Tree) -> None:
         """Install the overrides that tell this keeper of forward passes, saves, loads and casts."""
-        # A parent may multiply by a child's weight, so each module above one marks a forward pass.
-        # Hooks would not do: they miss a direct call of `forward`, and the end after a Ctrl-C.
-        for module in tree.with_ancestors(self._by_owner):
+        self._override_forwards(tree)
+        for owner in self._places_by_owner:
+            self._override_owner_methods(owner)
+        self._override_root_methods(tree.root)
+
+    def _override_forwards(self, tree: Tree) -> None:
+        """Override `forward` on each module that has a selected parameter, and on its ancestors.
+
+        An ancestor counts because it may multiply by a child's weight without calling the child.
+        Hooks would not do. They do not run when the user calls `forward` directly, and the hook
+        after a call does not run when Ctrl-C ends the call.
+        """
+        for module in tree.with_ancestors(self._places_by_owner):
             if _has_forward(module):
                 self._install(Override(module, "forward", self._forward))
-        for owner in self._by_owner:
-            self._install(Override(owner, SAVE_METHOD, _save_to_state_dict))
-            self._install(Override(owner, "__prepare_scriptable__", _refuse_compiling))
-            self._install(Override(owner, LOAD_METHOD, self._run_and_follow_replacements))
-            self._install(Override(owner, CONVERT_METHOD, self._run_and_follow_replacements))
-        self._install(Override(tree.root, CONVERT_METHOD, self._store_then_convert))
-        self._install(Override(tree.root, REPLICATE, _refuse_replicas))
+
+    def _override_owner_methods(self, owner: nn.Module) -> None:
+        """Intercept saving, scripting, loading and `to()` on a module with a selected parameter."""
+        self._install(Override(owner, SAVE_METHOD, _save_to_state_dict))
+        self._install(Override(owner, "__prepare_scriptable__", _refuse_compiling))
+        self._install(Override(owner, LOAD_METHOD, self._run_and_follow_replacements))
+        self._install(Override(owner, CONVERT_METHOD, self._run_and_follow_replacements))
+
+    def _override_root_methods(self, root: nn.Module) -> None:
+        """Intercept `to()` and `DataParallel` on the model.
+
+        If the model owns a selected parameter itself, `to()` gets two overrides, and both run.
+        """
+        self._install(Override(root, CONVERT_METHOD, self._store_then_convert))
+        self._install(Override(root, REPLICATE, _refuse_replicas))
 
     def _install(self, override: Override) -> None:
         self._overrides.append(override)
@@ -104,14 +127,14 @@ class Keeper:
         with self._lock:
             for param in self.stored_params():
                 bring_back_to_device(param)
-            self._places.clear()
-            self._by_owner.clear()
+            self._storable_places.clear()
+            self._places_by_owner.clear()
             while self._overrides:
                 self._overrides.pop().remove_if_alive()
 
     def selected_params(self) -> set[Tensor]:
         """The selected parameters, whether or not they are stored just now."""
-        found = (place.find() for places in self._by_owner.values() for place in places)
+        found = (place.find() for places in self._places_by_owner.values() for place in places)
         return {param for param in found if param is not None}
 
     def stored_params(self) -> list[StoredTensor]:
@@ -126,42 +149,51 @@ class Keeper:
     def _tree(self) -> Tree:
         """The modules to search: the model if it still exists, and the parameters' owners.
 
-        Those may have outlived the model, as when adapters are merged.
+        The owners may have outlived the model, as when adapters are merged.
         """
-        modules = list(self._by_owner)
+        modules = list(self._places_by_owner)
         root = self.root()
         if root is not None:
             modules.append(root)
         return Tree(nn.ModuleList(modules))
 
     def store_frozen(self) -> None:
-        """Store each selected parameter that is frozen and is still on the device."""
+        """Store each selected parameter that is frozen and is still on the device.
+
+        A parameter that proves unfit, because it shares memory for example, is never tried again.
+        """
         with self._lock:
-            leaving = dict.fromkeys(self._frozen_but_on_device())
-            if not leaving:
+            candidates = dict.fromkeys(self._frozen_but_on_device())
+            if not candidates:
                 return
-            unfit = self._unfit_to_store(leaving)
-            # Forget their places, or each forward pass would search the model again.
-            self._places = [place for place in self._places if place.find() not in unfit]
-            for param in leaving:
+            unfit = self._unfit_to_store(candidates)
+            self._give_up_storing(unfit)
+            for param in candidates:
                 if param not in unfit:
                     store_off_device(param, self.policy)
 
+    def _give_up_storing(self, unfit: set[Tensor]) -> None:
+        """Forget these parameters' places, so that each forward pass need not check them again."""
+        self._storable_places = [
+            place for place in self._storable_places if place.find() not in unfit
+        ]
+
     def _frozen_but_on_device(self) -> Iterable[Tensor]:
         """The selected parameters that are frozen and could be stored, but are not yet."""
-        for place in self._places:
+        for place in self._storable_places:
             param = place.find()
             if param is None or isinstance(param, StoredTensor):
                 continue
-            if id(param) != place.param_id:  # `functional_call` or FSDP2 has put another one here
+            if id(param) != place.param_id:  # `functional_call` or FSDP2 has swapped it for a while
                 continue
             if not trains_outside_blocks(param) and can_store(param, self.policy):
                 yield param
 
     def _unfit_to_store(self, params: Iterable[Tensor]) -> set[Tensor]:
-        """A set with those of `params` that share memory, or that another library has taken over.
+        """The tensors that must stay on the device.
 
-        It may have other tensors too, since it has all in the model that share memory.
+        They are all the model's tensors that share memory, the parameters of all flat vectors, and
+        each of `params` that is quantised or that another library has taken over.
         """
         unfit = _tensors_sharing_memory(self._tree())
         unfit.update(params_in_flat_vectors())  # these are views of one flat vector
@@ -171,28 +203,36 @@ class Keeper:
         return unfit
 
     def _forward(self, module: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Runs in place of `forward`. It counts the depth of calls, and prepares the outermost."""
-        if not self._overrides:  # `end` has run, but another library's wrapper still calls this
+        """Run a module's `forward`, and meanwhile count this thread as being in a forward pass.
+
+        Stored weights read that count, since a forward pass may use their small copies.
+        """
+        has_ended = not self._overrides
+        if has_ended:  # another library's wrapper around `forward` may still call this after `end`
             return original(*args, **kwargs)
         is_tracing = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
         if torch.compiler.is_compiling() or is_tracing:
             _refuse_from_outside_the_compiler()
-        this_thread = self.policy.this_thread
-        depth = this_thread.forward_depth
-        # In a backward pass, checkpointing calls single layers again. Those begin no new pass.
+        pass_state = self.policy.pass_state
+        depth = pass_state.forward_depth
+        # In a backward pass, checkpointing calls single layers again. Such a call begins no pass.
         if depth == 0 and not in_backward():
-            self.store_frozen()
-            if torch.is_grad_enabled():
-                self._bring_back_trainable()
+            self._begin_pass()
         try:
-            this_thread.forward_depth = depth + 1
+            pass_state.forward_depth = depth + 1
             return original(*args, **kwargs)
         finally:
-            this_thread.forward_depth = depth
+            pass_state.forward_depth = depth
+
+    def _begin_pass(self) -> None:
+        """Store what has been frozen since the last pass, and bring back what will train."""
+        self.store_frozen()
+        if torch.is_grad_enabled():
+            self._bring_back_trainable()
 
     def _bring_back_trainable(self) -> None:
         """Bring back what is stored though it requires a gradient, as after a schedule's setup."""
-        for place in self._places:
+        for place in self._storable_places:
             param = place.find()
             if isinstance(param, StoredTensor) and param.requires_grad:
                 bring_back_to_device(param)
@@ -207,23 +247,23 @@ class Keeper:
     def _run_and_follow_replacements(
         self, owner: nn.Module, original: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
-        """Run a load or a conversion, and then follow the parameters that the module has now.
+        """Run a load or a conversion, and then note the `id` of the parameter in each place.
 
         `to_empty` and a load with `assign=True` put new parameters in the old ones' places.
         """
         result = original(*args, **kwargs)
-        for place in self._by_owner.get(owner, ()):
+        for place in self._places_by_owner.get(owner, ()):
             place.param_id = id(place.find())
         return result
 
 
 def _has_forward(module: nn.Module) -> bool:
-    """Whether it or its class defines `forward`, as a container such as `ModuleList` does not."""
+    """Whether a module or its class defines `forward`. A `ModuleList` does not, for example."""
     return vars(module).get("forward", type(module).forward) is not nn.Module.forward
 
 
 def _tensors_sharing_memory(tree: Tree) -> set[Tensor]:
-    """The parameters and buffers whose memory overlaps another's, leaving aside stored ones."""
+    """The parameters and buffers whose memory overlaps another's. Stored tensors are ignored."""
     tensors: list[Tensor] = list(tree.params)
     for module in tree.modules:
         tensors.extend(without_none(own_buffers(module)).values())
@@ -239,10 +279,10 @@ def _policy_of(param: Tensor) -> Policy | None:
 def _save_to_state_dict(
     owner: nn.Module, original: Any, /, destination: dict[str, Any], prefix: str, keep_vars: bool
 ) -> None:
-    """Save as usual, but with a plain tensor in place of each stored one.
+    """Save as usual, but with a plain tensor in place of each stored tensor.
 
-    It shares the memory of the exact values. So it takes none on the device, and a write to the
-    state dict changes the weight, as it does in any other model.
+    The plain tensor shares the memory of the weight's values on the host. So it takes no memory on
+    the device, and a write to the state dict changes the weight, as it does in any other model.
     """
     original(destination, prefix, keep_vars)
     if keep_vars:
@@ -250,7 +290,7 @@ def _save_to_state_dict(
     for name in own_parameters(owner):
         saved = destination.get(prefix + name)
         if isinstance(saved, StoredTensor):
-            destination[prefix + name] = open_for_writing(saved)
+            destination[prefix + name] = expose_values_for_writing(saved)
 
 
 def _refuse_compiling(*_: object) -> NoReturn:
@@ -264,7 +304,8 @@ def _refuse_from_outside_the_compiler() -> None:
     """Raise the error of `_refuse_compiling` from code that `torch.compile` is tracing.
 
     If traced code raises, the compiler swallows the error and runs that code eagerly, where
-    `is_compiling()` is false. A function that it may not trace is really called, and does raise.
+    `is_compiling()` is false. So we raise in a function that the compiler is told not to trace. The
+    compiler really calls that function, and the error reaches the user.
     """
     torch.compiler.disable(_refuse_compiling)()  # type: ignore[no-untyped-call]
 
@@ -288,15 +329,14 @@ def _set_up_once() -> None:
 def _cache_tag_for_int8(tensor: Tensor) -> str | None:
     """Tells `cache_outputs` that a forward pass reads an int8 copy of this tensor, if it does.
 
-    Outputs that were cached from that copy must not be served for the exact weight, nor the
-    reverse.
+    The int8 copy and the exact weight give different outputs, so the cache must keep them apart.
     """
     policy = _policy_of(tensor)
     return "int8" if policy is not None and policy.small_dtype == torch.int8 else None
 
 
 def _stored_is_not_quantised(tensor: Tensor) -> bool | None:
-    """Tells `is_quantised` that a stored tensor is not quantised. None leaves the rest to it."""
+    """Tells `is_quantised` that a stored tensor is not quantised. None means "no opinion"."""
     return False if isinstance(tensor, StoredTensor) else None
 
 
@@ -317,8 +357,8 @@ def _bring_back_unfrozen(change: Change) -> None:
 def _take_frozen_out_of_ddp_buckets() -> None:
     """Have DDP drop the gradient buckets of all frozen parameters that any keeper has selected.
 
-    Storing a parameter does that too, but only at the next forward pass. One rank may run that pass
-    alone, and the ranks must agree on their buckets.
+    Storing a parameter also drops its bucket, but only at the next forward pass. One rank may run
+    that pass alone, and the ranks must agree on their buckets. So we drop them at the freeze.
     """
     for keeper in list(_keepers):
         frozen = [param for param in keeper.selected_params() if not trains_outside_blocks(param)]

@@ -2,14 +2,15 @@
 
 A *stored* tensor is a frozen parameter whose exact values are off the device, or a view of one.
 Its *small copy*, if it has one, is an int8 or half-precision version that stays on the device.
-To *expand* that copy is to turn it back into ordinary values.
+To *expand* that copy is to turn it back into ordinary values. A *product* is an operator such as a
+matrix multiplication or a convolution. A *cast* stands for a weight's copy in another dtype.
 
 An operator is answered in one of four ways:
 
-- A view, such as `t()`, is another stored tensor, and so is a cast in a forward pass. So that is
-  what autograd saves for the backward pass, and no expanded weight outlives its operator.
-- A product or a look-up reads the small copy, but only in a forward pass and its backward pass.
-  The same product may be merging an adapter at any other time, and its error would be kept.
+- A view such as `t()`, or a cast in a forward pass, gives another stored tensor. So autograd saves
+  stored tensors for the backward pass, and no expanded weight outlives its operator.
+- A product or a look-up reads the small copy, but only in a forward pass and its backward pass. At
+  any other time a product may be merging an adapter, which would keep the small copy's error.
 - A write goes to the exact values.
 - Anything else reads the exact values.
 """
@@ -37,8 +38,8 @@ from .small import Int8Copy, SmallCopy
 from .views import (
     Source,
     StoredView,
+    expose_values_for_writing,
     make_stored_view,
-    open_for_writing,
     read_exact_on_device,
     read_from_small_copy,
     view_on_host,
@@ -58,7 +59,7 @@ _PRODUCTS = {
 }
 #: The most elements of a matrix to expand at a time, on a CPU and on any other device.
 _CPU_SLICE, _DEVICE_SLICE = 1 << 21, 1 << 26
-#: It takes the operator, its arguments and its keyword arguments.
+#: A handler takes the operator, its arguments and its keyword arguments.
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 
@@ -119,8 +120,8 @@ def _take_view(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def _meta_twin(tensor: StoredView) -> Tensor:
     """A meta tensor with the same layout, in a storage that is as large as the whole weight."""
     source = tensor._freezable_source
-    storage_bytes = source.weight.exact_values.numel() * source.dtype.itemsize
-    length = math.ceil(storage_bytes / tensor.itemsize)
+    # `tensor.dtype` differs from `source.dtype` after `view(dtype)`, which keeps the bytes.
+    length = math.ceil(source.nbytes / tensor.itemsize)
     flat = torch.empty(length, dtype=tensor.dtype, device="meta")
     return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
@@ -166,7 +167,10 @@ def _cast_lazily(tensor: StoredView, dtype: torch.dtype) -> StoredView:
 
 
 def _choose_small_copy(tensor: StoredView) -> SmallCopy | None:
-    """The small copy that a product may read for this tensor, or None for the exact values."""
+    """The small copy that a product may read for this tensor, or None for the exact values.
+
+    The weight records the choice for the backward pass, and refills the small copy if it is stale.
+    """
     source = tensor._freezable_source
     if source.bypasses_small_copy:  # as a view from `.data` does
         return None
@@ -174,7 +178,7 @@ def _choose_small_copy(tensor: StoredView) -> SmallCopy | None:
         return None
     if source.cast and source.cast.is_materialised:  # a write may have made it unlike the weight
         return None
-    return source.weight.choose_small_copy(tensor.dtype)
+    return source.weight.begin_product(tensor.dtype)
 
 
 def _multiply(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -208,7 +212,8 @@ def _multiply_matrices(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     if left.dim() != 2 or left.shape[1] != right.shape[0]:  # let torch raise its own error
         return _multiply(func, args, kwargs)
 
-    # Expanding a slice expands all from its first element to its last, so slice in memory's order.
+    # Slice along the dimension that is outermost in memory. To read a slice, we have to expand all
+    # the memory between its first element and its last.
     is_column_major = right.stride(1) > right.stride(0)
     if is_column_major:
         return _mm_by_columns(left, right, small, slice_size)
@@ -243,15 +248,17 @@ def _mm_by_rows(left: Tensor, right: StoredView, small: Int8Copy, slice_size: in
 def _look_up(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run an embedding. Where possible, only the chosen rows are expanded or fetched."""
     table, indices = args[:2]
-    if not isinstance(table, StoredView) or table._freezable_source.cast:
+    if not isinstance(table, StoredView):
+        return _run_on_exact_values(func, args, kwargs)
+    if table._freezable_source.cast:  # the host has the rows only in the weight's own dtype
         return _run_on_exact_values(func, args, kwargs)
     weight, width = table._freezable_source.weight, table.shape[-1]
-    small = _choose_small_copy(table)
+    small = _choose_small_copy(table)  # never a half-precision copy, since those serve only casts
     is_whole_weight = table.is_contiguous() and table.numel() == weight.exact_values.numel()
-    if isinstance(small, Int8Copy) and is_whole_weight and small.can_look_up(width):
+    if isinstance(small, Int8Copy) and is_whole_weight and small.blocks_align_with_rows(width):
         rows = small.look_up(indices.reshape(-1), width, table.dtype)
         return rows.view(*indices.shape, width)
-    # Otherwise look the rows up in the exact values on the host, and move only those.
+    # Otherwise look the rows up in the exact values on the host, and move only those rows.
     rows = func(view_on_host(table), indices.cpu())
     weight.free_file_pages()
     return weight.to_device(rows)
@@ -262,7 +269,7 @@ def _copy(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     target, value = args[:2]
     if not isinstance(target, StoredView) or isinstance(value, StoredView):
         return _run_on_exact_values(func, args, kwargs)
-    open_for_writing(target).copy_(value)
+    expose_values_for_writing(target).copy_(value)
     target._freezable_source.weight.free_file_pages()
     return target
 
@@ -300,7 +307,7 @@ def _run_on_exact_values(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any
 
 
 def _write_back(stored: StoredView, plain: Tensor) -> None:
-    """Bring the exact values up to date with `plain`, which an operator wrote to in their place."""
+    """Copy `plain` to the exact values. An operator has written to `plain` in place of `stored`."""
     if stored.is_cpu:  # on a CPU, `plain` is the exact values and not a copy
         return
     if stored._freezable_source.cast:  # `plain` is the cast's own copy; the weight must not change
@@ -309,7 +316,7 @@ def _write_back(stored: StoredView, plain: Tensor) -> None:
 
 
 def _replace_stored(value: Any, replace: Callable[[StoredView], Tensor]) -> Any:
-    """An operator's arguments, with another tensor for each stored one."""
+    """An operator's arguments, with `replace(tensor)` in place of each stored tensor."""
     if isinstance(value, StoredView):
         return replace(value)
     if isinstance(value, list | tuple):

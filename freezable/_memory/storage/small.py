@@ -44,22 +44,25 @@ class Int8Copy:
             codes = (values / self._scales[part]).nan_to_num_(0)
             self._codes[part] = codes.round_().clamp_(-_MAX_CODE, _MAX_CODE)
 
-    def expand(self, start: int, stop: int, dtype: torch.dtype) -> Tensor:
-        """A contiguous tensor of the values in this range."""
+    def read(self, start: int, stop: int, dtype: torch.dtype) -> Tensor:
+        """Dequantise this range of the flat weight into a contiguous tensor of any shape.
+
+        The caller gives the result its own shape, so the whole weight is not flattened first.
+        """
         if stop - start == self._codes.numel():  # the whole weight
             return _scaled(self._codes, self._scales, dtype)
-        # Expand the whole blocks that cover the range, and then cut off the rest.
+        # Dequantise the whole blocks that cover the range, and then cut off the rest.
         first_block, skipped = divmod(start, self._block_size)
         blocks = slice(first_block, math.ceil(stop / self._block_size))
         values = _scaled(self._codes[blocks], self._scales[blocks], dtype)
         return values.view(-1)[skipped : skipped + stop - start]
 
-    def can_look_up(self, width: int) -> bool:
+    def blocks_align_with_rows(self, width: int) -> bool:
         """Whether a row of this width is a whole number of blocks, as `look_up` needs."""
         return width % self._block_size == 0
 
     def look_up(self, rows: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-        """Expand only these rows, of a table that is `width` wide."""
+        """Dequantise only these rows, of a table that is `width` wide."""
         blocks_per_row = width // self._block_size
         codes = self._codes.view(-1, blocks_per_row, self._block_size).index_select(0, rows)
         scales = self._scales.view(-1, blocks_per_row, 1).index_select(0, rows)
@@ -69,7 +72,7 @@ class Int8Copy:
 def _block_size_for(row_length: int) -> int:
     """The smallest divisor of the length that is at least 64, or else the length itself.
 
-    Thus no block crosses from one row into the next, and an embedding can expand single rows.
+    Thus no block crosses from one row into the next, and an embedding can dequantise single rows.
     """
     for size in range(_MIN_BLOCK_SIZE, row_length):
         if row_length % size == 0:
@@ -78,7 +81,7 @@ def _block_size_for(row_length: int) -> int:
 
 
 def _scaled(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    if codes.is_cpu:  # there, a product of mixed dtypes would make a second full-size tensor
+    if codes.is_cpu:  # on a CPU, a product of mixed dtypes would make a second full-size tensor
         return codes.to(dtype).mul_(scales.to(dtype))
     return codes * scales.to(dtype)
 
@@ -95,8 +98,8 @@ class HalfCopy:
             part = slice(start, start + _DEVICE_CHUNK)
             self._values[part] = flat[part].to(self._values.device)
 
-    def expand(self, start: int, stop: int, dtype: torch.dtype) -> Tensor:
-        """The values in this range, with no copy. The caller has checked that `dtype` is theirs."""
+    def read(self, start: int, stop: int, dtype: torch.dtype) -> Tensor:
+        """A view of this range of the flat weight. `dtype` must be the dtype of this copy."""
         if stop - start == self._values.numel():  # the whole weight
             return self._values
         return self._values[start:stop]

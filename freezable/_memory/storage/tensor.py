@@ -1,6 +1,6 @@
 """A stored parameter: a tensor with a shape, a dtype and a device, but no memory of its own.
 
-A parameter becomes one in place, and goes back in place, so optimizers and ties never notice.
+A parameter is stored in place, and is brought back in place, so optimizers and ties never notice.
 
 Its exact values lie in host memory or in a file. A `Policy` says where, and whether a small copy in
 int8 or half precision stays on the device.
@@ -35,13 +35,14 @@ from .views import (
     Source,
     StoredView,
     copy_exact_to_device,
+    expose_values_for_writing,
     make_stored_view,
-    open_for_writing,
     read_exact_on_device,
 )
 from .weight import Policy, Weight, is_dense
 
-#: Smaller parameters stay, since a file takes whole pages and each use of one takes some time.
+#: A parameter with fewer elements stays on the device, since a file takes whole pages and each use
+#: of a stored tensor takes some time.
 MIN_SIZE = 4096
 #: The attributes that we set on a stored tensor.
 _OUR_ATTRIBUTES = ("_freezable_source", IS_PARAMETER)
@@ -50,14 +51,14 @@ _OUR_ATTRIBUTES = ("_freezable_source", IS_PARAMETER)
 class StoredTensor(StoredView):
     """A frozen parameter whose values are off the device, or a view of one.
 
-    It overrides the methods that bypass `__torch_dispatch__`, since those would use its own memory,
-    and it has none.
+    Some methods of a tensor bypass `__torch_dispatch__` and use the tensor's memory directly. A
+    stored tensor has no memory, so this class overrides those methods.
     """
 
     __torch_function__ = NO_TORCH_FUNCTION
 
     def __new__(cls, data: Tensor, requires_grad: bool = True) -> Any:
-        """Libraries make a parameter's replacement with `type(param)(data, requires_grad)`."""
+        """Return an ordinary parameter, for libraries that call `type(param)(data, flag)`."""
         return nn.Parameter(data, requires_grad)
 
     @classmethod
@@ -66,8 +67,8 @@ class StoredTensor(StoredView):
 
     @property
     def data(self) -> Tensor:
-        # A forward pass reads the small copy by default. But peft merges and unmerges adapters
-        # through `.data`, even inside `forward`, and would keep that copy's error for good.
+        # Give a view that always reads the exact values. peft merges and unmerges adapters through
+        # `.data`, even inside `forward`, and would write the small copy's error into the weight.
         source = self._freezable_source._replace(bypasses_small_copy=True)
         return make_stored_view(self, layout_of(self), source)
 
@@ -81,8 +82,9 @@ class StoredTensor(StoredView):
 
     @requires_grad.setter
     def requires_grad(self, flag: bool) -> None:
-        # A weight needs its memory to train. After one of our own calls, `keeper.py` brings it
-        # back instead, since a schedule may have unfrozen it only to check its stages.
+        # A weight needs its memory to train, so bring it back if the user sets the flag by hand.
+        # Our own calls, such as `unfreeze`, set the flag inside a transaction. Their listener then
+        # brings the weight back, unless a schedule has unfrozen it only to check its stages.
         is_unfrozen_by_hand = flag is True and not in_transaction()
         if is_unfrozen_by_hand and isinstance(self, nn.Parameter):
             bring_back_to_device(self)
@@ -93,7 +95,7 @@ class StoredTensor(StoredView):
         return self
 
     def set_(self, *args: Any, **kwargs: Any) -> Tensor:
-        """`parametrize` replaces a weight's values with `set_(tensor)`."""
+        """Treat `set_(tensor)` as `.data = tensor`. `parametrize` replaces a weight in that way."""
         if len(args) == 1 and isinstance(args[0], Tensor) and not kwargs:
             _assign_data(self, args[0])
             return self
@@ -107,7 +109,7 @@ class StoredTensor(StoredView):
         return source.weight.exact_values.data_ptr() + int(self.storage_offset()) * self.itemsize
 
     def untyped_storage(self) -> Any:
-        """The storage of the exact values, except for a cast, which does not lie in it."""
+        """The storage of the exact values. A cast's values are elsewhere, so it gives its own."""
         if self._freezable_source.cast:
             return super().untyped_storage()
         return self._freezable_source.weight.exact_values.untyped_storage()
@@ -149,7 +151,7 @@ def can_store(values: Tensor, policy: Policy) -> bool:
     if values.layout is not torch.strided or values.is_nested or values.is_meta:
         return False
     dtypes: tuple[torch.dtype, ...] = (*HALF, torch.float32, torch.float64)
-    if policy.small_dtype in HALF:  # such a copy stands for what autocast makes of a float32 weight
+    if policy.small_dtype in HALF:  # a half copy replaces autocast's cast of a float32 weight
         dtypes = (torch.float32,)
     is_large = values.dim() > 1 and values.numel() >= MIN_SIZE
     return values.dtype in dtypes and is_large and is_dense(values)
@@ -167,18 +169,20 @@ def _store_values(param: Tensor, policy: Policy, *, values: Tensor) -> None:
     with torch.inference_mode(values.is_inference()):
         stored = make_wrapper(StoredTensor, layout, values.device)
     stored._freezable_source = source
-    page_out_if_mapped(values)  # they may lie in a mapped checkpoint, which would stay in memory
-    may_be_in_a_graph = type(param) is nn.Parameter and not param.is_inference()
-    _swap_in(param, stored)
-    if may_be_in_a_graph:
-        _pass_gradients_on(old=stored, param=param)  # after the swap, `stored` has the old data
+    page_out_if_mapped(values)  # a mapped checkpoint would otherwise stay in memory
+    # An autograd graph can lead only to a parameter that could train until now. One that is stored
+    # already, or that is an inference tensor, could not.
+    was_able_to_train = type(param) is nn.Parameter and not param.is_inference()
+    displaced = _swap_in(param, stored)
+    if was_able_to_train:
+        _pass_gradients_on(old=displaced, param=param)
 
 
 def _pass_gradients_on(old: Tensor, param: Tensor) -> None:
     """Have a gradient that reaches `old`, which has the former data of `param`, go to `param`.
 
     A graph from before the freeze still leads to `old`. If the parameter is unfrozen again before
-    that graph's backward pass, as a GAN's critic may be, it has to get the gradient.
+    that graph's backward pass, as a GAN's critic may be, the parameter has to get the gradient.
     """
 
     def pass_on(old: Tensor) -> None:
@@ -201,14 +205,14 @@ def bring_back_to_device(param: StoredTensor) -> None:
     _swap_in(param, plain)
 
 
-def _swap_in(tensor: Tensor, new: Tensor) -> None:
-    """Give `tensor` the class and the data of `new`, which gets the old ones in return."""
+def _swap_in(tensor: Tensor, new: Tensor) -> Tensor:
+    """Swap the class and the data of `new` into `tensor`. Returns `new`, now with the old data."""
     _swap_keeping_attributes(tensor, new)
-    # DDP's reducer is bound to the old data, and would miss the new data's gradient. A change of
-    # dtype has the same effect, so the same call has the reducer rebuilt.
+    # DDP's reducer is bound to the old data, and would miss the new data's gradient.
     mark_ddp_reducers_stale([tensor])
     if not tensor.requires_grad:  # DDP's buckets would keep memory for its gradient
         leave_out_of_next_ddp_reducer([tensor])
+    return new
 
 
 def _swap_keeping_attributes(tensor: Tensor, new: Tensor) -> None:
@@ -243,21 +247,32 @@ def _assign_stored(tensor: StoredTensor, value: StoredTensor) -> None:
     """Have `tensor` view the same weight as `value` if it can, and otherwise give it a copy."""
     old, new = tensor._freezable_source, value._freezable_source
     views_same_elements = new.weight is old.weight and layout_of(value) == layout_of(tensor)
-    if views_same_elements and new.cast is old.cast:  # as in `weight.data += delta`
+    if views_same_elements and new.cast is old.cast:  # `weight.data += delta` assigns it to itself
         return
-    can_share_weight = new.weight.policy is old.weight.policy and not new.cast
-    if views_same_elements or not can_share_weight:
+    differs_only_in_cast = views_same_elements and new.cast is not old.cast
+    can_share_weight = new.weight.policy is old.weight.policy and new.cast is None
+    if can_share_weight and not differs_only_in_cast:
+        _share_weight(tensor, value)
+    else:
         _assign_plain(tensor, value.clone())
-        return
-    # This is how a backup from `.data` is put back. Such a backup bypasses the small copy, but a
-    # parameter must read it again.
+
+
+def _share_weight(tensor: StoredTensor, value: StoredTensor) -> None:
+    """Make `tensor` view the same elements of the same weight as `value`, with no copy.
+
+    A program may keep `backup = param.data`, assign other values, and later put the backup back. A
+    view from `.data` bypasses the small copy, but the parameter must read the small copy again.
+    """
     is_parameter = isinstance(tensor, nn.Parameter)
-    source = Source(new.weight, bypasses_small_copy=not is_parameter)
+    source = Source(value._freezable_source.weight, bypasses_small_copy=not is_parameter)
     _swap_in(tensor, make_stored_view(value, layout_of(value), source))
 
 
 def _assign_plain(tensor: StoredTensor, value: Tensor) -> None:
-    """A parameter stays stored if the new values allow it. Anything else becomes ordinary."""
+    """Give a stored tensor the values of an ordinary tensor.
+
+    A parameter stays stored if the new values can be stored. Otherwise `tensor` becomes ordinary.
+    """
     policy = tensor._freezable_source.weight.policy
     if not isinstance(tensor, nn.Parameter):
         _swap_in(tensor, value.data)
@@ -268,7 +283,11 @@ def _assign_plain(tensor: StoredTensor, value: Tensor) -> None:
 
 
 def _is_part_of_larger_buffer(value: Tensor) -> bool:
-    """Whoever assigns such a slice means the parameter to share that buffer's memory."""
+    """Whether `value` is a slice of a larger storage.
+
+    A program that assigns such a slice wants the parameter to share that storage, so the parameter
+    must not be stored.
+    """
     return value.untyped_storage().nbytes() != value.nbytes
 
 
@@ -286,7 +305,7 @@ def _without_our_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _wrap_like(tensor: StoredTensor, plain: Tensor) -> Tensor:
-    """`plain`, made a parameter if the stored tensor is one."""
+    """Return `plain` as a parameter if `tensor` is a parameter, and otherwise as it is."""
     if isinstance(tensor, nn.Parameter):
         return nn.Parameter(plain, tensor.requires_grad)
     return plain
@@ -295,9 +314,9 @@ def _wrap_like(tensor: StoredTensor, plain: Tensor) -> Tensor:
 def _share_or_copy_exact(tensor: StoredTensor) -> Tensor:
     """The exact values as a plain tensor on the same device, for NumPy, DLPack or a pickle.
 
-    On a CPU it shares their memory, so that a write to the result of `numpy()` changes the weight,
-    as it would for an ordinary tensor. On any other device they are fetched from the host.
+    On a CPU the result shares the weight's memory, so that a write to the array from `numpy()`
+    changes the weight, as for an ordinary tensor. On any other device the result is a copy.
     """
     if tensor.is_cpu:
-        return open_for_writing(tensor)
+        return expose_values_for_writing(tensor)
     return read_exact_on_device(tensor)

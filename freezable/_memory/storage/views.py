@@ -2,7 +2,8 @@
 
 A *stored* weight is a frozen parameter with no memory of its own. Its *exact values* lie off the
 device, as one flat vector. Its *small copy*, if it has one, is an int8 or half-precision version
-that stays on the device.
+that stays on the device. A *cast* stands for the weight's copy in another dtype. It converts the
+weight's values at each use, until it is *materialised* as a real copy on the device.
 """
 
 import functools
@@ -23,9 +24,9 @@ class Source(NamedTuple):
     """What a stored tensor is a view of."""
 
     weight: Weight
-    #: Set if it is a view of the weight's copy in another dtype.
+    #: Set if the tensor is a view of the weight's copy in another dtype.
     cast: LazyCast | None = None
-    #: Whether even a forward pass reads the exact values through it.
+    #: Whether the tensor gives the exact values even in a forward pass, as one from `.data` does.
     bypasses_small_copy: bool = False
 
     @property
@@ -33,16 +34,25 @@ class Source(NamedTuple):
         """The dtype of the flat values. A tensor from `view(dtype)` reads their bits as another."""
         return (self.cast or self.weight).dtype
 
+    @property
+    def nbytes(self) -> int:
+        """The size of all the flat values, in the cast's dtype if there is a cast."""
+        return self.weight.exact_values.numel() * self.dtype.itemsize
+
     def prepare_for_write(self) -> None:
-        """Call this before a write through any view of this source."""
+        """Keep a coming write through this source from reaching values that it must not change.
+
+        A cast gets its own copy, so that the write leaves the weight alone. For a write to the
+        weight, all the weight's casts get their own copies, and its small copy is marked as stale.
+        """
         if self.cast:
-            self.cast.materialise()  # so that the write leaves the weight alone
+            self.cast.materialise()
         else:
             self.weight.prepare_for_write()
 
 
 class StoredView(Tensor):
-    """What reading needs of a `StoredTensor`, which is this class's only subclass."""
+    """The base class of `StoredTensor`, for the files that `tensor.py` itself imports."""
 
     _freezable_source: Source
 
@@ -67,14 +77,14 @@ def view_on_host(tensor: StoredView) -> Tensor:
 
 
 def read_exact_on_device(tensor: StoredView) -> Tensor:
-    """The tensor's exact values, on its device. On a CPU these may be the stored ones, no copy."""
+    """The tensor's exact values, on its device. On a CPU they may share the weight's memory."""
     source = tensor._freezable_source
     return _read_view(tensor, (source.cast or source.weight).read)
 
 
 def read_from_small_copy(tensor: StoredView, small: SmallCopy) -> Tensor:
     """The tensor's approximate values, on its device, from its weight's small copy."""
-    return _read_view(tensor, functools.partial(small.expand, dtype=tensor.dtype))
+    return _read_view(tensor, functools.partial(small.read, dtype=tensor.dtype))
 
 
 def copy_exact_to_device(tensor: StoredView) -> Tensor:
@@ -84,24 +94,24 @@ def copy_exact_to_device(tensor: StoredView) -> Tensor:
     return view_on_host(tensor).to(tensor.device, copy=True)
 
 
-def open_for_writing(tensor: StoredView) -> Tensor:
-    """Prepare for a write, and return a plain tensor through which one changes the stored tensor.
+def expose_values_for_writing(tensor: StoredView) -> Tensor:
+    """Return a plain tensor that shares a stored tensor's values, so that a write changes them.
 
-    The result shares the memory of the exact values on the host. For a cast, it shares that of the
-    cast's own copy on the device.
+    The result views the exact values on the host, and the small copy is marked as stale. For a
+    cast, the result views the cast's own copy on the device.
     """
     source = tensor._freezable_source
     source.prepare_for_write()
-    if source.cast:
-        return read_exact_on_device(tensor)
+    if source.cast:  # it is materialised now, so its `read` gives a slice of its own copy
+        return _read_view(tensor, source.cast.read)
     return view_on_host(tensor)
 
 
 def _read_view(tensor: StoredView, read_range: Callable[[int, int], Tensor]) -> Tensor:
     """A plain tensor with the view's shape and strides, whose values come from `read_range`.
 
-    `read_range(start, stop)` gives those elements of the flat weight. It is asked only for the
-    range that the view covers, such as one of several fused experts.
+    `read_range(start, stop)` gives the elements `start:stop` of the flat weight. It is asked only
+    for the range that the view covers, such as one of several fused experts.
     """
     # Go through bytes, since after `view(dtype)` the view's elements may have another size.
     start_byte = int(tensor.storage_offset()) * tensor.itemsize

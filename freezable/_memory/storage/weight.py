@@ -2,7 +2,9 @@
 
 The exact values are the truth. The small copy is made from them, and never the other way round, so
 nothing that goes wrong with it can lose a value. Both are flat, in the order of the parameter's
-memory, so a view of the parameter is a range of them with a shape and strides.
+memory, so a view of the parameter is a range of the flat values with a shape and strides.
+
+A *product* is an operator such as a matrix multiplication or a convolution.
 """
 
 import threading
@@ -16,8 +18,8 @@ from .host import HostCopy
 from .small import HalfCopy, Int8Copy, SmallCopy
 
 
-class _ThreadState(threading.local):
-    #: How many of the model's `forward` methods this thread is in.
+class _PassState(threading.local):
+    #: How many of the model's `forward` methods this thread is in. The `Keeper` counts them.
     forward_depth = 0
 
 
@@ -29,12 +31,14 @@ class Policy:
         self.small_dtype = small_dtype
         #: The folder that the user gave for files of exact values, if any.
         self.folder = folder
-        self.this_thread = _ThreadState()
+        #: Tells each weight whether the current thread is in a forward pass of the model.
+        self.pass_state = _PassState()
 
     @property
     def offloads_to_host_memory(self) -> bool:
-        """Whether each use fetches the weight, and no folder was given for it."""
-        return self.small_dtype is None and self.folder is None
+        """Whether the call was `offload_frozen`, with no folder for the weights to go to."""
+        is_offload = self.small_dtype is None
+        return is_offload and self.folder is None
 
 
 class Weight:
@@ -43,13 +47,13 @@ class Weight:
     def __init__(self, values: Tensor, policy: Policy) -> None:
         """Copy the values, which must fill their range of memory without gaps."""
         self.policy, self.dtype, self.device = policy, values.dtype, values.device
-        #: The casts that have yet to copy these values, and so must do that before a write.
+        #: The casts that still read these values. Each must make its own copy before a write.
         self.lazy_casts: weakref.WeakSet[LazyCast] = weakref.WeakSet()
         #: Whether the exact values may have changed since the small copy was made.
         self._is_small_stale = False
         #: Whether the latest forward product read the small copy. Its backward pass does the same.
         self._forward_read_small = False
-        with torch.inference_mode(False):  # they may be written to in any mode
+        with torch.inference_mode(False):  # inference tensors would refuse later writes
             flat = values.detach().as_strided((values.numel(),), (1,))
             can_pin = not (flat.is_cpu or flat.is_mps or is_fake(flat))
             self._is_pinned = policy.offloads_to_host_memory and can_pin
@@ -71,13 +75,13 @@ class Weight:
     @property
     def in_forward_pass(self) -> bool:
         """Whether this thread is inside a `forward` of the weight's model."""
-        return self.policy.this_thread.forward_depth > 0
+        return self.policy.pass_state.forward_depth > 0
 
     def prepare_for_write(self) -> None:
-        """Prepare for a write to the exact values, after which the small copy is out of date."""
+        """Give each lazy cast its own copy of the values, and mark the small copy as stale."""
         for cast in list(self.lazy_casts):
             cast.materialise()
-        if self._is_pinned:  # a copy to the device may still be reading them
+        if self._is_pinned:  # a transfer to the device may still be reading the exact values
             torch.accelerator.synchronize(self.device)
         self._is_small_stale = True
 
@@ -95,10 +99,11 @@ class Weight:
         """
         return values.to(self.device, non_blocking=self.device.type != "mps")
 
-    def choose_small_copy(self, dtype: torch.dtype) -> SmallCopy | None:
-        """The small copy, if the product or look-up that is about to run in `dtype` may read it.
+    def begin_product(self, dtype: torch.dtype) -> SmallCopy | None:
+        """Decide what a product or a look-up in `dtype` reads, and get those values ready.
 
-        A forward pass may, and the choice is noted so that its backward pass makes the same one.
+        Returns the small copy, or None for the exact values. A forward pass reads the small copy.
+        The decision is recorded, so that the backward pass reads the same values.
         """
         if self.small is None:
             return None
@@ -106,18 +111,24 @@ class Weight:
         if isinstance(self.small, HalfCopy) and dtype != self.policy.small_dtype:
             return None
 
-        if self.in_forward_pass:
-            self._forward_read_small = True
-            # A forward pass that checkpointing repeats needs the copy as the first one read it.
-            if self._is_small_stale and not in_backward():
-                self._refill(self.small)
+        if self.in_forward_pass:  # this includes one that checkpointing repeats during backward
+            self._begin_forward_read(self.small)
             return self.small
         if in_backward():
             return self.small if self._forward_read_small else None
-        # Any other product may be merging an adapter, which would keep the small copy's error.
-        if torch.is_grad_enabled():  # its backward pass must read the exact values too
+        # Outside both passes, read the exact values. The program may be merging an adapter, and
+        # would write the small copy's rounding error into the weight for good.
+        if torch.is_grad_enabled():  # this product's backward pass must read the exact values too
             self._forward_read_small = False
         return None
+
+    def _begin_forward_read(self, small: SmallCopy) -> None:
+        """Record that a forward pass reads the small copy, and refill the copy if it is stale."""
+        self._forward_read_small = True
+        # Checkpointing repeats a forward pass during the backward pass. The repeat must read the
+        # same values as the original pass did, so it gets no refill.
+        if self._is_small_stale and not in_backward():
+            self._refill(small)
 
     def _refill(self, small: SmallCopy) -> None:
         """Make the small copy again from the exact values."""
@@ -136,8 +147,8 @@ class Weight:
 class LazyCast:
     """A copy of a weight in another dtype, such as autocast makes, that is worked out at each use.
 
-    Autograd saves it for the backward pass, so a real copy would keep every weight expanded. It
-    becomes a real one only if it, or the weight, is written to.
+    Autograd saves a cast for the backward pass, so real copies would keep every weight on the
+    device at full size. A cast becomes a real copy only before a write to the cast or the weight.
     """
 
     def __init__(self, weight: Weight, dtype: torch.dtype) -> None:
@@ -147,7 +158,7 @@ class LazyCast:
 
     @property
     def is_materialised(self) -> bool:
-        """Whether it has become a real copy, whose values may differ from the weight's."""
+        """Whether the cast has become a real copy, whose values may differ from the weight's."""
         return self._real_copy is not None
 
     def read(self, start: int, stop: int) -> Tensor:
@@ -172,13 +183,13 @@ def _make_small_copy(flat: Tensor, dtype: torch.dtype, row_length: int) -> Small
 def _row_length(values: Tensor) -> int:
     """The number of elements under one index of the dimension that is outermost in memory.
 
-    That is 8 for a contiguous tensor of shape (3, 2, 4).
+    For example, a contiguous tensor of shape (3, 2, 4) has a row length of 8.
     """
     return max(stride for stride, size in zip(values.stride(), values.shape) if size > 1)
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether its elements fill a range of memory, in any order, with no gap and no repeat."""
+    """Whether a tensor's elements fill a range of memory, in any order, with no gap or repeat."""
     stride_without_gap = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape)):
         if size > 1 and stride != stride_without_gap:
