@@ -28,9 +28,10 @@ from ..._torch.private.autograd import has_other_users
 from ..._torch.private.fsdp import is_sharded
 from .region import Region
 
-#: A marker at the bottom of a cell's stack: the user had switched `requires_grad` off for these
-#: entries. The parameter's flag cannot record that, because it may be on for other entries. Stored
-#: pickles contain the string "hand", so it must not change.
+#: A pseudo-freeze at the bottom of a cell's stack, which no call undoes. Say the user sets
+#: `weight.requires_grad = False` by hand, and a call then makes some rows train. The flag has to be
+#: on for those rows, so this marker keeps the other rows off. Stored pickles contain the string
+#: "hand", so it must not change.
 OFF_BY_HAND_MARKER = Freeze(by="hand", eval=False, was_trainable=False)
 #: The values of `eval=`, ordered by how firmly they ask for eval mode.
 _EVALS_WEAKEST_FIRST = (False, None, True)
@@ -40,16 +41,17 @@ class Cell(NamedTuple):
     """Entries that have the same stack of freezes."""
 
     region: Region
-    #: Their `was_trainable` is unused. `unfreeze` restores the one in the parameter's record.
+    #: The `was_trainable` of these freezes is unused. `unfreeze` restores the `was_trainable` in
+    #: the parameter's record.
     freezes: tuple[Freeze, ...]
 
     @property
     def is_off_by_hand(self) -> bool:
-        """Whether the user had switched these entries off, and they stay so with no freezes."""
+        """Whether the user had switched these entries off, so that they stay off once unfrozen."""
         return OFF_BY_HAND_MARKER in self.freezes
 
     @property
-    def freezes_without_marker(self) -> tuple[Freeze, ...]:
+    def freezes_from_calls(self) -> tuple[Freeze, ...]:
         """The freezes that calls have made, which excludes `OFF_BY_HAND_MARKER`."""
         return tuple(freeze for freeze in self.freezes if freeze != OFF_BY_HAND_MARKER)
 
@@ -65,28 +67,29 @@ class LocalShard(NamedTuple):
 
     tensor: Tensor
     #: The frozen entries, as a region of that part.
-    frozen: Region
+    frozen_entries: Region
 
 
 class RowsToStep(NamedTuple):
     """Whole rows that an optimizer is about to step."""
 
     rows: Region
-    #: The entries in them that must not move, such as rows that trained earlier.
-    frozen: Region
+    #: The entries in those rows that must not move, such as rows that trained earlier.
+    frozen_entries: Region
 
 
 class Cells:
-    """The cells that make up a parameter. It never changes, so records may share it.
+    """The cells that make up a parameter. The object never changes, so records may share it.
 
-    There are two or more, unless an index has frozen all entries. That one cell is kept so that a
-    later resize is refused.
+    There are two or more cells, unless an index has frozen all entries. The single cell is then
+    kept so that a later resize is refused.
 
-    While the parameter's flag is on, the cells with the fewest freezes train. Those have none,
-    unless the flag was switched on by hand.
+    While the parameter's flag is on, the cells with the fewest freezes train. Usually those cells
+    have no freeze. But if all entries are frozen and the user switches the flag on by hand, the
+    least frozen cells train in spite of their freezes.
     """
 
-    #: Whether this process has ever had any. Until then, a step need not look for them.
+    #: Whether this process has ever made a `Cells`. Until then, a step need not look for cells.
     any_created = False
 
     def __init__(self, cells: Iterable[Cell]) -> None:
@@ -112,8 +115,8 @@ class Cells:
         return restore_cells, (self.shape, plain, PICKLE_VERSION)
 
     @property
-    def is_frozen_whole_by_index(self) -> bool:
-        """Whether an index has frozen all entries alike, which is the only way to have one cell."""
+    def all_entries_are_frozen_alike(self) -> bool:
+        """Whether there is just one cell, as after an index such as `[:]` has frozen everything."""
         return len(self.as_list) == 1
 
     def protect(self, param: Tensor) -> None:
@@ -151,14 +154,21 @@ class Cells:
         return self._last_rows_to_step
 
     def whole_param_freezes(self) -> tuple[Freeze, ...]:
-        """The freezes that the parameter has as a whole, for code that knows nothing of cells.
+        """The freezes for `record.freezes`, which is read by code that knows nothing of cells.
 
-        A parameter is only as frozen as its least frozen cell, so they are that cell's. Likewise it
-        asks for eval mode only as firmly as every cell does.
+        A parameter is only as frozen as its least frozen cell, so these are that cell's freezes.
+        Their `eval` is replaced, because `Record.is_frozen_with_eval` reads it to decide whether to
+        keep the layer in eval mode. That should happen only if every cell asks for it.
         """
-        evals = [cell.strongest_eval for cell in self.as_list]
-        weakest = min(evals, key=_EVALS_WEAKEST_FIRST.index)
-        return tuple(freeze._replace(eval=weakest) for freeze in self.least_frozen.freezes)
+        eval_for_all_cells = self._eval_that_every_cell_asks_for()
+        return tuple(
+            freeze._replace(eval=eval_for_all_cells) for freeze in self.least_frozen.freezes
+        )
+
+    def _eval_that_every_cell_asks_for(self) -> bool | None:
+        """The weakest `eval` among the cells. One cell with only `eval=False` makes it False."""
+        eval_of_each_cell = [cell.strongest_eval for cell in self.as_list]
+        return min(eval_of_each_cell, key=_EVALS_WEAKEST_FIRST.index)
 
     def check_shape(self, param: Tensor, name: str = "a parameter") -> None:
         """Refuse a parameter that has been resized since its entries were frozen."""
@@ -170,7 +180,10 @@ class Cells:
             )
 
     def local_shard(self, tensor: Any) -> LocalShard:
-        """This rank's part of `tensor`, which has the parameter's shape, as its gradient does."""
+        """This rank's part of `tensor`, and the frozen entries in that part.
+
+        `tensor` is the parameter, or another tensor of its shape, such as its gradient.
+        """
         self.check_shape(tensor)
         if not is_sharded(tensor):
             return LocalShard(tensor, self.frozen)
@@ -184,7 +197,12 @@ class Cells:
     def frozen_values(self, param: Tensor) -> Any:
         """A list of tensors that change if and only if a frozen entry on this rank does."""
         shard = self.local_shard(param.detach())
-        return shard.frozen.values_in(shard.tensor)
+        return shard.frozen_entries.values_in(shard.tensor)
+
+    def copy_frozen_entries(self, *, source: Tensor, into: Tensor) -> None:
+        """Copy this rank's frozen entries between two tensors of the parameter's shape."""
+        target = self.local_shard(into)
+        target.frozen_entries.write_into(target.tensor, self.frozen_values(source))
 
 
 def _start_watching_once() -> None:
@@ -227,26 +245,28 @@ def num_frozen_entries(param: Tensor) -> int:
 
 
 def set_cells(param: Tensor, record: Record, cells: Cells | None) -> None:
-    """Give a parameter's record new cells, and the freezes that follow from them, or no cells.
+    """Store a parameter's new cells in its record, and derive `record.freezes` from them.
 
-    This is one step of a call such as `freeze`, whose `Edit` can roll it back. The caller sets
-    `requires_grad`. When the edit finishes, a listener calls `Cells.protect`.
+    With None, this only removes the old cells, and the caller has to set `record.freezes`. In
+    either case the caller has to set `requires_grad`.
     """
-    if cells:
-        record.freezes = cells.whole_param_freezes()
-        _spare_gradient_for_rollback(param, cells.frozen)
+    if cells is None:
+        record.entry_freezes = None
+        return
+    record.freezes = cells.whole_param_freezes()
+    _spare_gradient_for_rollback(param, old_cells=frozen_cells_of(param), new_cells=cells)
     record.entry_freezes = cells
 
 
-def _spare_gradient_for_rollback(param: Tensor, will_be_frozen: Region) -> None:
-    """Replace the gradient by a copy if the frozen region is about to change.
+def _spare_gradient_for_rollback(param: Tensor, old_cells: Cells | None, new_cells: Cells) -> None:
+    """Replace the gradient by a copy if the frozen entries are about to change.
 
-    `Cells.protect` will zero that region in place, and a rollback puts the original tensor back.
+    At the end of a call such as `freeze`, `Cells.protect` zeroes the gradient of those entries in
+    place. If the call then fails, its rollback puts back the original tensor, which must be intact.
     """
     if param.grad is None:
         return
-    old_cells = frozen_cells_of(param)
-    if old_cells is None or old_cells.frozen != will_be_frozen:
+    if old_cells is None or old_cells.frozen != new_cells.frozen:
         param.grad = param.grad.clone()
 
 
@@ -261,11 +281,11 @@ def zero_frozen_gradient(param: Tensor) -> None:
         param.grad = _sparse_with_zeros(grad, cells.frozen)
     else:
         shard = cells.local_shard(grad)
-        shard.frozen.zero_in(shard.tensor)
+        shard.frozen_entries.zero_in(shard.tensor)
 
 
 def _sparse_with_zeros(grad: Tensor, frozen: Region) -> Tensor:
-    """A sparse gradient, coalesced, with zeros for the values that it has of frozen entries."""
+    """The sparse gradient, coalesced, with the values of frozen entries set to zero."""
     grad = grad.coalesce()
     sparse_dims = grad.sparse_dim()
     mask = frozen.mask_on(grad.device)
@@ -297,8 +317,7 @@ def cells_to_data(cells: Cells, names: Mapping[object, str]) -> dict[str, Any]:
     for cell in cells.as_list:
         part = cell.region.to_data()
         part["freezes"] = [
-            {"by": names.get(freeze.by), "eval": freeze.eval}
-            for freeze in cell.freezes_without_marker
+            {"by": names.get(freeze.by), "eval": freeze.eval} for freeze in cell.freezes_from_calls
         ]
         if cell.is_off_by_hand:
             part["off_by_hand"] = True

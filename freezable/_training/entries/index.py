@@ -46,7 +46,10 @@ def entries(selector: Selector, index: Any) -> Selector:
 
 
 def _checked_part(part: Any) -> Any:
-    """One part of an index. A list or a tensor is copied, so that later writes do not reach it."""
+    """Check one part of an index, and return it as an int, a slice, `...` or a CPU tensor.
+
+    A list or a tensor is copied, so that the user's later writes to it do not change the index.
+    """
     if part is ... or type(part) is int:
         return part
     if isinstance(part, slice):
@@ -63,7 +66,7 @@ def _checked_part(part: Any) -> Any:
 
 
 def _has_whole_bounds(part: slice) -> bool:
-    """Whether its start and its stop are each a whole number or None."""
+    """Whether the slice's start and stop are each a whole number or None."""
     try:
         slice(part.start, part.stop).indices(0)
     except (TypeError, ValueError, RuntimeError):
@@ -72,7 +75,7 @@ def _has_whole_bounds(part: slice) -> bool:
 
 
 def _as_cpu_tensor(part: Any) -> Tensor:
-    """A part of an index as a tensor. A sharded one is gathered from all ranks."""
+    """A part of an index as a tensor. A sharded tensor is gathered from all ranks."""
     try:
         whole = part.full_tensor() if is_sharded(part) else part
         return torch.as_tensor(whole, device="cpu")
@@ -142,11 +145,11 @@ def _rows_of_simple_index(shape: tuple[int, ...], index: Any) -> Region | None:
 
 
 def _looks_like_integer_mask(shape: tuple[int, ...], index: Any) -> bool:
-    """Whether it has the parameter's shape and only zeros and ones, but is not boolean."""
+    """Whether the index has the parameter's shape and only zeros and ones, but is not boolean."""
     if not isinstance(index, Tensor) or index.shape != shape or index.dtype == torch.bool:
         return False
     if index.numel() <= 2:
-        return False  # `[0, 1]` may well mean two rows. A longer one would name a row twice.
+        return False  # `[0, 1]` may well mean two rows. A longer index would repeat a row.
     return torch.equal(index, index.bool().long())
 
 
@@ -179,7 +182,7 @@ def _why_not_indexable(param: nn.Parameter) -> str | None:
 
 
 def _stores_each_entry(param: nn.Parameter) -> bool:
-    """Whether it has one element for each value that it stands for, as a dense tensor does."""
+    """Whether the parameter has one element for each of its values, as a dense tensor does."""
     if is_wrapper_subclass(param) and not is_sharded(param):
         return False  # a quantised subclass keeps its data in other tensors
     if param.layout is not torch.strided:

@@ -17,10 +17,11 @@ from .region import Region
 
 
 class Part(NamedTuple):
-    """Entries that all lie inside the same ones of the overlaid regions."""
+    """Entries that all lie inside the same overlaid regions."""
 
     region: Region
-    #: The indices of those regions in the list that `overlay` was given, in any order.
+    #: The indices of the regions that contain these entries, in any order. They refer to the list
+    #: that `overlay` was given.
     inside: tuple[int, ...]
 
 
@@ -48,24 +49,25 @@ def _cut_by_ranges(shape: Sequence[int], regions: Sequence[Region]) -> list[Part
 
 
 def _cut_by_masks(shape: Sequence[int], parts: list[Part], regions: Sequence[Region]) -> list[Part]:
-    """Cut the parts further, by each of those regions that are masks.
+    """Cut the parts further, by each region that is a mask.
 
-    Cutting every part by every mask would take quadratic time. But a mask that overlaps no earlier
-    one cannot cut the parts inside those, so they are listed apart and usually skipped.
+    Cutting every part by every mask would take quadratic time. So the parts that lie inside some
+    earlier mask are listed apart, and a new mask cuts them only if it overlaps an earlier mask.
     """
-    inside_some_mask: list[Part] = []
-    outside_all_masks = parts
+    masked_parts: list[Part] = []
+    unmasked_parts = parts
     earlier_masks = Region.empty(shape)
     for index, region in enumerate(regions):
         if not region.is_mask:
             continue
-        if inside_some_mask and region & earlier_masks:
-            inside, outside = _split(inside_some_mask, region, index)
-            inside_some_mask = inside + outside
-        inside, outside_all_masks = _split(outside_all_masks, region, index)
-        inside_some_mask += inside
+        overlaps_earlier_mask = bool(earlier_masks) and bool(region & earlier_masks)
+        if overlaps_earlier_mask:
+            inside, outside = _split(masked_parts, region, index)
+            masked_parts = inside + outside
+        newly_masked, unmasked_parts = _split(unmasked_parts, region, index)
+        masked_parts += newly_masked
         earlier_masks |= region
-    return inside_some_mask + outside_all_masks
+    return masked_parts + unmasked_parts
 
 
 def _split(parts: list[Part], region: Region, index: int) -> tuple[list[Part], list[Part]]:

@@ -9,6 +9,7 @@ parameters applies to entries too. Afterwards, pieces with equal freezes are joi
 
 A parameter's *record* has its stack of *freezes*, one for each call that froze it. A *cell* is a
 set of entries with the same stack. A *block* is the temporary freeze of a `with as_frozen()`.
+Entries are *off by hand* if the user, and no freeze, has switched their `requires_grad` off.
 """
 
 import functools
@@ -66,8 +67,8 @@ class _CutParameter(NamedTuple):
 def _cut_into_pieces(edit: Edit, selections: Sequence[Selection]) -> Callable[[], None]:
     """Put pieces in the place of parameters, and return the function that joins them again.
 
-    `edit` is the call in progress. The first of its `selections` says what it freezes or unfreezes.
-    A second one is its `eval=`, which can have no index.
+    `edit` is the call in progress, and `selections[0]` is what the call freezes or unfreezes. A
+    second selection comes from the call's `eval=`, whose selectors can have no index.
     """
     install_step_hook()  # frozen entries need our hook around each optimizer's step
     picks_by_param = _find_picks(edit, selections[0])
@@ -93,7 +94,7 @@ def _swap_in_stand_ins(edit: Edit, cuts: list[_CutParameter]) -> None:
 def _tell_selections_of_stand_ins(
     selections: Sequence[Selection], cuts: list[_CutParameter]
 ) -> None:
-    """Give them each parameter's stand-ins, and those that each selector with an index picks."""
+    """Tell the selections which stand-ins each parameter has, and which each index picks."""
     stand_ins = {cut.param: [piece.stand_in for piece in cut.pieces] for cut in cuts}
     stand_ins_by_match: dict[Match, dict[Tensor, list[nn.Parameter]]] = {}
     for cut in cuts:
@@ -154,12 +155,15 @@ def _cells_or_whole(param: Tensor, record: Record) -> list[Cell]:
 def _make_stand_in(
     param: Tensor, param_record: Record, cell: Cell, *, is_least_frozen: bool
 ) -> tuple[nn.Parameter, Record]:
-    """An empty parameter and its record, which are frozen just as this cell of `param` is."""
+    """Make an empty parameter and a record that are frozen just as this cell of `param` is.
+
+    While a parameter's `requires_grad` is on, its least frozen cells train. Usually those have no
+    freeze. They train in spite of a freeze if the user has switched a frozen parameter on by hand.
+    """
     stand_in = _empty_parameter(param.dtype)
-    record = Record(cell.freezes_without_marker)
+    record = Record(cell.freezes_from_calls)
     trains_once_unfrozen = param_record.trains_once_unfrozen(param) and not cell.is_off_by_hand
     record.set_trains_once_unfrozen(stand_in, trains_once_unfrozen)
-    # While a parameter's `requires_grad` is on, its cells with the fewest freezes train.
     stand_in.requires_grad = param_record.trains_outside_blocks(param) and is_least_frozen
     return stand_in, record
 
@@ -201,10 +205,15 @@ def _merge_into_cells(pieces: list[_Piece], param_trains_once_unfrozen: bool) ->
 
 
 def _stack_for_cell(piece: _Piece, param_trains_once_unfrozen: bool) -> tuple[Freeze, ...]:
-    """The piece's freezes, in the form in which a cell keeps them."""
-    # A cell does not use `was_trainable`, so that must not tell two stacks apart.
+    """The piece's freezes, in the form in which a cell keeps them.
+
+    A parameter has only one `requires_grad`. So if unfreezing everything will switch that on, a
+    piece that is off by hand needs another way to stay off. Its stack gets `OFF_BY_HAND_MARKER`, a
+    pseudo-freeze that no call undoes.
+    """
+    # Each freeze remembers the flag that it found, in `was_trainable`. Cells do not use that field,
+    # so it is cleared, and pieces that differ only in that field merge into one cell.
     stack = tuple(freeze._replace(was_trainable=False) for freeze in piece.record.freezes)
-    # With all freezes undone, only the marker would keep this piece off while the others train.
     is_off_by_hand = param_trains_once_unfrozen and not piece.trains_once_unfrozen
     if is_off_by_hand:
         return (OFF_BY_HAND_MARKER, *stack)
@@ -212,12 +221,12 @@ def _stack_for_cell(piece: _Piece, param_trains_once_unfrozen: bool) -> tuple[Fr
 
 
 def _store_cells(cut: _CutParameter, cells: list[Cell]) -> None:
-    """Put the cells in the parameter's record, or just their freezes if it needs no cells."""
+    """Store the cells in the parameter's record. A single cell usually leaves only its freezes."""
     if len(cells) > 1:
         set_cells(cut.param, cut.record, Cells(cells))
         return
     (only_cell,) = cells
-    if _is_frozen_by_index(cut, only_cell.freezes):
+    if _is_frozen_by_index(cut, only_cell.freezes, old_cells=frozen_cells_of(cut.param)):
         # The cell is kept so that a resize is refused, as the index would not cover added rows.
         set_cells(cut.param, cut.record, Cells(cells))
     else:
@@ -225,14 +234,19 @@ def _store_cells(cut: _CutParameter, cells: list[Cell]) -> None:
         set_cells(cut.param, cut.record, None)
 
 
-def _is_frozen_by_index(cut: _CutParameter, freezes: tuple[Freeze, ...]) -> bool:
-    """Whether a parameter whose entries now all have these freezes owes them to an index."""
+def _is_frozen_by_index(
+    cut: _CutParameter, freezes: tuple[Freeze, ...], old_cells: Cells | None
+) -> bool:
+    """Whether a selector with an index has frozen a parameter whose entries all have `freezes`.
+
+    The index may be from this call. Or an earlier call froze `"weight[:]"`, say, and left a single
+    cell in `old_cells`. That index counts for as long as its freeze is at the bottom of the stack.
+    """
     if not freezes:
         return False
     if cut.is_indexed:
         return True
-    # The index of an earlier call counts for as long as its freeze is at the bottom of the stack.
-    old_cells = frozen_cells_of(cut.param)
-    if old_cells is None or not old_cells.is_frozen_whole_by_index:
+    if old_cells is None or not old_cells.all_entries_are_frozen_alike:
         return False
-    return old_cells.least_frozen.freezes[:1] == freezes[:1]
+    (old_cell,) = old_cells.as_list
+    return bool(old_cell.freezes) and old_cell.freezes[0] == freezes[0]

@@ -1,11 +1,11 @@
 """A set of entries of a tensor, and reading and writing just those.
 
-A mask would do for any set, but most are a few ranges of rows in a large embedding. Those are kept
-as their *edges*, the rows at which they start and stop, and can be read as slices::
+A mask would do for any set, but most sets are a few ranges of rows in a large embedding. Ranges
+are kept as their *edges*, the rows at which they start and stop, and can be read as slices::
 
     Region((10, 4), edges=[0, 2, 7, 10])  # rows 0, 1, 7, 8 and 9
 
-Regions combine as sets do, with `&`, `|`, `-` and `~`. An empty one is false.
+Regions combine as sets do, with `&`, `|`, `-` and `~`. An empty region is false.
 """
 
 import base64
@@ -133,7 +133,7 @@ class Region:
 
     @property
     def is_mask(self) -> bool:
-        """Whether it has only a part of some row, and so is kept as a mask and not as ranges."""
+        """Whether the region has only a part of some row, and so is kept as a mask."""
         return self._mask is not None
 
     @property
@@ -159,7 +159,7 @@ class Region:
         return int(self._mask.count_nonzero()) * math.prod(self.shape) // self._mask.numel()
 
     def rows(self) -> "Region":
-        """The whole of each row that has an entry here."""
+        """The region of all whole rows that have at least one entry in this region."""
         if self._mask is None:
             return self
         row_has_entry = self._mask.flatten(start_dim=1).any(dim=1)
@@ -194,7 +194,7 @@ class Region:
         return is_inside.view(-1, *ones_for_other_dims)
 
     def mask_on(self, device: torch.device) -> Tensor:
-        """`mask()` on this device. It is cached, since sending it waits for the device."""
+        """`mask()` on this device. The result is cached, since a transfer waits for the device."""
         if device not in self._masks_by_device:
             self._masks_by_device[device] = self.mask().to(device)
         return self._masks_by_device[device]
@@ -272,7 +272,7 @@ class Region:
 
 
 def _edges_of(is_picked_row: Tensor) -> list[int]:
-    """The rows that differ from the one before. `[False, True, True]` gives `[1, 3]`."""
+    """The rows at which runs of True start and stop. `[False, True, True]` gives `[1, 3]`."""
     unpicked = is_picked_row.new_zeros(1)
     is_edge = is_picked_row.diff(prepend=unpicked, append=unpicked)
     return is_edge.nonzero().flatten().tolist()

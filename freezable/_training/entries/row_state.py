@@ -4,7 +4,8 @@
 
     "freezable": {"version": 1, "rows": [32000, 32100]}
 
-This *note* has the rows at which those ranges start and stop. The state has two saved forms:
+This *note* says which rows the state is for, by the start and the stop of each range of rows. The
+state has two saved forms:
 
 - While the parameter has frozen entries, its tensors are called `exp_avg_by_rows` and so on, since
   a fused optimizer without our hook would write beyond their end.
@@ -33,15 +34,16 @@ _BY_ROWS_SUFFIX = "_by_rows"
 _HAS_SAVE_HOOK = "_freezable_saves_rows"
 #: torch's tensors with a value for each entry. Any other, such as a wrapper's, is left alone.
 _PER_ENTRY_NAMES = ("momentum_buffer", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-#: Saved as `momentum_buffer` while the real one has another name. SGD without our hook fails on
-#: this value, whereas with none it would silently start its momentum anew.
+#: This value is saved as `momentum_buffer` while the real buffer is saved under another name. SGD
+#: without our hook fails on the value. If the key were missing, SGD would silently start its
+#: momentum anew.
 _FAILS_IN_PLAIN_SGD = False
 
 
 class _StateByRows(State):
     """A parameter's state for some rows, which takes its saved form when it is copied or pickled.
 
-    It has to do that itself, because a copy or a pickle of an optimizer runs none of its hooks.
+    The dict has to convert itself, because copying or pickling an optimizer runs no hook.
     """
 
     def __init__(self, state: State, param: Tensor) -> None:
@@ -55,7 +57,7 @@ class _StateByRows(State):
 
 
 def any_row_state(optimizer: Optimizer) -> bool:
-    """Whether any of the optimizer's state has our note, as that for only some rows does."""
+    """Whether the optimizer's state for any parameter has our note, as state by rows does."""
     for state in optimizer.state.values():
         if isinstance(state, dict) and ROW_STATE_KEY in state:
             return True
@@ -79,18 +81,29 @@ def ensure_row_state_can_be_saved(optimizer: Optimizer, param: Tensor) -> None:
         vars(optimizer)[_HAS_SAVE_HOOK] = True
 
 
-def add_rows_to_state(state: State, param: Tensor, wanted: Region) -> Region:
-    """Add the rows `wanted` to a parameter's optimizer state, in place, starting from zeros.
+def fit_state_to_rows(state: State, param: Tensor, wanted: Region) -> Region:
+    """Make a parameter's optimizer state cover the rows `wanted` and all that have trained before.
 
-    Returns all the rows that the state is then for.
+    Returns the rows that the optimizer then has to step. The state is changed in place, and only
+    if it has our note: an empty state fits any rows, and plain torch's state has all rows.
     """
     tensors = _per_entry_tensors(state)
     if not tensors:  # a first step, or SGD without momentum
         return wanted
-    if ROW_STATE_KEY not in state:  # plain torch's state, which is for all rows
+    if ROW_STATE_KEY not in state:
         return Region.everything(param.shape)
     check_version("This optimizer state was saved", state[ROW_STATE_KEY]["version"], _VERSION)
+    return _resize_noted_state(state, tensors, param, wanted)
 
+
+def _resize_noted_state(
+    state: State, tensors: dict[str, Tensor], param: Tensor, wanted: Region
+) -> Region:
+    """Resize the state's `tensors` to the rows that have trained or are `wanted`, and return those.
+
+    Added rows start from zeros. A loaded state that was saved whole may shrink, since it was padded
+    with rows that have never trained.
+    """
     allocated, trained = _rows_of_state(state, tensors, param)
     # On most steps the two are equal, and comparing is far quicker than taking a union.
     needed = trained if trained == wanted else trained | wanted
@@ -118,12 +131,12 @@ class _RowsOfState(NamedTuple):
 
     #: The rows that its tensors have.
     allocated: Region
-    #: Those of them that have ever trained.
+    #: The allocated rows that have ever trained.
     trained: Region
 
 
 def _rows_of_state(state: State, tensors: dict[str, Tensor], param: Tensor) -> _RowsOfState:
-    """Compare the state's note with its `tensors`, and refuse it if they disagree."""
+    """Work out which rows the state is for. Raises if its note does not fit its `tensors`."""
     noted = _noted_rows(state, param)
     if noted and _are_whole(tensors, param):
         everything = Region.everything(param.shape)
@@ -142,7 +155,7 @@ def _any_nonzero_in(region: Region, tensors: dict[str, Tensor]) -> bool:
     return any(part.any() for tensor in tensors.values() for part in region.values_in(tensor))
 
 
-def note_rows(state: State, rows: Region) -> None:
+def mark_state_as_covering(state: State, rows: Region) -> None:
     """Note in the state which rows it is for. State for all rows is plain torch's, with no note."""
     if _per_entry_tensors(state) and not rows.is_everything():  # SGD may keep no state
         state[ROW_STATE_KEY] = _note_of(rows)
@@ -176,15 +189,15 @@ def _are_whole(tensors: dict[str, Tensor], param: Tensor) -> bool:
 
 
 def _have_just_rows(tensors: dict[str, Tensor], rows: Region) -> bool:
-    """Whether there are rows, and each tensor has the shape of just those."""
+    """Whether `rows` is not empty, and each tensor has exactly as many rows as `rows`."""
     shape = (rows.num_rows, *rows.shape[1:])
     return bool(rows) and all(tensor.shape == shape for tensor in tensors.values())
 
 
 def _with_other_rows(tensor: Tensor, old: Region, new: Region, param: Tensor) -> Tensor:
-    """A new state tensor for the rows `new` of `param`, from one that is for the rows `old`.
+    """Convert a state tensor for the rows `old` of `param` into a new one for the rows `new`.
 
-    Rows in both keep their values, and added rows are zeros.
+    Rows in both regions keep their values, and added rows are zeros.
     """
     if new.is_everything():  # a fused optimizer needs the parameter's own strides
         result = torch.zeros_like(param, dtype=tensor.dtype, device=tensor.device)
@@ -220,8 +233,11 @@ def _as_saved(state: State, param: Tensor) -> State:
         return dict(state)
     rows = _noted_rows(state, param)
     has_frozen_entries = frozen_cells_of(param) is not None
-    can_be_made_whole = _have_just_rows(tensors, rows)
-    if has_frozen_entries or not can_be_made_whole:
+    if has_frozen_entries:
+        return _saved_by_rows(state, tensors)
+    if not _have_just_rows(tensors, rows):
+        # The state does not fit the parameter, as when it was loaded from a model of another shape.
+        # It cannot be padded, so it is saved with the rows that it has.
         return _saved_by_rows(state, tensors)
     return _saved_whole(state, tensors, rows, param)
 

@@ -1,8 +1,8 @@
 """Keeping frozen entries still through an optimizer's step.
 
 A zero gradient does not stop weight decay or momentum, so frozen entries are saved before the step
-and put back after it. SGD, Adam and AdamW need little of that: they are given only the rows
-that have ever trained, and so keep state for those alone.
+and put back after it. SGD, Adam and AdamW are given only the rows that have ever trained. So they
+keep state for those rows alone, and only the frozen entries in those rows have to be put back.
 
 A parameter's *cells* say which of its entries are frozen, and a `Region` is a set of entries. A
 `Step` is one call of an optimizer's `step`, to which each feature's `Planner` adds its work.
@@ -22,18 +22,19 @@ from ..optim.step import Planner, Step, has_step_method_of
 from .cells import Cells, frozen_cells_of, zero_frozen_gradient
 from .region import Region
 from .row_state import (
-    add_rows_to_state,
     any_row_state,
     ensure_row_state_can_be_saved,
+    fit_state_to_rows,
     has_row_state,
-    note_rows,
+    mark_state_as_covering,
 )
-from .watch import pass_cells_on_if_params_changed, pass_cells_to_new_params
+from .watch import copy_freezes_if_optimizer_has_new_params, copy_freezes_to_replacement_params
 
-#: These can keep row state. Their state starts from zeros, so rows can join at a later step.
+#: These optimizers can keep row state. Their state starts from zeros, so rows can join later.
 _ROW_STATE_OPTIMIZERS = (optim.SGD, optim.Adam, optim.AdamW)
-#: The keys of an optimizer's state under which a wrapper keeps copies of the weights. It pulls
-#: the weights towards those after the step, where no hook of torch's runs.
+#: The keys of an optimizer's state under which a wrapper such as Lookahead keeps slow copies of the
+#: weights. timm's integration adds its key. The wrapper pulls the weights towards the copies after
+#: the step, where no hook of torch's runs.
 SLOW_WEIGHT_KEYS: list[str] = []
 
 
@@ -45,37 +46,39 @@ class _Affected(NamedTuple):
     is_in_flat_vector: bool
 
 
-def _screen_optimizer(optimizer: Optimizer) -> bool:
-    """Catch up with replaced parameters, and return whether this optimizer needs `_plan_step`.
+def _catch_up_and_check_if_affected(optimizer: Optimizer) -> bool:
+    """Return whether the optimizer has a parameter with frozen entries, or has row state.
+
+    A parameter may have been replaced, as `to_empty()` does, and the new one shows no frozen
+    entries until it gets the freezes of the old one. So this first copies those freezes.
 
     This runs before each step of every ordinary optimizer, so it is a cheaper test than
     `_find_affected`. It need not look inside a flat vector, whose steps are planned in any case.
     """
     params = [param for group in optimizer.param_groups for param in group["params"]]
-    pass_cells_on_if_params_changed(optimizer, params)
+    copy_freezes_if_optimizer_has_new_params(optimizer, params)
     return any_row_state(optimizer) or any(map(frozen_cells_of, params))
 
 
 def _plan_step(step: Step) -> None:
-    """Have `_protect_entries` run for this step, if possible once the gradients are final.
-
-    torch's elementwise optimizers run the closure once and then update, so we can go in between.
-    With any other, such as LBFGS, it has to run now.
-    """
-    pass_cells_to_new_params()
+    """Have `_protect_entries` run for this step, if possible once the gradients are final."""
+    copy_freezes_to_replacement_params()  # or `_find_affected` would miss a replaced parameter
     if not _find_affected(step.optimizer):
         return
-    if step.is_elementwise():
-        step.when_ready.append(functools.partial(_protect_entries, step, gradients_are_final=True))
+    # torch's elementwise optimizers run the closure once and then update, so we can go in between.
+    # Any other optimizer may take no closure, or may run it many times as LBFGS does.
+    can_wait_for_closure = step.is_elementwise()
+    if can_wait_for_closure:
+        protect = functools.partial(_protect_entries, step, gradients_are_final=True)
+        step.before_update.append(protect)
     else:
         _protect_entries(step, gradients_are_final=False)
 
 
 def _find_affected(optimizer: Optimizer) -> list[_Affected]:
-    """The optimizer's parameters with frozen entries or row state, also those in flat vectors."""
-    uses_row_state = has_step_method_of(optimizer, *_ROW_STATE_OPTIMIZERS) and any_row_state(
-        optimizer
-    )
+    """The optimizer's parameters, in flat vectors too, that have frozen entries or row state."""
+    supports_row_state = has_step_method_of(optimizer, *_ROW_STATE_OPTIMIZERS)
+    uses_row_state = supports_row_state and any_row_state(optimizer)
     if not Cells.any_created and not uses_row_state:
         return []  # this saves a walk over the parts of a flat vector
     affected = []
@@ -91,19 +94,28 @@ def _protect_entries(step: Step, gradients_are_final: bool) -> None:
     """See to it that this step moves no frozen entry."""
     optimizer = step.optimizer
     can_step_by_rows = gradients_are_final and has_step_method_of(optimizer, *_ROW_STATE_OPTIMIZERS)
-    pass_cells_to_new_params()  # the closure may have replaced some
+    copy_freezes_to_replacement_params()  # the closure may have replaced some
     for param, is_in_flat_vector in _find_affected(optimizer):
-        if can_step_by_rows and has_row_state(optimizer, param):
-            # Loading or copying an optimizer leaves its row state in a plain dict.
-            ensure_row_state_can_be_saved(optimizer, param)
+        if can_step_by_rows:
+            _keep_loaded_row_state_savable(optimizer, param)
         if not _may_be_stepped(param, gradients_are_final):
             continue
         needs_state_for_all_rows = is_in_flat_vector or is_sharded(param)
         if can_step_by_rows and not needs_state_for_all_rows:
-            _step_by_rows(step, param)
+            _plan_step_of_rows(step, param)
         else:
-            _step_whole(step, param)
+            _plan_step_of_whole_param(step, param)
         _pin_slow_weights(optimizer, param)
+
+
+def _keep_loaded_row_state_savable(optimizer: Optimizer, param: Tensor) -> None:
+    """If the parameter has row state, see to it that the state can be saved again.
+
+    Row state has to be converted whenever it is saved, and a subclass of `dict` does that. Loading
+    or copying an optimizer leaves the state in a plain dict, so each step restores the subclass.
+    """
+    if has_row_state(optimizer, param):
+        ensure_row_state_can_be_saved(optimizer, param)
 
 
 def _may_be_stepped(param: Tensor, gradients_are_final: bool) -> bool:
@@ -113,33 +125,36 @@ def _may_be_stepped(param: Tensor, gradients_are_final: bool) -> bool:
     return param.requires_grad and not gradients_are_final
 
 
-def _step_whole(step: Step, param: Tensor) -> None:
+def _plan_step_of_whole_param(step: Step, param: Tensor) -> None:
     """Let the optimizer step all of the parameter, and put its frozen entries back afterwards."""
     cells = frozen_cells_of(param)
     if cells is None:
         return
     zero_frozen_gradient(param)  # a gradient that the user assigned has not been through our hook
-    _restore_after_step(step, param, cells.local_shard(param.detach()).frozen)
+    _restore_after_step(step, param, cells.local_shard(param.detach()).frozen_entries)
 
 
-def _step_by_rows(step: Step, param: Tensor) -> None:
-    """Step only the rows that train or have state, and put back what is frozen in those."""
+def _plan_step_of_rows(step: Step, param: Tensor) -> None:
+    """Have the optimizer step only the rows that train or have state from earlier steps.
+
+    Frozen entries within those rows are put back after the step.
+    """
     assert param.grad is not None
     all_rows = Region.everything(param.shape)
     cells = frozen_cells_of(param)
     if cells is None:  # nothing is frozen any more, so its row state becomes ordinary state
-        add_rows_to_state(step.optimizer.state[param], param, all_rows)
+        fit_state_to_rows(step.optimizer.state[param], param, all_rows)
         return
     cells.check_shape(param)
     # A sparse gradient cannot be sliced, so then all rows are stepped.
-    wanted = all_rows if param.grad.is_sparse else cells.trainable_rows
-    rows_with_state = add_rows_to_state(step.optimizer.state[param], param, wanted)
-    to_step = cells.rows_to_step(rows_with_state)
-    if to_step.frozen:
+    rows_needed_now = all_rows if param.grad.is_sparse else cells.trainable_rows
+    rows_with_state = fit_state_to_rows(step.optimizer.state[param], param, rows_needed_now)
+    rows_to_step, frozen_entries_in_rows = cells.rows_to_step(rows_with_state)
+    if frozen_entries_in_rows:
         zero_frozen_gradient(param)
-    if not to_step.rows.is_everything():
-        _substitute_rows(step, param, to_step.rows)
-    _restore_after_step(step, param, to_step.frozen)
+    if not rows_to_step.is_everything():
+        _substitute_rows(step, param, rows_to_step)
+    _restore_after_step(step, param, frozen_entries_in_rows)
 
 
 def _substitute_rows(step: Step, param: Tensor, rows: Region) -> None:
@@ -147,12 +162,16 @@ def _substitute_rows(step: Step, param: Tensor, rows: Region) -> None:
     ensure_row_state_can_be_saved(step.optimizer, param)
     state = step.optimizer.state[param]
     piece = _piece_of_rows(step, param, rows)
-    step.substitutes[param] = {piece: state}  # the optimizer gets `piece`, with this as its state
-    step.when_done.append(functools.partial(note_rows, state, rows))
+    step.substitute(param, state_by_piece={piece: state})
+    # The mark has to wait for the step, since Adam sets up only a state that is still empty.
+    step.after_step.append(functools.partial(mark_state_as_covering, state, rows))
 
 
 def _piece_of_rows(step: Step, param: Tensor, rows: Region) -> Tensor:
-    """These rows, with their gradient: as a view, or as a copy that the step then writes back."""
+    """A tensor of these rows of the parameter, with the same rows of its gradient.
+
+    The tensor is a view if possible. Otherwise it is a copy, which is written back after the step.
+    """
     data = param.detach()
     grad = param.grad
     assert grad is not None
@@ -163,7 +182,7 @@ def _piece_of_rows(step: Step, param: Tensor, rows: Region) -> Tensor:
         return view
     row_numbers = rows.row_numbers_on(data.device)
     copy = data[row_numbers].contiguous()
-    step.when_done.append(lambda: data.index_put_((row_numbers,), copy))
+    step.after_step.append(lambda: data.index_put_((row_numbers,), copy))
     copy.grad = grad[row_numbers].contiguous()
     return copy
 
@@ -175,13 +194,14 @@ def _restore_after_step(step: Step, param: Tensor, region: Region) -> None:
     """
     saved = region.copy_values_in(local_part(param))
     # `local_part` is called anew, since the step may assign new memory to the parameter's `data`.
-    step.when_done.append(lambda: region.write_into(local_part(param), saved))
+    step.after_step.append(lambda: region.write_into(local_part(param), saved))
 
 
 def _pin_slow_weights(optimizer: Optimizer, param: Tensor) -> None:
     """Write the frozen entries into the slow weights that a wrapper such as Lookahead keeps.
 
-    The wrapper pulls the parameter towards those, which would otherwise move frozen entries.
+    The wrapper pulls the parameter towards its slow weights. A frozen entry would move if its slow
+    weight had another value.
     """
     cells = frozen_cells_of(param)
     state = optimizer.state.get(param)
@@ -189,10 +209,9 @@ def _pin_slow_weights(optimizer: Optimizer, param: Tensor) -> None:
         return
     for key in SLOW_WEIGHT_KEYS:
         if key in state:
-            slow = cells.local_shard(state[key])
-            slow.frozen.write_into(slow.tensor, cells.frozen_values(param))
+            cells.copy_frozen_entries(source=param, into=state[key])
 
 
-#: `install_step_hook` adds it. It comes last, so that it finds the gradients of a flat parameter
-#: gathered and the state of an upcast one converted.
-PLANNER = Planner(_screen_optimizer, _plan_step, order=1)
+#: `install_step_hook` adds this planner. It runs last, after other planners have gathered the
+#: gradients of flat parameters and converted the state of upcast parameters.
+FROZEN_ENTRIES_PLANNER = Planner(_catch_up_and_check_if_affected, _plan_step, order=1)

@@ -2,14 +2,14 @@
 
 When FSDP2, `to_empty` or `assign=True` replaces a parameter, it carries over `requires_grad` but
 not our hooks, and nothing tells us. So each *owner*, a module that has a parameter with frozen
-entries, is checked for a replacement before its forward pass, and all are checked before a step.
+entries, is checked for a replacement before its forward pass. All owners are checked before an
+optimizer's step.
 
 A parameter's *record* has its freezes. Its *cells*, in `record.entry_freezes`, say which entries
 are frozen.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, ref
 
@@ -39,7 +39,8 @@ from .cells import frozen_cells_of, num_frozen_entries
 
 #: The modules that own a parameter with frozen entries.
 _owners: WeakSet[nn.Module] = WeakSet()
-#: For each optimizer, the `id` of its parameters when the owners were last checked for it.
+#: For each optimizer, the `id` of each parameter that it had when one of its steps last checked the
+#: owners.
 _param_ids_when_checked: WeakKeyDictionary[Optimizer, list[int]] = WeakKeyDictionary()
 
 
@@ -58,25 +59,34 @@ class Watcher:
     """
 
     def __init__(self, owner: nn.Module | None) -> None:
-        """`owner` is None if the module has been freed, and a shallow copy of it kept the hook."""
-        self._owner: Callable[[], nn.Module | None] = lambda: None
-        if owner is not None:
-            self._owner = ref(owner)
-            _owners.add(owner)
-        _param_ids_when_checked.clear()  # so that each optimizer's next step checks this owner too
-        on_any_submodule_assigned(_warn_if_layer_loses_cells)  # process-wide, and added only once
+        """Make the hook for `owner`, and start to watch that module for replaced parameters.
+
+        `owner` is None in one case. A shallow copy of a module shares the module's hook, and may be
+        pickled or deep-copied after the original module has been freed.
+        """
+        self._owner_ref = None if owner is None else ref(owner)
+        _start_watching(owner)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Watcher, (self._owner(),)
+        owner = None if self._owner_ref is None else self._owner_ref()
+        return Watcher, (owner,)
 
     def __call__(self, owner: nn.Module, _: object) -> None:
-        """Notice replaced parameters, and check them if this pass may lead to a step."""
+        """Catch up with replaced parameters, and check the parameters if a step may follow."""
         if torch.compiler.is_compiling():
             return
-        _pass_records_to_new_params(owner)
+        _copy_freezes_to_replacements_in(owner)
         may_lead_to_step = torch.is_grad_enabled() and not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
         if may_lead_to_step:
-            _refuse_resized_or_copied(owner)
+            _check_params_with_frozen_entries(owner)
+
+
+def _start_watching(owner: nn.Module | None) -> None:
+    """Have steps check this owner for replaced parameters, and warn of replaced layers."""
+    if owner is not None:
+        _owners.add(owner)
+    _param_ids_when_checked.clear()  # so that each optimizer's next step checks this owner too
+    on_any_submodule_assigned(_warn_if_layer_loses_cells)  # process-wide, and added only once
 
 
 def _sync_entry_hooks(change: Change) -> None:
@@ -107,40 +117,50 @@ def _known_owners_in(change: Change) -> set[nn.Module]:
 
 
 def _count_frozen_entries(params: list[nn.Parameter]) -> int:
-    """Count for `num_frozen` and `num_trainable`, after catching up with replaced parameters."""
-    pass_cells_to_new_params()
+    """How many entries are frozen in the parameters whose `requires_grad` is on.
+
+    `num_frozen` and `num_trainable` call this.
+    """
+    copy_freezes_to_replacement_params()
     return sum(map(num_frozen_entries, params))
 
 
-def pass_cells_to_new_params() -> None:
-    """Give each new parameter the frozen entries of the one that it has replaced."""
+def copy_freezes_to_replacement_params() -> None:
+    """Give each parameter that has replaced one with frozen entries the old one's freezes."""
     with LOCK:
         for owner in list(_owners):
-            _pass_records_to_new_params(owner)
+            _copy_freezes_to_replacements_in(owner)
 
 
-def pass_cells_on_if_params_changed(optimizer: Optimizer, params: list[Tensor]) -> None:
-    """Call `pass_cells_to_new_params`, unless the optimizer has the same `params` as last time."""
+def copy_freezes_if_optimizer_has_new_params(optimizer: Optimizer, params: list[Tensor]) -> None:
+    """Call `copy_freezes_to_replacement_params`, unless the optimizer's `params` are unchanged.
+
+    This saves an ordinary optimizer from checking every owner before each of its steps.
+    """
     if not _owners:
         return
     ids = list(map(id, params))
     if _param_ids_when_checked.get(optimizer) != ids:
-        pass_cells_to_new_params()
+        copy_freezes_to_replacement_params()
         _param_ids_when_checked[optimizer] = ids
 
 
-def _refuse_resized_or_copied(owner: nn.Module) -> None:
-    """Refuse a parameter with frozen entries that has been resized, or whose copy is stepped."""
+def _check_params_with_frozen_entries(owner: nn.Module) -> None:
+    """Raise if a parameter's frozen entries can no longer be kept still.
+
+    That is so if the parameter has been resized. It is also so if an engine such as FSDP1 or
+    DeepSpeed steps its own copy of the parameter, unless no entry of the parameter trains.
+    """
     for name, param in without_none(own_parameters(owner)).items():
         cells = frozen_cells_of(param)
         if not cells:
             continue
         label = f"{type(owner).__name__}.{name}"
-        engine = engine_that_took_over(param)  # such as FSDP1 or DeepSpeed
-        if engine is None:
-            # Backward checks this too, but only for a parameter that gets a gradient.
+        engine = engine_that_took_over(param)
+        if engine is None:  # an engine may flatten or shard the parameter, which is no resize
+            # Backward checks the shape too, but only for a parameter that gets a gradient.
             cells.check_shape(param, label)
-        elif not cells.is_frozen_whole_by_index:
+        elif not cells.all_entries_are_frozen_alike:
             raise FreezableError(
                 f"{label} has frozen entries, but {engine.name} steps a copy of it, in which "
                 "they would move. Freeze it whole, or train under DDP or FSDP2."
@@ -148,7 +168,7 @@ def _refuse_resized_or_copied(owner: nn.Module) -> None:
 
 
 def _warn_if_layer_loses_cells(parent: nn.Module, name: str, new: nn.Module) -> None:
-    """Warn if `new` is replacing a layer with frozen entries, as their records stay in that one."""
+    """Warn if `new` is replacing a layer with frozen entries, whose freezes it will not inherit."""
     if not _owners or name not in own_modules(parent):
         return
     old = own_modules(parent)[name]  # the dict of a scripted module has no `get`
@@ -170,8 +190,8 @@ def _warn_if_layer_loses_cells(parent: nn.Module, name: str, new: nn.Module) -> 
         )
 
 
-def _pass_records_to_new_params(owner: nn.Module) -> None:
-    """If a parameter of this module has no record, give it the record of the one it replaced."""
+def _copy_freezes_to_replacements_in(owner: nn.Module) -> None:
+    """Give each parameter of `owner` that has no record the freezes of the one it replaced."""
     params = list(own_parameters(owner).values())
     if "parametrizations" in own_modules(owner):  # torch's `parametrize` moves parameters there
         params += own_modules(owner)["parametrizations"].parameters()
@@ -181,13 +201,18 @@ def _pass_records_to_new_params(owner: nn.Module) -> None:
 
 
 def _inherit_record(owner: nn.Module, param: nn.Parameter) -> None:
-    """Give a new parameter of `owner` a copy of its predecessor's record, or else an empty one."""
+    """Give `param`, a new parameter of `owner`, the freezes of the parameter that it has replaced.
+
+    A module remembers the record of each of its parameters by name. Ensuring the module's records
+    gives a new parameter a copy of the record that is remembered under its name.
+    """
     with LOCK:
-        recorded = ensure_records_outside_functional_call(
-            Tree(owner)
-        )  # this gives each new parameter its copy
-        if not recorded:  # `functional_call` has put other tensors in the parameters' places
+        recorded = ensure_records_outside_functional_call(Tree(owner))
+        if not recorded:
+            # Under `functional_call` no records are made, since the module has other tensors in
+            # place of its parameters only for the length of that call.
             return
-        # `Tree` skips the temporary parameter that FSDP2 gathers. An empty record marks it as seen.
         if not record_of(param):
+            # `param` is the temporary parameter that FSDP2 gathers, which `Tree` skips. An empty
+            # record keeps later passes from taking it for a new parameter again.
             attach(param, Record())

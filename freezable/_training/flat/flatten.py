@@ -1,7 +1,7 @@
 """`flatten_params`: choosing and checking the parameters, and remembering the result.
 
 Moving parameters into a new vector unlinks them from an older one. So a module remembers its flat
-parameters, and a second call with the same arguments returns the first one's result.
+parameters, and a second call with the same arguments returns the same flat parameter.
 
 A flat parameter's *link* is intact while the model's parameters still lie in its memory.
 """
@@ -78,8 +78,7 @@ def flatten_params(
     refuse_partitioned_params(module)  # refuses parameters that FSDP1 has partitioned
     selected = Selection(tree, include, exclude).tensors()
     with LOCK:
-        # A parameter that has replaced another gets that one's freezes only now.
-        ensure_records(tree)
+        ensure_records(tree)  # `_params_to_move` reads the records of freezes that this makes
 
     arguments = (tuple(map(id, selected.values())), trainable_only, align)
     earlier = _flats_of(tree.root).get(arguments)
@@ -106,7 +105,7 @@ def _flats_of(module: nn.Module) -> dict[object, FlatParameter]:
 
 
 def _remember_flat(module: nn.Module, arguments: object, flat: FlatParameter) -> None:
-    """Have the module remember a new flat parameter, and forget those whose links are broken."""
+    """Store a new flat parameter on the module, and drop older ones whose links are broken."""
     flats = _Flats({key: old for key, old in _flats_of(module).items() if _is_linked(old)})
     flats[arguments] = flat
     vars(module)[_FLATS_ATTRIBUTE] = flats
@@ -130,7 +129,7 @@ def _flatten(
         warn_of_slow_kernels(tree, list(params.values()), lay_out(params, align))
 
     torch.serialization.add_safe_globals([FlatParameter])  # so that `torch.load` accepts one
-    _follow_ddp_wrapper(tree)
+    _announce_model_to_ddp_support(tree)
     with LOCK, torch.inference_mode(False):
         flat = make_linked_flat(Layout(tree, params, skipped_as_frozen, align))
     ensure_override(tree.root, "register_parameter", _register_unless_own_flat)
@@ -140,7 +139,7 @@ def _flatten(
 def _params_to_move(
     selected: dict[str, nn.Parameter], trainable_only: bool
 ) -> dict[str, nn.Parameter]:
-    """Those of the selected parameters that go into the vector. It refuses to return none."""
+    """The selected parameters that go into the vector. Raises if there are none."""
     if not selected:
         raise FreezableError(
             "There is nothing to flatten: the selection has no parameters. Widen it."
@@ -157,11 +156,12 @@ def _params_to_move(
     return trainable
 
 
-def _follow_ddp_wrapper(tree: Tree) -> None:
-    """Have the model's DDP wrapper found, so that a gradient of the vector itself can be averaged.
+def _announce_model_to_ddp_support(tree: Tree) -> None:
+    """Have our DDP support look for a wrapper around this model, even if nothing is frozen.
 
-    DDP does not see that gradient. Our DDP support is a listener, which finds a wrapper when it
-    hears of the model inside.
+    A loss may use the flat vector itself, and DDP does not average that gradient. We average it,
+    and need the wrapper's process group to do so. Our DDP support looks for a model's wrapper
+    whenever the listeners to freezes hear of the model, so this notifies them with an empty change.
     """
     refresh_listeners(tree)
 
@@ -180,7 +180,7 @@ def _register_unless_own_flat(
 
 
 def _check_each_is_flattenable(params: dict[str, nn.Parameter]) -> None:
-    """Refuse the first parameter that no vector can take, with all that have the same problem."""
+    """Raise if a parameter cannot be flattened, and name all that have the same problem."""
     for param in params.values():
         problem = _why_not_flattenable(param)
         if problem:
@@ -252,7 +252,7 @@ _TENSOR_CORE_BYTES = 16
 
 
 def warn_of_slow_kernels(tree: Tree, params: list[nn.Parameter], places: list[Place]) -> None:
-    """Warn if `places`, where the `params` would lie in the vector, would slow a GPU down."""
+    """Warn if a GPU would run slower with the `params` at these `places` in the vector."""
     _warn_of_unaligned_matrices(params, places)
     _warn_of_rnn_weights(tree, params, places)
 

@@ -1,7 +1,7 @@
 """One gradient vector over the parameters' own gradients, which remain the truth.
 
-Autograd, DDP and `zero_grad` all work on `p.grad` as usual. Those gradients are then copied into
-the vector, at the latest when it is asked for, and each `p.grad` is pointed at its part.
+Autograd, DDP and `zero_grad` all work on `p.grad` as usual. We copy those gradients into the vector
+when the vector is read, or sooner, and make each `p.grad` a view of its part of the vector.
 
 The `Layout` lists the parameters, and each one's *place*: where its part lies in the vector.
 """
@@ -19,8 +19,9 @@ from ..._torch.hooks import Handle, add_gradient_hook
 from ..._torch.private.autograd import has_other_users
 from .layout import Layout
 
-#: A gradient this large is copied as soon as autograd has made it, while it is still in the cache,
-#: and its memory serves the next one. For smaller ones a hook costs more than it saves.
+#: A gradient this large is copied as soon as autograd has made it. It is then still in the cache,
+#: and its memory can serve the next gradient. For smaller gradients a hook costs more than it
+#: saves.
 _MIN_SIZE_TO_COPY_EARLY = 1 << 15
 
 
@@ -48,7 +49,11 @@ class _Buffer:
         self.was_given_out = [False] * len(self.views)
 
     def would_overwrite_old_gradient(self, grads: list[Tensor | None], span: slice) -> bool:
-        """Whether a view in `span` was given out as a gradient, and is not the one in `grads`."""
+        """Whether copying `grads` into `span` would overwrite a gradient that a user may have kept.
+
+        That is so if a view was once a parameter's gradient, and the parameter now has another
+        gradient or none, as after `zero_grad()`.
+        """
         for grad, view, was_given_out in zip(grads, self.views[span], self.was_given_out[span]):
             if was_given_out and grad is not view:
                 return True
@@ -70,9 +75,9 @@ class _Buffer:
             self.vector.data = self._memory
 
     def replace_moved_views(self, span: slice) -> None:
-        """Make a new view for each in `span` that `param.grad.data = ...` has moved off the memory.
+        """Replace each view in `span` that `param.grad.data = ...` has moved off the memory.
 
-        The old one stays the parameter's `grad`, and so is copied in as any new gradient is.
+        The moved view stays the parameter's `grad`, and so is later copied in like a new gradient.
         """
         addresses_now = list(map(Tensor.data_ptr, self.views[span]))
         if addresses_now == self._addresses[span]:  # the usual case, which needs no Python loop
@@ -80,6 +85,29 @@ class _Buffer:
         for i, address in enumerate(addresses_now, start=span.start):
             if address != self._addresses[i]:
                 self.views[i] = self._parts[i].detach()
+
+    def adopt(self, params: Sequence[Tensor], grads: list[Tensor | None], span: slice) -> None:
+        """Copy each gradient into its view in `span`, and make that view the parameter's `grad`.
+
+        A parameter with no gradient stays without one, and its view is zeroed.
+        """
+        targets = []
+        sources = []
+        unused = []
+        for i, param, grad in zip(range(span.start, span.stop), params, grads):
+            view = self.views[i]
+            if grad is None:
+                unused.append(view)
+            elif grad is not view:
+                self.was_given_out[i] = True
+                param.grad = view
+                targets.append(view)
+                sources.append(grad.to_dense() if grad.is_sparse else grad)
+        with torch.no_grad():
+            if targets:
+                torch._foreach_copy_(targets, sources)
+            if unused:
+                torch._foreach_zero_(unused)
 
 
 class Gradients:
@@ -97,10 +125,11 @@ class Gradients:
                 add_gradient_hook(param, hooks, hook)
         weakref.finalize(self, hooks.remove)
 
-    def update_vector(self) -> Tensor | None:
-        """Bring the vector and `had_gradient` up to date, and return the vector.
+    def gather_into_vector(self) -> Tensor | None:
+        """Copy any new gradients of the parameters into the vector, and return the vector.
 
-        A parameter with no gradient reads as zeros. If none has one, this only returns None.
+        This also updates `had_gradient`. A parameter with no gradient reads as zeros. If no
+        parameter has a gradient, this changes nothing and returns None.
         """
         params = self._layout.params
         if all(param.grad is None for param in params):
@@ -118,7 +147,11 @@ class Gradients:
             self._move_into_buffer(slice(i, i + 1))
 
     def _move_into_buffer(self, span: slice) -> _Buffer:
-        """Copy the gradients of `layout.params[span]` in, and point each `grad` at its part."""
+        """Copy the gradients of `layout.params[span]` into the buffer, and return the buffer.
+
+        The buffer may have to be replaced first. Gradients outside `span` then stay valid in the
+        old buffer, and the next `gather_into_vector` copies them over.
+        """
         params = self._layout.params[span]
         grads = [param.grad for param in params]
         buffer = self._repaired_buffer(span)
@@ -129,10 +162,8 @@ class Gradients:
 
         if buffer.would_overwrite_old_gradient(grads, span):
             buffer = self._reclaim_or_replace(buffer)
-        has_gradient = [grad is not None for grad in grads]
-        self.had_gradient[span] = has_gradient
-        buffer.was_given_out[span] = has_gradient
-        _move_into_views(params, grads, buffer.views[span])
+        self.had_gradient[span] = [grad is not None for grad in grads]
+        buffer.adopt(params, grads, span)
         return buffer
 
     def _repaired_buffer(self, span: slice) -> _Buffer:
@@ -144,9 +175,9 @@ class Gradients:
         return self._buffer
 
     def _reclaim_or_replace(self, buffer: _Buffer) -> _Buffer:
-        """Return a buffer that is safe to overwrite: this one, unless someone has a view of it.
+        """Return a buffer that is safe to overwrite: `buffer`, or a new one if a user has a view.
 
-        Whoever keeps a gradient across a `zero_grad()` expects it to keep its values.
+        A user who keeps a gradient across a `zero_grad()` expects it to keep its values.
         """
         is_free = buffer.try_to_reclaim()
         if is_free:
@@ -156,23 +187,30 @@ class Gradients:
 
     def assign(self, vector: Tensor | None) -> None:
         """Give each trainable parameter its part of `vector`, or clear all gradients."""
-        # `flat.grad *= 2` works in place and then assigns our own vector, which leaves nothing to
-        # do. But one that was kept from before the gradients changed is assigned as any other is.
-        if self._buffer is not None and vector is self._buffer.vector:
-            current_vector = self.update_vector()
-            if vector is current_vector:
-                return
+        if self._gather_and_check_is_current(vector):
+            return  # `flat.grad *= 2` has worked in place, and now assigns the same vector
         for param in self._layout.params:
             param.grad = None
         if vector is not None:
             self.add(vector)
             self._drop_zeros_that_meant_no_gradient()
 
+    def _gather_and_check_is_current(self, vector: Tensor | None) -> bool:
+        """Return whether `vector` is our own, and still holds the parameters' gradients.
+
+        A user may keep `old = flat.grad`, call `zero_grad()` and `backward()`, and assign `old`.
+        The buffer may still have `old` as its vector then. Gathering the new gradients replaces
+        that vector, and so shows that `old` is out of date.
+        """
+        if self._buffer is None or vector is not self._buffer.vector:
+            return False
+        return self.gather_into_vector() is vector
+
     def _drop_zeros_that_meant_no_gradient(self) -> None:
         """After `flat.grad = flat.grad / 2`, leave a parameter that had no gradient with none.
 
-        Its part of the vector read as zeros, and with those for a gradient weight decay would
-        move it.
+        That parameter's part of the vector read as zeros. If the zeros became its gradient, the
+        optimizer would step the parameter, and weight decay would move it.
         """
         if not any(self.had_gradient):  # no vector has been read, so any zeros are the user's own
             return
@@ -196,29 +234,11 @@ class Gradients:
                 record.entry_freezes.protect(param)
 
 
-def _move_into_views(
-    params: Sequence[Tensor], grads: list[Tensor | None], views: list[Tensor]
-) -> None:
-    """Make each view its parameter's gradient, with the same values. Zero it if there is none."""
-    targets = []
-    sources = []
-    unused = []
-    for param, grad, view in zip(params, grads, views):
-        if grad is None:
-            unused.append(view)
-        elif grad is not view:
-            param.grad = view
-            targets.append(view)
-            sources.append(grad.to_dense() if grad.is_sparse else grad)
-    with torch.no_grad():
-        if targets:
-            torch._foreach_copy_(targets, sources)
-        if unused:
-            torch._foreach_zero_(unused)
-
-
 def _copy_early_hook(reference: Callable[[], Gradients | None], i: int, param: Tensor) -> None:
-    """A gradient hook. Its reference is weak, so that the model does not keep the vector alive."""
+    """The gradient hook of parameter number `i`, which calls `Gradients.copy_early`.
+
+    `reference` is weak, so that the model does not keep the gradient vector alive.
+    """
     gradients = reference()
     if gradients:
         gradients.copy_early(i, param)

@@ -23,7 +23,7 @@ class Place(NamedTuple):
     start: int
     #: Where its values stop.
     stop: int
-    #: Where the padding after them stops, and the next parameter starts.
+    #: Where the padding after its values stops, and the next parameter starts.
     padded_stop: int
     shape: torch.Size
     stride: tuple[int, ...]
@@ -86,13 +86,13 @@ class _Skipped(NamedTuple):
     key: str
 
     def current(self) -> nn.Parameter:
-        """The parameter that has replaced it in its module, or else the original."""
+        """The parameter that the module now has under this key, or the original if it has none."""
         param = self.owners_params.get(self.key)
         return self.original if param is None else param
 
 
 def _locate_skipped(tree: Tree, skipped: dict[str, nn.Parameter]) -> list[_Skipped]:
-    """Find where each of these parameters is registered. A tied one comes once for each owner."""
+    """Find where each parameter is registered. A tied parameter is listed once for each owner."""
     name_by_id = {id(param): name for name, param in skipped.items()}
     return [
         _Skipped(name_by_id[id(param)], param, own_parameters(owner), key)
@@ -104,8 +104,8 @@ def _locate_skipped(tree: Tree, skipped: dict[str, nn.Parameter]) -> list[_Skipp
 class _Registrations:
     """Each entry of `_modules` and `_parameters` on the way from the root to some parameters.
 
-    While all are unchanged the model still has those parameters, which is quicker to check than to
-    walk it.
+    While all these entries are unchanged, the model still has those parameters. Checking the
+    entries is quicker than walking the model.
     """
 
     def __init__(self, tree: Tree, params: list[nn.Parameter]) -> None:
@@ -124,7 +124,10 @@ class _Registrations:
         self._dicts, self._keys, self._values = zip(*entries)
 
     def are_unchanged(self) -> bool:
-        """Whether each dict has the same object under its key. Each step asks, so it uses `map`."""
+        """Whether each dict still has the same object under its key.
+
+        This runs in every step, and `map` is quicker than a loop.
+        """
         values_now = map(operator.getitem, self._dicts, self._keys)
         try:
             return all(map(operator.is_, values_now, self._values))
@@ -135,8 +138,9 @@ class _Registrations:
 class Layout:
     """Moves `params` into one buffer, and can tell later whether they are still there.
 
-    Each starts on a multiple of `align` bytes, if that is given. `skipped_as_frozen` are not moved,
-    but are remembered, so that a step can refuse to ignore them once they get gradients.
+    Each parameter starts on a multiple of `align` bytes, if that is given. The parameters in
+    `skipped_as_frozen` are not moved. They are remembered so that a step can raise if they are
+    unfrozen later, and get gradients that the optimizer would never apply.
     """
 
     def __init__(
@@ -159,7 +163,7 @@ class Layout:
 
     @torch.no_grad()
     def _move_params_into_vector(self) -> None:
-        """Move them one at a time, so that the old memory of each is freed before the next."""
+        """Move the parameters one by one, so that each frees its old memory before the next."""
         for param, place in zip(self.params, self.places):
             new_data = _alias(self.vector, place.start, place.shape, place.stride)
             new_data.copy_(param)
@@ -175,7 +179,10 @@ class Layout:
         return zip([place.name for place in self.places], self.params)
 
     def skipped_as_frozen(self) -> list[tuple[str, nn.Parameter]]:
-        """By name, each parameter that was selected but frozen, or the one that has replaced it."""
+        """The names and parameters that were selected, but left out because they were frozen.
+
+        If such a parameter has been replaced in its module, the replacement is listed.
+        """
         return [(skipped.name, skipped.current()) for skipped in self._skipped]
 
     def still_has_param(self, i: int) -> bool:
@@ -183,7 +190,7 @@ class Layout:
         return self.params[i].data_ptr() == self._addresses[i]
 
     def names_of_lost_params(self) -> list[str]:
-        """The names of the parameters that have left the buffer, or else the model."""
+        """The names of the parameters that have left the buffer, or failing that, the model."""
         some_left_buffer = list(map(Tensor.data_ptr, self.params)) != self._addresses
         if some_left_buffer:
             return [
@@ -196,8 +203,8 @@ class Layout:
     def _search_model_for_params(self) -> list[str]:
         """Walk the model, and return the names of our parameters that it no longer has.
 
-        `prune`, `parametrize` and wrappers keep a parameter, but register it elsewhere. So if all
-        are found, their new registrations are noted for the next check.
+        `prune`, `parametrize` and wrappers keep a parameter, but register it elsewhere. So if the
+        model still has all our parameters, their new registrations are noted for the next check.
         """
         root = self._root()
         if root is None:  # the model has been freed, so there is nothing to compare with
@@ -222,8 +229,9 @@ def _aligned_vector(like: Tensor, size: int, align: int | None) -> Tensor:
 def _alias(buffer: Tensor, start: int, shape: tuple[int, ...], stride: tuple[int, ...]) -> Tensor:
     """A tensor over part of `buffer` whose storage is that part alone.
 
-    With plain views, savers would take the parameters for ties and drop all but one, or write the
-    whole buffer for any of them. A storage slice keeps its base alive.
+    Plain views would share one storage. Code that saves a model would then take the parameters for
+    tied weights and drop all but one, or would write the whole buffer for each parameter. The
+    slice of the storage keeps the whole buffer alive.
     """
     start_byte = start * buffer.element_size()
     stop_byte = start_byte + torch.Size(shape).numel() * buffer.element_size()

@@ -42,8 +42,8 @@ class Link:
         self.gradients = Gradients(layout)
         #: The address of the flat parameter's memory, by which to notice that it was replaced.
         self.address = address
-        #: Keeps the parameters frozen while the vector's own flag is off. As a block, it ends
-        #: without disturbing their other freezes.
+        #: Keeps the parameters frozen while the vector's own flag is off. It is a block, so that
+        #: ending it does not disturb the other freezes of the parameters.
         self.block = Block(eval=False)
         # A vector that is freed while its flag is off must not leave the parameters frozen.
         end_block = weakref.finalize(self, _release_params, layout.params, self.block)
@@ -75,7 +75,10 @@ def _release_params(params: list[nn.Parameter], block: Block) -> None:
 
 
 def _with_records(params: list[nn.Parameter]) -> list[tuple[None, nn.Parameter, Record]]:
-    """The `(owner, param, record)` that blocks take. They do not use the owner, so it is None."""
+    """The triples `(owner, param, record)` that `enter_block` and `leave_block` take.
+
+    Those functions do not use the owner, so it is None.
+    """
     recorded = []
     for param in params:
         record = record_of(param)
@@ -99,8 +102,8 @@ class FlatParameter(nn.Parameter):
     _flat_link: Link | None = None
 
     def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
-        # `nn.Parameter.__new__` has used the arguments. Copies and pickles come through here too,
-        # and need the hook as well, since it is what refuses to step them.
+        # `nn.Parameter.__new__` has used the arguments. Copies and pickles come through here too.
+        # They also need the optimizer hook, which raises if an optimizer tries to step them.
         from .step import install_optimizer_hook  # here, because that file imports this one
 
         install_optimizer_hook()
@@ -115,7 +118,7 @@ class FlatParameter(nn.Parameter):
         [3.0, 3.0]
         """
         if self._flat_link:
-            return self._flat_link.gradients.update_vector()
+            return self._flat_link.gradients.gather_into_vector()
         return _TORCH_GRAD.__get__(self)  # type: ignore[no-any-return]
 
     @grad.setter
@@ -245,11 +248,11 @@ class FlatParameter(nn.Parameter):
             grad.mul_(scale)
         return norm
 
-    def _linked_parameters(self) -> Sequence[Tensor]:
-        """What an optimizer trains through this tensor, for `model_params_behind`."""
-        if self._flat_link is None:
+    def _model_params_behind(self) -> Sequence[Tensor]:
+        """The tensors that change when an optimizer steps this one, for `optim/groups.py`."""
+        if self._flat_link is None:  # a copy belongs to no model, so it stands only for itself
             return [self]
-        if why_link_is_broken(self):
+        if why_link_is_broken(self):  # the model has moved away, so no step would reach it
             return []
         return self._flat_link.layout.params
 
@@ -287,9 +290,9 @@ def make_linked_flat(layout: Layout) -> FlatParameter:
 
 
 def _pass_gradient_on(flat: FlatParameter) -> None:
-    """The gradient hook of `flat`, which runs only if a loss uses the vector itself.
+    """Take the gradient off `flat`, and add it to the parameters' gradients after backward.
 
-    It takes the gradient off `flat`, and has it added to the gradients of the parameters.
+    This is the gradient hook of `flat`, which runs only if a loss uses the vector itself.
     """
     link = link_of(flat)
     vector = _TORCH_GRAD.__get__(flat)
@@ -299,16 +302,17 @@ def _pass_gradient_on(flat: FlatParameter) -> None:
 
 
 def _average_and_add(link: Link, gradient: Tensor) -> None:
-    """Add a gradient of the whole vector to those of the parameters, once backward has ended.
+    """Add a gradient of the whole vector to the parameters' gradients, once backward has ended.
 
-    DDP does not see this gradient. If it has just averaged its own over the ranks, we do likewise.
+    DDP does not see the vector's gradient. So if DDP has just averaged the parameters' gradients
+    over the ranks, we average the vector's gradient before we add it.
     """
-    averaged = average_if_ddp_averaged(link.layout.params, gradient)
+    averaged = average_if_ddp_averaged(gradient, parts=link.layout.params)
     link.gradients.add(averaged)
 
 
 def link_of(flat: FlatParameter) -> Link:
-    """The flat parameter's link. A copy has none, and is refused."""
+    """The flat parameter's link. Raises for a copy, which has no link."""
     if flat._flat_link is None:
         raise FreezableError(
             "This FlatParameter is a copy, and is linked to no model. Call flatten_params() on the "

@@ -8,8 +8,8 @@ and also
 
     "freezable": {"version": 1, "runs": [{"start": 0, "stop": 96, "step": tensor(3.)}, ...]}
 
-Elements outside all runs have taken no step yet. The *top* of the state is its own keys, outside
-"freezable". A *place* is where one parameter lies in the vector.
+Elements outside all runs have taken no step yet. A *top-level* value is one that lies directly in
+the state, outside "freezable". A *place* is where one parameter lies in the vector.
 """
 
 import copy
@@ -58,7 +58,7 @@ def read_runs(state: dict[str, Any], places: list[Place]) -> list[Run]:
 
 
 def scalars_in(state: dict[str, Any]) -> dict[str, Any]:
-    """Those values of an optimizer's state that are not per element, such as `step`."""
+    """The values in an optimizer's state that are not per element, such as `step`."""
     return {name: value for name, value in state.items() if not is_per_element(value)}
 
 
@@ -85,10 +85,10 @@ def _read_listed_runs(state: dict[str, Any], places: list[Place]) -> list[Run]:
             "did, the state is damaged."
         )
     scalars_by_run = [_without_span(run) for run in listed]
-    # Other code may have moved or reset the scalars at the top, and the runs have to follow.
+    # Other code may have moved or reset the top-level scalars, and the runs have to follow.
     for name in scalars_by_run[0].keys() & state.keys():
-        _move_to_device_of_top(scalars_by_run, name, top=state[name])
-        _reset_if_top_was_reset(scalars_by_run, name, top=state[name])
+        _move_to_device_of_top_level(scalars_by_run, name, top_level=state[name])
+        _spread_reset_to_runs(scalars_by_run, name, top_level=state[name])
     return [
         Run(run["start"], run["stop"], scalars, takes_step=False)
         for run, scalars in zip(listed, scalars_by_run)
@@ -100,7 +100,10 @@ def _without_span(listed_run: dict[str, Any]) -> dict[str, Any]:
 
 
 def _spans_match_places(spans: list[tuple[Any, Any]], places: list[Place]) -> bool:
-    """Whether there are `(start, stop)` pairs, in order, that each cover some whole parameters."""
+    """Whether the `(start, stop)` pairs are in order, and each covers whole parameters.
+
+    An empty list of pairs does not match.
+    """
     if not spans:
         return False
     edges = [edge for span in spans for edge in span]
@@ -110,31 +113,36 @@ def _spans_match_places(spans: list[tuple[Any, Any]], places: list[Place]) -> bo
     return edges == sorted(edges) and all(start != stop for start, stop in spans)
 
 
-def _move_to_device_of_top(scalars_by_run: list[dict[str, Any]], name: str, top: Any) -> None:
-    """Move each run's scalar `name` to the device of `top`, which is `state[name]`.
+def _move_to_device_of_top_level(
+    scalars_by_run: list[dict[str, Any]], name: str, top_level: Any
+) -> None:
+    """Move each run's scalar `name` to the device of `top_level`, which is `state[name]`.
 
     Unfused optimizers read `step` on the host. When Lightning 2.5 and later move a state to the
-    device, they spare the top `step`, but not those of the runs.
+    device, they leave the top-level `step` on the host, but move the `step` of each run.
     """
-    if not isinstance(top, Tensor):
+    if not isinstance(top_level, Tensor):
         return
     for scalars in scalars_by_run:
         if isinstance(scalars[name], Tensor):
-            scalars[name] = scalars[name].to(top.device)
+            scalars[name] = scalars[name].to(top_level.device)
 
 
-def _reset_if_top_was_reset(scalars_by_run: list[dict[str, Any]], name: str, top: Any) -> None:
-    """If `top`, which is `state[name]`, no longer equals the first run's, give it to all runs.
+def _spread_reset_to_runs(scalars_by_run: list[dict[str, Any]], name: str, top_level: Any) -> None:
+    """If other code has overwritten `state[name]`, give its new value `top_level` to every run.
 
-    Code that resets an optimizer knows nothing of runs, and writes only to the top.
+    Code that resets an optimizer knows nothing of runs, and writes only `state["step"]`, say. We
+    left a copy of the first run's value there, so a difference between the two shows such a write.
     """
-    was_reset = top != scalars_by_run[0][name]
-    if isinstance(was_reset, Tensor) and not was_reset.is_cpu:  # an `if` would wait for the device
+    was_reset = top_level != scalars_by_run[0][name]  # a tensor, if the scalars are tensors
+    is_on_accelerator = isinstance(was_reset, Tensor) and not was_reset.is_cpu
+    if is_on_accelerator:
+        # `torch.where` decides on the device, whereas `if was_reset` would wait for the device.
         for scalars in scalars_by_run:
-            scalars[name] = torch.where(was_reset, top, scalars[name])
+            scalars[name] = torch.where(was_reset, top_level, scalars[name])
     elif was_reset:
         for scalars in scalars_by_run:
-            scalars[name] = copy.deepcopy(top)
+            scalars[name] = copy.deepcopy(top_level)
 
 
 def write_runs(state: dict[str, Any], runs: list[Run], size: int) -> None:
@@ -147,7 +155,7 @@ def write_runs(state: dict[str, Any], runs: list[Run], size: int) -> None:
     if first_run.covers_all(size):
         state.update(first_scalars)
         return
-    # The top gets copies, so that `_reset_if_top_was_reset` can tell if they are written to.
+    # The top-level scalars are copies, so that `_spread_reset_to_runs` can notice a write to them.
     state.update(copy.deepcopy(first_scalars))
     listed = [{"start": run.start, "stop": run.stop, **scalars} for run, scalars in with_scalars]
     state[_KEY] = {"version": _VERSION, "runs": listed}
@@ -156,7 +164,7 @@ def write_runs(state: dict[str, Any], runs: list[Run], size: int) -> None:
 def split_runs(runs: list[Run], places: list[Place], has_gradient: list[bool]) -> list[Run]:
     """Cover the vector with runs, each of which either takes this step or sits it out.
 
-    `runs` are those of the steps so far. `has_gradient` has an item for each place.
+    `runs` describe the steps so far. A place takes this step if its item in `has_gradient` is True.
     """
     is_one_run = len(runs) == 1 and runs[0].covers_all(places[-1].padded_stop)
     if is_one_run and all(has_gradient):  # the usual case, which needs no loop
@@ -166,7 +174,8 @@ def split_runs(runs: list[Run], places: list[Place], has_gradient: list[bool]) -
         if place.start == place.padded_stop:  # an empty parameter
             continue
         last = result[-1] if result else None
-        # Neighbours stay in one run if they were in one so far, and both do the same now.
+        # Two neighbours stay in one run if they shared a run so far, and both take this step or
+        # both sit it out.
         if last and last.scalars is scalars and last.takes_step is takes_step:
             result[-1] = last._replace(stop=place.padded_stop)
         else:

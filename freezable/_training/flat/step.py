@@ -34,24 +34,24 @@ def install_optimizer_hook() -> None:
 def _plan_step(step: Step) -> None:
     """Refuse an optimizer that cannot step its flat parameters rightly, or plan how it will.
 
-    `step.when_ready` runs once the gradients are final, and `step.when_done` after the update.
+    The callbacks in `step.before_update` run after the closure, when the gradients are final.
     """
     optimizer = step.optimizer
     if not _flats_in(optimizer):
         return
     _check_links(optimizer)
-    step.when_ready.append(functools.partial(_check_no_gradient_is_ignored, optimizer))
+    step.before_update.append(functools.partial(_check_no_gradient_is_ignored, optimizer))
     if has_step_method_of(optimizer, optim.LBFGS):  # it treats its parameters as one vector anyway
         _check_nothing_frozen_for_lbfgs(optimizer)
     elif step.is_elementwise():
-        step.when_ready.append(functools.partial(_substitute_pieces, step))
+        step.before_update.append(functools.partial(_substitute_pieces, step))
     else:
         raise FreezableError(
             f"{type(optimizer).__name__} is not one of torch's elementwise optimizers, so it may "
             "treat one vector differently from its parts. Give it model.parameters(), which stay "
             "linked to the flat parameter."
         )
-    step.when_done.append(functools.partial(_mark_parts_as_written, optimizer))
+    step.after_step.append(functools.partial(_mark_parts_as_written, optimizer))
 
 
 def _params_in(optimizer: optim.Optimizer) -> list[Tensor]:
@@ -63,7 +63,7 @@ def _flats_in(optimizer: optim.Optimizer) -> list[FlatParameter]:
 
 
 def _check_links(optimizer: optim.Optimizer) -> None:
-    """Refuse a flat parameter that has lost its model, or whose parts the optimizer has too."""
+    """Raise if a flat parameter has lost its model, or the optimizer also has its parts."""
     params = _params_in(optimizer)
     ids = set(map(id, params))
     for flat in _flats_in(optimizer):
@@ -95,7 +95,10 @@ def _check_nothing_frozen_for_lbfgs(optimizer: optim.Optimizer) -> None:
 
 
 def _check_no_gradient_is_ignored(optimizer: optim.Optimizer) -> None:
-    """Refuse to ignore the gradient of a parameter that was left out because it was frozen."""
+    """Raise if a parameter has a gradient that this optimizer would never apply.
+
+    That happens if the parameter was left out of the vector as frozen, and is unfrozen later.
+    """
     with_gradients = [
         (name, param)
         for flat in _flats_in(optimizer)
@@ -138,9 +141,10 @@ class _FlatStep:
         self.size = link.layout.size
         self.runs = read_runs(flat_state, places)
         self.pieces: list[_Piece] = []
-        grad = link.gradients.update_vector()
+        grad = link.gradients.gather_into_vector()  # None if no part has a gradient
         if grad is not None:
-            self.runs = split_runs(self.runs, places, link.gradients.had_gradient)
+            part_has_gradient = link.gradients.had_gradient  # as the gathering has just found
+            self.runs = split_runs(self.runs, places, part_has_gradient)
             self.pieces = self._cut(grad, flat_state, max_piece_size)
 
     def _cut(self, grad: Tensor, flat_state: State, max_piece_size: int) -> list[_Piece]:
@@ -171,25 +175,29 @@ class _FlatStep:
             optimizer_state[self.flat] = flat_state
 
     def _store_scalars(self, piece: _Piece) -> None:
-        """Give the piece's run its new scalars, such as `step`. All its pieces have the same."""
+        """Store the piece's new scalars, such as `step`, in its run, whose pieces all agree."""
         run = self.runs[piece.run_index]
         scalars = scalars_in(piece.state)
         self.runs[piece.run_index] = Run(run.start, run.stop, scalars, takes_step=True)
 
     def _move_per_element_state(self, piece: _Piece, flat_state: State) -> None:
-        """Move tensors such as `exp_avg` from the piece's state into those for the whole vector.
+        """Move tensors such as `exp_avg` from the piece's state into the whole vector's state.
 
-        After a run's first step they are new tensors, each of which is freed once it is copied.
-        After a later step they are views of those in `flat_state`, and need no copy.
+        In a run's first step the optimizer makes new tensors, each of which is freed once it is
+        copied. In later steps it works on views of the whole vector's tensors, which need no copy.
         """
         names = [name for name, value in piece.state.items() if is_per_element(value)]
         for name in names:
             value = piece.state.pop(name)
             if name not in flat_state:
                 piece_is_whole_vector = len(value) == self.size
-                flat_state[name] = value if piece_is_whole_vector else value.new_zeros(self.size)
+                if piece_is_whole_vector:
+                    flat_state[name] = value
+                    continue
+                flat_state[name] = value.new_zeros(self.size)
             target = flat_state[name][piece.start : piece.start + len(value)]
-            if target.data_ptr() != value.data_ptr():
+            is_already_in_place = target.data_ptr() == value.data_ptr()
+            if not is_already_in_place:
                 target.copy_(value)
 
 
@@ -216,9 +224,9 @@ def _substitute_pieces(step: Step) -> None:
             continue
         max_piece_size = _max_piece_size(param, is_fused=bool(group.get("fused")))
         flat_step = _FlatStep(param, optimizer_state.get(param, {}), max_piece_size)
-        # The optimizer gets these tensors, each with its state, in place of `param`.
-        step.substitutes[param] = {piece.tensor: piece.state for piece in flat_step.pieces}
-        step.when_done.append(functools.partial(flat_step.write_back, optimizer_state))
+        state_by_piece = {piece.tensor: piece.state for piece in flat_step.pieces}
+        step.substitute(param, state_by_piece=state_by_piece)
+        step.after_step.append(functools.partial(flat_step.write_back, optimizer_state))
 
 
 def _max_piece_size(flat: FlatParameter, *, is_fused: bool) -> int:
@@ -231,7 +239,7 @@ def _max_piece_size(flat: FlatParameter, *, is_fused: bool) -> int:
 def _mark_parts_as_written(optimizer: optim.Optimizer) -> None:
     """Mark the parts as written to, so that autograd refuses a graph that saved their old values.
 
-    It does not see the writes that go through the vector.
+    Autograd does not see by itself that a write to the vector changes the parts.
     """
     for flat in _flats_in(optimizer):
         moved = [param for param in link_of(flat).layout.params if param.grad is not None]
@@ -245,5 +253,6 @@ def _has_flat(optimizer: optim.Optimizer) -> bool:
     return False
 
 
-#: It comes first, so that an optimizer is refused before another planner has changed its state.
+#: This planner runs first, so that it can refuse an optimizer before another planner has changed
+#: the optimizer's state.
 _PLANNER = Planner(_has_flat, _plan_step, order=-1)

@@ -19,24 +19,27 @@ def maybe_trained_outside_groups(
 ) -> set[Tensor]:
     """The tensors that may be trained although no optimizer has them in its groups.
 
-    `params` are the model's parameters. The result is for tests of membership, since it may also
-    have tensors that are not among them. There are two signs of such training:
+    `params` are the model's parameters. Such training is suspected only if there is no optimizer,
+    or if some optimizer has none of `params` in its groups. The result is then:
 
-    - A parameter has a gradient hook, from which it may be stepped during the backward pass. The
-      trainer then has no optimizer, or a dummy with none of `params` in its groups.
-    - Failing that, an optimizer with none of `params` in its groups has one in an attribute, as it
-      does if it steps copies.
+    - the parameters with a gradient hook, which may step them during the backward pass;
+    - failing that, every tensor in the attributes of those optimizers, since an optimizer that
+      steps copies keeps the originals there. Some of these tensors may not be in `params`.
     """
-    without_model_params = [
-        optimizer for optimizer in optimizers if params.isdisjoint(trained_by(optimizer))
+    optimizers_without_params = [
+        optimizer for optimizer in optimizers if not _has_any_in_groups(optimizer, params)
     ]
-    all_are_ordinary = bool(optimizers) and not without_model_params
-    if all_are_ordinary:
+    is_suspected = not optimizers or bool(optimizers_without_params)
+    if not is_suspected:
         return set()
     hooked: set[Tensor] = {param for param in params if _has_foreign_gradient_hook(param)}
     if hooked:
         return hooked
-    return _tensors_in(without_model_params)
+    return _tensors_in(optimizers_without_params)
+
+
+def _has_any_in_groups(optimizer: Optimizer, params: set[nn.Parameter]) -> bool:
+    return not params.isdisjoint(trained_by(optimizer))
 
 
 def _has_foreign_gradient_hook(param: nn.Parameter) -> bool:

@@ -1,8 +1,8 @@
 """An optimizer's parameter groups: building them from rules, and reading them.
 
 torch wants a list of groups, with each parameter in just one. Users think in rules that overlap,
-such as "a higher rate for the head" and "no decay for biases". `param_groups` turns the second into
-the first. `trained_by` goes the other way, from any optimizer to the parameters that it trains.
+such as "a higher rate for the head" and "no decay for biases". `param_groups` turns such rules into
+groups. `trained_by` reads any optimizer's groups, to find the parameters that it trains.
 """
 
 from collections.abc import Hashable, Iterable, Mapping
@@ -20,7 +20,7 @@ from ..._torch.extension_points import extension_point
 from ..._torch.paths import Paths
 from ..._torch.tree import Tree
 from .keep_still import keep_frozen_still
-from .options import parse_numeric_option, warn_of_near_misses
+from .options import parse_numeric_option, warn_of_misspelt_options
 
 Group: TypeAlias = dict[str, Any]
 Options: TypeAlias = dict[str, Any]
@@ -77,10 +77,12 @@ def param_groups(
     checked_rules = _checked_rules(rules)
     options_by_id = _options_from_rules(tree, paths, checked_rules)
     option_names = dict.fromkeys(name for rule in checked_rules for name in rule.options)
-    warn_of_near_misses(option_names)
+    warn_of_misspelt_options(option_names)
     groups = _group_by_options(params, options_by_id)
     if not trainable_only:
-        keep_frozen_still(tree.modules)  # some optimizers move even what has no gradient
+        # The groups include frozen parameters, and some optimizers move a parameter even if it has
+        # no gradient. This installs a lasting hook on optimizer steps, which discards such writes.
+        keep_frozen_still(tree.modules)
     return groups
 
 
@@ -99,7 +101,7 @@ def _options_from_rules(tree: Tree, paths: Paths, rules: list[_Rule]) -> dict[in
 
 
 def _params_picked_by(matches: list[Match], paths: Paths) -> list[Tensor]:
-    """The parameters that a selector has matched, with those in the modules that it has matched."""
+    """The parameters that a selector has matched, directly or by matching a module above them."""
     picked = (paths.objects[i] for i in covered_positions(paths, matches))
     return [part for part in picked if isinstance(part, Tensor)]
 
@@ -189,21 +191,21 @@ def params_with_groups(optimizer: Optimizer) -> list[tuple[Tensor, Group]]:
 
 
 def with_wrapped_optimizers(optimizers: Iterable[Optimizer]) -> list[Optimizer]:
-    """These optimizers, and those that they wrap."""
+    """These optimizers, and every optimizer that one of them wraps in an attribute."""
     found = list(optimizers)
     for optimizer in found:  # the list grows, so wrappers of wrappers are opened too
         inner = [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
-        found += [one for one in inner if one not in found]
+        found += [wrapped for wrapped in inner if wrapped not in found]
     return found
 
 
 def model_params_behind(tensor: Tensor) -> list[Tensor]:
     """The model's parameters that a tensor stands for: itself, or the parts of a flat vector."""
     # Only a `FlatParameter` has this method.
-    linked_parameters = getattr(tensor, "_linked_parameters", None)
-    if linked_parameters is None:
+    list_parts = getattr(tensor, "_model_params_behind", None)
+    if list_parts is None:
         return [tensor]
-    return list(linked_parameters())
+    return list(list_parts())
 
 
 @extension_point
@@ -216,11 +218,13 @@ def originals_of_copies_in(optimizer: Optimizer) -> Mapping[Tensor, Tensor]:
 
 
 def trained_by(*optimizers: Optimizer) -> dict[Tensor, Group]:
-    """Each parameter of a model that these optimizers step, with its group."""
+    """Map each model parameter that these optimizers have in a group to that group.
+
+    If a group has a flat vector or a copy, the model's parameters behind that tensor are listed.
+    """
     originals: dict[Tensor, Tensor] = {}
-    for optimizer in with_wrapped_optimizers(
-        optimizers
-    ):  # a trainer's wrapper shows the inner one's groups
+    # A trainer's wrapper has the groups of the optimizer inside it, so that optimizer is asked too.
+    for optimizer in with_wrapped_optimizers(optimizers):
         originals.update(originals_of_copies_in(optimizer))
     groups: dict[Tensor, Group] = {}
     for optimizer in optimizers:

@@ -7,9 +7,12 @@ it to skip those with no gradient. The reference implementation of Muon does not
         p.grad = torch.zeros_like(p)
     p.mul_(1 - lr * weight_decay)
 
-We cannot take them out of its groups, because an optimizer may know its parameters by position.
-So an optimizer that is not known to skip them is watched for one step, in which its writes to them
-are discarded. If it made none, it is left alone until it meets another frozen parameter.
+We cannot take frozen parameters out of the groups, because an optimizer may know its parameters by
+position. So we *watch* the steps of an optimizer that is not known to skip frozen parameters, and
+discard its writes to them. After a step with no such write, we stop watching the optimizer until
+another of its parameters is frozen.
+
+A `Planner` tells the global step hook which optimizers to intercept, and what to do in their steps.
 """
 
 import contextlib
@@ -28,14 +31,14 @@ from .step import (
     Planner,
     Step,
     add_planner,
-    ask_planners_again_at_next_step,
     install_step_hook_for_unknown_optimizers,
     is_known_to_skip_frozen,
+    stop_planning_steps,
 )
 
-#: The modules whose frozen parameters we have put in an optimizer's groups. In other modules, a
-#: write without a gradient may be on purpose, as it is in an optimizer that averages into a
-#: teacher.
+#: The modules whose frozen parameters we have put in an optimizer's groups. Other modules are not
+#: protected, because an optimizer may write to them on purpose, for example to average a student's
+#: weights into a frozen teacher.
 _protected_modules: WeakSet[nn.Module] = WeakSet()
 #: For each optimizer, the `id` of the frozen parameters that a watched step did not write to.
 _seen_left_alone: WeakKeyDictionary[Optimizer, set[int]] = WeakKeyDictionary()
@@ -51,7 +54,7 @@ def keep_frozen_still(modules: Iterable[nn.Module]) -> None:
     """From now on, no optimizer moves a frozen parameter of these modules that has no gradient."""
     _protected_modules.update(modules)
     _seen_left_alone.clear()  # earlier watches did not look for writes to these modules' parameters
-    # Neither of these does anything more when it is called again.
+    # Repeated calls add the planner and install the hook only once.
     add_planner(Planner(concerns=_needs_watching, plan=_watch_step_if_needed))
     install_step_hook_for_unknown_optimizers()
 
@@ -59,7 +62,8 @@ def keep_frozen_still(modules: Iterable[nn.Module]) -> None:
 def _frozen_in(optimizer: Optimizer) -> list[Tensor]:
     """The optimizer's parameters that neither train nor have a gradient.
 
-    One that was switched off by hand may have kept its gradient, and is stepped as in plain torch.
+    A parameter that the user switched off may have kept its gradient. It is not listed, and so is
+    stepped as in plain torch.
     """
     params = (param for group in optimizer.param_groups for param in group["params"])
     return [param for param in params if not param.requires_grad and param.grad is None]
@@ -102,7 +106,7 @@ class _DiscardWrites(TorchFunctionMode):
         return result
 
     def _copy_if_protected(self, target: Any) -> Any:
-        """What an operation may write to in place of `target`."""
+        """A throwaway copy of `target` if it is protected, and otherwise `target` itself."""
         if type(target) in (list, tuple):  # as the `_foreach` functions and `out=` take
             return type(target)(self._copy_if_protected(tensor) for tensor in target)
         if id(target) not in self._protected:
@@ -136,7 +140,10 @@ def _watch_step_if_needed(step: Step) -> None:
 def _run_watched(
     real_step: Callable[..., Any], optimizer: Optimizer, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Take a step that cannot write to frozen parameters. If it did not try to, stop watching."""
+    """Take a step whose writes to frozen parameters are discarded.
+
+    If the optimizer attempted no such write, its later steps are not watched.
+    """
     watch = _Watch(optimizer)
     args, kwargs = _with_closure_unwatched(watch, args, kwargs)
     try:
@@ -147,9 +154,14 @@ def _run_watched(
         _in_watched_step.discard(optimizer)
         watch.stop()
     if not watch.saw_writes():
-        _seen_left_alone.setdefault(optimizer, set()).update(map(id, watch.frozen))
-        ask_planners_again_at_next_step(optimizer)
+        _stop_watching(optimizer, left_alone=watch.frozen)
     return result
+
+
+def _stop_watching(optimizer: Optimizer, left_alone: list[Tensor]) -> None:
+    """Let the optimizer step unwatched, until it has a frozen parameter besides `left_alone`."""
+    _seen_left_alone.setdefault(optimizer, set()).update(map(id, left_alone))
+    stop_planning_steps(optimizer)
 
 
 class _Watch:
@@ -164,7 +176,7 @@ class _Watch:
             id(param) for module in _protected_modules for param in own_parameters(module).values()
         }
         self._undo_start = contextlib.ExitStack()
-        #: One for each time that it was started.
+        #: One mode for each call of `start`.
         self._modes: list[_DiscardWrites] = []
         #: The optimizer's frozen parameters at the latest start, whether protected or not.
         self.frozen: list[Tensor] = []
@@ -195,9 +207,10 @@ class _Watch:
             self.start()
 
     def _drop_made_up_gradient(self, param: Tensor, *, had_state: bool) -> None:
-        """Drop a zero gradient that the step has made up, and the state that it began for that.
+        """Remove the zero gradient that the optimizer has given a frozen parameter, if it has.
 
-        `had_state` says whether the optimizer had state for the parameter before, which is kept.
+        The optimizer's state for the parameter is removed with it, unless `had_state` says that the
+        state is older than this step.
         """
         if param.grad is not None:
             param.grad = None

@@ -27,8 +27,8 @@ from .options import parse_number
 def children_out_of_running_order(module: nn.Module) -> Mapping[str, Literal["first", "last"]]:
     """The children of a module that run before or after its layers, but are registered otherwise.
 
-    Each one's name maps to "first" or "last". The integration of transformers lists those of its
-    models, such as OPT's final norm.
+    The result maps each such child's name to "first" or "last". The integration of transformers
+    lists these children for its models, such as OPT's final norm.
     """
     return {}
 
@@ -81,7 +81,8 @@ def layer_decay(
 
 def _params_by_level(paths: Paths, layer_positions: list[int]) -> dict[int, list[nn.Parameter]]:
     """The parameters of each level that has some."""
-    # Level 0 ends where the first layer begins, and each further one where its layer ends.
+    # Level 0 ends where the first layer begins, and each further level ends where its layer ends. A
+    # parameter's level is the number of those ends that lie at or before its position.
     level_ends = [layer_positions[0]] + [paths.ends[layer] for layer in layer_positions]
     running_positions = _positions_in_running_order(paths, layer_positions)
     params_by_level: dict[int, list[nn.Parameter]] = {}
@@ -96,19 +97,21 @@ def _positions_in_running_order(paths: Paths, layer_positions: list[int]) -> lis
     """For each path, the position that it would have if modules were registered in running order.
 
     A child that runs out of order moves, with all below it, to the start or the end of its parent.
-    The layers, and the modules that contain them, never move.
+    The layers, and the modules that contain them, never move. Several paths may end up with one
+    position. That does no harm, as a position only has to tell which layers come before the path.
     """
     containers = _ancestors(paths, layer_positions)
     immovable = containers.union(layer_positions)
     running_positions = list(range(len(paths.names)))
     for parent in containers:
         first_or_last_by_name = children_out_of_running_order(paths.objects[parent])
+        before_all_children, after_all_children = parent, paths.ends[parent]
         for child in paths.children(parent):
             own_name = paths.names[child].rpartition(".")[2]
             first_or_last = first_or_last_by_name.get(own_name)
             if first_or_last is None or child in immovable:
                 continue
-            new_position = parent if first_or_last == "first" else paths.ends[parent]
+            new_position = before_all_children if first_or_last == "first" else after_all_children
             for i in paths.subtree(child):
                 running_positions[i] = new_position
     return running_positions

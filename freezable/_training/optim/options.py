@@ -48,7 +48,7 @@ def parse_number(option: str, text: str) -> float:
         ) from None
 
 
-def warn_of_near_misses(options: Iterable[str]) -> None:
+def warn_of_misspelt_options(options: Iterable[str]) -> None:
     """Warn of each option that looks like a misspelling of one of torch's."""
     for option in options:
         meant = _option_meant_by(option)
@@ -60,13 +60,13 @@ def warn_of_near_misses(options: Iterable[str]) -> None:
 
 
 def _option_meant_by(option: str) -> str | None:
-    """The option of torch's that this one misspells, if there is one."""
+    """The option of torch's that `option` seems to misspell, or None."""
     if option in _NUMERIC:
         return None
     if option[-1:].isdigit():  # other libraries number their options: `beta1`, `momentum2`
         return None
     name = option.lower()
-    # Swapped letters, as in `rl`, make a short name too unlike for difflib to match.
+    # Look for swapped letters first, since difflib does not match a name as short as `rl` to `lr`.
     anagrams = [spelling for spelling in _SPELLINGS if sorted(spelling) == sorted(name)]
     if anagrams:
         return _SPELLINGS[anagrams[0]]

@@ -1,8 +1,8 @@
 """The one way to run code around an optimizer's step, which all features share.
 
 Users bring their own optimizers, and we do not wrap them. So before each step, one global hook asks
-each `Planner` whether that optimizer concerns it. If one says so, the optimizer is *planned*: each
-of its steps becomes a `Step`, to which the planners add what has to happen before and after it.
+each feature's `Planner` whether it has work to do for that optimizer. If a planner has, the
+optimizer is *planned*: each of its steps becomes a `Step`, to which the planners add callbacks.
 
 A planner can also replace a parameter by pieces of it, such as the rows that train. The step then
 runs on a *stand-in*, a shallow copy of the optimizer whose groups have those pieces. So the real
@@ -60,20 +60,30 @@ class Step:
         self.optimizer = optimizer
         #: The `step` of the optimizer's class. A planner may put a function around it.
         self.run = run
-        #: Called before the update but after the closure, when it is known what has gradients. This
-        #: is only for torch's own optimizers, because the `step` of another may take no closure.
-        self.when_ready: list[Callable[[], None]] = []
-        #: What an elementwise optimizer steps in place of a parameter, with each piece's state.
+        #: Callbacks that run after the closure and before the update, when the gradients are final.
+        #: Planners add them only for torch's own optimizers, because the `step` of another
+        #: optimizer may take no closure.
+        self.before_update: list[Callable[[], None]] = []
+        #: For each parameter that `substitute` has replaced, its pieces with their states.
         self.substitutes: dict[Tensor, dict[Tensor, State]] = {}
-        #: Called after the step, also if it raises, and before any hook of the user's.
-        self.when_done: list[Callable[[], object]] = []
+        #: Callbacks that run after the step, also if it raises, and before any hook of the user's.
+        self.after_step: list[Callable[[], object]] = []
 
     def is_elementwise(self) -> bool:
-        """Whether the optimizer can be given `substitutes`."""
-        optimizer = self.optimizer
-        return has_step_method_of(optimizer, *_ELEMENTWISE) and not optimizer.defaults.get(
-            "differentiable"
-        )
+        """Whether the optimizer is one of torch's that update each entry of a tensor by itself.
+
+        Only such an optimizer can step pieces in place of a parameter. One with
+        `differentiable=True` does not count.
+        """
+        has_elementwise_step = has_step_method_of(self.optimizer, *_ELEMENTWISE)
+        return has_elementwise_step and not self.optimizer.defaults.get("differentiable")
+
+    def substitute(self, param: Tensor, *, state_by_piece: dict[Tensor, State]) -> None:
+        """Have the optimizer step these pieces, each with its state, in place of `param`.
+
+        Call this from a callback in `before_update`, and only if the step `is_elementwise`.
+        """
+        self.substitutes[param] = state_by_piece
 
 
 def has_step_method_of(optimizer: Optimizer, *classes: type[Optimizer]) -> bool:
@@ -88,7 +98,8 @@ class Planner(NamedTuple):
     #: Whether the feature has work to do for an optimizer. It is asked before each step of every
     #: optimizer that is not planned, so it has to be quick. Its result counts as true or false.
     concerns: Callable[[Optimizer], object]
-    #: Adds that work to a step. It is also called if the optimizer concerns only another planner.
+    #: Adds the feature's work to a step. Every planner's `plan` is called for a planned optimizer,
+    #: even if only another planner had work to do for it.
     plan: Callable[[Step], None]
     #: Lower numbers plan first, whichever feature the program happened to use first.
     order: int = 0
@@ -100,7 +111,7 @@ _planners: list[Planner] = []
 class _AskAbout:
     """Which optimizers the global hook asks the planners about."""
 
-    #: While this is False, it passes over those that are known to skip frozen parameters.
+    #: While this is False, the hook ignores optimizers that are known to skip frozen parameters.
     every_optimizer = False
 
 
@@ -112,15 +123,20 @@ def add_planner(planner: Planner) -> None:
 
 @functools.cache
 def install_step_hook() -> None:
-    """Start to ask the planners about every optimizer. A feature calls this when it is first used.
-
-    That always includes the planner of frozen entries. A resumed optimizer may have loaded state
-    for only some rows of a parameter, though no entry is frozen any more.
-    """
-    from ..entries.step import PLANNER  # here, because that file imports this one
-
-    add_planner(PLANNER)
+    """Start to ask the planners about every optimizer. A feature calls this on its first use."""
+    _add_frozen_entries_planner()
     _start_asking_planners(about_every_optimizer=True)
+
+
+def _add_frozen_entries_planner() -> None:
+    """Add the planner for partly frozen parameters, even if this process has frozen no part of one.
+
+    An earlier run may have frozen some rows of a parameter, and saved optimizer state for only the
+    other rows. A resumed run that loads the state needs this planner to add the missing rows.
+    """
+    from ..entries.step import FROZEN_ENTRIES_PLANNER  # here, because that file imports this one
+
+    add_planner(FROZEN_ENTRIES_PLANNER)
 
 
 def install_step_hook_for_unknown_optimizers() -> None:
@@ -164,13 +180,16 @@ def _add_step_hook() -> None:
     add_global_hook("before step", Handle(), before_step)
 
 
-def ask_planners_again_at_next_step(optimizer: Optimizer) -> None:
-    """Forget that the optimizer is planned. It steps by itself until it concerns a planner anew."""
+def stop_planning_steps(optimizer: Optimizer) -> None:
+    """Let the optimizer step without our code, until a planner has work to do for it again."""
     vars(optimizer).pop(_PLANNED, None)
 
 
 def _ask_planners(optimizer: Optimizer) -> None:
-    """Mark the optimizer as planned if it concerns a planner. That counts for this step already."""
+    """Mark the optimizer as planned if a planner has work to do for it.
+
+    The mark already applies to the step that is about to run.
+    """
     if _PLANNED in optimizer.__dict__:
         return
     for planner in _planners:
@@ -179,7 +198,7 @@ def _ask_planners(optimizer: Optimizer) -> None:
 
 
 def _mark_as_planned(optimizer: Optimizer) -> None:
-    """Mark the optimizer, and decorate the `step` of its class, once, to look for that mark."""
+    """Mark the optimizer as planned, and have the `step` of its class look for that mark."""
     is_decorated = surround_step(type(optimizer), _with_plans)
     if not is_decorated:
         raise FreezableError(
@@ -210,45 +229,47 @@ def _run_planned(
     try:
         for planner in _planners:
             planner.plan(step)
-        if step.when_ready or step.when_done:
-            _refuse_cuda_graph_capture()
-        if step.when_ready:
-            return _run_with_ready_callbacks(step, args, kwargs)
+        has_bookkeeping = bool(step.before_update or step.after_step)
+        if has_bookkeeping:
+            _raise_if_capturing_cuda_graph()
+        if step.before_update:
+            return _run_with_our_closure(step, args, kwargs)
         return step.run(optimizer, *args, **kwargs)
     finally:
-        for callback in step.when_done:
+        for callback in step.after_step:
             callback()
-        # The step and its callbacks refer to each other. That cycle would keep gradients alive.
+        # Break the cycle between the step and its callbacks, which would keep gradients alive.
         vars(step).clear()
 
 
-def _run_with_ready_callbacks(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Take the step with a closure of ours, which runs the user's closure and then `when_ready`.
+def _run_with_our_closure(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Take the step with a closure that runs the user's closure and then `step.before_update`.
 
-    torch's optimizers call the closure before they read their groups. So an elementwise one is
-    stepped through a stand-in, whose groups our closure fills once the pieces are known.
+    Those callbacks may substitute pieces for parameters. So an elementwise optimizer is stepped
+    through a stand-in, whose groups our closure fills with the pieces. That is early enough,
+    because torch's optimizers call the closure before they read their groups.
     """
     users_closure = args[0] if args else kwargs.pop("closure", None)
     other_args = args[1:]
 
-    def get_ready() -> Any:
+    def run_closure_and_callbacks() -> Any:
         loss = users_closure() if users_closure else None
-        for callback in step.when_ready:
+        for callback in step.before_update:
             callback()
         return loss
 
     if not step.is_elementwise():
-        return step.run(step.optimizer, get_ready, *other_args, **kwargs)
+        return step.run(step.optimizer, run_closure_and_callbacks, *other_args, **kwargs)
 
     stand_in = _shallow_copy(step.optimizer)
 
-    def get_ready_and_fill_stand_in() -> Any:
-        loss = get_ready()
+    def prepare_stand_in() -> Any:
+        loss = run_closure_and_callbacks()
         if step.substitutes:
             _fill_stand_in(stand_in, step)
         return loss
 
-    return step.run(stand_in, get_ready_and_fill_stand_in, *other_args, **kwargs)
+    return step.run(stand_in, prepare_stand_in, *other_args, **kwargs)
 
 
 def _shallow_copy(optimizer: Optimizer) -> Optimizer:
@@ -258,7 +279,7 @@ def _shallow_copy(optimizer: Optimizer) -> Optimizer:
     return copy
 
 
-def _refuse_cuda_graph_capture() -> None:
+def _raise_if_capturing_cuda_graph() -> None:
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
         raise FreezableError(
             "A CUDA graph cannot capture a step over a flat parameter or frozen entries, since its "
@@ -287,7 +308,10 @@ def _fill_stand_in(stand_in: Optimizer, step: Step) -> None:
 
 
 def _tensors_to_step(step: Step, params: list[Tensor]) -> Iterator[tuple[Tensor, State]]:
-    """Each parameter's pieces, or else the parameter itself if it has a gradient, with states."""
+    """Yield each tensor that the optimizer is to step for these parameters, with its state.
+
+    A substituted parameter yields its pieces. Any other yields itself if it has a gradient.
+    """
     for param in params:
         pieces = step.substitutes.get(param)
         if pieces is not None:
