@@ -1,6 +1,6 @@
 """Checking that all ranks have frozen the same things.
 
-Each rank freezes by itself. If one made another change than the rest, or none, their reducers would
+Each rank freezes by itself. If the ranks did not all make the same change, their reducers would
 differ, and the job would hang or average the wrong gradients. So after a change the ranks meet and
 compare what they train, and any difference is an error that names the parameters.
 
@@ -35,7 +35,9 @@ def freeze_code(param: nn.Parameter) -> int:
         return FROZEN
     record = record_of(param)
     if record and record.entry_freezes:
-        return TRAINS_WHOLE + record.entry_freezes.digest
+        # This integer has 24 bits, so the ranks can add up the squares of codes in an int64.
+        hash_of_frozen_entries = record.entry_freezes.digest
+        return TRAINS_WHOLE + hash_of_frozen_entries
     return TRAINS_WHOLE
 
 
@@ -48,9 +50,10 @@ class _Tally(NamedTuple):
     ranks_with_sparse_gradient: int
 
     def is_unanimous(self, ranks: int) -> bool:
-        """Whether all ranks gave the same `freeze_code`, which is so just if its variance is zero.
+        """Whether all ranks gave the same `freeze_code`, judging by the sums over the ranks.
 
-        For codes 1 and 1, the sums give 2**2 == 2 * 2. For codes 0 and 1, they give 1**2 != 1 * 2.
+        The codes are all equal exactly if their variance is zero. For two ranks with codes 1 and 1,
+        the sums give 2**2 == 2 * 2. For codes 0 and 1, they give 1**2 != 1 * 2.
         """
         return self.code**2 == self.code_squared * ranks
 
@@ -65,17 +68,17 @@ class _Totals(NamedTuple):
 def compare_ranks_and_average(
     wrapper: DistributedDataParallel,
     params: dict[str, nn.Parameter],
-    changed_names: list[str],
+    names_for_error: list[str],
     *,
     may_have_unaveraged_gradients: bool,
 ) -> bool:
     """Check that all ranks train the same entries, and average the gradients gathered so far.
 
-    `changed_names` are the parameters that this rank froze or unfroze, for an error message.
-    Returns whether any rank may have had unaveraged gradients. Only then are they averaged here.
+    `names_for_error` are the parameters that this rank froze or unfroze. Only messages use them.
+    Returns whether any rank may have had unaveraged gradients. If none had, nothing is averaged.
     """
     group = wrapper.process_group
-    _wait_for_all_ranks(wrapper, changed_names)
+    _wait_for_all_ranks(wrapper, names_for_error)
     totals = _sum_over_ranks(wrapper, params, is_accumulating=may_have_unaveraged_gradients)
     disputed = [
         name for name, tally in zip(params, totals.tallies) if not tally.is_unanimous(group.size())
@@ -91,9 +94,9 @@ def compare_ranks_and_average(
     return totals.some_rank_is_accumulating
 
 
-def _wait_for_all_ranks(wrapper: DistributedDataParallel, changed_names: list[str]) -> None:
-    """Wait until every rank has come to compare, and raise if one never will."""
-    changed = listing(changed_names) or "parameters"
+def _wait_for_all_ranks(wrapper: DistributedDataParallel, names_for_error: list[str]) -> None:
+    """Wait until every rank has reached this comparison, and raise if some rank never will."""
+    changed = listing(names_for_error) or "parameters"
     if count_joined_ranks(wrapper) > 0:
         raise FreezableError(
             f"Rank {dist.get_rank()} froze or unfroze {changed} inside "
@@ -138,7 +141,7 @@ def _average_gradient_of(param: nn.Parameter, tally: _Tally, group: "dist.Proces
     """Replace `param.grad` by its mean over the ranks, if any rank has one."""
     if tally.ranks_with_gradient == 0:
         return
-    if param.grad is None:  # another rank has one, and waits for ours
+    if param.grad is None:  # another rank has a gradient, so this rank must join the all-reduce
         zeros = torch.zeros_like(param)
         param.grad = zeros.to_sparse(1) if tally.ranks_with_sparse_gradient else zeros
     param.grad = mean_over_ranks(param.grad, group)
@@ -152,10 +155,11 @@ def mean_over_ranks(gradient: torch.Tensor, group: "dist.ProcessGroup") -> torch
 
 
 def _wait_at_barrier(group: "dist.ProcessGroup") -> bool:
-    """A barrier that gives up just before the group's own timeout would end the job.
+    """Wait for all ranks to call this, and return whether they did so in time.
 
-    Returns whether all ranks arrived. It goes through the group's key-value store, because a
-    collective would pair up with the all-reduce of gradients on a rank that has changed nothing.
+    The wait ends just before the group's own timeout would end the job. It goes through the group's
+    key-value store, because a collective would pair up with the all-reduce of gradients on a rank
+    that has changed nothing.
 
     One counter counts the arrivals at all meetings. With 4 ranks, arrivals 0 to 3 belong to
     meeting 0, and 4 to 7 to meeting 1. The last to arrive sets the key for which they all wait.

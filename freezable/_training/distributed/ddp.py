@@ -1,11 +1,11 @@
 """Finding the DDP wrappers of the models that we touch, and giving each a `Follower`.
 
 A model has no reference to its wrapper. So wrappers are noted as they are built, and one search of
-the heap finds those that are older than our first use. A wrapper gets hooks only once one of our
-calls has reached its parameters, or if it has a `FreezableModule` in it.
+the heap finds the wrappers that are older than our first use. A wrapper gets hooks only once one of
+our calls has reached its parameters, or if it contains a `FreezableModule`.
 
-A wrapper's *reducer* averages the gradients of a fixed list of parameters. Its *follower* gives it
-a new reducer when that list has to change.
+A wrapper's *reducer* averages the gradients of a fixed list of parameters. The wrapper's
+*follower* builds a new reducer when that list has to change.
 """
 
 from collections.abc import Collection, Iterable
@@ -81,7 +81,7 @@ def _uses_freezable(model: nn.Module) -> bool:
 def _follow_newly_reached_wrappers(change: Change) -> None:
     """Give a follower to each wrapper that this change is the first to reach.
 
-    A follower looks at the parameters itself, at each pass, so it need not hear of later changes.
+    A follower reads the parameters' flags before each pass, so it need not hear of later changes.
     """
     _touched_modules.add(change.tree.root)
     if not _untouched_wrappers:
@@ -100,20 +100,21 @@ def _follow_newly_reached_wrappers(change: Change) -> None:
 def _reduced_by_older_wrapper(
     wrapper: DistributedDataParallel, first_change: Change
 ) -> list[nn.Parameter]:
-    """The parameters that a wrapper averages, if we did not see it being built.
+    """The parameters that a wrapper averages, if we did not see the wrapper being built.
 
-    If its reducer cannot say, they are taken to be those that trained before our first change.
+    `first_change` is the first of our calls to reach the wrapper, and has been applied already. If
+    the reducer cannot list its parameters, we assume that it has those that trained before.
     """
     reduced = reducer.reduced_parameters(wrapper)
     if reduced is not None:
         return reduced
-    switched = first_change.switched_params()
+    flipped_by_change = first_change.switched_params()
 
-    def was_trainable(param: nn.Parameter) -> bool:
+    def trained_before_change(param: nn.Parameter) -> bool:
         trains_now = trains_outside_blocks(param)
-        return not trains_now if param in switched else trains_now
+        return not trains_now if param in flipped_by_change else trains_now
 
-    return [param for param in wrapper.parameters() if was_trainable(param)]
+    return [param for param in wrapper.parameters() if trained_before_change(param)]
 
 
 def _ids(params: Iterable[nn.Parameter]) -> set[int]:
@@ -176,7 +177,10 @@ def _has_our_post_hook(wrapper: nn.Module) -> bool:
 
 
 def mark_ddp_reducers_stale(params: Collection[Tensor]) -> None:
-    """Have these parameters' reducers rebuilt, even if the dtypes change back before a pass."""
+    """Have the reducers that average these parameters rebuilt, because their dtypes have changed.
+
+    The reducers are rebuilt even if the dtypes change back before the next pass.
+    """
     for follower in list(_followers.values()):
         if not follower.reduced.isdisjoint(params):
             follower.has_new_dtypes = True
@@ -185,25 +189,40 @@ def mark_ddp_reducers_stale(params: Collection[Tensor]) -> None:
 def leave_out_of_next_ddp_reducer(params: Collection[Tensor]) -> None:
     """Leave these frozen parameters out of later reducers, which then need no memory for them.
 
-    With `find_unused_parameters`, a new reducer would otherwise keep what earlier ones averaged.
+    With `find_unused_parameters`, a new reducer would otherwise include every parameter that an
+    earlier reducer averaged.
     """
     for follower in list(_followers.values()):
         follower.ever_reduced.difference_update(params)
 
 
-def average_if_ddp_averaged(params: list[nn.Parameter], gradient: Tensor) -> Tensor:
-    """Average a gradient that has bypassed DDP, if DDP has just averaged those of `params`."""
+def average_if_ddp_averaged(flat_gradient: Tensor, *, parts: list[nn.Parameter]) -> Tensor:
+    """Treat the gradient of a flat vector as DDP has just treated the gradients of its `parts`.
+
+    DDP does not see `flat_gradient`. This returns its mean over the ranks if the backward pass has
+    averaged the gradients of the parts, and otherwise returns it unchanged.
+    """
+    wrapper = _find_wrapper_with_gradients_of(parts)
+    if wrapper is None:
+        return flat_gradient
+    is_under_no_sync = not wrapper.require_backward_grad_sync
+    if is_under_no_sync:
+        return flat_gradient
+    return mean_over_ranks(flat_gradient, wrapper.process_group)
+
+
+def _find_wrapper_with_gradients_of(params: list[nn.Parameter]) -> DistributedDataParallel | None:
+    """The wrapper whose reducer has one of these parameters that now has a gradient, if any.
+
+    If several wrappers qualify, this is the one that got its follower last.
+    """
     if not _followers:
-        return gradient
+        return None
     with_gradients = {param for param in params if param.grad is not None}
-    # If several wrappers have these parameters, the one that we followed last decides.
     for wrapper, follower in reversed(list(_followers.items())):
-        if with_gradients.isdisjoint(follower.reduced):
-            continue
-        if not wrapper.require_backward_grad_sync:  # under `no_sync()`
-            return gradient
-        return mean_over_ranks(gradient, wrapper.process_group)
-    return gradient
+        if not with_gradients.isdisjoint(follower.reduced):
+            return wrapper
+    return None
 
 
 class PassHook:
@@ -236,18 +255,23 @@ def _run_hook(wrapper: DistributedDataParallel, *output: object) -> None:
 
 
 def _attach_follower_to_copy(wrapper: DistributedDataParallel) -> Follower:
-    """Make a follower for a copy or a pickle of a wrapper, which brings only our hooks along."""
+    """Make a follower for a copied or unpickled wrapper, which has our hooks but no follower."""
     if not _has_our_post_hook(wrapper):  # freezable 0.1 added only the pre-hook
         add_hooks(wrapper, DDP_HOOKS_KEY, None, PassHook())
     return _attach_follower_to_built_wrapper(wrapper, _reduced_by_copy(wrapper))
 
 
 def _reduced_by_copy(wrapper: DistributedDataParallel) -> list[nn.Parameter]:
-    """The parameters that we can count on a copied wrapper's reducer to average."""
+    """The parameters that we can count on a copied wrapper's reducer to average.
+
+    A reducer cannot always list its parameters, for example if some have sparse gradients. We then
+    count on none. The follower finds the trainable parameters missing, and builds a new reducer.
+
+    If no new reducer can be built, the follower would raise instead. So in that case we assume
+    that the reducer averages the parameters that train now.
+    """
     reduced = reducer.reduced_parameters(wrapper)
     if reduced is not None:
         return reduced
     can_rebuild = reducer.why_cannot_rebuild(wrapper) is None
-    if can_rebuild:
-        return []  # whatever trains then counts as unfrozen, and so gets a new reducer
-    return _trainable(wrapper)  # the best guess for a reducer that we can neither ask nor replace
+    return [] if can_rebuild else _trainable(wrapper)

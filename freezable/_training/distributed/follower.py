@@ -5,9 +5,9 @@ what trains with what the ranks last agreed on, and after a change the wrapper g
 Frozen entries are compared too, though they need no new reducer.
 
 If the change comes in the middle of a gradient accumulation, the new reducer is built at the next
-pass that synchronises, and the gradients so far are averaged first. If it comes before one, the
-reducer is built at once. Waiting would add an average, which rounds differently, so a resumed run,
-whose first step is always a change, would not match the original.
+pass that synchronises, and the gradients so far are averaged first. If the change comes before an
+accumulation begins, the reducer is built at once. Waiting would add an average, which rounds
+differently. A resumed run always begins with a change, and so would not match the original run.
 
 The *reducer* is the part of DDP that averages. A pass *synchronises* (`syncs`) unless it is under
 `no_sync()`. A *block* is a `with as_frozen()` statement.
@@ -33,10 +33,11 @@ Codes: TypeAlias = list[int]
 
 
 class Follower:
-    """Follows one wrapper. It has no reference to it, which would keep the wrapper alive.
+    """Keeps the reducer of one wrapper up to date.
 
-    `params` are the wrapper's parameters by name, and `reduced` those that its reducer averages
-    now.
+    Each method is given the wrapper, because a stored reference would keep the wrapper alive.
+    `params` are the wrapper's parameters by name, and `reduced` are the parameters that its reducer
+    averages now.
     """
 
     def __init__(
@@ -51,7 +52,7 @@ class Follower:
         self.reduced = set(reduced)
         #: What any reducer of this wrapper has averaged.
         self.ever_reduced = set(self.reduced)
-        #: Whether a parameter in the reducer has changed its dtype, which disconnects it.
+        #: Whether a parameter has changed its dtype, which disconnects it from the reducer.
         self.has_new_dtypes = False
 
         as_wrapped = [
@@ -59,7 +60,7 @@ class Follower:
         ]
         #: The codes with which the latest forward pass began.
         self._latest_codes = as_wrapped
-        #: The codes for which the ranks last made their reducers right.
+        #: The codes that the ranks last compared, and brought their reducers into line with.
         self._agreed_codes = as_wrapped
         #: Whether that agreement is void, because the reducer was stopped or missed a gradient.
         self._must_agree_again = False
@@ -79,16 +80,21 @@ class Follower:
         if self.has_new_dtypes:
             self._stop_reducer_for_new_dtypes(wrapper)
         self._note_missed_gradients()
-        if not self._is_up_to_date(codes):
-            why_not = reducer.why_cannot_rebuild(wrapper)
-            if why_not:
-                self._raise_if_new_reducer_is_needed(wrapper, why_not)
-                return  # the old reducer will do for this pass, and the next is checked afresh
-            self._update_reducer(wrapper, codes, syncs=syncs)
-            if (
-                COMPILER_MISSES_FLAG_CHANGES
-            ):  # older compilers miss a `requires_grad` that was set by hand
-                touch_parameters(wrapper.modules())
+        if self._is_up_to_date(codes):
+            self._begin_followed_forward(codes, syncs=syncs)
+            return
+        why_not = reducer.why_cannot_rebuild(wrapper)
+        if why_not:
+            # If this does not raise, DDP runs the pass by itself with its old reducer. We record
+            # nothing of the pass, so the next pass is checked in the same way.
+            self._raise_if_new_reducer_is_needed(wrapper, why_not)
+            return
+        self._update_reducer(wrapper, codes, syncs=syncs)
+        _make_compiled_code_reread_flags(wrapper)
+        self._begin_followed_forward(codes, syncs=syncs)
+
+    def _begin_followed_forward(self, codes: Codes, *, syncs: bool) -> None:
+        """Record how this pass begins, for `after_forward` and the next pass to compare with."""
         self._latest_codes = codes
         self._is_in_followed_forward = True
         self._missed_gradients.begin_forward(syncs=syncs)
@@ -101,8 +107,9 @@ class Follower:
         self._missed_gradients.end_forward(output)
         if _nothing_trains(self._latest_codes):
             return  # this pass leaves the gradients as they are
-        # This may have changed during `forward`. Lightning's manual optimisation runs its backward
-        # passes in there, and then sets `require_backward_grad_sync` to False.
+        # Read `syncs` again, since it may have changed during `forward`. Lightning's manual
+        # optimisation runs its backward passes inside `forward`, and then sets
+        # `require_backward_grad_sync` to False.
         syncs = wrapper.require_backward_grad_sync
         self._may_have_unaveraged_gradients = not syncs
         if _waits_for_every_gradient(wrapper):
@@ -116,14 +123,20 @@ class Follower:
         return list(map(freeze_code, self._params.values()))
 
     def _is_up_to_date(self, codes: Codes) -> bool:
-        """Whether a pass with these codes can run with the reducer as it is."""
-        return self._is_set_up and self._ranks_have_agreed_on(codes) and codes == self._latest_codes
+        """Whether a pass with these codes can run with no work from us.
+
+        The codes can be the agreed ones and still differ from those of the last pass. That happens
+        after a pass in which nothing trained, since the ranks make no agreement for such a pass.
+        The flags have changed back since then, and compiled code has to be told of that.
+        """
+        changed_since_last_pass = codes != self._latest_codes
+        return self._is_set_up and self._ranks_have_agreed_on(codes) and not changed_since_last_pass
 
     def _ranks_have_agreed_on(self, codes: Codes) -> bool:
         return not self._must_agree_again and codes == self._agreed_codes
 
     def _note_missed_gradients(self) -> None:
-        """If a pass under `no_sync()` left gradients that the reducer lacks, plan their average."""
+        """If the reducer missed gradients under `no_sync()`, have the ranks average them later."""
         if self._missed_gradients.has_missed_some:
             self._must_agree_again = True
             self._may_have_unaveraged_gradients = True
@@ -135,25 +148,35 @@ class Follower:
         """Make the reducer right for these codes, or stop it until a pass that synchronises."""
         if not self._is_set_up:
             self._set_up(wrapper, codes, syncs=syncs)
-        if _nothing_trains(codes):  # as in a GAN's frozen critic, so the reducer will be idle
-            if syncs and self._may_have_unaveraged_gradients:
+        if _nothing_trains(codes):
+            # The reducer will be idle, as in a pass through a GAN's frozen critic, so it can stay.
+            ends_accumulation = syncs and self._may_have_unaveraged_gradients
+            if ends_accumulation:
                 self._finish_accumulation(wrapper, codes)
-            return
-        if not syncs:
-            if codes != self._latest_codes:
-                self._stop_reducer(wrapper)
-            # In the middle of an accumulation, or with a static graph to learn, the new reducer is
-            # built in the next pass that synchronises.
-            if self._may_have_unaveraged_gradients or wrapper.static_graph:
-                return
-        if not self._ranks_have_agreed_on(codes):
+        elif not syncs:
+            self._update_reducer_under_no_sync(wrapper, codes)
+        elif not self._ranks_have_agreed_on(codes):
+            self._agree_and_rebuild(wrapper, codes)
+
+    def _update_reducer_under_no_sync(self, wrapper: DistributedDataParallel, codes: Codes) -> None:
+        """Stop the reducer if the codes have changed, and build a new one now if that is possible.
+
+        The new reducer has to wait for a pass that synchronises in two cases: in the middle of an
+        accumulation, and if it would record this pass as DDP's static graph.
+        """
+        changed_since_last_pass = codes != self._latest_codes
+        if changed_since_last_pass:
+            self._stop_reducer(wrapper)
+        must_wait_for_sync = self._may_have_unaveraged_gradients or wrapper.static_graph
+        if not must_wait_for_sync and not self._ranks_have_agreed_on(codes):
             self._agree_and_rebuild(wrapper, codes)
 
     def _set_up(self, wrapper: DistributedDataParallel, codes: Codes, *, syncs: bool) -> None:
         """In the first pass, begin to watch for gradients that the reducer misses.
 
-        If DDP would record this pass as its static graph and the pass averages nothing, the reducer
-        is also stopped. A later one then records a pass that does.
+        With `static_graph=True`, DDP records the first pass as the pattern for all later passes.
+        If this pass averages nothing, we stop the reducer, so that a new reducer records a pass
+        that does average.
         """
         self._is_set_up = True
         self._missed_gradients.watch_all_but(self.reduced)
@@ -162,10 +185,13 @@ class Follower:
             self._stop_reducer(wrapper)
 
     def _finish_accumulation(self, wrapper: DistributedDataParallel, codes: Codes) -> None:
-        """Average the accumulated gradients, for a last pass in which DDP will average nothing."""
+        """Average the accumulated gradients ourselves, because nothing trains in the last pass.
+
+        DDP averages only in a backward pass that gives its parameters new gradients.
+        """
         self._compare_ranks_and_average(wrapper, codes)
-        # With `find_unused_parameters`, a reducer remembers which parameters got gradients under
-        # `no_sync()`, and would expect those in the next step. A new one remembers none.
+        # Replace a reducer with `find_unused_parameters`. It remembers which parameters got
+        # gradients under `no_sync()`, and would expect those gradients in the next step.
         if self.reduced and _finds_unused(wrapper):
             self._rebuild_reducer(wrapper, self.reduced)
 
@@ -173,8 +199,9 @@ class Follower:
         """Check that all ranks have these codes, and build a new reducer if they need one."""
         wanted = self._params_to_reduce(wrapper)
         was_accumulating = self._compare_ranks_and_average(wrapper, codes)
-        # A reducer with `find_unused_parameters` remembers which parameters got gradients earlier
-        # in an accumulation, and fails if a freeze has dropped one. A new one remembers none.
+        # The reducer is replaced after an accumulation even if its parameters are right. With
+        # `find_unused_parameters` it remembers which parameters got gradients earlier in the
+        # accumulation, and fails if a freeze has dropped one of those gradients.
         if was_accumulating or wanted != self.reduced:
             self._rebuild_reducer(wrapper, wanted)
         self._agreed_codes = codes
@@ -185,27 +212,33 @@ class Follower:
         trainable = {param for param in self._params.values() if param.requires_grad}
         if not _finds_unused(wrapper):
             return trainable
-        # DDP will skip frozen parameters as unused, so those that once trained can stay in, and
-        # `forward` may unfreeze them. It cannot skip one whose gradient is sparse.
+        # Parameters that once trained stay in the reducer, so that `forward` may unfreeze them.
+        # While they are frozen, DDP skips them as unused. But DDP cannot skip a parameter with a
+        # sparse gradient, so such a parameter is left out.
         return trainable | (self.ever_reduced - reducer.sparse_parameters(wrapper))
 
     def _compare_ranks_and_average(self, wrapper: DistributedDataParallel, codes: Codes) -> bool:
-        """Raise unless all ranks have these codes, and average any accumulated gradients.
+        """Raise unless all ranks train the same entries, and average any accumulated gradients.
 
-        Returns whether some rank was in the middle of an accumulation.
+        `codes` are this rank's current codes. Returns whether some rank was in the middle of an
+        accumulation.
         """
-        old_codes = self._latest_codes if self._must_agree_again else self._agreed_codes
-        changed_names = [
-            name for name, old, new in zip(self._params, old_codes, codes) if old != new
-        ]
         was_accumulating = compare_ranks_and_average(
             wrapper,
             self._params,
-            changed_names,
+            names_for_error=self._names_of_changed_params(codes),
             may_have_unaveraged_gradients=self._may_have_unaveraged_gradients,
         )
         self._may_have_unaveraged_gradients = False
         return was_accumulating
+
+    def _names_of_changed_params(self, codes: Codes) -> list[str]:
+        """The parameters that this rank has frozen or unfrozen since the ranks last agreed.
+
+        If that agreement is void, these are the parameters that changed since the last pass.
+        """
+        old_codes = self._latest_codes if self._must_agree_again else self._agreed_codes
+        return [name for name, old, new in zip(self._params, old_codes, codes) if old != new]
 
     def _stop_reducer(self, wrapper: DistributedDataParallel) -> None:
         """Stop the reducer. Until there is a new one, every gradient counts as missed."""
@@ -235,7 +268,7 @@ class Follower:
                 "parameters, or has an as_frozen() block, wrap with find_unused_parameters=True."
             )
         reducer.stop_reducer(wrapper)
-        # If building the new one raises, these two lines leave it on record that there is none.
+        # Record that there is no reducer, in case building the new reducer raises.
         self._must_agree_again = True
         self.reduced = set()
         with _temporarily_trainable(wanted):
@@ -262,7 +295,8 @@ class Follower:
     ) -> None:
         """Refuse a freeze of a parameter whose all-reduce is delayed.
 
-        DDP gives those a gradient even if they are frozen, and no new reducer changes that.
+        DDP gives such a parameter a gradient even if it is frozen, and a new reducer would not
+        change that.
         """
         if self._delayed is None:
             self._delayed = reducer.delayed_parameters(wrapper)
@@ -285,8 +319,8 @@ class Follower:
     ) -> None:
         """For a wrapper that cannot get a new reducer, refuse the changes that would need one.
 
-        An unfreeze always needs one. A freeze does only if DDP would wait for that gradient, and it
-        waits for none in a pass in which nothing trains.
+        An unfreeze always needs a new reducer. A freeze needs one only if DDP would wait for the
+        frozen parameter's gradient. DDP waits for no gradient in a pass in which nothing trains.
         """
         params = self._params
         anything_trains = any(param.requires_grad for param in params.values())
@@ -303,6 +337,12 @@ class Follower:
                 f"the model, and it cannot follow, because {why_cannot_rebuild}. Wrap the model "
                 "again, or the ranks would drift apart."
             )
+
+
+def _make_compiled_code_reread_flags(wrapper: DistributedDataParallel) -> None:
+    """Keep an older torch's compiler from missing a `requires_grad` that was set by hand."""
+    if COMPILER_MISSES_FLAG_CHANGES:
+        touch_parameters(wrapper.modules())
 
 
 def _nothing_trains(codes: Codes) -> bool:
@@ -325,7 +365,7 @@ def _waits_for_every_gradient(wrapper: DistributedDataParallel) -> bool:
 
 @contextlib.contextmanager
 def _temporarily_trainable(params: Iterable[nn.Parameter]) -> Iterator[None]:
-    """Turn `requires_grad` on for a moment, since DDP builds a reducer for what has it on."""
+    """Turn `requires_grad` on for a moment, since a new reducer takes only trainable parameters."""
     frozen = [param for param in params if not param.requires_grad]
     try:
         for param in frozen:

@@ -24,12 +24,12 @@ BETWEEN_STEPS_ADVICE = "Freeze and unfreeze between steps, as in a trainer's on_
 class MissedGradients:
     """Watches for gradients of the parameters that the reducer does not average.
 
-    They are refused in a pass that synchronises, and noted in `has_missed_some` in any other.
-    Gradients from a call of the model without its wrapper are ignored.
+    Such a gradient raises an error in a pass that synchronises, and sets `has_missed_some` in any
+    other pass. Gradients from a call of the model without its wrapper are ignored.
     """
 
     def __init__(self, params: dict[str, nn.Parameter]) -> None:
-        #: Whether a pass through the wrapper has left such gradients. The owner resets it.
+        #: Whether the reducer has missed a gradient in a pass. The `Follower` resets this.
         self.has_missed_some = False
         self._params = params
         self._hooks = Handle()
@@ -60,12 +60,16 @@ class MissedGradients:
 
     def end_forward(self, output: object) -> None:
         """Put hooks on the outputs, to learn when a backward pass goes through the wrapper."""
-        if not self._is_in_pass:  # `forward` has caught the error of `_check_gradients`
+        # A trainer may call `backward()` inside `forward`. If `_check_gradients` raises in there,
+        # it ends the pass, and yet `forward` may catch the error and return.
+        pass_ended_by_error = not self._is_in_pass
+        if pass_ended_by_error:
             return
-        on_backward = functools.partial(self._begin_backward, forward_synced=self._pass_syncs)
+        forward_synced = self._pass_syncs  # `_leave_pass` resets this
         self._leave_pass()
         if not self._is_watching:
             return
+        on_backward = functools.partial(self._begin_backward, forward_synced=forward_synced)
         for tensor in tensors_in_output(output):
             if tensor.grad_fn:
                 tensor.grad_fn.register_prehook(on_backward)
@@ -73,7 +77,8 @@ class MissedGradients:
     def _begin_backward(self, _gradients: object, *, forward_synced: bool) -> None:
         """Note that a backward pass has reached one of the wrapper's outputs.
 
-        It may reach those of several forward passes, and it synchronises if any of them did.
+        One backward pass may reach the outputs of several forward passes. It synchronises if any
+        of those forward passes did.
         """
         if not self._is_in_pass:
             after_backward(self._end_backward)
@@ -82,7 +87,11 @@ class MissedGradients:
             self._pass_syncs = True
 
     def _end_backward(self) -> None:
-        """Check the gradients now, since a check that is still queued would find the pass over."""
+        """Check the missed gradients, and note that the backward pass has ended.
+
+        `_on_gradient` also queues a check, but autograd may run that check after this callback. It
+        would then find `_is_in_pass` False, and ignore the gradients.
+        """
         self._check_gradients()
         self._leave_pass()
 

@@ -56,9 +56,9 @@ def _has_needed_private_names(wrapper: Any) -> bool:
 
 
 def reduced_parameters(wrapper: Any) -> list[nn.Parameter] | None:
-    """The parameters that the reducer was built for, or None if it cannot say.
+    """The parameters that the reducer was built for, or None if the reducer cannot list them.
 
-    It cannot if some have sparse gradients, or if this torch lacks the private method.
+    It cannot list them if some have sparse gradients, or if this torch lacks the private method.
     """
     try:
         buckets = wrapper.reducer._get_zeros_like_grad_buckets()
@@ -77,7 +77,7 @@ def sparse_parameters(wrapper: Any) -> set[nn.Parameter]:
 
 
 def delayed_parameters(wrapper: Any) -> dict[str, nn.Parameter]:
-    """The parameters whose all-reduce is delayed, and the one whose gradient starts it."""
+    """The parameters whose all-reduce DDP delays, and the parameter whose gradient triggers it."""
     delayed = set(getattr(wrapper, "_delay_all_reduce_params", ()))
     if not delayed:
         return {}
@@ -95,23 +95,30 @@ def _has_hook_of(wrapper: Any, param: Tensor) -> bool:
 
 
 def count_joined_ranks(wrapper: Any) -> int:
-    """Count, by an all-reduce, the ranks that have run out of batches under `join()`.
+    """Count the ranks that have run out of batches under `join()`. Outside `join()`, return 0.
 
-    Such a rank waits in an all-reduce to which each running rank adds 1, and this takes part in it.
-    Outside `join()`, and wherever the ranks cannot be counted, the result is 0.
+    A joined rank waits in an all-reduce, by which torch counts the running ranks at the start of
+    each forward pass. This function runs such an all-reduce, so every running rank has to call it
+    before the same pass. If the result is not 0 the caller has to raise, because the joined ranks
+    have taken the all-reduce for the start of a pass.
     """
-    config = getattr(wrapper, "_join_config", None)
-    if config is None or not config.enable:
-        return 0
-    if not config.is_first_joinable:  # torch counts only through the first object given to `Join`
+    config: Any = getattr(wrapper, "_join_config", None)
+    if not _can_count_joined_ranks(config):
         return 0
     if config.throw_on_early_termination:
-        # This raises torch's own error, on every rank, if any has joined.
-        Join.notify_join_context(wrapper).wait()
+        Join.notify_join_context(wrapper).wait()  # raises torch's own error if any rank has joined
         return 0
     running = torch.ones(1, device=wrapper.device)
     torch.distributed.all_reduce(running, group=wrapper.process_group)
     return int(wrapper.process_group.size() - running.item())
+
+
+def _can_count_joined_ranks(join_config: Any) -> bool:
+    """Whether a wrapper is under `join()`, as the first of the objects that were given to `Join`.
+
+    torch counts the running ranks only through that first object.
+    """
+    return join_config is not None and join_config.enable and join_config.is_first_joinable
 
 
 def has_finished_last_backward(wrapper: Any) -> bool:
@@ -137,7 +144,7 @@ def stop_reducer(wrapper: Any) -> None:
 
 
 def build_reducer(wrapper: Any) -> None:
-    """Build a reducer for what is trainable now, with the settings of the stopped one."""
+    """Build a reducer for what is trainable now, with the settings of the stopped reducer."""
     logged_hook_name = wrapper._get_ddp_logging_data().get("comm_hook", "")
     params, expects_sparse = wrapper._build_params_for_reducer()
     names = wrapper._build_debug_param_to_name_mapping(params)
@@ -158,9 +165,9 @@ def _set_static_graph_without_warnings(wrapper: Any) -> None:
 
 
 def _register_comm_hooks_again(wrapper: Any, logged_hook_name: str) -> None:
-    """Give the new reducer the old one's communication hooks.
+    """Give the new reducer the communication hooks of the old reducer.
 
-    The wrapper lists its Python hooks. A built-in one is known only by the name in DDP's log.
+    The wrapper lists its Python hooks. A built-in hook is known only by its name in DDP's log.
     """
     python_hooks = wrapper._comm_hooks
     wrapper._comm_hooks = []  # `register_comm_hook` lists each again

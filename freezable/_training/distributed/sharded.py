@@ -3,11 +3,13 @@
 FSDP2 computes with temporary, gathered copies of the sharded parameters, and those have
 `requires_grad` *flags* of their own. Other *engines*, such as FSDP1, read the flags only once, when
 they wrap the model.
+
+A *block* is the temporary freeze of a `with as_frozen()` statement.
 """
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import torch
@@ -30,7 +32,7 @@ def refuse_partitioned_params(module: nn.Module) -> None:
     tree = Tree(module)
     engines = _engines_of(tree.params, partitioned_by)
     if engines:
-        engine = list(engines.values())[-1]
+        engine = _engine_to_name_in_message(engines)
         raise FreezableError(
             f"{listing(map(Paths.of_tree(tree).name_of, engines))} are partitioned over the ranks, "
             "and this call needs whole tensors. Make it before wrapping the model, or gather "
@@ -50,6 +52,11 @@ def _engines_of(
     return engines
 
 
+def _engine_to_name_in_message(engines: dict[nn.Parameter, Engine]) -> Engine:
+    """One of these engines. A model rarely has several, and then any of them will do."""
+    return list(engines.values())[-1]
+
+
 @listener
 def _warn_of_change_after_wrapping(change: Change) -> None:
     """Warn, once, if a call has changed flags under an engine that will not read them again."""
@@ -57,15 +64,12 @@ def _warn_of_change_after_wrapping(change: Change) -> None:
         return
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return
-    engines = _engines_of(change.switched_params(), engine_that_took_over)
-    if not engines:
+    engine_by_param = _engines_of(change.switched_params(), engine_that_took_over)
+    if not engine_by_param or _has_warned_of_all(engine_by_param, change):
         return
-    # `warn_once` alone would warn of the same layers again, for a call on a module around them.
-    owners = [owner for owner, param, _ in change.recorded if param in engines]
-    if all(was_warned(owner, _CHANGE_AFTER_WRAPPING) for owner in owners):
-        return
-    names = [name for name, param in change.tree.root.named_parameters() if param in engines]
-    engine = list(engines.values())[-1]
+    named_params = change.tree.root.named_parameters()
+    names = [name for name, param in named_params if param in engine_by_param]
+    engine = _engine_to_name_in_message(engine_by_param)
     warn_once(
         change.tree.modules,
         _CHANGE_AFTER_WRAPPING,
@@ -74,6 +78,17 @@ def _warn_of_change_after_wrapping(change: Change) -> None:
         "with these weights, and wrap that. DistributedDataParallel and fully_shard follow "
         "such changes.",
     )
+
+
+def _has_warned_of_all(params: Container[nn.Parameter], change: Change) -> bool:
+    """Whether earlier warnings have covered every module that owns one of these parameters.
+
+    A warning covers all modules under the one that the call was made on. Say `freeze(model.head)`
+    has warned, and `unfreeze(model, "head")` follows. `warn_once` alone would warn of the head
+    again, since the rest of the model is not covered yet.
+    """
+    owners = [owner for owner, param, _record in change.recorded if param in params]
+    return all(was_warned(owner, _CHANGE_AFTER_WRAPPING) for owner in owners)
 
 
 @listener
@@ -94,8 +109,8 @@ def _update_fsdp2(change: Change) -> None:
 def _update_accumulated_gradients(group: Any) -> None:
     """Adjust the gradients that an FSDP2 group keeps aside while its gradient sync is off.
 
-    Those of frozen parameters are dropped. A parameter that was unfrozen in the middle of the
-    accumulation gets a hook, which gives its first gradient the dtype of the accumulated ones.
+    The gradients of frozen parameters are dropped. A parameter that was unfrozen in the middle of
+    the accumulation gets a hook, which gives its first gradient the dtype of the accumulated ones.
     """
     fsdp.drop_waiting_gradients(group, _is_frozen_by_lasting_call)
     for position, temporary in fsdp.unfrozen_during_accumulation(group).items():
@@ -109,9 +124,13 @@ def _convert_gradient(group_ref: Callable[[], Any], position: int, _param: objec
 
 
 def _is_frozen_by_lasting_call(param: nn.Parameter) -> bool:
-    """Whether `freeze` or `train_only` has switched it off, so that its gradient is to be dropped.
+    """Whether `freeze` or `train_only` keeps the parameter off, so that its gradient is dropped.
 
-    One that is off only under `as_frozen`, or was switched off by hand, keeps its gradient.
+    A parameter that is off only in a block, or was switched off by hand, keeps its gradient.
     """
     record = record_of(param)
-    return record is not None and bool(record.freezes) and not record.trains_outside_blocks(param)
+    if record is None or not record.freezes:
+        return False
+    # The user may have set `requires_grad = True` by hand after the freeze.
+    trains_despite_freeze = record.trains_outside_blocks(param)
+    return not trains_despite_freeze
