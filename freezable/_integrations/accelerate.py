@@ -1,7 +1,7 @@
 """Accelerate: offloaded weights, and the engine that it was launched with.
 
 An offloaded layer has only placeholders for its weights. A hook, which the layer keeps in
-`_hf_hook`, makes the real ones from a copy on the host or on disk for each forward pass.
+`_hf_hook`, loads the real weights from the host or from disk for each forward pass.
 """
 
 from collections.abc import Container, Iterable
@@ -40,7 +40,7 @@ def _offloaded_in(modules: Iterable[nn.Module]) -> list[Tensor]:
 def _refuse_offloaded(paths: Paths, selection: Container[object] | None = None) -> None:
     """Refuse tensors that Accelerate overwrites from its own copy at each forward pass.
 
-    All the tensors in `paths` are checked, or only those that are also in `selection`.
+    This checks the tensors in `paths`. If there is a `selection`, it checks only selected tensors.
     """
     modules = (entry for entry in paths.objects if isinstance(entry, nn.Module))
     offloaded = [tensor for tensor in offloaded_in(modules) if tensor in paths.by_object]

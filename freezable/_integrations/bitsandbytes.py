@@ -1,8 +1,8 @@
 """bitsandbytes: weights that hold codes, with scales that are neither parameters nor buffers.
 
-A quantised layer's `weight` has integer codes. The scales that give those their meaning are
-attributes of the weight: `quant_state` for 4 bits, and `SCB` for 8. A state dict has them under
-keys of their own, and loading has to replace the codes and the scales together.
+A quantised layer's `weight` has integer codes, and scales turn the codes into floats. The scales
+are attributes of the weight: `quant_state` for 4 bits, and `SCB` for 8. A state dict has the scales
+under keys of their own, and loading has to replace the codes and the scales together.
 """
 
 import math
@@ -32,7 +32,7 @@ _SCALE_KEY = re.compile(r"weight\..*|SCB|weight_format")
 
 PACKAGES_ROUNDING_TO_NEAREST.add("bitsandbytes")
 SCALE_NAMES.extend(["SCB", "weight_format"])
-# On some CPUs, it repacks its weight in eval mode for a kernel that has no backward pass.
+# On some CPUs, this layer repacks its weight in eval mode for a kernel that has no backward pass.
 register_policy("bitsandbytes", "Linear4bit", NEVER_HELD)
 FORMULAS["bitsandbytes::gemm_4bit"] = matrix_product
 FORMULAS["bitsandbytes::int8_scaled_mm"] = matrix_product
@@ -43,7 +43,7 @@ def _holds_codes(tensor: object) -> bool | None:
     """True for a 4-bit or 8-bit weight of bitsandbytes, and None for anything else."""
     if hasattr(tensor, "quant_state") or hasattr(tensor, "SCB"):
         return True
-    return None  # another library may know it
+    return None  # another library may have quantised the tensor
 
 
 @whole_size.register
@@ -96,27 +96,38 @@ def _plan_scales(plan: Plan, module: nn.Module, prefix: str, state: dict[str, An
     """Take a quantised layer's scales out of `state`, and plan to load them after its codes.
 
     `state` has the saved values under this layer, and `prefix` is what their keys begin with.
+    `plan` collects the steps and the problems of a load. After this call, `plan` itself checks and
+    loads the codes, and reports any key that is left in `state` as unexpected.
     """
-    weight: Any = dict(own_parameters(module).items()).get("weight")
-    if not _holds_codes(weight):
+    weight = _quantised_weight_of(module)
+    if weight is None:
         return
-    name = prefix + "weight"
     scales = _pop_scales(state, prefix)
-    if weight not in plan.selection:
-        return  # its scales are out of `state`, so they do not count as unexpected keys
-    if name not in state:
-        if scales:
-            plan.problems.append(f"The source has the scales of {name!r}, but not its codes.")
+    if weight not in plan.selection:  # the user does not want to load this layer
         return
-    if scales and is_misshapen(weight, state[name]):
-        return  # `plan` goes on to load the codes, and reports their shape then
+    codes_key = prefix + "weight"
+    if codes_key not in state:
+        if scales:
+            plan.problems.append(f"The source has the scales of {codes_key!r}, but not its codes.")
+        return
+    if scales and is_misshapen(weight, state[codes_key]):
+        return  # `plan` will report the shape of the codes, and one report is enough
     try:
-        plan.after_copies.append(_scale_loader(module, state[name], scales))
+        plan.after_copies.append(_scale_loader(module, state[codes_key], scales))
     except _ScalesDoNotFit as reason:
-        plan.problems.append(f"{name!r} {reason}")
-        # Hand `plan` the layer's own codes, so that it finds no second fault with the saved ones.
-        state[name] = weight.detach()
-    plan.loaded += [prefix + key for key in scales]  # these keys are dealt with, either way
+        plan.problems.append(f"{codes_key!r} {reason}")
+        # The saved codes may not fit either, and `plan` would report this layer a second time.
+        # The layer's own codes pass every check.
+        state[codes_key] = weight.detach()
+    # This also lists scales that do not fit, but their problem makes the whole load fail.
+    plan.loaded += [prefix + key for key in scales]
+
+
+def _quantised_weight_of(module: nn.Module) -> Tensor | None:
+    """The module's own `weight` if that is a 4-bit or 8-bit weight of bitsandbytes, else None."""
+    params = dict(own_parameters(module).items())  # a scripted module's table has no `get`
+    weight = params.get("weight")
+    return weight if _holds_codes(weight) else None
 
 
 def _pop_scales(state: dict[str, Any], prefix: str) -> dict[str, Any]:
@@ -126,9 +137,10 @@ def _pop_scales(state: dict[str, Any], prefix: str) -> dict[str, Any]:
 
 
 def _scale_loader(module: Any, codes: Any, saved: dict[str, Any]) -> Callable[[], object]:
-    """A function that gives a layer the saved scales. Raises `_ScalesDoNotFit` if it cannot.
+    """A function that gives a layer the saved scales.
 
-    `codes` is the saved weight, and `saved` has the scales that were saved with it.
+    `codes` is the saved weight, and `saved` has the scales that were saved with the codes. This
+    raises `_ScalesDoNotFit` if the layer cannot take the scales.
     """
     own = _pop_scales(module.state_dict(), prefix="")
     # `weight_format` only names the layout of 8-bit codes, so either side may lack it.

@@ -1,7 +1,8 @@
 """DeepSpeed: its wrapper, and how to recognise the parameters that it has taken over.
 
 A model has no reference to the engine around it. But the engine leaves attributes on the
-parameters, which also say whether ZeRO 3 has partitioned one, and how large it really is.
+parameters. The attributes also say whether ZeRO 3 has partitioned a parameter, and how large the
+whole parameter is.
 """
 
 import sys
@@ -11,7 +12,8 @@ from torch import Tensor
 from .._torch.private.modules import add_wrapper
 from .._torch.tensors import Engine, engine_that_took_over, partitioned_by, whole_size
 
-_ENGINE = Engine(
+#: The name and the advice that our error messages give for DeepSpeed.
+_DEEPSPEED = Engine(
     "DeepSpeed",
     to_gather="deepspeed.zero.GatheredParameters(list(model.parameters()))",
     to_keep_float32=(
@@ -26,21 +28,23 @@ add_wrapper("deepspeed", "DeepSpeedEngine", "module")
 
 @engine_that_took_over.register
 def _engine_if_taken_over(param: Tensor) -> Engine | None:
-    """The engine, if DeepSpeed has taken this parameter over."""
+    """The description of DeepSpeed, if a DeepSpeed engine manages this parameter."""
     attributes = vars(param)
-    if "_hp_mapping" in attributes or attributes.get("_z3_optimizer") is not None:
-        return _ENGINE
-    # ZeRO 1 and 2 leave an attribute only on what they train. DeepSpeed's table of names for
-    # debugging has the frozen parameters too, but only those of the latest engine.
+    is_trained_by_zero_1_or_2 = "_hp_mapping" in attributes  # even if the value is None
+    has_zero_3_optimizer = attributes.get("_z3_optimizer") is not None
+    if is_trained_by_zero_1_or_2 or has_zero_3_optimizer:
+        return _DEEPSPEED
+    # ZeRO 1 and 2 leave no attribute on a frozen parameter. DeepSpeed's table of names for
+    # debugging does list frozen parameters, but it covers only the latest engine.
     params_of_latest_engine = getattr(sys.modules.get("deepspeed.utils.debug"), "param_names", ())
-    return _ENGINE if param in params_of_latest_engine else None
+    return _DEEPSPEED if param in params_of_latest_engine else None
 
 
 @partitioned_by.register
 def _engine_if_partitioned(param: Tensor) -> Engine | None:
-    """The engine, if ZeRO 3 has spread this parameter over the ranks and not gathered it."""
+    """The description of DeepSpeed, if ZeRO 3 has spread this parameter and not gathered it."""
     status = vars(param).get("ds_status")
-    return _ENGINE if status is not None and status.name != "AVAILABLE" else None
+    return _DEEPSPEED if status is not None and status.name != "AVAILABLE" else None
 
 
 @whole_size.register

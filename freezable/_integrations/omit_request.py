@@ -1,6 +1,6 @@
 """What our callbacks for Lightning and transformers remember of each model under `omit=`.
 
-It is kept outside the callback, because that has to be picklable.
+A request has weak references, which cannot be pickled. So it is kept outside the callback.
 """
 
 from typing import Any, NamedTuple

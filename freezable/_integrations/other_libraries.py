@@ -2,10 +2,10 @@
 
 Each comment says what the classes below it do in eval mode, besides stopping noise and statistics.
 
-A freeze *holds* a module by keeping it in eval mode. Of the policies that change this, `NEVER_HELD`
-never holds a class, and `FOLLOWS_PARENT` holds it only together with the module that calls it.
-`ORDINARY` holds it like any other. With `unless_inside=`, it is held only if the network of that
-class around it is held too.
+A freeze *holds* a module by keeping it in eval mode. A policy changes that rule for a class.
+`NEVER_HELD` never holds a module. `FOLLOWS_PARENT` holds a module only together with the module
+that calls it. `ORDINARY` holds a module like any other. A policy with `unless_inside="Network"`
+holds a module only if a `Network` around the module is held too.
 """
 
 from .._core.eval_mode.policies import (
@@ -27,7 +27,7 @@ register_policy(
 # A wholly frozen detector is meant to predict.
 register_policy("torchvision", "GeneralizedRCNN RetinaNet FCOS SSD", ORDINARY)
 
-# It seems to drop a loss in eval mode, but nothing uses that loss.
+# The gate seems to drop a loss in eval mode, but nothing uses that loss.
 register_policy("diffusers", "MoEGate", ORDINARY)
 # In eval mode it computes its output without gradients.
 register_policy("diffusers", "MOEFeedForwardSwiGLU", NEVER_HELD)

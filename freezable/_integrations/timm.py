@@ -1,7 +1,8 @@
 """timm: the classes in which eval mode does more, and its `Lookahead`.
 
-A freeze *holds* a module by keeping it in eval mode. Of the policies that change this, `NEVER_HELD`
-never holds a class, and `FOLLOWS_PARENT` holds it only together with the module that calls it.
+A freeze *holds* a module by keeping it in eval mode. A policy changes that rule for a class.
+`NEVER_HELD` never holds a module. `FOLLOWS_PARENT` holds a module only together with the module
+that calls it.
 """
 
 from .._core.eval_mode.policies import (
@@ -20,6 +21,6 @@ register_policy("timm", "RepVitClassifier", FOLLOWS_PARENT)
 register_policy("timm", "levit.Attention* tiny_vit.Attention CascadedGroupAttention", NEVER_HELD)
 register_policy("timm", "efficientformer.Attention efficientformer_v2.Attention2d*", NEVER_HELD)
 
-# `Lookahead` keeps these in the state of the optimizer that it wraps.
+# `Lookahead` keeps its slow weights under this key, in the state of the optimizer that it wraps.
 SLOW_WEIGHT_KEYS.append("lookahead_slow_buff")
 PACKAGES_ROUNDING_TO_NEAREST.add("timm")

@@ -13,37 +13,43 @@ from .._training.entries.cells import frozen_cells_of
 from .._training.optim.groups import originals_of_copies_in
 from .._training.optim.step import PACKAGES_KNOWN_TO_SKIP_FROZEN
 
+#: The name and the advice that our error messages give for this optimizer.
 _OFFLOADER = Engine(
     "CPUOffloadOptimizer",
     to_gather="",  # it partitions nothing
     to_keep_float32="Or call upcast_trainable() before you build that optimizer.",
 )
 
-# Its optimizers leave a parameter with no gradient alone, so we need not watch their steps. They
-# compile those steps, and would compile them once more if we did.
+# torchao's optimizers leave a parameter with no gradient alone, so we need not watch their steps.
+# They compile their steps, and watching would make them compile each step once more.
 PACKAGES_KNOWN_TO_SKIP_FROZEN.add("torchao")
 
 
 @engine_that_took_over.register
 def _offloader_if_partly_frozen(param: Tensor) -> Engine | None:
-    """The offloading optimizer, if it steps a copy of this parameter and only a part is frozen.
+    """The description of `CPUOffloadOptimizer`, if it steps a copy of a partly frozen parameter.
 
-    Only then does that optimizer count as having taken the parameter over, since a whole parameter
-    can be frozen and unfrozen as usual under it.
+    Suppose that only some rows of an embedding are frozen. We cannot keep those rows still in the
+    optimizer's copy, so this result makes the caller refuse the parameter. A whole parameter can be
+    frozen and unfrozen as usual under this optimizer, so the result for it is None.
     """
     hooks = gradient_hooks(param)
-    if not hooks:
+    if not hooks or not _has_frozen_entries(param):
         return None
-    has_frozen_entries = bool(
-        frozen_cells_of(param)
-    )  # as when only some rows of an embedding are frozen
-    if not has_frozen_entries:
-        return None
-    # The hook that sends its gradient to the host is the only trace that it leaves on a parameter.
-    for hook in hooks.values():
-        if getattr(hook, "__qualname__", "").startswith("CPUOffloadOptimizer."):
-            return _OFFLOADER
-    return None
+    return _OFFLOADER if any(map(_is_offloader_hook, hooks.values())) else None
+
+
+def _is_offloader_hook(hook: object) -> bool:
+    """Whether this is the hook with which `CPUOffloadOptimizer` sends a gradient to the host.
+
+    That hook is the only trace that the optimizer leaves on a parameter.
+    """
+    return getattr(hook, "__qualname__", "").startswith("CPUOffloadOptimizer.")
+
+
+def _has_frozen_entries(param: Tensor) -> bool:
+    """Whether a freeze such as `freeze(model, "weight[:2]")` covers entries of this parameter."""
+    return bool(frozen_cells_of(param))
 
 
 @originals_of_copies_in.register
