@@ -4,7 +4,13 @@ Lightning saves no `requires_grad` flags, and builds its optimizers only once. `
 stores the freezes in each checkpoint, and sees to it that the optimizers serve every stage.
 
 A *finder* is Lightning's `LearningRateFinder` or `BatchSizeFinder`, and its *sweep* is the trial
-run in which it tries out values.
+run in which it tries out values. A finder saves a checkpoint before its sweep, and loads that
+checkpoint afterwards to undo the sweep. The callback's hooks run in this order in a `fit`:
+
+1. `setup`, and then `on_load_checkpoint` if the run resumes.
+2. `on_save_checkpoint` and `on_load_checkpoint` for each finder.
+3. `on_fit_start` and `on_train_start`.
+4. The hooks of the first epoch or batch, which call `_begin_training`.
 """
 
 from pathlib import Path
@@ -19,9 +25,9 @@ from ._integrations.lightning.averaging import (
     protect_held_statistics_globally,
 )
 from ._integrations.lightning.checkpoints import (
-    compare_weights_with_base,
-    refuse_if_incomplete,
-    set_up_omission,
+    install_omitting_hooks,
+    note_which_weights_base_has,
+    refuse_if_omitted_weights_are_missing,
 )
 from ._integrations.lightning.sharded import patch_optimizer_loading, unpatch_optimizer_loading
 from ._integrations.lightning.trainer import callbacks_of, length_of_run
@@ -74,10 +80,10 @@ class FreezeCallback(Callback):
 
     _omit: Selector | None = None  # pickles of version 0.2 lack it
     _base: str | None = None
-    #: How many finders have begun their sweep. They all run before `on_fit_start`, which sets this
-    #: to None.
+    #: How many finders have begun their sweep. `on_fit_start` sets this to None, since no finder
+    #: runs after that hook.
     _sweeps: int | None = None
-    #: Whether this run has saved since it last loaded. Only a finder loads then, to undo its sweep.
+    #: Whether `on_save_checkpoint` has run since the latest `setup` or `on_load_checkpoint`.
     _has_saved = False
     _upcast = False
 
@@ -120,33 +126,37 @@ class FreezeCallback(Callback):
         return bool(self._saved)
 
     @property
-    def _is_before_fit_start(self) -> bool:
+    def _is_time_for_finders(self) -> bool:
         """Whether a `fit` is past `setup` but not `on_fit_start`, which is when finders run."""
-        return self._is_starting and self._sweeps is not None
+        has_on_fit_start_run = self._sweeps is None
+        return self._is_starting and not has_on_fit_start_run
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Prepare the model before its optimizers are built and a checkpoint is loaded."""
         is_fit = stage == "fit"
         if self._omit is not None:
-            set_up_omission(self, self._omit, self._base, trainer, pl_module)
+            install_omitting_hooks(self, self._omit, self._base, trainer, pl_module)
         self._reset_for_new_run(is_fit=is_fit)
         protect_held_statistics_globally()  # or weight averaging would reset frozen BatchNorms
         if self._upcast:
             _prepare_to_load_float32(trainer, pl_module, is_fit=is_fit)
         if self._driver and is_fit:
-            self._driver.unfreeze_all_stages_for_optimizers(
-                pl_module
-            )  # unfreezes all that any stage trains
+            self._driver.unfreeze_all_stages_for_optimizers(pl_module)
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        """Store the freezes in the checkpoint. If a finder is saving, first prepare its sweep."""
-        if self._is_before_fit_start:
+        """Store the freezes in the checkpoint.
+
+        A finder saves a checkpoint just before its sweep, and a callback gets no other sign of the
+        finder. So during a finder's save, this first gives the model the freezes for the sweep.
+        """
+        if self._is_time_for_finders:
             self._prepare_for_next_finder(trainer, pl_module)
-        self._has_saved = True
-        if self._is_resuming:  # the model may not have the loaded freezes yet, so pass those on
-            checkpoint[_FREEZE_STATE_KEY] = self._saved
+        self._has_saved = True  # `on_load_checkpoint` needs this to recognise a finder's load
+        if self._is_resuming:  # the model may not have the freezes of the loaded checkpoint yet
+            freezes_to_resume = self._saved
+            checkpoint[_FREEZE_STATE_KEY] = freezes_to_resume
         else:
             checkpoint[_FREEZE_STATE_KEY] = freeze_state(pl_module)
 
@@ -154,27 +164,29 @@ class FreezeCallback(Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         """Restore the checkpoint's freezes, or keep them for later if `fit` is resuming."""
-        refuse_if_incomplete(checkpoint)
-        ends_sweep = self._has_saved  # only a finder loads after a save, to undo its sweep
+        refuse_if_omitted_weights_are_missing(checkpoint)
+        # Each `fit`, `test` and so on clears `_has_saved` in `setup`, and loads its `ckpt_path`
+        # before it saves anything. Within one such call, only a finder loads after a save.
+        is_finder_undoing_sweep = self._has_saved
         self._has_saved = False
-        resumes_fit = self._is_starting and not ends_sweep
+        resumes_fit = self._is_starting and not is_finder_undoing_sweep
         if resumes_fit:  # the freezes have to wait until the optimizers are built as they were
             self._saved = checkpoint.get(_FREEZE_STATE_KEY)
         elif _FREEZE_STATE_KEY in checkpoint:
-            log = _log_nothing if ends_sweep else rank_zero_info
+            log = _log_nothing if is_finder_undoing_sweep else rank_zero_info
             restore_freeze_state(pl_module, checkpoint[_FREEZE_STATE_KEY], schedule=None, log=log)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Check the stages, and give the model the freezes that its summary should show."""
         self._sweeps = None  # no finder runs from here on
         if self._omit is not None:
-            compare_weights_with_base(pl_module)
+            note_which_weights_base_has(pl_module)
         self._unfreeze_and_check_stages(trainer, pl_module)
         if self._is_resuming:
             self._restore_resumed_freezes(pl_module)
         else:
             self._apply_stage_quietly(trainer, pl_module)
-        # Unlike the usual strategies, this one loads its checkpoint after this hook.
+        # Unlike the usual strategies, `ModelParallelStrategy` loads after `on_fit_start`.
         if is_a(trainer.strategy, "ModelParallelStrategy"):
             patch_optimizer_loading(trainer.strategy)
 
@@ -205,8 +217,7 @@ class FreezeCallback(Callback):
     def _prepare_for_next_finder(self, trainer: Trainer, module: LightningModule) -> None:
         """Prepare the model for the next of Lightning's finders, if one is still to run.
 
-        A finder runs before `on_fit_start` and with no callbacks. The checkpoint that it saves
-        first is the only sign of it that a callback gets.
+        A finder switches the callbacks off during its sweep, so no stage would be applied there.
         """
         assert self._sweeps is not None
         finders = callbacks_of(trainer, "LearningRateFinder", "BatchSizeFinder")
@@ -215,7 +226,8 @@ class FreezeCallback(Callback):
         next_finder = finders[self._sweeps]
         self._sweeps += 1
         self._unfreeze_and_check_stages(trainer, module)
-        # The rate is for the first stage. The batch size has to suit every stage.
+        # A learning rate has to suit the first stage. A batch size has to suit every stage, so for
+        # a `BatchSizeFinder` all that any stage trains stays unfrozen.
         if is_a(next_finder, "LearningRateFinder"):
             self._apply_stage_quietly(trainer, module)
         if self._upcast:
@@ -235,7 +247,8 @@ class FreezeCallback(Callback):
     def _overrule_module_freezes(self, module: LightningModule) -> None:
         """Restore the checkpoint's freezes over any that the module's `on_train_start` made.
 
-        This runs straight after that hook, so before any callback acts on the first batch.
+        This runs straight after the module's `on_train_start`, so before any callback acts on the
+        first batch.
         """
         # The override that calls this may have outlived the run that installed it.
         if self._is_resuming and self in module.trainer.callbacks:  # type: ignore[attr-defined]
@@ -262,20 +275,23 @@ class FreezeCallback(Callback):
 
     def _begin_training(self, trainer: Trainer, module: LightningModule) -> None:
         """Apply the run's first stage, now that every hook which prepares the model has run."""
-        # `on_fit_start` has done this too, but the module's `on_train_start` may have frozen
-        # something since. A resumed run has repeated it already, straight after that hook.
+        # Check the stages again, since the module's `on_train_start` may have frozen something
+        # after our check in `on_fit_start`. In a resumed run, `_overrule_module_freezes` has made
+        # the second check already.
         if not self._is_resuming:
             self._unfreeze_and_check_stages(trainer, module)
-        self._saved = None  # any resume is complete
-        self._is_starting = False
+        self._stop_starting_and_resuming()
         self._apply_stage(trainer, module)
         if self._driver:
             epochs, steps = length_of_run(trainer)
-            self._driver.warn_if_run_is_too_short(
-                module, epochs, steps
-            )  # warns if a `Rotation` needs longer
+            self._driver.warn_if_run_is_too_short(module, epochs, steps)
         if self._upcast:
             _upcast_what_trains(trainer, module)
+
+    def _stop_starting_and_resuming(self) -> None:
+        """Make `_is_resuming` and `_is_starting` false, since training is now under way."""
+        self._saved = None
+        self._is_starting = False
 
 
 def _prepare_to_load_float32(trainer: Trainer, module: LightningModule, *, is_fit: bool) -> None:
@@ -289,7 +305,7 @@ def _prepare_to_load_float32(trainer: Trainer, module: LightningModule, *, is_fi
 
 
 def _upcast_what_trains(trainer: Trainer, module: LightningModule) -> None:
-    """Put what trains in float32, and warn if that needs an autocast which the trainer has off."""
+    """Put what trains in float32, and warn if the model then needs autocast and has none."""
     if _has_autocast(trainer):
         begin_upcast(module, missing_setting=None)
     else:

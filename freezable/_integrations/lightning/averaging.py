@@ -1,8 +1,9 @@
 """Lightning's callbacks that average weights, and what they would do to a frozen model.
 
-They copy the model before training, in whatever precision it has then. `StochasticWeightAveraging`
-also adds a last epoch, in which it resets every BatchNorm and gathers the statistics again. A held
-BatchNorm gathers nothing, so it would be left with a mean of 0 and a variance of 1.
+These callbacks copy the model before training, in whatever precision the model has then.
+`StochasticWeightAveraging` also adds a last epoch, in which it resets every BatchNorm and gathers
+the statistics again. A held BatchNorm gathers nothing, so it would be left with a mean of 0 and a
+variance of 1.
 
 A *held* module is one that a freeze keeps in eval mode, whatever `train()` asks for.
 """
@@ -21,7 +22,7 @@ from ..._torch.tensors import HALF
 from ..._torch.tree import own_buffers, without_none
 from .trainer import callbacks_of, is_lightning_imported
 
-#: Whether `_on_buffer_assigned` is registered. It then stays for the life of the process.
+#: Whether `_on_buffer_assigned` is registered. The hook then stays for the life of the process.
 _is_watching_buffers = False
 #: For each held module that may be in the middle of a reset, its buffers from before.
 _buffers_before_reset: WeakKeyDictionary[nn.Module, dict[str, Tensor]] = WeakKeyDictionary()
@@ -47,7 +48,8 @@ def check_can_upcast(trainer: Any, module: nn.Module) -> None:
 def epoch_and_step_for_schedule(trainer: Any) -> tuple[int, int]:
     """The epoch and the step by which a schedule picks its stage.
 
-    In the epoch that weight averaging adds, both are one less, so that no new stage begins there.
+    `StochasticWeightAveraging` adds a last epoch that only gathers statistics. In that epoch, this
+    subtracts one from both numbers, so that no new stage begins there.
     """
     averagers = callbacks_of(trainer, "StochasticWeightAveraging")
     epoch = trainer.current_epoch
@@ -71,7 +73,10 @@ def protect_held_statistics_globally() -> None:
 
 @listener
 def _protect_after_change(change: Change) -> None:
-    """Try again after each freeze, since the program may import Lightning after its first one."""
+    """Install the protection after each freeze, unless it is installed already.
+
+    A program may import Lightning after its first freeze, so one attempt is not enough.
+    """
     protect_held_statistics_globally()
 
 
@@ -80,13 +85,13 @@ def _on_buffer_assigned(module: nn.Module, name: str, new: Tensor | None) -> Ten
 
     That callback assigns `running_mean` and `running_var`, sets `momentum` to None, and then runs
     `num_batches_tracked *= 0`. torch calls this hook before each assignment of a buffer. If the
-    hook returns a tensor, torch assigns that in place of `new`.
+    hook returns a tensor, torch assigns the returned tensor in place of `new`.
     """
     if torch.compiler.is_compiling() or not is_held(module):
         return None
     if name == "running_mean":  # this may be the first step of a reset
         _remember_buffers(module)
-    elif name == "num_batches_tracked":  # and this may be the last
+    elif name == "num_batches_tracked":  # this may be the last step of a reset
         return _restore_buffers_if_reset(module, new)
     return None
 
@@ -99,12 +104,24 @@ def _remember_buffers(module: nn.Module) -> None:
 def _restore_buffers_if_reset(module: nn.Module, new_count: Tensor | None) -> Tensor | None:
     """If assigning `new_count` ends a reset, put the old buffers back and return the old count."""
     old_buffers = _buffers_before_reset.pop(module, None)
-    if not old_buffers:
+    if not old_buffers or not _is_last_step_of_reset(module, new_count):
         return None
-    live_buffers = own_buffers(module)  # the dict in which torch keeps them, and not a copy
-    count_changed_in_place = new_count is live_buffers["num_batches_tracked"]  # as by `*= 0`
-    momentum_is_none = "momentum" in vars(module) and vars(module)["momentum"] is None
-    if not (count_changed_in_place and momentum_is_none):
-        return None
-    live_buffers.update(old_buffers)
+    own_buffers(module).update(old_buffers)  # this is the dict in which torch keeps the buffers
     return old_buffers["num_batches_tracked"]
+
+
+def _is_last_step_of_reset(module: nn.Module, new_count: Tensor | None) -> bool:
+    """Whether `StochasticWeightAveraging` seems to be assigning `new_count` to this BatchNorm.
+
+    That callback ends its reset with these two statements::
+
+        module.momentum = None
+        module.num_batches_tracked *= 0
+
+    The first puts None into the module's `__dict__`. The second changes the count in place, and
+    then assigns the very tensor that the module has already.
+    """
+    attributes = vars(module)
+    was_momentum_set_to_none = "momentum" in attributes and attributes["momentum"] is None
+    was_count_changed_in_place = new_count is own_buffers(module)["num_batches_tracked"]
+    return was_momentum_set_to_none and was_count_changed_in_place

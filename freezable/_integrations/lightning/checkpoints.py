@@ -1,12 +1,13 @@
 """Lightning's checkpoints under `omit=`.
 
-Lightning loads the weights before it tells any callback, and does not tell them of a checkpoint
-that has only weights. It always calls the module's own hooks, so those are what is replaced here.
-The user's hooks and other callbacks thus see a whole `state_dict`, when saving and when loading.
+Lightning loads the weights before it tells any callback, and tells no callback of a checkpoint that
+has only weights. But it always calls the module's own hooks, so this file overrides the module's
+hooks. The user's hooks and other callbacks see a whole `state_dict`, when saving and when loading.
 
-`omit=` leaves the selected weights out of a checkpoint while they are unchanged. They come back
-from the model, from the *base*, or from a *shared file*. The base is the saved weights that the
-user names with `base=`. A shared file lies beside the checkpoints, and has what the base lacks.
+`omit=` leaves the selected weights out of a checkpoint while they are unchanged. A load gets the
+omitted weights from the model, from the *base*, or from a *shared file*. The base is the saved
+weights that the user names with `base=`. A shared file lies beside the checkpoints, and has what
+the base lacks. The module's `Omission` remembers the starting weights, and decides what to omit.
 """
 
 import functools
@@ -30,7 +31,7 @@ from ..._torch.tree import Tree
 from ..omit_request import OmitRequest
 from .folders import folder_of, folders_with_shared_files
 
-#: The precisions under which Lightning converts the module, which it does after a restore.
+#: Under these precisions, Lightning converts the module to this dtype after it loads a checkpoint.
 _DTYPE_BY_PRECISION = {
     "16-true": torch.float16,
     "bf16-true": torch.bfloat16,
@@ -44,10 +45,10 @@ _TUNERS_FILES = (".lr_find_", ".scale_batch_size_")
 _requests: WeakKeyDictionary[nn.Module, OmitRequest] = WeakKeyDictionary()
 
 
-def refuse_if_incomplete(checkpoint: dict[str, Any]) -> None:
+def refuse_if_omitted_weights_are_missing(checkpoint: dict[str, Any]) -> None:
     """Refuse a checkpoint that was saved with `omit=`, if its weights have not been put back.
 
-    With `strict_loading = False`, Lightning would load it without a word.
+    With `strict_loading = False`, Lightning would load such a checkpoint without a word.
     """
     if MANIFEST in checkpoint.get("state_dict", {}):
         raise FreezableError(
@@ -56,13 +57,13 @@ def refuse_if_incomplete(checkpoint: dict[str, Any]) -> None:
         )
 
 
-def set_up_omission(
+def install_omitting_hooks(
     callback: object, selector: Selector, base: str | None, trainer: Any, module: Any
 ) -> None:
     """Have the trainer's checkpoints leave out what is selected and has not changed.
 
     `selector` and `base` are the callback's `omit=` and `base=`. Call this from the callback's
-    `setup`, which comes before that of the module.
+    `setup`, which runs before the module's `setup`.
     """
     if trainer.strategy.restore_checkpoint_after_setup:
         raise FreezableError(
@@ -75,15 +76,18 @@ def set_up_omission(
     # A part such as a teacher model may be built only for training. So each selector has to match
     # something only in `fit`.
     is_fit = trainer.state.fn == "fit"
-    reliable_files = [Path(base)] if base else []  # from which omitted weights can be read again
+    # The user's base has two roles. A load may search `base` for omitted weights, and a save may
+    # leave out what `reliable_bases` have. Each save checks whether it might replace the base.
+    reliable_bases = [Path(base)] if base else []
 
-    def note_unchanged_weights(module: nn.Module) -> None:
+    def remember_starting_weights(module: nn.Module) -> None:
+        """Make the `Omission`, which compares all later weights with the module's present ones."""
         omission = Omission(
-            module, selector, strict=is_fit, base=base, reliable_bases=reliable_files, dtype=dtype
+            module, selector, strict=is_fit, base=base, reliable_bases=reliable_bases, dtype=dtype
         )
         _requests[module] = OmitRequest(ref(callback), omission)
 
-    _call_once_built(module, note_unchanged_weights)
+    _call_once_built(module, remember_starting_weights)
 
 
 def _call_once_built(module: Any, function: Callable[[nn.Module], None]) -> None:
@@ -92,23 +96,24 @@ def _call_once_built(module: Any, function: Callable[[nn.Module], None]) -> None
     has_configure_model = type(module).configure_model.__qualname__ != "ModelHooks.configure_model"
     last_hook = "configure_model" if has_configure_model else "setup"
     override = AfterNextCall(module, last_hook, function)
-    # To tell whether the module has a hook of its own, Lightning's `is_overridden` compares the
-    # hook's `__wrapped__` with the method of `LightningModule`.
-    vars(override)["__wrapped__"] = getattr(type(module), last_hook)
+    # Lightning's `is_overridden` must answer as it would without our override. It looks through
+    # `__wrapped__`, so with this attribute it judges the method of the module's class.
+    override.__wrapped__ = getattr(type(module), last_hook)  # type: ignore[attr-defined]
     override.install(module)
 
 
-def compare_weights_with_base(module: nn.Module) -> None:
-    """Find out now which unchanged weights the base has, so that the first save need not."""
+def note_which_weights_base_has(module: nn.Module) -> None:
+    """Search the base for the unchanged weights now, so that the first save need not search."""
     _requests[module].omission.compare_with_base(module.state_dict())
 
 
 def _save_checkpoint(
     trainer: Any, original: Callable[..., None], /, filepath: str | Path, *args: Any, **kwargs: Any
 ) -> None:
-    """Override the module's `on_save_checkpoint` for this one save, since it gets no path.
+    """Save a checkpoint without the omitted weights. This overrides `trainer.save_checkpoint`.
 
-    This replaces the trainer's `save_checkpoint`, which is `original`.
+    The weights are taken out in the module's `on_save_checkpoint`, but Lightning does not tell that
+    hook the path. So each save installs an override of the hook which knows `filepath`.
     """
     if not _should_omit(trainer, filepath):
         return original(filepath, *args, **kwargs)
@@ -162,14 +167,14 @@ def _keys_before_hook(
 ) -> dict[str, str]:
     """For each key of `state`, the key that its value had before the user's hook could rename it.
 
-    A value is recognised by its identity. One that the hook has added keeps its present key.
+    A value is recognised by its identity. A value that the hook has added keeps its present key.
     """
     old_key_by_id = {id(value): key for key, value in items_before_hook}
     return {key: old_key_by_id.get(id(value), key) for key, value in state.items()}
 
 
 def _may_be_replaced(base: Path, checkpoint: str | Path) -> bool:
-    """Whether `base` looks like a checkpoint beside this one, which may be replaced or deleted."""
+    """Whether `base` has the folder and suffix of `checkpoint`, so that the run may replace it."""
     base = base.resolve()
     return folder_of(base) == folder_of(checkpoint) and base.suffix == Path(checkpoint).suffix
 
@@ -182,7 +187,7 @@ def _complete_before_loading(
     label = f"'{path}'" if path else "The checkpoint"
     placeholders = _put_back_omitted(module, checkpoint, label)
     original(checkpoint)
-    if placeholders:  # the user's hook may have renamed their keys, or built the layers for them
+    if placeholders:  # the user's hook may have renamed the unknown keys, or built their layers
         _replace_placeholders(module, checkpoint, placeholders, label)
 
 
@@ -199,9 +204,7 @@ def _put_back_omitted(module: Any, checkpoint: dict[str, Any], label: str) -> di
             continue
         values = unpack(compact, label)  # has an `Omitted` in place of each weight left out
         completed = _recover_omitted(values, module, label)
-        checkpoint[entry] = with_metadata_of(
-            compact, completed
-        )  # keeps the `_metadata` of `compact`
+        checkpoint[entry] = with_metadata_of(compact, completed)
         for key, value in values.items():
             if isinstance(value, Omitted) and has_no_values(completed[key]):
                 placeholders[completed[key]] = value
@@ -223,26 +226,41 @@ def _replace_placeholders(
 
 
 def _recover_omitted(values: dict[str, Any], module: Any, label: str) -> dict[str, Any]:
-    """Return `values` with a tensor for each `Omitted`, and have later saves omit those again.
+    """Return `values` with a tensor for each `Omitted`, and have later saves omit the same weights.
 
-    Each tensor is the module's own if that has the omitted values, and otherwise comes from a file.
-    For a key that the module lacks, it is a placeholder on the meta device. `label` names the
-    checkpoint in the error that is raised if some values are nowhere to be found.
+    Each tensor is the module's own if the module has the omitted values, and otherwise comes from a
+    file. A key that the module lacks gets a placeholder on the meta device. If some values are
+    nowhere to be found, this raises an error, in which `label` names the checkpoint.
     """
     paths = Paths.of_tree(Tree(module), buffers=True)
     fetcher = fetcher_for(module, paths, folders_with_shared_files(module.trainer))
     module_state = module.state_dict()
-    check = BaseComparison(paths, values, module_state, fetcher)
-    problems = list(check.problems())
+    # This hashes the module's tensors, and reads from files the omitted weights that differ.
+    recovery = BaseComparison(paths, values, module_state, fetcher)
+    problems = list(recovery.problems())
     if problems:
         heading = f"{label} was saved with omit=, and does not fit; nothing was loaded."
         raise FreezableError("\n- ".join([heading, *problems]))
-    completed = check.with_omitted_filled_in(in_place=False)
+    completed = recovery.with_omitted_filled_in(in_place=False)
 
-    omission = omission_of(module)
-    if omission:
-        # The load will replace what came from a file, and what had saved rows written into it.
-        replaced = {key: completed[key] for key in [*check.fetched, *check.names_with_stored_rows]}
-        state_after_load = {**module_state, **replaced}
-        omission.note_loaded(values, state_after_load)
+    replaced = {key: completed[key] for key in _omitted_keys_that_load_changes(recovery)}
+    _omit_again_in_later_saves(module, values, state_after_load={**module_state, **replaced})
     return completed
+
+
+def _omitted_keys_that_load_changes(recovery: BaseComparison) -> list[str]:
+    """The keys of the omitted weights for which the module will not keep its present values.
+
+    Some of these weights were fetched from a file. The others were omitted only in part: if just a
+    few rows of an embedding have trained, the checkpoint stores those rows and omits the rest.
+    """
+    return [*recovery.fetched, *recovery.names_with_stored_rows]
+
+
+def _omit_again_in_later_saves(
+    module: nn.Module, saved: dict[str, Any], state_after_load: dict[str, Any]
+) -> None:
+    """Count each weight that is an `Omitted` in `saved` as unchanged, though the load sets it."""
+    omission = omission_of(module)  # the latest `Omission` of this module, if it has any
+    if omission:
+        omission.note_loaded(saved, state_after_load)

@@ -4,7 +4,7 @@ A held module would never hear that its model trains again. And the assignment w
 that a freeze or an unfreeze has set in one of the evaluation's hooks.
 
 Lightning keeps the modes in a `_ModuleMode`, whose `mode` maps each module's name to its `training`
-flag, and whose `restore` assigns them. We override that method, for one evaluation at a time.
+flag, and whose `restore` assigns the flags. We override `restore`, for one evaluation at a time.
 
 A *held* module is one that a freeze keeps in eval mode, whatever `train()` asks for.
 Its `Hold` has `mode_after_hold`, the mode to return to afterwards, which is None if it is not held.
@@ -43,11 +43,11 @@ def _watch_evaluation() -> None:
     if not is_lightning_imported():
         return
     for loop in _running_loops():
-        modes = getattr(loop, "_module_mode", None)  # older prediction loops restore nothing
-        if modes is None or modes in _holds_before:
+        module_mode = getattr(loop, "_module_mode", None)  # older prediction loops restore nothing
+        if module_mode is None or module_mode in _holds_before:
             continue
-        _holds_before[modes] = _held_modes(loop.trainer.lightning_module)
-        toggle_override(modes, "restore", _restore_modes, on=True)
+        _holds_before[module_mode] = _held_modes(loop.trainer.lightning_module)
+        toggle_override(module_mode, "restore", _restore_modes, on=True)
 
 
 def _running_loops() -> list[Any]:
@@ -62,7 +62,11 @@ def _running_loops() -> list[Any]:
 
 @listener
 def _watch_evaluation_after_change(change: Change) -> None:
-    """A model's first freeze may be called in a hook of an evaluation that has already begun."""
+    """Take over the restoring of modes if a hook of a running evaluation freezes or unfreezes.
+
+    We intercept `eval()` only once a model has a freeze. So if the model's first freeze comes in a
+    hook such as `on_validation_start`, we have missed the `eval()` that began the evaluation.
+    """
     if change.is_freeze_or_unfreeze:
         _watch_evaluation()
 
@@ -77,33 +81,38 @@ def _held_modes(module: nn.Module) -> dict[nn.Module, _HeldMode]:
     return found
 
 
-def _restore_modes(modes: Any, restore: Callable[[nn.Module], None], module: nn.Module) -> None:
-    """Bring the holds and Lightning's saved modes up to date, and then let it assign those.
+def _restore_modes(module_mode: Any, restore: Callable[[nn.Module], None], root: nn.Module) -> None:
+    """Correct the holds and the flags that Lightning has saved, and then let it assign the flags.
 
-    `modes` is Lightning's `_ModuleMode`, and `restore` is the method of it that this overrides.
+    `module_mode` is Lightning's `_ModuleMode`, and `restore` is the method that this overrides.
     """
-    toggle_override(modes, "restore", _restore_modes, on=False)
-    held_before = _holds_before.pop(modes)
-    for name, part in module.named_modules():
+    toggle_override(module_mode, "restore", _restore_modes, on=False)
+    held_before = _holds_before.pop(module_mode)
+    saved_training: dict[str, bool] = module_mode.mode
+    for name, part in root.named_modules():
         hold = hold_of(part)
         before = held_before.get(part)
         if hold is not None and hold.is_held:
-            was_training = modes.mode.pop(name, False)  # so that Lightning assigns it no mode
-            _update_hold(part, hold, before, was_training=was_training)
+            was_training = saved_training.pop(name, False)  # so that `restore` skips this module
+            _undo_eval_call_on_hold(part, hold, before, was_training=was_training)
         elif _should_resume_training(part, before):
-            modes.mode[name] = True
+            saved_training[name] = True  # or `restore` might assign False
+            # `restore` only assigns the flag. This also runs any `train` that the module overrides.
             set_mode_now_or_after_hold(part, mode=True)
-    restore(module)
+    restore(root)
 
 
-def _update_hold(
+def _undo_eval_call_on_hold(
     part: nn.Module, hold: Hold, before: _HeldMode | None, *, was_training: bool
 ) -> None:
     """Have a module that is held now forget the `eval()` with which the evaluation began.
 
-    `before` is None if it was not held then, and `was_training` is the mode that it had.
+    `before` is None if the module was not held when the evaluation began. `was_training` is the
+    `training` flag that the module had then.
     """
-    if was_training:  # so it was frozen during the evaluation
+    # A held module is never in training mode. So if this module was training, it was not held yet.
+    became_held_during_evaluation = was_training
+    if became_held_during_evaluation:
         hold.last_requested_mode = True
         set_mode_now_or_after_hold(part, mode=True)  # it will train once it is unfrozen
     elif before is not None:
@@ -113,10 +122,11 @@ def _update_hold(
 def _should_resume_training(part: nn.Module, before: _HeldMode | None) -> bool:
     """Whether a module that is not held has to train, even if Lightning has saved eval mode for it.
 
-    `before` is None if it was not held when the evaluation began.
+    `before` is None if the module was not held when the evaluation began.
     """
     # The evaluation began with `eval()`, so a later call, such as `unfreeze`, has set this flag.
     if part.training:
         return True
-    # It was unfrozen during the evaluation, and only its hold had kept it out of training mode.
+    # A module that was held before has been unfrozen during the evaluation. Lightning has saved the
+    # eval mode of the hold, but the module has to get the mode that was to follow the hold.
     return before is not None and before.mode_after_hold

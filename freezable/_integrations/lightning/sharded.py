@@ -1,8 +1,8 @@
 """Resuming a run that unfreezes in stages, under Lightning's `ModelParallelStrategy`.
 
 The strategy loads optimizer state for exactly the parameters that require a gradient. But a frozen
-one may have state from an earlier stage, and one that was just unfrozen has none. So just those
-that have state are switched on while it loads.
+parameter may have state from an earlier stage, and a parameter that was just unfrozen has none. So
+while the strategy loads, we make exactly the parameters with saved state require a gradient.
 """
 
 from collections.abc import Callable

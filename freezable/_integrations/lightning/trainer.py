@@ -26,7 +26,7 @@ def callbacks_of(trainer: Any, *class_names: str) -> list[Any]:
 def length_of_run(trainer: Any) -> tuple[float, float]:
     """How many epochs and how many steps the run will take. Each is infinite if it is unknown."""
     if trainer.fast_dev_run:
-        return math.inf, math.inf  # it is short on purpose, and deserves no warning of that
+        return math.inf, math.inf  # so that nobody warns of a run that is short on purpose
     epochs = _limit_or_infinity(trainer.max_epochs)
     steps = _limit_or_infinity(trainer.max_steps)
     batches = trainer.num_training_batches
@@ -42,5 +42,5 @@ def length_of_run(trainer: Any) -> tuple[float, float]:
 
 
 def _limit_or_infinity(value: int | None) -> float:
-    """Lightning writes "no limit" as None or -1."""
+    """The limit as a number. Lightning writes "no limit" as None or -1, which gives infinity."""
     return math.inf if value is None or value < 0 else value
