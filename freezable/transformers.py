@@ -1,8 +1,8 @@
 """Stages for Hugging Face's `Trainer`, and a shorter backward pass. Needs `transformers`.
 
 `Trainer` builds its optimizer once, from the parameters that require a gradient. `FreezeCallback`
-sees to it that this optimizer serves every stage. `trim_backward` keeps the backward pass out of
-frozen lower layers, through which activation checkpointing would otherwise send it.
+sees to it that this optimizer serves every stage. Activation checkpointing sends the backward pass
+through frozen lower layers, and `trim_backward` keeps it out of them.
 """
 
 import math
@@ -37,7 +37,7 @@ with needs_extra("transformers"):
 
 __all__ = ["FreezeCallback", "trim_backward"]
 
-# Under this name it follows `TrainingArguments.log_level`, and is quiet on the other ranks.
+# A logger with this name follows `TrainingArguments.log_level`, and is quiet on the other ranks.
 _logger = logging.get_logger("transformers.freezable")
 #: For each callback that is training, the handle of its `trim_backward`. It is not kept in the
 #: callback, which must pickle.
@@ -142,31 +142,31 @@ class FreezeCallback(TrainerCallback):
         model = kwargs["model"]
         if self._upcast:
             prepare_for_upcast(model)  # so that a resume does not round float32 weights
-        if _can_save_peft_base_weights(model, args):
-            self._unfreeze_stages_of_peft_model(unwrap(model), args, state)
+        inner = unwrap(model)  # without a wrapper such as that of `torch.compile`
+        is_peft = _peft.saves_only_adapters(inner)
+        if is_peft and not _transformers_checkpoints.is_sharded(model, args):
+            self._unfreeze_stages_of_peft_model(inner, args, state)
         else:
-            self._driver.unfreeze_all_stages_for_optimizers(
-                model
-            )  # unfreezes all that any stage trains
-        # peft leaves out the base weights by itself, whether or not the model is sharded.
-        is_peft = _peft.saves_only_adapters(unwrap(model))
+            self._driver.unfreeze_all_stages_for_optimizers(model)
+        # A peft model needs no hooks for `omit=`, since peft saves only the adapters anyway.
         if self._omit is not None and not is_peft:
-            _transformers_checkpoints.set_up_omission(self, self._omit, self._base, model, args)
+            _transformers_checkpoints.install_omitting_hooks(
+                self, self._omit, self._base, model, args
+            )
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         """Check the stages, and apply the one in which this run starts or resumes."""
         model = kwargs["model"]
         is_resumed = state.global_step > 0
-        self._prepare_checkpoints(unwrap(model), args, state, control)
+        self._catch_up_on_peft_model(unwrap(model), args, state)
+        self._locate_weights_to_leave_out(unwrap(model), args, state, control)
 
         self._epoch = int(state.epoch or 0)
         if is_resumed and self._driver.counts_epochs:
             self._epoch = _epoch_on_resume(args, state, kwargs["train_dataloader"])
 
         if self._upcast:
-            prepare_upcast_or_refuse_resume(
-                model, is_resumed
-            )  # raises if a resume has rounded the weights already
+            prepare_upcast_or_refuse_resume(model, is_resumed)
         self._apply_first_stage(args, state, control, **kwargs)
         if self._upcast:
             _upcast_what_trains(model, args)
@@ -179,23 +179,34 @@ class FreezeCallback(TrainerCallback):
         self._epoch += 1
 
     def on_save(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        """Under `omit=`, take the omitted weights out of a checkpoint that was saved whole."""
         if self._omit is not None:
-            _transformers_checkpoints.compact_plain_module_checkpoint(kwargs["model"])
+            _transformers_checkpoints.shrink_last_checkpoint_unless_pretrained(kwargs["model"])
 
     def on_train_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         self._stop_trimming()
 
-    def _prepare_checkpoints(
+    def _catch_up_on_peft_model(self, model: nn.Module, args: Any, state: TrainerState) -> None:
+        """Prepare a peft model as `on_init_end` does, if that hook has not seen the model.
+
+        `on_init_end` misses the model if the user has called `trainer.add_callback`, or if
+        `Trainer` has built a new model from `model_init`.
+        """
+        if not _peft.saves_only_adapters(model):
+            return
+        if _transformers_checkpoints.is_sharded(model, args):  # an engine saves the weights
+            return
+        if not _peft.is_saving_set_up(model):
+            self._unfreeze_stages_of_peft_model(model, args, state)
+
+    def _locate_weights_to_leave_out(
         self, model: nn.Module, args: Any, state: TrainerState, control: Any
     ) -> None:
-        """If the run's checkpoints are to leave out weights, find out which files have those."""
-        # With `add_callback` or `model_init`, `on_init_end` has not seen this model.
-        if _can_save_peft_base_weights(model, args) and not _peft.is_under_callback(model):
-            self._unfreeze_stages_of_peft_model(model, args, state)
+        """If the run's checkpoints will leave out weights, find the files that have the weights."""
         if _peft.saves_only_adapters(model):
-            _peft.compare_with_pretrained_weights(model)
+            _peft.note_which_weights_pretrained_files_have(model)
         elif self._omit is not None:
-            _transformers_checkpoints.begin_omitting(self, model, args, state, control)
+            _transformers_checkpoints.search_base_and_watch_run(self, model, args, state, control)
 
     def _unfreeze_stages_of_peft_model(
         self, model: nn.Module, args: Any, state: TrainerState
@@ -209,7 +220,7 @@ class FreezeCallback(TrainerCallback):
     def _apply_first_stage(
         self, args: Any, state: TrainerState, control: Any, **kwargs: Any
     ) -> None:
-        """Check that the optimizer serves every stage, and then apply one as before any step.
+        """Check that the optimizer serves every stage, and then apply the run's first stage.
 
         This also warns if the run is too short for a `Rotation`.
         """
@@ -230,14 +241,8 @@ class FreezeCallback(TrainerCallback):
             handle.remove()
 
 
-def _can_save_peft_base_weights(model: nn.Module, args: Any) -> bool:
-    """Whether `Trainer` saves this model through peft, and not through a sharded engine."""
-    is_peft = _peft.saves_only_adapters(unwrap(model))
-    return is_peft and not _transformers_checkpoints.is_sharded(model, args)
-
-
 def _epoch_on_resume(args: Any, state: TrainerState, dataloader: Any) -> int:
-    """Work out the epoch from the step, as `Trainer` itself does. It ignores the saved epoch."""
+    """Work out the epoch from the step, as `Trainer` does, which ignores the saved epoch."""
     if not has_length(dataloader):
         raise FreezableError(
             "Trainer loses count of the epochs when it resumes on data that has no length, so "
@@ -259,7 +264,7 @@ def _upcast_what_trains(model: nn.Module, args: Any) -> None:
 
 
 def _autocast_dtype(args: Any) -> torch.dtype | None:
-    """The dtype of `Trainer`'s autocast, or None if that is off."""
+    """The dtype of `Trainer`'s autocast, or None if autocast is off."""
     if args.fp16:
         return torch.float16
     if args.bf16:

@@ -6,11 +6,11 @@ Under a freeze, what peft writes has to apply only once the freeze has ended::
     model.set_adapter("other")  # everything stays frozen
     unfreeze(model)  # and now "other" trains
 
-So peft's *setters*, the methods that write flags, are overridden wherever something is frozen. So
-is the method with which peft wraps a model, since that switches off the flags of the base weights.
+So we override peft's *setters*, the methods that write flags, wherever something is frozen. We also
+override the method with which peft wraps a model, since it switches off the base weights' flags.
 
 A *flag* is a parameter's `requires_grad`. A parameter's `Record` lists the freezes on it, and keeps
-the flag that it gets back when they have ended.
+the flag that the parameter gets back when the freezes have ended.
 """
 
 import functools
@@ -67,7 +67,7 @@ def _wrapping_method_name(cls: type) -> str | None:
 
 
 def _is_frozen(param: nn.Parameter) -> bool:
-    """Whether a freeze or an `as_frozen` block covers it, whatever its flag says."""
+    """Whether a freeze or an `as_frozen` block covers the parameter, whatever its flag says."""
     record = record_of(param)
     return bool(record and (record.freezes or record.blocks))
 
@@ -81,7 +81,7 @@ def _frozen_in(tree: Tree) -> dict[nn.Parameter, Record]:
 
 @listener
 def _sync_setter_overrides(change: Change) -> None:
-    """Override the setters of the layers that have something frozen, and restore the others'."""
+    """Override the setters of each adapter layer that has a frozen parameter, and of no other."""
     if "peft" not in sys.modules:
         return
     tree = change.tree
@@ -102,18 +102,18 @@ def defer_flag_writes(
     module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """Call a setter so that the flags that it writes apply only once the freezes have ended."""
-    if _in_setter.get():  # an outer setter is being treated in this way already
-        return method(*args, **kwargs)
-    # While peft adds a further adapter, it calls `set_adapter` with the active ones. It then undoes
-    # that call's writes by assigning the old flags directly, which we may not see. So we must not
-    # remember those writes either.
-    is_reactivation = _activates_active_adapters(module, method, args, kwargs)
-    return _call_as_if_unfrozen(
-        module, lambda: method(*args, **kwargs), apply_after_unfreeze=not is_reactivation
-    )
+    call = functools.partial(method, *args, **kwargs)
+    if _in_setter.get():  # the override of an outer setter is deferring the writes already
+        return call()
+    if _is_redundant_set_adapter(module, method, args, kwargs):
+        # peft makes this call while it adds a further adapter, and does not mean the flags to last.
+        # It takes them back with plain assignments of `requires_grad`, which we may not see. So if
+        # we remembered the flags, the active adapter would get the wrong ones after `unfreeze`.
+        return _call_as_if_unfrozen(module, call, apply_after_unfreeze=False)
+    return _call_as_if_unfrozen(module, call, apply_after_unfreeze=True)
 
 
-def _activates_active_adapters(
+def _is_redundant_set_adapter(
     layer: nn.Module, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> bool:
     """Whether this is a call of `set_adapter` with the adapters that are active already."""
@@ -157,24 +157,31 @@ def _restore_flags(
 ) -> None:
     """Give the frozen parameters the flags that they had before peft wrote to them.
 
-    With `apply_after_unfreeze`, each record keeps what peft wrote, for when the freezes end.
+    With `apply_after_unfreeze`, a parameter gets the flag that peft wrote once its freezes end. The
+    exception is a parameter whose freeze the user has overruled, by switching its flag on by hand.
+    Such a parameter keeps the user's flag, and its record is left as it was.
     """
     with LOCK:
         for param, record in frozen.items():
             written_by_peft = param.requires_grad
             param.requires_grad = flags_before[param]
-            was_switched_on_by_hand = flags_before[param]  # as its freeze had switched it off
-            if apply_after_unfreeze and not was_switched_on_by_hand:
+            # A freeze switches the flag off, so only the user can have switched it on again.
+            user_overruled_freeze = flags_before[param]
+            if apply_after_unfreeze and not user_overruled_freeze:
                 record.set_trains_once_unfrozen(param, written_by_peft)
 
 
 @refreeze_flags_set_by_libraries.register
-def _reclaim_from_layer_above(module: nn.Module) -> None:
-    """Switch off the frozen parameters that a setter of a layer above has just switched on.
+def _refreeze_after_setter_of_enclosing_layer(module: nn.Module) -> None:
+    """Switch off the module's frozen parameters that a setter of peft has just switched on.
 
-    A freeze that was called on a part of an adapter cannot override the layer's setters. But those
-    call the part's `train()` once they have written its flags, which brings us here. A flag that a
-    user has switched on by hand overrules a freeze, and only the call stack tells the two apart.
+    This runs when `train()` is called on a module that has a freeze. Suppose that the user has
+    called `freeze(layer.lora_A)`. That call does not see `layer`, so it overrides no setter, and
+    `layer.set_adapter()` switches the frozen flags on. But the setter then calls `train()` on the
+    adapter's modules, which gives us the chance to switch the flags off again.
+
+    A flag that the user has switched on by hand overrules a freeze, and has to stay on. Only the
+    call stack shows whether peft or the user has switched a flag on.
     """
     if "peft" not in sys.modules:
         return
@@ -214,8 +221,8 @@ def _override_wrapping_method(parent: nn.Module, name: str, child: nn.Module) ->
     method_name = _wrapping_method_name(type(parent))
     if method_name is None:
         return
-    if find_override(parent, method_name, _wrap_with_deferred_flags):  # for an earlier child
-        return
+    if find_override(parent, method_name, _wrap_with_deferred_flags):
+        return  # an earlier child of `parent` had a freeze too
     if any(map(_is_frozen, child.parameters())):
         ensure_override(parent, method_name, _wrap_with_deferred_flags)
 

@@ -1,7 +1,8 @@
 """peft's `save_pretrained` writes only the adapters, and so loses base weights that have trained.
 
-Under our callback, those base weights are saved beside the adapters, as compact changes. That file
-has the adapters too, so that `load_weights` gives the whole result. Elsewhere we only warn.
+Under our callback, the trained base weights are saved beside the adapters, as compact changes. The
+file of changes has the adapters too, so that `load_weights` gives the whole result. Without our
+callback, we only warn.
 
 *Base weights* are the parameters that belong to no adapter. *Compact changes* are our format for a
 state dict that leaves out the tensors which have not changed.
@@ -30,7 +31,7 @@ from ..._torch.extension_points import is_a
 from ..._torch.overrides import ensure_override
 from ..._torch.paths import Paths
 from ..._torch.tree import Tree, own_modules
-from ..transformers.checkpoints import is_checkpoint_of, omission_for_trainer
+from ..transformers.checkpoints import is_checkpoint_folder_in, omission_for_trainer
 
 #: The cause of the warning that base weights are not saved.
 _NOT_SAVED_WARNING = "peft leaves out base weights"
@@ -52,7 +53,8 @@ class SaveOptions(NamedTuple):
 
 #: The options for each model that is under our callback.
 _options: WeakKeyDictionary[nn.Module, SaveOptions] = WeakKeyDictionary()
-#: For each of those models whose base weights may train, what its file of changes leaves out.
+#: For each such model whose base weights may train, the `Omission` that decides which weights its
+#: file of changes leaves out.
 _omissions: WeakKeyDictionary[nn.Module, Omission] = WeakKeyDictionary()
 
 
@@ -132,7 +134,7 @@ def _save_or_warn_of_unfrozen_base_weights(change: Change) -> None:
     unsaved_names = [name for name, param in _base_weights(model).items() if param in unfrozen]
     if not unsaved_names:
         return
-    if is_under_callback(model):
+    if is_saving_set_up(model):
         _start_saving_base_weights(model)
     else:
         _warn_of_unsaved_weights(model, unsaved_names)
@@ -160,9 +162,9 @@ def save_base_weights_with_adapters(
 ) -> None:
     """Have the model save the base weights that train, and load them when a run resumes.
 
-    Call this while all that any stage of the schedule trains is unfrozen, which shows what has to
-    be saved. `is_resumed` says that `Trainer` has already loaded a checkpoint, without those
-    weights.
+    Call this while all that any stage of the schedule trains is unfrozen, since the flags show
+    which weights have to be saved. `is_resumed` says that `Trainer` has already loaded a
+    checkpoint, and so has loaded only the adapters.
     """
     _options[model] = options
     # Base weights that an earlier run has trained still have to be saved, even if frozen by now.
@@ -179,7 +181,7 @@ def save_base_weights_with_adapters(
         ensure_override(model, "load_adapter", _load_adapter)
 
 
-def is_under_callback(model: nn.Module) -> bool:
+def is_saving_set_up(model: nn.Module) -> bool:
     """Whether our callback has called `save_base_weights_with_adapters` for this model."""
     return model in _options
 
@@ -193,10 +195,10 @@ def _has_trainable_base_weights(model: nn.Module) -> bool:
     return any(param.requires_grad for param in _base_weights(model).values())
 
 
-def compare_with_pretrained_weights(model: nn.Module) -> None:
+def note_which_weights_pretrained_files_have(model: nn.Module) -> None:
     """If base weights are being saved, find out now which of them the pretrained files have.
 
-    The first save would otherwise have to do that.
+    The first save would otherwise have to search the files.
     """
     if _saves_base_weights(model):
         _omissions[model].compare_with_base(model.state_dict())
@@ -207,17 +209,17 @@ def _start_saving_base_weights(model: nn.Module) -> None:
     check_not_offloaded(Paths.of_tree(Tree(model), buffers=True))
     base_params = set(_base_weights(model).values())
     # Most adapters start at random, so they are saved even while they are unchanged.
-    always_saved = [param for param in model.parameters() if param not in base_params]
+    adapter_params = [param for param in model.parameters() if param not in base_params]
     options = _options[model]
     _omissions[model] = omission_for_trainer(
         model,
         options.training_args,
         omit="*",
         base=options.base,
-        exclude=always_saved,
-        # QLoRA quantises its weights as it loads them, so no file has them in that form. A user who
-        # has not asked for omit= expects no copy of them.
-        skip_quantised=not options.has_omit,
+        always_save=adapter_params,
+        # QLoRA quantises its weights as it loads them, so no file has them in that form. Only a
+        # user who has passed `omit=` expects the run to write a copy of them.
+        write_copy_of_quantised=options.has_omit,
     )
 
 
@@ -232,8 +234,8 @@ def _save_pretrained(
     """Write the file of changes, and then let peft save the adapters."""
     file = Path(save_directory, _CHANGES_FILE)
     if kwargs.get("is_main_process", True):
-        # This comes first. If the process were killed after saving only the adapters, those would
-        # pass for the whole result.
+        # Write the changes first. If the process were killed after saving only the adapters, the
+        # adapters would pass for the whole result.
         if _saves_base_weights(model):
             _write_changes(model, file)
         else:
@@ -244,13 +246,20 @@ def _save_pretrained(
 def _write_changes(model: nn.Module, file: Path) -> None:
     """Write the adapters, and the base weights that have changed, to this file."""
     file.parent.mkdir(parents=True, exist_ok=True)
-    # The checkpoints of a run keep what they share in the output folder above them.
-    shared_folder = file.parent.resolve()
-    output_folder = Path(_options[model].training_args.output_dir).resolve()
-    if is_checkpoint_of(shared_folder, output_folder):
-        shared_folder = output_folder
+    shared_folder = _folder_for_shared_files(model, save_folder=file.parent.resolve())
+    # `compact` may also write a shared file into `shared_folder`.
     changes = _omissions[model].compact(model.state_dict(), LocalFolder(shared_folder))
     write(changes, file)
+
+
+def _folder_for_shared_files(model: nn.Module, save_folder: Path) -> Path:
+    """Where a save into `save_folder` keeps the unchanged weights that no pretrained file has.
+
+    Such weights are written once, to a *shared file*. The checkpoints of a run, such as
+    "out/checkpoint-500", all use the shared files in "out". Any other save keeps its own.
+    """
+    output_folder = Path(_options[model].training_args.output_dir).resolve()
+    return output_folder if is_checkpoint_folder_in(save_folder, output_folder) else save_folder
 
 
 def _load_adapter(
@@ -268,9 +277,9 @@ def _load_adapter(
     if file is None or adapter_name not in model.peft_config:
         return load_adapter()
 
-    if not _saves_base_weights(model):  # later checkpoints have to keep those that this loads
+    if not _saves_base_weights(model):  # later checkpoints have to keep the loaded base weights
         _start_saving_base_weights(model)
-    if _is_from_version_0_4(file):  # which needs peft to restore a resized embedding first
+    if _is_from_version_0_4(file):  # such a file needs peft to restore a resized embedding first
         result = load_adapter()
         load_weights(model, file)
         return result
@@ -279,7 +288,7 @@ def _load_adapter(
 
 
 def _is_from_version_0_4(file: Path) -> bool:
-    """Whether freezable 0.4 wrote these changes. Later ones name the files that have the rest."""
+    """Whether freezable 0.4 wrote this file. Later versions name each omitted weight's file."""
     return not is_compact_with_file_names(read(file))
 
 

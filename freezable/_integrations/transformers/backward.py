@@ -1,12 +1,15 @@
 """`trim_backward`: a Hugging Face model's backward pass ends at the first thing that trains.
 
-transformers *marks* the output of the embeddings: it makes that require a gradient, since a
-reentrant checkpoint needs such an input. We cannot tell where those checkpoints are, so we never
-take the mark away. We move it forward: a frozen layer runs on a detached input, and then its output
-is marked.
+A reentrant checkpoint needs an input that requires a gradient. So transformers has a *marking
+hook*, which calls `requires_grad_()` on the output of the embeddings. We replace that flag with a
+*mark*: an autograd node of ours that makes a tensor require a gradient, and at which the backward
+pass ends. Unlike the flag, a mark shows that nobody will read the gradient.
 
-Before transformers 5.23, a layer's hooks run inside its checkpoint. In a reentrant one our hooks
-see no mark, so the layer runs as it would without them.
+We cannot tell where the reentrant checkpoints are, so we never take the mark away. We move it
+forward: a frozen layer runs on a detached input, and then its output is marked.
+
+Before transformers 5.23, a layer's hooks run inside its checkpoint. In a reentrant checkpoint our
+hooks then see no mark, so the layer runs as it would without our hooks.
 """
 
 import contextlib
@@ -31,8 +34,8 @@ from .eval_mode import checkpoints_after_hooks, is_reentrant
 
 #: What transformers, peft and the scripts that copy them call the hook that marks an embedding.
 _MARKING_HOOKS = ("make_inputs_require_grads", "make_inputs_require_grad")
-#: The ids of the input embeddings of the models that this thread is running. What a Ctrl-C leaves
-#: in this set, or in the next, is taken out by the module's next call.
+#: The ids of the input embeddings of the models that this thread is running. If a Ctrl-C leaves an
+#: id in this set or in `_detached_layers`, the module's next call takes the id out.
 _active_embeddings: ContextVar[frozenset[int]] = ContextVar("embeddings", default=frozenset())
 #: The ids of the layers that this thread is running on an input which we have detached.
 _detached_layers: ContextVar[frozenset[int]] = ContextVar("detached", default=frozenset())
@@ -84,9 +87,10 @@ def _input_embeddings(model: Any) -> nn.Module | None:
 
 
 def _before_model(key: int, model: nn.Module, args: Any, kwargs: Any) -> None:
-    """Note that the model itself calls its embeddings, and have our hook on those run last.
+    """Note that the model itself is about to call its embeddings.
 
-    `key` is the key of that hook in the embeddings' dict of forward hooks.
+    This also makes `_after_embeddings` the last forward hook of the embeddings. `key` is the key of
+    `_after_embeddings` in their dict of forward hooks.
     """
     if torch.compiler.is_compiling():
         return
@@ -106,7 +110,11 @@ def _after_model(model: nn.Module, args: Any, output: Any) -> None:
 
 
 def _after_embeddings(embeddings: nn.Module, args: Any, output: Any) -> Tensor | None:
-    """Replace the `requires_grad_()` of a marking hook with a mark that layers can recognise."""
+    """Replace the `requires_grad` flag that a marking hook has set on `output` with our mark.
+
+    Both make the output require a gradient. But the flag might belong to a user who wants that
+    gradient, whereas the mark tells `_before_layer` that it may detach the tensor.
+    """
     if torch.compiler.is_compiling():
         return None
     if _user_may_want_gradient_of(embeddings):
@@ -114,7 +122,7 @@ def _after_embeddings(embeddings: nn.Module, args: Any, output: Any) -> Tensor |
     if not torch.is_grad_enabled() or not _has_marking_hook(embeddings):
         return None
     is_leaf = isinstance(output, Tensor) and output.is_leaf  # otherwise it has a real graph
-    if not is_leaf or not _can_run_unmarked(embeddings):
+    if not is_leaf or not _is_frozen_without_user_hooks(embeddings):
         return None
     return mark_for_backward(output.requires_grad_(False))
 
@@ -122,10 +130,10 @@ def _after_embeddings(embeddings: nn.Module, args: Any, output: Any) -> Tensor |
 def _user_may_want_gradient_of(embeddings: nn.Module) -> bool:
     """Whether the user is calling the embeddings by hand, and so can get at their output."""
     is_called_by_model = id(embeddings) in _active_embeddings.get()
-    if is_called_by_model:
-        return False
-    is_inside_cached_module = is_marking_put_off()  # under `cache_outputs`, which hides the output
-    return not is_inside_cached_module
+    # A module under `cache_outputs` postpones all marks until it returns. If such a module is
+    # calling the embeddings, their output stays inside that module.
+    is_called_by_cached_module = is_marking_put_off()
+    return not (is_called_by_model or is_called_by_cached_module)
 
 
 def _has_marking_hook(embeddings: nn.Module) -> bool:
@@ -144,9 +152,10 @@ def _before_layer(layer: nn.Module, args: Any, kwargs: Any) -> Arguments | None:
         return None
     # No other input can be detached, since attention picks its kernel by whether its bias requires
     # a gradient.
-    if any_input_needs_grad(other_args, kwargs) or not _can_run_unmarked(layer):
+    if any_input_needs_grad(other_args, kwargs) or not _is_frozen_without_user_hooks(layer):
         return None
-    if _has_reentrant_checkpoint_after_hooks(layer):  # it would warn that no input needs a gradient
+    if _has_reentrant_checkpoint_after_hooks(layer):
+        # The checkpoint would warn that none of its inputs requires a gradient.
         replace_for_call(layer, {"gradient_checkpointing": False})
     _detached_layers.set(_detached_layers.get() | {id(layer)})
     return (hidden_states.detach(), *other_args), kwargs
@@ -156,8 +165,13 @@ def _after_layer(layer: nn.Module, args: Any, output: Any) -> Any:
     """Move the mark to the layer's output, if the backward pass has no need to enter the layer."""
     if torch.compiler.is_compiling():
         return None
-    if id(layer) not in _detached_layers.get():
-        return _with_marks_moved_forward(output)
+    if id(layer) in _detached_layers.get():
+        return _after_detached_layer(layer, detached_input=args[0], output=output)
+    return _after_undetached_layer(output)
+
+
+def _after_detached_layer(layer: nn.Module, detached_input: Tensor, output: Any) -> Any:
+    """Undo what `_before_layer` has changed, and return the layer's output with marks."""
     _detached_layers.set(_detached_layers.get() - {id(layer)})
     restore_attributes(layer)  # `_before_layer` may have switched its checkpointing off
 
@@ -165,16 +179,21 @@ def _after_layer(layer: nn.Module, args: Any, output: Any) -> Any:
     hidden_states = outputs[:1]
     # A reentrant checkpoint would have made every output require a gradient.
     to_mark = outputs if _has_reentrant_checkpoint_after_hooks(layer) else hidden_states
+    # `with_marks` returns new tensors, and leaves `hidden_states` as they are. It has to come
+    # first, since it adds no mark to a tensor that requires a gradient already.
     marked_output = with_marks(output, to_mark)
-    detached_input = args[0]
     _require_grad_on_recorded_states([detached_input, *hidden_states])
     return marked_output
 
 
-def _with_marks_moved_forward(output: Any) -> Any:
-    """`output`, with a new mark on each tensor whose graph leads back to nothing but marks."""
-    no_further_tensors: list[Tensor] = []
-    return with_marks(output, no_further_tensors)
+def _after_undetached_layer(output: Any) -> Any:
+    """Return `output` with a new mark on each tensor whose graph leads back only to marks.
+
+    A frozen layer keeps its marked input if it has a hook of the user's, for example. The layer
+    then builds a graph in which nothing trains. The new mark ends the backward pass ahead of it.
+    """
+    # `with_marks` always renews such marks. Its list is only for tensors that have no mark yet.
+    return with_marks(output, [])
 
 
 def _require_grad_on_recorded_states(states: list[Tensor]) -> None:
@@ -190,9 +209,9 @@ def _has_reentrant_checkpoint_after_hooks(layer: nn.Module) -> bool:
     return is_reentrant(layer) and checkpoints_after_hooks(layer)
 
 
-def _can_run_unmarked(module: nn.Module) -> bool:
-    """Whether it is frozen, and no hook of the user's runs in it, which could need the mark."""
-    if is_replica(module):  # `DataParallel` has made it, and it does not list its parameters
+def _is_frozen_without_user_hooks(module: nn.Module) -> bool:
+    """Whether nothing in the module can use a gradient, as a parameter or a user's hook could."""
+    if is_replica(module):  # a replica from `DataParallel` does not list its parameters
         return False
     if any(param.requires_grad for param in module.parameters()):
         return False

@@ -21,17 +21,26 @@ IGNORED_ATTRIBUTES.add("_output_capturing_hooks_installed")
 def _is_skippable_hook(hook: Any) -> bool | None:
     """True for a hook of transformers or peft that need not run when an output is cached.
 
-    Raises `Bypass` if the hook has work to do in this call, so that the cache is not used.
+    The result for any other hook is None, which leaves the answer to the other integrations and to
+    the default. This raises `Bypass` if the hook has work to do in this call of the model.
     """
     defined_in = getattr(hook, "__module__", None) or ""
     if defined_in == _CAPTURING:
-        # The hooks that collect hidden states stay for good, but act only while a call asks.
-        collector = getattr(sys.modules[_CAPTURING], "_active_collector", None)
-        if collector is not None and collector.get():
-            raise Bypass("a model around it is collecting its hidden states")
+        _bypass_cache_if_collecting_hidden_states()
         return True
-    # These only make the output require a gradient, and change no value.
+    # These hooks only make the output require a gradient, and change no value.
     only_requires_grad = getattr(hook, "__name__", "").startswith("make_inputs_require_grad")
     if only_requires_grad and defined_in.startswith(("transformers.", "peft.")):
         return True
     return None
+
+
+def _bypass_cache_if_collecting_hidden_states() -> None:
+    """Raise `Bypass`, which makes one call run without the cache, if a model is collecting states.
+
+    transformers never removes the hooks that collect hidden states. But the hooks act only during a
+    call that asks for the states, as with `output_hidden_states=True`.
+    """
+    collector = getattr(sys.modules[_CAPTURING], "_active_collector", None)
+    if collector is not None and collector.get():
+        raise Bypass("a model around it is collecting its hidden states")

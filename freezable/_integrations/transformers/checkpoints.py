@@ -1,7 +1,7 @@
 """`Trainer`'s checkpoints under `omit=`.
 
-`Trainer` gives a callback no say in what it saves or loads, so the model's own `save_pretrained`
-and `load_state_dict` are what is replaced here.
+`Trainer` gives a callback no say in what it saves or loads, so this file overrides the model's own
+`save_pretrained` and `load_state_dict`.
 
 `omit=` leaves the selected weights out of a checkpoint while they are unchanged. What is written
 instead of the whole `state_dict` is called *compact changes*. The *base* is the saved weights that
@@ -56,12 +56,19 @@ def is_sharded(model: nn.Module, args: Any) -> bool:
 
 
 def omission_for_trainer(
-    model: nn.Module, args: Any, *, omit: Selector, base: str | None, **options: Any
+    model: nn.Module,
+    args: Any,
+    *,
+    omit: Selector,
+    base: str | None,
+    always_save: Selector = (),
+    write_copy_of_quantised: bool = True,
 ) -> Omission:
-    """An `Omission` that knows the folders of this run, and the files that will outlast it.
+    """Make the `Omission` that decides which weights the checkpoints of this run leave out.
 
-    `args` is the run's `TrainingArguments`, `omit` selects what may be left out, and `options` go
-    to `Omission`.
+    `args` is the run's `TrainingArguments`. `omit` selects what may be left out, and `always_save`
+    makes exceptions. An omitted weight that the base lacks is written once, to a file that the
+    checkpoints share. Quantised weights get that copy only with `write_copy_of_quantised`.
     """
     output = Path(args.output_dir).resolve()
     reliable_files = _files_that_outlast_run(model, base, output)
@@ -70,14 +77,20 @@ def omission_for_trainer(
     if isinstance(args.resume_from_checkpoint, str):
         folders += folders_beside(args.resume_from_checkpoint)
     return Omission(
-        model, omit, base=base, reliable_bases=reliable_files, folders=folders, **options
+        model,
+        omit,
+        exclude=always_save,
+        base=base,
+        reliable_bases=reliable_files,
+        folders=folders,
+        skip_quantised=not write_copy_of_quantised,
     )
 
 
 def _files_that_outlast_run(model: nn.Module, base: str | None, output: Path) -> list[Path]:
     """The saved weights that checkpoints may rely on, as a run into `output` leaves them alone.
 
-    The candidate is `base` or, without one, what `from_pretrained` has read.
+    The only candidate is `base`. If it is None, the candidates are what `from_pretrained` has read.
     """
     if base is None:
         sources = pretrained_files(Paths.of_tree(Tree(model)))
@@ -95,15 +108,15 @@ def _may_be_replaced(path: Path, output: Path) -> bool:
     model_files = [output / name for name in (SAFETENSORS_FILE, SAFETENSORS_INDEX, TORCH_FILE)]
     if path == output or path in model_files:
         return True
-    return any(is_checkpoint_of(place, output) for place in (path, *path.parents))
+    return any(is_checkpoint_folder_in(place, output) for place in (path, *path.parents))
 
 
-def is_checkpoint_of(folder: Path, output: Path) -> bool:
-    """Whether `folder` is one of the checkpoints that `Trainer` makes in its output folder."""
+def is_checkpoint_folder_in(folder: Path, output: Path) -> bool:
+    """Whether `folder` is a checkpoint of `Trainer`, such as `output / "checkpoint-500"`."""
     return folder.match("checkpoint-*") and folder.parent == output
 
 
-def set_up_omission(
+def install_omitting_hooks(
     callback: object, selector: Selector, base: str | None, model: nn.Module, args: Any
 ) -> None:
     """Have the model's checkpoints leave out what is selected and has not changed.
@@ -139,23 +152,36 @@ def _obstacle_to_omitting(model: nn.Module, args: Any) -> str | None:
     return None
 
 
-def begin_omitting(callback: object, model: nn.Module, args: Any, state: Any, control: Any) -> None:
-    """As training begins, compare the weights with the base, and note how to tell of a save."""
+def search_base_and_watch_run(
+    callback: object, model: nn.Module, args: Any, state: Any, control: Any
+) -> None:
+    """As training begins, find out which weights the base has, and start to omit weights in saves.
+
+    This keeps the `args`, `state` and `control` that `Trainer` updates as it trains. From them,
+    `_save_pretrained` tells the save of a checkpoint from any other call of `save_pretrained`.
+    """
     inner = unwrap(model)
-    request = _requests.get(inner)
+    request = _require_request_from(callback, inner)
+    request.omission.compare_with_base(inner.state_dict())
+    _runs[inner] = _Run(args, state, control)
+
+
+def _require_request_from(callback: object, model: nn.Module) -> OmitRequest:
+    """Return what `install_omitting_hooks` has kept, or raise if this callback never called it."""
+    request = _requests.get(model)
     if request is None or request.callback() is not callback:
         raise FreezableError(
             "omit= has to see the model before a checkpoint can be loaded into it, and it does not "
             "with add_callback or model_init. Write Trainer(model, callbacks=[...]), or drop omit=."
         )
-    request.omission.compare_with_base(inner.state_dict())
-    _runs[inner] = _Run(args, state, control)
+    return request
 
 
-def compact_plain_module_checkpoint(model: nn.Module) -> None:
+def shrink_last_checkpoint_unless_pretrained(model: nn.Module) -> None:
     """Replace the weights that `Trainer` has just saved for a plain module with compact changes.
 
-    Such a module has no `save_pretrained` to override, so this can only be done afterwards.
+    A plain module has no `save_pretrained` to override, so `Trainer` has saved all its weights. A
+    `PreTrainedModel` needs nothing here, since `_save_pretrained` has written compact changes.
     """
     inner = unwrap(model)
     if inner in _runs and not is_a(inner, "PreTrainedModel"):
@@ -190,7 +216,7 @@ def _write_changes(model: nn.Module) -> None:
     _make_plain_load_fail(changes, state)
     (folder / SAFETENSORS_INDEX).write_bytes(UNLOADABLE_INDEX)  # makes `from_pretrained` raise
     write(changes, folder / TORCH_FILE)
-    (folder / SAFETENSORS_FILE).unlink(missing_ok=True)  # it would be read in place of the changes
+    (folder / SAFETENSORS_FILE).unlink(missing_ok=True)  # loaders would prefer it to the changes
 
 
 def _make_plain_load_fail(changes: dict[str, Any], whole_state: dict[str, Any]) -> None:

@@ -1,11 +1,12 @@
 """transformers: the classes in which eval mode does more, and the ties of a model that is loading.
 
 transformers checkpoints its layers, switches its cache off and picks kernels with a backward pass
-only in training mode. A held model that gradients pass through still needs all that, so the hooks
-here give it back for each call. The policies at the end say which class gets which.
+only in training mode. A held model that gradients pass through still needs all three, so the hooks
+here restore them for each call. The policies at the end say which class gets which hook.
 
-A freeze *holds* a module by keeping it in eval mode. Of the policies that change this, `NEVER_HELD`
-never holds a class, and `FOLLOWS_PARENT` holds it only together with the module that calls it.
+A freeze *holds* a module by keeping it in eval mode. A policy changes that rule for a class.
+`NEVER_HELD` never holds a module. `FOLLOWS_PARENT` holds a module only together with the module
+that calls it.
 """
 
 import inspect
@@ -57,7 +58,8 @@ def require_grad_on_audio_input(
 ) -> Arguments | None:
     """Make the input of a held feature encoder require a gradient, as training mode does.
 
-    wav2vec 2.0 and its relatives do that for the sake of the reentrant checkpoints that follow.
+    In training mode, wav2vec 2.0 and its relatives make the audio require a gradient, because the
+    reentrant checkpoints that follow need such an input.
     """
     if not args or not torch.is_grad_enabled():
         return None
@@ -93,14 +95,23 @@ def keep_checkpointing(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 def _can_checkpoint(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether a pre-hook can make a held layer checkpoint this call, and it is safe to do so."""
-    if not checkpoints_after_hooks(layer):  # the layer has made its decision already
-        return False
-    if _has_cache(args, kwargs):  # the recomputation would add each token to it a second time
-        return False
-    options = getattr(layer._gradient_checkpointing_func, "keywords", {})
+    if not checkpoints_after_hooks(layer):
+        return False  # in older transformers, the layer has read `training` before this hook runs
+    if _has_cache(args, kwargs):
+        return False  # the recomputation would add each token to the cache a second time
     # After `eval()` the caller may use `autograd.grad`, which a reentrant checkpoint forbids.
-    may_break_caller = is_held_in_evaluation(layer) and options.get("use_reentrant")
+    may_break_caller = is_held_in_evaluation(layer) and _has_keyword_use_reentrant(layer)
     return not may_break_caller
+
+
+def _has_keyword_use_reentrant(layer: Any) -> bool:
+    """Whether the layer's checkpoint function is a `partial` with `use_reentrant=True`.
+
+    This is narrower than `is_reentrant`. It is false if the keyword was left out, and while an
+    `as_frozen()` block overrides the function.
+    """
+    keywords = getattr(layer._gradient_checkpointing_func, "keywords", {})
+    return bool(keywords.get("use_reentrant"))
 
 
 def prepare_for_backward(
@@ -114,20 +125,21 @@ def prepare_for_backward(
 
 
 def _choose_kernels(model: Any, *, has_backward: bool) -> None:
-    """Switch to the kernels for training, since those of eval mode may have no backward pass.
+    """Switch a held model between its kernels for training and its kernels for inference.
 
-    A change is slow, and a checkpointed layer must be recomputed with the kernels that it first ran
-    with. So those for training stay until a call without gradients that comes after `eval()`.
+    A call with a backward pass needs the kernels for training, since the others may have no
+    backward pass. A switch is slow, and a checkpointed layer must be recomputed with the kernels
+    that it first ran with. So the model switches back only after `eval()`, and without gradients.
     """
     mode: Any = getattr(model, "kernels_mode", None)
     if mode is None:
         return
     Mode = type(mode)  # an `enum.Flag` of the `kernels` library
     uses_training_kernels = Mode.TRAINING in mode
-    if not uses_training_kernels:
-        if has_backward:
-            model.kernels_mode = Mode.TRAINING
-    elif not torch.is_grad_enabled() and is_held_in_evaluation(model):
+    is_plain_evaluation = not torch.is_grad_enabled() and is_held_in_evaluation(model)
+    if has_backward and not uses_training_kernels:
+        model.kernels_mode = Mode.TRAINING
+    if is_plain_evaluation and uses_training_kernels:
         model.kernels_mode = Mode.INFERENCE
 
 
@@ -137,7 +149,7 @@ def keep_cache_off(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         return None
     if not _is_training_call(model, args, kwargs) or not _has_checkpointing_on(model):
         return None
-    if _has_cache(args, kwargs):  # the caller has passed one, and expects it to be used
+    if _has_cache(args, kwargs):  # the caller has passed a cache, and expects it to be used
         return None
     return args, {**kwargs, "use_cache": False}
 
@@ -146,7 +158,8 @@ def _is_training_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     """Whether a held model seems to be training, and not generating text, which needs the cache."""
     user_called_train = is_held_in_training(model)
     inputs_need_grad = any_input_needs_grad(args, kwargs)
-    # Some models pass `use_cache=True` to their own parts. It takes both signs to overrule that.
+    # Some models pass `use_cache=True` to their own parts, even in training. We overrule the
+    # keyword only if both signs point to training.
     if kwargs.get("use_cache"):
         return user_called_train and inputs_need_grad
     return user_called_train or inputs_need_grad
@@ -161,7 +174,7 @@ def _has_checkpointing_on(model: nn.Module) -> bool:
 
 @constant_when_compiled
 def _can_pass_use_cache_by_keyword(cls: type[nn.Module], num_positional: int) -> bool:
-    """Whether `forward` has a `use_cache` that so many positional arguments do not yet fill."""
+    """Whether `forward` has a `use_cache` that comes after the first `num_positional` arguments."""
     names = list(inspect.signature(cls.forward).parameters)
     return "use_cache" in names[1 + num_positional :]  # the first is `self`
 
@@ -200,8 +213,8 @@ def _register(names: str, policy: EvalModePolicy) -> None:
 PACKAGES_ROUNDING_TO_NEAREST.add("transformers")
 register_surveyed("transformers")
 CHECKPOINT_ATTRIBUTES.append(_CHECKPOINT)
-# NEFTune sets this on an embedding of any class, and then adds noise only while that module is in
-# training mode. The user has asked for that noise.
+# NEFTune sets this attribute on an embedding of any class, and then adds noise only while the
+# embedding is in training mode. The user has asked for the noise, so the embedding is not held.
 EXEMPTING_ATTRIBUTES.append("neftune_noise_alpha")
 _DETR_PART = EvalModePolicy(is_exempt=True, unless_inside="*ForObjectDetection")
 

@@ -30,9 +30,9 @@ _TORCH_INDEX = "pytorch_model.bin.index.json"
 #: The order in which `from_pretrained` looks for the weights.
 _SEARCH_ORDER = (SAFETENSORS_FILE, SAFETENSORS_INDEX, TORCH_FILE, _TORCH_INDEX)
 
-#: Under `omit=`, a checkpoint has only the changed weights. `UNLOADABLE_INDEX` is written beside
-#: them and names one shard that does not exist, so `from_pretrained` raises and quotes this name.
-#: `Trainer` looks for a single file before an index, and so it finds the changes.
+#: Under `omit=`, a checkpoint has only the changed weights, and `UNLOADABLE_INDEX` is written
+#: beside them. The index names `_NO_SHARD`, a shard that does not exist, so `from_pretrained`
+#: raises and quotes that name. `Trainer` prefers a single file to an index, and finds the changes.
 _NO_SHARD = "only changes are saved here, so use freezable.load_weights.safetensors"
 UNLOADABLE_INDEX = json.dumps({"metadata": {}, "weight_map": {"changes": _NO_SHARD}}).encode()
 
@@ -62,15 +62,16 @@ def _how_to_download(path: Path) -> str | None:
     )
 
 
-def pretrained_parts(paths: Paths) -> Iterator[tuple[str, Any]]:
-    """The outermost models of transformers, with their paths."""
+def outermost_pretrained_models(paths: Paths) -> Iterator[tuple[str, Any]]:
+    """The path and the module of each `PreTrainedModel` that does not lie inside another."""
     model_class = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
     if model_class is None:  # transformers has not been imported, so there are none
         return
-    end_of_latest = 0  # the entries before this index lie inside a model that has been yielded
+    # `paths` lists each module just before its contents, and `ends` has the index after them.
+    skip_until = 0
     for index, entry in enumerate(paths.objects):
-        if index >= end_of_latest and model_class in type(entry).__mro__:
-            end_of_latest = paths.ends[index]
+        if index >= skip_until and isinstance(entry, model_class):
+            skip_until = paths.ends[index]
             yield paths.names[index], entry
 
 
@@ -78,7 +79,7 @@ def pretrained_parts(paths: Paths) -> Iterator[tuple[str, Any]]:
 def _pretrained_files(paths: Paths) -> list[Path]:
     """The places from which `from_pretrained` may have read the model's parts."""
     found = []
-    for _, model in pretrained_parts(paths):
+    for _, model in outermost_pretrained_models(paths):
         name = getattr(model, "name_or_path", None)
         if name and Path(name).exists():
             found.append(Path(name).absolute())
@@ -90,7 +91,7 @@ def _pretrained_files(paths: Paths) -> list[Path]:
 def _downloads_of(repository: str, commit: str | None) -> list[Path]:
     """The snapshots of a model in the Hub's local cache, with the likeliest one first.
 
-    transformers 5.27 does not record the commit that it has loaded, so each may be the one.
+    transformers 5.27 does not record the commit that it has loaded, so any snapshot may be right.
     """
     cache = Path(import_module("huggingface_hub.constants").HF_HUB_CACHE)
     folder = cache / f"models--{repository.replace('/', '--')}"
@@ -104,7 +105,7 @@ def _downloads_of(repository: str, commit: str | None) -> list[Path]:
 def _unsaved_tables(paths: Paths) -> dict[str, Callable[[], object]] | None:
     """By name, a function that computes each tensor which `save_pretrained` leaves out."""
     tables: dict[str, Callable[[], object]] = {}
-    for path, model in pretrained_parts(paths):
+    for path, model in outermost_pretrained_models(paths):
         for key in getattr(model, "_keys_to_ignore_on_save", None) or ():
             name = join(path, key)
             if name in paths.by_name:

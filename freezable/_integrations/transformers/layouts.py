@@ -19,7 +19,7 @@ from ..._checkpoints.source import in_todays_layout, state_without_wrappers
 from ..._checkpoints.values import is_misshapen
 from ..._errors import FreezableError
 from ..._torch.paths import Paths, join
-from .files import pretrained_parts
+from .files import outermost_pretrained_models
 
 
 class _Route(NamedTuple):
@@ -29,7 +29,7 @@ class _Route(NamedTuple):
     model_key: str
     #: The rule that fuses or splits the value, or None if at most its name changes.
     converter: Any = None
-    #: The one among the converter's patterns that `saved_key` matches.
+    #: The converter's pattern that `saved_key` matches.
     pattern: str | None = None
 
 
@@ -54,7 +54,8 @@ def _apply_loading_rules(
             saved_key_of[model_key] = saved_key
             yield model_key, saved[saved_key]
         else:
-            if model_key not in converter_of:  # it collects its tensors, so each key needs a copy
+            if model_key not in converter_of:
+                # A converter collects its tensors, so each of the model's keys needs its own copy.
                 converter_of[model_key] = copy.deepcopy(converter)
             converter_of[model_key].add_tensor(model_key, saved_key, pattern, saved[saved_key])
     for model_key, converter in converter_of.items():
@@ -72,7 +73,7 @@ def _refuse_torchao_pieces(saved: Mapping[str, Any], model_state: dict[str, Any]
 
 
 def _routes(model: Any, model_state: dict[str, Any], saved: Mapping[str, Any]) -> Iterator[_Route]:
-    """The route of each saved value. One that leads to no tensor of the model keeps its key."""
+    """The route of each saved value. A value that fits no tensor of the model keeps its key."""
     loading = import_module("transformers.core_model_loading")
     rules = _conversion_rules(model, loading)
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
@@ -119,36 +120,42 @@ def _run_converter(converter: Any, name: str, model: Any) -> Iterator[tuple[str,
         if isinstance(tensor, list):
             tensor = tensor[0]
         yield target, tensor
-        del tensor  # before the next one is made
+        del tensor  # to free this tensor before the next one is made
 
 
 @converted_tensors.register
-def _converted_tensors(values: Mapping[str, Any], paths: Paths) -> Iterator[tuple[str, Any]]:
-    """The tensors that conversion makes or renames, one at a time, under the model's names.
+def _renamed_or_fused_tensors(saved: Mapping[str, Any], paths: Paths) -> Iterator[tuple[str, Any]]:
+    """The tensors that `from_pretrained` would rename, fuse or split from one file, one at a time.
 
-    `paths` has the parts of the model. `values` is taken for the file that `from_pretrained` read
-    for one of those. So its keys lack the path of that part, which the resulting names have.
+    `saved` is the file's content, and `paths` lists the modules of the user's model. Suppose that
+    the model has a pretrained `encoder` and a pretrained `decoder`. We do not know which of them
+    the file belongs to, so we convert the file for each in turn. The resulting names begin with
+    "encoder." or "decoder.", although the keys in the file do not.
+
+    A tensor that keeps its key and its value is skipped, since the caller has it in `saved`.
     """
-    for path, part in pretrained_parts(paths):
-        # The saved keys lack the words, such as `.base_layer`, that peft adds to the model's.
-        part_state = {
-            key_without_adapter_wrappers(key): value
-            for key, value in state_without_wrappers(part).values.items()
-        }
-        for name, value in _apply_loading_rules(part, part_state, values):
-            is_as_saved = values.get(name) is value
+    for path, model in outermost_pretrained_models(paths):
+        model_state = _state_without_adapter_names(model)
+        for name, value in _apply_loading_rules(model, model_state, saved):
+            is_as_saved = saved.get(name) is value
             if not is_as_saved:
                 yield join(path, name), value
-            del value  # before the next one is made
+            del value  # to free this tensor before the next one is made
+
+
+def _state_without_adapter_names(model: Any) -> dict[str, Any]:
+    """The model's state dict under keys as a pretrained file has them, without `.base_layer`."""
+    state = state_without_wrappers(model).values
+    return {key_without_adapter_wrappers(key): value for key, value in state.items()}
 
 
 @in_todays_layout.register
 def _in_todays_layout(values: dict[str, Any], paths: Paths) -> dict[str, Any]:
     """The saved `values`, converted for each pretrained part that they then match better.
 
-    Their keys are those of the whole model, so each begins with the path of its part.
+    `values` was saved from the whole model, so each key begins with the path of its part.
     """
-    for path, model in pretrained_parts(paths):
+    for path, model in outermost_pretrained_models(paths):
         prefix = f"{path}." if path else ""
         saved = {
             key.removeprefix(prefix): value
@@ -166,7 +173,7 @@ def _converted_if_better(model: Any, saved: dict[str, Any]) -> dict[str, Any] | 
     """`saved` as `from_pretrained` would convert it, or None if that fits the model no better."""
     model_state = state_without_wrappers(model).values
     matches_as_saved = _count_matches(saved, model_state)
-    # Names alone do not tell: Qwen3-VL-MoE's experts keep theirs, but are saved transposed.
+    # The shapes have to match too. Qwen3-VL-MoE's experts keep their names, but are transposed.
     if matches_as_saved.by_name_and_shape == len(saved):
         return None
     converted = dict(_apply_loading_rules(model, model_state, saved))

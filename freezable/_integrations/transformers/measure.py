@@ -1,9 +1,10 @@
 """transformers under `measure`: its operators for experts, and its masks with fake tensors.
 
 A language model without a cache reads its position ids to see whether several sequences are packed
-into a row. If none are, attention needs no mask. transformers 5 cannot read fake ids, and builds
-the mask. Each layer then keeps a copy of it, and repeats the keys and values for each query head.
-The copies grow with the square of the length, and can outweigh a small model's true activations.
+into a row. If no row is packed, attention needs no mask. transformers 5 cannot read fake ids, and
+builds the mask. Each layer then keeps a copy of the mask, and repeats the keys and values for each
+query head. The copies grow with the square of the length, and can outweigh a small model's true
+activations.
 """
 
 import sys
@@ -22,8 +23,12 @@ from ..._torch.private.operators import real_tensors, shared_by_threads
 
 @shared_by_threads
 @contextmanager
-def _one_sequence_in_each_row() -> Iterator[None]:
-    """Have fake position ids treated as the model's own are, which count up from zero."""
+def _assuming_fake_ids_are_unpacked() -> Iterator[None]:
+    """Make transformers assume that fake position ids have one sequence in each row.
+
+    This patches a function of transformers for the whole process. If several threads measure at
+    once, `shared_by_threads` lets the first to enter make the patch, and the last to leave undo it.
+    """
     masking: Any = sys.modules.get("transformers.masking_utils")
     find_packed = getattr(masking, "find_packed_sequence_indices", None)
     if find_packed is None:
@@ -45,7 +50,7 @@ def _one_sequence_in_each_row() -> Iterator[None]:
 def _returns_none_if_unpacked(find_packed: Callable[[Tensor], Any]) -> bool:
     """Whether this release of transformers does without a mask when real ids show no packing.
 
-    If it builds the mask for those too, then the mask is a true cost, and has to be measured.
+    If the release builds the mask for real ids too, the mask is a true cost and has to be measured.
     """
     with real_tensors():
         one_sequence = torch.tensor([[0, 1]], device="cpu")
@@ -53,11 +58,11 @@ def _returns_none_if_unpacked(find_packed: Callable[[Tensor], Any]) -> bool:
 
 
 def _grouped_product_backward(arguments: Arguments, result: Any) -> int:
-    """Twice the forward FLOPs, as it computes the gradients of both the input and the weights."""
+    """Twice the forward FLOPs, since both the input and the weights get a gradient."""
     return 2 * grouped_product(arguments, result)
 
 
-FAKE_TENSOR_REPAIRS.append(_one_sequence_in_each_row)
-# Experts use these where torch has no grouped product, as on the CPU before torch 2.9.
+FAKE_TENSOR_REPAIRS.append(_assuming_fake_ids_are_unpacked)
+# Experts use these operators where torch has no grouped product, as on the CPU before torch 2.9.
 FORMULAS["transformers::grouped_mm_fallback"] = grouped_product
 FORMULAS["transformers::grouped_mm_fallback_backward"] = _grouped_product_backward

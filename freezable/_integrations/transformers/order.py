@@ -1,7 +1,8 @@
 """The models of transformers that register their parts in another order than they run them.
 
-`layer_decay` would give OPT's final norm the rate of the embeddings, and BART's first norm that of
-the head. These tables are for transformers 5.27, from each class's `__init__` and `forward`.
+Without these tables, `layer_decay` would give OPT's final norm the embeddings' learning rate, and
+BART's first norm the head's rate. The tables follow each class's `__init__` and `forward` in
+transformers 5.27.
 """
 
 from collections.abc import Mapping
@@ -12,16 +13,16 @@ from torch import nn
 from ..._torch.extension_points import package_of
 from ..._training.optim.layer_decay import children_out_of_running_order
 
-#: Names that mean the same in every class: these prepare the layers' input.
+#: In every class, children with these names prepare the layers' input.
 _ALWAYS_FIRST = (
     "layernorm_embedding embedding_layernorm embeddings_layer_norm embed_tokens embed_positions "
     "pos_emb position_emb post_conv_layernorm rel_embeddings relative_attention_bias "
     "relative_position_bias"
 )
-#: And these take the layers' output.
+#: In every class, children with these names take the layers' output.
 _ALWAYS_LAST = "final_layer_norm final_norm project_out pooler"
 
-#: By class, the children whose names alone do not tell.
+#: By class, further children that run first or last. Their names mean other things elsewhere.
 _FIRST_BY_CLASS = {
     "DebertaV2Encoder": "LayerNorm conv",  # the norm is that of the relative embeddings
     "MvpEncoder": "self_attn_prompt",

@@ -1,7 +1,7 @@
 """`save_pretrained` for a model that `upcast_trainable` has left in two precisions.
 
-The saved config names one dtype, and `from_pretrained` loads every weight in it. If that were the
-half precision of the frozen weights, it would round what has trained.
+The saved config names one dtype, and `from_pretrained` loads every weight in that dtype. If the
+config named the frozen weights' half precision, the load would round the weights that have trained.
 """
 
 from collections.abc import Callable, Iterator
@@ -27,15 +27,15 @@ def _methods_to_override(module: nn.Module) -> dict[str, Callable[..., Any]] | N
 def _save_as_float32(model: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Save the model with a config that says float32.
 
-    `save_pretrained` writes the dtype of the first parameter there, and leaves the dtype in each
-    sub-config, such as that of a vision tower, as it is.
+    `save_pretrained` writes the dtype of the first parameter into the config, so we put a float32
+    parameter first. It does not update a sub-config, such as a vision tower's, so we set the dtype
+    of each config by hand too.
     """
     if not has_upcasts(model):  # no weight is upcast at present
         return original(*args, **kwargs)
     sub_configs = [getattr(model.config, name, None) for name in model.config.sub_configs]
     configs = [model.config, *filter(None, sub_configs)]
     old_dtypes = [config.dtype for config in configs]
-    # This puts a float32 parameter first, for `save_pretrained` to find.
     reordering = Override(model, "parameters", _float32_first)
     try:
         reordering.install(model)
