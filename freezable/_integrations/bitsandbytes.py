@@ -126,7 +126,7 @@ def _plan_scales(plan: Plan, module: nn.Module, prefix: str, state: dict[str, An
 def _quantised_weight_of(module: nn.Module) -> Tensor | None:
     """The module's own `weight` if that is a 4-bit or 8-bit weight of bitsandbytes, else None."""
     params = dict(own_parameters(module).items())  # a scripted module's table has no `get`
-    weight = params.get("weight")
+    weight: Any = params.get("weight")
     return weight if _holds_codes(weight) else None
 
 

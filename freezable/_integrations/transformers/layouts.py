@@ -124,20 +124,20 @@ def _run_converter(converter: Any, name: str, model: Any) -> Iterator[tuple[str,
 
 
 @converted_tensors.register
-def _renamed_or_fused_tensors(saved: Mapping[str, Any], paths: Paths) -> Iterator[tuple[str, Any]]:
+def _renamed_or_fused_tensors(values: Mapping[str, Any], paths: Paths) -> Iterator[tuple[str, Any]]:
     """The tensors that `from_pretrained` would rename, fuse or split from one file, one at a time.
 
-    `saved` is the file's content, and `paths` lists the modules of the user's model. Suppose that
+    `values` is the file's content, and `paths` lists the modules of the user's model. Suppose that
     the model has a pretrained `encoder` and a pretrained `decoder`. We do not know which of them
     the file belongs to, so we convert the file for each in turn. The resulting names begin with
     "encoder." or "decoder.", although the keys in the file do not.
 
-    A tensor that keeps its key and its value is skipped, since the caller has it in `saved`.
+    A tensor that keeps its key and its value is skipped, since the caller has it in `values`.
     """
     for path, model in outermost_pretrained_models(paths):
         model_state = _state_without_adapter_names(model)
-        for name, value in _apply_loading_rules(model, model_state, saved):
-            is_as_saved = saved.get(name) is value
+        for name, value in _apply_loading_rules(model, model_state, values):
+            is_as_saved = values.get(name) is value
             if not is_as_saved:
                 yield join(path, name), value
             del value  # to free this tensor before the next one is made
