@@ -24,6 +24,10 @@ from .._errors import FreezableError, listing, warn
 _DIFFERENCE_KEYS = ("include", "exclude")
 #: A longer key, such as "excluded_from_weight_decay", is taken for a label that the user chose.
 _LONGEST_MISTAKEN_KEY = 20
+#: Keys that probably mean `exclude`, but may be a user's labels. They get only a warning.
+_SYNONYMS_OF_EXCLUDE = ("ignore", "not", "omit", "skip", "without")
+#: Keys that are taken to mean `exclude` even when their value is a module or a tensor.
+_PLAINEST_WORDS_FOR_EXCLUDE = ("exclude", "excludes", "except")
 
 
 class MayBeAbsent:
@@ -67,7 +71,7 @@ else:  # `get_type_hints` would look the quoted name up in the user's module
     _Member = Any
 
 #: Whatever picks parts of a model: the type of `include`, `exclude` and the like.
-#: Plain data comes first, since a parser of configs saves a value as the first type that takes it.
+#: Plain data comes first, since a parser of configs saves a value as the first type that fits.
 Selector: TypeAlias = (
     str
     | Mapping[Any, _Member]
@@ -108,11 +112,12 @@ def parse_exclude(selector: object) -> list[Any]:
 
 
 def parse(selector: object) -> list[Any]:
-    """Check the types in a selector and list its single selectors. This spends its generators."""
+    """Check the types in a selector, and flatten it into singles. Generators are exhausted."""
     is_eager = not torch.compiler.is_dynamo_compiling()
     singles: list[Any] = []
     stack = [selector]
-    # A list may contain itself. Keeping each item alive keeps its `id` from being used again.
+    # Visit each item once, since a list may contain itself. The dict keeps the items alive, so that
+    # Python cannot give the `id` of one item to another.
     seen: dict[int, object] = {}
     while stack:
         item = stack.pop()
@@ -128,7 +133,7 @@ def parse(selector: object) -> list[Any]:
             _check_union_was_meant(item)
             stack += list(item.values())[::-1]  # reversed, so that they are popped in order
         elif isinstance(item, Iterable) and not isinstance(item, bytes):
-            stack += list_unless_spent(item)[::-1]
+            stack += list_or_raise_if_exhausted(item)[::-1]
         else:
             _check_is_predicate(item)
             singles.append(item)
@@ -143,29 +148,34 @@ def _is_single(item: object) -> bool:
 
 
 def _is_difference(mapping: Mapping[Any, object]) -> bool:
-    """Whether the keys are `exclude` and perhaps `include`."""
-    return "exclude" in mapping and not _has_other_keys(mapping)
-
-
-def _has_other_keys(mapping: Mapping[Any, object]) -> bool:
-    """Whether the mapping has a key besides `include` and `exclude`."""
+    """Whether the mapping has the key `exclude`, perhaps `include`, and no other key."""
     known_keys = [key for key in _DIFFERENCE_KEYS if key in mapping]
-    return len(mapping) > len(known_keys)
+    return "exclude" in mapping and len(mapping) == len(known_keys)
 
 
 def _check_union_was_meant(mapping: Mapping[Any, object]) -> None:
-    """Warn or raise if a mapping's keys suggest that the user meant to leave something out."""
-    if not _has_other_keys(mapping):
+    """Warn or raise if a mapping's keys suggest that the user meant to leave something out.
+
+    The mapping is no `Difference`, so it picks all its values. In `{"include": a, "exlude": b}`,
+    the misspelt key would make it pick `b` too.
+    """
+    is_empty_or_only_include = len(mapping) == 0 or (len(mapping) == 1 and "include" in mapping)
+    if is_empty_or_only_include:
         return
-    if not torch.compiler.is_dynamo_compiling():
-        for key, value in mapping.items():
-            if _may_be_mistaken(key, value):
-                _check_key(key, beside_exclude="exclude" in mapping)
+    if not torch.compiler.is_dynamo_compiling():  # keep the spelling check out of a trace
+        _check_for_mistaken_keys(mapping)
     if "include" in mapping or "exclude" in mapping:
         warn(
             f"A mapping with the keys {listing(mapping)} picks the union of all its values. To "
             "leave something out, use the keys 'include' and 'exclude' alone."
         )
+
+
+def _check_for_mistaken_keys(mapping: Mapping[Any, object]) -> None:
+    """Warn or raise for each key that looks like a wrong word for `include` or `exclude`."""
+    for key, value in mapping.items():
+        if _may_be_mistaken(key, value):
+            _check_key(key, beside_exclude="exclude" in mapping)
 
 
 def _may_be_mistaken(key: object, value: object) -> bool:
@@ -175,27 +185,26 @@ def _may_be_mistaken(key: object, value: object) -> bool:
     if len(key) > _LONGEST_MISTAKEN_KEY:
         return False
     if isinstance(value, (nn.Module, Tensor)):
-        # The key is probably the part's own name, as in {"skip": model.skip}, so only the plainest
-        # words are suspect.
-        return key.strip().lower() in ("exclude", "excludes", "except")
+        # The key is probably the name of the module or tensor, as in {"skip": model.skip}.
+        return key.strip().lower() in _PLAINEST_WORDS_FOR_EXCLUDE
     return True
 
 
 def _check_key(key: str, *, beside_exclude: bool) -> None:
     """Refuse a misspelt key, such as "exlude", and warn of a synonym, such as "skip".
 
-    The value under either would be picked instead of left out. `beside_exclude` says that the
-    mapping also has the real key `exclude`.
+    The mapping would pick the value under such a key, though the user meant to leave it out.
+    `beside_exclude` says that the mapping also has the real key `exclude`.
     """
     word = key.strip().lower()
     meant = _key_meant_by(word)
-    # A misspelt "include" does harm only beside "exclude". Alone, it picks the same.
+    # A misspelt "include" does harm only beside "exclude". Otherwise its value is picked anyway.
     if meant == "exclude" or (meant == "include" and beside_exclude):
         raise FreezableError(
             f"A mapping with the key {key!r} would pick the union of all its values. Did you "
             f"mean the key {meant!r}?"
         )
-    if word in ("ignore", "not", "omit", "skip", "without"):
+    if word in _SYNONYMS_OF_EXCLUDE:
         warn(
             f"A mapping picks the union of all its values, also of the one under {key!r}. To "
             "leave that out, use the key 'exclude'. To pick it, use another key or a list."
@@ -210,8 +219,12 @@ def _key_meant_by(word: str) -> str | None:
     return near[0] if near else None
 
 
-def list_unless_spent(items: Iterable[object]) -> list[object]:
-    """As `list(items)`, but refuse an iterator that is empty and may have been used before."""
+def list_or_raise_if_exhausted(items: Iterable[object]) -> list[object]:
+    """Return `list(items)`, but raise for an empty iterator that may have been used before.
+
+    A user may keep `params = model.head.parameters()` and pass it to two calls. The first call
+    exhausts the generator, so the second call would silently pick nothing.
+    """
     if torch.compiler.is_dynamo_compiling() or not isinstance(items, Iterator):
         return list(items)
     # Only a generator can show that it was empty from the start; a `filter` or a `chain` cannot.
@@ -226,7 +239,7 @@ def list_unless_spent(items: Iterable[object]) -> list[object]:
 
 
 def _check_is_predicate(item: object) -> None:
-    """Refuse anything but a function of a name and a parameter, the last form of selector left."""
+    """Raise unless `item`, which fits no other form, is a function of a name and a parameter."""
     if not callable(item) or isinstance(item, type):
         raise TypeError(
             f"{reprlib.repr(item)} is not a selector. Pass a path, a glob, a compiled regular "
@@ -243,7 +256,7 @@ def _check_is_predicate(item: object) -> None:
 
 
 def _has_signature_of_predicate(function: Callable[..., object]) -> bool:
-    """Whether it takes two arguments and is no generator function.
+    """Whether the function takes two arguments and is no generator function.
 
     This catches `lambda p: ...`, and `model.parameters` without its parentheses.
     """

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from .._errors import FreezableError, closest, listing
 from .._torch.paths import ROOT, Paths, class_of, has_model, indexable_children, is_tensor
 from .forms import describe
-from .text.globs import Hits
 from .text.indexes import (
     INDEX_AFTER_WILDCARD,
     INDEX_IN_PATH,
+    advice_to_index_its_weights,
+    find_module_with_only_own_weights,
     index_in_range,
     read_index,
-    suggest_rows,
 )
 from .text.resolve import resolve
 
@@ -73,35 +73,39 @@ def _hint_for_indexes(paths: Paths, text: str) -> str:
             "glob's set."
         )
     for bracket in INDEX_IN_PATH.finditer(text):
-        parents = resolve(paths, text[: bracket.start()]).hits
-        hint = _hint_for_index(paths, bracket, parents) if parents else ""
+        indexed = list(resolve(paths, text[: bracket.start()]).hits)
+        hint = _hint_for_index(paths, bracket, indexed) if indexed else ""
         if hint:
             return hint
     return ""
 
 
-def _hint_for_index(paths: Paths, bracket: re.Match[str], parents: Hits) -> str:
+def _hint_for_index(paths: Paths, bracket: re.Match[str], indexed: list[int]) -> str:
     """What is wrong with one index, or '' if nothing is.
 
-    For "layers[9].fc", `bracket` has found "[9]", and `parents` is what "layers" matches.
+    For "layers[9].fc", `bracket` has found "[9]", and `indexed` has the paths that match "layers".
     """
     text = bracket.string
     written = bracket.group()
-    # A glob may match several parents. Report on the one with the most children to index.
-    parent = max(parents, key=lambda i: len(indexable_children(paths, i)))
-    name = paths.names[parent]
-    if is_tensor(paths, parent):
+    # A glob may match several paths. Report on the path that has the most children to index.
+    largest = max(indexed, key=lambda i: len(indexable_children(paths, i)))
+    name = paths.names[largest]
+    if is_tensor(paths, largest):
         if bracket.end() < len(text):
             return f"{name!r} is a parameter, so nothing can follow its {written}."
         return f"{written} is empty or out of range for the rows of {name!r}."
 
-    count = len(indexable_children(paths, parent))
+    count = len(indexable_children(paths, largest))
     if index_in_range(read_index(bracket["index"]), count):
         return ""
     children = "1 child" if count == 1 else f"{count} children"
     fault = f"{written} is empty or out of range: {name!r} has {children}."
-    advice = suggest_rows(paths, parents, text[: bracket.start()], written)
-    return f"{fault} {advice}".strip()
+    module = find_module_with_only_own_weights(paths, indexed)
+    if module is None:
+        return fault
+    # The user may have written "experts[0]" for a row of a weight, which is "experts.weight[0]".
+    before_index = text[: bracket.start()]
+    return f"{fault} {advice_to_index_its_weights(paths, module, before_index, written)}"
 
 
 def _hint_for_path(paths: Paths, wanted: str) -> str:
@@ -135,7 +139,7 @@ def _describe_children(paths: Paths, parent: int) -> str:
 
 
 def _guess_paths(paths: Paths, wanted: str) -> list[str]:
-    """What was meant, if the case is wrong, the start is missing, or a name is misspelt."""
+    """Selectors to offer for `wanted`, which may have the wrong case, no start, or a typo."""
     in_another_case = [name for name in paths.names if name.lower() == wanted.lower()]
     if in_another_case:
         return in_another_case

@@ -18,9 +18,9 @@ from .selection import Selection
 def find_layers(paths: Paths, layers: Selector, caller: str) -> list[int]:
     """The paths of the layers that the selector `layers` means.
 
-    If it picks one module, the layers are that module's children. If it picks several, they are
-    the layers themselves, but a `ModuleList` among them stands for its children. Modules with no
-    parameters do not count. `caller` names the public function in the error.
+    If the selector picks one module, the layers are that module's children. If it picks several
+    modules, they are the layers themselves, but a `ModuleList` among them stands for its children.
+    Modules with no parameters do not count. `caller` names the public function in the error.
     """
     picked = _outermost(paths, Selection(paths, [layers]))
     candidates: list[int] = []
@@ -41,10 +41,10 @@ def find_layers(paths: Paths, layers: Selector, caller: str) -> list[int]:
 
 
 def _outermost(paths: Paths, selection: Selection) -> list[int]:
-    """The selected paths that lie under no other, each object under its first name."""
+    """The selected paths that lie under no other selected path. Each object is listed once."""
     picked: list[int] = []
     for i, part in enumerate(paths.objects):
-        # The paths under a module follow it directly, so only the latest pick can contain this one.
+        # Paths are in depth-first order, so only the latest pick can contain path `i`.
         if picked and i in paths.subtree(picked[-1]):
             continue
         if part in selection and _is_first_name(paths, i):
@@ -58,9 +58,9 @@ def _is_first_name(paths: Paths, i: int) -> bool:
 
 
 def _is_list_of_layers(paths: Paths, i: int) -> bool:
-    """Whether this is a `ModuleList` whose parent is not one.
+    """Whether path `i` is a `ModuleList` that is not directly inside another `ModuleList`.
 
-    A list inside a list is one layer: some models write each as `[attention, feed_forward]`.
+    An inner list is one layer, since some models write each layer as `[attention, feed_forward]`.
     """
     parent = paths.objects[paths.parents[i]]
     return isinstance(paths.objects[i], nn.ModuleList) and not isinstance(parent, nn.ModuleList)

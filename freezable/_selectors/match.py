@@ -1,8 +1,8 @@
 """What one selector has picked.
 
 A path is given by its position in `Paths.names`. The paths that a selector matches itself are its
-*hits*, and it *covers* those and all that lies under them. So "encoder" has one hit, and covers
-"encoder.0" and "encoder.0.weight" too.
+*hits*. The selector *covers* its hits and all that lies under them. So "encoder" has one hit, and
+covers "encoder.0" and "encoder.0.weight" too.
 """
 
 from collections.abc import Sequence
@@ -19,17 +19,18 @@ class Match:
     selector: Any
     hits: list[int]
     #: How many leading characters of a hit's path the selector gives before any `*`. It is 8 for
-    #: "encoder.*.bias". To `unfreeze`, the user has named each ancestor whose path is no longer.
+    #: "encoder.*.bias". `unfreeze` takes an ancestor of a hit to be named by the user if the
+    #: ancestor's path has at most this many characters.
     literal_length: int = 0
-    #: False if it matches nothing. An empty slice of a model has no hits, and yet is found.
+    #: False if the selector matches nothing. An empty slice of a model is found, but has no hits.
     found: bool = True
-    #: Whether it may match nothing.
+    #: Whether the selector is allowed to match nothing.
     optional: bool = False
-    #: The paths in the subtrees of the hits that it leaves out.
+    #: The paths that lie under the hits, and that the selector nevertheless leaves out.
     left_out: Sequence[int] = ()
-    #: What it picks of each hit, as in `parameter[index]`, if it does not pick them whole.
+    #: What the selector picks of each hit, as in `parameter[index]`. None if it picks hits whole.
     index: Any = None
-    #: A warning that it may not pick what its author meant.
+    #: A warning that the selector may not pick what the user meant, or ''.
     warning: str = ""
 
 
@@ -37,7 +38,7 @@ def covered_positions(paths: Paths, matches: list[Match]) -> list[int]:
     """The paths that the matches pick, each once, in model order."""
     complete_hits = [hit for match in matches if not match.left_out for hit in match.hits]
     picked = subtrees(paths, complete_hits)
-    # A match's `left_out` holds for it alone, so another match may still pick those paths.
+    # `left_out` applies only to its own match. Another match may still pick the same paths.
     for match in matches:
         if match.left_out:
             left_out = set(match.left_out)

@@ -1,10 +1,10 @@
 """Matching parsed selectors of every form against a model's paths.
 
-`match_single` knows the simple forms. `Matcher` adds those that contain other selectors, and
-collects what is missing, so that its caller can decide whether that is an error.
+`match_single` knows the simple forms. `Matcher` adds the forms that contain other selectors. It
+also collects the selectors that match nothing, so that its caller can decide whether to raise.
 
 A *single* is a parsed selector other than a list. Its *hits* are the paths that it matches itself,
-as positions in `Paths.names`. It *covers* those and all that lies under them. A parameter's
+as positions in `Paths.names`. It *covers* its hits and all that lies under them. A parameter's
 *entries* are its elements, of which an index picks some.
 """
 
@@ -27,6 +27,9 @@ from .text.syntax import match_text
 
 #: Slicing one of these makes a new module, which is not in the model though its children are.
 _SLICEABLE = (nn.Sequential, nn.ModuleList, nn.ParameterList)
+#: A `Match.literal_length` beyond the end of any path. It tells `unfreeze` that the user has named
+#: every module on the way to the hit.
+_WHOLE_PATH_IS_NAMED = sys.maxsize
 
 
 def match_single(paths: Paths, selector: Any, *, may_be_outside: bool = False) -> list[Match]:
@@ -69,9 +72,10 @@ def _may_have_rows(param: Tensor, rows: Index) -> bool:
 
 
 def _match_text_in_trace(paths: Paths, selector: str | re.Pattern[str]) -> list[Match]:
-    """Match text outside the trace, since a compiler cannot follow that, and rebuild the matches.
+    """Match text while `torch.compile` is tracing, although it cannot trace the matching of text.
 
-    Only constants can leave or enter a trace. `outline` gives the paths as constants.
+    The matching runs outside the trace, and only constants can leave or enter a trace. So `outline`
+    turns the paths into constants, and the matches are rebuilt here from tuples.
     """
     matches = []
     for fields in _match_text_outside_trace(selector, *outline(paths)):
@@ -90,14 +94,17 @@ def _match_text_in_trace(paths: Paths, selector: str | re.Pattern[str]) -> list[
 
 
 @constant_when_compiled
-def _match_text_outside_trace(selector: Any, *outlined: tuple[str, Any, int]) -> tuple[Any, ...]:
+def _match_text_outside_trace(
+    selector: Any, *path_constants: tuple[str, Any, int]
+) -> tuple[Any, ...]:
     """Match text once, while `torch.compile` traces an `as_frozen()` statement.
 
-    `outlined` is the `outline` of the model's paths. Each match is returned as a plain tuple of its
-    fields, since only constants can enter the trace.
+    The decorator makes the compiler call this function instead of tracing it. Only constants can
+    pass in or out. So `path_constants` has one tuple for each path, from which `Paths` is rebuilt,
+    and each match is returned as a plain tuple of its fields.
     """
     all_fields = []
-    for match in match_text(Paths(list(outlined)), selector):
+    for match in match_text(Paths(list(path_constants)), selector):
         if match.index is not None:
             raise entries_not_allowed_error(match.selector)
         if match.warning:
@@ -118,18 +125,22 @@ def _match_object(paths: Paths, selector: nn.Module | Tensor, *, may_be_outside:
     present = [part for part in wanted if part in paths.by_object]
     hits = sorted([i for part in present for i in paths.by_object[part]])
 
-    if may_be_outside or len(present) == len(wanted):
-        found = True
-    else:  # named parameters may be a subset of a model's, so among those one is enough
-        found = len(present) > 0 and not has_model(paths)
+    all_are_present = len(present) == len(wanted)
+    # `select` also takes named parameters with no model. They may be only some of a model's
+    # parameters, so a module counts as found if any of its parameters is among them.
+    some_are_in_named_params = len(present) > 0 and not has_model(paths)
+    found = may_be_outside or all_are_present or some_are_in_named_params
     # Passing the object is as explicit as writing out its whole path.
-    return Match(selector, hits, literal_length=sys.maxsize, found=found)
+    return Match(selector, hits, literal_length=_WHOLE_PATH_IS_NAMED, found=found)
 
 
 def _parts_standing_for(paths: Paths, module: nn.Module, *, may_be_outside: bool) -> list[object]:
-    """What to look for in place of a module that has no path. Failing all else, that is itself."""
+    """The modules and parameters to look for in place of a module that has no path.
+
+    If nothing can stand for the module, the result is `[module]`, which will not be found.
+    """
     tree = Tree(module)
-    if may_be_outside:  # as in `exclude=other_model`, which stands for what the two share
+    if may_be_outside:  # as in `exclude=other_model`, which excludes what both models share
         return [*tree.modules, *tree.params]
     if not has_model(paths):  # there are only named parameters to go by
         return [*tree.params]
@@ -143,7 +154,8 @@ def _parts_standing_for(paths: Paths, module: nn.Module, *, may_be_outside: bool
 class PlaceInCall(NamedTuple):
     """Where a selector stands among those of a call, which does not depend on the model.
 
-    `select_in_each` matches the same call in several models, and compares by this what they lack.
+    `select_in_each` matches the same call in several models. It uses the place as a key, to tell
+    whether the same selector is missing from every model.
     """
 
     #: Which single it is, counted from 1.
@@ -162,7 +174,7 @@ class Matcher:
         self._allow_entries = allow_entries
         self._singles_seen = 0
         #: The selectors that had to match and did not.
-        self.missing: dict[PlaceInCall, Any] = {}
+        self.missing_by_place_in_call: dict[PlaceInCall, Any] = {}
         self.warnings: list[str] = []
         #: The matches of the `exclude` in each `{"include": ..., "exclude": ...}`.
         self.excluded_in_mappings: list[Match] = []
@@ -170,10 +182,10 @@ class Matcher:
     def match(
         self, paths: Paths, singles: list[Any], excluding: bool, optional: bool = False
     ) -> list[Match]:
-        """Match parsed selectors, and add to `missing` and `warnings`.
+        """Match parsed selectors, and note their warnings and which of them are missing.
 
-        `excluding` says that they are part of an `exclude`, where an object need not be in the
-        model. `optional` says that they are inside `optional()`, and so may match nothing.
+        `excluding` says that the selectors are part of an `exclude`, where an object need not be in
+        the model. `optional` says that they are inside `optional()`, and so may match nothing.
         """
         matches: list[Match] = []
         for single in singles:
@@ -199,7 +211,9 @@ class Matcher:
             match.optional = match.optional or optional
             if not match.found and not match.optional:
                 text = match.selector if isinstance(single, str) else ""
-                self.missing[PlaceInCall(self._singles_seen, text)] = match.selector
+                self.missing_by_place_in_call[PlaceInCall(self._singles_seen, text)] = (
+                    match.selector
+                )
             if match.warning and match.warning not in self.warnings:
                 self.warnings.append(match.warning)
         return matches
@@ -209,7 +223,8 @@ class Matcher:
         matches = self.match(paths, single.singles, excluding, optional=True)
         if matches:
             return matches
-        # `train_only` refuses an argument with no matches, such as `[]`, but not `optional([])`.
+        # `train_only` refuses an argument that gives no matches, such as `[]`. Give `optional([])`
+        # one empty match, so that `train_only` accepts it.
         return [Match(single, hits=[], found=False, optional=True)]
 
     def _match_indexed(
@@ -234,7 +249,7 @@ class Matcher:
     def _match_difference(
         self, paths: Paths, mapping: Difference, excluding: bool, optional: bool
     ) -> list[Match]:
-        """Match `{"include": ..., "exclude": ...}`, whose exclusion holds for itself alone."""
+        """Match `{"include": ..., "exclude": ...}`. Its `exclude` affects only its `include`."""
         if mapping.include is None:
             included = [Match("*", hits=[ROOT], optional=optional)]
         else:
@@ -263,4 +278,4 @@ def _leave_out(matches: list[Match], positions: list[int]) -> None:
     unwanted = set(positions)
     for match in matches:
         match.hits = [hit for hit in match.hits if hit not in unwanted]
-        match.left_out = list(match.left_out) + positions  # for those under the remaining hits
+        match.left_out = list(match.left_out) + positions  # for paths under the other hits

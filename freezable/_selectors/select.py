@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from .._errors import FreezableError, check_type
 from .._torch.paths import Paths
 from .._torch.tree import Tree
-from .forms import Selector, list_unless_spent
+from .forms import Selector, list_or_raise_if_exhausted
 from .selection import Selection
 
 
@@ -65,12 +65,9 @@ def _selected_by_first_name(
 
 def _named_parameters(source: object) -> dict[str, nn.Parameter]:
     """Check a mapping or pairs of names and parameters, and return them as a dict."""
-    if isinstance(source, Mapping):
-        pairs = list_unless_spent(source.items())
-    elif isinstance(source, Iterable):
-        pairs = list_unless_spent(source)
-    else:
-        pairs = [source]  # refused below
+    items = source.items() if isinstance(source, Mapping) else source
+    # The loop below refuses a source that cannot be iterated over, as it refuses any wrong pair.
+    pairs = list_or_raise_if_exhausted(items) if isinstance(items, Iterable) else [items]
     named: dict[str, Any] = {}
     for pair in pairs:
         match pair:

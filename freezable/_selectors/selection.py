@@ -3,12 +3,13 @@
     selection = Selection(Tree(model), ["encoder"], exclude="*.bias")
     model.encoder[0].weight in selection  # True
 
-It answers for objects and not for names, so a tied parameter is selected under all its names or
+A selection contains objects and not names, so a tied parameter is selected under all its names or
 under none.
 
-A selector's *hits* are the paths that it matches itself. It *covers* those and all that lies under
-them. A *part* is a module or a parameter. When only some entries (elements) of a parameter are
-frozen or picked, a call cuts it into *pieces*: empty parameters that each stand for some of them.
+A selector's *hits* are the paths that it matches itself. It *covers* its hits and all that lies
+under them. A *part* is a module or a parameter. When only some entries (elements) of a parameter
+are frozen or picked, a call cuts the parameter into *pieces*. Each piece is an empty parameter that
+stands for some of the entries.
 """
 
 from collections.abc import Mapping, Sequence
@@ -66,7 +67,7 @@ class Selection:
         self.excluded = _without_absent_optionals(excluded)
         self.is_everything = not include and not excluded
 
-        # What `in` goes by. Exclusion wins over inclusion.
+        # `__contains__` reads these three. Exclusion wins over inclusion.
         self._includes_all = not include
         self._included_parts = self._parts_covered_whole(self.included)
         self._excluded_parts = self._parts_covered_whole(self.excluded)
@@ -85,15 +86,15 @@ class Selection:
 
     @property
     def indexed(self) -> list[Match]:
-        """The matches that pick entries. They affect `in` only through `add_pieces`."""
+        """The matches that pick entries. They select nothing until `add_pieces` is called."""
         return [match for match in self.included + self.excluded if match.index is not None]
 
     @property
     def required_matches_by_argument(self) -> list[list[Match]]:
         """For each argument in `include` that is not wholly optional, its required matches.
 
-        `train_only` checks that each leaves something to train. An argument `[]` gives an empty
-        list here, so that it is refused.
+        `train_only` checks that each argument leaves something to train. An argument `[]` gives an
+        empty list here, so that `train_only` refuses it.
         """
         by_argument = []
         for matches in self._by_argument:
@@ -106,13 +107,13 @@ class Selection:
     def _match(self, singles: list[Any], *, excluding: bool) -> list[Match]:
         """Match parsed selectors. The matcher notes which are missing, and any warnings."""
         if not singles:
-            return []  # and so the paths are not built
+            return []  # return early, since reading `self.paths` would build the paths
         return self.matcher.match(self.paths, singles, excluding)
 
     def _report_what_matcher_found(self, *, strict: bool, quiet: bool) -> None:
         """Refuse the first selector that matched nothing if `strict`, and warn unless `quiet`."""
-        if strict and self.matcher.missing:
-            first_missing = next(iter(self.matcher.missing.values()))
+        if strict and self.matcher.missing_by_place_in_call:
+            first_missing = next(iter(self.matcher.missing_by_place_in_call.values()))
             _refuse_missing(self.paths, first_missing)
         if not quiet:
             for warning in self.matcher.warnings:
@@ -151,10 +152,10 @@ class Selection:
                     parts.update(tied)
 
     def add_pieces(self, pieces: Pieces, picked: Mapping[Match, Pieces]) -> None:
-        """Answer from now on for the pieces into which a call has cut some parameters.
+        """Extend the selection to the pieces into which a call has cut some parameters.
 
         A piece is included or excluded if its parameter is, or if a match with an index picks it.
-        `picked` says which pieces each of those matches picks.
+        For each match that has an index, `picked` says which pieces the match picks.
         """
         self._all_pieces = pieces
         self._pieces_picked_by = picked
@@ -174,19 +175,21 @@ class Selection:
         return covered
 
     def pieces_of(self, part: Any, match: Match) -> list[Any]:
-        """The pieces of a part that `match` covers, or `[part]` if it has not been cut.
-
-        If the match has picked pieces by an index, only those count. Otherwise all do.
-        """
-        pieces_by_param = self._pieces_picked_by.get(match, self._all_pieces)
-        return list(pieces_by_param.get(part, [part]))
+        """The pieces that `match` picks of `part`, which must be a part that the match covers."""
+        is_cut = part in self._all_pieces
+        if not is_cut:
+            return [part]
+        picks_by_index = match in self._pieces_picked_by
+        if picks_by_index:
+            return list(self._pieces_picked_by[match][part])
+        return list(self._all_pieces[part])
 
     def whole_of(self, piece: object) -> Any:
         """The parameter from which a piece was cut. Anything else is returned as it is."""
         return self._param_of_piece.get(piece, piece)
 
     def name_of(self, part: object) -> str:
-        """The first name of a module or a parameter. A piece has that of its parameter."""
+        """The first name of a module or a parameter. A piece has its parameter's name."""
         return self.paths.name_of(self.whole_of(part))
 
     def reached_by(self, matches: list[Match]) -> list[Any]:
@@ -203,7 +206,10 @@ class Selection:
         return {name: tensor for name, tensor in self.paths.tensors().items() if tensor in self}
 
     def picked_directly(self, root: nn.Module) -> set[Any]:
-        """What a selector hit itself, not as part of a subtree. With no selector, the root."""
+        """The objects that the selectors match themselves, without what lies under those objects.
+
+        A call with no selector picks `root` directly.
+        """
         if self._includes_all:
             return {root}
         return {self.paths.objects[i] for match in self.included for i in match.hits}
@@ -212,7 +218,7 @@ class Selection:
         """Warn where names or classes reach a tied parameter by only some of its names."""
         exclusions = self.excluded + self.matcher.excluded_in_mappings
         if not self.included and not exclusions:
-            return  # and so the paths are not built
+            return  # return early, since reading `self.paths` would build the paths
         included_ties = find_partly_named_ties(self.paths, self.included)
         warn_of_partly_named_ties(
             selected=[tie for tie in included_ties if self._selects_any_of(tie.param)],
@@ -225,7 +231,7 @@ class Selection:
 
 
 def _without_absent_optionals(matches: list[Match]) -> list[Match]:
-    """An optional selector that matches nothing counts as not written."""
+    """Drop the optional selectors that match nothing, as if the user had not written them."""
     return [match for match in matches if match.hits or not match.optional]
 
 
@@ -236,16 +242,21 @@ def select_in_each(
     selections = [Selection(tree, include, exclude, strict=False, quiet=True) for tree in trees]
     if not selections:
         return selections
-    first = selections[0]
-    # A selector that is missing from every model is among those missing from the first.
-    for place, selector in first.matcher.missing.items():
-        if all(place in selection.matcher.missing for selection in selections):
-            _refuse_missing(first.paths, selector)
+    _refuse_selector_missing_from_all(selections)
     for selection in selections:
         for warning in selection.matcher.warnings:
-            # Only once, since `as_frozen` selects anew each time that it is entered.
-            warn_once([trees[0].root], warning, warning)
+            # Warn only once, since `as_frozen` selects anew each time that it is entered.
+            warn_once([trees[0].root], cause=warning, message=warning)
     return selections
+
+
+def _refuse_selector_missing_from_all(selections: list[Selection]) -> None:
+    """Raise if a selector matches nothing in any model. Each selection is that of one model."""
+    first = selections[0]
+    # A selector that is missing from every model is also missing from the first model.
+    for place, selector in first.matcher.missing_by_place_in_call.items():
+        if all(place in selection.matcher.missing_by_place_in_call for selection in selections):
+            _refuse_missing(first.paths, selector)
 
 
 def _refuse_missing(paths: Paths, selector: Any) -> None:
@@ -254,14 +265,17 @@ def _refuse_missing(paths: Paths, selector: Any) -> None:
         raise no_match_error(paths, selector)
     # Under `torch.compile`, only a string gets the error with a hint.
     if isinstance(selector, str):
-        _refuse_outside_trace(selector, *outline(paths))
+        path_constants = outline(paths)
+        _refuse_outside_trace(selector, *path_constants)
     raise FreezableError("A selector of as_frozen() matches nothing in the model.")
 
 
 @constant_when_compiled
-def _refuse_outside_trace(selector: str, *outlined: tuple[str, Any, int]) -> None:
-    """Raise the error with its hint outside the trace, since a compiler cannot follow that search.
+def _refuse_outside_trace(selector: str, *path_constants: tuple[str, Any, int]) -> None:
+    """Raise the error for a selector that matches nothing, while `torch.compile` is tracing.
 
-    `outlined` is the `outline` of the model's paths.
+    The compiler cannot trace the search for a hint. The decorator makes the compiler call this
+    function instead of tracing it. Such a call takes only constants, so `path_constants` has one
+    tuple for each of the model's paths, from which `Paths` is rebuilt.
     """
-    raise no_match_error(Paths(list(outlined)), selector)
+    raise no_match_error(Paths(list(path_constants)), selector)

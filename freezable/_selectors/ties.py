@@ -2,6 +2,9 @@
 
 If a language model's head shares its weight with the embedding, then `freeze(model, "embed")`
 freezes the head too, which the user may not expect.
+
+A path is given by its position in `Paths.names`. A match *covers* the paths that its selector
+matches, and all that lies under them.
 """
 
 import re
@@ -25,18 +28,21 @@ class PartlyNamedTie(NamedTuple):
 
 
 def find_partly_named_ties(paths: Paths, matches: list[Match]) -> list[PartlyNamedTie]:
-    """The parameters that a name or a class reaches, and that have names which no match covers."""
+    """The tied parameters that a name or a class picks, and that have a name no match covers."""
     by_name_or_class = [match for match in matches if _picks_whole_by_name_or_class(match)]
     if not by_name_or_class:
         return []
-    covered = set(covered_positions(paths, matches))
-    name_of = {paths.objects[i]: paths.names[i] for i in covered_positions(paths, by_name_or_class)}
+    covered_by_any = set(covered_positions(paths, matches))
+    covered_by_name_or_class = covered_positions(paths, by_name_or_class)
+    # If several names of one parameter are covered, the warning shows the last of those names.
+    covered_name_of = {paths.objects[i]: paths.names[i] for i in covered_by_name_or_class}
     ties = []
-    for part, name in name_of.items():
+    for part, covered_name in covered_name_of.items():
         if isinstance(part, Tensor):
-            other_names = [paths.names[i] for i in paths.by_object[part] if i not in covered]
+            all_positions = paths.by_object[part]
+            other_names = [paths.names[i] for i in all_positions if i not in covered_by_any]
             if other_names:
-                ties.append(PartlyNamedTie(part, name, other_names))
+                ties.append(PartlyNamedTie(part, covered_name, other_names))
     return ties
 
 

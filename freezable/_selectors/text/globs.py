@@ -7,7 +7,8 @@ A path is given by its position in `Paths.names`. A *set* is a glob's brackets, 
 
 A matched path's *literal length* is the number of its characters that come before the selector's
 first `*`. For "encoder.*.bias" it is 8, and with no `*` it is the length of the whole path.
-`unfreeze` tells from it which modules the user has named, and so whose freezes it may undo.
+`unfreeze` may undo the freezes of the modules that the user has named, and it uses the literal
+length to tell which modules those are.
 """
 
 import fnmatch
@@ -19,37 +20,49 @@ from typing import NamedTuple, TypeAlias
 from ..._torch.paths import ROOT, Paths
 from ..match import subtrees
 
-#: The literal length of each matched path, by its position.
-Hits: TypeAlias = dict[int, int]
+#: Matched paths: the keys are their positions, and the values are their literal lengths.
+LiteralLengths: TypeAlias = dict[int, int]
 
 _GLOB_SET = re.compile(r"\[!?.[^]]*]")
 
 
-class Prefix(NamedTuple):
-    """Where the earlier text of a selector has led, such as "layers[-1]" of "layers[-1].fc*"."""
+class StartingPoints(NamedTuple):
+    """The paths to which the earlier text of a selector has led, and where the rest of it starts.
 
-    hits: Hits
-    has_star: bool
+    In "layers[-1].fc*", the rest ".fc*" starts at the last child of `layers`.
+    """
+
+    literal_lengths: LiteralLengths
+    #: Whether the earlier text has a `*`.
+    follow_a_star: bool
 
 
-def match_glob(paths: Paths, glob: str, prefix: Prefix | None = None) -> Hits:
-    """What a name or a glob matches as a whole path, or as the rest of one after `prefix`."""
-    if prefix is None:
+def match_glob(paths: Paths, glob: str, starts: StartingPoints | None = None) -> LiteralLengths:
+    """The paths that a name or a glob matches, from the root or else from any of `starts`."""
+    if starts is None:
         return _match_whole_paths(paths, glob)
-    hits: Hits = {}
-    for base, length_in_base in prefix.hits.items():
-        found = _paths_matching(paths, base, glob, is_whole_path=False)
-        if prefix.has_star:  # nothing after a `*` adds to the literal length
-            lengths = dict.fromkeys(found, length_in_base)
-        else:
-            lengths = _literal_lengths(paths, found, paths.names[base], glob)
-        for i, length in lengths.items():
-            hits[i] = max(length, hits.get(i, 0))  # one base may lie under another
-    return hits
+    longest: LiteralLengths = {}
+    for base in starts.literal_lengths:
+        for position, length in _match_after(paths, base, glob, starts).items():
+            # If one base lies under another, both may lead to the same path. The greater length
+            # covers all that the user has named on either way to that path.
+            longest[position] = max(length, longest.get(position, 0))
+    return longest
 
 
-def _match_whole_paths(paths: Paths, glob: str) -> Hits:
-    """The result is remembered, since reading one selector tries the same glob several times."""
+def _match_after(paths: Paths, base: int, glob: str, starts: StartingPoints) -> LiteralLengths:
+    """The paths that consist of `base`, which is one of `starts`, and then a match of `glob`."""
+    found = _paths_matching(paths, base, glob, is_whole_path=False)
+    if starts.follow_a_star:  # nothing after a `*` adds to the literal length
+        return dict.fromkeys(found, starts.literal_lengths[base])
+    return _literal_lengths(paths, found, paths.names[base], glob)
+
+
+def _match_whole_paths(paths: Paths, glob: str) -> LiteralLengths:
+    """The paths that `glob` matches from the root.
+
+    The result is remembered, since reading one selector tries the same glob several times.
+    """
     key = ("hits of glob", glob)
     if key not in paths.memo:
         found = _paths_matching(paths, ROOT, glob, is_whole_path=True)
@@ -57,7 +70,7 @@ def _match_whole_paths(paths: Paths, glob: str) -> Hits:
     return dict(paths.memo[key])
 
 
-def _literal_lengths(paths: Paths, found: list[int], base_name: str, glob: str) -> Hits:
+def _literal_lengths(paths: Paths, found: list[int], base_name: str, glob: str) -> LiteralLengths:
     """The literal length of each path that was `found` as `base_name` followed by `glob`."""
     before_star = length_before_star(glob)
     is_exact_name = base_name + glob in paths.by_name  # then any `*` is part of that name
@@ -67,7 +80,7 @@ def _literal_lengths(paths: Paths, found: list[int], base_name: str, glob: str) 
 
 
 def length_before_star(glob: str) -> int | None:
-    """How many characters a glob matches before its first `*`. None if it has none."""
+    """How many characters a glob matches before its first `*`. None if it has no `*`."""
     without_sets = _GLOB_SET.sub("?", glob)  # each set matches one character
     before, star, _ = without_sets.partition("*")
     return len(before) if star else None
@@ -99,50 +112,51 @@ def _paths_matching(paths: Paths, base: int, glob: str, *, is_whole_path: bool) 
 
 
 @dataclass
-class _Namesakes:
-    """The paths that end in the same component, such as all that end in "bias"."""
+class _NameGroup:
+    """The paths that end in the same name, such as all the paths that end in "bias"."""
 
-    roots: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
     #: How many paths their subtrees have in all.
-    size: int = 0
+    paths_in_subtrees: int = 0
 
 
 def _candidates(paths: Paths, glob: str) -> Sequence[int]:
-    """The paths that a glob could match, so that a long list of globs takes linear time.
+    """The paths that a glob could match. Trying only these keeps a long list of globs fast.
 
-    A part of the glob that has no wildcard must match one whole component of a path. So only the
-    subtrees of the modules and parameters that have such a name need to be tried.
+    A part of the glob that has no `*` or `?` must match one whole component of a path. So for
+    "layers.7.*", it is enough to try what lies under the modules called "layers", or else what lies
+    under the modules called "7". This returns whichever is fewer paths.
     """
-    sets = _GLOB_SET.findall(glob)
-    if any(fnmatch.fnmatchcase(".", glob_set) for glob_set in sets):
-        # A set such as `[._]` may match a dot, so the glob's parts need not be the path's.
+    if _has_set_that_matches_dot(glob):  # then the glob's parts need not be the path's components
         return range(len(paths.names))
-
-    # Start from the whole model, and take the part that leaves the fewest paths to try.
-    best_roots = [ROOT]
-    best_size = len(paths.names)
-    for part in glob.split("."):
-        if part and "*" not in part and "?" not in part:
-            groups = _namesakes_for(paths, part)
-            size = sum(group.size for group in groups)
-            if size < best_size:
-                best_roots = [root for group in groups for root in group.roots]
-                best_size = size
-    return subtrees(paths, best_roots)
+    parts = glob.split(".")
+    fixed_length_parts = [part for part in parts if part and "*" not in part and "?" not in part]
+    whole_model = [_NameGroup(positions=[ROOT], paths_in_subtrees=len(paths.names))]
+    options = [whole_model, *(_name_groups_matching(paths, part) for part in fixed_length_parts)]
+    smallest = min(options, key=lambda groups: sum(group.paths_in_subtrees for group in groups))
+    return subtrees(paths, [position for group in smallest for position in group.positions])
 
 
-def _namesakes_for(paths: Paths, part: str) -> list[_Namesakes]:
+def _has_set_that_matches_dot(glob: str) -> bool:
+    """Whether the glob has a set such as `[._]` or `[!a]`."""
+    return any(fnmatch.fnmatchcase(name=".", pat=glob_set) for glob_set in _GLOB_SET.findall(glob))
+
+
+def _name_groups_matching(paths: Paths, part: str) -> list[_NameGroup]:
     """The paths whose last component matches `part`, which may have sets but no `*` or `?`."""
     length = len(_GLOB_SET.sub("?", part))  # each set matches one character
-    by_name = _namesakes_by_length(paths).get(length, {})
+    by_name = _name_groups_by_length(paths).get(length, {})
     if "[" in part:
         return [group for name, group in by_name.items() if fnmatch.fnmatchcase(name, part)]
     return [by_name[part]] if part in by_name else []
 
 
-def _namesakes_by_length(paths: Paths) -> dict[int, dict[str, _Namesakes]]:
-    """All paths but the root, by the length of their last component and then by that component."""
-    by_length: dict[int, dict[str, _Namesakes]] | None = paths.memo.get("by length")
+def _name_groups_by_length(paths: Paths) -> dict[int, dict[str, _NameGroup]]:
+    """Group all paths but the root by their last component, and the groups by its length.
+
+    For example, `result[4]["bias"]` has all the paths that end in "bias".
+    """
+    by_length: dict[int, dict[str, _NameGroup]] | None = paths.memo.get("by length")
     if by_length is not None:
         return by_length
     by_length = {}
@@ -150,9 +164,9 @@ def _namesakes_by_length(paths: Paths) -> dict[int, dict[str, _Namesakes]]:
         name = paths.own_name(i)
         by_name = by_length.setdefault(len(name), {})
         if name not in by_name:
-            by_name[name] = _Namesakes()
+            by_name[name] = _NameGroup()
         group = by_name[name]
-        group.roots.append(i)
-        group.size += len(paths.subtree(i))
+        group.positions.append(i)
+        group.paths_in_subtrees += len(paths.subtree(i))
     paths.memo["by length"] = by_length
     return by_length

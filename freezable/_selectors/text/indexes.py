@@ -1,6 +1,6 @@
 """An index in a string: "layers[-1]", "layers[2:8:2]" or "layers[0,3]".
 
-After a module it counts the children, and after a parameter the rows.
+An index after a module counts its children. An index after a parameter counts its rows.
 
 A path is given by its position in `Paths.names`.
 """
@@ -20,7 +20,7 @@ _NUMBER = r" *-?[0-9]{1,18} *"
 _BOUND = rf"(?:{_NUMBER}| *)"
 #: What stands between the brackets: a slice, or numbers with commas.
 INDEX = rf"{_BOUND}:{_BOUND}(?::{_BOUND})?|{_NUMBER}(?:,{_NUMBER})*"
-#: An index follows a name or another bracket, and nothing but an index follows it in its component.
+#: An index follows a name or another bracket. After it comes a dot, a bracket or the end.
 INDEX_IN_PATH = re.compile(rf"(?<=[^*?.])\[(?P<index>{INDEX})](?=[.\[]|\Z)")
 INDEX_AFTER_WILDCARD = re.compile(rf"(?P<wildcard>[*?])\[(?P<index>{INDEX})]")
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
@@ -64,7 +64,7 @@ def index_in_range(index: Index, length: int) -> bool:
 
 
 def pick_children(paths: Paths, parents: list[int], index: Index) -> list[int]:
-    """The children at these positions. Empty if the index is in range for no parent."""
+    """The children that the index picks of each parent. Empty if it is in range for no parent."""
     # Each family has a parent's children, with None where a child is registered as None.
     families = [indexable_children(paths, parent) for parent in parents]
     if not any(index_in_range(index, len(family)) for family in families):
@@ -75,26 +75,31 @@ def pick_children(paths: Paths, parents: list[int], index: Index) -> list[int]:
     return [child for child in picked if child is not None]
 
 
-def suggest_rows(paths: Paths, parents: Iterable[int], before_index: str, brackets: str) -> str:
-    """A hint if an index follows a module whose weights are all its own, as fused experts' are.
+def find_module_with_only_own_weights(paths: Paths, positions: Iterable[int]) -> int | None:
+    """The first module among these paths that has weights itself, and no weights in its children.
 
-    For "*.experts[0]", `before_index` is "*.experts", `parents` are the paths that it matches, and
-    `brackets` is "[0]". The hint might suggest "*.experts.weight[0]". Returns '' for no hint.
+    Fused experts are such a module: each expert is a row of its weights, and not a child.
     """
-    # In "blocks[2].experts[0]", `before_index` may be only ".experts", which is no selector alone.
-    is_fragment = before_index == "" or before_index.startswith(".")
-    for parent in parents:
-        if issubclass(class_of(paths, parent), (Tensor, *_CONTAINERS)):
-            continue  # an index on these means what the user expects
-        tensors = _own_tensors_if_no_child_has_any(paths, parent)
-        if tensors:
-            module = paths.names[parent] if is_fragment else before_index
-            suggestion = ", ".join(f"{module}.{paths.own_name(i)}{brackets}" for i in tensors)
-            return (
-                f"An index counts a module's children, and {paths.names[parent]!r} has its weights "
-                f"in parameters of its own. For their rows, write {suggestion!r}."
-            )
-    return ""
+    for i in positions:
+        if issubclass(class_of(paths, i), (Tensor, *_CONTAINERS)):
+            continue  # an index on a tensor or a container means what the user expects
+        if _own_tensors_if_no_child_has_any(paths, i):
+            return i
+    return None
+
+
+def advice_to_index_its_weights(paths: Paths, module: int, selector: str, brackets: str) -> str:
+    """Advise the user to put an index on a module's own weights, and not on the module.
+
+    `selector` picks the module. For the selector "*.experts" and the brackets "[0]", the advice
+    might be to write "*.experts.weight[0]".
+    """
+    weights = _own_tensors_if_no_child_has_any(paths, module)
+    suggestion = ", ".join(f"{selector}.{paths.own_name(i)}{brackets}" for i in weights)
+    return (
+        f"An index counts a module's children, and {paths.names[module]!r} has its weights "
+        f"in parameters of its own. For their rows, write {suggestion!r}."
+    )
 
 
 def _own_tensors_if_no_child_has_any(paths: Paths, module: int) -> list[int]:

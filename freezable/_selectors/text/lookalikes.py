@@ -5,8 +5,8 @@ A set matches one character, and so picks the wrong layers without any error:
     "layers.[0-11]"    picks layers 0 and 1
     "layers.*[-1]"     picks the names that end in "-" or "1"
 
-Where the set cannot have been meant, the functions here raise. Where it might, they return the text
-of a warning, which is '' if there is nothing to warn of.
+The functions here raise if the user cannot have meant a set. If the user may have meant a set, they
+return the text of a warning, which is '' if there is nothing to warn of.
 
 A path is given by its position in `Paths.names`.
 """
@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from ..._errors import FreezableError, listing
 from ..._torch.paths import Paths, has_model
-from .globs import Hits
+from .globs import LiteralLengths
 from .indexes import INDEX, INDEX_AFTER_WILDCARD, is_slice_or_negative, pick_children, read_index
 from .resolve import follow_from, resolve
 
@@ -32,9 +32,9 @@ _RANGES = rf"{_RANGE}(?:,{_RANGE})*"
 class _Numbers(NamedTuple):
     """What brackets would say if they were read as numbers, and not as a set."""
 
-    #: The children that they would pick.
+    #: The children that the numbers would pick.
     children: list[int]
-    #: How to write that as an index, such as "0:12" for "0-11".
+    #: How to write the numbers as an index, such as "0:12" for "0-11".
     as_index: str
 
 
@@ -76,8 +76,8 @@ class _NumericSet:
     def warning_if_misread(self) -> str:
         """Compare what the brackets pick as a set with what they would pick as numbers.
 
-        If the two differ, this raises. But a single number, such as "[12]", gets at most a warning,
-        since it may well be meant as the set of children 1 and 2.
+        If the two readings differ, this raises. But a single number, such as "[12]", gets at most a
+        warning, since the user may well mean the set of children 1 and 2.
         """
         numbers = self._read_as_numbers()
         if numbers is None:
@@ -111,7 +111,7 @@ class _NumericSet:
         return None
 
     def _spelling(self, meant: list[int], index: str) -> str:
-        """A selector for the paths `meant`: with this index if that works, or else by name."""
+        """A selector for the paths `meant`. It uses `index` if that picks them, or else names."""
         paths = self._paths
         with_index = f"{self._before}[{index}]{self._after}"
         if not meant:
@@ -139,17 +139,30 @@ def _read_ranges(text: str, child_names: dict[int, str]) -> _Numbers:
     for part in text.split(","):
         bounds = part.split("-")
         ranges.append(range(int(bounds[0]), int(bounds[-1]) + 1))
-    numbers = {i: int(name) for i, name in child_names.items() if re.fullmatch(_CHILD_NUMBER, name)}
-    children = [i for i, number in numbers.items() if any(number in span for span in ranges)]
+    children = []
+    matched_numbers = set()
+    for position, name in child_names.items():
+        is_number = re.fullmatch(_CHILD_NUMBER, name)
+        if is_number and any(int(name) in span for span in ranges):
+            children.append(position)
+            matched_numbers.add(int(name))
+    return _Numbers(children, as_index=_ranges_as_index(text, ranges, matched_numbers))
+
+
+def _ranges_as_index(text: str, ranges: list[range], matched_numbers: set[int]) -> str:
+    """Write ranges as an index to suggest: "0-11" as "0:12", and "0-2,10" as "0,1,2,10".
+
+    `text` is the ranges as the user wrote them. `matched_numbers` are the numbers in the ranges
+    that are the name of a child.
+    """
     if len(ranges) == 1:
-        return _Numbers(children, as_index=f"{ranges[0].start}:{ranges[0].stop}")
-    if not children:
-        return _Numbers(children, as_index=text)
-    distinct = sorted({numbers[i] for i in children})
-    return _Numbers(children, as_index=",".join(map(str, distinct)))
+        return f"{ranges[0].start}:{ranges[0].stop}"
+    if not matched_numbers:
+        return text  # there are no numbers to list, so the message repeats what the user wrote
+    return ",".join(map(str, sorted(matched_numbers)))
 
 
-def warning_for_index_after_wildcard(paths: Paths, text: str, hits: Hits) -> str:
+def warning_for_index_after_wildcard(paths: Paths, text: str, hits: LiteralLengths) -> str:
     """A warning for "layers.*[0]", whose brackets are a set. A slice or a negative index raises.
 
     `hits` are the paths that `text` has matched, which the message lists.

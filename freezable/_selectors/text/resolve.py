@@ -3,9 +3,10 @@
 Brackets are a glob's set wherever that matches, and otherwise an index on what precedes them. So
 "layer[3]" is `layer3` in a ResNet, and the fourth child of `layer` in a BERT encoder.
 
-`Hits` maps the position of each matched path in `Paths.names` to its *literal length*: the number
-of its leading characters that the text gives before any `*`. A `bracket` is a match of
-`INDEX_IN_PATH`, such as "[-2:]", and `bracket.string` is the whole text.
+`LiteralLengths` is a dict of matched paths. Each key is a position in `Paths.names`, and its value
+is the path's *literal length*: the number of its leading characters that the text gives before any
+`*`. A `bracket` is a match of `INDEX_IN_PATH`, such as "[-2:]", and `bracket.string` is the whole
+text. The *indexed* paths are the modules or parameters that the text before a bracket matches.
 """
 
 import re
@@ -13,86 +14,113 @@ from typing import NamedTuple
 
 from ..._errors import FreezableError, listing
 from ..._torch.paths import Paths, has_model, is_tensor
-from .globs import Hits, Prefix, length_before_star, match_glob
+from .globs import LiteralLengths, StartingPoints, length_before_star, match_glob
 from .indexes import (
     INDEX_IN_PATH,
     Index,
+    advice_to_index_its_weights,
+    find_module_with_only_own_weights,
     is_slice_or_negative,
     pick_children,
     read_index,
-    suggest_rows,
 )
 
 
 class Reached(NamedTuple):
     """Where a path leads."""
 
-    hits: Hits
+    hits: LiteralLengths
     #: Set if the text ends in an index on parameters.
     rows: Index | None = None
 
 
-def resolve(paths: Paths, text: str, prefix: Prefix | None = None) -> Reached:
-    """The paths that the text leads to from the root, or from `prefix` if that is given."""
-    start = 0  # the text before this has been followed, and has led to `prefix`
+def resolve(paths: Paths, text: str, starts: StartingPoints | None = None) -> Reached:
+    """The paths that the text leads to from the root, or from `starts` if they are given."""
+    followed = 0  # `text[:followed]` has been dealt with, and has led to `starts`
     for bracket in INDEX_IN_PATH.finditer(text):
         # First try all the remaining text as a glob, with its brackets as sets.
-        as_glob = _match_glob_unless_ambiguous(paths, text[start:], prefix)
+        as_glob = _match_glob_unless_ambiguous(paths, text[followed:], starts)
         if as_glob:
             return Reached(as_glob)
 
-        # That matches nothing, so try these brackets as an index on what precedes them.
-        before_index = text[start : bracket.start()]
-        parents = _match_glob_unless_ambiguous(paths, before_index, prefix)
-        _refuse_index_without_model(paths, bracket, parents)
-        if not parents:
-            continue  # these brackets may be a set, and later ones an index
-        index = read_index(bracket["index"])
-        children = pick_children(paths, list(parents), index)
-        if children:
-            _refuse_children_without_weights(paths, bracket, parents, before_index)
-            _refuse_children_beside_rows(paths, bracket, parents)
-
-        tensors = _tensors_with_rows_picked(paths, bracket, parents)
+        # The glob matches nothing, so try this bracket as an index on what precedes it.
+        before_index = text[followed : bracket.start()]
+        indexed = _match_glob_unless_ambiguous(paths, before_index, starts)
+        _refuse_index_without_model(paths, bracket, indexed)
+        if not indexed:
+            continue  # this bracket may be a set, and a later bracket an index
+        children = _pick_and_check_children(paths, bracket, indexed, before_index)
+        tensors = _tensors_with_rows_picked(paths, bracket, indexed)
         if tensors:
-            return Reached(tensors, rows=index)
+            return Reached(tensors, rows=read_index(bracket["index"]))
 
-        had_star = prefix is not None and prefix.has_star
-        has_star = had_star or length_before_star(before_index) is not None
-        prefix = _prefix_ending_in(paths, children, parents, has_star=has_star)
-        start = bracket.end()
-    return Reached(match_glob(paths, text[start:], prefix))
-
-
-def follow_from(paths: Paths, starts: list[int], text: str) -> list[int]:
-    """The paths that the text leads to from any of the paths `starts`, in model order."""
-    prefix = Prefix({i: len(paths.names[i]) for i in starts}, has_star=False)
-    return sorted(resolve(paths, text, prefix).hits)
+        # Go on from the children. If the index has picked no child, the rest will match nothing.
+        has_star = _has_passed_star(starts, before_index)
+        starts = _start_at_children(paths, children, indexed, follow_a_star=has_star)
+        followed = bracket.end()
+    # The rest cannot be ambiguous: it has no index, or else the loop has found it to match nothing.
+    return Reached(match_glob(paths, text[followed:], starts))
 
 
-def _prefix_ending_in(
-    paths: Paths, children: list[int], parents: Hits, *, has_star: bool
-) -> Prefix:
-    """Where to go on from, once an index has picked these children of `parents`."""
-    if has_star:  # nothing after a `*` adds to the literal length, so each child has its parent's
-        parent_of = paths.parents
-        return Prefix({child: parents[parent_of[child]] for child in children}, has_star=True)
-    # An index names a child as surely as its name does.
-    return Prefix({child: len(paths.names[child]) for child in children}, has_star=False)
+def follow_from(paths: Paths, positions: list[int], text: str) -> list[int]:
+    """The paths that the text leads to from any of these positions, in model order."""
+    starts = StartingPoints({i: len(paths.names[i]) for i in positions}, follow_a_star=False)
+    return sorted(resolve(paths, text, starts).hits)
 
 
-def _tensors_with_rows_picked(paths: Paths, bracket: re.Match[str], parents: Hits) -> Hits:
-    """Those of `parents` that are parameters, if the index ends the text and so can pick rows."""
+def _pick_and_check_children(
+    paths: Paths, bracket: re.Match[str], indexed: LiteralLengths, before_index: str
+) -> list[int]:
+    """The children that the bracket picks of the indexed paths. Raise if it may mean rows."""
+    children = pick_children(paths, list(indexed), read_index(bracket["index"]))
+    if children:
+        _refuse_children_without_weights(paths, bracket, indexed, before_index)
+        _refuse_children_beside_rows(paths, bracket, indexed)
+    return children
+
+
+def _has_passed_star(starts: StartingPoints | None, glob: str) -> bool:
+    """Whether there is a `*` in the text that has led to `starts`, or in the `glob` after it."""
+    if starts is not None and starts.follow_a_star:
+        return True
+    return length_before_star(glob) is not None
+
+
+def _start_at_children(
+    paths: Paths, children: list[int], literal_length_of: LiteralLengths, *, follow_a_star: bool
+) -> StartingPoints:
+    """Make the children that an index has picked the starting points for the rest of the text.
+
+    `literal_length_of` has the literal length of each child's parent.
+    """
+    if follow_a_star:  # nothing after a `*` adds to the literal length
+        lengths = {child: literal_length_of[paths.parents[child]] for child in children}
+    else:  # an index names a child as surely as the child's name does
+        lengths = {child: len(paths.names[child]) for child in children}
+    return StartingPoints(lengths, follow_a_star)
+
+
+def _tensors_with_rows_picked(
+    paths: Paths, bracket: re.Match[str], indexed: LiteralLengths
+) -> LiteralLengths:
+    """The indexed paths that are parameters, if the index ends the text and so can pick rows."""
     if bracket.end() < len(bracket.string):
         return {}
-    return {i: length for i, length in parents.items() if is_tensor(paths, i)}
+    return {i: length for i, length in indexed.items() if is_tensor(paths, i)}
 
 
-def _refuse_index_without_model(paths: Paths, bracket: re.Match[str], parents: Hits) -> None:
-    """Among mere names, refuse brackets that follow a path (`parents`) or can only be an index."""
+def _refuse_index_without_model(
+    paths: Paths, bracket: re.Match[str], indexed: LiteralLengths
+) -> None:
+    """Refuse an index if the paths come from names alone, such as the keys of a state dict.
+
+    An index counts all the children of a module, and such names omit those with no tensors.
+    """
     if has_model(paths):
         return
-    if parents or is_slice_or_negative(bracket["index"]):
+    follows_a_path = bool(indexed)
+    is_meant_as_index = follows_a_path or is_slice_or_negative(bracket["index"])
+    if is_meant_as_index:
         raise FreezableError(
             f"The index {bracket.group()} in {bracket.string!r} needs a model, and here are only "
             "names, which have no positions. Write the names themselves, or a glob."
@@ -100,20 +128,28 @@ def _refuse_index_without_model(paths: Paths, bracket: re.Match[str], parents: H
 
 
 def _refuse_children_without_weights(
-    paths: Paths, bracket: re.Match[str], parents: Hits, before_index: str
+    paths: Paths, bracket: re.Match[str], indexed: LiteralLengths, before_index: str
 ) -> None:
     """Refuse an index on a module that has all its weights itself, and none in a child.
 
     On fused experts, "experts[0]" might pick their activation, where the user meant a row.
     """
-    hint = suggest_rows(paths, parents, before_index, bracket.group())
-    if hint:
-        raise FreezableError(f"In {bracket.string!r}, {bracket.group()} picks no parameter. {hint}")
+    module = find_module_with_only_own_weights(paths, indexed)
+    if module is None:
+        return
+    # `before_index` goes back only to the previous index. In "blocks[2].experts[0]" it is
+    # ".experts", which is no selector by itself, so the advice uses the module's path instead.
+    is_fragment = before_index == "" or before_index.startswith(".")
+    selector = paths.names[module] if is_fragment else before_index
+    advice = advice_to_index_its_weights(paths, module, selector, bracket.group())
+    raise FreezableError(f"In {bracket.string!r}, {bracket.group()} picks no parameter. {advice}")
 
 
-def _refuse_children_beside_rows(paths: Paths, bracket: re.Match[str], parents: Hits) -> None:
-    """Refuse an index that has picked children of some parents, if it picks rows of others."""
-    tensors = _tensors_with_rows_picked(paths, bracket, parents)
+def _refuse_children_beside_rows(
+    paths: Paths, bracket: re.Match[str], indexed: LiteralLengths
+) -> None:
+    """Refuse an index that has picked children of modules, if it also picks rows of parameters."""
+    tensors = _tensors_with_rows_picked(paths, bracket, indexed)
     if tensors:
         first_tensor = paths.names[min(tensors)]
         raise FreezableError(
@@ -122,12 +158,14 @@ def _refuse_children_beside_rows(paths: Paths, bracket: re.Match[str], parents: 
         )
 
 
-def _match_glob_unless_ambiguous(paths: Paths, glob: str, prefix: Prefix | None) -> Hits:
+def _match_glob_unless_ambiguous(
+    paths: Paths, glob: str, starts: StartingPoints | None
+) -> LiteralLengths:
     """As `match_glob`, but refuse a slice or a negative index that happens to match as a set.
 
     In a ResNet, `layer[-1]` would pick `layer1`, and `layer[1:3]` would leave out `layer2`.
     """
-    hits = match_glob(paths, glob, prefix)
+    hits = match_glob(paths, glob, starts)
     for bracket in INDEX_IN_PATH.finditer(glob):
         if not is_slice_or_negative(bracket["index"]):
             continue

@@ -4,8 +4,8 @@ A module's name may itself have a comma, a colon or a bracket. So text is first 
 glob, and is read as anything else only if that matches nothing.
 
 A selector's *hits* are the paths that it matches, as positions in `Paths.names`. A hit's *literal
-length* is the number of its characters that come before the selector's first `*`. To `unfreeze`,
-the user has named each ancestor of the hit whose path is no longer than that.
+length* is the number of its characters that come before the selector's first `*`. `unfreeze` takes
+an ancestor of the hit to be named by the user if the ancestor's path fits in the literal length.
 """
 
 import fnmatch
@@ -18,7 +18,8 @@ from torch import nn
 from ..._errors import FreezableError
 from ..._torch.paths import ROOT, Paths, class_of, has_model
 from ..match import Match
-from .globs import Hits, match_glob
+from .globs import LiteralLengths, match_glob
+from .indexes import Index
 from .lookalikes import warning_for_index_after_wildcard, warning_for_sets
 from .resolve import resolve
 
@@ -65,7 +66,7 @@ def _split_at_commas(text: str) -> Iterator[str]:
 
 def _match_part(paths: Paths, part: str, whole: str) -> list[Match]:
     """The matches of one comma-separated part of the string `whole`."""
-    # What matches as a name or a glob is one, even if it seems to have a prefix.
+    # Try the part as a name or a glob first, since a module's name may start like a prefix.
     if part and match_glob(paths, part):
         return _match_path(paths, part)
     if part in ("", "class:", "re:"):
@@ -106,7 +107,7 @@ def _check_brackets(part: str, whole: str) -> None:
 
 
 def _match_path(paths: Paths, text: str) -> list[Match]:
-    """The matches of a path, which may have globs and indexes. The first one has all the hits."""
+    """The matches of a path, which may have globs and indexes. The first match has all the hits."""
     is_exact_name = text in paths.by_name
     # The `warning_for_` functions raise instead where the brackets are surely a mistake.
     warning = "" if is_exact_name else warning_for_sets(paths, text)
@@ -116,29 +117,40 @@ def _match_path(paths: Paths, text: str) -> list[Match]:
     if not hits:
         return [Match(text, hits=[], found=False, index=rows, warning=warning)]
 
-    # A match has one literal length, but "layers[9,100].*" gives two: that of "layers.9." and that
-    # of "layers.100.". The first match takes the shortest, which is true of all the hits.
-    by_length = _group_by_literal_length(paths, hits)
-    shortest, *longer = sorted(by_length)
-    matches = [Match(text, sorted(hits), literal_length=shortest, index=rows, warning=warning)]
-    # The others only tell `unfreeze` that the user has also named "layers.100". They are optional,
-    # so that `train_only` does not require each of them to pick something that trains.
-    for length in longer:
-        group = by_length[length]
-        matches.append(Match(text, group, literal_length=length, optional=True, index=rows))
-    return matches
+    length = _literal_length_for_all(paths, hits)
+    main_match = Match(text, sorted(hits), literal_length=length, index=rows, warning=warning)
+    return [main_match, *_matches_for_longer_literals(text, hits, rows, longer_than=length)]
 
 
-def _group_by_literal_length(paths: Paths, hits: Hits) -> dict[int, list[int]]:
-    """Group the hits by a literal length that is true of each hit in the group."""
-    all_are_named_in_full = all(length == len(paths.names[i]) for i, length in hits.items())
+def _literal_length_for_all(paths: Paths, literal_length_by_hit: LiteralLengths) -> int:
+    """One literal length for all these hits, which overstates for no hit what the user named."""
+    all_are_named_in_full = all(
+        length == len(paths.names[hit]) for hit, length in literal_length_by_hit.items()
+    )
     if all_are_named_in_full:
-        # A length beyond the end of a path also means "in full", so one group is enough.
-        return {max(hits.values()): sorted(hits)}
-    by_length: dict[int, list[int]] = {}
-    for i, length in sorted(hits.items()):
-        by_length.setdefault(length, []).append(i)
-    return by_length
+        # A length beyond the end of a path also means "named in full", so the longest suits all.
+        return max(literal_length_by_hit.values())
+    return min(literal_length_by_hit.values())
+
+
+def _matches_for_longer_literals(
+    text: str, literal_length_by_hit: LiteralLengths, rows: Index | None, *, longer_than: int
+) -> list[Match]:
+    """Extra matches for the hits whose literal length exceeds that of the path's main match.
+
+    A `Match` has only one literal length. But "layers[9,100].*" names both "layers.9" and the
+    longer "layers.100", and the main match has the shorter length. An extra match tells `unfreeze`
+    that the user has named "layers.100" too. The extra matches are optional, or else `train_only`
+    would require each of them to pick something that trains.
+    """
+    hits_by_length: dict[int, list[int]] = {}
+    for hit, length in sorted(literal_length_by_hit.items()):
+        if length > longer_than:
+            hits_by_length.setdefault(length, []).append(hit)
+    return [
+        Match(text, hits, literal_length=length, optional=True, index=rows)
+        for length, hits in sorted(hits_by_length.items())
+    ]
 
 
 def _match_class(paths: Paths, part: str) -> Match:
