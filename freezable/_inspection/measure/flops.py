@@ -120,8 +120,12 @@ def _added_product(arguments: Arguments, result: Tensor) -> int:
 
 @_formula_for("linear_backward")
 def _linear_backward(arguments: Arguments, result: Any) -> int:
-    """MPS and nested tensors have this. Elsewhere `linear` becomes `addmm` before we see it."""
-    forward = matrix_product(arguments, arguments["grad_output"])
+    """Each gradient that `output_mask` asks for costs as much as the forward product.
+
+    Only MPS and nested tensors use this operator. Elsewhere, `linear` reaches us as `addmm`.
+    """
+    layer_input = arguments["self"]
+    forward: int = 2 * arguments["grad_output"].numel() * layer_input.size(-1)
     return forward * _count_costly_gradients(arguments["output_mask"])
 
 
@@ -144,7 +148,8 @@ def grouped_product(arguments: Arguments, result: Any) -> int:
 def _count_costly_gradients(mask: list[bool]) -> int:
     """How many of the input's and the weight's gradients a backward operator computes.
 
-    `mask` says so in its first two items. Each gradient costs as much as the forward pass.
+    The first two items of `mask` say whether it computes those two gradients. Each of them costs as
+    much as the forward pass. A third item is for the bias, whose gradient is no product.
     """
     return sum(mask[:2])
 
@@ -154,7 +159,7 @@ def _count_costly_gradients(mask: list[bool]) -> int:
 
 @_formula_for("convolution", "_convolution", "convolution_overrideable")
 def _convolution(arguments: Arguments, result: Tensor) -> int:
-    """Each weight is used once at each position. Its shape already allows for the groups."""
+    """Each weight is used once at each position. The weight's shape allows for the groups."""
     weight: Tensor = arguments["weight"]
     image: Tensor = result
     if arguments["transposed"]:  # then the kernel slides over the input, not the output
@@ -186,7 +191,10 @@ class _AttentionFlops(NamedTuple):
 
 
 def _attention_products(arguments: Arguments) -> _AttentionFlops:
-    """The number of heads is that of the queries, which may share keys and values."""
+    """The FLOPs of attention's two products.
+
+    The heads are counted in the query, since several query heads may share one key and value head.
+    """
     query, key, value = arguments["query"], arguments["key"], arguments["value"]
     scores = query.shape[:-1].numel() * key.size(-2)
     return _AttentionFlops(2 * scores * query.size(-1), 2 * scores * value.size(-1))
@@ -199,7 +207,7 @@ def _attention(arguments: Arguments, result: Any) -> int:
 
 @_formula_for(*(f"{name}_backward" for name in _ATTENTION_KERNELS))
 def _attention_backward(arguments: Arguments, result: Any) -> int:
-    """Two gradients for each product. A fused kernel keeps no scores, and computes them again."""
+    """Each product has two gradients. A fused kernel also recomputes the scores."""
     forward = _attention_products(arguments)
     recomputed_scores = forward.queries_times_keys
     return 2 * sum(forward) + recomputed_scores
@@ -229,8 +237,8 @@ def _encoder_layer(arguments: Arguments, result: Any) -> int:
 
 
 def _self_attention(sequences: Tensor, arguments: Arguments) -> int:
-    """The projections, and two products for each pair of positions: with keys and with values."""
-    if sequences.is_nested:  # `TransformerEncoder` drops the padding in this way
+    """The FLOPs of the projections, of queries times keys, and of scores times values."""
+    if sequences.is_nested:  # `TransformerEncoder` drops the padding by making a nested tensor
         pairs = sum(length**2 for length in nested_lengths(sequences))
     else:
         pairs = sequences.size(0) * sequences.size(1) ** 2
@@ -241,26 +249,35 @@ def _self_attention(sequences: Tensor, arguments: Arguments) -> int:
 
 @_formula_for("mkldnn_rnn_layer")
 def _cpu_lstm(arguments: Arguments, result: Any) -> int:
-    """One layer in one direction. The other two weights are the biases, or stand in for them."""
+    """The FLOPs of one layer in one direction.
+
+    `weight0` and `weight1` are its matrices. `weight2` and `weight3` are biases, or placeholders.
+    """
     return _rows_times_weights(arguments["input"], [arguments["weight0"], arguments["weight1"]])
 
 
 @_formula_for("mkldnn_rnn_layer_backward")
 def _cpu_lstm_backward(arguments: Arguments, result: Any) -> int:
-    """This kernel computes the gradients of frozen weights too. Its schema counts from one."""
+    """Twice the forward FLOPs, since this kernel computes the gradients of frozen weights too.
+
+    Unlike the forward operator, it calls the two matrices `weight1` and `weight2`.
+    """
     weights = [arguments["weight1"], arguments["weight2"]]
     return 2 * _rows_times_weights(arguments["input"], weights)
 
 
 @_formula_for("_cudnn_rnn", "miopen_rnn")
 def _gpu_rnn(arguments: Arguments, result: Any) -> int:
-    """All layers, in both directions."""
+    """One call runs all layers and directions, and `weight` lists the weights of them all."""
     return _rows_times_weights(arguments["input"], arguments["weight"])
 
 
 @_formula_for("_cudnn_rnn_backward", "miopen_rnn_backward")
 def _gpu_rnn_backward(arguments: Arguments, result: Any) -> int:
-    """The gradients of the input and the states are always computed."""
+    """The gradients of the input and the states cost one forward pass, and are always computed.
+
+    The gradients of the weights cost another forward pass, if `output_mask` asks for them.
+    """
     forward = _gpu_rnn(arguments, result)
     *_, weights_train = arguments["output_mask"]
     if weights_train:

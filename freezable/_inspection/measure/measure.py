@@ -5,7 +5,7 @@ a dispatch mode watches the step's operators. It shows each one to `memory`, whi
 and to `work`, which counts FLOPs by the formulas of `flops`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -79,7 +79,8 @@ def _measure(module: nn.Module, optimizer: Optimizer | None) -> Iterator[Cost]:
     cost = Cost()
     memory = MemoryCounter(cost, module, optimizer)
     with ExitStack() as stack:
-        # Code that the compiler first meets under a dispatch mode would never be compiled later.
+        # Run compiled code eagerly. If the compiler first met a function under our dispatch mode,
+        # it would skip that function, and would not compile it after the measurement either.
         stack.enter_context(force_eager())
         if any(map(is_fake, module.parameters())):
             for repair in FAKE_TENSOR_REPAIRS:
@@ -98,17 +99,17 @@ def _counting_gradients(module: nn.Module, memory: MemoryCounter) -> Iterator[No
     """Count the gradients that exist, and each that arrives inside the `with` statement."""
     with Handle() as handle:  # on exit, it removes the hooks that were added with it
         for param in module.parameters():
-            # Ours runs first, since a hook of the user's may free the gradient.
-            add_gradient_hook(param, handle, memory.count_gradient, first=True)
-            memory.count_gradient(param)  # it may have one from an earlier step
+            # Our hook runs first, since a hook of the user's may free the gradient.
+            add_gradient_hook(param, handle, memory.update_gradient_peak, first=True)
+            memory.update_gradient_peak(param)  # it may have one from an earlier step
         yield
 
 
 class _Meter(ThreadSafeMode):
     """Shows each operator to the counters.
 
-    We do not find the activations with saved-tensor hooks, because ours would displace the hooks
-    that activation checkpointing relies on.
+    We do not find the activations with saved-tensor hooks, because such hooks would displace the
+    hooks that activation checkpointing relies on.
     """
 
     #: Tells `cache_outputs` that this mode changes no value that the model computes.
@@ -127,19 +128,17 @@ class _Meter(ThreadSafeMode):
         # Given `NotImplemented`, torch lets a tensor subclass run the operator, and this mode then
         # sees the plain operators that the subclass calls.
         if any(isinstance(tensor, StoredTensor) for tensor in inputs):
-            self._work.mark_current_layer_frozen()  # it is a compressed or offloaded weight
+            # This is a compressed or offloaded weight, so it is frozen. Say so now, because the
+            # plain operators get an unpacked copy, which the counter cannot recognise as a weight.
+            self._work.mark_current_layer_frozen()
             return NotImplemented
         if any(map(is_wrapper_subclass, inputs)):
-            return NotImplemented
+            return NotImplemented  # the counter recognises such a weight by its inner tensors
 
-        # In inference mode, an operator that only calls others reaches us whole, so we run its
-        # kernel under this mode to see those calls. One with a formula stays whole: on MPS,
-        # `linear` has a kernel of its own.
-        if torch.is_inference_mode_enabled() and operator_name(func) not in FORMULAS:
-            kernel = composite_kernel(func)
-            if kernel is not None:
-                with self:
-                    return kernel(*args, **kwargs)
+        kernel = _kernel_that_decomposes(func)
+        if kernel is not None:
+            with self:  # so that this mode sees the operators that the kernel calls
+                return kernel(*args, **kwargs)
         return self._run_and_count(func, args, kwargs, inputs)
 
     def _run_and_count(
@@ -160,3 +159,18 @@ class _Meter(ThreadSafeMode):
         self._work.update_current_layer(inputs, written)
         self._work.count(operator, args, kwargs, result)
         return result
+
+
+def _kernel_that_decomposes(operator: Any) -> Callable[..., Any] | None:
+    """The kernel that splits an operator into simpler ones to count, or None to count it whole.
+
+    Some operators, such as `einsum`, only call other operators. Autograd normally splits them
+    before a dispatch mode sees them. In inference mode it does not, so we split them ourselves.
+    """
+    if not torch.is_inference_mode_enabled():
+        return None
+    if operator_name(operator) in FORMULAS:
+        # The formula counts the operator whole. Splitting it could change what the step runs: on
+        # MPS, `linear` runs a kernel of its own, and not the `addmm` that splitting would give.
+        return None
+    return composite_kernel(operator)

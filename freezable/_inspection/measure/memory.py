@@ -19,7 +19,8 @@ from ..._torch.tensors import is_wrapper_subclass, tensors_in, unwrapped
 from .cost import Cost
 from .extension_points import quantisation_scales_of
 
-#: By `id`, as fake storages have no address. torch keeps one Python object for each storage.
+#: Storages by their `id`, since fake storages have no address. The `id` is stable, because torch
+#: keeps one Python object for each storage.
 Storages = dict[int, UntypedStorage]
 
 
@@ -34,6 +35,7 @@ class MemoryCounter:
         self._sizes: dict[int, int] = {}
         self._references: dict[int, object] = {}
         self._live_bytes = 0
+        #: For each parameter that has a gradient, the size of the gradient.
         self._gradient_bytes: dict[Tensor, int] = {}
 
     def count_allocations(self, read: Storages, written: Storages) -> None:
@@ -48,21 +50,28 @@ class MemoryCounter:
                 self._follow(storage)
 
     def count_activations(self) -> None:
-        """Count what is alive as a backward pass starts, but for weights, gradients and state."""
+        """Count the live bytes as activations, apart from weights, gradients and optimizer state.
+
+        Call this as a backward pass starts.
+        """
         other_bytes = self.count_weights_gradients_and_state()
         self._cost.activations = max(self._cost.activations, self._live_bytes - other_bytes)
 
-    def count_gradient(self, param: Tensor) -> None:
-        """Update the largest total of the gradients with that of `param`.
+    def update_gradient_peak(self, param: Tensor) -> None:
+        """Add the gradient of `param` to the live gradients, and note their largest total so far.
 
-        This runs as each gradient arrives, since a hook of the user's may step and free it at once.
+        This runs as each gradient arrives, since a user's hook may step the parameter and free its
+        gradient at once.
         """
-        self._gradient_bytes = {
-            p: size for p, size in self._gradient_bytes.items() if p.grad is not None
-        }
+        self._forget_freed_gradients()
         if param.grad is not None:
             self._gradient_bytes[param] = sum(part.nbytes for part in _plain_tensors([param.grad]))
         self._cost.gradients = max(self._cost.gradients, sum(self._gradient_bytes.values()))
+
+    def _forget_freed_gradients(self) -> None:
+        self._gradient_bytes = {
+            param: size for param, size in self._gradient_bytes.items() if param.grad is not None
+        }
 
     def count_weights_gradients_and_state(self) -> int:
         """Follow the weights, the gradients and the optimizer's state, and return their bytes.
@@ -111,7 +120,7 @@ def storages_of(tensors: Iterable[Tensor]) -> Storages:
 
 
 def _plain_tensors(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
-    """The plain tensors in which these keep their data."""
+    """The plain tensors that hold the data of `tensors`, which may be sparse or subclasses."""
     for tensor in tensors:
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             continue  # these take no memory

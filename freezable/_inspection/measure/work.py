@@ -1,8 +1,8 @@
-"""The FLOPs of a step, divided into forward and backward, and into frozen and trainable layers.
+"""The FLOPs of a step, forward and backward, and the frozen layers' share of the backward FLOPs.
 
 An operator does not know its layer. We take it to belong to the layer whose weights were read last,
-the *current layer*, so attention goes with the projections before it. Its node in autograd's graph
-belongs there too.
+the *current layer*, so attention goes with the projections before it. The operator's node in
+autograd's graph belongs to the same layer.
 """
 
 import weakref
@@ -30,10 +30,10 @@ class WorkCounter:
         self._node_is_frozen: dict[int, bool] = {}
 
     def update_current_layer(self, inputs: list[Tensor], written: Storages) -> None:
-        """If an operator's `inputs` include weights, take their layer for the current one.
+        """If an operator's `inputs` include weights, make their layer the current layer.
 
-        `written` has the storages of its results. If it read only weights, as a cast or a transpose
-        does, those count as weights from now on.
+        `written` has the storages of the operator's results. If the operator read only weights, as
+        a cast or a transpose does, its results count as weights from now on.
         """
         weights = [tensor for tensor in inputs if self._is_weight(tensor)]
         if not weights:
@@ -43,7 +43,11 @@ class WorkCounter:
             self._weights.update(written)
 
     def mark_current_layer_frozen(self) -> None:
-        """Call this for a compressed or offloaded weight, which has no storage to be known by."""
+        """Note that the current layer is frozen.
+
+        Call this when an operator reads a compressed or offloaded weight. `update_current_layer`
+        cannot recognise such a weight, because the weight has no storage of its own.
+        """
         self._in_frozen_layer = True
 
     def count(self, operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
@@ -64,7 +68,10 @@ class WorkCounter:
         return any(key in self._weights for key in storages_of([tensor]))
 
     def _add_backward(self, flops: int) -> None:
-        """Count an operator that runs during a backward pass."""
+        """Add an operator's FLOPs to the backward total, and perhaps to the frozen share of it.
+
+        `Cost._frozen_flops` is that share. The FLOPs of the forward pass are not divided.
+        """
         # Gradients are on if checkpointing is running a forward pass again, or with `create_graph`.
         if torch.is_grad_enabled():
             self._remember_layer_of_latest_node()
@@ -76,15 +83,18 @@ class WorkCounter:
             self._cost._frozen_flops += flops
 
     def _remember_layer_of_latest_node(self) -> None:
-        """Note for the current operator's autograd node, the latest made, whether it is frozen."""
+        """Note whether the current operator's autograd node is in a frozen layer.
+
+        The operator's node is the node that autograd has made last.
+        """
         latest_node_number = next_node_number() - 1
-        # An operator that makes no node must not overwrite the note on an earlier operator's.
+        # An operator that makes no node must not overwrite the note on an earlier node.
         self._node_is_frozen.setdefault(latest_node_number, self._in_frozen_layer)
 
     def _is_running_node_frozen(self) -> bool:
         """Whether the node that autograd runs was made in a frozen layer.
 
-        If that is not known, the current layer decides.
+        If the node's layer is not known, the current layer decides.
         """
         node = running_node()
         if node is None:

@@ -1,7 +1,7 @@
 """The activations of an LSTM on the CPU, when it runs under `FakeTensorMode`.
 
 oneDNN keeps all that an LSTM's backward pass needs in one tensor, the workspace. With fake tensors,
-torch 2.6 to 2.14 return an empty one, which would hide nine tenths of the activations.
+torch 2.6 to 2.14 return an empty workspace, which would hide nine tenths of the activations.
 """
 
 import math
@@ -23,7 +23,7 @@ def resize_fake_lstm_workspace(operator: Any, args: Any, result: Any) -> Any:
         return result
     *outputs, workspace = result
     if not (is_fake(workspace) and torch.is_grad_enabled()):
-        return result  # a real one is right already, and with gradients off none is needed
+        return result  # a real workspace has its size, and only a backward pass needs one
     arguments = named_arguments(operator, args, {})
     sequence = arguments["input"]
     steps, batch, features = sequence.shape

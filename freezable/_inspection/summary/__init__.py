@@ -1,5 +1,5 @@
 """`summary`: what trains, what is frozen and why, as a table.
 
 Read `survey` first: it has the public function, chooses the lines and fills in their cells. `table`
-prints them as text or HTML, and `row` is what the one hands to the other.
+prints them as text or HTML, and `row` has the class in which `survey` hands a line to `table`.
 """

@@ -29,11 +29,11 @@ from ..._training.optim.groups import trained_by
 from .row import Row
 from .table import NUMERIC_COLUMNS, Summary
 
-#: From this many on, neighbouring siblings that are alike share a line.
+#: Neighbouring siblings that are alike share a line if there are at least this many.
 _FOLD_FROM = 5
 #: The most lines for the children of one module.
 _MOST_SIBLINGS = 16
-#: Where there would be more, this many stay at each end, and the middle becomes one line.
+#: If the children need more lines, this many lines stay at each end, and the rest become one line.
 _LINES_AT_EACH_END = 6
 _MOST_TIES = 4
 _MOST_NAMES = 3
@@ -84,7 +84,7 @@ class _Line(NamedTuple):
     level: int
     #: How many more levels may be shown below it.
     levels_left: int
-    #: The module of the line that it is indented under. Names are shown relative to that module.
+    #: The module under which this line is indented. Names are shown relative to that module.
     parent: int
     #: The siblings that share the line.
     members: list[int]
@@ -139,7 +139,7 @@ class _Survey:
         return any(isinstance(paths.objects[child], nn.Module) for child in paths.children(index))
 
     def _fold(self, siblings: list[int]) -> list[list[int]]:
-        """Divide siblings into runs that share a line, more coarsely until there are few enough."""
+        """Divide siblings into runs, each for one line. Too many runs are joined more coarsely."""
         runs = self._runs_of_like_layers(siblings)
         if len(runs) > _MOST_SIBLINGS:
             runs = self._runs_frozen_alike(siblings)
@@ -196,7 +196,7 @@ class _Survey:
         return list(by_id.values())
 
     def _reasons_under(self, index: int) -> frozenset[str]:
-        """Why the parameters under this path are frozen. One that trains contributes ''."""
+        """Why the parameters under this path are frozen. A trainable parameter gives ''."""
         return frozenset(self._reasons[id(param)] for param in self._params_under([index]))
 
     def _mode(self, index: int) -> str:
@@ -279,7 +279,7 @@ class _Survey:
         yield _note_on_totals(params)
 
     def _trainable_but_not_in_optimizer(self, named: dict[str, nn.Parameter]) -> list[str]:
-        """The names of such parameters, or none if no optimizer was given."""
+        """The names of the trainable parameters that the optimizer lacks, if one was given."""
         if self._group_of is None:
             return []
         trainable = {name: param for name, param in named.items() if param.requires_grad}
@@ -303,16 +303,17 @@ def _note_on_totals(params: list[Tensor]) -> str:
 
 
 def _why_param_is_frozen(param: Tensor, record: Record) -> str:
-    """Why a parameter is frozen; empty if it trains.
+    """The text for a parameter in the column "Frozen by", such as "hand+freeze()". '' if it trains.
 
-    `record` lists the `freeze` calls and the open `as_frozen()` blocks that cover it. The cause
-    "hand" means that `requires_grad` would be off even without them.
+    `record` lists the `freeze` calls and the open `as_frozen()` blocks that cover the parameter.
     """
     if param.requires_grad:
         # A parameter with only some entries frozen, such as rows, keeps `requires_grad` on.
         return "freeze() of entries" if num_frozen_entries(param) else ""
     causes = []
-    if not record.trains_once_unfrozen(param):
+    # "By hand" means that `requires_grad` would be off even with all freezes and blocks ended.
+    is_frozen_by_hand = not record.trains_once_unfrozen(param)
+    if is_frozen_by_hand:
         causes.append("hand")
     if len(record.freezes) == 1:
         causes.append("freeze()")
@@ -336,7 +337,7 @@ def _count_trainable(params: Iterable[Tensor]) -> int:
 
 
 def _trainable_share(params: list[Tensor]) -> str:
-    """The trainable percentage. Only nothing reads as 0%, and only everything as 100%."""
+    """The trainable percentage. It is never rounded to 0% or 100%, but shown as "<1%" or ">99%"."""
     total = sum(map(size, params))
     trainable = _count_trainable(params)
     if total == 0:  # lazy or empty parameters have no entries, so count the tensors
@@ -365,7 +366,7 @@ def _range_of(option: str, groups: list[dict[str, Any]]) -> str:
 
 
 def _format_number(value: float) -> str:
-    """Three digits. Small numbers are written as people write learning rates: 3e-4, not 0.0003."""
+    """Round to three digits, and write a small number as a learning rate is written, as in 3e-4."""
     mantissa, exponent = f"{value:.2e}".split("e")
     if 0 < value < 1e-3:
         return f"{float(mantissa):g}e{int(exponent)}"
@@ -373,7 +374,7 @@ def _format_number(value: float) -> str:
 
 
 def _first_few(names: list[str], separator: str) -> str:
-    """As in "a, b, c and 2 more"."""
+    """List the first names and count the others, as in "a, b, c and 2 more"."""
     text = separator.join(names[:_MOST_NAMES])
     if len(names) > _MOST_NAMES:
         text += f" and {len(names) - _MOST_NAMES} more"

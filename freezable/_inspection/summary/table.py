@@ -10,7 +10,7 @@ from .row import Row
 NUMERIC_COLUMNS = ("Params", "Trainable")
 _WIDTH = 100
 _GAP = "  "
-#: The column of classes is narrowed to leave up to this many characters for that of names.
+#: The column of classes is narrowed to leave up to this many characters for the column of names.
 _RESERVED_FOR_NAMES = 32
 _NARROWEST_COLUMN = 12
 # Translucent colours suit both light and dark notebooks.
@@ -85,7 +85,8 @@ class Summary:
 def _narrowed(widths: list[int]) -> list[int]:
     """Narrow the first two columns, names and classes, until the table is no wider than the page.
 
-    The classes give way first. If too little is left of them, they get width 0 and are not shown.
+    The column of classes is narrowed first. If it would be too narrow, it gets width 0 and is not
+    shown.
     """
     name_width, class_width, *other_widths = widths
     gap = len(_GAP)

@@ -48,7 +48,7 @@ class Check:
 
 
 class StateCheck(Check):
-    """Something that is wrong whatever the step does, so it is looked for before and after it."""
+    """A fault that one snapshot shows by itself. Both snapshots are searched for the fault."""
 
     def __init__(self, before: Snapshot, optimizers: Sequence[Optimizer]) -> None:
         super().__init__(before, optimizers)

@@ -1,6 +1,6 @@
 """Telling a buffer that each call computes anew from one that remembers earlier calls.
 
-Both change during a step, but only the second means that a frozen module is still learning::
+Both kinds change during a step, but only a statistic means that a frozen module is still learning::
 
     self.scale = weight.abs().max()                 # derived
     self.mean = 0.9 * self.mean + 0.1 * x.mean()    # a statistic
@@ -18,7 +18,7 @@ from ..._torch.extension_points import package_of
 def is_assigned_before_it_is_read(cls: type, name: str) -> bool:
     """Whether each method of `cls` that uses the attribute `name` assigns it first.
 
-    If so, its value does not depend on earlier calls.
+    If so, the attribute's value does not depend on earlier calls.
     """
     first_uses = [
         _first_statement_with(tree, name) for tree in _parsed_methods(cls) if _uses(tree, name)

@@ -1,7 +1,7 @@
 """The checks for frozen values that change during a step.
 
-`requires_grad=False` only stops new gradients. It does not stop an optimizer that finds an old one,
-a write in place, or BatchNorm's statistics. Each cause has its own remedy, and so its own check.
+`requires_grad=False` only stops new gradients. It does not stop an optimizer that finds an old
+gradient, a write in place, or BatchNorm's statistics. Each cause has its own remedy and check.
 
 A value has *moved* if its checksum differs between the snapshots from before and after the step. A
 gradient is *stale* if a frozen parameter still has it as the step begins.
@@ -26,18 +26,22 @@ class _FrozenParamsCheck(Check):
 
     def watch(self, handle: Handle) -> None:
         frozen = (self.before.params[name] for name in self.before.frozen_param_checksums)
+        #: The frozen parameters that have a stale gradient.
         self._stale = {param for param in frozen if param.grad is not None}
-        # Those that no optimizer has stepped yet. Each is looked at again before its first step.
-        self._unstepped = set(self._stale)
+        self._stale_not_yet_stepped = set(self._stale)
         if self._stale:
-            add_global_hook("before step", handle, self._before_step)
+            add_global_hook("before step", handle, self._forget_gradients_dropped_before_step)
 
-    def _before_step(self, optimizer: Optimizer, *_: object) -> None:
-        """A gradient that `zero_grad` has dropped before its first step is not to blame."""
+    def _forget_gradients_dropped_before_step(self, optimizer: Optimizer, *_: object) -> None:
+        """Stop counting a gradient as stale if it is gone before its parameter is first stepped.
+
+        The user's step may begin with `zero_grad()`. The optimizer then never sees the old
+        gradient, so that gradient is not to blame if the parameter moves.
+        """
         if torch.compiler.is_compiling():
-            return
-        for param in self._unstepped.intersection(trained_by(optimizer)):
-            self._unstepped.remove(param)
+            return  # keep this bookkeeping out of the trace of a compiled `optimizer.step`
+        for param in self._stale_not_yet_stepped.intersection(trained_by(optimizer)):
+            self._stale_not_yet_stepped.remove(param)
             if param.grad is None:
                 self._stale.remove(param)
 
@@ -99,7 +103,7 @@ class _FrozenBuffersCheck(Check):
     def watch(self, handle: Handle) -> None:
         """Note which modules are in training mode at any time in the step.
 
-        A trainer may switch to that mode, and back before the second snapshot.
+        The snapshots do not show this, since a trainer may switch to training mode and back again.
         """
         self._seen_in_training = {module for module in self.before.tree.modules if module.training}
         if self.before.frozen_buffers:
@@ -132,7 +136,8 @@ class _FrozenBuffersCheck(Check):
         was_replaced = after.frozen_buffers[name] is not self.before.frozen_buffers[name]
         if was_replaced and attribute not in saved_buffers(owner):
             return True
-        # I-BERT overwrites some buffers in every call, which only the source of its classes shows.
+        # Some models, such as I-BERT, overwrite a saved buffer in every call. Only the source of
+        # the module's class shows that the old value is never read.
         return is_assigned_before_it_is_read(type(owner), attribute)
 
 
@@ -163,5 +168,5 @@ class BuffersMovedInEval(_FrozenBuffersCheck):
 
 
 def _changed(before: Mapping[str, object], after: Mapping[str, object]) -> list[str]:
-    """The names that both have, with different checksums."""
+    """The names that are in both mappings, and have different checksums in the two."""
     return [name for name in before if name in after and after[name] != before[name]]

@@ -57,9 +57,9 @@ class FreezesNothing(StateCheck):
     message = "These attributes freeze nothing: {}. Delete them, and call freeze()."
 
     def faulty_paths_in(self, snapshot: Snapshot) -> Iterator[str]:
-        modules = [
-            module for module in snapshot.tree.modules if module in snapshot.modules_that_train
-        ]
+        # The attribute has misled the user only if something that it was meant to freeze trains.
+        with_trainable_params = snapshot.modules_with_trainable_params
+        modules = [module for module in snapshot.tree.modules if module in with_trainable_params]
         for part in [*snapshot.trainable_params.values(), *modules]:
             for name, value in vars(part).items():
                 if value is False and _LIKE_THE_FLAG.fullmatch(name):
@@ -77,9 +77,9 @@ class LeftInEval(Check):
     )
 
     def watch(self, handle: Handle) -> None:
-        """Suspect the modules that are in eval mode now, until one is seen in training mode.
+        """Suspect each module that is in eval mode now, until it is seen in training mode.
 
-        A trainer may switch to training mode, and back before the second snapshot.
+        The snapshots do not suffice, since a trainer may switch to training mode and back again.
         """
         self._stayed_in_eval = set(_modules_wrongly_in_eval(self.before))
         if self._stayed_in_eval:
@@ -97,7 +97,10 @@ class LeftInEval(Check):
 
 
 def _modules_wrongly_in_eval(snapshot: Snapshot) -> Iterator[nn.Module]:
-    """The modules in a part that trains whose eval mode stops dropout or statistics, unasked."""
+    """The modules with dropout or statistics that are in eval mode, inside a part that trains.
+
+    A held module does not count, since the user has asked for its eval mode.
+    """
     in_training_part = _modules_in_training_parts(snapshot)
     for module in snapshot.tree.modules:
         if module not in in_training_part or module.training or is_held(module):
@@ -107,10 +110,13 @@ def _modules_wrongly_in_eval(snapshot: Snapshot) -> Iterator[nn.Module]:
 
 
 def _modules_in_training_parts(snapshot: Snapshot) -> set[nn.Module]:
-    """The modules above a trainable parameter. One with no parameters goes by its parent."""
+    """The modules that contain a trainable parameter, and some that contain no parameter.
+
+    A module with no parameters, such as a dropout layer, counts if its parent counts.
+    """
     tree = snapshot.tree
     with_params = snapshot.modules_with_params()
-    found = set(snapshot.modules_that_train)
+    found = set(snapshot.modules_with_trainable_params)
     for module in tree.modules:  # each comes after its parent
         if module not in with_params and tree.parent(module) in found:
             found.add(module)
@@ -118,7 +124,7 @@ def _modules_in_training_parts(snapshot: Snapshot) -> set[nn.Module]:
 
 
 def _has_dropout(module: nn.Module) -> bool:
-    """Whether it is a dropout layer, or has a rate of its own as `nn.LSTM` does, above zero."""
+    """Whether the module has a dropout rate above zero, as `nn.Dropout` and `nn.LSTM` may."""
     rates = [rate for name, rate in vars(module).items() if name.endswith("dropout")]
     if "Dropout" in type(module).__name__:
         rates.append(getattr(module, "p", None))
@@ -145,5 +151,5 @@ class UnusedCache(Check):
             if was_removed or was_used:
                 continue
             module = CACHES[cache]()  # a weak reference
-            if after.has_module(module):  # `CACHES` has those of other models too
+            if after.has_module(module):  # `CACHES` has the caches of other models too
                 yield after.paths.name_of(module)

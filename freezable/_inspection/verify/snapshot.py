@@ -38,7 +38,7 @@ class Snapshot:
             name: param for name, param in self.params.items() if param.requires_grad
         }
         #: The modules with a trainable parameter anywhere under them.
-        self.modules_that_train = self.tree.with_ancestors(
+        self.modules_with_trainable_params = self.tree.with_ancestors(
             owner for owner, param, _ in self.recorded if param.requires_grad
         )
         self.frozen_param_checksums = checksums(self._frozen_params().items())
@@ -89,8 +89,8 @@ class Snapshot:
     def _modules_with_frozen_buffers(self) -> list[nn.Module]:
         """The modules whose buffers should not change: those that are held or wholly frozen.
 
-        A freeze with `eval=False` lets buffers change, so it exempts the modules above its
-        parameters, unless they are held.
+        A freeze with `eval=False` lets buffers change. So the modules that contain the parameters
+        of such a freeze are exempt, unless those modules are held.
         """
         tree = self.tree
         with_params = self.modules_with_params()
@@ -102,23 +102,28 @@ class Snapshot:
             if is_held(module):
                 is_frozen = True
             elif module in with_params:
-                is_frozen = module not in self.modules_that_train and module not in exempt
-            else:  # a module without parameters goes by its parent
-                parent = tree.parent(module)
-                is_frozen = parent is not None and _child_is_frozen_with(parent, frozen)
+                trains = module in self.modules_with_trainable_params
+                is_frozen = not trains and module not in exempt
+            else:  # a module without parameters is frozen if its parent is
+                is_frozen = tree.parent(module) in frozen and not _was_left_out_of_freeze(
+                    module, tree
+                )
             if is_frozen:
                 frozen.add(module)
         return [module for module in tree.modules if module in frozen]
 
 
-def _child_is_frozen_with(parent: nn.Module, frozen: set[nn.Module]) -> bool:
-    """Whether a child that has no parameters, and is not held, counts as frozen with `parent`."""
-    if parent not in frozen:
-        return False
+def _was_left_out_of_freeze(module: nn.Module, tree: Tree) -> bool:
+    """Whether a freeze has left this module out on purpose, as `exclude=` does.
+
+    The sign is that the module's parent is held, and the module is not.
+    """
+    parent = tree.parent(module)
     if type(parent) is ParametrizationList:
-        return True  # such a list owns the weight, so freezing the weight holds the list alone
-    # If the parent is held and the child is not, a freeze has left the child out on purpose.
-    return not is_held(parent)
+        # Such a list owns a weight, and its children are the parametrizations, such as a spectral
+        # norm. A freeze of the weight holds only the list, without meaning to leave them out.
+        return False
+    return parent is not None and is_held(parent) and not is_held(module)
 
 
 def _lets_buffers_move(record: Record) -> bool:

@@ -16,7 +16,7 @@ from . import moved, settings, training
 from .check import Check
 from .snapshot import Snapshot
 
-#: In the order of their findings in the message.
+#: The checks, in the order in which the error message lists their findings.
 CHECKS: list[type[Check]] = [
     moved.MovedByStaleGradient,
     moved.MovedWithoutGradient,

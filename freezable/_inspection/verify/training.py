@@ -52,7 +52,8 @@ class NoGradient(Check):
         for name, param in self._waiting.items():
             if not nn.parameter.is_lazy(param):
                 add_gradient_hook(param, handle, functools.partial(self._on_gradient, name))
-        # Gradients that come another way (FSDP2, `flat.grad = ...`) may be gone by the end.
+        # FSDP2 and `flat.grad = ...` assign gradients without calling the hooks above. Look for
+        # such gradients after each optimizer's step, since `zero_grad` may drop them later.
         add_global_hook("after step", handle, self._tick_off_existing_gradients)
 
     def _on_gradient(self, name: str, param: Tensor) -> None:
@@ -67,7 +68,7 @@ class NoGradient(Check):
         if torch.compiler.is_compiling():
             return
         for name, param in list(self._waiting.items()):
-            if _has_new_gradient(param):
+            if _may_have_nonzero_gradient(param):
                 del self._waiting[name]
 
     def faulty_paths(self, after: Snapshot) -> Iterable[str]:
@@ -75,20 +76,25 @@ class NoGradient(Check):
         return [name for name in self._waiting if name in after.trainable_params]
 
 
-def _has_new_gradient(param: Tensor) -> bool:
-    """Whether `.grad` is more than the zeros that `zero_grad(set_to_none=False)` leaves."""
+def _may_have_nonzero_gradient(param: Tensor) -> bool:
+    """Whether `.grad` exists, and is not known to be all zeros.
+
+    Zeros do not count, since `zero_grad(set_to_none=False)` leaves zeros from an earlier step. Only
+    a dense, whole gradient is searched. A sparse or sharded gradient is assumed to be nonzero.
+    """
     grad = param.grad
     if grad is None:
         return False
     if is_sharded(grad) or grad.is_sparse:
-        return True  # these count without a look at their values
+        return True
     return bool(grad.any())
 
 
 class DroppedByBlock(Check):
     """Gradients that torch drops because `backward()` runs while a block has the flag off.
 
-    Older releases of torch call no hook in this case, so there `NoGradient` finds it.
+    Older releases of torch call no hook for a dropped gradient. With those releases, `NoGradient`
+    reports the parameter instead.
     """
 
     message = (
@@ -132,7 +138,7 @@ class Recomputed(Check):
         #: For each module, every combination of mode and flags in which a forward pass has run it.
         self._states: dict[nn.Module, set[_RunState]] = {}
         self._faulty: list[str] = []
-        # This hook is global, because one on a module would close that module's fast paths.
+        # This hook is global, because a hook on a module would switch off the module's fast paths.
         add_global_hook("forward", handle, self._on_forward)
 
     def _on_forward(self, module: nn.Module, _: object) -> None:
