@@ -37,7 +37,7 @@ def make_schedule(
     eval: bool | Selector | None,
     partial: bool,
 ) -> FreezeSchedule | Rotation:
-    """The schedule that a callback's arguments describe. A ready-made one takes no options."""
+    """The schedule that a callback's arguments describe. A ready-made schedule takes no options."""
     if not isinstance(stages, FreezeSchedule | Rotation):
         return FreezeSchedule(stages, exclude=exclude, eval=eval, partial=partial)
     given = options_given(exclude, eval, partial)
@@ -53,9 +53,10 @@ def make_schedule(
 def options_given(
     exclude: Selector | None, eval: bool | Selector | None, partial: bool
 ) -> list[str]:
-    """The names of those options for a schedule that do not have their default values."""
+    """The names of the options that the user has changed from a schedule's defaults."""
     given = []
-    if exclude is not None and parse(exclude):
+    excluded_selectors = [] if exclude is None else parse(exclude)  # a flat list
+    if excluded_selectors:
         given.append("exclude")
     if eval is not None:
         given.append("eval")
@@ -95,8 +96,8 @@ class Driver:
 
     def unfreeze_all_stages_for_optimizers(self, module: nn.Module) -> None:
         """Unfreeze every stage, since optimizers and DDP take in only what trains."""
-        # The model may not have built its layers yet. If a selector is wrong,
-        # `unfreeze_and_check_stages` refuses it.
+        # Ignore errors for now, since the model may not have built its layers yet. If a selector is
+        # really wrong, `unfreeze_and_check_stages` raises later.
         with contextlib.suppress(FreezableError):
             unfreeze_all_stages(self.schedule, module)
 
@@ -110,7 +111,7 @@ class Driver:
     def warn_if_run_is_too_short(self, module: nn.Module, epochs: float, steps: float) -> None:
         """Warn if the run is too short for a rotation. Call this after the first `advance`.
 
-        `epochs` and `steps` are those of the whole run, or infinity if they are not known.
+        `epochs` and `steps` give the length of the whole run, or are infinite if it is not known.
         """
         if self._rotation:
             length = epochs if self.counts_epochs else steps
@@ -125,7 +126,7 @@ class Driver:
     def advance(
         self, module: nn.Module, optimizers: Iterable[Optimizer], epoch: int, step: int
     ) -> None:
-        """Apply the current stage. If it is a new one, check it and log it."""
+        """Apply the current stage. If the stage is new, check it and log it."""
         position = self.position(epoch, step)
         has_changed = self.apply(module, optimizers, position)
         if not has_changed:

@@ -1,7 +1,7 @@
 """Refusing a stage that unfreezes offloaded weights, which would never train.
 
 A library that offloads a layer makes new parameters from its own copy for each forward pass. So
-the ones that an optimizer has get no gradient.
+the parameters that an optimizer has get no gradient.
 """
 
 from torch import nn

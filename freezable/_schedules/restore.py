@@ -1,8 +1,8 @@
 """Restoring the freeze state of a checkpoint over the freezes that the program has made.
 
 A resumed program first freezes what it always does, and may have changed since the checkpoint was
-saved. The saved state wins wherever the model still has the same parts. Since that can overrule the
-program, the differences are logged.
+saved. The saved state wins wherever the model still has the same parts. The saved state can thus
+overrule the program, so the differences are logged.
 
 A *held* module is one that is kept in eval mode, whatever `train()` asks for.
 """
@@ -19,7 +19,7 @@ from .._errors import listing, warn
 from .._torch.paths import Paths
 from .._torch.tree import Tree
 from .._training.entries.cells import frozen_cells_of
-from .stages import FreezeSchedule, subtrees_with_only, unfreeze_all_stages
+from .stages import FreezeSchedule, modules_with_only_these_params, unfreeze_all_stages
 
 
 def restore_freeze_state(
@@ -31,7 +31,7 @@ def restore_freeze_state(
     """Load as much of a saved state as applies to the model, and report what that changes.
 
     With a schedule, call this while all its stages are unfrozen. The report then compares what the
-    stages are able to train, before and after.
+    stages are able to train before the state is loaded with what they are able to train afterwards.
     """
     state = _adapted_to_model(module, checked_state(saved), log)
     before = _Snapshot(module)
@@ -70,11 +70,11 @@ class _Snapshot:
     def names_frozen_here_but_not_in(self, other: "_Snapshot") -> list[str]:
         """The names of the parameters that are more frozen here, and of the modules held only here.
 
-        A module that is held because of those parameters gets no mention of its own.
+        A module that is held only here is omitted if one of the listed parameters explains why.
         """
         params = self._params_more_frozen_than_in(other)
         held_only_here = self.held - other.held
-        modules = _not_explained_by(params, held_only_here, self.tree)
+        modules = _held_apart_from_frozen_params(held_only_here, params, self.tree)
         paths = Paths.of_tree(self.tree)
         param_names = [name for name, param in paths.tensors().items() if param in params]
         module_names = [name for name, part in paths.modules().items() if part in modules]
@@ -89,19 +89,27 @@ class _Snapshot:
         return params - other.params
 
 
-def _not_explained_by(
-    frozen_params: set[nn.Parameter], held: set[nn.Module], tree: Tree
+def _held_apart_from_frozen_params(
+    held: set[nn.Module], frozen_params: set[nn.Parameter], tree: Tree
 ) -> set[nn.Module]:
-    """The held modules, without those that contain one of these parameters and all inside those."""
+    """The modules in `held` whose hold is not explained by the freeze of these parameters.
+
+    Freezing an encoder also holds the encoder and the dropout layers inside it. A message that
+    lists the encoder's parameters need not list those modules too.
+    """
     owners = [owner for owner, _, param in tree.slots if param in frozen_params]
-    held_around_params = held & tree.with_ancestors(owners)
-    return held - tree.with_descendants(held_around_params)
+    containing_frozen_params = tree.with_ancestors(owners)
+    held_because_of_params = tree.with_descendants(held & containing_frozen_params)
+    return held - held_because_of_params
 
 
 def _snapshot_with_stages_unfrozen(
     module: nn.Module, schedule: FreezeSchedule, loaded_state: Mapping[str, Any]
 ) -> _Snapshot:
-    """What no stage can unfreeze, in a model that has `loaded_state` and is left with it."""
+    """A snapshot of what stays frozen when all stages are unfrozen.
+
+    The model must have `loaded_state` when this is called, and has that state again afterwards.
+    """
     unfreeze_all_stages(schedule, module)
     snapshot = _Snapshot(module)
     load_freeze_state(module, loaded_state)  # undoes the unfreezing
@@ -127,7 +135,9 @@ def _warn_of_lost_freezes(before: _Snapshot, after: _Snapshot) -> None:
         return
     remedy = "To keep them frozen, pass them as exclude= along with the stages."
     has_undone_freeze_stats = bool(before.with_frozen_stats - after.with_frozen_stats)
-    if has_undone_freeze_stats:  # the Lightning callback restores before that hook runs
+    if has_undone_freeze_stats:
+        # The advice is for Lightning, since only its callback restores a freeze state. Lightning
+        # calls `on_train_batch_start` after the restore, so a `freeze_stats` made there lasts.
         remedy += " Call freeze_stats in on_train_batch_start."
     warn(
         f"This program has frozen {listing(unfrozen)}, and no stage would release them. But "
@@ -141,37 +151,57 @@ def _adapted_to_model(
 ) -> dict[str, Any]:
     """The saved state where the model has the same parts, and the model's own state elsewhere.
 
-    The trainer has loaded the weights by now, so it has accepted whatever differs.
+    A difference is no error here, since the trainer has accepted it when it loaded the weights.
     """
     tree = Tree(module)
-    own = freeze_state(module)
+    current = freeze_state(module)
     paths = Paths.of_tree(tree)
 
     params = {name: param for name, param in paths.tensors().items() if can_train(param)}
-    saved_params = _saved_states_of(params, paths, saved["parameters"])
-    new_params = {name: param for name, param in params.items() if name not in saved_params}
+    saved_param_states = _saved_states_of(params, paths, saved["parameters"])
+    new_params = {name: param for name, param in params.items() if name not in saved_param_states}
     if new_params:
         log(f"The checkpoint's freeze state lacks {listing(new_params)}, so they stay as they are")
 
-    parts = paths.modules()
-    new_modules = subtrees_with_only(tree, set(new_params.values()))
-    module_states = {}
-    for name, part in parts.items():
-        source = own if part in new_modules else saved  # the checkpoint knows nothing of new ones
-        if name in source["modules"]:
-            module_states[name] = source["modules"][name]
+    modules = paths.modules()
+    new_modules = modules_with_only_these_params(tree, set(new_params.values()))
+    state = {
+        **saved,
+        "parameters": current["parameters"] | saved_param_states,
+        "modules": _module_states(modules, new_modules, saved=saved, current=current),
+    }
+    return dict(_without_unknown_callers(state, modules))
 
-    state = {**saved, "parameters": own["parameters"] | saved_params, "modules": module_states}
-    return dict(_without_unknown_callers(state, parts))
+
+def _module_states(
+    modules: dict[str, nn.Module],
+    new_modules: set[nn.Module],
+    *,
+    saved: Mapping[str, Any],
+    current: Mapping[str, Any],
+) -> dict[str, Any]:
+    """Each module's entry in the `saved` freeze state, or in the `current` state if it is new.
+
+    A module is new if the model has gained it since the checkpoint was saved.
+    """
+    states = {}
+    for name, module in modules.items():
+        source = current if module in new_modules else saved
+        if name in source["modules"]:
+            states[name] = source["modules"][name]
+    return states
 
 
 def _saved_states_of(
     params: dict[str, nn.Parameter], paths: Paths, saved_states: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """By its present name, the state of each parameter that was saved under any of its names."""
+    """The saved state of each parameter that has one, by the parameter's present name.
+
+    The checkpoint may have a tied or pruned parameter under another of its names.
+    """
     states = {}
     for name, param in params.items():
-        # torch's pruning renames a parameter, and makes that permanent by renaming it back.
+        # torch's pruning renames "weight" to "weight_orig", and `prune.remove` renames it back.
         aliases = [*paths.names_of(param), f"{name}_orig", name.removesuffix("_orig")]
         saved_names = [alias for alias in aliases if alias in saved_states]
         if saved_names:
@@ -179,16 +209,16 @@ def _saved_states_of(
     return states
 
 
-def _without_unknown_callers(data: Any, parts: Mapping[str, nn.Module]) -> Any:
-    """Copy a freeze state, with None for each "by" that names no module among `parts`.
+def _without_unknown_callers(data: Any, modules: Mapping[str, nn.Module]) -> Any:
+    """Copy a freeze state, with None for each "by" that names none of these modules.
 
-    "by" is the module that a freeze was called on. None stands for one outside the model.
+    "by" is the module that a freeze was called on. None stands for a module outside the model.
     """
     if isinstance(data, list):
-        return [_without_unknown_callers(item, parts) for item in data]
+        return [_without_unknown_callers(item, modules) for item in data]
     if not isinstance(data, Mapping):
         return data
-    copy = {key: _without_unknown_callers(item, parts) for key, item in data.items()}
-    if isinstance(copy.get("by"), str) and copy["by"] not in parts:
+    copy = {key: _without_unknown_callers(item, modules) for key, item in data.items()}
+    if isinstance(copy.get("by"), str) and copy["by"] not in modules:
         copy["by"] = None
     return copy

@@ -2,10 +2,13 @@
 
 Gradients and optimizer state take several times the memory of the weights. Freezing a layer drops
 only its gradient, so a rotation also drops the layer's optimizer state and its float32 weights. It
-refuses optimizers and engines under which that would free nothing.
+refuses optimizers and engines under which dropping them would free nothing.
 
 A *turn* is the run of epochs or steps for which some layers train. In a *round*, each layer has one
 turn.
+
+`trains_outside_blocks(param)` is the parameter's `requires_grad`, ignoring the temporary freezes of
+any open `with as_frozen()` blocks.
 """
 
 import math
@@ -146,18 +149,26 @@ class Rotation:
     def _begin_turn(self, module: nn.Module, turn: int, optimizers: list[Optimizer]) -> bool:
         """Train this turn's layers and free the others, unless these layers train already."""
         previous_selectors = last_applied_selectors(self._schedule, module)
-        if previous_selectors is None:  # the first call, or the first since all were unfrozen
+        # A callback unfreezes all layers when a run starts. The next call is then a first call too.
+        is_first_call = previous_selectors is None
+        if is_first_call:
             self._found[module] = self._prepare_model(module, optimizers)
         layers = self._found[module]
-        selectors = [*self._layers_in(turn, list(layers)), *self._always]  # a module selects itself
+        selectors = self._selectors_for(turn, layers)
         if previous_selectors is not None and _are_same_objects(selectors, previous_selectors):
             return False
 
         params = [param for layer_params in layers.values() for param in layer_params]
-        _check_can_free(params, optimizers)  # again, as the model may have been sharded since
+        _check_can_free(params, optimizers)  # the model may have been sharded since the first call
         has_changed = unfreeze_only(self._schedule, module, selectors)
-        _free_frozen(module, params, optimizers, turn)  # last, since it cannot be rolled back
+        # Free the memory last, since a rollback cannot bring it back. The rounding is seeded with
+        # the number of the turn that has just ended, so a resumed run rounds in the same way.
+        _free_frozen(module, params, optimizers, rounding_seed=turn - 1)
         return has_changed
+
+    def _selectors_for(self, turn: int, layers: Layers) -> list[Any]:
+        """Selectors for all that trains in this turn. Each layer serves as its own selector."""
+        return [*self._layers_in(turn, list(layers)), *self._always]
 
     def _prepare_model(self, module: nn.Module, optimizers: list[Optimizer]) -> Layers:
         """Unfreeze all that any turn trains, check it, and return the layers that get a turn."""
@@ -168,7 +179,7 @@ class Rotation:
         _check_optimizers_have(paths.tensors(), optimizers)
         keep_frozen_still(module.modules())  # some optimizers move what has no gradient
 
-        # What is still frozen now, as by `exclude`, trains in no turn.
+        # A parameter that is still frozen now, for example through `exclude`, trains in no turn.
         trainable_layers = _with_trainable_params(layers)
         if not trainable_layers:
             raise FreezableError(
@@ -191,7 +202,8 @@ class Rotation:
             return layers
         if self._order == "descending":
             return layers[::-1]
-        # Unlike `shuffle`, `random` gives the same numbers in every version of Python.
+        # Sort by random keys, since Python promises the same results in every version for `random`,
+        # but not for `shuffle`.
         generator = random.Random(f"{self._seed} {round_number}")
         return sorted(layers, key=lambda _: generator.random())
 
@@ -218,23 +230,26 @@ def _with_trainable_params(layers: list[nn.Module]) -> Layers:
 
 
 def _free_frozen(
-    module: nn.Module, layer_params: list[nn.Parameter], optimizers: list[Optimizer], new_turn: int
+    module: nn.Module,
+    layer_params: list[nn.Parameter],
+    optimizers: list[Optimizer],
+    *,
+    rounding_seed: int,
 ) -> None:
     """Drop the optimizer state, float32 values and DDP buckets of the layers that do not train.
 
-    `layer_params` are the parameters of all the layers that take turns.
+    `layer_params` are the parameters of all the layers that take turns. Upcast values go back to
+    half precision by stochastic rounding, with `rounding_seed`.
     """
-    # Go by the flags and not by the previous turn, which a resumed run has not seen.
+    # Free every frozen layer and not only the previous turn's, which a resumed run has not seen.
     waiting = {param for param in layer_params if not trains_outside_blocks(param)}
-    for optimizer in with_wrapped_optimizers(optimizers):  # also those that they wrap
+    for optimizer in with_wrapped_optimizers(optimizers):
         for param in waiting:
             optimizer.state.pop(param, None)
-    ended_turn = new_turn - 1
-    round_frozen_to_half(
-        module, waiting, seed=ended_turn
-    )  # at random, from float32 to half precision
+    round_frozen_to_half(module, waiting, seed=rounding_seed)
 
-    # DDP may keep a gradient bucket for all that it has ever averaged, inside the layers or not.
+    # DDP may keep a gradient bucket for every parameter that it has ever averaged. So have it drop
+    # the buckets of all frozen parameters, including the parameters outside the layers.
     frozen_in_model = [param for param in module.parameters() if not trains_outside_blocks(param)]
     leave_out_of_next_ddp_reducer(frozen_in_model)
 
@@ -277,7 +292,8 @@ def _check_optimizers_have(params: dict[str, nn.Parameter], optimizers: list[Opt
     }
     if not missing:
         return
-    # This is an error either way. Find out which message fits.
+    # Some optimizers step parameters that are not in their groups. A rotation cannot use such an
+    # optimizer either, but the remedy differs.
     elsewhere = maybe_trained_outside_groups(set(params.values()), optimizers)
     if not elsewhere.isdisjoint(missing.values()):
         raise FreezableError(
@@ -320,7 +336,7 @@ def _check_can_free(params: list[nn.Parameter], optimizers: list[Optimizer]) -> 
             "A Rotation cannot free one layer's part of a flat vector and of its optimizer state. "
             "Do without flatten_params(), or use a FreezeSchedule."
         )
-    for optimizer in with_wrapped_optimizers(optimizers):  # also those that they wrap
+    for optimizer in with_wrapped_optimizers(optimizers):
         why = why_state_cannot_be_freed(optimizer)
         if why:
             raise FreezableError(f"A Rotation cannot use {type(optimizer).__name__}, which {why}")

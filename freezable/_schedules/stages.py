@@ -34,8 +34,10 @@ from .._training.optim.step import install_step_hook
 from .offloaded import refuse_trainable_offloaded
 
 Stages: TypeAlias = Mapping[Any, Any] | Callable[[int], Any]
-#: The single selectors of one stage. Unlike a generator, they can be used again.
+#: The selectors of one stage, as a flat list. Unlike a user's generator, a list can be used again.
 Stage: TypeAlias = list[Any]
+#: The format of a pickled schedule that has no "_version". Later formats state their version.
+_UNVERSIONED_PICKLE_FORMAT = 2
 
 
 class FreezeSchedule:
@@ -127,7 +129,8 @@ class FreezeSchedule:
         state_before = None if is_first else freeze_state(module)
         if is_first:
             self._unfreeze_and_check_all_stages(module)
-            # A run that was never stopped has put these in training mode, so a resumed one must.
+            # A run that was never stopped would have put the earlier stages in training mode. Do so
+            # here, so that a resumed run has the same modes.
             self._put_in_training_mode(module, earlier_stages)
         self._train_only(module, [stage])
         self._put_in_training_mode(module, [stage])
@@ -142,30 +145,41 @@ class FreezeSchedule:
         previous = self._applied.get(module)
         is_first = previous is None
         state_before = None if is_first else freeze_state(module)
-        # A resumed run cannot see the stages before this one, so it allows for what they may have
-        # done. If one trained only some rows of a parameter, the optimizer has loaded state for
-        # only those rows, and its steps need our hook.
-        install_step_hook()
-        if is_first and not self._partial:  # they may also have undone the freezes of other calls
-            unfreeze_all_stages(self, module)
+        self._allow_for_unseen_earlier_stages(module, is_first_call=is_first)
         self._train_only(module, [stage])
         refuse_trainable_offloaded(module)
         if previous is not None:
-            self._warn_of_idle_stages(module, first=previous, later={position: stage})
+            self._warn_of_idle_stages(
+                module, baseline=previous, stages_by_position={position: stage}
+            )
         self._put_in_training_mode(module, [stage])
 
         has_changed = is_first or state_before != freeze_state(module)
         self._applied[module] = stage
         return has_changed
 
+    def _allow_for_unseen_earlier_stages(self, module: nn.Module, *, is_first_call: bool) -> None:
+        """Prepare for what earlier stages from the user's function may have done before a resume.
+
+        A resumed run asks the function only for the current stage, so it never sees earlier stages.
+        """
+        # An earlier stage may have trained only some rows of a parameter. The optimizer has then
+        # loaded state for only those rows, and needs our hook around `step` to use that state.
+        install_step_hook()
+        # With `partial=False`, an earlier stage may have undone the freezes of other calls.
+        if is_first_call and not self._partial:
+            unfreeze_all_stages(self, module)
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_applied": None, "_version": PICKLE_VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _applied=WeakKeyDictionary())
-        version = vars(self).pop("_version", 2)
+        version = vars(self).pop("_version", _UNVERSIONED_PICKLE_FORMAT)
         check_pickle_version(version)
-        if not isinstance(self._eval, list):  # not a selector; older versions had another default
+        # `_eval` is True, False, None, or a list of selectors. Older formats had True as the
+        # default, which has to become today's default. A list means the same in every format.
+        if not isinstance(self._eval, list):
             self._eval = upgrade_saved_eval(self._eval, version)
 
     def _stage_at(self, position: int) -> Stage:
@@ -177,7 +191,8 @@ class FreezeSchedule:
     def _train_only(self, module: nn.Module, stages: list[Stage]) -> None:
         """Freeze all but these stages, as the public `train_only` does with our options.
 
-        Unlike that, it does not keep what it unfreezes in eval mode after a `model.eval()`.
+        There is one difference. After a `model.eval()`, the public function keeps the modules that
+        it unfreezes in eval mode, and this method does not.
         """
         set_trainable(
             module,
@@ -194,22 +209,26 @@ class FreezeSchedule:
         return Selection(model, [selectors], self._exclude, allow_entries=True, quiet=True)
 
     def _unfreeze_and_check_all_stages(self, module: nn.Module) -> None:
-        """Unfreeze every listed stage, since only then do the flags show what each would train."""
+        """Unfreeze every listed stage, and check that each stage can train what it selects.
+
+        The checks read `requires_grad`, so the stages have to be unfrozen first.
+        """
         unfreeze_all_stages(self, module)
         refuse_trainable_offloaded(module)
         later = {start: self._stages[start] for start in self._starts[1:]}
-        self._warn_of_idle_stages(module, first=self._stages[0], later=later)
+        self._warn_of_idle_stages(module, baseline=self._stages[0], stages_by_position=later)
 
     def _warn_of_idle_stages(
-        self, module: nn.Module, first: Stage, later: dict[int, Stage]
+        self, module: nn.Module, baseline: Stage, stages_by_position: dict[int, Stage]
     ) -> None:
-        """Warn of a stage in `later` that adds to the one before it only what stays frozen.
+        """Warn of a stage that adds parameters to the previous stage, if all of them stay frozen.
 
-        `later` has the stages by position. They must be unfrozen now, as far as they can be.
+        `baseline` is the stage before the first in `stages_by_position`. Call this while the stages
+        are unfrozen, so that a parameter that is still frozen is one that they cannot train.
         """
         paths = Paths.of_tree(Tree(module))
-        previous = self._select(paths, first).tensors()
-        for position, stage in later.items():
+        previous = self._select(paths, baseline).tensors()
+        for position, stage in stages_by_position.items():
             selected = self._select(paths, stage).tensors()
             added = {name: param for name, param in selected.items() if name not in previous}
             if added and not any(map(trains_outside_blocks, added.values())):
@@ -226,24 +245,27 @@ class FreezeSchedule:
         """Put the stages in training mode, except for parts that stay frozen, such as a teacher."""
         tree = Tree(module)
         frozen_params = {param for param in tree.params if not trains_outside_blocks(param)}
-        wholly_frozen = subtrees_with_only(tree, frozen_params)
+        wholly_frozen = modules_with_only_these_params(tree, frozen_params)
         selection = self._select(tree, stages)
         for part in selection.filter(tree.modules):
             if part not in wholly_frozen:
                 set_mode_now_or_after_hold(part, mode=True)  # not for its children
 
 
-def subtrees_with_only(tree: Tree, params: set[nn.Parameter]) -> set[nn.Module]:
-    """The modules that contain some of these parameters and no others, and all modules in those."""
-    with_any = tree.with_ancestors(owner for owner, _, _ in tree.slots)
-    with_others = tree.with_ancestors(
-        owner for owner, _, param in tree.slots if param not in params
-    )
-    return tree.with_descendants(with_any - with_others)
+def modules_with_only_these_params(tree: Tree, params: set[nn.Parameter]) -> set[nn.Module]:
+    """The modules that have parameters, all of which are in `params`, and their submodules.
+
+    So a module with no parameters, such as a dropout layer, counts if it lies in such a module.
+    """
+    owners = [owner for owner, _, _ in tree.slots]
+    owners_of_other_params = [owner for owner, _, param in tree.slots if param not in params]
+    having_params = tree.with_ancestors(owners)
+    having_other_params = tree.with_ancestors(owners_of_other_params)
+    return tree.with_descendants(having_params - having_other_params)
 
 
 def unfreeze_all_stages(schedule: FreezeSchedule, module: nn.Module) -> None:
-    """Unfreeze everything that any stage trains. The next `apply` counts as a first one."""
+    """Unfreeze everything that any stage trains. The next `apply` counts as a first call."""
     everything = ["*"]  # the user's function may pick anything
     stages = list(schedule._stages.values()) if has_listed_stages(schedule) else [everything]
     # The flags really change. `unfreezing_for_setup` only tells the features that spend memory on
@@ -265,7 +287,7 @@ def unfreeze_only(schedule: FreezeSchedule, module: nn.Module, selectors: list[A
 def last_applied_selectors(schedule: FreezeSchedule, module: nn.Module) -> Stage | None:
     """The stage from the latest `apply` or `unfreeze_only` on this module.
 
-    It is None before the first of those, and after `unfreeze_all_stages`.
+    The result is None if neither has been called yet, or if `unfreeze_all_stages` was called since.
     """
     return schedule._applied.get(unwrap(module))
 
@@ -327,7 +349,7 @@ def _comparable(selector: Any) -> object:
     if isinstance(selector, Difference):
         return "difference", _comparable(selector.include), _comparable(selector.exclude)
     if isinstance(selector, Indexed):
-        return "entries", _comparable(selector.singles), digest(selector.index)  # a hash of it
+        return "entries", _comparable(selector.singles), digest(selector.index)  # the index, hashed
     if isinstance(selector, str | re.Pattern):
         return selector
     return id(selector)

@@ -1,7 +1,7 @@
 """The callbacks' `upcast=True`: `upcast_trainable` inside somebody else's training loop.
 
 The model has to be prepared before the trainer loads a checkpoint, which would otherwise round the
-saved float32 weights. And once it mixes two precisions, it runs only under autocast.
+saved float32 weights. Once the model mixes two precisions, it runs only under autocast.
 """
 
 from typing import Any
@@ -18,11 +18,11 @@ from .._torch.overrides import Override, overrides_of
 def prepare_upcast_or_refuse_resume(module: nn.Module, is_resumed: bool) -> None:
     """Prepare a model for an upcast, or raise if a checkpoint was loaded into it unprepared.
 
-    That happens to a resumed run whose trainer has only just made the model, from `model_init`.
+    A trainer that is given `model_init` makes the model itself. In a resumed run, it also loads the
+    checkpoint before the callback first sees the model, which rounds the saved float32 weights.
     """
-    was_prepared = is_prepared_for_upcast(
-        module
-    )  # true after either `prepare_for_upcast` or `upcast_trainable`
+    # The model is prepared if the user has called `upcast_trainable`, or if this has run before.
+    was_prepared = is_prepared_for_upcast(module)
     if is_resumed and not was_prepared:
         raise FreezableError(
             "The trainer made this model and loaded the checkpoint before the callback saw it, so "
@@ -35,7 +35,7 @@ def prepare_upcast_or_refuse_resume(module: nn.Module, is_resumed: bool) -> None
 def begin_upcast(module: nn.Module, missing_setting: str | None) -> Handle:
     """Upcast what trains, and warn if the model then needs an autocast that the trainer has off.
 
-    `missing_setting` is how to switch the trainer's autocast on, or None if it is on.
+    `missing_setting` is how to switch the trainer's autocast on, or None if autocast is on.
     """
     handle = upcast_trainable(module)
     dtypes = {param.dtype for param in module.parameters()}
