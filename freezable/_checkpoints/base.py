@@ -37,7 +37,7 @@ class _Verdicts(NamedTuple):
     refused: dict[str, Omitted]
 
 
-class BaseComparison:
+class OmittedValueFinder:
     """Compares a model with the base on which some compact changes were saved.
 
     The constructor hashes the model's tensors. Where a tensor differs from the base, it reads the
@@ -168,15 +168,15 @@ class BaseComparison:
             return _remedy_for_model(value, omitted)
         return self._fetcher.remedy_for_file(omitted) or _remedy_for_model(value, omitted)
 
-    def with_omitted_filled_in(self, *, in_place: bool) -> dict[str, Any]:
+    def with_omitted_filled_in(self, *, may_write_to_model: bool) -> dict[str, Any]:
         """The changes as a whole state dict, in which a value has replaced each `Omitted`.
 
         Args:
-            in_place: Whether stored rows may be written straight into the model's tensor,
+            may_write_to_model: Whether stored rows may be written straight into the model's tensor,
                 which avoids copying that tensor. The caller must then be in a transaction, so that
                 an error undoes the write.
         """
-        patched = self._patch_all(in_place=in_place)
+        patched = self._patch_all(may_write_to_model=may_write_to_model)
         state = dict(self._changes)
         for name, omitted in self._changes.items():
             if name in patched:
@@ -213,7 +213,7 @@ class BaseComparison:
             return part
         return self._model_state[name]
 
-    def _patch_all(self, *, in_place: bool) -> dict[str, Tensor]:
+    def _patch_all(self, *, may_write_to_model: bool) -> dict[str, Tensor]:
         """Write the stored rows into the base's tensors or into copies. Returns them by name."""
         if not self.names_with_stored_rows:
             return {}
@@ -226,7 +226,7 @@ class BaseComparison:
                 continue
             key = omitted, id(self._part_for(name))
             if key not in done:
-                if in_place and self._can_patch_in_place(name, omitted, sharing_memory):
+                if may_write_to_model and self._can_patch_in_place(name, omitted, sharing_memory):
                     done[key] = _patch_in_place(self._base_value(name), omitted)
                 else:
                     done[key] = _patched_copy(self._base_value(name), omitted)

@@ -22,7 +22,7 @@ from .rows import can_index_rows, cast_if_float
 from .shared import Folder, LocalFolder, read_shared
 
 
-def folders_beside(checkpoint: str | os.PathLike[str]) -> list[Folder]:
+def folder_and_parent_of(checkpoint: str | os.PathLike[str]) -> list[Folder]:
     """The folders that may hold a checkpoint's shared files: its own folder and the parent folder.
 
     The parent is needed for a checkpoint that is a folder itself, such as "run/checkpoint-500".

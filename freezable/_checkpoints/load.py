@@ -25,10 +25,10 @@ from .._torch.private.modules import run_load_post_hooks
 from .._torch.tensors import HALF
 from .._torch.tree import Tree
 from .._training.distributed.sharded import refuse_partitioned_params
-from .base import BaseComparison
-from .fetch import folders_beside
+from .base import OmittedValueFinder
+from .fetch import folder_and_parent_of
 from .names import Rename, guess_prefix
-from .omit import fetcher_for, omission_of
+from .omit import omit_tracker_of, omitted_values_fetcher
 from .plan import Plan, is_batch_norm_counter
 from .source import (
     Source,
@@ -188,14 +188,14 @@ def _compare_model_with_base(
     changes: Weights,
     selection: Selection,
     allowed: _Allowed,
-) -> BaseComparison:
+) -> OmittedValueFinder:
     """Look for each value that the changes leave out, first in the model and then in files."""
-    folders_to_search = folders_beside(changes.path) if changes.path else []
-    return BaseComparison(
+    folders_to_search = folder_and_parent_of(changes.path) if changes.path else []
+    return OmittedValueFinder(
         selection.paths,
         changes.values,
         model_state.values,
-        fetcher_for(module, selection.paths, folders_to_search),
+        omitted_values_fetcher(module, selection.paths, folders_to_search),
         selection=selection,
         allow_missing=allowed.missing,
         allow_mismatched=allowed.mismatched,
@@ -208,14 +208,14 @@ def _plan_compact_or_refuse(
     selection: Selection,
     allowed: _Allowed,
     changes: Weights,
-    comparison: BaseComparison,
+    comparison: OmittedValueFinder,
 ) -> tuple[Plan, LoadReport]:
     """Plan the load of compact changes, or raise an error if they do not fit the model.
 
     Where the changes store only some rows of a tensor, those rows may be written to the model
     already. If the changes are refused, the transaction undoes every write.
     """
-    whole_state = comparison.with_omitted_filled_in(in_place=True)
+    whole_state = comparison.with_omitted_filled_in(may_write_to_model=True)
     plan, report = _build_and_check_plan(selection, allowed, changes._replace(values=whole_state))
     report = _corrected_for_omitted(report, comparison)
     _defer_warning_of_other_base(comparison.names_allowed_other_values)
@@ -263,11 +263,11 @@ def _keep_omitting(module: nn.Module, changes: Weights) -> None:
     A callback with `omit=` leaves out only the tensors that still have their starting values. The
     load may have replaced those values from a file, so the new values must count as unchanged too.
     """
-    omission = omission_of(module)
-    if omission is None:  # no callback saves this model with `omit=`
+    omit_tracker = omit_tracker_of(module)
+    if omit_tracker is None:  # no callback saves this model with `omit=`
         return
     state_after_load = state_without_wrappers(module).values
-    omission.note_loaded(changes.values, state_after_load)
+    omit_tracker.count_omitted_as_unchanged(changes.values, state_after_load)
 
 
 def _refuse_if_any(problems: list[str], weights: Weights) -> None:
@@ -280,7 +280,7 @@ def _refuse_if_any(problems: list[str], weights: Weights) -> None:
     raise FreezableError("\n- ".join([heading, *problems]))
 
 
-def _corrected_for_omitted(report: LoadReport, comparison: BaseComparison) -> LoadReport:
+def _corrected_for_omitted(report: LoadReport, comparison: OmittedValueFinder) -> LoadReport:
     """Correct the report of a plan for the keys that compact changes leave out.
 
     The plan was given the model's own value for such a key, and so it lists the key as loaded. If

@@ -3,7 +3,7 @@
 A selected tensor is left out for as long as it keeps the values that it started with. The *base*,
 such as the pretrained files, may have those values. Otherwise they go into a *shared file* beside
 the checkpoints. The callbacks for Lightning and transformers both save and load through
-`Omission`.
+`OmitTracker`.
 
 Such a checkpoint is in the format of *compact changes*. It has a *manifest*, which lists each
 tensor, with a hash of what was left out and the name of the file that holds it.
@@ -27,15 +27,15 @@ from .._torch.tree import Tree, unwrap
 from .._training.entries.cells import frozen_cells_of
 from .base_files import BaseFiles, Omittable
 from .compact import IN_NO_FILE, VERSION_WITH_FILE_NAMES, CompactWriter, Location, Omitted
-from .fetch import Fetcher, folders_beside
+from .fetch import Fetcher, folder_and_parent_of
 from .names import strip_all_wrappers, tensor_or_module_for
 from .rows import cast_if_float
 from .shared import Folder, SharedFiles
 from .source import check_readable
 from .starting_values import StartingValues
 
-#: The latest `Omission` of each model. Any load into that model can use its files.
-_latest: WeakKeyDictionary[nn.Module, "Omission"] = WeakKeyDictionary()
+#: The latest `OmitTracker` of each model. Any load into that model can use its files.
+_latest: WeakKeyDictionary[nn.Module, "OmitTracker"] = WeakKeyDictionary()
 
 
 def checked_omit(selector: Selector | None) -> Selector | None:
@@ -60,24 +60,24 @@ def checked_base(base: str | os.PathLike[str] | None, omit: Selector | None) -> 
     return os.path.abspath(os.path.expanduser(base))
 
 
-def omission_of(module: nn.Module) -> "Omission | None":
-    """The latest `Omission` that was made for this model, if any."""
+def omit_tracker_of(module: nn.Module) -> "OmitTracker | None":
+    """The latest `OmitTracker` that was made for this model, if any."""
     return _latest.get(unwrap(module))
 
 
-def fetcher_for(module: nn.Module, paths: Paths, folders: Iterable[Folder]) -> Fetcher:
+def omitted_values_fetcher(module: nn.Module, paths: Paths, folders: Iterable[Folder]) -> Fetcher:
     """A `Fetcher`, which finds in files the tensors that a checkpoint of this model leaves out.
 
     It looks in `folders` first. If a callback saves the model with `omit=`, it also looks in the
     folders of that run, and in and beside the callback's `base=`.
     """
-    omission = omission_of(module)
-    if omission is None:
+    omit_tracker = omit_tracker_of(module)
+    if omit_tracker is None:
         return Fetcher(paths, folders, [])
-    folders = [*folders, *omission.folders]
-    if omission.base is None:
+    folders = [*folders, *omit_tracker.folders]
+    if omit_tracker.base is None:
         return Fetcher(paths, folders, [])
-    return Fetcher(paths, [*folders, *folders_beside(omission.base)], [omission.base])
+    return Fetcher(paths, [*folders, *folder_and_parent_of(omit_tracker.base)], [omit_tracker.base])
 
 
 class _LeftOut(NamedTuple):
@@ -87,12 +87,12 @@ class _LeftOut(NamedTuple):
     location: Location
 
 
-class Omission:
+class OmitTracker:
     """Leaves the selected tensors out of a model's checkpoints, for as long as they are unchanged.
 
     The constructor hashes the selected tensors. Call it while all that is going to train is
     unfrozen, and before a checkpoint is loaded. The new object takes the place of any earlier
-    `Omission` of the model, so that later loads into the model find it.
+    `OmitTracker` of the model, so that later loads into the model find it.
 
     Args:
         module: The model, as the program has built it.
@@ -105,7 +105,7 @@ class Omission:
             caller passes `base` or the pretrained files, unless the run is known to replace them.
         folders: Where the run's shared files may be. Each save adds its own folder.
         dtype: The dtype to which the trainer is going to convert the model.
-        skip_quantised: Whether to omit quantised weights even if no file has them.
+        omit_quantised_without_file: Whether to omit quantised weights even if no file has them.
     """
 
     def __init__(
@@ -119,7 +119,7 @@ class Omission:
         reliable_bases: Iterable[Path] = (),
         folders: Iterable[Folder] = (),
         dtype: torch.dtype | None = None,
-        skip_quantised: bool = False,
+        omit_quantised_without_file: bool = False,
     ) -> None:
         self._module = ref(module)
         self.base = Path(base) if base else None
@@ -128,7 +128,7 @@ class Omission:
         self._shared_files = SharedFiles()
         self._starting_values = StartingValues()
         self._has_loaded_checkpoint = False
-        earlier = omission_of(module)
+        earlier = omit_tracker_of(module)
         if earlier:
             self._carry_on_from(earlier)
 
@@ -139,13 +139,13 @@ class Omission:
             self._starting_values.track_by_hash(key, value, trainable_rows, future_dtype=dtype)
         #: The keys that are left out even if no file holds their values.
         self._keys_needing_no_file: set[str] = set()
-        if skip_quantised:
+        if omit_quantised_without_file:
             self._keys_needing_no_file = {
                 key for key, _, part in selected if isinstance(part, Tensor) and is_quantised(part)
             }
         _latest[unwrap(module)] = self
 
-    def _carry_on_from(self, earlier: "Omission") -> None:
+    def _carry_on_from(self, earlier: "OmitTracker") -> None:
         """Go on comparing with the values from before an earlier `fit`, and use its shared files.
 
         Say that a layer trains in a first `fit` and is frozen in a second. The layer still counts
@@ -160,7 +160,9 @@ class Omission:
         assert module is not None
         return Paths.of_tree(Tree(module), buffers=True)
 
-    def note_loaded(self, saved: Mapping[str, Any], loaded: Mapping[str, Any]) -> None:
+    def count_omitted_as_unchanged(
+        self, saved: Mapping[str, Any], loaded: Mapping[str, Any]
+    ) -> None:
         """After a load, count as unchanged the values that the checkpoint had left out.
 
         Later checkpoints then leave those values out too, even if this process built the model with
@@ -181,7 +183,7 @@ class Omission:
             if omitted.shared_file is not None:
                 self._shared_files.remember(omitted.shared_file)
 
-    def compare_with_base(self, state: Mapping[str, Any]) -> None:
+    def check_and_search_base(self, state: Mapping[str, Any]) -> None:
         """As training begins, check that `base=` can be read, and search for the tensors in files.
 
         The results of the search are remembered, so that the first save is as quick as later saves.

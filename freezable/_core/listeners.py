@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 from torch import nn
 
-from .._torch.private.compiler import COMPILER_MISSES_FLAG_CHANGES, touch_parameters
+from .._torch.private.compiler import COMPILER_MISSES_FLAG_CHANGES, make_compiled_code_recheck_flags
 from .._torch.tree import Tree
 from .record import Recorded
 
@@ -86,12 +86,12 @@ def notify(change: Change) -> None:
     if (
         COMPILER_MISSES_FLAG_CHANGES
     ):  # older versions of torch would reuse the graph for the old flags
-        touch_parameters(change.tree.modules)
+        make_compiled_code_recheck_flags(change.tree.modules)
     for function in _listeners:
         function(change)
 
 
-def refresh_listeners(tree: Tree) -> None:
+def announce_model_to_listeners(tree: Tree) -> None:
     """Have the listeners and compiled code look at a model again, as they do after a freeze.
 
     A feature that may be the first to touch a model calls this, so that its DDP wrapper is found.

@@ -77,7 +77,7 @@ class EntryFreezes(Protocol):
     """
 
     @property
-    def digest(self) -> int:
+    def frozen_entries_hash(self) -> int:
         """24 bits by which processes compare the entries that stay still, or 0 if none do."""
 
     def protect(self, param: Tensor) -> None:

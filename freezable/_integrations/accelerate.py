@@ -43,7 +43,7 @@ def _refuse_offloaded(paths: Paths, selection: Container[object] | None = None) 
     This checks the tensors in `paths`. If there is a `selection`, it checks only selected tensors.
     """
     modules = (entry for entry in paths.objects if isinstance(entry, nn.Module))
-    offloaded = [tensor for tensor in offloaded_in(modules) if tensor in paths.by_object]
+    offloaded = [tensor for tensor in offloaded_in(modules) if tensor in paths.positions_of]
     if selection is not None:
         offloaded = [tensor for tensor in offloaded if tensor in selection]
     if offloaded:

@@ -6,11 +6,11 @@ A request has weak references, which cannot be pickled. So it is kept outside th
 from typing import Any, NamedTuple
 from weakref import ref
 
-from .._checkpoints.omit import Omission
+from .._checkpoints.omit import OmitTracker
 
 
 class OmitRequest(NamedTuple):
     """A callback's `omit=` for one model. It applies only to runs that have that callback."""
 
     callback: ref[Any]
-    omission: Omission
+    omit_tracker: OmitTracker

@@ -97,17 +97,17 @@ class LateMarks:
         """Let marks be made again."""
         _open_late_marks.set(None)
 
-    def end_and_mark(self, result: Any, *, only_first: bool = False) -> Any:
+    def end_and_mark(self, result: Any, *, only_hidden_states: bool = False) -> Any:
         """Call `end`, and return `result` with marks on its tensors if a mark was ever asked for.
 
-        Pass `only_first` if `result` is the output of a transformer layer. Its first tensor is the
-        hidden states, and the next layer needs a mark on those alone.
+        Pass `only_hidden_states` if `result` is the output of a transformer layer. Its first tensor
+        is the hidden states, and the next layer needs a mark on those alone.
         """
         self.end()
         if not self.was_mark_requested:
             return result
         tensors = tensors_in(result)
-        return with_marks(result, tensors[:1] if only_first else tensors)
+        return with_marks(result, tensors[:1] if only_hidden_states else tensors)
 
 
 def is_marking_put_off() -> bool:

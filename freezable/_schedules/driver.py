@@ -25,8 +25,8 @@ from .._memory.precision.upcast import is_prepared_for_upcast
 from .._selectors import Selector, parse, select
 from .._torch.tree import unwrap
 from .._training.optim.elsewhere import maybe_trained_outside_groups
-from .._training.optim.groups import trained_by
-from .._training.optim.keep_still import keep_frozen_still
+from .._training.optim.groups import model_params_in_groups_of
+from .._training.optim.keep_still import install_step_guard_for_frozen
 from .rotation import Rotation, schedule_of_all_turns, warn_if_round_outlasts_run
 from .stages import FreezeSchedule, Stages, has_listed_stages, unfreeze_all_stages
 
@@ -104,7 +104,7 @@ class Driver:
     def unfreeze_and_check_stages(self, module: nn.Module, optimizers: Iterable[Optimizer]) -> None:
         """Unfreeze and check every stage, before the first step of a new or resumed run."""
         unfreeze_all_stages(self.schedule, module)
-        keep_frozen_still(module.modules())  # some optimizers move what has no gradient
+        install_step_guard_for_frozen(module.modules())  # some optimizers move what has no gradient
         if has_listed_stages(self.schedule):  # a function's stages are checked as each begins
             _check_optimizers_have_trainable(module, optimizers)
 
@@ -156,7 +156,7 @@ def _check_optimizers_have_trainable(module: nn.Module, optimizers: Iterable[Opt
     """Refuse a stage that trains a parameter which none of these optimizers would step."""
     optimizers = list(optimizers)
     params = select(module)
-    optimized = trained_by(*optimizers)
+    optimized = model_params_in_groups_of(*optimizers)
     missing = {name: p for name, p in params.items() if p.requires_grad and p not in optimized}
     if missing:
         # Some optimizers step parameters that are not in their groups, as during the backward pass.

@@ -24,7 +24,7 @@ from .._core.record import trains_outside_blocks
 from .._core.transaction import transaction
 from .._errors import FreezableError, check_type, listing, warn
 from .._memory.precision.casts import fsdp_or_other_engine_of
-from .._memory.precision.upcast import round_frozen_to_half
+from .._memory.precision.upcast import round_stochastically_to_half
 from .._selectors import Selector, find_layers, parse
 from .._torch.extension_points import extension_point
 from .._torch.paths import Paths
@@ -32,8 +32,8 @@ from .._torch.tree import Tree, check_module, unwrap
 from .._training.distributed.ddp import leave_out_of_next_ddp_reducer
 from .._training.flat.parameter import params_in_flat_vectors
 from .._training.optim.elsewhere import maybe_trained_outside_groups
-from .._training.optim.groups import trained_by, with_wrapped_optimizers
-from .._training.optim.keep_still import keep_frozen_still
+from .._training.optim.groups import model_params_in_groups_of, with_wrapped_optimizers
+from .._training.optim.keep_still import install_step_guard_for_frozen
 from .stages import (
     FreezeSchedule,
     checked_position,
@@ -177,7 +177,7 @@ class Rotation:
         _check_can_free([param for layer in layers for param in layer.parameters()], optimizers)
         unfreeze_all_stages(self._schedule, module)
         _check_optimizers_have(paths.tensors(), optimizers)
-        keep_frozen_still(module.modules())  # some optimizers move what has no gradient
+        install_step_guard_for_frozen(module.modules())  # some optimizers move what has no gradient
 
         # A parameter that is still frozen now, for example through `exclude`, trains in no turn.
         trainable_layers = _with_trainable_params(layers)
@@ -246,7 +246,7 @@ def _free_frozen(
     for optimizer in with_wrapped_optimizers(optimizers):
         for param in waiting:
             optimizer.state.pop(param, None)
-    round_frozen_to_half(module, waiting, seed=rounding_seed)
+    round_stochastically_to_half(module, waiting, seed=rounding_seed)
 
     # DDP may keep a gradient bucket for every parameter that it has ever averaged. So have it drop
     # the buckets of all frozen parameters, including the parameters outside the layers.
@@ -286,7 +286,7 @@ def warn_if_round_outlasts_run(
 
 def _check_optimizers_have(params: dict[str, nn.Parameter], optimizers: list[Optimizer]) -> None:
     """Raise unless the optimizers themselves step every parameter that is trainable now."""
-    optimized = trained_by(*optimizers)
+    optimized = model_params_in_groups_of(*optimizers)
     missing = {
         name: p for name, p in params.items() if trains_outside_blocks(p) and p not in optimized
     }

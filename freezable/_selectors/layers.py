@@ -53,7 +53,7 @@ def _outermost(paths: Paths, selection: Selection) -> list[int]:
 
 
 def _is_first_name(paths: Paths, i: int) -> bool:
-    positions_of_object = paths.by_object[paths.objects[i]]
+    positions_of_object = paths.positions_of[paths.objects[i]]
     return i == positions_of_object[0]
 
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import FreezableError, warn
-from .._torch.paths import ROOT, Paths, has_model, outline
+from .._torch.paths import ROOT, Paths, has_model, paths_as_constants
 from .._torch.private.compiler import constant_when_compiled
 from .._torch.tree import Tree, own_modules, own_parameters, unwrap, without_none
 from .forms import Difference, Indexed, MayBeAbsent
@@ -74,11 +74,12 @@ def _may_have_rows(param: Tensor, rows: Index) -> bool:
 def _match_text_in_trace(paths: Paths, selector: str | re.Pattern[str]) -> list[Match]:
     """Match text while `torch.compile` is tracing, although it cannot trace the matching of text.
 
-    The matching runs outside the trace, and only constants can leave or enter a trace. So `outline`
-    turns the paths into constants, and the matches are rebuilt here from tuples.
+    The matching runs outside the trace, and only constants can leave or enter a trace. So
+    `paths_as_constants` turns the paths into constants, and the matches are rebuilt here from
+    tuples.
     """
     matches = []
-    for fields in _match_text_outside_trace(selector, *outline(paths)):
+    for fields in _match_text_outside_trace(selector, *paths_as_constants(paths)):
         text, hits, literal_length, optional, left_out = fields
         written = selector if text is None else text  # the text is None for a compiled regex
         match = Match(
@@ -120,10 +121,10 @@ def _match_object(paths: Paths, selector: nn.Module | Tensor, *, may_be_outside:
     # Wrappers, such as DDP and that of `torch.compile`, have no path of their own.
     target = unwrap(selector) if isinstance(selector, nn.Module) else selector
     wanted: list[object] = [target]
-    if isinstance(target, nn.Module) and target not in paths.by_object:
+    if isinstance(target, nn.Module) and target not in paths.positions_of:
         wanted = _parts_standing_for(paths, target, may_be_outside=may_be_outside)
-    present = [part for part in wanted if part in paths.by_object]
-    hits = sorted([i for part in present for i in paths.by_object[part]])
+    present = [part for part in wanted if part in paths.positions_of]
+    hits = sorted([i for part in present for i in paths.positions_of[part]])
 
     all_are_present = len(present) == len(wanted)
     # `select` also takes named parameters with no model. They may be only some of a model's
@@ -270,7 +271,7 @@ class Matcher:
 def _with_tied_paths(paths: Paths, positions: list[int]) -> list[int]:
     """These paths, and every other path that leads to one of the same objects."""
     objects = [paths.objects[i] for i in positions]
-    return [i for part in objects for i in paths.by_object[part]]
+    return [i for part in objects for i in paths.positions_of[part]]
 
 
 def _leave_out(matches: list[Match], positions: list[int]) -> None:

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import FreezableError, warn, warn_once
-from .._torch.paths import Paths, outline
+from .._torch.paths import Paths, paths_as_constants
 from .._torch.private.compiler import constant_when_compiled
 from .._torch.tree import Tree
 from .forms import parse, parse_exclude
@@ -265,7 +265,7 @@ def _refuse_missing(paths: Paths, selector: Any) -> None:
         raise no_match_error(paths, selector)
     # Under `torch.compile`, only a string gets the error with a hint.
     if isinstance(selector, str):
-        path_constants = outline(paths)
+        path_constants = paths_as_constants(paths)
         _refuse_outside_trace(selector, *path_constants)
     raise FreezableError("A selector of as_frozen() matches nothing in the model.")
 

@@ -39,7 +39,7 @@ def find_partly_named_ties(paths: Paths, matches: list[Match]) -> list[PartlyNam
     ties = []
     for part, covered_name in covered_name_of.items():
         if isinstance(part, Tensor):
-            all_positions = paths.by_object[part]
+            all_positions = paths.positions_of[part]
             other_names = [paths.names[i] for i in all_positions if i not in covered_by_any]
             if other_names:
                 ties.append(PartlyNamedTie(part, covered_name, other_names))

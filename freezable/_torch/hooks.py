@@ -30,7 +30,7 @@ from typing_extensions import Self
 
 from .overrides import toggle_override
 from .private.autograd import gradient_hooks, set_gradient_hooks
-from .private.modules import COMPILER_KEEPS_HOOK_DICTS, pre_hooks, values_by_hook_dict
+from .private.modules import COMPILER_KEEPS_HOOK_DICTS, entries_for_hook_dicts, pre_hooks
 
 #: torch numbers its own hooks upwards from 0, so negative keys are ours. Those from here down
 #: belong to handles, and the ones above are constants.
@@ -102,7 +102,7 @@ HOLD_HOOKS_KEY = -1
 ENTRIES_HOOKS_KEY = -2
 DDP_HOOKS_KEY = -3
 #: The names of all the dicts in which `add_hooks` may put something.
-_ALL_DICTS = tuple(values_by_hook_dict(before=True, after=True, with_kwargs=True))
+_ALL_DICTS = tuple(entries_for_hook_dicts(before=True, after=True, with_kwargs=True))
 
 Hook: TypeAlias = Callable[..., Any]
 
@@ -127,7 +127,7 @@ def add_hooks(
     if isinstance(key, Handle):
         on_remove(key, _remove_if_alive, weakref.ref(module), key_of(key))
         key = key_of(key)
-    for dict_name, value in values_by_hook_dict(before, after, with_kwargs).items():
+    for dict_name, value in entries_for_hook_dicts(before, after, with_kwargs).items():
         hooks = module.__dict__[dict_name]
         hooks[key] = value
         if _is_handle_key(key):
@@ -159,7 +159,7 @@ def swap_in_hooks(module: nn.Module, key: int, before: Hook, after: Hook) -> dic
     """
     if torch.compiler.is_dynamo_compiling() and not COMPILER_KEEPS_HOOK_DICTS:
         return {}
-    entries = values_by_hook_dict(before, after, with_kwargs=True)
+    entries = entries_for_hook_dicts(before, after, with_kwargs=True)
     originals = {name: getattr(module, name) for name in entries}
     for name, value in entries.items():
         setattr(module, name, OrderedDict([*originals[name].items(), (key, value)]))

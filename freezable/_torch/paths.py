@@ -3,7 +3,7 @@
 Unlike `named_parameters()`, this lists a shared object under all its names, and has modules and
 parameters in one list. The order is depth first, so a subtree is a range of positions:
 
-    i   names[i]        parents[i]   ends[i]
+    i   names[i]        parents[i]   subtree_ends[i]
     0   ""              -1           4
     1   "head"           0           4
     2   "head.weight"    1           3
@@ -34,7 +34,7 @@ def join(prefix: str, name: str) -> str:
 class Paths:
     """Every path, in model order. An object that is shared or tied has several.
 
-    A path is referred to by its index in `names`, and its subtree is `range(i, ends[i])`.
+    A path is referred to by its index in `names`, and its subtree is `range(i, subtree_ends[i])`.
     """
 
     def __init__(self, entries: list[Entry]) -> None:
@@ -46,16 +46,16 @@ class Paths:
         #: Where selectors keep what they have worked out about these paths.
         self.memo: dict[object, Any] = {}
         #: The positions of each object.
-        self.by_object: dict[Any, list[int]] = {}
+        self.positions_of: dict[Any, list[int]] = {}
         for i, entry in enumerate(self.objects):
-            if entry in self.by_object:
-                self.by_object[entry].append(i)
+            if entry in self.positions_of:
+                self.positions_of[entry].append(i)
             else:
-                self.by_object[entry] = [i]
-        self.ends = list(range(1, len(entries) + 1))
+                self.positions_of[entry] = [i]
+        self.subtree_ends = list(range(1, len(entries) + 1))
         for i in range(len(entries) - 1, 0, -1):  # backwards, so children come before parents
             parent = self.parents[i]
-            self.ends[parent] = max(self.ends[parent], self.ends[i])
+            self.subtree_ends[parent] = max(self.subtree_ends[parent], self.subtree_ends[i])
 
     @staticmethod
     def of_tree(tree: Tree, *, buffers: bool = False) -> "Paths":
@@ -104,11 +104,11 @@ class Paths:
         return Paths(entries)
 
     def names_of(self, entry: object) -> list[str]:
-        return [self.names[i] for i in self.by_object[entry]]
+        return [self.names[i] for i in self.positions_of[entry]]
 
     def name_of(self, entry: object) -> str:
         """The first name of a module or a tensor."""
-        return self.names[self.by_object[entry][0]]
+        return self.names[self.positions_of[entry][0]]
 
     def own_name(self, i: int) -> str:
         """The last component of a path."""
@@ -122,14 +122,14 @@ class Paths:
 
     def subtree(self, i: int) -> range:
         """A path and all that lie under it."""
-        return range(i, self.ends[i])
+        return range(i, self.subtree_ends[i])
 
     def children(self, i: int) -> Iterator[int]:
         """The paths directly under this one: its own tensors, and then its submodules."""
         child = i + 1
-        while child < self.ends[i]:
+        while child < self.subtree_ends[i]:
             yield child
-            child = self.ends[child]
+            child = self.subtree_ends[child]
 
     def tensors(self) -> dict[str, nn.Parameter]:
         """Each tensor once, under its first name."""
@@ -140,7 +140,9 @@ class Paths:
         return self._distinct(nn.Module)
 
     def _distinct(self, kind: type) -> dict[str, Any]:
-        return {self.name_of(entry): entry for entry in self.by_object if isinstance(entry, kind)}
+        return {
+            self.name_of(entry): entry for entry in self.positions_of if isinstance(entry, kind)
+        }
 
 
 def _numbers_in_order(parts: list[str]) -> list[tuple[int, str]]:
@@ -185,12 +187,13 @@ def _check_finite(tree: Tree) -> None:
         )
 
 
-def outline(paths: Paths) -> list[Entry]:
+def paths_as_constants(paths: Paths) -> list[Entry]:
     """The paths as plain constants, for use under a compiler.
 
     A compiler cannot trace the matching of text, and lets only constants out of a trace. So each
     module or tensor is replaced by a *stand-in*: a tuple of its class and its `_indexable_names`.
-    The functions below work on the paths of a model and on `Paths(outline(paths))` alike.
+    The functions below work on the paths of a model and on `Paths(paths_as_constants(paths))`
+    alike.
     """
     stand_ins = [(type(part), _indexable_names(part)) for part in paths.objects]
     return list(zip(paths.names, stand_ins, paths.parents))
@@ -198,7 +201,7 @@ def outline(paths: Paths) -> list[Entry]:
 
 def _indexable_names(part: object) -> tuple[str, ...]:
     """The names of the children that an index in a selector, as in "layers[2]", chooses from."""
-    if isinstance(part, tuple):  # a stand-in from `outline`
+    if isinstance(part, tuple):  # a stand-in from `paths_as_constants`
         names: tuple[str, ...] = part[1]
         return names
     if isinstance(part, (nn.ParameterList, nn.ParameterDict)):
@@ -209,7 +212,7 @@ def _indexable_names(part: object) -> tuple[str, ...]:
 
 
 def class_of(paths: Paths, i: int) -> type:
-    """The class of a path's object, also if a stand-in from `outline` has taken its place."""
+    """The class of a path's object, also if `paths_as_constants` has put a stand-in there."""
     part = paths.objects[i]
     return part[0] if isinstance(part, tuple) else type(part)
 

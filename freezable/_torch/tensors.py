@@ -239,10 +239,10 @@ def _span(tensor: Tensor) -> _Span | None:
     if data.device.type not in _HAVE_ADDRESSES:  # there, pointers compare only within one storage
         space += f" {data.untyped_storage().data_ptr()}"
     start = data.data_ptr()
-    return _Span(tensor, data, space, start, start + extent(data))
+    return _Span(tensor, data, space, start, start + bytes_spanned(data))
 
 
-def extent(tensor: Tensor) -> int:
+def bytes_spanned(tensor: Tensor) -> int:
     """The number of bytes from the start of the first element to the end of the last."""
     if tensor.is_contiguous():
         return tensor.nbytes

@@ -231,8 +231,9 @@ SOURCES = {
 AFFIXES = {"_backward", "_flags", "_g", "_orig", "_raw_saved_", "_saved_", "_u", "_v"}
 #: These have tests of their own below.
 TESTED_APART = {"_module_mode", "_weight_qdata"}
-#: We put these on the objects of others, as we do those that have "freezable" in them.
-OURS = {"_by_rows"}
+#: We put `_by_rows` on the objects of others, as we do the names that have "freezable" in them.
+#: `_inspection` is a folder of ours, which `__init__.py` names in a string to import it on demand.
+OURS = {"_by_rows", "_inspection"}
 
 
 def listed(table):

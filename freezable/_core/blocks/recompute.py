@@ -14,7 +14,7 @@ from torch import nn
 
 from ..._torch.overrides import Override
 from ..._torch.tree import Tree
-from ..listeners import refresh_listeners
+from ..listeners import announce_model_to_listeners
 from ..record import set_requires_grad
 
 #: The attribute in which torch's `checkpoint_wrapper` keeps its checkpoint function.
@@ -87,7 +87,9 @@ def _in_its_first_state(function: Callable[..., Any], tree: Tree) -> Callable[..
             set_requires_grad(param, flag)
         for module, mode in zip(tree.modules, state.modes):
             module.training = mode
-        refresh_listeners(tree)  # compiled code and the listeners must hear of the new flags
+        announce_model_to_listeners(
+            tree
+        )  # compiled code and the listeners must hear of the new flags
 
     def run(*args: Any, **kwargs: Any) -> Any:
         nonlocal first_state

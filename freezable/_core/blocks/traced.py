@@ -121,7 +121,7 @@ class TracedBlock:
         The block has chosen eval mode. The module can tell so from a block's claim on its hold.
         """
         hold = hold_of(module)
-        if hold is not None and hold.policy.methods_in_doubt:
+        if hold is not None and hold.policy.methods_that_ask:
             self._holds.append((hold, hold.block_claims))
             claim = Claim(by="this block", eval=True, picked_directly=True)
             hold.block_claims = (*hold.block_claims, claim)

@@ -60,7 +60,7 @@ class CopyableHold(Hold):
         """Become a new hold for this module, which may have no attributes yet."""
         cls = type(module)
         Hold.__init__(self, module, policy_for(cls), is_freezable_class(cls))
-        if self.policy.methods_in_doubt:
+        if self.policy.methods_that_ask:
             # They may raise an error that asks for an `eval=`, and its wording needs the module.
             doubtful_modules[self.module_id] = module
 

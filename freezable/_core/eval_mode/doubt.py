@@ -45,7 +45,7 @@ def sync_question(module: nn.Module, hold: Hold) -> None:
     # that of the latest `train()` or `eval()`.
     would_train_without_hold = bool(hold.mode_after_hold) or hold.last_requested_mode
     should_ask = would_train_without_hold and _eval_is_undecided(module, hold)
-    _set_overrides(module, hold.policy.methods_in_doubt, on=should_ask)
+    _set_overrides(module, hold.policy.methods_that_ask, on=should_ask)
 
 
 def _eval_is_undecided(module: nn.Module, hold: Hold) -> bool:
@@ -104,7 +104,7 @@ def ask_in_replica(module: nn.Module, replicate: Callable[[], nn.Module]) -> nn.
     Those that it copies from `module` would call `module`, and not the replica.
     """
     replica = replicate()
-    methods = getattr(module, HOLD).policy.methods_in_doubt
+    methods = getattr(module, HOLD).policy.methods_that_ask
     for name in (*methods, REPLICATE, "__prepare_scriptable__"):
         vars(replica).pop(name, None)
     _set_overrides(replica, methods, on=True)

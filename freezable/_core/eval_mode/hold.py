@@ -34,7 +34,7 @@ class Hold(Override):
         #: The `EvalModePolicy` of the module's class.
         self.policy = policy
         #: Whether that policy gives the module hooks or overrides while it is held.
-        self.has_eval_hooks = bool(policy.pre_hook or policy.methods_in_doubt)
+        self.has_eval_hooks = bool(policy.pre_hook or policy.methods_that_ask)
         self.is_freezable_module = is_freezable_module
 
         # Why it may be held, besides having only frozen parameters.

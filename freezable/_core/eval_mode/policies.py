@@ -20,7 +20,7 @@ from ..._torch.extension_points import package_of
 from ..._torch.private.compiler import constant_when_compiled
 from . import repairs
 from .for_call import restore_attributes
-from .source import SURVEYED, methods_in_doubt
+from .source import SURVEYED, methods_that_ask
 
 
 class EvalModePolicy(NamedTuple):
@@ -40,7 +40,7 @@ class EvalModePolicy(NamedTuple):
     takes_no_hooks: bool = False
     #: The methods that may use `training` for more than dropout, at which `doubt` asks the user to
     #: choose an `eval=`. This is never registered: it comes from the class's code.
-    methods_in_doubt: tuple[str, ...] = ()
+    methods_that_ask: tuple[str, ...] = ()
 
     def pre_hook_while_held(self, would_train: bool) -> Callable[..., Any] | None:
         """The pre-hook for a held module, if any. `would_train` is its mode without the hold."""
@@ -58,7 +58,7 @@ FOLLOWS_PARENT = EvalModePolicy(is_exempt=True, unless_inside="*")
 
 #: By the package, and the pattern for the name of the class.
 POLICIES: dict[tuple[str, str], EvalModePolicy] = {}
-HOOKS_BY_NAME: dict[str, Callable[..., Any]] = {}
+PRE_HOOKS_BY_NAME: dict[str, Callable[..., Any]] = {}
 #: A module of any class that has one of these attributes is never held.
 EXEMPTING_ATTRIBUTES: list[str] = []
 _policy_cache: weakref.WeakKeyDictionary[type[nn.Module], EvalModePolicy] = (
@@ -75,7 +75,7 @@ def register_policy(package: str, names: str, policy: EvalModePolicy) -> None:
     for name in names.split():
         POLICIES[package, name] = policy
     if policy.pre_hook:
-        HOOKS_BY_NAME[policy.pre_hook.__name__] = policy.pre_hook
+        PRE_HOOKS_BY_NAME[policy.pre_hook.__name__] = policy.pre_hook
 
 
 def register_surveyed(*packages: str) -> None:
@@ -90,9 +90,9 @@ def policy_for(cls: type[nn.Module]) -> EvalModePolicy:
     policy = _policy_cache.get(cls)
     if policy is None:
         policy = _registered_for(cls)
-        readers = methods_in_doubt(cls)
+        readers = methods_that_ask(cls)
         if readers:
-            policy = policy._replace(methods_in_doubt=readers)
+            policy = policy._replace(methods_that_ask=readers)
         _policy_cache[cls] = policy
     return policy
 

@@ -15,7 +15,7 @@ from ..._torch.private.compiler import constant_when_compiled
 from .doubt import sync_question
 from .for_call import restore_attributes
 from .hold import Hold
-from .policies import HOOKS_BY_NAME, policy_for
+from .policies import PRE_HOOKS_BY_NAME, policy_for
 
 
 def sync_eval_hooks(module: nn.Module, hold: Hold) -> None:
@@ -29,7 +29,7 @@ def sync_eval_hooks(module: nn.Module, hold: Hold) -> None:
             add_hooks(module, HOLD_HOOKS_KEY, pre_hook, policy.post_hook, with_kwargs=True)
     elif policy.pre_hook and has_hooks(module, HOLD_HOOKS_KEY):
         remove_hooks(module, HOLD_HOOKS_KEY)
-    if policy.methods_in_doubt:  # the class may use `training` for more than dropout
+    if policy.methods_that_ask:  # the class may use `training` for more than dropout
         sync_question(module, hold)
 
 
@@ -43,7 +43,7 @@ def add_eval_hooks_while_traced(module: nn.Module, mode: bool) -> dict[str, Any]
     if not name or has_hooks(module, HOLD_HOOKS_KEY):
         return {}
     return swap_in_hooks(
-        module, HOLD_HOOKS_KEY, before=HOOKS_BY_NAME[name], after=restore_attributes
+        module, HOLD_HOOKS_KEY, before=PRE_HOOKS_BY_NAME[name], after=restore_attributes
     )
 
 

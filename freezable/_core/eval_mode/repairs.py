@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._torch.hooks import HOLD_HOOKS_KEY, has_hooks
-from ..._torch.private.modules import values_by_hook_dict
+from ..._torch.private.modules import entries_for_hook_dicts
 from .for_call import (
     any_input_needs_grad,
     has_replaced_attributes,
@@ -87,7 +87,7 @@ def _is_held_for_good(module: nn.Module) -> bool:
     return getattr(getattr(module, HOLD, None), "is_lasting", False)
 
 
-_HOOK_DICTS = tuple(values_by_hook_dict(before=True, after=True, with_kwargs=False))
+_HOOK_DICTS = tuple(entries_for_hook_dicts(before=True, after=True, with_kwargs=False))
 
 
 def choose_inference_paths(encoder: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> None:

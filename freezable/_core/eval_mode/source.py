@@ -38,7 +38,7 @@ class ModeRead(NamedTuple):
     is_harmless: bool
 
 
-def methods_in_doubt(cls: type) -> tuple[str, ...]:
+def methods_that_ask(cls: type) -> tuple[str, ...]:
     """The names of the methods that reach a doubtful read, directly or through other methods."""
     methods = methods_of(cls)
     readers = {name for name in methods if _doubtful_reads_in(methods[name])}

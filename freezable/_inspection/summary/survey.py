@@ -25,7 +25,7 @@ from ..._torch.paths import ROOT, Paths
 from ..._torch.tensors import size
 from ..._torch.tree import Tree
 from ..._training.entries.cells import num_frozen_entries
-from ..._training.optim.groups import trained_by
+from ..._training.optim.groups import model_params_in_groups_of
 from .row import Row
 from .table import NUMERIC_COLUMNS, Summary
 
@@ -101,7 +101,7 @@ class _Survey:
             for _, param, record in ensure_records(tree)
         }
         #: The optimizer's group for each parameter, or None if there is no optimizer.
-        self._group_of = None if optimizer is None else trained_by(optimizer)
+        self._group_of = None if optimizer is None else model_params_in_groups_of(optimizer)
 
     def rows(self, depth: int) -> Iterator[Row]:
         """The lines of the table, from top to bottom."""
@@ -186,7 +186,7 @@ class _Survey:
     def _everything_under(self, members: Iterable[int]) -> Iterator[Any]:
         """These members, and all the modules and parameters inside them."""
         for index in members:
-            yield from self._paths.objects[index : self._paths.ends[index]]
+            yield from self._paths.objects[index : self._paths.subtree_ends[index]]
 
     def _params_under(self, members: Iterable[int]) -> list[Tensor]:
         """The parameters among and inside these members. A tied one is listed once."""

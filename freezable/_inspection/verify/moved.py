@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from ..._torch.hooks import Handle, add_global_hook
 from ..._torch.tree import saved_buffers
-from ..._training.optim.groups import trained_by
+from ..._training.optim.groups import model_params_in_groups_of
 from .check import Check
 from .derived import is_assigned_before_it_is_read
 from .snapshot import Snapshot
@@ -40,7 +40,7 @@ class _FrozenParamsCheck(Check):
         """
         if torch.compiler.is_compiling():
             return  # keep this bookkeeping out of the trace of a compiled `optimizer.step`
-        for param in self._stale_not_yet_stepped.intersection(trained_by(optimizer)):
+        for param in self._stale_not_yet_stepped.intersection(model_params_in_groups_of(optimizer)):
             self._stale_not_yet_stepped.remove(param)
             if param.grad is None:
                 self._stale.remove(param)

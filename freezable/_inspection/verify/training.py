@@ -20,7 +20,7 @@ from ..._torch.private.autograd import in_backward
 from ..._torch.private.fsdp import is_sharded
 from ..._torch.tensors import HALF
 from ..._torch.tree import own_parameters, without_none
-from ..._training.optim.groups import trained_by
+from ..._training.optim.groups import model_params_in_groups_of
 from .check import Check, is_in_block
 from .snapshot import Snapshot
 
@@ -35,7 +35,7 @@ class InNoOptimizer(Check):
         # A user who passes no optimizer has not asked for this check.
         if not self.optimizers:
             return []
-        trained = trained_by(*self.optimizers)
+        trained = model_params_in_groups_of(*self.optimizers)
         return [name for name, param in after.trainable_params.items() if param not in trained]
 
 
@@ -172,7 +172,7 @@ class UpdatesVanish(Check):
         """Note the half-precision parameters of an optimizer that is known to lose updates."""
         if not torch.compiler.is_compiling() and rounds_to_nearest(optimizer):
             self._stepped_in_half.update(
-                param for param in trained_by(optimizer) if param.dtype in HALF
+                param for param in model_params_in_groups_of(optimizer) if param.dtype in HALF
             )
 
     def faulty_paths(self, after: Snapshot) -> Iterable[str]:

@@ -7,7 +7,7 @@ hooks. The user's hooks and other callbacks see a whole `state_dict`, when savin
 `omit=` leaves the selected weights out of a checkpoint while they are unchanged. A load gets the
 omitted weights from the model, from the *base*, or from a *shared file*. The base is the saved
 weights that the user names with `base=`. A shared file lies beside the checkpoints, and has what
-the base lacks. The module's `Omission` remembers the starting weights, and decides what to omit.
+the base lacks. The module's `OmitTracker` remembers the starting weights, and decides what to omit.
 """
 
 import functools
@@ -19,9 +19,14 @@ from weakref import WeakKeyDictionary, ref
 import torch
 from torch import Tensor, nn
 
-from ..._checkpoints.base import BaseComparison
+from ..._checkpoints.base import OmittedValueFinder
 from ..._checkpoints.compact import MANIFEST, Omitted, unpack
-from ..._checkpoints.omit import Omission, fetcher_for, omission_of, with_metadata_of
+from ..._checkpoints.omit import (
+    OmitTracker,
+    omit_tracker_of,
+    omitted_values_fetcher,
+    with_metadata_of,
+)
 from ..._errors import FreezableError
 from ..._selectors import Selector
 from ..._torch.overrides import AfterNextCall, Override, ensure_override
@@ -81,11 +86,11 @@ def install_omitting_hooks(
     reliable_bases = [Path(base)] if base else []
 
     def remember_starting_weights(module: nn.Module) -> None:
-        """Make the `Omission`, which compares all later weights with the module's present ones."""
-        omission = Omission(
+        """Make the `OmitTracker`, which compares later weights with the module's present ones."""
+        omit_tracker = OmitTracker(
             module, selector, strict=is_fit, base=base, reliable_bases=reliable_bases, dtype=dtype
         )
-        _requests[module] = OmitRequest(ref(callback), omission)
+        _requests[module] = OmitRequest(ref(callback), omit_tracker)
 
     _call_once_built(module, remember_starting_weights)
 
@@ -104,7 +109,7 @@ def _call_once_built(module: Any, function: Callable[[nn.Module], None]) -> None
 
 def note_which_weights_base_has(module: nn.Module) -> None:
     """Search the base for the unchanged weights now, so that the first save need not search."""
-    _requests[module].omission.compare_with_base(module.state_dict())
+    _requests[module].omit_tracker.check_and_search_base(module.state_dict())
 
 
 def _save_checkpoint(
@@ -145,14 +150,14 @@ def _omit_after_saving(
     items_before_hook = _weight_items(checkpoint)
     original(checkpoint)
 
-    omission = _requests[module].omission
-    base_is_at_risk = omission.base is not None and _may_be_replaced(omission.base, path)
+    omit_tracker = _requests[module].omit_tracker
+    base_is_at_risk = omit_tracker.base is not None and _may_be_replaced(omit_tracker.base, path)
     for entry in _WEIGHT_ENTRIES:
         state = checkpoint.get(entry)
         if not state:
             continue
         old_keys = _keys_before_hook(state, items_before_hook)
-        checkpoint[entry] = omission.compact(
+        checkpoint[entry] = omit_tracker.compact(
             state, folder_of(path), old_keys=old_keys, use_base=not base_is_at_risk
         )
 
@@ -233,22 +238,22 @@ def _recover_omitted(values: dict[str, Any], module: Any, label: str) -> dict[st
     nowhere to be found, this raises an error, in which `label` names the checkpoint.
     """
     paths = Paths.of_tree(Tree(module), buffers=True)
-    fetcher = fetcher_for(module, paths, folders_with_shared_files(module.trainer))
+    fetcher = omitted_values_fetcher(module, paths, folders_with_shared_files(module.trainer))
     module_state = module.state_dict()
     # This hashes the module's tensors, and reads from files the omitted weights that differ.
-    recovery = BaseComparison(paths, values, module_state, fetcher)
+    recovery = OmittedValueFinder(paths, values, module_state, fetcher)
     problems = list(recovery.problems())
     if problems:
         heading = f"{label} was saved with omit=, and does not fit; nothing was loaded."
         raise FreezableError("\n- ".join([heading, *problems]))
-    completed = recovery.with_omitted_filled_in(in_place=False)
+    completed = recovery.with_omitted_filled_in(may_write_to_model=False)
 
     replaced = {key: completed[key] for key in _omitted_keys_that_load_changes(recovery)}
     _omit_again_in_later_saves(module, values, state_after_load={**module_state, **replaced})
     return completed
 
 
-def _omitted_keys_that_load_changes(recovery: BaseComparison) -> list[str]:
+def _omitted_keys_that_load_changes(recovery: OmittedValueFinder) -> list[str]:
     """The keys of the omitted weights for which the module will not keep its present values.
 
     Some of these weights were fetched from a file. The others were omitted only in part: if just a
@@ -261,6 +266,6 @@ def _omit_again_in_later_saves(
     module: nn.Module, saved: dict[str, Any], state_after_load: dict[str, Any]
 ) -> None:
     """Count each weight that is an `Omitted` in `saved` as unchanged, though the load sets it."""
-    omission = omission_of(module)  # the latest `Omission` of this module, if it has any
-    if omission:
-        omission.note_loaded(saved, state_after_load)
+    omit_tracker = omit_tracker_of(module)  # the latest `OmitTracker` of this module, if it has any
+    if omit_tracker:
+        omit_tracker.count_omitted_as_unchanged(saved, state_after_load)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..._checkpoints.fetch import folders_beside
+from ..._checkpoints.fetch import folder_and_parent_of
 from ..._checkpoints.files import move_to_cpu_for_saving, partial_name
 from ..._checkpoints.shared import Folder, LocalFolder
 from ..._errors import FreezableError
@@ -79,7 +79,7 @@ def folders_with_shared_files(trainer: Any) -> list[Folder]:
     if path and _is_url(path):
         folders.append(folder_of(path))
     elif path:
-        folders += folders_beside(path)
+        folders += folder_and_parent_of(path)
     for callback in trainer.checkpoint_callbacks:
         if getattr(callback, "dirpath", None):
             folders.append(_folder_at(callback.dirpath))

@@ -25,7 +25,7 @@ from torch import nn
 from ..._core.eval_mode.guard import refreeze_flags_set_by_libraries
 from ..._core.eval_mode.policies import register_surveyed
 from ..._core.grad_map import ensure_records_outside_functional_call
-from ..._core.listeners import Change, listener, on_first_use, refresh_listeners
+from ..._core.listeners import Change, announce_model_to_listeners, listener, on_first_use
 from ..._core.record import Record, record_of, set_requires_grad
 from ..._core.transaction import LOCK
 from ..._torch.extension_points import package_of
@@ -146,7 +146,9 @@ def _call_as_if_unfrozen(
     finally:
         _in_setter.set(was_in_setter)
         _restore_flags(frozen, flags_before, apply_after_unfreeze=apply_after_unfreeze)
-        refresh_listeners(tree)  # `call` may have changed the flags of the other parameters
+        announce_model_to_listeners(
+            tree
+        )  # `call` may have changed the flags of the other parameters
 
 
 def _restore_flags(

@@ -22,7 +22,7 @@ from ..._checkpoints.base_files import key_without_adapter_wrappers
 from ..._checkpoints.compact import is_compact_with_file_names
 from ..._checkpoints.files import library_weights_file, read, write
 from ..._checkpoints.load import load_weights
-from ..._checkpoints.omit import Omission
+from ..._checkpoints.omit import OmitTracker
 from ..._checkpoints.shared import LocalFolder
 from ..._checkpoints.source import check_not_offloaded
 from ..._core.listeners import Change, listener
@@ -31,7 +31,7 @@ from ..._torch.extension_points import is_a
 from ..._torch.overrides import ensure_override
 from ..._torch.paths import Paths
 from ..._torch.tree import Tree, own_modules
-from ..transformers.checkpoints import is_checkpoint_folder_in, omission_for_trainer
+from ..transformers.checkpoints import is_checkpoint_folder_in, omit_tracker_for_trainer
 
 #: The cause of the warning that base weights are not saved.
 _NOT_SAVED_WARNING = "peft leaves out base weights"
@@ -53,9 +53,9 @@ class SaveOptions(NamedTuple):
 
 #: The options for each model that is under our callback.
 _options: WeakKeyDictionary[nn.Module, SaveOptions] = WeakKeyDictionary()
-#: For each such model whose base weights may train, the `Omission` that decides which weights its
-#: file of changes leaves out.
-_omissions: WeakKeyDictionary[nn.Module, Omission] = WeakKeyDictionary()
+#: For each such model whose base weights may train, the `OmitTracker` that decides which weights
+#: its file of changes leaves out.
+_omit_trackers: WeakKeyDictionary[nn.Module, OmitTracker] = WeakKeyDictionary()
 
 
 def saves_only_adapters(module: nn.Module) -> bool:
@@ -78,7 +78,7 @@ def _base_weights(model: Any) -> dict[str, nn.Parameter]:
 
 def _is_unused(paths: Paths, param: nn.Parameter) -> bool:
     """Whether the parameter lies only in modules that `modules_to_save` has replaced by copies."""
-    for index in paths.by_object[param]:  # a tied parameter has an index for each of its names
+    for index in paths.positions_of[param]:  # a tied parameter has an index for each of its names
         if not any(_is_replaced(paths, ancestor) for ancestor in paths.up_to_root(index)):
             return False
     return True
@@ -86,7 +86,7 @@ def _is_unused(paths: Paths, param: nn.Parameter) -> bool:
 
 def _belongs_to_adapter(model: Any, paths: Paths, param: nn.Parameter) -> bool:
     """Whether any of the parameter's names leads through an adapter."""
-    for index in paths.by_object[param]:
+    for index in paths.positions_of[param]:
         if any(_is_adapter(model, paths, ancestor) for ancestor in paths.up_to_root(index)):
             return True
     return False
@@ -188,7 +188,7 @@ def is_saving_set_up(model: nn.Module) -> bool:
 
 def _saves_base_weights(model: nn.Module) -> bool:
     """Whether the model's `save_pretrained` writes a file of changes beside the adapters."""
-    return model in _omissions
+    return model in _omit_trackers
 
 
 def _has_trainable_base_weights(model: nn.Module) -> bool:
@@ -201,7 +201,7 @@ def note_which_weights_pretrained_files_have(model: nn.Module) -> None:
     The first save would otherwise have to search the files.
     """
     if _saves_base_weights(model):
-        _omissions[model].compare_with_base(model.state_dict())
+        _omit_trackers[model].check_and_search_base(model.state_dict())
 
 
 def _start_saving_base_weights(model: nn.Module) -> None:
@@ -211,7 +211,7 @@ def _start_saving_base_weights(model: nn.Module) -> None:
     # Most adapters start at random, so they are saved even while they are unchanged.
     adapter_params = [param for param in model.parameters() if param not in base_params]
     options = _options[model]
-    _omissions[model] = omission_for_trainer(
+    _omit_trackers[model] = omit_tracker_for_trainer(
         model,
         options.training_args,
         omit="*",
@@ -248,7 +248,7 @@ def _write_changes(model: nn.Module, file: Path) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     shared_folder = _folder_for_shared_files(model, save_folder=file.parent.resolve())
     # `compact` may also write a shared file into `shared_folder`.
-    changes = _omissions[model].compact(model.state_dict(), LocalFolder(shared_folder))
+    changes = _omit_trackers[model].compact(model.state_dict(), LocalFolder(shared_folder))
     write(changes, file)
 
 

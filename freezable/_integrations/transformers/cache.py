@@ -5,7 +5,7 @@ from typing import Any
 
 from ..._memory.cache.extension_points import (
     IGNORED_ATTRIBUTES,
-    UNHASHED_KEYWORDS,
+    LOSS_ONLY_KEYWORDS,
     is_skippable_hook,
 )
 from ..._memory.cache.reasons import Bypass
@@ -13,7 +13,7 @@ from ..._memory.cache.reasons import Bypass
 _CAPTURING = "transformers.utils.output_capturing"
 
 # `Trainer` passes its count of labels down to every layer, but only the loss reads it.
-UNHASHED_KEYWORDS.add("num_items_in_batch")
+LOSS_ONLY_KEYWORDS.add("num_items_in_batch")
 IGNORED_ATTRIBUTES.add("_output_capturing_hooks_installed")
 
 

@@ -17,10 +17,10 @@ from torch import Tensor, nn
 
 from ..._checkpoints.base_files import pretrained_files
 from ..._checkpoints.compact import MANIFEST
-from ..._checkpoints.fetch import folders_beside
+from ..._checkpoints.fetch import folder_and_parent_of
 from ..._checkpoints.files import write
 from ..._checkpoints.load import load_weights
-from ..._checkpoints.omit import Omission
+from ..._checkpoints.omit import OmitTracker
 from ..._checkpoints.shared import Folder, LocalFolder
 from ..._checkpoints.source import check_not_offloaded
 from ..._errors import FreezableError
@@ -55,7 +55,7 @@ def is_sharded(model: nn.Module, args: Any) -> bool:
     return bool(is_configured) or any(map(fsdp_or_other_engine_of, model.parameters()))
 
 
-def omission_for_trainer(
+def omit_tracker_for_trainer(
     model: nn.Module,
     args: Any,
     *,
@@ -63,8 +63,8 @@ def omission_for_trainer(
     base: str | None,
     always_save: Selector = (),
     write_copy_of_quantised: bool = True,
-) -> Omission:
-    """Make the `Omission` that decides which weights the checkpoints of this run leave out.
+) -> OmitTracker:
+    """Make the `OmitTracker` that decides which weights the checkpoints of this run leave out.
 
     `args` is the run's `TrainingArguments`. `omit` selects what may be left out, and `always_save`
     makes exceptions. An omitted weight that the base lacks is written once, to a file that the
@@ -75,15 +75,15 @@ def omission_for_trainer(
     # `Trainer` does not say which checkpoint it loads, unless its arguments happen to.
     folders: list[Folder] = [LocalFolder(output)]
     if isinstance(args.resume_from_checkpoint, str):
-        folders += folders_beside(args.resume_from_checkpoint)
-    return Omission(
+        folders += folder_and_parent_of(args.resume_from_checkpoint)
+    return OmitTracker(
         model,
         omit,
         exclude=always_save,
         base=base,
         reliable_bases=reliable_files,
         folders=folders,
-        skip_quantised=not write_copy_of_quantised,
+        omit_quantised_without_file=not write_copy_of_quantised,
     )
 
 
@@ -126,8 +126,8 @@ def install_omitting_hooks(
     """
     inner = unwrap(model)
     _check_can_omit(inner, args)
-    omission = omission_for_trainer(inner, args, omit=selector, base=base)
-    _requests[inner] = OmitRequest(ref(callback), omission)
+    omit_tracker = omit_tracker_for_trainer(inner, args, omit=selector, base=base)
+    _requests[inner] = OmitRequest(ref(callback), omit_tracker)
     ensure_override(model, "load_state_dict", _load_state_dict)
     if is_a(inner, "PreTrainedModel"):
         ensure_override(inner, "save_pretrained", _save_pretrained)
@@ -162,7 +162,7 @@ def search_base_and_watch_run(
     """
     inner = unwrap(model)
     request = _require_request_from(callback, inner)
-    request.omission.compare_with_base(inner.state_dict())
+    request.omit_tracker.check_and_search_base(inner.state_dict())
     _runs[inner] = _Run(args, state, control)
 
 
@@ -212,7 +212,7 @@ def _write_changes(model: nn.Module) -> None:
     folder = _checkpoint_folder(model)
     state = model.state_dict()
     output_folder = LocalFolder(folder.parent.resolve())  # for the file that checkpoints share
-    changes = _requests[model].omission.compact(state, output_folder)
+    changes = _requests[model].omit_tracker.compact(state, output_folder)
     _make_plain_load_fail(changes, state)
     (folder / SAFETENSORS_INDEX).write_bytes(UNLOADABLE_INDEX)  # makes `from_pretrained` raise
     write(changes, folder / TORCH_FILE)

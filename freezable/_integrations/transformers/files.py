@@ -67,11 +67,12 @@ def outermost_pretrained_models(paths: Paths) -> Iterator[tuple[str, Any]]:
     model_class = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
     if model_class is None:  # transformers has not been imported, so there are none
         return
-    # `paths` lists each module just before its contents, and `ends` has the index after them.
+    # `paths` lists each module just before its contents, and `subtree_ends` has the index after
+    # them.
     skip_until = 0
     for index, entry in enumerate(paths.objects):
         if index >= skip_until and isinstance(entry, model_class):
-            skip_until = paths.ends[index]
+            skip_until = paths.subtree_ends[index]
             yield paths.names[index], entry
 
 

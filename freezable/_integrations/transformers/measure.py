@@ -18,16 +18,17 @@ from torch import Tensor
 from ..._inspection.measure.extension_points import FAKE_TENSOR_REPAIRS
 from ..._inspection.measure.flops import FORMULAS, Arguments, grouped_product
 from ..._torch.private.autograd import is_fake
-from ..._torch.private.operators import real_tensors, shared_by_threads
+from ..._torch.private.operators import entered_once_across_threads, real_tensors
 
 
-@shared_by_threads
+@entered_once_across_threads
 @contextmanager
 def _assuming_fake_ids_are_unpacked() -> Iterator[None]:
     """Make transformers assume that fake position ids have one sequence in each row.
 
     This patches a function of transformers for the whole process. If several threads measure at
-    once, `shared_by_threads` lets the first to enter make the patch, and the last to leave undo it.
+    once, `entered_once_across_threads` lets the first to enter make the patch, and the last to
+    leave undo it.
     """
     masking: Any = sys.modules.get("transformers.masking_utils")
     find_packed = getattr(masking, "find_packed_sequence_indices", None)

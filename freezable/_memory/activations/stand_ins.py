@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from ..._torch.private.autograd import has_other_users, has_storage, version
-from ..._torch.tensors import extent, pack_bits_
+from ..._torch.tensors import bytes_spanned, pack_bits_
 
 #: The backward pass calls it, and uses the result in place of the saved tensor.
 StandIn: TypeAlias = Callable[[], Tensor]
@@ -215,7 +215,7 @@ class ShapeOnly:
         self.strides = tensor.stride()
         self.dtype = tensor.dtype
         self.device = tensor.device
-        self.nbytes = extent(tensor)  # from the first element to the last, with any gaps
+        self.nbytes = bytes_spanned(tensor)  # from the first element to the last, with any gaps
         self.scratch = _ensure_scratch(self.device)
         self.scratch.reserve(self.nbytes)
         if self.nbytes >= _BYTES_WORTH_A_HOOK:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..._torch.private.autograd import is_transformed
 from . import reasons as why
 from .batches import Batch, Mask
-from .extension_points import UNHASHED_KEYWORDS
+from .extension_points import LOSS_ONLY_KEYWORDS
 from .layers import BoundForward, Layers
 from .padding import PaddingTracker
 from .reasons import Bypass, BypassWithWarning, PermanentBypass
@@ -105,12 +105,12 @@ class Call:
 def _batch_of_arguments(forward: BoundForward) -> Batch:
     """The pair `(args, kwargs)` as a batch. Raises a `Bypass` if it has no samples to cache.
 
-    Integrations list in `UNHASHED_KEYWORDS` what a trainer passes to every layer for the loss
+    Integrations list in `LOSS_ONLY_KEYWORDS` what a trainer passes to every layer for the loss
     alone, such as transformers' `num_items_in_batch`. Those keywords are left out of the batch,
     because their values change from call to call and would make every sample miss.
     """
     kwargs = {
-        name: value for name, value in forward.keywords.items() if name not in UNHASHED_KEYWORDS
+        name: value for name, value in forward.keywords.items() if name not in LOSS_ONLY_KEYWORDS
     }
     inputs = Batch((forward.args, kwargs))
     if any(tensor.requires_grad for tensor in inputs.tensors):

@@ -11,7 +11,7 @@ from ..._torch.private.modules import BOOKKEEPING
 #: The integration of transformers adds `num_items_in_batch`. They are not hashed with the other
 #: arguments. If a cached module does compute with one, the trace of its operations puts the value
 #: into the keys.
-UNHASHED_KEYWORDS: set[str] = set()
+LOSS_ONLY_KEYWORDS: set[str] = set()
 #: The attributes that say nothing about what a module computes.
 IGNORED_ATTRIBUTES = {*BOOKKEEPING, "_buffers"}
 

@@ -126,7 +126,7 @@ class Layers(threading.local):
         output = substitute(number, forward)
         # The layers after this one may train, so their input needs its mark now. Only the first
         # tensor of the output gets a mark, since the first tensor has the hidden states.
-        return self._late_marks.end_and_mark(output, only_first=True)
+        return self._late_marks.end_and_mark(output, only_hidden_states=True)
 
     def run_skipping_cached_layers(
         self, forward: BoundForward, form: OutputForm, output: Any

@@ -188,7 +188,7 @@ class _OwnRun:
         call = self._call
         random_before = random_state(call.accelerators_in_use)
         args, kwargs = call.inputs.outline.fill(inputs)
-        all_kwargs = call.forward.keywords | kwargs  # `kwargs` lacks those in `UNHASHED_KEYWORDS`
+        all_kwargs = call.forward.keywords | kwargs  # `kwargs` lacks those in `LOSS_ONLY_KEYWORDS`
         self._run_to_last_layer(partial(call.forward.func, *args, **all_kwargs))
 
         if random_state(call.accelerators_in_use) != random_before:

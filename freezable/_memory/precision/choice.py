@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
-from ..._core.listeners import refresh_listeners
+from ..._core.listeners import announce_model_to_listeners
 from ..._core.record import trains_outside_blocks
 from ..._core.transaction import on_rollback
 from ..._errors import FreezableError, listing
@@ -117,7 +117,7 @@ class ModelTensors:
         if not new_dtypes:
             return
         # Have our DDP support find the model's wrapper, and compiled code check the model again.
-        refresh_listeners(self._tree)
+        announce_model_to_listeners(self._tree)
         present_dtypes = {tensor: tensor.dtype for tensor in new_dtypes}
         on_rollback(cast_tensors, self._places, present_dtypes)
         cast_tensors(self._places, new_dtypes)

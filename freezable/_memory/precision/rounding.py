@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from ..._errors import listing, warn_once, was_warned
 from ..._torch.extension_points import package_of
 from ..._torch.tensors import engine_that_took_over
-from ..._training.optim.groups import trained_by, with_wrapped_optimizers
+from ..._training.optim.groups import model_params_in_groups_of, with_wrapped_optimizers
 
 #: The packages whose optimizers all add an update straight to a half-precision weight.
 PACKAGES_ROUNDING_TO_NEAREST = {"torch"}
@@ -112,7 +112,7 @@ def warn_of_rounding(module: nn.Module, optimizers: Iterable[Optimizer]) -> None
     if not at_risk:
         return
     rounding_optimizers = filter(rounds_to_nearest, with_wrapped_optimizers(optimizers))
-    stepped = trained_by(*rounding_optimizers)
+    stepped = model_params_in_groups_of(*rounding_optimizers)
     names = [name for name, param in at_risk.items() if param in stepped]
     if names:
         warn_once(

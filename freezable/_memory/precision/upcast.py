@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._core.grad_map import ensure_records
-from ..._core.listeners import Change, listener, refresh_listeners
+from ..._core.listeners import Change, announce_model_to_listeners, listener
 from ..._core.record import trains_outside_blocks
 from ..._core.transaction import LOCK, on_rollback, transaction
 from ..._errors import FreezableError, listing, warn
@@ -130,7 +130,7 @@ def upcast_targets_before_load(tree: Tree, copies: Iterable[tuple[Tensor, Tensor
 
 
 @transaction
-def round_frozen_to_half(module: nn.Module, params: Collection[Tensor], seed: int) -> None:
+def round_stochastically_to_half(module: nn.Module, params: Collection[Tensor], seed: int) -> None:
     """Return these frozen parameters to half precision, where they are upcast.
 
     The rounding is random, so that it has no bias, and `seed` decides it.
@@ -296,7 +296,7 @@ class _Upcaster:
         places = convertible_places(tree)
         old_dtypes = old_dtypes_of_upcasts(places)
         # Have our DDP support find the model's wrapper, and compiled code check the model again.
-        refresh_listeners(tree)
+        announce_model_to_listeners(tree)
         # An engine such as FSDP or DeepSpeed may have taken tensors over since they were upcast.
         engine_by_tensor = {tensor: fsdp_or_other_engine_of(tensor) for tensor in old_dtypes}
         without_engine = {tensor for tensor, engine in engine_by_tensor.items() if not engine}

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._core.grad_map import ensure_records
-from ..._core.listeners import refresh_listeners
+from ..._core.listeners import announce_model_to_listeners
 from ..._core.transaction import LOCK, on_rollback, transaction
 from ..._errors import FreezableError, check_type, listing
 from ..._selectors import Selection, Selector
@@ -198,7 +198,7 @@ def _start_keeper(tree: Tree, params: set[nn.Parameter], policy: Policy) -> Froz
     # Announce the model as a freeze would, since this may be our first call on it. Our DDP support
     # then finds the model's wrapper before any parameter changes, and compiled code checks the
     # parameters again.
-    refresh_listeners(tree)
+    announce_model_to_listeners(tree)
     keeper.attach(tree)
     keeper.store_frozen()
     return handle

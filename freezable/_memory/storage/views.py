@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..._torch.private.subclasses import Layout, make_wrapper
-from ..._torch.tensors import extent
+from ..._torch.tensors import bytes_spanned
 from .small import SmallCopy
 from .weight import LazyCast, Weight
 
@@ -115,7 +115,7 @@ def _read_view(tensor: StoredView, read_range: Callable[[int, int], Tensor]) -> 
     """
     # Go through bytes, since after `view(dtype)` the view's elements may have another size.
     start_byte = int(tensor.storage_offset()) * tensor.itemsize
-    stop_byte = start_byte + extent(tensor)
+    stop_byte = start_byte + bytes_spanned(tensor)
     flat_itemsize = tensor._freezable_source.dtype.itemsize
     start, surplus_bytes = divmod(start_byte, flat_itemsize)
     stop = math.ceil(stop_byte / flat_itemsize)

@@ -14,7 +14,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 COMPILER_MISSES_FLAG_CHANGES = torch.__version__ < "2.13"
 
 
-def touch_parameters(modules: Iterable[nn.Module]) -> None:
+def make_compiled_code_recheck_flags(modules: Iterable[nn.Module]) -> None:
     """Write to each module's dict of parameters, so that compiled code checks the flags again."""
     for module in modules:
         own = module._parameters

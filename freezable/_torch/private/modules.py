@@ -17,7 +17,7 @@ REPLICATE = "_replicate_for_data_parallel"
 COMPILER_KEEPS_HOOK_DICTS = torch.__version__ >= "2.14"
 
 
-def values_by_hook_dict(before: object, after: object, with_kwargs: bool) -> dict[str, Any]:
+def entries_for_hook_dicts(before: object, after: object, with_kwargs: bool) -> dict[str, Any]:
     """What registering these hooks puts in each of a module's dicts, by the dict's name.
 
     torch keeps the hooks in two dicts, and their options in others, all under the same key.

@@ -91,7 +91,7 @@ class ThreadSafeMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
             super().__exit__(*exception)  # type: ignore[no-untyped-call]
 
 
-def shared_by_threads(
+def entered_once_across_threads(
     change: Callable[[], AbstractContextManager[object]],
 ) -> Callable[[], AbstractContextManager[None]]:
     """Decorate a context manager that changes the whole process, so that threads can share it.
@@ -121,7 +121,7 @@ def shared_by_threads(
     return block
 
 
-@shared_by_threads
+@entered_once_across_threads
 def force_eager() -> AbstractContextManager[object]:
     """A block in which compiled code runs eagerly."""
     stance: AbstractContextManager[object] = torch.compiler.set_stance("force_eager")

@@ -36,8 +36,7 @@ def freeze_code(param: nn.Parameter) -> int:
     record = record_of(param)
     if record and record.entry_freezes:
         # This integer has 24 bits, so the ranks can add up the squares of codes in an int64.
-        hash_of_frozen_entries = record.entry_freezes.digest
-        return TRAINS_WHOLE + hash_of_frozen_entries
+        return TRAINS_WHOLE + record.entry_freezes.frozen_entries_hash
     return TRAINS_WHOLE
 
 

@@ -22,7 +22,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..._core.record import trains_outside_blocks
 from ..._errors import FreezableError, listing
-from ..._torch.private.compiler import COMPILER_MISSES_FLAG_CHANGES, touch_parameters
+from ..._torch.private.compiler import (
+    COMPILER_MISSES_FLAG_CHANGES,
+    make_compiled_code_recheck_flags,
+)
 from . import reducer
 from .agreement import FROZEN, TRAINS_WHOLE, compare_ranks_and_average, freeze_code
 from .missed import BETWEEN_STEPS_ADVICE, MissedGradients
@@ -342,7 +345,7 @@ class Follower:
 def _make_compiled_code_reread_flags(wrapper: DistributedDataParallel) -> None:
     """Keep an older torch's compiler from missing a `requires_grad` that was set by hand."""
     if COMPILER_MISSES_FLAG_CHANGES:
-        touch_parameters(wrapper.modules())
+        make_compiled_code_recheck_flags(wrapper.modules())
 
 
 def _nothing_trains(codes: Codes) -> bool:

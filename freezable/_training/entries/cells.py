@@ -127,7 +127,7 @@ class Cells:
             zero_frozen_gradient(param)
 
     @functools.cached_property
-    def digest(self) -> int:
+    def frozen_entries_hash(self) -> int:
         """A 24-bit hash of what is frozen, for ranks to compare. It is 0 only if nothing is."""
         if not self.frozen:
             return 0

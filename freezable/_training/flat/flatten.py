@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ..._core.grad_map import PICKLE_AS_PLACEHOLDER, ensure_records
-from ..._core.listeners import refresh_listeners
+from ..._core.listeners import announce_model_to_listeners
 from ..._core.record import can_train, trains_outside_blocks
 from ..._core.transaction import LOCK
 from ..._errors import FreezableError, check_type, listing, warn
@@ -163,7 +163,7 @@ def _announce_model_to_ddp_support(tree: Tree) -> None:
     and need the wrapper's process group to do so. Our DDP support looks for a model's wrapper
     whenever the listeners to freezes hear of the model, so this notifies them with an empty change.
     """
-    refresh_listeners(tree)
+    announce_model_to_listeners(tree)
 
 
 def _register_unless_own_flat(

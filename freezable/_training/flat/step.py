@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, optim
 
 from ..._errors import FreezableError, listing
-from ..optim.groups import params_with_groups, trained_by
+from ..optim.groups import model_params_in_groups_of, params_with_groups
 from ..optim.step import Planner, State, Step, add_planner, has_step_method_of, install_step_hook
 from .parameter import FlatParameter, link_of, why_link_is_broken
 from .runs import Run, is_per_element, read_runs, scalars_in, split_runs, write_runs
@@ -107,7 +107,7 @@ def _check_no_gradient_is_ignored(optimizer: optim.Optimizer) -> None:
     ]
     if not with_gradients:
         return
-    trained = trained_by(optimizer)
+    trained = model_params_in_groups_of(optimizer)
     ignored = [name for name, param in with_gradients if param not in trained]
     if ignored:
         raise FreezableError(

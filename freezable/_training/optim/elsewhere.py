@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from ..._torch.hooks import is_ours
 from ..._torch.private.autograd import gradient_hooks
-from .groups import trained_by
+from .groups import model_params_in_groups_of
 
 
 def maybe_trained_outside_groups(
@@ -39,7 +39,7 @@ def maybe_trained_outside_groups(
 
 
 def _has_any_in_groups(optimizer: Optimizer, params: set[nn.Parameter]) -> bool:
-    return not params.isdisjoint(trained_by(optimizer))
+    return not params.isdisjoint(model_params_in_groups_of(optimizer))
 
 
 def _has_foreign_gradient_hook(param: nn.Parameter) -> bool:

@@ -2,7 +2,8 @@
 
 torch wants a list of groups, with each parameter in just one. Users think in rules that overlap,
 such as "a higher rate for the head" and "no decay for biases". `param_groups` turns such rules into
-groups. `trained_by` reads any optimizer's groups, to find the parameters that it trains.
+groups. `model_params_in_groups_of` reads any optimizer's groups, to find the parameters that it
+trains.
 """
 
 from collections.abc import Hashable, Iterable, Mapping
@@ -19,7 +20,7 @@ from ..._selectors import Match, Selection, Selector, covered_positions, describ
 from ..._torch.extension_points import extension_point
 from ..._torch.paths import Paths
 from ..._torch.tree import Tree
-from .keep_still import keep_frozen_still
+from .keep_still import install_step_guard_for_frozen
 from .options import parse_numeric_option, warn_of_misspelt_options
 
 Group: TypeAlias = dict[str, Any]
@@ -82,7 +83,7 @@ def param_groups(
     if not trainable_only:
         # The groups include frozen parameters, and some optimizers move a parameter even if it has
         # no gradient. This installs a lasting hook on optimizer steps, which discards such writes.
-        keep_frozen_still(tree.modules)
+        install_step_guard_for_frozen(tree.modules)
     return groups
 
 
@@ -217,7 +218,7 @@ def originals_of_copies_in(optimizer: Optimizer) -> Mapping[Tensor, Tensor]:
     return {}
 
 
-def trained_by(*optimizers: Optimizer) -> dict[Tensor, Group]:
+def model_params_in_groups_of(*optimizers: Optimizer) -> dict[Tensor, Group]:
     """Map each model parameter that these optimizers have in a group to that group.
 
     If a group has a flat vector or a copy, the model's parameters behind that tensor are listed.

@@ -50,7 +50,7 @@ _ASSIGN_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _READ_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 
 
-def keep_frozen_still(modules: Iterable[nn.Module]) -> None:
+def install_step_guard_for_frozen(modules: Iterable[nn.Module]) -> None:
     """From now on, no optimizer moves a frozen parameter of these modules that has no gradient."""
     _protected_modules.update(modules)
     _seen_left_alone.clear()  # earlier watches did not look for writes to these modules' parameters

@@ -4,7 +4,7 @@ Each parameter gets a *level*: 0 before the first layer, 1 to n for the n layers
 the last. Each level has `decay` times the rate of the next.
 
 `Paths` lists the model's modules and parameters depth first. A *position* is an index in that list,
-and `paths.ends[i]` is the first position after `i` and all that lies under it.
+and `paths.subtree_ends[i]` is the first position after `i` and all that lies under it.
 """
 
 import bisect
@@ -83,11 +83,11 @@ def _params_by_level(paths: Paths, layer_positions: list[int]) -> dict[int, list
     """The parameters of each level that has some."""
     # Level 0 ends where the first layer begins, and each further level ends where its layer ends. A
     # parameter's level is the number of those ends that lie at or before its position.
-    level_ends = [layer_positions[0]] + [paths.ends[layer] for layer in layer_positions]
+    level_ends = [layer_positions[0]] + [paths.subtree_ends[layer] for layer in layer_positions]
     running_positions = _positions_in_running_order(paths, layer_positions)
     params_by_level: dict[int, list[nn.Parameter]] = {}
     for param in paths.tensors().values():
-        first_position = paths.by_object[param][0]  # a tied parameter has several
+        first_position = paths.positions_of[param][0]  # a tied parameter has several
         level = bisect.bisect(level_ends, running_positions[first_position])
         params_by_level.setdefault(level, []).append(param)
     return params_by_level
@@ -105,7 +105,7 @@ def _positions_in_running_order(paths: Paths, layer_positions: list[int]) -> lis
     running_positions = list(range(len(paths.names)))
     for parent in containers:
         first_or_last_by_name = children_out_of_running_order(paths.objects[parent])
-        before_all_children, after_all_children = parent, paths.ends[parent]
+        before_all_children, after_all_children = parent, paths.subtree_ends[parent]
         for child in paths.children(parent):
             own_name = paths.names[child].rpartition(".")[2]
             first_or_last = first_or_last_by_name.get(own_name)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from freezable import FreezableError, freeze
-from freezable._core.eval_mode.source import methods_in_doubt
+from freezable._core.eval_mode.source import methods_that_ask
 
 
 class LayerDrop(nn.Module):
@@ -73,11 +73,11 @@ class Replacing(Rounding):
     [LayerDrop, Attention, DropoutUnderIf, Residual, DropPath, OwnNorm, Configured, Replacing],
 )
 def test_dropout_and_running_statistics_need_no_question(cls):
-    assert methods_in_doubt(cls) == ()
+    assert methods_that_ask(cls) == ()
 
 
 def test_torchs_own_layers_need_no_question():
-    assert methods_in_doubt(nn.RReLU) == methods_in_doubt(nn.BatchNorm2d) == ()
+    assert methods_that_ask(nn.RReLU) == methods_that_ask(nn.BatchNorm2d) == ()
 
 
 class LocalNamedDropped(nn.Module):
@@ -186,11 +186,11 @@ class Layer(nn.TransformerEncoderLayer):
     ],
 )
 def test_anything_else_gets_the_question(cls):
-    assert methods_in_doubt(cls) == ("forward",)
+    assert methods_that_ask(cls) == ("forward",)
 
 
 def test_each_method_that_comes_to_the_read_asks():
-    assert methods_in_doubt(Codebook) == ("commitment", "forward")
+    assert methods_that_ask(Codebook) == ("commitment", "forward")
 
 
 def test_a_subclass_of_a_class_with_a_policy_asks():
