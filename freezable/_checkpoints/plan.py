@@ -11,6 +11,7 @@ module is visited, `state` has the source's values for that module and all below
 """
 
 import copy
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -356,12 +357,12 @@ class Plan:
         `misshapen_keys` had values of another shape, which the module was free to take. An error
         that mentions such a key means that the module has refused the shape.
         """
-        other_errors = errors
         for name in misshapen_keys:
-            if any(name in error for error in other_errors):
+            if any(_mentions(error, name) for error in errors):
                 self._withdraw_misshapen_key(name, node.tensors[name], state[name])
-                other_errors = [error for error in other_errors if name not in error]
-        self.problems += other_errors
+        for error in errors:
+            if not any(_mentions(error, name) for name in misshapen_keys):
+                self.problems.append(error)
 
     def _withdraw_misshapen_key(self, name: str, target: Tensor, value: Tensor) -> None:
         """Stop counting a key as loaded, since its module has refused the value's shape."""
@@ -411,3 +412,8 @@ def _in_form_of(target: Tensor, value: Tensor) -> Tensor:
     if is_sharded(target):
         return sharded_like(target, value)
     return value
+
+
+def _mentions(message: str, key: str) -> bool:
+    """Whether a message has this very key in it. "fc.w" does not count within "fc.w2"."""
+    return re.search(rf"(?<![\w.]){re.escape(key)}(?!\.?\w)", message) is not None

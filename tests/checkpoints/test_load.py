@@ -418,3 +418,14 @@ def test_a_scripted_model(compact):
     changes = freezable.changed_state_dict(source, base, compact=compact)
     freezable.load_weights(model, changes, allow_missing=() if compact else "*")
     assert freezable.fingerprint(model) == freezable.fingerprint(source)
+
+
+def test_a_key_that_begins_another_does_not_hide_the_others_wrong_shape():
+    model = nn.ParameterDict({name: nn.Parameter(torch.zeros(2)) for name in ("w", "w2", "kept")})
+    model.register_load_state_dict_pre_hook(lambda *_: None)  # so that it loads itself
+    state = {"w": torch.ones(3), "w2": torch.ones(3), "kept": torch.ones(2)}
+    with pytest.raises(FreezableError, match=r"'w2' has shape \(3,\) in the source"):
+        load_weights(model, state, allow_mismatched="w")
+    assert not model["kept"].any()
+    report = load_weights(model, state, allow_mismatched="w, w2")
+    assert (report.loaded_keys, sorted(report.mismatched_keys)) == (["kept"], ["w", "w2"])

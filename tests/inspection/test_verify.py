@@ -213,6 +213,19 @@ def test_a_part_that_trains_in_eval_mode_gets_a_warning(model):
         backward(by_hand)
 
 
+def test_an_unused_embedding_with_a_zeroed_sparse_gradient():
+    model = nn.ModuleDict({"table": nn.Embedding(4, 2, sparse=True), "head": nn.Linear(2, 1)})
+
+    def use_both():
+        model.head(model.table(torch.tensor([1]))).sum().backward()
+
+    with verify(model):
+        use_both()
+    model.zero_grad(set_to_none=False)
+    with pytest.raises(VerificationError, match="got no gradient: 'table.weight'"), verify(model):
+        model.head(torch.ones(2)).sum().backward()
+
+
 def test_a_gradient_that_a_block_drops():
     critic = nn.Linear(4, 1)
     optimizer = SGD(critic.parameters(), lr=0.1)

@@ -79,15 +79,16 @@ class NoGradient(Check):
 def _may_have_nonzero_gradient(param: Tensor) -> bool:
     """Whether `.grad` exists, and is not known to be all zeros.
 
-    Zeros do not count, since `zero_grad(set_to_none=False)` leaves zeros from an earlier step. Only
-    a dense, whole gradient is searched. A sparse or sharded gradient is assumed to be nonzero.
+    Zeros do not count, since `zero_grad(set_to_none=False)` leaves zeros from an earlier step. A
+    sharded gradient is assumed to be nonzero, since searching it would need all ranks.
     """
     grad = param.grad
     if grad is None:
         return False
-    if is_sharded(grad) or grad.is_sparse:
+    if is_sharded(grad):
         return True
-    return bool(grad.any())
+    values = grad.coalesce().values() if grad.is_sparse else grad
+    return bool(values.any())
 
 
 class DroppedByBlock(Check):

@@ -100,18 +100,8 @@ def _can_checkpoint(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     if _has_cache(args, kwargs):
         return False  # the recomputation would add each token to the cache a second time
     # After `eval()` the caller may use `autograd.grad`, which a reentrant checkpoint forbids.
-    may_break_caller = is_held_in_evaluation(layer) and _has_keyword_use_reentrant(layer)
+    may_break_caller = is_held_in_evaluation(layer) and is_reentrant(layer)
     return not may_break_caller
-
-
-def _has_keyword_use_reentrant(layer: Any) -> bool:
-    """Whether the layer's checkpoint function is a `partial` with `use_reentrant=True`.
-
-    This is narrower than `is_reentrant`. It is false if the keyword was left out, and while an
-    `as_frozen()` block overrides the function.
-    """
-    keywords = getattr(layer._gradient_checkpointing_func, "keywords", {})
-    return bool(keywords.get("use_reentrant"))
 
 
 def prepare_for_backward(

@@ -220,11 +220,7 @@ def fsdp_or_other_engine_of(tensor: Tensor) -> Engine | None:
 
 
 def reasons_not_to_cast(tensors: Iterable[Tensor]) -> dict[Tensor, str]:
-    """The tensors that must keep their dtype, each with a text that says why and what to do.
-
-    Use the result to look a tensor up, and do not iterate over it. Flat vectors are listed for the
-    whole process, so the result may include parameters of other models.
-    """
+    """The tensors that must keep their dtype, each with a text that says why and what to do."""
     engines = {tensor: fsdp_or_other_engine_of(tensor) for tensor in tensors}
     without_engine = [tensor for tensor, engine in engines.items() if not engine]
     reasons = {}
@@ -232,7 +228,8 @@ def reasons_not_to_cast(tensors: Iterable[Tensor]) -> dict[Tensor, str]:
     for first, second in pairs_sharing_memory(without_engine):
         reasons[first] = reasons[second] = _REASON_SHARED
     for param in params_in_flat_vectors():
-        reasons[param] = _REASON_FLAT
+        if param in engines:  # the flat vectors are those of the whole process
+            reasons[param] = _REASON_FLAT
     for tensor, engine in engines.items():
         if engine:
             reasons[tensor] = (

@@ -1,5 +1,6 @@
 """Holds on the classes of torchvision, transformers, peft and loralib that we know."""
 
+import contextlib
 import copy
 
 import loralib
@@ -154,6 +155,24 @@ def test_a_held_model_that_checkpoints_can_still_decode():
     assert model.eval()(IDS).past_key_values.get_seq_length() == 32
     prompt = torch.randn(2, 3, 16, requires_grad=True)
     assert torch.autograd.grad(model(inputs_embeds=prompt).logits.square().sum(), prompt)[0].any()
+
+
+@pytest.mark.parametrize("options", [{"use_reentrant": True}, {"preserve_rng_state": True}])
+@pytest.mark.parametrize("in_block", [False, True])
+def test_autograd_grad_passes_through_an_evaluated_model_that_checkpoints(options, in_block):
+    model, prompt = llama(), torch.randn(2, 3, 16, requires_grad=True)
+    model.gradient_checkpointing_enable(options)  # without `use_reentrant`, torch is reentrant too
+
+    def gradient():
+        return torch.autograd.grad(
+            model(inputs_embeds=prompt, use_cache=False).logits.sum(), prompt
+        )
+
+    model.eval()
+    expected = gradient()
+    freeze(model.train()).eval()
+    with as_frozen(model) if in_block else contextlib.nullcontext():
+        assert torch.equal(gradient()[0], expected[0])
 
 
 @pytest.mark.parametrize(("build", "part"), [(llama, "model"), (t5, "decoder")])

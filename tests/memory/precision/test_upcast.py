@@ -286,6 +286,16 @@ def test_a_flat_vector_works_after_the_upcast_and_is_refused_before_it():
     assert (model.head.bias != Net().head.bias).all()
 
 
+def test_a_flat_vector_beside_the_upcast_part_is_loaded_as_usual():
+    model = Net()
+    flat = freezable.flatten_params(model.head)
+    upcast_trainable(model.body)
+    state = {key: torch.rand(value.shape) for key, value in model.state_dict().items()}
+    freezable.load_weights(model, state, exclude="bn")
+    assert torch.equal(model.body.weight, state["body.weight"])
+    assert torch.equal(flat[:64], state["head.weight"].bfloat16().flatten())
+
+
 def test_a_release_that_would_separate_shared_memory_is_refused():
     model = train_only(Net(), "ln")
     model.head.weight.data = model.body.weight.data
