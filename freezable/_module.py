@@ -61,6 +61,7 @@ class FreezableMeta(ABCMeta):
     if not TYPE_CHECKING:  # type checkers stop checking constructors when they see this method
 
         def __call__(cls, /, *args, **kwargs):
+            is_outermost = not _constructing.get()
             reset_token = _constructing.set(True)
             try:
                 module = super().__call__(*args, **kwargs)
@@ -68,7 +69,7 @@ class FreezableMeta(ABCMeta):
                 _constructing.reset(reset_token)
             if "_modules" not in vars(module):
                 raise TypeError(f"{cls.__name__}.__init__() must call super().__init__().")
-            if not _constructing.get():  # an outer constructor may still change the flags
+            if is_outermost:  # otherwise an outer constructor may still change the flags
                 with LOCK:
                     record_grad_maps(module)  # records each parameter's `requires_grad`
             return module
@@ -135,6 +136,8 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
 
         >>> model.freeze().unfreeze("head").num_trainable
         18
+
+        A lone bool stands for `partial`, as in `unfreeze(False)`.
         """
         return unfreeze(self, *include, exclude=exclude, partial=partial)
 

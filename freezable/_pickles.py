@@ -32,8 +32,8 @@ from ._training.entries import cells, watch
 from ._training.optim import groups
 
 
-def _override_of_0_2(function: Any, module: nn.Module, name: str) -> overrides.Override:
-    """Version 0.2 stored a call of this in place of an `Override`."""
+def _unpickle_override_from_v0_2(function: Any, module: nn.Module, name: str) -> overrides.Override:
+    """Make today's `Override` for what version 0.2 pickled as `Method(function, module, name)`."""
     override = overrides.Override(module, name, function, survives_copy=True)
     override.add_copier_after_load(module)  # so that a copy of the module gets overrides of its own
     return override
@@ -73,7 +73,7 @@ STORED: dict[str, Any] = {
     "Fallback": groups.OverridableOptions,
     "Driver": driver.Driver,
     "_Row": row.Row,
-    "Method": _override_of_0_2,
+    "Method": _unpickle_override_from_v0_2,
 }
 
 #: Releases 0.1 to 0.4 did name the real modules. These are those modules, each with its names. Each

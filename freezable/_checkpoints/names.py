@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from .._errors import FreezableError, check_type, closest, listing
 from .._torch.paths import Paths, join
-from .._torch.private.modules import WRAPPER_NAMES
+from .._torch.private.modules import WRAPPED_CHILD_NAMES
 
 #: The keys are strings or compiled patterns. `Any`, since a mapping's key type is invariant.
 Rename = Mapping[Any, str]
@@ -40,7 +40,7 @@ def strip_wrappers_not_in_model(key: str, paths: Paths) -> str:
         return key
     path = ""
     for part in key.split("."):
-        if part not in WRAPPER_NAMES or join(path, part) in paths.by_name:
+        if part not in WRAPPED_CHILD_NAMES or join(path, part) in paths.by_name:
             path = join(path, part)
     return path
 
@@ -82,7 +82,7 @@ def tensors_by_every_name(paths: Paths) -> dict[str, Tensor]:
 
 def strip_all_wrappers(key: str) -> str:
     """A key without any part that could be a wrapper's name."""
-    return ".".join(part for part in key.split(".") if part not in WRAPPER_NAMES)
+    return ".".join(part for part in key.split(".") if part not in WRAPPED_CHILD_NAMES)
 
 
 class _Renamed(NamedTuple):
@@ -264,7 +264,7 @@ def _is_nested_dict(key: str, value: object) -> bool:
 
 def _count_leading_wrappers(key: str) -> int:
     """How many wrappers' names a key starts with: 2 for "module._orig_mod.head.bias"."""
-    return len(list(takewhile(lambda part: part in WRAPPER_NAMES, key.split("."))))
+    return len(list(takewhile(lambda part: part in WRAPPED_CHILD_NAMES, key.split("."))))
 
 
 def _matches_only_without_wrappers(pattern: re.Pattern[str], key: str) -> bool:

@@ -61,11 +61,11 @@ def select_for_edit(tree: Tree, include: Sequence[object], exclude: object) -> S
     return selection
 
 
-def select_eval(tree: Tree, eval: ParsedEval) -> bool | Selection | None:
-    """Where the `eval=` of a lasting call applies."""
-    if not isinstance(eval, list):
+def resolve_eval_selector(tree: Tree, eval: ParsedEval) -> bool | Selection | None:
+    """What `eval=` selects in the tree, if it is a selector. A bool or None passes through."""
+    if eval is None or isinstance(eval, bool):
         return eval
-    selection = Selection(tree, [eval])
+    selection = Selection(tree, include=[eval])  # all of `eval` counts as one argument
     selection.treat_as_tied(ties_pending_from_loader(tree))
     return selection
 
@@ -75,10 +75,12 @@ def selected_targets(
 ) -> list[Target]:
     """The targets of a call that freezes `selection`, whose parameters are `params`."""
     modules = selection.filter(tree.modules)
-    return split_by_eval(tree, params, modules, selection.picked_directly(tree.root), eval)
+    return targets_by_eval_setting(
+        tree, params, modules, selection.picked_directly(tree.root), eval
+    )
 
 
-def split_by_eval(
+def targets_by_eval_setting(
     tree: Tree,
     params: list[nn.Parameter],
     modules: list[nn.Module],

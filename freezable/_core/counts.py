@@ -1,7 +1,5 @@
 """Reading off what is frozen: `num_trainable`, `num_frozen` and `grad_map`."""
 
-from collections.abc import Sequence
-
 from torch import nn
 
 from .._errors import listing, warn
@@ -24,7 +22,10 @@ def num_trainable(module: nn.Module, *include: Selector, exclude: Selector | Non
 
     A tied parameter counts once, and a sharded one in full. Frozen entries are left out.
     """
-    return _count(module, include, exclude, trainable=True)
+    tree = Tree(module)
+    selected = Selection(tree, include, exclude).filter(tree.params)
+    frozen_entries = count_frozen_entries(selected)  # their parameters have `requires_grad` on
+    return _total_size(tree, [param for param in selected if param.requires_grad]) - frozen_entries
 
 
 def num_frozen(module: nn.Module, *include: Selector, exclude: Selector | None = ()) -> int:
@@ -33,7 +34,11 @@ def num_frozen(module: nn.Module, *include: Selector, exclude: Selector | None =
     >>> freezable.num_frozen(freezable.freeze(model, "encoder"))
     56
     """
-    return _count(module, include, exclude, trainable=False)
+    tree = Tree(module)
+    selected = Selection(tree, include, exclude).filter(tree.params)
+    frozen_entries = count_frozen_entries(selected)  # their parameters have `requires_grad` on
+    wholly_frozen = [param for param in selected if not param.requires_grad]
+    return _total_size(tree, wholly_frozen) + frozen_entries
 
 
 def grad_map(module: nn.Module) -> dict[str, dict[str, bool]]:
@@ -59,19 +64,12 @@ def grad_map(module: nn.Module) -> dict[str, dict[str, bool]]:
     }
 
 
-def _count(module: nn.Module, include: Sequence[object], exclude: object, trainable: bool) -> int:
-    """The number of selected values that train, or with `trainable=False` of the others."""
-    tree = Tree(module)
-    selected = Selection(tree, include, exclude).filter(tree.params)
-    # A partly frozen parameter has `requires_grad` on, so its frozen entries change sides below.
-    frozen_entries = count_frozen_entries(selected)
-    params = [param for param in selected if param.requires_grad is trainable]
+def _total_size(tree: Tree, params: list[nn.Parameter]) -> int:
+    """How many scalars these parameters have. Warns of any lazy parameter, which counts as 0."""
     sizes = list(map(size, params))
-    if 0 in sizes:  # a lazy parameter has size 0
+    if 0 in sizes:
         _warn_of_lazy(tree, params)
-    if trainable:
-        return sum(sizes) - frozen_entries
-    return sum(sizes) + frozen_entries
+    return sum(sizes)
 
 
 @extension_point

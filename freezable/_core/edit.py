@@ -28,7 +28,7 @@ from .eval_mode.hold import is_held
 from .eval_mode.rollback import restore_modes_on_rollback
 from .eval_mode.rules import Claims
 from .eval_mode.update import update_after_lasting_call
-from .grad_map import attach_or_detach_maps, ensure_records
+from .grad_map import attach_only_maps_in_use, ensure_records
 from .listeners import Change, notify
 from .pitfalls import watch_replacements
 from .record import (
@@ -47,7 +47,12 @@ class Edit:
     def __init__(
         self, tree: Tree, selection: Selection | None = None, eval: bool | Selection | None = None
     ) -> None:
-        """Pass the call's `selection` and `eval` if it may freeze parts of parameters."""
+        """Give each parameter a record and each module a hold, and note how to roll them back.
+
+        A call that takes selectors such as "weight[:10]" passes its `selection` and its `eval`. If
+        a parameter is frozen only in part, `cut_into_pieces` then replaces it by its pieces, both
+        in `self.records` and in those selections.
+        """
         self.tree = tree
         #: Stands for the module of this call. The call's freezes and claims have it as their `by`.
         self.root_token = token_of(tree.root)
@@ -105,7 +110,7 @@ class Edit:
         self._ended_claims[module] = (*self._ended_claims.get(module, ()), ended)
         hold.claims = tuple(claims)
 
-    def user_chose_eval_mode(self) -> bool:
+    def is_model_in_eval_by_user(self) -> bool:
         """Whether the module of this call is in eval mode because the user has put it there."""
         root = self.tree.root
         # A wrapper such as ultralytics' YOLO has no mode, and reports that of the model inside it.
@@ -120,7 +125,7 @@ class Edit:
         if self._join_pieces is not None:
             self._join_pieces()
         tree, recorded = self.tree, self._recorded
-        attach_or_detach_maps(tree, recorded)  # so that copies and pickles get the new freezes
+        attach_only_maps_in_use(tree, recorded)  # so that copies and pickles get the new freezes
         update_after_lasting_call(tree, recorded, self.holds, self._ended_claims, release_into_eval)
         defer(notify, Change(tree, recorded, self._flags_before))
 
@@ -139,5 +144,5 @@ def cut_into_pieces(edit: Edit, selections: Sequence[Selection]) -> Callable[[],
 def _after_rollback(tree: Tree, recorded: Recorded) -> None:
     """Bring the modules' maps of records and the listeners into line with the restored state."""
     with LOCK:
-        attach_or_detach_maps(tree, recorded)
+        attach_only_maps_in_use(tree, recorded)
     defer(notify, Change(tree, recorded))

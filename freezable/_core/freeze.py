@@ -3,9 +3,10 @@
 A *claim* records that the call has selected a module. It lets the module be *held*, that is, kept
 in eval mode whatever `train()` asks for.
 
-A *target* is what gets one value of `eval`, so a call has two if its `eval` is a selector. An
-`Edit` has the *record* of each parameter, which is its stack of freezes.
-`Edit.update_modes_and_notify` puts the modules in the modes that the new freezes call for.
+A *target* is a group of the selected parameters and modules that all get the same `eval`. A call
+has one target, or two if its `eval` is a selector. An `Edit` has the *record* of each parameter,
+which is its stack of freezes. `Edit.update_modes_and_notify` puts the modules in the modes that the
+new freezes call for.
 """
 
 from typing import TypeVar
@@ -15,7 +16,7 @@ from torch import nn
 from .._errors import call_site
 from .._selectors import Selector
 from .._torch.tree import Tree
-from .arguments import parse_eval, select_eval, select_for_edit, selected_targets
+from .arguments import parse_eval, resolve_eval_selector, select_for_edit, selected_targets
 from .edit import Edit
 from .pitfalls import warn_of_repeat
 from .transaction import LOCK, defer, transaction
@@ -46,15 +47,14 @@ def freeze(
         eval: Whether to hold wholly frozen modules in eval mode, which `train()` cannot undo.
             True holds them. False leaves their modes alone. A selector stands for True in what it
             covers, and for False in the rest. None holds them as True does, but asks you to choose
-            where that may do harm. Say that a module of yours adds a loss under
-            `if self.training`: its forward pass then raises in training, if an input needs a
-            gradient.
+            where that may do harm. For example, if a module of yours adds a loss under
+            `if self.training`, its forward pass raises in training when an input needs a gradient.
     """
     parsed_eval = parse_eval(eval)
     site = call_site()
     tree = Tree(module)
     selection = select_for_edit(tree, include, exclude)
-    eval_choice = select_eval(tree, parsed_eval)
+    eval_choice = resolve_eval_selector(tree, parsed_eval)
     with LOCK:
         edit = Edit(tree, selection, eval_choice)
         params = selection.filter(list(edit.records))

@@ -33,7 +33,7 @@ from .record import EntryFreezes, Freeze, Record, Recorded, attach, record_of, u
 PICKLE_VERSION = 3
 #: What `__reduce__` returns for state that need not be stored. It loads as a *placeholder*: an
 #: empty dict, which needs nothing of this package.
-PICKLE_AS_PLACEHOLDER = (OrderedDict, ())
+PICKLE_AS_EMPTY_DICT = (OrderedDict, ())
 
 _MAP = "_freezable_grad_map"
 T = TypeVar("T")
@@ -42,8 +42,8 @@ T = TypeVar("T")
 class ByModule(dict[int, T]):
     """Values by the `id` of their module. A value must not keep that module alive."""
 
-    def reference(self, module: nn.Module) -> Callable[[], Any]:
-        """A weak reference for a value to keep. It drops the value when the module is freed."""
+    def weakref_that_evicts(self, module: nn.Module) -> Callable[[], Any]:
+        """A weak reference to the module, which drops its entry when the module is freed."""
         return weakref.ref(module, functools.partial(self.pop, id(module)))
 
 
@@ -58,26 +58,26 @@ _permanent: ByModule[object] = ByModule()
 class GradMap:
     """The records of the parameters that one module owns, by local name."""
 
-    __slots__ = ("is_permanent", "module_ref", "params", "records")
+    __slots__ = ("is_permanent", "module_ref", "params_until_bound", "records")
 
     def __init__(self, params: dict[str, Any]) -> None:
         #: A map that has just been copied or unpickled does not know its module yet. Until `bind`,
         #: it has the module's dict of parameters instead.
-        self.params = params
+        self.params_until_bound = params
         self.module_ref: Callable[[], nn.Module | None] = lambda: None
         #: Whether the map stays on its module when nothing is frozen, as in a `FreezableModule`.
         self.is_permanent = False
         self.records: dict[str, Record] = {}
 
     def bind(self, module: nn.Module) -> None:
-        """Reach the module's parameters through a weak reference, and keep none of them alive."""
-        self.module_ref = _idle_maps.reference(module)
-        self.params = {}
+        """Tell the map which module it belongs to. From then on it keeps no parameter alive."""
+        self.module_ref = _idle_maps.weakref_that_evicts(module)
+        self.params_until_bound = {}
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         """Copies and pickles get the state that applies once all blocks have ended."""
         module = self.module_ref()
-        params = self.params if module is None else own_parameters(module)
+        params = self.params_until_bound if module is None else own_parameters(module)
         # A parameter's own record is newer than the one that the map has under its name.
         own_records = {name: record_of(param) for name, param in without_none(params).items()}
         records = {**self.records, **without_none(own_records)}
@@ -87,7 +87,7 @@ class GradMap:
             if record.freezes or record.blocks or record.entry_freezes
         ]
         if not saved:
-            return PICKLE_AS_PLACEHOLDER
+            return PICKLE_AS_EMPTY_DICT
         return restore_grad_map, (PICKLE_VERSION, params, saved)
 
 
@@ -130,26 +130,34 @@ def restore_grad_map(version: int, params: dict[str, Any], saved: list[Any]) -> 
 
 
 def _restore_record(saved: _SavedRecord, version: int, param: Tensor | None) -> Record:
-    """Rebuild one record, and give it to `param` if the module still has that parameter."""
+    """Rebuild one record, and give it to `param` if that is still the parameter that it was for."""
+    record = _record_from(saved, version)
+    if param is None:  # the module no longer has a parameter of this name
+        return record
+    if saved.flag_after_blocks is not None:  # the parameter was copied inside `as_frozen()`
+        record.set_trains_outside_blocks(param, saved.flag_after_blocks)
+
+    # A model may be frozen on the meta device, get real parameters from a loader, and be pickled
+    # before we have seen those. Such a parameter stays without a record, so that our next call
+    # takes it for new, and switches it off.
+    is_unseen_replacement = saved.frozen_on_meta and not param.is_meta
+    if is_unseen_replacement:
+        return record
+    record_from_tied_owner = record_of(param)
+    return record_from_tied_owner or attach(param, record)
+
+
+def _record_from(saved: _SavedRecord, version: int) -> Record:
     freezes = tuple(
         Freeze(by, upgrade_saved_eval(eval, version), was_trainable)
         for by, eval, was_trainable in saved.freezes
     )
     record = Record(freezes, saved.frozen_on_meta)
     record.entry_freezes = saved.entry_freezes
-    if param is None:
-        return record
-    if saved.flag_after_blocks is not None:
-        record.set_trains_outside_blocks(param, saved.flag_after_blocks)
-    if saved.frozen_on_meta and not param.is_meta:
-        # A loader has put this parameter in the place of the frozen one. Leave it without a record,
-        # so that `ensure_records_outside_functional_call` sees it as new and switches it off.
-        return record
-    # A tied parameter may have got its record from another owner already.
-    return record_of(param) or attach(param, record)
+    return record
 
 
-def mapped_record(owner: nn.Module, name: str) -> Record | None:
+def record_by_owner_and_name(owner: nn.Module, name: str) -> Record | None:
     """The record that an owner keeps under this name."""
     grad_map = getattr(owner, _MAP, None)  # compiled code would not notice a new key in `__dict__`
     return grad_map.records.get(name) if type(grad_map) is GradMap else None
@@ -159,26 +167,32 @@ def ensure_records_outside_functional_call(tree: Tree) -> Recorded | None:
     """Find the record of each parameter, and make those that are missing.
 
     Returns None while `functional_call` has put other tensors in the parameters' places.
-
-    Every call and block runs this, so it is written for speed. It only checks that each parameter
-    and its owner's map still agree, and leaves everything else to `_make_records`.
     """
-    # In a `FreezableModule` an idle map counts as missing, so that it is made permanent.
-    idle_maps = {} if id(tree.root) in _permanent else _idle_maps
+    recorded = _records_if_up_to_date(tree)
+    return _make_records(tree) if recorded is None else recorded
+
+
+def _records_if_up_to_date(tree: Tree) -> Recorded | None:
+    """The records, if each parameter has one and its owner's map has the same. Otherwise None.
+
+    This is the usual case, and every call and block runs it. So it is written for speed.
+    """
+    # The maps of a `FreezableModule` have to be on their modules, so there an idle map will not do.
+    usable_idle_maps = {} if id(tree.root) in _permanent else _idle_maps
     recorded: list[tuple[nn.Module, nn.Parameter, Record]] = []
-    mapped: dict[str, Record] = {}
+    records_of_owner: dict[str, Record] = {}
     previous_owner = None
     for owner, name, param in tree.slots:
-        if owner is not previous_owner:
+        if owner is not previous_owner:  # an owner's parameters come in a row, so look up once
             previous_owner = owner
-            grad_map = idle_maps.get(id(owner)) or owner.__dict__.get(_MAP)
+            grad_map = usable_idle_maps.get(id(owner)) or owner.__dict__.get(_MAP)
             # A map that has just been copied or unpickled does not know its module yet.
             if type(grad_map) is not GradMap or grad_map.module_ref() is None:
-                return _make_records(tree)
-            mapped = grad_map.records
+                return None
+            records_of_owner = grad_map.records
         record = record_of(param)
-        if record is None or record is not mapped.get(name):
-            return _make_records(tree)
+        if record is None or record is not records_of_owner.get(name):
+            return None
         recorded.append((owner, param, record))
     return recorded
 
@@ -194,18 +208,11 @@ def ensure_records(tree: Tree) -> Recorded:
     return recorded
 
 
-def attach_or_detach_maps(tree: Tree, recorded: Recorded) -> None:
+def attach_only_maps_in_use(tree: Tree, recorded: Recorded) -> None:
     """Put the maps that have something to remember on their modules, and make the others idle."""
     if id(tree.root) in _permanent:  # a `FreezableModule` keeps its maps on for good
         return
-    in_use = {
-        owner
-        for owner, _, record in recorded
-        # An unfreeze on the meta device is remembered until a loader has replaced the parameter.
-        if record.blocks or record.freezes or record.entry_freezes or record.undone_on_meta
-    }
-    if ParametrizationList in map(type, in_use):  # the layer that had such a weight has a map too
-        in_use.update([layer for owner in in_use for layer, _ in _before_parametrize(tree, owner)])
+    in_use = _modules_whose_maps_are_in_use(tree, recorded)
     for module in in_use:
         grad_map = _idle_maps.pop(id(module), None)
         if grad_map is not None:
@@ -215,20 +222,40 @@ def attach_or_detach_maps(tree: Tree, recorded: Recorded) -> None:
             _make_idle(module)
 
 
+def _modules_whose_maps_are_in_use(tree: Tree, recorded: Recorded) -> set[nn.Module]:
+    """The owners of the parameters whose records have anything in them."""
+    in_use = {
+        owner
+        for owner, _, record in recorded
+        if record.blocks or record.freezes or record.entry_freezes or record.freezes_undone_on_meta
+    }
+    # `parametrize` moves a layer's weight into a `ParametrizationList`. The layer's map has that
+    # weight's record too, under the weight's old name.
+    if ParametrizationList in map(type, in_use):  # this quick test is false for most models
+        layers = [layer for owner in in_use for layer, _ in _before_parametrize(tree, owner)]
+        in_use.update(layers)
+    return in_use
+
+
 def _make_idle(module: nn.Module) -> None:
-    """Take the module's map off it and keep it in `_idle_maps`, unless the map is permanent."""
+    """Move the module's map from its attributes to `_idle_maps`, unless the map is permanent.
+
+    A copy of a module may have come with an empty dict, or with its original's map, in place of a
+    map of its own. `_new_idle_map` takes that attribute off, and gives the copy its own map.
+    """
     grad_map = module.__dict__[_MAP]
-    if type(grad_map) is not GradMap:  # a placeholder, which came with a copy
+    if type(grad_map) is not GradMap:  # the empty dict
         _new_idle_map(module)
-    elif grad_map.module_ref() is not module:  # the module is a copy, and needs a map of its own
-        _new_idle_map(module).records.update(grad_map.records)
+    elif grad_map.module_ref() is not module:  # the original's map
+        own_map = _new_idle_map(module)
+        own_map.records.update(grad_map.records)
     elif not grad_map.is_permanent:
         _idle_maps[id(module)] = module.__dict__.pop(_MAP)
 
 
 def record_grad_maps(root: nn.Module) -> None:
     """Record the maps of a new `FreezableModule`, which stay on their modules for good."""
-    _permanent[id(root)] = _permanent.reference(root)
+    _permanent[id(root)] = _permanent.weakref_that_evicts(root)
     # Parts that were finished earlier are skipped, or nesting would take quadratic time.
     _make_records(Tree(root, skip=lambda part: id(part) in _permanent))
 
@@ -267,11 +294,11 @@ def _make_records(tree: Tree) -> Recorded | None:
     is_permanent = id(tree.root) in _permanent
     recorded = []
     for owner, name, param in tree.slots:
-        record = record_of(param) or attach(param, _take_over(param, predecessors[param]))
+        record = record_of(param) or attach(param, _inherited_record(param, predecessors[param]))
         for module, local_name in _places(tree, owner, name):
             _ensure_map(module, is_permanent).records[local_name] = record
         recorded.append((owner, param, record))
-    attach_or_detach_maps(tree, recorded)
+    attach_only_maps_in_use(tree, recorded)
     return recorded
 
 
@@ -327,8 +354,12 @@ def _before_parametrize(tree: Tree, owner: nn.Module) -> list[tuple[nn.Module, s
     return [(layer, name) for name, sibling in siblings.items() if sibling is owner]
 
 
-def _take_over(param: Tensor, predecessors: list[Record]) -> Record:
-    """Freeze a new parameter as those that it replaces were, and return its record."""
+def _inherited_record(param: Tensor, predecessors: list[Record]) -> Record:
+    """The record for a new parameter, with the freezes of the parameters that it has replaced.
+
+    The new parameter keeps the `requires_grad` that it came with, unless it replaces a parameter
+    that was frozen on the meta device.
+    """
     if not predecessors:
         return Record()
     record = _merged(predecessors)
@@ -336,22 +367,34 @@ def _take_over(param: Tensor, predecessors: list[Record]) -> Record:
         # A loader replaces meta parameters by trainable ones, which no user asked for.
         param.requires_grad = False
     if record.freezes and is_quantised(param) and not param.requires_grad:
-        # It was quantised while it was frozen, and would take no gradient once it is released.
+        # It was quantised while it was frozen, and can take no gradient. So `unfreeze` must not
+        # switch it on.
         record.set_trains_once_unfrozen(param, False)
-    record.frozen_on_meta = record.frozen_on_meta and param.is_meta
+    if not param.is_meta:  # it has been loaded, so a later replacement is not a loader's doing
+        record.frozen_on_meta = False
     return record
 
 
 def _merged(records: list[Record]) -> Record:
     """One record for a parameter that replaces several, as when a loader ties weights.
 
-    A freeze that was undone on any of them is left out, and then the most frozen one counts. The
-    result is a copy, since parameters that shared a record while tied may no longer be tied.
+    Say that `freeze(model)` has put the same `Freeze` object on an embedding and a head, both still
+    on the meta device, and `unfreeze(model, "head")` has undone it on the head. The tied weight
+    then has to train. So a freeze that was undone in any of the records is left out of all of them.
+    Of the results, the one with the most freezes counts.
     """
-    undone = {id(freeze) for record in records for freeze in record.undone_on_meta}
-    copies = [copy.copy(record) for record in records]
-    for record in copies:
-        record.freezes = tuple(freeze for freeze in record.freezes if id(freeze) not in undone)
-        record.undone_on_meta = ()
-    copies.sort(key=lambda record: (len(record.freezes), bool(record.entry_freezes)))
-    return copies[-1]
+    undone_ids = {id(freeze) for record in records for freeze in record.freezes_undone_on_meta}
+    copies = [_copy_without(undone_ids, record) for record in records]
+    # Of equally frozen records, this takes the last.
+    return max(reversed(copies), key=lambda one: (len(one.freezes), bool(one.entry_freezes)))
+
+
+def _copy_without(freeze_ids: set[int], record: Record) -> Record:
+    """A copy of the record, without the freezes that have these ids.
+
+    The record itself stays as it is, since a parameter that is no longer tied may still have it.
+    """
+    result = copy.copy(record)
+    result.freezes = tuple(freeze for freeze in record.freezes if id(freeze) not in freeze_ids)
+    result.freezes_undone_on_meta = ()
+    return result

@@ -29,7 +29,10 @@ class Change(NamedTuple):
 
     @property
     def is_freeze_or_unfreeze(self) -> bool:
-        """Whether a call such as `freeze` made this change, and not a block or a rollback."""
+        """Whether a call such as `freeze` made this change, and not a block or a rollback.
+
+        Only such a call passes `flags_before`.
+        """
         return bool(self.flags_before)
 
     def switched_params(self) -> dict[nn.Parameter, bool]:
@@ -53,8 +56,8 @@ def listener(function: Listener) -> Listener:
     A feature registers its listener when it is first used, and may do so again and again. From then
     on the listener hears of every model, so it has to return at once for those of no concern to it.
 
-    It runs without the lock. It can use `on_rollback` only if `change.flags_before` is set, since
-    other changes may be in no transaction.
+    A listener runs after `transaction.LOCK` has been released. It may register an undo with
+    `on_rollback` only if `change.is_freeze_or_unfreeze`, since other changes may have no rollback.
     """
     if function not in _listeners:
         _listeners.append(function)
@@ -83,17 +86,17 @@ def note_use() -> None:
 def notify(change: Change) -> None:
     """Tell every listener of a change, and make compiled code check the flags again."""
     note_use()
-    if (
-        COMPILER_MISSES_FLAG_CHANGES
-    ):  # older versions of torch would reuse the graph for the old flags
+    # Older versions of torch would reuse the graph that they compiled for the old flags.
+    if COMPILER_MISSES_FLAG_CHANGES:
         make_compiled_code_recheck_flags(change.tree.modules)
     for function in _listeners:
         function(change)
 
 
 def announce_model_to_listeners(tree: Tree) -> None:
-    """Have the listeners and compiled code look at a model again, as they do after a freeze.
+    """Notify the listeners and compiled code of a model, although no freeze has changed in it.
 
-    A feature that may be the first to touch a model calls this, so that its DDP wrapper is found.
+    The listener for DDP looks for a model's wrapper when it first hears of the model. So a feature
+    that may be our first call on a model, such as `flatten_params`, calls this.
     """
     notify(Change(tree))

@@ -14,7 +14,7 @@ from .._torch.paths import Paths
 from .._torch.tensors import is_quantised, pairs_sharing_memory
 from .._torch.tree import Tree, own_modules, own_parameters, without_none
 from .listeners import Change, listener
-from .record import Record, flags_outside_blocks, record_of, trains_outside_blocks
+from .record import Freeze, Record, flags_outside_blocks, record_of, trains_outside_blocks
 from .transaction import defer
 
 #: The layers that took the place of a frozen one, and came with their flags off.
@@ -29,17 +29,20 @@ def warn_of_repeat(records: list[Record], by: object, site: tuple[str, int]) -> 
     """
     if not records or not all(record.freezes for record in records):
         return
-    earlier_calls = []
-    # Most parameters have equal stacks, so each distinct one is counted once.
-    for stack in {record.freezes for record in records}:
-        earlier_calls.append(sum(freeze.by is by and freeze.site == site for freeze in stack))
-    if min(earlier_calls) == 1:
+    stacks = {record.freezes for record in records}  # most parameters have equal stacks
+    times_all_were_frozen_here = min(_count_freezes_from(stack, by, site) for stack in stacks)
+    is_second_time = times_all_were_frozen_here == 1
+    if is_second_time:
         defer(
             warn,
             "This line has frozen the same parameters before, and that freeze is still open. "
             "Freezes stack, so each needs its own unfreeze(). Use train_only() to state what "
             "trains, or as_frozen() to freeze for a while.",
         )
+
+
+def _count_freezes_from(stack: tuple[Freeze, ...], by: object, site: tuple[str, int]) -> int:
+    return sum(freeze.by is by and freeze.site == site for freeze in stack)
 
 
 def warn_of_quantised(selection: Selection, tree: Tree) -> None:
@@ -69,10 +72,10 @@ def _warn_of_overlaps(change: Change) -> None:
     is_mixed = any(flags) and not all(flags)
     if flags == change.flags_before or not is_mixed:
         return
-    params = [param for _, param, _ in change.recorded]
+    params = [param for _owner, param, _record in change.recorded]
     trains = dict(zip(params, flags))
     switched = change.switched_params()
-    for first, second in pairs_sharing_memory(trains):
+    for first, second in pairs_sharing_memory(list(trains)):
         if trains[first] != trains[second] and (first in switched or second in switched):
             trainable, frozen = (first, second) if trains[first] else (second, first)
             paths = Paths.of_tree(change.tree)
@@ -127,10 +130,13 @@ def _note_replacement(parent: nn.Module, name: str, new: nn.Module) -> None:
         return
     old_params = without_none(own_parameters(siblings[name]))
     for param_name, param in without_none(own_parameters(new)).items():
-        if param_name not in old_params or param.requires_grad or record_of(param):
-            continue
-        old = old_params[param_name]
-        record = record_of(old)
-        # The old parameter was off only because of a freeze.
-        if record and record.freezes and record.trains_once_unfrozen(old):
+        # A parameter with a record is one that we have seen before, so we know why it is off.
+        is_new_and_off = not param.requires_grad and record_of(param) is None
+        old = old_params.get(param_name)
+        if is_new_and_off and old is not None and _is_off_only_by_freeze(old):
             _replacements.add(new)
+
+
+def _is_off_only_by_freeze(param: nn.Parameter) -> bool:
+    record = record_of(param)
+    return bool(record and record.freezes and record.trains_once_unfrozen(param))

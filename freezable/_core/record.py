@@ -3,10 +3,9 @@
 `requires_grad` alone cannot say what to restore, so each freeze remembers the flag that it found.
 For a parameter of `model.encoder` that trains at first::
 
-    freeze(model.encoder)   freezes = [Freeze(by=encoder, was_trainable=True)]
-    freeze(model)           freezes = [Freeze(by=encoder, was_trainable=True), Freeze(by=model,
-    was_trainable=False)] unfreeze(model)         freezes = [Freeze(by=encoder,
-    was_trainable=True)], and it stays off
+    freeze(model.encoder)   [Freeze(by=encoder, was_trainable=True)]
+    freeze(model)           [Freeze(by=encoder, ...), Freeze(by=model, was_trainable=False)]
+    unfreeze(model)         [Freeze(by=encoder, was_trainable=True)], so the flag stays off
 
 So there are three answers to whether a parameter trains, which differ only while it is frozen:
 
@@ -61,12 +60,12 @@ class Block:
 
     def __init__(self, eval: bool) -> None:
         self.eval = eval
-        #: The modules whose modes were worked out while this block was open, and so have to be
-        #: worked out again when it ends. The dict serves as an ordered set.
-        self._dependents: dict[nn.Module, None] = {}
+        #: The modules on which a call such as `train()` has updated the holds while this block was
+        #: open. They need another update when the block ends. The dict serves as an ordered set.
+        self.roots_to_update_on_exit: dict[nn.Module, None] = {}
 
-    def update_when_it_ends(self, module: nn.Module) -> None:
-        self._dependents[module] = None
+    def update_holds_of_on_exit(self, module: nn.Module) -> None:
+        self.roots_to_update_on_exit[module] = None
 
 
 class EntryFreezes(Protocol):
@@ -95,8 +94,8 @@ class Record:
         "entry_freezes",
         "flag_after_blocks",
         "freezes",
+        "freezes_undone_on_meta",
         "frozen_on_meta",
-        "undone_on_meta",
     )
 
     def __init__(self, freezes: tuple[Freeze, ...] = (), on_meta: bool = False) -> None:
@@ -105,9 +104,9 @@ class Record:
         self.entry_freezes: EntryFreezes | None = None
         #: Whether the parameter was on the meta device when it was last frozen.
         self.frozen_on_meta = on_meta
-        #: The freezes that were undone on that device. If the parameter is tied to another when it
-        #: is loaded, they count as undone for both.
-        self.undone_on_meta: tuple[Freeze, ...] = ()
+        #: The freezes that were undone while it was there. `grad_map._merged` reads them if a
+        #: loader later ties this parameter to another, so that they count as undone for both.
+        self.freezes_undone_on_meta: tuple[Freeze, ...] = ()
         self.blocks: tuple[Block, ...] = ()
         #: While there are blocks, the `requires_grad` that applies after them.
         self.flag_after_blocks = False
@@ -144,7 +143,7 @@ class Record:
 
     def is_frozen_with_eval(self, param: Tensor) -> bool:
         """Whether the parameter is off under a lasting freeze that holds eval mode."""
-        return any_with_eval(self.freezes) and not self.trains_outside_blocks(param)
+        return any_keeps_eval_mode(self.freezes) and not self.trains_outside_blocks(param)
 
     def push(self, param: Tensor, freeze: Freeze) -> None:
         """Add a freeze to the stack, switch the parameter off and drop its gradient."""
@@ -167,8 +166,11 @@ class Record:
         elif undone.was_trainable:
             self.set_trains_outside_blocks(param, True)
         self.freezes = self.freezes[:position] + above
-        if self.frozen_on_meta:  # a loader may yet tie it to a parameter that still has this freeze
-            self.undone_on_meta += (undone,)
+        if self.frozen_on_meta:
+            # Say that a model is frozen on the meta device, and its head is then unfrozen. A loader
+            # may later tie the head to the embedding, which still has this freeze. The tied weight
+            # should train, so remember that the freeze was undone.
+            self.freezes_undone_on_meta += (undone,)
 
 
 #: For each place where a parameter is registered: the owning module, the parameter and its record.
@@ -185,7 +187,7 @@ def upgrade_saved_eval(eval: bool | None, version: int) -> bool | None:
     return eval
 
 
-def any_with_eval(stack: Sequence[Freeze | Claim | Block]) -> bool:
+def any_keeps_eval_mode(stack: Sequence[Freeze | Claim | Block]) -> bool:
     """Whether any of these keeps its module in eval mode, as `eval=True` and `eval=None` do."""
     for entry in stack:  # noqa: SIM110, as `any` would take three times as long
         if entry.eval is not False:
@@ -227,10 +229,17 @@ def flags_outside_blocks(recorded: Recorded) -> list[bool]:
 def restore_records_on_rollback(recorded: Recorded, flags: list[bool]) -> None:
     """Have a rollback restore these records and their parameters' gradients to what they are now.
 
-    `flags` says for each parameter whether it trains outside blocks, which is restored too.
+    `flags` must be `flags_outside_blocks(recorded)`, which the caller has computed already. Those
+    flags are restored too.
     """
     saved = [
-        (record.freezes, record.entry_freezes, record.frozen_on_meta, record.undone_on_meta, p.grad)
+        (
+            record.freezes,
+            record.entry_freezes,
+            record.frozen_on_meta,
+            record.freezes_undone_on_meta,
+            p.grad,
+        )
         for _, p, record in recorded
     ]
     on_rollback(_restore_records, recorded, flags, saved)
@@ -243,7 +252,7 @@ def _restore_records(recorded: Recorded, flags: list[bool], saved: list[Any]) ->
                 record.freezes,
                 record.entry_freezes,
                 record.frozen_on_meta,
-                record.undone_on_meta,
+                record.freezes_undone_on_meta,
                 grad,
             ) = state
             record.set_trains_outside_blocks(param, flag)

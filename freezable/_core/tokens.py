@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import nn
 
-from .grad_map import PICKLE_AS_PLACEHOLDER
+from .grad_map import PICKLE_AS_EMPTY_DICT
 
 _TOKEN = "_freezable_token"
 
@@ -38,20 +38,27 @@ class TokenLink:
             token.module_ref = self.module_ref
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Copy or pickle the link with its module and its token, both by strong references."""
         token = self.token_ref()
         if token is None:
-            return PICKLE_AS_PLACEHOLDER
-        return object.__new__, (TokenLink,), (self.module_ref(), token)
+            return PICKLE_AS_EMPTY_DICT  # which `_existing_token` takes for no token
+        # The module's `__dict__` has this link, so the module cannot be an argument of `__init__`:
+        # pickle would go round in circles. It makes an empty link, and passes the module as state.
+        state = (self.module_ref(), token)
+        return object.__new__, (TokenLink,), state
 
     def __setstate__(self, state: tuple[nn.Module | None, Token]) -> None:
+        """Link the copied module to the copied token.
+
+        `module` is None in one case. `copy.copy(model)` shares the link of `model`, and that copy
+        may be pickled after `model` has been freed. The copy must still find its token.
+        """
         module, token = state
-        if module is not None:
+        if module is None:
+            self.module_ref = lambda: None
+            self.token_ref = weakref.ref(token)
+        else:
             TokenLink.__init__(self, module, token)
-            return
-        # A shallow copy shares its original's link. That original had been freed by the time that
-        # the link was pickled.
-        self.module_ref = lambda: None
-        self.token_ref = weakref.ref(token)
 
 
 def _remove_link(module_ref: Callable[[], object], token_ref: object) -> None:
@@ -87,7 +94,7 @@ def module_of(token: object) -> nn.Module | None:
     return module
 
 
-def share_token(module: nn.Module, heir: nn.Module) -> None:
+def share_freeze_ownership(module: nn.Module, heir: nn.Module) -> None:
     """Give `heir` the token of `module`, so that freezes called on `module` count as its own."""
     found = _existing_token(module)
     if type(found) is Token:

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from .._errors import FreezableError, check_type, listing, warn_once
 from .._selectors import Match, Selection, Selector, describe
 from .._torch.tree import Tree
-from .arguments import parse_eval, select_eval, select_for_edit, split_by_eval
-from .blocks.block import end_abandoned_blocks
+from .arguments import parse_eval, resolve_eval_selector, select_for_edit, targets_by_eval_setting
+from .blocks.block import end_blocks_left_open_by_ctrl_c
 from .edit import Edit
 from .pitfalls import warn_of_quantised
 from .record import Record
@@ -54,7 +54,7 @@ def train_only(
             submodule or of another model stays too, unless a selector names what it covers.
             With False, the selection trains whatever had stopped it.
     """
-    set_trainable(module, include, exclude, eval, partial, unfrozen_stay_in_eval_mode=partial)
+    set_trainable(module, include, exclude, eval, partial, may_release_into_eval=partial)
     return module
 
 
@@ -66,29 +66,32 @@ def set_trainable(
     eval: object,
     partial: bool,
     *,
-    unfrozen_stay_in_eval_mode: bool,
+    may_release_into_eval: bool,
 ) -> None:
     """Do the work of `train_only`.
 
-    With `unfrozen_stay_in_eval_mode`, if the user has put the model in eval mode, the modules that
+    With `may_release_into_eval`, if the user has put the model in eval mode, the modules that
     this call releases stay in eval mode too.
     """
     check_type("partial", partial, bool)
     parsed_eval = parse_eval(eval)
     tree = Tree(module)
     selection = select_for_edit(tree, include, exclude)
-    eval_choice = select_eval(tree, parsed_eval)
+    eval_choice = resolve_eval_selector(tree, parsed_eval)
     if not include:
         raise FreezableError(
             "train_only() needs a selector for what trains, as in train_only('head'). For "
             "everything but a part, write train_only('*', exclude=...)."
         )
-    if not partial:
-        end_abandoned_blocks(tree)
+    undoes_everything = not partial
+    if undoes_everything:
+        end_blocks_left_open_by_ctrl_c(tree)
     other_models = tokens_of_other_models(tree)  # those that have frozen a layer of this one
     with LOCK:
         edit = Edit(tree, selection, eval_choice)
-        scope = UndoScope(tree, selection, undoes_everything=not partial, other_models=other_models)
+        scope = UndoScope(
+            tree, selection, undoes_everything=undoes_everything, other_models=other_models
+        )
         _check_something_trains(selection, edit, scope)
         defer(selection.warn_of_ties)
         defer(warn_of_quantised, selection, tree)
@@ -99,26 +102,35 @@ def set_trainable(
             _warn_of_shared(selection, edit, other_models)
         _freeze_the_rest(selection, edit, eval_choice)
         edit.update_modes_and_notify(
-            release_into_eval=unfrozen_stay_in_eval_mode and edit.user_chose_eval_mode()
+            release_into_eval=may_release_into_eval and edit.is_model_in_eval_by_user()
         )
 
 
 def _release_params(selection: Selection, edit: Edit, scope: UndoScope) -> None:
-    """Undo this module's own freezes everywhere, and in the selection all that the call may."""
+    """Undo two kinds of freezes.
+
+    On every parameter, these are the freezes that were called on this module. On a selected
+    parameter, they are also all other freezes that `scope` lets the call undo.
+    """
     for param, record in edit.records.items():
         is_selected = param in selection
         if is_selected and scope.undoes_everything:
-            make_trainable(param, record)
+            make_trainable(param, record)  # this also switches on a flag that was off by hand
+            continue
         for position, freeze in reversed(list(enumerate(record.freezes))):
-            if freeze.by is edit.root_token or (is_selected and scope.may_undo(freeze, param)):
+            is_own_freeze = freeze.by is edit.root_token
+            if is_own_freeze or (is_selected and scope.may_undo(freeze, param)):
                 record.undo(param, position)
 
 
 def _release_modules(selection: Selection, edit: Edit, scope: UndoScope) -> None:
-    """Take off this module's own claims everywhere, and in the selection all that the call may."""
+    """Take off the claims of modules, by the same rule by which `_release_params` undoes freezes.
+
+    This module's own claims are dropped directly, and not with `edit.end_claim`. That method makes
+    a note, so that the end of the call ends the same caller's claims on the module's dropout
+    layers. By then, those would be the new claims that `_freeze_the_rest` adds.
+    """
     for module, hold in edit.holds.items():
-        # These are replaced, and not ended. `end_claim` would also end all our claims on the
-        # module's dropout layers, even the new ones that `_freeze_the_rest` is about to add.
         hold.claims = tuple(claim for claim in hold.claims if claim.by is not edit.root_token)
         if hold.claims and module in selection:
             for position, claim in reversed(list(enumerate(hold.claims))):
@@ -137,8 +149,9 @@ def _freeze_the_rest(selection: Selection, edit: Edit, eval: bool | Selection | 
     for module in modules:
         if any(parent in selection for parent in tree.parents[module]):
             picked_directly.add(module)
-    for target in split_by_eval(tree, params, modules, picked_directly, eval):
-        edit.add_freezes(target, call_site=None)  # repeating this call needs no warning
+    for target in targets_by_eval_setting(tree, params, modules, picked_directly, eval):
+        # The call's line serves only to warn of repeated freezes, and `train_only` may be repeated.
+        edit.add_freezes(target, call_site=None)
 
 
 def _warn_of_shared(selection: Selection, edit: Edit, other_models: set[object]) -> None:
@@ -160,7 +173,7 @@ def _warn_of_shared(selection: Selection, edit: Edit, other_models: set[object])
 
 def _check_something_trains(selection: Selection, edit: Edit, scope: UndoScope) -> None:
     """Refuse a selector under which nothing would train, since it is probably a mistake."""
-    for label, matches in _each_selector(selection):
+    for label, matches in _labelled_required_selectors(selection):
         selected = selection.filter(selection.reached_by(matches))  # modules and parameters
         records = {param: edit.records[param] for param in selected if param in edit.records}
         if any(_will_train(param, record, scope) for param, record in records.items()):
@@ -170,9 +183,8 @@ def _check_something_trains(selection: Selection, edit: Edit, scope: UndoScope) 
             why = scope.why_cannot_train(records, "train_only")
         raise FreezableError(f"train_only() would leave nothing trainable in {label}: {why}")
 
-    all_are_optional = (
-        not selection.required_matches_by_argument
-    )  # then the loop has checked nothing
+    # If all the selectors are optional, the loop has checked none of them.
+    all_are_optional = not selection.required_matches_by_argument
     if all_are_optional and not any(param in selection for param in edit.records):
         raise FreezableError(
             "train_only() would leave nothing trainable: its optional selectors pick no parameter. "
@@ -190,22 +202,23 @@ def _will_train(param: Tensor, record: Record, scope: UndoScope) -> bool:
     return scope.undoes_everything and takes_gradient(param)
 
 
-def _each_selector(selection: Selection) -> Iterator[tuple[str, list[Match]]]:
-    """The matches of each selector that is not optional, with its name for a message.
+def _labelled_required_selectors(selection: Selection) -> Iterator[tuple[str, list[Match]]]:
+    """For each selector that is not optional, a label for error messages, and its matches.
 
-    The modules and tensors in one list count as one selector, since a list such as
-    `model.layers[-2:]` may well have an activation in it.
+    The modules and tensors in one argument count as a single selector. A list such as
+    `model.layers[-2:]` may well have an activation in it, which has nothing to train.
     """
-    for matches in selection.required_matches_by_argument:
-        if not matches:  # the argument was an empty list
+    for matches_of_argument in selection.required_matches_by_argument:
+        if not matches_of_argument:  # the argument was an empty list
             yield "[]", []
-        objects = [match for match in matches if _is_object(match)]
-        if objects:
-            yield ", ".join(describe(match.selector) for match in objects[:3]), objects
-        for match in matches:
-            if not _is_object(match):
-                yield describe(match.selector), [match]
+        by_object = [match for match in matches_of_argument if _is_by_module_or_tensor(match)]
+        others = [match for match in matches_of_argument if not _is_by_module_or_tensor(match)]
+        if by_object:
+            first_three = [describe(match.selector) for match in by_object[:3]]
+            yield ", ".join(first_three), by_object
+        for match in others:
+            yield describe(match.selector), [match]
 
 
-def _is_object(match: Match) -> bool:
+def _is_by_module_or_tensor(match: Match) -> bool:
     return isinstance(match.selector, nn.Module | Tensor)

@@ -28,18 +28,22 @@ class _Transaction:
 
     def __init__(self) -> None:
         self.undo: list[Callable[[], object]] = []
-        self.later: deque[Callable[[], object]] = deque()
+        self.deferred: deque[Callable[[], object]] = deque()
 
     def roll_back(self) -> None:
-        """An undo may use `defer` too. Errors from that must not hide the first error."""
-        self.later.clear()
+        """Drop the deferred steps, and run the undos, the latest first."""
+        self.deferred.clear()
         while self.undo:
             undo = self.undo.pop()
             undo()
-            while self.later:
-                step = self.later.popleft()
-                with contextlib.suppress(BaseException):
-                    step()
+            self._run_steps_deferred_by_undo()
+
+    def _run_steps_deferred_by_undo(self) -> None:
+        """Run the deferred steps, ignoring their errors, which would hide the call's own error."""
+        while self.deferred:
+            step = self.deferred.popleft()
+            with contextlib.suppress(BaseException):
+                step()
 
 
 _current: ContextVar[_Transaction | None] = ContextVar("transaction", default=None)
@@ -56,8 +60,8 @@ def transaction(function: Callable[P, R]) -> Callable[P, R]:
         try:
             _current.set(this)
             result = function(*args, **kwargs)
-            while this.later:
-                step = this.later.popleft()
+            while this.deferred:
+                step = this.deferred.popleft()
                 step()
             if outer is not None:
                 outer.undo += this.undo
@@ -81,7 +85,7 @@ def defer(function: Callable[..., object], *args: object) -> None:
 
     Such functions are called in the order in which they were registered.
     """
-    _running().later.append(functools.partial(function, *args))
+    _running().deferred.append(functools.partial(function, *args))
 
 
 def in_transaction() -> bool:

@@ -19,7 +19,7 @@ a parameter of which only some entries are frozen.
 """
 
 import gc
-from collections.abc import Collection, Container, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -85,17 +85,23 @@ class UndoScope:
     @cached_property
     def _spelled_out_for(self) -> dict[object, set[object]]:
         """For each selected object, the tokens of the submodules that its selector spells out."""
-        paths = self._selection.paths
         spelled_out_for: dict[object, set[object]] = {}
         for match in self._matches_by_name():
             for hit in match.hits:  # the position of each path that the selector matches
                 tokens = self._spelled_out_tokens(match, hit)
-                if not tokens:
-                    continue
-                for i in paths.subtree(hit):
-                    for target in self._selection.pieces_of(paths.objects[i], match):
+                if tokens:
+                    for target in self._selected_under(hit, match):
                         spelled_out_for.setdefault(target, set()).update(tokens)
         return spelled_out_for
+
+    def _selected_under(self, hit: int, match: Match) -> Iterator[object]:
+        """The modules and parameters at and under a matched path.
+
+        A partly frozen parameter is represented by those of its pieces that `match` picks.
+        """
+        paths = self._selection.paths
+        for i in paths.subtree(hit):
+            yield from self._selection.pieces_of(paths.objects[i], match)
 
     def _spelled_out_tokens(self, match: Match, hit: int) -> set[object]:
         """The tokens of those modules on the way to a matched path that the selector spells out.
@@ -103,12 +109,13 @@ class UndoScope:
         Their names end before its first wildcard. So "a.b.*" spells out "a" and "a.b".
         """
         paths = self._selection.paths
+        characters_before_wildcard = match.literal_length
         spelled_out = [
             paths.objects[i]
             for i in paths.up_to_root(hit)
-            if len(paths.names[i]) <= match.literal_length
+            if len(paths.names[i]) <= characters_before_wildcard
         ]
-        return set(modules_by_token(spelled_out))
+        return set(modules_by_token(spelled_out).keys())
 
     @cached_property
     def _selected_by_name(self) -> set[object]:
@@ -120,7 +127,8 @@ class UndoScope:
 
     def why_cannot_train(self, records: dict[nn.Parameter, Record], function: str) -> str:
         """Why a call of `function` cannot make these parameters train, and what would."""
-        if self._cannot_take_gradients(records):
+        # A call with `partial=False` undoes every freeze, so only the tensors can be the cause.
+        if self.undoes_everything or self._are_all_quantised(records):
             return (
                 f"{listing(self._names(records))} cannot take a gradient, because they are "
                 "quantised, hold integers or were made under inference mode. Select other "
@@ -151,10 +159,7 @@ class UndoScope:
             "partial=False. To end freeze_stats(), call unfreeze_stats()."
         )
 
-    def _cannot_take_gradients(self, params: Collection[nn.Parameter]) -> bool:
-        """Of parameters that the call cannot make train, whether the tensors are the cause."""
-        if self.undoes_everything:  # then no freeze can be the cause
-            return True
+    def _are_all_quantised(self, params: Collection[nn.Parameter]) -> bool:
         wholes = [self._selection.whole_of(param) for param in params]  # some may be pieces
         return bool(wholes) and all(map(is_quantised, wholes))
 
@@ -185,7 +190,7 @@ def tokens_of_other_models(tree: Tree) -> set[object]:
 def _lies_beside(token: object, tree: Tree) -> bool:
     """Whether the module of this token still exists, and does not contain the tree."""
     module = module_of(token)
-    return module is not None and tree.root not in Tree(module).parents
+    return module is not None and tree.root not in set(Tree(module).modules)
 
 
 def _without_garbage(tokens: set[object]) -> set[object]:

@@ -15,7 +15,7 @@ from .._selectors import Selection, Selector
 from .._torch.tensors import is_quantised
 from .._torch.tree import Tree
 from .arguments import select_for_edit
-from .blocks.block import end_abandoned_blocks
+from .blocks.block import end_blocks_left_open_by_ctrl_c
 from .edit import Edit
 from .eval_mode.switch import set_mode_now_or_after_hold
 from .pitfalls import warn_of_quantised, warn_of_replacements
@@ -58,7 +58,7 @@ def unfreeze(
     tree = Tree(module)
     selection = select_for_edit(tree, include, exclude)
     if not partial:
-        end_abandoned_blocks(tree)
+        end_blocks_left_open_by_ctrl_c(tree)
     with LOCK:
         edit = Edit(tree, selection)
         if partial:
@@ -91,7 +91,7 @@ def _undo_one(selection: Selection, edit: Edit) -> None:
         record.undo(param, position)
     for module, position in claims:
         edit.end_claim(module, position)
-    edit.update_modes_and_notify(release_into_eval=edit.user_chose_eval_mode())
+    edit.update_modes_and_notify(release_into_eval=edit.is_model_in_eval_by_user())
 
 
 def _freezes_to_undo(
@@ -130,10 +130,10 @@ def _undo_all(selection: Selection, edit: Edit) -> None:
         while hold.claims:
             edit.end_claim(module, position=0)
         hold.has_frozen_stats = False
-        if hold.is_held:
-            hold.mode_after_hold = True  # training mode
+        if hold.is_held:  # its hold ends below, and so takes it straight to training mode
+            hold.mode_after_hold = True
     edit.update_modes_and_notify()
-    # The modules that were in eval mode without being held go to training mode too.
+    # A module that was in eval mode without being held is still in eval mode. Switch those too.
     for module in modules:
         defer(set_mode_now_or_after_hold, module, True)
 

@@ -200,7 +200,7 @@ class FreezeSchedule:
             exclude=self._exclude,
             eval=self._eval,
             partial=self._partial,
-            unfrozen_stay_in_eval_mode=False,
+            may_release_into_eval=False,
         )
 
     def _select(self, model: Tree | Paths, selectors: list[Any]) -> Selection:

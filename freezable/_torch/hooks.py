@@ -127,12 +127,13 @@ def add_hooks(
     if isinstance(key, Handle):
         on_remove(key, _remove_if_alive, weakref.ref(module), key_of(key))
         key = key_of(key)
+    # torch keeps a hook and its options in several dicts of the module, all under one key.
     for dict_name, value in entries_for_hook_dicts(before, after, with_kwargs).items():
         hooks = module.__dict__[dict_name]
         hooks[key] = value
         if _is_handle_key(key):
             _hide_hooks_of_handles_from_copies(hooks)
-    _sync_script_override(module)
+    _sync_script_override(module)  # TorchScript cannot compile our hooks, and has to drop them
 
 
 def _hide_hooks_of_handles_from_copies(hooks: dict[int, Any]) -> None:
@@ -154,8 +155,9 @@ def remove_hooks(module: nn.Module, key: int) -> None:
 def swap_in_hooks(module: nn.Module, key: int, before: Hook, after: Hook) -> dict[str, Any]:
     """`add_hooks` for traced code, which cannot write to the dicts of hooks, and so replaces them.
 
-    Returns the old dicts by name, for the caller to put back. Before torch 2.14 the compiler would
-    spoil the dicts, so under it no hook is added.
+    Returns the old dicts by name, for the caller to put back. Before torch 2.14, `torch.compile`
+    does not keep replaced dicts of hooks intact. Under that compiler this adds no hook and returns
+    an empty dict, so the module runs in plain eval mode.
     """
     if torch.compiler.is_dynamo_compiling() and not COMPILER_KEEPS_HOOK_DICTS:
         return {}

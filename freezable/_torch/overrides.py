@@ -121,21 +121,12 @@ class Override:
         attributes[name] = self
 
         if _REDUCE not in attributes:
-            copier = self._copier or self._new_copier(module)
-            if copier is not None:
-                attributes[_REDUCE] = copier
-        elif type(attributes[_REDUCE]) is Copier:
-            attributes[_REDUCE].may_serve_several = True
-
-    def _new_copier(self, module: nn.Module) -> "Copier | None":
-        """Make the module's `Copier`, unless its class has a `__copy__` of its own.
-
-        Such a method may put the same `Copier` into the copy, where it would act on the original.
-        """
-        # The `__copy__` of an fx module is safe, as it builds a new module from the graph.
-        may_hand_on = hasattr(type(module), "__copy__") and not isinstance(module, fx.GraphModule)
-        self._copier = None if may_hand_on else Copier(module)
-        return self._copier
+            # Each `as_frozen()` block installs the same override again, so it keeps its copier.
+            self._copier = self._copier or _new_copier(module)
+            if self._copier is not None:
+                attributes[_REDUCE] = self._copier
+        elif type(attributes[_REDUCE]) is Copier:  # an earlier override has brought it
+            attributes[_REDUCE].module_has_several_overrides = True
 
     def remove(self, module: nn.Module) -> None:
         """Take this out of the module's stack, and the `Copier` too if no override is left."""
@@ -151,7 +142,9 @@ class Override:
 
         copier = attributes.get(_REDUCE)
         if type(copier) is Copier:
-            was_the_only_one = was_on_top and not copier.may_serve_several  # this saves a search
+            was_the_only_one = (
+                was_on_top and not copier.module_has_several_overrides
+            )  # this saves a search
             if was_the_only_one or not _has_overrides(attributes):
                 del attributes[_REDUCE]
 
@@ -173,14 +166,24 @@ class Override:
         Override(twin, self.name, self.function, survives_copy=True).install(twin)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        """Copy or pickle this as a new override with `survives_copy`, or else as the original."""
-        if not self.survives_copy:  # only a module that copies its own `__dict__` gets here
-            original = self.original(self.module_ref())
-            if original:
-                return functools.partial, (original,)  # which loads as a call of `original`
-            return type(None), ()  # which loads as None
+        """Copy or pickle this. If `survives_copy` is not set, the result is the original method."""
+        if not self.survives_copy:
+            return self._reduce_to_original_method()
         state = (self.module_ref(), self.name, self.function, self.previous_method)
         return object.__new__, (Override,), state
+
+    def _reduce_to_original_method(self) -> tuple[Any, ...]:
+        """What to tell pickle so that this loads as the method that it overrides, or as None.
+
+        The module's `Copier` usually leaves such an override out. But a module that copies its own
+        `__dict__` bypasses the `Copier`.
+        """
+        original = self.original(self.module_ref())
+        if original:
+            return functools.partial, (
+                original,
+            )  # a `partial` with no arguments acts as `original`
+        return type(None), ()  # `NoneType()` is None
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         module, name, function, self.previous_method = state
@@ -190,12 +193,13 @@ class Override:
     def add_copier_after_load(self, module: nn.Module) -> None:
         """Give the module its `Copier`, when a copy or a pickle has brought this override along."""
         # A class with its own `__reduce__`, as in fx, builds a new module that may lack overrides.
+        # A copier is taken off with the last override, so on such a module it would stay for good.
         if type(module).__reduce__ is not object.__reduce__:
             return
-        copier = self._new_copier(module)
+        copier = self._copier = _new_copier(module)
         if copier is not None:
             installed = vars(module).setdefault(_REDUCE, copier)
-            installed.may_serve_several = True  # other overrides may have come along too
+            installed.module_has_several_overrides = True  # other overrides may have come along too
 
 
 class AfterNextCall(Override):
@@ -284,12 +288,12 @@ class Copier:
     its own, since the ones in the copied `__dict__` would act on the original module.
     """
 
-    __slots__ = ("may_serve_several", "module_ref")
+    __slots__ = ("module_has_several_overrides", "module_ref")
 
     def __init__(self, module: nn.Module) -> None:
         self.module_ref: Callable[[], Any] = weakref.ref(module)
         #: Whether the module may have several overrides. If not, removing one needs no search.
-        self.may_serve_several = False
+        self.module_has_several_overrides = False
 
     def __call__(self, protocol: int) -> Any:
         """What the module's class would tell pickle, without the overrides that are not stored."""
@@ -297,9 +301,9 @@ class Copier:
         # Pickle's protocol: a function that makes the object, its arguments, and then the state.
         make, args, *state_and_rest = module.__class__.__reduce_ex__(module, protocol)
         if state_and_rest and isinstance(state_and_rest[0], dict):  # usually the `__dict__`
-            state_and_rest[0] = _stored_attributes(state_and_rest[0])
+            state_and_rest[0] = _attributes_for_copy(state_and_rest[0])
         if args and isinstance(args[0], dict):  # an fx module passes its attributes here
-            args = (_stored_attributes(args[0]), *args[1:])
+            args = (_attributes_for_copy(args[0]), *args[1:])
         if make is _MAKE_EMPTY_OBJECT:
             make = _make_empty_module_with_own_overrides
         return make, args, *state_and_rest
@@ -309,34 +313,52 @@ class Copier:
 
     def __setstate__(self, state: list[nn.Module]) -> None:
         self.module_ref = weakref.ref(state[0])
-        self.may_serve_several = True
+        self.module_has_several_overrides = True
 
 
-def _stored_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
-    """A module's attributes, without its `Copier` and the outer overrides that copies lack."""
+def _new_copier(module: nn.Module) -> Copier | None:
+    """Make a `Copier` for the module, unless its class has a `__copy__` of its own.
+
+    Such a method may put the same `Copier` into the copy, where it would act on the original. The
+    `__copy__` of an fx module is known not to, as it builds a new module from the graph.
+    """
+    has_own_copy_method = hasattr(type(module), "__copy__")
+    if has_own_copy_method and not isinstance(module, fx.GraphModule):
+        return None
+    return Copier(module)
+
+
+def _attributes_for_copy(attributes: dict[str, Any]) -> dict[str, Any]:
+    """A module's attributes, less its `Copier` and the overrides that do not survive a copy."""
     kept = {name: value for name, value in attributes.items() if name != _REDUCE}
     for name in _names & kept.keys():
-        method = kept[name]
-        while isinstance(method, Override) and not method.survives_copy:
-            method = method.previous_method
-            if method is None:
-                del kept[name]  # the class's own method applies again
-            else:
-                kept[name] = method
+        if not isinstance(kept[name], Override):
+            continue
+        method = _outermost_that_survives_copy(kept[name])
+        if method is None:
+            del kept[name]  # the class's own method applies again
+        else:
+            kept[name] = method
     return kept
 
 
-def __newobj__(cls: Any, *args: object) -> Any:
-    """Make the empty module that `copy` then fills, and give it overrides of its own later.
+def _outermost_that_survives_copy(method: object) -> object:
+    """Peel off the overrides that copies lack, and return what lies under them, if anything."""
+    while isinstance(method, Override) and not method.survives_copy:
+        method = method.previous_method
+    return method
 
-    Pickle writes its NEWOBJ instruction for any function of this name, so no pickle refers to it.
-    """
+
+def _make_empty_module_with_own_overrides(cls: Any, *args: object) -> Any:
+    """Make the empty module that `copy` then fills, and give it overrides of its own later."""
     twin = cls.__new__(cls, *args)
     when_filled(twin, _take_over_overrides)
     return twin
 
 
-_make_empty_module_with_own_overrides = __newobj__
+# Only `copy` is meant to call that function. For a function of this name, pickle writes its NEWOBJ
+# instruction instead of a reference, so no pickle refers to the function.
+_make_empty_module_with_own_overrides.__name__ = "__newobj__"
 
 
 def _take_over_overrides(twin: nn.Module) -> None:

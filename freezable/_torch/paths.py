@@ -60,9 +60,11 @@ class Paths:
     @staticmethod
     def of_tree(tree: Tree, *, buffers: bool = False) -> "Paths":
         """The paths of a model's modules and parameters, and if asked, of its saved buffers."""
-        links = sum([len(parents) for parents in tree.parents.values()])
-        if links >= len(tree.modules):  # with no shared module, there is one link fewer
-            _check_finite(tree)
+        # Each module but the root has one parent, unless a module is shared or contains itself.
+        parent_count = sum([len(parents) for parents in tree.parents.values()])
+        has_shared_modules = parent_count > len(tree.modules) - 1
+        if has_shared_modules:
+            _refuse_too_many_paths(tree)
         entries: list[Entry] = []
         stack = [("", tree.root, -1)]
         while stack:
@@ -71,7 +73,8 @@ class Paths:
             prefix = path + "." if path else ""
             entries.append((path, module, parent))
             for name, param in without_none(own_parameters(module)).items():
-                # FSDP2 may have put a temporary parameter in the place of the real one.
+                # FSDP2 may have put a temporary parameter in the place of the real one. Usually it
+                # has not, and the test then saves hashing each parameter.
                 real = tree.gathered.get(param, param) if tree.gathered else param
                 entries.append((prefix + name, real, here))
             if buffers:
@@ -155,21 +158,32 @@ def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     return [(name, unwrap(child)) for name, child in children if child is not None]
 
 
-def _check_finite(tree: Tree) -> None:
-    """Raise if a cycle or shared modules give the model too many paths to build."""
-    # A module has as many paths as its parents have together. So it can be counted once they all
-    # are, and a module in a cycle never is.
+def _count_paths_to_each_module(tree: Tree) -> dict[nn.Module, int]:
+    """How many paths lead to each module. A module in or under a cycle is left out.
+
+    The root has one path, and any other module has as many as its parents have together. So a
+    module can be counted once all its parents have been, which never happens in a cycle.
+    """
     counts: dict[nn.Module, int] = {}
-    waiting = {module: len(parents) for module, parents in tree.parents.items()}
-    ready = [] if waiting[tree.root] else [tree.root]
+    uncounted_parents = {module: len(parents) for module, parents in tree.parents.items()}
+    is_root_in_cycle = uncounted_parents[tree.root] > 0
+    ready = [] if is_root_in_cycle else [tree.root]
     while ready:
         module = ready.pop()
-        counts[module] = max(sum([counts[parent] for parent in tree.parents[module]]), 1)
+        through_parents = sum([counts[parent] for parent in tree.parents[module]])
+        counts[module] = 1 if module is tree.root else through_parents
         for _, child in _children(module):
-            waiting[child] -= 1
-            if not waiting[child]:
+            uncounted_parents[child] -= 1
+            if not uncounted_parents[child]:
                 ready.append(child)
-    if len(counts) < len(waiting):
+    return counts
+
+
+def _refuse_too_many_paths(tree: Tree) -> None:
+    """Raise if a cycle or shared modules give the model too many paths to build."""
+    counts = _count_paths_to_each_module(tree)
+    has_cycle = len(counts) < len(tree.modules)
+    if has_cycle:
         raise FreezableError(
             f"A module in this {type(tree.root).__name__} contains itself, so it has infinitely "
             "many paths. Keep the reference to the parent in a list or a weakref."

@@ -91,7 +91,10 @@ def whole_size(param: Tensor) -> int:
 def is_quantised(tensor: Tensor) -> bool:
     """Whether it stores quantised codes, though it may report a float dtype.
 
-    bitsandbytes' integration adds its own classes, and `_memory.storage` takes ours out.
+    We assume that any tensor subclass which wraps other tensors is quantised, as torchao's are,
+    unless it is sharded. bitsandbytes' integration answers True for its own classes.
+    `_memory.storage` answers False for the weights of `compress_frozen` and `offload_frozen`, whose
+    values are exact.
     """
     return tensor.is_quantized or (is_wrapper_subclass(tensor) and not is_sharded(tensor))
 
@@ -130,9 +133,12 @@ def tensors_in(value: object) -> list[Tensor]:
 
 def size(param: Tensor) -> int:
     """How many scalars a parameter stands for, however it is stored. A lazy one has none yet."""
-    if type(param) is not nn.Parameter and nn.parameter.is_lazy(param):
+    is_subclass = type(param) is not nn.Parameter  # a quick test, as `is_lazy` is slow
+    if is_subclass and nn.parameter.is_lazy(param):
         return 0
-    if not param.__dict__:  # a library that shards or packs a parameter leaves attributes on it
+    # A library that shards or packs a parameter leaves attributes on it. With none, we need not
+    # ask.
+    if not param.__dict__:
         return param.numel()
     return whole_size(param)
 

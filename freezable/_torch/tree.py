@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from .extension_points import extension_point
 from .private.fsdp import gathered_parameters, note_fsdp1_shapes
-from .private.modules import WRAPPER_NAMES, wrapped_name
+from .private.modules import WRAPPED_CHILD_NAMES, wrapped_name
 
 #: Where a parameter is registered: the owner, the name in it, and the parameter. It is a plain
 #: tuple, because the walk makes one for each parameter.
@@ -56,7 +56,9 @@ def check_module(module: object) -> None:
 def unwrap(module: nn.Module) -> nn.Module:
     """The module inside any `torch.compile`, DDP, `DataParallel` and checkpoint wrappers."""
     children = module._modules
-    for name in WRAPPER_NAMES:
+    # Only a module with a child such as "module" or "_orig_mod" can be a wrapper. Testing for those
+    # names first is quicker than `wrapped_name`, which searches the bases of the module's class.
+    for name in WRAPPED_CHILD_NAMES:
         if name in children and name == wrapped_name(type(module)):
             return unwrap(own_modules(module)[name])
     return module

@@ -12,7 +12,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import nn
@@ -25,7 +25,11 @@ from ..arguments import Target, parse_eval, selected_targets
 from ..eval_mode.guard import ensure_holds
 from ..eval_mode.hold import Holds
 from ..eval_mode.update import update_after_block
-from ..grad_map import attach_or_detach_maps, ensure_records, ensure_records_outside_functional_call
+from ..grad_map import (
+    attach_only_maps_in_use,
+    ensure_records,
+    ensure_records_outside_functional_call,
+)
 from ..listeners import Change, notify
 from ..record import Block, Recorded, enter_block, leave_block
 from ..transaction import LOCK, defer, transaction
@@ -203,6 +207,20 @@ def _close(blocks: Sequence["_FlagBlock | TracedBlock"]) -> None:
             _close(blocks[:-1])
 
 
+class _Scope(NamedTuple):
+    """The modules under one root, with the records of their parameters and with their holds."""
+
+    tree: Tree
+    recorded: Recorded
+    holds: Holds
+
+
+def _scope_of(root: nn.Module) -> _Scope:
+    """Walk the module now. Inside `functional_call` its tensors have no records."""
+    tree = Tree(root)
+    return _Scope(tree, ensure_records_outside_functional_call(tree) or [], ensure_holds(tree))
+
+
 class _FlagBlock(Block):
     """A block over one model, which switches the parameters' own flags off.
 
@@ -243,26 +261,25 @@ class _FlagBlock(Block):
         """Take this block off all that it covers. Other blocks and lasting freezes stay."""
         with LOCK:
             self._checkpoints.leave()
-            affected = [(self._tree, self._recorded, self._holds)]
-            for tree in self._trees_affected_since_opening():
-                affected.append(
-                    (tree, ensure_records_outside_functional_call(tree) or [], ensure_holds(tree))
-                )
+            scopes = [_Scope(self._tree, self._recorded, self._holds), *self._further_scopes()]
             self._remove_claims()
-            for tree, recorded, holds in affected:
+            for tree, recorded, holds in scopes:
                 leave_block(recorded, self)
                 self._update_modes_and_notify(tree, recorded, holds)
 
-    def _trees_affected_since_opening(self) -> list[Tree]:
-        """New walks of the modules that need an update besides the tree that the block began with.
+    def _further_scopes(self) -> list[_Scope]:
+        """What has to be updated when the block ends, besides the tree as it was at the start.
 
-        A call such as `model.train()` may have put a parent in eval mode because of this block. And
-        a parameter that has replaced one of ours has inherited the block.
+        While the block was open, `model.train()` may have held a module above the block's own, on
+        seeing that the block freezes all of it. Such calls note their modules in
+        `roots_to_update_on_exit`. And if a parameter was replaced, the new one has inherited this
+        block, and only a new walk of the block's own module finds it.
         """
-        roots = [module for module in self._dependents if module is not self._tree.root]
+        own_root = self._tree.root
+        roots = [root for root in self.roots_to_update_on_exit if root is not own_root]
         if self._tree.has_replaced_parameters():
-            roots.append(self._tree.root)
-        return [Tree(root) for root in roots]
+            roots.append(own_root)
+        return [_scope_of(root) for root in roots]
 
     def _remove_claims(self) -> None:
         """Take off the claims that `open` has added."""
@@ -274,13 +291,13 @@ class _FlagBlock(Block):
                 hold.block_claims = tuple(claim for claim in claims if claim.by is not self)
 
     def _update_modes_and_notify(self, tree: Tree, recorded: Recorded, holds: Holds) -> None:
-        attach_or_detach_maps(tree, recorded)  # by which a copy of a module learns of open blocks
+        attach_only_maps_in_use(tree, recorded)  # by which a copy of a module learns of open blocks
         if self.eval:
             update_after_block(tree, recorded, holds)
         defer(notify, Change(tree))
 
 
-def end_abandoned_blocks(tree: Tree) -> None:
+def end_blocks_left_open_by_ctrl_c(tree: Tree) -> None:
     """End the blocks whose `with` statement will never do so.
 
     A Ctrl-C can come just as `__enter__` returns or `__exit__` starts, where no `try` can catch

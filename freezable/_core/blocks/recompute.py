@@ -39,7 +39,7 @@ class ActivationCheckpoints:
         """Override each checkpoint function. Blocks over the same module share one override."""
         for module, name in self._places:
             if module not in _overrides:
-                _overrides[module] = _Checkpoint(module, name)
+                _overrides[module] = _CheckpointOverride(module, name)
             _overrides[module].blocks.add(self)
             _overrides[module].install(module)
 
@@ -53,24 +53,28 @@ class ActivationCheckpoints:
                     override.remove(module)
 
 
-class _Checkpoint(Override):
+class _CheckpointOverride(Override):
     """Overrides one module's checkpoint function, for as long as any of `blocks` is open."""
 
     def __init__(self, module: nn.Module, name: str) -> None:
-        super().__init__(module, name, _checkpoint)
+        super().__init__(module, name, _checkpoint_in_forward_state)
         self.blocks: set[ActivationCheckpoints] = set()
 
 
-def _checkpoint(
-    module: nn.Module, original: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+def _checkpoint_in_forward_state(
+    module: nn.Module, checkpoint: Any, segment: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
+    """Stand in for the module's `checkpoint(segment, ...)`, so that a recomputation is faithful.
+
+    The backward pass calls `segment` again, and it then gets the flags and modes that it has now.
+    """
     if not torch.compiler.is_compiling():  # a compiled graph has its state built in
-        function = _in_its_first_state(function, Tree(module))
-    return original(function, *args, **kwargs)
+        segment = _in_its_first_state(segment, Tree(module))
+    return checkpoint(segment, *args, **kwargs)
 
 
 #: A module gets the same override in each block, or torch 2.6 would compile it anew for each.
-_overrides: weakref.WeakKeyDictionary[nn.Module, _Checkpoint] = weakref.WeakKeyDictionary()
+_overrides: weakref.WeakKeyDictionary[nn.Module, _CheckpointOverride] = weakref.WeakKeyDictionary()
 
 
 def _in_its_first_state(function: Callable[..., Any], tree: Tree) -> Callable[..., Any]:

@@ -18,8 +18,8 @@ from ..eval_mode.own_train import defines_train
 from ..eval_mode.policies import exemption_of
 from ..eval_mode.policy_hooks import add_eval_hooks_while_traced
 from ..eval_mode.rules import Claims, find_held_by_blocks, without_exempt
-from ..grad_map import mapped_record
-from ..record import Claim, any_with_eval
+from ..grad_map import record_by_owner_and_name
+from ..record import Claim, any_keeps_eval_mode
 
 #: The open blocks with `eval=True`. Records and holds do not know of them.
 _open: list["TracedBlock"] = []
@@ -37,8 +37,8 @@ class TracedBlock:
         #: For each module that this block holds, its earlier mode and its earlier dicts of hooks.
         self._modes: dict[nn.Module, bool] = {}
         self._hooks: dict[nn.Module, dict[str, object]] = {}
-        #: The holds of the modules that may ask the user for an `eval=`, with their earlier claims.
-        self._holds: list[tuple[Hold, tuple[Claim, ...]]] = []
+        #: Each hold to which this block has added a claim, with the `block_claims` that it had.
+        self._claims_to_restore: list[tuple[Hold, tuple[Claim, ...]]] = []
 
     def open(self) -> None:
         """Put detached tensors in the parameters' places, since a trace cannot change flags."""
@@ -64,37 +64,41 @@ class TracedBlock:
         for module, originals in self._hooks.items():
             for name, original in originals.items():
                 setattr(module, name, original)
-        for hold, claims in self._holds:
+        for hold, claims in self._claims_to_restore:
             hold.block_claims = claims
         self._set_modes(self._modes)
 
     def _hold_modules(self) -> None:
         """Put the modules that an eager block would hold in eval mode, and note what to restore."""
         tree = self._tree
-        under_blocks, may_train = self._owners_by_state()
         claims = self._all_claims()
-        held, new_stacks = find_held_by_blocks(tree, under_blocks, may_train, claims)
+        under_blocks, may_train = self._owners_by_state()
+        held, claims_after_lapse = find_held_by_blocks(tree, under_blocks, may_train, claims)
+        # Some classes, such as a detector's head, have to stay in training mode though frozen.
         held = without_exempt(tree, held, _exemptions(tree), was_held=is_held)
-        self._claims = {**claims, **new_stacks}  # for the blocks inside this one to read
+        # The blocks inside this one read these. A claim lapses if its module may still train.
+        self._claims = {**claims, **claims_after_lapse}
         _open.append(self)
 
         self._modes = {module: module.training for module in tree.modules if module in held}
         self._set_modes(dict.fromkeys(self._modes, False))
         for module, mode in self._modes.items():
             self._hooks[module] = add_eval_hooks_while_traced(module, mode)
-            self._stop_asking_for_eval(module)
+            self._suppress_error_asking_for_eval(module)
 
     def _owners_by_state(self) -> tuple[list[nn.Module], list[nn.Module]]:
-        """Two lists of the modules that own parameters, with one entry for each parameter.
+        """The two lists of modules that `find_held_by_blocks` takes.
 
-        The first is for the parameters under a block with `eval=True`, traced or not. The second is
-        for those that neither a block nor a freeze keeps in eval mode.
+        The first has the owner of each parameter under a block with `eval=True`, traced or not. The
+        second has the owner of each parameter that no block or freeze keeps in eval mode. An owner
+        is listed once for each of its parameters. Parameters under a lasting freeze are in neither.
         """
         swapped = {(owner, name) for block in [*_open, self] for owner, name, _ in block._slots}
         under_blocks, may_train = [], []
         for owner, name, param in self._tree.slots:
-            record = mapped_record(owner, name)  # a compiler cannot reach the parameter's own
-            if (owner, name) in swapped or (record and any_with_eval(record.blocks)):
+            # A compiler cannot trace `record_of(param)`, so ask the owner for the record.
+            record = record_by_owner_and_name(owner, name)
+            if (owner, name) in swapped or (record and any_keeps_eval_mode(record.blocks)):
                 under_blocks.append(owner)
             elif not (record and record.is_frozen_with_eval(param)):
                 may_train.append(owner)
@@ -110,19 +114,21 @@ class TracedBlock:
                 is_direct = module in self._target.picked_directly
                 stack.append(Claim(by="this block", eval=True, picked_directly=is_direct))
             if _is_claimed(module):
+                # "Picked directly" keeps a claim from lapsing with a claim on the parent. The outer
+                # block has settled that already. The order within the stack makes no difference.
                 stack.append(Claim(by="an outer block", eval=True, picked_directly=True))
             if stack:
                 claims[module] = tuple(stack)
         return claims
 
-    def _stop_asking_for_eval(self, module: nn.Module) -> None:
+    def _suppress_error_asking_for_eval(self, module: nn.Module) -> None:
         """Keep a frozen module from raising the error that asks the user to choose an `eval=`.
 
         The block has chosen eval mode. The module can tell so from a block's claim on its hold.
         """
         hold = hold_of(module)
-        if hold is not None and hold.policy.methods_that_ask:
-            self._holds.append((hold, hold.block_claims))
+        if hold is not None and hold.policy.methods_needing_explicit_eval:
+            self._claims_to_restore.append((hold, hold.block_claims))
             claim = Claim(by="this block", eval=True, picked_directly=True)
             hold.block_claims = (*hold.block_claims, claim)
 
@@ -148,7 +154,11 @@ def _make_tracer_notice_changes_to(module: nn.Module) -> None:
 
 
 def _exemptions(tree: Tree) -> dict[nn.Module, str]:
-    """Each module whose class is exempt from eval mode, with its policy's `unless_inside`."""
+    """The modules whose class is exempt from eval mode, as a detection head is for its losses.
+
+    Each comes with a glob for the class of an ancestor, such as the whole detector. If that
+    ancestor is held, the exemption ends.
+    """
     exemptions = {}
     for module in tree.modules:
         is_exempt, unless_inside = exemption_of(type(module))

@@ -6,7 +6,8 @@ the copy. So a best model that is copied during a validation can still train.
 
 A hold is *lasting* if it outlives those blocks. It is *watching* if it intercepts `train()`
 although its module is not being kept in eval mode. Either kind stands in the module's `__dict__` as
-its `train`, and has a `strong_ref` to the module so that `copy.copy(model).train()` finds it alive.
+its `train`, and has a `keepalive_ref` to the module so that `copy.copy(model).train()` finds it
+alive.
 """
 
 import copy
@@ -18,12 +19,12 @@ from typing_extensions import Self
 
 from ..._torch.overrides import overrides_of, when_filled
 from ..._torch.tree import Tree
-from ..grad_map import PICKLE_AS_PLACEHOLDER, PICKLE_VERSION, check_pickle_version
+from ..grad_map import PICKLE_AS_EMPTY_DICT, PICKLE_VERSION, check_pickle_version
 from ..record import Claim, upgrade_saved_eval
-from ..tokens import share_token
+from ..tokens import share_freeze_ownership
 from ..transaction import LOCK
-from .doubt import doubtful_modules, remove_question
-from .hold import HOLD, Hold, attach_or_detach_holds, hold_of
+from .doubt import doubtful_modules, remove_asking_overrides
+from .hold import HOLD, Hold, detach_hold_if_unused, hold_of
 from .own_train import is_freezable_class
 from .policies import policy_for
 from .policy_hooks import sync_eval_hooks
@@ -40,7 +41,7 @@ class _SavedHold(NamedTuple):
     claims: list[tuple[Any, ...]]
     mode_after_hold: bool | None
     is_lasting: bool
-    is_watching: bool
+    watches_train_calls: bool
     previous_method: Any
     #: Version 1 lacks this.
     has_frozen_stats: bool = False
@@ -60,8 +61,9 @@ class CopyableHold(Hold):
         """Become a new hold for this module, which may have no attributes yet."""
         cls = type(module)
         Hold.__init__(self, module, policy_for(cls), is_freezable_class(cls))
-        if self.policy.methods_that_ask:
-            # They may raise an error that asks for an `eval=`, and its wording needs the module.
+        if self.policy.methods_needing_explicit_eval:
+            # This module's code reads `training` in a way that we cannot judge. It may later raise
+            # an error that asks the user for an `eval=`, and the error's text needs the module.
             doubtful_modules[self.module_id] = module
 
     @classmethod
@@ -73,12 +75,11 @@ class CopyableHold(Hold):
         hold = cls(module)
         if original is not None:
             hold._take_state_of(original)
-            if (
-                "train" in vars(module) and vars(module)["train"] is original
-            ):  # as in a shallow copy
+            has_originals_train = vars(module).get("train") is original  # as a shallow copy has
+            if has_originals_train:
                 hold._replace_as_train(module, original)
         vars(module)[HOLD] = hold
-        attach_or_detach_holds({module: hold})
+        detach_hold_if_unused(module, hold)
         return hold
 
     def _take_state_of(self, original: Hold) -> None:
@@ -87,7 +88,7 @@ class CopyableHold(Hold):
         self.has_frozen_stats = original.has_frozen_stats
         self.mode_after_hold = original.mode_after_hold
         self.is_lasting = original.is_lasting
-        self.is_watching = original.is_watching
+        self.watches_train_calls = original.watches_train_calls
         self.last_requested_mode = original.last_requested_mode
         self.statistics_version = original.statistics_version
 
@@ -95,29 +96,33 @@ class CopyableHold(Hold):
         """Stand in for the module's `train` where `original` did, which acts on another module."""
         vars(module)["train"] = self
         self.previous_method = original.previous_method
-        self.strong_ref = module
+        self.keepalive_ref = module
 
     def _keep_alive_if_needed(self, module: nn.Module) -> None:
-        self.strong_ref = module if self.is_lasting or self.is_watching else None
+        self.keepalive_ref = module if self.is_lasting or self.watches_train_calls else None
 
     def _is_installed_on(self, module: nn.Module) -> bool:
         return self in overrides_of(module, "train")
 
     def copy_to(self, twin: nn.Module) -> None:
-        """Give `twin`, a shallow copy of the module, a hold of its own."""
-        share_token(self.module_ref(), twin)  # freezes called on the module count as the twin's own
+        """Give `twin`, a shallow copy of the module, a hold of its own.
+
+        If only an `as_frozen()` block holds the module, the twin is released at once, since no
+        `with` statement would ever do that. Its forward hooks stay, as they are the original's too.
+        """
+        share_freeze_ownership(
+            self.module_ref(), twin
+        )  # so that `unfreeze(twin)` undoes its freezes
         hold = self.attach_to(twin, original=self)
         hold._keep_alive_if_needed(twin)
-        hold.install(twin)
+        hold.intercept_train(twin)
         if not hold.is_lasting:
-            # The twin keeps any hooks of ours, since it shares its dicts of hooks with the
-            # original.
             hold._end_hold_of_block(twin)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         state = self._state_to_save()
         if state is None:
-            return PICKLE_AS_PLACEHOLDER
+            return PICKLE_AS_EMPTY_DICT
         return type(self), (), state
 
     def _state_to_save(self) -> tuple[Any, ...] | None:
@@ -125,7 +130,9 @@ class CopyableHold(Hold):
         module = self.module_ref()
         if module is None:
             return None
-        if not (self.claims or self.is_watching or self.is_held or self._is_installed_on(module)):
+        if not (
+            self.claims or self.watches_train_calls or self.is_held or self._is_installed_on(module)
+        ):
             return None
         saved = _SavedHold(
             version=PICKLE_VERSION,
@@ -133,7 +140,7 @@ class CopyableHold(Hold):
             claims=[tuple(claim) for claim in self.claims],
             mode_after_hold=self.mode_after_hold,
             is_lasting=self.is_lasting,
-            is_watching=self.is_watching,
+            watches_train_calls=self.watches_train_calls,
             previous_method=self.previous_method,
             has_frozen_stats=self.has_frozen_stats,
             last_requested_mode=self.last_requested_mode,
@@ -149,22 +156,24 @@ class CopyableHold(Hold):
     def __deepcopy__(self, memo: dict[int, Any]) -> object:
         """Copy this as pickling would, also for a module that copies its `__dict__` itself.
 
-        Parametrized and fx modules do that. Their `__setstate__` is then never called, so
-        `_finish_copy` would wait for it in vain.
+        Usually the new module's `__setstate__` is called later, and `_finish_copy` waits for that.
+        But parametrized and fx modules call `deepcopy(self.__dict__)` instead, so the new hold can
+        only correct the copy of that dict.
         """
         state = self._state_to_save()
         if state is None:
             return OrderedDict()  # the same placeholder as in a pickle
         new_hold = type(self)()
         memo[id(self)] = new_hold
-        # `memo` has a dict's copy from the moment that `deepcopy` starts to fill it.
-        dict_being_filled = memo.get(id(vars(self.module_ref())))
+        # `memo` has the copy of the module's `__dict__` only if that very dict is being copied. In
+        # the usual case it is not, since `nn.Module.__getstate__` hands `deepcopy` another dict.
+        copy_of_dict = memo.get(id(vars(self.module_ref())))
         new_state = copy.deepcopy(state, memo)
-        if dict_being_filled is None:  # the usual case
+        if copy_of_dict is None:
             new_hold.__setstate__(new_state)
         else:
             new_hold._restore(_SavedHold(*new_state))
-            new_hold._end_hold_of_block_in(dict_being_filled)
+            new_hold._end_hold_of_block_in_dict(copy_of_dict)
         return new_hold
 
     def _restore(self, saved: _SavedHold) -> None:
@@ -176,7 +185,7 @@ class CopyableHold(Hold):
         )
         self.mode_after_hold = saved.mode_after_hold
         self.is_lasting = saved.is_lasting
-        self.is_watching = saved.is_watching
+        self.watches_train_calls = saved.watches_train_calls
         self.previous_method = saved.previous_method
         self.has_frozen_stats = saved.has_frozen_stats
         if saved.version >= 3:
@@ -188,10 +197,9 @@ class CopyableHold(Hold):
     def _finish_copy(self, module: nn.Module) -> None:
         """Do what has had to wait until the new module has its attributes."""
         self.statistics_version = statistics_version(module)
-        # The pickle may have overrides on the methods that read `training`. The class may have
-        # other such methods by now, so take them off, and let `sync_eval_hooks` put on the right
-        # ones.
-        remove_question(module)
+        # The methods that ask the user for an `eval=` may have changed since the pickle was made.
+        # So take their overrides off, and let `sync_eval_hooks` below put on the right ones.
+        remove_asking_overrides(module)
         if self._is_installed_on(module):
             self.add_copier_after_load(module)  # so that the copy can be copied in turn
         if not self.is_lasting:
@@ -205,15 +213,18 @@ class CopyableHold(Hold):
         with LOCK:
             mode = self.mode_after_hold
             self.mode_after_hold = None
-            if not self.is_watching:
-                self.remove(module)
-            attach_or_detach_holds({module: self})
+            if not self.watches_train_calls:
+                self.restore_train(module)
+            detach_hold_if_unused(module, self)
         if mode:
             set_mode_now_or_after_hold(module, mode)
 
-    def _end_hold_of_block_in(self, attributes: dict[str, Any]) -> None:
-        """The same, for a copy of which only the `__dict__` exists so far."""
-        if self.is_held and not self.is_lasting:
+    def _end_hold_of_block_in_dict(self, attributes: dict[str, Any]) -> None:
+        """If only a block was holding the original, give its copy the mode that follows the block.
+
+        `attributes` will become the `__dict__` of the copy.
+        """
+        if self.mode_after_hold is not None and not self.is_lasting:
             attributes["training"] = self.mode_after_hold
             self.mode_after_hold = None
 
@@ -228,4 +239,4 @@ def _drop_reference_cycles(root: nn.Module) -> None:
         for module in Tree(root, skip=lambda part: is_freezable_class(type(part))).modules:
             hold = hold_of(module)
             if hold is not None:
-                hold.strong_ref = None
+                hold.keepalive_ref = None

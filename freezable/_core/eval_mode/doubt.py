@@ -24,7 +24,7 @@ from ..._torch.paths import Paths
 from ..._torch.private.compiler import constant_when_compiled
 from ..._torch.private.modules import REPLICATE
 from ..._torch.tree import Tree, own_parameters
-from ..grad_map import mapped_record
+from ..grad_map import record_by_owner_and_name
 from ..record import Claim, Freeze
 from ..tokens import module_of
 from .for_call import any_input_needs_grad
@@ -39,13 +39,13 @@ _MOST_LINES = 3
 doubtful_modules: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
 
 
-def sync_question(module: nn.Module, hold: Hold) -> None:
+def sync_asking_overrides(module: nn.Module, hold: Hold) -> None:
     """Add the overrides that ask, or take them off once there is nothing to ask."""
-    # Both modes are True for training. The first is still so during a validation, and the second is
-    # that of the latest `train()` or `eval()`.
+    # True means training mode. An `eval()` clears `last_requested_mode`, but not `mode_after_hold`,
+    # so the overrides stay on during a validation. `mode_after_hold` is None if nothing is held.
     would_train_without_hold = bool(hold.mode_after_hold) or hold.last_requested_mode
     should_ask = would_train_without_hold and _eval_is_undecided(module, hold)
-    _set_overrides(module, hold.policy.methods_that_ask, on=should_ask)
+    _set_overrides(module, hold.policy.methods_needing_explicit_eval, on=should_ask)
 
 
 def _eval_is_undecided(module: nn.Module, hold: Hold) -> bool:
@@ -61,7 +61,7 @@ def _holding_entries(module: nn.Module, hold: Hold) -> list[Claim | Freeze]:
     """The module's claims and its own parameters' freezes, except those with `eval=False`."""
     entries: list[Claim | Freeze] = list(hold.claims)
     for name in own_parameters(module):  # a selector may have named only the parameters
-        record = mapped_record(module, name)
+        record = record_by_owner_and_name(module, name)
         if record is not None:
             entries += record.freezes
     return [entry for entry in entries if entry.eval is not False]
@@ -75,7 +75,7 @@ def _set_overrides(module: nn.Module, methods: tuple[str, ...], on: bool) -> Non
     toggle_override(module, "__prepare_scriptable__", script_without_asking, on)
 
 
-def remove_question(module: nn.Module) -> None:
+def remove_asking_overrides(module: nn.Module) -> None:
     """Take the overrides off, whichever methods have them."""
     if _asks(module):
         overridden = [name for name, value in vars(module).items() if type(value) is Override]
@@ -87,14 +87,12 @@ def ask_first(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kw
 
     Otherwise call `method`, which this overrides.
     """
-    # `last_requested_mode` is that of the latest `train()` or `eval()`. A block has chosen eval
-    # mode.
     hold = getattr(module, HOLD)
-    only_the_hold_keeps_eval = (
-        hold.last_requested_mode and not hold.block_claims and not module.training
-    )
+    user_called_train = hold.last_requested_mode
+    is_inside_as_frozen = bool(hold.block_claims)  # which has chosen eval mode, so we need not ask
+    only_the_hold_keeps_eval = user_called_train and not is_inside_as_frozen and not module.training
     if only_the_hold_keeps_eval and any_input_needs_grad(args, kwargs):
-        raise FreezableError(_question(hold.module_id))
+        raise FreezableError(_question_outside_trace(hold.module_id))
     return method(*args, **kwargs)
 
 
@@ -104,7 +102,7 @@ def ask_in_replica(module: nn.Module, replicate: Callable[[], nn.Module]) -> nn.
     Those that it copies from `module` would call `module`, and not the replica.
     """
     replica = replicate()
-    methods = getattr(module, HOLD).policy.methods_that_ask
+    methods = getattr(module, HOLD).policy.methods_needing_explicit_eval
     for name in (*methods, REPLICATE, "__prepare_scriptable__"):
         vars(replica).pop(name, None)
     _set_overrides(replica, methods, on=True)
@@ -116,14 +114,20 @@ def script_without_asking(module: nn.Module, prepare: Callable[[], Any] | None) 
 
     `prepare` is the module's own `__prepare_scriptable__`, if it has one.
     """
-    remove_question(module)
+    remove_asking_overrides(module)
     return prepare() if prepare else module
 
 
 @constant_when_compiled
-def _question(module_id: int) -> str:
-    """The error's text, in a way that also works under a compiler."""
-    # After the graph break at our `raise`, `torch.compile` would try to trace the wording too.
+def _question_outside_trace(module_id: int) -> str:
+    """Compose the error's text, and keep `torch.compile` from tracing the code that does so.
+
+    The decorator makes the compiler call this function instead of tracing it. Such a call takes
+    only constants, so the module comes by its id, under which its hold has put it in
+    `doubtful_modules`.
+    """
+    # The caller's `raise` breaks the graph, so the caller runs again eagerly. The compiler then
+    # tries to compile each function that it calls, unless that function is disabled.
     compose = torch.compiler.disable(_compose_question)  # type: ignore[no-untyped-call]
     return str(compose(doubtful_modules[module_id]))
 
@@ -158,13 +162,11 @@ def _compose_question(module: nn.Module) -> str:
 
 def _describe(module: nn.Module, root: nn.Module, in_doubt: dict[str, nn.Module]) -> list[str]:
     """The question's first lines, which name the module and quote its doubtful code."""
+    own_path = next((path for path, part in in_doubt.items() if part is module), "")
+    others = [path or type(root).__name__ for path, part in in_doubt.items() if part is not module]
     subject = f"a frozen {type(module).__name__}"
-    others = []
-    for path, part in in_doubt.items():
-        if part is not module:
-            others.append(path or type(root).__name__)
-        elif path:
-            subject = f"{path!r}, {subject} in {type(root).__name__}"
+    if own_path:  # it is empty if the module is the root
+        subject = f"{own_path!r}, {subject} in {type(root).__name__}"
     lines = [f"A gradient is about to pass through {subject}. Its code reads `training`:", ""]
     for read in list(dict.fromkeys(doubtful_reads(type(module))))[:_MOST_LINES]:
         lines.append(f'  File "{read.file}", line {read.line}')

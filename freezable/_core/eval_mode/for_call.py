@@ -89,10 +89,11 @@ def _assign(module: nn.Module, name: str, value: object) -> None:
 
     A compiler needs `setattr`, and so does an attribute that is kept outside `__dict__`.
     """
-    if torch.compiler.is_compiling() or (name not in module.__dict__ and name != _REPLACED):
-        setattr(module, name, value)
-    else:
+    is_our_own_attribute = name == _REPLACED
+    if not torch.compiler.is_compiling() and (is_our_own_attribute or name in module.__dict__):
         module.__dict__[name] = value
+    else:
+        setattr(module, name, value)
 
 
 def _lock_and_thread() -> tuple[Any, int]:

@@ -1,14 +1,14 @@
 """Keeping held modules in eval mode when somebody calls `train()`.
 
 A *held* module is one that a freeze keeps in eval mode, and its `Hold` has that state. A hold
-`is_watching` if its module is not held now, but may need to be by the next `train()`. It
+`watches_train_calls` if its module is not held now, but may need to be by the next `train()`. It
 `is_lasting` if its module stays held once all `as_frozen()` blocks have ended.
 
 No hook of torch's sees `train()`, so we replace the method, in one of two ways:
 
 - A class derived from `FreezableModule` gets a `train` of ours, when the class is defined.
 - Any other module gets its `Guard` as `train`, on the instance. It has that only while it is held,
-  or while its hold `is_watching`.
+  or while its hold `watches_train_calls`.
 
 Both lead to `_train`. So in a plain model with a frozen encoder, `model.train()` is torch's own
 method until its recursion reaches the encoder.
@@ -28,7 +28,7 @@ from ..._torch.overrides import Override
 from ..._torch.tree import Tree, own_buffers, own_modules, own_parameters
 from ..grad_map import ensure_records_outside_functional_call
 from ..record import record_of
-from ..tokens import share_token
+from ..tokens import share_freeze_ownership
 from ..transaction import LOCK, transaction
 from .copies import CopyableHold
 from .hold import HOLD, Hold, Holds, hold_of, idle_holds, is_held
@@ -53,23 +53,25 @@ class Guard(CopyableHold):
     """
 
     def _bind(self, module: nn.Module) -> None:
+        """Become a new hold for this module, and see that BatchNorms can pass their holds on."""
         super()._bind(module)
-        on_any_submodule_assigned(_pass_hold_on)
+        on_any_submodule_assigned(_pass_hold_on)  # process-wide, and added only once
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Answer a call of `module.train`."""
         module = self.module_ref()
         if module is None:
             raise FreezableError(
                 "This part of a frozen model was freed before its train() could run. Assign the "
                 "part to a variable first."
             )
-        if isinstance(module.__dict__.get("train"), Override):  # this guard, or another of ours
-            next_train = original_train(module)
-        else:
-            # The user has put a function around this guard. That function is the instance's `train`
-            # now, and would only lead back here. So go on with what lies under the guard.
-            next_train = self.original(module)
-        return _train(module, next_train, args, kwargs)
+        # The user may have run `module.train = wrap(module.train)` while this guard was in place.
+        is_wrapped_by_user = not isinstance(module.__dict__.get("train"), Override)
+        if is_wrapped_by_user:
+            # The user's function would only lead back here, so go on with what this guard replaced.
+            return _train(module, self.original(module), args, kwargs)
+        train_without_our_overrides = original_train(module)
+        return _train(module, train_without_our_overrides, args, kwargs)
 
 
 def intercept_train_of_class(cls: Any) -> None:
@@ -100,7 +102,9 @@ def _train(
     if module in modules_running_train.get():
         return next_train(*args, **kwargs)  # the module's own `train` is calling `super().train()`
 
-    _catch_up(module, mode)
+    if not mode:
+        on_eval_call()
+    _update_holds_before_train(module, mode)
     if _needs_own_train(module, args, kwargs):
         with inside_train(module):
             return next_train(*args, **kwargs)
@@ -108,15 +112,17 @@ def _train(
     return module
 
 
-def _catch_up(module: nn.Module, mode: bool) -> None:
-    """Before a `train(mode)`, bring the holds into line with all that has happened unseen."""
-    if not mode:
-        on_eval_call()
+def _update_holds_before_train(module: nn.Module, mode: bool) -> None:
+    """Begin or end the holds that are out of date, before a `train(mode)` acts on them.
+
+    Since our last call on this module, the user may have frozen a submodule, set a flag by hand, or
+    replaced a parameter.
+    """
     if modules_running_train.get():
         return  # this is inside another `train`, which has brought the whole tree up to date
     if not _is_still_wholly_frozen(module):
         refreeze_flags_set_by_libraries(module)
-        _update_holds(module, mode)
+        _recompute_which_modules_are_held(module, mode)
 
 
 def _needs_own_train(module: nn.Module, args: tuple[Any, ...], kwargs: Any) -> bool:
@@ -165,12 +171,14 @@ def _is_still_wholly_frozen(root: nn.Module) -> bool:
 
 
 @transaction
-def _update_holds(module: nn.Module, mode: bool) -> None:
+def _recompute_which_modules_are_held(module: nn.Module, mode: bool) -> None:
+    """Apply the rules for holds to all under `module`. What is released goes to `mode`."""
     tree = Tree(module)
     with LOCK:
         recorded = ensure_records_outside_functional_call(tree)
-        if recorded is not None:  # it is None inside `functional_call`
-            update_before_train(tree, recorded, ensure_holds(tree), mode)
+        if recorded is None:  # `functional_call` has put other tensors in the parameters' places
+            return
+        update_before_train(tree, recorded, ensure_holds(tree), mode)
 
 
 @extension_point
@@ -220,15 +228,15 @@ def _pass_hold_on(parent: nn.Module, name: str, new: nn.Module) -> None:
     if old is None or not _takes_over_held_batch_norm(old, new):
         return
     with LOCK:
-        ensure_records_outside_functional_call(
-            Tree(new)
-        )  # so that copies of `new` get its parameters' freezes
-        share_token(old, new)  # so that freezes that were called on `old` count as called on `new`
+        # Enter the parameters' records in the map of `new`, so that its copies get their freezes.
+        ensure_records_outside_functional_call(Tree(new))
+        share_freeze_ownership(old, new)  # what was called on `old` counts as called on `new`
         old_hold = getattr(old, HOLD)
         hold = Guard.attach_to(new, original=old_hold)
         new.training = False
-        hold.strong_ref = None if old_hold.strong_ref is None else new
-        hold.install(new)
+        keeps_module_alive = old_hold.keepalive_ref is not None
+        hold.keepalive_ref = new if keeps_module_alive else None
+        hold.intercept_train(new)
 
 
 def _takes_over_held_batch_norm(old: nn.Module, new: nn.Module) -> bool:

@@ -27,14 +27,27 @@ class Hold(Override):
     name = "train"
     survives_copy = True
 
+    # These matter only for special kinds of modules, so most holds never set them.
+
+    #: For a BatchNorm with a lasting hold, the version of its statistics when we last looked.
+    statistics_version: int | None = None
+    #: If the module overrides `train`: the mode with which we have yet to call that method,
+    pending_mode: bool | None = None
+    #: the mode with which we are calling it now,
+    running_mode: bool | None = None
+    #: and an object that identifies the run of `call_pending_train` which is making that call.
+    running_call: object = None
+    #: Whether that method has ignored a `train(False)`, so that we have switched `training` off.
+    we_switched_training_off = False
+
     def __init__(self, module: nn.Module, policy: Any, is_freezable_module: bool) -> None:
-        # This is in place of `Override.__init__`, as this weak reference also tidies `idle_holds`.
-        self.module_ref = idle_holds.reference(module)
+        # `Override.__init__` is skipped, since a hold has no `function` and needs this reference.
+        self.module_ref = idle_holds.weakref_that_evicts(module)
         self.module_id = id(module)
         #: The `EvalModePolicy` of the module's class.
         self.policy = policy
         #: Whether that policy gives the module hooks or overrides while it is held.
-        self.has_eval_hooks = bool(policy.pre_hook or policy.methods_that_ask)
+        self.has_eval_hooks = bool(policy.pre_hook or policy.methods_needing_explicit_eval)
         self.is_freezable_module = is_freezable_module
 
         # Why it may be held, besides having only frozen parameters.
@@ -49,39 +62,31 @@ class Hold(Override):
         #: sets it to True. `eval()` leaves it alone, since Lightning calls that for a validation
         #: and never calls `train()` afterwards.
         self.mode_after_hold: bool | None = None
+        #: The mode that the latest `train()` or `eval()` asked for. It is kept up to date only if
+        #: the hold `has_eval_hooks`.
+        self.last_requested_mode = True
         #: Whether the module stays held once all blocks have ended.
         self.is_lasting = False
         #: Whether `train()` is intercepted although the module is not held. That is so if the
         #: module may need holding by the next `train()`, as after a freeze of its child.
-        self.is_watching = False
-        #: In `make_model().train()`, Python lets go of the model once it has looked up `train` and
-        #: found this hold. So the hold needs a strong reference, though that makes a cycle. The
-        #: `train` of a `FreezableModule` is an ordinary method, so a held one does without cycles.
-        self.strong_ref: nn.Module | None = None
-
-        # The rest matters only for special kinds of modules.
-        #: The mode that the latest `train()` or `eval()` asked for. It is kept up to date only if
-        #: the hold `has_eval_hooks`.
-        self.last_requested_mode = True
-        #: For a BatchNorm with a lasting hold, the version of its statistics when we last looked.
-        self.statistics_version: int | None = None
-        #: If the module overrides `train`: the mode with which that is yet to be called, the mode
-        #: with which it is running now, and a marker of the `call_pending_train` that runs it.
-        self.pending_mode: bool | None = None
-        self.running_mode: bool | None = None
-        self.running_call: object = None
-        #: Whether that override ignores its argument, so that we have switched `training` off.
-        self.must_restore_training = False
+        self.watches_train_calls = False
+        #: The module itself, if the hold has to keep it alive. See
+        #: `lasting._update_keepalive_refs`.
+        self.keepalive_ref: nn.Module | None = None
 
     @property
     def is_held(self) -> bool:
         return self.mode_after_hold is not None
 
-    def install(self, module: nn.Module) -> None:
-        """Intercept the module's `train`, unless its class does that already."""
+    def intercept_train(self, module: nn.Module) -> None:
+        """Put this hold in the place of the module's `train`, unless its class intercepts that."""
+        # The class of a `FreezableModule` has our `train`, but an instance attribute would hide it.
         class_intercepts = self.is_freezable_module and "train" not in module.__dict__
         if not class_intercepts:
-            Override.install(self, module)
+            self.install(module)
+
+    #: Gives the module its own `train` back.
+    restore_train = Override.remove
 
 
 Holds: TypeAlias = dict[nn.Module, Hold]
@@ -100,7 +105,7 @@ def is_held(module: nn.Module) -> bool:
     return hold is not None and hold.mode_after_hold is not None
 
 
-def attach_or_detach_holds(holds: Holds) -> None:
+def attach_only_holds_in_use(holds: Holds) -> None:
     """Put the holds that are in use on their modules, and make the others idle."""
     for module, hold in holds.items():
         attributes = module.__dict__
@@ -108,7 +113,7 @@ def attach_or_detach_holds(holds: Holds) -> None:
             hold.mode_after_hold is not None
             or hold.claims
             or hold.block_claims
-            or hold.is_watching
+            or hold.watches_train_calls
             or hold.pending_mode is not None
         ):
             if HOLD not in attributes:
@@ -119,6 +124,11 @@ def attach_or_detach_holds(holds: Holds) -> None:
             del attributes[HOLD]
 
 
-def any_hold_of(module: nn.Module) -> Hold | None:
+def detach_hold_if_unused(module: nn.Module, hold: Hold) -> None:
+    """Make one hold idle if it has nothing to remember. Otherwise see that it is on its module."""
+    attach_only_holds_in_use({module: hold})
+
+
+def attached_or_idle_hold_of(module: nn.Module) -> Hold | None:
     """The module's hold, even if that is idle."""
     return hold_of(module) or idle_holds.get(id(module))

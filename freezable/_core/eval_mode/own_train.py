@@ -3,7 +3,7 @@
 Such a method may do real work, such as dropping a cache, so it has to be called for each real
 change of the module's mode. That takes care, for three reasons:
 
-- It is the user's code, so it must not run under the lock. `switch` only notes the mode as pending,
+- It is the user's code, so it must not run under the lock. There we only note the mode as pending,
   and the call comes at the end of the transaction.
 - It usually calls `super().train(mode)`, which would change the children too. They may need other
   modes, so they ignore that one call.
@@ -25,7 +25,7 @@ from ..._torch.overrides import Override, without_overrides
 from ..._torch.private.compiler import constant_when_compiled
 from ..._torch.tree import own_modules, without_none
 from ..transaction import LOCK
-from .hold import Hold, attach_or_detach_holds, is_held
+from .hold import Hold, detach_hold_if_unused, is_held
 
 #: Marks the `train` that we give to a `FreezableModule` class. Its value is the `train` that the
 #: class itself defined, or None.
@@ -81,25 +81,26 @@ def set_training_attribute(module: nn.Module, mode: bool) -> None:
         module.training = mode
 
 
-def schedule_own_train(module: nn.Module, hold: Hold, mode: bool, *, is_change: bool) -> None:
-    """Note that the module's own `train` is to be called with `mode`, if that is needed.
+def schedule_own_train(module: nn.Module, hold: Hold, *, from_mode: bool, to_mode: bool) -> None:
+    """Note that the module's own `train` is to be called later, to take it to `to_mode`.
 
-    `is_change` says whether `mode` differs from the mode that the module has or is about to get.
+    `from_mode` is the mode that the module has, or is about to get. No call is needed if the two
+    modes are equal, or if this change cancels an opposite change that is still pending. In those
+    cases `training` is set at once, and nothing stays pending.
     """
-    # Two opposite changes cancel out, as long as the first has not been made yet.
-    opposite_is_pending = hold.pending_mode is not None and hold.pending_mode != mode
-    if is_change and not opposite_is_pending:
-        hold.pending_mode = mode
-    else:
-        set_training_attribute(module, mode)
+    cancels_pending_change = hold.pending_mode is not None and hold.pending_mode != to_mode
+    if from_mode == to_mode or cancels_pending_change:
+        set_training_attribute(module, to_mode)
         hold.pending_mode = None
+    else:
+        hold.pending_mode = to_mode
 
 
 def call_pending_train(module: nn.Module, hold: Hold) -> None:
     """Call a module's own `train` until no mode is pending.
 
-    Only one thread at a time does that for a module. If another is at it, that one will find our
-    mode when its call returns.
+    Only one thread at a time does that for a module. If another thread is doing it, we return, and
+    that thread finds our mode when its call of `train` has returned.
     """
     this_call = object()
     try:
@@ -109,22 +110,31 @@ def call_pending_train(module: nn.Module, hold: Hold) -> None:
             mode = _take_pending_mode(module, hold, this_call)
     finally:
         with LOCK:
-            if hold.running_call is this_call:
+            if hold.running_call is this_call:  # let other threads in, also after an exception
                 hold.running_mode = None
-            attach_or_detach_holds({module: hold})  # a pending mode may be all that it remembered
+            detach_hold_if_unused(module, hold)  # it may have been attached only for a pending mode
 
 
 def _take_pending_mode(module: nn.Module, hold: Hold, this_call: object) -> bool | None:
-    """Mark the pending mode as running in `this_call`, and return it. None means to stop."""
+    """The mode with which `this_call` should call the module's `train` next, or None to stop.
+
+    A mode that is returned is no longer pending, and is marked as running.
+    """
     with LOCK:
         mode = hold.pending_mode
         if mode is not None and module in modules_running_train.get():
-            # The module's `train` has frozen its own module, and is not called again.
+            # The module's `train` has itself called `freeze`. We must not call it a second time.
             hold.pending_mode = None
             set_training_attribute(module, mode)
             return None
-        if hold.running_mode is not None and hold.running_call is not this_call:
-            return None  # another thread is at it
+        is_other_thread_calling = (
+            hold.running_mode is not None and hold.running_call is not this_call
+        )
+        if is_other_thread_calling:
+            return None
+        if mode is None:  # all is done, so another thread may call `train` from now on
+            hold.running_mode = None
+            return None
         hold.running_call = this_call
         hold.running_mode = mode
         hold.pending_mode = None
@@ -148,21 +158,23 @@ def inside_train(module: nn.Module) -> Iterator[None]:
 def call_own_train(module: nn.Module, hold: Hold, mode: bool) -> None:
     """Change a mode through the module's own `train`, without passing it on to the children.
 
-    Some such methods ignore `mode`. A held module is then put in eval mode by us, so it is also up
-    to us to switch `training` back on. `hold.must_restore_training` remembers that.
+    Some such methods ignore `mode`. `inside_train` then puts a held module in eval mode itself.
+    When the hold ends, it is thus up to us to switch `training` back on, which `_after_own_train`
+    does if `hold.we_switched_training_off` is set.
     """
+    wants_eval = not mode
     mutes = _make_mutes(module, mode)
     running_before = modules_running_train.get()
     try:
         with LOCK:
             for child, mute in mutes.items():
                 mute.install(child)
-        if not mode:
-            hold.must_restore_training = True  # set in advance, in case the method raises
+        if wants_eval:  # assume that the method will not obey, as it does not if it raises
+            hold.we_switched_training_off = True
         with inside_train(module):
             original_train(module)(mode)
-            if not mode and not module.training:  # the method has obeyed
-                hold.must_restore_training = False
+            if wants_eval and not module.training:  # the method has obeyed after all
+                hold.we_switched_training_off = False
         _after_own_train(module, hold, mode, mutes)
     except BaseException:
         # A Ctrl-C may interrupt the clean-up above, or that of `inside_train`. So do both again.
@@ -188,9 +200,9 @@ def _after_own_train(
 ) -> None:
     """Switch `training` back on if it was we who switched it off, and unmute the children."""
     with LOCK:
-        if hold.must_restore_training and mode and not is_held(module):
+        if hold.we_switched_training_off and mode and not is_held(module):
             module.training = True
-            hold.must_restore_training = False
+            hold.we_switched_training_off = False
         for child, mute in mutes.items():
             mute.remove(child)
 

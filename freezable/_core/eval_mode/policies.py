@@ -20,7 +20,7 @@ from ..._torch.extension_points import package_of
 from ..._torch.private.compiler import constant_when_compiled
 from . import repairs
 from .for_call import restore_attributes
-from .source import SURVEYED, methods_that_ask
+from .source import SURVEYED, methods_needing_explicit_eval
 
 
 class EvalModePolicy(NamedTuple):
@@ -38,9 +38,9 @@ class EvalModePolicy(NamedTuple):
     hook_in_eval: bool = False
     #: Whether it can take no forward hook, or would lose a fast path to one and give other outputs.
     takes_no_hooks: bool = False
-    #: The methods that may use `training` for more than dropout, at which `doubt` asks the user to
-    #: choose an `eval=`. This is never registered: it comes from the class's code.
-    methods_that_ask: tuple[str, ...] = ()
+    #: The methods that may use `training` for more than dropout. `doubt.py` makes them raise until
+    #: the user chooses an `eval=`. This is never registered: it comes from the class's code.
+    methods_needing_explicit_eval: tuple[str, ...] = ()
 
     def pre_hook_while_held(self, would_train: bool) -> Callable[..., Any] | None:
         """The pre-hook for a held module, if any. `would_train` is its mode without the hold."""
@@ -58,6 +58,7 @@ FOLLOWS_PARENT = EvalModePolicy(is_exempt=True, unless_inside="*")
 
 #: By the package, and the pattern for the name of the class.
 POLICIES: dict[tuple[str, str], EvalModePolicy] = {}
+#: The policies' pre-hooks by name. Traced code can be handed a name as a constant, but no function.
 PRE_HOOKS_BY_NAME: dict[str, Callable[..., Any]] = {}
 #: A module of any class that has one of these attributes is never held.
 EXEMPTING_ATTRIBUTES: list[str] = []
@@ -87,19 +88,20 @@ def register_surveyed(*packages: str) -> None:
 
 
 def policy_for(cls: type[nn.Module]) -> EvalModePolicy:
+    """The registered policy of a class, with what a reading of the class's code adds to it."""
     policy = _policy_cache.get(cls)
     if policy is None:
         policy = _registered_for(cls)
-        readers = methods_that_ask(cls)
-        if readers:
-            policy = policy._replace(methods_that_ask=readers)
+        names = methods_needing_explicit_eval(cls)
+        if names:
+            policy = policy._replace(methods_needing_explicit_eval=names)
         _policy_cache[cls] = policy
     return policy
 
 
 @constant_when_compiled
 def exemption_of(cls: type[nn.Module]) -> tuple[bool, str]:
-    """The policy's `is_exempt` and `network`, as literals that a compiler can take."""
+    """The policy's `is_exempt` and `unless_inside`, as literals that a compiler can take."""
     policy = policy_for(cls)
     return policy.is_exempt, policy.unless_inside
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from ..._torch.hooks import HOLD_HOOKS_KEY, add_hooks, has_hooks, remove_hooks, swap_in_hooks
 from ..._torch.private.compiler import constant_when_compiled
-from .doubt import sync_question
+from .doubt import sync_asking_overrides
 from .for_call import restore_attributes
 from .hold import Hold
 from .policies import PRE_HOOKS_BY_NAME, policy_for
@@ -21,16 +21,22 @@ from .policies import PRE_HOOKS_BY_NAME, policy_for
 def sync_eval_hooks(module: nn.Module, hold: Hold) -> None:
     """Add or remove the hooks, and the question about eval mode, as the hold now requires."""
     policy = hold.policy
-    pre_hook = None
-    if hold.mode_after_hold is not None:  # the module is held
-        pre_hook = policy.pre_hook_while_held(would_train=hold.mode_after_hold)
-    if pre_hook:
-        if not has_hooks(module, HOLD_HOOKS_KEY):
-            add_hooks(module, HOLD_HOOKS_KEY, pre_hook, policy.post_hook, with_kwargs=True)
-    elif policy.pre_hook and has_hooks(module, HOLD_HOOKS_KEY):
+    if policy.pre_hook is not None:
+        _sync_forward_hooks(module, hold)
+    if policy.methods_needing_explicit_eval:  # the class may use `training` for more than dropout
+        sync_asking_overrides(module, hold)
+
+
+def _sync_forward_hooks(module: nn.Module, hold: Hold) -> None:
+    """Give the module its policy's forward hooks if it needs them now, or else take them off."""
+    wanted_hook = None
+    if hold.mode_after_hold is not None:  # the module is held, and would otherwise have this mode
+        wanted_hook = hold.policy.pre_hook_while_held(would_train=hold.mode_after_hold)
+    is_hooked = has_hooks(module, HOLD_HOOKS_KEY)
+    if wanted_hook and not is_hooked:
+        add_hooks(module, HOLD_HOOKS_KEY, wanted_hook, hold.policy.post_hook, with_kwargs=True)
+    elif is_hooked and not wanted_hook:
         remove_hooks(module, HOLD_HOOKS_KEY)
-    if policy.methods_that_ask:  # the class may use `training` for more than dropout
-        sync_question(module, hold)
 
 
 def add_eval_hooks_while_traced(module: nn.Module, mode: bool) -> dict[str, Any]:

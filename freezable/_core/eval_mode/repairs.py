@@ -30,12 +30,16 @@ def let_cudnn_run_backward(rnn: nn.Module, args: tuple[Any, ...], kwargs: Any = 
     # torch's quantisation may have moved our hook to another class, and a subclass that reads
     # `training` may draw noise of its own.
     is_plain_rnn = isinstance(rnn, nn.RNNBase) and not reads_training_flag(type(rnn))
-    if is_plain_rnn and _is_in_eval_between_calls(rnn) and any_input_needs_grad(args, kwargs):
+    if is_plain_rnn and _is_in_eval_apart_from_our_hook(rnn) and any_input_needs_grad(args, kwargs):
         replace_for_call(rnn, {"dropout": 0.0, "training": True})
 
 
-def _is_in_eval_between_calls(module: nn.Module) -> bool:
-    """Whether it is in eval mode, or our hook has switched `training` on for another open call."""
+def _is_in_eval_apart_from_our_hook(module: nn.Module) -> bool:
+    """Whether the module is in eval mode, or would be but for a call that another thread has open.
+
+    Our hook has then switched `training` on for that thread. This thread has to ask for the same,
+    or `training` would be switched off again as soon as the other call ends.
+    """
     return not module.training or has_replaced_attributes(module)
 
 
@@ -67,34 +71,36 @@ def let_gradients_pass(module: nn.Module, args: tuple[Any, ...], kwargs: Any = N
 
     This is for quantisers, which pass gradients to their inputs only in training mode.
     """
-    if _is_in_eval_between_calls(module) and any_input_needs_grad(args, kwargs):
+    if _is_in_eval_apart_from_our_hook(module) and any_input_needs_grad(args, kwargs):
         replace_for_call(module, {"training": True})
 
 
 def is_held_in_training(module: nn.Module) -> bool:
     """Whether a freeze holds this module, though the user's latest call was `train()`."""
-    return _is_held_for_good(module) and getattr(module, HOLD).last_requested_mode is True
+    return _has_lasting_hold(module) and getattr(module, HOLD).last_requested_mode is True
 
 
 def is_held_in_evaluation(module: nn.Module) -> bool:
     """Whether a freeze holds this module, and the user's latest call was `eval()` anyway."""
-    return _is_held_for_good(module) and getattr(module, HOLD).last_requested_mode is False
+    return _has_lasting_hold(module) and getattr(module, HOLD).last_requested_mode is False
 
 
-def _is_held_for_good(module: nn.Module) -> bool:
+def _has_lasting_hold(module: nn.Module) -> bool:
     """Whether the module stays held once all `as_frozen()` blocks have ended."""
-    # Compiled code would not notice a new key in `__dict__`, where `hold_of` looks.
-    return getattr(getattr(module, HOLD, None), "is_lasting", False)
+    hold = getattr(module, HOLD, None)  # compiled code would not notice a new key in `__dict__`
+    return getattr(hold, "is_lasting", False)
 
 
-_HOOK_DICTS = tuple(entries_for_hook_dicts(before=True, after=True, with_kwargs=False))
+#: The attributes in which a module keeps its forward hooks, such as "_forward_pre_hooks".
+_HOOK_DICT_NAMES = tuple(entries_for_hook_dicts(before=True, after=True, with_kwargs=False))
 
 
 def choose_inference_paths(encoder: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> None:
     """Give a frozen `TransformerEncoder` torch's two inference paths only when it is evaluated.
 
-    One path uses nested tensors, which turn padded positions into zeros. The other is a fused
-    kernel, which the layers avoid while their attention has our hook.
+    One path is a fused kernel. Our hook on each attention blocks that kernel, so for an evaluation
+    we lift those hooks. The other path uses nested tensors, which turn padded positions into zeros.
+    Nothing blocks that path, so outside an evaluation we switch it off.
     """
     if torch.compiler.is_compiling():
         return
@@ -102,8 +108,8 @@ def choose_inference_paths(encoder: nn.Module, args: tuple[Any, ...], kwargs: An
     is_being_evaluated = not torch.is_grad_enabled() and is_held_in_evaluation(encoder)
     if is_being_evaluated:
         if _fused_kernel_computes_the_same(encoder, args, kwargs or {}):
-            _lift_attention_hooks_for_call(encoder)
-    elif _is_held_for_good(encoder):
+            _allow_fused_kernel_for_call(encoder)
+    elif _has_lasting_hold(encoder):  # it is part of a training step, and our hooks stay on
         replace_for_call(encoder, {"use_nested_tensor": False})
 
 
@@ -119,10 +125,11 @@ def _fused_kernel_computes_the_same(
     return all(type(part).__module__.startswith("torch.nn.modules.") for part in encoder.modules())
 
 
-def _lift_attention_hooks_for_call(encoder: nn.Module) -> None:
+def _allow_fused_kernel_for_call(encoder: nn.Module) -> None:
+    """Take our hook off each attention for this call, as a layer with hooks avoids the kernel."""
     for attention in _attention_in(encoder):
         if has_hooks(attention, HOLD_HOOKS_KEY):
-            dicts = {name: _without_our_hook(getattr(attention, name)) for name in _HOOK_DICTS}
+            dicts = {name: _without_our_hook(getattr(attention, name)) for name in _HOOK_DICT_NAMES}
             replace_for_call(attention, dicts)
 
 

@@ -12,10 +12,10 @@ from ..._torch.tree import Tree
 from ..record import Claim, Recorded
 from ..transaction import LOCK, defer, on_rollback
 from .hold import Holds, is_held
-from .lasting import mark_as_lasting
+from .lasting import set_lasting_holds
 from .own_train import set_training_attribute
-from .switch import set_mode_now_or_after_hold, switch
-from .update import apply_rules_to_blocks
+from .switch import set_held_modules, set_mode_now_or_after_hold
+from .update import work_out_all_holds
 
 
 class _Saved(NamedTuple):
@@ -68,17 +68,21 @@ def _restore(
     """
     saved = dict(zip(holds, map(_Saved._make, fields)))
     with LOCK:
-        _restore_attributes(holds, saved)
+        _restore_reasons_to_hold(holds, saved)
         _restore_which_are_held(tree, recorded, holds, saved)
-        _restore_overrides(holds, saved)
+        _intercept_train_where_needed(holds)
     for wrapper, mode in wrapper_modes.items():
         defer(_force_mode, wrapper, mode)
     for module, state in saved.items():
         defer(_force_mode, module, state.mode_without_hold)
 
 
-def _restore_attributes(holds: Holds, saved: dict[nn.Module, _Saved]) -> None:
-    """Put back why each module is held, and the mode that it gets if its hold ends."""
+def _restore_reasons_to_hold(holds: Holds, saved: dict[nn.Module, _Saved]) -> None:
+    """Put back each module's claims, and its `freeze_stats`. This begins and ends no hold.
+
+    A module that is held now also gets the mode to return to that it had, or was in, before the
+    call.
+    """
     for module, state in saved.items():
         hold = holds[module]
         hold.claims = state.claims
@@ -90,26 +94,31 @@ def _restore_attributes(holds: Holds, saved: dict[nn.Module, _Saved]) -> None:
 def _restore_which_are_held(
     tree: Tree, recorded: Recorded, holds: Holds, saved: dict[nn.Module, _Saved]
 ) -> None:
-    """End the holds that the call has begun, and begin again those that it has ended."""
+    """End the holds that the call has begun, and begin again those that it has ended.
+
+    `recorded` has the parameters with their freezes, which have been restored already.
+    """
     lasting = {module for module, state in saved.items() if state.is_lasting}
-    mark_as_lasting(tree, recorded, holds, lasting)
+    set_lasting_holds(tree, recorded, holds, lasting)
     # Another thread's block may have begun or ended meanwhile, so work those out afresh. But hold
     # nothing that was held neither before the call nor now.
-    wanted = apply_rules_to_blocks(tree, recorded, holds, lasting)
+    wanted = work_out_all_holds(tree, recorded, holds, lasting)
     held = {module for module in wanted if saved[module].was_held or holds[module].is_held}
-    switch(tree, holds, held)
+    set_held_modules(tree, holds, held)
+    for module, state in saved.items():  # beginning a hold has overwritten this
+        holds[module].last_requested_mode = state.last_requested_mode
 
 
-def _restore_overrides(holds: Holds, saved: dict[nn.Module, _Saved]) -> None:
-    """Intercept `train` exactly where it is needed. A Ctrl-C may have left that half done."""
+def _intercept_train_where_needed(holds: Holds) -> None:
+    """Intercept `train` on exactly the modules that need it. A Ctrl-C may have left that half done.
+
+    Those are the held modules, and the modules that may have to be held by their next `train()`.
+    """
     for module, hold in holds.items():
-        hold.last_requested_mode = saved[
-            module
-        ].last_requested_mode  # beginning a hold overwrites this
-        if hold.is_held or hold.is_watching:
-            hold.install(module)
+        if hold.is_held or hold.watches_train_calls:
+            hold.intercept_train(module)
         else:
-            hold.remove(module)
+            hold.restore_train(module)
 
 
 def _force_mode(module: nn.Module, mode: bool) -> None:

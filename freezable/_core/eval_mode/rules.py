@@ -5,7 +5,8 @@ as_frozen()` statement. A parameter's *owner* is a module in which it is registe
 
 1. A module that owns parameters is held while every parameter under it is frozen.
 2. Any other module, such as a `Sequential`, is held by a `Claim`, which a call leaves on each
-   module that it selects. A claim *lapses* as soon as a parameter under its module may train.
+   module that it selects. A module's claims form its *stack*. They *lapse*, and so hold it no
+   longer, as soon as a parameter under the module may train.
 3. A *bare* module, such as a dropout layer, has no buffers and no parameters under it. Its claim
    lapses together with its parent's, unless a selector picked it directly.
 
@@ -24,7 +25,7 @@ from torch import nn
 from ..._torch.extension_points import package_of
 from ..._torch.private.compiler import constant_when_compiled
 from ..._torch.tree import Tree, own_buffers, without_none
-from ..record import Claim, any_with_eval
+from ..record import Claim, any_keeps_eval_mode
 from .policies import EXEMPTING_ATTRIBUTES, POLICIES
 
 Claims: TypeAlias = dict[nn.Module, tuple[Claim, ...]]
@@ -42,19 +43,20 @@ def find_held(
     """
     owners = [owner for owner, _, _ in tree.slots]
     contain_trainable = tree.with_ancestors(may_train)
+    held = {module for module in owners if module not in contain_trainable}  # rule 1
 
     lapses = _Lapses(claims, ended)
     for module in claims:  # rule 2
         if module in contain_trainable:
-            lapses.lapse(module, remaining=())
-    if ended or lapses.new_stacks:  # rule 3
+            lapses.replace_stack(module, new_stack=())
+    some_claim_is_gone = bool(ended) or bool(lapses.claims_after_lapse)
+    if some_claim_is_gone:  # rule 3
         lapses.pass_down_to_bare_modules(tree, with_parameters=tree.with_ancestors(owners))
 
-    held = {module for module in owners if module not in contain_trainable}  # rule 1
-    for module in claims:
-        if module not in held and any_with_eval(lapses.claims_on(module)):
+    for module in claims:  # the claims that are left hold their modules
+        if module not in held and any_keeps_eval_mode(lapses.claims_on(module)):
             held.add(module)
-    return held, lapses.new_stacks
+    return held, lapses.claims_after_lapse
 
 
 class _Lapses:
@@ -65,19 +67,22 @@ class _Lapses:
         #: For each module, the claims that its bare children are to follow into lapsing.
         self._ended = {**ended}
         #: The new stack of each module on which a claim has lapsed.
-        self.new_stacks: Claims = {}
+        self.claims_after_lapse: Claims = {}
 
     def claims_on(self, module: nn.Module) -> tuple[Claim, ...]:
         """The module's claims, after the lapses so far."""
-        if module in self.new_stacks:
-            return self.new_stacks[module]
+        if module in self.claims_after_lapse:
+            return self.claims_after_lapse[module]
         return self._claims.get(module, ())
 
-    def lapse(self, module: nn.Module, remaining: tuple[Claim, ...]) -> None:
-        """Give the module `remaining` as its new stack."""
-        self.new_stacks[module] = remaining
-        # All of the old stack counts as ended. Children go by that only if nothing holds the
-        # module.
+    def replace_stack(self, module: nn.Module, new_stack: tuple[Claim, ...]) -> None:
+        """Give the module a new stack, in which some or all of its claims have lapsed.
+
+        Its bare children are told of the whole old stack, and not only of the lapsed claims. That
+        does no harm: if a remaining claim holds the module, `_follow_parents` ignores what has
+        ended.
+        """
+        self.claims_after_lapse[module] = new_stack
         self._ended[module] = self._ended.get(module, ()) + self._claims[module]
 
     def pass_down_to_bare_modules(self, tree: Tree, with_parameters: set[nn.Module]) -> None:
@@ -89,28 +94,38 @@ class _Lapses:
                 self._follow_parents(module, tree.parents[module])
 
     def _follow_parents(self, module: nn.Module, parents: list[nn.Module]) -> None:
-        """Let those claims on a bare module lapse whose call's claim on a parent has ended.
+        """Let a bare module's claim lapse if a claim with the same `by` has ended on its parent.
 
-        It is not enough that the parent has no claim: it may be a new `Sequential` of frozen
-        layers.
+        `by` stands for the module that `freeze` was called on. We look for an ended claim, since it
+        is not enough that the parent has no claim: it may be a new `Sequential` of frozen layers.
         """
-        ended_calls = [claim.by for parent in parents for claim in self._ended.get(parent, ())]
-        if not ended_calls:
+        ended_callers = [claim.by for parent in parents for claim in self._ended.get(parent, ())]
+        if not ended_callers:
             return
-        if any(any_with_eval(self.claims_on(parent)) for parent in parents):
+        if any(any_keeps_eval_mode(self.claims_on(parent)) for parent in parents):
             return  # another claim still holds the parent, and so its bare children too
         stack = self._claims[module]
-        lapses = [claim.by in ended_calls and not claim.picked_directly for claim in stack]
-        if all(lapses):
-            self.lapse(module, remaining=())
-        elif any(lapses):
-            # A lapsed claim keeps its place, or `unfreeze` would take off another instead.
-            remaining = [_lapsed(claim) if lapse else claim for claim, lapse in zip(stack, lapses)]
-            self.lapse(module, tuple(remaining))
+        must_lapse = [claim.by in ended_callers and not claim.picked_directly for claim in stack]
+        if any(must_lapse):
+            self.replace_stack(module, _after_lapses(stack, must_lapse))
+
+
+def _after_lapses(stack: tuple[Claim, ...], must_lapse: list[bool]) -> tuple[Claim, ...]:
+    """The stack once those claims have lapsed for which `must_lapse` is True.
+
+    If another claim remains, a lapsed claim keeps its place and merely holds nothing. Otherwise the
+    `unfreeze` that is meant for the lapsed claim would take off the other claim instead.
+    """
+    if all(must_lapse):
+        return ()
+    claims = [_lapsed(claim) if lapse else claim for claim, lapse in zip(stack, must_lapse)]
+    return tuple(claims)
 
 
 def _lapsed(claim: Claim) -> Claim:
     """The claim with `eval=False`, so that it holds nothing."""
+    # Such a claim holds nothing already. `has_lapsed` has to stay as it is, since it tells
+    # `load_freeze_state` whether the False is the user's own choice.
     if claim.eval is False:
         return claim
     return Claim(claim.by, eval=False, picked_directly=claim.picked_directly, has_lapsed=True)
@@ -126,14 +141,20 @@ def find_held_by_blocks(
         may_train: As in `find_held`.
         claims: The claims of blocks alone.
     """
-    held, new_stacks = find_held(tree, may_train, claims, ended={})
+    held, claims_after_lapse = find_held(tree, may_train, claims, ended={})
+    # Both lists have one item for each place where a parameter is registered.
     blocks_cover_every_parameter = len(under_blocks) >= len(tree.slots)
-    if blocks_cover_every_parameter:
-        return held, new_stacks
-    # Other parameters may be under a `freeze`, and then `held` has their owners too.
-    above_blocks = tree.with_ancestors(under_blocks)
-    stacks = {**claims, **new_stacks}
-    return {module for module in held if module in above_blocks or stacks.get(module)}, new_stacks
+    if blocks_cover_every_parameter:  # then there is nothing to leave out
+        return held, claims_after_lapse
+
+    # `held` also has the modules that only a lasting freeze holds. A block helps to hold a module
+    # if it covers a parameter under the module, or has a claim on the module that has not lapsed.
+    above_blocked_params = tree.with_ancestors(under_blocks)
+    claims_left = {**claims, **claims_after_lapse}
+    helped = {
+        module for module in held if module in above_blocked_params or claims_left.get(module)
+    }
+    return helped, claims_after_lapse
 
 
 def without_exempt(
@@ -172,25 +193,41 @@ def _network_around(tree: Tree, module: nn.Module, glob: str) -> nn.Module | Non
     """The ancestor together with which the module is held. An empty glob names none."""
     if not glob:
         return None
-    network = _ancestor(tree, module, glob)
-    if network is None:  # the user may have built a network around the module
-        network = _ancestor(tree, module, None)
-    return network
+    ancestors = _ancestors_that_call(tree, module)
+    for ancestor in ancestors:
+        if _class_matches(type(ancestor), glob):
+            return ancestor
+    for ancestor in ancestors:  # the user may have built a network of their own around the module
+        if _is_users_class(type(ancestor)):
+            return ancestor
+    return None
 
 
-def _ancestor(tree: Tree, module: nn.Module, glob: str | None) -> nn.Module | None:
-    """The nearest ancestor whose class matches the glob or, given None, is the user's own."""
+def _ancestors_that_call(tree: Tree, module: nn.Module) -> list[nn.Module]:
+    """The module's ancestors, nearest first, apart from lists and dicts, which call nothing."""
+    ancestors = []
     ancestor = tree.parent(module)
-    while ancestor is not None and not _matches(type(ancestor), glob):
+    while ancestor is not None:
+        if not _is_list_or_dict(type(ancestor)):
+            ancestors.append(ancestor)
         ancestor = tree.parent(ancestor)
-    return ancestor
+    return ancestors
 
 
 @constant_when_compiled
-def _matches(cls: type[nn.Module], glob: str | None) -> bool:
-    if cls in (nn.ModuleList, nn.ModuleDict):  # these call nothing, so they are no network
-        return False
-    if glob is None:
-        # A class counts as the user's own if it is from no package that has policies.
-        return cls is nn.Module or all(package_of(cls) != package for package, _ in POLICIES)
+def _is_list_or_dict(cls: type[nn.Module]) -> bool:
+    return cls in (nn.ModuleList, nn.ModuleDict)
+
+
+@constant_when_compiled
+def _class_matches(cls: type[nn.Module], glob: str) -> bool:
+    """Whether the name of the class, or of one of its bases, matches the glob."""
     return any(fnmatchcase(base.__name__, glob) for base in cls.__mro__)
+
+
+@constant_when_compiled
+def _is_users_class(cls: type[nn.Module]) -> bool:
+    """Whether the class is from none of the libraries for which we have policies."""
+    if cls is nn.Module:  # users hang their parts on a plain `nn.Module()` too
+        return True
+    return all(package_of(cls) != package for package, _ in POLICIES)

@@ -38,19 +38,26 @@ class ModeRead(NamedTuple):
     is_harmless: bool
 
 
-def methods_that_ask(cls: type) -> tuple[str, ...]:
+def methods_needing_explicit_eval(cls: type) -> tuple[str, ...]:
     """The names of the methods that reach a doubtful read, directly or through other methods."""
     methods = methods_of(cls)
     readers = {name for name in methods if _doubtful_reads_in(methods[name])}
-    while readers:  # add their callers, until there are no new ones
-        callers = {name for name in methods if readers & _names_in(methods[name])}
-        if callers <= readers:
-            break
-        readers |= callers
-    if "__call__" in readers:  # it cannot be overridden on an instance, but it leads to `forward`
-        readers = (readers - {"__call__"}) | {"forward"}
-    # `doubt` overrides these on the instance, so properties and static methods are left out.
-    return tuple(name for name in sorted(readers) if _is_method(cls, name))
+    names = _with_their_callers(readers, methods)
+    # `doubt.py` overrides these methods on the instance. That cannot be done for a property or a
+    # static method. Nor can it for `__call__`, but that method leads to `forward`.
+    if "__call__" in names:
+        names = (names - {"__call__"}) | {"forward"}
+    return tuple(name for name in sorted(names) if _is_method(cls, name))
+
+
+def _with_their_callers(names: set[str], methods: dict[str, list[FunctionType]]) -> set[str]:
+    """These methods, and all that mention one of them, directly or through other methods."""
+    found: set[str] = set()
+    new = names
+    while new:
+        found |= new
+        new = {name for name in methods if found & _names_in(methods[name])} - found
+    return found
 
 
 def doubtful_reads(cls: type) -> list[ModeRead]:
@@ -73,16 +80,21 @@ def _doubtful_reads_in(functions: list[FunctionType]) -> list[ModeRead]:
 
 @functools.lru_cache(1024)
 def methods_of(cls: type) -> dict[str, list[FunctionType]]:
-    """By name, the functions that run for each method or property that a forward pass may use."""
+    """For each method or property that a forward pass may use, the functions that it runs.
+
+    Those are the method itself, the methods of base classes that it reaches through `super()`, and
+    the global functions that any of these call.
+    """
     methods: dict[str, list[FunctionType]] = {}
     for base in cls.__mro__:
+        # The usual hand-written classes for stochastic depth read `training` only as dropout does.
         if package_of(base) in SURVEYED or base.__name__ in _DROP_PATH_CLASSES:
             continue
         for name, member in vars(base).items():
-            if not may_run_in_forward(name):
+            # A subclass's method that mentions its own name is taken to call `super().name()`.
+            is_hidden_by_subclass = name in methods and name not in _names_in(methods[name])
+            if is_hidden_by_subclass or not may_run_in_forward(name):
                 continue
-            if name in methods and name not in _names_in(methods[name]):
-                continue  # a subclass overrides it, and does not call it through `super()`
             if isinstance(member, property):
                 member = member.fget
             elif isinstance(member, staticmethod):
@@ -196,12 +208,12 @@ def _picks_dropout(test: ast.AST, branches: list[Any]) -> bool:
     """Whether an `if` with this test and these branches only switches dropout."""
     if _mentions(test, _DROPOUT):
         return True
-    # A branch that only passes on a variable or a constant computes nothing.
-    computing = [branch for branch in branches if not _is_plain_value(branch)]
+    computing = [branch for branch in branches if not _computes_nothing(branch)]
     return bool(computing) and all(_mentions(branch, _DROPOUT) for branch in computing)
 
 
-def _is_plain_value(node: ast.AST) -> bool:
+def _computes_nothing(node: ast.AST) -> bool:
+    """Whether a branch only passes on a variable or a constant: `x`, `y = x` or `return 0`."""
     match node:
         case ast.Return(value) | ast.Assign([ast.Name()], value):
             return isinstance(value, ast.Name | ast.Constant)

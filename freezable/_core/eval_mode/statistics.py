@@ -41,10 +41,14 @@ def watch_for_update_bn(module: nn.Module, hold: Hold) -> None:
 
 
 def _may_be_update_bn(module: nn.Module) -> bool:
-    """Whether the reset may be that of `update_bn`, and not the loading of a fresh `state_dict`."""
-    if getattr(module, "momentum", None) is not None:
-        # The forward pass can tell, since `update_bn` will have set `momentum` to None by then. So
-        # we also recognise the programs that have copied its code.
+    """Whether the reset may be that of `update_bn`, and not the loading of a fresh `state_dict`.
+
+    `update_bn` goes on to set `momentum` to None. For a module that has a momentum, the next
+    forward pass can thus tell, even in a program that has copied the code of `update_bn`. For a
+    module whose momentum is None anyway, only the call stack can tell.
+    """
+    forward_pass_can_tell = getattr(module, "momentum", None) is not None
+    if forward_pass_can_tell:
         return True
     return running_frame("torch.optim.swa_utils", "update_bn") is not None
 

@@ -16,7 +16,7 @@ from torch import nn
 from ..._torch.tree import Tree, own_modules
 from ..transaction import LOCK, defer
 from .for_call import has_replaced_attributes, restore_attributes
-from .hold import Hold, Holds, any_hold_of, attach_or_detach_holds, hold_of
+from .hold import Hold, Holds, attach_only_holds_in_use, attached_or_idle_hold_of, hold_of
 from .own_train import (
     call_own_train,
     call_pending_train,
@@ -32,66 +32,67 @@ from .policy_hooks import sync_eval_hooks
 from .statistics import watch_for_update_bn
 
 
-def switch(tree: Tree, holds: Holds, held: set[nn.Module]) -> None:
+def set_held_modules(tree: Tree, holds: Holds, held: set[nn.Module]) -> None:
     """Begin and end holds, so that exactly the modules in `held` are held.
 
     This runs under the lock. A module's own `train` is called later in the transaction. Each step
-    is one that the next `switch` can complete or reverse, should a Ctrl-C come in between.
+    is one that the next `set_held_modules` can complete or reverse, should a Ctrl-C come in
+    between.
     """
     wrapped_modes = {wrapper: inner.training for wrapper, inner in tree.wrappers.items()}
     for module, hold in holds.items():
-        mode_after_hold = hold.mode_after_hold  # None if the module is not held so far
-        if module not in held:
-            if mode_after_hold is not None:
-                _end_hold(module, hold, mode_after_hold)
-        elif mode_after_hold is None:
+        should_be_held = module in held
+        is_held = hold.mode_after_hold is not None
+        if should_be_held and not is_held:
             _begin_hold(module, hold)
-        elif module.training and _was_switched_on_by_hand(module, hold):
-            set_training_attribute(module, False)
+        elif is_held and not should_be_held:
+            _end_hold(module, hold)
+        elif is_held and module.training and not _is_training_on_for_our_reasons(module, hold):
+            set_training_attribute(module, False)  # somebody has assigned `training` by hand
 
         if hold.has_eval_hooks:
             sync_eval_hooks(module, hold)
         if hold.pending_mode is not None:  # the module's own `train` is yet to be called
             defer(call_pending_train, module, hold)
-    attach_or_detach_holds(holds)
+    attach_only_holds_in_use(holds)  # a module that is released keeps no attribute of ours
     if wrapped_modes:
         defer(_switch_wrappers, tree, wrapped_modes)
 
 
-def _was_switched_on_by_hand(module: nn.Module, hold: Hold) -> bool:
-    """Of a held module that is in training mode, whether somebody has assigned `training`.
-
-    Otherwise its own `train(False)` is yet to be called, or our hook has switched it on for a call.
-    """
-    return hold.pending_mode is None and not has_replaced_attributes(module)
+def _is_training_on_for_our_reasons(module: nn.Module, hold: Hold) -> bool:
+    """Whether one of our own steps explains why a held module is in training mode just now."""
+    own_train_is_yet_to_run = hold.pending_mode is not None
+    # One of our pre-hooks may have set `training` for the length of a forward call.
+    return own_train_is_yet_to_run or has_replaced_attributes(module)
 
 
 def _begin_hold(module: nn.Module, hold: Hold) -> None:
     """Remember the module's mode, put it in eval mode, and intercept its `train`."""
     attributes = module.__dict__
     if overrides_train(type(module), attributes):
-        # Another call of ours may be about to run its `train(True)`, or be running it now.
-        is_about_to_train = bool(hold.pending_mode or hold.running_mode)
+        # Another call of ours may be about to run the module's `train(True)`, or be running it.
+        is_about_to_train = hold.pending_mode is True or hold.running_mode is True
         was_training = module.training or is_about_to_train
         hold.mode_after_hold = hold.last_requested_mode = was_training
-        schedule_own_train(module, hold, mode=False, is_change=was_training)
+        schedule_own_train(module, hold, from_mode=was_training, to_mode=False)
     else:
         hold.mode_after_hold = hold.last_requested_mode = attributes["training"]
         attributes["training"] = False
-    hold.install(module)
+    hold.intercept_train(module)
 
 
-def _end_hold(module: nn.Module, hold: Hold, mode: bool) -> None:
-    """Give the module its `train` back, and put it in `mode`."""
+def _end_hold(module: nn.Module, hold: Hold) -> None:
+    """Give a held module its `train` back, and put it in its `mode_after_hold`."""
+    mode = hold.mode_after_hold
+    assert mode is not None
     if hold.policy.pre_hook:
         # That hook changes attributes for one call. A Ctrl-C may have skipped putting them back.
         restore_attributes(module, for_all_threads=True)
-    if not hold.is_watching:  # a watching hold goes on intercepting `train()`
-        hold.remove(module)
+    if not hold.watches_train_calls:  # a watching hold goes on intercepting `train()`
+        hold.restore_train(module)
     attributes = module.__dict__
     if overrides_train(type(module), attributes):
-        leaves_eval_mode = mode
-        schedule_own_train(module, hold, mode, is_change=leaves_eval_mode)
+        schedule_own_train(module, hold, from_mode=False, to_mode=mode)
     else:
         attributes["training"] = mode
     hold.mode_after_hold = None
@@ -141,12 +142,17 @@ def _walk_until_own_train(stack: list[nn.Module], seen: set[Any], mode: bool) ->
 
 
 def _train_held(module: nn.Module, hold: Hold, mode: bool) -> None:
-    """What `train(mode)` does to a held module: it stays in eval mode, and notes the request."""
+    """What `train(mode)` does to a held module: it stays in eval mode, and notes the request.
+
+    Only `train()` changes the mode to return to. `eval()` does not, because Lightning calls that
+    for a validation and never calls `train()` afterwards.
+    """
     set_training_attribute(module, False)
     # A block restores the modes that it found, so only a lasting hold notes a `train()`.
     if mode and hold.is_lasting:
         hold.mode_after_hold = True
-    if mode and hold.statistics_version is not None:  # it is a BatchNorm
+    is_batch_norm = hold.statistics_version is not None
+    if mode and is_batch_norm:  # `swa_utils.update_bn` may just have reset its statistics
         watch_for_update_bn(module, hold)
     if hold.has_eval_hooks:  # only those read `last_requested_mode`
         hold.last_requested_mode = mode
@@ -159,7 +165,7 @@ def set_mode_now_or_after_hold(module: nn.Module, mode: bool) -> None:
     Call this without the lock.
     """
     with LOCK:
-        hold = any_hold_of(module)
+        hold = attached_or_idle_hold_of(module)
         if hold is not None and hold.is_held:
             hold.mode_after_hold = mode
             sync_eval_hooks(module, hold)
@@ -169,6 +175,8 @@ def set_mode_now_or_after_hold(module: nn.Module, mode: bool) -> None:
         if is_plain or module.training == mode or module in modules_running_train.get():
             set_training_attribute(module, mode)
             return
-    if hold is None:  # `call_own_train` needs one to keep a note in, so give it a throwaway one
+    # `call_own_train` notes in a hold whether the method has obeyed. If no call of ours has ever
+    # reached this module, nobody will read that note, so a throwaway hold will do.
+    if hold is None:
         hold = Hold(module, policy=ORDINARY, is_freezable_module=False)
     call_own_train(module, hold, mode)

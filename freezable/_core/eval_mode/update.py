@@ -1,8 +1,9 @@
 """Making the holds agree with the records and claims, which is the last step of every change.
 
-Each `update_` function works out which modules `rules` wants held, and passes that set to `switch`,
-which changes their modes. The lasting holds are worked out first and by themselves, since those are
-what a copy gets and what is left when the blocks end. The holds of the open blocks come on top.
+Each `update_` function works out which modules `rules` wants held, and passes that set to
+`set_held_modules`, which changes their modes. The lasting holds are worked out first and by
+themselves, since those are what a copy gets and what is left when the blocks end. The holds of the
+open blocks come on top.
 
 A module is *held* while it is kept in eval mode, whatever `train()` asks for, and its `Hold` has
 that state. A parameter's *record* has its stack of freezes. A *claim* records that one call has
@@ -11,14 +12,16 @@ train. A *block* is a `with as_frozen()` statement, and a hold is *lasting* if i
 block.
 """
 
+from typing import NamedTuple
+
 from torch import nn
 
 from ..._torch.tree import Tree
-from ..record import Block, Recorded, any_with_eval
-from .hold import Holds, attach_or_detach_holds, is_held
-from .lasting import mark_as_lasting, marked_as_lasting
+from ..record import Block, Recorded, any_keeps_eval_mode
+from .hold import Holds, attach_only_holds_in_use, is_held
+from .lasting import modules_with_lasting_holds, set_lasting_holds
 from .rules import Claims, find_held, find_held_by_blocks, without_exempt
-from .switch import switch
+from .switch import set_held_modules
 
 
 def update_after_lasting_call(
@@ -29,20 +32,20 @@ def update_after_lasting_call(
     `ended_claims` has the claims that the call took off. With `release_into_eval`, a module whose
     hold ends stays in eval mode.
     """
-    lasting = _apply_rules_to_freezes(tree, recorded, holds, ended_claims)
+    lasting = _work_out_lasting_holds(tree, recorded, holds, ended_claims)
     if release_into_eval:
-        released = marked_as_lasting(holds) - lasting
-        for module in released:
+        lasting_before = modules_with_lasting_holds(holds)
+        for module in lasting_before - lasting:
             holds[module].mode_after_hold = False  # eval mode
-    mark_as_lasting(tree, recorded, holds, lasting)
-    held = apply_rules_to_blocks(tree, recorded, holds, lasting)
-    switch(tree, holds, held)
+    set_lasting_holds(tree, recorded, holds, lasting)
+    held = work_out_all_holds(tree, recorded, holds, lasting)
+    set_held_modules(tree, holds, held)
 
 
 def update_after_block(tree: Tree, recorded: Recorded, holds: Holds) -> None:
     """After a block has begun or ended. Lasting holds stay as they are, even if out of date."""
-    held = apply_rules_to_blocks(tree, recorded, holds, marked_as_lasting(holds))
-    switch(tree, holds, held)
+    held = work_out_all_holds(tree, recorded, holds, modules_with_lasting_holds(holds))
+    set_held_modules(tree, holds, held)
 
 
 def update_before_train(tree: Tree, recorded: Recorded, holds: Holds, mode: bool) -> None:
@@ -50,33 +53,35 @@ def update_before_train(tree: Tree, recorded: Recorded, holds: Holds, mode: bool
 
     A module whose hold ends here goes to `mode`, which is what `train()` is about to ask of it.
     """
-    lasting = _apply_rules_to_freezes(tree, recorded, holds, ended_claims={})
-    if lasting != marked_as_lasting(holds):
-        mark_as_lasting(tree, recorded, holds, lasting)
-        attach_or_detach_holds(holds)
-    held = apply_rules_to_blocks(tree, recorded, holds, lasting)
+    lasting = _work_out_lasting_holds(tree, recorded, holds, ended_claims={})
+    if lasting != modules_with_lasting_holds(holds):
+        set_lasting_holds(tree, recorded, holds, lasting)
+        attach_only_holds_in_use(holds)  # `set_held_modules` does this too, but may be skipped
+    held = work_out_all_holds(tree, recorded, holds, lasting)
     were_held = {module for module, hold in holds.items() if hold.is_held}
     if held != were_held:
         for module in were_held - held:
             holds[module].mode_after_hold = mode
-        switch(tree, holds, held)
+        set_held_modules(tree, holds, held)
 
 
-def _apply_rules_to_freezes(
+def _work_out_lasting_holds(
     tree: Tree, recorded: Recorded, holds: Holds, ended_claims: Claims
 ) -> set[nn.Module]:
     """Take off the claims that have lapsed, and return the modules that lasting calls hold."""
-    may_train = [
+    # This has one item for each parameter that trains, or that is frozen with `eval=False`.
+    owners_that_may_train = [
         owner for owner, param, record in recorded if not record.is_frozen_with_eval(param)
     ]
     claims = {module: hold.claims for module, hold in holds.items() if hold.claims}
     # `freeze_stats` holds these, whatever their parameters do.
     with_frozen_stats = {module for module, hold in holds.items() if hold.has_frozen_stats}
-    if not claims and len(may_train) == len(recorded):  # nothing else is frozen
+    no_freeze_asks_for_eval_mode = not claims and len(owners_that_may_train) == len(recorded)
+    if no_freeze_asks_for_eval_mode:
         return with_frozen_stats
 
-    held, new_stacks = find_held(tree, may_train, claims, ended_claims)
-    for module, stack in new_stacks.items():
+    held, claims_after_lapse = find_held(tree, owners_that_may_train, claims, ended_claims)
+    for module, stack in claims_after_lapse.items():
         holds[module].claims = stack
     held = without_exempt(
         tree, held, _exemptions(holds), was_held=lambda module: holds[module].is_lasting
@@ -84,45 +89,51 @@ def _apply_rules_to_freezes(
     return held | with_frozen_stats
 
 
-def apply_rules_to_blocks(
+def work_out_all_holds(
     tree: Tree, recorded: Recorded, holds: Holds, lasting: set[nn.Module]
 ) -> set[nn.Module]:
     """Take off the claims of blocks that have lapsed, and return all modules that are to be held.
 
-    Those are the modules in `lasting`, and those that the open blocks hold.
+    Those are the modules in `lasting`, and those that the open blocks hold. Each open block is also
+    told to update this tree again when it ends.
     """
-    # Most parameters are under the same blocks, so each distinct tuple is looked at once.
-    block_tuples = {record.blocks for _, _, record in recorded if record.blocks}
+    # Most parameters are under the same blocks, so each distinct combination is looked at once.
+    combinations = {record.blocks for _, _, record in recorded if record.blocks}
     claims = {module: hold.block_claims for module, hold in holds.items() if hold.block_claims}
-    if not block_tuples and not claims:
+    if not combinations and not claims:
         return lasting
-    for blocks in block_tuples:
+    for blocks in combinations:
         for block in blocks:
-            block.update_when_it_ends(tree.root)
+            block.update_holds_of_on_exit(tree.root)
 
-    tuples_with_eval = {blocks for blocks in block_tuples if any_with_eval(blocks)}
-    under_blocks, may_train = _owners_by_state(recorded, tuples_with_eval)
-    held, new_stacks = find_held_by_blocks(tree, under_blocks, may_train, claims)
-    for module, stack in new_stacks.items():
+    owners = _sort_owners(recorded, combinations)
+    held, claims_after_lapse = find_held_by_blocks(
+        tree, owners.under_eval_block, owners.may_train, claims
+    )
+    for module, stack in claims_after_lapse.items():
         holds[module].block_claims = stack
     return without_exempt(tree, held | lasting, _exemptions(holds), was_held=is_held)
 
 
-def _owners_by_state(
-    recorded: Recorded, tuples_with_eval: set[tuple[Block, ...]]
-) -> tuple[list[nn.Module], list[nn.Module]]:
-    """Two lists of the modules that own parameters, with one entry for each parameter.
+class _Owners(NamedTuple):
+    """Modules that own parameters. A module is listed once for each of its parameters."""
 
-    The first is for the parameters under a block with `eval=True`, whose `record.blocks` is among
-    `tuples_with_eval`. The second is for those that no freeze keeps in eval mode either.
-    """
-    under_blocks, may_train = [], []
+    #: For the parameters under a block with `eval=True`.
+    under_eval_block: list[nn.Module]
+    #: For the parameters that neither a block nor a lasting freeze keeps in eval mode.
+    may_train: list[nn.Module]
+
+
+def _sort_owners(recorded: Recorded, combinations: set[tuple[Block, ...]]) -> _Owners:
+    """Sort the parameters' owners. `combinations` has each distinct value of `record.blocks`."""
+    combinations_with_eval = {blocks for blocks in combinations if any_keeps_eval_mode(blocks)}
+    under_eval_block, may_train = [], []
     for owner, param, record in recorded:
-        if record.blocks in tuples_with_eval:
-            under_blocks.append(owner)
+        if record.blocks in combinations_with_eval:
+            under_eval_block.append(owner)
         elif not record.is_frozen_with_eval(param):
             may_train.append(owner)
-    return under_blocks, may_train
+    return _Owners(under_eval_block, may_train)
 
 
 def _exemptions(holds: Holds) -> dict[nn.Module, str]:

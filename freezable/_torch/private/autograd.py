@@ -14,7 +14,8 @@ def has_other_users(tensor: Tensor, known: int = 1) -> bool:
     """Whether more than `known` tensors, counting this one, use its storage."""
     # Asking adds to the count, so compare with a tensor that is its storage's only user.
     count_when_alone = _users(torch.empty(1, device="cpu"))
-    return _users(tensor) - count_when_alone >= known
+    users = _users(tensor) - count_when_alone + 1
+    return users > known
 
 
 def _users(tensor: Tensor) -> int:

@@ -101,7 +101,9 @@ def drop_waiting_gradients(group: Any, is_frozen: Callable[[nn.Parameter], bool]
 def unfrozen_during_accumulation(group: Any) -> dict[int, nn.Parameter]:
     """The temporary parameters that began to train while the group was accumulating gradients.
 
-    The keys are their positions in `group.fsdp_params`.
+    Such a parameter trains, but has no accumulated gradient while others have. A parameter that was
+    merely unused so far looks the same, and is listed too. The keys are their positions in
+    `group.fsdp_params`.
     """
     if not _has_waiting_gradients(group):
         return {}

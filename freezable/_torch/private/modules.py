@@ -18,11 +18,13 @@ COMPILER_KEEPS_HOOK_DICTS = torch.__version__ >= "2.14"
 
 
 def entries_for_hook_dicts(before: object, after: object, with_kwargs: bool) -> dict[str, Any]:
-    """What registering these hooks puts in each of a module's dicts, by the dict's name.
+    """The value to write into each of a module's dicts of hooks, by the dict's name.
 
-    torch keeps the hooks in two dicts, and their options in others, all under the same key.
-    `before` is a forward pre-hook and `after` a forward hook, and either may be None. `after` also
-    runs if `forward` raises. `with_kwargs` says whether `before` gets the keyword arguments.
+    We write into those dicts ourselves, since `register_forward_hook` cannot be given a key. torch
+    keeps the hooks in two dicts, and their options in others. Write them in the order of the
+    result. `before` is a forward pre-hook and `after` a forward hook, and either may be None.
+    `after` also runs if `forward` raises. `with_kwargs` says whether `before` gets the keyword
+    arguments.
     """
     values: dict[str, Any] = {}
     if after is not None:
@@ -95,14 +97,14 @@ def run_load_post_hooks(module: nn.Module, missing: list[str], unexpected: list[
 #: By package and class, the name under which each wrapper keeps its module.
 _WRAPPERS: dict[tuple[str, str], str] = {}
 #: Those names, each once. A module that has no such child is no wrapper.
-WRAPPER_NAMES: list[str] = []
+WRAPPED_CHILD_NAMES: list[str] = []
 
 
 def add_wrapper(package: str, cls: str, name: str) -> None:
     """Have every walk look through this class, to the module that it keeps under `name`."""
     _WRAPPERS[package, cls] = name
-    if name not in WRAPPER_NAMES:
-        WRAPPER_NAMES.append(name)
+    if name not in WRAPPED_CHILD_NAMES:
+        WRAPPED_CHILD_NAMES.append(name)
 
 
 add_wrapper("torch", "DistributedDataParallel", "module")

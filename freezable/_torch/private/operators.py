@@ -75,15 +75,15 @@ class ThreadSafeMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """
 
     _lock = threading.Lock()
-    _saved: ClassVar[dict[str, Any]] = {}
+    _shared_flag_stacks: ClassVar[dict[str, Any]] = {}
 
     def __enter__(self) -> Any:
         with self._lock:
-            # torch keeps the saved values in attributes such as `old_dispatch_mode_flags`. Replace
-            # each by the one that all our modes share.
+            # torch pushes the saved values on stacks, in attributes such as
+            # `old_dispatch_mode_flags`. Replace each stack by the one that all our modes share.
             for name, value in list(vars(self).items()):
                 if name.startswith("old_") and name.endswith("_flags"):
-                    vars(self)[name] = self._saved.setdefault(name, value)
+                    vars(self)[name] = self._shared_flag_stacks.setdefault(name, value)
             return super().__enter__()  # type: ignore[no-untyped-call]
 
     def __exit__(self, *exception: Any) -> None:

@@ -94,13 +94,15 @@ def set_flag_directly(tensor: Tensor, flag: bool) -> None:
 def install_data_assignment_check(check: Callable[[Tensor, Tensor], None]) -> None:
     """From now on, call `check(target, value)` when `target.data = value` involves a subclass.
 
-    torch 2.6 to 2.14 let a plain tensor take over the null pointer of a wrapper in this way, and
-    crash at its next use. The assignment calls this one operator, and no hook of the subclass.
+    After `plain.data = wrapper`, torch 2.6 to 2.14 leave the plain tensor with the wrapper's null
+    pointer, and crash at its next use. The assignment calls no hook of the subclass. It does call
+    the operator `_has_compatible_shallow_copy_type`, so we register a kernel for that operator.
     """
 
     def is_compatible(target: Tensor, value: Tensor) -> bool:
         check(target, value)
-        with torch._C._DisableTorchDispatch():  # get torch's own answer
+        # Get torch's own answer. This guard switches off the key under which we are registered.
+        with torch._C._DisableTorchDispatch():
             return bool(torch.ops.aten._has_compatible_shallow_copy_type(target, value))
 
     library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._core.grad_map import PICKLE_AS_PLACEHOLDER, ensure_records
+from ..._core.grad_map import PICKLE_AS_EMPTY_DICT, ensure_records
 from ..._core.listeners import announce_model_to_listeners
 from ..._core.record import can_train, trains_outside_blocks
 from ..._core.transaction import LOCK
@@ -36,7 +36,7 @@ class _Flats(dict[object, FlatParameter]):
     """A module's flat parameters, by the arguments that made them. A copy starts with none."""
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return PICKLE_AS_PLACEHOLDER
+        return PICKLE_AS_EMPTY_DICT
 
 
 def flatten_params(

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from freezable import FreezableError, freeze
-from freezable._core.eval_mode.source import methods_that_ask
+from freezable._core.eval_mode.source import methods_needing_explicit_eval
 
 
 class LayerDrop(nn.Module):
@@ -73,11 +73,15 @@ class Replacing(Rounding):
     [LayerDrop, Attention, DropoutUnderIf, Residual, DropPath, OwnNorm, Configured, Replacing],
 )
 def test_dropout_and_running_statistics_need_no_question(cls):
-    assert methods_that_ask(cls) == ()
+    assert methods_needing_explicit_eval(cls) == ()
 
 
 def test_torchs_own_layers_need_no_question():
-    assert methods_that_ask(nn.RReLU) == methods_that_ask(nn.BatchNorm2d) == ()
+    assert (
+        methods_needing_explicit_eval(nn.RReLU)
+        == methods_needing_explicit_eval(nn.BatchNorm2d)
+        == ()
+    )
 
 
 class LocalNamedDropped(nn.Module):
@@ -186,11 +190,11 @@ class Layer(nn.TransformerEncoderLayer):
     ],
 )
 def test_anything_else_gets_the_question(cls):
-    assert methods_that_ask(cls) == ("forward",)
+    assert methods_needing_explicit_eval(cls) == ("forward",)
 
 
 def test_each_method_that_comes_to_the_read_asks():
-    assert methods_that_ask(Codebook) == ("commitment", "forward")
+    assert methods_needing_explicit_eval(Codebook) == ("commitment", "forward")
 
 
 def test_a_subclass_of_a_class_with_a_policy_asks():
