@@ -5,7 +5,7 @@ stores the freezes in each checkpoint, and sees to it that the optimizers serve 
 
 A *finder* is Lightning's `LearningRateFinder` or `BatchSizeFinder`, and its *sweep* is the trial
 run in which it tries out values. A finder saves a checkpoint before its sweep, and loads that
-checkpoint afterwards to undo the sweep. The callback's hooks run in this order in a `fit`:
+checkpoint afterwards to undo the sweep. The callback's hooks usually run in this order:
 
 1. `setup`, and then `on_load_checkpoint` if the run resumes.
 2. `on_save_checkpoint` and `on_load_checkpoint` for each finder.

@@ -213,7 +213,8 @@ def _plan_compact_or_refuse(
     """Plan the load of compact changes, or raise an error if they do not fit the model.
 
     Where the changes store only some rows of a tensor, those rows may be written to the model
-    already. If the changes are refused, the transaction undoes every write.
+    already. If the changes are refused, the transaction undoes every write. Trained values are
+    rounded to half precision without bias, so unlike ordinary weights they need no warning of that.
     """
     whole_state = comparison.with_omitted_filled_in(may_write_to_model=True)
     plan, report = _build_and_check_plan(selection, allowed, changes._replace(values=whole_state))

@@ -16,7 +16,7 @@ from .._errors import listing
 from .names import parent_path
 
 _SCALE = re.compile(r"[^.]*(scale|zero)[^.]*")
-#: Further names of keys that belong to the codes beside them. bitsandbytes' integration adds "SCB".
+#: Further names of keys that belong to the codes beside them, such as bitsandbytes' "SCB".
 SCALE_NAMES: list[str] = []
 
 

@@ -246,7 +246,7 @@ def _make_idle(module: nn.Module) -> None:
     grad_map = module.__dict__[_MAP]
     if type(grad_map) is not GradMap:  # the empty dict
         _new_idle_map(module)
-    elif grad_map.module_ref() is not module:  # the original's map
+    elif grad_map.module_ref() is not module:  # the original's, or a copy that knows no module
         own_map = _new_idle_map(module)
         own_map.records.update(grad_map.records)
     elif not grad_map.is_permanent:

@@ -94,9 +94,9 @@ def notify(change: Change) -> None:
 
 
 def announce_model_to_listeners(tree: Tree) -> None:
-    """Notify the listeners and compiled code of a model, although no freeze has changed in it.
+    """Have the listeners and compiled code look at a model, outside a call such as `freeze`.
 
-    The listener for DDP looks for a model's wrapper when it first hears of the model. So a feature
-    that may be our first call on a model, such as `flatten_params`, calls this.
+    Code that sets flags by itself calls this. So does a feature that may be our first call on a
+    model, since the listener for DDP looks for a model's wrapper when it first hears of the model.
     """
     notify(Change(tree))

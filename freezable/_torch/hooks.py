@@ -182,7 +182,7 @@ def _without_handles(reference: Callable[[], Any], protocol: object) -> tuple[An
 
 
 def _sync_script_override(module: nn.Module) -> None:
-    """Have `torch.jit.script` strip our hooks first, for as long as the module has any."""
+    """Have `torch.jit.script` strip the hooks of holds and of entries, while there are any."""
     has_any = has_hooks(module, HOLD_HOOKS_KEY) or has_hooks(module, ENTRIES_HOOKS_KEY)
     toggle_override(module, "__prepare_scriptable__", strip_hooks_for_script, on=has_any)
 

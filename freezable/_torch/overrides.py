@@ -142,9 +142,8 @@ class Override:
 
         copier = attributes.get(_REDUCE)
         if type(copier) is Copier:
-            was_the_only_one = (
-                was_on_top and not copier.module_has_several_overrides
-            )  # this saves a search
+            # In the usual case, this saves searching the attributes for other overrides.
+            was_the_only_one = was_on_top and not copier.module_has_several_overrides
             if was_the_only_one or not _has_overrides(attributes):
                 del attributes[_REDUCE]
 
@@ -180,9 +179,8 @@ class Override:
         """
         original = self.original(self.module_ref())
         if original:
-            return functools.partial, (
-                original,
-            )  # a `partial` with no arguments acts as `original`
+            # A `partial` with no arguments acts as the function that it wraps.
+            return functools.partial, (original,)
         return type(None), ()  # `NoneType()` is None
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
@@ -296,7 +294,7 @@ class Copier:
         self.module_has_several_overrides = False
 
     def __call__(self, protocol: int) -> Any:
-        """What the module's class would tell pickle, without the overrides that are not stored."""
+        """What the module's class would tell pickle, less the overrides that copies lack."""
         module: Any = self.module_ref()
         # Pickle's protocol: a function that makes the object, its arguments, and then the state.
         make, args, *state_and_rest = module.__class__.__reduce_ex__(module, protocol)
@@ -329,7 +327,7 @@ def _new_copier(module: nn.Module) -> Copier | None:
 
 
 def _attributes_for_copy(attributes: dict[str, Any]) -> dict[str, Any]:
-    """A module's attributes, less its `Copier` and the overrides that do not survive a copy."""
+    """A module's attributes, less its `Copier` and the outer overrides that copies lack."""
     kept = {name: value for name, value in attributes.items() if name != _REDUCE}
     for name in _names & kept.keys():
         if not isinstance(kept[name], Override):

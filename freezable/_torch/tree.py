@@ -91,8 +91,7 @@ class Tree:
 
     def _walk(self, skip: Callable[[nn.Module], bool] | None) -> None:
         """Fill `parents`, `slots` and `wrappers`, one level of the model after another."""
-        # Every call runs this loop, so it is written for speed: it calls nothing for a leaf module,
-        # and reads each `_modules` once.
+        # Every call runs this loop, so it is written for speed. It calls nothing for a leaf module.
         parents, slots = self.parents, self.slots
         level = [(self.root, self.root._modules)]
         while level:

@@ -122,8 +122,8 @@ class FrozenBlock(Generic[T]):
             self._entered.pop()
             _close(blocks)
         except BaseException:
-            # A Ctrl-C may come at any line above, and leave a block half closed. Closing a block
-            # again finishes that, and otherwise does no harm.
+            # A Ctrl-C, or an error in a module's own `train`, may leave a block half closed.
+            # Closing a block again finishes that, and otherwise does no harm.
             _close(blocks)
             raise
 

@@ -91,9 +91,7 @@ def _in_its_first_state(function: Callable[..., Any], tree: Tree) -> Callable[..
             set_requires_grad(param, flag)
         for module, mode in zip(tree.modules, state.modes):
             module.training = mode
-        announce_model_to_listeners(
-            tree
-        )  # compiled code and the listeners must hear of the new flags
+        announce_model_to_listeners(tree)  # so that compiled code notices the new flags
 
     def run(*args: Any, **kwargs: Any) -> Any:
         nonlocal first_state

@@ -91,7 +91,7 @@ class TracedBlock:
 
         The first has the owner of each parameter under a block with `eval=True`, traced or not. The
         second has the owner of each parameter that no block or freeze keeps in eval mode. An owner
-        is listed once for each of its parameters. Parameters under a lasting freeze are in neither.
+        is listed once for each such parameter. The remaining parameters are in neither list.
         """
         swapped = {(owner, name) for block in [*_open, self] for owner, name, _ in block._slots}
         under_blocks, may_train = [], []

@@ -5,8 +5,8 @@ applies once all `as_frozen()` blocks have ended, since no `with` statement will
 the copy. So a best model that is copied during a validation can still train.
 
 A hold is *lasting* if it outlives those blocks. It is *watching* if it intercepts `train()`
-although its module is not being kept in eval mode. Either kind stands in the module's `__dict__` as
-its `train`, and has a `keepalive_ref` to the module so that `copy.copy(model).train()` finds it
+although its module is not being kept in eval mode. In a plain module, either kind stands in the
+`__dict__` as `train`, and has a `keepalive_ref` so that `copy.copy(model).train()` finds the copy
 alive.
 """
 
@@ -110,9 +110,8 @@ class CopyableHold(Hold):
         If only an `as_frozen()` block holds the module, the twin is released at once, since no
         `with` statement would ever do that. Its forward hooks stay, as they are the original's too.
         """
-        share_freeze_ownership(
-            self.module_ref(), twin
-        )  # so that `unfreeze(twin)` undoes its freezes
+        # Freezes that were called on the module count as called on the twin too.
+        share_freeze_ownership(self.module_ref(), twin)
         hold = self.attach_to(twin, original=self)
         hold._keep_alive_if_needed(twin)
         hold.intercept_train(twin)

@@ -127,7 +127,7 @@ def _update_holds_before_train(module: nn.Module, mode: bool) -> None:
 
 def _needs_own_train(module: nn.Module, args: tuple[Any, ...], kwargs: Any) -> bool:
     """Whether a `train` that the user wrote has to get this call, in place of `train_subtree`."""
-    has_unknown_arguments = len(args) > 1 or any(name != "mode" for name in kwargs)
+    has_unknown_arguments = len(args) > 1 or list(kwargs) not in ([], ["mode"])
     if has_unknown_arguments:
         return True
     return not is_held(module) and overrides_train(type(module), vars(module))

@@ -27,19 +27,6 @@ class Hold(Override):
     name = "train"
     survives_copy = True
 
-    # These matter only for special kinds of modules, so most holds never set them.
-
-    #: For a BatchNorm with a lasting hold, the version of its statistics when we last looked.
-    statistics_version: int | None = None
-    #: If the module overrides `train`: the mode with which we have yet to call that method,
-    pending_mode: bool | None = None
-    #: the mode with which we are calling it now,
-    running_mode: bool | None = None
-    #: and an object that identifies the run of `call_pending_train` which is making that call.
-    running_call: object = None
-    #: Whether that method has ignored a `train(False)`, so that we have switched `training` off.
-    we_switched_training_off = False
-
     def __init__(self, module: nn.Module, policy: Any, is_freezable_module: bool) -> None:
         # `Override.__init__` is skipped, since a hold has no `function` and needs this reference.
         self.module_ref = idle_holds.weakref_that_evicts(module)
@@ -73,6 +60,20 @@ class Hold(Override):
         #: The module itself, if the hold has to keep it alive. See
         #: `lasting._update_keepalive_refs`.
         self.keepalive_ref: nn.Module | None = None
+
+        # Only for a BatchNorm.
+        #: Under a lasting hold, the version of its statistics when we last looked.
+        self.statistics_version: int | None = None
+
+        # Only for a module that overrides `train`. `own_train.py` uses these.
+        #: The mode with which we have yet to call that method.
+        self.pending_mode: bool | None = None
+        #: The mode with which we are calling that method now.
+        self.running_mode: bool | None = None
+        #: An object that identifies the run of `call_pending_train` which is making that call.
+        self.running_call: object = None
+        #: Whether the method has ignored a `train(False)`, so that we have switched `training` off.
+        self.we_switched_training_off = False
 
     @property
     def is_held(self) -> bool:

@@ -5,7 +5,7 @@ that state. Two more things follow from which holds are lasting, and are kept up
 
 - A hold *watches* if it intercepts `train()` although its module is not held. Each `train()` that
   we see is a chance to notice that the module should be held by now.
-- A hold that stands in for `train` has a `keepalive_ref` to its module. Otherwise, in
+- A lasting or watching hold usually has a `keepalive_ref` to its module. Otherwise, in
   `make_model().train()`, Python would free the model before the call.
 """
 

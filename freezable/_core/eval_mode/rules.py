@@ -49,7 +49,7 @@ def find_held(
     for module in claims:  # rule 2
         if module in contain_trainable:
             lapses.replace_stack(module, new_stack=())
-    some_claim_is_gone = bool(ended) or bool(lapses.claims_after_lapse)
+    some_claim_is_gone = len(ended) > 0 or len(lapses.claims_after_lapse) > 0
     if some_claim_is_gone:  # rule 3
         lapses.pass_down_to_bare_modules(tree, with_parameters=tree.with_ancestors(owners))
 
@@ -124,8 +124,8 @@ def _after_lapses(stack: tuple[Claim, ...], must_lapse: list[bool]) -> tuple[Cla
 
 def _lapsed(claim: Claim) -> Claim:
     """The claim with `eval=False`, so that it holds nothing."""
-    # Such a claim holds nothing already. `has_lapsed` has to stay as it is, since it tells
-    # `load_freeze_state` whether the False is the user's own choice.
+    # A claim with `eval=False` holds nothing already. Its `has_lapsed` has to stay as it is, since
+    # that tells `load_freeze_state` whether the False is the user's own choice.
     if claim.eval is False:
         return claim
     return Claim(claim.by, eval=False, picked_directly=claim.picked_directly, has_lapsed=True)

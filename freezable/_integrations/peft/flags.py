@@ -146,9 +146,8 @@ def _call_as_if_unfrozen(
     finally:
         _in_setter.set(was_in_setter)
         _restore_flags(frozen, flags_before, apply_after_unfreeze=apply_after_unfreeze)
-        announce_model_to_listeners(
-            tree
-        )  # `call` may have changed the flags of the other parameters
+        # `call` may have changed the flags of the other parameters.
+        announce_model_to_listeners(tree)
 
 
 def _restore_flags(

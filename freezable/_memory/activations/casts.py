@@ -3,7 +3,7 @@
 Without trimming, autograd keeps autocast's copy, so the weight may change between the forward pass
 and the backward pass. We drop the copy, and so need the weight unchanged. If an optimizer is about
 to step between the two passes, we make the copies again first. Any other change to such a weight
-makes the backward pass raise.
+makes the backward pass raise, except that on a GPU a write through `.data` goes unnoticed.
 
 A *stand-in* is a callable that autograd keeps in place of such a copy, and that returns it.
 """

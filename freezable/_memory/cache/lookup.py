@@ -162,11 +162,7 @@ class Lookup:
         if stored is not None:
             return stored
         self._require_weights(query.call)
-        real_output = None
-        if query.kind.call_count == 0:  # the real forward pass builds any lazy buffers
-            real_output = self._make_first_call(query.call)
-        query.kind.call_count += 1
-        return self._read_and_compute(query, real_output)
+        return self._read_and_compute(query)
 
     def _read_without_running(self, query: _Query) -> _Samples | None:
         """With `check=False`, the samples of a batch that is all in the store. Otherwise None.
@@ -214,12 +210,13 @@ class Lookup:
                 "needs the weights, to tell which entries are theirs. Move them after that call."
             ) from error_of_forward
 
-    def _read_and_compute(self, query: _Query, real_output: Any | None) -> _Samples:
-        """Identify the module, read what is stored, compute the rest, check it, and store it.
-
-        `real_output` is the last cached layer's output, if the real call has just given it.
-        """
+    def _read_and_compute(self, query: _Query) -> _Samples:
+        """Identify the module, read what is stored, compute the rest, check it, and store it."""
         call, kind = query.call, query.kind
+        # The first call of each kind is a real forward pass, which builds any lazy buffers.
+        real_output = self._make_first_call(call) if kind.call_count == 0 else None
+        kind.call_count += 1
+
         state_before = ModuleState(call.cached_modules)  # their tensors and plain attributes
         with undoing_side_effects(call):
             identity = query.trusted_identity
@@ -229,6 +226,7 @@ class Lookup:
             found = self.store.read(keys)
             # Samples that were found may be computed too, and then do not count as hits.
             computed = _compute_what_is_needed(query, identity.output_form, found, real_output)
+            del real_output  # it is as large as the batch's output, and the check needs the room
             outputs = found | computed
             if query.unchecked_traits or is_routine_check_due(kind.call_count):
                 check_samples(call, keys, outputs, identity)

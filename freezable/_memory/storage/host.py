@@ -47,7 +47,10 @@ class HostCopy:
                 self.values = torch.frombuffer(self._mapped_bytes, dtype=flat.dtype)
 
     def free_file_pages(self) -> None:
-        """Take what was read of the file out of the process's memory. The file keeps the values."""
+        """Take what was read of the file out of the process's memory.
+
+        The file keeps the values, and the system's file cache may keep them in memory for a while.
+        """
         if self._mapped_bytes is not None and os.name == "posix":
             address = ctypes.addressof(self._mapped_bytes)
             # The mapping is shared, so all writes are in the file. A private one would lose them.

@@ -28,10 +28,10 @@ from ..._torch.private.autograd import has_other_users
 from ..._torch.private.fsdp import is_sharded
 from .region import Region
 
-#: A pseudo-freeze at the bottom of a cell's stack, which no call undoes. Say the user sets
-#: `weight.requires_grad = False` by hand, and a call then makes some rows train. The flag has to be
-#: on for those rows, so this marker keeps the other rows off. Stored pickles contain the string
-#: "hand", so it must not change.
+#: A pseudo-freeze at the bottom of a cell's stack, which only `partial=False` undoes. Say the user
+#: sets `weight.requires_grad = False` by hand, and a call then makes some rows train. The flag has
+#: to be on for those rows, so this marker keeps the other rows off. Stored pickles contain the
+#: string "hand", so it must not change.
 OFF_BY_HAND_MARKER = Freeze(by="hand", eval=False, was_trainable=False)
 #: The values of `eval=`, ordered by how firmly they ask for eval mode.
 _EVALS_WEAKEST_FIRST = (False, None, True)
@@ -248,7 +248,8 @@ def set_cells(param: Tensor, record: Record, cells: Cells | None) -> None:
     """Store a parameter's new cells in its record, and derive `record.freezes` from them.
 
     With None, this only removes the old cells, and the caller has to set `record.freezes`. In
-    either case the caller has to set `requires_grad`.
+    either case the caller has to set `requires_grad`. Call this inside an `Edit`, whose listeners
+    add the hooks that keep the entries still.
     """
     if cells is None:
         record.entry_freezes = None

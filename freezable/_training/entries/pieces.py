@@ -209,7 +209,7 @@ def _stack_for_cell(piece: _Piece, param_trains_once_unfrozen: bool) -> tuple[Fr
 
     A parameter has only one `requires_grad`. So if unfreezing everything will switch that on, a
     piece that is off by hand needs another way to stay off. Its stack gets `OFF_BY_HAND_MARKER`, a
-    pseudo-freeze that no call undoes.
+    pseudo-freeze that only `partial=False` undoes.
     """
     # Each freeze remembers the flag that it found, in `was_trainable`. Cells do not use that field,
     # so it is cleared, and pieces that differ only in that field merge into one cell.

@@ -52,8 +52,9 @@ def _catch_up_and_check_if_affected(optimizer: Optimizer) -> bool:
     A parameter may have been replaced, as `to_empty()` does, and the new one shows no frozen
     entries until it gets the freezes of the old one. So this first copies those freezes.
 
-    This runs before each step of every ordinary optimizer, so it is a cheaper test than
-    `_find_affected`. It need not look inside a flat vector, whose steps are planned in any case.
+    This runs before each step of every ordinary optimizer. So it is a cheaper test than
+    `_find_affected`, and its time must not depend on other models. It need not look inside a flat
+    vector, whose steps are planned in any case.
     """
     params = [param for group in optimizer.param_groups for param in group["params"]]
     copy_freezes_if_optimizer_has_new_params(optimizer, params)
