@@ -35,7 +35,11 @@ from ._training.optim import groups
 def _unpickle_override_from_v0_2(function: Any, module: nn.Module, name: str) -> overrides.Override:
     """Make today's `Override` for what version 0.2 pickled as `Method(function, module, name)`."""
     override = overrides.Override(module, name, function, survives_copy=True)
-    override.add_copier_after_load(module)  # so that a copy of the module gets overrides of its own
+    # An `Override` replaces a method of one module. A shallow copy of the module would share it, so
+    # the module also needs a *copier*, which gives each copy overrides of its own. `install`
+    # usually adds the copier, but here pickle puts the override into the module's `__dict__` by
+    # itself.
+    override.add_copier_after_load(module)
     return override
 
 

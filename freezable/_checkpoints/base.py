@@ -83,7 +83,7 @@ class OmittedValueFinder:
         self._verdicts = self._judge(unavailable, allow_missing, allow_mismatched)
 
     @property
-    def names_allowed_other_values(self) -> list[str]:
+    def names_excused_for_differing(self) -> list[str]:
         """The names that keep other values than the base had, as `allow_missing` permits."""
         return self._verdicts.other_values_allowed
 

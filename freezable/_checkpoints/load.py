@@ -212,16 +212,17 @@ def _plan_compact_or_refuse(
 ) -> tuple[Plan, LoadReport]:
     """Plan the load of compact changes, or raise an error if they do not fit the model.
 
-    Where the changes store only some rows of a tensor, those rows may be written to the model
-    already. If the changes are refused, the transaction undoes every write. Trained values are
-    rounded to half precision without bias, so unlike ordinary weights they need no warning of that.
+    Where the changes store only some rows of a tensor, this function may write those rows straight
+    into the model's tensor, which saves copying a large table. If the changes are then refused, the
+    transaction undoes every write.
     """
     whole_state = comparison.with_omitted_filled_in(may_write_to_model=True)
     plan, report = _build_and_check_plan(selection, allowed, changes._replace(values=whole_state))
     report = _corrected_for_omitted(report, comparison)
-    _defer_warning_of_other_base(comparison.names_allowed_other_values)
+    _defer_warning_of_other_base(comparison.names_excused_for_differing)
     # Under `upcast_trainable`, convert to float32 the targets that would otherwise lose precision.
     upcast_targets_before_load(tree, plan.copies)
+    # `_warn_of_rounding` is not needed here, since trained values are rounded without bias.
     return plan, report
 
 
@@ -287,7 +288,7 @@ def _corrected_for_omitted(report: LoadReport, comparison: OmittedValueFinder) -
     The plan was given the model's own value for such a key, and so it lists the key as loaded. If
     the model's value is not the base's, the key is reported as missing or as mismatched instead.
     """
-    missing = [*report.missing_keys, *comparison.names_allowed_other_values]
+    missing = [*report.missing_keys, *comparison.names_excused_for_differing]
     mismatched = [*report.mismatched_keys, *comparison.names_allowed_other_shape]
     return replace(
         report,

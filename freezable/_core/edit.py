@@ -101,8 +101,9 @@ class Edit:
     def end_claim(self, module: nn.Module, position: int) -> None:
         """Take one claim out of a module's stack.
 
-        `update_modes_and_notify` then also ends the same call's claims on its dropout layers and
-        the like.
+        The `freeze` that made the claim has also claimed the module's children. A child with no
+        parameters, such as a dropout layer, may stay in eval mode because of that claim alone. So
+        this notes the ended claim, and `update_modes_and_notify` ends such children's claims too.
         """
         hold = self.holds[module]
         claims = list(hold.claims)
@@ -118,14 +119,16 @@ class Edit:
         return has_mode and not root.training and not is_held(root)
 
     def update_modes_and_notify(self, *, release_into_eval: bool = False) -> None:
-        """Begin and end holds as the stacks now require, and tell the listeners.
+        """Finish the call: begin and end holds as the stacks now require, and tell the listeners.
 
         With `release_into_eval`, a module whose hold ends stays in eval mode.
         """
-        if self._join_pieces is not None:
+        if self._join_pieces is not None:  # a partly frozen parameter was edited as several pieces
             self._join_pieces()
         tree, recorded = self.tree, self._recorded
-        attach_only_maps_in_use(tree, recorded)  # so that copies and pickles get the new freezes
+        # A copy or a pickle gets a module's freezes from its *map*, an attribute that lists the
+        # records of its parameters. Give that attribute to the modules that now have freezes.
+        attach_only_maps_in_use(tree, recorded)
         update_after_lasting_call(tree, recorded, self.holds, self._ended_claims, release_into_eval)
         defer(notify, Change(tree, recorded, self._flags_before))
 

@@ -64,7 +64,8 @@ class _Lapses:
 
     def __init__(self, claims: Claims, ended: Claims) -> None:
         self._claims = claims
-        #: For each module, the claims that its bare children are to follow into lapsing.
+        #: The claims that are gone from each module. At first these are the claims that the caller
+        #: took off, and `replace_stack` adds to them. Rule 3 ends the same claims on bare children.
         self._ended = {**ended}
         #: The new stack of each module on which a claim has lapsed.
         self.claims_after_lapse: Claims = {}
@@ -113,8 +114,9 @@ class _Lapses:
 def _after_lapses(stack: tuple[Claim, ...], must_lapse: list[bool]) -> tuple[Claim, ...]:
     """The stack once those claims have lapsed for which `must_lapse` is True.
 
-    If another claim remains, a lapsed claim keeps its place and merely holds nothing. Otherwise the
-    `unfreeze` that is meant for the lapsed claim would take off the other claim instead.
+    If all the claims lapse, the stack is emptied. If only some lapse, they stay in the stack as
+    placeholders that hold nothing. Each `unfreeze` takes one claim off a module, so without its
+    placeholder, the `unfreeze` for a lapsed claim would take off a live claim.
     """
     if all(must_lapse):
         return ()

@@ -138,7 +138,15 @@ def _matmul_backward(arguments: Arguments, result: Any) -> int:
 
 @_formula_for("_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2")
 def grouped_product(arguments: Arguments, result: Any) -> int:
-    """One product for each expert. An operand of two dimensions is divided among the experts."""
+    """The FLOPs of one matrix product for each of G experts. The shapes may be::
+
+        (G, M, K) x (G, K, N)   2 G M K N   each expert has its own two matrices
+        (M, K) x (G, K, N)      2 M K N     the experts share out the M rows
+        (M, K) x (K, N)         2 M K N     the experts share out the K inner entries
+        (G, M, K) x (K, N)      2 M K N     the experts share out the N columns
+
+    In all but the last case, the count is twice the size of `left`, times N.
+    """
     left, right = tensors_in(arguments)[:2]
     if left.dim() == 3 and right.dim() == 2:  # each expert has some of the columns of `right`
         return 2 * left.size(-2) * right.numel()

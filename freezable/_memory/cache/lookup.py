@@ -218,19 +218,21 @@ class Lookup:
         kind.call_count += 1
 
         state_before = ModuleState(call.cached_modules)  # their tensors and plain attributes
+        # Identifying, computing and checking all run the module in ways that the user did not ask
+        # for. So undo any random draws and assignments afterwards.
         with undoing_side_effects(call):
             identity = query.trusted_identity
             if identity is None:
                 identity = self._identifier.identify(call, kind.input_key, state_before)
             keys = identity.sample_keys(query.fingerprints)
-            found = self.store.read(keys)
+            found = self.store.read(keys)  # by the index of the sample, as are the other outputs
             # Samples that were found may be computed too, and then do not count as hits.
             computed = _compute_what_is_needed(query, identity.output_form, found, real_output)
             del real_output  # it is as large as the batch's output, and the check needs the room
             outputs = found | computed
             if query.unchecked_traits or is_routine_check_due(kind.call_count):
                 check_samples(call, keys, outputs, identity)
-            _require_unchanged(query, state_before)
+            _require_unchanged(query, state_before)  # now, since the undoing would hide a change
 
         hits = len(outputs) - len(computed)
         self._note_success(query, identity, hits)

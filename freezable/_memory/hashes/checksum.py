@@ -11,7 +11,7 @@ A model has hundreds of tensors, and most are small. So the rows of many are sum
 import math
 from collections.abc import Iterable, Sequence
 from functools import cache
-from itertools import islice, pairwise
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -176,13 +176,18 @@ def _as_words(slab: Tensor) -> Tensor:
 
 
 def _split_to_fit_batches(words: Tensor) -> list[Tensor]:
-    """Split words into runs of whole rows that each fit in a batch. A short last row is apart."""
+    """Split words into runs of whole rows, each of which fits in a batch.
+
+    A partial last row becomes a run of its own, so that only that row has to be copied and padded.
+    """
     count = words.numel()
     if count <= _ROW_WORDS:
         return [words]
     end_of_whole_rows = count - count % _ROW_WORDS
-    edges = [*range(0, end_of_whole_rows, _batch_limit(words)), end_of_whole_rows, count]
-    return [words[start:stop] for start, stop in pairwise(edges) if start < stop]
+    runs = list(words[:end_of_whole_rows].split(_batch_limit(words)))  # type: ignore[no-untyped-call]
+    if end_of_whole_rows < count:
+        runs.append(words[end_of_whole_rows:])
+    return runs
 
 
 def _fill(reservations: list[_Reservation], sums: Tensor) -> None:

@@ -260,8 +260,10 @@ def _assign_stored(tensor: StoredTensor, value: StoredTensor) -> None:
 def _share_weight(tensor: StoredTensor, value: StoredTensor) -> None:
     """Make `tensor` view the same elements of the same weight as `value`, with no copy.
 
-    A program may keep `backup = param.data`, assign other values, and later put the backup back. A
-    view from `.data` bypasses the small copy, but the parameter must read the small copy again.
+    A program may keep `backup = param.data`, assign other values, and later put the backup back.
+    The backup reads the exact values, as any view from `.data` does. The parameter has to read the
+    small copy again. If `tensor` is itself only a view, and no parameter, it reads the exact values
+    too.
     """
     is_parameter = isinstance(tensor, nn.Parameter)
     source = Source(value._freezable_source.weight, bypasses_small_copy=not is_parameter)

@@ -129,15 +129,15 @@ def _find_picks(edit: Edit, selection: Selection) -> dict[Tensor, list[_Pick]]:
 def _cut(param: Tensor, record: Record, picks: list[_Pick]) -> list[_Piece]:
     """Cut a parameter along the borders of its cells and of the picks."""
     cells = _cells_or_whole(param, record)
-    fewest_freezes = min(len(cell.freezes) for cell in cells)
+    fewest_freezes = min(len(cell.freezes) for cell in cells)  # the cells with this many may train
     regions = [cell.region for cell in cells] + [pick.region for pick in picks]
 
     pieces = []
+    # `overlay` cuts the parameter into parts that no region's border crosses. `part.inside` has the
+    # index in `regions` of each region that contains the part: one cell, and any number of picks.
     for part in overlay(regions[0].shape, regions):
-        # Each entry lies in exactly one cell, and the cells come first in `regions`.
-        cell_index, *indices_of_picks = sorted(part.inside)
-        cell = cells[cell_index]
-        picked_by = [picks[index - len(cells)].match for index in indices_of_picks]
+        (cell,) = [cells[i] for i in part.inside if i < len(cells)]
+        picked_by = [picks[i - len(cells)].match for i in sorted(part.inside) if i >= len(cells)]
         is_least_frozen = len(cell.freezes) == fewest_freezes
         stand_in, its_record = _make_stand_in(param, record, cell, is_least_frozen=is_least_frozen)
         pieces.append(_Piece(part.region, stand_in, its_record, picked_by))
