@@ -135,7 +135,9 @@ class Plan:
         """
         # Keep the old values of the tensors that share memory, before a module can write to them.
         overlapping = OverlappingTensors(self._paths)
-        self._visit_all(clone_values_aliasing_model(self._weights.values, self._paths))
+        # A value that lies in the model's own memory could be overwritten before it is read.
+        values = clone_values_aliasing_model(self._weights.values, self._paths)
+        self._visit_all(values)
         self.loaded = [name for name in self.loaded if name not in self._refused_by_module]
         self._settle_tied_keys()
         self._write_overlapping_to_find_conflicts(overlapping)
@@ -158,7 +160,8 @@ class Plan:
     def _settle_tied_keys(self) -> None:
         """Stop counting a key as missing if the source has its tensor under another, tied name.
 
-        The key counts as loaded if the other name is loaded, and as mismatched if that is skipped.
+        Say that "head.weight" is tied to "embed.weight", and the source has only "embed.weight".
+        Then "head.weight" counts as loaded or as mismatched, whichever "embed.weight" does.
         """
         mismatched_ids = self._mismatched_ids()
         for name, part in list(self.missing.items()):
@@ -185,16 +188,23 @@ class Plan:
         )
 
     def _check_scales(self) -> None:
-        """Note a problem where a quantised weight and its scales come from two checkpoints."""
-        # A scale that only the model has, or only the source, has to be found too.
+        """Note a problem where the load would leave a quantised weight with the wrong scales.
+
+        For example, the source replaces a weight, but lacks that weight's scales.
+        """
+        # Search the keys of both the model and the source, since only one of them may have a scale.
         in_model = dict(zip(self._paths.names, self._paths.objects))
         in_either = {**in_model, **self._weights.values}
         self.problems += problems_with_scales(in_either, set(self.loaded), self.mismatched)
 
     def _visit(self, node: _Node, state: dict[str, Any]) -> dict[int, dict[str, Any]]:
-        """Plan or load a module's own keys in `state`. Returns each child's values by its index."""
+        """Plan the copies into one module, or let the module load itself if it has code for that.
+
+        Returns the part of `state` that lies under each submodule, by the submodule's index.
+        """
         self.visited_modules.add(node.module)
-        take_library_keys(self, node.module, node.prefix, state)  # takes out a library's own keys
+        # An integration may take out keys that it loads itself, as bitsandbytes' does with scales.
+        take_library_keys(self, node.module, node.prefix, state)
         if node.loads_itself():
             self._let_module_load_itself(node, state)  # its code reports the unexpected keys
             state_by_child, _ = _split_among_children(node, state)
@@ -248,10 +258,11 @@ class Plan:
         return _in_form_of(target, value)
 
     def _needs_stochastic_rounding(self, name: str, target: Tensor, value: Tensor) -> bool:
-        """Whether a trained float32 value has to be rounded to fit a target in half precision.
+        """Whether this is a trained, plain float32 tensor whose target stays in half precision.
 
-        Rounding to the nearest would lose a small update altogether. We assume that a value was
-        trained only if it comes from compact changes, the format that leaves out what is unchanged.
+        An ordinary copy rounds to the nearest number, which would erase a small update from
+        training. A value counts as trained only if the source is a compact checkpoint, since such a
+        checkpoint stores only the tensors that have changed.
         """
         is_trained_value = self._weights.is_compact
         loses_precision = target.dtype in HALF and value.dtype == torch.float32
@@ -276,8 +287,11 @@ class Plan:
         snapshot = ModuleSnapshot(node.module)
         on_rollback(snapshot.restore_all)
         misshapen_keys = self._prepare_values_for_module(node, state)
-        extra_keys = node.extra_keys_in(state)  # listed now, as the code may take them out
-        for key in extra_keys:  # the module may keep such a value, and with it a mapped file open
+        # List keys such as "_extra_state" now, since the module's code may remove them.
+        extra_keys = node.extra_keys_in(state)
+        # The module may keep their values. Give it copies, so that it does not keep a memory-mapped
+        # checkpoint open.
+        for key in extra_keys:
             state[key] = copy.deepcopy(state[key])
         try:
             outcome = run_loading_code(
@@ -296,9 +310,11 @@ class Plan:
     def _prepare_values_for_module(self, node: _Node, state: dict[str, Any]) -> list[str]:
         """Check and convert the values in `state` for a module that loads itself.
 
-        For a tensor that must not be loaded, `state` gets the tensor's present value. Returns the
-        keys whose values have another shape than their targets. Such a shape is no problem yet,
-        since the module may resize its tensor or convert the value.
+        If a target is not selected, or its value is refused, `state` gets the target's present
+        value instead, so that loading leaves the target as it is.
+
+        Returns the keys whose values were accepted although their shape is not the target's. The
+        module judges those shapes, since it may resize its tensor or convert the value.
         """
         misshapen_keys = []
         for name, target in node.tensors.items():
@@ -306,7 +322,8 @@ class Plan:
                 continue
             value = None
             if target in self.selection:
-                # We check the shape ourselves only for a subclass, such as a quantised weight.
+                # A wrong shape is refused here only if the target is a tensor subclass that wraps
+                # other tensors, such as a quantised weight.
                 value = self._accept_or_note_problem(
                     name, target, state[name], check_shape=is_wrapper_subclass(target)
                 )
@@ -334,7 +351,8 @@ class Plan:
         """Note the keys that the source lacked, after a module's own code has loaded the module.
 
         The code may have added such a key itself, as by renaming an old key. The key then counts as
-        loaded. Every other key that the source lacked counts as missing.
+        loaded. The exception is `num_batches_tracked`, which BatchNorm adds with the value that it
+        already has. That key counts as missing, as do the keys that the code reports as missing.
         """
         for name in outcome.missing_keys:
             part = node.tensors.get(name, node.module)  # extra state is selected with its module
@@ -344,7 +362,7 @@ class Plan:
             target = node.tensors.get(name)
             if target is None or target not in self.selection:
                 continue
-            if is_batch_norm_counter(name):  # BatchNorm has only filled in its own counter
+            if is_batch_norm_counter(name):
                 self.missing[name] = target
             else:
                 self.loaded.append(name)
@@ -373,9 +391,10 @@ class Plan:
 
 @extension_point
 def take_library_keys(plan: Plan, module: nn.Module, prefix: str, state: dict[str, Any]) -> None:
-    """Take out of `state` what a layer saves, but has no parameter, buffer or loading code for.
+    """Let an integration remove keys of `module` from `state`, and arrange to load them itself.
 
-    bitsandbytes' integration takes the scales of a quantised layer, and adds their load to `plan`.
+    This is for values that a layer saves but cannot load. For example, bitsandbytes' integration
+    removes the scales of a quantised layer, and adds a step to `plan` that loads them.
     """
 
 
@@ -404,11 +423,11 @@ def _number_as_tensor(value: Any) -> Any:
 
 
 def _in_form_of(target: Tensor, value: Tensor) -> Tensor:
-    """The value as a dense tensor, a scalar or a shard, where the target needs that."""
+    """Convert the value to a dense tensor, a scalar or a shard, if the target is one."""
     if value.layout != target.layout:
         value = value.to_dense()
     if not nn.parameter.is_lazy(target) and target.dim() == 0 and value.shape == (1,):
-        value = value[0]
+        value = value[0]  # like `load_state_dict`, accept a vector of one element for a scalar
     if is_sharded(target):
         return sharded_like(target, value)
     return value

@@ -41,14 +41,15 @@ def freeze(
     momentum or weight decay moves them. Freezes stack: each one takes its own `unfreeze`.
 
     Args:
-        module: Any module. The freeze is its own, and outlasts an `unfreeze()` of its parent.
+        module: Any module. The freeze belongs to this module, so an `unfreeze()` of the whole
+            parent leaves the freeze in place.
         include: What to freeze. With none, everything.
         exclude: What to leave alone, even if it is included.
         eval: Whether to hold wholly frozen modules in eval mode, which `train()` cannot undo.
             True holds them. False leaves their modes alone. A selector stands for True in what it
-            covers, and for False in the rest. None holds them as True does, but asks you to choose
-            where that may do harm. For example, if a module of yours adds a loss under
-            `if self.training`, its forward pass raises in training when an input needs a gradient.
+            covers, and for False in the rest. None holds them as True does, but guards against
+            harm. Say that a module of yours adds a loss under `if self.training`. In training, if
+            an input needs a gradient, its forward pass raises and asks you for True or False.
     """
     parsed_eval = parse_eval(eval)
     site = call_site()
@@ -58,7 +59,9 @@ def freeze(
     with LOCK:
         edit = Edit(tree, selection, eval_choice)
         params = selection.filter(list(edit.records))
+        # Once the freeze is done, warn if a tied parameter was picked by only some of its names.
         defer(selection.warn_of_ties)
+        # Warn if this line of the user's code has already frozen these parameters, as in a loop.
         warn_of_repeat([edit.records[param] for param in params], edit.root_token, site)
         for target in selected_targets(tree, selection, params, eval_choice):
             edit.add_freezes(target, site)

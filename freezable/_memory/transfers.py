@@ -8,7 +8,10 @@ from torch import Tensor
 
 
 def to_host(tensors: list[Tensor]) -> list[Tensor]:
-    """The values of dense tensors on the CPU. Each device sends its tensors in a single copy."""
+    """Bring dense tensors to the CPU, with a single copy from each device.
+
+    The results are in the order of `tensors`. A tensor that is on the CPU is returned as it is.
+    """
     results = list(tensors)
     for device in {tensor.device for tensor in tensors if not tensor.is_cpu}:
         indices = [i for i, tensor in enumerate(tensors) if tensor.device == device]
@@ -44,5 +47,6 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 def _as_bytes(tensor: Tensor) -> Tensor:
     """A tensor's values as a vector of bytes, on its own device."""
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    # `view(-1)` may leave a single element with any stride, and a view as bytes needs stride 1.
+    # Flatten with `as_strided`, because a view as bytes needs stride 1. `view(-1)` would not ensure
+    # that for a tensor of one element, which counts as contiguous whatever its stride.
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)

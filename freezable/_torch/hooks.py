@@ -153,11 +153,13 @@ def remove_hooks(module: nn.Module, key: int) -> None:
 
 
 def swap_in_hooks(module: nn.Module, key: int, before: Hook, after: Hook) -> dict[str, Any]:
-    """`add_hooks` for traced code, which cannot write to the dicts of hooks, and so replaces them.
+    """Add hooks from traced code, by replacing the module's dicts of hooks with extended copies.
 
-    Returns the old dicts by name, for the caller to put back. Before torch 2.14, `torch.compile`
-    does not keep replaced dicts of hooks intact. Under that compiler this adds no hook and returns
-    an empty dict, so the module runs in plain eval mode.
+    Traced code cannot write into those dicts, as `add_hooks` does. Returns the old dicts by name,
+    for the caller to put back.
+
+    Before torch 2.14, `torch.compile` would turn the copies into plain dicts, on which no later
+    hook can be registered. Under that compiler, this adds no hooks and returns an empty dict.
     """
     if torch.compiler.is_dynamo_compiling() and not COMPILER_KEEPS_HOOK_DICTS:
         return {}
@@ -177,7 +179,7 @@ def _remove_if_alive(reference: Callable[[], nn.Module | None], key: int) -> Non
 def _without_handles(reference: Callable[[], Any], protocol: object) -> tuple[Any, ...]:
     """The `__reduce_ex__` of a dict of hooks. It leaves out the hooks of handles."""
     kept = [(key, hook) for key, hook in reference().items() if not _is_handle_key(key)]
-    # To pickle, this means an empty `OrderedDict` that is then filled with these items.
+    # This tuple tells `pickle` and `copy` to make an empty `OrderedDict` and fill it from `kept`.
     return OrderedDict, (), None, None, iter(kept)
 
 
@@ -217,11 +219,14 @@ def add_gradient_hook(
         key = key_of(key)
     hooks = gradient_hooks(param) or OrderedDict()
     hooks[key] = hook
-    # Autograd goes by the order of insertion, and does not see what `move_to_end` does.
+    # Autograd runs hooks in the order of insertion, and ignores `move_to_end`. So we move a hook to
+    # the end by inserting it again. To put this hook first, we move all the others.
     to_the_end = [other for other in hooks if other != key] if first else [key]
     for moved in to_the_end:
         hooks[moved] = hooks.pop(moved)
-    set_gradient_hooks(param, hooks)  # every time, because `swap_tensors` disconnects the dict
+    # Give the dict to autograd even if the parameter already had it. After
+    # `torch.utils.swap_tensors`, a parameter keeps its dict, but autograd no longer runs the hooks.
+    set_gradient_hooks(param, hooks)
 
 
 def remove_gradient_hook(param: Tensor, key: int) -> None:

@@ -84,14 +84,15 @@ class Tree:
         self._walk(skip)
         self.modules = list(self.parents)
 
-        #: FSDP2's temporary parameters, with the real ones that `slots` has in their place.
+        #: Maps each whole parameter that FSDP2 has gathered for the moment to the real, sharded
+        #: parameter. `slots` lists the sharded one.
         self.gathered: dict[nn.Parameter, nn.Parameter] = {}
         if not torch.compiler.is_compiling():
             self._see_through_fsdp()
 
     def _walk(self, skip: Callable[[nn.Module], bool] | None) -> None:
         """Fill `parents`, `slots` and `wrappers`, one level of the model after another."""
-        # Every call runs this loop, so it is written for speed. It calls nothing for a leaf module.
+        # Every freeze runs this loop, so it is written for speed and skips work for leaf modules.
         parents, slots = self.parents, self.slots
         level = [(self.root, self.root._modules)]
         while level:
@@ -124,8 +125,9 @@ class Tree:
         return inner
 
     def _see_through_fsdp(self) -> None:
-        """Make the parameters in `slots` tell the truth about a model that FSDP has sharded."""
-        # FSDP1 flattens each parameter, and only its wrapper knows the shapes. Note them on each.
+        """Note the original shapes of FSDP1's parameters, and put FSDP2's real ones in `slots`."""
+        # FSDP1 flattens each parameter, and only its wrapper knows the original shape. Store that
+        # shape on the parameter. This does nothing for other kinds of wrapper.
         for wrapper in self.wrappers:
             note_fsdp1_shapes(wrapper)
         # FSDP2 puts temporary, whole parameters in the modules. List the real ones in their place.

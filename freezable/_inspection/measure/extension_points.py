@@ -14,8 +14,9 @@ FAKE_TENSOR_REPAIRS: list[Callable[[], AbstractContextManager[None]]] = []
 
 @extension_point
 def quantisation_scales_of(param: Tensor) -> list[Tensor]:
-    """The scales that a quantised parameter keeps beside its data, where no module lists them.
+    """The scale tensors that a quantised parameter keeps in its own attributes.
 
-    By default there are none. bitsandbytes' integration lists those of its 4- and 8-bit weights.
+    They are neither parameters nor buffers, so `measure` would otherwise miss their memory. By
+    default there are none. bitsandbytes' integration lists the scales of its 4- and 8-bit weights.
     """
     return []

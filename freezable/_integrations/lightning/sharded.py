@@ -50,12 +50,16 @@ def _load_checkpoint(
 
 
 def _keys_with_state(path: Path, weights_only: bool | None) -> list[int | str] | None:
-    """The keys of the parameters that have optimizer state, or None if this is no checkpoint."""
+    """The keys of the parameters that have optimizer state in the checkpoint at `path`.
+
+    A key is a parameter's number in a single file, and its name in a distributed checkpoint.
+    Returns None if `path` is neither kind of checkpoint.
+    """
     if path.is_file():
         saved = torch.load(path, mmap=True, map_location="cpu", weights_only=weights_only)
         optimizers = saved.get("optimizer_states", ())
         return [key for optimizer in optimizers for key in optimizer["state"]]
-    if (path / ".metadata").is_file():
+    if (path / ".metadata").is_file():  # this file marks the folder of a distributed checkpoint
         return _keys_with_state_in_shards(path)
     return None
 
@@ -76,5 +80,5 @@ def _params_for(module: nn.Module, keys: list[int | str]) -> set[Any]:
     paths = Paths.of_tree(Tree(module))
     # A single file numbers the parameters in the model's order, and a folder names them.
     by_key: dict[object, Any] = dict(enumerate(module.parameters()))
-    by_key.update(zip(paths.names, paths.objects))
+    by_key.update(zip(paths.names, paths.objects))  # each parameter and module, by its dotted name
     return {by_key[key] for key in keys if key in by_key}

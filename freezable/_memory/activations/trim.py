@@ -89,7 +89,10 @@ def trim_activations(
 
 
 def _modules_to_hook(tree: Tree) -> list[nn.Module]:
-    """The modules that can have hooks. The nodes of any other module count as its caller's."""
+    """The modules that have a `forward`, except those that must not be hooked and all below them.
+
+    A module that gets no hook is trimmed as a part of the module that calls it.
+    """
     unhookable: set[nn.Module] = set()
     for module in tree.modules:
         if policy_for(type(module)).takes_no_hooks:  # such as a scripted module
@@ -109,8 +112,10 @@ def _is_wholly_selected(module: nn.Module, selection: Selection) -> bool:
 
 
 def _add_trimming_hooks(is_selected_by_module: dict[nn.Module, bool], handle: Handle) -> None:
-    """Hook these modules. They share the hook objects, so equal layers can share compiled code."""
+    """Give each of these modules a pre-hook and a post-hook, which report to one tracker."""
     tracker = PassTracker()
+    # The modules share their hook objects, so that `torch.compile` can use one compiled graph for
+    # layers that are alike.
     pre_hooks = {
         is_selected: partial(_before_forward, tracker, is_selected) for is_selected in (False, True)
     }
@@ -162,8 +167,9 @@ class PassTracker(threading.local):
     def leave(self, module: nn.Module, output: object) -> None:
         """Trim the nodes of a call that has returned, close the call, and go on with its caller.
 
-        A child that runs under `no_grad` inside an open call gets here without `enter`. That is
-        harmless: there is no call of the child to close, and its caller gets a new range.
+        The innermost open call is normally the call of `module`. But if `module` ran under
+        `no_grad`, `enter` was skipped, and the innermost open call belongs to its caller. That is
+        harmless: no call is closed, and the caller just starts a new range.
         """
         is_ordinary = autograd_is_ordinary()
         innermost_call = self.calls[-1]
@@ -216,12 +222,13 @@ class PassTracker(threading.local):
     def _warn_of_other_devices(self, outputs: list[Tensor]) -> None:
         """Warn if an output is on a device where nothing can be trimmed.
 
-        Only a forward pass can tell, since a trainer may move the model at any time.
+        Trimming needs plain memory, which MPS and XLA lack. We check in each forward pass, since a
+        trainer may move the model at any time.
         """
         for tensor in outputs:
             if not has_plain_memory(tensor.device) and not tensor.is_meta:
                 warn_once(
-                    [self.calls[0].module],
+                    [self.calls[0].module],  # warn once for each outermost module
                     "cannot trim on this device",
                     f"trim_activations() cannot trim on {tensor.device.type}, and saves no memory "
                     "there. Use torch.utils.checkpoint instead.",
@@ -256,7 +263,10 @@ class PassTracker(threading.local):
 def _before_forward(
     tracker: PassTracker, is_selected: bool, module: nn.Module, args: object
 ) -> None:
-    """The pre-hook of each module. A call under `no_grad` makes no nodes, so it is not opened."""
+    """The pre-hook of each module, which opens the module's call in the tracker.
+
+    It skips compiled code, which is never trimmed, and calls under `no_grad`, which make no nodes.
+    """
     if not torch.compiler.is_compiling() and torch.is_grad_enabled():
         tracker.enter(module, is_selected)
 

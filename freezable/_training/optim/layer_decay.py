@@ -25,10 +25,11 @@ from .options import parse_number
 
 @extension_point
 def children_out_of_running_order(module: nn.Module) -> Mapping[str, Literal["first", "last"]]:
-    """The children of a module that run before or after its layers, but are registered otherwise.
+    """The children that a module registers in a different order from the one in which they run.
 
-    The result maps each such child's name to "first" or "last". The integration of transformers
-    lists these children for its models, such as OPT's final norm.
+    The result maps each such child's name to "first" if it runs before the module's layers, or to
+    "last" if it runs after them. For example, OPT registers its final norm before its layers, so
+    the integration of transformers maps that norm to "last".
     """
     return {}
 
@@ -42,16 +43,16 @@ def layer_decay(
     >>> [(g["param_names"][0], g["lr"]) for g in freezable.param_groups(model, rules)]
     [('encoder.0.weight', 0.25), ('encoder.1.weight', 0.5), ('head.weight', 1.0)]
 
-    Of n layers, layer i gets `lr * decay ** (n - i)`. Parameters that come after the layers get
-    `lr`, and those before them get `lr * decay ** (n + 1)`. Those between two layers go with the
-    later one. The order is that in which the model registers its modules, corrected for the models
-    of transformers that run them in another.
+    Of n layers, counted from 0, layer i gets `lr * decay ** (n - i)`. Parameters that come after
+    the layers get `lr`, and those before them get `lr * decay ** (n + 1)`. Those between two layers
+    go with the later one. The order is that in which the model registers its modules. For models of
+    transformers that are known to run their modules in another order, the running order counts.
 
     Args:
         module: Any module. The rules also serve for a model that contains it.
         layers: One module, whose children are the layers, or several, which are the layers
-            themselves. A `ModuleList` among them stands for its children. Those with no parameters
-            do not count.
+            themselves. A `ModuleList` among them stands for its children. A module with no
+            parameters does not count as a layer.
         lr: The rate of what follows the last layer.
         decay: The factor from one layer to the one before it.
 
@@ -73,8 +74,8 @@ def layer_decay(
         if is_layer:
             rules.append((params, {"lr": rate}))
         else:
-            # The user's own rules may come first and give, say, the whole head a rate.
-            # `param_groups` would then refuse a plain dict here, as a rule with no effect.
+            # An earlier rule of the user's may give the whole head a rate, so that this rule has no
+            # effect. `param_groups` refuses such a rule unless its dict is an `OverridableOptions`.
             rules.append((params, OverridableOptions(lr=rate)))
     return rules
 
