@@ -69,7 +69,8 @@ def module_that_owns(key: str, paths: Paths) -> nn.Module:
         path = parent_path(path)
         if path in paths.by_name:
             found = paths.objects[paths.by_name[path]]
-            if isinstance(found, nn.Module):  # and not a tensor, as above "weight.absmax"
+            # The parent may be a tensor: a quantised "fc.weight.absmax" has the parent "fc.weight".
+            if isinstance(found, nn.Module):
                 return found
 
 
@@ -164,22 +165,29 @@ class KeyTranslator:
         return versions
 
     def count_top_level_matches(self, state: Mapping[str, Any]) -> int:
-        """How many of the model's names a dict has as keys, which shows whether it has the weights.
+        """How many of the model's names are among the keys of `state`, once those are translated.
 
-        A key whose value is a further dict does not count. So `{"encoder": {...}}` has no match,
-        even if the model has an `encoder`.
+        Callers use the count to find which dict in a nested checkpoint has the weights. A key whose
+        value is a further dict does not count. So `{"encoder": {...}}` has no match, even if the
+        model has an `encoder`.
         """
         flat = {key: value for key, value in state.items() if not _is_nested_dict(key, value)}
         return self._count_known(flat, self._best_wrapper_depth(flat))
 
     def _rename(self, key: str, wrapper_depth: int) -> _Renamed:
-        """The model's name for a key. The patterns apply first, and then one prefix."""
+        """The model's name for a key: apply the patterns, then one prefix, then drop wrappers."""
         key, patterns, wrappers_already_stripped = self._apply_patterns(key)
-        name, prefixes = self._apply_prefix(key, 0 if wrappers_already_stripped else wrapper_depth)
+        if wrappers_already_stripped:
+            wrapper_depth = 0  # the key's leading parts are now real names, which must stay
+        name, prefixes = self._apply_prefix(key, wrapper_depth)
         return _Renamed(strip_wrappers_not_in_model(name, self.paths), rules=[*patterns, *prefixes])
 
     def _apply_patterns(self, key: str) -> _AfterPatterns:
-        """Apply each compiled pattern in `rename` to the key in turn, as `re.sub` does."""
+        """Apply each compiled pattern in `rename` to the key in turn, as `re.sub` does.
+
+        If a pattern matches only without the wrappers' names, those are dropped first. So "^head"
+        applies to "module.head.bias".
+        """
         matched = []
         wrappers_already_stripped = False
         for pattern, replacement in self._patterns.items():
@@ -217,6 +225,7 @@ class KeyTranslator:
         """
         if "module" not in self.paths.by_name:
             return 0  # there is no doubt, and `strip_wrappers_not_in_model` will drop the wrappers
+        # One depth applies to all the keys, so the key with the fewest wrappers sets the limit.
         deepest = min(map(_count_leading_wrappers, state), default=0)
         return max(range(deepest + 1), key=lambda depth: self._count_known(state, depth))
 
@@ -249,11 +258,12 @@ class KeyTranslator:
         unused = [prefix for prefix in self._prefixes if prefix and prefix not in used]
         if unused:
             old = min(unused)
-            prefixes = Paths.of_names(state).names[1:]  # all but the root's, which is ""
+            # The key "a.b" gives the names "", "a" and "a.b". The slice leaves out the "".
+            source_paths = Paths.of_names(state).names[1:]
             raise FreezableError(
                 f"rename has {old!r}, but no key of the source starts with that path. It maps the "
                 f"source's names to the model's, and the source has "
-                f"{listing(closest(old, prefixes) or prefixes)}."
+                f"{listing(closest(old, source_paths) or source_paths)}."
             )
 
 
@@ -304,8 +314,9 @@ def guess_prefix(state: Mapping[str, Any], paths: Paths) -> PrefixGuess:
         strip_all_wrappers(key): value for key, value in state.items() if isinstance(value, Tensor)
     }
     in_model = tensors_by_every_name(paths)
-    # Each tensor votes for the pairs of an old and a new prefix under which it would fit.
+    # Each tensor votes for every (old prefix, new prefix) that would make it match.
     votes = Counter((prefix, "") for prefix in _prefixes_to_drop(in_source, in_model))
+    # A prefix that the model's names would have to drop is one to add to the source's keys.
     votes.update(("", prefix) for prefix in _prefixes_to_drop(in_model, in_source))
     if not votes:
         return PrefixGuess({"": ""}, hits=0)

@@ -30,8 +30,9 @@ def restore_freeze_state(
 ) -> None:
     """Load as much of a saved state as applies to the model, and report what that changes.
 
-    With a schedule, call this while all its stages are unfrozen. The report then compares what the
-    stages are able to train before the state is loaded with what they are able to train afterwards.
+    With a schedule, the caller must first unfreeze all its stages. The loaded state is inspected
+    with all stages unfrozen too, so the report leaves out what is frozen only until a later stage.
+    A warning is given if the checkpoint undoes a freeze that no stage would have released.
     """
     state = _adapted_to_model(module, checked_state(saved), log)
     before = _Snapshot(module)
@@ -49,7 +50,9 @@ class _Snapshot:
 
     def __init__(self, module: nn.Module) -> None:
         self.tree = Tree(module)
-        self.params = {param for param in self.tree.params if not trains_outside_blocks(param)}
+        self.wholly_frozen = {
+            param for param in self.tree.params if not trains_outside_blocks(param)
+        }
 
         #: For each parameter of which only some entries are frozen, those entries.
         self.entries = {}
@@ -68,9 +71,10 @@ class _Snapshot:
                 self.with_frozen_stats.add(part)
 
     def names_frozen_here_but_not_in(self, other: "_Snapshot") -> list[str]:
-        """The names of the parameters that are more frozen here, and of the modules held only here.
+        """The names of the parameters frozen, and the modules held, here but not in `other`.
 
-        A module that is held only here is omitted if one of the listed parameters explains why.
+        A parameter is listed even if only some of its entries differ. A module is left out if it is
+        held because of the listed parameters, as an encoder is when its weights are frozen.
         """
         params = self._params_more_frozen_than_in(other)
         held_only_here = self.held - other.held
@@ -81,12 +85,12 @@ class _Snapshot:
         return param_names + module_names
 
     def _params_more_frozen_than_in(self, other: "_Snapshot") -> set[nn.Parameter]:
-        """The parameters that are frozen here, wholly or in some entries that train in `other`."""
-        params = set(self.params)
+        """The parameters with at least one entry that is frozen here and trains in `other`."""
+        params = set(self.wholly_frozen)
         for param, entries in self.entries.items():
             if param not in other.entries or entries - other.entries[param]:
                 params.add(param)
-        return params - other.params
+        return params - other.wholly_frozen
 
 
 def _held_apart_from_frozen_params(
@@ -151,7 +155,8 @@ def _adapted_to_model(
 ) -> dict[str, Any]:
     """The saved state where the model has the same parts, and the model's own state elsewhere.
 
-    A difference is no error here, since the trainer has accepted it when it loaded the weights.
+    The model may have gained or lost parts since the checkpoint was saved. That is no error here,
+    since the trainer has already loaded the weights without complaint.
     """
     tree = Tree(module)
     current = freeze_state(module)
@@ -164,12 +169,14 @@ def _adapted_to_model(
         log(f"The checkpoint's freeze state lacks {listing(new_params)}, so they stay as they are")
 
     modules = paths.modules()
+    # A module counts as new if all its parameters are new, or if it lies inside such a module.
     new_modules = modules_with_only_these_params(tree, set(new_params.values()))
     state = {
         **saved,
         "parameters": current["parameters"] | saved_param_states,
         "modules": _module_states(modules, new_modules, saved=saved, current=current),
     }
+    # Each saved freeze names the module that it was called on, which the model may no longer have.
     return dict(_without_unknown_callers(state, modules))
 
 

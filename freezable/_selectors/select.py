@@ -66,7 +66,8 @@ def _selected_by_first_name(
 def _named_parameters(source: object) -> dict[str, nn.Parameter]:
     """Check a mapping or pairs of names and parameters, and return them as a dict."""
     items = source.items() if isinstance(source, Mapping) else source
-    # The loop below refuses a source that cannot be iterated over, as it refuses any wrong pair.
+    # A generator that is used up raises here, since it would silently select nothing. A source that
+    # is not iterable, such as 3, becomes `[3]`, so that the loop raises its `TypeError` for it.
     pairs = list_or_raise_if_exhausted(items) if isinstance(items, Iterable) else [items]
     named: dict[str, Any] = {}
     for pair in pairs:

@@ -24,9 +24,10 @@ def modules_with_lasting_holds(holds: Holds) -> set[nn.Module]:
 def set_lasting_holds(
     tree: Tree, recorded: Recorded, holds: Holds, lasting: set[nn.Module]
 ) -> None:
-    """Make the holds of exactly the modules in `lasting` lasting. This changes no module's mode.
+    """Set `is_lasting` on the holds of the modules in `lasting`, and clear it on all other holds.
 
-    It also updates the two things that follow, as this file's docstring describes.
+    This also updates which holds watch `train()`, and which keep their modules alive. It changes no
+    module's mode: the caller begins and ends the holds afterwards.
     """
     newly_lasting = {module for module in lasting if not holds[module].is_lasting}
     for module in newly_lasting:
@@ -36,15 +37,20 @@ def set_lasting_holds(
         hold.is_lasting = module in lasting
 
     to_watch: set[nn.Module] = set()
-    if len(lasting) < len(holds):  # otherwise all are held, and none needs watching
+    all_are_lasting = len(lasting) >= len(holds)
+    if not all_are_lasting:  # this only saves time, since a lasting hold never watches
         to_watch = _modules_to_watch(recorded) - lasting
     _update_watching(holds, to_watch)
     _update_keepalive_refs(tree, holds, lasting, newly_lasting)
 
 
 def _modules_to_watch(recorded: Recorded) -> set[nn.Module]:
-    """The modules that may have to be held later, although no call of ours is made on them."""
-    # A loader replaces meta parameters by trainable ones, which we then have to freeze again.
+    """The modules that may need holding later, even if the user never freezes them again.
+
+    `recorded` lists each parameter with the module that owns it, and the record of its freezes.
+    """
+    # Loading weights replaces frozen meta parameters by trainable ones. The owner's next `train()`
+    # is our chance to freeze the new parameters.
     frozen_on_meta = {
         owner for owner, _, record in recorded if record.freezes and record.frozen_on_meta
     }
@@ -52,9 +58,12 @@ def _modules_to_watch(recorded: Recorded) -> set[nn.Module]:
 
 
 def _parents_with_all_own_params_frozen(recorded: Recorded) -> set[nn.Module]:
-    """The modules with both children and parameters, if those parameters are all frozen.
+    """The modules that have children, and also parameters of their own that are all frozen.
 
-    `freeze(parent.child)` may leave such a parent wholly frozen, but that call cannot see it.
+    A later `freeze(parent.child)` may freeze the rest of such a parent, which should then be held.
+    But that call is given only the child, and cannot reach the parent.
+
+    A parameter that is frozen with `eval=False` counts as one that may train.
     """
     parents = {owner for owner, _, record in recorded if record.freezes and own_modules(owner)}
     with_a_param_that_may_train = {
@@ -74,7 +83,8 @@ def _update_watching(holds: Holds, to_watch: set[nn.Module]) -> None:
             hold.intercept_train(module)
         elif hold.watches_train_calls:
             hold.watches_train_calls = False
-            # A hold that has just become lasting is not held yet, but is about to be.
+            # A held module still needs its `train` intercepted. So does a module whose hold has
+            # just become lasting, since the caller is about to hold it.
             if not hold.is_lasting and not hold.is_held:
                 hold.restore_train(module)
 
@@ -84,13 +94,16 @@ def _update_keepalive_refs(
 ) -> None:
     """Have a hold keep its module alive where that is needed, and nowhere else.
 
-    A watching or lasting hold needs to, so that `make_model().train()` works. But that makes a
-    reference cycle, so `del model` frees nothing until the garbage collector runs. A held
-    `FreezableModule` and its parts do without: its `train` is a bound method, which keeps it alive.
+    A watching or lasting hold replaces its module's `train`, and refers to the module only weakly.
+    So `make_model().train()` would free the model before the call, unless `keepalive_ref` is set.
+    But that reference makes a cycle, so `del model` frees nothing until the garbage collector runs.
+
+    Lasting holds in a held `FreezableModule` need no such reference. Its `train` remains a bound
+    method, which keeps the module and its submodules alive during the call.
     """
     held_freezables = [module for module in lasting if holds[module].is_freezable_module]
     in_held_freezable = tree.with_descendants(held_freezables)
-    # A wholly held tree may lie inside a held `FreezableModule`, which we cannot see from here.
+    # If the root is held, it may be a submodule of a held `FreezableModule` that is not in `tree`.
     may_be_in_unseen_freezable = tree.root in lasting
 
     for module, hold in holds.items():

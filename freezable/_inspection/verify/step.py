@@ -65,7 +65,7 @@ def verify(
             intended, such as dropout that is left in eval mode, gets only a warning.
     """
     check_module(module)
-    refuse_partitioned_params(module)
+    refuse_partitioned_params(module)  # under FSDP1 or ZeRO-3, we would see only this rank's shards
     for optimizer in optimizers:
         check_type("optimizers", optimizer, Optimizer)
     return _verify(module, optimizers, ignore)
@@ -75,14 +75,17 @@ def verify(
 def _verify(module: nn.Module, optimizers: Sequence[Optimizer], ignore: Selector) -> Iterator[None]:
     """The context manager that `verify` returns.
 
-    It is a separate function so that bad arguments are refused at the call, and not at `with`.
+    Each check judges the step from a snapshot of the model before it, another snapshot after it,
+    and any hooks of its own. This is a separate function so that `verify` refuses bad arguments at
+    the call, and not at `with`.
     """
     before = Snapshot(module)
     ignored = Selection(before.paths, [ignore])
     checks = [cls(before, optimizers) for cls in CHECKS]
     with contextlib.ExitStack() as handles:
         for check in checks:
-            check.watch(handles.enter_context(Handle()))
+            handle = handles.enter_context(Handle())  # removes the check's hooks when the step ends
+            check.watch(handle)
         yield
     _report(checks, after=Snapshot(module), ignored=ignored)
 
@@ -108,7 +111,12 @@ def _reportable(paths: Iterable[str], ignored: Selection) -> list[str]:
 
 
 def _is_ignored(name: str, ignored: Selection) -> bool:
+    """Whether the user ignores the module or tensor that has this name.
+
+    A check may also name a plain attribute, such as "head.requires_grad" after the mistake
+    `model.head.requires_grad = False`. That name is ignored if `head` is ignored.
+    """
     paths = ignored.paths
-    while name not in paths.by_name:  # an attribute, as in "head.require_grad", goes with its owner
+    while name not in paths.by_name:
         name = name.rpartition(".")[0]
     return paths.objects[paths.by_name[name]] in ignored

@@ -35,7 +35,8 @@ class PaddingTracker:
     def __init__(self) -> None:
         #: The slots that have ever had a tensor whose second dimension was not the mask's.
         self._unpadded_slots: set[bytes] = set()
-        #: For the slot of each padded input, the bytes of one position of its usual padding.
+        #: For each padded input's slot, the value that it is padded with, such as the id of the pad
+        #: token. The value is stored as bytes.
         self.pad_values: dict[bytes, bytes] = {}
         #: Whether any backward pass has shown that the loss reads masked positions.
         self.is_read_by_loss = False
@@ -75,8 +76,9 @@ class PaddingTracker:
     def may_yet_learn_what_loss_reads(self, module: nn.Module) -> bool:
         """Whether no backward pass has shown yet what the loss reads, but one may still come.
 
-        A frozen module that only runs under `no_grad` never has a backward pass. A user who passes
-        `mask=` for such a module promises that nothing reads the padding.
+        For a wholly frozen module under `no_grad`, we expect no backward pass and return False. The
+        cache then gives hits without waiting: it takes `mask=` as the user's promise that nothing
+        reads the padding.
         """
         if self._has_seen_gradient:
             return False
@@ -106,7 +108,8 @@ class PaddingTracker:
         if not (torch.is_grad_enabled() and has_padding):
             return output
         flat = Flattened(output)
-        # A pooled output is included, since it may be the only one that a gradient reaches.
+        # Tensors without padding, such as a pooled output, are watched too. If the loss uses only
+        # those, their gradients are the only sign that a backward pass ran and read no padding.
         floating = {i: one for i, one in enumerate(flat.tensors) if one.is_floating_point()}
         if not any(tensor.shape[:2] == mask.shape for tensor in floating.values()):
             return output  # no tensor that can have a gradient has masked positions
@@ -140,16 +143,20 @@ class PaddingTracker:
             )
 
     def _peaks_of_all(self, slots: list[bytes], mask: Mask, grads: _Gradients) -> "_Peaks":
-        """The largest magnitudes among the gradients of the tensors in these slots."""
-        pairs = []
+        """The largest magnitude anywhere in these gradients, and the largest at masked positions.
+
+        `slots[i]` is the slot of the output tensor whose gradient is `grads[i]`.
+        """
+        peaks = []
         for slot, grad in zip(slots, grads):
             if grad is None or not grad.numel():
                 continue
             is_padded = grad.shape[:2] == mask.shape and slot not in self._unpadded_slots
-            pairs.append(_peaks_of_one(grad, is_token=mask if is_padded else None))
-        if not pairs:
+            peaks.append(_peaks_of_one(grad, is_token=mask if is_padded else None))
+        if not peaks:
             return _Peaks(anywhere=0, at_padding=0)
-        anywhere, at_padding = torch.stack(to_host(pairs)).amax(0).tolist()
+        # The stack is on the CPU, and has one row of (anywhere, at padding) for each gradient.
+        anywhere, at_padding = torch.stack(to_host(peaks)).amax(0).tolist()
         return _Peaks(anywhere, at_padding)
 
 
@@ -189,8 +196,9 @@ class _Watch(torch.autograd.Function):
     def forward(
         ctx: Any, on_backward: Callable[[_Gradients], None], leaf: Tensor, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
+        """`leaf` is not read. It requires a gradient, so autograd makes the results require one."""
         ctx.on_backward = on_backward
-        ctx.set_materialize_grads(False)
+        ctx.set_materialize_grads(False)  # an unused alias gets None as its gradient, and not zeros
         return tuple(tensor.detach() for tensor in tensors)
 
     @staticmethod

@@ -78,7 +78,9 @@ def flatten_params(
     refuse_partitioned_params(module)  # refuses parameters that FSDP1 has partitioned
     selected = Selection(tree, include, exclude).tensors()
     with LOCK:
-        ensure_records(tree)  # `_params_to_move` reads the records of freezes that this makes
+        # Bring each parameter's record of its freezes up to date, in case torch has replaced the
+        # parameter. `_params_to_move` reads the records to tell which parameters train.
+        ensure_records(tree)
 
     arguments = (tuple(map(id, selected.values())), trainable_only, align)
     earlier = _flats_of(tree.root).get(arguments)
@@ -131,7 +133,10 @@ def _flatten(
     torch.serialization.add_safe_globals([FlatParameter])  # so that `torch.load` accepts one
     _announce_model_to_ddp_support(tree)
     with LOCK, torch.inference_mode(False):
+        # `Layout` moves `params` into the vector. It only remembers `skipped_as_frozen`, so that an
+        # optimizer step can raise if one of those is unfrozen later and would never be updated.
         flat = make_linked_flat(Layout(tree, params, skipped_as_frozen, align))
+    # From now on, the model refuses to register this vector as one of its parameters.
     ensure_override(tree.root, "register_parameter", _register_unless_own_flat)
     return flat
 
@@ -160,8 +165,10 @@ def _announce_model_to_ddp_support(tree: Tree) -> None:
     """Have our DDP support look for a wrapper around this model, even if nothing is frozen.
 
     A loss may use the flat vector itself, and DDP does not average that gradient. We average it,
-    and need the wrapper's process group to do so. Our DDP support looks for a model's wrapper
-    whenever the listeners to freezes hear of the model, so this notifies them with an empty change.
+    and need the wrapper's process group to do so.
+
+    Our DDP support is one of the *listeners* that each freeze notifies, and it looks for the
+    wrapper when it is notified. So this function notifies the listeners without freezing anything.
     """
     announce_model_to_listeners(tree)
 
@@ -213,7 +220,8 @@ def _why_not_flattenable(param: nn.Parameter) -> str | None:
             f"on {param.device.type}, torch cannot cut one buffer into a storage for each "
             "parameter. Give the optimizer model.parameters(), or flatten on a CPU or with CUDA."
         )
-    # A mere subclass of `Parameter` is fine, and its `data` is a plain tensor.
+    # The test of `data` lets an ordinary subclass of `Parameter` pass, since its `data` is a plain
+    # tensor. The `data` of a tensor subclass, such as a quantised weight, keeps the subclass.
     if type(param) is not nn.Parameter and type(param.data) is not torch.Tensor:
         return "tensor subclasses keep their data in their own way. Exclude them."
     if param.layout is not torch.strided or not can_train(param) or param.is_inference():
