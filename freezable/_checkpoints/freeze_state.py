@@ -8,8 +8,10 @@ state has each parameter's record and each module's hold as data that JSON can s
   selected the module.
 - A *token* is the object by which a freeze or a claim knows the module that it was called on. The
   state has that module's path instead.
-- *Lasting* means from `freeze` or `train_only`, and not from a `with as_frozen()` statement.
+- *Lasting* means from `freeze` or `train_only`, and not from a *block*, which is a
+  `with as_frozen()` statement.
 - *Cells* are the groups of a parameter's entries (its elements) that have the same freezes.
+- An *item* is the dict that a freeze state has for one parameter or one module.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -63,6 +65,7 @@ def freeze_state(module: nn.Module) -> dict[str, Any]:
     with LOCK:
         tree = Tree(module)
         paths = Paths.of_tree(tree)
+        # `ensure_records` gives every parameter a record, and `ensure_holds` every module a hold.
         records = {param: record for _, param, record in ensure_records(tree)}
         path_by_token = {
             token: paths.name_of(part) for token, part in modules_by_token(tree.modules).items()
@@ -75,7 +78,7 @@ def freeze_state(module: nn.Module) -> dict[str, Any]:
         modules = {}
         for name, part in paths.modules().items():
             hold = holds[part]
-            # A module that is neither held nor claimed has nothing to save.
+            # Save a module only if it stays in eval mode outside blocks, or a call has selected it.
             if hold.is_lasting or hold.claims:
                 modules[name] = _describe_hold(hold, path_by_token)
     return {"version": VERSION, "parameters": parameters, "modules": modules}
@@ -86,7 +89,9 @@ def _describe_param(
 ) -> dict[str, Any]:
     """A parameter's item in a freeze state.
 
-    A freeze's "by" is None if it was called on a module outside the one that is being saved.
+    The item's "requires_grad" is the flag that the parameter has outside `as_frozen()` blocks. A
+    freeze's "requires_grad" is the flag from just before that freeze. Its "by" is the path of
+    the module that it was called on, or None if that is outside the module that is being saved.
     """
     saved: dict[str, Any] = {
         "requires_grad": record.trains_outside_blocks(param),
@@ -108,7 +113,11 @@ def _describe_param(
 def _describe_hold(hold: Hold, path_by_token: dict[Any, str]) -> dict[str, Any]:
     """A module's item in a freeze state.
 
-    A claim's "by" is None if it was called on a module outside the one that is being saved.
+    - "resumes_training" is the mode to return to, or None if the module has no lasting hold.
+    - "stats" is whether `freeze_stats` keeps the module in eval mode.
+    - "freezes" has the claims. A claim's "by" is the path of the module that the call was made on,
+      or None if that is outside the module that is being saved. Its "direct" is whether a selector
+      picked this very module, and not only an ancestor.
     """
     return {
         "resumes_training": hold.mode_after_hold if hold.is_lasting else None,
@@ -209,8 +218,8 @@ def _load_param(
         Freeze(by=token_for(freeze), eval=freeze["eval"], was_trainable=freeze["requires_grad"])
         for freeze in freezes
     )
-    # A loader replaces a parameter on the meta device by a new, trainable parameter. This flag has
-    # the new parameter frozen again.
+    # Loading weights replaces a parameter on the meta device with a new, trainable parameter. If
+    # `frozen_on_meta` is set and the record has freezes, we later freeze that new parameter too.
     record.frozen_on_meta = param.is_meta
     record.set_trains_outside_blocks(param, saved["requires_grad"])
     if not saved["requires_grad"]:
@@ -218,7 +227,7 @@ def _load_param(
 
 
 def _load_hold(hold: Hold, saved: Mapping[str, Any], token_for: _TokenFor) -> None:
-    """Replace a module's claims with the saved ones.
+    """Replace a module's claims, and its setting from `freeze_stats`, with the saved ones.
 
     `saved` is the module's item in the state. It is empty if the state has no item for the module.
     """
@@ -248,18 +257,24 @@ def _with_current_eval(
 
 def _eval_chosen_by_user(freeze: Freeze | Claim) -> bool | None:
     """The `eval=` that the user passed to the call which made this freeze or claim, or None."""
+    # A claim *lapses* when it stops holding its module, as when a parameter under the module is
+    # unfrozen. We then set its `eval` to False, which is not the user's choice.
     if isinstance(freeze, Claim) and freeze.has_lapsed:
-        return None  # its `eval` is False only because the module no longer needs to be held
+        return None
     return freeze.eval
 
 
 def _read_cells(state: Mapping[str, Any], name: str, token_for: _TokenFor) -> Cells | None:
-    """The saved freezes of a parameter's entries, or None if all have the same freezes."""
+    """The saved freezes of a parameter's entries, or None if all have the same freezes.
+
+    This raises an error if the saved cells are damaged.
+    """
     saved = state["parameters"][name]
     if "entries" not in saved:
         return None
     cells = cells_from_data(saved["entries"], token_for)
-    # The parameter as a whole must have as many freezes as its least frozen entries have.
+    # `cells` is None if the saved cells do not cover each entry exactly once. `saved["freezes"]` is
+    # what all entries have, so it must be as long as the stack of the least frozen cell.
     if cells is None or cells.fewest_freezes != len(saved["freezes"]):
         raise damaged_state_error(
             f"state['parameters'][{name!r}]['entries']", "the parts of that parameter"
@@ -310,11 +325,11 @@ def _has_entries_of_other_shape(saved: Mapping[str, Any], param: nn.Parameter) -
 
 
 def _modules_named_in(state: Mapping[str, Any]) -> list[str]:
-    """The paths of the modules that have an item, or that a freeze was called on."""
+    """Each module path in the state, once: the keys of "modules", and the "by" of every freeze."""
     items = [*state["parameters"].values(), *state["modules"].values()]
     for saved in state["parameters"].values():
         if "entries" in saved:
-            items += saved["entries"]["parts"]
+            items += saved["entries"]["parts"]  # each part is a cell, with "freezes" of its own
     names = list(state["modules"])
     for item in items:
         names += [freeze["by"] for freeze in item["freezes"] if freeze["by"] is not None]

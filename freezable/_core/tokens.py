@@ -34,7 +34,9 @@ class TokenLink:
     def __init__(self, module: nn.Module, token: Token) -> None:
         self.module_ref: Callable[[], object] = weakref.ref(module)
         self.token_ref = weakref.ref(token, functools.partial(_remove_link, self.module_ref))
-        if not hasattr(token, "module_ref"):  # a shared token stays with its first module
+        # `share_freeze_ownership` links a second module to a token that has a module already. The
+        # token then goes on referring to the first module.
+        if not hasattr(token, "module_ref"):
             token.module_ref = self.module_ref
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -42,8 +44,8 @@ class TokenLink:
         token = self.token_ref()
         if token is None:
             return PICKLE_AS_EMPTY_DICT  # which `_existing_token` takes for no token
-        # The module's `__dict__` has this link, so the module cannot be an argument of `__init__`:
-        # pickle would go round in circles. It makes an empty link, and passes the module as state.
+        # Have pickle make an empty link with `object.__new__`, and fill it in with `__setstate__`.
+        # Passing the module to `__init__` would be circular, since its `__dict__` has this link.
         state = (self.module_ref(), token)
         return object.__new__, (TokenLink,), state
 
@@ -62,7 +64,7 @@ class TokenLink:
 
 
 def _remove_link(module_ref: Callable[[], object], token_ref: object) -> None:
-    """Runs when a token is freed. The module may have a newer token by then, which must stay."""
+    """Remove the module's link when its token is freed, unless it links to a newer token."""
     attributes = getattr(module_ref(), "__dict__", {})
     link = attributes.get(_TOKEN)
     if type(link) is TokenLink and link.token_ref is token_ref:
@@ -104,7 +106,10 @@ def share_freeze_ownership(module: nn.Module, heir: nn.Module) -> None:
 
 
 def modules_by_token(modules: Iterable[nn.Module]) -> dict[object, nn.Module]:
-    """Those of the modules on which an open freeze was called, by token."""
+    """Those of the modules that have a token, each under its token.
+
+    A module has a token while a freeze that was called on it has not been undone.
+    """
     by_token = {_existing_token(module): module for module in modules if _TOKEN in module.__dict__}
-    by_token.pop(None, None)
+    by_token.pop(None, None)  # a module may still have the attribute after its token was freed
     return by_token

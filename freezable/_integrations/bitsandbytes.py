@@ -68,7 +68,11 @@ def _scale_tensors(param: Tensor) -> list[Tensor]:
 
 @scratch_tensors_of.register
 def _outlier_columns(module: Any) -> list[Tensor] | None:
-    """The indices of the input's outlier columns, which an 8-bit layer keeps from its last call."""
+    """The indices of the input's outlier columns, which an 8-bit layer keeps from its last call.
+
+    Nothing reads them again. Listing them tells the output cache that they are not a second result
+    of the call, which a cached output would lack.
+    """
     if not is_a(module, "Linear8bitLt"):
         return None
     columns = getattr(module.state, "idx", None)
@@ -110,16 +114,18 @@ def _plan_scales(plan: Plan, module: nn.Module, prefix: str, state: dict[str, An
         if scales:
             plan.problems.append(f"The source has the scales of {codes_key!r}, but not its codes.")
         return
+    # `plan` will report codes of the wrong shape, and one report is enough. But a saved weight with
+    # no scales goes on to `_scale_loader`, whose message says that the scales are missing.
     if scales and is_misshapen(weight, state[codes_key]):
-        return  # `plan` will report the shape of the codes, and one report is enough
+        return
     try:
         plan.after_copies.append(_scale_loader(module, state[codes_key], scales))
     except _ScalesDoNotFit as reason:
         plan.problems.append(f"{codes_key!r} {reason}")
-        # The saved codes may not fit either, and `plan` would report this layer a second time.
-        # The layer's own codes pass every check.
+        # Replace the saved codes with the layer's own, which always fit. Otherwise `plan` might
+        # report this layer a second time, for its codes.
         state[codes_key] = weight.detach()
-    # This also lists scales that do not fit, but their problem makes the whole load fail.
+    # Scales that do not fit are listed too. That does no harm, since the whole load then fails.
     plan.loaded += [prefix + key for key in scales]
 
 

@@ -23,7 +23,8 @@ def sync_eval_hooks(module: nn.Module, hold: Hold) -> None:
     policy = hold.policy
     if policy.pre_hook is not None:
         _sync_forward_hooks(module, hold)
-    if policy.methods_needing_explicit_eval:  # the class may use `training` for more than dropout
+    if policy.methods_needing_explicit_eval:  # these may use `training` for more than dropout
+        # Override those methods to raise the question, or remove the overrides if it is not needed.
         sync_asking_overrides(module, hold)
 
 
@@ -43,11 +44,13 @@ def add_eval_hooks_while_traced(module: nn.Module, mode: bool) -> dict[str, Any]
     """Give a module its policy's hooks for an `as_frozen()` block under a compiler.
 
     `mode` is the module's mode before the block. Traced code has to replace the module's dicts of
-    hooks, so this returns the old ones by name, for the block to put back when it ends.
+    hooks, so this returns the old ones by name, for the block to put back when it ends. The result
+    is empty if no hook was added, as when the module needs none or has them already.
     """
     name = _pre_hook_name(type(module), mode)
     if not name or has_hooks(module, HOLD_HOOKS_KEY):
         return {}
+    # The pre-hook may change attributes for one call, and `restore_attributes` changes them back.
     return swap_in_hooks(
         module, HOLD_HOOKS_KEY, before=PRE_HOOKS_BY_NAME[name], after=restore_attributes
     )
@@ -55,10 +58,14 @@ def add_eval_hooks_while_traced(module: nn.Module, mode: bool) -> dict[str, Any]
 
 @constant_when_compiled
 def _pre_hook_name(cls: type[nn.Module], mode: bool) -> str:
-    """The name of the hook, since a compiler takes only literals as constants. "" means none."""
+    """The name of the pre-hook that a compiled block gives a module of this class, or "" for none.
+
+    `mode` is the module's mode before the block. This returns a name and not the hook itself,
+    because a compiler takes only literals as constants.
+    """
     policy = policy_for(cls)
     hook = policy.pre_hook_while_held(would_train=mode)
-    # Hooks with a custom post-hook cannot be traced, so compiled blocks skip them.
+    # A compiled block supports only the default post-hook. A policy with another gets no hooks.
     if hook is None or policy.post_hook is not restore_attributes:
         return ""
     return hook.__name__

@@ -26,7 +26,8 @@ def differ_only_by_rounding(
 ) -> bool:
     """Whether each sample is close on average, and no value is far off. Integers must be equal.
 
-    `epsilon` is the machine epsilon of the arithmetic that computed them.
+    Both lists have one tensor for each sample of a batch. `epsilon` is the machine epsilon of the
+    arithmetic that computed the tensors. If their own dtype is coarser, its epsilon applies.
     """
     actual = torch.cat([sample.flatten() for sample in actual_samples])
     expected = torch.cat([sample.flatten() for sample in expected_samples])

@@ -45,7 +45,10 @@ class Weight:
     """One parameter's exact values, and its small copy if the policy asks for one."""
 
     def __init__(self, values: Tensor, policy: Policy) -> None:
-        """Copy the values, which must fill their range of memory without gaps."""
+        """Copy the values to host memory or a file, and make the small copy if there is to be one.
+
+        `values` must fill its range of memory without gaps, as `is_dense` checks.
+        """
         self.policy, self.dtype, self.device = policy, values.dtype, values.device
         #: The casts that still read these values. Each must make its own copy before a write.
         self.lazy_casts: weakref.WeakSet[LazyCast] = weakref.WeakSet()
@@ -88,26 +91,30 @@ class Weight:
     def read(self, start: int, stop: int) -> Tensor:
         """The exact values of a range, on the device. On a CPU that needs no copy."""
         values = self.exact_values[start:stop]
-        if is_fake(self.exact_values):  # copy, so that `measure` counts what a GPU would hold
+        # `freezable.measure` can estimate memory under `FakeTensorMode`. Copy fake values even on
+        # a CPU, so that the estimate includes the copy that a GPU would need.
+        if is_fake(self.exact_values):
             return values.to(self.device, copy=True)
         return self.to_device(values)
 
     def to_device(self, values: Tensor) -> Tensor:
         """Copy values to the weight's device, on the current stream.
 
-        The copy blocks only on MPS, which would otherwise read unpinned memory after the call.
+        The copy is non-blocking, except on MPS. There the host memory is not pinned, and a
+        non-blocking copy would still be reading it after this method has returned.
         """
         return values.to(self.device, non_blocking=self.device.type != "mps")
 
     def begin_product(self, dtype: torch.dtype) -> SmallCopy | None:
-        """Decide what a product or a look-up in `dtype` reads, and get those values ready.
+        """Decide which values a product or an embedding look-up in `dtype` reads, and prepare them.
 
         Returns the small copy, or None for the exact values. A forward pass reads the small copy.
         The decision is recorded, so that the backward pass reads the same values.
         """
         if self.small is None:
             return None
-        # Autocast leaves some products in float32, such as those of grouped experts.
+        # A half-precision copy serves only products in its own dtype. Even under autocast, some
+        # products run in float32, and those read the exact values.
         if isinstance(self.small, HalfCopy) and dtype != self.policy.small_dtype:
             return None
 

@@ -5,8 +5,10 @@ Brackets are a glob's set wherever that matches, and otherwise an index on what 
 
 `LiteralLengths` is a dict of matched paths. Each key is a position in `Paths.names`, and its value
 is the path's *literal length*: the number of its leading characters that the text gives before any
-`*`. A `bracket` is a match of `INDEX_IN_PATH`, such as "[-2:]", and `bracket.string` is the whole
-text. The *indexed* paths are the modules or parameters that the text before a bracket matches.
+`*`. `unfreeze` uses that length to tell which modules the user has named.
+
+A `bracket` is a match of `INDEX_IN_PATH`, such as "[-2:]", and `bracket.string` is the whole text.
+The *indexed* paths are the modules or parameters that the text before a bracket matches.
 """
 
 import re
@@ -35,7 +37,11 @@ class Reached(NamedTuple):
 
 
 def resolve(paths: Paths, text: str, starts: StartingPoints | None = None) -> Reached:
-    """The paths that the text leads to from the root, or from `starts` if they are given."""
+    """The paths that the text leads to from the root, or from `starts` if they are given.
+
+    An index on a module picks children, from which the rest of the text goes on. An index on a
+    parameter picks rows, and has to end the text.
+    """
     followed = 0  # `text[:followed]` has been dealt with, and has led to `starts`
     for bracket in INDEX_IN_PATH.finditer(text):
         # First try all the remaining text as a glob, with its brackets as sets.
@@ -58,7 +64,7 @@ def resolve(paths: Paths, text: str, starts: StartingPoints | None = None) -> Re
         has_star = _has_passed_star(starts, before_index)
         starts = _start_at_children(paths, children, indexed, follow_a_star=has_star)
         followed = bracket.end()
-    # The rest cannot be ambiguous: it has no index, or else the loop has found it to match nothing.
+    # The remaining text needs no check for ambiguity. If it has a bracket, the loop has checked it.
     return Reached(match_glob(paths, text[followed:], starts))
 
 
@@ -71,7 +77,10 @@ def follow_from(paths: Paths, positions: list[int], text: str) -> list[int]:
 def _pick_and_check_children(
     paths: Paths, bracket: re.Match[str], indexed: LiteralLengths, before_index: str
 ) -> list[int]:
-    """The children that the bracket picks of the indexed paths. Raise if it may mean rows."""
+    """Apply the bracket as an index to each indexed module, and return the children that it picks.
+
+    This raises an error if children are picked where the user may have meant rows of a parameter.
+    """
     children = pick_children(paths, list(indexed), read_index(bracket["index"]))
     if children:
         _refuse_children_without_weights(paths, bracket, indexed, before_index)
@@ -91,11 +100,12 @@ def _start_at_children(
 ) -> StartingPoints:
     """Make the children that an index has picked the starting points for the rest of the text.
 
-    `literal_length_of` has the literal length of each child's parent.
+    Each child needs a literal length, and `literal_length_of` has that of its parent.
+    `follow_a_star` is whether the text before the index has a `*`.
     """
     if follow_a_star:  # nothing after a `*` adds to the literal length
         lengths = {child: literal_length_of[paths.parents[child]] for child in children}
-    else:  # an index names a child as surely as the child's name does
+    else:  # "blocks[-1]" counts as if the user had written the child's whole path, say "blocks.11"
         lengths = {child: len(paths.names[child]) for child in children}
     return StartingPoints(lengths, follow_a_star)
 
@@ -132,7 +142,8 @@ def _refuse_children_without_weights(
 ) -> None:
     """Refuse an index on a module that has all its weights itself, and none in a child.
 
-    On fused experts, "experts[0]" might pick their activation, where the user meant a row.
+    For example, a module `experts` may keep each expert as a row of one weight, and have an
+    activation function as its only child. "experts[0]" would pick that child, and not an expert.
     """
     module = find_module_with_only_own_weights(paths, indexed)
     if module is None:

@@ -7,6 +7,7 @@ keep state for those rows alone, and only the frozen entries in those rows have 
 A parameter's *cells* say which of its entries are frozen, and a `Region` is a set of entries. A
 `Step` is one call of an optimizer's `step`, to which each feature's `Planner` adds its work.
 *Row state* is optimizer state for only some rows of a parameter, which may outlast its cells.
+A *flat vector* is a `FlatParameter`, which an optimizer has in place of several parameters.
 """
 
 import functools
@@ -52,9 +53,9 @@ def _catch_up_and_check_if_affected(optimizer: Optimizer) -> bool:
     A parameter may have been replaced, as `to_empty()` does, and the new one shows no frozen
     entries until it gets the freezes of the old one. So this first copies those freezes.
 
-    This runs before each step of every ordinary optimizer. So it is a cheaper test than
-    `_find_affected`, and its time must not depend on other models. It need not look inside a flat
-    vector, whose steps are planned in any case.
+    This runs before each step even of optimizers that have nothing frozen, so it has to be quick.
+    Unlike `_find_affected`, it does not look inside flat vectors. If an optimizer has one, the
+    planner for flat vectors has work to do, and then `_plan_step` is called in any case.
     """
     params = [param for group in optimizer.param_groups for param in group["params"]]
     copy_freezes_if_optimizer_has_new_params(optimizer, params)
@@ -66,7 +67,8 @@ def _plan_step(step: Step) -> None:
     copy_freezes_to_replacement_params()  # or `_find_affected` would miss a replaced parameter
     if not _find_affected(step.optimizer):
         return
-    # torch's elementwise optimizers run the closure once and then update, so we can go in between.
+    # The closure in `optimizer.step(closure)` may still compute gradients. torch's elementwise
+    # optimizers, such as Adam, run it once, so `before_update` can run between it and the update.
     # Any other optimizer may take no closure, or may run it many times as LBFGS does.
     can_wait_for_closure = step.is_elementwise()
     if can_wait_for_closure:
@@ -84,7 +86,7 @@ def _find_affected(optimizer: Optimizer) -> list[_Affected]:
         return []  # this saves a walk over the parts of a flat vector
     affected = []
     for listed, _ in params_with_groups(optimizer):
-        for param in model_params_behind(listed):
+        for param in model_params_behind(listed):  # the parts of a flat vector, or `listed` itself
             if frozen_cells_of(param) or (uses_row_state and has_row_state(optimizer, param)):
                 affected.append(_Affected(param, is_in_flat_vector=param is not listed))
     return affected
@@ -92,7 +94,11 @@ def _find_affected(optimizer: Optimizer) -> list[_Affected]:
 
 @torch.no_grad()
 def _protect_entries(step: Step, gradients_are_final: bool) -> None:
-    """See to it that this step moves no frozen entry."""
+    """See to it that this step moves no frozen entry.
+
+    Where possible, the optimizer is given only some rows of a parameter. Otherwise it steps the
+    whole parameter. Either way, the frozen entries that it steps are put back afterwards.
+    """
     optimizer = step.optimizer
     can_step_by_rows = gradients_are_final and has_step_method_of(optimizer, *_ROW_STATE_OPTIMIZERS)
     copy_freezes_to_replacement_params()  # the closure may have replaced some
@@ -112,8 +118,9 @@ def _protect_entries(step: Step, gradients_are_final: bool) -> None:
 def _keep_loaded_row_state_savable(optimizer: Optimizer, param: Tensor) -> None:
     """If the parameter has row state, see to it that the state can be saved again.
 
-    Row state has to be converted whenever it is saved, and a subclass of `dict` does that. Loading
-    or copying an optimizer leaves the state in a plain dict, so each step restores the subclass.
+    Plain torch would misread tensors that lack some rows. So row state is kept in a subclass of
+    `dict` that renames or pads its tensors when it is saved. Loading or copying an optimizer leaves
+    the state in a plain dict, so each step restores the subclass.
     """
     if has_row_state(optimizer, param):
         ensure_row_state_can_be_saved(optimizer, param)
@@ -132,7 +139,9 @@ def _plan_step_of_whole_param(step: Step, param: Tensor) -> None:
     if cells is None:
         return
     zero_frozen_gradient(param)  # a gradient that the user assigned has not been through our hook
-    _restore_after_step(step, param, cells.local_shard(param.detach()).frozen_entries)
+    # If the parameter is sharded, these are only the frozen entries in this rank's shard.
+    frozen_entries = cells.local_shard(param.detach()).frozen_entries
+    _restore_after_step(step, param, frozen_entries)
 
 
 def _plan_step_of_rows(step: Step, param: Tensor) -> None:
@@ -149,7 +158,9 @@ def _plan_step_of_rows(step: Step, param: Tensor) -> None:
     cells.check_shape(param)
     # A sparse gradient cannot be sliced, so then all rows are stepped.
     rows_needed_now = all_rows if param.grad.is_sparse else cells.trainable_rows
+    # Grow the optimizer's state to cover those rows, besides the rows that it has from before.
     rows_with_state = fit_state_to_rows(step.optimizer.state[param], param, rows_needed_now)
+    # `rows_to_step` equals `rows_with_state`, but is cached with its indices on the device.
     rows_to_step, frozen_entries_in_rows = cells.rows_to_step(rows_with_state)
     if frozen_entries_in_rows:
         zero_frozen_gradient(param)
@@ -164,7 +175,8 @@ def _substitute_rows(step: Step, param: Tensor, rows: Region) -> None:
     state = step.optimizer.state[param]
     piece = _piece_of_rows(step, param, rows)
     step.substitute(param, state_by_piece={piece: state})
-    # The mark has to wait for the step, since Adam sets up only a state that is still empty.
+    # Note in `state` which rows it is for. That has to wait until after the step, because Adam
+    # creates its moments only if `state` is empty.
     step.after_step.append(functools.partial(mark_state_as_covering, state, rows))
 
 
