@@ -52,7 +52,11 @@ _LARGEST_MANIFEST = 1 << 30
 def manifest_hash(
     value: Any, *, dtype: torch.dtype | None = None, except_rows: Sequence[int] | None = None
 ) -> str:
-    """The manifest's hash of a value as it would be in `dtype`, without `except_rows`."""
+    """Hash a value, and shorten the hash to the length that the manifest stores.
+
+    With a float `dtype`, a float tensor is cast to it first. With `except_rows`, the rows that have
+    those numbers are left out of the hash.
+    """
     if except_rows is None:
         return digest(cast_if_float(value, dtype))[:_HASH_LENGTH]
     return hash_of_other_rows(value, except_rows, dtype)[:_HASH_LENGTH]
@@ -94,11 +98,11 @@ class CompactWriter:
         self._add_to_manifest(names, value, omitted=omitted_hash, **location.manifest_fields())
 
     def store(self, names: list[str], value: object) -> None:
-        """Store a value whole."""
+        """Store a value whole. A plain, dense tensor also gets a hash, by which damage shows."""
         self._stored[names[0]] = value
         if is_ordinary(value):
             self._add_to_manifest(names, value, stored=manifest_hash(value))
-        else:  # store no hash, as a file may give the value back in another, equivalent form
+        else:  # a file may give any other value back in an equivalent form that hashes differently
             self._add_to_manifest(names, value)
 
     def store_rows(
@@ -161,7 +165,8 @@ class Omitted:
 def unpack(state: Mapping[str, Any], label: str) -> dict[str, Any]:
     """Decode compact changes into a dict that has each name with its value, or with an `Omitted`.
 
-    `label` names the source in errors.
+    Items that were added to `state` after it was saved are in the result too. `label` names the
+    source in errors.
     """
     unread = dict(state)
     values: dict[str, Any] = {}
@@ -213,12 +218,14 @@ def _read_manifest(manifest: object, label: str) -> Any:
         raise ValueError(f"{MANIFEST!r} is not a tensor of bytes")
     data = bytes(manifest.tolist())
     version = data[0]
+    # Refuse a newer version than we can read. The string is the beginning of the error message.
     check_version(
         f"{label} holds compact changes that were written", version, VERSION_WITH_FILE_NAMES
     )
     stream = zlib.decompressobj()
     text = stream.decompress(data[1:], _LARGEST_MANIFEST)
-    if version == 0 or not stream.eof:  # versions start at 1
+    is_cut_short = not stream.eof  # the data ended early, or the text exceeds the limit
+    if version == 0 or is_cut_short:  # versions start at 1, so a 0 is damage too
         raise ValueError(f"{MANIFEST!r} is incomplete")
     return json.loads(text)
 

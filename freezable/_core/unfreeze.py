@@ -41,8 +41,9 @@ def unfreeze(
     latest that was called on another. But a freeze that was called on a submodule is undone only
     if a selector names that submodule or something in it. A call with nothing to undo is refused.
 
-    What is released returns to the mode that it would have without the freeze. In a model that is
-    in eval mode and is not frozen whole, it stays in eval mode until the next `train()`.
+    An unfrozen module returns to the mode that it would have had without the freeze. But if
+    `module` is in eval mode, and no freeze is keeping it there, the unfrozen modules stay in eval
+    mode until the next `train()`.
 
     Args:
         module: Any module.
@@ -58,8 +59,11 @@ def unfreeze(
     tree = Tree(module)
     selection = select_for_edit(tree, include, exclude)
     if not partial:
+        # A Ctrl-C can leave a `with as_frozen()` in force for good, which would keep things frozen.
         end_blocks_left_open_by_ctrl_c(tree)
     with LOCK:
+        # An `Edit` has each parameter's record of freezes and each module's hold with its claims.
+        # It also notes their present state, which is restored if this call fails.
         edit = Edit(tree, selection)
         if partial:
             _undo_one(selection, edit)
@@ -81,8 +85,9 @@ def _undo_one(selection: Selection, edit: Edit) -> None:
         why = scope.why_cannot_train(dict(records), "unfreeze")
         raise FreezableError(f"unfreeze() has nothing to undo: {why}")
 
-    defer(selection.warn_of_ties)
-    defer(warn_of_replacements, selection, edit.tree)
+    # `defer` runs these checks at the end of `unfreeze`, after the changes below.
+    defer(selection.warn_of_ties)  # of tied parameters that are selected by only some names
+    defer(warn_of_replacements, selection, edit.tree)  # of new layers that came already frozen
     # Only a subclass of `Parameter` can be quantised, and this test is quicker than the warning's.
     if any(type(param) is not nn.Parameter for param, _, _ in freezes):
         defer(warn_of_quantised, selection, edit.tree)
@@ -91,13 +96,15 @@ def _undo_one(selection: Selection, edit: Edit) -> None:
         record.undo(param, position)
     for module, position in claims:
         edit.end_claim(module, position)
+    # End the holds that are no longer needed. If the user has put the model in eval mode, the
+    # released modules stay in eval mode.
     edit.update_modes_and_notify(release_into_eval=edit.is_model_in_eval_by_user())
 
 
 def _freezes_to_undo(
     records: list[tuple[nn.Parameter, Record]], scope: UndoScope
 ) -> list[tuple[nn.Parameter, Record, int]]:
-    """Each parameter with a freeze that this call may undo, its record, and that position."""
+    """The freezes that this call undoes, as (parameter, record, position in `record.freezes`)."""
     found = []
     for param, record in records:
         position = scope.position_to_undo(record.freezes, param)
@@ -129,10 +136,10 @@ def _undo_all(selection: Selection, edit: Edit) -> None:
         hold = edit.holds[module]
         while hold.claims:
             edit.end_claim(module, position=0)
-        hold.has_frozen_stats = False
-        if hold.is_held:  # its hold ends below, and so takes it straight to training mode
-            hold.mode_after_hold = True
-    edit.update_modes_and_notify()
+        hold.has_frozen_stats = False  # undo `freeze_stats`
+        if hold.is_held:
+            hold.mode_after_hold = True  # go to training mode when the hold ends
+    edit.update_modes_and_notify()  # this ends the holds
     # A module that was in eval mode without being held is still in eval mode. Switch those too.
     for module in modules:
         defer(set_mode_now_or_after_hold, module, True)
@@ -140,10 +147,12 @@ def _undo_all(selection: Selection, edit: Edit) -> None:
 
 def make_trainable(param: Tensor, record: Record) -> None:
     """Drop all the freezes of a parameter, and switch it on if it can take a gradient."""
-    # One that trained before it was frozen does so again, even if it looks quantised to us.
+    # A parameter that would train without its freezes is switched on even if `takes_gradient`
+    # judges it to be quantised.
     will_train = record.trains_once_unfrozen(param) or takes_gradient(param)
     while record.freezes:
         record.undo(param, len(record.freezes) - 1)
+    # Set `requires_grad` now or, inside a `with as_frozen()`, when the last such statement ends.
     record.set_trains_outside_blocks(param, will_train)
 
 

@@ -55,7 +55,8 @@ def options_given(
 ) -> list[str]:
     """The names of the options that the user has changed from a schedule's defaults."""
     given = []
-    excluded_selectors = [] if exclude is None else parse(exclude)  # a flat list
+    # `parse` flattens nested selectors into one list, so an empty `exclude` counts as not given.
+    excluded_selectors = [] if exclude is None else parse(exclude)
     if excluded_selectors:
         given.append("exclude")
     if eval is not None:
@@ -102,15 +103,21 @@ class Driver:
             unfreeze_all_stages(self.schedule, module)
 
     def unfreeze_and_check_stages(self, module: nn.Module, optimizers: Iterable[Optimizer]) -> None:
-        """Unfreeze and check every stage, before the first step of a new or resumed run."""
+        """Unfreeze what any stage trains, and check that the optimizers have all of it.
+
+        Call this before the first step of a new or resumed run.
+        """
         unfreeze_all_stages(self.schedule, module)
-        install_step_guard_for_frozen(module.modules())  # some optimizers move what has no gradient
-        if has_listed_stages(self.schedule):  # a function's stages are checked as each begins
+        # Some optimizers move even a parameter with no gradient. Keep them off the frozen ones.
+        install_step_guard_for_frozen(module.modules())
+        # Stages that a function computes are not known yet, so `advance` checks each as it begins.
+        if has_listed_stages(self.schedule):
             _check_optimizers_have_trainable(module, optimizers)
 
     def warn_if_run_is_too_short(self, module: nn.Module, epochs: float, steps: float) -> None:
-        """Warn if the run is too short for a rotation. Call this after the first `advance`.
+        """Warn if the run is too short to give each layer of a rotation a turn.
 
+        Call this after the first `advance`, in which the rotation finds its layers.
         `epochs` and `steps` give the length of the whole run, or are infinite if it is not known.
         """
         if self._rotation:
@@ -126,13 +133,13 @@ class Driver:
     def advance(
         self, module: nn.Module, optimizers: Iterable[Optimizer], epoch: int, step: int
     ) -> None:
-        """Apply the current stage. If the stage is new, check it and log it."""
+        """Apply the current stage. If it is new, check the optimizers against it, and log it."""
         position = self.position(epoch, step)
         has_changed = self.apply(module, optimizers, position)
         if not has_changed:
             return
         _check_optimizers_have_trainable(module, optimizers)
-        # Without float32 copies, small updates to bfloat16 weights round away.
+        # Small updates to bfloat16 weights round away, unless an upcast trains them in float32.
         if not is_prepared_for_upcast(module):
             warn_of_rounding(module, optimizers)
         counts = f"{num_trainable(module):,} parameters train, {num_frozen(module):,} are frozen"
@@ -155,7 +162,7 @@ def needs_extra(name: str) -> Iterator[None]:
 def _check_optimizers_have_trainable(module: nn.Module, optimizers: Iterable[Optimizer]) -> None:
     """Refuse a stage that trains a parameter which none of these optimizers would step."""
     optimizers = list(optimizers)
-    params = select(module)
+    params = select(module)  # all the parameters, by name
     optimized = model_params_in_groups_of(*optimizers)
     missing = {name: p for name, p in params.items() if p.requires_grad and p not in optimized}
     if missing:

@@ -70,12 +70,12 @@ _policy_cache: weakref.WeakKeyDictionary[type[nn.Module], EvalModePolicy] = (
 def register_policy(package: str, names: str, policy: EvalModePolicy) -> None:
     """Use `policy` for the classes of the top-level `package` that have these names.
 
-    `names` are separated by spaces. Each may be a glob, and may begin with the class's file, as in
-    "file.Class".
+    `names` are separated by spaces. Each may be a glob. "Attention" names every class of that name
+    in the package, and "levit.Attention" names only the one in `levit.py`.
     """
     for name in names.split():
         POLICIES[package, name] = policy
-    if policy.pre_hook:
+    if policy.pre_hook:  # code that `torch.compile` traces has to look the hook up by its name
         PRE_HOOKS_BY_NAME[policy.pre_hook.__name__] = policy.pre_hook
 
 
@@ -88,13 +88,14 @@ def register_surveyed(*packages: str) -> None:
 
 
 def policy_for(cls: type[nn.Module]) -> EvalModePolicy:
-    """The registered policy of a class, with what a reading of the class's code adds to it."""
+    """The registered policy of a class, with `methods_needing_explicit_eval` filled in."""
     policy = _policy_cache.get(cls)
     if policy is None:
         policy = _registered_for(cls)
-        names = methods_needing_explicit_eval(cls)
-        if names:
-            policy = policy._replace(methods_needing_explicit_eval=names)
+        # Search the class's code for methods that may use `training` for more than dropout.
+        method_names = methods_needing_explicit_eval(cls)
+        if method_names:
+            policy = policy._replace(methods_needing_explicit_eval=method_names)
         _policy_cache[cls] = policy
     return policy
 
@@ -107,11 +108,13 @@ def exemption_of(cls: type[nn.Module]) -> tuple[bool, str]:
 
 
 def _registered_for(cls: type) -> EvalModePolicy:
+    """The policy of the class or of its nearest base that has one, or else `ORDINARY`."""
     for base in cls.__mro__:
         own_package = package_of(base)
-        name = f"{base.__module__}.{base.__name__}"
+        # A pattern matches the end of this name, as "RNNBase" does "torch.nn.modules.rnn.RNNBase".
+        full_name = f"{base.__module__}.{base.__name__}"
         for (package, pattern), policy in POLICIES.items():
-            if package == own_package and fnmatchcase(name, f"*.{pattern}"):
+            if package == own_package and fnmatchcase(full_name, f"*.{pattern}"):
                 return policy
     return ORDINARY
 

@@ -67,10 +67,15 @@ class Checksums:
         self._queued_words = 0  # words, in all batches
 
     def add(self, tensor: Tensor) -> list[object]:
-        """A list that will hold the tensor's description, and one sum for each row of its words."""
+        """Return the tensor's checksum: a list of its headers and of one sum for each row of words.
+
+        A sum may be None until `finish` has filled it in.
+        """
         checksum: list[object] = []
+        # A header is bytes that give, say, the dtype and shape. A slab is a contiguous part of the
+        # tensor's data.
         for header_or_slab in headers_and_slabs(tensor):
-            if isinstance(header_or_slab, bytes):  # a header, with the dtype and shape for example
+            if isinstance(header_or_slab, bytes):
                 checksum.append(header_or_slab)
                 continue
             for words in _split_to_fit_batches(_as_words(header_or_slab)):
@@ -96,8 +101,10 @@ class Checksums:
         width = _row_width(words)
         reservation = _reserve(checksum, rows=math.ceil(count / width))
         needs_padding = count % width != 0
-        is_cheap_to_copy = count < _batch_limit(words) // _LARGE_RUNS_PER_BATCH
-        if needs_padding or is_cheap_to_copy:  # a batch copies its words into one vector
+        is_small = count < _batch_limit(words) // _LARGE_RUNS_PER_BATCH
+        # A batch copies its words into one vector. That is cheap for a small run of words, and it
+        # is how a partial row gets its padding. A large run of whole rows is spared the copy.
+        if needs_padding or is_small:
             self._add_to_batch(words, width, reservation)
         else:
             self._sum_rows(words, width, [reservation])
@@ -125,9 +132,9 @@ class Checksums:
         self._queued_words = 0
 
     def _sum_rows(self, words: Tensor, width: int, reservations: list[_Reservation]) -> None:
-        """Sum each row of `width` words, and fill the reservations with the sums.
+        """Compute a sum for each row of `width` words, weighting each word by its position.
 
-        Sums on a device stay there until `finish`.
+        On a CPU, the sums go into the reservations now. On another device, they wait for `finish`.
         """
         rows = words.view(-1, width)
         mixed = (rows >> 29).add_(rows)  # so that a word's high bits count in the low ones too
@@ -164,9 +171,10 @@ def _reserve(checksum: list[object], rows: int) -> _Reservation:
 
 def _as_words(slab: Tensor) -> Tensor:
     """The bytes of a contiguous tensor as 64-bit words, with zeros to fill up the last word."""
-    # `view(-1)` may leave a single element with any stride, and a view as bytes needs stride 1.
+    # Flatten with `as_strided`, because a view as bytes needs a stride of 1. `view(-1)` does not
+    # ensure that stride if the tensor has only one element.
     data = slab.as_strided((slab.numel(),), (1,)).view(torch.uint8)
-    missing_bytes = -slab.nbytes % 8
+    missing_bytes = -slab.nbytes % 8  # how many more would make a multiple of 8
     # A word must start at a multiple of 8 bytes, but a parameter in a flat vector starts anywhere.
     is_aligned = data.data_ptr() % 8 == 0 and data.storage_offset() % 8 == 0
     if missing_bytes or not is_aligned:

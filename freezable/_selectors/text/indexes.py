@@ -64,8 +64,12 @@ def index_in_range(index: Index, length: int) -> bool:
 
 
 def pick_children(paths: Paths, parents: list[int], index: Index) -> list[int]:
-    """The children that the index picks of each parent. Empty if it is in range for no parent."""
-    # Each family has a parent's children, with None where a child is registered as None.
+    """The children that the index picks from each parent, in one list.
+
+    The index must be wholly in range for at least one parent, or the list is empty. The other
+    parents then give what they have: "[0,3]" picks only child 0 from a parent with two children.
+    """
+    # A family lists one parent's children. A child that is registered as None keeps its place.
     families = [indexable_children(paths, parent) for parent in parents]
     if not any(index_in_range(index, len(family)) for family in families):
         return []
@@ -78,11 +82,12 @@ def pick_children(paths: Paths, parents: list[int], index: Index) -> list[int]:
 def find_module_with_only_own_weights(paths: Paths, positions: Iterable[int]) -> int | None:
     """The first module among these paths that has weights itself, and no weights in its children.
 
-    Fused experts are such a module: each expert is a row of its weights, and not a child.
+    Fused experts are such a module: each expert is a row of its weights, and not a child. A
+    container does not count, since an index on a `ParameterList`, say, does pick its weights.
     """
     for i in positions:
         if issubclass(class_of(paths, i), (Tensor, *_CONTAINERS)):
-            continue  # an index on a tensor or a container means what the user expects
+            continue
         if _own_tensors_if_no_child_has_any(paths, i):
             return i
     return None

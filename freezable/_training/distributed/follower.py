@@ -73,10 +73,14 @@ class Follower:
         #: The parameters whose all-reduce DDP delays. They are looked up in the first pass.
         self._delayed: dict[str, nn.Parameter] | None = None
         self._is_set_up = False
+        #: Whether a forward pass is running whose beginning `before_forward` has recorded.
         self._is_in_followed_forward = False
 
     def before_forward(self, wrapper: DistributedDataParallel) -> None:
-        """Follow any change since the last pass, or raise if DDP needs to follow and cannot."""
+        """Adapt the reducer to what has been frozen, unfrozen or cast since the last pass.
+
+        Raise if a change needs a new reducer, and this wrapper cannot get one.
+        """
         codes = self._current_codes()
         syncs = wrapper.require_backward_grad_sync  # False inside `no_sync()`
         self._refuse_frozen_delayed_parameters(wrapper, codes)
@@ -103,10 +107,14 @@ class Follower:
         self._missed_gradients.begin_forward(syncs=syncs)
 
     def after_forward(self, wrapper: DistributedDataParallel, output: object) -> None:
-        """Note whether this pass will synchronise, and refuse a freeze that came during it."""
+        """Note whether this pass will leave its gradients unaveraged.
+
+        Raise if `forward` has frozen a parameter whose gradient DDP is going to wait for.
+        """
         if not self._is_in_followed_forward:
             return
         self._is_in_followed_forward = False
+        # This hooks the output, to notice if its backward pass makes gradients that DDP misses.
         self._missed_gradients.end_forward(output)
         if _nothing_trains(self._latest_codes):
             return  # this pass leaves the gradients as they are
@@ -126,11 +134,11 @@ class Follower:
         return list(map(freeze_code, self._params.values()))
 
     def _is_up_to_date(self, codes: Codes) -> bool:
-        """Whether a pass with these codes can run with no work from us.
+        """Whether a pass with these codes needs no update to the reducer or to compiled code.
 
-        The codes can be the agreed ones and still differ from those of the last pass. That happens
-        after a pass in which nothing trained, since the ranks make no agreement for such a pass.
-        The flags have changed back since then, and compiled code has to be told of that.
+        It is not enough that the ranks have agreed on the codes. Say that a GAN's critic was frozen
+        whole for the last pass, and now trains again. The ranks made no agreement for that pass, so
+        their old one fits again. But compiled code still has to reread each `requires_grad`.
         """
         changed_since_last_pass = codes != self._latest_codes
         return self._is_set_up and self._ranks_have_agreed_on(codes) and not changed_since_last_pass
@@ -139,7 +147,11 @@ class Follower:
         return not self._must_agree_again and codes == self._agreed_codes
 
     def _note_missed_gradients(self) -> None:
-        """If the reducer missed gradients under `no_sync()`, have the ranks average them later."""
+        """If the reducer has missed gradients, have the ranks average them when they next agree.
+
+        It misses the gradient of a parameter that it does not cover, such as one that `forward`
+        unfroze under `no_sync()`.
+        """
         if self._missed_gradients.has_missed_some:
             self._must_agree_again = True
             self._may_have_unaveraged_gradients = True
@@ -152,7 +164,8 @@ class Follower:
         if not self._is_set_up:
             self._set_up(wrapper, codes, syncs=syncs)
         if _nothing_trains(codes):
-            # The reducer will be idle, as in a pass through a GAN's frozen critic, so it can stay.
+            # Keep the old reducer, since this pass gives it no gradients. But if this pass ends an
+            # accumulation, the gradients of the earlier passes still have to be averaged.
             ends_accumulation = syncs and self._may_have_unaveraged_gradients
             if ends_accumulation:
                 self._finish_accumulation(wrapper, codes)
@@ -199,7 +212,10 @@ class Follower:
             self._rebuild_reducer(wrapper, self.reduced)
 
     def _agree_and_rebuild(self, wrapper: DistributedDataParallel, codes: Codes) -> None:
-        """Check that all ranks have these codes, and build a new reducer if they need one."""
+        """Check that all ranks have these codes, and average any accumulated gradients.
+
+        Then build a new reducer, unless the old one will do.
+        """
         wanted = self._params_to_reduce(wrapper)
         was_accumulating = self._compare_ranks_and_average(wrapper, codes)
         # The reducer is replaced after an accumulation even if its parameters are right. With
@@ -236,9 +252,10 @@ class Follower:
         return was_accumulating
 
     def _names_of_changed_params(self, codes: Codes) -> list[str]:
-        """The parameters that this rank has frozen or unfrozen since the ranks last agreed.
+        """For an error message, the parameters that this rank has lately frozen or unfrozen.
 
-        If that agreement is void, these are the parameters that changed since the last pass.
+        These are the changes since the ranks last agreed. But if the reducer has been stopped or
+        has missed a gradient since then, they are the changes since the last pass.
         """
         old_codes = self._latest_codes if self._must_agree_again else self._agreed_codes
         return [name for name, old, new in zip(self._params, old_codes, codes) if old != new]
@@ -298,8 +315,9 @@ class Follower:
     ) -> None:
         """Refuse a freeze of a parameter whose all-reduce is delayed.
 
-        DDP gives such a parameter a gradient even if it is frozen, and a new reducer would not
-        change that.
+        DDP averages its `delay_all_reduce_named_params` outside the reducer, and gives them
+        gradients even if they are frozen. A freeze of `param_to_hook_all_reduce` is refused too,
+        since the gradient of that parameter is what starts the delayed all-reduce.
         """
         if self._delayed is None:
             self._delayed = reducer.delayed_parameters(wrapper)
@@ -309,7 +327,7 @@ class Follower:
         if not frozen:
             return
         if _nothing_trains(codes) and all(map(_is_frozen_only_by_block, self._delayed.values())):
-            return  # a block over the whole model does no harm
+            return  # allow an `as_frozen()` of the whole model, since no parameter trains in it
         raise FreezableError(
             f"{listing(frozen)} are frozen, wholly or in part, and DistributedDataParallel "
             "cannot follow, because it delays their all-reduce or starts it from their "
