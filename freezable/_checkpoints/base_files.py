@@ -72,7 +72,9 @@ class _KeyIndex:
     """Finds the model's keys that equal a saved name, apart from a prefix that only one has."""
 
     def __init__(self, keys: Iterable[str]) -> None:
+        #: The keys by their name, which omits what wrappers add, such as DDP's "module.".
         self._by_name: dict[str, list[str]] = {}
+        #: The keys by each ending of that name. "fc.bias" is listed under "fc.bias" and "bias".
         self._by_ending: dict[str, list[str]] = {}
         for key in keys:
             name = key_without_adapter_wrappers(strip_all_wrappers(key))
@@ -81,7 +83,7 @@ class _KeyIndex:
                 self._by_ending.setdefault(ending, []).append(key)
 
     def keys_like(self, saved_name: str) -> list[str]:
-        """The model's keys that add a prefix to the saved name or equal it, then the shorter keys.
+        """The keys that end with the saved name, and then the keys that the saved name ends with.
 
         For the saved "bert.fc.bias", these may be "backbone.bert.fc.bias" and then "fc.bias".
         """
@@ -125,7 +127,8 @@ class Omittable:
     def identity(self) -> tuple[str, str]:
         """What a search result is remembered by: the tensor's first key and its hash.
 
-        The hash alone is not enough, since a load looks for the values in the base by their name.
+        Two tensors may have the same values, and so the same hash, though a base has only one of
+        them. A load searches the base by name, so it would not find the other.
         """
         return self.keys[0], self.omitted_hash
 
@@ -191,26 +194,28 @@ def _find_matches(
     for key, saved in candidates_in(base, paths, by_key):
         omittable = by_key[key]
         if omittable.identity not in found:
-            in_base = _omittable_given(omittable, saved)
-            if in_base is not None:
-                found[omittable.identity] = in_base
+            confirmed = _confirm_against_saved(omittable, saved)
+            if confirmed is not None:
+                found[omittable.identity] = confirmed
         del saved  # a conversion may have built this tensor, so free it before the next is built
     if not found:
         return {}
     file_name = weights_file_at(base).name
     return {
-        identity: BaseMatch(file_name, in_base.rows_to_store, in_base.omitted_hash)
-        for identity, in_base in found.items()
+        identity: BaseMatch(file_name, confirmed.rows_to_store, confirmed.omitted_hash)
+        for identity, confirmed in found.items()
     }
 
 
-def _omittable_given(omittable: Omittable, saved: Tensor) -> Omittable | None:
-    """Work out how much of a tensor a checkpoint can leave to `saved`, a tensor in a base.
+def _confirm_against_saved(omittable: Omittable, saved: Tensor) -> Omittable | None:
+    """Check that `saved`, a tensor in a base, has the values that a checkpoint would leave out.
 
-    Returns None if `saved` has other values, or has too few of the tensor's rows.
+    Returns `omittable`, with any rows that `saved` lacks added to its `rows_to_store`. Returns None
+    if `saved` has other values, or lacks too many rows.
     """
-    if not can_compare_by_rows(saved, omittable.value):  # as with scalars
+    if not can_compare_by_rows(saved, omittable.value):  # a scalar, for example, has no rows
         return omittable if _is_same_by_hash(omittable, saved) else None
+    # Compare the rows that both tensors have. Those that the checkpoint stores anyway may differ.
     if not common_rows_match_except(saved, omittable.value, set(omittable.rows_to_store or ())):
         return None
     return _with_new_rows_stored(omittable, num_saved_rows=len(saved))

@@ -18,8 +18,9 @@ from .._torch.overrides import Override, overrides_of
 def prepare_upcast_or_refuse_resume(module: nn.Module, is_resumed: bool) -> None:
     """Prepare a model for an upcast, or raise if a checkpoint was loaded into it unprepared.
 
-    A trainer that is given `model_init` makes the model itself. In a resumed run, it also loads the
-    checkpoint before the callback first sees the model, which rounds the saved float32 weights.
+    Loading float32 weights into a half-precision model rounds them. A *prepared* model converts
+    those parameters to float32 instead. But a trainer that is given `model_init` makes the model
+    itself, and in a resumed run it loads the checkpoint before the callback can prepare the model.
     """
     # The model is prepared if the user has called `upcast_trainable`, or if this has run before.
     was_prepared = is_prepared_for_upcast(module)
@@ -55,7 +56,8 @@ def generate_under_autocast(
 ) -> None:
     """Run the module's `generate` under autocast until the handle `upcast` is removed.
 
-    `Trainer` puts autocast only around `forward`, but `generate` calls an encoder directly.
+    `Trainer` puts autocast only around the model's `forward`. In an encoder-decoder model,
+    `generate` runs the encoder outside that `forward`, so the encoder would get no autocast.
     """
 
     def generate(module: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -63,6 +65,7 @@ def generate_under_autocast(
             return original(*args, **kwargs)
 
     if not overrides_of(module, "generate"):  # no earlier call has overridden it
+        # Once it is installed, `module.generate(...)` calls the function above.
         override = Override(module, "generate", generate)
         on_remove(upcast, override.remove_if_alive)
         override.install(module)

@@ -38,8 +38,9 @@ def replace_for_call(module: nn.Module, attributes: dict[str, Any]) -> None:
     lock, thread = _lock_and_thread()
     with lock:
         old = getattr(module, _REPLACED, None) or _Replaced([], [])
-        known = [name for name, _ in old.originals]
-        originals = [(name, getattr(module, name)) for name in attributes if name not in known]
+        # If an open call has replaced an attribute already, its present value is not the original.
+        saved = [name for name, _ in old.originals]
+        originals = [(name, getattr(module, name)) for name in attributes if name not in saved]
         _assign(module, _REPLACED, _Replaced(old.originals + originals, [*old.threads, thread]))
         for name, value in attributes.items():
             _assign(module, name, value)
@@ -53,7 +54,8 @@ def has_replaced_attributes(module: nn.Module) -> bool:
 def restore_attributes(module: nn.Module, *_: object, for_all_threads: bool = False) -> None:
     """End this thread's `replace_for_call`. The last thread to do so puts the originals back.
 
-    This serves as a forward hook. A Ctrl-C skips such hooks, so other code calls it too.
+    This serves as a forward hook. A Ctrl-C skips such hooks, and leaves its thread's call open. To
+    clean up after that, `for_all_threads=True` puts the originals back even if calls are open.
     """
     if not _may_have_replaced_attributes(module):
         return

@@ -44,15 +44,17 @@ class MemoryCounter:
         `read` has the storages of its arguments, and `written` those of its results.
         """
         for key, storage in written.items():
-            # A view of a tensor from outside, such as a slice of the data set, allocates nothing.
-            is_view_of_outside_tensor = key in read and key not in self._sizes
-            if not is_view_of_outside_tensor:
+            # A result that is a view of an argument allocates nothing. So a slice of the data set
+            # must not make us follow the whole data set.
+            is_view_of_argument = key in read
+            is_followed_already = key in self._sizes  # then its size may have changed
+            if not is_view_of_argument or is_followed_already:
                 self._follow(storage)
 
     def count_activations(self) -> None:
-        """Count the live bytes as activations, apart from weights, gradients and optimizer state.
+        """Measure the activations: all live bytes except weights, gradients and optimizer state.
 
-        Call this as a backward pass starts.
+        Call this as a backward pass starts. If a step has several, the largest result counts.
         """
         other_bytes = self.count_weights_gradients_and_state()
         self._cost.activations = max(self._cost.activations, self._live_bytes - other_bytes)
@@ -128,11 +130,11 @@ def _plain_tensors(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
         if stored is not None:  # a compressed or offloaded weight: count what is on the device
             yield from stored.tensors_on_device
         elif is_wrapper_subclass(tensor):
-            inner, _ = unwrapped(tensor)
-            yield from _plain_tensors(inner.values())
+            inner_by_name, _settings = unwrapped(tensor)
+            yield from _plain_tensors(inner_by_name.values())
         elif tensor.is_sparse:
             yield from sparse_parts(tensor)
-        elif has_storage(tensor):
+        elif has_storage(tensor):  # a batched tensor inside `vmap` has none, and is skipped
             yield tensor
 
 

@@ -41,8 +41,10 @@ def is_reentrant(module: nn.Module) -> bool:
     """Whether checkpointing is switched on, and not known to be of the non-reentrant kind."""
     if not getattr(module, "gradient_checkpointing", False):
         return False
+    # transformers keeps a `functools.partial` here, which `as_frozen()` may have wrapped.
     function = without_overrides(getattr(module, _CHECKPOINT, None))
-    return getattr(function, "keywords", {}).get("use_reentrant") is not False
+    checkpoint_options = getattr(function, "keywords", {})
+    return checkpoint_options.get("use_reentrant") is not False
 
 
 def checkpoints_after_hooks(layer: nn.Module) -> bool:
@@ -99,8 +101,10 @@ def _can_checkpoint(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         return False  # in older transformers, the layer has read `training` before this hook runs
     if _has_cache(args, kwargs):
         return False  # the recomputation would add each token to the cache a second time
-    # After `eval()` the caller may use `autograd.grad`, which a reentrant checkpoint forbids.
-    may_break_caller = is_held_in_evaluation(layer) and is_reentrant(layer)
+    # A user who has called `eval()` expects no checkpoints, and so may use `autograd.grad`, which a
+    # reentrant checkpoint forbids.
+    user_called_eval = is_held_in_evaluation(layer)
+    may_break_caller = user_called_eval and is_reentrant(layer)
     return not may_break_caller
 
 
@@ -119,7 +123,8 @@ def _choose_kernels(model: Any, *, has_backward: bool) -> None:
 
     A call with a backward pass needs the kernels for training, since the others may have no
     backward pass. A switch is slow, and a checkpointed layer must be recomputed with the kernels
-    that it first ran with. So the model switches back only after `eval()`, and without gradients.
+    that it first ran with. So the model returns to the kernels for inference only if the user has
+    called `eval()` and this call runs under `no_grad()`.
     """
     mode: Any = getattr(model, "kernels_mode", None)
     if mode is None:
@@ -148,8 +153,8 @@ def _is_training_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     """Whether a held model seems to be training, and not generating text, which needs the cache."""
     user_called_train = is_held_in_training(model)
     inputs_need_grad = any_input_needs_grad(args, kwargs)
-    # Some models pass `use_cache=True` to their own parts, even in training. We overrule the
-    # keyword only if both signs point to training.
+    # Some models pass `use_cache=True` to their own parts, even in training. So that keyword
+    # is only a hint of generating, and the call counts as training if both signs above are present.
     if kwargs.get("use_cache"):
         return user_called_train and inputs_need_grad
     return user_called_train or inputs_need_grad
@@ -176,24 +181,29 @@ def _has_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 @ties_pending_from_loader.register
 def _declared_ties(tree: Tree) -> list[set[Tensor]] | None:
-    """The parameters that `from_pretrained` will tie once it has built the model."""
+    """The sets of parameters that `from_pretrained` will tie once it has built the model.
+
+    Returns None if there are none, or if the model is not being built.
+    """
     if not tree.slots:
         return None
-    _, _, last_param = tree.slots[-1]
-    if not last_param.is_meta:  # `from_pretrained` builds the model on the meta device
+    # `from_pretrained` builds the model on the meta device. We test one parameter for all of them.
+    _owner, _name, last_param = tree.slots[-1]
+    if not last_param.is_meta:
         return None
 
-    ties: dict[Tensor, set[Tensor]] = {}
+    ties_by_source: dict[Tensor, set[Tensor]] = {}
     for module in tree.modules:
+        # For example, {"lm_head.weight": "model.embed_tokens.weight"}.
         declared = vars(module).get("all_tied_weights_keys")
         if not declared:
             continue
         params = dict(module.named_parameters(remove_duplicate=False))
         for target, source in declared.items():
             if target in params and source in params:
-                tied = ties.setdefault(params[source], {params[source]})
+                tied = ties_by_source.setdefault(params[source], {params[source]})
                 tied.add(params[target])
-    return list(ties.values()) or None
+    return list(ties_by_source.values()) or None
 
 
 def _register(names: str, policy: EvalModePolicy) -> None:

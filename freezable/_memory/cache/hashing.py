@@ -60,20 +60,24 @@ class TensorHashes:
     def add_and_fetch(self, tensors: Iterable[Tensor], to_fetch: Sequence[Tensor]) -> list[Tensor]:
         """Hash the `tensors` that have no hash yet, and return copies of `to_fetch` on the CPU.
 
-        The checksums and the copies come from the device in one transfer, so that the host has to
-        wait for the device only once.
+        `to_fetch` is not hashed. It is whatever else the caller needs on the CPU, such as a layer's
+        output. One transfer brings it and the checksums, so the host waits for the device once.
         """
         pending = Checksums()
         new = {id(one): one for one in tensors if id(one) not in self.by_id}  # each only once
         checksum_by_id = {tensor_id: pending.add(one) for tensor_id, one in new.items()}
-        fetched = pending.finish(to_fetch)  # this fills in the checksums
+        fetched = pending.finish(to_fetch)  # this completes the checksums above, in place
         for tensor_id, checksum in checksum_by_id.items():
             self.by_id[tensor_id] = hash_of(checksum)
         return fetched
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
-    """A view of the bytes of a tensor on the CPU, or of a copy if it is not contiguous."""
+    """A writable view of a tensor's bytes. The tensor must be on the CPU.
+
+    If the tensor is not contiguous, or is a lazy conjugate or negation, its memory does not hold
+    its values in order. The view is then of a copy that does.
+    """
     tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
     array: Any = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
     array.owner = tensor  # keeps the memory alive for as long as the view is

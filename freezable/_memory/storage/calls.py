@@ -50,8 +50,8 @@ def compress_frozen(
     Every other read gives the exact values, and every write goes to them. So saving, loading,
     copying and merging an adapter lose nothing.
 
-    It follows later calls. What is unfrozen comes back bit for bit, and what is frozen gives up its
-    memory by the next forward pass. Vectors and other small tensors stay as they are.
+    A weight that you unfreeze later comes back bit for bit. A weight that you freeze later is
+    compressed by the next forward pass. Vectors and other small tensors stay as they are.
 
     Args:
         module: Any module that is not sharded.
@@ -164,14 +164,18 @@ def _store_frozen(
     small_dtype: torch.dtype | None,
     path: str | os.PathLike[str] | None,
 ) -> FrozenStorage:
-    """The work of both public calls. `small_dtype` is None to offload, with no small copies."""
+    """Compress the selected frozen weights to `small_dtype`, or offload them if it is None.
+
+    A call that repeats an earlier one returns the earlier handle. Any other call raises if it
+    selects a parameter that an earlier handle still covers.
+    """
     tree = Tree(module)
     check_type("path", path, str, os.PathLike, type(None))
     policy = Policy(small_dtype, folder=None if path is None else os.path.abspath(path))
     selection = Selection(tree, include, exclude)
     with LOCK:
-        # Give each parameter its record of freezes. That raises inside `functional_call`, where
-        # plain tensors have replaced the parameters that we would store.
+        # Give each parameter the record in which we note its freezes. This raises inside
+        # `functional_call`, where plain tensors stand in for the parameters that we would store.
         ensure_records(tree)
     selected = selection.tensors()
     _check_own_their_memory(selected)
@@ -195,9 +199,8 @@ def _start_keeper(tree: Tree, params: set[nn.Parameter], policy: Policy) -> Froz
     keeper = Keeper(tree, slots, policy)
     handle = _handles[keeper] = FrozenStorage(keeper)
     on_rollback(handle.remove)
-    # Announce the model as a freeze would, since this may be our first call on it. Our DDP support
-    # then finds the model's wrapper before any parameter changes, and compiled code checks the
-    # parameters again.
+    # Have our DDP support find the model's wrapper before any parameter is stored, and have
+    # compiled code check the parameters again. A freeze does both, but there may have been none.
     announce_model_to_listeners(tree)
     keeper.attach(tree)
     keeper.store_frozen()
@@ -205,7 +208,10 @@ def _start_keeper(tree: Tree, params: set[nn.Parameter], policy: Policy) -> Froz
 
 
 def _check_own_their_memory(params: dict[str, nn.Parameter]) -> None:
-    """Raise if any parameter is sharded, wrapped by an engine, or part of a flat vector."""
+    """Raise if something else manages the memory of any of these parameters.
+
+    That may be sharding, an engine such as DeepSpeed, or the flat vector of a `FlatParameter`.
+    """
     sharded = [
         name for name, param in params.items() if is_sharded(param) or engine_that_took_over(param)
     ]

@@ -67,14 +67,15 @@ class Region:
     def of_mask(shape: Sequence[int], mask: Tensor) -> "Region":
         """The entries where `mask` is true.
 
-        Its dimensions line up with the leading ones of `shape`, and any of them may have size 1.
+        The mask's dimensions line up with the first ones of `shape`, and those of size 1 broadcast.
+        So for the shape `(10, 4)`, a mask of shape `(10,)` picks rows, and one of `(1, 4)` columns.
         A mask that picks only whole rows becomes ranges.
         """
         missing_dims = len(shape) - mask.dim()
         mask = mask.reshape(*mask.shape, *[1] * missing_dims)
         for dim in range(1, mask.dim()):
             mask = _collapsed_if_constant(mask, dim)
-        varies_within_rows = mask.numel() > len(mask)
+        varies_within_rows = mask.numel() > len(mask)  # some dimension did not collapse to size 1
         if varies_within_rows:
             return Region(shape, mask=_collapsed_if_constant(mask, 0).clone())
         is_picked_row = mask.flatten().expand(shape[0])
@@ -109,13 +110,14 @@ class Region:
         """The entries for which `keep(is in self, is in other)` is true."""
         if self._mask is not None or other._mask is not None:
             return Region.of_mask(self.shape, keep(self.mask(), other.mask()))
+        # The result can start or stop a range only at a row where one of the two regions does.
         edges: list[int] = []
         for row in sorted({*self.edges, *other.edges}):
             # A row is inside a range if an odd number of edges lie at or before it.
             in_self = bisect(self.edges, row) % 2
             in_other = bisect(other.edges, row) % 2
             keeps_this_row = keep(in_self, in_other)
-            kept_previous_row = len(edges) % 2
+            kept_previous_row = len(edges) % 2  # the result has started a range, and not stopped it
             if keeps_this_row != kept_previous_row:
                 edges.append(row)
         return Region(self.shape, edges)
@@ -280,6 +282,7 @@ def _edges_of(is_picked_row: Tensor) -> list[int]:
 
 def _check_edges(edges: list[int], num_rows: int) -> None:
     """Raise a ValueError unless the edges come in pairs, and rise within 0 to `num_rows`."""
+    # The two bounds lie one outside, since the test is strict and an edge may be 0 or `num_rows`.
     between_bounds = [-1, *edges, num_rows + 1]
     if len(edges) % 2 != 0:
         raise ValueError(edges)
