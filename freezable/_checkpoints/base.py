@@ -122,14 +122,21 @@ class OmittedValueFinder:
         return differing
 
     def _fetch(self, differing: dict[str, Omitted]) -> dict[str, Tensor]:
-        """The base's values for these names, where a file has them and they fit the model."""
+        """Read the base's values for the names in `differing` from files, where a file has them.
+
+        A name is skipped if the model's tensor has no data, or has another shape than the base had.
+        """
         wanted = {
             name: omitted
             for name, omitted in differing.items()
             if _has_data_of_saved_shape(self._model_state[name], omitted)
         }
-        found = self._fetcher.fetch(wanted)
-        return {name: found[omitted] for name, omitted in wanted.items() if omitted in found}
+        tensor_by_omitted = self._fetcher.fetch(wanted)
+        return {
+            name: tensor_by_omitted[omitted]
+            for name, omitted in wanted.items()
+            if omitted in tensor_by_omitted
+        }
 
     def _judge(
         self,
@@ -141,7 +148,8 @@ class OmittedValueFinder:
         verdicts = _Verdicts(other_values_allowed=[], other_shape_allowed=[], refused={})
         for name, omitted in unavailable.items():
             part = self._part_for(name)
-            # Stored rows on top of other values would mix two models in one tensor.
+            # `allow_missing` does not excuse a tensor of which the changes store some rows. Those
+            # rows would come from one model, and the remaining rows from another.
             is_omitted_whole = omitted.stored_rows is None
             if part in allow_mismatched and _shape(self._model_state[name]) != omitted.shape:
                 verdicts.other_shape_allowed.append(name)
@@ -176,13 +184,13 @@ class OmittedValueFinder:
                 which avoids copying that tensor. The caller must then be in a transaction, so that
                 an error undoes the write.
         """
-        patched = self._patch_all(may_write_to_model=may_write_to_model)
+        with_stored_rows = self._write_stored_rows(may_write_to_model=may_write_to_model)
         state = dict(self._changes)
-        for name, omitted in self._changes.items():
-            if name in patched:
-                state[name] = patched[name]
-            elif isinstance(omitted, Omitted):
-                state[name] = self._value_to_load(name, omitted)
+        for name, entry in self._changes.items():
+            if name in with_stored_rows:
+                state[name] = with_stored_rows[name]
+            elif isinstance(entry, Omitted):
+                state[name] = self._value_to_load(name, entry)
         return state
 
     def _value_to_load(self, name: str, omitted: Omitted) -> Any:
@@ -213,8 +221,12 @@ class OmittedValueFinder:
             return part
         return self._model_state[name]
 
-    def _patch_all(self, *, may_write_to_model: bool) -> dict[str, Tensor]:
-        """Write the stored rows into the base's tensors or into copies. Returns them by name."""
+    def _write_stored_rows(self, *, may_write_to_model: bool) -> dict[str, Tensor]:
+        """Return a whole tensor for each name of which the changes store only some rows.
+
+        Each is the base's value, *patched* by writing the stored rows over it. The model's own
+        tensor is patched in place where that is allowed and safe. Any other result is a copy.
+        """
         if not self.names_with_stored_rows:
             return {}
         groups = groups_sharing_memory(self._paths.tensors().values())
@@ -252,7 +264,7 @@ class OmittedValueFinder:
         return is_models_own_tensor and self._tied_names_agree(name, omitted)
 
     def _tied_names_agree(self, name: str, omitted: Omitted) -> bool:
-        """Whether the changes have no entry but `omitted` for the names that are tied to `name`.
+        """Whether every name of this tensor that is in the changes has `omitted` as its entry.
 
         The model may tie two tensors that were separate when the changes were saved. The load then
         has to compare their two values, so neither value may be written to the model beforehand.
@@ -327,6 +339,7 @@ def _has_omitted_values(value: object, omitted: Omitted) -> bool:
     if not _has_data_of_saved_shape(value, omitted):
         return False
     value = gather_if_sharded(value)
+    # The hash skips any stored rows, which is impossible for a sparse or quantised tensor, say.
     if omitted.stored_rows is not None and not can_index_rows(value):
         return False
     return omitted.hash_matches(value)

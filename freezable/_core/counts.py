@@ -24,8 +24,10 @@ def num_trainable(module: nn.Module, *include: Selector, exclude: Selector | Non
     """
     tree = Tree(module)
     selected = Selection(tree, include, exclude).filter(tree.params)
-    frozen_entries = count_frozen_entries(selected)  # their parameters have `requires_grad` on
-    return _total_size(tree, [param for param in selected if param.requires_grad]) - frozen_entries
+    # A parameter that is frozen only in some entries, such as rows, still has `requires_grad` on.
+    frozen_entries = count_frozen_entries(selected)
+    requiring_grad = [param for param in selected if param.requires_grad]
+    return _total_size(tree, requiring_grad) - frozen_entries
 
 
 def num_frozen(module: nn.Module, *include: Selector, exclude: Selector | None = ()) -> int:
@@ -36,13 +38,14 @@ def num_frozen(module: nn.Module, *include: Selector, exclude: Selector | None =
     """
     tree = Tree(module)
     selected = Selection(tree, include, exclude).filter(tree.params)
-    frozen_entries = count_frozen_entries(selected)  # their parameters have `requires_grad` on
+    # A parameter that is frozen only in some entries, such as rows, still has `requires_grad` on.
+    frozen_entries = count_frozen_entries(selected)
     wholly_frozen = [param for param in selected if not param.requires_grad]
     return _total_size(tree, wholly_frozen) + frozen_entries
 
 
 def grad_map(module: nn.Module) -> dict[str, dict[str, bool]]:
-    """Show the flag that each parameter returns to once all its freezes are undone.
+    """Show the `requires_grad` that each parameter returns to once all its freezes are undone.
 
     >>> _ = model.head.bias.requires_grad_(False)
     >>> freezable.grad_map(freezable.freeze(model))["head"]
@@ -52,15 +55,17 @@ def grad_map(module: nn.Module) -> dict[str, dict[str, bool]]:
     """
     with LOCK:
         tree = Tree(module)
-        flags: dict[nn.Module, dict[str, bool]] = {}
+        flags_by_owner: dict[nn.Module, dict[str, bool]] = {}
+        # A parameter's record lists its freezes, and whether it trained before each of them.
         records = {param: record for _, param, record in ensure_records(tree)}
         for owner, name, param in tree.slots:
-            flags.setdefault(owner, {})[name] = records[param].trains_once_unfrozen(param)
+            flag = records[param].trains_once_unfrozen(param)
+            flags_by_owner.setdefault(owner, {})[name] = flag
     paths = Paths.of_tree(tree)
     return {
-        path: dict(flags[part])
+        path: dict(flags_by_owner[part])
         for path, part in zip(paths.names, paths.objects)
-        if isinstance(part, nn.Module) and part in flags
+        if isinstance(part, nn.Module) and part in flags_by_owner
     }
 
 
@@ -74,9 +79,10 @@ def _total_size(tree: Tree, params: list[nn.Parameter]) -> int:
 
 @extension_point
 def count_frozen_entries(params: list[nn.Parameter]) -> int:
-    """How many scalars are frozen in those of `params` that train in part, such as some rows.
+    """How many scalars are frozen in the partly frozen `params`, such as one with frozen rows.
 
-    `_training.entries` registers the real count when a call first freezes a part of a parameter.
+    This default runs until the process first freezes a part of a parameter. `_training.entries`
+    then registers a function that really counts, and which runs instead.
     """
     return 0
 

@@ -57,7 +57,8 @@ def _hint_for(paths: Paths, selector: Any) -> str:
 
 
 def _hint_for_class(paths: Paths) -> str:
-    if not has_model(paths):
+    """A hint for a class that matches nothing, which lists the model's classes."""
+    if not has_model(paths):  # the paths were made from names alone, such as a state dict's keys
         return "Names and parameters carry no classes: select from the model itself."
     classes = {class_of(paths, i) for i in range(len(paths.names))}
     names = sorted({cls.__name__ for cls in classes if issubclass(cls, nn.Module)})
@@ -66,6 +67,7 @@ def _hint_for_class(paths: Paths) -> str:
 
 def _hint_for_indexes(paths: Paths, text: str) -> str:
     """What is wrong with the first faulty index in the text, or '' if there is none."""
+    # In "layers.*[0]", say, the brackets are a glob's set of characters, and not an index.
     after_wildcard = INDEX_AFTER_WILDCARD.search(text)
     if after_wildcard:
         return (
@@ -73,6 +75,7 @@ def _hint_for_indexes(paths: Paths, text: str) -> str:
             "glob's set."
         )
     for bracket in INDEX_IN_PATH.finditer(text):
+        # Find what the index applies to: the paths that match the text before the bracket.
         indexed = list(resolve(paths, text[: bracket.start()]).hits)
         hint = _hint_for_index(paths, bracket, indexed) if indexed else ""
         if hint:
@@ -83,7 +86,8 @@ def _hint_for_indexes(paths: Paths, text: str) -> str:
 def _hint_for_index(paths: Paths, bracket: re.Match[str], indexed: list[int]) -> str:
     """What is wrong with one index, or '' if nothing is.
 
-    For "layers[9].fc", `bracket` has found "[9]", and `indexed` has the paths that match "layers".
+    For "layers[9].fc", `bracket` has found "[9]", and `indexed` has the positions in `paths` of
+    all that matches "layers".
     """
     text = bracket.string
     written = bracket.group()
@@ -93,6 +97,7 @@ def _hint_for_index(paths: Paths, bracket: re.Match[str], indexed: list[int]) ->
     if is_tensor(paths, largest):
         if bracket.end() < len(text):
             return f"{name!r} is a parameter, so nothing can follow its {written}."
+        # The selector has matched nothing, so this final index cannot have picked a row.
         return f"{written} is empty or out of range for the rows of {name!r}."
 
     count = len(indexable_children(paths, largest))
@@ -139,7 +144,10 @@ def _describe_children(paths: Paths, parent: int) -> str:
 
 
 def _guess_paths(paths: Paths, wanted: str) -> list[str]:
-    """Selectors to offer for `wanted`, which may have the wrong case, no start, or a typo."""
+    """Selectors that the user may have meant by `wanted`.
+
+    It may be in the wrong case, be only the end of a path ("fc" for "head.fc"), or have a typo.
+    """
     in_another_case = [name for name in paths.names if name.lower() == wanted.lower()]
     if in_another_case:
         return in_another_case

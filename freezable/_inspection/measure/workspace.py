@@ -18,12 +18,14 @@ _CACHE_LINE_BYTES = 64
 
 
 def resize_fake_lstm_workspace(operator: Any, args: Any, result: Any) -> Any:
-    """Give a fake LSTM workspace the size of the real one. Any other result is left as it is."""
+    """Return an operator's `result`, with any fake LSTM workspace in it grown to its real size."""
     if operator_name(operator) != "aten::mkldnn_rnn_layer":
         return result
     *outputs, workspace = result
-    if not (is_fake(workspace) and torch.is_grad_enabled()):
-        return result  # a real workspace has its size, and only a backward pass needs one
+    if not is_fake(workspace):  # a real workspace has the right size already
+        return result
+    if not torch.is_grad_enabled():  # no backward pass will follow, so no workspace is needed
+        return result
     arguments = named_arguments(operator, args, {})
     sequence = arguments["input"]
     steps, batch, features = sequence.shape

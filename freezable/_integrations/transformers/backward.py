@@ -43,7 +43,10 @@ _detached_layers: ContextVar[frozenset[int]] = ContextVar("detached", default=fr
 
 @transaction
 def trim_backward(model: nn.Module) -> Handle:
-    """Add the hooks that move the mark, for `freezable.transformers.trim_backward`."""
+    """Add the hooks that move the mark. This implements `freezable.transformers.trim_backward`.
+
+    Each transformer layer gets hooks, and so does each Hugging Face model and its input embeddings.
+    """
     check_module(model)
     if not can_trim_backward(model):
         raise FreezableError(
@@ -59,7 +62,8 @@ def trim_backward(model: nn.Module) -> Handle:
             continue
         embeddings = _input_embeddings(module)
         if embeddings:
-            before_model = partial(_before_model, key_of(handle))
+            hook_key = key_of(handle)  # torch's dicts of hooks hold the handle's hooks under this
+            before_model = partial(_before_model, hook_key)
             _add_hooks_first(module, handle, before_model, _after_model)
             add_hooks(embeddings, handle, before=None, after=_after_embeddings)
     return handle
@@ -87,10 +91,10 @@ def _input_embeddings(model: Any) -> nn.Module | None:
 
 
 def _before_model(key: int, model: nn.Module, args: Any, kwargs: Any) -> None:
-    """Note that the model itself is about to call its embeddings.
+    """Record that the coming call of the embeddings is made by the model, and not by the user.
 
-    This also makes `_after_embeddings` the last forward hook of the embeddings. `key` is the key of
-    `_after_embeddings` in their dict of forward hooks.
+    This also moves `_after_embeddings` to the end of the embeddings' forward hooks, so that it runs
+    after any marking hook. `key` is its key in the dict of those hooks.
     """
     if torch.compiler.is_compiling():
         return
@@ -121,7 +125,8 @@ def _after_embeddings(embeddings: nn.Module, args: Any, output: Any) -> Tensor |
         return None
     if not torch.is_grad_enabled() or not _has_marking_hook(embeddings):
         return None
-    is_leaf = isinstance(output, Tensor) and output.is_leaf  # otherwise it has a real graph
+    # An output that is not a leaf has a graph behind it, which a mark would cut off.
+    is_leaf = isinstance(output, Tensor) and output.is_leaf
     if not is_leaf or not _is_frozen_without_user_hooks(embeddings):
         return None
     return mark_for_backward(output.requires_grad_(False))
@@ -150,8 +155,8 @@ def _before_layer(layer: nn.Module, args: Any, kwargs: Any) -> Arguments | None:
     other_args = args[1:]
     if not is_marked(hidden_states):
         return None
-    # No other input can be detached, since attention picks its kernel by whether its bias requires
-    # a gradient.
+    # If another input requires a gradient, such as T5's position bias, leave the layer alone.
+    # Detaching that bias too could make torch pick a different attention kernel.
     if any_input_needs_grad(other_args, kwargs) or not _is_frozen_without_user_hooks(layer):
         return None
     if _has_reentrant_checkpoint_after_hooks(layer):
@@ -179,9 +184,8 @@ def _after_detached_layer(layer: nn.Module, detached_input: Tensor, output: Any)
     hidden_states = outputs[:1]
     # A reentrant checkpoint would have made every output require a gradient.
     to_mark = outputs if _has_reentrant_checkpoint_after_hooks(layer) else hidden_states
-    # `with_marks` returns new tensors, and leaves `hidden_states` as they are. It has to come
-    # first, since it adds no mark to a tensor that requires a gradient already.
-    marked_output = with_marks(output, to_mark)
+    marked_output = with_marks(output, to_mark)  # new tensors, so `hidden_states` stay unmarked
+    # Do this only after marking, since `with_marks` skips a tensor whose flag is already on.
     _require_grad_on_recorded_states([detached_input, *hidden_states])
     return marked_output
 
@@ -189,17 +193,18 @@ def _after_detached_layer(layer: nn.Module, detached_input: Tensor, output: Any)
 def _after_undetached_layer(output: Any) -> Any:
     """Return `output` with a new mark on each tensor whose graph leads back only to marks.
 
-    A frozen layer keeps its marked input if it has a hook of the user's, for example. The layer
-    then builds a graph in which nothing trains. The new mark ends the backward pass ahead of it.
+    `_before_layer` leaves some frozen layers undetached, such as one with a user's hook. That layer
+    builds a graph in which nothing trains. The new mark keeps the backward pass out of that graph.
     """
-    # `with_marks` always renews such marks. Its list is only for tensors that have no mark yet.
-    return with_marks(output, [])
+    # `with_marks` finds those tensors by itself, and we have no others to mark.
+    return with_marks(output, needing_marks=[])
 
 
 def _require_grad_on_recorded_states(states: list[Tensor]) -> None:
-    """Make a layer's detached input and unmarked output require a gradient, as without trimming.
+    """Switch on `requires_grad` for each floating-point tensor in `states`.
 
-    `output_hidden_states=True` may have recorded these very tensors, to return them to the user.
+    These are a layer's detached input and its unmarked output. With `output_hidden_states=True` the
+    model may return them to the user, and without `trim_backward` they would require a gradient.
     """
     for tensor in states:
         tensor.requires_grad_(tensor.is_floating_point())

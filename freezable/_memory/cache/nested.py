@@ -49,13 +49,15 @@ class Flattened:
 
     def __init__(self, value: Any) -> None:
         """Raises a `PermanentBypass` if the value has a leaf that the cache cannot store."""
+        # A `torch.Size` stays one leaf, since `tree_unflatten` may rebuild it as a plain tuple.
         leaves, spec = tree_flatten(value, is_leaf=lambda node: isinstance(node, torch.Size))
         for leaf in leaves:
             _require_storable(leaf)
         tensor_by_id = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}
         slot_by_id = {tensor_id: TensorSlot(i) for i, tensor_id in enumerate(tensor_by_id)}
         self.tensors = list(tensor_by_id.values())
-        self.outline = Outline(spec, [slot_by_id.get(id(leaf), leaf) for leaf in leaves])
+        slots_and_plain_values = [slot_by_id.get(id(leaf), leaf) for leaf in leaves]
+        self.outline = Outline(spec, slots_and_plain_values)
 
     def unflatten(self) -> Any:
         """The nested value, with the tensors that `tensors` has now."""

@@ -138,12 +138,14 @@ def cast_tensors(
 ) -> None:
     """Convert tensors and their gradients, one by one, so that memory is freed as it goes.
 
-    `places` must include all the tensors of `new_dtypes`. With a `rounding_seed`, values that half
-    precision cannot hold are rounded at random, which has no bias. With no seed, each is rounded to
-    the nearest value.
+    The owner of an upcast tensor remembers its old dtype, and `CastLog` notes the call. `places`
+    tells who the owners are, so it must include all the tensors of `new_dtypes`.
+
+    With a `rounding_seed`, values that half precision cannot hold are rounded up or down at random,
+    which has no bias. With no seed, they are rounded to the nearest value.
     """
     CastLog.count += 1
-    mark_ddp_reducers_stale(new_dtypes)  # so that DDP rebuilds its reducer
+    mark_ddp_reducers_stale(new_dtypes)  # DDP has to rebuild its buckets in the new dtypes
     changing = [(owner, name, tensor) for owner, name, tensor in places if tensor in new_dtypes]
     for owner, name, tensor in changing:
         CastLog.modules.add(owner)
@@ -221,16 +223,17 @@ def fsdp_or_other_engine_of(tensor: Tensor) -> Engine | None:
 
 def reasons_not_to_cast(tensors: Iterable[Tensor]) -> dict[Tensor, str]:
     """The tensors that must keep their dtype, each with a text that says why and what to do."""
-    engines = {tensor: fsdp_or_other_engine_of(tensor) for tensor in tensors}
-    without_engine = [tensor for tensor, engine in engines.items() if not engine]
+    engine_by_tensor = {tensor: fsdp_or_other_engine_of(tensor) for tensor in tensors}
+    without_engine = [tensor for tensor, engine in engine_by_tensor.items() if not engine]
     reasons = {}
     # Where several reasons apply to a tensor, the last reason replaces the others.
     for first, second in pairs_sharing_memory(without_engine):
         reasons[first] = reasons[second] = _REASON_SHARED
-    for param in params_in_flat_vectors():
-        if param in engines:  # the flat vectors are those of the whole process
+    for param in params_in_flat_vectors():  # of every model in the process
+        is_among_tensors = param in engine_by_tensor
+        if is_among_tensors:
             reasons[param] = _REASON_FLAT
-    for tensor, engine in engines.items():
+    for tensor, engine in engine_by_tensor.items():
         if engine:
             reasons[tensor] = (
                 f"{engine.name} keeps their dtypes. Do without the upcast. {engine.to_keep_float32}"

@@ -35,7 +35,7 @@ def freeze_code(param: nn.Parameter) -> int:
         return FROZEN
     record = record_of(param)
     if record and record.entry_freezes:
-        # This integer has 24 bits, so the ranks can add up the squares of codes in an int64.
+        # The hash has only 24 bits, so the sum of squared codes in `_Tally` fits in an int64.
         return TRAINS_WHOLE + record.entry_freezes.frozen_entries_hash
     return TRAINS_WHOLE
 
@@ -51,10 +51,11 @@ class _Tally(NamedTuple):
     def is_unanimous(self, ranks: int) -> bool:
         """Whether all ranks gave the same `freeze_code`, judging by the sums over the ranks.
 
-        The codes are all equal exactly if their variance is zero. For two ranks with codes 1 and 1,
-        the sums give 2**2 == 2 * 2. For codes 0 and 1, they give 1**2 != 1 * 2.
+        The codes are all equal exactly if their variance is zero, that is, if the mean of their
+        squares equals the square of their mean. Multiplying both by `ranks**2` keeps them integers.
         """
-        return self.code**2 == self.code_squared * ranks
+        sum_of_codes, sum_of_squares = self.code, self.code_squared
+        return sum_of_squares * ranks == sum_of_codes**2
 
 
 class _Totals(NamedTuple):
@@ -71,10 +72,12 @@ def compare_ranks_and_average(
     *,
     may_have_unaveraged_gradients: bool,
 ) -> bool:
-    """Check that all ranks train the same entries, and average the gradients gathered so far.
+    """Check that all ranks train the same entries, and average any unaveraged gradients.
+
+    If any rank passes `may_have_unaveraged_gradients=True`, all ranks average their gradients and
+    return True. Otherwise they average nothing and return False.
 
     `names_for_error` are the parameters that this rank froze or unfroze. Only messages use them.
-    Returns whether any rank may have had unaveraged gradients. If none had, nothing is averaged.
     """
     group = wrapper.process_group
     _wait_for_all_ranks(wrapper, names_for_error)
@@ -156,12 +159,13 @@ def mean_over_ranks(gradient: torch.Tensor, group: "dist.ProcessGroup") -> torch
 def _wait_at_barrier(group: "dist.ProcessGroup") -> bool:
     """Wait for all ranks to call this, and return whether they did so in time.
 
-    The wait ends just before the group's own timeout would end the job. It goes through the group's
-    key-value store, because a collective would pair up with the all-reduce of gradients on a rank
-    that has changed nothing.
+    The wait ends just before the group's own timeout would end the job. It uses the group's
+    key-value store, and not `dist.barrier()`. A rank that has changed nothing goes on to all-reduce
+    its gradients, and `dist.barrier()` would be wrongly paired with that all-reduce.
 
-    One counter counts the arrivals at all meetings. With 4 ranks, arrivals 0 to 3 belong to
-    meeting 0, and 4 to 7 to meeting 1. The last to arrive sets the key for which they all wait.
+    Each time that the ranks wait here is a *meeting*, and one counter counts all arrivals. With 4
+    ranks, arrivals 0 to 3 belong to meeting 0, and 4 to 7 to meeting 1. The last rank to arrive
+    deletes the previous meeting's key, and sets the key for which they all wait.
     """
     store = store_of(group)
     earlier_arrivals = store.add("freezable/arrivals", 1) - 1

@@ -41,7 +41,8 @@ def _plan_step(step: Step) -> None:
         return
     _check_links(optimizer)
     step.before_update.append(functools.partial(_check_no_gradient_is_ignored, optimizer))
-    if has_step_method_of(optimizer, optim.LBFGS):  # it treats its parameters as one vector anyway
+    if has_step_method_of(optimizer, optim.LBFGS):
+        # LBFGS joins all its parameters into one vector, so it steps a flat parameter uncut.
         _check_nothing_frozen_for_lbfgs(optimizer)
     elif step.is_elementwise():
         step.before_update.append(functools.partial(_substitute_pieces, step))
@@ -74,7 +75,8 @@ def _check_links(optimizer: optim.Optimizer) -> None:
                 "again after such changes, and give the result to a new optimizer."
             )
         layout = link_of(flat).layout
-        has_other_params = len(params) > 1  # if not, each step is spared a walk over the parts
+        # Usually the optimizer holds only the flat parameter, and we can skip the search for parts.
+        has_other_params = len(params) > 1
         if has_other_params and not ids.isdisjoint(map(id, layout.params)):
             twice = [name for name, param in layout.named_params() if id(param) in ids]
             raise FreezableError(
@@ -143,7 +145,8 @@ class _FlatStep:
         self.pieces: list[_Piece] = []
         grad = link.gradients.gather_into_vector()  # None if no part has a gradient
         if grad is not None:
-            part_has_gradient = link.gradients.had_gradient  # as the gathering has just found
+            part_has_gradient = link.gradients.had_gradient  # `gather_into_vector` updates this
+            # Split the runs so that `takes_step` is set just for the parts that have gradients.
             self.runs = split_runs(self.runs, places, part_has_gradient)
             self.pieces = self._cut(grad, flat_state, max_piece_size)
 
@@ -175,7 +178,10 @@ class _FlatStep:
             optimizer_state[self.flat] = flat_state
 
     def _store_scalars(self, piece: _Piece) -> None:
-        """Store the piece's new scalars, such as `step`, in its run, whose pieces all agree."""
+        """Store the piece's new scalars, such as `step`, in its run.
+
+        All pieces of a run have equal scalars, so it does no harm that each overwrites the last.
+        """
         run = self.runs[piece.run_index]
         scalars = scalars_in(piece.state)
         self.runs[piece.run_index] = Run(run.start, run.stop, scalars, takes_step=True)
