@@ -14,7 +14,7 @@ from .._torch.tree import Tree
 
 
 def refuse_trainable_offloaded(module: nn.Module) -> None:
-    """Raise if an offloaded parameter is trainable now."""
+    """Raise if an offloaded parameter is trainable, or will be once `as_frozen` blocks end."""
     tree = Tree(module)
     offloaded = set(offloaded_in(tree.modules))
     stuck = [param for param in tree.params if param in offloaded and trains_outside_blocks(param)]

@@ -52,6 +52,7 @@ class Paths:
                 self.positions_of[entry].append(i)
             else:
                 self.positions_of[entry] = [i]
+        # At first each subtree has only its own path. Then each child extends its parent's subtree.
         self.subtree_ends = list(range(1, len(entries) + 1))
         for i in range(len(entries) - 1, 0, -1):  # backwards, so children come before parents
             parent = self.parents[i]
@@ -73,8 +74,8 @@ class Paths:
             prefix = path + "." if path else ""
             entries.append((path, module, parent))
             for name, param in without_none(own_parameters(module)).items():
-                # FSDP2 may have put a temporary parameter in the place of the real one. Usually it
-                # has not, and the test then saves hashing each parameter.
+                # `tree.gathered` maps FSDP2's temporary parameters to the real ones. It is usually
+                # empty, and skipping the lookup then saves time.
                 real = tree.gathered.get(param, param) if tree.gathered else param
                 entries.append((prefix + name, real, here))
             if buffers:
@@ -88,7 +89,8 @@ class Paths:
     def of_names(named: Mapping[str, Any]) -> "Paths":
         """The paths that the dotted keys of a mapping, such as a state dict, imply.
 
-        A path whose value is no tensor, or that is only a prefix of keys, gets a bare `object()`.
+        The key "head.bias" implies the paths "", "head" and "head.bias". Each path needs an object,
+        so a path for which the mapping has no tensor gets a new `object()`.
         """
 
         def entry(path: str) -> object:
@@ -96,6 +98,7 @@ class Paths:
 
         entries: list[Entry] = [("", entry(""), -1)]
         index = {"": 0}
+        # Sorting puts keys with the same prefix together, so that each subtree is a range.
         for parts in sorted((name.split(".") for name in named), key=_numbers_in_order):
             path = ""
             for part in parts:
@@ -202,12 +205,12 @@ def _refuse_too_many_paths(tree: Tree) -> None:
 
 
 def paths_as_constants(paths: Paths) -> list[Entry]:
-    """The paths as plain constants, for use under a compiler.
+    """The entries of `paths`, with each module or tensor replaced by a constant *stand-in*.
 
-    A compiler cannot trace the matching of text, and lets only constants out of a trace. So each
-    module or tensor is replaced by a *stand-in*: a tuple of its class and its `_indexable_names`.
-    The functions below work on the paths of a model and on `Paths(paths_as_constants(paths))`
-    alike.
+    `torch.compile` cannot trace the code that matches a selector such as "layers.*". So that code
+    runs untraced, and the compiler can pass it only constants. A stand-in is the pair of an
+    object's class and its `_indexable_names`. The functions below also accept a `Paths` that was
+    built from these entries.
     """
     stand_ins = [(type(part), _indexable_names(part)) for part in paths.objects]
     return list(zip(paths.names, stand_ins, paths.parents))

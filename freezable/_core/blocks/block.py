@@ -61,7 +61,8 @@ def as_frozen(
         include: What to freeze, relative to each module. With none, everything.
         exclude: What to leave alone. An excluded object may lie outside the model.
         eval: Whether to hold wholly frozen modules in eval mode. A GAN's generator step wants
-            False, which stops gradients only. A selector stands for True in what it covers.
+            False, which stops gradients only. A selector means True for the parts that it selects,
+            and False for the rest.
     """
     roots: list[Any] = [module]
     # A `Sequential` is iterable, but is one root. A tensor is kept whole, to be refused below.
@@ -101,7 +102,7 @@ class FrozenBlock(Generic[T]):
         self._include = include
         self._exclude = exclude
         self._eval = eval
-        #: The blocks that each open `with` has made.
+        #: One item for each open `with` statement on this object: its blocks, one for each target.
         self._entered: list[Sequence[_FlagBlock | TracedBlock]] = []
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -243,8 +244,11 @@ class _FlagBlock(Block):
         covered = self._records_of_target()
         with LOCK:
             enter_block(covered, self)
-            self._checkpoints.enter()  # so that a later recomputation sees the block's state
+            # Activation checkpointing may run a forward pass again after the block has ended. Make
+            # that second run use the flags and modes of the first.
+            self._checkpoints.enter()
             if self.eval:
+                # This only notes the claims. The last line puts the modules in eval mode.
                 for module, claim in self._target.claims(self):
                     self._holds[module].block_claims += (claim,)
             self._update_modes_and_notify(self._tree, self._recorded, self._holds)
@@ -270,10 +274,12 @@ class _FlagBlock(Block):
     def _further_scopes(self) -> list[_Scope]:
         """What has to be updated when the block ends, besides the tree as it was at the start.
 
-        While the block was open, `model.train()` may have held a module above the block's own, on
-        seeing that the block freezes all of it. Such calls note their modules in
-        `roots_to_update_on_exit`. And if a parameter was replaced, the new one has inherited this
-        block, and only a new walk of the block's own module finds it.
+        Say that the block is over `model.encoder`, which has all the parameters of `model`. A call
+        of `model.train()` inside the block then holds `model` in eval mode too, and that hold has
+        to end with the block. So such a call adds `model` to `roots_to_update_on_exit`.
+
+        The block's own module is walked again if one of its parameters has been replaced. The new
+        parameter inherits this block, but is missing from the tree that was made at the start.
         """
         own_root = self._tree.root
         roots = [root for root in self.roots_to_update_on_exit if root is not own_root]
@@ -291,17 +297,21 @@ class _FlagBlock(Block):
                 hold.block_claims = tuple(claim for claim in claims if claim.by is not self)
 
     def _update_modes_and_notify(self, tree: Tree, recorded: Recorded, holds: Holds) -> None:
-        attach_only_maps_in_use(tree, recorded)  # by which a copy of a module learns of open blocks
+        """Bring modules and listeners up to date, after this block has opened or closed."""
+        # Keep an attribute with the records on each module that has frozen parameters, and take it
+        # off the others. A copy that is made inside the block uses it to restore its flags.
+        attach_only_maps_in_use(tree, recorded)
         if self.eval:
-            update_after_block(tree, recorded, holds)
-        defer(notify, Change(tree))
+            update_after_block(tree, recorded, holds)  # puts modules in or out of eval mode
+        defer(notify, Change(tree))  # the listeners are called once `open` or `close` is done
 
 
 def end_blocks_left_open_by_ctrl_c(tree: Tree) -> None:
-    """End the blocks whose `with` statement will never do so.
+    """Close the blocks over this tree that their `with` statement has failed to close.
 
     A Ctrl-C can come just as `__enter__` returns or `__exit__` starts, where no `try` can catch
-    it. The object that `as_frozen` returned is then freed with the traceback.
+    it. The block then stays open. We recognise such a block once its `FrozenBlock` has been freed,
+    since a `with` statement that is still running would keep that object alive.
     """
     blocks: set[object] = set()
     with LOCK:
@@ -310,6 +320,6 @@ def end_blocks_left_open_by_ctrl_c(tree: Tree) -> None:
         for hold in ensure_holds(tree).values():
             blocks.update(claim.by for claim in hold.block_claims)
     for block in blocks:
-        # `manager` is a weak reference to the object that `as_frozen` returned.
+        # `manager` is a weak reference to the `FrozenBlock`.
         if isinstance(block, _FlagBlock) and block.manager() is None:
             block.close()

@@ -64,9 +64,10 @@ class _CheckpointOverride(Override):
 def _checkpoint_in_forward_state(
     module: nn.Module, checkpoint: Any, segment: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Stand in for the module's `checkpoint(segment, ...)`, so that a recomputation is faithful.
+    """Runs in place of `checkpoint`, which is the module's own checkpoint function.
 
-    The backward pass calls `segment` again, and it then gets the flags and modes that it has now.
+    `checkpoint` calls `segment` now, and the backward pass calls `segment` again. Wrap `segment` so
+    that the second call runs with the same flags and modes as the first.
     """
     if not torch.compiler.is_compiling():  # a compiled graph has its state built in
         segment = _in_its_first_state(segment, Tree(module))
@@ -78,7 +79,11 @@ _overrides: weakref.WeakKeyDictionary[nn.Module, _CheckpointOverride] = weakref.
 
 
 def _in_its_first_state(function: Callable[..., Any], tree: Tree) -> Callable[..., Any]:
-    """`function`, with the flags and modes of its first call put back for each later one."""
+    """Wrap `function` so that every call runs in the state that `tree` had at the first call.
+
+    The state is each parameter's `requires_grad` and each module's `training`. A later call changes
+    the state only while it runs.
+    """
     params = tree.params
     first_state: _State | None = None
 
@@ -100,7 +105,9 @@ def _in_its_first_state(function: Callable[..., Any], tree: Tree) -> Callable[..
             first_state = state
         if state == first_state:
             return function(*args, **kwargs)
-        nested = ActivationCheckpoints(tree)  # checkpoints inside this one recompute even later
+        # `function` may make checkpoints of its own, which recompute after this call has returned.
+        # They need the first state too, so override their checkpoint functions during this call.
+        nested = ActivationCheckpoints(tree)
         try:
             assign(first_state)
             nested.enter()

@@ -32,6 +32,8 @@ class WorkCounter:
     def update_current_layer(self, inputs: list[Tensor], written: Storages) -> None:
         """If an operator's `inputs` include weights, make their layer the current layer.
 
+        All that we store about the current layer is whether it is frozen.
+
         `written` has the storages of the operator's results. If the operator read only weights, as
         a cast or a transpose does, its results count as weights from now on.
         """
@@ -68,11 +70,9 @@ class WorkCounter:
         return any(key in self._weights for key in storages_of([tensor]))
 
     def _add_backward(self, flops: int) -> None:
-        """Add an operator's FLOPs to the backward total, and perhaps to the frozen share of it.
-
-        `Cost._frozen_flops` is that share. The FLOPs of the forward pass are not divided.
-        """
+        """Add FLOPs to the backward total, and to the frozen share if their layer is frozen."""
         # Gradients are on if checkpointing is running a forward pass again, or with `create_graph`.
+        # The operator then adds to autograd's graph, so we find its layer as in a forward pass.
         if torch.is_grad_enabled():
             self._remember_layer_of_latest_node()
             is_frozen = self._in_frozen_layer

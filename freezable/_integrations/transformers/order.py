@@ -52,11 +52,12 @@ _LAST_BY_CLASS = {
 
 @children_out_of_running_order.register
 def _children_run_first_or_last(module: nn.Module) -> Mapping[str, Literal["first", "last"]] | None:
-    """For `layer_decay`, the names of the children that run before or after the module's layers.
+    """For `layer_decay`, map a child's name to whether it runs before or after the module's layers.
 
-    The result is None for a module that is not of transformers.
+    The result may have names that this module lacks. It is None if the module's class neither comes
+    from transformers nor inherits from a class that does.
     """
-    # A subclass of the user's, or the one that `fully_shard` makes, has the same children.
+    # Look at the base classes too, since the user or `fully_shard` may have made a subclass.
     classes = [cls for cls in type(module).__mro__ if package_of(cls) == "transformers"]
     if not classes:
         return None

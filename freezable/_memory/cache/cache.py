@@ -81,7 +81,8 @@ def cache_outputs(
             not run the kept sample. After the first call they need no weights, so you may move
             those to the CPU or the meta device.
         max_bytes: The most that the cache holds, in the CPU's memory or in the file. Once it is
-            full, only entries from other weights or attributes make room.
+            full, it deletes outputs that were computed with other weights or attributes than the
+            present ones. If there are none, new outputs are not stored.
         path: A file to keep the cache in, which later runs and the ranks of one machine share. It
             also holds the kept sample, which is one of your inputs.
 
@@ -95,7 +96,7 @@ def cache_outputs(
             arguments of `forward`, `max_bytes` is too small for an empty cache, or `path` cannot be
             opened as a cache.
     """
-    module = Tree(module).root
+    module = Tree(module).root  # the module inside any wrapper, such as DDP
     check_type("check", check, bool)
     check_type("max_bytes", max_bytes, int)
     check_type("path", path, str, os.PathLike, type(None))
@@ -152,7 +153,11 @@ def _override_forward(cache: "OutputCache", module: nn.Module, forward: Callable
 
 
 def _layers_in(paths: Paths, layers: Selector) -> list[nn.Module]:
-    """The named layers, and the activations and the like that a `Sequential` runs between them."""
+    """The modules that `layers=` selects, in model order.
+
+    `find_layers` leaves out modules with no parameters, such as a ReLU. But a `Sequential` runs all
+    its children, so there every child between the first and the last layer is added.
+    """
     indices = find_layers(paths, layers, "cache_outputs()")  # into the lists of `paths`
     first, last = indices[0], indices[-1]
     parent = paths.parents[first]
@@ -174,7 +179,7 @@ def _warn_later_if_slice(cache: "OutputCache", module: nn.Module) -> None:
 
 
 def _warn_if_called_again(first_layer_ref: Callable[[], nn.Module | None]) -> None:
-    """Have the first layer of a cached `Sequential` that has been freed warn at its next call."""
+    """Runs when a cached `Sequential` is freed. Makes the next call of its first layer warn."""
     message = "cache_outputs was given a slice such as model[:2], which is gone. Use layers=."
     layer = first_layer_ref()
     if layer is not None:
@@ -182,10 +187,11 @@ def _warn_if_called_again(first_layer_ref: Callable[[], nn.Module | None]) -> No
 
 
 def _distrust_unfrozen_weights(change: Change) -> None:
-    """After any change of flags, have `check=False` caches stop trusting weights that may train.
+    """Have each cache with `check=False` read its weights anew, if one of them has been unfrozen.
 
-    Each call of a cached module tests the flags too. But that test misses weights that are
-    unfrozen, trained and frozen again between two calls.
+    Such a cache otherwise trusts that its weights never change. This function runs after every
+    freeze and unfreeze. `OutputCache._forward` makes the same test, but would miss weights that are
+    unfrozen, trained and frozen again between two of its calls.
     """
     for cache, module_ref in list(CACHES.items()):
         module = module_ref()
@@ -221,7 +227,7 @@ class OutputCache(Handle):
         self._parameter_names = list(inspect.signature(module.forward).parameters) if mask else []
         #: How many calls have passed the cache by, for each cause.
         self._bypasses: collections.Counter[str] = collections.Counter()
-        listener(_distrust_unfrozen_weights)
+        listener(_distrust_unfrozen_weights)  # from now on, it runs after every freeze and unfreeze
         CACHES[self] = weakref.ref(module)
         on_remove(self, CACHES.pop, self)
         on_remove(self, lookup.close)
@@ -246,9 +252,11 @@ class OutputCache(Handle):
         if torch.compiler.is_compiling() or self not in CACHES:
             return original(*args, **kwargs)
         self._calls += 1
+        # With `check=False`, have the weights read anew if one of them has been unfrozen.
         self._lookup.distrust_if_unfrozen(module)
-        # `forward.args` must be the caller's arguments alone. `original` is usually a `partial`
-        # that holds the module, and without `__call__` Python would merge the module into them.
+        # `forward.args` must have only the caller's arguments. `original` is usually
+        # `partial(method, module)`, and Python flattens a `partial` of a `partial`, which would put
+        # `module` into `forward.args`. Wrapping `original.__call__` prevents that.
         forward = partial(original.__call__, *args, **kwargs)
 
         call = self._try_to_take_apart(forward)
@@ -264,7 +272,10 @@ class OutputCache(Handle):
         return self._layers.run_skipping_cached_layers(forward, answer.output_form, answer.output)
 
     def _try_to_take_apart(self, forward: BoundForward) -> Call | None:
-        """The call with its arguments taken apart, or None if it has to pass the cache by."""
+        """Make a `Call`, which finds the batch of samples among the arguments of `forward`.
+
+        If the cache cannot serve this call, count the reason and return None.
+        """
         try:
             return Call(forward, self._layers, self._mask_argument(forward), self._padding)
         except Bypass as reason:
@@ -291,12 +302,13 @@ class OutputCache(Handle):
 
     def _replicate(self, module: nn.Module, original: Callable[[], nn.Module]) -> nn.Module:
         """Make `DataParallel`'s replica without the cache, since it must run its own weights."""
-        replica = original()
+        replica = original()  # it has a copy of the module's `__dict__`, and so our overrides
         for name in ("forward", REPLICATE):
             copied_override = vars(replica).pop(name, None)
-            foreign_method = without_overrides(copied_override)
-            if foreign_method is not None:  # other code had also set this method on the instance
-                vars(replica)[name] = foreign_method
+            # If other code had set this method on the instance before we did, put that one back.
+            earlier_method = without_overrides(copied_override)
+            if earlier_method is not None:
+                vars(replica)[name] = earlier_method
         if module is self._layers.root_ref():  # and not once more for each named layer
             reason = "DataParallel runs replicas of it. Use DistributedDataParallel"
             self._count_bypass(BypassWithWarning(reason))

@@ -41,9 +41,10 @@ class Place(NamedTuple):
         return self.shaped(vector[self.start : self.stop])
 
     def shaped(self, part: Tensor) -> Tensor:
-        """Give the parameter's shape and strides to `part`, its elements in memory order.
+        """View `part` in the parameter's shape. `part` is 1-D, with the elements in memory order.
 
-        `as_strided` would misread a `part` that is not contiguous, such as a slice of `x[::2]`.
+        This uses `view` and `permute`, because `as_strided` would misread a `part` that is not
+        contiguous, such as a slice of `x[::2]`.
         """
         dims = range(len(self.shape))
         # For a weight in channels-last format, this is [0, 2, 3, 1].
@@ -58,7 +59,8 @@ def lay_out(params: dict[str, nn.Parameter], align: int | None) -> list[Place]:
     places = []
     start = 0
     for name, param in params.items():
-        # Strides that leave gaps or overlap become dense; all others stay.
+        # `empty_like` keeps the strides of a dense parameter, such as one in channels-last format.
+        # For a parameter with gaps or overlaps, such as `x[::2]`, it gives dense strides.
         stride = torch.empty_like(param, device="meta").stride()
         stop = start + param.numel()
         padding = _gap_to_multiple(param.numel(), _alignment_in_elements(align, param))
@@ -118,7 +120,9 @@ class _Registrations:
         for module in on_the_way:
             children = own_modules(module)
             for key, child in children.items():
-                unwrapped = tree.wrappers.get(child, child)  # as `torch.compile` wraps a module
+                # If the child is a wrapper, such as `torch.compile` makes, then `on_the_way` has
+                # the module inside the wrapper.
+                unwrapped = tree.wrappers.get(child, child)
                 if unwrapped in on_the_way:
                     entries.append((children, key, child))
         self._dicts, self._keys, self._values = zip(*entries)
@@ -154,7 +158,8 @@ class Layout:
         self._skipped = _locate_skipped(tree, skipped_as_frozen)
         self.places = lay_out(params, align)
         self.size = self.places[-1].padded_stop
-        #: Users never get this tensor, as resizing or sharing it would free its slices' memory.
+        #: The buffer. Users get only aliases of it, because `resize_` or `share_memory_` on this
+        #: tensor would free the memory that the parameters point into.
         self.vector = _aligned_vector(self.params[0], self.size, align)
         self._move_params_into_vector()
         self._addresses = [param.data_ptr() for param in self.params]
@@ -190,7 +195,10 @@ class Layout:
         return self.params[i].data_ptr() == self._addresses[i]
 
     def names_of_lost_params(self) -> list[str]:
-        """The names of the parameters that have left the buffer, or failing that, the model."""
+        """The names of the parameters that no longer lie in the buffer.
+
+        If all still lie there, the result names those that the model no longer has.
+        """
         some_left_buffer = list(map(Tensor.data_ptr, self.params)) != self._addresses
         if some_left_buffer:
             return [
