@@ -63,10 +63,12 @@ def trim_backward(model: nn.Module) -> Handle:
     call, the frozen lower layers run without a graph, and their output requires a gradient
     instead.
 
-    Checkpointing may be switched on before this call or later. Each forward pass goes by the
-    flags that it finds, and every parameter's gradient is bit-identical. Inputs of your own
-    that require a gradient still get it. Copies of the model are not trimmed, nor is compiled
-    code, nor a layer that transformers before 5.23 checkpoints with `use_reentrant=True`.
+    Checkpointing may be switched on before this call or later. Each forward pass checks anew which
+    parameters are frozen. Every parameter's gradient is bit for bit the same as without this call,
+    and inputs of your own that require a gradient still get it.
+
+    Copies of the model are not trimmed, and neither is compiled code. Before transformers 5.23, a
+    layer that is checkpointed with `use_reentrant=True` is not trimmed either.
 
     Args:
         model: A model of transformers, or any module that contains one, such as peft's.
@@ -144,6 +146,7 @@ class FreezeCallback(TrainerCallback):
             prepare_for_upcast(model)  # so that a resume does not round float32 weights
         inner = unwrap(model)  # without a wrapper such as that of `torch.compile`
         is_peft = _peft.saves_only_adapters(inner)
+        # peft needs our help to save base weights, unless FSDP or DeepSpeed does the saving.
         if is_peft and not _transformers_checkpoints.is_sharded(model, args):
             self._unfreeze_stages_of_peft_model(inner, args, state)
         else:
@@ -166,6 +169,7 @@ class FreezeCallback(TrainerCallback):
             self._epoch = _epoch_on_resume(args, state, kwargs["train_dataloader"])
 
         if self._upcast:
+            # This raises if a resume has already rounded the checkpoint's float32 weights.
             prepare_upcast_or_refuse_resume(model, is_resumed)
         self._apply_first_stage(args, state, control, **kwargs)
         if self._upcast:
@@ -194,7 +198,7 @@ class FreezeCallback(TrainerCallback):
         """
         if not _peft.saves_only_adapters(model):
             return
-        if _transformers_checkpoints.is_sharded(model, args):  # an engine saves the weights
+        if _transformers_checkpoints.is_sharded(model, args):  # FSDP or DeepSpeed does the saving
             return
         if not _peft.is_saving_set_up(model):
             self._unfreeze_stages_of_peft_model(model, args, state)
@@ -202,10 +206,11 @@ class FreezeCallback(TrainerCallback):
     def _locate_weights_to_leave_out(
         self, model: nn.Module, args: Any, state: TrainerState, control: Any
     ) -> None:
-        """If the run's checkpoints will leave out weights, find the files that have the weights."""
+        """Find out which weights are in files already, so that checkpoints can leave them out."""
         if _peft.saves_only_adapters(model):
             _peft.note_which_weights_pretrained_files_have(model)
         elif self._omit is not None:
+            # This also keeps `args`, `state` and `control`, to tell a checkpoint from other saves.
             _transformers_checkpoints.search_base_and_watch_run(self, model, args, state, control)
 
     def _unfreeze_stages_of_peft_model(
@@ -213,6 +218,7 @@ class FreezeCallback(TrainerCallback):
     ) -> None:
         """Unfreeze all that any stage trains, and have it saved even if it is in no adapter."""
         options = _peft.SaveOptions(args, base=self._base, has_omit=self._omit is not None)
+        # Unfreezing a base weight would warn that peft does not save it, though here it is saved.
         _peft.silence_warning_of_unsaved_weights(model)
         self._driver.unfreeze_all_stages_for_optimizers(model)
         _peft.save_base_weights_with_adapters(model, options, is_resumed=state.global_step > 0)
@@ -225,8 +231,9 @@ class FreezeCallback(TrainerCallback):
         This also warns if the run is too short for a `Rotation`.
         """
         model = kwargs["model"]
+        # Unfreeze what any stage trains, and raise if the optimizer lacks one of those parameters.
         self._driver.unfreeze_and_check_stages(model, [kwargs["optimizer"]])
-        self.on_step_begin(args, state, control, **kwargs)
+        self.on_step_begin(args, state, control, **kwargs)  # applies the stage for this step
         self._driver.warn_if_run_is_too_short(model, state.num_train_epochs, state.max_steps)
 
     def _restart_trimming(self, model: nn.Module) -> None:
@@ -253,10 +260,11 @@ def _epoch_on_resume(args: Any, state: TrainerState, dataloader: Any) -> int:
 
 
 def _upcast_what_trains(model: nn.Module, args: Any) -> None:
-    """Put what trains in float32, and see that the model then runs under autocast, or else warn."""
+    """Put what trains in float32. Warn if the model then needs autocast, and autocast is off."""
     autocast_dtype = _autocast_dtype(args)
     if autocast_dtype is None:
-        begin_upcast(model, missing_setting="bf16=True or fp16=True")  # the warning quotes this
+        # The warning tells the user to pass `missing_setting` to the trainer.
+        begin_upcast(model, missing_setting="bf16=True or fp16=True")
         return
     upcast_handle = begin_upcast(model, missing_setting=None)
     if getattr(args, "predict_with_generate", False):  # `Trainer`'s autocast covers only `forward`

@@ -95,9 +95,10 @@ def load_weights(
     The parameters stay the same objects, so optimizers, ties, freezes and `flatten_params` go on
     working. Values are converted to the model's dtype as torch does.
 
-    The result of `changed_state_dict(..., compact=True)` loads only into a model that has the same
-    values as its base in all that it leaves out. Those keys are reported neither as loaded nor as
-    missing. If it has float32 where the model has half precision, it is rounded without bias.
+    Compact changes, from `changed_state_dict(..., compact=True)`, leave out the values that are the
+    same as in their base. The model must already have those values, and their keys are reported
+    neither as loaded nor as missing. A float32 value in compact changes is rounded without bias if
+    the model's tensor is in half precision.
 
     A checkpoint that a callback has saved with `omit=` also loads into a model with other values.
     What differs is then taken from the run's `.shared` file or from the model's pretrained files,
@@ -112,9 +113,9 @@ def load_weights(
         key: Which entry of a checkpoint holds the weights, dotted if it lies deeper.
         rename: From the source's path prefixes to the model's, or from compiled patterns to
             their replacements, as in `re.sub`.
-        allow_missing: What the source may lack. It keeps its values. Compact changes usually
-            refuse a model whose tensors differ from their base. For a tensor that is named here,
-            they only warn, unless they store some of its rows.
+        allow_missing: What the source may lack. It keeps its values. If compact changes leave out
+            the whole of such a tensor, and the model's values differ from the base's, you get a
+            warning in place of the error.
         allow_unexpected: Which keys of the source to drop, after renaming.
         allow_mismatched: What may have another shape in the source. It then keeps its values.
 
@@ -173,12 +174,13 @@ def _load_compact_changes(
     model_state = state_without_wrappers(module)
     comparison = _compare_model_with_base(module, model_state, changes, selection, allowed)
     _refuse_if_any(list(comparison.problems()), changes)
-    if not changes.metadata:  # the changes note no versions of modules, so assume the model's own
+    # `metadata` has the version of each module's format. If the changes lack it, use the model's.
+    if not changes.metadata:
         changes = changes._replace(metadata=model_state.metadata)
     with torch.no_grad():
         plan, report = _plan_compact_or_refuse(tree, selection, allowed, changes, comparison)
         _carry_out(plan)
-    _keep_omitting(module, changes)
+    _keep_omitting(module, changes)  # matters only if a callback saves this model with `omit=`
     return plan, report
 
 
@@ -189,7 +191,11 @@ def _compare_model_with_base(
     selection: Selection,
     allowed: _Allowed,
 ) -> OmittedValueFinder:
-    """Look for each value that the changes leave out, first in the model and then in files."""
+    """Check whether the model has the base's values for the tensors that the changes leave out.
+
+    The constructor of `OmittedValueFinder` does the work. Where the model has other values, it
+    looks for the base's values in files, such as a `.shared` file beside the checkpoint.
+    """
     folders_to_search = folder_and_parent_of(changes.path) if changes.path else []
     return OmittedValueFinder(
         selection.paths,
@@ -222,7 +228,7 @@ def _plan_compact_or_refuse(
     _defer_warning_of_other_base(comparison.names_excused_for_differing)
     # Under `upcast_trainable`, convert to float32 the targets that would otherwise lose precision.
     upcast_targets_before_load(tree, plan.copies)
-    # `_warn_of_rounding` is not needed here, since trained values are rounded without bias.
+    # `_warn_of_rounding` is not needed here, since `Plan` rounds compact changes without bias.
     return plan, report
 
 
@@ -250,12 +256,12 @@ def _build_and_check_plan(
 
 
 def _carry_out(plan: Plan) -> None:
-    """Copy the planned values into the model, and then run the plan's last steps."""
+    """Copy the planned values into the model."""
     for target, value in plan.copies:
         if nn.parameter.is_lazy(target):
             target.materialize(value.shape)
         copy_into(target, value)
-    for finish in plan.after_copies:
+    for finish in plan.after_copies:  # such as loading the scales of a quantised weight
         finish()
 
 
@@ -285,8 +291,9 @@ def _refuse_if_any(problems: list[str], weights: Weights) -> None:
 def _corrected_for_omitted(report: LoadReport, comparison: OmittedValueFinder) -> LoadReport:
     """Correct the report of a plan for the keys that compact changes leave out.
 
-    The plan was given the model's own value for such a key, and so it lists the key as loaded. If
-    the model's value is not the base's, the key is reported as missing or as mismatched instead.
+    The plan lists such a key as loaded, even if it was only given the model's own value. That key
+    is taken out of `loaded_keys`. If the model's value differs from the base's, the key is also
+    added to the missing keys (for `allow_missing`) or the mismatched ones (for `allow_mismatched`).
     """
     missing = [*report.missing_keys, *comparison.names_excused_for_differing]
     mismatched = [*report.mismatched_keys, *comparison.names_allowed_other_shape]
@@ -299,7 +306,7 @@ def _corrected_for_omitted(report: LoadReport, comparison: OmittedValueFinder) -
 
 
 def _defer_warning_of_other_base(names: list[str]) -> None:
-    """Warn at the end of the transaction if any names keep other values than the base had."""
+    """Warn, when the transaction ends, that these tensors of the model differ from the base's."""
     if names:
         defer(
             warn,

@@ -30,8 +30,8 @@ def _offloader_if_partly_frozen(param: Tensor) -> Engine | None:
     """The description of `CPUOffloadOptimizer`, if it steps a copy of a partly frozen parameter.
 
     Suppose that only some rows of an embedding are frozen. We cannot keep those rows still in the
-    optimizer's copy, so this result makes the caller refuse the parameter. A whole parameter can be
-    frozen and unfrozen as usual under this optimizer, so the result for it is None.
+    optimizer's copy. Returning the description makes `_training.entries` raise an error about them.
+    A whole parameter can be frozen as usual under this optimizer, so the result for it is None.
     """
     hooks = gradient_hooks(param)
     if not hooks or not _has_frozen_entries(param):

@@ -30,12 +30,15 @@ def statistics_version(module: nn.Module) -> int | None:
 
 
 def watch_for_update_bn(module: nn.Module, hold: Hold) -> None:
-    """Runs in `train()`. If the statistics have just been reset, watch the next forward pass."""
+    """If `update_bn` may just have reset this BatchNorm, override its next forward pass.
+
+    Each `train()` of a held BatchNorm calls this. The override lets the module gather statistics.
+    """
     version_before = hold.statistics_version
     version_now = statistics_version(module)
     hold.statistics_version = version_now
     was_written = version_now is not None and version_now != version_before
-    # `is_lasting` is False for a module that only `as_frozen()` holds.
+    # A module that only `as_frozen()` holds is not `is_lasting`, and gets no override.
     if hold.is_lasting and was_written and _is_reset(module) and _may_be_update_bn(module):
         ensure_override(module, "forward", _gather_if_asked)
 
@@ -43,9 +46,9 @@ def watch_for_update_bn(module: nn.Module, hold: Hold) -> None:
 def _may_be_update_bn(module: nn.Module) -> bool:
     """Whether the reset may be that of `update_bn`, and not the loading of a fresh `state_dict`.
 
-    `update_bn` goes on to set `momentum` to None. For a module that has a momentum, the next
-    forward pass can thus tell, even in a program that has copied the code of `update_bn`. For a
-    module whose momentum is None anyway, only the call stack can tell.
+    If the module has a momentum, say yes for now. `update_bn` is about to set it to None, which
+    `_gather_if_asked` checks in the next forward pass. That works even for a copy of the code of
+    `update_bn`. If the momentum is None already, look for `update_bn` on the call stack instead.
     """
     forward_pass_can_tell = getattr(module, "momentum", None) is not None
     if forward_pass_can_tell:
@@ -62,7 +65,10 @@ def _is_reset(module: Any) -> bool:
 
 
 def _gather_if_asked(module: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Override `forward` for one pass, and switch to training mode if `update_bn` is calling."""
+    """Replace `forward` for one pass. Under `update_bn`, enter training mode to gather statistics.
+
+    The signs of `update_bn` are a momentum of None and statistics that are still reset.
+    """
     remove_override(module, "forward", _gather_if_asked)
     if module.momentum is None and _is_reset(module):
         module.training = True

@@ -84,6 +84,8 @@ class Trace(ThreadSafeMode):  # type: ignore[no-untyped-call]
     With `raises_if_uncacheable`, the trace raises a `Bypass` before an operation that a hit could
     not omit, such as a write to a weight. Without it, the trace lets everything run, and serves
     only for `has_left_behind`.
+
+    The trace runs each operator through `run_operator`, which may reuse an earlier result.
     """
 
     def __init__(
@@ -101,8 +103,9 @@ class Trace(ThreadSafeMode):  # type: ignore[no-untyped-call]
         self.operations: list[tuple[str, object]] = []
         #: The outside tensors that the run has read, by their ids.
         self.outside_tensors: dict[int, Tensor] = {}
+        #: The dtypes of all the operators' outputs.
         self.dtypes: set[torch.dtype] = set()
-        #: The run may write only to storages that this operation or a later one has made.
+        #: The run may write to a storage only if its `made_at` is at least this number.
         self._first_writable_operation = _FIRST_OPERATION
         self._labels: _WeakMap[_Label] = _WeakMap()
         #: The origin of each storage. The storage of an outside tensor has no entry.
@@ -124,8 +127,9 @@ class Trace(ThreadSafeMode):  # type: ignore[no-untyped-call]
     def _record_operation(self, func: Any, args: Any, kwargs: Any) -> list[object]:
         """Add an operation to `operations`, and return the storages of its tensor arguments."""
         if func is torch.ops.aten.lift_fresh.default:
-            # `torch.tensor([1, 2])` passes its new tensor through this operator. That is a constant
-            # and no outside tensor, so it counts by its values, and its storage as made here.
+            # `torch.tensor([1, 2])` passes its new tensor through this operator. The tensor is a
+            # constant, so record a hash of its values. Leave its storage out of the result, or else
+            # `_record_outputs` would take the output for a view of an outside tensor.
             self.operations.append((str(func), digest(args[0])))
             return []
         storages: list[object] = []
@@ -136,8 +140,8 @@ class Trace(ThreadSafeMode):  # type: ignore[no-untyped-call]
     def _record_argument(self, value: Any, storages: list[object]) -> object:
         """Return an argument as `operations` has it, with a label in place of each tensor.
 
-        The storage of each tensor is appended to `storages`. One walk does both jobs, since this
-        runs for each argument of each operator of each hit.
+        The storage of each tensor is appended to `storages`. One walk does both jobs, for speed:
+        even a hit traces one stored input, to check that the module still computes the same thing.
         """
         if type(value) in COMMON_PLAIN_TYPES:  # a faster form of the test for `PLAIN_TYPES` below
             return value
@@ -154,9 +158,9 @@ class Trace(ThreadSafeMode):  # type: ignore[no-untyped-call]
     def _check_and_label_tensor(self, tensor: Tensor, storage: object) -> _Label | None:
         """Return the label of a tensor argument. Raises a `Bypass` if the tensor may train.
 
-        An outside tensor gets its label when it is first read. The label is None for an alias of
-        the run's own memory that no operator has returned. The operations that filled that memory
-        are recorded all the same.
+        An outside tensor gets its label when it is first read. The result is None for a tensor
+        object that no operator has returned, but that shares memory with an input or with an
+        operator's output. That is harmless, since the operations that wrote there are recorded.
         """
         is_outside = self._origins.get(storage) is None
         if self._raises_if_uncacheable and tensor.requires_grad:
@@ -232,7 +236,8 @@ class Trace(ThreadSafeMode):  # type: ignore[no-untyped-call]
         """Whether any storage with values from the inputs is still alive.
 
         Only storages that operation number `made_since` or a later operation has made count. The
-        storages of `output`, and of the scratch tensors of `modules`, do not count.
+        storages of `output` do not count. Nor do those of scratch tensors, which one of `modules`
+        keeps from its last call but never reads again.
         """
         alive = {
             storage_id

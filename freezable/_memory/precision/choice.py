@@ -50,7 +50,7 @@ class ModelTensors:
         self._why_stuck = reasons_not_to_cast(self._tensors)
 
     def convert_for_training(self) -> None:
-        """Upcast what trains, and take back the upcast of what is frozen and has not moved."""
+        """Upcast what trains. Give frozen tensors their old dtype back, if that loses nothing."""
         to_upcast = [tensor for tensor in self._tensors if self._needs_float32_to_train(tensor)]
         self._raise_if_any_stuck(to_upcast)
         staying = {tensor for tensor in self._in_float32() if not self._can_go_back(tensor)}
@@ -79,8 +79,9 @@ class ModelTensors:
     def _needs_float32_to_train(self, tensor: Tensor) -> bool:
         """Whether a tensor trains in a narrow dtype, in which small updates would round away.
 
-        A quantised weight does not count, since its dtype describes only its codes. Any tensor that
-        FSDP or DeepSpeed has taken over does count, so that the user gets an error about it.
+        A quantised weight is skipped, since its dtype does not describe how its values are stored.
+        But a tensor that FSDP or DeepSpeed has taken over counts even if it looks quantised. That
+        tensor is stuck, so the user gets an error instead of a silent skip.
         """
         if tensor not in self._narrow or not trains_outside_blocks(tensor):
             return False
@@ -106,7 +107,8 @@ class ModelTensors:
         raise FreezableError(f"Cannot upcast {listing(names)} to float32: {reason}")
 
     def _convert(self, in_float32: set[Tensor]) -> None:
-        """Make these tensors float32, and the norms that must match. Take other upcasts back."""
+        """Upcast these tensors where possible, and give other upcast tensors their old dtype."""
+        # Add what must be float32 for the model to run, such as a norm that gets a float32 input.
         in_float32 = with_those_that_must_match(self._places, in_float32)
         new_dtypes = {
             tensor: old for tensor, old in self._old_dtypes.items() if tensor not in in_float32

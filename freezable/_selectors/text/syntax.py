@@ -107,10 +107,14 @@ def _check_brackets(part: str, whole: str) -> None:
 
 
 def _match_path(paths: Paths, text: str) -> list[Match]:
-    """The matches of a path, which may have globs and indexes. The first match has all the hits."""
+    """The matches of a path, which may have globs and indexes.
+
+    The first match has all the hits. Further matches only give some hits a longer literal length.
+    """
     is_exact_name = text in paths.by_name
     # The `warning_for_` functions raise instead where the brackets are surely a mistake.
     warning = "" if is_exact_name else warning_for_sets(paths, text)
+    # `hits` maps each hit to its literal length. `rows` is the index in "weight[:2]", or else None.
     hits, rows = resolve(paths, text)
     if hits and not is_exact_name:
         warning = warning_for_index_after_wildcard(paths, text, hits) or warning
@@ -123,7 +127,10 @@ def _match_path(paths: Paths, text: str) -> list[Match]:
 
 
 def _literal_length_for_all(paths: Paths, literal_length_by_hit: LiteralLengths) -> int:
-    """One literal length for all these hits, which overstates for no hit what the user named."""
+    """The one literal length that a `Match` of all these hits gets.
+
+    It is usually the shortest. A longer one could cover an ancestor that the user has not named.
+    """
     all_are_named_in_full = all(
         length == len(paths.names[hit]) for hit, length in literal_length_by_hit.items()
     )

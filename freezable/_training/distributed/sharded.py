@@ -102,6 +102,7 @@ def _update_fsdp2(change: Change) -> None:
     changed_modules = set(change.tree.modules)
     for group in groups:
         if not changed_modules.isdisjoint(fsdp.owners(group)):
+            # FSDP2 chose the dtype at the first forward pass, from what was trainable then.
             fsdp.update_gradient_dtype(group)
             _update_accumulated_gradients(group)
 
