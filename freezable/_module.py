@@ -70,8 +70,10 @@ class FreezableMeta(ABCMeta):
             if "_modules" not in vars(module):
                 raise TypeError(f"{cls.__name__}.__init__() must call super().__init__().")
             if is_outermost:  # otherwise an outer constructor may still change the flags
+                # Give each parameter a record, which will list its freezes. The modules keep the
+                # records too, so that a parameter that replaces another inherits its freezes.
                 with LOCK:
-                    record_grad_maps(module)  # records each parameter's `requires_grad`
+                    record_grad_maps(module)
             return module
 
     @property
@@ -79,8 +81,9 @@ class FreezableMeta(ABCMeta):
         """The constructor's signature, which `__call__` would hide from `inspect`."""
         signature = inspect.signature(cls.__init__)  # type: ignore[misc]
         parameters = list(signature.parameters.values())
+        # Drop `self`, unless it has no entry of its own, as in `def __init__(*args)`.
         if parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL:
-            del parameters[0]  # `self`
+            del parameters[0]
         return signature.replace(parameters=parameters)
 
 
@@ -93,11 +96,13 @@ def _check_base_order(cls: type) -> None:
     if not our_bases:  # as for `FreezableModule` itself
         return
     for name in _METHODS:
+        # The class in which Python finds this method.
         provider = next((base for base in cls.__mro__ if name in vars(base)), cls)
         if isinstance(provider, FreezableMeta):
             continue
-        if any(provider in base.__mro__ for base in our_bases):
-            continue  # that base was checked when it was defined
+        is_inherited_through_our_bases = any(provider in base.__mro__ for base in our_bases)
+        if is_inherited_through_our_bases:
+            continue  # each of `our_bases` went through this check when it was defined
         order = our_bases + [base for base in cls.__bases__ if base not in our_bases]
         raise FreezableError(
             f"In {cls.__name__}, {provider.__name__}.{name} hides FreezableModule.{name}. "
@@ -132,7 +137,7 @@ class FreezableModule(nn.Module, metaclass=FreezableMeta):
     def unfreeze(
         self, *include: Selector | bool, exclude: Selector | None = (), partial: bool = True
     ) -> Self:
-        """Undo one freeze of each selected parameter, or with `partial=False` all of them.
+        """Undo one freeze of each selected parameter, or all its freezes with `partial=False`.
 
         >>> model.freeze().unfreeze("head").num_trainable
         18

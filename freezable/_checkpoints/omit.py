@@ -69,15 +69,17 @@ def omitted_values_fetcher(module: nn.Module, paths: Paths, folders: Iterable[Fo
     """A `Fetcher`, which finds in files the tensors that a checkpoint of this model leaves out.
 
     It looks in `folders` first. If a callback saves the model with `omit=`, it also looks in the
-    folders of that run, and in and beside the callback's `base=`.
+    folders of that run, and in and beside the callback's `base=`. `paths` has the dotted names of
+    the model's modules and tensors.
     """
     omit_tracker = omit_tracker_of(module)
     if omit_tracker is None:
-        return Fetcher(paths, folders, [])
+        return Fetcher(paths, folders, bases=[])
     folders = [*folders, *omit_tracker.folders]
-    if omit_tracker.base is None:
-        return Fetcher(paths, folders, [])
-    return Fetcher(paths, [*folders, *folder_and_parent_of(omit_tracker.base)], [omit_tracker.base])
+    base = omit_tracker.base
+    if base is None:
+        return Fetcher(paths, folders, bases=[])
+    return Fetcher(paths, [*folders, *folder_and_parent_of(base)], bases=[base])
 
 
 class _LeftOut(NamedTuple):
@@ -134,6 +136,8 @@ class OmitTracker:
 
         selection = Selection(self._paths(), [selector], exclude, strict=strict)
         selected = _selected_tensors(module, selection)
+        # Hash each tensor, so that a save can tell whether it has changed. If only some of its
+        # rows train, the hash covers only the frozen rows.
         for key, value, part in selected:
             trainable_rows = _trainable_rows_if_partly_frozen(part)
             self._starting_values.track_by_hash(key, value, trainable_rows, future_dtype=dtype)
@@ -166,7 +170,7 @@ class OmitTracker:
         """After a load, count as unchanged the values that the checkpoint had left out.
 
         Later checkpoints then leave those values out too, even if this process built the model with
-        other values.
+        other values. They may also refer to the shared files that this checkpoint refers to.
 
         Args:
             saved: The checkpoint's entries, with an `Omitted` for each tensor that it left out. The
@@ -184,9 +188,10 @@ class OmitTracker:
                 self._shared_files.remember(omitted.shared_file)
 
     def check_and_search_base(self, state: Mapping[str, Any]) -> None:
-        """As training begins, check that `base=` can be read, and search for the tensors in files.
+        """Check that `base=` can be read, and find which omittable tensors of `state` a base has.
 
-        The results of the search are remembered, so that the first save is as quick as later saves.
+        Call this as training begins. It remembers what it finds, so that the first save is as quick
+        as later saves.
         """
         paths = self._paths()
         self._refuse_unreadable_base(paths)
@@ -219,7 +224,8 @@ class OmitTracker:
             state: The model's `state_dict`.
             folder: The folder of the checkpoints.
             old_keys: For each key of `state` that was renamed, the key that the model has.
-            use_base: False if the base may be replaced by a checkpoint in that folder.
+            use_base: Whether tensors may be left to a base. With False, they go into shared files.
+                Pass False if a checkpoint in `folder` may overwrite the base.
         """
         omittables = self._find_omittable(state, old_keys or {})
         in_base = self._leave_to_bases(omittables) if use_base else {}
@@ -232,9 +238,10 @@ class OmitTracker:
     def _find_omittable(
         self, state: Mapping[str, Any], old_keys: Mapping[str, str]
     ) -> dict[str, Omittable]:
-        """What may be left out of `state`, by the first name of each tensor.
+        """The selected tensors of `state` that are unchanged, and so may be left out, by key.
 
-        For each key of `state` that was renamed, `old_keys` has the key that the model has.
+        A tied tensor has several keys, and is listed only under the first. If a hook has renamed a
+        key of `state`, `old_keys` maps the new key to the key that the model uses.
         """
         found = {}
         for names in _group_keys_by_memory(state):
@@ -310,7 +317,11 @@ def _is_tensor_with_values(value: object) -> bool:
 
 
 def _as_compact_changes(state: Mapping[str, Any], left_out: dict[str, _LeftOut]) -> dict[str, Any]:
-    """Store all of `state` but `left_out`, which is keyed by the first name of each tensor."""
+    """Build a checkpoint that stores the tensors of `state`, except for those in `left_out`.
+
+    For a tensor in `left_out`, the checkpoint has only a manifest entry and any `rows_to_store`. A
+    tied tensor is in `left_out` under the first of its keys.
+    """
     writer = CompactWriter(version=VERSION_WITH_FILE_NAMES)
     for names in _group_keys_by_memory(state):
         if names[0] not in left_out:
@@ -333,6 +344,7 @@ def _trainable_rows_if_partly_frozen(part: object) -> list[int]:
     An example is an embedding table in which only the new tokens train. The list is empty for a
     tensor that has to be compared as a whole, because all of its rows train or none of them does.
     """
+    # An ordinary tensor is a dense one with its own memory: not sparse or quantised, for example.
     if not is_ordinary(part) or not part.requires_grad:
         return []
     cells = frozen_cells_of(part)  # None unless single elements were frozen, as by "weight[:10]"
@@ -352,15 +364,18 @@ def _group_keys_by_memory(state: Mapping[str, Any]) -> Iterable[list[str]]:
     """
     groups: dict[object, list[str]] = {}
     for key, value in state.items():
-        identity: object = key
-        if is_ordinary(value):
+        identity: object = key  # a value whose memory we cannot compare gets a group of its own
+        if is_ordinary(value):  # a dense tensor with its own memory
             identity = (value.device, value.data_ptr(), value.dtype, value.shape, value.stride())
         groups.setdefault(identity, []).append(key)
     return groups.values()
 
 
 def with_metadata_of(state: Any, values: dict[str, Any]) -> dict[str, Any]:
-    """These values, with the modules' versions that torch keeps as an attribute of `state`."""
+    """Copy `values` into an `OrderedDict` that has the attributes of the `state_dict` `state`.
+
+    torch keeps the modules' versions in the attribute `_metadata`, which `load_state_dict` reads.
+    """
     result = OrderedDict(values)
     vars(result).update(getattr(state, "__dict__", {}))
     return result

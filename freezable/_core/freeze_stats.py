@@ -24,8 +24,9 @@ def freeze_stats(module: M, *include: Selector, exclude: Selector | None = ()) -
     >>> norm.training, norm.weight.requires_grad, model.encoder[2].training
     (False, True, True)
 
-    Their parameters go on training. It does not stack, and only `unfreeze_stats` and
-    `unfreeze(partial=False)` end it.
+    Those modules stay in eval mode even after `train()`, but their parameters go on training. One
+    `unfreeze_stats` or `unfreeze(partial=False)` undoes any number of `freeze_stats` calls. A plain
+    `unfreeze()` undoes none.
 
     Args:
         module: Any module.
@@ -50,7 +51,7 @@ def unfreeze_stats(module: M, *include: Selector, exclude: Selector | None = ())
 
 @transaction
 def _set_stats(module: nn.Module, include: Sequence[object], exclude: object, frozen: bool) -> None:
-    """Say for each selected module with running statistics whether those are kept still."""
+    """Freeze or unfreeze the running statistics of the selected modules. Raise if none has any."""
     tree = Tree(module)
     selected = Selection(tree, include, exclude).filter(tree.modules)
     parts = [part for part in selected if statistics_of(part)]
@@ -60,7 +61,8 @@ def _set_stats(module: nn.Module, include: Sequence[object], exclude: object, fr
             "their parents, not parameters. LayerNorm and GroupNorm keep no statistics."
         )
     with LOCK:
-        edit = Edit(tree)
+        edit = Edit(tree)  # `edit.holds` has each module's reasons to stay in eval mode
         for part in parts:
             edit.holds[part].has_frozen_stats = frozen
+        # Switch the modules' modes to match, and tell other features, such as our DDP support.
         edit.update_modes_and_notify()

@@ -44,12 +44,14 @@ def _uses(tree: ast.AST, name: str) -> bool:
 
 
 def _first_statement_with(tree: ast.AST, name: str) -> ast.AST:
-    """The innermost statement around the first use of the attribute."""
+    """The innermost statement around the first use of the attribute `name`.
+
+    In `if ready: self.scale = 1`, that is the assignment. In `if self.scale: ...`, it is the `if`.
+    """
     for child in ast.iter_child_nodes(tree):
         if _uses(child, name):
-            if isinstance(child, ast.stmt):
-                return _first_statement_with(child, name)
-            break  # the use is in one of this statement's own expressions
+            is_nested_statement = isinstance(child, ast.stmt)
+            return _first_statement_with(child, name) if is_nested_statement else tree
     return tree
 
 

@@ -56,7 +56,8 @@ class FrozenWeights:
         """The index of the candidate of which `saved` is a copy, if that can be told.
 
         Autograd does not record where a copy came from, and a layer may multiply by a masked or
-        quantised version of its weight. So we compare values, except in one of `_PLAIN_LAYERS`.
+        quantised version of its weight. A plain layer does not, so there the source is the layer's
+        own weight. In any other module we have to compare values, which we do only on the CPU.
         """
         if _is_plain_layer(self.module):
             own_weight = own_parameters(self.module).get("weight")
@@ -71,11 +72,15 @@ class FrozenWeights:
 
     @cached_property
     def _by_device_and_size(self) -> dict[tuple[torch.device, int], list[Tensor]]:
-        """The module's frozen float32 parameters, by device and number of elements."""
+        """The module's frozen, dense float32 parameters, by device and number of elements.
+
+        Instances of subclasses of `nn.Parameter` are left out.
+        """
         found: dict[tuple[torch.device, int], list[Tensor]] = {}
         for param in self.module.parameters():
-            is_frozen = type(param) is nn.Parameter and not param.requires_grad
-            if is_frozen and param.dtype == torch.float32 and param.layout == torch.strided:
+            if type(param) is not nn.Parameter or param.requires_grad:
+                continue
+            if param.dtype == torch.float32 and param.layout == torch.strided:
                 found.setdefault((param.device, param.numel()), []).append(param)
         return found
 
@@ -112,7 +117,7 @@ class _DroppedCopy:
         return copy.as_strided(self.shape, self.strides, self.offset)
 
     def cast_if_unchanged(self) -> Tensor | None:
-        """The copy as the forward pass had it, or None if the weight has changed since."""
+        """The copy as the forward pass had it, or None if the weight has been changed or freed."""
         if not _has_memory(self.weight):
             return None
         copy = self.weight.to(self.dtype)
@@ -179,7 +184,10 @@ def _storage_as_ints(half: Tensor) -> Tensor:
 
 
 def _sum_of_storage(half: Tensor) -> int:
-    """A checksum of a half-precision storage. It is a plain sum, since it runs twice a step."""
+    """A checksum of a half-precision storage: the sum of its bits, read as 64-bit integers.
+
+    It has to be cheap, since both the forward pass and the backward pass compute it.
+    """
     elements = _storage_as_ints(half)
     end_of_words = len(elements) // 4 * 4  # four elements make one 64-bit word
     words = elements[:end_of_words].view(torch.int64)

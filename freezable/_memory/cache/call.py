@@ -38,10 +38,11 @@ class Call:
         self.padding = padding
         #: The module that `cache_outputs` was given.
         self.root = cast(nn.Module, layers.root_ref())
-        #: All the modules in the layers that this call caches.
+        #: This call caches the layers before the first unfrozen one. These are all their modules.
         self.cached_modules = layers.select_frozen_layers_for_call()
         self.inputs = _batch_of_arguments(forward)
-        self.accelerators_in_use = _accelerators_of(self.inputs, self.cached_modules[0])
+        first_layer = self.cached_modules[0]
+        self.accelerators_in_use = _accelerators_of(self.inputs, first_layer)
 
         self._mask_index = _index_of(mask_argument, self.inputs.tensors)
         self.mask = self._read_mask_and_mark_padded()
@@ -70,6 +71,8 @@ class Call:
         has_a_row_for_each_sample = given.shape[:-1] == (self.inputs.size,)
         if not has_a_row_for_each_sample:
             raise BypassWithWarning(why.BAD_MASK)
+        # An input counts as padded if it has had the mask's length in every call so far. So first
+        # remember which inputs have another length now, and then mark the padded ones in the batch.
         self.padding.note_unpadded_tensors(self.inputs, given)
         self.padding.mark_padded_tensors(self.inputs, given)
         mask = self.inputs.fetch_to_cpu(self._mask_index) != 0
@@ -94,16 +97,17 @@ class Call:
         }
 
     def permanent_if_real_call_worked(self, reason: str) -> Bypass:
-        """The exception for a fault in a run that the cache has made for itself.
+        """The `Bypass` to raise if one of the cache's extra runs of the module goes wrong.
 
-        If the real call has just succeeded, the fault lies with the module, and the bypass is
-        permanent. Otherwise this input may be bad, or be the first to need some setting up.
+        Such a run may raise, or change the module's attributes. If the real call has succeeded on
+        this batch, the module is to blame, so later calls with such arguments skip the cache too.
+        Otherwise later calls try again: this batch may be bad, or have caused a lazy setup.
         """
         return PermanentBypass(reason) if self.has_real_result else Bypass(reason)
 
 
 def _batch_of_arguments(forward: BoundForward) -> Batch:
-    """The pair `(args, kwargs)` as a batch. Raises a `Bypass` if it has no samples to cache.
+    """The pair `(args, kwargs)` as a batch. Raises a `Bypass` if the batch cannot be cached.
 
     Integrations list in `LOSS_ONLY_KEYWORDS` what a trainer passes to every layer for the loss
     alone, such as transformers' `num_items_in_batch`. Those keywords are left out of the batch,

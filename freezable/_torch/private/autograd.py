@@ -12,9 +12,10 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 def has_other_users(tensor: Tensor, known: int = 1) -> bool:
     """Whether more than `known` tensors, counting this one, use its storage."""
-    # Asking adds to the count, so compare with a tensor that is its storage's only user.
-    count_when_alone = _users(torch.empty(1, device="cpu"))
-    users = _users(tensor) - count_when_alone + 1
+    # The count also includes the storage object through which `_users` reads it. So measure that
+    # surplus on a new tensor, which is its storage's only user.
+    surplus = _users(torch.empty(1, device="cpu")) - 1
+    users = _users(tensor) - surplus
     return users > known
 
 
@@ -45,7 +46,8 @@ def in_backward() -> bool:
 def after_backward(callback: Callable[[], None]) -> None:
     """Run `callback` at the very end of this backward pass, after DDP has written its results."""
     queue = torch.autograd.Variable._execution_engine.queue_callback
-    # DDP queues its own callback during the pass. One that a callback queues comes after that.
+    # Queued callbacks run in order when the pass ends, and DDP may queue its own later than we do.
+    # So our first callback only queues `callback`, which then comes after DDP's.
     queue(lambda: queue(callback))
 
 
@@ -78,11 +80,14 @@ def saved_tensor(node: Node, name: str) -> Tensor | None:
 
 
 def replace_saved(node: Node, name: str, restore: Callable[[], Tensor]) -> None:
-    """Make the node let go of a saved tensor, and call `restore` when it needs one."""
+    """Make the node let go of a saved tensor, and call `restore` to get the tensor back.
+
+    This does nothing if the saved tensor has pack and unpack hooks already.
+    """
     try:
         # The first hook packs the tensor as `restore`, and the second unpacks it by calling that.
         getattr(node, f"_raw_saved_{name}").register_hooks(lambda _: restore, _call)
-    except RuntimeError:  # it has hooks already, which torch before 2.8 shows in no other way
+    except RuntimeError:  # it has hooks already; before torch 2.8, callers cannot check that
         return
 
 
@@ -92,6 +97,7 @@ def _call(restore: Callable[[], Tensor]) -> Tensor:
 
 def is_traced() -> bool:
     """Whether `make_fx` or one of its relatives is recording operations, or faking them."""
+    # torch keeps the modes of `make_fx(pre_dispatch=True)` on a separate stack.
     if torch._ops._len_torch_dispatch_stack_pre_dispatch():  # type: ignore[no-untyped-call]
         return True
     if not torch._C._len_torch_dispatch_stack():  # no dispatch mode is active
@@ -104,7 +110,8 @@ def is_traced() -> bool:
 def autograd_is_ordinary() -> bool:
     """Whether autograd now builds its graph and saves tensors in the ordinary way.
 
-    It does not under `torch.func`, a tracer, or saved-tensor hooks such as those of checkpointing.
+    The answer is no under `torch.func`, under a tracer, and under saved-tensor hooks such as those
+    of checkpointing. It is also no where such hooks are forbidden.
     """
     if torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state() or is_traced():
         return False

@@ -51,6 +51,7 @@ def _look_for_wrappers() -> None:
         return
     for wrapper in instances_of(DistributedDataParallel):
         is_built = hasattr(wrapper, "module")
+        # An unpickled wrapper may have our hooks already. `_run_hook` gives that one its follower.
         if is_built and not _has_our_pre_hook(wrapper):
             _untouched_wrappers[wrapper] = _Untouched(_ids(wrapper.parameters()), reduced_ids=None)
 
@@ -79,8 +80,9 @@ def _uses_freezable(model: nn.Module) -> bool:
 
 @listener
 def _follow_newly_reached_wrappers(change: Change) -> None:
-    """Give a follower to each wrapper that this change is the first to reach.
+    """Give a follower to each untouched wrapper that shares a parameter with the changed module.
 
+    This runs after each of our calls, such as `freeze`. `change.tree` has the module of that call.
     A follower reads the parameters' flags before each pass, so it need not hear of later changes.
     """
     _touched_modules.add(change.tree.root)
@@ -103,7 +105,8 @@ def _reduced_by_older_wrapper(
     """The parameters that a wrapper averages, if we did not see the wrapper being built.
 
     `first_change` is the first of our calls to reach the wrapper, and has been applied already. If
-    the reducer cannot list its parameters, we assume that it has those that trained before.
+    the reducer cannot list its parameters, we assume that it averages the parameters that trained
+    before that call.
     """
     reduced = reducer.reduced_parameters(wrapper)
     if reduced is not None:
@@ -111,7 +114,7 @@ def _reduced_by_older_wrapper(
     flipped_by_change = first_change.switched_params()
 
     def trained_before_change(param: nn.Parameter) -> bool:
-        trains_now = trains_outside_blocks(param)
+        trains_now = trains_outside_blocks(param)  # `requires_grad`, ignoring `as_frozen()` blocks
         return not trains_now if param in flipped_by_change else trains_now
 
     return [param for param in wrapper.parameters() if trained_before_change(param)]
@@ -197,10 +200,10 @@ def leave_out_of_next_ddp_reducer(params: Collection[Tensor]) -> None:
 
 
 def average_if_ddp_averaged(flat_gradient: Tensor, *, parts: list[nn.Parameter]) -> Tensor:
-    """Treat the gradient of a flat vector as DDP has just treated the gradients of its `parts`.
+    """Average `flat_gradient` over the ranks if DDP has just averaged the gradients of `parts`.
 
-    DDP does not see `flat_gradient`. This returns its mean over the ranks if the backward pass has
-    averaged the gradients of the parts, and otherwise returns it unchanged.
+    `flatten_params` has moved the parameters `parts` into one vector. `flat_gradient` is that
+    vector's own gradient, which DDP does not see. If DDP has not averaged, it is returned as it is.
     """
     wrapper = _find_wrapper_with_gradients_of(parts)
     if wrapper is None:
