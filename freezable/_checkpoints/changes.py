@@ -91,10 +91,10 @@ def changed_state_dict(
         module: Any module.
         base: The model before training: a `fingerprint`, or any source that `load_weights` reads.
             It must be a copy, since `model.state_dict()` alone changes with the model.
-        compact: Make the result smaller and safer. It stores a tied tensor once. If the base has
-            values, and at most half of a tensor's rows have changed, it stores only those rows.
-            It also has hashes of all that it leaves out, so `load_weights` refuses a model with
-            another base. `load_state_dict` cannot read it.
+        compact: Make the result smaller and safer. It stores a tied tensor once. If at most half
+            of a tensor's rows have changed, it stores only those rows, unless `base` is a
+            fingerprint. It also has hashes of all that it leaves out, so `load_weights` refuses a
+            model with another base. `load_state_dict` cannot read it.
 
     Returns:
         A copy of each parameter and buffer that differs from `base`, or is absent from it.
@@ -107,6 +107,7 @@ def changed_state_dict(
     state, paths = _comparable_state(module)
     entries = _entries_beside_base(state, paths, base)
     changed = {key for entry in entries if _has_changed(entry) for key in entry.keys}
+    # A quantised weight is stored as codes and scales, which may have to be saved together.
     scales_of = scales_by_codes(state)
     changed = _with_codes_and_scales(changed, scales_of, paths)
     if compact:
@@ -143,6 +144,7 @@ def _entries_beside_base(state: Mapping[str, Any], paths: Paths, base: Source) -
         base_state = _read_base_values(base, paths)
     _refuse_shared_memory(base_state, paths)
     _warn_if_unrelated(base_state, state, paths)
+    # A fingerprint has every key already. An empty base stays empty, so all tensors count as new.
     if base_state and not is_fingerprint:
         base_state = _with_unsaved_tensors(base_state, paths)
 
@@ -186,8 +188,8 @@ def _with_codes_and_scales(
     """The changed keys, and the keys of quantised weights that have to be saved with them.
 
     A quantised weight is stored as *codes*, small numbers that mean nothing without their scales.
-    `scales_of` has the keys of those scales for each key of codes. If the codes have changed, all
-    their scales are saved too. The same happens if a scale has changed that cannot load alone.
+    `scales_of` has the keys of those scales for each key of codes. The codes and all their scales
+    are saved together if the codes have changed, or if a changed scale cannot load without them.
     """
     to_save = set(changed)
     for codes, scales in scales_of.items():
@@ -238,9 +240,10 @@ def _warn_if_unrelated(
     """Warn if the base and the model have no name in common."""
     if not base_state or not state or not base_state.keys().isdisjoint(state):
         return
+    # The names may differ only by a prefix, such as "net.". If so, suggest how to add or drop it.
     guess = guess_prefix(base_state, paths)
     hint = ""
-    if guess.hits:
+    if guess.hits > 0:  # the number of tensors that would then match
         hint = f" load_weights may read this base with rename={guess.rename!r}."
     warn(
         "The base has none of the model's names, so everything counts as changed. Take a "
@@ -294,7 +297,11 @@ def _share_memory(tensor: Tensor, other: object) -> bool:
 
 
 def _copy_for_saving(value: Any) -> Any:
-    """A copy that safetensors takes: contiguous, and in memory of its own."""
+    """A copy of a value of the `state_dict`, in memory of its own.
+
+    An ordinary tensor is made contiguous, as safetensors requires. A special tensor, such as a
+    sparse or quantised one, keeps its layout.
+    """
     if not isinstance(value, Tensor):
         return copy.deepcopy(value)
     if is_ordinary(value):
@@ -303,11 +310,15 @@ def _copy_for_saving(value: Any) -> Any:
 
 
 def _is_same_once_loaded(old: Any, new: Any) -> bool:
-    """Whether `old` has the bits of `new`, once `load_weights` has converted it."""
+    """Whether the base's value `old` would equal the model's value `new` bit for bit, once loaded.
+
+    Loading converts a floating-point tensor to the model's dtype, so the comparison does that too.
+    """
     old = gather_if_sharded(old)
     if can_compare_by_rows(old, new):  # going by rows avoids converting a large table at once
         return have_equal_rows(old, new)
     # The rest, such as scalars, quantised weights and extra state, are compared by digest.
+    # A wrapper subclass, such as a quantised tensor, is hashed in the form in which it is stored.
     if _is_float_tensor(old) and _is_float_tensor(new) and not is_wrapper_subclass(old):
         old = old.to(new.dtype)
     return digest(old) == digest(new)

@@ -31,7 +31,10 @@ class _Transaction:
         self.deferred: deque[Callable[[], object]] = deque()
 
     def roll_back(self) -> None:
-        """Drop the deferred steps, and run the undos, the latest first."""
+        """Drop the steps that the failed call has deferred, and run its undos, the latest first.
+
+        An undo may itself call `defer`. Those new steps run before the next undo does.
+        """
         self.deferred.clear()
         while self.undo:
             undo = self.undo.pop()
@@ -105,8 +108,12 @@ LOCK = threading.RLock()
 
 
 def _free_in_child() -> None:
-    """A forked process lacks the other threads, so a lock that one of them held would stay shut."""
-    if LOCK.acquire(blocking=False):
+    """In a forked process, reset `LOCK` if another thread held it at the time of the fork.
+
+    That thread does not exist in the new process, and so would never release the lock.
+    """
+    is_available = LOCK.acquire(blocking=False)
+    if is_available:
         LOCK.release()
     else:
         LOCK._at_fork_reinit()  # type: ignore[attr-defined]

@@ -33,8 +33,9 @@ _WHOLE_PATH_IS_NAMED = sys.maxsize
 
 
 def match_single(paths: Paths, selector: Any, *, may_be_outside: bool = False) -> list[Match]:
-    """One match, or for a string at least one for each comma-separated part.
+    """Match a module, a tensor, a string, a regular expression, a class or a function.
 
+    The result has one `Match`, except that a string such as "encoder, head" may give several.
     With `may_be_outside`, a module or a tensor that is not in the model still counts as found.
     """
     if isinstance(selector, (nn.Module, Tensor)):
@@ -106,7 +107,7 @@ def _match_text_outside_trace(
     """
     all_fields = []
     for match in match_text(Paths(list(path_constants)), selector):
-        if match.index is not None:
+        if match.index is not None:  # as in "weight[5]", but `as_frozen()` takes whole parameters
             raise entries_not_allowed_error(match.selector)
         if match.warning:
             warn(match.warning)
@@ -231,7 +232,11 @@ class Matcher:
     def _match_indexed(
         self, paths: Paths, single: Indexed, excluding: bool, optional: bool
     ) -> list[Match]:
-        """Match `entries(selector, index)`: the parameters that it covers, with the index."""
+        """Match `entries(selector, index)`.
+
+        Each match of `selector` gets the index, and its hits become the parameters that it covers.
+        So a hit on a `Linear` turns into hits on its weight and its bias.
+        """
         if not self._allow_entries:
             raise entries_not_allowed_error(single)
         matches = self.match(paths, single.singles, excluding, optional)
@@ -243,7 +248,7 @@ class Matcher:
             if match.hits and not params and not match.optional:
                 raise FreezableError(f"{single} picks no parameter. Select one that has entries.")
             match.hits = params
-            match.left_out = ()  # `covered_positions` has applied it already
+            match.left_out = ()  # `covered_positions` has dropped those paths from the hits
             match.index = single.index
         return matches
 

@@ -34,6 +34,7 @@ class _Saved(NamedTuple):
 
     @property
     def mode_without_hold(self) -> bool:
+        """The mode that the module had or, if it was held, the mode that it was to return to."""
         return self.training if self.mode_after_hold is None else self.mode_after_hold
 
 
@@ -51,6 +52,7 @@ def restore_modes_on_rollback(tree: Tree, recorded: Recorded, holds: Holds) -> N
         )
         for m, h in holds.items()
     ]
+    # A wrapper, such as DDP, has no entry in `holds`, but has a `training` flag of its own.
     wrapper_modes = {wrapper: wrapper.training for wrapper in tree.wrappers}
     on_rollback(_restore, tree, recorded, holds, fields, wrapper_modes)
 
@@ -62,7 +64,9 @@ def _restore(
     fields: list[tuple[object, ...]],
     wrapper_modes: dict[nn.Module, bool],
 ) -> None:
-    """Restore the holds at once, and the modes later, since those may run a user's `train`.
+    """Restore the holds under the lock, and have the rollback restore the modes right afterwards.
+
+    Setting a mode may run a user's `train`, which must not happen under the lock.
 
     `fields` has a `_Saved`, as a plain tuple, for each hold.
     """
@@ -78,10 +82,10 @@ def _restore(
 
 
 def _restore_reasons_to_hold(holds: Holds, saved: dict[nn.Module, _Saved]) -> None:
-    """Put back each module's claims, and its `freeze_stats`. This begins and ends no hold.
+    """Put back which calls have selected each module, and whether `freeze_stats` holds it.
 
-    A module that is held now also gets the mode to return to that it had, or was in, before the
-    call.
+    This begins and ends no hold. But it resets the `mode_after_hold` of each module that is held
+    now, so that ending the hold will give the module its mode from before the call.
     """
     for module, state in saved.items():
         hold = holds[module]
@@ -100,19 +104,21 @@ def _restore_which_are_held(
     """
     lasting = {module for module, state in saved.items() if state.is_lasting}
     set_lasting_holds(tree, recorded, holds, lasting)
-    # Another thread's block may have begun or ended meanwhile, so work those out afresh. But hold
-    # nothing that was held neither before the call nor now.
+    # Add the modules that open blocks hold. We cannot take those from `saved`, because another
+    # thread may have begun or ended a block during the call.
     wanted = work_out_all_holds(tree, recorded, holds, lasting)
+    # A rollback only restores a hold from before the call, or keeps a hold that exists now.
     held = {module for module in wanted if saved[module].was_held or holds[module].is_held}
     set_held_modules(tree, holds, held)
-    for module, state in saved.items():  # beginning a hold has overwritten this
+    for module, state in saved.items():  # `set_held_modules` overwrites this as a hold begins
         holds[module].last_requested_mode = state.last_requested_mode
 
 
 def _intercept_train_where_needed(holds: Holds) -> None:
     """Intercept `train` on exactly the modules that need it. A Ctrl-C may have left that half done.
 
-    Those are the held modules, and the modules that may have to be held by their next `train()`.
+    A held module needs it. So does a module whose hold `watches_train_calls`. That module is not
+    held, but at each `train()` we check whether it has become wholly frozen and should be held.
     """
     for module, hold in holds.items():
         if hold.is_held or hold.watches_train_calls:
@@ -122,7 +128,10 @@ def _intercept_train_where_needed(holds: Holds) -> None:
 
 
 def _force_mode(module: nn.Module, mode: bool) -> None:
-    """Give a module this mode, even if its own `train` raises, as it may have done in the call."""
+    """Give a module this mode, even if its own `train` raises, as it may have done in the call.
+
+    A held module stays in eval mode, and gets `mode` when its hold ends.
+    """
     try:
         set_mode_now_or_after_hold(module, mode)
     finally:

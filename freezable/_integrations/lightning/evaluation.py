@@ -82,8 +82,9 @@ def _held_modes(module: nn.Module) -> dict[nn.Module, _HeldMode]:
 
 
 def _restore_modes(module_mode: Any, restore: Callable[[nn.Module], None], root: nn.Module) -> None:
-    """Correct the holds and the flags that Lightning has saved, and then let it assign the flags.
+    """Let Lightning restore the modes after an evaluation, without undoing a freeze or unfreeze.
 
+    A held module stays in eval mode, and a module that was unfrozen meanwhile may resume training.
     `module_mode` is Lightning's `_ModuleMode`, and `restore` is the method that this overrides.
     """
     toggle_override(module_mode, "restore", _restore_modes, on=False)
@@ -93,7 +94,9 @@ def _restore_modes(module_mode: Any, restore: Callable[[nn.Module], None], root:
         hold = hold_of(part)
         before = held_before.get(part)
         if hold is not None and hold.is_held:
-            was_training = saved_training.pop(name, False)  # so that `restore` skips this module
+            # Removing the name makes `restore` skip this module. The name is missing already if the
+            # module was added during the evaluation.
+            was_training = saved_training.pop(name, False)
             _undo_eval_call_on_hold(part, hold, before, was_training=was_training)
         elif _should_resume_training(part, before):
             saved_training[name] = True  # or `restore` might assign False
@@ -115,8 +118,9 @@ def _undo_eval_call_on_hold(
     if became_held_during_evaluation:
         hold.last_requested_mode = True
         set_mode_now_or_after_hold(part, mode=True)  # it will train once it is unfrozen
-    elif before is not None:
+    elif before is not None:  # it was held already, so `eval()` left its `mode_after_hold` alone
         hold.last_requested_mode = before.last_requested_mode
+    # A module that was in eval mode without being held was not changed by the `eval()`.
 
 
 def _should_resume_training(part: nn.Module, before: _HeldMode | None) -> bool:

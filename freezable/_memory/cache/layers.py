@@ -74,15 +74,18 @@ class Layers(threading.local):
         return modules
 
     def _modules_of_frozen(self, layer: nn.Module | None) -> list[nn.Module]:
-        """All the modules in a layer. Raises a `Bypass` if it is gone, or is not frozen."""
+        """All the modules in a layer. Raises a `Bypass` if the layer is gone, or is not frozen.
+
+        A layer counts as frozen if no parameter requires a gradient and it is in eval mode.
+        """
         if layer is None:
             raise Bypass("a layer was replaced")
         tree = Tree(layer)
-        parameters = (param for _, _, param in tree.slots)
+        parameters = (param for _owner, _name, param in tree.slots)
         if any(param.requires_grad for param in parameters):
             raise Bypass("a parameter requires a gradient")
-        # A ReLU between two named layers has no parameters, so freezing those layers leaves it in
-        # training mode. A module that is cached whole must be in eval mode even with no parameters.
+        # A layer in `layers=` need not be in eval mode if it has no parameters. It may be a ReLU,
+        # for example, which stays in training mode when the layers around it are frozen.
         is_parameterless_named_layer = not tree.slots and not self._is_cached_whole
         if not is_parameterless_named_layer:
             _require_eval_mode(tree.modules)
@@ -94,16 +97,16 @@ class Layers(threading.local):
     def run_with(self, forward: BoundForward, substitute: Substitute) -> Any:
         """Call the module's `forward`, with `substitute` in place of each cached layer.
 
-        No tensor is made to require a gradient until the cached layers are done. If a hook has
-        asked for that, the output of the cached layers is made to require a gradient instead.
+        Marking is put off until the cached layers are done. If a hook has asked for a mark, the
+        output of the cached layers gets the mark instead.
         """
         self._substitute = substitute
         try:
             self._late_marks.begin()
             # Named layers reach the substitute through `forward_of_layer`.
             result = substitute(0, forward) if self._is_cached_whole else forward()
-            # If `forward_of_layer` has ended the delay already, ending it again does no harm.
-            # Tensors of the result that have a real gradient are left as they are.
+            # With `layers=`, `forward_of_layer` has usually called `end_and_mark` already. A second
+            # call does no harm, since it leaves alone any tensor that a training layer has made.
             return self._late_marks.end_and_mark(result)
         finally:
             self._late_marks.end()  # after an error, marking must not stay put off
@@ -112,7 +115,10 @@ class Layers(threading.local):
     def forward_of_layer(
         self, number: int, _layer: nn.Module, original: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
-        """Runs in place of `original`, the `forward` of the named layer with this number."""
+        """Runs in place of `original`, the `forward` of the named layer with this number.
+
+        During `run_with`, a cached layer calls the substitute. Any other call goes to `original`.
+        """
         if torch.compiler.is_compiling():
             return original(*args, **kwargs)
         substitute = self._substitute
@@ -122,7 +128,8 @@ class Layers(threading.local):
         if not self.is_last_cached(number):
             return substitute(number, forward)
 
-        self._substitute = None  # a second pass through the layers has other inputs
+        # If the module calls its layers a second time, they get other inputs and must really run.
+        self._substitute = None
         output = substitute(number, forward)
         # The layers after this one may train, so their input needs its mark now. Only the first
         # tensor of the output gets a mark, since the first tensor has the hidden states.

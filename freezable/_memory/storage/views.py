@@ -62,8 +62,10 @@ V = TypeVar("V", bound=StoredView)
 
 def make_stored_view(base: V, layout: Layout, source: Source) -> V:
     """A stored tensor over `source` with this layout, and the class and device of `base`."""
+    # A view has to be an inference tensor exactly if its base is one. A new tensor gets that from
+    # the current inference mode, so switch the mode and start again if it does not fit the base.
     if base.is_inference() != torch.is_inference_mode_enabled():
-        with torch.inference_mode(base.is_inference()):  # a view is of the same kind as its base
+        with torch.inference_mode(base.is_inference()):
             return make_stored_view(base, layout, source)
     view = make_wrapper(type(base), layout, base.device)
     view._freezable_source = source
@@ -113,7 +115,8 @@ def _read_view(tensor: StoredView, read_range: Callable[[int, int], Tensor]) -> 
     `read_range(start, stop)` gives the elements `start:stop` of the flat weight. It is asked only
     for the range that the view covers, such as one of several fused experts.
     """
-    # Go through bytes, since after `view(dtype)` the view's elements may have another size.
+    # Find the range in bytes, since after `view(dtype)` the view's elements may be larger or
+    # smaller than the flat weight's. Then widen the range to whole elements of the flat weight.
     start_byte = int(tensor.storage_offset()) * tensor.itemsize
     stop_byte = start_byte + bytes_spanned(tensor)
     flat_itemsize = tensor._freezable_source.dtype.itemsize
@@ -121,7 +124,9 @@ def _read_view(tensor: StoredView, read_range: Callable[[int, int], Tensor]) -> 
     stop = math.ceil(stop_byte / flat_itemsize)
 
     flat = read_range(start, stop)
-    if flat.dtype != tensor.dtype:  # the view may then begin inside an element of the weight
+    if flat.dtype != tensor.dtype:
+        # Drop what the widening has added at the front. For example, a uint8 view that begins at
+        # byte 6 of a float32 weight is read from byte 4, so 2 of the uint8 elements are surplus.
         surplus_elements = surplus_bytes // tensor.itemsize
         flat = flat.view(tensor.dtype)[surplus_elements:]
     return flat.as_strided(tensor.shape, tensor.stride())

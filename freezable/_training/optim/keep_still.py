@@ -91,7 +91,11 @@ class _DiscardWrites(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        """Call `func` with copies of what it would write to, and protect any view that it makes."""
+        """Call `func`, but give it a copy of any protected tensor that it would write to.
+
+        If `func` returns a view of a protected tensor, the view is protected too. A call that
+        `torch.compile` is tracing passes unchanged, so a compiled kernel's writes are kept.
+        """
         kwargs = dict(kwargs or {})
         if torch.compiler.is_compiling() or not args:
             return func(*args, **kwargs)
@@ -172,28 +176,33 @@ class _Watch:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
+        #: The `id` of each parameter of the `_protected_modules`, whether it is frozen or not.
         self._protectable_ids = {
             id(param) for module in _protected_modules for param in own_parameters(module).values()
         }
-        self._undo_start = contextlib.ExitStack()
-        #: One mode for each call of `start`.
+        #: The clean-up that `start` registers and `stop` runs.
+        self._on_stop = contextlib.ExitStack()
+        #: Each call of `start` adds one. They are kept for `saw_writes`.
         self._modes: list[_DiscardWrites] = []
         #: The optimizer's frozen parameters at the latest start, whether protected or not.
         self.frozen: list[Tensor] = []
 
     def start(self) -> None:
-        """Until `stop`, discard writes to the frozen parameters of the `_protected_modules`."""
+        """Until `stop`, discard writes to the frozen parameters of the `_protected_modules`.
+
+        `stop` will also remove any gradient that the optimizer has given those parameters.
+        """
         self.frozen = _frozen_in(self._optimizer)
         protected = [param for param in self.frozen if id(param) in self._protectable_ids]
         for param in protected:
             had_state = param in self._optimizer.state
-            self._undo_start.callback(self._drop_made_up_gradient, param, had_state=had_state)
+            self._on_stop.callback(self._drop_made_up_gradient, param, had_state=had_state)
         mode = _DiscardWrites(protected)
         self._modes.append(mode)
-        self._undo_start.enter_context(mode)
+        self._on_stop.enter_context(mode)
 
     def stop(self) -> None:
-        self._undo_start.close()
+        self._on_stop.close()
 
     def saw_writes(self) -> bool:
         return any(mode.has_discarded for mode in self._modes)
