@@ -58,9 +58,10 @@ def checked_state(state: Mapping[str, Any]) -> Mapping[str, Any]:
     _check_format(state, _FORMAT, "state")  # versions 2 and 3 differ only in meaning
     if state["version"] == 2:
         state = {**_with_todays_eval(state), "version": 3}
-    if state["version"] != VERSION:
+    if state["version"] != VERSION:  # only a version below 1 is left to refuse
         raise damaged_state_error("state['version']", f"1 to {VERSION}")
 
+    # An old state that was saved through Lightning Fabric has the wrapper's name in every path.
     names = state["parameters"]
     if names and all(name.startswith(f"{_OLD_PREFIX}.") for name in names):
         return dict(_without_old_prefix(state))
@@ -85,14 +86,16 @@ def _from_version_1(state: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _with_todays_eval(data: Any) -> Any:
-    """A copy of data in version 2, in which each "eval" means what it does in version 3."""
+    """Copy a version 2 state, or a part of one, and turn each `"eval": True` into `"eval": None`.
+
+    True was the default of `eval` in version 2, and None is the default in version 3.
+    """
     if isinstance(data, list):
         return list(map(_with_todays_eval, data))
     if not isinstance(data, Mapping):
         return data
     copy = {key: _with_todays_eval(item) for key, item in data.items()}
     if isinstance(copy.get("eval"), bool):
-        # In version 2, True was the default. That is now None.
         copy["eval"] = upgrade_saved_eval(copy["eval"], version=2)
     return copy
 

@@ -10,6 +10,9 @@ A selector's *hits* are the paths that it matches itself. It *covers* its hits a
 under them. A *part* is a module or a parameter. When only some entries (elements) of a parameter
 are frozen or picked, a call cuts the parameter into *pieces*. Each piece is an empty parameter that
 stands for some of the entries.
+
+A `Match` is the result of one selector. It has an *index* if the selector picks only some entries,
+as in `parameter[index]`. A match with no index picks whole parts.
 """
 
 from collections.abc import Mapping, Sequence
@@ -38,7 +41,8 @@ class Selection:
     """The modules and parameters that a call picks. Ask with `in`.
 
     Args:
-        source: The model. A `Tree` has no names, and they are built only if a selector needs them.
+        source: The model. `Paths` has the names of its parts, and a `Tree` does not. Given a
+            `Tree`, the selection builds the `Paths` only when it first needs them.
         include: The call's selectors, one for each argument. With none, everything is included.
         exclude: A selector for what to leave out, even if it is included.
         strict: Whether to refuse a selector that matches nothing.
@@ -175,7 +179,10 @@ class Selection:
         return covered
 
     def pieces_of(self, part: Any, match: Match) -> list[Any]:
-        """The pieces that `match` picks of `part`, which must be a part that the match covers."""
+        """The pieces of `part` that `match` picks, or `[part]` if the part has not been cut.
+
+        `match` must cover `part`. A match with no index picks all the pieces.
+        """
         is_cut = part in self._all_pieces
         if not is_cut:
             return [part]
@@ -215,7 +222,12 @@ class Selection:
         return {self.paths.objects[i] for match in self.included for i in match.hits}
 
     def warn_of_ties(self) -> None:
-        """Warn where names or classes reach a tied parameter by only some of its names."""
+        """Warn if the selectors cover a tied parameter under only some of its names.
+
+        For example, "embed" also selects a head that shares the embedding's weight. Only a string,
+        a regular expression or a class causes this warning, whether it includes or excludes.
+        """
+        # A selector such as `{"include": ..., "exclude": ...}` has exclusions of its own.
         exclusions = self.excluded + self.matcher.excluded_in_mappings
         if not self.included and not exclusions:
             return  # return early, since reading `self.paths` would build the paths

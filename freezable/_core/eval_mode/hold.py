@@ -28,7 +28,9 @@ class Hold(Override):
     survives_copy = True
 
     def __init__(self, module: nn.Module, policy: Any, is_freezable_module: bool) -> None:
-        # `Override.__init__` is skipped, since a hold has no `function` and needs this reference.
+        # `Override.__init__` is skipped, since it would store a `function`, which a hold lacks, and
+        # a plain weak reference. This one also drops the module's entry from `idle_holds` when the
+        # module is freed.
         self.module_ref = idle_holds.weakref_that_evicts(module)
         self.module_id = id(module)
         #: The `EvalModePolicy` of the module's class.
@@ -80,8 +82,11 @@ class Hold(Override):
         return self.mode_after_hold is not None
 
     def intercept_train(self, module: nn.Module) -> None:
-        """Put this hold in the place of the module's `train`, unless its class intercepts that."""
-        # The class of a `FreezableModule` has our `train`, but an instance attribute would hide it.
+        """Make `module.train()` call this hold, by installing the hold as an instance attribute.
+
+        A `FreezableModule` needs no such attribute, since its class already has our `train`. The
+        exception is one whose instance has a `train` attribute, which hides the class's method.
+        """
         class_intercepts = self.is_freezable_module and "train" not in module.__dict__
         if not class_intercepts:
             self.install(module)

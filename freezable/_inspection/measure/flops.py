@@ -50,7 +50,11 @@ _SPARSE_LAYOUTS = (
 
 
 def flops_of(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int | None:
-    """The FLOPs of one call, or None if it may be a product and no formula covers it."""
+    """The FLOPs of one call, or None if it may be a product and no formula covers it.
+
+    Our own formula is preferred to one that is registered with `torch.utils.flop_counter`. An
+    operator that is no product counts as 0.
+    """
     name = operator_name(operator)
     inputs = tensors_in((args, kwargs))
     if name in FORMULAS and any(tensor.layout in _SPARSE_LAYOUTS for tensor in inputs):
@@ -167,12 +171,16 @@ def _count_costly_gradients(mask: list[bool]) -> int:
 
 @_formula_for("convolution", "_convolution", "convolution_overrideable")
 def _convolution(arguments: Arguments, result: Tensor) -> int:
-    """Each weight is used once at each position. The weight's shape allows for the groups."""
+    """Each entry of the weight is used once at each position of each image in the batch.
+
+    Groups need no special case, since the weight's shape is already divided by their number.
+    """
     weight: Tensor = arguments["weight"]
     image: Tensor = result
     if arguments["transposed"]:  # then the kernel slides over the input, not the output
         image = arguments["input"]
-    positions = image.numel() // max(image.size(1), 1)
+    channels = image.size(1)
+    positions = image.numel() // max(channels, 1)
     return 2 * positions * weight.numel()
 
 
@@ -201,10 +209,13 @@ class _AttentionFlops(NamedTuple):
 def _attention_products(arguments: Arguments) -> _AttentionFlops:
     """The FLOPs of attention's two products.
 
-    The heads are counted in the query, since several query heads may share one key and value head.
+    Each tensor has the shape (batch, heads, length, features). We take the number of heads from
+    `query`, since several query heads may share one key and value head.
     """
     query, key, value = arguments["query"], arguments["key"], arguments["value"]
-    scores = query.shape[:-1].numel() * key.size(-2)
+    query_count = query.shape[:-1].numel()
+    keys_per_query = key.size(-2)
+    scores = query_count * keys_per_query
     return _AttentionFlops(2 * scores * query.size(-1), 2 * scores * value.size(-1))
 
 
@@ -245,7 +256,12 @@ def _encoder_layer(arguments: Arguments, result: Any) -> int:
 
 
 def _self_attention(sequences: Tensor, arguments: Arguments) -> int:
-    """The FLOPs of the projections, of queries times keys, and of scores times values."""
+    """The FLOPs of the projections, of queries times keys, and of scores times values.
+
+    `sequences` has the shape (batch, length, features). Each of the last two products does one
+    multiplication for each feature and each pair of tokens in a sequence. The number of heads does
+    not matter, since the heads share out the features.
+    """
     if sequences.is_nested:  # `TransformerEncoder` drops the padding by making a nested tensor
         pairs = sum(length**2 for length in nested_lengths(sequences))
     else:

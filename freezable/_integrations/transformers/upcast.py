@@ -18,7 +18,10 @@ from ..._torch.overrides import Override
 
 @methods_while_upcast.register
 def _methods_to_override(module: nn.Module) -> dict[str, Callable[..., Any]] | None:
-    """By the name of a method, the function that overrides it while the module is upcast."""
+    """Tell `upcast_trainable` to override `save_pretrained` on a model of transformers.
+
+    The dict maps a method's name to its override. None means that this is some other module.
+    """
     if is_a(module, "PreTrainedModel"):
         return {"save_pretrained": _save_as_float32}
     return None
@@ -27,9 +30,10 @@ def _methods_to_override(module: nn.Module) -> dict[str, Callable[..., Any]] | N
 def _save_as_float32(model: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Save the model with a config that says float32.
 
-    `save_pretrained` writes the dtype of the first parameter into the config, so we put a float32
-    parameter first. It does not update a sub-config, such as a vision tower's, so we set the dtype
-    of each config by hand too.
+    `original` is `save_pretrained`, which writes the dtype of the first parameter into the config.
+    So we override `model.parameters()` to give the float32 parameters first. `save_pretrained` does
+    not update a sub-config, such as a vision tower's, so we also set the dtype of each config by
+    hand. Both changes are undone after the save.
     """
     if not has_upcasts(model):  # no weight is upcast at present
         return original(*args, **kwargs)

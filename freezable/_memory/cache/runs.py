@@ -6,10 +6,12 @@ last cached layer. Own runs are made inside `undoing_side_effects`.
 
 A `Trace` records the operators of a run. A layer *leaves a tensor behind* if a tensor that it has
 computed from its input is still alive afterwards, apart from its output. `mask` is always the
-padding mask, which is true at tokens. `call.padding` remembers which tensors have its length.
+padding mask, which is true at tokens. A tensor is *padded* if its second dimension is the mask's.
+That may be so by chance, so `call.padding` remembers which tensors have ever had another length.
 
 A *sample* is one index of the batch. A *form* is an output's nesting, shapes and dtypes. A *hit* is
-a call that the cache answers from stored outputs, without running the cached layers.
+a call that the cache answers from stored outputs, without running the cached layers. After a
+`Bypass`, the call runs uncached. After a `PermanentBypass`, later calls with such arguments do too.
 """
 
 import contextlib
@@ -66,6 +68,7 @@ def make_real_call(call: Call) -> Any | None:
         raise PermanentBypass(why.LEAVES_A_TENSOR_BEHIND)
     if watcher.has_output:
         batch = _as_storable_batch(watcher.output_copy, sample_count=len(call.mask))
+        # Remember which tensors lack the mask's length, so that no own run takes them for padded.
         call.padding.note_unpadded_tensors(batch, call.mask)
     return watcher.output_copy
 
@@ -80,7 +83,11 @@ class _RealCallWatcher:
         self.output_copy: Any = None
 
     def run_layer(self, number: int, forward: BoundForward) -> Any:
-        """Run one cached layer of the real call, and return its output."""
+        """Run one cached layer of the real call, and note whether it leaves a tensor behind.
+
+        Returns the layer's output. If this is the last cached layer and no layer has left a tensor
+        behind, the output first goes through `_keep_and_watch_last_output`.
+        """
         call = self._call
         with Trace(tensor_arguments(forward), raises_if_uncacheable=False) as trace:
             output = forward()
@@ -109,7 +116,12 @@ class _RealCallWatcher:
 
 
 def encode_real_output(call: Call, real_output: Any, expected: OutputForm) -> OutputsBySample:
-    """The output of each sample, from what `make_real_call` has returned."""
+    """Split what `make_real_call` has returned into the bytes of each sample.
+
+    Raises a `Bypass` unless that output has the `expected` form.
+    """
+    # A form also describes the outputs of the cached layers before the last. The real call does not
+    # record those, so we borrow them from `expected`.
     output = _take_output_apart(call, real_output, call.mask, expected.earlier_layers)
     _require_form(output, expected)
     return dict(enumerate(output.batch.encode(call.mask)))
@@ -144,8 +156,9 @@ def _require_form(output: LayerOutput, expected: OutputForm) -> None:
     if output.form.hash == expected.hash:
         return
     if output.makes_earlier_forms_stale:
-        # `expected` may be the wrong form: say, it took 16 pooled features under a mask of length
-        # 16 for a padded tensor. The next call will not make that mistake, so let it try again.
+        # The fault may lie with `expected`. If its batch had a mask of length 16, then a pooled
+        # output of shape (batch, 16) was mistaken for a padded tensor. `call.padding` now knows
+        # better, so let the next call try again.
         raise Bypass(why.OUTPUT_NOT_BATCHED)
     raise PermanentBypass(why.OUTPUT_NOT_BATCHED)
 
@@ -155,8 +168,9 @@ def run_cached_layers_on(
 ) -> LayerOutput:
     """Make an own run, up to the last cached layer, with these inputs in place of the call's.
 
-    This function empties the list `inputs`. If an input tensor is still alive after that, the
-    module must have kept it, and a run with a trace is refused.
+    If `trace` is given, this raises a `PermanentBypass` when the module has kept an input tensor,
+    or a tensor computed from one. It empties the list `inputs` before it looks for such tensors,
+    since the list itself would keep the inputs alive.
     """
     run = _OwnRun(call, trace)
     run.run_on(inputs)
@@ -187,8 +201,10 @@ class _OwnRun:
         """Run the module, and raise if it draws random numbers or changes its arguments."""
         call = self._call
         random_before = random_state(call.accelerators_in_use)
+        # The outline is the call's `(args, kwargs)`, with a gap in place of each tensor.
         args, kwargs = call.inputs.outline.fill(inputs)
-        all_kwargs = call.forward.keywords | kwargs  # `kwargs` lacks those in `LOSS_ONLY_KEYWORDS`
+        # Add the keywords that the outline omits as only for the loss, like `num_items_in_batch`.
+        all_kwargs = call.forward.keywords | kwargs
         self._run_to_last_layer(partial(call.forward.func, *args, **all_kwargs))
 
         if random_state(call.accelerators_in_use) != random_before:
@@ -206,10 +222,13 @@ class _OwnRun:
             raise
         except Exception as error:
             reason = why.RAISES_FOR_A_PART.format(type(error).__name__)
+            # If the real call has succeeded, the input is sound, so the bypass is permanent.
             raise self._call.permanent_if_real_call_worked(reason) from error
 
     def _run_layer(self, number: int, forward: BoundForward) -> Any:
+        """Run one cached layer. Stop the run if it is the last, or else note its output's form."""
         call = self._call
+        # The trace's `run_layer` calls `forward` too, but raises a `Bypass` for any side effect.
         output = self._trace.run_layer(forward, call.cached_modules) if self._trace else forward()
         if call.layers.is_last_cached(number):
             self.output = output
@@ -224,7 +243,9 @@ def _take_output_apart(
 ) -> LayerOutput:
     """Work out the form of the last cached layer's output. Raises a `Bypass` if it is unstorable.
 
-    `call.padding` remembers for later calls which of the output's tensors are not padded.
+    First `call.padding` remembers, for later calls too, which of the output's tensors lack the
+    mask's length. Then the tensors that have always had that length are marked as padded in
+    `batch`, so that the form and the stored bytes leave out their padding.
     """
     batch = _as_storable_batch(output, sample_count=len(mask))
     found_new_unpadded = call.padding.note_unpadded_tensors(batch, mask)
@@ -250,7 +271,8 @@ def undoing_side_effects(call: Call) -> Iterator[None]:
     with (
         _undoing_assignments(call.root),
         keeping_random_states(*call.accelerators_in_use),
-        torch.inference_mode(False),  # inference mode changes the names of operations
+        # Stored keys are hashed from the names of traced operators, which differ in inference mode.
+        torch.inference_mode(False),
         torch.set_grad_enabled(is_grad_enabled),  # leaving inference mode switches gradients on
     ):
         yield

@@ -40,14 +40,16 @@ class Int8Copy:
             part = slice(start, start + blocks_per_chunk)
             values = blocks[part].to(self._codes.device).to(precise)
             self._scales[part] = values.abs().amax(1, keepdim=True) / _MAX_CODE
-            # The scale has been rounded to the weight's dtype, and is zero for a block of zeros.
+            # A block of zeros has a scale of zero, and 0 / 0 is NaN.
             codes = (values / self._scales[part]).nan_to_num_(0)
+            # Storing the scale in the weight's dtype may round it down, so a code may exceed 127.
             self._codes[part] = codes.round_().clamp_(-_MAX_CODE, _MAX_CODE)
 
     def read(self, start: int, stop: int, dtype: torch.dtype) -> Tensor:
-        """Dequantise this range of the flat weight into a contiguous tensor of any shape.
+        """Dequantise this range of the flat weight into a contiguous tensor.
 
-        The caller gives the result its own shape, so the whole weight is not flattened first.
+        The caller has to reshape the result. It has one row for each block if the range is the
+        whole weight, and is flat for any other range.
         """
         if stop - start == self._codes.numel():  # the whole weight
             return _scaled(self._codes, self._scales, dtype)

@@ -32,20 +32,25 @@ def overlay(shape: Sequence[int], regions: Sequence[Region]) -> list[Part]:
 
 
 def _cut_by_ranges(shape: Sequence[int], regions: Sequence[Region]) -> list[Part]:
-    """Cut a tensor by those regions that are ranges of rows, in one pass down the rows."""
-    # For each row, the indices of the regions that start or stop there. A mask has no edges.
+    """Cut a tensor by those regions that are ranges of rows, in one pass down the rows.
+
+    A region's *edges* are the rows at which its ranges start and stop, in turn: `[0, 2, 7, 9]`
+    means rows 0, 1, 7 and 8. A mask has no edges, so masks are ignored here.
+    """
+    # For each edge, the indices of the regions that have it. The tensor's two ends count as edges.
     with_edge_at: dict[int, set[int]] = {0: set(), shape[0]: set()}
     for index, region in enumerate(regions):
         for row in region.edges:
             with_edge_at.setdefault(row, set()).add(index)
 
-    edges_of_parts: dict[tuple[int, ...], list[int]] = {}
+    # The rows between two adjacent edges all lie inside the same regions, and so in one part.
+    edges_by_inside: dict[tuple[int, ...], list[int]] = {}
     entered: set[int] = set()
     for start, stop in pairwise(sorted(with_edge_at)):
         entered ^= with_edge_at[start]  # enter those that start here, and leave those that stop
         inside = tuple(sorted(entered))
-        edges_of_parts.setdefault(inside, []).extend((start, stop))
-    return [Part(Region(shape, edges), inside) for inside, edges in edges_of_parts.items()]
+        edges_by_inside.setdefault(inside, []).extend((start, stop))
+    return [Part(Region(shape, edges), inside) for inside, edges in edges_by_inside.items()]
 
 
 def _cut_by_masks(shape: Sequence[int], parts: list[Part], regions: Sequence[Region]) -> list[Part]:
