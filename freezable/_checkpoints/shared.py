@@ -118,7 +118,10 @@ class SharedFiles:
         return name
 
     def _hashes_in(self, folder: Folder, name: str) -> set[str]:
-        """The hashes in a file. There are none if it is absent or damaged, as by a broken copy."""
+        """The hashes of the tensors in a shared file, or none if the file is absent or damaged.
+
+        The answer is kept in `_contents`, so that an intact file is read at most once.
+        """
         if not folder.has(name):
             return set()
         place = (str(folder), name)

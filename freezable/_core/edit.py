@@ -49,9 +49,9 @@ class Edit:
     ) -> None:
         """Give each parameter a record and each module a hold, and note how to roll them back.
 
-        A call that takes selectors such as "weight[:10]" passes its `selection` and its `eval`. If
-        a parameter is frozen only in part, `cut_into_pieces` then replaces it by its pieces, both
-        in `self.records` and in those selections.
+        `selection` and `eval` matter only for a parameter that is selected or frozen in part, as
+        by "weight[:10]". `cut_into_pieces` replaces such a parameter by its pieces: in
+        `self.records`, in `selection`, and in `eval` if the user gave selectors for `eval=`.
         """
         self.tree = tree
         #: Stands for the module of this call. The call's freezes and claims have it as their `by`.
@@ -62,6 +62,7 @@ class Edit:
         self.holds = ensure_holds(tree)
         #: The claims that this call has taken off each module.
         self._ended_claims: Claims = {}
+        #: Each parameter's `requires_grad` before this call, ignoring any open `with as_frozen()`.
         self._flags_before = flags_outside_blocks(self._recorded)
         self._prepare_rollback()
 
@@ -72,7 +73,8 @@ class Edit:
             self._join_pieces = cut_into_pieces(self, selections)
 
     def _prepare_rollback(self) -> None:
-        """Note the present state, for if the call fails. A rollback takes the last step first."""
+        """Save the present state, so that it is restored if the call fails."""
+        # A rollback runs these in reverse: the records, then the modes, then `_after_rollback`.
         on_rollback(_after_rollback, self.tree, self._recorded)
         restore_modes_on_rollback(self.tree, self._recorded, self.holds)
         restore_records_on_rollback(self._recorded, self._flags_before)
@@ -89,7 +91,8 @@ class Edit:
         `call_site` is the user's file and line, for the warning about repeated freezes.
         """
         watch_replacements()  # to warn later of a layer that has replaced a frozen one
-        # All parameters share these two, which is faster than making one for each.
+        # A freeze notes whether its parameter was trainable, ignoring any open `with as_frozen()`.
+        # Nothing else differs between parameters, so for speed they all share these two freezes.
         of_trainable = Freeze(self.root_token, target.eval, was_trainable=True, site=call_site)
         of_frozen = Freeze(self.root_token, target.eval, was_trainable=False, site=call_site)
         for param in target.params:
@@ -112,11 +115,12 @@ class Edit:
         hold.claims = tuple(claims)
 
     def is_model_in_eval_by_user(self) -> bool:
-        """Whether the module of this call is in eval mode because the user has put it there."""
+        """Whether the module of this call is in eval mode, and no hold is keeping it there."""
         root = self.tree.root
-        # A wrapper such as ultralytics' YOLO has no mode, and reports that of the model inside it.
-        has_mode = "training" in vars(root) or isinstance(root, torch.jit.ScriptModule)
-        return has_mode and not root.training and not is_held(root)
+        # A wrapper such as ultralytics' YOLO has no `training` of its own, and reports that of the
+        # model inside it. A `ScriptModule` does have its own, but keeps it outside `vars`.
+        has_own_mode = "training" in vars(root) or isinstance(root, torch.jit.ScriptModule)
+        return has_own_mode and not root.training and not is_held(root)
 
     def update_modes_and_notify(self, *, release_into_eval: bool = False) -> None:
         """Finish the call: begin and end holds as the stacks now require, and tell the listeners.
@@ -145,7 +149,9 @@ def cut_into_pieces(edit: Edit, selections: Sequence[Selection]) -> Callable[[],
 
 
 def _after_rollback(tree: Tree, recorded: Recorded) -> None:
-    """Bring the modules' maps of records and the listeners into line with the restored state."""
+    """Finish a rollback: update what the modules pass to copies, and tell the listeners."""
     with LOCK:
+        # A copy or a pickle gets a module's freezes from its *map*, an attribute that lists the
+        # records of its parameters. Attach or remove that attribute to suit the restored records.
         attach_only_maps_in_use(tree, recorded)
     defer(notify, Change(tree, recorded))

@@ -25,9 +25,14 @@ class _FrozenParamsCheck(Check):
     """The base of the checks for frozen parameters that moved. It notes stale gradients."""
 
     def watch(self, handle: Handle) -> None:
+        """Note the stale gradients, and watch whether they are still there when an optimizer steps.
+
+        The hook that watches is for all optimizers, and stays until `handle` is removed.
+        """
         frozen = (self.before.params[name] for name in self.before.frozen_param_checksums)
         #: The frozen parameters that have a stale gradient.
         self._stale = {param for param in frozen if param.grad is not None}
+        #: Those of them whose optimizer has not called `step()` yet.
         self._stale_not_yet_stepped = set(self._stale)
         if self._stale:
             add_global_hook("before step", handle, self._forget_gradients_dropped_before_step)
@@ -126,7 +131,11 @@ class _FrozenBuffersCheck(Check):
         return owner.training or owner in self._seen_in_training
 
     def _is_computed_anew(self, name: str, after: Snapshot) -> bool:
-        """Whether a forward pass computes this buffer anew in eval mode, so it is no statistic."""
+        """Whether this buffer changed only because a forward pass computes it from scratch.
+
+        Such a change is no fault, unlike a change to a running statistic, which builds on its old
+        value. Only a module that is now in eval mode is excused in this way.
+        """
         owner_path, _, attribute = name.rpartition(".")
         owner = self.before.module_at(owner_path)
         if owner.training:

@@ -63,14 +63,15 @@ def slope_bits(tensor: Tensor, operation: Elementwise) -> StandIn | None:
 
     It keeps a bit for each element, which says whether the slope there is nonzero. Each element
     comes back as an example input with the same slope. For `clamp(x, 0, 6)`, elements between the
-    bounds come back as 3.0, and those outside as inf. Returns None if either example is missing.
+    bounds come back as 3.0, and those outside as inf. Returns None if we cannot find an example
+    input for each of the two slopes.
     """
     examples = _find_example_inputs(operation, tensor.dtype)
     if examples is None:
         return None
     has_slope = functools.partial(_has_slope, operation)
     stand_in = _one_bit_each(tensor, has_slope, if_true=examples.sloped, if_false=examples.flat)
-    if tensor.is_cpu and tensor.max().isnan():
+    if tensor.is_cpu and tensor.max().isnan():  # the maximum is NaN if any element is
         return _with_nans_restored(stand_in, tensor)
     return stand_in
 
@@ -124,8 +125,9 @@ def _find_example_inputs(operation: Elementwise, dtype: torch.dtype) -> _Example
 def _candidate_inputs(operation: Elementwise) -> list[float]:
     """Numbers at which to test the operation's slope, in order of preference."""
     candidates = [math.inf, -math.inf, 1.0, -1.0, 0.0]
-    # A clamp to (2, 3) is flat at all of those, so also try the midpoint of its bounds. A bound may
-    # be None. For an operation whose settings are no bounds, this is just one more number.
+    # A clamp to (2, 3) is flat at all of those, so first try the midpoint of its bounds. A bound of
+    # None counts as 0. For an operation that has no two bounds, the number is not a real midpoint,
+    # but it does no harm, since the caller tests each candidate.
     midpoint = sum(setting or 0.0 for setting in operation.settings) / 2
     if math.isnan(midpoint):  # the bounds are -inf and inf
         return candidates
@@ -153,7 +155,9 @@ def _one_bit_each(
 
     def unpack() -> Tensor:
         table = _unpacking_table(if_true, if_false, dtype, packed.device)
-        return table.index_select(0, packed.int()).as_strided(shape, strides)
+        # Each packed byte picks a row of eight values. Row after row, they are in memory order.
+        rows = table.index_select(0, packed.int())
+        return rows.as_strided(shape, strides)
 
     return unpack
 
@@ -183,7 +187,10 @@ class _Scratch:
         self.largest_nbytes = max(self.largest_nbytes, nbytes)
 
     def ensure_memory(self, nbytes: int, device: torch.device) -> Tensor:
-        """The shared memory, which is allocated anew if it has fewer than `nbytes`."""
+        """Return the shared memory, with at least the `nbytes` that the caller has reserved.
+
+        Memory that is missing or too small is allocated with room for the largest reservation.
+        """
         if self._memory is None or len(self._memory) < nbytes:
             self._memory = torch.empty(self.largest_nbytes, dtype=torch.uint8, device=device)
         return self._memory
@@ -236,8 +243,9 @@ class ShapeOnly:
         return torch.empty(self.nbytes, dtype=torch.uint8, device=self.device)
 
     def _fits_in(self, gradient: Tensor) -> bool:
+        """Whether the gradient has plain memory on our device, with room for our tensor."""
         if type(gradient) is not Tensor or not has_storage(gradient):
-            return False
+            return False  # it is a subclass, a sparse tensor or a batch of `vmap`
         storage = gradient.untyped_storage()
         return storage.device == self.device and storage.nbytes() >= self.nbytes
 
@@ -340,7 +348,8 @@ def _shrink_views(views: dict[ShrinkLater, Tensor], storage_bytes: int) -> None:
     `storage_bytes` is the size of that storage. A view that has been written to since it was saved,
     or that was saved on another stream, is left as it is.
     """
-    # Shrinking at least halves a tensor. Many overlapping views could still end up larger.
+    # The views share one storage, but each would get its own stand-in, of up to half its size. So
+    # if overlapping views add up to over twice the storage, the stand-ins could exceed the storage.
     if sum(tensor.nbytes for tensor in views.values()) > 2 * storage_bytes:
         return
     for stand_in, tensor in views.items():

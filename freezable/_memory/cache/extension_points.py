@@ -18,11 +18,11 @@ IGNORED_ATTRIBUTES = {*BOOKKEEPING, "_buffers"}
 
 @extension_point
 def is_skippable_hook(hook: Any) -> bool:
-    """Whether a forward hook affects only the output, so that a cache hit need not run it.
+    """Whether a forward hook or pre-hook has no side effect that a cache hit would miss.
 
-    By default this is true of our own hooks and of the hooks of `torch.nn.utils`, such as
-    pruning's. The integration of transformers adds the hooks that collect hidden states or make an
-    output require a gradient.
+    A hit skips the module's hooks along with the module. By default, only our own hooks and those
+    of `torch.nn.utils`, such as pruning's, may be skipped. The integration of transformers adds the
+    hooks that collect hidden states or make an output require a gradient.
     """
     function = getattr(hook, "func", hook)  # it may be a `partial`
     defined_in = getattr(function, "__module__", None) or ""
@@ -33,8 +33,9 @@ def is_skippable_hook(hook: Any) -> bool:
 def lossy_copy_name(tensor: Tensor) -> str | None:
     """The name of a lossy copy that a forward pass reads in place of this tensor, if there is one.
 
-    The keeper of stored weights plugs in, and returns "int8" for a weight that `compress_frozen`
-    keeps in int8. Outputs from that copy then have other keys than those from the exact weight.
+    `_memory.storage.keeper` implements this, and returns "int8" for a weight that `compress_frozen`
+    keeps in int8. The name goes into the cache's keys, so that an output of the int8 copy is never
+    taken for an output of the exact weight.
     """
     return None
 

@@ -29,7 +29,7 @@ def round_stochastically(values: Tensor, dtype: torch.dtype, seed: int = 0) -> T
 
     Each value goes to one of its two neighbours in `dtype`, and the nearer neighbour is the more
     likely. The choice is a hash of the value, its index and `seed`. So it needs no random state,
-    and all ranks choose alike.
+    and all ranks choose alike. The result has the shape and the memory format of `values`.
     """
     flat = values.detach().reshape(-1)
     chunk_size = _CPU_CHUNK if values.is_cpu else _DEVICE_CHUNK
@@ -37,7 +37,8 @@ def round_stochastically(values: Tensor, dtype: torch.dtype, seed: int = 0) -> T
     indices = torch.arange(min(chunk_size, len(flat)), dtype=torch.int32, device=flat.device)
     for start in range(0, len(flat), chunk_size):
         exact = flat[start : start + chunk_size]
-        # The large odd factor sets neighbouring seeds far apart. The modulus keeps within int32.
+        # Each element is hashed with its index in `flat` plus a shift that depends on `seed`. The
+        # large factor gives seeds 1 and 2 distant shifts. The modulus keeps the sum within int32.
         offset = (start + seed * 0x9E3779B1) % (1 << 30)
         draws = _hash_to_unit_interval(exact, seeds=indices[: len(exact)] + offset)
         _round_into(result[start : start + chunk_size], exact, draws)
@@ -67,19 +68,19 @@ def _hash_to_unit_interval(values: Tensor, seeds: Tensor) -> Tensor:
 def _round_into(result: Tensor, exact: Tensor, draws: Tensor) -> None:
     """Fill the half-precision `result` with one of the two neighbours of each `exact` value.
 
-    Each value has a number from 0 to 1 in `draws`. The value goes to its farther neighbour if that
-    number is below the odds of the farther neighbour, and otherwise to its nearest neighbour.
+    `draws` has a number from 0 to 1 for each value. A value that lies a quarter of the way from its
+    nearest neighbour to the other one goes to the other one if its draw is below 0.25.
     """
-    result.copy_(exact)
+    result.copy_(exact)  # an ordinary cast, which gives the nearest neighbour
     nearest_magnitude = result.float().abs_()
     error = exact.abs().sub_(nearest_magnitude)
     # Adding 1 to a float's bits gives the next float away from zero, and -1 the next towards it.
     bits = result.view(torch.int16)
-    step_to_other = error.sign().short()
+    step_to_other = error.sign().short()  # 0 if the cast was exact, so that the value stays
     other_neighbour = (bits + step_to_other).view(result.dtype)
     gap = other_neighbour.float().abs_().sub_(nearest_magnitude)
-    odds_of_other = error.div_(gap)
-    bits += step_to_other * (draws < odds_of_other)
+    chance_of_other = error.div_(gap)
+    bits += step_to_other * (draws < chance_of_other)  # `bits` is a view, so this changes `result`
 
 
 def rounds_to_nearest(optimizer: Optimizer) -> bool:

@@ -39,7 +39,11 @@ class _Numbers(NamedTuple):
 
 
 def warning_for_sets(paths: Paths, text: str) -> str:
-    """A warning for a set that may have been meant as a number. A set that is a mistake raises."""
+    """Check the sets in a selector's `text`, and return the warning for the last doubtful one.
+
+    "layers.[12]" is doubtful, since it may be meant as layer 12. A set that is surely a mistake
+    raises: "layers.[0-11]", or "[^0]" for "[!0]".
+    """
     if "[^" in text:
         raise FreezableError(
             f"In {text!r}, the ^ does not negate the set, as it would in a regular expression. "
@@ -65,8 +69,9 @@ class _NumericSet:
         self._inside = bracket["inside"]
         self._after = self._text[bracket.end() :]
         self._is_one_number = self._inside.isdecimal()
+        #: The positions of the paths that the text before the brackets matches.
         self._parents = list(resolve(paths, self._before).hits)
-        #: The last component of each path among which the brackets choose, by its position.
+        #: The children among which the brackets choose. The position of "layers.3" maps to "3".
         self._child_names = {
             child: paths.own_name(child)
             for parent in self._parents
@@ -82,6 +87,7 @@ class _NumericSet:
         numbers = self._read_as_numbers()
         if numbers is None:
             return ""
+        # For each reading, find the paths that the rest of the text reaches from its children.
         picked = follow_from(self._paths, self._children_in_set(), self._after)
         meant = follow_from(self._paths, numbers.children, self._after)
         if picked == meant:
@@ -102,21 +108,30 @@ class _NumericSet:
         return [i for i, name in self._child_names.items() if fnmatch.fnmatchcase(name, glob)]
 
     def _read_as_numbers(self) -> _Numbers | None:
-        """Read the brackets as ranges, such as "0-11", or else as an index. None if neither."""
+        """Read the brackets as numbers, or return None if they can only be a set.
+
+        Numbers and ranges, such as "12" or "0-3,10", pick children by name. Any other index, such
+        as "-1" or "2:8", counts the children.
+        """
         if re.fullmatch(_RANGES, self._inside):
             return _read_ranges(self._inside, self._child_names)
+        # A single number that gets this far, such as "02468", has a leading zero. It is a set.
         if re.fullmatch(INDEX, self._inside) and not self._is_one_number:
             children = pick_children(self._paths, self._parents, read_index(self._inside))
             return _Numbers(children, as_index=self._inside)
         return None
 
     def _spelling(self, meant: list[int], index: str) -> str:
-        """A selector for the paths `meant`. It uses `index` if that picks them, or else names."""
+        """The selector to suggest for the paths `meant`, such as "layers[0:12].fc".
+
+        If the selector with `index` would not pick exactly those paths, this lists their names.
+        """
         paths = self._paths
         with_index = f"{self._before}[{index}]{self._after}"
         if not meant:
             return with_index
-        # An index counts positions, which need not be the numbers in the children's names.
+        # An index counts children, so [0] need not pick the child that is named "0". It also needs
+        # a model: `resolve` refuses an index if the paths come from the keys of a state dict.
         index_picks_the_same = has_model(paths) and sorted(resolve(paths, with_index).hits) == meant
         if index_picks_the_same:
             return with_index
@@ -131,13 +146,13 @@ class _NumericSet:
 
 
 def _read_ranges(text: str, child_names: dict[int, str]) -> _Numbers:
-    """Read text such as "0-3,10" as the numbers that children have for names.
+    """Read text such as "0-3,10" as picking the children that are named 0, 1, 2, 3 and 10.
 
     `child_names` has the last component of each child's path, by its position.
     """
     ranges = []
     for part in text.split(","):
-        bounds = part.split("-")
+        bounds = part.split("-")  # a lone number is both the first bound and the last
         ranges.append(range(int(bounds[0]), int(bounds[-1]) + 1))
     children = []
     matched_numbers = set()
@@ -163,9 +178,11 @@ def _ranges_as_index(text: str, ranges: list[range], matched_numbers: set[int]) 
 
 
 def warning_for_index_after_wildcard(paths: Paths, text: str, hits: LiteralLengths) -> str:
-    """A warning for "layers.*[0]", whose brackets are a set. A slice or a negative index raises.
+    """Check brackets that look like an index, but are a glob's set because they follow a wildcard.
 
-    `hits` are the paths that `text` has matched, which the message lists.
+    A slice or a negative index, as in "layers.*[-1]", raises. "layers.*[0]" and "layers.*[0,2]" may
+    be meant as sets, so they get a warning, if we can suggest a selector such as "layers[:][0]".
+    Returns the last such warning. Its message lists `hits`, the paths that `text` has matched.
     """
     last_warning = ""
     for bracket in INDEX_AFTER_WILDCARD.finditer(text):
@@ -189,9 +206,10 @@ def warning_for_index_after_wildcard(paths: Paths, text: str, hits: LiteralLengt
 
 
 def _wildcard_can_become_slice(bracket: re.Match[str]) -> bool:
-    """Whether the wildcard at the start of `bracket` stands for each child of a named module.
+    """Whether we can suggest `[:]` in place of the wildcard with which `bracket` starts.
 
-    It does in "layers.*[-1]". In "*.*[-1]" the slice would itself follow a `*`, and be a set.
+    "layers.*[-1]" can become "layers[:][-1]". In "layers.fc*[-1]" the wildcard is only part of a
+    name. And "*.*[-1]" would become "*[:][-1]", where `[:]` follows a wildcard and so is a set too.
     """
     before_wildcard = bracket.string[: bracket.start()]
     return before_wildcard.endswith(".") and not before_wildcard.endswith("*.")

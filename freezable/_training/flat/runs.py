@@ -74,7 +74,7 @@ def _check_shapes(state: dict[str, Any], size: int) -> None:
 
 
 def _read_listed_runs(state: dict[str, Any], places: list[Place]) -> list[Run]:
-    """The runs that the state lists under "freezable"."""
+    """The runs that the state lists under "freezable". Raises if they do not fit `places`."""
     check_version("This optimizer state was saved", state[_KEY]["version"], _VERSION)
     listed = [dict(run) for run in state[_KEY].get("runs", ())]
     spans = [(run.get("start"), run.get("stop")) for run in listed]
@@ -85,7 +85,8 @@ def _read_listed_runs(state: dict[str, Any], places: list[Place]) -> list[Run]:
             "did, the state is damaged."
         )
     scalars_by_run = [_without_span(run) for run in listed]
-    # Other code may have moved or reset the top-level scalars, and the runs have to follow.
+    # `write_runs` left a copy of the first run's scalars at the top level, such as `state["step"]`.
+    # If other code has since overwritten a copy or changed its device, do the same in every run.
     for name in scalars_by_run[0].keys() & state.keys():
         _move_to_device_of_top_level(scalars_by_run, name, top_level=state[name])
         _spread_reset_to_runs(scalars_by_run, name, top_level=state[name])
@@ -174,8 +175,8 @@ def split_runs(runs: list[Run], places: list[Place], has_gradient: list[bool]) -
         if place.start == place.padded_stop:  # an empty parameter
             continue
         last = result[-1] if result else None
-        # Two neighbours stay in one run if they shared a run so far, and both take this step or
-        # both sit it out.
+        # Neighbours have the same `scalars` object if they shared a run so far, or if neither has
+        # taken a step. They then form one run, provided that both take this step or neither does.
         if last and last.scalars is scalars and last.takes_step is takes_step:
             result[-1] = last._replace(stop=place.padded_stop)
         else:
