@@ -76,7 +76,10 @@ def gather_if_sharded(value: Any) -> Any:
 
 
 def state_without_wrappers(module: nn.Module) -> Weights:
-    """A module's `state_dict`, without the names of wrappers."""
+    """A module's `state_dict`, under the keys that it would have without wrappers such as DDP.
+
+    For example, the key "encoder._orig_mod.bias" of a compiled encoder becomes "encoder.bias".
+    """
     paths = Paths.of_tree(Tree(module))
     refuse_partitioned_params(module)  # refuses a model of which this rank has only pieces
     state = unwrap(module).state_dict()
@@ -103,8 +106,8 @@ def read_weights(
 ) -> Weights:
     """Read a source for the model that has these paths.
 
-    `key` picks a nested entry of a checkpoint, and `rename` maps its names to the model's. With
-    `convert=False`, tensors keep a library's saved layout, so a file's tensors stay memory-mapped.
+    `key` picks a nested entry of a checkpoint, and `rename` maps the saved names to the model's.
+    `convert=False` skips `in_todays_layout`, so that a file's tensors stay memory-mapped.
     """
     check_type("key", key, str, type(None))
     translator = KeyTranslator(paths, rename)
@@ -112,8 +115,9 @@ def read_weights(
         return _weights_of_module(source, key, translator)
 
     checkpoint = _open_checkpoint(source)
+    # Without a `key`, this searches for the dict of weights. It gives "" for the top level.
     key, state = find_weights(checkpoint.contents, key, checkpoint.label, translator)
-    is_compact = MANIFEST in state
+    is_compact = MANIFEST in state  # only compact changes have this key; `unpack` decodes them
     saved_values = unpack(state, checkpoint.label) if is_compact else state
     values, versions = translator.translate(saved_values, _metadata(state))
     if convert and not is_compact:  # compact changes have a model's own layout already

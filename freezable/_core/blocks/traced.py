@@ -32,7 +32,9 @@ class TracedBlock:
         self._tree = tree
         self._target = target
         chosen = set(target.params)
+        #: Each place where a chosen parameter is registered. A tied parameter has several.
         self._slots = [(owner, name, param) for owner, name, param in tree.slots if param in chosen]
+        #: The claims on each module while this block is open. Blocks inside this one read them.
         self._claims: Claims = {}
         #: For each module that this block holds, its earlier mode and its earlier dicts of hooks.
         self._modes: dict[nn.Module, bool] = {}
@@ -73,25 +75,29 @@ class TracedBlock:
         tree = self._tree
         claims = self._all_claims()
         under_blocks, may_train = self._owners_by_state()
+        # A claim *lapses*, or stops holding its module, if a parameter under the module may train.
+        # `claims_after_lapse` has the remaining claims of each module on which one has lapsed.
         held, claims_after_lapse = find_held_by_blocks(tree, under_blocks, may_train, claims)
         # Some classes, such as a detector's head, have to stay in training mode though frozen.
         held = without_exempt(tree, held, _exemptions(tree), was_held=is_held)
-        # The blocks inside this one read these. A claim lapses if its module may still train.
         self._claims = {**claims, **claims_after_lapse}
         _open.append(self)
 
         self._modes = {module: module.training for module in tree.modules if module in held}
         self._set_modes(dict.fromkeys(self._modes, False))
         for module, mode in self._modes.items():
+            # Some classes need hooks that make up for unwanted effects of eval mode.
             self._hooks[module] = add_eval_hooks_while_traced(module, mode)
             self._suppress_error_asking_for_eval(module)
 
     def _owners_by_state(self) -> tuple[list[nn.Module], list[nn.Module]]:
-        """The two lists of modules that `find_held_by_blocks` takes.
+        """Sort the parameters into three groups, and return the owning modules of the first two.
 
-        The first has the owner of each parameter under a block with `eval=True`, traced or not. The
-        second has the owner of each parameter that no block or freeze keeps in eval mode. An owner
-        is listed once for each such parameter. The remaining parameters are in neither list.
+        1. `under_blocks`: a block with `eval=True`, traced or not, covers the parameter.
+        2. `may_train`: neither a block nor a lasting freeze asks for eval mode for the parameter.
+        3. Only a lasting freeze asks for eval mode.
+
+        A module is listed once for each of its parameters in the group.
         """
         swapped = {(owner, name) for block in [*_open, self] for owner, name, _ in block._slots}
         under_blocks, may_train = [], []
@@ -105,7 +111,12 @@ class TracedBlock:
         return under_blocks, may_train
 
     def _all_claims(self) -> Claims:
-        """The claims of this block, and one that stands for those of any blocks around it."""
+        """For each module, this block's claim, and one claim that stands for all outer blocks.
+
+        A claim is `picked_directly` if a selector picked the module itself, and not just an
+        ancestor. Without that mark, the claim on a module such as a dropout layer stops holding it
+        as soon as the claim on its parent does.
+        """
         selected = set(self._target.modules)
         claims: Claims = {}
         for module in self._tree.modules:
@@ -114,8 +125,8 @@ class TracedBlock:
                 is_direct = module in self._target.picked_directly
                 stack.append(Claim(by="this block", eval=True, picked_directly=is_direct))
             if _is_claimed(module):
-                # "Picked directly" keeps a claim from lapsing with a claim on the parent. The outer
-                # block has settled that already. The order within the stack makes no difference.
+                # The outer block has already decided that this claim holds the module. Mark the
+                # claim as picked directly, so that the parent's claim cannot end it now.
                 stack.append(Claim(by="an outer block", eval=True, picked_directly=True))
             if stack:
                 claims[module] = tuple(stack)
@@ -124,7 +135,9 @@ class TracedBlock:
     def _suppress_error_asking_for_eval(self, module: nn.Module) -> None:
         """Keep a frozen module from raising the error that asks the user to choose an `eval=`.
 
-        The block has chosen eval mode. The module can tell so from a block's claim on its hold.
+        After a `freeze` without `eval=`, a module whose code reads `self.training` may raise that
+        error. This block has chosen eval mode, so there is nothing to ask. The error is skipped
+        while the module's `Hold` has any `block_claims`, so we add one.
         """
         hold = hold_of(module)
         if hold is not None and hold.policy.methods_needing_explicit_eval:
@@ -135,7 +148,9 @@ class TracedBlock:
     def _set_modes(self, modes: dict[nn.Module, bool]) -> None:
         """Give these modules these modes, and leave all others in the mode that they have.
 
-        It goes from the top down, to put right what an override of `train` does to its children.
+        If a class overrides `train`, we call that method, since it may do more than set the mode.
+        The call may change the children's modes too. So we note every module's wanted mode first,
+        and set each child's mode after its parent's.
         """
         wanted = [(module, modes.get(module, module.training)) for module in self._tree.modules]
         for module, mode in wanted:
@@ -168,7 +183,7 @@ def _exemptions(tree: Tree) -> dict[nn.Module, str]:
 
 
 def _is_claimed(module: nn.Module) -> bool:
-    """Whether an outer block, traced or not, has a claim on it."""
+    """Whether an outer block, traced or not, has a claim that keeps the module in eval mode."""
     hold = hold_of(module)
     stacks = [block._claims.get(module, ()) for block in _open]
     if hold is not None:

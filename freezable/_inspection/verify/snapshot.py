@@ -29,6 +29,7 @@ class Snapshot:
         self.tree = Tree(module)
         with LOCK:
             #: For each parameter, the tuple `(owner, param, record)`. The owner is its module.
+            #: A parameter that has no record yet is given one here.
             self.recorded = ensure_records(self.tree)
         self.paths = Paths.of_tree(self.tree, buffers=True)
 
@@ -44,7 +45,7 @@ class Snapshot:
         self.frozen_param_checksums = checksums(self._frozen_params().items())
 
         partly_frozen = self._cells_of_partly_frozen_params()
-        #: Which entries of those parameters, such as which rows, are frozen.
+        #: For each trainable parameter with some entries frozen, such as rows, which those are.
         self.frozen_regions = {name: cells.frozen for name, cells in partly_frozen.items()}
         self.frozen_entry_checksums = checksums(
             (name, cells.frozen_values(self.params[name])) for name, cells in partly_frozen.items()
@@ -130,6 +131,7 @@ def _lets_buffers_move(record: Record) -> bool:
     """Whether a parameter is under freezes or blocks, and all of them have `eval=False`."""
     if not record.freezes and not record.blocks:
         return False
+    # A freeze's `eval` may be None, which counts as True. A block's `eval` is always a bool.
     freezes_allow_it = all(freeze.eval is False for freeze in record.freezes)
     blocks_allow_it = not any(block.eval for block in record.blocks)
     return freezes_allow_it and blocks_allow_it

@@ -95,7 +95,8 @@ def _routes(model: Any, model_state: dict[str, Any], saved: Mapping[str, Any]) -
 def _conversion_rules(model: Any, loading: Any) -> list[Any]:
     """The renamings and converters for a model. `loading` is `transformers.core_model_loading`."""
     standard = import_module("transformers.conversion_mapping").get_model_conversion_mapping(model)
-    # A model saves with the conversions that loaded it, which may include a user's `key_mapping`.
+    # The user may have given `from_pretrained` more renamings, as `key_mapping=`. The model keeps
+    # the rules that loaded it, and `save_pretrained` reverses them, so its files need those too.
     used = getattr(model, "_weight_conversions", None) or []
     renamings = [rule for rule in used if isinstance(rule, loading.WeightRenaming)]
     known = set(map(repr, standard))
@@ -110,14 +111,14 @@ def _run_converter(converter: Any, name: str, model: Any) -> Iterator[tuple[str,
     """
     try:
         made = converter.convert(name, model=model, config=model.config)
-    except Exception as error:  # its operations take the shapes for granted
+    except Exception as error:  # tensors of the wrong shape may make it fail in any way
         raise FreezableError(
             f"transformers cannot make {name!r} from the source's tensors ({error}). Check "
             "that the checkpoint is whole, and was saved with the same configuration."
         ) from error
     for target in list(made):
         tensor = made.pop(target)
-        if isinstance(tensor, list):
+        if isinstance(tensor, list):  # `from_pretrained` takes the first item of a list too
             tensor = tensor[0]
         yield target, tensor
         del tensor  # to free this tensor before the next one is made
@@ -151,9 +152,10 @@ def _state_without_adapter_names(model: Any) -> dict[str, Any]:
 
 @in_todays_layout.register
 def _in_todays_layout(values: dict[str, Any], paths: Paths) -> dict[str, Any]:
-    """The saved `values`, converted for each pretrained part that they then match better.
+    """The saved `values`, renamed, fused and split as `from_pretrained` would do it.
 
-    `values` was saved from the whole model, so each key begins with the path of its part.
+    `values` was saved from the user's whole model, which may contain several pretrained models. The
+    keys of each begin with its path. Its values are converted only if that makes them fit better.
     """
     for path, model in outermost_pretrained_models(paths):
         prefix = f"{path}." if path else ""

@@ -41,14 +41,15 @@ class ModuleState:
 
     def __init__(self, modules: list[nn.Module]) -> None:
         self.tensors: list[Tensor] = []
-        # Each becomes text at once. Thousands of small lists would set off the garbage collector.
+        # Turn each attribute's description into text at once. A description is made of small lists,
+        # and keeping thousands of those would set off the garbage collector.
         texts = []
         for module in modules:
             attributes = {**vars(module), **own_parameters(module), **own_buffers(module)}
             for name, value in attributes.items():
                 if name in IGNORED_ATTRIBUTES:
                     continue
-                description = self._collect(value)
+                description = self._collect(value)  # this also fills `self.tensors`
                 if description:
                     texts.append(repr((type(module).__name__, name, description)))
         #: The attributes that count, as in b"[('Linear', 'in_features', [4]), ...]". This imitates
@@ -59,13 +60,14 @@ class ModuleState:
     def _collect(self, value: Any) -> list[object]:
         """Add the tensors in a value to `tensors`, and return a description of the value.
 
-        `(3, weight)` gives `[[3], ["tensor"]]`. An object that is not plain, a tensor or a
-        container gives `[]`.
+        `(3, weight)` gives `[[3], ["tensor"]]`. Only tensors, dicts, lists, tuples and plain values
+        such as numbers and strings are described. Any other object gives `[]`.
         """
         if type(value) in COMMON_PLAIN_TYPES:  # a faster form of the test for `PLAIN_TYPES` below
             return [value]
         if isinstance(value, Tensor):
             self.tensors.append(value)
+            # A weight that is compressed to int8 gives other outputs, so it is described as "int8".
             return [lossy_copy_name(value) or "tensor"]
         if isinstance(value, dict):
             return list(map(self._collect, value.items()))

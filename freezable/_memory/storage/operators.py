@@ -146,8 +146,10 @@ def _convert(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         and kwargs.get("memory_format") in (None, torch.preserve_format)
         and not kwargs.get("pin_memory")
     )
-    has_weights_dtype = not source.cast and tensor.dtype == source.weight.dtype
-    can_cast_lazily = changes_only_dtype and has_weights_dtype and is_dense(tensor)
+    # A lazy cast converts the weight's own values, so it cannot follow a cast or a `view(dtype)`.
+    has_original_dtype = not source.cast and tensor.dtype == source.weight.dtype
+    # It also keeps the strides, which `to()` does only for a tensor with no gaps or overlaps.
+    can_cast_lazily = changes_only_dtype and has_original_dtype and is_dense(tensor)
     if source.weight.in_forward_pass and can_cast_lazily:
         return _cast_lazily(tensor, dtype)
     return _run_on_exact_values(func, args, kwargs)
@@ -167,10 +169,7 @@ def _cast_lazily(tensor: StoredView, dtype: torch.dtype) -> StoredView:
 
 
 def _choose_small_copy(tensor: StoredView) -> SmallCopy | None:
-    """The small copy that a product may read for this tensor, or None for the exact values.
-
-    The weight records the choice for the backward pass, and refills the small copy if it is stale.
-    """
+    """The small copy that a product may read for this tensor, or None for the exact values."""
     source = tensor._freezable_source
     if source.bypasses_small_copy:  # as a view from `.data` does
         return None
@@ -178,6 +177,8 @@ def _choose_small_copy(tensor: StoredView) -> SmallCopy | None:
         return None
     if source.cast and source.cast.is_materialised:  # a write may have made it unlike the weight
         return None
+    # The weight decides the rest. In a forward pass it gives its small copy, refilled if stale, and
+    # remembers to give the same copy in the backward pass. Outside both passes it gives None.
     return source.weight.begin_product(tensor.dtype)
 
 
@@ -195,7 +196,7 @@ def _multiply(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         else:
             operands[i] = read_from_small_copy(operand, small)
     result = func(*operands, **kwargs)
-    for weight in fetched_weights:
+    for weight in fetched_weights:  # free the host memory that reading a weight's file has taken
         weight.free_file_pages()
     return result
 
@@ -253,8 +254,10 @@ def _look_up(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if table._freezable_source.cast:  # the host has the rows only in the weight's own dtype
         return _run_on_exact_values(func, args, kwargs)
     weight, width = table._freezable_source.weight, table.shape[-1]
-    small = _choose_small_copy(table)  # never a half-precision copy, since those serve only casts
+    small = _choose_small_copy(table)
     is_whole_weight = table.is_contiguous() and table.numel() == weight.exact_values.numel()
+    # An int8 copy has one scale for each block of adjacent values. It can expand single rows only
+    # of the whole weight, and only if each row is a whole number of blocks.
     if isinstance(small, Int8Copy) and is_whole_weight and small.blocks_align_with_rows(width):
         rows = small.look_up(indices.reshape(-1), width, table.dtype)
         return rows.view(*indices.shape, width)
@@ -265,7 +268,10 @@ def _look_up(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _copy(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Run `copy_`. A load writes straight to the exact values, and takes no device memory."""
+    """Run `copy_`. A plain tensor is copied straight into a stored tensor's exact values.
+
+    So `load_state_dict`, which makes such copies, does not bring the old values to the device.
+    """
     target, value = args[:2]
     if not isinstance(target, StoredView) or isinstance(value, StoredView):
         return _run_on_exact_values(func, args, kwargs)
@@ -293,10 +299,11 @@ def _run_on_exact_values(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     # A collective of `torch.distributed` does not declare its writes, so all its tensors count.
     written = _stored_among(args if is_collective(func) else written_by(func, args, kwargs))
     for tensor in written:
+        # Mark the small copy as stale, and keep a write from passing between a weight and its cast.
         tensor._freezable_source.prepare_for_write()
     result = func(*_replace_stored(args, fetch_once), **_replace_stored(kwargs, fetch_once))
     if is_collective(func):
-        finish_collective(result)
+        finish_collective(result)  # wait until it has written its tensors
     for tensor in written:
         _write_back(tensor, fetch_once(tensor))
     for stored, plain in fetched_by_id.values():
@@ -307,7 +314,7 @@ def _run_on_exact_values(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any
 
 
 def _write_back(stored: StoredView, plain: Tensor) -> None:
-    """Copy `plain` to the exact values. An operator has written to `plain` in place of `stored`."""
+    """Copy `plain`, which an operator has changed, back to the exact values of `stored`."""
     if stored.is_cpu:  # on a CPU, `plain` is the exact values and not a copy
         return
     if stored._freezable_source.cast:  # `plain` is the cast's own copy; the weight must not change

@@ -68,7 +68,8 @@ def _cut_into_pieces(edit: Edit, selections: Sequence[Selection]) -> Callable[[]
     """Put pieces in the place of parameters, and return the function that joins them again.
 
     `edit` is the call in progress, and `selections[0]` is what the call freezes or unfreezes. A
-    second selection comes from the call's `eval=`, whose selectors can have no index.
+    second selection may come from the call's `eval=`. That one cannot pick entries of a
+    parameter, so only the first selection decides where to cut.
     """
     install_step_hook()  # frozen entries need our hook around each optimizer's step
     picks_by_param = _find_picks(edit, selections[0])
@@ -108,18 +109,19 @@ def _tell_selections_of_stand_ins(
 
 def _find_picks(edit: Edit, selection: Selection) -> dict[Tensor, list[_Pick]]:
     """For each parameter, what the selectors with an index pick of it."""
-    # Parameters that a loader has yet to tie are picked together.
+    # While `from_pretrained` builds a model, weights that it will tie later are still separate
+    # parameters. An index on one of them picks the same entries of the others.
     tied_group_of = {
         param: group for group in ties_pending_from_loader(edit.tree) for param in group
     }
     picks: dict[Tensor, list[_Pick]] = {}
     for match in selection.indexed:
-        for hit in match.hits:
+        for hit in match.hits:  # the position in `paths` of each parameter that the selector names
             param = selection.paths.objects[hit]
             name = selection.paths.names[hit]
             region = region_picked_by(param, match.index, name)
             cells = frozen_cells_of(param)
-            if cells:
+            if cells:  # refuse a parameter that was resized after some of its entries were frozen
                 cells.check_shape(param, repr(name))
             for tied in tied_group_of.get(param, [param]):
                 picks.setdefault(tied, []).append(_Pick(match, region))
@@ -129,15 +131,16 @@ def _find_picks(edit: Edit, selection: Selection) -> dict[Tensor, list[_Pick]]:
 def _cut(param: Tensor, record: Record, picks: list[_Pick]) -> list[_Piece]:
     """Cut a parameter along the borders of its cells and of the picks."""
     cells = _cells_or_whole(param, record)
-    fewest_freezes = min(len(cell.freezes) for cell in cells)  # the cells with this many may train
+    fewest_freezes = min(len(cell.freezes) for cell in cells)
     regions = [cell.region for cell in cells] + [pick.region for pick in picks]
+    first_pick = len(cells)  # the index in `regions` at which the picks begin
 
     pieces = []
     # `overlay` cuts the parameter into parts that no region's border crosses. `part.inside` has the
     # index in `regions` of each region that contains the part: one cell, and any number of picks.
     for part in overlay(regions[0].shape, regions):
-        (cell,) = [cells[i] for i in part.inside if i < len(cells)]
-        picked_by = [picks[i - len(cells)].match for i in sorted(part.inside) if i >= len(cells)]
+        (cell,) = [cells[i] for i in part.inside if i < first_pick]
+        picked_by = [picks[i - first_pick].match for i in sorted(part.inside) if i >= first_pick]
         is_least_frozen = len(cell.freezes) == fewest_freezes
         stand_in, its_record = _make_stand_in(param, record, cell, is_least_frozen=is_least_frozen)
         pieces.append(_Piece(part.region, stand_in, its_record, picked_by))
@@ -157,11 +160,13 @@ def _make_stand_in(
 ) -> tuple[nn.Parameter, Record]:
     """Make an empty parameter and a record that are frozen just as this cell of `param` is.
 
-    While a parameter's `requires_grad` is on, its least frozen cells train. Usually those have no
-    freeze. They train in spite of a freeze if the user has switched a frozen parameter on by hand.
+    `is_least_frozen` says that no cell of `param` has fewer freezes. Only such cells train, and
+    only if `param.requires_grad` will be on once all blocks have ended. Usually such a cell has no
+    freeze, but it has one if the user has switched a frozen parameter on by hand.
     """
     stand_in = _empty_parameter(param.dtype)
-    record = Record(cell.freezes_from_calls)
+    record = Record(cell.freezes_from_calls)  # all its freezes except `OFF_BY_HAND_MARKER`
+    # This is the `requires_grad` that the stand-in gets when its last freeze is undone.
     trains_once_unfrozen = param_record.trains_once_unfrozen(param) and not cell.is_off_by_hand
     record.set_trains_once_unfrozen(stand_in, trains_once_unfrozen)
     stand_in.requires_grad = param_record.trains_outside_blocks(param) and is_least_frozen
@@ -185,10 +190,12 @@ def _join(cut: _CutParameter) -> None:
     some_trains_once_unfrozen = any(piece.trains_once_unfrozen for piece in cut.pieces)
 
     _store_cells(cut, _merge_into_cells(cut.pieces, some_trains_once_unfrozen))
-    record.frozen_on_meta = param.is_meta  # if so, the tensor that is loaded for it stays frozen
+    # A loader replaces a meta parameter with a new one. This mark keeps the new one frozen too.
+    record.frozen_on_meta = param.is_meta
+    # Set `requires_grad` for when all freezes are undone, and then for now (or after open blocks).
     record.set_trains_once_unfrozen(param, some_trains_once_unfrozen)
     record.set_trains_outside_blocks(param, some_piece_trains)
-    if record.freezes and not some_piece_trains:
+    if record.freezes and not some_piece_trains:  # the whole parameter is frozen
         param.grad = None  # or momentum and weight decay would go on moving it
 
 
@@ -207,9 +214,9 @@ def _merge_into_cells(pieces: list[_Piece], param_trains_once_unfrozen: bool) ->
 def _stack_for_cell(piece: _Piece, param_trains_once_unfrozen: bool) -> tuple[Freeze, ...]:
     """The piece's freezes, in the form in which a cell keeps them.
 
-    A parameter has only one `requires_grad`. So if unfreezing everything will switch that on, a
-    piece that is off by hand needs another way to stay off. Its stack gets `OFF_BY_HAND_MARKER`, a
-    pseudo-freeze that only `partial=False` undoes.
+    Say that the user switches a weight off by hand, and `unfreeze(..., partial=False)` then makes
+    two of its rows train. The weight's `requires_grad` has to be on for those rows. To keep the
+    other rows off, their stack gets `OFF_BY_HAND_MARKER`, which acts as one more freeze.
     """
     # Each freeze remembers the flag that it found, in `was_trainable`. Cells do not use that field,
     # so it is cleared, and pieces that differ only in that field merge into one cell.
@@ -221,7 +228,11 @@ def _stack_for_cell(piece: _Piece, param_trains_once_unfrozen: bool) -> tuple[Fr
 
 
 def _store_cells(cut: _CutParameter, cells: list[Cell]) -> None:
-    """Store the cells in the parameter's record. A single cell usually leaves only its freezes."""
+    """Store the cells in the parameter's record.
+
+    A single cell means that all entries have the same freezes. The record then gets those freezes
+    and no cells, as for an ordinary parameter, unless an index such as `[:]` froze the entries.
+    """
     if len(cells) > 1:
         set_cells(cut.param, cut.record, Cells(cells))
         return
@@ -237,10 +248,11 @@ def _store_cells(cut: _CutParameter, cells: list[Cell]) -> None:
 def _is_frozen_by_index(
     cut: _CutParameter, freezes: tuple[Freeze, ...], old_cells: Cells | None
 ) -> bool:
-    """Whether a selector with an index has frozen a parameter whose entries all have `freezes`.
+    """Whether the parameter counts as frozen by an index, and not as a whole.
 
-    The index may be from this call. Or an earlier call froze `"weight[:]"`, say, and left a single
-    cell in `old_cells`. That index counts for as long as its freeze is at the bottom of the stack.
+    After this call, all its entries have the stack `freezes`. If that is not empty, there are two
+    cases. Either this call has an index on the parameter. Or an earlier call froze `"weight[:]"`,
+    say, and left a single cell in `old_cells`, whose oldest freeze has not been undone since.
     """
     if not freezes:
         return False
