@@ -175,7 +175,10 @@ def _make_old_modules_importable() -> None:
 
 
 def _find_old_name(names: str, wanted: str) -> object:
-    """Today's object for a name in an old module, whose text in `_OLD_MODULES` is `names`."""
+    """Return today's object for the name `wanted`. This is the `__getattr__` of an old module.
+
+    `names` is that module's value in `_OLD_MODULES`, such as "Check:PassHook PassHook".
+    """
     for name in names.split():
         old_name, _, new_name = name.partition(":")
         if old_name == wanted:
@@ -187,7 +190,7 @@ def _find_old_name(names: str, wanted: str) -> object:
 
 
 def _empty_module(path: str) -> ModuleType:
-    """The module at this path, which is made, with the packages above it, if there is none."""
+    """Return `sys.modules[path]`. If it or a parent package is missing, add an empty one first."""
     if path not in sys.modules:
         _empty_module(path.rpartition(".")[0])
         module = ModuleType(path)

@@ -24,10 +24,11 @@ _BYTES_PER_ROW_NUMBER = 8
 
 
 def can_index_rows(value: object) -> bool:
-    """Whether this is an ordinary tensor, not a scalar, that can be viewed as integers.
+    """Whether the functions in this file can handle the rows of `value`.
 
-    The elements of a complex tensor may be wider than any integer. torch also refuses to view a
-    lazily negated tensor in another dtype.
+    They view a tensor's bits as integers, so they need a plain dense tensor that has values and is
+    not a scalar. A complex tensor is ruled out, since its elements may be wider than any integer.
+    So is a lazily negated tensor, which torch refuses to view in another dtype.
     """
     return is_ordinary(value) and value.dim() > 0 and not (value.is_complex() or value.is_neg())
 
@@ -41,7 +42,7 @@ def _as_integers(tensor: Tensor) -> Tensor:
 
 
 def cast_if_float(value: Any, dtype: torch.dtype | None) -> Any:
-    """A float tensor as loading would round it to this dtype, and anything else as it is."""
+    """Convert an ordinary float tensor to a float `dtype`. In any other case, return `value`."""
     if dtype is None or not dtype.is_floating_point:
         return value
     if is_ordinary(value) and value.is_floating_point():
@@ -58,7 +59,7 @@ def _chunks(tensor: Tensor, length: int) -> Iterator[slice]:
 
 
 def can_compare_by_rows(old: object, new: object) -> bool:
-    """Whether two tensors have rows of one shape, in dtypes that loading converts."""
+    """Whether two tensors have equally shaped rows, and the same dtype or two float dtypes."""
     return (
         isinstance(old, Tensor)
         and isinstance(new, Tensor)
@@ -81,7 +82,10 @@ def have_equal_rows(old: Tensor, new: Tensor) -> bool:
 
 
 def _differing_rows(old: Tensor, new: Tensor, *, give_up_above: int) -> list[int] | None:
-    """Which of the rows that both tensors have differ, or None if more than `give_up_above` do."""
+    """The numbers of the rows that differ, or None if there are more than `give_up_above`.
+
+    `old` is compared in the dtype of `new`. Rows that only one tensor has are ignored.
+    """
     rows: list[int] = []
     for chunk in _chunks(new, min(len(old), len(new))):
         before = _as_integers(old.detach()[chunk].to(new.device, new.dtype))
@@ -99,9 +103,10 @@ def _differing_rows(old: Tensor, new: Tensor, *, give_up_above: int) -> list[int
 def rows_worth_storing_alone(old: Any, new: Tensor) -> list[int] | None:
     """The rows that changed or were added, or None if the tensor is better stored whole.
 
-    The tensor is stored whole if more than half of the rows that `old` and `new` share differ. The
-    reason is a new layer that started at random and has trained in all but a few rows. A model that
-    loads the layer usually starts from other random values, so it could not supply those few rows.
+    The tensor is stored whole if listing the rows would cost as many bytes as it saves. It is also
+    stored whole if more than half of the common rows differ. Say that a new layer started at random
+    and has trained in all but a few rows. A model that loads the layer usually starts from other
+    random values, so that model could not supply those few rows.
     """
     if not can_compare_by_rows(old, new):
         return None
@@ -129,6 +134,7 @@ def take_rows(tensor: Tensor, rows: Sequence[int]) -> Tensor:
 
 def put_rows(tensor: Tensor, rows: Sequence[int], values: Tensor) -> None:
     """Overwrite these rows in place."""
+    # `allow_writes_to` enters inference mode for an inference tensor, as torch requires.
     with allow_writes_to(tensor), torch.no_grad():
         _as_integers(tensor)[_index_of(rows, tensor)] = _as_integers(
             values.to(tensor.device, tensor.dtype)

@@ -26,7 +26,10 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def let_cudnn_run_backward(rnn: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> None:
-    """cuDNN has no backward pass in eval mode. Training mode without dropout computes the same."""
+    """Run an RNN in training mode without dropout for this call, if an input needs a gradient.
+
+    The output is the same as in eval mode, but cuDNN refuses a backward pass after eval mode.
+    """
     # torch's quantisation may have moved our hook to another class, and a subclass that reads
     # `training` may draw noise of its own.
     is_plain_rnn = isinstance(rnn, nn.RNNBase) and not reads_training_flag(type(rnn))
@@ -35,10 +38,10 @@ def let_cudnn_run_backward(rnn: nn.Module, args: tuple[Any, ...], kwargs: Any = 
 
 
 def _is_in_eval_apart_from_our_hook(module: nn.Module) -> bool:
-    """Whether the module is in eval mode, or would be but for a call that another thread has open.
+    """Whether the module is in eval mode, or in training mode only because our hook has set that.
 
-    Our hook has then switched `training` on for that thread. This thread has to ask for the same,
-    or `training` would be switched off again as soon as the other call ends.
+    The second case arises while another thread is calling the module. This thread must then call
+    `replace_for_call` too, or `training` would be switched off as soon as the other call ends.
     """
     return not module.training or has_replaced_attributes(module)
 
@@ -48,8 +51,8 @@ def keep_attention_finite(
 ) -> Arguments | None:
     """Turn boolean masks into float ones, so that attention avoids torch's inference kernel.
 
-    That kernel gives NaN where all keys are masked. The mere presence of a hook also keeps a
-    `TransformerEncoderLayer` from its own such kernel.
+    That kernel gives NaN where all keys are masked. A `TransformerEncoderLayer` has a kernel with
+    the same fault. This hook blocks that one too, as the layer avoids it if any child has a hook.
     """
     # Training mode avoids that kernel anyway, and we know only the arguments of torch's `forward`.
     if attention.training or type(attention).forward is not nn.MultiheadAttention.forward:
@@ -96,11 +99,14 @@ _HOOK_DICT_NAMES = tuple(entries_for_hook_dicts(before=True, after=True, with_kw
 
 
 def choose_inference_paths(encoder: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> None:
-    """Give a frozen `TransformerEncoder` torch's two inference paths only when it is evaluated.
+    """Let a frozen `TransformerEncoder` take torch's two inference paths only in an evaluation.
 
-    One path is a fused kernel. Our hook on each attention blocks that kernel, so for an evaluation
-    we lift those hooks. The other path uses nested tensors, which turn padded positions into zeros.
-    Nothing blocks that path, so outside an evaluation we switch it off.
+    An *evaluation* is a call without gradients, after the user has called `eval()`.
+
+    - One path is a fused kernel, which our hook on each attention blocks. In an evaluation we take
+      those hooks off, provided that the kernel gives the right result.
+    - The other path uses nested tensors, which turn padded positions into zeros. Our hooks do not
+      block that path, so outside an evaluation we switch it off.
     """
     if torch.compiler.is_compiling():
         return
@@ -109,7 +115,7 @@ def choose_inference_paths(encoder: nn.Module, args: tuple[Any, ...], kwargs: An
     if is_being_evaluated:
         if _fused_kernel_computes_the_same(encoder, args, kwargs or {}):
             _allow_fused_kernel_for_call(encoder)
-    elif _has_lasting_hold(encoder):  # it is part of a training step, and our hooks stay on
+    elif _has_lasting_hold(encoder):  # it is frozen, and this call is not an evaluation
         replace_for_call(encoder, {"use_nested_tensor": False})
 
 
@@ -119,6 +125,7 @@ def _fused_kernel_computes_the_same(
     """Whether, for this call, the kernel gives what the layers' own code would."""
     arguments = dict(zip(("src", "mask", "src_key_padding_mask"), args)) | kwargs
     padding = arguments.get("src_key_padding_mask")
+    # The kernel may misread an attention mask, such as one of floats, so any `mask` rules it out.
     if arguments.get("mask") is not None or not _kernel_can_take(padding):
         return False
     # The kernel reads the weights directly, so it would skip an adapter or a subclass's code.

@@ -52,8 +52,9 @@ class NoGradient(Check):
         for name, param in self._waiting.items():
             if not nn.parameter.is_lazy(param):
                 add_gradient_hook(param, handle, functools.partial(self._on_gradient, name))
-        # FSDP2 and `flat.grad = ...` assign gradients without calling the hooks above. Look for
-        # such gradients after each optimizer's step, since `zero_grad` may drop them later.
+        # The hooks above miss some gradients: those of lazy parameters, those that FSDP2 assigns,
+        # and those that the user assigns to the vector from `flatten_params`. Look for such
+        # gradients after each optimizer's step, since `zero_grad` may drop them later.
         add_global_hook("after step", handle, self._tick_off_existing_gradients)
 
     def _on_gradient(self, name: str, param: Tensor) -> None:
@@ -143,12 +144,13 @@ class Recomputed(Check):
         add_global_hook("forward", handle, self._on_forward)
 
     def _on_forward(self, module: nn.Module, _: object) -> None:
+        """Record the module's state in a forward pass. Report a recomputation in any new state."""
         if torch.compiler.is_compiling() or not self.before.has_module(module):
             return  # the hook is global, so it sees the modules of other models too
         params = without_none(own_parameters(module)).values()
         state = _RunState(module.training, in_block=tuple(map(is_in_block, params)))
-        # A forward call during a backward pass is checkpointing's recomputation.
-        if not in_backward():
+        is_recomputation = in_backward()  # checkpointing calls `forward` during the backward pass
+        if not is_recomputation:
             self._states.setdefault(module, set()).add(state)
         elif module in self._states and state not in self._states[module]:
             self._faulty.append(self.before.paths.name_of(module))

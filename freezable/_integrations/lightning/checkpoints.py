@@ -55,6 +55,7 @@ def refuse_if_omitted_weights_are_missing(checkpoint: dict[str, Any]) -> None:
 
     With `strict_loading = False`, Lightning would load such a checkpoint without a word.
     """
+    # A save with `omit=` adds the key `MANIFEST`, and putting the weights back removes that key.
     if MANIFEST in checkpoint.get("state_dict", {}):
         raise FreezableError(
             "This checkpoint was saved with omit=, so it lacks some weights, and nothing has "
@@ -78,11 +79,11 @@ def install_omitting_hooks(
     ensure_override(trainer, "save_checkpoint", _save_checkpoint)
     ensure_override(module, "on_load_checkpoint", _complete_before_loading)
     dtype = _DTYPE_BY_PRECISION.get(trainer.precision)
-    # A part such as a teacher model may be built only for training. So each selector has to match
-    # something only in `fit`.
+    # A selector that matches nothing is an error only in `fit`, since the module may build a part
+    # such as a teacher model only for training.
     is_fit = trainer.state.fn == "fit"
-    # The user's base has two roles. A load may search `base` for omitted weights, and a save may
-    # leave out what `reliable_bases` have. Each save checks whether it might replace the base.
+    # The tracker gets the base twice: as `base` for loads to search, and in `reliable_bases` for
+    # saves to rely on. `_omit_after_saving` ignores the latter if the run might overwrite the base.
     reliable_bases = [Path(base)] if base else []
 
     def remember_starting_weights(module: nn.Module) -> None:
@@ -151,12 +152,15 @@ def _omit_after_saving(
     original(checkpoint)
 
     omit_tracker = _requests[module].omit_tracker
+    # A checkpoint must not rely on a base that this run's checkpoints might overwrite.
     base_is_at_risk = omit_tracker.base is not None and _may_be_replaced(omit_tracker.base, path)
     for entry in _WEIGHT_ENTRIES:
         state = checkpoint.get(entry)
         if not state:
             continue
         old_keys = _keys_before_hook(state, items_before_hook)
+        # Drop the selected weights that are unchanged. Those that the base does not supply go into
+        # a shared file in the checkpoint's folder.
         checkpoint[entry] = omit_tracker.compact(
             state, folder_of(path), old_keys=old_keys, use_base=not base_is_at_risk
         )
@@ -192,7 +196,9 @@ def _complete_before_loading(
     label = f"'{path}'" if path else "The checkpoint"
     placeholders = _put_back_omitted(module, checkpoint, label)
     original(checkpoint)
-    if placeholders:  # the user's hook may have renamed the unknown keys, or built their layers
+    # A placeholder stands for an omitted weight whose key the module lacked. The user's hook may
+    # have renamed that key or built its layer, so that the weight can be recovered now.
+    if placeholders:
         _replace_placeholders(module, checkpoint, placeholders, label)
 
 
@@ -233,9 +239,10 @@ def _replace_placeholders(
 def _recover_omitted(values: dict[str, Any], module: Any, label: str) -> dict[str, Any]:
     """Return `values` with a tensor for each `Omitted`, and have later saves omit the same weights.
 
-    Each tensor is the module's own if the module has the omitted values, and otherwise comes from a
-    file. A key that the module lacks gets a placeholder on the meta device. If some values are
-    nowhere to be found, this raises an error, in which `label` names the checkpoint.
+    An `Omitted` has a hash of the weight that was left out. The module's own tensor is used if it
+    matches that hash, and otherwise the weight is read from a file. If no file has the weight, this
+    raises an error, in which `label` names the checkpoint. A key that the module lacks gets a
+    placeholder on the meta device.
     """
     paths = Paths.of_tree(Tree(module), buffers=True)
     fetcher = omitted_values_fetcher(module, paths, folders_with_shared_files(module.trainer))
@@ -246,6 +253,7 @@ def _recover_omitted(values: dict[str, Any], module: Any, label: str) -> dict[st
     if problems:
         heading = f"{label} was saved with omit=, and does not fit; nothing was loaded."
         raise FreezableError("\n- ".join([heading, *problems]))
+    # Only Lightning's own load, which comes later, is to change the module's tensors.
     completed = recovery.with_omitted_filled_in(may_write_to_model=False)
 
     replaced = {key: completed[key] for key in _omitted_keys_that_load_changes(recovery)}
@@ -265,7 +273,11 @@ def _omitted_keys_that_load_changes(recovery: OmittedValueFinder) -> list[str]:
 def _omit_again_in_later_saves(
     module: nn.Module, saved: dict[str, Any], state_after_load: dict[str, Any]
 ) -> None:
-    """Count each weight that is an `Omitted` in `saved` as unchanged, though the load sets it."""
+    """Let later saves omit the weights that the loaded checkpoint, `saved`, has as `Omitted`.
+
+    The module may have been built with other values for those weights. Without this step, the load
+    would then count as a change to them, and later saves would store them.
+    """
     omit_tracker = omit_tracker_of(module)  # the latest `OmitTracker` of this module, if it has any
     if omit_tracker:
         omit_tracker.count_omitted_as_unchanged(saved, state_after_load)

@@ -35,11 +35,15 @@ class TrustedWeights:
         return any(param.requires_grad and id(param) in self._ids for param in module.parameters())
 
     def have_moved_away(self, call: Call) -> bool:
-        """Whether the weights have gone to a device on which this call cannot use them."""
+        """Whether the weights have gone to a device on which this call cannot use them.
+
+        That is the meta device, or the CPU while the call's inputs are on an accelerator.
+        """
         device_types = call.weight_device_types()
         if "meta" in device_types:
             return True
-        # A part that has been on the CPU all along may well take its inputs from an accelerator.
+        # Weights that were on the CPU when the cache read them have not moved. Their module may
+        # accept inputs on an accelerator, and copy them to the CPU itself.
         have_moved_to_cpu = device_types == {"cpu"} and self._device_types_when_read != {"cpu"}
         # With all the weights on the CPU, any accelerator in use has to be an input's.
         inputs_are_on_accelerator = bool(call.accelerators_in_use)

@@ -18,20 +18,22 @@ COMPILER_KEEPS_HOOK_DICTS = torch.__version__ >= "2.14"
 
 
 def entries_for_hook_dicts(before: object, after: object, with_kwargs: bool) -> dict[str, Any]:
-    """The value to write into each of a module's dicts of hooks, by the dict's name.
+    """What to write into a module's dicts of hooks to register two hooks, by each dict's name.
 
-    We write into those dicts ourselves, since `register_forward_hook` cannot be given a key. torch
-    keeps the hooks in two dicts, and their options in others. Write them in the order of the
-    result. `before` is a forward pre-hook and `after` a forward hook, and either may be None.
-    `after` also runs if `forward` raises. `with_kwargs` says whether `before` gets the keyword
-    arguments.
+    `before` is a forward pre-hook and `after` a forward hook, and either may be None. `after` also
+    runs if `forward` raises. `with_kwargs` says whether `before` gets the keyword arguments.
+
+    torch keeps a hook in one dict, and each of its options in another, all under the same key.
+    `register_forward_hook` does not let us choose that key, so the caller writes to the dicts
+    itself. It must do so in the order of the result.
     """
     values: dict[str, Any] = {}
     if after is not None:
         values["_forward_hooks"] = after
         values["_forward_hooks_always_called"] = True
     if before is not None:
-        if with_kwargs:  # first, so that no other thread calls the hook without them
+        # The option goes in first, or another thread might call the hook without keyword arguments.
+        if with_kwargs:
             values["_forward_pre_hooks_with_kwargs"] = True
         values["_forward_pre_hooks"] = before
     return values
@@ -79,11 +81,14 @@ def has_extra_state(module: nn.Module) -> bool:
 def load_own_state(
     module: nn.Module, state: dict[str, Any], prefix: str, metadata: Mapping[str, Any]
 ) -> tuple[list[str], list[str], list[str]]:
-    """Let one module load itself, hooks included. Returns missing, unexpected, errors."""
+    """Run one module's load pre-hooks, and load its own entries of `state`, but not its children's.
+
+    Returns the missing keys, the unexpected keys and the error messages.
+    """
     missing: list[str] = []
     unexpected: list[str] = []
     errors: list[str] = []
-    strict = True  # as `load_state_dict` always passes, so that the lists are filled
+    strict = True  # this only makes torch list the missing and unexpected keys; it does not raise
     module._load_from_state_dict(state, prefix, dict(metadata), strict, missing, unexpected, errors)
     return missing, unexpected, errors
 
@@ -101,7 +106,10 @@ WRAPPED_CHILD_NAMES: list[str] = []
 
 
 def add_wrapper(package: str, cls: str, name: str) -> None:
-    """Have every walk look through this class, to the module that it keeps under `name`."""
+    """Register the class `cls` of `package` as a wrapper, whose child `name` is the real module.
+
+    Code that walks a model's modules then skips such a wrapper, and goes straight to that child.
+    """
     _WRAPPERS[package, cls] = name
     if name not in WRAPPED_CHILD_NAMES:
         WRAPPED_CHILD_NAMES.append(name)

@@ -57,7 +57,7 @@ class _StateByRows(State):
 
 
 def any_row_state(optimizer: Optimizer) -> bool:
-    """Whether the optimizer's state for any parameter has our note, as state by rows does."""
+    """Whether any parameter's state has our note, and so may be for only some of its rows."""
     for state in optimizer.state.values():
         if isinstance(state, dict) and ROW_STATE_KEY in state:
             return True
@@ -139,8 +139,9 @@ def _rows_of_state(state: State, tensors: dict[str, Tensor], param: Tensor) -> _
     """Work out which rows the state is for. Raises if its note does not fit its `tensors`."""
     noted = _noted_rows(state, param)
     if noted and _are_whole(tensors, param):
+        # The state was saved whole, with zeros outside the noted rows, and has been loaded again.
         everything = Region.everything(param.shape)
-        if _any_nonzero_in(~noted, tensors):  # plain torch has trained the other rows since
+        if _any_nonzero_in(~noted, tensors):  # a run without our hook has trained those other rows
             return _RowsOfState(allocated=everything, trained=everything)
         return _RowsOfState(allocated=everything, trained=noted)
     if _have_just_rows(tensors, noted):
@@ -221,7 +222,8 @@ def _convert_state_dict(optimizer: Optimizer, saved: dict[str, Any]) -> None:
         param = param_by_state_id.get(id(state))
         if param is None:
             continue
-        # A flat parameter's state has a note under the same key, but with no "rows" in it.
+        # A state that was just loaded is not yet a `_StateByRows`, so test its note too. Look for
+        # "rows", since `flatten_params` keeps another kind of note under the same key.
         if type(state) is _StateByRows or "rows" in state.get(ROW_STATE_KEY, ()):
             saved["state"][number] = _as_saved(state, param)
 
