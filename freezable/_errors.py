@@ -56,7 +56,10 @@ class FreezableWarning(UserWarning):
 
 
 def _caller() -> tuple[FrameType, int]:
-    """The nearest frame outside this package, and its `stacklevel` for our caller."""
+    """The nearest frame outside this package and contextlib, and the level of that frame.
+
+    Levels count as the `stacklevel` of `warnings.warn` does: the function that calls this one is 1.
+    """
     frame = sys._getframe(1)
     level = 1
     while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_CALLER):

@@ -135,9 +135,11 @@ class FreezeCallback(Callback):
         """Prepare the model before its optimizers are built and a checkpoint is loaded."""
         is_fit = stage == "fit"
         if self._omit is not None:
+            # Have saves leave out the unchanged weights, and have loads put them back.
             install_omitting_hooks(self, self._omit, self._base, trainer, pl_module)
         self._reset_for_new_run(is_fit=is_fit)
-        protect_held_statistics_globally()  # or weight averaging would reset frozen BatchNorms
+        # `StochasticWeightAveraging` resets every BatchNorm. Undo that for the frozen ones.
+        protect_held_statistics_globally()
         if self._upcast:
             _prepare_to_load_float32(trainer, pl_module, is_fit=is_fit)
         if self._driver and is_fit:
@@ -170,7 +172,9 @@ class FreezeCallback(Callback):
         is_finder_undoing_sweep = self._has_saved
         self._has_saved = False
         resumes_fit = self._is_starting and not is_finder_undoing_sweep
-        if resumes_fit:  # the freezes have to wait until the optimizers are built as they were
+        if resumes_fit:
+            # Keep the freezes for later. Lightning usually builds the optimizers after this hook,
+            # and they need every stage unfrozen, as it was when the saved run built its own.
             self._saved = checkpoint.get(_FREEZE_STATE_KEY)
         elif _FREEZE_STATE_KEY in checkpoint:
             log = _log_nothing if is_finder_undoing_sweep else rank_zero_info
@@ -186,13 +190,16 @@ class FreezeCallback(Callback):
             self._restore_resumed_freezes(pl_module)
         else:
             self._apply_stage_quietly(trainer, pl_module)
-        # Unlike the usual strategies, `ModelParallelStrategy` loads after `on_fit_start`.
+        # `ModelParallelStrategy` loads the checkpoint after this hook, and loads optimizer state
+        # only for what trains at that time. The patch makes it load all the state that was saved.
         if is_a(trainer.strategy, "ModelParallelStrategy"):
             patch_optimizer_loading(trainer.strategy)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        unpatch_optimizer_loading(trainer.strategy)  # if it was patched, any load is over by now
-        # The module's own `on_train_start` comes next, and must not change a resumed run's freezes.
+        # Any checkpoint has been loaded by now, so remove the patch that `on_fit_start` may add.
+        unpatch_optimizer_loading(trainer.strategy)
+        # The module's own `on_train_start` runs next, and may freeze something. In a resumed run,
+        # restore the checkpoint's freezes again as soon as that method returns.
         if self._is_resuming:
             override = AfterNextCall(pl_module, "on_train_start", self._overrule_module_freezes)
             override.install(pl_module)
@@ -248,7 +255,8 @@ class FreezeCallback(Callback):
         """Restore the checkpoint's freezes over any that the module's `on_train_start` made.
 
         This runs straight after the module's `on_train_start`, so before any callback acts on the
-        first batch.
+        first batch. It first unfreezes and checks all stages, since `restore_freeze_state` expects
+        them to be unfrozen.
         """
         # The override that calls this may have outlived the run that installed it.
         if self._is_resuming and self in module.trainer.callbacks:  # type: ignore[attr-defined]
@@ -264,6 +272,8 @@ class FreezeCallback(Callback):
     def _apply_stage(self, trainer: Trainer, module: LightningModule) -> None:
         """Apply the current stage. If it is a new one, check it and log it."""
         if self._driver:
+            # These are the trainer's own counts, except in the last epoch that
+            # `StochasticWeightAveraging` adds, where no new stage should begin.
             epoch, step = epoch_and_step_for_schedule(trainer)
             self._driver.advance(module, trainer.optimizers, epoch, step)
 
@@ -274,7 +284,11 @@ class FreezeCallback(Callback):
             self._apply_stage(trainer, module)
 
     def _begin_training(self, trainer: Trainer, module: LightningModule) -> None:
-        """Apply the run's first stage, now that every hook which prepares the model has run."""
+        """Apply the stage in which this run starts, and upcast what trains if `upcast=True`.
+
+        Every hook that prepares the model has run by now. This also warns if the run is too short
+        for its stages.
+        """
         # Check the stages again, since the module's `on_train_start` may have frozen something
         # after our check in `on_fit_start`. In a resumed run, `_overrule_module_freezes` has made
         # the second check already.
@@ -295,11 +309,14 @@ class FreezeCallback(Callback):
 
 
 def _prepare_to_load_float32(trainer: Trainer, module: LightningModule, *, is_fit: bool) -> None:
-    """Under `upcast=True`, keep a checkpoint's float32 weights from being rounded as they load."""
+    """Under `upcast=True`, keep a checkpoint's float32 weights from being rounded as they load.
+
+    Such a load leaves a half-precision model with some float32 weights, and that mix needs
+    autocast. So an evaluation or prediction without autocast lets the weights be rounded.
+    """
     if is_fit:
         check_can_upcast(trainer, module)
         prepare_for_upcast(module)
-    # An evaluation can run a model that has two precisions only under autocast.
     elif _has_autocast(trainer) and not is_prepared_for_upcast(module):
         prepare_for_upcast(module)
 

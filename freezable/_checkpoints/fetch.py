@@ -46,13 +46,16 @@ class Fetcher:
         self._paths = paths
         self._folders = list(dict.fromkeys(folders))
         self._bases = list(dict.fromkeys([*bases, *pretrained_files(paths)]))
-        #: By name, why a shared file that exists has not supplied all the tensors wanted from it.
+        #: For each shared file that is unreadable or lacks a wanted tensor, by the file's name, a
+        #: sentence that says so for the error message.
         self._faults: dict[str, str] = {}
 
     def fetch(self, wanted: Mapping[str, Omitted]) -> dict[Omitted, Tensor]:
-        """The tensors that the files have for `wanted`, whose keys are the model's.
+        """Look for the wanted tensors in the shared files, and then in the bases.
 
-        If the checkpoint stores some rows of a tensor itself, the caller must still write them in.
+        `wanted` maps keys of the model's state dict to their `Omitted`. The result maps each
+        `Omitted` that was found to its tensor. If the checkpoint stores some rows of a tensor
+        itself, the caller must still write those rows into the tensor.
         """
         found = self._fetch_from_shared_files(wanted.values())
         left_to_base = {
@@ -84,6 +87,8 @@ class Fetcher:
             keys = [key for key, omitted in wanted.items() if omitted not in found]
             if not keys:
                 break
+            # A candidate is a tensor of the base whose name is like the key, so a key may have
+            # several. The hash decides which is right.
             for key, candidate in candidates_in(base, self._paths, keys):
                 omitted = wanted[key]
                 if omitted in found:
@@ -146,7 +151,11 @@ class Fetcher:
 
 
 def _verified(candidate: Tensor, omitted: Omitted) -> Tensor | None:
-    """The candidate in the dtype and shape that were saved, or None if it lacks the saved hash."""
+    """The candidate in the dtype and shape that were saved, or None if it lacks the saved hash.
+
+    The candidate may have another number of rows, as when an embedding table was resized for new
+    tokens after it was loaded from the base.
+    """
     assert omitted.shape is not None
     value: Tensor = cast_if_float(candidate, omitted.dtype)
     if value.dtype != omitted.dtype or value.dim() != len(omitted.shape):
@@ -155,7 +164,7 @@ def _verified(candidate: Tensor, omitted: Omitted) -> Tensor | None:
         is_resized_table = can_index_rows(value) and value.shape[1:] == omitted.shape[1:]
         if not is_resized_table:
             return None
-        # The checkpoint stores any new rows itself, and the hash skips them, so zeros will do.
+        # Zeros can stand in for added rows, since the hash skips the rows that a checkpoint stores.
         value = _cut_or_padded(value, omitted.shape)
     return value if omitted.hash_matches(value) else None
 

@@ -79,10 +79,11 @@ class Override:
 
     @property
     def __func__(self) -> Callable[..., Any]:
-        """accelerate 1.x puts autocast around this function, and binds the result to the module.
+        """This override as a function that takes the module first, like a method's `__func__`.
 
-        Without it, accelerate wraps the override itself, and a copy of the model then runs the
-        original's `forward`.
+        accelerate 1.x wraps `forward.__func__` in autocast, and binds the result to the module. If
+        there were no `__func__`, it would wrap the override itself. A copy of the model would then
+        run the `forward` of the model that it was copied from.
         """
         if self.previous_method is None:
             inner = getattr(type(self.module_ref()), self.name)
@@ -111,7 +112,7 @@ class Override:
 
         The module also gets a `Copier`, which keeps its copies from acting on the original.
         """
-        # A freeze runs this and `remove` for each module, so neither is split into further calls.
+        # For speed, this and `remove` avoid calling helpers: a freeze runs them for each module.
         attributes = module.__dict__
         name = self.name
         if name in attributes:
@@ -121,7 +122,7 @@ class Override:
         attributes[name] = self
 
         if _REDUCE not in attributes:
-            # Each `as_frozen()` block installs the same override again, so it keeps its copier.
+            # Reuse the copier, since each `as_frozen()` block installs the same override again.
             self._copier = self._copier or _new_copier(module)
             if self._copier is not None:
                 attributes[_REDUCE] = self._copier
@@ -174,8 +175,8 @@ class Override:
     def _reduce_to_original_method(self) -> tuple[Any, ...]:
         """What to tell pickle so that this loads as the method that it overrides, or as None.
 
-        The module's `Copier` usually leaves such an override out. But a module that copies its own
-        `__dict__` bypasses the `Copier`.
+        Usually the module's `Copier` drops an override without `survives_copy` before pickle sees
+        it. This method is for a module that bypasses the `Copier`, by copying its own `__dict__`.
         """
         original = self.original(self.module_ref())
         if original:
@@ -190,8 +191,8 @@ class Override:
 
     def add_copier_after_load(self, module: nn.Module) -> None:
         """Give the module its `Copier`, when a copy or a pickle has brought this override along."""
-        # A class with its own `__reduce__`, as in fx, builds a new module that may lack overrides.
-        # A copier is taken off with the last override, so on such a module it would stay for good.
+        # Skip a class with its own `__reduce__`, as in fx, since it may rebuild the module without
+        # this override. Only removing an override removes a copier, so the copier would never go.
         if type(module).__reduce__ is not object.__reduce__:
             return
         copier = self._copier = _new_copier(module)
@@ -294,7 +295,11 @@ class Copier:
         self.module_has_several_overrides = False
 
     def __call__(self, protocol: int) -> Any:
-        """What the module's class would tell pickle, less the overrides that copies lack."""
+        """What the module's class would tell copy or pickle, less the overrides that copies lack.
+
+        This also swaps the function that makes the empty copy, so that a shallow copy gets
+        overrides of its own once it is filled.
+        """
         module: Any = self.module_ref()
         # Pickle's protocol: a function that makes the object, its arguments, and then the state.
         make, args, *state_and_rest = module.__class__.__reduce_ex__(module, protocol)
@@ -327,7 +332,10 @@ def _new_copier(module: nn.Module) -> Copier | None:
 
 
 def _attributes_for_copy(attributes: dict[str, Any]) -> dict[str, Any]:
-    """A module's attributes, less its `Copier` and the outer overrides that copies lack."""
+    """The attributes that a copy of the module should get. The `Copier` is not among them.
+
+    Each stack of overrides loses its outer ones, down to the first that has `survives_copy`.
+    """
     kept = {name: value for name, value in attributes.items() if name != _REDUCE}
     for name in _names & kept.keys():
         if not isinstance(kept[name], Override):
@@ -360,15 +368,18 @@ _make_empty_module_with_own_overrides.__name__ = "__newobj__"
 
 
 def _take_over_overrides(twin: nn.Module) -> None:
-    """Replace the overrides that a shallow copy shares with its original by ones of its own."""
+    """Take from a shallow copy the overrides that still act on the module it was copied from.
+
+    The copy gets a new override of its own for each one that has `survives_copy`.
+    """
     attributes = vars(twin)
     for name in _names & attributes.keys():
         stack = stack_of(attributes[name])
         if not stack or stack[0].module_ref() is twin:  # a deep copy has its own already
             continue
-        original = without_overrides(attributes.pop(name))
-        if original is not None:
-            attributes[name] = original
+        method_under_stack = without_overrides(attributes.pop(name))
+        if method_under_stack is not None:  # the instance had a method of its own
+            attributes[name] = method_under_stack
         for override in reversed(stack):  # innermost first, to keep their order
             if override.survives_copy:
                 override.copy_to(twin)

@@ -57,11 +57,15 @@ def _own_train_of(cls: type) -> object:
 
 
 def overrides_train(cls: type[nn.Module], attributes: dict[str, Any]) -> bool:
-    """Whether changing a module's mode takes more than writing `training` into its `__dict__`."""
+    """Whether changing a module's mode takes more than writing `training` into its `__dict__`.
+
+    `cls` is the module's class, and `attributes` is its `__dict__`.
+    """
     if "train" in attributes and without_overrides(attributes["train"]) is not None:
         return True  # the user has assigned a method to this instance
     if "training" not in attributes:
         return True  # a scripted module keeps its mode elsewhere
+    # A `train` that is not torch's may be merely ours, which `defines_train` does not count.
     return cls.train is not _TORCH_TRAIN and defines_train(cls)
 
 
@@ -74,19 +78,19 @@ def original_train(module: nn.Module) -> Callable[..., Any]:
 
 
 def set_training_attribute(module: nn.Module, mode: bool) -> None:
-    """Set `module.training`, and call nothing."""
+    """Set `module.training` without calling the module's `train`."""
     if "training" in module.__dict__:
         module.__dict__["training"] = mode  # ten times as fast as `nn.Module.__setattr__`
-    else:
+    else:  # a scripted module keeps its mode elsewhere
         module.training = mode
 
 
 def schedule_own_train(module: nn.Module, hold: Hold, *, from_mode: bool, to_mode: bool) -> None:
     """Note that the module's own `train` is to be called later, to take it to `to_mode`.
 
-    `from_mode` is the mode that the module has, or is about to get. No call is needed if the two
-    modes are equal, or if this change cancels an opposite change that is still pending. In those
-    cases `training` is set at once, and nothing stays pending.
+    No call is needed if `from_mode` equals `to_mode`. Nor is one needed if the opposite change is
+    still pending, as when a module is frozen and unfrozen before its `train(False)` has run. In
+    both cases `training` is set at once, and nothing stays pending.
     """
     cancels_pending_change = hold.pending_mode is not None and hold.pending_mode != to_mode
     if from_mode == to_mode or cancels_pending_change:
@@ -99,10 +103,10 @@ def schedule_own_train(module: nn.Module, hold: Hold, *, from_mode: bool, to_mod
 def call_pending_train(module: nn.Module, hold: Hold) -> None:
     """Call a module's own `train` until no mode is pending.
 
-    Only one thread at a time does that for a module. If another thread is doing it, we return, and
-    that thread finds our mode when its call of `train` has returned.
+    Only one thread at a time does that for a module. If another thread is doing it, we return at
+    once, and the loop of that thread takes the pending mode in its next turn.
     """
-    this_call = object()
+    this_call = object()  # a token that `hold.running_call` has while it is we who call `train`
     try:
         mode = _take_pending_mode(module, hold, this_call)
         while mode is not None:
@@ -158,9 +162,9 @@ def inside_train(module: nn.Module) -> Iterator[None]:
 def call_own_train(module: nn.Module, hold: Hold, mode: bool) -> None:
     """Change a mode through the module's own `train`, without passing it on to the children.
 
-    Some such methods ignore `mode`. `inside_train` then puts a held module in eval mode itself.
-    When the hold ends, it is thus up to us to switch `training` back on, which `_after_own_train`
-    does if `hold.we_switched_training_off` is set.
+    Some such methods never set `training`. If `train(False)` leaves it on in a held module,
+    `inside_train` switches it off. The `train(True)` at the end of the hold would then leave it
+    off, so `hold.we_switched_training_off` reminds `_after_own_train` to switch it back on.
     """
     wants_eval = not mode
     mutes = _make_mutes(module, mode)
@@ -169,11 +173,11 @@ def call_own_train(module: nn.Module, hold: Hold, mode: bool) -> None:
         with LOCK:
             for child, mute in mutes.items():
                 mute.install(child)
-        if wants_eval:  # assume that the method will not obey, as it does not if it raises
+        if wants_eval:  # set this before the call, so that it is also set if the method raises
             hold.we_switched_training_off = True
         with inside_train(module):
             original_train(module)(mode)
-            if wants_eval and not module.training:  # the method has obeyed after all
+            if wants_eval and not module.training:  # the method has switched it off by itself
                 hold.we_switched_training_off = False
         _after_own_train(module, hold, mode, mutes)
     except BaseException:
@@ -198,7 +202,11 @@ def _make_mutes(parent: nn.Module, mode: bool) -> dict[nn.Module, Override]:
 def _after_own_train(
     module: nn.Module, hold: Hold, mode: bool, mutes: dict[nn.Module, Override]
 ) -> None:
-    """Switch `training` back on if it was we who switched it off, and unmute the children."""
+    """Unmute the children after a call of the module's own `train(mode)`.
+
+    If the call was `train(True)` and the hold has ended, this also switches `training` back on,
+    provided that it was we who switched it off.
+    """
     with LOCK:
         if hold.we_switched_training_off and mode and not is_held(module):
             module.training = True

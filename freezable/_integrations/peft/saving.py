@@ -78,7 +78,8 @@ def _base_weights(model: Any) -> dict[str, nn.Parameter]:
 
 def _is_unused(paths: Paths, param: nn.Parameter) -> bool:
     """Whether the parameter lies only in modules that `modules_to_save` has replaced by copies."""
-    for index in paths.positions_of[param]:  # a tied parameter has an index for each of its names
+    # `paths` numbers all the dotted names in the model. A tied parameter has several of them.
+    for index in paths.positions_of[param]:
         if not any(_is_replaced(paths, ancestor) for ancestor in paths.up_to_root(index)):
             return False
     return True
@@ -111,18 +112,26 @@ def _is_adapter(model: Any, paths: Paths, index: int) -> bool:
 
 
 def _is_replaced(paths: Paths, index: int) -> bool:
-    """Whether the module at this index is not run, since `modules_to_save` has a copy of it."""
+    """Whether peft runs a copy in place of the module at this index.
+
+    For `modules_to_save=["head"]`, peft keeps the module as "head.original_module", and a copy as
+    "head.modules_to_save.<adapter>". The copy runs while its adapter is active.
+    """
     if not paths.names[index].endswith(".original_module"):
         return False
     wrapper: Any = paths.objects[paths.parents[index]]
     if "modules_to_save" not in own_modules(wrapper):
         return False
-    return any(name in wrapper.modules_to_save for name in wrapper.active_adapters)
+    return any(adapter in wrapper.modules_to_save for adapter in wrapper.active_adapters)
 
 
 @listener
 def _save_or_warn_of_unfrozen_base_weights(change: Change) -> None:
-    """When a call unfreezes base weights, arrange to save them, or else warn that peft will not."""
+    """When a call unfreezes base weights of a peft model, keep them from being lost unnoticed.
+
+    Under our callback, the model starts to save its base weights, unless it does so already.
+    Without our callback, the user is warned that peft will not save them.
+    """
     if not change.is_freeze_or_unfreeze or "peft" not in sys.modules:
         return
     model = next(filter(saves_only_adapters, change.tree.modules), None)
@@ -162,9 +171,9 @@ def save_base_weights_with_adapters(
 ) -> None:
     """Have the model save the base weights that train, and load them when a run resumes.
 
-    Call this while all that any stage of the schedule trains is unfrozen, since the flags show
-    which weights have to be saved. `is_resumed` says that `Trainer` has already loaded a
-    checkpoint, and so has loaded only the adapters.
+    Unfreeze all the stages first, since this tells by `requires_grad` whether base weights train.
+    `is_resumed` says that `Trainer` has already loaded a checkpoint. That load has restored only
+    the adapters, so it is an error if there are base weights to save.
     """
     _options[model] = options
     # Base weights that an earlier run has trained still have to be saved, even if frozen by now.
@@ -206,6 +215,7 @@ def note_which_weights_pretrained_files_have(model: nn.Module) -> None:
 
 def _start_saving_base_weights(model: nn.Module) -> None:
     """From now on, have `save_pretrained` also write the base weights that have changed."""
+    # Refuse a model whose values accelerate keeps elsewhere, since we could not read them.
     check_not_offloaded(Paths.of_tree(Tree(model), buffers=True))
     base_params = set(_base_weights(model).values())
     # Most adapters start at random, so they are saved even while they are unchanged.
@@ -217,8 +227,8 @@ def _start_saving_base_weights(model: nn.Module) -> None:
         omit="*",
         base=options.base,
         always_save=adapter_params,
-        # QLoRA quantises its weights as it loads them, so no file has them in that form. Only a
-        # user who has passed `omit=` expects the run to write a copy of them.
+        # The run writes one copy of the unchanged weights that no pretrained file has. Under QLoRA
+        # that would include every quantised weight, so copy those only if the user passed `omit=`.
         write_copy_of_quantised=options.has_omit,
     )
 
@@ -265,9 +275,10 @@ def _folder_for_shared_files(model: nn.Module, save_folder: Path) -> Path:
 def _load_adapter(
     model: Any, original: Any, /, model_id: Any, adapter_name: str, *args: Any, **kwargs: Any
 ) -> Any:
-    """Load the saved base weights too, if this call restores a checkpoint.
+    """Let peft load an adapter, and load the file of changes too if this restores a checkpoint.
 
-    `Trainer` restores a checkpoint by loading an adapter that the model has already.
+    `Trainer` restores a checkpoint by loading an adapter whose name the model has already. A call
+    that adds an adapter under a new name leaves the base weights alone.
     """
     load_adapter = functools.partial(original, model_id, adapter_name, *args, **kwargs)
     folder = Path(model_id)
@@ -283,7 +294,8 @@ def _load_adapter(
         result = load_adapter()
         load_weights(model, file)
         return result
-    load_weights(model, file)  # first, so that a refusal leaves the adapters as they were
+    # Load our file first, so that the adapters stay as they were if `load_weights` raises.
+    load_weights(model, file)
     return load_adapter()
 
 

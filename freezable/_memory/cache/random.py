@@ -24,6 +24,7 @@ class _Generator(NamedTuple):
 def random_state(devices: Iterable[torch.device]) -> bytes:
     """A value that changes when a number is drawn, on the CPU or on one of these devices."""
     states = [generator.get_state() for generator in _generators(devices)]
+    # Equal tensors may pickle to different bytes, so turn them into lists first.
     plain = [state.tolist() if isinstance(state, Tensor) else state for state in states]
     return pickle.dumps(plain)
 

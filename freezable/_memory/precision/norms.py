@@ -40,9 +40,10 @@ def with_those_that_must_match(places: Sequence[Place], in_float32: set[Tensor])
 
 
 def _with_spectral_norm_partners(places: Sequence[Place], tensors: set[Tensor]) -> set[Tensor]:
-    """`tensors`, with a weight and all its `spectral_norm` vectors if any of them is included.
+    """`tensors`, and all their partners under `spectral_norm`.
 
-    `spectral_norm` multiplies the weight by the vectors, so they must have the same dtype.
+    `spectral_norm` multiplies a weight by its vectors `u` and `v`, so these partners need the same
+    dtype. If one of them is in `tensors`, the result has them all.
     """
     result = set(tensors)
     for module, name, weight in places:
@@ -87,7 +88,8 @@ def _is_norm(module: nn.Module) -> bool:
 def _looks_like_layer_norm(module: nn.Module) -> bool:
     """Whether a module may be a hand-written layer norm: a leaf with only 1-D parameters.
 
-    A needless upcast of such a module costs little.
+    A module that only scales its input does not count, since it works in any mix of dtypes. A wrong
+    True costs little, since it only puts a few 1-D parameters in float32.
     """
     if own_modules(module) or _is_lone_scale(module):
         return False

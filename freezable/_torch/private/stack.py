@@ -8,7 +8,10 @@ from types import FrameType
 
 
 def running_frame(module: str, function: str) -> FrameType | None:
-    """The innermost call of that function in this thread. `module` is the end of a dotted name."""
+    """The innermost frame in which this thread is running the named function, or None.
+
+    `module` is the name of the Python module that defines the function, or the end of that name.
+    """
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if frame.f_code.co_name == function:
