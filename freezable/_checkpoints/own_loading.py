@@ -30,8 +30,8 @@ class LoadOutcome(NamedTuple):
     def has_loaded(self, key: str) -> bool:
         """Whether the module's loading code seems to have loaded this key of the module.
 
-        The code may take a key out of the state dict, either to load it or to rename it. We assume
-        that the key was only renamed if the code has also added keys.
+        A key counts as loaded unless the code has reported it as unexpected, or has renamed it. We
+        cannot see a renaming, so we assume one if the code has removed this key and added any key.
         """
         was_renamed = key in self.removed_keys and bool(self.added_keys)
         return not was_renamed and key not in self.unexpected_keys
@@ -58,7 +58,7 @@ def run_loading_code(
     # would make torch replace the parameters, and we have to copy into them.
     metadata.pop("assign_to_params_buffers", None)
     given_keys = set(state)
-    with allow_writes_to(*tensors):
+    with allow_writes_to(*tensors):  # enters inference mode if any is an inference tensor
         missing, unexpected, errors = load_own_state(module, state, prefix, metadata)
     return LoadOutcome(
         missing,

@@ -34,7 +34,10 @@ from .tokens import module_of, modules_by_token, token_of
 
 
 class UndoScope:
-    """Answers, for one call, whether it may undo a given freeze or claim."""
+    """Answers, for one call, whether it may undo a given freeze or claim.
+
+    The *root* is the module that the call was made on, such as `model` in `unfreeze(model, "a")`.
+    """
 
     def __init__(
         self,
@@ -56,16 +59,17 @@ class UndoScope:
         """Whether the call may undo this freeze or claim on `target`, a parameter or a module."""
         if self.undoes_everything:
             return True
-        if freeze.by in self._other_models:  # it was called on a model that shares `target`
+        if freeze.by in self._other_models:  # made on another model that shares `target`
             return target in self._selected_by_name
-        if freeze.by in self._submodules:  # a selector has to spell out that submodule
+        if freeze.by in self._submodules:  # made on a submodule, which a selector must spell out
             return freeze.by in self._spelled_out_for.get(target, ())
-        return True  # it was called on this module, or on one above it
+        return True  # made on the root, or on a module that contains the root
 
     def position_to_undo(self, stack: Sequence[Freeze | Claim], target: object) -> int | None:
         """The position in `target`'s stack of the freeze or claim that `unfreeze` undoes, or None.
 
-        That is the latest one that was called on this module, or else the latest that it may undo.
+        `stack` has the oldest first. We pick the latest one that was made on the root. If there is
+        none, we pick the latest one that `may_undo` allows.
         """
         latest_other = None
         position = len(stack)
@@ -84,10 +88,13 @@ class UndoScope:
 
     @cached_property
     def _spelled_out_for(self) -> dict[object, set[object]]:
-        """For each selected object, the tokens of the submodules that its selector spells out."""
+        """For each selected module or parameter, the tokens of submodules its selector spells out.
+
+        With "teacher.*", everything under `teacher` maps to a set with the token of `teacher`.
+        """
         spelled_out_for: dict[object, set[object]] = {}
-        for match in self._matches_by_name():
-            for hit in match.hits:  # the position of each path that the selector matches
+        for match in self._matches_by_name():  # a match is the result of one selector
+            for hit in match.hits:  # a hit is a matched path, as an index into `selection.paths`
                 tokens = self._spelled_out_tokens(match, hit)
                 if tokens:
                     for target in self._selected_under(hit, match):
@@ -97,16 +104,18 @@ class UndoScope:
     def _selected_under(self, hit: int, match: Match) -> Iterator[object]:
         """The modules and parameters at and under a matched path.
 
-        A partly frozen parameter is represented by those of its pieces that `match` picks.
+        `pieces_of` turns a partly frozen parameter into those of its pieces that `match` picks. It
+        passes a module or any other parameter on as it is.
         """
         paths = self._selection.paths
         for i in paths.subtree(hit):
             yield from self._selection.pieces_of(paths.objects[i], match)
 
     def _spelled_out_tokens(self, match: Match, hit: int) -> set[object]:
-        """The tokens of those modules on the way to a matched path that the selector spells out.
+        """The tokens of the modules that the selector spells out, at or above a matched path.
 
-        Their names end before its first wildcard. So "a.b.*" spells out "a" and "a.b".
+        A selector spells out a module if the module's whole path comes before the first wildcard.
+        So if "a.b.*" matches "a.b.c", it spells out "a" and "a.b", but not "a.b.c".
         """
         paths = self._selection.paths
         characters_before_wildcard = match.literal_length
@@ -126,8 +135,13 @@ class UndoScope:
         return [match for match in self._selection.included if match.literal_length]
 
     def why_cannot_train(self, records: dict[nn.Parameter, Record], function: str) -> str:
-        """Why a call of `function` cannot make these parameters train, and what would."""
-        # A call with `partial=False` undoes every freeze, so only the tensors can be the cause.
+        """Text for the user on why a call of `function` cannot make these parameters train.
+
+        `records` has each parameter with its record of freezes. The first cause that applies is
+        given, along with what to do about it.
+        """
+        # A call with `partial=False` undoes every freeze. If the parameters still do not train,
+        # they must be tensors that cannot take a gradient.
         if self.undoes_everything or self._are_all_quantised(records):
             return (
                 f"{listing(self._names(records))} cannot take a gradient, because they are "
@@ -146,6 +160,7 @@ class UndoScope:
         if any(token in self._other_models for token in tokens):
             return "another model has frozen it too. Name it, or pass partial=False."
 
+        # These would have `requires_grad=False` even if all their freezes were undone.
         off = [param for param, record in records.items() if not record.trains_once_unfrozen(param)]
         if off:
             return (

@@ -35,10 +35,13 @@ from .statistics import watch_for_update_bn
 def set_held_modules(tree: Tree, holds: Holds, held: set[nn.Module]) -> None:
     """Begin and end holds, so that exactly the modules in `held` are held.
 
-    This runs under the lock. A module's own `train` is called later in the transaction. Each step
-    is one that the next `set_held_modules` can complete or reverse, should a Ctrl-C come in
-    between.
+    `holds` has a hold for each module, whether it is held or not. If a Ctrl-C interrupts this
+    function, the next call of it can finish or reverse what was done.
+
+    This runs under the lock, where the user's code must not run. So calls of a module's own `train`
+    go to `defer`, which runs them later in the transaction, without the lock.
     """
+    # Note the mode of the module inside each wrapper, such as DDP's, to see later if it changed.
     wrapped_modes = {wrapper: inner.training for wrapper, inner in tree.wrappers.items()}
     for module, hold in holds.items():
         should_be_held = module in held
@@ -67,10 +70,15 @@ def _is_training_on_for_our_reasons(module: nn.Module, hold: Hold) -> bool:
 
 
 def _begin_hold(module: nn.Module, hold: Hold) -> None:
-    """Remember the module's mode, put it in eval mode, and intercept its `train`."""
+    """Remember the module's mode, put it in eval mode, and intercept its `train`.
+
+    If the module has a `train` of its own, we only schedule the call of `train(False)` here. The
+    remembered mode also counts as the last one that the user asked for.
+    """
     attributes = module.__dict__
     if overrides_train(type(module), attributes):
-        # Another call of ours may be about to run the module's `train(True)`, or be running it.
+        # An earlier unfreeze may have scheduled the module's `train(True)`, or still be running it.
+        # The module then counts as training, although `module.training` may not show that yet.
         is_about_to_train = hold.pending_mode is True or hold.running_mode is True
         was_training = module.training or is_about_to_train
         hold.mode_after_hold = hold.last_requested_mode = was_training
@@ -86,9 +94,11 @@ def _end_hold(module: nn.Module, hold: Hold) -> None:
     mode = hold.mode_after_hold
     assert mode is not None
     if hold.policy.pre_hook:
-        # That hook changes attributes for one call. A Ctrl-C may have skipped putting them back.
+        # The policy's pre-hook changes attributes of the module for the length of one forward call.
+        # Put them back, in case a Ctrl-C has kept such a call from doing so.
         restore_attributes(module, for_all_threads=True)
-    if not hold.watches_train_calls:  # a watching hold goes on intercepting `train()`
+    # Go on intercepting `train()` if the module may have to be held again by its next `train()`.
+    if not hold.watches_train_calls:
         hold.restore_train(module)
     attributes = module.__dict__
     if overrides_train(type(module), attributes):
@@ -106,13 +116,18 @@ def _switch_wrappers(tree: Tree, modes_before: dict[nn.Module, bool]) -> None:
 
 
 def train_subtree(root: nn.Module, mode: bool) -> None:
-    """`nn.Module.train`, with held modules left in eval mode."""
+    """`nn.Module.train`, with held modules left in eval mode.
+
+    We set the modes ourselves, under the lock. When the walk meets a module that has a `train` of
+    its own, we release the lock and call that method, which also deals with the module's children.
+    """
     stack = [root]
     seen: set[Any] = {root, None}  # None stands in `_modules` for a child that was left out
     while stack:
         with LOCK:
             overriding = _walk_until_own_train(stack, seen, mode)
-        if overriding is not None:  # its `train` is the user's code, which must not hold the lock
+        if overriding is not None:
+            # Mark that this `train` is running, so that a `freeze()` in it does not call it again.
             with inside_train(overriding):
                 original_train(overriding)(mode)
 
@@ -148,13 +163,15 @@ def _train_held(module: nn.Module, hold: Hold, mode: bool) -> None:
     for a validation and never calls `train()` afterwards.
     """
     set_training_attribute(module, False)
-    # A block restores the modes that it found, so only a lasting hold notes a `train()`.
+    # If only a block holds the module, the module has to return to its mode from before the block.
     if mode and hold.is_lasting:
         hold.mode_after_hold = True
-    is_batch_norm = hold.statistics_version is not None
-    if mode and is_batch_norm:  # `swa_utils.update_bn` may just have reset its statistics
+    is_batch_norm = hold.statistics_version is not None  # a BatchNorm's hold has this version
+    if mode and is_batch_norm:
+        # `swa_utils.update_bn` resets the statistics and then calls `train()`. If this is that
+        # call, let the module gather new statistics although it is held.
         watch_for_update_bn(module, hold)
-    if hold.has_eval_hooks:  # only those read `last_requested_mode`
+    if hold.has_eval_hooks:  # the policy has hooks, and they depend on the requested mode
         hold.last_requested_mode = mode
         sync_eval_hooks(module, hold)
 
@@ -165,18 +182,18 @@ def set_mode_now_or_after_hold(module: nn.Module, mode: bool) -> None:
     Call this without the lock.
     """
     with LOCK:
-        hold = attached_or_idle_hold_of(module)
+        hold = attached_or_idle_hold_of(module)  # a module that is not held may have a hold too
         if hold is not None and hold.is_held:
             hold.mode_after_hold = mode
             sync_eval_hooks(module, hold)
             return
-        is_plain = not overrides_train(type(module), module.__dict__)
-        # Its own `train` is called only for a real change, and never from inside itself.
-        if is_plain or module.training == mode or module in modules_running_train.get():
+        has_own_train = overrides_train(type(module), module.__dict__)
+        # Call the module's own `train` only if the mode changes, and never from inside that method.
+        if not has_own_train or module.training == mode or module in modules_running_train.get():
             set_training_attribute(module, mode)
             return
-    # `call_own_train` notes in a hold whether the method has obeyed. If no call of ours has ever
-    # reached this module, nobody will read that note, so a throwaway hold will do.
+    # `call_own_train` needs a hold, in which it notes whether the module's `train` ignored `mode`.
+    # If the module has no hold, nobody will read that note, so a throwaway hold will do.
     if hold is None:
         hold = Hold(module, policy=ORDINARY, is_freezable_module=False)
     call_own_train(module, hold, mode)

@@ -76,10 +76,11 @@ def shrunk_to(shrink: Callable[[Tensor], StandIn | None]) -> Rule:
 
 
 def slope_only(function: Callable[..., Tensor], *setting_names: str) -> Rule:
-    """A rule that keeps one bit for each input of `function`: whether its slope there is zero.
+    """A rule that shrinks the saved input of an elementwise `function` to one bit per element.
 
-    One bit is enough if the slope has only two values, as a clamp's is 0 or 1. `setting_names` are
-    the names under which the node has saved the function's other arguments, such as "min".
+    The bit says whether the function's slope at that element is zero. That is enough if the slope
+    has only two values, as a clamp's is 0 or 1. `setting_names` are the names under which the node
+    has saved the function's other arguments, such as "min".
     """
 
     def rule(node: Node, saved: Tensor, weights: FrozenWeights) -> StandIn | None:
@@ -93,7 +94,11 @@ def slope_only(function: Callable[..., Tensor], *setting_names: str) -> Rule:
 
 
 def pool_indices(dimensions: int) -> Rule:
-    """A rule for max pooling's indices, which point into this many last dimensions of the input."""
+    """A rule that stores max pooling's indices in the narrowest integer type that holds them.
+
+    `dimensions` is the number of pooled dimensions. In 2D pooling, for example, each index points
+    into one plane of the input, and so is below `height * width`.
+    """
 
     def rule(node: Node, saved: Tensor, weights: FrozenWeights) -> StandIn | None:
         pooled_input = saved_tensor(node, "self")  # torch's name for an operator's first argument

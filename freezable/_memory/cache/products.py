@@ -84,13 +84,19 @@ def _weight_behind(weights: TensorHashes, tensor: Tensor) -> Tensor | None:
 
 
 def _describe_operand(weights: TensorHashes, operand: object) -> object:
-    """An operand's part of the key. A weight, or a view of one, need not be hashed again."""
+    """What stands for one operand in the key under which a result is kept.
+
+    For most tensors, that is a hash of their values, and their strides. A weight has been hashed
+    already. So for a weight or a view of one, we use that hash and add how the view reads it.
+    """
     if not isinstance(operand, Tensor):
         return operand
     weight = _weight_behind(weights, operand)
     if weight is None:
         return hash_each([operand]), operand.stride()
     offset = operand.storage_offset() - weight.storage_offset()
-    layout = offset, operand.shape, operand.stride()
-    reading = operand.dtype, operand.is_conj(), operand.is_neg()
-    return weights[weight], weight.stride(), layout, reading
+    view_layout = offset, operand.shape, operand.stride()
+    # A view may also read the same bytes as another dtype, or as conjugated or negated values.
+    view_reading = operand.dtype, operand.is_conj(), operand.is_neg()
+    weight_hash = weights[weight]
+    return weight_hash, weight.stride(), view_layout, view_reading

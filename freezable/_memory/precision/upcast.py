@@ -48,9 +48,10 @@ _upcasters: WeakKeyDictionary[nn.Module, "_Upcaster"] = WeakKeyDictionary()
 
 @extension_point
 def methods_while_upcast(module: nn.Module) -> Mapping[str, Callable[..., Any]]:
-    """By name, the overrides that another library's module needs while it mixes dtypes.
+    """The methods to override on a module while its model is upcast, as functions by method name.
 
-    The integration of transformers gives a `save_pretrained` that saves the model as float32.
+    By default there are none. An integration can register a function that answers instead. The one
+    for transformers returns a `save_pretrained` that saves the model as float32.
     """
     return {}
 
@@ -86,8 +87,8 @@ def upcast_trainable(module: nn.Module) -> Handle:
     Returns:
         A handle. A second call returns the same one. Its `remove()`, or the end of its `with`
         statement, returns each tensor to the dtype that it had. That rounds without bias, and so
-        keeps what was learned. A cast such as `module.bfloat16()` would not, and is refused
-        until then.
+        keeps what was learned. A cast such as `module.bfloat16()` would round small updates away,
+        so it is refused until the handle is removed.
 
     Raises:
         FreezableError: If a trainable parameter cannot change its dtype, because it is sharded, is
@@ -96,8 +97,8 @@ def upcast_trainable(module: nn.Module) -> Handle:
     """
     tree = Tree(module)
     with LOCK:
-        # Give each parameter its record of freezes. That raises inside `functional_call`, where
-        # plain tensors have replaced the parameters that we would convert.
+        # Give each parameter the record in which its freezes are noted. This also refuses a call
+        # inside `functional_call`, where plain tensors have replaced the parameters to convert.
         ensure_records(tree)
     upcaster = _ensure_upcaster(tree)
     upcaster.follow_flags(tree)
@@ -131,7 +132,7 @@ def upcast_targets_before_load(tree: Tree, copies: Iterable[tuple[Tensor, Tensor
 
 @transaction
 def round_stochastically_to_half(module: nn.Module, params: Collection[Tensor], seed: int) -> None:
-    """Return these frozen parameters to half precision, where they are upcast.
+    """Return these frozen parameters to half precision. Skip any that we have not upcast.
 
     The rounding is random, so that it has no bias, and `seed` decides it.
     """
@@ -144,7 +145,8 @@ def round_stochastically_to_half(module: nn.Module, params: Collection[Tensor], 
                 chosen.update(vector for _, _, vector in spectral_norm_vectors(owner, name))
         round_to_old_dtypes(places, chosen, seed)
         if not upcaster.ignores_flags:
-            # A norm that was float32 only to match these parameters returns to half precision too.
+            # A frozen normalisation layer may have been upcast only because these parameters gave
+            # it a float32 input. Return such layers to half precision too.
             upcaster.follow_flags(tree)
 
 
@@ -205,7 +207,8 @@ class _Upcaster:
         # `handle.remove()` calls these in reverse order.
         on_remove(self.handle, self.detach)
         on_remove(self.handle, self._restore_all_dtypes)
-        listener(_on_change)
+        listener(_on_change)  # from now on, call it after each freeze and unfreeze
+        # From now on, optimizer state takes on its parameter's new dtype before the next step.
         convert_state_before_steps()
 
     def attach(self, tree: Tree) -> None:
@@ -232,9 +235,9 @@ class _Upcaster:
         self._overrides.clear()
 
     def follow_flags(self, tree: Tree) -> None:
-        """Upcast what trains, and take back the upcast of what is frozen and has not moved."""
-        self.attach(tree)
-        self.has_setup_flags = False
+        """Upcast what trains, and give frozen tensors their old dtypes where that loses nothing."""
+        self.attach(tree)  # the model may have gained modules since the last `attach`
+        self.has_setup_flags = False  # we take the present flags to say what will really train
         ModelTensors(tree).convert_for_training()
 
     @transaction
@@ -295,7 +298,8 @@ class _Upcaster:
         tree = self._surviving_tree()
         places = convertible_places(tree)
         old_dtypes = old_dtypes_of_upcasts(places)
-        # Have our DDP support find the model's wrapper, and compiled code check the model again.
+        # Dtypes are about to change, after which DDP has to rebuild its gradient buckets. This call
+        # has us find the model's DDP wrapper for that, and has compiled code check the model again.
         announce_model_to_listeners(tree)
         # An engine such as FSDP or DeepSpeed may have taken tensors over since they were upcast.
         engine_by_tensor = {tensor: fsdp_or_other_engine_of(tensor) for tensor in old_dtypes}
@@ -309,7 +313,10 @@ class _Upcaster:
             )
 
     def _surviving_tree(self) -> Tree:
-        """The model, or else the modules that have outlived it, as when adapters are merged."""
+        """The tree of the model or, if the model has been freed, of its modules that still exist.
+
+        For example, `model = model.merge_and_unload()` drops PEFT's wrapper and keeps the layers.
+        """
         root = self.root()
         if root is not None:
             return Tree(root)
@@ -320,11 +327,14 @@ class _Upcaster:
 def _check_and_convert(
     module: nn.Module, original: Callable[..., Any], convert: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Run a conversion, unless it casts to half precision what has to stay float32.
+    """Run a conversion, but raise if it would cast to half precision what has to stay float32.
 
-    This runs as `to()`, `half()` and the like come to each module, a parent before its children.
-    Those methods pass no dtype, but only the function `convert`. So we call `convert` on an empty
-    tensor to learn which dtype it gives.
+    This runs as a method such as `to()` or `half()` comes to each module, a parent before its
+    children. That method passes no dtype, but only the function `convert`. So we call `convert` on
+    an empty tensor to learn which dtype it gives.
+
+    After `float()` or `double()`, the user no longer wants half precision. So such a conversion
+    also makes us forget the dtypes to which the module's upcast tensors would have returned.
     """
 
     def dtype_after(dtype: torch.dtype) -> Any:
@@ -334,7 +344,7 @@ def _check_and_convert(
     if is_narrow(float32_becomes):
         _raise_if_any_needs_float32(module, float32_becomes)
     widens_half_precision = not is_narrow(dtype_after(torch.bfloat16))
-    if widens_half_precision:  # after `float()`, no tensor should return to half precision
+    if widens_half_precision:
         forget_old_dtypes(module)
     return original(convert, *args, **kwargs)
 
@@ -353,7 +363,8 @@ def _raise_if_any_needs_float32(module: nn.Module, dtype: torch.dtype) -> None:
             "freezable.upcast_trainable(model).remove()."
         )
     upcaster = _upcasters.get(module)
-    # A cast is harmless until `upcast_trainable`, which a callback will call when its run begins.
+    # If only `prepare_for_upcast` was called so far, trainable parameters may be cast. The later
+    # call of `upcast_trainable` will make them float32 again.
     if upcaster is None or upcaster.ignores_flags:
         return
     trainable = _names_training_in_full_precision(module)
@@ -367,6 +378,7 @@ def _raise_if_any_needs_float32(module: nn.Module, dtype: torch.dtype) -> None:
 
 
 def _names_training_in_full_precision(module: nn.Module) -> list[str]:
+    """The names of the trainable float32 or float64 parameters, ignoring any `as_frozen()`."""
     return [
         name
         for name, param in module.named_parameters()
@@ -378,7 +390,9 @@ def _keyed_tensors(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor
     """The tensors under a module, each with its key in a state dict."""
     for name, tensor in without_none({**own_parameters(module), **own_buffers(module)}).items():
         yield prefix + name, tensor
-    if has_custom_loading(module):  # such a module may rename its children's keys
+    # A module with its own loading code may rename its children's keys, so we cannot know them yet.
+    # `_upcast_and_load` runs again for each child, and deals with the child's tensors then.
+    if has_custom_loading(module):
         return
     for name, child in without_none(own_modules(module)).items():
         yield from _keyed_tensors(child, f"{prefix}{name}.")

@@ -15,12 +15,16 @@ COMPILER_MISSES_FLAG_CHANGES = torch.__version__ < "2.13"
 
 
 def make_compiled_code_recheck_flags(modules: Iterable[nn.Module]) -> None:
-    """Write to each module's dict of parameters, so that compiled code checks the flags again."""
+    """Make compiled code check `requires_grad` again on the parameters of these modules.
+
+    Older versions of torch skip that check unless a module's dict of parameters has been modified.
+    So we modify each dict in a way that leaves its contents as they were.
+    """
     for module in modules:
         own = module._parameters
         if not isinstance(own, dict) or not own:  # a scripted module has no real dict
             continue
-        # Change one entry and change it back. That is one call, so no thread sees the None.
+        # Set one entry to None and back in a single `update`, so that no other thread sees None.
         name, param = next(iter(own.items()))
         own.update([(name, None), (name, param)])
 

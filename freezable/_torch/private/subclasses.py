@@ -50,8 +50,9 @@ def make_wrapper(cls: type[T], layout: Layout, device: torch.device) -> T:
 def swap_contents(first: Tensor, second: Tensor) -> None:
     """Swap the classes and the data of two tensors. `first` keeps its hooks and `requires_grad`.
 
-    `torch.utils.swap_tensors` refuses while a graph refers to either, as the last step's loss does
-    in any training loop. Here such a graph goes on with the old data, which `second` now has.
+    We cannot use `torch.utils.swap_tensors`, which raises while an autograd graph refers to either
+    tensor. In any training loop, the last step's loss keeps such a graph alive. After our swap,
+    that graph goes on using the old data of `first`, which `second` now has.
     """
     flag = first.requires_grad
     grad = first.grad
@@ -67,12 +68,13 @@ def swap_contents(first: Tensor, second: Tensor) -> None:
     with torch.inference_mode(first.is_inference()):
         can_train = first.is_floating_point() or first.is_complex()
         set_flag_directly(first, flag and can_train)
-    if grad is not None and _kind(grad) == _kind(first):
+    if grad is not None and _kind(grad) == _kind(first):  # else it does not fit the new data
         first.grad = grad
-    # Hooks stay with the Python object, but only an assignment connects them to autograd.
-    if first._backward_hooks:
+    # `first` still has its dicts of hooks, but autograd does not know of them for the new data.
+    # Assigning each dict again registers it with autograd.
+    if first._backward_hooks:  # from `register_hook`
         first._backward_hooks = first._backward_hooks
-    if gradient_hooks(first):
+    if gradient_hooks(first):  # from `register_post_accumulate_grad_hook`
         set_gradient_hooks(first, gradient_hooks(first))
 
 

@@ -145,7 +145,11 @@ def install_step_hook_for_unknown_optimizers() -> None:
 
 
 def _start_asking_planners(*, about_every_optimizer: bool) -> None:
-    """Add the global hook if it is missing. A later call can widen its scope, but not narrow it."""
+    """Add the global hook if it is missing.
+
+    Once any call has passed `about_every_optimizer=True`, the hook asks about every optimizer for
+    good. Until then, it ignores those that are known to skip frozen parameters.
+    """
     if about_every_optimizer:
         _AskAbout.every_optimizer = True
     _add_step_hook()
@@ -177,7 +181,7 @@ def _add_step_hook() -> None:
         else:
             _ask_planners(optimizer)
 
-    add_global_hook("before step", Handle(), before_step)
+    add_global_hook("before step", Handle(), before_step)  # we never remove it, so keep no handle
 
 
 def stop_planning_steps(optimizer: Optimizer) -> None:
@@ -199,6 +203,8 @@ def _ask_planners(optimizer: Optimizer) -> None:
 
 def _mark_as_planned(optimizer: Optimizer) -> None:
     """Mark the optimizer as planned, and have the `step` of its class look for that mark."""
+    # This decorates the `step` of each class only once. It does so inside the wrapper that torch
+    # puts around `step`, and returns False if it cannot find that wrapper.
     is_decorated = surround_step(type(optimizer), _with_plans)
     if not is_decorated:
         raise FreezableError(
@@ -293,7 +299,8 @@ def _fill_stand_in(stand_in: Optimizer, step: Step) -> None:
     stand_in.param_groups = []
     stand_in.state = defaultdict(dict)
     for group in step.optimizer.param_groups:
-        # Tensors on their first step get a group of their own, as fused SGD fails on a mix.
+        # Split the group in two, because fused SGD fails on a group in which some tensors have
+        # state and others have none yet.
         with_state: list[Tensor] = []
         without_state: list[Tensor] = []
         for tensor, state in _tensors_to_step(step, group["params"]):
