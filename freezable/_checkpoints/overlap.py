@@ -75,7 +75,10 @@ class OverlappingTensors:
         ]
 
     def _converted_for_tensors(self, new_values: Mapping[int, Tensor]) -> dict[Tensor, Tensor]:
-        """Each overlapping tensor that has a new value, with that value in its dtype and device."""
+        """Map each overlapping tensor to its new value, converted to the tensor's dtype and device.
+
+        A tensor is left out if it has no new value, or if that value has the wrong shape.
+        """
         converted: dict[Tensor, Tensor] = {}
         for tensor, old_value in self._old_values.items():
             value = new_values.get(id(tensor))
@@ -83,6 +86,7 @@ class OverlappingTensors:
                 continue
             if tensor.dim() == 0:  # a source may have a scalar in shape (1,)
                 value = value.reshape(())
+            # Convert the value as loading does, by copying it into a tensor like the model's.
             converted[tensor] = old_value.clone()
             copy_into(converted[tensor], value)
         return converted

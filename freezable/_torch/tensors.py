@@ -122,7 +122,9 @@ def tensors_in(value: object) -> list[Tensor]:
     for leaf in tree_leaves(value):
         if isinstance(leaf, Tensor):
             found.append(leaf)
-        elif isinstance(leaf, Mapping):  # torch takes a subclass that it does not know for a leaf
+        # `tree_leaves` does not look inside container classes that are not registered with it, such
+        # as a user's subclass of `dict` or `list`. So we open those here.
+        elif isinstance(leaf, Mapping):
             found += tensors_in(list(leaf.values()))
         elif isinstance(leaf, (tuple, list)):
             found += tensors_in(list(leaf))
@@ -136,8 +138,8 @@ def size(param: Tensor) -> int:
     is_subclass = type(param) is not nn.Parameter  # a quick test, as `is_lazy` is slow
     if is_subclass and nn.parameter.is_lazy(param):
         return 0
-    # A library that shards or packs a parameter leaves attributes on it. With none, we need not
-    # ask.
+    # A library that shards or packs a parameter leaves attributes on it. So for a parameter with no
+    # attributes `numel()` is right, and we can skip the slower `whole_size`.
     if not param.__dict__:
         return param.numel()
     return whole_size(param)
@@ -163,7 +165,11 @@ def _has_memory(tensor: Tensor) -> bool:
 
 
 def unwrapped(wrapper: Any) -> tuple[dict[str, Tensor], object]:
-    """The tensors in a wrapper by name, and its settings from `__tensor_flatten__`, or None."""
+    """Return a wrapper's inner tensors by attribute name, and its settings.
+
+    `__tensor_flatten__` gives the names and the settings, which are the wrapper's other state. If
+    the wrapper lacks that method, we search all its attributes, and the settings are None.
+    """
     flatten = getattr(wrapper, "__tensor_flatten__", None)
     if flatten:
         names, settings = flatten()
@@ -208,7 +214,10 @@ def groups_sharing_memory(tensors: Iterable[T]) -> list[list[T]]:
 
 
 def _are_plainly_apart(tensors: Sequence[Tensor]) -> bool:
-    """The quick answer for most models: each tensor starts a storage of its own."""
+    """Whether each tensor lies at the start of a different storage, as in most models.
+
+    This is a quick test that no memory is shared. False means only that a closer look is needed.
+    """
     if not set(map(type, tensors)).issubset(_PLAIN):
         return False
     try:
@@ -233,7 +242,8 @@ class _Span(NamedTuple):
 def _span(tensor: Tensor) -> _Span | None:
     """Where a tensor's data lies, or None if it has none that we can locate."""
     data = tensor
-    # Of a wrapper, only the largest inner tensor counts, as small tables may be shared on purpose.
+    # For a wrapper, use only its largest inner tensor. Two separate weights may share a small inner
+    # tensor, such as a lookup table, and should not count as overlapping because of that.
     while is_wrapper_subclass(data):
         parts, _ = unwrapped(data)
         if not parts:
@@ -242,7 +252,8 @@ def _span(tensor: Tensor) -> _Span | None:
     if nn.parameter.is_lazy(data) or data.is_nested or data.numel() == 0 or not _has_memory(data):
         return None
     space = str(data.device)
-    if data.device.type not in _HAVE_ADDRESSES:  # there, pointers compare only within one storage
+    # On a device such as MPS, pointers can be compared only within one storage.
+    if data.device.type not in _HAVE_ADDRESSES:
         space += f" {data.untyped_storage().data_ptr()}"
     start = data.data_ptr()
     return _Span(tensor, data, space, start, start + bytes_spanned(data))
@@ -257,17 +268,20 @@ def bytes_spanned(tensor: Tensor) -> int:
 
 
 def _overlapping_runs(spans: list[_Span]) -> list[list[_Span]]:
-    """The groups of two or more spans whose address ranges overlap. `spans` must be sorted."""
+    """Split the spans into *runs*, in which each span overlaps an earlier span of the same run.
+
+    `spans` must be sorted by `space` and then by `start`. Runs of only one span are left out.
+    """
     runs: list[list[_Span]] = []
-    space = ""
-    stop = 0
+    run_space = ""
+    run_stop = 0
     for span in spans:
-        if span.space != space or span.start >= stop:
+        if span.space != run_space or span.start >= run_stop:
             runs.append([])
-            space = span.space
-            stop = 0
+            run_space = span.space
+            run_stop = 0
         runs[-1].append(span)
-        stop = max(stop, span.stop)
+        run_stop = max(run_stop, span.stop)
     return [run for run in runs if len(run) > 1]
 
 
@@ -281,12 +295,14 @@ def _has_gaps(span: _Span) -> bool:
 
 def _sharing_elements(run: list[_Span]) -> Iterator[tuple[_Span, _Span]]:
     """Of these spans, whose address ranges overlap, pairs that really have an element in common."""
-    if any(map(_has_gaps, run)):  # columns of one matrix interleave, and may or may not meet
+    # Spans with gaps may overlap and yet share no element, as two columns of one matrix do.
+    if any(map(_has_gaps, run)):
         length, views = _as_views_of_one_buffer(run)
         for i, j in _overlapping_views(length, views):
             yield run[i], run[j]
         return
-    # With no gaps, each span meets the earlier one that reaches furthest.
+    # Without gaps, spans that overlap do share elements. Each span of a run starts inside the
+    # earlier span that ends last, so pair it with that one.
     furthest = run[0]
     for span in run[1:]:
         yield furthest, span
@@ -303,10 +319,11 @@ class _View(NamedTuple):
 
 
 def _as_views_of_one_buffer(run: list[_Span]) -> tuple[int, tuple[_View, ...]]:
-    """The length of a buffer that stands for the run's memory, and each span as a view of that.
+    """Describe the spans as views of one flat buffer. Return the buffer's length and the views.
 
-    The dtypes may differ. So one element of the buffer stands for `unit` bytes, and each view gets
-    a last dimension that goes over the units in one of its own elements.
+    The spans may differ in dtype, so one element of the buffer stands for `unit` bytes, a number
+    that divides every item size and offset. Each view gets an extra last dimension for the units
+    of one item. With a `unit` of 2, a float32 tensor of shape (5,) becomes a view of shape (5, 2).
     """
     origin = run[0].start
     item_sizes = [span.data.itemsize for span in run]

@@ -58,7 +58,7 @@ class Guard(CopyableHold):
         on_any_submodule_assigned(_pass_hold_on)  # process-wide, and added only once
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Answer a call of `module.train`."""
+        """Answer a call of `module.train`: find the method that we replaced, and call `_train`."""
         module = self.module_ref()
         if module is None:
             raise FreezableError(
@@ -68,14 +68,18 @@ class Guard(CopyableHold):
         # The user may have run `module.train = wrap(module.train)` while this guard was in place.
         is_wrapped_by_user = not isinstance(module.__dict__.get("train"), Override)
         if is_wrapped_by_user:
-            # The user's function would only lead back here, so go on with what this guard replaced.
+            # `original_train` would find the user's wrapper, which would call this guard again. So
+            # use the method that the module had before this guard was installed.
             return _train(module, self.original(module), args, kwargs)
         train_without_our_overrides = original_train(module)
         return _train(module, train_without_our_overrides, args, kwargs)
 
 
 def intercept_train_of_class(cls: Any) -> None:
-    """Make a class's `train` respect holds, so that its instances need no override."""
+    """Give a class a `train` that calls `_train`, so that its instances need no `Guard` as `train`.
+
+    `_train` is handed the method that the class defined itself, or else the one that it inherits.
+    """
     if is_freezable_class(cls):  # it has inherited our `train`, and defines none of its own
         return
     own_method = vars(cls).get("train")
@@ -85,7 +89,8 @@ def intercept_train_of_class(cls: Any) -> None:
         next_train = own_method.__get__(self) if own_method else super(cls, self).train
         return _train(self, next_train, args, kwargs)
 
-    # This marks the method as ours, and lets `defines_train` see whether the class had its own.
+    # This attribute marks the method as ours, which is what `is_freezable_class` looks for. Its
+    # value keeps a record of the `train` that the user wrote in this class, if any.
     setattr(train, REPLACED_TRAIN, own_method)
     cls.train = train
 
@@ -93,7 +98,12 @@ def intercept_train_of_class(cls: Any) -> None:
 def _train(
     module: nn.Module, next_train: Callable[..., Any], args: tuple[Any, ...], kwargs: Any
 ) -> Any:
-    """Answer a call of `module.train`, which without us would have reached `next_train`."""
+    """Answer a call of `module.train`, which without us would have reached `next_train`.
+
+    Usually we update the holds, and then set the modes ourselves with `train_subtree`. That acts
+    like `nn.Module.train`, but leaves held modules in eval mode. The other cases call `next_train`,
+    except for a held module in compiled code.
+    """
     mode = mode_argument(args, kwargs)
     if torch.compiler.is_compiling():
         return _train_traced(module, mode) if is_held(module) else next_train(*args, **kwargs)
@@ -106,7 +116,7 @@ def _train(
         on_eval_call()
     _update_holds_before_train(module, mode)
     if _needs_own_train(module, args, kwargs):
-        with inside_train(module):
+        with inside_train(module):  # this adds the module to `modules_running_train`
             return next_train(*args, **kwargs)
     train_subtree(module, mode)
     return module
@@ -115,8 +125,8 @@ def _train(
 def _update_holds_before_train(module: nn.Module, mode: bool) -> None:
     """Begin or end the holds that are out of date, before a `train(mode)` acts on them.
 
-    Since our last call on this module, the user may have frozen a submodule, set a flag by hand, or
-    replaced a parameter.
+    Holds go out of date when the user freezes a submodule separately, sets `requires_grad` by hand,
+    or replaces a parameter.
     """
     if modules_running_train.get():
         return  # this is inside another `train`, which has brought the whole tree up to date
@@ -126,7 +136,12 @@ def _update_holds_before_train(module: nn.Module, mode: bool) -> None:
 
 
 def _needs_own_train(module: nn.Module, args: tuple[Any, ...], kwargs: Any) -> bool:
-    """Whether a `train` that the user wrote has to get this call, in place of `train_subtree`."""
+    """Whether the module's own `train` has to get this call, in place of `train_subtree`.
+
+    It does if the call has arguments besides `mode`, which only that method can understand. It also
+    does if the user has overridden `train` and the module is not held. A held module stays in eval
+    mode, so its own `train` has no change of mode to act on.
+    """
     has_unknown_arguments = len(args) > 1 or list(kwargs) not in ([], ["mode"])
     if has_unknown_arguments:
         return True
@@ -153,7 +168,8 @@ def _is_still_wholly_frozen(root: nn.Module) -> bool:
         hold = hold_of(module)
         if hold is None or not hold.is_lasting:
             return False
-        # Such an attribute, as NEFTune's, may be set after the freeze, and then ends the hold.
+        # A module with one of these attributes must not be held, and may have got the attribute
+        # after the freeze. transformers sets `neftune_noise_alpha` on an embedding, for example.
         for name in EXEMPTING_ATTRIBUTES:
             if name in module.__dict__:
                 return False
@@ -172,9 +188,13 @@ def _is_still_wholly_frozen(root: nn.Module) -> bool:
 
 @transaction
 def _recompute_which_modules_are_held(module: nn.Module, mode: bool) -> None:
-    """Apply the rules for holds to all under `module`. What is released goes to `mode`."""
+    """Work out which modules in the tree of `module` should be held, and begin or end their holds.
+
+    A module whose hold ends is put in training mode if `mode` is True, and in eval mode if not.
+    """
     tree = Tree(module)
     with LOCK:
+        # Each parameter, with its module and the record of its freezes.
         recorded = ensure_records_outside_functional_call(tree)
         if recorded is None:  # `functional_call` has put other tensors in the parameters' places
             return
@@ -183,9 +203,10 @@ def _recompute_which_modules_are_held(module: nn.Module, mode: bool) -> None:
 
 @extension_point
 def refreeze_flags_set_by_libraries(module: nn.Module) -> None:
-    """Switch off frozen flags that a library has switched on just before it calls `train()`.
+    """Switch `requires_grad` off again on frozen parameters where a library has switched it on.
 
-    peft does that when it activates an adapter, so its integration registers a function here.
+    When peft activates an adapter, it switches `requires_grad` on and then calls `train()`. So
+    peft's integration registers a function here.
     """
 
 
@@ -193,34 +214,38 @@ def refreeze_flags_set_by_libraries(module: nn.Module) -> None:
 def on_eval_call() -> None:
     """Runs at each `eval()` that we intercept.
 
-    Lightning's integration registers a function here. After a validation, Lightning restores the
-    modes with no call of `train()`, so the integration has to tell the holds.
+    Lightning calls `eval()` before a validation. Afterwards it restores the modes by assigning
+    `training`, which bypasses the holds. So Lightning's integration registers a function here,
+    which notices the validation and overrides how the modes will be restored.
     """
 
 
 def ensure_holds(tree: Tree) -> Holds:
-    """The hold of each module, made where it is missing. Call this under the lock.
+    """Map each module to its hold, and make a hold for any that lacks one. Call under the lock.
 
-    A hold is an attribute of its module, or lies in `idle_holds` while it has nothing to remember.
+    A hold that is in use is an attribute of its module. An unused hold is kept in `idle_holds`
+    instead, so that the module carries no attribute of ours.
     """
     return {
-        module: idle_holds.get(id(module)) or _ensure_attached_hold(module)
-        for module in tree.modules
+        module: idle_holds.get(id(module)) or _own_or_new_hold(module) for module in tree.modules
     }
 
 
-def _ensure_attached_hold(module: nn.Module) -> Hold:
+def _own_or_new_hold(module: nn.Module) -> Hold:
+    """The hold that the module has as an attribute, if it belongs to this module, or a new one."""
     hold = hold_of(module)
     if hold is not None and hold.module_ref() is module:
         return hold
-    # It has no hold, or it is a shallow copy that came with the hold of its original.
+    # The module has no hold, or it is a shallow copy that still has the hold of the module it was
+    # copied from. In the second case, the new hold starts in the state of that hold.
     return Guard.attach_to(module, original=hold)
 
 
 def _pass_hold_on(parent: nn.Module, name: str, new: nn.Module) -> None:
-    """A module that takes over a held BatchNorm's tensors, as `SyncBatchNorm` does, is held too.
+    """Hold `new` in eval mode if it replaces a held BatchNorm and takes over that one's tensors.
 
-    This runs whenever `new` is about to become the child `name` of `parent`.
+    `convert_sync_batchnorm` makes such replacements. This hook runs whenever `new` is about to
+    become the child `name` of `parent`.
     """
     if name not in own_modules(parent):
         return
@@ -228,12 +253,13 @@ def _pass_hold_on(parent: nn.Module, name: str, new: nn.Module) -> None:
     if old is None or not _takes_over_held_batch_norm(old, new):
         return
     with LOCK:
-        # Enter the parameters' records in the map of `new`, so that its copies get their freezes.
+        # Note on `new` which freezes its parameters are under, so that a copy of `new` keeps them.
         ensure_records_outside_functional_call(Tree(new))
-        share_freeze_ownership(old, new)  # what was called on `old` counts as called on `new`
+        share_freeze_ownership(old, new)  # a `freeze(old)` now also counts as a `freeze(new)`
         old_hold = getattr(old, HOLD)
         hold = Guard.attach_to(new, original=old_hold)
         new.training = False
+        # Some holds keep their module alive, so that `make_model().train()` works.
         keeps_module_alive = old_hold.keepalive_ref is not None
         hold.keepalive_ref = new if keeps_module_alive else None
         hold.intercept_train(new)

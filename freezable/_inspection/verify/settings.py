@@ -57,13 +57,16 @@ class FreezesNothing(StateCheck):
     message = "These attributes freeze nothing: {}. Delete them, and call freeze()."
 
     def faulty_paths_in(self, snapshot: Snapshot) -> Iterator[str]:
-        # The attribute has misled the user only if something that it was meant to freeze trains.
+        """The path of each such attribute on a trainable parameter, or on a module containing one.
+
+        On any other parameter or module the attribute does no harm, since nothing trains there.
+        """
         with_trainable_params = snapshot.modules_with_trainable_params
         modules = [module for module in snapshot.tree.modules if module in with_trainable_params]
-        for part in [*snapshot.trainable_params.values(), *modules]:
-            for name, value in vars(part).items():
+        for param_or_module in [*snapshot.trainable_params.values(), *modules]:
+            for name, value in vars(param_or_module).items():
                 if value is False and _LIKE_THE_FLAG.fullmatch(name):
-                    yield join(snapshot.paths.name_of(part), name)
+                    yield join(snapshot.paths.name_of(param_or_module), name)
 
 
 class LeftInEval(Check):
@@ -77,16 +80,18 @@ class LeftInEval(Check):
     )
 
     def watch(self, handle: Handle) -> None:
-        """Suspect each module that is in eval mode now, until it is seen in training mode.
+        """Note the modules that are wrongly in eval mode, and watch whether they stay in it.
 
-        The snapshots do not suffice, since a trainer may switch to training mode and back again.
+        A trainer may switch to training mode and back within the step, which the snapshots before
+        and after the step would miss. So a hook looks at the modes in every forward call, until
+        `handle` removes the hook at the end of the step.
         """
         self._stayed_in_eval = set(_modules_wrongly_in_eval(self.before))
         if self._stayed_in_eval:
             add_global_hook("forward", handle, self._on_forward)
 
     def _on_forward(self, module: nn.Module, _: object) -> None:
-        """Stop suspecting a module that is in training mode when it or its parent is called."""
+        """Drop the called module and its children from `_stayed_in_eval`, if in training mode."""
         if not torch.compiler.is_compiling():
             self._stayed_in_eval -= {part for part in (module, *module.children()) if part.training}
 

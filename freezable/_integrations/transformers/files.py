@@ -39,7 +39,10 @@ UNLOADABLE_INDEX = json.dumps({"metadata": {}, "weight_map": {"changes": _NO_SHA
 
 @library_weights_file.register
 def _weights_file_in(folder: Path) -> Path | None:
-    """The file of weights in a folder that `save_pretrained` or our callback has written."""
+    """The folder's weights file or index of shards, under a name that transformers uses.
+
+    An `UNLOADABLE_INDEX` is skipped, since it names no real shard and only stops `from_pretrained`.
+    """
     for name in _SEARCH_ORDER:
         file = folder / name
         if not file.is_file():
@@ -67,8 +70,8 @@ def outermost_pretrained_models(paths: Paths) -> Iterator[tuple[str, Any]]:
     model_class = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
     if model_class is None:  # transformers has not been imported, so there are none
         return
-    # `paths` lists each module just before its contents, and `subtree_ends` has the index after
-    # them.
+    # `paths.objects` lists modules and tensors depth first. So all that lies inside a model comes
+    # straight after the model, and ends just before the position `subtree_ends[index]`.
     skip_until = 0
     for index, entry in enumerate(paths.objects):
         if index >= skip_until and isinstance(entry, model_class):
@@ -78,7 +81,10 @@ def outermost_pretrained_models(paths: Paths) -> Iterator[tuple[str, Any]]:
 
 @pretrained_files.register
 def _pretrained_files(paths: Paths) -> list[Path]:
-    """The places from which `from_pretrained` may have read the model's parts."""
+    """The files or folders that `from_pretrained` may have read, for each model in `paths`.
+
+    A model's `name_or_path` is either a local path, or the id of a repository on the Hub.
+    """
     found = []
     for _, model in outermost_pretrained_models(paths):
         name = getattr(model, "name_or_path", None)
@@ -90,21 +96,26 @@ def _pretrained_files(paths: Paths) -> list[Path]:
 
 
 def _downloads_of(repository: str, commit: str | None) -> list[Path]:
-    """The snapshots of a model in the Hub's local cache, with the likeliest one first.
+    """The folders of a repository in the Hub's local cache, one for each downloaded commit.
 
-    transformers 5.27 does not record the commit that it has loaded, so any snapshot may be right.
+    The folder of `commit` comes first, or that of the branch "main" if `commit` is None. The others
+    are listed too, because transformers 5.27 does not record which commit it has loaded.
     """
     cache = Path(import_module("huggingface_hub.constants").HF_HUB_CACHE)
     folder = cache / f"models--{repository.replace('/', '--')}"
     main = folder / "refs" / "main"
     if commit is None and main.is_file():
         commit = main.read_text()
+    # Each folder is named after its commit, and False sorts before True.
     return sorted(folder.glob("snapshots/*"), key=lambda path: (path.name != commit, path))
 
 
 @builders_of_unsaved_tensors.register
 def _unsaved_tables(paths: Paths) -> dict[str, Callable[[], object]] | None:
-    """By name, a function that computes each tensor which `save_pretrained` leaves out."""
+    """Map the name of each tensor that `save_pretrained` leaves out to a function that computes it.
+
+    Returns None if there is no such tensor, so that the extension point asks other integrations.
+    """
     tables: dict[str, Callable[[], object]] = {}
     for path, model in outermost_pretrained_models(paths):
         for key in getattr(model, "_keys_to_ignore_on_save", None) or ():
@@ -117,7 +128,8 @@ def _unsaved_tables(paths: Paths) -> dict[str, Callable[[], object]] | None:
 def _rebuild_table(model: Any, paths: Paths, name: str) -> object:
     """What `from_pretrained` would fill the unsaved tensor `name` with. The model is not changed.
 
-    The result is None for a tensor subclass that keeps its data in other tensors.
+    We let the model initialise a copy of the module that owns the tensor, and take the tensor from
+    that copy. The result is None for a tensor subclass that keeps its data in other tensors.
     """
     index = paths.by_name[name]
     if is_wrapper_subclass(paths.objects[index]):
@@ -127,4 +139,5 @@ def _rebuild_table(model: Any, paths: Paths, name: str) -> object:
     getattr(owner, attribute).detach().zero_()  # so that none of the present values survives
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         model._init_weights(owner)
-    return getattr(owner, attribute).detach()  # transformers 4 assigns a new tensor
+    # Look the tensor up again, since in transformers 4 `_init_weights` replaces it with a new one.
+    return getattr(owner, attribute).detach()

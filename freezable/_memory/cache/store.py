@@ -87,17 +87,24 @@ class Store:
         if not db.execute("PRAGMA user_version").fetchone()[0]:  # a new database has version 0
             db.executescript(_SCHEMA)
         db.execute(f"PRAGMA max_page_count = {self._max_pages}")
-        db.execute("PRAGMA busy_timeout = 1000")  # from now on, computing is better than waiting
+        # Opening may wait five seconds for a file that another process has locked. Later reads and
+        # writes wait only one second, since the module can compute its output without the cache.
+        db.execute("PRAGMA busy_timeout = 1000")
 
     def close(self) -> None:
         self._close_connection()
 
     @contextlib.contextmanager
     def _transaction(self, kind: str) -> Iterator[Any]:
-        """An SQLite transaction of this kind. Any failure becomes a reason to bypass the cache."""
+        """Yield the connection, under the lock and inside an SQLite transaction.
+
+        `kind` is "DEFERRED" for reading, or "IMMEDIATE" for writing. An error of the database or
+        its file is raised as a `Bypass`, which tells the caller to do without the cache.
+        """
         try:
             with _LOCK:
-                if self._path and self._connected_pid != os.getpid():  # this is a forked process
+                # A forked process must not use its parent's connection to a file.
+                if self._path and self._connected_pid != os.getpid():
                     self._connect()
                 with self._db:
                     self._db.execute(f"BEGIN {kind}")
@@ -147,7 +154,10 @@ class Store:
         self._insert_making_room(module_hash, [row], overwrite=False)
 
     def _insert_making_room(self, module_hash: bytes, rows: list[_Row], *, overwrite: bool) -> None:
-        """Delete other modules' entries until the rows fit, and give up if none are left."""
+        """Insert the rows, deleting entries with another module hash until the rows fit.
+
+        If no such entry is left and the rows still do not fit, nothing is inserted.
+        """
         while not self._try_insert(rows, overwrite=overwrite):
             deleted_count = self._make_room(module_hash, limit=2 * len(rows))
             if deleted_count == 0:

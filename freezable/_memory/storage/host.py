@@ -42,26 +42,31 @@ class HostCopy:
             else:
                 mapped = _copy_to_mapped_file(flat, folder)
                 self._mapped_bytes = _buffer_over(mapped)  # this keeps `mapped` alive
-                # `values` is a second tensor over that memory. If users could reach `mapped`
-                # itself, their `share_memory_()` would move it and unmap the file.
+                # Hand out a second tensor over the same memory, and keep `mapped` private. A user's
+                # `share_memory_()` on `mapped` would move its data and unmap the file, and
+                # `_mapped_bytes` would then point to memory that is gone.
                 self.values = torch.frombuffer(self._mapped_bytes, dtype=flat.dtype)
 
     def free_file_pages(self) -> None:
-        """Take what was read of the file out of the process's memory.
+        """Free the memory that the process uses for the pages it has read from the mapped file.
 
         The file keeps the values, and the system's file cache may keep them in memory for a while.
         """
         if self._mapped_bytes is not None and os.name == "posix":
             address = ctypes.addressof(self._mapped_bytes)
-            # The mapping is shared, so all writes are in the file. A private one would lose them.
+            # Dropping the pages loses no changes, since a shared mapping writes them to the file.
             _madvise()(address, len(self._mapped_bytes), mmap.MADV_DONTNEED)
 
 
 def _copy_to_mapped_file(flat: Tensor, folder: str | None) -> Tensor:
-    """A copy of a flat tensor in a mapped file, which has no name and goes with the copy."""
+    """Copy a flat tensor to a temporary file, and return a tensor that maps the file.
+
+    The system deletes the file when the returned tensor is freed.
+    """
     try:
         with tempfile.TemporaryFile(dir=folder) as file:
-            # A full disk makes `write` raise. A write through the mapping would kill the process.
+            # Fill the file before mapping it. On a full disk `write` raises an error, whereas
+            # writing to mapped memory would kill the process.
             for start in range(0, len(flat), _CHUNK):
                 file.write(_buffer_over(flat[start : start + _CHUNK].cpu()))
             file.flush()

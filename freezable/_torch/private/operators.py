@@ -27,6 +27,8 @@ def registered_formula(operator: Any) -> Callable[..., int] | None:
     """The FLOP formula that torch has for an operator, or that a user has registered with it."""
     from torch.utils import flop_counter  # this imports Triton, if that is installed
 
+    # The registry has one key for all overloads: `aten.mm` for `aten.mm.default`. A higher-order
+    # operator has no overloads, and is its own key.
     packet = getattr(operator, "overloadpacket", operator)
     return flop_counter.flop_registry.get(packet)
 
@@ -43,15 +45,17 @@ def real_tensors() -> AbstractContextManager[object]:
 
 @functools.cache
 def composite_kernel(operator: Any) -> Callable[..., Any] | None:
-    """The kernel of an operator that only calls others, as `linear` does, or else None.
+    """The function that runs a composite aten operator, or None for any other operator.
 
-    Autograd runs it before a mode sees the operator, except under `inference_mode`.
+    A *composite* operator only calls other operators, as `linear` calls `t` and `addmm`. A dispatch
+    mode usually sees only those inner calls. Under `inference_mode` it sees `linear` itself, and
+    can call this function to get the inner calls.
     """
     keys = torch._C.DispatchKey
     if operator.namespace != "aten":
         return None
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
-    # If it also has a CPU kernel, it does work of its own there.
+    # An operator with a CPU kernel does not count, since on a CPU torch runs that kernel instead.
     if not has_kernel(keys.CompositeImplicitAutograd) or has_kernel(keys.CPU):
         return None
     return functools.partial(operator._op_dk, keys.CompositeImplicitAutograd)
@@ -70,8 +74,10 @@ def sparse_parts(tensor: Tensor) -> list[Tensor]:
 class ThreadSafeMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """A dispatch mode whose instances may be active in several threads at once.
 
-    torch has process-wide flags for "inside a mode", which each mode saves and restores. Modes that
-    overlap would leave them on, and so switch the compiler off. Ours share their saved values.
+    torch has process-wide flags for "inside a mode", which each mode saves on entry and restores on
+    exit. Say that mode A enters, B enters, A exits and B exits. B then restores the "on" that it
+    found, which switches the compiler off for good. So our modes save the flags on shared stacks,
+    and the last mode to exit restores what the first one found.
     """
 
     _lock = threading.Lock()
