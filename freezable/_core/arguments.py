@@ -33,8 +33,12 @@ class Target(NamedTuple):
     eval: bool | None
 
     def claims(self, by: object) -> Iterator[tuple[nn.Module, Claim]]:
-        """Each module, with its claim. `by` stands for the call or the block that makes these."""
-        # All modules share these two, which is faster than making one for each.
+        """Pair each module with a new claim on it.
+
+        `by` says who makes the claims. It stands for the module that a lasting call was made on,
+        or it is an `as_frozen` block.
+        """
+        # The modules share two `Claim` objects, which is faster than making one for each module.
         direct = Claim(by, self.eval, picked_directly=True)
         indirect = Claim(by, self.eval, picked_directly=False)
         claims = [direct if module in self.picked_directly else indirect for module in self.modules]
@@ -62,10 +66,14 @@ def select_for_edit(tree: Tree, include: Sequence[object], exclude: object) -> S
 
 
 def resolve_eval_selector(tree: Tree, eval: ParsedEval) -> bool | Selection | None:
-    """What `eval=` selects in the tree, if it is a selector. A bool or None passes through."""
+    """What `eval=` selects in the tree, if it is a selector. A bool or None passes through.
+
+    As in `select_for_edit`, parameters that a loader is about to tie count as tied already.
+    """
     if eval is None or isinstance(eval, bool):
         return eval
-    selection = Selection(tree, include=[eval])  # all of `eval` counts as one argument
+    # With the brackets, `eval=[]` selects nothing. An empty `include` would select everything.
+    selection = Selection(tree, include=[eval])
     selection.treat_as_tied(ties_pending_from_loader(tree))
     return selection
 

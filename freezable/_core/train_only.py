@@ -5,7 +5,8 @@ this module's earlier ones, so that a schedule can repeat the call without growi
 
 To *release* is to end a freeze. A *claim* is to a module what a freeze is to a parameter, and can
 keep it in eval mode. The `by` of either is a *token*, which stands for the module that it was
-called on. An `UndoScope` says which of them this call may undo.
+called on. An `UndoScope` says which of them this call may undo. A *block* is a `with as_frozen()`
+statement.
 """
 
 from collections.abc import Iterator, Sequence
@@ -50,9 +51,9 @@ def train_only(
         include: What trains. Each selector must leave something trainable.
         exclude: What to freeze even if it is included.
         eval: Whether to hold wholly frozen modules in eval mode, as in `freeze`.
-        partial: With True, a flag that was switched off by hand stays off. The freeze of a
-            submodule or of another model stays too, unless a selector names what it covers.
-            With False, the selection trains whatever had stopped it.
+        partial: With True, a `requires_grad` that was switched off by hand stays off. A freeze
+            that was called on a submodule or on another model stays too, unless a selector names
+            the frozen part. With False, the selection trains no matter how it was frozen.
     """
     set_trainable(module, include, exclude, eval, partial, may_release_into_eval=partial)
     return module
@@ -85,6 +86,7 @@ def set_trainable(
         )
     undoes_everything = not partial
     if undoes_everything:
+        # A Ctrl-C can leave a block open for good, and that block would keep the selection frozen.
         end_blocks_left_open_by_ctrl_c(tree)
     other_models = tokens_of_other_models(tree)  # those that have frozen a layer of this one
     with LOCK:
@@ -93,6 +95,7 @@ def set_trainable(
             tree, selection, undoes_everything=undoes_everything, other_models=other_models
         )
         _check_something_trains(selection, edit, scope)
+        # A warning may run the user's code, so `defer` delays these until the edit is complete.
         defer(selection.warn_of_ties)
         defer(warn_of_quantised, selection, tree)
 
@@ -107,10 +110,9 @@ def set_trainable(
 
 
 def _release_params(selection: Selection, edit: Edit, scope: UndoScope) -> None:
-    """Undo two kinds of freezes.
+    """Take the root module's earlier freezes off every parameter, selected or not.
 
-    On every parameter, these are the freezes that were called on this module. On a selected
-    parameter, they are also all other freezes that `scope` lets the call undo.
+    A selected parameter also loses each other freeze that `scope` lets this call undo.
     """
     for param, record in edit.records.items():
         is_selected = param in selection
@@ -126,11 +128,12 @@ def _release_params(selection: Selection, edit: Edit, scope: UndoScope) -> None:
 def _release_modules(selection: Selection, edit: Edit, scope: UndoScope) -> None:
     """Take off the claims of modules, by the same rule by which `_release_params` undoes freezes.
 
-    This module's own claims are dropped directly, and not with `edit.end_claim`. That method makes
-    a note, so that the end of the call ends the same caller's claims on the module's dropout
-    layers. By then, those would be the new claims that `_freeze_the_rest` adds.
+    A module's `hold` has the stack of its claims.
     """
     for module, hold in edit.holds.items():
+        # Do not use `edit.end_claim` for the root's claims. When the edit finishes, that would also
+        # end the root's claims on child layers such as dropout, even those that `_freeze_the_rest`
+        # has just added.
         hold.claims = tuple(claim for claim in hold.claims if claim.by is not edit.root_token)
         if hold.claims and module in selection:
             for position, claim in reversed(list(enumerate(hold.claims))):
@@ -150,7 +153,7 @@ def _freeze_the_rest(selection: Selection, edit: Edit, eval: bool | Selection | 
         if any(parent in selection for parent in tree.parents[module]):
             picked_directly.add(module)
     for target in targets_by_eval_setting(tree, params, modules, picked_directly, eval):
-        # The call's line serves only to warn of repeated freezes, and `train_only` may be repeated.
+        # A `call_site` is only for the warning about repeated freezes. Repeats are harmless here.
         edit.add_freezes(target, call_site=None)
 
 
@@ -172,9 +175,13 @@ def _warn_of_shared(selection: Selection, edit: Edit, other_models: set[object])
 
 
 def _check_something_trains(selection: Selection, edit: Edit, scope: UndoScope) -> None:
-    """Refuse a selector under which nothing would train, since it is probably a mistake."""
+    """Refuse a selector under which nothing would train, since it is probably a mistake.
+
+    A selector in `optional(...)` may pick nothing, but the call as a whole must pick a parameter.
+    """
     for label, matches in _labelled_required_selectors(selection):
-        selected = selection.filter(selection.reached_by(matches))  # modules and parameters
+        covered = selection.reached_by(matches)  # modules and parameters, even excluded ones
+        selected = selection.filter(covered)
         records = {param: edit.records[param] for param in selected if param in edit.records}
         if any(_will_train(param, record, scope) for param, record in records.items()):
             continue
@@ -194,11 +201,12 @@ def _check_something_trains(selection: Selection, edit: Edit, scope: UndoScope) 
 
 def _will_train(param: Tensor, record: Record, scope: UndoScope) -> bool:
     """Whether a selected parameter will train after this call, once all blocks have ended."""
-    if record.trains_outside_blocks(param):
+    if record.trains_outside_blocks(param):  # it trains already
         return True
     undoes_all_freezes = all(scope.may_undo(freeze, param) for freeze in record.freezes)
     if undoes_all_freezes and record.trains_once_unfrozen(param):
         return True
+    # With `partial=False`, the call also switches on a `requires_grad` that was off by hand.
     return scope.undoes_everything and takes_gradient(param)
 
 

@@ -97,9 +97,11 @@ class FreezeSchedule:
         >>> [schedule.apply(model, step) for step in (998, 999, 1000)]
         [True, False, True]
 
-        A change puts the stage in training mode. Until the next one, calls leave the model alone.
-        The first call checks every stage. If a stage names a submodule that was frozen by a call
-        of its own, the schedule undoes that freeze, and from then on decides when it trains.
+        When a stage begins, its modules are put in training mode. Further calls in the same stage
+        leave the model alone. If the stages are a mapping, the first call checks all of them.
+
+        A stage that names a submodule, such as "encoder", undoes an earlier
+        `freeze(model.encoder)`. From then on, the schedule decides when that submodule trains.
 
         Args:
             module: The model.
@@ -141,13 +143,16 @@ class FreezeSchedule:
 
     @transaction
     def _begin_computed_stage(self, module: nn.Module, stage: Stage, position: int) -> bool:
-        """Train only a stage from the user's function, check it, and say if that is a change."""
+        """Train only `stage`, which the user's function returned, and say if that is a change.
+
+        Such stages are not known in advance, so each is checked when it begins.
+        """
         previous = self._applied.get(module)
         is_first = previous is None
         state_before = None if is_first else freeze_state(module)
         self._allow_for_unseen_earlier_stages(module, is_first_call=is_first)
         self._train_only(module, [stage])
-        refuse_trainable_offloaded(module)
+        refuse_trainable_offloaded(module)  # weights that Accelerate has offloaded cannot train
         if previous is not None:
             self._warn_of_idle_stages(
                 module, baseline=previous, stages_by_position={position: stage}
@@ -166,7 +171,8 @@ class FreezeSchedule:
         # An earlier stage may have trained only some rows of a parameter. The optimizer has then
         # loaded state for only those rows, and needs our hook around `step` to use that state.
         install_step_hook()
-        # With `partial=False`, an earlier stage may have undone the freezes of other calls.
+        # With `partial=False`, an earlier stage may have undone the freezes of other calls. We
+        # cannot know which, so every run, resumed or not, begins by undoing them all.
         if is_first_call and not self._partial:
             unfreeze_all_stages(self, module)
 
@@ -214,17 +220,17 @@ class FreezeSchedule:
         The checks read `requires_grad`, so the stages have to be unfrozen first.
         """
         unfreeze_all_stages(self, module)
-        refuse_trainable_offloaded(module)
+        refuse_trainable_offloaded(module)  # weights that Accelerate has offloaded cannot train
         later = {start: self._stages[start] for start in self._starts[1:]}
         self._warn_of_idle_stages(module, baseline=self._stages[0], stages_by_position=later)
 
     def _warn_of_idle_stages(
         self, module: nn.Module, baseline: Stage, stages_by_position: dict[int, Stage]
     ) -> None:
-        """Warn of a stage that adds parameters to the previous stage, if all of them stay frozen.
+        """Warn if a stage selects new parameters, but can train none of those new parameters.
 
-        `baseline` is the stage before the first in `stages_by_position`. Call this while the stages
-        are unfrozen, so that a parameter that is still frozen is one that they cannot train.
+        Each stage is compared with the stage before it, and the first with `baseline`. The caller
+        must have unfrozen the stages, since any parameter that is frozen now counts as untrainable.
         """
         paths = Paths.of_tree(Tree(module))
         previous = self._select(paths, baseline).tensors()
@@ -249,7 +255,9 @@ class FreezeSchedule:
         selection = self._select(tree, stages)
         for part in selection.filter(tree.modules):
             if part not in wholly_frozen:
-                set_mode_now_or_after_hold(part, mode=True)  # not for its children
+                # Unlike `part.train()`, this sets the mode of `part` alone. If a freeze is keeping
+                # `part` in eval mode, the new mode takes effect only when that ends.
+                set_mode_now_or_after_hold(part, mode=True)
 
 
 def modules_with_only_these_params(tree: Tree, params: set[nn.Parameter]) -> set[nn.Module]:
@@ -265,11 +273,14 @@ def modules_with_only_these_params(tree: Tree, params: set[nn.Parameter]) -> set
 
 
 def unfreeze_all_stages(schedule: FreezeSchedule, module: nn.Module) -> None:
-    """Unfreeze everything that any stage trains. The next `apply` counts as a first call."""
+    """Unfreeze everything that any stage trains, and freeze the rest.
+
+    The next `apply` counts as a first call.
+    """
     everything = ["*"]  # the user's function may pick anything
     stages = list(schedule._stages.values()) if has_listed_stages(schedule) else [everything]
-    # The flags really change. `unfreezing_for_setup` only tells the features that spend memory on
-    # what is unfrozen, such as an upcast, to ignore this change.
+    # Some features spend memory on each weight that is unfrozen, say by casting it to a wider
+    # dtype. This `with` tells them not to, because this unfreeze only sets the run up.
     with unfreezing_for_setup():
         schedule._train_only(module, stages)
     schedule._applied.pop(unwrap(module), None)
@@ -339,10 +350,14 @@ def _is_same_stage(stage: Stage, other: Stage) -> bool:
 
 
 def _comparable(selector: Any) -> object:
-    """A value that is equal for two selectors that are written in the same way."""
+    """A value that is equal for two selectors that are written in the same way.
+
+    A wrapper from `optional` or `entries` has the list of the selectors that it wraps in `singles`.
+    """
     if isinstance(selector, list):
         return list(map(_comparable, selector))
-    if isinstance(selector, nn.Sequential | nn.ModuleList):  # a slice is new each time
+    if isinstance(selector, nn.Sequential | nn.ModuleList):
+        # `model.layers[-2:]` builds a new container each time, so compare the layers in it.
         return list(own_modules(selector).values())
     if isinstance(selector, MayBeAbsent):
         return "optional", _comparable(selector.singles)

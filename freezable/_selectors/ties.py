@@ -28,7 +28,10 @@ class PartlyNamedTie(NamedTuple):
 
 
 def find_partly_named_ties(paths: Paths, matches: list[Match]) -> list[PartlyNamedTie]:
-    """The tied parameters that a name or a class picks, and that have a name no match covers."""
+    """Find the tied parameters that `matches` cover under only some of their names.
+
+    A parameter counts only if a string, a regular expression or a class picks the whole of it.
+    """
     by_name_or_class = [match for match in matches if _picks_whole_by_name_or_class(match)]
     if not by_name_or_class:
         return []

@@ -79,26 +79,29 @@ class _Lapses:
     def replace_stack(self, module: nn.Module, new_stack: tuple[Claim, ...]) -> None:
         """Give the module a new stack, in which some or all of its claims have lapsed.
 
-        Its bare children are told of the whole old stack, and not only of the lapsed claims. That
-        does no harm: if a remaining claim holds the module, `_follow_parents` ignores what has
-        ended.
+        This also adds the module's old claims to `_ended`, even those that have not lapsed. If one
+        of those still holds the module, `_follow_parents` leaves the module's children alone.
         """
         self.claims_after_lapse[module] = new_stack
         self._ended[module] = self._ended.get(module, ()) + self._claims[module]
 
     def pass_down_to_bare_modules(self, tree: Tree, with_parameters: set[nn.Module]) -> None:
-        """Apply the third rule. `with_parameters` has the modules with any parameter under them."""
+        """Apply rule 3: let the claims on each bare module lapse together with its parent's.
+
+        `with_parameters` are the modules that have any parameter under them, and so are not bare.
+        """
         for module in tree.modules:  # parents come first, so a lapse passes all the way down
             if module in with_parameters or module not in self._claims:
                 continue
-            if not without_none(own_buffers(module)):
+            buffers = without_none(own_buffers(module))  # a buffer may be registered as None
+            if not buffers:
                 self._follow_parents(module, tree.parents[module])
 
     def _follow_parents(self, module: nn.Module, parents: list[nn.Module]) -> None:
         """Let a bare module's claim lapse if a claim with the same `by` has ended on its parent.
 
-        `by` stands for the module that `freeze` was called on. We look for an ended claim, since it
-        is not enough that the parent has no claim: it may be a new `Sequential` of frozen layers.
+        `by` stands for the module that `freeze` was called on. A parent that never had a claim ends
+        nothing. So if the user puts frozen layers in a new `Sequential`, their dropout stays held.
         """
         ended_callers = [claim.by for parent in parents for claim in self._ended.get(parent, ())]
         if not ended_callers:
@@ -136,7 +139,10 @@ def _lapsed(claim: Claim) -> Claim:
 def find_held_by_blocks(
     tree: Tree, under_blocks: list[nn.Module], may_train: list[nn.Module], claims: Claims
 ) -> tuple[set[nn.Module], Claims]:
-    """As `find_held`, but leave out the modules that no `as_frozen()` block helps to hold.
+    """As `find_held`, but return only those held modules that an `as_frozen()` block affects.
+
+    A block affects a module if it covers a parameter under the module, or has a claim on the module
+    that has not lapsed.
 
     Args:
         under_blocks: For each parameter under a block with `eval=True`, its owner.
@@ -144,19 +150,18 @@ def find_held_by_blocks(
         claims: The claims of blocks alone.
     """
     held, claims_after_lapse = find_held(tree, may_train, claims, ended={})
-    # Both lists have one item for each place where a parameter is registered.
+    # `under_blocks` and `tree.slots` both count a parameter once for each place that registers it.
     blocks_cover_every_parameter = len(under_blocks) >= len(tree.slots)
     if blocks_cover_every_parameter:  # then there is nothing to leave out
         return held, claims_after_lapse
 
-    # `held` also has the modules that only a lasting freeze holds. A block helps to hold a module
-    # if it covers a parameter under the module, or has a claim on the module that has not lapsed.
+    # `held` also has the modules that are held only because of a call such as `freeze`. Drop those.
     above_blocked_params = tree.with_ancestors(under_blocks)
     claims_left = {**claims, **claims_after_lapse}
-    helped = {
+    affected = {
         module for module in held if module in above_blocked_params or claims_left.get(module)
     }
-    return helped, claims_after_lapse
+    return affected, claims_after_lapse
 
 
 def without_exempt(
@@ -171,9 +176,9 @@ def without_exempt(
     unless its *network*, the whole detector around it, is held too.
 
     Args:
-        exemptions: Each module of such a class, with a glob for the class of its network.
-        was_held: Whether a module was held before. That decides for a module whose network is not
-            in the tree, and so may lie above it.
+        exemptions: Maps each module that may be exempt to a glob for its network's class name.
+        was_held: Tells whether a module was held before this call. If a module's network is not in
+            the tree, as in `freeze(detector.head)`, the module is held only if it was held before.
     """
     if not held:
         return set()
@@ -183,7 +188,8 @@ def without_exempt(
         network_is_held = was_held(module) if network is None else network in held
         if not network_is_held:
             still_held.discard(module)
-    # Some attributes exempt a module of any class, as NEFTune's does for the sake of its noise.
+    # An attribute can exempt a module too. For example, NEFTune sets "neftune_noise_alpha" on an
+    # embedding, and adds its noise only while that embedding is in training mode.
     for name in EXEMPTING_ATTRIBUTES:
         for module in tree.modules:
             if name in module.__dict__:
@@ -192,7 +198,11 @@ def without_exempt(
 
 
 def _network_around(tree: Tree, module: nn.Module, glob: str) -> nn.Module | None:
-    """The ancestor together with which the module is held. An empty glob names none."""
+    """Find the network that an exempt module is part of, such as the detector around a head.
+
+    That is the nearest ancestor whose class matches `glob` or, if none does, the nearest ancestor
+    whose class is the user's own. An empty glob means that the module has no network.
+    """
     if not glob:
         return None
     ancestors = _ancestors_that_call(tree, module)

@@ -75,10 +75,11 @@ def folder_of(file: str | Path) -> Folder:
 def folders_with_shared_files(trainer: Any) -> list[Folder]:
     """Where shared files may be: beside the checkpoint being loaded, and where this run saves."""
     folders: list[Folder] = []
-    path = trainer.ckpt_path
+    path = trainer.ckpt_path  # the checkpoint being loaded, if any
     if path and _is_url(path):
         folders.append(folder_of(path))
     elif path:
+        # A local checkpoint may itself be a folder, with the shared files in the folder above it.
         folders += folder_and_parent_of(path)
     for callback in trainer.checkpoint_callbacks:
         if getattr(callback, "dirpath", None):

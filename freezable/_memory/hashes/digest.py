@@ -41,7 +41,8 @@ def digest(value: object) -> str:
 def headers_and_slabs(value: Any) -> Iterator[bytes | Tensor]:
     """Take a value apart into what is hashed: bytes that describe it, and contiguous tensors.
 
-    Users store fingerprints, so what this yields for a given value must not change.
+    Of a sharded tensor, only this rank's shard is hashed. Users save these hashes to compare them
+    later, so what this function yields for a given value must not change between releases.
     """
     if not isinstance(value, Tensor):
         yield from _take_apart_object(value)
@@ -59,8 +60,10 @@ def headers_and_slabs(value: Any) -> Iterator[bytes | Tensor]:
     else:
         yield f"{value.dtype}{tuple(value.shape)}".encode()
         for view in _slab_sized_views(value.detach()):
-            if not view.untyped_storage().nbytes():
+            is_storage_empty = view.untyped_storage().nbytes() == 0
+            if is_storage_empty:
                 raise _no_data_error(value)
+            # Torch may keep a conjugation or a negation as a mere flag. Apply it to the bytes.
             yield view.resolve_conj().resolve_neg().contiguous()
 
 

@@ -48,7 +48,8 @@ def entries(selector: Selector, index: Any) -> Selector:
 def _checked_part(part: Any) -> Any:
     """Check one part of an index, and return it as an int, a slice, `...` or a CPU tensor.
 
-    A list or a tensor is copied, so that the user's later writes to it do not change the index.
+    The tensor is either a boolean mask or holds int64 positions. It is always a copy, so that the
+    user's later writes to their list or tensor do not change the index.
     """
     if part is ... or type(part) is int:
         return part
@@ -57,9 +58,10 @@ def _checked_part(part: Any) -> Any:
             raise _not_an_index(part)
         return part
     tensor = _as_cpu_tensor(part)
-    if tensor.dtype == torch.bool and tensor.dim() > 0:
+    is_mask = tensor.dtype == torch.bool and tensor.dim() > 0  # a lone True or False is no mask
+    if is_mask:
         return tensor.clone()
-    is_empty = tensor.numel() == 0  # torch makes a tensor of floats of `[]`
+    is_empty = tensor.numel() == 0  # `[]` is a valid index, although its dtype is float
     if tensor.dtype in (torch.int32, torch.int64) or is_empty:
         return tensor.to(torch.int64, copy=True)
     raise _not_an_index(part)
@@ -68,7 +70,7 @@ def _checked_part(part: Any) -> Any:
 def _has_whole_bounds(part: slice) -> bool:
     """Whether the slice's start and stop are each a whole number or None."""
     try:
-        slice(part.start, part.stop).indices(0)
+        slice(part.start, part.stop).indices(0)  # called only because it raises for other bounds
     except (TypeError, ValueError, RuntimeError):
         return False
     return True
@@ -119,7 +121,9 @@ def _region_of_index(shape: tuple[int, ...], parts: tuple[Any, ...]) -> Region:
             return rows
         if _looks_like_integer_mask(shape, parts[0]):
             raise IndexError("these zeros and ones would be read as rows. For a mask, use .bool()")
-    with torch.device("cpu"):  # for the tensors that indexing makes of lists, too
+    # Let torch apply the index to a mask. Whatever the default device is, use the CPU both for the
+    # mask and for any tensor into which torch converts a list in `parts`.
+    with torch.device("cpu"):
         mask = torch.zeros(_mask_shape_for(shape, parts), dtype=torch.bool)
         mask[parts] = True
     return Region.of_mask(shape, mask)
@@ -149,14 +153,18 @@ def _looks_like_integer_mask(shape: tuple[int, ...], index: Any) -> bool:
     if not isinstance(index, Tensor) or index.shape != shape or index.dtype == torch.bool:
         return False
     if index.numel() <= 2:
-        return False  # `[0, 1]` may well mean two rows. A longer index would repeat a row.
-    return torch.equal(index, index.bool().long())
+        # `[0, 1]` may well mean rows 0 and 1. Three or more zeros and ones would name a row twice,
+        # so they are more likely meant as a mask.
+        return False
+    has_only_zeros_and_ones = torch.equal(index, index.bool().long())
+    return has_only_zeros_and_ones
 
 
 def _mask_shape_for(shape: tuple[int, ...], parts: tuple[Any, ...]) -> tuple[int, ...]:
-    """The leading dimensions that an index reaches. Its mask is constant along the others.
+    """The shape of a mask for this index: `shape`, less the trailing dimensions it does not index.
 
-    For the shape `(10, 4, 3)` and the index `[:, 0]`, that is `(10, 4)`.
+    For the shape `(10, 4, 3)`, the index `[:, 0]` needs only a mask of `(10, 4)`, because it takes
+    the last dimension whole.
     """
     if any(part is ... for part in parts):
         return shape
@@ -164,7 +172,7 @@ def _mask_shape_for(shape: tuple[int, ...], parts: tuple[Any, ...]) -> tuple[int
     for part in parts:
         is_mask = isinstance(part, Tensor) and part.dtype == torch.bool
         dims += part.dim() if is_mask else 1
-    return shape[: max(dims, 1)]
+    return shape[: max(dims, 1)]  # even the empty index `()` gets a mask with rows
 
 
 def _why_not_indexable(param: nn.Parameter) -> str | None:
@@ -187,4 +195,6 @@ def _stores_each_entry(param: nn.Parameter) -> bool:
         return False  # a quantised subclass keeps its data in other tensors
     if param.layout is not torch.strided:
         return False
-    return size(param) == param.numel()  # these differ if it is packed or partitioned
+    # `size` counts the values as they were before any packing into 4 bits or partitioning over
+    # ranks, which can leave `numel` smaller.
+    return size(param) == param.numel()
