@@ -21,9 +21,11 @@ _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.pt*.tar
 
 @extension_point
 def library_weights_file(folder: Path) -> Path | None:
-    """The weights in a folder that a library has saved, which may also hold training state.
+    """The file of weights in a folder that a library has saved, or None if there is none.
 
-    The integrations for transformers and peft each look for the names under which they save.
+    Such a folder may also hold files of training state, so the weights have to be found by name.
+    The integrations for transformers and peft register functions that look for their file names.
+    This body runs only if none of those functions finds a file.
     """
     return None
 
@@ -74,7 +76,10 @@ def partial_name(name: str) -> str:
 
 
 def move_to_cpu_for_saving(state: dict[str, Any]) -> dict[str, Any]:
-    """Replace each tensor in `state` with one on the CPU for saving, and return `state`."""
+    """Replace each ordinary tensor in `state` with one on the CPU, and return `state`.
+
+    Other values stay as they are, including sparse, quantised and meta tensors.
+    """
     for key, value in state.items():
         if is_ordinary(value):
             # Copy a view of a larger tensor, or torch would save all of the larger tensor.
@@ -163,7 +168,8 @@ def _read_index(index: Path) -> dict[str, str]:
     """The name of the shard for each key. An index that points outside its folder is refused."""
     try:
         file_by_key: dict[str, str] = json.loads(index.read_bytes())["weight_map"]
-        # A Windows path splits at both kinds of slash, so it shows an escape on any system.
+        # Parse the names as Windows paths, which split at both kinds of slash. The check below then
+        # finds a drive, a root or a ".." in a name from any operating system.
         parsed_names = {name: PureWindowsPath(name) for name in file_by_key.values()}
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise FreezableError(

@@ -56,8 +56,9 @@ def listener(function: Listener) -> Listener:
     A feature registers its listener when it is first used, and may do so again and again. From then
     on the listener hears of every model, so it has to return at once for those of no concern to it.
 
-    A listener runs after `transaction.LOCK` has been released. It may register an undo with
-    `on_rollback` only if `change.is_freeze_or_unfreeze`, since other changes may have no rollback.
+    A listener runs after `transaction.LOCK` has been released. A listener that wants its own work
+    undone if the call fails can use `transaction.on_rollback`, but only when
+    `change.is_freeze_or_unfreeze` is true. Other changes may happen outside any transaction.
     """
     if function not in _listeners:
         _listeners.append(function)
@@ -96,7 +97,8 @@ def notify(change: Change) -> None:
 def announce_model_to_listeners(tree: Tree) -> None:
     """Have the listeners and compiled code look at a model, outside a call such as `freeze`.
 
-    Code that sets flags by itself calls this. So does a feature that may be our first call on a
-    model, since the listener for DDP looks for a model's wrapper when it first hears of the model.
+    Our code calls this after it has set `requires_grad` directly. A function such as
+    `compress_frozen` calls it too, because the model may never have been through `freeze`. The
+    listener for DDP finds a model's `DistributedDataParallel` only once it hears of the model.
     """
     notify(Change(tree))

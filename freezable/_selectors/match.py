@@ -36,9 +36,11 @@ class Match:
 
 def covered_positions(paths: Paths, matches: list[Match]) -> list[int]:
     """The paths that the matches pick, each once, in model order."""
-    complete_hits = [hit for match in matches if not match.left_out for hit in match.hits]
-    picked = subtrees(paths, complete_hits)
-    # `left_out` applies only to its own match. Another match may still pick the same paths.
+    # The matches that leave nothing out cover the whole subtree of each hit.
+    roots = [hit for match in matches if not match.left_out for hit in match.hits]
+    picked = subtrees(paths, roots)
+    # Add the other matches one by one, since `left_out` applies only to its own match. Another
+    # match may still pick the same paths.
     for match in matches:
         if match.left_out:
             left_out = set(match.left_out)
@@ -51,6 +53,7 @@ def subtrees(paths: Paths, roots: list[int]) -> list[int]:
     """These paths and all that lie under them, each once, in model order."""
     found: list[int] = []
     for root in sorted(roots):
+        # Positions run depth first, so a subtree is a range. `found[-1]` ends the latest range.
         is_under_earlier_root = len(found) > 0 and root <= found[-1]
         if not is_under_earlier_root:
             found += list(paths.subtree(root))

@@ -119,7 +119,8 @@ class _Survey:
         if here != ROOT and not self._has_submodules(here):
             return []  # a layer's parameters get no lines, unless that layer is the whole model
 
-        # A chain of lone children, as in nested wrappers, is one line and uses up no depth.
+        # Nested wrappers form a chain of only children, such as "module.model". Give the whole
+        # chain one line, which describes its innermost module and does not count against `depth`.
         innermost = self._end_of_lone_children(here)
         if innermost != here:
             return [_Line(line.level + 1, line.levels_left, parent=here, members=[innermost])]
@@ -139,7 +140,11 @@ class _Survey:
         return any(isinstance(paths.objects[child], nn.Module) for child in paths.children(index))
 
     def _fold(self, siblings: list[int]) -> list[list[int]]:
-        """Divide siblings into runs, each for one line. Too many runs are joined more coarsely."""
+        """Divide siblings into runs of neighbours. Each run gets one line of the table.
+
+        A run normally holds layers that are alike. If that gives too many lines, a run holds any
+        layers that are frozen alike. If there are still too many, the middle runs become one.
+        """
         runs = self._runs_of_like_layers(siblings)
         if len(runs) > _MOST_SIBLINGS:
             runs = self._runs_frozen_alike(siblings)
@@ -175,7 +180,9 @@ class _Survey:
         reasons_of_run: frozenset[str] = frozenset()
         for index in siblings:
             reasons = self._reasons_under(index)
-            has_no_params = not reasons  # then it goes with the layer before it
+            # Even a trainable parameter has a reason, which is ''. So only a layer with no
+            # parameters has no reasons, and such a layer joins the run before it.
+            has_no_params = not reasons
             if runs and (has_no_params or reasons == reasons_of_run):
                 runs[-1].append(index)
             else:
@@ -252,7 +259,10 @@ class _Survey:
         return next(iter(modes), "")
 
     def _why_frozen(self, members: list[int], params: list[Tensor]) -> str:
-        """The distinct reasons for which anything under these members is frozen."""
+        """List the distinct reasons why anything under these members is frozen.
+
+        `params` are the parameters under the members. A long list becomes "several causes".
+        """
         reasons = list(dict.fromkeys(self._reasons[id(param)] for param in params))
         if any(map(_has_frozen_statistics, self._everything_under(members))):
             reasons.append("freeze_stats()")
@@ -273,7 +283,7 @@ class _Survey:
         lacking = self._trainable_but_not_in_optimizer(named)
         if lacking:
             yield f"Trainable, but not in the optimizer: {_first_few(lacking, ', ')}"
-        stored = describe_storage(params)
+        stored = describe_storage(params)  # such as "2 weights offloaded, 32,768 bytes saved"
         if stored:
             yield f"Stored: {stored}"
         yield _note_on_totals(params)

@@ -32,8 +32,11 @@ def length_of_run(trainer: Any) -> tuple[float, float]:
     batches = trainer.num_training_batches
     if not 0 < batches < math.inf:  # the length of an epoch is unknown
         return epochs, steps
+    # Under manual optimisation, a batch may call `optimizer.step()` any number of times, and
+    # Lightning counts each call as a step. So the number of steps in an epoch is unknown.
     if not trainer.lightning_module.automatic_optimization:
-        return epochs, steps  # `global_step` counts each `step()`, and a batch may have many
+        return epochs, steps
+    # The run ends at whichever limit comes first. Express that end in both steps and epochs.
     steps_per_epoch = math.ceil(batches / trainer.accumulate_grad_batches)
     steps = min(steps, epochs * steps_per_epoch)
     if steps < math.inf:

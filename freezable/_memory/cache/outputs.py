@@ -30,8 +30,10 @@ class TensorForm(NamedTuple):
     is_padded: bool
 
     def assemble(self, samples: list[Tensor], mask: Mask) -> Tensor:
-        """The tensor that has these samples, with zeros for padding."""
+        """Join one tensor per sample into a batch of this form, with zeros for padding."""
         if self.is_padded:
+            # `mask` has the shape (batch, length), and a sample has one row for each of its tokens.
+            # The rows fill the positions where the mask is true, in order.
             tensor = samples[0].new_zeros(*mask.shape, *self.sample_shape)
             tensor[mask] = torch.cat(samples)
         else:
@@ -49,8 +51,9 @@ class OutputForm:
         """Take the form of `output`, which is a layer's output that has been taken apart."""
         #: The output's containers and plain values, with a slot in place of each tensor.
         self.outline = output.outline
-        #: With `layers=`, only the last cached layer's output is stored. The layers before it
-        #: return placeholders on a hit, which are made from these forms, by the layer's number.
+        #: The form of each earlier cached layer's output, by the layer's number. With `layers=`,
+        #: only the last cached layer's output is stored. On a cache hit, each earlier layer is
+        #: skipped, and returns placeholder tensors of the form that is recorded here.
         self.earlier_layers = earlier_layers
         earlier_outlines = [form.outline for form in earlier_layers.values()]
         #: A hash of the outlines, dtypes and shapes, by which two forms are compared. It does not
@@ -89,9 +92,10 @@ class OutputForm:
         )
 
     def _decode(self, samples: list[bytes], mask: Mask) -> list[list[Tensor]]:
-        """For each tensor of the output, its part of each sample, on the CPU.
+        """Turn the bytes of each sample into CPU tensors, one for each tensor of the output.
 
-        The bytes of a sample are those of its parts, one after another.
+        `result[t][s]` is the part of the output's tensor `t` that belongs to sample `s`, without
+        padding. The bytes of a sample are those of its parts, one after another.
         """
         parts_by_tensor: list[list[Tensor]] = [[] for _ in self.tensors]
         for sample, token_count in zip(samples, mask.sum(1).tolist()):

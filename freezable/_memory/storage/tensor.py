@@ -83,8 +83,8 @@ class StoredTensor(StoredView):
     @requires_grad.setter
     def requires_grad(self, flag: bool) -> None:
         # A weight needs its memory to train, so bring it back if the user sets the flag by hand.
-        # Our own calls, such as `unfreeze`, set the flag inside a transaction. Their listener then
-        # brings the weight back, unless a schedule has unfrozen it only to check its stages.
+        # Our own calls, such as `unfreeze`, set the flag inside a transaction. For those calls, the
+        # listener in `keeper.py` decides afterwards whether to bring the weight back.
         is_unfrozen_by_hand = flag is True and not in_transaction()
         if is_unfrozen_by_hand and isinstance(self, nn.Parameter):
             bring_back_to_device(self)
@@ -109,8 +109,8 @@ class StoredTensor(StoredView):
         return source.weight.exact_values.data_ptr() + int(self.storage_offset()) * self.itemsize
 
     def untyped_storage(self) -> Any:
-        """The storage of the exact values. A cast's values are elsewhere, so it gives its own."""
-        if self._freezable_source.cast:
+        """The storage of the weight's exact values, unless this tensor is a cast."""
+        if self._freezable_source.cast:  # a cast does not lie in that storage, so let torch answer
             return super().untyped_storage()
         return self._freezable_source.weight.exact_values.untyped_storage()
 
@@ -133,7 +133,9 @@ class StoredTensor(StoredView):
         return _wrap_like(self, self.clone().detach())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickle this as an ordinary tensor, with the attributes that others have set on it."""
         plain = _wrap_like(self, _share_or_copy_exact(self))
+        # A tensor from `FakeTensorMode` has its own state in `vars`, which this would overwrite.
         if not is_fake(plain):
             vars(plain).update(_without_our_attributes(vars(self)))
         return plain.__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
@@ -145,7 +147,11 @@ def stored_weight_of(tensor: object) -> Weight | None:
 
 
 def can_store(values: Tensor, policy: Policy) -> bool:
-    """Whether these values are a matrix, a table or a kernel of the kind that the policy takes."""
+    """Whether a parameter with these values can be stored under this policy.
+
+    The values must be a large, ordinary floating-point tensor with two or more dimensions, whose
+    elements fill their memory without gaps. A tensor from `FakeTensorMode` counts as ordinary.
+    """
     if type(values) not in (Tensor, nn.Parameter) and not is_fake(values):
         return False
     if values.layout is not torch.strided or values.is_nested or values.is_meta:
@@ -170,11 +176,11 @@ def _store_values(param: Tensor, policy: Policy, *, values: Tensor) -> None:
         stored = make_wrapper(StoredTensor, layout, values.device)
     stored._freezable_source = source
     page_out_if_mapped(values)  # a mapped checkpoint would otherwise stay in memory
-    # An autograd graph can lead only to a parameter that could train until now. One that is stored
-    # already, or that is an inference tensor, could not.
-    was_able_to_train = type(param) is nn.Parameter and not param.is_inference()
+    # A graph from an earlier forward pass may still send a gradient to the parameter's old data.
+    # That cannot happen if the parameter is stored already, or is an inference tensor.
+    may_be_in_graph = type(param) is nn.Parameter and not param.is_inference()
     displaced = _swap_in(param, stored)
-    if was_able_to_train:
+    if may_be_in_graph:
         _pass_gradients_on(old=displaced, param=param)
 
 
@@ -193,6 +199,7 @@ def _pass_gradients_on(old: Tensor, param: Tensor) -> None:
     old.grad = None
     old.requires_grad = True
     drop_hooks(old)  # the user's hooks run for `param`, and must not run twice
+    # Autograd calls `pass_on(old)` each time that it has accumulated a gradient in `old.grad`.
     set_gradient_hooks(old, OrderedDict({0: pass_on}))
 
 
@@ -201,7 +208,7 @@ def bring_back_to_device(param: StoredTensor) -> None:
     weight = param._freezable_source.weight
     with torch.inference_mode(param.is_inference()):
         plain = nn.Parameter(copy_exact_to_device(param), requires_grad=False)
-    weight.free_file_pages()
+    weight.free_file_pages()  # if the values lie in a file, the copy has read them into host memory
     _swap_in(param, plain)
 
 
@@ -224,8 +231,9 @@ def _swap_keeping_attributes(tensor: Tensor, new: Tensor) -> None:
     incoming = dict(vars(new))
     if isinstance(tensor, nn.Parameter) and type(new) is not nn.Parameter:
         incoming[IS_PARAMETER] = True  # keeps `isinstance(tensor, nn.Parameter)` true
-    # Add attributes before the swap and remove them after it, so that a Ctrl-C at any point leaves
-    # a tensor that has its values.
+    # `swap_contents` moves no attributes, so move them here. `tensor` gains the incoming ones
+    # before the swap, and loses our outdated ones only after it. A Ctrl-C in between then cannot
+    # leave `tensor` as a stored tensor with no `_freezable_source`.
     vars(tensor).update(incoming)
     swap_contents(tensor, new)
     vars(new).clear()
@@ -244,7 +252,12 @@ def _assign_data(tensor: StoredTensor, value: Tensor) -> None:
 
 
 def _assign_stored(tensor: StoredTensor, value: StoredTensor) -> None:
-    """Have `tensor` view the same weight as `value` if it can, and otherwise give it a copy."""
+    """Do `tensor.data = value`, where both tensors are stored.
+
+    `tensor` normally becomes a view of the weight of `value`. It gets a copy of the values instead
+    if the two weights have different policies, if `value` is a cast, or if the two tensors differ
+    only in that `tensor` is a cast.
+    """
     old, new = tensor._freezable_source, value._freezable_source
     views_same_elements = new.weight is old.weight and layout_of(value) == layout_of(tensor)
     if views_same_elements and new.cast is old.cast:  # `weight.data += delta` assigns it to itself
@@ -260,10 +273,10 @@ def _assign_stored(tensor: StoredTensor, value: StoredTensor) -> None:
 def _share_weight(tensor: StoredTensor, value: StoredTensor) -> None:
     """Make `tensor` view the same elements of the same weight as `value`, with no copy.
 
-    A program may keep `backup = param.data`, assign other values, and later put the backup back.
-    The backup reads the exact values, as any view from `.data` does. The parameter has to read the
-    small copy again. If `tensor` is itself only a view, and no parameter, it reads the exact values
-    too.
+    Afterwards `tensor` bypasses the small copy only if it is not a parameter, whatever `value`
+    does. Suppose that a program keeps `backup = param.data`, assigns other values, and later sets
+    `param.data = backup`. The backup bypasses the small copy, as any view from `.data` does, but
+    the parameter has to read the small copy again.
     """
     is_parameter = isinstance(tensor, nn.Parameter)
     source = Source(value._freezable_source.weight, bypasses_small_copy=not is_parameter)

@@ -32,7 +32,7 @@ class _Buffer:
     """
 
     def __init__(self, layout: Layout) -> None:
-        with torch.inference_mode(False):
+        with torch.inference_mode(False):  # inference tensors would refuse later writes
             self._memory = layout.vector.new_zeros(layout.size)
             self._parts = [
                 self._memory.as_strided(place.shape, place.stride, place.start)
@@ -43,8 +43,10 @@ class _Buffer:
 
     def _make_views(self) -> None:
         """Make the tensors that users get: `vector` for the whole, and `views` for the parts."""
+        # `detach` makes a new tensor object over the same memory.
         with torch.inference_mode(False):
-            self.vector, *self.views = map(Tensor.detach, [self._memory, *self._parts])
+            self.vector = self._memory.detach()
+            self.views = list(map(Tensor.detach, self._parts))
         #: Which views have been a parameter's gradient, so that a user may have kept them.
         self.was_given_out = [False] * len(self.views)
 
@@ -60,8 +62,9 @@ class _Buffer:
         return False
 
     def try_to_reclaim(self) -> bool:
-        """Replace the views by new ones, and return whether nobody else still has the memory."""
-        # With our views gone, any user besides `_memory` and `_parts` is a view that someone kept.
+        """Make `vector` and `views` anew, and return True if no user has kept an old one."""
+        # Drop our references, and then count the tensors that still share the memory. Any tensor
+        # besides `_memory` and `_parts` is one that a user has kept.
         del self.vector, self.views
         own_tensors = 1 + len(self._parts)
         is_free = not has_other_users(self._memory, own_tensors)
@@ -118,12 +121,14 @@ class Gradients:
         self._buffer: _Buffer | None = None
         #: For each parameter, whether it had a gradient when its part was last brought up to date.
         self.had_gradient = [False] * len(layout.params)
-        hooks = Handle()
+        # Give each large parameter a hook that calls `copy_early` once its gradient is ready.
+        # One handle removes all the hooks when this object is freed.
+        handle = Handle()
         for i, param in enumerate(layout.params):
             if param.numel() >= _MIN_SIZE_TO_COPY_EARLY:
                 hook = functools.partial(_copy_early_hook, weakref.ref(self), i)
-                add_gradient_hook(param, hooks, hook)
-        weakref.finalize(self, hooks.remove)
+                add_gradient_hook(param, handle, hook)
+        weakref.finalize(self, handle.remove)
 
     def gather_into_vector(self) -> Tensor | None:
         """Copy any new gradients of the parameters into the vector, and return the vector.
@@ -143,6 +148,7 @@ class Gradients:
             return
         if grad.requires_grad:  # it is from `create_graph=True`, and a copy would lose its graph
             return
+        # Skip a parameter whose data has left the flat parameter, as after `param.data = ...`.
         if self._layout.still_has_param(i):
             self._move_into_buffer(slice(i, i + 1))
 
@@ -196,11 +202,12 @@ class Gradients:
             self._drop_zeros_that_meant_no_gradient()
 
     def _gather_and_check_is_current(self, vector: Tensor | None) -> bool:
-        """Return whether `vector` is our own, and still holds the parameters' gradients.
+        """Return whether `vector` is the buffer's vector, both before and after a gather.
 
-        A user may keep `old = flat.grad`, call `zero_grad()` and `backward()`, and assign `old`.
-        The buffer may still have `old` as its vector then. Gathering the new gradients replaces
-        that vector, and so shows that `old` is out of date.
+        The check before the gather is not enough. Suppose that a user keeps `old = flat.grad`,
+        calls `zero_grad()` and `backward()`, and then sets `flat.grad = old`. The buffer's vector
+        may still be `old`, although the parameters have new gradients. The gather copies those into
+        a new vector, so the result is False.
         """
         if self._buffer is None or vector is not self._buffer.vector:
             return False
