@@ -48,8 +48,9 @@ class _FrozenRows:
             self._hashes.add(manifest_hash(value, dtype=dtype, except_rows=self._trainable_rows))
 
     def omittable_if_unchanged(self, keys: list[str], value: Tensor) -> Omittable | None:
-        has_shrunk = self._trainable_rows[-1] >= len(value)
-        if has_shrunk:
+        """An `Omittable` that stores only the trainable rows, or None if the others changed."""
+        last_trainable_row = self._trainable_rows[-1]
+        if last_trainable_row >= len(value):  # the tensor has shrunk since tracking began
             return None
         frozen_hash = manifest_hash(value, except_rows=self._trainable_rows)
         if frozen_hash not in self._hashes:
@@ -73,14 +74,16 @@ class StartingValues:
     ) -> None:
         """Start to track a key, and remember the hash of `value` as its starting value.
 
-        A tensor that the earlier run compared as a whole, as this run does, keeps the starting
-        values of the earlier run. A tensor that is compared by rows always starts from `value`.
+        If both this run and the earlier run compare the tensor as a whole, `value` is ignored, and
+        the earlier run's starting values are kept. So a layer that trained in the earlier run still
+        counts as changed, even if it is frozen now.
 
         Args:
             key: A key of the `state_dict`.
             value: The present value under that key.
             trainable_rows: The rows to ignore. It is empty if the tensor is compared as a whole.
             future_dtype: The dtype to which the trainer is going to convert the model, if any.
+                The converted value then counts as a starting value too.
         """
         if not trainable_rows and key in self._whole_in_earlier_run:
             self._whole[key] = self._whole_in_earlier_run[key]
@@ -101,7 +104,11 @@ class StartingValues:
             tracked.add(value)
 
     def omittable_if_unchanged(self, keys: list[str], value: Tensor) -> Omittable | None:
-        """What a checkpoint may leave out of a tensor, or None if it is changed or untracked."""
+        """What a checkpoint may leave out of a tensor, or None if it is changed or untracked.
+
+        `keys` are the tensor's keys in the `state_dict`. A tied tensor has several, and we look up
+        its starting values under the first.
+        """
         tracked = self._find(keys[0])
         if tracked is None:
             return None

@@ -24,15 +24,16 @@ _replacements: WeakSet[nn.Module] = WeakSet()
 def warn_of_repeat(records: list[Record], by: object, site: tuple[str, int]) -> None:
     """Warn the second time that one line freezes the same parameters, and not again.
 
-    `records` have the earlier freezes of those parameters. `by` is the token that stands for the
-    module of this call, and `site` is the call's file and line.
+    `records` has one record for each parameter, with the freezes that are open before this call.
+    `by` identifies the module that `freeze` was called on, and `site` is the call's file and line.
     """
     if not records or not all(record.freezes for record in records):
         return
     stacks = {record.freezes for record in records}  # most parameters have equal stacks
-    times_all_were_frozen_here = min(_count_freezes_from(stack, by, site) for stack in stacks)
-    is_second_time = times_all_were_frozen_here == 1
-    if is_second_time:
+    # Take the lowest count, since an earlier call counts only if it froze all these parameters.
+    earlier_calls = min(_count_freezes_from(stack, by, site) for stack in stacks)
+    if earlier_calls == 1:
+        # `defer` holds the warning back until `freeze` has done its work.
         defer(
             warn,
             "This line has frozen the same parameters before, and that freeze is still open. "
@@ -46,28 +47,36 @@ def _count_freezes_from(stack: tuple[Freeze, ...], by: object, site: tuple[str, 
 
 
 def warn_of_quantised(selection: Selection, tree: Tree) -> None:
-    """Warn if the weights that a call was meant to train are all quantised, with no adapter."""
+    """Warn if some selected parameters are quantised, and no selected weight or adapter trains.
+
+    This runs after `unfreeze` or `train_only`. A temporary freeze by `as_frozen` is ignored.
+    """
     initialised = [param for _, _, param in tree.slots if not nn.parameter.is_lazy(param)]
     params = selection.filter(initialised)
-    # A weight or an adapter trains. Biases and norms have one dimension, and do not count.
+    # Weights and adapters have two or more dimensions, whereas biases and norms have one.
     if any(trains_outside_blocks(param) and param.dim() > 1 for param in params):
         return
     stuck = [param for param in params if not trains_outside_blocks(param) and is_quantised(param)]
     if stuck:
         names = listing(map(selection.paths.name_of, stuck))
         warn_once(
-            [tree.root],
-            names,
-            f"{names} are quantised and take no gradient, so at most biases and norms train in "
-            "this selection. Add adapters to these layers, or leave them out of the quantisation.",
+            subjects=[tree.root],
+            cause=names,
+            message=f"{names} are quantised and take no gradient, so at most biases and norms "
+            "train in this selection. Add adapters to these layers, or leave them out of the "
+            "quantisation.",
         )
 
 
 @listener
 def _warn_of_overlaps(change: Change) -> None:
-    """Warn when a call leaves a frozen parameter in the memory of one that trains."""
+    """Warn if a call leaves a frozen parameter sharing memory with a parameter that trains.
+
+    Only a pair in which the call has switched a flag counts, and only the first such pair is named.
+    """
     if not change.is_freeze_or_unfreeze:
         return
+    # The `requires_grad` of each of the model's parameters, ignoring any open `as_frozen` block.
     flags = flags_outside_blocks(change.recorded)
     is_mixed = any(flags) and not all(flags)
     if flags == change.flags_before or not is_mixed:
@@ -88,11 +97,11 @@ def _warn_of_overlaps(change: Change) -> None:
 
 
 def warn_of_replacements(selection: Selection, tree: Tree) -> None:
-    """Say why `unfreeze` leaves off a layer that has replaced a frozen one.
+    """Warn that `unfreeze` does not make a layer train, if the layer has replaced a frozen one.
 
     transformers' `resize_token_embeddings` builds a new output layer, and copies `requires_grad`
-    from the old one. The new layer is then off by hand, and not by a freeze. We cannot switch it
-    on: `nn.Embedding.from_pretrained` also gives a layer that is off, and that is meant to stay so.
+    from the old one. The new layer has no freeze to undo, so it counts as off by hand. We must not
+    switch such layers on, because some are meant to be off, as from `nn.Embedding.from_pretrained`.
     """
     if not _replacements:
         return

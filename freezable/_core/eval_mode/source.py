@@ -43,10 +43,11 @@ def methods_needing_explicit_eval(cls: type) -> tuple[str, ...]:
     methods = methods_of(cls)
     readers = {name for name in methods if _doubtful_reads_in(methods[name])}
     names = _with_their_callers(readers, methods)
-    # `doubt.py` overrides these methods on the instance. That cannot be done for a property or a
-    # static method. Nor can it for `__call__`, but that method leads to `forward`.
+    # `doubt.py` overrides the returned methods on the instance. Python ignores a `__call__` that is
+    # set on an instance, so we name `forward`, which `__call__` leads to.
     if "__call__" in names:
         names = (names - {"__call__"}) | {"forward"}
+    # Leave out properties and static methods, which `doubt.py` cannot override.
     return tuple(name for name in sorted(names) if _is_method(cls, name))
 
 
@@ -83,7 +84,7 @@ def methods_of(cls: type) -> dict[str, list[FunctionType]]:
     """For each method or property that a forward pass may use, the functions that it runs.
 
     Those are the method itself, the methods of base classes that it reaches through `super()`, and
-    the global functions that any of these call.
+    the global functions that any of these call. Classes of the `SURVEYED` packages are skipped.
     """
     methods: dict[str, list[FunctionType]] = {}
     for base in cls.__mro__:
@@ -91,7 +92,9 @@ def methods_of(cls: type) -> dict[str, list[FunctionType]]:
         if package_of(base) in SURVEYED or base.__name__ in _DROP_PATH_CLASSES:
             continue
         for name, member in vars(base).items():
-            # A subclass's method that mentions its own name is taken to call `super().name()`.
+            # Subclasses come first, so a name that is in `methods` has been overridden. The base's
+            # method still runs if the override calls `super().name()`. We assume that it does so if
+            # its code mentions the name.
             is_hidden_by_subclass = name in methods and name not in _names_in(methods[name])
             if is_hidden_by_subclass or not may_run_in_forward(name):
                 continue
@@ -112,7 +115,11 @@ def may_run_in_forward(name: str) -> bool:
 
 
 def _with_helpers(method: FunctionType) -> list[FunctionType]:
-    """A method, what its decorators wrap, and the global functions that any of these names."""
+    """A method and the functions that it may call, except those of the `SURVEYED` packages.
+
+    We follow the function that a decorator wraps, the globals that the code names, and the contents
+    of a closure. From a surveyed function, such as torch's wrappers, we follow only `__wrapped__`.
+    """
     found = [method]
     for function in found:  # the list grows, so helpers of helpers are found too
         candidates = [getattr(function, "__wrapped__", None)]
@@ -149,7 +156,9 @@ def parse(function: FunctionType) -> ast.AST | None:
     try:
         lines, first = inspect.getsourcelines(function.__code__)
         source = "".join(lines)
-        if source[0].isspace():  # dedenting would fail on a string that has several lines
+        if source[0].isspace():
+            # Indented code parses only inside a block, and dedenting can fail on a string that has
+            # several lines. The added `if` moves the code from line 1 to line 2.
             return ast.increment_lineno(ast.parse(f"if True:\n{source}"), first - 2)
         return ast.increment_lineno(ast.parse(source), first - 1)
     except (OSError, SyntaxError):
@@ -158,7 +167,10 @@ def parse(function: FunctionType) -> ast.AST | None:
 
 @functools.lru_cache(4096)
 def _reads(function: FunctionType) -> list[ModeRead]:
-    """Each place where this function reads `training`, and whether that is harmless."""
+    """Each place where this function reads `training`, and whether that is harmless.
+
+    A function that names `training` but has no source counts as one doubtful read.
+    """
     code = function.__code__
     if "training" not in _names_in([function]):
         return []
@@ -170,6 +182,7 @@ def _reads(function: FunctionType) -> list[ModeRead]:
     reads = []
     for node in ast.walk(tree):
         match node:
+            # `x.training` where it is not assigned to, or `getattr(x, "training", ...)`
             case ast.Attribute(_, "training", ast.Load()) | ast.Call(
                 ast.Name("getattr"), [_, ast.Constant("training"), *_]
             ):
@@ -180,7 +193,10 @@ def _reads(function: FunctionType) -> list[ModeRead]:
 
 
 def _is_harmless(read: ast.AST, parents: dict[ast.AST, ast.AST]) -> bool:
-    """Judge a read by the call that it is passed to, or by the branches that it chooses between."""
+    """Whether a read of `training` only switches dropout or running statistics.
+
+    We judge by the names in the call that receives the value, or in the `if` that tests it.
+    """
     # Climb to the node that consumes the value, past any `and`, `or`, `not` and keyword argument.
     consumer = parents[read]
     while isinstance(consumer, ast.BoolOp | ast.UnaryOp | ast.keyword):
@@ -188,7 +204,7 @@ def _is_harmless(read: ast.AST, parents: dict[ast.AST, ast.AST]) -> bool:
             return True
         consumer = parents[consumer]
 
-    if isinstance(consumer, ast.Attribute):  # config.training.steps, which is no mode
+    if isinstance(consumer, ast.Attribute):  # config.training.steps reads a setting, not the mode
         return True
     if _mentions(consumer, _STATISTICS):  # F.batch_norm(x, self.running_mean, ..., self.training)
         return True
@@ -205,8 +221,12 @@ def _is_dropout_keyword(node: ast.AST) -> bool:
 
 
 def _picks_dropout(test: ast.AST, branches: list[Any]) -> bool:
-    """Whether an `if` with this test and these branches only switches dropout."""
-    if _mentions(test, _DROPOUT):
+    """Whether an `if` only switches dropout, judging by its test or else by what it runs.
+
+    `branches` has the statements of both arms, or the two values of `a if test else b`. At least
+    one of them must compute something, and each one that does must mention dropout.
+    """
+    if _mentions(test, _DROPOUT):  # if self.training and self.layerdrop > 0:
         return True
     computing = [branch for branch in branches if not _computes_nothing(branch)]
     return bool(computing) and all(_mentions(branch, _DROPOUT) for branch in computing)

@@ -75,6 +75,8 @@ def _is_frozen(param: nn.Parameter) -> bool:
 def _frozen_in(tree: Tree) -> dict[nn.Parameter, Record]:
     """The tree's frozen parameters, each with its record."""
     with LOCK:
+        # Find or make each parameter's record. The result is None while `functional_call` has put
+        # plain tensors in the parameters' places, and then nothing counts as frozen.
         recorded = ensure_records_outside_functional_call(tree) or ()
         return {param: record for _, param, record in recorded if _is_frozen(param)}
 
@@ -106,9 +108,9 @@ def defer_flag_writes(
     if _in_setter.get():  # the override of an outer setter is deferring the writes already
         return call()
     if _is_redundant_set_adapter(module, method, args, kwargs):
-        # peft makes this call while it adds a further adapter, and does not mean the flags to last.
-        # It takes them back with plain assignments of `requires_grad`, which we may not see. So if
-        # we remembered the flags, the active adapter would get the wrong ones after `unfreeze`.
+        # While peft adds a second adapter, it calls `set_adapter` with the active one. It then
+        # restores that adapter's old flags by assigning `requires_grad`, which we may not see. So
+        # we forget what `set_adapter` writes, or `unfreeze` would apply flags that peft has undone.
         return _call_as_if_unfrozen(module, call, apply_after_unfreeze=False)
     return _call_as_if_unfrozen(module, call, apply_after_unfreeze=True)
 
@@ -146,7 +148,8 @@ def _call_as_if_unfrozen(
     finally:
         _in_setter.set(was_in_setter)
         _restore_flags(frozen, flags_before, apply_after_unfreeze=apply_after_unfreeze)
-        # `call` may have changed the flags of the other parameters.
+        # `call` may have changed the flags of parameters that are not frozen, and those changes
+        # stay. Tell the parts of the package that follow flags, such as the support for DDP.
         announce_model_to_listeners(tree)
 
 

@@ -22,7 +22,8 @@ def fingerprint_samples(call: Call) -> list[bytes]:
     parts_by_input = [_parts_without_tails(call, i) for i in _indices_where(inputs.is_batched)]
     fingerprints = [b"".join(parts) for parts in zip(*parts_by_input)]
 
-    # The mask is itself one of the padded inputs.
+    # An input is padded if its second dimension is the mask's, so the mask itself counts. With only
+    # one other padded input, the mask describes that input, and its tails can hold no tokens.
     padded_count_besides_mask = sum(inputs.is_padded) - 1
     if padded_count_besides_mask > 1 and call.has_trailing_padding:
         return _with_tails_unlike_padding(call, fingerprints)
@@ -34,7 +35,10 @@ def _indices_where(flags: list[bool]) -> list[int]:
 
 
 def _parts_without_tails(call: Call, i: int) -> Sequence[bytes | memoryview]:
-    """What the batched input `i` contributes to the fingerprint of each sample."""
+    """For each sample, its bytes in the batched input `i`, or their hash if they are many.
+
+    A padded input always gives the bytes themselves, up to and including the sample's last token.
+    """
     inputs = call.inputs
     if inputs.is_padded[i]:
         return bytes_by_sample(inputs.fetch_to_cpu(i), mask=call.mask_up_to_last_token)
@@ -76,12 +80,12 @@ def _tails_unlike_padding(call: Call, i: int) -> dict[int, bytes]:
 def _learn_pad_value(call: Call, i: int) -> bytes:
     """The bytes of one position of the padding of input `i`, such as the id of the pad token.
 
-    The first batch with tails gives the value, which is the last position of its shortest sample.
-    The value is remembered, and all later calls get the same one.
+    Nobody tells us the pad value, so we take it from the last position of the shortest sample. The
+    cache keeps the first value that it finds for each input, and later calls get that value.
     """
     end_of_shortest = call.inputs.fetch_to_cpu(i)[call.shortest_sample, -1]
-    slot = call.inputs.slot_key(i)
-    return call.padding.pad_values.setdefault(slot, bytes(bytes_of(end_of_shortest)))
+    input_key = call.inputs.slot_key(i)  # identifies this input from one call to the next
+    return call.padding.pad_values.setdefault(input_key, bytes(bytes_of(end_of_shortest)))
 
 
 def _is_position_ids(tensor: Tensor) -> bool:

@@ -192,11 +192,12 @@ class Keeper:
     def _unfit_to_store(self, params: Iterable[Tensor]) -> set[Tensor]:
         """The tensors that must stay on the device.
 
-        They are all the model's tensors that share memory, the parameters of all flat vectors, and
-        each of `params` that is quantised or that another library has taken over.
+        The result has each of `params` that is quantised or that another library has taken over. It
+        also has all tensors that share memory, whether or not they are among `params`.
         """
         unfit = _tensors_sharing_memory(self._tree())
-        unfit.update(params_in_flat_vectors())  # these are views of one flat vector
+        # A `FlatParameter` joins parameters into one vector, whose memory they then share.
+        unfit.update(params_in_flat_vectors())
         unfit.update(
             param for param in params if engine_that_took_over(param) or is_quantised(param)
         )
@@ -205,7 +206,9 @@ class Keeper:
     def _forward(self, module: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Run a module's `forward`, and meanwhile count this thread as being in a forward pass.
 
-        Stored weights read that count, since a forward pass may use their small copies.
+        The outermost `forward` first stores what is frozen, and brings back what will train. Under
+        `compress_frozen`, a stored weight has a low-precision copy on the device. The weight checks
+        `forward_depth` to tell whether a forward pass is running, which may use that copy.
         """
         has_ended = not self._overrides
         if has_ended:  # another library's wrapper around `forward` may still call this after `end`
@@ -320,7 +323,9 @@ def _refuse_replicas(module: nn.Module, original: Any) -> NoReturn:
 @functools.cache
 def _set_up_once() -> None:
     """Connect stored tensors to torch and to the rest of the package, once for each process."""
+    # Go before the other listeners, so that an unfrozen parameter is back when they look at it.
     listen_first(_follow_freeze_or_unfreeze)
+    # Refuse `plain.data = stored`, after which torch would crash.
     install_data_assignment_check(check_assignment)
     is_quantised.register(_stored_is_not_quantised)
     lossy_copy_name.register(_cache_tag_for_int8)
@@ -341,14 +346,20 @@ def _stored_is_not_quantised(tensor: Tensor) -> bool | None:
 
 
 def _follow_freeze_or_unfreeze(change: Change) -> None:
-    """The listener that runs after each change of flags, in any model."""
+    """Bring back what a call has unfrozen, and have DDP drop the buckets of what is frozen.
+
+    This runs after each change of `requires_grad` that the package makes, in any model. It ignores
+    `as_frozen` blocks, rollbacks of failed calls, and a schedule's unfreeze for setup.
+    """
     if change.is_freeze_or_unfreeze and not is_unfreeze_for_setup():
         _bring_back_unfrozen(change)
         _take_frozen_out_of_ddp_buckets()
 
 
 def _bring_back_unfrozen(change: Change) -> None:
-    # `change.switched_params()` would miss a parameter that setup had unfrozen before this call.
+    """Bring back the model's stored parameters that train, ignoring any open `as_frozen` block."""
+    # Look at all parameters, and not only at those whose flag this call has switched. An earlier
+    # unfreeze for setup may have switched a flag on, and left the parameter stored.
     for _, param, record in change.recorded:
         if isinstance(param, StoredTensor) and record.trains_outside_blocks(param):
             bring_back_to_device(param)

@@ -121,9 +121,11 @@ class Cells:
 
     def protect(self, param: Tensor) -> None:
         """Zero the gradient of the parameter's frozen entries, now and after each backward pass."""
-        # This hook comes first, since the user's own may clip the gradient or take a step.
+        # Run before the user's hooks, which may clip the gradient or take a step. The key
+        # `MASK_GRADIENT` identifies our hook, so that a second call does not add it again.
         add_gradient_hook(param, MASK_GRADIENT, _after_gradient_accumulated, first=True)
-        if self.shape == param.shape:  # otherwise the next backward pass refuses the parameter
+        # Do not raise here if the parameter has been resized. The next backward pass will raise.
+        if self.shape == param.shape:
             zero_frozen_gradient(param)
 
     @functools.cached_property
@@ -290,8 +292,10 @@ def _sparse_with_zeros(grad: Tensor, frozen: Region) -> Tensor:
     grad = grad.coalesce()
     sparse_dims = grad.sparse_dim()
     mask = frozen.mask_on(grad.device)
-    # The indices reach into the sparse dimensions, so the mask needs their full sizes.
+    # The mask only broadcasts to the gradient, so it may have size 1 in a dimension. Indexing does
+    # not broadcast, so expand the mask to the full size of each sparse dimension.
     mask = mask.expand(*grad.shape[:sparse_dims], *mask.shape[sparse_dims:])
+    # `indices()` has one row for each sparse dimension, and one column for each stored value.
     is_frozen_value = mask[tuple(grad.indices())]
     grad.values().masked_fill_(is_frozen_value, 0)
     return grad
