@@ -26,7 +26,8 @@ def find_weights(
 ) -> tuple[str, Any]:
     """The dotted key of the weights, which is "" for the top level, and the dict under that key.
 
-    `key` is the user's choice, if any. `label` names the checkpoint in messages.
+    `key` is the user's choice, if any. `label` names the checkpoint in messages. `translator`
+    matches a dict's keys with the model's names.
     """
     entries = {
         dotted_key: entry
@@ -46,8 +47,10 @@ def find_weights(
     if with_tensors:
         chosen = _choose_entry(with_tensors, label, translator)
         return chosen, entries[chosen]
-    # A model's state dict has no tensors if it is empty, or has only extra state.
-    if "" in entries and (translator.count_top_level_matches(checkpoint) or not checkpoint):
+    # No dict has tensors. The top level may still be the state dict of a model without tensors. It
+    # then has the model's names for extra state (from `get_extra_state`), or is empty.
+    may_be_top_level = "" in entries
+    if may_be_top_level and (translator.count_top_level_matches(checkpoint) or not checkpoint):
         return "", entries[""]
     raise FreezableError(
         f"{label} holds no weights, only {listing(checkpoint)}. Save model.state_dict()."
@@ -99,9 +102,12 @@ def _choose_entry(entries: dict[str, Any], label: str, translator: KeyTranslator
 
     A dict that has the model's names is preferred. Next comes a dict that would have those names
     under another prefix. If several dicts are equally preferred, an error asks the user to choose.
+
+    This warns if the chosen dict is under an unusual key, and a prefixed dict fits equally well.
     """
     if len(entries) == 1:
         return next(iter(entries))
+    # A dict with a manifest is in our compact format, and shows the model's names once unpacked.
     states = {
         key: unpack(entry, label) if MANIFEST in entry else entry for key, entry in entries.items()
     }

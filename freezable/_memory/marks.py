@@ -65,8 +65,10 @@ def with_marks(value: Any, needing_marks: list[Tensor]) -> Any:
     """Return `value`, a tensor or nested containers, with marks on some of its tensors.
 
     Each floating-point tensor in `needing_marks` is marked, unless it requires a gradient already.
-    A tensor that requires a gradient only because of earlier marks is marked anew. The backward
-    pass then ends at the new mark, and skips the layers between the old marks and the new mark.
+
+    Any tensor in `value` that requires a gradient only because of earlier marks gets a new mark,
+    even if it is not in `needing_marks`. The backward pass then ends at the new mark, and skips the
+    layers between the old marks and the new mark.
     """
     if not torch.is_grad_enabled():
         return value
@@ -120,7 +122,7 @@ def _leads_only_to_marks(last: Any) -> bool:
     queue = [last]
     seen = {last}
     for node in queue:  # breadth first, since a parameter that trains is seldom far
-        if _ONLY_MARKS in node.metadata:
+        if _ONLY_MARKS in node.metadata:  # this node's answer is known, so do not search behind it
             if not node.metadata[_ONLY_MARKS]:
                 return False
         elif _may_train_something(node):

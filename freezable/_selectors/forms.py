@@ -185,7 +185,8 @@ def _may_be_mistaken(key: object, value: object) -> bool:
     if len(key) > _LONGEST_MISTAKEN_KEY:
         return False
     if isinstance(value, (nn.Module, Tensor)):
-        # The key is probably the name of the module or tensor, as in {"skip": model.skip}.
+        # The key is probably the name of the module or tensor, as in {"skip": model.skip}. So it is
+        # checked only if it is an unlikely name, as in {"except": model.head}.
         return key.strip().lower() in _PLAINEST_WORDS_FOR_EXCLUDE
     return True
 
@@ -198,7 +199,8 @@ def _check_key(key: str, *, beside_exclude: bool) -> None:
     """
     word = key.strip().lower()
     meant = _key_meant_by(word)
-    # A misspelt "include" does harm only beside "exclude". Otherwise its value is picked anyway.
+    # A misspelt "include" does harm only beside "exclude": {"inclde": a, "exclude": b} would pick
+    # `b` too, whereas {"inclde": a} picks just what the user meant.
     if meant == "exclude" or (meant == "include" and beside_exclude):
         raise FreezableError(
             f"A mapping with the key {key!r} would pick the union of all its values. Did you "

@@ -62,15 +62,17 @@ class CopyableHold(Hold):
         cls = type(module)
         Hold.__init__(self, module, policy_for(cls), is_freezable_class(cls))
         if self.policy.methods_needing_explicit_eval:
-            # This module's code reads `training` in a way that we cannot judge. It may later raise
-            # an error that asks the user for an `eval=`, and the error's text needs the module.
+            # These methods read `training`, and might lose a loss or a gradient in eval mode. So we
+            # may later raise an error that asks the user for an `eval=`. The code that writes the
+            # error's text looks the module up in this dict.
             doubtful_modules[self.module_id] = module
 
     @classmethod
     def attach_to(cls, module: nn.Module, original: Hold | None) -> Self:
         """Give a module a new hold, in the state of `original` if there is one.
 
-        `original` belongs to another module. This one is a shallow copy of that, or replaces it.
+        `original` is the hold of another module. `module` is a shallow copy of that other module,
+        or replaces it as a `SyncBatchNorm` replaces a BatchNorm.
         """
         hold = cls(module)
         if original is not None:
@@ -79,11 +81,14 @@ class CopyableHold(Hold):
             if has_originals_train:
                 hold._replace_as_train(module, original)
         vars(module)[HOLD] = hold
-        detach_hold_if_unused(module, hold)
+        detach_hold_if_unused(module, hold)  # a hold with no state is kept outside its module
         return hold
 
     def _take_state_of(self, original: Hold) -> None:
-        """Take on everything but the claims of blocks."""
+        """Copy the state of another hold, except the `block_claims` of open `as_frozen()` blocks.
+
+        `claims` has only the lasting calls, such as `freeze`, that have selected the module.
+        """
         self.claims = original.claims
         self.has_frozen_stats = original.has_frozen_stats
         self.mode_after_hold = original.mode_after_hold
@@ -93,7 +98,7 @@ class CopyableHold(Hold):
         self.statistics_version = original.statistics_version
 
     def _replace_as_train(self, module: nn.Module, original: Hold) -> None:
-        """Stand in for the module's `train` where `original` did, which acts on another module."""
+        """Become the module's `train` in place of `original`, which would act on another module."""
         vars(module)["train"] = self
         self.previous_method = original.previous_method
         self.keepalive_ref = module
@@ -108,7 +113,8 @@ class CopyableHold(Hold):
         """Give `twin`, a shallow copy of the module, a hold of its own.
 
         If only an `as_frozen()` block holds the module, the twin is released at once, since no
-        `with` statement would ever do that. Its forward hooks stay, as they are the original's too.
+        `with` statement would ever do that. Forward hooks that came with the hold are left on the
+        twin, because a shallow copy shares its dicts of hooks with the original.
         """
         # Freezes that were called on the module count as called on the twin too.
         share_freeze_ownership(self.module_ref(), twin)
@@ -121,7 +127,7 @@ class CopyableHold(Hold):
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         state = self._state_to_save()
         if state is None:
-            return PICKLE_AS_EMPTY_DICT
+            return PICKLE_AS_EMPTY_DICT  # a placeholder, which loads without this package
         return type(self), (), state
 
     def _state_to_save(self) -> tuple[Any, ...] | None:
@@ -150,14 +156,15 @@ class CopyableHold(Hold):
         check_pickle_version(state[0])
         saved = _SavedHold(*state)
         self._restore(saved)
+        # The new module may still be empty. This calls `_finish_copy` once it has its attributes.
         when_filled(saved.module, self._finish_copy)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> object:
         """Copy this as pickling would, also for a module that copies its `__dict__` itself.
 
         Usually the new module's `__setstate__` is called later, and `_finish_copy` waits for that.
-        But parametrized and fx modules call `deepcopy(self.__dict__)` instead, so the new hold can
-        only correct the copy of that dict.
+        But parametrized and fx modules call `deepcopy(self.__dict__)` instead. For those,
+        `_finish_copy` is not run, and the new hold only corrects `training` in the copied dict.
         """
         state = self._state_to_save()
         if state is None:
@@ -195,9 +202,11 @@ class CopyableHold(Hold):
 
     def _finish_copy(self, module: nn.Module) -> None:
         """Do what has had to wait until the new module has its attributes."""
+        # For a BatchNorm, this lets a later `train()` notice that the statistics were written to.
         self.statistics_version = statistics_version(module)
-        # The methods that ask the user for an `eval=` may have changed since the pickle was made.
-        # So take their overrides off, and let `sync_eval_hooks` below put on the right ones.
+        # We override some methods that read `training`, to raise an error that asks for an `eval=`.
+        # Which methods need that may have changed since the pickle was made. So take the overrides
+        # off, and let `sync_eval_hooks` below put on the right ones.
         remove_asking_overrides(module)
         if self._is_installed_on(module):
             self.add_copier_after_load(module)  # so that the copy can be copied in turn
@@ -208,14 +217,17 @@ class CopyableHold(Hold):
         sync_eval_hooks(module, self)
 
     def _end_hold_of_block(self, module: nn.Module) -> None:
-        """Release a copy whose original only a block was holding."""
+        """Release a copy of a module that has no lasting hold, as if its `as_frozen()` had ended.
+
+        The copy gets its own `train` back, unless this hold is watching.
+        """
         with LOCK:
             mode = self.mode_after_hold
             self.mode_after_hold = None
             if not self.watches_train_calls:
                 self.restore_train(module)
             detach_hold_if_unused(module, self)
-        if mode:
+        if mode:  # a held module is in eval mode, so only training mode needs a switch
             set_mode_now_or_after_hold(module, mode)
 
     def _end_hold_of_block_in_dict(self, attributes: dict[str, Any]) -> None:
@@ -229,10 +241,11 @@ class CopyableHold(Hold):
 
 
 def _drop_reference_cycles(root: nn.Module) -> None:
-    """Drop the strong references of the holds in a held `FreezableModule`, so that `del` frees it.
+    """Clear each `keepalive_ref` in `root`, a held `FreezableModule`, so that `del` frees `root`.
 
-    It needs none, since its `train` is a bound method and keeps it alive. A `FreezableModule`
-    inside it is skipped, as that has done this for itself.
+    Those references keep a module alive during a call such as `copy.copy(model).train()`. `root`
+    does not need them, since its `train` is a bound method, which refers to `root` anyway. A nested
+    `FreezableModule` is skipped, because its own hold calls this function for it.
     """
     with LOCK:
         for module in Tree(root, skip=lambda part: is_freezable_class(type(part))).modules:

@@ -85,17 +85,18 @@ class Summary:
 def _narrowed(widths: list[int]) -> list[int]:
     """Narrow the first two columns, names and classes, until the table is no wider than the page.
 
-    The column of classes is narrowed first. If it would be too narrow, it gets width 0 and is not
-    shown.
+    The names get up to `_RESERVED_FOR_NAMES` characters first. The classes take what they need of
+    the remaining room, and the names get the rest. If the classes would have to be cut to fewer
+    than `_NARROWEST_COLUMN` characters, their column gets width 0 and is not shown.
     """
     name_width, class_width, *other_widths = widths
     gap = len(_GAP)
     room_for_both = _WIDTH - sum(width + gap for width in other_widths)
     reserved_for_names = min(name_width, _RESERVED_FOR_NAMES)
     room_for_classes = max(room_for_both - reserved_for_names - gap, 0)
-    classes_fit = room_for_classes >= class_width or room_for_classes >= _NARROWEST_COLUMN
+    shows_classes = room_for_classes >= class_width or room_for_classes >= _NARROWEST_COLUMN
 
-    if classes_fit:
+    if shows_classes:
         shown_class_width = min(class_width, room_for_classes)
         room_for_names = room_for_both - shown_class_width - gap
     else:

@@ -72,7 +72,8 @@ def omit_tracker_for_trainer(
     """
     output = Path(args.output_dir).resolve()
     reliable_files = _files_that_outlast_run(model, base, output)
-    # `Trainer` does not say which checkpoint it loads, unless its arguments happen to.
+    # A load looks for the shared file in these folders. `Trainer` does not tell a callback which
+    # checkpoint it loads, so we know that path only if the user has put it into `args`.
     folders: list[Folder] = [LocalFolder(output)]
     if isinstance(args.resume_from_checkpoint, str):
         folders += folder_and_parent_of(args.resume_from_checkpoint)
@@ -88,9 +89,10 @@ def omit_tracker_for_trainer(
 
 
 def _files_that_outlast_run(model: nn.Module, base: str | None, output: Path) -> list[Path]:
-    """The saved weights that checkpoints may rely on, as a run into `output` leaves them alone.
+    """The saved weights from which a checkpoint's omitted weights can be read again later.
 
-    The only candidate is `base`. If it is None, the candidates are what `from_pretrained` has read.
+    These are `base` or, if that is None, the files that `from_pretrained` has read. A path is
+    dropped if the run, which writes into the folder `output`, may overwrite or delete it.
     """
     if base is None:
         sources = pretrained_files(Paths.of_tree(Tree(model)))
@@ -122,7 +124,7 @@ def install_omitting_hooks(
     """Have the model's checkpoints leave out what is selected and has not changed.
 
     `selector` and `base` are the callback's `omit=` and `base=`. Call this before `Trainer` can
-    load a checkpoint, and while all that any stage of the schedule trains is unfrozen.
+    load a checkpoint. First unfreeze every parameter that trains in some stage of the schedule.
     """
     inner = unwrap(model)
     _check_can_omit(inner, args)
@@ -157,11 +159,12 @@ def search_base_and_watch_run(
 ) -> None:
     """As training begins, find out which weights the base has, and start to omit weights in saves.
 
-    This keeps the `args`, `state` and `control` that `Trainer` updates as it trains. From them,
-    `_save_pretrained` tells the save of a checkpoint from any other call of `save_pretrained`.
+    This keeps the `args`, `state` and `control` that `Trainer` updates as it trains.
+    `_save_pretrained` reads them to find out whether `Trainer` is saving a checkpoint.
     """
     inner = unwrap(model)
     request = _require_request_from(callback, inner)
+    # This raises if `base=` cannot be read, unless the run has resumed from compact changes.
     request.omit_tracker.check_and_search_base(inner.state_dict())
     _runs[inner] = _Run(args, state, control)
 

@@ -56,10 +56,12 @@ def check_samples(
 ) -> None:
     """Raise unless samples give the expected outputs in other batches too, and without padding.
 
-    `keys` has each sample's key in the store.
+    A few samples are chosen, split into two halves, and computed again with one batch for each
+    half. The shortest sample is also computed alone. `keys` has each sample's key in the store.
     """
     form = identity.output_form
     chosen = _choose_samples(keys, call.shortest_sample)
+    # Each result is a dict of outputs by the sample's index in the batch, and `|` merges the two.
     in_halves = compute_samples(call, chosen[::2], form) | compute_samples(call, chosen[1::2], form)
     shortest_alone = _compute_shortest_alone_if_needed(call, chosen, form)
 
@@ -79,7 +81,8 @@ def _compute_shortest_alone_if_needed(
 ) -> OutputsBySample:
     """The output of the shortest sample in a batch of its own, without its trailing padding.
 
-    The result is empty if one half of `chosen`, which has been computed already, was that batch.
+    The caller has computed each half of `chosen` as a batch. If the shortest sample was alone in
+    its half, and there is no trailing padding to cut, this computes nothing and returns `{}`.
     """
     halves_are_single_samples = len(chosen) <= 2
     if halves_are_single_samples and not call.has_trailing_padding:

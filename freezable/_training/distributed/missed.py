@@ -29,7 +29,8 @@ class MissedGradients:
     """
 
     def __init__(self, params: dict[str, nn.Parameter]) -> None:
-        #: Whether the reducer has missed a gradient in a pass. The `Follower` resets this.
+        #: Whether the reducer has missed a gradient in a pass. The `Follower`, which owns this
+        #: object, resets the flag when it arranges for the ranks to average such gradients later.
         self.has_missed_some = False
         self._params = params
         self._hooks = Handle()
@@ -42,7 +43,11 @@ class MissedGradients:
         self._pass_syncs = False
 
     def watch_all_but(self, reduced: Container[nn.Parameter]) -> None:
-        """Move the gradient hooks to the parameters that could train and are not in `reduced`."""
+        """From now on, watch only the parameters that the reducer does not average.
+
+        `reduced` has those that it does average. A frozen parameter is watched, since it may be
+        unfrozen later. An inference tensor is not, nor is one whose dtype allows no gradient.
+        """
         self.stop_watching()
         for name, param in self._params.items():
             if param not in reduced and can_train(param) and not param.is_inference():
@@ -59,9 +64,12 @@ class MissedGradients:
         self._unchecked_names = set()
 
     def end_forward(self, output: object) -> None:
-        """Put hooks on the outputs, to learn when a backward pass goes through the wrapper."""
-        # A trainer may call `backward()` inside `forward`. If `_check_gradients` raises in there,
-        # it ends the pass, and yet `forward` may catch the error and return.
+        """Note that the forward pass has ended, and put hooks on its outputs.
+
+        The hooks tell us when a backward pass goes through the wrapper.
+        """
+        # Say that `forward` calls `backward()`, and catches the error from `_check_gradients`. That
+        # method has then called `_leave_pass` already.
         pass_ended_by_error = not self._is_in_pass
         if pass_ended_by_error:
             return

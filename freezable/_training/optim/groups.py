@@ -118,8 +118,9 @@ def _refuse_rule_with_no_effect(
         return
     if isinstance(rule.options, OverridableOptions):
         return
-    is_all_set_already = all(rule.options.keys() <= options.keys() for options in options_so_far)
-    if not is_all_set_already:
+    # This is also True if the rule picks no parameters, or has no options.
+    sets_nothing_new = all(rule.options.keys() <= options.keys() for options in options_so_far)
+    if not sets_nothing_new:
         return
     if not options_so_far:
         why = "it has no parameters. Give it some"
@@ -202,7 +203,7 @@ def with_wrapped_optimizers(optimizers: Iterable[Optimizer]) -> list[Optimizer]:
 
 def model_params_behind(tensor: Tensor) -> list[Tensor]:
     """The model's parameters that a tensor stands for: itself, or the parts of a flat vector."""
-    # Only a `FlatParameter` has this method.
+    # Only the flat vector that `flatten_params` makes has this method.
     list_parts = getattr(tensor, "_model_params_behind", None)
     if list_parts is None:
         return [tensor]
@@ -213,7 +214,8 @@ def model_params_behind(tensor: Tensor) -> list[Tensor]:
 def originals_of_copies_in(optimizer: Optimizer) -> Mapping[Tensor, Tensor]:
     """If an optimizer has copies in its groups, the parameter that each of them stands for.
 
-    torchao's integration lists the copies that `CPUOffloadOptimizer` keeps on the host.
+    This body is the default, for an optimizer without copies. Our torchao integration registers an
+    implementation for `CPUOffloadOptimizer`, which keeps copies on the host.
     """
     return {}
 
@@ -224,7 +226,8 @@ def model_params_in_groups_of(*optimizers: Optimizer) -> dict[Tensor, Group]:
     If a group has a flat vector or a copy, the model's parameters behind that tensor are listed.
     """
     originals: dict[Tensor, Tensor] = {}
-    # A trainer's wrapper has the groups of the optimizer inside it, so that optimizer is asked too.
+    # A trainer may wrap an optimizer that keeps copies. The wrapper's groups then have the copies,
+    # but only the inner optimizer knows their originals.
     for optimizer in with_wrapped_optimizers(optimizers):
         originals.update(originals_of_copies_in(optimizer))
     groups: dict[Tensor, Group] = {}
