@@ -119,11 +119,13 @@ def _survives_conversion(value: Tensor, dtype: torch.dtype) -> bool:
     """
     if value.is_quantized or (value.is_complex() and not dtype.is_complex):
         return False
-    if not (dtype.is_floating_point or dtype.is_complex):  # the values must survive exactly
+    is_target_int_or_bool = not (dtype.is_floating_point or dtype.is_complex)
+    if is_target_int_or_bool:  # the values must survive a round trip exactly
         return torch.equal(value.to(dtype).to(value.dtype), value)
-    if not (value.is_floating_point() or value.is_complex()):  # integers or booleans
+    is_value_int_or_bool = not (value.is_floating_point() or value.is_complex())
+    if is_value_int_or_bool:
         return value.dtype not in (torch.int8, torch.uint8)
-    if torch.finfo(dtype).max >= torch.finfo(value.dtype).max:
+    if torch.finfo(dtype).max >= torch.finfo(value.dtype).max:  # no value can overflow
         return True
     overflows = value.to(dtype).isinf() & value.isfinite()
     return not overflows.any()
@@ -133,4 +135,5 @@ def is_same_view(a: object, b: object) -> bool:
     """Whether two tensors are known to be the same elements of the same memory."""
     if a is b:
         return True
+    # `is_ordinary` rules out whatever is not a dense tensor with its values in its own memory.
     return is_ordinary(a) and is_ordinary(b) and a.device == b.device and a.is_set_to(b)

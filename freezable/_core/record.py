@@ -100,12 +100,13 @@ class Record:
 
     def __init__(self, freezes: tuple[Freeze, ...] = (), on_meta: bool = False) -> None:
         self.freezes = freezes
-        #: Set while its entries have different freezes. `freezes` is then what all of them have.
+        #: Set while some entries of the parameter, such as some rows, have more or other freezes
+        #: than the rest. `freezes` then has only the freezes that all the entries share.
         self.entry_freezes: EntryFreezes | None = None
         #: Whether the parameter was on the meta device when it was last frozen.
         self.frozen_on_meta = on_meta
-        #: The freezes that were undone while it was there. `grad_map._merged` reads them if a
-        #: loader later ties this parameter to another, so that they count as undone for both.
+        #: The freezes that were undone while `frozen_on_meta` was true. If a loader later ties this
+        #: parameter to another, `grad_map._merged` counts these freezes as undone for both.
         self.freezes_undone_on_meta: tuple[Freeze, ...] = ()
         self.blocks: tuple[Block, ...] = ()
         #: While there are blocks, the `requires_grad` that applies after them.
@@ -133,7 +134,8 @@ class Record:
         if not self.freezes:
             self.set_trains_outside_blocks(param, flag)
             return
-        # Only the first freeze found the parameter unfrozen. Each later one found it off.
+        # Rewrite the record as if the parameter had had `flag` before its first freeze, and had
+        # been off ever since. The flag then comes back only when the last freeze is undone.
         first, *later = self.freezes
         self.freezes = (
             first._replace(was_trainable=flag),
@@ -154,10 +156,11 @@ class Record:
         param.grad = None  # or momentum and weight decay would go on moving it
 
     def undo(self, param: Tensor, position: int) -> None:
-        """Take one freeze out of the stack. The flag that it found passes to the next later one.
+        """Take the freeze at `position` out of the stack.
 
-        If there is no later one, the parameter gets that flag. It is never switched off here, so a
-        flag that the user has switched on by hand stays on.
+        If that freeze found the parameter trainable, the freeze above it inherits `was_trainable`.
+        If no freeze is above it, the parameter is switched on instead. The parameter is never
+        switched off here, so a flag that the user has switched on by hand stays on.
         """
         undone = self.freezes[position]
         above = self.freezes[position + 1 :]
@@ -266,10 +269,14 @@ def can_train(param: Tensor) -> bool:
 
 
 def set_requires_grad(param: Tensor, flag: bool) -> None:
-    """Assign `requires_grad`, also where torch would refuse the flag that the parameter had."""
+    """Assign `requires_grad`, and handle two cases in which torch refuses to switch it on.
+
+    A parameter that was made under inference mode takes the flag only under inference mode. A
+    parameter whose data has been replaced by integers cannot train, so its flag is left off.
+    """
     try:
         param.requires_grad = flag
-    except RuntimeError:  # it was made under inference mode, or holds integers by now
+    except RuntimeError:
         with torch.inference_mode():
             param.requires_grad = flag and can_train(param)
 

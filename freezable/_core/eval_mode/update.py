@@ -36,8 +36,8 @@ def update_after_lasting_call(
     if release_into_eval:
         lasting_before = modules_with_lasting_holds(holds)
         for module in lasting_before - lasting:
-            holds[module].mode_after_hold = False  # eval mode
-    set_lasting_holds(tree, recorded, holds, lasting)
+            holds[module].mode_after_hold = False  # `training` will be False once it is released
+    set_lasting_holds(tree, recorded, holds, lasting)  # marks them as lasting, but changes no mode
     held = work_out_all_holds(tree, recorded, holds, lasting)
     set_held_modules(tree, holds, held)
 
@@ -49,14 +49,17 @@ def update_after_block(tree: Tree, recorded: Recorded, holds: Holds) -> None:
 
 
 def update_before_train(tree: Tree, recorded: Recorded, holds: Holds, mode: bool) -> None:
-    """Catch up with calls on parts of the tree, with flags set by hand, and with new parameters.
+    """Update the holds just before `train(mode)`. A module whose hold ends here goes to `mode`.
 
-    A module whose hold ends here goes to `mode`, which is what `train()` is about to ask of it.
+    The holds may be out of date, because the user may have frozen or unfrozen a submodule, set
+    `requires_grad` by hand, or added parameters.
     """
     lasting = _work_out_lasting_holds(tree, recorded, holds, ended_claims={})
     if lasting != modules_with_lasting_holds(holds):
         set_lasting_holds(tree, recorded, holds, lasting)
-        attach_only_holds_in_use(holds)  # `set_held_modules` does this too, but may be skipped
+        # Store each `Hold` that has any state as an attribute of its module, and take the others
+        # off their modules. `set_held_modules` does this too, but is not always called below.
+        attach_only_holds_in_use(holds)
     held = work_out_all_holds(tree, recorded, holds, lasting)
     were_held = {module for module, hold in holds.items() if hold.is_held}
     if held != were_held:
@@ -81,8 +84,10 @@ def _work_out_lasting_holds(
         return with_frozen_stats
 
     held, claims_after_lapse = find_held(tree, owners_that_may_train, claims, ended_claims)
-    for module, stack in claims_after_lapse.items():
-        holds[module].claims = stack
+    for module, remaining_claims in claims_after_lapse.items():
+        holds[module].claims = remaining_claims
+    # Leave out the modules that need training mode even while frozen (see `_exemptions`). If the
+    # ancestor that could end an exemption is not in the tree, `was_held` keeps the earlier answer.
     held = without_exempt(
         tree, held, _exemptions(holds), was_held=lambda module: holds[module].is_lasting
     )
@@ -92,10 +97,10 @@ def _work_out_lasting_holds(
 def work_out_all_holds(
     tree: Tree, recorded: Recorded, holds: Holds, lasting: set[nn.Module]
 ) -> set[nn.Module]:
-    """Take off the claims of blocks that have lapsed, and return all modules that are to be held.
+    """Return all modules to be held: those in `lasting`, and those that the open blocks hold.
 
-    Those are the modules in `lasting`, and those that the open blocks hold. Each open block is also
-    told to update this tree again when it ends.
+    Exempt modules are left out. This also takes off any lapsed claim that a block has made, and
+    tells each block over the tree's parameters to update this tree again when the block ends.
     """
     # Most parameters are under the same blocks, so each distinct combination is looked at once.
     combinations = {record.blocks for _, _, record in recorded if record.blocks}
@@ -110,8 +115,8 @@ def work_out_all_holds(
     held, claims_after_lapse = find_held_by_blocks(
         tree, owners.under_eval_block, owners.may_train, claims
     )
-    for module, stack in claims_after_lapse.items():
-        holds[module].block_claims = stack
+    for module, remaining_claims in claims_after_lapse.items():
+        holds[module].block_claims = remaining_claims
     return without_exempt(tree, held | lasting, _exemptions(holds), was_held=is_held)
 
 
@@ -137,10 +142,10 @@ def _sort_owners(recorded: Recorded, combinations: set[tuple[Block, ...]]) -> _O
 
 
 def _exemptions(holds: Holds) -> dict[nn.Module, str]:
-    """The modules whose class is exempt from eval mode, as a detection head is for its losses.
+    """Map each module that is *exempt* from being held to a glob for an ancestor's class name.
 
-    Each comes with a glob for the class of an ancestor, such as the whole detector. If that is
-    held, the exemption ends.
+    A detection head, for example, is exempt because it computes its losses only in training mode.
+    Its glob matches the whole detector. If the detector is held, the head is held after all.
     """
     return {
         module: hold.policy.unless_inside for module, hold in holds.items() if hold.policy.is_exempt

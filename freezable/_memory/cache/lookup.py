@@ -93,6 +93,8 @@ class Lookup:
         #: With `check=False`, the module is identified once for each kind of call, not every time.
         self._trusts_weights = not check
         self._identifier = Identifier(store, check=check)
+        #: With `check=False`, the identifier adds to this the weights that it has hashed. They are
+        #: then *trusted*: the cache assumes that they do not change. Otherwise this stays empty.
         self._trusted_weights = self._identifier.trusted_weights
         self._kinds: dict[object, _Kind] = {}
         #: The reason for each arrangement of arguments that has met a `PermanentBypass`.
@@ -129,8 +131,9 @@ class Lookup:
     def _require_cacheable(self, call: Call, arrangement: bytes) -> None:
         """Raise a `Bypass` for any reason that is known before the module runs.
 
-        Such arguments may have been refused for good. A backward pass may have shown that the loss
-        reads padding, which is not stored. Or a hit would skip a forward hook that has to run.
+        - An earlier call with the same arrangement of arguments raised a `PermanentBypass`.
+        - The batch has padding, and the loss is known to read masked positions, which are not kept.
+        - A module has a forward hook that a hit must not skip, or that a check must not repeat.
         """
         if arrangement in self._refusals:
             raise BypassWithWarning(self._refusals[arrangement])
@@ -139,11 +142,11 @@ class Lookup:
         require_skippable_hooks(_inner_modules_of_a_run(call))
 
     def _find_or_add_kind(self, call: Call) -> _Kind:
-        """What is known of the calls that are like this call.
+        """The kind that this call belongs to.
 
-        With `layers=`, the root module may do other work before the cached layers in training mode
-        than in eval mode. So each mode needs its own trusted identity, and thus its own kind.
-        Without trust the mode does not matter here, since each call identifies the module anew.
+        With `check=False`, a kind keeps one identity for all its calls. Training mode and eval mode
+        then get separate kinds, because with `layers=`, the root module's work before the cached
+        layers may depend on the mode. With `check=True`, each call identifies the module anew.
         """
         input_key = _input_key(call)
         mode = call.root.training if self._trusts_weights else None
@@ -167,8 +170,9 @@ class Lookup:
     def _read_without_running(self, query: _Query) -> _Samples | None:
         """With `check=False`, the samples of a batch that is all in the store. Otherwise None.
 
-        The result is also None if the module should run, for a check or for the values at padded
-        positions. But once the user has moved the weights away, the stored outputs have to do.
+        A stored batch may still need a run of the module, for a check or for the values at padded
+        positions. The result is then None too, unless the module cannot run because the user has
+        moved its weights off the device. In that case the stored outputs are returned anyway.
         """
         call, identity = query.call, query.trusted_identity
         if identity is None:
@@ -183,7 +187,10 @@ class Lookup:
         return _Samples(form, found, hits=len(found))
 
     def _require_weights(self, call: Call) -> None:
-        """Raise if the user has moved the weights away, as `check=False` allows."""
+        """Raise if the module cannot run, because its trusted weights have left the device.
+
+        `check=False` lets the user move the weights away, but only stored samples work after that.
+        """
         if not self._trusted_weights.is_empty() and self._trusted_weights.have_moved_away(call):
             raise FreezableError(
                 f"A sample is not in the cache of this {type(call.root).__name__}, whose weights "
@@ -191,7 +198,9 @@ class Lookup:
             )
 
     def _make_first_call(self, call: Call) -> Any | None:
-        """Make the real call, and return the last cached layer's output, or None if it is unusable.
+        """Make the real call, and return a copy of the last cached layer's output.
+
+        The result is None if that layer did not run, or if its output requires a gradient.
 
         `make_real_call` raises a `Bypass` if `forward` raises or its output cannot be stored. If
         weights on the meta device are the cause, this method tells the user so. With `check=False`
@@ -225,8 +234,8 @@ class Lookup:
             if identity is None:
                 identity = self._identifier.identify(call, kind.input_key, state_before)
             keys = identity.sample_keys(query.fingerprints)
-            found = self.store.read(keys)  # by the index of the sample, as are the other outputs
-            # Samples that were found may be computed too, and then do not count as hits.
+            # `found`, `computed` and `outputs` map a sample's index in the batch to its output.
+            found = self.store.read(keys)
             computed = _compute_what_is_needed(query, identity.output_form, found, real_output)
             del real_output  # it is as large as the batch's output, and the check needs the room
             outputs = found | computed
@@ -234,7 +243,7 @@ class Lookup:
                 check_samples(call, keys, outputs, identity)
             _require_unchanged(query, state_before)  # now, since the undoing would hide a change
 
-        hits = len(outputs) - len(computed)
+        hits = len(outputs) - len(computed)  # a sample that was found but computed anyway is no hit
         self._note_success(query, identity, hits)
         new_entries = {keys[i]: output for i, output in computed.items() if i not in found}
         self._write_or_warn(identity.module_hash, new_entries)
@@ -269,6 +278,7 @@ def _inner_modules_of_a_run(call: Call) -> list[nn.Module]:
     """
     first_cached = call.cached_modules[0]
     before = itertools.takewhile(lambda module: module is not first_cached, call.root.modules())
+    # The root comes first in `before`, or in `cached_modules` if the root is cached whole.
     _root, *inner = [*before, *call.cached_modules]
     return inner
 
@@ -298,7 +308,10 @@ def _has_failed_for_meta_weights(call: Call) -> bool:
 def _compute_what_is_needed(
     query: _Query, form: OutputForm, found: OutputsBySample, real_output: Any | None
 ) -> OutputsBySample:
-    """Compute the samples that were not found, or the whole batch if stored outputs will not do."""
+    """Compute the samples that were not found, or the whole batch if stored outputs will not do.
+
+    If the real call has given a `real_output`, nothing runs, and all the samples come from that.
+    """
     call = query.call
     all_samples = list(range(call.inputs.size))
     missing = [i for i in all_samples if i not in found]
@@ -311,7 +324,7 @@ def _compute_what_is_needed(
     else:
         needed = missing
 
-    if real_output is not None:  # the real call has computed all the samples already
+    if real_output is not None:
         return encode_real_output(call, real_output, form)
     return compute_samples(call, needed, form)
 
@@ -335,17 +348,20 @@ def _require_unchanged(query: _Query, before: ModuleState) -> None:
     """Raise a `Bypass` if the cache's own runs have changed an attribute of a cached module."""
     if not before.differs_by_assignment(ModuleState(query.call.cached_modules)):
         return
-    # The module may only be building a lazy buffer for a new input. What the cache's own runs
-    # assign is undone, so have the next lookup make the real call, whose assignments last.
+    # The change may be harmless, such as a lazy buffer for a new input. The cache undoes what its
+    # own runs assign, so have the next lookup make the real call, which builds the buffer for good.
     query.kind.call_count = 0
+    # If this lookup has made the real call already, that did not help, so the bypass is permanent.
     raise query.call.permanent_if_real_call_worked(why.CHANGES_ITSELF)
 
 
 def _output_to_serve(call: Call, samples: _Samples) -> Any:
     """The last cached layer's output for the whole batch.
 
-    If the batch has padding, a backward pass through the output will show whether the loss reads
-    the masked positions.
+    If a batch with padding has just been computed whole, that output is served, since it has the
+    true values at masked positions. Any other batch is assembled from its samples, with zeros at
+    masked positions. Either way, the output of a batch with padding is watched, so that a backward
+    pass through it shows whether the loss reads those positions.
     """
     if call.output_with_computed_padding is not None:
         output = call.output_with_computed_padding

@@ -38,14 +38,17 @@ class StartingPoints(NamedTuple):
 
 
 def match_glob(paths: Paths, glob: str, starts: StartingPoints | None = None) -> LiteralLengths:
-    """The paths that a name or a glob matches, from the root or else from any of `starts`."""
+    """The paths that a name or a glob matches, each with its literal length.
+
+    With `starts`, the glob has to match what follows one of those paths, and not a whole path.
+    """
     if starts is None:
         return _match_whole_paths(paths, glob)
     longest: LiteralLengths = {}
     for base in starts.literal_lengths:
         for position, length in _match_after(paths, base, glob, starts).items():
-            # If one base lies under another, both may lead to the same path. The greater length
-            # covers all that the user has named on either way to that path.
+            # Two bases may lead to the same path, as "a" and "a.b" both lead to "a.b.bias". Keep
+            # the longer literal prefix of that path, since it contains the shorter prefix.
             longest[position] = max(length, longest.get(position, 0))
     return longest
 
@@ -123,14 +126,16 @@ class _NameGroup:
 def _candidates(paths: Paths, glob: str) -> Sequence[int]:
     """The paths that a glob could match. Trying only these keeps a long list of globs fast.
 
-    A part of the glob that has no `*` or `?` must match one whole component of a path. So for
-    "layers.7.*", it is enough to try what lies under the modules called "layers", or else what lies
-    under the modules called "7". This returns whichever is fewer paths.
+    Split at its dots, a part of the glob with no `*` or `?` must match a whole component of a path.
+    So for "layers.7.*", it is enough to try the subtrees of the modules called "layers", or else
+    the subtrees of the modules called "7". This returns whichever option has fewer paths.
     """
     if _has_set_that_matches_dot(glob):  # then the glob's parts need not be the path's components
         return range(len(paths.names))
     parts = glob.split(".")
     fixed_length_parts = [part for part in parts if part and "*" not in part and "?" not in part]
+    # Each option is a list of groups whose subtrees contain every match. The whole model is the
+    # only option for a glob such as "*conv*".
     whole_model = [_NameGroup(positions=[ROOT], paths_in_subtrees=len(paths.names))]
     options = [whole_model, *(_name_groups_matching(paths, part) for part in fixed_length_parts)]
     smallest = min(options, key=lambda groups: sum(group.paths_in_subtrees for group in groups))

@@ -81,6 +81,7 @@ def delayed_parameters(wrapper: Any) -> dict[str, nn.Parameter]:
     delayed = set(getattr(wrapper, "_delay_all_reduce_params", ()))
     if not delayed:
         return {}
+    # DDP marks the triggering parameter only by putting a backward hook on it.
     return {
         name: param
         for name, param in wrapper.module.named_parameters()
@@ -99,8 +100,8 @@ def count_joined_ranks(wrapper: Any) -> int:
 
     A joined rank waits in an all-reduce, by which torch counts the running ranks at the start of
     each forward pass. This function runs such an all-reduce, so every running rank has to call it
-    before the same pass. If the result is not 0 the caller has to raise, because the joined ranks
-    have taken the all-reduce for the start of a pass.
+    before the same pass. If the result is not 0, the caller has to raise: the joined ranks now
+    believe that a forward pass has begun, and are out of step with the running ranks.
     """
     config: Any = getattr(wrapper, "_join_config", None)
     if not _can_count_joined_ranks(config):
@@ -146,6 +147,7 @@ def stop_reducer(wrapper: Any) -> None:
 def build_reducer(wrapper: Any) -> None:
     """Build a reducer for what is trainable now, with the settings of the stopped reducer."""
     logged_hook_name = wrapper._get_ddp_logging_data().get("comm_hook", "")
+    # These steps repeat the end of DDP's `__init__`. `_ddp_init_helper` replaces `wrapper.reducer`.
     params, expects_sparse = wrapper._build_params_for_reducer()
     names = wrapper._build_debug_param_to_name_mapping(params)
     wrapper._ddp_init_helper(params, expects_sparse, names, wrapper.static_graph)
