@@ -117,8 +117,9 @@ if not TYPE_CHECKING:  # with these, type checkers would accept any misspelt nam
             if name in names:
                 module = importlib.import_module(path, __name__)
                 public = {one: getattr(module, one) for one in names}
+                # Have pickles say `freezable.<name>`, so that they still load if the file moves.
                 _pickles.name_as_public(public.values())
-                globals().update(public)
+                globals().update(public)  # later lookups then bypass this function
                 return public[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

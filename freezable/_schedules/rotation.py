@@ -109,7 +109,8 @@ class Rotation:
         self._seed = seed
         self._layers = parse(layers)
         self._always = [] if always is None else parse(always)
-        #: Its one stage is all that trains in any turn. Each turn unfreezes only a part of that.
+        #: The schedule that does the freezing for us. Its only stage has all the layers and
+        #: `always`. For each turn, `unfreeze_only` narrows that to the turn's layers and `always`.
         self._schedule = FreezeSchedule(
             {0: self._layers + self._always}, exclude=exclude, eval=eval, partial=partial
         )
@@ -147,9 +148,13 @@ class Rotation:
 
     @transaction
     def _begin_turn(self, module: nn.Module, turn: int, optimizers: list[Optimizer]) -> bool:
-        """Train this turn's layers and free the others, unless these layers train already."""
+        """Unfreeze this turn's layers, and freeze the other layers and free their memory.
+
+        The result is that of `apply`. Nothing is done if the previous call chose the same layers.
+        """
         previous_selectors = last_applied_selectors(self._schedule, module)
-        # A callback unfreezes all layers when a run starts. The next call is then a first call too.
+        # There are also no previous selectors when a trainer starts another run, because our
+        # callback then resets the schedule. So each run prepares the model anew.
         is_first_call = previous_selectors is None
         if is_first_call:
             self._found[module] = self._prepare_model(module, optimizers)
@@ -172,12 +177,14 @@ class Rotation:
 
     def _prepare_model(self, module: nn.Module, optimizers: list[Optimizer]) -> Layers:
         """Unfreeze all that any turn trains, check it, and return the layers that get a turn."""
-        paths = Paths.of_tree(Tree(module))
+        paths = Paths.of_tree(Tree(module))  # numbers the model's modules and parameters
         layers = [paths.objects[i] for i in find_layers(paths, self._layers, caller="Rotation")]
         _check_can_free([param for layer in layers for param in layer.parameters()], optimizers)
         unfreeze_all_stages(self._schedule, module)
         _check_optimizers_have(paths.tensors(), optimizers)
-        install_step_guard_for_frozen(module.modules())  # some optimizers move what has no gradient
+        # Frozen layers stay in the optimizer, and some optimizers apply weight decay even where
+        # there is no gradient. The guard discards such writes to frozen parameters.
+        install_step_guard_for_frozen(module.modules())
 
         # A parameter that is still frozen now, for example through `exclude`, trains in no turn.
         trainable_layers = _with_trainable_params(layers)
@@ -241,7 +248,8 @@ def _free_frozen(
     `layer_params` are the parameters of all the layers that take turns. Upcast values go back to
     half precision by stochastic rounding, with `rounding_seed`.
     """
-    # Free every frozen layer and not only the previous turn's, which a resumed run has not seen.
+    # Free all the frozen layers. It would not do to remember the previous turn's layers and free
+    # only those, since a resumed run starts with no memory of a previous turn.
     waiting = {param for param in layer_params if not trains_outside_blocks(param)}
     for optimizer in with_wrapped_optimizers(optimizers):
         for param in waiting:

@@ -40,25 +40,34 @@ doubtful_modules: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
 
 
 def sync_asking_overrides(module: nn.Module, hold: Hold) -> None:
-    """Add the overrides that ask, or take them off once there is nothing to ask."""
-    # True means training mode. An `eval()` clears `last_requested_mode`, but not `mode_after_hold`,
-    # so the overrides stay on during a validation. `mode_after_hold` is None if nothing is held.
-    would_train_without_hold = bool(hold.mode_after_hold) or hold.last_requested_mode
+    """Add the overrides that raise the question, or remove them if there is nothing to ask.
+
+    They are needed if the module would be in training mode but for a freeze that has no `eval=`.
+    """
+    # A validation's `eval()` leaves `mode_after_hold` True, so it does not take the overrides off.
+    trains_after_hold = bool(hold.mode_after_hold)
+    user_wants_training = hold.last_requested_mode
+    would_train_without_hold = trains_after_hold or user_wants_training
     should_ask = would_train_without_hold and _eval_is_undecided(module, hold)
     _set_overrides(module, hold.policy.methods_needing_explicit_eval, on=should_ask)
 
 
 def _eval_is_undecided(module: nn.Module, hold: Hold) -> bool:
-    """Whether only freezes hold the module, and none of them has chosen an `eval=`."""
-    if not hold.is_lasting:  # it is not held, or only by `as_frozen`, whose default is True
+    """Whether a freeze holds the module, though the user has never asked for eval mode."""
+    # Either the module is not held, or only `as_frozen()` holds it, which defaults to `eval=True`.
+    if not hold.is_lasting:
         return False
-    if hold.has_frozen_stats:  # `freeze_stats` asks for eval mode in so many words
+    if hold.has_frozen_stats:  # `freeze_stats` is an explicit request for eval mode
         return False
     return all(entry.eval is None for entry in _holding_entries(module, hold))
 
 
 def _holding_entries(module: nn.Module, hold: Hold) -> list[Claim | Freeze]:
-    """The module's claims and its own parameters' freezes, except those with `eval=False`."""
+    """The claims on the module, and the freezes of its own parameters, that may hold it.
+
+    Each stands for one call such as `freeze`. A call with `eval=None` holds a module as
+    `eval=True` does, so only the calls with `eval=False` are left out.
+    """
     entries: list[Claim | Freeze] = list(hold.claims)
     for name in own_parameters(module):  # a selector may have named only the parameters
         record = record_by_owner_and_name(module, name)
@@ -76,21 +85,23 @@ def _set_overrides(module: nn.Module, methods: tuple[str, ...], on: bool) -> Non
 
 
 def remove_asking_overrides(module: nn.Module) -> None:
-    """Take the overrides off, whichever methods have them."""
+    """Take off all the overrides that this file has put on the module."""
     if _asks(module):
+        # This may list methods that other features override. `_set_overrides` leaves theirs on.
         overridden = [name for name, value in vars(module).items() if type(value) is Override]
         _set_overrides(module, tuple(overridden), on=False)
 
 
 def ask_first(module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Raise the question if a gradient would pass while only a freeze keeps eval mode on.
+    """The override of `method`: raise the error that asks for an `eval=`, or else call `method`.
 
-    Otherwise call `method`, which this overrides.
+    It raises if a gradient will pass through this call, and the module is in eval mode only because
+    it is frozen.
     """
     hold = getattr(module, HOLD)
-    user_called_train = hold.last_requested_mode
+    wants_training = hold.last_requested_mode  # False after the user's own `eval()`
     is_inside_as_frozen = bool(hold.block_claims)  # which has chosen eval mode, so we need not ask
-    only_the_hold_keeps_eval = user_called_train and not is_inside_as_frozen and not module.training
+    only_the_hold_keeps_eval = wants_training and not is_inside_as_frozen and not module.training
     if only_the_hold_keeps_eval and any_input_needs_grad(args, kwargs):
         raise FreezableError(_question_outside_trace(hold.module_id))
     return method(*args, **kwargs)
@@ -123,23 +134,23 @@ def _question_outside_trace(module_id: int) -> str:
     """Compose the error's text, and keep `torch.compile` from tracing the code that does so.
 
     The decorator makes the compiler call this function instead of tracing it. Such a call takes
-    only constants, so the module comes by its id, under which its hold has put it in
-    `doubtful_modules`.
+    only constants. So this function takes the module's id, and looks the module up by that.
     """
-    # The caller's `raise` breaks the graph, so the caller runs again eagerly. The compiler then
-    # tries to compile each function that it calls, unless that function is disabled.
+    # The decorator is not enough. The `raise` in `ask_first` breaks the graph, so `ask_first` runs
+    # again eagerly. The compiler then tries to compile every function that runs, unless disabled.
     compose = torch.compiler.disable(_compose_question)  # type: ignore[no-untyped-call]
     return str(compose(doubtful_modules[module_id]))
 
 
 def _compose_question(module: nn.Module) -> str:
     """The error's text: what is in doubt, and each `eval=` that would answer it."""
-    root = _frozen_from(module)
-    parts = Paths.of_tree(Tree(root)).modules()
+    root = _root_of_freeze(module)
+    parts = Paths.of_tree(Tree(root)).modules()  # the root and all modules under it, by path
+    # Include the other modules that would raise for this root, so that one answer settles them all.
     in_doubt = {
         path: part
         for path, part in parts.items()
-        if part is module or (_asks(part) and _frozen_from(part) is root)
+        if part is module or (_asks(part) and _root_of_freeze(part) is root)
     }
     lines = _describe(module, root, in_doubt)
     lines += [
@@ -186,19 +197,25 @@ def _asks(module: nn.Module) -> bool:
     return find_override(module, REPLICATE, ask_in_replica) is not None
 
 
-def _frozen_from(module: nn.Module) -> nn.Module:
-    """The module on which the latest freeze was called, to which its selectors are relative."""
+def _root_of_freeze(module: nn.Module) -> nn.Module:
+    """The model that was passed to the call that froze `module`, as in `freeze(model, "head")`.
+
+    The paths in the error's text start from that model. Later calls are tried first. If no call's
+    model still exists and contains `module`, the result is `module` itself.
+    """
     for entry in reversed(_holding_entries(module, getattr(module, HOLD))):
-        root = module_of(entry.by)
+        root = module_of(entry.by)  # None if that model was freed, or `module` was copied alone
         if root is not None and module in root.modules():
             return root
     return module
 
 
 def _to_exclude(in_doubt: dict[str, nn.Module], parts: dict[str, nn.Module]) -> list[str]:
-    """Selectors for these modules, and for those of their classes that a later stage may freeze.
+    """The `exclude` list that the error suggests: a few paths, or class names in place of many.
 
-    `in_doubt` has the modules that ask, and `parts` all modules of the model, both by path.
+    It covers the modules `in_doubt`. It also covers other modules of the same classes that are not
+    held yet, since a schedule may freeze those later, and they would then raise the same error.
+    `parts` has all modules of the model. Both dicts are keyed by path.
     """
     classes = dict.fromkeys(type(part) for part in in_doubt.values())
     paths = []

@@ -83,12 +83,14 @@ def _measure(module: nn.Module, optimizer: Optimizer | None) -> Iterator[Cost]:
         # it would skip that function, and would not compile it after the measurement either.
         stack.enter_context(force_eager())
         if any(map(is_fake, module.parameters())):
+            # Libraries such as transformers run other code for fake tensors than for real ones.
+            # Each repair keeps one library on the code that a real step would run.
             for repair in FAKE_TENSOR_REPAIRS:
                 stack.enter_context(repair())
 
         stack.enter_context(_counting_gradients(module, memory))
-        memory.count_weights_gradients_and_state()
-        stack.callback(memory.finish)
+        memory.count_weights_gradients_and_state()  # what exists before the step
+        stack.callback(memory.finish)  # counts them again after the step
 
         with _Meter(memory, WorkCounter(cost, module)):
             yield cost
@@ -123,17 +125,20 @@ class _Meter(ThreadSafeMode):
         self._was_in_backward = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Run and count the operator `func`, or have it split into operators that we can count."""
         kwargs = kwargs or {}
         inputs = tensors_in((args, kwargs))
         # Given `NotImplemented`, torch lets a tensor subclass run the operator, and this mode then
         # sees the plain operators that the subclass calls.
         if any(isinstance(tensor, StoredTensor) for tensor in inputs):
-            # This is a compressed or offloaded weight, so it is frozen. Say so now, because the
-            # plain operators get an unpacked copy, which the counter cannot recognise as a weight.
+            # A compressed or offloaded weight is frozen. Tell the FLOP counter now, since
+            # the plain operators get an unpacked copy, which it cannot recognise as a weight.
             self._work.mark_current_layer_frozen()
             return NotImplemented
         if any(map(is_wrapper_subclass, inputs)):
-            return NotImplemented  # the counter recognises such a weight by its inner tensors
+            # This subclass keeps its data in inner tensors, as a quantised weight does. The FLOP
+            # counter needs no telling, since it recognises the inner tensors of a weight.
+            return NotImplemented
 
         kernel = _kernel_that_decomposes(func)
         if kernel is not None:
@@ -144,18 +149,20 @@ class _Meter(ThreadSafeMode):
     def _run_and_count(
         self, operator: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]
     ) -> Any:
-        """Run one operator on plain tensors. `inputs` are the tensors among its arguments."""
+        """Run one operator, and count its bytes and FLOPs. `inputs` are its tensor arguments."""
         backward_pass_starts = in_backward() and not self._was_in_backward
-        if backward_pass_starts:
+        if backward_pass_starts:  # what the forward pass has kept is all still alive
             self._memory.count_activations()
         self._was_in_backward = in_backward()
 
         read = storages_of(inputs)
         result = operator(*args, **kwargs)
+        # A fake LSTM returns an empty tensor in place of its activations, so correct that size.
         result = resize_fake_lstm_workspace(operator, args, result)
         written = storages_of(tensors_in(result))
 
         self._memory.count_allocations(read, written)
+        # The FLOPs go to the layer whose weights were read last, which may be a frozen layer.
         self._work.update_current_layer(inputs, written)
         self._work.count(operator, args, kwargs, result)
         return result

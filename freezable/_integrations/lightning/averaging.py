@@ -60,7 +60,9 @@ def epoch_and_step_for_schedule(trainer: Any) -> tuple[int, int]:
     return epoch, step
 
 
-@on_first_use  # a spawned process calls no `freeze`, but unpickles its freezes
+# The decorator runs this when the process first freezes anything or unpickles a frozen model. A
+# spawned worker may only unpickle one, and then `_protect_after_change` would never run.
+@on_first_use
 def protect_held_statistics_globally() -> None:
     """From now on, undo the reset of any held BatchNorm, if the program uses Lightning."""
     global _is_watching_buffers

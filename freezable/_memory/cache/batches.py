@@ -89,8 +89,9 @@ class Batch(Flattened):
         return shape[2:] if self.is_padded[i] else shape[1:]
 
     def encode(self, mask: Mask, host_copies: list[Tensor] | None = None) -> list[bytes]:
-        """For each sample of an output, the bytes of its part of all the tensors, without padding.
+        """Turn a module's output into one byte string for each sample, for the cache to store.
 
+        The string of sample `n` joins row `n` of every tensor, less the padding that `mask` marks.
         `host_copies` has the tensors on the CPU, if the caller has fetched them already.
         """
         tensors = host_copies or to_host(self.tensors)
@@ -117,7 +118,8 @@ def unusual_stride_order(tensor: Tensor) -> tuple[int, ...] | None:
     """The dimensions from the largest stride to the smallest, or None for the usual order.
 
     For channels last, it is (0, 2, 3, 1). The user's code may call `view` in a way that works only
-    for this order, so the cache has to keep the order.
+    for this order, so the cache has to keep the order. The result is also None for an expanded
+    tensor, whose stride of 0 says nothing about where that dimension belongs.
     """
     is_expanded = 0 in tensor.stride()
     if tensor.is_contiguous() or is_expanded:

@@ -77,12 +77,13 @@ def _release_params(params: list[nn.Parameter], block: Block) -> None:
 def _with_records(params: list[nn.Parameter]) -> list[tuple[None, nn.Parameter, Record]]:
     """The triples `(owner, param, record)` that `enter_block` and `leave_block` take.
 
-    Those functions do not use the owner, so it is None.
+    Those functions note the block in the record, which lists what keeps one parameter frozen. They
+    do not use the owning module, so `owner` is None.
     """
     recorded = []
     for param in params:
         record = record_of(param)
-        if record:
+        if record:  # normally true, since `flatten_params` gives each parameter a record
             recorded.append((None, param, record))
     return recorded
 
@@ -102,8 +103,9 @@ class FlatParameter(nn.Parameter):
     _flat_link: Link | None = None
 
     def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
-        # `nn.Parameter.__new__` has used the arguments. Copies and pickles come through here too.
-        # They also need the optimizer hook, which raises if an optimizer tries to step them.
+        # `nn.Parameter.__new__` has already used both arguments, so this only installs the global
+        # hook that prepares optimizer steps over flat parameters. Copying and unpickling run this
+        # too, and so the hook is there to raise if an optimizer tries to step an unlinked copy.
         from .step import install_optimizer_hook  # here, because that file imports this one
 
         install_optimizer_hook()
@@ -212,7 +214,8 @@ class FlatParameter(nn.Parameter):
                 f"named_views() needs a vector of shape ({layout.size},), not "
                 f"{tuple(vector.shape)}. Make it with torch.zeros_like(flat) or the like."
             )
-        # One split has one backward node, where a slice for each part would be quadratic.
+        # Split once. With one slice for each parameter, the backward pass would make a gradient as
+        # long as the whole vector for every slice.
         sizes: list[int] = []
         for place in layout.places:
             sizes += (place.size, place.padding)
@@ -268,12 +271,13 @@ def _accurate_norm(vector: Tensor) -> Tensor:
     """The 2-norm, in float32 or better, taken as the norm of the norms of short chunks."""
     dtype = torch.promote_types(vector.dtype, torch.float32)
     while len(vector) > _NORM_CHUNK:
-        in_full_chunks = len(vector) - len(vector) % _NORM_CHUNK
-        full_chunks = vector[:in_full_chunks].view(-1, _NORM_CHUNK)
-        last_chunk = vector[in_full_chunks:][None]
+        # Make two matrices with one chunk in each row. The second has the remainder as its one row.
+        remainder_start = len(vector) - len(vector) % _NORM_CHUNK
+        full_chunks = vector[:remainder_start].view(-1, _NORM_CHUNK)
+        remainder = vector[remainder_start:].unsqueeze(0)
         norms = [
             torch.linalg.vector_norm(chunks, dim=1, dtype=dtype)
-            for chunks in (full_chunks, last_chunk)
+            for chunks in (full_chunks, remainder)
         ]
         vector = torch.cat(norms)
         dtype = vector.dtype  # the norms of complex numbers are real
@@ -282,10 +286,11 @@ def _accurate_norm(vector: Tensor) -> Tensor:
 
 
 def make_linked_flat(layout: Layout) -> FlatParameter:
-    """A flat parameter that is linked to the parameters in this layout."""
+    """A flat parameter that shares the layout's memory, and is linked to its parameters."""
     flat = FlatParameter(layout.new_alias_of_vector())
     flat._flat_link = Link(layout, flat.data_ptr())
-    add_gradient_hook(flat, FLAT_GRADIENT, _pass_gradient_on)
+    # If a loss uses `flat` itself, its gradient has to reach the model's parameters.
+    add_gradient_hook(flat, key=FLAT_GRADIENT, hook=_pass_gradient_on)
     return flat
 
 
@@ -295,10 +300,10 @@ def _pass_gradient_on(flat: FlatParameter) -> None:
     This is the gradient hook of `flat`, which runs only if a loss uses the vector itself.
     """
     link = link_of(flat)
-    vector = _TORCH_GRAD.__get__(flat)
+    gradient = _TORCH_GRAD.__get__(flat)  # what autograd has just stored on `flat` itself
     _TORCH_GRAD.__set__(flat, None)
-    if vector is not None:
-        after_backward(lambda: _average_and_add(link, vector))
+    if gradient is not None:
+        after_backward(lambda: _average_and_add(link, gradient))
 
 
 def _average_and_add(link: Link, gradient: Tensor) -> None:
