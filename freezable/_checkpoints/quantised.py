@@ -23,7 +23,9 @@ SCALE_NAMES: list[str] = []
 def scales_by_codes(state: Mapping[str, Any]) -> dict[str, list[str]]:
     """For the key of each quantised weight in `state`, the keys of that weight's scales.
 
-    For example, {"fc.weight": ["fc.weight_scale"]} or {"fc.weight": ["fc.weight.absmax"]}.
+    A key counts as a scale in two cases. It may be named like a scale and lie beside the codes,
+    which gives {"fc.weight": ["fc.weight_scale"]}. Or it may have any other name and lie under the
+    key of the codes, which gives {"fc.weight": ["fc.weight.absmax"]}.
     """
     found: dict[str, list[str]] = {}
     for key in state:

@@ -75,7 +75,11 @@ class GradMap:
         self.params_until_bound = {}
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        """Copies and pickles get the state that applies once all blocks have ended."""
+        """Save the records that keep something frozen, for a copy or a pickle of the module.
+
+        Open `as_frozen()` blocks are not saved: the copy is as it would be after they have ended.
+        The parameters are saved too, so that `restore_grad_map` can give their copies the records.
+        """
         module = self.module_ref()
         params = self.params_until_bound if module is None else own_parameters(module)
         # A parameter's own record is newer than the one that the map has under its name.
@@ -130,11 +134,15 @@ def restore_grad_map(version: int, params: dict[str, Any], saved: list[Any]) -> 
 
 
 def _restore_record(saved: _SavedRecord, version: int, param: Tensor | None) -> Record:
-    """Rebuild one record, and give it to `param` if that is still the parameter that it was for."""
+    """Rebuild one record, attach it to `param`, and return the record that the map should have.
+
+    A tied parameter may have got a record from another owner already. It then keeps that record.
+    """
     record = _record_from(saved, version)
     if param is None:  # the module no longer has a parameter of this name
         return record
-    if saved.flag_after_blocks is not None:  # the parameter was copied inside `as_frozen()`
+    if saved.flag_after_blocks is not None:
+        # `as_frozen()` had switched `requires_grad` off. The copy is in no block, so restore it.
         record.set_trains_outside_blocks(param, saved.flag_after_blocks)
 
     # A model may be frozen on the meta device, get real parameters from a loader, and be pickled
@@ -240,13 +248,14 @@ def _modules_whose_maps_are_in_use(tree: Tree, recorded: Recorded) -> set[nn.Mod
 def _make_idle(module: nn.Module) -> None:
     """Move the module's map from its attributes to `_idle_maps`, unless the map is permanent.
 
-    A copy of a module may have come with an empty dict, or with its original's map, in place of a
-    map of its own. `_new_idle_map` takes that attribute off, and gives the copy its own map.
+    In a copied or unpickled module, the attribute may not be a map that is bound to that module.
+    `_new_idle_map` then takes the attribute off, and gives the module an idle map of its own.
     """
     grad_map = module.__dict__[_MAP]
-    if type(grad_map) is not GradMap:  # the empty dict
+    if type(grad_map) is not GradMap:  # a map with nothing to save was copied as an empty dict
         _new_idle_map(module)
-    elif grad_map.module_ref() is not module:  # the original's, or a copy that knows no module
+    elif grad_map.module_ref() is not module:
+        # A shallow copy shares its original's map, and a deep copy's map is not bound yet.
         own_map = _new_idle_map(module)
         own_map.records.update(grad_map.records)
     elif not grad_map.is_permanent:
@@ -254,9 +263,10 @@ def _make_idle(module: nn.Module) -> None:
 
 
 def record_grad_maps(root: nn.Module) -> None:
-    """Record the maps of a new `FreezableModule`, which stay on their modules for good."""
+    """Make the records and maps of a new `FreezableModule`. These maps never become idle."""
     _permanent[id(root)] = _permanent.weakref_that_evicts(root)
-    # Parts that were finished earlier are skipped, or nesting would take quadratic time.
+    # Skip the `FreezableModule`s inside it that have been through this function already. Walking
+    # them again at each level of nesting would take quadratic time.
     _make_records(Tree(root, skip=lambda part: id(part) in _permanent))
 
 
@@ -283,7 +293,8 @@ def _make_records(tree: Tree) -> Recorded | None:
     predecessors: dict[Tensor, list[Record]] = {}
     for owner, name, param in tree.slots:
         if record_of(param) is None:
-            # A scripted module keeps plain tensors as its parameters.
+            # A plain tensor is a sign of `functional_call`, except in a scripted module, whose
+            # parameters are plain tensors anyway.
             if not (isinstance(param, nn.Parameter) or isinstance(owner, torch.jit.ScriptModule)):
                 return None
             predecessors.setdefault(param, [])
@@ -312,7 +323,7 @@ def _record_in_place(tree: Tree, owner: nn.Module, name: str) -> Record | None:
 
 
 def _ensure_map(module: nn.Module, is_permanent: bool) -> GradMap:
-    """The module's map, which is made if it has none."""
+    """Find or make the module's map. If `is_permanent`, also put it on the module for good."""
     grad_map = _map_of(module) or _new_idle_map(module)
     if grad_map.module_ref() is None:  # it has just been copied or unpickled
         grad_map.bind(module)
@@ -326,11 +337,12 @@ def _ensure_map(module: nn.Module, is_permanent: bool) -> GradMap:
 def _places(tree: Tree, owner: nn.Module, name: str) -> list[tuple[nn.Module, str]]:
     """The module and name under which a parameter is registered, followed by any earlier ones.
 
-    It has earlier ones if `parametrize`, `prune` or the like has moved it.
+    It has an earlier place if `parametrize`, `prune`, `weight_norm` or `spectral_norm` moved it.
     """
     places = [(owner, name)]
     if name.endswith(("_orig", "_g", "_v")):
-        # `prune` and `weight_norm` rename "weight" so, and leave a plain tensor under the old name.
+        # `prune` and `spectral_norm` rename "weight" to "weight_orig", and `weight_norm` splits it
+        # into "weight_g" and "weight_v". Each leaves a plain tensor under the old name.
         old_name = name.rpartition("_")[0]
         if isinstance(vars(owner).get(old_name), Tensor):
             places.append((owner, old_name))
@@ -381,18 +393,20 @@ def _merged(records: list[Record]) -> Record:
     Say that `freeze(model)` has put the same `Freeze` object on an embedding and a head, both still
     on the meta device, and `unfreeze(model, "head")` has undone it on the head. The tied weight
     then has to train. So a freeze that was undone in any of the records is left out of all of them.
-    Of the results, the one with the most freezes counts.
+
+    The records are not combined any further. The result is a copy of the record that has the most
+    freezes left. Among equals, a record with frozen entries wins, and after that the last record.
     """
     undone_ids = {id(freeze) for record in records for freeze in record.freezes_undone_on_meta}
     copies = [_copy_without(undone_ids, record) for record in records]
-    # Of equally frozen records, this takes the last.
     return max(reversed(copies), key=lambda one: (len(one.freezes), bool(one.entry_freezes)))
 
 
 def _copy_without(freeze_ids: set[int], record: Record) -> Record:
-    """A copy of the record, without the freezes that have these ids.
+    """A copy of the record, without the freezes that have these ids, and with no undone freezes.
 
-    The record itself stays as it is, since a parameter that is no longer tied may still have it.
+    The record itself must stay as it is. If the old parameter was tied and has been replaced in
+    only one of its owners, the other owners still use that parameter and its record.
     """
     result = copy.copy(record)
     result.freezes = tuple(freeze for freeze in record.freezes if id(freeze) not in freeze_ids)

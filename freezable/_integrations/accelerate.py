@@ -38,9 +38,11 @@ def _offloaded_in(modules: Iterable[nn.Module]) -> list[Tensor]:
 
 @check_not_offloaded.register
 def _refuse_offloaded(paths: Paths, selection: Container[object] | None = None) -> None:
-    """Refuse tensors that Accelerate overwrites from its own copy at each forward pass.
+    """Raise if a tensor is offloaded, since it then holds a placeholder and not its values.
 
-    This checks the tensors in `paths`. If there is a `selection`, it checks only selected tensors.
+    `paths` lists a model's modules and tensors in `objects`, and has each as a key of
+    `positions_of`. Only the tensors listed there are checked, and of those only the ones in
+    `selection`, if that is given.
     """
     modules = (entry for entry in paths.objects if isinstance(entry, nn.Module))
     offloaded = [tensor for tensor in offloaded_in(modules) if tensor in paths.positions_of]

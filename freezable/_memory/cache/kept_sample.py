@@ -78,7 +78,8 @@ class Identifier:
     def __init__(self, store: Store, *, check: bool) -> None:
         self._store = store
         self._trusts_weights = not check
-        #: With `check=False` the kept sample seldom runs, so the memo gets no room.
+        #: The results of the kept sample's matrix products, which make its next run quicker. With
+        #: `check=False` the kept sample seldom runs, so no results are kept.
         self.matmul_memo = MatmulMemo(cache_bytes=store.max_bytes if check else 0)
         self.trusted_weights = TrustedWeights()
         self._recent_versions = _RecentVersions()
@@ -88,18 +89,21 @@ class Identifier:
         self._recent_versions.clear()
 
     def identify(self, call: Call, input_key: bytes, state: ModuleState) -> Identity:
-        """Hash the tensors and attributes in `state`, and see what the kept sample does."""
+        """Work out the module's identity, by hashing its `state` and running the kept sample."""
         _require_readable(state.tensors)
-        # The steps of this call share `hashes`, and each adds the tensors that it is first to need.
-        # Tensors on a device are left for later, to share a transfer with the kept sample's output.
+        # `hashes` collects the hash of each tensor that is read below, so that none is read twice.
+        # Tensors on an accelerator are left until the kept sample has run. Their hashes and its
+        # output then come to the CPU in one transfer.
         hashes = TensorHashes()
         hashes.add(tensor for tensor in state.tensors if tensor.is_cpu)
         run = self._trace_unless_module_keeps_changing(call, input_key, state, hashes)
 
         self.matmul_memo.clear_if_changed(run.module_hash)
-        if self._trusts_weights:  # later calls reuse this identity until one of these is unfrozen
+        if self._trusts_weights:
+            # Note which tensors were hashed. Later calls reuse this identity until one is unfrozen.
             self.trusted_weights.add(hashes, call)
         run_key = _run_key(run, input_key, hashes)
+        # The machine epsilon of the least precise arithmetic in the run.
         epsilon = coarsest_epsilon(run.trace, on_accelerator=bool(call.accelerators_in_use))
         # The key includes the output, because the trace does not see kernels from outside torch.
         output = self._reuse_or_store_output(run, run_key, epsilon)
@@ -111,10 +115,11 @@ class Identifier:
         """Run the kept sample, or raise a `Bypass` if the module changes too often to be cached."""
         versions = self._recent_versions
         if versions.are_too_many():
-            # A bypass is likely, so hash the module first, which may save the run.
+            # A bypass is likely, so decide on it first, and avoid a needless run of the sample.
             versions.count_call_or_bypass(state.compute_hash(hashes))
             return self._trace_kept_sample(call, input_key, state, hashes)
-        # Otherwise the run comes first, since it gives the hash with no further wait for a device.
+        # A bypass is unlikely, so run first. The run fetches the module's hash together with its
+        # output, whereas hashing first would make the CPU wait for an accelerator twice.
         run = self._trace_kept_sample(call, input_key, state, hashes)
         versions.count_call_or_bypass(run.module_hash)
         return run
@@ -122,30 +127,36 @@ class Identifier:
     def _trace_kept_sample(
         self, call: Call, input_key: bytes, state: ModuleState, hashes: TensorHashes
     ) -> _TracedRun:
-        """Run the kept sample. Add the tensors of `state`, and all that were read, to `hashes`."""
+        """Run the kept sample under a trace, and return what the run did and what it gave.
+
+        This also adds to `hashes` the module's own tensors, and the trace's `outside_tensors`.
+        Those are the tensors that the run read but neither made nor got as inputs, such as weights.
+        """
         sample = self._load_or_keep_sample(call, input_key, state, hashes)
         mask = call.mask_of(sample)
-        # If an input tensor outlives the run, the trace concludes that the module has kept it, and
-        # the call is refused. So only the list `sample`, which the run empties, may hold them.
+        # Keep no other reference to these tensors. `run_cached_layers_on` empties the list, and
+        # refuses the module if one of them is still alive, since the module must then have kept it.
         sample = [to_device(kept, given.device) for kept, given in zip(sample, call.inputs.tensors)]
         trace = Trace(sample, run_operator=partial(self.matmul_memo.run_or_reuse, hashes))
         output = run_cached_layers_on(call, sample, mask, trace)
 
         all_tensors = [*state.tensors, *trace.outside_tensors.values()]
         output_on_cpu = hashes.add_and_fetch(all_tensors, to_fetch=output.batch.tensors)
+        # `encode` gives the output's bytes for each sample, and this batch has just one sample.
         (encoded,) = output.batch.encode(mask, output_on_cpu)
         return _TracedRun(trace, mask, output.form, encoded, state.compute_hash(hashes))
 
     def _load_or_keep_sample(
         self, call: Call, input_key: bytes, state: ModuleState, hashes: TensorHashes
     ) -> list[Tensor]:
-        """The kept sample for this kind of input. If there is none, this call provides it."""
+        """Load the kept sample for `input_key`. If there is none, first store one from `call`."""
         saved = self._store.read_one(input_key)
         if saved is None:
             offered = _save_shortest_sample(call)
+            # The store needs the module's hash to make room: it deletes entries with other hashes.
             self._store.write_kept_sample(state.compute_hash(hashes), input_key, offered)
-            saved = self._store.read_one(input_key)  # another rank may have been first
-        if saved is None:
+            saved = self._store.read_one(input_key)  # another rank may have stored its own first
+        if saved is None:  # the store had no room for the sample
             raise Bypass("it is full")
         tensors: list[Tensor] = torch.load(io.BytesIO(saved), map_location="cpu", weights_only=True)
         return tensors

@@ -61,8 +61,8 @@ def _scan_once_per_cast(optimizer: Optimizer) -> list[_Outdated]:
 def _params_maybe_cast(optimizer: Optimizer, since: _UpToDate) -> list[Tensor]:
     """The optimizer's parameters that we may have cast after the moment `since`.
 
-    Such a parameter is in a module of which we have cast a tensor at some time, and `since` has
-    either another dtype for the parameter or none.
+    `CastLog` lists only the modules in which we have ever cast a tensor. A parameter of such a
+    module counts if its dtype has changed since that moment, or if its dtype then is not known.
     """
     ids_in_cast_modules = {
         id(param) for module in CastLog.modules for param in own_parameters(module).values()
@@ -93,8 +93,9 @@ def _follows_param_dtype(name: str, value: object, param: Tensor) -> bool:
         return False
     if value.dtype == torch.float64:  # we never cast from float64, so no cast has outdated this
         return False
-    # torch keeps `step` and NAdam's `mu_product` in float32, whatever the parameter's dtype is. If
-    # the parameter is itself a scalar, its moments are scalars too, so only the name can tell.
+    # torch keeps bookkeeping, such as `step` and NAdam's `mu_product`, in float32 scalars, whatever
+    # the parameter's dtype is. But the moments of a scalar parameter are scalars too, so for such a
+    # parameter only the name "step" counts as bookkeeping.
     is_float32_scalar = value.dim() == 0 and value.dtype == torch.float32
     is_bookkeeping = name == "step" or (is_float32_scalar and param.dim() > 0)
     return not is_bookkeeping
@@ -110,9 +111,11 @@ def _keeps_dtype_on_purpose(optimizer: Optimizer, dtype: torch.dtype) -> bool:
 def _manages_own_state_dtypes(cls: type[Optimizer]) -> bool:
     """Whether the class overrides `load_state_dict`, which is a sign that it picks its own dtypes.
 
-    torch's `load_state_dict` casts all state to its parameter's dtype.
+    torch's `load_state_dict` casts the state to its parameter's dtype, so a class that wants other
+    dtypes has to override it. But an override is no such sign if the class uses one of torch's
+    `step` methods, since it is `step` that makes the state and uses it.
     """
-    if package_of(cls.step) == "torch":  # the state is torch's own, however a subclass loads it
+    if package_of(cls.step) == "torch":
         return False
     return cls.load_state_dict is not Optimizer.load_state_dict
 
@@ -128,6 +131,7 @@ def _convert_state(step: Step) -> None:
     outdated = _scan_once_per_cast(step.optimizer)
     if not outdated:
         return
+    # Look for underflows before converting anything, since converting turns them into plain zeros.
     for state, name, dtype in outdated:
         if dtype == torch.float16:
             _zero_underflows(state, state[name])

@@ -59,14 +59,15 @@ def owners(group: Any) -> list[nn.Module]:
 def gathered_parameters() -> dict[nn.Parameter, nn.Parameter]:
     """FSDP2's temporary parameters that now stand in modules, each with the real, sharded one.
 
-    They stay in place after a forward pass that has no backward pass, and whatever is set on
-    them is lost at the next resharding.
+    The temporary parameters are the keys. They stay in place after a forward pass that has no
+    backward pass, and whatever is set on them is lost at the next resharding.
     """
     gathered = {}
     for group in fsdp_groups():
         if group.is_sharded:
             continue
-        # With an integer `reshard_after_forward`, a group can be neither sharded nor unsharded.
+        # There is a third state. With an integer `reshard_after_forward`, a forward pass leaves
+        # temporary parameters that are sharded over that many ranks.
         attribute = "unsharded_param" if group.is_unsharded else "_sharded_post_forward_param"
         for part in group.fsdp_params:
             gathered[getattr(part, attribute)] = part.sharded_param
@@ -76,12 +77,13 @@ def gathered_parameters() -> dict[nn.Parameter, nn.Parameter]:
 def update_gradient_dtype(group: Any) -> None:
     """Have FSDP2 work out the dtype of a group's gradients again, if it is out of date.
 
-    FSDP2 sets that dtype at the first forward pass, when nothing may have been trainable.
+    FSDP2 takes that dtype, `_orig_dtype`, from the parameters that train in the first forward pass.
+    If the group was all frozen then, the dtype may not suit the parameters that train now.
     """
     params = [part.sharded_param for part in group.fsdp_params]
     dtypes = {param.dtype for param in params if param.requires_grad}
     has_run = hasattr(group, "_orig_dtype")
-    # FSDP2 refuses a group whose trainable parameters have several dtypes.
+    # `_init_mp_dtypes` would raise if the trainable parameters had several dtypes.
     if has_run and len(dtypes) == 1 and group._orig_dtype not in dtypes:
         group._init_mp_dtypes()
 
@@ -135,11 +137,15 @@ def is_in_fsdp1(param: Tensor) -> bool:
 
 
 def note_fsdp1_shapes(wrapper: nn.Module) -> None:
-    """Only FSDP1's wrapper knows the shapes that its parameters had. Tell the parameters."""
+    """Note on each parameter the shape that it had before this wrapper of FSDP1 flattened it.
+
+    Only the wrapper knows those shapes. Any other kind of wrapper is left alone.
+    """
     flat = getattr(vars(wrapper).get("_handle"), "flat_param", None)
     if flat is not None:
-        for part, shape in zip(flat._params or (), flat._shapes):
-            vars(part)[_SHAPE] = tuple(shape)
+        # `_params` is None unless the wrapper was made with `use_orig_params=True`.
+        for param, shape in zip(flat._params or (), flat._shapes):
+            vars(param)[_SHAPE] = tuple(shape)
 
 
 def is_partitioned_by_fsdp1(param: Tensor) -> bool:

@@ -46,10 +46,10 @@ _param_ids_when_checked: WeakKeyDictionary[Optimizer, list[int]] = WeakKeyDictio
 
 @functools.cache
 def watch_entries() -> None:
-    """Start to follow freezes, counts and steps. The first `Cells` of a process calls this."""
-    listener(_sync_entry_hooks)
-    count_frozen_entries.register(_count_frozen_entries)
-    install_step_hook()
+    """Switch on the support for frozen entries. The first `Cells` of a process calls this."""
+    listener(_sync_entry_hooks)  # to be called after each freeze or unfreeze
+    count_frozen_entries.register(_count_frozen_entries)  # for `num_frozen` and `num_trainable`
+    install_step_hook()  # a hook on all optimizers, which keeps frozen entries still in a step
 
 
 class Watcher:
@@ -72,7 +72,10 @@ class Watcher:
         return Watcher, (owner,)
 
     def __call__(self, owner: nn.Module, _: object) -> None:
-        """Catch up with replaced parameters, and check the parameters if a step may follow."""
+        """Before a forward pass, give any new parameter the freezes of the one that it replaced.
+
+        If the pass may be for training, also raise if frozen entries can no longer be kept still.
+        """
         if torch.compiler.is_compiling():
             return
         _copy_freezes_to_replacements_in(owner)
@@ -90,7 +93,11 @@ def _start_watching(owner: nn.Module | None) -> None:
 
 
 def _sync_entry_hooks(change: Change) -> None:
-    """Give hooks to the parameters with frozen entries and their owners, and to no others."""
+    """After a freeze or unfreeze, add the hooks that are now needed, and remove the others.
+
+    A parameter with frozen entries needs a hook that zeroes those entries in its gradient, and its
+    owner needs a `Watcher`. `change.recorded` lists the parameters of the module that has changed.
+    """
     need_hooks = {owner for owner, _, record in change.recorded if record.entry_freezes}
     had_hooks = _known_owners_in(change)
     if not need_hooks and not had_hooks:
@@ -117,16 +124,16 @@ def _known_owners_in(change: Change) -> set[nn.Module]:
 
 
 def _count_frozen_entries(params: list[nn.Parameter]) -> int:
-    """How many entries are frozen in the parameters whose `requires_grad` is on.
+    """The number of frozen entries in `params`, for `num_frozen` and `num_trainable`.
 
-    `num_frozen` and `num_trainable` call this.
+    A parameter with `requires_grad` off adds 0 here, since those callers count it as wholly frozen.
     """
-    copy_freezes_to_replacement_params()
+    copy_freezes_to_replacement_params()  # or a replacement would seem to have no frozen entries
     return sum(map(num_frozen_entries, params))
 
 
 def copy_freezes_to_replacement_params() -> None:
-    """Give each parameter that has replaced one with frozen entries the old one's freezes."""
+    """In all owners, give each new parameter the freezes of the parameter that it replaced."""
     with LOCK:
         for owner in list(_owners):
             _copy_freezes_to_replacements_in(owner)
@@ -148,8 +155,8 @@ def copy_freezes_if_optimizer_has_new_params(optimizer: Optimizer, params: list[
 def _check_params_with_frozen_entries(owner: nn.Module) -> None:
     """Raise if a parameter's frozen entries can no longer be kept still.
 
-    That is so if the parameter has been resized. It is also so if an engine such as FSDP1 or
-    DeepSpeed steps its own copy of the parameter, unless no entry of the parameter trains.
+    That is so if the parameter has been resized. It is also so if only a part of the parameter is
+    frozen, and an engine such as FSDP1 or DeepSpeed steps its own copy of the parameter.
     """
     for name, param in without_none(own_parameters(owner)).items():
         cells = frozen_cells_of(param)
@@ -160,7 +167,7 @@ def _check_params_with_frozen_entries(owner: nn.Module) -> None:
         if engine is None:  # an engine may flatten or shard the parameter, which is no resize
             # Backward checks the shape too, but only for a parameter that gets a gradient.
             cells.check_shape(param, label)
-        elif not cells.all_entries_are_frozen_alike:
+        elif not cells.all_entries_are_frozen_alike:  # they are alike if `[:]` froze them all
             raise FreezableError(
                 f"{label} has frozen entries, but {engine.name} steps a copy of it, in which "
                 "they would move. Freeze it whole, or train under DDP or FSDP2."

@@ -20,11 +20,13 @@ def maybe_trained_outside_groups(
     """The tensors that may be trained although no optimizer has them in its groups.
 
     `params` are the model's parameters. Such training is suspected only if there is no optimizer,
-    or if some optimizer has none of `params` in its groups. The result is then:
+    or if some optimizer has none of `params` in its groups. There are then two explanations:
 
-    - the parameters with a gradient hook, which may step them during the backward pass;
-    - failing that, every tensor in the attributes of those optimizers, since an optimizer that
-      steps copies keeps the originals there. Some of these tensors may not be in `params`.
+    - A gradient hook steps its parameter during the backward pass. So if any of `params` have
+      gradient hooks that are not ours, the result is those parameters.
+    - An optimizer steps copies, and keeps the originals in its attributes. So if there is no such
+      hook, the result is every tensor in the attributes of the optimizers that have none of
+      `params` in their groups. That may include tensors that are not in `params`.
     """
     optimizers_without_params = [
         optimizer for optimizer in optimizers if not _has_any_in_groups(optimizer, params)
