@@ -127,7 +127,12 @@ def _survives_conversion(value: Tensor, dtype: torch.dtype) -> bool:
         return value.dtype not in (torch.int8, torch.uint8)
     if torch.finfo(dtype).max >= torch.finfo(value.dtype).max:  # no value can overflow
         return True
-    overflows = value.to(dtype).isinf() & value.isfinite()
+    if dtype.itemsize == 1:  # most float8 dtypes have no infinity that would show an overflow
+        value = value.float()
+        is_too_large = value.abs() > torch.finfo(dtype).max
+    else:
+        is_too_large = value.to(dtype).isinf()
+    overflows = is_too_large & value.isfinite()
     return not overflows.any()
 
 

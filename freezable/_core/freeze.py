@@ -46,10 +46,11 @@ def freeze(
         include: What to freeze. With none, everything.
         exclude: What to leave alone, even if it is included.
         eval: Whether to hold wholly frozen modules in eval mode, which `train()` cannot undo.
-            True holds them. False leaves their modes alone. A selector stands for True in what it
-            covers, and for False in the rest. None holds them as True does, but guards against
-            harm. Say that a module of yours adds a loss under `if self.training`. In training, if
-            an input needs a gradient, its forward pass raises and asks you for True or False.
+            True holds them. False leaves their modes alone. A selector means True for the parts
+            that it selects, and False for the rest. None holds them as True does, but guards
+            against harm. Say that a module of yours adds a loss under `if self.training`. In
+            training, if an input needs a gradient, its forward pass raises and asks you for True or
+            False.
     """
     parsed_eval = parse_eval(eval)
     site = call_site()

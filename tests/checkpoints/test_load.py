@@ -429,3 +429,16 @@ def test_a_key_that_begins_another_does_not_hide_the_others_wrong_shape():
     assert not model["kept"].any()
     report = load_weights(model, state, allow_mismatched="w, w2")
     assert (report.loaded_keys, sorted(report.mismatched_keys)) == (["kept"], ["w", "w2"])
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize("saved_as", [torch.float32, torch.bfloat16])
+def test_a_float8_model_takes_the_values_that_fit_it(dtype, saved_as):
+    model, plain = (nn.Linear(2, 2, bias=False).to(dtype) for _ in range(2))
+    state = {"weight": torch.tensor([[0.3, -7.0], [400.0, 0.0]], dtype=saved_as)}
+    load_weights(model, state)
+    plain.load_state_dict(state)
+    assert torch.equal(model.weight.float(), plain.weight.float())
+    with pytest.raises(FreezableError, match="its values do not fit the model's torch.float8"):
+        load_weights(model, {"weight": state["weight"] * 1000})
+    assert torch.equal(model.weight.float(), plain.weight.float())

@@ -74,7 +74,7 @@ def swap_contents(first: Tensor, second: Tensor) -> None:
     # Assigning each dict again registers it with autograd.
     if first._backward_hooks:  # from `register_hook`
         first._backward_hooks = first._backward_hooks
-    if gradient_hooks(first):  # from `register_post_accumulate_grad_hook`
+    if gradient_hooks(first):  # the hooks that run once a gradient is accumulated
         set_gradient_hooks(first, gradient_hooks(first))
 
 
