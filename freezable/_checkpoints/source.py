@@ -54,9 +54,12 @@ def in_todays_layout(values: dict[str, Any], paths: Paths) -> dict[str, Any]:
 
 @extension_point
 def builders_of_unsaved_tensors(paths: Paths) -> dict[str, Callable[[], object]]:
-    """By key, a function that builds each tensor which a library leaves out of its files.
+    """The tensors that a library computes when it builds a model, and leaves out of its files.
 
-    transformers' integration lists what `save_pretrained` skips, such as position tables.
+    The result maps each such tensor's key in the `state_dict` to a function that returns its value.
+    A load does not report those keys as missing, and `changed_state_dict` compares with those
+    values. By default there are none. transformers' integration lists some tables of positions, for
+    example.
     """
     return {}
 

@@ -126,18 +126,19 @@ def _release_params(selection: Selection, edit: Edit, scope: UndoScope) -> None:
 
 
 def _release_modules(selection: Selection, edit: Edit, scope: UndoScope) -> None:
-    """Take off the claims of modules, by the same rule by which `_release_params` undoes freezes.
+    """Take the root module's earlier claims off every module, selected or not.
 
-    A module's `hold` has the stack of its claims.
+    A selected module also loses each other claim that `scope` lets this call undo. A module's
+    `hold` has the stack of its claims.
     """
     for module, hold in edit.holds.items():
-        # Do not use `edit.end_claim` for the root's claims. When the edit finishes, that would also
-        # end the root's claims on child layers such as dropout, even those that `_freeze_the_rest`
-        # has just added.
+        # The root's claims are simply dropped, since `_freeze_the_rest` makes them anew.
         hold.claims = tuple(claim for claim in hold.claims if claim.by is not edit.root_token)
         if hold.claims and module in selection:
             for position, claim in reversed(list(enumerate(hold.claims))):
                 if scope.may_undo(claim, module):
+                    # This does more than drop the claim. It also has the edit release the dropout
+                    # layers under the module that the same freeze has claimed.
                     edit.end_claim(module, position)
 
 

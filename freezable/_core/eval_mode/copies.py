@@ -135,9 +135,11 @@ class CopyableHold(Hold):
         module = self.module_ref()
         if module is None:
             return None
-        if not (
-            self.claims or self.watches_train_calls or self.is_held or self._is_installed_on(module)
-        ):
+        # A hold that is lasting, or that is for `freeze_stats`, is always held too.
+        has_state = self.is_held or self.claims or self.watches_train_calls
+        # If the hold is the module's `train`, the copy's `train` must not become a mere
+        # placeholder.
+        if not has_state and not self._is_installed_on(module):
             return None
         saved = _SavedHold(
             version=PICKLE_VERSION,

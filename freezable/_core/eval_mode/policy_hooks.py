@@ -43,17 +43,17 @@ def _sync_forward_hooks(module: nn.Module, hold: Hold) -> None:
 def add_eval_hooks_while_traced(module: nn.Module, mode: bool) -> dict[str, Any]:
     """Give a module its policy's hooks for an `as_frozen()` block under a compiler.
 
-    `mode` is the module's mode before the block. Traced code has to replace the module's dicts of
-    hooks, so this returns the old ones by name, for the block to put back when it ends. The result
-    is empty if no hook was added, as when the module needs none or has them already.
+    `mode` is the module's mode before the block. A compiler cannot trace a write into a module's
+    dicts of hooks, so this replaces those dicts with extended copies. It returns the old dicts,
+    each under its attribute's name, for the block to put back when it ends. The result is empty if
+    no hook was added, as when the module needs none or has them already.
     """
-    name = _pre_hook_name(type(module), mode)
-    if not name or has_hooks(module, HOLD_HOOKS_KEY):
+    hook_name = _pre_hook_name(type(module), mode)
+    if not hook_name or has_hooks(module, HOLD_HOOKS_KEY):
         return {}
+    pre_hook = PRE_HOOKS_BY_NAME[hook_name]
     # The pre-hook may change attributes for one call, and `restore_attributes` changes them back.
-    return swap_in_hooks(
-        module, HOLD_HOOKS_KEY, before=PRE_HOOKS_BY_NAME[name], after=restore_attributes
-    )
+    return swap_in_hooks(module, HOLD_HOOKS_KEY, before=pre_hook, after=restore_attributes)
 
 
 @constant_when_compiled

@@ -366,10 +366,11 @@ def _bring_back_unfrozen(change: Change) -> None:
 
 
 def _take_frozen_out_of_ddp_buckets() -> None:
-    """Have DDP drop the gradient buckets of all frozen parameters that any keeper has selected.
+    """Mark the keepers' frozen parameters to be left out when DDP next builds its gradient buckets.
 
-    Storing a parameter also drops its bucket, but only at the next forward pass. One rank may run
-    that pass alone, and the ranks must agree on their buckets. So we drop them at the freeze.
+    Storing a parameter marks it too, but that happens only in the next forward pass. Rank 0 may run
+    such a pass alone, to evaluate, and the ranks would then build different buckets. So we mark the
+    parameters at the freeze, which all ranks make.
     """
     for keeper in list(_keepers):
         frozen = [param for param in keeper.selected_params() if not trains_outside_blocks(param)]

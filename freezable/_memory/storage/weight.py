@@ -100,8 +100,9 @@ class Weight:
     def to_device(self, values: Tensor) -> Tensor:
         """Copy values to the weight's device, on the current stream.
 
-        The copy is non-blocking, except on MPS. There the host memory is not pinned, and a
-        non-blocking copy would still be reading it after this method has returned.
+        A non-blocking copy is safe on CUDA. From unpinned memory, CUDA has read the values when the
+        call returns, and for pinned memory `prepare_for_write` waits. MPS may go on reading
+        unpinned memory after the call, so there the copy blocks.
         """
         return values.to(self.device, non_blocking=self.device.type != "mps")
 

@@ -73,7 +73,8 @@ class Step:
         """Whether the optimizer is one of torch's that update each entry of a tensor by itself.
 
         Only such an optimizer can step pieces in place of a parameter. One with
-        `differentiable=True` does not count.
+        `differentiable=True` does not count: it lets autograd record the step, and our pieces are
+        detached from the parameter.
         """
         has_elementwise_step = has_step_method_of(self.optimizer, *_ELEMENTWISE)
         return has_elementwise_step and not self.optimizer.defaults.get("differentiable")
