@@ -72,8 +72,8 @@ class _Node(NamedTuple):
     def loads_itself(self) -> bool:
         """Whether the module has loading code of its own, which has to run.
 
-        A lazy module does not count. Its load hook only gives its parameters their shapes, and that
-        step could not be rolled back.
+        A lazy module does not count. Its load hook only gives its parameters their shapes, which
+        could not be rolled back. So `load_weights` sets the shapes itself, after all the checks.
         """
         if not has_custom_loading(self.module):
             return False
@@ -192,7 +192,7 @@ class Plan:
 
         For example, the source replaces a weight, but lacks that weight's scales.
         """
-        # Search the keys of both the model and the source, since only one of them may have a scale.
+        # Merge the model's keys with the source's, since a scale may be missing from either.
         in_model = dict(zip(self._paths.names, self._paths.objects))
         in_either = {**in_model, **self._weights.values}
         self.problems += problems_with_scales(in_either, set(self.loaded), self.mismatched)
@@ -258,14 +258,16 @@ class Plan:
         return _in_form_of(target, value)
 
     def _needs_stochastic_rounding(self, name: str, target: Tensor, value: Tensor) -> bool:
-        """Whether this is a trained, plain float32 tensor whose target stays in half precision.
+        """Whether this is a trained float32 value whose target stays in half precision.
 
-        An ordinary copy rounds to the nearest number, which would erase a small update from
-        training. A value counts as trained only if the source is a compact checkpoint, since such a
-        checkpoint stores only the tensors that have changed.
+        `copy_` rounds to the nearest number, which would erase a small update from training. A
+        value counts as trained only if the source is a compact checkpoint, since such a checkpoint
+        stores only the tensors that have changed.
         """
         is_trained_value = self._weights.is_compact
         loses_precision = target.dtype in HALF and value.dtype == torch.float32
+        # The rounding reads the value's bits, so it needs an ordinary tensor, not a sparse or
+        # quantised one.
         if not (is_trained_value and loses_precision and is_ordinary(value)):
             return False
         # Under `upcast_trainable` the target will be converted to float32, so nothing is rounded.
@@ -322,8 +324,9 @@ class Plan:
                 continue
             value = None
             if target in self.selection:
-                # A wrong shape is refused here only if the target is a tensor subclass that wraps
-                # other tensors, such as a quantised weight.
+                # We check the shape ourselves if the target wraps other tensors, as a quantised or
+                # sharded weight does. For such a target we try out the copy or shard the value
+                # before the module's code runs, and those steps assume the right shape.
                 value = self._accept_or_note_problem(
                     name, target, state[name], check_shape=is_wrapper_subclass(target)
                 )
@@ -424,9 +427,10 @@ def _number_as_tensor(value: Any) -> Any:
 
 def _in_form_of(target: Tensor, value: Tensor) -> Tensor:
     """Convert the value to a dense tensor, a scalar or a shard, if the target is one."""
-    if value.layout != target.layout:
+    if value.layout != target.layout:  # a sparse value for a dense target
         value = value.to_dense()
-    if not nn.parameter.is_lazy(target) and target.dim() == 0 and value.shape == (1,):
+    target_has_shape = not nn.parameter.is_lazy(target)
+    if target_has_shape and target.dim() == 0 and value.shape == (1,):
         value = value[0]  # like `load_state_dict`, accept a vector of one element for a scalar
     if is_sharded(target):
         return sharded_like(target, value)

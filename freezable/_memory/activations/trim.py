@@ -89,13 +89,15 @@ def trim_activations(
 
 
 def _modules_to_hook(tree: Tree) -> list[nn.Module]:
-    """The modules that have a `forward`, except those that must not be hooked and all below them.
+    """The modules that have a `forward` and can safely take hooks.
 
-    A module that gets no hook is trimmed as a part of the module that calls it.
+    A scripted module refuses hooks. A `TransformerEncoderLayer` loses its fast path if it or any of
+    its submodules has a hook. Such modules and their submodules get no hooks, and are trimmed as a
+    part of the module that calls them.
     """
     unhookable: set[nn.Module] = set()
     for module in tree.modules:
-        if policy_for(type(module)).takes_no_hooks:  # such as a scripted module
+        if policy_for(type(module)).takes_no_hooks:
             unhookable.update(module.modules())
     return [module for module in tree.modules if module not in unhookable and _has_forward(module)]
 
@@ -223,7 +225,8 @@ class PassTracker(threading.local):
         """Warn if an output is on a device where nothing can be trimmed.
 
         Trimming needs plain memory, which MPS and XLA lack. We check in each forward pass, since a
-        trainer may move the model at any time.
+        trainer may move the model at any time. A meta tensor needs no warning, since it takes no
+        memory that could be saved.
         """
         for tensor in outputs:
             if not has_plain_memory(tensor.device) and not tensor.is_meta:
@@ -235,9 +238,12 @@ class PassTracker(threading.local):
                 )
 
     def _trim_behind(self, outputs: list[Tensor]) -> None:
-        """Trim the new nodes that lead to these outputs, in the order in which they were made."""
+        """Trim the new nodes that lead to these outputs, except in ranges that are not trimmed."""
         nodes = self._visit_new_nodes(outputs)
+        # Take the oldest node first. `FrozenWeights` searches for the weight that a node has used,
+        # and that search is quickest if the nodes come in the order of the forward pass.
         for number in sorted(nodes):
+            # The node lies in the last range that starts at or before its number.
             range_index = bisect.bisect_right(self.range_starts, number) - 1
             weights = self.range_weights[range_index]
             if weights is not None:

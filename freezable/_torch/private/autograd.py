@@ -110,8 +110,8 @@ def is_traced() -> bool:
 def autograd_is_ordinary() -> bool:
     """Whether autograd now builds its graph and saves tensors in the ordinary way.
 
-    The answer is no under `torch.func`, under a tracer, and under saved-tensor hooks such as those
-    of checkpointing. It is also no where such hooks are forbidden.
+    This is False under `torch.func`, under a tracer, and under saved-tensor hooks such as those of
+    checkpointing. It is also False while such hooks are forbidden, as `replace_saved` needs them.
     """
     if torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state() or is_traced():
         return False
@@ -160,7 +160,8 @@ def version(tensor: Tensor) -> int:
 def is_transformed() -> bool:
     """Whether a tracer, `torch.func`, forward-mode autograd or a dispatch mode sees each op.
 
-    A mode whose class has `only_observes = True` does not count.
+    `cache_outputs` bypasses its cache if so. The dispatch mode of our own `measure` does not count,
+    since it changes no value. That mode says so with `only_observes = True`.
     """
     modes = _get_current_dispatch_mode_stack()
     return bool(

@@ -148,7 +148,8 @@ class Gradients:
             return
         if grad.requires_grad:  # it is from `create_graph=True`, and a copy would lose its graph
             return
-        # Skip a parameter whose data has left the flat parameter, as after `param.data = ...`.
+        # Skip a parameter whose data has left the flat parameter, as after `model.double()`. Its
+        # gradient may no longer have the vector's dtype or device.
         if self._layout.still_has_param(i):
             self._move_into_buffer(slice(i, i + 1))
 
@@ -202,12 +203,12 @@ class Gradients:
             self._drop_zeros_that_meant_no_gradient()
 
     def _gather_and_check_is_current(self, vector: Tensor | None) -> bool:
-        """Return whether `vector` is the buffer's vector, both before and after a gather.
+        """Whether `vector` is the very tensor that reading `flat.grad` would return now.
 
-        The check before the gather is not enough. Suppose that a user keeps `old = flat.grad`,
-        calls `zero_grad()` and `backward()`, and then sets `flat.grad = old`. The buffer's vector
-        may still be `old`, although the parameters have new gradients. The gather copies those into
-        a new vector, so the result is False.
+        Only a gather can tell, since the buffer's vector may be out of date. Say that a user keeps
+        `old = flat.grad`, calls `zero_grad()` and `backward()`, and then sets `flat.grad = old`.
+        The buffer's vector may still be `old`, although the parameters have new gradients. The
+        gather must not overwrite `old`, so it makes a new vector, and the result is False.
         """
         if self._buffer is None or vector is not self._buffer.vector:
             return False
