@@ -114,8 +114,8 @@ def load_weights(
         rename: From the source's path prefixes to the model's, or from compiled patterns to
             their replacements, as in `re.sub`.
         allow_missing: What the source may lack. It keeps its values. If compact changes leave out
-            the whole of such a tensor, and the model's values differ from the base's, you get a
-            warning in place of the error.
+            the whole of such a tensor, the model need not have the base's values for it. Other
+            values then cause only a warning.
         allow_unexpected: Which keys of the source to drop, after renaming.
         allow_mismatched: What may have another shape in the source. It then keeps its values.
 
@@ -146,7 +146,7 @@ def load_weights(
             _carry_out(plan)
 
     for part in reversed(tree.modules):  # children first, as in `load_state_dict`
-        if part in plan.visited_modules:
+        if part in plan.visited_modules:  # it is selected, or has something selected in it
             run_load_post_hooks(part, list(report.missing_keys), list(report.unexpected_keys))
     return report
 
@@ -268,8 +268,10 @@ def _carry_out(plan: Plan) -> None:
 def _keep_omitting(module: nn.Module, changes: Weights) -> None:
     """Let a callback's later checkpoints leave out the tensors that the loaded `changes` left out.
 
-    A callback with `omit=` leaves out only the tensors that still have their starting values. The
-    load may have replaced those values from a file, so the new values must count as unchanged too.
+    A callback with `omit=` leaves out only the tensors that still have their starting values. Say
+    that a resumed run builds a frozen layer with new random values, and the load restores the
+    base's values from a file. That layer would now look changed, so we tell the callback's tracker
+    to count the restored values as starting values.
     """
     omit_tracker = omit_tracker_of(module)
     if omit_tracker is None:  # no callback saves this model with `omit=`
@@ -291,9 +293,10 @@ def _refuse_if_any(problems: list[str], weights: Weights) -> None:
 def _corrected_for_omitted(report: LoadReport, comparison: OmittedValueFinder) -> LoadReport:
     """Correct the report of a plan for the keys that compact changes leave out.
 
-    The plan lists such a key as loaded, even if it was only given the model's own value. That key
-    is taken out of `loaded_keys`. If the model's value differs from the base's, the key is also
-    added to the missing keys (for `allow_missing`) or the mismatched ones (for `allow_mismatched`).
+    The plan counts those keys as loaded, because a value was filled in for each. Where that value
+    was just the model's own, we take the key out of `loaded_keys`. If the model's value also
+    differs from the base's, we report the key as missing or as mismatched, according to whether
+    `allow_missing` or `allow_mismatched` excused the difference.
     """
     missing = [*report.missing_keys, *comparison.names_excused_for_differing]
     mismatched = [*report.mismatched_keys, *comparison.names_allowed_other_shape]
@@ -360,6 +363,7 @@ def _problems_with_missing(
     `not_in_model` has the source's values whose keys the model lacks, for guessing a `rename`.
     """
     paths = plan.selection.paths
+    # A library may compute a tensor, such as a table of positions, and leave it out of its files.
     keys_that_libraries_never_save = builders_of_unsaved_tensors(paths).keys()
     missing = [
         name
@@ -403,6 +407,7 @@ def _problems_if_nothing_loads(plan: Plan, weights: Weights) -> list[str]:
 
 def _hint_for_rename(missing: list[str], not_in_model: dict[str, Any], paths: Paths) -> str:
     """A sentence for the message, if the source seems to have missing keys under other names."""
+    # Try adding or dropping a prefix. `hits` counts the source's tensors that would then fit.
     guess = guess_prefix(not_in_model, paths)
     if guess.hits > len(missing) / 2:
         return f" They fit under another prefix: pass rename={guess.rename!r}."

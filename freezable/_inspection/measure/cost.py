@@ -35,7 +35,8 @@ class Cost:
         self.peak = 0
         self.forward_flops = 0
         self.backward_flops = 0
-        #: The part of `backward_flops` that is spent in frozen layers. Pickles have this name.
+        #: The part of `backward_flops` that is spent in frozen layers. Do not rename this
+        #: attribute, since a pickled `Cost` stores it by name.
         self._frozen_flops = 0
         self.uncounted: tuple[str, ...] = ()
 

@@ -74,7 +74,8 @@ class FrozenWeights:
     def _by_device_and_size(self) -> dict[tuple[torch.device, int], list[Tensor]]:
         """The module's frozen, dense float32 parameters, by device and number of elements.
 
-        Instances of subclasses of `nn.Parameter` are left out.
+        A subclass of `nn.Parameter` is left out, since it may store or cast its values in its own
+        way, and a stand-in relies on a plain storage and a plain cast.
         """
         found: dict[tuple[torch.device, int], list[Tensor]] = {}
         for param in self.module.parameters():
@@ -101,6 +102,7 @@ class _DroppedCopy:
         self.cpu_checksum = _sum_of_storage(saved) if saved.is_cpu else None
         #: The copy that `_keep_copies` has made, if an optimizer stepped before the backward pass.
         self.kept: Tensor | None = None
+        # Have `_keep_copies` give this stand-in its copy if an optimizer is about to step.
         _register_step_hook_once()
         with _lock:
             _without_copy.add(self)
@@ -121,9 +123,9 @@ class _DroppedCopy:
         if not _has_memory(self.weight):
             return None
         copy = self.weight.to(self.dtype)
-        if self.cpu_checksum is None:
+        if self.cpu_checksum is None:  # on a GPU, we have only the version to go by
             is_unchanged = version(self.weight) == self.version
-        else:
+        else:  # ignore the version, which goes up even if the same values are written again
             is_unchanged = _sum_of_storage(copy) == self.cpu_checksum
         return copy if is_unchanged else None
 
@@ -142,6 +144,7 @@ def _register_step_hook_once() -> None:
 
 def _keep_copies(*_: object) -> None:
     """Make the dropped copies again, since an optimizer may be about to change their weights."""
+    # `torch.compile` traces a step's hooks too, and these copies do not belong in its graph.
     if torch.compiler.is_compiling() or not _without_copy:
         return
     # An optimizer may step inside the backward pass, from a hook on each parameter. Making all the

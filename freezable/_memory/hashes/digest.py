@@ -104,14 +104,18 @@ class _SetSortingPickler(pickle.Pickler):
         """
         if not isinstance(value, set | frozenset):
             return None
-        has_fixed_order = len(value) <= 1 or _is_numeric(value)
-        if has_fixed_order:
-            return None
+        has_same_order_in_every_process = len(value) <= 1 or _is_numeric(value)
+        if has_same_order_in_every_process:
+            return None  # sorting is not needed, and would change the hashes that users have saved
         return sorted(map(digest, value))
 
 
 def _is_numeric(value: object) -> bool:
-    """Whether a value consists of numbers alone. A number's hash is the same in every process."""
+    """Whether a value consists of numbers alone.
+
+    Python orders a set by its items' `hash()`. That varies between processes for a string, but not
+    for a number.
+    """
     if isinstance(value, set | frozenset | tuple):
         return all(map(_is_numeric, value))
     return isinstance(value, int | float)

@@ -89,7 +89,9 @@ def offload_frozen(
     >>> torch.equal(net(x), before)
     True
 
-    Results are bit-identical. In all else it is like `compress_frozen`.
+    Results are bit-identical, and saving, loading and copying lose nothing. A weight that you
+    unfreeze later comes back to the device. A weight that you freeze later is offloaded by the next
+    forward pass. Vectors and other small tensors stay as they are.
 
     Args:
         module: Any module that is not sharded.
@@ -199,8 +201,9 @@ def _start_keeper(tree: Tree, params: set[nn.Parameter], policy: Policy) -> Froz
     keeper = Keeper(tree, slots, policy)
     handle = _handles[keeper] = FrozenStorage(keeper)
     on_rollback(handle.remove)
-    # Have our DDP support find the model's wrapper before any parameter is stored, and have
-    # compiled code check the parameters again. A freeze does both, but there may have been none.
+    # The model may never have been through `freeze`, so announce it as `freeze` would. Our DDP
+    # support then starts to follow any `DistributedDataParallel` around the model, and code that
+    # was compiled earlier checks the parameters again before it runs.
     announce_model_to_listeners(tree)
     keeper.attach(tree)
     keeper.store_frozen()

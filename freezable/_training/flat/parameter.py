@@ -103,11 +103,12 @@ class FlatParameter(nn.Parameter):
     _flat_link: Link | None = None
 
     def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
-        # `nn.Parameter.__new__` has already used both arguments, so this only installs the global
-        # hook that prepares optimizer steps over flat parameters. Copying and unpickling run this
-        # too, and so the hook is there to raise if an optimizer tries to step an unlinked copy.
+        # `nn.Parameter.__new__` has already used both arguments.
         from .step import install_optimizer_hook  # here, because that file imports this one
 
+        # This global hook prepares each optimizer step over a flat parameter, and refuses to step
+        # a copy, which has no link. We install the hook here because a process that unpickles a
+        # copy may never call `flatten_params`.
         install_optimizer_hook()
 
     @property
@@ -252,7 +253,11 @@ class FlatParameter(nn.Parameter):
         return norm
 
     def _model_params_behind(self) -> Sequence[Tensor]:
-        """The tensors that change when an optimizer steps this one, for `optim/groups.py`."""
+        """The parameters that change when an optimizer steps this vector.
+
+        `model_params_behind` in `optim/groups.py` calls this, so that our other features can tell
+        which of the model's parameters an optimizer trains when its groups list only the vector.
+        """
         if self._flat_link is None:  # a copy belongs to no model, so it stands only for itself
             return [self]
         if why_link_is_broken(self):  # the model has moved away, so no step would reach it
@@ -297,7 +302,9 @@ def make_linked_flat(layout: Layout) -> FlatParameter:
 def _pass_gradient_on(flat: FlatParameter) -> None:
     """Take the gradient off `flat`, and add it to the parameters' gradients after backward.
 
-    This is the gradient hook of `flat`, which runs only if a loss uses the vector itself.
+    This is the gradient hook of `flat`, which runs only if a loss uses the vector itself. The
+    addition waits for the end of the backward pass, because DDP writes its averages into the
+    parameters' gradients then, and could overwrite what we had added.
     """
     link = link_of(flat)
     gradient = _TORCH_GRAD.__get__(flat)  # what autograd has just stored on `flat` itself
