@@ -203,8 +203,9 @@ class KeyTranslator:
         """Replace the longest prefix in `rename` that the key starts with.
 
         A key that starts with none of the prefixes loses its first `wrapper_depth` parts instead.
+        Then the empty prefix applies, if there is one: rename={"": "head"} puts "head." in front.
         """
-        if self._prefixes and key:
+        if self._prefixes:
             # The user may have written a prefix with the wrappers' names or without them.
             for parts in (key.split("."), strip_all_wrappers(key).split(".")):
                 for length in range(len(parts), 0, -1):
@@ -213,7 +214,7 @@ class KeyTranslator:
                         rest = ".".join(parts[length:])
                         return _Renamed(join(self._prefixes[prefix], rest), rules=[prefix])
         name = ".".join(key.split(".")[wrapper_depth:])
-        if "" in self._prefixes:  # rename={"": "head"} puts "head." in front of all remaining keys
+        if "" in self._prefixes:
             return _Renamed(join(self._prefixes[""], name), rules=[""])
         return _Renamed(name, rules=[])
 
@@ -223,8 +224,10 @@ class KeyTranslator:
         If the model has a child called "module", a leading "module." may be DDP's name or that
         child's. We try each possible depth, and take the depth at which most keys match the model.
         """
+        # The other wrappers have private names such as "_orig_mod", which a child is unlikely to
+        # have. So without a "module", `strip_wrappers_not_in_model` is enough to drop them all.
         if "module" not in self.paths.by_name:
-            return 0  # there is no doubt, and `strip_wrappers_not_in_model` will drop the wrappers
+            return 0
         # One depth applies to all the keys, so the key with the fewest wrappers sets the limit.
         deepest = min(map(_count_leading_wrappers, state), default=0)
         return max(range(deepest + 1), key=lambda depth: self._count_known(state, depth))

@@ -53,12 +53,13 @@ _waiting_for_first_use: list[Callable[[], None]] = []
 def listener(function: Listener) -> Listener:
     """From now on, call a function after each change. If it raises, the change is undone.
 
-    A feature registers its listener when it is first used, and may do so again and again. From then
-    on the listener hears of every model, so it has to return at once for those of no concern to it.
+    Registering the same function again has no effect. A listener hears of every model, so it has
+    to return quickly for a model that does not use its feature. It may run the user's code, because
+    it is called after the lock on the freeze state has been released.
 
-    A listener runs after `transaction.LOCK` has been released. A listener that wants its own work
-    undone if the call fails can use `transaction.on_rollback`, but only when
-    `change.is_freeze_or_unfreeze` is true. Other changes may happen outside any transaction.
+    If `change.is_freeze_or_unfreeze`, the listener runs inside that call's transaction. It can then
+    use `transaction.on_rollback` to have its own work undone if the call fails. For any other
+    change it must not, since there may be no transaction.
     """
     if function not in _listeners:
         _listeners.append(function)
@@ -95,10 +96,12 @@ def notify(change: Change) -> None:
 
 
 def announce_model_to_listeners(tree: Tree) -> None:
-    """Have the listeners and compiled code look at a model, outside a call such as `freeze`.
+    """Notify the listeners and compiled code of a model, without freezing anything in it.
 
-    Our code calls this after it has set `requires_grad` directly. A function such as
-    `compress_frozen` calls it too, because the model may never have been through `freeze`. The
-    listener for DDP finds a model's `DistributedDataParallel` only once it hears of the model.
+    Call this in either of two cases:
+
+    - You have set `requires_grad` directly, so the listeners have not heard of the new flags.
+    - You need our DDP support for a model that may never have been through `freeze`. That support
+      is a listener, and it looks for a model's DDP wrapper when it is notified of the model.
     """
     notify(Change(tree))

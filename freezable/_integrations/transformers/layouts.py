@@ -80,7 +80,10 @@ def _routes(model: Any, model_state: dict[str, Any], saved: Mapping[str, Any]) -
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
 
+    # A converter fuses tensors in the order in which it gets them. This sort puts "experts.2"
+    # before "experts.10".
     for saved_key in sorted(saved, key=loading.dot_natural_key):
+        # `pattern` is the converter's pattern that matches the key, or None if no converter does.
         model_key, pattern = loading.rename_source_key(
             saved_key, renamings, converters, model.base_model_prefix, model_state
         )
@@ -107,7 +110,7 @@ def _conversion_rules(model: Any, loading: Any) -> list[Any]:
 def _run_converter(converter: Any, name: str, model: Any) -> Iterator[tuple[str, Any]]:
     """Fuse or split the tensors that a converter has collected for the model's key `name`.
 
-    To save memory, this keeps no reference to a tensor that it has yielded.
+    To save memory, this lets go of each tensor when the caller asks for the next one.
     """
     try:
         made = converter.convert(name, model=model, config=model.config)
@@ -121,19 +124,20 @@ def _run_converter(converter: Any, name: str, model: Any) -> Iterator[tuple[str,
         if isinstance(tensor, list):  # `from_pretrained` takes the first item of a list too
             tensor = tensor[0]
         yield target, tensor
-        del tensor  # to free this tensor before the next one is made
+        del tensor
 
 
 @converted_tensors.register
 def _renamed_or_fused_tensors(values: Mapping[str, Any], paths: Paths) -> Iterator[tuple[str, Any]]:
-    """The tensors that `from_pretrained` would rename, fuse or split from one file, one at a time.
+    """Yield the tensors that `from_pretrained` would make by renaming, fusing or splitting.
+
+    `candidates_in` searches a base checkpoint for the model's tensors. It looks at the file's own
+    tensors first, and then at these. So we skip a tensor that keeps its key and its value.
 
     `values` is the file's content, and `paths` lists the modules of the user's model. Suppose that
     the model has a pretrained `encoder` and a pretrained `decoder`. We do not know which of them
     the file belongs to, so we convert the file for each in turn. The resulting names begin with
     "encoder." or "decoder.", although the keys in the file do not.
-
-    A tensor that keeps its key and its value is skipped, since the caller has it in `values`.
     """
     for path, model in outermost_pretrained_models(paths):
         model_state = _state_without_adapter_names(model)
@@ -154,8 +158,9 @@ def _state_without_adapter_names(model: Any) -> dict[str, Any]:
 def _in_todays_layout(values: dict[str, Any], paths: Paths) -> dict[str, Any]:
     """The saved `values`, renamed, fused and split as `from_pretrained` would do it.
 
-    `values` was saved from the user's whole model, which may contain several pretrained models. The
-    keys of each begin with its path. Its values are converted only if that makes them fit better.
+    `read_weights` calls this on a checkpoint of the user's whole model, which may contain several
+    pretrained models. For a pretrained `encoder`, we take the values whose keys begin with
+    "encoder.", and convert them if they then fit the encoder better.
     """
     for path, model in outermost_pretrained_models(paths):
         prefix = f"{path}." if path else ""
@@ -175,8 +180,10 @@ def _converted_if_better(model: Any, saved: dict[str, Any]) -> dict[str, Any] | 
     """`saved` as `from_pretrained` would convert it, or None if that fits the model no better."""
     model_state = state_without_wrappers(model).values
     matches_as_saved = _count_matches(saved, model_state)
-    # The shapes have to match too. Qwen3-VL-MoE's experts keep their names, but are transposed.
-    if matches_as_saved.by_name_and_shape == len(saved):
+    # Matching names are not enough: Qwen3-VL-MoE's experts may be saved transposed, under the same
+    # names as in the model.
+    fits_already = matches_as_saved.by_name_and_shape == len(saved)
+    if fits_already:
         return None
     converted = dict(_apply_loading_rules(model, model_state, saved))
     if _count_matches(converted, model_state) > matches_as_saved:

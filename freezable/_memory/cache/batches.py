@@ -60,8 +60,8 @@ class Batch(Flattened):
         return self._host_copies[i]
 
     def is_hashed_on_device(self, i: int) -> bool:
-        """Whether the samples of tensor `i` are checksummed where they are, and not fetched."""
-        if not self.is_batched[i]:
+        """Whether tensor `i` has samples so large that we checksum them on their own device."""
+        if not self.is_batched[i]:  # it has no samples, and is hashed whole on the CPU
             return False
         if self.is_padded[i]:  # its padding has to be cut off first, which is done on the CPU
             return False
@@ -91,7 +91,9 @@ class Batch(Flattened):
     def encode(self, mask: Mask, host_copies: list[Tensor] | None = None) -> list[bytes]:
         """Turn a module's output into one byte string for each sample, for the cache to store.
 
-        The string of sample `n` joins row `n` of every tensor, less the padding that `mask` marks.
+        Every tensor has to be batched, since the cache stores no other outputs. The string of
+        sample `n` joins row `n` of every tensor, less the padding that `mask` marks.
+
         `host_copies` has the tensors on the CPU, if the caller has fetched them already.
         """
         tensors = host_copies or to_host(self.tensors)

@@ -95,9 +95,10 @@ class Keeper:
     def _override_forwards(self, tree: Tree) -> None:
         """Override `forward` on each module that has a selected parameter, and on its ancestors.
 
-        An ancestor counts because it may multiply by a child's weight without calling the child.
-        Hooks would not do. They do not run when the user calls `forward` directly, and the hook
-        after a call does not run when Ctrl-C ends the call.
+        The overrides tell us when a forward pass begins and ends. An ancestor needs one too,
+        because its `forward` may use a child's weight without calling the child.
+
+        Forward hooks would miss a direct call of `forward`, and the end of a call on Ctrl-C.
         """
         for module in tree.with_ancestors(self._places_by_owner):
             if _has_forward(module):
@@ -192,8 +193,8 @@ class Keeper:
     def _unfit_to_store(self, params: Iterable[Tensor]) -> set[Tensor]:
         """The tensors that must stay on the device.
 
-        The result has each of `params` that is quantised or that another library has taken over. It
-        also has all tensors that share memory, whether or not they are among `params`.
+        The result has each of `params` that is quantised, or of which an engine such as DeepSpeed
+        keeps its own copy. It also has all tensors that share memory, even those not in `params`.
         """
         unfit = _tensors_sharing_memory(self._tree())
         # A `FlatParameter` joins parameters into one vector, whose memory they then share.
@@ -206,9 +207,11 @@ class Keeper:
     def _forward(self, module: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Run a module's `forward`, and meanwhile count this thread as being in a forward pass.
 
-        The outermost `forward` first stores what is frozen, and brings back what will train. Under
-        `compress_frozen`, a stored weight has a low-precision copy on the device. The weight checks
-        `forward_depth` to tell whether a forward pass is running, which may use that copy.
+        The outermost `forward` first stores what is frozen, and brings back what will train.
+
+        The count is `forward_depth`, and stored weights read it. Under `compress_frozen`, a weight
+        may use its low-precision copy during a forward pass, but not when the user merges an
+        adapter into it between passes.
         """
         has_ended = not self._overrides
         if has_ended:  # another library's wrapper around `forward` may still call this after `end`
@@ -368,9 +371,11 @@ def _bring_back_unfrozen(change: Change) -> None:
 def _take_frozen_out_of_ddp_buckets() -> None:
     """Mark the keepers' frozen parameters to be left out when DDP next builds its gradient buckets.
 
-    Storing a parameter marks it too, but that happens only in the next forward pass. Rank 0 may run
-    such a pass alone, to evaluate, and the ranks would then build different buckets. So we mark the
-    parameters at the freeze, which all ranks make.
+    The buckets would otherwise keep memory on the device for these parameters' gradients.
+
+    All ranks must build the same buckets, so we mark at the freeze, which all ranks make. It would
+    be too late to mark only when a forward pass stores the parameters: rank 0 may run that pass
+    alone, to evaluate.
     """
     for keeper in list(_keepers):
         frozen = [param for param in keeper.selected_params() if not trains_outside_blocks(param)]

@@ -50,14 +50,13 @@ class _Affected(NamedTuple):
 def _catch_up_and_check_if_affected(optimizer: Optimizer) -> bool:
     """Return whether the optimizer has a parameter with frozen entries, or has row state.
 
-    A parameter may have been replaced, as `to_empty()` does, and the new one shows no frozen
-    entries until it gets the freezes of the old one. So this first copies those freezes.
-
-    This runs before each step even of optimizers that have nothing frozen, so it has to be quick.
-    Unlike `_find_affected`, it does not look inside flat vectors. If an optimizer has one, the
-    planner for flat vectors has work to do, and then `_plan_step` is called in any case.
+    The global step hook asks this to decide whether the optimizer's steps need `_plan_step`. It
+    asks before each step even of optimizers that have nothing frozen, so this has to be quick.
+    Flat vectors need no check here, since an optimizer that has one always gets `_plan_step`.
     """
     params = [param for group in optimizer.param_groups for param in group["params"]]
+    # A call such as `to_empty()` replaces parameters. A new parameter shows no frozen entries until
+    # we catch up, by copying the freezes of the old one to it.
     copy_freezes_if_optimizer_has_new_params(optimizer, params)
     return any_row_state(optimizer) or any(map(frozen_cells_of, params))
 
@@ -98,6 +97,9 @@ def _protect_entries(step: Step, gradients_are_final: bool) -> None:
 
     Where possible, the optimizer is given only some rows of a parameter. Otherwise it steps the
     whole parameter. Either way, the frozen entries that it steps are put back afterwards.
+
+    `gradients_are_final` is false if the step's closure may still compute gradients. We then cannot
+    slice the rows out of a gradient, so the optimizer steps whole parameters.
     """
     optimizer = step.optimizer
     can_step_by_rows = gradients_are_final and has_step_method_of(optimizer, *_ROW_STATE_OPTIMIZERS)
@@ -107,6 +109,7 @@ def _protect_entries(step: Step, gradients_are_final: bool) -> None:
             _keep_loaded_row_state_savable(optimizer, param)
         if not _may_be_stepped(param, gradients_are_final):
             continue
+        # We slice only a plain parameter that the optimizer has in its own groups.
         needs_state_for_all_rows = is_in_flat_vector or is_sharded(param)
         if can_step_by_rows and not needs_state_for_all_rows:
             _plan_step_of_rows(step, param)
@@ -138,7 +141,8 @@ def _plan_step_of_whole_param(step: Step, param: Tensor) -> None:
     cells = frozen_cells_of(param)
     if cells is None:
         return
-    zero_frozen_gradient(param)  # a gradient that the user assigned has not been through our hook
+    # We zero the frozen entries' gradient during backward, but the user may have assigned `.grad`.
+    zero_frozen_gradient(param)
     # If the parameter is sharded, these are only the frozen entries in this rank's shard.
     frozen_entries = cells.local_shard(param.detach()).frozen_entries
     _restore_after_step(step, param, frozen_entries)
@@ -162,6 +166,8 @@ def _plan_step_of_rows(step: Step, param: Tensor) -> None:
     rows_with_state = fit_state_to_rows(step.optimizer.state[param], param, rows_needed_now)
     # `rows_to_step` equals `rows_with_state`, but is cached with its indices on the device.
     rows_to_step, frozen_entries_in_rows = cells.rows_to_step(rows_with_state)
+    # The user may have assigned a `.grad` that is not zero at frozen entries. That matters only
+    # within these rows, since the optimizer reads no others.
     if frozen_entries_in_rows:
         zero_frozen_gradient(param)
     if not rows_to_step.is_everything():
@@ -184,6 +190,8 @@ def _piece_of_rows(step: Step, param: Tensor, rows: Region) -> Tensor:
     """A tensor of these rows of the parameter, with the same rows of its gradient.
 
     The tensor is a view if possible. Otherwise it is a copy, which is written back after the step.
+    The tensor and its gradient are always contiguous, because a fused optimizer needs them to have
+    the same layout as the row state.
     """
     data = param.detach()
     grad = param.grad
