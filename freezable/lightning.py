@@ -177,6 +177,8 @@ class FreezeCallback(Callback):
             # and they need every stage unfrozen, as it was when the saved run built its own.
             self._saved = checkpoint.get(_FREEZE_STATE_KEY)
         elif _FREEZE_STATE_KEY in checkpoint:
+            # This is a finder's load, or the load of an evaluation or prediction. Pass no schedule,
+            # since `restore_freeze_state` would then expect every stage to be unfrozen already.
             log = _log_nothing if is_finder_undoing_sweep else rank_zero_info
             restore_freeze_state(pl_module, checkpoint[_FREEZE_STATE_KEY], schedule=None, log=log)
 
@@ -184,6 +186,7 @@ class FreezeCallback(Callback):
         """Check the stages, and give the model the freezes that its summary should show."""
         self._sweeps = None  # no finder runs from here on
         if self._omit is not None:
+            # Search the file in `base=` for the weights to omit now, and not during the first save.
             note_which_weights_base_has(pl_module)
         self._unfreeze_and_check_stages(trainer, pl_module)
         if self._is_resuming:
@@ -258,7 +261,8 @@ class FreezeCallback(Callback):
         first batch. It first unfreezes and checks all stages, since `restore_freeze_state` expects
         them to be unfrozen.
         """
-        # The override that calls this may have outlived the run that installed it.
+        # If a run fails before the module's `on_train_start`, the override that calls this stays on
+        # the module. It then fires in the next run, which may not resume or may lack this callback.
         if self._is_resuming and self in module.trainer.callbacks:  # type: ignore[attr-defined]
             self._unfreeze_and_check_stages(module.trainer, module)
             self._restore_resumed_freezes(module)
@@ -318,6 +322,8 @@ def _prepare_to_load_float32(trainer: Trainer, module: LightningModule, *, is_fi
         check_can_upcast(trainer, module)
         prepare_for_upcast(module)
     elif _has_autocast(trainer) and not is_prepared_for_upcast(module):
+        # Prepare only once here. Preparing pauses the upcasting of newly unfrozen parameters until
+        # training begins, so after an evaluation that upcasting would stay paused.
         prepare_for_upcast(module)
 
 

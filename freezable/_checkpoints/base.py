@@ -125,6 +125,7 @@ class OmittedValueFinder:
         """Read the base's values for the names in `differing` from files, where a file has them.
 
         A name is skipped if the model's tensor has no data, or has another shape than the base had.
+        The values could not be copied into such a tensor.
         """
         wanted = {
             name: omitted
@@ -213,8 +214,9 @@ class OmittedValueFinder:
     def _value_that_loads_nothing(self, name: str) -> Any:
         """The model's present value for `name`, so that loading it leaves the model as it is.
 
-        `load_weights` skips the copy of a value that is the target's own memory. For a subclass,
-        such as a quantised weight, it can tell that only if it is given the very same object.
+        `load_weights` does not copy a value that shares its memory with the model's tensor, as the
+        detached tensors in a `state_dict` do. But it cannot compare the memory of a wrapper
+        subclass, such as a quantised weight. So for a subclass, return the model's tensor itself.
         """
         part = self._part_for(name)
         if isinstance(part, Tensor) and is_wrapper_subclass(part):
@@ -258,9 +260,11 @@ class OmittedValueFinder:
         part, base_value = self._part_for(name), self._base_value(name)
         if part in sharing_memory:  # the write might change the other tensor too
             return False
-        if base_value.dtype != omitted.dtype:  # the load has to decide how the rows are rounded
+        # Writing rows of another dtype might round them. Leave that conversion to `load_weights`,
+        # which may round stochastically, or upcast the model's tensor instead.
+        if base_value.dtype != omitted.dtype:
             return False
-        is_models_own_tensor = is_same_view(base_value, part)
+        is_models_own_tensor = is_same_view(base_value, part)  # False if it came from a file, say
         return is_models_own_tensor and self._tied_names_agree(name, omitted)
 
     def _tied_names_agree(self, name: str, omitted: Omitted) -> bool:
@@ -339,7 +343,8 @@ def _has_omitted_values(value: object, omitted: Omitted) -> bool:
     if not _has_data_of_saved_shape(value, omitted):
         return False
     value = gather_if_sharded(value)
-    # The hash skips any stored rows, which is impossible for a sparse or quantised tensor, say.
+    # If some rows are stored, the hash covers only the other rows. We cannot pick those rows out of
+    # a sparse or quantised tensor, say, so such a tensor counts as different.
     if omitted.stored_rows is not None and not can_index_rows(value):
         return False
     return omitted.hash_matches(value)

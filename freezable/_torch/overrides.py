@@ -110,7 +110,8 @@ class Override:
     def install(self, module: nn.Module) -> None:
         """Put this on top of whatever the module has under its name, unless it is there already.
 
-        The module also gets a `Copier`, which keeps its copies from acting on the original.
+        The module also gets a `Copier`. Without one, the overrides in a shallow copy of the module
+        would still act on this module.
         """
         # For speed, this and `remove` avoid calling helpers: a freeze runs them for each module.
         attributes = module.__dict__
@@ -122,7 +123,8 @@ class Override:
         attributes[name] = self
 
         if _REDUCE not in attributes:
-            # Reuse the copier, since each `as_frozen()` block installs the same override again.
+            # An override may be installed many times, once for each `as_frozen()` block. It makes
+            # its copier only the first time.
             self._copier = self._copier or _new_copier(module)
             if self._copier is not None:
                 attributes[_REDUCE] = self._copier
@@ -191,8 +193,9 @@ class Override:
 
     def add_copier_after_load(self, module: nn.Module) -> None:
         """Give the module its `Copier`, when a copy or a pickle has brought this override along."""
-        # Skip a class with its own `__reduce__`, as in fx, since it may rebuild the module without
-        # this override. Only removing an override removes a copier, so the copier would never go.
+        # A class with its own `__reduce__`, as in fx, may rebuild the module without this override.
+        # Give such a module no copier. It is `remove` that takes a copier off, and nobody would
+        # call `remove` on a module that has no override.
         if type(module).__reduce__ is not object.__reduce__:
             return
         copier = self._copier = _new_copier(module)
@@ -268,7 +271,8 @@ def when_filled(module: nn.Module, callback: Callable[[nn.Module], None]) -> Non
     if "_modules" in vars(module):  # it has them already
         callback(module)
         return
-    # Both copy and pickle look this method up on the instance.
+    # Copy and pickle fill the module by calling its `__setstate__`. They look that method up on the
+    # instance, so they find this override.
     AfterNextCall(module, "__setstate__", callback).install(module)
 
 

@@ -31,7 +31,7 @@ class ActivationCheckpoints:
         self._places: list[tuple[nn.Module, str]] = []
         for name in CHECKPOINT_ATTRIBUTES:
             self._places += [(module, name) for module in tree.modules if name in module.__dict__]
-        for wrapper in tree.wrappers:
+        for wrapper in tree.wrappers:  # `tree.modules` has only the modules inside the wrappers
             if WRAPPERS_CHECKPOINT in wrapper.__dict__:
                 self._places.append((wrapper, WRAPPERS_CHECKPOINT))
 

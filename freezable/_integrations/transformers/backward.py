@@ -62,7 +62,8 @@ def trim_backward(model: nn.Module) -> Handle:
             continue
         embeddings = _input_embeddings(module)
         if embeddings:
-            hook_key = key_of(handle)  # torch's dicts of hooks hold the handle's hooks under this
+            # `_before_model` needs this key to find our hook in the embeddings' dict of hooks.
+            hook_key = key_of(handle)
             before_model = partial(_before_model, hook_key)
             _add_hooks_first(module, handle, before_model, _after_model)
             add_hooks(embeddings, handle, before=None, after=_after_embeddings)
@@ -160,7 +161,8 @@ def _before_layer(layer: nn.Module, args: Any, kwargs: Any) -> Arguments | None:
     if any_input_needs_grad(other_args, kwargs) or not _is_frozen_without_user_hooks(layer):
         return None
     if _has_reentrant_checkpoint_after_hooks(layer):
-        # The checkpoint would warn that none of its inputs requires a gradient.
+        # The checkpoint would get the detached input, and warn that no input requires a gradient.
+        # So switch checkpointing off for this call. `_after_detached_layer` switches it on again.
         replace_for_call(layer, {"gradient_checkpointing": False})
     _detached_layers.set(_detached_layers.get() | {id(layer)})
     return (hidden_states.detach(), *other_args), kwargs
@@ -182,10 +184,12 @@ def _after_detached_layer(layer: nn.Module, detached_input: Tensor, output: Any)
 
     outputs = tensors_in(output)
     hidden_states = outputs[:1]
-    # A reentrant checkpoint would have made every output require a gradient.
+    # Usually only the hidden states need a mark. But a reentrant checkpoint makes every output
+    # require a gradient, so if `_before_layer` has switched one off, mark every output.
     to_mark = outputs if _has_reentrant_checkpoint_after_hooks(layer) else hidden_states
     marked_output = with_marks(output, to_mark)  # new tensors, so `hidden_states` stay unmarked
-    # Do this only after marking, since `with_marks` skips a tensor whose flag is already on.
+    # `output_hidden_states=True` may record the unmarked tensors, so switch their flags on. This
+    # must come after marking, since `with_marks` skips a tensor whose flag is already on.
     _require_grad_on_recorded_states([detached_input, *hidden_states])
     return marked_output
 
@@ -211,6 +215,7 @@ def _require_grad_on_recorded_states(states: list[Tensor]) -> None:
 
 
 def _has_reentrant_checkpoint_after_hooks(layer: nn.Module) -> bool:
+    """Whether the layer runs a reentrant checkpoint, which begins after its pre-hooks have run."""
     return is_reentrant(layer) and checkpoints_after_hooks(layer)
 
 

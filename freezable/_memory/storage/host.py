@@ -25,8 +25,8 @@ _MADV_PAGEOUT = 21  # since Linux 5.4
 class HostCopy:
     """A copy of a flat tensor, in host memory or in a mapped file.
 
-    The copy goes to a file if `folder` is given, or if the tensor is on a CPU. `pin` asks for
-    pinned memory, and has no effect on a file.
+    The copy goes to a file if `folder` is given. A CPU tensor always goes to a file, since a copy
+    in host memory would save nothing. `pin` asks for pinned memory, and has no effect on a file.
     """
 
     def __init__(self, flat: Tensor, folder: str | None, *, pin: bool) -> None:
