@@ -46,9 +46,10 @@ def key_without_adapter_wrappers(key: str) -> str:
 
 @extension_point
 def converted_tensors(values: Mapping[str, Any], paths: Paths) -> Iterable[tuple[str, Any]]:
-    """What a library would rename, fuse or split these saved values into, one at a time.
+    """Convert a file's `values` as a library would on loading, and yield each name and tensor.
 
-    transformers' integration converts them as `from_pretrained` would.
+    A library may rename, fuse or split the saved tensors, so a search of a base has to try the
+    converted tensors too. transformers' integration converts them as `from_pretrained` would.
     """
     return ()
 
@@ -125,10 +126,10 @@ class Omittable:
 
     @property
     def identity(self) -> tuple[str, str]:
-        """What a search result is remembered by: the tensor's first key and its hash.
+        """The tensor's first key and its hash. `BaseFiles` remembers search results by this pair.
 
-        Two tensors may have the same values, and so the same hash, though a base has only one of
-        them. A load searches the base by name, so it would not find the other.
+        The hash alone would not do. Say that "a.bias" and "b.bias" are both all zeros, and a base
+        has only "a.bias". "b.bias" must not count as found, because a load searches by name.
         """
         return self.keys[0], self.omitted_hash
 

@@ -53,9 +53,14 @@ _current: ContextVar[_Transaction | None] = ContextVar("transaction", default=No
 
 
 def transaction(function: Callable[P, R]) -> Callable[P, R]:
-    """Make a function all or nothing, as this file's docstring describes."""
+    """Make a function all or nothing.
 
-    # This is no context manager, because a Ctrl-C can come just before `__exit__` starts.
+    When the function returns, the steps that it has passed to `defer` run. If the function or such
+    a step raises, the undos that it has passed to `on_rollback` run, and the error is raised again.
+    """
+
+    # A context manager would be less safe than this decorator: a Ctrl-C that came just as its
+    # `__exit__` started would skip the rollback.
     @functools.wraps(function)
     def all_or_nothing(*args: P.args, **kwargs: P.kwargs) -> R:
         outer = _current.get()
@@ -66,7 +71,7 @@ def transaction(function: Callable[P, R]) -> Callable[P, R]:
             while this.deferred:
                 step = this.deferred.popleft()
                 step()
-            if outer is not None:
+            if outer is not None:  # if the outer call fails later, it has to undo this call too
                 outer.undo += this.undo
             return result
         except BaseException:

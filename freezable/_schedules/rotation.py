@@ -153,8 +153,8 @@ class Rotation:
         The result is that of `apply`. Nothing is done if the previous call chose the same layers.
         """
         previous_selectors = last_applied_selectors(self._schedule, module)
-        # There are also no previous selectors when a trainer starts another run, because our
-        # callback then resets the schedule. So each run prepares the model anew.
+        # Our trainer callbacks make the schedule forget its selectors as each run begins. So the
+        # first call of a second run counts as a first call too, and prepares the model anew.
         is_first_call = previous_selectors is None
         if is_first_call:
             self._found[module] = self._prepare_model(module, optimizers)

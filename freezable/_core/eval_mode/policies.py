@@ -80,9 +80,10 @@ def register_policy(package: str, names: str, policy: EvalModePolicy) -> None:
 
 
 def register_surveyed(*packages: str) -> None:
-    """Say that these packages have all the policies that they need.
+    """Declare that every class in these packages which needs a policy has one.
 
-    We then never ask the user to choose an `eval=` because of their code.
+    In other packages, we search a class's code for uses of `training` beyond dropout, and ask the
+    user to choose an `eval=` if we find any. We skip that search for the code of these packages.
     """
     SURVEYED.update(packages)
 
@@ -102,7 +103,11 @@ def policy_for(cls: type[nn.Module]) -> EvalModePolicy:
 
 @constant_when_compiled
 def exemption_of(cls: type[nn.Module]) -> tuple[bool, str]:
-    """The policy's `is_exempt` and `unless_inside`, as literals that a compiler can take."""
+    """The `is_exempt` and `unless_inside` of a class's policy, for code that is being compiled.
+
+    `torch.compile` runs this function without tracing it, and treats the result as a constant. So
+    the result is a plain bool and string, and not the whole policy with its hooks.
+    """
     policy = policy_for(cls)
     return policy.is_exempt, policy.unless_inside
 

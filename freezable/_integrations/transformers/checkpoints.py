@@ -91,8 +91,9 @@ def omit_tracker_for_trainer(
 def _files_that_outlast_run(model: nn.Module, base: str | None, output: Path) -> list[Path]:
     """The saved weights from which a checkpoint's omitted weights can be read again later.
 
-    These are `base` or, if that is None, the files that `from_pretrained` has read. A path is
-    dropped if the run, which writes into the folder `output`, may overwrite or delete it.
+    The run writes into the folder `output`, and may overwrite or delete files there. If the user
+    has named a `base`, we rely on it unless `Trainer` itself may replace that very path. Otherwise
+    we have to guess, and rely only on the files of `from_pretrained` that are outside `output`.
     """
     if base is None:
         sources = pretrained_files(Paths.of_tree(Tree(model)))
@@ -124,12 +125,14 @@ def install_omitting_hooks(
     """Have the model's checkpoints leave out what is selected and has not changed.
 
     `selector` and `base` are the callback's `omit=` and `base=`. Call this before `Trainer` can
-    load a checkpoint. First unfreeze every parameter that trains in some stage of the schedule.
+    load a checkpoint. The caller must already have unfrozen all that any stage of the schedule
+    trains, because the tracker notes now which rows of a partly frozen parameter will train.
     """
     inner = unwrap(model)
     _check_can_omit(inner, args)
     omit_tracker = omit_tracker_for_trainer(inner, args, omit=selector, base=base)
     _requests[inner] = OmitRequest(ref(callback), omit_tracker)
+    # `Trainer` loads through any wrapper, such as that of `torch.compile`, but saves `inner`.
     ensure_override(model, "load_state_dict", _load_state_dict)
     if is_a(inner, "PreTrainedModel"):
         ensure_override(inner, "save_pretrained", _save_pretrained)
@@ -164,7 +167,8 @@ def search_base_and_watch_run(
     """
     inner = unwrap(model)
     request = _require_request_from(callback, inner)
-    # This raises if `base=` cannot be read, unless the run has resumed from compact changes.
+    # This raises if `base=` cannot be read. A run that has resumed from compact changes is spared
+    # the error, since it has loaded its weights already and can go on without the base.
     request.omit_tracker.check_and_search_base(inner.state_dict())
     _runs[inner] = _Run(args, state, control)
 

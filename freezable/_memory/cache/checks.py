@@ -57,7 +57,8 @@ def check_samples(
     """Raise unless samples give the expected outputs in other batches too, and without padding.
 
     A few samples are chosen, split into two halves, and computed again with one batch for each
-    half. The shortest sample is also computed alone. `keys` has each sample's key in the store.
+    half. The shortest sample is also computed alone and without its trailing padding, to show
+    whether the module reads padding. `keys` has each sample's key in the store.
     """
     form = identity.output_form
     chosen = _choose_samples(keys, call.shortest_sample)
@@ -69,8 +70,8 @@ def check_samples(
         raise PermanentBypass(why.MIXES_SAMPLES)
     if not shortest_alone:
         return
-    # The tolerance depends on the median magnitude of all the outputs that are compared. So the
-    # other samples are compared again, although only the shortest sample's output is new.
+    # Only the shortest sample's output is new, but we pass the other outputs too. The tolerance
+    # grows with the median magnitude of the outputs, and we want the same tolerance as above.
     if not _are_close(call, in_halves | shortest_alone, expected, identity):
         reason = why.MODULE_READS_PADDING if call.has_trailing_padding else why.MIXES_SAMPLES
         raise PermanentBypass(reason)
@@ -113,7 +114,7 @@ def _choose_samples(keys: list[bytes], shortest: int) -> list[int]:
     generator = random.Random(keys[0])
     shuffled = generator.sample(range(len(keys)), len(keys))
     sample_by_key = {keys[i]: i for i in shuffled}  # keeps one sample of each set of duplicates
-    del sample_by_key[keys[shortest]]
+    del sample_by_key[keys[shortest]]  # `shortest` itself stands for this key, and goes first
     distinct = [shortest, *sample_by_key.values()]
     taken = set(distinct)
     duplicates = [i for i in shuffled if i not in taken]

@@ -114,15 +114,18 @@ def region_picked_by(param: nn.Parameter, index: Any, name: str) -> Region:
 
 
 def _region_of_index(shape: tuple[int, ...], parts: tuple[Any, ...]) -> Region:
-    """What the index `parts` picks of a tensor of this shape."""
+    """The entries that the index `parts` picks of a tensor of this shape.
+
+    The parts come from `entries`, or from a string: "weight[0,3]" gives one part, the list [0, 3].
+    """
     if len(parts) == 1:
         rows = _rows_of_simple_index(shape, parts[0])
         if rows is not None:
             return rows
         if _looks_like_integer_mask(shape, parts[0]):
             raise IndexError("these zeros and ones would be read as rows. For a mask, use .bool()")
-    # Let torch apply the index to a mask. Whatever the default device is, use the CPU both for the
-    # mask and for any tensor into which torch converts a list in `parts`.
+    # Let torch apply the index to a mask. torch converts a list in `parts` to a tensor, and the
+    # `with` keeps that tensor and the mask on the CPU, whatever the default device is.
     with torch.device("cpu"):
         mask = torch.zeros(_mask_shape_for(shape, parts), dtype=torch.bool)
         mask[parts] = True
@@ -166,7 +169,7 @@ def _mask_shape_for(shape: tuple[int, ...], parts: tuple[Any, ...]) -> tuple[int
     For the shape `(10, 4, 3)`, the index `[:, 0]` needs only a mask of `(10, 4)`, because it takes
     the last dimension whole.
     """
-    if any(part is ... for part in parts):
+    if any(part is ... for part in parts):  # `[..., 0]`, for example, indexes the last dimension
         return shape
     dims = 0
     for part in parts:
@@ -191,8 +194,10 @@ def _why_not_indexable(param: nn.Parameter) -> str | None:
 
 def _stores_each_entry(param: nn.Parameter) -> bool:
     """Whether the parameter has one element for each of its values, as a dense tensor does."""
+    # A wrapper subclass, such as a quantised weight, keeps its data in other tensors. FSDP2's
+    # sharded parameters are wrappers too, but their shards hold the values as they are.
     if is_wrapper_subclass(param) and not is_sharded(param):
-        return False  # a quantised subclass keeps its data in other tensors
+        return False
     if param.layout is not torch.strided:
         return False
     # `size` counts the values as they were before any packing into 4 bits or partitioning over
