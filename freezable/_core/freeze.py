@@ -47,10 +47,10 @@ def freeze(
         exclude: What to leave alone, even if it is included.
         eval: Whether to hold wholly frozen modules in eval mode, which `train()` cannot undo.
             True holds them. False leaves their modes alone. A selector means True for the parts
-            that it selects, and False for the rest. None holds them as True does, but guards
-            against harm. Say that a module of yours adds a loss under `if self.training`. In
-            training, if an input needs a gradient, its forward pass raises and asks you for True or
-            False.
+            that it selects, and False for the rest. None holds them too, but raises an error
+            where eval mode may spoil training. Say that a frozen module adds a loss under
+            `if self.training`, so eval mode would drop that loss. If the module gets an input that
+            needs a gradient during training, the error asks you to pass True or False.
     """
     parsed_eval = parse_eval(eval)
     site = call_site()

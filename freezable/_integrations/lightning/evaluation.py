@@ -39,7 +39,11 @@ _holds_before: WeakKeyDictionary[object, dict[nn.Module, _HeldMode]] = WeakKeyDi
 
 @on_eval_call.register
 def _watch_evaluation() -> None:
-    """If Lightning is evaluating or predicting now, take over how it will restore the modes."""
+    """If Lightning is evaluating or predicting now, have `_restore_modes` restore the modes later.
+
+    Lightning begins an evaluation with `eval()`. This function runs at each `eval()` that we
+    intercept, so it may run many times in one evaluation. Only the first time has an effect.
+    """
     if not is_lightning_imported():
         return
     for loop in _running_loops():
@@ -87,6 +91,7 @@ def _restore_modes(module_mode: Any, restore: Callable[[nn.Module], None], root:
     A held module stays in eval mode, and a module that was unfrozen meanwhile may resume training.
     `module_mode` is Lightning's `_ModuleMode`, and `restore` is the method that this overrides.
     """
+    # Remove this override. The next evaluation installs it again if it needs it.
     toggle_override(module_mode, "restore", _restore_modes, on=False)
     held_before = _holds_before.pop(module_mode)
     saved_training: dict[str, bool] = module_mode.mode
@@ -100,7 +105,7 @@ def _restore_modes(module_mode: Any, restore: Callable[[nn.Module], None], root:
             _undo_eval_call_on_hold(part, hold, before, was_training=was_training)
         elif _should_resume_training(part, before):
             saved_training[name] = True  # or `restore` might assign False
-            # `restore` only assigns the flag. This also runs any `train` that the module overrides.
+            # The module may have a `train` method of its own, which `restore` would not call.
             set_mode_now_or_after_hold(part, mode=True)
     restore(root)
 

@@ -42,6 +42,7 @@ class Call:
         self.cached_modules = layers.select_frozen_layers_for_call()
         self.inputs = _batch_of_arguments(forward)
         first_layer = self.cached_modules[0]
+        #: The cache checks autocast's settings and the random generators on these devices.
         self.accelerators_in_use = _accelerators_of(self.inputs, first_layer)
 
         self._mask_index = _index_of(mask_argument, self.inputs.tensors)
@@ -82,7 +83,10 @@ class Call:
         return mask
 
     def mask_of(self, tensors: list[Tensor]) -> Mask:
-        """The mask of another batch, whose tensors are arranged like this call's inputs."""
+        """The mask of other inputs, such as the sample that the cache keeps to test the module.
+
+        `tensors` has one tensor in place of each of `self.inputs.tensors`, in the same order.
+        """
         if self._mask_index is not None:
             return tensors[self._mask_index].cpu() != 0
         first_batched = tensors[self.inputs.is_batched.index(True)]
@@ -127,7 +131,10 @@ def _batch_of_arguments(forward: BoundForward) -> Batch:
 
 
 def _accelerators_of(inputs: Batch, module: nn.Module) -> set[torch.device]:
-    """The devices of the inputs and of the module's first parameter, other than CPU and meta."""
+    """The devices that the inputs and the module are on, other than CPU and meta.
+
+    The module is taken to be on the device of its first parameter.
+    """
     tensors = list(inputs.tensors)
     first_weight = next(module.parameters(), None)
     if first_weight is not None:

@@ -59,6 +59,8 @@ class Weight:
         with torch.inference_mode(False):  # inference tensors would refuse later writes
             flat = values.detach().as_strided((values.numel(),), (1,))
             can_pin = not (flat.is_cpu or flat.is_mps or is_fake(flat))
+            # Pinned memory speeds up transfers. An offloaded weight is transferred at every use,
+            # whereas a compressed weight mostly uses its small copy, which is on the device.
             self._is_pinned = policy.offloads_to_host_memory and can_pin
             self._host = HostCopy(flat, policy.folder, pin=self._is_pinned)
             self.small: SmallCopy | None = None
@@ -191,13 +193,16 @@ def _make_small_copy(flat: Tensor, dtype: torch.dtype, row_length: int) -> Small
 def _row_length(values: Tensor) -> int:
     """The number of elements under one index of the dimension that is outermost in memory.
 
-    For example, a contiguous tensor of shape (3, 2, 4) has a row length of 8.
+    That number is the largest stride: 8 for a contiguous tensor of shape (3, 2, 4). A dimension of
+    size 1 is ignored, because its stride can be anything.
     """
     return max(stride for stride, size in zip(values.stride(), values.shape) if size > 1)
 
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether a tensor's elements fill a range of memory, in any order, with no gap or repeat."""
+    # Go from the innermost dimension outwards. Each stride must be the number of elements that the
+    # dimensions so far cover. A dimension of size 1 never uses its stride, so any stride will do.
     stride_without_gap = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape)):
         if size > 1 and stride != stride_without_gap:

@@ -125,10 +125,12 @@ def convert_late_gradient(group: Any, i: int) -> None:
     """Give the first gradient of a newly unfrozen parameter the dtype of the accumulated ones.
 
     Those are in `reduce_dtype`, and FSDP2 refuses to reduce gradients of several dtypes together.
-    `i` is the parameter's position in the group.
+    A hook calls this function whenever the parameter at position `i` of the group gets a gradient.
     """
     part = group.fsdp_params[i]
-    if part.unsharded_accumulated_grad is None and _has_waiting_gradients(group):
+    has_nothing_accumulated = part.unsharded_accumulated_grad is None
+    if has_nothing_accumulated and _has_waiting_gradients(group):
+        # FSDP2 casts the gradient to `reduce_dtype`, and keeps it as the accumulated gradient.
         part.to_accumulated_grad_if_needed()
 
 

@@ -67,11 +67,14 @@ class _CutParameter(NamedTuple):
 def _cut_into_pieces(edit: Edit, selections: Sequence[Selection]) -> Callable[[], None]:
     """Put pieces in the place of parameters, and return the function that joins them again.
 
-    `edit` is the call in progress, and `selections[0]` is what the call freezes or unfreezes. A
-    second selection may come from the call's `eval=`. That one cannot pick entries of a
-    parameter, so only the first selection decides where to cut.
+    `edit` is the freeze or unfreeze in progress. It calls this function as it begins, if a selector
+    has an index or a parameter has frozen entries already.
+
+    `selections[0]` is what the call freezes or unfreezes. A second selection may come from the
+    call's `eval=`, which cannot pick entries. So only the first selection decides where to cut.
     """
-    install_step_hook()  # frozen entries need our hook around each optimizer's step
+    # Weight decay and momentum would move frozen entries. This hook on optimizers keeps them still.
+    install_step_hook()
     picks_by_param = _find_picks(edit, selections[0])
     cuts = []
     for param, record in edit.records.items():
@@ -160,15 +163,15 @@ def _make_stand_in(
 ) -> tuple[nn.Parameter, Record]:
     """Make an empty parameter and a record that are frozen just as this cell of `param` is.
 
-    `is_least_frozen` says that no cell of `param` has fewer freezes. Only such cells train, and
-    only if `param.requires_grad` will be on once all blocks have ended. Usually such a cell has no
-    freeze, but it has one if the user has switched a frozen parameter on by hand.
+    `is_least_frozen` says that no cell of `param` has fewer freezes than this one.
     """
     stand_in = _empty_parameter(param.dtype)
     record = Record(cell.freezes_from_calls)  # all its freezes except `OFF_BY_HAND_MARKER`
     # This is the `requires_grad` that the stand-in gets when its last freeze is undone.
     trains_once_unfrozen = param_record.trains_once_unfrozen(param) and not cell.is_off_by_hand
     record.set_trains_once_unfrozen(stand_in, trains_once_unfrozen)
+    # While a parameter trains, its least frozen cells are the ones that move. They usually have no
+    # freeze. But a user may freeze all entries, and then switch `requires_grad` on by hand.
     stand_in.requires_grad = param_record.trains_outside_blocks(param) and is_least_frozen
     return stand_in, record
 
@@ -192,8 +195,9 @@ def _join(cut: _CutParameter) -> None:
     _store_cells(cut, _merge_into_cells(cut.pieces, some_trains_once_unfrozen))
     # A loader replaces a meta parameter with a new one. This mark keeps the new one frozen too.
     record.frozen_on_meta = param.is_meta
-    # Set `requires_grad` for when all freezes are undone, and then for now (or after open blocks).
+    # Record the `requires_grad` that the parameter gets when its last freeze is undone.
     record.set_trains_once_unfrozen(param, some_trains_once_unfrozen)
+    # Set `requires_grad` itself. If a block is open, this takes effect when the last block ends.
     record.set_trains_outside_blocks(param, some_piece_trains)
     if record.freezes and not some_piece_trains:  # the whole parameter is frozen
         param.grad = None  # or momentum and weight decay would go on moving it
@@ -248,11 +252,10 @@ def _store_cells(cut: _CutParameter, cells: list[Cell]) -> None:
 def _is_frozen_by_index(
     cut: _CutParameter, freezes: tuple[Freeze, ...], old_cells: Cells | None
 ) -> bool:
-    """Whether the parameter counts as frozen by an index, and not as a whole.
+    """Whether the parameter counts as frozen by an index, as in "weight[:]", and not as a whole.
 
-    After this call, all its entries have the stack `freezes`. If that is not empty, there are two
-    cases. Either this call has an index on the parameter. Or an earlier call froze `"weight[:]"`,
-    say, and left a single cell in `old_cells`, whose oldest freeze has not been undone since.
+    `freezes` is the stack that all its entries have after this call. `old_cells` has the cells that
+    it had before this call.
     """
     if not freezes:
         return False
@@ -260,5 +263,7 @@ def _is_frozen_by_index(
         return True
     if old_cells is None or not old_cells.all_entries_are_frozen_alike:
         return False
+    # The parameter had a single cell, so an earlier call has frozen it by an index. That still
+    # counts for as long as the freeze at the bottom of the stack stays the same.
     (old_cell,) = old_cells.as_list
     return bool(old_cell.freezes) and old_cell.freezes[0] == freezes[0]
