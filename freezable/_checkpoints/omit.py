@@ -68,9 +68,9 @@ def omit_tracker_of(module: nn.Module) -> "OmitTracker | None":
 def omitted_values_fetcher(module: nn.Module, paths: Paths, folders: Iterable[Folder]) -> Fetcher:
     """A `Fetcher`, which finds in files the tensors that a checkpoint of this model leaves out.
 
-    It looks in `folders` first. If a callback saves the model with `omit=`, it also looks in the
-    folders of that run, and in and beside the callback's `base=`. `paths` has the dotted names of
-    the model's modules and tensors.
+    The fetcher looks for shared files in `folders`. If a callback saves the model with `omit=`, the
+    fetcher also searches the folders of that run, and the callback's `base=`. `paths` has the
+    dotted names of the model's modules and tensors.
     """
     omit_tracker = omit_tracker_of(module)
     if omit_tracker is None:
@@ -79,6 +79,7 @@ def omitted_values_fetcher(module: nn.Module, paths: Paths, folders: Iterable[Fo
     base = omit_tracker.base
     if base is None:
         return Fetcher(paths, folders, bases=[])
+    # The base may itself be a checkpoint, with shared files beside it.
     return Fetcher(paths, [*folders, *folder_and_parent_of(base)], bases=[base])
 
 
@@ -92,8 +93,9 @@ class _LeftOut(NamedTuple):
 class OmitTracker:
     """Leaves the selected tensors out of a model's checkpoints, for as long as they are unchanged.
 
-    The constructor hashes the selected tensors. Call it while all that is going to train is
-    unfrozen, and before a checkpoint is loaded. The new object takes the place of any earlier
+    The constructor hashes the selected tensors as their starting values, so call it before a
+    checkpoint is loaded. It also notes which rows of a partly frozen tensor train, so all that is
+    going to train must be unfrozen at that time. The new object takes the place of any earlier
     `OmitTracker` of the model, so that later loads into the model find it.
 
     Args:
@@ -141,7 +143,7 @@ class OmitTracker:
         for key, value, part in selected:
             trainable_rows = _trainable_rows_if_partly_frozen(part)
             self._starting_values.track_by_hash(key, value, trainable_rows, future_dtype=dtype)
-        #: The keys that are left out even if no file holds their values.
+        #: The model's keys of the quantised weights that are never copied into a shared file.
         self._keys_needing_no_file: set[str] = set()
         if omit_quantised_without_file:
             self._keys_needing_no_file = {
@@ -182,6 +184,7 @@ class OmitTracker:
             value = loaded.get(key)
             if not isinstance(omitted, Omitted) or not _is_tensor_with_values(value):
                 continue
+            # The trainer may not yet have converted the model to the dtype in which it is saved.
             as_saved = cast_if_float(value, omitted.dtype)
             self._starting_values.add_starting_value(strip_all_wrappers(key), as_saved)
             if omitted.shared_file is not None:
@@ -270,7 +273,8 @@ class OmitTracker:
     ) -> dict[str, _LeftOut]:
         """Leave each tensor to a shared file in `folder`, and write those that no such file has.
 
-        A tensor whose key is in `_keys_needing_no_file` is left out without being written anywhere.
+        With `omit_quantised_without_file`, quantised weights are left out but written nowhere. That
+        spares a QLoRA run a copy of all its quantised weights.
         """
         to_share = {
             name: omittable
@@ -319,8 +323,9 @@ def _is_tensor_with_values(value: object) -> bool:
 def _as_compact_changes(state: Mapping[str, Any], left_out: dict[str, _LeftOut]) -> dict[str, Any]:
     """Build a checkpoint that stores the tensors of `state`, except for those in `left_out`.
 
-    For a tensor in `left_out`, the checkpoint has only a manifest entry and any `rows_to_store`. A
-    tied tensor is in `left_out` under the first of its keys.
+    A tensor in `left_out` gets a manifest entry in place of its values. If some of its rows train
+    or are missing from the base, the checkpoint still stores those rows. A tied tensor is in
+    `left_out` under the first of its keys.
     """
     writer = CompactWriter(version=VERSION_WITH_FILE_NAMES)
     for names in _group_keys_by_memory(state):

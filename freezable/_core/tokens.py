@@ -97,7 +97,10 @@ def module_of(token: object) -> nn.Module | None:
 
 
 def share_freeze_ownership(module: nn.Module, heir: nn.Module) -> None:
-    """Give `heir` the token of `module`, so that freezes called on `module` count as its own."""
+    """Give `heir` the token of `module`, so that a `freeze(module)` also counts as `freeze(heir)`.
+
+    The heir is a shallow copy of `module`, or a replacement such as a `SyncBatchNorm`.
+    """
     found = _existing_token(module)
     if type(found) is Token:
         vars(heir)[_TOKEN] = TokenLink(heir, found)
@@ -111,5 +114,7 @@ def modules_by_token(modules: Iterable[nn.Module]) -> dict[object, nn.Module]:
     A module has a token while a freeze that was called on it has not been undone.
     """
     by_token = {_existing_token(module): module for module in modules if _TOKEN in module.__dict__}
-    by_token.pop(None, None)  # a module may still have the attribute after its token was freed
+    # The attribute may lead to no token. A shallow copy of a module, say, shares the original's
+    # link, and only the original loses that link when the token is freed.
+    by_token.pop(None, None)
     return by_token

@@ -91,7 +91,8 @@ def _hint_for_index(paths: Paths, bracket: re.Match[str], indexed: list[int]) ->
     """
     text = bracket.string
     written = bracket.group()
-    # A glob may match several paths. Report on the path that has the most children to index.
+    # A glob may match several paths. Blame the index only if it is out of range even for the path
+    # that has the most children.
     largest = max(indexed, key=lambda i: len(indexable_children(paths, i)))
     name = paths.names[largest]
     if is_tensor(paths, largest):
@@ -105,10 +106,11 @@ def _hint_for_index(paths: Paths, bracket: re.Match[str], indexed: list[int]) ->
         return ""
     children = "1 child" if count == 1 else f"{count} children"
     fault = f"{written} is empty or out of range: {name!r} has {children}."
+    # If a module has weights and its children have none, the user may have meant a row of a weight:
+    # "experts[0]" for "experts.weight[0]", say.
     module = find_module_with_only_own_weights(paths, indexed)
     if module is None:
         return fault
-    # The user may have written "experts[0]" for a row of a weight, which is "experts.weight[0]".
     before_index = text[: bracket.start()]
     return f"{fault} {advice_to_index_its_weights(paths, module, before_index, written)}"
 

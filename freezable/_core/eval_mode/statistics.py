@@ -38,7 +38,8 @@ def watch_for_update_bn(module: nn.Module, hold: Hold) -> None:
     version_now = statistics_version(module)
     hold.statistics_version = version_now
     was_written = version_now is not None and version_now != version_before
-    # A module that only `as_frozen()` holds is not `is_lasting`, and gets no override.
+    # `was_written` is reliable only under a lasting hold, such as that of `freeze()`, because
+    # `as_frozen()` does not record the version when its block begins.
     if hold.is_lasting and was_written and _is_reset(module) and _may_be_update_bn(module):
         ensure_override(module, "forward", _gather_if_asked)
 
@@ -46,9 +47,10 @@ def watch_for_update_bn(module: nn.Module, hold: Hold) -> None:
 def _may_be_update_bn(module: nn.Module) -> bool:
     """Whether the reset may be that of `update_bn`, and not the loading of a fresh `state_dict`.
 
-    If the module has a momentum, say yes for now. `update_bn` is about to set it to None, which
-    `_gather_if_asked` checks in the next forward pass. That works even for a copy of the code of
-    `update_bn`. If the momentum is None already, look for `update_bn` on the call stack instead.
+    `update_bn` sets the momentum to None after its `train()`, as does a user's own version of it.
+    So if the module has a momentum, say yes, and let `_gather_if_asked` look for that change in the
+    next forward pass. A momentum that is None already will show no change, so in that case look for
+    `update_bn` on the call stack.
     """
     forward_pass_can_tell = getattr(module, "momentum", None) is not None
     if forward_pass_can_tell:
@@ -65,9 +67,10 @@ def _is_reset(module: Any) -> bool:
 
 
 def _gather_if_asked(module: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Replace `forward` for one pass. Under `update_bn`, enter training mode to gather statistics.
+    """An override of `forward` that runs once, and enters training mode if `update_bn` is running.
 
-    The signs of `update_bn` are a momentum of None and statistics that are still reset.
+    The signs of `update_bn` are a momentum of None and statistics that are still reset. The module
+    then gathers statistics until `update_bn` ends with a call of `train`, which holds it again.
     """
     remove_override(module, "forward", _gather_if_asked)
     if module.momentum is None and _is_reset(module):

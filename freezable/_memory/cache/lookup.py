@@ -200,11 +200,12 @@ class Lookup:
     def _make_first_call(self, call: Call) -> Any | None:
         """Make the real call, and return a copy of the last cached layer's output.
 
-        The result is None if that layer did not run, or if its output requires a gradient.
+        The result is None if that layer did not run, or if its output requires a gradient and so
+        cannot be cached.
 
         `make_real_call` raises a `Bypass` if `forward` raises or its output cannot be stored. If
-        weights on the meta device are the cause, this method tells the user so. With `check=False`
-        that is an error, because the user has probably moved the weights away too early.
+        weights on the meta device are the cause, the user gets a warning. With `check=False` the
+        user gets an error instead, having probably moved the weights away too early.
         """
         try:
             return make_real_call(call)
@@ -319,7 +320,8 @@ def _compute_what_is_needed(
         needed = all_samples
     elif _needs_computed_padding(call, form):
         needed = all_samples
-        if not missing:  # the user is warned if this happens often
+        # Count a batch that is computed although it is all stored. Many of those cause a warning.
+        if not missing:
             call.padding.count_hit_lost_to_padding()
     else:
         needed = missing
@@ -351,7 +353,8 @@ def _require_unchanged(query: _Query, before: ModuleState) -> None:
     # The change may be harmless, such as a lazy buffer for a new input. The cache undoes what its
     # own runs assign, so have the next lookup make the real call, which builds the buffer for good.
     query.kind.call_count = 0
-    # If this lookup has made the real call already, that did not help, so the bypass is permanent.
+    # If this lookup began with the real call, the module changes itself even after such a call, so
+    # the bypass is permanent. Otherwise only this call bypasses the cache.
     raise query.call.permanent_if_real_call_worked(why.CHANGES_ITSELF)
 
 

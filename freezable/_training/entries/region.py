@@ -77,7 +77,8 @@ class Region:
             mask = _collapsed_if_constant(mask, dim)
         varies_within_rows = mask.numel() > len(mask)  # some dimension did not collapse to size 1
         if varies_within_rows:
-            return Region(shape, mask=_collapsed_if_constant(mask, 0).clone())
+            mask = _collapsed_if_constant(mask, 0)  # all rows may have the same pattern
+            return Region(shape, mask=mask.clone())  # so far it is a view of the caller's mask
         is_picked_row = mask.flatten().expand(shape[0])
         return Region(shape, edges=_edges_of(is_picked_row))
 
@@ -168,10 +169,13 @@ class Region:
         return Region.of_mask(self.shape, row_has_entry)
 
     def in_shard(self, offsets: Sequence[int], shard_shape: Sequence[int]) -> "Region":
-        """What lies in the shard with these offsets and this shape, as a region of that shard."""
+        """The part of this region that lies in one shard of the tensor, as a region of that shard.
+
+        `offsets` has the index at which the shard starts in each dimension of the whole tensor.
+        """
         if 0 in shard_shape:
             return Region.empty(shard_shape)
-        if self._mask is None:
+        if self._mask is None:  # ranges cover whole rows, so only the first dimension matters
             first_row = offsets[0]
             shard_rows = Region.of_ranges(self.shape, [(first_row, first_row + shard_shape[0])])
             inside = self & shard_rows
@@ -282,7 +286,7 @@ def _edges_of(is_picked_row: Tensor) -> list[int]:
 
 def _check_edges(edges: list[int], num_rows: int) -> None:
     """Raise a ValueError unless the edges come in pairs, and rise within 0 to `num_rows`."""
-    # The two bounds lie one outside, since the test is strict and an edge may be 0 or `num_rows`.
+    # Require -1 < edges[0] < edges[1] < ... < num_rows + 1, so an edge may be 0 or `num_rows`.
     between_bounds = [-1, *edges, num_rows + 1]
     if len(edges) % 2 != 0:
         raise ValueError(edges)
