@@ -69,9 +69,10 @@ class FreezableMeta(ABCMeta):
                 _constructing.reset(reset_token)
             if "_modules" not in vars(module):
                 raise TypeError(f"{cls.__name__}.__init__() must call super().__init__().")
-            if is_outermost:  # otherwise an outer constructor may still change the flags
-                # Give each parameter a record, which will list its freezes. The modules keep the
-                # records too, so that a parameter that replaces another inherits its freezes.
+            if is_outermost:  # an outer constructor may still add or replace parameters
+                # Give each parameter a record, which will list its freezes. Each module gets a
+                # "grad map" from its parameters' names to their records. Through that map, a
+                # parameter that replaces another inherits the old parameter's freezes.
                 with LOCK:
                     record_grad_maps(module)
             return module
@@ -100,9 +101,11 @@ def _check_base_order(cls: type) -> None:
         provider = next((base for base in cls.__mro__ if name in vars(base)), cls)
         if isinstance(provider, FreezableMeta):
             continue
+        # One of `our_bases` may itself inherit the foreign method, as the class
+        # `Base(LightningModule, metaclass=FreezableMeta)` does. Putting it first would not help.
         is_inherited_through_our_bases = any(provider in base.__mro__ for base in our_bases)
         if is_inherited_through_our_bases:
-            continue  # each of `our_bases` went through this check when it was defined
+            continue
         order = our_bases + [base for base in cls.__bases__ if base not in our_bases]
         raise FreezableError(
             f"In {cls.__name__}, {provider.__name__}.{name} hides FreezableModule.{name}. "

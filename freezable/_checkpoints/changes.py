@@ -134,7 +134,7 @@ class _Entry(NamedTuple):
 
 
 def _entries_beside_base(state: Mapping[str, Any], paths: Paths, base: Source) -> list[_Entry]:
-    """Read and check the base, and pair each distinct value in `state` with its counterparts."""
+    """Read and check the base, and pair each distinct value in `state` with what the base has."""
     is_fingerprint = _is_fingerprint(base)
     base_state: Mapping[str, Any]
     if is_fingerprint:
@@ -144,7 +144,8 @@ def _entries_beside_base(state: Mapping[str, Any], paths: Paths, base: Source) -
         base_state = _read_base_values(base, paths)
     _refuse_shared_memory(base_state, paths)
     _warn_if_unrelated(base_state, state, paths)
-    # A fingerprint has every key already. An empty base stays empty, so all tensors count as new.
+    # Saved weights may lack tensors that a library computes when it builds the model, whereas a
+    # fingerprint covers those. Add nothing to an empty base, against which every tensor is new.
     if base_state and not is_fingerprint:
         base_state = _with_unsaved_tensors(base_state, paths)
 
@@ -188,8 +189,9 @@ def _with_codes_and_scales(
     """The changed keys, and the keys of quantised weights that have to be saved with them.
 
     A quantised weight is stored as *codes*, small numbers that mean nothing without their scales.
-    `scales_of` has the keys of those scales for each key of codes. The codes and all their scales
-    are saved together if the codes have changed, or if a changed scale cannot load without them.
+    `scales_of` looks like `{"fc.weight": ["fc.weight_scale"]}`. Changed codes are saved with all
+    their scales. A changed scale is saved alone if it is a parameter or a buffer. Any other scale,
+    such as bitsandbytes' "fc.weight.absmax", cannot load alone, so the whole group is saved.
     """
     to_save = set(changed)
     for codes, scales in scales_of.items():
@@ -209,9 +211,9 @@ def _compact_changes(
 ) -> dict[str, Tensor]:
     """Store the entries that have a `changed` key, and only a hash of each other entry.
 
-    If few rows of a tensor differ from the base's values, only those rows are stored.
-
-    `scales_of` has the keys of quantised weights and of their scales, which are stored only whole.
+    If few rows of a tensor differ from the base's values, only those rows are stored. A quantised
+    weight and its scales belong together, so they are never split into rows. `scales_of` maps the
+    key of each such weight to the keys of its scales.
     """
     quantised = {key for codes, scales in scales_of.items() for key in (codes, *scales)}
     writer = CompactWriter()
@@ -318,7 +320,8 @@ def _is_same_once_loaded(old: Any, new: Any) -> bool:
     if can_compare_by_rows(old, new):  # going by rows avoids converting a large table at once
         return have_equal_rows(old, new)
     # The rest, such as scalars, quantised weights and extra state, are compared by digest.
-    # A wrapper subclass, such as a quantised tensor, is hashed in the form in which it is stored.
+    # Do not convert a wrapper subclass, such as a quantised tensor. It may report a float dtype,
+    # but it keeps its data in inner tensors, and `digest` hashes those as they are.
     if _is_float_tensor(old) and _is_float_tensor(new) and not is_wrapper_subclass(old):
         old = old.to(new.dtype)
     return digest(old) == digest(new)

@@ -23,8 +23,9 @@ def sync_eval_hooks(module: nn.Module, hold: Hold) -> None:
     policy = hold.policy
     if policy.pre_hook is not None:
         _sync_forward_hooks(module, hold)
-    if policy.methods_needing_explicit_eval:  # these may use `training` for more than dropout
-        # Override those methods to raise the question, or remove the overrides if it is not needed.
+    if policy.methods_needing_explicit_eval:
+        # These methods read `training`, so eval mode may cost them a loss or a gradient. They are
+        # overridden to raise the question while a freeze with no `eval=` holds the module.
         sync_asking_overrides(module, hold)
 
 
@@ -65,7 +66,8 @@ def _pre_hook_name(cls: type[nn.Module], mode: bool) -> str:
     """
     policy = policy_for(cls)
     hook = policy.pre_hook_while_held(would_train=mode)
-    # A compiled block supports only the default post-hook. A policy with another gets no hooks.
+    # The caller always adds `restore_attributes` as the post-hook. Only `TransformerEncoder` needs
+    # another post-hook, and its hooks do nothing under a compiler, so it gets none.
     if hook is None or policy.post_hook is not restore_attributes:
         return ""
     return hook.__name__

@@ -78,9 +78,12 @@ def _base_weights(model: Any) -> dict[str, nn.Parameter]:
 
 def _is_unused(paths: Paths, param: nn.Parameter) -> bool:
     """Whether the parameter lies only in modules that `modules_to_save` has replaced by copies."""
-    # `paths` numbers all the dotted names in the model. A tied parameter has several of them.
+    # Each index stands for one dotted name of the parameter. A tied parameter has several names.
     for index in paths.positions_of[param]:
-        if not any(_is_replaced(paths, ancestor) for ancestor in paths.up_to_root(index)):
+        is_in_replaced_module = any(
+            _is_replaced(paths, ancestor) for ancestor in paths.up_to_root(index)
+        )
+        if not is_in_replaced_module:
             return False
     return True
 
@@ -121,7 +124,7 @@ def _is_replaced(paths: Paths, index: int) -> bool:
         return False
     wrapper: Any = paths.objects[paths.parents[index]]
     if "modules_to_save" not in own_modules(wrapper):
-        return False
+        return False  # some other kind of module has a child named "original_module"
     return any(adapter in wrapper.modules_to_save for adapter in wrapper.active_adapters)
 
 
@@ -129,8 +132,8 @@ def _is_replaced(paths: Paths, index: int) -> bool:
 def _save_or_warn_of_unfrozen_base_weights(change: Change) -> None:
     """When a call unfreezes base weights of a peft model, keep them from being lost unnoticed.
 
-    Under our callback, the model starts to save its base weights, unless it does so already.
-    Without our callback, the user is warned that peft will not save them.
+    As a listener, this runs after each call such as `unfreeze`, on any model. Under our callback,
+    the model starts to save its base weights. Without our callback, the user is warned.
     """
     if not change.is_freeze_or_unfreeze or "peft" not in sys.modules:
         return
@@ -143,7 +146,7 @@ def _save_or_warn_of_unfrozen_base_weights(change: Change) -> None:
     unsaved_names = [name for name, param in _base_weights(model).items() if param in unfrozen]
     if not unsaved_names:
         return
-    if is_saving_set_up(model):
+    if is_saving_set_up(model):  # the model is under our callback
         _start_saving_base_weights(model)
     else:
         _warn_of_unsaved_weights(model, unsaved_names)
@@ -171,7 +174,9 @@ def save_base_weights_with_adapters(
 ) -> None:
     """Have the model save the base weights that train, and load them when a run resumes.
 
-    Unfreeze all the stages first, since this tells by `requires_grad` whether base weights train.
+    This function reads `requires_grad` to tell whether base weights train. So our callback must
+    first unfreeze everything that will train at any stage of its schedule.
+
     `is_resumed` says that `Trainer` has already loaded a checkpoint. That load has restored only
     the adapters, so it is an error if there are base weights to save.
     """
@@ -185,8 +190,9 @@ def save_base_weights_with_adapters(
                 "without add_callback or model_init."
             )
         _start_saving_base_weights(model)
+    # Override these even if no base weight trains now. A later unfreeze or load may bring some.
     ensure_override(model, "save_pretrained", _save_pretrained)
-    if is_a(model, "PeftModel"):
+    if is_a(model, "PeftModel"):  # `Trainer` calls `load_adapter` only on peft's own wrapper
         ensure_override(model, "load_adapter", _load_adapter)
 
 
@@ -207,7 +213,8 @@ def _has_trainable_base_weights(model: nn.Module) -> bool:
 def note_which_weights_pretrained_files_have(model: nn.Module) -> None:
     """If base weights are being saved, find out now which of them the pretrained files have.
 
-    The first save would otherwise have to search the files.
+    A save can leave those weights out. Our callback calls this as training begins, so that the
+    search does not slow down the first save. It raises if the user's `base=` cannot be read.
     """
     if _saves_base_weights(model):
         _omit_trackers[model].check_and_search_base(model.state_dict())
@@ -224,11 +231,12 @@ def _start_saving_base_weights(model: nn.Module) -> None:
     _omit_trackers[model] = omit_tracker_for_trainer(
         model,
         options.training_args,
-        omit="*",
+        omit="*",  # any weight may be left out for as long as it is unchanged
         base=options.base,
         always_save=adapter_params,
-        # The run writes one copy of the unchanged weights that no pretrained file has. Under QLoRA
-        # that would include every quantised weight, so copy those only if the user passed `omit=`.
+        # If no pretrained file has an unchanged weight, the run writes one copy of that weight.
+        # QLoRA quantises as it loads, so no file has its weights, and nearly the whole model would
+        # be copied. So quantised weights are copied only if the user has passed `omit=`.
         write_copy_of_quantised=options.has_omit,
     )
 
@@ -257,7 +265,8 @@ def _write_changes(model: nn.Module, file: Path) -> None:
     """Write the adapters, and the base weights that have changed, to this file."""
     file.parent.mkdir(parents=True, exist_ok=True)
     shared_folder = _folder_for_shared_files(model, save_folder=file.parent.resolve())
-    # `compact` may also write a shared file into `shared_folder`.
+    # `compact` drops the unchanged weights from the state dict. It writes those that no pretrained
+    # file has into `shared_folder`, unless they are there already.
     changes = _omit_trackers[model].compact(model.state_dict(), LocalFolder(shared_folder))
     write(changes, file)
 
@@ -290,7 +299,9 @@ def _load_adapter(
 
     if not _saves_base_weights(model):  # later checkpoints have to keep the loaded base weights
         _start_saving_base_weights(model)
-    if _is_from_version_0_4(file):  # such a file needs peft to restore a resized embedding first
+    if _is_from_version_0_4(file):
+        # Such a file leaves out a resized embedding, which peft saves with the adapters. So peft
+        # has to restore the embedding before `load_weights` checks the weights that were left out.
         result = load_adapter()
         load_weights(model, file)
         return result

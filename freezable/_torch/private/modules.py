@@ -18,14 +18,14 @@ COMPILER_KEEPS_HOOK_DICTS = torch.__version__ >= "2.14"
 
 
 def entries_for_hook_dicts(before: object, after: object, with_kwargs: bool) -> dict[str, Any]:
-    """What to write into a module's dicts of hooks to register two hooks, by each dict's name.
+    """The values that register two hooks on a module, as in `{"_forward_hooks": after, ...}`.
 
     `before` is a forward pre-hook and `after` a forward hook, and either may be None. `after` also
     runs if `forward` raises. `with_kwargs` says whether `before` gets the keyword arguments.
 
-    torch keeps a hook in one dict, and each of its options in another, all under the same key.
-    `register_forward_hook` does not let us choose that key, so the caller writes to the dicts
-    itself. It must do so in the order of the result.
+    A module keeps a hook in one dict, and each of the hook's options in another, all under one id.
+    We recognise our hooks by their ids, but `register_forward_hook` does not let us choose an id.
+    So the caller writes each value into the named dict itself, in the order of the result.
     """
     values: dict[str, Any] = {}
     if after is not None:

@@ -124,13 +124,18 @@ class Cells:
         # Run before the user's hooks, which may clip the gradient or take a step. The key
         # `MASK_GRADIENT` identifies our hook, so that a second call does not add it again.
         add_gradient_hook(param, MASK_GRADIENT, _after_gradient_accumulated, first=True)
-        # Do not raise here if the parameter has been resized. The next backward pass will raise.
+        # `zero_frozen_gradient` raises for a resized parameter. Leave that to the backward pass, or
+        # the error could also stop the `unfreeze(..., partial=False)` that it recommends.
         if self.shape == param.shape:
             zero_frozen_gradient(param)
 
     @functools.cached_property
     def frozen_entries_hash(self) -> int:
-        """A 24-bit hash of what is frozen, for ranks to compare. It is 0 only if nothing is."""
+        """A hash by which distributed ranks check that they have frozen the same entries.
+
+        It is 0 only if nothing is frozen. The ranks add up the squares of their hashes, so it has
+        only 24 bits, which keeps that sum within an int64.
+        """
         if not self.frozen:
             return 0
         data = repr(self.frozen.to_data()).encode()
@@ -218,7 +223,11 @@ def _start_watching_once() -> None:
 
 
 def restore_cells(shape: tuple[int, ...], plain: list[Any], version: int = 2) -> Cells:
-    """Unpickle what `Cells.__reduce__` has stored. `version` says how to read each `eval`."""
+    """Unpickle what `Cells.__reduce__` has stored.
+
+    Pickles of version 2 do not pass a `version`. The default of `eval=` was True in that version,
+    so `upgrade_saved_eval` turns their True into today's default, None.
+    """
     cells = []
     for region_data, stored_freezes in plain:
         freezes = tuple(
@@ -250,8 +259,10 @@ def set_cells(param: Tensor, record: Record, cells: Cells | None) -> None:
     """Store a parameter's new cells in its record, and derive `record.freezes` from them.
 
     With None, this only removes the old cells, and the caller has to set `record.freezes`. In
-    either case the caller has to set `requires_grad`. Call this inside an `Edit`, whose listeners
-    add the hooks that keep the entries still.
+    either case the caller has to set `requires_grad`.
+
+    This does not add the hooks that keep the entries still. A call such as `freeze` has them added
+    at its end, in `Edit.update_modes_and_notify`, so use this function only during such a call.
     """
     if cells is None:
         record.entry_freezes = None
@@ -306,7 +317,10 @@ def _after_gradient_accumulated(param: Tensor) -> None:
     grad = param.grad
     if grad is None:
         return
-    # Autograd may have kept as `.grad` a view of a tensor that other nodes have yet to read.
+    # Autograd may have kept as `.grad` a view of a tensor that other nodes have yet to read, so
+    # zero a copy if other tensors use the same storage. A sparse or sharded gradient has no storage
+    # of its own to check. We always copy a sparse one. A sharded one normally comes from FSDP2's
+    # reduction and not from autograd, so we never copy it.
     may_be_shared = grad.is_sparse or (not is_sharded(grad) and has_other_users(grad))
     if may_be_shared:
         param.grad = grad.clone()
