@@ -102,7 +102,9 @@ class CompactWriter:
         self._stored[names[0]] = value
         if is_ordinary(value):
             self._add_to_manifest(names, value, stored=manifest_hash(value))
-        else:  # a file may give any other value back in an equivalent form that hashes differently
+        else:
+            # Any other value, such as a module's extra state, gets no hash. Saving and loading may
+            # change its form, and so its hash, which would then look like damage.
             self._add_to_manifest(names, value)
 
     def store_rows(
@@ -256,7 +258,7 @@ def _pop_entry(entry: dict[str, Any], unread: dict[str, Any]) -> object:
 
 def _omitted_tensor(entry: dict[str, Any], stored_values: Tensor | None) -> Omitted:
     """The `Omitted` for a tensor's entry. Raises `ValueError` if its fields make no sense."""
-    dtype = vars(torch).get(entry["dtype"])
+    dtype = vars(torch).get(entry["dtype"])  # "float32" gives `torch.float32`
     shape = tuple(entry["shape"])
     rows = entry.get("rows")
     shared_file = entry.get("shared")
@@ -265,6 +267,8 @@ def _omitted_tensor(entry: dict[str, Any], stored_values: Tensor | None) -> Omit
     is_shape = all(type(length) is int and length >= 0 for length in shape)
     if not is_shape or (rows is not None and not _are_rows_of(shape, dtype, rows, stored_values)):
         raise ValueError(f"the shape or the rows of {entry['names'][0]!r} make no sense")
+    # The shared file will be opened, so accept only a name of the form that we write. Otherwise an
+    # edited manifest could lead us to any file. The base's name is only quoted in messages.
     if shared_file is not None and not is_shared_name(shared_file):
         raise ValueError(f"{shared_file!r} is not the name of a shared file")
     return Omitted(

@@ -40,18 +40,18 @@ class Paths:
     def __init__(self, entries: list[Entry]) -> None:
         """`entries` has each path before those that lie under it."""
         self.names = [name for name, _, _ in entries]
-        self.objects = [entry for _, entry, _ in entries]
+        self.objects = [part for _, part, _ in entries]
         self.parents = [parent for _, _, parent in entries]
         self.by_name = {name: i for i, name in enumerate(self.names)}
         #: Where selectors keep what they have worked out about these paths.
         self.memo: dict[object, Any] = {}
         #: The positions of each object.
         self.positions_of: dict[Any, list[int]] = {}
-        for i, entry in enumerate(self.objects):
-            if entry in self.positions_of:
-                self.positions_of[entry].append(i)
+        for i, part in enumerate(self.objects):
+            if part in self.positions_of:
+                self.positions_of[part].append(i)
             else:
-                self.positions_of[entry] = [i]
+                self.positions_of[part] = [i]
         # At first each subtree has only its own path. Then each child extends its parent's subtree.
         self.subtree_ends = list(range(1, len(entries) + 1))
         for i in range(len(entries) - 1, 0, -1):  # backwards, so children come before parents
@@ -93,10 +93,10 @@ class Paths:
         so a path for which the mapping has no tensor gets a new `object()`.
         """
 
-        def entry(path: str) -> object:
+        def object_at(path: str) -> object:
             return named[path] if isinstance(named.get(path), Tensor) else object()
 
-        entries: list[Entry] = [("", entry(""), -1)]
+        entries: list[Entry] = [("", object_at(""), -1)]
         index = {"": 0}
         # Sorting puts keys with the same prefix together, so that each subtree is a range.
         for parts in sorted((name.split(".") for name in named), key=_numbers_in_order):
@@ -106,7 +106,7 @@ class Paths:
                 path = join(path, part)
                 if path not in index:
                     index[path] = len(entries)
-                    entries.append((path, entry(path), parent))
+                    entries.append((path, object_at(path), parent))
         return Paths(entries)
 
     def names_of(self, entry: object) -> list[str]:
@@ -208,9 +208,11 @@ def paths_as_constants(paths: Paths) -> list[Entry]:
     """The entries of `paths`, with each module or tensor replaced by a constant *stand-in*.
 
     `torch.compile` cannot trace the code that matches a selector such as "layers.*". So that code
-    runs untraced, and the compiler can pass it only constants. A stand-in is the pair of an
-    object's class and its `_indexable_names`. The functions below also accept a `Paths` that was
-    built from these entries.
+    runs untraced, and the compiler can pass it only constants. The untraced code builds a new
+    `Paths` from these entries.
+
+    A stand-in has what matching needs of an object: its class, and the names of the children that
+    "layers[1]" can index. For a list of two layers, it is `(nn.ModuleList, ("0", "1"))`.
     """
     stand_ins = [(type(part), _indexable_names(part)) for part in paths.objects]
     return list(zip(paths.names, stand_ins, paths.parents))

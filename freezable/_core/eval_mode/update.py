@@ -83,11 +83,13 @@ def _work_out_lasting_holds(
     if no_freeze_asks_for_eval_mode:
         return with_frozen_stats
 
+    # A module is held if it owns a parameter or has a claim, and nothing under it may train.
     held, claims_after_lapse = find_held(tree, owners_that_may_train, claims, ended_claims)
     for module, remaining_claims in claims_after_lapse.items():
         holds[module].claims = remaining_claims
-    # Leave out the modules that need training mode even while frozen (see `_exemptions`). If the
-    # ancestor that could end an exemption is not in the tree, `was_held` keeps the earlier answer.
+    # Leave out the modules that need training mode even while frozen, such as a detection head.
+    # The head is held only if its whole detector is held. In `freeze(detector.head)` the detector
+    # is not in the tree, so the head is held only if it had a lasting hold before.
     held = without_exempt(
         tree, held, _exemptions(holds), was_held=lambda module: holds[module].is_lasting
     )
@@ -99,14 +101,16 @@ def work_out_all_holds(
 ) -> set[nn.Module]:
     """Return all modules to be held: those in `lasting`, and those that the open blocks hold.
 
-    Exempt modules are left out. This also takes off any lapsed claim that a block has made, and
-    tells each block over the tree's parameters to update this tree again when the block ends.
+    Modules that need training mode even while frozen are left out. This also takes off any lapsed
+    claim that a block has made.
     """
-    # Most parameters are under the same blocks, so each distinct combination is looked at once.
+    # A combination is the tuple of blocks over one parameter. Most parameters share the same one.
     combinations = {record.blocks for _, _, record in recorded if record.blocks}
     claims = {module: hold.block_claims for module, hold in holds.items() if hold.block_claims}
     if not combinations and not claims:
         return lasting
+    # A block over `model.encoder` may cause a hold on `model`, which is outside the block's own
+    # tree. That hold has to end with the block, so each block must update this tree when it ends.
     for blocks in combinations:
         for block in blocks:
             block.update_holds_of_on_exit(tree.root)

@@ -153,14 +153,18 @@ class Trace(ThreadSafeMode):  # type: ignore[no-untyped-call]
             return self._check_and_label_tensor(value, storage)
         if self._raises_if_uncacheable and isinstance(value, torch.Generator):
             raise PermanentBypass(why.DRAWS_RANDOM_NUMBERS)
+        # The `repr` of a plain value is the same in every run. That of another object may not be,
+        # as when it shows an address, so record only the name of the object's class.
         return value if isinstance(value, PLAIN_TYPES) else type(value).__name__
 
     def _check_and_label_tensor(self, tensor: Tensor, storage: object) -> _Label | None:
         """Return the label of a tensor argument. Raises a `Bypass` if the tensor may train.
 
-        An outside tensor gets its label when it is first read. The result is None for a tensor
-        object that no operator has returned, but that shares memory with an input or with an
-        operator's output. That is harmless, since the operations that wrote there are recorded.
+        Inputs and the outputs of operators have labels already. An outside tensor gets its label
+        here, when it is first read.
+
+        Any other tensor is an alias of an input or an output, made without an operator. It has no
+        label, so the result is None. The operations that wrote its memory are still recorded.
         """
         is_outside = self._origins.get(storage) is None
         if self._raises_if_uncacheable and tensor.requires_grad:
@@ -177,6 +181,10 @@ class Trace(ThreadSafeMode):  # type: ignore[no-untyped-call]
         return label
 
     def _require_writable(self, tensor: Tensor) -> None:
+        """Raise unless the run made this tensor's memory, since a hit would skip the write.
+
+        While a cached layer runs, that layer itself must have made the memory.
+        """
         origin = self._origins.get(_storage(tensor))
         made_at = _OUTSIDE if origin is None else origin.made_at
         if made_at < self._first_writable_operation:
@@ -213,12 +221,18 @@ class Trace(ThreadSafeMode):  # type: ignore[no-untyped-call]
         return False
 
     def run_layer(self, forward: Any, modules: list[nn.Module]) -> Any:
-        """Run one cached layer, and raise if it has a side effect, which a hit would skip."""
+        """Run one cached layer, and raise if it has a side effect, which a hit would skip.
+
+        The layer must not write to a tensor that it did not make, or keep a tensor that it computed
+        from the inputs. `modules` are the cached modules. They may keep scratch tensors, which they
+        never read again.
+        """
         first_of_layer = len(self.operations) + 1
-        self._first_writable_operation = first_of_layer  # it may write only to what it makes
+        self._first_writable_operation = first_of_layer
         output = forward()
         if self._has_survivors(output, modules, made_since=first_of_layer):
             raise PermanentBypass(why.LEAVES_A_TENSOR_BEHIND)
+        # The code between the layers may write to anything that the run has made.
         self._first_writable_operation = _FIRST_OPERATION
         return output
 
@@ -227,7 +241,11 @@ class Trace(ThreadSafeMode):  # type: ignore[no-untyped-call]
     ) -> bool:
         """Whether a tensor that the run computed from its inputs still exists, beside `output`.
 
-        With `include_inputs`, an input that still exists counts too.
+        Such a tensor was kept on the side, as by `self.features = x + 1`, and a hit would not
+        update it. The scratch tensors of `modules`, which are never read again, do not count.
+
+        With `include_inputs`, an input that still exists counts too. The caller must then have
+        dropped its own references to the inputs.
         """
         made_since = _INPUT if include_inputs else _FIRST_OPERATION
         return self._has_survivors(output, modules, made_since=made_since)

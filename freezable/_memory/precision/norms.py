@@ -102,8 +102,9 @@ def _looks_like_layer_norm(module: nn.Module) -> bool:
 def _is_lone_scale(module: nn.Module) -> bool:
     """Whether the module has at most one parameter and no `bias`, like a hand-written RMS norm.
 
-    Such a norm only multiplies by its scale, which works in any mix of dtypes. A layer norm without
-    a bias does not count, since it has the attribute `bias = None`.
+    Such a norm only multiplies by its scale, which works in any mix of dtypes. A hand-written layer
+    norm may have only one parameter too, but it calls a kernel that needs matching dtypes. We tell
+    it apart by its attribute `bias`, which it usually has even if the value is None.
     """
     return len(own_parameters(module)) <= 1 and not hasattr(module, "bias")
 

@@ -195,9 +195,10 @@ class Layout:
         return self.params[i].data_ptr() == self._addresses[i]
 
     def names_of_lost_params(self) -> list[str]:
-        """The names of the parameters that no longer lie in the buffer.
+        """The names of the parameters that a step on the vector would no longer train in the model.
 
-        If all still lie there, the result names those that the model no longer has.
+        A parameter is lost if it gets new memory, as from `model.to(...)`, or if it leaves the
+        model, as when its layer is replaced. If any have new memory, only those are named.
         """
         some_left_buffer = list(map(Tensor.data_ptr, self.params)) != self._addresses
         if some_left_buffer:
