@@ -72,7 +72,7 @@ def as_frozen(
         check_module(root)
     exclude = () if exclude is None else exclude
     parsed_eval = parse_eval(eval)
-    if parsed_eval is None:  # unlike `freeze`, a block never asks the user to choose a mode
+    if parsed_eval is None:  # the user passed `eval=None`, which means the default
         parsed_eval = True
     return FrozenBlock(module, roots, [parse(one) for one in include], parse(exclude), parsed_eval)
 
@@ -275,8 +275,9 @@ class _FlagBlock(Block):
         """What has to be updated when the block ends, besides the tree as it was at the start.
 
         Say that the block is over `model.encoder`, which has all the parameters of `model`. A call
-        of `model.train()` inside the block then holds `model` in eval mode too, and that hold has
-        to end with the block. So such a call adds `model` to `roots_to_update_on_exit`.
+        of `model.train()` inside the block finds that `model` is wholly frozen, and so holds it in
+        eval mode too. That hold has to end with the block, so the call adds `model` to this block's
+        `roots_to_update_on_exit`.
 
         The block's own module is walked again if one of its parameters has been replaced. The new
         parameter inherits this block, but is missing from the tree that was made at the start.
@@ -298,8 +299,8 @@ class _FlagBlock(Block):
 
     def _update_modes_and_notify(self, tree: Tree, recorded: Recorded, holds: Holds) -> None:
         """Bring modules and listeners up to date, after this block has opened or closed."""
-        # Keep an attribute with the records on each module that has frozen parameters, and take it
-        # off the others. A copy that is made inside the block uses it to restore its flags.
+        # A copy of the model that is made inside the block needs the records to restore its flags.
+        # So store the records on the modules that have frozen parameters, and take them off others.
         attach_only_maps_in_use(tree, recorded)
         if self.eval:
             update_after_block(tree, recorded, holds)  # puts modules in or out of eval mode

@@ -91,7 +91,7 @@ def _assign(module: nn.Module, name: str, value: object) -> None:
 
     A compiler needs `setattr`, and so does an attribute that is kept outside `__dict__`.
     """
-    is_our_own_attribute = name == _REPLACED
+    is_our_own_attribute = name == _REPLACED  # it belongs in `__dict__`, but may not be there yet
     if not torch.compiler.is_compiling() and (is_our_own_attribute or name in module.__dict__):
         module.__dict__[name] = value
     else:

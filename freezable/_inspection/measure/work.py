@@ -26,7 +26,7 @@ class WorkCounter:
         #: The storages of parameters, and of what is computed from them alone, such as casts.
         self._weights = weakref.WeakValueDictionary(storages_of(module.parameters()))
         self._in_frozen_layer = False
-        #: By the number of each autograd node, whether it was made in a frozen layer.
+        #: Maps the number of an autograd node to whether that node was made in a frozen layer.
         self._node_is_frozen: dict[int, bool] = {}
 
     def update_current_layer(self, inputs: list[Tensor], written: Storages) -> None:

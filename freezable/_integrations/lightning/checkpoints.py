@@ -82,8 +82,8 @@ def install_omitting_hooks(
     # A selector that matches nothing is an error only in `fit`, since the module may build a part
     # such as a teacher model only for training.
     is_fit = trainer.state.fn == "fit"
-    # The tracker gets the base twice: as `base` for loads to search, and in `reliable_bases` for
-    # saves to rely on. `_omit_after_saving` ignores the latter if the run might overwrite the base.
+    # A save may omit weights that one of the `reliable_bases` has. The tracker's `base` argument is
+    # where a load looks for omitted weights. Here the user's base serves for both.
     reliable_bases = [Path(base)] if base else []
 
     def remember_starting_weights(module: nn.Module) -> None:
@@ -102,8 +102,8 @@ def _call_once_built(module: Any, function: Callable[[nn.Module], None]) -> None
     has_configure_model = type(module).configure_model.__qualname__ != "ModelHooks.configure_model"
     last_hook = "configure_model" if has_configure_model else "setup"
     override = AfterNextCall(module, last_hook, function)
-    # Lightning's `is_overridden` must answer as it would without our override. It looks through
-    # `__wrapped__`, so with this attribute it judges the method of the module's class.
+    # Lightning asks `is_overridden` whether the module has its own hook, and our override must not
+    # change the answer. `is_overridden` follows `__wrapped__`, so point that at the class's method.
     override.__wrapped__ = getattr(type(module), last_hook)  # type: ignore[attr-defined]
     override.install(module)
 
@@ -158,6 +158,7 @@ def _omit_after_saving(
         state = checkpoint.get(entry)
         if not state:
             continue
+        # The tracker knows the weights by the module's keys, which the hook may have renamed.
         old_keys = _keys_before_hook(state, items_before_hook)
         # Drop the selected weights that are unchanged. Those that the base does not supply go into
         # a shared file in the checkpoint's folder.
@@ -245,6 +246,7 @@ def _recover_omitted(values: dict[str, Any], module: Any, label: str) -> dict[st
     placeholder on the meta device.
     """
     paths = Paths.of_tree(Tree(module), buffers=True)
+    # The fetcher reads omitted weights from the shared files and from the base.
     fetcher = omitted_values_fetcher(module, paths, folders_with_shared_files(module.trainer))
     module_state = module.state_dict()
     # This hashes the module's tensors, and reads from files the omitted weights that differ.
@@ -253,11 +255,11 @@ def _recover_omitted(values: dict[str, Any], module: Any, label: str) -> dict[st
     if problems:
         heading = f"{label} was saved with omit=, and does not fit; nothing was loaded."
         raise FreezableError("\n- ".join([heading, *problems]))
-    # Only Lightning's own load, which comes later, is to change the module's tensors.
+    # Leave the module's tensors as they are. Lightning loads the completed checkpoint later.
     completed = recovery.with_omitted_filled_in(may_write_to_model=False)
 
-    replaced = {key: completed[key] for key in _omitted_keys_that_load_changes(recovery)}
-    _omit_again_in_later_saves(module, values, state_after_load={**module_state, **replaced})
+    new_values = {key: completed[key] for key in _omitted_keys_that_load_changes(recovery)}
+    _omit_again_in_later_saves(module, values, state_after_load={**module_state, **new_values})
     return completed
 
 

@@ -89,6 +89,7 @@ def _find_outdated(optimizer: Optimizer, params: list[Tensor]) -> list[_Outdated
 
 def _follows_param_dtype(name: str, value: object, param: Tensor) -> bool:
     """Whether this is the kind of state that has its parameter's dtype, such as a moment."""
+    # A subclass of `Tensor`, such as torchao's 8-bit state, may store its values in its own format.
     if type(value) is not Tensor or not value.is_floating_point():
         return False
     if value.dtype == torch.float64:  # we never cast from float64, so no cast has outdated this
@@ -141,12 +142,12 @@ def _convert_state(step: Step) -> None:
 
 
 def _zero_underflows(state: State, value: Tensor) -> None:
-    """Where float16 would turn an element of `value` into zero, zero it throughout `state`.
+    """Find the elements of `value` that underflow in float16, and zero them in all of `state`.
 
     Adam's second moment may underflow where its first moment does not. Adam would then divide the
     first moment by `eps` alone, and take a huge step.
     """
-    if value.layout is not torch.strided:
+    if value.layout is not torch.strided:  # a sparse tensor does not support the operations below
         return
     underflows = (value != 0) & (value.half() == 0)
     for name, other in state.items():

@@ -112,7 +112,8 @@ def _match_path(paths: Paths, text: str) -> list[Match]:
     The first match has all the hits. Further matches only give some hits a longer literal length.
     """
     is_exact_name = text in paths.by_name
-    # The `warning_for_` functions raise instead where the brackets are surely a mistake.
+    # The two `warning_for_` calls look for a glob's set that may have been meant as an index, as in
+    # "layers.[12]" or "layers.*[0]". If the set is surely a mistake, they raise an error.
     warning = "" if is_exact_name else warning_for_sets(paths, text)
     # `hits` maps each hit to its literal length. `rows` is the index in "weight[:2]", or else None.
     hits, rows = resolve(paths, text)
@@ -129,7 +130,8 @@ def _match_path(paths: Paths, text: str) -> list[Match]:
 def _literal_length_for_all(paths: Paths, literal_length_by_hit: LiteralLengths) -> int:
     """The one literal length that a `Match` of all these hits gets.
 
-    It is usually the shortest. A longer one could cover an ancestor that the user has not named.
+    It is usually the shortest of the hits' lengths. In "layers[9,100].*", the lengths are 9 for
+    "layers.9." and 11 for "layers.100.". With 11, "layers.9.fc" would wrongly count as named.
     """
     all_are_named_in_full = all(
         length == len(paths.names[hit]) for hit, length in literal_length_by_hit.items()

@@ -119,8 +119,8 @@ def _move_to_device_of_top_level(
 ) -> None:
     """Move each run's scalar `name` to the device of `top_level`, which is `state[name]`.
 
-    Unfused optimizers read `step` on the host. When Lightning 2.5 and later move a state to the
-    device, they leave the top-level `step` on the host, but move the `step` of each run.
+    Unfused optimizers expect `step` on the CPU. So when Lightning 2.5 or later moves a state to the
+    GPU, it skips `state["step"]`. But it does move each run's `step`, which we have to move back.
     """
     if not isinstance(top_level, Tensor):
         return
