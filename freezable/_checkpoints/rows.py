@@ -103,10 +103,12 @@ def _differing_rows(old: Tensor, new: Tensor, *, give_up_above: int) -> list[int
 def rows_worth_storing_alone(old: Any, new: Tensor) -> list[int] | None:
     """The rows that changed or were added, or None if the tensor is better stored whole.
 
-    The tensor is stored whole if listing the rows would cost as many bytes as it saves. It is also
-    stored whole if more than half of the common rows differ. Say that a new layer started at random
-    and has trained in all but a few rows. A model that loads the layer usually starts from other
-    random values, so that model could not supply those few rows.
+    A checkpoint may store these rows alone, if the model that loads it already has the other rows.
+    The tensor is better stored whole in two cases:
+
+    - More than half of the rows that both tensors have differ. The tensor may then be a new layer,
+      whose unchanged rows are still random. The model that loads it would have other random values.
+    - The list of row numbers would take at least as many bytes as the rows that are left out.
     """
     if not can_compare_by_rows(old, new):
         return None
@@ -142,7 +144,11 @@ def put_rows(tensor: Tensor, rows: Sequence[int], values: Tensor) -> None:
 
 
 def hash_of_other_rows(tensor: Tensor, rows: Sequence[int], dtype: torch.dtype | None) -> str:
-    """A hash of all but these rows, as they would be in this dtype."""
+    """Hash the rows that are not in `rows`. With a float `dtype`, cast a float tensor to it first.
+
+    A checkpoint that stores only `rows` keeps this hash, to check that the model that loads the
+    checkpoint has the same values in the other rows.
+    """
     kept = torch.ones(len(tensor), dtype=torch.bool, device=tensor.device)
     kept[_index_of(rows, tensor)] = False
     hashes = []

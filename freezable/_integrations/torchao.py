@@ -27,11 +27,11 @@ PACKAGES_KNOWN_TO_SKIP_FROZEN.add("torchao")
 
 @engine_that_took_over.register
 def _offloader_if_partly_frozen(param: Tensor) -> Engine | None:
-    """The description of `CPUOffloadOptimizer`, if it steps a copy of a partly frozen parameter.
+    """Return `_OFFLOADER` if `param` is partly frozen and `CPUOffloadOptimizer` steps a copy of it.
 
-    Suppose that only some rows of an embedding are frozen. We cannot keep those rows still in the
-    optimizer's copy. Returning the description makes `_training.entries` raise an error about them.
-    A whole parameter can be frozen as usual under this optimizer, so the result for it is None.
+    Suppose that only some rows of an embedding are frozen. Those rows would move in the optimizer's
+    copy. So the code that freezes rows asks `engine_that_took_over`, and raises an error if it gets
+    an engine. Freezing a whole parameter works under this optimizer, so it needs no such error.
     """
     hooks = gradient_hooks(param)
     if not hooks or not _has_frozen_entries(param):
@@ -54,7 +54,11 @@ def _has_frozen_entries(param: Tensor) -> bool:
 
 @originals_of_copies_in.register
 def _parameters_on_device(optimizer: Optimizer) -> Mapping[Tensor, Tensor] | None:
-    """For each copy on the host that the optimizer steps, the model's parameter."""
+    """Map each copy on the host to the model's parameter, or return None for another optimizer.
+
+    `CPUOffloadOptimizer` has the copies in its groups. We need this map to tell which of the
+    model's parameters it trains.
+    """
     if not is_a(optimizer, "CPUOffloadOptimizer"):
         return None
     return {copy: param for param, copy in vars(optimizer)["param_d2h_map"].items()}

@@ -110,7 +110,8 @@ class Driver:
         unfreeze_all_stages(self.schedule, module)
         # Some optimizers move even a parameter with no gradient. Keep them off the frozen ones.
         install_step_guard_for_frozen(module.modules())
-        # Stages that a function computes are not known yet, so `advance` checks each as it begins.
+        # The user may give a function of the epoch or step in place of a mapping of stages. Then we
+        # cannot know the stages yet, and `advance` checks each stage as it begins.
         if has_listed_stages(self.schedule):
             _check_optimizers_have_trainable(module, optimizers)
 

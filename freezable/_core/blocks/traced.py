@@ -75,12 +75,12 @@ class TracedBlock:
         tree = self._tree
         claims = self._all_claims()
         under_blocks, may_train = self._owners_by_state()
-        # A claim *lapses*, or stops holding its module, if a parameter under the module may train.
-        # `claims_after_lapse` has the remaining claims of each module on which one has lapsed.
-        held, claims_after_lapse = find_held_by_blocks(tree, under_blocks, may_train, claims)
-        # Some classes, such as a detector's head, have to stay in training mode though frozen.
+        # Find the modules that the open blocks hold. If a parameter under a module may train, the
+        # module loses its claims. `changed_claims` maps each module that lost any to what is left.
+        held, changed_claims = find_held_by_blocks(tree, under_blocks, may_train, claims)
+        # Leave out the modules that need training mode even when frozen, such as a detection head.
         held = without_exempt(tree, held, _exemptions(tree), was_held=is_held)
-        self._claims = {**claims, **claims_after_lapse}
+        self._claims = {**claims, **changed_claims}
         _open.append(self)
 
         self._modes = {module: module.training for module in tree.modules if module in held}
@@ -91,13 +91,14 @@ class TracedBlock:
             self._suppress_error_asking_for_eval(module)
 
     def _owners_by_state(self) -> tuple[list[nn.Module], list[nn.Module]]:
-        """Sort the parameters into three groups, and return the owning modules of the first two.
+        """Return two lists of modules, from which the caller works out which modules to hold.
 
-        1. `under_blocks`: a block with `eval=True`, traced or not, covers the parameter.
-        2. `may_train`: neither a block nor a lasting freeze asks for eval mode for the parameter.
-        3. Only a lasting freeze asks for eval mode.
+        Each parameter adds the module that owns it to at most one list:
 
-        A module is listed once for each of its parameters in the group.
+        - `under_blocks`, if a block with `eval=True`, traced or not, covers the parameter.
+        - `may_train`, if the parameter trains, or is frozen without eval mode.
+        - Neither, if only a lasting freeze asks for eval mode. Such a parameter gives this block no
+          reason to hold a module, and does not prevent a hold either.
         """
         swapped = {(owner, name) for block in [*_open, self] for owner, name, _ in block._slots}
         under_blocks, may_train = [], []
@@ -111,11 +112,13 @@ class TracedBlock:
         return under_blocks, may_train
 
     def _all_claims(self) -> Claims:
-        """For each module, this block's claim, and one claim that stands for all outer blocks.
+        """Map each module that this block or an outer block has selected to its claims.
 
-        A claim is `picked_directly` if a selector picked the module itself, and not just an
-        ancestor. Without that mark, the claim on a module such as a dropout layer stops holding it
-        as soon as the claim on its parent does.
+        A module gets at most two claims: one for this block, and one for all the outer blocks.
+
+        A layer with no parameters or buffers, such as dropout, normally loses its claim when its
+        parent does. It keeps a claim that is marked `picked_directly`, which means that a selector
+        picked the layer itself, and not just an ancestor.
         """
         selected = set(self._target.modules)
         claims: Claims = {}
@@ -126,7 +129,7 @@ class TracedBlock:
                 stack.append(Claim(by="this block", eval=True, picked_directly=is_direct))
             if _is_claimed(module):
                 # The outer block has already decided that this claim holds the module. Mark the
-                # claim as picked directly, so that the parent's claim cannot end it now.
+                # claim as picked directly, so that it stays even if the parent loses its claim.
                 stack.append(Claim(by="an outer block", eval=True, picked_directly=True))
             if stack:
                 claims[module] = tuple(stack)
@@ -169,16 +172,17 @@ def _make_tracer_notice_changes_to(module: nn.Module) -> None:
 
 
 def _exemptions(tree: Tree) -> dict[nn.Module, str]:
-    """The modules whose class is exempt from eval mode, as a detection head is for its losses.
+    """Map each module that is exempt from eval mode to a glob for its network's class name.
 
-    Each comes with a glob for the class of an ancestor, such as the whole detector. If that
-    ancestor is held, the exemption ends.
+    A detection head, for example, is exempt because it computes its losses only in training mode.
+    Its network is the detector around it, and the glob may be "*ForObjectDetection". If the whole
+    network is held, the head is held too.
     """
     exemptions = {}
     for module in tree.modules:
-        is_exempt, unless_inside = exemption_of(type(module))
+        is_exempt, network_glob = exemption_of(type(module))
         if is_exempt:
-            exemptions[module] = unless_inside
+            exemptions[module] = network_glob
     return exemptions
 
 

@@ -131,8 +131,9 @@ class _Meter(ThreadSafeMode):
         # Given `NotImplemented`, torch lets a tensor subclass run the operator, and this mode then
         # sees the plain operators that the subclass calls.
         if any(isinstance(tensor, StoredTensor) for tensor in inputs):
-            # A compressed or offloaded weight is frozen. Tell the FLOP counter now, since
-            # the plain operators get an unpacked copy, which it cannot recognise as a weight.
+            # The FLOP counter totals the frozen layers' share, and this compressed or offloaded
+            # weight is frozen. Tell the counter now, since the plain operators get an unpacked
+            # copy, which the counter cannot recognise as a weight.
             self._work.mark_current_layer_frozen()
             return NotImplemented
         if any(map(is_wrapper_subclass, inputs)):
@@ -162,7 +163,9 @@ class _Meter(ThreadSafeMode):
         written = storages_of(tensors_in(result))
 
         self._memory.count_allocations(read, written)
-        # The FLOPs go to the layer whose weights were read last, which may be a frozen layer.
+        # To total the frozen layers' share of the FLOPs, the counter needs this operator's layer.
+        # It takes that to be the layer whose weights were read last. It gets `written` because a
+        # result that comes from weights alone, such as a transpose, counts as a weight too.
         self._work.update_current_layer(inputs, written)
         self._work.count(operator, args, kwargs, result)
         return result

@@ -80,8 +80,9 @@ class Store:
         self._db = db
         self._close_connection = weakref.finalize(self, db.close)
         self._connected_pid = os.getpid()
-        # Writes need not wait for the disk. SQLite's journal undoes the half-done write of a killed
-        # process, and the CRCs reveal any entry that a power cut has damaged.
+        # With `synchronous` off, writes do not wait for the disk. That is safe, since SQLite's
+        # journal undoes the half-done write of a killed process, and the CRCs reveal any entry that
+        # a power cut has damaged. With `secure_delete` off, SQLite does not zero deleted entries.
         for setting in (f"page_size = {_PAGE_BYTES}", "synchronous = OFF", "secure_delete = OFF"):
             db.execute(f"PRAGMA {setting}")
         if not db.execute("PRAGMA user_version").fetchone()[0]:  # a new database has version 0
@@ -109,6 +110,8 @@ class Store:
                 with self._db:
                     self._db.execute(f"BEGIN {kind}")
                     yield self._db
+        # sqlite3 raises `OverflowError` for an entry of 2 GiB or more. `_connect` raises
+        # `FreezableError` if the file is no longer a cache that we can read.
         except (OSError, OverflowError, FreezableError, self._sqlite.Error) as error:
             if "is full" in str(error):
                 raise _StoreIsFull("it is full") from error

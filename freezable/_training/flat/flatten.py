@@ -132,7 +132,7 @@ def _flatten(
 
     torch.serialization.add_safe_globals([FlatParameter])  # so that `torch.load` accepts one
     _announce_model_to_ddp_support(tree)
-    with LOCK, torch.inference_mode(False):
+    with LOCK, torch.inference_mode(False):  # a vector made in inference mode could not train
         # `Layout` moves `params` into the vector. It only remembers `skipped_as_frozen`, so that an
         # optimizer step can raise if one of those is unfrozen later and would never be updated.
         flat = make_linked_flat(Layout(tree, params, skipped_as_frozen, align))
@@ -176,13 +176,19 @@ def _announce_model_to_ddp_support(tree: Tree) -> None:
 def _register_unless_own_flat(
     module: nn.Module, original: Any, name: str, param: nn.Parameter
 ) -> None:
-    """Overrides `register_parameter`, to refuse `self.flat = flatten_params(self)`."""
-    if type(param) is FlatParameter and set(model_params_behind(param)) & set(Tree(module).params):
-        raise FreezableError(
-            f"As the attribute {name!r}, the flat parameter would be registered beside its own "
-            "parts, and be counted, clipped and saved twice. Call flatten_params() wherever you "
-            "need it: it returns the same tensor."
-        )
+    """Overrides `register_parameter`, to refuse `self.flat = flatten_params(self)`.
+
+    `original` is the method that this function overrides.
+    """
+    if type(param) is FlatParameter:
+        params_in_vector = set(model_params_behind(param))
+        params_in_module = set(Tree(module).params)
+        if params_in_vector & params_in_module:
+            raise FreezableError(
+                f"As the attribute {name!r}, the flat parameter would be registered beside its own "
+                "parts, and be counted, clipped and saved twice. Call flatten_params() wherever "
+                "you need it: it returns the same tensor."
+            )
     original(name, param)
 
 
