@@ -46,8 +46,8 @@ class Fetcher:
         self._paths = paths
         self._folders = list(dict.fromkeys(folders))
         self._bases = list(dict.fromkeys([*bases, *pretrained_files(paths)]))
-        #: For each shared file that is unreadable or lacks a wanted tensor, by the file's name, a
-        #: sentence that says so for the error message.
+        #: Maps the name of a shared file to a sentence for the error message. The sentence says
+        #: that the file is unreadable, or that it lacks a wanted tensor.
         self._faults: dict[str, str] = {}
 
     def fetch(self, wanted: Mapping[str, Omitted]) -> dict[Omitted, Tensor]:
@@ -105,15 +105,15 @@ class Fetcher:
         if not folder.has(name):
             return {}
         try:
-            tensors = read_shared(folder, name)
+            tensors_by_hash = read_shared(folder, name)
         except FreezableError as error:
             self._faults[name] = str(error)
             return {}
         found: dict[Omitted, Tensor] = {}
         for omitted in entries:
-            if omitted.hash not in tensors:
+            if omitted.hash not in tensors_by_hash:
                 continue
-            value = _verified(tensors[omitted.hash], omitted)
+            value = _verified(tensors_by_hash[omitted.hash], omitted)
             if value is not None:
                 found[omitted] = value
         if not entries.issubset(found):
@@ -164,7 +164,8 @@ def _verified(candidate: Tensor, omitted: Omitted) -> Tensor | None:
         is_resized_table = can_index_rows(value) and value.shape[1:] == omitted.shape[1:]
         if not is_resized_table:
             return None
-        # Zeros can stand in for added rows, since the hash skips the rows that a checkpoint stores.
+        # The checkpoint itself stores any rows that the table has gained, and the hash skips them.
+        # So zeros can stand in for those rows.
         value = _cut_or_padded(value, omitted.shape)
     return value if omitted.hash_matches(value) else None
 

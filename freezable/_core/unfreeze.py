@@ -37,9 +37,10 @@ def unfreeze(
     >>> list(freezable.select(model, trainable=True))
     ['head.weight', 'head.bias']
 
-    It undoes the latest freeze that was called on this module. If there is none, it undoes the
-    latest that was called on another. But a freeze that was called on a submodule is undone only
-    if a selector names that submodule or something in it. A call with nothing to undo is refused.
+    For each parameter, it undoes the latest freeze that was called on `module` itself. If there is
+    none, it undoes the latest that was called on another module, such as a parent. A freeze that
+    was called on a submodule is undone only if a selector names that submodule or something in it.
+    A call with nothing to undo is refused.
 
     An unfrozen module returns to the mode that it would have had without the freeze. But if
     `module` is in eval mode, and no freeze is keeping it there, the unfrozen modules stay in eval
@@ -88,7 +89,8 @@ def _undo_one(selection: Selection, edit: Edit) -> None:
     # `defer` runs these checks at the end of `unfreeze`, after the changes below.
     defer(selection.warn_of_ties)  # of tied parameters that are selected by only some names
     defer(warn_of_replacements, selection, edit.tree)  # of new layers that came already frozen
-    # Only a subclass of `Parameter` can be quantised, and this test is quicker than the warning's.
+    # To save time, skip the next check if we release only plain `Parameter`s. Only a subclass can
+    # be quantised.
     if any(type(param) is not nn.Parameter for param, _, _ in freezes):
         defer(warn_of_quantised, selection, edit.tree)
 
@@ -140,15 +142,16 @@ def _undo_all(selection: Selection, edit: Edit) -> None:
         if hold.is_held:
             hold.mode_after_hold = True  # go to training mode when the hold ends
     edit.update_modes_and_notify()  # this ends the holds
-    # A module that was in eval mode without being held is still in eval mode. Switch those too.
+    # A module that was in eval mode without being held is still in eval mode, so switch it too.
+    # That may call the module's own `train`, so `defer` waits until the lock has been released.
     for module in modules:
         defer(set_mode_now_or_after_hold, module, True)
 
 
 def make_trainable(param: Tensor, record: Record) -> None:
     """Drop all the freezes of a parameter, and switch it on if it can take a gradient."""
-    # A parameter that would train without its freezes is switched on even if `takes_gradient`
-    # judges it to be quantised.
+    # `takes_gradient` can mistake a trainable tensor subclass for a quantised one. So we ask it
+    # only about a parameter that would not train without its freezes.
     will_train = record.trains_once_unfrozen(param) or takes_gradient(param)
     while record.freezes:
         record.undo(param, len(record.freezes) - 1)

@@ -248,7 +248,7 @@ class Matcher:
             if match.hits and not params and not match.optional:
                 raise FreezableError(f"{single} picks no parameter. Select one that has entries.")
             match.hits = params
-            match.left_out = ()  # `covered_positions` has dropped those paths from the hits
+            match.left_out = ()  # `params` already lacks the paths that the match left out
             match.index = single.index
         return matches
 

@@ -59,12 +59,13 @@ class Hold(Override):
         #: Whether `train()` is intercepted although the module is not held. That is so if the
         #: module may need holding by the next `train()`, as after a freeze of its child.
         self.watches_train_calls = False
-        #: The module itself, if the hold has to keep it alive. See
-        #: `lasting._update_keepalive_refs`.
+        #: The module itself, if the hold has to keep it alive. When the hold stands in for `train`,
+        #: a weak reference alone would let `make_model().train()` free the model before the call.
         self.keepalive_ref: nn.Module | None = None
 
         # Only for a BatchNorm.
-        #: Under a lasting hold, the version of its statistics when we last looked.
+        #: Under a lasting hold, the version of its statistics when we last looked. A new version
+        #: tells `train()` that `swa_utils.update_bn` may have reset the statistics.
         self.statistics_version: int | None = None
 
         # Only for a module that overrides `train`. `own_train.py` uses these.
@@ -112,7 +113,11 @@ def is_held(module: nn.Module) -> bool:
 
 
 def attach_only_holds_in_use(holds: Holds) -> None:
-    """Put the holds that are in use on their modules, and make the others idle."""
+    """Put the holds that are in use on their modules, and make the others idle.
+
+    A hold is in use if its module is held or claimed, or if the hold has to intercept or make a
+    call of `train`. If a module has another hold as its attribute, that other hold stays.
+    """
     for module, hold in holds.items():
         attributes = module.__dict__
         if (

@@ -153,15 +153,19 @@ def _is_training_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     """Whether a held model seems to be training, and not generating text, which needs the cache."""
     user_called_train = is_held_in_training(model)
     inputs_need_grad = any_input_needs_grad(args, kwargs)
-    # Some models pass `use_cache=True` to their own parts, even in training. So that keyword
-    # is only a hint of generating, and the call counts as training if both signs above are present.
+    # Either sign of training is usually enough. `use_cache=True` suggests generating, so then we
+    # ask for both. It is no proof, since some models pass it to their own parts even in training.
     if kwargs.get("use_cache"):
         return user_called_train and inputs_need_grad
     return user_called_train or inputs_need_grad
 
 
 def _has_checkpointing_on(model: nn.Module) -> bool:
-    """Whether the model, or one of its direct children, has `gradient_checkpointing` set."""
+    """Whether the model, or one of its direct children, has `gradient_checkpointing` set.
+
+    Children count because some models go by a child's flag when they switch their cache off. For
+    example, Idefics3 reads the flag of its `text_model`.
+    """
     parts = [model, *model.children()]
     switches = [getattr(part, "gradient_checkpointing", False) for part in parts]
     return any(switches)
@@ -183,9 +187,10 @@ def _has_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 def _declared_ties(tree: Tree) -> list[set[Tensor]] | None:
     """The sets of parameters that `from_pretrained` will tie once it has built the model.
 
-    Returns None if there are none, or if the model is not being built.
+    A `freeze` in the model's `__init__` asks for these sets, so that it can treat each one as tied
+    already. Returns None if there are no such sets, or if the model is not being built.
     """
-    if not tree.slots:
+    if not tree.slots:  # the model has no parameters
         return None
     # `from_pretrained` builds the model on the meta device. We test one parameter for all of them.
     _owner, _name, last_param = tree.slots[-1]

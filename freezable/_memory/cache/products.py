@@ -42,7 +42,10 @@ class MatmulMemo:
         self._used_bytes = 0
 
     def clear_if_changed(self, module_hash: bytes) -> None:
-        """Drop the results if the hash of the weights and attributes is not what it was before."""
+        """Drop the results if the hash of the module's weights and attributes has changed.
+
+        The old results may never be asked for again, and would take up the room for new ones.
+        """
         if self._module_hash is not None and module_hash != self._module_hash:
             self.clear()
         self._module_hash = module_hash
@@ -70,6 +73,8 @@ def _is_worth_keeping(weights: TensorHashes, func: Any, args: Any) -> bool:
     operand = args[_WEIGHT_INDEX[func]]
     if operand.numel() < _MIN_WEIGHT_NUMEL or _weight_behind(weights, operand) is None:
         return False
+    # A result's key has each operand's values and strides, so the operands must be plain, dense
+    # tensors. `is_ordinary` rules out sparse and quantised ones, for example.
     return all(one.is_cpu and is_ordinary(one) for one in args if isinstance(one, Tensor))
 
 

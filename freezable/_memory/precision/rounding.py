@@ -34,13 +34,13 @@ def round_stochastically(values: Tensor, dtype: torch.dtype, seed: int = 0) -> T
     flat = values.detach().reshape(-1)
     chunk_size = _CPU_CHUNK if values.is_cpu else _DEVICE_CHUNK
     result = torch.empty_like(flat, dtype=dtype)
-    indices = torch.arange(min(chunk_size, len(flat)), dtype=torch.int32, device=flat.device)
+    index_in_chunk = torch.arange(min(chunk_size, len(flat)), dtype=torch.int32, device=flat.device)
     for start in range(0, len(flat), chunk_size):
         exact = flat[start : start + chunk_size]
         # Each element is hashed with its index in `flat` plus a shift that depends on `seed`. The
         # large factor gives seeds 1 and 2 distant shifts. The modulus keeps the sum within int32.
-        offset = (start + seed * 0x9E3779B1) % (1 << 30)
-        draws = _hash_to_unit_interval(exact, seeds=indices[: len(exact)] + offset)
+        shifted_start = (start + seed * 0x9E3779B1) % (1 << 30)
+        draws = _hash_to_unit_interval(exact, seeds=index_in_chunk[: len(exact)] + shifted_start)
         _round_into(result[start : start + chunk_size], exact, draws)
     result = result.view(values.shape)
     if values.is_contiguous():

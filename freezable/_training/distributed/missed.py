@@ -68,8 +68,8 @@ class MissedGradients:
 
         The hooks tell us when a backward pass goes through the wrapper.
         """
-        # Say that `forward` calls `backward()`, and catches the error from `_check_gradients`. That
-        # method has then called `_leave_pass` already.
+        # `forward` may have called `backward()`, and caught the error that `_check_gradients`
+        # raised. That error has ended the pass, so there is nothing left to follow.
         pass_ended_by_error = not self._is_in_pass
         if pass_ended_by_error:
             return

@@ -68,11 +68,12 @@ def param_groups(
     check_type("trainable_only", trainable_only, bool)
     tree = Tree(module)
     with LOCK:
-        ensure_records(tree)  # `trains_outside_blocks` reads the records that this makes
+        # Give each parameter a record of its freezes, for `trains_outside_blocks` to read.
+        ensure_records(tree)
         paths = Paths.of_tree(tree)
         params = paths.tensors()
         if trainable_only:
-            # A parameter that is off only for the length of an `as_frozen()` stays in.
+            # A parameter that is frozen only by a `with as_frozen()` block stays in.
             params = {name: param for name, param in params.items() if trains_outside_blocks(param)}
 
     checked_rules = _checked_rules(rules)
@@ -212,7 +213,7 @@ def model_params_behind(tensor: Tensor) -> list[Tensor]:
 
 @extension_point
 def originals_of_copies_in(optimizer: Optimizer) -> Mapping[Tensor, Tensor]:
-    """If an optimizer has copies in its groups, the parameter that each of them stands for.
+    """Map each copy of a parameter in the optimizer's groups to the model's own parameter.
 
     This body is the default, for an optimizer without copies. Our torchao integration registers an
     implementation for `CPUOffloadOptimizer`, which keeps copies on the host.
