@@ -45,9 +45,11 @@ class Weights(NamedTuple):
 
 @extension_point
 def in_todays_layout(values: dict[str, Any], paths: Paths) -> dict[str, Any]:
-    """Saved values, converted if a library saves in another layout than its modules have.
+    """Convert the saved values to the names and shapes that the model's tensors have.
 
-    transformers' integration renames, fuses and splits them as `from_pretrained` would.
+    `read_weights` calls this, because a library's files may not match its current modules. By
+    default nothing changes. transformers' integration renames, fuses and splits the values as
+    `from_pretrained` would.
     """
     return values
 
@@ -68,8 +70,9 @@ def builders_of_unsaved_tensors(paths: Paths) -> dict[str, Callable[[], object]]
 def check_not_offloaded(paths: Paths, selection: Container[object] | None = None) -> None:
     """Raise an error if a library keeps the values of any selected tensor outside the model.
 
-    Without a `selection`, every tensor is checked. accelerate's integration refuses the tensors
-    that accelerate has offloaded.
+    Such a tensor is only a placeholder, so we call this before we load into a model or compare its
+    values. Without a `selection`, every tensor is checked. By default nothing is refused.
+    accelerate's integration refuses the tensors that accelerate has offloaded.
     """
 
 
@@ -86,6 +89,8 @@ def state_without_wrappers(module: nn.Module) -> Weights:
     paths = Paths.of_tree(Tree(module))
     refuse_partitioned_params(module)  # refuses a model of which this rank has only pieces
     state = unwrap(module).state_dict()
+    # `unwrap` skips only the outer wrappers, so the names of inner ones are still in the keys. Drop
+    # those names, but keep a part such as "module" where it is the name of a real submodule.
     values = {strip_wrappers_not_in_model(key, paths): value for key, value in state.items()}
     versions = {
         strip_wrappers_not_in_model(path, paths): version
@@ -110,22 +115,25 @@ def read_weights(
     """Read a source for the model that has these paths.
 
     `key` picks a nested entry of a checkpoint, and `rename` maps the saved names to the model's.
-    `convert=False` skips `in_todays_layout`, so that a file's tensors stay memory-mapped.
+    `convert=False` skips `in_todays_layout`, which may read a memory-mapped file into memory.
     """
     check_type("key", key, str, type(None))
+    # This turns saved names into the model's names: it applies `rename` and drops wrappers' names.
     translator = KeyTranslator(paths, rename)
     if isinstance(source, nn.Module):
         return _weights_of_module(source, key, translator)
 
     checkpoint = _open_checkpoint(source)
-    # Without a `key`, this searches for the dict of weights. It gives "" for the top level.
-    key, state = find_weights(checkpoint.contents, key, checkpoint.label, translator)
+    # Without a `key`, this searches for the dict of weights. `found_key` is "" for the top level.
+    found_key, state = find_weights(checkpoint.contents, key, checkpoint.label, translator)
     is_compact = MANIFEST in state  # only compact changes have this key; `unpack` decodes them
     saved_values = unpack(state, checkpoint.label) if is_compact else state
     values, versions = translator.translate(saved_values, _metadata(state))
     if convert and not is_compact:  # compact changes have a model's own layout already
         values = in_todays_layout(values, paths)
-    return Weights(values, versions, key=key or None, path=checkpoint.path, is_compact=is_compact)
+    return Weights(
+        values, versions, key=found_key or None, path=checkpoint.path, is_compact=is_compact
+    )
 
 
 def check_readable(path: Path, paths: Paths) -> None:

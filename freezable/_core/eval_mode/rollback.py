@@ -39,8 +39,9 @@ class _Saved(NamedTuple):
 
 
 def restore_modes_on_rollback(tree: Tree, recorded: Recorded, holds: Holds) -> None:
-    """Have a rollback restore these holds and the modes of their modules to what they are now."""
-    # These are the fields of `_Saved`. Every call pays for this, and a plain tuple is much faster.
+    """Save these holds and their modules' modes, and restore them if the running call fails."""
+    # Each tuple has the fields of a `_Saved`. Most calls succeed and never read them, so we build
+    # plain tuples, which is much faster.
     fields = [
         (
             h.claims,
@@ -64,9 +65,7 @@ def _restore(
     fields: list[tuple[object, ...]],
     wrapper_modes: dict[nn.Module, bool],
 ) -> None:
-    """Restore the holds under the lock, and have the rollback restore the modes right afterwards.
-
-    Setting a mode may run a user's `train`, which must not happen under the lock.
+    """Put the holds and the modes back as they were before the call that has failed.
 
     `fields` has a `_Saved`, as a plain tuple, for each hold.
     """
@@ -75,6 +74,8 @@ def _restore(
         _restore_reasons_to_hold(holds, saved)
         _restore_which_are_held(tree, recorded, holds, saved)
         _intercept_train_where_needed(holds)
+    # Setting a mode may run a user's `train`, which must not happen under the lock. `defer` runs
+    # these steps once this function has returned, and goes on to the next step if one raises.
     for wrapper, mode in wrapper_modes.items():
         defer(_force_mode, wrapper, mode)
     for module, state in saved.items():
@@ -82,16 +83,15 @@ def _restore(
 
 
 def _restore_reasons_to_hold(holds: Holds, saved: dict[nn.Module, _Saved]) -> None:
-    """Put back which calls have selected each module, and whether `freeze_stats` holds it.
+    """Put back each hold's `claims` and `has_frozen_stats`, which say why its module is held.
 
-    This begins and ends no hold. But it resets the `mode_after_hold` of each module that is held
-    now, so that ending the hold will give the module its mode from before the call.
+    A *claim* records that a call such as `freeze` has selected the module.
     """
     for module, state in saved.items():
         hold = holds[module]
         hold.claims = state.claims
         hold.has_frozen_stats = state.has_frozen_stats
-        if hold.is_held:
+        if hold.is_held:  # when this hold ends, the module must get its mode from before the call
             hold.mode_after_hold = state.mode_without_hold
 
 
@@ -103,14 +103,15 @@ def _restore_which_are_held(
     `recorded` has the parameters with their freezes, which have been restored already.
     """
     lasting = {module for module, state in saved.items() if state.is_lasting}
-    set_lasting_holds(tree, recorded, holds, lasting)
+    set_lasting_holds(tree, recorded, holds, lasting)  # marks them as lasting, but changes no mode
     # Add the modules that open blocks hold. We cannot take those from `saved`, because another
     # thread may have begun or ended a block during the call.
     wanted = work_out_all_holds(tree, recorded, holds, lasting)
-    # A rollback only restores a hold from before the call, or keeps a hold that exists now.
+    # A rollback must not add a new hold, so skip a module that was not held and is not held now.
     held = {module for module in wanted if saved[module].was_held or holds[module].is_held}
     set_held_modules(tree, holds, held)
-    for module, state in saved.items():  # `set_held_modules` overwrites this as a hold begins
+    # Restore `last_requested_mode` last, since `set_held_modules` overwrites it as a hold begins.
+    for module, state in saved.items():
         holds[module].last_requested_mode = state.last_requested_mode
 
 

@@ -95,10 +95,11 @@ class _Survey:
 
     def __init__(self, tree: Tree, optimizer: Optimizer | None) -> None:
         self._paths = Paths.of_tree(tree)
-        #: By the id of each parameter, why it is frozen.
+        # Each parameter comes with its owner, and with its record of the freezes that cover it.
+        recorded = ensure_records(tree)
+        #: Maps the id of each parameter to the reason why it is frozen, or to '' if it trains.
         self._reasons = {
-            id(param): _why_param_is_frozen(param, record)
-            for _, param, record in ensure_records(tree)
+            id(param): _why_param_is_frozen(param, record) for _, param, record in recorded
         }
         #: The optimizer's group for each parameter, or None if there is no optimizer.
         self._group_of = None if optimizer is None else model_params_in_groups_of(optimizer)
@@ -119,8 +120,8 @@ class _Survey:
         if here != ROOT and not self._has_submodules(here):
             return []  # a layer's parameters get no lines, unless that layer is the whole model
 
-        # Nested wrappers form a chain of only children, such as "module.model". Give the whole
-        # chain one line, which describes its innermost module and does not count against `depth`.
+        # Suppose that `here` contains only `base`, and `base` contains only `model`, which has the
+        # layers. Then the two share one line, "base.model", which does not count against `depth`.
         innermost = self._end_of_lone_children(here)
         if innermost != here:
             return [_Line(line.level + 1, line.levels_left, parent=here, members=[innermost])]

@@ -22,9 +22,9 @@ def fingerprint_samples(call: Call) -> list[bytes]:
     parts_by_input = [_parts_without_tails(call, i) for i in _indices_where(inputs.is_batched)]
     fingerprints = [b"".join(parts) for parts in zip(*parts_by_input)]
 
-    # An input is padded if its second dimension is the mask's, so the mask itself counts. With only
-    # one other padded input, the mask describes that input, and its tails can hold no tokens.
-    padded_count_besides_mask = sum(inputs.is_padded) - 1
+    # An input counts as padded if it is as long as the mask. If there is one such input, the mask
+    # describes it, so its tails hold no tokens. If there are several, some tails may hold tokens.
+    padded_count_besides_mask = sum(inputs.is_padded) - 1  # `is_padded` is True for the mask too
     if padded_count_besides_mask > 1 and call.has_trailing_padding:
         return _with_tails_unlike_padding(call, fingerprints)
     return fingerprints
@@ -49,7 +49,7 @@ def _parts_without_tails(call: Call, i: int) -> Sequence[bytes | memoryview]:
 
 
 def _with_tails_unlike_padding(call: Call, fingerprints: list[bytes]) -> list[bytes]:
-    """The fingerprints, with each tail hashed into them that holds anything but padding.
+    """Hash each tail that is not just padding into the fingerprint of its sample.
 
     Of several padded inputs, the mask may describe only one. A translator's source may be padded to
     the length of its target, and have tokens where the target's mask shows padding. Two samples
@@ -80,8 +80,9 @@ def _tails_unlike_padding(call: Call, i: int) -> dict[int, bytes]:
 def _learn_pad_value(call: Call, i: int) -> bytes:
     """The bytes of one position of the padding of input `i`, such as the id of the pad token.
 
-    Nobody tells us the pad value, so we take it from the last position of the shortest sample. The
-    cache keeps the first value that it finds for each input, and later calls get that value.
+    Nobody tells us the pad value, so we guess it from the last position of the shortest sample.
+    Later calls reuse the first guess for each input. Otherwise a sample's fingerprint would depend
+    on the other samples in its batch.
     """
     end_of_shortest = call.inputs.fetch_to_cpu(i)[call.shortest_sample, -1]
     input_key = call.inputs.slot_key(i)  # identifies this input from one call to the next

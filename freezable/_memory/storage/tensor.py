@@ -157,9 +157,10 @@ def can_store(values: Tensor, policy: Policy) -> bool:
     if values.layout is not torch.strided or values.is_nested or values.is_meta:
         return False
     dtypes: tuple[torch.dtype, ...] = (*HALF, torch.float32, torch.float64)
-    if policy.small_dtype in HALF:  # a half copy replaces autocast's cast of a float32 weight
+    # A small copy in half precision is only for a float32 weight that runs under autocast.
+    if policy.small_dtype in HALF:
         dtypes = (torch.float32,)
-    is_large = values.dim() > 1 and values.numel() >= MIN_SIZE
+    is_large = values.dim() > 1 and values.numel() >= MIN_SIZE  # vectors are not worth storing
     return values.dtype in dtypes and is_large and is_dense(values)
 
 
@@ -177,7 +178,8 @@ def _store_values(param: Tensor, policy: Policy, *, values: Tensor) -> None:
     stored._freezable_source = source
     page_out_if_mapped(values)  # a mapped checkpoint would otherwise stay in memory
     # A graph from an earlier forward pass may still send a gradient to the parameter's old data.
-    # That cannot happen if the parameter is stored already, or is an inference tensor.
+    # If the parameter is stored already, we dealt with such graphs when we first stored it. An
+    # inference tensor gets no gradient.
     may_be_in_graph = type(param) is nn.Parameter and not param.is_inference()
     displaced = _swap_in(param, stored)
     if may_be_in_graph:
@@ -208,7 +210,8 @@ def bring_back_to_device(param: StoredTensor) -> None:
     weight = param._freezable_source.weight
     with torch.inference_mode(param.is_inference()):
         plain = nn.Parameter(copy_exact_to_device(param), requires_grad=False)
-    weight.free_file_pages()  # if the values lie in a file, the copy has read them into host memory
+    # If the values lie in a file, copying them has read the file into host memory. Free it again.
+    weight.free_file_pages()
     _swap_in(param, plain)
 
 
@@ -255,8 +258,11 @@ def _assign_stored(tensor: StoredTensor, value: StoredTensor) -> None:
     """Do `tensor.data = value`, where both tensors are stored.
 
     `tensor` normally becomes a view of the weight of `value`. It gets a copy of the values instead
-    if the two weights have different policies, if `value` is a cast, or if the two tensors differ
-    only in that `tensor` is a cast.
+    in three cases:
+
+    - The two weights have different policies, and `tensor` has to keep its own policy.
+    - `value` is a cast, so its values are not the weight's values.
+    - `tensor` is a cast of the very elements that `value` views.
     """
     old, new = tensor._freezable_source, value._freezable_source
     views_same_elements = new.weight is old.weight and layout_of(value) == layout_of(tensor)
@@ -273,10 +279,10 @@ def _assign_stored(tensor: StoredTensor, value: StoredTensor) -> None:
 def _share_weight(tensor: StoredTensor, value: StoredTensor) -> None:
     """Make `tensor` view the same elements of the same weight as `value`, with no copy.
 
-    Afterwards `tensor` bypasses the small copy only if it is not a parameter, whatever `value`
-    does. Suppose that a program keeps `backup = param.data`, assigns other values, and later sets
-    `param.data = backup`. The backup bypasses the small copy, as any view from `.data` does, but
-    the parameter has to read the small copy again.
+    `tensor` does not take `bypasses_small_copy` from `value`. Suppose that a program keeps
+    `backup = param.data`, assigns other values, and later sets `param.data = backup`. The backup
+    always reads the exact values, as any view from `.data` does. But the parameter has to read the
+    small copy again in its forward passes. Any other tensor reads the exact values.
     """
     is_parameter = isinstance(tensor, nn.Parameter)
     source = Source(value._freezable_source.weight, bypasses_small_copy=not is_parameter)

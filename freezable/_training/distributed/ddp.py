@@ -140,7 +140,7 @@ def _trainable(module: nn.Module) -> list[nn.Parameter]:
 def _attach_follower_to_built_wrapper(
     wrapper: DistributedDataParallel, reduced: list[nn.Parameter]
 ) -> Follower:
-    """As `_attach_follower`, for a wrapper that may have run passes already."""
+    """Give a follower to a wrapper that may be in the middle of a gradient accumulation."""
     # DDP clears `require_forward_param_sync` in a pass under `no_sync()`.
     is_accumulating = not wrapper.require_forward_param_sync
     return _attach_follower(
@@ -158,9 +158,11 @@ def _attach_follower(
     """Give a wrapper our hooks and a new follower. `reduced` is what its reducer averages now.
 
     `model` is passed because a wrapper that is still being built has no `module` yet.
+    `may_have_unaveraged_gradients` says that the latest pass ran under `no_sync()`. The follower
+    then has to average the accumulated gradients before it replaces the reducer.
     """
     if not _has_our_pre_hook(wrapper):
-        add_hooks(wrapper, DDP_HOOKS_KEY, PassHook(), PassHook())
+        add_hooks(wrapper, DDP_HOOKS_KEY, before=PassHook(), after=PassHook())
     ignored = wrapper.parameters_to_ignore
     params = {name: param for name, param in model.named_parameters() if name not in ignored}
     follower = Follower(
@@ -180,9 +182,10 @@ def _has_our_post_hook(wrapper: nn.Module) -> bool:
 
 
 def mark_ddp_reducers_stale(params: Collection[Tensor]) -> None:
-    """Have the reducers that average these parameters rebuilt, because their dtypes have changed.
+    """Have each reducer that averages one of these parameters replaced at the next pass.
 
-    The reducers are rebuilt even if the dtypes change back before the next pass.
+    Casting a parameter, or swapping its data, disconnects the parameter from its reducer, and
+    casting it back does not reconnect it. The flag `has_new_dtypes` serves for both cases.
     """
     for follower in list(_followers.values()):
         if not follower.reduced.isdisjoint(params):
@@ -202,8 +205,8 @@ def leave_out_of_next_ddp_reducer(params: Collection[Tensor]) -> None:
 def average_if_ddp_averaged(flat_gradient: Tensor, *, parts: list[nn.Parameter]) -> Tensor:
     """Average `flat_gradient` over the ranks if DDP has just averaged the gradients of `parts`.
 
-    `flatten_params` has moved the parameters `parts` into one vector. `flat_gradient` is that
-    vector's own gradient, which DDP does not see. If DDP has not averaged, it is returned as it is.
+    `flatten_params` has moved the parameters `parts` into one vector. A loss that uses the vector
+    itself gives it `flat_gradient`. DDP sees only `parts`, and so never averages that gradient.
     """
     wrapper = _find_wrapper_with_gradients_of(parts)
     if wrapper is None:
@@ -215,9 +218,10 @@ def average_if_ddp_averaged(flat_gradient: Tensor, *, parts: list[nn.Parameter])
 
 
 def _find_wrapper_with_gradients_of(params: list[nn.Parameter]) -> DistributedDataParallel | None:
-    """The wrapper whose reducer has one of these parameters that now has a gradient, if any.
+    """Find the wrapper that averages any of these parameters, or return None.
 
-    If several wrappers qualify, this is the one that got its follower last.
+    Only a parameter with a gradient counts, since DDP has averaged nothing for the others. If
+    several wrappers qualify, the result is the wrapper that got its follower last.
     """
     if not _followers:
         return None
@@ -260,7 +264,7 @@ def _run_hook(wrapper: DistributedDataParallel, *output: object) -> None:
 def _attach_follower_to_copy(wrapper: DistributedDataParallel) -> Follower:
     """Make a follower for a copied or unpickled wrapper, which has our hooks but no follower."""
     if not _has_our_post_hook(wrapper):  # freezable 0.1 added only the pre-hook
-        add_hooks(wrapper, DDP_HOOKS_KEY, None, PassHook())
+        add_hooks(wrapper, DDP_HOOKS_KEY, before=None, after=PassHook())
     return _attach_follower_to_built_wrapper(wrapper, _reduced_by_copy(wrapper))
 
 
