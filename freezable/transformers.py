@@ -146,12 +146,14 @@ class FreezeCallback(TrainerCallback):
             prepare_for_upcast(model)  # so that a resume does not round float32 weights
         inner = unwrap(model)  # without a wrapper such as that of `torch.compile`
         is_peft = _peft.saves_only_adapters(inner)
-        # peft needs our help to save base weights, unless FSDP or DeepSpeed does the saving.
+        # peft saves only adapters, so we have to save any other weights that a stage trains. That
+        # is not needed under FSDP or DeepSpeed, which do the saving themselves.
         if is_peft and not _transformers_checkpoints.is_sharded(model, args):
             self._unfreeze_stages_of_peft_model(inner, args, state)
         else:
             self._driver.unfreeze_all_stages_for_optimizers(model)
-        # A peft model needs no hooks for `omit=`, since peft saves only the adapters anyway.
+        # A peft model needs no hooks for `omit=`, since its checkpoints already leave out the base
+        # weights that have not changed.
         if self._omit is not None and not is_peft:
             _transformers_checkpoints.install_omitting_hooks(
                 self, self._omit, self._base, model, args
@@ -210,7 +212,8 @@ class FreezeCallback(TrainerCallback):
         if _peft.saves_only_adapters(model):
             _peft.note_which_weights_pretrained_files_have(model)
         elif self._omit is not None:
-            # This also keeps `args`, `state` and `control`, to tell a checkpoint from other saves.
+            # Search the files of `base=` or `from_pretrained`. This also keeps `args`, `state` and
+            # `control`, which later show whether a save is a checkpoint. Other saves omit nothing.
             _transformers_checkpoints.search_base_and_watch_run(self, model, args, state, control)
 
     def _unfreeze_stages_of_peft_model(

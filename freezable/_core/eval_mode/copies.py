@@ -62,9 +62,9 @@ class CopyableHold(Hold):
         cls = type(module)
         Hold.__init__(self, module, policy_for(cls), is_freezable_class(cls))
         if self.policy.methods_needing_explicit_eval:
-            # These methods read `training`, and might lose a loss or a gradient in eval mode. So we
-            # may later raise an error that asks the user for an `eval=`. The code that writes the
-            # error's text looks the module up in this dict.
+            # The class has methods that may use `training` for more than dropout. A call of one may
+            # later raise an error that asks the user to choose an `eval=`. The code that writes
+            # that error has only the module's id, and finds the module in this dict.
             doubtful_modules[self.module_id] = module
 
     @classmethod
@@ -81,7 +81,9 @@ class CopyableHold(Hold):
             if has_originals_train:
                 hold._replace_as_train(module, original)
         vars(module)[HOLD] = hold
-        detach_hold_if_unused(module, hold)  # a hold with no state is kept outside its module
+        # If the hold has nothing to remember, move it from the module to a table of idle holds.
+        # The module then copies and pickles like one that was never frozen.
+        detach_hold_if_unused(module, hold)
         return hold
 
     def _take_state_of(self, original: Hold) -> None:
@@ -113,8 +115,8 @@ class CopyableHold(Hold):
         """Give `twin`, a shallow copy of the module, a hold of its own.
 
         If only an `as_frozen()` block holds the module, the twin is released at once, since no
-        `with` statement would ever do that. Forward hooks that came with the hold are left on the
-        twin, because a shallow copy shares its dicts of hooks with the original.
+        `with` statement would ever do that. Even then, the twin keeps any forward hooks that we
+        added for eval mode. It shares its dicts of hooks with the original, which still needs them.
         """
         # Freezes that were called on the module count as called on the twin too.
         share_freeze_ownership(self.module_ref(), twin)
@@ -135,7 +137,7 @@ class CopyableHold(Hold):
         module = self.module_ref()
         if module is None:
             return None
-        # A hold that is lasting, or that is for `freeze_stats`, is always held too.
+        # `is_held` also covers `is_lasting` and `has_frozen_stats`, since each of those implies it.
         has_state = self.is_held or self.claims or self.watches_train_calls
         # If the hold is the module's `train`, the copy's `train` must not become a mere
         # placeholder.
@@ -162,11 +164,12 @@ class CopyableHold(Hold):
         when_filled(saved.module, self._finish_copy)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> object:
-        """Copy this as pickling would, also for a module that copies its `__dict__` itself.
+        """Make the hold for a deep copy of the module.
 
-        Usually the new module's `__setstate__` is called later, and `_finish_copy` waits for that.
-        But parametrized and fx modules call `deepcopy(self.__dict__)` instead. For those,
-        `_finish_copy` is not run, and the new hold only corrects `training` in the copied dict.
+        Usually this works like unpickling: `_finish_copy` runs after the new module's
+        `__setstate__`. But parametrized and fx modules call `deepcopy(self.__dict__)` themselves,
+        and never call `__setstate__`. So for those we skip `_finish_copy`, and end the hold of an
+        `as_frozen()` block by setting `training` directly in the copied dict.
         """
         state = self._state_to_save()
         if state is None:
@@ -188,6 +191,7 @@ class CopyableHold(Hold):
         """Take on the saved state. The module may have no attributes yet."""
         self._bind(saved.module)
         claims = [Claim(*fields) for fields in saved.claims]
+        # Before version 3, the default `eval` was True. Read such a True as today's default, None.
         self.claims = tuple(
             claim._replace(eval=upgrade_saved_eval(claim.eval, saved.version)) for claim in claims
         )
@@ -198,12 +202,12 @@ class CopyableHold(Hold):
         self.has_frozen_stats = saved.has_frozen_stats
         if saved.version >= 3:
             self.last_requested_mode = saved.last_requested_mode
-        else:
+        else:  # older pickles lack this field, so assume the mode that the module will return to
             self.last_requested_mode = bool(saved.mode_after_hold)
         self._keep_alive_if_needed(saved.module)
 
     def _finish_copy(self, module: nn.Module) -> None:
-        """Do what has had to wait until the new module has its attributes."""
+        """Set up a deep-copied or unpickled module, now that it has its attributes."""
         # For a BatchNorm, this lets a later `train()` notice that the statistics were written to.
         self.statistics_version = statistics_version(module)
         # We override some methods that read `training`, to raise an error that asks for an `eval=`.
@@ -211,10 +215,11 @@ class CopyableHold(Hold):
         # off, and let `sync_eval_hooks` below put on the right ones.
         remove_asking_overrides(module)
         if self._is_installed_on(module):
-            self.add_copier_after_load(module)  # so that the copy can be copied in turn
+            # Override `__reduce_ex__`, so that a shallow copy of this module gets its own hold.
+            self.add_copier_after_load(module)
         if not self.is_lasting:
             self._end_hold_of_block(module)
-        elif self.is_freezable_module:
+        elif self.is_freezable_module:  # its holds need no `keepalive_ref`, but `_restore` set them
             _drop_reference_cycles(module)
         sync_eval_hooks(module, self)
 
@@ -225,11 +230,13 @@ class CopyableHold(Hold):
         """
         with LOCK:
             mode = self.mode_after_hold
-            self.mode_after_hold = None
+            self.mode_after_hold = None  # this ends the hold
             if not self.watches_train_calls:
                 self.restore_train(module)
             detach_hold_if_unused(module, self)
         if mode:  # a held module is in eval mode, so only training mode needs a switch
+            # The hold has ended, so this switches the mode now. It may call the module's own
+            # `train`, which must not run under the lock.
             set_mode_now_or_after_hold(module, mode)
 
     def _end_hold_of_block_in_dict(self, attributes: dict[str, Any]) -> None:
@@ -245,9 +252,10 @@ class CopyableHold(Hold):
 def _drop_reference_cycles(root: nn.Module) -> None:
     """Clear each `keepalive_ref` in `root`, a held `FreezableModule`, so that `del` frees `root`.
 
-    Those references keep a module alive during a call such as `copy.copy(model).train()`. `root`
-    does not need them, since its `train` is a bound method, which refers to `root` anyway. A nested
-    `FreezableModule` is skipped, because its own hold calls this function for it.
+    Each of those references is a cycle, which keeps a module alive during a call such as
+    `copy.copy(model).train()`. But `root.train` is an ordinary bound method, which already keeps
+    `root` and its submodules alive. A nested `FreezableModule` is skipped, because its own hold
+    calls this function for it.
     """
     with LOCK:
         for module in Tree(root, skip=lambda part: is_freezable_class(type(part))).modules:

@@ -45,7 +45,8 @@ class Snapshot:
         self.frozen_param_checksums = checksums(self._frozen_params().items())
 
         partly_frozen = self._cells_of_partly_frozen_params()
-        #: For each trainable parameter with some entries frozen, such as rows, which those are.
+        #: A trainable parameter may have frozen entries, such as some rows of an embedding. This
+        #: maps the name of each such parameter to the region that is frozen.
         self.frozen_regions = {name: cells.frozen for name, cells in partly_frozen.items()}
         self.frozen_entry_checksums = checksums(
             (name, cells.frozen_values(self.params[name])) for name, cells in partly_frozen.items()

@@ -65,10 +65,10 @@ def if_eval(rule: Rule) -> Rule:
 
 
 def shrunk_to(shrink: Callable[[Tensor], StandIn | None]) -> Rule:
-    """A rule that has `shrink` pack a dense tensor into bits, once nothing else uses the tensor."""
+    """A rule that calls `shrink` to pack a tensor into bits, once nothing else uses the tensor."""
 
     def rule(node: Node, saved: Tensor, weights: FrozenWeights) -> StandIn | None:
-        if not _is_dense(saved):
+        if not _is_dense(saved):  # packing reads the tensor's memory as one unbroken run
             return None
         return ShrinkLater(saved, shrink)
 
@@ -84,7 +84,7 @@ def slope_only(function: Callable[..., Tensor], *setting_names: str) -> Rule:
     """
 
     def rule(node: Node, saved: Tensor, weights: FrozenWeights) -> StandIn | None:
-        if not _is_dense(saved):
+        if not _is_dense(saved):  # packing into bits reads the tensor's memory as one unbroken run
             return None
         settings = tuple(saved_setting(node, name) for name in setting_names)
         operation = Elementwise(function, settings)

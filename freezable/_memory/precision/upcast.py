@@ -122,9 +122,10 @@ def is_prepared_for_upcast(module: nn.Module) -> bool:
 
 
 def upcast_targets_before_load(tree: Tree, copies: Iterable[tuple[Tensor, Tensor]]) -> None:
-    """Upcast the targets that could not hold the values which are about to be copied to them.
+    """Upcast the tensors that need float32 for the values which `load_weights` is about to load.
 
-    `copies` has pairs of a target and its value.
+    `copies` has pairs of a model's tensor and the value that will be copied into it. Nothing
+    happens unless `upcast_trainable` or `prepare_for_upcast` was called on the model.
     """
     for upcaster in _upcasters_in(tree):
         upcaster.upcast_for_load(copies)
@@ -298,8 +299,8 @@ class _Upcaster:
         tree = self._surviving_tree()
         places = convertible_places(tree)
         old_dtypes = old_dtypes_of_upcasts(places)
-        # Dtypes are about to change, after which DDP has to rebuild its gradient buckets. This call
-        # has us find the model's DDP wrapper for that, and has compiled code check the model again.
+        # DDP must rebuild its gradient buckets after dtypes change. This call lets our listener for
+        # DDP find the model's wrapper first. It also makes compiled code check the model again.
         announce_model_to_listeners(tree)
         # An engine such as FSDP or DeepSpeed may have taken tensors over since they were upcast.
         engine_by_tensor = {tensor: fsdp_or_other_engine_of(tensor) for tensor in old_dtypes}

@@ -82,8 +82,9 @@ def pick_children(paths: Paths, parents: list[int], index: Index) -> list[int]:
 def find_module_with_only_own_weights(paths: Paths, positions: Iterable[int]) -> int | None:
     """The first module among these paths that has weights itself, and no weights in its children.
 
-    Fused experts are such a module: each expert is a row of its weights, and not a child. A
-    container does not count, since an index on a `ParameterList`, say, does pick its weights.
+    An index on such a module is a mistake, since it cannot pick any weight. For example, fused
+    experts keep each expert as a row of a weight, and not as a child that "experts[0]" could pick.
+    Tensors and containers are skipped, since an index on a `ParameterList`, say, does pick weights.
     """
     for i in positions:
         if issubclass(class_of(paths, i), (Tensor, *_CONTAINERS)):

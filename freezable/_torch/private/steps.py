@@ -19,9 +19,11 @@ _SURROUNDS = "_freezable_surrounds"
 
 
 def surround_step(cls: type, decorate: Callable[[Any], Any]) -> bool:
-    """Apply a decorator to the real `step` of an optimizer class and of its bases, once.
+    """Apply a decorator to the real `step` of an optimizer class, inside torch's wrapper.
 
-    Returns False if none of them has torch's wrapper, whose closure is where `step` is replaced.
+    The class may inherit its `step` or call `super().step()`, so the `step` of each base class is
+    decorated too. A `step` that an earlier call has decorated is skipped. Returns False if neither
+    the class nor any base has torch's wrapper.
     """
     cells: list[CellType] = []
     for base in cls.__mro__:
