@@ -61,7 +61,8 @@ class _FrozenRows:
 class StartingValues:
     """For each tracked key of a model's `state_dict`, hashes of the values that count as unchanged.
 
-    `earlier` has the starting values from an earlier run of the same model, if there was any.
+    A *run* is one training of the model, such as one call of a trainer's `fit`. `earlier` has the
+    starting values from the model's previous run in this process, if there was one.
     """
 
     def __init__(self, earlier: "StartingValues | None" = None) -> None:
@@ -74,9 +75,9 @@ class StartingValues:
     ) -> None:
         """Start to track a key, and remember the hash of `value` as its starting value.
 
-        If both this run and the earlier run compare the tensor as a whole, `value` is ignored, and
-        the earlier run's starting values are kept. So a layer that trained in the earlier run still
-        counts as changed, even if it is frozen now.
+        Say that a layer trained in the earlier run, and is frozen now. Checkpoints still have to
+        store the layer, so its key keeps the earlier run's starting values, and `value` is ignored.
+        Starting values carry over like this only if neither run has `trainable_rows` for the key.
 
         Args:
             key: A key of the `state_dict`.

@@ -60,8 +60,9 @@ class Block:
 
     def __init__(self, eval: bool) -> None:
         self.eval = eval
-        #: The modules on which a call such as `train()` has updated the holds while this block was
-        #: open. They need another update when the block ends. The dict serves as an ordered set.
+        #: The modules on which a call such as `train()` was made while this block was open. Such a
+        #: call may hold further modules in eval mode because of the block, and those holds have to
+        #: end with the block. The dict serves as an ordered set.
         self.roots_to_update_on_exit: dict[nn.Module, None] = {}
 
     def update_holds_of_on_exit(self, module: nn.Module) -> None:
@@ -249,6 +250,7 @@ def restore_records_on_rollback(recorded: Recorded, flags: list[bool]) -> None:
 
 
 def _restore_records(recorded: Recorded, flags: list[bool], saved: list[Any]) -> None:
+    """Put back what `restore_records_on_rollback` has saved, because the call has failed."""
     with LOCK:
         for (_, param, record), flag, state in zip(recorded, flags, saved):
             (
@@ -259,7 +261,7 @@ def _restore_records(recorded: Recorded, flags: list[bool], saved: list[Any]) ->
                 grad,
             ) = state
             record.set_trains_outside_blocks(param, flag)
-            if param.grad is not grad:
+            if param.grad is not grad:  # as after `Record.push`, which drops the gradient
                 param.grad = grad
 
 
@@ -313,8 +315,9 @@ def attach(param: Tensor, record: Record) -> Record:
 def trains_outside_blocks(param: Tensor) -> bool:
     """The `requires_grad` that applies once all blocks have ended.
 
-    Call `ensure_records_outside_functional_call` first, since a parameter that has replaced another
-    has no record until then.
+    Without a record, that is the present flag. If a parameter has just replaced another in its
+    module, it has no record yet, and the answer may be wrong. So first call
+    `ensure_records_outside_functional_call`, which makes a record from that of the old parameter.
     """
     record = record_of(param)
     return record.trains_outside_blocks(param) if record else param.requires_grad

@@ -95,10 +95,11 @@ class Selection:
 
     @property
     def required_matches_by_argument(self) -> list[list[Match]]:
-        """For each argument in `include` that is not wholly optional, its required matches.
+        """The matches whose selectors are not in `optional()`, as one list for each argument.
 
-        `train_only` checks that each argument leaves something to train. An argument `[]` gives an
-        empty list here, so that `train_only` refuses it.
+        `train_only` uses these to check that each argument in `include` leaves something to train.
+        An argument with only optional selectors needs no check, and gets no list. An argument `[]`
+        gets an empty list, so that `train_only` refuses it.
         """
         by_argument = []
         for matches in self._by_argument:
@@ -149,7 +150,10 @@ class Selection:
         return [(part, value) for part, value in by_part.items() if part in self]
 
     def treat_as_tied(self, ties: list[set[Tensor]]) -> None:
-        """Include or exclude all the parameters of each set, if any of them is."""
+        """Treat each set of parameters as one parameter, because a loader is about to tie them.
+
+        If one parameter of a set is included, all become included. The same goes for exclusion.
+        """
         for tied in ties:
             for parts in (self._included_parts, self._excluded_parts):
                 if not parts.isdisjoint(tied):
@@ -225,7 +229,8 @@ class Selection:
         """Warn if the selectors cover a tied parameter under only some of its names.
 
         For example, "embed" also selects a head that shares the embedding's weight. Only a string,
-        a regular expression or a class causes this warning, whether it includes or excludes.
+        a regular expression or a class causes this warning, whether it includes or excludes. A user
+        who passes the module or parameter itself is taken to mean it under all its names.
         """
         # A selector such as `{"include": ..., "exclude": ...}` has exclusions of its own.
         exclusions = self.excluded + self.matcher.excluded_in_mappings
@@ -257,7 +262,8 @@ def select_in_each(
     _refuse_selector_missing_from_all(selections)
     for selection in selections:
         for warning in selection.matcher.warnings:
-            # Warn only once, since `as_frozen` selects anew each time that it is entered.
+            # `as_frozen` selects anew each time that it is entered. So give each warning only once
+            # for these models, and let the first model stand for them all.
             warn_once([trees[0].root], cause=warning, message=warning)
     return selections
 
@@ -275,7 +281,8 @@ def _refuse_missing(paths: Paths, selector: Any) -> None:
     """Raise the error for a selector that matches nothing."""
     if not torch.compiler.is_dynamo_compiling():
         raise no_match_error(paths, selector)
-    # Under `torch.compile`, only a string gets the error with a hint.
+    # `no_match_error` adds a hint, but it has to run outside the trace, where the selector must
+    # arrive as a constant. A string is a constant. Other selectors get the plain error below.
     if isinstance(selector, str):
         path_constants = paths_as_constants(paths)
         _refuse_outside_trace(selector, *path_constants)

@@ -51,8 +51,10 @@ def keep_attention_finite(
 ) -> Arguments | None:
     """Turn boolean masks into float ones, so that attention avoids torch's inference kernel.
 
-    That kernel gives NaN where all keys are masked. A `TransformerEncoderLayer` has a kernel with
-    the same fault. This hook blocks that one too, as the layer avoids it if any child has a hook.
+    That kernel gives NaN where all keys are masked, and torch does not use it with a float mask.
+
+    A `TransformerEncoderLayer` has a fused kernel with the same fault. The layer avoids its kernel
+    if any child has a hook, so the mere presence of this hook protects the layer too.
     """
     # Training mode avoids that kernel anyway, and we know only the arguments of torch's `forward`.
     if attention.training or type(attention).forward is not nn.MultiheadAttention.forward:
@@ -101,7 +103,9 @@ _HOOK_DICT_NAMES = tuple(entries_for_hook_dicts(before=True, after=True, with_kw
 def choose_inference_paths(encoder: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> None:
     """Let a frozen `TransformerEncoder` take torch's two inference paths only in an evaluation.
 
-    An *evaluation* is a call without gradients, after the user has called `eval()`.
+    An *evaluation* is a call without gradients, after the user has called `eval()`. A freeze puts
+    the encoder in eval mode, so torch could take these paths during training too, where they can
+    change the encoder's output.
 
     - One path is a fused kernel, which our hook on each attention blocks. In an evaluation we take
       those hooks off, provided that the kernel gives the right result.
@@ -142,7 +146,7 @@ def _allow_fused_kernel_for_call(encoder: nn.Module) -> None:
 
 def restore_inference_paths(encoder: nn.Module, *_: object) -> None:
     """Undo `choose_inference_paths` after the call."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():  # `choose_inference_paths` changes nothing in compiled code
         return
     restore_attributes(encoder)
     for attention in _attention_in(encoder):

@@ -42,8 +42,9 @@ class Source(NamedTuple):
     def prepare_for_write(self) -> None:
         """Keep a coming write through this source from reaching values that it must not change.
 
-        A cast gets its own copy, so that the write leaves the weight alone. For a write to the
-        weight, all the weight's casts get their own copies, and its small copy is marked as stale.
+        A cast stands for a separate copy, so a write to it must not change the weight, and a write
+        to the weight must not change any cast. So the casts concerned are materialised first.
+        Before a write to the weight, its small copy is also marked as stale.
         """
         if self.cast:
             self.cast.materialise()

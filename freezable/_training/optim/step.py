@@ -141,15 +141,18 @@ def _add_frozen_entries_planner() -> None:
 
 
 def install_step_hook_for_unknown_optimizers() -> None:
-    """Start to ask the planners about optimizers that are not known to skip frozen parameters."""
+    """Start to ask the planners about optimizers that are not known to skip frozen parameters.
+
+    This is enough to keep wholly frozen parameters still. It spares torch's own optimizers the cost
+    of asking the planners before each step.
+    """
     _start_asking_planners(about_every_optimizer=False)
 
 
 def _start_asking_planners(*, about_every_optimizer: bool) -> None:
-    """Add the global hook if it is missing.
+    """Add the global hook if it is missing, and widen it to every optimizer if that is asked for.
 
-    Once any call has passed `about_every_optimizer=True`, the hook asks about every optimizer for
-    good. Until then, it ignores those that are known to skip frozen parameters.
+    A later call never narrows the hook again, since an earlier feature may still rely on it.
     """
     if about_every_optimizer:
         _AskAbout.every_optimizer = True
@@ -176,13 +179,15 @@ def _add_step_hook() -> None:
         should_ask = _AskAbout.every_optimizer or not is_known_to_skip_frozen(optimizer)
         if not should_ask:
             return
-        # In a compiled step, the planners still have to run as plain Python.
+        # The planners have to run as plain Python. `ask_untraced` ensures that in a compiled step,
+        # and would only cost time in any other step.
         if torch.compiler.is_compiling():
             ask_untraced(optimizer)
         else:
             _ask_planners(optimizer)
 
-    add_global_hook("before step", Handle(), before_step)  # we never remove it, so keep no handle
+    unused_handle = Handle()  # it could remove the hook, but the hook stays for good
+    add_global_hook("before step", unused_handle, before_step)
 
 
 def stop_planning_steps(optimizer: Optimizer) -> None:
@@ -193,7 +198,8 @@ def stop_planning_steps(optimizer: Optimizer) -> None:
 def _ask_planners(optimizer: Optimizer) -> None:
     """Mark the optimizer as planned if a planner has work to do for it.
 
-    The mark already applies to the step that is about to run.
+    This runs in a pre-hook, and torch looks up the real `step` only after its pre-hooks. So the
+    step that is about to run is planned too.
     """
     if _PLANNED in optimizer.__dict__:
         return
