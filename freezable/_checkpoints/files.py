@@ -176,7 +176,8 @@ def _read_index(index: Path) -> dict[str, str]:
             f"'{index}' is not a shard index: JSON with a 'weight_map' from keys to file names "
             f"({type(error).__name__}: {error}). Pass the folder or the weights file."
         ) from error
-    # Links are not resolved, because a cache of downloads may link its files to another folder.
+    # Check only the names. A shard may be a symbolic link to another folder, as in a cache of
+    # downloads. A name with a null character is refused too, since no file can have that name.
     for name, parsed in parsed_names.items():
         if parsed.anchor or ".." in parsed.parts or "\0" in name:
             raise FreezableError(

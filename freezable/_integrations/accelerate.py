@@ -26,13 +26,14 @@ def _offloaded_in(modules: Iterable[nn.Module]) -> list[Tensor]:
     """The parameters and buffers that the hooks of these modules offload."""
     offloaded: list[Tensor] = []
     for module in modules:
-        outer = vars(module).get("_hf_hook")
-        for hook in getattr(outer, "hooks", [outer]):  # a `SequentialHook` has several
+        # This is None, or a single hook, or a `SequentialHook` that lists several in `hooks`.
+        attached = vars(module).get("_hf_hook")
+        for hook in getattr(attached, "hooks", [attached]):
             if getattr(hook, "offload", False):
                 covers_children = hook.place_submodules
-                offloaded += module.parameters(covers_children)
+                offloaded += module.parameters(recurse=covers_children)
                 if hook.offload_buffers:
-                    offloaded += module.buffers(covers_children)
+                    offloaded += module.buffers(recurse=covers_children)
     return offloaded
 
 
@@ -40,12 +41,12 @@ def _offloaded_in(modules: Iterable[nn.Module]) -> list[Tensor]:
 def _refuse_offloaded(paths: Paths, selection: Container[object] | None = None) -> None:
     """Raise if a tensor is offloaded, since it then holds a placeholder and not its values.
 
-    `paths` lists a model's modules and tensors in `objects`, and has each as a key of
-    `positions_of`. Only the tensors listed there are checked, and of those only the ones in
-    `selection`, if that is given.
+    `paths` lists a model's modules and tensors. This checks the listed tensors that are in
+    `selection`, or all the listed tensors if there is no `selection`.
     """
     modules = (entry for entry in paths.objects if isinstance(entry, nn.Module))
-    offloaded = [tensor for tensor in offloaded_in(modules) if tensor in paths.positions_of]
+    listed = paths.positions_of.keys()
+    offloaded = [tensor for tensor in offloaded_in(modules) if tensor in listed]
     if selection is not None:
         offloaded = [tensor for tensor in offloaded if tensor in selection]
     if offloaded:

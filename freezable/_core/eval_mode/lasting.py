@@ -61,9 +61,10 @@ def _parents_with_all_own_params_frozen(recorded: Recorded) -> set[nn.Module]:
     """The modules that have children, and also parameters of their own that are all frozen.
 
     A later `freeze(parent.child)` may freeze the rest of such a parent, which should then be held.
-    But that call is given only the child, and cannot reach the parent.
+    That call cannot reach the parent from the child, so the parent has to watch its own `train()`.
 
-    A parameter that is frozen with `eval=False` counts as one that may train.
+    A parameter that is frozen with `eval=False` counts as one that may train, since such a freeze
+    does not ask for eval mode.
     """
     parents = {owner for owner, _, record in recorded if record.freezes and own_modules(owner)}
     with_a_param_that_may_train = {

@@ -115,9 +115,12 @@ def matrix_product(arguments: Arguments, result: Tensor) -> int:
 @_formula_for("addmm", "addmm_", "_addmm_activation", "addmv", "addmv_")
 @_formula_for("baddbmm", "baddbmm_", "addbmm", "addbmm_")
 def _added_product(arguments: Arguments, result: Tensor) -> int:
-    """A product that is added to the first argument. The addition does not count."""
+    """The FLOPs of `left @ right` in `input + left @ right`. The addition does not count.
+
+    Each entry of `left` is multiplied once for each column of `right`.
+    """
     left, right = tensors_in(arguments)[1:3]
-    if right.dim() == 1:
+    if right.dim() == 1:  # a vector is one column
         return 2 * left.numel()
     return 2 * left.numel() * right.size(-1)
 
@@ -282,9 +285,10 @@ def _cpu_lstm(arguments: Arguments, result: Any) -> int:
 
 @_formula_for("mkldnn_rnn_layer_backward")
 def _cpu_lstm_backward(arguments: Arguments, result: Any) -> int:
-    """Twice the forward FLOPs, since this kernel computes the gradients of frozen weights too.
+    """The gradients of the inputs cost one forward pass, and those of the weights cost another.
 
-    Unlike the forward operator, it calls the two matrices `weight1` and `weight2`.
+    This kernel always computes both, even for frozen weights. Unlike the forward operator, it calls
+    the two matrices `weight1` and `weight2`.
     """
     weights = [arguments["weight1"], arguments["weight2"]]
     return 2 * _rows_times_weights(arguments["input"], weights)

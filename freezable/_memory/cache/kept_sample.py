@@ -98,9 +98,11 @@ class Identifier:
         hashes.add(tensor for tensor in state.tensors if tensor.is_cpu)
         run = self._trace_unless_module_keeps_changing(call, input_key, state, hashes)
 
+        # If the module has changed, free the results of the products with its old weights.
         self.matmul_memo.clear_if_changed(run.module_hash)
         if self._trusts_weights:
-            # Note which tensors were hashed. Later calls reuse this identity until one is unfrozen.
+            # With `check=False`, the cache reuses this identity until a weight that was hashed here
+            # is unfrozen. So record which tensors were hashed.
             self.trusted_weights.add(hashes, call)
         run_key = _run_key(run, input_key, hashes)
         # The machine epsilon of the least precise arithmetic in the run.
@@ -133,9 +135,10 @@ class Identifier:
         Those are the tensors that the run read but neither made nor got as inputs, such as weights.
         """
         sample = self._load_or_keep_sample(call, input_key, state, hashes)
-        mask = call.mask_of(sample)
-        # Keep no other reference to these tensors. `run_cached_layers_on` empties the list, and
-        # refuses the module if one of them is still alive, since the module must then have kept it.
+        mask = call.mask_of(sample)  # true at the sample's tokens, and false at its padding
+        # After the run, `run_cached_layers_on` empties `sample`. If an input is then still alive,
+        # it assumes that the module has kept it, and refuses the module. So `sample` must be our
+        # only reference to these tensors.
         sample = [to_device(kept, given.device) for kept, given in zip(sample, call.inputs.tensors)]
         trace = Trace(sample, run_operator=partial(self.matmul_memo.run_or_reuse, hashes))
         output = run_cached_layers_on(call, sample, mask, trace)
@@ -221,17 +224,18 @@ class _RecentVersions:
     def count_call_or_bypass(self, version: bytes) -> None:
         """Count a call of this version, and raise a `Bypass` if the version is not likely to last.
 
-        Once `_MAX_VERSIONS` other versions have gone by without a hit, this version is cached only
-        after it has had more calls than the newest of the other versions had.
+        Once `_MAX_VERSIONS` other versions have gone by without a hit, this version has to outlast
+        the previous version before it is cached. If the weights have been changing after every 3
+        calls, a 4th call of this version suggests that they have settled.
         """
         self._calls[version] += 1
         other_versions = [one for one in self._calls if one != version]
         if len(other_versions) < _MAX_VERSIONS:
             return
         self._forget_oldest_if_surplus(other_versions)
-        newest_other = other_versions[-1]
-        has_had_more_calls = self._calls[version] > self._calls[newest_other]
-        if not has_had_more_calls:
+        previous = other_versions[-1]
+        has_outlasted_previous = self._calls[version] > self._calls[previous]
+        if not has_outlasted_previous:
             raise Bypass("its weights or attributes keep changing")
 
     def _forget_oldest_if_surplus(self, other_versions: list[bytes]) -> None:

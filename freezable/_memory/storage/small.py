@@ -29,16 +29,20 @@ class Int8Copy:
         self.tensors = [self._codes, self._scales]
 
     def fill(self, flat: Tensor) -> None:
-        """Work out the scales and the codes from the exact values, a chunk at a time."""
+        """Work out the scales and the codes from `flat`, which has the weight's exact values.
+
+        `flat` may be on the CPU while this copy is on an accelerator. We move and convert one chunk
+        at a time, so that the temporary tensors stay small.
+        """
         if is_fake(flat):  # it has no values
             return
         blocks = flat.view(-1, self._block_size)
         chunk = _CPU_CHUNK if self._codes.is_cpu else _DEVICE_CHUNK
         blocks_per_chunk = max(chunk // self._block_size, 1)
-        precise = torch.promote_types(flat.dtype, torch.float32)
+        at_least_float32 = torch.promote_types(flat.dtype, torch.float32)
         for start in range(0, len(blocks), blocks_per_chunk):
             part = slice(start, start + blocks_per_chunk)
-            values = blocks[part].to(self._codes.device).to(precise)
+            values = blocks[part].to(self._codes.device).to(at_least_float32)
             self._scales[part] = values.abs().amax(1, keepdim=True) / _MAX_CODE
             # A block of zeros has a scale of zero, and 0 / 0 is NaN.
             codes = (values / self._scales[part]).nan_to_num_(0)

@@ -128,6 +128,7 @@ def _refuse_index_without_model(
     """
     if has_model(paths):
         return
+    # A plain number after text that is no path may be a glob's set, as in "layer[3]" for `layer3`.
     follows_a_path = bool(indexed)
     is_meant_as_index = follows_a_path or is_slice_or_negative(bracket["index"])
     if is_meant_as_index:
@@ -172,9 +173,10 @@ def _refuse_children_beside_rows(
 def _match_glob_unless_ambiguous(
     paths: Paths, glob: str, starts: StartingPoints | None
 ) -> LiteralLengths:
-    """As `match_glob`, but refuse a slice or a negative index that happens to match as a set.
+    """Return the glob's matches. Raise if a slice or a negative index has matched as a set.
 
-    In a ResNet, `layer[-1]` would pick `layer1`, and `layer[1:3]` would leave out `layer2`.
+    A glob reads "[1:3]" as any one of the characters "1", ":" and "3". So in a ResNet, "layer[1:3]"
+    would pick `layer1` and `layer3`, and "layer[-1]" would pick `layer1`.
     """
     hits = match_glob(paths, glob, starts)
     for bracket in INDEX_IN_PATH.finditer(glob):

@@ -61,8 +61,8 @@ class Watcher:
     def __init__(self, owner: nn.Module | None) -> None:
         """Make the hook for `owner`, and start to watch that module for replaced parameters.
 
-        `owner` is None in one case. A shallow copy of a module shares the module's hook, and may be
-        pickled or deep-copied after the original module has been freed.
+        `owner` is None only if `__reduce__` copies a hook whose owner has been freed. A hook can
+        outlive its owner, since a shallow copy of the owner shares the hook.
         """
         self._owner_ref = None if owner is None else ref(owner)
         _start_watching(owner)
@@ -76,6 +76,8 @@ class Watcher:
 
         If the pass may be for training, also raise if frozen entries can no longer be kept still.
         """
+        # Keep this bookkeeping, which may take a lock, out of the code that `torch.compile` traces.
+        # An optimizer's step still checks the owners for replacements.
         if torch.compiler.is_compiling():
             return
         _copy_freezes_to_replacements_in(owner)
@@ -140,9 +142,10 @@ def copy_freezes_to_replacement_params() -> None:
 
 
 def copy_freezes_if_optimizer_has_new_params(optimizer: Optimizer, params: list[Tensor]) -> None:
-    """Call `copy_freezes_to_replacement_params`, unless the optimizer's `params` are unchanged.
+    """Before a step, give replacement parameters their freezes, if the optimizer may have one.
 
-    This saves an ordinary optimizer from checking every owner before each of its steps.
+    `params` are the optimizer's parameters. If they are the same objects as at its last check, none
+    of them is a new replacement. So most steps are spared the walk over all owners.
     """
     if not _owners:
         return
@@ -210,10 +213,11 @@ def _copy_freezes_to_replacements_in(owner: nn.Module) -> None:
 def _inherit_record(owner: nn.Module, param: nn.Parameter) -> None:
     """Give `param`, a new parameter of `owner`, the freezes of the parameter that it has replaced.
 
-    A module remembers the record of each of its parameters by name. Ensuring the module's records
-    gives a new parameter a copy of the record that is remembered under its name.
+    A module remembers the record of each of its parameters by name. So a new `weight` can get a
+    copy of the record of the old `weight`.
     """
     with LOCK:
+        # This call makes such a copy for each parameter of `owner` that has no record.
         recorded = ensure_records_outside_functional_call(Tree(owner))
         if not recorded:
             # Under `functional_call` no records are made, since the module has other tensors in
