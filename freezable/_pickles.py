@@ -36,9 +36,9 @@ def _unpickle_override_from_v0_2(function: Any, module: nn.Module, name: str) ->
     """Make today's `Override` for what version 0.2 pickled as `Method(function, module, name)`."""
     override = overrides.Override(module, name, function, survives_copy=True)
     # An `Override` replaces a method of one module. A shallow copy of the module would share it, so
-    # the module also needs a *copier*, which gives each copy overrides of its own. `install`
-    # usually adds the copier, but here pickle puts the override into the module's `__dict__` by
-    # itself.
+    # the module also needs a *copier*, which gives each copy overrides of its own. We add
+    # the copier here, because pickle puts the override straight into the module's `__dict__` and
+    # never calls `Override.install`, which would add it.
     override.add_copier_after_load(module)
     return override
 

@@ -30,8 +30,9 @@ class LoadOutcome(NamedTuple):
     def has_loaded(self, key: str) -> bool:
         """Whether the module's loading code seems to have loaded this key of the module.
 
-        A key counts as loaded unless the code has reported it as unexpected, or has renamed it. We
-        cannot see a renaming, so we assume one if the code has removed this key and added any key.
+        A key does not count if the code has reported it as unexpected. Nor does it count if the
+        code has renamed it, since the caller then lists the new key as loaded. We cannot see a
+        renaming, so we assume one if the code has removed this key and added any key.
         """
         was_renamed = key in self.removed_keys and bool(self.added_keys)
         return not was_renamed and key not in self.unexpected_keys

@@ -30,7 +30,9 @@ class PartlyNamedTie(NamedTuple):
 def find_partly_named_ties(paths: Paths, matches: list[Match]) -> list[PartlyNamedTie]:
     """Find the tied parameters that `matches` cover under only some of their names.
 
-    A parameter counts only if a string, a regular expression or a class picks the whole of it.
+    A parameter counts only if a string, a regular expression or a class picks the whole of it,
+    and not just some entries. A user who passes the object itself means it under all its names.
+    But a selector of any kind may cover the parameter's other names.
     """
     by_name_or_class = [match for match in matches if _picks_whole_by_name_or_class(match)]
     if not by_name_or_class:
@@ -40,17 +42,16 @@ def find_partly_named_ties(paths: Paths, matches: list[Match]) -> list[PartlyNam
     # If several names of one parameter are covered, the warning shows the last of those names.
     covered_name_of = {paths.objects[i]: paths.names[i] for i in covered_by_name_or_class}
     ties = []
-    for part, covered_name in covered_name_of.items():
-        if isinstance(part, Tensor):
-            all_positions = paths.positions_of[part]
+    for module_or_tensor, covered_name in covered_name_of.items():
+        if isinstance(module_or_tensor, Tensor):
+            all_positions = paths.positions_of[module_or_tensor]
             other_names = [paths.names[i] for i in all_positions if i not in covered_by_any]
             if other_names:
-                ties.append(PartlyNamedTie(part, covered_name, other_names))
+                ties.append(PartlyNamedTie(module_or_tensor, covered_name, other_names))
     return ties
 
 
 def _picks_whole_by_name_or_class(match: Match) -> bool:
-    # A user who passes the object itself means it under all its names, and needs no warning.
     return match.index is None and isinstance(match.selector, (str, re.Pattern, type))
 
 

@@ -79,8 +79,8 @@ class _Lapses:
     def replace_stack(self, module: nn.Module, new_stack: tuple[Claim, ...]) -> None:
         """Give the module a new stack, in which some or all of its claims have lapsed.
 
-        This also adds the module's old claims to `_ended`, even those that have not lapsed. If one
-        of those still holds the module, `_follow_parents` leaves the module's children alone.
+        All the old claims go into `_ended`, so that rule 3 passes the lapse on to bare children.
+        Some of those claims may still hold the module, but then rule 3 skips its children anyway.
         """
         self.claims_after_lapse[module] = new_stack
         self._ended[module] = self._ended.get(module, ()) + self._claims[module]
@@ -98,18 +98,21 @@ class _Lapses:
                 self._follow_parents(module, tree.parents[module])
 
     def _follow_parents(self, module: nn.Module, parents: list[nn.Module]) -> None:
-        """Let a bare module's claim lapse if a claim with the same `by` has ended on its parent.
+        """Let a bare module's claim lapse if a claim of the same origin has ended on its parent.
 
-        `by` stands for the module that `freeze` was called on. A parent that never had a claim ends
-        nothing. So if the user puts frozen layers in a new `Sequential`, their dropout stays held.
+        A claim's *origin*, `claim.by`, stands for the block, or for the module that `freeze` was
+        called on. So all the claims that `freeze(model)` leaves have one origin.
+
+        If the user moves frozen layers into a new `Sequential`, their dropout stays held, because
+        its new parent has no claim that could end.
         """
-        ended_callers = [claim.by for parent in parents for claim in self._ended.get(parent, ())]
-        if not ended_callers:
+        ended_origins = [claim.by for parent in parents for claim in self._ended.get(parent, ())]
+        if not ended_origins:
             return
         if any(any_keeps_eval_mode(self.claims_on(parent)) for parent in parents):
             return  # another claim still holds the parent, and so its bare children too
         stack = self._claims[module]
-        must_lapse = [claim.by in ended_callers and not claim.picked_directly for claim in stack]
+        must_lapse = [claim.by in ended_origins and not claim.picked_directly for claim in stack]
         if any(must_lapse):
             self.replace_stack(module, _after_lapses(stack, must_lapse))
 
@@ -177,8 +180,9 @@ def without_exempt(
 
     Args:
         exemptions: Maps each module that may be exempt to a glob for its network's class name.
-        was_held: Tells whether a module was held before this call. If a module's network is not in
-            the tree, as in `freeze(detector.head)`, the module is held only if it was held before.
+        was_held: Tells whether a module was held before this call. In `freeze(detector.head)`, the
+            tree lacks the network, so we cannot see whether the network is held. We then take it to
+            be held if the head was held before.
     """
     if not held:
         return set()
@@ -239,7 +243,10 @@ def _class_matches(cls: type[nn.Module], glob: str) -> bool:
 
 @constant_when_compiled
 def _is_users_class(cls: type[nn.Module]) -> bool:
-    """Whether the class is from none of the libraries for which we have policies."""
+    """Whether the class seems to be the user's own, since it is from no library that we know.
+
+    We know a library, such as torch, if `POLICIES` says how to hold any of its classes.
+    """
     if cls is nn.Module:  # users hang their parts on a plain `nn.Module()` too
         return True
     return all(package_of(cls) != package for package, _ in POLICIES)

@@ -2,6 +2,10 @@
 
 The loss still falls as long as any other parameter learns, so these mistakes are easy to miss.
 
+`verify` runs each check around one training step. Before the step it calls `watch`, which adds
+hooks. After the step it calls `faulty_paths`, which returns the names of what was wrong.
+`self.before` and `after` are snapshots of the model from before and after the step.
+
 A parameter's *flag* is its `requires_grad`. A *block* is a `with as_frozen()` statement, which
 switches flags off until it ends.
 """
@@ -66,6 +70,7 @@ class NoGradient(Check):
 
     def _tick_off_existing_gradients(self, *_: object) -> None:
         """Stop waiting for the parameters that have a gradient by now."""
+        # In a compiled optimizer step, reading the gradients' values would break the graph.
         if torch.compiler.is_compiling():
             return
         for name, param in list(self._waiting.items()):

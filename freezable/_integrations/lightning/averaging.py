@@ -29,7 +29,10 @@ _buffers_before_reset: WeakKeyDictionary[nn.Module, dict[str, Tensor]] = WeakKey
 
 
 def check_can_upcast(trainer: Any, module: nn.Module) -> None:
-    """Raise if the trainer's precision, or weight averaging, would undo `upcast=True`."""
+    """Raise if the trainer's precision, or weight averaging, would undo `upcast=True`.
+
+    With that option, our callback keeps what trains in float32, in a half-precision model.
+    """
     if trainer.precision in ("16-true", "bf16-true"):
         mixed = trainer.precision.replace("true", "mixed")
         raise FreezableError(
@@ -48,8 +51,8 @@ def check_can_upcast(trainer: Any, module: nn.Module) -> None:
 def epoch_and_step_for_schedule(trainer: Any) -> tuple[int, int]:
     """The epoch and the step by which a schedule picks its stage.
 
-    `StochasticWeightAveraging` adds a last epoch that only gathers statistics. In that epoch, this
-    subtracts one from both numbers, so that no new stage begins there.
+    `StochasticWeightAveraging` adds a last epoch that only gathers statistics. No new stage should
+    begin there, so in that epoch this returns the last epoch and the last step that trained.
     """
     averagers = callbacks_of(trainer, "StochasticWeightAveraging")
     epoch = trainer.current_epoch

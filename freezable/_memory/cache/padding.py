@@ -47,7 +47,8 @@ class PaddingTracker:
     def note_unpadded_tensors(self, batch: Batch, mask: Tensor) -> bool:
         """Remember the slots of the tensors whose second dimension is not the mask's.
 
-        Returns whether any of those slots was not yet known to be unpadded.
+        Returns whether any of those slots is new. If so, earlier calls may have mistaken that
+        slot's tensor for a padded one, because it had the mask's length by chance.
         """
         if _stands_for_no_mask(mask):
             return False

@@ -136,9 +136,10 @@ class Follower:
     def _is_up_to_date(self, codes: Codes) -> bool:
         """Whether a pass with these codes needs no update to the reducer or to compiled code.
 
-        It is not enough that the ranks have agreed on the codes. Say that a GAN's critic was frozen
-        whole for the last pass, and now trains again. The ranks made no agreement for that pass, so
-        their old one fits again. But compiled code still has to reread each `requires_grad`.
+        It is not enough that the ranks have agreed on the codes. Say that the wrapper holds a GAN's
+        critic, which was frozen for the last pass and now trains again. A pass in which nothing
+        trains leaves the agreed codes as they are, so the agreed codes are right again now. But
+        each `requires_grad` has changed since the last pass, and compiled code has to reread it.
         """
         changed_since_last_pass = codes != self._latest_codes
         return self._is_set_up and self._ranks_have_agreed_on(codes) and not changed_since_last_pass
@@ -177,8 +178,12 @@ class Follower:
     def _update_reducer_under_no_sync(self, wrapper: DistributedDataParallel, codes: Codes) -> None:
         """Stop the reducer if the codes have changed, and build a new one now if that is possible.
 
-        The new reducer has to wait for a pass that synchronises in two cases: in the middle of an
-        accumulation, and if it would record this pass as DDP's static graph.
+        The stop makes the ranks agree again, even if the change is undone later in the same
+        accumulation.
+
+        In the middle of an accumulation, the new reducer has to wait for a pass that synchronises.
+        It also has to wait under `static_graph=True`. It would otherwise record this pass, which
+        averages nothing, as the pattern for all later passes.
         """
         changed_since_last_pass = codes != self._latest_codes
         if changed_since_last_pass:
@@ -254,8 +259,9 @@ class Follower:
     def _names_of_changed_params(self, codes: Codes) -> list[str]:
         """For an error message, the parameters that this rank has lately frozen or unfrozen.
 
-        These are the changes since the ranks last agreed. But if the reducer has been stopped or
-        has missed a gradient since then, they are the changes since the last pass.
+        We usually compare `codes` with the agreed codes. If the agreement is void, we compare them
+        with those of the last pass, since the agreed codes may show no change. That happens when a
+        parameter was frozen for a pass under `no_sync()`, and now trains again.
         """
         old_codes = self._latest_codes if self._must_agree_again else self._agreed_codes
         return [name for name, old, new in zip(self._params, old_codes, codes) if old != new]
@@ -326,8 +332,10 @@ class Follower:
         ]
         if not frozen:
             return
+        # Allow an `as_frozen()` of the whole model. This pass has nothing to average, and the
+        # delayed parameters train again after the block, so it is right that they have gradients.
         if _nothing_trains(codes) and all(map(_is_frozen_only_by_block, self._delayed.values())):
-            return  # allow an `as_frozen()` of the whole model, since no parameter trains in it
+            return
         raise FreezableError(
             f"{listing(frozen)} are frozen, wholly or in part, and DistributedDataParallel "
             "cannot follow, because it delays their all-reduce or starts it from their "
