@@ -55,6 +55,7 @@ def train_only(
             that was called on a submodule or on another model stays too, unless a selector names
             the frozen part. With False, the selection trains no matter how it was frozen.
     """
+    # With `partial=False`, the released modules return to training mode even after `model.eval()`.
     set_trainable(module, include, exclude, eval, partial, may_release_into_eval=partial)
     return module
 
@@ -69,10 +70,10 @@ def set_trainable(
     *,
     may_release_into_eval: bool,
 ) -> None:
-    """Do the work of `train_only`.
+    """Do the work of `train_only`, and of a schedule when it applies its stages.
 
-    With `may_release_into_eval`, if the user has put the model in eval mode, the modules that
-    this call releases stay in eval mode too.
+    `may_release_into_eval` matters only after the user has called `model.eval()`. With True, the
+    modules that this call releases stay in eval mode. With False, they return to training mode.
     """
     check_type("partial", partial, bool)
     parsed_eval = parse_eval(eval)
@@ -147,12 +148,14 @@ def _freeze_the_rest(selection: Selection, edit: Edit, eval: bool | Selection | 
     tree = edit.tree
     params = [param for param in edit.records if param not in selection]
     modules = [module for module in tree.modules if module not in selection]
-    # If a module's parent is selected, only `exclude` can have left the module out. So it counts as
-    # picked directly, which keeps an excluded dropout layer in eval mode while its parent trains.
+    # A dropout layer stays in eval mode under a parent that trains only if the user has *picked it
+    # directly*, by a selector that matches the layer itself. An unselected child of a selected
+    # parent must have been matched by `exclude`, so it counts as picked directly.
     picked_directly = set()
     for module in modules:
         if any(parent in selection for parent in tree.parents[module]):
             picked_directly.add(module)
+    # There is one target. If `eval` is a selection, there are two: what it covers, and the rest.
     for target in targets_by_eval_setting(tree, params, modules, picked_directly, eval):
         # A `call_site` is only for the warning about repeated freezes. Repeats are harmless here.
         edit.add_freezes(target, call_site=None)

@@ -162,7 +162,8 @@ def _check_union_was_meant(mapping: Mapping[Any, object]) -> None:
     is_empty_or_only_include = len(mapping) == 0 or (len(mapping) == 1 and "include" in mapping)
     if is_empty_or_only_include:
         return
-    if not torch.compiler.is_dynamo_compiling():  # keep the spelling check out of a trace
+    # Under `torch.compile`, skip the spelling check, so that the compiler need not trace `difflib`.
+    if not torch.compiler.is_dynamo_compiling():
         _check_for_mistaken_keys(mapping)
     if "include" in mapping or "exclude" in mapping:
         warn(
@@ -225,11 +226,13 @@ def list_or_raise_if_exhausted(items: Iterable[object]) -> list[object]:
     """Return `list(items)`, but raise for an empty iterator that may have been used before.
 
     A user may keep `params = model.head.parameters()` and pass it to two calls. The first call
-    exhausts the generator, so the second call would silently pick nothing.
+    exhausts the generator, so the second call would silently pick nothing. Under `torch.compile`
+    the check is skipped, so that the compiler need not trace `inspect`.
     """
     if torch.compiler.is_dynamo_compiling() or not isinstance(items, Iterator):
         return list(items)
-    # Only a generator can show that it was empty from the start; a `filter` or a `chain` cannot.
+    # An unused generator may be empty, as `nn.ReLU().parameters()` is, whereas an exhausted one is
+    # closed. Other iterators, such as a `filter`, have no such state, so an empty one is refused.
     is_fresh = inspect.isgenerator(items) and inspect.getgeneratorstate(items) != inspect.GEN_CLOSED
     found = list(items)
     if not found and not is_fresh:

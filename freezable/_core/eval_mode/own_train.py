@@ -106,7 +106,9 @@ def call_pending_train(module: nn.Module, hold: Hold) -> None:
     Only one thread at a time does that for a module. If another thread is doing it, we return at
     once, and the loop of that thread takes the pending mode in its next turn.
     """
-    this_call = object()  # a token that `hold.running_call` has while it is we who call `train`
+    # When this thread gets its turn, `_take_pending_mode` puts this token in `hold.running_call`
+    # and sets `hold.running_mode`. Other threads stay out until `running_mode` is None again.
+    this_call = object()
     try:
         mode = _take_pending_mode(module, hold, this_call)
         while mode is not None:
@@ -147,7 +149,10 @@ def _take_pending_mode(module: nn.Module, hold: Hold, this_call: object) -> bool
 
 @contextmanager
 def inside_train(module: nn.Module) -> Iterator[None]:
-    """Mark that the module's own `train` is running. A held module ends up in eval mode."""
+    """Keep the module in `modules_running_train` while the block calls the module's own `train`.
+
+    That method may leave `training` on. If the module is held, we switch `training` off afterwards.
+    """
     outer = modules_running_train.get()
     try:
         modules_running_train.set(outer | {module})
@@ -162,9 +167,9 @@ def inside_train(module: nn.Module) -> Iterator[None]:
 def call_own_train(module: nn.Module, hold: Hold, mode: bool) -> None:
     """Change a mode through the module's own `train`, without passing it on to the children.
 
-    Some such methods never set `training`. If `train(False)` leaves it on in a held module,
-    `inside_train` switches it off. The `train(True)` at the end of the hold would then leave it
-    off, so `hold.we_switched_training_off` reminds `_after_own_train` to switch it back on.
+    Some such methods never set `training`, so we have to set it in both directions. When a hold
+    begins, `inside_train` switches `training` off, and `hold.we_switched_training_off` records
+    that. When the hold ends, `_after_own_train` sees that record and switches `training` back on.
     """
     wants_eval = not mode
     mutes = _make_mutes(module, mode)

@@ -78,8 +78,8 @@ def cache_outputs(
             that the loss does not read those positions. A frozen module that only runs under
             `no_grad` has no backward pass, so there you promise that nothing reads them.
         check: Pass False to promise that nothing changes until the part is unfrozen. Hits then do
-            not run the kept sample. After the first call they need no weights, so you may move
-            those to the CPU or the meta device.
+            not run the kept sample. After the first call, a hit needs no weights, so you may move
+            the weights to the CPU or the meta device.
         max_bytes: The most that the cache holds, in the CPU's memory or in the file. Once it is
             full, it deletes outputs that were computed with other weights or attributes than the
             present ones. If there are none, new outputs are not stored.
@@ -112,6 +112,8 @@ def cache_outputs(
     cache = OutputCache(module, named_layers, mask, Lookup(store, check=check))
     on_rollback(cache.remove)
     _override_forward(cache, module, cache._forward)
+    # With `layers=`, the module's own `forward` still runs on a hit. So each layer gets an override
+    # too, by which the cache can skip that layer.
     for number, layer in enumerate(named_layers):
         _override_forward(cache, layer, partial(cache._layers.forward_of_layer, number))
     _warn_later_if_slice(cache, module)
@@ -241,7 +243,11 @@ class OutputCache(Handle):
         return f"<cache of {self._name}: {'; '.join(notes)}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Copy or pickle this as a plain `Handle`, whose `hits` and `misses` are both 0."""
+        """Copy or pickle this as a plain `Handle`, since a copy of the model has no cache.
+
+        A model may keep its handle in an attribute and read `hits` or `misses` from it. So the
+        plain handle gets those two attributes, as zeros.
+        """
         plain_handle_class, args = super().__reduce__()
         zeroed_counts = {"hits": 0, "misses": 0}
         return plain_handle_class, args, zeroed_counts
@@ -269,6 +275,8 @@ class OutputCache(Handle):
             return call.real_result
         if answer is None:
             return forward()
+        # A module that is cached whole just returns `answer.output`. With `layers=`, the module's
+        # `forward` runs, and its last cached layer returns `answer.output`.
         return self._layers.run_skipping_cached_layers(forward, answer.output_form, answer.output)
 
     def _try_to_take_apart(self, forward: BoundForward) -> Call | None:
@@ -309,7 +317,9 @@ class OutputCache(Handle):
             earlier_method = without_overrides(copied_override)
             if earlier_method is not None:
                 vars(replica)[name] = earlier_method
-        if module is self._layers.root_ref():  # and not once more for each named layer
+        # This method also runs for each layer in `layers=`. Count the bypass only once, for the
+        # module that `cache_outputs` was given.
+        if module is self._layers.root_ref():
             reason = "DataParallel runs replicas of it. Use DistributedDataParallel"
             self._count_bypass(BypassWithWarning(reason))
         return replica

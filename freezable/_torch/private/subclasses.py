@@ -103,7 +103,7 @@ def install_data_assignment_check(check: Callable[[Tensor, Tensor], None]) -> No
 
     def is_compatible(target: Tensor, value: Tensor) -> bool:
         check(target, value)
-        # Get torch's own answer. This guard switches off the key under which we are registered.
+        # Get torch's own answer. Without this guard, the operator would call `is_compatible` again.
         with torch._C._DisableTorchDispatch():
             return bool(torch.ops.aten._has_compatible_shallow_copy_type(target, value))
 

@@ -173,7 +173,7 @@ class _FlatStep:
             if piece.state:  # SGD without momentum keeps none
                 self._store_scalars(piece)
                 self._move_per_element_state(piece, flat_state)
-        write_runs(flat_state, self.runs, self.size)
+        write_runs(flat_state, self.runs, self.size)  # put each run's scalars into `flat_state`
         if flat_state:
             optimizer_state[self.flat] = flat_state
 
