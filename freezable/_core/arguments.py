@@ -35,8 +35,8 @@ class Target(NamedTuple):
     def claims(self, by: object) -> Iterator[tuple[nn.Module, Claim]]:
         """Pair each module with a new claim on it.
 
-        `by` says who makes the claims. It stands for the module that a lasting call was made on,
-        or it is an `as_frozen` block.
+        `by` says who makes the claims. For `freeze(model, ...)`, it is a token that stands for
+        `model`. For `with as_frozen(...)`, it is the object that represents that block.
         """
         # The modules share two `Claim` objects, which is faster than making one for each module.
         direct = Claim(by, self.eval, picked_directly=True)
@@ -49,8 +49,8 @@ def parse_eval(eval: object) -> ParsedEval:
     """Check an `eval=`. A selector becomes a list, and a number such as 1 is refused."""
     if eval is None:
         return None
-    if isinstance(eval, (int, float)):
-        check_type("eval", eval, bool)
+    if isinstance(eval, (int, float)):  # True and False are ints too
+        check_type("eval", eval, bool)  # raises for any other number
         return bool(eval)
     return parse(eval)
 
@@ -58,7 +58,8 @@ def parse_eval(eval: object) -> ParsedEval:
 def select_for_edit(tree: Tree, include: Sequence[object], exclude: object) -> Selection:
     """What a lasting call selects. It may pick some entries of a parameter.
 
-    Parameters that a loader such as `from_pretrained` is about to tie count as tied already.
+    A model may call `freeze` in its `__init__`, before `from_pretrained` has tied its weights. If
+    the call selects one weight of a future tie, it selects the others too, as it would afterwards.
     """
     selection = Selection(tree, include, exclude, allow_entries=True)
     selection.treat_as_tied(ties_pending_from_loader(tree))
@@ -68,11 +69,12 @@ def select_for_edit(tree: Tree, include: Sequence[object], exclude: object) -> S
 def resolve_eval_selector(tree: Tree, eval: ParsedEval) -> bool | Selection | None:
     """What `eval=` selects in the tree, if it is a selector. A bool or None passes through.
 
-    As in `select_for_edit`, parameters that a loader is about to tie count as tied already.
+    Weights that `from_pretrained` is about to tie are selected together, as if already tied.
     """
     if eval is None or isinstance(eval, bool):
         return eval
-    # With the brackets, `eval=[]` selects nothing. An empty `include` would select everything.
+    # `eval=[]` has to select nothing, but `include=[]` selects everything. So wrap `eval` in a
+    # second list: `include=[[]]` selects nothing.
     selection = Selection(tree, include=[eval])
     selection.treat_as_tied(ties_pending_from_loader(tree))
     return selection

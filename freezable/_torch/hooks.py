@@ -155,8 +155,8 @@ def remove_hooks(module: nn.Module, key: int) -> None:
 def swap_in_hooks(module: nn.Module, key: int, before: Hook, after: Hook) -> dict[str, Any]:
     """Add hooks from traced code, by replacing the module's dicts of hooks with extended copies.
 
-    Traced code cannot write into those dicts, as `add_hooks` does. Returns the old dicts by name,
-    for the caller to put back.
+    `add_hooks` writes into those dicts. A compiler cannot trace such a write, but it can trace an
+    assignment to a module's attribute. Returns the old dicts by name, for the caller to put back.
 
     Before torch 2.14, `torch.compile` would turn the copies into plain dicts, on which no later
     hook can be registered. Under that compiler, this adds no hooks and returns an empty dict.
@@ -193,7 +193,8 @@ def strip_hooks_for_script(module: nn.Module, original: Callable[[], Any] | None
     """Take off the hooks that TorchScript cannot compile, as a module's `__prepare_scriptable__`.
 
     `original` is the module's own method of that name, if it has one. A module that a freeze holds
-    in eval mode gets its hooks back at the next `train()`.
+    in eval mode gets its hooks back at the next `train()`. A module with a partly frozen parameter
+    gets its hook back at the next freeze or unfreeze on that module.
     """
     remove_hooks(module, HOLD_HOOKS_KEY)
     remove_hooks(module, ENTRIES_HOOKS_KEY)
@@ -264,7 +265,8 @@ def _tell_of_submodule(parent: nn.Module, name: str, child: nn.Module | None) ->
 def add_global_hook(event: str, handle: Handle, hook: Hook) -> None:
     """Register one of torch's hooks that see every module or optimizer, until `handle.remove()`.
 
-    `event` is "forward", "buffer", "before step" or "after step".
+    `event` says when the hook runs: "forward" is before a module's forward pass, "buffer" is when a
+    module is given a buffer, and "before step" and "after step" are around an optimizer's step.
     """
     torch_handle = _REGISTER[event](hook)
     on_remove(handle, torch_handle.remove)

@@ -101,8 +101,8 @@ def _train(
     """Answer a call of `module.train`, which without us would have reached `next_train`.
 
     Usually we update the holds, and then set the modes ourselves with `train_subtree`. That acts
-    like `nn.Module.train`, but leaves held modules in eval mode. The other cases call `next_train`,
-    except for a held module in compiled code.
+    like `nn.Module.train`, but leaves held modules in eval mode. A compiler cannot trace the
+    update, so compiled code goes by the holds as they are.
     """
     mode = mode_argument(args, kwargs)
     if torch.compiler.is_compiling():
@@ -113,7 +113,7 @@ def _train(
         return next_train(*args, **kwargs)  # the module's own `train` is calling `super().train()`
 
     if not mode:
-        on_eval_call()
+        on_eval_call()  # lets Lightning's integration notice that a validation begins
     _update_holds_before_train(module, mode)
     if _needs_own_train(module, args, kwargs):
         with inside_train(module):  # this adds the module to `modules_running_train`
@@ -157,9 +157,11 @@ def _train_traced(module: nn.Module, mode: bool) -> nn.Module:
 
 
 def _is_still_wholly_frozen(root: nn.Module) -> bool:
-    """Whether every module is held and every parameter frozen, so that no update is needed.
+    """Whether all of `root` is frozen and held in eval mode, so that its holds need no update.
 
-    Trainers call `train()` in every step, and this test is much quicker than the update.
+    Trainers call `train()` in every step, and this test is much quicker than the update. A freeze
+    with `eval=False` does not count, since it holds no module. Nor does an `as_frozen()` block,
+    since the update also works out which modules stay held after the block.
     """
     stack = [root]
     seen: set[Any] = {root, None}  # None stands in `_modules` for a child that was left out
@@ -259,7 +261,8 @@ def _pass_hold_on(parent: nn.Module, name: str, new: nn.Module) -> None:
         old_hold = getattr(old, HOLD)
         hold = Guard.attach_to(new, original=old_hold)
         new.training = False
-        # Some holds keep their module alive, so that `make_model().train()` works.
+        # A hold refers to its module weakly, so `make_model().train()` could free the module before
+        # the call. `keepalive_ref` prevents that. The new hold needs one if the old hold did.
         keeps_module_alive = old_hold.keepalive_ref is not None
         hold.keepalive_ref = new if keeps_module_alive else None
         hold.intercept_train(new)

@@ -134,7 +134,8 @@ class _FrozenBuffersCheck(Check):
         """Whether this buffer changed only because a forward pass computes it from scratch.
 
         Such a change is no fault, unlike a change to a running statistic, which builds on its old
-        value. Only a module that is now in eval mode is excused in this way.
+        value. The two tests below can be fooled by a statistic, such as an unsaved running mean.
+        So they are not trusted in training mode, which is when modules update their statistics.
         """
         owner_path, _, attribute = name.rpartition(".")
         owner = self.before.module_at(owner_path)

@@ -77,8 +77,10 @@ def _keys_with_state_in_shards(folder: Path) -> list[int | str]:
 
 def _params_for(module: nn.Module, keys: list[int | str]) -> set[Any]:
     """The module's parameters that a checkpoint means by these keys."""
+    # `paths` has the dotted name of each parameter. Like a checkpoint, it leaves wrappers such as
+    # `torch.compile`'s out of the names. It also lists the submodules, which no key refers to.
     paths = Paths.of_tree(Tree(module))
     # A single file numbers the parameters in the model's order, and a folder names them.
     by_key: dict[object, Any] = dict(enumerate(module.parameters()))
-    by_key.update(zip(paths.names, paths.objects))  # each parameter and module, by its dotted name
+    by_key.update(zip(paths.names, paths.objects))
     return {by_key[key] for key in keys if key in by_key}

@@ -93,6 +93,7 @@ class _RealCallWatcher:
             output = forward()
         if any(tensor.requires_grad for tensor in tensors_in(output)):
             return output  # it cannot be cached, and its graph would count as left behind
+        # The inputs do not count as left behind, since the layer's caller still has them.
         if trace.has_left_behind(output, call.cached_modules, include_inputs=False):
             self.has_left_behind = True
         if self.has_left_behind or not call.layers.is_last_cached(number):
@@ -203,7 +204,8 @@ class _OwnRun:
         random_before = random_state(call.accelerators_in_use)
         # The outline is the call's `(args, kwargs)`, with a gap in place of each tensor.
         args, kwargs = call.inputs.outline.fill(inputs)
-        # Add the keywords that the outline omits as only for the loss, like `num_items_in_batch`.
+        # The outline lacks the keywords that only the loss needs, such as `num_items_in_batch`.
+        # Take those from the original call.
         all_kwargs = call.forward.keywords | kwargs
         self._run_to_last_layer(partial(call.forward.func, *args, **all_kwargs))
 
@@ -271,7 +273,8 @@ def undoing_side_effects(call: Call) -> Iterator[None]:
     with (
         _undoing_assignments(call.root),
         keeping_random_states(*call.accelerators_in_use),
-        # Stored keys are hashed from the names of traced operators, which differ in inference mode.
+        # The cache finds an output by a hash that includes the names of the traced operators. Those
+        # names differ in inference mode, so own runs leave that mode to get the same hash.
         torch.inference_mode(False),
         torch.set_grad_enabled(is_grad_enabled),  # leaving inference mode switches gradients on
     ):
@@ -282,8 +285,8 @@ def undoing_side_effects(call: Call) -> Iterator[None]:
 def _undoing_assignments(root: nn.Module) -> Iterator[None]:
     """A context that puts back the attributes and buffers of all the modules in `root`.
 
-    Attributes that were added in the context stay, since such an attribute may record that the
-    module has set something up.
+    Attributes that were added in the context stay. For example, a module may register a hook in its
+    first call, and add an attribute to say so. Without the attribute, it would register a second.
     """
     dicts = []
     for module in root.modules():

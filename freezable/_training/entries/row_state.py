@@ -82,10 +82,11 @@ def ensure_row_state_can_be_saved(optimizer: Optimizer, param: Tensor) -> None:
 
 
 def fit_state_to_rows(state: State, param: Tensor, wanted: Region) -> Region:
-    """Make a parameter's optimizer state cover the rows `wanted` and all that have trained before.
+    """Make a parameter's optimizer state cover the rows `wanted`, and return the rows to step.
 
-    Returns the rows that the optimizer then has to step. The state is changed in place, and only
-    if it has our note: an empty state fits any rows, and plain torch's state has all rows.
+    The result also has the rows that trained earlier, so that freezing a row does not discard its
+    state. The state is changed in place, and only if it has our note: an empty state fits any rows,
+    and plain torch's state has all rows.
     """
     tensors = _per_entry_tensors(state)
     if not tensors:  # a first step, or SGD without momentum
@@ -215,12 +216,15 @@ def _with_other_rows(tensor: Tensor, old: Region, new: Region, param: Tensor) ->
 
 
 def _convert_state_dict(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    """The hook after `optimizer.state_dict()`. It puts each state by rows in its saved form."""
+    """Convert each state that is for only some rows to its saved form.
+
+    This is the hook after `optimizer.state_dict()`, and `saved` is the result of that call.
+    """
     # `saved` has numbers in place of parameters, but the very same dicts of state.
     param_by_state_id = {id(state): param for param, state in optimizer.state.items()}
     for number, state in saved["state"].items():
         param = param_by_state_id.get(id(state))
-        if param is None:
+        if param is None:  # a hook that ran before this one has replaced the dict
             continue
         # A state that was just loaded is not yet a `_StateByRows`, so test its note too. Look for
         # "rows", since `flatten_params` keeps another kind of note under the same key.
@@ -229,7 +233,12 @@ def _convert_state_dict(optimizer: Optimizer, saved: dict[str, Any]) -> None:
 
 
 def _as_saved(state: State, param: Tensor) -> State:
-    """A copy of the state in one of the two saved forms that this file's docstring describes."""
+    """A copy of the state in the form in which it is saved.
+
+    While the parameter has frozen entries, the tensors keep just their rows, and are renamed so
+    that an optimizer without our hook cannot use them. Otherwise they are padded with zeros to the
+    parameter's shape, so that plain torch can resume from them.
+    """
     tensors = _per_entry_tensors(state)
     if ROW_STATE_KEY not in state or _are_whole(tensors, param):
         return dict(state)
