@@ -47,10 +47,10 @@ def find_weights(
     if with_tensors:
         chosen = _choose_entry(with_tensors, label, translator)
         return chosen, entries[chosen]
-    # No dict has tensors. The top level may still be the state dict of a model without tensors. It
-    # then has the model's names for extra state (from `get_extra_state`), or is empty.
-    may_be_top_level = "" in entries
-    if may_be_top_level and (translator.count_top_level_matches(checkpoint) or not checkpoint):
+    # No dict has tensors, but the model may have none either. The state dict of such a model is
+    # empty, or has only what `get_extra_state` returned. Accept the checkpoint if it is like that.
+    may_be_state_dict = "" in entries  # its keys are strings, and it is not an optimizer's state
+    if may_be_state_dict and (translator.count_top_level_matches(checkpoint) or not checkpoint):
         return "", entries[""]
     raise FreezableError(
         f"{label} holds no weights, only {listing(checkpoint)}. Save model.state_dict()."
@@ -125,7 +125,11 @@ def _choose_entry(entries: dict[str, Any], label: str, translator: KeyTranslator
 
 
 def _ambiguity_error(candidates: list[_Candidate], label: str) -> FreezableError:
-    """The error that asks the user to choose. It suggests the last of the largest entries."""
+    """The error that asks the user to choose.
+
+    It suggests the dict with the most keys, since a small one may be only a callback's state. If
+    several dicts have that many keys, it suggests the last of them.
+    """
     keys = [candidate.key for candidate in candidates]
     likely = max(reversed(candidates), key=lambda candidate: candidate.size)
     return FreezableError(

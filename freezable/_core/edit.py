@@ -49,9 +49,9 @@ class Edit:
     ) -> None:
         """Give each parameter a record and each module a hold, and note how to roll them back.
 
-        `selection` and `eval` matter only for a parameter that is selected or frozen in part, as
-        by "weight[:10]". `cut_into_pieces` replaces such a parameter by its pieces: in
-        `self.records`, in `selection`, and in `eval` if the user gave selectors for `eval=`.
+        A parameter that is selected or frozen only in part, as by "weight[:10]", is cut into pieces
+        that each act as a parameter. The pieces take its place in `self.records`. `selection` and
+        `eval`, the call's parsed arguments, are passed only so that they get the pieces too.
         """
         self.tree = tree
         #: Stands for the module of this call. The call's freezes and claims have it as their `by`.
@@ -118,7 +118,8 @@ class Edit:
         """Whether the module of this call is in eval mode, and no hold is keeping it there."""
         root = self.tree.root
         # A wrapper such as ultralytics' YOLO has no `training` of its own, and reports that of the
-        # model inside it. A `ScriptModule` does have its own, but keeps it outside `vars`.
+        # model inside it. A hold on that inner model would look like the user's `eval()`, so such a
+        # wrapper never counts. A `ScriptModule` has its own mode, but keeps it outside `vars`.
         has_own_mode = "training" in vars(root) or isinstance(root, torch.jit.ScriptModule)
         return has_own_mode and not root.training and not is_held(root)
 
@@ -141,9 +142,11 @@ class Edit:
 def cut_into_pieces(edit: Edit, selections: Sequence[Selection]) -> Callable[[], None] | None:
     """Let a call treat a parameter of which only some entries are frozen as several parameters.
 
-    Each of those is a *piece*: a group of entries that the call treats alike. The implementation is
-    in `_training.entries.pieces`. It puts the pieces in the parameter's place in `edit.records` and
-    in the selections, and returns a function that joins them again.
+    Each of those is a *piece*. For example, `freeze(model, "weight[:10]")` cuts a trainable weight
+    into two pieces: the first ten rows, which it freezes, and the other rows.
+
+    The implementation is in `_training.entries.pieces`. It puts the pieces in the parameter's place
+    in `edit.records` and in the selections, and returns a function that joins them again.
     """
     return None
 

@@ -88,9 +88,10 @@ class UndoScope:
 
     @cached_property
     def _spelled_out_for(self) -> dict[object, set[object]]:
-        """For each selected module or parameter, the tokens of submodules its selector spells out.
+        """Map each selected module or parameter to the submodules whose freezes it may lose.
 
-        With "teacher.*", everything under `teacher` maps to a set with the token of `teacher`.
+        Those are the submodules that its selector spells out, and they are given as tokens. With
+        "teacher.*", everything under `teacher` maps to a set with the token of `teacher`.
         """
         spelled_out_for: dict[object, set[object]] = {}
         for match in self._matches_by_name():  # a match is the result of one selector
@@ -135,10 +136,11 @@ class UndoScope:
         return [match for match in self._selection.included if match.literal_length]
 
     def why_cannot_train(self, records: dict[nn.Parameter, Record], function: str) -> str:
-        """Text for the user on why a call of `function` cannot make these parameters train.
+        """The cause and the remedy, for the error of a call that would release none of `records`.
 
-        `records` has each parameter with its record of freezes. The first cause that applies is
-        given, along with what to do about it.
+        `function` is "train_only" if none of these parameters would train, or "unfreeze" if there
+        is no freeze to undo. `records` has each parameter with its record of freezes. The first
+        cause that applies is given.
         """
         # A call with `partial=False` undoes every freeze. If the parameters still do not train,
         # they must be tensors that cannot take a gradient.

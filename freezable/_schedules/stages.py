@@ -6,6 +6,9 @@ was never stopped.
 
 A *position* is the number of an epoch or a step, and a *stage* is all that trains from one position
 on. The stages are *listed* if the user gave a mapping, and *computed* if the user gave a function.
+
+A *block* is the temporary freeze of a `with as_frozen()` statement. `trains_outside_blocks(param)`
+is the parameter's `requires_grad`, ignoring any such freeze.
 """
 
 import bisect
@@ -198,7 +201,8 @@ class FreezeSchedule:
         """Freeze all but these stages, as the public `train_only` does with our options.
 
         There is one difference. After a `model.eval()`, the public function keeps the modules that
-        it unfreezes in eval mode, and this method does not.
+        it unfreezes in eval mode. This method does not, because a stage begins in training mode
+        even if the loop has just called `model.eval()` to validate.
         """
         set_trainable(
             module,
@@ -275,12 +279,13 @@ def modules_with_only_these_params(tree: Tree, params: set[nn.Parameter]) -> set
 def unfreeze_all_stages(schedule: FreezeSchedule, module: nn.Module) -> None:
     """Unfreeze everything that any stage trains, and freeze the rest.
 
-    The next `apply` counts as a first call.
+    This is done while a run is set up, so that optimizers and DDP take in every parameter that will
+    ever train. The next `apply` counts as a first call, and freezes what its stage does not train.
     """
     everything = ["*"]  # the user's function may pick anything
     stages = list(schedule._stages.values()) if has_listed_stages(schedule) else [everything]
     # Some features spend memory on each weight that is unfrozen, say by casting it to a wider
-    # dtype. This `with` tells them not to, because this unfreeze only sets the run up.
+    # dtype. This `with` tells them not to, because no step is taken in this state.
     with unfreezing_for_setup():
         schedule._train_only(module, stages)
     schedule._applied.pop(unwrap(module), None)

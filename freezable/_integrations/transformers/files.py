@@ -83,11 +83,11 @@ def outermost_pretrained_models(paths: Paths) -> Iterator[tuple[str, Any]]:
 def _pretrained_files(paths: Paths) -> list[Path]:
     """The files or folders that `from_pretrained` may have read, for each model in `paths`.
 
-    A model's `name_or_path` is either a local path, or the id of a repository on the Hub.
+    Weights that a checkpoint has omitted can be read again from these files.
     """
     found = []
     for _, model in outermost_pretrained_models(paths):
-        name = getattr(model, "name_or_path", None)
+        name = getattr(model, "name_or_path", None)  # a local path, or a repository on the Hub
         if name and Path(name).exists():
             found.append(Path(name).absolute())
         elif name:
@@ -114,6 +114,9 @@ def _downloads_of(repository: str, commit: str | None) -> list[Path]:
 def _unsaved_tables(paths: Paths) -> dict[str, Callable[[], object]] | None:
     """Map the name of each tensor that `save_pretrained` leaves out to a function that computes it.
 
+    A load does not report these tensors as missing, and `changed_state_dict` compares them with the
+    computed values.
+
     Returns None if there is no such tensor, so that the extension point asks other integrations.
     """
     tables: dict[str, Callable[[], object]] = {}
@@ -129,7 +132,8 @@ def _rebuild_table(model: Any, paths: Paths, name: str) -> object:
     """What `from_pretrained` would fill the unsaved tensor `name` with. The model is not changed.
 
     We let the model initialise a copy of the module that owns the tensor, and take the tensor from
-    that copy. The result is None for a tensor subclass that keeps its data in other tensors.
+    that copy. A tensor that keeps its data in other tensors, as a quantised one does, is not
+    rebuilt. The result is then None, so `changed_state_dict` counts the tensor as changed.
     """
     index = paths.by_name[name]
     if is_wrapper_subclass(paths.objects[index]):

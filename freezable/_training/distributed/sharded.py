@@ -60,7 +60,7 @@ def _engine_to_name_in_message(engines: dict[nn.Parameter, Engine]) -> Engine:
 @listener
 def _warn_of_change_after_wrapping(change: Change) -> None:
     """Warn, once, if a call has changed flags under an engine that will not read them again."""
-    if not change.is_freeze_or_unfreeze:
+    if not change.is_freeze_or_unfreeze:  # a block or a rollback, which leaves no lasting change
         return
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return

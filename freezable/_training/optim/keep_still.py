@@ -93,8 +93,10 @@ class _DiscardWrites(TorchFunctionMode):
     ) -> Any:
         """Call `func`, but give it a copy of any protected tensor that it would write to.
 
-        If `func` returns a view of a protected tensor, the view is protected too. A call that
-        `torch.compile` is tracing passes unchanged, so a compiled kernel's writes are kept.
+        If `func` returns a view of a protected tensor, the view is protected too.
+
+        The protection has a known gap: we leave alone the calls that `torch.compile` is tracing. So
+        an optimizer that writes from a compiled kernel can still move a frozen parameter.
         """
         kwargs = dict(kwargs or {})
         if torch.compiler.is_compiling() or not args:
@@ -218,8 +220,8 @@ class _Watch:
     def _drop_made_up_gradient(self, param: Tensor, *, had_state: bool) -> None:
         """Remove the zero gradient that the optimizer has given a frozen parameter, if it has.
 
-        The optimizer's state for the parameter is removed with it, unless `had_state` says that the
-        state is older than this step.
+        State that the optimizer has just created for that gradient, such as a momentum buffer, is
+        removed too. If the parameter `had_state` before this step, its state stays.
         """
         if param.grad is not None:
             param.grad = None
