@@ -47,9 +47,10 @@ def _count_freezes_from(stack: tuple[Freeze, ...], by: object, site: tuple[str, 
 
 
 def warn_of_quantised(selection: Selection, tree: Tree) -> None:
-    """Warn if some selected parameters are quantised, and no selected weight or adapter trains.
+    """Warn if `unfreeze` or `train_only` has selected quantised weights, which cannot train.
 
-    This runs after `unfreeze` or `train_only`. A temporary freeze by `as_frozen` is ignored.
+    There is no warning if another selected weight or an adapter trains, since the selection can
+    then still learn, as in QLoRA. A temporary freeze by `as_frozen` is ignored.
     """
     initialised = [param for _, _, param in tree.slots if not nn.parameter.is_lazy(param)]
     params = selection.filter(initialised)
@@ -72,7 +73,8 @@ def warn_of_quantised(selection: Selection, tree: Tree) -> None:
 def _warn_of_overlaps(change: Change) -> None:
     """Warn if a call leaves a frozen parameter sharing memory with a parameter that trains.
 
-    Only a pair in which the call has switched a flag counts, and only the first such pair is named.
+    The call must have switched `requires_grad` of one of the two. Otherwise each later call would
+    warn of the same pair again. The warning names only the first such pair.
     """
     if not change.is_freeze_or_unfreeze:
         return
@@ -134,10 +136,11 @@ def watch_replacements() -> None:
 
 def _note_replacement(parent: nn.Module, name: str, new: nn.Module) -> None:
     """Note `new` if it replaces a frozen child of `parent`, and comes with a flag switched off."""
-    siblings = own_modules(parent)
-    if name not in siblings or siblings[name] is None:
+    # This runs just before `new` is assigned, so `parent` still has the old child under `name`.
+    children = own_modules(parent)
+    if name not in children or children[name] is None:
         return
-    old_params = without_none(own_parameters(siblings[name]))
+    old_params = without_none(own_parameters(children[name]))
     for param_name, param in without_none(own_parameters(new)).items():
         # A parameter with a record is one that we have seen before, so we know why it is off.
         is_new_and_off = not param.requires_grad and record_of(param) is None

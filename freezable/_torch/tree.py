@@ -87,6 +87,7 @@ class Tree:
         #: Maps each whole parameter that FSDP2 has gathered for the moment to the real, sharded
         #: parameter. `slots` lists the sharded one.
         self.gathered: dict[nn.Parameter, nn.Parameter] = {}
+        # Our code for FSDP uses `vars()`, which the compiler of torch 2.6 cannot trace.
         if not torch.compiler.is_compiling():
             self._see_through_fsdp()
 
@@ -186,6 +187,7 @@ def statistics_of(module: nn.Module) -> dict[str, Tensor]:
 def ties_pending_from_loader(tree: Tree) -> list[set[Tensor]]:
     """The sets of parameters that a loader will tie once it has built the model.
 
-    transformers' integration gives those of a model that `from_pretrained` is building.
+    A call such as `freeze` treats each set as tied already, so that selecting one parameter selects
+    the others too. The integration of transformers implements this for `from_pretrained`.
     """
     return []

@@ -44,7 +44,8 @@ def sync_asking_overrides(module: nn.Module, hold: Hold) -> None:
 
     They are needed if the module would be in training mode but for a freeze that has no `eval=`.
     """
-    # A validation's `eval()` leaves `mode_after_hold` True, so it does not take the overrides off.
+    # `eval()` changes only `last_requested_mode`, so the overrides stay on after it. They have to,
+    # since Lightning calls `eval()` for a validation, and then trains on without calling `train()`.
     trains_after_hold = bool(hold.mode_after_hold)
     user_wants_training = hold.last_requested_mode
     would_train_without_hold = trains_after_hold or user_wants_training

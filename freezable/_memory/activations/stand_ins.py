@@ -30,7 +30,7 @@ class Elementwise(NamedTuple):
 
 
 def short_indices(tensor: Tensor, limit: int) -> StandIn:
-    """A stand-in that keeps indices below `limit` in the narrowest type that holds them."""
+    """A stand-in that keeps indices in the narrowest dtype that fits. All are below `limit`."""
     dtypes = (torch.uint8, torch.uint16, torch.int32, torch.int64)
     narrowest = next(dtype for dtype in dtypes if limit - 1 <= torch.iinfo(dtype).max)
     narrowed = tensor.to(narrowest)
@@ -269,6 +269,7 @@ def _take_offered_gradient() -> Tensor | None:
 
 
 #: How many storages may wait to be shrunk. When one more comes, the oldest is left whole for good.
+#: The limit keeps `shrink_pending_tensors` quick, as it checks them all many times in each pass.
 _MOST_PENDING = 16
 
 
@@ -291,7 +292,8 @@ class ShrinkLater:
         kept = self.kept
         if not isinstance(kept, Tensor):
             return kept()
-        if version(kept) != self.version:  # torch leaves this check to whoever packs a tensor
+        # Autograd does not check for in-place changes once a stand-in has replaced a saved tensor.
+        if version(kept) != self.version:
             raise RuntimeError(
                 "One of the variables needed for gradient computation has been modified by an "
                 f"inplace operation: an activation of shape {list(kept.shape)}. Make that "
@@ -345,8 +347,9 @@ def _whole_tensors(refs: list[weakref.ref[ShrinkLater]]) -> dict[ShrinkLater, Te
 def _shrink_views(views: dict[ShrinkLater, Tensor], storage_bytes: int) -> None:
     """Shrink the saved views of one storage, unless that could take more memory than it frees.
 
-    `storage_bytes` is the size of that storage. A view that has been written to since it was saved,
-    or that was saved on another stream, is left as it is.
+    `storage_bytes` is the size of that storage. A view that was modified after it was saved stays
+    whole, so that its `ShrinkLater` raises in the backward pass. A view that was saved on another
+    stream stays whole too, since that stream may not have written its values yet.
     """
     # The views share one storage, but each would get its own stand-in, of up to half its size. So
     # if overlapping views add up to over twice the storage, the stand-ins could exceed the storage.

@@ -44,6 +44,8 @@ def lossy_copy_name(tensor: Tensor) -> str | None:
 def scratch_tensors_of(module: nn.Module) -> list[Tensor]:
     """The tensors from its last call that a module still holds, but that nothing reads again.
 
-    The integration of bitsandbytes lists the outlier columns that an 8-bit layer keeps.
+    The cache bypasses a module that keeps a tensor computed from its inputs, since a hit would not
+    update that tensor. The tensors listed here are exempt from that rule. The integration of
+    bitsandbytes lists the outlier columns that an 8-bit layer keeps.
     """
     return []

@@ -57,9 +57,10 @@ class ModelTensors:
         self._convert(in_float32=staying.union(to_upcast))
 
     def upcast_targets(self, value_by_target: Mapping[Tensor, Tensor]) -> None:
-        """Upcast the targets into which these float32 values are about to be loaded.
+        """Upcast the model's tensors that are about to be loaded with float32 values.
 
-        A stuck target is an error only if its present dtype would round its value.
+        `value_by_target` maps each such tensor, the *target*, to the value that it will get. A
+        stuck target keeps its dtype. That is an error only if the dtype would round the value.
         """
         self._raise_if_any_stuck(
             target
@@ -118,7 +119,8 @@ class ModelTensors:
                 new_dtypes[tensor] = torch.float32
         if not new_dtypes:
             return
-        # Have our DDP support find the model's wrapper, and compiled code check the model again.
+        # The model may never have been through `freeze`. This call lets our DDP support find the
+        # model's DDP wrapper, and makes compiled code check the model again.
         announce_model_to_listeners(self._tree)
         present_dtypes = {tensor: tensor.dtype for tensor in new_dtypes}
         on_rollback(cast_tensors, self._places, present_dtypes)

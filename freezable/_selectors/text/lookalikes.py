@@ -128,7 +128,7 @@ class _NumericSet:
         """
         paths = self._paths
         with_index = f"{self._before}[{index}]{self._after}"
-        if not meant:
+        if not meant:  # there are no names to list, so just show how an index is written
             return with_index
         # An index counts children, so [0] need not pick the child that is named "0". It also needs
         # a model: `resolve` refuses an index if the paths come from the keys of a state dict.
@@ -182,7 +182,7 @@ def warning_for_index_after_wildcard(paths: Paths, text: str, hits: LiteralLengt
 
     A slice or a negative index, as in "layers.*[-1]", raises. "layers.*[0]" and "layers.*[0,2]" may
     be meant as sets, so they get a warning, if we can suggest a selector such as "layers[:][0]".
-    Returns the last such warning. Its message lists `hits`, the paths that `text` has matched.
+    Returns the last such warning. The keys of `hits` are the paths that `text` has matched.
     """
     last_warning = ""
     for bracket in INDEX_AFTER_WILDCARD.finditer(text):
@@ -199,7 +199,8 @@ def warning_for_index_after_wildcard(paths: Paths, text: str, hits: LiteralLengt
 
         if is_slice_or_negative(inside):
             raise FreezableError(f"{fault} {advice}")
-        looks_like_positions = re.fullmatch(r"\d(, ?\d)*", inside)  # `[02468]` is plainly a set
+        # Single digits, as in [0] or [0,2], may be positions. [02468] is plainly a set.
+        looks_like_positions = re.fullmatch(r"\d(, ?\d)*", inside)
         if can_use_slice and looks_like_positions:
             last_warning = f"{fault} {advice} To keep the set, write {_spelled_as_set(bracket)!r}."
     return last_warning
