@@ -31,6 +31,7 @@ class OverlappingTensors:
 
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
+        # Skip sharded tensors. Their new values are whole tensors, but this rank has only a shard.
         unsharded = [tensor for tensor in paths.tensors().values() if not is_sharded(tensor)]
         self._groups = groups_sharing_memory(unsharded)
         self._old_values: dict[Tensor, Tensor] = {
@@ -77,7 +78,8 @@ class OverlappingTensors:
     def _converted_for_tensors(self, new_values: Mapping[int, Tensor]) -> dict[Tensor, Tensor]:
         """Map each overlapping tensor to its new value, converted to the tensor's dtype and device.
 
-        A tensor is left out if it has no new value, or if that value has the wrong shape.
+        A tensor is left out if it has no new value. It is also left out if the value has another
+        shape, which a module that does its own loading may accept, but which we cannot copy.
         """
         converted: dict[Tensor, Tensor] = {}
         for tensor, old_value in self._old_values.items():
@@ -108,8 +110,8 @@ def clone_values_aliasing_model(values: dict[str, Any], paths: Paths) -> dict[st
     values_to_load = {
         name: value
         for name, value in values.items()
-        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
-        if not is_same_view(value, model_tensors.get(name))
+        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)  # a lazy one has no memory
+        if not is_same_view(value, model_tensors.get(name))  # such a value is in its place already
     }
     aliasing = _find_aliasing(values_to_load, paths)
     return {**values, **{name: value.clone() for name, value in aliasing.items()}}

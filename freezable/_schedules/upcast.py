@@ -19,10 +19,11 @@ def prepare_upcast_or_refuse_resume(module: nn.Module, is_resumed: bool) -> None
     """Prepare a model for an upcast, or raise if a checkpoint was loaded into it unprepared.
 
     Loading float32 weights into a half-precision model rounds them. A *prepared* model converts
-    those parameters to float32 instead. But a trainer that is given `model_init` makes the model
-    itself, and in a resumed run it loads the checkpoint before the callback can prepare the model.
+    those parameters to float32 instead. The callback normally prepares the model as the trainer is
+    built. But a trainer that is given `model_init` makes a new model in `train()`, and a resumed
+    run loads the checkpoint into that model before the callback sees it.
     """
-    # The model is prepared if the user has called `upcast_trainable`, or if this has run before.
+    # Either the callback or the user's own call of `upcast_trainable` may have prepared the model.
     was_prepared = is_prepared_for_upcast(module)
     if is_resumed and not was_prepared:
         raise FreezableError(

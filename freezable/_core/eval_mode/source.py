@@ -39,12 +39,14 @@ class ModeRead(NamedTuple):
 
 
 def methods_needing_explicit_eval(cls: type) -> tuple[str, ...]:
-    """The names of the methods that reach a doubtful read, directly or through other methods."""
+    """The names of the methods that reach a doubtful read, directly or through other methods.
+
+    `doubt.py` overrides these methods on a frozen module, with a check that asks for an `eval=`.
+    """
     methods = methods_of(cls)
     readers = {name for name in methods if _doubtful_reads_in(methods[name])}
     names = _with_their_callers(readers, methods)
-    # `doubt.py` overrides the returned methods on the instance. Python ignores a `__call__` that is
-    # set on an instance, so we name `forward`, which `__call__` leads to.
+    # Python ignores a `__call__` that is set on an instance, so name `forward`, which it leads to.
     if "__call__" in names:
         names = (names - {"__call__"}) | {"forward"}
     # Leave out properties and static methods, which `doubt.py` cannot override.
@@ -118,7 +120,8 @@ def _with_helpers(method: FunctionType) -> list[FunctionType]:
     """A method and the functions that it may call, except those of the `SURVEYED` packages.
 
     We follow the function that a decorator wraps, the globals that the code names, and the contents
-    of a closure. From a surveyed function, such as torch's wrappers, we follow only `__wrapped__`.
+    of a closure. A surveyed function may wrap the user's code, as under `@torch.no_grad()`. So we
+    follow its `__wrapped__` too, and drop the surveyed functions only at the end.
     """
     found = [method]
     for function in found:  # the list grows, so helpers of helpers are found too
@@ -144,7 +147,7 @@ def _names_in(functions: list[FunctionType]) -> set[str]:
     """The attributes, globals and strings that the compiled code of these functions names."""
     names: set[str] = set()
     codes = [function.__code__ for function in functions]
-    for code in codes:
+    for code in codes:  # the list grows by the code of nested functions, such as lambdas
         names.update(code.co_names)
         names.update(value for value in code.co_consts if isinstance(value, str))
         codes += [value for value in code.co_consts if isinstance(value, CodeType)]
@@ -223,8 +226,9 @@ def _is_dropout_keyword(node: ast.AST) -> bool:
 def _picks_dropout(test: ast.AST, branches: list[Any]) -> bool:
     """Whether an `if` only switches dropout, judging by its test or else by what it runs.
 
-    `branches` has the statements of both arms, or the two values of `a if test else b`. At least
-    one of them must compute something, and each one that does must mention dropout.
+    `branches` has the statements of both arms, or the two values of `a if test else b`. Each
+    branch that computes something must mention dropout. If no branch computes anything, as in
+    `1 if self.training else 2`, there is no sign of dropout, and the answer is False.
     """
     if _mentions(test, _DROPOUT):  # if self.training and self.layerdrop > 0:
         return True
@@ -241,7 +245,10 @@ def _computes_nothing(node: ast.AST) -> bool:
 
 
 def _mentions(tree: ast.AST, pattern: re.Pattern[str]) -> bool:
-    """Whether a function, keyword or attribute has such a name. Local variables do not count."""
+    """Whether `pattern` matches the name of a called function, a keyword or an attribute in `tree`.
+
+    In `f(x, p=self.rate)`, those names are "f", "p" and "rate".
+    """
     for node in ast.walk(tree):
         match node:
             case ast.Call(ast.Name(name)) | ast.keyword(str(name)) | ast.Attribute(_, name):

@@ -75,15 +75,19 @@ def _is_frozen(param: nn.Parameter) -> bool:
 def _frozen_in(tree: Tree) -> dict[nn.Parameter, Record]:
     """The tree's frozen parameters, each with its record."""
     with LOCK:
-        # Find or make each parameter's record. The result is None while `functional_call` has put
-        # plain tensors in the parameters' places, and then nothing counts as frozen.
+        # A parameter that has replaced a frozen one, as in `to_empty`, is frozen too, but has no
+        # record until this call makes it. The result is None while `functional_call` has put plain
+        # tensors in the parameters' places, and then nothing counts as frozen.
         recorded = ensure_records_outside_functional_call(tree) or ()
         return {param: record for _, param, record in recorded if _is_frozen(param)}
 
 
 @listener
 def _sync_setter_overrides(change: Change) -> None:
-    """Override the setters of each adapter layer that has a frozen parameter, and of no other."""
+    """Override the setters of each adapter layer that has a frozen parameter, and of no other.
+
+    This runs after each change to any model, such as a `freeze` or an `unfreeze`.
+    """
     if "peft" not in sys.modules:
         return
     tree = change.tree
@@ -109,8 +113,8 @@ def defer_flag_writes(
         return call()
     if _is_redundant_set_adapter(module, method, args, kwargs):
         # While peft adds a second adapter, it calls `set_adapter` with the active one. It then
-        # restores that adapter's old flags by assigning `requires_grad`, which we may not see. So
-        # we forget what `set_adapter` writes, or `unfreeze` would apply flags that peft has undone.
+        # undoes that call's writes, but outside any setter, so our records would miss the undoing.
+        # We therefore forget the writes, or `unfreeze` would apply flags that peft has undone.
         return _call_as_if_unfrozen(module, call, apply_after_unfreeze=False)
     return _call_as_if_unfrozen(module, call, apply_after_unfreeze=True)
 
@@ -142,6 +146,8 @@ def _call_as_if_unfrozen(
     flags_before = {param: param.requires_grad for param in frozen}
     try:
         _in_setter.set(True)
+        # We cannot tell which flags `call` writes, so every flag will count as written. A flag that
+        # `call` leaves alone must therefore already have the value that is due after the freezes.
         for param, record in frozen.items():
             set_requires_grad(param, record.trains_once_unfrozen(param))
         return call()
@@ -237,6 +243,7 @@ def _wrap_with_deferred_flags(
     """Let peft wrap a model that has a freeze, and apply peft's flags once the freeze ends."""
     method_name = _wrapping_method_name(type(module))
     assert method_name is not None
-    # This override serves for one call, since `unfreeze` on the inner model could not remove it.
+    # Remove this override now, or it would stay for good. It is on peft's wrapper, which an
+    # `unfreeze` of the model inside that wrapper does not reach.
     remove_override(module, method_name, _wrap_with_deferred_flags)
     return _call_as_if_unfrozen(module, lambda: method(*args, **kwargs), apply_after_unfreeze=True)

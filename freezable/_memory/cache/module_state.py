@@ -22,14 +22,14 @@ from .reasons import HAS_A_HOOK, BypassWithWarning
 def require_skippable_hooks(modules: list[nn.Module]) -> None:
     """Raise if one of these modules has a forward hook that may have a side effect.
 
-    A hit would skip such a hook. The runs that the cache makes for itself would also call the hook
-    with batches that the user never passed.
+    A hit would skip such a hook. The cache also checks its results by running a few samples again
+    in other batches, so the hook would see batches that the user never passed.
     """
     if not all(map(is_skippable_hook, global_forward_hooks())):
         raise BypassWithWarning(HAS_A_HOOK.format("all modules"))
     for module in modules:
         for key, hook in [*pre_hooks(module).items(), *post_hooks(module).items()]:
-            if not (is_ours(key) or is_skippable_hook(hook)):
+            if not (is_ours(key) or is_skippable_hook(hook)):  # our own hooks may be skipped
                 raise BypassWithWarning(HAS_A_HOOK.format(f"a {type(module).__name__}"))
 
 

@@ -118,7 +118,10 @@ def _take_view(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _meta_twin(tensor: StoredView) -> Tensor:
-    """A meta tensor with the same layout, in a storage that is as large as the whole weight."""
+    """A meta tensor with the same layout as `tensor`.
+
+    Its storage is as large as the whole weight, since a view may lie anywhere in the weight.
+    """
     source = tensor._freezable_source
     # `tensor.dtype` differs from `source.dtype` after `view(dtype)`, which keeps the bytes.
     length = math.ceil(source.nbytes / tensor.itemsize)
@@ -136,7 +139,10 @@ def _transpose(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _convert(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Handle `to()`. A mere cast in a forward pass gives a stored tensor, and copies nothing."""
+    """Run `to()`. In a forward pass, a mere change of dtype is *lazy*: it copies nothing.
+
+    The result is then a stored tensor, which converts the weight's values each time it is used.
+    """
     tensor = args[0]
     source, dtype = tensor._freezable_source, kwargs.get("dtype") or tensor.dtype
     changes_only_dtype = (
@@ -146,9 +152,9 @@ def _convert(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         and kwargs.get("memory_format") in (None, torch.preserve_format)
         and not kwargs.get("pin_memory")
     )
-    # A lazy cast converts the weight's own values, so it cannot follow a cast or a `view(dtype)`.
+    # A lazy cast reads the weight itself, so it would skip an earlier cast or `view(dtype)`.
     has_original_dtype = not source.cast and tensor.dtype == source.weight.dtype
-    # It also keeps the strides, which `to()` does only for a tensor with no gaps or overlaps.
+    # A lazy cast keeps the strides, which `to()` does only for a tensor with no gaps or overlaps.
     can_cast_lazily = changes_only_dtype and has_original_dtype and is_dense(tensor)
     if source.weight.in_forward_pass and can_cast_lazily:
         return _cast_lazily(tensor, dtype)
@@ -171,11 +177,12 @@ def _cast_lazily(tensor: StoredView, dtype: torch.dtype) -> StoredView:
 def _choose_small_copy(tensor: StoredView) -> SmallCopy | None:
     """The small copy that a product may read for this tensor, or None for the exact values."""
     source = tensor._freezable_source
-    if source.bypasses_small_copy:  # as a view from `.data` does
+    if source.bypasses_small_copy:  # it comes from `.data`, through which peft merges adapters
         return None
     if tensor.dtype != source.dtype:  # `view(dtype)` reinterprets bits, so they must be exact
         return None
-    if source.cast and source.cast.is_materialised:  # a write may have made it unlike the weight
+    # A write has turned this cast into a real copy, whose values may differ from the weight's.
+    if source.cast and source.cast.is_materialised:
         return None
     # The weight decides the rest. In a forward pass it gives its small copy, refilled if stale, and
     # remembers to give the same copy in the backward pass. Outside both passes it gives None.
@@ -202,7 +209,10 @@ def _multiply(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _multiply_matrices(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Run `mm`. A large int8 matrix on the right, such as a head, is expanded slice by slice."""
+    """Run `mm`. A large int8 matrix on the right, such as a head, is expanded slice by slice.
+
+    Expanding it all at once would need the memory of the whole uncompressed matrix.
+    """
     left, right = args
     slice_size = _CPU_SLICE if right.is_cpu else _DEVICE_SLICE
     if right.numel() <= slice_size or not isinstance(right, StoredView):
@@ -299,7 +309,8 @@ def _run_on_exact_values(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any
     # A collective of `torch.distributed` does not declare its writes, so all its tensors count.
     written = _stored_among(args if is_collective(func) else written_by(func, args, kwargs))
     for tensor in written:
-        # Mark the small copy as stale, and keep a write from passing between a weight and its cast.
+        # A weight and its casts share values, but a write to one must not change the others. So
+        # casts become real copies first. A write to the weight also makes its small copy stale.
         tensor._freezable_source.prepare_for_write()
     result = func(*_replace_stored(args, fetch_once), **_replace_stored(kwargs, fetch_once))
     if is_collective(func):

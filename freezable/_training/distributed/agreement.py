@@ -74,8 +74,9 @@ def compare_ranks_and_average(
 ) -> bool:
     """Check that all ranks train the same entries, and average any unaveraged gradients.
 
-    If any rank passes `may_have_unaveraged_gradients=True`, all ranks average their gradients and
-    return True. Otherwise they average nothing and return False.
+    After a change, DDP may never average the gradients from earlier passes under `no_sync()`, for
+    example if nothing trains in the last pass. So if any rank sets `may_have_unaveraged_gradients`,
+    all ranks average their gradients here and return True. Otherwise they return False.
 
     `names_for_error` are the parameters that this rank froze or unfroze. Only messages use them.
     """
@@ -145,6 +146,7 @@ def _average_gradient_of(param: nn.Parameter, tally: _Tally, group: "dist.Proces
         return
     if param.grad is None:  # another rank has a gradient, so this rank must join the all-reduce
         zeros = torch.zeros_like(param)
+        # All ranks need the same layout. An embedding's sparse gradient is sparse in its rows only.
         param.grad = zeros.to_sparse(1) if tally.ranks_with_sparse_gradient else zeros
     param.grad = mean_over_ranks(param.grad, group)
 

@@ -98,8 +98,9 @@ def _positions_in_running_order(paths: Paths, layer_positions: list[int]) -> lis
     """For each path, the position that it would have if modules were registered in running order.
 
     A child that runs out of order moves, with all below it, to the start or the end of its parent.
-    The layers, and the modules that contain them, never move. Several paths may end up with one
-    position. That does no harm, as a position only has to tell which layers come before the path.
+    The layers and their ancestors never move, since the layers' positions define the levels.
+    Several paths may end up with one position. That does no harm, as a position only has to tell
+    which layers come before the path.
     """
     containers = _ancestors(paths, layer_positions)
     immovable = containers.union(layer_positions)
