@@ -114,10 +114,12 @@ def _kind_for_message(tensor: Tensor) -> str:
 def _survives_conversion(value: Tensor, dtype: torch.dtype) -> bool:
     """Whether `value` keeps its meaning in `dtype`.
 
-    Rounding between floats is fine. Overflow and truncation are not. Nor is turning 8-bit integers
-    into floats, since they are probably quantised weights that need their scales.
+    Rounding between floats is fine. Overflow and truncation are not. A quantised tensor is refused,
+    since its codes need their scales. So are 8-bit integers that would become floats, since they
+    are probably such codes too.
     """
-    if value.is_quantized or (value.is_complex() and not dtype.is_complex):
+    would_lose_imaginary_part = value.is_complex() and not dtype.is_complex
+    if value.is_quantized or would_lose_imaginary_part:
         return False
     is_target_int_or_bool = not (dtype.is_floating_point or dtype.is_complex)
     if is_target_int_or_bool:  # the values must survive a round trip exactly

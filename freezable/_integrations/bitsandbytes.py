@@ -70,8 +70,8 @@ def _scale_tensors(param: Tensor) -> list[Tensor]:
 def _outlier_columns(module: Any) -> list[Tensor] | None:
     """The indices of the input's outlier columns, which an 8-bit layer keeps from its last call.
 
-    Nothing reads them again. Listing them tells the output cache that they are not a second result
-    of the call, which a cached output would lack.
+    The output cache refuses a call that leaves a tensor behind, since a cache hit would not make
+    that tensor. Nothing reads these indices again, so this tells the cache to overlook them.
     """
     if not is_a(module, "Linear8bitLt"):
         return None

@@ -97,7 +97,8 @@ def _end_hold(module: nn.Module, hold: Hold) -> None:
         # The policy's pre-hook changes attributes of the module for the length of one forward call.
         # Put them back, in case a Ctrl-C has kept such a call from doing so.
         restore_attributes(module, for_all_threads=True)
-    # Go on intercepting `train()` if the module may have to be held again by its next `train()`.
+    # A hold that `watches_train_calls` goes on intercepting `train()`. For example, if a parent's
+    # own parameters stay frozen and its child is frozen later, the next `train()` holds the parent.
     if not hold.watches_train_calls:
         hold.restore_train(module)
     attributes = module.__dict__
@@ -159,8 +160,9 @@ def _walk_until_own_train(stack: list[nn.Module], seen: set[Any], mode: bool) ->
 def _train_held(module: nn.Module, hold: Hold, mode: bool) -> None:
     """What `train(mode)` does to a held module: it stays in eval mode, and notes the request.
 
-    Only `train()` changes the mode to return to. `eval()` does not, because Lightning calls that
-    for a validation and never calls `train()` afterwards.
+    Only `train()` changes the mode to return to. Lightning calls `eval()` for a validation, and
+    then restores the modes by assigning `training`, which a hold does not see. If that `eval()`
+    counted, a module that is unfrozen after a validation would stay in eval mode.
     """
     set_training_attribute(module, False)
     # If only a block holds the module, the module has to return to its mode from before the block.

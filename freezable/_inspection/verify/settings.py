@@ -91,8 +91,11 @@ class LeftInEval(Check):
             add_global_hook("forward", handle, self._on_forward)
 
     def _on_forward(self, module: nn.Module, _: object) -> None:
-        """Drop the called module and its children from `_stayed_in_eval`, if in training mode."""
-        if not torch.compiler.is_compiling():
+        """Drop from `_stayed_in_eval` the called module and its children that are in training mode.
+
+        The children are looked at too, since this step may never call some of them.
+        """
+        if not torch.compiler.is_compiling():  # keep this bookkeeping out of compiled code
             self._stayed_in_eval -= {part for part in (module, *module.children()) if part.training}
 
     def faulty_paths(self, after: Snapshot) -> Iterable[str]:

@@ -48,7 +48,7 @@ class OutputForm:
     """All that it takes to make an output from the bytes of its samples."""
 
     def __init__(self, output: Batch, earlier_layers: "dict[int, OutputForm]") -> None:
-        """Take the form of `output`, which is a layer's output that has been taken apart."""
+        """Take the form of `output`, a layer's result split into its tensors and an outline."""
         #: The output's containers and plain values, with a slot in place of each tensor.
         self.outline = output.outline
         #: The form of each earlier cached layer's output, by the layer's number. With `layers=`,

@@ -153,9 +153,11 @@ def cast_tensors(
     for tensor, dtype in new_dtypes.items():
         _cast_in_place(tensor, dtype, rounding_seed)
     rnns = {owner for owner, _, _ in changing if isinstance(owner, nn.RNNBase)}
-    with torch.inference_mode(False):  # an inference tensor could not train
+    # cuDNN wants an RNN's weights in one block of memory, and the cast has separated them. The new
+    # block must not be made in inference mode, or the weights could not train.
+    with torch.inference_mode(False):
         for rnn in rnns:
-            rnn.flatten_parameters()  # cuDNN wants an RNN's weights in one block of memory
+            rnn.flatten_parameters()
 
 
 def _update_old_dtype(owner: nn.Module, name: str, old: torch.dtype, new: torch.dtype) -> None:
@@ -172,8 +174,12 @@ def _update_old_dtype(owner: nn.Module, name: str, old: torch.dtype, new: torch.
 
 
 def _cast_in_place(tensor: Tensor, dtype: torch.dtype, rounding_seed: int | None) -> None:
-    """Convert one tensor and its gradient. With a seed, the tensor is rounded at random."""
-    # Use the tensor's own mode, and not the caller's. Otherwise a call from a validation hook,
+    """Convert one tensor and its gradient.
+
+    With a seed, a tensor that goes to half precision is rounded at random. That works on the bits
+    of plain dense values, so any other tensor, such as a sparse or meta one, gets an ordinary cast.
+    """
+    # Use inference mode only for an inference tensor. Otherwise a call from a validation hook,
     # under `inference_mode()`, would turn a parameter into an inference tensor, which cannot train.
     is_inference = not nn.parameter.is_lazy(tensor) and tensor.is_inference()
     with torch.inference_mode(is_inference):
@@ -190,6 +196,7 @@ def round_to_old_dtypes(places: Sequence[Place], chosen: Container[Tensor], seed
     """Give the chosen tensors their old dtypes again. `seed` is for the rounding, which is random.
 
     A tensor that came from float8 stays float32, unless float8 still holds its values exactly.
+    float8 is so coarse that rounding would spoil what the tensor has learnt.
     """
     new_dtypes = {}
     for tensor, old_dtype in old_dtypes_of_upcasts(places).items():

@@ -47,8 +47,8 @@ def match_glob(paths: Paths, glob: str, starts: StartingPoints | None = None) ->
     longest: LiteralLengths = {}
     for base in starts.literal_lengths:
         for position, length in _match_after(paths, base, glob, starts).items():
-            # Two bases may lead to the same path, as "a" and "a.b" both lead to "a.b.bias". Keep
-            # the longer literal prefix of that path, since it contains the shorter prefix.
+            # Two starting points may lead to the same path, as "a" and "a.b" both lead to
+            # "a.b.bias". The greater length wins, since it covers every module the other covers.
             longest[position] = max(length, longest.get(position, 0))
     return longest
 
@@ -149,7 +149,8 @@ def _has_set_that_matches_dot(glob: str) -> bool:
 
 def _name_groups_matching(paths: Paths, part: str) -> list[_NameGroup]:
     """The paths whose last component matches `part`, which may have sets but no `*` or `?`."""
-    length = len(_GLOB_SET.sub("?", part))  # each set matches one character
+    # Each set matches one character, so only the names of one length need to be tried.
+    length = len(_GLOB_SET.sub("?", part))
     by_name = _name_groups_by_length(paths).get(length, {})
     if "[" in part:
         return [group for name, group in by_name.items() if fnmatch.fnmatchcase(name, part)]
@@ -157,9 +158,9 @@ def _name_groups_matching(paths: Paths, part: str) -> list[_NameGroup]:
 
 
 def _name_groups_by_length(paths: Paths) -> dict[int, dict[str, _NameGroup]]:
-    """Group all paths but the root by their last component, and the groups by its length.
+    """An index of all paths but the root, by the name in which each path ends.
 
-    For example, `result[4]["bias"]` has all the paths that end in "bias".
+    The outer key is the length of that name: `result[4]["bias"]` has the paths that end in "bias".
     """
     by_length: dict[int, dict[str, _NameGroup]] | None = paths.memo.get("by length")
     if by_length is not None:

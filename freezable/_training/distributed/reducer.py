@@ -146,6 +146,7 @@ def stop_reducer(wrapper: Any) -> None:
 
 def build_reducer(wrapper: Any) -> None:
     """Build a reducer for what is trainable now, with the settings of the stopped reducer."""
+    # Only DDP's log names a built-in communication hook. Read it now, before the log is replaced.
     logged_hook_name = wrapper._get_ddp_logging_data().get("comm_hook", "")
     # These steps repeat the end of DDP's `__init__`. `_ddp_init_helper` replaces `wrapper.reducer`.
     params, expects_sparse = wrapper._build_params_for_reducer()
