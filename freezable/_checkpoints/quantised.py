@@ -58,8 +58,9 @@ def _can_be_codes(value: object) -> bool:
 def _codes_above(key: str, state: Mapping[str, Any]) -> list[str]:
     """The keys of the tensors one or two levels above: "fc.weight" for "fc.weight.absmax".
 
-    bitsandbytes saves 4-bit scales in this way. Above an ordinary key there are only modules, which
-    `state` has no tensor for, so the result is then empty.
+    bitsandbytes saves 4-bit scales in this way, and its "fc.weight.quant_state.bitsandbytes__nf4"
+    lies two levels down. Above an ordinary key there are only modules, which `state` has no tensor
+    for, so the result is then empty.
     """
     parent = parent_path(key)
     return [path for path in (parent, parent_path(parent)) if isinstance(state.get(path), Tensor)]

@@ -77,7 +77,9 @@ class GradMap:
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         """Save the records that keep something frozen, for a copy or a pickle of the module.
 
-        Open `as_frozen()` blocks are not saved: the copy is as it would be after they have ended.
+        The copy is in no `as_frozen()` block. So of an open block we save only the `requires_grad`
+        that the parameter would get back when the block ends.
+
         The parameters are saved too, so that `restore_grad_map` can give their copies the records.
         """
         module = self.module_ref()
@@ -125,7 +127,9 @@ def check_pickle_version(version: int) -> None:
 def restore_grad_map(version: int, params: dict[str, Any], saved: list[Any]) -> GradMap:
     """Rebuild what `GradMap.__reduce_ex__` has stored, and give the parameters their records."""
     check_pickle_version(version)
-    note_use()  # this may be the first freeze in the process, which sets up some features
+    # The first freeze in a process sets up features such as DDP support. An unpickled freeze may
+    # be that first one.
+    note_use()
     grad_map = GradMap(params)
     for fields in saved:
         one = _SavedRecord(*fields)
@@ -146,8 +150,8 @@ def _restore_record(saved: _SavedRecord, version: int, param: Tensor | None) -> 
         record.set_trains_outside_blocks(param, saved.flag_after_blocks)
 
     # A model may be frozen on the meta device, get real parameters from a loader, and be pickled
-    # before we have seen those. Such a parameter stays without a record, so that our next call
-    # takes it for new, and switches it off.
+    # before we have seen those. Such a parameter gets no record here. `_make_records` then treats
+    # it as a replacement: it inherits the map's record, and its `requires_grad` is switched off.
     is_unseen_replacement = saved.frozen_on_meta and not param.is_meta
     if is_unseen_replacement:
         return record
@@ -394,8 +398,9 @@ def _merged(records: list[Record]) -> Record:
     on the meta device, and `unfreeze(model, "head")` has undone it on the head. The tied weight
     then has to train. So a freeze that was undone in any of the records is left out of all of them.
 
-    The records are not combined any further. The result is a copy of the record that has the most
-    freezes left. Among equals, a record with frozen entries wins, and after that the last record.
+    The result is then a copy of the most frozen record, which is the one with the most freezes
+    left. Among equals, a record that also has frozen entries counts as more frozen. If that does
+    not decide, the last record is taken.
     """
     undone_ids = {id(freeze) for record in records for freeze in record.freezes_undone_on_meta}
     copies = [_copy_without(undone_ids, record) for record in records]

@@ -32,7 +32,8 @@ def restore_freeze_state(
 
     With a schedule, the caller must first unfreeze all its stages. The loaded state is inspected
     with all stages unfrozen too, so the report leaves out what is frozen only until a later stage.
-    A warning is given if the checkpoint undoes a freeze that no stage would have released.
+    If the checkpoint undoes a freeze that no stage would have released, a warning advises passing
+    `exclude=` with the stages. Without a schedule that advice does not apply, so we only log.
     """
     state = _adapted_to_model(module, checked_state(saved), log)
     before = _Snapshot(module)
@@ -162,6 +163,8 @@ def _adapted_to_model(
     current = freeze_state(module)
     paths = Paths.of_tree(tree)
 
+    # An integer parameter keeps the model's own state. It may have been quantised since the save,
+    # and `load_freeze_state` would refuse a state in which it trains.
     params = {name: param for name, param in paths.tensors().items() if can_train(param)}
     saved_param_states = _saved_states_of(params, paths, saved["parameters"])
     new_params = {name: param for name, param in params.items() if name not in saved_param_states}
@@ -187,9 +190,10 @@ def _module_states(
     saved: Mapping[str, Any],
     current: Mapping[str, Any],
 ) -> dict[str, Any]:
-    """Each module's entry in the `saved` freeze state, or in the `current` state if it is new.
+    """Take each module's entry from the `saved` freeze state, or from `current` if it is new.
 
-    A module is new if the model has gained it since the checkpoint was saved.
+    A freeze state has no entry for a module that nothing freezes, and loading the state releases
+    such a module. So a module that the model has gained since the save needs its current entry.
     """
     states = {}
     for name, module in modules.items():

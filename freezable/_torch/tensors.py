@@ -71,9 +71,11 @@ def partitioned_by(param: Tensor) -> Engine | None:
 
 @extension_point
 def offloaded_in(modules: Iterable[nn.Module]) -> list[Tensor]:
-    """The tensors of these modules that another library makes anew at each forward pass.
+    """The tensors of these modules that another library has offloaded, as to the CPU or a disk.
 
-    accelerate's integration lists those that its hooks offload.
+    That library makes each such tensor anew from its own copy for every forward pass, so the tensor
+    cannot train. Schedules and checkpoints ask this in order to refuse such tensors. accelerate's
+    integration lists those that its hooks offload.
     """
     return []
 
@@ -294,7 +296,7 @@ def _has_gaps(span: _Span) -> bool:
 
 
 def _sharing_elements(run: list[_Span]) -> Iterator[tuple[_Span, _Span]]:
-    """Of these spans, whose address ranges overlap, pairs that really have an element in common."""
+    """Yield pairs of spans that share an element, from a run of spans whose addresses overlap."""
     # Spans with gaps may overlap and yet share no element, as two columns of one matrix do.
     if any(map(_has_gaps, run)):
         length, views = _as_views_of_one_buffer(run)
@@ -358,10 +360,14 @@ _GATHER_IN_TOP_BYTE = sum(2 ** (56 - 7 * k) for k in range(8))
 
 
 def pack_bits_(mask: Tensor) -> Tensor:
-    """Eight flags to a byte, the first in its lowest bit. This overwrites the flat `mask`."""
+    """Pack a flat bool tensor into bytes, with the first of each eight flags in the lowest bit.
+
+    This may overwrite `mask`.
+    """
     if len(mask) % 8:  # pad it to whole bytes
         mask = torch.cat([mask, mask.new_zeros(-len(mask) % 8)])
-    # Read eight bools as one little-endian int64, so that flag k is bit 8k. A product with
-    # 2**(56 - 7k) moves that to bit 56 + k. So one product gathers all eight in the top byte.
+    # Read eight bools as one little-endian int64, so that flag k is bit 8k. Multiplying by
+    # 2**(56 - 7k) moves that flag to bit 56 + k, in the top byte. `_GATHER_IN_TOP_BYTE` is the sum
+    # of those eight factors, so it moves all the flags at once. No unwanted term reaches that byte.
     words = mask.view(torch.int64).mul_(_GATHER_IN_TOP_BYTE)
     return words.bitwise_right_shift_(56).to(torch.uint8)

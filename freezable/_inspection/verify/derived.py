@@ -27,7 +27,11 @@ def is_assigned_before_it_is_read(cls: type, name: str) -> bool:
 
 
 def _parsed_methods(cls: type) -> list[ast.AST]:
-    """The methods that a forward pass may call, as far as they have source and are not torch's."""
+    """Parse the methods that a forward pass may call, and skip any whose source is not available.
+
+    torch's own classes are not read. So a buffer that only torch's code uses, such as BatchNorm's
+    `running_mean`, never counts as derived.
+    """
     trees = []
     for base in cls.__mro__:
         if package_of(base) == "torch":

@@ -58,8 +58,8 @@ class Layers(threading.local):
     def select_frozen_layers_for_call(self) -> list[nn.Module]:
         """Set `cached_count` to the number of frozen layers at the start, and return their modules.
 
-        Raises a `Bypass` if the first layer is not frozen. So a module that trains pays only for
-        the test of its first layer.
+        If even the first layer is not frozen, there is nothing to cache. This then raises a
+        `Bypass`, which makes the call run without the cache.
         """
         self.cached_count = 0
         modules: list[nn.Module] = []
@@ -85,7 +85,8 @@ class Layers(threading.local):
         if any(param.requires_grad for param in parameters):
             raise Bypass("a parameter requires a gradient")
         # A layer in `layers=` need not be in eval mode if it has no parameters. It may be a ReLU,
-        # for example, which stays in training mode when the layers around it are frozen.
+        # for example, which stays in training mode when the layers around it are frozen. An active
+        # Dropout passes here too, but is refused later, when it is seen to draw random numbers.
         is_parameterless_named_layer = not tree.slots and not self._is_cached_whole
         if not is_parameterless_named_layer:
             _require_eval_mode(tree.modules)
@@ -105,8 +106,9 @@ class Layers(threading.local):
             self._late_marks.begin()
             # Named layers reach the substitute through `forward_of_layer`.
             result = substitute(0, forward) if self._is_cached_whole else forward()
-            # With `layers=`, `forward_of_layer` has usually called `end_and_mark` already. A second
-            # call does no harm, since it leaves alone any tensor that a training layer has made.
+            # A module that is cached whole gets its mark here. With `layers=`, `forward_of_layer`
+            # has usually made the mark already, and `result` may come from later layers that train.
+            # Those still get their gradients, since a tensor that depends on them is never marked.
             return self._late_marks.end_and_mark(result)
         finally:
             self._late_marks.end()  # after an error, marking must not stay put off
@@ -119,7 +121,7 @@ class Layers(threading.local):
 
         During `run_with`, a cached layer calls the substitute. Any other call goes to `original`.
         """
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():  # compiled code never uses the cache
             return original(*args, **kwargs)
         substitute = self._substitute
         if substitute is None or number >= self.cached_count:
@@ -197,6 +199,7 @@ class _DeferredCall:
         if not refs:  # the layer has run already
             return
         self._unfilled = []
+        # This layer's inputs may be placeholders too, so first run the layers that they come from.
         _fill_placeholders_among(tensor_arguments(self._forward))
         with self._autocast:
             values = Flattened(self._forward()).tensors
