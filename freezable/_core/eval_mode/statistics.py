@@ -32,15 +32,26 @@ def statistics_version(module: nn.Module) -> int | None:
 def watch_for_update_bn(module: nn.Module, hold: Hold) -> None:
     """If `update_bn` may just have reset this BatchNorm, override its next forward pass.
 
-    Each `train()` of a held BatchNorm calls this. The override lets the module gather statistics.
+    Each `train()` of a BatchNorm that a call such as `freeze` holds calls this. The override lets
+    the module gather statistics.
     """
     version_before = hold.statistics_version
     version_now = statistics_version(module)
     hold.statistics_version = version_now
     was_written = version_now is not None and version_now != version_before
-    # `was_written` is reliable only under a lasting hold, such as that of `freeze()`, because
-    # `as_frozen()` does not record the version when its block begins.
-    if hold.is_lasting and was_written and _is_reset(module) and _may_be_update_bn(module):
+    if was_written and _is_reset(module) and _may_be_update_bn(module):
+        ensure_override(module, "forward", _gather_if_asked)
+
+
+def watch_for_update_bn_in_block(module: nn.Module) -> None:
+    """If `update_bn` has just reset this module, override its next forward pass.
+
+    Each `train()` of a module that only `as_frozen()` holds calls this. To stay quick,
+    `as_frozen()` records no version of the statistics. So here we look for `update_bn` on the call
+    stack.
+    """
+    is_batch_norm = statistics_version(module) is not None
+    if is_batch_norm and _is_inside_update_bn() and _is_reset(module):
         ensure_override(module, "forward", _gather_if_asked)
 
 
@@ -55,6 +66,10 @@ def _may_be_update_bn(module: nn.Module) -> bool:
     forward_pass_can_tell = getattr(module, "momentum", None) is not None
     if forward_pass_can_tell:
         return True
+    return _is_inside_update_bn()
+
+
+def _is_inside_update_bn() -> bool:
     return running_frame("torch.optim.swa_utils", "update_bn") is not None
 
 

@@ -29,7 +29,7 @@ from .own_train import (
 )
 from .policies import ORDINARY
 from .policy_hooks import sync_eval_hooks
-from .statistics import watch_for_update_bn
+from .statistics import watch_for_update_bn, watch_for_update_bn_in_block
 
 
 def set_held_modules(tree: Tree, holds: Holds, held: set[nn.Module]) -> None:
@@ -165,14 +165,15 @@ def _train_held(module: nn.Module, hold: Hold, mode: bool) -> None:
     counted, a module that is unfrozen after a validation would stay in eval mode.
     """
     set_training_attribute(module, False)
-    # If only a block holds the module, the module has to return to its mode from before the block.
+    # `swa_utils.update_bn` resets a BatchNorm's statistics and then calls `train()`. If this is
+    # that call, the `watch_` functions let the module gather new statistics although it is held.
     if mode and hold.is_lasting:
         hold.mode_after_hold = True
-    is_batch_norm = hold.statistics_version is not None  # a BatchNorm's hold has this version
-    if mode and is_batch_norm:
-        # `swa_utils.update_bn` resets the statistics and then calls `train()`. If this is that
-        # call, let the module gather new statistics although it is held.
-        watch_for_update_bn(module, hold)
+        is_batch_norm = hold.statistics_version is not None
+        if is_batch_norm:
+            watch_for_update_bn(module, hold)
+    elif mode:  # only a block holds the module, and will restore the mode from before the block
+        watch_for_update_bn_in_block(module)
     if hold.has_eval_hooks:  # the policy has hooks, and they depend on the requested mode
         hold.last_requested_mode = mode
         sync_eval_hooks(module, hold)

@@ -357,6 +357,19 @@ def test_update_bn_gathers_the_statistics_that_it_has_reset(momentum, hold):
     assert_equal(weights(averaged.module), weights(loop))
 
 
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_update_bn_inside_a_block_gathers_the_statistics_too(momentum):
+    model = nn.Sequential(nn.BatchNorm1d(2, momentum=momentum), nn.Linear(2, 1))
+    data = [torch.randn(8, 2) + 5 for _ in range(3)]
+    model(data[0])
+    swa_utils.update_bn(data, loop := copy.deepcopy(model))
+    with freezable.as_frozen(model):
+        swa_utils.update_bn(data, model)
+        model(data[0] + 100)  # it is held again
+    assert_equal(weights(model), weights(loop))
+    assert model[0].training
+
+
 @pytest.mark.parametrize("clone", [lambda model: model, copy.copy, copy.deepcopy])
 def test_a_new_cumulative_batch_norm_is_not_taken_for_one_that_was_reset(clone):
     norm = clone(freezable.freeze(nn.BatchNorm1d(2, momentum=None))).train()
