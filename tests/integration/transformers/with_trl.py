@@ -7,7 +7,7 @@ import tokenizers
 import torch
 import transformers
 import trl
-from support.models import assert_equal, refused, weights
+from support.models import assert_equal, weights
 from support.staged_runs import llama
 
 import freezable
@@ -83,9 +83,8 @@ def test_the_best_model_and_another_base(tmp_path):
     freezable.load_weights(loaded := llama(), trainer.state.best_model_checkpoint)
     assert_equal(weights(loaded), weights(model))
     (other := llama()).lm_head.weight.data += 1
-    trainer = trainer_for(other, tmp_path)
-    with refused(other, "other values in 'lm_head.weight'"):
-        trainer.train(True)
+    trainer_for(other, tmp_path).train(True)  # the run's shared file has the omitted weights
+    assert torch.equal(other.lm_head.weight, model.lm_head.weight)
 
 
 def test_base_weights_beside_the_adapters_that_trl_adds(tmp_path):
