@@ -94,7 +94,7 @@ def _describe_param(
     the module that it was called on, or None if that is outside the module that is being saved.
     """
     saved: dict[str, Any] = {
-        "requires_grad": record.trains_outside_blocks(param),
+        "requires_grad": record.trains_outside_as_frozen(param),
         "freezes": [
             {
                 "by": path_by_token.get(freeze.by),
@@ -221,7 +221,7 @@ def _load_param(
     # Loading weights replaces a parameter on the meta device with a new, trainable parameter. If
     # `frozen_on_meta` is set and the record has freezes, we later freeze that new parameter too.
     record.frozen_on_meta = param.is_meta
-    record.set_trains_outside_blocks(param, saved["requires_grad"])
+    record.set_trains_outside_as_frozen(param, saved["requires_grad"])
     if not saved["requires_grad"]:
         param.grad = None  # or momentum and weight decay would go on moving it
 

@@ -139,7 +139,8 @@ class OmitTracker:
         selection = Selection(self._paths(), [selector], exclude, strict=strict)
         selected = _selected_tensors(module, selection)
         # Hash each tensor, so that a save can tell whether it has changed. If only some of its
-        # rows train, the hash covers only the frozen rows.
+        # rows train, the hash covers only the frozen rows. A tensor that an earlier tracker has
+        # hashed as a whole keeps that hash, so what trained in an earlier run counts as changed.
         for key, value, part in selected:
             trainable_rows = _trainable_rows_if_partly_frozen(part)
             self._starting_values.track_by_hash(key, value, trainable_rows, future_dtype=dtype)

@@ -34,7 +34,7 @@ from .pitfalls import watch_replacements
 from .record import (
     Freeze,
     Recorded,
-    flags_outside_blocks,
+    flags_outside_as_frozen,
     restore_records_on_rollback,
 )
 from .tokens import token_of
@@ -63,7 +63,7 @@ class Edit:
         #: The claims that this call has taken off each module.
         self._ended_claims: Claims = {}
         #: Each parameter's `requires_grad` before this call, ignoring any open `with as_frozen()`.
-        self._flags_before = flags_outside_blocks(self._recorded)
+        self._flags_before = flags_outside_as_frozen(self._recorded)
         self._prepare_rollback()
 
         #: Set if `records` has pieces in place of some parameters. It puts those together again.
@@ -97,7 +97,9 @@ class Edit:
         of_frozen = Freeze(self.root_token, target.eval, was_trainable=False, site=call_site)
         for param in target.params:
             record = self.records[param]
-            record.push(param, of_trainable if record.trains_outside_blocks(param) else of_frozen)
+            record.push(
+                param, of_trainable if record.trains_outside_as_frozen(param) else of_frozen
+            )
         for module, claim in target.claims(self.root_token):
             self.holds[module].claims += (claim,)
 

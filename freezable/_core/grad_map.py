@@ -61,9 +61,10 @@ class GradMap:
     __slots__ = ("is_permanent", "module_ref", "params_until_bound", "records")
 
     def __init__(self, params: dict[str, Any]) -> None:
-        #: A map that has just been copied or unpickled does not know its module yet. Until `bind`,
-        #: it has the module's dict of parameters instead.
+        #: A map that has just been copied or unpickled does not know its module until `bind`. It
+        #: may be copied again before then, and needs the module's dict of parameters for that.
         self.params_until_bound = params
+        #: A weak reference to the module. Until `bind`, it acts as a dead one.
         self.module_ref: Callable[[], nn.Module | None] = lambda: None
         #: Whether the map stays on its module when nothing is frozen, as in a `FreezableModule`.
         self.is_permanent = False
@@ -147,7 +148,7 @@ def _restore_record(saved: _SavedRecord, version: int, param: Tensor | None) -> 
         return record
     if saved.flag_after_blocks is not None:
         # `as_frozen()` had switched `requires_grad` off. The copy is in no block, so restore it.
-        record.set_trains_outside_blocks(param, saved.flag_after_blocks)
+        record.set_trains_outside_as_frozen(param, saved.flag_after_blocks)
 
     # A model may be frozen on the meta device, get real parameters from a loader, and be pickled
     # before we have seen those. Such a parameter gets no record here. `_make_records` then treats

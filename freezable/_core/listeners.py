@@ -39,7 +39,7 @@ class Change(NamedTuple):
         """The parameters that the call has switched, each with whether it now trains."""
         switched = {}
         for (_, param, record), trained_before in zip(self.recorded, self.flags_before):
-            trains_now = record.trains_outside_blocks(param)
+            trains_now = record.trains_outside_as_frozen(param)
             if trains_now != trained_before:
                 switched[param] = trains_now
         return switched

@@ -14,7 +14,7 @@ from .._torch.paths import Paths
 from .._torch.tensors import is_quantised, pairs_sharing_memory
 from .._torch.tree import Tree, own_modules, own_parameters, without_none
 from .listeners import Change, listener
-from .record import Freeze, Record, flags_outside_blocks, record_of, trains_outside_blocks
+from .record import Freeze, Record, flags_outside_as_frozen, record_of, trains_outside_as_frozen
 from .transaction import defer
 
 #: The layers that took the place of a frozen one, and came with their flags off.
@@ -55,9 +55,11 @@ def warn_of_quantised(selection: Selection, tree: Tree) -> None:
     initialised = [param for _, _, param in tree.slots if not nn.parameter.is_lazy(param)]
     params = selection.filter(initialised)
     # Weights and adapters have two or more dimensions, whereas biases and norms have one.
-    if any(trains_outside_blocks(param) and param.dim() > 1 for param in params):
+    if any(trains_outside_as_frozen(param) and param.dim() > 1 for param in params):
         return
-    stuck = [param for param in params if not trains_outside_blocks(param) and is_quantised(param)]
+    stuck = [
+        param for param in params if not trains_outside_as_frozen(param) and is_quantised(param)
+    ]
     if stuck:
         names = listing(map(selection.paths.name_of, stuck))
         warn_once(
@@ -79,7 +81,7 @@ def _warn_of_overlaps(change: Change) -> None:
     if not change.is_freeze_or_unfreeze:
         return
     # The `requires_grad` of each of the model's parameters, ignoring any open `as_frozen` block.
-    flags = flags_outside_blocks(change.recorded)
+    flags = flags_outside_as_frozen(change.recorded)
     is_mixed = any(flags) and not all(flags)
     if flags == change.flags_before or not is_mixed:
         return
@@ -126,7 +128,7 @@ def warn_of_replacements(selection: Selection, tree: Tree) -> None:
 def _is_off_by_hand(param: nn.Parameter) -> bool:
     record = record_of(param)
     is_frozen = record is not None and bool(record.freezes)
-    return not (is_frozen or trains_outside_blocks(param) or is_quantised(param))
+    return not (is_frozen or trains_outside_as_frozen(param) or is_quantised(param))
 
 
 def watch_replacements() -> None:

@@ -10,7 +10,7 @@ For a parameter of `model.encoder` that trains at first::
 So there are three answers to whether a parameter trains, which differ only while it is frozen:
 
 - `param.requires_grad`, which autograd sees now;
-- `trains_outside_blocks`, once all `with as_frozen()` *blocks* have ended;
+- `trains_outside_as_frozen`, once all `with as_frozen()` *blocks* have ended;
 - `trains_once_unfrozen`, once all freezes are undone too.
 
 A `Freeze` is *lasting*: it comes from `freeze` or `train_only`, and only a later call ends it. To
@@ -113,11 +113,11 @@ class Record:
         #: While there are blocks, the `requires_grad` that applies after them.
         self.flag_after_blocks = False
 
-    def trains_outside_blocks(self, param: Tensor) -> bool:
+    def trains_outside_as_frozen(self, param: Tensor) -> bool:
         """The `requires_grad` that applies once all blocks have ended."""
         return self.flag_after_blocks if self.blocks else param.requires_grad
 
-    def set_trains_outside_blocks(self, param: Tensor, flag: bool) -> None:
+    def set_trains_outside_as_frozen(self, param: Tensor, flag: bool) -> None:
         """Set `requires_grad`: now, or when the last block ends if any is open."""
         if self.blocks:
             self.flag_after_blocks = flag
@@ -126,14 +126,14 @@ class Record:
 
     def trains_once_unfrozen(self, param: Tensor) -> bool:
         """The `requires_grad` that applies once all freezes are undone too."""
-        return self.trains_outside_blocks(param) or any(
+        return self.trains_outside_as_frozen(param) or any(
             freeze.was_trainable for freeze in self.freezes
         )
 
     def set_trains_once_unfrozen(self, param: Tensor, flag: bool) -> None:
         """Set the flag that a frozen parameter gets once all its freezes and blocks have ended."""
         if not self.freezes:
-            self.set_trains_outside_blocks(param, flag)
+            self.set_trains_outside_as_frozen(param, flag)
             return
         # Rewrite the record as if the parameter had had `flag` before its first freeze, and had
         # been off ever since. The flag then comes back only when the last freeze is undone.
@@ -142,11 +142,11 @@ class Record:
             first._replace(was_trainable=flag),
             *[one._replace(was_trainable=False) for one in later],
         )
-        self.set_trains_outside_blocks(param, False)
+        self.set_trains_outside_as_frozen(param, False)
 
     def is_frozen_with_eval(self, param: Tensor) -> bool:
         """Whether the parameter is off under a lasting freeze that holds eval mode."""
-        return any_keeps_eval_mode(self.freezes) and not self.trains_outside_blocks(param)
+        return any_keeps_eval_mode(self.freezes) and not self.trains_outside_as_frozen(param)
 
     def push(self, param: Tensor, freeze: Freeze) -> None:
         """Add a freeze to the stack, switch the parameter off and drop its gradient."""
@@ -168,7 +168,7 @@ class Record:
         if undone.was_trainable and above:
             above = (above[0]._replace(was_trainable=True), *above[1:])
         elif undone.was_trainable:
-            self.set_trains_outside_blocks(param, True)
+            self.set_trains_outside_as_frozen(param, True)
         self.freezes = self.freezes[:position] + above
         if self.frozen_on_meta:
             # Say that a model is frozen on the meta device, and its head is then unfrozen. A loader
@@ -226,15 +226,15 @@ def leave_block(recorded: Iterable[tuple[object, Tensor, Record]], block: Block)
             record.blocks = tuple(other for other in record.blocks if other is not block)
 
 
-def flags_outside_blocks(recorded: Recorded) -> list[bool]:
-    return [record.trains_outside_blocks(param) for _, param, record in recorded]
+def flags_outside_as_frozen(recorded: Recorded) -> list[bool]:
+    return [record.trains_outside_as_frozen(param) for _, param, record in recorded]
 
 
 def restore_records_on_rollback(recorded: Recorded, flags: list[bool]) -> None:
     """Have a rollback restore these records and their parameters' gradients to what they are now.
 
-    `flags` must be `flags_outside_blocks(recorded)`, which the caller has computed already. Those
-    flags are restored too.
+    `flags` must be `flags_outside_as_frozen(recorded)`, which the caller has computed already.
+    Those flags are restored too.
     """
     saved = [
         (
@@ -260,7 +260,7 @@ def _restore_records(recorded: Recorded, flags: list[bool], saved: list[Any]) ->
                 record.freezes_undone_on_meta,
                 grad,
             ) = state
-            record.set_trains_outside_blocks(param, flag)
+            record.set_trains_outside_as_frozen(param, flag)
             if param.grad is not grad:  # as after `Record.push`, which drops the gradient
                 param.grad = grad
 
@@ -312,7 +312,7 @@ def attach(param: Tensor, record: Record) -> Record:
     return record
 
 
-def trains_outside_blocks(param: Tensor) -> bool:
+def trains_outside_as_frozen(param: Tensor) -> bool:
     """The `requires_grad` that applies once all blocks have ended.
 
     Without a record, that is the present flag. If a parameter has just replaced another in its
@@ -320,4 +320,4 @@ def trains_outside_blocks(param: Tensor) -> bool:
     `ensure_records_outside_functional_call`, which makes a record from that of the old parameter.
     """
     record = record_of(param)
-    return record.trains_outside_blocks(param) if record else param.requires_grad
+    return record.trains_outside_as_frozen(param) if record else param.requires_grad

@@ -205,7 +205,7 @@ def _check_something_trains(selection: Selection, edit: Edit, scope: UndoScope) 
 
 def _will_train(param: Tensor, record: Record, scope: UndoScope) -> bool:
     """Whether a selected parameter will train after this call, once all blocks have ended."""
-    if record.trains_outside_blocks(param):  # it trains already
+    if record.trains_outside_as_frozen(param):  # it trains already
         return True
     undoes_all_freezes = all(scope.may_undo(freeze, param) for freeze in record.freezes)
     if undoes_all_freezes and record.trains_once_unfrozen(param):

@@ -156,7 +156,7 @@ def make_trainable(param: Tensor, record: Record) -> None:
     while record.freezes:
         record.undo(param, len(record.freezes) - 1)
     # Set `requires_grad` now or, inside a `with as_frozen()`, when the last such statement ends.
-    record.set_trains_outside_blocks(param, will_train)
+    record.set_trains_outside_as_frozen(param, will_train)
 
 
 def takes_gradient(param: Tensor) -> bool:

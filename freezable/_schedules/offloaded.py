@@ -6,7 +6,7 @@ the parameters that an optimizer has get no gradient.
 
 from torch import nn
 
-from .._core.record import trains_outside_blocks
+from .._core.record import trains_outside_as_frozen
 from .._errors import FreezableError, listing
 from .._torch.paths import Paths
 from .._torch.tensors import offloaded_in
@@ -17,7 +17,9 @@ def refuse_trainable_offloaded(module: nn.Module) -> None:
     """Raise if an offloaded parameter is trainable, or will be once `as_frozen` blocks end."""
     tree = Tree(module)
     offloaded = set(offloaded_in(tree.modules))
-    stuck = [param for param in tree.params if param in offloaded and trains_outside_blocks(param)]
+    stuck = [
+        param for param in tree.params if param in offloaded and trains_outside_as_frozen(param)
+    ]
     if stuck:
         names = listing(map(Paths.of_tree(tree).name_of, stuck))
         raise FreezableError(

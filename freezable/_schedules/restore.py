@@ -14,7 +14,7 @@ from torch import nn
 
 from .._checkpoints.freeze_state import checked_state, freeze_state, load_freeze_state
 from .._core.eval_mode.hold import hold_of
-from .._core.record import can_train, trains_outside_blocks
+from .._core.record import can_train, trains_outside_as_frozen
 from .._errors import listing, warn
 from .._torch.paths import Paths
 from .._torch.tree import Tree
@@ -52,7 +52,7 @@ class _Snapshot:
     def __init__(self, module: nn.Module) -> None:
         self.tree = Tree(module)
         self.wholly_frozen = {
-            param for param in self.tree.params if not trains_outside_blocks(param)
+            param for param in self.tree.params if not trains_outside_as_frozen(param)
         }
 
         #: For each parameter of which only some entries are frozen, those entries.

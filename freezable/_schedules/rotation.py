@@ -7,8 +7,8 @@ refuses optimizers and engines under which dropping them would free nothing.
 A *turn* is the run of epochs or steps for which some layers train. In a *round*, each layer has one
 turn.
 
-`trains_outside_blocks(param)` is the parameter's `requires_grad`, ignoring the temporary freezes of
-any open `with as_frozen()` blocks.
+`trains_outside_as_frozen(param)` is the parameter's `requires_grad`, ignoring the temporary freezes
+of any open `with as_frozen()` blocks.
 """
 
 import math
@@ -20,7 +20,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn, optim
 from torch.optim import Optimizer
 
-from .._core.record import trains_outside_blocks
+from .._core.record import trains_outside_as_frozen
 from .._core.transaction import transaction
 from .._errors import FreezableError, check_type, listing, warn
 from .._memory.precision.casts import fsdp_or_other_engine_of
@@ -230,7 +230,7 @@ def _with_trainable_params(layers: list[nn.Module]) -> Layers:
     """Those of the layers that have trainable parameters, each with those parameters."""
     trainable: Layers = {}
     for layer in layers:
-        params = [param for param in layer.parameters() if trains_outside_blocks(param)]
+        params = [param for param in layer.parameters() if trains_outside_as_frozen(param)]
         if params:
             trainable[layer] = params
     return trainable
@@ -250,7 +250,7 @@ def _free_frozen(
     """
     # Free all the frozen layers. It would not do to remember the previous turn's layers and free
     # only those, since a resumed run starts with no memory of a previous turn.
-    waiting = {param for param in layer_params if not trains_outside_blocks(param)}
+    waiting = {param for param in layer_params if not trains_outside_as_frozen(param)}
     for optimizer in with_wrapped_optimizers(optimizers):
         for param in waiting:
             optimizer.state.pop(param, None)
@@ -258,7 +258,9 @@ def _free_frozen(
 
     # DDP may keep a gradient bucket for every parameter that it has ever averaged. So have it drop
     # the buckets of all frozen parameters, including the parameters outside the layers.
-    frozen_in_model = [param for param in module.parameters() if not trains_outside_blocks(param)]
+    frozen_in_model = [
+        param for param in module.parameters() if not trains_outside_as_frozen(param)
+    ]
     leave_out_of_next_ddp_reducer(frozen_in_model)
 
 
@@ -296,7 +298,7 @@ def _check_optimizers_have(params: dict[str, nn.Parameter], optimizers: list[Opt
     """Raise unless the optimizers themselves step every parameter that is trainable now."""
     optimized = model_params_in_groups_of(*optimizers)
     missing = {
-        name: p for name, p in params.items() if trains_outside_blocks(p) and p not in optimized
+        name: p for name, p in params.items() if trains_outside_as_frozen(p) and p not in optimized
     }
     if not missing:
         return

@@ -7,8 +7,8 @@ was never stopped.
 A *position* is the number of an epoch or a step, and a *stage* is all that trains from one position
 on. The stages are *listed* if the user gave a mapping, and *computed* if the user gave a function.
 
-A *block* is the temporary freeze of a `with as_frozen()` statement. `trains_outside_blocks(param)`
-is the parameter's `requires_grad`, ignoring any such freeze.
+A *block* is the temporary freeze of a `with as_frozen()` statement.
+`trains_outside_as_frozen(param)` is the parameter's `requires_grad`, ignoring any such freeze.
 """
 
 import bisect
@@ -24,7 +24,7 @@ from .._checkpoints.freeze_state import freeze_state
 from .._core.arguments import parse_eval
 from .._core.eval_mode.switch import set_mode_now_or_after_hold
 from .._core.grad_map import PICKLE_VERSION, check_pickle_version
-from .._core.record import trains_outside_blocks, upgrade_saved_eval
+from .._core.record import trains_outside_as_frozen, upgrade_saved_eval
 from .._core.train_only import set_trainable
 from .._core.transaction import transaction
 from .._errors import FreezableError, check_type, listing, warn_once
@@ -241,7 +241,7 @@ class FreezeSchedule:
         for position, stage in stages_by_position.items():
             selected = self._select(paths, stage).tensors()
             added = {name: param for name, param in selected.items() if name not in previous}
-            if added and not any(map(trains_outside_blocks, added.values())):
+            if added and not any(map(trains_outside_as_frozen, added.values())):
                 warn_once(
                     [self, module],
                     "idle stage",
@@ -254,7 +254,7 @@ class FreezeSchedule:
     def _put_in_training_mode(self, module: nn.Module, stages: list[Stage]) -> None:
         """Put the stages in training mode, except for parts that stay frozen, such as a teacher."""
         tree = Tree(module)
-        frozen_params = {param for param in tree.params if not trains_outside_blocks(param)}
+        frozen_params = {param for param in tree.params if not trains_outside_as_frozen(param)}
         wholly_frozen = modules_with_only_these_params(tree, frozen_params)
         selection = self._select(tree, stages)
         for part in selection.filter(tree.modules):

@@ -368,6 +368,9 @@ def pack_bits_(mask: Tensor) -> Tensor:
         mask = torch.cat([mask, mask.new_zeros(-len(mask) % 8)])
     # Read eight bools as one little-endian int64, so that flag k is bit 8k. Multiplying by
     # 2**(56 - 7k) moves that flag to bit 56 + k, in the top byte. `_GATHER_IN_TOP_BYTE` is the sum
-    # of those eight factors, so it moves all the flags at once. No unwanted term reaches that byte.
+    # of those eight factors, so it moves all the flags at once. Each other product of a flag and a
+    # factor either overflows past bit 63, or lands on a bit of its own below 56, and so never
+    # carries.
     words = mask.view(torch.int64).mul_(_GATHER_IN_TOP_BYTE)
+    # The shift copies the sign bit, but the cast keeps only the lowest eight bits.
     return words.bitwise_right_shift_(56).to(torch.uint8)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..._core.listeners import announce_model_to_listeners
-from ..._core.record import trains_outside_blocks
+from ..._core.record import trains_outside_as_frozen
 from ..._core.transaction import on_rollback
 from ..._errors import FreezableError, listing
 from ..._torch.paths import Paths
@@ -84,7 +84,7 @@ class ModelTensors:
         But a tensor that FSDP or DeepSpeed has taken over counts even if it looks quantised. That
         tensor is stuck, so the user gets an error instead of a silent skip.
         """
-        if tensor not in self._narrow or not trains_outside_blocks(tensor):
+        if tensor not in self._narrow or not trains_outside_as_frozen(tensor):
             return False
         is_taken_over = fsdp_or_other_engine_of(tensor) is not None
         return is_taken_over or not is_quantised(tensor)
@@ -93,7 +93,7 @@ class ModelTensors:
         """Whether a tensor is upcast and frozen, and can return to its old dtype with no loss."""
         if tensor not in self._old_dtypes:
             return False
-        if tensor in self._why_stuck or trains_outside_blocks(tensor):
+        if tensor in self._why_stuck or trains_outside_as_frozen(tensor):
             return False
         return is_exact_in(tensor, self._old_dtypes[tensor])
 

@@ -88,7 +88,7 @@ def _find_outdated(optimizer: Optimizer, params: list[Tensor]) -> list[_Outdated
 
 
 def _follows_param_dtype(name: str, value: object, param: Tensor) -> bool:
-    """Whether this is the kind of state that has its parameter's dtype, such as a moment."""
+    """Whether a cast of the parameter can outdate this state, as it does one of Adam's moments."""
     # A subclass of `Tensor`, such as torchao's 8-bit state, may store its values in its own format.
     if type(value) is not Tensor or not value.is_floating_point():
         return False

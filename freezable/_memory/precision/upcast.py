@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ..._core.grad_map import ensure_records
 from ..._core.listeners import Change, announce_model_to_listeners, listener
-from ..._core.record import trains_outside_blocks
+from ..._core.record import trains_outside_as_frozen
 from ..._core.transaction import LOCK, on_rollback, transaction
 from ..._errors import FreezableError, listing, warn
 from ..._torch.extension_points import extension_point
@@ -383,7 +383,9 @@ def _names_training_in_full_precision(module: nn.Module) -> list[str]:
     return [
         name
         for name, param in module.named_parameters()
-        if trains_outside_blocks(param) and param.is_floating_point() and not is_narrow(param.dtype)
+        if trains_outside_as_frozen(param)
+        and param.is_floating_point()
+        and not is_narrow(param.dtype)
     ]
 
 

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._core.listeners import Change, listen_first
-from ..._core.record import trains_outside_blocks
+from ..._core.record import trains_outside_as_frozen
 from ..._errors import FreezableError
 from ..._torch.overrides import Override
 from ..._torch.private.autograd import in_backward
@@ -187,7 +187,7 @@ class Keeper:
                 continue
             if id(param) != place.param_id:  # `functional_call` or FSDP2 has swapped it for a while
                 continue
-            if not trains_outside_blocks(param) and can_store(param, self.policy):
+            if not trains_outside_as_frozen(param) and can_store(param, self.policy):
                 yield param
 
     def _unfit_to_store(self, params: Iterable[Tensor]) -> set[Tensor]:
@@ -364,7 +364,7 @@ def _bring_back_unfrozen(change: Change) -> None:
     # Look at all parameters, and not only at those whose flag this call has switched. An earlier
     # unfreeze for setup may have switched a flag on, and left the parameter stored.
     for _, param, record in change.recorded:
-        if isinstance(param, StoredTensor) and record.trains_outside_blocks(param):
+        if isinstance(param, StoredTensor) and record.trains_outside_as_frozen(param):
             bring_back_to_device(param)
 
 
@@ -378,5 +378,7 @@ def _take_frozen_out_of_ddp_buckets() -> None:
     alone, to evaluate.
     """
     for keeper in list(_keepers):
-        frozen = [param for param in keeper.selected_params() if not trains_outside_blocks(param)]
+        frozen = [
+            param for param in keeper.selected_params() if not trains_outside_as_frozen(param)
+        ]
         leave_out_of_next_ddp_reducer(frozen)

@@ -93,9 +93,12 @@ def drop_waiting_gradients(group: Any, is_frozen: Callable[[nn.Parameter], bool]
     frozen = [part for part in group.fsdp_params if is_frozen(part.sharded_param)]
     for part in frozen:
         if hasattr(part, "_unsharded_param"):  # it has been gathered at least once
+            # A gradient waits in the first place if FSDP2 has cast it to a `reduce_dtype`, and
+            # otherwise in the second.
             part.unsharded_accumulated_grad = None
             part.unsharded_param.grad = None
-    # Hybrid sharding keeps one more partial sum, which is for the whole group.
+    # With all-reduce off, hybrid sharding keeps one more sum, in a single tensor for the whole
+    # group. We cannot drop a part of it, so the manual says to freeze only whole groups then.
     if len(frozen) == len(group.fsdp_params):
         group._partial_reduce_output = None
 

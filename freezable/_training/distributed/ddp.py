@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..._core.eval_mode.own_train import is_freezable_class
 from ..._core.listeners import Change, listener, on_first_use
-from ..._core.record import record_of, trains_outside_blocks
+from ..._core.record import record_of, trains_outside_as_frozen
 from ..._torch.hooks import DDP_HOOKS_KEY, add_hooks, on_any_submodule_assigned
 from ..._torch.private.compiler import untraced
 from ..._torch.private.heap import instances_of
@@ -114,7 +114,7 @@ def _reduced_by_older_wrapper(
     flipped_by_change = first_change.switched_params()
 
     def trained_before_change(param: nn.Parameter) -> bool:
-        trains_now = trains_outside_blocks(param)  # `requires_grad`, ignoring `as_frozen()` blocks
+        trains_now = trains_outside_as_frozen(param)
         return not trains_now if param in flipped_by_change else trains_now
 
     return [param for param in wrapper.parameters() if trained_before_change(param)]

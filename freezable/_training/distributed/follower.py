@@ -20,7 +20,7 @@ from typing import TypeAlias
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..._core.record import trains_outside_blocks
+from ..._core.record import trains_outside_as_frozen
 from ..._errors import FreezableError, listing
 from ..._torch.private.compiler import (
     COMPILER_MISSES_FLAG_CHANGES,
@@ -379,7 +379,7 @@ def _nothing_trains(codes: Codes) -> bool:
 
 
 def _is_frozen_only_by_block(param: nn.Parameter) -> bool:
-    return trains_outside_blocks(param) and not param.requires_grad
+    return trains_outside_as_frozen(param) and not param.requires_grad
 
 
 def _finds_unused(wrapper: DistributedDataParallel) -> bool:

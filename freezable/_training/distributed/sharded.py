@@ -133,5 +133,5 @@ def _is_frozen_by_lasting_call(param: nn.Parameter) -> bool:
     if record is None or not record.freezes:
         return False
     # The user may have set `requires_grad = True` by hand after the freeze.
-    trains_despite_freeze = record.trains_outside_blocks(param)
+    trains_despite_freeze = record.trains_outside_as_frozen(param)
     return not trains_despite_freeze

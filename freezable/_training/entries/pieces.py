@@ -172,7 +172,7 @@ def _make_stand_in(
     record.set_trains_once_unfrozen(stand_in, trains_once_unfrozen)
     # While a parameter trains, its least frozen cells are the ones that move. They usually have no
     # freeze. But a user may freeze all entries, and then switch `requires_grad` on by hand.
-    stand_in.requires_grad = param_record.trains_outside_blocks(param) and is_least_frozen
+    stand_in.requires_grad = param_record.trains_outside_as_frozen(param) and is_least_frozen
     return stand_in, record
 
 
@@ -198,7 +198,7 @@ def _join(cut: _CutParameter) -> None:
     # Record the `requires_grad` that the parameter gets when its last freeze is undone.
     record.set_trains_once_unfrozen(param, some_trains_once_unfrozen)
     # Set `requires_grad` itself. If a block is open, this takes effect when the last block ends.
-    record.set_trains_outside_blocks(param, some_piece_trains)
+    record.set_trains_outside_as_frozen(param, some_piece_trains)
     if record.freezes and not some_piece_trains:  # the whole parameter is frozen
         param.grad = None  # or momentum and weight decay would go on moving it
 

@@ -13,7 +13,7 @@ from torch import nn
 
 from ..._core.grad_map import PICKLE_AS_EMPTY_DICT, ensure_records
 from ..._core.listeners import announce_model_to_listeners
-from ..._core.record import can_train, trains_outside_blocks
+from ..._core.record import can_train, trains_outside_as_frozen
 from ..._core.transaction import LOCK
 from ..._errors import FreezableError, check_type, listing, warn
 from ..._selectors import Selection, Selector
@@ -152,7 +152,7 @@ def _params_to_move(
     if not trainable_only:
         return selected
     # A parameter that is off only for the length of an `as_frozen()` counts as trainable.
-    trainable = {name: param for name, param in selected.items() if trains_outside_blocks(param)}
+    trainable = {name: param for name, param in selected.items() if trains_outside_as_frozen(param)}
     if not trainable:
         raise FreezableError(
             "There is nothing to flatten: every selected parameter is frozen. Unfreeze some, "

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..._core.grad_map import ensure_records
-from ..._core.record import trains_outside_blocks
+from ..._core.record import trains_outside_as_frozen
 from ..._core.transaction import LOCK
 from ..._errors import FreezableError, check_type, listing
 from ..._selectors import Match, Selection, Selector, covered_positions, describe
@@ -68,13 +68,15 @@ def param_groups(
     check_type("trainable_only", trainable_only, bool)
     tree = Tree(module)
     with LOCK:
-        # Give each parameter a record of its freezes, for `trains_outside_blocks` to read.
+        # Give each parameter a record of its freezes, for `trains_outside_as_frozen` to read.
         ensure_records(tree)
         paths = Paths.of_tree(tree)
         params = paths.tensors()
         if trainable_only:
             # A parameter that is frozen only by a `with as_frozen()` block stays in.
-            params = {name: param for name, param in params.items() if trains_outside_blocks(param)}
+            params = {
+                name: param for name, param in params.items() if trains_outside_as_frozen(param)
+            }
 
     checked_rules = _checked_rules(rules)
     options_by_id = _options_from_rules(tree, paths, checked_rules)
