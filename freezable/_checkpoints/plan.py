@@ -315,8 +315,8 @@ class Plan:
         If a target is not selected, or its value is refused, `state` gets the target's present
         value instead, so that loading leaves the target as it is.
 
-        Returns the keys whose values were accepted although their shape is not the target's. The
-        module judges those shapes, since it may resize its tensor or convert the value.
+        We normally accept a value of another shape, since the module may resize its tensor or
+        convert the value. Returns the keys of such values.
         """
         misshapen_keys = []
         for name, target in node.tensors.items():
@@ -324,9 +324,9 @@ class Plan:
                 continue
             value = None
             if target in self.selection:
-                # We check the shape ourselves if the target wraps other tensors, as a quantised or
-                # sharded weight does. For such a target we try out the copy or shard the value
-                # before the module's code runs, and those steps assume the right shape.
+                # A target that wraps other tensors does need a value of its own shape. To accept
+                # the value, we copy it into a clone of a quantised target as a test, or we split it
+                # into the same shards as a sharded target.
                 value = self._accept_or_note_problem(
                     name, target, state[name], check_shape=is_wrapper_subclass(target)
                 )
@@ -418,7 +418,7 @@ def _split_among_children(
 
 def _number_as_tensor(value: Any) -> Any:
     """A Python number as the scalar tensor that it stands for, and anything else as it is."""
-    if isinstance(value, float):
+    if isinstance(value, float):  # it has 64 bits, which the default float32 would round
         return torch.tensor(value, dtype=torch.float64)
     if isinstance(value, int):
         return torch.tensor(value)

@@ -48,9 +48,9 @@ def freeze(
         eval: Whether to hold wholly frozen modules in eval mode, which `train()` cannot undo.
             True holds them. False leaves their modes alone. A selector means True for the parts
             that it selects, and False for the rest. None holds them too, but raises an error
-            where eval mode may spoil training. Say that a frozen module adds a loss under
-            `if self.training`, so eval mode would drop that loss. If the module gets an input that
-            needs a gradient during training, the error asks you to pass True or False.
+            where eval mode may spoil training, as in a module that adds a loss only under
+            `if self.training`. The error comes later, when a gradient is about to pass through
+            that module in training, and asks you to pass True or False.
     """
     parsed_eval = parse_eval(eval)
     site = call_site()
@@ -59,7 +59,8 @@ def freeze(
     eval_choice = resolve_eval_selector(tree, parsed_eval)
     with LOCK:
         edit = Edit(tree, selection, eval_choice)
-        params = selection.filter(list(edit.records))
+        params_in_tree = list(edit.records)
+        params = selection.filter(params_in_tree)
         # Once the freeze is done, warn if a tied parameter was picked by only some of its names.
         defer(selection.warn_of_ties)
         # Warn if this line of the user's code has already frozen these parameters, as in a loop.

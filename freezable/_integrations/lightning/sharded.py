@@ -33,6 +33,7 @@ def _load_checkpoint(
 ) -> object:
     """Load a checkpoint while exactly the parameters with saved state require a gradient."""
     module = strategy.lightning_module
+    # The strategy loads from rank 0's path on every rank, so we have to read that path too.
     path = Path(strategy.broadcast(checkpoint_path))
     keys = _keys_with_state(path, options.get("weights_only"))
     if keys is None:
@@ -80,7 +81,8 @@ def _params_for(module: nn.Module, keys: list[int | str]) -> set[Any]:
     # `paths` has the dotted name of each parameter. Like a checkpoint, it leaves wrappers such as
     # `torch.compile`'s out of the names. It also lists the submodules, which no key refers to.
     paths = Paths.of_tree(Tree(module))
-    # A single file numbers the parameters in the model's order, and a folder names them.
+    # In a single file, a key is a position in `module.parameters()`. The strategy saves those in
+    # place of the optimizer's own numbers. In a distributed checkpoint, a key is a name.
     by_key: dict[object, Any] = dict(enumerate(module.parameters()))
     by_key.update(zip(paths.names, paths.objects))
     return {by_key[key] for key in keys if key in by_key}

@@ -156,7 +156,9 @@ class PassTracker(threading.local):
 
     def enter(self, module: nn.Module, is_selected: bool) -> None:
         """Open a call of `module`, so that the nodes which are made from now on belong to it."""
-        # The module's previous call is still open if Ctrl-C ended it, since that skips `leave`.
+        # Close any earlier call of this module. One stays open after Ctrl-C, which skips `leave`.
+        # A module that calls itself looks the same, so the rest of its outer call is not tracked
+        # as its own.
         self._close_call(module)
         weights = FrozenWeights(module) if is_selected else None
         self.calls.append(OpenCall(module, weights))
@@ -224,9 +226,9 @@ class PassTracker(threading.local):
     def _warn_of_other_devices(self, outputs: list[Tensor]) -> None:
         """Warn if an output is on a device where nothing can be trimmed.
 
-        Trimming needs plain memory, which MPS and XLA lack. We check in each forward pass, since a
-        trainer may move the model at any time. A meta tensor needs no warning, since it takes no
-        memory that could be saved.
+        Trimming needs the address of a tensor's memory, which MPS and XLA do not give. We check in
+        each forward pass, since a trainer may move the model at any time. A meta tensor needs no
+        warning, since it takes no memory that could be saved.
         """
         for tensor in outputs:
             if not has_plain_memory(tensor.device) and not tensor.is_meta:

@@ -21,11 +21,15 @@ class Int8Copy:
     """Each value is a code from -127 to 127, times the scale of its block of adjacent values."""
 
     def __init__(self, flat: Tensor, row_length: int) -> None:
-        """Allocate the codes and the scales. They have no values until `fill`."""
+        """Allocate codes and scales for the weight `flat`. They have no values until `fill`.
+
+        A row is `row_length` adjacent values, and is cut into blocks of equal size.
+        """
         self._block_size = _block_size_for(row_length)
         block_count = len(flat) // self._block_size
         self._codes = flat.new_empty((block_count, self._block_size), dtype=torch.int8)
         self._scales = flat.new_empty((block_count, 1))
+        #: For counting the memory that this copy takes.
         self.tensors = [self._codes, self._scales]
 
     def fill(self, flat: Tensor) -> None:
@@ -68,7 +72,10 @@ class Int8Copy:
         return width % self._block_size == 0
 
     def look_up(self, rows: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-        """Dequantise only these rows, of a table that is `width` wide."""
+        """Dequantise the rows at the indices `rows`, for an embedding whose table is `width` wide.
+
+        The result has the shape (rows, blocks per row, block size), so the caller reshapes it.
+        """
         blocks_per_row = width // self._block_size
         codes = self._codes.view(-1, blocks_per_row, self._block_size).index_select(0, rows)
         scales = self._scales.view(-1, blocks_per_row, 1).index_select(0, rows)
@@ -76,9 +83,9 @@ class Int8Copy:
 
 
 def _block_size_for(row_length: int) -> int:
-    """The smallest divisor of the length that is at least 64, or else the length itself.
+    """The smallest block size of 64 or more that divides a row evenly. A shorter row is one block.
 
-    Thus no block crosses from one row into the next, and an embedding can dequantise single rows.
+    Thus each row of the weight has blocks of its own, and can be dequantised without other rows.
     """
     for size in range(_MIN_BLOCK_SIZE, row_length):
         if row_length % size == 0:

@@ -109,11 +109,13 @@ def _check_brackets(part: str, whole: str) -> None:
 def _match_path(paths: Paths, text: str) -> list[Match]:
     """The matches of a path, which may have globs and indexes.
 
-    The first match has all the hits. Further matches only give some hits a longer literal length.
+    The first match has all the hits, but can store only one literal length. Any hits with a longer
+    literal length are repeated in further matches, which store that length for `unfreeze`.
     """
     is_exact_name = text in paths.by_name
     # The two `warning_for_` calls look for a glob's set that may have been meant as an index, as in
-    # "layers.[12]" or "layers.*[0]". If the set is surely a mistake, they raise an error.
+    # "layers.[12]" or "layers.*[0]". If the set is surely a mistake, they raise an error. An exact
+    # name needs neither check, since its brackets are a part of the name.
     warning = "" if is_exact_name else warning_for_sets(paths, text)
     # `hits` maps each hit to its literal length. `rows` is the index in "weight[:2]", or else None.
     hits, rows = resolve(paths, text)
@@ -130,8 +132,9 @@ def _match_path(paths: Paths, text: str) -> list[Match]:
 def _literal_length_for_all(paths: Paths, literal_length_by_hit: LiteralLengths) -> int:
     """The one literal length that a `Match` of all these hits gets.
 
-    It is usually the shortest of the hits' lengths. In "layers[9,100].*", the lengths are 9 for
-    "layers.9." and 11 for "layers.100.". With 11, "layers.9.fc" would wrongly count as named.
+    A path counts as named by the user if it fits in this length, so we usually take the shortest.
+    In "layers[9,100].*", the lengths are 9 for "layers.9." and 11 for "layers.100.". If we took 11,
+    the 11 characters of "layers.9.fc" would fit, although only the `*` has matched "fc".
     """
     all_are_named_in_full = all(
         length == len(paths.names[hit]) for hit, length in literal_length_by_hit.items()

@@ -46,7 +46,8 @@ class MissedGradients:
         """From now on, watch only the parameters that the reducer does not average.
 
         `reduced` has those that it does average. A frozen parameter is watched, since it may be
-        unfrozen later. An inference tensor is not, nor is one whose dtype allows no gradient.
+        unfrozen later. We skip the parameters that would not train even then: those whose dtype
+        allows no gradient, and those that were made under `inference_mode`.
         """
         self.stop_watching()
         for name, param in self._params.items():

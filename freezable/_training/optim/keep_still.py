@@ -95,8 +95,8 @@ class _DiscardWrites(TorchFunctionMode):
 
         If `func` returns a view of a protected tensor, the view is protected too.
 
-        The protection has a known gap: we leave alone the calls that `torch.compile` is tracing. So
-        an optimizer that writes from a compiled kernel can still move a frozen parameter.
+        Two kinds of call are not checked, and can still move a frozen parameter: a call that
+        `torch.compile` is tracing, and a call that passes all its arguments by keyword.
         """
         kwargs = dict(kwargs or {})
         if torch.compiler.is_compiling() or not args:
