@@ -268,10 +268,11 @@ class OmittedValueFinder:
         return is_models_own_tensor and self._tied_names_agree(name, omitted)
 
     def _tied_names_agree(self, name: str, omitted: Omitted) -> bool:
-        """Whether every name of this tensor that is in the changes has `omitted` as its entry.
+        """Whether the changes have this one `omitted` object under all their names for the tensor.
 
-        The model may tie two tensors that were separate when the changes were saved. The load then
-        has to compare their two values, so neither value may be written to the model beforehand.
+        Names that were tied when the changes were saved share one `Omitted`. But the model may tie
+        two names that were separate then. The load refuses such names if their values differ, and
+        writing both sets of rows into the model's one tensor would hide that difference.
         """
         tied_names = self._paths.names_of(self._part_for(name))
         entries = [self._changes[tied] for tied in tied_names if tied in self._changes]
@@ -301,7 +302,7 @@ def _patched_copy(base_value: Tensor, omitted: Omitted) -> Tensor:
 
 
 def _exact_common_dtype(first: torch.dtype, second: torch.dtype) -> torch.dtype:
-    """The dtype itself if the two are equal, or else a float dtype that holds both exactly."""
+    """A dtype that holds the values of both dtypes exactly. If they differ, both must be floats."""
     if first == second:
         return first
     return torch.float64 if torch.float64 in (first, second) else torch.float32

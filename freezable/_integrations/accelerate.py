@@ -45,6 +45,7 @@ def _refuse_offloaded(paths: Paths, selection: Container[object] | None = None) 
     `selection`, or all the listed tensors if there is no `selection`.
     """
     modules = (entry for entry in paths.objects if isinstance(entry, nn.Module))
+    # A hook may also offload a tensor that `paths` does not list, such as a non-persistent buffer.
     listed = paths.positions_of.keys()
     offloaded = [tensor for tensor in offloaded_in(modules) if tensor in listed]
     if selection is not None:

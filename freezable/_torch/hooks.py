@@ -119,10 +119,10 @@ def add_hooks(
     *,
     with_kwargs: bool = False,
 ) -> None:
-    """Add a pre-hook, and a hook that runs after `forward` has returned or raised an `Exception`.
+    """Add `before` as a forward pre-hook, and `after` as a forward hook. Either may be None.
 
-    Those are `before` and `after`, and either may be None. `with_kwargs` applies to `before`. With
-    a handle as the key, its `remove()` takes them off.
+    `after` runs even if `forward` raises an `Exception`. `with_kwargs` says whether `before` gets
+    the call's keyword arguments. If `key` is a handle, its `remove()` takes the hooks off.
     """
     if isinstance(key, Handle):
         on_remove(key, _remove_if_alive, weakref.ref(module), key_of(key))
@@ -159,7 +159,8 @@ def swap_in_hooks(module: nn.Module, key: int, before: Hook, after: Hook) -> dic
     assignment to a module's attribute. Returns the old dicts by name, for the caller to put back.
 
     Before torch 2.14, `torch.compile` would turn the copies into plain dicts, on which no later
-    hook can be registered. Under that compiler, this adds no hooks and returns an empty dict.
+    hook can be registered. So there this adds no hooks, and returns an empty dict. It is a known
+    limit that the module then runs without them.
     """
     if torch.compiler.is_dynamo_compiling() and not COMPILER_KEEPS_HOOK_DICTS:
         return {}

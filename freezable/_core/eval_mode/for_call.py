@@ -52,7 +52,9 @@ def has_replaced_attributes(module: nn.Module) -> bool:
 
 
 def restore_attributes(module: nn.Module, *_: object, for_all_threads: bool = False) -> None:
-    """End this thread's `replace_for_call`. The last thread to do so puts the originals back.
+    """End every `replace_for_call` that this thread has open on the module.
+
+    The attributes get their original values back once no other thread has a call open.
 
     This serves as a forward hook. A Ctrl-C skips such hooks, and leaves its thread's call open. To
     clean up after that, `for_all_threads=True` puts the originals back even if calls are open.

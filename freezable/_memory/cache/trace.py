@@ -138,10 +138,10 @@ class Trace(ThreadSafeMode):  # type: ignore[no-untyped-call]
         return storages
 
     def _record_argument(self, value: Any, storages: list[object]) -> object:
-        """Return an argument as `operations` has it, with a label in place of each tensor.
+        """Return the form of an argument that goes into `operations`: each tensor becomes a label.
 
-        The storage of each tensor is appended to `storages`. One walk does both jobs, for speed:
-        even a hit traces one stored input, to check that the module still computes the same thing.
+        This also appends each tensor's storage to `storages`, which saves a second walk through the
+        arguments. With `raises_if_uncacheable`, it refuses a random generator.
         """
         if type(value) in COMMON_PLAIN_TYPES:  # a faster form of the test for `PLAIN_TYPES` below
             return value
@@ -158,20 +158,17 @@ class Trace(ThreadSafeMode):  # type: ignore[no-untyped-call]
         return value if isinstance(value, PLAIN_TYPES) else type(value).__name__
 
     def _check_and_label_tensor(self, tensor: Tensor, storage: object) -> _Label | None:
-        """Return the label of a tensor argument. Raises a `Bypass` if the tensor may train.
+        """Return the label of a tensor argument. An outside tensor gets one when it is first read.
 
-        Inputs and the outputs of operators have labels already. An outside tensor gets its label
-        here, when it is first read.
-
-        Any other tensor is an alias of an input or an output, made without an operator. It has no
-        label, so the result is None. The operations that wrote its memory are still recorded.
+        The result is None for an alias of an input or an output that was made without an operator.
+        The operations that wrote the alias's memory are recorded all the same.
         """
         is_outside = self._origins.get(storage) is None
         if self._raises_if_uncacheable and tensor.requires_grad:
-            # Under `no_grad`, no gradient reaches a tensor that the run has made. But an outside
-            # tensor that requires a gradient may be trained elsewhere, and will then change.
-            is_harmless = not is_outside and not self._began_with_grad_enabled
-            if not is_harmless:
+            # An outside tensor may be trained elsewhere, and will then change. Any other tensor
+            # matters only if a backward pass may follow, since a hit would give it no gradient.
+            may_train = is_outside or self._began_with_grad_enabled
+            if may_train:
                 raise Bypass("it reads a tensor that requires a gradient")
         label = self._labels.get(tensor)
         if label is None and is_outside:

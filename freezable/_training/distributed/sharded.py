@@ -93,7 +93,10 @@ def _has_warned_of_all(params: Container[nn.Parameter], change: Change) -> bool:
 
 @listener
 def _update_fsdp2(change: Change) -> None:
-    """Bring FSDP2's gathered parameters and its parameter groups into line with the flags."""
+    """Copy the flags to FSDP2's gathered parameters, and update the groups that the call affects.
+
+    A *group* is a set of parameters that FSDP2 gathers together.
+    """
     groups = fsdp.fsdp_groups()
     if not groups:
         return
@@ -102,7 +105,7 @@ def _update_fsdp2(change: Change) -> None:
     changed_modules = set(change.tree.modules)
     for group in groups:
         if not changed_modules.isdisjoint(fsdp.owners(group)):
-            # FSDP2 chose the dtype at the first forward pass, from what was trainable then.
+            # FSDP2 took the gradients' dtype from what was trainable in the first forward pass.
             fsdp.update_gradient_dtype(group)
             _update_accumulated_gradients(group)
 

@@ -217,7 +217,7 @@ def _state_of_piece(run: Run, per_element: dict[str, Tensor], span: slice) -> St
         return {}
     state: State = {name: tensor[span] for name, tensor in per_element.items()}
     for name, value in run.scalars.items():
-        # The optimizer adds to `step` in place, once for each piece.
+        # The optimizer adds 1 to each piece's `step` in place, so pieces must not share one tensor.
         state[name] = value.clone() if isinstance(value, Tensor) else value
     return state
 
