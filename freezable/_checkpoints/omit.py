@@ -79,7 +79,8 @@ def omitted_values_fetcher(module: nn.Module, paths: Paths, folders: Iterable[Fo
     base = omit_tracker.base
     if base is None:
         return Fetcher(paths, folders, bases=[])
-    # The base may itself be a checkpoint, with shared files beside it.
+    # The base may itself be a checkpoint that leaves tensors to shared files. For a base such as
+    # "run/checkpoint-500", those files are in the parent folder, "run".
     return Fetcher(paths, [*folders, *folder_and_parent_of(base)], bases=[base])
 
 
@@ -139,8 +140,8 @@ class OmitTracker:
         selection = Selection(self._paths(), [selector], exclude, strict=strict)
         selected = _selected_tensors(module, selection)
         # Hash each tensor, so that a save can tell whether it has changed. If only some of its
-        # rows train, the hash covers only the frozen rows. A tensor that an earlier tracker has
-        # hashed as a whole keeps that hash, so what trained in an earlier run counts as changed.
+        # rows train, the hash covers only the frozen rows. If both this run and the earlier run
+        # compare a tensor as a whole, the earlier hash is kept. Any other tensor is hashed afresh.
         for key, value, part in selected:
             trainable_rows = _trainable_rows_if_partly_frozen(part)
             self._starting_values.track_by_hash(key, value, trainable_rows, future_dtype=dtype)
@@ -272,10 +273,11 @@ class OmitTracker:
     def _leave_to_shared_files(
         self, omittables: dict[str, Omittable], folder: Folder
     ) -> dict[str, _LeftOut]:
-        """Leave each tensor to a shared file in `folder`, and write those that no such file has.
+        """Make sure that shared files in `folder` hold these tensors, and return where each one is.
 
-        With `omit_quantised_without_file`, quantised weights are left out but written nowhere. That
-        spares a QLoRA run a copy of all its quantised weights.
+        With `omit_quantised_without_file`, quantised weights are written to no file, so the model
+        that loads the checkpoint must have them already. A QLoRA model does, since it quantises the
+        pretrained weights as it is built.
         """
         to_share = {
             name: omittable
@@ -347,10 +349,10 @@ def _as_compact_changes(state: Mapping[str, Any], left_out: dict[str, _LeftOut])
 def _trainable_rows_if_partly_frozen(part: object) -> list[int]:
     """The numbers of the trainable rows, for a parameter in which all other rows are frozen.
 
-    An example is an embedding table in which only the new tokens train. The list is empty for a
-    tensor that has to be compared as a whole, because all of its rows train or none of them does.
+    An example is an embedding table in which only the new tokens train. An empty list tells the
+    caller to compare the tensor as a whole. That is the result if all rows train or none does.
     """
-    # An ordinary tensor is a dense one with its own memory: not sparse or quantised, for example.
+    # Only a plain dense tensor is split into rows. A sparse or quantised one is compared whole.
     if not is_ordinary(part) or not part.requires_grad:
         return []
     cells = frozen_cells_of(part)  # None unless single elements were frozen, as by "weight[:10]"

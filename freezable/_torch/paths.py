@@ -192,7 +192,8 @@ def _refuse_too_many_paths(tree: Tree) -> None:
             "many paths. Keep the reference to the parent in a list or a weakref."
         )
     module_paths = sum(list(counts.values()))
-    parameter_paths = sum([counts[owner] for owner, _, _ in tree.slots])
+    # Each path to a module gives one path to each of that module's own parameters.
+    parameter_paths = sum([counts[module] for module, _name, _param in tree.slots])
     if module_paths + parameter_paths > MAX_PATHS:
         shared = {
             type(module).__name__ for module, parents in tree.parents.items() if len(parents) > 1

@@ -22,7 +22,11 @@ _COUNT = "num_batches_tracked"
 
 
 def statistics_version(module: nn.Module) -> int | None:
-    """A number that changes when a BatchNorm's statistics are written to. Reading it is free."""
+    """A number that changes when a BatchNorm is reset, or None if the module has no batch count.
+
+    torch counts the in-place writes to each tensor, and this is that number for the batch count.
+    Other writes, such as a load, change it too. Reading it does not wait for the GPU.
+    """
     buffers = own_buffers(module)
     if _COUNT not in buffers or buffers[_COUNT] is None:  # a scripted module's dict has no `get`
         return None
@@ -30,10 +34,10 @@ def statistics_version(module: nn.Module) -> int | None:
 
 
 def watch_for_update_bn(module: nn.Module, hold: Hold) -> None:
-    """If `update_bn` may just have reset this BatchNorm, override its next forward pass.
+    """If `update_bn` may just have reset this held BatchNorm, arrange for it to gather statistics.
 
-    Each `train()` of a BatchNorm that a call such as `freeze` holds calls this. The override lets
-    the module gather statistics.
+    This runs in each `train()` of the module. `hold` is our record of the held module, and has the
+    version of the statistics from the previous `train()`, or from the freeze.
     """
     version_before = hold.statistics_version
     version_now = statistics_version(module)
@@ -44,11 +48,10 @@ def watch_for_update_bn(module: nn.Module, hold: Hold) -> None:
 
 
 def watch_for_update_bn_in_block(module: nn.Module) -> None:
-    """If `update_bn` has just reset this module, override its next forward pass.
+    """If `update_bn` has just reset this held module, arrange for it to gather statistics.
 
-    Each `train()` of a module that only `as_frozen()` holds calls this. To stay quick,
-    `as_frozen()` records no version of the statistics. So here we look for `update_bn` on the call
-    stack.
+    This runs in `train()` if the module is held only by an `as_frozen()` block. To stay quick, a
+    block records no version of the statistics, so we look for `update_bn` on the call stack.
     """
     is_batch_norm = statistics_version(module) is not None
     if is_batch_norm and _is_inside_update_bn() and _is_reset(module):

@@ -99,10 +99,12 @@ class PaddingTracker:
             )
 
     def watch_for_reads_of_padding(self, output: Any, mask: Mask, *, is_zero_padded: bool) -> Any:
-        """Return an alias of an output, whose gradients will show whether the loss reads padding.
+        """Return `output` in a form whose backward pass shows whether the loss reads padding.
 
-        The alias requires a gradient, and hands its gradients to `_learn_from_gradients`. The
-        output itself requires no gradient, so it has no graph that the alias could cut off.
+        Each floating-point tensor is replaced by an alias that requires a gradient, and backward
+        hands those gradients to `_learn_from_gradients`. No graph is cut off, since the cache takes
+        only outputs that require no gradient. With nothing to watch, `output` is returned as it is.
+
         `is_zero_padded` says that the output has zeros at masked positions, not computed values.
         """
         has_padding = not mask.all()

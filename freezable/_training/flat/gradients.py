@@ -62,9 +62,12 @@ class _Buffer:
         return False
 
     def try_to_reclaim(self) -> bool:
-        """Make `vector` and `views` anew, and return True if no user has kept an old one."""
-        # Drop our references, and then count the tensors that still share the memory. Any tensor
-        # besides `_memory` and `_parts` is one that a user has kept.
+        """Return whether the memory is free to overwrite, because nobody else has a view of it.
+
+        To find out, we drop `vector` and `views`, count the tensors that still share the memory,
+        and then make new views. Any tensor in that count besides `_memory` and `_parts` is still in
+        use: a user has kept it, or it is a parameter's `grad`.
+        """
         del self.vector, self.views
         own_tensors = 1 + len(self._parts)
         is_free = not has_other_users(self._memory, own_tensors)
@@ -220,7 +223,9 @@ class Gradients:
         That parameter's part of the vector read as zeros. If the zeros became its gradient, the
         optimizer would step the parameter, and weight decay would move it.
         """
-        if not any(self.had_gradient):  # no vector has been read, so any zeros are the user's own
+        # A read of `flat.grad` that returns a vector sets at least one of these flags. If none is
+        # set, the user built the vector from scratch, and its zeros are meant as gradients.
+        if not any(self.had_gradient):
             return
         for param, had_gradient in zip(self._layout.params, self.had_gradient):
             if had_gradient or param.grad is None:
