@@ -181,9 +181,11 @@ class FrozenBlock(Generic[T]):
         return blocks
 
     def _open(self, blocks: Sequence["_FlagBlock | TracedBlock"]) -> T:
+        """Open all the blocks or none, and return what the `with` statement yields."""
         try:
             for block in blocks:
                 block.open()
+            # Not `append`: a Ctrl-C can come as a call returns, and would leave a stale item here.
             self._entered += [blocks]
         except BaseException:
             _close(blocks)
@@ -254,8 +256,10 @@ class _FlagBlock(Block):
             self._update_modes_and_notify(self._tree, self._recorded, self._holds)
 
     def _records_of_target(self) -> Recorded:
-        """The part of the tree's records that is for the parameters of the target."""
-        if len(self._target.params) == len(self._recorded):  # the target is the whole tree
+        """The records of the parameters that this block freezes."""
+        # Both lists have a tied parameter once for each place that holds it. So equal lengths mean
+        # that the target has all the parameters of the tree.
+        if len(self._target.params) == len(self._recorded):
             return self._recorded
         chosen = set(map(id, self._target.params))
         return [(owner, p, record) for owner, p, record in self._recorded if id(p) in chosen]
@@ -272,15 +276,15 @@ class _FlagBlock(Block):
                 self._update_modes_and_notify(tree, recorded, holds)
 
     def _further_scopes(self) -> list[_Scope]:
-        """What has to be updated when the block ends, besides the tree as it was at the start.
+        """What `close` has to update besides `self._tree`, which it always updates.
 
         Say that the block is over `model.encoder`, which has all the parameters of `model`. A call
         of `model.train()` inside the block finds that `model` is wholly frozen, and so holds it in
         eval mode too. That hold has to end with the block, so the call adds `model` to this block's
         `roots_to_update_on_exit`.
 
-        The block's own module is walked again if one of its parameters has been replaced. The new
-        parameter inherits this block, but is missing from the tree that was made at the start.
+        The block's own module needs a second scope only if one of its parameters has been replaced.
+        The new parameter inherits this block, but `self._tree` still lists the old parameter.
         """
         own_root = self._tree.root
         roots = [root for root in self.roots_to_update_on_exit if root is not own_root]

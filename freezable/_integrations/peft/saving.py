@@ -177,8 +177,9 @@ def save_base_weights_with_adapters(
     This function reads `requires_grad` to tell whether base weights train. So our callback must
     first unfreeze everything that will train at any stage of its schedule.
 
-    `is_resumed` says that `Trainer` has already loaded a checkpoint. That load has restored only
-    the adapters, so it is an error if there are base weights to save.
+    `is_resumed` says that `Trainer` has loaded a checkpoint before this call. That load did not
+    have our override of `load_adapter`, and so restored only the adapters. If base weights train,
+    their saved values are then missing from the model, so this function raises.
     """
     _options[model] = options
     # Base weights that an earlier run has trained still have to be saved, even if frozen by now.
@@ -225,7 +226,8 @@ def _start_saving_base_weights(model: nn.Module) -> None:
     # Refuse a model whose values accelerate keeps elsewhere, since we could not read them.
     check_not_offloaded(Paths.of_tree(Tree(model), buffers=True))
     base_params = set(_base_weights(model).values())
-    # Most adapters start at random, so they are saved even while they are unchanged.
+    # Save the adapters even while they are unchanged. Most start at random, so the model that
+    # loads the file will have started with other values.
     adapter_params = [param for param in model.parameters() if param not in base_params]
     options = _options[model]
     _omit_trackers[model] = omit_tracker_for_trainer(

@@ -88,7 +88,7 @@ def _find_outdated(optimizer: Optimizer, params: list[Tensor]) -> list[_Outdated
 
 
 def _follows_param_dtype(name: str, value: object, param: Tensor) -> bool:
-    """Whether a cast of the parameter can outdate this state, as it does one of Adam's moments."""
+    """Whether this item of state should have its parameter's dtype, as Adam's moments should."""
     # A subclass of `Tensor`, such as torchao's 8-bit state, may store its values in its own format.
     if type(value) is not Tensor or not value.is_floating_point():
         return False
@@ -104,17 +104,17 @@ def _follows_param_dtype(name: str, value: object, param: Tensor) -> bool:
 
 def _keeps_dtype_on_purpose(optimizer: Optimizer, dtype: torch.dtype) -> bool:
     """Whether the optimizer seems to want state in this dtype, whatever its parameters' dtype."""
+    # An optimizer may be told the dtype in an option, such as `momentum_dtype=torch.bfloat16`.
     options = (value for group in optimizer.param_groups for value in group.values())
     has_dtype_as_option = any(option is dtype for option in options)
     return has_dtype_as_option or _manages_own_state_dtypes(type(optimizer))
 
 
 def _manages_own_state_dtypes(cls: type[Optimizer]) -> bool:
-    """Whether the class overrides `load_state_dict`, which is a sign that it picks its own dtypes.
+    """Guess whether this class of optimizer chooses the dtypes of its state itself.
 
-    torch's `load_state_dict` casts the state to its parameter's dtype, so a class that wants other
-    dtypes has to override it. But an override is no such sign if the class uses one of torch's
-    `step` methods, since it is `step` that makes the state and uses it.
+    Such a class needs a `step` that is not torch's, since `step` makes the state. It also has to
+    override `load_state_dict`, since torch's version casts the state to its parameter's dtype.
     """
     if package_of(cls.step) == "torch":
         return False
@@ -147,7 +147,9 @@ def _zero_underflows(state: State, value: Tensor) -> None:
     Adam's second moment may underflow where its first moment does not. Adam would then divide the
     first moment by `eps` alone, and take a huge step.
     """
-    if value.layout is not torch.strided:  # a sparse tensor does not support the operations below
+    # Sparse state goes without this protection, since it does not support the operations below.
+    # Adam's moments are dense, even in `SparseAdam`.
+    if value.layout is not torch.strided:
         return
     underflows = (value != 0) & (value.half() == 0)
     for name, other in state.items():

@@ -110,8 +110,8 @@ class _NumericSet:
     def _read_as_numbers(self) -> _Numbers | None:
         """Read the brackets as numbers, or return None if they can only be a set.
 
-        Numbers and ranges, such as "12" or "0-3,10", pick children by name. Any other index, such
-        as "-1" or "2:8", counts the children.
+        Numbers and ranges pick children by name: "0-3" picks those that are named "0" to "3". A
+        slice or a negative number picks by order, as in a list: "-1" picks the last child.
         """
         if re.fullmatch(_RANGES, self._inside):
             return _read_ranges(self._inside, self._child_names)
@@ -124,14 +124,15 @@ class _NumericSet:
     def _spelling(self, meant: list[int], index: str) -> str:
         """The selector to suggest for the paths `meant`, such as "layers[0:12].fc".
 
-        If the selector with `index` would not pick exactly those paths, this lists their names.
+        `index` is the text for the brackets, here "0:12". If that selector would not pick exactly
+        the paths `meant`, the suggestion is a list of their names.
         """
         paths = self._paths
         with_index = f"{self._before}[{index}]{self._after}"
         if not meant:  # there are no names to list, so just show how an index is written
             return with_index
-        # An index counts children, so [0] need not pick the child that is named "0". It also needs
-        # a model: `resolve` refuses an index if the paths come from the keys of a state dict.
+        # Try the selector out, since [0] picks the first child, which need not be named "0". We can
+        # try it only on a model: `resolve` refuses an index if the paths are a state dict's keys.
         index_picks_the_same = has_model(paths) and sorted(resolve(paths, with_index).hits) == meant
         if index_picks_the_same:
             return with_index
@@ -224,7 +225,10 @@ def _spelled_with_slice(bracket: re.Match[str]) -> str:
 
 
 def _spelled_as_set(bracket: re.Match[str]) -> str:
-    """Turn "layers.*[0,2]" into "layers.*[02]", and "layers.*[0]" into "layers.*0"."""
+    """Respell a set of digits so that it no longer looks like positions, and gets no warning.
+
+    "layers.*[0,2]" becomes "layers.*[02]", and "layers.*[0]" becomes "layers.*0".
+    """
     digits = "".join(filter(str.isdigit, bracket["index"]))
     glob_set = f"[{digits}]" if len(digits) > 1 else digits
     up_to_wildcard = bracket.string[: bracket.end("wildcard")]

@@ -30,7 +30,11 @@ _NEEDED_IN_REDUCER = ("_check_reducer_finalized", "_remove_autograd_hooks")
 
 
 def why_cannot_rebuild(wrapper: Any) -> str | None:
-    """Why this wrapper cannot get a new reducer, in words for an error, or None if it can."""
+    """Why this wrapper cannot get a new reducer, in words for an error, or None if it can.
+
+    `build_reducer` repeats only DDP's ordinary set-up. Under each DDP option that is refused here,
+    DDP either does not use the reducer, or sets the reducer up in further steps.
+    """
     if getattr(wrapper, "_delay_all_reduce_all_params", False):
         return "it delays every all-reduce"
     if not _has_needed_private_names(wrapper):
@@ -77,11 +81,15 @@ def sparse_parameters(wrapper: Any) -> set[nn.Parameter]:
 
 
 def delayed_parameters(wrapper: Any) -> dict[str, nn.Parameter]:
-    """The parameters whose all-reduce DDP delays, and the parameter whose gradient triggers it."""
+    """The parameters that the user has passed to DDP's options for a delayed all-reduce, by name.
+
+    DDP averages the `delay_all_reduce_named_params` outside the reducer, once the gradient of
+    `param_to_hook_all_reduce` is ready. The result has the parameters of both options.
+    """
     delayed = set(getattr(wrapper, "_delay_all_reduce_params", ()))
     if not delayed:
         return {}
-    # DDP marks the triggering parameter only by putting a backward hook on it.
+    # DDP does not store `param_to_hook_all_reduce`, so find it by the hook that DDP has put on it.
     return {
         name: param
         for name, param in wrapper.module.named_parameters()
@@ -96,12 +104,14 @@ def _has_hook_of(wrapper: Any, param: Tensor) -> bool:
 
 
 def count_joined_ranks(wrapper: Any) -> int:
-    """Count the ranks that have run out of batches under `join()`. Outside `join()`, return 0.
+    """Count the ranks that have run out of batches under `join()`, or return 0 if we cannot count.
 
-    A joined rank waits in an all-reduce, by which torch counts the running ranks at the start of
-    each forward pass. This function runs such an all-reduce, so every running rank has to call it
-    before the same pass. If the result is not 0, the caller has to raise: the joined ranks now
-    believe that a forward pass has begun, and are out of step with the running ranks.
+    Under `join()`, each forward pass starts with an all-reduce that counts the running ranks. A
+    rank that has *joined*, or run out of batches, waits for that all-reduce. This function counts
+    by running an extra one, so every running rank has to call it before the same pass.
+
+    If the result is not 0, the caller has to raise. The joined ranks have taken the extra
+    all-reduce for the start of a forward pass, and so are out of step with the running ranks.
     """
     config: Any = getattr(wrapper, "_join_config", None)
     if not _can_count_joined_ranks(config):
