@@ -214,7 +214,9 @@ def _confirm_against_saved(omittable: Omittable, saved: Tensor) -> Omittable | N
     Returns `omittable`, with any rows that `saved` lacks added to its `rows_to_store`. Returns None
     if `saved` has other values, or lacks too many rows.
     """
-    if not can_compare_by_rows(saved, omittable.value):  # a scalar, for example, has no rows
+    # Where rows cannot be compared, as in a scalar, `saved` has to match the whole tensor. That
+    # always fails if there are `rows_to_store`, since `omitted_hash` covers only the other rows.
+    if not can_compare_by_rows(saved, omittable.value):
         return omittable if _is_same_by_hash(omittable, saved) else None
     # Compare the rows that both tensors have. Those that the checkpoint stores anyway may differ.
     if not common_rows_match_except(saved, omittable.value, set(omittable.rows_to_store or ())):

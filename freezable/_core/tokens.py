@@ -43,7 +43,9 @@ class TokenLink:
         """Copy or pickle the link with its module and its token, both by strong references."""
         token = self.token_ref()
         if token is None:
-            return PICKLE_AS_EMPTY_DICT  # which `_existing_token` takes for no token
+            # A shallow copy of the module still has this link after the token has been freed. Such
+            # a link loads as an empty dict, which `_existing_token` treats as no token.
+            return PICKLE_AS_EMPTY_DICT
         # Have pickle make an empty link with `object.__new__`, and fill it in with `__setstate__`.
         # Passing the module to `__init__` would be circular, since its `__dict__` has this link.
         state = (self.module_ref(), token)

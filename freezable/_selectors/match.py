@@ -45,7 +45,7 @@ def covered_positions(paths: Paths, matches: list[Match]) -> list[int]:
         if match.left_out:
             left_out = set(match.left_out)
             kept = [i for i in subtrees(paths, match.hits) if i not in left_out]
-            picked = sorted(dict.fromkeys(picked + kept))
+            picked = sorted(dict.fromkeys(picked + kept))  # the dict drops duplicates
     return picked
 
 

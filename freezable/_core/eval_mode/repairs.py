@@ -59,6 +59,7 @@ def keep_attention_finite(
     # Training mode avoids that kernel anyway, and we know only the arguments of torch's `forward`.
     if attention.training or type(attention).forward is not nn.MultiheadAttention.forward:
         return None
+    # `kwargs` is None only on a layer from torch's quantisation, which has its own `forward`.
     query = args[0] if args else kwargs["query"]
 
     def additive(mask: Any) -> Any:
@@ -112,9 +113,10 @@ def choose_inference_paths(encoder: nn.Module, args: tuple[Any, ...], kwargs: An
     - The other path uses nested tensors, which turn padded positions into zeros. Our hooks do not
       block that path, so outside an evaluation we switch it off.
     """
+    # In compiled code our hooks stay on, and torch alone decides whether to use nested tensors.
     if torch.compiler.is_compiling():
         return
-    restore_inference_paths(encoder)  # a Ctrl-C may have skipped that after the last call
+    restore_inference_paths(encoder)  # a Ctrl-C may have kept the last call from cleaning up
     is_being_evaluated = not torch.is_grad_enabled() and is_held_in_evaluation(encoder)
     if is_being_evaluated:
         if _fused_kernel_computes_the_same(encoder, args, kwargs or {}):
@@ -162,5 +164,8 @@ def _without_our_hook(hooks: dict[int, Any]) -> OrderedDict[int, Any]:
 
 
 def _kernel_can_take(padding: Tensor | None) -> bool:
-    """The kernel reads a float mask as a boolean one, and gives NaN where all is padding."""
+    """Whether the fused kernel handles this padding mask correctly.
+
+    The kernel reads a float mask as a boolean one, and gives NaN for a sample that is all padding.
+    """
     return padding is None or (padding.dtype == torch.bool and not padding.all(-1).any())

@@ -159,7 +159,11 @@ def _keep_copies(*_: object) -> None:
 
 
 def _is_plain_layer(module: nn.Module) -> bool:
-    """Whether a module is one of `_PLAIN_LAYERS`, with torch's `forward` and no hooks but ours."""
+    """Whether a module is one of `_PLAIN_LAYERS`, with torch's `forward` and no hooks but ours.
+
+    Another `forward` or someone else's hook may compute with other tensors of the weight's size.
+    We would then mistake such a tensor for the weight's copy.
+    """
     if type(module) not in _PLAIN_LAYERS or "forward" in vars(module):
         return False
     hook_keys = (*pre_hooks(module), *post_hooks(module))

@@ -103,7 +103,7 @@ class OutputForm:
             for form, parts in zip(self.tensors, parts_by_tensor):
                 shape = (token_count, *form.sample_shape) if form.is_padded else form.sample_shape
                 part = torch.empty(shape, dtype=form.dtype, device="cpu")
-                bytes_of(part)[:] = unread[: part.nbytes]
+                bytes_of(part)[:] = unread[: part.nbytes]  # writes into the memory of `part`
                 unread = unread[part.nbytes :]
                 parts.append(part)
         return parts_by_tensor

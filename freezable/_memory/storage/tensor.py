@@ -86,6 +86,7 @@ class StoredTensor(StoredView):
         # Our own calls, such as `unfreeze`, set the flag inside a transaction. For those calls, the
         # listener in `keeper.py` decides afterwards whether to bring the weight back.
         is_unfrozen_by_hand = flag is True and not in_transaction()
+        # Setting the flag of a mere view, such as `param.data`, does not unfreeze the parameter.
         if is_unfrozen_by_hand and isinstance(self, nn.Parameter):
             bring_back_to_device(self)
         set_flag_directly(self, flag)
@@ -172,7 +173,9 @@ def store_off_device(param: Tensor, policy: Policy) -> None:
 def _store_values(param: Tensor, policy: Policy, *, values: Tensor) -> None:
     """Make a parameter a stored one, with a copy of these values. A failure changes nothing."""
     source = Source(Weight(values, policy))
+    # The weight has copied only the elements of `values`, so they begin at offset 0 in its memory.
     layout = layout_of(values)._replace(offset=0)
+    # Make `stored` an inference tensor only if `values` is one, whichever mode the caller is in.
     with torch.inference_mode(values.is_inference()):
         stored = make_wrapper(StoredTensor, layout, values.device)
     stored._freezable_source = source
@@ -218,9 +221,9 @@ def bring_back_to_device(param: StoredTensor) -> None:
 def _swap_in(tensor: Tensor, new: Tensor) -> Tensor:
     """Swap the class and the data of `new` into `tensor`. Returns `new`, now with the old data."""
     _swap_keeping_attributes(tensor, new)
-    # DDP's reducer is bound to the old data, and would miss the new data's gradient.
+    # Have DDP replace its reducer, which is bound to the old data and would miss new gradients.
     mark_ddp_reducers_stale([tensor])
-    if not tensor.requires_grad:  # DDP's buckets would keep memory for its gradient
+    if not tensor.requires_grad:  # the new reducer should reserve no memory for a frozen tensor
         leave_out_of_next_ddp_reducer([tensor])
     return new
 
@@ -262,7 +265,8 @@ def _assign_stored(tensor: StoredTensor, value: StoredTensor) -> None:
 
     - The two weights have different policies, and `tensor` has to keep its own policy.
     - `value` is a cast, so its values are not the weight's values.
-    - `tensor` is a cast of the very elements that `value` views.
+    - `value` views the very elements that `tensor` is a cast of. Such a cast becomes an ordinary
+      tensor, with memory of its own.
     """
     old, new = tensor._freezable_source, value._freezable_source
     views_same_elements = new.weight is old.weight and layout_of(value) == layout_of(tensor)
@@ -279,10 +283,9 @@ def _assign_stored(tensor: StoredTensor, value: StoredTensor) -> None:
 def _share_weight(tensor: StoredTensor, value: StoredTensor) -> None:
     """Make `tensor` view the same elements of the same weight as `value`, with no copy.
 
-    `tensor` does not take `bypasses_small_copy` from `value`. Suppose that a program keeps
-    `backup = param.data`, assigns other values, and later sets `param.data = backup`. The backup
-    always reads the exact values, as any view from `.data` does. But the parameter has to read the
-    small copy again in its forward passes. Any other tensor reads the exact values.
+    If `tensor` is a parameter, its forward passes read the small copy, even if `value` bypasses
+    that copy. This matters when a program keeps `backup = param.data`, which does bypass it, and
+    later sets `param.data = backup`. If `tensor` is not a parameter, it reads the exact values.
     """
     is_parameter = isinstance(tensor, nn.Parameter)
     source = Source(value._freezable_source.weight, bypasses_small_copy=not is_parameter)

@@ -86,7 +86,8 @@ def _read_listed_runs(state: dict[str, Any], places: list[Place]) -> list[Run]:
         )
     scalars_by_run = [_without_span(run) for run in listed]
     # `write_runs` left a copy of the first run's scalars at the top level, such as `state["step"]`.
-    # If other code has since overwritten a copy or changed its device, do the same in every run.
+    # Other code knows only that copy. So the copy decides which device the runs' scalars belong on,
+    # and a value that other code has written over the copy applies to every run.
     for name in scalars_by_run[0].keys() & state.keys():
         _move_to_device_of_top_level(scalars_by_run, name, top_level=state[name])
         _spread_reset_to_runs(scalars_by_run, name, top_level=state[name])

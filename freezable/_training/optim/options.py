@@ -66,10 +66,13 @@ def _option_meant_by(option: str) -> str | None:
     if option[-1:].isdigit():  # other libraries number their options: `beta1`, `momentum2`
         return None
     name = option.lower()
-    # Look for swapped letters first, since difflib does not match a name as short as `rl` to `lr`.
+    # First look for a spelling with the same letters, in any order. That finds `wd` itself, and
+    # also a slip such as `rl`, which is too short for difflib to match.
     anagrams = [spelling for spelling in _SPELLINGS if sorted(spelling) == sorted(name)]
     if anagrams:
         return _SPELLINGS[anagrams[0]]
+    # The cutoff is low enough to match `momentun` to `momentum`. It is too high to match
+    # `layer_decay`, a real option of other libraries, to `lr_decay`.
     similar = difflib.get_close_matches(name, _SPELLINGS, n=1, cutoff=0.87)
     if similar:
         return _SPELLINGS[similar[0]]
