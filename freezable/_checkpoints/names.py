@@ -156,8 +156,9 @@ class KeyTranslator:
         }
         if not self._patterns:
             return versions
-        # The pattern "bn[.]" renames the key "bn.weight", but not the path "bn". So a version also
-        # follows its module's keys to wherever they have gone.
+        # A pattern may match a module's keys but not its path: "bn[.]" turns the key "bn.weight"
+        # into "norm.weight", but leaves the path "bn" as it is. So also give the version of "bn" to
+        # "norm", the module that the key now belongs to.
         for name, key in key_by_name.items():
             source_module, model_module = parent_path(key), parent_path(name)
             if source_module in metadata:
@@ -175,7 +176,11 @@ class KeyTranslator:
         return self._count_known(flat, self._best_wrapper_depth(flat))
 
     def _rename(self, key: str, wrapper_depth: int) -> _Renamed:
-        """The model's name for a key: apply the patterns, then one prefix, then drop wrappers."""
+        """The model's name for a key: apply the patterns, then one prefix, then drop wrappers.
+
+        `wrapper_depth` says how many leading parts of the key are wrappers' names. Those are
+        dropped even if the model has a child of the same name.
+        """
         key, patterns, wrappers_already_stripped = self._apply_patterns(key)
         if wrappers_already_stripped:
             wrapper_depth = 0  # the key's leading parts are now real names, which must stay
@@ -202,8 +207,8 @@ class KeyTranslator:
     def _apply_prefix(self, key: str, wrapper_depth: int) -> _Renamed:
         """Replace the longest prefix in `rename` that the key starts with.
 
-        A key that starts with none of the prefixes loses its first `wrapper_depth` parts instead.
-        Then the empty prefix applies, if there is one: rename={"": "head"} puts "head." in front.
+        If no prefix matches, drop the key's first `wrapper_depth` parts, which are wrappers' names.
+        The empty prefix applies only to such a key: rename={"": "head"} puts "head." in front.
         """
         if self._prefixes:
             # The user may have written a prefix with the wrappers' names or without them.

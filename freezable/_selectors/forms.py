@@ -231,8 +231,9 @@ def list_or_raise_if_exhausted(items: Iterable[object]) -> list[object]:
     """
     if torch.compiler.is_dynamo_compiling() or not isinstance(items, Iterator):
         return list(items)
-    # An unused generator may be empty, as `nn.ReLU().parameters()` is, whereas an exhausted one is
-    # closed. Other iterators, such as a `filter`, have no such state, so an empty one is refused.
+    # A generator is closed once it is exhausted. So an open one that yields nothing, such as a new
+    # `nn.ReLU().parameters()`, is really empty and is allowed. Other iterators, such as a `filter`,
+    # do not show whether they have been used, so an empty one is always refused.
     is_fresh = inspect.isgenerator(items) and inspect.getgeneratorstate(items) != inspect.GEN_CLOSED
     found = list(items)
     if not found and not is_fresh:

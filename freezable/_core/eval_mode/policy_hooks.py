@@ -2,8 +2,7 @@
 
 A module is *held* while it is kept in eval mode, whatever `train()` asks for, and its `Hold` has
 that state. The *policy* of its class names the hooks that make up for unwanted effects of eval
-mode. The *question* is an error that asks the user to choose an `eval=`, for a class whose code
-reads `training`.
+mode.
 """
 
 from typing import Any
@@ -19,20 +18,21 @@ from .policies import PRE_HOOKS_BY_NAME, policy_for
 
 
 def sync_eval_hooks(module: nn.Module, hold: Hold) -> None:
-    """Add or remove the hooks, and the question about eval mode, as the hold now requires."""
+    """Add or remove the hooks and method overrides that the module needs while it is held."""
     policy = hold.policy
     if policy.pre_hook is not None:
         _sync_forward_hooks(module, hold)
     if policy.methods_needing_explicit_eval:
-        # These methods read `training`, so eval mode may cost them a loss or a gradient. They are
-        # overridden to raise the question while a freeze with no `eval=` holds the module.
+        # These methods read `training`, so in eval mode they may skip a loss or a gradient. While a
+        # freeze with no `eval=` holds the module, they raise an error that asks for an `eval=`.
         sync_asking_overrides(module, hold)
 
 
 def _sync_forward_hooks(module: nn.Module, hold: Hold) -> None:
     """Give the module its policy's forward hooks if it needs them now, or else take them off."""
     wanted_hook = None
-    if hold.mode_after_hold is not None:  # the module is held, and would otherwise have this mode
+    if hold.mode_after_hold is not None:  # the module is held
+        # Some policies need their hook only if the module would be training without the hold.
         wanted_hook = hold.policy.pre_hook_while_held(would_train=hold.mode_after_hold)
     is_hooked = has_hooks(module, HOLD_HOOKS_KEY)
     if wanted_hook and not is_hooked:

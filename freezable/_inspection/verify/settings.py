@@ -91,9 +91,10 @@ class LeftInEval(Check):
             add_global_hook("forward", handle, self._on_forward)
 
     def _on_forward(self, module: nn.Module, _: object) -> None:
-        """Drop from `_stayed_in_eval` the called module and its children that are in training mode.
+        """Remove the called module and its children from `_stayed_in_eval`, if in training mode.
 
-        The children are looked at too, since this step may never call some of them.
+        A `forward` may skip one of its children, such as a dropout layer in an unused branch. This
+        hook never runs for that child, so the child's mode is read when its parent is called.
         """
         if not torch.compiler.is_compiling():  # keep this bookkeeping out of compiled code
             self._stayed_in_eval -= {part for part in (module, *module.children()) if part.training}
@@ -132,7 +133,12 @@ def _modules_in_training_parts(snapshot: Snapshot) -> set[nn.Module]:
 
 
 def _has_dropout(module: nn.Module) -> bool:
-    """Whether the module has a dropout rate above zero, as `nn.Dropout` and `nn.LSTM` may."""
+    """Whether the module has a dropout rate above zero.
+
+    Modules such as `nn.LSTM` keep the rate in an attribute whose name ends in "dropout". Layers
+    such as `nn.Dropout2d` keep it in `p`. These names are only a guess for other classes, so a
+    value that is not a float, such as `use_dropout=True`, is not taken for a rate.
+    """
     rates = [rate for name, rate in vars(module).items() if name.endswith("dropout")]
     if "Dropout" in type(module).__name__:
         rates.append(getattr(module, "p", None))

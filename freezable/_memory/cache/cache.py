@@ -253,8 +253,9 @@ class OutputCache(Handle):
         return plain_handle_class, args, zeroed_counts
 
     def _forward(self, module: nn.Module, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Runs in place of the module's `forward`."""
-        # Another library may wrap our `forward`, and go on calling it after `remove()`.
+        """Answer a call from the cache, or else run `original`, the module's real `forward`."""
+        # A compiler cannot trace a lookup in the cache's database. And a removed cache can still be
+        # called, if another library has wrapped our `forward` and keeps that wrapper.
         if torch.compiler.is_compiling() or self not in CACHES:
             return original(*args, **kwargs)
         self._calls += 1
@@ -325,14 +326,18 @@ class OutputCache(Handle):
         return replica
 
     def _count_bypass(self, reason: Bypass) -> None:
-        """Count a call that passed the cache by, and warn if the user should know."""
+        """Count a call that passed the cache by, and warn if the user should know.
+
+        A `BypassWithWarning` warns straight away, once for each cause. A plain `Bypass` is normal
+        for a while, as when the module trains before it is frozen. So it warns only at call number
+        `CALLS_BEFORE_WARNING`, and only if the cache has not worked for any call until then.
+        """
         cause, _, _remedy = str(reason).partition(". ")
         self._bypasses[cause] += 1
         message = f"cache_outputs does not cache this {self._name}, because {reason}."
         if isinstance(reason, BypassWithWarning):
             warn_once([self], cause, message)
             return
-        # An ordinary reason, such as training, matters only if the cache never gets to work.
         has_never_answered = self.hits + self.misses == 0
         if has_never_answered and self._calls == CALLS_BEFORE_WARNING:
             warn(f"{message} Freeze it, or name its frozen lower layers in layers=.")

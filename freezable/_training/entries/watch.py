@@ -158,8 +158,9 @@ def copy_freezes_if_optimizer_has_new_params(optimizer: Optimizer, params: list[
 def _check_params_with_frozen_entries(owner: nn.Module) -> None:
     """Raise if a parameter's frozen entries can no longer be kept still.
 
-    That is so if the parameter has been resized. It is also so if only a part of the parameter is
-    frozen, and an engine such as FSDP1 or DeepSpeed steps its own copy of the parameter.
+    That happens if the parameter has been resized, or if an engine such as FSDP1 or DeepSpeed steps
+    its own copy of the parameter. An engine does no harm if all entries are frozen alike, as by
+    "weight[:]", since `requires_grad` is then off for the whole parameter.
     """
     for name, param in without_none(own_parameters(owner)).items():
         cells = frozen_cells_of(param)
@@ -170,7 +171,7 @@ def _check_params_with_frozen_entries(owner: nn.Module) -> None:
         if engine is None:  # an engine may flatten or shard the parameter, which is no resize
             # Backward checks the shape too, but only for a parameter that gets a gradient.
             cells.check_shape(param, label)
-        elif not cells.all_entries_are_frozen_alike:  # they are alike if `[:]` froze them all
+        elif not cells.all_entries_are_frozen_alike:
             raise FreezableError(
                 f"{label} has frozen entries, but {engine.name} steps a copy of it, in which "
                 "they would move. Freeze it whole, or train under DDP or FSDP2."
@@ -206,6 +207,7 @@ def _copy_freezes_to_replacements_in(owner: nn.Module) -> None:
     if "parametrizations" in own_modules(owner):  # torch's `parametrize` moves parameters there
         params += own_modules(owner)["parametrizations"].parameters()
     for param in params:
+        # Skip the None of `bias=False`, and the plain tensors that `functional_call` puts in.
         if isinstance(param, nn.Parameter) and not record_of(param):
             _inherit_record(owner, param)
 
@@ -214,7 +216,7 @@ def _inherit_record(owner: nn.Module, param: nn.Parameter) -> None:
     """Give `param`, a new parameter of `owner`, the freezes of the parameter that it has replaced.
 
     A module remembers the record of each of its parameters by name. So a new `weight` can get a
-    copy of the record of the old `weight`.
+    copy of the record of the old `weight`. A parameter that is only temporary inherits nothing.
     """
     with LOCK:
         # This call makes such a copy for each parameter of `owner` that has no record.
@@ -224,6 +226,7 @@ def _inherit_record(owner: nn.Module, param: nn.Parameter) -> None:
             # place of its parameters only for the length of that call.
             return
         if not record_of(param):
-            # `param` is the temporary parameter that FSDP2 gathers, which `Tree` skips. An empty
-            # record keeps later passes from taking it for a new parameter again.
+            # FSDP2 has put a temporary, whole `param` in place of the real, sharded parameter, and
+            # the call above dealt only with the real one. Give `param` an empty record, so that
+            # later forward passes do not take it for a replacement again.
             attach(param, Record())
