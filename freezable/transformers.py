@@ -60,8 +60,8 @@ def trim_backward(model: nn.Module) -> Handle:
 
     Checkpointing and `enable_input_require_grads()` make the embeddings' output require a
     gradient, so that every frozen layer is recomputed and runs backward for nothing. After this
-    call, the frozen lower layers run without a graph, and their output requires a gradient
-    instead.
+    call, the frozen lower layers run without a graph. Their output still requires a gradient,
+    since a reentrant checkpoint in the next layer needs such an input.
 
     Checkpointing may be switched on before this call or later. Each forward pass checks anew which
     parameters are frozen. Every parameter's gradient is bit for bit the same as without this call,
@@ -212,8 +212,9 @@ class FreezeCallback(TrainerCallback):
         if _peft.saves_only_adapters(model):
             _peft.note_which_weights_pretrained_files_have(model)
         elif self._omit is not None:
-            # Search the files of `base=` or `from_pretrained`. This also keeps `args`, `state` and
-            # `control`, which later show whether a save is a checkpoint. Other saves omit nothing.
+            # Search the files of `base=` or `from_pretrained`. The call also remembers `args`,
+            # `state` and `control`. Our saving hook reads them to tell a checkpoint, which omits
+            # weights, from `save_model()`, which writes the whole model.
             _transformers_checkpoints.search_base_and_watch_run(self, model, args, state, control)
 
     def _unfreeze_stages_of_peft_model(
@@ -266,11 +267,12 @@ def _upcast_what_trains(model: nn.Module, args: Any) -> None:
     """Put what trains in float32. Warn if the model then needs autocast, and autocast is off."""
     autocast_dtype = _autocast_dtype(args)
     if autocast_dtype is None:
-        # The warning tells the user to pass `missing_setting` to the trainer.
+        # This upcasts. If the dtypes are then mixed, it warns the user to pass `missing_setting`.
         begin_upcast(model, missing_setting="bf16=True or fp16=True")
         return
     upcast_handle = begin_upcast(model, missing_setting=None)
-    if getattr(args, "predict_with_generate", False):  # `Trainer`'s autocast covers only `forward`
+    if getattr(args, "predict_with_generate", False):
+        # `Trainer`'s autocast covers only `forward`. Cover `generate` too, while the upcast lasts.
         generate_under_autocast(model, upcast_handle, args.device.type, autocast_dtype)
 
 

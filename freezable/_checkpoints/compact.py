@@ -193,8 +193,8 @@ def _added_after_saving(
     """The items that were put into compact changes beside those that the manifest describes.
 
     Such an item is loaded like any other, even in the place of an omitted value. The exception is a
-    string under a name that the manifest lists. That string is only a placeholder, which makes a
-    loader fail that would otherwise skip the omitted tensor without a word.
+    string under a name that the manifest lists. We put that string there ourselves, so that a plain
+    `load_state_dict(strict=False)` raises instead of silently skipping the omitted tensor.
     """
     return {
         key: value
@@ -247,11 +247,13 @@ def _pop_entry(entry: dict[str, Any], unread: dict[str, Any]) -> object:
     name = entry["names"][0]
     has_stored_rows = entry.get("rows") is not None
     stored_key = name + _ROWS_SUFFIX if has_stored_rows else name
-    if "omitted" not in entry:
+    is_stored_whole = "omitted" not in entry
+    if is_stored_whole:
         return _pop_stored(stored_key, entry, unread)
     if has_stored_rows:
         return _omitted_tensor(entry, stored_values=_pop_stored(stored_key, entry, unread))
-    if "dtype" in entry:
+    is_tensor = "dtype" in entry
+    if is_tensor:
         return _omitted_tensor(entry, stored_values=None)
     return Omitted(entry["omitted"], dtype=None, shape=None)  # a module's extra state
 

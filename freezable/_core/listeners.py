@@ -96,7 +96,7 @@ def notify(change: Change) -> None:
 
 
 def announce_model_to_listeners(tree: Tree) -> None:
-    """Notify the listeners and compiled code of a model, without freezing anything in it.
+    """Call every listener for a model, and make compiled code check the flags. Freeze nothing.
 
     Call this in either of two cases:
 

@@ -71,19 +71,19 @@ def install_omitting_hooks(
     `selector` and `base` are the callback's `omit=` and `base=`. Call this from the callback's
     `setup`, which runs before the module's `setup`.
     """
-    if trainer.strategy.restore_checkpoint_after_setup:
+    if trainer.strategy.restore_checkpoint_after_setup:  # as under FSDP and DeepSpeed
         raise FreezableError(
             f"omit= does not work under {type(trainer.strategy).__name__}, which saves and loads "
             "the weights in its own way. Drop omit=, or train on one device or with DDP."
         )
     ensure_override(trainer, "save_checkpoint", _save_checkpoint)
     ensure_override(module, "on_load_checkpoint", _complete_before_loading)
+    # The tracker needs the dtype that Lightning will cast to, or the cast would look like a change.
     dtype = _DTYPE_BY_PRECISION.get(trainer.precision)
     # A selector that matches nothing is an error only in `fit`, since the module may build a part
     # such as a teacher model only for training.
     is_fit = trainer.state.fn == "fit"
-    # A save may omit weights that one of the `reliable_bases` has. The tracker's `base` argument is
-    # where a load looks for omitted weights. Here the user's base serves for both.
+    # The tracker gets the base twice: loads search `base`, and saves search `reliable_bases`.
     reliable_bases = [Path(base)] if base else []
 
     def remember_starting_weights(module: nn.Module) -> None:
@@ -136,6 +136,8 @@ def _save_checkpoint(
 def _should_omit(trainer: Any, filepath: str | Path) -> bool:
     """Whether this process has to leave weights out of the checkpoint that goes to `filepath`."""
     module = trainer.lightning_module
+    # The request may be left from an earlier trainer, so check that this trainer has the callback
+    # that made it. `callback` is a weak reference.
     has_our_callback = module in _requests and _requests[module].callback() in trainer.callbacks
     if not has_our_callback:
         return False
@@ -226,9 +228,13 @@ def _put_back_omitted(module: Any, checkpoint: dict[str, Any], label: str) -> di
 def _replace_placeholders(
     module: Any, checkpoint: dict[str, Any], placeholders: dict[Tensor, Omitted], label: str
 ) -> None:
-    """Try again to recover the omitted weights that these tensors in the checkpoint stand for."""
+    """Replace each placeholder in the checkpoint with the omitted weight that it stands for.
+
+    If the module still lacks the key, the checkpoint keeps a placeholder under that key.
+    """
     for entry in _WEIGHT_ENTRIES:
         state = checkpoint.get(entry, {})
+        # `has_no_values` goes first, since extra state such as a dict cannot be looked up as a key.
         still_omitted = {
             key: placeholders[value]
             for key, value in state.items()

@@ -68,13 +68,13 @@ def headers_and_slabs(value: Any) -> Iterator[bytes | Tensor]:
 
 
 def _take_apart_wrapper(wrapper: Tensor) -> Iterator[bytes | Tensor]:
-    """As `headers_and_slabs`, for a subclass that keeps its data in other tensors."""
-    inner_tensors, settings = unwrapped(wrapper)
-    if not inner_tensors:
+    """Yield the headers and slabs of a tensor subclass that keeps its data in other tensors."""
+    inner_tensors, non_tensor_state = unwrapped(wrapper)
+    if not inner_tensors:  # none of its attributes is a tensor, so we cannot read its values
         raise _no_data_error(wrapper)
     class_name = type(wrapper).__name__
     yield from headers_and_slabs(
-        [class_name, wrapper.dtype, tuple(wrapper.shape), settings, inner_tensors]
+        [class_name, wrapper.dtype, tuple(wrapper.shape), non_tensor_state, inner_tensors]
     )
 
 

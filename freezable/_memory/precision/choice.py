@@ -81,8 +81,8 @@ class ModelTensors:
         """Whether a tensor trains in a narrow dtype, in which small updates would round away.
 
         A quantised weight is skipped, since its dtype does not describe how its values are stored.
-        But a tensor that FSDP or DeepSpeed has taken over counts even if it looks quantised. That
-        tensor is stuck, so the user gets an error instead of a silent skip.
+        Under FSDP or DeepSpeed we skip no such weight. No tensor can be upcast there, and
+        returning True makes the caller tell the user so with an error.
         """
         if tensor not in self._narrow or not trains_outside_as_frozen(tensor):
             return False
@@ -119,8 +119,8 @@ class ModelTensors:
                 new_dtypes[tensor] = torch.float32
         if not new_dtypes:
             return
-        # The model may never have been through `freeze`. This call lets our DDP support find the
-        # model's DDP wrapper, and makes compiled code check the model again.
+        # The cast has to make DDP rebuild its buckets in the new dtypes. This call finds the
+        # model's DDP wrapper for that. It also makes compiled code check the model again.
         announce_model_to_listeners(self._tree)
         present_dtypes = {tensor: tensor.dtype for tensor in new_dtypes}
         on_rollback(cast_tensors, self._places, present_dtypes)

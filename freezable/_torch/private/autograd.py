@@ -68,9 +68,13 @@ def saved_setting(node: Node, name: str) -> Any:
 
 
 def saved_tensor(node: Node, name: str) -> Tensor | None:
-    """What the node saved under this name, or None if it is packed, freed or overwritten."""
+    """The tensor that the node saved under this name, or None if it is freed or overwritten.
+
+    From torch 2.8, the result is also None if a saved-tensor hook has packed the tensor. Older
+    versions do not show that, so there the tensor is unpacked and returned.
+    """
     saved = getattr(node, f"_raw_saved_{name}")
-    if getattr(saved, "unpack_hook", None):  # a hook has packed it, which torch shows from 2.8
+    if getattr(saved, "unpack_hook", None):
         return None
     try:
         tensor: Tensor | None = getattr(node, f"_saved_{name}")
@@ -124,7 +128,11 @@ def _saved_tensor_hooks_are_forbidden() -> bool:
 
 
 def _saved_tensor_hooks_are_active() -> bool:
-    """torch 2.6 has no way to ask. But it refuses to forbid such hooks while any are active."""
+    """Whether this runs under saved-tensor hooks, such as those of checkpointing.
+
+    torch 2.6 has no way to ask. So we try to forbid such hooks, which raises while any are active.
+    Afterwards we allow hooks again, so do not call this where the user has forbidden them.
+    """
     try:
         torch._C._autograd._saved_tensors_hooks_disable("")
     except RuntimeError:

@@ -68,7 +68,10 @@ def _checked_part(part: Any) -> Any:
 
 
 def _has_whole_bounds(part: slice) -> bool:
-    """Whether the slice's start and stop are each a whole number or None."""
+    """Whether the slice's start and stop are each a whole number or None.
+
+    The step is not checked here. torch checks it when the index is applied to a parameter.
+    """
     try:
         slice(part.start, part.stop).indices(0)  # called only because it raises for other bounds
     except (TypeError, ValueError, RuntimeError):
@@ -118,14 +121,14 @@ def _region_of_index(shape: tuple[int, ...], parts: tuple[Any, ...]) -> Region:
 
     The parts come from `entries`, or from a string: "weight[0,3]" gives one part, the list [0, 3].
     """
-    if len(parts) == 1:
+    if len(parts) == 1:  # a shortcut, as whole rows can often be found without building a mask
         rows = _rows_of_simple_index(shape, parts[0])
         if rows is not None:
             return rows
         if _looks_like_integer_mask(shape, parts[0]):
             raise IndexError("these zeros and ones would be read as rows. For a mask, use .bool()")
-    # Let torch apply the index to a mask. torch converts a list in `parts` to a tensor, and the
-    # `with` keeps that tensor and the mask on the CPU, whatever the default device is.
+    # To see what any other index picks, use it to write True into a mask of False. The `with` keeps
+    # the mask on the CPU, and also any tensor that torch makes from a list in `parts`.
     with torch.device("cpu"):
         mask = torch.zeros(_mask_shape_for(shape, parts), dtype=torch.bool)
         mask[parts] = True
