@@ -114,8 +114,8 @@ def load_weights(
         rename: From the source's path prefixes to the model's, or from compiled patterns to
             their replacements, as in `re.sub`.
         allow_missing: What the source may lack. It keeps its values. If compact changes leave out
-            the whole of such a tensor, the model need not have the base's values for it. Other
-            values then cause only a warning.
+            the whole of such a tensor, and the model's values for it differ from the base's, you
+            get a warning instead of an error.
         allow_unexpected: Which keys of the source to drop, after renaming.
         allow_mismatched: What may have another shape in the source. It then keeps its values.
 
@@ -218,10 +218,11 @@ def _plan_compact_or_refuse(
 ) -> tuple[Plan, LoadReport]:
     """Plan the load of compact changes, or raise an error if they do not fit the model.
 
-    Where the changes store only some rows of a tensor, this function may write those rows straight
-    into the model's tensor, which saves copying a large table. If the changes are then refused, the
-    transaction undoes every write.
+    If the changes are refused, the transaction undoes whatever planning has written to the model.
     """
+    # Make a whole state dict, by filling in what the changes leave out from the model or a file.
+    # Where the changes store only some rows of a tensor, this may write those rows straight into
+    # the model's tensor, which saves copying a large table.
     whole_state = comparison.with_omitted_filled_in(may_write_to_model=True)
     plan, report = _build_and_check_plan(selection, allowed, changes._replace(values=whole_state))
     report = _corrected_for_omitted(report, comparison)
@@ -238,6 +239,7 @@ def _build_and_check_plan(
     """Build the plan and the report of what it loads. Raise one error with all its problems."""
     plan = Plan(weights, selection, allowed.mismatched)
     plan.build()
+    # A module's own loading code may rename a key, so `weights` may lack an unexpected key.
     not_in_model = {name: weights.values.get(name) for name in plan.unexpected}
     report = LoadReport(
         loaded_keys=plan.loaded,
@@ -365,6 +367,7 @@ def _problems_with_missing(
     paths = plan.selection.paths
     # A library may compute a tensor, such as a table of positions, and leave it out of its files.
     keys_that_libraries_never_save = builders_of_unsaved_tensors(paths).keys()
+    # `plan.missing` maps a key to the model's tensor, or to the module for a key of extra state.
     missing = [
         name
         for name, tensor_or_module in plan.missing.items()

@@ -43,7 +43,7 @@ def unfreeze_stats(module: M, *include: Selector, exclude: Selector | None = ())
     >>> freezable.unfreeze_stats(freezable.freeze_stats(model)).encoder[1].training
     True
 
-    A module whose parameters are frozen stays held for that reason.
+    A module that `freeze` also holds in eval mode stays in eval mode until you unfreeze it.
     """
     _set_stats(module, include, exclude, frozen=False)
     return module

@@ -88,6 +88,8 @@ class Override:
         if self.previous_method is None:
             inner = getattr(type(self.module_ref()), self.name)
         else:
+            # If the previous method is a `partial`, say, this raises `AttributeError`. accelerate's
+            # `hasattr` then finds no `__func__`, as it would without this override.
             inner = self.previous_method.__func__
 
         @functools.wraps(inner)
@@ -178,7 +180,8 @@ class Override:
         """What to tell pickle so that this loads as the method that it overrides, or as None.
 
         Usually the module's `Copier` drops an override without `survives_copy` before pickle sees
-        it. This method is for a module that bypasses the `Copier`, by copying its own `__dict__`.
+        it. This method runs if the override lies under one that has `survives_copy`, or if the
+        module bypasses the `Copier` by copying its own `__dict__`.
         """
         original = self.original(self.module_ref())
         if original:
@@ -192,7 +195,11 @@ class Override:
         self.add_copier_after_load(module)
 
     def add_copier_after_load(self, module: nn.Module) -> None:
-        """Give the module its `Copier`, when a copy or a pickle has brought this override along."""
+        """Give a deep-copied or unpickled module a `Copier`, as `install` would have done.
+
+        Copy and pickle put this override straight into the new module's `__dict__`. They do not
+        call `install`, and the old module's `Copier` leaves itself out of the copy.
+        """
         # A class with its own `__reduce__`, as in fx, may rebuild the module without this override.
         # Give such a module no copier. It is `remove` that takes a copier off, and nobody would
         # call `remove` on a module that has no override.
@@ -299,10 +306,11 @@ class Copier:
         self.module_has_several_overrides = False
 
     def __call__(self, protocol: int) -> Any:
-        """What the module's class would tell copy or pickle, less the overrides that copies lack.
+        """Tell copy or pickle how to rebuild the module, by editing what the module's class says.
 
-        This also swaps the function that makes the empty copy, so that a shallow copy gets
-        overrides of its own once it is filled.
+        We take the overrides without `survives_copy` out of the attributes. If the class makes the
+        empty copy in the usual way, we also swap in a function that gives a shallow copy overrides
+        of its own once the copy is filled.
         """
         module: Any = self.module_ref()
         # Pickle's protocol: a function that makes the object, its arguments, and then the state.
@@ -326,8 +334,9 @@ class Copier:
 def _new_copier(module: nn.Module) -> Copier | None:
     """Make a `Copier` for the module, unless its class has a `__copy__` of its own.
 
-    Such a method may put the same `Copier` into the copy, where it would act on the original. The
-    `__copy__` of an fx module is known not to, as it builds a new module from the graph.
+    Such a method may put the same `Copier` into the copy. Pickling that copy would then save the
+    original module instead. So such a module gets no `Copier`, and its shallow copies may share its
+    overrides. An fx module is safe, as its `__copy__` builds a new module from the graph.
     """
     has_own_copy_method = hasattr(type(module), "__copy__")
     if has_own_copy_method and not isinstance(module, fx.GraphModule):
@@ -338,7 +347,9 @@ def _new_copier(module: nn.Module) -> Copier | None:
 def _attributes_for_copy(attributes: dict[str, Any]) -> dict[str, Any]:
     """The attributes that a copy of the module should get. The `Copier` is not among them.
 
-    Each stack of overrides loses its outer ones, down to the first that has `survives_copy`.
+    Overrides without `survives_copy` are taken off the top of each stack. If such an override lies
+    under one that survives, it stays for now. Its own `__reduce_ex__` keeps it out of a deep copy
+    or a pickle, and `_take_over_overrides` removes it from a shallow copy.
     """
     kept = {name: value for name, value in attributes.items() if name != _REDUCE}
     for name in _names & kept.keys():

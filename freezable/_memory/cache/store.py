@@ -162,6 +162,7 @@ class Store:
         If no such entry is left and the rows still do not fit, nothing is inserted.
         """
         while not self._try_insert(rows, overwrite=overwrite):
+            # Twice as many entries is only a guess. If it frees too little, the loop deletes more.
             deleted_count = self._make_room(module_hash, limit=2 * len(rows))
             if deleted_count == 0:
                 return

@@ -82,12 +82,12 @@ def _copy_to_mapped_file(flat: Tensor, folder: str | None) -> Tensor:
 
 def _map_file(file: IO[bytes], size: int) -> Tensor:
     """The file as a tensor of bytes, through a shared mapping that outlives `file`."""
-    if os.name != "posix":
+    if os.name != "posix":  # Windows has no /dev/fd
         return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)
     # Have torch map the file. Before Python 3.13, `mmap` keeps a descriptor open for each file, and
     # a process may be limited to 1,024 descriptors.
-    name = f"/dev/fd/{file.fileno()}"
-    return torch.from_file(name, shared=True, size=size, dtype=torch.uint8, device="cpu")
+    path = f"/dev/fd/{file.fileno()}"  # torch needs a path, and the file has no name in its folder
+    return torch.from_file(path, shared=True, size=size, dtype=torch.uint8, device="cpu")
 
 
 def _buffer_over(tensor: Tensor) -> Any:
@@ -98,10 +98,13 @@ def _buffer_over(tensor: Tensor) -> Any:
 
 
 def page_out_if_mapped(tensor: Tensor) -> None:
-    """Ask Linux to take a mapped tensor out of memory. Its values stay as they are.
+    """Ask Linux to take a tensor's pages out of memory, if the tensor may lie in a mapped file.
 
-    Loaders such as `from_pretrained` map one file for all the weights. Every page that has been
-    read stays in memory for as long as any tensor from that file exists, even a single bias.
+    This is for a weight that we have just copied. Loaders such as `from_pretrained` map one file
+    for all the weights. Dropping one weight would not free its pages, since the file stays mapped
+    while any other tensor from it exists.
+
+    Paging out changes no values, so it is safe even if the tensor turns out not to be mapped.
     """
     if sys.platform != "linux" or not tensor.is_cpu or is_fake(tensor):
         return

@@ -68,7 +68,8 @@ def param_groups(
     check_type("trainable_only", trainable_only, bool)
     tree = Tree(module)
     with LOCK:
-        # Give each parameter a record of its freezes, for `trains_outside_as_frozen` to read.
+        # Make sure that each parameter has the record that `trains_outside_as_frozen` reads. This
+        # also refuses a model inside `functional_call`, where plain tensors replace the parameters.
         ensure_records(tree)
         paths = Paths.of_tree(tree)
         params = paths.tensors()
@@ -119,6 +120,7 @@ def _refuse_rule_with_no_effect(
     """
     if not matches:  # the selector may match nothing, as `optional(...)` does
         return
+    # `layer_decay` makes a rule for the head, say, which the user may override with an earlier one.
     if isinstance(rule.options, OverridableOptions):
         return
     # This is also True if the rule picks no parameters, or has no options.
@@ -179,13 +181,14 @@ def _checked_rule(rule: object) -> _Rule:
 
 
 def _as_key(value: object) -> Hashable:
-    """A dict key that is equal for equal options. Tensors and unhashable values go by identity."""
+    """Turn a dict of options, or one value in it, into a key that is equal for equal options."""
     if isinstance(value, Mapping):
         return frozenset((name, _as_key(item)) for name, item in value.items())
     if isinstance(value, list | tuple):
         return tuple(map(_as_key, value))
     if isinstance(value, Hashable) and not isinstance(value, Tensor):
         return value
+    # Compare by identity, since the value is unhashable, or is a tensor, whose `==` is elementwise.
     # The function `id` is only a tag here, which keeps the key from equalling a numeric option.
     return id, id(value)
 
