@@ -194,6 +194,8 @@ def _defer_modes_after_holds(
     """
     for name, saved in state["modules"].items():
         module = modules[name]
+        # The saved mode is None if the module had no lasting hold. The module may also have none
+        # now, as when the model's own `eval=False` was kept. Its present mode must then stay.
         if edit.holds[module].is_lasting and saved["resumes_training"] is not None:
             defer(set_mode_now_or_after_hold, module, saved["resumes_training"])
 
@@ -273,8 +275,8 @@ def _read_cells(state: Mapping[str, Any], name: str, token_for: _TokenFor) -> Ce
     if "entries" not in saved:
         return None
     cells = cells_from_data(saved["entries"], token_for)
-    # `cells` is None if the saved cells do not cover each entry exactly once. `saved["freezes"]` is
-    # what all entries have, so it must be as long as the stack of the least frozen cell.
+    # `cells` is None if the saved cells do not cover each entry exactly once. In a sound state,
+    # `saved["freezes"]` repeats the freezes of the least frozen cell, so the two counts agree.
     if cells is None or cells.fewest_freezes != len(saved["freezes"]):
         raise damaged_state_error(
             f"state['parameters'][{name!r}]['entries']", "the parts of that parameter"

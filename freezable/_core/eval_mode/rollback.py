@@ -83,15 +83,16 @@ def _restore(
 
 
 def _restore_reasons_to_hold(holds: Holds, saved: dict[nn.Module, _Saved]) -> None:
-    """Put back each hold's `claims` and `has_frozen_stats`, which say why its module is held.
+    """Put back why each module is held, and the mode to which each held module will return.
 
-    A *claim* records that a call such as `freeze` has selected the module.
+    A module may be held because it `has_frozen_stats`, or because it has `claims`. A *claim*
+    records that a call such as `freeze` has selected the module.
     """
     for module, state in saved.items():
         hold = holds[module]
         hold.claims = state.claims
         hold.has_frozen_stats = state.has_frozen_stats
-        if hold.is_held:  # when this hold ends, the module must get its mode from before the call
+        if hold.is_held:  # giving another module a `mode_after_hold` would mark it as held
             hold.mode_after_hold = state.mode_without_hold
 
 
@@ -107,7 +108,8 @@ def _restore_which_are_held(
     # Add the modules that open blocks hold. We cannot take those from `saved`, because another
     # thread may have begun or ended a block during the call.
     wanted = work_out_all_holds(tree, recorded, holds, lasting)
-    # A rollback must not add a new hold, so skip a module that was not held and is not held now.
+    # `wanted` may have a module that was not held and is not held now. For example, a block over
+    # `model.encoder` may have left all of `model` frozen. A rollback must not begin such a hold.
     held = {module for module in wanted if saved[module].was_held or holds[module].is_held}
     set_held_modules(tree, holds, held)
     # Restore `last_requested_mode` last, since `set_held_modules` overwrites it as a hold begins.

@@ -59,7 +59,10 @@ class Cost:
 
 
 def _with_unit(number: float, units: tuple[str, ...], *, base: int) -> str:
-    """As in "   1.5 KiB" for 1536 bytes. Each of the `units` is `base` times the one before."""
+    """Format a number in the largest unit that it reaches, such as "   1.5 KiB" for 1536 bytes.
+
+    Each of the `units` is `base` times the one before.
+    """
     unit, *larger_units = units
     while number >= base and larger_units:
         number /= base

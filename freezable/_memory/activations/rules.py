@@ -54,7 +54,11 @@ def if_weight_frozen(rule: Rule) -> Rule:
 
 
 def if_eval(rule: Rule) -> Rule:
-    """Apply a rule only if the operation ran with `training=False`."""
+    """Apply a rule only if a batch norm ran with `training=False`.
+
+    In training mode, the gradient also flows through the batch's statistics, so the backward pass
+    reads the input's values even if the weight is frozen.
+    """
 
     def guarded(node: Node, saved: Tensor, weights: FrozenWeights) -> StandIn | None:
         if saved_setting(node, "training"):
@@ -97,12 +101,13 @@ def pool_indices(dimensions: int) -> Rule:
     """A rule that stores max pooling's indices in the narrowest integer type that holds them.
 
     `dimensions` is the number of pooled dimensions. In 2D pooling, for example, each index points
-    into one plane of the input, and so is below `height * width`.
+    into one plane of the input, and so is below `height * width`. The rule reads those sizes from
+    the saved input, so `RULES` lists it before the rule that replaces that input.
     """
 
     def rule(node: Node, saved: Tensor, weights: FrozenWeights) -> StandIn | None:
         pooled_input = saved_tensor(node, "self")  # torch's name for an operator's first argument
-        if pooled_input is None:  # without the input's shape, the largest index is unknown
+        if pooled_input is None:  # a hook has packed it, or it was freed or changed in place
             return None
         limit = math.prod(pooled_input.shape[-dimensions:])
         return ShrinkLater(saved, partial(stand_ins.short_indices, limit=limit))

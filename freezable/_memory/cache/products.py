@@ -104,4 +104,6 @@ def _describe_operand(weights: TensorHashes, operand: object) -> object:
     # A view may also read the same bytes as another dtype, or as conjugated or negated values.
     view_reading = operand.dtype, operand.is_conj(), operand.is_neg()
     weight_hash = weights[weight]
+    # The view's layout refers to the weight's memory. The hash does not say in which order the
+    # values lie there, so the weight's own strides are needed too.
     return weight_hash, weight.stride(), view_layout, view_reading

@@ -102,7 +102,7 @@ def upcast_trainable(module: nn.Module) -> Handle:
         ensure_records(tree)
     upcaster = _ensure_upcaster(tree)
     upcaster.follow_flags(tree)
-    upcaster.ignores_flags = False
+    upcaster.ignores_flags = False  # an earlier `prepare_for_upcast` may have set it
     return upcaster.handle
 
 
@@ -238,7 +238,7 @@ class _Upcaster:
     def follow_flags(self, tree: Tree) -> None:
         """Upcast what trains, and give frozen tensors their old dtypes where that loses nothing."""
         self.attach(tree)  # the model may have gained modules since the last `attach`
-        self.has_setup_flags = False  # we take the present flags to say what will really train
+        self.has_setup_flags = False  # from here on, the flags count as real and not as setup
         ModelTensors(tree).convert_for_training()
 
     @transaction
@@ -252,7 +252,11 @@ class _Upcaster:
             ModelTensors(Tree(root)).upcast_targets(value_by_target)
 
     def _needs_upcast(self, target: Tensor, value: object) -> bool:
-        """Whether `target` has to become float32 before `value` is loaded into it."""
+        """Whether `target` has to become float32 before `value` is loaded into it.
+
+        Only a true float32 value counts, since that is what an upcast model saves. A quantised
+        value may report float32, but it stores codes.
+        """
         if not is_narrow(target.dtype) or not isinstance(value, Tensor):
             return False
         if value.dtype != torch.float32 or is_quantised(value):
@@ -299,8 +303,8 @@ class _Upcaster:
         tree = self._surviving_tree()
         places = convertible_places(tree)
         old_dtypes = old_dtypes_of_upcasts(places)
-        # DDP must rebuild its gradient buckets after dtypes change. This call lets our listener for
-        # DDP find the model's wrapper first. It also makes compiled code check the model again.
+        # Dtypes are about to change. Let our DDP support find any DDP wrapper of the model, whose
+        # gradient buckets it will have to rebuild. Also make compiled code check the model again.
         announce_model_to_listeners(tree)
         # An engine such as FSDP or DeepSpeed may have taken tensors over since they were upcast.
         engine_by_tensor = {tensor: fsdp_or_other_engine_of(tensor) for tensor in old_dtypes}

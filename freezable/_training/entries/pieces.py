@@ -98,8 +98,12 @@ def _swap_in_stand_ins(edit: Edit, cuts: list[_CutParameter]) -> None:
 def _tell_selections_of_stand_ins(
     selections: Sequence[Selection], cuts: list[_CutParameter]
 ) -> None:
-    """Tell the selections which stand-ins each parameter has, and which each index picks."""
-    stand_ins = {cut.param: [piece.stand_in for piece in cut.pieces] for cut in cuts}
+    """Make the selections cover the stand-ins, since the call now works on those.
+
+    A selector without an index picks all the stand-ins of a parameter. A selector with an index
+    picks only the stand-ins that `stand_ins_by_match` lists for it.
+    """
+    stand_ins_by_param = {cut.param: [piece.stand_in for piece in cut.pieces] for cut in cuts}
     stand_ins_by_match: dict[Match, dict[Tensor, list[nn.Parameter]]] = {}
     for cut in cuts:
         for piece in cut.pieces:
@@ -107,7 +111,7 @@ def _tell_selections_of_stand_ins(
                 by_param = stand_ins_by_match.setdefault(match, {})
                 by_param.setdefault(cut.param, []).append(piece.stand_in)
     for selection in selections:
-        selection.add_pieces(stand_ins, stand_ins_by_match)
+        selection.add_pieces(stand_ins_by_param, stand_ins_by_match)
 
 
 def _find_picks(edit: Edit, selection: Selection) -> dict[Tensor, list[_Pick]]:
@@ -170,8 +174,8 @@ def _make_stand_in(
     # This is the `requires_grad` that the stand-in gets when its last freeze is undone.
     trains_once_unfrozen = param_record.trains_once_unfrozen(param) and not cell.is_off_by_hand
     record.set_trains_once_unfrozen(stand_in, trains_once_unfrozen)
-    # While a parameter trains, its least frozen cells are the ones that move. They usually have no
-    # freeze. But a user may freeze all entries, and then switch `requires_grad` on by hand.
+    # The stand-in trains if the parameter trains and this cell is its least frozen. That cell need
+    # not be free of freezes: a user may freeze all entries, and switch `requires_grad` on by hand.
     stand_in.requires_grad = param_record.trains_outside_as_frozen(param) and is_least_frozen
     return stand_in, record
 
@@ -193,7 +197,8 @@ def _join(cut: _CutParameter) -> None:
     some_trains_once_unfrozen = any(piece.trains_once_unfrozen for piece in cut.pieces)
 
     _store_cells(cut, _merge_into_cells(cut.pieces, some_trains_once_unfrozen))
-    # A loader replaces a meta parameter with a new one. This mark keeps the new one frozen too.
+    # Loading weights replaces a meta parameter with a new, trainable one. If this mark is set and
+    # the record has freezes, we later freeze that new parameter too.
     record.frozen_on_meta = param.is_meta
     # Record the `requires_grad` that the parameter gets when its last freeze is undone.
     record.set_trains_once_unfrozen(param, some_trains_once_unfrozen)
@@ -221,6 +226,9 @@ def _stack_for_cell(piece: _Piece, param_trains_once_unfrozen: bool) -> tuple[Fr
     Say that the user switches a weight off by hand, and `unfreeze(..., partial=False)` then makes
     two of its rows train. The weight's `requires_grad` has to be on for those rows. To keep the
     other rows off, their stack gets `OFF_BY_HAND_MARKER`, which acts as one more freeze.
+
+    `param_trains_once_unfrozen` says whether any piece trains once unfrozen. If none does, the
+    parameter's own `requires_grad` keeps all entries off, and no piece needs the marker.
     """
     # Each freeze remembers the flag that it found, in `was_trainable`. Cells do not use that field,
     # so it is cleared, and pieces that differ only in that field merge into one cell.
@@ -263,7 +271,7 @@ def _is_frozen_by_index(
         return True
     if old_cells is None or not old_cells.all_entries_are_frozen_alike:
         return False
-    # The parameter had a single cell, so an earlier call has frozen it by an index. That still
-    # counts for as long as the freeze at the bottom of the stack stays the same.
+    # The parameter had a single cell, so an earlier call has frozen it by an index. We assume that
+    # the oldest freeze came from that call, and check that this freeze has not been undone.
     (old_cell,) = old_cells.as_list
     return bool(old_cell.freezes) and old_cell.freezes[0] == freezes[0]
