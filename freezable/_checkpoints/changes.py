@@ -36,7 +36,8 @@ from .source import (
 def _comparable_state(module: nn.Module) -> tuple[dict[str, Any], Paths]:
     """The model's `state_dict` and paths. A model that lacks some of its values is refused."""
     paths = Paths.of_tree(Tree(module), buffers=True)
-    check_not_offloaded(paths)
+    check_not_offloaded(paths)  # an offloaded tensor is only a placeholder for its values
+    # The keys leave out wrappers such as DDP, so that they match those of an unwrapped base.
     state = state_without_wrappers(module).values
     empty = [name for name, value in state.items() if has_no_values(value)]
     if empty:
@@ -144,8 +145,8 @@ def _entries_beside_base(state: Mapping[str, Any], paths: Paths, base: Source) -
         base_state = _read_base_values(base, paths)
     _refuse_shared_memory(base_state, paths)
     _warn_if_unrelated(base_state, state, paths)
-    # Saved weights may lack tensors that a library computes when it builds the model, whereas a
-    # fingerprint covers those. Add nothing to an empty base, against which every tensor is new.
+    # Saved weights may lack tensors that a library computes when it builds the model, so add those.
+    # A fingerprint has them already. An empty base stays empty, so that every tensor counts as new.
     if base_state and not is_fingerprint:
         base_state = _with_unsaved_tensors(base_state, paths)
 
@@ -211,14 +212,16 @@ def _compact_changes(
 ) -> dict[str, Tensor]:
     """Store the entries that have a `changed` key, and only a hash of each other entry.
 
-    If few rows of a tensor differ from the base's values, only those rows are stored. A quantised
-    weight and its scales belong together, so they are never split into rows. `scales_of` maps the
-    key of each such weight to the keys of its scales.
+    If few rows of a tensor differ from the base's values, only those rows are stored. A tensor is
+    stored whole if the base has no values for it, as with a new layer or a fingerprint. A quantised
+    weight and its scales belong together, so they are stored whole too. `scales_of` maps the key of
+    each such weight to the keys of its scales.
     """
     quantised = {key for codes, scales in scales_of.items() for key in (codes, *scales)}
     writer = CompactWriter()
     for entry in entries:
         value = gather_if_sharded(entry.value)
+        # For a tied tensor, the base has a value under each key. We compare rows with the first.
         old_value = gather_if_sharded(entry.base_values[0]) if entry.base_values else None
         if changed.isdisjoint(entry.keys):
             writer.omit(entry.keys, value, known_hash=entry.digest)

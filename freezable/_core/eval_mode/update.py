@@ -29,15 +29,16 @@ def update_after_lasting_call(
 ) -> None:
     """Update the holds after a call such as `freeze` or `unfreeze`.
 
-    `ended_claims` has the claims that the call took off. With `release_into_eval`, a module whose
-    hold ends stays in eval mode.
+    `ended_claims` has the claims that the call took off. We need them because the claim on a module
+    such as a dropout layer lapses when its parent's claim ends. With `release_into_eval`, a module
+    whose lasting hold ends stays in eval mode.
     """
     lasting = _work_out_lasting_holds(tree, recorded, holds, ended_claims)
     if release_into_eval:
         lasting_before = modules_with_lasting_holds(holds)
         for module in lasting_before - lasting:
             holds[module].mode_after_hold = False  # `training` will be False once it is released
-    set_lasting_holds(tree, recorded, holds, lasting)  # marks them as lasting, but changes no mode
+    set_lasting_holds(tree, recorded, holds, lasting)  # sets `is_lasting`, but changes no mode
     held = work_out_all_holds(tree, recorded, holds, lasting)
     set_held_modules(tree, holds, held)
 
@@ -71,7 +72,11 @@ def update_before_train(tree: Tree, recorded: Recorded, holds: Holds, mode: bool
 def _work_out_lasting_holds(
     tree: Tree, recorded: Recorded, holds: Holds, ended_claims: Claims
 ) -> set[nn.Module]:
-    """Take off the claims that have lapsed, and return the modules that lasting calls hold."""
+    """Take off the claims that have lapsed, and return the modules that should have lasting holds.
+
+    `ended_claims` has the claims that the caller has just taken off. When a module's claim ends,
+    the matching claim on a child with no parameters or buffers, such as a dropout, lapses too.
+    """
     # This has one item for each parameter that trains, or that is frozen with `eval=False`.
     owners_that_may_train = [
         owner for owner, param, record in recorded if not record.is_frozen_with_eval(param)
@@ -109,8 +114,9 @@ def work_out_all_holds(
     claims = {module: hold.block_claims for module, hold in holds.items() if hold.block_claims}
     if not combinations and not claims:
         return lasting
-    # A block over `model.encoder` may cause a hold on `model`, which is outside the block's own
-    # tree. That hold has to end with the block, so each block must update this tree when it ends.
+    # Ask each block to update this tree's holds again when the block ends. Say that a block is over
+    # `model.encoder`, which has all the parameters of `model`. Then `model.train()` holds `model`
+    # too, and the block would never release it, since the block knows only the encoder.
     for blocks in combinations:
         for block in blocks:
             block.update_holds_of_on_exit(tree.root)

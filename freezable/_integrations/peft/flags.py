@@ -107,7 +107,11 @@ def _sync_setter_overrides(change: Change) -> None:
 def defer_flag_writes(
     module: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Call a setter so that the flags that it writes apply only once the freezes have ended."""
+    """Run `method`, one of peft's setters, without letting it change a frozen parameter's flag.
+
+    When its freezes have ended, the parameter gets the flag that the setter wrote. That flag is
+    forgotten instead if the call is a `set_adapter` with the adapters that are active already.
+    """
     call = functools.partial(method, *args, **kwargs)
     if _in_setter.get():  # the override of an outer setter is deferring the writes already
         return call()

@@ -58,10 +58,11 @@ class Weight:
         self._forward_read_small = False
         with torch.inference_mode(False):  # inference tensors would refuse later writes
             flat = values.detach().as_strided((values.numel(),), (1,))
-            can_pin = not (flat.is_cpu or flat.is_mps or is_fake(flat))
+            # A CPU weight or a fake one is never transferred, and on MPS `to_device` blocks.
+            transfers_asynchronously = not (flat.is_cpu or flat.is_mps or is_fake(flat))
             # Pinned memory speeds up transfers. An offloaded weight is transferred at every use,
             # whereas a compressed weight mostly uses its small copy, which is on the device.
-            self._is_pinned = policy.offloads_to_host_memory and can_pin
+            self._is_pinned = policy.offloads_to_host_memory and transfers_asynchronously
             self._host = HostCopy(flat, policy.folder, pin=self._is_pinned)
             self.small: SmallCopy | None = None
             if policy.small_dtype is not None:
@@ -111,8 +112,9 @@ class Weight:
     def begin_product(self, dtype: torch.dtype) -> SmallCopy | None:
         """Decide which values a product or an embedding look-up in `dtype` reads, and prepare them.
 
-        Returns the small copy, or None for the exact values. A forward pass reads the small copy.
-        The decision is recorded, so that the backward pass reads the same values.
+        Returns the small copy, or None for the exact values. If a small copy serves this `dtype`,
+        the model's forward pass reads that copy, and a product outside the model reads the exact
+        values. A backward pass reads the same values as the latest forward product did.
         """
         if self.small is None:
             return None
@@ -191,10 +193,11 @@ def _make_small_copy(flat: Tensor, dtype: torch.dtype, row_length: int) -> Small
 
 
 def _row_length(values: Tensor) -> int:
-    """The number of elements under one index of the dimension that is outermost in memory.
+    """The number of elements in one row. An int8 copy never shares a scale between two rows.
 
-    That number is the largest stride: 8 for a contiguous tensor of shape (3, 2, 4). A dimension of
-    size 1 is ignored, because its stride can be anything.
+    Rows follow each other in memory, so a row's length is the largest stride: a contiguous tensor
+    of shape (3, 2, 4) has 3 rows of 8. A dimension of size 1 is ignored, because its stride can be
+    anything. Only large weights are stored, so some dimension is always longer than 1.
     """
     return max(stride for stride, size in zip(values.stride(), values.shape) if size > 1)
 

@@ -52,6 +52,7 @@ def composite_kernel(operator: Any) -> Callable[..., Any] | None:
     can call this function to get the inner calls.
     """
     keys = torch._C.DispatchKey
+    # We leave custom operators whole. A higher-order one, such as `cond`, has no `_op_dk` to call.
     if operator.namespace != "aten":
         return None
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())

@@ -83,7 +83,9 @@ def _with_records(params: list[nn.Parameter]) -> list[tuple[None, nn.Parameter, 
     recorded = []
     for param in params:
         record = record_of(param)
-        if record:  # normally true, since `flatten_params` gives each parameter a record
+        # `flatten_params` gave each parameter a record, but `torch.utils.swap_tensors` takes it
+        # away. A block cannot cover a parameter that has no record, so its flag is left as it is.
+        if record:
             recorded.append((None, param, record))
     return recorded
 
