@@ -1,8 +1,9 @@
 """Reading and writing checkpoints on disk.
 
 Weights come as a `torch.save` file, a safetensors file, or shards with a JSON index, and users may
-name the file or its folder. A file's first bytes decide its format, whatever its name. Reading runs
-no code from the file, and maps the tensors into memory where the format allows.
+name the file or its folder. A ".json" file is taken for an index. For any other file, the first
+bytes decide the format. Reading runs no code from the file, and maps the tensors into memory where
+the format allows.
 """
 
 import json
@@ -76,9 +77,10 @@ def partial_name(name: str) -> str:
 
 
 def move_to_cpu_for_saving(state: dict[str, Any]) -> dict[str, Any]:
-    """Replace each ordinary tensor in `state` with one on the CPU, and return `state`.
+    """Replace each plain, dense tensor in `state` with one on the CPU, and return `state`.
 
-    Other values stay as they are, including sparse, quantised and meta tensors.
+    The test for a view below needs a tensor whose values lie in one plain storage. Any other value,
+    such as a sparse, quantised or meta tensor, stays as it is and is saved from its own device.
     """
     for key, value in state.items():
         if is_ordinary(value):

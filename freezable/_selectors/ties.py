@@ -30,9 +30,10 @@ class PartlyNamedTie(NamedTuple):
 def find_partly_named_ties(paths: Paths, matches: list[Match]) -> list[PartlyNamedTie]:
     """Find the tied parameters that `matches` cover under only some of their names.
 
-    A parameter counts only if a string, a regular expression or a class picks the whole of it,
-    and not just some entries. A user who passes the object itself means it under all its names.
-    But a selector of any kind may cover the parameter's other names.
+    Only a string, a regular expression or a class can cause a warning, since a user who passes a
+    module or a parameter means it under all its names. A selector of entries, such as
+    "embed.weight[:2]", causes none either. But any selector can prevent the warning, by covering
+    the parameter's other names.
     """
     by_name_or_class = [match for match in matches if _picks_whole_by_name_or_class(match)]
     if not by_name_or_class:

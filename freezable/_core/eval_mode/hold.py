@@ -51,8 +51,8 @@ class Hold(Override):
         #: sets it to True. `eval()` leaves it alone, since Lightning calls that for a validation
         #: and never calls `train()` afterwards.
         self.mode_after_hold: bool | None = None
-        #: The mode that the latest `train()` or `eval()` asked for. It is kept up to date only if
-        #: the hold `has_eval_hooks`.
+        #: The mode that the latest `train()` or `eval()` asked for. The policy's hooks and
+        #: overrides need it, so it is kept up to date only if the hold `has_eval_hooks`.
         self.last_requested_mode = True
         #: Whether the module stays held once all blocks have ended.
         self.is_lasting = False
@@ -75,7 +75,8 @@ class Hold(Override):
         self.running_mode: bool | None = None
         #: An object that identifies the run of `call_pending_train` which is making that call.
         self.running_call: object = None
-        #: Whether the method has ignored a `train(False)`, so that we have switched `training` off.
+        #: Whether we switched `training` off because the method ignored a `train(False)`. If so, we
+        #: have to switch it back on when the hold ends.
         self.we_switched_training_off = False
 
     @property
@@ -115,8 +116,8 @@ def is_held(module: nn.Module) -> bool:
 def attach_only_holds_in_use(holds: Holds) -> None:
     """Put the holds that are in use on their modules, and make the others idle.
 
-    A hold is in use if its module is held or claimed, or if the hold has to intercept or make a
-    call of `train`. If a module has another hold as its attribute, that other hold stays.
+    A hold is in use if its module is held or claimed, if the hold watches for calls of `train`, or
+    if we have yet to call the module's own `train`.
     """
     for module, hold in holds.items():
         attributes = module.__dict__

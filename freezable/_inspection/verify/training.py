@@ -112,6 +112,7 @@ class DroppedByBlock(Check):
 
     def watch(self, handle: Handle) -> None:
         self._faulty: list[str] = []
+        # A lazy parameter gets no hook. If its gradient is dropped, `NoGradient` reports it.
         for name, param in self.before.trainable_params.items():
             if not nn.parameter.is_lazy(param):
                 add_gradient_hook(param, handle, functools.partial(self._on_gradient, name))
@@ -150,7 +151,9 @@ class Recomputed(Check):
 
     def _on_forward(self, module: nn.Module, _: object) -> None:
         """Record the module's state in a forward pass. Report a recomputation in any new state."""
-        if torch.compiler.is_compiling() or not self.before.has_module(module):
+        if torch.compiler.is_compiling():
+            return  # keep this bookkeeping out of the trace, so compiled modules go unchecked
+        if not self.before.has_module(module):
             return  # the hook is global, so it sees the modules of other models too
         params = without_none(own_parameters(module)).values()
         state = _RunState(module.training, in_block=tuple(map(is_in_block, params)))
@@ -177,8 +180,14 @@ class UpdatesVanish(Check):
         add_global_hook("after step", handle, self._after_step)
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
-        """Note the half-precision parameters of an optimizer that is known to lose updates."""
-        if not torch.compiler.is_compiling() and rounds_to_nearest(optimizer):
+        """Note the optimizer's half-precision parameters, if it is known to round to nearest.
+
+        Such rounding loses small updates. Other optimizers may carry those updates over, or round
+        them at random.
+        """
+        if torch.compiler.is_compiling():
+            return  # keep this bookkeeping out of the trace, so a compiled step goes unchecked
+        if rounds_to_nearest(optimizer):
             self._stepped_in_half.update(
                 param for param in model_params_in_groups_of(optimizer) if param.dtype in HALF
             )

@@ -235,8 +235,10 @@ class ShapeOnly:
 
     def _borrow_or_allocate(self) -> Tensor:
         """A tensor with enough storage: the scratch memory, the node's gradient, or a new one."""
-        gradient = _take_offered_gradient()
-        if torch.is_grad_enabled():  # a backward pass with `create_graph=True`
+        gradient = _take_offered_gradient()  # even if we do not use it, so that it can be freed
+        # A backward pass with `create_graph=True` saves our tensor again. That would keep a
+        # borrowed gradient or a new tensor alive for each node, so all nodes share the scratch.
+        if torch.is_grad_enabled():
             return self.scratch.ensure_memory(self.nbytes, self.device)
         if gradient is not None and self._fits_in(gradient):
             return gradient
@@ -251,8 +253,9 @@ class ShapeOnly:
 
 
 def _ensure_scratch(device: torch.device) -> _Scratch:
+    """The device's `_Scratch`, which is made if there is none."""
     scratch = _scratch_by_device.get(device)
-    if scratch is None:
+    if scratch is None:  # use `setdefault`, in case another thread has just made one
         scratch = _scratch_by_device.setdefault(device, _Scratch())
     return scratch
 
@@ -351,8 +354,9 @@ def _shrink_views(views: dict[ShrinkLater, Tensor], storage_bytes: int) -> None:
     whole, so that its `ShrinkLater` raises in the backward pass. A view that was saved on another
     stream stays whole too, since that stream may not have written its values yet.
     """
-    # The views share one storage, but each would get its own stand-in, of up to half its size. So
-    # if overlapping views add up to over twice the storage, the stand-ins could exceed the storage.
+    # Each view gets its own stand-in, which may be half the view's size, as when int64 indices
+    # become int32. So if overlapping views add up to over twice the storage, their stand-ins could
+    # be larger than the storage.
     if sum(tensor.nbytes for tensor in views.values()) > 2 * storage_bytes:
         return
     for stand_in, tensor in views.items():

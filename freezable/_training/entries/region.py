@@ -191,10 +191,11 @@ class Region:
         """A mask on the CPU that broadcasts to the tensor, also if this is kept as ranges."""
         if self._mask is not None:
             return self._mask
-        # A row is inside a range if an odd number of edges lie at or before it.
+        # The last range may stop just past the last row, so `is_edge` has one extra place.
         is_edge = torch.zeros(self.shape[0] + 1, dtype=torch.int8, device="cpu")
         is_edge[self.edges] = 1
         edges_so_far = is_edge.cumsum(0)[:-1]
+        # A row is inside a range if an odd number of edges lie at or before it.
         is_inside = edges_so_far % 2 == 1
         ones_for_other_dims = [1] * (len(self.shape) - 1)
         return is_inside.view(-1, *ones_for_other_dims)
