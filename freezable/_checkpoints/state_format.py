@@ -55,7 +55,8 @@ def checked_state(state: Mapping[str, Any]) -> Mapping[str, Any]:
         check_version("This freeze state was saved", version, VERSION)
     if version == 1:
         state = _from_version_1(state)
-    _check_format(state, _FORMAT, "state")  # versions 2 and 3 differ only in meaning
+    # Version 2 has the same keys and types as version 3, so we can check it before converting it.
+    _check_format(state, _FORMAT, "state")
     if state["version"] == 2:
         state = {**_with_todays_eval(state), "version": 3}
     if state["version"] != VERSION:  # only a version below 1 is left to refuse

@@ -188,7 +188,7 @@ def _4bit_scale_loader(module: Any, codes: Any, saved: dict[str, Any]) -> Callab
 
     def assign() -> None:
         weight.quant_state = new
-        module.quant_state = new
-        weight.blocksize = new.blocksize
+        module.quant_state = new  # the layer's spare, for when FSDP strips the weight's attributes
+        weight.blocksize = new.blocksize  # the source may have been quantised with another size
 
     return assign

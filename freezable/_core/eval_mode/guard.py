@@ -71,8 +71,8 @@ class Guard(CopyableHold):
             # `original_train` would find the user's wrapper, which would call this guard again. So
             # use the method that the module had before this guard was installed.
             return _train(module, self.original(module), args, kwargs)
-        train_without_our_overrides = original_train(module)
-        return _train(module, train_without_our_overrides, args, kwargs)
+        # `self.original` may be another `Override` of ours, and `original_train` skips all of them.
+        return _train(module, original_train(module), args, kwargs)
 
 
 def intercept_train_of_class(cls: Any) -> None:
@@ -149,7 +149,10 @@ def _needs_own_train(module: nn.Module, args: tuple[Any, ...], kwargs: Any) -> b
 
 
 def _train_traced(module: nn.Module, mode: bool) -> nn.Module:
-    """`train` on a held module, in terms that a compiler can trace."""
+    """Answer `train(mode)` on a held module, in terms that a compiler can trace.
+
+    The module stays in eval mode. Its children get the call, since some of them may not be held.
+    """
     module.training = False
     for child in module.children():
         child.train(mode)
@@ -198,7 +201,9 @@ def _recompute_which_modules_are_held(module: nn.Module, mode: bool) -> None:
     with LOCK:
         # Each parameter, with its module and the record of its freezes.
         recorded = ensure_records_outside_functional_call(tree)
-        if recorded is None:  # `functional_call` has put other tensors in the parameters' places
+        if recorded is None:
+            # `functional_call` has put plain tensors in the parameters' places. Those tensors do
+            # not show what is frozen, so the holds stay as they are.
             return
         update_before_train(tree, recorded, ensure_holds(tree), mode)
 
@@ -255,7 +260,8 @@ def _pass_hold_on(parent: nn.Module, name: str, new: nn.Module) -> None:
     if old is None or not _takes_over_held_batch_norm(old, new):
         return
     with LOCK:
-        # Note on `new` which freezes its parameters are under, so that a copy of `new` keeps them.
+        # A copy of a module gets its freezes from records that the module stores. This call stores
+        # in `new` the records of the parameters that `new` has taken over.
         ensure_records_outside_functional_call(Tree(new))
         share_freeze_ownership(old, new)  # a `freeze(old)` now also counts as a `freeze(new)`
         old_hold = getattr(old, HOLD)

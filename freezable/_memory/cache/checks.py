@@ -56,9 +56,12 @@ def check_samples(
 ) -> None:
     """Raise unless samples give the expected outputs in other batches too, and without padding.
 
+    `expected` has the outputs that the cache is about to return for this call. `keys` has each
+    sample's cache key, by which we recognise duplicates.
+
     A few samples are chosen, split into two halves, and computed again with one batch for each
     half. The shortest sample is also computed alone and without its trailing padding, to show
-    whether the module reads padding. `keys` has each sample's key in the store.
+    whether the module reads padding.
     """
     form = identity.output_form
     chosen = _choose_samples(keys, call.shortest_sample)
@@ -99,7 +102,7 @@ def _are_close(
     return identity.output_form.are_close(
         [actual[i] for i in samples],
         [expected[i] for i in samples],
-        call.mask[samples],
+        call.mask[samples],  # gives each sample's length, which is needed to decode its output
         identity.epsilon,
     )
 

@@ -142,12 +142,14 @@ def _convert(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run `to()`. In a forward pass, a mere change of dtype is *lazy*: it copies nothing.
 
     The result is then a stored tensor, which converts the weight's values each time it is used.
+    Autocast makes such casts and autograd saves them, so real copies would keep every weight on the
+    device at full size.
     """
     tensor = args[0]
     source, dtype = tensor._freezable_source, kwargs.get("dtype") or tensor.dtype
     changes_only_dtype = (
         dtype != tensor.dtype
-        and dtype in (*HALF, torch.float32)
+        and dtype in (*HALF, torch.float32)  # the dtypes to which autocast converts
         and kwargs.get("device") in (None, tensor.device)
         and kwargs.get("memory_format") in (None, torch.preserve_format)
         and not kwargs.get("pin_memory")
@@ -257,11 +259,15 @@ def _mm_by_rows(left: Tensor, right: StoredView, small: Int8Copy, slice_size: in
 
 
 def _look_up(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Run an embedding. Where possible, only the chosen rows are expanded or fetched."""
+    """Run an embedding, without bringing the whole table to the device if that can be avoided.
+
+    The chosen rows come from the int8 copy, or else from the exact values on the host. A table that
+    is a cast is fetched whole, because the host has the values only in the weight's own dtype.
+    """
     table, indices = args[:2]
     if not isinstance(table, StoredView):
         return _run_on_exact_values(func, args, kwargs)
-    if table._freezable_source.cast:  # the host has the rows only in the weight's own dtype
+    if table._freezable_source.cast:
         return _run_on_exact_values(func, args, kwargs)
     weight, width = table._freezable_source.weight, table.shape[-1]
     small = _choose_small_copy(table)
@@ -271,7 +277,6 @@ def _look_up(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if isinstance(small, Int8Copy) and is_whole_weight and small.blocks_align_with_rows(width):
         rows = small.look_up(indices.reshape(-1), width, table.dtype)
         return rows.view(*indices.shape, width)
-    # Otherwise look the rows up in the exact values on the host, and move only those rows.
     rows = func(view_on_host(table), indices.cpu())
     weight.free_file_pages()
     return weight.to_device(rows)

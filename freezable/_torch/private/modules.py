@@ -18,14 +18,14 @@ COMPILER_KEEPS_HOOK_DICTS = torch.__version__ >= "2.14"
 
 
 def entries_for_hook_dicts(before: object, after: object, with_kwargs: bool) -> dict[str, Any]:
-    """The values that register two hooks on a module, as in `{"_forward_hooks": after, ...}`.
-
-    `before` is a forward pre-hook and `after` a forward hook, and either may be None. `after` also
-    runs if `forward` raises. `with_kwargs` says whether `before` gets the keyword arguments.
+    """Say what to write into a module's dicts of hooks in order to register `before` and `after`.
 
     A module keeps a hook in one dict, and each of the hook's options in another, all under one id.
     We recognise our hooks by their ids, but `register_forward_hook` does not let us choose an id.
-    So the caller writes each value into the named dict itself, in the order of the result.
+    So the caller runs `getattr(module, name)[hook_id] = value` for each item of the result in turn.
+
+    `before` is a forward pre-hook and `after` a forward hook, and either may be None. `after` also
+    runs if `forward` raises. `with_kwargs` says whether `before` gets the keyword arguments.
     """
     values: dict[str, Any] = {}
     if after is not None:
@@ -65,7 +65,10 @@ def is_assigning(metadata: Mapping[str, Any]) -> bool:
 
 
 def has_custom_loading(module: nn.Module) -> bool:
-    """Whether loading this module is more than copying its tensors."""
+    """Whether the module has code of its own that reads or edits the state dict during a load.
+
+    Its load post-hooks do not count, because they run afterwards and are not given the state dict.
+    """
     cls = type(module)
     return (
         bool(module._load_state_dict_pre_hooks)

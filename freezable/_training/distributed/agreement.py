@@ -35,7 +35,8 @@ def freeze_code(param: nn.Parameter) -> int:
         return FROZEN
     record = record_of(param)
     if record and record.entry_freezes:
-        # The hash has only 24 bits, so the sum of squared codes in `_Tally` fits in an int64.
+        # The hash is 0 only if no entry is frozen. It has 24 bits, so a code's square is at most
+        # 2**48, and the sum of the squares in `_Tally` fits in an int64 for fewer than 2**15 ranks.
         return TRAINS_WHOLE + record.entry_freezes.frozen_entries_hash
     return TRAINS_WHOLE
 
