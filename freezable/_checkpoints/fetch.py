@@ -156,7 +156,7 @@ def _verified(candidate: Tensor, omitted: Omitted) -> Tensor | None:
     The candidate may have another number of rows, as when an embedding table was resized for new
     tokens after it was loaded from the base.
     """
-    assert omitted.shape is not None
+    assert omitted.shape is not None  # only extra state has no shape, and that is never fetched
     value: Tensor = cast_if_float(candidate, omitted.dtype)
     if value.dtype != omitted.dtype or value.dim() != len(omitted.shape):
         return None

@@ -125,7 +125,11 @@ class Record:
             set_requires_grad(param, flag)
 
     def trains_once_unfrozen(self, param: Tensor) -> bool:
-        """The `requires_grad` that applies once all freezes are undone too."""
+        """The `requires_grad` that applies once all freezes are undone too.
+
+        Undoing freezes never switches a flag off. So the parameter will train if its flag is on
+        already, or if any freeze found the flag on and will therefore restore it.
+        """
         return self.trains_outside_as_frozen(param) or any(
             freeze.was_trainable for freeze in self.freezes
         )
@@ -308,6 +312,8 @@ def attach(param: Tensor, record: Record) -> Record:
     attributes.record = record
     param.__dict__ = attributes
     if record.entry_freezes:
+        # The record was copied, loaded or inherited from another parameter. This parameter needs a
+        # hook of its own to zero the gradient of the frozen entries.
         record.entry_freezes.protect(param)
     return record
 

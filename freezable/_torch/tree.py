@@ -144,7 +144,10 @@ class Tree:
         return list({id(param): param for _, _, param in self.slots}.values())
 
     def has_replaced_parameters(self) -> bool:
-        """Whether a slot no longer has the parameter that the walk found there."""
+        """Whether `slots` is out of date, because a module has replaced or removed a parameter.
+
+        A whole parameter that FSDP2 has put in place of the sharded one counts as a replacement.
+        """
         for owner, name, param in self.slots:
             own = owner._parameters
             if name not in own or own[name] is not param:
@@ -167,7 +170,11 @@ class Tree:
         return found
 
     def with_descendants(self, modules: Iterable[nn.Module]) -> set[nn.Module]:
-        """These modules and all that were first reached through them."""
+        """These modules and all their descendants.
+
+        A module with several parents counts as a child of its first parent only. So a dropout layer
+        that an encoder shares with a later decoder is a descendant of the encoder alone.
+        """
         found = set(modules)
         if not found:
             return found

@@ -72,6 +72,8 @@ def register_policy(package: str, names: str, policy: EvalModePolicy) -> None:
 
     `names` are separated by spaces. Each may be a glob. "Attention" names every class of that name
     in the package, and "levit.Attention" names only the one in `levit.py`.
+
+    Call this at import time, because `policy_for` caches each class's policy and never updates it.
     """
     for name in names.split():
         POLICIES[package, name] = policy

@@ -41,7 +41,7 @@ class Call:
         #: This call caches the layers before the first unfrozen one. These are all their modules.
         self.cached_modules = layers.select_frozen_layers_for_call()
         self.inputs = _batch_of_arguments(forward)
-        first_layer = self.cached_modules[0]
+        first_layer = self.cached_modules[0]  # there is one, or the selection would have raised
         #: The cache checks autocast's settings and the random generators on these devices.
         self.accelerators_in_use = _accelerators_of(self.inputs, first_layer)
 
@@ -53,6 +53,8 @@ class Call:
         #: Each sample's length up to its last token. Without a mask, they are all 0.
         self.lengths: list[int] = self.mask_up_to_last_token.sum(1).tolist()
         self.shortest_length = min(self.lengths)
+        #: The index of the sample with the most trailing padding. The cache runs this sample alone
+        #: to test whether padding changes the module's output.
         self.shortest_sample = self.lengths.index(self.shortest_length)
         #: Whether padding follows the last token of any sample, and so of the shortest.
         self.has_trailing_padding = self.shortest_length < self.mask.shape[1]
@@ -77,6 +79,7 @@ class Call:
         self.padding.note_unpadded_tensors(self.inputs, given)
         self.padding.mark_padded_tensors(self.inputs, given)
         mask = self.inputs.fetch_to_cpu(self._mask_index) != 0
+        # A row with no token suggests an inverted mask, which is 0 at tokens and not at padding.
         has_a_token_in_each_row = mask.any(1).all()
         if not has_a_token_in_each_row:
             raise BypassWithWarning(why.BAD_MASK)
@@ -103,9 +106,10 @@ class Call:
     def permanent_if_real_call_worked(self, reason: str) -> Bypass:
         """The `Bypass` to raise if one of the cache's extra runs of the module goes wrong.
 
-        Such a run may raise, or change the module's attributes. If the real call has succeeded on
-        this batch, the module is to blame, so later calls with such arguments skip the cache too.
-        Otherwise later calls try again: this batch may be bad, or have caused a lazy setup.
+        A run goes wrong if it raises, or changes the module's attributes. Before the real call, the
+        cause may be a bad batch or a buffer that is built on first use, so only this call skips the
+        cache. Once the real call has succeeded on this batch, both causes are ruled out. The module
+        is then to blame, so later calls with such arguments skip the cache too.
         """
         return PermanentBypass(reason) if self.has_real_result else Bypass(reason)
 

@@ -185,7 +185,9 @@ class Keeper:
             param = place.find()
             if param is None or isinstance(param, StoredTensor):
                 continue
-            if id(param) != place.param_id:  # `functional_call` or FSDP2 has swapped it for a while
+            # Another tensor has taken the selected parameter's place, as under `functional_call` or
+            # FSDP2. The user did not select that tensor, so leave it on the device.
+            if id(param) != place.param_id:
                 continue
             if not trains_outside_as_frozen(param) and can_store(param, self.policy):
                 yield param
@@ -233,7 +235,7 @@ class Keeper:
     def _begin_pass(self) -> None:
         """Store what has been frozen since the last pass, and bring back what will train."""
         self.store_frozen()
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled():  # a pass under `no_grad` trains nothing
             self._bring_back_trainable()
 
     def _bring_back_trainable(self) -> None:
@@ -291,7 +293,7 @@ def _save_to_state_dict(
     the device, and a write to the state dict changes the weight, as it does in any other model.
     """
     original(destination, prefix, keep_vars)
-    if keep_vars:
+    if keep_vars:  # the caller has asked for the parameters themselves
         return
     for name in own_parameters(owner):
         saved = destination.get(prefix + name)

@@ -19,8 +19,9 @@ def maybe_trained_outside_groups(
 ) -> set[Tensor]:
     """The tensors that may be trained although no optimizer has them in its groups.
 
-    `params` are the model's parameters. Such training is suspected only if there is no optimizer,
-    or if some optimizer has none of `params` in its groups. There are then two explanations:
+    `params` are the model's parameters. An optimizer with any of them in its groups is assumed to
+    be an ordinary one, which trains only its groups. If all optimizers are ordinary, the result is
+    empty. If one is not, or if there is no optimizer at all, there are two explanations:
 
     - A gradient hook steps its parameter during the backward pass. So if any of `params` have
       gradient hooks that are not ours, the result is those parameters.
