@@ -114,9 +114,8 @@ def _kind_for_message(tensor: Tensor) -> str:
 def _survives_conversion(value: Tensor, dtype: torch.dtype) -> bool:
     """Whether `value` keeps its meaning in `dtype`.
 
-    Rounding between floats is fine. Overflow and truncation are not. A quantised tensor is refused,
-    since its codes need their scales. So are 8-bit integers that would become floats, since they
-    are probably such codes too.
+    A float may be rounded to another float, but must not overflow. An integer or bool `dtype` must
+    hold the values exactly. A quantised tensor is refused, since its codes need their scales.
     """
     would_lose_imaginary_part = value.is_complex() and not dtype.is_complex
     if value.is_quantized or would_lose_imaginary_part:
@@ -126,6 +125,8 @@ def _survives_conversion(value: Tensor, dtype: torch.dtype) -> bool:
         return torch.equal(value.to(dtype).to(value.dtype), value)
     is_value_int_or_bool = not (value.is_floating_point() or value.is_complex())
     if is_value_int_or_bool:
+        # 8-bit integers are probably quantised codes too. Wider integers pass with no check of
+        # their range, which is a known limit: 70000 becomes infinity in float16.
         return value.dtype not in (torch.int8, torch.uint8)
     if torch.finfo(dtype).max >= torch.finfo(value.dtype).max:  # no value can overflow
         return True

@@ -50,8 +50,9 @@ class Edit:
         """Give each parameter a record and each module a hold, and note how to roll them back.
 
         A parameter that is selected or frozen only in part, as by "weight[:10]", is cut into pieces
-        that each act as a parameter. The pieces take its place in `self.records`. `selection` and
-        `eval`, the call's parsed arguments, are passed only so that they get the pieces too.
+        that each act as a parameter. `selection` and `eval` are the call's parsed arguments, and
+        `selection` decides where to cut. The pieces take the parameter's place in `self.records`,
+        in `selection`, and in `eval` if that is a selection too.
         """
         self.tree = tree
         #: Stands for the module of this call. The call's freezes and claims have it as their `by`.
@@ -104,11 +105,11 @@ class Edit:
             self.holds[module].claims += (claim,)
 
     def end_claim(self, module: nn.Module, position: int) -> None:
-        """Take one claim out of a module's stack.
+        """Take one claim out of a module's stack, and note it for `update_modes_and_notify`.
 
-        The `freeze` that made the claim has also claimed the module's children. A child with no
-        parameters, such as a dropout layer, may stay in eval mode because of that claim alone. So
-        this notes the ended claim, and `update_modes_and_notify` ends such children's claims too.
+        The `freeze` that claimed the module has also put a claim on each of its children. A child
+        such as a dropout layer has no parameter to unfreeze, so its own claim would keep it in eval
+        mode. `update_modes_and_notify` uses the note to end that claim along with the parent's.
         """
         hold = self.holds[module]
         claims = list(hold.claims)

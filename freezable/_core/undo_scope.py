@@ -10,8 +10,8 @@ without releasing its teacher::
     unfreeze(model, "teacher")  # this does
 
 A call from above may undo such a freeze only if a selector spells out the path of that submodule,
-or the call has `partial=False`. For `train_only`, the same goes for the freeze of another model
-that shares a layer with this one.
+or the call has `partial=False`. `train_only` also leaves alone the freeze of another model that
+shares a layer with this one, unless a selector that begins with a name covers that layer.
 
 A *claim* is to a module what a freeze is to a parameter. The `by` of either is a *token*, which
 stands for the module that the call was made on. A *piece* is a group of entries that stands in for
@@ -60,6 +60,8 @@ class UndoScope:
         if self.undoes_everything:
             return True
         if freeze.by in self._other_models:  # made on another model that shares `target`
+            # That model has no path here for a selector to spell out. So it is enough that a
+            # selector which begins with a name, such as "encoder.*", covers `target`.
             return target in self._selected_by_name
         if freeze.by in self._submodules:  # made on a submodule, which a selector must spell out
             return freeze.by in self._spelled_out_for.get(target, ())
@@ -88,10 +90,10 @@ class UndoScope:
 
     @cached_property
     def _spelled_out_for(self) -> dict[object, set[object]]:
-        """Map each selected module or parameter to the submodules whose freezes it may lose.
+        """Map each selected module or parameter to the tokens that its selectors spell out.
 
-        Those are the submodules that its selector spells out, and they are given as tokens. With
-        "teacher.*", everything under `teacher` maps to a set with the token of `teacher`.
+        With "teacher.*", everything under `teacher` maps to a set with the token of `teacher`. The
+        call may then undo what `freeze(model.teacher)` did to those modules and parameters.
         """
         spelled_out_for: dict[object, set[object]] = {}
         for match in self._matches_by_name():  # a match is the result of one selector
@@ -136,11 +138,11 @@ class UndoScope:
         return [match for match in self._selection.included if match.literal_length]
 
     def why_cannot_train(self, records: dict[nn.Parameter, Record], function: str) -> str:
-        """The cause and the remedy, for the error of a call that would release none of `records`.
+        """Explain, for an error message, why the call cannot make the selected parameters train.
 
-        `function` is "train_only" if none of these parameters would train, or "unfreeze" if there
-        is no freeze to undo. `records` has each parameter with its record of freezes. The first
-        cause that applies is given.
+        `train_only` asks this when none of them would train, and `unfreeze` when it has nothing to
+        undo. `function` is the name of the one that asks. `records` maps each selected parameter to
+        its record of freezes. The result gives the first cause that applies, and its remedy.
         """
         # A call with `partial=False` undoes every freeze. If the parameters still do not train,
         # they must be tensors that cannot take a gradient.
@@ -152,7 +154,7 @@ class UndoScope:
             )
 
         tokens = self._tokens_of_freezes_that_stay(records)
-        names = self._names(part for token, part in self._submodules.items() if token in tokens)
+        names = self._names(module for token, module in self._submodules.items() if token in tokens)
         if names:
             return (
                 f"freeze() was called on {listing(names)} directly, and such a freeze is left "

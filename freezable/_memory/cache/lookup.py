@@ -273,9 +273,11 @@ def _arrangement_of(call: Call) -> bytes:
 
 
 def _inner_modules_of_a_run(call: Call) -> list[nn.Module]:
-    """The cached modules, and the modules that come before them in the root module.
+    """The modules that the cache's own runs may call, apart from the root module.
 
-    The root itself is left out, because its hooks run even on a hit.
+    Such a run starts at the root and stops after the last cached layer. We take it to call
+    the cached modules, and the modules that are registered before them, such as an embedding. The
+    root's hooks need no check, because they run even on a hit.
     """
     first_cached = call.cached_modules[0]
     before = itertools.takewhile(lambda module: module is not first_cached, call.root.modules())
@@ -320,9 +322,8 @@ def _compute_what_is_needed(
         needed = all_samples
     elif _needs_computed_padding(call, form):
         needed = all_samples
-        # Count a batch that is computed although it is all stored. Many of those cause a warning.
-        if not missing:
-            call.padding.count_hit_lost_to_padding()
+        if not missing:  # the whole batch is stored, and is computed only for its padding
+            call.padding.count_hit_lost_to_padding()  # warns once this has happened many times
     else:
         needed = missing
 

@@ -47,8 +47,9 @@ def match_glob(paths: Paths, glob: str, starts: StartingPoints | None = None) ->
     longest: LiteralLengths = {}
     for base in starts.literal_lengths:
         for position, length in _match_after(paths, base, glob, starts).items():
-            # Two starting points may lead to the same path, as "a" and "a.b" both lead to
-            # "a.b.bias". The greater length wins, since it covers every module the other covers.
+            # Two starting points may lead to the same path: with the glob "*bias", both "a" and
+            # "a.b" lead to "a.b.bias". The user has then named both modules, and only the greater
+            # literal length says so.
             longest[position] = max(length, longest.get(position, 0))
     return longest
 

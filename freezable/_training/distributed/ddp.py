@@ -50,7 +50,7 @@ def _look_for_wrappers() -> None:
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return
     for wrapper in instances_of(DistributedDataParallel):
-        is_built = hasattr(wrapper, "module")
+        is_built = hasattr(wrapper, "module")  # False if its `__init__` has raised early
         # An unpickled wrapper may have our hooks already. `_run_hook` gives that one its follower.
         if is_built and not _has_our_pre_hook(wrapper):
             _untouched_wrappers[wrapper] = _Untouched(_ids(wrapper.parameters()), reduced_ids=None)
@@ -212,6 +212,8 @@ def average_if_ddp_averaged(flat_gradient: Tensor, *, parts: list[nn.Parameter])
     if wrapper is None:
         return flat_gradient
     is_under_no_sync = not wrapper.require_backward_grad_sync
+    # The caller adds the result to the gradients of `parts`. Under `no_sync()` those accumulate,
+    # and DDP averages the whole sum in the next pass that syncs.
     if is_under_no_sync:
         return flat_gradient
     return mean_over_ranks(flat_gradient, wrapper.process_group)
@@ -272,10 +274,10 @@ def _reduced_by_copy(wrapper: DistributedDataParallel) -> list[nn.Parameter]:
     """The parameters that we can count on a copied wrapper's reducer to average.
 
     A reducer cannot always list its parameters, for example if some have sparse gradients. We then
-    count on none. The follower finds the trainable parameters missing, and builds a new reducer.
+    return an empty list, which makes the follower build a new reducer for the trainable parameters.
 
-    If no new reducer can be built, the follower would raise instead. So in that case we assume
-    that the reducer averages the parameters that train now.
+    If the wrapper cannot get a new reducer, an empty list would make the follower raise. So in that
+    case we assume that the reducer averages the parameters that train now.
     """
     reduced = reducer.reduced_parameters(wrapper)
     if reduced is not None:
