@@ -104,10 +104,11 @@ def rows_worth_storing_alone(old: Any, new: Tensor) -> list[int] | None:
     """The rows that changed or were added, or None if the tensor is better stored whole.
 
     A checkpoint may store these rows alone, if the model that loads it already has the other rows.
-    The tensor is better stored whole in two cases:
+    The tensor is better stored whole in three cases:
 
-    - More than half of the rows that both tensors have differ. The tensor may then be a new layer,
-      whose unchanged rows are still random. The model that loads it would have other random values.
+    - Its rows cannot be compared with those of `old`.
+    - More than half of the rows that both tensors have differ, as when a new head has trained. The
+      head's unchanged rows still have their random initial values, which a fresh model would lack.
     - The list of row numbers would take at least as many bytes as the rows that are left out.
     """
     if not can_compare_by_rows(old, new):
@@ -149,12 +150,12 @@ def hash_of_other_rows(tensor: Tensor, rows: Sequence[int], dtype: torch.dtype |
     A checkpoint that stores only `rows` keeps this hash, to check that the model that loads the
     checkpoint has the same values in the other rows.
     """
-    kept = torch.ones(len(tensor), dtype=torch.bool, device=tensor.device)
-    kept[_index_of(rows, tensor)] = False
+    is_hashed = torch.ones(len(tensor), dtype=torch.bool, device=tensor.device)
+    is_hashed[_index_of(rows, tensor)] = False
     hashes = []
     for chunk in _chunks(tensor, len(tensor)):
         part = _as_integers(cast_if_float(tensor.detach()[chunk], dtype))
-        if not kept[chunk].all():  # indexing copies the chunk, so do it only where needed
-            part = part[kept[chunk]]
+        if not is_hashed[chunk].all():  # indexing copies the chunk, so do it only where needed
+            part = part[is_hashed[chunk]]
         hashes.append(digest(part))
     return digest(hashes)

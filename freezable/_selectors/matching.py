@@ -178,7 +178,8 @@ class Matcher:
         #: The selectors that had to match and did not.
         self.missing_by_place_in_call: dict[PlaceInCall, Any] = {}
         self.warnings: list[str] = []
-        #: The matches of the `exclude` in each `{"include": ..., "exclude": ...}`.
+        #: The matches of the `exclude` in each `{"include": ..., "exclude": ...}`. The caller warns
+        #: if they name a tied parameter by only some of its names.
         self.excluded_in_mappings: list[Match] = []
 
     def match(
@@ -256,7 +257,7 @@ class Matcher:
         self, paths: Paths, mapping: Difference, excluding: bool, optional: bool
     ) -> list[Match]:
         """Match `{"include": ..., "exclude": ...}`. Its `exclude` affects only its `include`."""
-        if mapping.include is None:
+        if mapping.include is None:  # a mapping with only an "exclude" includes the whole model
             included = [Match("*", hits=[ROOT], optional=optional)]
         else:
             included = self.match(paths, mapping.include, excluding, optional)

@@ -95,12 +95,12 @@ def _update_keepalive_refs(
 ) -> None:
     """Have a hold keep its module alive where that is needed, and nowhere else.
 
-    A watching or lasting hold replaces its module's `train`, and refers to the module only weakly.
-    So `make_model().train()` would free the model before the call, unless `keepalive_ref` is set.
-    But that reference makes a cycle, so `del model` frees nothing until the garbage collector runs.
+    In `make_model().train()`, only the bound method `train` keeps the model alive for the call. A
+    watching or lasting hold takes the place of that method, so it needs a `keepalive_ref` to the
+    module. But that reference makes a cycle, so `del model` has to wait for the garbage collector.
 
-    Lasting holds in a held `FreezableModule` need no such reference. Its `train` remains a bound
-    method, which keeps the module and its submodules alive during the call.
+    A held `FreezableModule` keeps its bound method, which keeps its submodules alive too. So the
+    lasting holds of that module and its submodules need no `keepalive_ref`.
     """
     held_freezables = [module for module in lasting if holds[module].is_freezable_module]
     in_held_freezable = tree.with_descendants(held_freezables)

@@ -77,6 +77,7 @@ class Identifier:
 
     def __init__(self, store: Store, *, check: bool) -> None:
         self._store = store
+        #: With `check=False`, the user promises that the module will not change while it is frozen.
         self._trusts_weights = not check
         #: The results of the kept sample's matrix products, which make its next run quicker. With
         #: `check=False` the kept sample seldom runs, so no results are kept.
@@ -136,11 +137,11 @@ class Identifier:
         """
         sample = self._load_or_keep_sample(call, input_key, state, hashes)
         mask = call.mask_of(sample)  # true at the sample's tokens, and false at its padding
-        # After the run, `run_cached_layers_on` empties `sample`. If an input is then still alive,
-        # it assumes that the module has kept it, and refuses the module. So `sample` must be our
-        # only reference to these tensors.
         sample = [to_device(kept, given.device) for kept, given in zip(sample, call.inputs.tensors)]
+        # The trace runs each operator through the memo, which may reuse an earlier matrix product.
         trace = Trace(sample, run_operator=partial(self.matmul_memo.run_or_reuse, hashes))
+        # This call refuses a module that holds on to an input. To find out, it empties `sample` and
+        # looks for inputs that are still alive. So we must have no other reference to the inputs.
         output = run_cached_layers_on(call, sample, mask, trace)
 
         all_tensors = [*state.tensors, *trace.outside_tensors.values()]
@@ -196,7 +197,8 @@ def _require_readable(tensors: list[Tensor]) -> None:
 def _save_shortest_sample(call: Call) -> bytes:
     """The inputs of a call's shortest sample, as `torch.save` writes them.
 
-    One position of its padding stays, if it has any, so that the module has to use the mask.
+    If the sample has padding, one position of it stays. Without any padding, the module might skip
+    its code for the mask, and the trace would not record that code.
     """
     tensors = call.inputs.copy_samples([call.shortest_sample], max_length=call.shortest_length + 1)
     file = io.BytesIO()

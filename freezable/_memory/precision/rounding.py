@@ -76,9 +76,11 @@ def _round_into(result: Tensor, exact: Tensor, draws: Tensor) -> None:
     error = exact.abs().sub_(nearest_magnitude)
     # Adding 1 to a float's bits gives the next float away from zero, and -1 the next towards it.
     bits = result.view(torch.int16)
-    step_to_other = error.sign().short()  # 0 if the cast was exact, so that the value stays
+    step_to_other = error.sign().short()
     other_neighbour = (bits + step_to_other).view(result.dtype)
     gap = other_neighbour.float().abs_().sub_(nearest_magnitude)
+    # The chance is NaN if the cast was exact, or gave infinity or NaN. No draw is below NaN, so the
+    # result of such a cast stays.
     chance_of_other = error.div_(gap)
     bits += step_to_other * (draws < chance_of_other)  # `bits` is a view, so this changes `result`
 
@@ -100,7 +102,8 @@ def _has_master_weights(param: Tensor) -> bool:
 def warn_of_rounding(module: nn.Module, optimizers: Iterable[Optimizer]) -> None:
     """Warn, once for each model, if these optimizers would round its bfloat16 updates away.
 
-    The callbacks call this for the stages of a schedule.
+    A `FreezeCallback` runs this check when a stage of its schedule begins, since the stage may have
+    unfrozen bfloat16 parameters.
     """
     if was_warned(module, _WARNING_KEY):
         return

@@ -179,8 +179,8 @@ def _add_step_hook() -> None:
         should_ask = _AskAbout.every_optimizer or not is_known_to_skip_frozen(optimizer)
         if not should_ask:
             return
-        # The planners have to run as plain Python. `ask_untraced` ensures that in a compiled step,
-        # and would only cost time in any other step.
+        # `torch.compile` must not trace the planners. `ask_untraced` keeps the compiler out, but it
+        # is slower than a plain call, so only a compiled step uses it.
         if torch.compiler.is_compiling():
             ask_untraced(optimizer)
         else:
@@ -205,7 +205,7 @@ def _ask_planners(optimizer: Optimizer) -> None:
         return
     for planner in _planners:
         if planner.concerns(optimizer):
-            _mark_as_planned(optimizer)
+            _mark_as_planned(optimizer)  # harmless to repeat if several planners have work
 
 
 def _mark_as_planned(optimizer: Optimizer) -> None:
@@ -223,7 +223,11 @@ def _mark_as_planned(optimizer: Optimizer) -> None:
 
 
 def _with_plans(real_step: Callable[..., Any]) -> Callable[..., Any]:
-    """Decorate the `step` of an optimizer class. Instances that are not planned step as before."""
+    """Decorate the `step` of an optimizer class, so that a planned optimizer takes a `Step`.
+
+    Other instances of the class step as before. If `step` calls `super().step()`, which is
+    decorated too, the planners plan that inner call as a second `Step`.
+    """
     run_planned = untraced(_run_planned)
 
     def step(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
