@@ -78,7 +78,7 @@ def _warn_of_overlaps(change: Change) -> None:
     The call must have switched `requires_grad` of one of the two. Otherwise each later call would
     warn of the same pair again. The warning names only the first such pair.
     """
-    if not change.is_freeze_or_unfreeze:
+    if not change.is_freeze_or_unfreeze:  # `as_frozen` or a rollback leaves no lasting change
         return
     # The `requires_grad` of each of the model's parameters, ignoring any open `as_frozen` block.
     flags = flags_outside_as_frozen(change.recorded)

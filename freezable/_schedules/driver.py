@@ -80,6 +80,7 @@ class Driver:
             self._rotation = schedule
             schedule = schedule_of_all_turns(schedule)
         self.schedule = schedule
+        # None means that the user has left `unit` out. It gets the more helpful error below.
         check_type("unit", unit, str, type(None))
         if unit not in ("epoch", "step"):
             raise FreezableError(

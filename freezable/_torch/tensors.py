@@ -91,12 +91,12 @@ def whole_size(param: Tensor) -> int:
 
 @extension_point
 def is_quantised(tensor: Tensor) -> bool:
-    """Whether it stores quantised codes, though it may report a float dtype.
+    """Whether the tensor stores quantised codes, though it may report a float dtype.
 
     We assume that any tensor subclass which wraps other tensors is quantised, as torchao's are,
     unless it is sharded. bitsandbytes' integration answers True for its own classes.
-    `_memory.storage` answers False for the weights of `compress_frozen` and `offload_frozen`, whose
-    values are exact.
+    `_memory.storage` answers False for the weights of `compress_frozen` and `offload_frozen`, since
+    those keep their exact values, even if the forward pass reads an int8 copy.
     """
     return tensor.is_quantized or (is_wrapper_subclass(tensor) and not is_sharded(tensor))
 
@@ -219,6 +219,8 @@ def _are_plainly_apart(tensors: Sequence[Tensor]) -> bool:
     """Whether each tensor lies at the start of a different storage, as in most models.
 
     This is a quick test that no memory is shared. False means only that a closer look is needed.
+    It assumes that storages do not overlap, so it misses the rare case in which they do, as with
+    `from_numpy(array)` and `from_numpy(array[1:])`.
     """
     if not set(map(type, tensors)).issubset(_PLAIN):
         return False
@@ -368,9 +370,9 @@ def pack_bits_(mask: Tensor) -> Tensor:
         mask = torch.cat([mask, mask.new_zeros(-len(mask) % 8)])
     # Read eight bools as one little-endian int64, so that flag k is bit 8k. Multiplying by
     # 2**(56 - 7k) moves that flag to bit 56 + k, in the top byte. `_GATHER_IN_TOP_BYTE` is the sum
-    # of those eight factors, so it moves all the flags at once. Each other product of a flag and a
-    # factor either overflows past bit 63, or lands on a bit of its own below 56, and so never
-    # carries.
+    # of those eight factors, so it moves all the flags at once.
+    # Factor k also moves each other flag j, to bit 56 + 8j - 7k. That is past bit 63 if j > k, and
+    # below bit 56 if j < k. No two pairs (j, k) give the same bit, so nothing carries into the top.
     words = mask.view(torch.int64).mul_(_GATHER_IN_TOP_BYTE)
     # The shift copies the sign bit, but the cast keeps only the lowest eight bits.
     return words.bitwise_right_shift_(56).to(torch.uint8)

@@ -72,8 +72,10 @@ def _is_training_on_for_our_reasons(module: nn.Module, hold: Hold) -> bool:
 def _begin_hold(module: nn.Module, hold: Hold) -> None:
     """Remember the module's mode, put it in eval mode, and intercept its `train`.
 
-    If the module has a `train` of its own, we only schedule the call of `train(False)` here. The
-    remembered mode also counts as the last one that the user asked for.
+    If the module has a `train` of its own, we only schedule the call of `train(False)` here.
+
+    The mode is remembered twice. `mode_after_hold` is the mode to return to. `last_requested_mode`
+    tells the policy's hooks whether the user wants training or evaluation at the moment.
     """
     attributes = module.__dict__
     if overrides_train(type(module), attributes):
@@ -90,15 +92,16 @@ def _begin_hold(module: nn.Module, hold: Hold) -> None:
 
 
 def _end_hold(module: nn.Module, hold: Hold) -> None:
-    """Give a held module its `train` back, and put it in its `mode_after_hold`."""
+    """Put a held module in its `mode_after_hold`, and stop intercepting `train` if we can."""
     mode = hold.mode_after_hold
     assert mode is not None
     if hold.policy.pre_hook:
         # The policy's pre-hook changes attributes of the module for the length of one forward call.
         # Put them back, in case a Ctrl-C has kept such a call from doing so.
         restore_attributes(module, for_all_threads=True)
-    # A hold that `watches_train_calls` goes on intercepting `train()`. For example, if a parent's
-    # own parameters stay frozen and its child is frozen later, the next `train()` holds the parent.
+    # Go on intercepting `train()` if the module may need holding again. Say that its own parameters
+    # stay frozen, and only its child trains. A later `freeze(child)` cannot see this module, so the
+    # module's next `train()` has to begin the new hold.
     if not hold.watches_train_calls:
         hold.restore_train(module)
     attributes = module.__dict__
@@ -160,9 +163,10 @@ def _walk_until_own_train(stack: list[nn.Module], seen: set[Any], mode: bool) ->
 def _train_held(module: nn.Module, hold: Hold, mode: bool) -> None:
     """What `train(mode)` does to a held module: it stays in eval mode, and notes the request.
 
-    Only `train()` changes the mode to return to. Lightning calls `eval()` for a validation, and
-    then restores the modes by assigning `training`, which a hold does not see. If that `eval()`
-    counted, a module that is unfrozen after a validation would stay in eval mode.
+    Under a lasting hold, `train(True)` sets the mode to return to, but `eval()` does not. Lightning
+    calls `eval()` for a validation, and then restores the modes by assigning `training`, which a
+    hold does not see. If that `eval()` counted, a module that is unfrozen after a validation would
+    stay in eval mode.
     """
     set_training_attribute(module, False)
     # `swa_utils.update_bn` resets a BatchNorm's statistics and then calls `train()`. If this is
@@ -180,9 +184,9 @@ def _train_held(module: nn.Module, hold: Hold, mode: bool) -> None:
 
 
 def set_mode_now_or_after_hold(module: nn.Module, mode: bool) -> None:
-    """Set the mode of this one module or, if it is held, the mode that it returns to.
+    """Set the mode of a module, but not of its children. If it is held, set the mode to return to.
 
-    Call this without the lock.
+    Call this without the lock, since it may run the module's own `train`, which is the user's code.
     """
     with LOCK:
         hold = attached_or_idle_hold_of(module)  # a module that is not held may have a hold too
@@ -195,8 +199,8 @@ def set_mode_now_or_after_hold(module: nn.Module, mode: bool) -> None:
         if not has_own_train or module.training == mode or module in modules_running_train.get():
             set_training_attribute(module, mode)
             return
-    # `call_own_train` needs a hold, in which it notes whether the module's `train` ignored `mode`.
-    # If the module has no hold, nobody will read that note, so a throwaway hold will do.
+    # `call_own_train` runs the module's `train`, and makes the children ignore that call. It needs
+    # a hold only to keep a note in, so a throwaway hold will do if the module has none.
     if hold is None:
         hold = Hold(module, policy=ORDINARY, is_freezable_module=False)
     call_own_train(module, hold, mode)

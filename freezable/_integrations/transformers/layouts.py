@@ -63,7 +63,11 @@ def _apply_loading_rules(
 
 
 def _refuse_torchao_pieces(saved: Mapping[str, Any], model_state: dict[str, Any]) -> None:
-    """Raise if a quantised weight was saved as several plain tensors, as safetensors requires."""
+    """Raise if torchao has split a quantised weight into pieces, which we cannot put together.
+
+    safetensors stores only plain tensors, so torchao saves "0.weight" as "0._weight_qdata" and
+    other pieces. If the model itself has such a key, the value loads as it is, and is allowed.
+    """
     pieces = [key for key in saved if key.endswith("._weight_qdata") and key not in model_state]
     if pieces:
         raise FreezableError(
@@ -104,7 +108,7 @@ def _conversion_rules(model: Any, loading: Any) -> list[Any]:
     renamings = [rule for rule in used if isinstance(rule, loading.WeightRenaming)]
     known = set(map(repr, standard))
     extra = [rule for rule in renamings if repr(rule) not in known]
-    return [*extra, *standard]
+    return [*extra, *standard]  # `from_pretrained` also puts the user's renamings first
 
 
 def _run_converter(converter: Any, name: str, model: Any) -> Iterator[tuple[str, Any]]:

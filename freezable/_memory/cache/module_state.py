@@ -41,8 +41,8 @@ class ModuleState:
 
     def __init__(self, modules: list[nn.Module]) -> None:
         self.tensors: list[Tensor] = []
-        # Turn each attribute's description into text at once. A description is made of small lists,
-        # and keeping thousands of those would set off the garbage collector.
+        # Keep each attribute's description as a string. Keeping the thousands of small lists that
+        # `_collect` returns would set off the garbage collector.
         texts = []
         for module in modules:
             attributes = {**vars(module), **own_parameters(module), **own_buffers(module)}
@@ -52,9 +52,8 @@ class ModuleState:
                 description = self._collect(value)  # this also fills `self.tensors`
                 if description:
                     texts.append(repr((type(module).__name__, name, description)))
-        #: The attributes that count, as in b"[('Linear', 'in_features', [4]), ...]". This imitates
-        #: the `repr` of a list of those tuples, byte for byte. The keys in users' cache files are
-        #: hashes of that `repr`, so with other brackets or separators they would all miss.
+        #: All the descriptions, as in b"[('Linear', 'in_features', [4]), ...]". Do not change this
+        #: format: it is hashed into the keys in users' cache files, which would then all miss.
         self.described = f"[{', '.join(texts)}]".encode()
 
     def _collect(self, value: Any) -> list[object]:
@@ -89,6 +88,8 @@ class ModuleState:
 
         A write in place is not noticed, since both states then hold the same tensor.
         """
+        # If the number of tensors has changed, `zip` pairs them wrongly. That is harmless, since
+        # `described` has an entry for each tensor, and so differs too.
         replaced = [(old, new) for old, new in zip(self.tensors, later.tensors) if old is not new]
         replacements_are_equal = [_have_equal_values(old, new) for old, new in replaced]
         return self.described != later.described or not all(replacements_are_equal)

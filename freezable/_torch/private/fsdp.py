@@ -93,10 +93,8 @@ def drop_waiting_gradients(group: Any, is_frozen: Callable[[nn.Parameter], bool]
     frozen = [part for part in group.fsdp_params if is_frozen(part.sharded_param)]
     for part in frozen:
         if hasattr(part, "_unsharded_param"):  # it has been gathered at least once
-            # A gradient waits in the first place if FSDP2 has cast it to a `reduce_dtype`, and
-            # otherwise in the second.
-            part.unsharded_accumulated_grad = None
-            part.unsharded_param.grad = None
+            part.unsharded_accumulated_grad = None  # a gradient that was cast to `reduce_dtype`
+            part.unsharded_param.grad = None  # a gradient that needed no cast
     # With all-reduce off, hybrid sharding keeps one more sum, in a single tensor for the whole
     # group. We cannot drop a part of it, so the manual says to freeze only whole groups then.
     if len(frozen) == len(group.fsdp_params):
@@ -104,13 +102,13 @@ def drop_waiting_gradients(group: Any, is_frozen: Callable[[nn.Parameter], bool]
 
 
 def unfrozen_during_accumulation(group: Any) -> dict[int, nn.Parameter]:
-    """The temporary parameters that began to train while the group was accumulating gradients.
+    """The temporary parameters that train, but have no accumulated gradient while others have one.
 
-    Such a parameter trains, but has no accumulated gradient while others have. A parameter that was
-    merely unused so far looks the same, and is listed too. The keys are their positions in
-    `group.fsdp_params`.
+    Each of them was unfrozen during the accumulation, or has merely been unused so far. Its first
+    gradient may need a cast to `reduce_dtype`, to match the others. So the result is empty if FSDP2
+    has cast none of the others. The keys are positions in `group.fsdp_params`.
     """
-    if not _has_waiting_gradients(group):
+    if not _has_cast_gradients(group):
         return {}
     return {
         i: part.unsharded_param
@@ -119,8 +117,8 @@ def unfrozen_during_accumulation(group: Any) -> dict[int, nn.Parameter]:
     }
 
 
-def _has_waiting_gradients(group: Any) -> bool:
-    """Whether gradients have accumulated while gradient sync is off."""
+def _has_cast_gradients(group: Any) -> bool:
+    """Whether FSDP2 has cast gradients to `reduce_dtype`, to accumulate them while sync is off."""
     return any(part.unsharded_accumulated_grad is not None for part in group.fsdp_params)
 
 
@@ -132,7 +130,7 @@ def convert_late_gradient(group: Any, i: int) -> None:
     """
     part = group.fsdp_params[i]
     has_nothing_accumulated = part.unsharded_accumulated_grad is None
-    if has_nothing_accumulated and _has_waiting_gradients(group):
+    if has_nothing_accumulated and _has_cast_gradients(group):
         # FSDP2 casts the gradient to `reduce_dtype`, and keeps it as the accumulated gradient.
         part.to_accumulated_grad_if_needed()
 
@@ -148,7 +146,8 @@ def note_fsdp1_shapes(wrapper: nn.Module) -> None:
     """
     flat = getattr(vars(wrapper).get("_handle"), "flat_param", None)
     if flat is not None:
-        # `_params` is None unless the wrapper was made with `use_orig_params=True`.
+        # Without `use_orig_params=True`, `_params` is None. The model's only parameters are then
+        # the flat vectors, which know their own sizes and need no note.
         for param, shape in zip(flat._params or (), flat._shapes):
             vars(param)[_SHAPE] = tuple(shape)
 
