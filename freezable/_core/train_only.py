@@ -138,8 +138,8 @@ def _release_modules(selection: Selection, edit: Edit, scope: UndoScope) -> None
         if hold.claims and module in selection:
             for position, claim in reversed(list(enumerate(hold.claims))):
                 if scope.may_undo(claim, module):
-                    # This does more than drop the claim. It also has the edit release the dropout
-                    # layers under the module that the same freeze has claimed.
+                    # Unlike a plain drop, `end_claim` also ends the same freeze's claims on the
+                    # module's children that have no tensors, such as dropout layers.
                     edit.end_claim(module, position)
 
 
@@ -148,9 +148,9 @@ def _freeze_the_rest(selection: Selection, edit: Edit, eval: bool | Selection | 
     tree = edit.tree
     params = [param for param in edit.records if param not in selection]
     modules = [module for module in tree.modules if module not in selection]
-    # A dropout layer stays in eval mode under a parent that trains only if the user has *picked it
-    # directly*, by a selector that matches the layer itself. An unselected child of a selected
-    # parent must have been matched by `exclude`, so it counts as picked directly.
+    # A dropout layer normally leaves eval mode when its parent is released. It stays in eval mode
+    # if it was *picked directly*, by a selector that matches the layer itself. Here that selector
+    # is `exclude`, since nothing else leaves out a child of a selected parent.
     picked_directly = set()
     for module in modules:
         if any(parent in selection for parent in tree.parents[module]):

@@ -34,8 +34,9 @@ def _engine_if_taken_over(param: Tensor) -> Engine | None:
     has_zero_3_optimizer = attributes.get("_z3_optimizer") is not None
     if is_trained_by_zero_1_or_2 or has_zero_3_optimizer:
         return _DEEPSPEED
-    # ZeRO 1 and 2 leave no attribute on a frozen parameter. So we look the parameter up in a dict
-    # that DeepSpeed keeps for debugging, whose keys are all the parameters of the latest engine.
+    # ZeRO 1 and 2 leave no attribute on a frozen parameter. So we look the parameter up in a table
+    # that DeepSpeed keeps for debugging. Each new engine replaces the table's contents with its own
+    # parameters, so we cannot recognise the frozen parameters of an earlier engine.
     params_of_latest_engine = getattr(sys.modules.get("deepspeed.utils.debug"), "param_names", ())
     return _DEEPSPEED if param in params_of_latest_engine else None
 

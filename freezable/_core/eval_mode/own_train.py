@@ -167,9 +167,8 @@ def inside_train(module: nn.Module) -> Iterator[None]:
 def call_own_train(module: nn.Module, hold: Hold, mode: bool) -> None:
     """Change a mode through the module's own `train`, without passing it on to the children.
 
-    Some such methods never set `training`, so we have to set it in both directions. When a hold
-    begins, `inside_train` switches `training` off, and `hold.we_switched_training_off` records
-    that. When the hold ends, `_after_own_train` sees that record and switches `training` back on.
+    Some such methods never set `training`, so we set it for them. `inside_train` switches it off
+    for a held module, and `_after_own_train` switches it back on once the hold has ended.
     """
     wants_eval = not mode
     mutes = _make_mutes(module, mode)
@@ -178,7 +177,9 @@ def call_own_train(module: nn.Module, hold: Hold, mode: bool) -> None:
         with LOCK:
             for child, mute in mutes.items():
                 mute.install(child)
-        if wants_eval:  # set this before the call, so that it is also set if the method raises
+        # Assume that the method will leave `training` on, and correct that after the call. If the
+        # method raises, `_after_own_train` then still knows to switch `training` back on later.
+        if wants_eval:
             hold.we_switched_training_off = True
         with inside_train(module):
             original_train(module)(mode)
@@ -196,6 +197,8 @@ def _make_mutes(parent: nn.Module, mode: bool) -> dict[nn.Module, Override]:
     """For each child, an override by which it ignores its parent's call of `train(mode)`."""
 
     def ignore_parent(child: nn.Module, train: Any, *args: Any, **kwargs: Any) -> Any:
+        # Let two kinds of call through: a call from another thread, and a deliberate call with the
+        # other mode, as when the parent's `train(True)` calls `self.norm.eval()`.
         if mode_argument(args, kwargs) is mode and parent in modules_running_train.get():
             return child
         return train(*args, **kwargs)

@@ -137,7 +137,9 @@ class Checksums:
         On a CPU, the sums go into the reservations now. On another device, they wait for `finish`.
         """
         rows = words.view(-1, width)
-        mixed = (rows >> 29).add_(rows)  # so that a word's high bits count in the low ones too
+        # Mix each word's high bits into its low bits. Otherwise flipping the top bit of two words,
+        # as a change of sign may do, would add 2**63 twice, and leave the 64-bit sum unchanged.
+        mixed = (rows >> 29).add_(rows)
         sums = mixed.mul_(_factors(words.device)[:width]).sum(1)
         if sums.is_cpu:  # fill in at once, since keeping many small tensors fragments the heap
             _fill(reservations, sums)
@@ -212,7 +214,10 @@ def _row_of_zeros(device: torch.device) -> Tensor:
 
 @cache
 def _factors(device: torch.device) -> Tensor:
-    """An odd number for each position in a row, the same in every process."""
+    """A random odd factor for each position in a row, the same in every process.
+
+    An even factor would push a word's top bit out of the 64-bit product.
+    """
     generator = torch.Generator().manual_seed(0)
     halves = torch.randint(1 << 62, (_ROW_WORDS,), generator=generator, device="cpu")
     return (2 * halves + 1).to(device)

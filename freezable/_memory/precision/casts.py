@@ -231,6 +231,7 @@ def fsdp_or_other_engine_of(tensor: Tensor) -> Engine | None:
 def reasons_not_to_cast(tensors: Iterable[Tensor]) -> dict[Tensor, str]:
     """The tensors that must keep their dtype, each with a text that says why and what to do."""
     engine_by_tensor = {tensor: fsdp_or_other_engine_of(tensor) for tensor in tensors}
+    # An engine's tensors get the engine's reason, so they need no search for shared memory.
     without_engine = [tensor for tensor, engine in engine_by_tensor.items() if not engine]
     reasons = {}
     # Where several reasons apply to a tensor, the last reason replaces the others.

@@ -53,7 +53,8 @@ class Follower:
         self._params = params
         #: What the reducer averages. Nothing, while it is stopped.
         self.reduced = set(reduced)
-        #: What any reducer of this wrapper has averaged.
+        #: What any reducer of this wrapper has averaged. With `find_unused_parameters`, new
+        #: reducers keep these parameters, so that `forward` may unfreeze them.
         self.ever_reduced = set(self.reduced)
         #: Whether a parameter has changed its dtype, which disconnects it from the reducer.
         self.has_new_dtypes = False
@@ -68,6 +69,7 @@ class Follower:
         #: Whether that agreement is void, because the reducer was stopped or missed a gradient.
         self._must_agree_again = False
 
+        #: Whether each rank may have gradients of its own, as in the middle of an accumulation.
         self._may_have_unaveraged_gradients = may_have_unaveraged_gradients
         self._missed_gradients = MissedGradients(params)
         #: The parameters whose all-reduce DDP delays. They are looked up in the first pass.
@@ -118,9 +120,9 @@ class Follower:
         self._missed_gradients.end_forward(output)
         if _nothing_trains(self._latest_codes):
             return  # this pass leaves the gradients as they are
-        # Read `syncs` again, since it may have changed during `forward`. Lightning's manual
-        # optimisation runs its backward passes inside `forward`, and then sets
-        # `require_backward_grad_sync` to False.
+        # Read `syncs` again, as DDP does after `forward`. Lightning's manual optimisation runs its
+        # backward passes inside `forward`, and then switches this flag off. We cannot tell whether
+        # those passes were averaged, so we treat them like passes under `no_sync()`.
         syncs = wrapper.require_backward_grad_sync
         self._may_have_unaveraged_gradients = not syncs
         if _waits_for_every_gradient(wrapper):
@@ -178,8 +180,9 @@ class Follower:
     def _update_reducer_under_no_sync(self, wrapper: DistributedDataParallel, codes: Codes) -> None:
         """Stop the reducer if the codes have changed, and build a new one now if that is possible.
 
-        The stop makes the ranks agree again, even if the change is undone later in the same
-        accumulation.
+        The stop ensures that a new reducer is built, even if a freeze is undone later in the same
+        accumulation. With `find_unused_parameters`, the old reducer would still expect any gradient
+        that the freeze has dropped.
 
         In the middle of an accumulation, the new reducer has to wait for a pass that synchronises.
         It also has to wait under `static_graph=True`. It would otherwise record this pass, which
@@ -332,8 +335,8 @@ class Follower:
         ]
         if not frozen:
             return
-        # Allow an `as_frozen()` of the whole model. This pass has nothing to average, and the
-        # delayed parameters train again after the block, so it is right that they have gradients.
+        # Allow an `as_frozen()` of the whole model, since such a pass has nothing to average. DDP
+        # still sets each delayed parameter's `grad`, but they all train again after the block.
         if _nothing_trains(codes) and all(map(_is_frozen_only_by_block, self._delayed.values())):
             return
         raise FreezableError(
