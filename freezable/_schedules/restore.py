@@ -30,8 +30,10 @@ def restore_freeze_state(
 ) -> None:
     """Load as much of a saved state as applies to the model, and report what that changes.
 
-    With a schedule, the caller must first unfreeze all its stages. The loaded state is inspected
-    with all stages unfrozen too, so the report leaves out what is frozen only until a later stage.
+    With a schedule, the report should leave out what is frozen only until a later stage. So it
+    compares the model before and after the load with all stages unfrozen. The caller must unfreeze
+    them before this call, and this function unfreezes them briefly after the load.
+
     If the checkpoint undoes a freeze that no stage would have released, a warning advises passing
     `exclude=` with the stages. Without a schedule that advice does not apply, so we only log.
     """
@@ -63,6 +65,7 @@ class _Snapshot:
                 self.entries[param] = cells.frozen
 
         self.held: set[nn.Module] = set()
+        #: The modules that `freeze_stats` holds. A warning has extra advice if these are released.
         self.with_frozen_stats: set[nn.Module] = set()
         for part in self.tree.modules:
             hold = hold_of(part)  # our record of why it is kept in eval mode, if any

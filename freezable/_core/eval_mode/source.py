@@ -247,7 +247,8 @@ def _computes_nothing(node: ast.AST) -> bool:
 def _mentions(tree: ast.AST, pattern: re.Pattern[str]) -> bool:
     """Whether `pattern` matches the name of a called function, a keyword or an attribute in `tree`.
 
-    In `f(x, p=self.rate)`, those names are "f", "p" and "rate".
+    In `f(x, p=self.rate)`, those names are "f", "p" and "rate". A plain variable such as `x` does
+    not count, so `add_noise(after_dropout, self.training)` is not mistaken for dropout.
     """
     for node in ast.walk(tree):
         match node:

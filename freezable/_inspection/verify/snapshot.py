@@ -29,7 +29,7 @@ class Snapshot:
         self.tree = Tree(module)
         with LOCK:
             #: For each parameter, the tuple `(owner, param, record)`. The owner is its module.
-            #: A parameter that has no record yet is given one here.
+            #: `ensure_records` makes the missing records, so no check has to allow for None.
             self.recorded = ensure_records(self.tree)
         self.paths = Paths.of_tree(self.tree, buffers=True)
 

@@ -97,7 +97,7 @@ def _before_model(key: int, model: nn.Module, args: Any, kwargs: Any) -> None:
     This also moves `_after_embeddings` to the end of the embeddings' forward hooks, so that it runs
     after any marking hook. `key` is its key in the dict of those hooks.
     """
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():  # compiled code is not trimmed, so none of our hooks acts
         return
     embeddings = _input_embeddings(model)
     if not embeddings:
@@ -117,8 +117,8 @@ def _after_model(model: nn.Module, args: Any, output: Any) -> None:
 def _after_embeddings(embeddings: nn.Module, args: Any, output: Any) -> Tensor | None:
     """Replace the `requires_grad` flag that a marking hook has set on `output` with our mark.
 
-    Both make the output require a gradient. But the flag might belong to a user who wants that
-    gradient, whereas the mark tells `_before_layer` that it may detach the tensor.
+    Both make the output require a gradient, but only the mark lets `_before_layer` detach it. The
+    gradient then never reaches `output`, so we keep the flag if anyone might want that gradient.
     """
     if torch.compiler.is_compiling():
         return None
@@ -156,8 +156,9 @@ def _before_layer(layer: nn.Module, args: Any, kwargs: Any) -> Arguments | None:
     other_args = args[1:]
     if not is_marked(hidden_states):
         return None
-    # If another input requires a gradient, such as T5's position bias, leave the layer alone.
-    # Detaching that bias too could make torch pick a different attention kernel.
+    # If another input requires a gradient, the layer builds a graph anyway, so leave it alone.
+    # T5's position bias may be such an input. We do not detach that bias even if it is only marked,
+    # since torch could then pick another attention kernel, whose results differ in the last bits.
     if any_input_needs_grad(other_args, kwargs) or not _is_frozen_without_user_hooks(layer):
         return None
     if _has_reentrant_checkpoint_after_hooks(layer):

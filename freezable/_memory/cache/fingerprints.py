@@ -37,7 +37,8 @@ def _indices_where(flags: list[bool]) -> list[int]:
 def _parts_without_tails(call: Call, i: int) -> Sequence[bytes | memoryview]:
     """For each sample, its bytes in the batched input `i`, or their hash if they are many.
 
-    A padded input always gives the bytes themselves, up to and including the sample's last token.
+    A padded input is never hashed on its device, however large it is, because its tails have to be
+    cut off first, and that is done on the CPU.
     """
     inputs = call.inputs
     if inputs.is_padded[i]:
@@ -83,6 +84,9 @@ def _learn_pad_value(call: Call, i: int) -> bytes:
     Nobody tells us the pad value, so we guess it from the last position of the shortest sample.
     Later calls reuse the first guess for each input. Otherwise a sample's fingerprint would depend
     on the other samples in its batch.
+
+    The guess is wrong if that position holds a real token. True padding then counts as part of a
+    sample, which costs cache hits, and a tail that only repeats that token is taken for padding.
     """
     end_of_shortest = call.inputs.fetch_to_cpu(i)[call.shortest_sample, -1]
     input_key = call.inputs.slot_key(i)  # identifies this input from one call to the next

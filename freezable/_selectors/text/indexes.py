@@ -66,8 +66,9 @@ def index_in_range(index: Index, length: int) -> bool:
 def pick_children(paths: Paths, parents: list[int], index: Index) -> list[int]:
     """The children that the index picks from each parent, in one list.
 
-    The index must be wholly in range for at least one parent, or the list is empty. The other
-    parents then give what they have: "[0,3]" picks only child 0 from a parent with two children.
+    A wildcard, as in "*.layers[0,3]", may match parents of different lengths. It is enough that the
+    index is in range for one of them, and a parent with two children then gives only its child 0.
+    If the index is in range for no parent, the list is empty.
     """
     # A family lists one parent's children. A child that is registered as None keeps its place.
     families = [indexable_children(paths, parent) for parent in parents]

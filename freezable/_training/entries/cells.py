@@ -133,8 +133,8 @@ class Cells:
     def frozen_entries_hash(self) -> int:
         """A hash by which distributed ranks check that they have frozen the same entries.
 
-        It is 0 only if nothing is frozen. The ranks add up the squares of their hashes, so it has
-        only 24 bits, which keeps that sum within an int64.
+        It is 0 only if nothing is frozen. The ranks agree if their hashes have no variance, and the
+        variance needs a sum of squares. The hash has only 24 bits so that this sum fits an int64.
         """
         if not self.frozen:
             return 0
@@ -330,7 +330,8 @@ def _after_gradient_accumulated(param: Tensor) -> None:
 def cells_to_data(cells: Cells, names: Mapping[object, str]) -> dict[str, Any]:
     """The cells as plain data, for a saved freeze state.
 
-    `names` maps each freeze's `by` to the path of that module.
+    `names` maps a freeze's `by` to the path of that module. A freeze that was called on a module
+    outside the saved model has no path, so its "by" is saved as None.
     """
     parts = []
     for cell in cells.as_list:
