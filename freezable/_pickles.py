@@ -194,7 +194,7 @@ def _empty_module(path: str) -> ModuleType:
     if path not in sys.modules:
         _empty_module(path.rpartition(".")[0])
         module = ModuleType(path)
-        module.__spec__ = ModuleSpec(path, None)
+        module.__spec__ = ModuleSpec(path, None)  # `importlib.util.find_spec` raises without one
         sys.modules[path] = module
     return sys.modules[path]
 

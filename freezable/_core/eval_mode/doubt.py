@@ -44,10 +44,10 @@ def sync_asking_overrides(module: nn.Module, hold: Hold) -> None:
 
     They are needed if the module would be in training mode but for a freeze that has no `eval=`.
     """
-    # `eval()` changes only `last_requested_mode`, so the overrides stay on after it. They have to,
+    # The user's `eval()` does not clear `trains_after_hold`, so the overrides stay on. They must,
     # since Lightning calls `eval()` for a validation, and then trains on without calling `train()`.
-    trains_after_hold = bool(hold.mode_after_hold)
-    user_wants_training = hold.last_requested_mode
+    trains_after_hold = bool(hold.mode_after_hold)  # whether an unfreeze restores training mode
+    user_wants_training = hold.last_requested_mode  # False after the user's own `eval()`
     would_train_without_hold = trains_after_hold or user_wants_training
     should_ask = would_train_without_hold and _eval_is_undecided(module, hold)
     _set_overrides(module, hold.policy.methods_needing_explicit_eval, on=should_ask)

@@ -133,9 +133,10 @@ class _FrozenBuffersCheck(Check):
     def _is_computed_anew(self, name: str, after: Snapshot) -> bool:
         """Whether this buffer changed only because a forward pass computes it from scratch.
 
-        Such a change is no fault, unlike a change to a running statistic, which builds on its old
-        value. The two tests below can be fooled by a statistic, such as an unsaved running mean.
-        So they are not trusted in training mode, which is when modules update their statistics.
+        Such a change is no fault. A change to a running statistic is a fault, but can look the
+        same, as when a module replaces an unsaved running mean. Modules update their statistics in
+        training mode, so we excuse no buffer of a module that ends the step in that mode. If the
+        step has switched back to eval mode, such a statistic goes unreported.
         """
         owner_path, _, attribute = name.rpartition(".")
         owner = self.before.module_at(owner_path)

@@ -112,7 +112,8 @@ def prepare_for_backward(
     model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Arguments | None:
     """Give a held model the kernels and the cache setting of training mode."""
-    # A compiler cannot trace a change of kernels.
+    # A compiler cannot trace a change of kernels, so the user of a compiled model has to set
+    # `model.kernels_mode` by hand.
     if not torch.compiler.is_compiling() and getattr(model, "use_kernels", False):
         _choose_kernels(model, has_backward=any_input_needs_grad(args, kwargs))
     return keep_cache_off(model, args, kwargs)
@@ -126,8 +127,9 @@ def _choose_kernels(model: Any, *, has_backward: bool) -> None:
     that it first ran with. So the model returns to the kernels for inference only if the user has
     called `eval()` and this call runs under `no_grad()`.
     """
+    # Assigning to this property of transformers swaps the kernels in all of the model's layers.
     mode: Any = getattr(model, "kernels_mode", None)
-    if mode is None:
+    if mode is None:  # the model has no such property, or uses no kernels
         return
     Mode = type(mode)  # an `enum.Flag` of the `kernels` library
     uses_training_kernels = Mode.TRAINING in mode
@@ -139,7 +141,11 @@ def _choose_kernels(model: Any, *, has_backward: bool) -> None:
 
 
 def keep_cache_off(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
-    """Switch off the cache of a held model that checkpoints, as training mode does."""
+    """Switch off the cache of a held model that checkpoints, as training mode does.
+
+    This adds the keyword `use_cache=False` to the call. So it leaves the call alone if `forward`
+    has no such parameter, or if the caller has already passed `use_cache` by position.
+    """
     if not torch.is_grad_enabled() or not _can_pass_use_cache_by_keyword(type(model), len(args)):
         return None
     if not _is_training_call(model, args, kwargs) or not _has_checkpointing_on(model):
@@ -153,8 +159,8 @@ def _is_training_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     """Whether a held model seems to be training, and not generating text, which needs the cache."""
     user_called_train = is_held_in_training(model)
     inputs_need_grad = any_input_needs_grad(args, kwargs)
-    # Either sign of training is usually enough. `use_cache=True` suggests generating, so then we
-    # ask for both. It is no proof, since some models pass it to their own parts even in training.
+    # `use_cache=True` suggests generating, but some models pass it to their own parts in training
+    # too. So such a call can still count as training, if it shows both signs and not just one.
     if kwargs.get("use_cache"):
         return user_called_train and inputs_need_grad
     return user_called_train or inputs_need_grad

@@ -124,11 +124,13 @@ def _refuse_index_without_model(
 ) -> None:
     """Refuse an index if the paths come from names alone, such as the keys of a state dict.
 
-    An index counts all the children of a module, and such names omit those with no tensors.
+    An index counts all the children of a module, and such names omit the children with no tensors.
+    A bracket that may be a glob's set is not refused.
     """
     if has_model(paths):
         return
-    # A plain number after text that is no path may be a glob's set, as in "layer[3]" for `layer3`.
+    # In "layer[3]", the bracket is an index if `layer` is a path. If not, it may mean `layer3`.
+    # Nobody means "[1:3]" or "[-1]" as a set, so those are always indexes.
     follows_a_path = bool(indexed)
     is_meant_as_index = follows_a_path or is_slice_or_negative(bracket["index"])
     if is_meant_as_index:

@@ -77,6 +77,8 @@ def ensure_row_state_can_be_saved(optimizer: Optimizer, param: Tensor) -> None:
     if type(optimizer.state[param]) is not _StateByRows:
         optimizer.state[param] = _StateByRows(optimizer.state[param], param)
     if _HAS_SAVE_HOOK not in vars(optimizer):
+        # Our hook recognises the dicts of state by identity, so it runs before the other hooks,
+        # which may replace those dicts.
         optimizer.register_state_dict_post_hook(_convert_state_dict, prepend=True)
         vars(optimizer)[_HAS_SAVE_HOOK] = True
 
@@ -224,7 +226,9 @@ def _convert_state_dict(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     param_by_state_id = {id(state): param for param, state in optimizer.state.items()}
     for number, state in saved["state"].items():
         param = param_by_state_id.get(id(state))
-        if param is None:  # a hook that ran before this one has replaced the dict
+        # A hook that was put ahead of ours may have replaced the dict. We then cannot tell which
+        # parameter the state is for, so it is saved as that hook left it.
+        if param is None:
             continue
         # A state that was just loaded is not yet a `_StateByRows`, so test its note too. Look for
         # "rows", since `flatten_params` keeps another kind of note under the same key.
