@@ -29,6 +29,7 @@ def find_weights(
     `key` is the user's choice, if any. `label` names the checkpoint in messages. `translator`
     matches a dict's keys with the model's names.
     """
+    # Only a dict whose keys are all strings can be a state dict.
     entries = {
         dotted_key: entry
         for dotted_key, entry in _dicts_in(checkpoint)
@@ -50,8 +51,10 @@ def find_weights(
     # No dict has tensors, but the model may have none either. The state dict of such a model is
     # empty, or has only what `get_extra_state` returned. Accept the checkpoint if it is like that.
     may_be_state_dict = "" in entries  # its keys are strings, and it is not an optimizer's state
-    if may_be_state_dict and (translator.count_top_level_matches(checkpoint) or not checkpoint):
-        return "", entries[""]
+    if may_be_state_dict:
+        has_model_names = translator.count_top_level_matches(checkpoint) > 0
+        if has_model_names or not checkpoint:
+            return "", entries[""]
     raise FreezableError(
         f"{label} holds no weights, only {listing(checkpoint)}. Save model.state_dict()."
     )
@@ -66,7 +69,8 @@ def _dicts_in(
 ) -> Iterator[tuple[str, Any]]:
     """Yield `entry` and the dicts up to `depth` levels inside it, each with its dotted key.
 
-    An optimizer's state dict is skipped, and so is a module's extra state.
+    Two kinds of dict are skipped, since their tensors could be mistaken for the weights: an
+    optimizer's state dict, and what a module's `get_extra_state` returned.
     """
     if "param_groups" in entry:
         return
@@ -103,7 +107,8 @@ def _choose_entry(entries: dict[str, Any], label: str, translator: KeyTranslator
     A dict that has the model's names is preferred. Next comes a dict that would have those names
     under another prefix. If several dicts are equally preferred, an error asks the user to choose.
 
-    This warns if the chosen dict is under an unusual key, and a prefixed dict fits equally well.
+    The preference may be wrong. Suppose that "ema" has the model's names, and "state_dict" has them
+    all with "model." in front. Then "ema" is chosen with a warning, since that is not a usual key.
     """
     if len(entries) == 1:
         return next(iter(entries))
@@ -127,8 +132,8 @@ def _choose_entry(entries: dict[str, Any], label: str, translator: KeyTranslator
 def _ambiguity_error(candidates: list[_Candidate], label: str) -> FreezableError:
     """The error that asks the user to choose.
 
-    It suggests the dict with the most keys, since a small one may be only a callback's state. If
-    several dicts have that many keys, it suggests the last of them.
+    Its example of `key=` names the largest dict, since a small one may be only a callback's state.
+    Among equally large dicts it names the last: "ema" for `{"model": ..., "ema": ...}`.
     """
     keys = [candidate.key for candidate in candidates]
     likely = max(reversed(candidates), key=lambda candidate: candidate.size)

@@ -121,7 +121,7 @@ class _Survey:
             return []  # a layer's parameters get no lines, unless that layer is the whole model
 
         # Suppose that `here` contains only `base`, and `base` contains only `model`, which has the
-        # layers. Then the two share one line, "base.model", which does not count against `depth`.
+        # layers. Then the only line under `here` is "base.model", and it uses up none of `depth`.
         innermost = self._end_of_lone_children(here)
         if innermost != here:
             return [_Line(line.level + 1, line.levels_left, parent=here, members=[innermost])]

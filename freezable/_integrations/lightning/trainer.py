@@ -24,9 +24,13 @@ def callbacks_of(trainer: Any, *class_names: str) -> list[Any]:
 
 
 def length_of_run(trainer: Any) -> tuple[float, float]:
-    """How many epochs and how many steps the run will take. Each is infinite if it is unknown."""
+    """The most epochs and the most steps that the run can take. Infinity means no known limit.
+
+    The caller uses these to warn if the run is too short for a schedule. A `fast_dev_run` is short
+    on purpose, so it counts as having no limits.
+    """
     if trainer.fast_dev_run:
-        return math.inf, math.inf  # so that nobody warns of a run that is short on purpose
+        return math.inf, math.inf
     epochs = _limit_or_infinity(trainer.max_epochs)
     steps = _limit_or_infinity(trainer.max_steps)
     batches = trainer.num_training_batches

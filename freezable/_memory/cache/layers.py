@@ -84,9 +84,9 @@ class Layers(threading.local):
         parameters = (param for _owner, _name, param in tree.slots)
         if any(param.requires_grad for param in parameters):
             raise Bypass("a parameter requires a gradient")
-        # A layer in `layers=` need not be in eval mode if it has no parameters. It may be a ReLU,
-        # for example, which stays in training mode when the layers around it are frozen. An active
-        # Dropout passes here too, but is refused later, when it is seen to draw random numbers.
+        # A ReLU in `layers=` may stay in training mode when the layers around it are frozen. So a
+        # named layer with no parameters need not be in eval mode. An active Dropout passes here
+        # too, but is refused later, when it is seen to draw random numbers.
         is_parameterless_named_layer = not tree.slots and not self._is_cached_whole
         if not is_parameterless_named_layer:
             _require_eval_mode(tree.modules)
@@ -106,9 +106,9 @@ class Layers(threading.local):
             self._late_marks.begin()
             # Named layers reach the substitute through `forward_of_layer`.
             result = substitute(0, forward) if self._is_cached_whole else forward()
-            # A module that is cached whole gets its mark here. With `layers=`, `forward_of_layer`
-            # has usually made the mark already, and `result` may come from later layers that train.
-            # Those still get their gradients, since a tensor that depends on them is never marked.
+            # This marks the output of a module that is cached whole. With `layers=`, the mark is
+            # made in `forward_of_layer`. This second call then does no harm, since it leaves alone
+            # any tensor whose gradient reaches a trainable parameter.
             return self._late_marks.end_and_mark(result)
         finally:
             self._late_marks.end()  # after an error, marking must not stay put off
@@ -185,7 +185,11 @@ class _DeferredCall:
         self._unfilled: list[weakref.ref[Tensor]] = []
 
     def make_placeholders(self, form: OutputForm) -> Any:
-        """An output of this form, with a placeholder for each tensor."""
+        """An output of this form, with a placeholder for each tensor.
+
+        A placeholder is an empty tensor whose class is switched. If the layer runs after all, the
+        same object gets the values and its old class, so whoever holds it has the real output.
+        """
         tensors = [torch.empty(0, dtype=one.dtype, device=one.device) for one in form.tensors]
         for tensor in tensors:
             tensor.__class__ = _Placeholder

@@ -158,8 +158,8 @@ class Layout:
         self._skipped = _locate_skipped(tree, skipped_as_frozen)
         self.places = lay_out(params, align)
         self.size = self.places[-1].padded_stop
-        #: The buffer. Users get only aliases of it, because `resize_` or `share_memory_` on this
-        #: tensor would free the memory that the parameters point into.
+        #: The buffer. `share_memory_` on this tensor would free the memory that the parameters
+        #: point into. So users get only aliases, each of which has a storage object of its own.
         self.vector = _aligned_vector(self.params[0], self.size, align)
         self._move_params_into_vector()
         self._addresses = [param.data_ptr() for param in self.params]
@@ -229,7 +229,9 @@ class Layout:
 def _aligned_vector(like: Tensor, size: int, align: int | None) -> Tensor:
     """An uninitialised vector whose address is a multiple of `align` bytes."""
     alignment = _alignment_in_elements(align, like)
-    buffer = like.new_empty(size + alignment - 1)
+    # The vector starts at the buffer's first aligned element, so allow for those before that one.
+    most_skipped = alignment - 1
+    buffer = like.new_empty(size + most_skipped)
     address_in_elements = buffer.data_ptr() // buffer.element_size()
     first_aligned = _gap_to_multiple(address_in_elements, alignment)
     return _alias(buffer, start=first_aligned, shape=(size,), stride=(1,))
