@@ -122,6 +122,7 @@ class FreezeSchedule:
             return False
         if not has_listed_stages(self):
             return self._begin_computed_stage(module, stage, position)
+        # What a run applies before it gets here. In the middle of a stage, that includes `stage`.
         earlier_stages = [self._stages[start] for start in self._starts if start < position]
         return self._begin_listed_stage(module, stage, earlier_stages)
 
@@ -292,9 +293,12 @@ def unfreeze_all_stages(schedule: FreezeSchedule, module: nn.Module) -> None:
 
 
 def unfreeze_only(schedule: FreezeSchedule, module: nn.Module, selectors: list[Any]) -> bool:
-    """Apply these selectors as if they were a last, extra stage, and say if that is a change.
+    """Train only what these selectors pick, and say if that is a change.
 
-    A `Rotation` has a schedule whose one stage is all its layers, and calls this for each turn.
+    The selectors are treated as an extra stage, which follows all of the schedule's own stages.
+
+    This is for `Rotation`, which lets layers take turns at training. It keeps a schedule whose one
+    stage has all the layers, and passes the layers whose turn it is as `selectors`.
     """
     own_stages = list(schedule._stages.values())
     return schedule._begin_listed_stage(module, selectors, earlier_stages=own_stages)
@@ -357,7 +361,8 @@ def _is_same_stage(stage: Stage, other: Stage) -> bool:
 def _comparable(selector: Any) -> object:
     """A value that is equal for two selectors that are written in the same way.
 
-    A wrapper from `optional` or `entries` has the list of the selectors that it wraps in `singles`.
+    The user's function may build new selector objects on each call, for a stage that has not
+    changed. So a selector that wraps others is compared by its contents, such as its `singles`.
     """
     if isinstance(selector, list):
         return list(map(_comparable, selector))
@@ -372,4 +377,4 @@ def _comparable(selector: Any) -> object:
         return "entries", _comparable(selector.singles), digest(selector.index)  # the index, hashed
     if isinstance(selector, str | re.Pattern):
         return selector
-    return id(selector)
+    return id(selector)  # any other module, or a tensor, class or predicate, equals only itself

@@ -43,7 +43,10 @@ class TracedBlock:
         self._claims_to_restore: list[tuple[Hold, tuple[Claim, ...]]] = []
 
     def open(self) -> None:
-        """Put detached tensors in the parameters' places, since a trace cannot change flags."""
+        """Put detached tensors in the parameters' places, since a trace cannot change flags.
+
+        With `eval=True`, this first puts the frozen modules in eval mode.
+        """
         if self._target.eval:
             self._hold_modules()
         detached = {param: param.detach() for _, _, param in self._slots}
@@ -79,6 +82,8 @@ class TracedBlock:
         # module loses its claims. `changed_claims` maps each module that lost any to what is left.
         held, changed_claims = find_held_by_blocks(tree, under_blocks, may_train, claims)
         # Leave out the modules that need training mode even when frozen, such as a detection head.
+        # A head stays held if its whole detector is held. If the detector lies outside the tree,
+        # the head stays held only if `is_held` says that it is held already.
         held = without_exempt(tree, held, _exemptions(tree), was_held=is_held)
         self._claims = {**claims, **changed_claims}
         _open.append(self)
@@ -116,9 +121,9 @@ class TracedBlock:
 
         A module gets at most two claims: one for this block, and one for all the outer blocks.
 
-        A layer with no parameters or buffers, such as dropout, normally loses its claim when its
-        parent does. It keeps a claim that is marked `picked_directly`, which means that a selector
-        picked the layer itself, and not just an ancestor.
+        `picked_directly` matters for a layer with no parameters or buffers, such as dropout. If a
+        parameter under the layer's parent still trains, the parent loses its claim, and so does the
+        layer. But the layer keeps its claim if a selector picked it directly, and not as a child.
         """
         selected = set(self._target.modules)
         claims: Claims = {}
@@ -172,11 +177,10 @@ def _make_tracer_notice_changes_to(module: nn.Module) -> None:
 
 
 def _exemptions(tree: Tree) -> dict[nn.Module, str]:
-    """Map each module that is exempt from eval mode to a glob for its network's class name.
+    """Find the modules that need training mode, unless the whole network around them is held.
 
-    A detection head, for example, is exempt because it computes its losses only in training mode.
-    Its network is the detector around it, and the glob may be "*ForObjectDetection". If the whole
-    network is held, the head is held too.
+    A detection head, for example, computes its losses only in training mode. The result maps each
+    such module to a glob that matches the class name of its network, as "*ForObjectDetection" does.
     """
     exemptions = {}
     for module in tree.modules:

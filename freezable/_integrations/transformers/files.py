@@ -55,7 +55,7 @@ def _weights_file_in(folder: Path) -> Path | None:
 
 @advice_for_missing_path.register
 def _how_to_download(path: Path) -> str | None:
-    """Advice for a missing path that looks like "owner/model"."""
+    """Advice for a missing path that could be an id on the Hub, as "owner/model" or "gpt2" can."""
     name = path.as_posix()
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         return None
@@ -140,7 +140,10 @@ def _rebuild_table(model: Any, paths: Paths, name: str) -> object:
         return None
     owner = copy.deepcopy(paths.objects[paths.parents[index]]).cpu()
     attribute = name.rpartition(".")[2]
-    getattr(owner, attribute).detach().zero_()  # so that none of the present values survives
+    # If `_init_weights` leaves any values alone, they must not pass for the original values.
+    getattr(owner, attribute).detach().zero_()
+    # `_init_weights` may draw random numbers, which must not advance the user's generator. The copy
+    # is on the CPU, so only the CPU's generator has to be restored.
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         model._init_weights(owner)
     # Look the tensor up again, since in transformers 4 `_init_weights` replaces it with a new one.

@@ -86,7 +86,10 @@ def coarsest_epsilon(trace: Trace, *, on_accelerator: bool) -> float:
 
 
 def cpu_precision_settings() -> list[object]:
-    """The switches that change what a matrix product or a convolution gives on the CPU."""
+    """The switches that change what a matrix product or a convolution gives on the CPU.
+
+    They go into the key of a cached result, so that it is not reused after a switch has changed.
+    """
     mkldnn = torch.backends.mkldnn
     if _has_precision_per_operator():
         precisions = [getattr(mkldnn, name).fp32_precision for name in ("matmul", "conv")]

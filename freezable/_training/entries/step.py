@@ -66,9 +66,10 @@ def _plan_step(step: Step) -> None:
     copy_freezes_to_replacement_params()  # or `_find_affected` would miss a replaced parameter
     if not _find_affected(step.optimizer):
         return
-    # The closure in `optimizer.step(closure)` may still compute gradients. torch's elementwise
-    # optimizers, such as Adam, run it once, so `before_update` can run between it and the update.
-    # Any other optimizer may take no closure, or may run it many times as LBFGS does.
+    # The user's closure in `optimizer.step(closure)` may still compute gradients. To wait for it,
+    # we pass a closure of our own, which runs the user's and then the `before_update` callbacks.
+    # torch's elementwise optimizers, such as Adam, run our closure exactly once. Another optimizer
+    # may not accept our closure, or may run it many times as LBFGS does.
     can_wait_for_closure = step.is_elementwise()
     if can_wait_for_closure:
         protect = functools.partial(_protect_entries, step, gradients_are_final=True)
@@ -109,7 +110,8 @@ def _protect_entries(step: Step, gradients_are_final: bool) -> None:
             _keep_loaded_row_state_savable(optimizer, param)
         if not _may_be_stepped(param, gradients_are_final):
             continue
-        # We slice only a plain parameter that the optimizer has in its own groups.
+        # We cannot swap a part of a flat vector for its rows, since the optimizer's groups list
+        # only the vector. Nor do we slice a sharded parameter, of which this rank has only a shard.
         needs_state_for_all_rows = is_in_flat_vector or is_sharded(param)
         if can_step_by_rows and not needs_state_for_all_rows:
             _plan_step_of_rows(step, param)
@@ -139,7 +141,7 @@ def _may_be_stepped(param: Tensor, gradients_are_final: bool) -> bool:
 def _plan_step_of_whole_param(step: Step, param: Tensor) -> None:
     """Let the optimizer step all of the parameter, and put its frozen entries back afterwards."""
     cells = frozen_cells_of(param)
-    if cells is None:
+    if cells is None:  # it is affected only because it has row state, so nothing is put back
         return
     # We zero the frozen entries' gradient during backward, but the user may have assigned `.grad`.
     zero_frozen_gradient(param)
