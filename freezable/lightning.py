@@ -177,8 +177,8 @@ class FreezeCallback(Callback):
             # and they need every stage unfrozen, as it was when the saved run built its own.
             self._saved = checkpoint.get(_FREEZE_STATE_KEY)
         elif _FREEZE_STATE_KEY in checkpoint:
-            # This is a finder's load, or the load of an evaluation or prediction. Pass no schedule,
-            # since `restore_freeze_state` would then expect every stage to be unfrozen already.
+            # This is a finder's load, or the load of an evaluation or prediction. Some stages may
+            # be frozen here, so pass no schedule: given one, the restore needs them all unfrozen.
             log = _log_nothing if is_finder_undoing_sweep else rank_zero_info
             restore_freeze_state(pl_module, checkpoint[_FREEZE_STATE_KEY], schedule=None, log=log)
 
@@ -315,15 +315,15 @@ class FreezeCallback(Callback):
 def _prepare_to_load_float32(trainer: Trainer, module: LightningModule, *, is_fit: bool) -> None:
     """Under `upcast=True`, keep a checkpoint's float32 weights from being rounded as they load.
 
-    Such a load leaves a half-precision model with some float32 weights, and that mix needs
-    autocast. So an evaluation or prediction without autocast lets the weights be rounded.
+    A half-precision model that keeps those weights in float32 can run only under autocast. So an
+    evaluation or prediction without autocast lets the weights be rounded.
     """
     if is_fit:
         check_can_upcast(trainer, module)
         prepare_for_upcast(module)
     elif _has_autocast(trainer) and not is_prepared_for_upcast(module):
-        # Prepare only once here. Preparing pauses the upcasting of newly unfrozen parameters until
-        # training begins, so after an evaluation that upcasting would stay paused.
+        # A model that is prepared already, as after a `fit`, is left alone. Preparing it again
+        # would stop `unfreeze` from upcasting parameters until the next `fit` begins to train.
         prepare_for_upcast(module)
 
 

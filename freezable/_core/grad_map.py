@@ -271,7 +271,7 @@ def record_grad_maps(root: nn.Module) -> None:
     """Make the records and maps of a new `FreezableModule`. These maps never become idle."""
     _permanent[id(root)] = _permanent.weakref_that_evicts(root)
     # Skip the `FreezableModule`s inside it that have been through this function already. Walking
-    # them again at each level of nesting would take quadratic time.
+    # them again at each level of nesting would take quadratic time. `Tree` never skips its root.
     _make_records(Tree(root, skip=lambda part: id(part) in _permanent))
 
 
@@ -399,9 +399,9 @@ def _merged(records: list[Record]) -> Record:
     on the meta device, and `unfreeze(model, "head")` has undone it on the head. The tied weight
     then has to train. So a freeze that was undone in any of the records is left out of all of them.
 
-    The result is then a copy of the most frozen record, which is the one with the most freezes
-    left. Among equals, a record that also has frozen entries counts as more frozen. If that does
-    not decide, the last record is taken.
+    If any record still has a freeze after that, the tied weight stays frozen, because we return a
+    copy of the record with the most freezes left. Among equals we prefer a record that has frozen
+    entries, and then the last record.
     """
     undone_ids = {id(freeze) for record in records for freeze in record.freezes_undone_on_meta}
     copies = [_copy_without(undone_ids, record) for record in records]

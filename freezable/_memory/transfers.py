@@ -15,7 +15,8 @@ def to_host(tensors: list[Tensor]) -> list[Tensor]:
     results = list(tensors)
     for device in {tensor.device for tensor in tensors if not tensor.is_cpu}:
         indices = [i for i, tensor in enumerate(tensors) if tensor.device == device]
-        # In this order, each tensor's bytes start at a multiple of its element size once joined.
+        # In the joined bytes, each tensor must start at a multiple of its element size. Element
+        # sizes are powers of two, so that holds if no narrower dtype comes before the tensor.
         widest_first = sorted(indices, key=lambda i: tensors[i].element_size(), reverse=True)
         fetched = _fetch_in_one_copy([tensors[i] for i in widest_first])
         for i, tensor in zip(widest_first, fetched):

@@ -16,9 +16,10 @@ from ..._torch.extension_points import package_of
 
 
 def is_assigned_before_it_is_read(cls: type, name: str) -> bool:
-    """Whether each method of `cls` that uses the attribute `name` assigns it first.
+    """Whether methods of `cls` use the attribute `name`, and each of them assigns it first.
 
-    If so, the attribute's value does not depend on earlier calls.
+    We take that as a sign that the attribute does not depend on earlier calls. It is no proof,
+    since an assignment counts even if it lies in a branch that a call may skip.
     """
     first_uses = [
         _first_statement_with(tree, name) for tree in _parsed_methods(cls) if _uses(tree, name)

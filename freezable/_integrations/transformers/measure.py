@@ -32,7 +32,7 @@ def _assuming_fake_ids_are_unpacked() -> Iterator[None]:
     """
     masking: Any = sys.modules.get("transformers.masking_utils")
     find_packed = getattr(masking, "find_packed_sequence_indices", None)
-    if find_packed is None:
+    if find_packed is None:  # no model has imported this function, so there is nothing to patch
         yield
         return
 

@@ -152,7 +152,7 @@ def _require_form(output: LayerOutput, expected: OutputForm) -> None:
     """Raise a `Bypass` unless an output has the form that the outputs of other batches had.
 
     An output whose form varies with the batch, such as a matrix of shape (batch, batch), cannot be
-    split into one row for each sample. That is the reason which the user is given.
+    split into one row for each sample. So the bypass says that the output is not batched.
     """
     if output.form.hash == expected.hash:
         return
