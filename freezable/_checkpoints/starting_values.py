@@ -77,7 +77,9 @@ class StartingValues:
 
         Say that a layer trained in the earlier run, and is frozen now. Checkpoints still have to
         store the layer, so its key keeps the earlier run's starting values, and `value` is ignored.
-        Starting values carry over like this only if neither run has `trainable_rows` for the key.
+
+        A key that has `trainable_rows` in either run starts afresh, since the runs may hash
+        different rows. Nothing is lost by that: what a checkpoint omits is still kept in a file.
 
         Args:
             key: A key of the `state_dict`.

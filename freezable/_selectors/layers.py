@@ -27,6 +27,7 @@ def find_layers(paths: Paths, layers: Selector, caller: str) -> list[int]:
     for i in picked:
         stands_for_children = len(picked) == 1 or _is_list_of_layers(paths, i)
         if stands_for_children:
+            # A shared layer, as in `ModuleList([layer] * 12)`, counts once, under its first name.
             candidates += [child for child in paths.children(i) if _is_first_name(paths, child)]
         else:
             candidates.append(i)

@@ -79,8 +79,8 @@ class _Lapses:
     def replace_stack(self, module: nn.Module, new_stack: tuple[Claim, ...]) -> None:
         """Give the module a new stack, in which some or all of its claims have lapsed.
 
-        All the old claims go into `_ended`, so that rule 3 passes the lapse on to bare children.
-        Some of those claims may still hold the module, but then rule 3 skips its children anyway.
+        The whole old stack goes into `_ended`, even any claim that still holds the module. That is
+        harmless, since `_follow_parents` ends no child's claim while a claim holds the parent.
         """
         self.claims_after_lapse[module] = new_stack
         self._ended[module] = self._ended.get(module, ()) + self._claims[module]
@@ -142,18 +142,19 @@ def _lapsed(claim: Claim) -> Claim:
 def find_held_by_blocks(
     tree: Tree, under_blocks: list[nn.Module], may_train: list[nn.Module], claims: Claims
 ) -> tuple[set[nn.Module], Claims]:
-    """As `find_held`, but return only those held modules that an `as_frozen()` block affects.
+    """Return the modules that blocks hold, and the new stack of each module with a lapsed claim.
 
-    A block affects a module if it covers a parameter under the module, or has a claim on the module
-    that has not lapsed.
+    A held module counts only if a block covers a parameter under the module, or has a claim on the
+    module that has not lapsed.
 
     Args:
         under_blocks: For each parameter under a block with `eval=True`, its owner.
-        may_train: As in `find_held`.
+        may_train: The owners of the parameters that train, or are frozen with `eval=False`.
         claims: The claims of blocks alone.
     """
     held, claims_after_lapse = find_held(tree, may_train, claims, ended={})
-    # `under_blocks` and `tree.slots` both count a parameter once for each place that registers it.
+    # `tree.slots` has an entry for each parameter of each module, and `under_blocks` has one for
+    # each slot that a block covers.
     blocks_cover_every_parameter = len(under_blocks) >= len(tree.slots)
     if blocks_cover_every_parameter:  # then there is nothing to leave out
         return held, claims_after_lapse
@@ -180,9 +181,9 @@ def without_exempt(
 
     Args:
         exemptions: Maps each module that may be exempt to a glob for its network's class name.
-        was_held: Tells whether a module was held before this call. In `freeze(detector.head)`, the
-            tree lacks the network, so we cannot see whether the network is held. We then take it to
-            be held if the head was held before.
+        was_held: Tells whether a module was held before this call. That decides for a module whose
+            network is not in the tree. So `freeze(detector.head)` starts no hold on the head, but
+            keeps the hold from an earlier `freeze(detector)`.
     """
     if not held:
         return set()

@@ -44,8 +44,8 @@ class MemoryCounter:
         `read` has the storages of its arguments, and `written` those of its results.
         """
         for key, storage in written.items():
-            # A result that is a view of an argument allocates nothing. So a slice of the data set
-            # must not make us follow the whole data set.
+            # A view of an argument allocates nothing. If we followed its storage, a batch that is
+            # sliced from a data set would count as the whole data set.
             is_view_of_argument = key in read
             is_followed_already = key in self._sizes  # then its size may have changed
             if not is_view_of_argument or is_followed_already:

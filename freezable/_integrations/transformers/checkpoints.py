@@ -68,7 +68,8 @@ def omit_tracker_for_trainer(
 
     `args` is the run's `TrainingArguments`. `omit` selects what may be left out, and `always_save`
     makes exceptions. An omitted weight that the base lacks is written once, to a file that the
-    checkpoints share. Quantised weights get that copy only with `write_copy_of_quantised`.
+    checkpoints share. With `write_copy_of_quantised=False`, such a weight is written nowhere if it
+    is quantised. That spares a QLoRA run a copy of nearly the whole model.
     """
     output = Path(args.output_dir).resolve()
     reliable_files = _files_that_outlast_run(model, base, output)
@@ -124,9 +125,11 @@ def install_omitting_hooks(
 ) -> None:
     """Have the model's checkpoints leave out what is selected and has not changed.
 
-    `selector` and `base` are the callback's `omit=` and `base=`. Call this before `Trainer` can
-    load a checkpoint. The caller must already have unfrozen all that any stage of the schedule
-    trains, because the tracker notes now which rows of a partly frozen parameter will train.
+    `selector` and `base` are the callback's `omit=` and `base=`.
+
+    This hashes the weights to detect later changes, so call it before `Trainer` loads a checkpoint.
+    The hash of a partly frozen parameter covers only the rows that are frozen now. So first
+    unfreeze every row that the callback is going to train, even in a later stage of the run.
     """
     inner = unwrap(model)
     _check_can_omit(inner, args)

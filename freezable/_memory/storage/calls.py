@@ -201,9 +201,9 @@ def _start_keeper(tree: Tree, params: set[nn.Parameter], policy: Policy) -> Froz
     keeper = Keeper(tree, slots, policy)
     handle = _handles[keeper] = FrozenStorage(keeper)
     on_rollback(handle.remove)
-    # The model may never have been through `freeze`, so announce it as `freeze` would. Our DDP
-    # support then starts to follow any `DistributedDataParallel` around the model, and code that
-    # was compiled earlier checks the parameters again before it runs.
+    # Storing a weight swaps its data, after which our DDP support must rebuild DDP's reducer. So
+    # tell that support of the model, which may never have been through `freeze`. This also makes
+    # code that was compiled earlier check the parameters again.
     announce_model_to_listeners(tree)
     keeper.attach(tree)
     keeper.store_frozen()
@@ -235,7 +235,7 @@ def _check_own_their_memory(params: dict[str, nn.Parameter]) -> None:
 def _storable_among(
     selected: dict[str, nn.Parameter], tree: Tree, small_dtype: torch.dtype | None
 ) -> dict[str, nn.Parameter]:
-    """The selected parameters that may be stored, now or once they are frozen or loaded.
+    """The selected parameters that are of a kind to store, whether or not they are frozen yet.
 
     Vectors such as biases are left out, since they are too small to be worth storing.
     """
