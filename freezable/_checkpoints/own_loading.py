@@ -103,6 +103,10 @@ class ModuleSnapshot:
         self._attributes = dict(vars(module))
 
     def restore_all(self) -> None:
+        """Put back the module's tensors, attributes and extra state, after a load has failed.
+
+        This removes nothing, so any tensor or attribute that the loading code has added stays.
+        """
         for saved in self._tensors:
             saved.restore()
         vars(self._module).update(self._attributes)
@@ -110,7 +114,12 @@ class ModuleSnapshot:
             self._module.set_extra_state(self._extra_state)
 
     def undo_changes_outside(self, selection: Selection) -> None:
-        """Restore the module's tensors and extra state, except those that are in `selection`."""
+        """Undo the loading of tensors and extra state that the user has not selected.
+
+        A module's loading code knows nothing of `selection`, so it may have written to them all.
+        The extra state counts as selected if the module is. Plain attributes cannot be selected,
+        and we leave them as the code has set them.
+        """
         for saved in self._tensors:
             if saved.tensor not in selection:
                 saved.restore()

@@ -166,8 +166,9 @@ class Rotation:
         params = [param for layer_params in layers.values() for param in layer_params]
         _check_can_free(params, optimizers)  # the model may have been sharded since the first call
         has_changed = unfreeze_only(self._schedule, module, selectors)
-        # Free the memory last, since a rollback cannot bring it back. The rounding is seeded with
-        # the number of the turn that has just ended, so a resumed run rounds in the same way.
+        # Free the memory last. If a step raises, `@transaction` undoes the freezes, but it cannot
+        # bring back freed memory. Freeing also rounds upcast weights to half precision at random.
+        # The seed is the previous turn's number, so that a resumed run rounds in the same way.
         _free_frozen(module, params, optimizers, rounding_seed=turn - 1)
         return has_changed
 
@@ -243,7 +244,7 @@ def _free_frozen(
     *,
     rounding_seed: int,
 ) -> None:
-    """Drop the optimizer state, float32 values and DDP buckets of the layers that do not train.
+    """Drop the frozen layers' optimizer state and float32 values, and have DDP's buckets shrink.
 
     `layer_params` are the parameters of all the layers that take turns. Upcast values go back to
     half precision by stochastic rounding, with `rounding_seed`.
@@ -256,8 +257,9 @@ def _free_frozen(
             optimizer.state.pop(param, None)
     round_stochastically_to_half(module, waiting, seed=rounding_seed)
 
-    # DDP may keep a gradient bucket for every parameter that it has ever averaged. So have it drop
-    # the buckets of all frozen parameters, including the parameters outside the layers.
+    # We rebuild DDP's reducer, which owns the buckets, when what trains has changed. Under
+    # `find_unused_parameters`, the new reducer would have room for every parameter that has ever
+    # trained. So leave out all that are frozen now, whether or not they are in a layer.
     frozen_in_model = [
         param for param in module.parameters() if not trains_outside_as_frozen(param)
     ]
@@ -272,7 +274,10 @@ def schedule_of_all_turns(rotation: Rotation) -> FreezeSchedule:
 def warn_if_round_outlasts_run(
     rotation: Rotation, module: nn.Module, run_length: float, unit: str
 ) -> None:
-    """Warn if a run of this many epochs or steps ends before each layer has had a turn."""
+    """Warn if a run ends before the turn of some layer has begun.
+
+    `run_length` counts in `unit`, which is "epoch" or "step". It is infinite if it is not known.
+    """
     layer_count = len(rotation._found[module])
     turn_length, layers_per_turn = rotation._every, rotation._count
     turns_per_round = math.ceil(layer_count / layers_per_turn)

@@ -115,8 +115,10 @@ class CopyableHold(Hold):
         """Give `twin`, a shallow copy of the module, a hold of its own.
 
         If only an `as_frozen()` block holds the module, the twin is released at once, since no
-        `with` statement would ever do that. Even then, the twin keeps any forward hooks that we
-        added for eval mode. It shares its dicts of hooks with the original, which still needs them.
+        `with` statement would ever do that.
+
+        We never take our forward hooks for eval mode off the twin here. A shallow copy shares its
+        dicts of hooks with the original, so the original would lose those hooks too.
         """
         # Freezes that were called on the module count as called on the twin too.
         share_freeze_ownership(self.module_ref(), twin)
@@ -176,8 +178,9 @@ class CopyableHold(Hold):
             return OrderedDict()  # the same placeholder as in a pickle
         new_hold = type(self)()
         memo[id(self)] = new_hold
-        # `memo` has the copy of the module's `__dict__` only if that very dict is being copied. In
-        # the usual case it is not, since `nn.Module.__getstate__` hands `deepcopy` another dict.
+        # Tell the two cases apart. `deepcopy` enters a dict in `memo` as it starts to copy it, so
+        # after `deepcopy(self.__dict__)` we find the copy there. For an ordinary module we find
+        # None, since `deepcopy` works on a separate dict that `nn.Module.__getstate__` has made.
         copy_of_dict = memo.get(id(vars(self.module_ref())))
         new_state = copy.deepcopy(state, memo)
         if copy_of_dict is None:
@@ -219,7 +222,9 @@ class CopyableHold(Hold):
             self.add_copier_after_load(module)
         if not self.is_lasting:
             self._end_hold_of_block(module)
-        elif self.is_freezable_module:  # its holds need no `keepalive_ref`, but `_restore` set them
+        elif self.is_freezable_module:
+            # `_restore` has given every lasting hold a `keepalive_ref`. Inside a held
+            # `FreezableModule` those are needless, and would keep `del` from freeing the module.
             _drop_reference_cycles(module)
         sync_eval_hooks(module, self)
 
@@ -252,10 +257,11 @@ class CopyableHold(Hold):
 def _drop_reference_cycles(root: nn.Module) -> None:
     """Clear each `keepalive_ref` in `root`, a held `FreezableModule`, so that `del` frees `root`.
 
-    Each of those references is a cycle, which keeps a module alive during a call such as
-    `copy.copy(model).train()`. But `root.train` is an ordinary bound method, which already keeps
-    `root` and its submodules alive. A nested `FreezableModule` is skipped, because its own hold
-    calls this function for it.
+    A `keepalive_ref` points from a hold back to its module, and so makes a cycle. Its job is to
+    keep the module alive during a call such as `copy.copy(model).train()`. Here it is needless,
+    since `root.train` is an ordinary bound method, which keeps `root` and its submodules alive.
+
+    A `FreezableModule` below `root` is skipped, because its own hold calls this function for it.
     """
     with LOCK:
         for module in Tree(root, skip=lambda part: is_freezable_class(type(part))).modules:

@@ -123,7 +123,9 @@ def _undo_eval_call_on_hold(
     if became_held_during_evaluation:
         hold.last_requested_mode = True
         set_mode_now_or_after_hold(part, mode=True)  # it will train once it is unfrozen
-    elif before is not None:  # it was held already, so `eval()` left its `mode_after_hold` alone
+    elif before is not None:
+        # The module was held already. On a held module, `eval()` sets `last_requested_mode` but
+        # never `mode_after_hold`, so there is only one value to put back.
         hold.last_requested_mode = before.last_requested_mode
     # A module that was in eval mode without being held was not changed by the `eval()`.
 

@@ -32,8 +32,10 @@ class Batch(Flattened):
         super().__init__(value)
         #: The number of samples, which is the length of the first tensor that is not a scalar.
         self.size = next((len(tensor) for tensor in self.tensors if tensor.dim()), 0)
-        #: Whether each tensor has a row for each sample. Any other is shared by all the samples.
+        #: Whether each tensor has a row for each sample, or else is shared by all the samples. We
+        #: can only go by its length, so a shared tensor of length `size` is mistaken for batched.
         self.is_batched = [tensor.shape[:1] == (self.size,) for tensor in self.tensors]
+        #: Whether each tensor's second dimension is the mask's. `mark_padded` sets this later.
         self.is_padded = [False] * len(self.tensors)
         self._host_copies: dict[int, Tensor] = {}
 

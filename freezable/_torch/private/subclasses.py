@@ -48,13 +48,16 @@ def make_wrapper(cls: type[T], layout: Layout, device: torch.device) -> T:
 
 
 def swap_contents(first: Tensor, second: Tensor) -> None:
-    """Swap the classes and the data of two tensors. `first` keeps its hooks and `requires_grad`.
+    """Swap the classes and the data of two tensors.
+
+    `first` keeps its hooks. It also keeps `requires_grad` unless the new dtype cannot have a
+    gradient, and keeps its gradient if that has the new shape, dtype and device.
 
     We cannot use `torch.utils.swap_tensors`, which raises while an autograd graph refers to either
     tensor. In any training loop, the last step's loss keeps such a graph alive. After our swap,
     that graph goes on using the old data of `first`, which `second` now has.
     """
-    flag = first.requires_grad
+    requires_grad = first.requires_grad
     grad = first.grad
     torch.clear_autocast_cache()  # its weak references to parameters would make the swap raise
     first.__class__, second.__class__ = second.__class__, first.__class__
@@ -63,12 +66,12 @@ def swap_contents(first: Tensor, second: Tensor) -> None:
     except RuntimeError:  # the data was not swapped, so swap the classes back
         first.__class__, second.__class__ = second.__class__, first.__class__
         raise
-    # The flag and the gradient went with the data, so give them back to `first`.
+    # `requires_grad` and the gradient went with the data, so give them back to `first`.
     # An inference tensor can be made to require a gradient only in inference mode.
     with torch.inference_mode(first.is_inference()):
         can_train = first.is_floating_point() or first.is_complex()
-        set_flag_directly(first, flag and can_train)
-    if grad is not None and _kind(grad) == _kind(first):  # else it does not fit the new data
+        set_flag_directly(first, requires_grad and can_train)
+    if grad is not None and _kind(grad) == _kind(first):
         first.grad = grad
     # `first` still has its dicts of hooks, but autograd does not know of them for the new data.
     # Assigning each dict again registers it with autograd.

@@ -102,10 +102,11 @@ def _positions_in_running_order(paths: Paths, layer_positions: list[int]) -> lis
     Several paths may end up with one position. That does no harm, as a position only has to tell
     which layers come before the path.
     """
-    containers = _ancestors(paths, layer_positions)
-    immovable = containers.union(layer_positions)
+    ancestors_of_layers = _ancestors(paths, layer_positions)
+    immovable = ancestors_of_layers.union(layer_positions)
     running_positions = list(range(len(paths.names)))
-    for parent in containers:
+    # Any other module lies wholly within one level, so the order of its children does not matter.
+    for parent in ancestors_of_layers:
         first_or_last_by_name = children_out_of_running_order(paths.objects[parent])
         before_all_children, after_all_children = parent, paths.subtree_ends[parent]
         for child in paths.children(parent):
