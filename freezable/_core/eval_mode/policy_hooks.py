@@ -67,7 +67,7 @@ def _pre_hook_name(cls: type[nn.Module], mode: bool) -> str:
     policy = policy_for(cls)
     hook = policy.pre_hook_while_held(would_train=mode)
     # The caller always adds `restore_attributes` as the post-hook. Only `TransformerEncoder` needs
-    # another post-hook, and its hooks do nothing under a compiler, so it gets none.
+    # another post-hook, and its hooks act only under a lasting freeze, so it gets none.
     if hook is None or policy.post_hook is not restore_attributes:
         return ""
     return hook.__name__

@@ -113,13 +113,12 @@ def choose_inference_paths(encoder: nn.Module, args: tuple[Any, ...], kwargs: An
     - The other path uses nested tensors, which turn padded positions into zeros. Our hooks do not
       block that path, so outside an evaluation we switch it off.
     """
-    # In compiled code our hooks stay on, and torch alone decides whether to use nested tensors.
-    if torch.compiler.is_compiling():
-        return
     restore_inference_paths(encoder)  # a Ctrl-C may have kept the last call from cleaning up
     is_being_evaluated = not torch.is_grad_enabled() and is_held_in_evaluation(encoder)
     if is_being_evaluated:
-        if _fused_kernel_computes_the_same(encoder, args, kwargs or {}):
+        # A compiler cannot trace the test of the arguments, so in compiled code the hooks stay on.
+        is_eager = not torch.compiler.is_compiling()
+        if is_eager and _fused_kernel_computes_the_same(encoder, args, kwargs or {}):
             _allow_fused_kernel_for_call(encoder)
     elif _has_lasting_hold(encoder):  # it is frozen, and this call is not an evaluation
         replace_for_call(encoder, {"use_nested_tensor": False})
@@ -148,9 +147,9 @@ def _allow_fused_kernel_for_call(encoder: nn.Module) -> None:
 
 def restore_inference_paths(encoder: nn.Module, *_: object) -> None:
     """Undo `choose_inference_paths` after the call."""
-    if torch.compiler.is_compiling():  # `choose_inference_paths` changes nothing in compiled code
-        return
     restore_attributes(encoder)
+    if torch.compiler.is_compiling():  # in compiled code, no attention has had its hook taken off
+        return
     for attention in _attention_in(encoder):
         restore_attributes(attention)
 

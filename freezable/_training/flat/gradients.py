@@ -122,7 +122,7 @@ class Gradients:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._buffer: _Buffer | None = None
-        #: For each parameter, whether it had a gradient when its part was last brought up to date.
+        #: For each parameter, whether it had a gradient when the whole vector was last gathered.
         self.had_gradient = [False] * len(layout.params)
         # Give each large parameter a hook that calls `copy_early` once its gradient is ready.
         # One handle removes all the hooks when this object is freed.
@@ -140,8 +140,10 @@ class Gradients:
         parameter has a gradient, this changes nothing and returns None.
         """
         params = self._layout.params
-        if all(param.grad is None for param in params):
+        has_gradient = [param.grad is not None for param in params]
+        if not any(has_gradient):
             return None
+        self.had_gradient = has_gradient
         return self._move_into_buffer(slice(0, len(params))).vector
 
     def copy_early(self, i: int, param: Tensor) -> None:
@@ -167,12 +169,10 @@ class Gradients:
         buffer = self._repaired_buffer(span)
         all_are_in_buffer = all(map(operator.is_, grads, buffer.views[span]))
         if all_are_in_buffer:
-            self.had_gradient[span] = [True] * len(params)
             return buffer
 
         if buffer.would_overwrite_old_gradient(grads, span):
             buffer = self._reclaim_or_replace(buffer)
-        self.had_gradient[span] = [grad is not None for grad in grads]
         buffer.adopt(params, grads, span)
         return buffer
 

@@ -221,3 +221,16 @@ def test_held_attention_is_finite_when_compiled(lasting):
     torch.testing.assert_close(compiled(attend, x)(x)[:rows], attend(x)[:rows])
     assert attention._forward_pre_hooks is hooks
     assert len(attention._forward_pre_hooks) == lasting
+
+
+@pytest.mark.parametrize("mask_check", [True, False])
+def test_a_compiled_frozen_encoder_keeps_its_padded_positions_in_training(mask_check):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 1, mask_check=mask_check)
+    loop = copy.deepcopy(encoder).requires_grad_(False)
+    x, padding = torch.randn(2, 3, 8), torch.tensor([[False, False, True], [False] * 3])
+    run = torch.compile(freezable.freeze(encoder).train(), fullgraph=True, backend="eager")
+    for _ in range(2):
+        output = run(x, src_key_padding_mask=padding)
+        torch.testing.assert_close(output, loop(x, src_key_padding_mask=padding))
+    assert freezable.unfreeze(encoder).use_nested_tensor

@@ -414,3 +414,12 @@ def test_the_gradient_buffer_is_reused_when_nobody_keeps_it(width):
         optimizer.step()
         storages.append(weakref.ref(flat.grad.untyped_storage()))
     assert all(storage() is not None for storage in storages)
+
+
+def test_assigned_zeros_reach_large_and_small_parameters_alike():
+    layer = nn.Linear(256, 256)  # the weight is large enough to be copied during backward
+    flat = flatten_params(layer)
+    layer(torch.ones(256)).sum().backward()
+    flat.grad = torch.zeros_like(flat)
+    assert torch.equal(layer.weight.grad, torch.zeros(256, 256))
+    assert torch.equal(layer.bias.grad, torch.zeros(256))
