@@ -41,7 +41,8 @@ _latest: WeakKeyDictionary[nn.Module, "OmitTracker"] = WeakKeyDictionary()
 def checked_omit(selector: Selector | None) -> Selector | None:
     """A callback's `omit=` as a list of selectors, or None if it has no selector.
 
-    The user may pass a generator, which could otherwise be read only once.
+    `parse` raises if the value is no selector, so a wrong `omit=` fails as the callback is made. It
+    also turns a generator, which can be read only once, into a list. A list is a `Selector` too.
     """
     if selector is None:
         return None

@@ -399,9 +399,9 @@ def _merged(records: list[Record]) -> Record:
     on the meta device, and `unfreeze(model, "head")` has undone it on the head. The tied weight
     then has to train. So a freeze that was undone in any of the records is left out of all of them.
 
-    If any record still has a freeze after that, the tied weight stays frozen, because we return a
-    copy of the record with the most freezes left. Among equals we prefer a record that has frozen
-    entries, and then the last record.
+    Of the results, we pick the one with the most freezes. Adding them up would count the one
+    `freeze(model)` twice, and so need two `unfreeze` calls. Among equals we prefer a record that
+    has frozen entries. Any further choice is arbitrary.
     """
     undone_ids = {id(freeze) for record in records for freeze in record.freezes_undone_on_meta}
     copies = [_copy_without(undone_ids, record) for record in records]

@@ -37,14 +37,14 @@ def unfreeze(
     >>> list(freezable.select(model, trainable=True))
     ['head.weight', 'head.bias']
 
-    For each parameter, it undoes the latest freeze that was called on `module` itself. If there is
-    none, it undoes the latest that was called on another module, such as a parent. A freeze that
-    was called on a submodule is undone only if a selector names that submodule or something in it.
-    A call with nothing to undo is refused.
+    If a parameter has several freezes, it undoes the latest that was called on `module` itself, or
+    else the latest of the others that it may undo. It may not undo a freeze that was called on a
+    submodule, unless a selector names that submodule or something in it. A call with nothing to
+    undo is refused.
 
-    An unfrozen module returns to the mode that it would have had without the freeze. But if
-    `module` is in eval mode, and no freeze is keeping it there, the unfrozen modules stay in eval
-    mode until the next `train()`.
+    An unfrozen module returns to the mode that it would have had without the freeze. The exception
+    is when you have called `module.eval()`, and `module` is not frozen as a whole. The unfrozen
+    modules then stay in eval mode until the next `train()`, unless you pass `partial=False`.
 
     Args:
         module: Any module.

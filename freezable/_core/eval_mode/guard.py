@@ -260,15 +260,14 @@ def _pass_hold_on(parent: nn.Module, name: str, new: nn.Module) -> None:
     if old is None or not _takes_over_held_batch_norm(old, new):
         return
     with LOCK:
-        # A copy of a module gets its freezes from records that the module stores. This call stores
-        # in `new` the records of the parameters that `new` has taken over.
+        # Note the parameters' freezes on `new`, so that a later deep copy of it is still frozen.
         ensure_records_outside_functional_call(Tree(new))
         share_freeze_ownership(old, new)  # a `freeze(old)` now also counts as a `freeze(new)`
         old_hold = getattr(old, HOLD)
         hold = Guard.attach_to(new, original=old_hold)
         new.training = False
-        # A hold refers to its module weakly, so `make_model().train()` could free the module before
-        # the call. `keepalive_ref` prevents that. The new hold needs one if the old hold did.
+        # Some holds keep their module alive, so that `make_model().train()` works. `attach_to`
+        # cannot copy that reference, since it points to `old`.
         keeps_module_alive = old_hold.keepalive_ref is not None
         hold.keepalive_ref = new if keeps_module_alive else None
         hold.intercept_train(new)

@@ -30,6 +30,7 @@ def is_assigned_before_it_is_read(cls: type, name: str) -> bool:
 def _parsed_methods(cls: type) -> list[ast.AST]:
     """Parse the methods that a forward pass may call, and skip any whose source is not available.
 
+    We go by name: every method counts except `train`, `reset_parameters`, `__init__` and the like.
     torch's own classes are not read. So a buffer that only torch's code uses, such as BatchNorm's
     `running_mean`, never counts as derived.
     """

@@ -135,9 +135,10 @@ def _should_resume_training(part: nn.Module, before: _HeldMode | None) -> bool:
 
     `before` is None if the module was not held when the evaluation began.
     """
-    # The evaluation began with `eval()`, so a later call, such as `unfreeze`, has set this flag.
+    # The evaluation began with `eval()`. So if the module is training now, a later call such as
+    # `unfreeze(partial=False)` has asked for that.
     if part.training:
         return True
-    # A module that was held before has been unfrozen during the evaluation. Lightning has saved the
-    # eval mode of the hold, but the module has to get the mode that was to follow the hold.
+    # If the module was held before, then it has been unfrozen during the evaluation, and a plain
+    # `unfreeze` leaves it in eval mode there. It now needs the mode that was to follow its hold.
     return before is not None and before.mode_after_hold

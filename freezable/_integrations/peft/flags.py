@@ -222,6 +222,7 @@ def _is_setter_on_stack() -> bool:
 
 @on_first_use
 def _watch_for_wrapping() -> None:
+    """From the process's first freeze on, watch for peft wrapping a frozen model."""
     on_any_submodule_assigned(_override_wrapping_method)
 
 

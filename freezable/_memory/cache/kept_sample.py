@@ -139,11 +139,13 @@ class Identifier:
         mask = call.mask_of(sample)  # true at the sample's tokens, and false at its padding
         sample = [to_device(kept, given.device) for kept, given in zip(sample, call.inputs.tensors)]
         # The trace runs each operator through the memo, which may reuse an earlier matrix product.
+        # The memo recognises a weight by its entry in `hashes`.
         trace = Trace(sample, run_operator=partial(self.matmul_memo.run_or_reuse, hashes))
-        # This call refuses a module that holds on to an input. To find out, it empties `sample` and
-        # looks for inputs that are still alive. So we must have no other reference to the inputs.
+        # `run_cached_layers_on` empties `sample`, and refuses the module if an input is still alive
+        # after that. So keep no other strong reference to the inputs. The trace's are weak.
         output = run_cached_layers_on(call, sample, mask, trace)
 
+        # Hash the tensors and bring the output to the CPU, both in one transfer.
         all_tensors = [*state.tensors, *trace.outside_tensors.values()]
         output_on_cpu = hashes.add_and_fetch(all_tensors, to_fetch=output.batch.tensors)
         # `encode` gives the output's bytes for each sample, and this batch has just one sample.
