@@ -163,8 +163,8 @@ def test_the_comparison_in_the_readme():
     rows = {
         "Frozen BatchNorm keeps its statistics": statistics_stay,
         "... also after `model.train()`": survives_train,
-        "A leftover `.grad` cannot move a frozen weight": no_momentum,
-        "Undoing an outer freeze keeps an inner one": nests,
+        "A frozen weight stays still despite a leftover `.grad`": no_momentum,
+        "A frozen backbone survives freezing and unfreezing the model": nests,
     }
     readme = (Path(__file__).parents[3] / "README.md").read_text(encoding="utf-8")
     assert f"| | {' | '.join(contenders)} |" in readme
