@@ -167,10 +167,11 @@ def _train_held(module: nn.Module, hold: Hold, mode: bool) -> None:
     calls `eval()` for a validation, and then restores the modes by assigning `training`, which a
     hold does not see. If that `eval()` counted, a module that is unfrozen after a validation would
     stay in eval mode.
+
+    `swa_utils.update_bn` resets a BatchNorm's statistics and then calls `train()`. If this is that
+    call, the module may gather new statistics although it is held.
     """
     set_training_attribute(module, False)
-    # `swa_utils.update_bn` resets a BatchNorm's statistics and then calls `train()`. If this is
-    # that call, the `watch_` functions let the module gather new statistics although it is held.
     if mode and hold.is_lasting:
         hold.mode_after_hold = True
         is_batch_norm = hold.statistics_version is not None

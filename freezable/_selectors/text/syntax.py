@@ -148,12 +148,14 @@ def _literal_length_for_all(paths: Paths, literal_length_by_hit: LiteralLengths)
 def _matches_for_longer_literals(
     text: str, literal_length_by_hit: LiteralLengths, rows: Index | None, *, longer_than: int
 ) -> list[Match]:
-    """Extra matches for the hits whose literal length exceeds that of the path's main match.
+    """Extra matches for a selector that spells out paths of different lengths.
 
-    A `Match` has only one literal length. But "layers[9,100].*" names both "layers.9" and the
-    longer "layers.100", and the main match has the shorter length. An extra match tells `unfreeze`
-    that the user has named "layers.100" too. The extra matches are optional, or else `train_only`
-    would require each of them to pick something that trains.
+    A `Match` records how much of a path the user has spelt out, as one number: its literal length.
+    But "layers[9,100].*" spells out both "layers.9" and the longer "layers.100". The main match
+    has the shorter length, so an extra match tells `unfreeze` that "layers.100" was named too.
+
+    The extra matches are optional. Otherwise `train_only` would require each of them to pick
+    something that trains.
     """
     hits_by_length: dict[int, list[int]] = {}
     for hit, length in sorted(literal_length_by_hit.items()):
