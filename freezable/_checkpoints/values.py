@@ -123,20 +123,22 @@ def _survives_conversion(value: Tensor, dtype: torch.dtype) -> bool:
     is_target_int_or_bool = not (dtype.is_floating_point or dtype.is_complex)
     if is_target_int_or_bool:  # the values must survive a round trip exactly
         return torch.equal(value.to(dtype).to(value.dtype), value)
-    is_value_int_or_bool = not (value.is_floating_point() or value.is_complex())
-    if is_value_int_or_bool:
-        # 8-bit integers are probably quantised codes too. Wider integers pass with no check of
-        # their range, which is a known limit: 70000 becomes infinity in float16.
-        return value.dtype not in (torch.int8, torch.uint8)
-    if torch.finfo(dtype).max >= torch.finfo(value.dtype).max:  # no value can overflow
-        return True
-    if dtype.itemsize == 1:  # most float8 dtypes have no infinity that would show an overflow
+    if value.dtype in (torch.int8, torch.uint8):  # these are probably quantised codes too
+        return False
+    return not _overflows(value, dtype)
+
+
+def _overflows(value: Tensor, dtype: torch.dtype) -> bool:
+    """Whether any finite element of `value` is too large for `dtype`, which is not an integer."""
+    largest = torch.finfo(dtype).max
+    is_float = value.is_floating_point() or value.is_complex()
+    if is_float and torch.finfo(value.dtype).max <= largest:  # then we need not read the values
+        return False
+    if not is_float or value.itemsize == 1:  # some integer and float8 dtypes lack operators
         value = value.float()
-        is_too_large = value.abs() > torch.finfo(dtype).max
-    else:
-        is_too_large = value.to(dtype).isinf()
-    overflows = is_too_large & value.isfinite()
-    return not overflows.any()
+    has_infinity = dtype.itemsize > 1  # most float8 dtypes have none that would show an overflow
+    is_too_large = value.to(dtype).isinf() if has_infinity else value.abs() > largest
+    return bool((is_too_large & value.isfinite()).any())
 
 
 def is_same_view(a: object, b: object) -> bool:

@@ -442,3 +442,19 @@ def test_a_float8_model_takes_the_values_that_fit_it(dtype, saved_as):
     with pytest.raises(FreezableError, match="its values do not fit the model's torch.float8"):
         load_weights(model, {"weight": state["weight"] * 1000})
     assert torch.equal(model.weight.float(), plain.weight.float())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "too_large"),
+    [
+        (torch.float16, torch.tensor([[70_000]])),
+        (torch.float8_e4m3fn, torch.tensor([[-1_000]])),
+        (torch.float8_e4m3fn, torch.tensor([[1e300]], dtype=torch.float64)),
+    ],
+)
+def test_no_dtype_of_the_source_hides_an_overflow(dtype, too_large):
+    model = nn.Linear(1, 1, bias=False).to(dtype)
+    load_weights(model, {"weight": torch.full_like(too_large, 3)})
+    with pytest.raises(FreezableError, match="its values do not fit"):
+        load_weights(model, {"weight": too_large})
+    assert model.weight.item() == 3
