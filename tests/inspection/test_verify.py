@@ -281,6 +281,28 @@ def test_a_buffer_that_each_call_derives_anew_is_no_statistic():
         model(torch.randn(4))
 
 
+class Centred(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("mean", torch.zeros(4), persistent=False)
+
+    def forward(self, x):
+        if self.training:
+            self.mean = self.mean.lerp(x.mean(0), 0.1)
+        return super().forward(x - self.mean)
+
+
+def test_an_unsaved_statistic_is_found_even_if_the_step_ends_in_eval_mode():
+    model = Centred().requires_grad_(False).eval()
+
+    def run():
+        model.train()(torch.randn(3, 4))
+        model.eval()
+
+    with pytest.raises(VerificationError, match="moved: 'mean'. requires_grad"), verify(model):
+        run()
+
+
 def test_a_frozen_parameter_that_forward_casts_has_not_moved():
     model = freezable.freeze(Net(), "encoder")
     with freezable.verify(model):

@@ -135,13 +135,12 @@ class _FrozenBuffersCheck(Check):
 
         Such a change is no fault. A change to a running statistic is a fault, but can look the
         same, as when a module replaces an unsaved running mean. Modules update their statistics in
-        training mode, so we excuse no buffer of a module that ends the step in that mode. If the
-        step has switched back to eval mode, such a statistic goes unreported.
+        training mode, so we excuse no buffer of a module that was in that mode during the step.
         """
+        if self._owner_was_training(name):
+            return False
         owner_path, _, attribute = name.rpartition(".")
         owner = self.before.module_at(owner_path)
-        if owner.training:
-            return False
         # Some models replace a table of positions when an input is longer than the table. Unlike a
         # statistic, such a table is not in their `state_dict`.
         was_replaced = after.frozen_buffers[name] is not self.before.frozen_buffers[name]
