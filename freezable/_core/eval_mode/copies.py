@@ -28,7 +28,7 @@ from .hold import HOLD, Hold, detach_hold_if_unused, hold_of
 from .own_train import is_freezable_class
 from .policies import policy_for
 from .policy_hooks import sync_eval_hooks
-from .statistics import statistics_version
+from .statistics import UNKNOWN_VERSION, statistics_version
 from .switch import set_mode_now_or_after_hold
 
 
@@ -188,6 +188,8 @@ class CopyableHold(Hold):
         else:
             new_hold._restore(_SavedHold(*new_state))
             new_hold._end_hold_of_block_in_dict(copy_of_dict)
+            if self.statistics_version is not None:  # a BatchNorm, whose copy has no buffers yet
+                new_hold.statistics_version = UNKNOWN_VERSION
         return new_hold
 
     def _restore(self, saved: _SavedHold) -> None:

@@ -19,6 +19,8 @@ from ..._torch.tree import own_buffers
 from .hold import Hold
 
 _COUNT = "num_batches_tracked"
+#: No tensor has this version, so the next `train()` checks whether the statistics were reset.
+UNKNOWN_VERSION = -1
 
 
 def statistics_version(module: nn.Module) -> int | None:

@@ -346,8 +346,11 @@ def test_train_only_gives_one_state_whatever_came_before(build, frozen, history,
 
 @pytest.mark.parametrize("momentum", [0.1, None])
 @pytest.mark.parametrize("hold", [freezable.freeze, freezable.freeze_stats])
-def test_update_bn_gathers_the_statistics_that_it_has_reset(momentum, hold):
+@pytest.mark.parametrize("parametrized", [False, True])
+def test_update_bn_gathers_the_statistics_that_it_has_reset(momentum, hold, parametrized):
     model = nn.Sequential(nn.BatchNorm1d(2, momentum=momentum), nn.Linear(2, 1))
+    if parametrized:  # such a module has a `__deepcopy__` of its own
+        nn.utils.parametrize.register_parametrization(model[0], "weight", nn.Softplus())
     data = [torch.randn(8, 2) + 5 for _ in range(3)]
     model(data[0])
     loop, averaged = copy.deepcopy(model), swa_utils.AveragedModel(hold(model, "0"))
