@@ -139,6 +139,16 @@ def test_a_source_that_is_padded_to_the_length_of_the_target_counts_in_full(dtyp
 
 
 @torch.no_grad()
+def test_a_token_that_is_taken_for_the_padding_of_a_source_changes_no_output():
+    module, _ = cached(Decoder(), mask="mask")
+    source = TOKENS.where(MASK, 7)  # the shortest sample ends in a real 7
+    with warns_once("another output without its padding"):
+        module(TOKENS, MASK, source)
+    shorter = TOKENS[:1, :3], MASK[:1, :3], source[:1, :3]  # that sample with fewer sevens
+    assert_close(module(*shorter), Decoder().forward(*shorter))
+
+
+@torch.no_grad()
 def test_positions_and_labels_hit_whatever_their_padding():
     class Labelled(nn.Module):
         def forward(self, tokens, mask, positions, labels):
