@@ -16,6 +16,7 @@ from support.models import (
     in_eval,
     no_collector,
     observe,
+    swapping_tensors,
     through_torch_save,
     trainable,
 )
@@ -117,11 +118,8 @@ def test_frozen_parameters_load_with_weights_only(model, tmp_path):
 
 
 def swap_on_conversion(model):
-    torch.__future__.set_swap_module_params_on_conversion(True)
-    try:
+    with swapping_tensors():
         model.double()
-    finally:
-        torch.__future__.set_swap_module_params_on_conversion(False)
 
 
 @both_kinds

@@ -126,6 +126,16 @@ def no_collector():
         gc.enable()
 
 
+@contextlib.contextmanager
+def swapping_tensors():
+    """Have casts and loads use `swap_tensors`, which takes a parameter's attributes away."""
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        yield
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+
+
 class Versioned(nn.Module):
     """Has extra state, and hooks that migrate an old key and rebuild a cache."""
 

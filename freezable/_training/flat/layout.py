@@ -163,7 +163,7 @@ class Layout:
         self.vector = _aligned_vector(self.params[0], self.size, align)
         self._move_params_into_vector()
         self._addresses = [param.data_ptr() for param in self.params]
-        self._root = weakref.ref(tree.root)
+        self.root_ref = weakref.ref(tree.root)
         self._registrations = _Registrations(tree, self.params)
 
     @torch.no_grad()
@@ -215,7 +215,7 @@ class Layout:
         `prune`, `parametrize` and wrappers keep a parameter, but register it elsewhere. So if the
         model still has all our parameters, their new registrations are noted for the next check.
         """
-        root = self._root()
+        root = self.root_ref()
         if root is None:  # the model has been freed, so there is nothing to compare with
             return []
         tree = Tree(root)

@@ -9,18 +9,20 @@ restores the flags when it ends. A *place* is where one parameter lies in the ve
 """
 
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
+from ..._core.grad_map import ensure_records_outside_functional_call
 from ..._core.record import Block, Record, enter_block, leave_block, record_of
 from ..._core.transaction import LOCK
 from ..._errors import FreezableError, check_type, listing
 from ..._torch.hooks import FLAT_GRADIENT, add_gradient_hook
 from ..._torch.private.autograd import after_backward
+from ..._torch.tree import Tree
 from ..distributed.ddp import average_if_ddp_averaged
 from .gradients import Gradients
 from .layout import Layout
@@ -32,6 +34,8 @@ _TORCH_GRAD: Any = vars(Tensor.__base__)["grad"]
 _TORCH_DATA: Any = vars(Tensor.__base__)["data"]
 _TORCH_REQUIRES_GRAD: Any = vars(Tensor.__base__)["requires_grad"]
 _links: "weakref.WeakSet[Link]" = weakref.WeakSet()
+#: A weak reference to the model that was flattened.
+_RootRef: TypeAlias = Callable[[], nn.Module | None]
 
 
 class Link:
@@ -46,7 +50,9 @@ class Link:
         #: ending it does not disturb the other freezes of the parameters.
         self.block = Block(eval=False)
         # A vector that is freed while its flag is off must not leave the parameters frozen.
-        end_block = weakref.finalize(self, _release_params, layout.params, self.block)
+        end_block = weakref.finalize(
+            self, _release_params, layout.root_ref, layout.params, self.block
+        )
         end_block.atexit = False
         _links.add(self)
 
@@ -62,32 +68,32 @@ def params_in_flat_vectors() -> list[nn.Parameter]:
     ]
 
 
-def _freeze_params(params: list[nn.Parameter], block: Block) -> None:
+def _freeze_params(root_ref: _RootRef, params: list[nn.Parameter], block: Block) -> None:
     """Switch the parameters off until `_release_params` is called with the same block."""
     with LOCK:
-        enter_block(_with_records(params), block)
+        enter_block(_with_records(root_ref, params), block)
 
 
-def _release_params(params: list[nn.Parameter], block: Block) -> None:
+def _release_params(root_ref: _RootRef, params: list[nn.Parameter], block: Block) -> None:
     """End the block, if it is open. A parameter under no other block gets its flag back."""
     with LOCK:
-        leave_block(_with_records(params), block)
+        leave_block(_with_records(root_ref, params), block)
 
 
-def _with_records(params: list[nn.Parameter]) -> list[tuple[None, nn.Parameter, Record]]:
+def _with_records(
+    root_ref: _RootRef, params: list[nn.Parameter]
+) -> list[tuple[None, nn.Parameter, Record]]:
     """The triples `(owner, param, record)` that `enter_block` and `leave_block` take.
 
     Those functions note the block in the record, which lists what keeps one parameter frozen. They
     do not use the owning module, so `owner` is None.
     """
-    recorded = []
-    for param in params:
-        record = record_of(param)
-        # `flatten_params` gave each parameter a record, but `torch.utils.swap_tensors` takes it
-        # away. A block cannot cover a parameter that has no record, so its flag is left as it is.
-        if record:
-            recorded.append((None, param, record))
-    return recorded
+    # `flatten_params` gave each parameter a record, but `torch.utils.swap_tensors` takes it away.
+    # The model still has the record, and can give it back.
+    root = root_ref()
+    if root is not None and not all(map(record_of, params)):
+        ensure_records_outside_functional_call(Tree(root))
+    return [(None, param, record) for param in params if (record := record_of(param))]
 
 
 class FlatParameter(nn.Parameter):
@@ -178,9 +184,9 @@ class FlatParameter(nn.Parameter):
         if link is None:
             return
         if flag:
-            _release_params(link.layout.params, link.block)
+            _release_params(link.layout.root_ref, link.layout.params, link.block)
         else:
-            _freeze_params(link.layout.params, link.block)
+            _freeze_params(link.layout.root_ref, link.layout.params, link.block)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Set `requires_grad`, and return this tensor.

@@ -19,6 +19,7 @@ from support.models import (
     no_collector,
     observe,
     refused,
+    swapping_tensors,
 )
 from support.scripts import run_script
 from torch import nn
@@ -315,11 +316,8 @@ def test_a_call_that_fails_is_undone():
 
 
 def swapping(model):
-    torch.__future__.set_swap_module_params_on_conversion(True)
-    try:
+    with swapping_tensors():
         return model.double().float()
-    finally:
-        torch.__future__.set_swap_module_params_on_conversion(False)
 
 
 def assigning(model):

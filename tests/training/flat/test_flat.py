@@ -13,10 +13,12 @@ from support.models import (
     Net,
     assert_equal,
     backward,
+    both_kinds,
     container,
     needs_cuda,
     no_collector,
     refused,
+    swapping_tensors,
     trainable,
     weights,
 )
@@ -96,6 +98,17 @@ def test_a_dropped_vector_switches_its_parameters_on_again():
     layer = nn.Linear(2, 2)
     flatten_params(nn.Sequential(layer)).requires_grad_(False)
     assert trainable(layer) == {"weight", "bias"}
+
+
+@both_kinds
+def test_the_flag_of_the_vector_survives_a_load_that_swaps_tensors(build):
+    model = build()
+    flat, everything = flatten_params(model), trainable(model)
+    for flag, expected in [(False, set()), (True, everything)]:
+        with swapping_tensors():
+            model.load_state_dict(build().state_dict())
+        flat.requires_grad = flag
+        assert trainable(model) == expected
 
 
 def flatten_as_on_a_gpu(model, exclude=(), align=None):
