@@ -69,6 +69,18 @@ def has_row_state(optimizer: Optimizer, param: Tensor) -> bool:
     return ROW_STATE_KEY in optimizer.state.get(param, ())
 
 
+def check_state_has_all_rows(optimizer: Optimizer, param: Tensor) -> None:
+    """Refuse state for only some rows of a sharded parameter, which is always stepped whole."""
+    if not has_row_state(optimizer, param):
+        return
+    if not _are_whole(_per_entry_tensors(optimizer.state[param]), param):
+        raise FreezableError(
+            "The optimizer's state is for some rows of a parameter of shape "
+            f"{tuple(param.shape)}, which is now sharded and needs state for all. Resume without "
+            "sharding, or let that state start anew with `del optimizer.state[param]`."
+        )
+
+
 def ensure_row_state_can_be_saved(optimizer: Optimizer, param: Tensor) -> None:
     """Have `state_dict()`, copies and pickles give this parameter's state in its saved form.
 

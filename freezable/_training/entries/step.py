@@ -24,6 +24,7 @@ from .cells import Cells, frozen_cells_of, zero_frozen_gradient
 from .region import Region
 from .row_state import (
     any_row_state,
+    check_state_has_all_rows,
     ensure_row_state_can_be_saved,
     fit_state_to_rows,
     has_row_state,
@@ -110,6 +111,8 @@ def _protect_entries(step: Step, gradients_are_final: bool) -> None:
             _keep_loaded_row_state_savable(optimizer, param)
         if not _may_be_stepped(param, gradients_are_final):
             continue
+        if is_sharded(param):
+            check_state_has_all_rows(optimizer, param)
         # We cannot swap a part of a flat vector for its rows, since the optimizer's groups list
         # only the vector. Nor do we slice a sharded parameter, of which this rank has only a shard.
         needs_state_for_all_rows = is_in_flat_vector or is_sharded(param)

@@ -54,10 +54,15 @@ def everything(model, optimizer):
     return [{key: whole(tensor) for key, tensor in state.items()} for state in states]
 
 
-@scenario("DDP", "FSDP2")
-def the_recipe_resumes_any_stage(kind):
+def load_recipe():
     recipe = {"freezable": freezable}
     exec(next(code for _, code in snippets(PAGE) if "def resume" in code), recipe)
+    return recipe
+
+
+@scenario("DDP", "FSDP2")
+def the_recipe_resumes_any_stage(kind):
+    recipe = load_recipe()
     batches = torch.randn(len(STAGES), 12, 4)
     moves = []
     for stage, x in zip(STAGES, batches):
@@ -75,6 +80,24 @@ def the_recipe_resumes_any_stage(kind):
             move(*resumed)
         torch.testing.assert_close(everything(*resumed), everything(*straight), rtol=0, atol=0)
         assert freezable.freeze_state(resumed[0]) == freezable.freeze_state(straight[0])
+
+
+@scenario()
+def state_for_some_rows_is_refused_once_the_model_is_sharded():
+    recipe, x = load_recipe(), torch.randn(12, 4)
+    step(*(unsharded := build("DDP", 0)), x)
+    recipe["save"](*unsharded, "unsharded")
+    model, optimizer = build("FSDP2", 1)
+    recipe["resume"](model, optimizer, "unsharded")
+    before = [whole(param).clone() for param in model.parameters()]
+    with pytest.raises(freezable.FreezableError, match="some rows of a parameter.* now sharded"):
+        step(model, optimizer, x)
+    torch.testing.assert_close(list(map(whole, model.parameters())), before, rtol=0, atol=0)
+
+    del optimizer.state[model.second.weight]  # as the message advises
+    optimizer.step()
+    moved = (whole(model.second.weight) != unsharded[0].module.second.weight).any(1)
+    assert moved.nonzero().flatten().tolist() == [0, 1]
 
 
 @pytest.mark.slow
