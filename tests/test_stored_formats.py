@@ -228,7 +228,10 @@ def test_reports_summaries_blocks_and_functions(release):
     stored, original = everything(release), picklable.everything()
     assert stored["report"].loaded_keys == original["report"].loaded_keys
     assert stored["report"].missing_keys == original["report"].missing_keys
-    assert repr(stored["summary"]) == repr(original["summary"])
+    text = repr(original["summary"])
+    if release in ("0.1", "0.2", "0.3", "0.4"):  # a stored summary keeps its release's wording
+        text = text.replace("1 freeze", "freeze()")
+    assert repr(stored["summary"]) == text
     assert stored["functions"].items() <= original["functions"].items()
     with stored["block"] as model:
         assert freezable.num_frozen(model) == 8

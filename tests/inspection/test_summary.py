@@ -29,9 +29,9 @@ def test_reasons_modes_ties_and_optimizer_settings():
             "Module Class Params Trainable Mode Frozen by LR Decay",
             "(model) Net 33 61% train partly: several causes 2e-5..0.001 0..0.01",
             "scale Parameter 1 0% as_frozen() 0.001 0.01",
-            "encoder Encoder 28 71% train partly: freeze() x2 2e-5..0.001 0..0.01",
+            "encoder Encoder 28 71% train partly: 2 freezes 2e-5..0.001 0..0.01",
             "fc Linear 20 100% train 2e-5..0.001 0..0.01",
-            "norm BatchNorm1d 8 0% eval (held) freeze() x2 2e-5..0.001 0..0.01",
+            "norm BatchNorm1d 8 0% eval (held) 2 freezes 2e-5..0.001 0..0.01",
             "drop Dropout 0 train",
             "head Head 20 80% train partly: hand 2e-5..0.001 0..0.01",
             "fc Linear 20 80% train partly: hand 2e-5..0.001 0..0.01",
@@ -53,8 +53,8 @@ def test_what_the_optimizer_lacks_is_noted(model):
 def test_like_layers_fold():
     model = train_only(nn.Sequential(*(nn.Linear(9, 10) for _ in range(1000))), "99[89]")
     assert lines(model)[1:5] == [
-        "(model) Sequential 100,000 <1% train partly: freeze()",
-        "0..997 (x998) Linear 99,800 0% eval (held) freeze()",
+        "(model) Sequential 100,000 <1% train partly: 1 freeze",
+        "0..997 (x998) Linear 99,800 0% eval (held) 1 freeze",
         "998 Linear 100 100% train",
         "999 Linear 100 100% train",
     ]

@@ -48,8 +48,8 @@ def summary(module: nn.Module, optimizer: Optimizer | None = None, *, depth: int
     >>> freezable.summary(freezable.freeze(model, "encoder"), depth=1)
     Module     Class       Params  Trainable  Mode         Frozen by
     -----------------------------------------------------------------------
-    (model)    Model           74        24%  train        partly: freeze()
-      encoder  Sequential      56         0%  eval (held)  freeze()
+    (model)    Model           74        24%  train        partly: 1 freeze
+      encoder  Sequential      56         0%  eval (held)  1 freeze
       head     Linear          18       100%  train
     -----------------------------------------------------------------------
     74 parameters: 18 trainable (24%), 56 frozen
@@ -314,22 +314,23 @@ def _note_on_totals(params: list[Tensor]) -> str:
 
 
 def _why_param_is_frozen(param: Tensor, record: Record) -> str:
-    """The text for a parameter in the column "Frozen by", such as "hand+freeze()". '' if it trains.
+    """The text for a parameter in the column "Frozen by", such as "hand+1 freeze". '' if it trains.
 
-    `record` lists the `freeze` calls and the open `as_frozen()` blocks that cover the parameter.
+    `record` lists the freezes and the open `as_frozen()` blocks that cover the parameter. A freeze
+    may come from `freeze`, `train_only` or a schedule, so the text names no function for it.
     """
     if param.requires_grad:
         # A parameter with only some entries frozen, such as rows, keeps `requires_grad` on.
-        return "freeze() of entries" if num_frozen_entries(param) else ""
+        return "a freeze of entries" if num_frozen_entries(param) else ""
     causes = []
     # "By hand" means that `requires_grad` would be off even with all freezes and blocks ended.
     is_frozen_by_hand = not record.trains_once_unfrozen(param)
     if is_frozen_by_hand:
         causes.append("hand")
     if len(record.freezes) == 1:
-        causes.append("freeze()")
+        causes.append("1 freeze")
     elif record.freezes:
-        causes.append(f"freeze() x{len(record.freezes)}")
+        causes.append(f"{len(record.freezes)} freezes")
     if record.blocks:
         causes.append("as_frozen()")
     return "+".join(causes)
