@@ -223,14 +223,24 @@ def test_selectors_schedules_and_rules(release):
     assert list(outcomes(everything(release))) == list(outcomes(picklable.everything()))
 
 
+#: A stored summary keeps the wording of the release that made it.
+SUMMARY_UP_TO_0_4 = """\
+Module   Class        Params  Trainable  Mode         Frozen by
+----------------------------------------------------------------------
+(model)  Sequential       30        73%  train        partly: freeze()
+  0      Linear           12       100%  train
+  1      BatchNorm1d       8         0%  eval (held)  freeze()
+  2      Linear           10       100%  train
+----------------------------------------------------------------------
+30 parameters: 22 trainable (73%), 8 frozen"""
+
+
 @pytest.mark.parametrize("release", ["0.1", *RELEASES])
 def test_reports_summaries_blocks_and_functions(release):
     stored, original = everything(release), picklable.everything()
     assert stored["report"].loaded_keys == original["report"].loaded_keys
     assert stored["report"].missing_keys == original["report"].missing_keys
-    text = repr(original["summary"])
-    if release in ("0.1", "0.2", "0.3", "0.4"):  # a stored summary keeps its release's wording
-        text = text.replace("1 freeze", "freeze()")
+    text = repr(original["summary"]) if release == "today" else SUMMARY_UP_TO_0_4
     assert repr(stored["summary"]) == text
     assert stored["functions"].items() <= original["functions"].items()
     with stored["block"] as model:

@@ -26,15 +26,15 @@ def test_reasons_modes_ties_and_optimizer_settings():
     optimizer = torch.optim.AdamW(param_groups(model, {"*.bias": {"lr": 2e-5, "weight_decay": 0}}))
     with model.as_frozen("scale"):
         assert lines(model, optimizer) == [
-            "Module Class Params Trainable Mode Frozen by LR Decay",
+            "Module Class Params Trainable Mode Frozen LR Decay",
             "(model) Net 33 61% train partly: several causes 2e-5..0.001 0..0.01",
-            "scale Parameter 1 0% as_frozen() 0.001 0.01",
+            "scale Parameter 1 0% yes: as_frozen() 0.001 0.01",
             "encoder Encoder 28 71% train partly: 2 freezes 2e-5..0.001 0..0.01",
             "fc Linear 20 100% train 2e-5..0.001 0..0.01",
-            "norm BatchNorm1d 8 0% eval (held) 2 freezes 2e-5..0.001 0..0.01",
+            "norm BatchNorm1d 8 0% eval (held) yes: 2 freezes 2e-5..0.001 0..0.01",
             "drop Dropout 0 train",
-            "head Head 20 80% train partly: hand 2e-5..0.001 0..0.01",
-            "fc Linear 20 80% train partly: hand 2e-5..0.001 0..0.01",
+            "head Head 20 80% train partly: by hand 2e-5..0.001 0..0.01",
+            "fc Linear 20 80% train partly: by hand 2e-5..0.001 0..0.01",
             "Tied: encoder.fc.weight = head.fc.weight",
             "33 parameters: 20 trainable (61%), 13 frozen",
         ]
@@ -53,8 +53,8 @@ def test_what_the_optimizer_lacks_is_noted(model):
 def test_like_layers_fold():
     model = train_only(nn.Sequential(*(nn.Linear(9, 10) for _ in range(1000))), "99[89]")
     assert lines(model)[1:5] == [
-        "(model) Sequential 100,000 <1% train partly: 1 freeze",
-        "0..997 (x998) Linear 99,800 0% eval (held) 1 freeze",
+        "(model) Sequential 100,000 <1% train partly",
+        "0..997 (x998) Linear 99,800 0% eval (held) yes",
         "998 Linear 100 100% train",
         "999 Linear 100 100% train",
     ]

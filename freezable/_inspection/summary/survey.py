@@ -38,6 +38,7 @@ _LINES_AT_EACH_END = 6
 _MOST_TIES = 4
 _MOST_NAMES = 3
 _LONGEST_REASON = 24
+_USUAL_REASON = "1 freeze"
 
 __all__ = ["Summary", "summary"]
 
@@ -46,12 +47,12 @@ def summary(module: nn.Module, optimizer: Optimizer | None = None, *, depth: int
     """Tabulate each submodule's size, trainable share and mode, and why it is frozen.
 
     >>> freezable.summary(freezable.freeze(model, "encoder"), depth=1)
-    Module     Class       Params  Trainable  Mode         Frozen by
-    -----------------------------------------------------------------------
-    (model)    Model           74        24%  train        partly: 1 freeze
-      encoder  Sequential      56         0%  eval (held)  1 freeze
+    Module     Class       Params  Trainable  Mode         Frozen
+    -------------------------------------------------------------
+    (model)    Model           74        24%  train        partly
+      encoder  Sequential      56         0%  eval (held)  yes
       head     Linear          18       100%  train
-    -----------------------------------------------------------------------
+    -------------------------------------------------------------
     74 parameters: 18 trainable (24%), 56 frozen
 
     "eval (held)" means that the module stays in eval mode when you call `train()`. Long runs of
@@ -69,7 +70,7 @@ def summary(module: nn.Module, optimizer: Optimizer | None = None, *, depth: int
     check_type("depth", depth, int)
     if depth < 0:
         raise FreezableError(f"depth counts levels of submodules, so it is 0 or more, not {depth}.")
-    header: tuple[str, ...] = ("Module", "Class", *NUMERIC_COLUMNS, "Mode", "Frozen by")
+    header: tuple[str, ...] = ("Module", "Class", *NUMERIC_COLUMNS, "Mode", "Frozen")
     if optimizer:
         header += ("LR", "Decay")
     with LOCK:
@@ -221,15 +222,13 @@ class _Survey:
         params = self._params_under(line.members)
         any_trains = any(param.requires_grad for param in params)
         why = self._why_frozen(line.members, params)
-        if why and any_trains:
-            why = f"partly: {why}"
         cells = [
             self._name_cell(line),
             self._class_cell(line.members),
             f"{sum(map(size, params)):,}",
             _trainable_share(params) if params else "",
             self._mode_cell(line.members),
-            why,
+            _frozen_cell(why, any_trains=any_trains),
         ]
         if self._group_of is not None:
             groups = [self._group_of[param] for param in params if param in self._group_of]
@@ -313,22 +312,30 @@ def _note_on_totals(params: list[Tensor]) -> str:
     )
 
 
+def _frozen_cell(why: str, *, any_trains: bool) -> str:
+    """Whether a part is frozen, and why if the reason is unusual, as in "partly: by hand"."""
+    if not why:
+        return ""
+    answer = "partly" if any_trains else "yes"
+    return answer if why == _USUAL_REASON else f"{answer}: {why}"
+
+
 def _why_param_is_frozen(param: Tensor, record: Record) -> str:
-    """The text for a parameter in the column "Frozen by", such as "hand+1 freeze". '' if it trains.
+    """The reason why a parameter is frozen, such as "by hand+1 freeze", or '' if it trains.
 
     `record` lists the freezes and the open `as_frozen()` blocks that cover the parameter. A freeze
     may come from `freeze`, `train_only` or a schedule, so the text names no function for it.
     """
     if param.requires_grad:
         # A parameter with only some entries frozen, such as rows, keeps `requires_grad` on.
-        return "a freeze of entries" if num_frozen_entries(param) else ""
+        return "some entries" if num_frozen_entries(param) else ""
     causes = []
     # "By hand" means that `requires_grad` would be off even with all freezes and blocks ended.
     is_frozen_by_hand = not record.trains_once_unfrozen(param)
     if is_frozen_by_hand:
-        causes.append("hand")
+        causes.append("by hand")
     if len(record.freezes) == 1:
-        causes.append("1 freeze")
+        causes.append(_USUAL_REASON)
     elif record.freezes:
         causes.append(f"{len(record.freezes)} freezes")
     if record.blocks:

@@ -163,8 +163,8 @@ def test_the_comparison_in_the_readme():
     rows = {
         "Frozen BatchNorm keeps its statistics": statistics_stay,
         "... also after `model.train()`": survives_train,
-        "A frozen weight stays still despite a leftover `.grad`": no_momentum,
-        "A frozen backbone survives freezing and unfreezing the model": nests,
+        "Clears leftover gradients, which could move frozen weights": no_momentum,
+        "Freezes can be nested": nests,
     }
     readme = (Path(__file__).parents[3] / "README.md").read_text(encoding="utf-8")
     assert f"| | {' | '.join(contenders)} |" in readme

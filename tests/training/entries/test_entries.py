@@ -514,7 +514,7 @@ def test_damaged_entries(damage):
 def test_summary(model):
     lines = str(freezable.summary(train_only(model, "head.fc.weight[:1]", "head.fc.bias")))
     (head,) = [line for line in lines.splitlines() if line.startswith("  head")]
-    assert head.split()[2:] == ["20", "40%", "train", "partly:", "a", "freeze", "of", "entries"]
+    assert head.split()[2:] == ["20", "40%", "train", "partly:", "some", "entries"]
     assert lines.endswith("48 parameters: 8 trainable (17%), 40 frozen")
 
 
