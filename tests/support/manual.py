@@ -4,6 +4,9 @@ import doctest
 import linecache
 import re
 
+import freezable
+from support.scripts import ROOT
+
 LENIENT = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 
 
@@ -24,3 +27,11 @@ def run_page(page):
             runner = doctest.DocTestRunner(optionflags=LENIENT)
             assert runner.run(test, clear_globs=False).failed == 0
             names.update(test.globs)
+
+
+def sharded_checkpoint_recipe():
+    """The functions `save` and `resume` of docs/distributed.md, by name."""
+    recipe = {"freezable": freezable}
+    page = snippets(ROOT / "docs/distributed.md")
+    exec(next(code for _, code in page if "def resume" in code), recipe)
+    return recipe

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from support.manual import run_page, snippets
+from support.manual import run_page, sharded_checkpoint_recipe
 from support.pair import Net, share, whole
 from support.processes import Scenarios
 from support.scripts import ROOT, run_example
@@ -54,15 +54,9 @@ def everything(model, optimizer):
     return [{key: whole(tensor) for key, tensor in state.items()} for state in states]
 
 
-def load_recipe():
-    recipe = {"freezable": freezable}
-    exec(next(code for _, code in snippets(PAGE) if "def resume" in code), recipe)
-    return recipe
-
-
 @scenario("DDP", "FSDP2")
 def the_recipe_resumes_any_stage(kind):
-    recipe = load_recipe()
+    recipe = sharded_checkpoint_recipe()
     batches = torch.randn(len(STAGES), 12, 4)
     moves = []
     for stage, x in zip(STAGES, batches):
@@ -84,7 +78,7 @@ def the_recipe_resumes_any_stage(kind):
 
 @scenario()
 def state_for_some_rows_is_refused_once_the_model_is_sharded():
-    recipe, x = load_recipe(), torch.randn(12, 4)
+    recipe, x = sharded_checkpoint_recipe(), torch.randn(12, 4)
     step(*(unsharded := build("DDP", 0)), x)
     recipe["save"](*unsharded, "unsharded")
     model, optimizer = build("FSDP2", 1)

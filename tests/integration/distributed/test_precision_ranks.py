@@ -7,11 +7,10 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-from support.manual import snippets
+from support.manual import sharded_checkpoint_recipe
 from support.models import assert_equal, weights
 from support.pair import Net, assert_ranks_agree, share
 from support.processes import Scenarios
-from support.scripts import ROOT
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -138,9 +137,7 @@ def the_manuals_sharded_checkpoint_keeps_a_layer_that_is_frozen_again():
         upcast(model := train_only(half_net(), "head"))
         return DDP(model), torch.optim.AdamW(freezable.param_groups(model), lr=1e-5)
 
-    recipe, folder = {"freezable": freezable}, f"{sys.argv[1]}/sharded"
-    page = snippets(ROOT / "docs/distributed.md")
-    exec(next(code for _, code in page if "def resume" in code), recipe)
+    recipe, folder = sharded_checkpoint_recipe(), f"{sys.argv[1]}/sharded"
     (model, optimizer), resumed = build(), build()
     for stage in ("second", "head"):
         backward(train_only(model, stage), torch.randn(4, 4))
