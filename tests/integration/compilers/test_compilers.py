@@ -234,3 +234,25 @@ def test_a_compiled_frozen_encoder_keeps_its_padded_positions_in_training(mask_c
         output = run(x, src_key_padding_mask=padding)
         torch.testing.assert_close(output, loop(x, src_key_padding_mask=padding))
     assert freezable.unfreeze(encoder).use_nested_tensor
+
+
+# The compiler itself reads `.grad` of each input, and a layer's input need not be a leaf.
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
+def test_a_rotation_of_layers_that_are_compiled_singly_needs_few_versions():
+    class Layer(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).tanh()
+
+    model = nn.Sequential(*(Layer(4, 4) for _ in range(12)))
+    counter = CompileCounterWithBackend("eager")
+    for layer in model:
+        layer.compile(backend=counter, fullgraph=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    rotation = freezable.Rotation(list(model), every=1, order="ascending")
+    for turn in range(12):
+        rotation.apply(model, turn, optimizer)
+        model(torch.randn(2, 4)).sum().backward()
+        assert [i for i, layer in enumerate(model) if layer.weight.grad is not None] == [turn]
+        optimizer.step()
+        optimizer.zero_grad()
+    assert counter.frame_count == 3  # for a layer below the one that trains, that one, and above it
