@@ -85,9 +85,9 @@ def _learn_pad_value(call: Call, i: int) -> bytes:
     Later calls reuse the first guess for each input. Otherwise a sample's fingerprint would depend
     on the other samples in its batch.
 
-    The guess is wrong if that position holds a real token. That changes no result: in the same
-    call, `check_samples` computes this sample without its tail, and switches the cache off if the
-    output differs.
+    The guess is wrong if that position holds a real token. In the same call, `check_samples`
+    computes this sample without its tail. If the token matters to the sample's output, that check
+    fails and switches the cache off.
     """
     end_of_shortest = call.inputs.fetch_to_cpu(i)[call.shortest_sample, -1]
     input_key = call.inputs.slot_key(i)  # identifies this input from one call to the next
